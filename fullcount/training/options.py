@@ -1,0 +1,120 @@
+"""Settings for tree training: the Trainer's keyword arguments and the `trainer:` config keys."""
+
+import dataclasses
+import difflib
+from typing import Any
+
+TASKS = ("classification", "regression")
+METHODS = ("auto", "memory", "external", "windows")
+
+_CLASSIFIERS = ("binary:logistic", "multi:softprob")
+_REGRESSOR_PREFIXES = ("reg:", "count:")
+# XGBoost parameters that the Trainer sets, and what to use in their place.
+_RESERVED_PARAMS = {
+    "n_estimators": "set `trees`",
+    "num_boost_round": "set `trees`",
+    "early_stopping_rounds": "set `early_stopping`",
+    "nthread": "set `parallelism.workers`",
+    "n_jobs": "set `parallelism.workers`",
+    "seed": "set `seed`",
+    "random_state": "set `seed`",
+    "num_class": "the classes are counted from the label",
+}
+# Feeding XGBoost batch by batch works with these values only.
+_FIXED_PARAMS = {"tree_method": "hist", "booster": "gbtree", "device": "cpu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class TreeOptions:
+    """What to predict and how to grow the trees.
+
+    Attributes:
+        label: Column to predict. Rows without one are dropped and counted.
+        task: "classification" or "regression"; inferred from the label when left out.
+        trees: Boosting rounds.
+        weight: Column of row weights. It is not used as a feature.
+        exclude: Columns not to use as features.
+        early_stopping: Stop after this many rounds without a better eval metric.
+        params: XGBoost parameters, passed through.
+        method: "memory", "external" or "windows"; "auto" lets the memory budget choose.
+        max_categories: Largest vocabulary that gets categorical splits. Larger ones are split
+            on their index, which is a frequency rank. With the category for missing values,
+            255 is the most that XGBoost stores in one byte.
+        seed: Seeds the shuffle and XGBoost's sampling.
+    """
+
+    label: str
+    task: str | None = None
+    trees: int = 100
+    weight: str | None = None
+    exclude: list[str] = dataclasses.field(default_factory=list)
+    early_stopping: int | None = None
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
+    method: str = "auto"
+    max_categories: int = 255
+    seed: int = 0
+
+    def problems(self) -> list[str]:
+        """Everything wrong with these settings; each entry starts with the key at fault."""
+        found = []
+        if not isinstance(self.label, str) or not self.label:
+            found.append("label: name the column to predict")
+        if self.task is not None and self.task not in TASKS:
+            found.append(_not_a_choice("task", self.task, TASKS))
+        if self.method not in METHODS:
+            found.append(_not_a_choice("method", self.method, METHODS))
+        for key, least in (("trees", 1), ("early_stopping", 1), ("max_categories", 0), ("seed", 0)):
+            value = getattr(self, key)
+            if key == "early_stopping" and value is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, int) or value < least:
+                found.append(f"{key}: expected a whole number of at least {least}, got {value!r}")
+        if self.weight is not None and self.weight == self.label:
+            found.append(f"weight: {self.weight!r} is the label; name another column")
+        if not isinstance(self.exclude, list | tuple):
+            found.append(f"exclude: expected a list of column names, got {self.exclude!r}")
+        if not isinstance(self.params, dict):
+            return [*found, f"params: expected a mapping, got {self.params!r}"]
+        return found + self._param_problems()
+
+    @property
+    def stated_task(self) -> str | None:
+        """The task, if `task` or an objective in `params` settles it."""
+        return self.task or _task_of(self.params.get("objective"))
+
+    def _param_problems(self) -> list[str]:
+        found = [
+            f"params.{key}: not passed through; {remedy}"
+            for key, remedy in _RESERVED_PARAMS.items()
+            if key in self.params
+        ]
+        found += [
+            f"params.{key}: only {value!r} is supported, got {self.params[key]!r}"
+            for key, value in _FIXED_PARAMS.items()
+            if self.params.get(key, value) != value
+        ]
+        if "objective" in self.params:
+            objective = self.params["objective"]
+            task = _task_of(objective)
+            if task is None:
+                found.append(
+                    f"params.objective: {objective!r} is not supported; use "
+                    f"{', '.join(_CLASSIFIERS)}, or a reg: or count: objective"
+                )
+            elif self.task in TASKS and task != self.task:
+                found.append(f"params.objective: {objective!r} is for {task}, not {self.task}")
+        return found
+
+
+def _task_of(objective: object) -> str | None:
+    if objective in _CLASSIFIERS:
+        return "classification"
+    if isinstance(objective, str) and objective.startswith(_REGRESSOR_PREFIXES):
+        return "regression"
+    return None
+
+
+def _not_a_choice(key: str, value: object, choices: tuple[str, ...]) -> str:
+    nearest = difflib.get_close_matches(str(value), choices, n=1)
+    hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+    return f"{key}: expected one of {', '.join(choices)}, got {value!r}{hint}"
