@@ -1,0 +1,89 @@
+"""Rows in, out and dropped per input file, and the checks that they balance."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fullcount.engine.units import Receipt, Unit
+from fullcount.errors import LedgerError
+
+
+@dataclass(frozen=True)
+class Counts:
+    rows_in: int = 0
+    rows_out: int = 0
+    rows_dropped: Mapping[str, int] = field(default_factory=dict)
+
+    def __add__(self, other: "Counts") -> "Counts":
+        dropped = Counter(self.rows_dropped) + Counter(other.rows_dropped)
+        return Counts(
+            self.rows_in + other.rows_in,
+            self.rows_out + other.rows_out,
+            {reason: int(rows) for reason, rows in sorted(dropped.items())},
+        )
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """One stage's counts, by input file."""
+
+    files: Mapping[str, Counts] = field(default_factory=dict)
+
+    @property
+    def total(self) -> Counts:
+        return sum(self.files.values(), Counts())
+
+    def __add__(self, other: "Ledger") -> "Ledger":
+        files = dict(self.files)
+        for source, counts in other.files.items():
+            files[source] = files.get(source, Counts()) + counts
+        return Ledger(files)
+
+    def to_dict(self) -> dict[str, Any]:
+        files = {source: asdict(counts) for source, counts in self.files.items()}
+        return {**asdict(self.total), "files": files}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Ledger":
+        return cls({source: Counts(**counts) for source, counts in stored["files"].items()})
+
+
+def reconcile(units: Sequence[Unit], receipts: Sequence[Receipt]) -> Ledger:
+    """Checks that the receipts cover the plan exactly once and that every unit balances."""
+    by_unit = defaultdict(list)
+    for receipt in receipts:
+        by_unit[receipt.unit].append(receipt)
+    files: dict[str, Counts] = defaultdict(Counts)
+    for unit in units:
+        found = by_unit.pop(unit.key, [])
+        if fault := _fault(unit, found):
+            raise LedgerError(
+                f"{unit.source}: work unit {unit.key} {fault}. Nothing was published. "
+                "Check that the file did not change during the run, then run again."
+            )
+        receipt = found[0]
+        files[unit.source] += Counts(int(receipt.rows_in), int(receipt.rows_out), receipt.dropped)
+    if by_unit:
+        raise LedgerError(f"Work unit {next(iter(by_unit))} ran but was not in the plan.")
+    return Ledger(dict(files))
+
+
+def _fault(unit: Unit, receipts: Sequence[Receipt]) -> str | None:
+    if not receipts:
+        return "is missing"
+    if len(receipts) > 1:
+        return f"was repeated: it has {len(receipts)} receipts"
+    receipt = receipts[0]
+    dropped = sum(receipt.dropped.values())
+    if unit.rows is not None and receipt.rows_in != unit.rows:
+        return f"read {receipt.rows_in:,} rows where {unit.rows:,} were counted before"
+    if receipt.rows_in != receipt.rows_out + dropped:
+        return (
+            f"read {receipt.rows_in:,} rows but accounts for {receipt.rows_out:,} kept "
+            f"and {dropped:,} dropped"
+        )
+    written = sum(output.rows for output in receipt.outputs)
+    if receipt.outputs and written != receipt.rows_out:
+        return f"kept {receipt.rows_out:,} rows but wrote {written:,}"
+    return None

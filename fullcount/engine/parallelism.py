@@ -1,0 +1,119 @@
+"""How much of the machine, or which cluster, a pipeline may use."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fullcount.engine import machine
+from fullcount.errors import InputError
+
+# Python, Arrow, Numba and Beam take about half of this before any data is read.
+MIN_MEMORY = 512 * 10**6
+_BEAM_MODES = {
+    "in_memory": "threads",
+    "multi_threading": "threads",
+    "multi_processing": "processes",
+}
+_LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    """Workers, memory and runner. Of these, only `memory` can change a result.
+
+    Give it to a whole pipeline as `beam_pipeline_args=parallelism.to_beam_args()`, and to one
+    component as `parallelism=`. A field left as None takes the pipeline's value.
+
+    Attributes:
+        workers: How many units run at once. "auto" (the default) or 0 is every usable core.
+        memory: The budget for the whole process tree, in bytes or as "4GB" or "512MiB". The
+            default is half of what the machine or container has.
+        mode: "threads" (the default) or "processes".
+        beam_args: Beam pipeline options, such as `--runner`. `--direct_num_workers` and
+            `--direct_running_mode` stand in for `workers` and `mode`.
+    """
+
+    workers: int | str | None = None
+    memory: int | str | None = None
+    mode: str | None = None
+    beam_args: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.beam_args, str):
+            raise InputError('beam_args must be a list, such as ["--runner=DaskRunner"].')
+        object.__setattr__(self, "beam_args", tuple(self.beam_args))
+        problems = []
+        for field in ("worker_count", "memory_bytes", "worker_mode"):
+            try:
+                getattr(self, field)
+            except InputError as error:
+                problems.append(str(error))
+        if problems:
+            raise InputError("\n".join(problems))
+
+    @property
+    def worker_count(self) -> int:
+        workers = self._setting(self.workers, "direct_num_workers")
+        if workers in (None, "auto"):
+            return machine.usable_cores()
+        if not str(workers).isdecimal():
+            raise InputError(f"workers must be a whole number or 'auto', not {workers!r}.")
+        return int(str(workers)) or machine.usable_cores()
+
+    @property
+    def memory_bytes(self) -> int:
+        memory = self._setting(self.memory, "fullcount_memory")
+        if memory in (None, "auto"):
+            return max(MIN_MEMORY, machine.usable_memory() // 2)
+        size = _parse_size(str(memory))
+        if size < MIN_MEMORY:
+            raise InputError(f"memory must be at least 512MB, not {memory!r}.")
+        return size
+
+    @property
+    def worker_mode(self) -> str:
+        mode = str(self._setting(self.mode, "direct_running_mode") or "threads")
+        mode = _BEAM_MODES.get(mode, mode)
+        if mode not in _BEAM_MODES.values():
+            raise InputError(f"mode must be 'threads' or 'processes', not {mode!r}.")
+        return mode
+
+    @property
+    def is_local(self) -> bool:
+        runner = str(self._setting(None, "runner") or "direct")
+        return runner.rsplit(".", 1)[-1].lower().removesuffix("runner") in _LOCAL_RUNNERS
+
+    def to_beam_args(self) -> list[str]:
+        """These settings as `beam_pipeline_args`, which stock components understand too."""
+        args = list(self.beam_args)
+        if self.is_local:
+            args.append("--runner=FnApiRunner")  # Beam's default runner downloads a binary.
+        # "auto" stays open, to be settled on the machine that runs the component.
+        workers = self._setting(self.workers, "direct_num_workers") or "auto"
+        args.append(f"--direct_num_workers={0 if workers == 'auto' else workers}")
+        if self.memory is not None:
+            args.append(f"--fullcount_memory={self.memory}")
+        if self.mode is not None:
+            mode = "multi_processing" if self.worker_mode == "processes" else "in_memory"
+            args.append(f"--direct_running_mode={mode}")
+        return args
+
+    def within(self, pipeline_args: Sequence[str]) -> "Parallelism":
+        """These settings, with whatever they leave open taken from a pipeline's Beam arguments."""
+        return Parallelism(self.workers, self.memory, self.mode, [*pipeline_args, *self.beam_args])
+
+    def _setting(self, value: int | str | None, flag: str) -> int | str | None:
+        if value is not None:
+            return value
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument(f"--{flag}", nargs="?")
+        return getattr(parser.parse_known_args(self.beam_args)[0], flag)
+
+
+def _parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", text.strip().lower())
+    if not match:
+        raise InputError(f"memory must be a size such as 4GB or 512MiB, not {text!r}.")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

@@ -1,0 +1,35 @@
+"""The two failures that are reported without a traceback, and helpers to word them."""
+
+import difflib
+from collections.abc import Iterable
+
+_QUOTED_CHARACTERS = 60
+_LISTED_NAMES = 8
+
+
+class InputError(ValueError):
+    """A fault in the user's data, config or module. The message says where, why and what to do."""
+
+
+class LedgerError(RuntimeError):
+    """Rows went missing or were repeated, or a stored artifact no longer matches its manifest."""
+
+
+def quote(value: str | bytes) -> str:
+    """A piece of user data, cut short and escaped for a message."""
+    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return repr(text[:_QUOTED_CHARACTERS]) + ("..." if len(text) > _QUOTED_CHARACTERS else "")
+
+
+def listing(names: Iterable[str]) -> str:
+    """The first few names, quoted, and how many more there are."""
+    names = list(names)
+    more = f" and {len(names) - _LISTED_NAMES} more" if len(names) > _LISTED_NAMES else ""
+    return ", ".join(map(quote, names[:_LISTED_NAMES])) + more
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    known = list(known)
+    nearest = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {quote(nearest[0])}?" if nearest else f"Choose from {listing(known)}."
