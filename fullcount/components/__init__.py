@@ -1,0 +1,35 @@
+"""TFX components with their stock namesakes' arguments and outputs, plus `parallelism=`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fullcount.components.example_gen import CsvExampleGen, ExampleGen, ImportExampleGen
+    from fullcount.components.statistics_gen import StatisticsGen
+    from fullcount.components.trainer import Trainer
+    from fullcount.components.transform import Transform
+
+__all__ = [
+    "CsvExampleGen",
+    "ExampleGen",
+    "ImportExampleGen",
+    "StatisticsGen",
+    "Trainer",
+    "Transform",
+]
+
+# Loaded on first use, so that running one component does not import the others' libraries.
+_HOMES = {
+    "CsvExampleGen": "example_gen",
+    "ExampleGen": "example_gen",
+    "ImportExampleGen": "example_gen",
+    "StatisticsGen": "statistics_gen",
+    "Trainer": "trainer",
+    "Transform": "transform",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,84 @@
+"""Compiling kernels, and passing Arrow's buffers in and out of them without copying."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+import pyarrow as pa
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(function: Function) -> Function:
+    """Compiles to GIL-free machine code, cached on disk.
+
+    Kernels allocate nothing, which lets Numba leave out its atomic reference counting.
+    """
+    return numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)(function)
+
+
+def view(buffer: Any, dtype: type = np.uint8) -> np.ndarray:
+    """A view that is always read-only, since Numba would compile again for a writable one."""
+    data = np.frombuffer(b"" if buffer is None else buffer, np.uint8)
+    array: np.ndarray = data[: len(data) - len(data) % np.dtype(dtype).itemsize].view(dtype)
+    array.flags.writeable = False
+    return array
+
+
+def binary_parts(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The int64 offsets and the bytes of a text or binary array."""
+    if len(array) == 0:
+        return view(bytes(8), np.int64), view(b"")
+    large = pa.types.is_large_binary(array.type) or pa.types.is_large_string(array.type)
+    _, offsets, data = array.buffers()
+    bounds = view(offsets, np.int64 if large else np.int32)
+    bounds = bounds[array.offset : array.offset + len(array) + 1]
+    return view(bounds.astype(np.int64, copy=False), np.int64), view(data)
+
+
+def binary_array(
+    kind: pa.DataType, offsets: np.ndarray, data: np.ndarray, valid: np.ndarray | None = None
+) -> pa.Array:
+    buffers = [bitmap(valid), pa.py_buffer(offsets), pa.py_buffer(data)]
+    return pa.Array.from_buffers(kind, len(offsets) - 1, buffers)
+
+
+def list_array(offsets: np.ndarray, values: pa.Array, valid: np.ndarray | None) -> pa.Array:
+    buffers = [bitmap(valid), pa.py_buffer(offsets.astype(np.int64, copy=False))]
+    kind = pa.large_list(values.type)
+    return pa.Array.from_buffers(kind, len(offsets) - 1, buffers, children=[values])
+
+
+def bitmap(valid: np.ndarray | None) -> pa.Buffer | None:
+    if valid is None or valid.all():
+        return None
+    return pa.py_buffer(np.packbits(valid, bitorder="little"))
+
+
+def validity(array: pa.Array) -> np.ndarray:
+    """Which elements are not null."""
+    if array.null_count in (0, len(array)):
+        return np.full(len(array), array.null_count == 0)
+    bits = np.unpackbits(view(array.buffers()[0]), count=array.offset + len(array), bitorder="little")
+    return bits[array.offset :].view(bool)
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+@kernel
+def byte_at(data: np.ndarray, at: int) -> Any:
+    """`data[at]` as a signed integer, without the check for a negative index."""
+    return np.int64(data[np.uint64(at)])
+
+
+@kernel
+def copy_bytes(source: np.ndarray, start: int, target: np.ndarray, at: int, length: int) -> int:
+    """Returns where the copy ends in `target`."""
+    for index in range(length):
+        target[np.uint64(at + index)] = source[np.uint64(start + index)]
+    return at + length

@@ -1,0 +1,128 @@
+"""Finds the files, recognises their format and plans their work units."""
+
+import importlib
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from fullcount.engine import Parallelism
+from fullcount.engine.storage import StrPath
+from fullcount.errors import InputError, listing, quote, suggestion
+from fullcount.formats import limits
+from fullcount.formats.columns import with_types
+from fullcount.formats.dataset import Dataset, Planning
+from fullcount.formats.files import Paths, list_files
+from fullcount.formats.published import check_rows, listed_files
+from fullcount.formats.sniff import sniff_format
+from fullcount.formats.streams import Source, open_source
+from fullcount.read_options import TEXT_SETTINGS, ReadOptions
+
+log = logging.getLogger(__name__)
+
+_PLANNERS = {
+    "csv": "text.planning",
+    "tfrecord": "tfrecord.reader",
+    "parquet": "parquet",
+    "jsonl": "jsonl.reader",
+    "avro": "avro",
+}
+# Small enough to spread a modest file over the cores, large enough that receipts cost nothing.
+MIN_UNIT_BYTES = 16 * 2**20
+MAX_UNIT_BYTES = 64 * 2**20
+
+
+def open_dataset(
+    path: Paths, options: ReadOptions, parallelism: Parallelism, work_dir: StrPath
+) -> Dataset:
+    """Plans any input. Text is surveyed in full first, so its types and row counts are known.
+
+    `work_dir` must outlive the dataset.
+    """
+    if isinstance(path, str | os.PathLike) and (published := listed_files(path)):
+        return plan_files(list(published), options, parallelism, work_dir, published)
+    return plan_files(list_files(path), options, parallelism, work_dir)
+
+
+def plan_files(
+    files: Sequence[str],
+    options: ReadOptions,
+    parallelism: Parallelism,
+    work_dir: StrPath,
+    listed_rows: Mapping[str, int] | None = None,
+) -> Dataset:
+    """Plans the given files. `listed_rows` are the counts that a manifest gives for them."""
+    if problems := options.problems():
+        raise InputError("\n".join(problems))
+    sources = [open_source(file) for file in files]
+    format = options.format or _common_format(sources)
+    _refuse_unused_settings(options, format)
+    total = sum(source.size for source in sources)
+    unit_bytes = min(max(total // 64, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
+    planner = importlib.import_module(f"fullcount.formats.{_PLANNERS[format]}")
+    dataset = planner.plan(sources, Planning(options, parallelism, Path(work_dir), unit_bytes))
+    if dataset.schema is not None:
+        if len(dataset.schema) > limits.MAX_COLUMNS:
+            raise InputError(f"{files[0]} and others: {limits.TOO_MANY_COLUMNS}. Export fewer.")
+        check_column_settings(options, dataset.schema.names)
+        schema = with_types(dataset.schema, options.types, options.exclude)
+        dataset = replace(dataset, schema=schema)
+    return _with_listed_rows(dataset, listed_rows) if listed_rows else dataset
+
+
+def check_column_settings(options: ReadOptions, names: Sequence[str]) -> None:
+    for setting in ("types", "exclude"):
+        for name in getattr(options, setting):
+            if name not in names:
+                raise InputError(
+                    f"`{setting}` names {quote(name)}, which is not a column. "
+                    + suggestion(name, names)
+                )
+
+
+def check_expected_rows(options: ReadOptions, rows: int, path: object) -> None:
+    """Catches what no checksum can: a missing file, or one cut between two records."""
+    if options.expected_rows not in (None, rows):
+        raise InputError(
+            f"{path} holds {rows:,} rows but `expected_rows` is {options.expected_rows:,}. "
+            "Look for a missing, cut or repeated file, or correct the figure."
+        )
+
+
+def _common_format(sources: Sequence[Source]) -> str:
+    formats = {source.path: sniff_format(source) for source in sources}
+    votes = Counter(format for format in formats.values() if format)
+    common = votes.most_common(1)[0][0] if votes else "tfrecord"
+    for path, format in formats.items():
+        if format not in (None, common):
+            raise InputError(
+                f"{path} looks like {format} but the other files are {common}. Move it away, "
+                "name the data files with a glob, or set `format`."
+            )
+    return common
+
+
+def _refuse_unused_settings(options: ReadOptions, format: str) -> None:
+    unused = [] if format == "csv" else list(TEXT_SETTINGS)
+    if format not in ("csv", "jsonl"):
+        unused.append("encoding")
+    if given := [name for name in unused if getattr(options, name) is not None]:
+        raise InputError(
+            f"The input is {format}, which has no use for {listing(given)}. "
+            "Remove the setting, or set `format` to csv."
+        )
+
+
+def _with_listed_rows(dataset: Dataset, listed_rows: Mapping[str, int]) -> Dataset:
+    """Holds each unit to the manifest's count, now or when it is read."""
+    units = [
+        replace(unit, rows=listed_rows[unit.source]) if unit.rows is None else unit
+        for unit in dataset.units
+    ]
+    found: Counter[str] = Counter()
+    for unit in units:
+        found[unit.source] += unit.rows or 0
+    check_rows(found, listed_rows)
+    return replace(dataset, units=units)

@@ -1,0 +1,139 @@
+"""A file's bytes, decompressed, with a cut or damaged stream always an error."""
+
+import bz2
+import codecs
+import lzma
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from isal import igzip, isal_zlib
+
+from fullcount.engine.storage import temporary_name
+from fullcount.errors import InputError
+from fullcount.formats.limits import CHUNK_BYTES
+
+# Not Beam's gzip reader, nor the zstandard package's: both take a cut stream for a short one.
+_DECOMPRESSORS: dict[str, Any] = {
+    "gzip": igzip.open,
+    "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+}
+_MAGIC = {
+    "gzip": (b"\x1f\x8b\x08",),
+    "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # The second is pzstd's skippable frame.
+    "bzip2": tuple(b"BZh%d1AY" % level for level in range(1, 10)),
+    "xz": (b"\xfd7zXZ\x00",),
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input file. `encoding` is set where its text has to be turned into UTF-8."""
+
+    path: str
+    size: int
+    compression: str | None = None
+    encoding: str | None = None
+
+    @property
+    def splittable(self) -> bool:
+        return self.compression is None and self.encoding in (None, "cp1252")
+
+    @property
+    def estimated_size(self) -> int:
+        """About how many bytes it inflates to."""
+        return self.size * (4 if self.compression else 1)
+
+    def head(self, size: int) -> bytes:
+        with closing(self.chunks(size=size)) as chunks:  # type: ignore[type-var]
+            return next(chunks, b"")
+
+    def chunks(
+        self, start: int = 0, end: int | None = None, size: int = CHUNK_BYTES
+    ) -> Iterator[bytes]:
+        """The content of a byte range. A compressed file can only be read whole."""
+        chunks = self._stored_chunks(start, self.size if end is None else end, size)
+        return self._as_utf8(chunks, start) if self.encoding else chunks
+
+    def _stored_chunks(self, position: int, end: int, size: int) -> Iterator[bytes]:
+        with ExitStack() as stack:
+            file = stack.enter_context(open_file(self.path))
+            if os.fstat(file.fileno()).st_size != self.size:
+                raise self._changed()
+            if self.compression is None:
+                file.seek(position)
+                while position < end:
+                    if not (chunk := file.read(min(size, end - position))):
+                        raise self._changed()
+                    position += len(chunk)
+                    yield chunk
+                return
+            stream = stack.enter_context(_DECOMPRESSORS[self.compression](file))
+            try:
+                while chunk := stream.read(size):
+                    yield chunk
+            except (EOFError, OSError, isal_zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+                raise InputError(
+                    f"{self.path}, by byte {file.tell():,} of {self.size:,}: the "
+                    f"{self.compression} stream is cut or corrupt ({error}). "
+                    "Copy or export the file again."
+                ) from None
+
+    def _as_utf8(self, chunks: Iterator[bytes], position: int) -> Iterator[bytes]:
+        decoder = codecs.getincrementaldecoder(str(self.encoding))()
+        try:
+            for chunk in chunks:
+                yield decoder.decode(chunk).encode()
+                position += len(chunk)
+            decoder.decode(b"", final=True)
+        except UnicodeError as error:
+            raise InputError(
+                f"{self.path}, byte {position + getattr(error, 'start', 0):,}: the text is cut, or "
+                f"is not {self.encoding}. Set `encoding`, or save the file as UTF-8."
+            ) from None
+
+    def _changed(self) -> InputError:
+        return InputError(f"{self.path} changed while it was read. Run again once it is complete.")
+
+
+def open_source(path: str) -> Source:
+    """Recognises compression by content, whatever the file is called."""
+    with open_file(path) as file:
+        start = file.read(12)
+        size = os.fstat(file.fileno()).st_size
+    for name, signatures in _MAGIC.items():
+        cut_short = name in ("gzip", "zstd") and start != b"" and signatures[0].startswith(start)
+        if start.startswith(signatures) or cut_short:
+            return Source(path, size, name)
+    return Source(path, size)
+
+
+def open_file(path: str) -> Any:
+    try:
+        return open(path, "rb")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
+
+
+def file_crc32(path: str | os.PathLike[str]) -> int:
+    crc = 0
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            crc = isal_zlib.crc32(block, crc)
+    return crc
+
+
+def seekable_path(source: Source, work_dir: Path) -> str:
+    """The file itself or, for formats that need random access, an inflated copy of it."""
+    if source.compression is None:
+        return source.path
+    copy = temporary_name(work_dir / "inflated")
+    with copy.open("wb") as file:
+        file.writelines(source.chunks())
+    return str(copy)

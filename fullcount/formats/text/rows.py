@@ -1,0 +1,152 @@
+"""Streams a byte range of delimited text and sorts its records into rows and everything else.
+
+The survey and the reader share this, so they always agree on what is a row.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+
+from fullcount.errors import quote
+from fullcount.formats import limits
+from fullcount.formats.bad_rows import BadRow
+from fullcount.formats.kernels import view
+from fullcount.formats.sniff import find_invalid_utf8
+from fullcount.formats.text.cells import find_misfits
+from fullcount.formats.text.layout import Layout
+from fullcount.formats.text.numbers import DEFAULT_NULLS, spellings
+from fullcount.formats.text.tokenizer import (
+    EMPTY_LINE,
+    ONLY_DELIMITERS,
+    OPEN_QUOTE,
+    ROW,
+    STRAY_QUOTE,
+    Tokens,
+    count_lines,
+    tokenize,
+)
+from fullcount.read_options import ReadOptions
+
+UNCLOSED_QUOTE = (
+    "a quote opens in this row and is never closed. If the file is not cut, close it, "
+    "or set `quote` to none"
+)
+_REPEATED_HEADER, _WRONG_WIDTH, _NOT_UTF8, _MISFIT = range(10, 14)
+
+
+class RecordTooLarge(Exception):
+    """The record after the tokens yielded so far has no end in sight."""
+
+
+def null_words(options: ReadOptions) -> tuple[str, ...]:
+    if options.null_values is not None:
+        return tuple(options.null_values)
+    return () if options.inference == "stock" else DEFAULT_NULLS
+
+
+def read_tokens(layout: Layout, start: int, end: int) -> Iterator[Tokens]:
+    rest, skip = b"", layout.skipped_bytes if start == 0 else 0
+    for chunk in chain(layout.source.chunks(start, end), [None]):
+        if chunk is not None:
+            rest, skip = rest + chunk[skip:], max(0, skip - len(chunk))
+        tokens = tokenize(view(rest), layout.syntax, final=chunk is None)
+        if tokens.consumed:
+            yield tokens
+        rest = rest[tokens.consumed :]
+        if len(rest) > limits.MAX_RECORD_BYTES:
+            raise RecordTooLarge
+
+
+@dataclass
+class SortedRecords:
+    """A chunk's records, each with its kind, and the counts that tell UTF-8 from Windows-1252."""
+
+    layout: Layout
+    tokens: Tokens
+    kinds: np.ndarray
+    stray_bytes: int
+    wide_characters: int
+    misfits: dict[int, tuple[int, str]] = field(default_factory=dict)
+
+    @property
+    def rows(self) -> np.ndarray:
+        return np.flatnonzero(self.kinds == ROW)
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        reasons = {"blank": ONLY_DELIMITERS, "repeated_header": _REPEATED_HEADER}
+        return {reason: int((self.kinds == kind).sum()) for reason, kind in reasons.items()}
+
+    @property
+    def empty_lines(self) -> int:
+        return int((self.kinds == EMPTY_LINE).sum())
+
+    def bad_rows(self) -> Iterator[BadRow]:
+        harmless = np.isin(self.kinds, [ROW, EMPTY_LINE, ONLY_DELIMITERS, _REPEATED_HEADER])
+        line = position = 0
+        for record in np.flatnonzero(~harmless).tolist():
+            start = int(self.tokens.starts[record])
+            line, position = line + count_lines(self.tokens.data, position, start), start
+            fatal = self.kinds[record] == OPEN_QUOTE
+            yield BadRow(line, self._cause(record), self.tokens.raw(record), fatal)
+
+    def _cause(self, record: int) -> str:
+        kind, names = self.kinds[record], self.layout.names
+        if kind == OPEN_QUOTE:
+            return UNCLOSED_QUOTE
+        if kind == STRAY_QUOTE:
+            return "text follows a closing quote (see the `quote` and `escape` settings)"
+        if kind == _NOT_UTF8:
+            return "the row holds a NUL or a byte that is not UTF-8 (see the `encoding` setting)"
+        if kind == _MISFIT:
+            position, wanted = self.misfits[record]
+            cell = self.tokens.texts(record, self.layout.syntax)[position]
+            return (
+                f"column {quote(names[position])} is {wanted} but holds {quote(cell)} "
+                "(if that marks a missing value, add it to `null_values`)"
+            )
+        width = self.tokens.first_cells[record + 1] - self.tokens.first_cells[record]
+        return (
+            f"found {width} cells separated by {chr(self.layout.syntax.delimiter)!r} where the "
+            f"file has {len(names)} columns: {quote(self.tokens.raw(record))}"
+        )
+
+
+def sort_records(tokens: Tokens, layout: Layout, options: ReadOptions) -> SortedRecords:
+    kinds, fits = tokens.kinds.copy(), tokens.widths == len(layout.names)
+    keep_all = options.keep_all_rows or (options.keep_all_rows is None and options.inference == "stock")
+    if keep_all:
+        kinds[(kinds == ONLY_DELIMITERS) & fits] = ROW
+    if options.keep_all_rows:
+        kinds[(kinds == EMPTY_LINE) & fits] = ROW
+    elif layout.header is not None and len(layout.names) > 1:
+        kinds[_copies_of(layout.header, tokens)] = _REPEATED_HEADER
+    kinds[(kinds == ROW) & ~fits] = _WRONG_WIDTH
+
+    positions, stray, wide = find_invalid_utf8(tokens.data[: tokens.consumed])
+    damaged = np.searchsorted(tokens.starts, positions, side="right") - 1
+    kinds[damaged[kinds[damaged] != OPEN_QUOTE]] = _NOT_UTF8
+    records = SortedRecords(layout, tokens, kinds, stray, wide)
+
+    nulls, mark = spellings(null_words(options)), ord(options.decimal or "\0")
+    for name, kind in options.types.items():
+        if kind != "string" and name in layout.names:
+            position = layout.names.index(name)
+            misfits = find_misfits(tokens, records.rows, position, kind, mark, nulls)
+            kinds[misfits] = _MISFIT
+            records.misfits.update(dict.fromkeys(misfits.tolist(), (position, kind)))
+    return records
+
+
+def _copies_of(header: bytes, tokens: Tokens) -> np.ndarray:
+    """The records equal to the header, as where files were joined end to end."""
+    found = []
+    for wanted in (header, "\ufeff".encode() + header):
+        excess = np.diff(tokens.starts) - len(wanted)
+        records = np.flatnonzero((excess >= 0) & (excess <= 2))
+        for index, byte in enumerate(wanted[:16]):
+            records = records[tokens.data[tokens.starts[records] + index] == byte]
+        found += [record for record in records.tolist() if tokens.raw(record) == wanted]
+    return np.array(found, int)

@@ -1,0 +1,203 @@
+"""Finds the records and cells in delimited text.
+
+A parser library would give the cells, but not what the ledger needs as well: where each record
+starts and ends, which line a fault is on, and whether a byte range ends inside a quoted cell.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fullcount.formats.kernels import byte_at, kernel
+
+# What a record is.
+ROW, EMPTY_LINE, ONLY_DELIMITERS, STRAY_QUOTE, OPEN_QUOTE = range(5)
+# How a cell was written.
+PLAIN, ESCAPED = range(2)
+NO_BYTE = -1
+_LF, _CR, _SPACE, _END_OF_FILE_MARK = 10, 13, 32, 26
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """Bytes with a special meaning. `trim` drops spaces around cells."""
+
+    delimiter: int
+    quote: int = ord('"')
+    escape: int = NO_BYTE
+    trim: bool = False
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The whole records at the start of `data`.
+
+    Attributes:
+        cells: For each cell its start, its end and whether it is ESCAPED.
+        first_cells, starts: For each record, and one past the last, its first cell and byte.
+        kinds: For each record, ROW or what else it is.
+    """
+
+    data: np.ndarray
+    cells: np.ndarray
+    first_cells: np.ndarray
+    starts: np.ndarray
+    kinds: np.ndarray
+
+    @property
+    def consumed(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def widths(self) -> np.ndarray:
+        return np.diff(self.first_cells)
+
+    def raw(self, record: int) -> bytes:
+        return self.data[self.starts[record] : self.starts[record + 1]].tobytes().rstrip(b"\r\n")
+
+    def texts(self, record: int, syntax: Syntax) -> list[str]:
+        """One record's cells. For headers and messages; columns are built by kernels."""
+        texts = []
+        for start, end, how in self.cells[self.first_cells[record] : self.first_cells[record + 1]].tolist():
+            cell = self.data[start:end]
+            if how == ESCAPED:
+                plain = np.empty(end - start, np.uint8)
+                cell = plain[: unescape(self.data, start, end, syntax.quote, syntax.escape, plain, 0)]
+            texts.append(cell.tobytes().decode(errors="replace"))
+        return texts
+
+
+def tokenize(data: np.ndarray, syntax: Syntax, final: bool) -> Tokens:
+    """Unless `final`, a record that may continue past the end of `data` is left unconsumed."""
+    # Sized for the worst case; pages that are never touched cost nothing.
+    cells = np.empty((len(data) + 1, 3), np.int32)
+    first_cells = np.empty(len(data) + 2, np.int32)
+    starts = np.empty(len(data) + 2, np.int32)
+    kinds = np.empty(len(data) + 1, np.int8)
+    special = syntax.delimiter, syntax.quote, syntax.escape
+    count = _tokenize(data, *special, syntax.trim, final, cells, first_cells, starts, kinds)
+    return Tokens(data, cells, first_cells[: count + 1], starts[: count + 1], kinds[:count])
+
+
+@kernel
+def count_lines(data: np.ndarray, start: int, end: int) -> int:
+    """Line ends in a range: LF, CRLF or a lone CR."""
+    lines = 0
+    for at in range(start, end - 1):
+        here = byte_at(data, at)
+        lines += (here == _LF) | ((here == _CR) & (byte_at(data, at + 1) != _LF))
+    if end > start:
+        lines += (data[end - 1] == _LF) | (data[end - 1] == _CR)
+    return lines
+
+
+@kernel
+def unescape(
+    data: np.ndarray, at: int, end: int, quote: int, escape: int, out: np.ndarray, cursor: int
+) -> int:
+    while at < end:
+        byte = byte_at(data, at)
+        if at + 1 < end and (byte == quote or (byte == escape and _is_escapable(data, at + 1, quote, escape))):
+            at += 1
+        out[cursor] = data[at]
+        cursor += 1
+        at += 1
+    return cursor
+
+
+@kernel
+def _is_escapable(data: np.ndarray, at: int, quote: int, escape: int) -> bool:
+    return at < len(data) and (data[at] == quote or data[at] == escape)
+
+
+@kernel
+def _closing_quote(data: np.ndarray, at: int, quote: int, escape: int) -> tuple[int, int]:
+    """Where the quoted text that starts at `at` ends, and how it is written."""
+    how = PLAIN
+    while at < len(data):
+        byte = byte_at(data, at)
+        if byte == quote:
+            if at + 1 == len(data) or byte_at(data, at + 1) != quote:
+                break
+        elif byte != escape or not _is_escapable(data, at + 1, quote, escape):
+            at += 1
+            continue
+        how = ESCAPED
+        at += 2
+    return at, how
+
+
+@kernel
+def _skip_spaces(data: np.ndarray, at: int, delimiter: int) -> int:
+    while delimiter != _SPACE and at < len(data) and data[at] == _SPACE:
+        at += 1
+    return at
+
+
+@kernel
+def _is_blank(data: np.ndarray, start: int, end: int, delimiter: int) -> bool:
+    for at in range(start, end):
+        byte = byte_at(data, at)
+        if byte != delimiter and byte != _SPACE and byte != _END_OF_FILE_MARK:
+            return False
+    return True
+
+
+@kernel
+def _tokenize(
+    data: np.ndarray,
+    delimiter: int,
+    quote: int,
+    escape: int,
+    trim: bool,
+    final: bool,
+    cells: np.ndarray,
+    first_cells: np.ndarray,
+    starts: np.ndarray,
+    kinds: np.ndarray,
+) -> int:
+    size = len(data)
+    at = cell = record = 0
+    first_cells[0] = starts[0] = 0
+    while at < size:
+        begin, kind = at, ROW
+        while True:
+            if trim:
+                at = _skip_spaces(data, at, delimiter)
+            start, how = at, PLAIN
+            if at < size and byte_at(data, at) == quote:
+                start += 1
+                end, how = _closing_quote(data, start, quote, escape)
+                at = _skip_spaces(data, min(end + 1, size), delimiter)
+                if end == size:
+                    kind = OPEN_QUOTE
+                elif at < size and data[at] != delimiter and data[at] != _LF and data[at] != _CR:
+                    # The quote may have swallowed good rows, so the record ends with its own line.
+                    kind, at = STRAY_QUOTE, start
+                    while at < size and data[at] != _LF and data[at] != _CR:
+                        at += 1
+            else:
+                while at < size:
+                    byte = byte_at(data, at)
+                    if byte == delimiter or (byte <= _CR and (byte == _LF or byte == _CR)):  # noqa: SIM109
+                        break
+                    at += 1
+                end = at
+                while trim and end > start and data[end - 1] == _SPACE:
+                    end -= 1
+            place = np.uint64(cell)
+            cells[place, 0], cells[place, 1], cells[place, 2] = start, end, how
+            cell += 1
+            if at == size or byte_at(data, at) != delimiter:
+                break
+            at += 1
+        if not final and (at == size or (at + 1 == size and data[at] == _CR)):
+            break
+        if kind == ROW and _is_blank(data, begin, at, delimiter):
+            kind = EMPTY_LINE if cell - first_cells[record] == 1 else ONLY_DELIMITERS
+        if at < size:
+            at += 2 if data[at] == _CR and at + 1 < size and data[at + 1] == _LF else 1
+        kinds[record] = kind
+        record += 1
+        first_cells[record], starts[record] = cell, at
+    return record

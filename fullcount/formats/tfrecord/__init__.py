@@ -1,0 +1,1 @@
+"""TFRecord framing, and tf.Example to and from Arrow, in compiled kernels."""

@@ -1,0 +1,162 @@
+"""TFRecord files of tf.Example, planned as whole files or, if uncompressed, byte ranges."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.engine import Receipt, map_in_order, reconcile, run_units
+from fullcount.errors import InputError, quote
+from fullcount.formats.bad_rows import BadRow, UnitSurvey, row_error, settle
+from fullcount.formats.columns import conform, value_type, with_types
+from fullcount.formats.dataset import Columns, Dataset, InputUnit, Planning, unit_key
+from fullcount.formats.streams import Source
+from fullcount.formats.tfrecord.decoder import InvalidExample, decode_examples
+from fullcount.formats.tfrecord.framing import Records, read_records
+from fullcount.read_options import ReadOptions
+
+_NOT_AN_EXAMPLE = "the record is not a valid tf.Example"
+
+
+@dataclass(frozen=True)
+class RecordReader:
+    """`numbers` gives the record number at which each byte range starts."""
+
+    source: Source
+    options: ReadOptions
+    numbers: Mapping[int, int] = field(default_factory=dict)
+
+    def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
+        decode = partial(self.decode, columns=columns)
+        for batches, _ in map_in_order(decode, self.records(unit)):
+            yield from batches
+
+    def records(self, unit: InputUnit) -> Iterator[Records]:
+        return read_records(self.source, unit.start, unit.end, self.numbers.get(unit.start, 0))
+
+    def decode(
+        self, records: Records, columns: Columns = None
+    ) -> tuple[list[pa.RecordBatch], list[int]]:
+        """Verifies and decodes a chunk. Also returns the indices of records set aside."""
+        records.verify()
+        wanted = None if columns is None else set(columns)
+        bad: list[int] = []
+        try:
+            batches = self._decode_range(records, 0, len(records), wanted, bad)
+            return [self._with_settings(batch) for batch in batches], bad
+        except InputError as error:
+            if str(error).startswith(records.path):
+                raise
+            raise InputError(f"{records.path}, from record {records.number + 1}: {error}") from None
+
+    def _decode_range(
+        self, records: Records, first: int, last: int, wanted: set[str] | None, bad: list[int]
+    ) -> list[pa.RecordBatch]:
+        """Halves the range until each fault is one record."""
+        try:
+            starts, ends = records.starts[first:last], records.ends[first:last]
+            return decode_examples(records.data, starts, ends, wanted)
+        except InvalidExample:
+            pass
+        if last - first == 1:
+            if self.options.on_bad_row == "fail":
+                number = records.number + first + 1
+                raise row_error(records.path, "record", number, BadRow(0, _NOT_AN_EXAMPLE))
+            bad.append(first)
+            return []
+        middle = (first + last) // 2
+        batches = self._decode_range(records, first, middle, wanted, bad)
+        batches += self._decode_range(records, middle, last, wanted, bad)
+        kinds: dict[str, pa.DataType] = {}
+        for batch in batches:
+            merge_feature_types(kinds, self._with_settings(batch).schema)
+        return batches
+
+    def _with_settings(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if not (self.options.types or self.options.exclude):
+            return batch
+        typed = with_types(batch.schema, self.options.types, self.options.exclude)
+        # A feature with no value in this batch may have any type in the next.
+        fields = [batch.field(f.name) if batch.field(f.name).type == pa.null() else f for f in typed]
+        return conform(batch, pa.schema(fields))
+
+
+def merge_feature_types(kinds: dict[str, pa.DataType], schema: pa.Schema) -> None:
+    """Adds the schema's value types to `kinds`. As in TFDV, a feature can have only one."""
+    for name, kind in zip(schema.names, map(value_type, schema.types), strict=True):
+        known = kinds.setdefault(name, kind)
+        if known == pa.null():
+            kinds[name] = kind
+        elif kind not in (known, pa.null()):
+            raise InputError(
+                f"feature {quote(name)} is {known} in some records and {kind} in others. "
+                "Export it with one type, or give it one in `types`."
+            )
+
+
+def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
+    units = [
+        InputUnit(
+            unit_key(number, 0),
+            source.path,
+            source.estimated_size,
+            end=source.size,
+            reader=RecordReader(source, planning.options),
+        )
+        for number, source in enumerate(sources)
+    ]
+    large = [
+        unit
+        for unit, source in zip(units, sources, strict=True)
+        if source.splittable and source.size > 2 * planning.unit_bytes
+    ]
+    find = partial(_find_ranges, unit_bytes=planning.unit_bytes)
+    found = run_units(find, large, planning.parallelism, planning.work_dir, label="Finding records")
+    reconcile(large, found)
+    parts = {receipt.unit: receipt.value for receipt in found}
+    units = [part for unit in units for part in parts.get(unit.key, [unit])]
+    if planning.options.on_bad_row == "fail":
+        return Dataset("tfrecord", units, None)
+
+    survey = partial(_survey, planning=planning)
+    receipts = run_units(survey, units, planning.parallelism, planning.work_dir, label="Surveying")
+    reconcile(units, receipts)
+    surveys = [(unit.source, r.value) for unit, r in zip(units, receipts, strict=True)]
+    units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
+    return Dataset("tfrecord", units, None, *settle(surveys, "record"))
+
+
+def reader_of(unit: InputUnit) -> RecordReader:
+    assert isinstance(unit.reader, RecordReader)
+    return unit.reader
+
+
+def _find_ranges(unit: InputUnit, unit_bytes: int) -> Receipt:
+    """Walks the frames of one large file and cuts it into units of known row counts."""
+    numbers, rows, start = {0: 0}, 0, 0
+    for records in reader_of(unit).records(unit):
+        if records.position - start >= unit_bytes:
+            start = records.position
+            numbers[start] = rows
+        rows += len(records)
+    reader = replace(reader_of(unit), numbers=numbers)
+    bounds, counts = [*numbers, unit.end], np.diff([*numbers.values(), rows]).tolist()
+    parts = [
+        InputUnit(f"{unit.key}-{part}", unit.source, end - start, count, start, end, reader=reader)
+        for part, (start, end, count) in enumerate(zip(bounds, bounds[1:], counts, strict=False))
+    ]
+    return Receipt(unit.key, rows, rows, value=parts)
+
+
+def _survey(unit: InputUnit, planning: Planning) -> Receipt:
+    reader, survey = reader_of(unit), UnitSurvey()
+    for records in reader.records(unit):
+        _, bad = reader.decode(records, columns=())
+        raw = [records.data[records.starts[i] : records.ends[i]].tobytes() for i in bad]
+        rows = [BadRow(i, _NOT_AN_EXAMPLE, data) for i, data in zip(bad, raw, strict=True)]
+        survey.reject(rows, planning.work_dir / "quarantine" / unit.key)
+        survey.places += len(records)
+        survey.rows += len(records) - len(bad)
+    return Receipt(unit.key, survey.places, survey.rows, dict(survey.dropped), value=survey)

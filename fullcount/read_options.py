@@ -1,0 +1,80 @@
+"""Settings that override what the readers would guess. Light enough to load for `--help`."""
+
+import codecs
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fullcount.errors import suggestion
+
+FORMATS = ("csv", "tfrecord", "parquet", "jsonl", "avro")
+COLUMN_TYPES = ("int", "float", "string")
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+# The survey keeps one bit for each spelling.
+_MAX_NULL_VALUES = 62
+# The settings that only delimited text has.
+TEXT_SETTINGS = (
+    *("delimiter", "quote", "escape", "trim", "header", "skip_rows", "columns", "decimal"),
+    *("null_values", "keep_all_rows"),
+)
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How to read input files. None means "work it out from the data, and say so".
+
+    docs/inputs.md describes each field.
+    """
+
+    format: str | None = None
+    delimiter: str | None = None
+    quote: str | None = None
+    escape: str | None = None
+    trim: bool | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    columns: Sequence[str] | None = None
+    decimal: str | None = None
+    null_values: Sequence[str] | None = None
+    keep_all_rows: bool | None = None
+    types: Mapping[str, str] = field(default_factory=dict)
+    exclude: Sequence[str] = ()
+    on_bad_row: str = "fail"
+    expected_rows: int | None = None
+    inference: str = "lossless"
+
+    def __post_init__(self) -> None:
+        if self.delimiter in _DELIMITER_NAMES:
+            object.__setattr__(self, "delimiter", _DELIMITER_NAMES[self.delimiter])
+        if self.format == "tsv":
+            object.__setattr__(self, "format", "csv")
+            object.__setattr__(self, "delimiter", self.delimiter or "\t")
+
+    def problems(self) -> list[str]:
+        found = []
+        choices = [
+            ("format", self.format, FORMATS),
+            ("on_bad_row", self.on_bad_row, ("fail", "quarantine")),
+            ("decimal", self.decimal, (".", ",")),
+            ("inference", self.inference, ("lossless", "stock")),
+            *((f"types.{name}", kind, COLUMN_TYPES) for name, kind in self.types.items()),
+        ]
+        for key, value, allowed in choices:
+            if value is not None and value not in allowed:
+                found.append(f"{key} cannot be {value!r}. {suggestion(str(value), allowed)}")
+        for key in ("delimiter", "quote", "escape"):
+            value = getattr(self, key)
+            if value is None or (key, value) == ("quote", "none"):
+                continue
+            if len(value) != 1 or not value.isascii() or value in "\r\n":
+                found.append(f"{key} must be one ASCII character, not {value!r}.")
+        for key in ("skip_rows", "expected_rows"):
+            if (getattr(self, key) or 0) < 0:
+                found.append(f"{key} cannot be negative.")
+        if len(self.null_values or ()) > _MAX_NULL_VALUES:
+            found.append(f"null_values can hold at most {_MAX_NULL_VALUES} spellings.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            found.append(f"encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252.")
+        return found
