@@ -1,0 +1,75 @@
+"""Who gets which rows, and how many in each step. No input or output happens here."""
+
+import itertools
+import numbers
+from collections.abc import Iterator, Sequence
+
+from fullcount.errors import InputError, quote, suggestion
+
+POLICIES = ("file", "data", "auto", "off", "hint", "balanced")
+
+
+def parse_policy(policy: object, allowed: Sequence[str] = POLICIES) -> str:
+    """Takes a name in either case, or a member of TensorFlow's AutoShardPolicy."""
+    name = str(getattr(policy, "name", policy)).lower()
+    if name not in allowed:
+        raise InputError(f"Sharding policy {quote(name)} is unknown. {suggestion(name, allowed)}")
+    return name
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_shard(num_shards: int, index: int) -> None:
+    check_count("num_shards", num_shards)
+    check_count("index", index, 0)
+    if index >= num_shards:
+        raise InputError(f"index must be from 0 to {num_shards - 1}, not {index}.")
+
+
+def balanced_range(rows: int, num_shards: int, index: int) -> range:
+    """A shard's run of the rows. The first shards take one more where they do not divide."""
+    share, extra = divmod(rows, num_shards)
+    start = index * share + min(index, extra)
+    return range(start, start + share + (index < extra))
+
+
+def overlaps(counts: Sequence[int], wanted: range) -> Iterator[tuple[int, range]]:
+    """For parts of `counts` rows laid end to end: those `wanted` touches, and which of their rows."""
+    start = 0
+    for part, count in enumerate(counts):
+        if inside := range(max(0, wanted.start - start), min(count, wanted.stop - start)):
+            yield part, inside
+        start += count
+
+
+def batch_slot(global_batch: int, num_shards: int, index: int) -> range:
+    """A shard's places in each global batch under DATA: equal runs, rounded up, as in tf.data."""
+    run = -(-global_batch // num_shards)
+    return range(min(global_batch, index * run), min(global_batch, (index + 1) * run))
+
+
+def rows_in_slot(rows: int, period: int, slot: range) -> int:
+    return rows // period * len(slot) + len(range(slot.start, min(slot.stop, rows % period)))
+
+
+def rotating_sizes(global_batch: int, num_shards: int, index: int) -> list[int]:
+    """A shard's batch sizes, repeated for ever. In each step all shards' add up to the global one.
+
+    They are what dealing rows in turn would give, so balanced shards run out in the same step.
+    """
+    dealt = [len(range(index, step * global_batch, num_shards)) for step in range(num_shards + 1)]
+    return [after - before for before, after in itertools.pairwise(dealt)]
+
+
+def steps_to_read(rows: int, sizes: Sequence[int]) -> int:
+    """How many batches of the repeating `sizes` it takes to read all of `rows`."""
+    return full_steps(rows - 1, sizes) + 1 if rows else 0
+
+
+def full_steps(rows: int, sizes: Sequence[int]) -> int:
+    """How many batches of the repeating `sizes` can be filled from `rows`."""
+    cycles, rest = divmod(rows, sum(sizes))
+    return cycles * len(sizes) + sum(total <= rest for total in itertools.accumulate(sizes))
