@@ -7,6 +7,7 @@ from typing import Any
 TASKS = ("classification", "regression")
 METHODS = ("auto", "memory", "external", "windows")
 
+_LEAST = {"trees": 1, "early_stopping": 1, "window_rows": 1, "max_categories": 0, "seed": 0}
 _CLASSIFIERS = ("binary:logistic", "multi:softprob")
 _REGRESSOR_PREFIXES = ("reg:", "count:")
 # XGBoost parameters that the Trainer sets, and what to use in their place.
@@ -37,6 +38,7 @@ class TreeOptions:
         early_stopping: Stop after this many rounds without a better eval metric.
         params: XGBoost parameters, passed through.
         method: "memory", "external" or "windows"; "auto" lets the memory budget choose.
+        window_rows: Train in windows of at most this many rows, whatever the budget.
         max_categories: Largest vocabulary that gets categorical splits. Larger ones are split
             on their index, which is a frequency rank. With the category for missing values,
             255 is the most that XGBoost stores in one byte.
@@ -51,6 +53,7 @@ class TreeOptions:
     early_stopping: int | None = None
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     method: str = "auto"
+    window_rows: int | None = None
     max_categories: int = 255
     seed: int = 0
 
@@ -63,9 +66,11 @@ class TreeOptions:
             found.append(_not_a_choice("task", self.task, TASKS))
         if self.method not in METHODS:
             found.append(_not_a_choice("method", self.method, METHODS))
-        for key, least in (("trees", 1), ("early_stopping", 1), ("max_categories", 0), ("seed", 0)):
+        if self.window_rows is not None and self.method in ("memory", "external"):
+            found.append(f"window_rows: has no meaning with method {self.method!r}; remove one")
+        for key, least in _LEAST.items():
             value = getattr(self, key)
-            if key == "early_stopping" and value is None:
+            if key in ("early_stopping", "window_rows") and value is None:
                 continue
             if isinstance(value, bool) or not isinstance(value, int) or value < least:
                 found.append(f"{key}: expected a whole number of at least {least}, got {value!r}")

@@ -1,0 +1,55 @@
+"""`fullcount predict`: scores raw files with the latest model of a pipeline."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from fullcount.orchestration.config import load_config
+from fullcount.orchestration.history import latest_artifact
+
+from fullcount.read_options import TEXT_SETTINGS, ReadOptions
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="the pipeline's config file")
+    parser.add_argument("input", metavar="INPUT", help="a file, folder or glob; needs no label")
+    parser.add_argument("--to", required=True, metavar="FILE", help="a .csv or .parquet file")
+    parser.add_argument("--output", metavar="DIR", help="the output folder that the run was given")
+    parser.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="COLUMN",
+        help="copy this input column beside the predictions; may be repeated",
+    )
+    parser.add_argument("--workers", metavar="N", help="in place of the config's")
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args.config, output=args.output)
+    parallelism = config.parallelism
+    if args.workers is not None:
+        parallelism = replace(parallelism, workers=args.workers)
+    model = Path(latest_artifact(config, "Trainer", "model"))
+
+    from fullcount.training import predict
+
+    options = _options_for(args.input, config.input.options)
+    rows = predict(
+        model, args.input, args.to, keep=args.keep, options=options, parallelism=parallelism
+    )
+    print(f"Wrote {rows:,} predictions to {args.to}")
+
+
+def _options_for(path: str, trained_with: ReadOptions) -> ReadOptions:
+    """The config's settings, less those for text when the rows to score are not text."""
+    from fullcount.formats.files import list_files
+    from fullcount.formats.sniff import sniff_format
+    from fullcount.formats.streams import open_source
+
+    found = sniff_format(open_source(list_files(path)[0]))
+    if found in (None, trained_with.format):
+        return trained_with
+    if found == "csv":
+        return replace(trained_with, format=None)
+    return replace(trained_with, format=None, encoding=None, **dict.fromkeys(TEXT_SETTINGS))

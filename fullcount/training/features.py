@@ -1,0 +1,157 @@
+"""Which columns the trees see, and how a batch becomes XGBoost's float32 matrix."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount.errors import InputError, listing, quote, suggestion
+from fullcount.formats.columns import value_type
+from fullcount.training import columns
+from fullcount.training.options import TreeOptions
+
+# XGBoost refuses infinities, and doubles the largest value to close the last bin.
+_LARGEST = 1e38
+# Transposing this many cells at a time keeps both sides in the processor's cache.
+_TILE_CELLS = 2**17
+
+
+@dataclass(frozen=True)
+class Feature:
+    """A column of `width` numbers a row.
+
+    With `categories`, values are indices below it. Missing and unseen ones share the index
+    `categories`, not NaN: without NaN XGBoost stores 2 bytes a cell instead of 5, and trains
+    about twice as fast.
+    """
+
+    name: str
+    width: int = 1
+    categories: int | None = None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The features, in the order of the matrix's columns."""
+
+    features: Sequence[Feature]
+
+    @property
+    def width(self) -> int:
+        return sum(feature.width for feature in self.features)
+
+    @property
+    def columns(self) -> list[str]:
+        return [feature.name for feature in self.features]
+
+    @property
+    def names(self) -> list[str]:
+        """A name for each column of the matrix."""
+        return [
+            feature.name if feature.width == 1 else f"{feature.name}.{position}"
+            for feature in self.features
+            for position in range(feature.width)
+        ]
+
+    @property
+    def xgboost_names(self) -> list[str]:
+        """`names` without the characters XGBoost refuses, and numbered if that makes two alike."""
+        names = [re.sub(r"[\[\]<\x00-\x1f]", "_", name) for name in self.names]
+        if len(set(names)) < len(names):
+            return [f"{position}:{name}" for position, name in enumerate(names)]
+        return names
+
+    @property
+    def xgboost_types(self) -> list[str]:
+        return [
+            "q" if feature.categories is None else "c"
+            for feature in self.features
+            for _ in range(feature.width)
+        ]
+
+    def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
+        rows = batch.num_rows
+        by_column = np.empty((self.width, rows), np.float32)
+        start = 0
+        for feature in self.features:
+            values = columns.numbers_of(batch, feature.name, pa.float32(), feature.width)
+            if (count := feature.categories) is not None:
+                values = np.where((values >= 0) & (values < count), values, np.float32(count))
+            target = by_column[start : start + feature.width]
+            np.clip(values.reshape(rows, feature.width).T, -_LARGEST, _LARGEST, out=target)
+            start += feature.width
+        matrix = np.empty((rows, self.width), np.float32)
+        step = max(16, _TILE_CELLS // self.width)
+        for row in range(0, rows, step):
+            matrix[row : row + step] = by_column[:, row : row + step].T
+        return matrix
+
+
+def choose_features(
+    schema: schema_pb2.Schema | None, stored: pa.Schema | None, options: TreeOptions
+) -> Layout:
+    """Every column but the label, the weight and those excluded, in order of name.
+
+    Args:
+        schema: Gives shapes and says which integers are categories.
+        stored: The files' own schema, which TFRecord lacks.
+    """
+    if schema is not None:
+        found = {f.name: _from_schema(f, options) for f in schema.feature if _is_in_use(f)}
+        if stored is not None and (absent := [name for name in found if name not in stored.names]):
+            raise InputError(
+                f"The examples lack {listing(absent)}, which the schema lists. With a "
+                "transform_graph, give the Trainer that Transform's `transformed_examples`."
+            )
+    elif stored is not None:
+        found = {field.name: _from_field(field) for field in stored}
+    else:
+        raise InputError(
+            "TFRecord files do not list their columns. Give the Trainer `schema` or "
+            "`transform_graph`."
+        )
+    named = [("label", options.label), ("weight", options.weight)]
+    for key, name in named + [("exclude", name) for name in options.exclude]:
+        if name is not None and name not in found:
+            raise InputError(
+                f"Trainer {key}: the examples have no column {quote(name)}. "
+                + suggestion(name, found)
+            )
+    names = sorted(found.keys() - {options.label, options.weight, *options.exclude})
+    if unusable := [name for name in names if found[name] is None]:
+        raise InputError(
+            f"Trees need numbers, which {listing(unusable)} do not hold. Index text with "
+            "tft.compute_and_apply_vocabulary in Transform, or list these under `exclude`."
+        )
+    if not names:
+        raise InputError(f"No column is left to predict {quote(options.label)} from.")
+    return Layout(tuple(feature for name in names if (feature := found[name])))
+
+
+def _is_in_use(feature: schema_pb2.Feature) -> bool:
+    return not feature.deprecated and feature.lifecycle_stage not in (
+        schema_pb2.DEPRECATED,
+        schema_pb2.DISABLED,
+        schema_pb2.PLANNED,
+    )
+
+
+def _from_schema(feature: schema_pb2.Feature, options: TreeOptions) -> Feature | None:
+    if feature.type not in (schema_pb2.INT, schema_pb2.FLOAT):
+        return None
+    width = math.prod(dimension.size for dimension in feature.shape.dim)
+    domain = feature.int_domain
+    is_index = domain.is_categorical and domain.HasField("max") and domain.min >= -1
+    if is_index and 0 <= domain.max < options.max_categories:
+        return Feature(feature.name, width, domain.max + 1)
+    return Feature(feature.name, width)
+
+
+def _from_field(field: pa.Field) -> Feature | None:
+    if not columns.is_number(value_type(field.type)):
+        return None
+    return Feature(field.name, getattr(field.type, "list_size", 1))

@@ -1,0 +1,47 @@
+"""Calls a function in a new Python process, and hands back its result or its failure."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from fullcount.engine import work_area
+from fullcount.errors import InputError, LedgerError
+
+
+def call_in_fresh_process(function: Callable[[], Any], environment: Mapping[str, str]) -> Any:
+    """Unlike `multiprocessing`, this does not run the caller's script a second time."""
+    with work_area(None, "fullcount") as folder:
+        with (folder / "call").open("wb") as file:
+            pickle.dump(sys.path, file)
+            cloudpickle.dump(function, file)
+        command = [sys.executable, "-m", __name__, str(folder)]
+        home = str(Path(__file__).parents[2])  # Where `fullcount` is, even if it is not installed.
+        path = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), home]))
+        status = subprocess.run(command, env={**environment, "PYTHONPATH": path}).returncode
+        if not (folder / "outcome").exists():
+            raise RuntimeError(f"The training process ended with status {status}; see above.")
+        result, error = pickle.loads((folder / "outcome").read_bytes())
+    if error is not None:
+        raise error
+    return result
+
+
+def _serve(folder: Path) -> None:
+    with (folder / "call").open("rb") as file:
+        sys.path[:] = pickle.load(file)
+        function = pickle.load(file)
+    try:
+        outcome = function(), None
+    except (InputError, LedgerError) as error:
+        outcome = None, error
+    (folder / "outcome").write_bytes(pickle.dumps(outcome))
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

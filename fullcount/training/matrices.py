@@ -1,0 +1,105 @@
+"""Feeds spooled rows to XGBoost, a chunk at a time, binned on edges taken from a sample."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from fullcount.training.features import Layout
+from fullcount.training.options import TreeOptions
+from fullcount.training.spool import Rows, Spool
+
+CHUNK_BYTES = 16 * 2**20
+_DEFAULT_BINS = 256
+# Sketching every row costs as much as 25 trees, and a sample this large gives as good a model.
+_SAMPLE_CELLS = 8_000_000
+_SAMPLE_ROWS = (20_000, 250_000)
+
+
+class Matrices:
+    """Builds XGBoost matrices that all share one set of bin edges."""
+
+    def __init__(self, train: Spool, layout: Layout, options: TreeOptions, threads: int) -> None:
+        self._train = train
+        self._weighted = options.weight is not None
+        self._columns = {
+            "feature_names": layout.xgboost_names,
+            "feature_types": layout.xgboost_types,
+        }
+        self._settings: dict[str, Any] = {
+            "max_bin": int(options.params.get("max_bin", _DEFAULT_BINS)),
+            "nthread": threads,
+            "enable_categorical": True,
+        }
+        sample = [*train.chunks(CHUNK_BYTES, 0, _sample_stride(train)), _extremes(train, layout)]
+        self._edges = xgboost.QuantileDMatrix(self._feed(lambda: sample), **self._settings)
+        self._settings["ref"] = self._edges
+
+    @property
+    def bins(self) -> np.ndarray:
+        """How many bins each feature has."""
+        is_number = np.array(self._columns["feature_types"]) == "q"
+        return np.diff(self._edges.get_quantile_cut()[0]).astype(np.int64) - is_number
+
+    def window(self, window: int, windows: int) -> xgboost.DMatrix:
+        feed = self._feed(lambda: self._train.chunks(CHUNK_BYTES, window, windows))
+        return xgboost.QuantileDMatrix(feed, **self._settings)
+
+    def external(self, page_bytes: int, folder: Path) -> xgboost.DMatrix:
+        feed = self._feed(lambda: self._train.chunks(page_bytes), str(folder / "pages"))
+        return xgboost.ExtMemQuantileDMatrix(feed, **self._settings)
+
+    def watched(self, evaluation: Spool) -> xgboost.DMatrix:
+        """Evenly spaced eval rows, few enough to score after every round."""
+        spaced = np.s_[:: _sample_stride(evaluation)]
+        sample = [
+            Rows(*(array[spaced].copy() for array in chunk))
+            for chunk in evaluation.chunks(CHUNK_BYTES)
+        ]
+        return xgboost.QuantileDMatrix(self._feed(lambda: sample), **self._settings)
+
+    def _feed(self, chunks: Callable[[], Iterable[Rows]], cache: str | None = None) -> "_Feed":
+        def arguments() -> Iterator[dict[str, Any]]:
+            for rows in chunks():
+                weights = rows.weights if self._weighted else None
+                yield dict(data=rows.features, label=rows.labels, weight=weights, **self._columns)
+
+        return _Feed(arguments, cache)
+
+
+class _Feed(xgboost.DataIter):
+    def __init__(self, start: Callable[[], Iterator[dict[str, Any]]], cache: str | None) -> None:
+        super().__init__(cache_prefix=cache)
+        self._start = start
+        self._pending = start()
+
+    def reset(self) -> None:
+        self._pending = self._start()
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        arguments = next(self._pending, None)
+        if arguments is not None:
+            input_data(**arguments)
+        return arguments is not None
+
+
+def _sample_stride(spool: Spool) -> int:
+    return math.ceil(spool.rows / np.clip(_SAMPLE_CELLS // spool.width, *_SAMPLE_ROWS))
+
+
+def _extremes(train: Spool, layout: Layout) -> Rows:
+    """Rows that give a bin to every category and to each feature's lowest and highest value.
+
+    Without them, a flag that the sample happens never to set could not be split on.
+    """
+    categories = np.array([f.categories or 0 for f in layout.features for _ in range(f.width)])
+    count = max(2, categories.max() + 1)
+    features = np.full((count, layout.width), np.nan, np.float32)
+    features[0] = np.fmin.reduce([file.lowest for file in train.files])
+    features[1] = np.fmax.reduce([file.highest for file in train.files])
+    indices = np.minimum(np.arange(count)[:, None], categories)
+    features[:, categories > 0] = indices[:, categories > 0]
+    return Rows(features, np.zeros(count), np.ones(count, np.float32))

@@ -1,0 +1,81 @@
+"""Weighted eval metrics, accumulated a chunk at a time in constant memory."""
+
+import math
+
+import numpy as np
+
+# Scores are counted in bins of log-odds. Only rows that share a bin, 0.00003 wide for two
+# classes, are ranked as ties.
+_AUC_BINS = 2**20
+_MIN_AUC_BINS = 2**12
+_LOG_ODDS_LIMIT = 17.0
+_SMALLEST_PROBABILITY = 1e-15
+
+
+class ClassMetrics:
+    """Log loss, accuracy, and AUC: for more than two classes, the mean of each against the rest."""
+
+    def __init__(self, classes: int) -> None:
+        self._ranked = [1] if classes == 2 else list(range(classes))
+        bins = max(_MIN_AUC_BINS, _AUC_BINS // len(self._ranked))
+        self._histograms = np.zeros((len(self._ranked), bins, 2))
+        self._weight = self._loss = self._correct = 0.0
+
+    def add(self, labels: np.ndarray, probabilities: np.ndarray, weights: np.ndarray) -> None:
+        labels, weights = labels.astype(np.intp), weights.astype(np.float64)
+        likelihood = probabilities[np.arange(len(labels)), labels].astype(np.float64)
+        self._weight += weights.sum()
+        self._loss -= np.sum(weights * np.log(np.maximum(likelihood, _SMALLEST_PROBABILITY)))
+        self._correct += weights[probabilities.argmax(axis=1) == labels].sum()
+        for histogram, label in zip(self._histograms, self._ranked, strict=True):
+            score = probabilities[:, label].astype(np.float64)
+            with np.errstate(divide="ignore"):
+                position = np.log(score / (1 - score)) / (2 * _LOG_ODDS_LIMIT) + 0.5
+            bins = np.clip(position * len(histogram), 0, len(histogram) - 1).astype(np.intp)
+            cells = 2 * bins + (labels == label)
+            histogram += np.bincount(cells, weights, histogram.size).reshape(histogram.shape)
+
+    def result(self) -> dict[str, float]:
+        if not self._weight:
+            return {}
+        areas = []
+        for histogram in self._histograms:
+            negative, positive = histogram.T
+            if pairs := negative.sum() * positive.sum():
+                areas.append(np.sum(positive * (negative.cumsum() - negative / 2)) / pairs)
+        return {
+            **({"auc": float(np.mean(areas))} if areas else {}),
+            "logloss": float(self._loss / self._weight),
+            "accuracy": float(self._correct / self._weight),
+        }
+
+
+class ValueMetrics:
+    """Root mean squared error, mean absolute error and R squared."""
+
+    def __init__(self) -> None:
+        self._weight = self._squared = self._absolute = self._mean = self._spread = 0.0
+
+    def add(self, labels: np.ndarray, predictions: np.ndarray, weights: np.ndarray) -> None:
+        weights = weights.astype(np.float64)
+        if not (weight := weights.sum()):
+            return
+        errors = predictions - labels
+        self._squared += np.sum(weights * errors**2)
+        self._absolute += np.sum(weights * np.abs(errors))
+        # Merging means and spreads stays accurate where a sum of squared labels would not.
+        mean = np.sum(weights * labels) / weight
+        shift, total = mean - self._mean, self._weight + weight
+        self._spread += np.sum(weights * (labels - mean) ** 2)
+        self._spread += shift**2 * self._weight * weight / total
+        self._mean += shift * weight / total
+        self._weight = total
+
+    def result(self) -> dict[str, float]:
+        if not self._weight:
+            return {}
+        return {
+            "rmse": math.sqrt(self._squared / self._weight),
+            "mae": float(self._absolute / self._weight),
+            **({"r2": float(1 - self._squared / self._spread)} if self._spread else {}),
+        }

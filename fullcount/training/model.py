@@ -1,0 +1,150 @@
+"""A trained tree model and its folder: the booster, its features and classes, and the transform."""
+
+import hashlib
+import json
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xgboost
+
+from fullcount.engine.storage import StrPath
+from fullcount.errors import InputError
+from fullcount.training.features import Feature, Layout
+from fullcount.training.target import Target
+
+SERVING_FOLDER = "Format-Serving"
+MODEL_VERSION = 1
+_BOOSTER = "model.json"
+_SIGNATURE = "signature.json"
+_METRICS = "metrics.json"
+# An archive, because stock Pusher leaves out any saved_model.pb below the top of the folder.
+_TRANSFORM = "transform_graph.zip"
+
+
+@dataclass(frozen=True)
+class TreeModel:
+    booster: xgboost.Booster
+    layout: Layout
+    target: Target
+
+    def score(self, matrix: np.ndarray) -> np.ndarray:
+        """For each row, its value, or a probability for each class."""
+        if not len(matrix):
+            classes = len(self.target.classes)
+            return np.empty((0, classes) if classes else 0, np.float32)
+        scores = self.booster.inplace_predict(matrix, validate_features=False)
+        if self.target.classes and scores.ndim == 1:
+            return np.column_stack([1 - scores, scores])
+        return scores
+
+    def describe(self, scores: np.ndarray) -> dict[str, pa.Array]:
+        """Scores as output columns."""
+        if not self.target.classes:
+            return {"prediction": pa.array(scores)}
+        return {"prediction": self.target.spell(scores.argmax(axis=1))} | {
+            f"probability_{label}": pa.array(scores[:, position])
+            for position, label in enumerate(self.target.classes)
+        }
+
+    @property
+    def output_schema(self) -> pa.Schema:
+        return pa.table(self.describe(self.score(np.empty((0, self.layout.width))))).schema
+
+    def importances(self) -> dict[str, float]:
+        """Each feature's share of the total gain of all splits, largest first."""
+        gains: Mapping[str, Any] = self.booster.get_score(importance_type="total_gain")
+        total = sum(gains.values()) or 1.0
+        names = zip(self.layout.names, self.layout.xgboost_names, strict=True)
+        shares = {name: gains.get(key, 0.0) / total for name, key in names}
+        return dict(sorted(shares.items(), key=lambda share: -share[1]))
+
+    def save(
+        self, folder: Path, report: Mapping[str, Any], transform_graph: StrPath | None
+    ) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _BOOSTER).write_bytes(self.booster.save_raw("json"))
+        if transform_graph is not None:
+            with zipfile.ZipFile(folder / _TRANSFORM, "w", strict_timestamps=False) as archive:
+                for path in sorted(Path(transform_graph).rglob("*")):
+                    archive.write(path, path.relative_to(transform_graph))
+        signature = {
+            **asdict(self.target),
+            **asdict(self.layout),
+            "has_transform": transform_graph is not None,
+        }
+        for name, content in ((_METRICS, report), (_SIGNATURE, signature)):
+            text = json.dumps({"version": MODEL_VERSION, **content}, indent=1)
+            (folder / name).write_text(text + "\n")
+
+    @classmethod
+    def load(cls, path: StrPath) -> "TreeModel":
+        """Loads a Model artifact, or a folder that Pusher wrote."""
+        folder = _serving_folder(path)
+        signature = _read_signature(folder)
+        try:
+            booster = xgboost.Booster(model_file=str(folder / _BOOSTER))
+            layout = Layout(tuple(Feature(**feature) for feature in signature["features"]))
+            return cls(booster, layout, Target(signature["label"], tuple(signature["classes"])))
+        except (KeyError, TypeError, ValueError):
+            raise _damaged(folder) from None
+
+
+def unpack_transform(model_path: StrPath, into: Path) -> Path | None:
+    """Unpacks the transform graph that a model was trained behind, if there was one."""
+    folder = _serving_folder(model_path)
+    if not _read_signature(folder)["has_transform"]:
+        return None
+    try:
+        with zipfile.ZipFile(folder / _TRANSFORM) as archive:
+            archive.extractall(into)
+    except (FileNotFoundError, zipfile.BadZipFile):
+        raise _damaged(folder) from None
+    return into
+
+
+def has_same_vocabularies(model_path: StrPath, transform_graph: Path | None) -> bool:
+    """Whether an index means to this transform graph what it meant to the model's own."""
+    with tempfile.TemporaryDirectory() as scratch:
+        own, other = (
+            {path.name: _digest(path) for path in graph.glob("transform_fn/assets/*")}
+            if graph
+            else {}
+            for graph in (unpack_transform(model_path, Path(scratch)), transform_graph)
+        )
+    return own == other
+
+
+def _digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+def _serving_folder(path: StrPath) -> Path:
+    return Path(path, SERVING_FOLDER) if Path(path, SERVING_FOLDER).is_dir() else Path(path)
+
+
+def _read_signature(folder: Path) -> dict[str, Any]:
+    if not (folder / _SIGNATURE).is_file():
+        raise InputError(
+            f"{folder} holds no tree model: {_SIGNATURE} is not there. A model that a run_fn "
+            "wrote is loaded with the library that saved it."
+        )
+    try:
+        signature = json.loads((folder / _SIGNATURE).read_text())
+        if signature["version"] <= MODEL_VERSION:
+            return signature
+    except (KeyError, TypeError, ValueError):
+        raise _damaged(folder) from None
+    raise InputError(
+        f"{folder} has model format {signature['version']}; this release reads up to "
+        f"{MODEL_VERSION}. Upgrade fullcount."
+    )
+
+
+def _damaged(folder: Path) -> InputError:
+    return InputError(f"{folder}: the model's files are damaged or incomplete. Train it again.")

@@ -1,0 +1,95 @@
+"""Runs a user's run_fn under stock Trainer's contract, and accounts for the rows it was offered."""
+
+import glob
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from fullcount.engine import Counts, Ledger, Parallelism
+from fullcount.errors import InputError, quote, suggestion
+from fullcount.formats import Dataset
+from fullcount.sharding import worker_shard
+from fullcount.sharding.source import Source
+from fullcount.training.accessor import Accessor, labelled_only
+from fullcount.transform.user_code import UserModule, function_in, reported_at, source_file
+
+
+def call_run_fn(
+    module: UserModule,
+    function: str,
+    fn_args: Any,
+    datasets: Mapping[str, Sequence[Dataset]] | None,
+    label: str | None,
+    parallelism: Parallelism,
+) -> tuple[Ledger, dict[str, Any]]:
+    """Returns the ledger of the train and eval rows, and how many were offered and read.
+
+    Args:
+        fn_args: As stock Trainer builds them.
+        datasets: The "train" and "eval" rows. None keeps the stock accessor, for records that
+            are not tf.Examples.
+        label: Leave out rows with no value in this column.
+    """
+    patterns = {"train": fn_args.train_files, "eval": fn_args.eval_files}
+    keep = labelled_only(label)
+    sources = {name: Source(parts, parallelism, keep) for name, parts in (datasets or {}).items()}
+    if label is not None:
+        _check_label(label, sources.get("train"))
+    accessor = Accessor({n: (patterns[n], s) for n, s in sources.items()}, parallelism, keep)
+    if sources:
+        ledgers = {name: source.ledger for name, source in sources.items()}
+        fn_args.data_accessor = fn_args.data_accessor._replace(
+            tf_dataset_factory=accessor.tf_dataset_factory,
+            record_batch_factory=accessor.record_batch_factory,
+        )
+    else:
+        ledgers = {name: _count_records(files) for name, files in patterns.items()}
+    with module.loaded() as code:
+        run_fn = function_in(code, function, fn_args.custom_config or {})
+        try:
+            with reported_at(source_file(run_fn)):
+                run_fn(fn_args)
+        except Exception:
+            if accessor.fault is not None:
+                raise accessor.fault from None
+            raise
+    if worker_shard()[1] == 0 and not Path(fn_args.serving_model_dir).exists():
+        raise InputError(
+            f"{code.__file__}: {function} returned without writing a model. Save it to "
+            "fn_args.serving_model_dir."
+        )
+    ledger = ledgers["train"] + ledgers["eval"]
+    return ledger, {
+        "rows_offered": ledger.total.rows_out,
+        # Reads that go round the accessor cannot be counted.
+        "rows_read": accessor.rows_read.total() if accessor.rows_read else None,
+        "rows_offered_by_split": {name: part.total.rows_out for name, part in ledgers.items()},
+        "rows_read_by_split": dict(accessor.rows_read),
+    }
+
+
+def _check_label(label: str, train: Source | None) -> None:
+    if train is None:
+        raise InputError("Trainer label: only tf.Examples and Parquet have columns. Remove it.")
+    if train.schema is not None and label not in train.schema.names:
+        raise InputError(
+            f"Trainer label: the examples have no column {quote(label)}. "
+            + suggestion(label, train.schema.names)
+        )
+    if not train.ledger.total.rows_out:
+        raise InputError(
+            f"None of the {train.ledger.total.rows_in:,} training rows has a value for label "
+            f"{quote(label)}. Check the label and the splits."
+        )
+
+
+def _count_records(patterns: Sequence[str]) -> Ledger:
+    files = {}
+    for pattern in patterns:
+        for file in sorted(glob.glob(glob.escape(pattern.removesuffix("*")) + "*")):
+            records = tf.data.TFRecordDataset(file, "GZIP" if file.endswith(".gz") else "")
+            rows = sum(len(batch) for batch in records.batch(4096))
+            files[file] = Counts(rows, rows)
+    return Ledger(files)

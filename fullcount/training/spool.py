@@ -1,0 +1,201 @@
+"""The labelled rows on disk as float32, decoded once and then read as often as XGBoost asks.
+
+A unit's file is a run of blocks, each holding its rows' features, then labels, then weights.
+Training rows are shuffled inside each block, so one slice of every block is a uniform sample
+of the whole split. That gives shuffled windows with no exchange of rows between workers.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from io import BufferedIOBase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from isal import isal_zlib
+
+from fullcount.engine import Receipt, Unit, atomic_path
+from fullcount.errors import InputError, LedgerError, quote
+from fullcount.training import columns
+from fullcount.training.features import Layout
+from fullcount.training.options import TreeOptions
+from fullcount.training.target import LabelReader, Target
+
+_BLOCK_BYTES = 8 * 2**20
+
+
+class Rows(NamedTuple):
+    features: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def empty(cls, count: int, width: int) -> "Rows":
+        return cls(
+            np.empty((count, width), np.float32), np.empty(count), np.empty(count, np.float32)
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        return parts[0] if len(parts) == 1 else cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def pick(self, which: np.ndarray | slice) -> "Rows":
+        return Rows(*(array[which] for array in self))
+
+
+def row_bytes(width: int) -> int:
+    return sum(array.nbytes for array in Rows.empty(1, width))
+
+
+@dataclass(frozen=True)
+class SpoolUnit(Unit):
+    """Part of a dataset. The key is its position, which also seeds its shuffle."""
+
+    dataset: Any = None
+    part: Any = None
+    shuffled: bool = False
+
+
+@dataclass
+class SpoolFile:
+    """One unit's file, and what was learned while writing it."""
+
+    path: Path
+    labels: LabelReader
+    lowest: np.ndarray
+    highest: np.ndarray
+    blocks: list[int] = field(default_factory=list)
+    has_missing: bool = False
+    crc32: int = 0
+
+
+def spool_unit(unit: SpoolUnit, layout: Layout, options: TreeOptions, folder: Path) -> Receipt:
+    unknown = np.full(layout.width, np.nan, np.float32)
+    spooled = SpoolFile(folder / unit.key, LabelReader(options.label), unknown, unknown)
+    receipt = Receipt(unit.key, value=spooled)
+    rng = np.random.default_rng([options.seed, int(unit.key)]) if unit.shuffled else None
+    names = [*layout.columns, options.label, *filter(None, [options.weight])]
+    block_rows = max(1, _BLOCK_BYTES // row_bytes(layout.width))
+    with atomic_path(spooled.path) as path, path.open("wb") as file:
+        pending: list[Rows] = []
+        for batch in unit.dataset.read(unit.part, names):
+            try:
+                rows = _labelled_rows(batch, layout, options, spooled.labels, receipt)
+            except InputError as error:
+                raise InputError(f"{unit.source}: {error}") from None
+            if rows is not None:
+                pending.append(rows)
+            if sum(len(rows.labels) for rows in pending) >= block_rows:
+                _write_block(file, Rows.join(pending), rng, spooled)
+                pending = []
+        if pending:
+            _write_block(file, Rows.join(pending), rng, spooled)
+    receipt.rows_out = sum(spooled.blocks)
+    return receipt
+
+
+def _labelled_rows(
+    batch: pa.RecordBatch,
+    layout: Layout,
+    options: TreeOptions,
+    reader: LabelReader,
+    receipt: Receipt,
+) -> Rows | None:
+    receipt.rows_in += batch.num_rows
+    labels = columns.values_of(batch, options.label)
+    keep = columns.is_present(labels)
+    dropped = {"missing_label": ~keep}
+    weights = np.ones(batch.num_rows, np.float32)
+    if options.weight:
+        weights = columns.numbers_of(batch, options.weight, pa.float32())
+        dropped["missing_weight"] = keep & np.isnan(weights)
+        keep = keep & ~np.isnan(weights)
+        if (bad := weights[keep & ((weights < 0) | np.isinf(weights))]).size:
+            raise InputError(
+                f"weight {quote(options.weight)} holds {bad[0]}. Weights must be finite and not "
+                "negative."
+            )
+    for reason, mask in dropped.items():
+        if mask.any():
+            receipt.dropped[reason] = receipt.dropped.get(reason, 0) + int(mask.sum())
+    if not keep.any():
+        return None
+    if keep.all():
+        return Rows(layout.matrix(batch), reader.read(labels), weights)
+    labels = labels.filter(pa.array(keep))
+    return Rows(layout.matrix(batch)[keep], reader.read(labels), weights[keep])
+
+
+def _write_block(
+    file: BufferedIOBase, rows: Rows, rng: np.random.Generator | None, spooled: SpoolFile
+) -> None:
+    if rng is not None:
+        rows = rows.pick(rng.permutation(len(rows.labels)))
+        spooled.lowest = np.fmin(spooled.lowest, np.fmin.reduce(rows.features))
+        spooled.highest = np.fmax(spooled.highest, np.fmax.reduce(rows.features))
+        spooled.has_missing = spooled.has_missing or bool(np.isnan(rows.features).any())
+    for array in rows:
+        file.write(array.data)
+        spooled.crc32 = isal_zlib.crc32(array.data.cast("B"), spooled.crc32)
+    spooled.blocks.append(len(rows.labels))
+
+
+@dataclass(frozen=True)
+class Spool:
+    """All the files of one split, read with labels encoded for `target`."""
+
+    files: Sequence[SpoolFile]
+    width: int
+    target: Target
+
+    @property
+    def rows(self) -> int:
+        return sum(sum(file.blocks) for file in self.files)
+
+    def window_rows(self, window: int, windows: int) -> int:
+        return len(range(window, self.rows, windows))
+
+    def chunks(self, chunk_bytes: int, window: int = 0, windows: int = 1) -> Iterator[Rows]:
+        """One of `windows` disjoint parts, equal to within a row, about `chunk_bytes` at a time."""
+        left = self.window_rows(window, windows)
+        limit = max(1, chunk_bytes // row_bytes(self.width))
+        chunk, filled = Rows.empty(min(limit, left), self.width), 0
+        for spooled, file, offset, rows, first, end in self._slices(window, windows):
+            while first < end:
+                count = min(end - first, len(chunk.labels) - filled)
+                part = chunk.pick(slice(filled, filled + count))
+                _read_block(file, offset, rows, first, part)
+                part.labels[:] = self.target.encode(part.labels, spooled.labels)
+                first, filled, left = first + count, filled + count, left - count
+                if filled == len(chunk.labels):
+                    yield chunk
+                    chunk, filled = Rows.empty(min(limit, left), self.width), 0
+
+    def _slices(
+        self, window: int, windows: int
+    ) -> Iterator[tuple[SpoolFile, BufferedIOBase, int, int, int, int]]:
+        """For each block: its file, offset and rows, and the range of them in this window."""
+
+        def dealt(rows: int, hands: int) -> int:
+            """How many of `rows`, dealt to the windows in turn, go to the first `hands`."""
+            return rows // windows * hands + min(rows % windows, hands)
+
+        before, size = 0, row_bytes(self.width)
+        for spooled in self.files:
+            with spooled.path.open("rb") as file:
+                offset = 0
+                for rows in spooled.blocks:
+                    first = dealt(before + rows, window) - dealt(before, window)
+                    end = dealt(before + rows, window + 1) - dealt(before, window + 1)
+                    yield spooled, file, offset, rows, first, end
+                    before, offset = before + rows, offset + rows * size
+
+
+def _read_block(file: BufferedIOBase, offset: int, rows: int, first: int, into: Rows) -> None:
+    for array in into:
+        size = array.nbytes // len(array)
+        file.seek(offset + first * size)
+        if file.readinto(array.data.cast("B")) != array.nbytes:
+            raise LedgerError("A scratch file of the Trainer was cut short. Run again.")
+        offset += rows * size

@@ -1,0 +1,148 @@
+"""What the model predicts: reading labels, and settling the task and its classes."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.errors import InputError, quote
+from fullcount.training import columns
+from fullcount.training.options import TreeOptions
+
+# Each class costs a tree a round. A label with more is most likely an id or an amount.
+MAX_CLASSES = 1000
+# Whole-number labels with more distinct values than this are taken for amounts.
+_MAX_INFERRED_CLASSES = 20
+_EXACT_INTEGERS = 2**53
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class LabelReader:
+    """Turns one unit's labels into float64, before anything is known about other units'.
+
+    Numbers stand for themselves, and text for its position in `seen`.
+
+    Attributes:
+        seen: The distinct labels so far. Numbers are no longer added beyond `MAX_CLASSES`.
+    """
+
+    name: str
+    is_text: bool = False
+    seen: dict[Any, int] = field(default_factory=dict)
+
+    def read(self, labels: pa.Array) -> np.ndarray:
+        """`labels` must all be present."""
+        if not columns.is_number(labels.type):
+            return self._read_text(labels)
+        numbers = labels.cast(pa.float64(), safe=False).to_numpy()
+        if (beyond := numbers[np.abs(numbers) > np.finfo(np.float32).max]).size:
+            raise InputError(
+                f"label {quote(self.name)} holds {beyond[0]}, which is beyond float32. Correct it, "
+                "or make it missing so that the row is dropped."
+            )
+        if len(self.seen) <= MAX_CLASSES:
+            self._note(labels.unique()[: MAX_CLASSES + 1].to_pylist())
+        return numbers
+
+    def _read_text(self, labels: pa.Array) -> np.ndarray:
+        self.is_text = True
+        try:
+            encoded = labels.cast(pa.large_string()).dictionary_encode()
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            raise InputError(
+                f"label {quote(self.name)} holds {labels.type} that is neither numbers nor UTF-8 "
+                "text. Convert it in the preprocessing_fn."
+            ) from None
+        codes = self._note(encoded.dictionary[: MAX_CLASSES + 1].to_pylist())
+        if len(self.seen) > MAX_CLASSES:
+            raise _too_many_classes(self.name)
+        return np.array(codes, np.float64)[encoded.indices.to_numpy()]
+
+    def _note(self, labels: list[Any]) -> list[int]:
+        return [self.seen.setdefault(label, len(self.seen)) for label in labels]
+
+
+@dataclass(frozen=True)
+class Target:
+    """`classes` are sorted and spelled as in the data; a regression has none."""
+
+    label: str
+    classes: Sequence[Any] = ()
+
+    @property
+    def task(self) -> str:
+        return "classification" if self.classes else "regression"
+
+    @property
+    def outputs(self) -> int:
+        """How many trees a round grows."""
+        return len(self.classes) if len(self.classes) > 2 else 1
+
+    def encode(self, stored: np.ndarray, reader: LabelReader) -> np.ndarray:
+        """What `reader` made of some labels, as XGBoost wants them: values or class positions."""
+        if not self.classes:
+            return stored
+        if reader.is_text:
+            position = {label: index for index, label in enumerate(self.classes)}
+            return np.array([position[label] for label in reader.seen])[stored.astype(np.intp)]
+        return np.searchsorted(np.array(self.classes, np.float64), stored)
+
+    def spell(self, encoded: np.ndarray) -> pa.Array:
+        if not self.classes:
+            return pa.array(encoded)
+        return pa.array(self.classes).take(pa.array(encoded.astype(np.int64)))
+
+
+def settle_target(
+    train: Sequence[LabelReader], evaluation: Sequence[LabelReader], options: TreeOptions
+) -> Target:
+    name = quote(options.label)
+    readers = [reader for reader in (*train, *evaluation) if reader.seen]
+    is_text = any(reader.is_text for reader in readers)
+    if is_text and not all(reader.is_text for reader in readers):
+        raise InputError(f"Label {name} is text in some files and numbers in others.")
+    labels = sorted({label for reader in readers for label in reader.seen})
+    is_whole = not is_text and all(label == int(label) for label in labels)
+    few = is_whole and len(labels) <= _MAX_INFERRED_CLASSES
+    task = options.stated_task or ("classification" if is_text or few else "regression")
+    if task == "regression":
+        if is_text:
+            raise InputError(
+                f"Label {name} holds text such as {quote(labels[0])}, and regression needs "
+                "numbers. Set `task: classification`, or correct the column."
+            )
+        return Target(options.label)
+    if len(labels) > MAX_CLASSES:
+        raise _too_many_classes(options.label)
+    if is_whole and max(map(abs, labels)) > _EXACT_INTEGERS:
+        raise InputError(f"Label {name} has classes beyond 2**53. Read the column as text.")
+    if is_whole and not isinstance(labels[0], int):
+        labels = [int(label) for label in labels]  # Missing values turn integers into floats.
+    elif not is_whole and not is_text:
+        labels = [float(label) for label in labels]
+    trained = {label for reader in train for label in reader.seen}
+    if len(trained) < 2:
+        raise InputError(
+            f"Label {name} is {trained.pop()!r} in every training row, so there is nothing to "
+            "learn. Check the label and the splits."
+        )
+    if len(trained) < len(labels):
+        _log.warning(
+            "%d of the %d classes of %s occur only in the eval split and cannot be learned.",
+            len(labels) - len(trained),
+            len(labels),
+            name,
+        )
+    return Target(options.label, tuple(labels))
+
+
+def _too_many_classes(label: str) -> InputError:
+    return InputError(
+        f"label {quote(label)} has more than {MAX_CLASSES:,} distinct values, too many for "
+        "classes. If it is an amount, make it a number and set `task: regression`."
+    )
