@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         generate_statistics_from_csv,
         generate_statistics_from_tfrecord,
     )
+    from fullcount.training import predict
 
 __version__ = "0.1.0"
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "generate_statistics",
     "generate_statistics_from_csv",
     "generate_statistics_from_tfrecord",
+    "predict",
     "read_examples",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "generate_statistics": "fullcount.statistics.api",
     "generate_statistics_from_csv": "fullcount.statistics.api",
     "generate_statistics_from_tfrecord": "fullcount.statistics.api",
+    "predict": "fullcount.training",
     "read_examples": "fullcount.sharding",
 }
 

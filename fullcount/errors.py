@@ -1,7 +1,8 @@
 """The two failures that are reported without a traceback, and helpers to word them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _QUOTED_CHARACTERS = 60
 _LISTED_NAMES = 8
@@ -13,6 +14,17 @@ class InputError(ValueError):
 
 class LedgerError(RuntimeError):
     """Rows went missing or were repeated, or a stored artifact no longer matches its manifest."""
+
+
+@contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Puts `place` before an InputError from code that does not know which file it is reading."""
+    try:
+        yield
+    except InputError as error:
+        if str(error).startswith(place):
+            raise
+        raise InputError(f"{place}: {error}") from None
 
 
 def quote(value: str | bytes) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fullcount.engine import Counts, Ledger, atomic_path
+from fullcount.engine import Counts, Ledger, Receipt, Unit, atomic_path
 from fullcount.engine.storage import StrPath, temporary_name
 from fullcount.errors import InputError
 
@@ -53,6 +53,10 @@ class UnitSurvey:
                 file.writelines(lines)
             self.dropped[MALFORMED] += len(lines)
 
+    def receipt(self, unit: Unit) -> Receipt:
+        dropped = +self.dropped
+        return Receipt(unit.key, self.rows + dropped.total(), self.rows, dict(dropped), value=self)
+
 
 def settle(
     surveys: Iterable[tuple[str, UnitSurvey]], noun: str
@@ -71,7 +75,7 @@ def settle(
         if survey.fault:
             raise row_error(source, noun, first + survey.fault.place, survey.fault)
         if survey.spill:
-            quarantine.append(survey.spill.with_suffix(".jsonl"))
+            quarantine.append(survey.spill.with_name(f"{survey.spill.name}.jsonl"))
             with quarantine[-1].open("w") as file:
                 file.writelines(_numbered(survey.spill, source, noun, first))
         places[source] += survey.places

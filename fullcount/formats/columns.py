@@ -38,6 +38,11 @@ def list_parts(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
         return np.zeros(len(column), np.int64), column.slice(0, 0)
     if not is_list(column.type):
         return validity(column).astype(np.int64), column.drop_null()
+    if len(column) and not types.is_fixed_size_list(column.type):
+        offsets = column.offsets.to_numpy()
+        lengths = np.diff(offsets).astype(np.int64, copy=False)
+        if not (column.null_count and (lengths * ~validity(column)).any()):  # No values under a null.
+            return lengths, column.values[offsets[0] : offsets[-1]]
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64, copy=False)
     return lengths, column.flatten()
 
@@ -47,6 +52,10 @@ def make_batch(columns: Mapping[str, pa.Array], rows: int) -> pa.RecordBatch:
     if columns:
         return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
     return pa.RecordBatch.from_struct_array(pa.Array.from_buffers(pa.struct([]), rows, [None]))
+
+
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema.names)
 
 
 def named_columns(batch: pa.RecordBatch) -> dict[str, pa.Array]:

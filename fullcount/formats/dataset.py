@@ -8,7 +8,7 @@ from typing import Protocol
 import pyarrow as pa
 
 from fullcount.engine import Ledger, Parallelism, Unit
-from fullcount.errors import InputError
+from fullcount.errors import naming
 from fullcount.formats.columns import conform
 from fullcount.read_options import ReadOptions
 
@@ -39,6 +39,11 @@ class Planning:
     work_dir: Path
     unit_bytes: int
 
+    def quarantine_path(self, unit: Unit) -> Path | None:
+        """Where the unit's malformed rows go, or None if they fail the run."""
+        quarantines = self.options.on_bad_row == "quarantine"
+        return self.work_dir / "quarantine" / unit.key if quarantines else None
+
 
 @dataclass(frozen=True)
 class Dataset:
@@ -66,11 +71,9 @@ class Dataset:
         if columns is not None:
             present = set(schema.names)
             schema = pa.schema([schema.field(name) for name in columns if name in present])
-        for batch in unit.reader.read(unit, schema.names):
-            try:
+        with naming(unit.source):
+            for batch in unit.reader.read(unit, schema.names):
                 yield conform(batch, schema)
-            except InputError as error:
-                raise InputError(f"{unit.source}: {error}") from None
 
     def read_rows(
         self, unit: InputUnit, first: int, count: int, columns: Columns = None

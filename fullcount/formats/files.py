@@ -19,7 +19,7 @@ _MARKER_SUFFIXES = (".crc", "$folder$", "thumbs.db", "desktop.ini")
 _NEVER_EMPTY = (".gz", ".zst", ".bz2", ".xz", ".parquet", ".avro")
 
 
-def list_files(paths: Paths) -> list[str]:
+def list_files(paths: Paths, quiet: bool = False) -> list[str]:
     """The data files under `paths`, each once, in a fixed order. Says which it passes over."""
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     files: dict[str, str] = {}
@@ -30,10 +30,10 @@ def list_files(paths: Paths) -> list[str]:
             note = f" It holds only {listing(map(os.path.basename, skipped))}." if skipped else ""
             raise InputError(f"{os.fspath(path)}: no data files found.{note} Check the path.")
         for file in found:
-            if os.path.realpath(file) in files:
+            if os.path.realpath(file) in files and not quiet:
                 log.warning("%s is named more than once; it is read once.", file)
             files.setdefault(os.path.realpath(file), file)
-    if skipped:
+    if skipped and not quiet:
         log.warning("Skipped marker, hidden or empty files: %s.", listing(map(os.path.basename, skipped)))
     return list(files.values())
 

@@ -14,8 +14,10 @@ def kernel(function: Function) -> Function:
     """Compiles to GIL-free machine code, cached on disk.
 
     Kernels allocate nothing, which lets Numba leave out its atomic reference counting.
+    They are inlined into each other, since a call passes every array as seven arguments.
     """
-    return numba.njit(nogil=True, cache=True, error_model="numpy", _nrt=False)(function)
+    options = {"nogil": True, "error_model": "numpy", "forceinline": True, "_nrt": False}
+    return numba.njit(cache=True, **options)(function)
 
 
 def view(buffer: Any, dtype: type = np.uint8) -> np.ndarray:

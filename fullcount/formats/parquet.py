@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fullcount.errors import InputError
+from fullcount.errors import InputError, naming
 from fullcount.formats import limits
-from fullcount.formats.columns import flatten, make_batch
+from fullcount.formats.columns import empty_batch, flatten, make_batch
 from fullcount.formats.dataset import Columns, Dataset, InputUnit, Planning, runs, unit_key
 from fullcount.formats.schemas import common_schema
 from fullcount.formats.streams import Source, seekable_path
@@ -54,8 +54,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         with _opened(path, source.path, "footer") as file:
             groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
             stored = file.schema_arrow
-            empty = pa.RecordBatch.from_arrays([pa.nulls(0, t) for t in stored.types], stored.names)
-            schemas[source.path] = flatten(empty, exclude).schema
+            schemas[source.path] = flatten(empty_batch(stored), exclude).schema
         rows = [group.num_rows for group in groups]
         # Encoded sizes understate decoded ones, so a cell counts as 8 bytes at least.
         sizes = [max(group.total_byte_size, 8 * group.num_rows * len(stored)) for group in groups]
@@ -77,11 +76,9 @@ def _stored_names(schema: pa.Schema, columns: Sequence[str]) -> list[str]:
 @contextmanager
 def _opened(path: str, source: str, place: str) -> Iterator[pq.ParquetFile]:
     try:
-        with pa.OSFile(path) as file:
+        with naming(source), pa.OSFile(path) as file:
             # Buffered, so that a huge row group streams instead of being loaded whole.
             yield pq.ParquetFile(file, buffer_size=2**16)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
     except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
         raise InputError(
             f"{source}, {place}: the Parquet file is cut or corrupt ({str(error)[:160].strip()}). "

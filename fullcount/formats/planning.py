@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fullcount.engine import Parallelism
+import pyarrow as pa
+
+from fullcount.engine import Ledger, Parallelism
 from fullcount.engine.storage import StrPath
 from fullcount.errors import InputError, listing, quote, suggestion
 from fullcount.formats import limits
@@ -68,12 +70,15 @@ def plan_files(
             raise InputError(f"{files[0]} and others: {limits.TOO_MANY_COLUMNS}. Export fewer.")
         check_column_settings(options, dataset.schema.names)
         schema = with_types(dataset.schema, options.types, options.exclude)
+        if options.inference == "stock":
+            schema = pa.schema(f.with_type(pa.float32()) if f.type == pa.float64() else f for f in schema)
         dataset = replace(dataset, schema=schema)
     return _with_listed_rows(dataset, listed_rows) if listed_rows else dataset
 
 
 def check_column_settings(options: ReadOptions, names: Sequence[str]) -> None:
-    for setting in ("types", "exclude"):
+    # A stock entry point's types come from a schema, which may list features the data lacks.
+    for setting in ("exclude",) if options.inference == "stock" else ("types", "exclude"):
         for name in getattr(options, setting):
             if name not in names:
                 raise InputError(
@@ -82,11 +87,14 @@ def check_column_settings(options: ReadOptions, names: Sequence[str]) -> None:
                 )
 
 
-def check_expected_rows(options: ReadOptions, rows: int, path: object) -> None:
+def check_expected_rows(options: ReadOptions, ledger: Ledger, path: Paths) -> None:
     """Catches what no checksum can: a missing file, or one cut between two records."""
+    total = ledger.total
+    rows = total.rows_in - sum(total.rows_dropped.get(r, 0) for r in ("blank", "repeated_header"))
     if options.expected_rows not in (None, rows):
+        name = path if isinstance(path, str | os.PathLike) else ", ".join(map(str, path))
         raise InputError(
-            f"{path} holds {rows:,} rows but `expected_rows` is {options.expected_rows:,}. "
+            f"{name} holds {rows:,} rows but `expected_rows` is {options.expected_rows:,}. "
             "Look for a missing, cut or repeated file, or correct the figure."
         )
 

@@ -1,5 +1,6 @@
 """Writes one file of an Examples artifact."""
 
+from contextlib import closing
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -85,7 +86,7 @@ class ExamplesWriter:
 
     def _close_file(self) -> None:
         if self._gzip is not None:
-            with self._file:
+            with closing(self._file):
                 self._gzip.close()
         elif self._parquet is not None:
             self._parquet.close()

@@ -106,10 +106,12 @@ def _gather(
     for row in rows:
         for column in range(len(evidence)):
             cell = np.uint64(first_cells[row] + column)
-            start, end = strip(data, *_bounds(cells, cell))
+            start, end = _bounds(cells, cell)
+            start, end = strip(data, start, end)
             if start == end:
                 continue
-            if null := find_spelling(data, start, end, nulls):
+            null = find_spelling(data, start, end, nulls)
+            if null:
                 evidence[column, NULLS] |= null
                 continue
             with_dot = with_comma = quick_flags(data, start, end)
@@ -136,7 +138,8 @@ def _find_misfits(
     misfit: np.ndarray,
 ) -> None:
     for row in range(len(cells)):
-        start, end = strip(data, *_bounds(cells, np.uint64(row)))
+        start, end = _bounds(cells, np.uint64(row))
+        start, end = strip(data, start, end)
         if start < end and not find_spelling(data, start, end, nulls):
             misfit[row] = (classify(data, start, end, mark) & refused != 0) and (
                 classify(data, start, end, other_mark) & refused != 0

@@ -127,6 +127,8 @@ def _stock_type(name: str, column: _Column) -> pa.DataType:
         return pa.string()
     if flags & numbers.LEADING_ZERO:
         log.warning(f"Column {quote(name)} loses its leading zeros, as it does in stock TFX.")
+    if flags & FRACTION and flags & numbers.BEYOND_FLOAT32:
+        log.warning(f"Column {quote(name)} is rounded to float32, as it is in stock TFX.")
     return pa.float64() if flags & FRACTION else pa.int64()
 
 

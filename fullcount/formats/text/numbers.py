@@ -17,7 +17,7 @@ BEYOND_INT = 32
 DECIMAL_MARK = 64
 GROUPED = 128  # Thousands are separated by the other mark.
 SPACED = 256  # Thousands are separated by spaces or apostrophes.
-INFINITE = 512  # "nan" or "inf"
+BEYOND_FLOAT32 = 512  # More digits than a float32 is sure to keep.
 
 DOT, COMMA = ord("."), ord(",")
 DEFAULT_NULLS = (
@@ -130,7 +130,7 @@ def quick_flags(data: np.ndarray, start: int, end: int) -> int:
         digits += (byte >= _ZERO) & (byte <= _NINE)
         letters += (byte | 0x20 >= ord("b")) & (byte | 0x20 <= ord("d"))
     if digits == end - start and (digits == 1 or byte_at(data, start) != _ZERO):
-        return NUMBER
+        return NUMBER | (BEYOND_FLOAT32 if digits > 7 else 0)
     return TEXT if letters else 0
 
 
@@ -157,6 +157,7 @@ def classify(data: np.ndarray, start: int, end: int, mark: int) -> int:
     if digits > 1 and data[first] == _ZERO:
         flags |= LEADING_ZERO
     if at == end:
+        flags |= BEYOND_FLOAT32 if significant > 7 else 0
         if _exceeds(data, first, end, significant, _FLOAT_LIMIT, 0):
             negative = int(first > start and data[start] != _PLUS)
             beyond = _exceeds(data, first, end, significant, _INT64_LIMIT, negative)
@@ -167,11 +168,13 @@ def classify(data: np.ndarray, start: int, end: int, mark: int) -> int:
         or _is_word(data, at, end, _INFINITY, 3)
         or _is_word(data, at, end, _INFINITY, 8)
     ):
-        return NUMBER | FRACTION | INFINITE
+        return NUMBER | FRACTION
     if data[at] == mark:
         flags, at = flags | DECIMAL_MARK, at + 1
         while _is_digit(data, at, end):
+            significant += (significant > 0) | (data[at] != _ZERO)
             digits, at = digits + 1, at + 1
+    flags |= BEYOND_FLOAT32 if significant > 7 else 0
     if at + 1 < end and data[at] | 0x20 == ord("e"):
         at += 2 if data[at + 1] == _PLUS or data[at + 1] == _MINUS else 1
         if not _is_digit(data, at, end):

@@ -103,7 +103,7 @@ def _sniff_layouts(sources: Sequence[Source], options: ReadOptions) -> list[Layo
 def _survey_files(layouts: Sequence[Layout], planning: Planning) -> list[Surveyed]:
     """Surveys every range, again where a guess about a boundary or an encoding proves wrong."""
     files = [_cut(number, layout, planning.unit_bytes) for number, layout in enumerate(layouts)]
-    survey = partial(survey_range, options=planning.options, work_dir=planning.work_dir)
+    survey = partial(survey_range, planning=planning)
     done: dict[str, TextSurvey] = {}
     while pending := [unit for ranges in files for unit in ranges if unit.key not in done]:
         receipts = run_units(survey, pending, planning.parallelism, planning.work_dir, label="Surveying")

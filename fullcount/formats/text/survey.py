@@ -9,6 +9,7 @@ import numpy as np
 from fullcount.engine import Receipt, Unit, map_in_order
 from fullcount.formats import limits
 from fullcount.formats.bad_rows import BadRow, UnitSurvey
+from fullcount.formats.dataset import Planning
 from fullcount.formats.text.cells import EVIDENCE_FIELDS, gather_evidence, merge_evidence
 from fullcount.formats.text.layout import Layout
 from fullcount.formats.text.numbers import spellings
@@ -41,22 +42,20 @@ class TextSurvey(UnitSurvey):
     wide_characters: int = 0
 
 
-def survey_range(unit: TextRange, options: ReadOptions, work_dir: Path) -> Receipt:
+def survey_range(unit: TextRange, planning: Planning) -> Receipt:
     layout = unit.layout
     survey = TextSurvey(evidence=np.zeros((len(layout.names), EVIDENCE_FIELDS), np.int64))
     survey.places = layout.skipped_lines if unit.start == 0 else 0
-    spill = work_dir / "quarantine" / unit.key if options.on_bad_row == "quarantine" else None
-    examine = partial(_examine, layout=layout, options=options)
+    examine = partial(_examine, layout=layout, options=planning.options)
     try:
         for examined in map_in_order(examine, read_tokens(layout, unit.start, unit.end)):
-            _add(survey, *examined, spill)
+            _add(survey, *examined, planning.quarantine_path(unit))
             if survey.fault:
                 break
     except RecordTooLarge:
         cause = f"{limits.RECORD_TOO_LARGE}. Look for a quote that is never closed"
         survey.reject([BadRow(0, cause, fatal=True)], None)
-    dropped = dict(+survey.dropped)
-    return Receipt(unit.key, survey.rows + sum(dropped.values()), survey.rows, dropped, value=survey)
+    return survey.receipt(unit)
 
 
 def _examine(

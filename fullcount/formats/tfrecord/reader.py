@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.engine import Receipt, map_in_order, reconcile, run_units
-from fullcount.errors import InputError, quote
+from fullcount.errors import InputError, naming, quote
 from fullcount.formats.bad_rows import BadRow, UnitSurvey, row_error, settle
 from fullcount.formats.columns import conform, value_type, with_types
 from fullcount.formats.dataset import Columns, Dataset, InputUnit, Planning, unit_key
@@ -43,13 +43,9 @@ class RecordReader:
         records.verify()
         wanted = None if columns is None else set(columns)
         bad: list[int] = []
-        try:
+        with naming(records.path):
             batches = self._decode_range(records, 0, len(records), wanted, bad)
             return [self._with_settings(batch) for batch in batches], bad
-        except InputError as error:
-            if str(error).startswith(records.path):
-                raise
-            raise InputError(f"{records.path}, from record {records.number + 1}: {error}") from None
 
     def _decode_range(
         self, records: Records, first: int, last: int, wanted: set[str] | None, bad: list[int]
@@ -156,7 +152,7 @@ def _survey(unit: InputUnit, planning: Planning) -> Receipt:
         _, bad = reader.decode(records, columns=())
         raw = [records.data[records.starts[i] : records.ends[i]].tobytes() for i in bad]
         rows = [BadRow(i, _NOT_AN_EXAMPLE, data) for i, data in zip(bad, raw, strict=True)]
-        survey.reject(rows, planning.work_dir / "quarantine" / unit.key)
+        survey.reject(rows, planning.quarantine_path(unit))
         survey.places += len(records)
         survey.rows += len(records) - len(bad)
-    return Receipt(unit.key, survey.places, survey.rows, dict(survey.dropped), value=survey)
+    return survey.receipt(unit)

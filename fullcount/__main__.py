@@ -1,0 +1,5 @@
+import sys
+
+from fullcount.cli import main
+
+sys.exit(main())

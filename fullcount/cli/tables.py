@@ -1,0 +1,76 @@
+"""Results as text tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+_CELL_CHARACTERS = 24
+
+
+def run_table(summary: Mapping[str, Any]) -> str:
+    rows = []
+    for name, component in summary["components"].items():
+        seconds, rows_in = component["seconds"], component.get("rows_in")
+        dropped = component.get("rows_dropped", {})
+        rows.append(
+            [
+                name,
+                _number(rows_in),
+                _number(component.get("rows_out")),
+                _number(None if rows_in is None else sum(dropped.values())),
+                "cached" if component["cached"] else f"{seconds:.1f}",
+                _number(round(rows_in / seconds) if rows_in and seconds and not component["cached"] else None),
+                ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()),
+            ]
+        )
+    header = ["component", "rows in", "rows out", "dropped", "seconds", "rows/s", "why dropped"]
+    lines = [_table(header, rows, left={0, 6}), ""]
+    if metrics := summary["metrics"]:
+        lines.append("eval: " + ", ".join(f"{key} {_number(value)}" for key, value in metrics.items()))
+    for component in summary["components"].values():
+        if model := component["artifacts"].get("model"):
+            lines.append(f"model: {model}")
+    return "\n".join(lines)
+
+
+def statistics_table(result: Mapping[str, Any]) -> str:
+    numbers = ("missing", "min", "max", "mean", "std", "unique")
+    rows = [
+        [
+            _printable(name, 2 * _CELL_CHARACTERS) + "*" * ("approximate" in column),
+            column["type"],
+            *(_number(column.get(key)) for key in numbers),
+            ", ".join(f"{_printable(value)} ({count:,})" for value, count in column.get("top", [])[:2]),
+        ]
+        for name, column in result["columns"].items()
+    ]
+    dropped = "".join(f", {n:,} dropped as {why}" for why, n in result["rows_dropped"].items())
+    files = f"{len(result['files']):,} file" + "s" * (len(result["files"]) != 1)
+    lines = [f"{result['rows']:,} rows in {files}{dropped}", ""]
+    lines.append(_table(["column", "type", *numbers, "top"], rows, left={0, 1, 8}))
+    if any("approximate" in column for column in result["columns"].values()):
+        lines += ["", "* Quantiles, top values or the distinct count are approximate: see --json."]
+    return "\n".join(lines)
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]], left: set[int]) -> str:
+    table = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join(
+        "  ".join(
+            cell.ljust(widths[index]) if index in left else cell.rjust(widths[index])
+            for index, cell in enumerate(row)
+        ).rstrip()
+        for row in table
+    )
+
+
+def _number(value: Any) -> str:
+    if value is None:
+        return ""
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"
+
+
+def _printable(text: str, width: int = _CELL_CHARACTERS) -> str:
+    """Data must not move the cursor or break the line."""
+    shown = text if text.isprintable() and text else repr(text)
+    return shown if len(shown) <= width else f"{shown[: width - 3]}..."

@@ -1,0 +1,64 @@
+"""The second job: collects the pieces of each output file and writes it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.engine import Receipt, Unit
+from fullcount.formats import ExamplesWriter
+from fullcount.ingest.pieces import Piece, read_piece, shuffled
+from fullcount.ingest.settings import IngestSettings
+
+
+@dataclass(frozen=True)
+class OutputPart(Unit):
+    """One output file, `source`. Unshuffled, it starts `skip` rows into its first piece."""
+
+    pieces: Sequence[Piece] = ()
+    skip: int = 0
+    seed: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Called with each output file."""
+
+    schema: pa.Schema
+    settings: IngestSettings
+    copies_records: bool
+    missing_as_empty: bool
+    folder: Path
+
+    def __call__(self, part: OutputPart) -> Receipt:
+        if self.settings.shuffle:
+            batches = shuffled(part.pieces, self.schema, np.random.default_rng(part.seed), self.folder)
+        else:
+            batches = self._in_order(part)
+        rows = 0
+        with ExamplesWriter(part.source, self.settings.format, self.schema) as writer:
+            for batch in batches:
+                rows += batch.num_rows
+                if self.copies_records:
+                    writer.write_records(batch.column(0))
+                else:
+                    writer.write(batch, self.missing_as_empty)
+            return Receipt(part.key, rows, rows, outputs=[writer.close()])
+
+    def _in_order(self, part: OutputPart) -> Iterator[pa.RecordBatch]:
+        skip, wanted = part.skip, part.rows or 0
+        for piece in part.pieces:
+            batch = read_piece(piece, self.schema).slice(skip, wanted)
+            skip, wanted = 0, wanted - batch.num_rows
+            yield batch
+
+
+def equal_ranges(pieces: Sequence[Piece], count: int) -> Iterator[tuple[Sequence[Piece], int, int]]:
+    """Cuts rows in order into `count` ranges: the pieces each touches, rows to skip, and rows."""
+    starts = np.cumsum([0, *(piece.rows for piece in pieces)])
+    for index in range(count):
+        first, last = starts[-1] * index // count, starts[-1] * (index + 1) // count
+        begin, end = np.searchsorted(starts, first, "right") - 1, np.searchsorted(starts, last)
+        yield pieces[begin:end], int(first - starts[begin]), int(last - first)

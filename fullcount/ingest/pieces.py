@@ -1,0 +1,95 @@
+"""Rows parked on disk between two jobs, and shuffling them in bounded memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.engine.storage import temporary_name
+from fullcount.errors import LedgerError
+from fullcount.formats.columns import conform, single_batch
+from fullcount.formats.dataset import runs
+
+# The most that is permuted at once. It is fixed, so that no setting changes the order of rows.
+SHUFFLE_BYTES = 64 * 2**20
+_MAX_FAN_OUT = 64
+_SLICE_BYTES = 16 * 2**20
+
+
+class Piece(NamedTuple):
+    """One batch in a spill file. `source` is the input file that its rows came from."""
+
+    source: str
+    path: str
+    offset: int
+    size: int
+    rows: int
+
+
+def write_buckets(
+    batch: pa.RecordBatch, buckets: np.ndarray, file: BinaryIO, source: str, path: Path
+) -> Iterator[tuple[int, Piece]]:
+    """Appends each bucket's rows to `file`, which will be found at `path`."""
+    counts = np.bincount(buckets)
+    if np.count_nonzero(counts) > 1:
+        batch = batch.take(np.argsort(buckets.astype(np.min_scalar_type(len(counts))), kind="stable"))
+    first = 0
+    for bucket in np.flatnonzero(counts).tolist():
+        offset, rows = file.tell(), int(counts[bucket])
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batch.schema) as stream:
+            stream.write_batch(batch.slice(first, rows))
+        file.write(sink.getvalue())
+        yield bucket, Piece(source, str(path), offset, file.tell() - offset, rows)
+        first += rows
+
+
+def read_piece(piece: Piece, schema: pa.Schema) -> pa.RecordBatch:
+    try:
+        with pa.OSFile(piece.path) as file:
+            batch = pa.ipc.open_stream(file.read_at(piece.size, piece.offset)).read_next_batch()
+        if batch.num_rows != piece.rows:
+            raise OSError(f"found {batch.num_rows:,}")
+    except (OSError, StopIteration, pa.ArrowInvalid) as error:
+        raise LedgerError(
+            f"{piece.source}: {piece.rows:,} of its rows were lost from the work area ({error}). "
+            "Nothing was published. Run again."
+        ) from None
+    return conform(batch, schema)
+
+
+def shuffled(
+    pieces: Sequence[Piece], schema: pa.Schema, random: np.random.Generator, scratch: Path
+) -> Iterator[pa.RecordBatch]:
+    """The pieces' rows in a uniformly random order. Too many are first dealt into smaller heaps."""
+    size, rows = sum(piece.size for piece in pieces), sum(piece.rows for piece in pieces)
+    if size <= SHUFFLE_BYTES or rows <= _MAX_FAN_OUT:
+        if pieces:
+            batch, order = _joined(pieces, schema), random.permutation(rows)
+            for part in np.array_split(order, max(1, size // _SLICE_BYTES)):
+                yield batch.take(part)
+        return
+    heaps: list[list[Piece]] = [[] for _ in range(min(_MAX_FAN_OUT, 2 * size // SHUFFLE_BYTES + 1))]
+    path = temporary_name(scratch / "heaps")
+    try:
+        with path.open("wb") as file:
+            for group in _groups(pieces):
+                batch = _joined(group, schema)
+                dealt = random.integers(len(heaps), size=batch.num_rows)
+                for heap, piece in write_buckets(batch, dealt, file, group[0].source, path):
+                    heaps[heap].append(piece)
+        for heap_pieces in heaps:
+            yield from shuffled(heap_pieces, schema, random, scratch)
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _joined(pieces: Iterable[Piece], schema: pa.Schema) -> pa.RecordBatch:
+    return single_batch(pa.Table.from_batches([read_piece(piece, schema) for piece in pieces]))
+
+
+def _groups(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
+    for start, end in runs([piece.size for piece in pieces], SHUFFLE_BYTES // 2):
+        yield pieces[start:end]

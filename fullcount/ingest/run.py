@@ -1,0 +1,164 @@
+"""ExampleGen's work: plan the input, scatter, gather, reconcile, publish."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from fullcount.engine import Ledger, Parallelism, Receipt, reconcile, run_units
+from fullcount.errors import InputError, naming, quote, suggestion
+from fullcount.formats import Dataset, ReadOptions, open_dataset, part_path, publish_examples
+from fullcount.formats.bad_rows import save_quarantine
+from fullcount.formats.columns import with_types
+from fullcount.formats.files import Paths, list_files
+from fullcount.formats.planning import check_column_settings, check_expected_rows, plan_files
+from fullcount.formats.tfrecord.reader import merge_feature_types
+from fullcount.ingest.gather import Gather, OutputPart, equal_ranges
+from fullcount.ingest.pieces import SHUFFLE_BYTES, Piece
+from fullcount.ingest.scatter import RECORDS, Scatter
+from fullcount.ingest.settings import IngestSettings
+from fullcount.ingest.splitting import SPLIT_HASH_VERSION
+
+log = logging.getLogger(__name__)
+
+QUARANTINE_NAME = "_quarantine.jsonl"
+# Input for each output file: enough files to keep the cores busy, each shuffled in one piece.
+_FILE_BYTES = 32 * 2**20
+_MAX_DEFAULT_FILES = 128
+
+
+def ingest(
+    inputs: Mapping[str, Paths],
+    options: ReadOptions,
+    settings: IngestSettings,
+    uri: Path,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> Ledger:
+    """Publishes an Examples artifact at `uri` and returns its ledger.
+
+    Args:
+        inputs: One path to divide by `settings.shares` or, without shares, a path for each split.
+    """
+    splits = list(settings.shares or inputs)
+    dataset, premade = _open(inputs, options, settings, parallelism, work_dir)
+    key = settings.split_by
+    if key is not None and dataset.schema is not None and key not in dataset.schema.names:
+        raise InputError(f"Cannot split by {quote(key)}. {suggestion(key, dataset.schema.names)}")
+    files = _file_counts(dataset, settings, premade, len(splits))
+    changes_features = bool(options.types or options.exclude)
+    copies = dataset.format == settings.format == "tfrecord" and not changes_features
+
+    buckets = files if settings.shuffle else [1] * len(splits)
+    scatter = Scatter(dataset, settings, buckets, premade, copies, work_dir / "pieces")
+    scattered = run_units(scatter, dataset.units, parallelism, work_dir, label="Splitting")
+    ledger = reconcile(dataset.units, scattered) + dataset.set_aside
+    paths = [str(path) for path in inputs.values()]
+    check_expected_rows(options, ledger, paths)
+    if ledger.total.rows_out == 0:
+        raise InputError(f"{', '.join(paths)} holds no rows. Check the path and the input settings.")
+    _report_keyless(key, sum(receipt.value.keyless for receipt in scattered), ledger)
+
+    schema = RECORDS if copies else dataset.schema or _feature_schema(dataset, scattered, options)
+    if len(schema) == 0:
+        raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
+    staging = work_dir / "staging"
+    parts = list(_output_parts(scattered, splits, files, settings, staging))
+    as_stock_csv = dataset.format == "csv" and options.inference == "stock"
+    gather = Gather(schema, settings, copies, as_stock_csv, work_dir / "pieces")
+    written = run_units(
+        gather, parts, parallelism, work_dir, label="Writing", worker_memory=4 * SHUFFLE_BYTES
+    )
+    reconcile(parts, written)
+    details = {"split_hash_version": SPLIT_HASH_VERSION} if settings.shares else {}
+    rows = publish_examples(uri, staging, splits, settings.format, ledger, written, details)
+    if dataset.quarantine:
+        save_quarantine(dataset.quarantine, uri / QUARANTINE_NAME)
+        log.warning(f"The malformed rows are saved in {uri / QUARANTINE_NAME}.")
+    for split in (split for split in splits if rows[split] == 0):
+        log.warning(f"Split {quote(split)} has no rows.")
+    return ledger
+
+
+def _open(
+    inputs: Mapping[str, Paths],
+    options: ReadOptions,
+    settings: IngestSettings,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> tuple[Dataset, dict[str, int]]:
+    """Pre-made splits are planned as one dataset, so that they get the same types."""
+    if settings.shares:
+        (path,) = inputs.values()
+        return open_dataset(path, options, parallelism, work_dir), {}
+    premade: dict[str, int] = {}
+    for number, (split, path) in enumerate(inputs.items()):
+        for file in list_files(path):
+            if premade.setdefault(file, number) != number:
+                other = list(inputs)[premade[file]]
+                raise InputError(
+                    f"{file} is in both split {quote(other)} and split {quote(split)}, so its rows "
+                    "would count twice. Narrow the patterns, or copy the file."
+                )
+    return plan_files(list(premade), options, parallelism, work_dir), premade
+
+
+def _file_counts(
+    dataset: Dataset, settings: IngestSettings, premade: Mapping[str, int], splits: int
+) -> list[int]:
+    if settings.num_files is not None:
+        return [settings.num_files] * splits
+    if premade:
+        sizes = [0] * splits
+        for unit in dataset.units:
+            sizes[premade[unit.source]] += unit.size
+    else:
+        total = sum(unit.size for unit in dataset.units)
+        sizes = [total * share // sum(settings.shares.values()) for share in settings.shares.values()]
+    return [min(max(1, math.ceil(size / _FILE_BYTES)), _MAX_DEFAULT_FILES) for size in sizes]
+
+
+def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:
+    if key is not None and keyless == ledger.total.rows_out:
+        raise InputError(f"Cannot split by {quote(key)}: no row has a value for it. Check the name.")
+    if key is not None and keyless:
+        log.warning(f"{keyless:,} rows have no {quote(key)}, and are split by all their values.")
+
+
+def _feature_schema(dataset: Dataset, scattered: Sequence[Receipt], options: ReadOptions) -> pa.Schema:
+    """The schema of TFRecord input. A feature that never has other than one value is a scalar."""
+    kinds: dict[str, pa.DataType] = {}
+    lists: set[str] = set()
+    for unit, receipt in zip(dataset.units, scattered, strict=True):
+        with naming(f"{unit.source} and earlier files"):
+            merge_feature_types(kinds, pa.schema(receipt.value.kinds.items()))
+        lists |= receipt.value.lists
+    check_column_settings(options, [*kinds, *options.exclude])
+    fields = [(n, pa.large_list(kind) if n in lists else kind) for n, kind in sorted(kinds.items())]
+    return with_types(pa.schema(fields), {}, ())
+
+
+def _output_parts(
+    scattered: Sequence[Receipt],
+    splits: Sequence[str],
+    files: Sequence[int],
+    settings: IngestSettings,
+    staging: Path,
+) -> Iterator[OutputPart]:
+    piles: dict[tuple[int, int], list[Piece]] = defaultdict(list)
+    for receipt in scattered:
+        for pile, found in receipt.value.pieces.items():
+            piles[pile] += found
+    for number, (split, count) in enumerate(zip(splits, files, strict=True)):
+        if settings.shuffle:
+            own = [piles[number, index] for index in range(count)]
+            ranges = [(pieces, 0, sum(piece.rows for piece in pieces)) for pieces in own]
+        else:
+            ranges = list(equal_ranges(piles[number, 0], count))  # type: ignore[arg-type]
+        for index, (pieces, skip, rows) in enumerate(ranges):
+            path = str(part_path(staging, split, index, settings.format))
+            size, seed = sum(piece.size for piece in pieces), (settings.seed, number, index, 1)
+            yield OutputPart(f"{number}-{index}", path, size, rows, pieces, skip, seed)

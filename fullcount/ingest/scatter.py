@@ -1,0 +1,108 @@
+"""The first job: reads each unit and deals its rows to splits and output files."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.engine import Receipt, atomic_path, map_in_order
+from fullcount.errors import naming
+from fullcount.formats import Dataset, InputUnit
+from fullcount.formats.columns import list_parts, named_columns
+from fullcount.formats.hashing import hash_bytes
+from fullcount.formats.tfrecord.framing import Records
+from fullcount.formats.tfrecord.reader import merge_feature_types, reader_of
+from fullcount.ingest.pieces import Piece, write_buckets
+from fullcount.ingest.settings import IngestSettings
+from fullcount.ingest.splitting import choose_splits, split_hashes
+
+RECORDS = pa.schema([("record", pa.large_binary())])
+
+
+@dataclass
+class Scattered:
+    """A unit's pieces by split and file, and for TFRecord what its features turned out to be."""
+
+    pieces: dict[tuple[int, int], list[Piece]] = field(default_factory=dict)
+    keyless: int = 0
+    kinds: dict[str, pa.DataType] = field(default_factory=dict)
+    lists: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Called with each unit.
+
+    Attributes:
+        buckets: How many piles each split's rows are dealt into.
+        premade: The split of each input file, if the input comes already split.
+        copies_records: TFRecords go to TFRecords as they are, without being encoded again.
+    """
+
+    dataset: Dataset
+    settings: IngestSettings
+    buckets: Sequence[int]
+    premade: Mapping[str, int]
+    copies_records: bool
+    folder: Path
+
+    def __call__(self, unit: InputUnit) -> Receipt:
+        random = np.random.default_rng([self.settings.seed, zlib.crc32(unit.key.encode())])
+        result, rows_in = Scattered(defaultdict(list)), 0
+        counts, path = np.array(self.buckets), self.folder / unit.key
+        with atomic_path(path) as temporary, temporary.open("wb") as file:
+            for batch, hashes, keyless in self._hashed(unit):
+                rows_in += batch.num_rows
+                result.keyless += keyless
+                if self.dataset.schema is None and not self.copies_records:
+                    _note_features(result, batch, unit.source)
+                if hashes is None:
+                    splits = np.full(batch.num_rows, self.premade[unit.source])
+                else:
+                    splits = choose_splits(hashes, list(self.settings.shares.values()))
+                piles = splits * counts.max() + random.integers(counts[splits])
+                for pile, piece in write_buckets(batch, piles, file, unit.source, path):
+                    result.pieces[divmod(pile, int(counts.max()))].append(piece)
+        rows_out = sum(piece.rows for pieces in result.pieces.values() for piece in pieces)
+        return Receipt(unit.key, rows_in, rows_out, value=result)
+
+    def _hashed(self, unit: InputUnit) -> Iterator[tuple[pa.RecordBatch, np.ndarray | None, int]]:
+        if self.copies_records:
+            hash_records = partial(self._hash_records, unit=unit)
+            return map_in_order(hash_records, reader_of(unit).records(unit))
+        return ((batch, *self._hash([batch])) for batch in self.dataset.read(unit))
+
+    def _hash(self, batches: Sequence[pa.RecordBatch]) -> tuple[np.ndarray | None, int]:
+        if self.premade:
+            return None, 0
+        found = [split_hashes(batch, self.settings.split_by) for batch in batches]
+        hashes = np.concatenate([np.empty(0, np.uint64), *(hashes for hashes, _ in found)])
+        return hashes, sum(keyless for _, keyless in found)
+
+    def _hash_records(
+        self, records: Records, unit: InputUnit
+    ) -> tuple[pa.RecordBatch, np.ndarray | None, int]:
+        payloads = records.payloads()
+        if self.settings.opaque_records:
+            records.verify()
+            hashes, keyless = None if self.premade else hash_bytes(payloads), 0
+        else:
+            batches, bad = reader_of(unit).decode(records, () if self.premade else None)
+            hashes, keyless = self._hash(batches)
+            if bad:
+                payloads = payloads.take(np.delete(np.arange(len(payloads)), bad))
+        return pa.RecordBatch.from_arrays([payloads], schema=RECORDS), hashes, keyless
+
+
+def _note_features(result: Scattered, batch: pa.RecordBatch, source: str) -> None:
+    with naming(source):
+        merge_feature_types(result.kinds, batch.schema)
+    for name, column in named_columns(batch).items():
+        lengths, values = list_parts(column)
+        if lengths.max(initial=0) > 1 or len(values) != len(column) - column.null_count:
+            result.lists.add(name)

@@ -1,0 +1,156 @@
+"""Statistics for a dataset: one job that summarises its units, and one that merges by column."""
+
+import logging
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
+
+from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
+from fullcount.engine.storage import StrPath
+from fullcount.errors import listing
+from fullcount.statistics import merge
+from fullcount.statistics.scan import Rows, Scanned, Slicer, scan
+from fullcount.statistics.settings import Settings, settings_from
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """`columns` has each column's headline figures over all rows, in the data's order."""
+
+    proto: Any
+    ledger: Ledger
+    columns: Mapping[str, Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class _SplitUnit(Unit):
+    split: str = ""
+    unit: Unit = field(kw_only=True)
+
+
+def compute_statistics(
+    dataset: Any, parallelism: Parallelism, work_dir: StrPath, options: Any = None
+) -> Statistics:
+    """Statistics for anything with `units` and `read(unit)`. `options` is a TFDV StatsOptions."""
+    return compute_split_statistics({"all": dataset}, parallelism, work_dir, options)["all"]
+
+
+def compute_split_statistics(
+    datasets: Mapping[str, Any], parallelism: Parallelism, work_dir: StrPath, options: Any = None
+) -> dict[str, Statistics]:
+    """Statistics for each of several datasets, whose units share the workers."""
+    Path(work_dir).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="statistics-", dir=work_dir) as scratch:
+        folder, settings = Path(scratch).absolute(), settings_from(options)
+        slicer = None
+        if options is not None:
+            from fullcount.statistics import tfdv_generators
+
+            slicer = tfdv_generators.slicer_from(options)
+        results = _summarize(datasets, settings, slicer, parallelism, folder)
+        if options is not None:
+            for split, result in results.items():
+                tfdv_generators.add_to(result.proto, datasets[split], options, settings, parallelism, folder)
+    return results
+
+
+def _summarize(
+    datasets: Mapping[str, Any],
+    settings: Settings,
+    slicer: Slicer | None,
+    parallelism: Parallelism,
+    folder: Path,
+) -> dict[str, Statistics]:
+    units = [
+        _SplitUnit(f"{number}-{unit.key}", unit.source, unit.size, unit.rows, split, unit=unit)
+        for number, (split, dataset) in enumerate(datasets.items())
+        for unit in dataset.units
+    ]
+    scan_unit = partial(_scan, datasets=datasets, settings=settings, slicer=slicer, folder=folder)
+    receipts = run_units(scan_unit, units, parallelism, folder, label="Statistics")
+    reconcile(units, receipts)
+    scans = {
+        split: [(unit, r) for unit, r in zip(units, receipts, strict=True) if unit.split == split]
+        for split in datasets
+    }
+    groups = [
+        group
+        for split, pairs in scans.items()
+        for group in merge.column_groups(split, [(unit.source, r.value) for unit, r in pairs])
+    ]
+    limit = merge.table_limit(parallelism.memory_bytes)
+    largest = min(limit, max((group.size for group in groups), default=0))
+    merged = run_units(
+        partial(merge.merge_group, settings=settings, limit=limit),
+        groups,
+        parallelism,
+        folder,
+        label="Merging statistics",
+        worker_memory=merge.PEAK_PER_TABLE_BYTE * largest,
+    )
+    reconcile(groups, merged)
+    results = {}
+    for split, pairs in scans.items():
+        own = zip(groups, merged, strict=True)
+        columns = [column for group, r in own if group.split == split for column in r.value]
+        ledger = reconcile([unit for unit, _ in pairs], [receipt for _, receipt in pairs])
+        ledger += getattr(datasets[split], "set_aside", Ledger())
+        results[split] = _assemble([r.value for _, r in pairs], columns, ledger, settings)
+    return results
+
+
+def _scan(
+    unit: _SplitUnit, datasets: Mapping[str, Any], settings: Settings, slicer: Slicer | None, folder: Path
+) -> Receipt:
+    rows = Rows(datasets[unit.split], unit.unit, settings)
+    return rows.receipt(unit.key, scan(rows, slicer, folder / unit.key))
+
+
+def _assemble(
+    scans: Sequence[Scanned], columns: Sequence[merge.Merged], ledger: Ledger, settings: Settings
+) -> Statistics:
+    rows: Counter[str] = Counter()
+    weights: Counter[tuple[str, str]] = Counter()
+    order: dict[str, int] = {}
+    for scanned in scans:
+        rows.update(scanned.rows)
+        weights.update(scanned.row_weights)
+        for name in scanned.names:
+            order.setdefault(name, len(order))
+    proto = DatasetFeatureStatisticsList()
+    # A slicer gives the slice of all rows first; the rest are sorted by name.
+    keys = list(rows) or [""]
+    slices = {key: proto.datasets.add(name=key) for key in [keys[0], *sorted(keys[1:])]}
+    for key, dataset in slices.items():
+        if settings.add_default_generators:
+            dataset.num_examples = rows[key]
+            dataset.weighted_num_examples = weights[key, settings.weight_feature or ""]
+    figures = {}
+    for column in sorted(columns, key=lambda column: order[column.name]):
+        slices[column.slice].features.add().MergeFromString(column.proto)
+        if column.slice == keys[0]:
+            figures[column.name] = column.figures
+    _report_approximations(figures, settings)
+    if unknown := sorted(set(settings.allowlist or ()) - set(order)):
+        log.warning(f"The feature allowlist names {listing(unknown)}, which the data lacks.")
+    return Statistics(proto, ledger, figures)
+
+
+def _report_approximations(figures: Mapping[str, Mapping[str, Any]], settings: Settings) -> None:
+    bounds = {name: column["approximate"] for name, column in figures.items() if "approximate" in column}
+    if bounds:
+        worst = max(bound.get("quantiles_max_rank_error", 0) for bound in bounds.values())
+        beyond = f", beyond epsilon={settings.epsilon}" if worst > settings.epsilon else ""
+        log.warning(
+            f"Too many distinct values for the memory budget in {listing(bounds)}: their quantiles, "
+            f"top values or distinct counts are approximate{beyond}, and marked with error bounds. "
+            "Raise `memory` to make them exact."
+        )

@@ -1,0 +1,100 @@
+"""How often each value occurs: exact, until a table outgrows its share of memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fullcount.formats.columns import cast
+from fullcount.formats.hashing import hash_bytes
+
+# A distinct count from this many smallest hashes has a standard error of 1 / 256.
+SKETCH_SIZE = 2**16
+_NO_HASHES = np.empty(0, np.uint64)
+
+
+@dataclass(frozen=True)
+class Frequencies:
+    """Distinct values and their weights, in no order.
+
+    Attributes:
+        error: By how much any weight may be too low, after `compact` has dropped rare values.
+        dropped: The smallest hashes of those values, from which their number is estimated.
+    """
+
+    values: pa.Array
+    weights: np.ndarray
+    error: float = 0
+    dropped: Any = None
+
+    @classmethod
+    def of(cls, values: pa.Array | pa.ChunkedArray, weights: np.ndarray | None = None) -> "Frequencies":
+        if weights is None:
+            counted = pc.value_counts(values)
+            return cls(counted.field(0), counted.field(1).to_numpy())
+        encoded = pc.dictionary_encode(values)
+        chunks = encoded.chunks if isinstance(encoded, pa.ChunkedArray) else [encoded]
+        if not chunks:
+            return cls(pa.nulls(0, values.type), weights)
+        codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
+        return cls(chunks[-1].dictionary, np.bincount(codes, weights).astype(weights.dtype))
+
+    @classmethod
+    def merge(cls, parts: Sequence["Frequencies"]) -> "Frequencies":
+        values = pa.chunked_array([part.values for part in parts])
+        merged = cls.of(values, np.concatenate([part.weights for part in parts]))
+        hashes = [part.dropped for part in parts if part.dropped is not None]
+        dropped = _smallest(np.concatenate(hashes)) if hashes else None
+        return cls(merged.values, merged.weights, sum(part.error for part in parts), dropped)
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.weights.nbytes
+
+    @property
+    def is_exact(self) -> bool:
+        return self.dropped is None
+
+    @property
+    def distinct(self) -> int:
+        if self.dropped is None:
+            return len(self.values)
+        hashes = _smallest(np.concatenate([self.dropped, _hashes(self.values)]))
+        if len(hashes) < SKETCH_SIZE:
+            return len(hashes)
+        return round((SKETCH_SIZE - 1) * 2.0**64 / float(hashes[-1]))
+
+    def compact(self, nbytes: int) -> "Frequencies":
+        """Drops the rarest values if the table is over `nbytes`, leaving at most half of that."""
+        if self.nbytes <= nbytes:
+            return self
+        room = len(self.values) * nbytes // (2 * self.nbytes)
+        threshold = np.partition(self.weights, -room - 1)[-room - 1].item()
+        kept = self.weights > threshold
+        # Of the values at the threshold as many stay as fit, so that some always remain.
+        kept[np.flatnonzero(self.weights == threshold)[: room - kept.sum()]] = True
+        earlier = _NO_HASHES if self.dropped is None else self.dropped
+        dropped = _smallest(np.concatenate([earlier, _hashes(self.values)[~kept]]))
+        return Frequencies(self.values.filter(kept), self.weights[kept], self.error + threshold, dropped)
+
+    def top(self, count: int) -> list[tuple[Any, float]]:
+        """The most frequent values. As in TFDV, the greater value wins a tie."""
+        count = min(count, len(self.values))
+        if count == 0:
+            return []
+        candidates = self.weights >= np.partition(self.weights, -count)[-count]
+        table = pa.table({"value": self.values.filter(candidates), "weight": self.weights[candidates]})
+        order = [("weight", "descending"), ("value", "descending")]
+        best = table.take(pc.select_k_unstable(table, count, order))
+        return list(zip(best["value"].to_pylist(), best["weight"].to_pylist(), strict=True))
+
+
+def _hashes(values: pa.Array) -> np.ndarray:
+    return hash_bytes(cast(values, pa.large_binary()))
+
+
+def _smallest(hashes: np.ndarray) -> np.ndarray:
+    return np.unique(hashes)[:SKETCH_SIZE].copy()

@@ -1,0 +1,102 @@
+"""Merges the units' summaries, a group of columns at a time and always in input order."""
+
+import pickle
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fullcount.engine import Receipt, Unit
+from fullcount.errors import InputError
+from fullcount.statistics.figures import column_figures
+from fullcount.statistics.protos import feature_proto
+from fullcount.statistics.scan import Scanned
+from fullcount.statistics.settings import Settings
+from fullcount.statistics.summary import Summary, merge_summaries
+
+# Merging holds two tables' worth of parts, a hash table over them, and the result.
+PEAK_PER_TABLE_BYTE = 8
+# A table's share of the budget: room for three merges at once beside the process itself.
+_TABLES_PER_BUDGET = 40
+
+
+@dataclass(frozen=True)
+class ColumnGroup(Unit):
+    """`places` gives each input unit's file of summaries and this group's offsets in it."""
+
+    split: str = ""
+    places: Sequence[tuple[str, Path, Sequence[int]]] = ()
+    slice_rows: Mapping[str, int] = field(default_factory=dict)
+    row_weights: Mapping[tuple[str, str], float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Merged:
+    slice: str
+    name: str
+    proto: bytes
+    figures: dict[str, Any]
+
+
+def table_limit(memory: int) -> int:
+    """The size beyond which a column's table is thinned. It follows the total budget alone."""
+    return memory // _TABLES_PER_BUDGET
+
+
+def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[ColumnGroup]:
+    """`scans` pairs each unit's source with its result, in input order."""
+    rows: Counter[str] = Counter()
+    weights: Counter[tuple[str, str]] = Counter()
+    places = defaultdict(list)
+    sizes: Counter[int] = Counter()
+    for source, scanned in scans:
+        rows.update(scanned.rows)
+        weights.update(scanned.row_weights)
+        for group, found in scanned.places.items():
+            places[group].append((source, scanned.path, [offset for offset, _ in found]))
+            sizes[group] += sum(size for _, size in found)
+    return [
+        ColumnGroup(f"{split}-{group}", split, sizes[group], None, split, places[group], rows, weights)
+        for group in sorted(places)
+    ]
+
+
+def merge_group(group: ColumnGroup, settings: Settings, limit: int) -> Receipt:
+    pending: dict[tuple[str, str], list[Summary]] = defaultdict(list)
+    kinds: dict[str, tuple[str, str]] = {}
+    unmerged = 0
+    for source, key, name, summary in _stored(group):
+        _check_kind(kinds, name, summary, source)
+        pending[key, name].append(summary)
+        unmerged += summary.nbytes
+        if unmerged > limit:
+            for column, parts in pending.items():
+                parts[:] = [merge_summaries(column[1], parts).compact(limit)]
+            unmerged = 0
+    merged = []
+    for key, name in list(pending):
+        summary = merge_summaries(name, pending.pop((key, name)))
+        rows = group.slice_rows[key]
+        weight = group.row_weights.get((key, settings.weight_of(name) or ""), 0)
+        proto = feature_proto(name, summary, rows, weight, settings)
+        merged.append(Merged(key, name, proto.SerializeToString(), column_figures(summary, proto, rows)))
+    return Receipt(group.key, value=merged)
+
+
+def _stored(group: ColumnGroup) -> Iterator[tuple[str, str, str, Summary]]:
+    for source, path, offsets in group.places:
+        with path.open("rb") as file:
+            for offset in offsets:
+                file.seek(offset)
+                yield source, *pickle.load(file)
+
+
+def _check_kind(kinds: dict[str, tuple[str, str]], name: str, summary: Summary, source: str) -> None:
+    if summary.kind is not None:
+        kind, first_source = kinds.setdefault(name, (summary.kind, source))
+        if kind != summary.kind:
+            raise InputError(
+                f"{source}: feature {name!r} is {summary.kind} here but {kind} in {first_source}. "
+                "Export it with one type, or give it one in `types`."
+            )

@@ -1,0 +1,145 @@
+"""The pass over the data: each unit becomes summaries of its columns, saved in the work area."""
+
+import pickle
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.engine import Receipt, Unit, atomic_path, map_in_order
+from fullcount.errors import InputError, naming, quote
+from fullcount.formats.adapter import feature_parts
+from fullcount.formats.columns import make_batch, named_columns
+from fullcount.statistics.settings import Settings
+from fullcount.statistics.summary import Summary, summarize
+
+# Rows summarised together. More leaves fewer tables to merge; this keeps a worker near 150 MB.
+_PART_BYTES = 40 * 2**20
+# Columns are merged in this many groups, so that a wide table does not make a unit of each.
+_GROUPS = 64
+
+Slicer = Callable[[pa.RecordBatch], Iterable[tuple[str, pa.RecordBatch]]]
+
+
+@dataclass
+class Scanned:
+    """Where a unit's summaries are. `places` has, by group, the offsets and sizes of their pickles."""
+
+    path: Path
+    rows: Counter[str] = field(default_factory=Counter)
+    row_weights: Counter[tuple[str, str]] = field(default_factory=Counter)
+    names: dict[str, None] = field(default_factory=dict)
+    places: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+
+
+@dataclass
+class Rows:
+    """A unit's batches after sampling and the allowlist, counted as they pass."""
+
+    dataset: Any
+    unit: Unit
+    settings: Settings
+    read: int = 0
+    kept: int = 0
+
+    def __iter__(self) -> Iterator[pa.RecordBatch]:
+        allowed, rate = self.settings.allowlist, self.settings.sample_rate
+        random = np.random.default_rng(zlib.crc32(self.unit.key.encode()))
+        for batch in self.dataset.read(self.unit):
+            self.read += batch.num_rows
+            if allowed is not None:
+                wanted = {*allowed, *weight_features(self.settings)}
+                columns = {n: c for n, c in named_columns(batch).items() if n in wanted}
+                batch = make_batch(columns, batch.num_rows)
+            if rate is not None:
+                chosen = random.random(batch.num_rows) < rate
+                batch = batch.filter(chosen) if batch.num_columns else batch.slice(0, chosen.sum())
+            self.kept += batch.num_rows
+            yield batch
+
+    def receipt(self, key: str, value: Any) -> Receipt:
+        dropped = {"not_sampled": self.read - self.kept} if self.read > self.kept else {}
+        return Receipt(key, self.read, self.kept, dropped, value=value)
+
+
+def weight_features(settings: Settings) -> set[str]:
+    return set(filter(None, [settings.weight_feature, *settings.weight_overrides.values()]))
+
+
+def scan(rows: Rows, slicer: Slicer | None, path: Path) -> Scanned:
+    scanned = Scanned(path)
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        for part in _parts(rows):
+            slices = defaultdict(list)
+            for batch in part:
+                for key, sliced in slicer(batch) if slicer else [("", batch)]:
+                    slices[key].append(sliced)
+            with naming(rows.unit.source):
+                for key, batches in slices.items():
+                    _save(key, batches, rows.settings, scanned, file)
+    return scanned
+
+
+def _parts(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    part: list[pa.RecordBatch] = []
+    size = 0
+    for batch in batches:
+        part.append(batch)
+        size += batch.nbytes
+        if size >= _PART_BYTES:
+            yield part
+            part.clear()
+            size = 0
+    if part:
+        yield part
+
+
+def _save(
+    key: str, batches: Sequence[pa.RecordBatch], settings: Settings, scanned: Scanned, file: BinaryIO
+) -> None:
+    tables = [named_columns(batch) for batch in batches]
+    scanned.rows[key] += sum(batch.num_rows for batch in batches)
+    weights = {
+        name: [_weights(name, t.get(name), b.num_rows) for t, b in zip(tables, batches, strict=True)]
+        for name in weight_features(settings)
+    }
+    scanned.row_weights.update({(key, n): sum(w.sum() for w in weights[n]) for n in weights})
+    if not settings.add_default_generators:
+        return
+    allowed = settings.allowlist
+    names = [n for n in dict.fromkeys(n for t in tables for n in t) if allowed is None or n in allowed]
+    scanned.names.update(dict.fromkeys(names))
+
+    def summarized(name: str) -> Summary:
+        holders = [index for index, table in enumerate(tables) if name in table]
+        weight = settings.weight_of(name)
+        return summarize(
+            name,
+            [tables[index][name] for index in holders],
+            categorical=name in settings.categorical,
+            image=name in settings.images,
+            weights=None if weight is None else [weights[weight][index] for index in holders],
+        )
+
+    for name, summary in zip(names, map_in_order(summarized, names), strict=True):
+        start = file.tell()
+        pickle.dump((key, name, summary), file, protocol=5)
+        group = zlib.crc32(name.encode()) % _GROUPS
+        scanned.places.setdefault(group, []).append((start, file.tell() - start))
+
+
+def _weights(name: str, column: pa.Array | None, rows: int) -> np.ndarray:
+    lengths, values = feature_parts(pa.nulls(rows) if column is None else column)
+    numeric = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+    weights = values.to_numpy().astype(np.float64) if numeric else np.zeros(0)
+    if (lengths != 1).any() or len(weights) != rows or not np.isfinite(weights).all():
+        raise InputError(
+            f"the weight feature {quote(name)} must hold one finite number in every row. "
+            "Fill it in, or change `weight_feature`."
+        )
+    return weights

@@ -1,0 +1,163 @@
+"""Everything about one column of some rows, in a form that merges."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fullcount.errors import InputError, quote
+from fullcount.formats.adapter import feature_parts, feature_type
+from fullcount.formats.columns import cast, is_list, is_text, single_array
+from fullcount.formats.kernels import validity
+from fullcount.statistics.distribution import Distribution
+from fullcount.statistics.frequencies import Frequencies
+
+INT, FLOAT, STRING = "INT", "FLOAT", "STRING"
+_KINDS = {pa.int64(): INT, pa.float32(): FLOAT, pa.large_binary(): STRING, pa.null(): None}
+_TABLES = ("valency", "numbers", "words", "sizes")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One column.
+
+    Attributes:
+        kind: INT, FLOAT or STRING; None if no row gave it a type.
+        valency: How many values each row that is not missing holds.
+        numbers: The values, if they are quantities.
+        words, sizes: The values and their lengths in bytes, if they are text or categories.
+        weighted: The same with each row counted by its weight.
+    """
+
+    kind: str | None
+    valency: Distribution
+    numbers: Distribution | None = None
+    words: Frequencies | None = None
+    sizes: Distribution | None = None
+    invalid_utf8: int = 0
+    weighted: "Summary | None" = None
+
+    @property
+    def nbytes(self) -> int:
+        tables = (getattr(self, name) for name in (*_TABLES, "weighted"))
+        return sum(table.nbytes for table in tables if table is not None)
+
+    def compact(self, nbytes: int) -> "Summary":
+        tables = {name: getattr(self, name) for name in ("numbers", "words", "weighted")}
+        return replace(self, **{n: t.compact(nbytes) for n, t in tables.items() if t is not None})
+
+
+def summarize(
+    name: str,
+    chunks: Sequence[pa.Array],
+    *,
+    categorical: bool = False,
+    image: bool = False,
+    weights: Sequence[np.ndarray] | None = None,
+) -> Summary:
+    """Summarises a column given in chunks, with one array of row weights for each if weighted."""
+    kind = _one_kind(name, (_KINDS[feature_type(chunk.type)] for chunk in chunks))
+    parts = [_parts(chunk) for chunk in chunks]
+    typed = [_comparable(values, kind) for _, values in parts if len(values)]
+    values = pa.chunked_array(typed) if typed else None
+    valencies = [_valency(chunk, lengths) for chunk, (lengths, _) in zip(chunks, parts, strict=True)]
+    summary = Summary(kind, _tabulated(np.concatenate(valencies)))
+    summary = _with_values(summary, values, None, categorical, image)
+    if weights is None:
+        return summary
+    lengths = [validity(c).astype(int) if n is None else n for c, (n, _) in zip(chunks, parts, strict=True)]
+    per_row, per_list = np.concatenate(weights), np.concatenate(lengths)
+    present = np.concatenate([validity(chunk) for chunk in chunks])
+    weighted = Summary(kind, Distribution.of(per_list[present], per_row[present]))
+    weighted = _with_values(weighted, values, np.repeat(per_row, per_list), categorical, image)
+    return replace(summary, weighted=weighted)
+
+
+def merge_summaries(name: str, parts: Sequence[Summary]) -> Summary:
+    if len(parts) == 1:
+        return parts[0]
+    merged: dict[str, Any] = {}
+    for field in _TABLES:
+        tables = [table for part in parts if (table := getattr(part, field)) is not None]
+        merged[field] = type(tables[0]).merge(tables) if tables else None
+    weighted = [part.weighted for part in parts if part.weighted]
+    return Summary(
+        _one_kind(name, (part.kind for part in parts)),
+        **merged,
+        invalid_utf8=sum(part.invalid_utf8 for part in parts),
+        weighted=merge_summaries(name, weighted) if weighted else None,
+    )
+
+
+def _one_kind(name: str, kinds: Iterable[str | None]) -> str | None:
+    found = sorted(set(filter(None, kinds)))
+    if len(found) > 1:
+        raise InputError(
+            f"feature {quote(name)} is {found[0]} in some records and {found[1]} in others. "
+            "Export it with one type, or give it one in `types`."
+        )
+    return found[0] if found else None
+
+
+def _parts(chunk: pa.Array) -> tuple[np.ndarray | None, pa.Array]:
+    """The values, and for a list column how many each row holds."""
+    return feature_parts(chunk) if is_list(chunk.type) else (None, chunk.drop_null())
+
+
+def _valency(chunk: pa.Array, lengths: np.ndarray | None) -> np.ndarray:
+    """Rows of (number of values, how many rows hold that many)."""
+    if lengths is None:
+        return np.array([[1, len(chunk) - chunk.null_count]])
+    counts = np.bincount(lengths, minlength=1)
+    counts[0] -= chunk.null_count
+    return np.c_[np.flatnonzero(counts), counts[counts != 0]]
+
+
+def _tabulated(pairs: np.ndarray) -> Distribution:
+    pairs = pairs[pairs[:, 1] > 0]
+    return Distribution.of(pairs[:, 0], pairs[:, 1])
+
+
+def _comparable(values: pa.Array, kind: str | None) -> pa.Array:
+    """Numbers as 64 bits of their own kind, and everything else as text or bytes."""
+    if kind == STRING:
+        return values if is_text(values.type) else cast(values, pa.large_binary())
+    if kind == FLOAT:
+        return cast(values, pa.float64())
+    return values if values.type == pa.uint64() else values.cast(pa.int64())
+
+
+def _with_values(
+    summary: Summary,
+    values: pa.ChunkedArray | None,
+    weights: np.ndarray | None,
+    categorical: bool,
+    image: bool,
+) -> Summary:
+    if values is None:
+        return summary
+    if summary.kind != STRING and not categorical:
+        return replace(summary, numbers=Distribution.of(single_array(values).to_numpy(), weights))
+    if image:
+        return replace(summary, sizes=Distribution.of(pc.binary_length(values).to_numpy()))
+    words = Frequencies.of(values, weights)
+    spelled = cast(words.values, pa.large_binary())
+    counts = np.bincount(pc.binary_length(spelled).to_numpy(), words.weights)
+    sizes = _tabulated(np.c_[np.arange(len(counts)), counts].astype(np.int64))
+    if summary.kind != STRING:
+        return replace(summary, words=words, sizes=sizes)
+    invalid = 0 if is_text(values.type) else _count_invalid_utf8(values, spelled)
+    return replace(summary, words=replace(words, values=spelled), sizes=sizes, invalid_utf8=invalid)
+
+
+def _count_invalid_utf8(values: pa.ChunkedArray, distinct: pa.Array) -> int:
+    try:
+        distinct.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        from tfx_bsl.arrow import array_util
+
+        return sum(array_util.CountInvalidUTF8(chunk) for chunk in values.chunks)
+    return 0
