@@ -1,0 +1,194 @@
+"""Evaluates a preprocessing_fn's analyzers: one pass over the units per phase, for all of them."""
+
+import hashlib
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fullcount.engine import (
+    Ledger,
+    Parallelism,
+    Receipt,
+    atomic_path,
+    map_in_order,
+    reconcile,
+    run_units,
+)
+from fullcount.errors import InputError
+from fullcount.transform.accumulators import Accumulator
+from fullcount.transform.analyzers import Analyzer, find_analyzers
+from fullcount.transform.cache import UnitFiles, UnitState, unit_key
+from fullcount.transform.graph_walk import Fingerprinter, components
+from fullcount.transform.program import Program, worker_memory
+from fullcount.transform.raw_features import RawFeatures
+from fullcount.transform.results import check_file_names, sink_values
+from fullcount.transform.sources import Part, Sources, naming_file
+from fullcount.transform.spill import SpillWriter
+from fullcount.transform.tracing import Tracer
+
+# Tokens a worker holds before it counts them and writes the counts out.
+HELD_BYTES = 48 * 2**20
+
+
+@dataclass(frozen=True)
+class Caches:
+    """The analyzer cache to read, and the one to write."""
+
+    old: Path | None = None
+    new: Path | None = None
+
+
+@dataclass
+class Analysis:
+    """`cached_rows` are those that the first phase took from the cache instead of reading."""
+
+    ledger: Ledger
+    phases: int = 0
+    cached_rows: int = 0
+    stock_analyzers: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+
+
+def analyze(
+    tracer: Tracer, sources: Sources, parallelism: Parallelism, work_dir: Path, caches: Caches
+) -> Analysis:
+    """Binds every analyzer's result in `tracer`."""
+    analysis = Analysis(Ledger())
+    check_file_names(find_analyzers(tracer.unbound_sinks()))
+    while not tracer.is_complete:
+        if analysis.phases:
+            tracer.next_phase()
+            caches = Caches()  # Later phases depend on all the rows, so new rows outdate them.
+        folder = work_dir / f"phase-{analysis.phases}"
+        _run_phase(tracer, sources, parallelism, folder, caches, analysis)
+        analysis.phases += 1
+    return analysis
+
+
+def _run_phase(
+    tracer: Tracer,
+    sources: Sources,
+    parallelism: Parallelism,
+    folder: Path,
+    caches: Caches,
+    analysis: Analysis,
+) -> None:
+    analyzers = _ready_analyzers(tracer)
+    keys = _analyzer_keys(tracer, analyzers, cacheable=caches != Caches())
+    distinct = dict(zip(keys, analyzers, strict=True))
+    files, receipts = {}, []
+    for part in sources.units:
+        key = unit_key(sources.inner_unit(part))
+        files[part.key] = UnitFiles(folder, key)
+        if caches.old and (state := UnitFiles(caches.old, key).reusable_state(distinct)):
+            files[part.key] = UnitFiles(caches.old, key)
+            receipts.append(Receipt(part.key, state.rows, state.rows))
+            analysis.cached_rows += state.rows
+
+    feeds = {key: _feed(key, analyzer) for key, analyzer in distinct.items()}
+    program = tracer.program({name: t for feed in feeds.values() for name, t in feed.items()})
+    accumulators = {key: (distinct[key].accumulator, list(feeds[key])) for key in distinct}
+    work = _AccumulateUnit(program, tracer.features, sources, accumulators, files)
+    unread = [part for part in sources.units if files[part.key].folder == folder]
+    label, memory = f"Analysing, pass {analysis.phases + 1}", worker_memory(parallelism)
+    with tracer.locating_errors():
+        receipts += run_units(work, unread, parallelism, folder, label=label, worker_memory=memory)
+    analysis.ledger = reconcile(sources.units, receipts)
+    analysis.stock_analyzers += tuple(a.name for a in analyzers if a.stock_reason)
+    analysis.columns += tuple(tracer.features.columns(program.inputs))
+
+    results = _merged(distinct, list(files.values()))
+    graph = tracer.graph.function_graph
+    values = sink_values(analyzers, [results[key] for key in keys], graph, parallelism, folder)
+    tensors = [sink.tensor for analyzer in analyzers for sink in analyzer.sinks]
+    tracer.bind({tensor.name: (values[tensor.name], tensor.dtype) for tensor in tensors})
+    if caches.new and not any(key.startswith("uncached") for key in keys):
+        for unit_files in files.values():
+            unit_files.link_into(caches.new)
+
+
+def _ready_analyzers(tracer: Tracer) -> list[Analyzer]:
+    try:
+        is_ready = tracer.readiness().ready_to_run
+        waiting = find_analyzers(tracer.unbound_sinks())
+        ready = [analyzer for analyzer in waiting if all(map(is_ready, analyzer.tensors))]
+    except ValueError as error:
+        raise InputError(f"The preprocessing_fn cannot be analysed: {error}") from error
+    if not ready:
+        raise InputError(f"The analyzer {waiting[0].name} depends on its own result.")
+    return ready
+
+
+def _analyzer_keys(tracer: Tracer, analyzers: Sequence[Analyzer], cacheable: bool) -> list[str]:
+    """Equal keys mean equal accumulators, in this run or another."""
+    if not cacheable:
+        return [f"uncached-{position}" for position in range(len(analyzers))]
+    features = tracer.features
+    inputs = (
+        (tensor, f"{name} {position} {tensor.dtype} {features.representations[name]}".encode())
+        for name, value in tracer.graph.inputs.items()
+        for position, tensor in enumerate(components(value))
+    )
+    fingerprint = Fingerprinter(tracer.graph.function_graph, inputs)
+    keys = []
+    for analyzer in analyzers:
+        if analyzer.settings is not None and (computation := fingerprint(analyzer.tensors)):
+            keys.append(hashlib.sha256(analyzer.settings + computation).hexdigest())
+        else:
+            keys.append(f"uncached-{uuid.uuid4().hex}")
+    return keys
+
+
+def _feed(key: str, analyzer: Analyzer) -> dict[str, Any]:
+    return {f"{key}_{position}": tensor for position, tensor in enumerate(analyzer.tensors)}
+
+
+def _merged(analyzers: Mapping[str, Analyzer], units: Sequence[UnitFiles]) -> dict[str, Any]:
+    """Merges in unit order, so that neither the workers nor the cache can change a result."""
+    merged = {key: analyzer.accumulator() for key, analyzer in analyzers.items()}
+    for files in units:
+        states = files.load().accumulators
+        for key, accumulator in merged.items():
+            accumulator.merge(states[key], files.spill)
+    return {key: accumulator.result() for key, accumulator in merged.items()}
+
+
+@dataclass(frozen=True)
+class _AccumulateUnit:
+    program: Program  # First, since unpickling it loads the module that the rest may refer to.
+    features: RawFeatures
+    sources: Sources
+    accumulators: Mapping[str, tuple[Callable[[], Accumulator], Sequence[str]]]
+    files: Mapping[str, UnitFiles]
+
+    def __call__(self, part: Part) -> Receipt:
+        accumulators = {key: create() for key, (create, _) in self.accumulators.items()}
+        columns = self.features.columns(self.program.inputs)
+
+        def prepare(batch: pa.RecordBatch) -> tuple[int, list[Any]]:
+            with naming_file(part):
+                selected = self.features.select(batch, columns)
+                tensors = self.program(self.features.tensors(selected, self.program.inputs))
+            return batch.num_rows, [
+                accumulators[key].prepare([tensors.pop(name) for name in names])
+                for key, (_, names) in self.accumulators.items()
+            ]
+
+        rows, files = 0, self.files[part.key]
+        with atomic_path(files.spill) as path, path.open("wb") as file:
+            spill = SpillWriter(file)
+            for batch_rows, prepared in map_in_order(prepare, self.sources.read(part, columns)):
+                rows += batch_rows
+                for accumulator, values in zip(accumulators.values(), prepared, strict=True):
+                    accumulator.add(values)
+                if sum(a.held_bytes for a in accumulators.values()) > HELD_BYTES:
+                    for accumulator in accumulators.values():
+                        accumulator.flush(spill)
+            for accumulator in accumulators.values():
+                accumulator.flush(spill)
+        files.save(UnitState(rows, {key: a.state() for key, a in accumulators.items()}))
+        return Receipt(part.key, rows, rows)

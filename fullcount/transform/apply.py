@@ -1,0 +1,149 @@
+"""Applies a finished transform graph to Arrow batches."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+import tensorflow_transform as tft
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount.engine.storage import StrPath
+from fullcount.errors import InputError, quote, suggestion
+from fullcount.transform.graph_walk import InputFinder, components
+from fullcount.transform.output_columns import OutputColumns
+from fullcount.transform.program import Graph, Program
+from fullcount.transform.raw_features import RawFeatures, rows_without_values
+from fullcount.transform.sources import BATCH_ROWS
+from fullcount.transform.spill import concatenate
+
+# Caps the batch size for a function whose outputs are far wider than its inputs.
+_OUTPUT_VALUES_PER_BATCH = 2**22
+
+
+class BatchTransform:
+    """Raw batch in, transformed batch out.
+
+    `label` is written as missing on the rows where all of `label_sources` are, so that a value
+    which the function filled in is not taken for a real label.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        features: RawFeatures,
+        schema: schema_pb2.Schema,
+        label: str | None = None,
+        label_sources: Sequence[str] = (),
+    ) -> None:
+        self._program = program
+        self._features = features
+        self._schema = schema.SerializeToString()
+        self._label = label if label_sources else None
+        self._label_sources = label_sources
+        self.input_columns = features.columns(program.inputs)
+
+    @cached_property
+    def output_columns(self) -> OutputColumns:
+        return OutputColumns(schema_pb2.Schema.FromString(self._schema))
+
+    @property
+    def batch_rows(self) -> int:
+        width = max(1, self.output_columns.dense_values_per_row)
+        return max(1, min(BATCH_ROWS, _OUTPUT_VALUES_PER_BATCH // width))
+
+    def __call__(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
+        """The transformed batch, and how many of its labels were set to missing."""
+        selected = self._features.select(batch, self.input_columns)
+        tensors = self._program(self._features.tensors(selected, self._program.inputs))
+        outputs = self.output_columns.convert({name: tensors[name] for name in sorted(tensors)})
+        if self._label is None:
+            return self.output_columns.batch(outputs), 0
+        blanks = [rows_without_values(selected.column(name)) for name in self._label_sources]
+        unlabeled = np.logical_and.reduce(blanks)
+        if unlabeled.any():
+            if len(outputs[self._label][0]) != batch.num_rows:
+                raise InputError(
+                    "the preprocessing_fn changes the number of rows, so the rows without a label "
+                    "cannot be told apart. Set transform.keep_filled_labels and drop them there."
+                )
+            rows = pa.array(np.arange(batch.num_rows), mask=unlabeled)
+            outputs[self._label] = [column.take(rows) for column in outputs[self._label]]
+        return self.output_columns.batch(outputs), int(unlabeled.sum())
+
+
+class SavedTransform:
+    """A transform graph on disk, ours or stock's. One instance can serve several threads.
+
+    Attributes:
+        input_columns: The raw columns that it reads.
+        output_names: The preprocessing_fn's outputs.
+    """
+
+    def __init__(self, transform_graph_uri: StrPath) -> None:
+        stored = tft.TFTransformOutput(str(transform_graph_uri))
+        if not Path(stored.transform_savedmodel_dir).is_dir():
+            raise InputError(
+                f"{transform_graph_uri} holds no transform graph. Run Transform first."
+            )
+        self._graph = Graph.load(Path(stored.transform_savedmodel_dir))
+        self._features = RawFeatures(stored.raw_metadata.schema)
+        self._schema = stored.transformed_metadata.schema
+        self._fields = OutputColumns(self._schema).fields
+        self._transforms: dict[tuple[str, ...], BatchTransform] = {}
+        find = InputFinder(self._graph.inputs)
+        self._inputs = {name: find(output) for name, output in self._graph.outputs.items()}
+        self.output_names = sorted(self._inputs)
+        read = InputFinder(self._graph.inputs, control=True)(self._graph.outputs)
+        self.input_columns = self._features.columns(read)
+
+    def apply(self, batch: pa.RecordBatch, outputs: Sequence[str] | None = None) -> pa.RecordBatch:
+        """Transforms a batch of flat or list columns, to all outputs or the ones named.
+
+        An absent column counts as missing. If the schema requires it, the graph cannot run without
+        it: an output that needs it is then null, or an error if it was asked for by name.
+        """
+        names = self.output_names if outputs is None else list(outputs)
+        present = set(batch.schema.names)
+        computable = []
+        for name in names:
+            if name not in self._inputs:
+                hint = suggestion(name, self.output_names)
+                raise InputError(f"The transform has no output {quote(name)}. {hint}")
+            required = filter(self._features.is_required, self._inputs[name])
+            absent = [
+                column for column in self._features.columns(required) if column not in present
+            ]
+            if absent and outputs is not None:
+                raise InputError(
+                    f"The input has no column {quote(absent[0])}, which {quote(name)} is computed "
+                    "from. Add the column."
+                )
+            if not absent:
+                computable.append(name)
+        columns, rows = {}, batch.num_rows
+        if computable and rows:
+            transform = self._transform(tuple(computable))
+            starts = range(0, rows, transform.batch_rows)
+            done = concatenate([transform(batch.slice(i, transform.batch_rows))[0] for i in starts])
+            columns, rows = dict(zip(done.schema.names, done.columns, strict=True)), done.num_rows
+        fields = [field for name in names for field in self._fields[name]]
+        arrays = [columns[f.name] if f.name in columns else pa.nulls(rows, f.type) for f in fields]
+        return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+
+    def _transform(self, names: tuple[str, ...]) -> BatchTransform:
+        if names not in self._transforms:
+            outputs = {name: self._graph.outputs[name] for name in names}
+            if len(names) < len(self.output_names):
+                outputs = _without_control_inputs(outputs)
+            program = Program(self._graph, outputs)
+            self._transforms[names] = BatchTransform(program, self._features, self._schema)
+        return self._transforms[names]
+
+
+def _without_control_inputs(outputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """TF2 makes each output wait for every lookup and assertion, those of other outputs too."""
+    tensors = [t.op.inputs[0] if t.op.type == "Identity" else t for t in components(outputs)]
+    return tf.nest.pack_sequence_as(outputs, tensors, expand_composites=True)

@@ -1,0 +1,78 @@
+"""Statistics before and after a transform, with the options that stock Transform passes to TFDV."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import tensorflow_data_validation as tfdv
+from tensorflow_metadata.proto.v0 import schema_pb2
+from tensorflow_transform import TFTransformOutput
+
+from fullcount.errors import InputError
+from fullcount.transform.sources import Part, Sources
+from fullcount.transform.user_code import reported_at, source_file
+
+
+@dataclass(frozen=True)
+class SelectedColumns:
+    """Some columns of several datasets, in the form that `compute_statistics` reads."""
+
+    sources: Sources
+    columns: Sequence[str] | None = None
+
+    @property
+    def units(self) -> Sequence[Part]:
+        return self.sources.units
+
+    def read(self, unit: Part, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
+        if columns is None:
+            return self.sources.read(unit, self.columns)
+        selected = set(columns if self.columns is None else self.columns)
+        return self.sources.read(unit, [name for name in columns if name in selected])
+
+
+def stats_options(
+    updater: Callable[..., Any] | None,
+    stats_type: Any,
+    schema: schema_pb2.Schema,
+    graph_dir: Path | None = None,
+) -> tfdv.StatsOptions:
+    """The options after the user's `stats_options_updater_fn`, if any, has had its say."""
+    own_schema = schema_pb2.Schema()
+    own_schema.CopyFrom(schema)
+    options = tfdv.StatsOptions(
+        schema=own_schema,
+        vocab_paths=_vocabulary_paths(graph_dir) if graph_dir else None,
+        experimental_use_sketch_based_topk_uniques=True,
+    )
+    if updater is None:
+        return options
+    with reported_at(source_file(updater)):
+        options = updater(stats_type, options)
+    if not isinstance(options, tfdv.StatsOptions):
+        raise InputError(
+            f"{source_file(updater)}: stats_options_updater_fn returned {options!r:.60}. "
+            "It must return the StatsOptions."
+        )
+    return options
+
+
+def allowing_missing(schema: schema_pb2.Schema, name: str) -> schema_pb2.Schema:
+    """A copy of the schema under which rows without this feature are not an anomaly."""
+    relaxed = schema_pb2.Schema()
+    relaxed.CopyFrom(schema)
+    for feature in relaxed.feature:
+        if feature.name == name:
+            feature.ClearField("presence")
+            feature.ClearField("shape")
+    return relaxed
+
+
+def _vocabulary_paths(graph_dir: Path) -> dict[str, str]:
+    asset_map = graph_dir / TFTransformOutput.TRANSFORMED_METADATA_DIR / TFTransformOutput.ASSET_MAP
+    names = json.loads(asset_map.read_text()) if asset_map.exists() else {}
+    assets = graph_dir / TFTransformOutput.TRANSFORM_FN_DIR / "assets"
+    return {key: str(assets / name) for key, name in names.items()}

@@ -1,0 +1,88 @@
+"""Runs the analyzers that have no fast path through tf.Transform's own Beam implementation."""
+
+import dataclasses
+import logging
+import pickle
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import apache_beam as beam
+import tensorflow as tf
+from apache_beam.options.pipeline_options import PipelineOptions
+from tensorflow_transform import analyzer_nodes, nodes
+from tensorflow_transform.beam.common import ConstructBeamPipelineVisitor
+
+from fullcount.errors import InputError
+from fullcount.transform.analyzers import Analyzer
+from fullcount.transform.spill import Extent
+
+
+def run_stock_analyzers(
+    analyzers: Sequence[tuple[Analyzer, Sequence[Extent]]],
+    graph: tf.Graph,
+    assets: Path,
+    work_dir: Path,
+) -> dict[str, Any]:
+    """Values by sink name, given the batches that the counted pass over the units saved.
+
+    It runs in this process whatever the runner, since some runners get side inputs wrong.
+    """
+    if not analyzers:
+        return {}
+    folder = Path(tempfile.mkdtemp(prefix="stock-", dir=work_dir))
+    paths = {}
+    with beam.Pipeline(options=PipelineOptions(["--runner=FnApiRunner"])) as pipeline:
+        fields = dataclasses.fields(ConstructBeamPipelineVisitor.ExtraArgs)
+        given = {"base_temp_dir": str(assets), "pipeline": pipeline, "graph": graph}
+        arguments = ConstructBeamPipelineVisitor.ExtraArgs(*(given.get(f.name) for f in fields))
+        for analyzer, extents in analyzers:
+            logging.getLogger(__name__).warning(
+                "The analyzer %s runs through stock tf.Transform, on one core and outside the "
+                "memory budget, because %s.",
+                analyzer.name,
+                analyzer.stock_reason,
+            )
+            traverser = nodes.Traverser(_Builder(arguments, extents))
+            for sink in analyzer.sinks:
+                path = paths[sink.tensor.name] = folder / str(len(paths))
+                outputs = traverser.visit_value_node(sink.future)
+                (
+                    outputs
+                    | f"List{path.name}" >> beam.combiners.ToList()
+                    | (f"Save{path.name}" >> beam.Map(_save, path))
+                )
+    values = {}
+    for name, path in paths.items():
+        outputs = pickle.loads(path.read_bytes())
+        if len(outputs) != 1:
+            raise InputError(
+                f"The analyzer output {name} has {len(outputs)} values. Its PTransform must give "
+                "exactly one element for each output."
+            )
+        values[name] = outputs[0]
+    return values
+
+
+class _Builder(ConstructBeamPipelineVisitor):
+    def __init__(self, arguments: Any, extents: Sequence[Extent]) -> None:
+        super().__init__(arguments)
+        self._pipeline = arguments.pipeline
+        self._extents = extents
+
+    def visit(self, operation: Any, inputs: tuple[Any, ...]) -> Any:
+        if not isinstance(operation, analyzer_nodes.TensorSource):
+            return super().visit(operation, inputs)
+        extents = self._pipeline | operation.label >> beam.Create(self._extents, reshuffle=False)
+        batch_type = tuple[(Any,) * len(operation.tensors)]  # type: ignore[misc]
+        read = beam.Map(_read).with_output_types(batch_type)
+        return (extents | f"Read[{operation.label}]" >> read,)
+
+
+def _read(extent: Extent) -> Any:
+    return pickle.loads(extent.read_bytes())
+
+
+def _save(outputs: list[Any], path: Path) -> None:
+    path.write_bytes(pickle.dumps(outputs))
