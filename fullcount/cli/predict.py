@@ -2,11 +2,8 @@
 
 import argparse
 from dataclasses import replace
-from pathlib import Path
 
-from fullcount.orchestration.config import load_config
-from fullcount.orchestration.history import latest_artifact
-
+from fullcount.cli import flags
 from fullcount.read_options import TEXT_SETTINGS, ReadOptions
 
 
@@ -22,15 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COLUMN",
         help="copy this input column beside the predictions; may be repeated",
     )
-    parser.add_argument("--workers", metavar="N", help="in place of the config's")
+    flags.add_parallelism(parser)
 
 
 def run(args: argparse.Namespace) -> None:
+    from fullcount.orchestration.config import load_config
+    from fullcount.orchestration.history import latest_artifact
+
     config = load_config(args.config, output=args.output)
-    parallelism = config.parallelism
-    if args.workers is not None:
-        parallelism = replace(parallelism, workers=args.workers)
-    model = Path(latest_artifact(config, "Trainer", "model"))
+    parallelism = flags.parallelism_from(args, config.parallelism)
+    model = latest_artifact(config, "Trainer", "model")
 
     from fullcount.training import predict
 

@@ -37,7 +37,7 @@ def balanced_range(rows: int, num_shards: int, index: int) -> range:
 
 
 def overlaps(counts: Sequence[int], wanted: range) -> Iterator[tuple[int, range]]:
-    """For parts of `counts` rows laid end to end: those `wanted` touches, and which of their rows."""
+    """Lays parts of `counts` rows end to end, and gives the rows of each that are `wanted`."""
     start = 0
     for part, count in enumerate(counts):
         if inside := range(max(0, wanted.start - start), min(count, wanted.stop - start)):

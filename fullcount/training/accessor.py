@@ -1,4 +1,4 @@
-"""The `data_accessor` of a user's run_fn: Parquet or TFRecord, sharded by TF_CONFIG, and counted."""
+"""The `data_accessor` of a user's run_fn: Parquet or TFRecord, sharded and counted."""
 
 import functools
 import secrets

@@ -16,8 +16,10 @@ from fullcount.training.options import TreeOptions
 from fullcount.training.spool import Spool
 
 _DEFAULT_DEPTH = 6
-_STARTS_AT_MEAN = ("binary:logistic", "reg:squarederror", "reg:logistic", "reg:gamma", "reg:tweedie",
-                   "count:poisson")  # fmt: skip
+_STARTS_AT_MEAN = (
+    *("binary:logistic", "count:poisson"),
+    *("reg:squarederror", "reg:logistic", "reg:gamma", "reg:tweedie"),
+)
 
 
 def histogram_bytes(options: TreeOptions, bins: int) -> int:

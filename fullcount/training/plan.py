@@ -9,7 +9,8 @@ from fullcount.errors import InputError
 from fullcount.training.options import TreeOptions
 
 # TFX, TensorFlow and Beam once imported, the bin and eval samples, and a chunk being read.
-_RUNTIME_BYTES = 900 * 10**6
+# Measured at 1.0 GB. It is a constant so that the method depends on nothing but the budget.
+_RUNTIME_BYTES = 1100 * 10**6
 # Below this many rows a window teaches too little to be worth a tree.
 _MIN_WINDOW_ROWS = 10_000
 _MAX_PAGE_BYTES = 64 * 2**20

@@ -126,7 +126,7 @@ def _grow(
         histogram_bytes=parameters.histogram_bytes(options, int(bins.sum())),
     )
     plan = choose_plan(shape, parallelism.memory_bytes, options)
-    _announce(plan, train, options)
+    _announce(plan, train, options, parallelism.memory_bytes)
     if plan.method == "external":
         needed = train.rows * shape.binned_row_bytes
         check_disk(job.work_dir, needed, "XGBoost's pages", ", or set `method: windows`")
@@ -166,7 +166,7 @@ def _grow(
     return booster, report, checkpoint
 
 
-def _announce(plan: Plan, train: Spool, options: TreeOptions) -> None:
+def _announce(plan: Plan, train: Spool, options: TreeOptions, budget: int) -> None:
     _log.warning(
         "Training %s trees on %s rows of %d features, %s.",
         train.target.task,
@@ -180,6 +180,12 @@ def _announce(plan: Plan, train: Spool, options: TreeOptions) -> None:
             "More memory means fewer windows.",
             plan.windows,
             options.trees,
+        )
+    if (held := machine.resident_memory()) > budget:
+        _log.warning(
+            "The loaded libraries hold %.1f GB, so training cannot keep to a budget of %.1f GB.",
+            held / 1e9,
+            budget / 1e9,
         )
 
 

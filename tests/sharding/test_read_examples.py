@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullcount import InputError, LedgerError, read_examples
+from fullcount import InputError, read_examples
 from fullcount.sharding import worker_shard
 
 FORMATS = ["parquet", "tfrecord", "csv"]
@@ -164,14 +164,15 @@ def test_a_file_that_shrinks_after_counting_is_caught(write_files):
     folder = write_files([10], "tfrecord")
     batches = read_examples(folder, 2, 1, global_batch_size=4)
     (folder / "000.gz").write_bytes((write_files([7], "tfrecord") / "000.gz").read_bytes())
-    with pytest.raises(LedgerError, match=r"000\.gz gave 2 rows where 5"):
+    with pytest.raises(InputError, match=r"000\.gz changed while it was read"):
         list(batches)
 
 
 def test_reading_does_not_import_tensorflow(write_files):
     script = (
         "import sys, fullcount\n"
-        "print(sum(map(len, fullcount.read_examples(sys.argv[1], 2, 0))), 'tensorflow' in sys.modules)"
+        "rows = sum(map(len, fullcount.read_examples(sys.argv[1], 2, 0)))\n"
+        "print(rows, 'tensorflow' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script, write_files([9])], capture_output=True)
     assert done.stdout.split() == [b"5", b"False"], done.stderr

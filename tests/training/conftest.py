@@ -12,7 +12,7 @@ from fullcount.training.trees import TreeJob, train_trees
 
 @pytest.fixture
 def make_table():
-    """Rows whose `score` follows from x, z and the category `shop`; `label` is a noisy sign of it."""
+    """`score` follows from x, z and the category `shop`, and `label` is its sign with noise."""
 
     def make(rows, seed=0):
         rng = np.random.default_rng(seed)
@@ -73,5 +73,26 @@ def train(tmp_path):
         )
         ledger, report = train_trees(job, parallelism or Parallelism(workers=1, memory="4GB"))
         return job, ledger.total, report
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run_pipeline():
+    """Runs components on TFX's local runner, and returns a function that finds their outputs."""
+
+    def run(folder, components):
+        from tfx import v1 as tfx
+
+        store = tfx.orchestration.metadata.sqlite_metadata_connection_config(str(folder / "db"))
+        pipeline = tfx.dsl.Pipeline(
+            pipeline_name="test",
+            pipeline_root=str(folder / "root"),
+            components=components,
+            metadata_connection_config=store,
+            beam_pipeline_args=Parallelism(workers=1).to_beam_args(),
+        )
+        tfx.orchestration.LocalDagRunner().run(pipeline)
+        return lambda component, key: next((folder / "root" / component / key).iterdir())
 
     return run

@@ -1,0 +1,166 @@
+"""The contestants of the training benchmark. Each goes from files to a saved, evaluated model.
+
+    python -m benchmarks.train_jobs NAME EXAMPLES OUTPUT SETTINGS_JSON
+
+prints one line of JSON. Libraries are imported before the clock starts. YDF runs this file from
+its own environment, so nothing else of the project may be imported at the top.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from benchmarks.train_data import CATEGORIES
+
+Job = Callable[[], dict[str, Any]]
+
+# The columns that get categorical splits, in every contestant.
+_SMALL = {name: size for name, size in CATEGORIES.items() if size <= 255}
+
+
+def ours(examples: Path, output: Path, workers: int, memory: str, **options: Any) -> Job:
+    """The Trainer component's executor, with TFX and TensorFlow loaded as in a pipeline."""
+    from tfx.types import standard_artifacts
+
+    import fullcount.training.trees  # noqa: F401
+    from fullcount.components.trainer import TrainerExecutor
+    from fullcount.engine import read_manifest
+
+    def artifact(kind: Any, uri: Path) -> list[Any]:
+        made = kind()
+        made.uri = str(uri)
+        return [made]
+
+    def job() -> dict[str, Any]:
+        TrainerExecutor().Do(
+            {
+                "examples": artifact(standard_artifacts.Examples, examples),
+                "schema": artifact(standard_artifacts.Schema, examples.parent / "schema"),
+            },
+            {
+                "model": artifact(standard_artifacts.Model, output / "model"),
+                "model_run": artifact(standard_artifacts.ModelRun, output / "model_run"),
+            },
+            {
+                "train_args": "{}",
+                "eval_args": "{}",
+                "options": json.dumps({"label": "label", **options}),
+                "parallelism": json.dumps({"workers": workers, "memory": memory}),
+            },
+        )
+        manifest = read_manifest(output / "model")
+        assert manifest is not None
+        report = manifest.details
+        shown = {key: report[key] for key in ("method", "windows", "trees")}
+        return {"auc": report["metrics"]["auc"], "rows": report["train_rows_used"], **shown}
+
+    return job
+
+
+def plain_xgboost(examples: Path, output: Path, workers: int, trees: int) -> Job:
+    """Everything in one float32 array and a QuantileDMatrix, XGBoost's fastest way in memory."""
+    import xgboost
+    from sklearn.metrics import roc_auc_score
+
+    def job() -> dict[str, Any]:
+        names, features, labels = _load(examples / "Split-train", workers)
+        types = ["c" if name in _SMALL else "q" for name in names]
+        matrix = xgboost.QuantileDMatrix(
+            features, labels, feature_types=types, enable_categorical=True, nthread=workers
+        )
+        booster = xgboost.train({"objective": "binary:logistic", "nthread": workers}, matrix, trees)
+        booster.save_model(output / "model.json")
+        _, features, labels = _load(examples / "Split-eval", workers)
+        auc = roc_auc_score(labels, booster.inplace_predict(features))
+        return {"auc": auc, "rows": matrix.num_row(), "trees": booster.num_boosted_rounds()}
+
+    return job
+
+
+def ydf_trees(examples: Path, output: Path, workers: int, trees: int) -> Job:
+    """Trees of the same depth and rate, on binned numbers, which is YDF's fast setting."""
+    import ydf
+    from sklearn.metrics import roc_auc_score
+
+    def load(split: str) -> dict[str, np.ndarray]:
+        table = pq.read_table(examples / f"Split-{split}")
+        exact = {"label", *_SMALL}
+        return {
+            name: table[name].to_numpy().astype(np.int32 if name in exact else np.float32)
+            for name in table.column_names
+        }
+
+    def job() -> dict[str, Any]:
+        ydf.verbose(0)
+        rows = load("train")
+        model = ydf.GradientBoostedTreesLearner(
+            label="label",
+            features=[(name, ydf.Semantic.CATEGORICAL) for name in _SMALL],
+            include_all_columns=True,
+            discretize_numerical_columns=True,
+            num_trees=trees,
+            max_depth=7,  # YDF counts the root.
+            shrinkage=0.3,
+            validation_ratio=0.0,
+            early_stopping="NONE",
+            num_threads=workers,
+        ).train(rows)
+        model.save(str(output / "model"))
+        held_out = load("eval")
+        auc = roc_auc_score(held_out["label"], model.predict(held_out))
+        shown = {"rows": len(rows["label"]), "trees": model.num_trees(), "version": ydf.__version__}
+        return {"auc": auc, **shown}
+
+    return job
+
+
+def _load(folder: Path, workers: int) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Decodes row groups in parallel, straight into the final array."""
+    files = sorted(folder.glob("*.parquet"))
+    names = sorted(set(pq.read_schema(files[0]).names) - {"label"})
+    groups, rows = [], 0
+    for file in files:
+        metadata = pq.read_metadata(file)
+        for group in range(metadata.num_row_groups):
+            groups.append((file, group, rows))
+            rows += metadata.row_group(group).num_rows
+    features, labels = np.empty((rows, len(names)), np.float32), np.empty(rows, np.float32)
+
+    def decode(file: Path, group: int, start: int) -> None:
+        table = pq.ParquetFile(file).read_row_group(group, use_threads=False)
+        block = np.empty((len(names), len(table)), np.float32)
+        for values, name in zip(block, names, strict=True):
+            values[:] = table[name].to_numpy()
+            if name in _SMALL:  # As a category of its own, missing keeps the matrix dense.
+                values[values < 0] = _SMALL[name]
+        features[start : start + len(table)] = block.T
+        labels[start : start + len(table)] = table["label"].to_numpy()
+
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(decode, *zip(*groups, strict=True)))
+    return names, features, labels
+
+
+def main() -> None:
+    name, examples, output, settings = sys.argv[1:]
+    contestants: dict[str, Callable[..., Job]] = {
+        "fullcount": ours,
+        "xgboost": plain_xgboost,
+        "ydf": ydf_trees,
+    }
+    Path(output).mkdir(parents=True, exist_ok=True)
+    job = contestants[name](Path(examples), Path(output), **json.loads(settings))
+    started = time.perf_counter()
+    result = job()
+    print(json.dumps({"job_seconds": time.perf_counter() - started, **result}))
+
+
+if __name__ == "__main__":
+    main()
