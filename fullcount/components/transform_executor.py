@@ -30,6 +30,7 @@ from fullcount.formats import (
     publish_examples,
 )
 from fullcount.formats.planning import plan_files
+from fullcount.statistics import compute_statistics
 from fullcount.transform.analysis import Caches
 from fullcount.transform.derived import derive_function
 from fullcount.transform.fitting import Fitted, Preprocessing, fit
@@ -176,8 +177,6 @@ class _Run:
     def _statistics(
         self, fitted: Fitted, spans: Sequence[_Span], updater: Any, unlabeled: int
     ) -> None:
-        from fullcount.statistics import compute_statistics
-
         read = dict.fromkeys([*fitted.transform.input_columns, *fitted.analysis.columns])
         raw = SelectedColumns(Sources(self.analysed), list(read))
         transformed = SelectedColumns(Sources([self._staged_dataset(span) for span in spans]))

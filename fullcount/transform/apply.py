@@ -99,6 +99,12 @@ class SavedTransform:
         read = InputFinder(self._graph.inputs, control=True)(self._graph.outputs)
         self.input_columns = self._features.columns(read)
 
+    def input_types(self, outputs: Sequence[str]) -> dict[str, int]:
+        """The raw columns that these outputs are computed from, each with its `FeatureType`."""
+        types = {feature.name: feature.type for feature in self._features.schema.feature}
+        inputs = (name for output in outputs for name in self._inputs_of(output))
+        return {column: types[column] for column in self._features.columns(inputs)}
+
     def apply(self, batch: pa.RecordBatch, outputs: Sequence[str] | None = None) -> pa.RecordBatch:
         """Transforms a batch of flat or list columns, to all outputs or the ones named.
 
@@ -109,10 +115,7 @@ class SavedTransform:
         present = set(batch.schema.names)
         computable = []
         for name in names:
-            if name not in self._inputs:
-                hint = suggestion(name, self.output_names)
-                raise InputError(f"The transform has no output {quote(name)}. {hint}")
-            required = filter(self._features.is_required, self._inputs[name])
+            required = filter(self._features.is_required, self._inputs_of(name))
             absent = [
                 column for column in self._features.columns(required) if column not in present
             ]
@@ -132,6 +135,12 @@ class SavedTransform:
         fields = [field for name in names for field in self._fields[name]]
         arrays = [columns[f.name] if f.name in columns else pa.nulls(rows, f.type) for f in fields]
         return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
+
+    def _inputs_of(self, output: str) -> list[str]:
+        if output not in self._inputs:
+            hint = suggestion(output, self.output_names)
+            raise InputError(f"The transform has no output {quote(output)}. {hint}")
+        return self._inputs[output]
 
     def _transform(self, names: tuple[str, ...]) -> BatchTransform:
         if names not in self._transforms:

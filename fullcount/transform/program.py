@@ -88,13 +88,17 @@ class Program:
         if self._fits_one_thread:
             # After a failure, the usual executor runs it again to tell which operation failed.
             with suppress(tf.errors.OpError), tf.experimental.function_executor_type(_ONE_THREAD):
-                return self._function(*arguments)
+                return self._call(arguments)
         try:
-            return self._function(*arguments)
+            return self._call(arguments)
         except (tf.errors.ResourceExhaustedError, tf.errors.InternalError):
             raise
         except tf.errors.OpError as error:
             raise _graph_error(error) from None
+
+    def _call(self, arguments: list[tf.Tensor]) -> dict[str, Any]:
+        # A plain call first tries another signature, and prints every argument into the error.
+        return self._function._call_flat(arguments, self._function.captured_inputs)
 
 
 def worker_memory(parallelism: Parallelism) -> int:

@@ -27,11 +27,8 @@ class SelectedColumns:
     def units(self) -> Sequence[Part]:
         return self.sources.units
 
-    def read(self, unit: Part, columns: Sequence[str] | None = None) -> Iterator[pa.RecordBatch]:
-        if columns is None:
-            return self.sources.read(unit, self.columns)
-        selected = set(columns if self.columns is None else self.columns)
-        return self.sources.read(unit, [name for name in columns if name in selected])
+    def read(self, unit: Part) -> Iterator[pa.RecordBatch]:
+        return self.sources.read(unit, self.columns)
 
 
 def stats_options(

@@ -37,7 +37,7 @@ class UserModule:
             except Exception as error:
                 raise InputError(f"Cannot import {quote(self.name)}: {describe(error)}") from error
         if not self.file.is_file():
-            raise InputError(f"{self.file}: no such module file. Check transform.module_file.")
+            raise InputError(f"{self.file}: no such module file. Check module_file.")
         if str(self.file.parent) not in sys.path:
             sys.path.append(str(self.file.parent))
         module = ModuleType(f"fullcount_user_{self.file.stem}")

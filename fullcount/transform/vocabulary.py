@@ -60,6 +60,8 @@ class _Merge(Unit):
 def write_vocabularies(
     vocabularies: Sequence[Vocabulary], parallelism: Parallelism, work_dir: Path
 ) -> list[VocabularySizes]:
+    # Arrow releases the GIL here, so local processes would only add their start-up.
+    parallelism = replace(parallelism, mode="threads") if parallelism.is_local else parallelism
     partitions = [
         partition
         for index, vocabulary in enumerate(vocabularies)
