@@ -57,7 +57,7 @@ class Runner:
 
 
 def memory(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
-    tight = {"memory": _TIGHT_BUDGET, "method": "windows", "trees": _TREES}
+    tight: dict[str, Any] = {"memory": _TIGHT_BUDGET, "method": "windows", "trees": _TREES}
     small = run("windows, few rows", "fullcount", _SMALL, **tight)
     large = run("windows, ten times the rows", "fullcount", _LARGE, **tight)
     chosen = [
@@ -71,7 +71,7 @@ def memory(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
 
 
 def speed(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
-    settings = {"memory": "2GB", "trees": _TREES}
+    settings: dict[str, Any] = {"memory": "2GB", "trees": _TREES}
     eighth = round(_SMALL * run.scale / 8)
     plain = run("XGBoost in memory", "xgboost", _SMALL, trees=_TREES)
     external = run("external memory", "fullcount", _SMALL, method="external", **settings)

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 
 from fullcount.cli import flags
-from fullcount.read_options import TEXT_SETTINGS, ReadOptions
+from fullcount.read_options import ReadOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,4 +50,4 @@ def _options_for(path: str, trained_with: ReadOptions) -> ReadOptions:
         return trained_with
     if found == "csv":
         return replace(trained_with, format=None)
-    return replace(trained_with, format=None, encoding=None, **dict.fromkeys(TEXT_SETTINGS))
+    return ReadOptions(types=trained_with.types, exclude=trained_with.exclude)

@@ -27,7 +27,7 @@ from fullcount.training.fresh_process import call_in_fresh_process
 from fullcount.training.options import TreeOptions
 from fullcount.transform.user_code import UserModule, module_digest
 
-Artifacts = Mapping[str, list[types.Artifact]]
+Artifacts = dict[str, list[types.Artifact]]
 
 _TABLE_PAYLOADS = (example_gen_pb2.FORMAT_TF_EXAMPLE, example_gen_pb2.FORMAT_PARQUET)
 _ARGS_TYPES = {"train": trainer_pb2.TrainArgs, "eval": trainer_pb2.EvalArgs}

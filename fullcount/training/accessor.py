@@ -86,7 +86,7 @@ def _settings(options: Any) -> ShardOptions:
         global_batch_size=options.batch_size * workers,
         drop_remainder=options.drop_final_batch,
         shuffle=options.shuffle,
-        shuffle_rows=options.shuffle_buffer_size,
+        shuffle_rows=options.shuffle_buffer_size or 1,
         seed=seed,
         epochs=options.num_epochs,
     )

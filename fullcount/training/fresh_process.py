@@ -36,6 +36,7 @@ def _serve(folder: Path) -> None:
     with (folder / "call").open("rb") as file:
         sys.path[:] = pickle.load(file)
         function = pickle.load(file)
+    outcome: tuple[Any, Exception | None]
     try:
         outcome = function(), None
     except (InputError, LedgerError) as error:

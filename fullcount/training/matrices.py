@@ -87,7 +87,8 @@ class _Feed(xgboost.DataIter):
 
 
 def _sample_stride(spool: Spool) -> int:
-    return math.ceil(spool.rows / np.clip(_SAMPLE_CELLS // spool.width, *_SAMPLE_ROWS))
+    cells = max(spool.width, spool.target.outputs)
+    return math.ceil(spool.rows / np.clip(_SAMPLE_CELLS // cells, *_SAMPLE_ROWS))
 
 
 def _extremes(train: Spool, layout: Layout) -> Rows:

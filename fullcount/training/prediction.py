@@ -109,8 +109,9 @@ def _open(
         # A few rows can look like another type: zip codes read as numbers would lose their zeros.
         misread = {
             field.name: predictor.inputs[field.name]
-            for field in (dataset.schema if dataset.format == "csv" else ())
-            if field.name in predictor.inputs
+            for field in dataset.schema or ()
+            if dataset.format == "csv"
+            and field.name in predictor.inputs
             and (predictor.inputs[field.name] == "string") != is_text(field.type)
         }
         if misread:

@@ -3,7 +3,9 @@
 import shutil
 import tempfile
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
@@ -25,7 +27,7 @@ class Predictor:
 
     def __init__(self, model_path: StrPath, threads: int = 0) -> None:
         self.model = TreeModel.load(model_path)
-        self.model.booster.set_param("nthread", threads)
+        self.model.booster.set_param({"nthread": threads})
         scratch = Path(tempfile.mkdtemp(prefix="fullcount-"))
         weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
         features, label = self.model.layout.columns, self.model.target.label
@@ -50,6 +52,7 @@ class Predictor:
         return make_batch(self.model.describe(scores), len(scores))
 
 
-def _input_types(transform, outputs):
+def _input_types(transform: Any, outputs: Sequence[str]) -> dict[str, int]:
+    """The raw columns that these outputs are computed from, and their types in the schema."""
     needed = transform._features.columns(i for name in outputs for i in transform._inputs[name])
     return {f.name: f.type for f in transform._features.schema.feature if f.name in needed}

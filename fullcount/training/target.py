@@ -69,7 +69,7 @@ class LabelReader:
 
 @dataclass(frozen=True)
 class Target:
-    """`classes` are sorted and spelled as in the data; a regression has none."""
+    """`classes` are in the order of the model's outputs; a regression has none."""
 
     label: str
     classes: Sequence[Any] = ()

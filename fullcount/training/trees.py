@@ -16,6 +16,7 @@ from fullcount.errors import InputError, quote
 from fullcount.formats import Dataset
 from fullcount.training import parameters
 from fullcount.training.boosting import Checkpoint, Progress, boost
+from fullcount.training.class_names import with_raw_spelling
 from fullcount.training.evaluation import evaluate
 from fullcount.training.features import Layout, choose_features
 from fullcount.training.matrices import Matrices
@@ -66,8 +67,8 @@ def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[st
     machine.resident_memory()  # Hands back what decoding used.
     with parameters.blamed_on_params(options.params):
         booster, report, checkpoint = _grow(job, layout, train, evaluation, parallelism)
-    booster.set_param("nthread", parallelism.worker_count)
-    model = TreeModel(booster, layout, train.target)
+    booster.set_param({"nthread": parallelism.worker_count})
+    model = TreeModel(booster, layout, with_raw_spelling(train.target, job.transform_graph))
     metrics = evaluate(model, evaluation, job.run_dir / EVAL_PREDICTIONS)
     if not metrics:
         _log.warning("There are no labelled eval rows, so the model has no metrics.")
@@ -195,7 +196,7 @@ def _base_booster(job: TreeJob, layout: Layout, train: Spool) -> xgboost.Booster
     base = TreeModel.load(job.base_model)
     for what, same in (
         ("features", base.layout == layout),
-        ("label or classes", base.target == train.target),
+        ("label or classes", base.target == with_raw_spelling(train.target, job.transform_graph)),
         ("vocabularies", has_same_vocabularies(job.base_model, job.transform_graph)),
     ):
         if not same:

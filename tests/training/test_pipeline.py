@@ -17,6 +17,20 @@ from fullcount.training import predict
 
 LABEL = "état final"
 SHARES = ["probability_early", "probability_late", "probability_on time"]
+INDEXING = """
+import tensorflow as tf, tensorflow_transform as tft
+
+def filled(column):
+    shape = [column.dense_shape[0], 1]
+    return tf.sparse.to_dense(tf.SparseTensor(column.indices, column.values, shape))[:, 0]
+
+def preprocessing_fn(inputs):
+    return {
+        "fare": filled(inputs["fare"]),
+        "zip": tft.compute_and_apply_vocabulary(filled(inputs["zip code"]), vocab_filename="a"),
+        "class": tft.compute_and_apply_vocabulary(filled(inputs["état final"]), vocab_filename="b"),
+    }
+"""
 
 
 @pytest.fixture(scope="module")
@@ -50,12 +64,32 @@ def run(tmp_path_factory, run_pipeline):
         exclude=["id"],
         trees=8,
     )
+    (folder / "indexing.py").write_text(INDEXING)
+    indexing = Transform(
+        examples=examples.outputs["examples"],
+        schema=schema.outputs["schema"],
+        module_file=str(folder / "indexing.py"),
+        label="class",
+        disable_statistics=True,
+    ).with_id("Indexing")
+    (folder / "tuned").mkdir()
+    (folder / "tuned" / "best.txt").write_text('{"space": [], "values": {"max_depth": 1}}')
+    tuned = tfx.dsl.Importer(str(folder / "tuned"), tfx.types.standard_artifacts.HyperParameters)
+    second = Trainer(
+        examples=indexing.outputs["transformed_examples"],
+        transform_graph=indexing.outputs["transform_graph"],
+        hyperparameters=tuned.outputs["result"],
+        label="class",
+        trees=8,
+    ).with_id("Second")
     destination = tfx.proto.PushDestination.Filesystem(base_directory=str(folder / "pushed"))
     pusher = tfx.components.Pusher(
         model=trainer.outputs["model"],
         push_destination=tfx.proto.PushDestination(filesystem=destination),
     )
-    output = run_pipeline(folder, [examples, statistics, schema, transform, trainer, pusher])
+    output = run_pipeline(
+        folder, [examples, statistics, schema, transform, trainer, pusher, indexing, tuned, second]
+    )
     return types.SimpleNamespace(
         folder=folder,
         data=data,
@@ -101,6 +135,23 @@ def test_the_pushed_model_repeats_the_eval_predictions_from_raw_rows(run, tmp_pa
     labelled = found[run.data[LABEL].iloc[ids].notna().to_numpy()].reset_index(drop=True)
     expected = pd.read_parquet(run.output("Trainer", "model_run") / "eval_predictions.parquet")
     pd.testing.assert_frame_equal(labelled.iloc[:, 1:], expected.iloc[:, 1:], check_exact=True)
+
+
+def test_a_label_indexed_by_the_users_function_is_spelled_as_in_the_data(run, tmp_path):
+    model = run.output("Second", "model")
+    predict(model, run.folder / "data", tmp_path / "out.csv")
+    found = pd.read_csv(tmp_path / "out.csv")
+    assert sorted(found)[1:] == SHARES
+    assert (found.prediction == run.data[LABEL]).mean() > 0.7
+    assert read_manifest(model).ledger.total.rows_dropped == {"missing_label": 60}
+
+
+def test_tuned_hyperparameters_reach_xgboost(run):
+    saved = json.loads(
+        (run.output("Second", "model") / "Format-Serving" / "model.json").read_text()
+    )
+    trees = saved["learner"]["gradient_booster"]["model"]["trees"]
+    assert {len(tree["parents"]) for tree in trees} == {3}
 
 
 def test_order_is_kept_over_many_files_and_workers(run, tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import portpicker
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from tfx import v1 as tfx
@@ -129,15 +130,12 @@ def test_faults_are_reported_plainly(tmp_path, write_examples, rows, source, mes
 
 def test_two_keras_workers_take_equal_steps_and_see_each_row_once(tmp_path, run_pipeline):
     header = "month,day,sched_dep_time,sched_arr_time,distance,carrier,origin,dest,arr_delay\n"
-    # Uneven files, and 129 labelled rows: the last step leaves the second worker with none.
-    for split, files in {
-        "train": [range(120), range(120, 133), range(133, 136)],
-        "eval": [range(40)],
-    }.items():
+    for split, rows in {"train": 136, "eval": 40}.items():
         (tmp_path / "data" / split).mkdir(parents=True)
-        for number, ids in enumerate(files):
-            lines = [f"1,{i % 28},9,11,{i},C{i % 3},EWR,D{i % 5},{i % 20 * 2 or ''}\n" for i in ids]
-            (tmp_path / "data" / split / f"{number}.csv").write_text(header + "".join(lines))
+        lines = [
+            f"1,{i % 28},9,11,{i},C{i % 3},EWR,D{i % 5},{i % 20 * 2 or ''}\n" for i in range(rows)
+        ]
+        (tmp_path / "data" / split / "rows.csv").write_text(header + "".join(lines))
     splits = [tfx.proto.Input.Split(name=name, pattern=f"{name}/*") for name in ("train", "eval")]
     raw = ExampleGen(input_base=str(tmp_path / "data"), input_config=tfx.proto.Input(splits=splits))
     statistics = StatisticsGen(examples=raw.outputs["examples"])
@@ -150,10 +148,16 @@ def test_two_keras_workers_take_equal_steps_and_see_each_row_once(tmp_path, run_
         disable_statistics=True,
     )
     output = run_pipeline(tmp_path, [raw, statistics, schema, transform])
-    examples = open_examples(output("Transform", "transformed_examples"))
-    datasets = {split: [examples.dataset(split)] for split in ("train", "eval")}
-    table = pa.Table.from_batches(b for d in datasets["train"] for u in d.units for b in d.read(u))
-    assert len(datasets["train"][0].units) == 3
+    transformed = output("Transform", "transformed_examples")
+    table = pq.read_table(transformed / "Split-train")
+    uneven = tmp_path / "uneven" / "Split-train"
+    uneven.mkdir(parents=True)
+    for number, part in enumerate([table[:120], table[120:133], table[133:]]):
+        pq.write_table(part, uneven / f"{number}.parquet")
+    datasets = {
+        "train": [open_examples(uneven.parent).dataset("train")],
+        "eval": [open_examples(transformed).dataset("eval")],
+    }
     (tmp_path / "watched.py").write_text(WATCHED_EXAMPLE)
     cluster = {"worker": [f"localhost:{portpicker.pick_unused_port()}" for _ in range(2)]}
 
@@ -178,6 +182,7 @@ def test_two_keras_workers_take_equal_steps_and_see_each_row_once(tmp_path, run_
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(worker, range(2))
+    # 129 rows have a label, so the last step leaves the second worker with none.
     assert [len(step) for step in first] == [16, 16, 16, 16, 1]
     assert [len(step) for step in second] == [16, 16, 16, 16, 0]
     labelled = table.filter(table["late"].is_valid())["distance"].to_pylist()
