@@ -1,5 +1,6 @@
 """Runs one execution of Transform, from its input artifacts to its published outputs."""
 
+import gc
 import json
 import logging
 import shutil
@@ -56,6 +57,7 @@ class Executor(base.Executor):
         executor_utils.MatchNumberOfTransformedExamplesArtifacts(input_dict, output_dict)
         with self.work_area(output_dict["transform_graph"][0]) as work_dir:
             _Run(input_dict, output_dict, exec_properties, parallelism, work_dir).run()
+        gc.collect()  # Graphs are cycles, and hold lookup tables that the next step has no use for.
 
 
 @dataclass(frozen=True)

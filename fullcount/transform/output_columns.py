@@ -11,7 +11,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_transform.tf_metadata.schema_utils import schema_as_feature_spec
 
 from fullcount.errors import InputError, quote
-from fullcount.transform.strings import tensor_to_array
+from fullcount.transform.tensor_bridge import tensor_to_array
 
 _ARROW_TYPES = {tf.int64: pa.int64(), tf.float32: pa.float32(), tf.string: pa.large_binary()}
 _INDEX_LIST = pa.large_list(pa.int64())

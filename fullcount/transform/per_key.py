@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow_transform import analyzers as tft_analyzers
 
 from fullcount.transform.accumulators import Accumulator
-from fullcount.transform.strings import tensor_to_array
+from fullcount.transform.tensor_bridge import tensor_to_array
 
 # Keys, and arrays whose first axis follows them.
 Keyed = tuple[pa.Array, list[np.ndarray]]

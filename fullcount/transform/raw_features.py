@@ -1,6 +1,8 @@
 """The tensors a preprocessing_fn receives, and how Arrow columns become them."""
 
-from collections.abc import Iterable, Iterator
+import functools
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ from tfx_bsl.tfxio.tensor_adapter import TensorAdapter, TensorAdapterConfig
 
 from fullcount.errors import InputError, quote
 from fullcount.formats import to_tfx_batch
-from fullcount.transform.strings import strings_to_tensor
+from fullcount.formats.kernels import offsets_of
+from fullcount.transform.tensor_bridge import array_to_tensor
 
 
 class RawFeatures:
@@ -34,7 +37,7 @@ class RawFeatures:
         if not self.type_specs:
             raise InputError("The schema has no features. Check that the input has rows.")
         self._by_name = {feature.name: feature for feature in schema.feature}
-        self._converters: dict[str, _Converter] = {}
+        self._adapters: dict[str, _Adapter] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_serialized, (self.schema.SerializeToString(),)
@@ -59,91 +62,117 @@ class RawFeatures:
 
     def tensors(self, batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, Any]:
         """Converts a batch from `select`."""
-        return dict(self._convert(batch, names))
-
-    def _convert(self, batch: pa.RecordBatch, names: Iterable[str]) -> Iterator[tuple[str, Any]]:
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        tensors = {}
         for name in names:
-            if name not in self._converters:
-                fields = [self._types.field(column) for column in self.columns([name])]
-                self._converters[name] = _Converter(name, self.representations[name], fields)
-            converter = self._converters[name]
-            columns = [batch.column(column) for column in converter.schema.names]
-            if self.is_required(name):
-                _check_lengths(name, columns[0], self.type_specs[name].shape[1:].num_elements())
-            try:
-                yield name, converter.convert(columns)
-            except ValueError as error:
-                raise InputError(
-                    f"feature {quote(name)} does not fit its tensor representation in the "
-                    f"schema: {error.__cause__ or error}"
-                ) from None
+            representation = self.representations[name]
+            if representation.HasField("varlen_sparse_tensor"):
+                tensors[name] = _sparse(columns[representation.varlen_sparse_tensor.column_name])
+            elif self.is_required(name):
+                shape = self.type_specs[name].shape.as_list()[1:]
+                tensors[name] = _dense(
+                    name, columns[representation.dense_tensor.column_name], shape
+                )
+            else:
+                if name not in self._adapters:
+                    fields = [self._types.field(column) for column in self.columns([name])]
+                    self._adapters[name] = _Adapter(name, representation, fields)
+                tensors[name] = self._adapters[name].convert(columns)
+        return tensors
 
 
-class _Converter:
-    """tfx-bsl's adapter for one feature. It lays out integers in place of strings, since it would
-    make a Python object of each; the strings are put in afterwards."""
+def _dense(name: str, column: pa.LargeListArray, shape: list[int]) -> tf.Tensor:
+    lengths, values = _parts(column)
+    if (wrong := lengths[lengths != math.prod(shape)]).size:
+        raise InputError(
+            f"a row has {wrong[0]} values for {quote(name)}, where the schema requires "
+            f"{math.prod(shape)}. Correct the data, or remove the feature's shape from the schema "
+            "so that the preprocessing_fn receives a sparse tensor and can fill the gaps."
+        )
+    return tf.reshape(array_to_tensor(values), [len(column), *shape])
+
+
+def _sparse(column: pa.LargeListArray) -> tf.SparseTensor:
+    lengths, values = _parts(column)
+    width = lengths.max(initial=0)
+    if width == 1 and len(values) == len(column):
+        layout = _one_value_each(len(column))
+    else:
+        indices = np.zeros((len(values), 2), np.int64)
+        if width <= 1:
+            indices[:, 0] = np.flatnonzero(lengths > 0)
+        else:
+            indices[:, 0] = np.repeat(np.arange(len(column)), lengths)
+            indices[:, 1] = np.arange(len(values)) - offsets_of(lengths)[indices[:, 0]]
+        layout = tf.constant(indices), tf.constant(np.array([len(column), width]))
+    return tf.SparseTensor(layout[0], array_to_tensor(values), layout[1])
+
+
+@functools.lru_cache(maxsize=8)
+def _one_value_each(rows: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """The indices and shape that most columns of a batch share."""
+    indices = np.stack([np.arange(rows), np.zeros(rows, np.int64)], axis=1)
+    return tf.constant(indices), tf.constant(np.array([rows, 1]))
+
+
+class _Adapter:
+    """tfx-bsl's adapter, for the rarer representations. It lays out integers in place of strings,
+    since it would make a Python object of each; the strings are put in afterwards."""
 
     def __init__(
         self, name: str, representation: schema_pb2.TensorRepresentation, fields: list[pa.Field]
     ) -> None:
         self._name = name
-        self._is_ragged = representation.HasField("ragged_tensor")
         self._text_column = None
-        if not representation.dense_tensor.HasField("default_value"):
+        if not representation.HasField("dense_tensor"):  # Its default has to be of the same type.
             for index, field in enumerate(fields):
                 if field.type == pa.large_list(pa.large_binary()):
                     self._text_column = index
                     fields[index] = field.with_type(pa.large_list(pa.int8()))
-        self.schema = pa.schema(fields)
-        self._adapter = TensorAdapter(TensorAdapterConfig(self.schema, {name: representation}))
+        self._schema = pa.schema(fields)
+        self._adapter = TensorAdapter(TensorAdapterConfig(self._schema, {name: representation}))
 
-    def convert(self, columns: list[pa.Array]) -> Any:
-        if self._is_ragged:  # The adapter reads a ragged column's buffers, ignoring any slicing.
-            columns = [pa.concat_arrays([column]) for column in columns]
+    def convert(self, by_name: Mapping[str, pa.Array]) -> Any:
+        # Copied, since the adapter reads a ragged column's buffers whole, however it is sliced.
+        columns = [pa.concat_arrays([by_name[name]]) for name in self._schema.names]
         if self._text_column is None:
             return self._adapt(columns)
-        text = columns[self._text_column]
-        strings = strings_to_tensor(text.flatten())
-        offsets = np.concatenate([[0], np.cumsum(_lengths(text))])
-        stand_ins = pa.array(np.zeros(offsets[-1], np.int8))
-        columns[self._text_column] = pa.LargeListArray.from_arrays(offsets, stand_ins)
-        layout = self._adapt(columns)
+        lengths, text = _parts(columns[self._text_column])
+        stand_ins = pa.array(np.zeros(len(text), np.int8))
+        columns[self._text_column] = pa.LargeListArray.from_arrays(offsets_of(lengths), stand_ins)
+        layout, strings = self._adapt(columns), array_to_tensor(text)
         if isinstance(layout, tf.SparseTensor):
             return tf.SparseTensor(layout.indices, strings, layout.dense_shape)
-        if isinstance(layout, tf.RaggedTensor):
-            return layout.with_flat_values(tf.reshape(strings, layout.flat_values.shape))
-        return tf.reshape(strings, layout.shape)
+        return layout.with_flat_values(tf.reshape(strings, layout.flat_values.shape))
 
     def _adapt(self, columns: list[pa.Array]) -> Any:
-        batch = pa.RecordBatch.from_arrays(columns, schema=self.schema)
-        return self._adapter.ToBatchTensors(batch, produce_eager_tensors=True)[self._name]
+        batch = pa.RecordBatch.from_arrays(columns, schema=self._schema)
+        try:
+            return self._adapter.ToBatchTensors(batch, produce_eager_tensors=True)[self._name]
+        except ValueError as error:
+            raise InputError(
+                f"feature {quote(self._name)} does not fit its tensor representation in the "
+                f"schema: {error.__cause__ or error}"
+            ) from None
 
 
 def rows_without_values(column: pa.LargeListArray) -> np.ndarray:
     """Marks the rows that hold nothing but NaN or empty strings, or nothing at all."""
-    values = column.flatten()
+    lengths, values = _parts(column)
     if pa.types.is_floating(values.type):
-        blank = np.isnan(values.to_numpy(zero_copy_only=False))
+        blank = np.isnan(values.to_numpy())
     elif pa.types.is_large_binary(values.type):
         blank = pc.binary_length(values).to_numpy() == 0
     else:
-        return _lengths(column) == 0
-    rows = np.repeat(np.arange(len(column)), _lengths(column))
+        return lengths == 0
+    rows = np.repeat(np.arange(len(column)), lengths)
     return np.bincount(rows[~blank], minlength=len(column)) == 0
 
 
-def _lengths(column: pa.LargeListArray) -> np.ndarray:
-    return pc.list_value_length(column).fill_null(0).to_numpy()
-
-
-def _check_lengths(name: str, column: pa.LargeListArray, expected: int) -> None:
-    lengths = _lengths(column)
-    if (wrong := lengths[lengths != expected]).size:
-        raise InputError(
-            f"a row has {wrong[0]} values for {quote(name)}, where the schema requires "
-            f"{expected}. Correct the data, or remove the feature's shape from the schema so that "
-            "the preprocessing_fn receives a sparse tensor and can fill the gaps."
-        )
+def _parts(column: pa.LargeListArray) -> tuple[np.ndarray, pa.Array]:
+    """Lengths and values, without copying. In a column from `select`, a null list is empty."""
+    offsets = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, column.offset * 8)
+    return offsets[1:] - offsets[:-1], column.values[offsets[0] : offsets[-1]]
 
 
 def _from_serialized(schema: bytes) -> RawFeatures:

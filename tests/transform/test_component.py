@@ -39,7 +39,8 @@ EVAL = [{"n": 10, "delay": None, "city name é": "Rome"}, TRAIN[0]]
 LATE = """
 def preprocessing_fn(inputs, custom_config):
     delay = inputs["delay"]
-    delay = tf.sparse.to_dense(tf.SparseTensor(delay.indices, delay.values, [delay.dense_shape[0], 1]))
+    delay = tf.SparseTensor(delay.indices, delay.values, [delay.dense_shape[0], 1])
+    delay = tf.sparse.to_dense(delay)
     return {
         "late": tf.cast(delay[:, 0] > custom_config.get("minutes", 15), tf.int64),
         "centered": tf.cast(inputs["n"], tf.float32) - tft.mean(inputs["n"]),

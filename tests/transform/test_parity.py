@@ -117,7 +117,7 @@ def test_an_empty_split_matches_stock(folder):
 
 
 def test_workers_and_mode_change_nothing(folder, parquet):
-    module = module_file(folder / "code", "from families import common as preprocessing_fn")
+    module = module_file(folder / "code", "from families import one_phase as preprocessing_fn")
     shutil.copy(families.__file__, module.parent)
     results = []
     for name, parallelism in {

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from fullcount import LedgerError, Parallelism
 from fullcount.transform import token_counts, vocabulary
 from fullcount.transform.spill import SpillWriter
-from fullcount.transform.strings import strings_to_tensor, tensor_to_array
+from fullcount.transform.tensor_bridge import array_to_tensor, tensor_to_array
 from fullcount.transform.token_counts import count_tokens, token_buckets, without_line_breaks
 from fullcount.transform.vocabulary import Vocabulary, write_vocabularies
 from fullcount.transform.vocabulary_file import VocabularyFile
@@ -82,8 +82,6 @@ def test_weights_are_spelled_as_python_spells_them(tmp_path_factory, weights):
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.binary(max_size=40)), st.integers(0, 3))
 def test_strings_cross_to_tensorflow_and_back(strings, skipped):
-    tensor = strings_to_tensor(
-        pa.array(strings, pa.large_binary()).slice(min(skipped, len(strings)))
-    )
+    tensor = array_to_tensor(pa.array(strings, pa.large_binary()).slice(min(skipped, len(strings))))
     assert tensor.numpy().tolist() == strings[skipped:]
     assert tensor_to_array(tensor).to_pylist() == strings[skipped:]

@@ -1,15 +1,18 @@
-"""Moves strings between Arrow and TensorFlow as one block of bytes, never an object per string."""
+"""Moves values between Arrow and TensorFlow. Strings go as one block, never an object each."""
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
 
-def strings_to_tensor(strings: pa.LargeBinaryArray) -> tf.Tensor:
-    if not len(strings):
+def array_to_tensor(values: pa.Array) -> tf.Tensor:
+    """Takes numbers or large binary, with no nulls."""
+    if not pa.types.is_large_binary(values.type):
+        return tf.constant(values.to_numpy())
+    if not len(values):
         return tf.zeros([0], tf.string)
-    _, offset_buffer, data = strings.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(strings) + 1, strings.offset * 8)
+    _, offset_buffer, data = values.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(values) + 1, values.offset * 8)
     block = data[offsets[0] : offsets[-1]].to_pybytes() if data else b""
     return tf.raw_ops.Substr(
         input=tf.constant(block), pos=offsets[:-1] - offsets[0], len=np.diff(offsets)
