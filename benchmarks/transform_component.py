@@ -70,7 +70,8 @@ def _run_case(side: str, format: str, rows: int) -> None:
     workload = Workload("criteo", rows)
     properties = {"preprocessing_fn": "configs.criteo.preprocessing_fn"}
     output = _output(side, format, rows)
-    print(run_executor(side, workload.examples(format), workload.schema, output, properties))
+    seconds = run_executor(side, workload.examples(format), workload.schema, output, properties)
+    (output / "seconds").write_text(str(seconds))
 
 
 def main() -> None:
@@ -91,7 +92,7 @@ def main() -> None:
             Workload("criteo", rows).examples(format)
             command = [sys.executable, "-m", __spec__.name, "--case", side, format, "--rows", rows]
             run = measure(command)
-            seconds = round(float(run.stdout.split()[-1]), 2)
+            seconds = round(float((_output(side, format, rows) / "seconds").read_text()), 2)
             runs[rows] = {"rows": rows, "component_seconds": seconds, "process": run.figures()}
             print(side, format, json.dumps(runs[rows]), flush=True)
         extra = runs[args.rows]["component_seconds"] - runs[args.small]["component_seconds"]

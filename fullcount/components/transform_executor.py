@@ -139,7 +139,7 @@ class _Run:
         module, schema, updater = None, self.schema, None
         with ExitStack() as stack:
             if get("module_file"):
-                module = UserModule(Path(io_utils.ensure_local(get("module_file"))).absolute())
+                module = _module_at(get("module_file"))
                 loaded = stack.enter_context(module.loaded())
                 function = function_in(
                     loaded, get("preprocessing_fn") or "preprocessing_fn", config
@@ -253,6 +253,10 @@ def _read_schema(artifact: Artifact) -> schema_pb2.Schema:
     return io_utils.SchemaReader().read(io_utils.get_only_uri_in_dir(artifact.uri))
 
 
+def _module_at(module_file: str) -> UserModule:
+    return UserModule(Path(io_utils.ensure_local(module_file)).absolute())
+
+
 def _by_name(path: str, config: dict[str, Any]) -> tuple[UserModule, Callable[..., Any]]:
     module_name, _, name = path.rpartition(".")
     if not module_name:
@@ -276,4 +280,7 @@ def _run_stock(inputs: Artifacts, outputs: Artifacts, properties: Any) -> None:
     )
     executor = stock.Executor()
     executor._beam_pipeline_args = ["--runner=FnApiRunner"]
-    executor.Do(inputs, outputs, properties)
+    with ExitStack() as stack:
+        if properties.get("module_file"):  # Stock finds its neighbours through a wheel.
+            stack.enter_context(_module_at(properties["module_file"]).loaded())
+        executor.Do(inputs, outputs, properties)

@@ -1,6 +1,7 @@
 """Evaluates a preprocessing_fn's analyzers: one pass over the units per phase, for all of them."""
 
 import hashlib
+import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,9 +30,11 @@ from fullcount.transform.results import check_file_names, sink_values
 from fullcount.transform.sources import Part, Sources, naming_file
 from fullcount.transform.spill import SpillWriter
 from fullcount.transform.tracing import Tracer
+from fullcount.transform.user_code import reported_at
 
 # Tokens a worker holds before it counts them and writes the counts out.
 HELD_BYTES = 48 * 2**20
+_UNCACHED = "uncached-"
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,13 @@ def _run_phase(
     analyzers = _ready_analyzers(tracer)
     keys = _analyzer_keys(tracer, analyzers, cacheable=caches != Caches())
     distinct = dict(zip(keys, analyzers, strict=True))
+    uncached = [distinct[key].name for key in keys if key.startswith(_UNCACHED)]
+    if caches.old and uncached:
+        logging.getLogger(__name__).warning(
+            "The analyzer cache is not used, because %s needs stock analysis, or depends on a "
+            "table, variable or Python function whose content the graph does not show.",
+            uncached[0],
+        )
     files, receipts = {}, []
     for part in sources.units:
         key = unit_key(sources.inner_unit(part))
@@ -103,10 +113,11 @@ def _run_phase(
 
     results = _merged(distinct, list(files.values()))
     graph = tracer.graph.function_graph
-    values = sink_values(analyzers, [results[key] for key in keys], graph, parallelism, folder)
+    with reported_at(tracer.file):  # Stock analysis may call the user's key_fn or PTransform.
+        values = sink_values(analyzers, [results[key] for key in keys], graph, parallelism, folder)
     tensors = [sink.tensor for analyzer in analyzers for sink in analyzer.sinks]
     tracer.bind({tensor.name: (values[tensor.name], tensor.dtype) for tensor in tensors})
-    if caches.new and not any(key.startswith("uncached") for key in keys):
+    if caches.new and not uncached:
         for unit_files in files.values():
             unit_files.link_into(caches.new)
 
@@ -126,7 +137,7 @@ def _ready_analyzers(tracer: Tracer) -> list[Analyzer]:
 def _analyzer_keys(tracer: Tracer, analyzers: Sequence[Analyzer], cacheable: bool) -> list[str]:
     """Equal keys mean equal accumulators, in this run or another."""
     if not cacheable:
-        return [f"uncached-{position}" for position in range(len(analyzers))]
+        return [f"{_UNCACHED}{position}" for position in range(len(analyzers))]
     features = tracer.features
     inputs = (
         (tensor, f"{name} {position} {tensor.dtype} {features.representations[name]}".encode())
@@ -139,7 +150,7 @@ def _analyzer_keys(tracer: Tracer, analyzers: Sequence[Analyzer], cacheable: boo
         if analyzer.settings is not None and (computation := fingerprint(analyzer.tensors)):
             keys.append(hashlib.sha256(analyzer.settings + computation).hexdigest())
         else:
-            keys.append(f"uncached-{uuid.uuid4().hex}")
+            keys.append(f"{_UNCACHED}{uuid.uuid4().hex}")
     return keys
 
 

@@ -72,6 +72,7 @@ def derive_function(
         if feature.name in flat or _holds_one_value(feature):
             # New data may have gaps in a column that had none in training.
             feature.value_count.min = feature.value_count.max = 1
+            feature.presence.ClearField("min_fraction")
             scalars.add(feature.name)
     return DerivedFunction(relaxed, scalars, label, set(exclude))
 

@@ -36,7 +36,9 @@ class RawFeatures:
         self.type_specs: dict[str, tf.TypeSpec] = adapter.TypeSpecs()
         if not self.type_specs:
             raise InputError("The schema has no features. Check that the input has rows.")
-        self._by_name = {feature.name: feature for feature in schema.feature}
+        self._by_name = {
+            f.name: schema_pb2.Feature(name=f.name, type=f.type) for f in schema.feature
+        }
         self._adapters: dict[str, _Adapter] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

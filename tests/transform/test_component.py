@@ -210,6 +210,7 @@ def test_a_lost_repeated_or_short_unit_publishes_nothing(
 
 
 CITY_AS_NUMBER = "{'x': n + tft.sum(tf.strings.to_number(inputs['city name é'].values, tf.int64))}"
+BAD_KEY_FN = "{'n': tft.compute_and_apply_vocabulary(n, key_fn=lambda _: 1 / 0, coverage_top_k=1)}"
 UNSTABLE = """
 names = ["n", "delay"]
 def preprocessing_fn(inputs):
@@ -233,6 +234,7 @@ def preprocessing_fn(inputs):
         (returning("{'late': n}"), {"label": "lat"}, "no output 'lat'.*Did you mean 'late'"),
         (returning(CITY_AS_NUMBER), {}, r"module\.py, line 5: on the rows of .*0\.parquet.*Oslo"),
         (returning(CITY_AS_NUMBER), {"force_tf_compat_v1": True}, r"module\.py, line 5: .*Oslo"),
+        (returning(BAD_KEY_FN), {}, r"module\.py, line 5: ZeroDivisionError"),
         (UNSTABLE, {}, "different order each time"),
         (
             returning("{k: tft.compute_and_apply_vocabulary(n, vocab_filename='v') for k in 'ab'}"),
