@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,24 @@ def call_in_fresh_process(function: Callable[[], Any], environment: Mapping[str,
         command = [sys.executable, "-m", __name__, str(folder)]
         home = str(Path(__file__).parents[2])  # Where `fullcount` is, even if it is not installed.
         path = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), home]))
-        status = subprocess.run(command, env={**environment, "PYTHONPATH": path}).returncode
+        variables = {**environment, "PYTHONPATH": path}
+        status = subprocess.run(command, env=variables, stdout=_standard_output()).returncode
         if not (folder / "outcome").exists():
-            raise RuntimeError(f"The training process ended with status {status}; see above.")
+            raise RuntimeError(
+                f"The training process died with status {status}; --verbose shows its logs."
+            )
         result, error = pickle.loads((folder / "outcome").read_bytes())
     if error is not None:
         raise error
     return result
+
+
+def _standard_output() -> int | None:
+    """Where `print` goes now, which a caller may have redirected."""
+    try:
+        return sys.stdout.fileno()
+    except (OSError, ValueError):
+        return None
 
 
 def _serve(folder: Path) -> None:
@@ -41,6 +53,8 @@ def _serve(folder: Path) -> None:
         outcome = function(), None
     except (InputError, LedgerError) as error:
         outcome = None, error
+    except Exception:  # Others may not survive pickling, and would lose their traceback.
+        outcome = None, RuntimeError(f"The training process failed:\n{traceback.format_exc()}")
     (folder / "outcome").write_bytes(pickle.dumps(outcome))
 
 

@@ -3,9 +3,7 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
@@ -38,11 +36,9 @@ class Predictor:
             from fullcount.transform.apply import SavedTransform
 
             self._transform = SavedTransform(graph)
-            types = _input_types(self._transform, features)
+            types = self._transform.input_types(features)
             self.inputs = {name: _TYPE_NAMES.get(kind, "string") for name, kind in types.items()}
-            self.label_inputs = [
-                c for c in _input_types(self._transform, [label]) if c not in types
-            ]
+            self.label_inputs = [c for c in self._transform.input_types([label]) if c not in types]
 
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """`prediction` for each row and, for classes, `probability_<class>`."""
@@ -50,9 +46,3 @@ class Predictor:
             batch = self._transform.apply(batch, self.model.layout.columns)
         scores = self.model.score(self.model.layout.matrix(batch))
         return make_batch(self.model.describe(scores), len(scores))
-
-
-def _input_types(transform: Any, outputs: Sequence[str]) -> dict[str, int]:
-    """The raw columns that these outputs are computed from, and their types in the schema."""
-    needed = transform._features.columns(i for name in outputs for i in transform._inputs[name])
-    return {f.name: f.type for f in transform._features.schema.feature if f.name in needed}

@@ -28,6 +28,10 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "keras_flights" / "flights_ke
 WATCHED_EXAMPLE = """
 import json, runpy
 import tensorflow as tf
+from tensorflow.python.autograph.core import config
+
+# AutoGraph skips `keras` but not `tf_keras`, and rewriting all of it takes most of a minute.
+config.CONVERSION_RULES += (config.DoNotConvert("tf_keras"),)
 
 def run_fn(fn_args):
     steps, train_step = [], tf.keras.Model.train_step
@@ -128,6 +132,15 @@ def test_faults_are_reported_plainly(tmp_path, write_examples, rows, source, mes
         run_trainer(tmp_path, write_examples({"train": rows, "eval": rows}), source)
 
 
+def test_a_fresh_process_hands_back_its_failure():
+    with pytest.raises(InputError, match="memory must be"):
+        call_in_fresh_process(functools.partial(Parallelism, memory="lots"), os.environ)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        call_in_fresh_process(lambda: 1 / 0, os.environ)
+    with pytest.raises(RuntimeError, match="died with status 3"):
+        call_in_fresh_process(functools.partial(os._exit, 3), os.environ)
+
+
 def test_two_keras_workers_take_equal_steps_and_see_each_row_once(tmp_path, run_pipeline):
     header = "month,day,sched_dep_time,sched_arr_time,distance,carrier,origin,dest,arr_delay\n"
     for split, rows in {"train": 136, "eval": 40}.items():
@@ -159,7 +172,7 @@ def test_two_keras_workers_take_equal_steps_and_see_each_row_once(tmp_path, run_
         "eval": [open_examples(transformed).dataset("eval")],
     }
     (tmp_path / "watched.py").write_text(WATCHED_EXAMPLE)
-    cluster = {"worker": [f"localhost:{portpicker.pick_unused_port()}" for _ in range(2)]}
+    cluster = {"worker": [f"127.0.0.1:{portpicker.pick_unused_port()}" for _ in range(2)]}
 
     def worker(index):
         fn_args = FnArgs(
