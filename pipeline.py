@@ -1,7 +1,7 @@
 """The flights job as plain TFX: configs/flights.yaml describes the same pipeline.
 
-    python pipeline.py [--input PATH] [--output DIR] [--workers N]
-    tfx pipeline create --engine=local --pipeline_path=pipeline.py
+python pipeline.py [--input PATH] [--output DIR] [--workers N]
+tfx pipeline create --engine=local --pipeline_path=pipeline.py
 """
 
 import argparse
@@ -55,7 +55,11 @@ if __name__ == "__main__":
     parser.add_argument("--workers", default="auto")
     parser.add_argument("--verbose", action="store_true")
     # Under the `tfx` command, the arguments are that command's own.
-    args = parser.parse_args(sys.argv[1:] if Path(sys.argv[0]).resolve() == HERE / "pipeline.py" else [])
+    args = parser.parse_args(
+        sys.argv[1:] if Path(sys.argv[0]).resolve() == HERE / "pipeline.py" else []
+    )
     data, root = args.input.absolute(), args.output.absolute()
-    if status := run_script(lambda: create_pipeline(data, root, Parallelism(args.workers)), args.verbose):
+    if status := run_script(
+        lambda: create_pipeline(data, root, Parallelism(args.workers)), args.verbose
+    ):
         sys.exit(status)

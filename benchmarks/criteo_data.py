@@ -1,9 +1,10 @@
 """Seeded, synthetic click logs in Criteo's shape: a label, 13 counts and 26 hashed categories.
 
-    python -m benchmarks.criteo_data FOLDER --rows 1000000 --files 4
+python -m benchmarks.criteo_data FOLDER --rows 1000000 --files 4
 """
 
 import argparse
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from fullcount.engine import atomic_path
+from fullcount.formats import ExamplesWriter
 
 COUNTS = [f"I{number}" for number in range(1, 14)]
 CATEGORIES = [f"C{number}" for number in range(1, 27)]
@@ -53,15 +55,30 @@ def write_criteo(
         path = Path(folder, f"part-{part:05d}.{'csv' if as_csv else 'tsv'}")
         if path.exists():
             continue
-        random = np.random.default_rng([seed, part])
-        count = rows // files + (part < rows % files)
         with atomic_path(path) as temporary, temporary.open("wb") as file:
             if as_csv:
                 file.write(",".join(COLUMNS).encode() + b"\n")
-            for start in range(0, count, _BLOCK_ROWS):
-                block = criteo_block(random, min(_BLOCK_ROWS, count - start))
+            for block in _blocks(rows, files, seed, part):
                 file.write(_as_text(block, "," if as_csv else "\t"))
     return Path(folder)
+
+
+def write_criteo_records(folder: Path, rows: int, files: int = 4, seed: int = 0) -> Path:
+    """The same rows as gzip TFRecord files of tf.Example."""
+    for part in range(files):
+        if not (path := folder / f"part-{part:05d}.gz").exists():
+            with ExamplesWriter(path, "tfrecord") as writer:
+                for block in _blocks(rows, files, seed, part):
+                    writer.write(block.to_batches()[0])
+                writer.close()
+    return folder
+
+
+def _blocks(rows: int, files: int, seed: int, part: int) -> Iterator[pa.Table]:
+    random = np.random.default_rng([seed, part])
+    count = rows // files + (part < rows % files)
+    for start in range(0, count, _BLOCK_ROWS):
+        yield criteo_block(random, min(_BLOCK_ROWS, count - start))
 
 
 def _tokens(ids: np.ndarray, column: int) -> np.ndarray:

@@ -1,6 +1,13 @@
 import os
 
+import pyarrow as pa
+import pytest
 from hypothesis import HealthCheck, settings
+
+from fullcount.engine import Parallelism, runner
+from fullcount.formats import ReadOptions, open_dataset, planning
+from fullcount.formats.columns import conform, unify
+from fullcount.formats.streams import Source
 
 # Set before any test imports TensorFlow or a cloud library, and inherited by subprocesses.
 os.environ.update(
@@ -11,6 +18,41 @@ os.environ.update(
 )
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Reads any input into one table, and checks its rows against the plan on the way."""
+
+    def read(path, parallelism=None, **options):
+        parallelism = parallelism or Parallelism()
+        dataset = open_dataset(path, ReadOptions(**options), parallelism, tmp_path / ".work")
+        batches = []
+        for unit in dataset.units:
+            own = list(dataset.read(unit))
+            assert unit.rows in (None, sum(batch.num_rows for batch in own))
+            batches += own
+        schema = dataset.schema or unify(batch.schema for batch in batches)
+        return pa.Table.from_batches([conform(batch, schema) for batch in batches], schema)
+
+    return read
+
+
+@pytest.fixture
+def small_units(monkeypatch):
+    """Makes a file of a few kilobytes span many units and chunks, as a large one does."""
+    monkeypatch.setattr(planning, "MIN_UNIT_BYTES", 1500)
+    monkeypatch.setattr(Source.chunks, "__defaults__", (0, None, 211))
+
+
+@pytest.fixture
+def never_inline(monkeypatch):
+    """Gives even the smallest job to the workers."""
+    monkeypatch.setattr(runner, "_INLINE_BYTES", 0)

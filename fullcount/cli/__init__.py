@@ -23,13 +23,17 @@ _USER_ERRNOS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EE
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="fullcount", description="TFX pipelines that count every row.")
+    parser = argparse.ArgumentParser(
+        prog="fullcount", description="TFX pipelines that count every row."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (module, description) in _COMMANDS.items():
         command = commands.add_parser(name, help=description, description=description)
         module.add_arguments(command)
-        command.add_argument("--verbose", action="store_true", help="show libraries' logs and tracebacks")
+        command.add_argument(
+            "--verbose", action="store_true", help="show libraries' logs and tracebacks"
+        )
     args = parser.parse_args(argv)
     return _exit_status(lambda: _COMMANDS[args.command][0].run(args), args.verbose)
 

@@ -35,8 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--columns", type=_names, metavar="A,B,C", help="every column's name")
     group.add_argument("--decimal", metavar="MARK", help=". or ,")
     group.add_argument("--null-values", type=_names, metavar="NA,?", help="what means missing")
-    group.add_argument("--keep-all-rows", action=switch, help="keep blank rows and repeated headers")
-    group.add_argument("--types", type=_types, metavar="A=int,B=string", help="int, float or string")
+    group.add_argument(
+        "--keep-all-rows", action=switch, help="keep blank rows and repeated headers"
+    )
+    group.add_argument(
+        "--types", type=_types, metavar="A=int,B=string", help="int, float or string"
+    )
     group.add_argument("--exclude", type=_names, metavar="A,B", help="columns to leave out")
     group.add_argument("--on-bad-row", metavar="ACTION", help="fail (the default) or quarantine")
     group.add_argument("--quarantine", metavar="FILE", help="where to save malformed rows")

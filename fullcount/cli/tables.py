@@ -18,14 +18,20 @@ def run_table(summary: Mapping[str, Any]) -> str:
                 _number(component.get("rows_out")),
                 _number(None if rows_in is None else sum(dropped.values())),
                 "cached" if component["cached"] else f"{seconds:.1f}",
-                _number(round(rows_in / seconds) if rows_in and seconds and not component["cached"] else None),
+                _number(
+                    round(rows_in / seconds)
+                    if rows_in and seconds and not component["cached"]
+                    else None
+                ),
                 ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()),
             ]
         )
     header = ["component", "rows in", "rows out", "dropped", "seconds", "rows/s", "why dropped"]
     lines = [_table(header, rows, left={0, 6}), ""]
     if metrics := summary["metrics"]:
-        lines.append("eval: " + ", ".join(f"{key} {_number(value)}" for key, value in metrics.items()))
+        lines.append(
+            "eval: " + ", ".join(f"{key} {_number(value)}" for key, value in metrics.items())
+        )
     for component in summary["components"].values():
         if model := component["artifacts"].get("model"):
             lines.append(f"model: {model}")
@@ -39,7 +45,9 @@ def statistics_table(result: Mapping[str, Any]) -> str:
             _printable(name, 2 * _CELL_CHARACTERS) + "*" * ("approximate" in column),
             column["type"],
             *(_number(column.get(key)) for key in numbers),
-            ", ".join(f"{_printable(value)} ({count:,})" for value, count in column.get("top", [])[:2]),
+            ", ".join(
+                f"{_printable(value)} ({count:,})" for value, count in column.get("top", [])[:2]
+            ),
         ]
         for name, column in result["columns"].items()
     ]

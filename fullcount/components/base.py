@@ -30,12 +30,14 @@ class Executor(base_beam_executor.BaseBeamExecutor):
     def parallelism(self, exec_properties: Mapping[str, Any]) -> Parallelism:
         """The component's own settings, completed by the pipeline's."""
         own = Parallelism(**json.loads(exec_properties.get(PARALLELISM_KEY) or "{}"))
-        return own.within(self._beam_pipeline_args)
+        return own.within(["--runner=FnApiRunner", *self._beam_pipeline_args])
 
     def work_area(self, artifact: Artifact) -> AbstractContextManager[Path]:
         """Scratch space under the pipeline root, on the same disk as the output `artifact`."""
         if "://" in artifact.uri:
-            raise InputError(f"{artifact.uri}: the pipeline root must be a local or mounted folder.")
+            raise InputError(
+                f"{artifact.uri}: the pipeline root must be a local or mounted folder."
+            )
         uri = Path(artifact.uri).absolute()
         # TFX lays outputs out as <root>/<component>/<output key>/<execution id>.
         in_pipeline = uri.name.isdigit() and len(uri.parents) > 3

@@ -24,7 +24,10 @@ from fullcount.read_options import ReadOptions
 
 log = logging.getLogger(__name__)
 
-_PAYLOADS = {"parquet": example_gen_pb2.FORMAT_PARQUET, "tfrecord": example_gen_pb2.FORMAT_TF_EXAMPLE}
+_PAYLOADS = {
+    "parquet": example_gen_pb2.FORMAT_PARQUET,
+    "tfrecord": example_gen_pb2.FORMAT_TF_EXAMPLE,
+}
 
 
 class ExampleGenExecutor(base.Executor):
@@ -71,7 +74,9 @@ def _inputs_and_settings(properties: dict[str, Any]) -> tuple[dict[str, str], In
     if settings.split_by and (settings.opaque_records or not settings.shares):
         raise InputError("`partition_feature_name` needs tf.Example input and output splits.")
     base_path = properties["input_base"]
-    return {s.name: input_resolution.split_path(base_path, s.pattern) for s in given.splits}, settings
+    return {
+        s.name: input_resolution.split_path(base_path, s.pattern) for s in given.splits
+    }, settings
 
 
 class _BaseExampleGen(base_beam_component.BaseBeamComponent):
@@ -147,10 +152,14 @@ class ExampleGen(_BaseExampleGen):
         for name in read_options.keys() - known:
             raise InputError(f"ExampleGen has no argument {name!r}. {suggestion(name, known)}")
         if output_format not in _PAYLOADS:
-            raise InputError(f"output_format must be 'parquet' or 'tfrecord', not {output_format!r}.")
+            raise InputError(
+                f"output_format must be 'parquet' or 'tfrecord', not {output_format!r}."
+            )
         if seed < 0 or (num_files is not None and num_files < 1):
             raise InputError("seed cannot be negative, and num_files must be at least 1.")
-        settings = IngestSettings(shuffle=shuffle, seed=seed, num_files=num_files, format=output_format)
+        settings = IngestSettings(
+            shuffle=shuffle, seed=seed, num_files=num_files, format=output_format
+        )
         configs = input_base, input_config, output_config, range_config
         options = ReadOptions(**read_options)
         super().__init__(*configs, parallelism, options, settings, _PAYLOADS[output_format])
@@ -191,4 +200,6 @@ class ImportExampleGen(_BaseExampleGen):
         opaque = payload_format not in _PAYLOADS.values()
         settings = IngestSettings(format=format, opaque_records=opaque)
         configs = input_base, input_config, output_config, range_config
-        super().__init__(*configs, parallelism, ReadOptions(format=format), settings, payload_format)
+        super().__init__(
+            *configs, parallelism, ReadOptions(format=format), settings, payload_format
+        )

@@ -27,9 +27,11 @@ class _Processor(input_processor.FileBasedInputProcessor):
         digest = hashlib.sha256()
         for split in self._splits:
             pattern = self.get_pattern_for_span_version(split.pattern, span, version)
-            for file in list_files(split_path(self._input_base, pattern), quiet=True):
+            for file in list_files(split_path(self._input_base_uri, pattern), quiet=True):
                 found = os.stat(file)
-                digest.update(repr((file, found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode())
+                digest.update(
+                    repr((file, found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode()
+                )
         return digest.hexdigest()
 
 

@@ -4,6 +4,7 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -84,12 +85,25 @@ def _run_locally(job: Job, parallelism: Parallelism, worker_memory: int) -> None
     with job.spare_cores.pool:
         if inline:
             job.run_unclaimed()
-            return
-        LIVE_JOBS[str(job.folder)] = job
+        elif parallelism.beam_args:
+            LIVE_JOBS[str(job.folder)] = job
+            try:
+                _run_on_beam(job, [None] * workers, args)
+            finally:
+                del LIVE_JOBS[str(job.folder)]
+        else:
+            _run_on_threads(job, workers)
+
+
+def _run_on_threads(job: Job, workers: int) -> None:
+    """Outside a pipeline and with no Beam option, Beam would add only its 4 s of imports."""
+    with ThreadPoolExecutor(workers, thread_name_prefix="fullcount") as pool:
         try:
-            _run_on_beam(job, [None] * workers, args)
-        finally:
-            del LIVE_JOBS[str(job.folder)]
+            for running in [pool.submit(job.run_unclaimed) for _ in range(workers)]:
+                running.result()
+        except BaseException:
+            job.stop()
+            raise
 
 
 def _run_on_beam(job: Job, elements: Sequence[int | None], args: Sequence[str]) -> None:

@@ -40,22 +40,28 @@ def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> I
         yield from map(function, items)
         return
     pending: deque[Future[Result]] = deque()
-    for item in items:
-        if spare.idle.acquire(blocking=False):
-            pending.append(spare.pool.submit(function, item))
-            pending[-1].add_done_callback(lambda _: spare.idle.release())
-        else:
-            pending.append(_run_here(function, item))
+    for future in _submitted(function, items, spare):
+        pending.append(future)
         while pending and (pending[0].done() or len(pending) > spare.total):
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
 
 
-def _run_here(function: Callable[[Item], Result], item: Item) -> Future[Result]:
-    future: Future[Result] = Future()
+def _submitted(
+    function: Callable[[Item], Result], items: Iterable[Item], spare: SpareCores
+) -> Iterator[Future[Result]]:
+    future: Future[Result]
     try:
-        future.set_result(function(item))
+        for item in items:
+            if spare.idle.acquire(blocking=False):
+                future = spare.pool.submit(function, item)
+                future.add_done_callback(lambda _: spare.idle.release())
+            else:
+                future = Future()
+                future.set_result(function(item))
+            yield future
     except Exception as error:  # Raised in its turn, so that the first fault in the data wins.
+        future = Future()
         future.set_exception(error)
-    return future
+        yield future

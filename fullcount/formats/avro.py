@@ -39,7 +39,9 @@ class AvroReader:
     exclude: Sequence[str]
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
-        return map_in_order(lambda span: self._decode(unit.source, *span), self.spans[unit.start : unit.end])
+        return map_in_order(
+            lambda span: self._decode(unit.source, *span), self.spans[unit.start : unit.end]
+        )
 
     def _decode(self, source: str, start: int, end: int, rows: int) -> pa.RecordBatch:
         with open_file(self.path) as file:

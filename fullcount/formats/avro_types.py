@@ -80,7 +80,9 @@ def _arrow_type(schema: Any, column: str, named: dict[str, Any], depth: int) -> 
         kinds = [kind for kind in map(inner, schema) if kind != pa.null()] or [pa.null()]
         numeric = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
         if len(kinds) > 1 and not numeric:
-            raise InputError(f"column {quote(column)} is a union of unlike types. Name it in `exclude`.")
+            raise InputError(
+                f"column {quote(column)} is a union of unlike types. Name it in `exclude`."
+            )
         return reduce(widen, kinds)
     if isinstance(schema, str):
         return inner(named[schema]) if schema in named else (_PLAIN | _OTHER)[schema]

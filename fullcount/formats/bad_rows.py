@@ -58,9 +58,7 @@ class UnitSurvey:
         return Receipt(unit.key, self.rows + dropped.total(), self.rows, dict(dropped), value=self)
 
 
-def settle(
-    surveys: Iterable[tuple[str, UnitSurvey]], noun: str
-) -> tuple[Ledger, list[Path]]:
+def settle(surveys: Iterable[tuple[str, UnitSurvey]], noun: str) -> tuple[Ledger, list[Path]]:
     """Raises the first fault, or returns the dropped rows' counts and the quarantine files.
 
     Args:

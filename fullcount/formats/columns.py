@@ -41,7 +41,9 @@ def list_parts(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     if len(column) and not types.is_fixed_size_list(column.type):
         offsets = column.offsets.to_numpy()
         lengths = np.diff(offsets).astype(np.int64, copy=False)
-        if not (column.null_count and (lengths * ~validity(column)).any()):  # No values under a null.
+        if not (
+            column.null_count and (lengths * ~validity(column)).any()
+        ):  # No values under a null.
             return lengths, column.values[offsets[0] : offsets[-1]]
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64, copy=False)
     return lengths, column.flatten()

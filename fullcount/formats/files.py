@@ -34,7 +34,9 @@ def list_files(paths: Paths, quiet: bool = False) -> list[str]:
                 log.warning("%s is named more than once; it is read once.", file)
             files.setdefault(os.path.realpath(file), file)
     if skipped and not quiet:
-        log.warning("Skipped marker, hidden or empty files: %s.", listing(map(os.path.basename, skipped)))
+        log.warning(
+            "Skipped marker, hidden or empty files: %s.", listing(map(os.path.basename, skipped))
+        )
     return list(files.values())
 
 
@@ -43,7 +45,9 @@ def _local(path: str) -> str:
         return os.path.abspath(os.path.expanduser(path))
     url = urlparse(path)
     if url.scheme != "file":
-        raise InputError(f"{path}: only local paths and file:// URLs can be read. Copy or mount it.")
+        raise InputError(
+            f"{path}: only local paths and file:// URLs can be read. Copy or mount it."
+        )
     return unquote(url.path)
 
 

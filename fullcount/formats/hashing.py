@@ -10,7 +10,14 @@ import pyarrow as pa
 from pyarrow import types
 
 from fullcount.formats.columns import MAX_EXACT_FLOAT, cast, is_bytes, is_list, is_text, list_parts
-from fullcount.formats.kernels import binary_array, binary_parts, byte_at, kernel, offsets_of, validity
+from fullcount.formats.kernels import (
+    binary_array,
+    binary_parts,
+    byte_at,
+    kernel,
+    offsets_of,
+    validity,
+)
 from fullcount.formats.text import numbers
 from fullcount.formats.text.numbers import Spellings, classify, find_spelling, normalize, strip
 
@@ -99,16 +106,18 @@ def mix(value: Any) -> Any:
 
 @kernel
 def _hash_span(data: np.ndarray, start: int, end: int) -> Any:
-    state = _FNV_START
+    """FNV-1a, mixed, and the classes of the bytes it passed."""
+    state, classes = _FNV_START, 0
     for at in range(start, end):
         state = (state ^ np.uint64(byte_at(data, at))) * _FNV_PRIME
-    return mix(state)
+        classes |= numbers.BYTE_CLASSES[byte_at(data, at)]
+    return mix(state), classes
 
 
 @kernel
 def _hash_all(data: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> None:
     for index in range(len(hashes)):
-        hashes[index] = _hash_span(data, offsets[index], offsets[index + 1])
+        hashes[index] = _hash_span(data, offsets[index], offsets[index + 1])[0]
 
 
 @kernel
@@ -128,8 +137,8 @@ def _hash_words(
         if start == end or find_spelling(data, start, end, nulls):
             hashes[index] = _MISSING
             continue
-        hashes[index] = _hash_span(data, start, end)
-        if numbers.quick_flags(data, start, end) == numbers.TEXT:
+        hashes[index], classes = _hash_span(data, start, end)
+        if numbers.is_word(classes):
             continue
         for mark in (numbers.DOT, numbers.COMMA):
             if not classify(data, start, end, mark) & (numbers.TEXT | numbers.BEYOND_FLOAT):
@@ -150,7 +159,9 @@ def _mix_doubles(doubles: np.ndarray, bits: np.ndarray, hashes: np.ndarray) -> N
 def _fold_lists(values: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> None:
     for row in range(len(hashes)):
         for index in range(offsets[row], offsets[row + 1]):
-            hashes[row] = values[index] if index == offsets[row] else mix(hashes[row]) ^ values[index]
+            hashes[row] = (
+                values[index] if index == offsets[row] else mix(hashes[row]) ^ values[index]
+            )
 
 
 @kernel

@@ -20,6 +20,12 @@ def kernel(function: Function) -> Function:
     return numba.njit(cache=True, **options)(function)
 
 
+def scratch(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Like `np.empty`, from Arrow's pool. It reuses pages, where malloc would fault in new ones."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    return np.frombuffer(pa.allocate_buffer(size), dtype).reshape(shape)
+
+
 def view(buffer: Any, dtype: type = np.uint8) -> np.ndarray:
     """A view that is always read-only, since Numba would compile again for a writable one."""
     data = np.frombuffer(b"" if buffer is None else buffer, np.uint8)
@@ -62,7 +68,9 @@ def validity(array: pa.Array) -> np.ndarray:
     """Which elements are not null."""
     if array.null_count in (0, len(array)):
         return np.full(len(array), array.null_count == 0)
-    bits = np.unpackbits(view(array.buffers()[0]), count=array.offset + len(array), bitorder="little")
+    bits = np.unpackbits(
+        view(array.buffers()[0]), count=array.offset + len(array), bitorder="little"
+    )
     return bits[array.offset :].view(bool)
 
 

@@ -71,7 +71,9 @@ def plan_files(
         check_column_settings(options, dataset.schema.names)
         schema = with_types(dataset.schema, options.types, options.exclude)
         if options.inference == "stock":
-            schema = pa.schema(f.with_type(pa.float32()) if f.type == pa.float64() else f for f in schema)
+            schema = pa.schema(
+                f.with_type(pa.float32()) if f.type == pa.float64() else f for f in schema
+            )
         dataset = replace(dataset, schema=schema)
     return _with_listed_rows(dataset, listed_rows) if listed_rows else dataset
 

@@ -29,7 +29,9 @@ def common_schema(by_file: Mapping[str, pa.Schema]) -> pa.Schema:
                     "so it is read as text."
                 )
     if lacking:
-        log.warning(f"Columns that some files lack, and are missing there: {listing(sorted(lacking))}.")
+        log.warning(
+            f"Columns that some files lack, and are missing there: {listing(sorted(lacking))}."
+        )
     return common
 
 

@@ -32,7 +32,9 @@ def sniff_format(source: Source) -> str | None:
         return None
     if starts_with_record(head):
         return "tfrecord"
-    if head.startswith(b"PAR1") and (len(head) < 8 or not head[4:8].decode("latin-1").isprintable()):
+    if head.startswith(b"PAR1") and (
+        len(head) < 8 or not head[4:8].decode("latin-1").isprintable()
+    ):
         return "parquet"
     if head.startswith(b"Obj\x01"):
         return "avro"
@@ -51,7 +53,8 @@ def sniff_format(source: Source) -> str | None:
         raise InputError(
             f"{source.path} is one JSON array. Write one object a line, as `jq -c '.[]'` does."
         )
-    return "jsonl" if re.match(r'\s*\{\s*["}]', text) else "csv"
+    # By the second line too, so that a stray first one is reported as the bad JSON it is.
+    return "jsonl" if re.match(r'\s*(\{\s*["}]|[^\n"]*\n\{"[^\n]*\}\r?\n)', text) else "csv"
 
 
 def with_encoding(source: Source, encoding: str | None) -> Source:

@@ -34,7 +34,9 @@ class Gather:
 
     def __call__(self, part: OutputPart) -> Receipt:
         if self.settings.shuffle:
-            batches = shuffled(part.pieces, self.schema, np.random.default_rng(part.seed), self.folder)
+            batches = shuffled(
+                part.pieces, self.schema, np.random.default_rng(part.seed), self.folder
+            )
         else:
             batches = self._in_order(part)
         rows = 0

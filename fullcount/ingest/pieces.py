@@ -34,7 +34,9 @@ def write_buckets(
     """Appends each bucket's rows to `file`, which will be found at `path`."""
     counts = np.bincount(buckets)
     if np.count_nonzero(counts) > 1:
-        batch = batch.take(np.argsort(buckets.astype(np.min_scalar_type(len(counts))), kind="stable"))
+        batch = batch.take(
+            np.argsort(buckets.astype(np.min_scalar_type(len(counts))), kind="stable")
+        )
     first = 0
     for bucket in np.flatnonzero(counts).tolist():
         offset, rows = file.tell(), int(counts[bucket])

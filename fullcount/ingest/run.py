@@ -4,6 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -55,11 +56,15 @@ def ingest(
     buckets = files if settings.shuffle else [1] * len(splits)
     scatter = Scatter(dataset, settings, buckets, premade, copies, work_dir / "pieces")
     scattered = run_units(scatter, dataset.units, parallelism, work_dir, label="Splitting")
-    ledger = reconcile(dataset.units, scattered) + dataset.set_aside
+    # Rows out are those in the pieces that the next job will be given, whatever the worker claims.
+    handed_on = [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered]
+    ledger = reconcile(dataset.units, handed_on) + dataset.set_aside
     paths = [str(path) for path in inputs.values()]
     check_expected_rows(options, ledger, paths)
     if ledger.total.rows_out == 0:
-        raise InputError(f"{', '.join(paths)} holds no rows. Check the path and the input settings.")
+        raise InputError(
+            f"{', '.join(paths)} holds no rows. Check the path and the input settings."
+        )
     _report_keyless(key, sum(receipt.value.keyless for receipt in scattered), ledger)
 
     schema = RECORDS if copies else dataset.schema or _feature_schema(dataset, scattered, options)
@@ -117,18 +122,24 @@ def _file_counts(
             sizes[premade[unit.source]] += unit.size
     else:
         total = sum(unit.size for unit in dataset.units)
-        sizes = [total * share // sum(settings.shares.values()) for share in settings.shares.values()]
+        sizes = [
+            total * share // sum(settings.shares.values()) for share in settings.shares.values()
+        ]
     return [min(max(1, math.ceil(size / _FILE_BYTES)), _MAX_DEFAULT_FILES) for size in sizes]
 
 
 def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:
     if key is not None and keyless == ledger.total.rows_out:
-        raise InputError(f"Cannot split by {quote(key)}: no row has a value for it. Check the name.")
+        raise InputError(
+            f"Cannot split by {quote(key)}: no row has a value for it. Check the name."
+        )
     if key is not None and keyless:
         log.warning(f"{keyless:,} rows have no {quote(key)}, and are split by all their values.")
 
 
-def _feature_schema(dataset: Dataset, scattered: Sequence[Receipt], options: ReadOptions) -> pa.Schema:
+def _feature_schema(
+    dataset: Dataset, scattered: Sequence[Receipt], options: ReadOptions
+) -> pa.Schema:
     """The schema of TFRecord input. A feature that never has other than one value is a scalar."""
     kinds: dict[str, pa.DataType] = {}
     lists: set[str] = set()

@@ -33,6 +33,10 @@ class Scattered:
     kinds: dict[str, pa.DataType] = field(default_factory=dict)
     lists: set[str] = field(default_factory=set)
 
+    @property
+    def rows(self) -> int:
+        return sum(piece.rows for pieces in self.pieces.values() for piece in pieces)
+
 
 @dataclass(frozen=True)
 class Scatter:
@@ -68,8 +72,7 @@ class Scatter:
                 piles = splits * counts.max() + random.integers(counts[splits])
                 for pile, piece in write_buckets(batch, piles, file, unit.source, path):
                     result.pieces[divmod(pile, int(counts.max()))].append(piece)
-        rows_out = sum(piece.rows for pieces in result.pieces.values() for piece in pieces)
-        return Receipt(unit.key, rows_in, rows_out, value=result)
+        return Receipt(unit.key, rows_in, result.rows, value=result)
 
     def _hashed(self, unit: InputUnit) -> Iterator[tuple[pa.RecordBatch, np.ndarray | None, int]]:
         if self.copies_records:

@@ -20,7 +20,7 @@ def split_hashes(batch: pa.RecordBatch, key: str | None) -> tuple[np.ndarray, in
     hashes = hash_cells(batch.column(key))
     keyless = hashes == 0
     if keyless.any():
-        hashes[keyless] = hash_rows(batch.filter(keyless))
+        hashes[keyless] = hash_rows(batch.filter(pa.array(keyless)))
     return hashes, int(keyless.sum())
 
 

@@ -96,7 +96,9 @@ _FIELDS: dict[str, Any] = {
 }
 
 
-def load_config(path: StrPath, output: StrPath | None = None, *, needs_input: bool = False) -> Config:
+def load_config(
+    path: StrPath, output: StrPath | None = None, *, needs_input: bool = False
+) -> Config:
     """Reads and validates a config, and lists all of its problems in one InputError.
 
     Args:
@@ -110,7 +112,11 @@ def load_config(path: StrPath, output: StrPath | None = None, *, needs_input: bo
         section, _, name = key.rpartition(".")
         if name not in (sections[section] if section else values) and not _reported(reader, key):
             reader.report(key, f"{key} is required.")
-    for section, name in [("input", "path"), ("transform", "module_file"), ("trainer", "module_file")]:
+    for section, name in [
+        ("input", "path"),
+        ("transform", "module_file"),
+        ("trainer", "module_file"),
+    ]:
         if name in sections[section]:
             given = sections[section][name]
             sections[section][name] = found = _resolve(folder, given)
@@ -123,7 +129,9 @@ def load_config(path: StrPath, output: StrPath | None = None, *, needs_input: bo
         if "parallelism" in section
     }
     trainer, name = sections["trainer"], values.get("name", "unnamed")
-    run_fn = RunFnConfig(**{key: trainer.pop(key) for key in field_types(RunFnConfig) if key in trainer})
+    run_fn = RunFnConfig(
+        **{key: trainer.pop(key) for key in field_types(RunFnConfig) if key in trainer}
+    )
     config = Config(
         name,
         InputConfig(sections["input"].pop("path", ""), ReadOptions(**sections["input"])),
@@ -133,13 +141,17 @@ def load_config(path: StrPath, output: StrPath | None = None, *, needs_input: bo
         trainer,
         run_fn,
         _parallelism(reader, sections["parallelism"], "parallelism"),
-        Path(output).absolute() if output else Path(_resolve(folder, values.get("output", f"runs/{name}"))),
+        Path(output).absolute()
+        if output
+        else Path(_resolve(folder, values.get("output", f"runs/{name}"))),
         overrides,
     )
     for key, message in _problems(config, values.get("output", "")):
         reader.report(key, message)
     if reader.problems:
-        raise InputError("\n".join(f"{path}, line {n}: {text}" for n, text in sorted(reader.problems)))
+        raise InputError(
+            "\n".join(f"{path}, line {n}: {text}" for n, text in sorted(reader.problems))
+        )
     return config
 
 
@@ -180,16 +192,25 @@ def _parallelism(reader: FieldReader, values: dict[str, Any], key: str) -> Paral
 def _problems(config: Config, output: str) -> Iterator[tuple[str, str]]:
     """Each problem with the key that it is about."""
     trees = TreeOptions(**{"label": "?", **config.trees})
-    for section, problems in [("input", config.input.options.problems()), ("trainer", trees.problems())]:
+    for section, problems in [
+        ("input", config.input.options.problems()),
+        ("trainer", trees.problems()),
+    ]:
         for problem in problems:
             yield f"{section}.{problem.split()[0].rstrip(':')}", f"{section}.{problem}"
     if not _NAME.fullmatch(config.name):
         yield "name", "name may hold only letters, digits, - and _."
     if "://" in output:
         yield "output", "output must be a local or mounted folder."
-    for key, format in [("examples", config.examples.format), ("transform", config.transform.format)]:
+    for key, format in [
+        ("examples", config.examples.format),
+        ("transform", config.transform.format),
+    ]:
         if format not in (None, *_FORMATS):
-            yield f"{key}.format", f"{key}.format cannot be {format!r}. {suggestion(str(format), _FORMATS)}"
+            yield (
+                f"{key}.format",
+                f"{key}.format cannot be {format!r}. {suggestion(str(format), _FORMATS)}",
+            )
     if config.examples.seed < 0:
         yield "examples.seed", "examples.seed cannot be negative."
     if config.examples.num_files is not None and config.examples.num_files < 1:

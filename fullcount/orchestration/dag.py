@@ -53,7 +53,9 @@ def build_pipeline(config: Config) -> Pipeline:
     return Pipeline(
         pipeline_name=config.name,
         pipeline_root=str(config.output),
-        metadata_connection_config=metadata.sqlite_metadata_connection_config(str(config.metadata_path)),
+        metadata_connection_config=metadata.sqlite_metadata_connection_config(
+            str(config.metadata_path)
+        ),
         components=[example_gen, statistics_gen, schema_gen, validator, transform, trainer],
         beam_pipeline_args=config.parallelism.to_beam_args(),
     )

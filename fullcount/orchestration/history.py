@@ -31,7 +31,9 @@ class History:
         components, metrics, complete = {}, {}, True
         for name, execution in self._executions(run_id):
             outputs = self._outputs(execution)
-            milliseconds = execution.last_update_time_since_epoch - execution.create_time_since_epoch
+            milliseconds = (
+                execution.last_update_time_since_epoch - execution.create_time_since_epoch
+            )
             complete &= execution.last_known_state in _FINISHED
             components[name] = {
                 "seconds": milliseconds / 1000,
@@ -73,7 +75,9 @@ def latest_artifact(config: Config, component: str, key: str) -> Path:
             found = history.summary(run_id)["components"].get(component, {}).get("artifacts", {})
             if key in found:
                 return Path(found[key])
-    raise InputError(f"{config.output} holds no {key} from {config.name!r}. Use `fullcount run` first.")
+    raise InputError(
+        f"{config.output} holds no {key} from {config.name!r}. Use `fullcount run` first."
+    )
 
 
 def _counts(outputs: dict[str, Any]) -> dict[str, Any]:
@@ -84,4 +88,6 @@ def _counts(outputs: dict[str, Any]) -> dict[str, Any]:
     properties = min(counted, key=lambda a: (a.type != "Examples", a.id)).custom_properties
     counts = {key: properties[key].int_value for key in ("rows_in", "rows_out")}
     counts["rows_dropped"] = json.loads(properties["rows_dropped"].string_value)
-    return counts | {key: properties[key].int_value for key in ("rows_offered", "rows_read") if key in properties}
+    return counts | {
+        key: properties[key].int_value for key in ("rows_offered", "rows_read") if key in properties
+    }

@@ -31,4 +31,6 @@ def _report_anomalies(folder: Path) -> None:
     for path in sorted(folder.glob("Split-*/SchemaDiff.pb")):
         if features := sorted(Anomalies.FromString(path.read_bytes()).anomaly_info):
             split = path.parent.name.removeprefix("Split-")
-            log.warning(f"Split {quote(split)} differs from the schema in {listing(features)}: see {path}.")
+            log.warning(
+                f"Split {quote(split)} differs from the schema in {listing(features)}: see {path}."
+            )

@@ -32,10 +32,15 @@ class FieldReader:
         for key, child in self._entries(node, prefix).items():
             name = prefix + key
             if key not in fields:
-                self.problems.append((self.lines[name], f"unknown key {quote(name)}. {suggestion(key, fields)}"))
+                self.problems.append(
+                    (self.lines[name], f"unknown key {quote(name)}. {suggestion(key, fields)}")
+                )
             elif isinstance(fields[key], dict):
                 values[key] = self.section(child, fields[key], f"{name}.")
-            elif not _is_null(child) and (value := self._value(child, fields[key], name)) is not _INVALID:
+            elif (
+                not _is_null(child)
+                and (value := self._value(child, fields[key], name)) is not _INVALID
+            ):
                 values[key] = value
         return values
 
@@ -82,7 +87,10 @@ class FieldReader:
             if choice in _NOUNS and isinstance(node, yaml.ScalarNode):
                 if choice is str:  # As written, so that NO, 007 and null stay what they say.
                     return node.value
-                if type(value := self._plain(node, name)) in (choice, int if choice is float else None):
+                if type(value := self._plain(node, name)) in (
+                    choice,
+                    int if choice is float else None,
+                ):
                     return value
         nouns = [
             _NOUNS.get(c, "a list" if typing.get_origin(c) in (list, Sequence) else "a mapping")

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatistics
 
 from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.storage import StrPath
-from fullcount.errors import listing
+from fullcount.errors import listing, quote
 from fullcount.statistics import merge
 from fullcount.statistics.scan import Rows, Scanned, Slicer, scan
 from fullcount.statistics.settings import Settings, settings_from
@@ -58,7 +59,9 @@ def compute_split_statistics(
         results = _summarize(datasets, settings, slicer, parallelism, folder)
         if options is not None:
             for split, result in results.items():
-                tfdv_generators.add_to(result.proto, datasets[split], options, settings, parallelism, folder)
+                tfdv_generators.add_to(
+                    result.proto, datasets[split], options, settings, parallelism, folder
+                )
     return results
 
 
@@ -108,7 +111,11 @@ def _summarize(
 
 
 def _scan(
-    unit: _SplitUnit, datasets: Mapping[str, Any], settings: Settings, slicer: Slicer | None, folder: Path
+    unit: _SplitUnit,
+    datasets: Mapping[str, Any],
+    settings: Settings,
+    slicer: Slicer | None,
+    folder: Path,
 ) -> Receipt:
     rows = Rows(datasets[unit.split], unit.unit, settings)
     return rows.receipt(unit.key, scan(rows, slicer, folder / unit.key))
@@ -139,13 +146,16 @@ def _assemble(
         if column.slice == keys[0]:
             figures[column.name] = column.figures
     _report_approximations(figures, settings)
+    _report_lookalikes(figures)
     if unknown := sorted(set(settings.allowlist or ()) - set(order)):
         log.warning(f"The feature allowlist names {listing(unknown)}, which the data lacks.")
     return Statistics(proto, ledger, figures)
 
 
 def _report_approximations(figures: Mapping[str, Mapping[str, Any]], settings: Settings) -> None:
-    bounds = {name: column["approximate"] for name, column in figures.items() if "approximate" in column}
+    bounds = {
+        name: column["approximate"] for name, column in figures.items() if "approximate" in column
+    }
     if bounds:
         worst = max(bound.get("quantiles_max_rank_error", 0) for bound in bounds.values())
         beyond = f", beyond epsilon={settings.epsilon}" if worst > settings.epsilon else ""
@@ -154,3 +164,17 @@ def _report_approximations(figures: Mapping[str, Mapping[str, Any]], settings: S
             f"top values or distinct counts are approximate{beyond}, and marked with error bounds. "
             "Raise `memory` to make them exact."
         )
+
+
+def _report_lookalikes(figures: Mapping[str, Mapping[str, Any]]) -> None:
+    """Text is never changed, so "Cash" and "cash " are two values. That is seldom meant."""
+    for name, column in figures.items():
+        seen: dict[str, str] = {}
+        for value, _ in column.get("top", ()):
+            plain = unicodedata.normalize("NFKC", value).casefold().strip().rstrip(".")
+            if len(plain) > 1 and (other := seen.setdefault(plain, value)) != value:
+                log.warning(
+                    f"Column {quote(name)} counts {quote(other)} and {quote(value)} apart: they "
+                    "differ only in case, spacing, a full stop or Unicode form."
+                )
+                break

@@ -45,7 +45,15 @@ class Distribution:
     def merge(cls, parts: Sequence["Distribution"]) -> "Distribution":
         values = np.concatenate([part.values for part in parts])
         weights = np.concatenate([part.weights for part in parts])
-        summed = ("total", "squares", "zeros", "nans", "minus_infinities", "plus_infinities", "rank_error")
+        summed = (
+            "total",
+            "squares",
+            "zeros",
+            "nans",
+            "minus_infinities",
+            "plus_infinities",
+            "rank_error",
+        )
         sums = {name: sum(getattr(part, name) for part in parts) for name in summed}
         return cls(*_tabulate(values, weights), **sums)
 
@@ -65,7 +73,9 @@ class Distribution:
     @property
     def mean(self) -> float:
         if self.minus_infinities or self.plus_infinities:
-            return (-math.inf if self.minus_infinities else 0) + (math.inf if self.plus_infinities else 0)
+            return (-math.inf if self.minus_infinities else 0) + (
+                math.inf if self.plus_infinities else 0
+            )
         return float(self.total / Fraction(self.finite_weight))
 
     @property
@@ -76,7 +86,9 @@ class Distribution:
         weight = Fraction(self.finite_weight)
         variance = max(Fraction(0), self.squares / weight - (self.total / weight) ** 2)
         # Scaled, since the variance may be beyond a double when the deviation is not.
-        scale = Fraction(2) ** ((variance.numerator.bit_length() - variance.denominator.bit_length()) // 2)
+        scale = Fraction(2) ** (
+            (variance.numerator.bit_length() - variance.denominator.bit_length()) // 2
+        )
         return math.sqrt(variance / scale**2) * float(scale)
 
     @property

@@ -36,7 +36,9 @@ def _number_figures(summary: Summary, feature: Any) -> dict[str, Any]:
     if numbers.weight:
         values = (*numbers.bounds, numbers.mean, numbers.deviation, feature.num_stats.median)
         # JSON has no spelling for NaN or infinity.
-        figures = {key: v if math.isfinite(v) else None for key, v in zip(figures, values, strict=True)}
+        figures = {
+            key: v if math.isfinite(v) else None for key, v in zip(figures, values, strict=True)
+        }
     figures["zeros"] = int(numbers.zeros)
     special = {"nan": numbers.nans, "infinite": numbers.minus_infinities + numbers.plus_infinities}
     return figures | {key: int(count) for key, count in special.items() if count}

@@ -31,7 +31,9 @@ class Frequencies:
     dropped: Any = None
 
     @classmethod
-    def of(cls, values: pa.Array | pa.ChunkedArray, weights: np.ndarray | None = None) -> "Frequencies":
+    def of(
+        cls, values: pa.Array | pa.ChunkedArray, weights: np.ndarray | None = None
+    ) -> "Frequencies":
         if weights is None:
             counted = pc.value_counts(values)
             return cls(counted.field(0), counted.field(1).to_numpy())
@@ -78,7 +80,9 @@ class Frequencies:
         kept[np.flatnonzero(self.weights == threshold)[: room - kept.sum()]] = True
         earlier = _NO_HASHES if self.dropped is None else self.dropped
         dropped = _smallest(np.concatenate([earlier, _hashes(self.values)[~kept]]))
-        return Frequencies(self.values.filter(kept), self.weights[kept], self.error + threshold, dropped)
+        return Frequencies(
+            self.values.filter(pa.array(kept)), self.weights[kept], self.error + threshold, dropped
+        )
 
     def top(self, count: int) -> list[tuple[Any, float]]:
         """The most frequent values. As in TFDV, the greater value wins a tie."""
@@ -86,7 +90,9 @@ class Frequencies:
         if count == 0:
             return []
         candidates = self.weights >= np.partition(self.weights, -count)[-count]
-        table = pa.table({"value": self.values.filter(candidates), "weight": self.weights[candidates]})
+        table = pa.table(
+            {"value": self.values.filter(pa.array(candidates)), "weight": self.weights[candidates]}
+        )
         order = [("weight", "descending"), ("value", "descending")]
         best = table.take(pc.select_k_unstable(table, count, order))
         return list(zip(best["value"].to_pylist(), best["weight"].to_pylist(), strict=True))

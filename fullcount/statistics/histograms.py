@@ -39,5 +39,7 @@ def standard_histogram(numbers: Distribution, buckets: int) -> Any:
 
 
 def _add_buckets(histogram: Any, edges: np.ndarray, weights: np.ndarray) -> None:
-    for low, high, weight in zip(edges.tolist(), edges[1:].tolist(), weights.tolist(), strict=False):
+    for low, high, weight in zip(
+        edges.tolist(), edges[1:].tolist(), weights.tolist(), strict=False
+    ):
         histogram.buckets.add(low_value=low, high_value=high, sample_count=weight)

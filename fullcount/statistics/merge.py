@@ -57,7 +57,9 @@ def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[Colu
             places[group].append((source, scanned.path, [offset for offset, _ in found]))
             sizes[group] += sum(size for _, size in found)
     return [
-        ColumnGroup(f"{split}-{group}", split, sizes[group], None, split, places[group], rows, weights)
+        ColumnGroup(
+            f"{split}-{group}", split, sizes[group], None, split, places[group], rows, weights
+        )
         for group in sorted(places)
     ]
 
@@ -80,7 +82,9 @@ def merge_group(group: ColumnGroup, settings: Settings, limit: int) -> Receipt:
         rows = group.slice_rows[key]
         weight = group.row_weights.get((key, settings.weight_of(name) or ""), 0)
         proto = feature_proto(name, summary, rows, weight, settings)
-        merged.append(Merged(key, name, proto.SerializeToString(), column_figures(summary, proto, rows)))
+        merged.append(
+            Merged(key, name, proto.SerializeToString(), column_figures(summary, proto, rows))
+        )
     return Receipt(group.key, value=merged)
 
 
@@ -92,7 +96,9 @@ def _stored(group: ColumnGroup) -> Iterator[tuple[str, str, str, Summary]]:
                 yield source, *pickle.load(file)
 
 
-def _check_kind(kinds: dict[str, tuple[str, str]], name: str, summary: Summary, source: str) -> None:
+def _check_kind(
+    kinds: dict[str, tuple[str, str]], name: str, summary: Summary, source: str
+) -> None:
     if summary.kind is not None:
         kind, first_source = kinds.setdefault(name, (summary.kind, source))
         if kind != summary.kind:

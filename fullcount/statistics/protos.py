@@ -87,7 +87,9 @@ def _fill_numbers(statistics: Any, summary: Summary, settings: Settings, histogr
         statistics.min, statistics.max = map(float, numbers.bounds)
     _fill_spread(statistics, numbers, int(numbers.nans), settings, histograms)
     if summary.weighted and (weighted := summary.weighted.numbers) and weighted.weight:
-        _fill_spread(statistics.weighted_numeric_stats, weighted, int(numbers.nans), settings, histograms)
+        _fill_spread(
+            statistics.weighted_numeric_stats, weighted, int(numbers.nans), settings, histograms
+        )
 
 
 def _fill_spread(
@@ -100,7 +102,9 @@ def _fill_spread(
         statistics.median = numbers.quantiles(2)[0][1] if histograms else math.nan
     if histograms:
         statistics.histograms.append(standard_histogram(numbers, settings.num_histogram_buckets))
-        statistics.histograms.append(quantile_histogram(numbers, settings.num_quantiles_histogram_buckets))
+        statistics.histograms.append(
+            quantile_histogram(numbers, settings.num_quantiles_histogram_buckets)
+        )
         for histogram in statistics.histograms:
             histogram.num_nan = nans
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from fullcount.engine import Receipt, Unit, atomic_path, map_in_order
 from fullcount.errors import InputError, naming, quote
 from fullcount.formats.adapter import feature_parts
-from fullcount.formats.columns import make_batch, named_columns
+from fullcount.formats.columns import empty_batch, make_batch, named_columns
 from fullcount.statistics.settings import Settings
 from fullcount.statistics.summary import Summary, summarize
 
@@ -50,7 +50,7 @@ class Rows:
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         allowed, rate = self.settings.allowlist, self.settings.sample_rate
         random = np.random.default_rng(zlib.crc32(self.unit.key.encode()))
-        for batch in self.dataset.read(self.unit):
+        for batch in self._batches():
             self.read += batch.num_rows
             if allowed is not None:
                 wanted = {*allowed, *weight_features(self.settings)}
@@ -58,9 +58,18 @@ class Rows:
                 batch = make_batch(columns, batch.num_rows)
             if rate is not None:
                 chosen = random.random(batch.num_rows) < rate
-                batch = batch.filter(chosen) if batch.num_columns else batch.slice(0, chosen.sum())
+                batch = (
+                    batch.filter(pa.array(chosen))
+                    if batch.num_columns
+                    else batch.slice(0, chosen.sum())
+                )
             self.kept += batch.num_rows
             yield batch
+
+    def _batches(self) -> Iterator[pa.RecordBatch]:
+        yield from self.dataset.read(self.unit)
+        if self.read == 0 and (schema := getattr(self.dataset, "schema", None)):
+            yield empty_batch(schema)  # A table with no rows still has columns.
 
     def receipt(self, key: str, value: Any) -> Receipt:
         dropped = {"not_sampled": self.read - self.kept} if self.read > self.kept else {}
@@ -100,19 +109,27 @@ def _parts(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
 
 
 def _save(
-    key: str, batches: Sequence[pa.RecordBatch], settings: Settings, scanned: Scanned, file: BinaryIO
+    key: str,
+    batches: Sequence[pa.RecordBatch],
+    settings: Settings,
+    scanned: Scanned,
+    file: BinaryIO,
 ) -> None:
     tables = [named_columns(batch) for batch in batches]
     scanned.rows[key] += sum(batch.num_rows for batch in batches)
     weights = {
-        name: [_weights(name, t.get(name), b.num_rows) for t, b in zip(tables, batches, strict=True)]
+        name: [
+            _weights(name, t.get(name), b.num_rows) for t, b in zip(tables, batches, strict=True)
+        ]
         for name in weight_features(settings)
     }
     scanned.row_weights.update({(key, n): sum(w.sum() for w in weights[n]) for n in weights})
     if not settings.add_default_generators:
         return
     allowed = settings.allowlist
-    names = [n for n in dict.fromkeys(n for t in tables for n in t) if allowed is None or n in allowed]
+    names = [
+        n for n in dict.fromkeys(n for t in tables for n in t) if allowed is None or n in allowed
+    ]
     scanned.names.update(dict.fromkeys(names))
 
     def summarized(name: str) -> Summary:

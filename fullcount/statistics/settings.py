@@ -10,9 +10,9 @@ from fullcount.errors import listing
 log = logging.getLogger(__name__)
 
 # Settings that trade TFDV's speed against memory or accuracy, with their defaults.
+# `use_sketch_based_topk_uniques` only permits approximation, so exact counts honour it.
 _TUNING = {
     "desired_batch_size": None,
-    "use_sketch_based_topk_uniques": False,
     "experimental_num_feature_partitions": 1,
     "experimental_result_partitions": 1,
 }
@@ -57,11 +57,17 @@ def settings_from(options: Any) -> Settings:
         return Settings()
     from tensorflow_data_validation.utils import schema_util
 
-    if tuned := [name for name, default in _TUNING.items() if getattr(options, name, default) != default]:
-        log.warning(f"StatsOptions {listing(tuned)} tune TFDV's own execution and have no effect here.")
+    if tuned := [
+        name for name, default in _TUNING.items() if getattr(options, name, default) != default
+    ]:
+        log.warning(
+            f"StatsOptions {listing(tuned)} tune TFDV's own execution and have no effect here."
+        )
     if options.label_feature and options.schema is None:
         log.warning("StatsOptions.label_feature has no effect without a schema, as in TFDV.")
-    shared = {f.name: getattr(options, f.name) for f in fields(Settings) if hasattr(options, f.name)}
+    shared = {
+        f.name: getattr(options, f.name) for f in fields(Settings) if hasattr(options, f.name)
+    }
     allowlist = {_name(path) for path in options.feature_allowlist or ()} or None
     schema = options.schema
     if allowlist is None and schema is not None and options.experimental_filter_read_paths:

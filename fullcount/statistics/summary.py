@@ -63,12 +63,16 @@ def summarize(
     parts = [_parts(chunk) for chunk in chunks]
     typed = [_comparable(values, kind) for _, values in parts if len(values)]
     values = pa.chunked_array(typed) if typed else None
-    valencies = [_valency(chunk, lengths) for chunk, (lengths, _) in zip(chunks, parts, strict=True)]
+    valencies = [
+        _valency(chunk, lengths) for chunk, (lengths, _) in zip(chunks, parts, strict=True)
+    ]
     summary = Summary(kind, _tabulated(np.concatenate(valencies)))
     summary = _with_values(summary, values, None, categorical, image)
     if weights is None:
         return summary
-    lengths = [validity(c).astype(int) if n is None else n for c, (n, _) in zip(chunks, parts, strict=True)]
+    lengths = [
+        validity(c).astype(int) if n is None else n for c, (n, _) in zip(chunks, parts, strict=True)
+    ]
     per_row, per_list = np.concatenate(weights), np.concatenate(lengths)
     present = np.concatenate([validity(chunk) for chunk in chunks])
     weighted = Summary(kind, Distribution.of(per_list[present], per_row[present]))

@@ -36,7 +36,9 @@ def slicer_from(options: Any) -> Slicer | None:
     if options.slicing_config:
         convert = getattr(slicing_util, "convert_slicing_config_to_slice_functions_and_sqls", None)
         if convert is None:  # Later TFDV has no SQL slicing.
-            functions = slicing_util.convert_slicing_config_to_slice_functions(options.slicing_config)
+            functions = slicing_util.convert_slicing_config_to_slice_functions(
+                options.slicing_config
+            )
         else:
             functions, queries = convert(options.slicing_config)
     if queries and not hasattr(slicing_util, "GenerateSlicesSqlDoFn"):
@@ -57,7 +59,12 @@ def _slices(batch: pa.RecordBatch, functions: Any, queries: Any) -> Iterator[tup
 
 
 def add_to(
-    proto: Any, dataset: Any, options: Any, settings: Settings, parallelism: Parallelism, folder: Path
+    proto: Any,
+    dataset: Any,
+    options: Any,
+    settings: Settings,
+    parallelism: Parallelism,
+    folder: Path,
 ) -> None:
     """Runs the generators that `options` asks for beyond the default ones, and merges their output."""
     extras = copy.copy(options)
@@ -74,12 +81,16 @@ def add_to(
         outputs += _run_transforms(transforms, dataset.units, read, folder)
     for key, output in outputs:
         output.name = key
-    merged = merge_util.merge_dataset_feature_statistics([*proto.datasets, *(o for _, o in outputs)])
+    merged = merge_util.merge_dataset_feature_statistics(
+        [*proto.datasets, *(o for _, o in outputs)]
+    )
     slices = {dataset.name: place for place, dataset in enumerate(proto.datasets)}
     columns = {tuple(f.path.step): place for place, f in enumerate(proto.datasets[0].features)}
     merged.datasets.sort(key=lambda dataset: slices.get(dataset.name, len(slices)))
     for merged_slice in merged.datasets:
-        merged_slice.features.sort(key=lambda f: (columns.get(tuple(f.path.step), len(columns)), list(f.path.step)))
+        merged_slice.features.sort(
+            key=lambda f: (columns.get(tuple(f.path.step), len(columns)), list(f.path.step))
+        )
     proto.CopyFrom(merged)
 
 
@@ -96,7 +107,11 @@ def _batches(
 
 
 def _run_combiners(
-    generators: Sequence[Any], units: Sequence[Unit], read: Any, parallelism: Parallelism, folder: Path
+    generators: Sequence[Any],
+    units: Sequence[Unit],
+    read: Any,
+    parallelism: Parallelism,
+    folder: Path,
 ) -> list[tuple[str, Any]]:
     """Each unit fills its own accumulators, and they merge in input order."""
     accumulate = partial(_accumulate, generators=generators, read=read, folder=folder)
@@ -109,7 +124,9 @@ def _run_combiners(
         for place, found in pickle.loads(receipt.value.read_bytes()).items():
             parts = [totals[place], found] if place in totals else [found]
             totals[place] = generators[place[1]].merge_accumulators(parts)
-    return [(key, generators[index].extract_output(total)) for (key, index), total in totals.items()]
+    return [
+        (key, generators[index].extract_output(total)) for (key, index), total in totals.items()
+    ]
 
 
 def _accumulate(unit: Unit, generators: Sequence[Any], read: Any, folder: Path) -> Receipt:

@@ -13,7 +13,11 @@ from fullcount.formats.streams import Source
 # What a line is. Arrow's parser may round a LONG_NUMBER, and accepts some IRREGULAR lines.
 BLANK, OBJECT, LONG_NUMBER, IRREGULAR, TOO_DEEP, TOO_WIDE = range(6)
 _KEY_SLOTS = 2**16  # A power of two, over twice MAX_COLUMNS.
-_MAX_COLUMNS, _MAX_NESTING, _BATCH_CELLS = limits.MAX_COLUMNS, limits.MAX_NESTING, limits.BATCH_CELLS
+_MAX_COLUMNS, _MAX_NESTING, _BATCH_CELLS = (
+    limits.MAX_COLUMNS,
+    limits.MAX_NESTING,
+    limits.BATCH_CELLS,
+)
 _LF, _QUOTE, _BACKSLASH, _COLON, _DOT, _ZERO, _NINE, _OPEN, _CLOSE = b'\n"\\:.09{}'
 _EXACT_DIGITS = 15
 
@@ -82,9 +86,11 @@ def _scan(data: np.ndarray, keys: np.ndarray, starts: np.ndarray, kinds: np.ndar
                 code = depth
                 while byte_at(data, at) != _QUOTE and byte_at(data, at) != _LF:
                     code = (code + byte_at(data, at)) * 0x5851F42D4C957F2D
-                    at += 2 if byte_at(data, at) == _BACKSLASH and byte_at(data, at + 1) != _LF else 1
+                    at += (
+                        2 if byte_at(data, at) == _BACKSLASH and byte_at(data, at + 1) != _LF else 1
+                    )
                 at += byte_at(data, at) == _QUOTE
-            elif byte == _COLON:
+            elif byte == _COLON and kind != TOO_DEEP:
                 width += width <= _MAX_COLUMNS and _is_new(keys, code)
                 kind = TOO_WIDE if width > _MAX_COLUMNS else kind
             elif byte | 0x20 == _OPEN:  # Either bracket.

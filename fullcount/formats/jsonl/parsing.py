@@ -28,11 +28,12 @@ from fullcount.formats.jsonl.lines import BLANK, LONG_NUMBER, TOO_DEEP, TOO_WIDE
 
 @dataclass
 class Parsed:
-    """`large_integers` names the columns that hold an integer which a double cannot."""
+    """`large_integers` and `numeric` name columns with an integer beyond a double, and any number."""
 
     batch: pa.RecordBatch
     bad_rows: list[BadRow] = field(default_factory=list)
     large_integers: set[str] = field(default_factory=set)
+    numeric: set[str] = field(default_factory=set)
 
 
 def parse_lines(lines: Lines, exclude: Collection[str]) -> Parsed:
@@ -42,7 +43,10 @@ def parse_lines(lines: Lines, exclude: Collection[str]) -> Parsed:
         if batch is not None and batch.num_rows == rows:
             large = {name: _large_kind(column) for name, column in named_columns(batch).items()}
             if lines.kinds.max() < LONG_NUMBER or "float" not in large.values():
-                return Parsed(batch, [], {name for name, kind in large.items() if kind == "int"})
+                integers = {name for name, kind in large.items() if kind == "int"}
+                return Parsed(
+                    batch, [], integers, {f.name for f in batch.schema if _is_numeric(f.type)}
+                )
     return _parse_each(lines, exclude)
 
 
@@ -74,14 +78,17 @@ def _without_timestamps(kind: pa.DataType) -> pa.DataType:
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 
+def _is_numeric(kind: pa.DataType) -> bool:
+    return value_type(kind) in (pa.int64(), pa.float64())
+
+
 def _large_kind(column: pa.Array) -> str | None:
-    is_integer = pa.types.is_integer(value_type(column.type))
-    if not (is_integer or pa.types.is_floating(value_type(column.type))):
+    if not _is_numeric(column.type):
         return None
     bounds = pc.min_max(list_parts(column)[1]).as_py()
     if max(-(bounds["min"] or 0), bounds["max"] or 0) < MAX_EXACT_FLOAT:
         return None
-    return "int" if is_integer else "float"
+    return "int" if value_type(column.type) == pa.int64() else "float"
 
 
 def _parse_each(lines: Lines, exclude: Collection[str]) -> Parsed:
@@ -90,7 +97,9 @@ def _parse_each(lines: Lines, exclude: Collection[str]) -> Parsed:
     for line in np.flatnonzero(lines.kinds != BLANK).tolist():
         raw = lines.raw(line)
         if lines.kinds[line] == TOO_WIDE:
-            bad_rows.append(BadRow(line, f"{limits.TOO_MANY_COLUMNS}. Export fewer keys", fatal=True))
+            bad_rows.append(
+                BadRow(line, f"{limits.TOO_MANY_COLUMNS}. Export fewer keys", fatal=True)
+            )
             break
         try:
             if lines.kinds[line] == TOO_DEEP:
@@ -102,9 +111,14 @@ def _parse_each(lines: Lines, exclude: Collection[str]) -> Parsed:
         for name, value in cells.items():
             columns[name][rows] = value
         rows += 1
-    arrays = {name: _array([cells.get(row) for row in range(rows)]) for name, cells in columns.items()}
+    arrays = {
+        name: _array([cells.get(row) for row in range(rows)]) for name, cells in columns.items()
+    }
     large = {name for name, array in arrays.items() if _large_kind(array) == "int"}
-    return Parsed(make_batch(arrays, rows), bad_rows, large)
+    numeric = {
+        name for name, cells in columns.items() if {int, float} & set(map(type, cells.values()))
+    }
+    return Parsed(make_batch(arrays, rows), bad_rows, large, numeric)
 
 
 def _cells(raw: bytes, exclude: Collection[str]) -> dict[str, Any]:
@@ -117,7 +131,9 @@ def _cells(raw: bytes, exclude: Collection[str]) -> dict[str, Any]:
         raise ValueError("the line is not UTF-8 (see the `encoding` setting)") from None
     if not isinstance(record, dict):
         raise ValueError(f"the line is not a JSON object: {quote(raw)}")
-    return _unique_keys([leaf for key, value in record.items() for leaf in _leaves(key, value, exclude)])
+    return _unique_keys(
+        [leaf for key, value in record.items() for leaf in _leaves(key, value, exclude)]
+    )
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -159,7 +175,10 @@ def _array(cells: list[Any]) -> pa.Array:
         kind = pa.float64() if float in kinds else pa.infer_type(values[:1])
     else:
         kind = pa.string()
-        lists = [cell and [v if v is None or isinstance(v, str) else json.dumps(v) for v in cell] for cell in lists]
+        lists = [
+            cell and [v if v is None or isinstance(v, str) else json.dumps(v) for v in cell]
+            for cell in lists
+        ]
     if any(isinstance(cell, list) for cell in cells):
         return pa.array(lists, pa.large_list(kind))
     return pa.array([cell[0] if cell else None for cell in lists], kind)

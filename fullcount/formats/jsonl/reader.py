@@ -41,6 +41,7 @@ class JsonReader:
 class JsonSurvey(UnitSurvey):
     schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
     large_integers: set[str] = field(default_factory=set)
+    numeric: set[str] = field(default_factory=set)
 
 
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
@@ -59,10 +60,15 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         by_file[source].append(found.schema)
     schema = common_schema({source: unify(schemas) for source, schemas in by_file.items()})
     large = {name for _, found in surveys for name in found.large_integers}
-    if lossy := [f.name for f in schema if f.name in large and value_type(f.type) == pa.float64()]:
-        log.warning(f"{listing(lossy)}: fractions mixed with very large integers are kept as text.")
-    units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
+    lossy = [f.name for f in schema if f.name in large and value_type(f.type) == pa.float64()]
     schema = with_types(_without_empty_parents(schema), dict.fromkeys(lossy, "string"), ())
+    numeric = {name for _, found in surveys for name in found.numeric} - set(planning.options.types)
+    if mixed := [f.name for f in schema if f.name in numeric and value_type(f.type) == pa.string()]:
+        log.warning(
+            "Columns that mix numbers with text, or hold integers too large to keep, are read as "
+            f"text: {listing(mixed)}."
+        )
+    units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
     return Dataset("jsonl", units, schema, set_aside, quarantine)
 
 
@@ -97,6 +103,7 @@ def _survey(unit: InputUnit, planning: Planning) -> Receipt:
             survey.rows += parsed.batch.num_rows
             survey.schema = unify([survey.schema, parsed.batch.schema])
             survey.large_integers |= parsed.large_integers
+            survey.numeric |= parsed.numeric
             if len(survey.schema) > limits.MAX_COLUMNS and not survey.fault:
                 survey.reject([BadRow(0, limits.TOO_MANY_COLUMNS, fatal=True)], None)
             if survey.fault:

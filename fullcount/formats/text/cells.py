@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fullcount.formats.kernels import binary_array, copy_bytes, kernel, offsets_of
+from fullcount.formats.kernels import binary_array, copy_bytes, kernel, offsets_of, scratch
 from fullcount.formats.text.numbers import (
     BEYOND_INT,
     COMMA,
@@ -29,6 +29,8 @@ from fullcount.formats.text.tokenizer import ESCAPED, Syntax, Tokens, unescape
 WITH_DOT, WITH_COMMA, NULLS, NUMBERS, TEXTS = range(5)
 EVIDENCE_FIELDS = 5
 _AS_TEXT = 0
+# With this many more words than numbers, nothing further can change what is said of a column.
+_PLAINLY_TEXT = 100
 
 
 @dataclass(frozen=True)
@@ -77,13 +79,16 @@ def build_columns(
     _measure(tokens.cells, first_cells, table)
     bounds = offsets_of(table[:, 3])
     table[:, 3] = bounds[:-1]
-    text = np.empty(bounds[-1], np.uint8)
-    offsets = np.zeros((len(plans), len(rows) + 1), np.int32)
+    text = scratch(bounds[-1], np.uint8)
+    offsets = scratch((len(plans), len(rows) + 1), np.int32)
+    offsets[:, 0] = 0
     special = syntax.quote, syntax.escape
     _copy(tokens.data, tokens.cells, first_cells, table, *special, nulls, text, offsets)
     valid = offsets[:, 1:] != offsets[:, :-1]
     return [
-        binary_array(pa.string(), offsets[i], text[bounds[i] : bounds[i + 1]], valid[i]).cast(plan.type)
+        binary_array(pa.string(), offsets[i], text[bounds[i] : bounds[i + 1]], valid[i]).cast(
+            plan.type
+        )
         for i, plan in enumerate(plans)
     ]
 
@@ -105,6 +110,8 @@ def _gather(
 ) -> None:
     for row in rows:
         for column in range(len(evidence)):
+            if evidence[column, TEXTS] > evidence[column, NUMBERS] + _PLAINLY_TEXT:
+                continue
             cell = np.uint64(first_cells[row] + column)
             start, end = _bounds(cells, cell)
             start, end = strip(data, start, end)

@@ -53,7 +53,9 @@ def decide_types(
     columns: dict[str, _Column] = defaultdict(_Column)
     for file, file_marks in zip(files, marks, strict=True):
         layout = file.layout
-        for position, (name, seen) in enumerate(zip(layout.names, file.evidence.tolist(), strict=True)):
+        for position, (name, seen) in enumerate(
+            zip(layout.names, file.evidence.tolist(), strict=True)
+        ):
             column = columns[name]
             column.flags |= seen[WITH_DOT if file_marks[position] == DOT else WITH_COMMA]
             column.nulls |= seen[NULLS]
@@ -175,7 +177,9 @@ def _decimal_marks(files: Sequence[FileEvidence], options: ReadOptions) -> list[
     for file, own in zip(files, shown, strict=True):
         proven = set(filter(None, own)) or by_delimiter[file.layout.syntax.delimiter]
         marks.append([_mark(file, i, own[i], proven, options) for i in range(len(own))])
-    if commas := [file.layout.source.path for file, own in zip(files, marks, strict=True) if COMMA in own]:
+    if commas := [
+        file.layout.source.path for file, own in zip(files, marks, strict=True) if COMMA in own
+    ]:
         log.warning(f"Reading decimal commas in {commas[0]}. Set `decimal` to override.")
     return marks
 

@@ -79,10 +79,8 @@ def sniff_layout(source: Source, options: ReadOptions, known: Collection[str] = 
     known = {*known, *(options.columns or ())}
     top = 0 if options.skip_rows is not None else _count_titles(rows, records, known, options)
     first, body = records[top], rows[top + 1 :]
-    if tokens.kinds[first] != ROW:
-        has_header = False  # The survey reports the fault in it.
-    else:
-        has_header = _is_header(rows[top], body, known) if options.header is None else options.header
+    # A malformed first row is no header: the survey reports it.
+    has_header = bool(tokens.kinds[first] == ROW) and _is_header(rows[top], body, known, options)
     if has_header and options.trim is None and _is_padded(rows[top]):
         syntax = Syntax(syntax.delimiter, syntax.quote, syntax.escape, trim=True)
         tokens = tokenize(data, syntax, whole)
@@ -146,7 +144,8 @@ def _best_syntax(
         if character == " " and not any(map(_is_number, tokens.texts(sound[-1], padded))):
             return 0
         # A few cells of a one-column file may hold the character by chance.
-        is_table = count * 2 >= len(records) or width in tokens.widths[[records[0], records[-1]]]
+        is_table = count * 2 >= len(records) or width == tokens.widths[records[0]]
+        is_table |= count > 1 and bool((tokens.widths[records[-count:]] == width).all())
         return count / len(records) if is_table else 0
 
     if delimiter is not None:
@@ -174,8 +173,12 @@ def _count_titles(
         return 0
     set_apart = records[top] > records[top - 1] + 1 or all(r[0].startswith("#") for r in rows[:top])
     evidence = _header_evidence(rows[top], rows[top + 1 :], known)
-    one_cell = all(not any(row[1:]) for row in rows[:top])
-    unlike_data = evidence > 0 or (evidence == 0 and one_cell) or options.header is False
+    # One word above wider rows is more likely the header of a single column than a title.
+    phrases = all(" " in row[0].strip() and not any(row[1:]) for row in rows[:top])
+    is_minor = top < len(rows) - top - 1
+    unlike_data = evidence > 0 or (
+        phrases and is_minor and (evidence == 0 or options.header is False)
+    )
     if len(rows[0]) == width and not (set_apart or evidence > 0):
         return 0  # Likely a row of data with only its first cell filled.
     return top if set_apart or unlike_data else 0
@@ -187,8 +190,13 @@ def _is_padded_title(row: list[str]) -> bool:
     return len(row) > 1 and (filled == [0] or (filled == [0, 1] and len(row) > 4))
 
 
-def _is_header(row: list[str], body: list[list[str]], known: Collection[str]) -> bool:
-    return _header_evidence(row, body, known) >= 0
+def _is_header(
+    row: list[str], body: list[list[str]], known: Collection[str], options: ReadOptions
+) -> bool:
+    """In doubt there is a header, unless the user had to name the columns."""
+    if options.header is not None:
+        return options.header
+    return _header_evidence(row, body, known) >= (0 if options.columns is None else 1)
 
 
 def _header_evidence(row: list[str], body: list[list[str]], known: Collection[str]) -> int:
@@ -216,7 +224,11 @@ def _is_series(numbers: list[str]) -> bool:
 
 
 def _has_value(cell: str) -> bool:
-    return cell.strip() not in ("", *DEFAULT_NULLS) and cell.strip().lower() not in ("nan", "inf", "-inf")
+    return cell.strip() not in ("", *DEFAULT_NULLS) and cell.strip().lower() not in (
+        "nan",
+        "inf",
+        "-inf",
+    )
 
 
 def _is_number(cell: str) -> bool:

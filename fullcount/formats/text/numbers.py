@@ -30,6 +30,12 @@ _FLOAT_LIMIT = np.frombuffer(b"9007199254740992", np.uint8).copy()
 _INFINITY = np.frombuffer(b"infinity", np.uint8).copy()
 _NAN = np.frombuffer(b"nan", np.uint8).copy()
 
+_DIGIT, _LETTER, _OTHER_LETTER, _SYMBOL = 1, 2, 4, 8
+BYTE_CLASSES = np.full(256, _SYMBOL, np.uint8)
+BYTE_CLASSES[list(b"0123456789")] = _DIGIT
+BYTE_CLASSES[list(b"afintyAFINTY")] = _LETTER  # Those of "nan" and "infinity".
+BYTE_CLASSES[list(b"bcdghjklmopqrsuvwxzBCDGHJKLMOPQRSUVWXZ")] = _OTHER_LETTER
+
 Spellings = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
@@ -97,7 +103,7 @@ def _space_width(data: np.ndarray, at: int, end: int) -> int:
 
 
 @kernel
-def _is_word(data: np.ndarray, at: int, end: int, word: np.ndarray, length: int) -> bool:
+def _spells(data: np.ndarray, at: int, end: int, word: np.ndarray, length: int) -> bool:
     same = end - at == length
     for index in range(length if same else 0):
         same &= data[at + index] | 0x20 == word[index]
@@ -105,7 +111,9 @@ def _is_word(data: np.ndarray, at: int, end: int, word: np.ndarray, length: int)
 
 
 @kernel
-def _exceeds(data: np.ndarray, at: int, end: int, digits: int, limit: np.ndarray, slack: int) -> bool:
+def _exceeds(
+    data: np.ndarray, at: int, end: int, digits: int, limit: np.ndarray, slack: int
+) -> bool:
     """Whether the integer with this many significant digits is over `limit` plus `slack`."""
     if digits != len(limit):
         return digits > len(limit)
@@ -121,17 +129,19 @@ def _exceeds(data: np.ndarray, at: int, end: int, digits: int, limit: np.ndarray
 
 @kernel
 def quick_flags(data: np.ndarray, start: int, end: int) -> int:
-    """NUMBER for a short plain integer, TEXT for a word with a letter no number has, else 0."""
-    digits = letters = 0
-    if end - start > 15:
-        return 0
+    """The flags of a short plain integer or an evident word, or 0 if `classify` has to tell."""
+    seen = 0
     for at in range(start, end):
-        byte = byte_at(data, at)
-        digits += (byte >= _ZERO) & (byte <= _NINE)
-        letters += (byte | 0x20 >= ord("b")) & (byte | 0x20 <= ord("d"))
-    if digits == end - start and (digits == 1 or byte_at(data, start) != _ZERO):
-        return NUMBER | (BEYOND_FLOAT32 if digits > 7 else 0)
-    return TEXT if letters else 0
+        seen |= BYTE_CLASSES[byte_at(data, at)]
+    if seen == _DIGIT and end - start <= 15 and (end - start == 1 or data[start] != _ZERO):
+        return NUMBER | (BEYOND_FLOAT32 if end - start > 7 else 0)
+    return TEXT if is_word(seen) else 0
+
+
+@kernel
+def is_word(classes: int) -> bool:
+    """Whether text with these BYTE_CLASSES cannot be a number."""
+    return classes & _OTHER_LETTER != 0 or classes & (_DIGIT | _LETTER) == _DIGIT | _LETTER
 
 
 @kernel
@@ -164,9 +174,9 @@ def classify(data: np.ndarray, start: int, end: int, mark: int) -> int:
             flags |= BEYOND_FLOAT | (BEYOND_INT if beyond else 0)
         return flags if digits else TEXT
     if at == first and (
-        _is_word(data, at, end, _NAN, 3)
-        or _is_word(data, at, end, _INFINITY, 3)
-        or _is_word(data, at, end, _INFINITY, 8)
+        _spells(data, at, end, _NAN, 3)
+        or _spells(data, at, end, _INFINITY, 3)
+        or _spells(data, at, end, _INFINITY, 8)
     ):
         return NUMBER | FRACTION
     if data[at] == mark:

@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 _BOUNDARY_WINDOW = 2**16
 _BOUNDARY_CANDIDATES = 64
+_TOTALS = re.compile(rb'\W*(grand )?(totals?|sum)[": ]*[,;|\t]', re.IGNORECASE)
 
 Surveyed = list[tuple[TextRange, TextSurvey]]
 
@@ -43,7 +44,9 @@ class TextReader:
     plans: Mapping[str, ColumnPlan]
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
-        names = [name for name in (self.plans if columns is None else columns) if name in self.plans]
+        names = [
+            name for name in (self.plans if columns is None else columns) if name in self.plans
+        ]
         tokens = read_tokens(self.layout, unit.start, unit.end)
         return map_in_order(partial(self._parse, names=names), tokens)
 
@@ -106,7 +109,9 @@ def _survey_files(layouts: Sequence[Layout], planning: Planning) -> list[Surveye
     survey = partial(survey_range, planning=planning)
     done: dict[str, TextSurvey] = {}
     while pending := [unit for ranges in files for unit in ranges if unit.key not in done]:
-        receipts = run_units(survey, pending, planning.parallelism, planning.work_dir, label="Surveying")
+        receipts = run_units(
+            survey, pending, planning.parallelism, planning.work_dir, label="Surveying"
+        )
         reconcile(pending, receipts)
         done.update((receipt.unit, receipt.value) for receipt in receipts)
         for number, ranges in enumerate(files):
@@ -126,7 +131,9 @@ def _cut(number: int, layout: Layout, unit_bytes: int) -> list[TextRange]:
     bounds = [0]
     if source.splittable:
         parts = round(source.size / unit_bytes)
-        guesses = (_likely_boundary(layout, source.size * part // parts) for part in range(1, parts))
+        guesses = (
+            _likely_boundary(layout, source.size * part // parts) for part in range(1, parts)
+        )
         bounds += sorted({guess for guess in guesses if layout.skipped_bytes < guess < source.size})
     ends = [*bounds[1:], source.size]
     return [_range(number, layout, start, end) for start, end in zip(bounds, ends, strict=True)]
@@ -156,7 +163,9 @@ def _likely_boundary(layout: Layout, position: int) -> int:
     return 0
 
 
-def _join_cut_quotes(number: int, ranges: Sequence[TextRange], done: Mapping[str, TextSurvey]) -> list[TextRange]:
+def _join_cut_quotes(
+    number: int, ranges: Sequence[TextRange], done: Mapping[str, TextSurvey]
+) -> list[TextRange]:
     """Joins each range that ended inside a quoted cell to the next."""
     joined = [ranges[0]]
     for unit in ranges[1:]:
@@ -180,12 +189,17 @@ def _file_evidence(ranges: Surveyed) -> FileEvidence:
     return FileEvidence(ranges[0][0].layout, evidence, first_texts)
 
 
-def _announce(layouts: Sequence[Layout], surveyed: Sequence[Surveyed], options: ReadOptions) -> None:
+def _announce(
+    layouts: Sequence[Layout], surveyed: Sequence[Surveyed], options: ReadOptions
+) -> None:
     """Says what was guessed and skipped, once for all the files it holds for."""
     files: dict[str, list[str]] = defaultdict(list)
     for layout, ranges in zip(layouts, surveyed, strict=True):
         empty_lines = sum(survey.empty_lines for _, survey in ranges)
-        for guess in _guesses(layout, empty_lines, options):
+        guesses = list(_guesses(layout, empty_lines, options))
+        if _TOTALS.match(ranges[-1][1].last_row):
+            guesses.append("the last row looks like totals, but is read as data (delete it if so)")
+        for guess in guesses:
             files[guess].append(layout.source.path)
     for guess, paths in files.items():
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""

@@ -116,7 +116,9 @@ class SortedRecords:
 
 def sort_records(tokens: Tokens, layout: Layout, options: ReadOptions) -> SortedRecords:
     kinds, fits = tokens.kinds.copy(), tokens.widths == len(layout.names)
-    keep_all = options.keep_all_rows or (options.keep_all_rows is None and options.inference == "stock")
+    keep_all = options.keep_all_rows or (
+        options.keep_all_rows is None and options.inference == "stock"
+    )
     if keep_all:
         kinds[(kinds == ONLY_DELIMITERS) & fits] = ROW
     if options.keep_all_rows:

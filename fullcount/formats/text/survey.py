@@ -37,6 +37,7 @@ class TextSurvey(UnitSurvey):
 
     evidence: np.ndarray = field(kw_only=True)
     first_texts: dict[int, tuple[int, str]] = field(default_factory=dict)
+    last_row: bytes = b""
     empty_lines: int = 0
     stray_bytes: int = 0
     wide_characters: int = 0
@@ -75,7 +76,9 @@ def _add(
 ) -> None:
     tokens = records.tokens
     survey.reject(records.bad_rows(), spill)
-    survey.rows += len(records.rows)
+    rows = records.rows
+    survey.rows += len(rows)
+    survey.last_row = tokens.raw(rows[-1])[:80] if len(rows) else survey.last_row
     survey.dropped.update(records.dropped)
     survey.empty_lines += records.empty_lines
     survey.stray_bytes += records.stray_bytes

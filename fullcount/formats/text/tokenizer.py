@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fullcount.formats.kernels import byte_at, kernel
+from fullcount.formats.kernels import byte_at, kernel, scratch
 
 # What a record is.
 ROW, EMPTY_LINE, ONLY_DELIMITERS, STRAY_QUOTE, OPEN_QUOTE = range(5)
@@ -58,24 +58,29 @@ class Tokens:
     def texts(self, record: int, syntax: Syntax) -> list[str]:
         """One record's cells. For headers and messages; columns are built by kernels."""
         texts = []
-        for start, end, how in self.cells[self.first_cells[record] : self.first_cells[record + 1]].tolist():
+        for start, end, how in self.cells[
+            self.first_cells[record] : self.first_cells[record + 1]
+        ].tolist():
             cell = self.data[start:end]
             if how == ESCAPED:
                 plain = np.empty(end - start, np.uint8)
-                cell = plain[: unescape(self.data, start, end, syntax.quote, syntax.escape, plain, 0)]
+                cell = plain[
+                    : unescape(self.data, start, end, syntax.quote, syntax.escape, plain, 0)
+                ]
             texts.append(cell.tobytes().decode(errors="replace"))
         return texts
 
 
 def tokenize(data: np.ndarray, syntax: Syntax, final: bool) -> Tokens:
     """Unless `final`, a record that may continue past the end of `data` is left unconsumed."""
-    # Sized for the worst case; pages that are never touched cost nothing.
-    cells = np.empty((len(data) + 1, 3), np.int32)
-    first_cells = np.empty(len(data) + 2, np.int32)
-    starts = np.empty(len(data) + 2, np.int32)
-    kinds = np.empty(len(data) + 1, np.int8)
+    separators, line_ends = _count_separators(data, syntax.delimiter)
+    cells = scratch((separators + 1, 3), np.int32)
+    first_cells, starts = np.empty((2, line_ends + 2), np.int32)
+    kinds = np.empty(line_ends + 1, np.int8)
+    stops = np.zeros(256, bool)
+    stops[[syntax.delimiter, _LF, _CR]] = True
     special = syntax.delimiter, syntax.quote, syntax.escape
-    count = _tokenize(data, *special, syntax.trim, final, cells, first_cells, starts, kinds)
+    count = _tokenize(data, stops, *special, syntax.trim, final, cells, first_cells, starts, kinds)
     return Tokens(data, cells, first_cells[: count + 1], starts[: count + 1], kinds[:count])
 
 
@@ -97,7 +102,9 @@ def unescape(
 ) -> int:
     while at < end:
         byte = byte_at(data, at)
-        if at + 1 < end and (byte == quote or (byte == escape and _is_escapable(data, at + 1, quote, escape))):
+        if at + 1 < end and (
+            byte == quote or (byte == escape and _is_escapable(data, at + 1, quote, escape))
+        ):
             at += 1
         out[cursor] = data[at]
         cursor += 1
@@ -144,8 +151,18 @@ def _is_blank(data: np.ndarray, start: int, end: int, delimiter: int) -> bool:
 
 
 @kernel
+def _count_separators(data: np.ndarray, delimiter: int) -> tuple[int, int]:
+    delimiters = line_ends = 0
+    for byte in data:
+        delimiters += byte == delimiter
+        line_ends += (byte == _LF) | (byte == _CR)
+    return delimiters + line_ends, line_ends
+
+
+@kernel
 def _tokenize(
     data: np.ndarray,
+    stops: np.ndarray,
     delimiter: int,
     quote: int,
     escape: int,
@@ -177,10 +194,7 @@ def _tokenize(
                     while at < size and data[at] != _LF and data[at] != _CR:
                         at += 1
             else:
-                while at < size:
-                    byte = byte_at(data, at)
-                    if byte == delimiter or (byte <= _CR and (byte == _LF or byte == _CR)):  # noqa: SIM109
-                        break
+                while at < size and not stops[byte_at(data, at)]:
                     at += 1
                 end = at
                 while trim and end > start and data[end - 1] == _SPACE:

@@ -21,6 +21,7 @@ from fullcount.formats.kernels import (
     kernel,
     list_array,
     offsets_of,
+    scratch,
 )
 from fullcount.formats.tfrecord.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64, NO_KIND
 
@@ -43,7 +44,7 @@ def decode_examples(
 ) -> list[pa.RecordBatch]:
     """The records `data[start:end]`, as batches with a list column for each feature they hold."""
     batches = []
-    entries = np.empty((len(data) // _SMALLEST_ENTRY + 1, 4), np.int32)
+    entries = scratch((len(data) // _SMALLEST_ENTRY + 1, 4), np.int32)
     while len(starts):
         features = np.empty((limits.MAX_COLUMNS, 6), np.int64)
         slots = np.full(_SLOTS, -1, np.int32)
@@ -78,9 +79,11 @@ def _build(
     word_counts = np.select([kinds == INT64, kinds == BYTES], [values, values + 1], 0)
     byte_counts = np.where((kinds == BYTES) | (kinds == FLOAT), features[:, _SIZE], 0)
     word_starts, byte_starts = offsets_of(word_counts), offsets_of((byte_counts + 7) & ~7)
-    words, payload = np.zeros(word_starts[-1], np.int64), np.empty(byte_starts[-1], np.uint8)
+    words, payload = scratch(word_starts[-1], np.int64), scratch(byte_starts[-1], np.uint8)
+    words[word_starts[:-1][kinds == BYTES]] = 0
     places = np.cumsum(kinds != NO_KIND) - 1
-    offsets = np.zeros((np.count_nonzero(kinds), rows + 1), np.int64)
+    offsets = scratch((np.count_nonzero(kinds), rows + 1), np.int64)
+    offsets.fill(0)
     valid = np.zeros((len(offsets), rows), bool)
     cursors = np.stack([word_starts[:-1], byte_starts[:-1], kinds, places], axis=1)
     _fill(data, entries, cursors, words, payload, offsets, valid)

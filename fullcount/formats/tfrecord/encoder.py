@@ -128,7 +128,9 @@ def _measure(
                 else:
                     size += 4 if kind == FLOAT else _field_size(words[value + 1] - words[value])
             values_sizes[column, row] = size
-            body_sizes[row] += _field_size(_nested_sizes(kind, size, features[column, _NAME_SIZE])[2])
+            body_sizes[row] += _field_size(
+                _nested_sizes(kind, size, features[column, _NAME_SIZE])[2]
+            )
     for row in range(len(body_sizes)):
         record_offsets[row + 1] = record_offsets[row] + _field_size(body_sizes[row])
 

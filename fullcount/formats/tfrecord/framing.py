@@ -8,7 +8,15 @@ import pyarrow as pa
 
 from fullcount.errors import InputError
 from fullcount.formats import limits
-from fullcount.formats.kernels import binary_array, binary_parts, byte_at, copy_bytes, kernel, offsets_of, view
+from fullcount.formats.kernels import (
+    binary_array,
+    binary_parts,
+    byte_at,
+    copy_bytes,
+    kernel,
+    offsets_of,
+    view,
+)
 from fullcount.formats.streams import Source
 
 HEADER_BYTES = 12
@@ -164,7 +172,9 @@ def _first_corrupt(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> in
 @kernel
 def _pack(data: np.ndarray, starts: np.ndarray, offsets: np.ndarray, packed: np.ndarray) -> None:
     for record in range(len(starts)):
-        copy_bytes(data, starts[record], packed, offsets[record], offsets[record + 1] - offsets[record])
+        copy_bytes(
+            data, starts[record], packed, offsets[record], offsets[record + 1] - offsets[record]
+        )
 
 
 @kernel

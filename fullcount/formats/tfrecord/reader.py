@@ -75,7 +75,9 @@ class RecordReader:
             return batch
         typed = with_types(batch.schema, self.options.types, self.options.exclude)
         # A feature with no value in this batch may have any type in the next.
-        fields = [batch.field(f.name) if batch.field(f.name).type == pa.null() else f for f in typed]
+        fields = [
+            batch.field(f.name) if batch.field(f.name).type == pa.null() else f for f in typed
+        ]
         return conform(batch, pa.schema(fields))
 
 

@@ -1,0 +1,55 @@
+# `make run` is the place to start. Every target installs what it needs first.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
+INSTALLED := .venv/.installed
+
+# Keeps Google's and Amazon's libraries from looking for a cloud metadata server.
+export NO_GCE_CHECK := true
+export AWS_EC2_METADATA_DISABLED := true
+
+.PHONY: install run test lint format bench lock
+
+install: $(INSTALLED) data/flights/flights.csv
+
+run: install
+	$(BIN)/fullcount run configs/flights.yaml
+
+test: install
+	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# One after another even under `make -j`, since each needs the machine to itself.
+bench: install
+	for name in ingest scale counts transform train; do $(MAKE) bench-$$name || exit 1; done
+
+bench-%: install
+	$(BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)
+
+lock: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.10 --all-extras --no-header \
+		--no-annotate pyproject.toml --output-file requirements.lock
+
+.tools/bin/uv:
+	$(PYTHON) -m pip install --quiet --target .tools uv \
+		|| { $(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv; }
+
+# Without compiled bytecode, importing TFX takes twice as long.
+$(INSTALLED): requirements.lock pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(UV) pip sync --quiet --compile-bytecode --python .venv requirements.lock
+	$(UV) pip install --quiet --python .venv --no-deps --editable .
+	$(BIN)/python -m fullcount.warm_up
+	touch $@
+
+data/flights/flights.csv: | $(INSTALLED)
+	$(BIN)/python data/unpack_flights.py

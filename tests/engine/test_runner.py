@@ -1,0 +1,107 @@
+import os
+import threading
+
+import pytest
+
+from fullcount import InputError, LedgerError, Parallelism
+from fullcount.engine import (
+    Ledger,
+    OutputFile,
+    Receipt,
+    Unit,
+    map_in_order,
+    read_manifest,
+    reconcile,
+    run_units,
+    write_manifest,
+)
+
+UNITS = [Unit(f"u{n}", f"file{n % 2}.csv", size=n + 1, rows=10) for n in range(6)]
+
+
+def receipts():
+    return [Receipt(unit.key, 10, 7, {"malformed": 3}) for unit in UNITS]
+
+
+@pytest.mark.parametrize("beam_args", [[], ["--runner=DirectRunner"]])
+def test_threads_run_at_once_and_receipts_keep_unit_order(tmp_path, never_inline, beam_args):
+    together = threading.Barrier(3, timeout=60)
+
+    def work(unit):
+        together.wait()
+        return Receipt(unit.key, value=threading.get_ident())
+
+    found = run_units(work, UNITS, Parallelism(3, beam_args=beam_args), tmp_path, label="test")
+    assert [receipt.unit for receipt in found] == [unit.key for unit in UNITS]
+    assert len({receipt.value for receipt in found}) == 3
+
+
+def test_processes_run_elsewhere_and_errors_come_back_as_raised(tmp_path):
+    def work(unit):
+        if unit.key == "u0":  # The smallest, so the last to start.
+            raise InputError(f"from {os.getpid()}")
+        return Receipt(unit.key)
+
+    with pytest.raises(InputError, match=r"from \d+") as raised:
+        run_units(work, UNITS, Parallelism(2, mode="processes"), tmp_path, label="test")
+    assert str(raised.value) != f"from {os.getpid()}"
+
+
+def test_the_budget_limits_how_many_units_run_at_once(tmp_path, never_inline):
+    def work(unit):
+        return Receipt(unit.key, value=threading.get_ident())
+
+    tight = Parallelism(4, memory="1GB")
+    found = run_units(work, UNITS, tight, tmp_path, label="test", worker_memory=10**9)
+    assert len({receipt.value for receipt in found}) == 1
+
+
+def test_one_unit_borrows_the_idle_cores(tmp_path):
+    together = threading.Barrier(2, timeout=60)
+
+    def square(number):
+        if number < 2:
+            together.wait()
+        return number**2
+
+    def work(unit):
+        return Receipt(unit.key, value=list(map_in_order(square, range(20))))
+
+    (found,) = run_units(work, UNITS[:1], Parallelism(2), tmp_path, label="test")
+    assert found.value == [number**2 for number in range(20)]
+
+
+def test_the_ledger_counts_by_file_and_survives_storage(tmp_path):
+    ledger = reconcile(UNITS, receipts())
+    assert ledger.to_dict()["files"]["file1.csv"] == {
+        "rows_in": 30,
+        "rows_out": 21,
+        "rows_dropped": {"malformed": 9},
+    }
+    write_manifest(tmp_path, ledger)
+    assert read_manifest(tmp_path).ledger == ledger
+
+
+@pytest.mark.parametrize(
+    ("replacement", "fault"),
+    [
+        ([], "is missing"),
+        ([Receipt("u3", 10, 10)] * 2, "was repeated"),
+        ([Receipt("u3", 9, 9)], "read 9 rows where 10"),
+        ([Receipt("u3", 10, 9)], "accounts for 9 kept"),
+        ([Receipt("u3", 10, 10, outputs=[OutputFile("x", 9, 1, 1)])], "but wrote 9"),
+    ],
+)
+def test_a_unit_that_does_not_balance_is_named(replacement, fault):
+    tampered = receipts()
+    tampered[3:4] = replacement
+    with pytest.raises(LedgerError, match=f"file1.csv: work unit u3 .*{fault}"):
+        reconcile(UNITS, tampered)
+
+
+def test_a_manifest_from_a_later_release_is_refused(tmp_path):
+    write_manifest(tmp_path, Ledger())
+    (path,) = tmp_path.iterdir()
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(InputError, match="Upgrade"):
+        read_manifest(tmp_path)
