@@ -84,12 +84,6 @@ def _run_phase(
     keys = _analyzer_keys(tracer, analyzers, cacheable=caches != Caches())
     distinct = dict(zip(keys, analyzers, strict=True))
     uncached = [distinct[key].name for key in keys if key.startswith(_UNCACHED)]
-    if caches.old and uncached:
-        logging.getLogger(__name__).warning(
-            "The analyzer cache is not used, because %s needs stock analysis, or depends on a "
-            "table, variable or Python function whose content the graph does not show.",
-            uncached[0],
-        )
     files, receipts = {}, []
     for part in sources.units:
         key = unit_key(sources.inner_unit(part))
@@ -98,6 +92,8 @@ def _run_phase(
             files[part.key] = UnitFiles(caches.old, key)
             receipts.append(Receipt(part.key, state.rows, state.rows))
             analysis.cached_rows += state.rows
+    if caches.old and not receipts:
+        _warn_of_unused_cache(uncached)
 
     feeds = {key: _feed(key, analyzer) for key, analyzer in distinct.items()}
     program = tracer.program({name: t for feed in feeds.values() for name, t in feed.items()})
@@ -120,6 +116,16 @@ def _run_phase(
     if caches.new and not uncached:
         for unit_files in files.values():
             unit_files.link_into(caches.new)
+
+
+def _warn_of_unused_cache(uncached: Sequence[str]) -> None:
+    reason = "it was made from other files, by other analyzers or by stock Transform"
+    if uncached:
+        reason = (
+            f"{uncached[0]} needs stock analysis, or depends on a table, variable or Python "
+            "function whose content the graph does not show"
+        )
+    logging.getLogger(__name__).warning("The analyzer cache is not used, because %s.", reason)
 
 
 def _ready_analyzers(tracer: Tracer) -> list[Analyzer]:

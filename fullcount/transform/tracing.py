@@ -51,6 +51,7 @@ class Tracer(ABC):
         self.features = features
         self._function = function
         self.file = source_file(function)
+        self._origin = self.file or "Transform"
         self._module = module
         self._work_dir = work_dir
         self._values: dict[str, Any] = {}
@@ -86,7 +87,7 @@ class Tracer(ABC):
         try:
             graph, schema = self._save(saved_model)
         except ValueError as error:
-            raise InputError(f"{self.file}: cannot save the transform: {error}") from error
+            raise InputError(f"{self._origin}: cannot save the transform: {error}") from error
         transformed = folder / TFTransformOutput.TRANSFORMED_METADATA_DIR
         raw = folder / TFTransformOutput.RAW_METADATA_DIR
         for path, content in ((transformed, schema), (raw, self.features.schema)):
@@ -111,7 +112,7 @@ class Tracer(ABC):
             )
             op = next((ops[name] for name in names if name in ops), None)
             frames = [(frame.filename, frame.lineno) for frame in op.traceback or ()] if op else []
-            place = innermost_place(frames, self.file) or self.file
+            place = innermost_place(frames, self.file) or self._origin
             raise InputError(f"{place}: on the rows of {error}") from None
 
     @abstractmethod
@@ -143,12 +144,12 @@ class Tracer(ABC):
             schema_inference._feature_spec_from_batched_tensors(outputs, False, [])
         except (TypeError, ValueError) as error:
             raise InputError(
-                f"{self.file}: the preprocessing_fn's result cannot be stored: {error}. Outputs "
+                f"{self._origin}: the preprocessing_fn's result cannot be stored: {error}. Outputs "
                 "are int64, float32 or string tensors whose first dimension is the batch."
             ) from None
         if tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES):
             raise InputError(
-                f"{self.file}: the preprocessing_fn has trainable variables, which a transform "
+                f"{self._origin}: the preprocessing_fn has trainable variables, which a transform "
                 "graph cannot hold. Create them with trainable=False, or move them to the model."
             )
         self._returned = outputs

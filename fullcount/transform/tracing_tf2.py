@@ -122,7 +122,7 @@ class Tf2Tracer(Tracer):
             analyzer_inputs[sink.tensor.name] = find(source_of(sink).operation_def.tensors)
         if self._analyzer_inputs not in (None, analyzer_inputs):
             raise InputError(
-                f"{self.file}: the preprocessing_fn calls its analyzers in a different order "
+                f"{self._origin}: the preprocessing_fn calls its analyzers in a different order "
                 "each time. Loop over sorted names, or give every analyzer a unique name=."
             )
         self._analyzer_inputs = analyzer_inputs

@@ -59,7 +59,7 @@ class UserModule:
                 if str(folder) not in path and str(folder) in sys.path:
                     sys.path.remove(str(folder))
                 for name in set(sys.modules) - known:
-                    file = vars(sys.modules[name] or ModuleType(name)).get("__file__")
+                    file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
                     if file and Path(file).parent == folder:
                         del sys.modules[name]
 

@@ -136,7 +136,7 @@ def test_a_required_column_may_be_absent_if_no_wanted_output_needs_it(run):
         saved.apply(new, ["id"])
 
 
-def test_the_cache_spares_old_spans_and_notices_an_edit(run, tmp_path, examples):
+def test_the_cache_spares_old_spans_and_notices_an_edit(run, tmp_path, examples, caplog):
     body = returning(
         "{'z': tft.scale_to_z_score(n + 2), 'id': tft.compute_and_apply_vocabulary(n)}"
     )
@@ -154,6 +154,10 @@ def test_the_cache_spares_old_spans_and_notices_an_edit(run, tmp_path, examples)
     cache = cached / "updated_analyzer_cache"
     edited = run(body.replace("n + 2", "n * 2"), "edited", spans, cache=cache)
     assert details(edited)["analysis"]["cached_rows"] == 0
+    assert "The analyzer cache is not used" in caplog.text
+    pruned = run(body.replace("vocabulary(n)", "vocabulary(n, top_k=1)"), "top", spans, cache=cache)
+    assert details(pruned)["analysis"]["cached_rows"] == 6
+    assert list(assets(pruned).values()) == [b"1\n"]
     spill = max(cache.glob("*.spill"), key=lambda path: path.stat().st_mtime_ns)
     spill.write_bytes(spill.read_bytes()[::-1])
     repaired = run(body, "repaired", spans, cache=cache)
