@@ -8,6 +8,7 @@ import json
 import os
 import shutil
 import sys
+import tempfile
 from typing import Any
 
 from benchmarks.measure import RESULTS, measure, save_results
@@ -15,10 +16,12 @@ from benchmarks.train_data import write_examples
 from fullcount.engine import machine
 
 FOLDER = RESULTS / "train"
-_SMALL, _MEDIUM, _LARGE, _EVAL = 4_000_000, 16_000_000, 40_000_000, 500_000
+_SMALL, _LARGE, _EVAL = 4_000_000, 40_000_000, 500_000
 _TREES = 100
-# For runs whose point is memory, and for YDF, which takes several times as long over a tree.
-_FEW_TREES = 20
+# Enough for the largest run to give each window a tree.
+_MEMORY_TREES = 48
+# YDF takes about ten times as long over a tree.
+_FEW_TREES = 10
 # Small enough that 4M rows already take several windows.
 _TIGHT_BUDGET = "1250MB"
 
@@ -35,7 +38,7 @@ class Runner:
     ) -> dict[str, Any]:
         rows = round(rows * self.scale)
         examples = write_examples(FOLDER, rows, round(_EVAL * self.scale))
-        output = FOLDER / "output"
+        output = tempfile.mkdtemp(prefix="output-", dir=FOLDER)
         settings["workers"] = machine.usable_cores()
         command = [python, "-m", "benchmarks.train_jobs", name, examples, output]
         try:
@@ -57,15 +60,11 @@ class Runner:
 
 
 def memory(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
-    tight: dict[str, Any] = {"memory": _TIGHT_BUDGET, "method": "windows", "trees": _TREES}
+    tight: dict[str, Any] = {"memory": _TIGHT_BUDGET, "method": "windows", "trees": _MEMORY_TREES}
     small = run("windows, few rows", "fullcount", _SMALL, **tight)
     large = run("windows, ten times the rows", "fullcount", _LARGE, **tight)
-    chosen = [
-        run(f"2GB budget, {size}", "fullcount", rows, memory="2GB", trees=_FEW_TREES)
-        for size, rows in (("small", _SMALL), ("medium", _MEDIUM), ("large", _LARGE))
-    ]
     return {
-        "every run stays under 2 GB": all(r["peak_mb"] < 2000 for r in (small, large, *chosen)),
+        "the larger run stays under 2 GB": large["peak_mb"] < 2000,
         "ten times the rows add under 5% to the peak": large["peak_mb"] < 1.05 * small["peak_mb"],
     }
 

@@ -1,17 +1,15 @@
-"""The boosting loop: rounds over one matrix or successive windows, with checkpoints."""
+"""Boosting over one matrix, and the progress and checkpoints that windows share with it."""
 
 import json
 import logging
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xgboost
 
-from fullcount.engine import atomic_path, machine
-from fullcount.engine.progress import progress_bar
+from fullcount.engine import atomic_path
 
 _CHECKPOINT_SECONDS = 5.0
 _HIGHER_IS_BETTER = ("auc", "map", "ndcg", "pre")
@@ -23,19 +21,34 @@ _log = logging.getLogger(__name__)
 class Progress:
     """The model so far. `curve` has each eval metric after each round that this run grew."""
 
-    booster: xgboost.Booster | None = None
+    booster: xgboost.Booster | None
+    patience: int | None
     rounds: int = 0
     curve: dict[str, list[float]] = field(default_factory=dict)
 
     @property
-    def best_round(self) -> int:
-        """How many rounds gave the best value of the last metric, which XGBoost also stops on."""
+    def kept_rounds(self) -> int:
+        """With early stopping, those up to the best value of the last metric, as in XGBoost."""
+        if not (self.patience and self.curve):
+            return self.rounds
         name, values = list(self.curve.items())[-1]
         best = max if name.partition("@")[0].removesuffix("pr") in _HIGHER_IS_BETTER else min
         return values.index(best(values)) + 1
 
-    def has_stalled(self, patience: int | None) -> bool:
-        return bool(patience and self.curve and self.rounds - self.best_round >= patience)
+    @property
+    def has_stalled(self) -> bool:
+        return self.patience is not None and self.rounds - self.kept_rounds >= self.patience
+
+    def note(self, report: str) -> None:
+        """Adds what `Booster.eval` said to the curve."""
+        for entry in report.split()[1:]:
+            name, _, value = entry.removeprefix("eval-").rpartition(":")
+            # The last digits depend on the order in which threads summed.
+            self.curve.setdefault(name, []).append(float(f"{float(value):.8g}"))
+
+    def kept_trees(self) -> xgboost.Booster:
+        assert self.booster is not None
+        return self.booster[: self.booster.num_boosted_rounds() - self.rounds + self.kept_rounds]
 
 
 class Checkpoint:
@@ -45,12 +58,12 @@ class Checkpoint:
         self._path = path
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
-    def load(self) -> Progress | None:
+    def load(self, patience: int | None) -> Progress | None:
         if not self._path.exists():
             return None
         try:
             booster = xgboost.Booster(model_file=bytearray(self._path.read_bytes()))
-            progress = Progress(booster, **json.loads(booster.attr("progress") or ""))
+            progress = Progress(booster, patience, **json.loads(booster.attr("progress") or ""))
         except ValueError:
             _log.warning("Checkpoint %s is damaged; training starts over.", self._path)
             return None
@@ -58,9 +71,9 @@ class Checkpoint:
         _log.warning("Continuing an interrupted training from round %d.", progress.rounds)
         return progress
 
-    def save_if_due(self, booster: xgboost.Booster, progress: Progress) -> None:
-        started = time.monotonic()
-        if started < self._due:
+    def save_if_due(self, progress: Progress) -> None:
+        started, booster = time.monotonic(), progress.booster
+        if started < self._due or booster is None:
             return
         booster.set_attr(progress=json.dumps({"rounds": progress.rounds, "curve": progress.curve}))
         with atomic_path(self._path) as path:
@@ -77,35 +90,21 @@ class Checkpoint:
 def boost(
     progress: Progress,
     params: dict[str, Any],
-    visits: Sequence[tuple[int, int]],
-    load_window: Callable[[int], xgboost.DMatrix],
+    rounds: int,
+    matrix: xgboost.DMatrix,
     watched: xgboost.DMatrix | None,
-    patience: int | None,
     checkpoint: Checkpoint,
-) -> xgboost.Booster:
-    """Advances `progress` through `visits`, and returns the trees worth keeping."""
-    booster = None
-    with progress_bar("Growing trees", visits[-1][1], lambda: progress.rounds):
-        for window, end in visits:
-            if progress.rounds >= end or progress.has_stalled(patience):
-                continue
-            matrix = load_window(window)
-            if booster is None:
-                booster = xgboost.Booster(params, [matrix], progress.booster)
-                progress.booster = booster
-            while progress.rounds < end and not progress.has_stalled(patience):
-                if any(key.startswith("colsample_") for key in params):
-                    _renew_column_sampler(booster)
-                booster.update(matrix, booster.num_boosted_rounds())
-                progress.rounds += 1
-                if watched is not None:
-                    _extend_curve(progress.curve, booster.eval(watched))
-                checkpoint.save_if_due(booster, progress)
-            del matrix
-            machine.resident_memory()  # Hands the window's memory back before the next is built.
-    assert progress.booster is not None
-    surplus = progress.rounds - progress.best_round if patience else 0
-    return progress.booster[: progress.booster.num_boosted_rounds() - surplus]
+) -> None:
+    """Advances `progress` to `rounds`, every tree seeing all of `matrix`."""
+    booster = progress.booster = xgboost.Booster(params, [matrix], progress.booster)
+    while progress.rounds < rounds and not progress.has_stalled:
+        if any(key.startswith("colsample_") for key in params):
+            _renew_column_sampler(booster)
+        booster.update(matrix, booster.num_boosted_rounds())
+        progress.rounds += 1
+        if watched is not None:
+            progress.note(booster.eval(watched))
+        checkpoint.save_if_due(progress)
 
 
 def _renew_column_sampler(booster: xgboost.Booster) -> None:
@@ -117,10 +116,3 @@ def _renew_column_sampler(booster: xgboost.Booster) -> None:
     booster.set_param("tree_method", "approx")
     booster.save_config()
     booster.set_param("tree_method", "hist")
-
-
-def _extend_curve(curve: dict[str, list[float]], report: str) -> None:
-    for entry in report.split()[1:]:
-        name, _, value = entry.removeprefix("eval-").rpartition(":")
-        # The last digits depend on the order in which threads summed.
-        curve.setdefault(name, []).append(float(f"{float(value):.8g}"))

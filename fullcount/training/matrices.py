@@ -17,6 +17,8 @@ _DEFAULT_BINS = 256
 # Sketching every row costs as much as 25 trees, and a sample this large gives as good a model.
 _SAMPLE_CELLS = 8_000_000
 _SAMPLE_ROWS = (20_000, 250_000)
+# Enough for a learning curve that is only looked at.
+_CURVE_ROWS = 20_000
 
 
 class Matrices:
@@ -25,6 +27,7 @@ class Matrices:
     def __init__(self, train: Spool, layout: Layout, options: TreeOptions, threads: int) -> None:
         self._train = train
         self._weighted = options.weight is not None
+        self._stops_early = options.early_stopping is not None
         self._columns = {
             "feature_names": layout.xgboost_names,
             "feature_types": layout.xgboost_types,
@@ -44,9 +47,14 @@ class Matrices:
         is_number = np.array(self._columns["feature_types"]) == "q"
         return np.diff(self._edges.get_quantile_cut()[0]).astype(np.int64) - is_number
 
-    def window(self, window: int, windows: int) -> xgboost.DMatrix:
+    def window(
+        self, window: int, windows: int, margins: np.ndarray | None = None
+    ) -> xgboost.DMatrix:
         feed = self._feed(lambda: self._train.chunks(CHUNK_BYTES, window, windows))
-        return xgboost.QuantileDMatrix(feed, **self._settings)
+        matrix = xgboost.QuantileDMatrix(feed, **self._settings)
+        if margins is not None:
+            matrix.set_base_margin(margins)
+        return matrix
 
     def external(self, page_bytes: int, folder: Path) -> xgboost.DMatrix:
         feed = self._feed(lambda: self._train.chunks(page_bytes), str(folder / "pages"))
@@ -54,7 +62,10 @@ class Matrices:
 
     def watched(self, evaluation: Spool) -> xgboost.DMatrix:
         """Evenly spaced eval rows, few enough to score after every round."""
-        spaced = np.s_[:: _sample_stride(evaluation)]
+        stride = _sample_stride(evaluation)
+        if not self._stops_early:
+            stride = max(stride, math.ceil(evaluation.rows / _CURVE_ROWS))
+        spaced = np.s_[::stride]
         sample = [
             Rows(*(array[spaced].copy() for array in chunk))
             for chunk in evaluation.chunks(CHUNK_BYTES)

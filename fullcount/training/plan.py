@@ -88,7 +88,8 @@ def choose_plan(shape: Shape, budget: int, options: TreeOptions) -> Plan:
         else:
             method = "windows"
     if method == "windows":
-        return Plan(method, math.ceil(shape.rows / max(_MIN_WINDOW_ROWS, room // in_memory)))
+        with_margins = in_memory + 8 * shape.outputs
+        return Plan(method, math.ceil(shape.rows / max(_MIN_WINDOW_ROWS, room // with_margins)))
     return Plan(method, page_bytes=page_bytes)
 
 

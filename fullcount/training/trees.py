@@ -12,6 +12,7 @@ import xgboost
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.engine import Ledger, Parallelism, machine, reconcile, run_units
+from fullcount.engine.progress import progress_bar
 from fullcount.errors import InputError, quote
 from fullcount.formats import Dataset
 from fullcount.training import parameters
@@ -25,6 +26,7 @@ from fullcount.training.options import TreeOptions
 from fullcount.training.plan import Plan, Shape, check_disk, choose_plan
 from fullcount.training.spool import Spool, SpoolUnit, row_bytes, spool_unit
 from fullcount.training.target import settle_target
+from fullcount.training.windows import boost_windows
 
 EVAL_PREDICTIONS = "eval_predictions.parquet"
 
@@ -132,19 +134,20 @@ def _grow(
         needed = train.rows * shape.binned_row_bytes
         check_disk(job.work_dir, needed, "XGBoost's pages", ", or set `method: windows`")
 
-    def load_window(window: int) -> xgboost.DMatrix:
-        if plan.method == "external":
-            return matrices.external(plan.page_bytes, job.work_dir)
-        return matrices.window(window, plan.windows)
-
     name = _fingerprint(options, layout, plan, [train, evaluation], base)
     checkpoint = Checkpoint(job.checkpoint_dir / f"{name}.ubj")
-    progress = checkpoint.load() or Progress(base)
+    progress = checkpoint.load(options.early_stopping) or Progress(base, options.early_stopping)
     visits = plan.visits(options.trees)
     watched = matrices.watched(evaluation) if evaluation.rows else None
-    stop_after = options.early_stopping
-    booster = boost(progress, params, visits, load_window, watched, stop_after, checkpoint)
-    kept = progress.best_round if stop_after else progress.rounds
+    with progress_bar("Growing trees", visits[-1][1], lambda: progress.rounds):
+        if plan.windows > 1:
+            boost_windows(progress, params, visits, train, matrices, watched, checkpoint)
+        elif plan.method == "external":
+            pages = matrices.external(plan.page_bytes, job.work_dir)
+            boost(progress, params, options.trees, pages, watched, checkpoint)
+        else:
+            boost(progress, params, options.trees, matrices.window(0, 1), watched, checkpoint)
+    booster, kept = progress.kept_trees(), progress.kept_rounds
     visited = min(plan.windows, 1 + sum(end < kept for _, end in visits))
     rows_used = sum(train.window_rows(window, plan.windows) for window in range(visited))
     if rows_used < train.rows:

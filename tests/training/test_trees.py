@@ -12,6 +12,8 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount import InputError, Parallelism
 from fullcount.training import Predictor, boosting, matrices
+from fullcount.training.leaves import refit_leaves
+from fullcount.training.spool import Rows
 from fullcount.training.trees import EVAL_PREDICTIONS
 
 FEATURES = ["noise", "shop", "x", "z"]
@@ -215,6 +217,36 @@ def test_early_stopping_keeps_the_best_round(examples, train, metric, best):
     assert report["metrics"][metric] == pytest.approx(curve[report["trees"] - 1], abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"objective": "binary:logistic", "scale_pos_weight": 2, "eta": 0.5, "max_delta_step": 0.9},
+        {"objective": "multi:softprob", "num_class": 3, "reg_lambda": 5},
+        {"objective": "reg:squarederror", "alpha": 2},
+    ],
+)
+def test_refitting_leaves_on_the_same_rows_gives_xgboosts_own_values(params):
+    rng = np.random.default_rng(0)
+    features, weights = rng.normal(size=(900, 3)).astype("f4"), rng.random(900).astype("f4")
+    outputs = params.get("num_class", 1)
+    labels = np.digitize(features[:, 0] + rng.normal(size=900), [0, 1][: max(1, outputs - 1)])
+    margins = np.zeros((900, outputs), np.float32)
+    matrix = xgboost.DMatrix(features, labels, weight=weights, base_margin=margins)
+    params = {**params, "nthread": 1}
+    grown, rows = xgboost.train(params, matrix, 20), Rows(features, labels, weights)
+    refitted = refit_leaves(grown, params, lambda: map(rows.pick, np.s_[:100, 100:]), margins)
+    for booster in (grown, refitted.booster(params)):
+        expected = booster.predict(matrix, output_margin=True).reshape(margins.shape)
+        np.testing.assert_allclose(margins, expected, atol=1e-4)
+
+
+def test_windows_stop_early_on_the_curve_of_the_saved_trees(examples, train):
+    report = train(examples, trees=400, window_rows=1500, early_stopping=5)[2]
+    curve = report["learning_curve"]["logloss"]
+    assert report["trees"] == np.argmin(curve) + 1 < len(curve) < 400
+    assert report["metrics"]["logloss"] == pytest.approx(min(curve), abs=1e-5)
+
+
 def test_more_windows_than_trees_still_uses_every_row(examples, train, caplog):
     report = train(examples, trees=3, window_rows=1000)[2]
     assert (report["windows"], report["trees"], report["train_rows_used"]) == (6, 6, 6000)
@@ -241,7 +273,7 @@ def test_interrupted_training_continues_to_the_same_model(examples, train, monke
     def interrupted(booster, matrix, iteration, **rest):
         if matrix.num_row() > 2:  # Not the trial of the parameters.
             grown.append(iteration)
-            if grown == list(range(8)):
+            if len(grown) == 7:
                 raise KeyboardInterrupt
         update(booster, matrix, iteration, **rest)
 
@@ -251,19 +283,21 @@ def test_interrupted_training_continues_to_the_same_model(examples, train, monke
     with pytest.raises(KeyboardInterrupt):
         train(examples, **options)
     train(examples, **options, seed=1)
-    assert grown[8:] == list(range(12)), "other settings must not use the checkpoint"
+    assert len(grown) == 7 + 12, "other settings must not use the checkpoint"
     resumed = train(examples, **options)
-    assert grown[20:] == list(range(7, 12))
+    assert len(grown) == 7 + 12 + 6
     assert model_bytes(resumed[0]) == model_bytes(undisturbed[0])
     assert resumed[2] == undisturbed[2]
     assert not list(resumed[0].checkpoint_dir.iterdir())
 
 
 def test_base_model_is_continued(examples, train):
-    first = train(examples, trees=4)[0]
+    first, _, before = train(examples, trees=4)
     continued, _, report = train(examples, trees=6, base_model=first.model_dir)
     assert report["trees"] == 10
     assert predictions(continued).equals(predictions(train(examples, trees=10)[0]))
+    windowed = train(examples, trees=4, window_rows=3000, base_model=first.model_dir)[2]
+    assert windowed["trees"] == 8 and windowed["metrics"]["logloss"] < before["metrics"]["logloss"]
     with pytest.raises(InputError, match="other features"):
         train(examples, base_model=first.model_dir, exclude=["z"])
 
