@@ -1,6 +1,7 @@
 """Counts 12M records in uneven gzip TFRecord files with 1, 2 and 8 threads and processes."""
 
 import argparse
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ _BATCH_ROWS = 200_000
 def write_records(folder: Path, rows: int) -> Path:
     """Records numbered from 0, so that a lost or repeated one also shows in the mean."""
     bounds = np.rint(np.cumsum([0, *SHARES]) * rows).astype(int)
-    for number, (first, last) in enumerate(zip(bounds, bounds[1:], strict=False)):
+    for number, (first, last) in enumerate(pairwise(bounds)):
         if (path := folder / f"part-{number}.gz").exists():
             continue
         with ExamplesWriter(path, "tfrecord") as writer:

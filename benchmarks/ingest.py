@@ -1,4 +1,4 @@
-"""ExampleGen, StatisticsGen and `fullcount stats` against stock, on synthetic Criteo-shaped rows."""
+"""ExampleGen, StatisticsGen and `fullcount stats` against stock, on Criteo-shaped rows."""
 
 import argparse
 import json

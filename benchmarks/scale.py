@@ -10,6 +10,7 @@ from benchmarks.ingest import STAGES, run_job, run_stats
 from benchmarks.measure import RESULTS, save_results
 
 BUDGET_MB = 1000
+PARTS = ("stats", "components", "memory")
 
 
 def compare_components(text: Path, scratch: Path) -> dict[str, list[float]]:
@@ -20,11 +21,11 @@ def compare_components(text: Path, scratch: Path) -> dict[str, list[float]]:
     return {stage: [run[stage]["seconds"] for run in runs] for stage in STAGES}
 
 
-def compare_stats(data: Path, scratch: Path, rows: int) -> tuple[list[float], dict[str, Any]]:
+def compare_stats(data: Path, scratch: Path, rows: int) -> list[float]:
     runs = [run_stats(data, scratch / "stats.pb", "--workers", workers) for workers in (1, 2)]
     if runs[0]["result"] != runs[1]["result"] or runs[0]["result"]["rows"] != rows:
         raise SystemExit("One and two workers gave different statistics.")
-    return [run["seconds"] for run in runs], runs[0]["result"]
+    return [run["seconds"] for run in runs]
 
 
 def within_budget(data: Path, scratch: Path, exact: dict[str, Any]) -> dict[str, Any]:
@@ -46,26 +47,28 @@ def within_budget(data: Path, scratch: Path, exact: dict[str, Any]) -> dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
-    rows = parser.parse_args().rows
-    text = write_criteo(RESULTS / f"criteo-csv-{rows}", rows, as_csv=True)
-    records = write_criteo_records(RESULTS / f"criteo-tfrecord-{rows}", rows)
-    scratch = RESULTS / "scale"
+    parser.add_argument("--only", choices=PARTS, action="append", help="run just this part")
+    args = parser.parse_args()
+    text = write_criteo(RESULTS / f"criteo-csv-{args.rows}", args.rows, as_csv=True)
+    records = write_criteo_records(RESULTS / f"criteo-tfrecord-{args.rows}", args.rows)
+    for part in args.only or PARTS:
+        scratch = RESULTS / f"scale-{part}"
+        found: dict[str, Any]
+        if part == "components":
+            found = compare_components(text, scratch)
+        elif part == "stats":
+            found = {"stats command": compare_stats(records, scratch, args.rows)}
+        else:
+            exact = run_stats(text, scratch / "stats.pb", "--memory", "12GB")["result"]
+            found = {data.name: within_budget(data, scratch, exact) for data in (records, text)}
+        for name, figures in found.items():
+            print(f"{name}: {figures if part == 'memory' else _speedup(*figures)}", flush=True)
+        save_results(f"scale-{part}", {"rows": args.rows, **found})
+        shutil.rmtree(scratch)
 
-    seconds = compare_components(text, scratch)
-    seconds["stats command"], exact = compare_stats(records, scratch, rows)
-    for name, (one, two) in seconds.items():
-        print(
-            f"{name:14} 1 worker {one:6.1f} s   2 workers {two:6.1f} s   {one / two:.2f}x",
-            flush=True,
-        )
-    budget = {
-        "tfrecord": within_budget(records, scratch, exact),
-        "csv": within_budget(text, scratch, exact),
-    }
-    for format, found in budget.items():
-        print(f"stats --memory {BUDGET_MB}MB on {format}: {found}")
-    print(f"Saved {save_results('scale', {'rows': rows, 'seconds': seconds, 'budget': budget})}")
-    shutil.rmtree(scratch)
+
+def _speedup(one: float, two: float) -> str:
+    return f"1 worker {one:.1f} s, 2 workers {two:.1f} s, {one / two:.2f}x"
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_script(build: Callable[[], Any], verbose: bool = False) -> int:
-    """Runs the TFX pipeline that `build` returns as `fullcount run` would. Gives the exit status."""
+    """Runs the TFX pipeline that `build` returns like `fullcount run`. Gives the exit status."""
     return _exit_status(lambda: run.run_and_report(build, as_json=False), verbose)
 
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdo
 
 
 class _Notices(logging.Handler):
-    """Prints each notice once, to whatever standard error is by then: a progress bar replaces it."""
+    """Prints each notice once, to the current standard error, which a progress bar replaces."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What all our components share: the `parallelism` parameter, a work area and the ledger's record."""
+"""What our components share: the `parallelism` parameter, a work area and the ledger's record."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ PARALLELISM_KEY = "parallelism"
 
 
 class Executor(base_beam_executor.BaseBeamExecutor):
-    """Takes Beam arguments like a stock executor, without building TFX's source package each run."""
+    """Takes Beam arguments like a stock executor, without building TFX's source package."""
 
     def __init__(self, context: Any = None) -> None:
         base_executor.BaseExecutor.__init__(self, context)

@@ -29,7 +29,7 @@ _BATCH_BYTES = limits.CHUNK_BYTES // 4
 
 @dataclass(frozen=True)
 class AvroReader:
-    """A unit's `start` and `end` number the `spans`: the first byte, last byte and rows of each batch."""
+    """A unit is a range of `spans`, which give each batch's start, end and rows."""
 
     path: str
     header: bytes

@@ -39,7 +39,7 @@ class UnitSurvey:
     spill: Path | None = None
 
     def reject(self, bad_rows: Iterable[BadRow], spill: Path | None) -> None:
-        """Saves rows of the current chunk to `spill` or, without one, notes the first as a fault."""
+        """Saves the current chunk's bad rows to `spill`, or notes the first as the fault."""
         lines = []
         for row in bad_rows:
             place = self.places + row.place

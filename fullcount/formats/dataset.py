@@ -51,7 +51,7 @@ class Dataset:
 
     Attributes:
         schema: The columns of every batch. None for TFRecord, whose features are only known by
-            reading it: its batches hold list columns, and omit features that none of their rows has.
+            reading it: its batches hold list columns, and omit features that all their rows lack.
         set_aside: Rows that planning dropped, by file and reason. `read` does not yield them.
         quarantine: JSON Lines files, in the work area, that hold the malformed ones.
     """

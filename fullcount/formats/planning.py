@@ -71,11 +71,16 @@ def plan_files(
         check_column_settings(options, dataset.schema.names)
         schema = with_types(dataset.schema, options.types, options.exclude)
         if options.inference == "stock":
-            schema = pa.schema(
-                f.with_type(pa.float32()) if f.type == pa.float64() else f for f in schema
-            )
+            schema = pa.schema(_as_stock(field, dataset.schema, options) for field in schema)
         dataset = replace(dataset, schema=schema)
     return _with_listed_rows(dataset, listed_rows) if listed_rows else dataset
+
+
+def _as_stock(field: pa.Field, found: pa.Schema, options: ReadOptions) -> pa.Field:
+    """Stock has no doubles, and gives a column with no values no type."""
+    if found.field(field.name).type == pa.null() and field.name not in options.types:
+        return field.with_type(pa.null())
+    return field.with_type(pa.float32()) if field.type == pa.float64() else field
 
 
 def check_column_settings(options: ReadOptions, names: Sequence[str]) -> None:

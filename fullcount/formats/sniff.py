@@ -80,7 +80,7 @@ def _wide_encoding(head: bytes) -> str | None:
 
 
 def find_invalid_utf8(data: bytes | np.ndarray) -> tuple[np.ndarray, int, int]:
-    """Where NULs and stray bytes are, how many are stray, and how many wide characters are valid."""
+    """Where NULs and stray bytes are, and the counts of stray bytes and valid wide characters."""
     buffer = view(data)
     if not len(buffer) or (buffer.max() < 0x80 and buffer.min() > 0):
         return np.empty(0, np.int32), 0, 0

@@ -62,7 +62,7 @@ def generate_statistics_from_csv(
     pipeline_options: Any = None,
     compression_type: str = "auto",
 ) -> Any:
-    """TFDV's function of this name, with its type inference. Compression is recognised by content."""
+    """TFDV's function of this name, with its types. Compression is recognised by content."""
     options = ReadOptions(
         format="csv",
         delimiter=delimiter,

@@ -160,9 +160,9 @@ def _report_approximations(figures: Mapping[str, Mapping[str, Any]], settings: S
         worst = max(bound.get("quantiles_max_rank_error", 0) for bound in bounds.values())
         beyond = f", beyond epsilon={settings.epsilon}" if worst > settings.epsilon else ""
         log.warning(
-            f"Too many distinct values for the memory budget in {listing(bounds)}: their quantiles, "
-            f"top values or distinct counts are approximate{beyond}, and marked with error bounds. "
-            "Raise `memory` to make them exact."
+            f"Too many distinct values for the memory budget in {listing(bounds)}: their "
+            f"quantiles, top values or distinct counts are approximate{beyond}, and marked with "
+            "error bounds. Raise `memory` to make them exact."
         )
 
 

@@ -72,10 +72,9 @@ class Distribution:
 
     @property
     def mean(self) -> float:
+        """NaN beside an infinity, as in TFDV."""
         if self.minus_infinities or self.plus_infinities:
-            return (-math.inf if self.minus_infinities else 0) + (
-                math.inf if self.plus_infinities else 0
-            )
+            return math.nan
         return float(self.total / Fraction(self.finite_weight))
 
     @property

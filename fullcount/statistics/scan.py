@@ -28,7 +28,7 @@ Slicer = Callable[[pa.RecordBatch], Iterable[tuple[str, pa.RecordBatch]]]
 
 @dataclass
 class Scanned:
-    """Where a unit's summaries are. `places` has, by group, the offsets and sizes of their pickles."""
+    """Where a unit's summaries are. `places` has, by group, their offsets and sizes in `path`."""
 
     path: Path
     rows: Counter[str] = field(default_factory=Counter)

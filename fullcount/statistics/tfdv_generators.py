@@ -66,7 +66,7 @@ def add_to(
     parallelism: Parallelism,
     folder: Path,
 ) -> None:
-    """Runs the generators that `options` asks for beyond the default ones, and merges their output."""
+    """Runs the generators that `options` adds to the default ones, and merges in their output."""
     extras = copy.copy(options)
     extras.add_default_generators = False
     if not (generators := stats_impl.get_generators(extras)):
@@ -148,9 +148,11 @@ def _accumulate(unit: Unit, generators: Sequence[Any], read: Any, folder: Path) 
 def _run_transforms(
     generators: Sequence[Any], units: Sequence[Unit], read: Any, folder: Path
 ) -> list[tuple[str, Any]]:
-    """These are Beam transforms with branches and side inputs, which only the local runner is trusted with."""
+    """Always local: some runners go silently wrong on these transforms' side inputs."""
     path = folder / "transforms"
-    with beam.Pipeline(options=PipelineOptions(["--runner=FnApiRunner"])) as pipeline:
+    # The type hints of TFDV's lift generator fail the checks of later Beam releases.
+    options = PipelineOptions(["--runner=FnApiRunner", "--no_pipeline_type_check"])
+    with beam.Pipeline(options=options) as pipeline:
         indices = pipeline | beam.Create(range(len(units)))
         batches = indices | beam.FlatMap(_checked_batches, units, read)
         outputs = [batches | f"{n}-{g.name}" >> g.ptransform for n, g in enumerate(generators)]

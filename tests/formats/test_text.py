@@ -136,7 +136,7 @@ def test_folders_mix_column_orders_and_markers_are_skipped(read, save, caplog):
         ('a,b\n"5\\" nail",1\n', {"escape": "\\"}, {"a": ['5" nail'], "b": [1]}),
         ("a,b\n1,2\n,\n", {"keep_all_rows": True}, {"a": [1, None], "b": [2, None]}),
         ("a,b\n1,2\n", {"exclude": ["a"]}, {"b": [2]}),
-        ("a,b\nПривет,1\n".encode("cp1251"), {"encoding": "cp1251"}, {"a": ["Привет"], "b": [1]}),
+        ("a,b\nЖизнь,1\n".encode("cp1251"), {"encoding": "cp1251"}, {"a": ["Жизнь"], "b": [1]}),
         ("note\nplain\nwith; both\n", {}, {"note": ["plain", "with; both"]}),
     ],
 )

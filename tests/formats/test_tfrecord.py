@@ -35,8 +35,13 @@ FEATURES = {
     for name, kind in NAMES.items()
 }
 RECORDS = st.lists(st.fixed_dictionaries({}, optional=FEATURES), min_size=1, max_size=6).map(
-    lambda rows: [tf.train.Example(features={"feature": row}).SerializeToString() for row in rows]
+    lambda rows: [serialized(row) for row in rows]
 )
+
+
+def serialized(features):
+    features = {name: tf.train.Feature(**feature) for name, feature in features.items()}
+    return tf.train.Example(features=tf.train.Features(feature=features)).SerializeToString()
 
 
 def example(number):
@@ -44,7 +49,7 @@ def example(number):
         "id": {"int64_list": {"value": [number]}},
         "tag": {"bytes_list": {"value": [b"t%d" % (number * 7919 % 1000)]}},
     }
-    return tf.train.Example(features={"feature": features}).SerializeToString()
+    return serialized(features)
 
 
 def write_with_tensorflow(path, records, compression=""):
@@ -104,8 +109,8 @@ def test_mutated_bytes_get_tfx_bsls_verdict(records, seed):
 def test_the_encoder_writes_what_tfx_bsl_does(records, start):
     batch = theirs(records).slice(min(start, len(records) - 1))
 
-    def canonical(serialized):
-        return [str(tf.train.Example.FromString(record).features) for record in serialized]
+    def canonical(found):
+        return [str(tf.train.Example.FromString(record).features) for record in found]
 
     expected = example_coder.RecordBatchToExamples(batch)
     assert canonical(encode_examples(batch).to_pylist()) == canonical(expected)
@@ -182,8 +187,8 @@ def test_a_record_that_is_no_example_fails_or_is_quarantined(read, tmp_path):
 
 
 def test_a_feature_with_two_types_is_refused_unless_given_one(read, tmp_path):
-    other = tf.train.Example(features={"feature": {"id": {"float_list": {"value": [0.5]}}}})
-    path = write_with_tensorflow(tmp_path / "a", [example(1), other.SerializeToString()])
+    other = serialized({"id": {"float_list": {"value": [0.5]}}})
+    path = write_with_tensorflow(tmp_path / "a", [example(1), other])
     with pytest.raises(InputError, match="feature 'id' is int64 in some records and float"):
         read(path)
     assert read(path, types={"id": "float"})["id"].to_pylist() == [[1.0], [0.5]]

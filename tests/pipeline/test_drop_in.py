@@ -20,7 +20,7 @@ CSV = "id,zip,fare,city,blank\n" + "".join(
 
 def run(root, nodes, **arguments):
     metadata = tfx.orchestration.metadata.sqlite_metadata_connection_config(str(root / "mlmd"))
-    beam_args = Parallelism(workers=1).to_beam_args() + ["--sdk_container_image=unused"]
+    beam_args = Parallelism(1, beam_args=["--sdk_container_image=unused"]).to_beam_args()
     pipeline = tfx.dsl.Pipeline(
         "test", str(root), metadata, nodes, beam_pipeline_args=beam_args, **arguments
     )

@@ -1,4 +1,4 @@
-"""The whole DAG on the flights sample: once as a command with one worker, once as a script with two."""
+"""The whole DAG on the flights sample: as a command with one worker, and a script with two."""
 
 import json
 import shutil

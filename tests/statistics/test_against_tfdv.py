@@ -29,7 +29,7 @@ SCHEMA = text_format.Parse(
 
 
 def local():
-    return PipelineOptions(["--runner=FnApiRunner"])
+    return PipelineOptions(["--runner=FnApiRunner", "--no_pipeline_type_check"])
 
 
 @pytest.fixture(scope="module")

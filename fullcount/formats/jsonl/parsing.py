@@ -1,4 +1,4 @@
-"""Lines of JSON to Arrow: by Arrow's parser, or one at a time where it fails or could lose digits."""
+"""JSON lines to Arrow: by Arrow's parser, or one at a time where it fails or could lose digits."""
 
 import json
 from collections import defaultdict
@@ -28,7 +28,7 @@ from fullcount.formats.jsonl.lines import BLANK, LONG_NUMBER, TOO_DEEP, TOO_WIDE
 
 @dataclass
 class Parsed:
-    """`large_integers` and `numeric` name columns with an integer beyond a double, and any number."""
+    """`numeric` names the columns with a number, `large_integers` those beyond a double."""
 
     batch: pa.RecordBatch
     bad_rows: list[BadRow] = field(default_factory=list)

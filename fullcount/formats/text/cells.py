@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from fullcount.formats.columns import cast
 from fullcount.formats.kernels import binary_array, copy_bytes, kernel, offsets_of, scratch
 from fullcount.formats.text.numbers import (
     BEYOND_INT,
@@ -86,10 +88,8 @@ def build_columns(
     _copy(tokens.data, tokens.cells, first_cells, table, *special, nulls, text, offsets)
     valid = offsets[:, 1:] != offsets[:, :-1]
     return [
-        binary_array(pa.string(), offsets[i], text[bounds[i] : bounds[i + 1]], valid[i]).cast(
-            plan.type
-        )
-        for i, plan in enumerate(plans)
+        cast(binary_array(pa.string(), offsets[i], text[start:end], valid[i]), plan.type)
+        for i, (plan, (start, end)) in enumerate(zip(plans, pairwise(bounds), strict=True))
     ]
 
 

@@ -27,7 +27,7 @@ _DECORATED = re.compile(r"[-(]?\s*([$€£¥]\s*-?[\d.,' ]+|[\d.,' ]+\s*([%$€�
 
 @dataclass(frozen=True)
 class FileEvidence:
-    """`first_texts` has, by column position, the line and text of the first cell that is no number."""
+    """What the surveys of one file's ranges add up to."""
 
     layout: Layout
     evidence: np.ndarray
@@ -47,8 +47,8 @@ class _Column:
 
 def decide_types(
     files: Sequence[FileEvidence], options: ReadOptions
-) -> tuple[pa.Schema, list[dict[str, ColumnPlan]]]:
-    """The schema, and for each file how to read each of its columns."""
+) -> list[dict[str, ColumnPlan]]:
+    """For each file, how to read each of its columns."""
     marks = _decimal_marks(files, options)
     columns: dict[str, _Column] = defaultdict(_Column)
     for file, file_marks in zip(files, marks, strict=True):
@@ -71,7 +71,7 @@ def decide_types(
         log.warning(f"Left out columns with no name and no values: {listing(empty)}.")
     kinds = {name: _type(name, c, options) for name, c in columns.items() if name not in empty}
     text_nulls = _nulls_in_text(columns, kinds, options)
-    plans = [
+    return [
         {
             name: ColumnPlan(
                 position,
@@ -84,7 +84,6 @@ def decide_types(
         }
         for file, file_marks in zip(files, marks, strict=True)
     ]
-    return pa.schema(kinds.items()), plans
 
 
 def _type(name: str, column: _Column, options: ReadOptions) -> pa.DataType:
@@ -123,7 +122,7 @@ def _stock_type(name: str, column: _Column) -> pa.DataType:
     """What tfx-bsl's CSV decoder would infer, with a warning where that loses information."""
     flags = column.flags
     if not flags:
-        return pa.string()
+        return pa.null()
     if flags & (TEXT | GROUPED | SPACED | numbers.BEYOND_INT):
         _explain_text(name, column)
         return pa.string()
@@ -211,7 +210,7 @@ def _mark(
     if ambiguous and is_read and not flags & TEXT:
         example = "1,234" if flags & GROUPED else "1.234"
         raise InputError(
-            f"{file.layout.source.path}, column {quote(name)}: numbers written like {example} could "
+            f"{file.layout.source.path}, column {quote(name)}: numbers like {example} could "
             "have decimals or thousands, and no other cell tells. Set `decimal` to '.' or ','."
         )
     return DOT

@@ -206,7 +206,7 @@ def normalize(data: np.ndarray, at: int, end: int, mark: int, out: np.ndarray, c
         cursor += 1
     for position in range(at + width, end):
         byte = byte_at(data, position)
-        if byte == mark or _ZERO <= byte < 0x80 or byte == _MINUS:
+        if (byte == mark) | (_ZERO <= byte < 0x80) | (byte == _MINUS):
             out[np.uint64(cursor)] = DOT if byte == mark else byte
             cursor += 1
     return cursor

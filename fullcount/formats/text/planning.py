@@ -66,7 +66,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     set_aside, quarantine = settle(
         [(unit.source, survey) for ranges in surveyed for unit, survey in ranges], "line"
     )
-    schema, plans = decide_types([_file_evidence(ranges) for ranges in surveyed], options)
+    plans = decide_types([_file_evidence(ranges) for ranges in surveyed], options)
     units, schemas = [], {}
     for layout, ranges, file_plans in zip(layouts, surveyed, plans, strict=True):
         reader = TextReader(layout, options, file_plans)

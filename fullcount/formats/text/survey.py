@@ -33,7 +33,7 @@ class TextRange(Unit):
 
 @dataclass
 class TextSurvey(UnitSurvey):
-    """`first_texts` has, by column position, the line and text of the first cell that is no number."""
+    """`first_texts` has, by column, the line and text of the first cell that is no number."""
 
     evidence: np.ndarray = field(kw_only=True)
     first_texts: dict[int, tuple[int, str]] = field(default_factory=dict)

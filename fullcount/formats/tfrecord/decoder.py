@@ -119,7 +119,7 @@ def _decode_with_tfx_bsl(
 
 @kernel
 def _field(data: np.ndarray, at: int, end: int, tag: int) -> tuple[int, int]:
-    """The bounds of the length-delimited field at `at`, or (-1, -1) if it is not `tag` or overruns."""
+    """The bounds of the field at `at`, or (-1, -1) if it is not `tag` or runs past `end`."""
     if at + 2 > end or byte_at(data, at) != tag:
         return -1, -1
     length = byte_at(data, at + 1)

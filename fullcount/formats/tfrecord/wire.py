@@ -1,6 +1,7 @@
 """The protobuf tags of tf.Example. Every field in it is length-delimited.
 
-Example { 1: Features { repeated 1: entry { 1: name, 2: Feature { oneof kind: list { 1: values } } } } }
+Example { 1: Features { repeated 1: entry { 1: name, 2: Feature } } }
+Feature { one of 1, 2, 3: list { 1: values } }
 """
 
 FIELD_1 = 0x0A
