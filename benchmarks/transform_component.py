@@ -55,7 +55,7 @@ def run_executor(
         "transformed_examples": standard_artifacts.Examples,
     }
     outputs = {key: artifact(kind, output / key) for key, kind in kinds.items()}
-    executor = stock.Executor() if side == "stock" else transform_executor.Executor()
+    executor: Any = stock.Executor() if side == "stock" else transform_executor.Executor()
     executor._beam_pipeline_args = STOCK_ARGS if side == "stock" else ["--direct_num_workers=2"]
     start = time.perf_counter()
     executor.Do(inputs, outputs, {"disable_statistics": 1, "custom_config": "{}", **properties})

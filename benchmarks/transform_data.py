@@ -103,12 +103,12 @@ def _columns(uri: Path, split: str) -> dict[str, np.ndarray]:
 
 
 def _row_hashes(columns: dict[str, np.ndarray]) -> np.ndarray:
-    hashes = np.uint64(0)
+    hashes = np.zeros(1, np.uint64)
     for values in columns.values():
         bits = values.view(f"u{values.itemsize}").astype(np.uint64)
         hashes = (hashes ^ bits) * np.uint64(0x9E3779B97F4A7C15)
         hashes ^= hashes >> np.uint64(29)
-    return np.asarray(hashes)
+    return hashes
 
 
 def _check_buckets(name: str, buckets: np.ndarray, values: np.ndarray) -> None:

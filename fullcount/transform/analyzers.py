@@ -132,7 +132,7 @@ def _before_line_filter(tokens: tf.Tensor) -> tf.Tensor | None:
         if mask.op.type != op_type:
             return None
         mask = mask.op.inputs[position]
-    pattern = tft_analyzers.get_vocab_newline_characters_regex(tf.string, "text").encode()
-    if mask.op.type == "StaticRegexFullMatch" and mask.op.get_attr("pattern") == pattern:
+    pattern = tft_analyzers.get_vocab_newline_characters_regex(tf.string, "text")
+    if mask.op.type == "StaticRegexFullMatch" and mask.op.get_attr("pattern").decode() == pattern:
         return mask.op.inputs[0]
     return None

@@ -53,7 +53,7 @@ class Graph:
             inputs = {name: find(inputs[name], graph) for name in sorted(inputs)}
         return cls(graph, inputs, loader.structured_outputs, loader)
 
-    def prune(self, feeds: Sequence[tf.Tensor], fetches: Any) -> Callable[..., Any]:
+    def prune(self, feeds: Sequence[tf.Tensor], fetches: Any) -> Any:
         holder = wrap_function.VariableHolder(share_variables=True)
         return wrap_function.WrappedFunction(self.function_graph, holder).prune(feeds, fetches)
 

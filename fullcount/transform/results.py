@@ -108,7 +108,7 @@ class _Finisher(nodes.Visitor):
 
     def _file(self) -> VocabularyFile:
         write = self.analyzer.operation(ops.VocabularyOrderAndWrite)
-        reserved = ()
+        reserved: tuple[Any, ...] = ()
         if extract := self.analyzer.operation(ops.ExtractVocabularyReservedTokens):
             reserved = tuple(tf_utils.fetch_vocabulary_reserved_tokens(self._graph, extract.name))
         return VocabularyFile(

@@ -6,6 +6,7 @@ import pickle
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
 import apache_beam as beam
@@ -32,10 +33,10 @@ def run_stock_analyzers(
     if not analyzers:
         return {}
     folder = Path(tempfile.mkdtemp(prefix="stock-", dir=work_dir))
-    paths = {}
+    paths: dict[str, Path] = {}
     with beam.Pipeline(options=PipelineOptions(["--runner=FnApiRunner"])) as pipeline:
         fields = dataclasses.fields(ConstructBeamPipelineVisitor.ExtraArgs)
-        given = {"base_temp_dir": str(assets), "pipeline": pipeline, "graph": graph}
+        given: Any = {"base_temp_dir": str(assets), "pipeline": pipeline, "graph": graph}
         arguments = ConstructBeamPipelineVisitor.ExtraArgs(*(given.get(f.name) for f in fields))
         for analyzer, extents in analyzers:
             logging.getLogger(__name__).warning(
@@ -75,7 +76,7 @@ class _Builder(ConstructBeamPipelineVisitor):
         if not isinstance(operation, analyzer_nodes.TensorSource):
             return super().visit(operation, inputs)
         extents = self._pipeline | operation.label >> beam.Create(self._extents, reshuffle=False)
-        batch_type = tuple[(Any,) * len(operation.tensors)]  # type: ignore[misc]
+        batch_type = GenericAlias(tuple, (Any,) * len(operation.tensors))
         read = beam.Map(_read).with_output_types(batch_type)
         return (extents | f"Read[{operation.label}]" >> read,)
 

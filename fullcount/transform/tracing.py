@@ -132,7 +132,7 @@ class Tracer(ABC):
     def _sinks(self) -> list[analyzer_nodes.TensorSink]:
         return self.graph.function_graph.get_collection(analyzer_nodes.TENSOR_REPLACEMENTS)
 
-    def _checked_function(self, inputs: dict[str, Any]) -> Mapping[str, Any]:
+    def _checked_function(self, inputs: Any) -> Mapping[str, Any]:
         with reported_at(self.file):
             outputs = self._function(inputs)
         try:

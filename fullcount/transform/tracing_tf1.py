@@ -32,9 +32,9 @@ class Tf1Tracer(Tracer):
 
     def _trace(self) -> Graph:
         specs = self.features.type_specs
-        return Graph(
-            *impl_helper.trace_preprocessing_function(self._checked_function, specs, True), None
-        )
+        trace = impl_helper.trace_preprocessing_function
+        graph, inputs, outputs = trace(self._checked_function, specs, use_tf_compat_v1=True)
+        return Graph(graph, inputs, outputs, None)
 
     def _save(self, saved_model: Path) -> tuple[Graph, schema_pb2.Schema]:
         tables = self.graph.function_graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS)

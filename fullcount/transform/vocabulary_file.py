@@ -39,7 +39,7 @@ class VocabularyFile:
         with atomic_path(self.path) as path, path.open("wb") as file:
             for entries in map(self._entries, self._with_special_tokens(blocks)):
                 if self.is_tfrecord:
-                    file.write(compressor.compress(frame(entries)))
+                    file.write(compressor.compress(frame(entries).data))
                 else:
                     lines = _joined(entries, pa.scalar(b"", entries.type), b"\n")
                     file.write(lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()])
