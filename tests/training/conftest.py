@@ -84,7 +84,9 @@ def run_pipeline():
     def run(folder, components):
         from tfx import v1 as tfx
 
-        store = tfx.orchestration.metadata.sqlite_metadata_connection_config(str(folder / "db"))
+        store = tfx.orchestration.metadata.sqlite_metadata_connection_config(
+            str(folder / "root" / "metadata.sqlite")
+        )
         pipeline = tfx.dsl.Pipeline(
             pipeline_name="test",
             pipeline_root=str(folder / "root"),

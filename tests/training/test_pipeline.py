@@ -10,6 +10,7 @@ import pytest
 from tfx import v1 as tfx
 
 from fullcount import InputError, Parallelism, read_examples
+from fullcount.cli import main
 from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
 from fullcount.engine import read_manifest
 from fullcount.formats import ExamplesWriter, ReadOptions
@@ -152,6 +153,26 @@ def test_tuned_hyperparameters_reach_xgboost(run):
     )
     trees = saved["learner"]["gradient_booster"]["model"]["trees"]
     assert {len(tree["parents"]) for tree in trees} == {3}
+
+
+def test_the_command_scores_parquet_with_a_model_trained_on_text(run, tmp_path, capsys):
+    config = tmp_path / "pipeline.yaml"
+    settings = {"input": {"path": "gone", "delimiter": ","}, "trainer": {"label": LABEL}}
+    config.write_text(json.dumps({"name": "test", **settings}))
+    run.data.drop(columns=LABEL).to_parquet(tmp_path / "new.parquet")
+    command = [
+        "predict",
+        str(config),
+        str(tmp_path / "new.parquet"),
+        "--to",
+        str(tmp_path / "a.csv"),
+    ]
+    assert main(command) == 2
+    assert "fullcount run" in capsys.readouterr().err
+    assert main([*command, "--output", str(run.folder / "root")]) == 0
+    assert "Wrote 3,000 predictions" in capsys.readouterr().out
+    expected = scored(run, tmp_path, run.data).prediction
+    assert pd.read_csv(tmp_path / "a.csv").prediction.equals(expected)
 
 
 def test_order_is_kept_over_many_files_and_workers(run, tmp_path):
