@@ -13,7 +13,9 @@ from fullcount.training.options import TreeOptions
 _RUNTIME_BYTES = 1100 * 10**6
 # Below this many rows a window teaches too little to be worth a tree.
 _MIN_WINDOW_ROWS = 10_000
-_MAX_PAGE_BYTES = 64 * 2**20
+# Every page is mapped afresh at each level of each tree, so few large ones are faster.
+_MAX_PAGE_BYTES = 128 * 2**20
+_MIN_PAGE_BYTES = 4 * 2**20
 # XGBoost maps the page in use and reads three more ahead.
 _PAGES_IN_MEMORY = 4
 # Later passes double this, since each visit starts by scoring its window with every tree so far.
@@ -77,20 +79,21 @@ def choose_plan(shape: Shape, budget: int, options: TreeOptions) -> Plan:
     room = max(budget - _RUNTIME_BYTES - shape.histogram_bytes, budget // 8)
     # Sorting rows into nodes takes two more row numbers for each row in memory.
     in_memory = shape.binned_row_bytes + shape.state_row_bytes + 16
-    page_bytes = min(_MAX_PAGE_BYTES, room // 16)
-    pages = page_bytes * (1 + _PAGES_IN_MEMORY * shape.binned_row_bytes / (4 * shape.width))
+    # A page is first held as float32, and then as bins.
+    copies = 1 + _PAGES_IN_MEMORY * shape.binned_row_bytes / (4 * shape.width)
+    largest_page = int((room - shape.rows * shape.state_row_bytes) / copies)
     method = options.method
     if method == "auto":
         if shape.rows * in_memory <= room:
             method = "memory"
-        elif shape.rows * shape.state_row_bytes + pages <= room:
+        elif largest_page >= min(_MAX_PAGE_BYTES, room // 16):
             method = "external"
         else:
             method = "windows"
     if method == "windows":
         with_margins = in_memory + 8 * shape.outputs
         return Plan(method, math.ceil(shape.rows / max(_MIN_WINDOW_ROWS, room // with_margins)))
-    return Plan(method, page_bytes=page_bytes)
+    return Plan(method, page_bytes=min(_MAX_PAGE_BYTES, max(_MIN_PAGE_BYTES, largest_page)))
 
 
 def check_disk(folder: Path, needed: int, purpose: str, remedy: str = "") -> None:
