@@ -30,7 +30,7 @@ format: install
 
 # One after another even under `make -j`, since each needs the machine to itself.
 bench: install
-	for name in ingest scale counts transform train; do $(MAKE) bench-$$name || exit 1; done
+	for name in ingest scale counts transform transform-component transform-memory train; do $(MAKE) bench-$$name || exit 1; done
 
 bench-%: install
 	$(BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)

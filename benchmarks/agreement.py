@@ -11,14 +11,12 @@ from fullcount.formats import open_examples
 from fullcount.formats.hashing import hash_rows
 
 
-def row_digest(examples_uri: str) -> tuple[int, int]:
-    """The number of rows in all splits, and a sum of their hashes that order plays no part in."""
-    examples, rows, digest = open_examples(examples_uri), 0, 0
-    for dataset in map(examples.dataset, examples.splits):
-        for batch in (batch for unit in dataset.units for batch in dataset.read(unit)):
-            rows += batch.num_rows
-            digest += int(hash_rows(batch).sum(dtype=np.uint64))
-    return rows, digest % 2**64
+def row_hashes(examples_uri: str) -> np.ndarray:
+    """The sorted hashes of the rows in all splits."""
+    examples = open_examples(examples_uri)
+    datasets = map(examples.dataset, examples.splits)
+    batches = (batch for data in datasets for unit in data.units for batch in data.read(unit))
+    return np.sort(np.concatenate([hash_rows(batch) for batch in batches]))
 
 
 def load_statistics(path: Path | str) -> Any:

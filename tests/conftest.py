@@ -50,6 +50,7 @@ def small_units(monkeypatch):
     """Makes a file of a few kilobytes span many units and chunks, as a large one does."""
     monkeypatch.setattr(planning, "MIN_UNIT_BYTES", 1500)
     monkeypatch.setattr(Source.chunks, "__defaults__", (0, None, 211))
+    monkeypatch.setattr("fullcount.formats.streams.CHUNK_BYTES", 211)
 
 
 @pytest.fixture

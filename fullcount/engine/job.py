@@ -78,13 +78,14 @@ class WorkerTraceback(Exception):
     """Where in the worker an exception was raised."""
 
 
-def run_element(index: int | None, folder: str) -> None:
-    """The function Beam maps: runs one unit or, given None, whichever are unclaimed."""
-    job = LIVE_JOBS.get(folder) or _load(folder)
-    if index is None:
-        job.run_unclaimed()
-    else:
-        job.run(index)
+def run_worker(element: tuple[int, Any], folder: str) -> None:
+    """What the local runner maps over its workers."""
+    (LIVE_JOBS.get(folder) or _load(folder)).run_unclaimed()
+
+
+def run_unit(element: tuple[int, Any], folder: str) -> None:
+    """What any other runner maps over the units' numbers."""
+    _load(folder).run(element[0])
 
 
 def _load(folder: str) -> Job:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fullcount.engine import machine
-from fullcount.engine.job import LIVE_JOBS, Job, run_element
+from fullcount.engine.job import LIVE_JOBS, Job, run_unit, run_worker
 from fullcount.engine.parallelism import Parallelism
 from fullcount.engine.progress import progress_bar
 from fullcount.engine.storage import StrPath
@@ -57,7 +57,7 @@ def run_units(
                 _run_locally(job, parallelism, worker_memory)
             else:
                 job.save()
-                _run_on_beam(job, list(range(len(units))), parallelism.to_beam_args())
+                _run_on_beam(job, run_unit, len(units), parallelism.to_beam_args())
         return job.receipts()
     except BaseException:
         job.stop()
@@ -78,7 +78,7 @@ def _run_locally(job: Job, parallelism: Parallelism, worker_memory: int) -> None
         job.total_cores = cores // workers
         job.idle_cores = job.total_cores - 1
         job.save()
-        _run_on_beam(job, [None] * workers, args)
+        _run_on_beam(job, run_worker, workers, args)
         return
     inline = workers == 1 or sum(unit.size for unit in job.units) < _INLINE_BYTES
     job.total_cores, job.idle_cores = cores, cores - (1 if inline else workers)
@@ -88,7 +88,7 @@ def _run_locally(job: Job, parallelism: Parallelism, worker_memory: int) -> None
         elif parallelism.beam_args:
             LIVE_JOBS[str(job.folder)] = job
             try:
-                _run_on_beam(job, [None] * workers, args)
+                _run_on_beam(job, run_worker, workers, args)
             finally:
                 del LIVE_JOBS[str(job.folder)]
         else:
@@ -106,7 +106,7 @@ def _run_on_threads(job: Job, workers: int) -> None:
             raise
 
 
-def _run_on_beam(job: Job, elements: Sequence[int | None], args: Sequence[str]) -> None:
+def _run_on_beam(job: Job, function: Callable[..., None], count: int, args: Sequence[str]) -> None:
     import apache_beam as beam
     from apache_beam.options.pipeline_options import PipelineOptions
 
@@ -114,7 +114,9 @@ def _run_on_beam(job: Job, elements: Sequence[int | None], args: Sequence[str]) 
         logging.getLogger(name).addFilter(_is_not_in_memory_warning)
     options = PipelineOptions([arg for arg in args if not arg.startswith("--fullcount_memory=")])
     with beam.Pipeline(options=options) as pipeline:
-        pipeline | beam.Create(elements) | "RunUnits" >> beam.Map(run_element, str(job.folder))
+        # Grouping spreads the elements over the workers, at half the set-up cost of a Reshuffle.
+        keys = pipeline | beam.Create([(key, b"") for key in range(count)], reshuffle=False)
+        keys | beam.GroupByKey() | "RunUnits" >> beam.Map(function, str(job.folder))
 
 
 def _is_not_in_memory_warning(record: logging.LogRecord) -> bool:

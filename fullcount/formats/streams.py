@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from isal import igzip, isal_zlib
 
 from fullcount.engine.storage import temporary_name
 from fullcount.errors import InputError
+from fullcount.formats.kernels import scratch, view
 from fullcount.formats.limits import CHUNK_BYTES
 
 # Not Beam's gzip reader, nor the zstandard package's: both take a cut stream for a short one.
@@ -24,6 +26,7 @@ _DECOMPRESSORS: dict[str, Any] = {
     "bzip2": bz2.open,
     "xz": lzma.open,
 }
+_DAMAGE: Any = (EOFError, OSError, isal_zlib.error, lzma.LZMAError, pa.ArrowException)
 _MAGIC = {
     "gzip": (b"\x1f\x8b\x08",),
     "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # The second is pzstd's skippable frame.
@@ -78,7 +81,7 @@ class Source:
             try:
                 while chunk := stream.read(size):
                     yield chunk
-            except (EOFError, OSError, isal_zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+            except _DAMAGE as error:
                 raise InputError(
                     f"{self.path}, by byte {file.tell():,} of {self.size:,}: the "
                     f"{self.compression} stream is cut or corrupt ({error}). "
@@ -100,6 +103,30 @@ class Source:
 
     def _changed(self) -> InputError:
         return InputError(f"{self.path} changed while it was read. Run again once it is complete.")
+
+
+class Window:
+    """Slides over a byte range, for a parser that leaves a chunk's last record unfinished."""
+
+    def __init__(self, source: Source, start: int, end: int) -> None:
+        # Small reads, copied to pooled memory: large `bytes` would fault in new pages each time.
+        self._piece_bytes = CHUNK_BYTES // 8
+        self._pieces = source.chunks(start, end, self._piece_bytes)
+        self.finished = False
+
+    def advance(self, rest: np.ndarray) -> np.ndarray:
+        """`rest`, followed by the next chunk."""
+        size, wanted = len(rest), len(rest) + CHUNK_BYTES
+        buffer = scratch(wanted + 4 * self._piece_bytes, np.uint8)  # Text grows as UTF-8.
+        buffer[:size] = rest
+        for piece in self._pieces:
+            buffer[size : size + len(piece)] = view(piece)
+            size += len(piece)
+            if size >= wanted:
+                break
+        else:
+            self.finished = True
+        return view(buffer[:size])
 
 
 def open_source(path: str) -> Source:

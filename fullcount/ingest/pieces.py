@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -28,8 +28,13 @@ class Piece(NamedTuple):
     rows: int
 
 
+def spill_file(path: Path) -> pa.NativeFile:
+    """Buffered, since Arrow writes every column's buffers one by one."""
+    return pa.output_stream(str(path), compression=None, buffer_size=2**18)
+
+
 def write_buckets(
-    batch: pa.RecordBatch, buckets: np.ndarray, file: BinaryIO, source: str, path: Path
+    batch: pa.RecordBatch, buckets: np.ndarray, file: pa.NativeFile, source: str, path: Path
 ) -> Iterator[tuple[int, Piece]]:
     """Appends each bucket's rows to `file`, which will be found at `path`."""
     counts = np.bincount(buckets)
@@ -40,10 +45,8 @@ def write_buckets(
     first = 0
     for bucket in np.flatnonzero(counts).tolist():
         offset, rows = file.tell(), int(counts[bucket])
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, batch.schema) as stream:
+        with pa.ipc.new_stream(file, batch.schema) as stream:
             stream.write_batch(batch.slice(first, rows))
-        file.write(sink.getvalue())
         yield bucket, Piece(source, str(path), offset, file.tell() - offset, rows)
         first += rows
 
@@ -76,7 +79,7 @@ def shuffled(
     heaps: list[list[Piece]] = [[] for _ in range(min(_MAX_FAN_OUT, 2 * size // SHUFFLE_BYTES + 1))]
     path = temporary_name(scratch / "heaps")
     try:
-        with path.open("wb") as file:
+        with spill_file(path) as file:
             for group in _groups(pieces):
                 batch = _joined(group, schema)
                 dealt = random.integers(len(heaps), size=batch.num_rows)

@@ -17,7 +17,7 @@ from fullcount.formats.columns import list_parts, named_columns
 from fullcount.formats.hashing import hash_bytes
 from fullcount.formats.tfrecord.framing import Records
 from fullcount.formats.tfrecord.reader import merge_feature_types, reader_of
-from fullcount.ingest.pieces import Piece, write_buckets
+from fullcount.ingest.pieces import Piece, spill_file, write_buckets
 from fullcount.ingest.settings import IngestSettings
 from fullcount.ingest.splitting import choose_splits, split_hashes
 
@@ -59,7 +59,7 @@ class Scatter:
         random = np.random.default_rng([self.settings.seed, zlib.crc32(unit.key.encode())])
         result, rows_in = Scattered(defaultdict(list)), 0
         counts, path = np.array(self.buckets), self.folder / unit.key
-        with atomic_path(path) as temporary, temporary.open("wb") as file:
+        with atomic_path(path) as temporary, spill_file(temporary) as file:
             for batch, hashes, keyless in self._hashed(unit):
                 rows_in += batch.num_rows
                 result.keyless += keyless

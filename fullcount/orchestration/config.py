@@ -40,7 +40,7 @@ class ExamplesConfig:
 class TransformConfig:
     module_file: str | None = None
     statistics: bool = True
-    custom_config: Mapping[str, Any] | None = None
+    custom_config: dict[str, Any] | None = None
     format: str | None = None
     exclude: Sequence[str] = ()
     keep_filled_labels: bool = False

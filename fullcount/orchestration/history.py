@@ -48,7 +48,7 @@ class History:
         return {"run_id": run_id, "status": status, "metrics": metrics, "components": components}
 
     def _executions(self, run_id: str) -> Iterator[tuple[str, Any]]:
-        run = self._store.get_context_by_type_and_name("pipeline_run", run_id)
+        run: Any = self._store.get_context_by_type_and_name("pipeline_run", run_id)
         prefix = f"{self._pipeline}."
         for execution in sorted(self._store.get_executions_by_context(run.id), key=lambda e: e.id):
             for context in self._store.get_contexts_by_execution(execution.id):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -54,7 +55,7 @@ class Distribution:
             "plus_infinities",
             "rank_error",
         )
-        sums = {name: sum(getattr(part, name) for part in parts) for name in summed}
+        sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in summed}
         return cls(*_tabulate(values, weights), **sums)
 
     @property

@@ -93,7 +93,8 @@ def _stored(group: ColumnGroup) -> Iterator[tuple[str, str, str, Summary]]:
         with path.open("rb") as file:
             for offset in offsets:
                 file.seek(offset)
-                yield source, *pickle.load(file)
+                key, name, summary = pickle.load(file)
+                yield source, key, name, summary
 
 
 def _check_kind(

@@ -105,3 +105,11 @@ def test_a_manifest_from_a_later_release_is_refused(tmp_path):
     path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(InputError, match="Upgrade"):
         read_manifest(tmp_path)
+
+
+def test_other_runners_get_an_element_for_each_unit(tmp_path):
+    # Not a cluster: a second runner that ships with Beam, and that we do not treat as local.
+    other = Parallelism(beam_args=["--runner=BundleBasedDirectRunner"])
+    found = run_units(lambda unit: Receipt(unit.key), UNITS, other, tmp_path, label="test")
+    assert not other.is_local
+    assert [receipt.unit for receipt in found] == [unit.key for unit in UNITS]

@@ -107,12 +107,17 @@ def test_mutated_bytes_get_tfx_bsls_verdict(records, seed):
 
 @given(RECORDS, st.integers(0, 5))
 def test_the_encoder_writes_what_tfx_bsl_does(records, start):
-    batch = theirs(records).slice(min(start, len(records) - 1))
+    batch = theirs([example(0), *records]).slice(min(start, len(records)))
 
     def canonical(found):
         return [str(tf.train.Example.FromString(record).features) for record in found]
 
-    expected = example_coder.RecordBatchToExamples(batch)
+    # tfx-bsl wants a type even for a feature that never has a value.
+    typed = [
+        pa.nulls(len(c), pa.large_list(pa.int64())) if c.type == pa.null() else c
+        for c in batch.columns
+    ]
+    expected = example_coder.RecordBatchToExamples(pa.record_batch(typed, batch.schema.names))
     assert canonical(encode_examples(batch).to_pylist()) == canonical(expected)
 
 
@@ -144,7 +149,7 @@ def test_none_of_300_random_cuts_of_a_gzip_file_is_accepted(read, tmp_path):
     ends = [*range(12), *range(len(whole) - 12, len(whole))]
     for size in [*random.Random(0).sample(range(len(whole)), 300), *ends]:
         (tmp_path / "cut.gz").write_bytes(whole[:size])
-        with pytest.raises(InputError, match=r"cut\.gz.*byte.*cut"):
+        with pytest.raises(InputError, match=r"cut\.gz.*(byte.*cut|cut at byte 0)"):
             read(tmp_path / "cut.gz")
 
 
@@ -192,3 +197,9 @@ def test_a_feature_with_two_types_is_refused_unless_given_one(read, tmp_path):
     with pytest.raises(InputError, match="feature 'id' is int64 in some records and float"):
         read(path)
     assert read(path, types={"id": "float"})["id"].to_pylist() == [[1.0], [0.5]]
+
+
+def test_a_mistyped_feature_name_is_pointed_out(read, tmp_path, caplog):
+    path = write_with_tensorflow(tmp_path / "a", [example(1)])
+    assert read(path, exclude=["tag", "idd"]).column_names == ["id"]
+    assert "have no 'idd'." in caplog.text

@@ -75,7 +75,7 @@ OPTIONS = {
     },
     "semantic domains and lift": {
         "enable_semantic_domain_stats": True,
-        "schema": SCHEMA,
+        "schema": schema_pb2.Schema(feature=SCHEMA.feature[2:]),
         "label_feature": "label",
         "feature_allowlist": ["label", "group", "day"],
     },

@@ -207,8 +207,8 @@ def _header_evidence(row: list[str], body: list[list[str]], known: Collection[st
     body = [other for other in body[:_HEADER_EVIDENCE_ROWS] if len(other) == len(row)]
     below = [[c.strip() for c in column if _has_value(c)] for column in zip(*body, strict=True)]
     for cell, column in zip(cells, below, strict=False):
-        numbers = sum(map(_is_number, column))
-        if numbers * 10 > len(column) * 9 and _has_value(cell) and not _is_number(cell):
+        is_numeric = sum(map(_is_number, column)) * 10 > len(column) * 9
+        if is_numeric and _has_value(cell) and not _is_number(cell):
             return 1
     numbers = [cell for cell in cells if _is_number(cell)]
     if numbers:

@@ -5,7 +5,6 @@ The survey and the reader share this, so they always agree on what is a row.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from fullcount.formats import limits
 from fullcount.formats.bad_rows import BadRow
 from fullcount.formats.kernels import view
 from fullcount.formats.sniff import find_invalid_utf8
+from fullcount.formats.streams import Window
 from fullcount.formats.text.cells import find_misfits
 from fullcount.formats.text.layout import Layout
 from fullcount.formats.text.numbers import DEFAULT_NULLS, spellings
@@ -47,14 +47,15 @@ def null_words(options: ReadOptions) -> tuple[str, ...]:
 
 
 def read_tokens(layout: Layout, start: int, end: int) -> Iterator[Tokens]:
-    rest, skip = b"", layout.skipped_bytes if start == 0 else 0
-    for chunk in chain(layout.source.chunks(start, end), [None]):
-        if chunk is not None:
-            rest, skip = rest + chunk[skip:], max(0, skip - len(chunk))
-        tokens = tokenize(view(rest), layout.syntax, final=chunk is None)
+    window, rest = Window(layout.source, start, end), view(b"")
+    skip = layout.skipped_bytes if start == 0 else 0
+    while not window.finished:
+        data = window.advance(rest)
+        data, skip = data[skip:], max(0, skip - len(data))
+        tokens = tokenize(data, layout.syntax, final=window.finished)
         if tokens.consumed:
             yield tokens
-        rest = rest[tokens.consumed :]
+        rest = data[tokens.consumed :]
         if len(rest) > limits.MAX_RECORD_BYTES:
             raise RecordTooLarge
 

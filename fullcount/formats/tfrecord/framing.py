@@ -17,7 +17,7 @@ from fullcount.formats.kernels import (
     offsets_of,
     view,
 )
-from fullcount.formats.streams import Source
+from fullcount.formats.streams import Source, Window
 
 HEADER_BYTES = 12
 FRAME_BYTES = 16
@@ -68,19 +68,19 @@ class Records:
 
 def read_records(source: Source, start: int, end: int, number: int = 0) -> Iterator[Records]:
     """The records in a byte range, a chunk at a time. Their data is not yet verified."""
-    rest, position = b"", start
-    for chunk in source.chunks(start, end):
-        data = view(rest + chunk)
+    window, rest, position = Window(source, start, end), view(b""), start
+    while not window.finished:
+        data = window.advance(rest)
         starts = np.empty(len(data) // FRAME_BYTES, np.int64)
         ends = np.empty_like(starts)
         count, consumed, status = _find_records(data, starts, ends)
         if count:
             yield Records(source.path, data, starts[:count], ends[:count], number, position)
-        rest, number, position = data[consumed:].tobytes(), number + count, position + consumed
+        rest, number, position = data[consumed:], number + count, position + consumed
         if status != _SOUND:
             cause = limits.RECORD_TOO_LARGE if status == _TOO_LARGE else "its length is corrupt"
             raise _damaged(source.path, number, position, cause)
-    if rest:
+    if len(rest):
         raise _damaged(source.path, number, position, "the file is cut inside this record")
 
 

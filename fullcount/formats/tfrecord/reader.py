@@ -1,14 +1,16 @@
 """TFRecord files of tf.Example, planned as whole files or, if uncompressed, byte ranges."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
 
 from fullcount.engine import Receipt, map_in_order, reconcile, run_units
-from fullcount.errors import InputError, naming, quote
+from fullcount.errors import InputError, listing, naming, quote
 from fullcount.formats.bad_rows import BadRow, UnitSurvey, row_error, settle
 from fullcount.formats.columns import conform, value_type, with_types
 from fullcount.formats.dataset import Columns, Dataset, InputUnit, Planning, unit_key
@@ -16,6 +18,8 @@ from fullcount.formats.streams import Source
 from fullcount.formats.tfrecord.decoder import InvalidExample, decode_examples
 from fullcount.formats.tfrecord.framing import Records, read_records
 from fullcount.read_options import ReadOptions
+
+log = logging.getLogger(__name__)
 
 _NOT_AN_EXAMPLE = "the record is not a valid tf.Example"
 
@@ -105,6 +109,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         )
         for number, source in enumerate(sources)
     ]
+    _report_unseen_names(units[:1], planning.options)
     large = [
         unit
         for unit, source in zip(units, sources, strict=True)
@@ -124,6 +129,18 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     surveys = [(unit.source, r.value) for unit, r in zip(units, receipts, strict=True)]
     units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
     return Dataset("tfrecord", units, None, *settle(surveys, "record"))
+
+
+def _report_unseen_names(units: Sequence[InputUnit], options: ReadOptions) -> None:
+    """There is no schema to check `types` and `exclude` against, so the first records stand in."""
+    if not (named := {*options.types, *options.exclude}):
+        return
+    for unit in units:
+        plain = replace(reader_of(unit), options=replace(options, exclude=()))
+        for records in islice(plain.records(unit), 1):
+            seen = {name for batch in plain.decode(records)[0] for name in batch.schema.names}
+            if unseen := sorted(named - seen):
+                log.warning(f"The first records have no {listing(unseen)}. Check the spelling.")
 
 
 def reader_of(unit: InputUnit) -> RecordReader:
