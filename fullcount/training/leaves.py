@@ -60,8 +60,10 @@ def refit_leaves(
             if output == 0:  # A round's trees all start from the same margins.
                 predicted = _predicted(params["objective"], margins)
             derivatives = _derivatives(params["objective"], predicted[:, output], labels, output)
-            sums = (np.bincount(leaf, weights * d, forest.nodes(tree)) for d in derivatives)
-            values = _newton_step(*sums, configured=configured).astype(np.float32)
+            gradient, hessian = (
+                np.bincount(leaf, weights * d, forest.nodes(tree)) for d in derivatives
+            )
+            values = _newton_step(gradient, hessian, configured).astype(np.float32)
             forest.set_leaves(tree, values)
             margins[:, output] += values[leaf]
     return forest
