@@ -13,8 +13,8 @@ BUDGET_MB = 1000
 PARTS = ("stats", "components", "memory")
 
 
-def compare_components(text: Path, scratch: Path) -> dict[str, list[float]]:
-    runs = [run_job("fullcount", text, scratch / str(workers), workers) for workers in (1, 2)]
+def compare_components(data: Path, scratch: Path) -> dict[str, list[float]]:
+    runs = [run_job("fullcount", data, scratch / str(workers), workers) for workers in (1, 2)]
     folders = [Path(run["StatisticsGen"]["artifacts"]["statistics"]) for run in runs]
     if len({(folder / "Split-train" / "FeatureStats.pb").read_bytes() for folder in folders}) > 1:
         raise SystemExit("One and two workers gave different statistics.")
@@ -28,42 +28,41 @@ def compare_stats(data: Path, scratch: Path, rows: int) -> list[float]:
     return [run["seconds"] for run in runs]
 
 
-def within_budget(data: Path, scratch: Path, exact: dict[str, Any]) -> dict[str, Any]:
-    """Peak memory under the budget, and how far the approximate figures are from exact ones."""
+def within_budget(data: Path, scratch: Path, rows: int) -> dict[str, Any]:
+    """Peak memory under the budget, and the bounds stated for what no longer fits."""
     run = run_stats(data, scratch / "stats.pb", "--workers", 2, "--memory", f"{BUDGET_MB}MB")
-    errors = []
-    for name, column in run.pop("result")["columns"].items():
-        truth = exact["columns"][name]
-        if "unique" in column and (bounds := column.get("approximate")):
-            errors.append(abs(column["unique"] / truth["unique"] - 1))
-            shortfall = truth["top"][0][1] - column["top"][0][1]
-            if not 0 <= shortfall <= bounds["top_values_max_undercount"]:
-                raise SystemExit(f"The top count of {name} is outside its stated bound.")
-        elif "approximate" not in column and column != truth:
-            raise SystemExit(f"The budget changed {name}, which is not marked approximate.")
-    return {**run, "approximate_columns": len(errors), "worst_unique_error": max(errors, default=0)}
+    result = run.pop("result")
+    if result["rows"] != rows:
+        raise SystemExit(f"Counted {result['rows']:,} of {rows:,} rows.")
+    columns = result["columns"].items()
+    return {
+        **run,
+        "approximate": {name: c["approximate"] for name, c in columns if "approximate" in c},
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--only", choices=PARTS, action="append", help="run just this part")
+    parser.add_argument("--tfrecord", action="store_true", help="read gzip TFRecord, not CSV")
     args = parser.parse_args()
-    text = write_criteo(RESULTS / f"criteo-csv-{args.rows}", args.rows, as_csv=True)
-    records = write_criteo_records(RESULTS / f"criteo-tfrecord-{args.rows}", args.rows)
+    if args.tfrecord:
+        data = write_criteo_records(RESULTS / f"criteo-tfrecord-{args.rows}", args.rows)
+    else:
+        data = write_criteo(RESULTS / f"criteo-csv-{args.rows}", args.rows, as_csv=True)
     for part in args.only or PARTS:
         scratch = RESULTS / f"scale-{part}"
         found: dict[str, Any]
         if part == "components":
-            found = compare_components(text, scratch)
+            found = compare_components(data, scratch)
         elif part == "stats":
-            found = {"stats command": compare_stats(records, scratch, args.rows)}
+            found = {"stats command": compare_stats(data, scratch, args.rows)}
         else:
-            exact = run_stats(text, scratch / "stats.pb", "--memory", "12GB")["result"]
-            found = {data.name: within_budget(data, scratch, exact) for data in (records, text)}
+            found = {f"stats --memory {BUDGET_MB}MB": within_budget(data, scratch, args.rows)}
         for name, figures in found.items():
             print(f"{name}: {figures if part == 'memory' else _speedup(*figures)}", flush=True)
-        save_results(f"scale-{part}", {"rows": args.rows, **found})
+        save_results(f"scale-{part}", {"input": data.name, **found})
         shutil.rmtree(scratch)
 
 

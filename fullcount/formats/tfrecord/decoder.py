@@ -110,9 +110,12 @@ def _decode_with_tfx_bsl(
 
     records = [data[start:end].tobytes() for start, end in zip(starts, ends, strict=True)]
     try:
-        arrays = named_columns(ExamplesToRecordBatchDecoder().DecodeBatch(records))
+        batch = ExamplesToRecordBatchDecoder().DecodeBatch(records)
+        arrays = named_columns(batch)
     except (RuntimeError, UnicodeDecodeError) as error:
         raise InvalidExample(str(error)) from None
+    if len(arrays) < batch.num_columns:
+        raise InvalidExample("tfx-bsl cuts a name at a NUL, which made two names the same")
     kept = {name: array for name, array in arrays.items() if columns is None or name in columns}
     return make_batch(kept, len(records))
 
