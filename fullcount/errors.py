@@ -1,4 +1,4 @@
-"""The two failures that are reported without a traceback, and helpers to word them."""
+"""The failures that are reported without a traceback, and helpers to word them."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -14,6 +14,10 @@ class InputError(ValueError):
 
 class LedgerError(RuntimeError):
     """Rows went missing or were repeated, or a stored artifact no longer matches its manifest."""
+
+
+class WorkerDied(RuntimeError):
+    """A worker process ended without an answer."""
 
 
 @contextmanager

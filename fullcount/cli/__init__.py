@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import importlib.util
 import os
 import sys
 import traceback
@@ -9,14 +10,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fullcount import __version__
-from fullcount.cli import predict, run, stats
 from fullcount.cli.console import quiet_console
-from fullcount.errors import InputError, LedgerError
+from fullcount.errors import InputError, LedgerError, WorkerDied
 
+# Each is a module of this package, with `add_arguments(parser)` and `run(args)`.
 _COMMANDS = {
-    "stats": (stats, "count the rows of files and describe every column"),
-    "run": (run, "run the pipeline that a config describes"),
-    "predict": (predict, "score files with the last model that a config trained"),
+    "stats": "count the rows of files and describe every column",
+    "init": "look at data and write a config that trains on it",
+    "check": "find mistakes in a config, its input and its modules, without running it",
+    "run": "run the pipeline that a config describes",
+    "predict": "score files with the last model that a config trained",
+    "runs": "list a pipeline's runs",
+    "lineage": "show which files, code and settings made a model",
+    "report": "write a run's HTML report",
+    "clean": "remove old runs",
+    "compile": "write the pipeline for Airflow or Kubeflow",
 }
 # Failures of the machine or of a path, which a traceback would not explain any better.
 _USER_ERRNOS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
@@ -28,19 +36,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (module, description) in _COMMANDS.items():
+    for name, description in _COMMANDS.items():
+        if importlib.util.find_spec(f"{__name__}.{name}") is None:
+            continue
+        module = importlib.import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=description, description=description)
+        command.set_defaults(work=module.run)
         module.add_arguments(command)
         command.add_argument(
             "--verbose", action="store_true", help="show libraries' logs and tracebacks"
         )
     args = parser.parse_args(argv)
-    return _exit_status(lambda: _COMMANDS[args.command][0].run(args), args.verbose)
+    return _exit_status(lambda: args.work(args), args.verbose)
 
 
 def run_script(build: Callable[[], Any], verbose: bool = False) -> int:
     """Runs the TFX pipeline that `build` returns like `fullcount run`. Gives the exit status."""
-    return _exit_status(lambda: run.run_and_report(build, as_json=False), verbose)
+    from fullcount.cli.run import run_and_report
+
+    return _exit_status(lambda: run_and_report(build, as_json=False), verbose)
 
 
 def _exit_status(work: Callable[[], None], verbose: bool = False) -> int:
@@ -54,7 +68,7 @@ def _exit_status(work: Callable[[], None], verbose: bool = False) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (InputError, LedgerError, OSError) as error:
+    except (InputError, LedgerError, WorkerDied, OSError) as error:
         number = getattr(error, "errno", None)
         if verbose or (isinstance(error, OSError) and number not in (*_USER_ERRNOS, errno.ENOSPC)):
             traceback.print_exc()

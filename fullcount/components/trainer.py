@@ -20,10 +20,10 @@ from tfx.utils import io_utils, json_utils, proto_utils
 
 from fullcount.components import base
 from fullcount.engine import Ledger, Parallelism
+from fullcount.engine.fresh_process import call_in_fresh_process
 from fullcount.errors import InputError, listing, quote, suggestion
 from fullcount.formats import Dataset, open_examples
 from fullcount.sharding import worker_shard
-from fullcount.training.fresh_process import call_in_fresh_process
 from fullcount.training.options import TreeOptions
 from fullcount.transform.user_code import UserModule, module_digest
 

@@ -196,7 +196,9 @@ class _Run:
                 stats_options(updater, StatsType.POST_TRANSFORM, schema, graph_dir),
             ),
         ):
-            proto = compute_statistics(dataset, self.parallelism, self.work_dir, options).proto
+            proto = compute_statistics(
+                dataset, self.parallelism, self.work_dir / stage, options
+            ).proto
             stats_file = self._staged(f"{stage}_transform_stats") / stock.STATS_FILE
             stats_file.write_bytes(proto.SerializeToString())
             if options.schema is not None:

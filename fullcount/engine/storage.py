@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +12,36 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 
 
+TEMPORARY_GLOB = f".{'[0-9a-f]' * 32}.*"
+
+_recording = threading.local()
+
+
 def temporary_name(path: Path) -> Path:
     """A hidden, unique neighbour of `path`. Unique, since a runner may run a unit twice at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    temporary = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
+    getattr(_recording, "paths", []).extend([path, temporary])
+    return temporary
+
+
+@contextmanager
+def recorded_writes() -> Iterator[list[Path]]:
+    """Collects the paths that this thread may write by way of `temporary_name`."""
+    outer, _recording.paths = getattr(_recording, "paths", []), []
+    try:
+        yield _recording.paths
+    finally:
+        _recording.paths = outer
+
+
+def link_or_copy(source: StrPath, target: StrPath) -> None:
+    """Gives a finished file a second name. Nothing here changes a file in place."""
+    with atomic_path(target) as path:
+        try:
+            os.link(source, path)
+        except OSError:  # Another disk, or one without hard links.
+            shutil.copyfile(source, path)
 
 
 @contextmanager

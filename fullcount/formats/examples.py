@@ -1,7 +1,6 @@
 """The Examples artifact: `Split-<name>/` folders of data files, and a manifest that lists them."""
 
 import os
-import shutil
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +19,7 @@ from fullcount.engine import (
     work_area,
     write_manifest,
 )
-from fullcount.engine.storage import StrPath
+from fullcount.engine.storage import StrPath, link_or_copy
 from fullcount.errors import InputError, LedgerError, quote, suggestion
 from fullcount.formats.dataset import Dataset
 from fullcount.formats.planning import open_dataset, plan_files
@@ -81,7 +80,7 @@ def publish_examples(
     receipts: Sequence[Receipt],
     details: Mapping[str, Any] | None = None,
 ) -> dict[str, int]:
-    """Checks the staged files against the receipts and the ledger, then moves them to `uri`.
+    """Checks the staged files against the receipts and the ledger, then links them into `uri`.
 
     Returns the rows in each split.
     """
@@ -98,7 +97,7 @@ def publish_examples(
     for split in splits:
         Path(uri, f"{_PREFIX}{split}").mkdir(parents=True, exist_ok=True)
     for file in files:
-        shutil.move(Path(staging, file.path), Path(uri, file.path))
+        link_or_copy(Path(staging, file.path), Path(uri, file.path))
         rows[os.path.dirname(file.path).removeprefix(_PREFIX)] += file.rows
     described = {**(details or {}), "format": format, "splits": list(splits), "split_rows": rows}
     write_manifest(uri, ledger, described, files)

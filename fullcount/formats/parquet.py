@@ -12,7 +12,7 @@ from fullcount.formats import limits
 from fullcount.formats.columns import empty_batch, flatten, make_batch
 from fullcount.formats.dataset import Columns, Dataset, InputUnit, Planning, runs, unit_key
 from fullcount.formats.schemas import common_schema
-from fullcount.formats.streams import Source, seekable_path
+from fullcount.formats.streams import Source, random_access, seekable_path
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _stored_names(schema: pa.Schema, columns: Sequence[str]) -> list[str]:
 @contextmanager
 def _opened(path: str, source: str, place: str) -> Iterator[pq.ParquetFile]:
     try:
-        with naming(source), pa.OSFile(path) as file:
+        with naming(source), random_access(path) as file:
             # Buffered, so that a huge row group streams instead of being loaded whole.
             yield pq.ParquetFile(file, buffer_size=2**16)
     except (OSError, UnicodeDecodeError, pa.ArrowException) as error:

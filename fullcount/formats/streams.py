@@ -148,6 +148,11 @@ def open_file(path: str) -> Any:
         raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None
 
 
+def random_access(path: str) -> pa.NativeFile:
+    """The file as Arrow's readers want it."""
+    return pa.OSFile(path)
+
+
 def file_crc32(path: str | os.PathLike[str]) -> int:
     crc = 0
     with open(path, "rb") as file:

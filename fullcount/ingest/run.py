@@ -55,7 +55,9 @@ def ingest(
 
     buckets = files if settings.shuffle else [1] * len(splits)
     scatter = Scatter(dataset, settings, buckets, premade, copies, work_dir / "pieces")
-    scattered = run_units(scatter, dataset.units, parallelism, work_dir, label="Splitting")
+    scattered = run_units(
+        scatter, dataset.units, parallelism, work_dir, label="Splitting", resume=""
+    )
     # Rows out are those in the pieces that the next job will be given, whatever the worker claims.
     handed_on = [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered]
     ledger = reconcile(dataset.units, handed_on) + dataset.set_aside
@@ -75,7 +77,13 @@ def ingest(
     as_stock_csv = dataset.format == "csv" and options.inference == "stock"
     gather = Gather(schema, settings, copies, as_stock_csv, work_dir / "pieces")
     written = run_units(
-        gather, parts, parallelism, work_dir, label="Writing", worker_memory=4 * SHUFFLE_BYTES
+        gather,
+        parts,
+        parallelism,
+        work_dir,
+        label="Writing",
+        worker_memory=4 * SHUFFLE_BYTES,
+        resume="",
     )
     reconcile(parts, written)
     details = {"split_hash_version": SPLIT_HASH_VERSION} if settings.shares else {}

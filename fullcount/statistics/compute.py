@@ -1,7 +1,7 @@
 """Statistics for a dataset: one job that summarises its units, and one that merges by column."""
 
 import logging
-import tempfile
+import shutil
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -48,20 +48,19 @@ def compute_split_statistics(
     datasets: Mapping[str, Any], parallelism: Parallelism, work_dir: StrPath, options: Any = None
 ) -> dict[str, Statistics]:
     """Statistics for each of several datasets, whose units share the workers."""
-    Path(work_dir).mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="statistics-", dir=work_dir) as scratch:
-        folder, settings = Path(scratch).absolute(), settings_from(options)
-        slicer = None
-        if options is not None:
-            from fullcount.statistics import tfdv_generators
+    folder, settings = Path(work_dir, "statistics").absolute(), settings_from(options)
+    slicer = None
+    if options is not None:
+        from fullcount.statistics import tfdv_generators
 
-            slicer = tfdv_generators.slicer_from(options)
-        results = _summarize(datasets, settings, slicer, parallelism, folder)
-        if options is not None:
-            for split, result in results.items():
-                tfdv_generators.add_to(
-                    result.proto, datasets[split], options, settings, parallelism, folder
-                )
+        slicer = tfdv_generators.slicer_from(options)
+    results = _summarize(datasets, settings, slicer, parallelism, folder)
+    if options is not None:
+        for split, result in results.items():
+            tfdv_generators.add_to(
+                result.proto, datasets[split], options, settings, parallelism, folder
+            )
+    shutil.rmtree(folder, ignore_errors=True)
     return results
 
 
@@ -78,7 +77,7 @@ def _summarize(
         for unit in dataset.units
     ]
     scan_unit = partial(_scan, datasets=datasets, settings=settings, slicer=slicer, folder=folder)
-    receipts = run_units(scan_unit, units, parallelism, folder, label="Statistics")
+    receipts = run_units(scan_unit, units, parallelism, folder, label="Statistics", resume="")
     reconcile(units, receipts)
     scans = {
         split: [(unit, r) for unit, r in zip(units, receipts, strict=True) if unit.split == split]

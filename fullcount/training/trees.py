@@ -93,7 +93,9 @@ def _spool(job: TreeJob, layout: Layout, parallelism: Parallelism) -> tuple[Ledg
     known_rows = sum(unit.rows or 0 for unit in units)
     check_disk(job.work_dir, known_rows * row_bytes(layout.width), "a float32 copy of the rows")
     write = functools.partial(spool_unit, layout=layout, options=job.options, folder=job.work_dir)
-    receipts = run_units(write, units, parallelism, job.work_dir, label="Reading examples")
+    receipts = run_units(
+        write, units, parallelism, job.work_dir, label="Reading examples", resume=""
+    )
     ledger = reconcile(units, receipts)
     files = [receipt.value for receipt in receipts]
     splits = files[: len(train)], files[len(train) :]

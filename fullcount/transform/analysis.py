@@ -81,7 +81,7 @@ def _run_phase(
     analysis: Analysis,
 ) -> None:
     analyzers = _ready_analyzers(tracer)
-    keys = _analyzer_keys(tracer, analyzers, cacheable=caches != Caches())
+    keys = _analyzer_keys(tracer, analyzers)
     distinct = dict(zip(keys, analyzers, strict=True))
     uncached = [distinct[key].name for key in keys if key.startswith(_UNCACHED)]
     files, receipts = {}, []
@@ -101,8 +101,17 @@ def _run_phase(
     work = _AccumulateUnit(program, tracer.features, sources, accumulators, files)
     unread = [part for part in sources.units if files[part.key].folder == folder]
     label, memory = f"Analysing, pass {analysis.phases + 1}", worker_memory(parallelism)
+    identity = " ".join([*keys, *(files[part.key].key for part in unread)])
     with tracer.locating_errors():
-        receipts += run_units(work, unread, parallelism, folder, label=label, worker_memory=memory)
+        receipts += run_units(
+            work,
+            unread,
+            parallelism,
+            folder,
+            label=label,
+            worker_memory=memory,
+            resume=identity,
+        )
     analysis.ledger = reconcile(sources.units, receipts)
     analysis.stock_analyzers += tuple(a.name for a in analyzers if a.stock_reason)
     analysis.columns += tuple(tracer.features.columns(program.inputs))
@@ -140,10 +149,8 @@ def _ready_analyzers(tracer: Tracer) -> list[Analyzer]:
     return ready
 
 
-def _analyzer_keys(tracer: Tracer, analyzers: Sequence[Analyzer], cacheable: bool) -> list[str]:
+def _analyzer_keys(tracer: Tracer, analyzers: Sequence[Analyzer]) -> list[str]:
     """Equal keys mean equal accumulators, in this run or another."""
-    if not cacheable:
-        return [f"{_UNCACHED}{position}" for position in range(len(analyzers))]
     features = tracer.features
     inputs = (
         (tensor, f"{name} {position} {tensor.dtype} {features.representations[name]}".encode())

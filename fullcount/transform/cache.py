@@ -84,10 +84,10 @@ class UnitFiles:
 
 
 def unit_key(unit: Any) -> str:
-    """Names a unit's rows by where they are, since a published artifact does not change."""
-    place = [getattr(unit, name, None) for name in ("source", "start", "end", "size", "rows")]
-    stamp = None
+    """Names a unit's rows by their file, under any of its links: a published one never changes."""
+    place = [getattr(unit, name, None) for name in ("start", "end", "size", "rows")]
+    stamp = unit.source
     if os.path.exists(unit.source):
         status = os.stat(unit.source)
-        stamp = (status.st_size, status.st_mtime_ns)
+        stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
     return hashlib.sha256(repr((CACHE_VERSION, tft.__version__, place, stamp)).encode()).hexdigest()

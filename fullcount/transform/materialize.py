@@ -32,7 +32,13 @@ def materialize(
     memory = worker_memory(parallelism)
     with fitted.tracer.locating_errors():
         return run_units(
-            work, sources.units, parallelism, work_dir, label="Transforming", worker_memory=memory
+            work,
+            sources.units,
+            parallelism,
+            work_dir,
+            label="Transforming",
+            worker_memory=memory,
+            resume="",
         )
 
 

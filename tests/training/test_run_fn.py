@@ -18,8 +18,8 @@ from tfx.components.trainer.fn_args_utils import DataAccessor, FnArgs
 from fullcount import InputError, Parallelism
 from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
 from fullcount.engine import read_manifest
+from fullcount.engine.fresh_process import call_in_fresh_process
 from fullcount.formats import open_examples
-from fullcount.training.fresh_process import call_in_fresh_process
 from fullcount.training.run_fn import call_run_fn
 from fullcount.transform.user_code import UserModule
 

@@ -51,7 +51,9 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         for unit in _cut(number, with_encoding(source, planning.options.encoding), planning)
     ]
     survey = partial(_survey, planning=planning)
-    receipts = run_units(survey, units, planning.parallelism, planning.work_dir, label="Surveying")
+    receipts = run_units(
+        survey, units, planning.parallelism, planning.work_dir, label="Surveying", resume=""
+    )
     reconcile(units, receipts)
     surveys = [(unit.source, r.value) for unit, r in zip(units, receipts, strict=True)]
     set_aside, quarantine = settle(surveys, "line")

@@ -110,7 +110,7 @@ def _survey_files(layouts: Sequence[Layout], planning: Planning) -> list[Surveye
     done: dict[str, TextSurvey] = {}
     while pending := [unit for ranges in files for unit in ranges if unit.key not in done]:
         receipts = run_units(
-            survey, pending, planning.parallelism, planning.work_dir, label="Surveying"
+            survey, pending, planning.parallelism, planning.work_dir, label="Surveying", resume=""
         )
         reconcile(pending, receipts)
         done.update((receipt.unit, receipt.value) for receipt in receipts)

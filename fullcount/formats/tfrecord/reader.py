@@ -124,7 +124,9 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         return Dataset("tfrecord", units, None)
 
     survey = partial(_survey, planning=planning)
-    receipts = run_units(survey, units, planning.parallelism, planning.work_dir, label="Surveying")
+    receipts = run_units(
+        survey, units, planning.parallelism, planning.work_dir, label="Surveying", resume=""
+    )
     reconcile(units, receipts)
     surveys = [(unit.source, r.value) for unit, r in zip(units, receipts, strict=True)]
     units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]

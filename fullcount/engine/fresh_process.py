@@ -4,19 +4,23 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
-from fullcount.engine import work_area
-from fullcount.errors import InputError, LedgerError
+from fullcount.engine.storage import work_area
+from fullcount.errors import InputError, LedgerError, WorkerDied
 
 
 def call_in_fresh_process(function: Callable[[], Any], environment: Mapping[str, str]) -> Any:
-    """Unlike `multiprocessing`, this does not run the caller's script a second time."""
+    """Unlike `multiprocessing`, this does not run the caller's script a second time.
+
+    The process ends when this one does, however that happens.
+    """
+    import cloudpickle
+
     with work_area(None, "fullcount") as folder:
         with (folder / "call").open("wb") as file:
             pickle.dump(sys.path, file)
@@ -25,10 +29,13 @@ def call_in_fresh_process(function: Callable[[], Any], environment: Mapping[str,
         home = str(Path(__file__).parents[2])  # Where `fullcount` is, even if it is not installed.
         path = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), home]))
         variables = {**environment, "PYTHONPATH": path}
-        status = subprocess.run(command, env=variables, stdout=_standard_output()).returncode
+        pipes = {"stdin": subprocess.PIPE, "stdout": _standard_output()}
+        with subprocess.Popen(command, env=variables, **pipes) as child:  # type: ignore[call-overload]
+            status = child.wait()
         if not (folder / "outcome").exists():
-            raise RuntimeError(
-                f"The training process died with status {status}; --verbose shows its logs."
+            raise WorkerDied(
+                f"A worker process died with status {status}. If the system ran out of memory, "
+                "lower `memory` or `workers`. --verbose shows the worker's logs."
             )
         result, error = pickle.loads((folder / "outcome").read_bytes())
     if error is not None:
@@ -44,17 +51,24 @@ def _standard_output() -> int | None:
         return None
 
 
+def _exit_with_parent() -> None:
+    """Only the parent holds the other end of standard input, and it never writes to it."""
+    os.read(0, 1)
+    os._exit(1)
+
+
 def _serve(folder: Path) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     with (folder / "call").open("rb") as file:
         sys.path[:] = pickle.load(file)
         function = pickle.load(file)
     outcome: tuple[Any, Exception | None]
     try:
         outcome = function(), None
-    except (InputError, LedgerError) as error:
+    except (InputError, LedgerError, OSError) as error:
         outcome = None, error
     except Exception:  # Others may not survive pickling, and would lose their traceback.
-        outcome = None, RuntimeError(f"The training process failed:\n{traceback.format_exc()}")
+        outcome = None, RuntimeError(f"A worker process failed:\n{traceback.format_exc()}")
     (folder / "outcome").write_bytes(pickle.dumps(outcome))
 
 

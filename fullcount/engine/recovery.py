@@ -1,0 +1,74 @@
+"""Work areas that outlive an interrupted run, and the locks that keep two runs apart."""
+
+import fcntl
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from fullcount.engine.storage import TEMPORARY_GLOB
+from fullcount.errors import LedgerError
+
+log = logging.getLogger(__name__)
+
+_KEPT_AREAS: set[Path] = set()
+
+
+@contextmanager
+def locked(folder: Path, waiting: str) -> Iterator[None]:
+    """Holds `folder` for this process, after saying `waiting` if another has it.
+
+    The system frees the lock when its process ends, so a killed run leaves none behind.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            log.warning(waiting)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def kept_work_area(parent: Path, key: str, fresh: bool = False) -> Iterator[Path]:
+    """`parent/key`, with whatever an interrupted run left there unless `fresh`.
+
+    It is removed once the block succeeds. The caller holds a lock on `parent`, whose other areas
+    belong to abandoned attempts and are removed too.
+    """
+    folder = (parent / key).absolute()
+    for other in parent.glob("[!.]*"):
+        if fresh or other.name != key:
+            shutil.rmtree(other, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    _sweep(folder)
+    _KEPT_AREAS.add(folder)
+    try:
+        yield folder
+    except LedgerError:  # The saved work may be what does not add up.
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    except BaseException:
+        _sweep(folder)
+        raise
+    else:
+        shutil.rmtree(folder, ignore_errors=True)
+    finally:
+        _KEPT_AREAS.discard(folder)
+
+
+def is_kept(work_dir: Path) -> bool:
+    return any(work_dir.absolute().is_relative_to(area) for area in _KEPT_AREAS)
+
+
+def _sweep(folder: Path) -> None:
+    """Frees the room that half-written files take."""
+    with suppress(OSError):
+        for path in folder.rglob(TEMPORARY_GLOB):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Deciding by content whether a step has to run."""
