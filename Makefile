@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 export NO_GCE_CHECK := true
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: install run test lint format bench lock
+.PHONY: install run test test-faults lint format bench lock
 
 install: $(INSTALLED) data/flights/flights.csv
 
@@ -17,6 +17,9 @@ run: install
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+test-faults: install
+	$(BIN)/pytest -q tests/recovery/test_faults.py --kills 20
 
 lint: install
 	$(BIN)/ruff check .
@@ -28,9 +31,8 @@ format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-# One after another even under `make -j`, since each needs the machine to itself.
 bench: install
-	for name in ingest scale counts transform transform-component transform-memory train; do $(MAKE) bench-$$name || exit 1; done
+	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-%: install
 	$(BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)
