@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder or glob")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_argument("--output", metavar="FILE", help="write TFDV's binary statistics proto")
+    parser.add_argument("--html", metavar="FILE", help="write a page with every distribution")
     flags.add_parallelism(parser)
     group = parser.add_argument_group("input", "Each replaces a guess; see docs/inputs.md.")
     switch = argparse.BooleanOptionalAction
@@ -58,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
     quarantine = args.quarantine
     if options.on_bad_row == "quarantine" and not quarantine:
         quarantine = "_quarantine.jsonl"
-    for target in filter(None, [args.output, quarantine]):
+    for target in filter(None, [args.output, args.html, quarantine]):
         if os.path.isdir(target) or any(_same_file(target, path) for path in args.paths):
             raise InputError(f"{target} is a folder or an input. Name another file to write.")
 
@@ -68,6 +69,10 @@ def run(args: argparse.Namespace) -> None:
     if args.output:
         with atomic_path(args.output) as path:
             path.write_bytes(statistics.proto.SerializeToString())
+    if args.html:
+        from fullcount.report import write_statistics_report
+
+        write_statistics_report(statistics.proto, statistics.ledger, args.paths, args.html)
     total = statistics.ledger.total
     if "malformed" in total.rows_dropped:
         log.warning(f"The malformed rows are saved in {quarantine}.")

@@ -1,0 +1,5 @@
+"""Self-contained HTML pages for a run and for statistics. Loads neither TFX nor TensorFlow."""
+
+from fullcount.report.contents import write_run_report, write_statistics_report
+
+__all__ = ["write_run_report", "write_statistics_report"]

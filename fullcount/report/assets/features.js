@@ -1,0 +1,186 @@
+// The list of features. It is drawn a page at a time, as its end comes into view.
+
+const PAGE = 24;
+const TOP_SHOWN = 6;
+
+const missingShare = (feature, stage) =>
+  sum(feature.figures.map((figures) => figures.missing)) / (sum(stage.rows) || 1);
+
+const topShares = (feature, counts) =>
+  counts.map((found, at) => (found === null ? null : found / (feature.figures[at].values || 1)));
+
+/** How far another split is from the first: in cumulative share, or in the share of one value. */
+function splitGap(feature) {
+  const known = (feature.top ?? [])
+    .map(([, counts]) => topShares(feature, counts))
+    .filter((shares) => !shares.includes(null));
+  return (
+    feature.gap ??
+    Math.max(0, ...known.flatMap((shares) => shares.map((own) => Math.abs(own - shares[0]))))
+  );
+}
+
+const splitName = (split, at) => h("span.split", h(`i.${seriesClass(at)}`), split);
+
+function figuresTable(feature, stage) {
+  const has = (key) => feature.figures.some((figures) => key in figures);
+  const shown = ["mean", "std", "min", "median", "max", "unique", "length"].filter(has);
+  const rows = feature.figures.map((figures, at) => [
+    splitName(stage.splits[at], at),
+    h(
+      figures.missing ? "span.lost" : "span",
+      { title: plural(figures.missing, "row") },
+      percent(figures.missing / (stage.rows[at] || 1)),
+    ),
+    ...shown.map((key) => number(figures[key])),
+  ]);
+  const headings = shown.map((key) => (key === "length" ? "#mean bytes" : `#${key}`));
+  return table(["", "#missing", ...headings], rows);
+}
+
+function topBars(feature) {
+  const rows = feature.top.slice(0, TOP_SHOWN).map(([value, counts]) => {
+    const shares = topShares(feature, counts);
+    return [value, shares, percent(shares.find((share) => share !== null))];
+  });
+  return rankedBars(rows);
+}
+
+function featureDetails(feature, stage) {
+  const splits = stage.splits.map((split) => `#${split}`);
+  const across = (label, spell) => [label, ...feature.figures.map(spell)];
+  const has = (key) => feature.figures.some((figures) => figures[key]);
+  const counts = [
+    across("rows", (_, at) => count(stage.rows[at])),
+    across("missing", (figures) => count(figures.missing)),
+    across("values", (figures) => count(figures.values)),
+    has("lengths") && across("values a row", (figures) => figures.lengths?.join(" to ")),
+    has("zeros") && across("zeros", (figures) => count(figures.zeros)),
+    has("nan") && across("NaN", (figures) => count(figures.nan)),
+  ];
+  const tables = [table(["count", ...splits], counts.filter(Boolean))];
+  const { top } = feature;
+  if (feature.histogram) {
+    const deciles = feature.figures.find((figures) => figures.deciles)?.deciles ?? [];
+    const quantiles = deciles.map((_, at) =>
+      across(percent((at + 1) / (deciles.length + 1)), (own) => number(own.deciles?.[at], 6)),
+    );
+    tables.push(table(["quantile", ...splits], quantiles));
+    feature.histogram.buckets.forEach((own, at) => {
+      tables.push(
+        table(
+          ["bucket", splits[at]],
+          own.map((bucket) => [bucketName(bucket), count(bucket[2])]),
+        ),
+      );
+    });
+  }
+  if (top?.length) {
+    const spelled = top.map(([value, found]) => [
+      value,
+      ...found.map((n) => (n === null ? "rare" : count(n))),
+    ]);
+    tables.push(table(["value", ...splits], spelled));
+  }
+  return h(".tables", tables);
+}
+
+function featureCard(feature, stage, findings, importance) {
+  const chart = feature.histogram
+    ? histogram(feature.histogram, stage.splits, feature.type === "INT")
+    : feature.top?.length > 0 && topBars(feature);
+  return h(
+    "article.feature",
+    h(
+      ".about",
+      h(
+        "h3",
+        h("span.name", feature.name),
+        badge(feature.type.toLowerCase(), "plain"),
+        feature.approximate && badge("approximate", "plain"),
+        importance > 0 && badge(`${percent(importance)} of gain`, "cached"),
+        [...new Set(findings.map((finding) => finding.kind))].map((kind) => badge(kind, "stopped")),
+      ),
+      figuresTable(feature, stage),
+    ),
+    h(".chart", chart || h("p.note", "No values to draw.")),
+    folded("Details", () => featureDetails(feature, stage)),
+  );
+}
+
+function featuresSection(stages, findings, importances) {
+  const gains = new Map(importances);
+  const found = new Map();
+  for (const finding of findings)
+    found.set(finding.feature, [...(found.get(finding.feature) ?? []), finding]);
+  // Each gives a feature's rank, highest first.
+  const orders = {
+    "Column order": () => 0,
+    Name: null,
+    "Most missing": missingShare,
+    ...(stages[0].splits.length > 1 && { "Most different between splits": splitGap }),
+    ...(gains.size && { "Most important": (feature) => gains.get(feature.name) ?? -1 }),
+    ...(found.size && { "Most findings": (feature) => found.get(feature.name)?.length ?? 0 }),
+  };
+  const menu = (label, names) =>
+    h(
+      "select",
+      { "aria-label": label, onchange: refresh },
+      names.map((name) => h("option", name)),
+    );
+  const search = h("input", {
+    type: "search",
+    placeholder: "Search features",
+    "aria-label": "Search features",
+    oninput: refresh,
+  });
+  const stageMenu = menu(
+    "Stage",
+    stages.map((stage) => stage.name),
+  );
+  const typeMenu = menu("Type", ["All types", "Numbers", "Text"]);
+  const orderMenu = menu("Order", Object.keys(orders));
+  const [status, list] = [h("p.note", { role: "status" }), h(".card.features")];
+  const more = h("button.more", { onclick: () => drawNext(PAGE) }, "Show more");
+  let stage, matches;
+
+  function drawNext(size) {
+    const page = matches.slice(list.childElementCount, list.childElementCount + size);
+    const own = (feature) => (stage === stages[0] && found.get(feature.name)) || [];
+    list.append(
+      ...page.map((feature) => featureCard(feature, stage, own(feature), gains.get(feature.name))),
+    );
+    more.hidden = list.childElementCount >= matches.length;
+  }
+
+  function refresh() {
+    stage = stages[stageMenu.selectedIndex];
+    const plain = (text) => text.normalize("NFD").replace(/\p{M}/gu, "").toLowerCase();
+    const kind = (feature) => (["INT", "FLOAT"].includes(feature.type) ? "Numbers" : "Text");
+    matches = stage.features.filter(
+      (feature) =>
+        plain(feature.name).includes(plain(search.value)) &&
+        ["All types", kind(feature)].includes(typeMenu.value),
+    );
+    const rank = orders[orderMenu.value];
+    const ranks = rank && new Map(matches.map((feature) => [feature, rank(feature, stage)]));
+    const byName = new Intl.Collator("en", { numeric: true }).compare;
+    matches.sort((a, b) => (rank ? ranks.get(b) - ranks.get(a) : byName(a.name, b.name)));
+    const some = matches.length < stage.features.length ? `${count(matches.length)} of ` : "";
+    status.replaceChildren(
+      some + plural(stage.features.length, "feature"),
+      ...stage.splits.map((split, at) =>
+        splitName(`${split}: ${plural(stage.rows[at], "row")}`, at),
+      ),
+    );
+    list.replaceChildren();
+    drawNext(PAGE);
+  }
+
+  refresh();
+  const nearEnd = (entries) => entries.at(-1).isIntersecting && drawNext(PAGE);
+  new IntersectionObserver(nearEnd, { rootMargin: "600px" }).observe(more);
+  addEventListener("beforeprint", () => drawNext(matches.length));
+  const controls = h(".controls", search, stages.length > 1 && stageMenu, typeMenu, orderMenu);
+  return section("Features", controls, status, list, more);
+}

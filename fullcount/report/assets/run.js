@@ -1,0 +1,166 @@
+// The sections about a run: its headline, steps, findings, model and lineage.
+
+const METRICS = {
+  auc: "AUC",
+  logloss: "Log loss",
+  accuracy: "Accuracy",
+  rmse: "RMSE",
+  mae: "MAE",
+  r2: "R²",
+};
+
+function rowTiles(rowsIn, lost, files) {
+  return [
+    tile("Rows read", count(rowsIn), files > 0 && `from ${plural(files, "file")}`),
+    tile("Rows dropped", count(lost), lost > 0 && `${percent(lost / rowsIn)} of those read`),
+  ];
+}
+
+function runTiles({ components, metrics, seconds }, lineage) {
+  const steps = Object.values(components);
+  const source = steps.find((step) => step.rows_in != null);
+  // Statistics may leave rows out of a sample, but those rows still go on to training.
+  const lost = sum(steps.filter((step) => !step.artifacts?.statistics).map(dropped));
+  const reused = steps.filter((step) => step.cached).length;
+  return [
+    source && rowTiles(source.rows_in, lost, lineage.inputs?.length),
+    tile(
+      "Time",
+      duration(seconds),
+      reused > 0 && `${reused} of ${plural(steps.length, "step")} cached`,
+    ),
+    Object.entries(metrics ?? {}).map(([key, value]) =>
+      tile(METRICS[key] ?? key, number(value), "on eval rows"),
+    ),
+  ];
+}
+
+function pipelineSection(components) {
+  const steps = Object.entries(components);
+  if (!steps.length) return null;
+  const total = sum(steps.map(([, step]) => step.seconds ?? 0));
+  let before = 0;
+  const rows = steps.map(([name, step]) => {
+    const share = (step.seconds ?? 0) / (total || 1);
+    const time = h(
+      ".timeline",
+      { "--start": before },
+      bar(step.cached ? "reused" : "series0", share),
+    );
+    before += share;
+    return [
+      h("b", name),
+      count(step.rows_in),
+      count(step.rows_out),
+      step.rows_in != null &&
+        h(
+          dropped(step) ? "span.lost" : "span",
+          { title: reasons(step).join("\n") },
+          count(dropped(step)),
+        ),
+      duration(step.seconds),
+      step.rows_in > 0 && step.seconds > 0 && !step.cached && count(step.rows_in / step.seconds),
+      time,
+      h("span.note", step.state !== "complete" && badge(step.state), step.reason),
+    ];
+  });
+  const headings = [
+    "Step",
+    "#Rows in",
+    "#Rows out",
+    "#Dropped",
+    "#Time",
+    "#Rows/s",
+    "",
+    "Why it ran or was reused",
+  ];
+  return section("Pipeline", flowDiagram(components), h(".card.steps", table(headings, rows)));
+}
+
+function findingsSection({ findings, components }) {
+  const draw = (shown) =>
+    table(
+      ["Kind", "Split", "Feature", "Description"],
+      shown.map((found) => [
+        badge(found.kind, "stopped"),
+        found.split,
+        h("b.name", found.feature),
+        [
+          found.description,
+          found.value != null &&
+            h(".note", `${number(found.value)} against a threshold of ${number(found.threshold)}`),
+        ],
+      ]),
+    );
+  if (findings?.length)
+    return section("Findings", h(".card.findings", abridged(findings, 10, "finding", draw)));
+  const validated = Object.values(components).some((step) => step.artifacts?.anomalies);
+  const text = validated
+    ? "Validation found nothing to report."
+    : "The data was not validated in this run.";
+  return section("Findings", h("p.card.note", text));
+}
+
+function modelSection(model) {
+  if (!model) return null;
+  const facts = [
+    model.task && `${model.task} with ${plural(model.trees, "round")} of trees`,
+    model.train_rows_used != null && `trained on ${plural(model.train_rows_used, "row")}`,
+    model.eval_rows != null && `evaluated on ${count(model.eval_rows)}`,
+    model.windows > 1 && `in ${plural(model.windows, "window")}`,
+    model.rows_offered != null && `a run_fn was offered ${plural(model.rows_offered, "row")}`,
+    model.rows_read != null && `and read ${count(model.rows_read)}`,
+  ];
+  const curves = Object.entries(model.learning_curve ?? {}).map((curve) => learningCurve(...curve));
+  const gains = model.importances.map(([name, share]) => [name, [share], percent(share)]);
+  return section(
+    "Model",
+    h("p.note.sentence", `${facts.filter(Boolean).join(", ")}.`),
+    h(
+      ".pair",
+      curves.some(Boolean) && h(".card", h("h3", "Learning curve"), curves),
+      gains.length > 0 &&
+        h(
+          ".card.gains",
+          h("h3", "Importance"),
+          h("p.note", "Share of the gain of all splits."),
+          abridged(gains, 10, "feature", rankedBars),
+        ),
+    ),
+  );
+}
+
+function lineageSection(title, { inputs = [], code = [], settings = {}, versions = {}, model }) {
+  const digest = (file) =>
+    h("code", { title: file.digest }, file.digest?.replace(/^\w+:/, "").slice(0, 12));
+  const drawInputs = (shown) =>
+    table(
+      ["Input", "#Rows in", "#Rows out", "#Dropped", inputs[0].digest ? "Digest" : ""],
+      shown.map((file) => [
+        h("code", file.path),
+        count(file.rows_in),
+        count(file.rows_out),
+        reasons(file).join(", ") || "0",
+        digest(file),
+      ]),
+    );
+  const spelled = (value) => h("code", typeof value === "string" ? value : JSON.stringify(value));
+  const pairs = (heading, values) =>
+    table(
+      [heading, ""],
+      Object.entries(values).map(([key, value]) => [key, spelled(value)]),
+    );
+  const parts = [
+    inputs.length > 0 && abridged(inputs, 5, "file", drawInputs),
+    code.length > 0 &&
+      table(
+        ["Code", "Digest"],
+        code.map((file) => [h("code", file.path), digest(file)]),
+      ),
+    model && table(["Model"], [[h("code", model)]]),
+    Object.keys(settings).length > 0 &&
+      folded("Settings", () => Object.entries(settings).map((entry) => pairs(...entry))),
+    Object.keys(versions).length > 0 && folded("Versions", () => pairs("Library", versions)),
+  ];
+  return parts.some(Boolean) && section(title, h(".card.lineage", parts));
+}

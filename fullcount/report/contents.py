@@ -1,0 +1,76 @@
+"""Gathers what a page shows from a run's artifacts, or from statistics."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
+
+from fullcount.engine import Ledger, read_manifest
+from fullcount.engine.storage import StrPath
+from fullcount.errors import InputError, LedgerError
+from fullcount.report.features import describe_splits
+from fullcount.report.page import write_page
+
+# The artifacts that hold statistics, by output key.
+_STAGES = {"statistics": "Input", "post_transform_stats": "After Transform"}
+_STATISTICS_FILE = "FeatureStats.pb"
+
+
+def write_run_report(summary: Mapping[str, Any], lineage: Mapping[str, Any], path: StrPath) -> None:
+    """Writes the page of a run in any state. It says which artifacts it could not read."""
+    stages, model, notes = [], None, []
+    for name, component in summary["components"].items():
+        for key, folder in component.get("artifacts", {}).items():
+            try:
+                if key in _STAGES:
+                    stages.append({"name": _STAGES[key], **describe_splits(_splits(Path(folder)))})
+                elif key == "model":
+                    model = _model_details(Path(folder))
+            except (OSError, DecodeError, InputError, LedgerError):
+                notes.append(f"{name}'s {key} is left out: {folder} is missing or damaged.")
+    contents = {
+        "run": summary,
+        "lineage": {key: value for key, value in lineage.items() if key != "components"},
+        # Pairs, since JavaScript reorders keys that look like numbers.
+        "model": model and {**model, "importances": list(model.get("importances", {}).items())},
+        "stages": stages,
+        "notes": notes,
+    }
+    write_page(summary["pipeline"], contents, path)
+
+
+def write_statistics_report(
+    statistics: Any, ledger: Ledger, paths: Sequence[str], path: StrPath
+) -> None:
+    """Writes the page of a DatasetFeatureStatisticsList that was computed from `paths`."""
+    contents = {
+        "total": asdict(ledger.total),
+        "lineage": {"inputs": [{"path": p, **asdict(c)} for p, c in ledger.files.items()]},
+        "stages": [{"name": "Input", **describe_splits({"all": statistics.datasets[0]})}],
+        "notes": [],
+    }
+    more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+    write_page(f"{Path(paths[0]).name or paths[0]}{more}", contents, path)
+
+
+def _splits(folder: Path) -> dict[str, Any]:
+    """Each split's statistics over all its rows, with `train` first."""
+    files = {
+        file.parent.name.removeprefix("Split-"): file
+        for file in sorted(folder.glob(f"Split-*/{_STATISTICS_FILE}"))
+    } or {"all": folder / _STATISTICS_FILE}
+    splits = {}
+    for split in sorted(files, key=lambda split: split != "train"):
+        if slices := DatasetFeatureStatisticsList.FromString(files[split].read_bytes()).datasets:
+            splits[split] = slices[0]
+    return splits
+
+
+def _model_details(folder: Path) -> Mapping[str, Any] | None:
+    if not folder.is_dir():
+        raise FileNotFoundError(folder)
+    manifest = read_manifest(folder)
+    return manifest.details if manifest else None

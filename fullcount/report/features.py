@@ -1,0 +1,91 @@
+"""TFDV's statistics as the figures and bars that a page draws, with the splits side by side."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tensorflow_metadata.proto.v0.statistics_pb2 import FeatureNameStatistics
+
+from fullcount.report.buckets import deciles, distribution_gap, histograms
+
+_TOP_VALUES = 20
+# How far down one split's ranking to look for another's top values.
+_RANKS = 200
+_VALUE_CHARACTERS = 200
+
+
+def describe_splits(splits: Mapping[str, Any]) -> dict[str, Any]:
+    """`splits` are DatasetFeatureStatistics. Lists in the result have an entry for each."""
+    rows = [dataset.num_examples for dataset in splits.values()]
+    by_name = [
+        {feature.name or ".".join(feature.path.step): feature for feature in dataset.features}
+        for dataset in splits.values()
+    ]
+    names = dict.fromkeys(name for features in by_name for name in features)
+    absent = FeatureNameStatistics()
+    features = [_describe(name, [own.get(name, absent) for own in by_name], rows) for name in names]
+    return {"splits": list(splits), "rows": rows, "features": features}
+
+
+def _describe(name: str, features: Sequence[Any], rows: Sequence[int]) -> dict[str, Any]:
+    """A split that lacks the feature has an empty message in `features`."""
+    fullest = max(features, key=lambda f: (_common(f).tot_num_values, f.HasField("stats")))
+    described = {
+        "name": name,
+        "type": FeatureNameStatistics.Type.Name(fullest.type),
+        "approximate": any(
+            figure.name.startswith("approximate_") for f in features for figure in f.custom_stats
+        ),
+        "figures": [_figures(f, count) for f, count in zip(features, rows, strict=True)],
+    }
+    if fullest.HasField("num_stats"):
+        numbers = [feature.num_stats for feature in features]
+        described["histogram"] = histograms(numbers, fullest.type == FeatureNameStatistics.INT)
+        described["gap"] = max((distribution_gap(numbers[0], n) for n in numbers[1:]), default=0)
+    elif fullest.HasField("string_stats"):
+        described["top"] = _top_values([feature.string_stats for feature in features])
+    return described
+
+
+def _common(feature: Any) -> Any:
+    return getattr(feature, feature.WhichOneof("stats") or "num_stats").common_stats
+
+
+def _figures(feature: Any, rows: int) -> dict[str, Any]:
+    common = _common(feature)
+    figures = {"missing": rows - common.num_non_missing, "values": common.tot_num_values}
+    if common.max_num_values > 1:
+        figures["lengths"] = [common.min_num_values, common.max_num_values]
+    if not common.tot_num_values:
+        return figures
+    if feature.HasField("string_stats"):
+        strings = feature.string_stats
+        return figures | {"unique": strings.unique, "length": strings.avg_length}
+    if feature.HasField("bytes_stats"):
+        return figures | {"length": feature.bytes_stats.avg_num_bytes}
+    numbers = feature.num_stats
+    figures["nan"] = numbers.histograms[0].num_nan if numbers.histograms else 0
+    if figures["nan"] < common.tot_num_values:
+        figures |= {key: getattr(numbers, key) for key in ("mean", "min", "median", "max")}
+        figures |= {"std": numbers.std_dev, "zeros": numbers.num_zeros, "deciles": deciles(numbers)}
+    return figures
+
+
+def _top_values(splits: Sequence[Any]) -> list[tuple[str, list[float | None]]]:
+    """The commonest values with each split's count, or None where its ranking stops short."""
+    counts = [
+        {bucket.label: bucket.sample_count for bucket in strings.rank_histogram.buckets[:_RANKS]}
+        for strings in splits
+    ]
+    unlisted = [
+        0 if strings.unique <= len(known) else None
+        for strings, known in zip(splits, counts, strict=True)
+    ]
+    values = dict.fromkeys(top.value for strings in splits for top in strings.top_values)
+    ranked = sorted(values, key=lambda value: -sum(known.get(value, 0) for known in counts))
+    return [
+        (
+            value[:_VALUE_CHARACTERS] + "…" * (len(value) > _VALUE_CHARACTERS),
+            [known.get(value, other) for known, other in zip(counts, unlisted, strict=True)],
+        )
+        for value in ranked[:_TOP_VALUES]
+    ]
