@@ -81,6 +81,8 @@ def _open(source: Source, planning: Planning) -> AvroReader:
     with open_file(path) as file:
         try:
             container = fastavro.block_reader(file)
+        except InputError:  # The store failed, not the file.
+            raise
         except Exception as error:
             raise _damaged(source.path, 0, error) from None
         header_size = file.tell()
@@ -112,6 +114,8 @@ def _blocks(file: BinaryIO, sync: bytes, source: str) -> Iterator[tuple[int, int
             file.seek(size, io.SEEK_CUR)
             if file.read(_SYNC_BYTES) != sync:
                 raise ValueError("the block's end marker is missing")
+        except InputError:
+            raise
         except (EOFError, IndexError, OverflowError, TypeError, ValueError) as error:
             raise _damaged(source, start, error) from None
         yield file.tell() - start, rows

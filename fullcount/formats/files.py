@@ -1,4 +1,4 @@
-"""From a file, folder or glob to the data files it names."""
+"""From a file, folder, glob or URL to the data files it names."""
 
 import glob
 import logging
@@ -8,6 +8,7 @@ from urllib.parse import unquote, urlparse
 
 from fullcount.engine.storage import StrPath
 from fullcount.errors import InputError, listing
+from fullcount.formats.remote import find_objects, is_remote, remote_file
 
 log = logging.getLogger(__name__)
 
@@ -25,14 +26,16 @@ def list_files(paths: Paths, quiet: bool = False) -> list[str]:
     files: dict[str, str] = {}
     skipped: list[str] = []
     for path in paths:
-        found = list(_expand(_local(os.fspath(path)), skipped))
+        name = os.fspath(path)
+        found = list(_objects(name, skipped) if is_remote(name) else _expand(_local(name), skipped))
         if not found:
             note = f" It holds only {listing(map(os.path.basename, skipped))}." if skipped else ""
-            raise InputError(f"{os.fspath(path)}: no data files found.{note} Check the path.")
+            raise InputError(f"{name}: no data files found.{note} Check the path.")
         for file in found:
-            if os.path.realpath(file) in files and not quiet:
+            identity = file if is_remote(file) else os.path.realpath(file)
+            if identity in files and not quiet:
                 log.warning("%s is named more than once; it is read once.", file)
-            files.setdefault(os.path.realpath(file), file)
+            files.setdefault(identity, file)
     if skipped and not quiet:
         log.warning(
             "Skipped marker, hidden or empty files: %s.", listing(map(os.path.basename, skipped))
@@ -40,15 +43,46 @@ def list_files(paths: Paths, quiet: bool = False) -> list[str]:
     return list(files.values())
 
 
+def remote_version(url: str) -> str:
+    """Changes whenever the object does. For a URL from `list_files` it costs no request."""
+    return remote_file(url).version
+
+
+def file_version(path: str) -> str:
+    """Changes whenever a local or remote file does, without reading it."""
+    if is_remote(path):
+        return remote_version(path)
+    found = os.stat(path)
+    return f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}"
+
+
 def _local(path: str) -> str:
-    if "://" not in path:
-        return os.path.abspath(os.path.expanduser(path))
-    url = urlparse(path)
-    if url.scheme != "file":
-        raise InputError(
-            f"{path}: only local paths and file:// URLs can be read. Copy or mount it."
-        )
-    return unquote(url.path)
+    if path.startswith("file://"):
+        return unquote(urlparse(path).path)
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _objects(url: str, skipped: list[str]) -> Iterator[str]:
+    named = os.path.basename(url).startswith(_MARKER_PREFIXES) and glob.has_magic(url)
+    files = []
+    for file, names in find_objects(url):
+        if any(map(_is_marker, names[named:])):
+            skipped.append(file)
+        elif _holds_data(file, file.size, skipped):
+            files.append(file)
+    yield from dict.fromkeys(files)
+
+
+def _is_marker(name: str) -> bool:
+    return name.startswith(_MARKER_PREFIXES) or name.lower().endswith(_MARKER_SUFFIXES)
+
+
+def _holds_data(path: str, size: int, skipped: list[str]) -> bool:
+    if not size and path.lower().endswith(_NEVER_EMPTY):
+        raise InputError(f"{path}: the file is cut at byte 0. Copy it again, or remove it.")
+    if not size:
+        skipped.append(path)
+    return size > 0
 
 
 def _expand(path: str, skipped: list[str]) -> Iterator[str]:
@@ -70,9 +104,8 @@ def _expand(path: str, skipped: list[str]) -> Iterator[str]:
 
 
 def _walk(path: str, skipped: list[str], named: bool, above: Sequence[str] = ()) -> Iterator[str]:
-    name = os.path.basename(path).lower()
     try:
-        if not named and (name.startswith(_MARKER_PREFIXES) or name.endswith(_MARKER_SUFFIXES)):
+        if not named and _is_marker(os.path.basename(path)):
             skipped.append(path)
         elif os.path.isdir(path):
             if (real := os.path.realpath(path)) not in above:  # A link may point at its own parent.
@@ -80,11 +113,7 @@ def _walk(path: str, skipped: list[str], named: bool, above: Sequence[str] = ())
                     yield from _walk(os.path.join(path, child), skipped, False, [*above, real])
         elif os.path.exists(path) and not os.path.isfile(path):
             raise InputError(f"{path}: a pipe or device cannot be read twice. Save it to a file.")
-        elif os.path.getsize(path):
+        elif _holds_data(path, os.path.getsize(path), skipped):
             yield path
-        elif name.endswith(_NEVER_EMPTY):
-            raise InputError(f"{path}: the file is cut at byte 0. Copy it again, or remove it.")
-        else:
-            skipped.append(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None

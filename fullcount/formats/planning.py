@@ -4,9 +4,11 @@ import importlib
 import logging
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -18,6 +20,7 @@ from fullcount.formats.columns import with_types
 from fullcount.formats.dataset import Dataset, Planning
 from fullcount.formats.files import Paths, list_files
 from fullcount.formats.published import check_rows, listed_files
+from fullcount.formats.remote import is_remote
 from fullcount.formats.sniff import sniff_format
 from fullcount.formats.streams import Source, open_source
 from fullcount.read_options import TEXT_SETTINGS, ReadOptions
@@ -34,6 +37,8 @@ _PLANNERS = {
 # Small enough to spread a modest file over the cores, large enough that receipts cost nothing.
 MIN_UNIT_BYTES = 16 * 2**20
 MAX_UNIT_BYTES = 64 * 2**20
+# The size of botocore's pool of connections.
+_CONCURRENT_REQUESTS = 10
 
 
 def open_dataset(
@@ -58,7 +63,7 @@ def plan_files(
     """Plans the given files. `listed_rows` are the counts that a manifest gives for them."""
     if problems := options.problems():
         raise InputError("\n".join(problems))
-    sources = [open_source(file) for file in files]
+    sources = _for_each(open_source, files, files)
     format = options.format or _common_format(sources)
     _refuse_unused_settings(options, format)
     total = sum(source.size for source in sources)
@@ -106,8 +111,17 @@ def check_expected_rows(options: ReadOptions, ledger: Ledger, path: Paths) -> No
         )
 
 
+def _for_each(look: Callable[[Any], Any], items: Sequence[Any], files: Sequence[str]) -> list[Any]:
+    """Remote files are looked at many at a time, since each look is mostly waiting."""
+    if not any(map(is_remote, files)):
+        return [look(item) for item in items]
+    with ThreadPoolExecutor(_CONCURRENT_REQUESTS) as pool:
+        return list(pool.map(look, items))
+
+
 def _common_format(sources: Sequence[Source]) -> str:
-    formats = {source.path: sniff_format(source) for source in sources}
+    paths = [source.path for source in sources]
+    formats = dict(zip(paths, _for_each(sniff_format, sources, paths), strict=True))
     votes = Counter(format for format in formats.values() if format)
     common = votes.most_common(1)[0][0] if votes else "tfrecord"
     for path, format in formats.items():

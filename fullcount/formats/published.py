@@ -7,6 +7,7 @@ from pathlib import Path
 from fullcount.engine import OutputFile, read_manifest
 from fullcount.engine.storage import StrPath
 from fullcount.errors import LedgerError
+from fullcount.formats.remote import is_remote
 from fullcount.formats.streams import file_crc32
 
 _REMEDY = "Rerun the step that wrote it."
@@ -26,6 +27,8 @@ def check_file(path: str, recorded: OutputFile, remedy: str = _REMEDY) -> None:
 
 def listed_files(folder: StrPath) -> dict[str, int] | None:
     """The rows of each file, all checked, if `folder` is one of our artifacts or a split of one."""
+    if is_remote(folder):
+        return None
     folder = Path(folder).absolute()
     artifact = folder.parent if folder.name.startswith("Split-") else folder
     manifest = read_manifest(artifact)

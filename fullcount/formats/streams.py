@@ -2,6 +2,7 @@
 
 import bz2
 import codecs
+import io
 import lzma
 import os
 from collections.abc import Iterator
@@ -18,6 +19,8 @@ from fullcount.engine.storage import temporary_name
 from fullcount.errors import InputError
 from fullcount.formats.kernels import scratch, view
 from fullcount.formats.limits import CHUNK_BYTES
+from fullcount.formats.remote import changed, is_remote, remote_file
+from fullcount.formats.remote_reader import RemoteReader
 
 # Not Beam's gzip reader, nor the zstandard package's: both take a cut stream for a short one.
 _DECOMPRESSORS: dict[str, Any] = {
@@ -67,13 +70,13 @@ class Source:
     def _stored_chunks(self, position: int, end: int, size: int) -> Iterator[bytes]:
         with ExitStack() as stack:
             file = stack.enter_context(open_file(self.path))
-            if os.fstat(file.fileno()).st_size != self.size:
-                raise self._changed()
+            if file.seek(0, io.SEEK_END) != self.size:
+                raise changed(self.path)
+            file.seek(position if self.compression is None else 0)
             if self.compression is None:
-                file.seek(position)
                 while position < end:
                     if not (chunk := file.read(min(size, end - position))):
-                        raise self._changed()
+                        raise changed(self.path)
                     position += len(chunk)
                     yield chunk
                 return
@@ -100,9 +103,6 @@ class Source:
                 f"{self.path}, byte {position + getattr(error, 'start', 0):,}: the text is cut, or "
                 f"is not {self.encoding}. Set `encoding`, or save the file as UTF-8."
             ) from None
-
-    def _changed(self) -> InputError:
-        return InputError(f"{self.path} changed while it was read. Run again once it is complete.")
 
 
 class Window:
@@ -131,9 +131,10 @@ class Window:
 
 def open_source(path: str) -> Source:
     """Recognises compression by content, whatever the file is called."""
+    path = remote_file(path) if is_remote(path) else path
     with open_file(path) as file:
         start = file.read(12)
-        size = os.fstat(file.fileno()).st_size
+        size = file.seek(0, io.SEEK_END)
     for name, signatures in _MAGIC.items():
         cut_short = name in ("gzip", "zstd") and start != b"" and signatures[0].startswith(start)
         if start.startswith(signatures) or cut_short:
@@ -142,6 +143,8 @@ def open_source(path: str) -> Source:
 
 
 def open_file(path: str) -> Any:
+    if is_remote(path):
+        return io.BufferedReader(RemoteReader(remote_file(path)))
     try:
         return open(path, "rb")
     except OSError as error:
@@ -150,7 +153,7 @@ def open_file(path: str) -> Any:
 
 def random_access(path: str) -> pa.NativeFile:
     """The file as Arrow's readers want it."""
-    return pa.OSFile(path)
+    return pa.PythonFile(open_file(path), "r") if is_remote(path) else pa.OSFile(path)
 
 
 def file_crc32(path: str | os.PathLike[str]) -> int:
