@@ -12,6 +12,14 @@ class InputError(ValueError):
     """A fault in the user's data, config or module. The message says where, why and what to do."""
 
 
+class ValidationStop(InputError):
+    """The data has findings of a kind that the config says to stop on."""
+
+
+class FullDisk(RuntimeError):
+    """A write failed for want of space."""
+
+
 class LedgerError(RuntimeError):
     """Rows went missing or were repeated, or a stored artifact no longer matches its manifest."""
 

@@ -27,6 +27,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=4, help="runs that the fault test kills")
+
+
 @pytest.fixture
 def read(tmp_path):
     """Reads any input into one table, and checks its rows against the plan on the way."""

@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fullcount import __version__
-from fullcount.cli.console import quiet_console
-from fullcount.errors import InputError, LedgerError, WorkerDied
+from fullcount.cli.console import quiet_console, results_only
+from fullcount.cli.tables import run_table
+from fullcount.errors import FullDisk, InputError, LedgerError, WorkerDied
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(args)`.
 _COMMANDS = {
@@ -52,9 +53,16 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run_script(build: Callable[[], Any], verbose: bool = False) -> int:
     """Runs the TFX pipeline that `build` returns like `fullcount run`. Gives the exit status."""
-    from fullcount.cli.run import run_and_report
 
-    return _exit_status(lambda: run_and_report(build, as_json=False), verbose)
+    def work() -> None:
+        with results_only():
+            from fullcount.orchestration.local import run_local
+
+            summary = run_local(build())
+        if summary is not None:
+            print(run_table(summary))
+
+    return _exit_status(work, verbose)
 
 
 def _exit_status(work: Callable[[], None], verbose: bool = False) -> int:
@@ -63,12 +71,15 @@ def _exit_status(work: Callable[[], None], verbose: bool = False) -> int:
         with quiet_console(verbose):
             work()
     except KeyboardInterrupt:
-        print("fullcount: interrupted.", file=sys.stderr)
+        print(
+            "fullcount: interrupted. An interrupted run continues when it is started again.",
+            file=sys.stderr,
+        )
         return 1
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (InputError, LedgerError, WorkerDied, OSError) as error:
+    except (InputError, LedgerError, WorkerDied, FullDisk, OSError) as error:
         number = getattr(error, "errno", None)
         if verbose or (isinstance(error, OSError) and number not in (*_USER_ERRNOS, errno.ENOSPC)):
             traceback.print_exc()

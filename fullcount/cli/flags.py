@@ -6,6 +6,11 @@ from dataclasses import replace
 from fullcount.engine import Parallelism
 
 
+def add_config(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="the pipeline's YAML file")
+    parser.add_argument("--output", metavar="DIR", help="replaces the config's `output`")
+
+
 def add_parallelism(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("parallelism")
     group.add_argument("--workers", metavar="N", help="default: every usable core")

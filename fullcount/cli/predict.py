@@ -4,14 +4,15 @@ import argparse
 from dataclasses import replace
 
 from fullcount.cli import flags
+from fullcount.orchestration.config import load_config
 from fullcount.read_options import ReadOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="the pipeline's config file")
+    flags.add_config(parser)
     parser.add_argument("input", metavar="INPUT", help="a file, folder or glob; needs no label")
     parser.add_argument("--to", required=True, metavar="FILE", help="a .csv or .parquet file")
-    parser.add_argument("--output", metavar="DIR", help="the output folder that the run was given")
+    parser.add_argument("--run", metavar="ID", help="default: the last run that trained a model")
     parser.add_argument(
         "--keep",
         action="append",
@@ -23,12 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from fullcount.orchestration.config import load_config
-    from fullcount.orchestration.history import latest_artifact
-
     config = load_config(args.config, output=args.output)
     parallelism = flags.parallelism_from(args, config.parallelism)
-    model = latest_artifact(config, "Trainer", "model")
+
+    from fullcount.orchestration.history import model_of
+
+    model = model_of(config, args.run)
 
     from fullcount.training import predict
 

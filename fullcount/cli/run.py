@@ -2,9 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from fullcount.cli import flags
 from fullcount.cli.console import results_only
@@ -13,29 +11,23 @@ from fullcount.orchestration.config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="the pipeline's YAML file")
-    parser.add_argument("--output", metavar="DIR", help="replaces the config's `output`")
+    flags.add_config(parser)
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+    parser.add_argument(
+        "--no-cache", action="store_true", help="reuse neither results nor interrupted work"
+    )
+    part = parser.add_mutually_exclusive_group()
+    part.add_argument("--until", metavar="COMPONENT", help="stop after this component")
+    part.add_argument("--only", metavar="COMPONENT", help="run one component of the run --run-id")
+    parser.add_argument("--run-id", metavar="ID", help="name the run, or go on with one")
     flags.add_parallelism(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.output, needs_input=True)
     config = replace(config, parallelism=flags.parallelism_from(args, config.parallelism))
-    config.output.mkdir(parents=True, exist_ok=True)
-
-    def build() -> Any:
-        from fullcount.orchestration.dag import build_pipeline
-
-        return build_pipeline(config)
-
-    run_and_report(build, args.json)
-
-
-def run_and_report(build: Callable[[], Any], as_json: bool) -> None:
     with results_only():
-        from fullcount.orchestration.local import run_local
+        from fullcount.orchestration.run import Request, run_config
 
-        summary = run_local(build())
-    if summary is not None:
-        print(json.dumps(summary, indent=1) if as_json else run_table(summary))
+        summary = run_config(config, Request(args.until, args.only, args.run_id, not args.no_cache))
+    print(json.dumps(summary, indent=1) if args.json else run_table(summary))

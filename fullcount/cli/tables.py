@@ -14,11 +14,11 @@ def run_table(summary: Mapping[str, Any]) -> str:
         rows.append(
             [
                 name,
-                _number(rows_in),
-                _number(component.get("rows_out")),
-                _number(None if rows_in is None else sum(dropped.values())),
+                number(rows_in),
+                number(component.get("rows_out")),
+                number(None if rows_in is None else sum(dropped.values())),
                 "cached" if component["cached"] else f"{seconds:.1f}",
-                _number(
+                number(
                     round(rows_in / seconds)
                     if rows_in and seconds and not component["cached"]
                     else None
@@ -27,26 +27,54 @@ def run_table(summary: Mapping[str, Any]) -> str:
             ]
         )
     header = ["component", "rows in", "rows out", "dropped", "seconds", "rows/s", "why dropped"]
-    lines = [_table(header, rows, left={0, 6}), ""]
-    if metrics := summary["metrics"]:
-        lines.append(
-            "eval: " + ", ".join(f"{key} {_number(value)}" for key, value in metrics.items())
-        )
+    lines = [table(header, rows, left={0, 6}), ""]
+    if summary["metrics"]:
+        lines.append(f"eval: {_metrics(summary)}")
     for component in summary["components"].values():
         if model := component["artifacts"].get("model"):
             lines.append(f"model: {model}")
+    lines.append(f"run: {summary['run_id']} ({_status(summary)})")
+    lines += [f"{key}: {summary[key]}" for key in ("error", "report") if key in summary]
     return "\n".join(lines)
+
+
+def runs_table(summaries: Sequence[Mapping[str, Any]]) -> str:
+    rows = []
+    for summary in summaries:
+        components = summary["components"].values()
+        rows.append(
+            [
+                summary["run_id"],
+                summary["started"][:19].replace("T", " "),
+                _status(summary),
+                f"{summary['seconds']:.1f}",
+                number(next((c["rows_in"] for c in components if "rows_in" in c), None)),
+                f"{sum(c['cached'] for c in components)}/{len(components)}",
+                number(len(summary["findings"])),
+                _metrics(summary),
+            ]
+        )
+    header = ["run", "started (UTC)", "status", "seconds", "rows", "cached", "findings", "eval"]
+    return table(header, rows, left={0, 1, 2, 7})
+
+
+def _status(summary: Mapping[str, Any]) -> str:
+    return summary["status"] + ", cleaned" * summary["cleaned"]
+
+
+def _metrics(summary: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} {number(value)}" for key, value in summary["metrics"].items())
 
 
 def statistics_table(result: Mapping[str, Any]) -> str:
     numbers = ("missing", "min", "max", "mean", "std", "unique")
     rows = [
         [
-            _printable(name, 2 * _CELL_CHARACTERS) + "*" * ("approximate" in column),
+            printable(name, 2 * _CELL_CHARACTERS) + "*" * ("approximate" in column),
             column["type"],
-            *(_number(column.get(key)) for key in numbers),
+            *(number(column.get(key)) for key in numbers),
             ", ".join(
-                f"{_printable(value)} ({count:,})" for value, count in column.get("top", [])[:2]
+                f"{printable(value)} ({count:,})" for value, count in column.get("top", [])[:2]
             ),
         ]
         for name, column in result["columns"].items()
@@ -54,13 +82,13 @@ def statistics_table(result: Mapping[str, Any]) -> str:
     dropped = "".join(f", {n:,} dropped as {why}" for why, n in result["rows_dropped"].items())
     files = f"{len(result['files']):,} file" + "s" * (len(result["files"]) != 1)
     lines = [f"{result['rows']:,} rows in {files}{dropped}", ""]
-    lines.append(_table(["column", "type", *numbers, "top"], rows, left={0, 1, 8}))
+    lines.append(table(["column", "type", *numbers, "top"], rows, left={0, 1, 8}))
     if any("approximate" in column for column in result["columns"].values()):
         lines += ["", "* Quantiles, top values or the distinct count are approximate: see --json."]
     return "\n".join(lines)
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]], left: set[int]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], left: set[int]) -> str:
     table = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return "\n".join(
@@ -72,13 +100,13 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]], left: set[int])
     )
 
 
-def _number(value: Any) -> str:
+def number(value: Any) -> str:
     if value is None:
         return ""
     return f"{value:,}" if isinstance(value, int) else f"{value:,.6g}"
 
 
-def _printable(text: str, width: int = _CELL_CHARACTERS) -> str:
+def printable(text: str, width: int = _CELL_CHARACTERS) -> str:
     """Data must not move the cursor or break the line."""
     shown = text if text.isprintable() and text else repr(text)
     return shown if len(shown) <= width else f"{shown[: width - 3]}..."

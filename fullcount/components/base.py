@@ -1,47 +1,17 @@
-"""What our components share: the `parallelism` parameter, a work area and the ledger's record."""
+"""What our components share: the `parallelism` parameter and the ledger's record."""
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from tfx.components.util import examples_utils
-from tfx.dsl.components.base import base_beam_executor, base_executor
 from tfx.proto import example_gen_pb2
 from tfx.types import Artifact, artifact_utils
 from tfx.types.component_spec import ExecutionParameter
 
-from fullcount.engine import Ledger, Parallelism, read_manifest, work_area, write_manifest
-from fullcount.errors import InputError
-
-PARALLELISM_KEY = "parallelism"
-
-
-class Executor(base_beam_executor.BaseBeamExecutor):
-    """Takes Beam arguments like a stock executor, without building TFX's source package."""
-
-    def __init__(self, context: Any = None) -> None:
-        base_executor.BaseExecutor.__init__(self, context)
-        self._beam_pipeline_args = list(getattr(context, "beam_pipeline_args", None) or [])
-        self._make_beam_pipeline_fn = None
-
-    def parallelism(self, exec_properties: Mapping[str, Any]) -> Parallelism:
-        """The component's own settings, completed by the pipeline's."""
-        own = Parallelism(**json.loads(exec_properties.get(PARALLELISM_KEY) or "{}"))
-        return own.within(["--runner=FnApiRunner", *self._beam_pipeline_args])
-
-    def work_area(self, artifact: Artifact) -> AbstractContextManager[Path]:
-        """Scratch space under the pipeline root, on the same disk as the output `artifact`."""
-        if "://" in artifact.uri:
-            raise InputError(
-                f"{artifact.uri}: the pipeline root must be a local or mounted folder."
-            )
-        uri = Path(artifact.uri).absolute()
-        # TFX lays outputs out as <root>/<component>/<output key>/<execution id>.
-        in_pipeline = uri.name.isdigit() and len(uri.parents) > 3
-        return work_area(uri.parents[2] if in_pipeline else uri.parent, type(self).__name__)
+from fullcount.components.executor import PARALLELISM_KEY
+from fullcount.engine import Ledger, Parallelism, read_manifest, write_manifest
 
 
 def with_parallelism(stock_spec: Any, **parameters: type) -> Any:

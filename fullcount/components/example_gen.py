@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,10 @@ from tfx.types import artifact_utils, standard_artifacts, standard_component_spe
 from tfx.utils import proto_utils
 
 from fullcount.components import base, input_resolution
+from fullcount.components.executor import Artifacts, Executor, Step
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, quote, suggestion
+from fullcount.formats.files import list_files
 from fullcount.ingest import IngestSettings, ingest
 from fullcount.read_options import ReadOptions
 
@@ -30,15 +33,19 @@ _PAYLOADS = {
 }
 
 
-class ExampleGenExecutor(base.Executor):
-    def Do(
-        self,
-        input_dict: dict[str, list[types.Artifact]],
-        output_dict: dict[str, list[types.Artifact]],
-        exec_properties: dict[str, Any],
-    ) -> None:
-        properties = input_resolution.resolved(exec_properties)
-        artifact = artifact_utils.get_single_instance(output_dict["examples"])
+class ExampleGenExecutor(Executor):
+    MAIN_OUTPUT = "examples"
+
+    def prepare(self, inputs: Artifacts, outputs: Artifacts, properties: Any) -> Any:
+        return input_resolution.resolved(properties)
+
+    def read_files(self, properties: Any) -> Sequence[str]:
+        paths = _inputs_and_settings(properties)[0].values()
+        return [file for path in paths for file in list_files(path, quiet=True)]
+
+    def run(self, step: Step) -> None:
+        properties = dict(step.properties)
+        artifact = artifact_utils.get_single_instance(step.outputs["examples"])
         driver.update_output_artifact(properties, artifact.mlmd_artifact)
         artifact.span = properties[utils.SPAN_PROPERTY_NAME]
         inputs, settings = _inputs_and_settings(properties)
@@ -48,9 +55,8 @@ class ExampleGenExecutor(base.Executor):
                 "Rows go to other splits than stock ExampleGen gave them, so do not evaluate a "
                 "model trained on stock's splits on these."
             )
-        with self.work_area(artifact) as work_dir:
-            parallelism = self.parallelism(properties)
-            ledger = ingest(inputs, options, settings, Path(artifact.uri), parallelism, work_dir)
+        uri = Path(artifact.uri)
+        ledger = ingest(inputs, options, settings, uri, step.parallelism, step.work_dir)
         base.describe_examples(artifact, list(settings.shares or inputs), settings.format)
         examples_utils.set_payload_format(artifact, properties["output_data_format"])
         base.record_ledger(artifact, ledger)

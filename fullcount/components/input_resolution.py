@@ -9,6 +9,7 @@ from tfx.components.example_gen import driver, input_processor, utils
 
 from fullcount.errors import InputError
 from fullcount.formats.files import list_files
+from fullcount.reuse.digests import file_state
 
 
 def split_path(input_base: str, pattern: str) -> str:
@@ -28,10 +29,7 @@ class _Processor(input_processor.FileBasedInputProcessor):
         for split in self._splits:
             pattern = self.get_pattern_for_span_version(split.pattern, span, version)
             for file in list_files(split_path(self._input_base_uri, pattern), quiet=True):
-                found = os.stat(file)
-                digest.update(
-                    repr((file, found.st_size, found.st_mtime_ns, found.st_ctime_ns)).encode()
-                )
+                digest.update(repr((file, file_state(file))).encode())
         return digest.hexdigest()
 
 

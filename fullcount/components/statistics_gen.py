@@ -14,6 +14,7 @@ from tfx.types import artifact_utils, standard_artifacts, standard_component_spe
 from tfx.utils import io_utils
 
 from fullcount.components import base
+from fullcount.components.executor import Artifacts, Executor, Step
 from fullcount.engine import Ledger, Parallelism, atomic_path
 from fullcount.errors import InputError, quote, suggestion
 from fullcount.formats import open_examples
@@ -22,15 +23,13 @@ from fullcount.statistics import compute_split_statistics
 _READABLE = (example_gen_pb2.FORMAT_TF_EXAMPLE, example_gen_pb2.FORMAT_PARQUET)
 
 
-class StatisticsGenExecutor(base.Executor):
-    def Do(
-        self,
-        input_dict: dict[str, list[types.Artifact]],
-        output_dict: dict[str, list[types.Artifact]],
-        exec_properties: dict[str, Any],
-    ) -> None:
-        source = artifact_utils.get_single_instance(input_dict["examples"])
-        artifact = artifact_utils.get_single_instance(output_dict["statistics"])
+class StatisticsGenExecutor(Executor):
+    MAIN_OUTPUT = "statistics"
+    FOLLOWS_MEMORY = True
+
+    def run(self, step: Step) -> None:
+        source = artifact_utils.get_single_instance(step.inputs["examples"])
+        artifact = artifact_utils.get_single_instance(step.outputs["statistics"])
         if examples_utils.get_payload_format(source) not in _READABLE:
             raise InputError(
                 f"{source.uri} holds {examples_utils.get_payload_format_string(source)}. "
@@ -38,12 +37,10 @@ class StatisticsGenExecutor(base.Executor):
             )
         examples = open_examples(source.uri)
         named = artifact_utils.decode_split_names(source.split_names) or examples.splits
-        splits = _wanted_splits(named, json.loads(exec_properties.get("exclude_splits") or "[]"))
+        splits = _wanted_splits(named, json.loads(step.properties.get("exclude_splits") or "[]"))
         datasets = {split: examples.dataset(split) for split in splits}
-        options = _stats_options(input_dict, exec_properties)
-        with self.work_area(artifact) as work_dir:
-            parallelism = self.parallelism(exec_properties)
-            results = compute_split_statistics(datasets, parallelism, work_dir, options)
+        options = _stats_options(step.inputs, step.properties)
+        results = compute_split_statistics(datasets, step.parallelism, step.work_dir, options)
         for split, result in results.items():
             with atomic_path(Path(artifact.uri, f"Split-{split}", "FeatureStats.pb")) as path:
                 path.write_bytes(result.proto.SerializeToString())
@@ -63,7 +60,7 @@ def _wanted_splits(splits: Sequence[str], excluded: Sequence[str]) -> list[str]:
     return wanted
 
 
-def _stats_options(input_dict: dict[str, list[types.Artifact]], properties: dict[str, Any]) -> Any:
+def _stats_options(input_dict: Artifacts, properties: Any) -> Any:
     stored = properties.get("stats_options_json")
     options = tfdv.StatsOptions.from_json(stored) if stored else None
     if input_dict.get("schema"):

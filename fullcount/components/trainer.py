@@ -19,7 +19,8 @@ from tfx.types import artifact_utils, standard_artifacts, standard_component_spe
 from tfx.utils import io_utils, json_utils, proto_utils
 
 from fullcount.components import base
-from fullcount.engine import Ledger, Parallelism
+from fullcount.components.executor import Artifacts, Executor, Step
+from fullcount.engine import Ledger, Parallelism, work_area
 from fullcount.engine.fresh_process import call_in_fresh_process
 from fullcount.errors import InputError, listing, quote, suggestion
 from fullcount.formats import Dataset, open_examples
@@ -27,83 +28,85 @@ from fullcount.sharding import worker_shard
 from fullcount.training.options import TreeOptions
 from fullcount.transform.user_code import UserModule, module_digest
 
-Artifacts = dict[str, list[types.Artifact]]
-
 _TABLE_PAYLOADS = (example_gen_pb2.FORMAT_TF_EXAMPLE, example_gen_pb2.FORMAT_PARQUET)
 _ARGS_TYPES = {"train": trainer_pb2.TrainArgs, "eval": trainer_pb2.EvalArgs}
 
 
-class TrainerExecutor(base.Executor):
+class TrainerExecutor(Executor):
+    MAIN_OUTPUT = "model"
+    FOLLOWS_MEMORY = True
+
     def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Any) -> None:
-        model = artifact_utils.get_single_instance(output_dict["model"])
-        settings = json.loads(exec_properties.get("options") or "{}")
-        parallelism = self.parallelism(exec_properties)
-        if exec_properties.get("module_file") or exec_properties.get("run_fn"):
-            train = self._call_run_fn
+        if _user_function(exec_properties) and worker_shard()[0] > 1:
+            # The workers wait for each other, so none may hold a lock or skip its part.
+            parallelism = self.parallelism(exec_properties)
+            with work_area(None, "fullcount") as folder:
+                self.run(Step(input_dict, output_dict, exec_properties, parallelism, folder))
         else:
-            train = self._train_trees
-        ledger, details = train(input_dict, output_dict, exec_properties, settings, parallelism)
+            super().Do(input_dict, output_dict, exec_properties)
+
+    def modules(self, properties: Any) -> Sequence[UserModule]:
+        return [found[0]] if (found := _user_function(properties)) else []
+
+    def run(self, step: Step) -> None:
+        model = artifact_utils.get_single_instance(step.outputs["model"])
+        settings = json.loads(step.properties.get("options") or "{}")
+        if found := _user_function(step.properties):
+            ledger, details = _call_run_fn(step, *found, settings.get("label"))
+        else:
+            ledger, details = _train_trees(step, TreeOptions(**settings))
         base.record_ledger(model, ledger, details)
         for key in ("rows_offered", "rows_read"):
             if details.get(key) is not None:
                 model.set_int_custom_property(key, details[key])
 
-    def _call_run_fn(
-        self,
-        inputs: Artifacts,
-        outputs: Artifacts,
-        properties: Any,
-        settings: dict[str, Any],
-        parallelism: Parallelism,
-    ) -> tuple[Ledger, dict[str, Any]]:
-        from fullcount.training.run_fn import call_run_fn
 
-        if properties.get("module_file"):
-            module, function = UserModule(Path(properties["module_file"]).absolute()), "run_fn"
-        else:
-            name, _, function = properties["run_fn"].rpartition(".")
-            module = UserModule(name=name)
-        datasets = None
-        if all(examples_utils.get_payload_format(e) in _TABLE_PAYLOADS for e in inputs["examples"]):
-            datasets = {role: _datasets(inputs, properties, role) for role in _ARGS_TYPES}
-        fn_args = GenericExecutor()._GetFnArgs(inputs, outputs, properties)
-        label = settings.get("label")
-        call = functools.partial(
-            call_run_fn, module, function, fn_args, datasets, label, parallelism
-        )
-        # TensorFlow joins a cluster only before its first operation, and Transform may have run.
-        return call_in_fresh_process(call, os.environ) if worker_shard()[0] > 1 else call()
+def _user_function(properties: Any) -> tuple[UserModule, str] | None:
+    if properties.get("module_file"):
+        return UserModule(Path(properties["module_file"]).absolute()), "run_fn"
+    if properties.get("run_fn"):
+        name, _, function = properties["run_fn"].rpartition(".")
+        return UserModule(name=name), function
+    return None
 
-    def _train_trees(
-        self,
-        inputs: Artifacts,
-        outputs: Artifacts,
-        properties: Any,
-        settings: dict[str, Any],
-        parallelism: Parallelism,
-    ) -> tuple[Ledger, dict[str, Any]]:
-        from fullcount.training.model import SERVING_FOLDER
-        from fullcount.training.trees import TreeJob, train_trees
 
-        options = TreeOptions(**settings)
-        if tuned := _folder(inputs, "hyperparameters"):
-            values = json.loads(Path(io_utils.get_only_uri_in_dir(str(tuned))).read_text())
-            options = replace(options, params={**options.params, **values.get("values", values)})
-        model = artifact_utils.get_single_instance(outputs["model"])
-        with self.work_area(model) as work_dir:
-            job = TreeJob(
-                train=_datasets(inputs, properties, "train"),
-                evaluation=_datasets(inputs, properties, "eval", optional=True),
-                options=options,
-                model_dir=Path(model.uri, SERVING_FOLDER),
-                run_dir=Path(artifact_utils.get_single_uri(outputs["model_run"])),
-                work_dir=work_dir,
-                checkpoint_dir=work_dir.parent / "checkpoints",
-                schema=_schema(inputs),
-                transform_graph=_folder(inputs, "transform_graph"),
-                base_model=_folder(inputs, "base_model"),
-            )
-            return train_trees(job, parallelism)
+def _call_run_fn(
+    step: Step, module: UserModule, function: str, label: str | None
+) -> tuple[Ledger, dict[str, Any]]:
+    from fullcount.training.run_fn import call_run_fn
+
+    inputs, datasets = step.inputs, None
+    if all(examples_utils.get_payload_format(e) in _TABLE_PAYLOADS for e in inputs["examples"]):
+        datasets = {role: _datasets(inputs, step.properties, role) for role in _ARGS_TYPES}
+    fn_args = GenericExecutor()._GetFnArgs(inputs, step.outputs, step.properties)
+    call = functools.partial(
+        call_run_fn, module, function, fn_args, datasets, label, step.parallelism
+    )
+    # TensorFlow joins a cluster only before its first operation, and Transform may have run.
+    return call_in_fresh_process(call, os.environ) if worker_shard()[0] > 1 else call()
+
+
+def _train_trees(step: Step, options: TreeOptions) -> tuple[Ledger, dict[str, Any]]:
+    from fullcount.training.model import SERVING_FOLDER
+    from fullcount.training.trees import TreeJob, train_trees
+
+    inputs = step.inputs
+    if tuned := _folder(inputs, "hyperparameters"):
+        values = json.loads(Path(io_utils.get_only_uri_in_dir(str(tuned))).read_text())
+        options = replace(options, params={**options.params, **values.get("values", values)})
+    job = TreeJob(
+        train=_datasets(inputs, step.properties, "train"),
+        evaluation=_datasets(inputs, step.properties, "eval", optional=True),
+        options=options,
+        model_dir=Path(artifact_utils.get_single_uri(step.outputs["model"]), SERVING_FOLDER),
+        run_dir=Path(artifact_utils.get_single_uri(step.outputs["model_run"])),
+        work_dir=step.work_dir,
+        checkpoint_dir=step.work_dir / "checkpoints",
+        schema=_schema(inputs),
+        transform_graph=_folder(inputs, "transform_graph"),
+        base_model=_folder(inputs, "base_model"),
+    )
+    return train_trees(job, step.parallelism)
 
 
 class Trainer(base_beam_component.BaseBeamComponent):

@@ -12,7 +12,7 @@ from tfx.types import standard_artifacts, standard_component_specs
 from tfx.utils import json_utils
 
 from fullcount.components import base
-from fullcount.components.transform_executor import Executor
+from fullcount.components.transform_executor import TransformExecutor
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError
 from fullcount.transform.user_code import module_digest
@@ -48,7 +48,7 @@ class Transform(base_beam_component.BaseBeamComponent):
         output_format=str,
         module_digest=str,
     )
-    EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(Executor)
+    EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(TransformExecutor)
 
     def __init__(
         self,

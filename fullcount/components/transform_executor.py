@@ -21,7 +21,8 @@ from tfx.types import Artifact
 from tfx.utils import io_utils, json_utils
 
 from fullcount.components import base
-from fullcount.engine import Ledger, Parallelism, Receipt, reconcile
+from fullcount.components.executor import Artifacts, Executor, Step
+from fullcount.engine import Ledger, Receipt, reconcile
 from fullcount.errors import InputError, quote
 from fullcount.formats import (
     Dataset,
@@ -42,21 +43,30 @@ from fullcount.transform.user_code import UserModule, function_in
 
 log = logging.getLogger(__name__)
 
-Artifacts = dict[str, list[Artifact]]
-
 _UPDATER = "stats_options_updater_fn"
 _STOCK_PAYLOADS = (example_gen_pb2.FORMAT_TF_SEQUENCE_EXAMPLE, example_gen_pb2.FORMAT_PROTO)
 
 
-class Executor(base.Executor):
-    def Do(self, input_dict: Artifacts, output_dict: Artifacts, exec_properties: Any) -> None:
-        parallelism = self.parallelism(exec_properties)
-        if examples_utils.get_payload_format(input_dict["examples"][0]) in _STOCK_PAYLOADS:
-            _run_stock(input_dict, output_dict, exec_properties)
+class TransformExecutor(Executor):
+    MAIN_OUTPUT = "transform_graph"
+    FOLLOWS_MEMORY = True
+
+    def prepare(self, inputs: Artifacts, outputs: Artifacts, properties: Any) -> Any:
+        if not _needs_stock(inputs):
+            executor_utils.MatchNumberOfTransformedExamplesArtifacts(inputs, outputs)
+        return properties
+
+    def modules(self, properties: Any) -> Sequence[UserModule]:
+        if properties.get("module_file"):
+            return [_module_at(properties["module_file"])]
+        names = (properties.get(key) or "" for key in ("preprocessing_fn", _UPDATER))
+        return [UserModule(name=name.rpartition(".")[0]) for name in names if "." in name]
+
+    def run(self, step: Step) -> None:
+        if _needs_stock(step.inputs):
+            _run_stock(step.inputs, step.outputs, step.properties)
             return
-        executor_utils.MatchNumberOfTransformedExamplesArtifacts(input_dict, output_dict)
-        with self.work_area(output_dict["transform_graph"][0]) as work_dir:
-            _Run(input_dict, output_dict, exec_properties, parallelism, work_dir).run()
+        _Run(step).run()
         gc.collect()  # Graphs are cycles, and hold lookup tables that the next step has no use for.
 
 
@@ -72,17 +82,11 @@ class _Span:
 class _Run:
     """One execution. Everything is made in the work area, and published once all of it is there."""
 
-    def __init__(
-        self,
-        inputs: Artifacts,
-        outputs: Artifacts,
-        properties: Any,
-        parallelism: Parallelism,
-        work_dir: Path,
-    ) -> None:
-        self.inputs, self.properties = inputs, properties
-        self.outputs = {key: artifacts for key, artifacts in outputs.items() if artifacts}
-        self.parallelism, self.work_dir = parallelism, work_dir
+    def __init__(self, step: Step) -> None:
+        self.inputs, self.properties = inputs, properties = step.inputs, step.properties
+        self.outputs = {key: artifacts for key, artifacts in step.outputs.items() if artifacts}
+        self.parallelism, self.work_dir = step.parallelism, step.work_dir
+        shutil.rmtree(self.work_dir / "outputs", ignore_errors=True)  # An interrupted run's.
         self.examples = [open_examples(artifact.uri) for artifact in inputs["examples"]]
         self.splits = self._splits()
         names = dict.fromkeys([*self.splits.analyze, *self.splits.transform])
@@ -265,6 +269,10 @@ def _by_name(path: str, config: dict[str, Any]) -> tuple[UserModule, Callable[..
         raise InputError(f"Transform: {quote(path)} is not of the form 'package.module.function'.")
     module = UserModule(name=module_name)
     return module, function_in(module.load(), name, config)
+
+
+def _needs_stock(inputs: Artifacts) -> bool:
+    return examples_utils.get_payload_format(inputs["examples"][0]) in _STOCK_PAYLOADS
 
 
 def _run_stock(inputs: Artifacts, outputs: Artifacts, properties: Any) -> None:

@@ -13,6 +13,7 @@ from fullcount.errors import LedgerError
 
 log = logging.getLogger(__name__)
 
+WORK_FOLDER = ".work"
 _KEPT_AREAS: set[Path] = set()
 
 
@@ -33,6 +34,15 @@ def locked(folder: Path, waiting: str) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def is_locked(folder: Path) -> bool:
+    try:
+        with (folder / ".lock").open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 @contextmanager

@@ -12,10 +12,12 @@ import yaml
 
 from fullcount.engine import Parallelism
 from fullcount.engine.storage import StrPath
-from fullcount.errors import InputError, suggestion
+from fullcount.errors import InputError, quote, suggestion
+from fullcount.orchestration.metadata_store import MetadataConfig
 from fullcount.orchestration.yaml_fields import FieldReader, field_types
 from fullcount.read_options import ReadOptions
 from fullcount.training.options import TreeOptions
+from fullcount.validation.findings import KINDS
 
 _FORMATS = ("parquet", "tfrecord")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
@@ -57,6 +59,14 @@ class RunFnConfig:
 
 
 @dataclass(frozen=True)
+class ValidationConfig:
+    schema: str | None = None
+    stop_on: Sequence[str] = ()
+    skew_threshold: float = 0.1
+    drift_threshold: float = 0.1
+
+
+@dataclass(frozen=True)
 class Config:
     """A validated config, with absolute paths.
 
@@ -75,11 +85,9 @@ class Config:
     run_fn: RunFnConfig
     parallelism: Parallelism
     output: Path
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    metadata: MetadataConfig = field(default_factory=MetadataConfig)
     overrides: Mapping[str, Parallelism] = field(default_factory=dict)
-
-    @property
-    def metadata_path(self) -> Path:
-        return self.output / "metadata.sqlite"
 
 
 _OWN_PARALLELISM = {"parallelism": field_types(Parallelism)}
@@ -92,6 +100,8 @@ _FIELDS: dict[str, Any] = {
     "statistics": _OWN_PARALLELISM,
     "transform": field_types(TransformConfig) | _OWN_PARALLELISM,
     "trainer": field_types(TreeOptions) | field_types(RunFnConfig) | _OWN_PARALLELISM,
+    "validation": field_types(ValidationConfig),
+    "metadata": field_types(MetadataConfig),
     "output": str,
 }
 
@@ -116,6 +126,8 @@ def load_config(
         ("input", "path"),
         ("transform", "module_file"),
         ("trainer", "module_file"),
+        ("validation", "schema"),
+        ("metadata", "ssl_ca"),
     ]:
         if name in sections[section]:
             given = sections[section][name]
@@ -144,6 +156,8 @@ def load_config(
         Path(output).absolute()
         if output
         else Path(_resolve(folder, values.get("output", f"runs/{name}"))),
+        ValidationConfig(**sections["validation"]),
+        MetadataConfig(**sections["metadata"]),
         overrides,
     )
     for key, message in _problems(config, values.get("output", "")):
@@ -195,6 +209,8 @@ def _problems(config: Config, output: str) -> Iterator[tuple[str, str]]:
     for section, problems in [
         ("input", config.input.options.problems()),
         ("trainer", trees.problems()),
+        ("validation", list(_validation_problems(config.validation))),
+        ("metadata", config.metadata.problems()),
     ]:
         for problem in problems:
             yield f"{section}.{problem.split()[0].rstrip(':')}", f"{section}.{problem}"
@@ -219,6 +235,17 @@ def _problems(config: Config, output: str) -> Iterator[tuple[str, str]]:
         for key in (key for key, value in vars(config.run_fn).items() if value is not None):
             yield f"trainer.{key}", f"trainer.{key} is for a run_fn, and needs trainer.module_file."
     yield from (("splits", problem) for problem in _split_problems(config))
+
+
+def _validation_problems(validation: ValidationConfig) -> Iterator[str]:
+    for name in validation.stop_on:
+        if name not in KINDS:
+            yield f"stop_on cannot hold {quote(name)}. {suggestion(name, KINDS)}"
+    for key in ("skew_threshold", "drift_threshold"):
+        if not 0 <= getattr(validation, key) <= 1:
+            yield f"{key} must be between 0 and 1."
+    if "://" in (validation.schema or ""):
+        yield "schema must be a local file."
 
 
 def _split_problems(config: Config) -> Iterator[str]:

@@ -3,17 +3,19 @@
 from dataclasses import asdict
 from typing import Any
 
-from tfx.components import ExampleValidator, SchemaGen
-from tfx.orchestration import metadata
 from tfx.orchestration.pipeline import Pipeline
 from tfx.proto import example_gen_pb2, trainer_pb2
 
 from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
+from fullcount.components.executor import CACHE_FLAG
+from fullcount.components.validation import ExampleValidator, SchemaGen, ValidationGate
 from fullcount.orchestration.config import Config
+from fullcount.orchestration.metadata_store import connection_config
 
 
-def build_pipeline(config: Config) -> Pipeline:
-    own = config.overrides.get
+def build_pipeline(config: Config, cache: bool = True, baseline: str | None = None) -> Pipeline:
+    """`baseline` is a file of train statistics to measure drift from."""
+    own, validation = config.overrides.get, config.validation
     example_gen = ExampleGen(
         config.input.path,
         **_split_configs(config),
@@ -27,9 +29,15 @@ def build_pipeline(config: Config) -> Pipeline:
     examples = example_gen.outputs["examples"]
     statistics_gen = StatisticsGen(examples, parallelism=own("statistics"))
     statistics = statistics_gen.outputs["statistics"]
-    schema_gen = SchemaGen(statistics)
+    schema_gen = SchemaGen(statistics, validation.schema)
     schema = schema_gen.outputs["schema"]
-    validator = ExampleValidator(statistics, schema)
+    validator = ExampleValidator(
+        statistics,
+        schema,
+        baseline_file=baseline,
+        skew_threshold=float(validation.skew_threshold),
+        drift_threshold=float(validation.drift_threshold),
+    )
     transform = Transform(
         examples=examples,
         schema=schema,
@@ -50,14 +58,18 @@ def build_pipeline(config: Config) -> Pipeline:
         **_run_fn_arguments(config),
         **config.trees,
     )
+    components = [example_gen, statistics_gen, schema_gen, validator, transform, trainer]
+    if validation.stop_on:
+        components.append(ValidationGate(validator.outputs["anomalies"], validation.stop_on))
+        transform.add_upstream_node(components[-1])
+    # TFX's cache stays off: it would serve an artifact whose files were altered.
+    switch = f"{CACHE_FLAG}={'on' if cache else 'off'}"
     return Pipeline(
         pipeline_name=config.name,
         pipeline_root=str(config.output),
-        metadata_connection_config=metadata.sqlite_metadata_connection_config(
-            str(config.metadata_path)
-        ),
-        components=[example_gen, statistics_gen, schema_gen, validator, transform, trainer],
-        beam_pipeline_args=config.parallelism.to_beam_args(),
+        metadata_connection_config=connection_config(config.metadata, config.output),
+        components=components,
+        beam_pipeline_args=[*config.parallelism.to_beam_args(), switch],
     )
 
 

@@ -1,20 +1,21 @@
 """Loads the user's functions, and says where in their files something went wrong."""
 
 import functools
-import hashlib
-import importlib
+import importlib.util
 import inspect
 import shutil
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from fullcount.errors import InputError, LedgerError, quote
+from fullcount.reuse.digests import Digests, digest_of
+from fullcount.reuse.imports import imported_files, isolated_imports
 
 _MESSAGE_CHARACTERS = 600
 
@@ -49,36 +50,32 @@ class UserModule:
 
     @contextmanager
     def loaded(self) -> Iterator[ModuleType]:
-        """Forgets the module's neighbours afterwards, so that the next run sees any edits."""
-        path, known = list(sys.path), set(sys.modules)
-        try:
+        """Forgets what the module imported afterwards, so that the next run sees any edits."""
+        with isolated_imports():
             yield self.load()
-        finally:
-            if self.file is not None:
-                folder = self.file.parent
-                if str(folder) not in path and str(folder) in sys.path:
-                    sys.path.remove(str(folder))
-                for name in set(sys.modules) - known:
-                    file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-                    if file and Path(file).parent == folder:
-                        del sys.modules[name]
+
+    def files(self) -> list[Path]:
+        """The module and the local files that it imports. Empty if `load` will not find it."""
+        file = self.file
+        if file is None:
+            with suppress(Exception), isolated_imports():  # This imports the packages above it.
+                file = Path(importlib.util.find_spec(self.name).origin)  # type: ignore[union-attr,arg-type]
+        return list(imported_files(file, name=self.name)) if file else []
 
     def copied_to(self, folder: Path) -> "UserModule":
         """The same module in a folder that workers on other machines can read."""
         if self.file is None:
             return self
-        folder.mkdir(parents=True, exist_ok=True)
-        for file in _module_files(self.file):
-            shutil.copyfile(file, folder / file.name)
+        beside = {file: Path(file.name) for file in self.file.parent.glob("*.py")}
+        for file, place in [*imported_files(self.file).items(), *beside.items()]:
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / place)
         return replace(self, file=folder / self.file.name)
 
 
 def module_digest(module_file: Path) -> str:
-    """Changes when the module file or a Python file beside it does."""
-    digest = hashlib.sha256()
-    for file in _module_files(module_file):
-        digest.update(bytes(Path(file.name)) + hashlib.sha256(file.read_bytes()).digest())
-    return digest.hexdigest()
+    """Changes when the module file or a local file that it imports does."""
+    return digest_of(list(Digests().of_files(UserModule(module_file).files()).values()))
 
 
 def function_in(module: ModuleType, name: str, config: Mapping[str, Any]) -> Callable[..., Any]:
@@ -125,9 +122,3 @@ def innermost_place(frames: Iterable[tuple[str, int | None]], file: Path | None)
 def describe(error: BaseException) -> str:
     message = error.msg if isinstance(error, SyntaxError) else str(error)
     return f"{type(error).__name__}: {message[:_MESSAGE_CHARACTERS]}"
-
-
-def _module_files(module_file: Path) -> list[Path]:
-    return sorted(
-        file for file in {module_file, *module_file.parent.glob("*.py")} if file.is_file()
-    )

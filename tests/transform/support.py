@@ -17,7 +17,7 @@ from tfx.types import artifact_utils, standard_artifacts
 from tfx_bsl.public import tfxio
 
 from fullcount.components.transform import Transform
-from fullcount.components.transform_executor import Executor
+from fullcount.components.transform_executor import TransformExecutor
 from fullcount.engine import read_manifest
 
 
@@ -75,7 +75,7 @@ def run_transform(folder, examples, schema, cache=None, executor=None, payload=N
     if cache:
         inputs["analyzer_cache"] = [_artifact(standard_artifacts.TransformCache, cache)]
     outputs = {key: [_artifact(c.type, folder / key)] for key, c in component.outputs.items()}
-    (executor or Executor()).Do(inputs, outputs, dict(component.exec_properties))
+    (executor or TransformExecutor()).Do(inputs, outputs, dict(component.exec_properties))
     return folder
 
 

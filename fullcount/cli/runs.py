@@ -1,0 +1,28 @@
+"""`fullcount runs`."""
+
+import argparse
+import json
+
+from fullcount.cli import flags
+from fullcount.cli.tables import run_table, runs_table
+from fullcount.orchestration.config import load_config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_config(parser)
+    parser.add_argument("--run", metavar="ID", help="show this run alone, step by step")
+    parser.add_argument("--json", action="store_true", help="print a list of summaries as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    config = load_config(args.config, args.output)
+
+    from fullcount.orchestration.history import History
+
+    history = History.of(config)
+    run_ids = [history.chosen(args.run)] if args.run else history.run_ids()
+    summaries = [history.summary(run_id) for run_id in run_ids]
+    if args.json:
+        print(json.dumps(summaries, indent=1))
+    else:
+        print(run_table(summaries[0]) if args.run else runs_table(summaries))
