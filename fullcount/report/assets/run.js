@@ -85,11 +85,7 @@ function findingsSection({ findings, components }) {
         badge(found.kind, "stopped"),
         found.split,
         h("b.name", found.feature),
-        [
-          found.description,
-          found.value != null &&
-            h(".note", `${number(found.value)} against a threshold of ${number(found.threshold)}`),
-        ],
+        found.description,
       ]),
     );
   if (findings?.length)
@@ -154,7 +150,7 @@ function lineageSection(title, { inputs = [], code = [], settings = {}, versions
     inputs.length > 0 && abridged(inputs, 5, "file", drawInputs),
     code.length > 0 &&
       table(
-        ["Code", "Digest"],
+        ["Code or schema", "Digest"],
         code.map((file) => [h("code", file.path), digest(file)]),
       ),
     model && table(["Model"], [[h("code", model)]]),

@@ -1,0 +1,129 @@
+"""Finds what would stop a run, from the config, its modules and a sample of its input."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount.errors import InputError, listing, quote
+from fullcount.orchestration import checking_modules as modules
+from fullcount.orchestration.checking_columns import (
+    describe_target,
+    has_uneven_lists,
+    require_column,
+    sample_schema,
+    sample_target,
+    schema_problems,
+)
+from fullcount.orchestration.checking_sample import Sample, take_sample
+from fullcount.orchestration.config import Config
+from fullcount.orchestration.metadata_store import open_store
+from fullcount.training.features import choose_features
+from fullcount.training.options import TreeOptions
+from fullcount.validation.schema_file import read_schema
+
+_SPAN_FIELD = re.compile(r"\{(SPAN|VERSION|YYYY|MM|DD)(:\d+)?\}")
+
+
+def check_pipeline(config: Config) -> Iterator[str]:
+    """Yields a line for each part that is in order. The quickest checks come first."""
+    pinned = read_schema(config.validation.schema) if config.validation.schema else None
+    files = filter(None, [config.transform.module_file, config.run_fn.module_file])
+    _all_of([partial(_check_output, config), *(partial(modules.check_syntax, f) for f in files)])
+
+    sample = take_sample(_input_paths(config), config.input.options)
+    yield f"input: {sample.description}"
+    schema = pinned or sample_schema(sample)
+    names = [feature.name for feature in schema.feature]
+    checks = [partial(require_column, *named, names) for named in _named_columns(config)]
+    if split_by := config.examples.split_by:
+        checks.append(partial(require_column, "examples.split_by", split_by, sample.names))
+    if pinned:
+        checks.append(partial(_check_schema, config, pinned, sample))
+    _all_of(checks)
+    if pinned:
+        yield f"schema: {len(names):,} features"
+
+    options = TreeOptions(**config.trees)
+    if config.transform.module_file:
+        may_differ = not (pinned or sample.is_whole)
+        if (outputs := modules.traced_outputs(config, schema, may_differ)) is not None:
+            yield f"transform: preprocessing_fn returns {len(outputs.feature):,} features"
+    else:
+        outputs = _derived_outputs(config, names)
+    if config.run_fn.module_file:
+        modules.check_run_fn(config.run_fn.module_file)
+        yield "trainer: run_fn is defined"
+    elif outputs is not None:
+        yield f"trainer: {_check_trees(options, outputs, config, sample)}"
+
+
+def _all_of(checks: Iterable[Callable[[], None]]) -> None:
+    """Raises one error with the problems of all the checks."""
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except InputError as error:
+            problems.append(str(error))
+    if problems:
+        raise InputError("\n".join(problems))
+
+
+def _input_paths(config: Config) -> list[str]:
+    patterns = [share for share in config.splits.values() if isinstance(share, str)]
+    path = config.input.path
+    return [os.path.join(path, _SPAN_FIELD.sub("*", pattern)) for pattern in patterns] or [path]
+
+
+def _check_output(config: Config) -> None:
+    nearest = next(path for path in (config.output, *config.output.parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InputError(f"output: {nearest} is not a folder that can be written. Name another.")
+    if config.metadata.host:
+        open_store(config.metadata, config.output)
+
+
+def _check_schema(config: Config, pinned: schema_pb2.Schema, sample: Sample) -> None:
+    if problems := schema_problems(pinned, sample):
+        raise InputError("\n".join(f"{config.validation.schema}: {text}" for text in problems))
+
+
+def _named_columns(config: Config) -> Iterator[tuple[str, str]]:
+    """The settings that must name columns of the input, since no preprocessing_fn makes others."""
+    if not config.transform.module_file:
+        yield "trainer.label", config.trees["label"]
+        yield from (("transform.exclude", name) for name in config.transform.exclude)
+
+
+def _derived_outputs(config: Config, names: Iterable[str]) -> schema_pb2.Schema:
+    """The derived preprocessing_fn turns every column that it keeps into numbers."""
+    if (label := config.trees["label"]) in config.transform.exclude:
+        raise InputError(f"transform.exclude: {quote(label)} is the label. Take it off the list.")
+    kept = [name for name in names if name not in config.transform.exclude]
+    return schema_pb2.Schema(feature=[{"name": name, "type": schema_pb2.FLOAT} for name in kept])
+
+
+def _check_trees(
+    options: TreeOptions, outputs: schema_pb2.Schema, config: Config, sample: Sample
+) -> str:
+    layout = choose_features(outputs, None, options)
+    if options.params:
+        from fullcount.training.parameters import try_out
+
+        try_out(options, layout)
+    found = f"predicts {quote(options.label)} from {len(layout.features):,} features"
+    if config.transform.module_file:  # Its outputs' values are known only after the analysis.
+        return found
+    stored = set(sample.names)
+    present = [name for name in layout.columns if name in stored]
+    if uneven := [name for name in present if has_uneven_lists(sample.rows.column(name))]:
+        raise InputError(
+            f"{listing(uneven)}: rows hold lists of differing lengths, which trees cannot take. "
+            "List them under `transform.exclude`, or reduce them in a preprocessing_fn."
+        )
+    require_column("trainer.label", options.label, sample.names)
+    target = sample_target(sample, options)
+    return f"{found}; {describe_target(target)}" if target else found

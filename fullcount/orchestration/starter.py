@@ -1,0 +1,162 @@
+"""Writes a first config for some data, from a sample of it."""
+
+import fnmatch
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import yaml
+
+from fullcount.errors import InputError, quote
+from fullcount.formats.adapter import feature_type
+from fullcount.formats.columns import list_parts, named_columns
+from fullcount.orchestration.checking_columns import (
+    has_uneven_lists,
+    require_column,
+    sample_target,
+)
+from fullcount.orchestration.checking_sample import Sample, take_sample
+from fullcount.read_options import ReadOptions
+from fullcount.training import columns
+from fullcount.training.options import TreeOptions
+from fullcount.training.target import Target
+
+# With fewer values, all being different says nothing about a column.
+_FEWEST_VALUES = 30
+# The share of distinct values beyond which most of a vocabulary is never seen again.
+_MOSTLY_DISTINCT = 0.6
+_DEFAULTS = asdict(ReadOptions())
+_IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|key|index|uuid)$|[a-z]I[dD]$|^(Unnamed: 0)?$")
+
+
+@dataclass(frozen=True)
+class Starter:
+    """A config's text, and what it was drawn from. `left_out` gives a reason for each column."""
+
+    text: str
+    sample: Sample
+    target: Target | None
+    left_out: Mapping[str, str]
+
+
+def draft_config(data: str, label: str, options: ReadOptions, config_path: Path) -> Starter:
+    sample = take_sample(data, options)
+    require_column("--label", label, sample.names)
+    target = sample_target(sample, TreeOptions(label))
+    left_out = {
+        name: reason
+        for name, column in named_columns(sample.rows).items()
+        if name != label and (reason := _reason_to_leave_out(name, column, label, sample))
+    }
+    if len(left_out) == len(sample.names) - 1:
+        reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])
+        raise InputError(f"{data} has no column to predict {quote(label)} from.{reasons}")
+    name = _pipeline_name(data)
+    given = {key: value for key, value in asdict(options).items() if value != _DEFAULTS[key]}
+    lines = [
+        f"# Drawn from {sample.extent}. Paths are relative to this file.",
+        f"name: {_spelled(name)}",
+        "input:",
+        f"  path: {_spelled(_input_path(data, sample, config_path))}",
+        *(f"  {key}: {_spelled(value)}" for key, value in given.items()),
+        "splits: {train: 2, eval: 1}  # shares of the rows",
+        "parallelism: {workers: auto}  # also `memory: 4GB`",
+        "transform:",
+        "  # Numbers pass as they are and text becomes vocabulary indices, unless you give a",
+        "  # module_file with a tf.Transform preprocessing_fn in place of `exclude`.",
+        "  exclude:" if left_out else "  exclude: []",
+        *(f"    - {_spelled(column)}  # {reason}" for column, reason in left_out.items()),
+        "trainer:",
+        f"  label: {_spelled(label)}",
+        *_task_lines(target, sample),
+        f"  trees: {TreeOptions.trees}",
+        f"output: runs/{name}",
+    ]
+    return Starter("\n".join(lines) + "\n", sample, target, left_out)
+
+
+def _reason_to_leave_out(name: str, column: pa.Array, label: str, sample: Sample) -> str | None:
+    if has_uneven_lists(column):
+        return "lists of differing lengths, which trees cannot take"
+    values = list_parts(column)[1]
+    if not len(values):
+        return "no values" if sample.is_whole else None
+    if len(values) < _FEWEST_VALUES or len(values) > len(column):
+        return None
+    kind = feature_type(values.type)
+    distinct = len(values.unique())
+    if kind == pa.large_binary() and distinct > _MOSTLY_DISTINCT * len(values):
+        return f"like an identifier, a time or free text: {distinct / len(values):.0%} distinct"
+    if pa.types.is_integer(values.type) and distinct == len(column):
+        if _IDENTIFIER.search(name):
+            return "an identifier: different in every row"
+        if (np.diff(values.to_numpy()) == 1).mean() > 0.99:
+            return "a row number"
+    if _spells_label(columns.values_of(sample.rows, name), columns.values_of(sample.rows, label)):
+        return "the label under another name, so it would give the answer away"
+    return None
+
+
+def _spells_label(values: pa.Array, labels: pa.Array) -> bool:
+    """Whether each value goes with one label and each label with one value, more than by chance."""
+    first, second = (
+        column.dictionary_encode().indices.fill_null(-1).to_numpy().astype(np.int64) + 1
+        for column in (values, labels)
+    )
+    # Both are numbered in order of first appearance.
+    is_same = values.equals(labels) or first.max() < len(first) / 10
+    return bool(is_same and first.max() > 1 and np.array_equal(first, second))
+
+
+def _task_lines(target: Target | None, sample: Sample) -> Iterator[str]:
+    if target is None:
+        return
+    classes = f"  # {len(target.classes):,} classes" if target.classes else ""
+    # Whole numbers that look like classes here may turn out to be amounts.
+    if target.classes and not sample.is_whole and not isinstance(target.classes[0], str):
+        yield f"  # task: {target.task}{classes} so far; left out, all the rows decide"
+    else:
+        yield f"  task: {target.task}{classes}"
+
+
+def _pipeline_name(data: str) -> str:
+    plain = re.split(r"[*?\[]", data if "://" in data else os.path.abspath(data))[0].rstrip("/")
+    stem = os.path.basename(plain).lstrip(".").partition(".")[0]
+    letters = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
+    return "-".join(re.findall(r"[A-Za-z0-9_]+", letters)).strip("_-") or "pipeline"
+
+
+def _input_path(data: str, sample: Sample, config_path: Path) -> str:
+    """`data` as the config spells it. It must not come to include the config or the runs."""
+    if "://" in data:
+        return data
+    path, folder = os.path.abspath(os.path.expanduser(data)), config_path.absolute().parent
+    real = Path(os.path.realpath(folder))
+    if real.is_relative_to(os.path.realpath(path)) or fnmatch.fnmatch(f"{real}/x.yaml", path):
+        kinds = {(os.path.dirname(file), Path(file).suffix) for file in sample.files}
+        parent, suffix = kinds.pop()
+        if kinds or suffix in ("", config_path.suffix):
+            raise InputError(
+                f"{config_path} and its runs would be read as part of {data}. Give --dir a folder "
+                "outside the data."
+            )
+        path = os.path.join(parent, f"*{suffix}")
+    # From a folder behind a link, ".." depends on how the folder was reached.
+    if str(real) != os.path.abspath(folder) or os.path.commonpath([path, real]) == os.sep:
+        return path
+    return re.sub(r"^~", "./~", os.path.relpath(path, real))
+
+
+def _spelled(value: Any) -> str:
+    """One line of YAML that reads back as `value`, whatever characters it holds."""
+    dump = partial(yaml.safe_dump, [value], default_flow_style=True, width=math.inf)
+    line = dump(allow_unicode=True).removesuffix("\n")
+    return (line if line.isprintable() else dump(default_style='"').strip())[1:-1]
