@@ -60,7 +60,7 @@ def take_sample(paths: Paths, options: ReadOptions) -> Sample:
                 heads[file] = work_dir / f"{number}.head"
                 heads[file].write_bytes(head)
         with _named_as_originals(heads):
-            stand_ins = [str(heads.get(file, file)) for file in chosen]
+            stand_ins = [str(heads[file]) if file in heads else file for file in chosen]
             dataset = plan_files(stand_ins, options, Parallelism(), work_dir)
             batches, was_cut = _first_batches(dataset, share)
     schema = dataset.schema or unify(batch.schema for batch in batches)

@@ -1,0 +1,150 @@
+"""The pages in Chromium."""
+
+import os
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from fullcount import generate_statistics
+from fullcount.cli import main
+from fullcount.engine import Ledger, write_manifest
+from fullcount.report import write_run_report
+
+MARKUP = "</script><b class=injected>&amp;<!--"
+QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), 0)
+    if not program:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH.")
+    with sync_playwright() as playwright:
+        flags = [f"--disable-{feature}" for feature in QUIET]
+        yield playwright.chromium.launch(executable_path=program, args=flags)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file. Anything that the page logs, throws or requests fails the test."""
+    events, pages = [], []
+
+    def visit(path, **options):
+        page = browser.new_page(offline=True, **options)
+        pages.append(page)
+        page.on("console", lambda message: events.append(message.text))
+        page.on("pageerror", events.append)
+        page.on("request", lambda sent: sent.url == path.as_uri() or events.append(sent.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield visit
+    for page in pages:
+        page.close()
+    assert events == []
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """A summary and a lineage with markup wherever a user's text can be."""
+    folder, random = tmp_path_factory.mktemp("run"), np.random.default_rng(0)
+    for split, rows in (("train", 200), ("eval", 100)):
+        columns = {
+            MARKUP: random.choice([f"value {MARKUP}", "plain", ""], rows),
+            "shifted": random.normal(3 * (split == "eval"), 1, rows),
+            "constant": np.ones(rows, int),
+            "extreme": random.choice([-1.7e308, 1.7e308, np.inf, np.nan], rows),
+            "empty": pa.nulls(rows, pa.float64()),
+            "lists": [[1] * (row % 3) for row in range(rows)],
+            "__proto__": random.integers(0, 3, rows),
+        }
+        pq.write_table(pa.table(columns), folder / "rows.parquet")
+        (folder / f"Split-{split}").mkdir()
+        statistics = generate_statistics(folder / "rows.parquet").SerializeToString()
+        (folder / f"Split-{split}" / "FeatureStats.pb").write_bytes(statistics)
+    details = {
+        "learning_curve": {"logloss": [0.6, 0.5, 0.45]},
+        "importances": {MARKUP: 0.75, "7": 0.25},
+    }
+    write_manifest(folder / "model", Ledger(), details)
+    done = {"state": "complete", "seconds": 2.0, "cached": False, "reason": MARKUP}
+    kept = {"rows_in": 300, "rows_out": 300, "rows_dropped": {}}
+    lost = {"rows_in": 300, "rows_out": 270, "rows_dropped": {"missing_label": 30}}
+    fed = {**done, "upstream": ["ExampleGen"]}
+    summary = {
+        "run_id": "first",
+        "pipeline": MARKUP,
+        "status": "complete",
+        "started": "2024-01-02T03:04:05+00:00",
+        "seconds": 6.0,
+        "metrics": {"auc": 0.8125},
+        "findings": [{"kind": "skew", "split": "eval", "feature": MARKUP, "description": MARKUP}],
+        "components": {
+            "ExampleGen": {**done, **kept, "upstream": [], "artifacts": {"examples": "unread"}},
+            "StatisticsGen": {**fed, **kept, "artifacts": {"statistics": str(folder)}},
+            "Trainer": {**fed, **lost, "artifacts": {"model": str(folder / "model")}},
+        },
+    }
+    lineage = {
+        "inputs": [{"path": MARKUP, "digest": "0a1b", **kept}],
+        "code": [{"path": MARKUP, "digest": "2c3d"}],
+        "settings": {"Trainer": {"label": MARKUP}},
+        "versions": {"tfx": "1"},
+    }
+    return summary, lineage
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (360, "dark")])
+def test_a_run_shows_in_full_with_markup_as_text(visit, run, tmp_path, width, scheme):
+    write_run_report(*run, tmp_path / "run.html")
+    page = visit(tmp_path / "run.html", viewport={"width": width, "height": 800}, color_scheme=scheme)
+    page.evaluate("document.querySelectorAll('details').forEach(box => box.open = true)")
+    expect(page.locator(".feature .tables")).to_have_count(7)
+    assert page.title() == MARKUP
+    for place in ("h1", ".steps", "#findings", ".gains", "#lineage details", ".feature h3"):
+        expect(page.locator(place).first).to_contain_text(MARKUP)
+    expect(page.locator(".feature .chart").first).to_contain_text(f"value {MARKUP}")
+    expect(page.locator(".injected")).to_have_count(0)
+    expect(page.locator(".tile .value")).to_have_text(["300", "30", "6.0 s", "0.8125"])
+    expect(page.locator(".step").last).to_contain_text("30 missing_label")
+    expect(page.locator(".steps tbody tr").last).to_contain_text("150")
+    expect(page.locator(".flow path.rows")).to_have_count(2)
+    expect(page.locator("#model")).to_contain_text("0.45 after round 3")
+    expect(page.locator(".gains .share")).to_have_text(["75%", "25%"])
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+    page.get_by_label("Order").select_option("Most different between splits")
+    expect(page.locator(".feature h3 .name").first).to_have_text("shifted")
+
+
+def test_a_failed_run_shows_its_error_and_the_step(visit, run, tmp_path):
+    failed = {"state": "failed", "seconds": 1.0, "cached": False, "upstream": []}
+    for components in ({}, {"ExampleGen": failed}):
+        changes = {"status": "failed", "error": MARKUP, "metrics": {}, "findings": []}
+        write_run_report({**run[0], **changes, "components": components}, {}, tmp_path / "a.html")
+        page = visit(tmp_path / "a.html")
+        expect(page.get_by_role("alert")).to_have_text(MARKUP)
+        expect(page.locator(".step.failed")).to_have_count(len(components))
+        expect(page.locator("#findings")).to_contain_text("not validated")
+
+
+def test_a_thousand_columns_are_drawn_as_needed_and_can_be_searched(visit, tmp_path, capsys):
+    columns = {f"c{number}": np.arange(20) * number for number in range(999)}
+    pq.write_table(pa.table({**columns, "Été": [None] * 19 + ["x"]}), tmp_path / "wide.parquet")
+    assert main(["stats", str(tmp_path / "wide.parquet"), "--html", str(tmp_path / "a.html")]) == 0
+    page = visit(tmp_path / "a.html")
+    names = page.locator(".feature h3 .name")
+    expect(page.get_by_role("status")).to_contain_text("1,000 features")
+    drawn = names.count()
+    assert 0 < drawn < 100
+    page.locator("footer").scroll_into_view_if_needed()
+    expect(names).not_to_have_count(drawn)
+    page.get_by_label("Order").select_option("Most missing")
+    expect(names.first).to_have_text("Été")
+    page.get_by_label("Search features").fill("c99")
+    expect(names).to_have_text(["c99", *(f"c99{digit}" for digit in range(9))])
+    page.get_by_label("Search features").fill("ete")
+    expect(names).to_have_text(["Été"])
