@@ -10,9 +10,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from fullcount import generate_statistics
-from fullcount.cli import main
 from fullcount.engine import Ledger, write_manifest
-from fullcount.report import write_run_report
+from fullcount.report import write_run_report, write_statistics_report
 
 MARKUP = "</script><b class=injected>&amp;<!--"
 QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
@@ -101,7 +100,9 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (360, "dark")])
 def test_a_run_shows_in_full_with_markup_as_text(visit, run, tmp_path, width, scheme):
     write_run_report(*run, tmp_path / "run.html")
-    page = visit(tmp_path / "run.html", viewport={"width": width, "height": 800}, color_scheme=scheme)
+    page = visit(
+        tmp_path / "run.html", viewport={"width": width, "height": 800}, color_scheme=scheme
+    )
     page.evaluate("document.querySelectorAll('details').forEach(box => box.open = true)")
     expect(page.locator(".feature .tables")).to_have_count(7)
     assert page.title() == MARKUP
@@ -131,10 +132,14 @@ def test_a_failed_run_shows_its_error_and_the_step(visit, run, tmp_path):
         expect(page.locator("#findings")).to_contain_text("not validated")
 
 
-def test_a_thousand_columns_are_drawn_as_needed_and_can_be_searched(visit, tmp_path, capsys):
-    columns = {f"c{number}": np.arange(20) * number for number in range(999)}
-    pq.write_table(pa.table({**columns, "Été": [None] * 19 + ["x"]}), tmp_path / "wide.parquet")
-    assert main(["stats", str(tmp_path / "wide.parquet"), "--html", str(tmp_path / "a.html")]) == 0
+def test_a_thousand_columns_are_drawn_as_needed_and_can_be_searched(visit, tmp_path):
+    pq.write_table(pa.table({"c0": range(20), "Été": [None] * 19 + ["x"]}), tmp_path / "a.parquet")
+    statistics = generate_statistics(tmp_path / "a.parquet")
+    features = statistics.datasets[0].features
+    for number in range(1, 999):
+        features.append(features[0])
+        features[-1].path.step[0] = f"c{number}"
+    write_statistics_report(statistics, Ledger(), ["wide"], tmp_path / "a.html")
     page = visit(tmp_path / "a.html")
     names = page.locator(".feature h3 .name")
     expect(page.get_by_role("status")).to_contain_text("1,000 features")

@@ -95,7 +95,9 @@ def test_a_sample_names_the_real_file_and_does_not_settle_a_task(tmp_path, monke
 
 def test_the_task_follows_the_label(tmp_path):
     data = save(table(), tmp_path / "a.csv")
-    tasks = [init(data, name, tmp_path / name).trees["task"] for name in ("amount", "cents", "stars")]
+    tasks = [
+        init(data, name, tmp_path / name).trees["task"] for name in ("amount", "cents", "stars")
+    ]
     assert tasks == ["regression", "regression", "classification"]
 
 
