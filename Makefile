@@ -8,7 +8,7 @@ INSTALLED := .venv/.installed
 export NO_GCE_CHECK := true
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: install run test test-faults lint format bench lock
+.PHONY: install run test test-deploy test-newest test-faults dask-cluster lint format bench lock
 
 install: $(INSTALLED) data/flights/flights.csv
 
@@ -17,6 +17,18 @@ run: install
 
 test: install
 	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+# Starts Dask, S3, Airflow and MariaDB on loopback. Other environments are kept in .deploy.
+test-deploy: install
+	UV=$(UV) $(BIN)/pytest -v -m services tests/deploy $(ARGS)
+
+# The suite on TFX 1.21. NEWEST_PYTHON names a Python 3.12 or 3.13 if uv finds none.
+test-newest: | $(UV)
+	UV=$(UV) tests/deploy/newest_tfx.sh -q $(ARGS)
+
+# A scheduler and two workers on loopback, until Ctrl-C.
+dask-cluster: install
+	$(BIN)/python -m tests.deploy.dask_cluster
 
 test-faults: install
 	$(BIN)/pytest -q tests/recovery/test_faults.py --kills 20

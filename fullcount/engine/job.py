@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -36,9 +35,11 @@ class Job:
         """Stores the job for workers in other processes."""
         import cloudpickle
 
-        with (self.folder / "job").open("wb") as file:
-            pickle.dump(sys.path, file)
-            cloudpickle.dump(self, file)
+        (self.folder / "job").write_bytes(cloudpickle.dumps(self))
+
+    @staticmethod
+    def load(folder: Path) -> "Job":
+        return pickle.loads((folder / "job").read_bytes())
 
     def run_unclaimed(self) -> None:
         """Runs units, largest first, until none is left. Beam's local runner never rebalances."""
@@ -113,23 +114,12 @@ def run_worker(element: tuple[int, Any], folder: str) -> None:
 
 def run_saved(folder: str) -> None:
     """What a worker process does."""
-    _load(folder).run_unclaimed()
-
-
-def run_unit(element: tuple[int, Any], folder: str) -> None:
-    """What any other runner maps over the numbers of the units that are left."""
-    _load(folder).run(element[0])
+    Job.load(Path(folder)).run_unclaimed()
 
 
 def _states(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
     found = {path: path.stat() for path in paths if path.exists()}
     return {path: (state.st_size, state.st_mtime_ns) for path, state in found.items()}
-
-
-def _load(folder: str) -> Job:
-    with Path(folder, "job").open("rb") as file:
-        sys.path += [entry for entry in pickle.load(file) if entry not in sys.path]
-        return pickle.load(file)
 
 
 def _pickle_failure(error: Exception) -> bytes:

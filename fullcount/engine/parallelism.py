@@ -1,12 +1,15 @@
 """How much of the machine, or which cluster, a pipeline may use."""
 
 import argparse
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fullcount.engine import machine
 from fullcount.errors import InputError
+
+log = logging.getLogger(__name__)
 
 # Python, Arrow, Numba and Beam take about half of this before any data is read.
 MIN_MEMORY = 512 * 10**6
@@ -44,7 +47,7 @@ class Parallelism:
             raise InputError('beam_args must be a list, such as ["--runner=DaskRunner"].')
         object.__setattr__(self, "beam_args", tuple(self.beam_args))
         problems = []
-        for field in ("worker_count", "memory_bytes", "worker_mode"):
+        for field in ("fixed_workers", "fixed_memory", "worker_mode"):
             try:
                 getattr(self, field)
             except InputError as error:
@@ -54,18 +57,28 @@ class Parallelism:
 
     @property
     def worker_count(self) -> int:
-        workers = self._setting(self.workers, "direct_num_workers")
-        if workers in (None, "auto"):
-            return machine.usable_cores()
-        if not str(workers).isdecimal():
-            raise InputError(f"workers must be a whole number or 'auto', not {workers!r}.")
-        return int(str(workers)) or machine.usable_cores()
+        return self.fixed_workers or machine.usable_cores()
 
     @property
     def memory_bytes(self) -> int:
+        return self.fixed_memory or max(MIN_MEMORY, machine.usable_memory() // 2)
+
+    @property
+    def fixed_workers(self) -> int | None:
+        """None if the machine decides."""
+        workers = self._setting(self.workers, "direct_num_workers")
+        if workers in (None, "auto"):
+            return None
+        if not str(workers).isdecimal():
+            raise InputError(f"workers must be a whole number or 'auto', not {workers!r}.")
+        return int(str(workers)) or None
+
+    @property
+    def fixed_memory(self) -> int | None:
+        """In bytes. None if the machine decides."""
         memory = self._setting(self.memory, "fullcount_memory")
         if memory in (None, "auto"):
-            return max(MIN_MEMORY, machine.usable_memory() // 2)
+            return None
         size = _parse_size(str(memory))
         if size < MIN_MEMORY:
             raise InputError(f"memory must be at least 512MB, not {memory!r}.")
@@ -80,15 +93,24 @@ class Parallelism:
         return mode
 
     @property
+    def runner(self) -> str:
+        return str(self._setting(None, "runner", "fullcount_runner") or "FnApiRunner")
+
+    @property
     def is_local(self) -> bool:
-        runner = str(self._setting(None, "runner") or "direct")
-        return runner.rsplit(".", 1)[-1].lower().removesuffix("runner") in _LOCAL_RUNNERS
+        return _short_name(self.runner) in _LOCAL_RUNNERS
+
+    @property
+    def is_dask(self) -> bool:
+        return _short_name(self.runner) == "dask"
 
     def to_beam_args(self) -> list[str]:
         """These settings as `beam_pipeline_args`, which stock components understand too."""
         args = list(self.beam_args)
         if self.is_local:
             args.append("--runner=FnApiRunner")  # Beam's default runner downloads a binary.
+        elif self.is_dask:  # It loses stock components' rows without an error, so they stay here.
+            args += ["--runner=FnApiRunner", f"--fullcount_runner={self.runner}"]
         # "auto" stays open, to be settled on the machine that runs the component.
         workers = self._setting(self.workers, "direct_num_workers") or "auto"
         args.append(f"--direct_num_workers={0 if workers == 'auto' else workers}")
@@ -101,14 +123,25 @@ class Parallelism:
 
     def within(self, pipeline_args: Sequence[str]) -> "Parallelism":
         """These settings, with whatever they leave open taken from a pipeline's Beam arguments."""
+        if _short_name(str(_last_value(pipeline_args, "runner"))) == "dask":
+            log.warning(
+                "Stock TFX components lose rows on DaskRunner without an error. To keep them off "
+                "it, set beam_pipeline_args=Parallelism(beam_args=[...]).to_beam_args()."
+            )
         return Parallelism(self.workers, self.memory, self.mode, [*pipeline_args, *self.beam_args])
 
-    def _setting(self, value: int | str | None, flag: str) -> int | str | None:
-        if value is not None:
-            return value
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-        parser.add_argument(f"--{flag}", nargs="?")
-        return getattr(parser.parse_known_args(self.beam_args)[0], flag)
+    def _setting(self, value: int | str | None, *flags: str) -> int | str | None:
+        return _last_value(self.beam_args, *flags) if value is None else value
+
+
+def _last_value(args: Sequence[str], *flags: str) -> str | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(*(f"--{flag}" for flag in flags), nargs="?", dest="value")
+    return parser.parse_known_args(args)[0].value
+
+
+def _short_name(runner: str) -> str:
+    return runner.rsplit(".", 1)[-1].lower().removesuffix("runner")
 
 
 def _parse_size(text: str) -> int:

@@ -5,15 +5,16 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from fullcount.engine import machine
+from fullcount.engine.cluster import beam_pipeline, run_on_cluster
 from fullcount.engine.fresh_process import call_in_fresh_process
-from fullcount.engine.job import LIVE_WORKERS, Job, run_saved, run_unit, run_worker
+from fullcount.engine.job import LIVE_WORKERS, Job, run_saved, run_worker
 from fullcount.engine.parallelism import Parallelism
 from fullcount.engine.progress import progress_bar
 from fullcount.engine.recovery import is_kept
@@ -75,9 +76,7 @@ def run_units(
             if parallelism.is_local:
                 _run_locally(job, parallelism, worker_memory)
             else:
-                job.save()
-                left = sorted(set(range(len(units))) - set(job.finished()))
-                _run_on_beam(job, run_unit, left, parallelism.to_beam_args())
+                run_on_cluster(job, parallelism)
         return job.receipts()
     except BaseException as error:
         job.stop()
@@ -154,7 +153,7 @@ def _run_workers(
         LIVE_WORKERS[str(job.folder)] = work
         try:
             args = Parallelism(workers, None, "threads", parallelism.beam_args).to_beam_args()
-            _run_on_beam(job, run_worker, range(workers), args)
+            _run_on_beam(job, workers, args)
         finally:
             del LIVE_WORKERS[str(job.folder)]
         return
@@ -168,19 +167,15 @@ def _run_workers(
             raise
 
 
-def _run_on_beam(
-    job: Job, function: Callable[..., None], numbers: Iterable[int], args: Sequence[str]
-) -> None:
+def _run_on_beam(job: Job, workers: int, args: Sequence[str]) -> None:
     import apache_beam as beam
-    from apache_beam.options.pipeline_options import PipelineOptions
 
     for name in ("apache_beam.runners.portability.fn_api_runner.fn_runner", None):
         logging.getLogger(name).addFilter(_is_not_in_memory_warning)
-    options = PipelineOptions([arg for arg in args if not arg.startswith("--fullcount_")])
-    with beam.Pipeline(options=options) as pipeline:
+    with beam_pipeline(args) as pipeline:
         # Grouping spreads the elements over the workers, at half the set-up cost of a Reshuffle.
-        keys = pipeline | beam.Create([(key, b"") for key in numbers], reshuffle=False)
-        keys | beam.GroupByKey() | "RunUnits" >> beam.Map(function, str(job.folder))
+        keys = pipeline | beam.Create([(key, b"") for key in range(workers)], reshuffle=False)
+        keys | beam.GroupByKey() | "RunUnits" >> beam.Map(run_worker, str(job.folder))
 
 
 def _is_not_in_memory_warning(record: logging.LogRecord) -> bool:

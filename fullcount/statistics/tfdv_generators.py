@@ -32,7 +32,8 @@ _BATCH_ROWS = 1000
 
 def slicer_from(options: Any) -> Slicer | None:
     """A function from a batch to its named slices, starting with the slice of all rows."""
-    functions, queries = options.experimental_slice_functions, options.experimental_slice_sqls
+    functions = options.experimental_slice_functions
+    queries = getattr(options, "experimental_slice_sqls", None)
     if options.slicing_config:
         convert = getattr(slicing_util, "convert_slicing_config_to_slice_functions_and_sqls", None)
         if convert is None:  # Later TFDV has no SQL slicing.

@@ -1,0 +1,114 @@
+"""`fullcount compile`."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from fullcount import __version__
+from fullcount.cli import flags
+from fullcount.cli.console import results_only
+from fullcount.engine.storage import atomic_path
+from fullcount.errors import InputError, quote
+from fullcount.orchestration.config import Config, load_config
+
+_SUFFIXES = {"airflow": (".py",), "kubeflow": (".yaml", ".yml")}
+_OWN_FLAGS = {
+    "airflow": ("output", "python", "schedule"),
+    "kubeflow": ("image", "volume", "secret"),
+}
+_KUBERNETES_NAME = r"([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_config(parser)
+    parser.add_argument("--target", required=True, choices=list(_SUFFIXES))
+    parser.add_argument("--to", required=True, metavar="FILE", help="a .py or a .yaml file")
+    parser.add_argument("--retries", type=int, default=1, metavar="N", help="default: 1")
+    airflow = parser.add_argument_group("airflow")
+    airflow.add_argument(
+        "--python", metavar="PATH", help="the Python that has fullcount (default: this one)"
+    )
+    airflow.add_argument("--schedule", metavar="CRON", help="default: only when triggered")
+    kubeflow = parser.add_argument_group("kubeflow")
+    kubeflow.add_argument("--image", help=f"default: fullcount:{__version__}")
+    kubeflow.add_argument(
+        "--volume", action="append", metavar="CLAIM:PATH", help="mount a volume; repeatable"
+    )
+    kubeflow.add_argument(
+        "--secret",
+        action="append",
+        metavar="NAME:KEY,KEY",
+        help="set variables from a secret's keys; repeatable",
+    )
+    flags.add_parallelism(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    config, to = load_config(args.config, args.output), Path(args.to)
+    config = replace(config, parallelism=flags.parallelism_from(args, config.parallelism))
+    if problems := list(_problems(args, config, to)):
+        raise InputError("\n".join(problems))
+    with results_only():
+        text = (_for_airflow if args.target == "airflow" else _for_kubeflow)(args, config)
+    with atomic_path(to) as path:
+        path.write_text(text, encoding="utf-8")
+    print(to)
+
+
+def _problems(args: argparse.Namespace, config: Config, to: Path) -> Iterator[str]:
+    for target, names in _OWN_FLAGS.items():
+        if target != args.target:
+            yield from (f"--{n} is only for --target {target}." for n in names if getattr(args, n))
+    if to.suffix not in _SUFFIXES[args.target] or to.is_dir():
+        yield f"{to}: --to must be a file whose name ends in {_SUFFIXES[args.target][0]}."
+    if args.retries < 0:
+        yield "--retries cannot be negative."
+    if args.schedule and not re.fullmatch(r"@[a-z]+|\S+( +\S+){4,5}", args.schedule):
+        yield "--schedule must be a cron line such as '0 3 * * *', or a name such as @daily."
+    # The input may exist only where the pipeline will run. These must exist here.
+    own = config.transform.module_file, config.run_fn.module_file, config.validation.schema
+    for file in filter(None, (args.config, *own)):
+        if not os.path.isfile(file):
+            yield f"{args.config}: {file} does not exist."
+        elif to.exists() and to.samefile(file):
+            yield f"{to} is one of the pipeline's own files. Give --to another name."
+
+
+def _for_airflow(args: argparse.Namespace, config: Config) -> str:
+    from fullcount.orchestration.airflow_dag import airflow_dag
+
+    python = os.path.abspath(args.python or sys.executable)  # Resolved, it would leave its venv.
+    command = [python, "-m", "fullcount", "run", os.path.abspath(args.config)]
+    command += [f"--output={config.output}"] if args.output else []
+    given = {key: getattr(args, key) for key in ("workers", "memory", "mode")}
+    command += [f"--{key}={value}" for key, value in given.items() if value]
+    command += [f"--beam-arg={arg}" for arg in args.beam_arg]
+    entries = [] if args.python else os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    python_path = os.pathsep.join(os.path.abspath(entry) for entry in entries if entry)
+    return airflow_dag(config, command, python_path, args.retries, args.schedule)
+
+
+def _for_kubeflow(args: argparse.Namespace, config: Config) -> str:
+    from fullcount.orchestration.kubeflow_spec import Pods, kubeflow_pipeline
+
+    volumes = _pairs(args.volume, r"(/.*)", "--volume", "data:/mnt/data")
+    secrets: dict[str, list[str]] = {}
+    for name, keys in _pairs(args.secret, r"(\w+(?:,\w+)*)", "--secret", "s3:KEY_ID,SECRET_KEY"):
+        secrets.setdefault(name, []).extend(keys.split(","))
+    if len(mounts := {path: claim for claim, path in volumes}) < len(volumes):
+        raise InputError("Two --volume flags have the same path. Mount each at its own.")
+    pods = Pods(args.image or f"fullcount:{__version__}", args.retries, mounts, secrets)
+    return kubeflow_pipeline(Path(args.config), config, pods)
+
+
+def _pairs(values: list[str] | None, rest: str, flag: str, example: str) -> list[tuple[str, str]]:
+    pairs = []
+    for value in values or ():
+        if not (match := re.fullmatch(f"{_KUBERNETES_NAME}:{rest}", value)):
+            raise InputError(f"{flag} must look like {example}, not {quote(value)}.")
+        pairs.append((match[1], match[2]))
+    return pairs
