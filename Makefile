@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
+LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 INSTALLED := .venv/.installed
 
 # Keeps Google's and Amazon's libraries from looking for a cloud metadata server.
@@ -20,9 +21,10 @@ test: install
 
 # Starts Dask, S3, Airflow and MariaDB on loopback. Other environments are kept in .deploy.
 test-deploy: install
+	.ci/need mariadbd mariadb-server-core mariadb-client-core
 	UV=$(UV) $(BIN)/pytest -v -m services tests/deploy $(ARGS)
 
-# The suite on TFX 1.21. NEWEST_PYTHON names a Python 3.12 or 3.13 if uv finds none.
+# The suite on TFX 1.21, with Python 3.12 or NEWEST_PYTHON.
 test-newest: | $(UV)
 	UV=$(UV) tests/deploy/newest_tfx.sh -q $(ARGS)
 
@@ -50,8 +52,10 @@ bench-%: install
 	$(BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)
 
 lock: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.10 --all-extras --no-header \
-		--no-annotate pyproject.toml --output-file requirements.lock
+	$(LOCK) --all-extras pyproject.toml --output-file requirements.lock
+	echo 'apache-airflow>=3,<4' | $(LOCK) - --output-file tests/deploy/airflow3.lock
+	echo 'apache-airflow>=2.10,<3' | $(LOCK) - --output-file tests/deploy/airflow2.lock
+	echo 'kfp-kubernetes>=2.18' | $(LOCK) - --output-file tests/deploy/kfp.lock
 
 .tools/bin/uv:
 	$(PYTHON) -m pip install --quiet --target .tools uv \

@@ -16,6 +16,8 @@ from fullcount.errors import InputError, WorkerDied
 
 log = logging.getLogger(__name__)
 
+# Beam does not know it by its short name.
+_DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"
 _loading = threading.Lock()
 
 
@@ -38,9 +40,9 @@ def run_on_cluster(job: Job, parallelism: Parallelism) -> None:
     left = sorted(set(range(len(job.units))) - set(job.finished()))
     elements = [(index, b"") for index in sorted(left, key=lambda i: -job.units[i].size)]
     step = "RunUnits" >> beam.Map(run_unit, str(job.folder))
-    args = [*parallelism.to_beam_args(), f"--runner={parallelism.runner}"]
+    args = parallelism.to_beam_args()
     if parallelism.is_dask:
-        _run_on_dask(beam.Create(elements) | step, args)
+        _run_on_dask(beam.Create(elements) | step, [*args, f"--runner={_DASK_RUNNER}"])
         return
     with beam_pipeline(args) as pipeline:
         # Grouping keeps a runner from fusing every unit into the task that creates them.

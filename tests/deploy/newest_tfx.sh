@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs pytest, with these arguments, on the newest TFX: `make test-newest`.
-# That TFX needs glibc 2.39. An older host runs it in a Debian 13 tree, which takes root and mmdebstrap.
+# That TFX needs glibc 2.39. An older host runs it in a Debian 13 tree, which takes root.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 mkdir -p .deploy
@@ -8,7 +8,7 @@ checkout=$(pwd -P) cache=$(realpath .deploy)
 venv=$cache/newest tree=$cache/debian13
 
 if ! cmp -s requirements.lock "$venv/installed.lock"; then
-    "$UV" venv --quiet --allow-existing --python "${NEWEST_PYTHON:-3.12}" "$venv"
+    PYENV_VERSION=3.12 "$UV" venv --quiet --allow-existing --python "${NEWEST_PYTHON:-3.12}" "$venv"
     "$UV" pip sync --quiet --compile-bytecode --python "$venv" \
         --python-platform "$(uname -m)-manylinux_2_39" requirements.lock
     "$UV" pip install --quiet --python "$venv" --no-deps --editable .
@@ -22,6 +22,7 @@ if [ "${glibc##*.}" -ge 39 ]; then
 fi
 
 if [ ! -d "$tree" ]; then
+    .ci/need mmdebstrap mmdebstrap
     rm -rf --one-file-system "$tree.partial"
     # Debian's python3 is there for the libraries that the host's Python was linked with.
     mmdebstrap --quiet --variant=apt --include=python3,libgomp1,libstdc++6,mount,tzdata trixie "$tree.partial"

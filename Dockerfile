@@ -1,0 +1,23 @@
+# The image for `fullcount compile --target kubeflow`. A pipeline brings its own config and modules.
+#   docker build --tag REGISTRY/fullcount:0.1.0 .
+FROM python:3.11-slim-bookworm
+
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ libgomp1 \
+    && rm -rf /var/lib/apt/lists/* \
+    && pip install --no-cache-dir uv
+
+WORKDIR /src
+COPY pyproject.toml requirements.lock README.md LICENSE ./
+# Dependencies first, so that an edit to the source does not install TensorFlow again.
+RUN uv pip install --system --no-cache --compile-bytecode --constraint requirements.lock \
+    --requirement pyproject.toml --extra dask --extra s3
+COPY fullcount fullcount
+RUN uv pip install --system --no-cache --compile-bytecode --no-deps .
+
+# Any user may run the pod, and all of them find the compiled kernels.
+WORKDIR /
+ENV NUMBA_CACHE_DIR=/var/cache/numba
+RUN python -m fullcount.warm_up && chmod -R a+rwX /var/cache/numba
+
+CMD ["fullcount", "--help"]
