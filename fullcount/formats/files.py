@@ -48,14 +48,6 @@ def remote_version(url: str) -> str:
     return remote_file(url).version
 
 
-def file_version(path: str) -> str:
-    """Changes whenever a local or remote file does, without reading it."""
-    if is_remote(path):
-        return remote_version(path)
-    found = os.stat(path)
-    return f"{found.st_size}:{found.st_mtime_ns}:{found.st_ctime_ns}"
-
-
 def _local(path: str) -> str:
     if path.startswith("file://"):
         return unquote(urlparse(path).path)
