@@ -207,6 +207,7 @@ def _properties(artifact: Artifact) -> dict[str, Any]:
 
 
 def _check_unchanged(states: Mapping[str, Any]) -> None:
+    """An object in a store is checked by every read of it."""
     for file, state in states.items():
-        if file_state(file) != state:
+        if "://" not in file and file_state(file) != state:
             raise LedgerError(f"{file} changed while it was read. Run again once it is complete.")

@@ -9,6 +9,7 @@ from tfx.components.example_gen import driver, input_processor, utils
 
 from fullcount.errors import InputError
 from fullcount.formats.files import list_files
+from fullcount.formats.remote import is_remote
 from fullcount.reuse.digests import file_state
 
 
@@ -22,6 +23,11 @@ class _Processor(input_processor.FileBasedInputProcessor):
 
     def resolve_span_and_version(self) -> tuple[int, int | None]:
         has_spans = self._is_match_span or self._is_match_date
+        if has_spans and is_remote(self._input_base_uri):
+            raise InputError(
+                f"{self._input_base_uri}: TFX cannot look for spans in an object store. Put the "
+                "span's number in the pattern."
+            )
         return super().resolve_span_and_version() if has_spans else (0, None)
 
     def get_input_fingerprint(self, span: int, version: int | None) -> str:

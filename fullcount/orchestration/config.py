@@ -217,7 +217,22 @@ def _problems(config: Config, output: str) -> Iterator[tuple[str, str]]:
     if not _NAME.fullmatch(config.name):
         yield "name", "name may hold only letters, digits, - and _."
     if "://" in output:
-        yield "output", "output must be a local or mounted folder."
+        yield (
+            "output",
+            (
+                "output must be a local or mounted folder: runs rely on atomic renames, hard links "
+                "and file locks, which object stores lack."
+            ),
+        )
+    if re.match(r"[^/]*://[^/]*:[^/]*@", config.input.path):
+        yield "input.path", "input.path holds a password, which the run would record. Remove it."
+    for key, file in [
+        ("transform.module_file", config.transform.module_file),
+        ("trainer.module_file", config.run_fn.module_file),
+        ("validation.schema", config.validation.schema),
+    ]:
+        if "://" in (file or ""):
+            yield key, f"{key} must be a local file."
     for key, format in [
         ("examples", config.examples.format),
         ("transform", config.transform.format),
@@ -244,8 +259,6 @@ def _validation_problems(validation: ValidationConfig) -> Iterator[str]:
     for key in ("skew_threshold", "drift_threshold"):
         if not 0 <= getattr(validation, key) <= 1:
             yield f"{key} must be between 0 and 1."
-    if "://" in (validation.schema or ""):
-        yield "schema must be a local file."
 
 
 def _split_problems(config: Config) -> Iterator[str]:

@@ -39,14 +39,15 @@ def repeatable_nodes(
     if not all(m.reusable and m.recipe.versions == library_versions() for m in made.values()):
         return []
     files = {p: d for m in made.values() for p, d in {**m.recipe.files, **m.recipe.code}.items()}
-    if list(made["ExampleGen"].recipe.files) != _input_files(config):
+    inputs = _input_files(config)
+    if inputs is None or inputs != list(made["ExampleGen"].recipe.files):
         return []
     modules = {"Transform": config.transform.module_file, "Trainer": config.run_fn.module_file}
     if not _covers_imports(files, [module for name, module in modules.items() if name in wanted]):
         return []
     digests = digests_under(config.output)
     try:
-        same = digests.of_files(files) == files
+        same = digests.of_files([*inputs, *(files.keys() - inputs)]) == files
     except OSError:
         return []
     intact = (is_intact(artifact, digests) for node in nodes for artifact in node.outputs.values())

@@ -98,7 +98,7 @@ def boost(
     """Advances `progress` to `rounds`, every tree seeing all of `matrix`."""
     booster = progress.booster = xgboost.Booster(params, [matrix], progress.booster)
     while progress.rounds < rounds and not progress.has_stalled:
-        if any(key.startswith("colsample_") for key in params):
+        if any(key.startswith(("colsample_", "subsample")) for key in params):
             _renew_column_sampler(booster)
         booster.update(matrix, booster.num_boosted_rounds())
         progress.rounds += 1
@@ -108,10 +108,11 @@ def boost(
 
 
 def _renew_column_sampler(booster: xgboost.Booster) -> None:
-    """Makes this round's columns follow from its own seed, as a resumed run needs.
+    """Makes this round's samples follow from its own seed, as a resumed run needs.
 
-    The sampler keeps a random state that no checkpoint holds. XGBoost builds a new one when the
-    tree method changes, which takes effect when the configuration is next read.
+    The sampler keeps a random state that no checkpoint holds, and building it shifts the numbers
+    that pick the rows. XGBoost builds a new one when the tree method changes, which takes effect
+    when the configuration is next read.
     """
     booster.set_param("tree_method", "approx")
     booster.save_config()

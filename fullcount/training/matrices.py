@@ -57,6 +57,7 @@ class Matrices:
         return matrix
 
     def external(self, page_bytes: int, folder: Path) -> xgboost.DMatrix:
+        folder.mkdir(exist_ok=True)
         feed = self._feed(lambda: self._train.chunks(page_bytes), str(folder / "pages"))
         return xgboost.ExtMemQuantileDMatrix(feed, **self._settings)
 

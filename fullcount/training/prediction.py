@@ -25,6 +25,7 @@ from fullcount.errors import InputError, LedgerError, listing, quote, suggestion
 from fullcount.formats import Dataset, InputUnit, ReadOptions, open_dataset
 from fullcount.formats.columns import is_list, is_text, make_batch, named_columns
 from fullcount.formats.files import Paths, list_files
+from fullcount.formats.remote import is_remote
 from fullcount.training import columns
 from fullcount.training.predictor import Predictor
 
@@ -56,7 +57,9 @@ def predict(
     to, parallelism = Path(to).absolute(), parallelism or Parallelism()
     if to.suffix.lower() not in _SUFFIXES or to.is_dir():
         raise InputError(f"{to}: predictions go to a file whose name ends in .csv or .parquet.")
-    if to.exists() and any(os.path.samefile(to, file) for file in list_files(input)):
+    if to.exists() and any(
+        os.path.samefile(to, file) for file in list_files(input) if not is_remote(file)
+    ):
         raise InputError(f"{to} is one of the input files. Write the predictions elsewhere.")
     predictor = Predictor(model, threads=1)
     outputs = predictor.model.output_schema

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,7 @@ from fullcount.training.target import settle_target
 from fullcount.training.windows import boost_windows
 
 EVAL_PREDICTIONS = "eval_predictions.parquet"
+_PAGES = "pages"
 
 _log = logging.getLogger(__name__)
 
@@ -91,7 +93,11 @@ def _spool(job: TreeJob, layout: Layout, parallelism: Parallelism) -> tuple[Ledg
     ]
     job.work_dir.mkdir(parents=True, exist_ok=True)
     known_rows = sum(unit.rows or 0 for unit in units)
-    check_disk(job.work_dir, known_rows * row_bytes(layout.width), "a float32 copy of the rows")
+    # An interrupted run leaves copied rows, which still serve, and XGBoost's pages, which do not.
+    shutil.rmtree(job.work_dir / _PAGES, ignore_errors=True)
+    copied = sum(path.stat().st_size for path in job.work_dir.iterdir() if path.is_file())
+    needed = known_rows * row_bytes(layout.width) - copied
+    check_disk(job.work_dir, needed, "a float32 copy of the rows")
     write = functools.partial(spool_unit, layout=layout, options=job.options, folder=job.work_dir)
     receipts = run_units(
         write, units, parallelism, job.work_dir, label="Reading examples", resume=""
@@ -145,7 +151,7 @@ def _grow(
         if plan.windows > 1:
             boost_windows(progress, params, visits, train, matrices, watched, checkpoint)
         elif plan.method == "external":
-            pages = matrices.external(plan.page_bytes, job.work_dir)
+            pages = matrices.external(plan.page_bytes, job.work_dir / _PAGES)
             boost(progress, params, options.trees, pages, watched, checkpoint)
         else:
             boost(progress, params, options.trees, matrices.window(0, 1), watched, checkpoint)

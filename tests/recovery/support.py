@@ -87,7 +87,16 @@ class Command:
 
     _context = multiprocessing.get_context("forkserver")
     _context.set_forkserver_preload(
-        ["fullcount.orchestration.dag", "fullcount.orchestration.local"]
+        [
+            f"fullcount.{name}"
+            for name in (
+                "orchestration.dag",
+                "orchestration.local",
+                "orchestration.run",
+                "training.trees",
+                "formats.text.planning",
+            )
+        ]
     )
 
     def __init__(self, logs, *arguments):

@@ -108,7 +108,8 @@ def test_deleted_and_altered_artifact_files_are_made_again(config, command, capf
     assert "missing or altered" in capfd.readouterr().err
 
     after = command("run", "--json")
-    assert ran(after) == ["ExampleGen", "Transform", "Trainer"]
+    # The validator has a new previous run to compare with.
+    assert ran(after) == ["ExampleGen", "ExampleValidator", "Transform", "Trainer"]
     assert after["components"]["ExampleGen"]["reason"].endswith(".parquet is missing")
     assert after["components"]["Transform"]["reason"].endswith("towns was altered")
     assert results_of(after) == expected

@@ -6,11 +6,11 @@ import random
 import signal
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
 from fullcount.cli import main
+from fullcount.formats.published import listed_files
 from tests.recovery.support import COMPONENTS, Command, results_of, write_project
 
 SEED = 20
@@ -25,7 +25,7 @@ def pytest_generate_tests(metafunc):
 def config(tmp_path_factory):
     return write_project(
         tmp_path_factory.mktemp("faults"),
-        150_000,
+        80_000,
         examples={"num_files": 6},
         parallelism={"workers": 2},
         trainer={"label": "bought", "trees": 30, "params": {"subsample": 0.8}},
@@ -79,11 +79,6 @@ def test_a_kill_at_a_random_moment(kill, config, undisturbed, tmp_path, capsys):
     (killed,) = runs_in(config, output, capsys)
     assert killed["status"] == "interrupted"
     notes = assert_recovers(config, output, tmp_path / "logs", undisturbed)
-    last = list(killed["components"])[-1]
-    print(
-        f"{delay:.2f} s into {component}, in {last}:",
-        *(n for n in notes.splitlines() if "ontinuing" in n),
-    )
     killed, rerun = runs_in(config, output, capsys)
     finished = [name for name, own in killed["components"].items() if own["state"] == "complete"]
     assert all(rerun["components"][name]["cached"] for name in finished)
@@ -94,6 +89,8 @@ def test_a_kill_at_a_random_moment(kill, config, undisturbed, tmp_path, capsys):
         for uri in own["artifacts"].values()
     }
     assert set(map(str, output.glob("[A-Z]*/[!.]*/*"))) == published
+    continued = [line for line in notes.splitlines() if "ontinuing" in line]
+    print(f"Killed {delay:.2f} s after {component} began, with {finished} done.", *continued)
 
 
 def test_ctrl_c_keeps_the_finished_units(config, undisturbed, tmp_path):
@@ -130,13 +127,14 @@ def small_disk(tmp_path):
 
 def test_a_full_disk_is_named_and_the_run_continues(config, undisturbed, small_disk, tmp_path):
     disk, resize = small_disk
-    for size in ("100k", "3m", "7m"):  # The metadata store, the shuffle, and the output files.
+    for size in ("100k", "2m", "4m"):  # Full in the metadata store, and in two steps.
         resize(size)
         victim = start(config, disk / "out", tmp_path / "logs")
         assert victim.wait() == 1, victim.notes
         assert "the disk is full" in victim.notes
         assert "Traceback" not in victim.notes
-        assert list(Path(disk).glob("out/ExampleGen/examples/*/*")) == []
+        for folder in disk.glob("out/ExampleGen/examples/*"):
+            assert not any(folder.iterdir()) or listed_files(folder)
     resize("200m")
     assert "continuing with" in assert_recovers(
         config, disk / "out", tmp_path / "logs", undisturbed

@@ -263,7 +263,13 @@ def test_windows_are_shuffled_however_the_files_are_sorted(tables, write_example
 
 
 @pytest.mark.parametrize(
-    "options", [{"method": "memory"}, {"method": "external"}, {"window_rows": 1999}]
+    "options",
+    [
+        {"method": "memory"},
+        {"method": "external"},
+        {"window_rows": 1999},
+        {"params": {"subsample": 0.7}},
+    ],
 )
 def test_interrupted_training_continues_to_the_same_model(examples, train, monkeypatch, options):
     options = {"params": SAMPLING, "trees": 12, **options}
