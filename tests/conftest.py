@@ -13,6 +13,7 @@ from fullcount.formats.streams import Source
 os.environ.update(
     NO_GCE_CHECK="true",
     AWS_EC2_METADATA_DISABLED="true",
+    OMP_WAIT_POLICY="PASSIVE",  # Tests share the cores, and XGBoost's idle threads would spin.
     TF_CPP_MIN_LOG_LEVEL="3",
     TF_USE_LEGACY_KERAS="1",
 )

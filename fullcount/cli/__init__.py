@@ -67,6 +67,9 @@ def run_script(build: Callable[[], Any], verbose: bool = False) -> int:
 
 def _exit_status(work: Callable[[], None], verbose: bool = False) -> int:
     """Does the work on a quiet console, and turns expected failures into a short message."""
+    # XGBoost's threads spin for milliseconds at each barrier, which on a busy machine is most of
+    # the training time.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         with quiet_console(verbose):
             work()

@@ -5,7 +5,7 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from fullcount.errors import InputError
+from fullcount.errors import FullDisk
 from fullcount.training.options import TreeOptions
 
 # TFX, TensorFlow and Beam once imported, the bin and eval samples, and a chunk being read.
@@ -99,7 +99,7 @@ def choose_plan(shape: Shape, budget: int, options: TreeOptions) -> Plan:
 def check_disk(folder: Path, needed: int, purpose: str, remedy: str = "") -> None:
     free = shutil.disk_usage(folder).free
     if needed > free:
-        raise InputError(
-            f"{folder}: training needs {needed / 1e9:,.2f} GB for {purpose}, and the disk has "
-            f"{free / 1e9:,.2f} GB free. Free some space or move the output folder{remedy}."
+        raise FullDisk(
+            f"{folder}: training needs {needed / 1e6:,.1f} MB for {purpose}, and the disk has "
+            f"{free / 1e6:,.1f} MB free. Free some space or move the output folder{remedy}."
         )

@@ -131,7 +131,7 @@ def test_a_full_disk_is_named_and_the_run_continues(config, undisturbed, small_d
         resize(size)
         victim = start(config, disk / "out", tmp_path / "logs")
         assert victim.wait() == 1, victim.notes
-        assert "the disk is full" in victim.notes
+        assert "Free some space" in victim.notes
         assert "Traceback" not in victim.notes
         for folder in disk.glob("out/ExampleGen/examples/*"):
             assert not any(folder.iterdir()) or listed_files(folder)

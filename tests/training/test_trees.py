@@ -11,6 +11,7 @@ from sklearn import metrics
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount import InputError, Parallelism
+from fullcount.errors import FullDisk
 from fullcount.training import Predictor, boosting, matrices
 from fullcount.training.leaves import refit_leaves
 from fullcount.training.spool import Rows
@@ -318,7 +319,7 @@ def test_no_eval_split_gives_a_model_without_metrics(tables, write_examples, tra
 
 def test_too_little_disk_is_refused_first(examples, train, monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
-    with pytest.raises(InputError, match="float32 copy of the rows, and the disk has"):
+    with pytest.raises(FullDisk, match="float32 copy of the rows, and the disk has"):
         train(examples)
     assert not [path for path in tmp_path.glob("run*/**/*") if path.is_file()]
 
