@@ -1,11 +1,11 @@
 """TFX components that use every core, handle data larger than memory, and count every row."""
 
-import importlib
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fullcount.engine.parallelism import Parallelism
 from fullcount.errors import InputError, LedgerError
+from fullcount.lazy import on_first_use
 
 if TYPE_CHECKING:
     from fullcount.sharding import read_examples
@@ -14,13 +14,15 @@ if TYPE_CHECKING:
         generate_statistics_from_csv,
         generate_statistics_from_tfrecord,
     )
-    from fullcount.training import predict
+    from fullcount.training.prediction import predict
+    from fullcount.training.predictor import Predictor
 
 __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "LedgerError",
     "Parallelism",
+    "Predictor",
     "generate_statistics",
     "generate_statistics_from_csv",
     "generate_statistics_from_tfrecord",
@@ -33,15 +35,11 @@ os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 
 # Loaded on first use, so that `import fullcount` and `fullcount --help` are instant.
 _HOMES = {
-    "generate_statistics": "fullcount.statistics.api",
-    "generate_statistics_from_csv": "fullcount.statistics.api",
-    "generate_statistics_from_tfrecord": "fullcount.statistics.api",
-    "predict": "fullcount.training",
-    "read_examples": "fullcount.sharding",
+    "generate_statistics": "statistics.api",
+    "generate_statistics_from_csv": "statistics.api",
+    "generate_statistics_from_tfrecord": "statistics.api",
+    "predict": "training.prediction",
+    "Predictor": "training.predictor",
+    "read_examples": "sharding",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'fullcount' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+__getattr__ = on_first_use(__name__, _HOMES)

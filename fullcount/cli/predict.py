@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> None:
 
     model = model_of(config, args.run)
 
-    from fullcount.training import predict
+    from fullcount.training.prediction import predict
 
     options = _options_for(args.input, config.input.options)
     rows = predict(

@@ -1,7 +1,8 @@
 """TFX components with their stock namesakes' arguments and outputs, plus `parallelism=`."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from fullcount.lazy import on_first_use
 
 if TYPE_CHECKING:
     from fullcount.components.example_gen import CsvExampleGen, ExampleGen, ImportExampleGen
@@ -27,9 +28,4 @@ _HOMES = {
     "Trainer": "trainer",
     "Transform": "transform",
 }
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = on_first_use(__name__, _HOMES)

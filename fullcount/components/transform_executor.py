@@ -116,12 +116,7 @@ class _Run:
                 spans = self._transform(fitted)
             unlabeled = sum(receipt.value for span in spans for receipt in span.receipts)
             if unlabeled:
-                log.warning(
-                    "%s rows have no value in %s, so their label %s is written as missing.",
-                    f"{unlabeled:,}",
-                    ", ".join(map(quote, fitted.output_sources[self.properties["label"]])),
-                    quote(self.properties["label"]),
-                )
+                _note_unlabeled(unlabeled, self.properties["label"], fitted)
             if self.has_statistics:
                 self._statistics(fitted, spans, updater, unlabeled)
         self._publish(fitted, spans, unlabeled)
@@ -253,6 +248,14 @@ class _Run:
         folder = self.work_dir / "outputs" / output_key
         folder.mkdir(parents=True, exist_ok=True)
         return folder
+
+
+def _note_unlabeled(rows: int, label: str, fitted: Fitted) -> None:
+    sources = fitted.output_sources[label]
+    result = (
+        "" if list(sources) == [label] else f", so their label {quote(label)} is written as missing"
+    )
+    log.warning(f"{rows:,} rows have no value in {', '.join(map(quote, sources))}{result}.")
 
 
 def _read_schema(artifact: Artifact) -> schema_pb2.Schema:

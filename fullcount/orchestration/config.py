@@ -224,6 +224,15 @@ def _problems(config: Config, output: str) -> Iterator[tuple[str, str]]:
                 "and file locks, which object stores lack."
             ),
         )
+    if (
+        config.input.path
+        and config.output.is_relative_to(config.input.path)
+        and not any(
+            part.startswith((".", "_"))
+            for part in config.output.relative_to(config.input.path).parts
+        )
+    ):
+        yield "output", "output is inside input.path, so results would be read as data. Move it."
     if re.match(r"[^/]*://[^/]*:[^/]*@", config.input.path):
         yield "input.path", "input.path holds a password, which the run would record. Remove it."
     for key, file in [

@@ -5,7 +5,8 @@ from typing import Any
 
 from tensorflow_metadata.proto.v0.statistics_pb2 import FeatureNameStatistics
 
-from fullcount.report.buckets import deciles, distribution_gap, histograms
+from fullcount.report.buckets import deciles, histograms
+from fullcount.validation.buckets import distribution_gap
 
 _TOP_VALUES = 20
 # How far down one split's ranking to look for another's top values.

@@ -1,8 +1,9 @@
 """Settings for tree training: the Trainer's keyword arguments and the `trainer:` config keys."""
 
 import dataclasses
-import difflib
 from typing import Any
+
+from fullcount.errors import suggestion
 
 TASKS = ("classification", "regression")
 METHODS = ("auto", "memory", "external", "windows")
@@ -120,6 +121,4 @@ def _task_of(objective: object) -> str | None:
 
 
 def _not_a_choice(key: str, value: object, choices: tuple[str, ...]) -> str:
-    nearest = difflib.get_close_matches(str(value), choices, n=1)
-    hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
-    return f"{key}: expected one of {', '.join(choices)}, got {value!r}{hint}"
+    return f"{key}: cannot be {value!r}. {suggestion(str(value), choices)}"

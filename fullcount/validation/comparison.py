@@ -1,4 +1,4 @@
-"""Findings from TFDV's anomalies and its distances between distributions."""
+"""Findings from TFDV's anomalies and from distances between distributions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow_data_validation as tfdv
 from tensorflow_metadata.proto.v0 import anomalies_pb2, schema_pb2
 
+from fullcount.validation.buckets import distribution_gap
 from fullcount.validation.findings import Finding
 
 _MEASUREMENT = anomalies_pb2.DriftSkewInfo.Measurement
@@ -32,22 +33,38 @@ def shifts_between(
     """
     if not (train.datasets[0].num_examples and other.datasets[0].num_examples):
         return
+    for feature, distance, value, limit in sorted(
+        _distances(train, other, schema, kind, threshold)
+    ):
+        if value > limit:
+            description = (
+                f"differs from {_COMPARED_WITH[kind]} by {value:.3g} ({distance}); the limit is "
+                f"{limit:g}."
+            )
+            yield Finding(kind, split, feature, description, value, limit)
+
+
+def _distances(
+    train: Any, other: Any, schema: Any, kind: str, threshold: float
+) -> Iterator[tuple[str, str, float, float]]:
+    """Each feature's name, the kind of distance, its value and its limit."""
     schema = schema_pb2.Schema.FromString(schema.SerializeToString())
-    for feature in schema.feature:
-        if not feature.HasField(f"{kind}_comparator"):
-            comparator = getattr(feature, f"{kind}_comparator")
-            if feature.type == schema_pb2.BYTES or feature.int_domain.is_categorical:
-                comparator.infinity_norm.threshold = threshold
-            else:
-                comparator.jensen_shannon_divergence.threshold = threshold
+    own, theirs = (
+        {
+            ".".join(f.path.step): f.num_stats
+            for f in side.datasets[0].features
+            if f.HasField("num_stats")
+        }
+        for side in (train, other)
+    )
+    for feature in (f for f in schema.feature if not f.HasField(f"{kind}_comparator")):
+        if feature.name in own and feature.name in theirs:
+            gap = distribution_gap(own[feature.name], theirs[feature.name])
+            yield feature.name, "gap between the cumulative distributions", gap, threshold
+        elif feature.type == schema_pb2.BYTES:
+            getattr(feature, f"{kind}_comparator").infinity_norm.threshold = threshold
     role = {"serving_statistics" if kind == "skew" else "previous_statistics": other}
     for info in tfdv.validate_statistics(train, schema, **role).drift_skew_info:
         for measured in getattr(info, f"{kind}_measurements"):
-            if measured.value > measured.threshold:
-                description = (
-                    f"differs from {_COMPARED_WITH[kind]} by {measured.value:.3g} "
-                    f"({_DISTANCES.get(measured.type, 'distance')}); the limit is "
-                    f"{measured.threshold:g}."
-                )
-                feature = ".".join(info.path.step)
-                yield Finding(kind, split, feature, description, measured.value, measured.threshold)
+            distance = _DISTANCES.get(measured.type, "distance")
+            yield ".".join(info.path.step), distance, measured.value, measured.threshold

@@ -79,7 +79,7 @@ def test_a_config_lists_all_its_problems_with_lines(tmp_path):
         "line 5: trainer.label is required",
         "line 6: trainer.trees must be a whole number, not 'many'",
         "line 8: 'trainer.task' is given twice",
-        "did you mean 'regression'",
+        "Did you mean 'regression'",
     ]
     assert [text for text in expected if text not in str(raised.value)] == []
 

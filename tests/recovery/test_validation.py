@@ -12,6 +12,7 @@ from tests.recovery.support import shop_rows, write_config, write_project
 
 SPLITS = {"train": "train.csv", "eval": "eval.csv"}
 TRAIN, EVAL = shop_rows(4000, 1), shop_rows(4000, 2)
+TRAIN.loc[0, "price"] = 1e6  # One outlier is not skew.
 EVAL = EVAL[EVAL["town"].isin(TRAIN["town"])]
 
 

@@ -9,12 +9,11 @@ import pandas as pd
 import pytest
 from tfx import v1 as tfx
 
-from fullcount import InputError, Parallelism, read_examples
+from fullcount import InputError, Parallelism, predict, read_examples
 from fullcount.cli import main
 from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
 from fullcount.engine import read_manifest
 from fullcount.formats import ExamplesWriter, ReadOptions
-from fullcount.training import predict
 
 LABEL = "état final"
 SHARES = ["probability_early", "probability_late", "probability_on time"]

@@ -12,8 +12,9 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount import InputError, Parallelism
 from fullcount.errors import FullDisk
-from fullcount.training import Predictor, boosting, matrices
+from fullcount.training import boosting, matrices
 from fullcount.training.leaves import refit_leaves
+from fullcount.training.predictor import Predictor
 from fullcount.training.spool import Rows
 from fullcount.training.trees import EVAL_PREDICTIONS
 
@@ -345,7 +346,7 @@ def test_too_little_disk_is_refused_first(examples, train, monkeypatch, tmp_path
         ({"label": [-1, 3]}, {"params": {"objective": "count:poisson"}}, "XGBoost refused"),
         ({}, {"params": {"objective": "rank:ndcg"}}, "not supported"),
         ({}, {"params": {"n_estimators": 5}}, "set `trees`"),
-        ({}, {"trees": 0, "method": "extrnal"}, "(?s)did you mean 'external'.*at least 1"),
+        ({}, {"trees": 0, "method": "extrnal"}, "(?s)Did you mean 'external'.*at least 1"),
     ],
 )
 def test_bad_input_is_named(write_examples, train, columns, options, message):
