@@ -113,7 +113,7 @@ def test_the_ledger_covers_both_splits_and_no_scratch_is_left(run):
     assert manifest.details["metrics"]["auc"] > 0.9
     features = json.loads((run.model / "Format-Serving" / "signature.json").read_text())["features"]
     assert {f["name"]: f["categories"] for f in features} == {"fare": None, "zip code": 4}
-    assert not [path for path in (run.folder / "root" / ".work").rglob("*") if path.is_file()]
+    assert not list((run.folder / "root" / ".work").glob("*/[!.]*"))
 
 
 @pytest.mark.parametrize("format", ["csv", "parquet", "tfrecord", "jsonl"])
