@@ -84,6 +84,23 @@ def test_a_config_lists_all_its_problems_with_lines(tmp_path):
     assert [text for text in expected if text not in str(raised.value)] == []
 
 
+@pytest.mark.parametrize(
+    ("lines", "problem"),
+    [
+        ("input: {path: .}", "output is inside input.path"),
+        ("input: {path: a}\noutput: s3://bucket/runs", "output must be a local or mounted folder"),
+        ("input: {path: 'ftp://me:secret@localhost/a'}", "input.path holds a password"),
+        ("input: {path: a}\nvalidation: {stop_on: [anomaly]}", "Did you mean 'anomalies'"),
+        ("input: {path: a}\nvalidation: {skew_threshold: 10}", "between 0 and 1"),
+    ],
+)
+def test_places_and_checks_that_cannot_work_are_refused(tmp_path, lines, problem):
+    (tmp_path / "c.yaml").write_text(f"name: a\ntrainer: {{label: b}}\n{lines}\n")
+    with pytest.raises(InputError, match=problem) as raised:
+        load_config(tmp_path / "c.yaml")
+    assert "secret" not in str(raised.value)
+
+
 def test_config_text_stays_as_written_and_paths_follow_the_file(tmp_path):
     (tmp_path / "c.yaml").write_text(
         "name: a\n"
