@@ -1,11 +1,15 @@
 """Compiling kernels, and passing Arrow's buffers in and out of them without copying."""
 
+import math
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numba
 import numpy as np
 import pyarrow as pa
+
+from fullcount.formats.intrinsics import load_word, move
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,9 +24,19 @@ def kernel(function: Function) -> Function:
     return numba.njit(cache=True, **options)(function)
 
 
+def _reusing_pool() -> pa.MemoryPool:
+    """Arrow 10's default, jemalloc, hands large blocks back at once and faults in new pages."""
+    if "ARROW_DEFAULT_MEMORY_POOL" in os.environ or "mimalloc" not in pa.supported_memory_backends():
+        return pa.default_memory_pool()
+    return pa.mimalloc_memory_pool()
+
+
+pa.set_memory_pool(_reusing_pool())
+
+
 def scratch(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
     """Like `np.empty`, from Arrow's pool. It reuses pages, where malloc would fault in new ones."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = int(math.prod(shape) if isinstance(shape, tuple) else shape) * np.dtype(dtype).itemsize
     return np.frombuffer(pa.allocate_buffer(size), dtype).reshape(shape)
 
 
@@ -87,8 +101,23 @@ def byte_at(data: np.ndarray, at: int) -> Any:
 
 
 @kernel
+def word_at(data: np.ndarray, at: int, length: int) -> Any:
+    """Up to eight bytes as one word, padded with zeros."""
+    if at + 8 <= len(data):
+        half = np.uint64(4 * length)  # A single shift by 64 is undefined.
+        return load_word(data, at) & ~(~np.uint64(0) << half << half)
+    word = np.uint64(0)
+    for index in range(length - 1, -1, -1):
+        word = word << np.uint64(8) | np.uint64(byte_at(data, at + index))
+    return word
+
+
+@kernel
 def copy_bytes(source: np.ndarray, start: int, target: np.ndarray, at: int, length: int) -> int:
     """Returns where the copy ends in `target`."""
-    for index in range(length):
-        target[np.uint64(at + index)] = source[np.uint64(start + index)]
+    if 8 <= length <= 16:  # Two overlapping words cost less than a call.
+        move(source, start, target, at, 8)
+        move(source, start + length - 8, target, at + length - 8, 8)
+    elif length > 0:
+        move(source, start, target, at, length)
     return at + length

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.formats.columns import cast
+from fullcount.formats.counting import count_values
 from fullcount.formats.hashing import hash_bytes
 
 # A distinct count from this many smallest hashes has a standard error of 1 / 256.
@@ -32,22 +33,13 @@ class Frequencies:
 
     @classmethod
     def of(
-        cls, values: pa.Array | pa.ChunkedArray, weights: np.ndarray | None = None
+        cls, chunks: Sequence[pa.Array], weights: Sequence[np.ndarray] | None = None
     ) -> "Frequencies":
-        if weights is None:
-            counted = pc.value_counts(values)
-            return cls(counted.field(0), counted.field(1).to_numpy())
-        encoded = pc.dictionary_encode(values)
-        chunks = encoded.chunks if isinstance(encoded, pa.ChunkedArray) else [encoded]
-        if not chunks:
-            return cls(pa.nulls(0, values.type), weights)
-        codes = np.concatenate([chunk.indices.to_numpy() for chunk in chunks])
-        return cls(chunks[-1].dictionary, np.bincount(codes, weights).astype(weights.dtype))
+        return cls(*count_values(chunks, weights))
 
     @classmethod
     def merge(cls, parts: Sequence["Frequencies"]) -> "Frequencies":
-        values = pa.chunked_array([part.values for part in parts])
-        merged = cls.of(values, np.concatenate([part.weights for part in parts]))
+        merged = cls.of([part.values for part in parts], [part.weights for part in parts])
         hashes = [part.dropped for part in parts if part.dropped is not None]
         dropped = _smallest(np.concatenate(hashes)) if hashes else None
         return cls(merged.values, merged.weights, sum(part.error for part in parts), dropped)

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from fullcount.errors import InputError, quote
 from fullcount.formats.adapter import feature_parts, feature_type
-from fullcount.formats.columns import cast, is_list, is_text, single_array
-from fullcount.formats.kernels import validity
+from fullcount.formats.columns import cast, is_bytes, is_list, is_text, without_nulls
+from fullcount.formats.kernels import binary_parts, validity
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import Frequencies
 
@@ -60,9 +60,8 @@ def summarize(
 ) -> Summary:
     """Summarises a column given in chunks, with one array of row weights for each if weighted."""
     kind = _one_kind(name, (_KINDS[feature_type(chunk.type)] for chunk in chunks))
-    parts = [_parts(chunk) for chunk in chunks]
-    typed = [_comparable(values, kind) for _, values in parts if len(values)]
-    values = pa.chunked_array(typed) if typed else None
+    parts = [_parts(chunk, keep_nulls=kind == STRING and weights is None) for chunk in chunks]
+    values = [_comparable(own, kind) for _, own in parts if len(own) > own.null_count]
     valencies = [
         _valency(chunk, lengths) for chunk, (lengths, _) in zip(chunks, parts, strict=True)
     ]
@@ -76,7 +75,8 @@ def summarize(
     per_row, per_list = np.concatenate(weights), np.concatenate(lengths)
     present = np.concatenate([validity(chunk) for chunk in chunks])
     weighted = Summary(kind, Distribution.of(per_list[present], per_row[present]))
-    weighted = _with_values(weighted, values, np.repeat(per_row, per_list), categorical, image)
+    per_value = [np.repeat(w, n) for w, n in zip(weights, lengths, strict=True) if n.any()]
+    weighted = _with_values(weighted, values, per_value, categorical, image)
     return replace(summary, weighted=weighted)
 
 
@@ -106,9 +106,11 @@ def _one_kind(name: str, kinds: Iterable[str | None]) -> str | None:
     return found[0] if found else None
 
 
-def _parts(chunk: pa.Array) -> tuple[np.ndarray | None, pa.Array]:
+def _parts(chunk: pa.Array, keep_nulls: bool) -> tuple[np.ndarray | None, pa.Array]:
     """The values, and for a list column how many each row holds."""
-    return feature_parts(chunk) if is_list(chunk.type) else (None, chunk.drop_null())
+    if is_list(chunk.type):
+        return feature_parts(chunk)
+    return None, chunk if keep_nulls else without_nulls(chunk)
 
 
 def _valency(chunk: pa.Array, lengths: np.ndarray | None) -> np.ndarray:
@@ -136,32 +138,33 @@ def _comparable(values: pa.Array, kind: str | None) -> pa.Array:
 
 def _with_values(
     summary: Summary,
-    values: pa.ChunkedArray | None,
-    weights: np.ndarray | None,
+    values: Sequence[pa.Array],
+    weights: Sequence[np.ndarray] | None,
     categorical: bool,
     image: bool,
 ) -> Summary:
-    if values is None:
+    if not values:
         return summary
     if summary.kind != STRING and not categorical:
-        return replace(summary, numbers=Distribution.of(single_array(values).to_numpy(), weights))
+        numbers = np.concatenate([chunk.to_numpy() for chunk in values])
+        per_value = None if weights is None else np.concatenate(weights)
+        return replace(summary, numbers=Distribution.of(numbers, per_value))
     if image:
-        return replace(summary, sizes=Distribution.of(pc.binary_length(values).to_numpy()))
+        lengths = pc.binary_length(pa.chunked_array(values)).drop_null()
+        return replace(summary, sizes=Distribution.of(lengths.to_numpy()))
     words = Frequencies.of(values, weights)
-    spelled = cast(words.values, pa.large_binary())
-    counts = np.bincount(pc.binary_length(spelled).to_numpy(), words.weights)
+    offsets, _ = binary_parts(cast(words.values, pa.large_binary()))
+    counts = np.bincount(np.diff(offsets), words.weights)
     sizes = _tabulated(np.c_[np.arange(len(counts)), counts].astype(np.int64))
-    if summary.kind != STRING:
-        return replace(summary, words=words, sizes=sizes)
-    invalid = 0 if is_text(values.type) else _count_invalid_utf8(values, spelled)
-    return replace(summary, words=replace(words, values=spelled), sizes=sizes, invalid_utf8=invalid)
+    invalid = _count_invalid_utf8(values, words.values) if is_bytes(values[0].type) else 0
+    return replace(summary, words=words, sizes=sizes, invalid_utf8=invalid)
 
 
-def _count_invalid_utf8(values: pa.ChunkedArray, distinct: pa.Array) -> int:
+def _count_invalid_utf8(values: Sequence[pa.Array], distinct: pa.Array) -> int:
     try:
         distinct.cast(pa.large_string())
     except pa.ArrowInvalid:
         from tfx_bsl.arrow import array_util
 
-        return sum(array_util.CountInvalidUTF8(chunk) for chunk in values.chunks)
+        return sum(array_util.CountInvalidUTF8(chunk.drop_null()) for chunk in values)
     return 0

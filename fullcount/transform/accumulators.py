@@ -117,7 +117,7 @@ class CountTokens(_Spilling):
     def flush(self, spill: SpillWriter) -> None:
         if not self._held:
             return
-        counts = count_tokens(*map(pa.concat_arrays, zip(*self._held, strict=True)))
+        counts = count_tokens(*zip(*self._held, strict=True))
         self._held, self.held_bytes = [], 0
         if self._drop_line_breaks:
             counts = without_line_breaks(counts)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fullcount.formats.counting import count_values
 from fullcount.formats.hashing import hash_bytes
 from fullcount.transform.spill import Extent, concatenate
 
@@ -16,15 +17,11 @@ _MERGE_ROWS = 2**18
 _MIN_ROWS_PER_RUN = 256
 
 
-def count_tokens(tokens: pa.Array, weights: pa.Array | None = None) -> pa.RecordBatch:
+def count_tokens(
+    tokens: Sequence[pa.Array], weights: Sequence[pa.Array] | None = None
+) -> pa.RecordBatch:
     """Each distinct token as bytes, with its count or the sum of its weights, in 64 bits."""
-    if weights is None:
-        distinct, counts = pc.value_counts(tokens).flatten()
-    else:
-        encoded = pc.dictionary_encode(tokens)
-        distinct = encoded.dictionary
-        counts = np.zeros(len(distinct), "f8" if pa.types.is_floating(weights.type) else "i8")
-        np.add.at(counts, encoded.indices.to_numpy(), weights.to_numpy().astype(counts.dtype))
+    distinct, counts = count_values(tokens, weights and [part.to_numpy() for part in weights])
     if pa.types.is_integer(distinct.type):
         distinct = distinct.cast(pa.large_string()).cast(pa.large_binary())
     return pa.RecordBatch.from_arrays([counts, distinct], [COUNT, TOKEN])

@@ -107,10 +107,10 @@ def _rank(partition: _Partition) -> Receipt:
     """The receipt counts tokens as rows."""
     vocabulary = partition.vocabulary
     parts = [extent.read_buckets(partition.buckets) for extent in vocabulary.counts]
-    partial = concatenate(parts or [count_tokens(pa.array([], pa.large_binary()))])
-    rows_in = partial.num_rows
-    totals = count_tokens(partial.column(TOKEN), partial.column(COUNT))
-    del parts, partial
+    parts = parts or [count_tokens([pa.array([], pa.large_binary())])]
+    rows_in = sum(part.num_rows for part in parts)
+    totals = count_tokens([p.column(TOKEN) for p in parts], [p.column(COUNT) for p in parts])
+    del parts
     kept = descending(_contenders(totals, vocabulary), _ORDER).slice(0, vocabulary.top_k)
     with atomic_path(partition.path) as path, path.open("wb") as file:
         run = replace(SpillWriter(file).append(concatenate([kept])), path=partition.path)

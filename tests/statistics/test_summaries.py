@@ -38,7 +38,7 @@ def test_merged_figures_are_those_of_exact_arithmetic(values, shards):
 
 @given(st.lists(st.binary(max_size=2)), st.integers(1, 5))
 def test_merged_frequencies_are_pythons(values, shards):
-    parts = [Frequencies.of(pa.array(values[i::shards], pa.large_binary())) for i in range(shards)]
+    parts = [Frequencies.of([pa.array(values[i::shards], pa.binary())]) for i in range(shards)]
     merged, counts = Frequencies.merge(parts), Counter(values)
     assert merged.distinct == len(counts)
     assert merged.top(5) == sorted(counts.items(), key=lambda pair: pair[::-1], reverse=True)[:5]

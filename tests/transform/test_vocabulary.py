@@ -26,7 +26,7 @@ def spilled(path, units):
     extents = []
     with path.open("wb") as file:
         for unit in units:
-            counts = without_line_breaks(count_tokens(pa.array(unit, pa.large_binary())))
+            counts = without_line_breaks(count_tokens([pa.array(unit, pa.large_binary())]))
             extent = SpillWriter(file).append_bucketed(counts, token_buckets(counts))
             extents.append(replace(extent, path=path))
     return extents

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fullcount.formats.columns import cast
-from fullcount.formats.kernels import binary_array, copy_bytes, kernel, offsets_of, scratch
+from fullcount.formats.kernels import binary_array, bitmap, byte_at, copy_bytes, kernel, offsets_of, scratch
+from fullcount.formats.text import usual_cells
 from fullcount.formats.text.numbers import (
     BEYOND_INT,
     COMMA,
@@ -17,15 +17,18 @@ from fullcount.formats.text.numbers import (
     DOT,
     FRACTION,
     GROUPED,
+    NUMBER,
     TEXT,
     Spellings,
     classify,
     find_spelling,
     normalize,
+    plain_digits,
     quick_flags,
     strip,
 )
 from fullcount.formats.text.tokenizer import ESCAPED, Syntax, Tokens, unescape
+from fullcount.formats.text.usual_cells import SHORT_TEXT, cell_bounds, tile_rows
 
 # A row of evidence: number flags under each decimal mark, null spellings seen, and cell counts.
 WITH_DOT, WITH_COMMA, NULLS, NUMBERS, TEXTS = range(5)
@@ -33,6 +36,7 @@ EVIDENCE_FIELDS = 5
 _AS_TEXT = 0
 # With this many more words than numbers, nothing further can change what is said of a column.
 _PLAINLY_TEXT = 100
+_MINUS = ord("-")
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,8 @@ def gather_evidence(
     """Evidence for each column, and the record of its first cell that is no number, or -1."""
     evidence = np.zeros((width, EVIDENCE_FIELDS), np.int64)
     first_texts = np.full(width, -1, np.int64)
-    _gather(tokens.data, tokens.cells, tokens.first_cells, rows, nulls, evidence, first_texts)
+    _gather(tokens.data, tokens.cells, tokens.first_cells[rows], nulls, evidence, first_texts)
+    first_texts[first_texts >= 0] = rows[first_texts[first_texts >= 0]]
     return evidence, first_texts
 
 
@@ -75,14 +80,43 @@ def build_columns(
     tokens: Tokens, rows: np.ndarray, plans: Sequence[ColumnPlan], syntax: Syntax, nulls: Spellings
 ) -> list[pa.Array]:
     first_cells = tokens.first_cells[rows]
+    built = _plain_integers(tokens, first_cells, [p for p in plans if p.type == pa.int64()], nulls)
+    others = [plan for plan in plans if plan.position not in built]
+    arrays = _by_way_of_text(tokens, first_cells, others, syntax, nulls)
+    built.update((plan.position, array) for plan, array in zip(others, arrays, strict=True))
+    return [built[plan.position] for plan in plans]
+
+
+def _plain_integers(
+    tokens: Tokens, first_cells: np.ndarray, plans: Sequence[ColumnPlan], nulls: Spellings
+) -> dict[int, pa.Array]:
+    """By position, the columns in which every cell is missing, or digits after at most a minus."""
+    table = np.array([(plan.position, plan.nulls) for plan in plans], np.int64).reshape(-1, 2)
+    shape = len(plans), len(first_cells)
+    values, valid, plain = scratch(shape, np.int64), scratch(shape, bool), np.ones(len(plans), bool)
+    _parse_integers(tokens.data, tokens.cells, first_cells, table, nulls, values, valid, plain)
+    return {
+        plan.position: pa.Array.from_buffers(plan.type, shape[1], [bitmap(valid[i]), pa.py_buffer(values[i])])
+        for i, plan in enumerate(plans)
+        if plain[i]
+    }
+
+
+def _by_way_of_text(
+    tokens: Tokens,
+    first_cells: np.ndarray,
+    plans: Sequence[ColumnPlan],
+    syntax: Syntax,
+    nulls: Spellings,
+) -> list[pa.Array]:
     table = np.zeros((len(plans), 4), np.int64)
     for entry, plan in zip(table, plans, strict=True):
         entry[:3] = plan.position, _AS_TEXT if plan.type == pa.string() else plan.mark, plan.nulls
     _measure(tokens.cells, first_cells, table)
-    bounds = offsets_of(table[:, 3])
+    bounds = offsets_of(table[:, 3] + SHORT_TEXT)
     table[:, 3] = bounds[:-1]
     text = scratch(bounds[-1], np.uint8)
-    offsets = scratch((len(plans), len(rows) + 1), np.int32)
+    offsets = scratch((len(plans), len(first_cells) + 1), np.int32)
     offsets[:, 0] = 0
     special = syntax.quote, syntax.escape
     _copy(tokens.data, tokens.cells, first_cells, table, *special, nulls, text, offsets)
@@ -94,44 +128,46 @@ def build_columns(
 
 
 @kernel
-def _bounds(cells: np.ndarray, cell: np.uint64) -> tuple[Any, Any]:
-    return np.int64(cells[cell, 0]), np.int64(cells[cell, 1])
-
-
-@kernel
 def _gather(
     data: np.ndarray,
     cells: np.ndarray,
     first_cells: np.ndarray,
-    rows: np.ndarray,
     nulls: Spellings,
     evidence: np.ndarray,
     first_texts: np.ndarray,
 ) -> None:
-    for row in rows:
+    step = tile_rows(len(evidence))
+    for tile in range(0, len(first_cells), step):
+        firsts = first_cells[tile : tile + step]
         for column in range(len(evidence)):
-            if evidence[column, TEXTS] > evidence[column, NUMBERS] + _PLAINLY_TEXT:
-                continue
-            cell = np.uint64(first_cells[row] + column)
-            start, end = _bounds(cells, cell)
-            start, end = strip(data, start, end)
-            if start == end:
-                continue
-            null = find_spelling(data, start, end, nulls)
-            if null:
-                evidence[column, NULLS] |= null
-                continue
-            with_dot = with_comma = quick_flags(data, start, end)
-            if not with_dot:
-                with_dot = with_comma = classify(data, start, end, DOT)
-                if with_dot & (TEXT | DECIMAL_MARK | GROUPED):
-                    with_comma = classify(data, start, end, COMMA)
-            evidence[column, WITH_DOT] |= with_dot
-            evidence[column, WITH_COMMA] |= with_comma
-            is_text = with_dot & with_comma & TEXT
-            evidence[column, TEXTS if is_text else NUMBERS] += 1
-            if first_texts[column] < 0 and is_text:
-                first_texts[column] = row
+            seen, row = evidence[column], -1
+            while seen[TEXTS] <= seen[NUMBERS] + _PLAINLY_TEXT:
+                row, count = usual_cells.count_integers(data, cells, firsts, column, row + 1, nulls)
+                if count:
+                    seen[NUMBERS] += count
+                    seen[WITH_DOT] |= NUMBER
+                    seen[WITH_COMMA] |= NUMBER
+                if row == len(firsts):
+                    break
+                start, end = cell_bounds(cells, firsts[row] + column)
+                start, end = strip(data, start, end)
+                if start == end:
+                    continue
+                null = find_spelling(data, start, end, nulls)
+                if null:
+                    seen[NULLS] |= null
+                    continue
+                with_dot = with_comma = quick_flags(data, start, end)
+                if not with_dot:
+                    with_dot = with_comma = classify(data, start, end, DOT)
+                    if with_dot & (TEXT | DECIMAL_MARK | GROUPED):
+                        with_comma = classify(data, start, end, COMMA)
+                seen[WITH_DOT] |= with_dot
+                seen[WITH_COMMA] |= with_comma
+                is_text = with_dot & with_comma & TEXT
+                seen[TEXTS if is_text else NUMBERS] += 1
+                if is_text and first_texts[column] < 0:
+                    first_texts[column] = tile + row
 
 
 @kernel
@@ -145,7 +181,7 @@ def _find_misfits(
     misfit: np.ndarray,
 ) -> None:
     for row in range(len(cells)):
-        start, end = _bounds(cells, np.uint64(row))
+        start, end = cell_bounds(cells, row)
         start, end = strip(data, start, end)
         if start < end and not find_spelling(data, start, end, nulls):
             misfit[row] = (classify(data, start, end, mark) & refused != 0) and (
@@ -154,11 +190,44 @@ def _find_misfits(
 
 
 @kernel
+def _parse_integers(
+    data: np.ndarray,
+    cells: np.ndarray,
+    first_cells: np.ndarray,
+    table: np.ndarray,
+    nulls: Spellings,
+    values: np.ndarray,
+    valid: np.ndarray,
+    plain: np.ndarray,
+) -> None:
+    step = tile_rows(len(table))
+    for tile in range(0, len(first_cells), step):
+        firsts = first_cells[tile : tile + step]
+        for column in range(len(table)):
+            position, missing = table[column, 0], table[column, 1]
+            own_values, own_valid, row = values[column, tile:], valid[column, tile:], -1
+            while plain[column]:
+                row = usual_cells.parse_integers(
+                    data, cells, firsts, position, row + 1, nulls, own_values, own_valid
+                )
+                if row == len(firsts):
+                    break
+                start, end = cell_bounds(cells, firsts[row] + position)
+                if start == end or find_spelling(data, start, end, nulls) & missing:
+                    own_values[row], own_valid[row] = 0, False
+                    continue
+                negative = byte_at(data, start) == _MINUS
+                value = plain_digits(data, start + negative, end)
+                plain[column] = value >= 0
+                own_values[row], own_valid[row] = -value if negative else value, True
+
+
+@kernel
 def _measure(cells: np.ndarray, first_cells: np.ndarray, table: np.ndarray) -> None:
     for first in first_cells:
         for column in range(len(table)):
-            cell = np.uint64(first + table[column, 0])
-            table[column, 3] += cells[cell, 1] - cells[cell, 0]
+            start, end = cell_bounds(cells, first + table[column, 0])
+            table[column, 3] += end - start
 
 
 @kernel
@@ -174,20 +243,28 @@ def _copy(
     offsets: np.ndarray,
 ) -> None:
     """Copies each column's cells to its part of `text`. A missing cell takes no bytes."""
-    for row in range(len(first_cells)):
+    step = tile_rows(len(table))
+    for tile in range(0, len(first_cells), step):
+        firsts = first_cells[tile : tile + step]
         for column in range(len(table)):
-            cell = np.uint64(first_cells[row] + table[column, 0])
-            start, end = _bounds(cells, cell)
-            mark, missing, cursor = table[column, 1], table[column, 2], table[column, 3]
-            if mark != _AS_TEXT:
-                start, end = strip(data, start, end)
-            if start == end or (missing and find_spelling(data, start, end, nulls) & missing):
-                moved = cursor
-            elif mark != _AS_TEXT:
-                moved = normalize(data, start, end, mark, text, cursor)
-            elif cells[cell, 2] == ESCAPED:
-                moved = unescape(data, start, end, quote, escape, text, cursor)
-            else:
-                moved = copy_bytes(data, start, text, cursor, end - start)
-            table[column, 3] = moved
-            offsets[column, row + 1] = offsets[column, row] + moved - cursor
+            position, mark, missing = table[column, 0], table[column, 1], table[column, 2]
+            own, ends, row = text[table[column, 3] :], offsets[column, tile:], 0
+            while row < len(firsts):
+                if mark == _AS_TEXT:
+                    row = usual_cells.copy_texts(data, cells, firsts, position, row, nulls, own, ends)
+                    if row == len(firsts):
+                        break
+                cell, cursor = np.uint64(firsts[row] + position), np.int64(ends[row])
+                start, end = cell_bounds(cells, cell)
+                if mark != _AS_TEXT:
+                    start, end = strip(data, start, end)
+                if start == end or (missing and find_spelling(data, start, end, nulls) & missing):
+                    pass
+                elif mark != _AS_TEXT:
+                    cursor = normalize(data, start, end, mark, own, cursor)
+                elif cells[cell, 2] == ESCAPED:
+                    cursor = unescape(data, start, end, quote, escape, own, cursor)
+                else:
+                    cursor = copy_bytes(data, start, own, cursor, end - start)
+                row += 1
+                ends[row] = cursor

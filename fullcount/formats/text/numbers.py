@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 
-from fullcount.formats.kernels import byte_at, kernel, offsets_of, view
+from fullcount.formats.intrinsics import load_word
+from fullcount.formats.kernels import byte_at, kernel, offsets_of, view, word_at
 
 # What a cell can be. A column's flags are the union of its cells'.
 NUMBER = 1
@@ -25,6 +27,7 @@ DEFAULT_NULLS = (
     *("\\N", "-", "--", "?", ".", "\N{EN DASH}", "\N{EM DASH}"),
 )
 _ZERO, _NINE, _SPACE, _PLUS, _MINUS, _APOSTROPHE = b"09 +-'"
+_EACH_BYTE = np.uint64(0x0101010101010101)
 _INT64_LIMIT = np.frombuffer(b"9223372036854775807", np.uint8).copy()
 _FLOAT_LIMIT = np.frombuffer(b"9007199254740992", np.uint8).copy()
 _INFINITY = np.frombuffer(b"infinity", np.uint8).copy()
@@ -50,17 +53,22 @@ def spellings(words: Sequence[str]) -> Spellings:
 
 
 @kernel
+def may_be_spelled(first_byte: int, length: int, words: Spellings) -> bool:
+    return (words[2][np.uint64(first_byte)] >> min(length, 62)) & 1 != 0
+
+
+@kernel
 def find_spelling(data: np.ndarray, start: int, end: int, words: Spellings) -> int:
     """The bit of the word that equals this non-empty cell, or 0."""
-    letters, offsets, lengths = words
-    if not (lengths[byte_at(data, start)] >> min(end - start, 62)) & 1:
+    letters, offsets, _ = words
+    if not may_be_spelled(byte_at(data, start), end - start, words):
         return 0
     for word in range(len(offsets) - 1):
         if offsets[word + 1] - offsets[word] == end - start:
-            same = True
-            for index in range(end - start):
-                same &= data[start + index] == letters[offsets[word] + index]
-            if same:
+            same = 0
+            while same < end - start and data[start + same] == letters[offsets[word] + same]:
+                same += 1
+            if same == end - start:
                 return 1 << word
     return 0
 
@@ -128,13 +136,39 @@ def _exceeds(
 
 
 @kernel
+def digits_in(word: Any, length: int) -> int:
+    """The value of a word's first `length` bytes, or -1 unless all are digits. No bytes are 0."""
+    half = np.uint64(32 - 4 * length)  # A single shift by 64 is undefined.
+    digits = (word ^ _EACH_BYTE * np.uint64(_ZERO)) << half << half
+    if (digits | (digits + _EACH_BYTE * np.uint64(6))) & _EACH_BYTE * np.uint64(0xF0):
+        return -1
+    pairs = (digits * np.uint64(10) + (digits >> np.uint64(8))) & np.uint64(0x00FF00FF00FF00FF)
+    fours = (pairs * np.uint64(100) + (pairs >> np.uint64(16))) & np.uint64(0x0000FFFF0000FFFF)
+    return np.int64((fours * np.uint64(10_000) + (fours >> np.uint64(32))) & np.uint64(0xFFFFFFFF))
+
+
+@kernel
+def plain_digits(data: np.ndarray, start: int, end: int) -> int:
+    """The value of one to sixteen digits with nothing else among them, or -1."""
+    if 0 < end - start <= 8:
+        return digits_in(word_at(data, start, end - start), end - start)
+    if not 8 < end - start <= 16:
+        return -1
+    high = digits_in(load_word(data, start), end - start - 8)
+    low = digits_in(load_word(data, end - 8), 8)
+    return -1 if high < 0 or low < 0 else high * 10**8 + low
+
+
+@kernel
 def quick_flags(data: np.ndarray, start: int, end: int) -> int:
     """The flags of a short plain integer or an evident word, or 0 if `classify` has to tell."""
+    length = end - start
+    no_leading_zero = (length == 1) | (byte_at(data, start) != _ZERO)
+    if length <= 15 and no_leading_zero and plain_digits(data, start, end) >= 0:
+        return NUMBER | (BEYOND_FLOAT32 if length > 7 else 0)
     seen = 0
     for at in range(start, end):
         seen |= BYTE_CLASSES[byte_at(data, at)]
-    if seen == _DIGIT and end - start <= 15 and (end - start == 1 or data[start] != _ZERO):
-        return NUMBER | (BEYOND_FLOAT32 if end - start > 7 else 0)
     return TEXT if is_word(seen) else 0
 
 

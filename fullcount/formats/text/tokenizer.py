@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fullcount.formats.intrinsics import BLOCK, count_bits, lowest_bit, matches
 from fullcount.formats.kernels import byte_at, kernel, scratch
 
 # What a record is.
@@ -88,6 +89,10 @@ def tokenize(data: np.ndarray, syntax: Syntax, final: bool) -> Tokens:
 def count_lines(data: np.ndarray, start: int, end: int) -> int:
     """Line ends in a range: LF, CRLF or a lone CR."""
     lines = 0
+    while start + BLOCK < end:
+        lone_returns = matches(data, start, _CR) & ~matches(data, start + 1, _LF)
+        lines += count_bits(matches(data, start, _LF) | lone_returns)
+        start += BLOCK
     for at in range(start, end - 1):
         here = byte_at(data, at)
         lines += (here == _LF) | ((here == _CR) & (byte_at(data, at + 1) != _LF))
@@ -153,10 +158,36 @@ def _is_blank(data: np.ndarray, start: int, end: int, delimiter: int) -> bool:
 @kernel
 def _count_separators(data: np.ndarray, delimiter: int) -> tuple[int, int]:
     delimiters = line_ends = 0
-    for byte in data:
+    whole = len(data) - len(data) % BLOCK
+    for at in range(0, whole, BLOCK):
+        delimiters += count_bits(matches(data, at, delimiter))
+        line_ends += count_bits(matches(data, at, _LF) | matches(data, at, _CR))
+    for byte in data[whole:]:
         delimiters += byte == delimiter
         line_ends += (byte == _LF) | (byte == _CR)
     return delimiters + line_ends, line_ends
+
+
+@kernel
+def _plain_cells(
+    data: np.ndarray, start: int, delimiter: int, quote: int, cells: np.ndarray, cell: int
+) -> tuple[int, int]:
+    """Takes, a block at a time, the cells that end before the next quote or line end.
+
+    Returns the start and the number of the first cell that is left.
+    """
+    one = np.uint64(1)
+    for at in range(start, len(data) - BLOCK + 1, BLOCK):
+        stops = matches(data, at, _LF) | matches(data, at, _CR) | matches(data, at, quote)
+        ends = matches(data, at, delimiter) & (stops - one) & ~stops
+        while ends:
+            place, end = np.uint64(cell), at + lowest_bit(ends)
+            cells[place, 0], cells[place, 1], cells[place, 2] = start, end, PLAIN
+            start, cell = end + 1, cell + 1
+            ends &= ends - one
+        if stops:
+            break
+    return start, cell
 
 
 @kernel
@@ -181,6 +212,8 @@ def _tokenize(
         while True:
             if trim:
                 at = _skip_spaces(data, at, delimiter)
+            elif at < size and byte_at(data, at) != quote:
+                at, cell = _plain_cells(data, at, delimiter, quote, cells, cell)
             start, how = at, PLAIN
             if at < size and byte_at(data, at) == quote:
                 start += 1

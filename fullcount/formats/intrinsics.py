@@ -1,0 +1,98 @@
+"""Instructions that Numba has no words for. They are portable LLVM, and only kernels can call them.
+
+Like indexing, they check their bounds only under NUMBA_BOUNDSCHECK=1. Words are little-endian.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+# How many bytes `matches` looks at.
+BLOCK = 64
+_BYTE, _INT, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, size: Any) -> Any:
+    """Of `size` bytes of a contiguous array, from the byte `at`."""
+    array = context.make_array(kind)(context, builder, array)
+    if context.enable_boundscheck:
+        room = builder.mul(array.nitems, array.itemsize)
+        for offset in (at, builder.sub(builder.add(at, size), _WORD(1))):
+            cgutils.do_boundscheck(context, builder, offset, room)
+    return builder.gep(builder.bitcast(array.data, _BYTE.as_pointer()), [at])
+
+
+@intrinsic
+def load_word(_: Any, data: Any, at: Any) -> Any:
+    """The eight bytes from `at`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature.args[0], args[0], args[1], _WORD(8))
+        return builder.load(builder.bitcast(address, _WORD.as_pointer()), align=1)
+
+    return types.uint64(data, types.int64), generate
+
+
+@intrinsic
+def move(_: Any, source: Any, start: Any, target: Any, at: Any, length: Any) -> Any:
+    """C's `memcpy`, of at least one byte. With a small constant length it is two instructions."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        read, written = (
+            _address(context, builder, signature.args[i], args[i], args[i + 1], args[4])
+            for i in (0, 2)
+        )
+        cgutils.raw_memcpy(builder, written, read, args[4], 1)
+        return context.get_dummy_value()
+
+    return types.none(source, types.int64, target, types.int64, types.int64), generate
+
+
+@intrinsic
+def matches(_: Any, data: Any, at: Any, byte: Any) -> Any:
+    """A bit for each of the BLOCK bytes from `at`, set where it is `byte`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, zeros = ir.VectorType(_BYTE, BLOCK), ir.VectorType(_INT, BLOCK)(None)
+        address = _address(context, builder, signature.args[0], args[0], args[1], _WORD(BLOCK))
+        block = builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
+        first = builder.insert_element(vector(None), args[2], _INT(0))
+        same = builder.icmp_unsigned("==", block, builder.shuffle_vector(first, first, zeros))
+        return builder.bitcast(same, _WORD)
+
+    return types.uint64(data, types.int64, types.uint8), generate
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, offset: Any) -> Any:
+    """Starts loading the byte at `offset` into the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature.args[0], args[0], args[1], _WORD(1))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])  # To read, keep, as data.
+        return context.get_dummy_value()
+
+    return types.none(array, types.int64), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The position of the lowest bit that is set."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def count_bits(_: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.uint64), generate
