@@ -34,9 +34,9 @@ def naming(place: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if str(error).startswith(place):
-            raise
-        raise InputError(f"{place}: {error}") from None
+        if not str(error).startswith(place):
+            error.args = (f"{place}: {error}",)
+        raise
 
 
 def quote(value: str | bytes) -> str:

@@ -44,16 +44,24 @@ def to_feature(column: pa.Array, kind: pa.DataType) -> pa.Array:
     if types.is_null(kind):
         return pa.nulls(len(column))
     lengths, values = feature_parts(column)
-    if kind == pa.float32() and not types.is_float16(values.type) and len(values):
-        values = values.cast(kind, safe=False)
-    return list_array(offsets_of(lengths), cast(values, kind), validity(column))
+    return list_array(offsets_of(lengths), _as_values(values, kind), validity(column))
 
 
-def to_tfx_batch(batch: pa.RecordBatch, schema: Any = None) -> pa.RecordBatch:
+def _as_values(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    rounded = kind == pa.float32() and not types.is_float16(values.type)
+    if rounded and len(values) > values.null_count:
+        return values.cast(kind, safe=False)
+    return cast(values, kind)
+
+
+def to_tfx_batch(
+    batch: pa.RecordBatch, schema: Any = None, keep_flat: bool = False
+) -> pa.RecordBatch:
     """The batch as tfx-bsl would decode it from tf.Examples.
 
     Args:
         schema: A tf.Metadata schema. The result then has exactly its features, in its types.
+        keep_flat: Leaves a column of scalars flat, which saves making a list of each.
     """
     columns = named_columns(batch)
     if schema is None:
@@ -64,7 +72,8 @@ def to_tfx_batch(batch: pa.RecordBatch, schema: Any = None) -> pa.RecordBatch:
     for name, kind in kinds.items():
         column = columns[name] if name in columns else pa.nulls(batch.num_rows)
         try:
-            features[name] = to_feature(column, kind)
+            convert = _as_values if keep_flat and not is_list(column.type) else to_feature
+            features[name] = convert(column, kind)
         except pa.ArrowException as error:
             raise InputError(
                 f"Column {quote(name)} holds {column.type}, which TensorFlow cannot take as {kind} "

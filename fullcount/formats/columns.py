@@ -1,6 +1,7 @@
 """The one table shape all formats share: flat columns of scalars or of lists of scalars."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,10 @@ from pyarrow import types
 
 from fullcount.errors import InputError, quote
 from fullcount.formats import limits
-from fullcount.formats.kernels import binary_array, binary_parts, kernel, list_array, offsets_of, scratch, validity, view
+from fullcount.formats.kernels import list_array, offsets_of, validity
+from fullcount.formats.selection import without_nulls
+
+Kind = TypeVar("Kind")
 
 # The largest integer that a double holds together with all smaller ones.
 MAX_EXACT_FLOAT = 2**53
@@ -47,40 +51,6 @@ def list_parts(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
             return lengths, column.values[offsets[0] : offsets[-1]]
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64, copy=False)
     return lengths, column.flatten()
-
-
-def without_nulls(column: pa.Array) -> pa.Array:
-    """`drop_null`, several times faster for 64-bit numbers and for text."""
-    kind, kept = column.type, len(column) - column.null_count
-    if kept == len(column):
-        return column
-    if kept and kind in (pa.int64(), pa.float64()):
-        words = view(column.buffers()[1], np.int64)[column.offset :]
-        values = _kept_words(words, validity(column), kept)[:kept]
-        return pa.Array.from_buffers(kind, kept, [None, pa.py_buffer(values)])
-    if kept and (is_text(kind) or is_bytes(kind)):
-        (offsets, data), valid = binary_parts(column), validity(column)
-        if not ((offsets[1:] != offsets[:-1]) & ~valid).any():  # No bytes under a null.
-            starts = _kept_words(offsets, valid, kept)
-            starts[kept] = offsets[-1]
-            is_large = kind in (pa.large_string(), pa.large_binary())
-            return binary_array(kind, starts if is_large else starts.astype(np.int32), data)
-    return column.drop_null()
-
-
-def _kept_words(words: np.ndarray, valid: np.ndarray, count: int) -> np.ndarray:
-    """With room for one more."""
-    kept = scratch(count + 1, np.int64)
-    _keep(words, valid, kept)
-    return kept
-
-
-@kernel
-def _keep(words: np.ndarray, valid: np.ndarray, kept: np.ndarray) -> None:
-    count = np.uint64(0)
-    for index in range(len(valid)):
-        kept[count] = words[index]  # Always written, since a branch would be mispredicted.
-        count += np.uint64(valid[index])
 
 
 def make_batch(columns: Mapping[str, pa.Array], rows: int) -> pa.RecordBatch:
@@ -173,6 +143,17 @@ def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     if all(map(types.is_timestamp, both)) and first.tz == second.tz:
         return max(both, key=lambda kind: ["s", "ms", "us", "ns"].index(kind.unit))
     return pa.binary() if any(map(is_bytes, both)) else pa.string()
+
+
+def one_type(name: str, kinds: Iterable[Kind | None]) -> Kind | None:
+    """The type of a feature, from those of its parts that have one. As in TFDV, they must agree."""
+    found = list(dict.fromkeys(kind for kind in kinds if kind is not None))
+    if len(found) > 1:
+        raise InputError(
+            f"feature {quote(name)} is {found[0]} in some records and {found[1]} in others. "
+            "Export it with one type, or give it one in `types`."
+        )
+    return found[0] if found else None
 
 
 def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:

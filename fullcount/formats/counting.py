@@ -122,7 +122,12 @@ def _line_up(
 
 @kernel
 def _add_known(
-    run: np.ndarray, index: int, held: int, weights: np.ndarray, slots: np.ndarray, totals: np.ndarray
+    run: np.ndarray,
+    index: int,
+    held: int,
+    weights: np.ndarray,
+    slots: np.ndarray,
+    totals: np.ndarray,
 ) -> int:
     """The tight loop: goes on while values are short, and found in the first slot tried."""
     while index < held:
@@ -183,7 +188,10 @@ def _count(
             while slots[slot, _TAG] and not (
                 slots[slot, _KEY] == key
                 and slots[slot, _TAG] & _SIZE_MASK == size
-                and (size != _LONG or _is_stored(data, start, length, slots[slot, _TAG], bounds, letters))
+                and (
+                    size != _LONG
+                    or _is_stored(data, start, length, slots[slot, _TAG], bounds, letters)
+                )
             ):
                 slot = (slot + _ONE) & np.uint64(len(slots) - 1)
             number = slots[slot, _TAG] >> _SIZE_BITS

@@ -17,11 +17,20 @@ from fullcount.formats.kernels import (
     kernel,
     offsets_of,
     validity,
+    words_of,
 )
 from fullcount.formats.text import numbers
-from fullcount.formats.text.numbers import Spellings, classify, find_spelling, normalize, strip
+from fullcount.formats.text.numbers import (
+    Spellings,
+    classify,
+    find_spelling,
+    may_be_spelled,
+    normalize,
+    strip,
+)
 
 _MISSING = np.uint64(0)
+_SPACE = ord(" ")
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -46,7 +55,8 @@ def hash_rows(batch: pa.RecordBatch) -> np.ndarray:
 def hash_cells(column: pa.Array) -> np.ndarray:
     """A hash of each cell, 0 if it is missing. 7, 7.0, "7" and [7] are all the same."""
     if not is_list(column.type):
-        return _hash_values(column) * validity(column)
+        hashes = _hash_values(column)
+        return np.multiply(hashes, validity(column), hashes) if column.null_count else hashes
     lengths, values = list_parts(column)
     hashes = np.zeros(len(column), np.uint64)
     _fold_lists(hash_cells(values), offsets_of(lengths), hashes)
@@ -67,9 +77,11 @@ def _hash_values(values: pa.Array) -> np.ndarray:
         return _hash_doubles(cast(values, pa.float64()).to_numpy(zero_copy_only=False))
     if not types.is_integer(kind):
         return _hash_text(cast(values, pa.string()))
-    doubles = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    hashes = _hash_doubles(doubles)
-    if len(large := np.flatnonzero(np.abs(doubles) >= MAX_EXACT_FLOAT)):
+    hashes = np.empty(len(values), np.uint64)
+    integers = words_of(values.cast(pa.int64(), safe=False))
+    if _mix_integers(integers, hashes) or kind == pa.uint64():  # Whose largest have wrapped.
+        doubles = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        large = np.flatnonzero(np.abs(doubles) >= MAX_EXACT_FLOAT)
         hashes[large] = _hash_text(values.take(large).cast(pa.string()))
     return hashes
 
@@ -121,6 +133,25 @@ def _hash_all(data: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> None
 
 
 @kernel
+def _hash_evident_words(
+    data: np.ndarray, offsets: np.ndarray, nulls: Spellings, index: int, hashes: np.ndarray
+) -> int:
+    """The tight loop. It stops at a cell that is padded, or may be a number or a null spelling."""
+    while index < len(hashes):
+        start, end = offsets[np.uint64(index)], offsets[np.uint64(index + 1)]
+        hashed = _MISSING
+        if start < end:
+            first, last = byte_at(data, start), byte_at(data, end - 1)
+            hashed, classes = _hash_span(data, start, end)
+            padded = (first == _SPACE) | (last == _SPACE)
+            if padded | may_be_spelled(first, end - start, nulls) | (not numbers.is_word(classes)):
+                break
+        hashes[np.uint64(index)] = hashed
+        index += 1
+    return index
+
+
+@kernel
 def _hash_words(
     data: np.ndarray,
     offsets: np.ndarray,
@@ -131,8 +162,11 @@ def _hash_words(
     bounds: np.ndarray,
 ) -> int:
     """Hashes words, and lists and normalises the cells that are numbers. Returns their count."""
-    count = 0
-    for index in range(len(hashes)):
+    count, index = 0, -1
+    while True:
+        index = _hash_evident_words(data, offsets, nulls, index + 1, hashes)
+        if index == len(hashes):
+            return count
         start, end = strip(data, offsets[index], offsets[index + 1])
         if start == end or find_spelling(data, start, end, nulls):
             hashes[index] = _MISSING
@@ -146,7 +180,17 @@ def _hash_words(
                 bounds[count + 1] = normalize(data, start, end, mark, digits, bounds[count])
                 count += 1
                 break
-    return count
+
+
+@kernel
+def _mix_integers(integers: np.ndarray, hashes: np.ndarray) -> bool:
+    """Hashes each as the equal double. Returns whether some may have none."""
+    large = False
+    for index in range(len(hashes)):
+        double = np.float64(integers[index])
+        hashes[index] = mix(np.float64(double).view(np.uint64))
+        large |= abs(double) >= MAX_EXACT_FLOAT
+    return large
 
 
 @kernel

@@ -26,7 +26,10 @@ def kernel(function: Function) -> Function:
 
 def _reusing_pool() -> pa.MemoryPool:
     """Arrow 10's default, jemalloc, hands large blocks back at once and faults in new pages."""
-    if "ARROW_DEFAULT_MEMORY_POOL" in os.environ or "mimalloc" not in pa.supported_memory_backends():
+    if (
+        "ARROW_DEFAULT_MEMORY_POOL" in os.environ
+        or "mimalloc" not in pa.supported_memory_backends()
+    ):
         return pa.default_memory_pool()
     return pa.mimalloc_memory_pool()
 
@@ -46,6 +49,11 @@ def view(buffer: Any, dtype: type = np.uint8) -> np.ndarray:
     array: np.ndarray = data[: len(data) - len(data) % np.dtype(dtype).itemsize].view(dtype)
     array.flags.writeable = False
     return array
+
+
+def words_of(array: pa.Array) -> np.ndarray:
+    """The elements of a 64-bit array as integers, with whatever lies under its nulls."""
+    return view(array.buffers()[1], np.int64)[array.offset : array.offset + len(array)]
 
 
 def binary_parts(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:

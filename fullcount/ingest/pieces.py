@@ -11,6 +11,7 @@ from fullcount.engine.storage import temporary_name
 from fullcount.errors import LedgerError
 from fullcount.formats.columns import conform, single_batch
 from fullcount.formats.dataset import runs
+from fullcount.formats.selection import reordered
 
 # The most that is permuted at once. It is fixed, so that no setting changes the order of rows.
 SHUFFLE_BYTES = 64 * 2**20
@@ -39,9 +40,8 @@ def write_buckets(
     """Appends each bucket's rows to `file`, which will be found at `path`."""
     counts = np.bincount(buckets)
     if np.count_nonzero(counts) > 1:
-        batch = batch.take(
-            np.argsort(buckets.astype(np.min_scalar_type(len(counts))), kind="stable")
-        )
+        small = buckets.astype(np.min_scalar_type(len(counts)))  # Sorted in linear time.
+        batch = reordered(batch, np.argsort(small, kind="stable"))
     first = 0
     for bucket in np.flatnonzero(counts).tolist():
         offset, rows = file.tell(), int(counts[bucket])
@@ -74,7 +74,7 @@ def shuffled(
         if pieces:
             batch, order = _joined(pieces, schema), random.permutation(rows)
             for part in np.array_split(order, max(1, size // _SLICE_BYTES)):
-                yield batch.take(part)
+                yield reordered(batch, part)
         return
     heaps: list[list[Piece]] = [[] for _ in range(min(_MAX_FAN_OUT, 2 * size // SHUFFLE_BYTES + 1))]
     path = temporary_name(scratch / "heaps")

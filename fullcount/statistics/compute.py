@@ -3,7 +3,6 @@
 import logging
 import shutil
 import unicodedata
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -16,7 +15,7 @@ from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_
 from fullcount.engine.storage import StrPath
 from fullcount.errors import listing, quote
 from fullcount.statistics import merge
-from fullcount.statistics.scan import Rows, Scanned, Slicer, scan
+from fullcount.statistics.scan import Rows, Scanned, Slicer, scan, slice_totals
 from fullcount.statistics.settings import Settings, settings_from
 
 log = logging.getLogger(__name__)
@@ -123,14 +122,9 @@ def _scan(
 def _assemble(
     scans: Sequence[Scanned], columns: Sequence[merge.Merged], ledger: Ledger, settings: Settings
 ) -> Statistics:
-    rows: Counter[str] = Counter()
-    weights: Counter[tuple[str, str]] = Counter()
-    order: dict[str, int] = {}
-    for scanned in scans:
-        rows.update(scanned.rows)
-        weights.update(scanned.row_weights)
-        for name in scanned.names:
-            order.setdefault(name, len(order))
+    rows, weights = slice_totals(scans)
+    names = dict.fromkeys(name for scanned in scans for name in scanned.names)
+    order = {name: position for position, name in enumerate(names)}
     proto = DatasetFeatureStatisticsList()
     # A slicer gives the slice of all rows first; the rest are sorted by name.
     keys = list(rows) or [""]

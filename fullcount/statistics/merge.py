@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from fullcount.engine import Receipt, Unit
-from fullcount.errors import InputError
+from fullcount.errors import naming
+from fullcount.formats.columns import one_type
 from fullcount.statistics.figures import column_figures
 from fullcount.statistics.protos import feature_proto
-from fullcount.statistics.scan import Scanned
+from fullcount.statistics.scan import Scanned, slice_totals
 from fullcount.statistics.settings import Settings
 from fullcount.statistics.summary import Summary, merge_summaries
 
@@ -46,13 +47,10 @@ def table_limit(memory: int) -> int:
 
 def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[ColumnGroup]:
     """`scans` pairs each unit's source with its result, in input order."""
-    rows: Counter[str] = Counter()
-    weights: Counter[tuple[str, str]] = Counter()
+    rows, weights = slice_totals(scanned for _, scanned in scans)
     places = defaultdict(list)
     sizes: Counter[int] = Counter()
     for source, scanned in scans:
-        rows.update(scanned.rows)
-        weights.update(scanned.row_weights)
         for group, found in scanned.places.items():
             places[group].append((source, scanned.path, [offset for offset, _ in found]))
             sizes[group] += sum(size for _, size in found)
@@ -66,10 +64,12 @@ def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[Colu
 
 def merge_group(group: ColumnGroup, settings: Settings, limit: int) -> Receipt:
     pending: dict[tuple[str, str], list[Summary]] = defaultdict(list)
-    kinds: dict[str, tuple[str, str]] = {}
+    kinds: dict[str, str | None] = {}
     unmerged = 0
     for source, key, name, summary in _stored(group):
-        _check_kind(kinds, name, summary, source)
+        if kinds.setdefault(name, summary.kind) != summary.kind:
+            with naming(f"{source} and earlier files"):
+                kinds[name] = one_type(name, [kinds[name], summary.kind])
         pending[key, name].append(summary)
         unmerged += summary.nbytes
         if unmerged > limit:
@@ -95,15 +95,3 @@ def _stored(group: ColumnGroup) -> Iterator[tuple[str, str, str, Summary]]:
                 file.seek(offset)
                 key, name, summary = pickle.load(file)
                 yield source, key, name, summary
-
-
-def _check_kind(
-    kinds: dict[str, tuple[str, str]], name: str, summary: Summary, source: str
-) -> None:
-    if summary.kind is not None:
-        kind, first_source = kinds.setdefault(name, (summary.kind, source))
-        if kind != summary.kind:
-            raise InputError(
-                f"{source}: feature {name!r} is {summary.kind} here but {kind} in {first_source}. "
-                "Export it with one type, or give it one in `types`."
-            )

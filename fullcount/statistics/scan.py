@@ -37,6 +37,16 @@ class Scanned:
     places: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
 
 
+def slice_totals(scans: Iterable[Scanned]) -> tuple[Counter[str], Counter[tuple[str, str]]]:
+    """The rows of each slice, and their weight by slice and weight feature."""
+    rows: Counter[str] = Counter()
+    weights: Counter[tuple[str, str]] = Counter()
+    for scanned in scans:
+        rows.update(scanned.rows)
+        weights.update(scanned.row_weights)
+    return rows, weights
+
+
 @dataclass
 class Rows:
     """A unit's batches after sampling and the allowlist, counted as they pass."""

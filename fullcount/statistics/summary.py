@@ -1,6 +1,6 @@
 """Everything about one column of some rows, in a form that merges."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.errors import InputError, quote
 from fullcount.formats.adapter import feature_parts, feature_type
-from fullcount.formats.columns import cast, is_bytes, is_list, is_text, without_nulls
+from fullcount.formats.columns import cast, is_bytes, is_list, is_text, one_type
 from fullcount.formats.kernels import binary_parts, validity
+from fullcount.formats.selection import without_nulls
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import Frequencies
 
@@ -59,7 +59,7 @@ def summarize(
     weights: Sequence[np.ndarray] | None = None,
 ) -> Summary:
     """Summarises a column given in chunks, with one array of row weights for each if weighted."""
-    kind = _one_kind(name, (_KINDS[feature_type(chunk.type)] for chunk in chunks))
+    kind = one_type(name, (_KINDS[feature_type(chunk.type)] for chunk in chunks))
     parts = [_parts(chunk, keep_nulls=kind == STRING and weights is None) for chunk in chunks]
     values = [_comparable(own, kind) for _, own in parts if len(own) > own.null_count]
     valencies = [
@@ -89,21 +89,11 @@ def merge_summaries(name: str, parts: Sequence[Summary]) -> Summary:
         merged[field] = type(tables[0]).merge(tables) if tables else None
     weighted = [part.weighted for part in parts if part.weighted]
     return Summary(
-        _one_kind(name, (part.kind for part in parts)),
+        one_type(name, (part.kind for part in parts)),
         **merged,
         invalid_utf8=sum(part.invalid_utf8 for part in parts),
         weighted=merge_summaries(name, weighted) if weighted else None,
     )
-
-
-def _one_kind(name: str, kinds: Iterable[str | None]) -> str | None:
-    found = sorted(set(filter(None, kinds)))
-    if len(found) > 1:
-        raise InputError(
-            f"feature {quote(name)} is {found[0]} in some records and {found[1]} in others. "
-            "Export it with one type, or give it one in `types`."
-        )
-    return found[0] if found else None
 
 
 def _parts(chunk: pa.Array, keep_nulls: bool) -> tuple[np.ndarray | None, pa.Array]:

@@ -19,15 +19,16 @@ from fullcount.engine import (
     reconcile,
     run_units,
 )
-from fullcount.errors import InputError
+from fullcount.errors import InputError, naming
 from fullcount.transform.accumulators import Accumulator
 from fullcount.transform.analyzers import Analyzer, find_analyzers
 from fullcount.transform.cache import UnitFiles, UnitState, unit_key
 from fullcount.transform.graph_walk import Fingerprinter, components
 from fullcount.transform.program import Program, worker_memory
 from fullcount.transform.raw_features import RawFeatures
+from fullcount.transform.raw_tokens import feature_behind
 from fullcount.transform.results import check_file_names, sink_values
-from fullcount.transform.sources import Part, Sources, naming_file
+from fullcount.transform.sources import Part, Sources
 from fullcount.transform.spill import SpillWriter
 from fullcount.transform.tracing import Tracer
 from fullcount.transform.user_code import reported_at
@@ -95,10 +96,7 @@ def _run_phase(
     if caches.old and not receipts:
         _warn_of_unused_cache(uncached)
 
-    feeds = {key: _feed(key, analyzer) for key, analyzer in distinct.items()}
-    program = tracer.program({name: t for feed in feeds.values() for name, t in feed.items()})
-    accumulators = {key: (distinct[key].accumulator, list(feeds[key])) for key in distinct}
-    work = _AccumulateUnit(program, tracer.features, sources, accumulators, files)
+    work = _accumulating(tracer, distinct, sources, files)
     unread = [part for part in sources.units if files[part.key].folder == folder]
     label, memory = f"Analysing, pass {analysis.phases + 1}", worker_memory(parallelism)
     identity = " ".join([*keys, *(files[part.key].key for part in unread)])
@@ -114,7 +112,7 @@ def _run_phase(
         )
     analysis.ledger = reconcile(sources.units, receipts)
     analysis.stock_analyzers += tuple(a.name for a in analyzers if a.stock_reason)
-    analysis.columns += tuple(tracer.features.columns(program.inputs))
+    analysis.columns += tuple(work.columns)
 
     results = _merged(distinct, list(files.values()))
     graph = tracer.graph.function_graph
@@ -167,8 +165,30 @@ def _analyzer_keys(tracer: Tracer, analyzers: Sequence[Analyzer]) -> list[str]:
     return keys
 
 
-def _feed(key: str, analyzer: Analyzer) -> dict[str, Any]:
-    return {f"{key}_{position}": tensor for position, tensor in enumerate(analyzer.tensors)}
+def _accumulating(
+    tracer: Tracer,
+    analyzers: Mapping[str, Analyzer],
+    sources: Sources,
+    files: Mapping[str, UnitFiles],
+) -> "_AccumulateUnit":
+    raw, feeds = {}, {}
+    for key, analyzer in analyzers.items():
+        if name := _raw_feature(tracer, analyzer):
+            raw[key] = name
+        else:
+            feeds[key] = {f"{key}_{index}": t for index, t in enumerate(analyzer.tensors)}
+    tensors = {name: tensor for feed in feeds.values() for name, tensor in feed.items()}
+    program = tracer.program(tensors) if tensors else None
+    accumulators = {key: (a.accumulator, list(feeds.get(key, ()))) for key, a in analyzers.items()}
+    return _AccumulateUnit(program, tracer.features, sources, accumulators, raw, files)
+
+
+def _raw_feature(tracer: Tracer, analyzer: Analyzer) -> str | None:
+    """The feature whose values are all that a vocabulary counts, if there is one."""
+    if analyzer.skips_empty is None:
+        return None
+    name = feature_behind(analyzer.tensors[0], tracer.graph.inputs, analyzer.skips_empty)
+    return name if name and tracer.features.is_plain(name) else None
 
 
 def _merged(analyzers: Mapping[str, Analyzer], units: Sequence[UnitFiles]) -> dict[str, Any]:
@@ -183,22 +203,32 @@ def _merged(analyzers: Mapping[str, Analyzer], units: Sequence[UnitFiles]) -> di
 
 @dataclass(frozen=True)
 class _AccumulateUnit:
-    program: Program  # First, since unpickling it loads the module that the rest may refer to.
+    """Each accumulator is fed the program's tensors listed with it, or its feature in `raw`."""
+
+    program: Program | None  # First, since unpickling it loads the module the rest may refer to.
     features: RawFeatures
     sources: Sources
     accumulators: Mapping[str, tuple[Callable[[], Accumulator], Sequence[str]]]
+    raw: Mapping[str, str]
     files: Mapping[str, UnitFiles]
+
+    @property
+    def columns(self) -> list[str]:
+        fed = self.program.inputs if self.program else ()
+        wanted = {*fed, *self.raw.values()}
+        return self.features.columns(name for name in self.features.type_specs if name in wanted)
 
     def __call__(self, part: Part) -> Receipt:
         accumulators = {key: create() for key, (create, _) in self.accumulators.items()}
-        columns = self.features.columns(self.program.inputs)
+        columns, features, program = self.columns, self.features, self.program
 
         def prepare(batch: pa.RecordBatch) -> tuple[int, list[Any]]:
-            with naming_file(part):
-                selected = self.features.select(batch, columns)
-                tensors = self.program(self.features.tensors(selected, self.program.inputs))
+            with naming(part.source):
+                selected = features.select(batch, columns)
+                tensors = program(features.tensors(selected, program.inputs)) if program else {}
+                raw = {key: [features.values(selected, name)] for key, name in self.raw.items()}
             return batch.num_rows, [
-                accumulators[key].prepare([tensors.pop(name) for name in names])
+                raw.get(key) or accumulators[key].prepare([tensors.pop(name) for name in names])
                 for key, (_, names) in self.accumulators.items()
             ]
 

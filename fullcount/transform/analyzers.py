@@ -56,6 +56,7 @@ class Analyzer:
         nodes: Its steps in tf.Transform's analysis graph.
         settings: Equal for analyzers that accumulate alike. None where that cannot be told.
         stock_reason: Why it needs stock analysis, if it does.
+        skips_empty: For an unweighted vocabulary, whether it leaves out empty tokens. Else None.
     """
 
     name: str
@@ -65,6 +66,7 @@ class Analyzer:
     accumulator: Callable[[], Accumulator]
     settings: bytes | None
     stock_reason: str = ""
+    skips_empty: bool | None = None
 
     def operation(self, kind: type) -> Any:
         return _operation(self.nodes, kind)
@@ -89,7 +91,8 @@ def _analyzer(source: ops.TensorSource, sinks: list[ops.TensorSink]) -> Analyzer
         unfiltered = _before_line_filter(tensors[0]) if len(tensors) == 1 else None
         count = partial(CountTokens, drop_line_breaks=unfiltered is not None)
         tensors = tensors if unfiltered is None else [unfiltered]
-        return Analyzer(name, tensors, sinks, nodes, count, pickle.dumps(count))
+        skips_empty = unfiltered is not None if len(tensors) == 1 else None
+        return Analyzer(name, tensors, sinks, nodes, count, pickle.dumps(count), "", skips_empty)
     kind: Any = Combine
     if per_key := _operation(nodes, ops.CacheableCombinePerKeyAccumulate):
         combiner = per_key.combiner

@@ -8,7 +8,6 @@ import hashlib
 import logging
 import os
 import pickle
-import shutil
 import zlib
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from typing import Any
 import tensorflow_transform as tft
 
 from fullcount.engine import atomic_path
+from fullcount.engine.storage import link_or_copy
 
 CACHE_VERSION = 1
 _READ_BYTES = 2**20
@@ -67,13 +67,8 @@ class UnitFiles:
         return state if all(key in state.accumulators for key in analyzer_keys) else None
 
     def link_into(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         for file in (self.spill, self.state):
-            with atomic_path(folder / file.name) as path:
-                try:
-                    os.link(file, path)
-                except OSError:
-                    shutil.copyfile(file, path)
+            link_or_copy(file, folder / file.name)
 
     def _checksum(self, state: bytes) -> bytes:
         checksum = zlib.crc32(state)

@@ -7,12 +7,12 @@ from pathlib import Path
 import pyarrow as pa
 
 from fullcount.engine import Parallelism, Receipt, map_in_order, run_units
-from fullcount.errors import InputError
+from fullcount.errors import InputError, naming
 from fullcount.formats import ExamplesWriter
 from fullcount.transform.apply import BatchTransform
 from fullcount.transform.fitting import Fitted
 from fullcount.transform.program import worker_memory
-from fullcount.transform.sources import Part, Sources, naming_file
+from fullcount.transform.sources import Part, Sources
 
 
 def materialize(
@@ -51,7 +51,7 @@ class _TransformUnit:
 
     def __call__(self, part: Part) -> Receipt:
         def apply(batch: pa.RecordBatch) -> tuple[int, pa.RecordBatch, int]:
-            with naming_file(part):
+            with naming(part.source):
                 transformed, unlabeled = self.transform(batch)
                 if transformed.num_rows > batch.num_rows:
                     raise InputError(

@@ -16,7 +16,10 @@ from tfx_bsl.tfxio.tensor_adapter import TensorAdapter, TensorAdapterConfig
 
 from fullcount.errors import InputError, quote
 from fullcount.formats import to_tfx_batch
-from fullcount.formats.kernels import offsets_of
+from fullcount.formats.adapter import to_feature
+from fullcount.formats.columns import is_list, list_parts, named_columns, value_type
+from fullcount.formats.kernels import offsets_of, validity
+from fullcount.formats.selection import without_nulls
 from fullcount.transform.tensor_bridge import array_to_tensor
 
 
@@ -57,24 +60,26 @@ class RawFeatures:
             representation.dense_tensor.HasField("default_value")
         )
 
+    def is_plain(self, name: str) -> bool:
+        """Whether the feature's tensor holds its column's values and no others."""
+        return self.is_required(name) or self.representations[name].HasField("varlen_sparse_tensor")
+
     def select(self, batch: pa.RecordBatch, columns: Iterable[str]) -> pa.RecordBatch:
-        """These columns as lists of the schema's types. An absent one is all missing."""
+        """These columns with values of the schema's types. An absent one is all missing."""
         schema = schema_pb2.Schema(feature=[self._by_name[column] for column in columns])
-        return to_tfx_batch(batch, schema)
+        return to_tfx_batch(batch, schema, keep_flat=True)
 
     def tensors(self, batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, Any]:
         """Converts a batch from `select`."""
-        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        columns = named_columns(batch)
         tensors = {}
         for name in names:
             representation = self.representations[name]
             if representation.HasField("varlen_sparse_tensor"):
                 tensors[name] = _sparse(columns[representation.varlen_sparse_tensor.column_name])
             elif self.is_required(name):
-                shape = self.type_specs[name].shape.as_list()[1:]
-                tensors[name] = _dense(
-                    name, columns[representation.dense_tensor.column_name], shape
-                )
+                shape = [batch.num_rows, *self._row_shape(name)]
+                tensors[name] = array_to_tensor(self.values(batch, name), shape)
             else:
                 if name not in self._adapters:
                     fields = [self._types.field(column) for column in self.columns([name])]
@@ -82,27 +87,42 @@ class RawFeatures:
                 tensors[name] = self._adapters[name].convert(columns)
         return tensors
 
-
-def _dense(name: str, column: pa.LargeListArray, shape: list[int]) -> tf.Tensor:
-    lengths, values = _parts(column)
-    if (wrong := lengths[lengths != math.prod(shape)]).size:
-        raise InputError(
-            f"a row has {wrong[0]} values for {quote(name)}, where the schema requires "
-            f"{math.prod(shape)}. Correct the data, or remove the feature's shape from the schema "
-            "so that the preprocessing_fn receives a sparse tensor and can fill the gaps."
+    def values(self, batch: pa.RecordBatch, name: str) -> pa.Array:
+        """What the tensor of a plain feature would hold."""
+        representation = self.representations[name]
+        column = batch.column(
+            getattr(representation, representation.WhichOneof("kind")).column_name
         )
-    return tf.reshape(array_to_tensor(values), [len(column), *shape])
+        if not self.is_required(name):
+            return list_parts(column)[1]
+        wanted = math.prod(self._row_shape(name))
+        if wanted == 1 and not is_list(column.type) and not column.null_count:
+            return column
+        lengths, values = list_parts(column)
+        if (wrong := lengths[lengths != wanted]).size:
+            raise InputError(
+                f"a row has {wrong[0]} values for {quote(name)}, where the schema requires "
+                f"{wanted}. Correct the data, or remove the feature's shape from the schema "
+                "so that the preprocessing_fn receives a sparse tensor and can fill the gaps."
+            )
+        return values
+
+    def _row_shape(self, name: str) -> list[int]:
+        return self.type_specs[name].shape.as_list()[1:]
 
 
-def _sparse(column: pa.LargeListArray) -> tf.SparseTensor:
-    lengths, values = _parts(column)
-    width = lengths.max(initial=0)
+def _sparse(column: pa.Array) -> tf.SparseTensor:
+    if is_list(column.type):
+        lengths, values = list_parts(column)
+    else:
+        lengths, values = validity(column), without_nulls(column)
+    width = int(lengths.max(initial=0))
     if width == 1 and len(values) == len(column):
         layout = _one_value_each(len(column))
     else:
         indices = np.zeros((len(values), 2), np.int64)
         if width <= 1:
-            indices[:, 0] = np.flatnonzero(lengths > 0)
+            indices[:, 0] = np.flatnonzero(lengths)
         else:
             indices[:, 0] = np.repeat(np.arange(len(column)), lengths)
             indices[:, 1] = np.arange(len(values)) - offsets_of(lengths)[indices[:, 0]]
@@ -135,11 +155,12 @@ class _Adapter:
         self._adapter = TensorAdapter(TensorAdapterConfig(self._schema, {name: representation}))
 
     def convert(self, by_name: Mapping[str, pa.Array]) -> Any:
+        lists = (to_feature(by_name[n], value_type(by_name[n].type)) for n in self._schema.names)
         # Copied, since the adapter reads a ragged column's buffers whole, however it is sliced.
-        columns = [pa.concat_arrays([by_name[name]]) for name in self._schema.names]
+        columns = [pa.concat_arrays([column]) for column in lists]
         if self._text_column is None:
             return self._adapt(columns)
-        lengths, text = _parts(columns[self._text_column])
+        lengths, text = list_parts(columns[self._text_column])
         stand_ins = pa.array(np.zeros(len(text), np.int8))
         columns[self._text_column] = pa.LargeListArray.from_arrays(offsets_of(lengths), stand_ins)
         layout, strings = self._adapt(columns), array_to_tensor(text)
@@ -158,9 +179,9 @@ class _Adapter:
             ) from None
 
 
-def rows_without_values(column: pa.LargeListArray) -> np.ndarray:
+def rows_without_values(column: pa.Array) -> np.ndarray:
     """Marks the rows that hold nothing but NaN or empty strings, or nothing at all."""
-    lengths, values = _parts(column)
+    lengths, values = list_parts(column)
     if pa.types.is_floating(values.type):
         blank = np.isnan(values.to_numpy())
     elif pa.types.is_large_binary(values.type):
@@ -169,12 +190,6 @@ def rows_without_values(column: pa.LargeListArray) -> np.ndarray:
         return lengths == 0
     rows = np.repeat(np.arange(len(column)), lengths)
     return np.bincount(rows[~blank], minlength=len(column)) == 0
-
-
-def _parts(column: pa.LargeListArray) -> tuple[np.ndarray, pa.Array]:
-    """Lengths and values, without copying. In a column from `select`, a null list is empty."""
-    offsets = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1, column.offset * 8)
-    return offsets[1:] - offsets[:-1], column.values[offsets[0] : offsets[-1]]
 
 
 def _from_serialized(schema: bytes) -> RawFeatures:

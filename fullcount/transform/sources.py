@@ -1,14 +1,12 @@
 """Reading several datasets as one plan, in batches that suit a transform graph."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
 from fullcount.engine import Unit
-from fullcount.errors import InputError
 from fullcount.transform.spill import concatenate
 
 # Large enough that the fixed cost of a graph call is a few percent for a graph of 2,500 operations.
@@ -69,13 +67,3 @@ def _joined(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordB
 
 def _can_join(first: pa.RecordBatch, second: pa.RecordBatch) -> bool:
     return first.num_columns > 0 and first.schema == second.schema
-
-
-@contextmanager
-def naming_file(unit: Unit) -> Iterator[None]:
-    """Puts the unit's file in front of an error about its rows."""
-    try:
-        yield
-    except InputError as error:
-        error.args = (f"{unit.source}: {error}",)
-        raise

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.errors import LedgerError
+from fullcount.formats.selection import reordered
 
 BUCKETS = 2**16
 _BUCKET_COLUMN = "$bucket"
@@ -67,7 +68,7 @@ class SpillWriter:
     def append_bucketed(self, batch: pa.RecordBatch, buckets: np.ndarray) -> Extent:
         """Stores rows by 16-bit bucket, so that readers choose later how finely to partition."""
         order = np.argsort(buckets, kind="stable")
-        columns = [*batch.take(order).columns, pa.array(buckets[order], pa.uint16())]
+        columns = [*reordered(batch, order).columns, pa.array(buckets[order], pa.uint16())]
         return self.append(
             pa.RecordBatch.from_arrays(columns, [*batch.schema.names, _BUCKET_COLUMN])
         )

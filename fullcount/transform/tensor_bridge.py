@@ -1,22 +1,24 @@
 """Moves values between Arrow and TensorFlow. Strings go as one block, never an object each."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from fullcount.formats.kernels import binary_parts
 
-def array_to_tensor(values: pa.Array) -> tf.Tensor:
+
+def array_to_tensor(values: pa.Array, shape: Sequence[int] = (-1,)) -> tf.Tensor:
     """Takes numbers or large binary, with no nulls."""
     if not pa.types.is_large_binary(values.type):
-        return tf.constant(values.to_numpy())
+        return tf.constant(values.to_numpy().reshape(shape))
+    offsets, data = binary_parts(values)
     if not len(values):
-        return tf.zeros([0], tf.string)
-    _, offset_buffer, data = values.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(values) + 1, values.offset * 8)
-    block = data[offsets[0] : offsets[-1]].to_pybytes() if data else b""
-    return tf.raw_ops.Substr(
-        input=tf.constant(block), pos=offsets[:-1] - offsets[0], len=np.diff(offsets)
-    )
+        return tf.zeros([max(0, size) for size in shape], tf.string)
+    block = tf.constant(data[offsets[0] : offsets[-1]].tobytes())
+    strings = tf.raw_ops.Substr(input=block, pos=offsets[:-1] - offsets[0], len=np.diff(offsets))
+    return strings if len(shape) == 1 else tf.raw_ops.Reshape(tensor=strings, shape=np.array(shape))
 
 
 def tensor_to_array(tensor: tf.Tensor) -> pa.Array:

@@ -1,14 +1,14 @@
 """Finds the lines of JSON text, and what would make a parser run out of memory or stack."""
 
+import codecs
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
 from fullcount.formats import limits
 from fullcount.formats.kernels import byte_at, kernel, view
-from fullcount.formats.streams import Source
+from fullcount.formats.streams import Source, Window
 
 # What a line is. Arrow's parser may round a LONG_NUMBER, and accepts some IRREGULAR lines.
 BLANK, OBJECT, LONG_NUMBER, IRREGULAR, TOO_DEEP, TOO_WIDE = range(6)
@@ -40,13 +40,15 @@ class Lines:
 
 def read_lines(source: Source, start: int, end: int) -> Iterator[Lines]:
     """Runs of lines, each few enough that its rows times its keys fit in one batch."""
-    rest, first = b"", start == 0
-    for chunk in chain(source.chunks(start, end), [None]):
-        rest += b"\n" * bool(rest) if chunk is None else chunk
-        if first:
-            rest, first = rest.removeprefix("\ufeff".encode()), False
-        data = view(rest)[: rest.rfind(b"\n") + 1]
-        rest = rest[len(data) :]
+    window, rest, first = Window(source, start, end), view(b""), start == 0
+    while not window.finished:
+        data = window.advance(rest)
+        if first and data[:3].tobytes() == codecs.BOM_UTF8:
+            data = data[3:]
+        if window.finished and len(data) and data[-1] != _LF:
+            data = view(data.tobytes() + b"\n")
+        whole, first = _after_last_line_feed(data), False
+        data, rest = data[:whole], data[whole:]
         while len(data):
             starts, kinds = np.empty(len(data) + 1, np.int32), np.empty(len(data), np.int8)
             count = _scan(data, np.zeros(_KEY_SLOTS, np.int64), starts, kinds)
@@ -54,6 +56,14 @@ def read_lines(source: Source, start: int, end: int) -> Iterator[Lines]:
             data = data[starts[count] :]
         if len(rest) > limits.MAX_RECORD_BYTES:
             raise LineTooLarge
+
+
+@kernel
+def _after_last_line_feed(data: np.ndarray) -> int:
+    at = len(data)
+    while at and data[at - 1] != _LF:
+        at -= 1
+    return at
 
 
 @kernel

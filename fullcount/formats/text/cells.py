@@ -8,7 +8,15 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.formats.columns import cast
-from fullcount.formats.kernels import binary_array, bitmap, byte_at, copy_bytes, kernel, offsets_of, scratch
+from fullcount.formats.kernels import (
+    binary_array,
+    bitmap,
+    byte_at,
+    copy_bytes,
+    kernel,
+    offsets_of,
+    scratch,
+)
 from fullcount.formats.text import usual_cells
 from fullcount.formats.text.numbers import (
     BEYOND_INT,
@@ -96,7 +104,9 @@ def _plain_integers(
     values, valid, plain = scratch(shape, np.int64), scratch(shape, bool), np.ones(len(plans), bool)
     _parse_integers(tokens.data, tokens.cells, first_cells, table, nulls, values, valid, plain)
     return {
-        plan.position: pa.Array.from_buffers(plan.type, shape[1], [bitmap(valid[i]), pa.py_buffer(values[i])])
+        plan.position: pa.Array.from_buffers(
+            plan.type, shape[1], [bitmap(valid[i]), pa.py_buffer(values[i])]
+        )
         for i, plan in enumerate(plans)
         if plain[i]
     }
@@ -251,7 +261,9 @@ def _copy(
             own, ends, row = text[table[column, 3] :], offsets[column, tile:], 0
             while row < len(firsts):
                 if mark == _AS_TEXT:
-                    row = usual_cells.copy_texts(data, cells, firsts, position, row, nulls, own, ends)
+                    row = usual_cells.copy_texts(
+                        data, cells, firsts, position, row, nulls, own, ends
+                    )
                     if row == len(firsts):
                         break
                 cell, cursor = np.uint64(firsts[row] + position), np.int64(ends[row])

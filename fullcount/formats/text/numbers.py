@@ -175,7 +175,7 @@ def quick_flags(data: np.ndarray, start: int, end: int) -> int:
 @kernel
 def is_word(classes: int) -> bool:
     """Whether text with these BYTE_CLASSES cannot be a number."""
-    return classes & _OTHER_LETTER != 0 or classes & (_DIGIT | _LETTER) == _DIGIT | _LETTER
+    return (classes & _OTHER_LETTER != 0) | (classes & (_DIGIT | _LETTER) == _DIGIT | _LETTER)
 
 
 @kernel

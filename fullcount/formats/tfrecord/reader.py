@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.engine import Receipt, map_in_order, reconcile, run_units
-from fullcount.errors import InputError, listing, naming, quote
+from fullcount.errors import listing, naming
 from fullcount.formats.bad_rows import BadRow, UnitSurvey, row_error, settle
-from fullcount.formats.columns import conform, value_type, with_types
+from fullcount.formats.columns import conform, one_type, value_type, with_types
 from fullcount.formats.dataset import Columns, Dataset, InputUnit, Planning, unit_key
 from fullcount.formats.streams import Source
 from fullcount.formats.tfrecord.decoder import InvalidExample, decode_examples
@@ -86,16 +86,10 @@ class RecordReader:
 
 
 def merge_feature_types(kinds: dict[str, pa.DataType], schema: pa.Schema) -> None:
-    """Adds the schema's value types to `kinds`. As in TFDV, a feature can have only one."""
+    """Adds the schema's value types to `kinds`."""
     for name, kind in zip(schema.names, map(value_type, schema.types), strict=True):
-        known = kinds.setdefault(name, kind)
-        if known == pa.null():
-            kinds[name] = kind
-        elif kind not in (known, pa.null()):
-            raise InputError(
-                f"feature {quote(name)} is {known} in some records and {kind} in others. "
-                "Export it with one type, or give it one in `types`."
-            )
+        if kinds.setdefault(name, kind) != kind:
+            kinds[name] = one_type(name, (k for k in (kinds[name], kind) if k != pa.null()))
 
 
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
