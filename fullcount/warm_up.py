@@ -1,7 +1,11 @@
 """Compiles the kernels ahead of the first run: `python -m fullcount.warm_up`."""
 
+import numpy as np
+import pyarrow as pa
+
 from fullcount.engine import Parallelism, work_area
 from fullcount.formats import ReadOptions
+from fullcount.formats.counting import count_values
 from fullcount.ingest import IngestSettings, ingest
 from fullcount.statistics.api import statistics_of
 
@@ -10,7 +14,7 @@ def warm_up() -> None:
     """Takes a tiny table through every reader and writer. Numba caches what that compiles."""
     one, shares = Parallelism(workers=1), {"all": 1}
     with work_area(None, "fullcount") as folder:
-        (folder / "a.csv").write_text('n,"te""xt"\n1,é\n2.5,3\n3,x\n', encoding="utf-8")
+        (folder / "a.csv").write_text('n,"te""xt"\n1,é\n2.5,3\n3,x\n4,\n,y\n', encoding="utf-8")
         (folder / "a.jsonl").write_text('{"n": [1, 2]}\n')
         steps = [
             ("a.csv", ReadOptions(types={"n": "float"})),
@@ -21,6 +25,7 @@ def warm_up() -> None:
             settings, uri = IngestSettings(shares, format="tfrecord"), folder / str(number)
             ingest({"all": folder / path}, options, settings, uri, one, folder / f"work-{number}")
             statistics_of(uri, ReadOptions(), one)
+    count_values([pa.array(["weighted"])], [np.ones(1)])
 
 
 if __name__ == "__main__":

@@ -35,13 +35,15 @@ class GraphError(InputError):
 class Graph:
     """A traced or loaded function with its named input and output tensors.
 
-    `owner` holds the lookup tables and variables that the function uses.
+    `owner` holds the lookup tables and variables that the function uses. `pruned` is the
+    function from all inputs to all outputs, if one is at hand: pruning a large graph takes seconds.
     """
 
     function_graph: Any
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any]
     owner: Any
+    pruned: Any = None
 
     @classmethod
     def load(cls, saved_model: Path) -> "Graph":
@@ -74,8 +76,11 @@ class Program:
         self.inputs = InputFinder(graph.inputs, control=True)(outputs)
         self._graph = graph
         self._export = export
-        feeds = components([graph.inputs[name] for name in self.inputs])
-        self._function = graph.prune(feeds, dict(outputs))
+        if graph.pruned and outputs is graph.outputs and self.inputs == sorted(graph.inputs):
+            self._function = graph.pruned
+        else:
+            feeds = components([graph.inputs[name] for name in self.inputs])
+            self._function = graph.prune(feeds, dict(outputs))
         self._fits_one_thread = all(map(_never_waits, self._function.graph.get_operations()))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +50,8 @@ class Tf2Tracer(Tracer):
     def _write(self, saved_model: Path, output_names: dict[str, str] | None) -> Graph:
         module, function = self._traceable(output_names)
         write = saved_transform_io_v2.write_v2_saved_model
-        return self._as_graph(write(module, function, "transform_fn", str(saved_model)), module)
+        graph = self._as_graph(write(module, function, "transform_fn", str(saved_model)), module)
+        return replace(graph, pruned=module.transform_fn)
 
     def _save(self, saved_model: Path) -> tuple[Graph, schema_pb2.Schema]:
         graph = self.graph = self._write(saved_model, None)
