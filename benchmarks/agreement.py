@@ -1,20 +1,19 @@
 """Checks that two sides of a benchmark gave the same answer."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
 
-from fullcount.formats import open_examples
+from fullcount.formats import Dataset
 from fullcount.formats.hashing import hash_rows
 
 
-def row_hashes(examples_uri: str) -> np.ndarray:
-    """The sorted hashes of the rows in all splits."""
-    examples = open_examples(examples_uri)
-    datasets = map(examples.dataset, examples.splits)
+def row_hashes(datasets: Iterable[Dataset]) -> np.ndarray:
+    """The sorted hashes of all their rows."""
     batches = (batch for data in datasets for unit in data.units for batch in data.read(unit))
     return np.sort(np.concatenate([hash_rows(batch) for batch in batches]))
 

@@ -1,14 +1,15 @@
 """Counts 12M records in uneven gzip TFRecord files with 1, 2 and 8 threads and processes."""
 
 import argparse
+import json
+import sys
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.ingest import run_stats
-from benchmarks.measure import RESULTS, save_results
+from benchmarks.measure import RESULTS, measure, save_results
 from fullcount.formats import ExamplesWriter
 
 # Each file's share of the records: one holds half, and one holds none.
@@ -40,7 +41,9 @@ def main() -> None:
     output, counts, protos = RESULTS / "counts.pb", {}, set()
     for mode in ("threads", "processes"):
         for workers in (1, 2, 8):
-            result = run_stats(data, output, "--workers", workers, "--mode", mode)["result"]
+            flags = ["--json", "--output", output, "--workers", workers, "--mode", mode]
+            done = measure([sys.executable, "-m", "fullcount", "stats", data, *flags])
+            result = json.loads(done.stdout)
             counts[f"{workers} {mode}"] = result["rows"]
             protos.add(output.read_bytes())
             print(f"{workers} {mode}: {result['rows']:,} records", flush=True)

@@ -48,18 +48,30 @@ def criteo_block(random: np.random.Generator, rows: int) -> pa.Table:
 
 
 def write_criteo(
-    folder: Path | str, rows: int, files: int = 4, seed: int = 0, *, as_csv: bool = False
+    folder: Path | str,
+    rows: int,
+    files: int = 4,
+    seed: int = 0,
+    *,
+    as_csv: bool = False,
+    columns: int = len(COLUMNS),
 ) -> Path:
-    """Writes tab-separated files with no header, or CSV with one. Files that exist are kept."""
+    """Writes tab-separated files with no header, or CSV with one. Files that exist are kept.
+
+    Columns beyond the usual 40 are further draws of the same 39 features.
+    """
+    draws = range(-(-(columns - 1) // (len(COLUMNS) - 1)))
+    names = [*COLUMNS, *(f"{name}_{draw}" for draw in draws[1:] for name in COLUMNS[1:])][:columns]
     for part in range(files):
         path = Path(folder, f"part-{part:05d}.{'csv' if as_csv else 'tsv'}")
         if path.exists():
             continue
         with atomic_path(path) as temporary, temporary.open("wb") as file:
             if as_csv:
-                file.write(",".join(COLUMNS).encode() + b"\n")
-            for block in _blocks(rows, files, seed, part):
-                file.write(_as_text(block, "," if as_csv else "\t"))
+                file.write(",".join(names).encode() + b"\n")
+            for blocks in zip(*(_blocks(rows, files, seed + d, part) for d in draws), strict=True):
+                arrays = [blocks[0]["label"], *(c for block in blocks for c in block.columns[1:])]
+                file.write(_as_text(pa.table(arrays[:columns], names), "," if as_csv else "\t"))
     return Path(folder)
 
 

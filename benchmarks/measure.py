@@ -20,12 +20,13 @@ from fullcount.engine import machine
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "runs" / "benchmarks"
+WHYLOGS_LOCK = ROOT / "benchmarks" / "peers" / "whylogs.lock"
 # Keeps Google's and Amazon's libraries from looking for a cloud metadata server.
 OFFLINE = {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
 _SAMPLE_SECONDS = 0.1
 _PACKAGES = (
     *("tfx", "tensorflow", "tensorflow-transform", "tensorflow-data-validation", "apache-beam"),
-    *("pyarrow", "numpy", "numba", "xgboost", "xgboost-cpu", "fullcount"),
+    *("pyarrow", "numpy", "numba", "xgboost", "xgboost-cpu", "duckdb", "polars", "fullcount"),
 )
 
 
@@ -80,6 +81,8 @@ def environment() -> dict[str, Any]:
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
+    pins = (line.partition("==") for line in WHYLOGS_LOCK.read_text().splitlines())
+    versions |= {name: version for name, _, version in pins if name == "whylogs"}
     cpu = platform.processor()
     with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as file:
         cpu = next(line for line in file if line.startswith("model name")).split(":")[1].strip()

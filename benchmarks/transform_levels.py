@@ -22,7 +22,7 @@ from tensorflow_transform import impl_helper
 from tensorflow_transform.beam import impl
 from tfx_bsl.public import tfxio
 
-from benchmarks.transform_component import STOCK_ARGS
+from benchmarks.peers.stock import STOCK_BEAM_ARGS
 from benchmarks.transform_data import FOLDER, Workload, batches_of
 from fullcount import Parallelism
 from fullcount.engine import reconcile, work_area
@@ -36,6 +36,7 @@ from fullcount.transform.sources import Sources
 from fullcount.transform.spill import concatenate
 
 SPLITS = ("train", "eval")
+STOCK_ARGS = [*STOCK_BEAM_ARGS, "--direct_num_workers=2"]
 TWO_WORKERS = Parallelism(workers=2)
 
 Step = Callable[[pa.RecordBatch], Any]

@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 
 from benchmarks.criteo_workflow import MODULE_FILE, one_vocabulary, schema_of
 from benchmarks.measure import measure, save_results
-from benchmarks.transform_component import run_executor
 from benchmarks.transform_data import FOLDER, Workload
+from benchmarks.transform_executor import run_executor
 from fullcount.engine import read_manifest
 
 BUDGET = 3 * 10**9
@@ -61,7 +61,7 @@ def _run_case(args: argparse.Namespace) -> None:
         examples, schema = FOLDER / "tokens", schema_of({"x": "string"})
         properties["preprocessing_fn"] = f"{__spec__.name}.top_tokens"
         properties["custom_config"] = json.dumps({"top_k": args.top_k})
-    run_executor("ours", examples, schema, FOLDER / "memory", properties)
+    run_executor(examples, schema, FOLDER / "memory", properties)
 
 
 def main() -> None:

@@ -1,0 +1,1 @@
+"""What a user could run instead. Each is a script, and none imports more than it needs."""

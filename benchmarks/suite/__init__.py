@@ -1,0 +1,1 @@
+"""The parts of `python -m benchmarks`, and how their results are shown."""

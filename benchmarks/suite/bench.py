@@ -1,0 +1,142 @@
+"""Runs and measures the commands that the parts compare."""
+
+import json
+import shutil
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import ROOT, measure
+from benchmarks.peers import stock
+from benchmarks.peers.by_hand import TREES
+from benchmarks.suite.inputs import Inputs, cached
+
+FULLCOUNT = [sys.executable, "-m", "fullcount"]
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Rows: a pipeline's two sizes, and the size for statistics and growth."""
+
+    small: int
+    rows: int
+    large: int
+    columns: int = 1000
+    files: int = 2000
+
+
+@dataclass(frozen=True)
+class Run:
+    """The median of a command's repeats. `result` is its JSON, and `root` holds what it wrote."""
+
+    figures: dict[str, Any]
+    result: Any
+    root: Path
+
+    @property
+    def seconds(self) -> float:
+        return self.figures["seconds"]
+
+    @property
+    def stages(self) -> dict[str, float]:
+        return self.figures["stages"]
+
+
+@dataclass
+class Bench:
+    """A command that two parts need is measured once."""
+
+    sizes: Sizes
+    inputs: Inputs
+    work: Path
+    workers: int
+    repeats: int = 1
+    stock_repeats: int = 1
+    _done: dict[str, Run] = field(default_factory=dict)
+
+    def run(
+        self,
+        name: str,
+        command: Callable[[Path], Sequence[Any]],
+        read: Callable[[str, Path], Any] = lambda stdout, _: json.loads(stdout or "null"),
+        repeats: int | None = None,
+    ) -> Run:
+        """`command` and `read` get a folder that is empty at the start of each repeat."""
+        if name not in self._done:
+            root, runs = self.root(name), []
+            for _ in range(repeats or self.repeats):
+                shutil.rmtree(root, ignore_errors=True)
+                root.mkdir(parents=True)
+                print(f"  {name}: ", end="", file=sys.stderr, flush=True)
+                done = measure(command(root), {"POLARS_MAX_THREADS": str(self.workers)})
+                print(f"{done.seconds:.1f} s", file=sys.stderr)
+                runs.append((done.figures(), read(done.stdout, root)))
+            seconds = [figures["seconds"] for figures, _ in runs]
+            figures, result = runs[seconds.index(statistics.median_low(seconds))]
+            figures = {**figures, "repeats": seconds}
+            if isinstance(result, dict) and "components" in result:
+                figures["stages"] = {n: c["seconds"] for n, c in result["components"].items()}
+            self._done[name] = Run(figures, runs[-1][1], root)
+        return self._done[name]
+
+    def measured(self, name: str) -> Run | None:
+        return self._done.get(name)
+
+    def root(self, name: str) -> Path:
+        return self.work / "-".join(name.replace(":", "").split())
+
+    def stats(self, data: Path, workers: int | None = None, *flags: str) -> Run:
+        workers = workers or self.workers
+        words = [*FULLCOUNT, "stats", cached(data), "--json", "--workers", workers, *flags]
+        name = " ".join(["fullcount stats", data.name, f"{workers} workers", *flags])
+        return self.run(name, lambda root: [*words, "--output", root / "stats.pb"])
+
+    def summary(self, tool: str, data: Path) -> Run:
+        python = self.inputs.whylogs_python() if tool == "whylogs" else sys.executable
+        words = [python, "-m", "benchmarks.peers.summaries", tool, cached(data), self.workers]
+        return self.run(f"{tool} {data.name}", lambda _: words)
+
+    def pipeline(
+        self, data: Path, until: str, workers: int | None = None, derived: bool = False
+    ) -> Run:
+        """`fullcount run`, with configs/criteo.py or the function derived from the schema."""
+        module = {} if derived else {"module_file": str(ROOT / "configs" / "criteo.py")}
+        config = {
+            "name": stock.PIPELINE,
+            "input": {"path": str(cached(data))},
+            "parallelism": {"workers": workers or self.workers},
+            "transform": {**module, "statistics": False},
+            "trainer": {"label": "label", "task": "classification", "trees": TREES},
+            "output": ".",
+        }
+
+        def command(root: Path) -> list[Any]:
+            (root / "pipeline.yaml").write_text(json.dumps(config))
+            return [*FULLCOUNT, "run", root / "pipeline.yaml", "--until", until, "--json"]
+
+        name = f"fullcount run {data.name} until {until} {workers or self.workers} workers"
+        return self.run(name + " derived" * derived, command)
+
+    def script(self, job: str, source: Path, label: str) -> Run:
+        """A job of peers/stock.py on `source`."""
+        words = [sys.executable, "-m", stock.__name__, job, source]
+        return self.run(
+            f"stock {job} {label}",
+            lambda root: [*words, root, self.workers],
+            lambda _, root: script_summary(root),
+            self.repeats if job == "drop-in" else self.stock_repeats,
+        )
+
+
+def script_summary(root: Path) -> dict[str, Any] | None:
+    """What ML Metadata recorded of the pipeline that ran in `root`, if one did."""
+    from fullcount.orchestration.history import History
+    from fullcount.orchestration.metadata_store import SQLITE_FILE, MetadataConfig, open_store
+
+    if not (root / SQLITE_FILE).exists():
+        return None
+    history = History(open_store(MetadataConfig(), root), stock.PIPELINE)
+    return history.summary(history.run_ids()[-1])

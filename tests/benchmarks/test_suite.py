@@ -1,0 +1,72 @@
+"""The suite's own machinery, at sizes that measure nothing."""
+
+import json
+import sys
+
+import pandas as pd
+import pytest
+
+from benchmarks import __main__ as suite
+from benchmarks.measure import measure
+from benchmarks.suite import results
+from benchmarks.suite.against_peers import summary_differences
+from benchmarks.suite.growth import amdahl
+from benchmarks.suite.inputs import Inputs
+
+
+def test_every_tool_gives_our_statistics_and_a_failed_part_loses_nothing(
+    tmp_path, monkeypatch, capsys
+):
+    def broken(bench):
+        yield results.note("Saved before the failure.")
+        measure([sys.executable, "-c", "raise SystemExit('no luck')"])
+
+    monkeypatch.setitem(suite.PARTS, "stock", broken)
+    place = ["--data", str(tmp_path)]
+    assert suite.main([*place, "--large", "500", "--parts", "stock", "statistics"]) == 1
+    printed = capsys.readouterr().out
+    assert "Saved before the failure." in printed
+    assert "no luck" in printed
+    entries = json.loads((tmp_path / "suite-quick.json").read_text())["parts"]["statistics"][
+        "entries"
+    ]
+    assert [entry["passed"] for entry in entries if entry["kind"] == "check"] == [True, True]
+    assert {entry["verdict"] for entry in entries if "verdict" in entry} == {"set for another size"}
+
+    chart = tmp_path / "again.png"
+    assert suite.main([*place, "--show", "--parts", "statistics", "--chart", str(chart)]) == 0
+    assert "| DuckDB SUMMARIZE |" in capsys.readouterr().out
+    assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_wrong_figure_or_a_missed_target_is_noticed():
+    ours = {"rows": 3, "columns": {"x": {"mean": 2.0, "max": 3}}}
+    theirs = {"rows": 2, "columns": {"x": {"mean": 2.001, "max": 3}}}
+    assert summary_differences(ours, theirs) == ["rows: 3 != 2", "x.mean: 2.0 != 2.001"]
+    bounds = [{"least": 15}, {"least": 14}, {"most": 14}, {"most": 15}]
+    verdicts = [results.target("", 14.5, **bound)["verdict"] for bound in bounds]
+    assert verdicts == ["MISSED", "met", "MISSED", "met"]
+
+
+@pytest.mark.parametrize("workers", [2, 8])
+def test_the_projection_recovers_a_known_serial_share(workers):
+    *_, serial, speed_up = amdahl(100, 10 + 90 / workers, workers).values()
+    assert (serial, speed_up) == pytest.approx((10, 100 / (10 + 90 / 64)))
+
+
+def test_memory_is_that_of_the_whole_process_tree():
+    child = "import time; held = b'x' * 200_000_000; time.sleep(0.5)"
+    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
+    assert measure([sys.executable, "-c", parent]).peak_bytes > 200_000_000
+
+
+def test_wide_and_scattered_inputs_extend_the_usual_one(tmp_path):
+    def read(folder):
+        return pd.concat(pd.read_csv(file, dtype=str) for file in sorted(folder.iterdir()))
+
+    inputs = Inputs(tmp_path)
+    usual, wide = read(inputs.csv(50)), read(inputs.csv(50, columns=100))
+    assert wide.shape == (50, 100)
+    assert wide.iloc[:, :40].equals(usual)
+    assert not wide["I2_1"].equals(wide["I2"])
+    assert (len(list(inputs.csv(50, 20).iterdir())), len(read(inputs.csv(50, 20)))) == (20, 50)
