@@ -8,7 +8,6 @@ from benchmarks.agreement import differences, load_statistics, row_hashes
 from benchmarks.peers.stock import PREPROCESSING_FN
 from benchmarks.suite.bench import Bench, script_summary
 from benchmarks.suite.results import Entries, check, note, rows_text
-from benchmarks.transform_data import check_agreement
 from benchmarks.transform_executor import run_executor
 from fullcount import Parallelism, generate_statistics
 from fullcount.engine import work_area
@@ -32,6 +31,8 @@ def agreement(bench: Bench) -> Entries:
 
 def _compare(where: str, data: Path, uris: dict[str, Path], scratch: Path) -> Entries:
     """The sides split rows differently, so our later steps are run again on stock's splits."""
+    from benchmarks.transform_data import check_agreement  # It loads TensorFlow.
+
     examples = open_examples(uris["examples"])
     given = row_hashes([open_dataset(data, ReadOptions(), Parallelism(), scratch)])
     kept = row_hashes(map(examples.dataset, examples.splits))

@@ -28,20 +28,17 @@ function histogram({ buckets, range, show }, splits, whole) {
   const x = (value) => (100 * (value / 2 - show[0] / 2)) / span;
   const shapes = buckets.map((own, split) => {
     const total = sum(own.map(([, , found]) => found));
-    return own
-      .map((bucket) => {
-        const [left, right] = show[0] === show[1] ? [40, 60] : [x(bucket[0]), x(bucket[1] + whole)];
-        const width = right - left || 2; // Copies of one float have no width of their own.
-        const share = bucket[2] / total;
-        const title = `${splits[split]}, ${bucketName(bucket)}: ${count(bucket[2])} (${percent(share)})`;
-        return {
-          left: Math.max(left, 0),
-          right: Math.min(left + width, 100),
-          density: share / width,
-          title,
-        };
-      })
-      .filter(({ left, right }) => left < right);
+    let reached = 0;
+    const drawn = own.map((bucket) => {
+      const [from, to] = show[0] === show[1] ? [40, 60] : [x(bucket[0]), x(bucket[1] + whole)];
+      const width = to - from || 2; // Copies of one float have no width of their own.
+      const share = bucket[2] / total;
+      const title = `${splits[split]}, ${bucketName(bucket)}: ${count(bucket[2])} (${percent(share)})`;
+      const left = Math.max(from, reached);
+      reached = Math.max(left, Math.min(from + width, 100));
+      return { left, right: reached, density: share / width, title };
+    });
+    return drawn.filter(({ left, right }) => left < right);
   });
   const tallest = Math.max(...shapes.flat().map(({ density }) => density)) || 1;
   const y = (density) => (density > 0 ? Math.min(99, 100 - (97 * density) / tallest) : 100);

@@ -36,7 +36,8 @@ const seriesClass = (index) => `series${index % 5}`;
 function number(value, digits = 4) {
   if (typeof value !== "number") return value ?? "";
   const size = Math.abs(value);
-  if (size >= 1e13 || (size > 0 && size < 1e-4)) return value.toExponential(digits - 2);
+  const isLong = size >= 10 ** (2 * digits + 1) || (size > 0 && size < 1e-4);
+  if (isLong) return value.toExponential(digits - 1).replace("+", "");
   if (size >= 10 ** (digits - 1)) return count(value);
   return value.toLocaleString("en-US", { maximumSignificantDigits: digits });
 }

@@ -58,7 +58,8 @@ function pipelineSection(components) {
           { title: reasons(step).join("\n") },
           count(dropped(step)),
         ),
-      duration(step.seconds),
+      // A killed step had no chance to record its time.
+      step.state !== "interrupted" && duration(step.seconds),
       step.rows_in > 0 && step.seconds > 0 && !step.cached && count(step.rows_in / step.seconds),
       time,
       h("span.note", step.state !== "complete" && badge(step.state), step.reason),
