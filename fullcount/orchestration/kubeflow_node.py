@@ -16,11 +16,14 @@ from fullcount.engine import Parallelism, work_area
 from fullcount.orchestration.dag import build_pipeline
 from fullcount.orchestration.kubeflow_bundle import unpack
 from fullcount.orchestration.kubeflow_spec import INPUT_PARAMETER
+from fullcount.reuse import provenance
 from fullcount.validation import findings
 
 # Where Kubeflow's launcher puts a pod's copy of an artifact, and uploads it from afterwards.
 _LOCAL_COPIES = {"gs": "/gcs/", "minio": "/minio/", "s3": "/s3/", "file": ""}
 _PROPERTY_MAPS = ("properties", "custom_properties")
+# These grow with the input's files, and the next pod gets all properties in one 128 KiB argument.
+_PER_FILE, _MAX_CHARACTERS = ("rows_by_file", provenance.KEY), 8000
 
 
 def run_node(
@@ -76,12 +79,13 @@ def _artifacts(channels: Mapping[str, Any], side: Mapping[str, Any]) -> dict[str
 
 def _metadata(artifact: Artifact) -> dict[str, Any]:
     """Carries the ledger and the splits' names to the next pod, and to Kubeflow's lineage."""
-    return {
+    found = {
         name: getattr(value, value.WhichOneof("value"))
         for kind in reversed(_PROPERTY_MAPS)
         for name, value in getattr(artifact.mlmd_artifact, kind).items()
         if value.WhichOneof("value") in ("int_value", "double_value", "string_value")
     }
+    return {k: v for k, v in found.items() if k not in _PER_FILE or len(v) <= _MAX_CHARACTERS}
 
 
 def _local(uri: str) -> str:

@@ -92,7 +92,9 @@ def open_store(metadata: MetadataConfig, output: Path) -> Any:
         socket.create_connection((metadata.host, metadata.port), _CONNECT_SECONDS).close()
         return MetadataStore(connection)
     except (OSError, RuntimeError, errors.StatusError) as error:
-        cause = getattr(error, "strerror", None) or str(error).partition(" [mysql-error")[0]
+        cause = getattr(error, "strerror", None) or str(error)[:200]
+        if cause.startswith("mysql_real_connect"):  # ML Metadata drops the server's reason.
+            cause = f"it refused the login of {metadata.user!r}, or TLS failed"
         raise InputError(
             f"Cannot open the metadata store {metadata.database!r} on {metadata.host}, port "
             f"{metadata.port}: {cause.rstrip('. ')}. Check the server and the `metadata` keys."

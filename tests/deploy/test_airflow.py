@@ -156,7 +156,8 @@ def test_lineage_is_in_mariadb_and_the_password_is_nowhere(airflow, folder, meta
             "JOIN Event ON artifact_id = Artifact.id WHERE Type.name = 'Model' AND Event.type = 4"
         )
         ((model,),) = cursor.fetchall()
-    assert Path(model).is_relative_to(folder / "sound") and any(Path(model).iterdir())
+    model = Path(model.encode("cp1252").decode())  # ML Metadata sends UTF-8 as Latin-1.
+    assert model.is_relative_to(folder / "sound") and any(model.iterdir())
     assert not list(folder.rglob("metadata.sqlite"))
     config = folder / "sound" / "flights.yaml"
     verbose = fullcount("run", config, "--until=ExampleGen", "--no-cache", "--verbose")
@@ -170,7 +171,7 @@ def test_a_refused_login_is_a_short_message(metadata, tmp_path):
     config = flights_config(tmp_path, metadata=metadata)
     wrong = {**os.environ, "LINEAGE_PASSWORD": "hunter2"}
     message = fullcount("run", config, status=2, env=wrong).stderr
-    assert "Access denied" in message and "hunter2" not in message
+    assert "refused the login of 'tfx'" in message and "hunter2" not in message
     assert len(message.splitlines()) == 1
 
 

@@ -25,12 +25,12 @@ def python_for(installer):
 
 @pytest.fixture(scope="module", params=["uv", "pip"])
 def environment(request):
-    """Its `bin` folder and its pip command. Dependencies stay until pyproject.toml changes."""
+    """Its `bin` folder and its pip command. Dependencies stay until the lock file changes."""
     folder = (ROOT / ".deploy").resolve() / f"installed-by-{request.param}"
-    project, stamp = (ROOT / "pyproject.toml").read_text(), folder / "pyproject.toml"
-    if not stamp.exists() or stamp.read_text() != project:
+    lock, stamp = (ROOT / "requirements.lock").read_text(), folder / "seen.lock"
+    if not stamp.exists() or stamp.read_text() != lock:
         call(python_for(request.param), "-m", "venv", "--clear", folder)
-        stamp.write_text(project)
+        stamp.write_text(lock)
     python = folder / "bin" / "python"
     if request.param == "uv":
         return python.parent, lambda verb, *args: [UV, "pip", verb, "--python", python, *args]

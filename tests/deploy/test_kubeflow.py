@@ -98,6 +98,9 @@ def run_task(spec, name, parameters, produced, root):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     words = [word.replace("{{$}}", json.dumps(executor_input)) for word in command]
     support.call(*words, cwd=root, env={**os.environ, "PATH": path})
+    for path in sorted((root / name).rglob("*"), reverse=True):  # What an upload leaves behind.
+        if path.is_dir() and (path.name.startswith(".") or not any(path.iterdir())):
+            shutil.rmtree(path)
     # Kubeflow stores every number as a double.
     return json.loads((root / name / "output.json").read_text(), parse_int=float)["artifacts"]
 
@@ -115,9 +118,15 @@ def test_the_commands_in_order_produce_the_model(spec, tmp_path):
     tasks = spec["root"]["dag"]["tasks"]
     assert "validation-gate" in tasks["transform"]["dependentTasks"]
     graph = {name: task.get("dependentTasks", []) for name, task in tasks.items()}
+    header, *rows = support.SAMPLE.read_text().splitlines(keepends=True)
+    # Enough files for their names to overflow a command line.
+    data = tmp_path / ("long name " * 20)
+    data.mkdir()
+    for number in range(400):
+        (data / f"{number}.csv").write_text("".join([header, *rows[number::400]]))
     produced = {}
     for name in graphlib.TopologicalSorter(graph).static_order():
-        produced[name] = run_task(spec, name, {"input": str(support.SAMPLE)}, produced, tmp_path)
+        produced[name] = run_task(spec, name, {"input": str(data)}, produced, tmp_path)
     (model,) = produced["trainer"]["model"]["artifacts"]
     assert (model["metadata"]["rows_in"], model["metadata"]["rows_out"]) == support.trainer_counts()
     # The model stands alone, wherever Kubeflow copies it.
