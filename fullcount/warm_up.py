@@ -6,6 +6,7 @@ import pyarrow as pa
 from fullcount.engine import Parallelism, work_area
 from fullcount.formats import ReadOptions
 from fullcount.formats.counting import count_values
+from fullcount.formats.selection import reordered
 from fullcount.ingest import IngestSettings, ingest
 from fullcount.statistics.api import statistics_of
 
@@ -25,6 +26,7 @@ def warm_up() -> None:
             settings, uri = IngestSettings(shares, format="tfrecord"), folder / str(number)
             ingest({"all": folder / path}, options, settings, uri, one, folder / f"work-{number}")
             statistics_of(uri, ReadOptions(), one)
+    reordered(pa.record_batch([[1] * 5000, ["x"] * 5000], ["n", "text"]), np.arange(5000))
     count_values([pa.array(["weighted"])], [np.ones(1)])
 
 

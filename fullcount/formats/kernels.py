@@ -1,5 +1,6 @@
 """Compiling kernels, and passing Arrow's buffers in and out of them without copying."""
 
+import logging
 import math
 import os
 from collections.abc import Callable
@@ -8,10 +9,30 @@ from typing import Any, TypeVar
 import numba
 import numpy as np
 import pyarrow as pa
+from numba.core import event
 
 from fullcount.formats.intrinsics import load_word, move
 
+log = logging.getLogger(__name__)
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class _CompileNotice(event.Listener):
+    """Explains the silence of a first run. Loading a kernel from the cache is no such event."""
+
+    given = False
+
+    def on_start(self, started: Any) -> None:
+        if not self.given and started.data["dispatcher"].__module__.startswith("fullcount."):
+            self.given = True
+            log.warning("Compiling kernels. This takes about a minute, and happens once.")
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())
 
 
 def kernel(function: Function) -> Function:
@@ -45,10 +66,8 @@ def scratch(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
 
 def view(buffer: Any, dtype: type = np.uint8) -> np.ndarray:
     """A view that is always read-only, since Numba would compile again for a writable one."""
-    data = np.frombuffer(b"" if buffer is None else buffer, np.uint8)
-    array: np.ndarray = data[: len(data) - len(data) % np.dtype(dtype).itemsize].view(dtype)
-    array.flags.writeable = False
-    return array
+    data = memoryview(b"" if buffer is None else buffer).toreadonly()
+    return np.frombuffer(data, dtype, data.nbytes // np.dtype(dtype).itemsize)
 
 
 def words_of(array: pa.Array) -> np.ndarray:

@@ -19,6 +19,8 @@ from fullcount.formats.kernels import (
 _WORDS = {kind.id for kind in (pa.int64(), pa.float64())}
 _SMALL_TEXT = {kind.id for kind in (pa.string(), pa.binary())}
 _TEXT = _SMALL_TEXT | {kind.id for kind in (pa.large_string(), pa.large_binary())}
+# Below this, Python's cost for each column outweighs Arrow's for each value.
+_FEW_ROWS = 4096
 
 
 def without_nulls(column: pa.Array) -> pa.Array:
@@ -41,8 +43,10 @@ def without_nulls(column: pa.Array) -> pa.Array:
 
 def reordered(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
     """The batch's `rows`, of which none may be repeated or out of range."""
-    if not (batch.num_columns and len(rows)):
+    if not batch.num_columns:
         return batch.slice(0, len(rows))
+    if len(rows) < _FEW_ROWS:
+        return batch.take(rows)
     rows = rows.astype(np.uint64)
     columns = [_taken(column, rows) for column in batch.columns]
     return pa.RecordBatch.from_arrays(columns, schema=batch.schema)

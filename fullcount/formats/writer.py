@@ -24,6 +24,11 @@ _DICTIONARY_BYTES = 2**16
 _ENCODED_CELLS = 500_000
 
 
+def _row_group_bytes(columns: int) -> int:
+    """Twice the usual for a wide table, since each column of a group has a fixed cost."""
+    return _ROW_GROUP_BYTES * (2 if columns > 256 else 1)
+
+
 class ExamplesWriter:
     """Writes batches as "parquet" or gzip "tfrecord". The file appears only on `close`.
 
@@ -55,7 +60,7 @@ class ExamplesWriter:
         self._rows += batch.num_rows
         self._pending.append(batch)
         self._pending_bytes += batch.nbytes
-        if self._pending_bytes >= _ROW_GROUP_BYTES:
+        if self._pending_bytes >= _row_group_bytes(batch.num_columns):
             self._flush()
 
     def write_records(self, records: pa.Array) -> None:
@@ -86,7 +91,7 @@ class ExamplesWriter:
             )
         table = pa.Table.from_batches(self._pending, self._schema)
         if table.num_rows:
-            groups = max(1, self._pending_bytes // _ROW_GROUP_BYTES)
+            groups = max(1, self._pending_bytes // _row_group_bytes(table.num_columns))
             self._parquet.write_table(table, row_group_size=-(-table.num_rows // groups))
         self._pending, self._pending_bytes = [], 0
 

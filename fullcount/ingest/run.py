@@ -13,6 +13,7 @@ from fullcount.engine import Ledger, Parallelism, Receipt, reconcile, run_units
 from fullcount.errors import InputError, naming, quote, suggestion
 from fullcount.formats import Dataset, ReadOptions, open_dataset, part_path, publish_examples
 from fullcount.formats.bad_rows import save_quarantine
+from fullcount.formats.bundles import Bundle, bundled
 from fullcount.formats.columns import with_types
 from fullcount.formats.files import Paths, list_files
 from fullcount.formats.planning import check_column_settings, check_expected_rows, plan_files
@@ -55,12 +56,12 @@ def ingest(
 
     buckets = files if settings.shuffle else [1] * len(splits)
     scatter = Scatter(dataset, settings, buckets, premade, copies, work_dir / "pieces")
-    scattered = run_units(
-        scatter, dataset.units, parallelism, work_dir, label="Splitting", resume=""
-    )
+    bundles = bundled(dataset.units, apart=lambda unit: premade.get(unit.source))
+    scattered = run_units(scatter, bundles, parallelism, work_dir, label="Splitting", resume="")
+    by_unit = [receipt for whole in scattered for receipt in whole.value.receipts]
+    ledger = reconcile(dataset.units, by_unit) + dataset.set_aside
     # Rows out are those in the pieces that the next job will be given, whatever the worker claims.
-    handed_on = [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered]
-    ledger = reconcile(dataset.units, handed_on) + dataset.set_aside
+    reconcile(bundles, [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered])
     paths = [str(path) for path in inputs.values()]
     check_expected_rows(options, ledger, paths)
     if ledger.total.rows_out == 0:
@@ -69,7 +70,7 @@ def ingest(
         )
     _report_keyless(key, sum(receipt.value.keyless for receipt in scattered), ledger)
 
-    schema = RECORDS if copies else dataset.schema or _feature_schema(dataset, scattered, options)
+    schema = RECORDS if copies else dataset.schema or _feature_schema(bundles, scattered, options)
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
     staging = work_dir / "staging"
@@ -146,13 +147,13 @@ def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:
 
 
 def _feature_schema(
-    dataset: Dataset, scattered: Sequence[Receipt], options: ReadOptions
+    bundles: Sequence[Bundle], scattered: Sequence[Receipt], options: ReadOptions
 ) -> pa.Schema:
     """The schema of TFRecord input. A feature that never has other than one value is a scalar."""
     kinds: dict[str, pa.DataType] = {}
     lists: set[str] = set()
-    for unit, receipt in zip(dataset.units, scattered, strict=True):
-        with naming(f"{unit.source} and earlier files"):
+    for bundle, receipt in zip(bundles, scattered, strict=True):
+        with naming(f"{bundle.source} and earlier files"):
             merge_feature_types(kinds, pa.schema(receipt.value.kinds.items()))
         lists |= receipt.value.lists
     check_column_settings(options, [*kinds, *options.exclude])

@@ -13,6 +13,7 @@ import pyarrow as pa
 from fullcount.engine import Receipt, atomic_path, map_in_order
 from fullcount.errors import naming
 from fullcount.formats import Dataset, InputUnit
+from fullcount.formats.bundles import Bundle
 from fullcount.formats.columns import list_parts, named_columns
 from fullcount.formats.hashing import hash_bytes
 from fullcount.formats.tfrecord.framing import Records
@@ -26,9 +27,13 @@ RECORDS = pa.schema([("record", pa.large_binary())])
 
 @dataclass
 class Scattered:
-    """A unit's pieces by split and file, and for TFRecord what its features turned out to be."""
+    """A bundle's pieces by split and file, and for TFRecord what its features turned out to be.
+
+    `receipts` are those of its units.
+    """
 
     pieces: dict[tuple[int, int], list[Piece]] = field(default_factory=dict)
+    receipts: list[Receipt] = field(default_factory=list)
     keyless: int = 0
     kinds: dict[str, pa.DataType] = field(default_factory=dict)
     lists: set[str] = field(default_factory=set)
@@ -40,7 +45,7 @@ class Scattered:
 
 @dataclass(frozen=True)
 class Scatter:
-    """Called with each unit.
+    """Called with each bundle of units.
 
     Attributes:
         buckets: How many piles each split's rows are dealt into.
@@ -55,30 +60,45 @@ class Scatter:
     copies_records: bool
     folder: Path
 
-    def __call__(self, unit: InputUnit) -> Receipt:
-        random = np.random.default_rng([self.settings.seed, zlib.crc32(unit.key.encode())])
+    def __call__(self, bundle: Bundle) -> Receipt:
+        random = np.random.default_rng([self.settings.seed, zlib.crc32(bundle.key.encode())])
         result, rows_in = Scattered(defaultdict(list)), 0
-        counts, path = np.array(self.buckets), self.folder / unit.key
+        counts, path = np.array(self.buckets), self.folder / bundle.key
         with atomic_path(path) as temporary, spill_file(temporary) as file:
-            for batch, hashes, keyless in self._hashed(unit):
+            for batch, hashes, keyless in self._hashed(bundle, result):
                 rows_in += batch.num_rows
                 result.keyless += keyless
-                if self.dataset.schema is None and not self.copies_records:
-                    _note_features(result, batch, unit.source)
                 if hashes is None:
-                    splits = np.full(batch.num_rows, self.premade[unit.source])
+                    splits = np.full(batch.num_rows, self.premade[bundle.units[0].source])
                 else:
                     splits = choose_splits(hashes, list(self.settings.shares.values()))
                 piles = splits * counts.max() + random.integers(counts[splits])
-                for pile, piece in write_buckets(batch, piles, file, unit.source, path):
+                for pile, piece in write_buckets(batch, piles, file, bundle.source, path):
                     result.pieces[divmod(pile, int(counts.max()))].append(piece)
-        return Receipt(unit.key, rows_in, result.rows, value=result)
+        return Receipt(bundle.key, rows_in, result.rows, value=result)
 
-    def _hashed(self, unit: InputUnit) -> Iterator[tuple[pa.RecordBatch, np.ndarray | None, int]]:
-        if self.copies_records:
-            hash_records = partial(self._hash_records, unit=unit)
-            return map_in_order(hash_records, reader_of(unit).records(unit))
-        return ((batch, *self._hash([batch])) for batch in self.dataset.read(unit))
+    def _hashed(
+        self, bundle: Bundle, result: Scattered
+    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray | None, int]]:
+        if not self.copies_records:
+            for batch in bundle.batches(partial(self._read, result=result)):
+                yield batch, *self._hash([batch])
+            return
+        for unit in bundle.units:
+            hash_records, rows = partial(self._hash_records, unit=unit), 0
+            for hashed in map_in_order(hash_records, reader_of(unit).records(unit)):
+                rows += hashed[0].num_rows
+                yield hashed
+            result.receipts.append(Receipt(unit.key, rows, rows))
+
+    def _read(self, unit: InputUnit, result: Scattered) -> Iterator[pa.RecordBatch]:
+        rows = 0
+        for batch in self.dataset.read(unit):
+            rows += batch.num_rows
+            if self.dataset.schema is None:
+                _note_features(result, batch, unit.source)
+            yield batch
+        result.receipts.append(Receipt(unit.key, rows, rows))
 
     def _hash(self, batches: Sequence[pa.RecordBatch]) -> tuple[np.ndarray | None, int]:
         if self.premade:

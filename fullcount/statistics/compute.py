@@ -14,8 +14,9 @@ from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatistics
 from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.storage import StrPath
 from fullcount.errors import listing, quote
+from fullcount.formats.bundles import Bundle, bundled
 from fullcount.statistics import merge
-from fullcount.statistics.scan import Rows, Scanned, Slicer, scan, slice_totals
+from fullcount.statistics.scan import Scanned, Slicer, scan, slice_totals
 from fullcount.statistics.settings import Settings, settings_from
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class Statistics:
 @dataclass(frozen=True)
 class _SplitUnit(Unit):
     split: str = ""
-    unit: Unit = field(kw_only=True)
+    bundle: Bundle = field(kw_only=True)
 
 
 def compute_statistics(
@@ -71,9 +72,9 @@ def _summarize(
     folder: Path,
 ) -> dict[str, Statistics]:
     units = [
-        _SplitUnit(f"{number}-{unit.key}", unit.source, unit.size, unit.rows, split, unit=unit)
+        _SplitUnit(f"{number}-{own.key}", own.source, own.size, own.rows, split, bundle=own)
         for number, (split, dataset) in enumerate(datasets.items())
-        for unit in dataset.units
+        for own in bundled(dataset.units)
     ]
     scan_unit = partial(_scan, datasets=datasets, settings=settings, slicer=slicer, folder=folder)
     receipts = run_units(scan_unit, units, parallelism, folder, label="Statistics", resume="")
@@ -102,7 +103,8 @@ def _summarize(
     for split, pairs in scans.items():
         own = zip(groups, merged, strict=True)
         columns = [column for group, r in own if group.split == split for column in r.value]
-        ledger = reconcile([unit for unit, _ in pairs], [receipt for _, receipt in pairs])
+        by_unit = [receipt for _, whole in pairs for receipt in whole.value.receipts]
+        ledger = reconcile(datasets[split].units, by_unit)
         ledger += getattr(datasets[split], "set_aside", Ledger())
         results[split] = _assemble([r.value for _, r in pairs], columns, ledger, settings)
     return results
@@ -115,8 +117,9 @@ def _scan(
     slicer: Slicer | None,
     folder: Path,
 ) -> Receipt:
-    rows = Rows(datasets[unit.split], unit.unit, settings)
-    return rows.receipt(unit.key, scan(rows, slicer, folder / unit.key))
+    scanned = scan(unit.bundle, datasets[unit.split], settings, slicer, folder / unit.key)
+    total = reconcile(unit.bundle.units, scanned.receipts).total
+    return Receipt(unit.key, total.rows_in, total.rows_out, dict(total.rows_dropped), value=scanned)
 
 
 def _assemble(

@@ -4,9 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+
+
+class Sums(NamedTuple):
+    """Of the values, their squares and the weights of zeros. Fractions add up without rounding."""
+
+    total: Fraction
+    squares: Fraction
+    zeros: float
 
 
 @dataclass(frozen=True)
@@ -16,47 +25,55 @@ class Distribution:
     Attributes:
         values, weights: The finite values. Exact until `compact` thins them out.
         rank_error: By how much weight a rank in that table may be off.
-        total, squares: Sums over the finite values. As fractions, they add up without rounding.
+        thinned: The sums over the finite values, once the table no longer tells them.
     """
 
     values: np.ndarray
     weights: np.ndarray
-    total: Fraction = Fraction(0)
-    squares: Fraction = Fraction(0)
-    zeros: float = 0
     nans: float = 0
     minus_infinities: float = 0
     plus_infinities: float = 0
     rank_error: float = 0
+    thinned: Sums | None = None
 
     @classmethod
     def of(cls, numbers: np.ndarray, weights: np.ndarray | None = None) -> "Distribution":
         values, weights = _tabulate(numbers, weights)
-        special = [0, 0, 0]
-        if values.dtype.kind == "f":
-            values = values.astype(np.float64)
-            kinds = np.isnan(values), values == -np.inf, values == np.inf
-            special = [weights[kind].sum().item() for kind in kinds]
-            finite = np.isfinite(values)
-            values, weights = values[finite] + 0.0, weights[finite]
-        zeros = weights[values == 0].sum().item()
-        return cls(values, weights, *_sums(values, weights), zeros, *special)
+        if values.dtype.kind != "f":
+            return cls(values, weights)
+        values = values.astype(np.float64) + 0.0
+        if (finite := np.isfinite(values)).all():
+            return cls(values, weights)
+        kinds = np.isnan(values), values == -np.inf, values == np.inf
+        return cls(values[finite], weights[finite], *(weights[kind].sum().item() for kind in kinds))
+
+    @classmethod
+    def of_counts(cls, counts: np.ndarray) -> "Distribution":
+        """From how often 0, 1, 2 and so on occur."""
+        (values,) = counts.nonzero()
+        return cls(values, counts[values])
 
     @classmethod
     def merge(cls, parts: Sequence["Distribution"]) -> "Distribution":
         values = np.concatenate([part.values for part in parts])
         weights = np.concatenate([part.weights for part in parts])
-        summed = (
-            "total",
-            "squares",
-            "zeros",
-            "nans",
-            "minus_infinities",
-            "plus_infinities",
-            "rank_error",
-        )
+        summed = ("nans", "minus_infinities", "plus_infinities", "rank_error")
         sums: dict[str, Any] = {name: sum(getattr(part, name) for part in parts) for name in summed}
+        if any(part.thinned for part in parts):
+            sums["thinned"] = Sums._make(map(sum, zip(*(part.sums for part in parts), strict=True)))
         return cls(*_tabulate(values, weights), **sums)
+
+    @cached_property
+    def sums(self) -> Sums:
+        return self.thinned or _sums(self.values, self.weights)
+
+    @property
+    def total(self) -> Fraction:
+        return self.sums.total
+
+    @property
+    def zeros(self) -> float:
+        return self.sums.zeros
 
     @property
     def nbytes(self) -> int:
@@ -84,7 +101,7 @@ class Distribution:
         if self.minus_infinities or self.plus_infinities:
             return math.nan
         weight = Fraction(self.finite_weight)
-        variance = max(Fraction(0), self.squares / weight - (self.total / weight) ** 2)
+        variance = max(Fraction(0), self.sums.squares / weight - (self.total / weight) ** 2)
         # Scaled, since the variance may be beyond a double when the deviation is not.
         scale = Fraction(2) ** (
             (variance.numerator.bit_length() - variance.denominator.bit_length()) // 2
@@ -108,7 +125,9 @@ class Distribution:
         kept = np.unique(np.r_[0, np.minimum(marks, len(ranks) - 1), len(ranks) - 1])
         error = self.rank_error + ranks[-1].item() / (points - 1)
         weights = np.diff(ranks[kept], prepend=0)
-        return replace(self, values=self.values[kept], weights=weights, rank_error=error)
+        return replace(
+            self, values=self.values[kept], weights=weights, rank_error=error, thinned=self.sums
+        )
 
     def quantiles(self, buckets: int) -> tuple[np.ndarray, np.ndarray]:
         """`buckets + 1` edges, and the weight at or below each."""
@@ -128,20 +147,24 @@ def _tabulate(numbers: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarr
     else:
         order = np.argsort(numbers, kind="stable")  # Linear time on the sorted runs of a merge.
         numbers, weights = numbers[order], weights[order]
-    starts = np.flatnonzero(np.r_[True, numbers[1:] != numbers[:-1]])
-    if weights is None:
-        return numbers[starts], np.diff(starts, append=len(numbers))
-    return numbers[starts], np.add.reduceat(weights, starts)
+    changes = np.ones(len(numbers) + 1, bool)
+    np.not_equal(numbers[1:], numbers[:-1], out=changes[1:-1])
+    (bounds,) = changes.nonzero()
+    starts = bounds[:-1]
+    return numbers[starts], bounds[1:] - starts if weights is None else np.add.reduceat(
+        weights, starts
+    )
 
 
-def _sums(values: np.ndarray, weights: np.ndarray) -> tuple[Fraction, Fraction]:
+def _sums(values: np.ndarray, weights: np.ndarray) -> Sums:
     """Summed around a middle value in extended precision, so a large offset loses nothing."""
     if not len(values):
-        return Fraction(0), Fraction(0)
+        return Sums(Fraction(0), Fraction(0), 0)
     middle = values[len(values) // 2]
     distances = values.astype(np.longdouble) - np.longdouble(middle)
     weighted = distances * weights
     first = Fraction(*weighted.sum().as_integer_ratio())
     second = Fraction(*(weighted * distances).sum().as_integer_ratio())
     pivot, weight = Fraction(middle.item()), Fraction(weights.sum().item())
-    return first + weight * pivot, second + 2 * pivot * first + weight * pivot**2
+    squares = second + 2 * pivot * first + weight * pivot**2
+    return Sums(first + weight * pivot, squares, weights[values == 0].sum().item())

@@ -87,7 +87,8 @@ class Frequencies:
         )
         order = [("weight", "descending"), ("value", "descending")]
         best = table.take(pc.select_k_unstable(table, count, order))
-        return list(zip(best["value"].to_pylist(), best["weight"].to_pylist(), strict=True))
+        values, weights = (column.to_numpy().tolist() for column in best.columns)
+        return list(zip(values, weights, strict=True))
 
 
 def _hashes(values: pa.Array) -> np.ndarray:

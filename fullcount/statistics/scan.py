@@ -14,9 +14,10 @@ import pyarrow as pa
 from fullcount.engine import Receipt, Unit, atomic_path, map_in_order
 from fullcount.errors import InputError, naming, quote
 from fullcount.formats.adapter import feature_parts
-from fullcount.formats.columns import empty_batch, make_batch, named_columns
+from fullcount.formats.bundles import Bundle
+from fullcount.formats.columns import empty_batch, make_batch, named_columns, one_type
 from fullcount.statistics.settings import Settings
-from fullcount.statistics.summary import Summary, summarize
+from fullcount.statistics.summary import Summary, kind_of, summarize
 
 # Rows summarised together. More leaves fewer tables to merge; this keeps a worker near 150 MB.
 _PART_BYTES = 40 * 2**20
@@ -28,9 +29,13 @@ Slicer = Callable[[pa.RecordBatch], Iterable[tuple[str, pa.RecordBatch]]]
 
 @dataclass
 class Scanned:
-    """Where a unit's summaries are. `places` has, by group, their offsets and sizes in `path`."""
+    """Where a bundle's summaries are, and the receipts of its units.
+
+    `places` has, by group of columns, the summaries' offsets and sizes in `path`.
+    """
 
     path: Path
+    receipts: list[Receipt] = field(default_factory=list)
     rows: Counter[str] = field(default_factory=Counter)
     row_weights: Counter[tuple[str, str]] = field(default_factory=Counter)
     names: dict[str, None] = field(default_factory=dict)
@@ -90,18 +95,47 @@ def weight_features(settings: Settings) -> set[str]:
     return set(filter(None, [settings.weight_feature, *settings.weight_overrides.values()]))
 
 
-def scan(rows: Rows, slicer: Slicer | None, path: Path) -> Scanned:
+def scan(
+    bundle: Bundle, dataset: Any, settings: Settings, slicer: Slicer | None, path: Path
+) -> Scanned:
     scanned = Scanned(path)
+    check = _BatchCheck(settings)
+
+    def read(unit: Unit) -> Iterator[pa.RecordBatch]:
+        rows = Rows(dataset, unit, settings)
+        for batch in rows:
+            with naming(unit.source):
+                check(batch)
+            yield batch
+        scanned.receipts.append(rows.receipt(unit.key, None))
+
     with atomic_path(path) as temporary, temporary.open("wb") as file:
-        for part in _parts(rows):
+        for part in _parts(bundle.batches(read)):
             slices = defaultdict(list)
             for batch in part:
                 for key, sliced in slicer(batch) if slicer else [("", batch)]:
                     slices[key].append(sliced)
-            with naming(rows.unit.source):
+            with naming(bundle.source):
                 for key, batches in slices.items():
-                    _save(key, batches, rows.settings, scanned, file)
+                    _save(key, batches, settings, scanned, file)
     return scanned
+
+
+@dataclass
+class _BatchCheck:
+    """Finds bad weights and changes of type while it is still known which file holds them."""
+
+    settings: Settings
+    schema: pa.Schema | None = None
+    kinds: dict[str, str | None] = field(default_factory=dict)
+
+    def __call__(self, batch: pa.RecordBatch) -> None:
+        for name in weight_features(self.settings):
+            _weights(name, named_columns(batch).get(name), batch.num_rows)
+        if self.schema is None or batch.schema != self.schema:
+            self.schema = batch.schema
+            for name, kind in zip(batch.schema.names, batch.schema.types, strict=True):
+                self.kinds[name] = one_type(name, [self.kinds.get(name), kind_of(kind)])
 
 
 def _parts(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
@@ -153,11 +187,12 @@ def _save(
             weights=None if weight is None else [weights[weight][index] for index in holders],
         )
 
+    start = file.tell()
     for name, summary in zip(names, map_in_order(summarized, names), strict=True):
-        start = file.tell()
-        pickle.dump((key, name, summary), file, protocol=5)
+        size = file.write(pickle.dumps((key, name, summary), protocol=5))
         group = zlib.crc32(name.encode()) % _GROUPS
-        scanned.places.setdefault(group, []).append((start, file.tell() - start))
+        scanned.places.setdefault(group, []).append((start, size))
+        start += size
 
 
 def _weights(name: str, column: pa.Array | None, rows: int) -> np.ndarray:

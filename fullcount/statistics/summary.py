@@ -16,7 +16,12 @@ from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import Frequencies
 
 INT, FLOAT, STRING = "INT", "FLOAT", "STRING"
-_KINDS = {pa.int64(): INT, pa.float32(): FLOAT, pa.large_binary(): STRING, pa.null(): None}
+_KINDS = {
+    pa.int64().id: INT,
+    pa.float32().id: FLOAT,
+    pa.large_binary().id: STRING,
+    pa.null().id: None,
+}
 _TABLES = ("valency", "numbers", "words", "sizes")
 
 
@@ -50,6 +55,10 @@ class Summary:
         return replace(self, **{n: t.compact(nbytes) for n, t in tables.items() if t is not None})
 
 
+def kind_of(column_type: pa.DataType) -> str | None:
+    return _KINDS[feature_type(column_type).id]
+
+
 def summarize(
     name: str,
     chunks: Sequence[pa.Array],
@@ -59,13 +68,10 @@ def summarize(
     weights: Sequence[np.ndarray] | None = None,
 ) -> Summary:
     """Summarises a column given in chunks, with one array of row weights for each if weighted."""
-    kind = one_type(name, (_KINDS[feature_type(chunk.type)] for chunk in chunks))
+    kind = one_type(name, (kind_of(chunk.type) for chunk in chunks))
     parts = [_parts(chunk, keep_nulls=kind == STRING and weights is None) for chunk in chunks]
     values = [_comparable(own, kind) for _, own in parts if len(own) > own.null_count]
-    valencies = [
-        _valency(chunk, lengths) for chunk, (lengths, _) in zip(chunks, parts, strict=True)
-    ]
-    summary = Summary(kind, _tabulated(np.concatenate(valencies)))
+    summary = Summary(kind, _valency(chunks, [lengths for lengths, _ in parts]))
     summary = _with_values(summary, values, None, categorical, image)
     if weights is None:
         return summary
@@ -103,18 +109,16 @@ def _parts(chunk: pa.Array, keep_nulls: bool) -> tuple[np.ndarray | None, pa.Arr
     return None, chunk if keep_nulls else without_nulls(chunk)
 
 
-def _valency(chunk: pa.Array, lengths: np.ndarray | None) -> np.ndarray:
-    """Rows of (number of values, how many rows hold that many)."""
-    if lengths is None:
-        return np.array([[1, len(chunk) - chunk.null_count]])
-    counts = np.bincount(lengths, minlength=1)
-    counts[0] -= chunk.null_count
-    return np.c_[np.flatnonzero(counts), counts[counts != 0]]
-
-
-def _tabulated(pairs: np.ndarray) -> Distribution:
-    pairs = pairs[pairs[:, 1] > 0]
-    return Distribution.of(pairs[:, 0], pairs[:, 1])
+def _valency(chunks: Sequence[pa.Array], lengths: Sequence[np.ndarray | None]) -> Distribution:
+    """How many values the rows hold. `lengths` is None for a flat chunk."""
+    lists = [own for own in lengths if own is not None]
+    counts = np.bincount(np.concatenate(lists), minlength=2) if lists else np.zeros(2, np.int64)
+    for chunk, own in zip(chunks, lengths, strict=True):
+        if own is None:
+            counts[1] += len(chunk) - chunk.null_count
+        else:
+            counts[0] -= chunk.null_count
+    return Distribution.of_counts(counts)
 
 
 def _comparable(values: pa.Array, kind: str | None) -> pa.Array:
@@ -123,7 +127,7 @@ def _comparable(values: pa.Array, kind: str | None) -> pa.Array:
         return values if is_text(values.type) else cast(values, pa.large_binary())
     if kind == FLOAT:
         return cast(values, pa.float64())
-    return values if values.type == pa.uint64() else values.cast(pa.int64())
+    return values if values.type == pa.uint64() else cast(values, pa.int64())
 
 
 def _with_values(
@@ -145,8 +149,12 @@ def _with_values(
     words = Frequencies.of(values, weights)
     offsets, _ = binary_parts(cast(words.values, pa.large_binary()))
     counts = np.bincount(np.diff(offsets), words.weights)
-    sizes = _tabulated(np.c_[np.arange(len(counts)), counts].astype(np.int64))
-    invalid = _count_invalid_utf8(values, words.values) if is_bytes(values[0].type) else 0
+    sizes = Distribution.of_counts(counts.astype(np.int64))
+    invalid = (
+        _count_invalid_utf8(values, words.values)
+        if any(is_bytes(chunk.type) for chunk in values)
+        else 0
+    )
     return replace(summary, words=words, sizes=sizes, invalid_utf8=invalid)
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fullcount.formats import counting
+from fullcount.formats import counting, selection
 from fullcount.formats.counting import count_values
 from fullcount.formats.hashing import hash_cells
 from fullcount.formats.kernels import view
@@ -129,7 +130,8 @@ def test_selections_are_arrows(rows, random):
     columns += [columns[0].cast(kind, safe=False) for kind in (pa.float64(), pa.int8())]
     batch = pa.RecordBatch.from_arrays(columns, list("abcdefg")).slice(random.randrange(2))
     order = np.array(random.sample(range(len(batch)), random.randint(0, len(batch))), int)
-    assert reordered(batch, order) == batch.take(order)
+    with mock.patch.object(selection, "_FEW_ROWS", 1):
+        assert reordered(batch, order) == batch.take(order)
     for column in batch.columns:
         assert without_nulls(column) == column.drop_null()
 

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,8 +28,10 @@ from fullcount.read_options import ReadOptions
 
 # On a tie the earlier wins: commas turn up inside numbers and text far more than the others do.
 _DELIMITERS = "\t\x01;,|"
+_FIRST_SAMPLE_BYTES = 2**14
 _SAMPLE_RECORDS = 100
 _HEADER_EVIDENCE_ROWS = 20
+_NO_VALUE = {"", *DEFAULT_NULLS}
 _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 
 
@@ -99,9 +101,23 @@ def sniff_layout(source: Source, options: ReadOptions, known: Collection[str] = 
     )
 
 
+def same_layout(source: Source, other: Layout) -> Layout | None:
+    """The layout of another file, if this one has the same header and its first rows fit it."""
+    if other.header is None or other.unnamed or other.skipped_lines != 1 or len(other.names) < 2:
+        return None
+    head = source.head(_FIRST_SAMPLE_BYTES)
+    if head[: other.skipped_bytes].rstrip(b"\r\n") != other.header:
+        return None
+    tokens = tokenize(view(head), other.syntax, final=False)
+    fits = (tokens.kinds == ROW) & (tokens.widths == len(other.names))
+    if len(fits) < 2 or not fits.all() or tokens.starts[1] != other.skipped_bytes:
+        return None
+    return replace(other, source=source)
+
+
 def _sample(source: Source, skipped_lines: int) -> tuple[bytes, bool]:
     """Enough of the file's start to judge it by, and whether that is all of it."""
-    size, sample = 2**14, b""
+    size, sample = _FIRST_SAMPLE_BYTES, b""
     while True:
         previous, sample = sample, source.head(size)
         if len(sample) == len(previous):
@@ -135,8 +151,8 @@ def _best_syntax(
         """The share of records that have the most common width, if that is over one."""
         padded = Syntax(ord(character), quote_byte, escape, trim=True)
         tokens = tokenize(data, padded, whole)
-        records = _leading_records(tokens)
-        sound = [record for record in records if tokens.kinds[record] in (ROW, OPEN_QUOTE)]
+        records, kinds = _leading_records(tokens), tokens.kinds.tolist()
+        sound = [record for record in records if kinds[record] in (ROW, OPEN_QUOTE)]
         widths = Counter(width for width in tokens.widths[sound].tolist() if width > 1)
         if not widths:
             return 0
@@ -205,11 +221,13 @@ def _header_evidence(row: list[str], body: list[list[str]], known: Collection[st
     if sum(cell in known for cell in cells) * 2 > len(cells):
         return 1
     body = [other for other in body[:_HEADER_EVIDENCE_ROWS] if len(other) == len(row)]
-    below = [[c.strip() for c in column if _has_value(c)] for column in zip(*body, strict=True)]
-    for cell, column in zip(cells, below, strict=False):
-        is_numeric = sum(map(_is_number, column)) * 10 > len(column) * 9
-        if is_numeric and _has_value(cell) and not _is_number(cell):
+    below = []
+    for cell, whole in zip(cells, zip(*body, strict=True), strict=False):
+        column = [other.strip() for other in whole if _has_value(other)]
+        is_word = _has_value(cell) and not _is_number(cell)
+        if is_word and sum(map(_is_number, column)) * 10 > len(column) * 9:
             return 1
+        below.append(column)
     numbers = [cell for cell in cells if _is_number(cell)]
     if numbers:
         return 0 if _is_series(numbers) and all(cells[1:]) else -1
@@ -224,11 +242,8 @@ def _is_series(numbers: list[str]) -> bool:
 
 
 def _has_value(cell: str) -> bool:
-    return cell.strip() not in ("", *DEFAULT_NULLS) and cell.strip().lower() not in (
-        "nan",
-        "inf",
-        "-inf",
-    )
+    cell = cell.strip()
+    return cell not in _NO_VALUE and cell.lower() not in ("nan", "inf", "-inf")
 
 
 def _is_number(cell: str) -> bool:

@@ -21,7 +21,7 @@ from fullcount.formats.sniff import with_encoding
 from fullcount.formats.streams import Source
 from fullcount.formats.text.cells import ColumnPlan, build_columns, merge_evidence
 from fullcount.formats.text.inference import FileEvidence, decide_types
-from fullcount.formats.text.layout import Layout, sniff_layout
+from fullcount.formats.text.layout import Layout, same_layout, sniff_layout
 from fullcount.formats.text.numbers import spellings
 from fullcount.formats.text.rows import UNCLOSED_QUOTE, null_words, read_tokens, sort_records
 from fullcount.formats.text.survey import TextRange, TextSurvey, survey_range
@@ -79,7 +79,10 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
 
 
 def _sniff_layouts(sources: Sequence[Source], options: ReadOptions) -> list[Layout]:
-    layouts = [sniff_layout(with_encoding(s, options.encoding), options) for s in sources]
+    layouts: list[Layout] = []
+    for source in (with_encoding(source, options.encoding) for source in sources):
+        same = same_layout(source, layouts[-1]) if layouts else None
+        layouts.append(same or sniff_layout(source, options))
     if known := {name for layout in layouts if layout.header for name in layout.names}:
         layouts = [
             layout if layout.header else sniff_layout(layout.source, options, known)

@@ -85,7 +85,7 @@ class SortedRecords:
         return int((self.kinds == EMPTY_LINE).sum())
 
     def bad_rows(self) -> Iterator[BadRow]:
-        harmless = np.isin(self.kinds, [ROW, EMPTY_LINE, ONLY_DELIMITERS, _REPEATED_HEADER])
+        harmless = (self.kinds <= ONLY_DELIMITERS) | (self.kinds == _REPEATED_HEADER)
         line = position = 0
         for record in np.flatnonzero(~harmless).tolist():
             start = int(self.tokens.starts[record])
@@ -150,6 +150,8 @@ def _copies_of(header: bytes, tokens: Tokens) -> np.ndarray:
         excess = np.diff(tokens.starts) - len(wanted)
         records = np.flatnonzero((excess >= 0) & (excess <= 2))
         for index, byte in enumerate(wanted[:16]):
+            if not len(records):
+                break
             records = records[tokens.data[tokens.starts[records] + index] == byte]
         found += [record for record in records.tolist() if tokens.raw(record) == wanted]
     return np.array(found, int)

@@ -58,17 +58,16 @@ class Tokens:
 
     def texts(self, record: int, syntax: Syntax) -> list[str]:
         """One record's cells. For headers and messages; columns are built by kernels."""
-        texts = []
-        for start, end, how in self.cells[
-            self.first_cells[record] : self.first_cells[record + 1]
-        ].tolist():
-            cell = self.data[start:end]
+        first = int(self.starts[record])
+        line, texts = self.data[first : self.starts[record + 1]].tobytes(), []
+        cells = self.cells[self.first_cells[record] : self.first_cells[record + 1]]
+        for start, end, how in cells.tolist():
+            cell = line[start - first : end - first]
             if how == ESCAPED:
                 plain = np.empty(end - start, np.uint8)
-                cell = plain[
-                    : unescape(self.data, start, end, syntax.quote, syntax.escape, plain, 0)
-                ]
-            texts.append(cell.tobytes().decode(errors="replace"))
+                size = unescape(self.data, start, end, syntax.quote, syntax.escape, plain, 0)
+                cell = plain[:size].tobytes()
+            texts.append(cell.decode(errors="replace"))
         return texts
 
 
