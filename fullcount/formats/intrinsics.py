@@ -1,4 +1,4 @@
-"""Instructions that Numba has no words for. They are portable LLVM, and only kernels can call them.
+"""Instructions that Numba has no words for. Only kernels can call them, on any processor.
 
 Like indexing, they check their bounds only under NUMBA_BOUNDSCHECK=1. Words are little-endian.
 """
@@ -81,6 +81,20 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def hardware_crc32c(_: Any, crc: Any, word: Any) -> Any:
+    """`crc` carried over eight more bytes, or -1 on a processor that is not x86 with SSE 4.2."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if "+crc32" not in context.codegen().magic_tuple()[2].split(","):
+            return _WORD(-1)
+        kind, name = ir.FunctionType(_WORD, [_WORD, _WORD]), "llvm.x86.sse42.crc32.64.64"
+        step = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+        return builder.and_(step, _WORD(0xFFFFFFFF))  # Shows the compiler that it is not -1.
+
+    return types.int64(types.int64, types.uint64), generate
+
+
+@intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
     """The position of the lowest bit that is set."""
 
@@ -88,6 +102,14 @@ def lowest_bit(_: Any, word: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
 
     return types.int64(types.uint64), generate
+
+
+@intrinsic
+def leading_zeros(_: Any, number: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctlz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), generate
 
 
 @intrinsic

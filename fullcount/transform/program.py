@@ -76,8 +76,8 @@ class Program:
         self.inputs = InputFinder(graph.inputs, control=True)(outputs)
         self._graph = graph
         self._export = export
-        if graph.pruned and outputs is graph.outputs and self.inputs == sorted(graph.inputs):
-            self._function = graph.pruned
+        if graph.pruned and outputs is graph.outputs and len(self.inputs) == len(graph.inputs):
+            self._function, self.inputs = graph.pruned, sorted(self.inputs)
         else:
             feeds = components([graph.inputs[name] for name in self.inputs])
             self._function = graph.prune(feeds, dict(outputs))

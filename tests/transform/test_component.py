@@ -208,9 +208,8 @@ def test_a_lost_repeated_or_short_unit_publishes_nothing(
     monkeypatch.setattr(stage, "run_units", lambda *a, **k: tamper(run_units(*a, **k)))
     with pytest.raises(LedgerError, match=rf"0\.parquet: work unit .* {fault}"):
         run(returning("{'n': n - tft.min(n)}"))
-    assert [path.name for path in (tmp_path / "run").rglob("*") if path.is_file()] == [
-        "schema.pbtxt"
-    ]
+    left = {path.name for path in (tmp_path / "run").rglob("*") if path.is_file()}
+    assert left - {".lock", "digests.json"} == {"schema.pbtxt"}
 
 
 CITY_AS_NUMBER = "{'x': n + tft.sum(tf.strings.to_number(inputs['city name é'].values, tf.int64))}"

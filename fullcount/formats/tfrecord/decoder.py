@@ -22,6 +22,7 @@ from fullcount.formats.kernels import (
     list_array,
     offsets_of,
     scratch,
+    word_at,
 )
 from fullcount.formats.tfrecord.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64, NO_KIND
 
@@ -177,19 +178,22 @@ def _is_named(data: np.ndarray, start: int, end: int, features: np.ndarray, colu
     known = features[column, _NAME_START]
     if features[column, _NAME_END] - known != end - start:
         return False
-    difference = 0
-    for index in range(end - start):
-        difference |= byte_at(data, start + index) ^ byte_at(data, known + index)
-    return difference == 0
+    for offset in range(0, end - start, 8):
+        size = min(8, end - start - offset)
+        if word_at(data, start + offset, size) != word_at(data, known + offset, size):
+            return False
+    return True
 
 
 @kernel
 def _slot(data: np.ndarray, start: int, end: int, slots: np.ndarray, features: np.ndarray) -> int:
     """The hash table slot that holds this name, or the empty one where it belongs."""
     code = 0
-    for at in range(start, end):
-        code = (code + byte_at(data, at)) * 0x5851F42D4C957F2D
-    slot = (code >> 40) & (_SLOTS - 1)
+    for at in range(start, end, 8):
+        code = (
+            (code >> 29) ^ code ^ np.int64(word_at(data, at, min(8, end - at)))
+        ) * 0x5851F42D4C957F2D
+    slot = (code >> 48) & (_SLOTS - 1)
     while slots[slot] >= 0 and not _is_named(data, start, end, features, slots[slot]):
         slot = (slot + 1) & (_SLOTS - 1)
     return slot

@@ -6,12 +6,14 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.formats.columns import list_parts, named_columns
+from fullcount.formats.intrinsics import leading_zeros, move
 from fullcount.formats.kernels import (
     binary_array,
     binary_parts,
     copy_bytes,
     kernel,
     offsets_of,
+    scratch,
     validity,
 )
 from fullcount.formats.tfrecord.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64, NO_KIND
@@ -19,6 +21,9 @@ from fullcount.formats.tfrecord.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT6
 _KINDS = {pa.int64(): INT64, pa.float32(): FLOAT, pa.large_binary(): BYTES, pa.null(): NO_KIND}
 # The fields of a row in the table of features.
 _NAME_START, _NAME_SIZE, _KIND, _WORDS, _BYTES = range(5)
+# Records are written feature by feature, this many at a time, so that they stay in the cache.
+_TILE_ROWS = 128
+_SHORT = 16
 
 
 def encode_examples(batch: pa.RecordBatch, missing_as_empty: bool = False) -> pa.Array:
@@ -28,7 +33,7 @@ def encode_examples(batch: pa.RecordBatch, missing_as_empty: bool = False) -> pa
     """
     columns = sorted(named_columns(batch).items())
     features = np.zeros((len(columns), 5), np.int64)
-    offsets = np.empty((len(columns), batch.num_rows + 1), np.int64)
+    offsets = scratch((len(columns), batch.num_rows + 1), np.int64)
     valid = np.empty((len(columns), batch.num_rows), bool)
     # Two pools hold every column: 8-byte words (integers, or string offsets) and bytes.
     words, payload = [np.empty(0, np.int64)], [np.empty(0, np.uint8)]
@@ -46,13 +51,13 @@ def encode_examples(batch: pa.RecordBatch, missing_as_empty: bool = False) -> pa
         word_count += len(own_words)
         byte_count += len(encoded) + len(own_bytes)
 
-    pools = np.concatenate(words), np.concatenate(payload)
-    values_sizes = np.empty(valid.shape, np.int64)
+    pools = np.concatenate(words), np.concatenate([*payload, np.zeros(_SHORT, np.uint8)])
+    values_sizes = scratch(valid.shape, np.int64)
     body_sizes = np.zeros(batch.num_rows, np.int64)
     record_offsets = np.zeros(batch.num_rows + 1, np.int64)
     _measure(features, offsets, valid, pools[0], values_sizes, body_sizes, record_offsets)
-    records = np.empty(record_offsets[-1], np.uint8)
-    _write(features, offsets, *pools, values_sizes, body_sizes, records)
+    records = scratch(record_offsets[-1], np.uint8)
+    _write(features, offsets, *pools, values_sizes, body_sizes, record_offsets, records)
     return binary_array(pa.large_binary(), record_offsets, records)
 
 
@@ -71,16 +76,12 @@ def _buffers(values: pa.Array, kind: int) -> tuple[np.ndarray, np.ndarray]:
 def _varint_size(value: int) -> int:
     if value < 0:
         return 10
-    size = 1
-    while value > 0x7F:
-        value >>= 7
-        size += 1
-    return size
+    return (70 - leading_zeros(value | 1)) // 7
 
 
 @kernel
 def _field_size(length: int) -> int:
-    return 1 + _varint_size(length) + length
+    return length + (2 if length <= 0x7F else 1 + _varint_size(length))
 
 
 @kernel
@@ -97,6 +98,9 @@ def _put_varint(out: np.ndarray, at: int, value: int) -> int:
 @kernel
 def _put_field(out: np.ndarray, at: int, tag: int, length: int) -> int:
     out[np.uint64(at)] = tag
+    if length <= 0x7F:
+        out[np.uint64(at + 1)] = length
+        return at + 2
     return _put_varint(out, at + 1, length)
 
 
@@ -136,41 +140,60 @@ def _measure(
 
 
 @kernel
+def _put_bytes(
+    payload: np.ndarray, start: int, out: np.ndarray, at: int, size: int, end: int
+) -> int:
+    """May write on up to `end`, the end of the record, which later features overwrite."""
+    if size <= _SHORT and at + _SHORT <= end:
+        move(payload, start, out, at, _SHORT)
+        return at + size
+    return copy_bytes(payload, start, out, at, size)
+
+
+@kernel
 def _write(
     features: np.ndarray,
     offsets: np.ndarray,
     words: np.ndarray,
     payload: np.ndarray,
     values_sizes: np.ndarray,
-    body_sizes: np.ndarray,
+    cursors: np.ndarray,
+    record_offsets: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    at = 0
-    for row in range(len(body_sizes)):
-        at = _put_field(out, at, FIELD_1, body_sizes[row])
+    """`cursors` starts as the sizes of the records' bodies."""
+    one = np.uint64(1)
+    for row in range(len(cursors)):
+        cursors[row] = _put_field(out, record_offsets[row], FIELD_1, cursors[row])
+    for tile in range(0, len(cursors), _TILE_ROWS):
         for column in range(len(features)):
             kind, name_size = features[column, _KIND], features[column, _NAME_SIZE]
-            size = values_sizes[column, row]
-            list_size, feature_size, entry_size = _nested_sizes(kind, size, name_size)
-            at = _put_field(out, at, FIELD_1, entry_size)
-            at = _put_field(out, at, FIELD_1, name_size)
-            at = copy_bytes(payload, features[column, _NAME_START], out, at, name_size)
-            at = _put_field(out, at, FIELD_2, feature_size)
-            if size >= 0:
-                at = _put_field(out, at, kind, list_size)
-            if size <= 0:
-                continue
-            first, last = offsets[column, row], offsets[column, row + 1]
             base, own_bytes = features[column, _WORDS], features[column, _BYTES]
-            if kind != BYTES:
-                at = _put_field(out, at, FIELD_1, size)
-            if kind == FLOAT:
-                at = copy_bytes(payload, own_bytes + 4 * first, out, at, size)
-                continue
-            for value in range(base + first, base + last):
-                if kind == INT64:
-                    at = _put_varint(out, at, words[value])
-                else:
-                    length = words[value + 1] - words[value]
-                    at = _put_field(out, at, FIELD_1, length)
-                    at = copy_bytes(payload, own_bytes + words[value], out, at, length)
+            name, sizes, bounds = (
+                features[column, _NAME_START],
+                values_sizes[column],
+                offsets[column],
+            )
+            for place in range(np.uint64(tile), np.uint64(min(tile + _TILE_ROWS, len(cursors)))):
+                size, end = sizes[place], record_offsets[place + one]
+                list_size, feature_size, entry_size = _nested_sizes(kind, size, name_size)
+                at = _put_field(out, cursors[place], FIELD_1, entry_size)
+                at = _put_field(out, at, FIELD_1, name_size)
+                at = _put_bytes(payload, name, out, at, name_size, end)
+                at = _put_field(out, at, FIELD_2, feature_size)
+                if size >= 0:
+                    at = _put_field(out, at, kind, list_size)
+                if size > 0 and kind != BYTES:
+                    at = _put_field(out, at, FIELD_1, size)
+                first, last = bounds[place], bounds[place + one]
+                if kind == FLOAT and size > 0:
+                    at = _put_bytes(payload, own_bytes + 4 * first, out, at, size, end)
+                elif kind == INT64:
+                    for value in range(np.uint64(base + first), np.uint64(base + last)):
+                        at = _put_varint(out, at, words[value])
+                elif kind == BYTES:
+                    for value in range(np.uint64(base + first), np.uint64(base + last)):
+                        length = words[value + one] - words[value]
+                        at = _put_field(out, at, FIELD_1, length)
+                        at = _put_bytes(payload, own_bytes + words[value], out, at, length, end)
+                cursors[place] = at

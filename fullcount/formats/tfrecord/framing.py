@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from fullcount.errors import InputError
 from fullcount.formats import limits
+from fullcount.formats.intrinsics import hardware_crc32c, load_word
 from fullcount.formats.kernels import (
     binary_array,
     binary_parts,
@@ -15,6 +16,7 @@ from fullcount.formats.kernels import (
     copy_bytes,
     kernel,
     offsets_of,
+    scratch,
     view,
 )
 from fullcount.formats.streams import Source, Window
@@ -61,7 +63,7 @@ class Records:
 
     def payloads(self) -> pa.Array:
         offsets = offsets_of(self.ends - self.starts)
-        packed = np.empty(offsets[-1], np.uint8)
+        packed = scratch(offsets[-1], np.uint8)
         _pack(self.data, self.starts, offsets, packed)
         return binary_array(pa.large_binary(), offsets, packed)
 
@@ -96,7 +98,7 @@ def starts_with_record(head: bytes) -> bool:
 def frame(records: pa.Array) -> np.ndarray:
     """The bytes of a TFRecord file that holds these records."""
     offsets, data = binary_parts(records)
-    framed = np.empty(offsets[-1] - offsets[0] + FRAME_BYTES * len(records), np.uint8)
+    framed = scratch(offsets[-1] - offsets[0] + FRAME_BYTES * len(records), np.uint8)
     _write_frames(data, offsets, framed)
     return framed
 
@@ -130,16 +132,16 @@ def _store(data: np.ndarray, at: int, value: int, width: int) -> None:
 @kernel
 def _checksum(data: np.ndarray, start: int, end: int) -> int:
     crc = 0xFFFFFFFF
-    span = data[start:end]
-    steps = len(span) // 8
-    for step in range(steps):
-        folded = 0
-        for byte in range(8):
-            index = byte_at(span, 8 * step + byte) ^ (crc >> (8 * byte))
-            folded ^= _TABLES[7 - byte, index & 0xFF]
-        crc = folded
-    for at in range(8 * steps, len(span)):
-        crc = _TABLES[0, (crc ^ span[at]) & 0xFF] ^ (crc >> 8)
+    while start + 8 <= end:
+        folded = hardware_crc32c(crc, load_word(data, start))
+        if folded < 0:
+            folded = 0
+            for byte in range(8):
+                index = byte_at(data, start + byte) ^ (crc >> (8 * byte))
+                folded ^= _TABLES[7 - byte, index & 0xFF]
+        crc, start = folded, start + 8
+    for at in range(start, end):
+        crc = _TABLES[0, (crc ^ byte_at(data, at)) & 0xFF] ^ (crc >> 8)
     return _mask(crc ^ 0xFFFFFFFF)
 
 
