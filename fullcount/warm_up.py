@@ -26,8 +26,11 @@ def warm_up() -> None:
             settings, uri = IngestSettings(shares, format="tfrecord"), folder / str(number)
             ingest({"all": folder / path}, options, settings, uri, one, folder / f"work-{number}")
             statistics_of(uri, ReadOptions(), one)
-    reordered(pa.record_batch([[1] * 5000, ["x"] * 5000], ["n", "text"]), np.arange(5000))
-    count_values([pa.array(["weighted"])], [np.ones(1)])
+    # Some kernels run only on thousands of rows, and weights have one of their own.
+    numbers = pa.array(range(5000))
+    words = numbers.cast(pa.string())
+    reordered(pa.record_batch([numbers, words], ["n", "text"]), numbers.to_numpy())
+    count_values([words], [np.ones(len(words))])
 
 
 if __name__ == "__main__":
