@@ -76,11 +76,11 @@ def run_fn(args: Any) -> None:
     from benchmarks.peers.by_hand import MAX_CATEGORIES, boost
 
     schema = tft.TFTransformOutput(args.custom_config["graph"]).transformed_metadata.schema
-    decoder = ExamplesToRecordBatchDecoder(schema.SerializeToString())
     features = [feature for feature in schema.feature if feature.name != "label"]
     names = ["label", *(feature.name for feature in features)]
 
     def read(file: str) -> list[np.ndarray]:
+        decoder = ExamplesToRecordBatchDecoder(schema.SerializeToString())  # Not thread-safe.
         records = tf.data.TFRecordDataset(file, "GZIP").batch(_DECODED_ROWS).as_numpy_iterator()
         return [
             np.stack([batch[name].flatten().to_numpy().astype(np.float32) for name in names], 1)

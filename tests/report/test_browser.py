@@ -1,7 +1,6 @@
 """The pages in Chromium."""
 
 import os
-import shutil
 
 import numpy as np
 import pyarrow as pa
@@ -9,22 +8,20 @@ import pyarrow.parquet as pq
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from benchmarks.report_picture import QUIET_FLAGS, find_chromium
 from fullcount import generate_statistics
 from fullcount.engine import Ledger, write_manifest
 from fullcount.report import write_run_report, write_statistics_report
 
 MARKUP = "</script><b class=injected>&amp;<!--"
-QUIET = ["gpu", "quic", "background-networking", "component-update", "sync"]
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), 0)
-    if not program:
+    if not (program := find_chromium()):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("Chromium is not on PATH.")
     with sync_playwright() as playwright:
-        flags = [f"--disable-{feature}" for feature in QUIET]
-        yield playwright.chromium.launch(executable_path=program, args=flags)
+        yield playwright.chromium.launch(executable_path=program, args=QUIET_FLAGS)
 
 
 @pytest.fixture

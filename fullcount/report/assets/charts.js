@@ -109,7 +109,7 @@ function learningCurve(metric, values) {
     const dot = svg("circle", { r: 4 });
     const show = ([round, value]) => {
       filled(dot, [], [{ cx: x(round), cy: y(value) }]);
-      reading.textContent = `Eval ${metric} is ${number(value, 5)} after round ${count(round)}.`;
+      reading.textContent = `${metric} ${number(value)} after round ${count(round)}, on eval rows (a sample, if many).`;
     };
     const follow = (event) => {
       const away = ([round]) => Math.abs(x(round) - event.offsetX);
