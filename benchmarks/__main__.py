@@ -34,6 +34,7 @@ PARTS: dict[str, Callable[[Bench], Entries]] = {
     "files": growth.files,
     "columns": growth.columns,
     "rows": growth.rows,
+    "wide-transform": growth.wide_transform,
     "budget": growth.budget,
     "drop-in": against_peers.drop_in,
     "tfdv": against_peers.tfdv,
@@ -49,7 +50,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="parts:\n" + "\n".join(f"  {name:12}{part.__doc__}" for name, part in PARTS.items()),
+        epilog="parts:\n" + "\n".join(f"  {name:16}{part.__doc__}" for name, part in PARTS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -113,7 +114,7 @@ def _run_part(name: str, bench: Bench, results: dict[str, Any], path: Path) -> N
         part["state"] = "complete"
     except Exception as error:  # One tool's failure must not cost the other parts' results.
         traceback.print_exc()
-        part["state"] = f"{type(error).__name__}: {str(error)[-500:]}"
+        part["state"] = traceback.format_exception_only(error)[-1].strip().splitlines()[-1]
     part["seconds"] = round(time.perf_counter() - start, 1)
     _save(results, path)
 

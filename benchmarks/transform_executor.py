@@ -11,7 +11,7 @@ def run_executor(examples: Path, schema: Any, output: Path, properties: Mapping[
     from tfx.types import artifact_utils, standard_artifacts
     from tfx.utils import io_utils
 
-    from fullcount.components import transform_executor
+    from fullcount.components.transform_executor import TransformExecutor
     from fullcount.formats import open_examples
 
     def artifact(kind: Any, uri: Path) -> list[Any]:
@@ -32,6 +32,6 @@ def run_executor(examples: Path, schema: Any, output: Path, properties: Mapping[
         "transformed_examples": standard_artifacts.Examples,
     }
     outputs = {key: artifact(kind, output / key) for key, kind in kinds.items()}
-    executor = transform_executor.Executor()
+    executor = TransformExecutor()
     executor._beam_pipeline_args = ["--direct_num_workers=2"]
     executor.Do(inputs, outputs, {"disable_statistics": 1, "custom_config": "{}", **properties})

@@ -21,9 +21,11 @@ _MEASURES = (
 
 def draw_chart(results: Mapping[str, Any], path: Path) -> None:
     groups = timings(results)
+    environment = next(iter(results["parts"].values()))["environment"]
     heights = [len(runs) + 0.2 for runs in groups.values()]
     inches = _INCHES_A_BAR * sum(heights) + 0.38 * len(groups) + 1
     figure = Figure(figsize=(10, inches), layout="constrained")
+    figure.get_layout_engine().set(w_pad=0.12, h_pad=0.07)  # type: ignore[call-arg,union-attr]
     grid = figure.subplots(
         len(groups), 3, squeeze=False, width_ratios=[3, 1, 1.4], height_ratios=heights
     )
@@ -35,7 +37,8 @@ def draw_chart(results: Mapping[str, Any], path: Path) -> None:
             values = [value(run) for run in runs]
             bars = axes.barh(range(len(runs)), values, 0.72, color=list(map(_colour, names)))
             axes.bar_label(bars, [spelling.format(v) for v in values], padding=4, fontsize=9)
-            axes.set(xticks=[], xlim=(0, max(values) * (1.4 if column else 1.18) or 1))
+            largest = max(values) if column != 1 else max(*values, environment["cores"])
+            axes.set(xticks=[], xlim=(0, largest * (1.4 if column else 1.18) or 1))
             axes.set_ylim(len(runs) - 0.4, -0.6)
             axes.set_yticks(range(len(runs)), [""] * len(runs) if column else names, fontsize=9)
             axes.tick_params(length=0)
@@ -44,7 +47,7 @@ def draw_chart(results: Mapping[str, Any], path: Path) -> None:
                 axes.set_title(title, loc="left", fontsize=10, fontweight="bold")
             elif number == 0:
                 axes.set_title(measure, loc="left", fontsize=10, color=_FAINT)
-    versions = next(iter(results["parts"].values()))["environment"]["versions"]
+    versions = environment["versions"]
     shown = ("python", "tfx", "duckdb", "polars", "whylogs", "xgboost-cpu", "xgboost")
     libraries = ", ".join(f"{name} {versions[name]}" for name in shown if name in versions)
     caption = (

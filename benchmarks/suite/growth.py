@@ -16,30 +16,29 @@ _STAGES = ("ExampleGen", "StatisticsGen", "Transform", "Trainer")
 
 def rows(bench: Bench) -> Entries:
     """From CSV to transformed examples, at the usual and the largest size."""
-    sizes, runs = (bench.sizes.rows, bench.sizes.large), {}
-    for size in sizes:
-        runs[rows_text(size)] = run = bench.pipeline(bench.inputs.csv(size), "Transform")
-        yield _kept(run, size)
-    yield from _growth("Growth with rows", runs, sizes[1] / sizes[0])
+    sizes = (bench.sizes.rows, bench.sizes.large)
+    inputs = {rows_text(size): (bench.inputs.csv(size), size) for size in sizes}
+    yield from _growth(bench, "Growth with rows", inputs, sizes[1] / sizes[0])
 
 
-def columns(bench: Bench) -> Entries:
-    """The same rows with few and many columns, with the function derived from the schema."""
-    widths, size, runs = (len(COLUMNS), bench.sizes.columns), bench.sizes.small, {}
-    for width in widths:
-        data = bench.inputs.csv(size, columns=width)
-        runs[f"{width:,} columns"] = run = bench.pipeline(data, "Transform", derived=True)
-        yield _kept(run, size)
-    yield from _growth(f"Growth with columns, {rows_text(size)}", runs, widths[1] / widths[0])
+def columns(bench: Bench, until: str = "StatisticsGen") -> Entries:
+    """From CSV to statistics, with the same rows in few and many columns."""
+    widths, size = (len(COLUMNS), bench.sizes.columns), bench.sizes.small
+    inputs = {f"{n:,} columns": (bench.inputs.csv(size, columns=n), size) for n in widths}
+    title = f"Growth with columns, {rows_text(size)}, until {until}"
+    yield from _growth(bench, title, inputs, widths[1] / widths[0], until, derived=True)
+
+
+def wide_transform(bench: Bench) -> Entries:
+    """The same through Transform, which then traces a vocabulary for each text column."""
+    return columns(bench, "Transform")
 
 
 def files(bench: Bench) -> Entries:
-    """As many rows in a few files and in very many."""
-    size, runs = bench.sizes.rows, {}
-    for count in (FILES, bench.sizes.files):
-        runs[f"{count:,} files"] = run = bench.pipeline(bench.inputs.csv(size, count), "Transform")
-        yield _kept(run, size)
-    yield from _growth(f"Growth with files, {rows_text(size)}", runs, None)
+    """From CSV to transformed examples, with as many rows in a few files and in very many."""
+    size, counts = bench.sizes.rows, (FILES, bench.sizes.files)
+    inputs = {f"{count:,} files": (bench.inputs.csv(size, count), size) for count in counts}
+    yield from _growth(bench, f"Growth with files, {rows_text(size)}", inputs, None)
 
 
 def workers(bench: Bench) -> Entries:
@@ -96,23 +95,27 @@ def amdahl(alone: float, shared: float, count: int) -> dict[str, float]:
     }
 
 
-def _growth(title: str, runs: dict[str, Run], factor: float | None) -> Entries:
-    """`factor` is how many times larger the second job is, if it is."""
-    for name, run in runs.items():
+def _growth(
+    bench: Bench,
+    title: str,
+    inputs: dict[str, tuple[Path, int]],
+    factor: float | None,
+    until: str = "Transform",
+    derived: bool = False,
+) -> Entries:
+    """`inputs` are two folders with their rows. `factor` is how much larger the second job is."""
+    runs, kept = {}, []
+    for name, (data, size) in inputs.items():
+        runs[name] = run = bench.pipeline(data, until, derived=derived)
+        kept.append(run.result["components"][until]["rows_out"] == size)
         yield timing(title, f"{OURS}, {name}", run)
-    steps = {
-        stage: {f"{name}, s": run.stages[stage] for name, run in runs.items()}
-        for stage in _STAGES[:3]
-    }
+    yield check(f"{title}: both runs keep every row", all(kept))
+    stages = _STAGES[: _STAGES.index(until) + 1]
+    steps = {s: {f"{name}, s": run.stages[s] for name, run in runs.items()} for s in stages}
     yield table(f"{title}: steps", steps)
     first, second = (run.figures for run in runs.values())
     for what, key in (("time", "seconds"), ("peak memory", "peak_mb")) if factor else ():
         yield target(f"{title}: {what}, larger / smaller", second[key] / first[key], most=factor)
-
-
-def _kept(run: Run, size: int) -> dict[str, object]:
-    kept = run.result["components"]["Transform"]["rows_out"]
-    return check(f"{run.root.name} keeps all {size:,} rows", kept == size)
 
 
 def _statistics(run: Run) -> list[bytes]:
