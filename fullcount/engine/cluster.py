@@ -43,10 +43,16 @@ def run_on_cluster(job: Job, parallelism: Parallelism) -> None:
     args = parallelism.to_beam_args()
     if parallelism.is_dask:
         _run_on_dask(beam.Create(elements) | step, [*args, f"--runner={_DASK_RUNNER}"])
-        return
-    with beam_pipeline(args) as pipeline:
-        # Grouping keeps a runner from fusing every unit into the task that creates them.
-        pipeline | beam.Create(elements, reshuffle=False) | beam.GroupByKey() | step
+    else:
+        with beam_pipeline([*args, f"--runner={parallelism.runner}"]) as pipeline:
+            # Grouping keeps a runner from fusing every unit into the task that creates them.
+            pipeline | beam.Create(elements, reshuffle=False) | beam.GroupByKey() | step
+    # DaskRunner reports success when its scheduler dies.
+    if (undone := len(job.units) - len(job.finished())) and not job.finished("failure"):
+        raise WorkerDied(
+            f"{parallelism.runner} ended with {undone:,} of {len(job.units):,} work units not "
+            "done. Check the cluster, and run again to continue."
+        )
 
 
 def _run_on_dask(steps: Any, args: list[str]) -> None:

@@ -117,11 +117,10 @@ def _locate(url: str) -> tuple[Any, str]:
     try:
         return fsspec.core.url_to_fs(str(url), use_listings_cache=False)
     except Exception as error:  # Some filesystems connect here.
-        cause = "s3fs is missing. Install the `s3` extra" if parts.scheme == "s3" else error
-        raise InputError(
-            f"{url}: {cause if isinstance(error, ImportError) else error}. A URL needs a scheme "
-            "that fsspec knows, and that scheme's package."
-        ) from None
+        remedy = "A URL needs a scheme that fsspec knows, and that scheme's package"
+        if parts.scheme == "s3" and isinstance(error, ImportError):
+            remedy = "It comes with fullcount's `s3` extra"
+        raise InputError(f"{url}: {str(error).rstrip('.')}. {remedy}.") from None
 
 
 def _info(url: str) -> Mapping[str, Any] | None:

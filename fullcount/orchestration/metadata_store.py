@@ -20,7 +20,7 @@ class MetadataConfig:
 
     Attributes:
         password_env: The name of the environment variable that holds the password.
-        ssl_ca: The absolute path of a certificate authority, to demand TLS and verify the server.
+        ssl_ca: A certificate authority's file, to verify the server over TLS.
     """
 
     host: str | None = None
@@ -49,8 +49,6 @@ class MetadataConfig:
             found.append("database may hold only letters, digits and _, up to 64.")
         if self.password_env is not None and not self.password_env.isidentifier():
             found.append("password_env must be the name of an environment variable.")
-        if self.ssl_ca is not None and not os.path.isabs(self.ssl_ca):
-            found.append("ssl_ca must be an absolute path.")
         return found
 
 

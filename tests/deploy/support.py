@@ -17,7 +17,7 @@ import yaml
 ROOT = Path(__file__).parents[2]
 SAMPLE = ROOT / "data" / "flights_sample.csv"
 NODES = ["ExampleGen", "StatisticsGen", "SchemaGen", "ExampleValidator", "Transform", "Trainer"]
-UV = shutil.which(os.environ.get("UV", "uv")) or ROOT / ".tools" / "bin" / "uv"
+UV = ROOT / (shutil.which(os.environ.get("UV", "uv")) or ".tools/bin/uv")
 
 
 def call(*command, status=0, **options):

@@ -1,6 +1,9 @@
 """The whole flights job on a real Dask cluster, against the same job on this machine."""
 
 import json
+import os
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -8,9 +11,11 @@ from pathlib import Path
 import pandas as pd
 import psutil
 import pytest
+from distributed import Client
 
 from fullcount import InputError, Parallelism
 from fullcount.engine import Receipt, Unit, run_units
+from fullcount.errors import WorkerDied
 from tests.deploy import support
 from tests.deploy.dask_cluster import beam_args, dask_cluster
 
@@ -104,6 +109,19 @@ def test_a_scheduler_that_is_down_is_named(tmp_path):
         run_units(print, [Unit("0", "a", 1)], Parallelism(beam_args=args), tmp_path, label="Down")
 
 
+def test_a_scheduler_that_dies_stops_the_job(tmp_path):
+    def kill_scheduler(unit):
+        os.kill(scheduler, signal.SIGKILL)
+        time.sleep(60)
+
+    with dask_cluster(tmp_path) as (address, _):
+        with Client(address, set_as_default=False) as client:
+            scheduler = client.run_on_scheduler(os.getpid)
+        parallelism = Parallelism(beam_args=[*beam_args(address), "--dask_connection_timeout=3"])
+        with pytest.raises(WorkerDied, match="1 of 1 work units not done"):
+            run_units(kill_scheduler, [Unit("0", "a", 1)], parallelism, tmp_path, label="Lost")
+
+
 def test_a_stock_component_in_the_same_pipeline_keeps_every_row(cluster, tmp_path):
     from tfx import v1 as tfx
 
@@ -128,8 +146,6 @@ def test_a_stock_component_in_the_same_pipeline_keeps_every_row(cluster, tmp_pat
 
 
 def tasks_done(address):
-    from distributed import Client
-
     with Client(address, set_as_default=False) as client:
         return sum(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
 
