@@ -25,7 +25,9 @@ def test_a_prefix_of_many_objects_is_counted_exactly_and_an_edit_is_seen(tmp_pat
         store.put("flights/_SUCCESS", b"done")
         store.put("flights-old/part-0.csv", header + rows[0])
         environment = {**os.environ, **store.environment}
+        store.requests.clear()
         components = support.run(config, env=environment)["components"]
+        assert len(store.requests) < 3 * OBJECTS  # One to read each object, one to check it.
         assert components["ExampleGen"]["rows_in"] == len(rows)
         trainer = components["Trainer"]
         assert (trainer["rows_in"], trainer["rows_out"]) == support.trainer_counts()
