@@ -84,7 +84,9 @@ def _count_text(
 
 
 def _free_slots(count: int) -> np.ndarray:
-    slots = scratch((count, 2), np.uint64)
+    # NumPy asks for huge pages for a large array, which random access needs.
+    allocate: Any = np.empty if count >= _SMALL_SLOTS else scratch
+    slots = allocate((count, 2), np.uint64)
     slots.fill(0)
     return slots
 

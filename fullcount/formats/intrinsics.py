@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-# How many bytes `matches` looks at.
+# How many bytes `matches` and `high_bits` look at.
 BLOCK = 64
 _BYTE, _INT, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
@@ -23,6 +23,11 @@ def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, size: A
         for offset in (at, builder.sub(builder.add(at, size), _WORD(1))):
             cgutils.do_boundscheck(context, builder, offset, room)
     return builder.gep(builder.bitcast(array.data, _BYTE.as_pointer()), [at])
+
+
+def _block(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    address = _address(context, builder, signature.args[0], args[0], args[1], _WORD(BLOCK))
+    return builder.load(builder.bitcast(address, ir.VectorType(_BYTE, BLOCK).as_pointer()), align=1)
 
 
 @intrinsic
@@ -56,14 +61,24 @@ def matches(_: Any, data: Any, at: Any, byte: Any) -> Any:
     """A bit for each of the BLOCK bytes from `at`, set where it is `byte`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector, zeros = ir.VectorType(_BYTE, BLOCK), ir.VectorType(_INT, BLOCK)(None)
-        address = _address(context, builder, signature.args[0], args[0], args[1], _WORD(BLOCK))
-        block = builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
-        first = builder.insert_element(vector(None), args[2], _INT(0))
+        zeros = ir.VectorType(_INT, BLOCK)(None)
+        block = _block(context, builder, signature, args)
+        first = builder.insert_element(block.type(None), args[2], _INT(0))
         same = builder.icmp_unsigned("==", block, builder.shuffle_vector(first, first, zeros))
         return builder.bitcast(same, _WORD)
 
     return types.uint64(data, types.int64, types.uint8), generate
+
+
+@intrinsic
+def high_bits(_: Any, data: Any, at: Any) -> Any:
+    """The highest bit of each of the BLOCK bytes from `at`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        block = _block(context, builder, signature, args)
+        return builder.bitcast(builder.icmp_signed("<", block, block.type(None)), _WORD)
+
+    return types.uint64(data, types.int64), generate
 
 
 @intrinsic

@@ -19,8 +19,8 @@ from fullcount.formats.columns import empty_batch, make_batch, named_columns, on
 from fullcount.statistics.settings import Settings
 from fullcount.statistics.summary import Summary, kind_of, summarize
 
-# Rows summarised together. More leaves fewer tables to merge; this keeps a worker near 150 MB.
-_PART_BYTES = 40 * 2**20
+# Rows summarised together. More leaves fewer tables to merge; this keeps a worker near 170 MB.
+_PART_BYTES = 56 * 2**20
 # Columns are merged in this many groups, so that a wide table does not make a unit of each.
 _GROUPS = 64
 

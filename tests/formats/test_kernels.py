@@ -49,6 +49,12 @@ def test_cells_and_lines_are_found_across_blocks(rows, line_end):
         assert count_lines(view(data), start, len(data)) == lines
 
 
+@given(st.integers(0, 200), st.integers(0, 70), st.integers(0, 255))
+def test_a_nul_or_wide_byte_is_noticed_anywhere(before, after, byte):
+    data = b"a" * before + bytes([byte]) + b"a" * after
+    assert tokenize(view(data), COMMAS, final=True).is_ascii == (0 < byte < 0x80)
+
+
 @given(st.text("0123456789/:a\xb0\xfa", max_size=18) | INTEGERS.map(str), st.binary(max_size=9))
 def test_plain_digits_are_pythons(text, after):
     cell = text.encode("latin-1")

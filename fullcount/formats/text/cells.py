@@ -35,7 +35,7 @@ from fullcount.formats.text.numbers import (
     quick_flags,
     strip,
 )
-from fullcount.formats.text.tokenizer import ESCAPED, Syntax, Tokens, unescape
+from fullcount.formats.text.tokenizer import Syntax, Tokens, unescape
 from fullcount.formats.text.usual_cells import SHORT_TEXT, cell_bounds, tile_rows
 
 # A row of evidence: number flags under each decimal mark, null spellings seen, and cell counts.
@@ -274,7 +274,7 @@ def _copy(
                     pass
                 elif mark != _AS_TEXT:
                     cursor = normalize(data, start, end, mark, own, cursor)
-                elif cells[cell, 2] == ESCAPED:
+                elif usual_cells.has_escapes(cells, cell):
                     cursor = unescape(data, start, end, quote, escape, own, cursor)
                 else:
                     cursor = copy_bytes(data, start, own, cursor, end - start)

@@ -128,7 +128,8 @@ def sort_records(tokens: Tokens, layout: Layout, options: ReadOptions) -> Sorted
         kinds[_copies_of(layout.header, tokens)] = _REPEATED_HEADER
     kinds[(kinds == ROW) & ~fits] = _WRONG_WIDTH
 
-    positions, stray, wide = find_invalid_utf8(tokens.data[: tokens.consumed])
+    suspect = tokens.data[: 0 if tokens.is_ascii else tokens.consumed]
+    positions, stray, wide = find_invalid_utf8(suspect)
     damaged = np.searchsorted(tokens.starts, positions, side="right") - 1
     kinds[damaged[kinds[damaged] != OPEN_QUOTE]] = _NOT_UTF8
     records = SortedRecords(layout, tokens, kinds, stray, wide)

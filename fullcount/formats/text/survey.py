@@ -87,7 +87,8 @@ def _add(
     for position in np.flatnonzero(first_texts >= 0).tolist():
         if position not in survey.first_texts:
             record = first_texts[position]
-            start, end, _ = tokens.cells[tokens.first_cells[record] + position]
+            start, end = tokens.cells[tokens.first_cells[record] + position]
+            start = max(start, ~start)
             line = survey.places + count_lines(tokens.data, 0, int(tokens.starts[record]))
             text = tokens.data[start : min(end, start + 80)].tobytes().decode(errors="replace")
             survey.first_texts[position] = line, text

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fullcount.formats.intrinsics import BLOCK, count_bits, lowest_bit, matches
+from fullcount.formats.intrinsics import BLOCK, count_bits, high_bits, lowest_bit, matches
 from fullcount.formats.kernels import byte_at, kernel, scratch
 
 # What a record is.
 ROW, EMPTY_LINE, ONLY_DELIMITERS, STRAY_QUOTE, OPEN_QUOTE = range(5)
-# How a cell was written.
-PLAIN, ESCAPED = range(2)
 NO_BYTE = -1
 _LF, _CR, _SPACE, _END_OF_FILE_MARK = 10, 13, 32, 26
 
@@ -34,9 +32,10 @@ class Tokens:
     """The whole records at the start of `data`.
 
     Attributes:
-        cells: For each cell its start, its end and whether it is ESCAPED.
+        cells: For each cell its start and its end. The start is inverted (`~`) if it has escapes.
         first_cells, starts: For each record, and one past the last, its first cell and byte.
         kinds: For each record, ROW or what else it is.
+        is_ascii: Whether all of `data` is, with no NUL.
     """
 
     data: np.ndarray
@@ -44,6 +43,7 @@ class Tokens:
     first_cells: np.ndarray
     starts: np.ndarray
     kinds: np.ndarray
+    is_ascii: bool
 
     @property
     def consumed(self) -> int:
@@ -61,11 +61,12 @@ class Tokens:
         first = int(self.starts[record])
         line, texts = self.data[first : self.starts[record + 1]].tobytes(), []
         cells = self.cells[self.first_cells[record] : self.first_cells[record + 1]]
-        for start, end, how in cells.tolist():
-            cell = line[start - first : end - first]
-            if how == ESCAPED:
-                plain = np.empty(end - start, np.uint8)
-                size = unescape(self.data, start, end, syntax.quote, syntax.escape, plain, 0)
+        for start, end in cells.tolist():
+            if start >= 0:
+                cell = line[start - first : end - first]
+            else:
+                plain = np.empty(end - ~start, np.uint8)
+                size = unescape(self.data, ~start, end, syntax.quote, syntax.escape, plain, 0)
                 cell = plain[:size].tobytes()
             texts.append(cell.decode(errors="replace"))
         return texts
@@ -73,15 +74,17 @@ class Tokens:
 
 def tokenize(data: np.ndarray, syntax: Syntax, final: bool) -> Tokens:
     """Unless `final`, a record that may continue past the end of `data` is left unconsumed."""
-    separators, line_ends = _count_separators(data, syntax.delimiter)
-    cells = scratch((separators + 1, 3), np.int32)
+    separators, line_ends, is_ascii = _count_separators(data, syntax.delimiter)
+    cells = scratch((separators + 1, 2), np.int32)
     first_cells, starts = np.empty((2, line_ends + 2), np.int32)
     kinds = np.empty(line_ends + 1, np.int8)
     stops = np.zeros(256, bool)
     stops[[syntax.delimiter, _LF, _CR]] = True
     special = syntax.delimiter, syntax.quote, syntax.escape
     count = _tokenize(data, stops, *special, syntax.trim, final, cells, first_cells, starts, kinds)
-    return Tokens(data, cells, first_cells[: count + 1], starts[: count + 1], kinds[:count])
+    return Tokens(
+        data, cells, first_cells[: count + 1], starts[: count + 1], kinds[:count], is_ascii
+    )
 
 
 @kernel
@@ -122,9 +125,9 @@ def _is_escapable(data: np.ndarray, at: int, quote: int, escape: int) -> bool:
 
 
 @kernel
-def _closing_quote(data: np.ndarray, at: int, quote: int, escape: int) -> tuple[int, int]:
-    """Where the quoted text that starts at `at` ends, and how it is written."""
-    how = PLAIN
+def _closing_quote(data: np.ndarray, at: int, quote: int, escape: int) -> tuple[int, bool]:
+    """Where the quoted text that starts at `at` ends, and whether it has escapes."""
+    escaped = False
     while at < len(data):
         byte = byte_at(data, at)
         if byte == quote:
@@ -133,9 +136,9 @@ def _closing_quote(data: np.ndarray, at: int, quote: int, escape: int) -> tuple[
         elif byte != escape or not _is_escapable(data, at + 1, quote, escape):
             at += 1
             continue
-        how = ESCAPED
+        escaped = True
         at += 2
-    return at, how
+    return at, escaped
 
 
 @kernel
@@ -155,16 +158,19 @@ def _is_blank(data: np.ndarray, start: int, end: int, delimiter: int) -> bool:
 
 
 @kernel
-def _count_separators(data: np.ndarray, delimiter: int) -> tuple[int, int]:
-    delimiters = line_ends = 0
+def _count_separators(data: np.ndarray, delimiter: int) -> tuple[int, int, bool]:
+    """Also tells, while it has the bytes at hand, whether all are ASCII and none is NUL."""
+    delimiters = line_ends = odd = 0
     whole = len(data) - len(data) % BLOCK
     for at in range(0, whole, BLOCK):
         delimiters += count_bits(matches(data, at, delimiter))
         line_ends += count_bits(matches(data, at, _LF) | matches(data, at, _CR))
+        odd += count_bits(matches(data, at, 0) | high_bits(data, at))
     for byte in data[whole:]:
+        odd += (byte == 0) | (byte > 0x7F)
         delimiters += byte == delimiter
         line_ends += (byte == _LF) | (byte == _CR)
-    return delimiters + line_ends, line_ends
+    return delimiters + line_ends, line_ends, odd == 0
 
 
 @kernel
@@ -181,7 +187,7 @@ def _plain_cells(
         ends = matches(data, at, delimiter) & (stops - one) & ~stops
         while ends:
             place, end = np.uint64(cell), at + lowest_bit(ends)
-            cells[place, 0], cells[place, 1], cells[place, 2] = start, end, PLAIN
+            cells[place, 0], cells[place, 1] = start, end
             start, cell = end + 1, cell + 1
             ends &= ends - one
         if stops:
@@ -213,10 +219,10 @@ def _tokenize(
                 at = _skip_spaces(data, at, delimiter)
             elif at < size and byte_at(data, at) != quote:
                 at, cell = _plain_cells(data, at, delimiter, quote, cells, cell)
-            start, how = at, PLAIN
+            start, escaped = at, False
             if at < size and byte_at(data, at) == quote:
                 start += 1
-                end, how = _closing_quote(data, start, quote, escape)
+                end, escaped = _closing_quote(data, start, quote, escape)
                 at = _skip_spaces(data, min(end + 1, size), delimiter)
                 if end == size:
                     kind = OPEN_QUOTE
@@ -232,7 +238,7 @@ def _tokenize(
                 while trim and end > start and data[end - 1] == _SPACE:
                     end -= 1
             place = np.uint64(cell)
-            cells[place, 0], cells[place, 1], cells[place, 2] = start, end, how
+            cells[place, 0], cells[place, 1] = ~start if escaped else start, end
             cell += 1
             if at == size or byte_at(data, at) != delimiter:
                 break

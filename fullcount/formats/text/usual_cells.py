@@ -10,7 +10,6 @@ import numpy as np
 from fullcount.formats.intrinsics import load_word, move
 from fullcount.formats.kernels import byte_at, kernel
 from fullcount.formats.text.numbers import Spellings, digits_in, may_be_spelled
-from fullcount.formats.text.tokenizer import PLAIN
 
 # Short text is copied this many bytes at a time whatever its length, so it needs this much slack.
 SHORT_TEXT = 16
@@ -28,7 +27,13 @@ def tile_rows(columns: int) -> int:
 
 @kernel
 def cell_bounds(cells: np.ndarray, cell: Any) -> tuple[Any, Any]:
-    return np.int64(cells[np.uint64(cell), 0]), np.int64(cells[np.uint64(cell), 1])
+    start = np.int64(cells[np.uint64(cell), 0])
+    return start ^ (start >> 63), np.int64(cells[np.uint64(cell), 1])
+
+
+@kernel
+def has_escapes(cells: np.ndarray, cell: Any) -> bool:
+    return cells[np.uint64(cell), 0] < 0
 
 
 @kernel
@@ -99,7 +104,7 @@ def copy_texts(
     while row < len(firsts):
         cell = np.uint64(firsts[np.uint64(row)] + position)
         start, end = cell_bounds(cells, cell)
-        if end - start > SHORT_TEXT or start + SHORT_TEXT > len(data) or cells[cell, 2] != PLAIN:
+        if end - start > SHORT_TEXT or start + SHORT_TEXT > len(data) or has_escapes(cells, cell):
             break
         if may_be_spelled(byte_at(data, start), end - start, nulls):
             break
