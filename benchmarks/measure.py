@@ -39,7 +39,7 @@ class Measurement:
     peak_bytes: int
     stdout: str
 
-    def figures(self) -> dict[str, float]:
+    def figures(self) -> dict[str, Any]:
         return {
             "seconds": round(self.seconds, 2),
             "cpu_seconds": round(self.cpu_seconds, 2),

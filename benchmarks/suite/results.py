@@ -20,7 +20,7 @@ def table(title: str, rows: Mapping[str, Mapping[str, Any]]) -> Entry:
     return {"kind": "table", "title": title, "rows": rows}
 
 
-def check(claim: str, passed: bool, detail: str = "") -> Entry:
+def check(claim: str, passed: Any, detail: str = "") -> Entry:
     return {"kind": "check", "claim": claim, "passed": bool(passed), "detail": detail}
 
 

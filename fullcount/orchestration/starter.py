@@ -157,6 +157,6 @@ def _input_path(data: str, sample: Sample, config_path: Path) -> str:
 
 def _spelled(value: Any) -> str:
     """One line of YAML that reads back as `value`, whatever characters it holds."""
-    dump = partial(yaml.safe_dump, [value], default_flow_style=True, width=math.inf)
+    dump: Any = partial(yaml.safe_dump, [value], default_flow_style=True, width=math.inf)
     line = dump(allow_unicode=True).removesuffix("\n")
     return (line if line.isprintable() else dump(default_style='"').strip())[1:-1]
