@@ -11,6 +11,7 @@ ROWS = "fare,city,tip\n" + "".join(f"{row / 4},{'ab'[row % 2]},{row % 3}\n" for 
 FUNCTION = "import tensorflow as tf\ndef preprocessing_fn(inputs):\n    return {%s}\n"
 GOOD = FUNCTION % "'tip': inputs['tip'], 'fare': inputs['fare']"
 SCHEMA = "feature {name: 'tip' type: INT} feature {name: '%s' type: FLOAT shape {dim {size: 1}}}"
+PATTERNS = {"train": "*.csv", "eval": "e*"}
 MODULE, PINNED = {"module_file": "given"}, {"schema": "given"}
 
 
@@ -38,8 +39,8 @@ def write_config(folder, given="", rows=ROWS, **sections):
         ({"transform": {"exclude": ["town"]}}, "", "transform.exclude: the data has no column"),
         ({"transform": {"exclude": ["fare", "city"]}}, "", "No column is left"),
         ({"examples": {"split_by": "City"}}, "", "split_by: the data has no column 'City'. Did"),
-        ({"input": {"path": "."}, "splits": {"train": "*.csv", "eval": "e*"}}, "", "no data files"),
-        ({"output": "trips.csv/runs"}, "", "trips.csv is not a folder"),
+        ({"input": {"path": "."}, "splits": PATTERNS, "output": "../out"}, "", "e*: no data files"),
+        ({"output": "given/runs"}, "", "given is not a folder"),
         ({"validation": PINNED}, "feature {nam: 'x'}", "given, line 1: not a schema"),
         ({"validation": PINNED}, SCHEMA % "city", "'city' is FLOAT there and BYTES in the data"),
         ({"validation": PINNED}, SCHEMA % "miles", "requires 'miles', which the data lacks"),
