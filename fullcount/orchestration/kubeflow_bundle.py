@@ -54,7 +54,7 @@ def unpack(bundle: str, folder: Path, input_path: str | None) -> Config:
         raise InputError(
             "Another release of fullcount compiled this pipeline. Compile it with the image's."
         )
-    config = load_config(folder / "config.yaml", folder)
+    config = load_config(folder / "config.yaml", output=os.devnull)
     sections: dict[str, Any] = {
         section: replace(getattr(config, section), **{_FILES[section]: os.fspath(folder / name)})
         for section, name in index["files"].items()
