@@ -108,7 +108,7 @@ def _home(key: Any, slots: np.ndarray) -> Any:
 @kernel
 def _line_up(
     data: np.ndarray, offsets: np.ndarray, valid: np.ndarray, first: int, stop: int, run: np.ndarray
-) -> int:
+) -> Any:
     """Puts the keys of the valid rows in `run`, and returns their number."""
     held = np.uint64(0)
     for row in range(np.uint64(first), np.uint64(stop)):

@@ -185,7 +185,7 @@ def _hash_words(
 @kernel
 def _mix_integers(integers: np.ndarray, hashes: np.ndarray) -> bool:
     """Hashes each as the equal double. Returns whether some may have none."""
-    large = False
+    large: Any = False
     for index in range(len(hashes)):
         double = np.float64(integers[index])
         hashes[index] = mix(np.float64(double).view(np.uint64))

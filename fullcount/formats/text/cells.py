@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -266,7 +267,8 @@ def _copy(
                     )
                     if row == len(firsts):
                         break
-                cell, cursor = np.uint64(firsts[row] + position), np.int64(ends[row])
+                cell = np.uint64(firsts[row] + position)
+                cursor: Any = np.int64(ends[row])
                 start, end = cell_bounds(cells, cell)
                 if mark != _AS_TEXT:
                     start, end = strip(data, start, end)

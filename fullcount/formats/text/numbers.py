@@ -136,7 +136,7 @@ def _exceeds(
 
 
 @kernel
-def digits_in(word: Any, length: int) -> int:
+def digits_in(word: Any, length: int) -> Any:
     """The value of a word's first `length` bytes, or -1 unless all are digits. No bytes are 0."""
     half = np.uint64(32 - 4 * length)  # A single shift by 64 is undefined.
     digits = (word ^ _EACH_BYTE * np.uint64(_ZERO)) << half << half

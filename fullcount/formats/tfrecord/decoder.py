@@ -188,7 +188,7 @@ def _is_named(data: np.ndarray, start: int, end: int, features: np.ndarray, colu
 @kernel
 def _slot(data: np.ndarray, start: int, end: int, slots: np.ndarray, features: np.ndarray) -> int:
     """The hash table slot that holds this name, or the empty one where it belongs."""
-    code = 0
+    code: Any = 0
     for at in range(start, end, 8):
         code = (
             (code >> 29) ^ code ^ np.int64(word_at(data, at, min(8, end - at)))
