@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = load_config(args.config, args.output, needs_input=True)
 
-    from fullcount.orchestration.checking import check_pipeline
+    from fullcount.preflight.checking import check_pipeline
 
     with results_only():
         lines = list(check_pipeline(config))

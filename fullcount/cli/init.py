@@ -22,8 +22,8 @@ def run(args: argparse.Namespace) -> None:
     if path.exists() and not args.force:
         raise InputError(f"{path} exists already. Name another --dir, or replace it with --force.")
 
-    from fullcount.orchestration.checking_columns import describe_target
-    from fullcount.orchestration.starter import draft_config
+    from fullcount.preflight.columns import describe_target
+    from fullcount.preflight.starter import draft_config
 
     starter = draft_config(args.data, args.label, options, path)
     with atomic_path(path) as temporary:

@@ -139,6 +139,7 @@ class Trainer(base_beam_component.BaseBeamComponent):
         custom_config: dict[str, Any] | data_types.RuntimeParameter | None = None,
         custom_executor_spec: executor_spec.ExecutorSpec | None = None,
         *,
+        statistics: types.BaseChannel | None = None,
         parallelism: Parallelism | None = None,
         **options: Any,
     ) -> None:
@@ -158,6 +159,9 @@ class Trainer(base_beam_component.BaseBeamComponent):
             producer = getattr(transform_graph, "producer_component", None)
             if examples and producer and producer.inputs.get("examples") is examples:
                 problems.append("examples: these are raw; give Transform's `transformed_examples`")
+        counts = {"statistics": statistics} if statistics else {}
+        if counts and ("statistics" not in self.SPEC_CLASS.INPUTS or not (module_file or run_fn)):
+            problems.append("statistics: only a run_fn receives their counts, and only on TFX 1.21")
         digest = None
         if isinstance(module_file, str | Path):
             path = Path(module_file).absolute()
@@ -183,6 +187,7 @@ class Trainer(base_beam_component.BaseBeamComponent):
             parallelism=base.encode_parallelism(parallelism),
             model=types.Channel(type=standard_artifacts.Model),
             model_run=types.Channel(type=standard_artifacts.ModelRun),
+            **counts,
         )
         super().__init__(spec=spec, custom_executor_spec=custom_executor_spec)
 

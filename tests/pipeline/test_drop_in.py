@@ -137,5 +137,7 @@ def test_signatures_start_with_stocks(name):
         list(inspect.signature(getattr(m, name).__init__).parameters)
         for m in (components, tfx.components)
     )
+    if name == "Trainer" and stock[1] == "statistics":  # First on TFX 1.21, a keyword here.
+        assert stock.pop(1) in ours
     assert ours[: len(stock)] == stock
     assert "parallelism" in ours

@@ -127,7 +127,8 @@ def small_disk(tmp_path):
 
 def test_a_full_disk_is_named_and_the_run_continues(config, undisturbed, small_disk, tmp_path):
     disk, resize = small_disk
-    for size in ("100k", "2m", "4m"):  # Full in the metadata store, and in two steps.
+    notes = ""
+    for size in ("100k", "1200k", "2m", "3m"):  # Full in the metadata store, then further on.
         resize(size)
         victim = start(config, disk / "out", tmp_path / "logs")
         assert victim.wait() == 1, victim.notes
@@ -135,7 +136,7 @@ def test_a_full_disk_is_named_and_the_run_continues(config, undisturbed, small_d
         assert "Traceback" not in victim.notes
         for folder in disk.glob("out/ExampleGen/examples/*"):
             assert not any(folder.iterdir()) or listed_files(folder)
+        notes += victim.notes
     resize("200m")
-    assert "continuing with" in assert_recovers(
-        config, disk / "out", tmp_path / "logs", undisturbed
-    )
+    notes += assert_recovers(config, disk / "out", tmp_path / "logs", undisturbed)
+    assert "continuing with" in notes

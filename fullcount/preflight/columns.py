@@ -9,7 +9,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from fullcount.errors import InputError, listing, quote, suggestion
 from fullcount.formats.adapter import feature_type
 from fullcount.formats.columns import list_parts, named_columns
-from fullcount.orchestration.checking_sample import Sample
+from fullcount.preflight.sample import Sample
 from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 from fullcount.training.target import LabelReader, Target, settle_target

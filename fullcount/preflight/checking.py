@@ -8,8 +8,8 @@ from functools import partial
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.errors import InputError, listing, quote
-from fullcount.orchestration import checking_modules as modules
-from fullcount.orchestration.checking_columns import (
+from fullcount.preflight import modules
+from fullcount.preflight.columns import (
     describe_target,
     has_uneven_lists,
     require_column,
@@ -17,7 +17,7 @@ from fullcount.orchestration.checking_columns import (
     sample_target,
     schema_problems,
 )
-from fullcount.orchestration.checking_sample import Sample, take_sample
+from fullcount.preflight.sample import Sample, take_sample
 from fullcount.orchestration.config import Config
 from fullcount.orchestration.metadata_store import open_store
 from fullcount.training.features import choose_features

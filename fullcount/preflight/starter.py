@@ -18,12 +18,12 @@ import yaml
 from fullcount.errors import InputError, quote
 from fullcount.formats.adapter import feature_type
 from fullcount.formats.columns import list_parts, named_columns
-from fullcount.orchestration.checking_columns import (
+from fullcount.preflight.columns import (
     has_uneven_lists,
     require_column,
     sample_target,
 )
-from fullcount.orchestration.checking_sample import Sample, take_sample
+from fullcount.preflight.sample import Sample, take_sample
 from fullcount.read_options import ReadOptions
 from fullcount.training import columns
 from fullcount.training.options import TreeOptions

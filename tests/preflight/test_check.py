@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from fullcount.cli import main
-from fullcount.orchestration import checking_sample
+from fullcount.preflight import sample as sampling
 
 ROWS = "fare,city,tip\n" + "".join(f"{row / 4},{'ab'[row % 2]},{row % 3}\n" for row in range(60))
 FUNCTION = "import tensorflow as tf\ndef preprocessing_fn(inputs):\n    return {%s}\n"
@@ -80,7 +80,7 @@ def test_gaps_beyond_the_sample_do_not_fail_a_sound_function(tmp_path, capsys, m
     config = write_config(tmp_path, function, ROWS + ",a,1\n", transform=MODULE)
     assert main(["check", config]) == 0
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(checking_sample, "SAMPLE_BYTES", 200)
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 200)
     assert main(["check", config]) == 0
     assert "may not happen in a run" in capsys.readouterr().err
 

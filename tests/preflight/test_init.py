@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from fullcount.cli import main
 from fullcount.formats import ExamplesWriter, ReadOptions
-from fullcount.orchestration import checking_sample
-from fullcount.orchestration.checking_sample import take_sample
+from fullcount.preflight import sample as sampling
+from fullcount.preflight.sample import take_sample
 from fullcount.orchestration.config import load_config
 
 
@@ -75,7 +75,7 @@ def test_every_format_gives_a_config_that_passes_check(tmp_path, suffix):
 @pytest.mark.parametrize("suffix", ["csv", "gz", "jsonl", "parquet", "tfrecord"])
 @pytest.mark.parametrize("size", [3000, 3011, 3023])
 def test_a_large_input_is_read_only_at_its_start(tmp_path, monkeypatch, suffix, size):
-    monkeypatch.setattr(checking_sample, "SAMPLE_BYTES", size)
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", size)
     sample = take_sample(save(table(), tmp_path / f"a.{suffix}"), ReadOptions())
     found = np.ravel(sample.rows.column("cents").to_pylist())
     assert not sample.is_whole
@@ -84,7 +84,7 @@ def test_a_large_input_is_read_only_at_its_start(tmp_path, monkeypatch, suffix, 
 
 
 def test_a_sample_names_the_real_file_and_does_not_settle_a_task(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(checking_sample, "SAMPLE_BYTES", 3000)
+    monkeypatch.setattr(sampling, "SAMPLE_BYTES", 3000)
     data = save(table(), tmp_path / "a.gz")
     assert "task" not in init(data, "stars", tmp_path / "job").trees
     assert f"note: {data}: cells are separated by ';'" in capsys.readouterr().err

@@ -1,0 +1,1 @@
+"""`init` and `check`: what a sample of the input says before any long work."""
