@@ -8,6 +8,8 @@ from functools import partial
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.errors import InputError, listing, quote
+from fullcount.orchestration.config import Config
+from fullcount.orchestration.metadata_store import open_store
 from fullcount.preflight import modules
 from fullcount.preflight.columns import (
     describe_target,
@@ -18,8 +20,6 @@ from fullcount.preflight.columns import (
     schema_problems,
 )
 from fullcount.preflight.sample import Sample, take_sample
-from fullcount.orchestration.config import Config
-from fullcount.orchestration.metadata_store import open_store
 from fullcount.training.features import choose_features
 from fullcount.training.options import TreeOptions
 from fullcount.validation.schema_file import read_schema

@@ -70,7 +70,7 @@ def test_commands(text, stage, monkeypatch):
     for line in text.replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if words[0] == "make":
-            assert words[1] in targets or "bench-%" in targets and words[1].startswith("bench-")
+            assert words[1] in targets or ("bench-%" in targets and words[1].startswith("bench-"))
         if not line.startswith(tuple(ELSEWHERE)):
             assert words[0] == "fullcount"
             assert main(words[1:]) == 0, line

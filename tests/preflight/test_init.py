@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from fullcount.cli import main
 from fullcount.formats import ExamplesWriter, ReadOptions
+from fullcount.orchestration.config import load_config
 from fullcount.preflight import sample as sampling
 from fullcount.preflight.sample import take_sample
-from fullcount.orchestration.config import load_config
 
 
 def table(rows=400):
