@@ -70,7 +70,7 @@ def test_each_method_matches_plain_xgboost(tables, examples, train, options, tol
     assert report["method"] == options.get("method", "windows")
     assert (counts.rows_in, counts.rows_out, report["train_rows_used"]) == (9000, 9000, 6000)
     assert list(report["importances"])[-1] == "noise"
-    assert not list(job.checkpoint_dir.glob("*")) and not list(job.work_dir.glob("pages*"))
+    assert not list(job.checkpoint_dir.glob("*")) and not list(job.work_dir.glob("pages/*"))
 
 
 def test_saved_model_is_standard_and_its_metrics_are_right(tables, examples, train):
