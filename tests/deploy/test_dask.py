@@ -122,12 +122,13 @@ def test_a_scheduler_that_dies_stops_the_job(tmp_path):
             run_units(kill_scheduler, [Unit("0", "a", 1)], parallelism, tmp_path, label="Lost")
 
 
-def test_a_stock_component_in_the_same_pipeline_keeps_every_row(cluster, tmp_path):
+def test_a_stock_component_in_the_same_pipeline_keeps_every_row(cluster, tmp_path, monkeypatch):
     from tfx import v1 as tfx
 
     from fullcount.components import StatisticsGen
     from fullcount.orchestration.local import run_local
 
+    monkeypatch.setattr("sys.argv", ["pipeline.py"])  # Stock would take pytest's -v for its own.
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "rows.csv").write_text("n\n" + "".join(f"{n}\n" for n in range(300)))
     stock = tfx.components.CsvExampleGen(str(tmp_path / "data"))
