@@ -13,7 +13,8 @@ from tfx.dsl.components.base import base_beam_executor, base_executor
 from tfx.types import Artifact
 
 from fullcount.engine import Parallelism
-from fullcount.engine.recovery import WORK_FOLDER, kept_work_area, locked
+from fullcount.engine.recovery import kept_work_area, locked
+from fullcount.engine.storage import WORK_FOLDER
 from fullcount.errors import InputError, LedgerError, listing
 from fullcount.reuse import provenance
 from fullcount.reuse.digests import Digests, digest_of, file_state
@@ -34,7 +35,7 @@ _NOT_SETTINGS = (PARALLELISM_KEY, "input_fingerprint", "module_digest")
 _BUNDLES = ("options", "read_options", "ingest_settings")
 # What an input says about itself that its files do not.
 _INPUT_PROPERTIES = ("split_names", "span", "version", "payload_format")
-_PROPERTY_MAPS = ("properties", "custom_properties")
+PROPERTY_MAPS = ("properties", "custom_properties")
 
 
 @dataclass(frozen=True)
@@ -203,7 +204,7 @@ def _input_digest(artifact: Artifact, digests: Digests) -> str:
 
 def _properties(artifact: Artifact) -> dict[str, Any]:
     whole = json_format.MessageToDict(artifact.mlmd_artifact, preserving_proto_field_name=True)
-    return {key: whole[key] for key in _PROPERTY_MAPS if key in whole}
+    return {key: whole[key] for key in PROPERTY_MAPS if key in whole}
 
 
 def _check_unchanged(states: Mapping[str, Any]) -> None:

@@ -28,7 +28,7 @@ from fullcount.validation import findings as found
 from fullcount.validation.comparison import anomalies_in, shifts_between
 from fullcount.validation.schema_file import read_schema
 
-# A run's own statistics, which the next run's are compared with.
+# The parameter that names an earlier run's train statistics, to measure drift from.
 _BASELINE = "baseline_file"
 
 

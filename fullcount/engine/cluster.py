@@ -11,7 +11,7 @@ from typing import Any
 
 from fullcount.engine.job import Job
 from fullcount.engine.parallelism import Parallelism
-from fullcount.engine.recovery import WORK_FOLDER
+from fullcount.engine.storage import WORK_FOLDER
 from fullcount.errors import InputError, WorkerDied
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,6 @@ from fullcount.errors import LedgerError
 
 log = logging.getLogger(__name__)
 
-WORK_FOLDER = ".work"
 _KEPT_AREAS: set[Path] = set()
 
 

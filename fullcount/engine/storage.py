@@ -12,6 +12,7 @@ from pathlib import Path
 StrPath = str | os.PathLike[str]
 
 
+WORK_FOLDER = ".work"
 TEMPORARY_GLOB = f".{'[0-9a-f]' * 32}.*"
 
 _recording = threading.local()
@@ -60,7 +61,7 @@ def work_area(root: StrPath | None, name: str) -> Iterator[Path]:
     """A scratch folder under `<root>/.work`, or under TMPDIR with no root, removed afterwards."""
     parent = None
     if root is not None:
-        parent = Path(root, ".work").absolute()
+        parent = Path(root, WORK_FOLDER).absolute()
         parent.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=parent))
     try:

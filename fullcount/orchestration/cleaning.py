@@ -9,7 +9,7 @@ from typing import Any
 
 from ml_metadata.proto import Artifact
 
-from fullcount.engine.recovery import WORK_FOLDER
+from fullcount.engine.storage import WORK_FOLDER
 from fullcount.orchestration.config import Config
 from fullcount.orchestration.history import History
 from fullcount.orchestration.run import output_lock

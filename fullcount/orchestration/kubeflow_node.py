@@ -12,6 +12,7 @@ from tfx.dsl.components.base.base_beam_executor import BaseBeamExecutor
 from tfx.proto.orchestration.pipeline_pb2 import NodeInfo, PipelineNode
 from tfx.types import Artifact
 
+from fullcount.components.executor import PROPERTY_MAPS
 from fullcount.engine import Parallelism, work_area
 from fullcount.orchestration.dag import build_pipeline
 from fullcount.orchestration.kubeflow_bundle import unpack
@@ -21,7 +22,6 @@ from fullcount.validation import findings
 
 # Where Kubeflow's launcher puts a pod's copy of an artifact, and uploads it from afterwards.
 _LOCAL_COPIES = {"gs": "/gcs/", "minio": "/minio/", "s3": "/s3/", "file": ""}
-_PROPERTY_MAPS = ("properties", "custom_properties")
 # These grow with the input's files, and the next pod gets all properties in one 128 KiB argument.
 _PER_FILE, _MAX_CHARACTERS = ("rows_by_file", provenance.KEY), 8000
 
@@ -68,7 +68,7 @@ def _artifacts(channels: Mapping[str, Any], side: Mapping[str, Any]) -> dict[str
         artifact.uri = _local(described["uri"])
         for name, value in described.get("metadata", {}).items():
             declared = name in artifact.artifact_type.properties
-            stored = getattr(artifact.mlmd_artifact, _PROPERTY_MAPS[not declared])
+            stored = getattr(artifact.mlmd_artifact, PROPERTY_MAPS[not declared])
             if isinstance(value, str):
                 stored[name].string_value = value
             elif isinstance(value, int | float):  # All ours are counts, which come back as floats.
@@ -81,7 +81,7 @@ def _metadata(artifact: Artifact) -> dict[str, Any]:
     """Carries the ledger and the splits' names to the next pod, and to Kubeflow's lineage."""
     found = {
         name: getattr(value, value.WhichOneof("value"))
-        for kind in reversed(_PROPERTY_MAPS)
+        for kind in reversed(PROPERTY_MAPS)
         for name, value in getattr(artifact.mlmd_artifact, kind).items()
         if value.WhichOneof("value") in ("int_value", "double_value", "string_value")
     }

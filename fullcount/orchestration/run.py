@@ -114,7 +114,8 @@ def _run_nodes(
         for node in repeated:
             journal.repeat(node)
         return
-    if not (left := [name for name in wanted if name not in history.completed(run_id)]):
+    done = {name for name, node in started.items() if node.state == "complete"}
+    if not (left := [name for name in wanted if name not in done]):
         return
     with _importing():
         from fullcount.orchestration.dag import build_pipeline
