@@ -1,0 +1,162 @@
+"""What release 1's own code wrote and offered, under today's code."""
+
+import functools
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import fullcount
+from fullcount.cli import main
+from tests.compatibility import surface
+from tests.compatibility.surface import printed
+from tests.recovery.support import write_project
+
+COMMIT = "bbce139"
+HERE = Path(__file__).parent
+ROWS = 1500
+both_configs = pytest.mark.parametrize("name", ["shop", "derived"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Two runs of `shop.yaml`, which has a module file, and two of `derived.yaml`."""
+    code, folder = tmp_path_factory.mktemp("code"), tmp_path_factory.mktemp("release-1")
+    git = ["git", "-C", HERE.parents[1], "archive", COMMIT, "fullcount"]
+    if (archive := subprocess.run(git, capture_output=True)).returncode:
+        pytest.skip(f"this checkout's history lacks {COMMIT}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(code, filter="data")
+    shop = json.loads(write_project(folder, ROWS).read_text())
+    derived = shop | {"name": "derived", "transform": {}, "output": "derived"}
+    (folder / "derived.yaml").write_text(json.dumps(derived))
+    command = [sys.executable, HERE / "release_1.py", folder]
+    environment = os.environ | {"PYTHONPATH": str(code)}
+    done = subprocess.run(command, cwd=code, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return folder
+
+
+@pytest.fixture(scope="module")
+def said(folder):
+    return json.loads((folder / "said.json").read_text())
+
+
+def artifact(said, name, component, key):
+    return Path(said[name]["runs"][0]["components"][component]["artifacts"][key])
+
+
+def assert_holds(today, then):
+    """Today's JSON may have more keys."""
+    if isinstance(then, dict):
+        for key, value in then.items():
+            assert_holds(today[key], value)
+    elif isinstance(then, list):
+        for own, theirs in zip(today, then, strict=True):
+            assert_holds(own, theirs)
+    else:
+        assert today == then
+
+
+@both_configs
+@pytest.mark.parametrize("command", ["runs", "lineage"])
+def test_runs_and_lineage_are_shown_as_they_were(folder, said, name, command):
+    config = folder / f"{name}.yaml"
+    assert_holds(json.loads(printed(command, config, "--json")), said[name][command])
+    assert said[name]["lineage"]["run_id"] in printed(command, config)
+
+
+@both_configs
+def test_the_report_has_what_it_had(folder, said, name, tmp_path):
+    def data(page):
+        return json.loads(re.search(r'id="data">(.*?)</script>', Path(page).read_text())[1])
+
+    printed("report", folder / f"{name}.yaml", "--to", tmp_path / "page.html")
+    then = data(said[name]["runs"][-1]["report"])
+    assert then["stages"] and then["model"]
+    del then["release"], then["version"]
+    assert_holds(data(tmp_path / "page.html"), then)
+
+
+@both_configs
+def test_its_models_predict_what_they_did(folder, said, name, tmp_path):
+    printed("predict", folder / f"{name}.yaml", folder / "data", "--to", tmp_path / "command.csv")
+    model = artifact(said, name, "Trainer", "model")
+    assert fullcount.predict(model, folder / "data", tmp_path / "function.csv") == ROWS
+    for scores in ("command.csv", "function.csv"):
+        assert (tmp_path / scores).read_bytes() == (folder / f"{name}.csv").read_bytes()
+
+
+def test_its_examples_are_read_and_still_checked(said, tmp_path):
+    examples = shutil.copytree(artifact(said, "shop", "ExampleGen", "examples"), tmp_path / "copy")
+    read = pd.concat(b.to_pandas() for b in fullcount.read_examples(examples / "Split-train"))
+    assert read.reset_index(drop=True).equals(pd.read_parquet(examples / "Split-train"))
+    (file,) = examples.glob("Split-train/*")
+    file.write_bytes(file.read_bytes().replace(b"town1", b"city1"))
+    with pytest.raises(fullcount.LedgerError, match="was altered"):
+        list(fullcount.read_examples(examples / "Split-train"))
+
+
+def test_its_analyzer_cache_spares_the_rows(folder, said, tmp_path):
+    import tensorflow_data_validation as tfdv
+
+    from tests.transform.support import assets, details, run_transform
+
+    stored = functools.partial(artifact, said, "shop")
+    run_transform(
+        tmp_path,
+        stored("ExampleGen", "examples"),
+        tfdv.load_schema_text(str(stored("SchemaGen", "schema") / "schema.pbtxt")),
+        cache=stored("Transform", "updated_analyzer_cache"),
+        module_file=folder / "modules" / "shop.py",
+    )
+    analysis = details(tmp_path)["analysis"]
+    assert analysis["cached_rows"] == analysis["ledger"]["rows_in"] > 0
+    towns = stored("Transform", "transform_graph") / "transform_fn" / "assets" / "towns"
+    assert assets(tmp_path) == {"towns": towns.read_bytes()}
+
+
+def test_a_new_run_joins_its_history_and_shows_its_settings(folder, said, tmp_path):
+    flags = [folder / "shop.yaml", "--output", shutil.copytree(folder / "out", tmp_path / "out")]
+    summary = json.loads(printed("run", *flags, "--json"))
+    then = said["shop"]["runs"]
+    assert (summary["metrics"], summary["findings"]) == (then[0]["metrics"], then[0]["findings"])
+    listed = [run["run_id"] for run in json.loads(printed("runs", *flags, "--json"))]
+    assert listed == [run["run_id"] for run in (*then, summary)]
+    settings = json.loads(printed("lineage", *flags, "--json"))["settings"]
+    assert_holds(settings, said["shop"]["lineage"]["settings"])
+
+
+def test_every_name_and_argument_is_still_offered(said):
+    today = surface.signatures()
+    assert len(said["signatures"]) > 40
+    for name, parameters in said["signatures"].items():
+        positional = [p for p in parameters if p[1].startswith("POSITIONAL")]
+        assert today[name][: len(positional)] == positional, name
+        assert [p for p in parameters if p not in today[name]] == [], name
+
+
+def test_every_flag_is_still_offered(said):
+    today = surface.flags()
+    assert "--no-cache" in said["flags"]["run"]
+    for command, flags in said["flags"].items():
+        assert set(flags) <= set(today[command]), command
+
+
+def test_every_config_key_is_still_known(said, tmp_path, capsys):
+    config = {}
+    for key in [*said["keys"], "trainer.no_such_key"]:
+        *sections, name = key.split(".")
+        functools.reduce(lambda found, s: found.setdefault(s, {}), sections, config)[name] = None
+    (tmp_path / "all.yaml").write_text(json.dumps(config))
+    assert main(["check", str(tmp_path / "all.yaml")]) == 2
+    assert len(said["keys"]) > 70
+    assert re.findall(r"unknown key '(.*?)'", capsys.readouterr().err) == ["trainer.no_such_key"]
