@@ -33,7 +33,7 @@ dask-cluster: install
 	$(BIN)/python -m tests.deploy.dask_cluster
 
 test-faults: install
-	$(BIN)/pytest -q tests/recovery/test_faults.py --kills 20
+	$(BIN)/pytest -q tests/runs/test_faults.py --kills 20
 
 lint: install
 	$(BIN)/ruff check .

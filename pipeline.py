@@ -31,6 +31,7 @@ def create_pipeline(data: Path, root: Path, parallelism: Parallelism) -> Any:
         schema=schema_gen.outputs["schema"],
         module_file=str(HERE / "configs" / "flights.py"),
         label="late",
+        disable_analyzer_cache=True,  # It spares old spans, and this input has only one.
     )
     trainer = Trainer(
         examples=transform.outputs["transformed_examples"],

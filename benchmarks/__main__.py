@@ -20,7 +20,8 @@ from benchmarks.suite.bench import Bench, Sizes
 from benchmarks.suite.inputs import Inputs
 from benchmarks.suite.results import Entries
 from benchmarks.suite.tables import entries_of, markdown, timings
-from fullcount.engine import atomic_path, machine
+from fullcount.engine import machine
+from fullcount.storage.files import atomic_path
 
 RESULTS_VERSION = 1
 # Those with targets come first.

@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from fullcount.engine import atomic_path
-from fullcount.formats import ExamplesWriter
+from fullcount.artifacts.writer import ExamplesWriter
+from fullcount.storage.files import atomic_path
 
 COUNTS = [f"I{number}" for number in range(1, 14)]
 CATEGORIES = [f"C{number}" for number in range(1, 27)]

@@ -22,15 +22,19 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from benchmarks.criteo_data import CATEGORIES, COLUMNS
 from benchmarks.measure import ROOT
 from fullcount import InputError, LedgerError, Parallelism
-from fullcount.engine import Ledger, reconcile, work_area, write_manifest
-from fullcount.formats import Dataset, ReadOptions, open_dataset, open_examples
-from fullcount.formats.published import check_file
+from fullcount.artifacts.examples import open_dataset, open_examples
+from fullcount.artifacts.manifest import write_manifest
+from fullcount.artifacts.published import check_size
+from fullcount.engine import Ledger, reconcile
 from fullcount.ingest.run import ingest
 from fullcount.ingest.settings import IngestSettings
+from fullcount.read_options import ReadOptions
+from fullcount.readers.chain import Chain
+from fullcount.readers.dataset import Dataset
+from fullcount.storage.files import work_area
 from fullcount.transform.fitting import Preprocessing, fit
 from fullcount.transform.materialize import materialize
-from fullcount.transform.sources import Sources
-from fullcount.transform.user_code import UserModule
+from fullcount.usercode.modules import UserModule
 
 MODULE_FILE = ROOT / "configs" / "criteo.py"
 CRITEO_TYPES = {name: "string" if name in CATEGORIES else "int" for name in COLUMNS}
@@ -78,13 +82,13 @@ def run(args: argparse.Namespace, parallelism: Parallelism, work_dir: Path) -> L
     dataset, read = _rows(args, read_options(types), parallelism, work_dir)
     staging = work_dir / "output"
     fitted = fit(preprocessing, [dataset], staging, parallelism, work_dir / "analysis")
-    sources = Sources([dataset])
-    count = len(sources.units)
+    chain = Chain([dataset])
+    count = len(chain.units)
     paths = [staging / f"features_train-{i:05d}-of-{count:05d}.tfrecord.gz" for i in range(count)]
-    receipts = materialize(fitted, sources, paths, "tfrecord", parallelism, work_dir)
-    written = reconcile(sources.units, receipts)
+    receipts = materialize(fitted, chain, paths, "tfrecord", parallelism, work_dir)
+    written = reconcile(chain.units, receipts)
     for receipt in receipts:
-        check_file(receipt.outputs[0].path, receipt.outputs[0], "Nothing was published.")
+        check_size(receipt.outputs[0].path, receipt.outputs[0], "Nothing was published.")
     ledger = read or written + dataset.set_aside
     if ledger.total.rows_out != written.total.rows_out:
         raise LedgerError(f"Read {ledger.total.rows_out:,} rows, wrote {written.total.rows_out:,}.")

@@ -30,8 +30,8 @@ def ours(examples: Path, output: Path, workers: int, memory: str, **options: Any
     from tfx.types import standard_artifacts
 
     import fullcount.training.trees  # noqa: F401
+    from fullcount.artifacts.manifest import read_manifest
     from fullcount.components.trainer import TrainerExecutor
-    from fullcount.engine import read_manifest
 
     def artifact(kind: Any, uri: Path) -> list[Any]:
         made = kind()

@@ -25,15 +25,17 @@ from tfx_bsl.public import tfxio
 from benchmarks.peers.stock import STOCK_BEAM_ARGS
 from benchmarks.transform_data import FOLDER, Workload, batches_of
 from fullcount import Parallelism
-from fullcount.engine import reconcile, work_area
-from fullcount.formats import open_examples, part_path, publish_examples
+from fullcount.artifacts.examples import open_examples, publish_examples
+from fullcount.artifacts.layout import data_path
+from fullcount.engine import reconcile
+from fullcount.readers.chain import Chain
+from fullcount.readers.schemas import concatenate
+from fullcount.storage.files import work_area
+from fullcount.tensors.raw_features import RawFeatures
 from fullcount.transform.apply import BatchTransform
 from fullcount.transform.fitting import Fitted, Preprocessing, fit
 from fullcount.transform.materialize import materialize
 from fullcount.transform.program import Graph, Program
-from fullcount.transform.raw_features import RawFeatures
-from fullcount.transform.sources import Sources
-from fullcount.transform.spill import concatenate
 
 SPLITS = ("train", "eval")
 STOCK_ARGS = [*STOCK_BEAM_ARGS, "--direct_num_workers=2"]
@@ -115,13 +117,11 @@ class Case:
     def _our_pipeline(self, work_dir: Path) -> None:
         fitted = self._fit(self.output("ours") / "transform_graph", work_dir)
         examples = open_examples(self.workload.examples("tfrecord"))
-        sources, staging = Sources([examples.dataset(s) for s in SPLITS]), work_dir / "examples"
-        paths = [
-            part_path(staging, SPLITS[p.dataset], p.position, "tfrecord") for p in sources.units
-        ]
-        receipts = materialize(fitted, sources, paths, "tfrecord", TWO_WORKERS, work_dir)
+        chain, staging = Chain([examples.dataset(s) for s in SPLITS]), work_dir / "examples"
+        paths = [data_path(staging, SPLITS[p.dataset], p.position, "tfrecord") for p in chain.units]
+        receipts = materialize(fitted, chain, paths, "tfrecord", TWO_WORKERS, work_dir)
         ledger, uri = (
-            reconcile(sources.units, receipts),
+            reconcile(chain.units, receipts),
             self.output("ours") / "transformed_examples",
         )
         publish_examples(uri, staging, SPLITS, "tfrecord", ledger, receipts)
@@ -137,7 +137,7 @@ class Case:
             transform_fn = raw["train"] | tft_beam.AnalyzeDataset(self._function())
             transform_fn | tft_beam.WriteTransformFn(str(output / "transform_graph"))
             for split in SPLITS:
-                prefix = f"{output}/transformed_examples/Split-{split}/part"
+                prefix = f"{output}/transformed_examples/Split-{split}/unit"
                 (
                     (raw[split], transform_fn)
                     | f"Apply {split}" >> tft_beam.TransformDataset(output_record_batches=True)

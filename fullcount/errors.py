@@ -1,11 +1,15 @@
-"""The failures that are reported without a traceback, and helpers to word them."""
+"""The failures that are reported without a traceback, notices, and helpers to word them."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+import logging
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 _QUOTED_CHARACTERS = 60
 _LISTED_NAMES = 8
+
+# Tells the user of a guess, or of something that was left out. The command prints it as a note.
+notify = logging.getLogger("fullcount").warning
 
 
 class InputError(ValueError):
@@ -57,3 +61,16 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     known = list(known)
     nearest = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {quote(nearest[0])}?" if nearest else f"Choose from {listing(known)}."
+
+
+def refuse(subject: str, problems: Iterable[str]) -> None:
+    """Raises one error with a line for each problem, if there are any."""
+    if lines := [f"{subject} {problem}".strip() for problem in problems]:
+        raise InputError("\n".join(lines))
+
+
+def require_known(name: str, known: Collection[str], complaint: str) -> None:
+    """`complaint` has {} where the name goes."""
+    if name not in known:
+        before, _, after = complaint.rpartition("{}")
+        raise InputError(f"{before}{quote(name)}{after}. {suggestion(name, known)}")

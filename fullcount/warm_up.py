@@ -3,18 +3,20 @@
 import numpy as np
 import pyarrow as pa
 
-from fullcount.engine import Parallelism, work_area
-from fullcount.formats import ReadOptions
-from fullcount.formats.counting import count_values
-from fullcount.formats.selection import reordered
-from fullcount.ingest import IngestSettings, ingest
+from fullcount.engine import Parallelism
+from fullcount.ingest.run import ingest
+from fullcount.ingest.settings import IngestSettings
+from fullcount.kernels.counting import count_values
+from fullcount.kernels.selection import reordered
+from fullcount.read_options import ReadOptions
 from fullcount.statistics.api import statistics_of
+from fullcount.storage.files import work_area
 
 
 def warm_up() -> None:
     """Takes a tiny table through every reader and writer. Numba caches what that compiles."""
     one, shares = Parallelism(workers=1), {"all": 1}
-    with work_area(None, "fullcount") as folder:
+    with work_area() as folder:
         (folder / "a.csv").write_text('n,"te""xt"\n1,é\n2.5,3\n3,x\n4,\n,y\n', encoding="utf-8")
         (folder / "a.jsonl").write_text('{"n": [1, 2]}\n')
         steps = [

@@ -4,10 +4,13 @@ import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, settings
 
+from fullcount.artifacts.examples import open_dataset
 from fullcount.engine import Parallelism, runner
-from fullcount.formats import ReadOptions, open_dataset, planning
-from fullcount.formats.columns import conform, unify
-from fullcount.formats.streams import Source
+from fullcount.kernels.columns import conform
+from fullcount.read_options import ReadOptions
+from fullcount.readers import planning
+from fullcount.readers.schemas import unify
+from fullcount.readers.streams import Source
 
 # Set before any test imports TensorFlow or a cloud library, and inherited by subprocesses.
 os.environ.update(
@@ -55,7 +58,7 @@ def small_units(monkeypatch):
     """Makes a file of a few kilobytes span many units and chunks, as a large one does."""
     monkeypatch.setattr(planning, "MIN_UNIT_BYTES", 1500)
     monkeypatch.setattr(Source.chunks, "__defaults__", (0, None, 211))
-    monkeypatch.setattr("fullcount.formats.streams.CHUNK_BYTES", 211)
+    monkeypatch.setattr("fullcount.readers.streams.CHUNK_BYTES", 211)
 
 
 @pytest.fixture

@@ -133,8 +133,9 @@ class Bench:
 
 def script_summary(root: Path) -> dict[str, Any] | None:
     """What ML Metadata recorded of the pipeline that ran in `root`, if one did."""
-    from fullcount.orchestration.history import History
-    from fullcount.orchestration.metadata_store import SQLITE_FILE, MetadataConfig, open_store
+    from fullcount.config.sections import MetadataConfig
+    from fullcount.runs.history import History
+    from fullcount.runs.store import SQLITE_FILE, open_store
 
     if not (root / SQLITE_FILE).exists():
         return None

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.criteo_data import COLUMNS, write_criteo, write_criteo_records
 from benchmarks.measure import ROOT, WHYLOGS_LOCK
-from fullcount.engine import atomic_path
+from fullcount.storage.files import atomic_path
 
 FILES = 4
 

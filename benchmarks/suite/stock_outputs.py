@@ -10,9 +10,10 @@ from benchmarks.suite.bench import Bench, script_summary
 from benchmarks.suite.results import Entries, check, note, rows_text
 from benchmarks.transform_executor import run_executor
 from fullcount import Parallelism, generate_statistics
-from fullcount.engine import work_area
-from fullcount.formats import ReadOptions, open_dataset, open_examples
-from fullcount.validation.schema_file import read_schema
+from fullcount.artifacts.examples import open_dataset, open_examples
+from fullcount.artifacts.protos import read_pinned_schema
+from fullcount.read_options import ReadOptions
+from fullcount.storage.files import work_area
 
 
 def agreement(bench: Bench) -> Entries:
@@ -48,7 +49,7 @@ def _compare(where: str, data: Path, uris: dict[str, Path], scratch: Path) -> En
     ]
     yield check(f"{where}, stock's exact statistics are ours", not found, "; ".join(found[:3]))
     schema, ours, theirs = (
-        read_schema(uris["schema"] / "schema.pbtxt"),
+        read_pinned_schema(uris["schema"] / "schema.pbtxt"),
         scratch / "a",
         scratch / "b",
     )

@@ -2,7 +2,7 @@
 
 import argparse
 import errno
-import importlib.util
+import importlib
 import os
 import sys
 import traceback
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fullcount import __version__
-from fullcount.cli.console import quiet_console, results_only
+from fullcount.cli.console import default_variables, quiet_console, results_only
 from fullcount.cli.tables import run_table
 from fullcount.errors import FullDisk, InputError, LedgerError, WorkerDied
 
@@ -27,6 +27,16 @@ _COMMANDS = {
     "clean": "remove old runs",
     "compile": "write the pipeline for Airflow or Kubeflow",
 }
+# XGBoost's threads spin for milliseconds at each barrier, which on a busy machine is most of the
+# training time.
+_DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
+# These last as long as the process, so a user's script does not get them.
+_OWN_DEFAULTS = {
+    # Arrow 10's default faults in new pages for every batch.
+    "ARROW_DEFAULT_MEMORY_POOL": "mimalloc",
+    # TFX's own example modules are written for Keras 2.
+    "TF_USE_LEGACY_KERAS": "1",
+}
 # Failures of the machine or of a path, which a traceback would not explain any better.
 _USER_ERRNOS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 
@@ -38,8 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, description in _COMMANDS.items():
-        if importlib.util.find_spec(f"{__name__}.{name}") is None:
-            continue
         module = importlib.import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=description, description=description)
         command.set_defaults(work=module.run)
@@ -56,28 +64,26 @@ def run_script(build: Callable[[], Any], verbose: bool = False) -> int:
 
     def work() -> None:
         with results_only():
-            from fullcount.orchestration.local import run_local
+            from fullcount.components.local import run_local
 
             summary = run_local(build())
         if summary is not None:
             print(run_table(summary))
 
-    return _exit_status(work, verbose)
+    return _exit_status(work, verbose, own_process=False)
 
 
-def _exit_status(work: Callable[[], None], verbose: bool = False) -> int:
+def _exit_status(work: Callable[[], None], verbose: bool, own_process: bool = True) -> int:
     """Does the work on a quiet console, and turns expected failures into a short message."""
-    # XGBoost's threads spin for milliseconds at each barrier, which on a busy machine is most of
-    # the training time.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
-        with quiet_console(verbose):
+        with (
+            default_variables(_DEFAULTS | (_OWN_DEFAULTS if own_process else {})),
+            quiet_console(verbose),
+        ):
             work()
     except KeyboardInterrupt:
-        print(
-            "fullcount: interrupted. An interrupted run continues when it is started again.",
-            file=sys.stderr,
-        )
+        hint = "An interrupted run continues when it is started again."
+        print(f"fullcount: interrupted. {hint}", file=sys.stderr)
         return 1
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

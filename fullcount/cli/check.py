@@ -4,7 +4,6 @@ import argparse
 
 from fullcount.cli import flags
 from fullcount.cli.console import results_only
-from fullcount.orchestration.config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args.config, args.output, needs_input=True)
+    config = flags.config_from(args, needs_input=True)
 
     from fullcount.preflight.checking import check_pipeline
 

@@ -4,27 +4,21 @@ import argparse
 
 from fullcount.cli import flags
 from fullcount.errors import InputError
-from fullcount.orchestration.config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser)
-    parser.add_argument(
-        "--keep",
-        type=int,
-        default=1,
-        metavar="N",
-        help="keep the last N runs and the last model (default: 1); 0 keeps nothing",
-    )
+    about = "keep the last N runs and the last model (default: 1); 0 keeps nothing"
+    parser.add_argument("--keep", type=int, default=1, metavar="N", help=about)
     parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
 
 
 def run(args: argparse.Namespace) -> None:
     if args.keep < 0:
         raise InputError("--keep cannot be negative.")
-    config = load_config(args.config, args.output)
+    config = flags.config_from(args)
 
-    from fullcount.orchestration.cleaning import clean
+    from fullcount.runs.cleaning import clean
 
     cleaned = clean(config, args.keep, args.dry_run)
     verb, runs = "Would remove" if args.dry_run else "Removed", len(cleaned.removed)

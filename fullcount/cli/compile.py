@@ -5,15 +5,15 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fullcount import __version__
 from fullcount.cli import flags
 from fullcount.cli.console import results_only
-from fullcount.engine.storage import atomic_path
-from fullcount.errors import InputError, quote
-from fullcount.orchestration.config import Config, load_config
+from fullcount.config.sections import Config
+from fullcount.errors import InputError, quote, refuse
+from fullcount.storage.files import atomic_path
 
 _SUFFIXES = {"airflow": (".py",), "kubeflow": (".yaml", ".yml")}
 _OWN_FLAGS = {
@@ -35,23 +35,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     airflow.add_argument("--schedule", metavar="CRON", help="default: only when triggered")
     kubeflow = parser.add_argument_group("kubeflow")
     kubeflow.add_argument("--image", help=f"default: fullcount:{__version__}")
-    kubeflow.add_argument(
-        "--volume", action="append", metavar="CLAIM:PATH", help="mount a volume; repeatable"
-    )
-    kubeflow.add_argument(
-        "--secret",
-        action="append",
-        metavar="NAME:KEY,KEY",
-        help="set variables from a secret's keys; repeatable",
-    )
+    repeatable = partial(kubeflow.add_argument, action="append")
+    repeatable("--volume", metavar="CLAIM:PATH", help="mount a volume; repeatable")
+    repeatable("--secret", metavar="NAME:KEY,KEY", help="set variables from its keys; repeatable")
     flags.add_parallelism(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    config, to = load_config(args.config, args.output), Path(args.to)
-    config = replace(config, parallelism=flags.parallelism_from(args, config.parallelism))
-    if problems := list(_problems(args, config, to)):
-        raise InputError("\n".join(problems))
+    config, to = flags.config_from(args), Path(args.to)
+    refuse("", _problems(args, config, to))
     with results_only():
         text = (_for_airflow if args.target == "airflow" else _for_kubeflow)(args, config)
     with atomic_path(to) as path:
@@ -70,8 +62,7 @@ def _problems(args: argparse.Namespace, config: Config, to: Path) -> Iterator[st
     if args.schedule and not re.fullmatch(r"@[a-z]+|\S+( +\S+){4,5}", args.schedule):
         yield "--schedule must be a cron line such as '0 3 * * *', or a name such as @daily."
     # The input may exist only where the pipeline will run. These must exist here.
-    own = config.transform.module_file, config.run_fn.module_file, config.validation.schema
-    for file in filter(None, (args.config, *own)):
+    for file in (args.config, *config.files.values()):
         if not os.path.isfile(file):
             yield f"{args.config}: {file} does not exist."
         elif to.exists() and to.samefile(file):
@@ -79,7 +70,7 @@ def _problems(args: argparse.Namespace, config: Config, to: Path) -> Iterator[st
 
 
 def _for_airflow(args: argparse.Namespace, config: Config) -> str:
-    from fullcount.orchestration.airflow_dag import airflow_dag
+    from fullcount.deploy.airflow_dag import airflow_dag
 
     python = os.path.abspath(args.python or sys.executable)  # Resolved, it would leave its venv.
     command = [python, "-m", "fullcount", "run", os.path.abspath(args.config)]
@@ -93,7 +84,7 @@ def _for_airflow(args: argparse.Namespace, config: Config) -> str:
 
 
 def _for_kubeflow(args: argparse.Namespace, config: Config) -> str:
-    from fullcount.orchestration.kubeflow_spec import Pods, kubeflow_pipeline
+    from fullcount.deploy.kubeflow_spec import Pods, kubeflow_pipeline
 
     volumes = _pairs(args.volume, r"(/.*)", "--volume", "data:/mnt/data")
     secrets: dict[str, list[str]] = {}

@@ -4,7 +4,7 @@ import faulthandler
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 
 
@@ -22,6 +22,18 @@ class _Notices(logging.Handler):
 
 
 @contextmanager
+def default_variables(defaults: Mapping[str, str]) -> Iterator[None]:
+    """Sets those that the environment lacks, until the block ends."""
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+
+
+@contextmanager
 def quiet_console(verbose: bool) -> Iterator[None]:
     """Shows our own notices and, unless `verbose`, nothing that a library logs."""
     ours, notices = logging.getLogger("fullcount"), _Notices()
@@ -29,18 +41,19 @@ def quiet_console(verbose: bool) -> Iterator[None]:
         ours.addHandler(notices)
         stack.callback(ours.removeHandler, notices)
         stack.callback(setattr, ours, "propagate", ours.propagate)
+        stack.callback(ours.setLevel, ours.level)
         ours.propagate = False
         ours.setLevel(logging.INFO if verbose else logging.WARNING)
         if verbose:
             logging.basicConfig(level=logging.INFO)
         else:
+            stack.enter_context(default_variables({"TF_CPP_MIN_LOG_LEVEL": "3"}))
             stack.enter_context(_silenced_libraries())
         yield
 
 
 @contextmanager
 def _silenced_libraries() -> Iterator[None]:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Libraries add a handler of their own only if they find none.
     root, nothing = logging.getLogger(), logging.NullHandler()
     root.addHandler(nothing)

@@ -3,6 +3,8 @@
 import argparse
 from dataclasses import replace
 
+from fullcount.config.loading import load_config
+from fullcount.config.sections import Config
 from fullcount.engine import Parallelism
 
 
@@ -14,23 +16,20 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 def add_parallelism(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("parallelism")
     group.add_argument("--workers", metavar="N", help="default: every usable core")
-    group.add_argument(
-        "--memory", metavar="SIZE", help="budget, such as 2GB (default: half of RAM)"
-    )
+    group.add_argument("--memory", metavar="SIZE", help="the budget, as 2GB (default: half of RAM)")
     group.add_argument("--mode", choices=["threads", "processes"], help="default: threads")
-    group.add_argument(
-        "--beam-arg",
-        action="append",
-        default=[],
-        metavar="=--OPTION",
-        help="a Beam option; repeatable",
-    )
+    about = "a Beam option; repeatable"
+    group.add_argument("--beam-arg", action="append", default=[], metavar="=--OPTION", help=about)
 
 
-def parallelism_from(
-    args: argparse.Namespace, configured: Parallelism | None = None
-) -> Parallelism:
+def parallelism_from(args: argparse.Namespace, configured: Parallelism) -> Parallelism:
     """The configured settings, with those given as flags in their place."""
-    configured = configured or Parallelism()
     given = {key: getattr(args, key) for key in ("workers", "memory", "mode") if getattr(args, key)}
     return replace(configured, **given, beam_args=[*configured.beam_args, *args.beam_arg])
+
+
+def config_from(args: argparse.Namespace, needs_input: bool = False) -> Config:
+    config = load_config(args.config, args.output, needs_input=needs_input)
+    if "workers" not in args:
+        return config
+    return replace(config, parallelism=parallelism_from(args, config.parallelism))

@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 
 from fullcount.cli import input_flags
-from fullcount.engine import atomic_path
 from fullcount.errors import InputError, listing, quote
+from fullcount.storage.files import atomic_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

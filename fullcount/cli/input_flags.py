@@ -4,40 +4,35 @@ import argparse
 import csv
 from dataclasses import fields
 
-from fullcount.errors import InputError
+from fullcount.errors import refuse
 from fullcount.read_options import ReadOptions
 
 
 def add_read_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("input", "Each replaces a guess; see docs/inputs.md.")
-    switch = argparse.BooleanOptionalAction
-    group.add_argument("--format", help="csv, tfrecord, parquet, jsonl or avro")
-    group.add_argument("--delimiter", metavar="D", help="one character, or tab")
-    group.add_argument("--quote", metavar="Q", help="one character, or none")
-    group.add_argument("--escape", metavar="E", help="what precedes a quote inside quotes")
-    group.add_argument("--trim", action=switch, help="drop spaces around cells")
-    group.add_argument("--encoding", help="such as utf-8, utf-16 or cp1252")
-    group.add_argument("--header", action=switch, help="whether the first row names the columns")
-    group.add_argument("--skip-rows", type=int, metavar="N", help="lines above the header")
-    group.add_argument("--columns", type=_names, metavar="A,B,C", help="every column's name")
-    group.add_argument("--decimal", metavar="MARK", help=". or ,")
-    group.add_argument("--null-values", type=_names, metavar="NA,?", help="what means missing")
-    group.add_argument(
-        "--keep-all-rows", action=switch, help="keep blank rows and repeated headers"
-    )
-    group.add_argument(
-        "--types", type=_types, metavar="A=int,B=string", help="int, float or string"
-    )
-    group.add_argument("--exclude", type=_names, metavar="A,B", help="columns to leave out")
-    group.add_argument("--on-bad-row", metavar="ACTION", help="fail (the default) or quarantine")
-    group.add_argument("--expected-rows", type=int, metavar="N", help="fail on any other count")
+    add, switch = group.add_argument, argparse.BooleanOptionalAction
+    add("--format", help="csv, tfrecord, parquet, jsonl or avro")
+    add("--delimiter", metavar="D", help="one character, or tab")
+    add("--quote", metavar="Q", help="one character, or none")
+    add("--escape", metavar="E", help="what precedes a quote inside quotes")
+    add("--trim", action=switch, help="drop spaces around cells")
+    add("--encoding", help="such as utf-8, utf-16 or cp1252")
+    add("--header", action=switch, help="whether the first row names the columns")
+    add("--skip-rows", type=int, metavar="N", help="lines above the header")
+    add("--columns", type=_names, metavar="A,B,C", help="every column's name")
+    add("--decimal", metavar="MARK", help=". or ,")
+    add("--null-values", type=_names, metavar="NA,?", help="what means missing")
+    add("--keep-all-rows", action=switch, help="keep blank rows and repeated headers")
+    add("--types", type=_types, metavar="A=int,B=string", help="int, float or string")
+    add("--exclude", type=_names, metavar="A,B", help="columns to leave out")
+    add("--on-bad-row", metavar="ACTION", help="fail (the default) or quarantine")
+    add("--expected-rows", type=int, metavar="N", help="fail on any other count")
 
 
 def read_options_from(args: argparse.Namespace) -> ReadOptions:
     given = {field.name: getattr(args, field.name, None) for field in fields(ReadOptions)}
     options = ReadOptions(**{key: value for key, value in given.items() if value is not None})
-    if problems := options.problems():
-        raise InputError("\n".join(problems))
+    refuse("", options.problems())
     return options
 
 

@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import logging
 import sys
 
 from fullcount.cli import _exit_status
-
-log = logging.getLogger("fullcount.cli")
+from fullcount.engine import Parallelism
+from fullcount.errors import notify
 
 
 def main() -> int:
@@ -20,10 +19,12 @@ def main() -> int:
     args = parser.parse_args()
 
     def work() -> None:
-        from fullcount.orchestration.kubeflow_node import run_node
+        from fullcount.deploy.kubeflow_node import run_node
 
-        for finding in run_node(args.node, args.bundle, args.beam_arg, args.executor_input):
-            log.warning(finding)
+        # The compiler has folded every parallelism setting into these.
+        parallelism = Parallelism(beam_args=args.beam_arg)
+        for finding in run_node(args.node, args.bundle, parallelism, args.executor_input):
+            notify(finding)
 
     return _exit_status(work, args.verbose)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from fullcount.cli import flags
 from fullcount.cli.tables import number, printable, table
-from fullcount.orchestration.config import load_config
 
 _LISTED_FILES = 20
 _LINE_CHARACTERS = 200
@@ -20,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args.config, args.output)
+    config = flags.config_from(args)
 
-    from fullcount.orchestration.history import History
+    from fullcount.runs.history import History
 
     history = History.of(config)
     lineage = history.lineage(history.chosen(args.run, having="Trainer"))

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from fullcount.cli import flags
 from fullcount.errors import InputError
-from fullcount.orchestration.config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,12 +14,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args.config, args.output)
+    config = flags.config_from(args)
     if args.to and Path(args.to).is_dir():
         raise InputError(f"{args.to} is a folder. Name a file to write.")
 
-    from fullcount.orchestration.history import History
     from fullcount.report import write_run_report
+    from fullcount.runs.history import History
 
     history = History.of(config)
     run_id = history.chosen(args.run)

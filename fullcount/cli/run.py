@@ -2,12 +2,10 @@
 
 import argparse
 import json
-from dataclasses import replace
 
 from fullcount.cli import flags
 from fullcount.cli.console import results_only
 from fullcount.cli.tables import run_table
-from fullcount.orchestration.config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args.config, args.output, needs_input=True)
-    config = replace(config, parallelism=flags.parallelism_from(args, config.parallelism))
+    config = flags.config_from(args, needs_input=True)
     with results_only():
-        from fullcount.orchestration.run import Request, run_config
+        from fullcount.report import write_run_report
+        from fullcount.runs.run import Request, run_config
 
-        summary = run_config(config, Request(args.until, args.only, args.run_id, not args.no_cache))
+        request = Request(args.until, args.only, args.run_id, not args.no_cache)
+        summary = run_config(config, request, write_run_report)
     print(json.dumps(summary, indent=1) if args.json else run_table(summary))

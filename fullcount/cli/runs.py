@@ -5,7 +5,6 @@ import json
 
 from fullcount.cli import flags
 from fullcount.cli.tables import run_table, runs_table
-from fullcount.orchestration.config import load_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,9 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config = load_config(args.config, args.output)
+    config = flags.config_from(args)
 
-    from fullcount.orchestration.history import History
+    from fullcount.runs.history import History
 
     history = History.of(config)
     run_ids = [history.chosen(args.run)] if args.run else history.run_ids()

@@ -2,16 +2,13 @@
 
 import argparse
 import json
-import logging
 import os
 from typing import Any
 
 from fullcount.cli import flags, input_flags
 from fullcount.cli.tables import statistics_table
-from fullcount.engine import atomic_path
-from fullcount.errors import InputError
-
-log = logging.getLogger(__name__)
+from fullcount.engine import Parallelism
+from fullcount.errors import InputError, notify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    parallelism = flags.parallelism_from(args)
+    parallelism = flags.parallelism_from(args, Parallelism())
     if args.quarantine:
         args.on_bad_row = args.on_bad_row or "quarantine"
     options = input_flags.read_options_from(args)
@@ -36,19 +33,19 @@ def run(args: argparse.Namespace) -> None:
         if os.path.isdir(target) or any(_same_file(target, path) for path in args.paths):
             raise InputError(f"{target} is a folder or an input. Name another file to write.")
 
+    from fullcount.artifacts.protos import write_proto
     from fullcount.statistics.api import statistics_of
 
     statistics = statistics_of(args.paths, options, parallelism, quarantine_path=quarantine)
     if args.output:
-        with atomic_path(args.output) as path:
-            path.write_bytes(statistics.proto.SerializeToString())
+        write_proto(args.output, statistics.proto)
     if args.html:
         from fullcount.report import write_statistics_report
 
         write_statistics_report(statistics.proto, statistics.ledger, args.paths, args.html)
     total = statistics.ledger.total
     if "malformed" in total.rows_dropped:
-        log.warning(f"The malformed rows are saved in {quarantine}.")
+        notify(f"The malformed rows are saved in {quarantine}.")
     result: dict[str, Any] = {
         "rows": total.rows_out,
         "columns": statistics.columns,

@@ -11,21 +11,11 @@ def run_table(summary: Mapping[str, Any]) -> str:
     for name, component in summary["components"].items():
         seconds, rows_in = component["seconds"], component.get("rows_in")
         dropped = component.get("rows_dropped", {})
-        rows.append(
-            [
-                name,
-                number(rows_in),
-                number(component.get("rows_out")),
-                number(None if rows_in is None else sum(dropped.values())),
-                "cached" if component["cached"] else f"{seconds:.1f}",
-                number(
-                    round(rows_in / seconds)
-                    if rows_in and seconds and not component["cached"]
-                    else None
-                ),
-                ", ".join(f"{count:,} {reason}" for reason, count in dropped.items()),
-            ]
-        )
+        counts = [rows_in, component.get("rows_out"), rows_in and sum(dropped.values())]
+        rate = number(round(rows_in / seconds)) if rows_in and seconds else ""
+        speed = ["cached", ""] if component["cached"] else [f"{seconds:.1f}", rate]
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+        rows.append([name, *map(number, counts), *speed, reasons])
     header = ["component", "rows in", "rows out", "dropped", "seconds", "rows/s", "why dropped"]
     lines = [table(header, rows, left={0, 6}), ""]
     if summary["metrics"]:

@@ -1,5 +1,6 @@
 """TFX components with their stock namesakes' arguments and outputs, plus `parallelism=`."""
 
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from fullcount.lazy import on_first_use
@@ -10,22 +11,13 @@ if TYPE_CHECKING:
     from fullcount.components.trainer import Trainer
     from fullcount.components.transform import Transform
 
-__all__ = [
-    "CsvExampleGen",
-    "ExampleGen",
-    "ImportExampleGen",
-    "StatisticsGen",
-    "Trainer",
-    "Transform",
-]
 
 # Loaded on first use, so that running one component does not import the others' libraries.
 _HOMES = {
-    "CsvExampleGen": "example_gen",
-    "ExampleGen": "example_gen",
-    "ImportExampleGen": "example_gen",
-    "StatisticsGen": "statistics_gen",
-    "Trainer": "trainer",
-    "Transform": "transform",
+    "example_gen": ["CsvExampleGen", "ExampleGen", "ImportExampleGen"],
+    "statistics_gen": ["StatisticsGen"],
+    "trainer": ["Trainer"],
+    "transform": ["Transform"],
 }
+__all__ = [*chain(*_HOMES.values())]
 __getattr__ = on_first_use(__name__, _HOMES)

@@ -1,57 +1,100 @@
-"""What our components share: the `parallelism` parameter and the ledger's record."""
+"""What our components share: their added parameters, and the executor that calls a step."""
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from tfx.components.util import examples_utils
-from tfx.proto import example_gen_pb2
-from tfx.types import Artifact, artifact_utils
+from tfx import types
+from tfx.dsl.components.base import base_beam_executor, base_executor
+from tfx.types import standard_artifacts
 from tfx.types.component_spec import ExecutionParameter
+from tfx.utils import io_utils, proto_utils
 
-from fullcount.components.executor import PARALLELISM_KEY
-from fullcount.engine import Ledger, Parallelism, read_manifest, write_manifest
+from fullcount.artifacts.artifact import Artifact, Artifacts
+from fullcount.engine import Parallelism
+from fullcount.engine.processes import POOL
+from fullcount.errors import InputError
+from fullcount.steps.execute import Circumstances, execute
+from fullcount.steps.step import Settings, execution_properties
+from fullcount.storage.files import work_area
+from fullcount.storage.paths import scheme_of
+
+StockArtifacts = dict[str, list[types.Artifact]]
+
+_CACHE_FLAG = "--fullcount_cache"
 
 
-def with_parallelism(stock_spec: Any, **parameters: type) -> Any:
+def extended(stock_spec: Any, **parameters: type) -> Any:
     """A subclass of a stock spec with `parallelism`, and any further optional parameters."""
-    added = {PARALLELISM_KEY: str, **parameters}
+    added = {"parallelism": str, **parameters}
     optional = {key: ExecutionParameter(type=kind, optional=True) for key, kind in added.items()}
-    return type(
-        stock_spec.__name__, (stock_spec,), {"PARAMETERS": {**stock_spec.PARAMETERS, **optional}}
-    )
+    members = {"PARAMETERS": stock_spec.PARAMETERS | optional}
+    return type(stock_spec.__name__, (stock_spec,), members)
 
 
-def encode_parallelism(parallelism: Parallelism | None) -> str | None:
-    return None if parallelism is None else json.dumps(asdict(parallelism))
+def own_parameters(parallelism: Parallelism | None, **parameters: Any) -> dict[str, Any]:
+    return execution_properties({"parallelism": parallelism and asdict(parallelism), **parameters})
 
 
-def record_ledger(
-    artifact: Artifact, ledger: Ledger, details: Mapping[str, Any] | None = None
-) -> None:
-    """Stores the counts beside the artifact and, as its custom properties, in ML Metadata.
-
-    A manifest that `publish_examples` wrote keeps its file list and details.
-    """
-    earlier = read_manifest(artifact.uri)
-    merged = {**(earlier.details if earlier else {}), **(details or {})}
-    write_manifest(artifact.uri, ledger, merged, earlier.files if earlier else ())
-    total = ledger.total
-    artifact.set_int_custom_property("rows_in", total.rows_in)
-    artifact.set_int_custom_property("rows_out", total.rows_out)
-    artifact.set_string_custom_property("rows_dropped", json.dumps(total.rows_dropped))
-    artifact.set_string_custom_property("rows_by_file", json.dumps(ledger.to_dict()["files"]))
-    if "metrics" in merged:
-        artifact.set_string_custom_property("metrics", json.dumps(merged["metrics"]))
+def channels(outputs: Mapping[str, str]) -> dict[str, types.Channel]:
+    return {key: types.Channel(getattr(standard_artifacts, kind)) for key, kind in outputs.items()}
 
 
-def describe_examples(artifact: Artifact, splits: Sequence[str], format: str) -> None:
-    """Sets the properties by which stock components know an Examples artifact's layout."""
-    artifact.split_names = artifact_utils.encode_split_names(list(splits))
-    if format == "parquet":
-        examples_utils.set_payload_format(artifact, example_gen_pb2.FORMAT_PARQUET)
-        examples_utils.set_file_format(artifact, "parquet")
-    else:
-        examples_utils.set_payload_format(artifact, example_gen_pb2.FORMAT_TF_EXAMPLE)
-        examples_utils.set_file_format(artifact, "tfrecords_gzip")
+def plain(text: str | None, proto: Any) -> Any:
+    """A proto's JSON, however it spells the fields, as plain data with the proto's own names."""
+    parsed = text and proto_utils.json_to_proto(text, proto())
+    return json.loads(proto_utils.proto_to_json(parsed)) if text else None
+
+
+class Executor(base_beam_executor.BaseBeamExecutor):
+    """Takes Beam arguments like a stock executor, without building TFX's source package."""
+
+    def __init__(self, context: Any = None) -> None:
+        base_executor.BaseExecutor.__init__(self, context)
+        self._beam_pipeline_args = list(getattr(context, "beam_pipeline_args", None) or [])
+        self._make_beam_pipeline_fn = None
+        self._node = getattr(context, "pipeline_node", None)
+        self._run_id = getattr(context, "pipeline_run_id", None)
+
+    def settings(
+        self, inputs: StockArtifacts, outputs: StockArtifacts, properties: Any
+    ) -> Settings:
+        raise NotImplementedError
+
+    def Do(
+        self, input_dict: StockArtifacts, output_dict: StockArtifacts, exec_properties: Any
+    ) -> None:
+        settings = self.settings(input_dict, output_dict, exec_properties).resolved()
+        own = Parallelism(**json.loads(exec_properties.get("parallelism") or "{}"))
+        parallelism = own.within(["--runner=FnApiRunner", *self._beam_pipeline_args])
+        name = (self._node and self._node.node_info.id) or type(self).__name__
+        inputs, outputs = _ours(input_dict), _ours(output_dict)
+        has_next = bool(self._node and self._node.downstream_nodes)
+        with POOL.kept(self._run_id, linger=has_next), work_area() as folder:
+            for number, artifact in enumerate(itertools.chain(*inputs.values())):
+                if scheme_of(artifact.uri) and artifact.type != "Examples":
+                    io_utils.copy_dir(artifact.uri, local := str(folder / str(number)))
+                    artifact.uri = local
+            execute(name, settings, inputs, outputs, Circumstances(parallelism, self._cache()))
+        for key, artifacts in outputs.items():
+            for artifact, stock in zip(artifacts, output_dict[key], strict=True):
+                artifact.write_to(stock.mlmd_artifact)
+
+    def _cache(self) -> bool | None:
+        for argument in reversed(self._beam_pipeline_args):
+            flag, _, value = argument.partition("=")
+            if flag == _CACHE_FLAG:
+                if value not in ("on", "off"):
+                    raise InputError(f"{_CACHE_FLAG} must be on or off, not {value!r}.")
+                return value == "on"
+        return (self._node and self._node.execution_options.caching_options.enable_cache) or None
+
+
+def _ours(artifacts: StockArtifacts) -> Artifacts:
+    return {
+        key: [Artifact.from_proto(stock.mlmd_artifact, stock.type_name) for stock in members]
+        for key, members in artifacts.items()
+        if members
+    }

@@ -1,129 +1,117 @@
 """ExampleGen, and its variants with stock signatures."""
 
 import json
-import logging
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from tfx import types
 from tfx.components.example_gen import driver, utils
-from tfx.components.util import examples_utils
 from tfx.dsl.components.base import base_beam_component, executor_spec
-from tfx.proto import example_gen_pb2
-from tfx.types import artifact_utils, standard_artifacts, standard_component_specs
-from tfx.utils import proto_utils
+from tfx.proto import example_gen_pb2, range_config_pb2
+from tfx.types import standard_component_specs
 
-from fullcount.components import base, input_resolution
-from fullcount.components.executor import Artifacts, Executor, Step
+from fullcount.components import base
 from fullcount.engine import Parallelism
-from fullcount.errors import InputError, quote, suggestion
-from fullcount.formats.files import list_files
-from fullcount.ingest import IngestSettings, ingest
+from fullcount.errors import InputError, refuse, require_known
+from fullcount.ingest.settings import IngestSettings
 from fullcount.read_options import ReadOptions
-
-log = logging.getLogger(__name__)
-
-_PAYLOADS = {
-    "parquet": example_gen_pb2.FORMAT_PARQUET,
-    "tfrecord": example_gen_pb2.FORMAT_TF_EXAMPLE,
-}
+from fullcount.steps.settings import PAYLOAD_NUMBERS, ExampleGenSettings
+from fullcount.steps.spans import has_spans
+from fullcount.steps.step import execution_properties
 
 
-class ExampleGenExecutor(Executor):
-    MAIN_OUTPUT = "examples"
-
-    def prepare(self, inputs: Artifacts, outputs: Artifacts, properties: Any) -> Any:
-        return input_resolution.resolved(properties)
-
-    def read_files(self, properties: Any) -> Sequence[str]:
-        paths = _inputs_and_settings(properties)[0].values()
-        return [file for path in paths for file in list_files(path, quiet=True)]
-
-    def run(self, step: Step) -> None:
-        properties = dict(step.properties)
-        artifact = artifact_utils.get_single_instance(step.outputs["examples"])
-        driver.update_output_artifact(properties, artifact.mlmd_artifact)
-        artifact.span = properties[utils.SPAN_PROPERTY_NAME]
-        inputs, settings = _inputs_and_settings(properties)
-        options = ReadOptions(**json.loads(properties["read_options"]))
-        if settings.shares and properties.get("replaces_stock"):
-            log.warning(
-                "Rows go to other splits than stock ExampleGen gave them, so do not evaluate a "
-                "model trained on stock's splits on these."
-            )
-        uri = Path(artifact.uri)
-        ledger = ingest(inputs, options, settings, uri, step.parallelism, step.work_dir)
-        base.describe_examples(artifact, list(settings.shares or inputs), settings.format)
-        examples_utils.set_payload_format(artifact, properties["output_data_format"])
-        base.record_ledger(artifact, ledger)
-
-
-def _inputs_and_settings(properties: dict[str, Any]) -> tuple[dict[str, str], IngestSettings]:
-    given = proto_utils.json_to_proto(properties["input_config"], example_gen_pb2.Input())
-    wanted = proto_utils.json_to_proto(properties["output_config"], example_gen_pb2.Output())
+def _settings(properties: Any) -> ExampleGenSettings:
+    given = base.plain(properties["input_config"], example_gen_pb2.Input)
+    wanted = base.plain(properties["output_config"], example_gen_pb2.Output)
     try:
-        names = utils.generate_output_split_names(given, wanted)
-    except RuntimeError as error:
+        utils.generate_output_split_names(given, wanted)
+    except (KeyError, RuntimeError) as error:
         raise InputError(f"`input_config` and `output_config` do not fit: {error}") from None
-    for name in names:
-        if not re.fullmatch(r"[A-Za-z0-9_-]+", name) or names.count(name) > 1:
-            raise InputError(f"Split name {quote(name)} must be unique: letters, digits, - and _.")
-    settings = replace(
+    patterns = {split["name"]: split["pattern"] for split in given["splits"]}
+    split_config = wanted.get("split_config", {})
+    ingest = replace(
         IngestSettings(**json.loads(properties["ingest_settings"])),
-        shares={split.name: split.hash_buckets for split in wanted.split_config.splits},
-        split_by=wanted.split_config.partition_feature_name or None,
+        shares={split["name"]: split["hash_buckets"] for split in split_config.get("splits", ())},
+        split_by=split_config.get("partition_feature_name"),
     )
-    if settings.split_by and (settings.opaque_records or not settings.shares):
-        raise InputError("`partition_feature_name` needs tf.Example input and output splits.")
-    base_path = properties["input_base"]
-    return {
-        s.name: input_resolution.split_path(base_path, s.pattern) for s in given.splits
-    }, settings
+    payload = example_gen_pb2.PayloadFormat.Name(properties["output_data_format"])
+    return ExampleGenSettings(
+        properties["input_base"],
+        patterns,
+        ReadOptions(**json.loads(properties["read_options"])),
+        ingest,
+        # The driver has found the span, unless the orchestrator runs none.
+        span=properties["span"] if "span" in properties else _wanted_span(properties, patterns),
+        version=properties.get("version"),
+        replaces_stock=bool(properties.get("replaces_stock")),
+        opaque_payload=payload if ingest.opaque_records else None,
+    )
+
+
+def _wanted_span(properties: Any, patterns: Mapping[str, str]) -> int | None:
+    wanted = base.plain(properties.get("range_config"), range_config_pb2.RangeConfig)
+    if wanted is None or (has_spans(patterns) and wanted == {"rolling_range": {"num_spans": 1}}):
+        return None
+    bounds = wanted.get("static_range", {})
+    first, last = bounds.get("start_span_number", 0), bounds.get("end_span_number", 0)
+    if first != last or "static_range" not in wanted or not has_spans(patterns):
+        raise InputError(
+            f"{properties['input_base']}: `range_config` must choose one span, by a static or a "
+            "rolling range, and `input_config` needs patterns with {SPAN} or a date."
+        )
+    return first
+
+
+class ExampleGenExecutor(base.Executor):
+    def settings(self, inputs: Any, outputs: Any, properties: Any) -> ExampleGenSettings:
+        return _settings(properties)
+
+
+class Driver(driver.Driver):
+    """Resolves the input before TFX looks in its cache, so that new data is not taken for old."""
+
+    def resolve_exec_properties(self, exec_properties: Any, *_: Any, **__: Any) -> Any:
+        found = execution_properties(_settings(exec_properties).resolved().parameters())
+        resolved = ("input_config", "span", "version", "input_fingerprint")
+        return exec_properties | {key: found.get(key) for key in resolved}
 
 
 class _BaseExampleGen(base_beam_component.BaseBeamComponent):
-    SPEC_CLASS = base.with_parallelism(
+    SPEC_CLASS = base.extended(
         standard_component_specs.FileBasedExampleGenSpec,
         read_options=str,
         ingest_settings=str,
         replaces_stock=int,
     )
     EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(ExampleGenExecutor)
-    DRIVER_CLASS = input_resolution.Driver
+    DRIVER_CLASS = Driver
 
     def __init__(
         self,
-        input_base: Any,
-        input_config: Any,
-        output_config: Any,
-        range_config: Any,
+        configs: Sequence[Any],
         parallelism: Parallelism | None,
         options: ReadOptions,
         settings: IngestSettings,
-        payload_format: int,
+        payload: int | None = None,
     ) -> None:
-        if problems := options.problems():
-            raise InputError("\n".join(problems))
+        input_base, input_config, output_config, range_config = configs
+        refuse("", [*options.problems(), *settings.problems()])
         input_config = input_config or utils.make_default_input_config()
-        super().__init__(
-            spec=self.SPEC_CLASS(
-                input_base=os.fspath(input_base) if isinstance(input_base, Path) else input_base,
-                input_config=input_config,
-                output_config=output_config or utils.make_default_output_config(input_config),
-                range_config=range_config,
-                output_data_format=payload_format,
-                output_file_format=example_gen_pb2.FILE_FORMAT_UNSPECIFIED,
-                read_options=json.dumps(asdict(options)),
-                ingest_settings=json.dumps(asdict(settings)),
-                replaces_stock=int(not isinstance(self, ExampleGen)),
-                parallelism=base.encode_parallelism(parallelism),
-                examples=types.Channel(type=standard_artifacts.Examples),
-            )
+        own = {"read_options": asdict(options), "ingest_settings": asdict(settings)}
+        spec = self.SPEC_CLASS(
+            input_base=os.fspath(input_base) if isinstance(input_base, Path) else input_base,
+            input_config=input_config,
+            output_config=output_config or utils.make_default_output_config(input_config),
+            range_config=range_config,
+            output_data_format=PAYLOAD_NUMBERS[settings.format] if payload is None else payload,
+            output_file_format=example_gen_pb2.FILE_FORMAT_UNSPECIFIED,
+            replaces_stock=int(not isinstance(self, ExampleGen)),
+            **base.own_parameters(parallelism, **own),
+            **base.channels({"examples": "Examples"}),
         )
+        super().__init__(spec=spec)
 
 
 class ExampleGen(_BaseExampleGen):
@@ -155,20 +143,13 @@ class ExampleGen(_BaseExampleGen):
         **read_options: Any,
     ) -> None:
         known = [field.name for field in fields(ReadOptions)]
-        for name in read_options.keys() - known:
-            raise InputError(f"ExampleGen has no argument {name!r}. {suggestion(name, known)}")
-        if output_format not in _PAYLOADS:
-            raise InputError(
-                f"output_format must be 'parquet' or 'tfrecord', not {output_format!r}."
-            )
-        if seed < 0 or (num_files is not None and num_files < 1):
-            raise InputError("seed cannot be negative, and num_files must be at least 1.")
-        settings = IngestSettings(
-            shuffle=shuffle, seed=seed, num_files=num_files, format=output_format
-        )
+        for name in read_options:
+            require_known(name, known, "ExampleGen has no argument {}")
+        if output_format not in PAYLOAD_NUMBERS:
+            raise InputError(f"output_format is 'parquet' or 'tfrecord', not {output_format!r}.")
+        settings = IngestSettings({}, None, shuffle, seed, num_files, output_format)
         configs = input_base, input_config, output_config, range_config
-        options = ReadOptions(**read_options)
-        super().__init__(*configs, parallelism, options, settings, _PAYLOADS[output_format])
+        super().__init__(configs, parallelism, ReadOptions(**read_options), settings)
 
 
 class CsvExampleGen(_BaseExampleGen):
@@ -185,8 +166,7 @@ class CsvExampleGen(_BaseExampleGen):
     ) -> None:
         options = ReadOptions(format="csv", header=True, inference="stock")
         configs = input_base, input_config, output_config, range_config
-        settings = IngestSettings(format="tfrecord")
-        super().__init__(*configs, parallelism, options, settings, _PAYLOADS["tfrecord"])
+        super().__init__(configs, parallelism, options, IngestSettings(format="tfrecord"))
 
 
 class ImportExampleGen(_BaseExampleGen):
@@ -202,10 +182,8 @@ class ImportExampleGen(_BaseExampleGen):
         *,
         parallelism: Parallelism | None = None,
     ) -> None:
-        format = "parquet" if payload_format == _PAYLOADS["parquet"] else "tfrecord"
-        opaque = payload_format not in _PAYLOADS.values()
+        format = "parquet" if payload_format == PAYLOAD_NUMBERS["parquet"] else "tfrecord"
+        opaque = payload_format not in PAYLOAD_NUMBERS.values()
         settings = IngestSettings(format=format, opaque_records=opaque)
         configs = input_base, input_config, output_config, range_config
-        super().__init__(
-            *configs, parallelism, ReadOptions(format=format), settings, payload_format
-        )
+        super().__init__(configs, parallelism, ReadOptions(format=format), settings, payload_format)

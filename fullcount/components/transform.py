@@ -6,25 +6,52 @@ from pathlib import Path
 from typing import Any
 
 from tfx import types
+from tfx.components.transform import executor_utils
+from tfx.components.util import examples_utils
 from tfx.dsl.components.base import base_beam_component, executor_spec
 from tfx.proto import transform_pb2
-from tfx.types import standard_artifacts, standard_component_specs
-from tfx.utils import json_utils
+from tfx.types import standard_component_specs
+from tfx.utils import io_utils, json_utils
 
-from fullcount.components import base
-from fullcount.components.transform_executor import TransformExecutor
+from fullcount.components import base, stock
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError
-from fullcount.transform.user_code import module_digest
+from fullcount.steps.settings import PAYLOAD_NUMBERS, TransformSettings
+from fullcount.storage.paths import scheme_of
 
-_FORMATS = ("parquet", "tfrecord")
-_STATISTICS_OUTPUTS = {
-    "pre_transform_schema": standard_artifacts.Schema,
-    "pre_transform_stats": standard_artifacts.ExampleStatistics,
-    "post_transform_schema": standard_artifacts.Schema,
-    "post_transform_stats": standard_artifacts.ExampleStatistics,
-    "post_transform_anomalies": standard_artifacts.ExampleAnomalies,
-}
+
+class TransformExecutor(base.Executor):
+    def Do(self, input_dict: Any, output_dict: Any, exec_properties: Any) -> None:
+        if examples_utils.get_payload_format(input_dict["examples"][0]) in PAYLOAD_NUMBERS.values():
+            executor_utils.MatchNumberOfTransformedExamplesArtifacts(input_dict, output_dict)
+            return super().Do(input_dict, output_dict, exec_properties)
+        settings = self.settings(input_dict, output_dict, exec_properties)
+        if settings.label or settings.output_format or not settings.modules():
+            raise InputError(
+                "Transform: these examples are SequenceExamples or other protos. They need a "
+                "module_file or preprocessing_fn, and take neither label nor output_format."
+            )
+        # Stock finds a module file's neighbours through a wheel.
+        with settings.modules()[0].loaded():
+            stock.run_transform(input_dict, output_dict, exec_properties)
+
+    def settings(self, inputs: Any, outputs: Any, properties: Any) -> TransformSettings:
+        get, config = properties.get, properties.get("custom_config") or "null"
+        has_statistics = outputs.get("pre_transform_stats")
+        texts = ("preprocessing_fn", "stats_options_updater_fn", "label", "output_format")
+        return TransformSettings(
+            **{key: get(key) for key in texts},
+            module_file=get("module_file") and io_utils.ensure_local(get("module_file")),
+            splits_config=base.plain(get("splits_config"), transform_pb2.SplitsConfig),
+            custom_config=json.loads(config),
+            revived_config=json_utils.loads(config),
+            exclude=json.loads(get("exclude") or "[]"),
+            keep_filled_labels=bool(get("keep_filled_labels")),
+            force_tf_compat_v1=bool(get("force_tf_compat_v1")),
+            materialize=bool(outputs.get("transformed_examples")),
+            disable_analyzer_cache=not outputs.get("updated_analyzer_cache"),
+            disable_statistics=bool(get("disable_statistics") or not has_statistics),
+        )
 
 
 class Transform(base_beam_component.BaseBeamComponent):
@@ -40,7 +67,7 @@ class Transform(base_beam_component.BaseBeamComponent):
         output_format: "parquet" or "tfrecord". By default, the format of `examples`.
     """
 
-    SPEC_CLASS = base.with_parallelism(
+    SPEC_CLASS = base.extended(
         standard_component_specs.TransformSpec,
         label=str,
         exclude=str,
@@ -71,62 +98,24 @@ class Transform(base_beam_component.BaseBeamComponent):
         output_format: str | None = None,
         parallelism: Parallelism | None = None,
     ) -> None:
-        has_function = bool(module_file or preprocessing_fn)
-        faults = {
-            "Give module_file or preprocessing_fn, not both.": module_file and preprocessing_fn,
-            "With module_file, define stats_options_updater_fn in that file.": (
-                module_file and stats_options_updater_fn
-            ),
-            "analyzer_cache is set although disable_analyzer_cache is.": (
-                analyzer_cache and disable_analyzer_cache
-            ),
-            "exclude must be a list of column names.": isinstance(exclude, str),
-            "exclude only shapes the derived function. Leave the columns out of your own.": (
-                exclude and has_function
-            ),
-            "custom_config and keep_filled_labels need a module_file or preprocessing_fn.": (
-                (custom_config or keep_filled_labels) and not has_function
-            ),
-            f"output_format must be 'parquet' or 'tfrecord', not {output_format!r}.": (
-                output_format not in (None, *_FORMATS)
-            ),
-        }
-        if found := [f"Transform: {message}" for message, fault in faults.items() if fault]:
-            raise InputError("\n".join(found))
-
-        digest = None
-        if module_file and isinstance(module_file, str | Path):
-            module_file = str(
-                module_file if "://" in str(module_file) else Path(module_file).absolute()
-            )
-            digest = module_digest(Path(module_file))  # So that TFX's cache notices an edit.
-        kinds: dict[str, Any] = {"transform_graph": standard_artifacts.TransformGraph}
-        if materialize:
-            kinds["transformed_examples"] = standard_artifacts.Examples
-        if not disable_analyzer_cache:
-            kinds["updated_analyzer_cache"] = standard_artifacts.TransformCache
-        if not disable_statistics:
-            kinds |= _STATISTICS_OUTPUTS
-        outputs = {key: types.Channel(type=kind) for key, kind in kinds.items()}
+        if analyzer_cache and disable_analyzer_cache:
+            raise InputError("Transform: analyzer_cache is set although disable_analyzer_cache is.")
+        if module_file and isinstance(module_file, str | Path) and not scheme_of(module_file):
+            module_file = str(Path(module_file).absolute())
+        settings = TransformSettings(
+            *(module_file, preprocessing_fn, stats_options_updater_fn, None, custom_config, label),
+            exclude=exclude or (),
+            keep_filled_labels=bool(keep_filled_labels),
+            output_format=output_format,
+            force_tf_compat_v1=bool(force_tf_compat_v1),
+            disable_statistics=bool(disable_statistics),
+            materialize=materialize,
+            disable_analyzer_cache=disable_analyzer_cache,
+        )
+        outputs = base.channels(settings.outputs())
         if materialize:
             outputs["transformed_examples"].matching_channel_name = "examples"
-        spec = self.SPEC_CLASS(
-            examples=examples,
-            schema=schema,
-            analyzer_cache=analyzer_cache,
-            module_file=module_file,
-            module_digest=digest,
-            preprocessing_fn=preprocessing_fn,
-            stats_options_updater_fn=stats_options_updater_fn,
-            splits_config=splits_config,
-            force_tf_compat_v1=int(force_tf_compat_v1),
-            custom_config=json_utils.dumps(custom_config),
-            disable_statistics=int(disable_statistics),
-            label=label,
-            exclude=json.dumps(list(exclude or ())),
-            keep_filled_labels=int(keep_filled_labels),
-            output_format=output_format,
-            parallelism=base.encode_parallelism(parallelism),
-            **outputs,
-        )
-        super().__init__(spec=spec)
+        own = base.own_parameters(parallelism, **settings.parameters() | {"custom_config": None})
+        own |= {"splits_config": splits_config, "custom_config": json_utils.dumps(custom_config)}
+        inputs = {"examples": examples, "schema": schema, "analyzer_cache": analyzer_cache}
+        super().__init__(spec=self.SPEC_CLASS(**inputs, **own, **outputs))

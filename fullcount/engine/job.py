@@ -1,21 +1,22 @@
-"""The worker's side of a job: claiming units, running them, and leaving receipts in its folder."""
+"""The worker's side of a job: running units, and leaving receipts in its folder."""
 
+import functools
 import os
 import pickle
+import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fullcount.engine.spare_cores import SpareCores
-from fullcount.engine.storage import atomic_path, recorded_writes
 from fullcount.engine.units import Receipt, Unit
+from fullcount.errors import InputError
+from fullcount.storage.files import WORK_FOLDER, atomic_path, recorded_writes
 
-# Beam's threads find their job here, and so share the function's state instead of copying it.
-LIVE_WORKERS: dict[str, Callable[[], None]] = {}
+_loading = threading.Lock()
 
 
 @dataclass
@@ -23,37 +24,13 @@ class Job:
     function: Callable[[Any], Receipt]
     units: Sequence[Unit]
     folder: Path
-    idle_cores: int = 0
-    total_cores: int = 1
     failure: Exception | None = None
-
-    @cached_property
-    def spare_cores(self) -> SpareCores:
-        return SpareCores(self.idle_cores, self.total_cores)
 
     def save(self) -> None:
         """Stores the job for workers in other processes."""
         import cloudpickle
 
         (self.folder / "job").write_bytes(cloudpickle.dumps(self))
-
-    @staticmethod
-    def load(folder: Path) -> "Job":
-        return pickle.loads((folder / "job").read_bytes())
-
-    def run_unclaimed(self) -> None:
-        """Runs units, largest first, until none is left. Beam's local runner never rebalances."""
-        with self.spare_cores.offered():
-            for index in sorted(range(len(self.units)), key=lambda i: -self.units[i].size):
-                if self.failure or (self.folder / "stop").exists():
-                    return
-                if (self.folder / f"{index}.receipt").exists():
-                    continue
-                try:
-                    os.close(os.open(self.folder / f"{index}.claim", os.O_CREAT | os.O_EXCL))
-                except FileExistsError:
-                    continue
-                self.run(index)
 
     def run(self, index: int) -> None:
         try:
@@ -87,6 +64,15 @@ class Job:
     def _stored(self, index: int) -> tuple[Receipt, dict[Path, tuple[int, int]]]:
         return pickle.loads((self.folder / f"{index}.receipt").read_bytes())
 
+    @property
+    def is_stopped(self) -> bool:
+        return self.failure is not None or (self.folder / "stop").exists()
+
+    def left(self) -> list[int]:
+        """The units without a receipt, largest first."""
+        left = sorted(set(range(len(self.units))) - set(self.finished()))
+        return sorted(left, key=lambda index: -self.units[index].size)
+
     def stop(self) -> None:
         with suppress(OSError):  # On a full disk, the workers' next write stops them.
             (self.folder / "stop").touch()
@@ -103,18 +89,36 @@ class Job:
         return [self._stored(index)[0] for index in self.finished()]
 
 
-class WorkerTraceback(Exception):
-    """Where in the worker an exception was raised."""
+def run_saved(index: int | None, folder: str) -> None:
+    """Runs a unit in another process, unless it is done. With None, only loads the job."""
+    try:
+        saved = Path(folder, "job").stat()
+    except OSError:
+        raise InputError(
+            f"A worker cannot see {folder}. Mount the output folder (for `fullcount stats`, "
+            "TMPDIR) on every worker, at the same path."
+        ) from None
+    if not any(Path(folder, name).exists() for name in ("stop", f"{index}.receipt")):
+        with _loading:
+            job = _load(Path(folder), saved.st_mtime_ns)
+        if index is not None:
+            job.run(index)
 
 
-def run_worker(element: tuple[int, Any], folder: str) -> None:
-    """What the local runner maps over its workers."""
-    LIVE_WORKERS[folder]()
+@functools.lru_cache(maxsize=1)
+def _load(folder: Path, saved_at: int) -> Job:
+    _forget_other_runs_code(folder)
+    return pickle.loads((folder / "job").read_bytes())
 
 
-def run_saved(folder: str) -> None:
-    """What a worker process does."""
-    Job.load(Path(folder)).run_unclaimed()
+def _forget_other_runs_code(folder: Path) -> None:
+    """Workers outlive a run, and the next one may bring other modules of the same names."""
+    for entry in map(Path, list(sys.path)):
+        if WORK_FOLDER in entry.parts and not folder.is_relative_to(entry.parent):
+            sys.path.remove(str(entry))
+            for name, module in list(sys.modules.items()):
+                if str(getattr(module, "__dict__", {}).get("__file__")).startswith(f"{entry}/"):
+                    del sys.modules[name]
 
 
 def _states(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
@@ -130,3 +134,7 @@ def _pickle_failure(error: Exception) -> bytes:
     except Exception:  # Some libraries' exceptions do not survive pickling.
         outcome = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
     return outcome
+
+
+class WorkerTraceback(Exception):
+    """Where in the worker an exception was raised."""

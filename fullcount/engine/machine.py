@@ -35,7 +35,8 @@ def resident_memory() -> int:
     import psutil
 
     if arrow := sys.modules.get("pyarrow"):
-        arrow.default_memory_pool().release_unused()
+        for backend in arrow.supported_memory_backends():
+            getattr(arrow, f"{backend}_memory_pool")().release_unused()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
     return psutil.Process().memory_info().rss

@@ -1,15 +1,13 @@
 """How much of the machine, or which cluster, a pipeline may use."""
 
 import argparse
-import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fullcount.engine import machine
-from fullcount.errors import InputError
-
-log = logging.getLogger(__name__)
+from fullcount.errors import InputError, notify, refuse
 
 # Python, Arrow, Numba and Beam take about half of this before any data is read.
 MIN_MEMORY = 512 * 10**6
@@ -17,6 +15,12 @@ _BEAM_MODES = {
     "in_memory": "threads",
     "multi_threading": "threads",
     "multi_processing": "processes",
+}
+# A TFX pipeline has no other way to hand a setting to all its components.
+_STAND_INS = {
+    "workers": "direct_num_workers",
+    "memory": "fullcount_memory",
+    "mode": "direct_running_mode",
 }
 _LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
 
@@ -52,8 +56,7 @@ class Parallelism:
                 getattr(self, field)
             except InputError as error:
                 problems.append(str(error))
-        if problems:
-            raise InputError("\n".join(problems))
+        refuse("", problems)
 
     @property
     def worker_count(self) -> int:
@@ -66,7 +69,7 @@ class Parallelism:
     @property
     def fixed_workers(self) -> int | None:
         """None if the machine decides."""
-        workers = self._setting(self.workers, "direct_num_workers")
+        workers = self._setting("workers")
         if workers in (None, "auto"):
             return None
         if not str(workers).isdecimal():
@@ -76,7 +79,7 @@ class Parallelism:
     @property
     def fixed_memory(self) -> int | None:
         """In bytes. None if the machine decides."""
-        memory = self._setting(self.memory, "fullcount_memory")
+        memory = self._setting("memory")
         if memory in (None, "auto"):
             return None
         size = _parse_size(str(memory))
@@ -86,7 +89,7 @@ class Parallelism:
 
     @property
     def worker_mode(self) -> str:
-        mode = str(self._setting(self.mode, "direct_running_mode") or "threads")
+        mode = str(self._setting("mode") or "threads")
         mode = _BEAM_MODES.get(mode, mode)
         if mode not in _BEAM_MODES.values():
             raise InputError(f"mode must be 'threads' or 'processes', not {mode!r}.")
@@ -94,7 +97,7 @@ class Parallelism:
 
     @property
     def runner(self) -> str:
-        return str(self._setting(None, "runner", "fullcount_runner") or "FnApiRunner")
+        return _parsed(self.beam_args, "runner", "fullcount_runner")[0] or "FnApiRunner"
 
     @property
     def is_local(self) -> bool:
@@ -104,6 +107,17 @@ class Parallelism:
     def is_dask(self) -> bool:
         return _short_name(self.runner) == "dask"
 
+    @property
+    def needs_beam(self) -> bool:
+        """Whether `beam_args` hold more than the flags that stand in for the other fields."""
+        return bool(_parsed(self.beam_args, *_STAND_INS.values())[1])
+
+    def completed_by(self, pipeline: "Parallelism") -> "Parallelism":
+        """These settings, with whatever they leave open taken from a pipeline's."""
+        own = {name: self._setting(name) for name in _STAND_INS}
+        merged: Any = {k: getattr(pipeline, k) if v is None else v for k, v in own.items()}
+        return Parallelism(**merged, beam_args=[*pipeline.beam_args, *self.beam_args])
+
     def to_beam_args(self) -> list[str]:
         """These settings as `beam_pipeline_args`, which stock components understand too."""
         args = list(self.beam_args)
@@ -112,7 +126,7 @@ class Parallelism:
         elif self.is_dask:  # It loses stock components' rows without an error, so they stay here.
             args += ["--runner=FnApiRunner", f"--fullcount_runner={self.runner}"]
         # "auto" stays open, to be settled on the machine that runs the component.
-        workers = self._setting(self.workers, "direct_num_workers") or "auto"
+        workers = self._setting("workers") or "auto"
         args.append(f"--direct_num_workers={0 if workers == 'auto' else workers}")
         if self.memory is not None:
             args.append(f"--fullcount_memory={self.memory}")
@@ -122,22 +136,25 @@ class Parallelism:
         return args
 
     def within(self, pipeline_args: Sequence[str]) -> "Parallelism":
-        """These settings, with whatever they leave open taken from a pipeline's Beam arguments."""
-        if _short_name(str(_last_value(pipeline_args, "runner"))) == "dask":
-            log.warning(
+        """The same for a TFX pipeline, which has only Beam arguments."""
+        if _short_name(str(_parsed(pipeline_args, "runner")[0])) == "dask":
+            notify(
                 "Stock TFX components lose rows on DaskRunner without an error. To keep them off "
                 "it, set beam_pipeline_args=Parallelism(beam_args=[...]).to_beam_args()."
             )
-        return Parallelism(self.workers, self.memory, self.mode, [*pipeline_args, *self.beam_args])
+        return self.completed_by(Parallelism(beam_args=pipeline_args))
 
-    def _setting(self, value: int | str | None, *flags: str) -> int | str | None:
-        return _last_value(self.beam_args, *flags) if value is None else value
+    def _setting(self, name: str) -> int | str | None:
+        value = getattr(self, name)
+        return _parsed(self.beam_args, _STAND_INS[name])[0] if value is None else value
 
 
-def _last_value(args: Sequence[str], *flags: str) -> str | None:
+def _parsed(args: Sequence[str], *flags: str) -> tuple[str | None, list[str]]:
+    """The last value that any of the flags has, and the other arguments."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(*(f"--{flag}" for flag in flags), nargs="?", dest="value")
-    return parser.parse_known_args(args)[0].value
+    known, others = parser.parse_known_args(args)
+    return known.value, others
 
 
 def _short_name(runner: str) -> str:

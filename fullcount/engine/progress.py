@@ -1,11 +1,8 @@
 """A progress bar on standard error, when that is a terminal."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-_POLL_SECONDS = 0.2
 
 
 @contextmanager
@@ -15,23 +12,17 @@ def progress_bar(label: str, total: int, completed: Callable[[], int]) -> Iterat
         yield
         return
     from rich.console import Console
+    from rich.live import Live
     from rich.markup import escape
     from rich.progress import Progress, TimeElapsedColumn
 
-    columns = (*Progress.get_default_columns()[:-1], TimeElapsedColumn())
+    bar = Progress(*Progress.get_default_columns()[:-1], TimeElapsedColumn())
+    task = bar.add_task(escape(label), total=total)
+
+    def current() -> Progress:
+        bar.update(task, completed=completed())
+        return bar
+
     console = Console(file=sys.stderr)
-    finished = threading.Event()
-    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(label), total=total)
-
-        def follow() -> None:
-            while not finished.wait(_POLL_SECONDS):
-                bar.update(task, completed=completed())
-
-        follower = threading.Thread(target=follow, daemon=True)
-        follower.start()
-        try:
-            yield
-        finally:
-            finished.set()
-            follower.join()
+    with Live(get_renderable=current, console=console, transient=True, redirect_stdout=False):
+        yield

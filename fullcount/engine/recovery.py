@@ -1,47 +1,14 @@
-"""Work areas that outlive an interrupted run, and the locks that keep two runs apart."""
+"""Work areas that outlive an interrupted run."""
 
-import fcntl
-import logging
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fullcount.engine.storage import TEMPORARY_GLOB
 from fullcount.errors import LedgerError
-
-log = logging.getLogger(__name__)
+from fullcount.storage.files import TEMPORARY_GLOB
 
 _KEPT_AREAS: set[Path] = set()
-
-
-@contextmanager
-def locked(folder: Path, waiting: str) -> Iterator[None]:
-    """Holds `folder` for this process, after saying `waiting` if another has it.
-
-    The system frees the lock when its process ends, so a killed run leaves none behind.
-    """
-    folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            log.warning(waiting)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def is_locked(folder: Path) -> bool:
-    try:
-        with (folder / ".lock").open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 @contextmanager

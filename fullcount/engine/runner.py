@@ -1,39 +1,49 @@
-"""Runs a plan's units as one straight-line Beam job."""
+"""Runs a plan's units as one job: in this thread, on local workers or on a cluster."""
 
-import hashlib
-import logging
-import os
+import importlib
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from fullcount.engine import machine
-from fullcount.engine.cluster import beam_pipeline, run_on_cluster
-from fullcount.engine.fresh_process import call_in_fresh_process
-from fullcount.engine.job import LIVE_WORKERS, Job, run_saved, run_worker
+from fullcount.engine.beam import run_on_cluster, run_on_threads
+from fullcount.engine.job import Job, run_saved
 from fullcount.engine.parallelism import Parallelism
+from fullcount.engine.processes import POOL, WorkerProcess
 from fullcount.engine.progress import progress_bar
 from fullcount.engine.recovery import is_kept
-from fullcount.engine.storage import StrPath
+from fullcount.engine.spare_cores import SpareCores
 from fullcount.engine.units import Receipt, Unit
-from fullcount.errors import WorkerDied
-
-log = logging.getLogger(__name__)
+from fullcount.errors import WorkerDied, notify
+from fullcount.storage.digests import digest_of
+from fullcount.storage.paths import StrPath
 
 AnyUnit = TypeVar("AnyUnit", bound=Unit)
 
-# A few 16 MB batches and their decoded forms.
-DEFAULT_WORKER_MEMORY = 200 * 10**6
-# A worker process with Beam, Arrow and Numba loaded.
-_PROCESS_MEMORY = 300 * 10**6
-# Less input than this takes less time than starting a Beam job does.
+# Less input than this takes less time than handing it to workers does.
 _INLINE_BYTES = 2**20
 # A worker that dies this often is not unlucky.
 _ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The memory that a job takes, in bytes. Fewer workers run if the budget is too small.
+
+    Attributes:
+        unit: For each running unit. The default is a few 16 MB batches and their decoded forms.
+        process: For each worker process. The default is Python, Arrow and Numba.
+    """
+
+    unit: int = 200 * 10**6
+    process: int = 300 * 10**6
 
 
 def run_units(
@@ -43,7 +53,7 @@ def run_units(
     work_dir: StrPath,
     *,
     label: str,
-    worker_memory: int = DEFAULT_WORKER_MEMORY,
+    needs: Needs | None = None,
     resume: str | None = None,
 ) -> list[Receipt]:
     """Runs `function` on every unit and returns the receipts in unit order, for `reconcile`.
@@ -53,7 +63,6 @@ def run_units(
 
     Args:
         label: What the progress bar says.
-        worker_memory: What one running unit needs. Fewer workers run if the budget is too small.
         resume: In a kept work area, the units that an interrupted run finished under the same
             `label` and `resume` are not run again. It must name whatever the results depend on
             that the area's own key does not.
@@ -61,10 +70,11 @@ def run_units(
     if not units:
         return []
     resumable = resume is not None and is_kept(Path(work_dir))
-    name = _job_name(label, units, resume) if resumable else None
+    plan = [(unit.key, unit.size, unit.rows) for unit in units]
+    name = digest_of([label, resume, plan]) if resumable else None
     job = Job(function, units, _job_folder(Path(work_dir).absolute(), name))
     if finished := job.reopen():
-        log.warning(f"{label}: continuing with {finished:,} of {len(units):,} work units done.")
+        notify(f"{label}: continuing with {finished:,} of {len(units):,} work units done.")
     if finished == len(units):
         return job.receipts()
 
@@ -74,24 +84,19 @@ def run_units(
     try:
         with progress_bar(label, sum(unit.size or 1 for unit in units), completed):
             if parallelism.is_local:
-                _run_locally(job, parallelism, worker_memory)
+                _run_locally(job, parallelism, needs or Needs())
             else:
                 run_on_cluster(job, parallelism)
         return job.receipts()
     except BaseException as error:
         job.stop()
-        if job.failure and job.failure is not error and isinstance(job.failure, OSError):
+        if job.failure and job.failure is not error and not job.finished("failure"):
             raise job.failure from None
         raise
     finally:
         # After a stop, workers may still be looking for the folder.
         if not resumable and not (job.folder / "stop").exists():
             shutil.rmtree(job.folder, ignore_errors=True)
-
-
-def _job_name(label: str, units: Sequence[Unit], resume: str | None) -> str:
-    plan = [(unit.key, unit.size, unit.rows) for unit in units]
-    return hashlib.sha256(repr((label, resume, plan)).encode()).hexdigest()[:24]
 
 
 def _job_folder(work_dir: Path, name: str | None) -> Path:
@@ -102,82 +107,92 @@ def _job_folder(work_dir: Path, name: str | None) -> Path:
     return work_dir / f"job-{name}"
 
 
-def _run_locally(job: Job, parallelism: Parallelism, worker_memory: int) -> None:
-    processes = parallelism.worker_mode == "processes"
-    room = parallelism.memory_bytes - machine.resident_memory()
-    affordable = room // max(1, worker_memory + processes * _PROCESS_MEMORY)
-    cores = max(1, min(parallelism.worker_count, affordable))
-    workers = min(cores, len(job.units))
-    if processes:
-        job.total_cores = cores // workers
-        job.idle_cores = job.total_cores - 1
-        _run_in_processes(job, workers, parallelism)
-        return
-    inline = workers == 1 or sum(unit.size for unit in job.units) < _INLINE_BYTES
-    job.total_cores, job.idle_cores = cores, cores - (1 if inline else workers)
-    with job.spare_cores.pool:
-        if inline:
-            job.run_unclaimed()
-        else:
-            _run_workers(job, job.run_unclaimed, workers, parallelism)
-
-
-def _run_in_processes(job: Job, workers: int, parallelism: Parallelism) -> None:
-    """Each of Beam's threads starts a process. Beam's own would hang a job by dying."""
-    deaths: list[WorkerDied] = []
-
-    def work() -> None:
-        try:
-            call_in_fresh_process(partial(run_saved, str(job.folder)), os.environ)
-        except WorkerDied as death:
-            deaths.append(death)
-        except OSError as error:
-            job.failure = error
-            raise
-
-    for attempt in range(1, _ATTEMPTS + 1):
-        job.save()
-        _run_workers(job, work, workers, parallelism)
-        if not deaths or job.finished("failure") or job.reopen() == len(job.units):
-            return
-        if attempt == _ATTEMPTS:
-            raise deaths[0]
-        log.warning("A worker process died. Its unfinished work runs again.")
-        deaths.clear()
-
-
-def _run_workers(
-    job: Job, work: Callable[[], None], workers: int, parallelism: Parallelism
+def start_workers(
+    units: Sequence[Unit], parallelism: Parallelism, needs: Needs, module: str
 ) -> None:
-    if parallelism.beam_args:
-        LIVE_WORKERS[str(job.folder)] = work
+    """Has the processes that a job on these units would use import `module` in the meantime."""
+    if parallelism.is_local and parallelism.worker_mode == "processes":
+        with POOL.borrowed(_worker_count(units, _cores(parallelism, needs)) - 1) as processes:
+            for process in processes:
+                process.send(partial(_import, module))
+
+
+def _import(module: str) -> None:
+    importlib.import_module(module)
+
+
+def _cores(parallelism: Parallelism, needs: Needs) -> int:
+    """How many workers the budget has room for. This process is the first, so there is one."""
+    held = [process.resident_memory() for process in POOL.idle]
+    room = parallelism.memory_bytes - machine.resident_memory() - sum(held) - needs.unit
+    for cores in range(1, parallelism.worker_count):
+        room -= needs.unit
+        if parallelism.worker_mode == "processes":
+            room -= max(0, needs.process - sum(held[cores - 1 : cores]))
+        if room < 0:
+            POOL.dismiss(keep=cores - 1)
+            return cores
+    return parallelism.worker_count
+
+
+def _worker_count(units: Sequence[Unit], cores: int) -> int:
+    return 1 if sum(unit.size for unit in units) < _INLINE_BYTES else min(cores, len(units))
+
+
+def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
+    """Workers take units from one queue, since Beam's local runner never rebalances."""
+    cores, queue = _cores(parallelism, needs), deque(job.left())
+    count = _worker_count(job.units, cores)
+    spare = SpareCores(cores - count, cores)
+
+    def work(process: WorkerProcess | None) -> None:
+        with spare.offered(), _stopping_on_failure(job):
+            if process:  # The others may finish while it starts, or loads a graph.
+                _call(process, job, None, give_up=lambda: not queue or job.is_stopped)
+            while not job.is_stopped and (index := _next(queue)) is not None:
+                _call(process, job, index) if process else job.run(index)
+
+    others = count - 1 if parallelism.worker_mode == "processes" else 0
+    with spare.pool, POOL.borrowed(others) as processes, _stopping_on_failure(job):
+        if processes:
+            job.save()
+        workers = [partial(work, process) for process in [None] * (count - others) + processes]
+        if count == 1:
+            workers[0]()
+        elif parallelism.needs_beam:
+            run_on_threads(workers, parallelism.beam_args)
+        else:  # Beam would add only the seconds that it takes to import.
+            with ThreadPoolExecutor(count, "fullcount") as threads, _stopping_on_failure(job):
+                for running in [threads.submit(worker) for worker in workers]:
+                    running.result()
+
+
+def _next(queue: deque[int]) -> int | None:
+    try:
+        return queue.popleft()
+    except IndexError:
+        return None
+
+
+def _call(
+    process: WorkerProcess, job: Job, index: int | None, give_up: Callable[[], bool] = bool
+) -> None:
+    for attempt in range(1, _ATTEMPTS + 1):
         try:
-            args = Parallelism(workers, None, "threads", parallelism.beam_args).to_beam_args()
-            _run_on_beam(job, workers, args)
-        finally:
-            del LIVE_WORKERS[str(job.folder)]
-        return
-    # Outside a pipeline and with no Beam option, Beam would add only its 4 s of imports.
-    with ThreadPoolExecutor(workers, thread_name_prefix="fullcount") as pool:
-        try:
-            for running in [pool.submit(work) for _ in range(workers)]:
-                running.result()
-        except BaseException:
-            job.stop()
-            raise
+            process.send(partial(run_saved, index, str(job.folder)))
+            return process.wait(give_up)
+        except WorkerDied:
+            if attempt == _ATTEMPTS or job.is_stopped:
+                raise
+            notify("A worker process died. Its unfinished work runs again.")
 
 
-def _run_on_beam(job: Job, workers: int, args: Sequence[str]) -> None:
-    import apache_beam as beam
-
-    for name in ("apache_beam.runners.portability.fn_api_runner.fn_runner", None):
-        logging.getLogger(name).addFilter(_is_not_in_memory_warning)
-    with beam_pipeline(args) as pipeline:
-        # Grouping spreads the elements over the workers, at half the set-up cost of a Reshuffle.
-        keys = pipeline | beam.Create([(key, b"") for key in range(workers)], reshuffle=False)
-        keys | beam.GroupByKey() | "RunUnits" >> beam.Map(run_worker, str(job.folder))
-
-
-def _is_not_in_memory_warning(record: logging.LogRecord) -> bool:
-    """Beam warns that in-memory workers do not run in parallel. Ours do: they release the GIL."""
-    return "direct_num_workers is not equal to 1" not in str(record.msg)
+@contextmanager
+def _stopping_on_failure(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Exception):  # Beam would wrap it beyond recognition.
+            job.failure = job.failure or error
+        job.stop()
+        raise

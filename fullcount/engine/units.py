@@ -28,7 +28,7 @@ class OutputFile:
     path: str
     rows: int
     size: int
-    crc32: int
+    digest: str
 
 
 @dataclass

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.engine import Receipt, Unit
-from fullcount.formats import ExamplesWriter
 from fullcount.ingest.pieces import Piece, read_piece, shuffled
 from fullcount.ingest.settings import IngestSettings
 
 
 @dataclass(frozen=True)
-class OutputPart(Unit):
+class OutputUnit(Unit):
     """One output file, `source`. Unshuffled, it starts `skip` rows into its first piece."""
 
     pieces: Sequence[Piece] = ()
@@ -32,26 +32,25 @@ class Gather:
     missing_as_empty: bool
     folder: Path
 
-    def __call__(self, part: OutputPart) -> Receipt:
+    def __call__(self, output: OutputUnit) -> Receipt:
         if self.settings.shuffle:
-            batches = shuffled(
-                part.pieces, self.schema, np.random.default_rng(part.seed), self.folder
-            )
+            random = np.random.default_rng(output.seed)
+            batches = shuffled(output.pieces, self.schema, random, self.folder)
         else:
-            batches = self._in_order(part)
+            batches = self._in_order(output)
         rows = 0
-        with ExamplesWriter(part.source, self.settings.format, self.schema) as writer:
+        with ExamplesWriter(output.source, self.settings.format, self.schema) as writer:
             for batch in batches:
                 rows += batch.num_rows
                 if self.copies_records:
                     writer.write_records(batch.column(0))
                 else:
                     writer.write(batch, self.missing_as_empty)
-            return Receipt(part.key, rows, rows, outputs=[writer.close()])
+            return Receipt(output.key, rows, rows, outputs=[writer.close()])
 
-    def _in_order(self, part: OutputPart) -> Iterator[pa.RecordBatch]:
-        skip, wanted = part.skip, part.rows or 0
-        for piece in part.pieces:
+    def _in_order(self, output: OutputUnit) -> Iterator[pa.RecordBatch]:
+        skip, wanted = output.skip, output.rows or 0
+        for piece in output.pieces:
             batch = read_piece(piece, self.schema).slice(skip, wanted)
             skip, wanted = 0, wanted - batch.num_rows
             yield batch

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fullcount.engine.storage import temporary_name
 from fullcount.errors import LedgerError
-from fullcount.formats.columns import conform, single_batch
-from fullcount.formats.dataset import runs
-from fullcount.formats.selection import reordered
+from fullcount.kernels.columns import conform
+from fullcount.kernels.selection import reordered
+from fullcount.readers.dataset import runs
+from fullcount.readers.schemas import concatenate
+from fullcount.storage.files import temporary_name
 
 # The most that is permuted at once. It is fixed, so that no setting changes the order of rows.
 SHUFFLE_BYTES = 64 * 2**20
@@ -68,31 +69,33 @@ def read_piece(piece: Piece, schema: pa.Schema) -> pa.RecordBatch:
 def shuffled(
     pieces: Sequence[Piece], schema: pa.Schema, random: np.random.Generator, scratch: Path
 ) -> Iterator[pa.RecordBatch]:
-    """The pieces' rows in a uniformly random order. Too many are first dealt into smaller heaps."""
+    """The pieces' rows in a uniformly random order. Too many are first dealt into buckets."""
     size, rows = sum(piece.size for piece in pieces), sum(piece.rows for piece in pieces)
     if size <= SHUFFLE_BYTES or rows <= _MAX_FAN_OUT:
         if pieces:
             batch, order = _joined(pieces, schema), random.permutation(rows)
-            for part in np.array_split(order, max(1, size // _SLICE_BYTES)):
-                yield reordered(batch, part)
+            for rows_of_slice in np.array_split(order, max(1, size // _SLICE_BYTES)):
+                yield reordered(batch, rows_of_slice)
         return
-    heaps: list[list[Piece]] = [[] for _ in range(min(_MAX_FAN_OUT, 2 * size // SHUFFLE_BYTES + 1))]
-    path = temporary_name(scratch / "heaps")
+    buckets: list[list[Piece]] = [
+        [] for _ in range(min(_MAX_FAN_OUT, 2 * size // SHUFFLE_BYTES + 1))
+    ]
+    path = temporary_name(scratch / "buckets")
     try:
         with spill_file(path) as file:
             for group in _groups(pieces):
                 batch = _joined(group, schema)
-                dealt = random.integers(len(heaps), size=batch.num_rows)
-                for heap, piece in write_buckets(batch, dealt, file, group[0].source, path):
-                    heaps[heap].append(piece)
-        for heap_pieces in heaps:
-            yield from shuffled(heap_pieces, schema, random, scratch)
+                dealt = random.integers(len(buckets), size=batch.num_rows)
+                for bucket, piece in write_buckets(batch, dealt, file, group[0].source, path):
+                    buckets[bucket].append(piece)
+        for bucket_pieces in buckets:
+            yield from shuffled(bucket_pieces, schema, random, scratch)
     finally:
         path.unlink(missing_ok=True)
 
 
 def _joined(pieces: Iterable[Piece], schema: pa.Schema) -> pa.RecordBatch:
-    return single_batch(pa.Table.from_batches([read_piece(piece, schema) for piece in pieces]))
+    return concatenate([read_piece(piece, schema) for piece in pieces])
 
 
 def _groups(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:

@@ -1,6 +1,5 @@
 """ExampleGen's work: plan the input, scatter, gather, reconcile, publish."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,22 +8,24 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fullcount.engine import Ledger, Parallelism, Receipt, reconcile, run_units
-from fullcount.errors import InputError, naming, quote, suggestion
-from fullcount.formats import Dataset, ReadOptions, open_dataset, part_path, publish_examples
-from fullcount.formats.bad_rows import save_quarantine
-from fullcount.formats.bundles import Bundle, bundled
-from fullcount.formats.columns import with_types
-from fullcount.formats.files import Paths, list_files
-from fullcount.formats.planning import check_column_settings, check_expected_rows, plan_files
-from fullcount.formats.tfrecord.reader import merge_feature_types
-from fullcount.ingest.gather import Gather, OutputPart, equal_ranges
+from fullcount.artifacts.examples import open_dataset, publish_examples
+from fullcount.artifacts.layout import data_path
+from fullcount.engine import Ledger, Needs, Parallelism, Receipt, reconcile, run_units
+from fullcount.errors import InputError, naming, notify, quote, require_known
+from fullcount.ingest.gather import Gather, OutputUnit, equal_ranges
 from fullcount.ingest.pieces import SHUFFLE_BYTES, Piece
 from fullcount.ingest.scatter import RECORDS, Scatter
 from fullcount.ingest.settings import IngestSettings
 from fullcount.ingest.splitting import SPLIT_HASH_VERSION
-
-log = logging.getLogger(__name__)
+from fullcount.read_options import ReadOptions
+from fullcount.readers.bad_rows import save_quarantine
+from fullcount.readers.bundles import Bundle, bundled
+from fullcount.readers.dataset import Dataset
+from fullcount.readers.planning import check_column_settings, check_expected_rows, plan_files
+from fullcount.readers.schemas import with_types
+from fullcount.readers.tfrecord.reader import merge_feature_types
+from fullcount.storage.listing import list_files
+from fullcount.storage.paths import Paths
 
 QUARANTINE_NAME = "_quarantine.jsonl"
 # Input for each output file: enough files to keep the cores busy, each shuffled in one piece.
@@ -48,8 +49,8 @@ def ingest(
     splits = list(settings.shares or inputs)
     dataset, premade = _open(inputs, options, settings, parallelism, work_dir)
     key = settings.split_by
-    if key is not None and dataset.schema is not None and key not in dataset.schema.names:
-        raise InputError(f"Cannot split by {quote(key)}. {suggestion(key, dataset.schema.names)}")
+    if key is not None and dataset.schema is not None:
+        require_known(key, dataset.schema.names, "Cannot split by {}")
     files = _file_counts(dataset, settings, premade, len(splits))
     changes_features = bool(options.types or options.exclude)
     copies = dataset.format == settings.format == "tfrecord" and not changes_features
@@ -74,26 +75,21 @@ def ingest(
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
     staging = work_dir / "staging"
-    parts = list(_output_parts(scattered, splits, files, settings, staging))
+    outputs = list(_output_units(scattered, splits, files, settings, staging))
     as_stock_csv = dataset.format == "csv" and options.inference == "stock"
     gather = Gather(schema, settings, copies, as_stock_csv, work_dir / "pieces")
+    needs = Needs(4 * SHUFFLE_BYTES)
     written = run_units(
-        gather,
-        parts,
-        parallelism,
-        work_dir,
-        label="Writing",
-        worker_memory=4 * SHUFFLE_BYTES,
-        resume="",
+        gather, outputs, parallelism, work_dir, label="Writing", needs=needs, resume=""
     )
-    reconcile(parts, written)
+    reconcile(outputs, written)
     details = {"split_hash_version": SPLIT_HASH_VERSION} if settings.shares else {}
     rows = publish_examples(uri, staging, splits, settings.format, ledger, written, details)
     if dataset.quarantine:
         save_quarantine(dataset.quarantine, uri / QUARANTINE_NAME)
-        log.warning(f"The malformed rows are saved in {uri / QUARANTINE_NAME}.")
+        notify(f"The malformed rows are saved in {uri / QUARANTINE_NAME}.")
     for split in (split for split in splits if rows[split] == 0):
-        log.warning(f"Split {quote(split)} has no rows.")
+        notify(f"Split {quote(split)} has no rows.")
     return ledger
 
 
@@ -143,7 +139,7 @@ def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:
             f"Cannot split by {quote(key)}: no row has a value for it. Check the name."
         )
     if key is not None and keyless:
-        log.warning(f"{keyless:,} rows have no {quote(key)}, and are split by all their values.")
+        notify(f"{keyless:,} rows have no {quote(key)}, and are split by all their values.")
 
 
 def _feature_schema(
@@ -161,24 +157,24 @@ def _feature_schema(
     return with_types(pa.schema(fields), {}, ())
 
 
-def _output_parts(
+def _output_units(
     scattered: Sequence[Receipt],
     splits: Sequence[str],
     files: Sequence[int],
     settings: IngestSettings,
     staging: Path,
-) -> Iterator[OutputPart]:
-    piles: dict[tuple[int, int], list[Piece]] = defaultdict(list)
+) -> Iterator[OutputUnit]:
+    buckets: dict[tuple[int, int], list[Piece]] = defaultdict(list)
     for receipt in scattered:
-        for pile, found in receipt.value.pieces.items():
-            piles[pile] += found
+        for bucket, found in receipt.value.pieces.items():
+            buckets[bucket] += found
     for number, (split, count) in enumerate(zip(splits, files, strict=True)):
         if settings.shuffle:
-            own = [piles[number, index] for index in range(count)]
+            own = [buckets[number, index] for index in range(count)]
             ranges = [(pieces, 0, sum(piece.rows for piece in pieces)) for pieces in own]
         else:
-            ranges = list(equal_ranges(piles[number, 0], count))  # type: ignore[arg-type]
+            ranges = list(equal_ranges(buckets[number, 0], count))  # type: ignore[arg-type]
         for index, (pieces, skip, rows) in enumerate(ranges):
-            path = str(part_path(staging, split, index, settings.format))
+            path = str(data_path(staging, split, index, settings.format))
             size, seed = sum(piece.size for piece in pieces), (settings.seed, number, index, 1)
-            yield OutputPart(f"{number}-{index}", path, size, rows, pieces, skip, seed)
+            yield OutputUnit(f"{number}-{index}", path, size, rows, pieces, skip, seed)

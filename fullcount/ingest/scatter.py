@@ -10,17 +10,18 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fullcount.engine import Receipt, atomic_path, map_in_order
+from fullcount.engine import Receipt, map_in_order
 from fullcount.errors import naming
-from fullcount.formats import Dataset, InputUnit
-from fullcount.formats.bundles import Bundle
-from fullcount.formats.columns import list_parts, named_columns
-from fullcount.formats.hashing import hash_bytes
-from fullcount.formats.tfrecord.framing import Records
-from fullcount.formats.tfrecord.reader import merge_feature_types, reader_of
 from fullcount.ingest.pieces import Piece, spill_file, write_buckets
 from fullcount.ingest.settings import IngestSettings
 from fullcount.ingest.splitting import choose_splits, split_hashes
+from fullcount.kernels.columns import list_parts, named_columns
+from fullcount.kernels.hashing import hash_bytes
+from fullcount.readers.bundles import Bundle
+from fullcount.readers.dataset import Dataset, InputUnit
+from fullcount.readers.tfrecord.framing import Records
+from fullcount.readers.tfrecord.reader import merge_feature_types, reader_of
+from fullcount.storage.files import atomic_path
 
 RECORDS = pa.schema([("record", pa.large_binary())])
 
@@ -48,7 +49,7 @@ class Scatter:
     """Called with each bundle of units.
 
     Attributes:
-        buckets: How many piles each split's rows are dealt into.
+        buckets: How many buckets each split's rows are dealt into.
         premade: The split of each input file, if the input comes already split.
         copies_records: TFRecords go to TFRecords as they are, without being encoded again.
     """
@@ -72,9 +73,9 @@ class Scatter:
                     splits = np.full(batch.num_rows, self.premade[bundle.units[0].source])
                 else:
                     splits = choose_splits(hashes, list(self.settings.shares.values()))
-                piles = splits * counts.max() + random.integers(counts[splits])
-                for pile, piece in write_buckets(batch, piles, file, bundle.source, path):
-                    result.pieces[divmod(pile, int(counts.max()))].append(piece)
+                dealt = splits * counts.max() + random.integers(counts[splits])
+                for bucket, piece in write_buckets(batch, dealt, file, bundle.source, path):
+                    result.pieces[divmod(bucket, int(counts.max()))].append(piece)
         return Receipt(bundle.key, rows_in, result.rows, value=result)
 
     def _hashed(

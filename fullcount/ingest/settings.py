@@ -1,6 +1,6 @@
 """How ExampleGen divides and writes its rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 
@@ -22,3 +22,9 @@ class IngestSettings:
     num_files: int | None = None
     format: str = "parquet"
     opaque_records: bool = False
+
+    def problems(self) -> Iterator[str]:
+        if self.seed < 0:
+            yield "seed cannot be negative."
+        if self.num_files is not None and self.num_files < 1:
+            yield "num_files must be at least 1."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from fullcount.formats.hashing import hash_cells, hash_rows
+from fullcount.kernels.hashing import hash_cells, hash_rows
 
 # Stored in the manifest. A change to `hash_rows` or `choose_splits` needs a new one.
 SPLIT_HASH_VERSION = 1

@@ -1,45 +1,37 @@
 """Finds what would stop a run, from the config, its modules and a sample of its input."""
 
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from typing import Any
 
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.errors import InputError, listing, quote
-from fullcount.orchestration.config import Config
-from fullcount.orchestration.metadata_store import open_store
-from fullcount.preflight import modules
-from fullcount.preflight.columns import (
-    describe_target,
-    has_uneven_lists,
-    require_column,
-    sample_schema,
-    sample_target,
-    schema_problems,
-)
+from fullcount.artifacts.protos import read_pinned_schema
+from fullcount.config.sections import Config
+from fullcount.errors import InputError, listing, quote, refuse
+from fullcount.preflight import columns, modules
 from fullcount.preflight.sample import Sample, take_sample
+from fullcount.runs.graph import graph_of
+from fullcount.runs.store import open_store
 from fullcount.training.features import choose_features
 from fullcount.training.options import TreeOptions
-from fullcount.validation.schema_file import read_schema
-
-_SPAN_FIELD = re.compile(r"\{(SPAN|VERSION|YYYY|MM|DD)(:\d+)?\}")
 
 
 def check_pipeline(config: Config) -> Iterator[str]:
     """Yields a line for each part that is in order. The quickest checks come first."""
-    pinned = read_schema(config.validation.schema) if config.validation.schema else None
+    source: Any = graph_of(config)["ExampleGen"].settings
+    pinned = read_pinned_schema(config.validation.schema) if config.validation.schema else None
     files = filter(None, [config.transform.module_file, config.run_fn.module_file])
     _all_of([partial(_check_output, config), *(partial(modules.check_syntax, f) for f in files)])
 
-    sample = take_sample(_input_paths(config), config.input.options)
+    sample = take_sample(list(source.resolved().paths.values()), config.input.options)
     yield f"input: {sample.description}"
-    schema = pinned or sample_schema(sample)
+    schema = pinned or columns.sample_schema(sample)
     names = [feature.name for feature in schema.feature]
-    checks = [partial(require_column, *named, names) for named in _named_columns(config)]
+    checks = [partial(columns.require_column, *named, names) for named in _named_columns(config)]
     if split_by := config.examples.split_by:
-        checks.append(partial(require_column, "examples.split_by", split_by, sample.names))
+        checks.append(partial(columns.require_column, "examples.split_by", split_by, sample.names))
     if pinned:
         checks.append(partial(_check_schema, config, pinned, sample))
     _all_of(checks)
@@ -68,14 +60,7 @@ def _all_of(checks: Iterable[Callable[[], None]]) -> None:
             check()
         except InputError as error:
             problems.append(str(error))
-    if problems:
-        raise InputError("\n".join(problems))
-
-
-def _input_paths(config: Config) -> list[str]:
-    patterns = [share for share in config.splits.values() if isinstance(share, str)]
-    path = config.input.path
-    return [os.path.join(path, _SPAN_FIELD.sub("*", pattern)) for pattern in patterns] or [path]
+    refuse("", problems)
 
 
 def _check_output(config: Config) -> None:
@@ -87,8 +72,7 @@ def _check_output(config: Config) -> None:
 
 
 def _check_schema(config: Config, pinned: schema_pb2.Schema, sample: Sample) -> None:
-    if problems := schema_problems(pinned, sample):
-        raise InputError("\n".join(f"{config.validation.schema}: {text}" for text in problems))
+    refuse(f"{config.validation.schema}:", columns.schema_problems(pinned, sample))
 
 
 def _named_columns(config: Config) -> Iterator[tuple[str, str]]:
@@ -109,21 +93,21 @@ def _derived_outputs(config: Config, names: Iterable[str]) -> schema_pb2.Schema:
 def _check_trees(
     options: TreeOptions, outputs: schema_pb2.Schema, config: Config, sample: Sample
 ) -> str:
-    layout = choose_features(outputs, None, options)
+    feature_set = choose_features(outputs, None, options)
     if options.params:
         from fullcount.training.parameters import try_out
 
-        try_out(options, layout)
-    found = f"predicts {quote(options.label)} from {len(layout.features):,} features"
+        try_out(options, feature_set)
+    found = f"predicts {quote(options.label)} from {len(feature_set.features):,} features"
     if config.transform.module_file:  # Its outputs' values are known only after the analysis.
         return found
     stored = set(sample.names)
-    present = [name for name in layout.columns if name in stored]
-    if uneven := [name for name in present if has_uneven_lists(sample.rows.column(name))]:
+    present = [name for name in feature_set.columns if name in stored]
+    if uneven := [name for name in present if columns.has_uneven_lists(sample.rows.column(name))]:
         raise InputError(
             f"{listing(uneven)}: rows hold lists of differing lengths, which trees cannot take. "
             "List them under `transform.exclude`, or reduce them in a preprocessing_fn."
         )
-    require_column("trainer.label", options.label, sample.names)
-    target = sample_target(sample, options)
-    return f"{found}; {describe_target(target)}" if target else found
+    columns.require_column("trainer.label", options.label, sample.names)
+    target = columns.sample_target(sample, options)
+    return f"{found}; {columns.describe_target(target)}" if target else found

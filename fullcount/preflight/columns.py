@@ -1,22 +1,17 @@
 """What a sample says about the label and the other columns."""
 
-import logging
 from collections.abc import Sequence
 
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.errors import InputError, listing, quote, suggestion
-from fullcount.formats.adapter import feature_type
-from fullcount.formats.columns import list_parts, named_columns
+from fullcount.errors import InputError, listing, notify, quote, suggestion
+from fullcount.kernels.columns import is_present, list_parts, named_columns
 from fullcount.preflight.sample import Sample
+from fullcount.readers.feature_types import BYTES, feature_type
 from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 from fullcount.training.target import LabelReader, Target, settle_target
-
-log = logging.getLogger(__name__)
-
-_FEATURE_TYPES = {pa.int64(): schema_pb2.INT, pa.float32(): schema_pb2.FLOAT}
 
 
 def require_column(setting: str, name: str, known: Sequence[str]) -> None:
@@ -32,9 +27,9 @@ def sample_target(sample: Sample, options: TreeOptions) -> Target | None:
     if list_parts(sample.rows.column(options.label))[0].max() > 1:
         raise InputError(f"label {name} holds several values a row. Name a column with one.")
     labels = columns.values_of(sample.rows, options.label)
-    reader.read(labels.filter(pa.array(columns.is_present(labels))))
+    reader.read(labels.filter(pa.array(is_present(labels))))
     if len(reader.seen) < 2 and not sample.is_whole:
-        log.warning(f"Label {name} does not vary in {sample.extent}, so it was not checked.")
+        notify(f"Label {name} does not vary in {sample.extent}, so it was not checked.")
         return None
     if not reader.seen:
         raise InputError(f"label {name} is missing in every row. Name another column.")
@@ -58,8 +53,7 @@ def sample_schema(sample: Sample) -> schema_pb2.Schema:
     schema = schema_pb2.Schema()
     for name, column in named_columns(sample.rows).items():
         lengths = list_parts(column)[0]
-        kind = _FEATURE_TYPES.get(feature_type(column.type), schema_pb2.BYTES)
-        feature = schema.feature.add(name=name, type=kind)
+        feature = schema.feature.add(name=name, type=(feature_type(column.type) or BYTES).code)
         if 0 < lengths.min() == lengths.max():
             feature.presence.min_fraction = 1
             feature.shape.dim.add(size=int(lengths[0]))

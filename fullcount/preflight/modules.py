@@ -1,19 +1,15 @@
 """Loads the user's modules, and traces a preprocessing_fn without giving it any rows."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.engine import work_area
-from fullcount.errors import InputError, quote, suggestion
-from fullcount.orchestration.config import Config
-from fullcount.transform.user_code import UserModule, function_in, reported_at
-
-log = logging.getLogger(__name__)
-
-_FEATURE_TYPES = {"int64": schema_pb2.INT, "float32": schema_pb2.FLOAT, "string": schema_pb2.BYTES}
+from fullcount.config.sections import Config
+from fullcount.errors import InputError, notify, require_known, suggestion
+from fullcount.readers.feature_types import BY_DTYPE
+from fullcount.storage.files import work_area
+from fullcount.usercode.modules import UserModule, function_in, reported_at
 
 
 def check_syntax(module_file: str) -> None:
@@ -49,17 +45,14 @@ def traced_outputs(
                 f"{error}. If that is a column, the data lacks it. {suggestion(name, names)}"
             ) from None
         if may_differ and "Tensor" in str(cause):
-            log.warning(f"{error}\nThat may not happen in a run, if later rows have gaps or text.")
+            notify(f"{error}\nThat may not happen in a run, if later rows have gaps or text.")
             return None
         raise
-    if (label := config.trees["label"]) not in outputs:
-        raise InputError(
-            f"{config.transform.module_file}: the preprocessing_fn has no output {quote(label)} "
-            f"to use as the label. {suggestion(label, outputs)}"
-        )
+    complaint = "the preprocessing_fn has no output {} to use as the label"
+    require_known(config.trees["label"], outputs, f"{config.transform.module_file}: {complaint}")
     traced = schema_pb2.Schema()
     for name, tensor in outputs.items():
-        feature = traced.feature.add(name=name, type=_FEATURE_TYPES[tensor.dtype.name])
+        feature = traced.feature.add(name=name, type=BY_DTYPE[tensor.dtype.name].code)
         for size in tensor.shape[1:] if tensor.shape.rank else ():
             feature.shape.dim.add(size=size or 1)
     return traced
@@ -67,10 +60,10 @@ def traced_outputs(
 
 def _trace(config: Config, schema: schema_pb2.Schema) -> dict[str, Any]:
     module = UserModule(Path(str(config.transform.module_file)))
-    with module.loaded() as loaded, work_area(None, "fullcount") as work_dir:
+    with module.loaded() as loaded, work_area() as work_dir:
         function = function_in(loaded, "preprocessing_fn", config.transform.custom_config or {})
 
-        from fullcount.transform.raw_features import RawFeatures
+        from fullcount.tensors.raw_features import RawFeatures
         from fullcount.transform.tracing_tf2 import Tf2Tracer
 
         return dict(Tf2Tracer(function, RawFeatures(schema), module, work_dir).graph.outputs)

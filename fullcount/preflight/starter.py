@@ -16,15 +16,12 @@ import pyarrow as pa
 import yaml
 
 from fullcount.errors import InputError, quote
-from fullcount.formats.adapter import feature_type
-from fullcount.formats.columns import list_parts, named_columns
-from fullcount.preflight.columns import (
-    has_uneven_lists,
-    require_column,
-    sample_target,
-)
+from fullcount.kernels.columns import list_parts, named_columns
+from fullcount.preflight.columns import has_uneven_lists, require_column, sample_target
 from fullcount.preflight.sample import Sample, take_sample
 from fullcount.read_options import ReadOptions
+from fullcount.readers.feature_types import BYTES, feature_type
+from fullcount.storage.paths import scheme_of
 from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 from fullcount.training.target import Target
@@ -91,9 +88,8 @@ def _reason_to_leave_out(name: str, column: pa.Array, label: str, sample: Sample
         return "no values" if sample.is_whole else None
     if len(values) < _FEWEST_VALUES or len(values) > len(column):
         return None
-    kind = feature_type(values.type)
     distinct = len(values.unique())
-    if kind == pa.large_binary() and distinct > _MOSTLY_DISTINCT * len(values):
+    if feature_type(values.type) is BYTES and distinct > _MOSTLY_DISTINCT * len(values):
         return f"like an identifier, a time or free text: {distinct / len(values):.0%} distinct"
     if pa.types.is_integer(values.type) and distinct == len(column):
         if _IDENTIFIER.search(name):
@@ -128,7 +124,7 @@ def _task_lines(target: Target | None, sample: Sample) -> Iterator[str]:
 
 
 def _pipeline_name(data: str) -> str:
-    plain = re.split(r"[*?\[]", data if "://" in data else os.path.abspath(data))[0].rstrip("/")
+    plain = re.split(r"[*?\[]", data if scheme_of(data) else os.path.abspath(data))[0].rstrip("/")
     stem = os.path.basename(plain).lstrip(".").partition(".")[0]
     letters = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
     return "-".join(re.findall(r"[A-Za-z0-9_]+", letters)).strip("_-") or "pipeline"
@@ -136,7 +132,7 @@ def _pipeline_name(data: str) -> str:
 
 def _input_path(data: str, sample: Sample, config_path: Path) -> str:
     """`data` as the config spells it. It must not come to include the config or the runs."""
-    if "://" in data:
+    if scheme_of(data):
         return data
     path, folder = os.path.abspath(os.path.expanduser(data)), config_path.absolute().parent
     real = Path(os.path.realpath(folder))

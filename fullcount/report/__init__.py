@@ -1,4 +1,4 @@
-"""Self-contained HTML pages for a run and for statistics. Loads neither TFX nor TensorFlow."""
+"""Self-contained HTML pages for a run and for statistics."""
 
 from fullcount.report.contents import write_run_report, write_statistics_report
 

@@ -6,17 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
 
-from fullcount.engine import Ledger, read_manifest
-from fullcount.engine.storage import StrPath
+from fullcount.artifacts.layout import STATISTICS_FILE, split_folders
+from fullcount.artifacts.manifest import read_manifest
+from fullcount.artifacts.protos import read_statistics
+from fullcount.engine import Ledger
 from fullcount.errors import InputError, LedgerError
 from fullcount.report.features import describe_splits
 from fullcount.report.page import write_page
+from fullcount.storage.paths import StrPath
 
 # The artifacts that hold statistics, by output key.
 _STAGES = {"statistics": "Input", "post_transform_stats": "After Transform"}
-_STATISTICS_FILE = "FeatureStats.pb"
 
 
 def write_run_report(summary: Mapping[str, Any], lineage: Mapping[str, Any], path: StrPath) -> None:
@@ -58,13 +59,9 @@ def write_statistics_report(
 
 def _splits(folder: Path) -> dict[str, Any]:
     """Each split's statistics over all its rows, with `train` first."""
-    files = {
-        file.parent.name.removeprefix("Split-"): file
-        for file in sorted(folder.glob(f"Split-*/{_STATISTICS_FILE}"))
-    } or {"all": folder / _STATISTICS_FILE}
-    splits = {}
-    for split in sorted(files, key=lambda split: split != "train"):
-        if slices := DatasetFeatureStatisticsList.FromString(files[split].read_bytes()).datasets:
+    folders, splits = split_folders(folder) or {"all": folder}, {}
+    for split in sorted(folders, key=lambda split: split != "train"):
+        if slices := read_statistics(folders[split] / STATISTICS_FILE).datasets:
             splits[split] = slices[0]
     return splits
 

@@ -10,7 +10,8 @@ from importlib import resources
 from typing import Any
 
 from fullcount import __version__
-from fullcount.engine.storage import StrPath, atomic_path
+from fullcount.storage.files import atomic_path
+from fullcount.storage.paths import StrPath
 
 REPORT_VERSION = 1
 # In the order that they need each other.
@@ -44,14 +45,8 @@ def write_page(title: str, contents: Mapping[str, Any], path: StrPath) -> None:
     )
     stored = {"version": REPORT_VERSION, "release": __version__, "title": title, **contents}
     data = json.dumps(_finite(stored), separators=(",", ":"), default=str).replace("<", "\\u003c")
-    page = _PAGE.format(
-        policy=policy,
-        release=__version__,
-        title=html.escape(title),
-        style=style,
-        data=data,
-        script=script,
-    )
+    parts = {"policy": policy, "style": style, "data": data, "script": script}
+    page = _PAGE.format(release=__version__, title=html.escape(title), **parts)
     with atomic_path(path) as temporary:
         temporary.write_text(page, encoding="utf-8", errors="replace")
 

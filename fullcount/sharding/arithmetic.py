@@ -4,7 +4,7 @@ import itertools
 import numbers
 from collections.abc import Iterator, Sequence
 
-from fullcount.errors import InputError, quote, suggestion
+from fullcount.errors import InputError, require_known
 
 POLICIES = ("file", "data", "auto", "off", "hint", "balanced")
 
@@ -12,8 +12,7 @@ POLICIES = ("file", "data", "auto", "off", "hint", "balanced")
 def parse_policy(policy: object, allowed: Sequence[str] = POLICIES) -> str:
     """Takes a name in either case, or a member of TensorFlow's AutoShardPolicy."""
     name = str(getattr(policy, "name", policy)).lower()
-    if name not in allowed:
-        raise InputError(f"Sharding policy {quote(name)} is unknown. {suggestion(name, allowed)}")
+    require_known(name, allowed, "Sharding policy {} is unknown")
     return name
 
 

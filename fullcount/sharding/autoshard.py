@@ -1,20 +1,16 @@
 """Shards a user's own tf.data pipeline with TensorFlow's rewrite, refusing where it goes wrong."""
 
-import logging
 from collections.abc import Iterator
 
 import tensorflow as tf
-from tensorflow.core.framework import graph_pb2, node_def_pb2
-from tensorflow.python.data.experimental.ops import distribute
 
-from fullcount.errors import InputError
+from fullcount.errors import InputError, notify
 from fullcount.sharding import arithmetic
+from fullcount.tensors.tf_internals import flat_structure, graph_def_of, rebatched
 
 _POLICIES = ("file", "data", "auto", "off", "hint")
 # These hand on their input's elements, so a list of files is as long after them as before.
 _ONE_FOR_ONE = ("Shuffle", "Map", "ParallelMap", "Prefetch", "Options", "Cache", "Repeat", "Assert")
-
-_log = logging.getLogger(__name__)
 
 
 def shard_dataset(
@@ -63,7 +59,7 @@ def shard_dataset(
         raise InputError(f"{shortage}. Use policy 'data', or write more files.")
     if index < files:
         return _rewrite(dataset, "file", files, index)
-    _log.warning("%s: shard %d is empty.", shortage, index)
+    notify("%s: shard %d is empty.", shortage, index)
     return sharded.take(0)
 
 
@@ -80,7 +76,7 @@ def _rewrite(dataset: tf.data.Dataset, policy: str, num_shards: int, index: int)
         index=index,
         auto_shard_policy=int(tf.data.experimental.AutoShardPolicy[policy.upper()]),
         num_replicas=num_shards,
-        **dataset._flat_structure,
+        **flat_structure(dataset),
     )
     sharded = tf.data.experimental.from_variant(variant, dataset.element_spec)
     sharded.unsharded = dataset  # Keeps alive the Python functions that its steps call.
@@ -92,7 +88,7 @@ def _by_position(
 ) -> tf.data.Dataset:
     """The steps of TensorFlow's DATA rewrite, which itself fails on fewer elements than shards."""
     if global_batch_size is not None:
-        dataset = distribute._LegacyRebatchDataset(dataset, num_shards)
+        dataset = rebatched(dataset, num_shards)
     return _checked(dataset.shard(num_shards, index), "data", num_shards)
 
 
@@ -111,7 +107,7 @@ class _Graph:
     """A dataset as TensorFlow rewrote it, which shows where the shards are really taken."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        graph = graph_pb2.GraphDef.FromString(dataset._as_serialized_graph().numpy())
+        graph = graph_def_of(dataset)
         self._nodes = {node.name: node for node in graph.node}
         self._functions = {function.signature.name: function for function in graph.library.function}
         self._shard_points = [node for node in graph.node if node.op == "ShardDataset"]
@@ -145,8 +141,8 @@ class _Graph:
         return None
 
     def _upstream(
-        self, last: node_def_pb2.NodeDef, scope: dict[str, node_def_pb2.NodeDef], seen: set[str]
-    ) -> Iterator[tuple[node_def_pb2.NodeDef, dict[str, node_def_pb2.NodeDef]]]:
+        self, last: tf.compat.v1.NodeDef, scope: dict[str, tf.compat.v1.NodeDef], seen: set[str]
+    ) -> Iterator[tuple[tf.compat.v1.NodeDef, dict[str, tf.compat.v1.NodeDef]]]:
         """`last` and all that feeds it, with the insides of the functions they call."""
         pending = [last]
         while pending:
@@ -164,7 +160,7 @@ class _Graph:
                         yield from self._upstream(step, inner, visited)
 
 
-def _is_zero(node: node_def_pb2.NodeDef | None) -> bool:
+def _is_zero(node: tf.compat.v1.NodeDef | None) -> bool:
     return (
         node is not None and node.op == "Const" and not tf.make_ndarray(node.attr["value"].tensor)
     )

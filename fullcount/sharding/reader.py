@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from fullcount.formats.files import Paths
 from fullcount.read_options import ReadOptions
 from fullcount.sharding import arithmetic
+from fullcount.sharding.counted import CountedInput
 from fullcount.sharding.shard import Shard, ShardOptions
-from fullcount.sharding.source import Source
+from fullcount.storage.paths import Paths
 
 
 def read_examples(
@@ -57,4 +57,4 @@ def read_examples(
         shuffle=shuffle,
         seed=seed,
     )
-    return Shard(Source.open(path, options), settings).batches(epoch)
+    return Shard(CountedInput.open(path, options), settings).batches(epoch)

@@ -5,7 +5,6 @@ stay disjoint and complete even when workers disagree on either.
 """
 
 import itertools
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,12 +12,10 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from fullcount.errors import InputError, quote, suggestion
+from fullcount.errors import InputError, notify, require_known
 from fullcount.sharding import arithmetic, streams
-from fullcount.sharding.source import Source
+from fullcount.sharding.counted import CountedInput
 from fullcount.sharding.streams import Batches
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -55,13 +52,13 @@ class ShardOptions:
 
 
 class Shard:
-    def __init__(self, source: Source, options: ShardOptions) -> None:
-        self.source = source
+    def __init__(self, counted: CountedInput, options: ShardOptions) -> None:
+        self.counted = counted
         self.options = options
         self.policy = self._resolve_policy()
         for name in options.columns or ():
-            if source.schema is not None and name not in (known := source.schema.names):
-                raise InputError(f"There is no column {quote(name)}. {suggestion(name, known)}")
+            if counted.schema is not None:
+                require_known(name, counted.schema.names, "There is no column {}")
 
     def batches(self, first_epoch: int = 0) -> Batches:
         options = self.options
@@ -98,22 +95,22 @@ class Shard:
 
     def rows(self, index: int) -> int:
         """How many rows worker `index` reads in an epoch."""
-        total = sum(self.source.counts)
+        total = sum(self.counted.counts)
         if self.policy == "balanced":
             return len(arithmetic.balanced_range(total, self.options.num_shards, index))
         if self.policy == "data":
             return arithmetic.rows_in_slot(total, *self._slot(index))
-        return sum(self.source.counts[part] for file in self._files(index) for part in file)
+        return sum(self.counted.counts[number] for file in self._files(index) for number in file)
 
     def _resolve_policy(self) -> str:
-        options, files = self.options, len(self.source.files)
+        options, files = self.options, len(self.counted.files)
         policy = options.policy
         if policy == "hint" and options.hint is not None:
             policy = arithmetic.parse_policy(options.hint, ("file", "data"))
         if options.num_shards == 1 or policy == "off":
             return "off"
         if policy == "hint":
-            _log.warning("Policy 'hint' was given no hint, so every worker reads every row.")
+            notify("Policy 'hint' was given no hint, so every worker reads every row.")
             return "off"
         if policy == "auto":
             return "file" if files >= options.num_shards else "data"
@@ -122,11 +119,11 @@ class Shard:
             if options.global_batch_size:
                 raise InputError(f"{shortage} that train in step. Use policy 'balanced'.")
             if options.index >= files:
-                _log.warning("%s: shard %d is empty.", shortage, options.index)
+                notify("%s: shard %d is empty.", shortage, options.index)
         return policy
 
     def _files(self, index: int) -> Sequence[Sequence[int]]:
-        files = self.source.files
+        files = self.counted.files
         return files[index :: self.options.num_shards] if self.policy == "file" else files
 
     def _slot(self, index: int) -> tuple[int, range]:
@@ -144,7 +141,7 @@ class Shard:
 
     @property
     def _schema(self) -> pa.Schema | None:
-        schema, columns = self.source.schema, self.options.columns
+        schema, columns = self.counted.schema, self.options.columns
         if schema is None or columns is None:
             return schema
         return pa.schema([schema.field(name) for name in columns])
@@ -153,8 +150,10 @@ class Shard:
         options = self.options
         if self.policy == "data" and not options.shuffle and options.interleave == 1:
             # Reading in order numbers the rows, which saves counting them first.
-            parts = itertools.chain.from_iterable(self.source.files)
-            every_row = (b for part in parts for b in self.source.read(part, options.columns))
+            numbers = itertools.chain.from_iterable(self.counted.files)
+            every_row = (
+                b for number in numbers for b in self.counted.read(number, options.columns)
+            )
             return streams.in_slot(every_row, 0, *self._slot(options.index))
         rng = np.random.default_rng([options.seed, epoch, options.index])
         files = self._files(options.index)
@@ -168,20 +167,20 @@ class Shard:
             rows = streams.interleave(readers, options.interleave)
         return streams.shuffled(rows, options.shuffle_rows, rng) if options.shuffle else rows
 
-    def _read(self, part: int) -> Iterator[pa.RecordBatch]:
+    def _read(self, number: int) -> Iterator[pa.RecordBatch]:
         if self.policy == "balanced":
-            return self.source.read(part, self.options.columns, self._ranges[part])
-        batches = self.source.read(part, self.options.columns)
+            return self.counted.read(number, self.options.columns, self._ranges[number])
+        batches = self.counted.read(number, self.options.columns)
         if self.policy == "data":
-            return streams.in_slot(batches, self._starts[part], *self._slot(self.options.index))
+            return streams.in_slot(batches, self._starts[number], *self._slot(self.options.index))
         return batches
 
     @cached_property
     def _ranges(self) -> dict[int, range]:
-        counts, options = self.source.counts, self.options
+        counts, options = self.counted.counts, self.options
         wanted = arithmetic.balanced_range(sum(counts), options.num_shards, options.index)
         return dict(arithmetic.overlaps(counts, wanted))
 
     @cached_property
     def _starts(self) -> list[int]:
-        return list(itertools.accumulate(self.source.counts, initial=0))
+        return list(itertools.accumulate(self.counted.counts, initial=0))

@@ -1,38 +1,17 @@
 """Reshapes streams of Arrow batches: joining, cutting to size, interleaving and shuffling."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 
-from fullcount.formats.columns import make_batch
+from fullcount.kernels.columns import take
+from fullcount.readers.schemas import concatenate
 
 Batches = Iterator[pa.RecordBatch]
 
 _INTERLEAVED_ROWS = 4096
-
-
-def join(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-    """One batch of all the rows. Batches of tf.Examples may each lack some of the columns."""
-    if len(batches) == 1:
-        return batches[0]
-    schema = pa.unify_schemas([batch.schema for batch in batches])
-    if not schema.names:
-        return make_batch({}, sum(batch.num_rows for batch in batches))
-    columns = [pa.concat_arrays([_column(batch, field) for batch in batches]) for field in schema]
-    return pa.RecordBatch.from_arrays(columns, schema=schema)
-
-
-def take(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
-    return batch.take(pa.array(rows)) if batch.num_columns else make_batch({}, len(rows))
-
-
-def _column(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
-    position = batch.schema.get_field_index(field.name)
-    if position < 0 or pa.types.is_null(batch.schema.field(position).type):
-        return pa.nulls(batch.num_rows, field.type)
-    return batch.column(position)
 
 
 class Cutter:
@@ -52,7 +31,7 @@ class Cutter:
         # Only the rows that are needed are copied; the rest of the last part stays a view.
         used = parts[-1].num_rows - max(0, rows - size)
         self._held = parts[-1].slice(used)
-        return join([*parts[:-1], parts[-1].slice(0, used)])
+        return concatenate([*parts[:-1], parts[-1].slice(0, used)])
 
 
 def evenly(batches: Batches, size: int) -> Batches:
@@ -75,7 +54,7 @@ def interleave(streams: Iterable[Batches], width: int) -> Batches:
         for turn in itertools.zip_longest(*group):
             parts = [part for part in turn if part is not None]
             places = np.concatenate([np.arange(part.num_rows) for part in parts])
-            yield take(join(parts), np.argsort(places, kind="stable"))
+            yield take(concatenate(parts), np.argsort(places, kind="stable"))
 
 
 def shuffled(batches: Batches, buffer_rows: int, rng: np.random.Generator) -> Batches:

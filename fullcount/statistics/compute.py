@@ -1,6 +1,5 @@
 """Statistics for a dataset: one job that summarises its units, and one that merges by column."""
 
-import logging
 import shutil
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -11,15 +10,13 @@ from typing import Any
 
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
 
-from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
-from fullcount.engine.storage import StrPath
-from fullcount.errors import listing, quote
-from fullcount.formats.bundles import Bundle, bundled
+from fullcount.engine import Ledger, Needs, Parallelism, Receipt, Unit, reconcile, run_units
+from fullcount.errors import listing, notify, quote
+from fullcount.readers.bundles import Bundle, bundled
 from fullcount.statistics import merge
 from fullcount.statistics.scan import Scanned, Slicer, scan, slice_totals
-from fullcount.statistics.settings import Settings, settings_from
-
-log = logging.getLogger(__name__)
+from fullcount.statistics.settings import SummarySettings
+from fullcount.storage.paths import StrPath
 
 
 @dataclass(frozen=True)
@@ -48,11 +45,11 @@ def compute_split_statistics(
     datasets: Mapping[str, Any], parallelism: Parallelism, work_dir: StrPath, options: Any = None
 ) -> dict[str, Statistics]:
     """Statistics for each of several datasets, whose units share the workers."""
-    folder, settings = Path(work_dir, "statistics").absolute(), settings_from(options)
-    slicer = None
+    folder, settings, slicer = Path(work_dir, "statistics").absolute(), SummarySettings(), None
     if options is not None:
         from fullcount.statistics import tfdv_generators
 
+        settings = tfdv_generators.settings_from(options)
         slicer = tfdv_generators.slicer_from(options)
     results = _summarize(datasets, settings, slicer, parallelism, folder)
     if options is not None:
@@ -66,7 +63,7 @@ def compute_split_statistics(
 
 def _summarize(
     datasets: Mapping[str, Any],
-    settings: Settings,
+    settings: SummarySettings,
     slicer: Slicer | None,
     parallelism: Parallelism,
     folder: Path,
@@ -90,14 +87,9 @@ def _summarize(
     ]
     limit = merge.table_limit(parallelism.memory_bytes)
     largest = min(limit, max((group.size for group in groups), default=0))
-    merged = run_units(
-        partial(merge.merge_group, settings=settings, limit=limit),
-        groups,
-        parallelism,
-        folder,
-        label="Merging statistics",
-        worker_memory=merge.PEAK_PER_TABLE_BYTE * largest,
-    )
+    work = partial(merge.merge_group, settings=settings, limit=limit)
+    needs = Needs(merge.PEAK_PER_TABLE_BYTE * largest)
+    merged = run_units(work, groups, parallelism, folder, label="Merging statistics", needs=needs)
     reconcile(groups, merged)
     results = {}
     for split, pairs in scans.items():
@@ -113,7 +105,7 @@ def _summarize(
 def _scan(
     unit: _SplitUnit,
     datasets: Mapping[str, Any],
-    settings: Settings,
+    settings: SummarySettings,
     slicer: Slicer | None,
     folder: Path,
 ) -> Receipt:
@@ -123,7 +115,10 @@ def _scan(
 
 
 def _assemble(
-    scans: Sequence[Scanned], columns: Sequence[merge.Merged], ledger: Ledger, settings: Settings
+    scans: Sequence[Scanned],
+    columns: Sequence[merge.Merged],
+    ledger: Ledger,
+    settings: SummarySettings,
 ) -> Statistics:
     rows, weights = slice_totals(scans)
     names = dict.fromkeys(name for scanned in scans for name in scanned.names)
@@ -144,18 +139,20 @@ def _assemble(
     _report_approximations(figures, settings)
     _report_lookalikes(figures)
     if unknown := sorted(set(settings.allowlist or ()) - set(order)):
-        log.warning(f"The feature allowlist names {listing(unknown)}, which the data lacks.")
+        notify(f"The feature allowlist names {listing(unknown)}, which the data lacks.")
     return Statistics(proto, ledger, figures)
 
 
-def _report_approximations(figures: Mapping[str, Mapping[str, Any]], settings: Settings) -> None:
+def _report_approximations(
+    figures: Mapping[str, Mapping[str, Any]], settings: SummarySettings
+) -> None:
     bounds = {
         name: column["approximate"] for name, column in figures.items() if "approximate" in column
     }
     if bounds:
         worst = max(bound.get("quantiles_max_rank_error", 0) for bound in bounds.values())
         beyond = f", beyond epsilon={settings.epsilon}" if worst > settings.epsilon else ""
-        log.warning(
+        notify(
             f"Too many distinct values for the memory budget in {listing(bounds)}: their "
             f"quantiles, top values or distinct counts are approximate{beyond}, and marked with "
             "error bounds. Raise `memory` to make them exact."
@@ -169,7 +166,7 @@ def _report_lookalikes(figures: Mapping[str, Mapping[str, Any]]) -> None:
         for value, _ in column.get("top", ()):
             plain = unicodedata.normalize("NFKC", value).casefold().strip().rstrip(".")
             if len(plain) > 1 and (other := seen.setdefault(plain, value)) != value:
-                log.warning(
+                notify(
                     f"Column {quote(name)} counts {quote(other)} and {quote(value)} apart: they "
                     "differ only in case, spacing, a full stop or Unicode form."
                 )

@@ -151,9 +151,8 @@ def _tabulate(numbers: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarr
     np.not_equal(numbers[1:], numbers[:-1], out=changes[1:-1])
     (bounds,) = changes.nonzero()
     starts = bounds[:-1]
-    return numbers[starts], bounds[1:] - starts if weights is None else np.add.reduceat(
-        weights, starts
-    )
+    totals = bounds[1:] - starts if weights is None else np.add.reduceat(weights, starts)
+    return numbers[starts], totals
 
 
 def _sums(values: np.ndarray, weights: np.ndarray) -> Sums:

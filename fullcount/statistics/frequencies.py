@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.formats.columns import cast
-from fullcount.formats.counting import count_values
-from fullcount.formats.hashing import hash_bytes
+from fullcount.kernels.columns import cast
+from fullcount.kernels.counting import count_values
+from fullcount.kernels.hashing import hash_bytes
 
 # A distinct count from this many smallest hashes has a standard error of 1 / 256.
 SKETCH_SIZE = 2**16

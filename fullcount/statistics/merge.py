@@ -9,11 +9,11 @@ from typing import Any
 
 from fullcount.engine import Receipt, Unit
 from fullcount.errors import naming
-from fullcount.formats.columns import one_type
+from fullcount.readers.schemas import one_type
 from fullcount.statistics.figures import column_figures
 from fullcount.statistics.protos import feature_proto
 from fullcount.statistics.scan import Scanned, slice_totals
-from fullcount.statistics.settings import Settings
+from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.summary import Summary, merge_summaries
 
 # Merging holds two tables' worth of parts, a hash table over them, and the result.
@@ -62,7 +62,7 @@ def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[Colu
     ]
 
 
-def merge_group(group: ColumnGroup, settings: Settings, limit: int) -> Receipt:
+def merge_group(group: ColumnGroup, settings: SummarySettings, limit: int) -> Receipt:
     pending: dict[tuple[str, str], list[Summary]] = defaultdict(list)
     kinds: dict[str, str | None] = {}
     unmerged = 0

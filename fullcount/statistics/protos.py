@@ -5,11 +5,12 @@ from typing import Any
 
 from tensorflow_metadata.proto.v0.statistics_pb2 import FeatureNameStatistics
 
+from fullcount.readers.feature_types import BYTES
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import SKETCH_SIZE, Frequencies
 from fullcount.statistics.histograms import quantile_histogram, standard_histogram
-from fullcount.statistics.settings import Settings
-from fullcount.statistics.summary import STRING, Summary
+from fullcount.statistics.settings import SummarySettings
+from fullcount.statistics.summary import Summary
 
 # Custom statistics, present only on a feature whose table outgrew the memory budget.
 RANK_ERROR = "approximate_quantiles_max_rank_error"
@@ -19,18 +20,18 @@ _NOT_UTF8 = "__BYTES_VALUE__"  # TFDV's placeholder.
 
 
 def feature_proto(
-    name: str, summary: Summary, rows: int, row_weight: float, settings: Settings
+    name: str, summary: Summary, rows: int, row_weight: float, settings: SummarySettings
 ) -> Any:
     """`rows` and `row_weight` are those of the whole slice, with or without this feature."""
     feature = FeatureNameStatistics()
     feature.path.step.append(name)
-    kind = summary.kind or STRING
-    is_image = kind == STRING and name in settings.images
+    kind = summary.kind or BYTES.kind
+    is_image = kind == BYTES.kind and name in settings.images
     feature.type = FeatureNameStatistics.Type.Value("BYTES" if is_image else kind)
     if is_image:
         statistics = feature.bytes_stats
         _fill_bytes(statistics, summary.sizes)
-    elif kind == STRING or name in settings.categorical:
+    elif kind == BYTES.kind or name in settings.categorical:
         statistics = feature.string_stats
         _fill_strings(statistics, summary, settings)
     else:
@@ -78,7 +79,9 @@ def _fill_common(common: Any, summary: Summary, rows: int, row_weight: float) ->
             weighted.tot_num_values, weighted.avg_num_values = float(valency.total), valency.mean
 
 
-def _fill_numbers(statistics: Any, summary: Summary, settings: Settings, histograms: bool) -> None:
+def _fill_numbers(
+    statistics: Any, summary: Summary, settings: SummarySettings, histograms: bool
+) -> None:
     numbers = summary.numbers
     if numbers is None:
         return
@@ -93,7 +96,7 @@ def _fill_numbers(statistics: Any, summary: Summary, settings: Settings, histogr
 
 
 def _fill_spread(
-    statistics: Any, numbers: Distribution, nans: int, settings: Settings, histograms: bool
+    statistics: Any, numbers: Distribution, nans: int, settings: SummarySettings, histograms: bool
 ) -> None:
     if numbers.weight:
         statistics.mean = numbers.mean
@@ -109,7 +112,7 @@ def _fill_spread(
             histogram.num_nan = nans
 
 
-def _fill_strings(statistics: Any, summary: Summary, settings: Settings) -> None:
+def _fill_strings(statistics: Any, summary: Summary, settings: SummarySettings) -> None:
     if summary.words is None or summary.sizes is None:
         return
     statistics.avg_length = summary.sizes.mean
@@ -121,7 +124,9 @@ def _fill_strings(statistics: Any, summary: Summary, settings: Settings) -> None
         _fill_top(statistics.weighted_string_stats, summary.weighted.words, threshold, settings)
 
 
-def _fill_top(statistics: Any, words: Frequencies, threshold: float, settings: Settings) -> None:
+def _fill_top(
+    statistics: Any, words: Frequencies, threshold: float, settings: SummarySettings
+) -> None:
     top = words.top(max(settings.num_top_values, settings.num_rank_histogram_buckets))
     frequent = [(label(value), weight) for value, weight in top if weight >= threshold]
     for value, weight in frequent[: settings.num_top_values]:

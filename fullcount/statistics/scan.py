@@ -11,16 +11,18 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from fullcount.engine import Receipt, Unit, atomic_path, map_in_order
+from fullcount.engine import Receipt, Unit, map_in_order
 from fullcount.errors import InputError, naming, quote
-from fullcount.formats.adapter import feature_parts
-from fullcount.formats.bundles import Bundle
-from fullcount.formats.columns import empty_batch, make_batch, named_columns, one_type
-from fullcount.statistics.settings import Settings
+from fullcount.kernels.columns import empty_batch, make_batch, named_columns, take
+from fullcount.readers.bundles import Bundle
+from fullcount.readers.feature_types import feature_parts
+from fullcount.readers.schemas import one_type
+from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.summary import Summary, kind_of, summarize
+from fullcount.storage.files import atomic_path
 
 # Rows summarised together. More leaves fewer tables to merge; this keeps a worker near 170 MB.
-_PART_BYTES = 56 * 2**20
+_SUMMARY_BYTES = 56 * 2**20
 # Columns are merged in this many groups, so that a wide table does not make a unit of each.
 _GROUPS = 64
 
@@ -53,12 +55,12 @@ def slice_totals(scans: Iterable[Scanned]) -> tuple[Counter[str], Counter[tuple[
 
 
 @dataclass
-class Rows:
+class SampledBatches:
     """A unit's batches after sampling and the allowlist, counted as they pass."""
 
     dataset: Any
     unit: Unit
-    settings: Settings
+    settings: SummarySettings
     read: int = 0
     kept: int = 0
 
@@ -73,11 +75,7 @@ class Rows:
                 batch = make_batch(columns, batch.num_rows)
             if rate is not None:
                 chosen = random.random(batch.num_rows) < rate
-                batch = (
-                    batch.filter(pa.array(chosen))
-                    if batch.num_columns
-                    else batch.slice(0, chosen.sum())
-                )
+                batch = take(batch, np.flatnonzero(chosen))
             self.kept += batch.num_rows
             yield batch
 
@@ -91,18 +89,18 @@ class Rows:
         return Receipt(key, self.read, self.kept, dropped, value=value)
 
 
-def weight_features(settings: Settings) -> set[str]:
+def weight_features(settings: SummarySettings) -> set[str]:
     return set(filter(None, [settings.weight_feature, *settings.weight_overrides.values()]))
 
 
 def scan(
-    bundle: Bundle, dataset: Any, settings: Settings, slicer: Slicer | None, path: Path
+    bundle: Bundle, dataset: Any, settings: SummarySettings, slicer: Slicer | None, path: Path
 ) -> Scanned:
     scanned = Scanned(path)
     check = _BatchCheck(settings)
 
     def read(unit: Unit) -> Iterator[pa.RecordBatch]:
-        rows = Rows(dataset, unit, settings)
+        rows = SampledBatches(dataset, unit, settings)
         for batch in rows:
             with naming(unit.source):
                 check(batch)
@@ -110,9 +108,9 @@ def scan(
         scanned.receipts.append(rows.receipt(unit.key, None))
 
     with atomic_path(path) as temporary, temporary.open("wb") as file:
-        for part in _parts(bundle.batches(read)):
+        for together in _enough_to_summarize(bundle.batches(read)):
             slices = defaultdict(list)
-            for batch in part:
+            for batch in together:
                 for key, sliced in slicer(batch) if slicer else [("", batch)]:
                     slices[key].append(sliced)
             with naming(bundle.source):
@@ -125,7 +123,7 @@ def scan(
 class _BatchCheck:
     """Finds bad weights and changes of type while it is still known which file holds them."""
 
-    settings: Settings
+    settings: SummarySettings
     schema: pa.Schema | None = None
     kinds: dict[str, str | None] = field(default_factory=dict)
 
@@ -138,24 +136,24 @@ class _BatchCheck:
                 self.kinds[name] = one_type(name, [self.kinds.get(name), kind_of(kind)])
 
 
-def _parts(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
-    part: list[pa.RecordBatch] = []
+def _enough_to_summarize(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    together: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:
-        part.append(batch)
+        together.append(batch)
         size += batch.nbytes
-        if size >= _PART_BYTES:
-            yield part
-            part.clear()
+        if size >= _SUMMARY_BYTES:
+            yield together
+            together.clear()
             size = 0
-    if part:
-        yield part
+    if together:
+        yield together
 
 
 def _save(
     key: str,
     batches: Sequence[pa.RecordBatch],
-    settings: Settings,
+    settings: SummarySettings,
     scanned: Scanned,
     file: BinaryIO,
 ) -> None:

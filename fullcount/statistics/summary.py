@@ -8,20 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.formats.adapter import feature_parts, feature_type
-from fullcount.formats.columns import cast, is_bytes, is_list, is_text, one_type
-from fullcount.formats.kernels import binary_parts, validity
-from fullcount.formats.selection import without_nulls
+from fullcount.kernels.buffers import binary_parts, validity
+from fullcount.kernels.columns import cast, is_bytes, is_list, is_text
+from fullcount.kernels.selection import without_nulls
+from fullcount.readers.feature_types import BYTES, FLOAT, feature_parts, feature_type
+from fullcount.readers.schemas import one_type
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import Frequencies
 
-INT, FLOAT, STRING = "INT", "FLOAT", "STRING"
-_KINDS = {
-    pa.int64().id: INT,
-    pa.float32().id: FLOAT,
-    pa.large_binary().id: STRING,
-    pa.null().id: None,
-}
 _TABLES = ("valency", "numbers", "words", "sizes")
 
 
@@ -56,7 +50,8 @@ class Summary:
 
 
 def kind_of(column_type: pa.DataType) -> str | None:
-    return _KINDS[feature_type(column_type).id]
+    known = feature_type(column_type)
+    return known.kind if known else None
 
 
 def summarize(
@@ -69,7 +64,7 @@ def summarize(
 ) -> Summary:
     """Summarises a column given in chunks, with one array of row weights for each if weighted."""
     kind = one_type(name, (kind_of(chunk.type) for chunk in chunks))
-    parts = [_parts(chunk, keep_nulls=kind == STRING and weights is None) for chunk in chunks]
+    parts = [_parts(chunk, keep_nulls=kind == BYTES.kind and weights is None) for chunk in chunks]
     values = [_comparable(own, kind) for _, own in parts if len(own) > own.null_count]
     summary = Summary(kind, _valency(chunks, [lengths for lengths, _ in parts]))
     summary = _with_values(summary, values, None, categorical, image)
@@ -123,9 +118,9 @@ def _valency(chunks: Sequence[pa.Array], lengths: Sequence[np.ndarray | None]) -
 
 def _comparable(values: pa.Array, kind: str | None) -> pa.Array:
     """Numbers as 64 bits of their own kind, and everything else as text or bytes."""
-    if kind == STRING:
+    if kind == BYTES.kind:
         return values if is_text(values.type) else cast(values, pa.large_binary())
-    if kind == FLOAT:
+    if kind == FLOAT.kind:
         return cast(values, pa.float64())
     return values if values.type == pa.uint64() else cast(values, pa.int64())
 
@@ -139,7 +134,7 @@ def _with_values(
 ) -> Summary:
     if not values:
         return summary
-    if summary.kind != STRING and not categorical:
+    if summary.kind != BYTES.kind and not categorical:
         numbers = np.concatenate([chunk.to_numpy() for chunk in values])
         per_value = None if weights is None else np.concatenate(weights)
         return replace(summary, numbers=Distribution.of(numbers, per_value))
@@ -150,11 +145,8 @@ def _with_values(
     offsets, _ = binary_parts(cast(words.values, pa.large_binary()))
     counts = np.bincount(np.diff(offsets), words.weights)
     sizes = Distribution.of_counts(counts.astype(np.int64))
-    invalid = (
-        _count_invalid_utf8(values, words.values)
-        if any(is_bytes(chunk.type) for chunk in values)
-        else 0
-    )
+    has_bytes = any(is_bytes(chunk.type) for chunk in values)
+    invalid = _count_invalid_utf8(values, words.values) if has_bytes else 0
     return replace(summary, words=words, sizes=sizes, invalid_utf8=invalid)
 
 

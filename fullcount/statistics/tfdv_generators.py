@@ -1,9 +1,12 @@
-"""What only TFDV can compute: slices, semantic domains, lift and users' own generators."""
+"""A StatsOptions, and what only TFDV can compute: slices, domains, lift and users' generators.
+
+All that we use of TFDV's Python internals is here.
+"""
 
 import copy
-import logging
 import pickle
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,23 +14,30 @@ from typing import Any
 import apache_beam as beam
 import cloudpickle
 import pyarrow as pa
-from apache_beam.options.pipeline_options import PipelineOptions
+from tensorflow_data_validation import FeaturePath
 from tensorflow_data_validation.statistics import stats_impl
 from tensorflow_data_validation.statistics.generators.stats_generator import TransformStatsGenerator
-from tensorflow_data_validation.utils import slicing_util
+from tensorflow_data_validation.utils import schema_util, slicing_util
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatistics
 from tfx_bsl.statistics import merge_util
 
-from fullcount.engine import Parallelism, Receipt, Unit, atomic_path, reconcile, run_units
-from fullcount.errors import InputError, listing
-from fullcount.formats import to_tfx_batch
-from fullcount.statistics.scan import Rows, Slicer
-from fullcount.statistics.settings import Settings
-
-log = logging.getLogger(__name__)
+from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
+from fullcount.engine.beam import beam_pipeline
+from fullcount.errors import InputError, listing, notify
+from fullcount.readers.feature_types import to_tfx_batch
+from fullcount.statistics.scan import SampledBatches, Slicer
+from fullcount.statistics.settings import SummarySettings
+from fullcount.storage.files import atomic_path
 
 # TFDV's own batch size. Its semantic domain sampling takes or leaves whole batches.
 _BATCH_ROWS = 1000
+# SummarySettings that trade TFDV's speed against memory or accuracy, with their defaults.
+# `use_sketch_based_topk_uniques` only permits approximation, so exact counts honour it.
+_TUNING = {
+    "desired_batch_size": None,
+    "experimental_num_feature_partitions": 1,
+    "experimental_result_partitions": 1,
+}
 
 
 def slicer_from(options: Any) -> Slicer | None:
@@ -63,7 +73,7 @@ def add_to(
     proto: Any,
     dataset: Any,
     options: Any,
-    settings: Settings,
+    settings: SummarySettings,
     parallelism: Parallelism,
     folder: Path,
 ) -> None:
@@ -72,7 +82,7 @@ def add_to(
     extras.add_default_generators = False
     if not (generators := stats_impl.get_generators(extras)):
         return
-    log.warning(f"Running TFDV's own {listing(g.name for g in generators)}, at TFDV's speed.")
+    notify(f"Running TFDV's own {listing(g.name for g in generators)}, at TFDV's speed.")
     read = partial(_batches, dataset=dataset, settings=settings, slicer=slicer_from(options))
     transforms = [g for g in generators if isinstance(g, TransformStatsGenerator)]
     outputs = []
@@ -96,9 +106,9 @@ def add_to(
 
 
 def _batches(
-    unit: Unit, dataset: Any, settings: Settings, slicer: Slicer | None
-) -> tuple[Rows, Iterator[tuple[str, pa.RecordBatch]]]:
-    rows = Rows(dataset, unit, settings)
+    unit: Unit, dataset: Any, settings: SummarySettings, slicer: Slicer | None
+) -> tuple[SampledBatches, Iterator[tuple[str, pa.RecordBatch]]]:
+    rows = SampledBatches(dataset, unit, settings)
     pairs = (pair for batch in rows for pair in (slicer(batch) if slicer else [("", batch)]))
     return rows, (
         (key, to_tfx_batch(batch.slice(start, _BATCH_ROWS)))
@@ -152,8 +162,7 @@ def _run_transforms(
     """Always local: some runners go silently wrong on these transforms' side inputs."""
     path = folder / "transforms"
     # The type hints of TFDV's lift generator fail the checks of later Beam releases.
-    options = PipelineOptions(["--runner=FnApiRunner", "--no_pipeline_type_check"])
-    with beam.Pipeline(options=options) as pipeline:
+    with beam_pipeline(["--runner=FnApiRunner", "--no_pipeline_type_check"]) as pipeline:
         indices = pipeline | beam.Create(range(len(units)))
         batches = indices | beam.FlatMap(_checked_batches, units, read)
         outputs = [batches | f"{n}-{g.name}" >> g.ptransform for n, g in enumerate(generators)]
@@ -175,3 +184,36 @@ def _serialize(key: str, proto: Any) -> tuple[str, bytes]:
 
 def _save(outputs: list[tuple[str, bytes]], path: Path) -> None:
     path.write_bytes(pickle.dumps(outputs))
+
+
+def settings_from(options: Any) -> SummarySettings:
+    """Reads a TFDV StatsOptions, and says which of its settings make no difference here."""
+    if tuned := [
+        name for name, default in _TUNING.items() if getattr(options, name, default) != default
+    ]:
+        notify(f"StatsOptions {listing(tuned)} tune TFDV's own execution and have no effect here.")
+    if options.label_feature and options.schema is None:
+        notify("StatsOptions.label_feature has no effect without a schema, as in TFDV.")
+    names = [field.name for field in fields(SummarySettings)]
+    shared = {name: getattr(options, name) for name in names if hasattr(options, name)}
+    allowlist = {_name(path) for path in options.feature_allowlist or ()} or None
+    schema = options.schema
+    if allowlist is None and schema is not None and options.experimental_filter_read_paths:
+        allowlist = {feature.name for feature in schema.feature}
+    config = getattr(options, "per_feature_stats_config", None)
+    overrides = options._per_feature_weight_override or {}
+    categorical = schema_util.get_categorical_numeric_feature_types(schema) if schema else ()
+    return SummarySettings(
+        **shared,
+        allowlist=allowlist,
+        histogram_filter=config
+        and (lambda name: config.should_compute_histograms(FeaturePath([name]))),
+        weight_overrides={_name(path): weight for path, weight in overrides.items()},
+        categorical={_name(path) for path in categorical},
+        images={_name(path) for path in (schema_util.get_bytes_features(schema) if schema else ())},
+    )
+
+
+def _name(path: Any) -> str:
+    """Nested fields are columns named `parent.child`."""
+    return path if isinstance(path, str) else ".".join(path.steps())

@@ -10,18 +10,18 @@ from typing import Any
 import pyarrow as pa
 
 from fullcount.engine import Parallelism
-from fullcount.formats import to_tfx_batch
+from fullcount.kernels.columns import has_any_value
+from fullcount.readers.feature_types import to_tfx_batch
 from fullcount.sharding import worker_shard
+from fullcount.sharding.counted import CountedInput, RowFilter
 from fullcount.sharding.shard import Shard, ShardOptions
-from fullcount.sharding.source import RowFilter, Source
-from fullcount.sharding.tensors import to_dataset
-from fullcount.training import columns
+from fullcount.sharding.tf_data import to_dataset
 
 
 def labelled_only(label: str | None) -> RowFilter | None:
     if label is None:
         return None
-    return RowFilter(label, functools.partial(columns.has_any_value, name=label), "missing_label")
+    return RowFilter(label, functools.partial(has_any_value, name=label), "missing_label")
 
 
 class Accessor:
@@ -38,7 +38,7 @@ class Accessor:
 
     def __init__(
         self,
-        known: Mapping[str, tuple[Sequence[str], Source]],
+        known: Mapping[str, tuple[Sequence[str], CountedInput]],
         parallelism: Parallelism,
         keep: RowFilter | None = None,
     ) -> None:
@@ -50,25 +50,25 @@ class Accessor:
         self.fault: Exception | None = None
 
     def tf_dataset_factory(self, file_pattern: Any, options: Any, schema: Any = None) -> Any:
-        name, source = self._source(file_pattern)
+        name, counted = self._counted(file_pattern)
         count = functools.partial(self._count, name)
         note_fault = functools.partial(setattr, self, "fault")
-        return to_dataset(source, _settings(options), schema, options.label_key, count, note_fault)
+        return to_dataset(counted, _settings(options), schema, options.label_key, count, note_fault)
 
     def record_batch_factory(
         self, file_pattern: Any, options: Any, schema: Any = None
     ) -> Iterator[pa.RecordBatch]:
-        name, source = self._source(file_pattern)
-        for batch in Shard(source, _settings(options)).batches():
+        name, counted = self._counted(file_pattern)
+        for batch in Shard(counted, _settings(options)).batches():
             self._count(name, batch.num_rows)
             yield to_tfx_batch(batch, schema)
 
-    def _source(self, file_pattern: str | Sequence[str]) -> tuple[str, Source]:
+    def _counted(self, file_pattern: str | Sequence[str]) -> tuple[str, CountedInput]:
         patterns = [file_pattern] if isinstance(file_pattern, str) else list(file_pattern)
-        for name, (own, source) in self._known.items():
+        for name, (own, counted) in self._known.items():
             if patterns == list(own):
-                return name, source
-        return "other", Source.open(patterns, None, self._parallelism, self._keep)
+                return name, counted
+        return "other", CountedInput.open(patterns, parallelism=self._parallelism, keep=self._keep)
 
     def _count(self, name: str, rows: int) -> None:
         with self._lock:

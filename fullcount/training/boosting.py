@@ -1,7 +1,6 @@
 """Boosting over one matrix, and the progress and checkpoints that windows share with it."""
 
 import json
-import logging
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Any
 
 import xgboost
 
-from fullcount.engine import atomic_path
+from fullcount.errors import notify
+from fullcount.storage.files import atomic_path
 
 _CHECKPOINT_SECONDS = 5.0
 _HIGHER_IS_BETTER = ("auc", "map", "ndcg", "pre")
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Progress:
 
 
 class Checkpoint:
-    """One file, named after everything that decides the model, so a stale one is never found."""
+    """One file in the work area, whose key names everything that decides the model."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -65,10 +63,10 @@ class Checkpoint:
             booster = xgboost.Booster(model_file=bytearray(self._path.read_bytes()))
             progress = Progress(booster, patience, **json.loads(booster.attr("progress") or ""))
         except ValueError:
-            _log.warning("Checkpoint %s is damaged; training starts over.", self._path)
+            notify("Checkpoint %s is damaged; training starts over.", self._path)
             return None
         booster.set_attr(progress=None)
-        _log.warning("Continuing an interrupted training from round %d.", progress.rounds)
+        notify("Continuing an interrupted training from round %d.", progress.rounds)
         return progress
 
     def save_if_due(self, progress: Progress) -> None:
@@ -82,9 +80,6 @@ class Checkpoint:
         # However large the model grows, saving it takes at most a twentieth of the time.
         now = time.monotonic()
         self._due = now + max(_CHECKPOINT_SECONDS, 20 * (now - started))
-
-    def remove(self) -> None:
-        self._path.unlink(missing_ok=True)
 
 
 def boost(

@@ -4,8 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
+from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.engine import read_manifest
+from fullcount.artifacts.manifest import read_manifest
+from fullcount.artifacts.protos import graph_schema
 from fullcount.training import columns
 from fullcount.training.target import MAX_CLASSES, Target
 
@@ -41,7 +43,5 @@ def with_raw_spelling(target: Target, transform_graph: Path | None) -> Target:
 
 
 def _is_text(transform_graph: Path, column: str) -> bool:
-    from tensorflow_transform import TFTransformOutput
-
-    spec = TFTransformOutput(str(transform_graph)).raw_feature_spec().get(column)
-    return getattr(spec, "dtype", None) == "string"
+    features = graph_schema(transform_graph, raw=True).feature
+    return any(f.name == column and f.type == schema_pb2.BYTES for f in features)

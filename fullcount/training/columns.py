@@ -2,10 +2,9 @@
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fullcount.errors import InputError, quote
-from fullcount.formats.columns import is_bytes, is_list, is_text, list_parts
+from fullcount.kernels.columns import is_list, list_parts
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -34,28 +33,6 @@ def numbers_of(batch: pa.RecordBatch, name: str, kind: pa.DataType, width: int =
     if not is_number(values.type):
         raise InputError(f"column {quote(name)} holds {values.type}, where numbers are expected.")
     return values.cast(kind, safe=False).to_numpy(zero_copy_only=False)
-
-
-def is_present(values: pa.Array) -> np.ndarray:
-    """False for null, NaN and the empty string, the three spellings of a missing label."""
-    if pa.types.is_null(values.type):
-        return np.zeros(len(values), bool)
-    if is_text(values.type) or is_bytes(values.type):
-        present = pc.greater(pc.binary_length(values), 0)
-    elif pa.types.is_floating(values.type):
-        present = pc.invert(pc.is_nan(values))
-    else:
-        present = values.is_valid()
-    return present.fill_null(False).to_numpy(zero_copy_only=False)
-
-
-def has_any_value(batch: pa.RecordBatch, name: str) -> np.ndarray:
-    """Marks the rows with a value that `is_present`, however many values a row holds."""
-    if name not in batch.schema.names:
-        return np.zeros(batch.num_rows, bool)
-    lengths, values = list_parts(batch.column(name))
-    rows = np.repeat(np.arange(batch.num_rows), lengths)
-    return np.bincount(rows[is_present(values)], minlength=batch.num_rows) > 0
 
 
 def _spread(lists: pa.Array, name: str, width: int) -> pa.Array:

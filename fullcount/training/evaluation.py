@@ -5,7 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fullcount.engine import atomic_path
+from fullcount.storage.files import atomic_path
 from fullcount.training.matrices import CHUNK_BYTES
 from fullcount.training.metrics import ClassMetrics, ValueMetrics
 from fullcount.training.model import TreeModel

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.errors import InputError, listing, quote, suggestion
-from fullcount.formats.columns import value_type
+from fullcount.errors import InputError, listing, quote, require_known
+from fullcount.kernels.columns import value_type
 from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 
@@ -35,7 +35,7 @@ class Feature:
 
 
 @dataclass(frozen=True)
-class Layout:
+class FeatureSet:
     """The features, in the order of the matrix's columns."""
 
     features: Sequence[Feature]
@@ -93,7 +93,7 @@ class Layout:
 
 def choose_features(
     schema: schema_pb2.Schema | None, stored: pa.Schema | None, options: TreeOptions
-) -> Layout:
+) -> FeatureSet:
     """Every column but the label, the weight and those excluded, in order of name.
 
     Args:
@@ -116,11 +116,8 @@ def choose_features(
         )
     named = [("label", options.label), ("weight", options.weight)]
     for key, name in named + [("exclude", name) for name in options.exclude]:
-        if name is not None and name not in found:
-            raise InputError(
-                f"Trainer {key}: the examples have no column {quote(name)}. "
-                + suggestion(name, found)
-            )
+        if name is not None:
+            require_known(name, found, f"Trainer {key}: the examples have no column {{}}")
     names = sorted(found.keys() - {options.label, options.weight, *options.exclude})
     if unusable := [name for name in names if found[name] is None]:
         raise InputError(
@@ -129,7 +126,7 @@ def choose_features(
         )
     if not names:
         raise InputError(f"No column is left to predict {quote(options.label)} from.")
-    return Layout(tuple(feature for name in names if (feature := found[name])))
+    return FeatureSet(tuple(feature for name in names if (feature := found[name])))
 
 
 def _is_in_use(feature: schema_pb2.Feature) -> bool:

@@ -12,34 +12,32 @@ class Forest:
 
     def __init__(self, booster: xgboost.Booster) -> None:
         self._document = json.loads(booster.save_raw("json"))
-        self._model = self._document["learner"]["gradient_booster"]["model"]
+        self.model = self._document["learner"]["gradient_booster"]["model"]
 
     @property
     def rounds(self) -> int:
-        return len(self._model["iteration_indptr"]) - 1
+        return len(self.model["iteration_indptr"]) - 1
 
     def booster(self, params: dict[str, Any]) -> xgboost.Booster:
         return xgboost.Booster(params, model_file=bytearray(json.dumps(self._document).encode()))
 
     def extend(self, other: "Forest") -> None:
-        before = len(self._model["trees"])
-        self._model["iteration_indptr"] += [
-            before + i for i in other._model["iteration_indptr"][1:]
-        ]
-        self._model["tree_info"] += other._model["tree_info"]
-        self._model["trees"] += [{**t, "id": before + t["id"]} for t in other._model["trees"]]
-        self._model["gbtree_model_param"]["num_trees"] = str(len(self._model["trees"]))
+        before = len(self.model["trees"])
+        self.model["iteration_indptr"] += [before + i for i in other.model["iteration_indptr"][1:]]
+        self.model["tree_info"] += other.model["tree_info"]
+        self.model["trees"] += [{**t, "id": before + t["id"]} for t in other.model["trees"]]
+        self.model["gbtree_model_param"]["num_trees"] = str(len(self.model["trees"]))
 
     def clear(self) -> None:
         """Leaves only the starting margin."""
-        self._model.update(trees=[], tree_info=[], iteration_indptr=[0])
-        self._model["gbtree_model_param"]["num_trees"] = "0"
+        self.model.update(trees=[], tree_info=[], iteration_indptr=[0])
+        self.model["gbtree_model_param"]["num_trees"] = "0"
 
     def nodes(self, tree: int) -> int:
-        return len(self._model["trees"][tree]["left_children"])
+        return len(self.model["trees"][tree]["left_children"])
 
     def set_leaves(self, tree: int, by_node: np.ndarray) -> None:
-        stored = self._model["trees"][tree]
+        stored = self.model["trees"][tree]
         is_leaf = np.array(stored["left_children"]) == -1
         for key in ("split_conditions", "base_weights"):  # A leaf's value is kept in both.
             stored[key] = np.where(is_leaf, by_node, stored[key]).tolist()

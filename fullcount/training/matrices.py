@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
-from fullcount.training.features import Layout
+from fullcount.training.features import FeatureSet
 from fullcount.training.options import TreeOptions
 from fullcount.training.spool import Rows, Spool
 
@@ -24,20 +24,25 @@ _CURVE_ROWS = 20_000
 class Matrices:
     """Builds XGBoost matrices that all share one set of bin edges."""
 
-    def __init__(self, train: Spool, layout: Layout, options: TreeOptions, threads: int) -> None:
+    def __init__(
+        self, train: Spool, feature_set: FeatureSet, options: TreeOptions, threads: int
+    ) -> None:
         self._train = train
         self._weighted = options.weight is not None
         self._stops_early = options.early_stopping is not None
         self._columns = {
-            "feature_names": layout.xgboost_names,
-            "feature_types": layout.xgboost_types,
+            "feature_names": feature_set.xgboost_names,
+            "feature_types": feature_set.xgboost_types,
         }
         self._settings: dict[str, Any] = {
             "max_bin": int(options.params.get("max_bin", _DEFAULT_BINS)),
             "nthread": threads,
             "enable_categorical": True,
         }
-        sample = [*train.chunks(CHUNK_BYTES, 0, _sample_stride(train)), _extremes(train, layout)]
+        sample = [
+            *train.chunks(CHUNK_BYTES, 0, _sample_stride(train)),
+            _extremes(train, feature_set),
+        ]
         self._edges = xgboost.QuantileDMatrix(self._feed(lambda: sample), **self._settings)
         self._settings["ref"] = self._edges
 
@@ -103,14 +108,14 @@ def _sample_stride(spool: Spool) -> int:
     return math.ceil(spool.rows / np.clip(_SAMPLE_CELLS // cells, *_SAMPLE_ROWS))
 
 
-def _extremes(train: Spool, layout: Layout) -> Rows:
+def _extremes(train: Spool, feature_set: FeatureSet) -> Rows:
     """Rows that give a bin to every category and to each feature's lowest and highest value.
 
     Without them, a flag that the sample happens never to set could not be split on.
     """
-    categories = np.array([f.categories or 0 for f in layout.features for _ in range(f.width)])
+    categories = np.array([f.categories or 0 for f in feature_set.features for _ in range(f.width)])
     count = max(2, categories.max() + 1)
-    features = np.full((count, layout.width), np.nan, np.float32)
+    features = np.full((count, feature_set.width), np.nan, np.float32)
     features[0] = np.fmin.reduce([file.lowest for file in train.files])
     features[1] = np.fmax.reduce([file.highest for file in train.files])
     indices = np.minimum(np.arange(count)[:, None], categories)

@@ -1,6 +1,5 @@
 """A trained tree model and its folder: the booster, its features and classes, and the transform."""
 
-import hashlib
 import json
 import tempfile
 import zipfile
@@ -13,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 import xgboost
 
-from fullcount.engine.storage import StrPath
+from fullcount.artifacts.layout import SERVING_FOLDER
 from fullcount.errors import InputError
-from fullcount.training.features import Feature, Layout
+from fullcount.storage.digests import file_digest
+from fullcount.storage.paths import StrPath
+from fullcount.training.features import Feature, FeatureSet
 from fullcount.training.target import Target
 
-SERVING_FOLDER = "Format-Serving"
 MODEL_VERSION = 1
 _BOOSTER = "model.json"
 _SIGNATURE = "signature.json"
@@ -30,7 +30,7 @@ _TRANSFORM = "transform_graph.zip"
 @dataclass(frozen=True)
 class TreeModel:
     booster: xgboost.Booster
-    layout: Layout
+    feature_set: FeatureSet
     target: Target
 
     def score(self, matrix: np.ndarray) -> np.ndarray:
@@ -54,13 +54,13 @@ class TreeModel:
 
     @property
     def output_schema(self) -> pa.Schema:
-        return pa.table(self.describe(self.score(np.empty((0, self.layout.width))))).schema
+        return pa.table(self.describe(self.score(np.empty((0, self.feature_set.width))))).schema
 
     def importances(self) -> dict[str, float]:
         """Each feature's share of the total gain of all splits, largest first."""
         gains: Mapping[str, Any] = self.booster.get_score(importance_type="total_gain")
         total = sum(gains.values()) or 1.0
-        names = zip(self.layout.names, self.layout.xgboost_names, strict=True)
+        names = zip(self.feature_set.names, self.feature_set.xgboost_names, strict=True)
         shares = {name: gains.get(key, 0.0) / total for name, key in names}
         return dict(sorted(shares.items(), key=lambda share: -share[1]))
 
@@ -75,7 +75,7 @@ class TreeModel:
                     archive.write(path, path.relative_to(transform_graph))
         signature = {
             **asdict(self.target),
-            **asdict(self.layout),
+            **asdict(self.feature_set),
             "has_transform": transform_graph is not None,
         }
         for name, content in ((_METRICS, report), (_SIGNATURE, signature)):
@@ -89,8 +89,10 @@ class TreeModel:
         signature = _read_signature(folder)
         try:
             booster = xgboost.Booster(model_file=str(folder / _BOOSTER))
-            layout = Layout(tuple(Feature(**feature) for feature in signature["features"]))
-            return cls(booster, layout, Target(signature["label"], tuple(signature["classes"])))
+            feature_set = FeatureSet(tuple(Feature(**feature) for feature in signature["features"]))
+            return cls(
+                booster, feature_set, Target(signature["label"], tuple(signature["classes"]))
+            )
         except (KeyError, TypeError, ValueError):
             raise _damaged(folder) from None
 
@@ -112,16 +114,12 @@ def has_same_vocabularies(model_path: StrPath, transform_graph: Path | None) -> 
     """Whether an index means to this transform graph what it meant to the model's own."""
     with tempfile.TemporaryDirectory() as scratch:
         own, other = (
-            {path.name: _digest(path) for path in graph.glob("transform_fn/assets/*")}
+            {path.name: file_digest(str(path)) for path in graph.glob("transform_fn/assets/*")}
             if graph
             else {}
             for graph in (unpack_transform(model_path, Path(scratch)), transform_graph)
         )
     return own == other
-
-
-def _digest(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
 
 
 def _serving_folder(path: StrPath) -> Path:

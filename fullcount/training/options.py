@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from fullcount.errors import suggestion
+from fullcount.errors import listing, suggestion
 
 TASKS = ("classification", "regression")
 METHODS = ("auto", "memory", "external", "windows")
@@ -82,6 +82,15 @@ class TreeOptions:
         if not isinstance(self.params, dict):
             return [*found, f"params: expected a mapping, got {self.params!r}"]
         return found + self._param_problems()
+
+    def in_use(self, for_run_fn: bool) -> dict[str, Any]:
+        return {"label": self.label or None} if for_run_fn else dataclasses.asdict(self)
+
+    def problems_for_run_fn(self) -> list[str]:
+        defaults = TreeOptions(self.label)
+        unused = [key for key, value in vars(self).items() if value != getattr(defaults, key)]
+        remedy = "only trees use these; pass a run_fn's settings in custom_config"
+        return [f"{listing(unused)}: {remedy}"] if unused else []
 
     @property
     def stated_task(self) -> str | None:

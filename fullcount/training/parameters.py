@@ -10,7 +10,7 @@ import numpy as np
 import xgboost
 
 from fullcount.errors import InputError
-from fullcount.training.features import Layout
+from fullcount.training.features import FeatureSet
 from fullcount.training.matrices import CHUNK_BYTES
 from fullcount.training.options import TreeOptions
 from fullcount.training.spool import Spool
@@ -48,12 +48,14 @@ def complete(options: TreeOptions, train: Spool, threads: int) -> dict[str, Any]
     return {**params, "nthread": threads, "seed": options.seed, "seed_per_iteration": True}
 
 
-def try_out(options: TreeOptions, layout: Layout) -> None:
+def try_out(options: TreeOptions, feature_set: FeatureSet) -> None:
     """Grows a tree on two made-up rows, so that XGBoost refuses bad parameters at once."""
     params = {**options.params, "nthread": 1, "verbosity": 1, "validate_parameters": True}
     if params.get("objective") == "multi:softprob":
         params["num_class"] = 2
-    rows = xgboost.DMatrix(np.zeros((2, layout.width)), [1, 1], feature_names=layout.xgboost_names)
+    rows = xgboost.DMatrix(
+        np.zeros((2, feature_set.width)), [1, 1], feature_names=feature_set.xgboost_names
+    )
     with blamed_on_params(options.params), warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always")
         try:

@@ -1,19 +1,28 @@
 """Runs a user's run_fn under stock Trainer's contract, and accounts for the rows it was offered."""
 
 import glob
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from fullcount.engine import Counts, Ledger, Parallelism
-from fullcount.errors import InputError, quote, suggestion
-from fullcount.formats import Dataset
+from fullcount.errors import InputError, quote, require_known
+from fullcount.readers.dataset import Dataset
 from fullcount.sharding import worker_shard
-from fullcount.sharding.source import Source
+from fullcount.sharding.counted import CountedInput
 from fullcount.training.accessor import Accessor, labelled_only
-from fullcount.transform.user_code import UserModule, function_in, reported_at, source_file
+from fullcount.usercode.modules import UserModule, function_in, reported_at, source_file
+
+
+class _DataAccessor(NamedTuple):
+    """TFX's, for a run that has not loaded TFX."""
+
+    tf_dataset_factory: Any = None
+    record_batch_factory: Any = None
+    data_view_decode_fn: Any = None
 
 
 def call_run_fn(
@@ -27,20 +36,22 @@ def call_run_fn(
     """Returns the ledger of the train and eval rows, and how many were offered and read.
 
     Args:
-        fn_args: As stock Trainer builds them.
+        fn_args: Has the fields of TFX's FnArgs. A module that loads TFX gets that very class.
         datasets: The "train" and "eval" rows. None keeps the stock accessor, for records that
             are not tf.Examples.
         label: Leave out rows with no value in this column.
     """
     patterns = {"train": fn_args.train_files, "eval": fn_args.eval_files}
     keep = labelled_only(label)
-    sources = {name: Source(parts, parallelism, keep) for name, parts in (datasets or {}).items()}
+    inputs = {
+        name: CountedInput(parts, parallelism, keep) for name, parts in (datasets or {}).items()
+    }
     if label is not None:
-        _check_label(label, sources.get("train"))
-    accessor = Accessor({n: (patterns[n], s) for n, s in sources.items()}, parallelism, keep)
-    if sources:
-        ledgers = {name: source.ledger for name, source in sources.items()}
-        fn_args.data_accessor = fn_args.data_accessor._replace(
+        _check_label(label, inputs.get("train"))
+    accessor = Accessor({n: (patterns[n], s) for n, s in inputs.items()}, parallelism, keep)
+    if inputs:
+        ledgers = {name: counted.ledger for name, counted in inputs.items()}
+        fn_args.data_accessor = (fn_args.data_accessor or _DataAccessor())._replace(
             tf_dataset_factory=accessor.tf_dataset_factory,
             record_batch_factory=accessor.record_batch_factory,
         )
@@ -48,6 +59,9 @@ def call_run_fn(
         ledgers = {name: _count_records(files) for name, files in patterns.items()}
     with module.loaded() as code:
         run_fn = function_in(code, function, fn_args.custom_config or {})
+        if stock := sys.modules.get("tfx.components.trainer.fn_args_utils"):
+            given, fn_args = fn_args, stock.FnArgs()
+            vars(fn_args).update(vars(given))
         try:
             with reported_at(source_file(run_fn)):
                 run_fn(fn_args)
@@ -70,14 +84,11 @@ def call_run_fn(
     }
 
 
-def _check_label(label: str, train: Source | None) -> None:
+def _check_label(label: str, train: CountedInput | None) -> None:
     if train is None:
         raise InputError("Trainer label: only tf.Examples and Parquet have columns. Remove it.")
-    if train.schema is not None and label not in train.schema.names:
-        raise InputError(
-            f"Trainer label: the examples have no column {quote(label)}. "
-            + suggestion(label, train.schema.names)
-        )
+    if train.schema is not None:
+        require_known(label, train.schema.names, "Trainer label: the examples have no column {}")
     if not train.ledger.total.rows_out:
         raise InputError(
             f"None of the {train.ledger.total.rows_in:,} training rows has a value for label "

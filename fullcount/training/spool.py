@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from isal import isal_zlib
 
-from fullcount.engine import Receipt, Unit, atomic_path
-from fullcount.errors import InputError, LedgerError, quote
+from fullcount.engine import Receipt, Unit
+from fullcount.errors import InputError, LedgerError, naming, quote
+from fullcount.kernels.columns import is_present
+from fullcount.storage.files import atomic_path
 from fullcount.training import columns
-from fullcount.training.features import Layout
+from fullcount.training.features import FeatureSet
 from fullcount.training.options import TreeOptions
 from fullcount.training.target import LabelReader, Target
 
@@ -50,10 +51,10 @@ def row_bytes(width: int) -> int:
 
 @dataclass(frozen=True)
 class SpoolUnit(Unit):
-    """Part of a dataset. The key is its position, which also seeds its shuffle."""
+    """The unit `inner` of a dataset. The key is its position, which also seeds its shuffle."""
 
     dataset: Any = None
-    part: Any = None
+    inner: Any = None
     shuffled: bool = False
 
 
@@ -67,23 +68,22 @@ class SpoolFile:
     highest: np.ndarray
     blocks: list[int] = field(default_factory=list)
     has_missing: bool = False
-    crc32: int = 0
 
 
-def spool_unit(unit: SpoolUnit, layout: Layout, options: TreeOptions, folder: Path) -> Receipt:
-    unknown = np.full(layout.width, np.nan, np.float32)
+def spool_unit(
+    unit: SpoolUnit, feature_set: FeatureSet, options: TreeOptions, folder: Path
+) -> Receipt:
+    unknown = np.full(feature_set.width, np.nan, np.float32)
     spooled = SpoolFile(folder / unit.key, LabelReader(options.label), unknown, unknown)
     receipt = Receipt(unit.key, value=spooled)
     rng = np.random.default_rng([options.seed, int(unit.key)]) if unit.shuffled else None
-    names = [*layout.columns, options.label, *filter(None, [options.weight])]
-    block_rows = max(1, _BLOCK_BYTES // row_bytes(layout.width))
+    names = [*feature_set.columns, options.label, *filter(None, [options.weight])]
+    block_rows = max(1, _BLOCK_BYTES // row_bytes(feature_set.width))
     with atomic_path(spooled.path) as path, path.open("wb") as file:
         pending: list[Rows] = []
-        for batch in unit.dataset.read(unit.part, names):
-            try:
-                rows = _labelled_rows(batch, layout, options, spooled.labels, receipt)
-            except InputError as error:
-                raise InputError(f"{unit.source}: {error}") from None
+        for batch in unit.dataset.read(unit.inner, names):
+            with naming(unit.source):
+                rows = _labelled_rows(batch, feature_set, options, spooled.labels, receipt)
             if rows is not None:
                 pending.append(rows)
             if sum(len(rows.labels) for rows in pending) >= block_rows:
@@ -97,14 +97,14 @@ def spool_unit(unit: SpoolUnit, layout: Layout, options: TreeOptions, folder: Pa
 
 def _labelled_rows(
     batch: pa.RecordBatch,
-    layout: Layout,
+    feature_set: FeatureSet,
     options: TreeOptions,
     reader: LabelReader,
     receipt: Receipt,
 ) -> Rows | None:
     receipt.rows_in += batch.num_rows
     labels = columns.values_of(batch, options.label)
-    keep = columns.is_present(labels)
+    keep = is_present(labels)
     dropped = {"missing_label": ~keep}
     weights = np.ones(batch.num_rows, np.float32)
     if options.weight:
@@ -122,9 +122,9 @@ def _labelled_rows(
     if not keep.any():
         return None
     if keep.all():
-        return Rows(layout.matrix(batch), reader.read(labels), weights)
+        return Rows(feature_set.matrix(batch), reader.read(labels), weights)
     labels = labels.filter(pa.array(keep))
-    return Rows(layout.matrix(batch)[keep], reader.read(labels), weights[keep])
+    return Rows(feature_set.matrix(batch)[keep], reader.read(labels), weights[keep])
 
 
 def _write_block(
@@ -137,7 +137,6 @@ def _write_block(
         spooled.has_missing = spooled.has_missing or bool(np.isnan(rows.features).any())
     for array in rows:
         file.write(array.data)
-        spooled.crc32 = isal_zlib.crc32(array.data.cast("B"), spooled.crc32)
     spooled.blocks.append(len(rows.labels))
 
 

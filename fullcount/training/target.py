@@ -1,6 +1,5 @@
 """What the model predicts: reading labels, and settling the task and its classes."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fullcount.errors import InputError, quote
+from fullcount.errors import InputError, notify, quote
 from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 
@@ -17,8 +16,6 @@ MAX_CLASSES = 1000
 # Whole-number labels with more distinct values than this are taken for amounts.
 _MAX_INFERRED_CLASSES = 20
 _EXACT_INTEGERS = 2**53
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -132,11 +129,9 @@ def settle_target(
             "learn. Check the label and the splits."
         )
     if len(trained) < len(labels):
-        _log.warning(
-            "%d of the %d classes of %s occur only in the eval split and cannot be learned.",
-            len(labels) - len(trained),
-            len(labels),
-            name,
+        notify(
+            f"{len(labels) - len(trained)} of the {len(labels)} classes of {name} occur only in "
+            "the eval split and cannot be learned."
         )
     return Target(options.label, tuple(labels))
 

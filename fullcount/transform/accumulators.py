@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
-from tensorflow_transform import analyzers as tft_analyzers
 
+from fullcount.tensors.bridge import tensor_to_array
 from fullcount.transform.spill import Extent, SpillWriter
-from fullcount.transform.tensor_bridge import tensor_to_array
+from fullcount.transform.tft_internals import analyzers as tft_analyzers
 from fullcount.transform.token_counts import count_tokens, token_buckets, without_line_breaks
 
 # They work in the type they are given, and float32 loses too much over large batches.

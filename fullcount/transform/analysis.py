@@ -1,7 +1,6 @@
 """Evaluates a preprocessing_fn's analyzers: one pass over the units per phase, for all of them."""
 
 import hashlib
-import logging
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,28 +9,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from fullcount.engine import (
-    Ledger,
-    Parallelism,
-    Receipt,
-    atomic_path,
-    map_in_order,
-    reconcile,
-    run_units,
-)
-from fullcount.errors import InputError, naming
+from fullcount.engine import Ledger, Parallelism, Receipt, map_in_order, reconcile, run_units
+from fullcount.errors import InputError, naming, notify
+from fullcount.readers.chain import Chain, ChainUnit
+from fullcount.storage.files import atomic_path
+from fullcount.tensors.raw_features import RawFeatures
 from fullcount.transform.accumulators import Accumulator
 from fullcount.transform.analyzers import Analyzer, find_analyzers
-from fullcount.transform.cache import UnitFiles, UnitState, unit_key
+from fullcount.transform.cache import UnitFiles, UnitState, entry_key
 from fullcount.transform.graph_walk import Fingerprinter, components
-from fullcount.transform.program import Program, worker_memory
-from fullcount.transform.raw_features import RawFeatures
+from fullcount.transform.program import NEEDS, Program
 from fullcount.transform.raw_tokens import feature_behind
 from fullcount.transform.results import check_file_names, sink_values
-from fullcount.transform.sources import Part, Sources
 from fullcount.transform.spill import SpillWriter
 from fullcount.transform.tracing import Tracer
-from fullcount.transform.user_code import reported_at
+from fullcount.usercode.modules import reported_at
 
 # Tokens a worker holds before it counts them and writes the counts out.
 HELD_BYTES = 48 * 2**20
@@ -58,7 +50,7 @@ class Analysis:
 
 
 def analyze(
-    tracer: Tracer, sources: Sources, parallelism: Parallelism, work_dir: Path, caches: Caches
+    tracer: Tracer, chain: Chain, parallelism: Parallelism, work_dir: Path, caches: Caches
 ) -> Analysis:
     """Binds every analyzer's result in `tracer`."""
     analysis = Analysis(Ledger())
@@ -68,14 +60,14 @@ def analyze(
             tracer.next_phase()
             caches = Caches()  # Later phases depend on all the rows, so new rows outdate them.
         folder = work_dir / f"phase-{analysis.phases}"
-        _run_phase(tracer, sources, parallelism, folder, caches, analysis)
+        _run_phase(tracer, chain, parallelism, folder, caches, analysis)
         analysis.phases += 1
     return analysis
 
 
 def _run_phase(
     tracer: Tracer,
-    sources: Sources,
+    chain: Chain,
     parallelism: Parallelism,
     folder: Path,
     caches: Caches,
@@ -86,31 +78,25 @@ def _run_phase(
     distinct = dict(zip(keys, analyzers, strict=True))
     uncached = [distinct[key].name for key in keys if key.startswith(_UNCACHED)]
     files, receipts = {}, []
-    for part in sources.units:
-        key = unit_key(sources.inner_unit(part))
-        files[part.key] = UnitFiles(folder, key)
+    for unit in chain.units:
+        key = entry_key(chain.inner_unit(unit))
+        files[unit.key] = UnitFiles(folder, key)
         if caches.old and (state := UnitFiles(caches.old, key).reusable_state(distinct)):
-            files[part.key] = UnitFiles(caches.old, key)
-            receipts.append(Receipt(part.key, state.rows, state.rows))
+            files[unit.key] = UnitFiles(caches.old, key)
+            receipts.append(Receipt(unit.key, state.rows, state.rows))
             analysis.cached_rows += state.rows
     if caches.old and not receipts:
         _warn_of_unused_cache(uncached)
 
-    work = _accumulating(tracer, distinct, sources, files)
-    unread = [part for part in sources.units if files[part.key].folder == folder]
-    label, memory = f"Analysing, pass {analysis.phases + 1}", worker_memory(parallelism)
-    identity = " ".join([*keys, *(files[part.key].key for part in unread)])
+    work = _accumulating(tracer, distinct, chain, files)
+    unread = [unit for unit in chain.units if files[unit.key].folder == folder]
+    label = f"Analysing, pass {analysis.phases + 1}"
+    identity = " ".join([*keys, *(files[unit.key].key for unit in unread)])
     with tracer.locating_errors():
         receipts += run_units(
-            work,
-            unread,
-            parallelism,
-            folder,
-            label=label,
-            worker_memory=memory,
-            resume=identity,
+            work, unread, parallelism, folder, label=label, needs=NEEDS, resume=identity
         )
-    analysis.ledger = reconcile(sources.units, receipts)
+    analysis.ledger = reconcile(chain.units, receipts)
     analysis.stock_analyzers += tuple(a.name for a in analyzers if a.stock_reason)
     analysis.columns += tuple(work.columns)
 
@@ -122,7 +108,7 @@ def _run_phase(
     tracer.bind({tensor.name: (values[tensor.name], tensor.dtype) for tensor in tensors})
     if caches.new and not uncached:
         for unit_files in files.values():
-            unit_files.link_into(caches.new)
+            unit_files.keep_in(caches.new, is_cached=unit_files.folder != folder)
 
 
 def _warn_of_unused_cache(uncached: Sequence[str]) -> None:
@@ -132,7 +118,7 @@ def _warn_of_unused_cache(uncached: Sequence[str]) -> None:
             f"{uncached[0]} needs stock analysis, or depends on a table, variable or Python "
             "function whose content the graph does not show"
         )
-    logging.getLogger(__name__).warning("The analyzer cache is not used, because %s.", reason)
+    notify("The analyzer cache is not used, because %s.", reason)
 
 
 def _ready_analyzers(tracer: Tracer) -> list[Analyzer]:
@@ -166,10 +152,7 @@ def _analyzer_keys(tracer: Tracer, analyzers: Sequence[Analyzer]) -> list[str]:
 
 
 def _accumulating(
-    tracer: Tracer,
-    analyzers: Mapping[str, Analyzer],
-    sources: Sources,
-    files: Mapping[str, UnitFiles],
+    tracer: Tracer, analyzers: Mapping[str, Analyzer], chain: Chain, files: Mapping[str, UnitFiles]
 ) -> "_AccumulateUnit":
     raw, feeds = {}, {}
     for key, analyzer in analyzers.items():
@@ -180,7 +163,7 @@ def _accumulating(
     tensors = {name: tensor for feed in feeds.values() for name, tensor in feed.items()}
     program = tracer.program(tensors) if tensors else None
     accumulators = {key: (a.accumulator, list(feeds.get(key, ()))) for key, a in analyzers.items()}
-    return _AccumulateUnit(program, tracer.features, sources, accumulators, raw, files)
+    return _AccumulateUnit(program, tracer.features, chain, accumulators, raw, files)
 
 
 def _raw_feature(tracer: Tracer, analyzer: Analyzer) -> str | None:
@@ -207,7 +190,7 @@ class _AccumulateUnit:
 
     program: Program | None  # First, since unpickling it loads the module the rest may refer to.
     features: RawFeatures
-    sources: Sources
+    chain: Chain
     accumulators: Mapping[str, tuple[Callable[[], Accumulator], Sequence[str]]]
     raw: Mapping[str, str]
     files: Mapping[str, UnitFiles]
@@ -218,12 +201,12 @@ class _AccumulateUnit:
         wanted = {*fed, *self.raw.values()}
         return self.features.columns(name for name in self.features.type_specs if name in wanted)
 
-    def __call__(self, part: Part) -> Receipt:
+    def __call__(self, unit: ChainUnit) -> Receipt:
         accumulators = {key: create() for key, (create, _) in self.accumulators.items()}
         columns, features, program = self.columns, self.features, self.program
 
         def prepare(batch: pa.RecordBatch) -> tuple[int, list[Any]]:
-            with naming(part.source):
+            with naming(unit.source):
                 selected = features.select(batch, columns)
                 tensors = program(features.tensors(selected, program.inputs)) if program else {}
                 raw = {key: [features.values(selected, name)] for key, name in self.raw.items()}
@@ -232,10 +215,10 @@ class _AccumulateUnit:
                 for key, (_, names) in self.accumulators.items()
             ]
 
-        rows, files = 0, self.files[part.key]
+        rows, files = 0, self.files[unit.key]
         with atomic_path(files.spill) as path, path.open("wb") as file:
             spill = SpillWriter(file)
-            for batch_rows, prepared in map_in_order(prepare, self.sources.read(part, columns)):
+            for batch_rows, prepared in map_in_order(prepare, self.chain.read(unit, columns)):
                 rows += batch_rows
                 for accumulator, values in zip(accumulators.values(), prepared, strict=True):
                     accumulator.add(values)
@@ -245,4 +228,4 @@ class _AccumulateUnit:
             for accumulator in accumulators.values():
                 accumulator.flush(spill)
         files.save(UnitState(rows, {key: a.state() for key, a in accumulators.items()}))
-        return Receipt(part.key, rows, rows)
+        return Receipt(unit.key, rows, rows)

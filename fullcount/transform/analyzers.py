@@ -8,8 +8,6 @@ from functools import partial
 from typing import Any
 
 import tensorflow as tf
-from tensorflow_transform import analyzer_nodes as ops
-from tensorflow_transform import analyzers as tft_analyzers
 
 from fullcount.transform.accumulators import (
     Accumulator,
@@ -19,6 +17,9 @@ from fullcount.transform.accumulators import (
     Quantiles,
 )
 from fullcount.transform.per_key import per_key_accumulator
+from fullcount.transform.tft_internals import COUNTED_ORDERINGS, is_one_unweighted_stream
+from fullcount.transform.tft_internals import analyzer_nodes as ops
+from fullcount.transform.tft_internals import analyzers as tft_analyzers
 from fullcount.transform.tracing import source_of
 
 _KNOWN_OPERATIONS = (
@@ -38,10 +39,6 @@ _KNOWN_OPERATIONS = (
     ops.VocabularyCount,
     ops.ExtractVocabularyReservedTokens,
     ops.VocabularyOrderAndWrite,
-)
-_COUNTED_ORDERINGS = (
-    tft_analyzers._VocabOrderingType.FREQUENCY,
-    tft_analyzers._VocabOrderingType.WEIGHTED_FREQUENCY,
 )
 # How tf.Transform masks out the tokens that a text file cannot hold: operation, input to follow.
 _LINE_FILTER = (("GatherV2", 1), ("Squeeze", 0), ("Where", 0), ("Reshape", 0), ("LogicalNot", 0))
@@ -100,7 +97,7 @@ def _analyzer(source: ops.TensorSource, sinks: list[ops.TensorSink]) -> Analyzer
     else:
         combiner = _operation(nodes, ops.CacheableCombineAccumulate).combiner
         if type(combiner) is tft_analyzers.QuantilesCombiner:
-            kind = Combine if combiner._has_weights or combiner._num_features > 1 else Quantiles
+            kind = Quantiles if is_one_unweighted_stream(combiner) else Combine
     combine = partial(kind, combiner)
     is_stock_combiner = type(combiner).__module__.startswith("tensorflow_transform.")
     settings = pickle.dumps(combine) if is_stock_combiner else None
@@ -111,7 +108,7 @@ def _stock_reason(nodes: Sequence[Any]) -> str:
     if not all(isinstance(node.operation_def, _KNOWN_OPERATIONS) for node in nodes):
         return "it is a Beam PTransform"
     if vocabulary := _operation(nodes, ops.VocabularyAccumulate):
-        if vocabulary.vocab_ordering_type not in _COUNTED_ORDERINGS:
+        if vocabulary.vocab_ordering_type not in COUNTED_ORDERINGS:
             return "it ranks tokens by their labels"
         if _operation(nodes, ops.VocabularyPrune).key_fn:
             return "it has a key_fn"

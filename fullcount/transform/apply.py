@@ -10,14 +10,15 @@ import tensorflow as tf
 import tensorflow_transform as tft
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.engine.storage import StrPath
-from fullcount.errors import InputError, quote, suggestion
+from fullcount.errors import InputError, quote
+from fullcount.kernels.columns import empty_batch, has_any_value
+from fullcount.readers.chain import BATCH_ROWS
+from fullcount.readers.schemas import concatenate
+from fullcount.storage.paths import StrPath
+from fullcount.tensors.raw_features import RawFeatures
 from fullcount.transform.graph_walk import InputFinder, components
 from fullcount.transform.output_columns import OutputColumns
 from fullcount.transform.program import Graph, Program
-from fullcount.transform.raw_features import RawFeatures, rows_without_values
-from fullcount.transform.sources import BATCH_ROWS
-from fullcount.transform.spill import concatenate
 
 # Caps the batch size for a function whose outputs are far wider than its inputs.
 _OUTPUT_VALUES_PER_BATCH = 2**22
@@ -61,8 +62,7 @@ class BatchTransform:
         outputs = self.output_columns.convert({name: tensors[name] for name in sorted(tensors)})
         if self._label is None:
             return self.output_columns.batch(outputs), 0
-        blanks = [rows_without_values(selected.column(name)) for name in self._label_sources]
-        unlabeled = np.logical_and.reduce(blanks)
+        unlabeled = ~np.logical_or.reduce([has_any_value(selected, n) for n in self._label_sources])
         if unlabeled.any():
             if len(outputs[self._label][0]) != batch.num_rows:
                 raise InputError(
@@ -75,12 +75,7 @@ class BatchTransform:
 
 
 class SavedTransform:
-    """A transform graph on disk, ours or stock's. One instance can serve several threads.
-
-    Attributes:
-        input_columns: The raw columns that it reads.
-        output_names: The preprocessing_fn's outputs.
-    """
+    """A transform graph on disk, ours or stock's. One instance can serve several threads."""
 
     def __init__(self, transform_graph_uri: StrPath) -> None:
         stored = tft.TFTransformOutput(str(transform_graph_uri))
@@ -95,57 +90,34 @@ class SavedTransform:
         self._transforms: dict[tuple[str, ...], BatchTransform] = {}
         find = InputFinder(self._graph.inputs)
         self._inputs = {name: find(output) for name, output in self._graph.outputs.items()}
-        self.output_names = sorted(self._inputs)
-        read = InputFinder(self._graph.inputs, control=True)(self._graph.outputs)
-        self.input_columns = self._features.columns(read)
 
     def input_types(self, outputs: Sequence[str]) -> dict[str, int]:
         """The raw columns that these outputs are computed from, each with its `FeatureType`."""
         types = {feature.name: feature.type for feature in self._features.schema.feature}
-        inputs = (name for output in outputs for name in self._inputs_of(output))
+        inputs = (name for output in outputs for name in self._inputs[output])
         return {column: types[column] for column in self._features.columns(inputs)}
 
-    def apply(self, batch: pa.RecordBatch, outputs: Sequence[str] | None = None) -> pa.RecordBatch:
-        """Transforms a batch of flat or list columns, to all outputs or the ones named.
-
-        An absent column counts as missing. If the schema requires it, the graph cannot run without
-        it: an output that needs it is then null, or an error if it was asked for by name.
-        """
-        names = self.output_names if outputs is None else list(outputs)
-        present = set(batch.schema.names)
-        computable = []
-        for name in names:
-            required = filter(self._features.is_required, self._inputs_of(name))
-            absent = [
-                column for column in self._features.columns(required) if column not in present
-            ]
-            if absent and outputs is not None:
+    def apply(self, batch: pa.RecordBatch, outputs: Sequence[str]) -> pa.RecordBatch:
+        """Takes flat or list columns. An absent one is missing, unless the schema requires it."""
+        for name in outputs:
+            required = self._features.columns(
+                filter(self._features.is_required, self._inputs[name])
+            )
+            for column in (column for column in required if column not in batch.schema.names):
                 raise InputError(
-                    f"The input has no column {quote(absent[0])}, which {quote(name)} is computed "
+                    f"The input has no column {quote(column)}, which {quote(name)} is computed "
                     "from. Add the column."
                 )
-            if not absent:
-                computable.append(name)
-        columns, rows = {}, batch.num_rows
-        if computable and rows:
-            transform = self._transform(tuple(computable))
-            starts = range(0, rows, transform.batch_rows)
-            done = concatenate([transform(batch.slice(i, transform.batch_rows))[0] for i in starts])
-            columns, rows = dict(zip(done.schema.names, done.columns, strict=True)), done.num_rows
-        fields = [field for name in names for field in self._fields[name]]
-        arrays = [columns[f.name] if f.name in columns else pa.nulls(rows, f.type) for f in fields]
-        return pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
-
-    def _inputs_of(self, output: str) -> list[str]:
-        if output not in self._inputs:
-            hint = suggestion(output, self.output_names)
-            raise InputError(f"The transform has no output {quote(output)}. {hint}")
-        return self._inputs[output]
+        if not batch.num_rows:
+            return empty_batch(pa.schema(f for name in outputs for f in self._fields[name]))
+        transform = self._transform(tuple(outputs))
+        starts = range(0, batch.num_rows, transform.batch_rows)
+        return concatenate([transform(batch.slice(i, transform.batch_rows))[0] for i in starts])
 
     def _transform(self, names: tuple[str, ...]) -> BatchTransform:
         if names not in self._transforms:
             outputs = {name: self._graph.outputs[name] for name in names}
-            if len(names) < len(self.output_names):
+            if len(names) < len(self._inputs):
                 outputs = _without_control_inputs(outputs)
             program = Program(self._graph, outputs)
             self._transforms[names] = BatchTransform(program, self._features, self._schema)

@@ -1,11 +1,11 @@
 """The analyzer cache: what each unit accumulated, kept so that old spans are not read again.
 
-A unit has two files. `<key>.state` is a pickle of its row count and accumulators, and `<key>.spill`
-holds the token counts that those refer to. The format's version is part of the key.
+A unit has two files. `<key>.state` is a pickle of its row count and accumulators, then a checksum
+of both files. `<key>.spill` holds the token counts. The format's version is part of the key. The
+pickles name classes of this module, `spill`, `accumulators` and `per_key`: do not move those.
 """
 
 import hashlib
-import logging
 import os
 import pickle
 import zlib
@@ -16,11 +16,11 @@ from typing import Any
 
 import tensorflow_transform as tft
 
-from fullcount.engine import atomic_path
-from fullcount.engine.storage import link_or_copy
+from fullcount.errors import notify
+from fullcount.storage.digests import file_crc32
+from fullcount.storage.files import atomic_path, link_or_copy
 
 CACHE_VERSION = 1
-_READ_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,8 @@ class UnitFiles:
         return self.folder / f"{self.key}.spill"
 
     def save(self, state: UnitState) -> None:
-        """Comes after the spill file is complete, and ends with a checksum of both files."""
-        stored = pickle.dumps(state)
         with atomic_path(self.state) as path:
-            path.write_bytes(stored + self._checksum(stored))
+            path.write_bytes(pickle.dumps(state))
 
     def load(self) -> UnitState:
         return pickle.loads(self.state.read_bytes())
@@ -59,26 +57,22 @@ class UnitFiles:
             return None
         stored = self.state.read_bytes()
         if not self.spill.is_file() or stored[-4:] != self._checksum(stored[:-4]):
-            logging.getLogger(__name__).warning(
-                "%s in the analyzer cache is damaged, so its rows are analysed again.", self.state
-            )
+            notify(f"{self.state} in the analyzer cache is damaged, so its rows are read again.")
             return None
         state = pickle.loads(stored)
         return state if all(key in state.accumulators for key in analyzer_keys) else None
 
-    def link_into(self, folder: Path) -> None:
-        for file in (self.spill, self.state):
-            link_or_copy(file, folder / file.name)
+    def keep_in(self, folder: Path, is_cached: bool) -> None:
+        """Only here does a new entry get its checksum, so a run that keeps none pays for none."""
+        kept, stored = UnitFiles(folder, self.key), self.state.read_bytes()
+        link_or_copy(self.spill, kept.spill)
+        kept.state.write_bytes(stored if is_cached else stored + self._checksum(stored))
 
     def _checksum(self, state: bytes) -> bytes:
-        checksum = zlib.crc32(state)
-        with self.spill.open("rb") as file:
-            while block := file.read(_READ_BYTES):
-                checksum = zlib.crc32(block, checksum)
-        return checksum.to_bytes(4, "little")
+        return file_crc32(self.spill, zlib.crc32(state)).to_bytes(4, "little")
 
 
-def unit_key(unit: Any) -> str:
+def entry_key(unit: Any) -> str:
     """Names a unit's rows by their file, under any of its links: a published one never changes."""
     place = [getattr(unit, name, None) for name in ("start", "end", "size", "rows")]
     stamp = unit.source

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tensorflow_transform as tft
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.errors import InputError, quote, suggestion
+from fullcount.errors import InputError, quote, require_known
 
 # Keeps a column of identifiers from filling memory with its lookup table.
 MAX_TOKENS = 100_000
@@ -57,10 +57,8 @@ def derive_function(
     """`stored` is the Arrow schema of the examples, where their format has one."""
     names = [feature.name for feature in schema.feature]
     for setting, name in [("label", label), *(("exclude", name) for name in exclude)]:
-        if name is not None and name not in names:
-            raise InputError(
-                f"{setting}: the data has no column {quote(name)}. {suggestion(name, names)}"
-            )
+        if name is not None:
+            require_known(name, names, f"{setting}: the data has no column {{}}")
     if label in exclude:
         raise InputError(f"exclude: {quote(str(label))} is the label. Take it off the list.")
     flat = {field.name for field in stored or () if not pa.types.is_nested(field.type)}

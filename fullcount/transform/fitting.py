@@ -7,16 +7,16 @@ from pathlib import Path
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.engine import Parallelism
-from fullcount.errors import InputError, quote, suggestion
-from fullcount.formats import Dataset
+from fullcount.errors import require_known
+from fullcount.readers.chain import Chain
+from fullcount.readers.dataset import Dataset
+from fullcount.tensors.raw_features import RawFeatures
 from fullcount.transform.analysis import Analysis, Caches, analyze
 from fullcount.transform.apply import BatchTransform
-from fullcount.transform.raw_features import RawFeatures
-from fullcount.transform.sources import Sources
 from fullcount.transform.tracing import PreprocessingFn, Tracer
 from fullcount.transform.tracing_tf1 import Tf1Tracer
 from fullcount.transform.tracing_tf2 import Tf2Tracer
-from fullcount.transform.user_code import UserModule
+from fullcount.usercode.modules import UserModule
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,9 @@ def fit(
     tracer_class = Tf1Tracer if preprocessing.force_tf_compat_v1 else Tf2Tracer
     tracer = tracer_class(preprocessing.function, features, preprocessing.module, work_dir)
     sources, label = tracer.output_sources(), preprocessing.label
-    if label is not None and label not in sources:
-        raise InputError(
-            f"The preprocessing_fn has no output {quote(label)} to use as the label. "
-            + suggestion(label, sources)
-        )
-    analysis = analyze(tracer, Sources(datasets), parallelism, work_dir, caches or Caches())
+    if label is not None:
+        require_known(label, sources, "The preprocessing_fn has no output {} to use as the label")
+    analysis = analyze(tracer, Chain(datasets), parallelism, work_dir, caches or Caches())
     program, schema = tracer.save(graph_dir)
     label_sources = () if label is None or preprocessing.keep_filled_labels else sources[label]
     transform = BatchTransform(program, features, schema, label, label_sources)

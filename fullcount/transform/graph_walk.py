@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow_transform.graph_tools import get_func_graph_for_name
+
+from fullcount.transform.tft_internals import graph_tools
 
 Summary = TypeVar("Summary")
 
@@ -75,7 +76,7 @@ def _fingerprint_op(op: tf.Operation, parents: list[bytes | None]) -> bytes | No
 
 def _fingerprint_function(graph: tf.Graph, name: str) -> bytes | None:
     """By its body, since its name differs from trace to trace."""
-    body = get_func_graph_for_name(graph, name)
+    body = graph_tools.get_func_graph_for_name(graph, name)
     if not hasattr(body, "inputs"):
         return None
     arguments = [(tensor, b"%d" % position) for position, tensor in enumerate(body.inputs)]

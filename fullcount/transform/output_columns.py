@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
-from tensorflow_transform.tf_metadata.schema_utils import schema_as_feature_spec
 
 from fullcount.errors import InputError, quote
-from fullcount.transform.tensor_bridge import tensor_to_array
+from fullcount.readers.feature_types import BY_DTYPE
+from fullcount.tensors.bridge import tensor_to_array
+from fullcount.transform.tft_internals import schema_utils
 
-_ARROW_TYPES = {tf.int64: pa.int64(), tf.float32: pa.float32(), tf.string: pa.large_binary()}
 _INDEX_LIST = pa.large_list(pa.int64())
 
 
@@ -25,7 +25,7 @@ class OutputColumns:
     """
 
     def __init__(self, schema: schema_pb2.Schema) -> None:
-        self._specs = schema_as_feature_spec(schema).feature_spec
+        self._specs = schema_utils.schema_as_feature_spec(schema).feature_spec
         self.fields = {name: _fields(name, self._specs[name]) for name in sorted(self._specs)}
 
     @property
@@ -73,7 +73,7 @@ class OutputColumns:
 
 
 def _fields(name: str, spec: Any) -> list[pa.Field]:
-    value_type = _ARROW_TYPES[spec.dtype]
+    value_type = BY_DTYPE[spec.dtype.name].arrow
     if isinstance(spec, tf.io.FixedLenFeature) and math.prod(spec.shape) == 1:
         return [pa.field(name, value_type)]
     index_keys: list[str] = []

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import tensorflow as tf
-from tensorflow_transform import analyzers as tft_analyzers
 
+from fullcount.tensors.bridge import tensor_to_array
 from fullcount.transform.accumulators import Accumulator
-from fullcount.transform.tensor_bridge import tensor_to_array
+from fullcount.transform.tft_internals import analyzers as tft_analyzers
+from fullcount.transform.tft_internals import computes_variance, reduction_of
 
 # Keys, and arrays whose first axis follows them.
 Keyed = tuple[pa.Array, list[np.ndarray]]
@@ -25,7 +26,7 @@ def per_key_accumulator(combiner: Any) -> Callable[[Any], Accumulator] | None:
         return QuantilesPerKey
     if type(combiner) is tft_analyzers.NumPyCombiner and _ufunc(combiner):
         return ReducePerKey
-    if type(combiner) is tft_analyzers.WeightedMeanAndVarCombiner and combiner._compute_variance:
+    if type(combiner) is tft_analyzers.WeightedMeanAndVarCombiner and computes_variance(combiner):
         return MomentsPerKey
     return None
 
@@ -150,4 +151,4 @@ def _group(keys: pa.Array) -> tuple[pa.Array, np.ndarray, np.ndarray]:
 
 
 def _ufunc(combiner: Any) -> Any:
-    return _UFUNCS.get(getattr(combiner._fn, "func", combiner._fn))
+    return _UFUNCS.get(reduction_of(combiner))

@@ -2,27 +2,27 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import wrap_function
-from tensorflow_transform.saved.saved_transform_io_v2 import SavedModelLoader
 
-from fullcount.engine import Parallelism
+from fullcount.engine import Needs
 from fullcount.errors import InputError
+from fullcount.tensors.tf_internals import call_flat, pruned
 from fullcount.transform.graph_walk import InputFinder, components
-from fullcount.transform.user_code import UserModule
+from fullcount.transform.tft_internals import load_transform
+from fullcount.usercode.modules import UserModule
 
 # Runs a call's operations one after another, so that N workers use N cores.
 _ONE_THREAD = "SINGLE_THREADED_EXECUTOR"
 _NODE_IN_MESSAGE = re.compile(r"\{\{node (\S+?)\}\}|Detected at node '?([^\s']+)")
 _MESSAGE_CHARACTERS = 400
-_BATCH_MEMORY = 350 * 10**6
-_TENSORFLOW_MEMORY = 600 * 10**6
+# To run a program. A process also loads TensorFlow, and the graph.
+NEEDS = Needs(unit=350 * 10**6, process=900 * 10**6)
 
 
 class GraphError(InputError):
@@ -48,16 +48,7 @@ class Graph:
     @classmethod
     def load(cls, saved_model: Path) -> "Graph":
         """Reads a transform that was saved in either TF1 or TF2 mode."""
-        loader = SavedModelLoader(str(saved_model))
-        graph, inputs = loader._func_graph, loader._structured_inputs
-        if loader.load_v2_in_compat:
-            find = wrap_function._get_element_from_tensor_info
-            inputs = {name: find(inputs[name], graph) for name in sorted(inputs)}
-        return cls(graph, inputs, loader.structured_outputs, loader)
-
-    def prune(self, feeds: Sequence[tf.Tensor], fetches: Any) -> Any:
-        holder = wrap_function.VariableHolder(share_variables=True)
-        return wrap_function.WrappedFunction(self.function_graph, holder).prune(feeds, fetches)
+        return cls(*load_transform(saved_model))
 
 
 class Program:
@@ -80,7 +71,7 @@ class Program:
             self._function, self.inputs = graph.pruned, sorted(self.inputs)
         else:
             feeds = components([graph.inputs[name] for name in self.inputs])
-            self._function = graph.prune(feeds, dict(outputs))
+            self._function = pruned(graph.function_graph, feeds, dict(outputs))
         self._fits_one_thread = all(map(_never_waits, self._function.graph.get_operations()))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,22 +84,13 @@ class Program:
         if self._fits_one_thread:
             # After a failure, the usual executor runs it again to tell which operation failed.
             with suppress(tf.errors.OpError), tf.experimental.function_executor_type(_ONE_THREAD):
-                return self._call(arguments)
+                return call_flat(self._function, arguments)
         try:
-            return self._call(arguments)
+            return call_flat(self._function, arguments)
         except (tf.errors.ResourceExhaustedError, tf.errors.InternalError):
             raise
         except tf.errors.OpError as error:
             raise _graph_error(error) from None
-
-    def _call(self, arguments: list[tf.Tensor]) -> dict[str, Any]:
-        # A plain call first tries another signature, and prints every argument into the error.
-        return self._function._call_flat(arguments, self._function.captured_inputs)
-
-
-def worker_memory(parallelism: Parallelism) -> int:
-    """What a worker needs to run a program. A process also loads TensorFlow, and the graph."""
-    return _BATCH_MEMORY + _TENSORFLOW_MEMORY * (parallelism.worker_mode == "processes")
 
 
 @functools.lru_cache(maxsize=1)

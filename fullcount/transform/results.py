@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow_transform import analyzer_nodes as ops
-from tensorflow_transform import analyzers as tft_analyzers
-from tensorflow_transform import nodes, tf_utils
-from tensorflow_transform.beam import analyzer_impls
 
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, quote
 from fullcount.transform.analyzers import Analyzer
 from fullcount.transform.stock_analysis import run_stock_analyzers
+from fullcount.transform.tft_internals import analyzer_nodes as ops
+from fullcount.transform.tft_internals import analyzers as tft_analyzers
+from fullcount.transform.tft_internals import join_boundary_rows, nodes, tf_utils
 from fullcount.transform.vocabulary import Vocabulary, VocabularySizes, write_vocabularies
 from fullcount.transform.vocabulary_file import VocabularyFile, entries_of
 
@@ -89,7 +88,7 @@ class _Finisher(nodes.Visitor):
                         f"{self.analyzer.name} needs at least one row, but the analysed splits "
                         "have none. Check splits_config and the input."
                     )
-                return analyzer_impls._join_boundary_rows(inputs[0])
+                return join_boundary_rows(inputs[0])
             case ops.VocabularyMerge():
                 return (self.result.distinct,)
             case ops.VocabularyPrune():

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.errors import LedgerError
-from fullcount.formats.selection import reordered
+from fullcount.kernels.selection import reordered
 
 BUCKETS = 2**16
 _BUCKET_COLUMN = "$bucket"
@@ -31,7 +31,7 @@ class Extent:
 
     def read_rows(self, first: int, count: int) -> pa.RecordBatch:
         with self._mapped() as block:
-            return _copy(pa.ipc.open_stream(block).read_next_batch().slice(first, count))
+            return copied(pa.ipc.open_stream(block).read_next_batch().slice(first, count))
 
     def read_buckets(self, buckets: range) -> pa.RecordBatch:
         """The rows that `append_bucketed` put in these buckets."""
@@ -41,7 +41,7 @@ class Extent:
             first = ordered.searchsorted(np.uint16(buckets[0]))
             end = ordered.searchsorted(np.uint16(buckets[-1]), side="right")
             rows = batch.slice(first, end - first)
-            return _copy(pa.RecordBatch.from_arrays(rows.columns[:-1], rows.schema.names[:-1]))
+            return copied(pa.RecordBatch.from_arrays(rows.columns[:-1], rows.schema.names[:-1]))
 
     @contextmanager
     def _mapped(self) -> Iterator[pa.Buffer]:
@@ -80,12 +80,7 @@ def bucket_ranges(size: int, size_each: int) -> list[range]:
     return [range(BUCKETS * i // count, BUCKETS * (i + 1) // count) for i in range(count)]
 
 
-def concatenate(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    columns = zip(*(batch.columns for batch in batches), strict=True)
-    arrays = [pa.concat_arrays(chunks) for chunks in columns]
-    return pa.RecordBatch.from_arrays(arrays, schema=batches[0].schema)
-
-
-def _copy(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """A view would keep the file mapped, and its pages in this process's resident memory."""
-    return concatenate([batch])
+def copied(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """A view would hold on to all of a larger batch, or to the pages of a mapped file."""
+    arrays = [pa.concat_arrays([column]) for column in batch.columns]
+    return pa.RecordBatch.from_arrays(arrays, schema=batch.schema)

@@ -1,52 +1,36 @@
 """Statistics before and after a transform, with the options that stock Transform passes to TFDV."""
 
+import copy
 import json
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 import tensorflow_data_validation as tfdv
 from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_transform import TFTransformOutput
 
 from fullcount.errors import InputError
-from fullcount.transform.sources import Part, Sources
-from fullcount.transform.user_code import reported_at, source_file
-
-
-@dataclass(frozen=True)
-class SelectedColumns:
-    """Some columns of several datasets, in the form that `compute_statistics` reads."""
-
-    sources: Sources
-    columns: Sequence[str] | None = None
-
-    @property
-    def units(self) -> Sequence[Part]:
-        return self.sources.units
-
-    def read(self, unit: Part) -> Iterator[pa.RecordBatch]:
-        return self.sources.read(unit, self.columns)
+from fullcount.usercode.modules import reported_at, source_file
 
 
 def stats_options(
-    updater: Callable[..., Any] | None,
-    stats_type: Any,
-    schema: schema_pb2.Schema,
-    graph_dir: Path | None = None,
+    updater: Callable[..., Any] | None, schema: schema_pb2.Schema, graph_dir: Path | None = None
 ) -> tfdv.StatsOptions:
-    """The options after the user's `stats_options_updater_fn`, if any, has had its say."""
-    own_schema = schema_pb2.Schema()
-    own_schema.CopyFrom(schema)
+    """The options after the user's `stats_options_updater_fn`, if any, has had its say.
+
+    With `graph_dir` they are for the transformed rows.
+    """
     options = tfdv.StatsOptions(
-        schema=own_schema,
+        schema=copy.deepcopy(schema),
         vocab_paths=_vocabulary_paths(graph_dir) if graph_dir else None,
         experimental_use_sketch_based_topk_uniques=True,
     )
     if updater is None:
         return options
+    from tfx.components.transform.stats_options_util import StatsType
+
+    stats_type = StatsType.POST_TRANSFORM if graph_dir else StatsType.PRE_TRANSFORM
     with reported_at(source_file(updater)):
         options = updater(stats_type, options)
     if not isinstance(options, tfdv.StatsOptions):
@@ -57,10 +41,9 @@ def stats_options(
     return options
 
 
-def allowing_missing(schema: schema_pb2.Schema, name: str) -> schema_pb2.Schema:
+def allowing_missing(schema: schema_pb2.Schema, name: str | None) -> schema_pb2.Schema:
     """A copy of the schema under which rows without this feature are not an anomaly."""
-    relaxed = schema_pb2.Schema()
-    relaxed.CopyFrom(schema)
+    relaxed = copy.deepcopy(schema)
     for feature in relaxed.feature:
         if feature.name == name:
             feature.ClearField("presence")

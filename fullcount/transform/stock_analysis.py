@@ -1,7 +1,6 @@
 """Runs the analyzers that have no fast path through tf.Transform's own Beam implementation."""
 
 import dataclasses
-import logging
 import pickle
 import tempfile
 from collections.abc import Sequence
@@ -11,13 +10,12 @@ from typing import Any
 
 import apache_beam as beam
 import tensorflow as tf
-from apache_beam.options.pipeline_options import PipelineOptions
-from tensorflow_transform import analyzer_nodes, nodes
-from tensorflow_transform.beam.common import ConstructBeamPipelineVisitor
 
-from fullcount.errors import InputError
+from fullcount.engine.beam import beam_pipeline
+from fullcount.errors import InputError, notify
 from fullcount.transform.analyzers import Analyzer
 from fullcount.transform.spill import Extent
+from fullcount.transform.tft_internals import ConstructBeamPipelineVisitor, analyzer_nodes, nodes
 
 
 def run_stock_analyzers(
@@ -34,26 +32,21 @@ def run_stock_analyzers(
         return {}
     folder = Path(tempfile.mkdtemp(prefix="stock-", dir=work_dir))
     paths: dict[str, Path] = {}
-    with beam.Pipeline(options=PipelineOptions(["--runner=FnApiRunner"])) as pipeline:
+    with beam_pipeline(["--runner=FnApiRunner"]) as pipeline:
         fields = dataclasses.fields(ConstructBeamPipelineVisitor.ExtraArgs)
         given: Any = {"base_temp_dir": str(assets), "pipeline": pipeline, "graph": graph}
         arguments = ConstructBeamPipelineVisitor.ExtraArgs(*(given.get(f.name) for f in fields))
         for analyzer, extents in analyzers:
-            logging.getLogger(__name__).warning(
-                "The analyzer %s runs through stock tf.Transform, on one core and outside the "
-                "memory budget, because %s.",
-                analyzer.name,
-                analyzer.stock_reason,
+            notify(
+                f"The analyzer {analyzer.name} runs through stock tf.Transform, on one core and "
+                f"outside the memory budget, because {analyzer.stock_reason}."
             )
             traverser = nodes.Traverser(_Builder(arguments, extents))
             for sink in analyzer.sinks:
                 path = paths[sink.tensor.name] = folder / str(len(paths))
                 outputs = traverser.visit_value_node(sink.future)
-                (
-                    outputs
-                    | f"List{path.name}" >> beam.combiners.ToList()
-                    | (f"Save{path.name}" >> beam.Map(_save, path))
-                )
+                listed = outputs | f"List{path.name}" >> beam.combiners.ToList()
+                listed | f"Save{path.name}" >> beam.Map(_save, path)
     values = {}
     for name, path in paths.items():
         outputs = pickle.loads(path.read_bytes())

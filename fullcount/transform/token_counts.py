@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.formats.counting import count_values
-from fullcount.formats.hashing import hash_bytes
-from fullcount.transform.spill import Extent, concatenate
+from fullcount.kernels.counting import count_values
+from fullcount.kernels.hashing import hash_bytes
+from fullcount.readers.schemas import concatenate
+from fullcount.transform.spill import Extent
 
 COUNT, TOKEN = "count", "token"
 # Rows in memory during a merge, over all runs.

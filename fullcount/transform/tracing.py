@@ -10,20 +10,20 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
-from tensorflow_transform import (
-    TFTransformOutput,
-    analyzer_nodes,
-    annotators,
-    graph_tools,
-    schema_inference,
-)
-from tensorflow_transform.tf_metadata import dataset_metadata, metadata_io
+from tensorflow_transform import DatasetMetadata, TFTransformOutput
 
 from fullcount.errors import InputError
+from fullcount.tensors.raw_features import RawFeatures
 from fullcount.transform.graph_walk import InputFinder
 from fullcount.transform.program import Graph, GraphError, Program
-from fullcount.transform.raw_features import RawFeatures
-from fullcount.transform.user_code import UserModule, innermost_place, reported_at, source_file
+from fullcount.transform.tft_internals import (
+    analyzer_nodes,
+    annotators,
+    feature_spec_of,
+    graph_tools,
+    metadata_io,
+)
+from fullcount.usercode.modules import UserModule, innermost_place, reported_at, source_file
 
 PreprocessingFn = Callable[[dict[str, Any]], Mapping[str, Any]]
 
@@ -91,7 +91,7 @@ class Tracer(ABC):
         transformed = folder / TFTransformOutput.TRANSFORMED_METADATA_DIR
         raw = folder / TFTransformOutput.RAW_METADATA_DIR
         for path, content in ((transformed, schema), (raw, self.features.schema)):
-            metadata_io.write_metadata(dataset_metadata.DatasetMetadata(content), str(path))
+            metadata_io.write_metadata(DatasetMetadata(content), str(path))
         if self._asset_map:
             (transformed / TFTransformOutput.ASSET_MAP).write_text(json.dumps(self._asset_map))
         return Program(graph, graph.outputs, lambda: self._exported(saved_model)), schema
@@ -141,7 +141,7 @@ class Tracer(ABC):
             for name, output in outputs.items():
                 if not isinstance(output, (tf.Tensor, tf.SparseTensor, tf.RaggedTensor)):
                     raise TypeError(f"{name!r} is a {type(output).__name__}, not a tensor")
-            schema_inference._feature_spec_from_batched_tensors(outputs, False, [])
+            feature_spec_of(outputs, False, [])
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"{self._origin}: the preprocessing_fn's result cannot be stored: {error}. Outputs "

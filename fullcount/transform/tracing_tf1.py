@@ -7,14 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
-from tensorflow_transform import (
-    analyzer_nodes,
-    annotators,
-    impl_helper,
-)
-from tensorflow_transform.beam import impl
-from tensorflow_transform.saved import saved_transform_io
 
+from fullcount.transform import tft_internals
 from fullcount.transform.program import Graph, Program
 from fullcount.transform.tracing import Tracer
 
@@ -32,7 +26,7 @@ class Tf1Tracer(Tracer):
 
     def _trace(self) -> Graph:
         specs = self.features.type_specs
-        trace = impl_helper.trace_preprocessing_function
+        trace = tft_internals.impl_helper.trace_preprocessing_function
         graph, inputs, outputs = trace(self._checked_function, specs, use_tf_compat_v1=True)
         return Graph(graph, inputs, outputs, None)
 
@@ -40,26 +34,26 @@ class Tf1Tracer(Tracer):
         tables = self.graph.function_graph.get_collection(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS)
         saved_model.parent.mkdir(parents=True, exist_ok=True)
         shutil.move(self._write(dict(sorted(self.graph.outputs.items())), tables), saved_model)
-        metadata = impl._infer_metadata_from_saved_model_v1(str(saved_model))
+        metadata = tft_internals.infer_metadata_v1(str(saved_model))
         return Graph.load(saved_model), metadata.schema
 
     def _write(self, outputs: Mapping[str, Any], table_initializers: list[Any]) -> Path:
         graph, unbound = self.graph.function_graph, self._new_folder()
         # Sinks hold Python objects, which the exporter would warn about.
-        sinks = graph.get_collection_ref(analyzer_nodes.TENSOR_REPLACEMENTS)
+        sinks = graph.get_collection_ref(tft_internals.analyzer_nodes.TENSOR_REPLACEMENTS)
         tables = graph.get_collection_ref(tf.compat.v1.GraphKeys.TABLE_INITIALIZERS)
         all_sinks, all_tables = list(sinks), list(tables)
-        annotators.clear_asset_annotations(graph)
+        tft_internals.annotators.clear_asset_annotations(graph)
         sinks[:], tables[:] = [], table_initializers
         try:
             with graph.as_default(), tf.compat.v1.Session(graph=graph) as session:
                 session.run(tf.compat.v1.global_variables_initializer())
-                write = saved_transform_io.write_saved_transform_from_session
+                write = tft_internals.saved_transform_io.write_saved_transform_from_session
                 write(session, self.graph.inputs, outputs, str(unbound))
         finally:
             sinks[:], tables[:] = all_sinks, all_tables
         bindings = [
-            impl._TensorBinding(
+            tft_internals.TensorBinding(
                 self._values[tensor.name][0], tensor.name, tensor.dtype.as_datatype_enum, is_asset
             )
             for tensor, _, is_asset in all_sinks
@@ -67,5 +61,4 @@ class Tf1Tracer(Tracer):
         ]
         if not bindings:
             return unbound
-        bind = impl._replace_tensors_with_constant_values
-        return Path(bind(str(unbound), str(self._work_dir), *bindings))
+        return Path(tft_internals.bind_tensors_v1(str(unbound), str(self._work_dir), *bindings))

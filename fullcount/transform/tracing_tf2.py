@@ -8,21 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
-from tensorflow_transform import (
-    analyzer_nodes,
-    annotators,
-    impl_helper,
-    schema_inference,
-    tf2_utils,
-)
-from tensorflow_transform.graph_context import TFGraphContext
-from tensorflow_transform.saved import saved_transform_io_v2
 
 from fullcount.errors import InputError
+from fullcount.tensors.tf_internals import pruned
+from fullcount.transform import tft_internals
 from fullcount.transform.graph_walk import InputFinder
 from fullcount.transform.program import Graph, Program
 from fullcount.transform.tracing import Tracer, source_of
-from fullcount.transform.user_code import UserModule
+from fullcount.usercode.modules import UserModule
 
 
 class Tf2Tracer(Tracer):
@@ -43,68 +36,41 @@ class Tf2Tracer(Tracer):
 
     def _trace(self) -> Graph:
         module, function = self._traceable(None)
-        tracker = annotators.ObjectTracker()
-        with annotators.object_tracker_scope(tracker):
+        tracker = tft_internals.annotators.ObjectTracker()
+        with tft_internals.annotators.object_tracker_scope(tracker):
             return self._as_graph(function.get_concrete_function(), (module, tracker))
 
     def _write(self, saved_model: Path, output_names: dict[str, str] | None) -> Graph:
         module, function = self._traceable(output_names)
-        write = saved_transform_io_v2.write_v2_saved_model
+        write = tft_internals.saved_transform_io_v2.write_v2_saved_model
         graph = self._as_graph(write(module, function, "transform_fn", str(saved_model)), module)
         return replace(graph, pruned=module.transform_fn)
 
     def _save(self, saved_model: Path) -> tuple[Graph, schema_pb2.Schema]:
         graph = self.graph = self._write(saved_model, None)
-        annotations = self._annotations()
+        annotations = tft_internals.output_annotations(graph.function_graph, self._returned)
         symbolic = [t for t in tf.nest.flatten(annotations) if tf.is_symbolic_tensor(t)]
         if InputFinder(graph.inputs, control=True)(symbolic):
             # tf.Transform's way, which traces once more, feeds dummy rows and loads every table.
             function, temporary = self._checked_function, str(self._work_dir)
             traced = graph.owner.transform_fn
-            metadata = impl_helper._trace_and_get_metadata(
+            metadata = tft_internals.trace_metadata_v2(
                 traced, graph.inputs, function, temporary, self._constants()
             )
             return graph, metadata.schema
-        values = iter(graph.prune([], symbolic)() if symbolic else ())
+        values = iter(pruned(graph.function_graph, [], symbolic)() if symbolic else ())
         evaluated = tf.nest.map_structure(
             lambda t: next(values) if tf.is_symbolic_tensor(t) else tf.constant(t), annotations
         )
-        return graph, schema_inference.infer_feature_schema_v2(
+        return graph, tft_internals.schema_inference.infer_feature_schema_v2(
             graph.outputs, lambda: evaluated, True
         )
 
-    def _annotations(self) -> dict[str, Any]:
-        """The value ranges, shapes and notes that mappers attached to the outputs."""
-        inference, graph = schema_inference, self.graph.function_graph
-        keys = inference._get_tensor_value_to_key_map(self._returned)
-        bounds = [
-            inference._TF_METADATA_TENSOR_MIN_COLLECTION,
-            inference._TF_METADATA_TENSOR_MAX_COLLECTION,
-        ]
-        notes = [
-            inference._TF_METADATA_EXTRA_ANNOTATION_TYPE_URL,
-            inference._TF_METADATA_EXTRA_ANNOTATION_PROTO,
-        ]
-        collect = inference._get_schema_overrides
-        return {
-            **collect(graph, keys, inference._TF_METADATA_TENSOR_COLLECTION, bounds),
-            **collect(
-                graph,
-                keys,
-                inference._TF_METADATA_EXTRA_ANNOTATION,
-                notes,
-                inference._TF_METADATA_EXTRA_ANNOTATION_GLOBAL,
-            ),
-            inference._METADATA_SPARSE_OUTPUT_OVERRIDES_FIELD: [
-                inference._get_sparse_output_annotations_v2(graph, keys)
-            ],
-        }
-
     def _traceable(self, output_names: dict[str, str] | None) -> tuple[tf.Module, Any]:
         module = tf.Module()
-        context = TFGraphContext(module, str(self._work_dir), self._constants())
+        context = tft_internals.TFGraphContext(module, str(self._work_dir), self._constants())
         specs = self.features.type_specs
-        return module, impl_helper.get_traced_transform_fn(
+        return module, tft_internals.impl_helper.get_traced_transform_fn(
             self._checked_function, specs, context, output_names
         )
 
@@ -112,7 +78,7 @@ class Tf2Tracer(Tracer):
         return {name: tf.constant(value, dtype) for name, (value, dtype) in self._values.items()}
 
     def _as_graph(self, function: Any, owner: Any) -> Graph:
-        inputs = tf2_utils.get_structured_inputs_from_func_graph(function.graph)
+        inputs = tft_internals.tf2_utils.get_structured_inputs_from_func_graph(function.graph)
         self._check_same_analyzers(function.graph, inputs)
         return Graph(function.graph, inputs, function.structured_outputs, owner)
 
@@ -120,7 +86,7 @@ class Tf2Tracer(Tracer):
         """Results find their analyzers by name, and names follow the order of the calls."""
         find = InputFinder(inputs)
         analyzer_inputs = defaultdict(list)
-        for sink in graph.get_collection(analyzer_nodes.ALL_REPLACEMENTS):
+        for sink in graph.get_collection(tft_internals.analyzer_nodes.ALL_REPLACEMENTS):
             analyzer_inputs[sink.tensor.name] = find(source_of(sink).operation_def.tensors)
         if self._analyzer_inputs not in (None, analyzer_inputs):
             raise InputError(

@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.engine import Parallelism, Receipt, Unit, atomic_path, reconcile, run_units
+from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.errors import InputError, LedgerError
-from fullcount.transform.spill import Extent, SpillWriter, bucket_ranges, concatenate
+from fullcount.storage.files import atomic_path
+from fullcount.transform.spill import Extent, SpillWriter, bucket_ranges, copied
 from fullcount.transform.token_counts import (
     COUNT,
     TOKEN,
@@ -60,8 +61,6 @@ class _Merge(Unit):
 def write_vocabularies(
     vocabularies: Sequence[Vocabulary], parallelism: Parallelism, work_dir: Path
 ) -> list[VocabularySizes]:
-    # Arrow releases the GIL here, so local processes would only add their start-up.
-    parallelism = replace(parallelism, mode="threads") if parallelism.is_local else parallelism
     partitions = [
         partition
         for index, vocabulary in enumerate(vocabularies)
@@ -93,14 +92,8 @@ def _partitions(vocabulary: Vocabulary, stem: Path) -> Iterator[_Partition]:
     ranges = bucket_ranges(size, PARTITION_BYTES)
     for buckets in ranges:
         path = stem.with_name(f"{stem.name}-{buckets.start}")
-        yield _Partition(
-            path.name,
-            vocabulary.file.path.name,
-            size // len(ranges),
-            vocabulary=vocabulary,
-            buckets=buckets,
-            path=path,
-        )
+        unit = path.name, vocabulary.file.path.name, size // len(ranges)
+        yield _Partition(*unit, vocabulary=vocabulary, buckets=buckets, path=path)
 
 
 def _rank(partition: _Partition) -> Receipt:
@@ -113,7 +106,7 @@ def _rank(partition: _Partition) -> Receipt:
     del parts
     kept = descending(_contenders(totals, vocabulary), _ORDER).slice(0, vocabulary.top_k)
     with atomic_path(partition.path) as path, path.open("wb") as file:
-        run = replace(SpillWriter(file).append(concatenate([kept])), path=partition.path)
+        run = replace(SpillWriter(file).append(copied(kept)), path=partition.path)
     dropped = {"repeated": rows_in - totals.num_rows, "pruned": totals.num_rows - kept.num_rows}
     return Receipt(partition.key, rows_in, kept.num_rows, dropped, value=run)
 

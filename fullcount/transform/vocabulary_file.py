@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.engine import atomic_path
-from fullcount.formats.tfrecord.framing import frame
+from fullcount.readers.tfrecord.framing import frame
+from fullcount.storage.files import atomic_path
 from fullcount.transform.spill import SpillWriter
 from fullcount.transform.token_counts import COUNT, TOKEN, descending, merge_descending
 

@@ -1,1 +1,1 @@
-"""A pinned schema, and what comparing statistics with it and with each other finds."""
+"""What comparing statistics with a schema and with each other finds."""

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow_data_validation as tfdv
 from tensorflow_metadata.proto.v0 import anomalies_pb2, schema_pb2
 
 from fullcount.validation.buckets import distribution_gap
 from fullcount.validation.findings import Finding
+from fullcount.validation.tfdv_core import validate
 
 _MEASUREMENT = anomalies_pb2.DriftSkewInfo.Measurement
 _DISTANCES = {
@@ -33,9 +33,8 @@ def shifts_between(
     """
     if not (train.datasets[0].num_examples and other.datasets[0].num_examples):
         return
-    for feature, distance, value, limit in sorted(
-        _distances(train, other, schema, kind, threshold)
-    ):
+    distances = sorted(_distances(train, other, schema, kind, threshold))
+    for feature, distance, value, limit in distances:
         if value > limit:
             description = (
                 f"differs from {_COMPARED_WITH[kind]} by {value:.3g} ({distance}); the limit is "
@@ -49,22 +48,20 @@ def _distances(
 ) -> Iterator[tuple[str, str, float, float]]:
     """Each feature's name, the kind of distance, its value and its limit."""
     schema = schema_pb2.Schema.FromString(schema.SerializeToString())
-    own, theirs = (
-        {
-            ".".join(f.path.step): f.num_stats
-            for f in side.datasets[0].features
-            if f.HasField("num_stats")
-        }
-        for side in (train, other)
-    )
+    own, theirs = _numeric_features(train), _numeric_features(other)
     for feature in (f for f in schema.feature if not f.HasField(f"{kind}_comparator")):
         if feature.name in own and feature.name in theirs:
             gap = distribution_gap(own[feature.name], theirs[feature.name])
             yield feature.name, "gap between the cumulative distributions", gap, threshold
         elif feature.type == schema_pb2.BYTES:
             getattr(feature, f"{kind}_comparator").infinity_norm.threshold = threshold
-    role = {"serving_statistics" if kind == "skew" else "previous_statistics": other}
-    for info in tfdv.validate_statistics(train, schema, **role).drift_skew_info:
+    role = {"serving" if kind == "skew" else "previous": other}
+    for info in validate(train, schema, **role).drift_skew_info:
         for measured in getattr(info, f"{kind}_measurements"):
             distance = _DISTANCES.get(measured.type, "distance")
             yield ".".join(info.path.step), distance, measured.value, measured.threshold
+
+
+def _numeric_features(statistics: Any) -> dict[str, Any]:
+    features = statistics.datasets[0].features
+    return {".".join(f.path.step): f.num_stats for f in features if f.HasField("num_stats")}

@@ -4,9 +4,8 @@ import json
 import sys
 from pathlib import Path
 
-from surface import flags, printed, signatures
-
 from fullcount.orchestration.config import _FIELDS
+from surface import flags, printed, signatures
 
 
 def dotted_keys(fields, prefix=""):

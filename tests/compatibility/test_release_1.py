@@ -18,7 +18,7 @@ import fullcount
 from fullcount.cli import main
 from tests.compatibility import surface
 from tests.compatibility.surface import printed
-from tests.recovery.support import write_project
+from tests.support import write_project
 
 COMMIT = "bbce139"
 HERE = Path(__file__).parent

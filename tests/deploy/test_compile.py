@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from fullcount import InputError, Parallelism
 from fullcount.cli import main
+from fullcount.config.loading import load_config
+from fullcount.config.sections import MetadataConfig
+from fullcount.deploy.airflow_dag import airflow_dag
+from fullcount.deploy.kubeflow_archive import pack, unpack
 from fullcount.engine import Unit, run_units
-from fullcount.orchestration.airflow_dag import airflow_dag
-from fullcount.orchestration.config import load_config
-from fullcount.orchestration.kubeflow_bundle import pack, unpack
-from fullcount.orchestration.metadata_store import MetadataConfig, connection_config, open_store
+from fullcount.runs.store import open_store
 from tests.deploy.support import NODES, flights_config, free_port
 
 SERVER = {"host": "127.0.0.1", "database": "lineage", "user": "tfx", "password_env": "SECRET"}
@@ -131,7 +132,6 @@ def test_the_password_is_required_and_is_not_logged(tmp_path, monkeypatch, caplo
     with pytest.raises(InputError, match="is not set"):
         open_store(metadata, tmp_path)
     monkeypatch.setenv("SECRET", 'hun"ter2')
-    with pytest.raises(InputError, match="Connection refused"):
+    with caplog.at_level(logging.DEBUG), pytest.raises(InputError, match="refused") as raised:
         open_store(metadata, tmp_path)
-    logging.getLogger("absl").warning("Using %s", connection_config(metadata, tmp_path))
-    assert "lineage" in caplog.text and "ter2" not in caplog.text
+    assert "ter2" not in caplog.text + str(raised.value)

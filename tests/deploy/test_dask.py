@@ -126,7 +126,7 @@ def test_a_stock_component_in_the_same_pipeline_keeps_every_row(cluster, tmp_pat
     from tfx import v1 as tfx
 
     from fullcount.components import StatisticsGen
-    from fullcount.orchestration.local import run_local
+    from fullcount.components.local import run_local
 
     monkeypatch.setattr("sys.argv", ["pipeline.py"])  # Stock would take pytest's -v for its own.
     (tmp_path / "data").mkdir()

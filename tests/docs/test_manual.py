@@ -14,9 +14,9 @@ import pytest
 import yaml
 
 import fullcount
+from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.cli import main
-from fullcount.formats import ExamplesWriter
-from fullcount.orchestration.config import load_config
+from fullcount.config.loading import load_config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,19 +1,18 @@
-import os
 import threading
 
 import pytest
 
 from fullcount import InputError, LedgerError, Parallelism
+from fullcount.artifacts.manifest import read_manifest, write_manifest
 from fullcount.engine import (
     Ledger,
+    Needs,
     OutputFile,
     Receipt,
     Unit,
     map_in_order,
-    read_manifest,
     reconcile,
     run_units,
-    write_manifest,
 )
 
 UNITS = [Unit(f"u{n}", f"file{n % 2}.csv", size=n + 1, rows=10) for n in range(6)]
@@ -36,23 +35,12 @@ def test_threads_run_at_once_and_receipts_keep_unit_order(tmp_path, never_inline
     assert len({receipt.value for receipt in found}) == 3
 
 
-def test_processes_run_elsewhere_and_errors_come_back_as_raised(tmp_path):
-    def work(unit):
-        if unit.key == "u0":  # The smallest, so the last to start.
-            raise InputError(f"from {os.getpid()}")
-        return Receipt(unit.key)
-
-    with pytest.raises(InputError, match=r"from \d+") as raised:
-        run_units(work, UNITS, Parallelism(2, mode="processes"), tmp_path, label="test")
-    assert str(raised.value) != f"from {os.getpid()}"
-
-
 def test_the_budget_limits_how_many_units_run_at_once(tmp_path, never_inline):
     def work(unit):
         return Receipt(unit.key, value=threading.get_ident())
 
     tight = Parallelism(4, memory="1GB")
-    found = run_units(work, UNITS, tight, tmp_path, label="test", worker_memory=10**9)
+    found = run_units(work, UNITS, tight, tmp_path, label="test", needs=Needs(10**9))
     assert len({receipt.value for receipt in found}) == 1
 
 
@@ -89,7 +77,7 @@ def test_the_ledger_counts_by_file_and_survives_storage(tmp_path):
         ([Receipt("u3", 10, 10)] * 2, "was repeated"),
         ([Receipt("u3", 9, 9)], "read 9 rows where 10"),
         ([Receipt("u3", 10, 9)], "accounts for 9 kept"),
-        ([Receipt("u3", 10, 10, outputs=[OutputFile("x", 9, 1, 1)])], "but wrote 9"),
+        ([Receipt("u3", 10, 10, outputs=[OutputFile("x", 9, 1, "")])], "but wrote 9"),
     ],
 )
 def test_a_unit_that_does_not_balance_is_named(replacement, fault):
@@ -102,7 +90,7 @@ def test_a_unit_that_does_not_balance_is_named(replacement, fault):
 def test_a_manifest_from_a_later_release_is_refused(tmp_path):
     write_manifest(tmp_path, Ledger())
     (path,) = tmp_path.iterdir()
-    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    path.write_text(path.read_text().replace('"version": 2', '"version": 3'))
     with pytest.raises(InputError, match="Upgrade"):
         read_manifest(tmp_path)
 

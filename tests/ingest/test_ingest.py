@@ -13,11 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fullcount import InputError, LedgerError, Parallelism
-from fullcount.engine import read_manifest
-from fullcount.formats import ReadOptions, open_examples
-from fullcount.formats.hashing import hash_cells, hash_rows
-from fullcount.ingest import IngestSettings, ingest, pieces, run
-from fullcount.statistics import compute_statistics
+from fullcount.artifacts.examples import open_examples
+from fullcount.artifacts.manifest import read_manifest
+from fullcount.ingest import pieces, run
+from fullcount.ingest.run import ingest
+from fullcount.ingest.settings import IngestSettings
+from fullcount.kernels.hashing import hash_cells, hash_rows
+from fullcount.read_options import ReadOptions
+from fullcount.statistics.compute import compute_statistics
 
 SHARES = {"train": 2, "eval": 1}
 TABLE = pd.DataFrame(

@@ -5,8 +5,11 @@ import pyarrow as pa
 import pytest
 
 from fullcount import InputError, Parallelism
-from fullcount.formats import ExamplesWriter, ReadOptions, bundles
-from fullcount.ingest import IngestSettings, ingest
+from fullcount.artifacts.writer import ExamplesWriter
+from fullcount.ingest.run import ingest
+from fullcount.ingest.settings import IngestSettings
+from fullcount.read_options import ReadOptions
+from fullcount.readers import bundles
 from fullcount.statistics.api import statistics_of
 
 TABLE = pd.DataFrame({"id": range(55), "word": [f"w{i % 7}" for i in range(55)]})

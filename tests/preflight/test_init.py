@@ -10,11 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.cli import main
-from fullcount.formats import ExamplesWriter, ReadOptions
-from fullcount.orchestration.config import load_config
+from fullcount.config.loading import load_config
 from fullcount.preflight import sample as sampling
 from fullcount.preflight.sample import take_sample
+from fullcount.read_options import ReadOptions
 
 
 def table(rows=400):

@@ -10,7 +10,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.report_picture import QUIET_FLAGS, find_chromium
 from fullcount import generate_statistics
-from fullcount.engine import Ledger, write_manifest
+from fullcount.artifacts.manifest import write_manifest
+from fullcount.engine import Ledger
 from fullcount.report import write_run_report, write_statistics_report
 
 MARKUP = "</script><b class=injected>&amp;<!--"

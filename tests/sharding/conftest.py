@@ -3,7 +3,7 @@ import itertools
 import pyarrow as pa
 import pytest
 
-from fullcount.formats import ExamplesWriter
+from fullcount.artifacts.writer import ExamplesWriter
 
 
 @pytest.fixture(scope="session")

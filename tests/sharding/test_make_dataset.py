@@ -7,7 +7,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from tfx_bsl.public import tfxio
 
 from fullcount import InputError, read_examples
-from fullcount.formats import ExamplesWriter
+from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.sharding import make_dataset
 
 IDS = 'feature { name: "id" type: INT shape {} presence { min_fraction: 1 } }'
@@ -31,7 +31,7 @@ def plain(tensor):
 
 @pytest.mark.parametrize("lists", ["", "represent_variable_length_as_ragged: true"])
 def test_tensors_equal_those_of_the_stock_reader(tmp_path, lists, monkeypatch):
-    monkeypatch.setattr("fullcount.sharding.tensors._CHUNK_ROWS", 16)
+    monkeypatch.setattr("fullcount.sharding.tf_data._CHUNK_ROWS", 16)
     rows = range(45)
     batch = pa.RecordBatch.from_pydict(
         {

@@ -12,8 +12,8 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 import fullcount
 from benchmarks.agreement import differences
-from fullcount.formats import ExamplesWriter
-from fullcount.statistics.api import _beam_args
+from fullcount.artifacts.writer import ExamplesWriter
+from fullcount.engine.beam import flags_of
 
 FLIGHTS = str(Path(__file__).parents[2] / "data" / "flights_sample.csv")
 ROWS = 400
@@ -174,5 +174,5 @@ def test_stock_inference_warns_where_it_loses_information(tmp_path, caplog):
     ],
 )
 def test_pipeline_options_are_honoured(options, workers, mode):
-    parallelism = fullcount.Parallelism(beam_args=_beam_args(options()))
+    parallelism = fullcount.Parallelism(beam_args=flags_of(options()))
     assert (parallelism.worker_count, parallelism.worker_mode) == (workers, mode)

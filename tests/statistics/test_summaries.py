@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fullcount import Parallelism
-from fullcount.formats import ReadOptions
+from fullcount.read_options import ReadOptions
 from fullcount.statistics import frequencies, merge
 from fullcount.statistics.api import statistics_of
 from fullcount.statistics.distribution import Distribution

@@ -5,7 +5,8 @@ import pyarrow as pa
 import pytest
 
 from fullcount import Parallelism
-from fullcount.formats import ExamplesWriter, open_examples
+from fullcount.artifacts.examples import open_examples
+from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.training.options import TreeOptions
 from fullcount.training.trees import TreeJob, train_trees
 
@@ -58,7 +59,7 @@ def train(tmp_path):
     """Trains on an Examples folder, and returns the job, its ledger's total and its report."""
     numbers = itertools.count()
 
-    def run(uri, schema=None, parallelism=None, base_model=None, **options):
+    def run(uri, schema=None, parallelism=None, base_model=None, work_dir=None, **options):
         examples, out = open_examples(uri), tmp_path / f"run{next(numbers)}"
         job = TreeJob(
             [examples.dataset("train")],
@@ -66,8 +67,7 @@ def train(tmp_path):
             TreeOptions(**{"label": "label", "trees": 10, **options}),
             model_dir=out / "model",
             run_dir=out / "run",
-            work_dir=out / "work",
-            checkpoint_dir=tmp_path / "checkpoints",
+            work_dir=work_dir or out / "work",
             schema=schema,
             base_model=base_model,
         )

@@ -6,8 +6,8 @@ import tensorflow_model_analysis as tfma
 from tfx import v1 as tfx
 from tfx.examples.penguin import penguin_utils_base, penguin_utils_keras
 
+from fullcount.artifacts.manifest import read_manifest
 from fullcount.components import CsvExampleGen, ExampleGen, StatisticsGen, Trainer, Transform
-from fullcount.engine import read_manifest
 
 
 def training_components(examples, suffix):

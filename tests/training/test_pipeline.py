@@ -10,10 +10,11 @@ import pytest
 from tfx import v1 as tfx
 
 from fullcount import InputError, Parallelism, predict, read_examples
+from fullcount.artifacts.manifest import read_manifest
+from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.cli import main
 from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
-from fullcount.engine import read_manifest
-from fullcount.formats import ExamplesWriter, ReadOptions
+from fullcount.read_options import ReadOptions
 
 LABEL = "état final"
 SHARES = ["probability_early", "probability_late", "probability_on time"]

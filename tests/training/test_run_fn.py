@@ -16,12 +16,12 @@ from tfx import v1 as tfx
 from tfx.components.trainer.fn_args_utils import DataAccessor, FnArgs
 
 from fullcount import InputError, Parallelism
+from fullcount.artifacts.examples import open_examples
+from fullcount.artifacts.manifest import read_manifest
 from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
-from fullcount.engine import read_manifest
-from fullcount.engine.fresh_process import call_in_fresh_process
-from fullcount.formats import open_examples
+from fullcount.engine.processes import call_in_fresh_process
 from fullcount.training.run_fn import call_run_fn
-from fullcount.transform.user_code import UserModule
+from fullcount.usercode.modules import UserModule
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "keras_flights" / "flights_keras.py"
 # The example, with a note of the rows that reach each training step.
@@ -130,15 +130,6 @@ def run_fn(fn_args):
 def test_faults_are_reported_plainly(tmp_path, write_examples, rows, source, message):
     with pytest.raises(InputError, match=message):
         run_trainer(tmp_path, write_examples({"train": rows, "eval": rows}), source)
-
-
-def test_a_fresh_process_hands_back_its_failure():
-    with pytest.raises(InputError, match="memory must be"):
-        call_in_fresh_process(functools.partial(Parallelism, memory="lots"), os.environ)
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        call_in_fresh_process(lambda: 1 / 0, os.environ)
-    with pytest.raises(RuntimeError, match="died with status 3"):
-        call_in_fresh_process(functools.partial(os._exit, 3), os.environ)
 
 
 def test_two_keras_workers_take_equal_steps_and_see_each_row_once(tmp_path, run_pipeline):

@@ -16,9 +16,8 @@ from tfx import types
 from tfx.types import artifact_utils, standard_artifacts
 from tfx_bsl.public import tfxio
 
-from fullcount.components.transform import Transform
-from fullcount.components.transform_executor import TransformExecutor
-from fullcount.engine import read_manifest
+from fullcount.artifacts.manifest import read_manifest
+from fullcount.components.transform import Transform, TransformExecutor
 
 
 def schema_of(text):

@@ -11,7 +11,7 @@ from tensorflow_metadata.proto.v0 import anomalies_pb2
 from tfx.proto import transform_pb2
 
 from fullcount import InputError, LedgerError, Parallelism
-from fullcount.engine import read_manifest
+from fullcount.artifacts.manifest import read_manifest
 from fullcount.transform import analysis, materialize
 from fullcount.transform.apply import SavedTransform
 from tests.transform.support import (
@@ -123,15 +123,15 @@ def test_derived_function_and_applying_it_to_new_rows(tmp_path, examples):
     saved = SavedTransform(folder / "transform_graph")
     new = pa.RecordBatch.from_pydict({"city name é": ["Bern", "Rome"], "other": [1, 2]})
     assert saved.apply(new, ["city name é"]).to_pydict() == {"city name é": [1, -1]}
-    assert np.isnan(saved.apply(new).column("delay")).all()
-    assert saved.apply(new.slice(0, 0)).schema == saved.apply(new).schema
+    assert np.isnan(saved.apply(new, ["delay"]).column("delay")).all()
+    assert saved.apply(new.slice(0, 0), ["delay"]).schema == saved.apply(new, ["delay"]).schema
 
 
 def test_a_required_column_may_be_absent_if_no_wanted_output_needs_it(run):
     body = returning("{'id': tft.compute_and_apply_vocabulary(n), 'delay': inputs['delay']}")
     saved = SavedTransform(run(body) / "transform_graph")
     new = pa.RecordBatch.from_pydict({"delay": [1, None]})
-    assert saved.apply(new).to_pydict() == {"delay": [[1.0], []], "id": [None, None]}
+    assert saved.apply(new, ["delay"]).to_pydict() == {"delay": [[1.0], []]}
     with pytest.raises(InputError, match="no column 'n', which 'id' is computed from"):
         saved.apply(new, ["id"])
 

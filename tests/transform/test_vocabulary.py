@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullcount import LedgerError, Parallelism
+from fullcount.tensors.bridge import array_to_tensor, tensor_to_array
 from fullcount.transform import token_counts, vocabulary
 from fullcount.transform.spill import SpillWriter
-from fullcount.transform.tensor_bridge import array_to_tensor, tensor_to_array
 from fullcount.transform.token_counts import count_tokens, token_buckets, without_line_breaks
 from fullcount.transform.vocabulary import Vocabulary, write_vocabularies
 from fullcount.transform.vocabulary_file import VocabularyFile

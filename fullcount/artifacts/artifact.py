@@ -1,0 +1,94 @@
+"""An artifact as steps see it, and as TFX records it in ML Metadata."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from google.protobuf import json_format
+
+from fullcount.artifacts.manifest import Manifest
+
+# The properties that TFX's types declare. All others are custom properties.
+DECLARED: dict[str, dict[str, type]] = {
+    "Examples": {"span": int, "split_names": str, "version": int},
+    "ExampleStatistics": {"span": int, "split_names": str},
+    "ExampleAnomalies": {"span": int, "split_names": str},
+}
+# For each format of Examples, TFX's names of its payload and of its files.
+PAYLOADS = {"parquet": "FORMAT_PARQUET", "tfrecord": "FORMAT_TF_EXAMPLE"}
+_FILE_FORMATS = {"parquet": "parquet", "tfrecord": "tfrecords_gzip"}
+_VALUE_FIELDS = {str: "string_value", int: "int_value", float: "double_value"}
+
+
+@dataclass
+class Artifact:
+    """A folder, with the name of its TFX type and its properties."""
+
+    type: str
+    uri: str
+    declared: dict[str, Any] = field(default_factory=dict)
+    custom: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_proto(cls, proto: Any, type: str) -> "Artifact":
+        return cls(type, proto.uri, *map(read_values, (proto.properties, proto.custom_properties)))
+
+    def write_to(self, proto: Any) -> None:
+        write_values(self.declared, proto.properties)
+        write_values(self.custom, proto.custom_properties)
+
+    @property
+    def splits(self) -> list[str]:
+        return json.loads(self.declared.get("split_names") or "[]")
+
+    @property
+    def payload(self) -> str:
+        return self.custom.get("payload_format") or PAYLOADS["tfrecord"]
+
+    @property
+    def is_table(self) -> bool:
+        """Whether these examples have columns, unlike SequenceExamples and other protos."""
+        return self.payload in PAYLOADS.values()
+
+    def describe_splits(self, splits: Sequence[str], source: "Artifact") -> None:
+        self.declared |= {"split_names": json.dumps(splits), "span": source.declared.get("span", 0)}
+
+    def describe_manifest(self, manifest: Manifest) -> None:
+        """Repeats the ledger for ML Metadata, and the layout of Examples for stock components."""
+        total, details = manifest.ledger.to_dict(), manifest.details
+        self.custom |= {
+            "rows_in": total["rows_in"],
+            "rows_out": total["rows_out"],
+            "rows_dropped": json.dumps(total["rows_dropped"]),
+            "rows_by_file": json.dumps(total["files"]),
+        }
+        counts = {key: details.get(key) for key in ("rows_offered", "rows_read")}
+        self.custom |= {key: rows for key, rows in counts.items() if rows is not None}
+        if "metrics" in details:
+            self.custom["metrics"] = json.dumps(details["metrics"])
+        if "splits" in details:
+            self.declared["split_names"] = json.dumps(details["splits"])
+            self.custom["file_format"] = _FILE_FORMATS[details["format"]]
+            self.custom.setdefault("payload_format", PAYLOADS[details["format"]])
+
+
+Artifacts = Mapping[str, Sequence[Artifact]]
+
+
+def read_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """One of ML Metadata's maps of properties, as plain values."""
+    found = {key: getattr(v, kind) for key, v in values.items() if (kind := v.WhichOneof("value"))}
+    return {k: v if type(v) in _VALUE_FIELDS else _struct(v) for k, v in found.items()}
+
+
+def write_values(values: Mapping[str, Any], target: Any) -> None:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            target[key].struct_value.update(value)
+        elif value is not None:
+            setattr(target[key], _VALUE_FIELDS[type(value)], value)
+
+
+def _struct(value: Any) -> Any:
+    return json_format.MessageToDict(value) if hasattr(value, "fields") else None

@@ -1,0 +1,107 @@
+"""The Examples artifact: `Split-<name>/` folders of data files, and a manifest that lists them."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow.parquet as pq
+
+from fullcount.artifacts.layout import SUFFIXES, data_files, split_folder, split_folders, split_of
+from fullcount.artifacts.manifest import read_manifest, write_manifest
+from fullcount.artifacts.published import check_size, listed_files
+from fullcount.engine import Ledger, OutputFile, Parallelism, Receipt
+from fullcount.errors import InputError, LedgerError, require_known
+from fullcount.read_options import ReadOptions
+from fullcount.readers.dataset import Dataset
+from fullcount.readers.planning import plan_files
+from fullcount.storage.files import link_or_copy, work_area
+from fullcount.storage.listing import list_files
+from fullcount.storage.paths import Paths, StrPath
+
+
+@dataclass(frozen=True)
+class Examples:
+    """An Examples artifact, ours or stock."""
+
+    uri: Path
+    splits: Sequence[str]
+    format: str
+
+    def dataset(self, split: str) -> Dataset:
+        """One split, after checking its files against the manifest."""
+        require_known(split, self.splits, f"{self.uri} has no split {{}}")
+        folder, options = split_folder(self.uri, split), ReadOptions(format=self.format)
+        # Neither format needs a survey here, so nothing that the plan refers to is left in it.
+        with work_area() as work_dir:
+            return open_dataset(folder, options, Parallelism(), work_dir)
+
+
+def open_examples(uri: StrPath) -> Examples:
+    uri = Path(uri).absolute()
+    if manifest := read_manifest(uri):
+        return Examples(uri, manifest.details["splits"], manifest.details["format"])
+    if not (splits := list(split_folders(uri))):
+        raise InputError(f"{uri} is not an Examples artifact: it has no folder for any split.")
+    is_parquet = any(file.suffix == SUFFIXES["parquet"] for file in data_files(uri))
+    return Examples(uri, splits, "parquet" if is_parquet else "tfrecord")
+
+
+def open_dataset(
+    path: Paths, options: ReadOptions, parallelism: Parallelism, work_dir: StrPath
+) -> Dataset:
+    """Plans any input, after checking it against its manifest if it is an artifact of ours.
+
+    `work_dir` must outlive the dataset.
+    """
+    if isinstance(path, str | os.PathLike) and (listed := listed_files(path)) is not None:
+        return plan_files(list(listed), options, parallelism, work_dir, listed)
+    return plan_files(list_files(path), options, parallelism, work_dir)
+
+
+def publish_examples(
+    uri: StrPath,
+    staging: StrPath,
+    splits: Sequence[str],
+    format: str,
+    ledger: Ledger,
+    receipts: Sequence[Receipt],
+    details: Mapping[str, Any] | None = None,
+) -> dict[str, int]:
+    """Checks the staged files against the receipts and the ledger, then links them into `uri`.
+
+    Returns the rows in each split.
+    """
+    outputs = [output for receipt in receipts for output in receipt.outputs]
+    _check_staged(Path(staging), outputs, format)
+    written = sum(output.rows for output in outputs)
+    if written != ledger.total.rows_out:
+        raise LedgerError(
+            f"{uri}: the files hold {written:,} rows but the ledger kept "
+            f"{ledger.total.rows_out:,}. Nothing was published."
+        )
+    files = [replace(output, path=os.path.relpath(output.path, staging)) for output in outputs]
+    rows = dict.fromkeys(splits, 0)
+    for split in splits:
+        split_folder(uri, split).mkdir(parents=True, exist_ok=True)
+    for file in files:
+        link_or_copy(Path(staging, file.path), Path(uri, file.path))
+        rows[str(split_of(Path(file.path).parent))] += file.rows
+    described = {**(details or {}), "format": format, "splits": list(splits), "split_rows": rows}
+    write_manifest(uri, ledger, described, files)
+    return rows
+
+
+def _check_staged(staging: Path, outputs: Sequence[OutputFile], format: str) -> None:
+    claims = Counter(Path(output.path) for output in outputs)
+    for path in data_files(staging):
+        if claims[path] != 1:
+            raise LedgerError(f"{path} is on {claims[path]} receipts. Nothing was published.")
+    for output in outputs:
+        check_size(output.path, output, "Nothing was published.")
+        if format == "parquet" and (rows := pq.read_metadata(output.path).num_rows) != output.rows:
+            raise LedgerError(
+                f"{output.path} holds {rows:,} rows, not {output.rows:,}. Nothing was published."
+            )

@@ -1,0 +1,58 @@
+"""Where things are: in a pipeline root, and in each of TFX's artifacts."""
+
+import re
+from pathlib import Path
+
+from fullcount.errors import InputError
+from fullcount.storage.paths import StrPath
+
+CACHE_FOLDER = ".cache"
+DIGESTS_FILE = f"{CACHE_FOLDER}/digests.json"
+SERVING_FOLDER = "Format-Serving"
+SCHEMA_FILE = "schema.pbtxt"
+STATISTICS_FILE = "FeatureStats.pb"
+ANOMALIES_FILE = "SchemaDiff.pb"
+SPLIT_NAME = re.compile(r"[A-Za-z0-9_-]+")
+# The formats of an Examples artifact, with their files' endings.
+SUFFIXES = {"parquet": ".parquet", "tfrecord": ".gz"}
+_SPLIT_PREFIX = "Split-"
+
+
+def output_folder(root: Path, step: str, key: str, execution: int) -> Path:
+    return root / step / key / str(execution)
+
+
+def root_of(output: StrPath) -> Path:
+    """The pipeline root of an `output_folder`. For any other folder, its parent."""
+    folder = Path(output).absolute()
+    return folder.parents[2] if folder.name.isdigit() and len(folder.parents) > 3 else folder.parent
+
+
+def split_folder(uri: StrPath, split: str) -> Path:
+    return Path(uri, _SPLIT_PREFIX + split)
+
+
+def split_of(folder: Path) -> str | None:
+    """None unless it is a `split_folder`."""
+    is_split = folder.name.startswith(_SPLIT_PREFIX)
+    return folder.name.removeprefix(_SPLIT_PREFIX) if is_split else None
+
+
+def split_folders(uri: StrPath) -> dict[str, Path]:
+    return {split: folder for folder in sorted(Path(uri).glob("*")) if (split := split_of(folder))}
+
+
+def data_path(uri: StrPath, split: str, index: int, format: str) -> Path:
+    return split_folder(uri, split) / f"part-{index:05d}{SUFFIXES[format]}"
+
+
+def data_files(uri: StrPath) -> list[Path]:
+    """What a reader of the splits would find."""
+    return [file for folder in split_folders(uri).values() for file in folder.glob("[!._]*")]
+
+
+def only_file(uri: StrPath) -> Path:
+    """The file of a Schema or HyperParameters artifact, whatever its producer named it."""
+    if len(files := list(Path(uri).glob("*"))) != 1:
+        raise InputError(f"{uri} holds {len(files)} files, where this artifact must hold one.")
+    return files[0]

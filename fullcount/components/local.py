@@ -1,0 +1,35 @@
+"""Runs a pipeline with TFX's local runner, and finds its summary."""
+
+from typing import Any
+
+from ml_metadata import MetadataStore
+from tensorflow_metadata.proto.v0.anomalies_pb2 import Anomalies
+from tfx.orchestration.local.local_dag_runner import LocalDagRunner
+from tfx.orchestration.pipeline import Pipeline
+
+from fullcount.artifacts.layout import ANOMALIES_FILE, split_folders
+from fullcount.errors import listing, notify, quote
+from fullcount.runs.history import History
+
+
+def run_local(pipeline: Pipeline) -> dict[str, Any] | None:
+    """The run's summary. None if nothing ran, as when the `tfx` command only registers it."""
+    store = MetadataStore(pipeline.metadata_connection_config)
+    history = History(store, pipeline.pipeline_info.pipeline_name)
+    earlier = history.run_ids()
+    LocalDagRunner().run(pipeline)
+    if not (new := [run_id for run_id in history.run_ids() if run_id not in earlier]):
+        return None
+    summary = history.summary(new[0])
+    if validator := summary["components"].get("ExampleValidator"):
+        _report_anomalies(validator["artifacts"]["anomalies"])
+    return summary
+
+
+def _report_anomalies(uri: str) -> None:
+    for split, folder in split_folders(uri).items():
+        path = folder / ANOMALIES_FILE
+        if features := sorted(Anomalies.FromString(path.read_bytes()).anomaly_info):
+            notify(
+                f"Split {quote(split)} differs from the schema in {listing(features)}: see {path}."
+            )

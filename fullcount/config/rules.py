@@ -1,0 +1,72 @@
+"""What can be wrong with a config whose keys all have the right types."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from fullcount.artifacts.layout import SUFFIXES
+from fullcount.config.sections import Config, ValidationConfig
+from fullcount.errors import quote, suggestion
+from fullcount.storage.paths import has_password, scheme_of
+from fullcount.training.options import TreeOptions
+from fullcount.validation.findings import KINDS
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
+
+
+def config_problems(config: Config, output: str) -> Iterator[str]:
+    """Each starts with the key that it is about."""
+    sections: dict[str, Iterable[str]] = {
+        "input": config.input.options.problems(),
+        "examples": config.examples.problems(),
+        "trainer": TreeOptions(**{"label": "?", **config.trees}).problems(),
+        "validation": _validation_problems(config.validation),
+        "metadata": config.metadata.problems(),
+    }
+    yield from (f"{key}.{problem}" for key, problems in sections.items() for problem in problems)
+    if not _NAME.fullmatch(config.name):
+        yield "name may hold only letters, digits, - and _."
+    for key in ("examples", "transform"):
+        if (format := getattr(config, key).format) not in (None, *SUFFIXES):
+            yield f"{key}.format cannot be {format!r}. {suggestion(format, SUFFIXES)}"
+    if config.run_fn.module_file is None:
+        for key in (key for key, value in vars(config.run_fn).items() if value is not None):
+            yield f"trainer.{key} is for a run_fn, and needs trainer.module_file."
+    yield from _place_problems(config, output)
+    yield from _split_problems(config)
+
+
+def _place_problems(config: Config, output: str) -> Iterator[str]:
+    if scheme_of(output):
+        yield (
+            "output must be a local or mounted folder: runs rely on atomic renames, hard links "
+            "and file locks, which object stores lack."
+        )
+    if config.input.path and config.output.is_relative_to(config.input.path):
+        below = config.output.relative_to(config.input.path).parts
+        if not any(part.startswith((".", "_")) for part in below):
+            yield "output is inside input.path, so results would be read as data. Move it."
+    if has_password(config.input.path):
+        yield "input.path holds a password, which the run would record. Remove it."
+    yield from (f"{k} must be a local file." for k, file in config.files.items() if scheme_of(file))
+
+
+def _validation_problems(validation: ValidationConfig) -> Iterator[str]:
+    for name in validation.stop_on:
+        if name not in KINDS:
+            yield f"stop_on cannot hold {quote(name)}. {suggestion(name, KINDS)}"
+    for key in ("skew_threshold", "drift_threshold"):
+        if not 0 <= getattr(validation, key) <= 1:
+            yield f"{key} must be between 0 and 1."
+
+
+def _split_problems(config: Config) -> Iterator[str]:
+    shares = [share for share in config.splits.values() if isinstance(share, int)]
+    if missing := [name for name in ("train", "eval") if name not in config.splits]:
+        yield f"splits needs {' and '.join(missing)}."
+    if not all(map(_NAME.fullmatch, config.splits)):
+        yield "splits must have names of only letters, digits, - and _."
+    fractions = any(re.fullmatch(r"\d*\.\d+|\d+%", str(share)) for share in config.splits.values())
+    if fractions or 0 < len(shares) < len(config.splits) or min(shares, default=1) < 1:
+        yield "splits must all be whole shares, such as {train: 4, eval: 1}, or all file patterns."
+    elif not shares and config.examples.split_by:
+        yield "examples.split_by has no use when splits are file patterns."

@@ -1,0 +1,1 @@
+"""Files for Airflow and Kubeflow, and what a Kubeflow pod runs."""

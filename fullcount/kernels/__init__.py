@@ -1,0 +1,1 @@
+"""Numba primitives over Arrow columns."""

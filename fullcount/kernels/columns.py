@@ -1,0 +1,148 @@
+"""The one table shape all formats share: flat columns of scalars or of lists of scalars."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from fullcount.errors import InputError, quote
+from fullcount.kernels.buffers import list_array, offsets_of, validity
+from fullcount.kernels.selection import without_nulls
+
+# The largest integer that a double holds together with all smaller ones.
+MAX_EXACT_FLOAT = 2**53
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return types.is_string(kind) or types.is_large_string(kind)
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return types.is_binary(kind) or types.is_large_binary(kind)
+
+
+def value_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if is_list(kind) else kind
+
+
+def list_parts(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """How many values each row holds, and those values. A scalar is a list of one."""
+    if types.is_null(column.type):
+        return np.zeros(len(column), np.int64), column.slice(0, 0)
+    if not is_list(column.type):
+        return validity(column).astype(np.int64), without_nulls(column)
+    if len(column) and not types.is_fixed_size_list(column.type):
+        offsets = column.offsets.to_numpy()
+        lengths = np.diff(offsets).astype(np.int64, copy=False)
+        if not (column.null_count and (lengths * ~validity(column)).any()):  # None under a null.
+            return lengths, column.values[offsets[0] : offsets[-1]]
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64, copy=False)
+    return lengths, column.flatten()
+
+
+def make_batch(columns: Mapping[str, pa.Array], rows: int) -> pa.RecordBatch:
+    """A batch that knows its row count even with no columns."""
+    if columns:
+        return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+    return pa.RecordBatch.from_struct_array(pa.Array.from_buffers(pa.struct([]), rows, [None]))
+
+
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema.names)
+
+
+def named_columns(batch: pa.RecordBatch) -> dict[str, pa.Array]:
+    return dict(zip(batch.schema.names, batch.columns, strict=True))
+
+
+def single_batch(table: pa.Table) -> pa.RecordBatch:
+    if not table.num_columns:
+        return make_batch({}, table.num_rows)
+    chunks = (column.chunks or [pa.nulls(0, column.type)] for column in table.columns)
+    arrays = [own[0] if len(own) == 1 else pa.concat_arrays(own) for own in chunks]
+    return pa.RecordBatch.from_arrays(arrays, schema=table.schema)
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """The batch with exactly the schema's columns: absent ones as nulls, others cast."""
+    if batch.schema == schema:
+        return batch
+    present = named_columns(batch)
+    columns = {}
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        try:
+            found = present.get(name)
+            columns[name] = pa.nulls(batch.num_rows, kind) if found is None else cast(found, kind)
+        except pa.ArrowException as error:
+            raise InputError(
+                f"column {quote(name)} cannot be read as {kind} without loss "
+                f"({str(error)[:120]}). Set its entry in `types` to string."
+            ) from None
+    return make_batch(columns, batch.num_rows)
+
+
+def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
+    """A checked cast that also turns scalars into lists of one, and such lists into scalars."""
+    if column.type == kind:
+        return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column), kind)
+    if is_list(kind):
+        lengths, values = list_parts(column)
+        return list_array(offsets_of(lengths), cast(values, kind.value_type), validity(column))
+    if is_list(column.type):
+        lengths, values = list_parts(column)
+        if lengths.max() > 1:
+            raise pa.ArrowInvalid("a row holds several values")
+        if not lengths.all():
+            values = values.take(pa.array(offsets_of(lengths)[:-1], mask=lengths == 0))
+        return cast(values, kind)
+    if types.is_float16(column.type):
+        widened = column.to_numpy(zero_copy_only=False).astype(np.float32)
+        return cast(pa.array(widened, mask=~validity(column)), kind)
+    if (is_text(kind) or is_bytes(kind)) and not (is_text(column.type) or is_bytes(column.type)):
+        return _as_text(column).cast(kind)
+    return column.cast(kind)
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    if types.is_timestamp(column.type) and column.type.tz:  # As UTC: needs no time zone database.
+        naive = column.view(pa.timestamp(column.type.unit)).cast(pa.string())
+        return pc.binary_join_element_wise(naive, "Z", "")
+    if types.is_decimal(column.type):  # pyarrow 10 has no cast for this.
+        import polars
+
+        return polars.Series(column).cast(polars.String).to_arrow().cast(pa.string())
+    return column.cast(pa.string())
+
+
+def is_present(values: pa.Array) -> np.ndarray:
+    """False for null, NaN and the empty string, the three spellings of a missing label."""
+    if types.is_null(values.type):
+        return np.zeros(len(values), bool)
+    if is_text(values.type) or is_bytes(values.type):
+        present = pc.greater(pc.binary_length(values), 0)
+    elif types.is_floating(values.type):
+        present = pc.invert(pc.is_nan(values))
+    else:
+        present = values.is_valid()
+    return present.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def has_any_value(batch: pa.RecordBatch, name: str) -> np.ndarray:
+    """Marks the rows with a value that `is_present`, however many values a row holds."""
+    if name not in batch.schema.names:
+        return np.zeros(batch.num_rows, bool)
+    lengths, values = list_parts(batch.column(name))
+    rows = np.repeat(np.arange(batch.num_rows), lengths)
+    return np.bincount(rows[is_present(values)], minlength=batch.num_rows) > 0
+
+
+def take(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
+    return batch.take(pa.array(rows)) if batch.num_columns else make_batch({}, len(rows))

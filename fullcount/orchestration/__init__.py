@@ -1,1 +1,0 @@
-"""From a config file to a TFX pipeline, running it, and reading its history."""

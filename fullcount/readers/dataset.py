@@ -1,0 +1,124 @@
+"""Planned input: work units that each stream as Arrow batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import pyarrow as pa
+
+from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
+from fullcount.errors import naming
+from fullcount.kernels.columns import conform
+from fullcount.read_options import ReadOptions
+
+Columns = Sequence[str] | None
+
+
+class FileReader(Protocol):
+    """What planning learned about one file: enough to read any of its units."""
+
+    def read(self, unit: "InputUnit", columns: Columns) -> Iterator[pa.RecordBatch]: ...
+
+
+@dataclass(frozen=True)
+class InputUnit(Unit):
+    """Part of one file: a range of bytes or, for Parquet, of row groups."""
+
+    start: int = 0
+    end: int = 0
+    reader: FileReader = field(kw_only=True, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Planning:
+    """What a format needs to plan its files."""
+
+    options: ReadOptions
+    parallelism: Parallelism
+    work_dir: Path
+    unit_bytes: int
+
+    def survey(self, function: Callable[..., Receipt], units: Sequence[Unit]) -> list[Receipt]:
+        """Calls `function(unit, planning)` for each unit, and checks that its rows add up."""
+        work, folder = partial(function, planning=self), self.work_dir
+        receipts = run_units(work, units, self.parallelism, folder, label="Surveying", resume="")
+        reconcile(units, receipts)
+        return receipts
+
+    def block_units(
+        self, number: int, path: str, sizes: Sequence[int], rows: Sequence[int], reader: FileReader
+    ) -> Iterator[InputUnit]:
+        """A file of blocks with known sizes and rows, as runs of them."""
+        for position, (start, end) in enumerate(runs(sizes, self.unit_bytes)):
+            key, totals = unit_key(number, position), (sum(sizes[start:end]), sum(rows[start:end]))
+            yield InputUnit(key, path, *totals, start, end, reader=reader)
+
+    def quarantine_path(self, unit: Unit) -> Path | None:
+        """Where the unit's malformed rows go, or None if they fail the run."""
+        quarantines = self.options.on_bad_row == "quarantine"
+        return self.work_dir / "quarantine" / unit.key if quarantines else None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Input files as work units, in input order.
+
+    Attributes:
+        schema: The columns of every batch. None for TFRecord, whose features are only known by
+            reading it: its batches hold list columns, and omit features that all their rows lack.
+        set_aside: Rows that planning dropped, by file and reason. `read` does not yield them.
+        quarantine: JSON Lines files, in the work area, that hold the malformed ones.
+    """
+
+    format: str
+    units: Sequence[InputUnit]
+    schema: pa.Schema | None
+    set_aside: Ledger = field(default_factory=Ledger)
+    quarantine: Sequence[Path] = ()
+
+    def read(self, unit: InputUnit, columns: Columns = None) -> Iterator[pa.RecordBatch]:
+        """The unit's rows. Of `columns`, those that the data lacks are left out."""
+        if self.schema is None:
+            yield from unit.reader.read(unit, columns)
+            return
+        schema = self.schema
+        if columns is not None:
+            present = set(schema.names)
+            schema = pa.schema([schema.field(name) for name in columns if name in present])
+        with naming(unit.source):
+            for batch in unit.reader.read(unit, schema.names):
+                yield conform(batch, schema)
+
+    def read_rows(
+        self, unit: InputUnit, first: int, count: int, columns: Columns = None
+    ) -> Iterator[pa.RecordBatch]:
+        """`count` of the unit's rows, starting at its row `first`."""
+        if count <= 0:
+            return
+        if narrow := getattr(unit.reader, "narrow", None):
+            unit, first = narrow(unit, first, count)
+        for batch in self.read(unit, columns):
+            if first < batch.num_rows:
+                wanted = batch.slice(first, min(count, batch.num_rows - first))
+                yield wanted
+                count -= wanted.num_rows
+                if count == 0:
+                    return
+            first = max(0, first - batch.num_rows)
+
+
+def unit_key(file_number: int, position: int) -> str:
+    return f"{file_number:05d}-{position:05d}"
+
+
+def runs(sizes: Sequence[int], target: int) -> Iterator[tuple[int, int]]:
+    """Groups consecutive blocks into ranges of about `target` bytes. There is always one range."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if total >= target:
+            yield start, index
+            start, total = index, 0
+        total += size
+    yield start, len(sizes)

@@ -1,1 +1,0 @@
-"""Deciding by content whether a step has to run."""

@@ -1,0 +1,105 @@
+"""The steps that a config describes, and what feeds each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fullcount.config.sections import Config
+from fullcount.errors import refuse
+from fullcount.steps.settings import (
+    ExampleGenSettings,
+    GateSettings,
+    SchemaSettings,
+    StatisticsSettings,
+    TrainerSettings,
+    TransformSettings,
+    ValidatorSettings,
+)
+from fullcount.steps.step import Settings
+from fullcount.training.options import TreeOptions
+
+_EXAMPLES = ("ExampleGen", "examples")
+_STATISTICS = ("StatisticsGen", "statistics")
+_SCHEMA = ("SchemaGen", "schema")
+
+
+@dataclass(frozen=True)
+class Node:
+    """A step with its settings.
+
+    Attributes:
+        inputs: By key, the node and the output that feed it.
+        section: The config's section that may give it a parallelism of its own.
+        after: Nodes that it waits for without reading anything of theirs.
+    """
+
+    settings: Settings
+    inputs: Mapping[str, tuple[str, str]]
+    section: str | None = None
+    after: Sequence[str] = ()
+
+    @property
+    def upstream(self) -> list[str]:
+        return list(dict.fromkeys([*(name for name, _ in self.inputs.values()), *self.after]))
+
+
+def graph_of(config: Config) -> dict[str, Node]:
+    """The nodes by name, in an order in which they can run."""
+    validation = config.validation
+    limits = ValidatorSettings(float(validation.skew_threshold), float(validation.drift_threshold))
+    gate = Node(GateSettings(validation.stop_on), {"anomalies": ("ExampleValidator", "anomalies")})
+    gates = {"ValidationGate": gate} if validation.stop_on else {}
+    transformed = {
+        "schema": _SCHEMA,
+        "examples": ("Transform", "transformed_examples"),
+        "transform_graph": ("Transform", "transform_graph"),
+    }
+    raw = {"examples": _EXAMPLES, "schema": _SCHEMA}
+    return {
+        "ExampleGen": Node(_example_gen_settings(config), {}, "examples"),
+        "StatisticsGen": Node(StatisticsSettings(), {"examples": _EXAMPLES}, "statistics"),
+        "SchemaGen": Node(SchemaSettings(validation.schema), {"statistics": _STATISTICS}),
+        "ExampleValidator": Node(limits, {"statistics": _STATISTICS, "schema": _SCHEMA}),
+        **gates,
+        "Transform": Node(_transform_settings(config), raw, "transform", after=list(gates)),
+        "Trainer": Node(_trainer_settings(config), transformed, "trainer"),
+    }
+
+
+def upstream_of(graph: Mapping[str, Node]) -> dict[str, list[str]]:
+    return {name: node.upstream for name, node in graph.items()}
+
+
+def input_types(graph: Mapping[str, Node], name: str) -> dict[str, str]:
+    inputs = graph[name].inputs.items()
+    return {key: graph[source].settings.outputs()[output] for key, (source, output) in inputs}
+
+
+def _example_gen_settings(config: Config) -> ExampleGenSettings:
+    shares = {name: share for name, share in config.splits.items() if isinstance(share, int)}
+    # "single_split" is TFX's name for input that is yet to be divided.
+    patterns: Any = {"single_split": "*"} if shares else config.splits
+    ingest = replace(config.examples, shares=shares)
+    return ExampleGenSettings(config.input.path, patterns, config.input.options, ingest)
+
+
+def _transform_settings(config: Config) -> TransformSettings:
+    given = config.transform
+    return TransformSettings(
+        given.module_file,
+        custom_config=given.custom_config,
+        label=config.trees["label"],
+        exclude=given.exclude,
+        keep_filled_labels=given.keep_filled_labels,
+        output_format=given.format,
+        disable_statistics=not given.statistics,
+        disable_analyzer_cache=True,  # It spares old spans, and a config's rows are one span.
+    )
+
+
+def _trainer_settings(config: Config) -> TrainerSettings:
+    options, given = TreeOptions(**config.trees), config.run_fn
+    if given.module_file:
+        refuse("Trainer", options.problems_for_run_fn())
+    steps: Any = [{"num_steps": n} if n else {} for n in (given.train_steps, given.eval_steps)]
+    return TrainerSettings(options, given.module_file, None, given.custom_config, *steps)

@@ -1,0 +1,119 @@
+"""Runs a config's pipeline, or one node of it, and leaves a record and a report however it ends."""
+
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fullcount import errors
+from fullcount.artifacts.protos import read_pinned_schema
+from fullcount.config.sections import Config
+from fullcount.runs.graph import graph_of
+from fullcount.runs.history import History
+from fullcount.runs.journal import Journal
+from fullcount.runs.launching import run_nodes
+from fullcount.runs.store import open_store
+from fullcount.storage.locks import locked
+from fullcount.validation.findings import describe
+
+_RUN_ID = re.compile(r"\w[\w.:+-]{0,199}", re.ASCII)
+# Libraries report a full disk in their own ways, and some only as a failed write.
+_FULL_DISK = re.compile("No space left on device|disk is full|Disk quota exceeded")
+_ALMOST_NO_BYTES = 2**16
+
+# Writes a run's page, given its summary, its lineage and the path.
+Report = Callable[[Mapping[str, Any], Mapping[str, Any], str], None]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Which nodes to run: all, those up to `until`, or `only` one, of the run `run_id`."""
+
+    until: str | None = None
+    only: str | None = None
+    run_id: str | None = None
+    cache: bool = True
+
+
+def run_config(config: Config, request: Request, report: Report) -> dict[str, Any]:
+    """Returns the run's summary."""
+    graph = graph_of(config)
+    wanted = _wanted_nodes(list(graph), request)
+    now = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+    run_id = request.run_id or f"{now}-{uuid.uuid4().hex[:4]}"
+    if config.validation.schema:  # Now, and not after the rows were read.
+        read_pinned_schema(config.validation.schema)
+    if not _RUN_ID.fullmatch(run_id):
+        raise errors.InputError(
+            f"Run ID {errors.quote(run_id)} may hold only letters, digits and . : + - _"
+        )
+    with _naming_a_full_disk(config.output), output_lock(config):
+        started = time.monotonic()
+        history = History(open_store(config.metadata, config.output), config.name, config.output)
+        done = history.completed(run_id) if run_id in history.run_ids() else {}
+        for name in (name for name in graph[wanted[0]].upstream if name not in done):
+            raise errors.InputError(
+                f"{wanted[0]} needs {name}, which run {run_id} has not completed."
+            )
+        journal = Journal(history, config, run_id, started)
+
+        def finish(status: str, error: str | None = None) -> dict[str, Any]:
+            journal.finish(status, error)
+            summary = history.summary(run_id)
+            report(summary, history.lineage(run_id), summary["report"])
+            return summary
+
+        try:
+            with _naming_a_full_disk(config.output):
+                left = {name: graph[name] for name in wanted if name not in done}
+                run_nodes(left, config, journal, request.cache)
+        except BaseException as error:
+            with suppress(Exception):  # Whatever stopped the run may stop its record too.
+                summary = finish(_status_after(error), str(error)[:2000])
+                errors.notify(f"The report is {summary['report']}.")
+            raise
+        summary = finish("complete" if {*done, *wanted} >= graph.keys() else "partial")
+    if "ExampleValidator" in wanted:
+        for line in describe(summary["findings"]):
+            errors.notify(line)
+    return summary
+
+
+def output_lock(config: Config) -> Any:
+    return locked(config.output, f"Another run is using {config.output}. Waiting for it to end.")
+
+
+def _wanted_nodes(names: list[str], request: Request) -> list[str]:
+    name = request.only or request.until or names[-1]
+    errors.require_known(name, names, "The pipeline has no component {}")
+    if request.only and not request.run_id:
+        raise errors.InputError("--only needs --run-id, to say which run the component belongs to.")
+    return [name] if request.only else names[: names.index(name) + 1]
+
+
+def _status_after(error: BaseException) -> str:
+    if isinstance(error, errors.ValidationStop):
+        return "stopped"
+    return "failed" if isinstance(error, Exception) else "interrupted"
+
+
+@contextmanager
+def _naming_a_full_disk(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, errors.FullDisk) or not (
+            _FULL_DISK.search(str(error))
+            or (output.exists() and shutil.disk_usage(output).free < _ALMOST_NO_BYTES)
+        ):
+            raise
+        place = getattr(error, "filename", None) or output
+        raise errors.FullDisk(
+            f"{place}: the disk is full. Nothing unfinished was published. Free some space, for "
+            "example with `fullcount clean`, and the same command continues."
+        ) from error

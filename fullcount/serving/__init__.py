@@ -1,0 +1,1 @@
+"""Scoring rows and files with a trained model."""

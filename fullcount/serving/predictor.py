@@ -1,0 +1,47 @@
+"""Scores raw rows with a tree model, through the transform it was trained behind."""
+
+from pathlib import Path
+
+import pyarrow as pa
+
+from fullcount.kernels.columns import make_batch
+from fullcount.readers.feature_types import BY_CODE, BYTES
+from fullcount.storage.files import Scratch
+from fullcount.storage.paths import StrPath
+from fullcount.training.model import TreeModel, unpack_transform
+
+
+class Predictor:
+    """A Model artifact, or a folder that Pusher wrote, ready to score. Threads may share one.
+
+    Attributes:
+        inputs: The raw columns that predictions depend on, each "int", "float" or "string".
+        label_inputs: The raw columns that only the label was made from.
+    """
+
+    def __init__(self, model_path: StrPath, threads: int = 0) -> None:
+        self._arguments = Path(model_path).absolute(), threads
+        self.model = TreeModel.load(model_path)
+        self.model.booster.set_param({"nthread": threads})
+        self._scratch = Scratch()
+        features, label = self.model.feature_set.columns, self.model.target.label
+        self._transform = None
+        self.inputs = dict.fromkeys(features, "float")
+        self.label_inputs = [label]
+        if graph := unpack_transform(model_path, self._scratch.path):
+            from fullcount.transform.apply import SavedTransform
+
+            self._transform = SavedTransform(graph)
+            types = self._transform.input_types(features)
+            self.inputs = {name: BY_CODE.get(kind, BYTES).name for name, kind in types.items()}
+            self.label_inputs = [c for c in self._transform.input_types([label]) if c not in types]
+
+    def __reduce__(self) -> tuple[type, tuple[Path, int]]:
+        return Predictor, self._arguments  # Another process loads its own.
+
+    def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """`prediction` for each row and, for classes, `probability_<class>`."""
+        if self._transform is not None:
+            batch = self._transform.apply(batch, self.model.feature_set.columns)
+        scores = self.model.score(self.model.feature_set.matrix(batch))
+        return make_batch(self.model.describe(scores), len(scores))

@@ -1,0 +1,120 @@
+"""A step's earlier results, found by recipe and checked by content before they are reused."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fullcount.artifacts.artifact import Artifact
+from fullcount.artifacts.layout import CACHE_FOLDER
+from fullcount.artifacts.manifest import read_manifest
+from fullcount.steps import provenance
+from fullcount.steps.recipe import Recipe
+from fullcount.storage.digests import digest_of, folder_digests, remember
+from fullcount.storage.files import atomic_path, link_or_copy
+
+FIRST_RUN = "it has no earlier result"
+_VERSION = 2
+
+# By the name of an output: its folder, or the digests of its files.
+Folders = Mapping[str, str]
+Contents = Mapping[str, Mapping[str, str]]
+IsPublished = Callable[[str, str], bool]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`folders` hold its newest copy. `properties` are each output's declared and custom ones."""
+
+    recipe: Recipe
+    contents: Contents
+    properties: Mapping[str, Any]
+    folders: Folders = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, recipe: Recipe, outputs: Mapping[str, Artifact]) -> "Result":
+        """What a step has just written. A manifest has the digests of the files that it lists."""
+        for artifact in outputs.values():
+            manifest = read_manifest(artifact.uri)
+            remember(artifact.uri, {f.path: f.digest for f in manifest.files} if manifest else {})
+        contents = {name: folder_digests(artifact.uri) for name, artifact in outputs.items()}
+        return cls(recipe, contents, {name: [a.declared, a.custom] for name, a in outputs.items()})
+
+
+class Cache:
+    """One step's entries under a pipeline root. They point at artifacts, and hold no data."""
+
+    def __init__(self, root: Path, step: str) -> None:
+        self._root = root
+        self._folder = root / CACHE_FOLDER / step
+
+    def look_up(self, recipe: Recipe) -> tuple[Result | None, str]:
+        """An intact result, if there is one, and why."""
+        if (result := _read(self._folder / f"{recipe.key}.json")) is None:
+            entries = sorted(self._folder.glob("[!.]*.json"), key=os.path.getmtime, reverse=True)
+            latest = next(filter(None, map(_read, entries)), None)
+            return None, recipe.changes_since(latest.recipe) if latest else FIRST_RUN
+        if fault := self._first_fault(result.folders, result.contents):
+            return None, fault
+        os.utime(self._folder / f"{recipe.key}.json")  # The next change is told from it.
+        return result, "nothing changed"
+
+    def adopt(
+        self, result: Result, outputs: Mapping[str, Artifact], is_published: IsPublished
+    ) -> bool:
+        """Points the outputs at the result's own folders, if they are all published."""
+        folders = {name: str(self._root / folder) for name, folder in result.folders.items()}
+        digests = {name: digest_of(files) for name, files in result.contents.items()}
+        if adopted := all(is_published(folders[name], digests[name]) for name in outputs):
+            for name, artifact in outputs.items():
+                artifact.uri, artifact.custom[provenance.DIGEST] = folders[name], digests[name]
+        return adopted
+
+    def restore(self, result: Result, outputs: Mapping[str, Artifact]) -> None:
+        for name, artifact in outputs.items():
+            source, (declared, custom) = self._root / result.folders[name], result.properties[name]
+            if source != Path(artifact.uri).absolute():
+                shutil.rmtree(artifact.uri, ignore_errors=True)
+                shutil.copytree(source, artifact.uri, copy_function=link_or_copy)
+            artifact.declared = declared | artifact.declared
+            artifact.custom = custom | artifact.custom
+
+    def store(self, result: Result, outputs: Mapping[str, Artifact]) -> None:
+        """Paths are kept relative, so that a copied root does not lean on the original."""
+        copy = {name: os.path.relpath(a.uri, self._root) for name, a in outputs.items()}
+        stored = asdict(replace(result, folders=copy))
+        with atomic_path(self._folder / f"{result.recipe.key}.json") as path:
+            path.write_text(json.dumps({"version": _VERSION, **stored}))
+
+    def _first_fault(self, copy: Folders, contents: Contents) -> str | None:
+        for name, written in contents.items():
+            folder = self._root / copy[name]
+            if not folder.exists():
+                return f"its output {folder} is missing"
+            found = folder_digests(folder)
+            for file in {**written, **found}:
+                if found.get(file) != written.get(file):
+                    fault = "was altered" if file in written else "was added"
+                    return f"its output {folder / file} {fault if file in found else 'is missing'}"
+        return None
+
+
+def forget_removed(root: Path) -> None:
+    """Deletes the entries whose folders are gone."""
+    for path in (root / CACHE_FOLDER).glob("*/*.json"):
+        result = _read(path)
+        if not (result and all((root / folder).exists() for folder in result.folders.values())):
+            path.unlink()
+
+
+def _read(path: Path) -> Result | None:
+    """None if it is absent, damaged or another release's: the step then simply runs."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_text())
+        if stored.pop("version") == _VERSION:
+            return Result(**{**stored, "recipe": Recipe(**stored["recipe"])})
+    return None

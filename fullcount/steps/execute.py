@@ -1,0 +1,155 @@
+"""Runs any step: reuses an earlier result or continues a broken run, and says what it did."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fullcount.artifacts.artifact import Artifact, Artifacts
+from fullcount.artifacts.layout import DIGESTS_FILE, root_of
+from fullcount.artifacts.manifest import read_manifest
+from fullcount.engine import Parallelism
+from fullcount.engine.processes import POOL
+from fullcount.engine.recovery import kept_work_area
+from fullcount.errors import InputError, LedgerError, listing, notify
+from fullcount.steps import provenance
+from fullcount.steps.cache import FIRST_RUN, Cache, IsPublished, Result
+from fullcount.steps.provenance import Provenance
+from fullcount.steps.recipe import Recipe, library_versions
+from fullcount.steps.step import Execution, Settings
+from fullcount.storage import digests
+from fullcount.storage.files import WORK_FOLDER, work_area
+from fullcount.storage.locks import locked
+from fullcount.storage.paths import is_remote, scheme_of
+from fullcount.usercode.imports import discard_bytecode, isolated_imports
+
+# Parameters that only stand in for content under TFX's own cache.
+_NOT_SETTINGS = ("input_fingerprint", "module_digest")
+# Parameters that bundle keyword arguments, which users know by their own names.
+_KEYWORDS = ("options", "read_options", "ingest_settings")
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """How a step runs, as far as that cannot change its result.
+
+    Attributes:
+        cache: With None, results are not reused but an interrupted run continues.
+        is_published: Whether ML Metadata has an artifact with this folder and digest. Earlier
+            outputs that it has become the outputs themselves. Others are linked into their folders.
+        before_running: Called unless a result is reused.
+    """
+
+    parallelism: Parallelism
+    cache: bool | None = True
+    is_published: IsPublished = lambda uri, digest: False
+    before_running: Callable[[], Any] = lambda: None
+
+
+def execute(
+    name: str, settings: Settings, inputs: Artifacts, outputs: Artifacts, how: Circumstances
+) -> Provenance | None:
+    """Fills the outputs' folders and sets their properties. Returns None if nothing is cached."""
+    if not outputs or settings.runs_in_concert():
+        with work_area() as work_dir:
+            _run(settings, Execution(inputs, outputs, how.parallelism, work_dir))
+        return None
+    main = outputs[next(iter(settings.outputs()))][0]
+    if scheme_of(main.uri):
+        raise InputError(
+            f"{main.uri}: the pipeline root must be a local or mounted folder, since results are "
+            "published by renaming and linking files."
+        )
+    root, named = root_of(main.uri), dict(_named(outputs))
+    areas, cache = root / WORK_FOLDER / name, Cache(root, name)
+    waiting = f"Another run is executing {name} in {root}. Waiting for it to end."
+    with locked(areas, waiting), digests.remembered_in(root / DIGESTS_FILE):
+        states = {file: digests.file_state(file) for file in settings.files()}
+        recipe = _recipe(settings, inputs, list(named), how.parallelism)
+        result, reason = cache.look_up(recipe) if how.cache else (None, "the cache is off")
+        record = Provenance(recipe, result is not None, reason, reusable=True)
+        if result is None:
+            if how.cache and reason != FIRST_RUN:
+                notify(f"{name} runs again because {reason}.")
+            how.before_running()
+            for artifact in named.values():  # A failed attempt may have left files.
+                shutil.rmtree(artifact.uri, ignore_errors=True)
+            with kept_work_area(areas, recipe.key, fresh=how.cache is False) as work_dir:
+                execution = Execution(inputs, outputs, how.parallelism, work_dir)
+                record = replace(record, reusable=_run_watching_imports(name, settings, execution))
+                _check_unchanged(states)
+            result = Result.of(recipe, named)
+        elif cache.adopt(result, named, how.is_published):
+            return record
+        else:
+            cache.restore(result, named)
+        for key, artifact in named.items():
+            digests.remember(artifact.uri, result.contents[key])
+            artifact.custom[provenance.DIGEST] = digests.digest_of(result.contents[key])
+        if record.reusable:
+            cache.store(result, named)
+    main.custom[provenance.KEY] = record.to_json()
+    return record
+
+
+def _run(settings: Settings, execution: Execution) -> None:
+    for _, artifact in _named(execution.outputs):
+        Path(artifact.uri).mkdir(parents=True, exist_ok=True)
+    with POOL.kept():
+        settings.function()(settings, execution)
+    for _, artifact in _named(execution.outputs):
+        if manifest := read_manifest(artifact.uri):
+            artifact.describe_manifest(manifest)
+
+
+def _run_watching_imports(name: str, settings: Settings, execution: Execution) -> bool:
+    """Says whether the recipe named all the code that ran."""
+    code = set(map(Path, settings.code))
+    discard_bytecode(code)
+    with isolated_imports() if code else nullcontext(set[Path]()) as imported:
+        _run(settings, execution)
+    if unforeseen := sorted(str(file) for file in imported - code):
+        notify(
+            f"{name} is not cached, since its module found {listing(unforeseen)} only while it "
+            "ran. Import that at the top of the module."
+        )
+    return not unforeseen
+
+
+def _recipe(
+    settings: Settings, inputs: Artifacts, outputs: Sequence[str], parallelism: Parallelism
+) -> Recipe:
+    values: dict[str, Any] = {"outputs": sorted(outputs)}
+    for key, value in json.loads(json.dumps(settings.parameters())).items():
+        if key == "ingest_settings":  # The input has a `format` too.
+            value["output_format"] = value.pop("format")
+        values |= value if key in _KEYWORDS else {} if key in _NOT_SETTINGS else {key: value}
+    if settings.FOLLOWS_MEMORY:
+        values["memory"] = parallelism.memory_bytes
+    given = {key: value for key, value in values.items() if value is not None}
+    artifacts = {key: _input_digest(artifact) for key, artifact in _named(inputs)}
+    files = digests.file_digests(settings.files())
+    return Recipe(given, files, artifacts, settings.code, library_versions())
+
+
+def _input_digest(artifact: Artifact) -> str:
+    """Examples are checked against their manifest when they are read, so are not read here."""
+    content = artifact.type == "Examples" and artifact.custom.get(provenance.DIGEST)
+    described = [artifact.declared, artifact.custom.get("version"), artifact.payload]
+    return digests.digest_of([content or digests.folder_digests(artifact.uri), described])
+
+
+def _named(artifacts: Artifacts) -> Iterator[tuple[str, Artifact]]:
+    for key, members in artifacts.items():
+        for index, artifact in enumerate(members):
+            yield f"{key}[{index}]" if index else key, artifact
+
+
+def _check_unchanged(states: Mapping[str, Any]) -> None:
+    """An object in a store is checked by every read of it."""
+    for file, state in states.items():
+        if not is_remote(file) and digests.file_state(file) != state:
+            raise LedgerError(f"{file} changed while it was read. Run again once it is complete.")

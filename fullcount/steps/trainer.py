@@ -1,0 +1,93 @@
+"""Trainer: gradient-boosted trees, or a user's run_fn."""
+
+import json
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from fullcount.artifacts.examples import open_examples
+from fullcount.artifacts.layout import SERVING_FOLDER, only_file, split_folder
+from fullcount.artifacts.manifest import write_manifest
+from fullcount.artifacts.protos import graph_schema, read_schema
+from fullcount.engine import Ledger
+from fullcount.engine.processes import POOL, call_in_fresh_process
+from fullcount.readers.dataset import Dataset
+from fullcount.steps.settings import TrainerSettings
+from fullcount.steps.step import Execution
+
+_ROLES = ("train", "eval")
+
+
+def trainer(settings: TrainerSettings, execution: Execution) -> None:
+    ledger, details = (_call_run_fn if settings.modules() else _train_trees)(settings, execution)
+    write_manifest(execution.outputs["model"][0].uri, ledger, details)
+
+
+def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
+    from fullcount.training.trees import TreeJob, train_trees
+
+    options, graph = settings.options, execution.input_folder("transform_graph")
+    if tuned := execution.input_folder("hyperparameters"):
+        values = json.loads(only_file(tuned).read_text())
+        options = replace(options, params={**options.params, **values.get("values", values)})
+    schema = execution.input_folder("schema")
+    job = TreeJob(
+        train=_datasets(settings, execution, "train"),
+        evaluation=_datasets(settings, execution, "eval", optional=True),
+        options=options,
+        model_dir=Path(execution.outputs["model"][0].uri, SERVING_FOLDER),
+        run_dir=Path(execution.outputs["model_run"][0].uri),
+        work_dir=execution.work_dir,
+        schema=graph_schema(graph, raw=False) if graph else schema and read_schema(schema),
+        transform_graph=graph,
+        base_model=execution.input_folder("base_model"),
+    )
+    return train_trees(job, execution.parallelism)
+
+
+def _call_run_fn(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
+    from fullcount.training.run_fn import call_run_fn
+
+    POOL.dismiss()
+    datasets = None
+    if all(examples.is_table for examples in execution.inputs["examples"]):
+        datasets = {role: _datasets(settings, execution, role) for role in _ROLES}
+    fn_args = settings.stock_fn_args() if settings.stock_fn_args else _fn_args(settings, execution)
+    (module,), function = settings.modules(), (settings.run_fn or "run_fn").rpartition(".")[2]
+    label = settings.options.label or None
+    call = partial(call_run_fn, module, function, fn_args, datasets, label, execution.parallelism)
+    # TensorFlow joins a cluster only before its first operation, and Transform may have run.
+    return call_in_fresh_process(call, os.environ) if settings.runs_in_concert() else call()
+
+
+def _fn_args(settings: TrainerSettings, execution: Execution) -> Any:
+    """The fields of TFX's FnArgs, for the inputs that a config gives."""
+    (examples,), (model,) = execution.inputs["examples"], execution.outputs["model"]
+    schema = str(only_file(execution.inputs["schema"][0].uri))
+    graph = execution.inputs["transform_graph"][0].uri
+    return SimpleNamespace(
+        **{f"{role}_files": [f"{split_folder(examples.uri, role)}/*"] for role in _ROLES},
+        **dict.fromkeys(["schema_path", "schema_file"], schema),
+        **dict.fromkeys(["transform_graph_path", "transform_output"], graph),
+        **dict.fromkeys(["working_dir", "base_model", "hyperparameters", "data_accessor"]),
+        train_steps=settings.train_args.get("num_steps"),
+        eval_steps=settings.eval_args.get("num_steps"),
+        serving_model_dir=os.path.join(model.uri, SERVING_FOLDER),
+        eval_model_dir=os.path.join(model.uri, "Format-TFMA"),
+        model_run_dir=execution.outputs["model_run"][0].uri,
+        custom_config=settings.custom_config,
+    )
+
+
+def _datasets(
+    settings: TrainerSettings, execution: Execution, role: str, optional: bool = False
+) -> list[Dataset]:
+    """The splits named in the role's arguments, or else the one named after the role."""
+    splits = getattr(settings, f"{role}_args").get("splits")
+    artifacts = [open_examples(artifact.uri) for artifact in execution.inputs["examples"]]
+    if optional and not splits:
+        artifacts = [examples for examples in artifacts if role in examples.splits]
+    return [examples.dataset(split) for split in splits or [role] for examples in artifacts]

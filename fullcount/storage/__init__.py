@@ -1,0 +1,1 @@
+"""Paths and URLs, atomic writes, locks and the one digest."""

@@ -1,0 +1,115 @@
+"""The one digest, XXH3-128. A file's is taken as it is written or first read, and remembered."""
+
+import io
+import json
+import os
+import time
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from fullcount.storage.files import atomic_path
+from fullcount.storage.paths import StrPath, is_remote
+from fullcount.storage.remote import remote_file
+
+_MEMO_VERSION = 1
+_READ_BYTES = 2**20
+# A file changed twice within one tick of the file system's clock keeps its times.
+_COARSEST_TICK_NS = 2 * 10**9
+
+# By path: the file's state, and last its digest.
+_known: dict[str, list[Any]] = {}
+
+_new_digest = xxhash.xxh3_128
+
+
+def digest_of(value: Any) -> str:
+    """Of anything that JSON can hold."""
+    return _new_digest(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+class DigestingFile(io.BufferedWriter):
+    """A new file that digests what is written to it."""
+
+    def __init__(self, path: StrPath) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self.digest = _new_digest()
+
+    def write(self, data: Any) -> int:
+        self.digest.update(data)
+        return super().write(data)
+
+
+def file_state(path: str) -> list[int | str]:
+    """Changes whenever the content does: no tool can set a file's change time back."""
+    if is_remote(path):
+        return [remote_file(path).version]
+    found = os.stat(path)
+    return [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+
+
+def file_digest(path: str) -> str:
+    state, now = file_state(path), time.time_ns()
+    if is_remote(path):
+        return digest_of(state)
+    if (known := _known.get(path)) and known[:-1] == state:
+        return known[-1]
+    content = _new_digest()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(_READ_BYTES):
+            content.update(block)
+    if now - int(state[-1]) > _COARSEST_TICK_NS:
+        _known[path] = [*state, content.hexdigest()]
+    return content.hexdigest()
+
+
+def file_digests(paths: Iterable[StrPath]) -> dict[str, str]:
+    names = [os.fspath(path) for path in paths]
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(file_digest, names), strict=True))
+
+
+def folder_digests(folder: StrPath) -> dict[str, str]:
+    """By each file's path within the folder."""
+    if os.path.isfile(folder):
+        return {".": file_digest(os.fspath(folder))}
+    files = sorted(path for path in Path(folder).absolute().rglob("*") if path.is_file())
+    return {os.path.relpath(path, folder): digest for path, digest in file_digests(files).items()}
+
+
+def file_crc32(path: StrPath, crc: int = 0) -> int:
+    """Only for the formats whose version 1 has this checksum."""
+    with open(path, "rb") as file:
+        while block := file.read(_READ_BYTES):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def remember(folder: StrPath, digests: Mapping[str, str]) -> None:
+    """Vouches for files, by their paths within `folder`, that we have only just put there."""
+    for name, digest in digests.items():
+        path = str(Path(folder, name).absolute())
+        _known[path] = [*file_state(path), digest]
+
+
+@contextmanager
+def remembered_in(memo: Path) -> Iterator[None]:
+    """Keeps what is known in a file, for other processes and later runs."""
+    stored = {}
+    with suppress(OSError, ValueError, KeyError, TypeError):  # Losing it costs only time.
+        if (found := json.loads(memo.read_text()))["version"] == _MEMO_VERSION:
+            stored = dict(found["files"])
+    _known.clear()
+    _known.update(stored)
+    try:
+        yield
+    finally:
+        if stored != _known:
+            files = {path: known for path, known in _known.copy().items() if os.path.exists(path)}
+            with suppress(OSError), atomic_path(memo) as path:
+                path.write_text(json.dumps({"version": _MEMO_VERSION, "files": files}))

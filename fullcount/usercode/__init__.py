@@ -1,0 +1,1 @@
+"""Users' module files: loading them, and finding what they import."""

@@ -1,0 +1,124 @@
+"""The pool of worker processes, and workers that die or lose their parent."""
+
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import psutil
+import pytest
+
+from fullcount.engine import Parallelism, Receipt, Unit, run_units
+from fullcount.engine.processes import POOL, call_in_fresh_process
+from fullcount.errors import InputError, WorkerDied
+
+UNITS = [Unit(str(n), "file.csv", size=10 - n) for n in range(6)]
+PROCESSES = Parallelism(2, mode="processes")
+
+
+def in_workers_only(work, folder):
+    """This process is a worker too. It holds its first unit until the others are done."""
+    parent = os.getpid()
+
+    def run(unit):
+        if os.getpid() != parent:
+            return work(unit)
+        while len(list(folder.glob("job-*/*.receipt"))) < len(UNITS) - 1:
+            if any(folder.glob("job-*/stop")):
+                break
+            time.sleep(0.01)
+        return Receipt(unit.key)
+
+    return run_units(run, UNITS, PROCESSES, folder, label="test")
+
+
+def test_a_dead_worker_is_replaced(tmp_path, never_inline):
+    def work(unit):
+        if unit.key == "3" and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        with (tmp_path / "ran").open("a") as file:
+            file.write(unit.key)
+        return Receipt(unit.key)
+
+    receipts = in_workers_only(work, tmp_path)
+    assert [receipt.unit for receipt in receipts] == [unit.key for unit in UNITS]
+    assert (tmp_path / "ran").read_text() == "12345"
+
+
+def test_a_unit_that_kills_every_worker_ends_the_job(tmp_path, never_inline):
+    with pytest.raises(WorkerDied, match="status -9"):
+        in_workers_only(lambda _: os.kill(os.getpid(), 9), tmp_path)
+
+
+def test_workers_end_with_a_killed_parent(tmp_path):
+    script = """
+import os, pathlib, sys, time
+from fullcount.engine import Parallelism, Unit, run_units
+def work(unit, folder=sys.argv[1]):
+    pathlib.Path(folder, f"{os.getpid()}.pid").touch()
+    time.sleep(300)
+units = [Unit(key, "a", 2**20) for key in "abc"]
+run_units(work, units, Parallelism(3, mode="processes"), sys.argv[1], label="test")
+"""
+    with subprocess.Popen([sys.executable, "-c", script, str(tmp_path)]) as parent:
+        while len(list(tmp_path.glob("*.pid"))) < 3:
+            assert parent.poll() is None
+            time.sleep(0.05)
+        workers = psutil.Process(parent.pid).children(recursive=True)
+        parent.kill()
+    assert len(workers) == 2
+    _, alive = psutil.wait_procs(workers, timeout=20)
+    assert [worker for worker in alive if worker.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_an_error_comes_back_as_it_was_raised(tmp_path, never_inline):
+    def work(unit):
+        raise InputError(f"from {os.getpid()}")
+
+    with pytest.raises(InputError, match=r"^from \d+$") as raised:
+        in_workers_only(work, tmp_path)
+    assert str(raised.value) != f"from {os.getpid()}"
+
+
+def test_one_pool_serves_a_run_and_ends_with_it(tmp_path, never_inline):
+    def workers():
+        receipts = in_workers_only(lambda unit: Receipt(unit.key, value=os.getpid()), tmp_path)
+        return {receipt.value for receipt in receipts} - {None}
+
+    with POOL.kept("monday", linger=True):
+        (first,) = workers()
+        assert workers() == {first}
+    with POOL.kept("monday", linger=True):
+        assert workers() == {first}
+    with POOL.kept("tuesday"):
+        (second,) = workers()
+    assert not psutil.pid_exists(first) and not psutil.pid_exists(second)
+
+
+def test_a_job_does_not_wait_for_a_process_that_is_not_ready(tmp_path, never_inline):
+    with POOL.kept():
+        with POOL.borrowed(1) as (busy,):
+            busy.send(partial(time.sleep, 600))
+        here = run_units(
+            lambda u: Receipt(u.key, value=os.getpid()), UNITS, PROCESSES, tmp_path, label="test"
+        )
+    assert [receipt.value for receipt in here] == [os.getpid()] * len(UNITS)
+
+
+def test_a_small_job_starts_no_process(tmp_path):
+    with POOL.kept():
+        run_units(lambda unit: Receipt(unit.key), UNITS, PROCESSES, tmp_path, label="test")
+        assert POOL.idle == []
+
+
+def test_a_fresh_process_hands_back_its_failure():
+    with pytest.raises(InputError, match="memory must be"):
+        call_in_fresh_process(functools.partial(Parallelism, memory="lots"), os.environ)
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        call_in_fresh_process(lambda: 1 / 0, os.environ)
+    with pytest.raises(RuntimeError, match="died with status 3"):
+        call_in_fresh_process(functools.partial(os._exit, 3), os.environ)

@@ -1,0 +1,109 @@
+"""The whole DAG on the flights sample: as a command with one worker, and a script with two."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from ml_metadata import MetadataStore
+from ml_metadata.proto import ConnectionConfig
+
+from fullcount.artifacts.manifest import read_manifest
+
+ROOT = Path(__file__).parents[2]
+SAMPLE = ROOT / "data" / "flights_sample.csv"
+FLIGHTS = pd.read_csv(SAMPLE)
+UNLABELLED = int(FLIGHTS["arr_delay"].isna().sum())
+COMPONENTS = [
+    "ExampleGen",
+    "StatisticsGen",
+    "SchemaGen",
+    "ExampleValidator",
+    "Transform",
+    "Trainer",
+]
+
+
+def python(*args):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], capture_output=True, text=True, cwd=ROOT
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("flights é")
+
+
+@pytest.fixture(scope="module")
+def command(folder):
+    config = (ROOT / "configs" / "flights.yaml").read_text()
+    config = config.replace("../data/flights", str(SAMPLE)).replace("336776", str(len(FLIGHTS)))
+    (folder / "flights.yaml").write_text(config)
+    shutil.copy(ROOT / "configs" / "flights.py", folder)
+    flags = ["--workers", 1, "--output", folder / "one", "--json"]
+    return python("-m", "fullcount", "run", folder / "flights.yaml", *flags)
+
+
+@pytest.fixture(scope="module")
+def script(folder):
+    return python("pipeline.py", "--input", SAMPLE, "--output", folder / "two", "--workers", 2)
+
+
+def test_every_row_is_accounted_for(command):
+    summary = json.loads(command.stdout)
+    assert summary["status"] == "complete"
+    assert sorted(summary["components"]) == sorted(COMPONENTS)
+    for name in ("ExampleGen", "StatisticsGen", "Transform", "Trainer"):
+        found = summary["components"][name]
+        dropped = {"missing_label": UNLABELLED} if name == "Trainer" else {}
+        assert (found["rows_in"], found["rows_dropped"]) == (len(FLIGHTS), dropped)
+        assert found["rows_out"] == len(FLIGHTS) - sum(dropped.values())
+    assert summary["metrics"]["auc"] > 0.55
+
+
+def test_standard_error_holds_only_our_notes(command):
+    assert [line for line in command.stderr.splitlines() if not line.startswith("note: ")] == []
+
+
+def test_ml_metadata_holds_the_ledger_and_the_lineage(command, folder):
+    connection = ConnectionConfig()
+    connection.sqlite.filename_uri = str(folder / "one" / "metadata.sqlite")
+    store = MetadataStore(connection)
+    examples = store.get_artifacts_by_type("Examples")[0]
+    by_file = json.loads(examples.custom_properties["rows_by_file"].string_value)
+    assert by_file == read_manifest(examples.uri).ledger.to_dict()["files"]
+    assert by_file[str(SAMPLE)]["rows_in"] == len(FLIGHTS)
+    assert len(store.get_events_by_artifact_ids([examples.id])) == 3  # Written once, read twice.
+
+
+def test_the_script_ends_with_the_table(script):
+    rows = {line.split()[0]: line.split()[1:4] for line in script.stdout.splitlines() if line}
+    assert rows["Trainer"] == [
+        f"{len(FLIGHTS):,}",
+        f"{len(FLIGHTS) - UNLABELLED:,}",
+        str(UNLABELLED),
+    ]
+    assert set(COMPONENTS) <= set(rows)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "ExampleGen/examples/*/Split-*/*",
+        "StatisticsGen/statistics/*/Split-*/*",
+        "Transform/transform_graph/*/transform_fn/assets/*",
+        "Transform/transformed_examples/*/Split-*/*",
+    ],
+)
+def test_one_and_two_workers_give_the_same_bytes(command, script, folder, pattern):
+    one, two = (
+        [p.read_bytes() for p in sorted((folder / run).glob(pattern))] for run in ("one", "two")
+    )
+    assert one
+    assert one == two

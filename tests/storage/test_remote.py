@@ -1,0 +1,192 @@
+import gzip
+import io
+import pickle
+
+import fastavro
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import s3fs
+from hypothesis import given
+from hypothesis import strategies as st
+from werkzeug.wrappers import Response
+
+from fullcount import InputError, Parallelism
+from fullcount.artifacts.examples import open_dataset
+from fullcount.artifacts.writer import ExamplesWriter
+from fullcount.read_options import ReadOptions
+from fullcount.readers.streams import open_file
+from fullcount.storage import remote, remote_reader
+from fullcount.storage.digests import file_state
+from fullcount.storage.listing import list_files
+from tests.deploy.object_store import object_store
+
+ROWS = 1000
+TABLE = pa.table({"id": np.arange(ROWS), "city": [f"city {n % 37}" for n in range(ROWS)]})
+CSV = TABLE.to_pandas().to_csv(index=False).encode()
+
+
+@pytest.fixture(scope="module")
+def running_store():
+    with object_store() as store, pytest.MonkeyPatch.context() as patch:
+        for name, value in store.environment.items():
+            patch.setenv(name, value)
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield store
+        s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def store(running_store, monkeypatch):
+    monkeypatch.setattr(remote_reader, "_BLOCK_BYTES", 2048)
+    monkeypatch.setattr(remote, "_PAUSES", (0, 0))
+    running_store.intercept = lambda environ: None
+    running_store.requests.clear()
+    yield running_store
+    remote_reader._first_blocks.clear()
+
+
+def encoded(format, folder):
+    file = io.BytesIO()
+    if format == "parquet":
+        pq.write_table(TABLE, file, row_group_size=150)
+    elif format == "avro":
+        fields = [{"name": "id", "type": "long"}, {"name": "city", "type": "string"}]
+        schema = {"type": "record", "name": "row", "fields": fields}
+        fastavro.writer(file, schema, TABLE.to_pylist(), sync_interval=900)
+    elif format == "jsonl":
+        return TABLE.to_pandas().to_json(orient="records", lines=True).encode()
+    elif format == "tfrecord":
+        with ExamplesWriter(folder / "rows.gz", "tfrecord", TABLE.schema) as writer:
+            writer.write(TABLE.to_batches()[0])
+            writer.close()
+        return gzip.decompress((folder / "rows.gz").read_bytes())
+    elif format == "csv.zst":
+        return pa.compress(CSV, "zstd", asbytes=True)
+    else:
+        return gzip.compress(CSV) if format == "csv.gz" else CSV
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    "format", ["csv", "csv.gz", "csv.zst", "jsonl", "tfrecord", "parquet", "avro"]
+)
+def test_an_object_reads_like_the_same_file(store, read, small_units, tmp_path, format):
+    content = encoded(format, tmp_path)
+    (tmp_path / "rows").write_bytes(content)
+    table = read(store.put(f"formats/rows.{format}", content))
+    assert table.num_rows == ROWS
+    assert table.equals(read(tmp_path / "rows"))
+    assert all(span for method, _, span in store.requests if method == "GET")
+
+
+NAMES = [
+    *("2024/01/a.csv", "2024/01/_SUCCESS", "2024/01-b.csv", "2024/_tmp/c.csv", "2024/empty.csv"),
+    *("2025/d [1].csv", "2025/é+%20#.csv", "2025/.hidden.csv", "2025/_part.csv", "20250.csv"),
+]
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("", "2024", "2024/", "2025", "202*", "*/*.csv", "**/a.csv", "2024/**", "2025/_p*"),
+        *("2025/d [1].csv", "2025/_part.csv", "2024/_tmp", "202[45]/d*"),
+    ],
+)
+def test_a_prefix_or_glob_names_what_it_would_on_a_disk(store, tmp_path, pattern):
+    for name in NAMES:
+        content = b"" if "empty" in name else b"a\n1\n"
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+        store.put(f"tree/{name}", content)
+    store.put("tree/2024/", b"")
+    found = list_files(f"s3://data/tree/{pattern}")
+    local = list_files(f"{tmp_path}/{pattern}")
+    assert found == [path.replace(str(tmp_path), "s3://data/tree") for path in local]
+    assert open_file(found[-1]).read() == b"a\n1\n"
+
+
+def test_the_version_comes_with_the_listing_and_follows_the_content(store):
+    store.put("versions/a.csv", b"a\n1\n")
+    (first,) = pickle.loads(pickle.dumps(list_files("s3://data/versions")))
+    store.requests.clear()
+    before = file_state(first)
+    assert not store.requests
+    assert file_state("s3://data/versions/a.csv") == before
+    store.put("versions/a.csv", b"a\n2\n")
+    assert file_state(*list_files("s3://data/versions")) != before
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet", "avro"])
+def test_an_object_replaced_after_planning_is_an_error(store, tmp_path, format):
+    content = encoded(format, tmp_path)
+    url = store.put(f"replaced/rows.{format}", content)
+    dataset = open_dataset(url, ReadOptions(), Parallelism(), tmp_path)
+    store.put(f"replaced/rows.{format}", content.replace(b"city 1", b"town 1"))
+    with pytest.raises(InputError, match=f"{url} changed while it was read"):
+        list(dataset.read(dataset.units[0]))
+
+
+def answering(store, response, times):
+    """Gives `response` to the first few requests for bytes."""
+    left = [response] * times
+    store.intercept = lambda environ: left.pop() if left and "HTTP_RANGE" in environ else None
+
+
+@pytest.mark.parametrize(
+    ("response", "message"),
+    [
+        (Response(CSV[:100], 206), r"got 100 of [\d,]+ bytes at byte 0"),
+        (Response("<Error><Code>Unlucky</Code></Error>", 409), "cannot be read"),
+    ],
+)
+def test_a_failed_or_short_read_is_retried_and_then_an_error(store, read, response, message):
+    url = store.put("flaky/rows.csv", CSV)
+    answering(store, response, times=3)
+    with pytest.raises(InputError, match=message):
+        read(url)
+    answering(store, response, times=2)
+    assert read(url).equals(TABLE)
+
+
+def test_refusals_say_what_to_do(store, read):
+    url = store.put("refused/rows.csv", CSV)
+    answering(store, Response("<Error><Code>AccessDenied</Code></Error>", 403), times=1)
+    with pytest.raises(InputError, match="Check the credentials"):
+        read(url)
+    for absent in ("s3://data/absent", "s3://absent/rows*", "s3://absent"):
+        with pytest.raises(InputError, match="no data files found"):
+            read(absent)
+    with pytest.raises(InputError, match="scheme that fsspec knows"):
+        read("nosuch://data/rows.csv")
+    with pytest.raises(InputError, match="holds a password") as caught:
+        read(f"http://me:hunter2@127.0.0.1:{store.server.port}/rows.csv")
+    assert "hunter2" not in str(caught.value)
+
+
+def test_http_is_read_by_ranges(store, read):
+    store.client.put_object(Bucket="data", Key="public.csv", Body=CSV, ACL="public-read")
+    url = f"http://127.0.0.1:{store.server.port}/data/public.csv"
+    answering(store, Response(CSV), times=1)
+    with pytest.raises(InputError, match="does not send byte ranges"):
+        read(url)
+    assert read(url).equals(TABLE)
+
+
+def test_any_sequence_of_reads_gives_the_objects_bytes(store):
+    content = np.random.default_rng(0).bytes(300_000)
+    fsspec.filesystem("memory").pipe("/reads/object", content)
+    (url,) = list_files("memory://reads")
+
+    @given(st.lists(st.tuples(st.none() | st.integers(0, 310_000), st.integers(0, 90_000))))
+    def check(steps):
+        expected = io.BytesIO(content)
+        with open_file(url) as file:
+            for position, size in steps:
+                if position is not None:
+                    assert file.seek(position) == expected.seek(position)
+                assert file.read(size) == expected.read(size)
+
+    check()
