@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import RESULTS, environment, measure
-from benchmarks.suite import against_peers, growth, stock_outputs
+from benchmarks.suite import against_peers, fixed_costs, growth, stock_outputs
 from benchmarks.suite.bench import Bench, Sizes
 from benchmarks.suite.inputs import Inputs
-from benchmarks.suite.results import Entries
+from benchmarks.suite.results import MISSED, Entries
 from benchmarks.suite.tables import entries_of, markdown, timings
 from fullcount.engine import machine
 from fullcount.storage.files import atomic_path
@@ -26,7 +26,9 @@ from fullcount.storage.files import atomic_path
 RESULTS_VERSION = 1
 # Those with targets come first.
 PARTS: dict[str, Callable[[Bench], Entries]] = {
-    "flights": against_peers.flights,
+    "flights": fixed_costs.flights,
+    "start-up": fixed_costs.start_up,
+    "processes": fixed_costs.processes,
     "statistics": against_peers.statistics,
     "stock": against_peers.stock,
     "whole-job": against_peers.whole_job,
@@ -41,7 +43,7 @@ PARTS: dict[str, Callable[[Bench], Entries]] = {
     "tfdv": against_peers.tfdv,
     "agreement": stock_outputs.agreement,
 }
-QUICK_PARTS = ["flights", "statistics", "stock", "whole-job", "agreement"]
+QUICK_PARTS = ["flights", "start-up", "statistics", "stock", "whole-job", "agreement"]
 # Stock takes minutes at any size, so the quick mode gives it one.
 QUICK = Sizes(small=20_000, rows=20_000, large=1_000_000)
 FULL = Sizes(small=50_000, rows=1_000_000, large=10_000_000)
@@ -72,7 +74,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> int:
-    """The status is 1 if a part failed or outputs disagree. A missed target is only reported."""
+    """The status is 1 if a part failed, outputs disagree or a target is missed."""
     args = parse_arguments(argv)
     given = {f.name: getattr(args, f.name) for f in fields(Sizes) if getattr(args, f.name)}
     sizes, data = replace(FULL if args.full else QUICK, **given), args.data.absolute()
@@ -99,7 +101,9 @@ def main(argv: list[str] | None = None) -> int:
         draw_chart(results, chart := args.chart or path.with_suffix(".png"))
         print(f"See {path} and {chart}. The runs' outputs are in {work}.", file=sys.stderr)
     complete = all(part["state"] == "complete" for part in results["parts"].values())
-    return int(not (complete and all(entry["passed"] for entry in entries_of(results, "check"))))
+    agrees = all(entry["passed"] for entry in entries_of(results, "check"))
+    missed = any(entry["verdict"] == MISSED for entry in entries_of(results, "target"))
+    return int(missed or not (complete and agrees))
 
 
 def _run_part(name: str, bench: Bench, results: dict[str, Any], path: Path) -> None:

@@ -23,7 +23,8 @@ RESULTS = ROOT / "runs" / "benchmarks"
 WHYLOGS_LOCK = ROOT / "benchmarks" / "peers" / "whylogs.lock"
 # Keeps Google's and Amazon's libraries from looking for a cloud metadata server.
 OFFLINE = {"NO_GCE_CHECK": "true", "AWS_EC2_METADATA_DISABLED": "true"}
-_SAMPLE_SECONDS = 0.1
+# Reading PSS walks the page tables, which takes milliseconds.
+_SAMPLE_SECONDS = 0.2
 _PACKAGES = (
     *("tfx", "tensorflow", "tensorflow-transform", "tensorflow-data-validation", "apache-beam"),
     *("pyarrow", "numpy", "numba", "xgboost", "xgboost-cpu", "duckdb", "polars", "fullcount"),
@@ -32,7 +33,10 @@ _PACKAGES = (
 
 @dataclass(frozen=True)
 class Measurement:
-    """`peak_bytes` is the largest sampled sum of resident memory over the process tree."""
+    """`peak_bytes` is the largest sampled sum of PSS over the process tree.
+
+    PSS divides a shared page between the processes that map it, so the sum counts it once.
+    """
 
     seconds: float
     cpu_seconds: float
@@ -103,5 +107,5 @@ def _tree_memory(pid: int) -> int:
         root = psutil.Process(pid)
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
-                total += process.memory_info().rss
+                total += process.memory_full_info().pss
     return total

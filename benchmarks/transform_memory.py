@@ -89,6 +89,7 @@ def main() -> None:
     for scratch in ("memory", "tokens"):
         shutil.rmtree(FOLDER / scratch)
     print(save_results("transform_memory", results))
+    sys.exit(not all(result["within_budget"] for result in results.values()))
 
 
 if __name__ == "__main__":

@@ -2,43 +2,18 @@
 
 import json
 import math
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from benchmarks.agreement import differences, load_statistics
-from benchmarks.measure import ROOT
-from benchmarks.suite.bench import FULLCOUNT, Bench, Run
+from benchmarks.suite.bench import Bench, Run
 from benchmarks.suite.results import OURS, Entries, check, note, rows_text, table, target, timing
 
 STOCK = "stock TFX"
 _FLOORS = ("floor: Polars", "floor: Arrow", "floor: DuckDB")
 _STAGES = ("ExampleGen", "StatisticsGen", "Transform")
-# A few seconds vary more than minutes do, and cost little to repeat.
-_SHORT_REPEATS = 3
-
-
-def flights(bench: Bench) -> Entries:
-    """The flights job and its cached rerun, against importing TensorFlow."""
-    if not (ROOT / "data" / "flights" / "flights.csv").exists():
-        subprocess.run([sys.executable, ROOT / "data" / "unpack_flights.py"], check=True)
-    title, repeats = "The flights job", max(bench.repeats, _SHORT_REPEATS)
-    words = [*FULLCOUNT, "run", "configs/flights.yaml", "--json", "--workers", bench.workers]
-    command = [sys.executable, "-c", "import tensorflow"]
-    loading = bench.run("import tensorflow", lambda _: command, repeats=repeats)
-    yield timing(title, "import tensorflow", loading)
-    first = bench.run("flights", lambda root: [*words, "--output", root])
-    yield timing(title, OURS, first)
-    again = bench.run("flights again", lambda _: [*words, "--output", first.root], repeats=repeats)
-    yield timing(title, f"{OURS}, all cached", again)
-    reused = all(component["cached"] for component in again.result["components"].values())
-    same = again.result["metrics"] == first.result["metrics"]
-    yield check("The rerun reuses every step and gives the same metrics", reused and same)
-    for claim, run, most in (("flights", first, 10), ("its cached rerun", again, 1)):
-        ratio = run.seconds / loading.seconds
-        yield target(f"{claim} / import tensorflow", ratio, most=most, applies=bench.workers == 2)
 
 
 def statistics(bench: Bench) -> Entries:

@@ -100,14 +100,20 @@ class Bench:
         return self.run(f"{tool} {data.name}", lambda _: words)
 
     def pipeline(
-        self, data: Path, until: str, workers: int | None = None, derived: bool = False
+        self,
+        data: Path,
+        until: str,
+        workers: int | None = None,
+        derived: bool = False,
+        beam_args: Sequence[str] = (),
+        repeats: int | None = None,
     ) -> Run:
         """`fullcount run`, with configs/criteo.py or the function derived from the schema."""
         module = {} if derived else {"module_file": str(ROOT / "configs" / "criteo.py")}
         config = {
             "name": stock.PIPELINE,
             "input": {"path": str(cached(data))},
-            "parallelism": {"workers": workers or self.workers},
+            "parallelism": {"workers": workers or self.workers, "beam_args": beam_args},
             "transform": {**module, "statistics": False},
             "trainer": {"label": "label", "task": "classification", "trees": TREES},
             "output": ".",
@@ -118,7 +124,9 @@ class Bench:
             return [*FULLCOUNT, "run", root / "pipeline.yaml", "--until", until, "--json"]
 
         name = f"fullcount run {data.name} until {until} {workers or self.workers} workers"
-        return self.run(name + " derived" * derived, command)
+        return self.run(
+            " ".join([name, *["derived"] * derived, *beam_args]), command, repeats=repeats
+        )
 
     def script(self, job: str, source: Path, label: str) -> Run:
         """A job of peers/stock.py on `source`."""

@@ -6,6 +6,7 @@ from typing import Any
 from benchmarks.suite.bench import Run
 
 OURS = "fullcount"
+MISSED = "MISSED"
 
 Entry = dict[str, Any]
 Entries = Iterator[Entry]
@@ -43,10 +44,12 @@ def target(
         "claim": claim,
         "value": round(value, 3),
         "bound": f"at least {least:g}" if most is None else f"at most {most:.3g}",
-        "verdict": ("met" if met else "MISSED") if applies else "set for another size",
+        "verdict": ("met" if met else MISSED) if applies else "set for another size",
     }
 
 
 def rows_text(rows: int) -> str:
+    if rows < 1000:
+        return f"{rows} rows"
     unit, suffix = (10**6, "M") if rows >= 10**6 else (1000, "k")
     return f"{rows / unit:g}{suffix} rows"

@@ -12,6 +12,7 @@ from typing import Any
 from fullcount import __version__
 from fullcount.cli.console import default_variables, quiet_console, results_only
 from fullcount.cli.tables import run_table
+from fullcount.engine.machine import collect_garbage_seldom
 from fullcount.errors import FullDisk, InputError, LedgerError, WorkerDied
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(args)`.
@@ -56,6 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             "--verbose", action="store_true", help="show libraries' logs and tracebacks"
         )
     args = parser.parse_args(argv)
+    if argv is None:
+        collect_garbage_seldom()
     return _exit_status(lambda: args.work(args), args.verbose)
 
 

@@ -1,6 +1,8 @@
 """The cores and memory this process may use, respecting affinity and container limits."""
 
+import atexit
 import ctypes
+import gc
 import math
 import os
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def usable_cores() -> int:
@@ -63,3 +66,9 @@ def _text(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def collect_garbage_seldom() -> None:
+    """For our own processes. Each collection, and the one at exit, scans all that imports made."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)

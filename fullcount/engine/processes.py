@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from fullcount.engine.machine import collect_garbage_seldom
 from fullcount.errors import InputError, LedgerError, WorkerDied
 
 # Unlike `multiprocessing`, this does not run the caller's script a second time.
@@ -169,6 +170,7 @@ def _standard_output() -> int | None:
 def serve() -> None:
     """The worker's side."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends us.
+    collect_garbage_seldom()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with Connection(int(sys.argv[1])) as connection, suppress(EOFError, ConnectionError):
         while True:

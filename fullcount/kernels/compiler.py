@@ -46,7 +46,10 @@ def kernel(function: Function) -> Function:
     They are inlined into each other, since a call passes every array as seven arguments.
     """
     options = {"nogil": True, "error_model": "numpy", "forceinline": True, "_nrt": False}
-    return numba.njit(cache=True, **options)(function)
+    compiled: Any = numba.njit(cache=True, **options)(function)
+    # The public method first sets up the whole compiler, which takes half a second.
+    compiled._cache.load_overload = compiled._cache._load_overload
+    return compiled
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, size: Any) -> Any:

@@ -42,14 +42,9 @@ class Preloader:
 
 
 def _load() -> None:
-    interval, collecting = sys.getswitchinterval(), gc.isenabled()
+    interval = sys.getswitchinterval()
     sys.setswitchinterval(_SWITCH_SECONDS)
-    gc.disable()  # It would scan, again and again, all that the imports make.
-    try:
-        with suppress(Exception):  # Transform imports it again, and reports the failure.
-            importlib.import_module(_TARGET)
-    finally:
-        sys.setswitchinterval(interval)
-        gc.freeze()
-        if collecting:
-            gc.enable()
+    with suppress(Exception):  # Transform imports it again, and reports the failure.
+        importlib.import_module(_TARGET)
+    sys.setswitchinterval(interval)
+    gc.freeze()  # Later collections need not scan what the imports made.
