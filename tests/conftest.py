@@ -6,6 +6,8 @@ from hypothesis import HealthCheck, settings
 
 from fullcount.artifacts.examples import open_dataset
 from fullcount.engine import Parallelism, runner
+from fullcount.engine.job import Job
+from fullcount.engine.processes import POOL
 from fullcount.kernels.columns import conform
 from fullcount.read_options import ReadOptions
 from fullcount.readers import planning
@@ -65,3 +67,41 @@ def small_units(monkeypatch):
 def never_inline(monkeypatch):
     """Gives even the smallest job to the workers."""
     monkeypatch.setattr(runner, "_INLINE_BYTES", 0)
+
+
+@pytest.fixture
+def only_in_processes(monkeypatch):
+    """With mode="processes", hands this process's own units to a worker process too."""
+
+    def run(job, index):
+        with POOL.borrowed(1) as (process,):
+            runner._call(process, job, index)
+
+    def switch_on():
+        monkeypatch.setattr(runner, "_worker_count", lambda units, cores: cores)
+        monkeypatch.setattr(Job, "run", run)
+
+    return switch_on
+
+
+@pytest.fixture(scope="session")
+def run_pipeline():
+    """Runs components on TFX's local runner, and returns a function that finds their outputs."""
+
+    def run(folder, components):
+        from tfx import v1 as tfx
+
+        store = tfx.orchestration.metadata.sqlite_metadata_connection_config(
+            str(folder / "root" / "metadata.sqlite")
+        )
+        pipeline = tfx.dsl.Pipeline(
+            pipeline_name="test",
+            pipeline_root=str(folder / "root"),
+            components=components,
+            metadata_connection_config=store,
+            beam_pipeline_args=Parallelism(workers=1).to_beam_args(),
+        )
+        tfx.orchestration.LocalDagRunner().run(pipeline)
+        return lambda component, key: next((folder / "root" / component / key).iterdir())
+
+    return run

@@ -37,13 +37,10 @@ def listed_files(folder: StrPath) -> dict[str, int] | None:
     listed = {str(path): file for path, file in paths.items() if path.is_relative_to(folder)}
     for name, file in listed.items():
         check_size(name, file)
-        if (_crc if file.digest.startswith(CRC_PREFIX) else file_digest)(name) != file.digest:
+        is_crc = file.digest.startswith(CRC_PREFIX)
+        if (f"{CRC_PREFIX}{file_crc32(name)}" if is_crc else file_digest(name)) != file.digest:
             raise _fault(name, file, "was altered after it was written", _REMEDY)
     return {name: file.rows for name, file in listed.items()}
-
-
-def _crc(path: str) -> str:
-    return f"{CRC_PREFIX}{file_crc32(path)}"
 
 
 def _fault(path: str, recorded: OutputFile, fault: str, remedy: str) -> LedgerError:

@@ -3,13 +3,14 @@
 import argparse
 import json
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from fullcount.cli import flags
 from fullcount.cli.tables import number, printable, table
 
 _LISTED_FILES = 20
-_LINE_CHARACTERS = 200
+_shown = partial(printable, width=200)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +52,3 @@ def _lines(lineage: Mapping[str, Any]) -> Iterator[str]:
             if value not in ([], {}, ""):
                 yield _shown(f"  {key}: {json.dumps(value, ensure_ascii=False)}")
     yield "\n" + ", ".join(f"{name} {version}" for name, version in lineage["versions"].items())
-
-
-def _shown(text: str) -> str:
-    return printable(text, _LINE_CHARACTERS)

@@ -60,7 +60,8 @@ def load_config(
     sections = {key: values.get(key, {}) for key, kind in _FIELDS.items() if isinstance(kind, dict)}
     for key in ("name", "input.path", "trainer.label"):
         section, _, name = key.rpartition(".")
-        if name not in (sections[section] if section else values) and not _reported(reader, key):
+        is_reported = any(text.startswith(f"{key} must") for _, text in reader.problems)
+        if name not in (sections[section] if section else values) and not is_reported:
             reader.report(f"{key} is required.")
     for section, name in (key.split(".") for key in _PATHS):
         if name in sections[section]:
@@ -107,10 +108,6 @@ def _parse(path: Path) -> Any:
         raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-
-
-def _reported(reader: FieldReader, key: str) -> bool:
-    return any(text.startswith(f"{key} must") for _, text in reader.problems)
 
 
 def _resolve(folder: Path, path: str) -> str:

@@ -69,7 +69,8 @@ class FieldReader:
             seen.add(name)
 
     def _value(self, node: Any, kind: Any, name: str) -> Any:
-        choices = typing.get_args(kind) if _is_union(kind) else (kind,)
+        is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+        choices = typing.get_args(kind) if is_union else (kind,)
         # Text comes last, since any scalar can be read as the text it was written as.
         for choice in sorted(choices, key=lambda choice: choice is str):
             origin, inner = typing.get_origin(choice), typing.get_args(choice)
@@ -110,7 +111,3 @@ class FieldReader:
 
 def _is_null(node: Any) -> bool:
     return node is None or node.tag == "tag:yaml.org,2002:null"
-
-
-def _is_union(kind: Any) -> bool:
-    return typing.get_origin(kind) in (typing.Union, types.UnionType)

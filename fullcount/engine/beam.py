@@ -1,8 +1,10 @@
 """Runs a job on Beam: on this process's threads, or on a cluster. All Beam's internals are here."""
 
 import logging
+import pickle
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from fullcount.engine.job import Job, run_saved
@@ -124,3 +126,11 @@ def flags_of(pipeline_options: Any) -> list[str]:
             for item in value if isinstance(value, list) else [value]:
                 args.append(f"--{name}" if item is True else f"--{name}={item}")
     return args
+
+
+def save_as_list(elements: Any, path: Path) -> None:
+    """Has a local pipeline pickle a PCollection to `path`."""
+    import apache_beam as beam
+
+    listed = elements | f"List{path.name}" >> beam.combiners.ToList()
+    listed | f"Save{path.name}" >> beam.Map(lambda found: path.write_bytes(pickle.dumps(found)))

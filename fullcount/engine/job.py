@@ -5,13 +5,13 @@ import os
 import pickle
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fullcount.engine.processes import pickled_failure, unpickled_failure
 from fullcount.engine.units import Receipt, Unit
 from fullcount.errors import InputError
 from fullcount.storage.files import WORK_FOLDER, atomic_path, recorded_writes
@@ -40,7 +40,7 @@ class Job:
         except Exception as error:  # Beam would wrap it beyond recognition.
             self.failure = error  # A full disk has no room for the file below.
             self.stop()
-            self._leave(f"{index}.failure", _pickle_failure(error))
+            self._leave(f"{index}.failure", pickled_failure(error))
 
     def _leave(self, name: str, content: bytes) -> None:
         with atomic_path(self.folder / name) as path:
@@ -84,8 +84,7 @@ class Job:
     def receipts(self) -> list[Receipt]:
         """What the workers left, in unit order. Raises the first unit's failure, if any."""
         if failed := self.finished("failure"):
-            error, trace = pickle.loads((self.folder / f"{failed[0]}.failure").read_bytes())
-            raise error from WorkerTraceback(trace)
+            raise unpickled_failure((self.folder / f"{failed[0]}.failure").read_bytes())
         return [self._stored(index)[0] for index in self.finished()]
 
 
@@ -124,17 +123,3 @@ def _forget_other_runs_code(folder: Path) -> None:
 def _states(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
     found = {path: path.stat() for path in paths if path.exists()}
     return {path: (state.st_size, state.st_mtime_ns) for path, state in found.items()}
-
-
-def _pickle_failure(error: Exception) -> bytes:
-    trace = "".join(traceback.format_exception(error))
-    try:
-        outcome = pickle.dumps((error, trace))
-        pickle.loads(outcome)
-    except Exception:  # Some libraries' exceptions do not survive pickling.
-        outcome = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
-    return outcome
-
-
-class WorkerTraceback(Exception):
-    """Where in the worker an exception was raised."""

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from fullcount.engine.machine import collect_garbage_seldom
-from fullcount.errors import InputError, LedgerError, WorkerDied
+from fullcount.errors import WorkerDied
 
 # Unlike `multiprocessing`, this does not run the caller's script a second time.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
@@ -67,7 +67,7 @@ class WorkerProcess:
                     "out of memory, lower `memory` or `workers`. --verbose shows the worker's logs."
                 ) from None
         if error is not None:
-            raise error
+            raise unpickled_failure(error)
         return result
 
     def resident_memory(self) -> int:
@@ -177,15 +177,28 @@ def serve() -> None:
             connection.send(_outcome(connection.recv_bytes()))
 
 
-def _outcome(call: bytes) -> tuple[Any, Exception | None]:
+def _outcome(call: bytes) -> tuple[Any, bytes | None]:
     try:
         return pickle.loads(call)(), None
-    except (InputError, LedgerError, OSError) as error:
-        return None, error
-    except Exception:  # Others may not survive pickling, and would lose their traceback.
-        return None, RuntimeError(f"A worker process failed:\n{traceback.format_exc()}")
+    except Exception as error:
+        return None, pickled_failure(error)
     finally:
         sys.stdout.flush()
+
+
+def pickled_failure(error: Exception) -> bytes:
+    trace = RuntimeError("".join(["In a worker:\n", *traceback.format_exception(error)]))
+    try:
+        pickle.loads(outcome := pickle.dumps((error, trace)))
+    except Exception:  # Some libraries' exceptions do not survive pickling.
+        outcome = pickle.dumps((RuntimeError(f"{type(error).__name__}: {error}"), trace))
+    return outcome
+
+
+def unpickled_failure(outcome: bytes) -> Exception:
+    error, trace = pickle.loads(outcome)
+    error.__cause__ = trace
+    return error
 
 
 def _exit_with_parent() -> None:

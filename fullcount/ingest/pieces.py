@@ -77,16 +77,15 @@ def shuffled(
             for rows_of_slice in np.array_split(order, max(1, size // _SLICE_BYTES)):
                 yield reordered(batch, rows_of_slice)
         return
-    buckets: list[list[Piece]] = [
-        [] for _ in range(min(_MAX_FAN_OUT, 2 * size // SHUFFLE_BYTES + 1))
-    ]
+    count = min(_MAX_FAN_OUT, 2 * size // SHUFFLE_BYTES + 1)
+    buckets: list[list[Piece]] = [[] for _ in range(count)]
     path = temporary_name(scratch / "buckets")
     try:
         with spill_file(path) as file:
-            for group in _groups(pieces):
-                batch = _joined(group, schema)
+            for start, end in runs([piece.size for piece in pieces], SHUFFLE_BYTES // 2):
+                batch, source = _joined(pieces[start:end], schema), pieces[start].source
                 dealt = random.integers(len(buckets), size=batch.num_rows)
-                for bucket, piece in write_buckets(batch, dealt, file, group[0].source, path):
+                for bucket, piece in write_buckets(batch, dealt, file, source, path):
                     buckets[bucket].append(piece)
         for bucket_pieces in buckets:
             yield from shuffled(bucket_pieces, schema, random, scratch)
@@ -96,8 +95,3 @@ def shuffled(
 
 def _joined(pieces: Iterable[Piece], schema: pa.Schema) -> pa.RecordBatch:
     return concatenate([read_piece(piece, schema) for piece in pieces])
-
-
-def _groups(pieces: Sequence[Piece]) -> Iterator[Sequence[Piece]]:
-    for start, end in runs([piece.size for piece in pieces], SHUFFLE_BYTES // 2):
-        yield pieces[start:end]

@@ -127,9 +127,8 @@ def _file_counts(
             sizes[premade[unit.source]] += unit.size
     else:
         total = sum(unit.size for unit in dataset.units)
-        sizes = [
-            total * share // sum(settings.shares.values()) for share in settings.shares.values()
-        ]
+        shares = settings.shares.values()
+        sizes = [total * share // sum(shares) for share in shares]
     return [min(max(1, math.ceil(size / _FILE_BYTES)), _MAX_DEFAULT_FILES) for size in sizes]
 
 

@@ -33,7 +33,8 @@ def check_pipeline(config: Config) -> Iterator[str]:
     if split_by := config.examples.split_by:
         checks.append(partial(columns.require_column, "examples.split_by", split_by, sample.names))
     if pinned:
-        checks.append(partial(_check_schema, config, pinned, sample))
+        problems = columns.schema_problems(pinned, sample)
+        checks.append(partial(refuse, f"{config.validation.schema}:", problems))
     _all_of(checks)
     if pinned:
         yield f"schema: {len(names):,} features"
@@ -69,10 +70,6 @@ def _check_output(config: Config) -> None:
         raise InputError(f"output: {nearest} is not a folder that can be written. Name another.")
     if config.metadata.host:
         open_store(config.metadata, config.output)
-
-
-def _check_schema(config: Config, pinned: schema_pb2.Schema, sample: Sample) -> None:
-    refuse(f"{config.validation.schema}:", columns.schema_problems(pinned, sample))
 
 
 def _named_columns(config: Config) -> Iterator[tuple[str, str]]:

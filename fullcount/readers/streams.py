@@ -16,7 +16,8 @@ from isal import igzip, isal_zlib
 
 from fullcount.errors import InputError
 from fullcount.kernels.buffers import scratch, view
-from fullcount.readers.limits import CHUNK_BYTES, MAX_RECORD_BYTES
+from fullcount.readers import limits
+from fullcount.readers.limits import CHUNK_BYTES
 from fullcount.storage.files import temporary_name
 from fullcount.storage.paths import is_remote
 from fullcount.storage.remote import changed, remote_file
@@ -127,7 +128,7 @@ class Window:
 
     def advance(self, rest: np.ndarray) -> np.ndarray:
         """`rest`, followed by the next chunk."""
-        if len(rest) > MAX_RECORD_BYTES + _FRAME_BYTES:
+        if len(rest) > limits.MAX_RECORD_BYTES + _FRAME_BYTES:
             raise RecordTooLarge
         if self._sampled and self._given >= max(self._sampled, 2 * len(rest)):
             self.finished = True

@@ -6,15 +6,7 @@ from typing import Any
 
 from fullcount.config.sections import Config
 from fullcount.errors import refuse
-from fullcount.steps.settings import (
-    ExampleGenSettings,
-    GateSettings,
-    SchemaSettings,
-    StatisticsSettings,
-    TrainerSettings,
-    TransformSettings,
-    ValidatorSettings,
-)
+from fullcount.steps import settings as steps
 from fullcount.steps.step import Settings
 from fullcount.training.options import TreeOptions
 
@@ -46,8 +38,12 @@ class Node:
 def graph_of(config: Config) -> dict[str, Node]:
     """The nodes by name, in an order in which they can run."""
     validation = config.validation
-    limits = ValidatorSettings(float(validation.skew_threshold), float(validation.drift_threshold))
-    gate = Node(GateSettings(validation.stop_on), {"anomalies": ("ExampleValidator", "anomalies")})
+    limits = steps.ValidatorSettings(
+        float(validation.skew_threshold), float(validation.drift_threshold)
+    )
+    gate = Node(
+        steps.GateSettings(validation.stop_on), {"anomalies": ("ExampleValidator", "anomalies")}
+    )
     gates = {"ValidationGate": gate} if validation.stop_on else {}
     transformed = {
         "schema": _SCHEMA,
@@ -57,8 +53,8 @@ def graph_of(config: Config) -> dict[str, Node]:
     raw = {"examples": _EXAMPLES, "schema": _SCHEMA}
     return {
         "ExampleGen": Node(_example_gen_settings(config), {}, "examples"),
-        "StatisticsGen": Node(StatisticsSettings(), {"examples": _EXAMPLES}, "statistics"),
-        "SchemaGen": Node(SchemaSettings(validation.schema), {"statistics": _STATISTICS}),
+        "StatisticsGen": Node(steps.StatisticsSettings(), {"examples": _EXAMPLES}, "statistics"),
+        "SchemaGen": Node(steps.SchemaSettings(validation.schema), {"statistics": _STATISTICS}),
         "ExampleValidator": Node(limits, {"statistics": _STATISTICS, "schema": _SCHEMA}),
         **gates,
         "Transform": Node(_transform_settings(config), raw, "transform", after=list(gates)),
@@ -75,17 +71,17 @@ def input_types(graph: Mapping[str, Node], name: str) -> dict[str, str]:
     return {key: graph[source].settings.outputs()[output] for key, (source, output) in inputs}
 
 
-def _example_gen_settings(config: Config) -> ExampleGenSettings:
+def _example_gen_settings(config: Config) -> steps.ExampleGenSettings:
     shares = {name: share for name, share in config.splits.items() if isinstance(share, int)}
     # "single_split" is TFX's name for input that is yet to be divided.
     patterns: Any = {"single_split": "*"} if shares else config.splits
     ingest = replace(config.examples, shares=shares)
-    return ExampleGenSettings(config.input.path, patterns, config.input.options, ingest)
+    return steps.ExampleGenSettings(config.input.path, patterns, config.input.options, ingest)
 
 
-def _transform_settings(config: Config) -> TransformSettings:
+def _transform_settings(config: Config) -> steps.TransformSettings:
     given = config.transform
-    return TransformSettings(
+    return steps.TransformSettings(
         given.module_file,
         custom_config=given.custom_config,
         label=config.trees["label"],
@@ -97,9 +93,9 @@ def _transform_settings(config: Config) -> TransformSettings:
     )
 
 
-def _trainer_settings(config: Config) -> TrainerSettings:
+def _trainer_settings(config: Config) -> steps.TrainerSettings:
     options, given = TreeOptions(**config.trees), config.run_fn
     if given.module_file:
         refuse("Trainer", options.problems_for_run_fn())
-    steps: Any = [{"num_steps": n} if n else {} for n in (given.train_steps, given.eval_steps)]
-    return TrainerSettings(options, given.module_file, None, given.custom_config, *steps)
+    args: Any = [{"num_steps": n} if n else {} for n in (given.train_steps, given.eval_steps)]
+    return steps.TrainerSettings(options, given.module_file, None, given.custom_config, *args)

@@ -113,7 +113,8 @@ class History:
         """The run as `fullcount run --json` prints it."""
         context, nodes = self.context(run_id), self.nodes(run_id).values()
         record = record_of(context)
-        status = record.get("status") or _status_of_script(list(nodes))
+        unfinished = (node.state for node in nodes if node.state != "complete")
+        status = record.get("status") or next(unfinished, "complete")  # A script keeps no record.
         if status == "running" and record and self.root and not is_locked(self.root):
             status = "interrupted"
         components = {node.name: _component(node, list(nodes), record) for node in nodes}
@@ -218,10 +219,6 @@ def model_of(config: Config, run_id: str | None = None) -> Path:
 
 def _shown(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in sorted(settings.items()) if not _PLUMBING.fullmatch(key)}
-
-
-def _status_of_script(nodes: list[Attempt]) -> str:
-    return next((node.state for node in nodes if node.state != "complete"), "complete")
 
 
 def _component(node: Attempt, nodes: list[Attempt], record: Mapping[str, Any]) -> dict[str, Any]:

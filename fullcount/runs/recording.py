@@ -1,7 +1,7 @@
 """Records executions in ML Metadata with the types, events and contexts of TFX's launcher."""
 
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ml_metadata import proto
@@ -36,11 +36,7 @@ class Recording:
     """One execution of a node. Creating it records that it runs, and what it reads."""
 
     def __init__(
-        self,
-        store: Any,
-        names: tuple[str, str, str],
-        properties: Mapping[str, Any],
-        inputs: Mapping[str, Any],
+        self, store: Any, names: Sequence[str], properties: dict[str, Any], inputs: dict[str, Any]
     ) -> None:
         """`names` are the pipeline's, the run's and the node's."""
         pipeline, run_id, node = names

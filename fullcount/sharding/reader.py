@@ -44,17 +44,7 @@ def read_examples(
         options: How to read text, where the guesses need overriding.
     """
     arithmetic.check_count("epoch", epoch, 0)
-    settings = ShardOptions(
-        num_shards,
-        index,
-        policy,
-        hint=hint,
-        columns=columns,
-        batch_size=batch_size,
-        global_batch_size=global_batch_size,
-        drop_remainder=drop_remainder,
-        interleave=interleave,
-        shuffle=shuffle,
-        seed=seed,
-    )
+    sharding = num_shards, index, policy, hint, columns
+    batching = batch_size, global_batch_size, drop_remainder
+    settings = ShardOptions(*sharding, *batching, interleave, shuffle, seed=seed)
     return Shard(CountedInput.open(path, options), settings).batches(epoch)

@@ -49,10 +49,6 @@ class Frequencies:
         return self.values.nbytes + self.weights.nbytes
 
     @property
-    def is_exact(self) -> bool:
-        return self.dropped is None
-
-    @property
     def distinct(self) -> int:
         if self.dropped is None:
             return len(self.values)

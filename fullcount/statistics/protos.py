@@ -51,7 +51,7 @@ def error_bounds(summary: Summary) -> dict[str, float]:
     bounds = {}
     if summary.numbers and summary.numbers.rank_error:
         bounds[RANK_ERROR] = summary.numbers.rank_error / summary.numbers.weight
-    if summary.words and not summary.words.is_exact:
+    if summary.words and summary.words.dropped is not None:
         bounds[COUNT_ERROR] = summary.words.error
         bounds[UNIQUE_ERROR] = 1 / math.sqrt(SKETCH_SIZE)
     return bounds

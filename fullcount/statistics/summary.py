@@ -49,11 +49,6 @@ class Summary:
         return replace(self, **{n: t.compact(nbytes) for n, t in tables.items() if t is not None})
 
 
-def kind_of(column_type: pa.DataType) -> str | None:
-    known = feature_type(column_type)
-    return known.kind if known else None
-
-
 def summarize(
     name: str,
     chunks: Sequence[pa.Array],
@@ -158,3 +153,7 @@ def _count_invalid_utf8(values: Sequence[pa.Array], distinct: pa.Array) -> int:
 
         return sum(array_util.CountInvalidUTF8(chunk.drop_null()) for chunk in values)
     return 0
+
+
+def kind_of(column_type: pa.DataType) -> str | None:
+    return getattr(feature_type(column_type), "kind", None)

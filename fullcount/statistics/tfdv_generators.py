@@ -22,7 +22,7 @@ from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatistics
 from tfx_bsl.statistics import merge_util
 
 from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
-from fullcount.engine.beam import beam_pipeline
+from fullcount.engine.beam import beam_pipeline, save_as_list
 from fullcount.errors import InputError, listing, notify
 from fullcount.readers.feature_types import to_tfx_batch
 from fullcount.statistics.scan import SampledBatches, Slicer
@@ -166,8 +166,8 @@ def _run_transforms(
         indices = pipeline | beam.Create(range(len(units)))
         batches = indices | beam.FlatMap(_checked_batches, units, read)
         outputs = [batches | f"{n}-{g.name}" >> g.ptransform for n, g in enumerate(generators)]
-        serialized = outputs | beam.Flatten() | beam.MapTuple(_serialize)
-        serialized | beam.combiners.ToList() | beam.Map(_save, path)
+        pairs = outputs | beam.Flatten() | beam.MapTuple(lambda k, p: (k, p.SerializeToString()))
+        save_as_list(pairs, path)
     saved = sorted(pickle.loads(path.read_bytes()))
     return [(key, DatasetFeatureStatistics.FromString(proto)) for key, proto in saved]
 
@@ -176,14 +176,6 @@ def _checked_batches(index: int, units: Sequence[Unit], read: Any) -> Iterator[t
     rows, batches = read(units[index])
     yield from batches
     reconcile([units[index]], [rows.receipt(units[index].key, None)])
-
-
-def _serialize(key: str, proto: Any) -> tuple[str, bytes]:
-    return key, proto.SerializeToString()
-
-
-def _save(outputs: list[tuple[str, bytes]], path: Path) -> None:
-    path.write_bytes(pickle.dumps(outputs))
 
 
 def settings_from(options: Any) -> SummarySettings:

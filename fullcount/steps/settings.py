@@ -40,6 +40,7 @@ class ExampleGenSettings(Settings):
     """
 
     FUNCTION = "example_gen:example_gen"
+    OUTPUTS = {"examples": "Examples"}
 
     input_base: str
     patterns: Mapping[str, str]
@@ -49,9 +50,6 @@ class ExampleGenSettings(Settings):
     version: int | None = None
     replaces_stock: bool = False
     opaque_payload: str | None = None
-
-    def outputs(self) -> dict[str, str]:
-        return {"examples": "Examples"}
 
     def parameters(self) -> dict[str, Any]:
         ingest = self.ingest
@@ -103,13 +101,11 @@ class StatisticsSettings(Settings):
     """`options` is a TFDV StatsOptions. A `schema` input needs one."""
 
     FUNCTION = "statistics_gen:statistics_gen"
+    OUTPUTS = {"statistics": "ExampleStatistics"}
     FOLLOWS_MEMORY = True
 
     exclude_splits: Sequence[str] = ()
     options: Any = None
-
-    def outputs(self) -> dict[str, str]:
-        return {"statistics": "ExampleStatistics"}
 
     def parameters(self) -> dict[str, Any]:
         options = self.options and self.options.to_json()
@@ -119,11 +115,9 @@ class StatisticsSettings(Settings):
 @dataclass(frozen=True)
 class SchemaSettings(Settings):
     FUNCTION = "validation:schema_gen"
+    OUTPUTS = {"schema": "Schema"}
 
     schema_file: str | None = None
-
-    def outputs(self) -> dict[str, str]:
-        return {"schema": "Schema"}
 
     def files(self) -> Sequence[str]:
         return [self.schema_file] if self.schema_file else []
@@ -134,13 +128,11 @@ class ValidatorSettings(Settings):
     """`baseline_file` holds an earlier run's train statistics, to measure drift from."""
 
     FUNCTION = "validation:example_validator"
+    OUTPUTS = {"anomalies": "ExampleAnomalies"}
 
     skew_threshold: float
     drift_threshold: float
     baseline_file: str | None = None
-
-    def outputs(self) -> dict[str, str]:
-        return {"anomalies": "ExampleAnomalies"}
 
 
 @dataclass(frozen=True)
@@ -148,9 +140,6 @@ class GateSettings(Settings):
     FUNCTION = "validation:gate"
 
     stop_on: Sequence[str]
-
-    def outputs(self) -> dict[str, str]:
-        return {}
 
 
 @dataclass(frozen=True)
@@ -232,6 +221,7 @@ class TrainerSettings(Settings):
     """
 
     FUNCTION = "trainer:trainer"
+    OUTPUTS = {"model": "Model", "model_run": "ModelRun"}
     FOLLOWS_MEMORY = True
 
     options: TreeOptions
@@ -241,9 +231,6 @@ class TrainerSettings(Settings):
     train_args: Mapping[str, Any] = field(default_factory=dict)
     eval_args: Mapping[str, Any] = field(default_factory=dict)
     stock_fn_args: Callable[[], Any] | None = None
-
-    def outputs(self) -> dict[str, str]:
-        return {"model": "Model", "model_run": "ModelRun"}
 
     def parameters(self) -> dict[str, Any]:
         named = ("module_file", "run_fn", "custom_config", "train_args", "eval_args")

@@ -37,6 +37,8 @@ class Settings:
 
     # As "module:function" in this package. It is imported only if it has to run.
     FUNCTION: ClassVar[str]
+    # Each output's type by its key. The first is the main one.
+    OUTPUTS: ClassVar[Mapping[str, str]] = {}
     # Whether the memory budget can change the result.
     FOLLOWS_MEMORY: ClassVar[bool] = False
 
@@ -44,8 +46,7 @@ class Settings:
         return pkgutil.resolve_name(f"{__package__}.{self.FUNCTION}")
 
     def outputs(self) -> dict[str, str]:
-        """Each output's type by its key. The first is the main one."""
-        raise NotImplementedError
+        return dict(self.OUTPUTS)
 
     def parameters(self) -> dict[str, Any]:
         """The settings as plain data, under the names that a TFX component has for them."""

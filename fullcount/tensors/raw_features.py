@@ -43,7 +43,7 @@ class RawFeatures:
         self._adapters: dict[str, _Adapter] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _from_serialized, (self.schema.SerializeToString(),)
+        return RawFeatures, (self.schema,)
 
     def columns(self, names: Iterable[str]) -> list[str]:
         """The columns that these features are made of."""
@@ -175,7 +175,3 @@ class _Adapter:
                 f"feature {quote(self._name)} does not fit its tensor representation in the "
                 f"schema: {error.__cause__ or error}"
             ) from None
-
-
-def _from_serialized(schema: bytes) -> RawFeatures:
-    return RawFeatures(schema_pb2.Schema.FromString(schema))

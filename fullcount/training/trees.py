@@ -1,9 +1,9 @@
 """Trains gradient-boosted trees: spool the rows, choose a method, boost, evaluate, save."""
 
-import functools
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,19 +87,15 @@ def _spool(
         SpoolUnit(f"{i:06d}", inner.source, inner.size, inner.rows, dataset, inner, i < len(train))
         for i, (dataset, inner) in enumerate(train + held_out)
     ]
-    job.work_dir.mkdir(parents=True, exist_ok=True)
+    (folder := job.work_dir).mkdir(parents=True, exist_ok=True)
     known_rows = sum(unit.rows or 0 for unit in units)
     # An interrupted run leaves copied rows, which still serve, and XGBoost's pages, which do not.
     shutil.rmtree(job.work_dir / _PAGES, ignore_errors=True)
     copied = sum(path.stat().st_size for path in job.work_dir.iterdir() if path.is_file())
     needed = known_rows * row_bytes(feature_set.width) - copied
     check_disk(job.work_dir, needed, "a float32 copy of the rows")
-    write = functools.partial(
-        spool_unit, feature_set=feature_set, options=job.options, folder=job.work_dir
-    )
-    receipts = run_units(
-        write, units, parallelism, job.work_dir, label="Reading examples", resume=""
-    )
+    write = partial(spool_unit, feature_set=feature_set, options=job.options, folder=folder)
+    receipts = run_units(write, units, parallelism, folder, label="Reading examples", resume="")
     ledger = reconcile(units, receipts)
     files = [receipt.value for receipt in receipts]
     splits = files[: len(train)], files[len(train) :]

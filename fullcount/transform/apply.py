@@ -1,7 +1,6 @@
 """Applies a finished transform graph to Arrow batches."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -41,14 +40,10 @@ class BatchTransform:
     ) -> None:
         self._program = program
         self._features = features
-        self._schema = schema.SerializeToString()
+        self.output_columns = OutputColumns(schema)
         self._label = label if label_sources else None
         self._label_sources = label_sources
         self.input_columns = features.columns(program.inputs)
-
-    @cached_property
-    def output_columns(self) -> OutputColumns:
-        return OutputColumns(schema_pb2.Schema.FromString(self._schema))
 
     @property
     def batch_rows(self) -> int:

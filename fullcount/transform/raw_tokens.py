@@ -16,8 +16,9 @@ def feature_behind(tokens: tf.Tensor, inputs: Mapping[str, Any], skips_empty: bo
     tokens = _unshaped(tokens)
     if tokens.op.type == "SparseToDense" and skips_empty and not tokens.op.control_inputs:
         _, _, values, blank = tokens.op.inputs
+        is_empty = blank.shape.rank == 0 and tf.get_static_value(blank) == b""
         # Unchecked indices may repeat, and then values are lost.
-        if not tokens.op.get_attr("validate_indices") or _constant(blank) != b"":
+        if not (tokens.op.get_attr("validate_indices") and is_empty):
             return None
         tokens = _unshaped(values)
     for name, value in inputs.items():
@@ -30,8 +31,3 @@ def _unshaped(tensor: tf.Tensor) -> tf.Tensor:
     while tensor.op.type in _RESHAPES and not tensor.op.control_inputs:
         tensor = tensor.op.inputs[0]
     return tensor
-
-
-def _constant(tensor: tf.Tensor) -> Any:
-    is_scalar = tensor.op.type == "Const" and tensor.shape.rank == 0
-    return tf.make_ndarray(tensor.op.get_attr("value")).item() if is_scalar else None

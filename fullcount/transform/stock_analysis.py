@@ -11,7 +11,7 @@ from typing import Any
 import apache_beam as beam
 import tensorflow as tf
 
-from fullcount.engine.beam import beam_pipeline
+from fullcount.engine.beam import beam_pipeline, save_as_list
 from fullcount.errors import InputError, notify
 from fullcount.transform.analyzers import Analyzer
 from fullcount.transform.spill import Extent
@@ -44,9 +44,7 @@ def run_stock_analyzers(
             traverser = nodes.Traverser(_Builder(arguments, extents))
             for sink in analyzer.sinks:
                 path = paths[sink.tensor.name] = folder / str(len(paths))
-                outputs = traverser.visit_value_node(sink.future)
-                listed = outputs | f"List{path.name}" >> beam.combiners.ToList()
-                listed | f"Save{path.name}" >> beam.Map(_save, path)
+                save_as_list(traverser.visit_value_node(sink.future), path)
     values = {}
     for name, path in paths.items():
         outputs = pickle.loads(path.read_bytes())
@@ -70,13 +68,5 @@ class _Builder(ConstructBeamPipelineVisitor):
             return super().visit(operation, inputs)
         extents = self._pipeline | operation.label >> beam.Create(self._extents, reshuffle=False)
         batch_type = GenericAlias(tuple, (Any,) * len(operation.tensors))
-        read = beam.Map(_read).with_output_types(batch_type)
+        read = beam.Map(lambda e: pickle.loads(e.read_bytes())).with_output_types(batch_type)
         return (extents | f"Read[{operation.label}]" >> read,)
-
-
-def _read(extent: Extent) -> Any:
-    return pickle.loads(extent.read_bytes())
-
-
-def _save(outputs: list[Any], path: Path) -> None:
-    path.write_bytes(pickle.dumps(outputs))

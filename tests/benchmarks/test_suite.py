@@ -55,7 +55,7 @@ def test_the_projection_recovers_a_known_serial_share(workers):
 
 
 def test_memory_is_that_of_the_whole_process_tree():
-    child = "import time; held = b'x' * 200_000_000; time.sleep(0.5)"
+    child = "import time; held = b'x' * 200_000_000; time.sleep(1)"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}])"
     assert measure([sys.executable, "-c", parent]).peak_bytes > 200_000_000
 
@@ -70,3 +70,15 @@ def test_wide_and_scattered_inputs_extend_the_usual_one(tmp_path):
     assert wide.iloc[:, :40].equals(usual)
     assert not wide["I2_1"].equals(wide["I2"])
     assert (len(list(inputs.csv(50, 20).iterdir())), len(read(inputs.csv(50, 20)))) == (20, 50)
+
+
+@pytest.mark.parametrize(("ratio", "status"), [(1, 0), (3, 1)])
+def test_a_missed_target_changes_the_exit_status(tmp_path, monkeypatch, ratio, status):
+    monkeypatch.setitem(suite.PARTS, "stock", lambda _: [results.target("a / b", ratio, most=2)])
+    monkeypatch.setattr(suite, "measure", lambda _: None)
+    assert suite.main(["--data", str(tmp_path), "--parts", "stock"]) == status
+
+
+def test_pages_that_processes_share_count_once():
+    script = "import os, time; held = b'x' * 200_000_000; os.fork(); os.fork(); time.sleep(1)"
+    assert 200_000_000 < measure([sys.executable, "-c", script]).peak_bytes < 400_000_000

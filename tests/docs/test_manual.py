@@ -32,6 +32,19 @@ ELSEWHERE = {
     "fullcount run configs/criteo.yaml": "the benchmark suite runs its module",
     "python -m benchmarks.criteo_": "tests/transform",
 }
+# What each Python example leaves behind, by words that only it has.
+OUTCOMES = {
+    "import CsvExampleGen": lambda n: n["StatisticsGen"].__module__.startswith("fullcount."),
+    "DaskRunner": lambda n: "--fullcount_runner=DaskRunner" in n["pipeline"].beam_pipeline_args,
+    "quarantine": lambda n: "quarantine" in n["example_gen"].exec_properties["read_options"],
+    "8GB": lambda n: "--fullcount_memory=8GB" in n["pipeline"].beam_pipeline_args,
+    "for epoch": lambda n: n["batch"].schema.names == ["fare", "company", "tipped"],
+    "shard_dataset(": lambda n: list(n["dataset"].as_numpy_iterator()) == [0, 1, 2, 3],
+    "generate_statistics(": lambda n: n["statistics"].datasets[0].num_examples == 600,
+    "early_stopping": lambda n: '"trees": 300' in n["trainer"].exec_properties["options"],
+    "tips.parquet": lambda n: len(pd.read_parquet("tips.parquet")) == 600,
+    "clicks.py": lambda n: n["transform"].exec_properties["label"] == "clicked",
+}
 
 
 def blocks(language):
@@ -102,6 +115,8 @@ def test_python(text, stage, monkeypatch):
     for package in (fullcount, components, sharding):
         names |= {name: getattr(package, name) for name in package.__all__}
     exec(text, names)
+    (check,) = (check for mark, check in OUTCOMES.items() if mark in text)
+    assert check(names)
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))

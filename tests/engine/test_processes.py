@@ -118,7 +118,7 @@ def test_a_small_job_starts_no_process(tmp_path):
 def test_a_fresh_process_hands_back_its_failure():
     with pytest.raises(InputError, match="memory must be"):
         call_in_fresh_process(functools.partial(Parallelism, memory="lots"), os.environ)
-    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+    with pytest.raises(ZeroDivisionError):
         call_in_fresh_process(lambda: 1 / 0, os.environ)
     with pytest.raises(RuntimeError, match="died with status 3"):
         call_in_fresh_process(functools.partial(os._exit, 3), os.environ)

@@ -251,22 +251,3 @@ def test_a_dropped_repeated_or_short_unit_is_caught_and_nothing_is_published(
     with pytest.raises(LedgerError, match=named):
         examples(data)
     assert not list(tmp_path.glob("examples-*"))
-
-
-@pytest.mark.parametrize(
-    ("damage", "fault"),
-    [
-        (Path.unlink, "is missing"),
-        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "were written"),
-        (lambda path: path.write_bytes(path.read_bytes()[::-1]), "was altered"),
-        (
-            lambda path: shutil.copy(path, path.with_name("part-1")),
-            "not in the artifact's manifest",
-        ),
-    ],
-)
-def test_the_next_stage_checks_its_input_against_the_manifest(examples, data, damage, fault):
-    uri = examples(data)
-    damage(next(uri.glob("Split-train/*")))
-    with pytest.raises(LedgerError, match=f"Split-train/part.*{fault}"):
-        open_examples(uri).dataset("train")

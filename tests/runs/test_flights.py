@@ -1,4 +1,4 @@
-"""The whole DAG on the flights sample: as a command with one worker, and a script with two."""
+"""Copies of the flights sample through a command with one worker, and a script with two."""
 
 import json
 import shutil
@@ -11,11 +11,17 @@ import pytest
 from ml_metadata import MetadataStore
 from ml_metadata.proto import ConnectionConfig
 
+from fullcount.artifacts.examples import open_examples
 from fullcount.artifacts.manifest import read_manifest
+from fullcount.engine import runner
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = ROOT / "data" / "flights_sample.csv"
-FLIGHTS = pd.read_csv(SAMPLE)
+# Enough rows that every step hands its units to workers.
+FILES = [
+    pd.concat([pd.read_csv(SAMPLE).assign(flight=10 * n + i) for i in range(5)]) for n in (0, 1)
+]
+FLIGHTS = pd.concat(FILES)
 UNLABELLED = int(FLIGHTS["arr_delay"].isna().sum())
 COMPONENTS = [
     "ExampleGen",
@@ -37,13 +43,17 @@ def python(*args):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("flights é")
+    folder = tmp_path_factory.mktemp("flights é")
+    (folder / "data").mkdir()
+    for number, rows in enumerate(FILES):
+        rows.convert_dtypes().to_csv(folder / "data" / f"{number}.csv", index=False, na_rep="NA")
+    return folder
 
 
 @pytest.fixture(scope="module")
 def command(folder):
     config = (ROOT / "configs" / "flights.yaml").read_text()
-    config = config.replace("../data/flights", str(SAMPLE)).replace("336776", str(len(FLIGHTS)))
+    config = config.replace("../data/flights", "data").replace("336776", str(len(FLIGHTS)))
     (folder / "flights.yaml").write_text(config)
     shutil.copy(ROOT / "configs" / "flights.py", folder)
     flags = ["--workers", 1, "--output", folder / "one", "--json"]
@@ -52,7 +62,9 @@ def command(folder):
 
 @pytest.fixture(scope="module")
 def script(folder):
-    return python("pipeline.py", "--input", SAMPLE, "--output", folder / "two", "--workers", 2)
+    return python(
+        "pipeline.py", "--input", folder / "data", "--output", folder / "two", "--workers", 2
+    )
 
 
 def test_every_row_is_accounted_for(command):
@@ -78,7 +90,7 @@ def test_ml_metadata_holds_the_ledger_and_the_lineage(command, folder):
     examples = store.get_artifacts_by_type("Examples")[0]
     by_file = json.loads(examples.custom_properties["rows_by_file"].string_value)
     assert by_file == read_manifest(examples.uri).ledger.to_dict()["files"]
-    assert by_file[str(SAMPLE)]["rows_in"] == len(FLIGHTS)
+    assert by_file[str(folder / "data" / "0.csv")]["rows_in"] == len(FILES[0])
     assert len(store.get_events_by_artifact_ids([examples.id])) == 3  # Written once, read twice.
 
 
@@ -90,6 +102,13 @@ def test_the_script_ends_with_the_table(script):
         str(UNLABELLED),
     ]
     assert set(COMPONENTS) <= set(rows)
+
+
+@pytest.mark.parametrize("key", ["ExampleGen/examples", "Transform/transformed_examples"])
+def test_the_job_is_large_enough_for_workers_to_start(script, folder, key):
+    examples = open_examples(next((folder / "two" / key).iterdir()))
+    units = [unit for split in examples.splits for unit in examples.dataset(split).units]
+    assert runner._worker_count(units, 2) == 2
 
 
 @pytest.mark.parametrize(

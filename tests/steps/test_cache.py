@@ -1,4 +1,4 @@
-"""One project, changed step by step. The tests of this file run in order."""
+"""What a change to a project that has run once makes run again."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from tests.support import results_of, write_config, write_project
 ROWS = 3000
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def config(tmp_path_factory):
     config = write_project(tmp_path_factory.mktemp("cache é"), ROWS)
     assert main(["run", str(config)]) == 0
@@ -108,14 +108,15 @@ def test_deleted_and_altered_artifact_files_are_made_again(config, command, capf
     assert "missing or altered" in capfd.readouterr().err
 
     after = command("run", "--json")
-    # The validator has a new previous run to compare with.
-    assert ran(after) == ["ExampleGen", "ExampleValidator", "Transform", "Trainer"]
+    assert ran(after) == ["ExampleGen", "Transform", "Trainer"]
     assert after["components"]["ExampleGen"]["reason"].endswith(".parquet is missing")
     assert after["components"]["Transform"]["reason"].endswith("towns was altered")
     assert results_of(after) == expected
 
 
 def test_lineage_names_files_rows_code_and_settings(config, command):
+    replace_keeping_size_and_time(config.parent / "data" / "shop.csv", b"town1,", b"Oslo1,")
+    command("run")
     lineage = command("lineage", "--json")
     (data,) = lineage["inputs"]
     assert (data["path"], data["rows_in"]) == (str(config.parent / "data" / "shop.csv"), ROWS)
@@ -130,7 +131,8 @@ def test_lineage_names_files_rows_code_and_settings(config, command):
 
 
 def test_clean_keeps_what_the_last_run_uses(config, command):
-    last = command("run", "--json")  # It shares its artifacts with the run before it.
+    write_config(config.parent, trainer={"label": "bought", "trees": 6})
+    last = command("run", "--json")  # It shares all but its model with the run before it.
     expected, folders = results_of(last), lambda: set(config.parent.glob("out/[A-Z]*/[!.]*/*"))
     before = folders()
     assert "Would remove" in command("clean", "--dry-run")
@@ -165,12 +167,14 @@ def test_no_cache_and_single_nodes(config, command, capfd):
     )
 
 
-def test_a_python_pipeline_with_tfx_s_cache(config, tmp_path):
+def test_a_python_pipeline_with_tfx_s_cache(tmp_path):
     from tfx import v1 as tfx
 
     from fullcount import Parallelism
     from fullcount.components import ExampleGen, StatisticsGen, Transform
     from fullcount.components.local import run_local
+
+    config = write_project(tmp_path, ROWS)
 
     def run(workers, enable_cache=True):
         examples = ExampleGen(str(config.parent / "data"))
@@ -198,3 +202,9 @@ def test_a_python_pipeline_with_tfx_s_cache(config, tmp_path):
     )
     assert run(2) == ["Transform"]
     assert run(2, enable_cache=False) == ["ExampleGen"]
+
+
+def test_a_config_run_writes_no_analyzer_cache(config, command):
+    (summary,) = command("runs", "--json")
+    assert "updated_analyzer_cache" not in summary["components"]["Transform"]["artifacts"]
+    assert list(config.parent.glob("out/**/*.spill")) == []

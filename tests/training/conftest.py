@@ -75,26 +75,3 @@ def train(tmp_path):
         return job, ledger.total, report
 
     return run
-
-
-@pytest.fixture(scope="session")
-def run_pipeline():
-    """Runs components on TFX's local runner, and returns a function that finds their outputs."""
-
-    def run(folder, components):
-        from tfx import v1 as tfx
-
-        store = tfx.orchestration.metadata.sqlite_metadata_connection_config(
-            str(folder / "root" / "metadata.sqlite")
-        )
-        pipeline = tfx.dsl.Pipeline(
-            pipeline_name="test",
-            pipeline_root=str(folder / "root"),
-            components=components,
-            metadata_connection_config=store,
-            beam_pipeline_args=Parallelism(workers=1).to_beam_args(),
-        )
-        tfx.orchestration.LocalDagRunner().run(pipeline)
-        return lambda component, key: next((folder / "root" / component / key).iterdir())
-
-    return run

@@ -40,15 +40,6 @@ def common(inputs):
     }
 
 
-def one_phase(inputs):
-    """Worker processes take long to start, and start anew for each phase."""
-    return {
-        "ids": tft.compute_and_apply_vocabulary(inputs["sentences"]),
-        "buckets": tft.bucketize(inputs["x"], 7),
-        "z": tft.scale_to_z_score_per_key(inputs["x"], inputs["key"]),
-    }
-
-
 def numeric(inputs):
     x, key, vector = inputs["x"], inputs["key"], inputs["vector"]
     results = {

@@ -116,18 +116,18 @@ def test_an_empty_split_matches_stock(folder):
     assert read_split(empty, "train") == {}
 
 
-def test_workers_and_mode_change_nothing(folder, parquet):
-    module = module_file(folder / "code", "from families import one_phase as preprocessing_fn")
+def test_workers_and_mode_change_nothing(folder, parquet, only_in_processes):
+    module = module_file(folder / "code", "from families import common as preprocessing_fn")
     shutil.copy(families.__file__, module.parent)
-    results = []
-    for name, parallelism in {
-        "one": Parallelism(workers=1),
-        "processes": Parallelism(workers=2, mode="processes"),
-    }.items():
+
+    def results(name, parallelism):
         run = run_transform(
             folder / name, parquet, SCHEMA, module_file=module, parallelism=parallelism
         )
         files = sorted(run.glob("transformed_examples/*/*"))
-        results.append((assets(run), [path.read_bytes() for path in files]))
-    assert results[0] == results[1]
-    assert len(results[0][1]) == 4
+        assert len(files) == 4
+        return assets(run), [path.read_bytes() for path in files]
+
+    alone = results("one", Parallelism(workers=1))
+    only_in_processes()
+    assert results("processes", Parallelism(workers=2, mode="processes")) == alone

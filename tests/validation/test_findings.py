@@ -1,4 +1,4 @@
-"""A pinned schema, skew and drift, on one project. The tests of this file run in order."""
+"""A pinned schema, skew and drift."""
 
 import json
 import shutil
@@ -16,9 +16,9 @@ TRAIN.loc[0, "price"] = 1e6  # One outlier is not skew.
 EVAL = EVAL[EVAL["town"].isin(TRAIN["town"])]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return write_project(tmp_path_factory.mktemp("validation"), 10).parent
+@pytest.fixture
+def folder(tmp_path):
+    return write_project(tmp_path, 10).parent
 
 
 @pytest.fixture
@@ -41,14 +41,14 @@ def kinds(summary):
     return [(found["kind"], found["split"], found["feature"]) for found in summary["findings"]]
 
 
-def test_like_data_has_no_findings(run, folder):
+def test_like_data_has_no_findings(run):
     summary = run(TRAIN, EVAL, stop_on=["anomalies", "skew", "drift"])
     assert (summary["status"], summary["findings"]) == ("complete", [])
-    schema = Path(summary["components"]["SchemaGen"]["artifacts"]["schema"], "schema.pbtxt")
-    shutil.copy(schema, folder)
 
 
-def test_a_pinned_schema_stops_the_run_before_training(run):
+def test_a_pinned_schema_stops_the_run_before_training(run, folder):
+    inferred = run(TRAIN, EVAL, "--until", "SchemaGen")["components"]["SchemaGen"]["artifacts"]
+    shutil.copy(Path(inferred["schema"], "schema.pbtxt"), folder)
     holed = EVAL.assign(visits=EVAL["visits"].where(EVAL.index != EVAL.index[5]).astype("Int64"))
     summary = run(TRAIN, holed, schema="schema.pbtxt", stop_on=["anomalies"])
     assert kinds(summary) == [("anomaly", "eval", "visits")]
@@ -71,6 +71,7 @@ def test_skew_is_reported_with_its_distance(run):
 
 
 def test_drift_stops_every_run_until_it_is_allowed(run):
+    run(TRAIN, EVAL)
     dearer = [rows.assign(price=rows["price"] * 5) for rows in (TRAIN, EVAL)]
     for _ in range(2):
         summary = run(*dearer, stop_on=["drift"])
