@@ -1,4 +1,4 @@
-"""Files through which one Beam job hands bulk data to the next."""
+"""Files through which one job hands bulk data to the next."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

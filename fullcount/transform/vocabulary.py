@@ -1,4 +1,4 @@
-"""Turns the units' token counts into vocabulary files, in two Beam jobs and bounded memory.
+"""Turns the units' token counts into vocabulary files, in two jobs and bounded memory.
 
 The first job totals and ranks each hash partition of each vocabulary. The second merges a
 vocabulary's partitions into its file.
