@@ -2,8 +2,8 @@
 
 import logging
 import pickle
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,22 @@ _LOCAL_LOGGER = "apache_beam.runners.portability.fn_api_runner.fn_runner"
 _LIVE: dict[int, Sequence[Callable[[], None]]] = {}
 
 
-def beam_pipeline(args: Sequence[str]) -> Any:
+@contextmanager
+def beam_pipeline(args: Sequence[str], run: bool = True) -> Iterator[Any]:
+    """A pipeline that, if `run`, runs at the end of the block."""
     import apache_beam as beam
     from apache_beam.options.pipeline_options import PipelineOptions
 
-    options = PipelineOptions([arg for arg in args if not arg.startswith("--fullcount_")])
-    logging.root.addHandler(stand_in := logging.NullHandler())  # Or Beam would set up logging.
-    try:
-        return beam.Pipeline(options=options)
-    except (ImportError, ValueError) as error:
-        raise InputError(f"Beam refused `beam_args`: {error}") from None
-    finally:
-        logging.root.removeHandler(stand_in)
+    with ExitStack() as stack:
+        if not logging.root.handlers and logging.lastResort:  # Or Beam would set up logging.
+            logging.root.addHandler(logging.lastResort)
+            stack.callback(logging.root.removeHandler, logging.lastResort)
+        try:
+            own = [arg for arg in args if not arg.startswith("--fullcount_")]
+            pipeline = beam.Pipeline(options=PipelineOptions(own))
+        except (ImportError, ValueError) as error:
+            raise InputError(f"Beam refused `beam_args`: {error}") from None
+        yield stack.enter_context(pipeline) if run else pipeline
 
 
 def run_on_threads(workers: Sequence[Callable[[], None]], beam_args: Sequence[str]) -> None:
@@ -91,9 +95,8 @@ def _run_on_dask(steps: Any, args: list[str]) -> None:
         raise InputError("DaskRunner needs Dask. Install fullcount's `dask` extra.") from None
     if not any(arg.startswith(("--dask_partition_size", "--dask_npartitions")) for arg in args):
         args.append("--dask_partition_size=1")  # Or the first 128 units would be a single task.
-    pipeline = beam_pipeline(args)
-    pipeline | steps
-    with ExitStack() as stack:
+    with beam_pipeline(args, run=False) as pipeline, ExitStack() as stack:
+        pipeline | steps
         try:
             result = pipeline.run()
         except OSError as error:

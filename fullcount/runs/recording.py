@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ml_metadata import proto
+from ml_metadata.proto.metadata_store_pb2 import INT, STRING
 
 from fullcount.artifacts.artifact import DECLARED, Artifact, read_values, write_values
 from fullcount.steps import provenance
@@ -24,7 +25,7 @@ _EXECUTION_TYPES = {
     "Trainer": ("trainer", "TRAIN"),
 }
 _BASE_TYPES = {"Examples": "DATASET", "ExampleStatistics": "STATISTICS", "Model": "MODEL"}
-_PROPERTY_TYPES = {int: "INT", str: "STRING"}
+_PROPERTY_TYPES = {int: INT, str: STRING}
 
 
 def context(store: Any, kind: str, name: str) -> Any:
