@@ -74,6 +74,7 @@ def only_in_processes(monkeypatch):
     """With mode="processes", hands this process's own units to a worker process too."""
 
     def run(job, index):
+        job.save()
         with POOL.borrowed(1) as (process,):
             runner._call(process, job, index)
 

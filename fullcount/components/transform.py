@@ -104,7 +104,7 @@ class Transform(base_beam_component.BaseBeamComponent):
             module_file = str(Path(module_file).absolute())
         settings = TransformSettings(
             *(module_file, preprocessing_fn, stats_options_updater_fn, None, custom_config, label),
-            exclude=exclude or (),
+            exclude=exclude if isinstance(exclude, str) else list(exclude or ()),
             keep_filled_labels=bool(keep_filled_labels),
             output_format=output_format,
             force_tf_compat_v1=bool(force_tf_compat_v1),

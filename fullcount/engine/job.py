@@ -16,7 +16,7 @@ from fullcount.engine.units import Receipt, Unit
 from fullcount.errors import InputError
 from fullcount.storage.files import WORK_FOLDER, atomic_path, recorded_writes
 
-_loading = threading.Lock()
+_pickling = threading.Lock()
 
 
 @dataclass
@@ -27,10 +27,12 @@ class Job:
     failure: Exception | None = None
 
     def save(self) -> None:
-        """Stores the job for workers in other processes."""
+        """Stores the job for workers in other processes, once."""
         import cloudpickle
 
-        (self.folder / "job").write_bytes(cloudpickle.dumps(self))
+        with _pickling:
+            if not (self.folder / "job").exists():
+                self._leave("job", cloudpickle.dumps(self))
 
     def run(self, index: int) -> None:
         try:
@@ -98,7 +100,7 @@ def run_saved(index: int | None, folder: str) -> None:
             "TMPDIR) on every worker, at the same path."
         ) from None
     if not any(Path(folder, name).exists() for name in ("stop", f"{index}.receipt")):
-        with _loading:
+        with _pickling:
             job = _load(Path(folder), saved.st_mtime_ns)
         if index is not None:
             job.run(index)

@@ -6,7 +6,7 @@ import tempfile
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -145,17 +145,22 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
     count = _worker_count(job.units, cores)
     spare = SpareCores(cores - count, cores)
 
+    def is_over() -> bool:
+        return not queue or job.is_stopped
+
     def work(process: WorkerProcess | None) -> None:
         with spare.offered(), _stopping_on_failure(job):
             if process:  # The others may finish while it starts, or loads a graph.
-                _call(process, job, None, give_up=lambda: not queue or job.is_stopped)
+                with suppress(WorkerDied):  # It starts again below.
+                    process.wait(is_over)
+                if not is_over():  # Saving a graph takes seconds.
+                    job.save()
+                    _call(process, job, None, is_over)
             while not job.is_stopped and (index := _next(queue)) is not None:
                 _call(process, job, index) if process else job.run(index)
 
     others = count - 1 if parallelism.worker_mode == "processes" else 0
     with spare.pool, POOL.borrowed(others) as processes, _stopping_on_failure(job):
-        if processes:
-            job.save()
         workers = [partial(work, process) for process in [None] * (count - others) + processes]
         if count == 1:
             workers[0]()
