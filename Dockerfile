@@ -15,9 +15,9 @@ RUN uv pip install --system --no-cache --compile-bytecode --constraint requireme
 COPY fullcount fullcount
 RUN uv pip install --system --no-cache --compile-bytecode --no-deps .
 
-# Any user may run the pod, and all of them find the compiled kernels.
+# Any user may run the pod, on any processor, and all of them find the compiled kernels.
 WORKDIR /
-ENV NUMBA_CACHE_DIR=/var/cache/numba
+ENV NUMBA_CACHE_DIR=/var/cache/numba NUMBA_CPU_NAME=generic
 RUN python -m fullcount.warm_up && chmod -R a+rwX /var/cache/numba
 
 CMD ["fullcount", "--help"]

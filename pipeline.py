@@ -59,6 +59,8 @@ if __name__ == "__main__":
     args = parser.parse_args(
         sys.argv[1:] if Path(sys.argv[0]).resolve() == HERE / "pipeline.py" else []
     )
+    if args.output.parts and args.output.parts[0].endswith(":"):
+        parser.error("--output must be a local folder, not a URL")
     data, root = args.input.absolute(), args.output.absolute()
     if status := run_script(
         lambda: create_pipeline(data, root, Parallelism(args.workers)), args.verbose

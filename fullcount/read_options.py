@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from fullcount.errors import suggestion
 
 FORMATS = ("csv", "tfrecord", "parquet", "jsonl", "avro")
-COLUMN_TYPES = ("int", "float", "string")
+COLUMN_TYPES = ("int", "float", "string", "bool", "date", "time", "duration")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
 # The survey keeps one bit for each spelling.
 _MAX_NULL_VALUES = 62
@@ -42,6 +42,7 @@ class ReadOptions:
     on_bad_row: str = "fail"
     expected_rows: int | None = None
     inference: str = "lossless"
+    date_order: str | None = None
 
     def __post_init__(self) -> None:
         if self.delimiter in _DELIMITER_NAMES:
@@ -56,6 +57,7 @@ class ReadOptions:
             ("format", self.format, FORMATS),
             ("on_bad_row", self.on_bad_row, ("fail", "quarantine")),
             ("decimal", self.decimal, (".", ",")),
+            ("date_order", self.date_order, ("dmy", "mdy")),
             ("inference", self.inference, ("lossless", "stock")),
             *((f"types.{name}", kind, COLUMN_TYPES) for name, kind in self.types.items()),
         ]

@@ -9,6 +9,8 @@ from fullcount.ingest.settings import IngestSettings
 from fullcount.kernels.counting import count_values
 from fullcount.kernels.selection import reordered
 from fullcount.read_options import ReadOptions
+from fullcount.readers.conversion import read_as
+from fullcount.readers.readings import Reading
 from fullcount.statistics.api import statistics_of
 from fullcount.storage.files import work_area
 
@@ -33,6 +35,7 @@ def warm_up() -> None:
     words = numbers.cast(pa.string())
     reordered(pa.record_batch([numbers, words], ["n", "text"]), numbers.to_numpy())
     count_values([words], [np.ones(len(words))])
+    read_as(words, Reading("int"), "n")
 
 
 if __name__ == "__main__":

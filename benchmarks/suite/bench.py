@@ -143,9 +143,10 @@ def script_summary(root: Path) -> dict[str, Any] | None:
     """What ML Metadata recorded of the pipeline that ran in `root`, if one did."""
     from fullcount.config.sections import MetadataConfig
     from fullcount.runs.history import History
-    from fullcount.runs.store import SQLITE_FILE, open_store
+    from fullcount.runs.store import open_store
+    from fullcount.storage.files import METADATA_FILE
 
-    if not (root / SQLITE_FILE).exists():
+    if not (root / METADATA_FILE).exists():
         return None
     history = History(open_store(MetadataConfig(), root), stock.PIPELINE)
     return history.summary(history.run_ids()[-1])

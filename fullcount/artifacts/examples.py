@@ -15,10 +15,11 @@ from fullcount.artifacts.published import check_size, listed_files
 from fullcount.engine import Ledger, OutputFile, Parallelism, Receipt
 from fullcount.errors import InputError, LedgerError, require_known
 from fullcount.read_options import ReadOptions
-from fullcount.readers.dataset import Dataset
+from fullcount.readers.dataset import Dataset, Scoring
 from fullcount.readers.planning import plan_files
+from fullcount.readers.readings import Readings, from_stored
+from fullcount.readers.tables import Listing, find_input
 from fullcount.storage.files import link_or_copy, work_area
-from fullcount.storage.listing import list_files
 from fullcount.storage.paths import Paths, StrPath
 
 
@@ -29,6 +30,8 @@ class Examples:
     uri: Path
     splits: Sequence[str]
     format: str
+    # None unless this release's ExampleGen read the rows.
+    readings: Readings | None = None
 
     def dataset(self, split: str) -> Dataset:
         """One split, after checking its files against the manifest."""
@@ -42,7 +45,10 @@ class Examples:
 def open_examples(uri: StrPath) -> Examples:
     uri = Path(uri).absolute()
     if manifest := read_manifest(uri):
-        return Examples(uri, manifest.details["splits"], manifest.details["format"])
+        details = manifest.details
+        return Examples(
+            uri, details["splits"], details["format"], from_stored(details.get("readings"))
+        )
     if not (splits := list(split_folders(uri))):
         raise InputError(f"{uri} is not an Examples artifact: it has no folder for any split.")
     is_parquet = any(file.suffix == SUFFIXES["parquet"] for file in data_files(uri))
@@ -50,15 +56,19 @@ def open_examples(uri: StrPath) -> Examples:
 
 
 def open_dataset(
-    path: Paths, options: ReadOptions, parallelism: Parallelism, work_dir: StrPath
+    path: Paths,
+    options: ReadOptions,
+    parallelism: Parallelism,
+    work_dir: StrPath,
+    scoring: Scoring | None = None,
 ) -> Dataset:
     """Plans any input, after checking it against its manifest if it is an artifact of ours.
 
     `work_dir` must outlive the dataset.
     """
     if isinstance(path, str | os.PathLike) and (listed := listed_files(path)) is not None:
-        return plan_files(list(listed), options, parallelism, work_dir, listed)
-    return plan_files(list_files(path), options, parallelism, work_dir)
+        return plan_files(Listing(list(listed)), options, parallelism, work_dir, listed)
+    return plan_files(find_input(path), options, parallelism, work_dir, scoring=scoring)
 
 
 def publish_examples(

@@ -28,6 +28,13 @@ def root_of(output: StrPath) -> Path:
     return folder.parents[2] if folder.name.isdigit() and len(folder.parents) > 3 else folder.parent
 
 
+def moved_output(output: str, root: Path) -> Path | None:
+    """Where an `output_folder` of any root is in this one. None if this one has no such step."""
+    parts = Path(output).parts[-3:]
+    is_here = len(parts) == 3 and parts[2].isdigit() and root.joinpath(*parts[:2]).is_dir()
+    return root.joinpath(*parts) if is_here else None
+
+
 def split_folder(uri: StrPath, split: str) -> Path:
     return Path(uri, _SPLIT_PREFIX + split)
 

@@ -40,6 +40,7 @@ _OWN_DEFAULTS = {
 }
 # Failures of the machine or of a path, which a traceback would not explain any better.
 _USER_ERRNOS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
+_LIMIT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENAMETOOLONG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -93,7 +94,7 @@ def _exit_status(work: Callable[[], None], verbose: bool, own_process: bool = Tr
         return 1
     except (InputError, LedgerError, WorkerDied, FullDisk, OSError) as error:
         number = getattr(error, "errno", None)
-        if verbose or (isinstance(error, OSError) and number not in (*_USER_ERRNOS, errno.ENOSPC)):
+        if verbose or (isinstance(error, OSError) and number not in _USER_ERRNOS + _LIMIT_ERRNOS):
             traceback.print_exc()
         print(f"fullcount: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) or number in _USER_ERRNOS else 1

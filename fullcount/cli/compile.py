@@ -14,6 +14,7 @@ from fullcount.cli.console import results_only
 from fullcount.config.sections import Config
 from fullcount.errors import InputError, quote, refuse
 from fullcount.storage.files import atomic_path
+from fullcount.storage.paths import output_path
 
 _SUFFIXES = {"airflow": (".py",), "kubeflow": (".yaml", ".yml")}
 _OWN_FLAGS = {
@@ -42,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    config, to = flags.config_from(args), Path(args.to)
+    config, to = flags.config_from(args), output_path(args.to)
     refuse("", _problems(args, config, to))
     with results_only():
         text = (_for_airflow if args.target == "airflow" else _for_kubeflow)(args, config)

@@ -2,11 +2,11 @@
 
 import argparse
 import shlex
-from pathlib import Path
 
 from fullcount.cli import input_flags
 from fullcount.errors import InputError, listing, quote
 from fullcount.storage.files import atomic_path
+from fullcount.storage.paths import output_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    options, path = input_flags.read_options_from(args), Path(args.dir, "pipeline.yaml")
+    options, path = input_flags.read_options_from(args), output_path(args.dir) / "pipeline.yaml"
     if path.exists() and not args.force:
         raise InputError(f"{path} exists already. Name another --dir, or replace it with --force.")
 

@@ -3,8 +3,14 @@
 import argparse
 from dataclasses import replace
 
-from fullcount.cli import flags
+from fullcount.cli import flags, input_flags
+from fullcount.errors import InputError
 from fullcount.read_options import ReadOptions
+from fullcount.storage.listing import would_list
+from fullcount.storage.paths import output_path
+
+# The model has the columns and their types, and every row must be scored.
+_NOT_FOR_SCORING = ("--types", "--exclude", "--on-bad-row", "--expected-rows")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,11 +20,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--run", metavar="ID", help="default: the last run that trained a model")
     about = "copy this input column beside the predictions; may be repeated"
     parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help=about)
+    about = "in CSV, put no apostrophe before text that a spreadsheet would run"
+    parser.add_argument("--raw-cells", action="store_true", help=about)
     flags.add_parallelism(parser)
+    input_flags.add_read_options(parser, besides=_NOT_FOR_SCORING)
 
 
 def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args)
+    if would_list(config.input.path, output_path(args.to)):
+        raise InputError(
+            f"{args.to} is inside input.path, so the next run would read it. Write it elsewhere."
+        )
 
     from fullcount.runs.history import model_of
 
@@ -26,9 +39,15 @@ def run(args: argparse.Namespace) -> None:
 
     from fullcount.serving.prediction import predict
 
-    options = _options_for(args.input, config.input.options)
+    options = input_flags.read_options_from(args, _options_for(args.input, config.input.options))
     rows = predict(
-        model, args.input, args.to, keep=args.keep, options=options, parallelism=config.parallelism
+        model,
+        args.input,
+        args.to,
+        keep=args.keep,
+        options=options,
+        parallelism=config.parallelism,
+        raw_cells=args.raw_cells,
     )
     print(f"Wrote {rows:,} predictions to {args.to}")
 
@@ -37,11 +56,11 @@ def _options_for(path: str, trained_with: ReadOptions) -> ReadOptions:
     """The config's settings, less those for text when the rows to score are not text."""
     from fullcount.readers.sniff import sniff_format
     from fullcount.readers.streams import open_source
-    from fullcount.storage.listing import list_files
+    from fullcount.readers.tables import find_input
 
-    found = sniff_format(open_source(list_files(path)[0]))
+    found = sniff_format(open_source(find_input(path, quiet=True).files[0]))
     if found in (None, trained_with.format):
         return trained_with
     if found == "csv":
         return replace(trained_with, format=None)
-    return ReadOptions(types=trained_with.types, exclude=trained_with.exclude)
+    return ReadOptions(exclude=trained_with.exclude, date_order=trained_with.date_order)

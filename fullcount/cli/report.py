@@ -1,10 +1,10 @@
 """`fullcount report`."""
 
 import argparse
-from pathlib import Path
 
 from fullcount.cli import flags
 from fullcount.errors import InputError
+from fullcount.storage.paths import output_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args)
-    if args.to and Path(args.to).is_dir():
+    args.to = args.to and output_path(args.to)
+    if args.to and args.to.is_dir():
         raise InputError(f"{args.to} is a folder. Name a file to write.")
 
     from fullcount.report import write_run_report

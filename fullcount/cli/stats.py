@@ -9,6 +9,7 @@ from fullcount.cli import flags, input_flags
 from fullcount.cli.tables import statistics_table
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, notify
+from fullcount.storage.paths import StrPath, output_path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +27,9 @@ def run(args: argparse.Namespace) -> None:
     if args.quarantine:
         args.on_bad_row = args.on_bad_row or "quarantine"
     options = input_flags.read_options_from(args)
-    quarantine = args.quarantine
+    args.output, args.html, quarantine = (
+        name and output_path(name) for name in (args.output, args.html, args.quarantine)
+    )
     if options.on_bad_row == "quarantine" and not quarantine:
         quarantine = "_quarantine.jsonl"
     for target in filter(None, [args.output, args.html, quarantine]):
@@ -55,5 +58,5 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(result, indent=1) if args.json else statistics_table(result))
 
 
-def _same_file(first: str, second: str) -> bool:
+def _same_file(first: StrPath, second: str) -> bool:
     return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)

@@ -22,7 +22,7 @@ from fullcount.engine import Parallelism
 from fullcount.errors import InputError, refuse
 from fullcount.ingest.settings import IngestSettings
 from fullcount.read_options import ReadOptions
-from fullcount.storage.paths import StrPath, scheme_of
+from fullcount.storage.paths import StrPath, output_path, scheme_of
 from fullcount.training.options import TreeOptions
 
 _OWN_PARALLELISM = {"parallelism": field_types(Parallelism)}
@@ -77,6 +77,7 @@ def load_config(
     }
     trainer, name = sections["trainer"], values.get("name", "unnamed")
     run_fn = {key: trainer.pop(key) for key in field_types(RunFnConfig) if key in trainer}
+    output = output and output_path(output)
     output = output or _resolve(folder, values.get("output", f"runs/{name}"))
     config = Config(
         name,

@@ -18,6 +18,9 @@ from fullcount.storage.paths import is_remote, local_path
 
 INPUT_PARAMETER = "input"
 _ARTIFACT_TYPES = {"Examples": "system.Dataset", "Model": "system.Model"}
+# The last is the time from the first attempt's start after which there is no other, and even a
+# running one is stopped. Kubeflow 2.14 and later take its absence for no time at all.
+_BACKOFF = {"backoffDuration": "30s", "backoffFactor": 2, "backoffMaxDuration": f"{30 * 86_400}s"}
 # For settings left open: the compiling machine says nothing about the cluster.
 _DEFAULT = Parallelism(2, "4GB")
 # The other nodes only read statistics.
@@ -101,7 +104,7 @@ def _task(name: str, node: Node, retries: int) -> dict[str, Any]:
         "componentRef": {"name": f"comp-{_dashed(name)}"},
         # Kubeflow's cache goes by the input's name, and would take new data for old.
         "cachingOptions": {"enableCache": False},
-        "retryPolicy": {"maxRetryCount": retries, "backoffDuration": "30s", "backoffFactor": 2},
+        "retryPolicy": {"maxRetryCount": retries, **_BACKOFF},
     }
     if not node.upstream:
         parameters = {INPUT_PARAMETER: {"componentInputParameter": INPUT_PARAMETER}}

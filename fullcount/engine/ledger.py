@@ -8,6 +8,9 @@ from typing import Any
 from fullcount.engine.units import Receipt, Unit
 from fullcount.errors import LedgerError
 
+# The reason for the rows that a user's function removes.
+FILTERED = "filtered_by_preprocessing_fn"
+
 
 @dataclass(frozen=True)
 class Counts:

@@ -71,7 +71,8 @@ def run_units(
         return []
     resumable = resume is not None and is_kept(Path(work_dir))
     plan = [(unit.key, unit.size, unit.rows) for unit in units]
-    name = digest_of([label, resume, plan]) if resumable else None
+    place = str(Path(work_dir).absolute())  # Receipts that were copied here name files elsewhere.
+    name = digest_of([label, resume, plan, place]) if resumable else None
     job = Job(function, units, _job_folder(Path(work_dir).absolute(), name))
     if finished := job.reopen():
         notify(f"{label}: continuing with {finished:,} of {len(units):,} work units done.")

@@ -52,7 +52,7 @@ def write_buckets(
         first += rows
 
 
-def read_piece(piece: Piece, schema: pa.Schema) -> pa.RecordBatch:
+def read_piece(piece: Piece, schema: pa.Schema | None = None) -> pa.RecordBatch:
     try:
         with pa.OSFile(piece.path) as file:
             batch = pa.ipc.open_stream(file.read_at(piece.size, piece.offset)).read_next_batch()
@@ -63,7 +63,7 @@ def read_piece(piece: Piece, schema: pa.Schema) -> pa.RecordBatch:
             f"{piece.source}: {piece.rows:,} of its rows were lost from the work area ({error}). "
             "Nothing was published. Run again."
         ) from None
-    return conform(batch, schema)
+    return batch if schema is None else conform(batch, schema)
 
 
 def shuffled(

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,19 +13,22 @@ from fullcount.artifacts.examples import open_dataset, publish_examples
 from fullcount.artifacts.layout import data_path
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt, reconcile, run_units
 from fullcount.errors import InputError, naming, notify, quote, require_known
+from fullcount.ingest.copies import Dealt, deal_copies
 from fullcount.ingest.gather import Gather, OutputUnit, equal_ranges
 from fullcount.ingest.pieces import SHUFFLE_BYTES, Piece
 from fullcount.ingest.scatter import RECORDS, Scatter
 from fullcount.ingest.settings import IngestSettings
-from fullcount.ingest.splitting import SPLIT_HASH_VERSION
+from fullcount.ingest.splitting import SPLIT_HASH_VERSION, Dealer
 from fullcount.read_options import ReadOptions
 from fullcount.readers.bad_rows import save_quarantine
 from fullcount.readers.bundles import Bundle, bundled
 from fullcount.readers.dataset import Dataset
+from fullcount.readers.observing import complete_readings
 from fullcount.readers.planning import check_column_settings, check_expected_rows, plan_files
+from fullcount.readers.readings import stored_form
 from fullcount.readers.schemas import with_types
+from fullcount.readers.tables import find_splits
 from fullcount.readers.tfrecord.reader import merge_feature_types
-from fullcount.storage.listing import list_files
 from fullcount.storage.paths import Paths
 
 QUARANTINE_NAME = "_quarantine.jsonl"
@@ -55,8 +59,10 @@ def ingest(
     changes_features = bool(options.types or options.exclude)
     copies = dataset.format == settings.format == "tfrecord" and not changes_features
 
-    buckets = files if settings.shuffle else [1] * len(splits)
-    scatter = Scatter(dataset, settings, buckets, premade, copies, work_dir / "pieces")
+    dealer = Dealer(
+        list(settings.shares.values()), files if settings.shuffle else [1] * len(splits)
+    )
+    scatter = Scatter(dataset, settings, dealer, premade, copies, work_dir / "pieces")
     bundles = bundled(dataset.units, apart=lambda unit: premade.get(unit.source))
     scattered = run_units(scatter, bundles, parallelism, work_dir, label="Splitting", resume="")
     by_unit = [receipt for whole in scattered for receipt in whole.value.receipts]
@@ -69,13 +75,18 @@ def ingest(
         raise InputError(
             f"{', '.join(paths)} holds no rows. Check the path and the input settings."
         )
-    _report_keyless(key, sum(receipt.value.keyless for receipt in scattered), ledger)
+    stretches = [stretch for receipt in scattered for stretch in receipt.value.stretches]
+    _report_keyless(key, sum(stretch.keyless for stretch in stretches), ledger)
+    if len(settings.shares) > 1:
+        batches = deal_copies(stretches, dealer, settings.seed, parallelism, work_dir)
+    else:
+        batches = [batch for stretch in stretches for batch in stretch.batches]
 
     schema = RECORDS if copies else dataset.schema or _feature_schema(bundles, scattered, options)
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
     staging = work_dir / "staging"
-    outputs = list(_output_units(scattered, splits, files, settings, staging))
+    outputs = list(_output_units(batches, dealer, splits, files, settings, staging))
     as_stock_csv = dataset.format == "csv" and options.inference == "stock"
     gather = Gather(schema, settings, copies, as_stock_csv, work_dir / "pieces")
     needs = Needs(4 * SHUFFLE_BYTES)
@@ -83,7 +94,11 @@ def ingest(
         gather, outputs, parallelism, work_dir, label="Writing", needs=needs, resume=""
     )
     reconcile(outputs, written)
-    details = {"split_hash_version": SPLIT_HASH_VERSION} if settings.shares else {}
+    details: dict[str, Any] = {"split_hash_version": SPLIT_HASH_VERSION} if settings.shares else {}
+    if not copies:
+        observed = (receipt.value.observed for receipt in scattered)
+        readings = complete_readings(schema, dataset.readings, observed, options.date_order)
+        details["readings"] = stored_form(readings)
     rows = publish_examples(uri, staging, splits, settings.format, ledger, written, details)
     if dataset.quarantine:
         save_quarantine(dataset.quarantine, uri / QUARANTINE_NAME)
@@ -104,16 +119,8 @@ def _open(
     if settings.shares:
         (path,) = inputs.values()
         return open_dataset(path, options, parallelism, work_dir), {}
-    premade: dict[str, int] = {}
-    for number, (split, path) in enumerate(inputs.items()):
-        for file in list_files(path):
-            if premade.setdefault(file, number) != number:
-                other = list(inputs)[premade[file]]
-                raise InputError(
-                    f"{file} is in both split {quote(other)} and split {quote(split)}, so its rows "
-                    "would count twice. Narrow the patterns, or copy the file."
-                )
-    return plan_files(list(premade), options, parallelism, work_dir), premade
+    listing, premade = find_splits(inputs)
+    return plan_files(listing, options, parallelism, work_dir), premade
 
 
 def _file_counts(
@@ -157,16 +164,17 @@ def _feature_schema(
 
 
 def _output_units(
-    scattered: Sequence[Receipt],
+    batches: Sequence[Dealt],
+    dealer: Dealer,
     splits: Sequence[str],
     files: Sequence[int],
     settings: IngestSettings,
     staging: Path,
 ) -> Iterator[OutputUnit]:
     buckets: dict[tuple[int, int], list[Piece]] = defaultdict(list)
-    for receipt in scattered:
-        for bucket, found in receipt.value.pieces.items():
-            buckets[bucket] += found
+    for batch in batches:
+        for bucket, piece in batch:
+            buckets[dealer.place_of(bucket)].append(piece)
     for number, (split, count) in enumerate(zip(splits, files, strict=True)):
         if settings.shuffle:
             own = [buckets[number, index] for index in range(count)]

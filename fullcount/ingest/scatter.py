@@ -1,7 +1,6 @@
 """The first job: reads each unit and deals its rows to splits and output files."""
 
 import zlib
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,36 +11,41 @@ import pyarrow as pa
 
 from fullcount.engine import Receipt, map_in_order
 from fullcount.errors import naming
-from fullcount.ingest.pieces import Piece, spill_file, write_buckets
+from fullcount.ingest.copies import Stretch, StretchWriter
+from fullcount.ingest.pieces import spill_file, write_buckets
 from fullcount.ingest.settings import IngestSettings
-from fullcount.ingest.splitting import choose_splits, split_hashes
+from fullcount.ingest.splitting import Dealer, choose_splits, split_hashes
 from fullcount.kernels.columns import list_parts, named_columns
 from fullcount.kernels.hashing import hash_bytes
 from fullcount.readers.bundles import Bundle
 from fullcount.readers.dataset import Dataset, InputUnit
+from fullcount.readers.observing import Observed, observe
 from fullcount.readers.tfrecord.framing import Records
 from fullcount.readers.tfrecord.reader import merge_feature_types, reader_of
 from fullcount.storage.files import atomic_path
 
 RECORDS = pa.schema([("record", pa.large_binary())])
 
+# Rows, the hash of each, and which are hashed whole.
+Hashed = tuple[pa.RecordBatch, np.ndarray, np.ndarray]
+
 
 @dataclass
 class Scattered:
-    """A bundle's pieces by split and file, and for TFRecord what its features turned out to be.
+    """How a bundle's rows were dealt, what they held, and for TFRecord which features they had.
 
     `receipts` are those of its units.
     """
 
-    pieces: dict[tuple[int, int], list[Piece]] = field(default_factory=dict)
+    stretches: list[Stretch] = field(default_factory=list)
     receipts: list[Receipt] = field(default_factory=list)
-    keyless: int = 0
+    observed: dict[str, Observed] = field(default_factory=dict)
     kinds: dict[str, pa.DataType] = field(default_factory=dict)
     lists: set[str] = field(default_factory=set)
 
     @property
     def rows(self) -> int:
-        return sum(piece.rows for pieces in self.pieces.values() for piece in pieces)
+        return sum(piece.rows for stretch in self.stretches for piece in stretch.pieces)
 
 
 @dataclass(frozen=True)
@@ -49,40 +53,44 @@ class Scatter:
     """Called with each bundle of units.
 
     Attributes:
-        buckets: How many buckets each split's rows are dealt into.
         premade: The split of each input file, if the input comes already split.
         copies_records: TFRecords go to TFRecords as they are, without being encoded again.
     """
 
     dataset: Dataset
     settings: IngestSettings
-    buckets: Sequence[int]
+    dealer: Dealer
     premade: Mapping[str, int]
     copies_records: bool
     folder: Path
 
     def __call__(self, bundle: Bundle) -> Receipt:
         random = np.random.default_rng([self.settings.seed, zlib.crc32(bundle.key.encode())])
-        result, rows_in = Scattered(defaultdict(list)), 0
-        counts, path = np.array(self.buckets), self.folder / bundle.key
-        with atomic_path(path) as temporary, spill_file(temporary) as file:
+        result, rows_in = Scattered(), 0
+        path, hashes_path = self.folder / bundle.key, self.folder / f"{bundle.key}.hashes"
+        with (
+            atomic_path(path) as temporary,
+            spill_file(temporary) as file,
+            atomic_path(hashes_path) as temporary_hashes,
+            temporary_hashes.open("wb") as hashes_file,
+        ):
+            stretches = StretchWriter(hashes_file, hashes_path)
             for batch, hashes, keyless in self._hashed(bundle, result):
                 rows_in += batch.num_rows
-                result.keyless += keyless
-                if hashes is None:
+                if self.premade:
                     splits = np.full(batch.num_rows, self.premade[bundle.units[0].source])
                 else:
-                    splits = choose_splits(hashes, list(self.settings.shares.values()))
-                dealt = splits * counts.max() + random.integers(counts[splits])
-                for bucket, piece in write_buckets(batch, dealt, file, bundle.source, path):
-                    result.pieces[divmod(bucket, int(counts.max()))].append(piece)
+                    splits = choose_splits(hashes, self.dealer.shares)
+                buckets = self.dealer.deal(splits, random)
+                dealt = list(write_buckets(batch, buckets, file, bundle.source, path))
+                stretches.add(dealt, buckets, hashes, keyless)
+            result.stretches = stretches.finish()
         return Receipt(bundle.key, rows_in, result.rows, value=result)
 
-    def _hashed(
-        self, bundle: Bundle, result: Scattered
-    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray | None, int]]:
+    def _hashed(self, bundle: Bundle, result: Scattered) -> Iterator[Hashed]:
         if not self.copies_records:
             for batch in bundle.batches(partial(self._read, result=result)):
+                observe(result.observed, batch)
                 yield batch, *self._hash([batch])
             return
         for unit in bundle.units:
@@ -101,26 +109,30 @@ class Scatter:
             yield batch
         result.receipts.append(Receipt(unit.key, rows, rows))
 
-    def _hash(self, batches: Sequence[pa.RecordBatch]) -> tuple[np.ndarray | None, int]:
-        if self.premade:
-            return None, 0
+    def _hash(self, batches: Sequence[pa.RecordBatch]) -> tuple[np.ndarray, np.ndarray]:
+        if self.premade or not batches:
+            return _unhashed(sum(batch.num_rows for batch in batches))
         found = [split_hashes(batch, self.settings.split_by) for batch in batches]
-        hashes = np.concatenate([np.empty(0, np.uint64), *(hashes for hashes, _ in found)])
-        return hashes, sum(keyless for _, keyless in found)
+        hashes, keyless = map(np.concatenate, zip(*found, strict=True))
+        return hashes, keyless
 
-    def _hash_records(
-        self, records: Records, unit: InputUnit
-    ) -> tuple[pa.RecordBatch, np.ndarray | None, int]:
+    def _hash_records(self, records: Records, unit: InputUnit) -> Hashed:
         payloads = records.payloads()
         if self.settings.opaque_records:
             records.verify()
-            hashes, keyless = None if self.premade else hash_bytes(payloads), 0
+            hashes, keyless = _unhashed(len(payloads))
+            if not self.premade:
+                hashes, keyless = hash_bytes(payloads), ~keyless
         else:
             batches, bad = reader_of(unit).decode(records, () if self.premade else None)
             hashes, keyless = self._hash(batches)
             if bad:
                 payloads = payloads.take(np.delete(np.arange(len(payloads)), bad))
         return pa.RecordBatch.from_arrays([payloads], schema=RECORDS), hashes, keyless
+
+
+def _unhashed(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.zeros(rows, np.uint64), np.zeros(rows, bool)
 
 
 def _note_features(result: Scattered, batch: pa.RecordBatch, source: str) -> None:

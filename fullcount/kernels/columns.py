@@ -27,8 +27,18 @@ def is_bytes(kind: pa.DataType) -> bool:
     return types.is_binary(kind) or types.is_large_binary(kind)
 
 
+def is_whole_decimal(kind: pa.DataType) -> bool:
+    """How warehouses store integers."""
+    return types.is_decimal(kind) and kind.scale == 0
+
+
 def value_type(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if is_list(kind) else kind
+
+
+def with_values(kind: pa.DataType, values: pa.DataType) -> pa.DataType:
+    """`kind` with another type of value."""
+    return pa.large_list(values) if is_list(kind) else values
 
 
 def list_parts(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
@@ -87,34 +97,47 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return make_batch(columns, batch.num_rows)
 
 
-def cast(column: pa.Array, kind: pa.DataType) -> pa.Array:
-    """A checked cast that also turns scalars into lists of one, and such lists into scalars."""
+def cast(column: pa.Array, kind: pa.DataType, exact: bool = True) -> pa.Array:
+    """A cast that also turns scalars into lists of one, and such lists into scalars.
+
+    Unless `exact`, an integer may be rounded to the nearest float.
+    """
     if column.type == kind:
         return column
     if column.null_count == len(column):
         return pa.nulls(len(column), kind)
     if is_list(kind):
         lengths, values = list_parts(column)
-        return list_array(offsets_of(lengths), cast(values, kind.value_type), validity(column))
+        return list_array(
+            offsets_of(lengths), cast(values, kind.value_type, exact), validity(column)
+        )
     if is_list(column.type):
         lengths, values = list_parts(column)
         if lengths.max() > 1:
             raise pa.ArrowInvalid("a row holds several values")
         if not lengths.all():
             values = values.take(pa.array(offsets_of(lengths)[:-1], mask=lengths == 0))
-        return cast(values, kind)
+        return cast(values, kind, exact)
     if types.is_float16(column.type):
         widened = column.to_numpy(zero_copy_only=False).astype(np.float32)
         return cast(pa.array(widened, mask=~validity(column)), kind)
     if (is_text(kind) or is_bytes(kind)) and not (is_text(column.type) or is_bytes(column.type)):
         return _as_text(column).cast(kind)
-    return column.cast(kind)
+    if types.is_decimal(column.type) and types.is_floating(kind):  # Arrow's is off by a bit.
+        return _as_text(column).cast(pa.float64()).cast(kind)
+    if types.is_decimal(kind) and types.is_integer(column.type):
+        column = column.cast(pa.decimal128(20, 0))
+    return column.cast(kind, safe=exact)
 
 
 def _as_text(column: pa.Array) -> pa.Array:
     if types.is_timestamp(column.type) and column.type.tz:  # As UTC: needs no time zone database.
         naive = column.view(pa.timestamp(column.type.unit)).cast(pa.string())
         return pc.binary_join_element_wise(naive, "Z", "")
+    if types.is_decimal256(column.type):  # Neither pyarrow 10 nor Polars has a cast for this.
+        return pa.array(
+            [None if own is None else f"{own:f}" for own in column.to_pylist()], pa.string()
+        )
     if types.is_decimal(column.type):  # pyarrow 10 has no cast for this.
         import polars
 

@@ -5,12 +5,13 @@ NUMBA_BOUNDSCHECK=1. Words are little-endian.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numba
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, event
+from numba.core import caching, cgutils, event
 from numba.extending import intrinsic
 
 from fullcount.errors import notify
@@ -39,6 +40,42 @@ class _CompileNotice(event.Listener):
 event.register("numba:compile", _CompileNotice())
 
 
+class _ReadOnly:
+    """Finds a cache that cannot be written, where Numba would refuse to import the kernel."""
+
+    def ensure_cache_path(self) -> None:
+        pass
+
+
+class _CacheImpl(caching.CompileResultCacheImpl):
+    _locator_classes = (
+        *caching.CompileResultCacheImpl._locator_classes,
+        type("ReadOnlyChosen", (_ReadOnly, caching.UserProvidedCacheLocator), {}),
+        type("ReadOnlyInTree", (_ReadOnly, caching.InTreeCacheLocator), {}),
+    )
+
+
+class _Cache(caching.FunctionCache):
+    _impl_class = _CacheImpl
+    failed = False
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba's own first sets up the whole compiler, which takes half a second."""
+        with suppress(OSError):
+            return self._load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError as error:
+            if not _Cache.failed:
+                _Cache.failed = True
+                notify(
+                    f"Compiled kernels cannot be saved ({error.strerror}), so every run compiles "
+                    "them. Set NUMBA_CACHE_DIR to a folder that can be written."
+                )
+
+
 def kernel(function: Function) -> Function:
     """Compiles to GIL-free machine code, cached on disk.
 
@@ -46,9 +83,8 @@ def kernel(function: Function) -> Function:
     They are inlined into each other, since a call passes every array as seven arguments.
     """
     options = {"nogil": True, "error_model": "numpy", "forceinline": True, "_nrt": False}
-    compiled: Any = numba.njit(cache=True, **options)(function)
-    # The public method first sets up the whole compiler, which takes half a second.
-    compiled._cache.load_overload = compiled._cache._load_overload
+    compiled: Any = numba.njit(**options)(function)
+    compiled._cache = _Cache(function)
     return compiled
 
 

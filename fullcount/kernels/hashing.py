@@ -7,10 +7,20 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from fullcount.kernels import buffers, numbers
-from fullcount.kernels.columns import MAX_EXACT_FLOAT, cast, is_bytes, is_list, is_text, list_parts
+from fullcount.kernels.columns import (
+    MAX_EXACT_FLOAT,
+    cast,
+    is_bytes,
+    is_list,
+    is_present,
+    is_text,
+    list_parts,
+    value_type,
+)
 from fullcount.kernels.compiler import kernel
 
 _MISSING = np.uint64(0)
@@ -34,6 +44,25 @@ def hash_rows(batch: pa.RecordBatch) -> np.ndarray:
     for name, column in zip(names, batch.columns, strict=True):
         _add_cells(hash_cells(column), name, total)
     return total
+
+
+def hash_keys(column: pa.Array) -> np.ndarray:
+    """Like `hash_cells`, but text that only spells a missing value, as NA does, is a key too."""
+    hashes, kind = hash_cells(column), value_type(column.type)
+    if (is_text(kind) or is_bytes(kind)) and not hashes.all():
+        rows = np.flatnonzero(hashes == 0)
+        lengths, words = list_parts(column.take(rows))
+        words = pc.replace_substring(words, " ", "")
+        spelled = np.zeros(len(rows), np.uint64)
+        _fold_lists(hash_bytes(words) * is_present(words), buffers.offsets_of(lengths), spelled)
+        hashes[rows] = spelled
+    return hashes
+
+
+def hash_copies(hashes: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """A hash for each row that has `ranks` copies before it. The first keeps its own."""
+    later = mix.py_func(hashes + ranks.astype(np.uint64) * _GOLDEN)  # type: ignore[attr-defined]
+    return np.where(ranks == 0, hashes, later)
 
 
 def hash_cells(column: pa.Array) -> np.ndarray:

@@ -12,6 +12,8 @@ from fullcount.config.sections import Config
 from fullcount.errors import InputError, listing, quote, refuse
 from fullcount.preflight import columns, modules
 from fullcount.preflight.sample import Sample, take_sample
+from fullcount.readers.readings import UNNAMED_INDEX
+from fullcount.readers.tables import find_splits
 from fullcount.runs.graph import graph_of
 from fullcount.runs.store import open_store
 from fullcount.training.features import choose_features
@@ -25,7 +27,8 @@ def check_pipeline(config: Config) -> Iterator[str]:
     files = filter(None, [config.transform.module_file, config.run_fn.module_file])
     _all_of([partial(_check_output, config), *(partial(modules.check_syntax, f) for f in files)])
 
-    sample = take_sample(list(source.resolved().paths.values()), config.input.options)
+    paths = source.resolved().paths
+    sample = take_sample(list(paths.values()), config.input.options, find_splits(paths)[0])
     yield f"input: {sample.description}"
     schema = pinned or columns.sample_schema(sample)
     names = [feature.name for feature in schema.feature]
@@ -76,7 +79,11 @@ def _named_columns(config: Config) -> Iterator[tuple[str, str]]:
     """The settings that must name columns of the input, since no preprocessing_fn makes others."""
     if not config.transform.module_file:
         yield "trainer.label", config.trees["label"]
-        yield from (("transform.exclude", name) for name in config.transform.exclude)
+        yield from (
+            ("transform.exclude", name)
+            for name in config.transform.exclude
+            if not UNNAMED_INDEX.fullmatch(name)
+        )
 
 
 def _derived_outputs(config: Config, names: Iterable[str]) -> schema_pb2.Schema:

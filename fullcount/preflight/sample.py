@@ -1,7 +1,7 @@
 """The first rows of a few input files, read as a run would read them, however large the input."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
@@ -13,8 +13,8 @@ from fullcount.readers.dataset import Dataset
 from fullcount.readers.planning import check_expected_rows, plan_files
 from fullcount.readers.schemas import concatenate
 from fullcount.readers.streams import open_source
+from fullcount.readers.tables import Listing, find_input
 from fullcount.storage.files import work_area
-from fullcount.storage.listing import list_files
 from fullcount.storage.paths import Paths
 
 SAMPLE_BYTES = 32 * 2**20
@@ -45,14 +45,18 @@ class Sample:
         return f"all {rows}" if self.is_whole else f"a sample of {rows}"
 
 
-def take_sample(paths: Paths, options: ReadOptions) -> Sample:
-    files = list_files(paths)
+def take_sample(paths: Paths, options: ReadOptions, listing: Listing | None = None) -> Sample:
+    """`listing` is that of `paths`, if they are an input's splits."""
+    listing = listing or find_input(paths)
+    files = listing.files
     steps = min(len(files), SAMPLE_FILES)
     chosen = [files[step * (len(files) - 1) // max(1, steps - 1)] for step in range(steps)]
     share = SAMPLE_BYTES // steps
     heads = {file: share for file in chosen if len(open_source(file).head(share + 1)) > share}
     with work_area() as work_dir:
-        dataset = plan_files(chosen, options, Parallelism(), work_dir, sampled=heads)
+        dataset = plan_files(
+            replace(listing, files=chosen), options, Parallelism(), work_dir, sampled=heads
+        )
         batches, was_cut = _first_batches(dataset, share)
     rows = concatenate(batches or [empty_batch(dataset.schema or pa.schema([]))])
     was_cut |= bool(heads) and dataset.format not in ("parquet", "avro")

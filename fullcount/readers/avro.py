@@ -11,16 +11,22 @@ import polars
 import pyarrow as pa
 
 from fullcount.engine import map_in_order
-from fullcount.errors import InputError, naming, notify
+from fullcount.errors import InputError, naming, notify, quote
 from fullcount.kernels.columns import empty_batch, single_batch
 from fullcount.readers import limits
-from fullcount.readers.avro_types import arrow_schema, arrow_value, polars_can_read
+from fullcount.readers.avro_types import (
+    arrow_schema,
+    arrow_value,
+    polars_can_read,
+    without_logical_types,
+)
 from fullcount.readers.dataset import Columns, Dataset, InputUnit, Planning, runs
-from fullcount.readers.nesting import flatten
+from fullcount.readers.nesting import flatten, report_joined
 from fullcount.readers.schemas import common_schema
 from fullcount.readers.streams import Source, open_file, seekable_path
 
 _SYNC_BYTES = 16
+_CODECS = ("null", "deflate", "snappy", "zstandard", "bzip2", "xz")
 # Blocks are compressed, so fewer bytes of them than of text make a batch.
 _BATCH_BYTES = limits.CHUNK_BYTES // 4
 
@@ -49,9 +55,7 @@ class AvroReader:
             if self.native:
                 table = polars.read_avro(blocks).to_arrow(compat_level=polars.CompatLevel.oldest())
             else:
-                row_type = pa.struct(self.stored)
-                records = [arrow_value(record, row_type) for record in fastavro.reader(blocks)]
-                table = pa.Table.from_pylist(records, self.stored)
+                table = pa.Table.from_pylist(list(self._records(blocks)), self.stored)
             table.validate(full=True)
             if table.num_rows != rows:
                 raise ValueError(f"{table.num_rows:,} of {rows:,} rows")
@@ -59,17 +63,28 @@ class AvroReader:
             raise _damaged(source, start, error) from None
         return flatten(single_batch(table), self.exclude)
 
+    def _records(self, blocks: BinaryIO) -> Iterator[Any]:
+        container, row_type = fastavro.block_reader(blocks), pa.struct(self.stored)
+        schema = fastavro.parse_schema(without_logical_types(container.writer_schema))
+        block: Any
+        for block in container:
+            for _ in range(block.num_records):
+                yield arrow_value(fastavro.schemaless_reader(block.bytes_, schema, None), row_type)
+
 
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     units: list[InputUnit] = []
-    schemas = {}
+    schemas, joined = {}, set[str]()
     for number, source in enumerate(sources):
         with naming(source.path):
             reader = _open(source, planning)
-            schemas[source.path] = flatten(empty_batch(reader.stored), reader.exclude).schema
+            schemas[source.path] = flatten(
+                empty_batch(reader.stored), reader.exclude, joined
+            ).schema
         sizes = [4 * (end - start) for start, end, _ in reader.spans]
         rows = [rows for _, _, rows in reader.spans]
         units += planning.block_units(number, source.path, sizes, rows, reader)
+    report_joined(joined)
     return Dataset("avro", units, common_schema(schemas))
 
 
@@ -93,6 +108,8 @@ def _open(source: Source, planning: Planning) -> AvroReader:
         if start < end
     ]
     schema, exclude = container.writer_schema, planning.options.exclude
+    if container.codec not in _CODECS:
+        raise InputError(f"the Avro codec {quote(container.codec)} is not supported. Use deflate.")
     native = container.codec in ("null", "deflate", "snappy") and polars_can_read(schema)
     if not native:
         notify(f"{source.path}: its Avro codec or types need the slower, row-by-row decoder.")
@@ -106,7 +123,9 @@ def _blocks(file: BinaryIO, sync: bytes, source: str) -> Iterator[tuple[int, int
         try:
             rows: Any = fastavro.schemaless_reader(file, "long", None)
             size: Any = fastavro.schemaless_reader(file, "long", None)
-            if not (0 <= size <= 4 * limits.MAX_RECORD_BYTES and 0 <= rows <= 1024 * size):
+            if not (
+                0 <= size <= 4 * limits.MAX_RECORD_BYTES and 0 <= rows <= max(1024 * size, 2**20)
+            ):
                 raise ValueError(f"a block of {rows:,} rows in {size:,} bytes")
             file.seek(size, io.SEEK_CUR)
             if file.read(_SYNC_BYTES) != sync:

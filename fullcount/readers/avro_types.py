@@ -1,6 +1,6 @@
 """An Avro schema as Arrow types."""
 
-import uuid
+import struct
 from collections.abc import Collection
 from functools import reduce
 from typing import Any
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from fullcount.errors import InputError, quote
 from fullcount.readers import limits
+from fullcount.readers.nesting import milliseconds_of
 from fullcount.readers.schemas import widen
 
 _PLAIN = {
@@ -27,6 +28,9 @@ _LOGICAL = {
     "time-micros": pa.time64("us"),
     "timestamp-millis": pa.timestamp("ms", "UTC"),
     "timestamp-micros": pa.timestamp("us", "UTC"),
+    "timestamp-nanos": pa.timestamp("ns", "UTC"),
+    "duration": pa.duration("ms"),
+    "local-timestamp-nanos": pa.timestamp("ns"),
     "local-timestamp-millis": pa.timestamp("ms"),
     "local-timestamp-micros": pa.timestamp("us"),
 }
@@ -35,7 +39,7 @@ _NATIVE_LOGICAL = (None, "date", "timestamp-millis", "timestamp-micros")
 
 def arrow_schema(schema: Any, exclude: Collection[str]) -> pa.Schema:
     if not isinstance(schema, dict) or schema["type"] != "record":
-        raise InputError("its rows are not Avro records. Export a record for each row.")
+        raise InputError("Avro rows that are not records are not supported. Export records.")
     named = {schema["name"]: schema}
     return pa.schema(
         (name, pa.null() if name in exclude else _arrow_type(kind, name, named, 1))
@@ -67,7 +71,23 @@ def arrow_value(value: Any, kind: pa.DataType) -> Any:
         return {field.name: arrow_value(value[field.name], field.type) for field in kind}
     if pa.types.is_list(kind):
         return [arrow_value(item, kind.value_type) for item in value]
-    return str(value) if isinstance(value, uuid.UUID) else value
+    if pa.types.is_duration(kind):
+        return int(milliseconds_of(*struct.unpack("<3I", value)))
+    return value
+
+
+def without_logical_types(schema: Any) -> Any:
+    """fastavro then gives the stored numbers. Its own times end with the year 9999."""
+    if isinstance(schema, list):
+        return list(map(without_logical_types, schema))
+    if not isinstance(schema, dict):
+        return schema
+    dropped = () if schema.get("logicalType") == "decimal" else ("logicalType",)
+    return {
+        key: value if key == "default" else without_logical_types(value)
+        for key, value in schema.items()
+        if key not in dropped and not key.startswith("__")
+    }
 
 
 def _arrow_type(schema: Any, column: str, named: dict[str, Any], depth: int) -> pa.DataType:
@@ -81,7 +101,8 @@ def _arrow_type(schema: Any, column: str, named: dict[str, Any], depth: int) -> 
         numeric = all(pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds)
         if len(kinds) > 1 and not numeric:
             raise InputError(
-                f"column {quote(column)} is a union of unlike types. Name it in `exclude`."
+                f"column {quote(column)} is a union of unlike types, which is not supported. "
+                "Name it in `exclude`."
             )
         return reduce(widen, kinds)
     if isinstance(schema, str):
@@ -89,6 +110,8 @@ def _arrow_type(schema: Any, column: str, named: dict[str, Any], depth: int) -> 
     if "name" in schema:
         named[schema["name"]] = schema
     if schema.get("logicalType") == "decimal":
+        if schema["precision"] > 76:
+            raise InputError(f"column {quote(column)}: decimals over 76 digits are not supported.")
         decimal = pa.decimal128 if schema["precision"] <= 38 else pa.decimal256
         return decimal(schema["precision"], schema.get("scale", 0))
     if schema.get("logicalType") in _LOGICAL:

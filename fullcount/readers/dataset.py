@@ -1,17 +1,20 @@
 """Planned input: work units that each stream as Arrow batches."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 
 from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.errors import naming
-from fullcount.kernels.columns import conform
+from fullcount.kernels.columns import conform, make_batch, named_columns, with_values
 from fullcount.read_options import ReadOptions
+from fullcount.readers.conversion import converted
+from fullcount.readers.readings import Readings
 
 Columns = Sequence[str] | None
 
@@ -32,6 +35,19 @@ class InputUnit(Unit):
 
 
 @dataclass(frozen=True)
+class Scoring:
+    """Asks for text as it is written, since a model knows how to read its columns.
+
+    Attributes:
+        columns: Those that will be read. They show where a header is, and which folders count.
+        decimals: Training's decimal mark for each column of numbers.
+    """
+
+    columns: Collection[str]
+    decimals: Mapping[str, str]
+
+
+@dataclass(frozen=True)
 class Planning:
     """What a format needs to plan its files."""
 
@@ -39,6 +55,7 @@ class Planning:
     parallelism: Parallelism
     work_dir: Path
     unit_bytes: int
+    scoring: Scoring | None = None
 
     def survey(self, function: Callable[..., Receipt], units: Sequence[Unit]) -> list[Receipt]:
         """Calls `function(unit, planning)` for each unit, and checks that its rows add up."""
@@ -70,6 +87,9 @@ class Dataset:
             reading it: its batches hold list columns, and omit features that all their rows lack.
         set_aside: Rows that planning dropped, by file and reason. `read` does not yield them.
         quarantine: JSON Lines files, in the work area, that hold the malformed ones.
+        readings: What the reader found out about its columns, beyond their types.
+        partitions: For each column that is in the files' paths, a value for each file.
+        conversions: Applied to each batch.
     """
 
     format: str
@@ -77,19 +97,40 @@ class Dataset:
     schema: pa.Schema | None
     set_aside: Ledger = field(default_factory=Ledger)
     quarantine: Sequence[Path] = ()
+    readings: Readings = field(default_factory=dict)
+    partitions: Mapping[str, pa.Array] = field(default_factory=dict)
+    file_numbers: Mapping[str, int] = field(default_factory=dict)
+    conversions: Readings = field(default_factory=dict)
+
+    def read_as(self, readings: Readings) -> "Dataset":
+        """The same rows, with these columns converted."""
+        schema = self.schema and pa.schema(
+            (f.name, with_values(f.type, readings[f.name].arrow_type)) if f.name in readings else f
+            for f in self.schema
+        )
+        return replace(self, schema=schema, conversions={**self.conversions, **readings})
 
     def read(self, unit: InputUnit, columns: Columns = None) -> Iterator[pa.RecordBatch]:
         """The unit's rows. Of `columns`, those that the data lacks are left out."""
-        if self.schema is None:
-            yield from unit.reader.read(unit, columns)
-            return
-        schema = self.schema
-        if columns is not None:
-            present = set(schema.names)
-            schema = pa.schema([schema.field(name) for name in columns if name in present])
+        if (schema := self.schema) is not None:
+            if columns is not None:
+                present = set(schema.names)
+                schema = pa.schema([schema.field(name) for name in columns if name in present])
+            columns = schema.names
         with naming(unit.source):
-            for batch in unit.reader.read(unit, schema.names):
-                yield conform(batch, schema)
+            for batch in unit.reader.read(unit, columns):
+                batch = converted(self._with_partitions(batch, unit, columns), self.conversions)
+                yield batch if schema is None else conform(batch, schema)
+
+    def _with_partitions(
+        self, batch: pa.RecordBatch, unit: InputUnit, columns: Columns
+    ) -> pa.RecordBatch:
+        """A file that holds the column itself keeps its own values."""
+        if not (keys := [key for key in self.partitions if key in (columns or ())]):
+            return batch
+        number = np.full(batch.num_rows, self.file_numbers[unit.source], np.int32)
+        added = {key: self.partitions[key].take(number) for key in keys}
+        return make_batch(added | named_columns(batch), batch.num_rows)
 
     def read_rows(
         self, unit: InputUnit, first: int, count: int, columns: Columns = None

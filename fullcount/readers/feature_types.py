@@ -10,6 +10,7 @@ from fullcount.kernels.buffers import list_array, offsets_of, validity
 from fullcount.kernels.columns import (
     cast,
     is_list,
+    is_whole_decimal,
     list_parts,
     make_batch,
     named_columns,
@@ -40,7 +41,8 @@ BY_DTYPE = {known.dtype: known for known in (BYTES, INT, FLOAT)}
 def feature_type(kind: pa.DataType) -> FeatureType | None:
     """None for a column of nulls. Dates and times become text, as they are in CSV."""
     kind = value_type(kind)
-    if types.is_integer(kind) or types.is_boolean(kind) or types.is_duration(kind):
+    is_whole = types.is_integer(kind) or is_whole_decimal(kind)
+    if is_whole or types.is_boolean(kind) or types.is_duration(kind):
         return INT
     if types.is_floating(kind) or types.is_decimal(kind):
         return FLOAT
@@ -65,10 +67,7 @@ def to_feature(column: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _as_values(values: pa.Array, kind: pa.DataType) -> pa.Array:
-    rounded = kind == pa.float32() and not types.is_float16(values.type)
-    if rounded and len(values) > values.null_count:
-        return values.cast(kind, safe=False)
-    return cast(values, kind)
+    return cast(values, kind, exact=kind != pa.float32())
 
 
 def to_tfx_batch(

@@ -4,12 +4,24 @@
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_COLUMNS = 20_000
 MAX_NESTING = 32
+# JSON with more columns than the first must have a value for every so many cells.
+SPARSE_COLUMNS, CELLS_PER_VALUE = 2_000, 100
+_RECORDS_PER_BUDGET = 128
 
 # Bytes parsed at a time: about 30,000 rows of 40 columns, so per-batch overhead is negligible.
 CHUNK_BYTES = 8 * 2**20
 # Rows times columns in one batch. Matters for sparse data, where absent cells take no input bytes.
 BATCH_CELLS = 4_000_000
 
-RECORD_TOO_LARGE = f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB"
 TOO_MANY_COLUMNS = f"there are more columns than the limit of {MAX_COLUMNS:,}"
 TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING} levels"
+
+
+def record_limit(memory: int) -> int:
+    """A record is held several times over, as text, as a column, and in tables of values."""
+    return min(MAX_RECORD_BYTES, memory // _RECORDS_PER_BUDGET)
+
+
+def record_too_large(limit: int) -> str:
+    cause = "" if limit == MAX_RECORD_BYTES else f", which is 1/{_RECORDS_PER_BUDGET} of `memory`"
+    return f"the record is over the limit of {limit / 2**20:.3g} MiB{cause}"

@@ -15,16 +15,19 @@ from fullcount import errors
 from fullcount.engine import Ledger, Parallelism
 from fullcount.read_options import TEXT_SETTINGS, ReadOptions
 from fullcount.readers import limits
-from fullcount.readers.dataset import Dataset, Planning
+from fullcount.readers.dataset import Dataset, Planning, Scoring
+from fullcount.readers.partitions import partition_values, typed
+from fullcount.readers.readings import declared_readings
 from fullcount.readers.schemas import with_types
 from fullcount.readers.sniff import sniff_format
 from fullcount.readers.streams import Source, open_source
+from fullcount.readers.tables import Listing
 from fullcount.storage.paths import Paths, StrPath, is_remote
 
 _PLANNERS = {
     "csv": "text.planning",
     "tfrecord": "tfrecord.reader",
-    "parquet": "parquet",
+    "parquet": "parquet.reader",
     "jsonl": "jsonl.reader",
     "avro": "avro",
 }
@@ -36,12 +39,13 @@ _CONCURRENT_REQUESTS = 10
 
 
 def plan_files(
-    files: Sequence[str],
+    listing: Listing,
     options: ReadOptions,
     parallelism: Parallelism,
     work_dir: StrPath,
     listed_rows: Mapping[str, int] | None = None,
     sampled: Mapping[str, int] | None = None,
+    scoring: Scoring | None = None,
 ) -> Dataset:
     """Text is surveyed in full first, so that its types and row counts are known.
 
@@ -49,15 +53,18 @@ def plan_files(
     read of those that are not to be read whole.
     """
     errors.refuse("", options.problems())
-    sources = _for_each(open_source, files, files)
-    if sampled:
-        sources = [replace(source, sampled=sampled.get(source.path)) for source in sources]
+    files, limit = listing.files, limits.record_limit(parallelism.memory_bytes)
+    sources = [
+        replace(source, sampled=(sampled or {}).get(source.path), record_limit=limit)
+        for source in _for_each(open_source, files, files)
+    ]
     format = options.format or _common_format(sources)
     _refuse_unused_settings(options, format)
     total = sum(source.size for source in sources)
     unit_bytes = min(max(total // 64, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
+    planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring)
     planner = importlib.import_module(f"fullcount.readers.{_PLANNERS[format]}")
-    dataset = planner.plan(sources, Planning(options, parallelism, Path(work_dir), unit_bytes))
+    dataset = _with_partitions(planner.plan(sources, planning), listing, planning)
     if dataset.schema is not None:
         if len(dataset.schema) > limits.MAX_COLUMNS:
             raise errors.InputError(
@@ -67,8 +74,35 @@ def plan_files(
         schema = with_types(dataset.schema, options.types, options.exclude)
         if options.inference == "stock":
             schema = pa.schema(_as_stock(field, dataset.schema, options) for field in schema)
-        dataset = replace(dataset, schema=schema)
+        declared = declared_readings(options)
+        readings = {
+            name: replace(own, is_index=own.is_index and name not in options.types)
+            for name, own in dataset.readings.items()
+        }
+        dataset = replace(
+            dataset, schema=schema, readings=readings | declared, conversions=declared
+        )
     return _with_listed_rows(dataset, listed_rows) if listed_rows else dataset
+
+
+def _with_partitions(dataset: Dataset, listing: Listing, planning: Planning) -> Dataset:
+    options, scoring = planning.options, planning.scoring
+    if dataset.schema is None or options.inference == "stock":
+        if listing.keys:
+            errors.notify(
+                f"The folders named after {errors.listing(listing.keys)} do not become columns of "
+                "TFRecords, nor with stock's types."
+            )
+        return dataset
+    keys, columns = [*listing.keys, *(scoring.columns if scoring else ())], {}
+    found = partition_values(listing.files, listing.logged)
+    for key in (key for key in dict.fromkeys(keys) if key in found):
+        is_text = scoring or options.types.get(key) == "string" or key in declared_readings(options)
+        columns[key] = pa.array(found[key]) if is_text or listing.logged else typed(found[key], key)
+    added = [(key, own.type) for key, own in columns.items() if key not in dataset.schema.names]
+    numbers = {file: number for number, file in enumerate(listing.files)} if columns else {}
+    schema = pa.schema([*dataset.schema, *added])
+    return replace(dataset, schema=schema, partitions=columns, file_numbers=numbers)
 
 
 def _as_stock(field: pa.Field, found: pa.Schema, options: ReadOptions) -> pa.Field:

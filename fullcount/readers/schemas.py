@@ -8,11 +8,18 @@ import pyarrow as pa
 from pyarrow import types
 
 from fullcount.errors import InputError, listing, notify, quote
-from fullcount.kernels.columns import conform, is_bytes, is_list, is_text, single_batch, value_type
+from fullcount.kernels.columns import (
+    conform,
+    is_bytes,
+    is_list,
+    is_text,
+    single_batch,
+    value_type,
+    with_values,
+)
+from fullcount.readers.readings import DECLARED
 
 Kind = TypeVar("Kind")
-
-NAMED_TYPES = {"int": pa.int64(), "float": pa.float64(), "string": pa.string()}
 
 
 def common_schema(by_file: Mapping[str, pa.Schema]) -> pa.Schema:
@@ -51,11 +58,27 @@ def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType:
     both = (first, second)
     if all(types.is_integer(kind) and kind != pa.uint64() for kind in both):
         return pa.int64()
-    if all(types.is_integer(kind) or types.is_floating(kind) for kind in both):
+    if all(types.is_integer(kind) or types.is_decimal(kind) for kind in both):
+        scale = max(getattr(kind, "scale", 0) for kind in both)
+        digits = max(getattr(k, "precision", 20) - getattr(k, "scale", 0) for k in both)
+        return (pa.decimal128 if digits + scale <= 38 else pa.decimal256)(
+            min(digits + scale, 76), scale
+        )
+    if all(types.is_integer(k) or types.is_floating(k) or types.is_decimal(k) for k in both):
         return pa.float64()
-    if all(map(types.is_timestamp, both)) and first.tz == second.tz:
-        return max(both, key=lambda kind: ["s", "ms", "us", "ns"].index(kind.unit))
+    if all(types.is_date(kind) for kind in both):
+        return pa.date32()
+    if all(types.is_timestamp(kind) or types.is_date(kind) for kind in both):
+        zones = {getattr(kind, "tz", None) for kind in both}
+        return pa.timestamp(_finest(both).unit, zones.pop() if len(zones) == 1 else "UTC")
+    if all(map(types.is_duration, both)) or all(map(types.is_time, both)):
+        return _finest(both)
     return pa.binary() if any(map(is_bytes, both)) else pa.string()
+
+
+def _finest(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    units = [None, "s", "ms", "us", "ns"]
+    return max(kinds, key=lambda kind: units.index(None if types.is_date(kind) else kind.unit))
 
 
 def one_type(name: str, kinds: Iterable[Kind | None]) -> Kind | None:
@@ -85,10 +108,10 @@ def with_types(schema: pa.Schema, named: Mapping[str, str], exclude: Sequence[st
     """Applies the user's `types` and `exclude`. A column with no value at all becomes text."""
     fields = []
     for name, kind in zip(schema.names, schema.types, strict=True):
-        values = NAMED_TYPES[named[name]] if name in named else value_type(kind)
+        values = DECLARED[named[name]].arrow_type if name in named else value_type(kind)
         values = pa.string() if types.is_null(values) else values
         if name not in exclude:
-            fields.append((name, pa.large_list(values) if is_list(kind) else values))
+            fields.append((name, with_values(kind, values)))
     return pa.schema(fields)
 
 

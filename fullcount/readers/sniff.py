@@ -20,6 +20,7 @@ _TELLING_BYTES = 256
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a workbook. Unzip it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"ARROW1": "an Arrow file, which is not supported. Export it as Parquet",
     b"%PDF-": "a PDF. Move it away, or name the data files with a glob",
 }
 
@@ -31,7 +32,7 @@ def sniff_format(source: Source) -> str | None:
         return None
     if starts_with_record(head):
         return "tfrecord"
-    if head.startswith(b"PAR1") and (
+    if head.startswith((b"PAR1", b"PARE")) and (
         len(head) < 8 or not head[4:8].decode("latin-1").isprintable()
     ):
         return "parquet"

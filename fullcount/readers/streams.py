@@ -4,8 +4,10 @@ import bz2
 import codecs
 import io
 import lzma
+import re
+import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,10 +31,12 @@ _DECOMPRESSORS: dict[str, Any] = {
     "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
     "bzip2": bz2.open,
     "xz": lzma.open,
+    "zlib": lambda file: io.BufferedReader(_ZlibStream(file)),
 }
-_DAMAGE: Any = (EOFError, OSError, isal_zlib.error, lzma.LZMAError, pa.ArrowException)
+_DAMAGE: Any = (EOFError, OSError, isal_zlib.error, zlib.error, lzma.LZMAError, pa.ArrowException)
 # The most that any format puts around a record.
 _FRAME_BYTES = 16
+_SIGNATURE_BYTES = 512
 _MAGIC = {
     "gzip": (b"\x1f\x8b\x08",),
     "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # The second is pzstd's skippable frame.
@@ -53,6 +57,7 @@ class Source:
     compression: str | None = None
     encoding: str | None = None
     sampled: int | None = None
+    record_limit: int = limits.MAX_RECORD_BYTES
 
     @property
     def splittable(self) -> bool:
@@ -112,6 +117,30 @@ class Source:
             ) from None
 
 
+class _ZlibStream(io.RawIOBase):
+    """As TFRecordWriter compresses with ZLIB. No library offers it as a file."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._inflater = file, zlib.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            is_over, stored = self._inflater.eof, self._inflater.unconsumed_tail
+            stored = (self._inflater.unused_data if is_over else stored) or self._file.read(2**16)
+            if is_over and not stored:
+                return 0
+            if is_over:  # Files were joined end to end.
+                self._inflater = zlib.decompressobj()
+            if inflated := self._inflater.decompress(stored, len(buffer)):
+                buffer[: len(inflated)] = inflated
+                return len(inflated)
+            if not (stored or self._inflater.eof):
+                raise EOFError("it ends before its end marker")
+
+
 class RecordTooLarge(Exception):
     """The record after those that a parser has taken has no end in sight."""
 
@@ -121,6 +150,7 @@ class Window:
 
     def __init__(self, source: Source, start: int, end: int) -> None:
         self._sampled, self._given = source.sampled, 0
+        self._limit = source.record_limit
         self._chunk_bytes = min(CHUNK_BYTES, source.sampled or CHUNK_BYTES)
         # Small reads, copied to pooled memory: large `bytes` would fault in new pages each time.
         self._pieces = source.chunks(start, end, self._chunk_bytes // 8)
@@ -128,8 +158,8 @@ class Window:
 
     def advance(self, rest: np.ndarray) -> np.ndarray:
         """`rest`, followed by the next chunk."""
-        if len(rest) > limits.MAX_RECORD_BYTES + _FRAME_BYTES:
-            raise RecordTooLarge
+        if len(rest) > self._limit + _FRAME_BYTES:
+            raise RecordTooLarge(limits.record_too_large(self._limit))
         if self._sampled and self._given >= max(self._sampled, 2 * len(rest)):
             self.finished = True
             return view(b"")
@@ -151,13 +181,23 @@ def open_source(path: str) -> Source:
     """Recognises compression by content, whatever the file is called."""
     path = remote_file(path) if is_remote(path) else path
     with open_file(path) as file:
-        start = file.read(12)
+        start = file.read(_SIGNATURE_BYTES)
         size = file.seek(0, io.SEEK_END)
     for name, signatures in _MAGIC.items():
         cut_short = name in ("gzip", "zstd") and start != b"" and signatures[0].startswith(start)
         if start.startswith(signatures) or cut_short:
             return Source(path, size, name)
-    return Source(path, size)
+    return Source(path, size, "zlib" if _is_zlib(start) else None)
+
+
+def _is_zlib(start: bytes) -> bool:
+    """Its two-byte signature can be text, as "x^" is. So what follows must be binary, too."""
+    if len(start) < 8 or start[0] != 0x78 or int.from_bytes(start[:2], "big") % 31:
+        return False
+    with suppress(zlib.error):
+        zlib.decompressobj().decompress(start, _SIGNATURE_BYTES)
+        return re.search(rb"[\x00\x02-\x08\x0e-\x19]", start) is not None
+    return False
 
 
 def open_file(path: str) -> Any:

@@ -12,12 +12,14 @@ from typing import Any
 from ml_metadata.proto import Artifact, Event, Execution
 
 from fullcount.artifacts.artifact import read_values
+from fullcount.artifacts.layout import moved_output
 from fullcount.config.sections import Config
 from fullcount.errors import InputError, LedgerError, quote
 from fullcount.runs.recording import NODE_CONTEXT, RUN_CONTEXT
-from fullcount.runs.store import SQLITE_FILE, open_store
+from fullcount.runs.store import open_store
 from fullcount.steps import provenance
 from fullcount.storage.digests import digest_of, folder_digests
+from fullcount.storage.files import METADATA_FILE, REPORTS_FOLDER
 from fullcount.storage.locks import is_locked
 from fullcount.validation import findings
 
@@ -61,14 +63,18 @@ class Attempt:
 class History:
     """One pipeline's runs in one metadata store, under the output folder `root` if known."""
 
-    def __init__(self, store: Any, pipeline: str, root: Path | None = None) -> None:
-        self.store, self.pipeline, self.root = store, pipeline, root
+    def __init__(
+        self, store: Any, pipeline: str, root: Path | None = None, moves: bool = False
+    ) -> None:
+        """`moves` says that the store is a file in `root`, which goes wherever that is taken."""
+        self.store, self.pipeline, self.root, self._moves = store, pipeline, root, moves
 
     @classmethod
-    def of(cls, config: Config) -> "History":
-        if config.metadata.host is None and not (config.output / SQLITE_FILE).exists():
+    def of(cls, config: Config, create: bool = False) -> "History":
+        is_file = config.metadata.host is None
+        if is_file and not (create or (config.output / METADATA_FILE).exists()):
             raise InputError(f"{config.output} holds no runs. Use `fullcount run` first.")
-        return cls(open_store(config.metadata, config.output), config.name, config.output)
+        return cls(open_store(config.metadata, config.output), config.name, config.output, is_file)
 
     def run_ids(self) -> list[str]:
         """Oldest first."""
@@ -136,7 +142,7 @@ class History:
         if record.get("error"):
             summary["error"] = record["error"]
         if self.root:
-            summary["report"] = str(self.root / "reports" / f"{run_id.replace(':', '-')}.html")
+            summary["report"] = str(self.root / REPORTS_FOLDER / f"{run_id.replace(':', '-')}.html")
         return summary
 
     def lineage(self, run_id: str) -> dict[str, Any]:
@@ -184,7 +190,23 @@ class History:
             return {}
         keys = {e.artifact_id: e.path.steps[0].key for e in events if e.type == Event.OUTPUT}
         artifacts = sorted(self.store.get_artifacts_by_id(list(keys)), key=lambda a: a.id)
+        self._follow_root(artifacts)
         return {keys[artifact.id]: artifact for artifact in artifacts}
+
+    def relocate(self) -> None:
+        """Records where the artifacts are now, if the output folder was moved or copied."""
+        if moved := self._follow_root(self.store.get_artifacts()) if self._moves else []:
+            self.store.put_artifacts(moved)
+
+    def _follow_root(self, artifacts: list[Any]) -> list[Any]:
+        """Points those that another folder's store recorded into this one, and returns them."""
+        moved = []
+        for artifact in artifacts:
+            here = self.root and self._moves and moved_output(artifact.uri, self.root)
+            if here and str(here) != artifact.uri:
+                artifact.uri = str(here)
+                moved.append(artifact)
+        return moved
 
 
 def record_of(run: Any) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Runs a config's pipeline, or one node of it, and leaves a record and a report however it ends."""
 
 import re
+import resource
 import shutil
 import time
 import uuid
@@ -17,13 +18,13 @@ from fullcount.runs.graph import graph_of
 from fullcount.runs.history import History
 from fullcount.runs.journal import Journal
 from fullcount.runs.launching import run_nodes
-from fullcount.runs.store import open_store
 from fullcount.storage.locks import locked
 from fullcount.validation.findings import describe
 
 _RUN_ID = re.compile(r"\w[\w.:+-]{0,199}", re.ASCII)
 # Libraries report a full disk in their own ways, and some only as a failed write.
 _FULL_DISK = re.compile("No space left on device|disk is full|Disk quota exceeded")
+_TOO_LARGE = re.compile("File too large|disk I/O error|disk is full")
 _ALMOST_NO_BYTES = 2**16
 
 # Writes a run's page, given its summary, its lineage and the path.
@@ -54,7 +55,8 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
         )
     with _naming_a_full_disk(config.output), output_lock(config):
         started = time.monotonic()
-        history = History(open_store(config.metadata, config.output), config.name, config.output)
+        history = History.of(config, create=True)
+        history.relocate()
         done = history.completed(run_id) if run_id in history.run_ids() else {}
         for name in (name for name in graph[wanted[0]].upstream if name not in done):
             raise errors.InputError(
@@ -107,6 +109,12 @@ def _naming_a_full_disk(output: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        if limit != resource.RLIM_INFINITY and _TOO_LARGE.search(str(error)):
+            raise errors.FullDisk(
+                f"{output}: a file would exceed the size limit of {limit:,} bytes. Nothing "
+                "unfinished was published. Raise it (`ulimit -f`), and the same command continues."
+            ) from error
         if isinstance(error, errors.FullDisk) or not (
             _FULL_DISK.search(str(error))
             or (output.exists() and shutil.disk_usage(output).free < _ALMOST_NO_BYTES)

@@ -10,8 +10,8 @@ from ml_metadata.proto import ConnectionConfig
 
 from fullcount.config.sections import MetadataConfig
 from fullcount.errors import InputError
+from fullcount.storage.files import METADATA_FILE
 
-SQLITE_FILE = "metadata.sqlite"
 _CONNECT_SECONDS = 10
 
 
@@ -19,7 +19,7 @@ def connection_config(metadata: MetadataConfig, output: Path) -> Any:
     """ML Metadata's ConnectionConfig. It holds the password, so it must never be stored."""
     connection = ConnectionConfig()
     if metadata.host is None:
-        connection.sqlite.filename_uri = str(output / SQLITE_FILE)
+        connection.sqlite.filename_uri = str(output / METADATA_FILE)
         connection.sqlite.connection_mode = connection.sqlite.READWRITE_OPENCREATE
         return connection
     server = connection.mysql
@@ -42,7 +42,13 @@ def open_store(metadata: MetadataConfig, output: Path) -> Any:
     """A connected MetadataStore. A server that is down or refuses the login is an InputError."""
     connection = connection_config(metadata, output)
     if metadata.host is None:
-        return MetadataStore(connection)
+        try:
+            return MetadataStore(connection)
+        except (RuntimeError, errors.StatusError) as error:
+            raise InputError(
+                f"{output / METADATA_FILE} cannot be opened: {str(error)[:160].rstrip('. ')}. It "
+                "needs a file system with locks and room. Move `output`, or set `metadata`."
+            ) from None
     try:
         # ML Metadata's own attempt has no time limit.
         socket.create_connection((metadata.host, metadata.port), _CONNECT_SECONDS).close()

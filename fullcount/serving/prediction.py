@@ -2,37 +2,39 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.csv
-import pyarrow.parquet as pq
 
-from fullcount.artifacts.examples import open_dataset
 from fullcount.engine import Parallelism, Receipt, map_in_order, reconcile, run_units
 from fullcount.engine.processes import POOL
 from fullcount.errors import (
     InputError,
-    LedgerError,
     listing,
     naming,
     notify,
     require_known,
 )
-from fullcount.kernels.columns import conform, is_list, is_text, make_batch, named_columns
+from fullcount.kernels.columns import is_list, is_text, make_batch, named_columns
 from fullcount.read_options import ReadOptions
+from fullcount.readers.conversion import Misfit, converted
 from fullcount.readers.dataset import Dataset, InputUnit
+from fullcount.readers.readings import Readings
+from fullcount.serving.output_file import SUFFIXES, faithful_types, write_predictions
 from fullcount.serving.predictor import Predictor
+from fullcount.serving.scored_input import open_for_scoring, raise_at_its_line
 from fullcount.storage.files import atomic_path, work_area
 from fullcount.storage.listing import list_files
-from fullcount.storage.paths import Paths, StrPath, is_remote
+from fullcount.storage.paths import Paths, StrPath, is_remote, output_path
 from fullcount.training import columns
 
-_SUFFIXES = (".csv", ".parquet")
 # In these a column exists only where some row has a value for it.
 _SPARSE_FORMATS = ("jsonl", "tfrecord")
+
+_Types = dict[str, list[pa.DataType]]
 
 
 def predict(
@@ -43,6 +45,7 @@ def predict(
     keep: Sequence[str] = (),
     options: ReadOptions | None = None,
     parallelism: Parallelism | None = None,
+    raw_cells: bool = False,
 ) -> int:
     """Writes `prediction` and, for classes, `probability_<class>`. Returns the number of rows.
 
@@ -51,13 +54,14 @@ def predict(
         input: Raw files, in any format. They need no label column.
         to: A .csv or .parquet file. It is replaced only once every row is scored.
         keep: Input columns to copy beside the predictions, such as an id.
-        options: How to read the input; those used for training will do.
+        options: How the input is laid out. The model knows how to read its values.
+        raw_cells: In CSV, put no apostrophe before text that a spreadsheet would run.
     """
-    to, parallelism = Path(to).absolute(), parallelism or Parallelism()
-    if to.suffix.lower() not in _SUFFIXES or to.is_dir():
+    to, parallelism = output_path(to).absolute(), parallelism or Parallelism()
+    if to.suffix.lower() not in SUFFIXES or to.is_dir():
         raise InputError(f"{to}: predictions go to a file whose name ends in .csv or .parquet.")
     if to.exists() and any(
-        os.path.samefile(to, file) for file in list_files(input) if not is_remote(file)
+        os.path.samefile(to, file) for file in list_files(input, quiet=True) if not is_remote(file)
     ):
         raise InputError(f"{to} is one of the input files. Write the predictions elsewhere.")
     predictor = Predictor(model, threads=1)
@@ -66,62 +70,25 @@ def predict(
         raise InputError(f"Cannot keep {listing(clashes)}: the predictions use that name.")
     shared = None if parallelism.is_local else to.parent
     with POOL.kept(), work_area(shared, "fullcount-predict") as work_dir:
-        dataset = _open(input, options or ReadOptions(), predictor, keep, parallelism, work_dir)
+        options = options or ReadOptions()
+        dataset, readings, options = open_for_scoring(
+            input, options, predictor, keep, parallelism, work_dir
+        )
         if dataset.schema is not None:
             _check_columns(dataset, dataset.schema.names, predictor, keep)
-        score = partial(_score, predictor=predictor, dataset=dataset, keep=keep, folder=work_dir)
+        score = _Score(predictor, dataset, readings, options, keep, work_dir)
         receipts = run_units(score, dataset.units, parallelism, work_dir, label="Predicting")
         rows = reconcile(dataset.units, receipts).total.rows_out
-        types = {name: kind for receipt in receipts for name, kind in receipt.value.items()}
+        types: _Types = {}
+        for receipt in receipts:
+            _narrow(types, receipt.value)
         if dataset.schema is None and rows:
             _check_columns(dataset, list(types), predictor, keep)
-        kept = [(name, types.get(name, pa.string())) for name in dict.fromkeys(keep)]
+        kept = [(name, types.get(name, [pa.string()])[0]) for name in dict.fromkeys(keep)]
         schema = pa.schema([*kept, *outputs])
-        _write([work_dir / unit.key for unit in dataset.units], schema, rows, to)
+        parts = [work_dir / unit.key for unit in dataset.units]
+        write_predictions(parts, schema, rows, to, raw_cells)
     return rows
-
-
-def _open(
-    input: Paths,
-    options: ReadOptions,
-    predictor: Predictor,
-    keep: Sequence[str],
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> Dataset:
-    """Opens the input with training's settings, less those about columns it need not have."""
-    wanted = {*predictor.inputs, *keep}
-    types = {name: kind for name, kind in options.types.items() if name in wanted}
-    # Setting a bad row aside would shift every later prediction by one.
-    options = replace(options, types=types, on_bad_row="fail", expected_rows=None)
-    attempts = [options, replace(options, exclude=())]
-    if options.columns:
-        names = [name for name in options.columns if name not in predictor.label_inputs]
-        attempts += [replace(attempt, columns=names) for attempt in attempts]
-    if wanted & set(options.exclude):
-        attempts = attempts[1::2]
-    faults = []
-    for position, attempt in enumerate(attempts):
-        if attempt in attempts[:position]:
-            continue
-        try:
-            dataset = open_dataset(input, attempt, parallelism, work_dir)
-        except InputError as error:
-            faults.append(str(error).replace(", or set `on_bad_row` to quarantine", ""))
-            continue
-        # A few rows can look like another type: zip codes read as numbers would lose their zeros.
-        misread = {
-            field.name: predictor.inputs[field.name]
-            for field in dataset.schema or ()
-            if dataset.format == "csv"
-            and field.name in predictor.inputs
-            and (predictor.inputs[field.name] == "string") != is_text(field.type)
-        }
-        if misread:
-            attempt = replace(attempt, types={**types, **misread})
-            return open_dataset(input, attempt, parallelism, work_dir)
-        return dataset
-    raise InputError(faults[0])
 
 
 def _check_columns(
@@ -141,56 +108,62 @@ def _check_columns(
     )
 
 
-def _score(
-    unit: InputUnit, predictor: Predictor, dataset: Dataset, keep: Sequence[str], folder: Path
-) -> Receipt:
-    """Writes a unit's predictions as Arrow batches. Its receipt gives the columns' types."""
+@dataclass(frozen=True)
+class _Score:
+    """Writes a unit's predictions as Arrow batches.
 
-    def score(batch: pa.RecordBatch) -> tuple[dict[str, pa.Array], pa.RecordBatch, int]:
-        with naming(unit.source):
+    Its receipt has, for each column, the types that hold its values, the best first.
+    """
+
+    predictor: Predictor
+    dataset: Dataset
+    readings: Readings
+    options: ReadOptions
+    keep: Sequence[str]
+    folder: Path
+
+    def __call__(self, unit: InputUnit) -> Receipt:
+        receipt, names = Receipt(unit.key, value={}), [*self.predictor.inputs, *self.keep]
+        batches = filter(len, self.dataset.read(unit, list(dict.fromkeys(names))))
+        with atomic_path(self.folder / unit.key) as path, pa.OSFile(str(path), "wb") as file:
+            for batch, types in map_in_order(partial(self._score, source=unit.source), batches):
+                receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
+                _narrow(receipt.value, types)
+                # A stream for each batch, since a batch of tf.Examples may lack a kept column.
+                with pa.ipc.new_stream(file, batch.schema) as writer:
+                    writer.write_batch(batch)
+        return receipt
+
+    def _score(self, batch: pa.RecordBatch, source: str) -> tuple[pa.RecordBatch, _Types]:
+        with naming(source):
+            predictions = self.predictor.score(self._converted(batch, source))
             given = named_columns(batch)
-            if dataset.schema is None:  # Columns kept from tf.Examples become single values.
+            if self.dataset.schema is None:  # Columns kept from tf.Examples become single values.
                 given = {name: column for name, column in given.items() if is_list(column.type)}
-                given |= {name: columns.values_of(batch, name) for name in keep if name in given}
-            return given, predictor(batch), batch.num_rows
+                given |= {n: columns.values_of(batch, n) for n in self.keep if n in given}
+        if predictions.num_rows != batch.num_rows:
+            raise InputError(
+                "The model's preprocessing_fn changes the number of rows, so predictions cannot be "
+                "matched with the input. Train it again, filtering with tf.boolean_mask."
+            )
+        types = {name: [column.type] for name, column in given.items()}
+        kept = {name: given[name] for name in self.keep if name in given}
+        for name, column in kept.items():
+            is_untyped = self.dataset.format == "csv" or name in self.dataset.partitions
+            if is_untyped and is_text(column.type):
+                types[name][:0] = faithful_types(column)
+        return make_batch(kept | named_columns(predictions), batch.num_rows), types
 
-    receipt = Receipt(unit.key, value={})
-    batches = filter(len, dataset.read(unit, list(dict.fromkeys([*predictor.inputs, *keep]))))
-    with atomic_path(folder / unit.key) as path, pa.OSFile(str(path), "wb") as file:
-        for given, predictions, rows in map_in_order(score, batches):
-            if predictions.num_rows != rows:
-                raise InputError(
-                    "The model's preprocessing_fn changes the number of rows, so predictions "
-                    "cannot be matched with the input. Filter rows before ExampleGen instead."
-                )
-            receipt.rows_in += rows
-            receipt.rows_out += predictions.num_rows
-            receipt.value.update({name: column.type for name, column in given.items()})
-            kept = {name: given[name] for name in keep if name in given}
-            batch = make_batch(kept | named_columns(predictions), rows)
-            # A stream for each batch, since a batch of tf.Examples may lack a kept column.
-            with pa.ipc.new_stream(file, batch.schema) as writer:
-                writer.write_batch(batch)
-    return receipt
+    def _converted(self, batch: pa.RecordBatch, source: str) -> pa.RecordBatch:
+        try:
+            return converted(batch, self.readings)
+        except Misfit as error:
+            if self.dataset.format == "csv":
+                reading = self.readings[error.column]
+                raise_at_its_line(source, error.column, reading, self.options, self.folder)
+            raise
 
 
-def _write(parts: Sequence[Path], schema: pa.Schema, rows: int, to: Path) -> None:
-    is_csv = to.suffix.lower() == ".csv"
-    if is_csv and (lists := [field.name for field in schema if is_list(field.type)]):
-        raise InputError(f"{listing(lists)} hold lists, which CSV cannot. Write a .parquet file.")
-    written = 0
-    try:
-        with (
-            atomic_path(to) as path,
-            (pyarrow.csv.CSVWriter if is_csv else pq.ParquetWriter)(str(path), schema) as writer,
-        ):
-            for part in parts:
-                with pa.OSFile(str(part)) as file:
-                    while file.tell() < file.size():
-                        (batch,) = pa.ipc.open_stream(file)
-                        writer.write_table(pa.Table.from_batches([conform(batch, schema)]))
-                        written += batch.num_rows
-            if written != rows:
-                raise LedgerError(f"{to}: {written:,} predictions for {rows:,} rows. Run again.")
-    except (OSError, pa.ArrowInvalid) as error:
-        raise InputError(f"{to} cannot be written: {error}") from None
+def _narrow(types: _Types, more: _Types) -> None:
+    for name, own in more.items():
+        types[name] = [kind for kind in types.get(name, own) if kind in own] or own

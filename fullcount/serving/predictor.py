@@ -5,6 +5,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from fullcount.kernels.columns import make_batch
+from fullcount.readers.conversion import converted
 from fullcount.readers.feature_types import BY_CODE, BYTES
 from fullcount.storage.files import Scratch
 from fullcount.storage.paths import StrPath
@@ -17,6 +18,7 @@ class Predictor:
     Attributes:
         inputs: The raw columns that predictions depend on, each "int", "float" or "string".
         label_inputs: The raw columns that only the label was made from.
+        readings: How training read each of `inputs`. Empty if the model does not say.
     """
 
     def __init__(self, model_path: StrPath, threads: int = 0) -> None:
@@ -31,16 +33,22 @@ class Predictor:
         if graph := unpack_transform(model_path, self._scratch.path):
             from fullcount.transform.apply import SavedTransform
 
-            self._transform = SavedTransform(graph)
+            self._transform = SavedTransform(graph, self.model.skips_filters)
             types = self._transform.input_types(features)
             self.inputs = {name: BY_CODE.get(kind, BYTES).name for name, kind in types.items()}
             self.label_inputs = [c for c in self._transform.input_types([label]) if c not in types]
+        stored = self.model.readings or {}
+        self.readings = {name: stored[name] for name in self.inputs if name in stored}
 
     def __reduce__(self) -> tuple[type, tuple[Path, int]]:
         return Predictor, self._arguments  # Another process loads its own.
 
     def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """`prediction` for each row and, for classes, `probability_<class>`."""
+        return self.score(converted(batch, self.readings))
+
+    def score(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """The same, for rows that already have the form that training's had."""
         if self._transform is not None:
             batch = self._transform.apply(batch, self.model.feature_set.columns)
         scores = self.model.score(self.model.feature_set.matrix(batch))

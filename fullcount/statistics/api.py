@@ -1,7 +1,7 @@
 """Statistics for files, outside a pipeline."""
 
+import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -17,6 +17,7 @@ from fullcount.readers.feature_types import BY_CODE
 from fullcount.readers.planning import check_expected_rows
 from fullcount.readers.tfrecord.framing import frame
 from fullcount.statistics.compute import Statistics, compute_statistics
+from fullcount.storage import paths
 from fullcount.storage.files import atomic_path, work_area
 from fullcount.storage.paths import Paths, StrPath
 
@@ -78,6 +79,7 @@ def statistics_of(
 ) -> Statistics:
     if (options.on_bad_row == "quarantine") != (quarantine_path is not None):
         raise InputError('Give on_bad_row="quarantine" and quarantine_path together.')
+    quarantine_path = quarantine_path and paths.output_path(quarantine_path)
     schema = stats_options and stats_options.infer_type_from_schema and stats_options.schema
     if schema:
         typed = {f.name: BY_CODE[f.type].name for f in schema.feature if f.type in BY_CODE}
@@ -99,9 +101,9 @@ def _like_tfdv(
     pipeline_options: Any,
 ) -> Any:
     parallelism = Parallelism(beam_args=flags_of(pipeline_options))
+    target = None if output_path is None else paths.output_path(os.fsdecode(output_path))
     proto = statistics_of(path, options, parallelism, stats_options).proto
-    if output_path is not None:
-        name = output_path.decode() if isinstance(output_path, bytes) else output_path
-        with atomic_path(Path(name)) as temporary:
+    if target is not None:
+        with atomic_path(target) as temporary:
             temporary.write_bytes(frame(pa.array([proto.SerializeToString()])).tobytes())
     return proto

@@ -1,6 +1,7 @@
 """Everything about one column of some rows, in a form that merges."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.kernels.buffers import binary_parts, validity
-from fullcount.kernels.columns import cast, is_bytes, is_list, is_text
+from fullcount.kernels.columns import cast, is_bytes, is_list, is_text, is_whole_decimal
 from fullcount.kernels.selection import without_nulls
 from fullcount.readers.feature_types import BYTES, FLOAT, feature_parts, feature_type
 from fullcount.readers.schemas import one_type
@@ -117,6 +118,10 @@ def _comparable(values: pa.Array, kind: str | None) -> pa.Array:
         return values if is_text(values.type) else cast(values, pa.large_binary())
     if kind == FLOAT.kind:
         return cast(values, pa.float64())
+    if is_whole_decimal(values.type):
+        with suppress(pa.ArrowInvalid):
+            return cast(values, pa.int64())
+        return cast(values, pa.float64())  # Beyond 64 bits.
     return values if values.type == pa.uint64() else cast(values, pa.int64())
 
 

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -52,16 +53,23 @@ class Cache:
         self._root = root
         self._folder = root / CACHE_FOLDER / step
 
-    def look_up(self, recipe: Recipe) -> tuple[Result | None, str]:
+    def look_up(self, recipe: Recipe, or_more_memory: bool = False) -> tuple[Result | None, str]:
         """An intact result, if there is one, and why."""
         if (result := _read(self._folder / f"{recipe.key}.json")) is None:
             entries = sorted(self._folder.glob("[!.]*.json"), key=os.path.getmtime, reverse=True)
-            latest = next(filter(None, map(_read, entries)), None)
-            return None, recipe.changes_since(latest.recipe) if latest else FIRST_RUN
+            results = filter(None, map(_read, entries))
+            if (latest := next(results, None)) is None:
+                return None, FIRST_RUN
+            earlier = chain([latest], results) if or_more_memory else ()
+            if not (result := next((r for r in earlier if r.recipe.is_roomier(recipe)), None)):
+                return None, recipe.changes_since(latest.recipe)
         if fault := self._first_fault(result.folders, result.contents):
             return None, fault
-        os.utime(self._folder / f"{recipe.key}.json")  # The next change is told from it.
-        return result, "nothing changed"
+        os.utime(self._folder / f"{result.recipe.key}.json")  # The next change is told from it.
+        return (
+            result,
+            "nothing changed" if result.recipe.key == recipe.key else "only `memory` fell",
+        )
 
     def adopt(
         self, result: Result, outputs: Mapping[str, Artifact], is_published: IsPublished

@@ -69,15 +69,19 @@ def execute(
     with locked(areas, waiting), digests.remembered_in(root / DIGESTS_FILE):
         states = {file: digests.file_state(file) for file in settings.files()}
         recipe = _recipe(settings, inputs, list(named), how.parallelism)
-        result, reason = cache.look_up(recipe) if how.cache else (None, "the cache is off")
-        record = Provenance(recipe, result is not None, reason, reusable=True)
+        result, reason = None, "the cache is off"
+        if how.cache:
+            result, reason = cache.look_up(recipe, settings.GAINS_FROM_MEMORY)
+        record = Provenance(
+            result.recipe if result else recipe, result is not None, reason, reusable=True
+        )
         if result is None:
             if how.cache and reason != FIRST_RUN:
                 notify(f"{name} runs again because {reason}.")
             how.before_running()
             for artifact in named.values():  # A failed attempt may have left files.
                 shutil.rmtree(artifact.uri, ignore_errors=True)
-            with kept_work_area(areas, recipe.key, fresh=how.cache is False) as work_dir:
+            with kept_work_area(areas, recipe.work_key, fresh=how.cache is False) as work_dir:
                 execution = Execution(inputs, outputs, how.parallelism, work_dir)
                 record = replace(record, reusable=_run_watching_imports(name, settings, execution))
                 _check_unchanged(states)

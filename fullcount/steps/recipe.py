@@ -3,10 +3,11 @@
 import functools
 import importlib.metadata
 import json
+import operator
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,16 @@ class Recipe:
     def key(self) -> str:
         # The order of the files is the order of the rows.
         return digest_of([asdict(self), list(self.files)])
+
+    @property
+    def work_key(self) -> str:
+        """Without the budget: the jobs whose results follow it name that themselves."""
+        return replace(self, settings={**self.settings, "memory": None}).key
+
+    def is_roomier(self, other: "Recipe") -> bool:
+        """Whether it differs only in having had more memory."""
+        budgets = (recipe.settings.get("memory", 0) for recipe in (self, other))
+        return operator.gt(*budgets) and self.work_key == other.work_key
 
     def changes_since(self, earlier: "Recipe") -> str:
         """What differs, as a clause to follow "because"."""

@@ -15,7 +15,6 @@ from fullcount.sharding.cluster import worker_shard
 from fullcount.steps.spans import find_span, has_spans
 from fullcount.steps.step import Settings
 from fullcount.storage.digests import digest_of, file_state
-from fullcount.storage.listing import list_files
 from fullcount.training.options import TreeOptions
 from fullcount.usercode.modules import UserModule
 
@@ -93,7 +92,9 @@ class ExampleGenSettings(Settings):
 
     @cached_property
     def _files(self) -> list[str]:
-        return [file for path in self.paths.values() for file in list_files(path, quiet=True)]
+        from fullcount.readers.tables import find_input
+
+        return [file for path in self.paths.values() for file in find_input(path, quiet=True).files]
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class StatisticsSettings(Settings):
 
     FUNCTION = "statistics_gen:statistics_gen"
     OUTPUTS = {"statistics": "ExampleStatistics"}
-    FOLLOWS_MEMORY = True
+    FOLLOWS_MEMORY = GAINS_FROM_MEMORY = True
 
     exclude_splits: Sequence[str] = ()
     options: Any = None
@@ -152,7 +153,7 @@ class TransformSettings(Settings):
     """
 
     FUNCTION = "transform:transform"
-    FOLLOWS_MEMORY = True
+    FOLLOWS_MEMORY = GAINS_FROM_MEMORY = True
 
     module_file: str | None = None
     preprocessing_fn: str | None = None

@@ -41,6 +41,8 @@ class Settings:
     OUTPUTS: ClassVar[Mapping[str, str]] = {}
     # Whether the memory budget can change the result.
     FOLLOWS_MEMORY: ClassVar[bool] = False
+    # Whether more memory only makes it more exact, so that such a result serves a smaller budget.
+    GAINS_FROM_MEMORY: ClassVar[bool] = False
 
     def function(self) -> Callable[[Any, Execution], None]:
         return pkgutil.resolve_name(f"{__package__}.{self.FUNCTION}")

@@ -10,11 +10,14 @@ from typing import Any
 
 from fullcount.artifacts.examples import open_examples
 from fullcount.artifacts.layout import SERVING_FOLDER, only_file, split_folder
-from fullcount.artifacts.manifest import write_manifest
+from fullcount.artifacts.manifest import read_manifest, write_manifest
 from fullcount.artifacts.protos import graph_schema, read_schema
 from fullcount.engine import Ledger
+from fullcount.engine.ledger import FILTERED
 from fullcount.engine.processes import POOL, call_in_fresh_process
+from fullcount.errors import InputError
 from fullcount.readers.dataset import Dataset
+from fullcount.readers.readings import from_stored
 from fullcount.steps.settings import TrainerSettings
 from fullcount.steps.step import Execution
 
@@ -34,6 +37,9 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         values = json.loads(only_file(tuned).read_text())
         options = replace(options, params={**options.params, **values.get("values", values)})
     schema = execution.input_folder("schema")
+    # Without a graph the model reads the examples' own columns.
+    manifest = read_manifest(graph or execution.inputs["examples"][-1].uri)
+    details = manifest.details if manifest else {}
     job = TreeJob(
         train=_datasets(settings, execution, "train"),
         evaluation=_datasets(settings, execution, "eval", optional=True),
@@ -44,7 +50,19 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         schema=graph_schema(graph, raw=False) if graph else schema and read_schema(schema),
         transform_graph=graph,
         base_model=execution.input_folder("base_model"),
+        readings=from_stored(details.get("readings")),
+        skips_filters=bool(details.get("skips_filters")),
     )
+    # An earlier release's manifest does not say, and its function has not been tried.
+    if (
+        manifest
+        and details.get("skips_filters") is False
+        and FILTERED in manifest.ledger.total.rows_dropped
+    ):
+        raise InputError(
+            "The preprocessing_fn removes rows in a way that scoring cannot skip, so the model "
+            "could not be used. Filter each output with tf.boolean_mask, or filter the input."
+        )
     return train_trees(job, execution.parallelism)
 
 

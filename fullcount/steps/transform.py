@@ -14,11 +14,13 @@ from fullcount.artifacts.manifest import write_manifest
 from fullcount.artifacts.protos import read_schema, write_proto, write_schema
 from fullcount.engine import Ledger, Receipt, reconcile
 from fullcount.engine.runner import start_workers
-from fullcount.errors import InputError, notify, quote
+from fullcount.errors import InputError, listing, notify, quote
 from fullcount.read_options import ReadOptions
 from fullcount.readers.chain import Chain
 from fullcount.readers.dataset import Dataset
 from fullcount.readers.planning import plan_files
+from fullcount.readers.readings import Readings, common_readings, differing, stored_form
+from fullcount.readers.tables import Listing
 from fullcount.statistics.compute import compute_statistics
 from fullcount.steps.settings import TransformSettings
 from fullcount.steps.step import Execution
@@ -59,7 +61,11 @@ class _Run:
         analysed, self.splits = _splits(settings, self.examples)
         names = dict.fromkeys([*analysed, *self.splits])
         self.datasets = {name: [span.dataset(name) for span in self.examples] for name in names}
-        self.analysed = [dataset for name in analysed for dataset in self.datasets[name]]
+        self.analysed_splits, self.raw_analysed = analysed, self._datasets_of(analysed)
+        found = [span.readings for span in self.examples if span.readings is not None]
+        self.readings: Readings | None = (
+            common_readings(found) if len(found) == len(self.examples) else None
+        )
         format = settings.output_format or self.examples[-1].format
         self.format = format if settings.materialize else "parquet"  # Only statistics read it.
         self.schema = read_schema(execution.inputs["schema"][0].uri)
@@ -69,18 +75,32 @@ class _Run:
     def run(self) -> None:
         settings, graph_dir = self.settings, self._staged("transform_graph")
         # Tracing takes seconds, on one core.
-        start_workers(Chain(self.analysed).units, self.parallelism, NEEDS, materialize.__module__)
+        start_workers(
+            Chain(self.raw_analysed).units, self.parallelism, NEEDS, materialize.__module__
+        )
         with self._user_functions() as (function, updater):
-            scratch = self.work_dir / "analysis"
-            fitted = fit(function, self.analysed, graph_dir, self.parallelism, scratch, self.caches)
+            self._convert_columns()
+            scratch, analysed = self.work_dir / "analysis", self._datasets_of(self.analysed_splits)
+            fitted = fit(function, analysed, graph_dir, self.parallelism, scratch, self.caches)
             is_read = settings.materialize or not settings.disable_statistics
             spans = self._transform(fitted) if is_read else []
             unlabeled = sum(receipt.value for span in spans for receipt in span.receipts)
             if unlabeled:
                 _note_unlabeled(unlabeled, str(settings.label), fitted)
+            _note_lost_detail(fitted, self.readings or {}, self.format)
             if not settings.disable_statistics:
                 self._statistics(fitted, spans, updater, unlabeled)
         self._publish(fitted, spans, unlabeled)
+
+    def _datasets_of(self, splits: Sequence[str]) -> list[Dataset]:
+        return [dataset for split in splits for dataset in self.datasets[split]]
+
+    def _convert_columns(self) -> None:
+        """Gives every span's rows the one form that scoring will give new rows."""
+        for number, span in enumerate(self.examples if self.readings else ()):
+            changed = differing(self.readings or {}, span.readings or {})
+            for datasets in self.datasets.values():
+                datasets[number] = datasets[number].read_as(changed)
 
     @contextmanager
     def _user_functions(self) -> Iterator[tuple[Preprocessing, Callable[..., Any] | None]]:
@@ -96,8 +116,9 @@ class _Run:
             elif settings.preprocessing_fn:
                 module, function = _by_name(settings.preprocessing_fn, config)
             else:
-                function = derive_function(schema, self.analysed[0].schema, label, settings.exclude)
-                schema = function.schema
+                stored = self.raw_analysed[0].schema
+                function = derive_function(schema, stored, label, settings.exclude, self.readings)
+                schema, self.readings = function.schema, function.readings
             if settings.stats_options_updater_fn:
                 updater = _by_name(settings.stats_options_updater_fn, config)[1]
             tf1, keep = settings.force_tf_compat_v1, settings.keep_filled_labels
@@ -129,10 +150,10 @@ class _Run:
         schema = allowing_missing(fitted.schema, self.settings.label if unlabeled else None)
         graph_dir, transformed = self._staged("transform_graph"), list(map(self._dataset, spans))
         for stage, chain, options in (
-            ("pre", Chain(self.analysed, list(read)), stats_options(updater, self.schema)),
+            ("pre", Chain(self.raw_analysed, list(read)), stats_options(updater, self.schema)),
             ("post", Chain(transformed), stats_options(updater, schema, graph_dir)),
         ):
-            folder = self.work_dir / stage
+            folder = self.work_dir / f"{stage}-{fitted.key}"
             proto = compute_statistics(chain, self.parallelism, folder, options).proto
             write_proto(self._staged(f"{stage}_transform_stats") / STATISTICS_FILE, proto)
             if options.schema is not None:
@@ -144,7 +165,7 @@ class _Run:
     def _dataset(self, span: _Span) -> Dataset:
         rows = {file.path: file.rows for receipt in span.receipts for file in receipt.outputs}
         options = ReadOptions(format=self.format)
-        return plan_files(list(rows), options, self.parallelism, self.work_dir, rows)
+        return plan_files(Listing(list(rows)), options, self.parallelism, self.work_dir, rows)
 
     def _publish(self, fitted: Fitted, spans: Sequence[_Span], unlabeled: int) -> None:
         for output, span in zip(self.outputs.get("transformed_examples", ()), spans, strict=False):
@@ -158,6 +179,8 @@ class _Run:
         details = {
             "output_sources": fitted.output_sources,
             "missing_labels": unlabeled,
+            "readings": self.readings and stored_form(self.readings),
+            "skips_filters": fitted.skips_filters,
             "analysis": {
                 "ledger": analysis.ledger.to_dict(),
                 "phases": analysis.phases,
@@ -197,6 +220,19 @@ def _note_unlabeled(rows: int, label: str, fitted: Fitted) -> None:
     written = f", so their label {quote(label)} is written as missing"
     result = "" if list(sources) == [label] else written
     notify(f"{rows:,} rows have no value in {', '.join(map(quote, sources))}{result}.")
+
+
+def _note_lost_detail(fitted: Fitted, readings: Readings, format: str) -> None:
+    read = [name for name in fitted.transform.input_columns if name in readings]
+    if gaps := [name for name in read if readings[name].has_gaps and not readings[name].fills_gaps]:
+        notify(
+            f"The lists in {listing(gaps)} hold nulls, which a tensor cannot. The preprocessing_fn "
+            "sees them without, so later values move up."
+        )
+    if format == "tfrecord" and fitted.label and fitted.label.exact_from:
+        notify(
+            f"TFRecord rounds the label {quote(fitted.label.name)} to float32. Parquet does not."
+        )
 
 
 def _by_name(path: str, config: Mapping[str, Any]) -> tuple[UserModule, Callable[..., Any]]:

@@ -12,7 +12,9 @@ from pathlib import Path
 
 from fullcount.storage.paths import StrPath
 
-WORK_FOLDER = ".work"
+# Names in an output folder, by which a search for input knows to pass over it.
+WORK_FOLDER, REPORTS_FOLDER = ".work", "reports"
+LOCK_FILE, METADATA_FILE = ".lock", "metadata.sqlite"
 TEMPORARY_GLOB = f".{'[0-9a-f]' * 32}.*"
 
 _recording = threading.local()

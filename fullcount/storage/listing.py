@@ -1,12 +1,17 @@
 """From a file, folder, glob or URL to the data files it names."""
 
+import fnmatch
+import functools
 import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from fullcount.errors import InputError, listing, notify
-from fullcount.storage.paths import Paths, is_remote, local_path
-from fullcount.storage.remote import find_objects
+from fullcount.storage.files import LOCK_FILE, METADATA_FILE, REPORTS_FOLDER, WORK_FOLDER
+from fullcount.storage.paths import Paths, StrPath, is_remote, local_path
+from fullcount.storage.remote import before_wildcards, find_objects
 
 _MARKER_PREFIXES = ("_", ".", "~$")
 _MARKER_SUFFIXES = (".crc", "$folder$", "thumbs.db", "desktop.ini")
@@ -32,17 +37,40 @@ def list_files(paths: Paths, quiet: bool = False) -> list[str]:
                 notify("%s is named more than once; it is read once.", file)
             files.setdefault(identity, file)
     if skipped and not quiet:
-        notify(
-            "Skipped marker, hidden or empty files: %s.", listing(map(os.path.basename, skipped))
-        )
+        names = dict.fromkeys(map(os.path.basename, skipped))
+        notify("Skipped marker, hidden or empty files, or a run's output: %s.", listing(names))
     return list(files.values())
 
 
+def base_of(path: StrPath) -> str:
+    """As much of a path as is spelled out: all of it, or what comes before a glob's wildcards."""
+    name = os.fspath(path)
+    if is_remote(name):
+        return name if name.startswith("http") else before_wildcards(name).rstrip("/")
+    name = local_path(name)
+    while not os.path.lexists(name):
+        name = os.path.dirname(name)
+    return name
+
+
+def would_list(path: StrPath, file: StrPath) -> bool:
+    """Whether `path` will cover a local file once that is written."""
+    if is_remote(os.fspath(path)):
+        return False
+    base, file = base_of(path), os.path.abspath(file)
+    below, pattern = os.path.relpath(file, base), os.path.relpath(local_path(os.fspath(path)), base)
+    from fsspec.utils import glob_translate
+
+    names = [name for name in (Path(below), *Path(below).parents) if name.parts]
+    if any(_is_marker(name.name) or _is_own_output(base / name) for name in names):
+        return False
+    return pattern == "." or any(re.match(glob_translate(pattern), str(name)) for name in names)
+
+
 def _objects(url: str, skipped: list[str]) -> Iterator[str]:
-    named = os.path.basename(url).startswith(_MARKER_PREFIXES) and glob.has_magic(url)
     files = []
     for file, names in find_objects(url):
-        if any(map(_is_marker, names[named:])):
+        if any(_is_unasked_marker(name, url.removeprefix(base_of(url))) for name in names):
             skipped.append(file)
         elif _holds_data(file, file.size, skipped):
             files.append(file)
@@ -50,7 +78,24 @@ def _objects(url: str, skipped: list[str]) -> Iterator[str]:
 
 
 def _is_marker(name: str) -> bool:
+    if re.match(r"_[^=]*=", name):  # A partition, of a column whose name starts with "_".
+        return False
     return name.startswith(_MARKER_PREFIXES) or name.lower().endswith(_MARKER_SUFFIXES)
+
+
+def _is_unasked_marker(name: str, pattern: str) -> bool:
+    """A pattern such as "_part*" asks for names that would otherwise pass as markers."""
+    asking = (part for part in pattern.split("/") if part.startswith(_MARKER_PREFIXES))
+    return _is_marker(name) and not any(fnmatch.fnmatchcase(name, part) for part in asking)
+
+
+def _is_own_output(path: Path) -> bool:
+    """A pipeline's output folder or, where the search starts in one, what a run put there."""
+    if (path / WORK_FOLDER).is_dir() or (path / METADATA_FILE).exists():
+        return (path / LOCK_FILE).exists() or any(path.glob(f"{WORK_FOLDER}/*/{LOCK_FILE}"))
+    if path.name in (METADATA_FILE, REPORTS_FOLDER):
+        return _is_own_output(path.parent)
+    return (path.parent / WORK_FOLDER / path.name / LOCK_FILE).exists()
 
 
 def _holds_data(path: str, size: int, skipped: list[str]) -> bool:
@@ -62,31 +107,33 @@ def _holds_data(path: str, size: int, skipped: list[str]) -> bool:
 
 
 def _expand(path: str, skipped: list[str]) -> Iterator[str]:
-    if os.path.lexists(path):  # Before globbing, since a real name may hold brackets.
-        yield from _walk(path, skipped, named=True)
+    if (base := base_of(path)) == path:  # Before globbing, since a real name may hold brackets.
+        yield from _walk(path, skipped)
         return
-    base = path
-    while not os.path.isdir(base):
-        base = os.path.dirname(base)
-    pattern = os.path.join(glob.escape(base), os.path.relpath(path, base))
-    # "_part*" asks for names that would otherwise pass as markers.
-    named = os.path.basename(path).startswith(_MARKER_PREFIXES)
-    found = [
-        file
-        for match in sorted(glob.glob(pattern, recursive=True))
-        for file in _walk(match, skipped, named)
-    ]
+    pattern, found = os.path.relpath(path, base), list[str]()
+
+    @functools.cache
+    def is_passed_over(below: Path) -> bool:
+        if not below.parts or is_passed_over(below.parent):
+            return bool(below.parts)
+        if passed := _is_unasked_marker(below.name, pattern) or _is_own_output(base / below):
+            skipped.append(str(base / below))
+        return passed
+
+    for match in sorted(glob.glob(os.path.join(glob.escape(base), pattern), recursive=True)):
+        if not is_passed_over(Path(match).relative_to(base)):
+            found += _walk(match, skipped)
     yield from dict.fromkeys(found)  # "**" matches a folder and also its files.
 
 
-def _walk(path: str, skipped: list[str], named: bool, above: Sequence[str] = ()) -> Iterator[str]:
+def _walk(path: str, skipped: list[str], above: Sequence[str] = ()) -> Iterator[str]:
     try:
-        if not named and _is_marker(os.path.basename(path)):
+        if above and (_is_marker(os.path.basename(path)) or _is_own_output(Path(path))):
             skipped.append(path)
         elif os.path.isdir(path):
             if (real := os.path.realpath(path)) not in above:  # A link may point at its own parent.
                 for child in sorted(os.listdir(path)):
-                    yield from _walk(os.path.join(path, child), skipped, False, [*above, real])
+                    yield from _walk(os.path.join(path, child), skipped, [*above, real])
         elif os.path.exists(path) and not os.path.isfile(path):
             raise InputError(f"{path}: a pipe or device cannot be read twice. Save it to a file.")
         elif _holds_data(path, os.path.getsize(path), skipped):

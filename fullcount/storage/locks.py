@@ -1,5 +1,6 @@
 """The locks that keep two runs apart."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
@@ -7,6 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fullcount.errors import notify
+from fullcount.storage.files import LOCK_FILE
+
+# What NFS without its lock daemon, Lustre and some FUSE mounts answer.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 @contextmanager
@@ -16,13 +21,17 @@ def locked(folder: Path, waiting: str) -> Iterator[None]:
     The system frees the lock when its process ends, so a killed run leaves none behind.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder / ".lock", os.O_CREAT | os.O_RDWR, 0o666)
+    descriptor = os.open(folder / LOCK_FILE, os.O_CREAT | os.O_RDWR, 0o666)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             notify(waiting)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            notify("The output's file system has no locks, so do not start two runs in it at once.")
         yield
     finally:
         os.close(descriptor)
@@ -30,7 +39,7 @@ def locked(folder: Path, waiting: str) -> Iterator[None]:
 
 def is_locked(folder: Path) -> bool:
     try:
-        with (folder / ".lock").open("rb") as file:
+        with (folder / LOCK_FILE).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)

@@ -3,7 +3,10 @@
 import os
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from urllib.parse import unquote, urlparse
+
+from fullcount.errors import InputError
 
 StrPath = str | os.PathLike[str]
 Paths = StrPath | Sequence[StrPath]
@@ -30,3 +33,13 @@ def local_path(path: str) -> str:
 
 def has_password(path: str) -> bool:
     return bool(scheme_of(path) and re.match(r"[^/]*//[^/]*:[^/]*@", path))
+
+
+def output_path(path: StrPath) -> Path:
+    """Where to write. A URL is refused, also one that `Path` has left with a single slash."""
+    name = os.fspath(path)
+    if scheme_of(name) == "file":
+        return Path(local_path(name))
+    if scheme_of(name) or (isinstance(path, Path) and re.match(r"[A-Za-z][\w+.-]+:/", name)):
+        raise InputError(f"{name}: results cannot be written to a URL. Name a local path.")
+    return Path(name)

@@ -1,9 +1,11 @@
 """Objects behind a URL, through fsspec: finding them, and fetching ranges of them."""
 
 import glob
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -81,20 +83,32 @@ def find_objects(url: str) -> Iterator[tuple[RemoteFile, list[str]]]:
         matches = {root: {"type": "directory"}}  # An empty object may stand for a prefix.
     elif glob.has_magic(root) and not url.startswith("http"):
         matches = _retried(url, lambda: _or_nothing(filesystem.glob, root))
+        url, root = before_wildcards(url), before_wildcards(root)
     else:
         return
-    # Some filesystems leave the host out of the names that they list.
-    origin = url.rstrip("/").removesuffix(root.strip("/"))
     for match in sorted(matches):
         found = {match: matches[match]}
         if matches[match]["type"] == "directory":
             found = _retried(url, lambda folder=match: _or_nothing(filesystem.find, folder))  # type: ignore[misc]
-        known = match if info is not None else match.rstrip("/").rpartition("/")[0]
         for name in sorted(found, key=lambda name: name.split("/")):
             # Consoles make an empty object that ends in a slash to show a folder.
             if found[name]["size"] or not name.endswith("/"):
-                unnamed = [part for part in name.removeprefix(known).split("/") if part]
-                yield _described(origin + name.lstrip("/"), found[name]), unnamed
+                # Listed names lack the host, or as in abfss:// have it in another place.
+                below = name.lstrip("/").removeprefix(root.strip("/")).lstrip("/")
+                own = f"{url.removesuffix('/')}/{below}" if below else url
+                yield _described(own, found[name]), list(filter(None, below.split("/")))
+
+
+def before_wildcards(pattern: str) -> str:
+    return re.sub(r"(^|/)[^/]*[*?\[].*", "", pattern)
+
+
+def has_match(pattern: str) -> bool:
+    """False also where the store does not let us look."""
+    filesystem, path = _locate(pattern)
+    with suppress(InputError):
+        return bool(_retried(pattern, lambda: _or_nothing(filesystem.glob, path)))
+    return False
 
 
 def _locate(url: str) -> tuple[Any, str]:
@@ -110,12 +124,23 @@ def _locate(url: str) -> tuple[Any, str]:
             "out, and give it in fsspec's configuration."
         )
     try:
-        return fsspec.core.url_to_fs(str(url), use_listings_cache=False)
+        if parts.scheme in ("http", "https"):
+            from fullcount.storage.http import StoredBytes
+
+            return StoredBytes(), str(url)
+        return fsspec.core.url_to_fs(str(url), **_as_stored(parts.scheme), use_listings_cache=False)
     except Exception as error:  # Some filesystems connect here.
         remedy = "A URL needs a scheme that fsspec knows, and that scheme's package"
         if parts.scheme == "s3" and isinstance(error, ImportError):
             remedy = "It comes with fullcount's `s3` extra"
         raise InputError(f"{url}: {str(error).rstrip('.')}. {remedy}.") from None
+
+
+def _as_stored(scheme: str) -> dict[str, Any]:
+    """Cloud Storage inflates an object with `Content-Encoding: gzip`, and then ignores ranges."""
+    if scheme not in ("gs", "gcs"):
+        return {}
+    return {"session_kwargs": {"auto_decompress": False, "headers": {"Accept-Encoding": "gzip"}}}
 
 
 def _info(url: str) -> Mapping[str, Any] | None:

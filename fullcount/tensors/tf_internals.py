@@ -1,10 +1,12 @@
 """All that we use of TensorFlow beyond its public interface."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import graph_pb2
+from tensorflow.core.protobuf import saved_model_pb2
 from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.eager import wrap_function
 
@@ -28,3 +30,8 @@ def flat_structure(dataset: tf.data.Dataset) -> dict[str, Any]:
 
 def graph_def_of(dataset: tf.data.Dataset) -> Any:
     return graph_pb2.GraphDef.FromString(dataset._as_serialized_graph().numpy())
+
+
+def saved_graph_def(saved_model: Path) -> Any:
+    stored = saved_model_pb2.SavedModel.FromString((saved_model / "saved_model.pb").read_bytes())
+    return stored.meta_graphs[0].graph_def

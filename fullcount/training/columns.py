@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.errors import InputError, quote
-from fullcount.kernels.columns import is_list, list_parts
+from fullcount.kernels.columns import cast, is_list, list_parts
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -32,7 +32,7 @@ def numbers_of(batch: pa.RecordBatch, name: str, kind: pa.DataType, width: int =
     values = values_of(batch, name, width)
     if not is_number(values.type):
         raise InputError(f"column {quote(name)} holds {values.type}, where numbers are expected.")
-    return values.cast(kind, safe=False).to_numpy(zero_copy_only=False)
+    return cast(values, kind, exact=False).to_numpy(zero_copy_only=False)
 
 
 def _spread(lists: pa.Array, name: str, width: int) -> pa.Array:

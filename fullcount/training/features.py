@@ -9,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.errors import InputError, listing, quote, require_known
+from fullcount.errors import InputError, listing, notify, quote, require_known
 from fullcount.kernels.columns import value_type
+from fullcount.readers.readings import UNNAMED_INDEX
 from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 
@@ -92,13 +93,17 @@ class FeatureSet:
 
 
 def choose_features(
-    schema: schema_pb2.Schema | None, stored: pa.Schema | None, options: TreeOptions
+    schema: schema_pb2.Schema | None,
+    stored: pa.Schema | None,
+    options: TreeOptions,
+    unused: Sequence[str] = (),
 ) -> FeatureSet:
     """Every column but the label, the weight and those excluded, in order of name.
 
     Args:
         schema: Gives shapes and says which integers are categories.
         stored: The files' own schema, which TFRecord lacks.
+        unused: Further columns to leave out.
     """
     if schema is not None:
         found = {f.name: _from_schema(f, options) for f in schema.feature if _is_in_use(f)}
@@ -116,9 +121,11 @@ def choose_features(
         )
     named = [("label", options.label), ("weight", options.weight)]
     for key, name in named + [("exclude", name) for name in options.exclude]:
-        if name is not None:
+        if name is not None and not UNNAMED_INDEX.fullmatch(name):
             require_known(name, found, f"Trainer {key}: the examples have no column {{}}")
-    names = sorted(found.keys() - {options.label, options.weight, *options.exclude})
+    names = sorted(found.keys() - {options.label, options.weight, *options.exclude, *unused})
+    if options.weight:
+        notify(f"{quote(options.weight)} weighs the rows, and so is not a feature.")
     if unusable := [name for name in names if found[name] is None]:
         raise InputError(
             f"Trees need numbers, which {listing(unusable)} do not hold. Index text with "

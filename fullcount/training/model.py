@@ -14,12 +14,15 @@ import xgboost
 
 from fullcount.artifacts.layout import SERVING_FOLDER
 from fullcount.errors import InputError
+from fullcount.readers.readings import Readings, from_stored, stored_form
 from fullcount.storage.digests import file_digest
 from fullcount.storage.paths import StrPath
 from fullcount.training.features import Feature, FeatureSet
 from fullcount.training.target import Target
 
-MODEL_VERSION = 1
+SIGNATURE_VERSION, METRICS_VERSION = 2, 1
+# What a signature of version 1 leaves unsaid.
+_VERSION_1 = {"offset": 0.0, "readings": None, "skips_filters": False}
 _BOOSTER = "model.json"
 _SIGNATURE = "signature.json"
 _METRICS = "metrics.json"
@@ -29,9 +32,13 @@ _TRANSFORM = "transform_graph.zip"
 
 @dataclass(frozen=True)
 class TreeModel:
+    """`readings` are those of the raw columns, if known. `skips_filters` is the transform's."""
+
     booster: xgboost.Booster
     feature_set: FeatureSet
     target: Target
+    readings: Readings | None = None
+    skips_filters: bool = False
 
     def score(self, matrix: np.ndarray) -> np.ndarray:
         """For each row, its value, or a probability for each class."""
@@ -46,7 +53,7 @@ class TreeModel:
     def describe(self, scores: np.ndarray) -> dict[str, pa.Array]:
         """Scores as output columns."""
         if not self.target.classes:
-            return {"prediction": pa.array(scores)}
+            return {"prediction": self.target.spell(scores)}
         return {"prediction": self.target.spell(scores.argmax(axis=1))} | {
             f"probability_{label}": pa.array(scores[:, position])
             for position, label in enumerate(self.target.classes)
@@ -77,10 +84,14 @@ class TreeModel:
             **asdict(self.target),
             **asdict(self.feature_set),
             "has_transform": transform_graph is not None,
+            "skips_filters": self.skips_filters,
+            "readings": self.readings and stored_form(self.readings),
         }
-        for name, content in ((_METRICS, report), (_SIGNATURE, signature)):
-            text = json.dumps({"version": MODEL_VERSION, **content}, indent=1)
-            (folder / name).write_text(text + "\n")
+        for name, version, content in (
+            (_METRICS, METRICS_VERSION, report),
+            (_SIGNATURE, SIGNATURE_VERSION, signature),
+        ):
+            (folder / name).write_text(json.dumps({"version": version, **content}, indent=1) + "\n")
 
     @classmethod
     def load(cls, path: StrPath) -> "TreeModel":
@@ -90,9 +101,10 @@ class TreeModel:
         try:
             booster = xgboost.Booster(model_file=str(folder / _BOOSTER))
             feature_set = FeatureSet(tuple(Feature(**feature) for feature in signature["features"]))
-            return cls(
-                booster, feature_set, Target(signature["label"], tuple(signature["classes"]))
-            )
+            signature = _VERSION_1 | signature
+            target = Target(signature["label"], tuple(signature["classes"]), signature["offset"])
+            readings = from_stored(signature["readings"])
+            return cls(booster, feature_set, target, readings, signature["skips_filters"])
         except (KeyError, TypeError, ValueError):
             raise _damaged(folder) from None
 
@@ -134,13 +146,13 @@ def _read_signature(folder: Path) -> dict[str, Any]:
         )
     try:
         signature = json.loads((folder / _SIGNATURE).read_text())
-        if signature["version"] <= MODEL_VERSION:
+        if signature["version"] <= SIGNATURE_VERSION:
             return signature
     except (KeyError, TypeError, ValueError):
         raise _damaged(folder) from None
     raise InputError(
         f"{folder} has model format {signature['version']}; this release reads up to "
-        f"{MODEL_VERSION}. Upgrade fullcount."
+        f"{SIGNATURE_VERSION}. Upgrade fullcount."
     )
 
 

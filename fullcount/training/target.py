@@ -1,5 +1,6 @@
 """What the model predicts: reading labels, and settling the task and its classes."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.errors import InputError, notify, quote
+from fullcount.kernels.columns import cast
 from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 
@@ -16,6 +18,10 @@ MAX_CLASSES = 1000
 # Whole-number labels with more distinct values than this are taken for amounts.
 _MAX_INFERRED_CLASSES = 20
 _EXACT_INTEGERS = 2**53
+# Amounts that are this many times their range from zero keep under five digits of it in float32.
+_FAR_FROM_ZERO = 100
+# Shifting the labels shifts these objectives' predictions, and changes nothing else.
+_SHIFTABLE = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror")
 
 
 @dataclass
@@ -31,12 +37,18 @@ class LabelReader:
     name: str
     is_text: bool = False
     seen: dict[Any, int] = field(default_factory=dict)
+    lowest: float = math.inf
+    highest: float = -math.inf
 
     def read(self, labels: pa.Array) -> np.ndarray:
         """`labels` must all be present."""
         if not columns.is_number(labels.type):
             return self._read_text(labels)
-        numbers = labels.cast(pa.float64(), safe=False).to_numpy()
+        numbers = cast(labels, pa.float64(), exact=False).to_numpy()
+        self.lowest, self.highest = (
+            numbers.min(initial=self.lowest),
+            numbers.max(initial=self.highest),
+        )
         if (beyond := numbers[np.abs(numbers) > np.finfo(np.float32).max]).size:
             raise InputError(
                 f"label {quote(self.name)} holds {beyond[0]}, which is beyond float32. Correct it, "
@@ -49,7 +61,7 @@ class LabelReader:
     def _read_text(self, labels: pa.Array) -> np.ndarray:
         self.is_text = True
         try:
-            encoded = labels.cast(pa.large_string()).dictionary_encode()
+            encoded = cast(labels, pa.large_string()).dictionary_encode()
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
             raise InputError(
                 f"label {quote(self.name)} holds {labels.type} that is neither numbers nor UTF-8 "
@@ -66,10 +78,14 @@ class LabelReader:
 
 @dataclass(frozen=True)
 class Target:
-    """`classes` are in the order of the model's outputs; a regression has none."""
+    """`classes` are in the order of the model's outputs; a regression has none.
+
+    XGBoost works in float32, so its trees predict an amount less `offset`.
+    """
 
     label: str
     classes: Sequence[Any] = ()
+    offset: float = 0.0
 
     @property
     def task(self) -> str:
@@ -83,7 +99,7 @@ class Target:
     def encode(self, stored: np.ndarray, reader: LabelReader) -> np.ndarray:
         """What `reader` made of some labels, as XGBoost wants them: values or class positions."""
         if not self.classes:
-            return stored
+            return stored - self.offset
         if reader.is_text:
             position = {label: index for index, label in enumerate(self.classes)}
             return np.array([position[label] for label in reader.seen])[stored.astype(np.intp)]
@@ -91,7 +107,7 @@ class Target:
 
     def spell(self, encoded: np.ndarray) -> pa.Array:
         if not self.classes:
-            return pa.array(encoded)
+            return pa.array(encoded.astype(np.float64) + self.offset if self.offset else encoded)
         return pa.array(self.classes).take(pa.array(encoded.astype(np.int64)))
 
 
@@ -113,7 +129,7 @@ def settle_target(
                 f"Label {name} holds text such as {quote(labels[0])}, and regression needs "
                 "numbers. Set `task: classification`, or correct the column."
             )
-        return Target(options.label)
+        return Target(options.label, offset=_offset(train, options))
     if len(labels) > MAX_CLASSES:
         raise _too_many_classes(options.label)
     if is_whole and max(map(abs, labels)) > _EXACT_INTEGERS:
@@ -134,6 +150,13 @@ def settle_target(
             "the eval split and cannot be learned."
         )
     return Target(options.label, tuple(labels))
+
+
+def _offset(train: Sequence[LabelReader], options: TreeOptions) -> float:
+    lowest, highest = min(own.lowest for own in train), max(own.highest for own in train)
+    params, middle = options.params, float(lowest + highest) / 2
+    can_shift = params.get("objective", _SHIFTABLE[0]) in _SHIFTABLE and "base_score" not in params
+    return middle if can_shift and abs(middle) > _FAR_FROM_ZERO * (highest - lowest) else 0.0
 
 
 def _too_many_classes(label: str) -> InputError:

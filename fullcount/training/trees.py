@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from fullcount.engine.processes import POOL
 from fullcount.engine.progress import progress_bar
 from fullcount.errors import InputError, notify, quote, refuse
 from fullcount.readers.dataset import Dataset
+from fullcount.readers.readings import Readings, unused_indexes
 from fullcount.training import parameters
 from fullcount.training.boosting import Checkpoint, Progress, boost
 from fullcount.training.class_names import with_raw_spelling
@@ -39,6 +40,7 @@ class TreeJob:
     Attributes:
         schema: Of the examples. Without it there are no categorical splits.
         base_model: An earlier model to add trees to.
+        readings, skips_filters: For the model to keep.
         model_dir: Receives the model.
         run_dir: Receives the eval predictions.
         work_dir: For this job alone. After an interruption, training continues from it.
@@ -53,13 +55,17 @@ class TreeJob:
     schema: schema_pb2.Schema | None = None
     transform_graph: Path | None = None
     base_model: Path | None = None
+    readings: Readings | None = None
+    skips_filters: bool = False
 
 
 def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[str, Any]]:
     """Returns the ledger of the train and eval rows, and the report saved as metrics.json."""
     options = job.options
     refuse("Trainer", options.problems())
-    feature_set = choose_features(job.schema, job.train[0].schema, options)
+    named = [options.label, options.weight, *options.exclude]
+    indexes = [] if job.transform_graph else unused_indexes(job.readings or {}, named)
+    feature_set = choose_features(job.schema, job.train[0].schema, options, indexes)
     parameters.try_out(options, feature_set)
     ledger, train, evaluation = _spool(job, feature_set, parallelism)
     POOL.dismiss()
@@ -67,7 +73,8 @@ def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[st
     with parameters.blamed_on_params(options.params):
         booster, report = _grow(job, feature_set, train, evaluation, parallelism)
     booster.set_param({"nthread": parallelism.worker_count})
-    model = TreeModel(booster, feature_set, with_raw_spelling(train.target, job.transform_graph))
+    target = with_raw_spelling(train.target, job.transform_graph)
+    model = TreeModel(booster, feature_set, target, job.readings, job.skips_filters)
     metrics = evaluate(model, evaluation, job.run_dir / EVAL_PREDICTIONS)
     if not metrics:
         notify("There are no labelled eval rows, so the model has no metrics.")
@@ -107,6 +114,8 @@ def _spool(
         )
     labels = [[file.labels for file in split] for split in splits]
     target = settle_target(labels[0], labels[1], job.options)
+    if job.base_model and not target.classes:  # Its trees fix what is added to them.
+        target = replace(target, offset=TreeModel.load(job.base_model).target.offset)
     train_spool, eval_spool = (Spool(split, feature_set.width, target) for split in splits)
     return ledger, train_spool, eval_spool
 
@@ -137,7 +146,8 @@ def _grow(
         needed = train.rows * shape.binned_row_bytes
         check_disk(job.work_dir, needed, "XGBoost's pages", ", or set `method: windows`")
 
-    checkpoint = Checkpoint(job.work_dir / "checkpoint" / "model.ubj")
+    # The two exact methods grow the same trees, so a change of budget between them loses none.
+    checkpoint = Checkpoint(job.work_dir / "checkpoint" / f"windows-{schedule.windows}.ubj")
     progress = checkpoint.load(options.early_stopping) or Progress(base, options.early_stopping)
     visits = schedule.visits(options.trees)
     watched = matrices.watched(evaluation) if evaluation.rows else None

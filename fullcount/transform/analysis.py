@@ -79,7 +79,7 @@ def _run_phase(
     uncached = [distinct[key].name for key in keys if key.startswith(_UNCACHED)]
     files, receipts = {}, []
     for unit in chain.units:
-        key = entry_key(chain.inner_unit(unit))
+        key = entry_key(chain.inner_unit(unit), chain.datasets[unit.dataset].conversions)
         files[unit.key] = UnitFiles(folder, key)
         if caches.old and (state := UnitFiles(caches.old, key).reusable_state(distinct)):
             files[unit.key] = UnitFiles(caches.old, key)

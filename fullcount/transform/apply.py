@@ -1,6 +1,7 @@
 """Applies a finished transform graph to Arrow batches."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,40 +11,39 @@ import tensorflow_transform as tft
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.errors import InputError, quote
-from fullcount.kernels.columns import empty_batch, has_any_value
+from fullcount.kernels.columns import empty_batch
 from fullcount.readers.chain import BATCH_ROWS
 from fullcount.readers.schemas import concatenate
 from fullcount.storage.paths import StrPath
 from fullcount.tensors.raw_features import RawFeatures
 from fullcount.transform.graph_walk import InputFinder, components
+from fullcount.transform.labels import LabelCare
 from fullcount.transform.output_columns import OutputColumns
-from fullcount.transform.program import Graph, Program
+from fullcount.transform.program import KEPT, Graph, Program
+from fullcount.transform.row_paths import named_filters
 
 # Caps the batch size for a function whose outputs are far wider than its inputs.
 _OUTPUT_VALUES_PER_BATCH = 2**22
 
 
 class BatchTransform:
-    """Raw batch in, transformed batch out.
-
-    `label` is written as missing on the rows where all of `label_sources` are, so that a value
-    which the function filled in is not taken for a real label.
-    """
+    """Raw batch in, transformed batch out. The program's inputs in `filters` let every row pass."""
 
     def __init__(
         self,
         program: Program,
         features: RawFeatures,
         schema: schema_pb2.Schema,
-        label: str | None = None,
-        label_sources: Sequence[str] = (),
+        label: LabelCare | None = None,
+        filters: Collection[str] = (),
     ) -> None:
-        self._program = program
-        self._features = features
+        self._program, self._features, self._label = program, features, label
+        self._filters, self._inputs = filters, [n for n in program.inputs if n not in filters]
         self.output_columns = OutputColumns(schema)
-        self._label = label if label_sources else None
-        self._label_sources = label_sources
-        self.input_columns = features.columns(program.inputs)
+        if label:
+            own = self.output_columns.fields
+            own[label.name] = [label.field(field) for field in own[label.name]]
+        self.input_columns = features.columns(self._inputs)
 
     @property
     def batch_rows(self) -> int:
@@ -53,38 +53,40 @@ class BatchTransform:
     def __call__(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
         """The transformed batch, and how many of its labels were set to missing."""
         selected = self._features.select(batch, self.input_columns)
-        tensors = self._program(self._features.tensors(selected, self._program.inputs))
+        inputs = self._features.tensors(selected, self._inputs)
+        inputs |= {name: tf.constant(np.arange(batch.num_rows)[:, None]) for name in self._filters}
+        tensors, unlabeled = dict(self._program(inputs)), 0
+        kept = [np.asarray(rows) for rows in tensors.pop(KEPT, ())]
         outputs = self.output_columns.convert({name: tensors[name] for name in sorted(tensors)})
-        if self._label is None:
-            return self.output_columns.batch(outputs), 0
-        unlabeled = ~np.logical_or.reduce([has_any_value(selected, n) for n in self._label_sources])
-        if unlabeled.any():
-            if len(outputs[self._label][0]) != batch.num_rows:
-                raise InputError(
-                    "the preprocessing_fn changes the number of rows, so the rows without a label "
-                    "cannot be told apart. Set transform.keep_filled_labels and drop them there."
-                )
-            rows = pa.array(np.arange(batch.num_rows), mask=unlabeled)
-            outputs[self._label] = [column.take(rows) for column in outputs[self._label]]
-        return self.output_columns.batch(outputs), int(unlabeled.sum())
+        if label := self._label:
+            outputs[label.name], unlabeled = label(outputs[label.name], batch, kept)
+        return self.output_columns.batch(outputs), unlabeled
 
 
 class SavedTransform:
-    """A transform graph on disk, ours or stock's. One instance can serve several threads."""
+    """A transform graph on disk, ours or stock's. One instance can serve several threads.
 
-    def __init__(self, transform_graph_uri: StrPath) -> None:
+    With `unfiltered`, the rows that the function would leave out are transformed too.
+    """
+
+    def __init__(self, transform_graph_uri: StrPath, unfiltered: bool = False) -> None:
         stored = tft.TFTransformOutput(str(transform_graph_uri))
         if not Path(stored.transform_savedmodel_dir).is_dir():
             raise InputError(
                 f"{transform_graph_uri} holds no transform graph. Run Transform first."
             )
-        self._graph = Graph.load(Path(stored.transform_savedmodel_dir))
+        graph = Graph.load(Path(stored.transform_savedmodel_dir))
+        self._filters = named_filters(graph.outputs, graph.inputs) if unfiltered else {}
+        self._graph = replace(graph, inputs={**graph.inputs, **self._filters})
         self._features = RawFeatures(stored.raw_metadata.schema)
         self._schema = stored.transformed_metadata.schema
         self._fields = OutputColumns(self._schema).fields
         self._transforms: dict[tuple[str, ...], BatchTransform] = {}
         find = InputFinder(self._graph.inputs)
-        self._inputs = {name: find(output) for name, output in self._graph.outputs.items()}
+        self._inputs = {
+            name: [own for own in find(output) if own not in self._filters]
+            for name, output in graph.outputs.items()
+        }
 
     def input_types(self, outputs: Sequence[str]) -> dict[str, int]:
         """The raw columns that these outputs are computed from, each with its `FeatureType`."""
@@ -112,10 +114,12 @@ class SavedTransform:
     def _transform(self, names: tuple[str, ...]) -> BatchTransform:
         if names not in self._transforms:
             outputs = {name: self._graph.outputs[name] for name in names}
-            if len(names) < len(self._inputs):
+            if len(names) < len(self._inputs) or self._filters:
                 outputs = _without_control_inputs(outputs)
             program = Program(self._graph, outputs)
-            self._transforms[names] = BatchTransform(program, self._features, self._schema)
+            self._transforms[names] = BatchTransform(
+                program, self._features, self._schema, filters=self._filters
+            )
         return self._transforms[names]
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import tensorflow_transform as tft
 
 from fullcount.errors import notify
+from fullcount.readers.readings import Readings, stored_form
 from fullcount.storage.digests import file_crc32
 from fullcount.storage.files import atomic_path, link_or_copy
 
@@ -72,9 +73,10 @@ class UnitFiles:
         return file_crc32(self.spill, zlib.crc32(state)).to_bytes(4, "little")
 
 
-def entry_key(unit: Any) -> str:
+def entry_key(unit: Any, conversions: Readings) -> str:
     """Names a unit's rows by their file, under any of its links: a published one never changes."""
     place = [getattr(unit, name, None) for name in ("start", "end", "size", "rows")]
+    place += [stored_form(conversions)] if conversions else []
     stamp = unit.source
     if os.path.exists(unit.source):
         status = os.stat(unit.source)

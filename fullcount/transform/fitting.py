@@ -1,22 +1,32 @@
 """From a preprocessing_fn and the rows to analyse, to a transform graph on disk."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
+import pyarrow as pa
+import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.engine import Parallelism
-from fullcount.errors import require_known
+from fullcount.errors import InputError, require_known
+from fullcount.kernels.columns import value_type
 from fullcount.readers.chain import Chain
 from fullcount.readers.dataset import Dataset
 from fullcount.tensors.raw_features import RawFeatures
 from fullcount.transform.analysis import Analysis, Caches, analyze
-from fullcount.transform.apply import BatchTransform
+from fullcount.transform.apply import BatchTransform, SavedTransform
+from fullcount.transform.graph_key import graph_key
+from fullcount.transform.labels import LabelCare
+from fullcount.transform.row_paths import feature_passed_on, named_filters
 from fullcount.transform.tracing import PreprocessingFn, Tracer
 from fullcount.transform.tracing_tf1 import Tf1Tracer
 from fullcount.transform.tracing_tf2 import Tf2Tracer
 from fullcount.usercode.modules import UserModule
+
+_TRIAL_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -39,13 +49,21 @@ class Preprocessing:
 
 @dataclass(frozen=True)
 class Fitted:
-    """A finished transform. It needs the graph's folder and the work area to stay in place."""
+    """A finished transform. It needs the graph's folder and the work area to stay in place.
+
+    Attributes:
+        key: Names what it computes, for work that is continued.
+        skips_filters: The function filters rows, in a way that scoring can leave out.
+    """
 
     transform: BatchTransform
     schema: schema_pb2.Schema
     output_sources: Mapping[str, Sequence[str]]
     analysis: Analysis
     tracer: Tracer
+    key: str
+    skips_filters: bool
+    label: LabelCare | None
 
 
 def fit(
@@ -65,7 +83,35 @@ def fit(
     if label is not None:
         require_known(label, sources, "The preprocessing_fn has no output {} to use as the label")
     analysis = analyze(tracer, Chain(datasets), parallelism, work_dir, caches or Caches())
-    program, schema = tracer.save(graph_dir)
-    label_sources = () if label is None or preprocessing.keep_filled_labels else sources[label]
-    transform = BatchTransform(program, features, schema, label, label_sources)
-    return Fitted(transform, schema, sources, analysis, tracer)
+    care = None
+    if label is not None:
+        guarded = () if preprocessing.keep_filled_labels else sources[label]
+        care = LabelCare(label, guarded, _rounded_source(tracer, label, datasets[0].schema))
+    has_filters = bool(named_filters(tracer.graph.outputs, tracer.graph.inputs))
+    program, schema = tracer.save(graph_dir, label)
+    transform = BatchTransform(program, features, schema, care)
+    skips = has_filters and _passes_every_row(graph_dir, Chain(datasets), list(sources))
+    return Fitted(transform, schema, sources, analysis, tracer, graph_key(graph_dir), skips, care)
+
+
+def _rounded_source(tracer: Tracer, label: str, stored: pa.Schema | None) -> str | None:
+    """The raw column that the label only passes on, if float32 could lose digits on the way."""
+    inputs, output = tracer.graph.inputs, tracer.graph.outputs[label]
+    name = feature_passed_on(output, inputs)
+    if name is None or stored is None or name not in stored.names:
+        return None
+    is_one_number = output.dtype != tf.string and output.shape[1:].num_elements() == 1
+    kind = value_type(stored.field(name).type)
+    is_wide = kind in (pa.float64(), pa.int64(), pa.uint64()) or pa.types.is_decimal(kind)
+    rounds = tf.float32 in (inputs[name].dtype, output.dtype)
+    return name if is_one_number and is_wide and rounds else None
+
+
+def _passes_every_row(graph_dir: Path, chain: Chain, outputs: Sequence[str]) -> bool:
+    """Tries on the first rows whether the graph's filters can be skipped, as scoring needs."""
+    batches = (batch for unit in chain.units for batch in chain.read(unit, rows=_TRIAL_ROWS))
+    for batch in islice(batches, 1):
+        with suppress(InputError):
+            transform = SavedTransform(graph_dir, unfiltered=True)
+            return transform.apply(batch, outputs).num_rows == batch.num_rows
+    return False

@@ -11,7 +11,8 @@ from fullcount.transform.tft_internals import graph_tools
 Summary = TypeVar("Summary")
 
 # Their results depend on something that the graph does not hold.
-_OPAQUE_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc", "ReadFile", "Placeholder"})
+READS_OUTSIDE = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc", "ReadFile"})
+_OPAQUE_OPS = READS_OUTSIDE | {"Placeholder"}
 
 
 def components(value: Any) -> list[tf.Tensor]:

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.engine import Parallelism, Receipt, map_in_order, run_units
+from fullcount.engine.ledger import FILTERED
 from fullcount.errors import InputError, naming
 from fullcount.readers.chain import Chain, ChainUnit
 from fullcount.transform.apply import BatchTransform
@@ -32,7 +33,13 @@ def materialize(
     work = partial(_transform_unit, transform=transform, chain=chain, paths=by_unit, format=format)
     with fitted.tracer.locating_errors():
         return run_units(
-            work, chain.units, parallelism, work_dir, label="Transforming", needs=NEEDS, resume=""
+            work,
+            chain.units,
+            parallelism,
+            work_dir,
+            label="Transforming",
+            needs=NEEDS,
+            resume=fitted.key,
         )
 
 
@@ -61,5 +68,5 @@ def _transform_unit(
             receipt.value += unlabeled
         receipt.outputs.append(writer.close())
     if filtered := receipt.rows_in - receipt.rows_out:
-        receipt.dropped["filtered_by_preprocessing_fn"] = filtered
+        receipt.dropped[FILTERED] = filtered
     return receipt

@@ -14,6 +14,7 @@ from fullcount.engine import Needs
 from fullcount.errors import InputError
 from fullcount.tensors.tf_internals import call_flat, pruned
 from fullcount.transform.graph_walk import InputFinder, components
+from fullcount.transform.row_paths import row_filters
 from fullcount.transform.tft_internals import load_transform
 from fullcount.usercode.modules import UserModule
 
@@ -21,6 +22,7 @@ from fullcount.usercode.modules import UserModule
 _ONE_THREAD = "SINGLE_THREADED_EXECUTOR"
 _NODE_IN_MESSAGE = re.compile(r"\{\{node (\S+?)\}\}|Detected at node '?([^\s']+)")
 _MESSAGE_CHARACTERS = 400
+KEPT = "\0kept"
 # To run a program. A process also loads TensorFlow, and the graph.
 NEEDS = Needs(unit=350 * 10**6, process=900 * 10**6)
 
@@ -56,6 +58,8 @@ class Program:
 
     Threads share one program. For other processes it is pickled as the path of a SavedModel with
     the same outputs, which `export` writes when first asked, along with the user's module.
+
+    If the output `followed` is filtered, each result has under KEPT the rows that each filter kept.
     """
 
     def __init__(
@@ -63,10 +67,13 @@ class Program:
         graph: Graph,
         outputs: Mapping[str, Any],
         export: Callable[[], tuple[Path, UserModule | None]] | None = None,
+        followed: str | None = None,
     ) -> None:
+        if followed and (kept := row_filters(outputs[followed], graph.inputs, chain=True)):
+            outputs = {**outputs, KEPT: kept}
         self.inputs = InputFinder(graph.inputs, control=True)(outputs)
         self._graph = graph
-        self._export = export
+        self._export, self._followed = export, followed
         if graph.pruned and outputs is graph.outputs and len(self.inputs) == len(graph.inputs):
             self._function, self.inputs = graph.pruned, sorted(self.inputs)
         else:
@@ -77,7 +84,7 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._export is None:
             raise TypeError("This program was not made to be sent to other processes.")
-        return _load_program, self._export()
+        return _load_program, (*self._export(), self._followed)
 
     def __call__(self, features: Mapping[str, Any]) -> dict[str, Any]:
         arguments = components([features[name] for name in self.inputs])
@@ -94,11 +101,11 @@ class Program:
 
 
 @functools.lru_cache(maxsize=1)
-def _load_program(saved_model: Path, module: UserModule | None) -> Program:
+def _load_program(saved_model: Path, module: UserModule | None, followed: str | None) -> Program:
     if module is not None:  # It may register operations, or hold functions that the graph calls.
         module.load()
     graph = Graph.load(saved_model)
-    return Program(graph, graph.outputs)
+    return Program(graph, graph.outputs, followed=followed)
 
 
 def _never_waits(op: tf.Operation) -> bool:

@@ -16,6 +16,7 @@ from fullcount.errors import InputError
 from fullcount.tensors.raw_features import RawFeatures
 from fullcount.transform.graph_walk import InputFinder
 from fullcount.transform.program import Graph, GraphError, Program
+from fullcount.transform.row_paths import named_filters
 from fullcount.transform.tft_internals import (
     analyzer_nodes,
     annotators,
@@ -77,11 +78,15 @@ class Tracer(ABC):
         return self._sink_names <= self._values.keys()
 
     def output_sources(self) -> dict[str, list[str]]:
-        """The raw columns that each output is computed from, row by row."""
-        find = InputFinder(self.graph.inputs)
-        return {name: self.features.columns(find(t)) for name, t in self.graph.outputs.items()}
+        """The raw columns that each output is computed from, not those that filter its rows."""
+        inputs, outputs = self.graph.inputs, self.graph.outputs
+        find = InputFinder({**inputs, **named_filters(outputs, inputs)})
+        return {
+            name: self.features.columns(own for own in find(output) if own in inputs)
+            for name, output in outputs.items()
+        }
 
-    def save(self, folder: Path) -> tuple[Program, schema_pb2.Schema]:
+    def save(self, folder: Path, label: str | None) -> tuple[Program, schema_pb2.Schema]:
         """Writes what `tft.TFTransformOutput` reads. Returns the transform and its schema."""
         saved_model = folder / TFTransformOutput.TRANSFORM_FN_DIR
         try:
@@ -94,7 +99,7 @@ class Tracer(ABC):
             metadata_io.write_metadata(DatasetMetadata(content), str(path))
         if self._asset_map:
             (transformed / TFTransformOutput.ASSET_MAP).write_text(json.dumps(self._asset_map))
-        return Program(graph, graph.outputs, lambda: self._exported(saved_model)), schema
+        return Program(graph, graph.outputs, lambda: self._exported(saved_model), label), schema
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:

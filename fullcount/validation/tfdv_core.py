@@ -30,8 +30,11 @@ _core = _load()
 
 
 def infer_schema(splits: Sequence[Any]) -> schema_pb2.Schema:
-    """From the first split's statistics, relaxed to fit the others', as stock SchemaGen does."""
-    first, *others = map(_all_rows, splits)
+    """From the first split's statistics, relaxed to fit the others', as stock SchemaGen does.
+
+    A split without rows is left out, since TFDV would take it for every feature having gone.
+    """
+    first, *others = map(_all_rows, [s for s in splits if s.datasets[0].num_examples] or splits)
     schema = schema_pb2.Schema.FromString(_core.InferSchema(first, _MAX_DOMAIN_SIZE, True))
     if hasattr(schema, "generate_legacy_feature_spec"):
         schema.generate_legacy_feature_spec = False

@@ -189,16 +189,16 @@ def test_an_expected_row_count_catches_a_missing_file(examples, data, tmp_path):
 
 
 def lose_piece(receipts):
-    next(iter(receipts[-1].value.pieces.values())).pop()
+    receipts[-1].value.stretches[0].batches[0].pop()
 
 
 def repeat_piece(receipts):
-    found = next(iter(receipts[-1].value.pieces.values()))
+    found = receipts[-1].value.stretches[0].batches[0]
     found.append(found[0])
 
 
 def cut_spill(receipts):
-    path = Path(next(iter(receipts[-1].value.pieces.values()))[0].path)
+    path = Path(receipts[-1].value.stretches[0].pieces[0].path)
     path.write_bytes(path.read_bytes()[:-200])
 
 

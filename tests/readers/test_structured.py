@@ -184,14 +184,24 @@ def test_a_bad_json_line_fails_or_is_quarantined(read, tmp_path, line, cause):
     assert read(tmp_path / "a", on_bad_row="quarantine").to_pydict() == {"a": [1, 2]}
 
 
-def test_keys_used_as_data_and_lists_of_lists_are_refused(read, tmp_path):
+def test_keys_used_as_data_are_refused(read, tmp_path):
     path = write(tmp_path / "a", "jsonl", [{f"k{i}": 1 for i in range(limits.MAX_COLUMNS + 1)}])
     with pytest.raises(InputError, match="more columns than the limit"):
         read(path)
-    path = write(tmp_path / "a", "jsonl", [{"grid": [[1], [2]], "n": 1}])
-    with pytest.raises(InputError, match="line 1: 'grid' holds lists of lists"):
-        read(path)
-    assert read(path, exclude=["grid"]).to_pydict() == {"n": [1]}
+    rows = [{"n": i, "clicks": {f"page{i}": 1}} for i in range(6000)]
+    with pytest.raises(InputError, match=r"different keys, such as 'clicks\.page.*`exclude`"):
+        read(write(tmp_path / "a", "jsonl", rows))
+    assert read(path, exclude=["clicks"]).to_pydict() == {"n": list(range(6000))}
+
+
+@pytest.mark.parametrize("format", ["parquet", "jsonl", "avro null", "avro zstandard"])
+def test_lists_of_lists_are_one_list_and_get_statistics(read, tmp_path, caplog, format):
+    grid = {"type": "array", "items": ["null", {"type": "array", "items": "long"}]}
+    rows = [{"grid": [[1, 2], None, [6]]}, {"grid": []}, {"grid": None}]
+    path = write(tmp_path / "a", format, rows, record("row", grid=["null", grid]))
+    assert read(path).to_pydict() == {"grid": [[1, 2, 6], [], None]}
+    assert "lists of lists in 'grid'" in caplog.text
+    assert generate_statistics(path).datasets[0].features[0].num_stats.mean == 3
 
 
 VALUES = {

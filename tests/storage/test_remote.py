@@ -79,7 +79,7 @@ def test_an_object_reads_like_the_same_file(store, read, small_units, tmp_path, 
     table = read(store.put(f"formats/rows.{format}", content))
     assert table.num_rows == ROWS
     assert table.equals(read(tmp_path / "rows"))
-    assert all(span for method, _, span in store.requests if method == "GET")
+    assert all(span for method, path, span in store.requests if method == "GET" and "rows" in path)
 
 
 NAMES = [

@@ -28,29 +28,34 @@ from fullcount.readers.nesting import flatten
 
 @dataclass
 class Parsed:
-    """`numeric` names the columns with a number, `large_integers` those beyond a double."""
+    """`numeric` names the columns with a number, `large_integers` those beyond a double.
+
+    `joined` names those with lists of lists.
+    """
 
     batch: pa.RecordBatch
     bad_rows: list[BadRow] = field(default_factory=list)
     large_integers: set[str] = field(default_factory=set)
     numeric: set[str] = field(default_factory=set)
+    joined: set[str] = field(default_factory=set)
 
 
 def parse_lines(lines: Lines, exclude: Collection[str]) -> Parsed:
     rows = int((lines.kinds != BLANK).sum())
     if rows and lines.kinds.max() <= LONG_NUMBER:
-        batch = _parse_with_arrow(lines, exclude)
+        batch = _parse_with_arrow(lines, exclude, joined := set[str]())
         if batch is not None and batch.num_rows == rows:
             large = {name: _large_kind(column) for name, column in named_columns(batch).items()}
             if lines.kinds.max() < LONG_NUMBER or "float" not in large.values():
                 integers = {name for name, kind in large.items() if kind == "int"}
-                return Parsed(
-                    batch, [], integers, {f.name for f in batch.schema if _is_numeric(f.type)}
-                )
+                numeric = {f.name for f in batch.schema if _is_numeric(f.type)}
+                return Parsed(batch, [], integers, numeric, joined)
     return _parse_each(lines, exclude)
 
 
-def _parse_with_arrow(lines: Lines, exclude: Collection[str]) -> pa.RecordBatch | None:
+def _parse_with_arrow(
+    lines: Lines, exclude: Collection[str], joined: set[str]
+) -> pa.RecordBatch | None:
     def read(schema: pa.Schema | None) -> pa.Table:
         return pyarrow.json.read_json(
             pa.BufferReader(pa.py_buffer(lines.data)),
@@ -64,7 +69,7 @@ def _parse_with_arrow(lines: Lines, exclude: Collection[str]) -> pa.RecordBatch 
         if as_written != table.schema:
             table = read(as_written)
         table.validate(full=True)
-        return flatten(single_batch(table), exclude)
+        return flatten(single_batch(table), exclude, joined)
     except (pa.ArrowException, UnicodeDecodeError, InputError):
         return None
 
@@ -93,7 +98,7 @@ def _large_kind(column: pa.Array) -> str | None:
 
 def _parse_each(lines: Lines, exclude: Collection[str]) -> Parsed:
     columns: dict[str, dict[int, Any]] = defaultdict(dict)
-    bad_rows, rows = [], 0
+    bad_rows, rows, joined = [], 0, set[str]()
     for line in np.flatnonzero(lines.kinds != BLANK).tolist():
         raw = lines.raw(line)
         if lines.kinds[line] == TOO_WIDE:
@@ -104,9 +109,9 @@ def _parse_each(lines: Lines, exclude: Collection[str]) -> Parsed:
         try:
             if lines.kinds[line] == TOO_DEEP:
                 raise ValueError(limits.TOO_DEEP)
-            cells = _cells(raw, exclude)
+            cells = _cells(raw, exclude, joined)
         except ValueError as error:
-            bad_rows.append(BadRow(line, str(error), raw, fatal=isinstance(error, InputError)))
+            bad_rows.append(BadRow(line, str(error), raw))
             continue
         for name, value in cells.items():
             columns[name][rows] = value
@@ -118,10 +123,10 @@ def _parse_each(lines: Lines, exclude: Collection[str]) -> Parsed:
     numeric = {
         name for name, cells in columns.items() if {int, float} & set(map(type, cells.values()))
     }
-    return Parsed(make_batch(arrays, rows), bad_rows, large, numeric)
+    return Parsed(make_batch(arrays, rows), bad_rows, large, numeric, joined)
 
 
-def _cells(raw: bytes, exclude: Collection[str]) -> dict[str, Any]:
+def _cells(raw: bytes, exclude: Collection[str], joined: set[str]) -> dict[str, Any]:
     try:
         record = json.loads(raw.decode(), object_pairs_hook=_unique_keys)
         json.dumps(record, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
@@ -132,7 +137,7 @@ def _cells(raw: bytes, exclude: Collection[str]) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise ValueError(f"the line is not a JSON object: {quote(raw)}")
     return _unique_keys(
-        [leaf for key, value in record.items() for leaf in _leaves(key, value, exclude)]
+        [leaf for key, value in record.items() for leaf in _leaves(key, value, exclude, joined)]
     )
 
 
@@ -144,22 +149,24 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _leaves(name: str, value: Any, exclude: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """The same flattening as `columns.flatten`, for one parsed value."""
+def _leaves(
+    name: str, value: Any, exclude: Collection[str], joined: set[str]
+) -> Iterator[tuple[str, Any]]:
+    """The same flattening as `flatten`, for one parsed value."""
     if name in exclude:
         yield name, None
     elif isinstance(value, dict):
         for key, child in value.items():
-            yield from _leaves(f"{name}.{key}", child, exclude)
+            yield from _leaves(f"{name}.{key}", child, exclude, joined)
     elif isinstance(value, list):
-        items = [dict(_leaves(name, item, exclude)) for item in value]
+        items = [dict(_leaves(name, item, exclude, joined)) for item in value]
         for leaf in dict.fromkeys(key for item in items for key in item) or [name]:
-            if any(isinstance(item.get(leaf), list) for item in items):
-                raise InputError(
-                    f"{quote(leaf)} holds lists of lists, which tf.Example cannot express. "
-                    "Flatten it, or name it in `exclude`"
-                )
-            yield leaf, [item.get(leaf) for item in items]
+            own = [item.get(leaf) for item in items]
+            if any(isinstance(inner, list) for inner in own):
+                joined.add(leaf)
+                lists = (v if isinstance(v, list) else [v] for v in own if v is not None)
+                own = [value for inner in lists for value in inner]
+            yield leaf, own
     else:
         yield name, value
 

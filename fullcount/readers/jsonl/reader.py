@@ -8,13 +8,14 @@ from itertools import pairwise
 import pyarrow as pa
 
 from fullcount.engine import Receipt, map_in_order
-from fullcount.errors import listing, notify
+from fullcount.errors import InputError, listing, notify, quote
 from fullcount.kernels.columns import value_type
 from fullcount.readers import limits
 from fullcount.readers.bad_rows import BadRow, UnitSurvey, settle
 from fullcount.readers.dataset import Columns, Dataset, InputUnit, Planning, unit_key
 from fullcount.readers.jsonl.lines import Lines, read_lines
 from fullcount.readers.jsonl.parsing import Parsed, parse_lines
+from fullcount.readers.nesting import report_joined
 from fullcount.readers.schemas import common_schema, unify, with_types
 from fullcount.readers.sniff import with_encoding
 from fullcount.readers.streams import RecordTooLarge, Source
@@ -38,6 +39,8 @@ class JsonSurvey(UnitSurvey):
     schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
     large_integers: set[str] = field(default_factory=set)
     numeric: set[str] = field(default_factory=set)
+    joined: set[str] = field(default_factory=set)
+    values: int = 0
 
 
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
@@ -53,6 +56,9 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     for source, found in surveys:
         by_file[source].append(found.schema)
     schema = common_schema({source: unify(schemas) for source, schemas in by_file.items()})
+    rows, values = (sum(getattr(s, count) for _, s in surveys) for count in ("rows", "values"))
+    if cause := _beyond_limits(schema, rows, values):
+        raise InputError(f"{sources[0].path} and others: {cause}.")
     large = {name for _, found in surveys for name in found.large_integers}
     lossy = [f.name for f in schema if f.name in large and value_type(f.type) == pa.float64()]
     schema = with_types(_without_empty_parents(schema), dict.fromkeys(lossy, "string"), ())
@@ -62,6 +68,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
             "Columns that mix numbers with text, or hold integers too large to keep, are read as "
             f"text: {listing(mixed)}."
         )
+    report_joined({name for _, found in surveys for name in found.joined})
     units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
     return Dataset("jsonl", units, schema, set_aside, quarantine)
 
@@ -100,14 +107,33 @@ def _survey(unit: InputUnit, planning: Planning) -> Receipt:
             survey.schema = unify([survey.schema, parsed.batch.schema])
             survey.large_integers |= parsed.large_integers
             survey.numeric |= parsed.numeric
-            if len(survey.schema) > limits.MAX_COLUMNS and not survey.fault:
-                survey.reject([BadRow(0, limits.TOO_MANY_COLUMNS, fatal=True)], None)
+            survey.joined |= parsed.joined
+            survey.values += sum(len(own) - own.null_count for own in parsed.batch.columns)
+            if not survey.fault and (
+                cause := _beyond_limits(survey.schema, survey.rows, survey.values)
+            ):
+                survey.reject([BadRow(0, cause, fatal=True)], None)
             if survey.fault:
                 break
             survey.places += len(lines.kinds)
-    except RecordTooLarge:
-        survey.reject([BadRow(0, f"{limits.RECORD_TOO_LARGE}. Write one a line", fatal=True)], None)
+    except RecordTooLarge as error:
+        survey.reject([BadRow(0, f"{error}. Write one a line", fatal=True)], None)
     return survey.receipt(unit)
+
+
+def _beyond_limits(schema: pa.Schema, rows: int, values: int) -> str | None:
+    """Every row gets every column, so keys that are really data cost rows times keys."""
+    if len(schema) > limits.MAX_COLUMNS:
+        return limits.TOO_MANY_COLUMNS
+    cells = rows * len(schema)
+    if len(schema) > limits.SPARSE_COLUMNS and cells > limits.CELLS_PER_VALUE * values:
+        return (
+            f"the rows have at least {len(schema):,} different keys, such as "
+            f"{quote(schema.names[-1])}, and each row few of them. Over {limits.SPARSE_COLUMNS:,} "
+            f"columns must be filled to 1/{limits.CELLS_PER_VALUE}. Write such keys as values, "
+            "or name their parent in `exclude`"
+        )
+    return None
 
 
 def _without_empty_parents(schema: pa.Schema) -> pa.Schema:

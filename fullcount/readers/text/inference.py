@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from fullcount.errors import InputError, listing, notify, quote
 from fullcount.kernels import numbers
 from fullcount.kernels.numbers import COMMA, DECIMAL_MARK, DOT, FRACTION, GROUPED, SPACED, TEXT
 from fullcount.read_options import ReadOptions
-from fullcount.readers.schemas import NAMED_TYPES
+from fullcount.readers.readings import DECLARED, Reading
 from fullcount.readers.text.cells import NULLS, NUMBERS, TEXTS, WITH_COMMA, WITH_DOT, ColumnPlan
 from fullcount.readers.text.layout import Layout
 from fullcount.readers.text.rows import null_words
@@ -79,18 +79,71 @@ def decide_types(
     ]
 
 
+def readings_of(
+    files: Sequence[FileEvidence], plans: Sequence[Mapping[str, ColumnPlan]], options: ReadOptions
+) -> dict[str, Reading]:
+    """What the plans decided, for a model to keep."""
+    marks: dict[str, set[int]] = defaultdict(set)
+    last, words = dict[str, ColumnPlan](), null_words(options)
+    for file, own in zip(files, plans, strict=True):
+        last |= own
+        for name, plan in own.items():
+            flags = file.evidence[plan.position, WITH_DOT if plan.mark == DOT else WITH_COMMA]
+            if options.decimal or flags & (DECIMAL_MARK | GROUPED):
+                marks[name].add(plan.mark)
+    # A column of plain integers has the mark that the others share.
+    overall = {mark for name in marks if last[name].type != pa.string() for mark in marks[name]}
+    layout, readings = files[0].layout, {}
+    for name, plan in last.items():
+        if plan.type == pa.string():
+            nulls = ["", *(word for bit, word in enumerate(words) if plan.nulls >> bit & 1)]
+            readings[name] = Reading(nulls=nulls)
+        else:
+            mark, *others = marks[name] or overall or {DOT}
+            given = None if words == numbers.DEFAULT_NULLS else words
+            readings[name] = Reading(decimal=None if others else chr(mark), nulls=given)
+    # As pandas and R write their row labels, and as pandas names them when it reads them back.
+    for name in layout.names[:1] if layout.header else ():
+        if name in readings and (name in layout.unnamed or name == "Unnamed: 0"):
+            readings[name] = replace(readings[name], is_index=True)
+    return readings
+
+
+def as_written(
+    files: Sequence[FileEvidence], decimals: Mapping[str, str]
+) -> list[dict[str, ColumnPlan]]:
+    """Every cell as text. A file in which `decimals` would misread a number is refused."""
+    for file in files:
+        names, shown = file.layout.names, _marks_shown(file)
+        used = [position for position, name in enumerate(names) if name in decimals]
+        other = [names[i] for i in used if shown[i] not in (0, ord(decimals[names[i]]))]
+        flags = file.evidence[used, WITH_DOT] | file.evidence[used, WITH_COMMA]
+        if other and (flags & GROUPED).any():
+            raise InputError(
+                f"{file.layout.source.path}, column {quote(other[0])}: its decimal mark is not "
+                f"{decimals[other[0]]!r}, as it was in training, so numbers like 1.234 could be "
+                "misread. Set `decimal`."
+            )
+    return [
+        {name: ColumnPlan(i, pa.string(), DOT, 0) for i, name in enumerate(file.layout.names)}
+        for file in files
+    ]
+
+
 def _type(name: str, column: _Column, options: ReadOptions) -> pa.DataType:
     flags = column.flags
     if name in options.exclude:
         return pa.string()
     if name in options.types:
         kind = options.types[name]
-        if kind != "string" and flags & (TEXT | (FRACTION if kind == "int" else 0)):
+        if kind not in ("int", "float"):
+            return pa.string()
+        if flags & (TEXT | (FRACTION if kind == "int" else 0)):
             raise InputError(
                 f"Column {quote(name)} is {kind} only if its cells use different decimal marks. "
                 "Set `decimal`."
             )
-        return NAMED_TYPES[kind]
+        return DECLARED[kind].arrow_type
     if options.inference == "stock":
         return _stock_type(name, column)
     if not flags:
@@ -199,7 +252,7 @@ def _mark(
     if len(proven) == 1 and flags & (TEXT | DECIMAL_MARK | GROUPED):
         return next(iter(proven))
     ambiguous = flags & GROUPED or (flags & DECIMAL_MARK and (delimiter == ord(";") or proven))
-    is_read = name not in options.exclude and options.types.get(name) != "string"
+    is_read = name not in options.exclude and options.types.get(name) in (None, "int", "float")
     if ambiguous and is_read and not flags & TEXT:
         example = "1,234" if flags & GROUPED else "1.234"
         raise InputError(

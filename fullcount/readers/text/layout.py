@@ -44,6 +44,7 @@ class Layout:
         header: The header as written, or None.
         skipped_bytes, skipped_lines: What comes before the first row of data.
         titles: The lines above the header that hold text.
+        is_header_assumed: Nothing showed whether the first row is a header.
     """
 
     source: Source
@@ -54,6 +55,7 @@ class Layout:
     skipped_bytes: int
     skipped_lines: int
     titles: Sequence[str]
+    is_header_assumed: bool = False
 
 
 def sniff_layout(source: Source, options: ReadOptions, known: Collection[str] = ()) -> Layout:
@@ -73,7 +75,8 @@ def sniff_layout(source: Source, options: ReadOptions, known: Collection[str] = 
     records = _leading_records(tokens)
     if not records:
         if not whole:
-            raise InputError(f"{source.path}, line 1: {limits.RECORD_TOO_LARGE}. Check its quotes.")
+            cause = limits.record_too_large(source.record_limit)
+            raise InputError(f"{source.path}, line 1: {cause}. Check its quotes.")
         return Layout(source, syntax, (), (), None, len(sample), 0, ())
     if tokens.widths[records].max() > limits.MAX_COLUMNS:
         raise InputError(f"{source.path}: {limits.TOO_MANY_COLUMNS}. Check `delimiter`.")
@@ -91,7 +94,8 @@ def sniff_layout(source: Source, options: ReadOptions, known: Collection[str] = 
     skipped = begin + int(tokens.starts[first + has_header])
     header, lines = tokens.raw(first) if has_header else None, count_lines(view(sample), 0, skipped)
     titles = [tokens.raw(record).decode(errors="replace") for record in records[:top]]
-    return Layout(source, syntax, names, unnamed, header, skipped, lines, titles)
+    assumed = has_header and options.header is None and not _header_evidence(rows[top], body, known)
+    return Layout(source, syntax, names, unnamed, header, skipped, lines, titles, assumed)
 
 
 def same_layout(source: Source, other: Layout) -> Layout | None:
@@ -117,9 +121,9 @@ def _sample(source: Source, skipped_lines: int) -> tuple[bytes, bool]:
             return sample, True
         lines = count_lines(view(sample), 0, len(sample)) - skipped_lines
         enough = lines > (_SAMPLE_RECORDS if size < 2**20 else 4)
-        if (enough and _has_record(sample)) or size > limits.MAX_RECORD_BYTES:
+        if (enough and _has_record(sample)) or size > source.record_limit:
             return sample, False
-        size = min(size * 4, limits.MAX_RECORD_BYTES + 1)
+        size = min(size * 4, source.record_limit + 1)
 
 
 def _has_record(sample: bytes) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -21,7 +21,7 @@ from fullcount.readers.schemas import common_schema
 from fullcount.readers.sniff import guess_encoding, with_encoding
 from fullcount.readers.streams import Source
 from fullcount.readers.text.cells import ColumnPlan, build_columns, merge_evidence
-from fullcount.readers.text.inference import FileEvidence, decide_types
+from fullcount.readers.text.inference import FileEvidence, as_written, decide_types, readings_of
 from fullcount.readers.text.layout import Layout, same_layout, sniff_layout
 from fullcount.readers.text.rows import UNCLOSED_QUOTE, null_words, read_tokens, sort_records
 from fullcount.readers.text.survey import TextRange, TextSurvey, survey_range
@@ -56,14 +56,19 @@ class TextReader:
 
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     options = planning.options
-    layouts = _sniff_layouts(sources, options)
+    layouts = _sniff_layouts(sources, options, planning.scoring.columns if planning.scoring else ())
     surveyed = _survey_files(layouts, planning)
     layouts = [ranges[0][0].layout for ranges in surveyed]
     _announce(layouts, surveyed, options)
     set_aside, quarantine = settle(
         [(unit.source, survey) for ranges in surveyed for unit, survey in ranges], "line"
     )
-    plans = decide_types([_file_evidence(ranges) for ranges in surveyed], options)
+    files = [_file_evidence(ranges) for ranges in surveyed]
+    if planning.scoring:
+        plans, readings = as_written(files, planning.scoring.decimals), {}
+    else:
+        plans = decide_types(files, options)
+        readings = readings_of(files, plans, options)
     units, schemas = [], {}
     for layout, ranges, file_plans in zip(layouts, surveyed, plans, strict=True):
         reader = TextReader(layout, options, file_plans)
@@ -72,14 +77,16 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
             InputUnit(u.key, u.source, u.size, survey.rows, u.start, u.end, reader=reader)
             for u, survey in ranges
         ]
-    return Dataset("csv", units, common_schema(schemas), set_aside, quarantine)
+    return Dataset("csv", units, common_schema(schemas), set_aside, quarantine, readings)
 
 
-def _sniff_layouts(sources: Sequence[Source], options: ReadOptions) -> list[Layout]:
+def _sniff_layouts(
+    sources: Sequence[Source], options: ReadOptions, expected: Collection[str]
+) -> list[Layout]:
     layouts: list[Layout] = []
     for source in (with_encoding(source, options.encoding) for source in sources):
         same = same_layout(source, layouts[-1]) if layouts else None
-        layouts.append(same or sniff_layout(source, options))
+        layouts.append(same or sniff_layout(source, options, expected))
     if known := {name for layout in layouts if layout.header for name in layout.names}:
         layouts = [
             layout if layout.header else sniff_layout(layout.source, options, known)
@@ -116,7 +123,8 @@ def _survey_files(layouts: Sequence[Layout], planning: Planning) -> list[Surveye
             if line and not (source.encoding or planning.options.encoding):
                 source = with_encoding(source, guess_encoding(line))
             if source != known:
-                layout = sniff_layout(source, planning.options)
+                expected = planning.scoring.columns if planning.scoring else ()
+                layout = sniff_layout(source, planning.options, expected)
                 files[number] = [_range(number, layout, u.start, u.end) for u in ranges]
             else:
                 files[number] = _join_cut_quotes(number, ranges, done)
@@ -194,11 +202,26 @@ def _announce(
         guesses = list(_guesses(layout, empty_lines, options))
         if _TOTALS.match(ranges[-1][1].last_row):
             guesses.append("the last row looks like totals, but is read as data (delete it if so)")
+        if options.quote is None and chr(layout.syntax.delimiter) not in ",;":
+            guesses += _spanning_quote(ranges)
         for guess in guesses:
             files[guess].append(layout.source.path)
     for guess, paths in files.items():
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
         notify(f"{paths[0]}{more}: {guess}.")
+
+
+def _spanning_quote(ranges: Surveyed) -> list[str]:
+    """Where tabs divide the cells, a quote is often plain text, and then swallows rows."""
+    lines = 0
+    for _, survey in ranges:
+        if survey.spanning is not None:
+            return [
+                f"a quote on line {lines + survey.spanning + 1:,} joins several lines into one row "
+                "(if quotes are plain text here, set `quote` to none)"
+            ]
+        lines += survey.places
+    return []
 
 
 def _guesses(layout: Layout, empty_lines: int, options: ReadOptions) -> Iterator[str]:
@@ -214,6 +237,8 @@ def _guesses(layout: Layout, empty_lines: int, options: ReadOptions) -> Iterator
         yield "spaces around cells are dropped (override with `trim`)"
     if options.header is None and options.columns is None and layout.names and not layout.header:
         yield "there is no header, so columns are numbered (override with `header` or `columns`)"
+    if layout.is_header_assumed:
+        yield "the first row is taken for a header, though it looks like the rest (see `header`)"
     if options.header is None and options.columns is not None and layout.header:
         yield f"the first row, {quote(layout.header)}, is a header (override with `header`)"
     if empty_lines:

@@ -117,7 +117,7 @@ def sort_records(tokens: tokenizer.Tokens, layout: Layout, options: ReadOptions)
 
     nulls, mark = spellings(null_words(options)), ord(options.decimal or "\0")
     for name, kind in options.types.items():
-        if kind != "string" and name in layout.names:
+        if kind in ("int", "float") and name in layout.names:
             position = layout.names.index(name)
             misfits = find_misfits(tokens, records.rows, position, kind, mark, nulls)
             kinds[misfits] = _MISFIT

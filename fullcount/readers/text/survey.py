@@ -1,5 +1,6 @@
 """The first pass over delimited text: counts rows, finds faults and gathers evidence on types."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,6 @@ import numpy as np
 from fullcount.engine import Receipt, Unit, map_in_order
 from fullcount.kernels.numbers import spellings
 from fullcount.read_options import ReadOptions
-from fullcount.readers import limits
 from fullcount.readers.bad_rows import BadRow, UnitSurvey
 from fullcount.readers.dataset import Planning
 from fullcount.readers.sniff import first_accented_line
@@ -29,13 +29,17 @@ class TextRange(Unit):
 
 @dataclass
 class TextSurvey(UnitSurvey):
-    """`first_texts` has, by column, the line and text of the first cell that is no number."""
+    """`first_texts` has, by column, the line and text of the first cell that is no number.
+
+    `spanning` is the line of the first row with a quoted line break.
+    """
 
     evidence: np.ndarray = field(kw_only=True)
     first_texts: dict[int, tuple[int, str]] = field(default_factory=dict)
     last_row: bytes = b""
     empty_lines: int = 0
     accented_line: bytes = b""
+    spanning: int | None = None
 
 
 def survey_range(unit: TextRange, planning: Planning) -> Receipt:
@@ -48,8 +52,8 @@ def survey_range(unit: TextRange, planning: Planning) -> Receipt:
             _add(survey, *examined, planning.quarantine_path(unit))
             if survey.fault:
                 break
-    except RecordTooLarge:
-        cause = f"{limits.RECORD_TOO_LARGE}. Look for a quote that is never closed"
+    except RecordTooLarge as error:
+        cause = f"{error}. Look for a quote that is never closed"
         survey.reject([BadRow(0, cause, fatal=True)], None)
     return survey.receipt(unit)
 
@@ -87,4 +91,18 @@ def _add(
             line = survey.places + count_lines(tokens.data, 0, int(tokens.starts[record]))
             text = tokens.data[start : min(end, start + 80)].tobytes().decode(errors="replace")
             survey.first_texts[position] = line, text
-    survey.places += count_lines(tokens.data, 0, tokens.consumed)
+    lines = count_lines(tokens.data, 0, tokens.consumed)
+    if survey.spanning is None and (record := _first_spanning(tokens, lines)) >= 0:
+        survey.spanning = survey.places + record
+    survey.places += lines
+
+
+def _first_spanning(tokens: Tokens, lines: int) -> int:
+    """The first record of several lines, or -1. Those before it are a line each."""
+    ended = len(tokens.kinds) - (tokens.data[tokens.consumed - 1] not in b"\r\n")
+    if lines <= ended:
+        return -1
+    numbers = range(len(tokens.kinds))
+    return bisect_left(
+        numbers, True, key=lambda n: count_lines(tokens.data, 0, int(tokens.starts[n + 1])) > n + 1
+    )

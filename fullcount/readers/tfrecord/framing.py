@@ -10,7 +10,7 @@ from fullcount.errors import InputError
 from fullcount.kernels import buffers
 from fullcount.kernels.compiler import hardware_crc32c, kernel, load_word
 from fullcount.readers import limits
-from fullcount.readers.streams import Source, Window
+from fullcount.readers.streams import RecordTooLarge, Source, Window
 
 HEADER_BYTES = 12
 FRAME_BYTES = 16
@@ -62,15 +62,19 @@ class Records:
 def read_records(source: Source, start: int, end: int, number: int = 0) -> Iterator[Records]:
     """The records in a byte range, a chunk at a time. Their data is not yet verified."""
     window, rest, position = Window(source, start, end), buffers.view(b""), start
+    too_large = limits.record_too_large(source.record_limit)
     while not window.finished:
-        data = window.advance(rest)
+        try:
+            data = window.advance(rest)
+        except RecordTooLarge:
+            raise InputError(f"{source.path}, record {number + 1}: {too_large}.") from None
         starts, ends = np.empty((2, len(data) // FRAME_BYTES), np.int64)
         count, consumed, status = _find_records(data, starts, ends)
         if count:
             yield Records(source.path, data, starts[:count], ends[:count], number, position)
         rest, number, position = data[consumed:], number + count, position + consumed
         if status != _SOUND:
-            cause = limits.RECORD_TOO_LARGE if status == _TOO_LARGE else "its length is corrupt"
+            cause = too_large if status == _TOO_LARGE else "its length is corrupt"
             raise _damaged(source.path, number, position, cause)
     if len(rest):
         raise _damaged(source.path, number, position, "the file is cut inside this record")

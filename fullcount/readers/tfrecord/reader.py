@@ -13,7 +13,9 @@ from fullcount.errors import listing, naming, notify
 from fullcount.kernels.columns import conform, value_type
 from fullcount.read_options import ReadOptions
 from fullcount.readers.bad_rows import BadRow, UnitSurvey, row_error, settle
+from fullcount.readers.conversion import converted
 from fullcount.readers.dataset import Columns, Dataset, InputUnit, Planning, unit_key
+from fullcount.readers.readings import declared_readings
 from fullcount.readers.schemas import one_type, with_types
 from fullcount.readers.streams import Source
 from fullcount.readers.tfrecord.decoder import InvalidExample, decode_examples
@@ -75,6 +77,7 @@ class RecordReader:
     def _with_settings(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if not (self.options.types or self.options.exclude):
             return batch
+        batch = converted(batch, declared_readings(self.options))
         typed = with_types(batch.schema, self.options.types, self.options.exclude)
         # A feature with no value in this batch may have any type in the next.
         fields = [

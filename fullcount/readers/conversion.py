@@ -1,0 +1,233 @@
+"""Gives a column the form that a Reading describes, whatever format it came from.
+
+Each value is converted by itself, so that its neighbours cannot change it.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from fullcount.errors import InputError, quote
+from fullcount.kernels import buffers, numbers
+from fullcount.kernels.columns import (
+    cast,
+    is_bytes,
+    is_list,
+    is_text,
+    list_parts,
+    make_batch,
+    named_columns,
+)
+from fullcount.kernels.compiler import kernel
+from fullcount.readers import spellings
+from fullcount.readers.readings import EITHER_ORDER, Reading, Readings
+
+_NUMBERS = ("int", "float", "bool")
+# For each type, the others that it can be made from, besides text.
+_MADE_FROM = {
+    **dict.fromkeys(_NUMBERS, _NUMBERS),
+    **dict.fromkeys(("date", "time"), ("date", "time")),
+    "clock": ("clock",),
+    "duration": ("duration", "int", "float"),  # A number counts its unit, as for TensorFlow.
+}
+_NOUNS = {"int": "a whole number", "float": "a number", "bool": "true or false"}
+
+
+class Misfit(InputError):
+    """A value that is not of its column's type."""
+
+    column = ""
+
+
+def converted(batch: pa.RecordBatch, readings: Readings) -> pa.RecordBatch:
+    """Columns without a reading stay as they are."""
+    if not readings:
+        return batch
+    columns = named_columns(batch)
+    columns |= {n: read_as(columns[n], own, n) for n, own in readings.items() if n in columns}
+    return make_batch(columns, batch.num_rows)
+
+
+def read_as(column: pa.Array, reading: Reading, name: str) -> pa.Array:
+    if is_list(column.type):
+        lengths, values = list_parts(column)
+        values = read_as(values, reading, name)
+        if reading.fills_gaps and values.null_count:
+            values = values.fill_null(np.nan if reading.type == "float" else "")
+        return buffers.list_array(buffers.offsets_of(lengths), values, buffers.validity(column))
+    if column.null_count == len(column):
+        return pa.nulls(len(column), reading.arrow_type)
+    try:
+        if reading.type == "string":
+            return _as_string(column, reading)
+        if is_text(column.type) or is_bytes(column.type):
+            column = _parsed(column.cast(pa.string()), reading)
+        elif reading.nulls and Reading().typed_as(column.type).type in ("int", "float"):
+            column = _without_numbers(column, reading.nulls)
+        return _as_type(column, reading)
+    except (Misfit, pa.ArrowException) as error:
+        cause = error if isinstance(error, Misfit) else f"{str(error)[:120]}. Correct the value."
+        misfit = Misfit(f"column {quote(name)} cannot be read as {reading.type}: {cause}")
+        misfit.column = name
+        raise misfit from None
+
+
+def _as_string(column: pa.Array, reading: Reading) -> pa.Array:
+    meaning, spelling = reading.meaning, str(reading.spelling)
+    is_typed = not (is_text(column.type) or is_bytes(column.type))
+    if meaning is None or (not is_typed and not reading.respells):
+        return _without(cast(column, pa.string()) if is_typed else column, reading.nulls or ())
+    if reading.date_order == EITHER_ORDER:
+        return _of_unknown_order(column, reading)
+    if is_typed:
+        return spellings.spell(_as_type(column, Reading(meaning, "us")), meaning, spelling)
+    text = _without(column.cast(pa.string()), reading.nulls or ())
+    # Other text stays, as a value that training did not see.
+    values = _parse_values(text, meaning, reading.date_order, "us")
+    return pc.coalesce(spellings.spell(values, meaning, spelling), text)
+
+
+def _of_unknown_order(column: pa.Array, reading: Reading) -> pa.Array:
+    text = _without(cast(column, pa.string()), reading.nulls or ())
+    if spellings.parse(text, "time", None).null_count < len(text):
+        raise Misfit(
+            "training's dates did not show whether the day or the month comes first, so no other "
+            "spelling can be matched to them. Set `date_order` and train again."
+        )
+    return text
+
+
+def _without(text: pa.Array, nulls: Sequence[str], bare: pa.Array | None = None) -> pa.Array:
+    if not nulls:
+        return text
+    is_null = pc.is_in(text if bare is None else bare, value_set=pa.array(nulls, text.type))
+    return (
+        pc.if_else(is_null, pa.scalar(None, text.type), text) if pc.any(is_null).as_py() else text
+    )
+
+
+def _without_numbers(column: pa.Array, nulls: Sequence[str]) -> pa.Array:
+    """A spelling such as -999 means missing also where it is stored as a number."""
+    marks = []
+    for spelling in nulls:
+        with suppress(ValueError):
+            marks.append(float(spelling))
+    is_null = pc.is_in(cast(column, pa.float64(), exact=False), pa.array(marks, pa.float64()))
+    return column.take(pa.array(np.arange(len(column)), mask=is_null.to_numpy(False)))
+
+
+def _parsed(text: pa.Array, reading: Reading) -> pa.Array:
+    text = pc.ascii_trim(text, " ")
+    text = _without(
+        text, ["", *(numbers.DEFAULT_NULLS if reading.nulls is None else reading.nulls)]
+    )
+    meaning = "time" if reading.type == "date" else reading.type
+    if meaning in ("int", "float") or (meaning == "duration" and _are_counts(text)):
+        return _parse_numbers(text, reading)
+    values = _parse_values(
+        text, meaning, reading.date_order, "ns" if reading.unit == "ns" else "us"
+    )
+    _refuse_any(text, buffers.validity(text) & ~buffers.validity(values), reading)
+    return values
+
+
+def _are_counts(text: pa.Array) -> bool:
+    return pc.all(pc.match_substring_regex(text, r"^-?\d+$")).as_py() is not False
+
+
+def _parse_values(text: pa.Array, meaning: str, order: str | None, unit: str) -> pa.Array:
+    values = spellings.parse(text, meaning, order, unit)
+    if meaning != "time" or values.null_count == text.null_count:
+        return values
+    rest = pc.if_else(values.is_null(), text, None)
+    days_first, months_first = (spellings.parse(rest, meaning, o, unit) for o in ("dmy", "mdy"))
+    found = pc.coalesce(days_first, months_first)
+    if order and found.null_count < len(found):
+        example = quote(text.filter(found.is_valid())[0].as_py())
+        raise Misfit(f"{example} is no date in the order {order}. Correct it, or set `date_order`.")
+    if len(unclear := text.filter(pc.not_equal(days_first, months_first))):
+        raise Misfit(
+            f"in {quote(unclear[0].as_py())} the day or the month may come first. Set "
+            "`date_order` to dmy or mdy."
+        )
+    return pc.coalesce(values, found)
+
+
+def _parse_numbers(text: pa.Array, reading: Reading) -> pa.Array:
+    offsets, data = buffers.binary_parts(text)
+    valid, mark = buffers.validity(text).copy(), ord(reading.decimal or "\0")
+    flags, bounds = np.zeros(len(text), np.int64), np.zeros(len(text) + 1, np.int64)
+    digits = np.empty(offsets[-1] - offsets[0], np.uint8)
+    _normalize_all(data, offsets, valid, mark, flags, digits, bounds)
+    _refuse_any(text, flags & numbers.TEXT != 0, reading)
+
+    def among(rows: np.ndarray, kind: pa.DataType) -> pa.Array:
+        return buffers.binary_array(pa.large_string(), bounds, digits, rows).cast(kind)
+
+    if reading.type == "float":
+        return among(valid, pa.float64())
+    is_whole = flags & numbers.FRACTION == 0  # These may be more exact than a double.
+    others = _as_type(among(valid & ~is_whole, pa.float64()), Reading("int"))
+    return pc.coalesce(among(valid & is_whole, pa.int64()), others)
+
+
+@kernel
+def _normalize_all(
+    data: np.ndarray,
+    offsets: np.ndarray,
+    valid: np.ndarray,
+    mark: int,
+    flags: np.ndarray,
+    digits: np.ndarray,
+    bounds: np.ndarray,
+) -> None:
+    """Reads each cell with `mark`, or with the other where only that makes it a number."""
+    for row in range(len(valid)):
+        start, end, bounds[row + 1] = offsets[row], offsets[row + 1], bounds[row]
+        if not valid[row]:
+            continue
+        own = mark or numbers.DOT
+        flags[row] = numbers.classify(data, start, end, own)
+        if flags[row] & numbers.TEXT or not mark:
+            other = numbers.DOT + numbers.COMMA - own
+            others = numbers.classify(data, start, end, other)
+            if flags[row] & numbers.TEXT:
+                own, flags[row] = other, others
+            elif (flags[row] | others) & numbers.GROUPED and not others & numbers.TEXT:
+                flags[row] = numbers.TEXT
+        if not flags[row] & numbers.TEXT:
+            bounds[row + 1] = numbers.normalize(data, start, end, own, digits, bounds[row])
+
+
+def _refuse_any(text: pa.Array, unfit: np.ndarray, reading: Reading) -> None:
+    if unfit.any():
+        remedy = "" if reading.decimal else ", or set `decimal`"
+        raise Misfit(
+            f"{quote(text[int(unfit.argmax())].as_py())} is not "
+            f"{_NOUNS.get(reading.type, f'a {reading.type}')}. If it marks a missing value, add it "
+            f"to `null_values`{remedy}."
+        )
+
+
+def _as_type(column: pa.Array, reading: Reading) -> pa.Array:
+    kind, found = reading.arrow_type, Reading().typed_as(column.type).type
+    if found not in _MADE_FROM[reading.type]:
+        raise Misfit(f"it holds {column.type}. Export it as it was in training.")
+    if found == "float" and reading.type != "float":
+        column = cast(column, pa.float64())
+        column = pc.if_else(pc.is_nan(column), None, column)
+    if found in ("int", "float") and reading.type in ("bool", "duration"):
+        column = cast(column, pa.int64())
+        if reading.type == "bool" and len(
+            other := column.filter(pc.not_equal(column, pc.bit_wise_and(column, 1)))
+        ):
+            raise Misfit(f"{other[0]} is neither 0 nor 1. Correct it.")
+    if types.is_timestamp(column.type):
+        column = column.view(pa.timestamp(column.type.unit))  # The instant, as UTC.
+    if types.is_temporal(column.type):
+        return column.cast(options=pc.CastOptions(kind, allow_time_truncate=True))
+    return cast(column, kind, exact=reading.type != "float")

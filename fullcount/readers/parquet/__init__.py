@@ -1,0 +1,1 @@
+"""Parquet. pyarrow reads it, and other libraries what TFX's old pyarrow cannot."""
