@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 from isal import igzip
 
 from fullcount.engine import OutputFile
+from fullcount.readers import limits
 from fullcount.readers.feature_types import to_tfx_batch
 from fullcount.readers.tfrecord.encoder import encode_examples
 from fullcount.readers.tfrecord.framing import frame
@@ -58,7 +59,7 @@ class ExamplesWriter:
             return
         self._rows += batch.num_rows
         self._pending.append(batch)
-        self._pending_bytes += batch.nbytes
+        self._pending_bytes += limits.weight(batch.nbytes, batch.num_rows)
         if self._pending_bytes >= _row_group_bytes(batch.num_columns):
             self._flush()
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from fullcount.errors import LedgerError
 from fullcount.kernels.columns import conform
 from fullcount.kernels.selection import reordered
+from fullcount.readers import limits
 from fullcount.readers.dataset import runs
 from fullcount.readers.schemas import concatenate
 from fullcount.storage.files import temporary_name
@@ -70,8 +71,9 @@ def shuffled(
     pieces: Sequence[Piece], schema: pa.Schema, random: np.random.Generator, scratch: Path
 ) -> Iterator[pa.RecordBatch]:
     """The pieces' rows in a uniformly random order. Too many are first dealt into buckets."""
-    size, rows = sum(piece.size for piece in pieces), sum(piece.rows for piece in pieces)
-    if size <= SHUFFLE_BYTES or rows <= _MAX_FAN_OUT:
+    sizes = [limits.weight(piece.size, piece.rows) for piece in pieces]
+    size, rows = sum(sizes), sum(piece.rows for piece in pieces)
+    if size <= SHUFFLE_BYTES or rows <= 2:
         if pieces:
             batch, order = _joined(pieces, schema), random.permutation(rows)
             for rows_of_slice in np.array_split(order, max(1, size // _SLICE_BYTES)):
@@ -82,7 +84,7 @@ def shuffled(
     path = temporary_name(scratch / "buckets")
     try:
         with spill_file(path) as file:
-            for start, end in runs([piece.size for piece in pieces], SHUFFLE_BYTES // 2):
+            for start, end in runs(sizes, SHUFFLE_BYTES // 2):
                 batch, source = _joined(pieces[start:end], schema), pieces[start].source
                 dealt = random.integers(len(buckets), size=batch.num_rows)
                 for bucket, piece in write_buckets(batch, dealt, file, source, path):

@@ -1,5 +1,6 @@
 """The one table shape all formats share: flat columns of scalars or of lists of scalars."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -34,6 +35,12 @@ def is_whole_decimal(kind: pa.DataType) -> bool:
 
 def value_type(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if is_list(kind) else kind
+
+
+def unit_of(kind: pa.DataType) -> str | None:
+    """Of a time or a duration. pyarrow 10 has no attribute for that of a time of day."""
+    found = re.search(r"\[(s|ms|us|ns)\b", str(kind)) if not types.is_date(kind) else None
+    return found[1] if found else None
 
 
 def with_values(kind: pa.DataType, values: pa.DataType) -> pa.DataType:

@@ -4,9 +4,10 @@
 MAX_RECORD_BYTES = 64 * 2**20
 MAX_COLUMNS = 20_000
 MAX_NESTING = 32
-# JSON with more columns than the first must have a value for every so many cells.
-SPARSE_COLUMNS, CELLS_PER_VALUE = 2_000, 100
+# JSON with more columns must fill a share of its cells: 1% here, rising in step with the columns.
+SPARSE_COLUMNS = 2_000
 _RECORDS_PER_BUDGET = 128
+_LONG_ROW_BYTES = 2**18
 
 # Bytes parsed at a time: about 30,000 rows of 40 columns, so per-batch overhead is negligible.
 CHUNK_BYTES = 8 * 2**20
@@ -20,6 +21,11 @@ TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING} levels"
 def record_limit(memory: int) -> int:
     """A record is held several times over, as text, as a column, and in tables of values."""
     return min(MAX_RECORD_BYTES, memory // _RECORDS_PER_BUDGET)
+
+
+def weight(size: int, rows: int) -> int:
+    """What rows count for against a size in memory. Long ones are copied whole at every stage."""
+    return size * (4 if size > _LONG_ROW_BYTES * rows else 1)
 
 
 def record_too_large(limit: int) -> str:

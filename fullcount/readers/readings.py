@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from fullcount.errors import listing, notify
-from fullcount.kernels.columns import is_whole_decimal, value_type
+from fullcount.kernels.columns import is_whole_decimal, unit_of, value_type
 from fullcount.read_options import ReadOptions
 from fullcount.readers.spellings import STANDARD
 
@@ -75,8 +75,7 @@ class Reading:
             "duration": types.is_duration(kind),
         }
         name = next((name for name, fits in names.items() if fits), "string")
-        unit = getattr(kind, "unit", None) if name in ("time", "clock", "duration") else None
-        return replace(self, type=name, unit=unit, is_utc=bool(getattr(kind, "tz", None)))
+        return replace(self, type=name, unit=unit_of(kind), is_utc=bool(getattr(kind, "tz", None)))
 
 
 Readings = Mapping[str, Reading]

@@ -14,6 +14,7 @@ from fullcount.kernels.columns import (
     is_list,
     is_text,
     single_batch,
+    unit_of,
     value_type,
     with_values,
 )
@@ -78,7 +79,7 @@ def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType:
 
 def _finest(kinds: Iterable[pa.DataType]) -> pa.DataType:
     units = [None, "s", "ms", "us", "ns"]
-    return max(kinds, key=lambda kind: units.index(None if types.is_date(kind) else kind.unit))
+    return max(kinds, key=lambda kind: units.index(unit_of(kind)))
 
 
 def one_type(name: str, kinds: Iterable[Kind | None]) -> Kind | None:

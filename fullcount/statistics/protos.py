@@ -17,6 +17,8 @@ RANK_ERROR = "approximate_quantiles_max_rank_error"
 COUNT_ERROR = "approximate_top_values_max_undercount"
 UNIQUE_ERROR = "approximate_unique_relative_standard_error"
 _NOT_UTF8 = "__BYTES_VALUE__"  # TFDV's placeholder.
+# A thousand whole documents would make the statistics larger than the budget.
+_LONGEST_LABEL = 2**14
 
 
 def feature_proto(
@@ -59,9 +61,10 @@ def error_bounds(summary: Summary) -> dict[str, float]:
 
 def label(value: Any) -> str:
     try:
-        return value.decode() if isinstance(value, bytes) else str(value)
+        text = value.decode() if isinstance(value, bytes) else str(value)
     except UnicodeDecodeError:
         return _NOT_UTF8
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:_LONGEST_LABEL]}..."
 
 
 def _fill_common(common: Any, summary: Summary, rows: int, row_weight: float) -> None:

@@ -14,6 +14,7 @@ import pyarrow as pa
 from fullcount.engine import Receipt, Unit, map_in_order
 from fullcount.errors import InputError, naming, quote
 from fullcount.kernels.columns import empty_batch, make_batch, named_columns, take
+from fullcount.readers import limits
 from fullcount.readers.bundles import Bundle
 from fullcount.readers.feature_types import feature_parts
 from fullcount.readers.schemas import one_type
@@ -141,7 +142,7 @@ def _enough_to_summarize(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.
     size = 0
     for batch in batches:
         together.append(batch)
-        size += batch.nbytes
+        size += limits.weight(batch.nbytes, batch.num_rows)
         if size >= _SUMMARY_BYTES:
             yield together
             together.clear()

@@ -16,7 +16,8 @@ def dotted_keys(fields, prefix=""):
 def record(config):
     printed("run", config)
     printed("run", config)  # A repeated run is stored in another way.
-    printed("predict", config, config.parent / "data", "--to", config.with_suffix(".csv"))
+    data = config.parent / json.loads(config.read_text())["input"]["path"]
+    printed("predict", config, data, "--to", config.with_suffix(".csv"))
     return {
         command: json.loads(printed(command, config, "--json")) for command in ("runs", "lineage")
     }

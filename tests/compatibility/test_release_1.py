@@ -9,26 +9,38 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from decimal import Decimal
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 import fullcount
+from fullcount.artifacts.protos import read_statistics, statistics_path
 from fullcount.cli import main
 from tests.compatibility import surface
 from tests.compatibility.surface import printed
-from tests.support import write_project
+from tests.support import shop_rows, write_project
 
 COMMIT = "bbce139"
 HERE = Path(__file__).parent
 ROWS = 1500
-both_configs = pytest.mark.parametrize("name", ["shop", "derived"])
+both_configs = pytest.mark.parametrize("name", ["shop", "derived", "times"])
+
+
+def write_times(folder):
+    """Times, booleans and decimals, as text and in their own types."""
+    rows = shop_rows(ROWS).assign(id=range(ROWS))
+    at = pd.Timestamp("2024-03-13", tz="UTC") + pd.to_timedelta(rows.visits % 5, "h")
+    rows = rows.assign(at=at, cheap=rows.price < 30, grade=(rows.visits // 10).map(Decimal))
+    rows = rows.assign(at_text=at.dt.strftime("%d/%m/%Y %H:%M"), cheap_text=rows.cheap.map(str))
+    folder.mkdir()
+    rows.drop(columns=["price", "visits"]).to_parquet(folder / "a.parquet", coerce_timestamps="ms")
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Two runs of `shop.yaml`, which has a module file, and two of `derived.yaml`."""
+    """Two runs of `shop.yaml`, which has a module file, and two each of two configs without."""
     code, folder = tmp_path_factory.mktemp("code"), tmp_path_factory.mktemp("release-1")
     git = ["git", "-C", HERE.parents[1], "archive", COMMIT, "fullcount"]
     if (archive := subprocess.run(git, capture_output=True)).returncode:
@@ -38,6 +50,10 @@ def folder(tmp_path_factory):
     shop = json.loads(write_project(folder, ROWS).read_text())
     derived = shop | {"name": "derived", "transform": {}, "output": "derived"}
     (folder / "derived.yaml").write_text(json.dumps(derived))
+    (folder / "times.yaml").write_text(
+        json.dumps(derived | {"name": "times", "output": "times", "input": {"path": "times.d"}})
+    )
+    write_times(folder / "times.d")
     command = [sys.executable, HERE / "release_1.py", folder]
     environment = os.environ | {"PYTHONPATH": str(code)}
     done = subprocess.run(command, cwd=code, env=environment, capture_output=True, text=True)
@@ -88,11 +104,25 @@ def test_the_report_has_what_it_had(folder, said, name, tmp_path):
 
 @both_configs
 def test_its_models_predict_what_they_did(folder, said, name, tmp_path):
-    printed("predict", folder / f"{name}.yaml", folder / "data", "--to", tmp_path / "command.csv")
+    data = folder / json.loads((folder / f"{name}.yaml").read_text())["input"]["path"]
+    printed("predict", folder / f"{name}.yaml", data, "--to", tmp_path / "command.csv")
     model = artifact(said, name, "Trainer", "model")
-    assert fullcount.predict(model, folder / "data", tmp_path / "function.csv") == ROWS
+    assert fullcount.predict(model, data, tmp_path / "function.csv") == ROWS
     for scores in ("command.csv", "function.csv"):
         assert (tmp_path / scores).read_bytes() == (folder / f"{name}.csv").read_bytes()
+
+
+def test_unique_rows_keep_their_splits_and_their_statistics(folder, said, tmp_path):
+    flags = ["--output", tmp_path, "--until", "StatisticsGen", "--json"]
+    today = {"times": {"runs": [json.loads(printed("run", folder / "times.yaml", *flags))]}}
+    found = []
+    for own in (said, today):
+        held_out = pd.read_parquet(artifact(own, "times", "ExampleGen", "examples") / "Split-eval")
+        path = statistics_path(artifact(own, "times", "StatisticsGen", "statistics"), "eval")
+        features = read_statistics(path).datasets[0].features
+        # A decimal without a fraction was FLOAT.
+        found.append([held_out.id.tolist(), [f for f in features if f.path.step != ["grade"]]])
+    assert found[0] == found[1]
 
 
 def test_its_examples_are_read_and_still_checked(said, tmp_path):

@@ -94,3 +94,13 @@ def test_a_config_error_needs_no_large_library(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert "Did you mean 'trees'?" in done.stderr
     assert done.stdout.strip() == ""
+
+
+def test_patterns_that_overlap_are_refused_as_a_run_refuses_them(tmp_path, capsys):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "a.csv").write_text(ROWS)
+    (tmp_path / "data" / "link.txt").symlink_to("a.csv")
+    config = write_config(tmp_path, input={"path": "data"}, splits={"train": "*.csv", "eval": "l*"})
+    for command in ("check", "run"):
+        assert main([command, config]) == 2
+        assert "is in both split 'eval' and split 'train'" in capsys.readouterr().err

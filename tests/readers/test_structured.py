@@ -4,15 +4,17 @@ import datetime
 import decimal
 import gzip
 import json
+import struct
 
 import fastavro
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fullcount import InputError, generate_statistics
+from fullcount import InputError, Parallelism, generate_statistics
 from fullcount.readers import limits
 from fullcount.readers.feature_types import to_tfx_batch
 from fullcount.readers.jsonl import parsing
@@ -220,3 +222,46 @@ def test_arrows_json_parser_agrees_with_pythons(read, tmp_path, rows):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(parsing, "_parse_with_arrow", lambda *_: None)
         assert fast == read(path).to_pydict()
+
+
+@pytest.mark.parametrize("codec", ["null", "snappy", "zstandard", "xz"])
+def test_avros_logical_types_under_every_codec(read, tmp_path, codec):
+    money = {"logicalType": "decimal", "precision": 9, "scale": 2}
+    schema = record(
+        "row",
+        price={"type": "fixed", "name": "price", "size": 4, **money},
+        wait=["null", {"type": "fixed", "name": "wait", "size": 12}],
+        exact={"type": "long", "logicalType": "timestamp-nanos"},
+        far={"type": "long", "logicalType": "timestamp-millis"},
+        again=["null", "price"],
+    )
+    price, wait = decimal.Decimal("-12.50"), struct.pack("<3I", 1, 2, 3)
+    rows = [{"price": price, "wait": wait, "exact": 10**18 + 1, "far": 10**15, "again": price}]
+    schema["fields"][1]["type"][1]["logicalTypo"] = "duration"  # So that it is written as bytes.
+    path = write(tmp_path / "a", f"avro {codec}", rows, schema)
+    path.write_bytes(path.read_bytes().replace(b"logicalTypo", b"logicalType"))
+    table = read(path)
+    assert table["price"].to_pylist() == table["again"].to_pylist() == [price]
+    assert table["wait"].to_pylist() == [datetime.timedelta(days=32, milliseconds=3)]
+    assert (table["exact"][0].value, table["far"][0].value) == (10**18 + 1, 10**15)
+
+
+def test_an_avro_codec_that_we_lack_is_not_called_corrupt(read, tmp_path):
+    path = write(tmp_path / "a", "avro bzip2")
+    path.write_bytes(path.read_bytes().replace(b"bzip2", b"lzo1x", 1))
+    with pytest.raises(InputError, match="codec 'lzo1x' is not supported"):
+        read(path)
+
+
+@pytest.mark.parametrize("format", ["csv", "jsonl"])
+def test_a_line_too_long_for_the_budget_is_refused_and_read_under_a_larger(read, tmp_path, format):
+    frame = pd.DataFrame({"n": [1, 2], "text": ["short", "x" * 13 * 10**6]})
+    text = (
+        frame.to_csv(index=False)
+        if format == "csv"
+        else frame.to_json(orient="records", lines=True)
+    )
+    (tmp_path / "a").write_text(text)
+    with pytest.raises(InputError, match=r"line [23]: the record is over .* of `memory`"):
+        read(tmp_path / "a", Parallelism(memory="512MB"))
+    assert read(tmp_path / "a", Parallelism(memory="2GB")).num_rows == 2

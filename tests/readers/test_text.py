@@ -243,3 +243,19 @@ def test_whatever_python_writes_reads_back(
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows([("n", "x", "s"), *rows])
     table = read(save(text.getvalue()), decimal=".")
     assert list(zip(*table.to_pydict().values(), strict=True)) == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "note", "remedy"),
+    [
+        ("red,cat\nblue,dog\ngreen,fox\n", "taken for a header", {"header": True}),
+        ('n\tsize\n1\tok\n2\t"5\n3\t6"\n4\tok\n', "quote on line 3 joins", {"quote": "none"}),
+        ('n|size\r\n1|"5\r\n2|6"', "quote on line 2 joins", {"quote": '"'}),
+    ],
+)
+def test_a_guess_that_can_cost_rows_gets_a_note(read, tmp_path, caplog, text, note, remedy):
+    (tmp_path / "a").write_bytes(text.encode())
+    read(tmp_path / "a", **remedy)
+    assert note not in caplog.text
+    read(tmp_path / "a")
+    assert note in caplog.text

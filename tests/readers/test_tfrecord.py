@@ -215,3 +215,17 @@ def test_a_mistyped_feature_name_is_pointed_out(read, tmp_path, caplog):
     path = write_with_tensorflow(tmp_path / "a", [example(1)])
     assert read(path, exclude=["tag", "idd"]).column_names == ["id"]
     assert "have no 'idd'." in caplog.text
+
+
+def test_zlib_records_are_read_and_a_cut_stream_is_an_error(read, tmp_path, small_units):
+    records = [example(number) for number in range(300)]
+    write_with_tensorflow(tmp_path / "plain", records)
+    (tmp_path / "t").mkdir()
+    write_with_tensorflow(tmp_path / "t" / "a", records, "ZLIB")
+    write_with_tensorflow(tmp_path / "t" / "empty", [], "ZLIB")
+    assert read(tmp_path / "t").equals(read(tmp_path / "plain"))
+    (tmp_path / "cut").write_bytes((tmp_path / "t" / "a").read_bytes()[:-2])
+    with pytest.raises(InputError, match="zlib stream is cut"):
+        read(tmp_path / "cut")
+    (tmp_path / "text").write_text("x^2,y\n4,2\n")
+    assert read(tmp_path / "text").to_pydict() == {"x^2": [4], "y": [2]}

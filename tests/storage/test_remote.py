@@ -1,14 +1,19 @@
 import gzip
 import io
+import itertools
 import pickle
+import re
 
 import fastavro
 import fsspec
 import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import s3fs
+from deltalake import DeltaTable, write_deltalake
+from fsspec.implementations.memory import MemoryFileSystem
 from hypothesis import given
 from hypothesis import strategies as st
 from werkzeug.wrappers import Response
@@ -190,3 +195,55 @@ def test_any_sequence_of_reads_gives_the_objects_bytes(store):
                 assert file.read(size) == expected.read(size)
 
     check()
+
+
+def public(store, key, content, **settings):
+    store.client.put_object(Bucket="data", Key=key, Body=content, ACL="public-read", **settings)
+    return f"http://127.0.0.1:{store.server.port}/data/{key}"
+
+
+@pytest.mark.parametrize("status", [429, 502, 503])
+@pytest.mark.parametrize("after", [0, 1, 2, 5])
+def test_a_busy_web_server_is_tried_again(store, read, status, after):
+    url, count = public(store, "busy.csv", CSV), itertools.count()
+    store.intercept = lambda _: Response("", status) if after <= next(count) < after + 2 else None
+    assert read(url).equals(TABLE)
+    store.intercept = lambda _: Response("", status)
+    with pytest.raises(InputError, match=f"cannot be read: {status}"):
+        read(url)
+
+
+def test_an_object_with_a_content_encoding_is_read_as_it_is_stored(store, read):
+    url = public(store, "encoded.csv", gzip.compress(CSV), ContentEncoding="gzip")
+    assert read(url).equals(TABLE)
+    assert read("s3://data/encoded.csv").equals(TABLE)
+
+
+@pytest.mark.parametrize("below", ["", "/", "/*.csv", "/**", "/a.csv"])
+def test_a_url_whose_names_are_listed_in_another_form(read, below):
+    class Azure(MemoryFileSystem):
+        protocol, store, pseudo_dirs = "abfss", {}, [""]
+
+        @classmethod
+        def _strip_protocol(cls, path):
+            return "/" + re.sub(r"abfss://(\w+)@[^/]*", r"\1", path).strip("/")
+
+    fsspec.register_implementation("abfss", Azure, clobber=True)
+    url = "abfss://lake@account.example/rows"
+    Azure().pipe(f"{url}/a.csv", CSV)
+    assert list_files(url + below) == [f"{url}/a.csv"]
+    assert read(url + below).equals(TABLE)
+
+
+def test_lake_tables_in_a_store(store, read, tmp_path):
+    write_deltalake(tmp_path, pl.DataFrame({"n": [1, 2], "k": ["a b", "c"]}), partition_by=["k"])
+    DeltaTable(tmp_path).delete("n = 2")
+    for file in (file for file in tmp_path.rglob("*") if file.is_file()):
+        store.put(f"delta/{file.relative_to(tmp_path)}", file.read_bytes())
+    assert read("s3://data/delta").to_pydict() == {"n": [1], "k": ["a b"]}
+    for name in ("hive/k=1/a.csv", "hive/_temporary/k=1/a.csv", "ice/data/a.csv"):
+        store.put(name, b"n\n5\n")
+    assert read("s3://data/hive/**/*.csv").to_pydict() == {"n": [5], "k": [1]}
+    store.put("ice/metadata/v1.metadata.json", b"{}")
+    with pytest.raises(InputError, match="Iceberg tables are not supported"):
+        read("s3://data/ice/data")

@@ -123,15 +123,14 @@ def _survey(unit: InputUnit, planning: Planning) -> Receipt:
 
 def _beyond_limits(schema: pa.Schema, rows: int, values: int) -> str | None:
     """Every row gets every column, so keys that are really data cost rows times keys."""
-    if len(schema) > limits.MAX_COLUMNS:
+    if (columns := len(schema)) > limits.MAX_COLUMNS:
         return limits.TOO_MANY_COLUMNS
-    cells = rows * len(schema)
-    if len(schema) > limits.SPARSE_COLUMNS and cells > limits.CELLS_PER_VALUE * values:
+    least = columns / limits.SPARSE_COLUMNS / 100
+    if columns > limits.SPARSE_COLUMNS and values < least * rows * columns:
         return (
-            f"the rows have at least {len(schema):,} different keys, such as "
-            f"{quote(schema.names[-1])}, and each row few of them. Over {limits.SPARSE_COLUMNS:,} "
-            f"columns must be filled to 1/{limits.CELLS_PER_VALUE}. Write such keys as values, "
-            "or name their parent in `exclude`"
+            f"the rows have at least {columns:,} different keys, such as "
+            f"{quote(schema.names[-1])}, and a row has under the {least:.0%} of them that so many "
+            "need. Write such keys as values, or name their parent in `exclude`"
         )
     return None
 

@@ -102,7 +102,7 @@ def _first_spanning(tokens: Tokens, lines: int) -> int:
     ended = len(tokens.kinds) - (tokens.data[tokens.consumed - 1] not in b"\r\n")
     if lines <= ended:
         return -1
-    numbers = range(len(tokens.kinds))
+    numbers = range(len(tokens.kinds) - 1)
     return bisect_left(
         numbers, True, key=lambda n: count_lines(tokens.data, 0, int(tokens.starts[n + 1])) > n + 1
     )
