@@ -46,16 +46,17 @@ class Stretch:
     def pieces(self) -> list[Piece]:
         return [piece for batch in self.batches for _, piece in batch]
 
-    def hashes_between(self, low: int, high: int) -> np.ndarray:
-        """Both bounds are included."""
-        if not self.keyless:
-            return np.empty(0, np.uint64)
-        hashes = np.memmap(self.path, np.uint64, "r", self.offset, (self.keyless,))
-        start, end = (
-            hashes.searchsorted(np.uint64(low)),
-            hashes.searchsorted(np.uint64(high), "right"),
-        )
-        return np.array(hashes[start:end])
+    def tally(self, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
+        """Its distinct hashes from `low` to `high`, both included, and how often each occurs."""
+        hashes = np.empty(0, np.uint64)
+        if self.keyless:
+            stored = np.memmap(self.path, np.uint64, "r", self.offset, (self.keyless,))
+            start = stored.searchsorted(np.uint64(low))
+            hashes = np.array(stored[start : stored.searchsorted(np.uint64(high), "right")])
+        if not self.has_copies:
+            return hashes, np.broadcast_to(1, len(hashes))
+        starts = _group_starts(hashes)
+        return hashes[starts], np.diff(starts, append=len(hashes))
 
     def rows(self) -> np.ndarray:
         count = sum(piece.rows for piece in self.pieces)
@@ -150,12 +151,12 @@ def _hash_ranges(stretches: Sequence[Stretch]) -> list[_HashRange]:
 
 def _count_earlier(unit: _HashRange, stretches: Sequence[Stretch], folder: Path) -> Receipt:
     """Writes where each stretch's _EARLIERs start, then those. The value marks who has any."""
-    tables = [_tally(stretch.hashes_between(unit.low, unit.high)) for stretch in stretches]
-    owners = np.repeat(np.arange(len(tables), dtype=np.int32), [len(own) for own, _ in tables])
-    hashes, counts = map(np.concatenate, zip(*tables, strict=True))
+    tables = [stretch.tally(unit.low, unit.high) for stretch in stretches]
+    hashes = np.concatenate([own for own, _ in tables])
     if not _repeats(np.sort(hashes)):
         return Receipt(unit.key, value=np.zeros(len(stretches), bool))
-    before = _copies_before(hashes, counts)
+    owners = np.repeat(np.arange(len(tables), dtype=np.int32), [len(own) for own, _ in tables])
+    before = _copies_before(hashes, np.concatenate([counts for _, counts in tables]))
     earlier = np.rec.fromarrays([hashes[before > 0], before[before > 0]], dtype=_EARLIER)
     sizes = np.bincount(owners[before > 0], minlength=len(stretches))
     with atomic_path(folder / unit.key) as path, path.open("wb") as file:
@@ -203,11 +204,6 @@ def _repeats(ordered: np.ndarray) -> bool:
 
 def _group_starts(ordered: np.ndarray) -> np.ndarray:
     return np.flatnonzero(np.append(len(ordered) > 0, ordered[1:] != ordered[:-1]))
-
-
-def _tally(ordered: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    starts = _group_starts(ordered)
-    return ordered[starts], np.diff(starts, append=len(ordered))
 
 
 def _copies_before(hashes: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -11,6 +11,8 @@ from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.engine import Receipt, Unit
 from fullcount.ingest.pieces import Piece, read_piece, shuffled
 from fullcount.ingest.settings import IngestSettings
+from fullcount.readers.conversion import converted
+from fullcount.readers.readings import Readings
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Gather:
     settings: IngestSettings
     copies_records: bool
     missing_as_empty: bool
+    conversions: Readings
     folder: Path
 
     def __call__(self, output: OutputUnit) -> Receipt:
@@ -45,7 +48,7 @@ class Gather:
                 if self.copies_records:
                     writer.write_records(batch.column(0))
                 else:
-                    writer.write(batch, self.missing_as_empty)
+                    writer.write(converted(batch, self.conversions), self.missing_as_empty)
             return Receipt(output.key, rows, rows, outputs=[writer.close()])
 
     def _in_order(self, output: OutputUnit) -> Iterator[pa.RecordBatch]:

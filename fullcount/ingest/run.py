@@ -12,20 +12,21 @@ import pyarrow as pa
 from fullcount.artifacts.examples import open_dataset, publish_examples
 from fullcount.artifacts.layout import data_path
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt, reconcile, run_units
-from fullcount.errors import InputError, naming, notify, quote, require_known
+from fullcount.errors import InputError, listing, naming, notify, quote, require_known
 from fullcount.ingest.copies import Dealt, deal_copies
 from fullcount.ingest.gather import Gather, OutputUnit, equal_ranges
 from fullcount.ingest.pieces import SHUFFLE_BYTES, Piece
 from fullcount.ingest.scatter import RECORDS, Scatter
 from fullcount.ingest.settings import IngestSettings
 from fullcount.ingest.splitting import SPLIT_HASH_VERSION, Dealer
+from fullcount.kernels.columns import value_type
 from fullcount.read_options import ReadOptions
 from fullcount.readers.bad_rows import save_quarantine
 from fullcount.readers.bundles import Bundle, bundled
 from fullcount.readers.dataset import Dataset
 from fullcount.readers.observing import complete_readings
 from fullcount.readers.planning import check_column_settings, check_expected_rows, plan_files
-from fullcount.readers.readings import stored_form
+from fullcount.readers.readings import Reading, Readings, differing, for_tensors, stored_form
 from fullcount.readers.schemas import with_types
 from fullcount.readers.tables import find_splits
 from fullcount.readers.tfrecord.reader import merge_feature_types
@@ -88,17 +89,17 @@ def ingest(
     staging = work_dir / "staging"
     outputs = list(_output_units(batches, dealer, splits, files, settings, staging))
     as_stock_csv = dataset.format == "csv" and options.inference == "stock"
-    gather = Gather(schema, settings, copies, as_stock_csv, work_dir / "pieces")
+    observed = (receipt.value.observed for receipt in scattered)
+    readings = complete_readings(schema, dataset.readings, observed, options.date_order)
+    filled = _for_records(schema, readings) if settings.format == "tfrecord" else {}
+    gather = Gather(schema, settings, copies, as_stock_csv, filled, work_dir / "pieces")
     needs = Needs(4 * SHUFFLE_BYTES)
     written = run_units(
         gather, outputs, parallelism, work_dir, label="Writing", needs=needs, resume=""
     )
     reconcile(outputs, written)
     details: dict[str, Any] = {"split_hash_version": SPLIT_HASH_VERSION} if settings.shares else {}
-    if not copies:
-        observed = (receipt.value.observed for receipt in scattered)
-        readings = complete_readings(schema, dataset.readings, observed, options.date_order)
-        details["readings"] = stored_form(readings)
+    details |= {} if copies else {"readings": stored_form(readings | filled)}
     rows = publish_examples(uri, staging, splits, settings.format, ledger, written, details)
     if dataset.quarantine:
         save_quarantine(dataset.quarantine, uri / QUARANTINE_NAME)
@@ -146,6 +147,21 @@ def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:
         )
     if key is not None and keyless:
         notify(f"{keyless:,} rows have no {quote(key)}, and are split by all their values.")
+
+
+def _for_records(schema: pa.Schema, readings: Readings) -> dict[str, Reading]:
+    """The conversions that tf.Example needs. Says what it cannot hold even so."""
+    wanted = for_tensors(readings)
+    wide = [
+        f.name
+        for f in schema
+        if readings[f.name].type == "float" and value_type(f.type) != pa.float32()
+    ]
+    gaps = [name for name, own in wanted.items() if own.has_gaps and not own.fills_gaps]
+    for names, loss in (wide, "rounds {} to float32"), (gaps, "drops the nulls in the lists of {}"):
+        if names:
+            notify(f"TFRecord {loss.format(listing(names))}. Parquet would not.")
+    return differing(wanted, readings)
 
 
 def _feature_schema(

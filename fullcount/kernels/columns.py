@@ -125,6 +125,8 @@ def cast(column: pa.Array, kind: pa.DataType, exact: bool = True) -> pa.Array:
         if not lengths.all():
             values = values.take(pa.array(offsets_of(lengths)[:-1], mask=lengths == 0))
         return cast(values, kind, exact)
+    if types.is_duration(column.type) and not types.is_duration(kind):  # A count of its unit.
+        return cast(column.cast(pa.int64()), kind, exact)
     if types.is_float16(column.type):
         widened = column.to_numpy(zero_copy_only=False).astype(np.float32)
         return cast(pa.array(widened, mask=~validity(column)), kind)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
@@ -45,7 +46,7 @@ def describe_target(target: Target) -> str:
 def has_uneven_lists(column: pa.Array) -> bool:
     """Whether it holds lists that are not all of one length, as trees need."""
     lengths = list_parts(column)[0]
-    return bool(lengths.max() > max(1, lengths.min()))
+    return len(np.unique(lengths[lengths > 0])) > 1
 
 
 def sample_schema(sample: Sample) -> schema_pb2.Schema:

@@ -83,10 +83,10 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
 def _reason_to_leave_out(name: str, column: pa.Array, label: str, sample: Sample) -> str | None:
     if has_uneven_lists(column):
         return "lists of differing lengths, which trees cannot take"
-    values = list_parts(column)[1]
+    lengths, values = list_parts(column)
     if not len(values):
         return "no values" if sample.is_whole else None
-    if len(values) < _FEWEST_VALUES or len(values) > len(column):
+    if len(values) < _FEWEST_VALUES or lengths.max() > 1:
         return None
     distinct = len(values.unique())
     if feature_type(values.type) is BYTES and distinct > _MOSTLY_DISTINCT * len(values):

@@ -71,7 +71,9 @@ def read_as(column: pa.Array, reading: Reading, name: str) -> pa.Array:
         return _as_type(column, reading)
     except (Misfit, pa.ArrowException) as error:
         cause = error if isinstance(error, Misfit) else f"{str(error)[:120]}. Correct the value."
-        misfit = Misfit(f"column {quote(name)} cannot be read as {reading.type}: {cause}")
+        misfit = Misfit(
+            f"column {quote(name)} cannot be read as {reading.meaning or reading.type}: {cause}"
+        )
         misfit.column = name
         raise misfit from None
 
@@ -87,7 +89,10 @@ def _as_string(column: pa.Array, reading: Reading) -> pa.Array:
         return spellings.spell(_as_type(column, Reading(meaning, "us")), meaning, spelling)
     text = _without(column.cast(pa.string()), reading.nulls or ())
     # Other text stays, as a value that training did not see.
-    values = _parse_values(text, meaning, reading.date_order, "us")
+    values = _parse_values(pc.ascii_trim(text, " "), meaning, reading.date_order, "us")
+    if values.null_count > text.null_count and meaning != "bool":  # As a spreadsheet's day count.
+        is_number = pc.match_substring_regex(text, r"^\d+([.,]\d+)?$").fill_null(False)
+        _refuse_any(text, is_number.to_numpy(zero_copy_only=False), Reading(meaning))
     return pc.coalesce(spellings.spell(values, meaning, spelling), text)
 
 

@@ -129,6 +129,17 @@ def common_readings(spans: Sequence[Readings]) -> dict[str, Reading]:
     return common
 
 
+def for_tensors(readings: Readings) -> dict[str, Reading]:
+    """Lists of one length keep each value in its place, so their nulls need a value to stand in."""
+
+    def filled(own: Reading) -> Reading:
+        if not (own.width and own.has_gaps and own.type in ("int", "bool", "float", "string")):
+            return own
+        return replace(own, type="string" if own.type == "string" else "float", fills_gaps=True)
+
+    return {name: filled(own) for name, own in readings.items()}
+
+
 def differing(wanted: Readings, found: Readings) -> dict[str, Reading]:
     """Those of `wanted` that would change a value which was read as `found`."""
 

@@ -10,7 +10,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from fullcount.errors import InputError, LedgerError, listing
-from fullcount.kernels.columns import conform, is_bytes, is_list, is_text
+from fullcount.kernels.columns import cast, conform, is_bytes, is_list, is_text
+from fullcount.readers.spellings import STANDARD, spell
 from fullcount.storage.files import atomic_path
 
 SUFFIXES = (".csv", ".parquet")
@@ -37,11 +38,9 @@ def write_predictions(
         raise InputError(f"{listing(lists)} hold lists, which CSV cannot. Write a .parquet file.")
     stored, written = schema, 0
     if is_csv:
-        schema = pa.schema(
-            f.with_type(pa.string()) if _needs_spelling(f.type) else f for f in schema
-        )
         names = schema.names if raw_cells else _as_text(pa.array(schema.names)).to_pylist()
-        stored = pa.schema(zip(names, schema.types, strict=True))
+        kinds = [_spelled(pa.nulls(0, kind)).type for kind in schema.types]
+        stored = pa.schema(zip(names, kinds, strict=True))
     try:
         with (
             atomic_path(to) as path,
@@ -49,8 +48,8 @@ def write_predictions(
         ):
             for batch in _batches(parts):
                 columns = conform(batch, schema).columns
-                if is_csv and not raw_cells:
-                    columns = [_as_text(column) for column in columns]
+                if is_csv:
+                    columns = [_spelled(own if raw_cells else _as_text(own)) for own in columns]
                 writer.write_table(pa.Table.from_arrays(columns, schema=stored))
                 written += batch.num_rows
             if written != rows:
@@ -66,9 +65,12 @@ def _batches(parts: Sequence[Path]) -> Iterator[pa.RecordBatch]:
                 yield from pa.ipc.open_stream(file)
 
 
-def _needs_spelling(kind: pa.DataType) -> bool:
-    """pyarrow 10's CSV writer has no text for decimals, and needs a database for time zones."""
-    return pa.types.is_decimal(kind) or bool(getattr(kind, "tz", None))
+def _spelled(column: pa.Array) -> pa.Array:
+    """As text, the types that pyarrow 10's CSV writer fails on."""
+    if pa.types.is_duration(column.type):
+        return spell(column, "duration", STANDARD["duration"])
+    is_unknown = pa.types.is_decimal(column.type) or getattr(column.type, "tz", None)
+    return cast(column, pa.string()) if is_unknown else column
 
 
 def _as_text(column: pa.Array) -> pa.Array:

@@ -1,8 +1,8 @@
 """Scores raw files into one CSV or Parquet file: a prediction for each row, in input order."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from fullcount.errors import (
     notify,
     require_known,
 )
-from fullcount.kernels.columns import is_list, is_text, make_batch, named_columns
+from fullcount.kernels.columns import conform, is_list, is_text, make_batch, named_columns
 from fullcount.read_options import ReadOptions
 from fullcount.readers.conversion import Misfit, converted
 from fullcount.readers.dataset import Dataset, InputUnit
@@ -71,12 +71,12 @@ def predict(
     shared = None if parallelism.is_local else to.parent
     with POOL.kept(), work_area(shared, "fullcount-predict") as work_dir:
         options = options or ReadOptions()
-        dataset, readings, options = open_for_scoring(
+        dataset, readings, opened = open_for_scoring(
             input, options, predictor, keep, parallelism, work_dir
         )
         if dataset.schema is not None:
             _check_columns(dataset, dataset.schema.names, predictor, keep)
-        score = _Score(predictor, dataset, readings, options, keep, work_dir)
+        score = _Score(predictor, dataset, readings, opened, keep, options.types, work_dir)
         receipts = run_units(score, dataset.units, parallelism, work_dir, label="Predicting")
         rows = reconcile(dataset.units, receipts).total.rows_out
         types: _Types = {}
@@ -113,6 +113,7 @@ class _Score:
     """Writes a unit's predictions as Arrow batches.
 
     Its receipt has, for each column, the types that hold its values, the best first.
+    `options` opened the dataset, and `types` is the user's setting.
     """
 
     predictor: Predictor
@@ -120,11 +121,15 @@ class _Score:
     readings: Readings
     options: ReadOptions
     keep: Sequence[str]
+    types: Mapping[str, str]
     folder: Path
 
     def __call__(self, unit: InputUnit) -> Receipt:
         receipt, names = Receipt(unit.key, value={}), [*self.predictor.inputs, *self.keep]
-        batches = filter(len, self.dataset.read(unit, list(dict.fromkeys(names))))
+        # In each file's own types, and not those that would hold the other files' values too.
+        batches = filter(
+            len, replace(self.dataset, schema=None).read(unit, list(dict.fromkeys(names)))
+        )
         with atomic_path(self.folder / unit.key) as path, pa.OSFile(str(path), "wb") as file:
             for batch, types in map_in_order(partial(self._score, source=unit.source), batches):
                 receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
@@ -138,7 +143,9 @@ class _Score:
         with naming(source):
             predictions = self.predictor.score(self._converted(batch, source))
             given = named_columns(batch)
-            if self.dataset.schema is None:  # Columns kept from tf.Examples become single values.
+            if (schema := self.dataset.schema) is not None:
+                given = named_columns(conform(batch, pa.schema(map(schema.field, self.keep))))
+            else:  # Columns kept from tf.Examples become single values.
                 given = {name: column for name, column in given.items() if is_list(column.type)}
                 given |= {n: columns.values_of(batch, n) for n in self.keep if n in given}
         if predictions.num_rows != batch.num_rows:
@@ -150,7 +157,7 @@ class _Score:
         kept = {name: given[name] for name in self.keep if name in given}
         for name, column in kept.items():
             is_untyped = self.dataset.format == "csv" or name in self.dataset.partitions
-            if is_untyped and is_text(column.type):
+            if is_untyped and is_text(column.type) and self.types.get(name) != "string":
                 types[name][:0] = faithful_types(column)
         return make_batch(kept | named_columns(predictions), batch.num_rows), types
 

@@ -1,5 +1,6 @@
 """Scores raw rows with a tree model, through the transform it was trained behind."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -7,6 +8,7 @@ import pyarrow as pa
 from fullcount.kernels.columns import make_batch
 from fullcount.readers.conversion import converted
 from fullcount.readers.feature_types import BY_CODE, BYTES
+from fullcount.readers.readings import Reading
 from fullcount.storage.files import Scratch
 from fullcount.storage.paths import StrPath
 from fullcount.training.model import TreeModel, unpack_transform
@@ -38,7 +40,9 @@ class Predictor:
             self.inputs = {name: BY_CODE.get(kind, BYTES).name for name, kind in types.items()}
             self.label_inputs = [c for c in self._transform.input_types([label]) if c not in types]
         stored = self.model.readings or {}
-        self.readings = {name: stored[name] for name in self.inputs if name in stored}
+        self.readings = {
+            n: _for_input(stored[n], kind) for n, kind in self.inputs.items() if n in stored
+        }
 
     def __reduce__(self) -> tuple[type, tuple[Path, int]]:
         return Predictor, self._arguments  # Another process loads its own.
@@ -53,3 +57,10 @@ class Predictor:
             batch = self._transform.apply(batch, self.model.feature_set.columns)
         scores = self.model.score(self.model.feature_set.matrix(batch))
         return make_batch(self.model.describe(scores), len(scores))
+
+
+def _for_input(reading: Reading, kind: str) -> Reading:
+    """A schema may take whole numbers as floats, or numbers as text, and then so may new rows."""
+    if reading.type not in ("int", "float") or kind == "int":
+        return reading
+    return replace(reading, type=kind)

@@ -7,7 +7,7 @@ from typing import Any
 
 from fullcount.artifacts.examples import open_dataset
 from fullcount.engine import Parallelism
-from fullcount.errors import InputError
+from fullcount.errors import InputError, listing, notify
 from fullcount.read_options import ReadOptions
 from fullcount.readers.dataset import Dataset, Scoring
 from fullcount.readers.planning import plan_files
@@ -46,6 +46,9 @@ def open_for_scoring(
             if not readings:
                 found = replace(attempt, inference=options.inference)
                 readings = _guessed(input, found, dataset, predictor, parallelism, work_dir)
+            for name, own in dataset.readings.items():
+                if own.decimal is None and _decimals(readings).get(name) == ",":
+                    readings = {**readings, name: replace(readings[name], decimal=None)}
             return dataset, readings, attempt
         except InputError as error:
             faults.append(str(error).replace(_QUARANTINE_HINT, ""))
@@ -74,17 +77,11 @@ def _decimals(readings: Readings) -> dict[str, str]:
 
 def _overridden(readings: Readings, options: ReadOptions) -> Readings:
     """A setting is no guess, so it describes these files in place of training's."""
-    given: dict[str, Any] = {"decimal": options.decimal} if options.decimal else {}
-    if options.null_values is not None:
-        given["nulls"] = ["", *options.null_values]
+    nulls = None if options.null_values is None else ["", *options.null_values]
+    settings = {"decimal": options.decimal, "nulls": nulls, "date_order": options.date_order}
+    given: Any = {key: value for key, value in settings.items() if value}
     return {
-        name: replace(
-            own,
-            **given,
-            date_order=own.date_order
-            if own.date_order == EITHER_ORDER
-            else options.date_order or own.date_order,
-        )
+        name: own if own.date_order == EITHER_ORDER else replace(own, **given)
         for name, own in readings.items()
     }
 
@@ -99,6 +96,12 @@ def _guessed(
 ) -> Readings:
     """For a model that keeps only TensorFlow's types, what delimited text itself suggests."""
     if dataset.format != "csv" or dataset.schema is None:
+        texts = [f for f in dataset.schema or () if predictor.inputs.get(f.name) == "string"]
+        if typed := [f.name for f in texts if Reading().typed_as(f.type).type in ("bool", "time")]:
+            notify(
+                f"The model does not say how training spelled {listing(typed)}, so they match only "
+                "if they had these types. Train it again to score any format."
+            )
         return {}
     present = {
         name: kind for name, kind in predictor.inputs.items() if name in dataset.schema.names

@@ -19,7 +19,13 @@ from fullcount.read_options import ReadOptions
 from fullcount.readers.chain import Chain
 from fullcount.readers.dataset import Dataset
 from fullcount.readers.planning import plan_files
-from fullcount.readers.readings import Readings, common_readings, differing, stored_form
+from fullcount.readers.readings import (
+    Readings,
+    common_readings,
+    differing,
+    for_tensors,
+    stored_form,
+)
 from fullcount.readers.tables import Listing
 from fullcount.statistics.compute import compute_statistics
 from fullcount.steps.settings import TransformSettings
@@ -29,6 +35,7 @@ from fullcount.transform.derived import derive_function
 from fullcount.transform.fitting import Fitted, Preprocessing, fit
 from fullcount.transform.materialize import materialize
 from fullcount.transform.program import NEEDS
+from fullcount.transform.raw_schema import fitted_to
 from fullcount.transform.statistics import allowing_missing, stats_options
 from fullcount.usercode.modules import UserModule, function_in
 from fullcount.validation.tfdv_core import validate
@@ -64,7 +71,7 @@ class _Run:
         self.analysed_splits, self.raw_analysed = analysed, self._datasets_of(analysed)
         found = [span.readings for span in self.examples if span.readings is not None]
         self.readings: Readings | None = (
-            common_readings(found) if len(found) == len(self.examples) else None
+            for_tensors(common_readings(found)) if len(found) == len(self.examples) else None
         )
         format = settings.output_format or self.examples[-1].format
         self.format = format if settings.materialize else "parquet"  # Only statistics read it.
@@ -104,7 +111,8 @@ class _Run:
 
     @contextmanager
     def _user_functions(self) -> Iterator[tuple[Preprocessing, Callable[..., Any] | None]]:
-        settings, module, schema, updater = self.settings, None, self.schema, None
+        settings, module, updater = self.settings, None, None
+        schema = fitted_to(self.schema, self.readings or {})
         config, label = settings.revived_config or settings.custom_config or {}, settings.label
         with ExitStack() as stack:
             if settings.module_file:
@@ -226,8 +234,8 @@ def _note_lost_detail(fitted: Fitted, readings: Readings, format: str) -> None:
     read = [name for name in fitted.transform.input_columns if name in readings]
     if gaps := [name for name in read if readings[name].has_gaps and not readings[name].fills_gaps]:
         notify(
-            f"The lists in {listing(gaps)} hold nulls, which a tensor cannot. The preprocessing_fn "
-            "sees them without, so later values move up."
+            f"The lists in {listing(gaps)} differ in length and hold nulls, which a tensor cannot. "
+            "The preprocessing_fn sees them without."
         )
     if format == "tfrecord" and fitted.label and fitted.label.exact_from:
         notify(

@@ -9,7 +9,7 @@ from fullcount.kernels.columns import cast, is_list, list_parts
 
 def is_number(kind: pa.DataType) -> bool:
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
-    return any(check(kind) for check in checks) or pa.types.is_null(kind)
+    return any(check(kind) for check in (*checks, pa.types.is_duration, pa.types.is_null))
 
 
 def values_of(batch: pa.RecordBatch, name: str, width: int = 1) -> pa.Array:

@@ -24,6 +24,7 @@ SIGNATURE_VERSION, METRICS_VERSION = 2, 1
 # What a signature of version 1 leaves unsaid.
 _VERSION_1 = {"offset": 0.0, "readings": None, "skips_filters": False}
 _BOOSTER = "model.json"
+_OWN_START = "base_score_without_offset"
 _SIGNATURE = "signature.json"
 _METRICS = "metrics.json"
 # An archive, because stock Pusher leaves out any saved_model.pb below the top of the folder.
@@ -75,7 +76,7 @@ class TreeModel:
         self, folder: Path, report: Mapping[str, Any], transform_graph: StrPath | None
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _BOOSTER).write_bytes(self.booster.save_raw("json"))
+        (folder / _BOOSTER).write_bytes(_with_offset(self.booster, self.target.offset))
         if transform_graph is not None:
             with zipfile.ZipFile(folder / _TRANSFORM, "w", strict_timestamps=False) as archive:
                 for path in sorted(Path(transform_graph).rglob("*")):
@@ -99,7 +100,7 @@ class TreeModel:
         folder = _serving_folder(path)
         signature = _read_signature(folder)
         try:
-            booster = xgboost.Booster(model_file=str(folder / _BOOSTER))
+            booster = _without_offset(xgboost.Booster(model_file=str(folder / _BOOSTER)))
             feature_set = FeatureSet(tuple(Feature(**feature) for feature in signature["features"]))
             signature = _VERSION_1 | signature
             target = Target(signature["label"], tuple(signature["classes"]), signature["offset"])
@@ -107,6 +108,26 @@ class TreeModel:
             return cls(booster, feature_set, target, readings, signature["skips_filters"])
         except (KeyError, TypeError, ValueError):
             raise _damaged(folder) from None
+
+
+def _with_offset(booster: xgboost.Booster, offset: float) -> bytes:
+    """The file adds the offset itself, as nearly as float32 can, for those who load it alone."""
+    if not offset:
+        return bytes(booster.save_raw("json"))
+    stored = json.loads(booster.save_raw("json"))
+    params = stored["learner"]["learner_model_param"]
+    stored["learner"]["attributes"][_OWN_START] = start = params["base_score"]
+    params["base_score"] = f"[{float(start.strip('[]')) + offset:.9E}]"
+    return json.dumps(stored).encode()
+
+
+def _without_offset(booster: xgboost.Booster) -> xgboost.Booster:
+    if (start := booster.attr(_OWN_START)) is None:
+        return booster
+    stored = json.loads(booster.save_raw("json"))
+    stored["learner"]["learner_model_param"]["base_score"] = start
+    del stored["learner"]["attributes"][_OWN_START]
+    return xgboost.Booster(model_file=bytearray(json.dumps(stored).encode()))
 
 
 def unpack_transform(model_path: StrPath, into: Path) -> Path | None:

@@ -18,8 +18,8 @@ MAX_CLASSES = 1000
 # Whole-number labels with more distinct values than this are taken for amounts.
 _MAX_INFERRED_CLASSES = 20
 _EXACT_INTEGERS = 2**53
-# Amounts that are this many times their range from zero keep under five digits of it in float32.
-_FAR_FROM_ZERO = 100
+# Amounts that are this many times their range from zero keep under four digits of it in float32.
+_FAR_FROM_ZERO = 1000
 # Shifting the labels shifts these objectives' predictions, and changes nothing else.
 _SHIFTABLE = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror")
 
@@ -42,6 +42,8 @@ class LabelReader:
 
     def read(self, labels: pa.Array) -> np.ndarray:
         """`labels` must all be present."""
+        if pa.types.is_duration(labels.type):
+            labels = labels.cast(pa.int64())
         if not columns.is_number(labels.type):
             return self._read_text(labels)
         numbers = cast(labels, pa.float64(), exact=False).to_numpy()

@@ -13,6 +13,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.errors import InputError, quote, require_known
 from fullcount.readers.readings import UNNAMED_INDEX, Reading, Readings, unused_indexes
+from fullcount.transform.raw_schema import fitted_to
 
 # Keeps a column of identifiers from filling memory with its lookup table.
 MAX_TOKENS = 100_000
@@ -80,19 +81,12 @@ def derive_function(
     if label in exclude:
         raise InputError(f"exclude: {quote(str(label))} is the label. Take it off the list.")
     flat = {field.name for field in stored or () if not pa.types.is_nested(field.type)}
-    relaxed = schema_pb2.Schema()
-    relaxed.CopyFrom(schema)
+    readings = readings and {name: _for_trees(own) for name, own in readings.items()}
+    relaxed = fitted_to(schema, readings or {})
     relaxed.ClearField("represent_variable_length_as_ragged")
-    scalars, readings = set(), readings and {n: _for_trees(own) for n, own in readings.items()}
+    scalars = set()
     for feature in relaxed.feature:
-        reading = (readings or {}).get(feature.name, Reading())
-        if reading.type == "float" and feature.type == schema_pb2.INT:
-            feature.type = schema_pb2.FLOAT
-            feature.ClearField("int_domain")
-        if reading.width and reading.has_gaps:  # The statistics did not count the nulls.
-            feature.value_count.min = feature.value_count.max = reading.width
-            feature.presence.ClearField("min_fraction")
-        elif feature.name in flat or _holds_one_value(feature):
+        if feature.name in flat or _holds_one_value(feature):
             # New data may have gaps in a column that had none in training.
             feature.value_count.min = feature.value_count.max = 1
             feature.presence.ClearField("min_fraction")
@@ -102,9 +96,8 @@ def derive_function(
 
 
 def _for_trees(reading: Reading) -> Reading:
-    """Each value in one spelling, and as a float where int64 could not hold it or its absence."""
-    is_float = reading.is_huge or (reading.has_gaps and reading.width and reading.type != "string")
-    kind = "float" if is_float and reading.type in ("int", "bool", "float") else reading.type
+    """Each value in one spelling, and as a float where int64 could not hold it."""
+    kind = "float" if reading.is_huge else reading.type
     fills = bool(reading.width) and kind in ("float", "string")
     return replace(reading, type=kind, respells=True, fills_gaps=fills)
 

@@ -42,13 +42,14 @@ class LabelCare:
         present = [has_any_value(raw, name) for name in self.sources]
         unlabeled = ~np.logical_or.reduce(present) if present else np.zeros(raw.num_rows, bool)
         if len(rows) != len(columns[0]):
-            if unlabeled.any() or self.exact_from:
+            if unlabeled.any():
                 raise InputError(
                     "the preprocessing_fn changes the number of rows in a way that cannot be "
                     "followed, so its labels cannot be matched with the data's. Filter with "
                     "tf.boolean_mask, or set transform.keep_filled_labels."
                 )
-            return columns, 0
+            is_widened = self.exact_from and columns[0].type == pa.float32()
+            return [columns[0].cast(pa.float64())] if is_widened else columns, 0
         if self.exact_from:
             columns = [_with_all_digits(columns[0], raw.column(self.exact_from).take(rows))]
         if (unlabeled := unlabeled[rows]).any():

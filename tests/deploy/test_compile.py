@@ -135,3 +135,12 @@ def test_the_password_is_required_and_is_not_logged(tmp_path, monkeypatch, caplo
     with caplog.at_level(logging.DEBUG), pytest.raises(InputError, match="refused") as raised:
         open_store(metadata, tmp_path)
     assert "ter2" not in caplog.text + str(raised.value)
+
+
+def test_a_kubeflow_task_has_time_for_its_retries(tmp_path):
+    flags = ["--target=kubeflow", f"--to={tmp_path}/k.yaml", "--retries=3"]
+    assert main(["compile", str(flights_config(tmp_path)), *flags]) == 0
+    tasks = yaml.safe_load((tmp_path / "k.yaml").read_text())["root"]["dag"]["tasks"]
+    for policy in (task["retryPolicy"] for task in tasks.values()):
+        assert policy["maxRetryCount"] == 3
+        assert int(policy["backoffMaxDuration"].removesuffix("s")) > 7 * 86_400

@@ -129,6 +129,7 @@ def test_other_values_take_the_form_they_had_in_training(trained, scored, expect
         (Reading("float"), ["1", "free"], "'free' is not a number"),
         (Reading("float", nulls=["-999"]), ["NA"], "'NA' is not a number"),
         (Reading("float", decimal=None), ["1.234"], "set `decimal`"),
+        (Reading(meaning="time", spelling="%Y-%m-%d"), ["45293"], "'45293' is not a time"),
         (Reading("bool"), [2], "neither 0 nor 1"),
         (Reading("time", "us"), [1709280000000], "holds int64"),
         (Reading("time", "us"), ["2024-02-30"], "not a time"),

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xgboost
 
 from fullcount import InputError, Predictor, predict
 from fullcount.read_options import ReadOptions
@@ -28,7 +29,7 @@ def preprocessing_fn(inputs):
 """
 
 
-def train(folder, data, module=None, **trainer):
+def train(folder, data, module=None, format="parquet", **trainer):
     """Gives the run's summary, with the model's folder under `model`."""
     if isinstance(data, str):
         (folder / "data").write_text(data)
@@ -37,6 +38,7 @@ def train(folder, data, module=None, **trainer):
     else:
         pq.write_table(pa.table(data), folder / "data", version="2.6")
     config = {"name": "t", "input": {"path": "data"}, "transform": {"statistics": False}}
+    config["examples"] = {"format": format}
     if module:
         (folder / "module.py").write_text(FILLED + module)
         config["transform"]["module_file"] = "module.py"
@@ -107,6 +109,15 @@ def test_classes_that_float32_would_merge_stay_apart(tmp_path, labels, module):
     assert found["prediction"].to_pylist() == labels
 
 
+@pytest.mark.parametrize(
+    ("module", "format"), [("    return inputs", "parquet"), (None, "tfrecord")]
+)
+def test_nulls_keep_their_places_for_a_module_and_in_records(tmp_path, module, format):
+    pairs = [[None, 7], [7, None]]
+    model = train(tmp_path, {"pair": pairs * 200, "y": [0, 1] * 200}, module, format)["model"]
+    assert Predictor(model)(pa.record_batch([pairs], ["pair"]))[0].to_pylist() == [0, 1]
+
+
 def test_an_amount_far_from_zero_is_learned_as_well_as_one_near_it(tmp_path):
     results = []
     for base in (0, -3e12):
@@ -115,6 +126,8 @@ def test_an_amount_far_from_zero_is_learned_as_well_as_one_near_it(tmp_path):
         found = Predictor(summary["model"])(pa.record_batch([NOISE], ["x"]))["prediction"]
         evaluated = pd.read_parquet(Path(summary["model_run"], "eval_predictions.parquet"))
         assert set(evaluated.label) <= set(base + 10 * NOISE)
+        alone = xgboost.Booster(model_file=f"{summary['model']}/Format-Serving/model.json")
+        assert alone.inplace_predict(NOISE[:, None]) == pytest.approx(found.to_numpy(), rel=1e-6)
         results += [summary["metrics"]["rmse"], np.abs(found.to_numpy() - base - 10 * NOISE).mean()]
     assert max(results) < 0.05
 
@@ -172,6 +185,17 @@ def test_another_decimal_mark_is_read_unless_a_number_could_be_misread(model, tm
     assert [row["prediction"] for row in rows] == ["small", "small"]
 
 
+def test_a_number_is_not_read_as_text_because_another_row_holds_text(model, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, price in ("a", 1.125), ("b", "1.500"):
+        pq.write_table(pa.table({"price": [price], "land": ["NA"]}), tmp_path / "in" / name)
+    predict(model, tmp_path / "in", tmp_path / "out.parquet")
+    assert pd.read_parquet(tmp_path / "out.parquet").prediction.tolist() == ["small", "big"]
+    (tmp_path / "a.jsonl").write_text('{"price": 1.125, "land": "NA"}\n{"price": "null"}\n')
+    with pytest.raises(InputError, match=r"'1\.125' is not a number.*`decimal`"):
+        predict(model, tmp_path / "a.jsonl", tmp_path / "out.parquet")
+
+
 def test_kept_cells_are_copied_and_formulas_stay_text(model, tmp_path):
     cells = ["NA", "null", "1e3", " 7", "0.50", "-5", "+cmd|x", "-A1!B", "@a\n(", "=", "a=1"]
     text = "price,land,=note,id\n" + "".join(f'1.500,null,"{c}",{n}\n' for n, c in enumerate(cells))
@@ -185,6 +209,15 @@ def test_kept_cells_are_copied_and_formulas_stay_text(model, tmp_path):
     (tmp_path / "new.csv").write_text(text)
     predict(model, tmp_path / "new.csv", tmp_path / "typed.parquet", keep=keep)
     assert pq.read_schema(tmp_path / "typed.parquet").types[:4] == [pa.string()] * 3 + [pa.int64()]
+
+
+def test_typed_columns_are_kept_in_csv(model, tmp_path):
+    kept = {"wait": [dt.timedelta(hours=26)], "cost": [Decimal("1.10")], "blob": [b"=1"]}
+    kept["at"] = pa.array([0], pa.timestamp("ms", "Asia/Tokyo"))
+    pq.write_table(pa.table({"price": [1.5], "land": ["NA"], **kept}), tmp_path / "in")
+    predict(model, tmp_path / "in", tmp_path / "out.csv", keep=list(kept))
+    cells = pd.read_csv(tmp_path / "out.csv", dtype=str).iloc[0, :4].tolist()
+    assert cells == ["1 days 02:00:00", "1.10", "'=1", "1970-01-01 00:00:00.000Z"]
 
 
 def test_a_partition_that_the_path_spells_out_is_still_the_models_column(model, tmp_path):

@@ -16,6 +16,7 @@ from fullcount.readers.dataset import Columns, Dataset, InputUnit, Planning, uni
 from fullcount.readers.jsonl.lines import Lines, read_lines
 from fullcount.readers.jsonl.parsing import Parsed, parse_lines
 from fullcount.readers.nesting import report_joined
+from fullcount.readers.readings import Reading
 from fullcount.readers.schemas import common_schema, unify, with_types
 from fullcount.readers.sniff import with_encoding
 from fullcount.readers.streams import RecordTooLarge, Source
@@ -70,7 +71,9 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         )
     report_joined({name for _, found in surveys for name in found.joined})
     units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
-    return Dataset("jsonl", units, schema, set_aside, quarantine)
+    # Numbers that became text have a point, whatever mark the text beside them has.
+    readings = {name: Reading(decimal=None) for name in mixed}
+    return Dataset("jsonl", units, schema, set_aside, quarantine, readings)
 
 
 def _cut(number: int, source: Source, planning: Planning) -> Iterator[InputUnit]:

@@ -25,6 +25,7 @@ _LACKING = re.compile(
     re.I,
 )
 _NOT_GZIP: Any = isal_zlib.error
+_SIGNATURE_BYTES = 28
 _GZIP_START = b"\x1f\x8b\x08"
 # Before this, Arrow inflates a page's first gzip member and leaves the rest of the page unset.
 _READS_GZIP_MEMBERS = int(pa.__version__.split(".")[0]) >= 15
@@ -80,12 +81,12 @@ def read_footer(path: str, exclude: Sequence[str]) -> Footer:
             raise OSError("it is encrypted")
         try:
             file = pq.ParquetFile(stored)
+            leaves, schema = list(file.schema), file.schema_arrow
         except _ARROW_ERRORS:
             with newer.opened(path) as other:
                 schema = other.schema(exclude)
                 return Footer(path, schema, *other.row_groups(), indexes=other.indexes())
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
-        leaves, schema = list(file.schema), file.schema_arrow
         return Footer(
             path,
             schema.remove_metadata(),
@@ -133,6 +134,12 @@ class _Decoder:
     def _other(self) -> newer.DuckFile:
         return self._stack.enter_context(newer.opened(self._footer.path))
 
+    @cached_property
+    def _is_encrypted(self) -> bool:
+        """A readable footer is then followed by its signature."""
+        stated = int.from_bytes(self._stored.read_at(4, self._stored.size() - 8), "little")
+        return stated == self._file.metadata.serialized_size + _SIGNATURE_BYTES
+
     def batches(self, group: int, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
         footer, done = self._footer, 0
         start = sum(footer.rows[:group])
@@ -175,6 +182,8 @@ class _Decoder:
             yield make_batch(columns, parts[0].num_rows)
 
     def _has_gzip_members(self, group: int, names: Sequence[str]) -> bool:
+        if self._is_encrypted:  # pyarrow 10 aborts when asked about such a column.
+            return False
         metadata, prefixes = self._file.metadata.row_group(group), tuple(names)
         for chunk in map(metadata.column, range(metadata.num_columns)):
             if chunk.compression == "GZIP" and chunk.path_in_schema.startswith(prefixes):

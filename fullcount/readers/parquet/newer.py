@@ -114,6 +114,8 @@ def opened(path: str) -> Iterator[DuckFile]:
         with duckdb.connect(config=_SETTINGS) as connection:
             connection.register_filesystem(OneFile())
             yield DuckFile(connection)
+    except (duckdb.BinderException, duckdb.NotImplementedException) as error:
+        raise OSError(f"unsupported: {error}") from None
     except duckdb.Error as error:
         raise OSError(str(error).replace(_URL, "it")) from None
 
