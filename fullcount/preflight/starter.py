@@ -16,7 +16,7 @@ import pyarrow as pa
 import yaml
 
 from fullcount.errors import InputError, quote
-from fullcount.kernels.columns import list_parts, named_columns
+from fullcount.kernels.columns import cast, list_parts, named_columns, value_type, with_values
 from fullcount.preflight.columns import has_uneven_lists, require_column, sample_target
 from fullcount.preflight.sample import Sample, take_sample
 from fullcount.read_options import ReadOptions
@@ -83,7 +83,7 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
 def _reason_to_leave_out(name: str, column: pa.Array, label: str, sample: Sample) -> str | None:
     if has_uneven_lists(column):
         return "lists of differing lengths, which trees cannot take"
-    lengths, values = list_parts(column)
+    lengths, values = list_parts(_countable(column))
     if not len(values):
         return "no values" if sample.is_whole else None
     if len(values) < _FEWEST_VALUES or lengths.max() > 1:
@@ -96,9 +96,15 @@ def _reason_to_leave_out(name: str, column: pa.Array, label: str, sample: Sample
             return "an identifier: different in every row"
         if (np.diff(values.to_numpy()) == 1).mean() > 0.99:
             return "a row number"
-    if _spells_label(columns.values_of(sample.rows, name), columns.values_of(sample.rows, label)):
+    if _spells_label(*(_countable(columns.values_of(sample.rows, own)) for own in (name, label))):
         return "the label under another name, so it would give the answer away"
     return None
+
+
+def _countable(column: pa.Array) -> pa.Array:
+    """pyarrow 10 cannot tell durations apart."""
+    is_duration = pa.types.is_duration(value_type(column.type))
+    return cast(column, with_values(column.type, pa.int64())) if is_duration else column
 
 
 def _spells_label(values: pa.Array, labels: pa.Array) -> bool:

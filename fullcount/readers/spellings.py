@@ -38,7 +38,7 @@ _DATES = {
 _CLOCK = re.compile(r"\d\d?:\d\d(?P<seconds>:\d\d(\.\d{1,9})?)?((?P<gap> ?)(?P<half>[AP]M))?")
 _OFFSET = re.compile(r"([-+])(\d\d):?(\d\d)?$")
 _AFTER_DATE = re.compile(
-    rf"(?P<joint>[T ])(?P<clock>{_CLOCK.pattern})(?P<zone>Z| ?UTC| ?[-+][\d:]+)?"
+    rf"(?P<joint>[T ])(?P<clock>{_CLOCK.pattern})(?P<zone>Z| ?UTC| ?[-+]\d\d(:?\d\d)?)?"
 )
 _DURATION = r"-?\d+ days?(,? \+?\d+:\d\d:[\d.]+)?|-?P(\d+D|\d+DT|T)(\d+H)?(\d+M)?([\d.]+S)?"
 _DIGITS_AS_ZERO = np.frombuffer(bytes.maketrans(b"123456789", b"0" * 9), np.uint8)

@@ -46,10 +46,7 @@ def open_for_scoring(
             if not readings:
                 found = replace(attempt, inference=options.inference)
                 readings = _guessed(input, found, dataset, predictor, parallelism, work_dir)
-            for name, own in dataset.readings.items():
-                if own.decimal is None and _decimals(readings).get(name) == ",":
-                    readings = {**readings, name: replace(readings[name], decimal=None)}
-            return dataset, readings, attempt
+            return dataset, _allowing_for_points(readings, dataset), attempt
         except InputError as error:
             faults.append(str(error).replace(_QUARANTINE_HINT, ""))
     raise InputError(faults[0])
@@ -73,6 +70,13 @@ def raise_at_its_line(
 def _decimals(readings: Readings) -> dict[str, str]:
     numeric = {name: own for name, own in readings.items() if own.type in ("int", "float")}
     return {name: own.decimal for name, own in numeric.items() if own.decimal}
+
+
+def _allowing_for_points(readings: Readings, dataset: Dataset) -> Readings:
+    """JSON's numbers become text with a point, where other rows of the column hold text."""
+    mixed = (name for name, own in dataset.readings.items() if own.decimal is None)
+    unsure = [name for name in mixed if _decimals(readings).get(name) == ","]
+    return {**readings, **{name: replace(readings[name], decimal=None) for name in unsure}}
 
 
 def _overridden(readings: Readings, options: ReadOptions) -> Readings:
@@ -108,8 +112,8 @@ def _guessed(
     }
     options = replace(options, types={n: k for n, k in present.items() if k == "string"})
     found = open_dataset(input, options, parallelism, work_dir).readings
+    readings = {name: replace(found.get(name, Reading()), type=k) for name, k in present.items()}
     return {
-        name: replace(own, type=kind, nulls=own.nulls if kind == "string" else options.null_values)
-        for name, kind in present.items()
-        for own in [found.get(name, Reading())]
+        name: own if own.type == "string" else replace(own, nulls=options.null_values)
+        for name, own in readings.items()
     }

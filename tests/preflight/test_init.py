@@ -157,3 +157,11 @@ def test_a_label_that_cannot_be_learned_is_explained(tmp_path, capsys, label, me
     assert main(["init", str(data), "--label", label, "--dir", str(tmp_path)]) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "pipeline.yaml").exists()
+
+
+def test_durations_and_lists_with_gaps_are_kept(tmp_path):
+    waits = pd.to_timedelta([row % 7 for row in range(90)], "h")
+    pairs = [[None, 1.0], None, None] * 30
+    pd.DataFrame({"wait": waits, "pair": pairs, "y": [0, 1] * 45}).to_parquet(tmp_path / "a")
+    assert main(["init", str(tmp_path / "a"), "--label", "y", "--dir", str(tmp_path / "p")]) == 0
+    assert "exclude: []" in (tmp_path / "p" / "pipeline.yaml").read_text()
