@@ -90,7 +90,7 @@ def ingest(
     outputs = list(_output_units(batches, dealer, splits, files, settings, staging))
     as_stock_csv = dataset.format == "csv" and options.inference == "stock"
     observed = (receipt.value.observed for receipt in scattered)
-    readings = complete_readings(schema, dataset.readings, observed, options.date_order)
+    readings = complete_readings(schema, dataset.readings, observed, options)
     filled = _for_records(schema, readings) if settings.format == "tfrecord" else {}
     gather = Gather(schema, settings, copies, as_stock_csv, filled, work_dir / "pieces")
     needs = Needs(4 * SHUFFLE_BYTES)

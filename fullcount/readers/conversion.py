@@ -106,13 +106,11 @@ def _of_unknown_order(column: pa.Array, reading: Reading) -> pa.Array:
     return text
 
 
-def _without(text: pa.Array, nulls: Sequence[str], bare: pa.Array | None = None) -> pa.Array:
+def _without(text: pa.Array, nulls: Sequence[str]) -> pa.Array:
     if not nulls:
         return text
-    is_null = pc.is_in(text if bare is None else bare, value_set=pa.array(nulls, text.type))
-    return (
-        pc.if_else(is_null, pa.scalar(None, text.type), text) if pc.any(is_null).as_py() else text
-    )
+    is_null = pc.is_in(text, value_set=pa.array(nulls, text.type))
+    return pc.if_else(is_null, pa.scalar(None, text.type), text)
 
 
 def _without_numbers(column: pa.Array, nulls: Sequence[str]) -> pa.Array:
@@ -126,16 +124,13 @@ def _without_numbers(column: pa.Array, nulls: Sequence[str]) -> pa.Array:
 
 
 def _parsed(text: pa.Array, reading: Reading) -> pa.Array:
-    text = pc.ascii_trim(text, " ")
-    text = _without(
-        text, ["", *(numbers.DEFAULT_NULLS if reading.nulls is None else reading.nulls)]
-    )
+    nulls = numbers.DEFAULT_NULLS if reading.nulls is None else reading.nulls
+    text = _without(pc.ascii_trim(text, " "), ["", *nulls])
     meaning = "time" if reading.type == "date" else reading.type
     if meaning in ("int", "float") or (meaning == "duration" and _are_counts(text)):
         return _parse_numbers(text, reading)
-    values = _parse_values(
-        text, meaning, reading.date_order, "ns" if reading.unit == "ns" else "us"
-    )
+    unit = "ns" if reading.unit == "ns" else "us"
+    values = _parse_values(text, meaning, reading.date_order, unit)
     _refuse_any(text, buffers.validity(text) & ~buffers.validity(values), reading)
     return values
 

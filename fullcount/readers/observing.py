@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.errors import listing, notify
+from fullcount.errors import InputError, listing, notify, quote
 from fullcount.kernels import buffers
 from fullcount.kernels.columns import (
     cast,
@@ -21,6 +21,7 @@ from fullcount.kernels.columns import (
 )
 from fullcount.kernels.compiler import kernel
 from fullcount.kernels.numbers import DEFAULT_NULLS
+from fullcount.read_options import ReadOptions
 from fullcount.readers import spellings
 from fullcount.readers.readings import EITHER_ORDER, Reading, Readings
 
@@ -74,7 +75,10 @@ def observe(observed: dict[str, Observed], batch: pa.RecordBatch) -> None:
 
 
 def complete_readings(
-    schema: pa.Schema, known: Readings, parts: Iterable[Mapping[str, Observed]], order: str | None
+    schema: pa.Schema,
+    known: Readings,
+    parts: Iterable[Mapping[str, Observed]],
+    options: ReadOptions,
 ) -> dict[str, Reading]:
     """What is `known` from the reader, with each column's type and what was observed of it."""
     observed = {name: Observed() for name in schema.names}
@@ -84,9 +88,10 @@ def complete_readings(
     readings = {}
     for name, kind in zip(schema.names, schema.types, strict=True):
         own, reading = observed[name], known.get(name, Reading()).typed_as(kind)
+        is_open = reading.type == "string" and name not in options.types
         readings[name] = replace(
             reading,
-            **_settled(own.senses or {}, order) if reading.type == "string" else {},
+            **_settled(name, own.senses or {}, options.date_order) if is_open else {},
             width=min(own.lengths) if is_list(kind) and len(own.lengths) == 1 else None,
             has_gaps=own.has_gaps,
             has_line_breaks=own.has_line_breaks,
@@ -100,10 +105,15 @@ def complete_readings(
     return readings
 
 
-def _settled(senses: Senses, order: str | None) -> dict[str, Any]:
+def _settled(name: str, senses: Senses, order: str | None) -> dict[str, Any]:
     if not senses:
         return {}
     meaning, orders = next(iter(senses))[0], [own for _, own in senses]
+    if order and meaning == "time" and order not in orders:
+        raise InputError(
+            f"Column {quote(name)} holds dates that cannot be in the order {order}. Correct "
+            "`date_order`, or make the column a string in `types`."
+        )
     if order not in orders:
         order = None if None in orders else orders[0] if len(orders) == 1 else EITHER_ORDER
     fitting = senses.get((meaning, order), [])

@@ -20,7 +20,7 @@ _PLAIN_TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "d
 
 @dataclass(frozen=True)
 class Reading:
-    """docs/training.md describes the stored form.
+    """docs/prediction.md describes the stored form.
 
     Attributes:
         type: "int", "float", "string", "bool", "date", "time", "clock" (of day) or "duration".

@@ -104,10 +104,14 @@ def before_wildcards(pattern: str) -> str:
 
 
 def has_match(pattern: str) -> bool:
-    """False also where the store does not let us look."""
+    """For wildcards in its last name only. False also where the store does not let us look."""
     filesystem, path = _locate(pattern)
-    with suppress(InputError):
-        return bool(_retried(pattern, lambda: _or_nothing(filesystem.glob, path)))
+
+    def look() -> bool:  # A glob takes several requests, even where there is nothing.
+        return filesystem.isdir(path.rpartition("/")[0]) and bool(filesystem.glob(path))
+
+    with suppress(InputError, FileNotFoundError):
+        return _retried(pattern, look)
     return False
 
 

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullcount import InputError
+from fullcount.read_options import ReadOptions
 from fullcount.readers.conversion import read_as
 from fullcount.readers.observing import complete_readings, observe
 from fullcount.readers.readings import Reading, from_stored, stored_form
@@ -36,13 +37,15 @@ ORDERS = {"british": "dmy", "excel": "mdy", "american": "mdy"}
 TELLING = dt.datetime(2024, 3, 25, 7, 5)
 
 
-def learned(*batches, order=None):
+def learned(*batches, **options):
     """The reading of a column that came in these batches, each on a worker of its own."""
     parts = [{} for _ in batches]
     for part, values in zip(parts, batches, strict=True):
         observe(part, pa.record_batch([pa.array(values)], ["c"]))
     schema = pa.schema([("c", pa.array([v for values in batches for v in values]).type)])
-    return from_stored(stored_form(complete_readings(schema, {}, parts, order)))["c"]
+    return from_stored(stored_form(complete_readings(schema, {}, parts, ReadOptions(**options))))[
+        "c"
+    ]
 
 
 def as_read(values, reading):
@@ -90,7 +93,10 @@ def test_the_date_order_is_trainings_and_is_never_guessed(caplog):
     assert as_read(["01/02/2024"], either) == ["01/02/2024"]
     with pytest.raises(InputError, match="train again"):
         as_read(["2024-02-01"], either)
-    assert as_read(["2024-01-02"], learned(["01/02/2024"], order="mdy")) == ["01/02/2024"]
+    assert as_read(["2024-01-02"], learned(["01/02/2024"], date_order="mdy")) == ["01/02/2024"]
+    with pytest.raises(InputError, match="cannot be in the order mdy"):
+        learned(["13/02/2024"], date_order="mdy")
+    assert learned(["13/02/2024"], date_order="mdy", types={"c": "string"}).meaning is None
 
 
 @pytest.mark.parametrize(
