@@ -22,7 +22,7 @@ def warm_up() -> None:
         (folder / "a.csv").write_text('n,"te""xt"\n1,é\n2.5,3\n3,x\n4,\n,y\n', encoding="utf-8")
         (folder / "a.jsonl").write_text('{"n": [1, 2]}\n')
         steps = [
-            ("a.csv", ReadOptions(types={"n": "float"})),
+            ("a.csv", ReadOptions(types={"n": "float"}, inference="stock")),
             ("a.jsonl", ReadOptions()),
             ("0/Split-all", ReadOptions()),
         ]

@@ -92,8 +92,9 @@ def _leaves(
         for field, child in zip(kind, column.flatten(), strict=True):
             yield from _leaves(f"{name}.{field.name}", child, exclude, joined, depth + 1)
     elif types.is_map(kind):
-        entries = pa.struct([kind.key_field, kind.item_field])
-        yield from _leaves(name, column.view(pa.list_(entries)), exclude, joined, depth)
+        offsets = column.offsets.to_numpy() if len(column) else np.zeros(1, np.int64)
+        entries = list_array(offsets, column.values, validity(column))
+        yield from _leaves(name, entries, exclude, joined, depth)
     elif is_list(kind):
         lengths, values = list_parts(column)
         for leaf_name, leaf in _leaves(name, values, exclude, joined, depth + 1):

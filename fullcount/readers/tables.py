@@ -38,9 +38,9 @@ class Listing:
     logged: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
-def find_input(paths: Paths, quiet: bool = False) -> Listing:
+def find_input(paths: Paths, quiet: bool = False, may_be_empty: bool = False) -> Listing:
     names = [os.fspath(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    files, bases = list_files(names, quiet), [base_of(name) for name in names]
+    files, bases = list_files(names, quiet, may_be_empty), [base_of(name) for name in names]
     table_of = functools.cache(lambda folder: _table_of(folder, table_of))
     tables = {file: table_of(os.path.dirname(file)) for file in files}
     logged: dict[str, Mapping[str, Any]] = {}
@@ -54,7 +54,8 @@ def find_input(paths: Paths, quiet: bool = False) -> Listing:
         logged |= live
     if logged and (loose := [f for f, table in tables.items() if not table]):
         raise InputError(f"{loose[0]} is beside a Delta table, but in none. Name only the table.")
-    if not (files := [file for file in files if file in logged or not tables.get(file)]):
+    files = [file for file in files if file in logged or not tables.get(file)]
+    if not (files or may_be_empty):
         raise InputError(f"{', '.join(names)}: the Delta table has no live files there.")
     shared = takewhile(
         lambda own: len(set(own)) == 1, zip(*(b.split("/") for b in bases), strict=False)
@@ -64,9 +65,10 @@ def find_input(paths: Paths, quiet: bool = False) -> Listing:
     return Listing(files, list(dict.fromkeys(key for own in below for key in own)), logged)
 
 
-def find_splits(inputs: Mapping[str, Paths]) -> tuple[Listing, dict[str, int]]:
+def find_splits(inputs: Mapping[str, Paths], quiet: bool = False) -> tuple[Listing, dict[str, int]]:
     """Input that comes already split, as one table, and the number of each file's split."""
-    listings = [find_input(path) for path in inputs.values()]
+    needed = inputs.keys() & {"train", "eval"} or inputs.keys()
+    listings = [find_input(path, quiet, split not in needed) for split, path in inputs.items()]
     splits, claims = {}, dict[str, str]()
     for number, (split, listing) in enumerate(zip(inputs, listings, strict=True)):
         for file in listing.files:

@@ -92,9 +92,9 @@ class ExampleGenSettings(Settings):
 
     @cached_property
     def _files(self) -> list[str]:
-        from fullcount.readers.tables import find_input
+        from fullcount.readers.tables import find_splits
 
-        return [file for path in self.paths.values() for file in find_input(path, quiet=True).files]
+        return list(find_splits(self.paths, quiet=True)[0].files)
 
 
 @dataclass(frozen=True)

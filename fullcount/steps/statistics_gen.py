@@ -35,7 +35,11 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
     for split, result in results.items():
         write_proto(statistics_path(statistics.uri, split), result.proto)
     write_manifest(statistics.uri, sum((result.ledger for result in results.values()), Ledger()))
-    statistics.describe_splits(splits, source)
+    # From an empty split, stock SchemaGen would infer that every feature has gone.
+    filled = [split for split in splits if results[split].ledger.total.rows_in]
+    statistics.describe_splits(
+        [s for s in splits if s in (*filled, "train", "eval")] or splits, source
+    )
     rates = dict.fromkeys(splits, (options and options.sample_rate) or 1.0)
     # TFX stores JSON that is not an object under this key.
     statistics.custom["sample_rate_by_split"] = {"__value__": json.dumps(rates)}

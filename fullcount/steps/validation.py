@@ -30,8 +30,7 @@ def example_validator(settings: ValidatorSettings, execution: Execution) -> None
     for split, statistics in splits.items():
         anomalies = validate(statistics, schema)
         protos.write_proto(split_folder(artifact.uri, split) / ANOMALIES_FILE, anomalies)
-        is_spare = split not in ("train", "eval") and not statistics.datasets[0].num_examples
-        found += (own := [] if is_spare else list(anomalies_in(anomalies, split)))
+        found += (own := list(anomalies_in(anomalies, split)))
         blessed[split] = int(not own)
     for split in (split for split in splits if split != "train"):
         limit = settings.skew_threshold

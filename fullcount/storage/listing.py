@@ -19,8 +19,11 @@ _MARKER_SUFFIXES = (".crc", "$folder$", "thumbs.db", "desktop.ini")
 _NEVER_EMPTY = (".gz", ".zst", ".bz2", ".xz", ".parquet", ".avro")
 
 
-def list_files(paths: Paths, quiet: bool = False) -> list[str]:
-    """The data files under `paths`, each once, in a fixed order. Says which it passes over."""
+def list_files(paths: Paths, quiet: bool = False, may_be_empty: bool = False) -> list[str]:
+    """The data files under `paths`, each once, in a fixed order. Says which it passes over.
+
+    With `may_be_empty`, a path that exists need hold none.
+    """
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     files: dict[str, str] = {}
     skipped: list[str] = []
@@ -28,7 +31,7 @@ def list_files(paths: Paths, quiet: bool = False) -> list[str]:
         name = os.fspath(path)
         remote = is_remote(name)
         found = list(_objects(name, skipped) if remote else _expand(local_path(name), skipped))
-        if not found:
+        if not (found or (may_be_empty and (skipped or os.path.isdir(name)))):
             note = f" It holds only {listing(map(os.path.basename, skipped))}." if skipped else ""
             raise InputError(f"{name}: no data files found.{note} Check the path.")
         for file in found:

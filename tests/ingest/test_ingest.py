@@ -251,3 +251,17 @@ def test_a_dropped_repeated_or_short_unit_is_caught_and_nothing_is_published(
     with pytest.raises(LedgerError, match=named):
         examples(data)
     assert not list(tmp_path.glob("examples-*"))
+
+
+def test_an_extra_premade_split_may_be_empty_but_not_absent(examples, tmp_path):
+    paths = {name: tmp_path / f"{name}.jsonl" for name in ("train", "eval", "test")}
+    for name, path in paths.items():
+        path.write_text("" if name == "test" else '{"n": 1}\n')
+    assert read_manifest(examples(paths)).details["split_rows"] == {
+        "train": 1,
+        "eval": 1,
+        "test": 0,
+    }
+    paths["test"].unlink()
+    with pytest.raises(InputError, match=r"test\.jsonl: no data files"):
+        examples(paths)

@@ -115,3 +115,18 @@ def test_a_valid_file_that_we_cannot_read_is_not_called_corrupt(read, tmp_path):
     (tmp_path / "b").write_bytes(b"PARE\0\1\2\3" + bytes(40) + b"PARE")
     with pytest.raises(InputError, match=r"not supported \(it is encrypted"):
         read(tmp_path / "b")
+
+
+def test_damage_that_arrow_detects_is_never_read_past(read, tmp_path):
+    table = pa.table({"s": [f"s{i % 9}" for i in range(200)], "l": [[i, None] for i in range(200)]})
+    pq.write_table(table, tmp_path / "whole", compression="none")
+    whole, detected = (tmp_path / "whole").read_bytes(), 0
+    for at in range(4, len(whole) - pq.read_metadata(tmp_path / "whole").serialized_size - 8, 3):
+        (tmp_path / "a").write_bytes(whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :])
+        try:
+            pq.ParquetFile(tmp_path / "a").read()
+        except (OSError, pa.ArrowException):
+            detected += 1
+            with pytest.raises(InputError):
+                read(tmp_path / "a")
+    assert detected > 10

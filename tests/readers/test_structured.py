@@ -134,6 +134,7 @@ def test_avros_rarer_types(read, tmp_path):
         "row",
         suit={"type": "enum", "name": "suit", "symbols": ["a", "b"]},
         counts={"type": "map", "values": "int"},
+        members={"type": "map", "values": "null"},
         number=["null", "int", "double"],
         day={"type": "int", "logicalType": "date"},
     )
@@ -141,11 +142,20 @@ def test_avros_rarer_types(read, tmp_path):
     path = write(
         tmp_path / "a",
         "avro null",
-        [{"suit": "b", "counts": {"k": 1}, "number": 2, "day": day}],
+        [
+            {
+                "suit": "b",
+                "counts": {"k": 1},
+                "members": {"a": None, "b": None},
+                "number": 2,
+                "day": day,
+            }
+        ],
         schema,
     )
     assert read(path).to_pylist() == [
         {"suit": "b", "counts.key": ["k"], "counts.value": [1], "number": 2.0, "day": day}
+        | {"members.key": ["a", "b"], "members.value": [None, None]}
     ]
 
 

@@ -14,16 +14,18 @@ import pyarrow.parquet as pq
 from isal import isal_zlib
 
 from fullcount.errors import InputError, naming
-from fullcount.kernels.columns import make_batch, named_columns
+from fullcount.kernels.columns import make_batch, named_columns, single_batch
 from fullcount.readers.nesting import flatten, packed_intervals
 from fullcount.readers.parquet import newer
 from fullcount.readers.streams import random_access
 
 _ARROW_ERRORS = (OSError, UnicodeDecodeError, pa.ArrowException)
 _LACKING = re.compile(
-    r"not (yet )?(supported|implemented|built)|unsupported|only support|unknown encoding|crypt",
+    r"not (yet )?(supported|implemented|built)|unsupported|only support|encoding type\.|crypt",
     re.I,
 )
+# What pyarrow 10 says of a null fixed-size list, of an empty page, and of 64-bit deltas.
+_ARROWS_OWN_FAULTS = re.compile("Expected all lists|Corrupt snappy|ZSTD decompression|bit width")
 _NOT_GZIP: Any = isal_zlib.error
 _SIGNATURE_BYTES = 28
 _GZIP_START = b"\x1f\x8b\x08"
@@ -154,12 +156,15 @@ class _Decoder:
                     done += 1
                     yield batch
             except _ARROW_ERRORS as error:
-                if "gzip" in str(error).lower():  # Only Arrow checks its checksum.
-                    raise
+                if not (_LACKING.search(str(error)) or _ARROWS_OWN_FAULTS.search(str(error))):
+                    raise  # DuckDB checks less, and would read on through the damage.
                 yield from islice(self._by_both(group, names, rows, size, error), done, None)
 
     def _by_arrow(self, group: int, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
-        return self._file.iter_batches(size, [group], names, use_threads=False)
+        if size < self._footer.rows[group]:
+            yield from self._file.iter_batches(size, [group], names, use_threads=False)
+        else:  # This checks the columns' lengths, where pyarrow 10's stream crashes on uneven ones.
+            yield single_batch(self._file.read_row_group(group, names, use_threads=False))
 
     def _by_both(
         self, group: int, names: Sequence[str], rows: range, size: int, error: Exception

@@ -116,7 +116,7 @@ def opened(path: str) -> Iterator[DuckFile]:
             yield DuckFile(connection)
     except (duckdb.BinderException, duckdb.NotImplementedException) as error:
         raise OSError(f"unsupported: {error}") from None
-    except duckdb.Error as error:
+    except (duckdb.Error, RuntimeError) as error:  # The latter for a name that is not UTF-8.
         raise OSError(str(error).replace(_URL, "it")) from None
 
 

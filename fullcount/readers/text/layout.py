@@ -95,6 +95,7 @@ def sniff_layout(source: Source, options: ReadOptions, known: Collection[str] = 
     header, lines = tokens.raw(first) if has_header else None, count_lines(view(sample), 0, skipped)
     titles = [tokens.raw(record).decode(errors="replace") for record in records[:top]]
     assumed = has_header and options.header is None and not _header_evidence(rows[top], body, known)
+    assumed &= bool(body)
     return Layout(source, syntax, names, unnamed, header, skipped, lines, titles, assumed)
 
 
