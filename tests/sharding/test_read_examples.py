@@ -149,13 +149,13 @@ def test_each_epoch_is_reshuffled_by_its_seed(ten_by_ten):
 def test_balanced_reads_only_its_own_row_groups(tmp_path, monkeypatch):
     pq.write_table(pa.table({"id": range(1000)}), tmp_path / "a.parquet", row_group_size=50)
     pq.write_table(pa.table({"id": range(1000, 1010)}), tmp_path / "b.parquet")
-    opened, iter_batches = [], pq.ParquetFile.iter_batches
+    opened, read_row_group = [], pq.ParquetFile.read_row_group
 
-    def spy(file, size, groups, *rest, **named):
-        opened.extend(groups)
-        return iter_batches(file, size, groups, *rest, **named)
+    def spy(file, group, *rest, **named):
+        opened.append(group)
+        return read_row_group(file, group, *rest, **named)
 
-    monkeypatch.setattr(pq.ParquetFile, "iter_batches", spy)
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", spy)
     assert ids(tmp_path, 4, 1) == list(range(253, 506))
     assert opened == [5, 6, 7, 8, 9, 10]
 
