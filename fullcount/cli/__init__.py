@@ -41,6 +41,10 @@ _OWN_DEFAULTS = {
 # Failures of the machine or of a path, which a traceback would not explain any better.
 _USER_ERRNOS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 _LIMIT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENAMETOOLONG)
+_TOO_LARGE = (
+    "a result or a scratch file is larger than `ulimit -f` or the file system allows. Raise the "
+    "limit, or write elsewhere."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -96,6 +100,6 @@ def _exit_status(work: Callable[[], None], verbose: bool, own_process: bool = Tr
         number = getattr(error, "errno", None)
         if verbose or (isinstance(error, OSError) and number not in _USER_ERRNOS + _LIMIT_ERRNOS):
             traceback.print_exc()
-        print(f"fullcount: {error}", file=sys.stderr)
+        print(f"fullcount: {_TOO_LARGE if number == errno.EFBIG else error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) or number in _USER_ERRNOS else 1
     return 0
