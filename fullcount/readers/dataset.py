@@ -57,6 +57,10 @@ class Planning:
     unit_bytes: int
     scoring: Scoring | None = None
 
+    @property
+    def model_columns(self) -> Collection[str]:
+        return self.scoring.columns if self.scoring else ()
+
     def survey(self, function: Callable[..., Receipt], units: Sequence[Unit]) -> list[Receipt]:
         """Calls `function(unit, planning)` for each unit, and checks that its rows add up."""
         work, folder = partial(function, planning=self), self.work_dir

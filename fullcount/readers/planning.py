@@ -94,7 +94,7 @@ def _with_partitions(dataset: Dataset, listing: Listing, planning: Planning) -> 
                 "TFRecords, nor with stock's types."
             )
         return dataset
-    keys, columns = [*listing.keys, *(scoring.columns if scoring else ())], {}
+    keys, columns = [*listing.keys, *planning.model_columns], {}
     found = partition_values(listing.files, listing.logged)
     for key in (key for key in dict.fromkeys(keys) if key in found):
         is_text = scoring or options.types.get(key) == "string" or key in declared_readings(options)

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
-import pyarrow.csv
 
 from fullcount.engine import Parallelism, Receipt, map_in_order, reconcile, run_units
 from fullcount.engine.processes import POOL

@@ -71,9 +71,9 @@ def would_list(path: StrPath, file: StrPath) -> bool:
 
 
 def _objects(url: str, skipped: list[str]) -> Iterator[str]:
-    files = []
+    files, pattern = [], url.removeprefix(base_of(url))
     for file, names in find_objects(url):
-        if any(_is_unasked_marker(name, url.removeprefix(base_of(url))) for name in names):
+        if any(_is_unasked_marker(name, pattern) for name in names):
             skipped.append(file)
         elif _holds_data(file, file.size, skipped):
             files.append(file)

@@ -84,8 +84,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
 
 def _without_unnamed_indexes(schema: pa.Schema, planning: Planning) -> pa.Schema:
     """They are pandas' row numbers, unless a setting or a model names them."""
-    options, scoring = planning.options, planning.scoring
-    named = {*options.types, *options.exclude, *(scoring.columns if scoring else ())}
+    named = {*planning.options.types, *planning.options.exclude, *planning.model_columns}
     if left_out := [n for n in schema.names if UNNAMED_INDEX.fullmatch(n) and n not in named]:
         notify(f"Left out pandas' index {listing(left_out)}. Give it a type in `types` to keep it.")
     return pa.schema(field for field in schema if field.name not in left_out)

@@ -56,7 +56,7 @@ class TextReader:
 
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     options = planning.options
-    layouts = _sniff_layouts(sources, options, planning.scoring.columns if planning.scoring else ())
+    layouts = _sniff_layouts(sources, options, planning.model_columns)
     surveyed = _survey_files(layouts, planning)
     layouts = [ranges[0][0].layout for ranges in surveyed]
     _announce(layouts, surveyed, options)
@@ -123,8 +123,7 @@ def _survey_files(layouts: Sequence[Layout], planning: Planning) -> list[Surveye
             if line and not (source.encoding or planning.options.encoding):
                 source = with_encoding(source, guess_encoding(line))
             if source != known:
-                expected = planning.scoring.columns if planning.scoring else ()
-                layout = sniff_layout(source, planning.options, expected)
+                layout = sniff_layout(source, planning.options, planning.model_columns)
                 files[number] = [_range(number, layout, u.start, u.end) for u in ranges]
             else:
                 files[number] = _join_cut_quotes(number, ranges, done)
