@@ -1,4 +1,4 @@
-"""The flights job as plain TFX: configs/flights.yaml describes the same pipeline.
+"""The flights job as plain TFX: configs/flights-module.yaml describes the same pipeline.
 
 python pipeline.py [--input PATH] [--output DIR] [--workers N]
 tfx pipeline create --engine=local --pipeline_path=pipeline.py

@@ -33,7 +33,6 @@ from fullcount.readers.chain import Chain
 from fullcount.readers.dataset import Dataset
 from fullcount.storage.files import work_area
 from fullcount.transform.fitting import Preprocessing, fit
-from fullcount.transform.materialize import materialize
 from fullcount.usercode.modules import UserModule
 
 MODULE_FILE = ROOT / "configs" / "criteo.py"
@@ -85,7 +84,7 @@ def run(args: argparse.Namespace, parallelism: Parallelism, work_dir: Path) -> L
     chain = Chain([dataset])
     count = len(chain.units)
     paths = [staging / f"features_train-{i:05d}-of-{count:05d}.tfrecord.gz" for i in range(count)]
-    receipts = materialize(fitted, chain, paths, "tfrecord", parallelism, work_dir)
+    receipts = fitted.materialize(chain, paths, "tfrecord", parallelism, work_dir)
     written = reconcile(chain.units, receipts)
     for receipt in receipts:
         check_size(receipt.outputs[0].path, receipt.outputs[0], "Nothing was published.")

@@ -34,7 +34,6 @@ from fullcount.storage.files import work_area
 from fullcount.tensors.raw_features import RawFeatures
 from fullcount.transform.apply import BatchTransform
 from fullcount.transform.fitting import Fitted, Preprocessing, fit
-from fullcount.transform.materialize import materialize
 from fullcount.transform.program import Graph, Program
 
 SPLITS = ("train", "eval")
@@ -119,7 +118,7 @@ class Case:
         examples = open_examples(self.workload.examples("tfrecord"))
         chain, staging = Chain([examples.dataset(s) for s in SPLITS]), work_dir / "examples"
         paths = [data_path(staging, SPLITS[p.dataset], p.position, "tfrecord") for p in chain.units]
-        receipts = materialize(fitted, chain, paths, "tfrecord", TWO_WORKERS, work_dir)
+        receipts = fitted.materialize(chain, paths, "tfrecord", TWO_WORKERS, work_dir)
         ledger, uri = (
             reconcile(chain.units, receipts),
             self.output("ours") / "transformed_examples",

@@ -7,6 +7,9 @@ from fullcount.engine import Parallelism
 from fullcount.ingest.run import ingest
 from fullcount.ingest.settings import IngestSettings
 from fullcount.kernels.counting import count_values
+from fullcount.kernels.fingerprint import fingerprints
+from fullcount.kernels.floats import as_floats, bucket_numbers
+from fullcount.kernels.lookup import TextIndex
 from fullcount.kernels.selection import reordered
 from fullcount.read_options import ReadOptions
 from fullcount.readers.conversion import read_as
@@ -35,6 +38,10 @@ def warm_up() -> None:
     words = numbers.cast(pa.string())
     reordered(pa.record_batch([numbers, words], ["n", "text"]), numbers.to_numpy())
     count_values([words], [np.ones(len(words))])
+    TextIndex(words)(words)
+    fingerprints(words)
+    for column in numbers, numbers.cast(pa.float64()):
+        bucket_numbers(as_floats(column), np.zeros(1, np.float32))
     read_as(words, Reading("int"), "n")
 
 

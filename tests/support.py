@@ -87,7 +87,7 @@ class Command:
 
     _context = multiprocessing.get_context("forkserver")
     _context.set_forkserver_preload(
-        [f"fullcount.{name}" for name in ("runs.run", "steps.transform", "training.trees")]
+        [f"fullcount.{name}" for name in ("runs.run", "steps.function_transform", "training.trees")]
     )
 
     def __init__(self, logs, *arguments):

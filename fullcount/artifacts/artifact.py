@@ -65,8 +65,9 @@ class Artifact:
         }
         counts = {key: details.get(key) for key in ("rows_offered", "rows_read")}
         self.custom |= {key: rows for key, rows in counts.items() if rows is not None}
-        if "metrics" in details:
-            self.custom["metrics"] = json.dumps(details["metrics"])
+        self.custom |= {
+            k: json.dumps(details[k]) for k in ("metrics", "time_split") if k in details
+        }
         if "splits" in details:
             self.declared["split_names"] = json.dumps(details["splits"])
             self.custom["file_format"] = _FILE_FORMATS[details["format"]]

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from fullcount.artifacts.layout import SUFFIXES, data_files, split_folder, split_folders, split_of
-from fullcount.artifacts.manifest import read_manifest, write_manifest
+from fullcount.artifacts.manifest import Manifest, read_manifest, write_manifest
 from fullcount.artifacts.published import check_size, listed_files
 from fullcount.engine import Ledger, OutputFile, Parallelism, Receipt
 from fullcount.errors import InputError, LedgerError, require_known
@@ -19,6 +19,7 @@ from fullcount.readers.dataset import Dataset, Scoring
 from fullcount.readers.planning import plan_files
 from fullcount.readers.readings import Readings, from_stored
 from fullcount.readers.tables import Listing, find_input
+from fullcount.storage.digests import digest_of
 from fullcount.storage.files import link_or_copy, work_area
 from fullcount.storage.paths import Paths, StrPath
 
@@ -32,6 +33,18 @@ class Examples:
     format: str
     # None unless this release's ExampleGen read the rows.
     readings: Readings | None = None
+    # The manifest, unless a stock component wrote them.
+    manifest: Manifest | None = None
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        return self.manifest.details if self.manifest else {}
+
+    def digest(self, split: str) -> str | None:
+        """Of the split's rows."""
+        files = self.manifest.files if self.manifest else ()
+        own = [file.digest for file in files if split_of(Path(file.path).parent) == split]
+        return digest_of(own) if own else None
 
     def dataset(self, split: str) -> Dataset:
         """One split, after checking its files against the manifest."""
@@ -47,7 +60,11 @@ def open_examples(uri: StrPath) -> Examples:
     if manifest := read_manifest(uri):
         details = manifest.details
         return Examples(
-            uri, details["splits"], details["format"], from_stored(details.get("readings"))
+            uri,
+            details["splits"],
+            details["format"],
+            from_stored(details.get("readings")),
+            manifest,
         )
     if not (splits := list(split_folders(uri))):
         raise InputError(f"{uri} is not an Examples artifact: it has no folder for any split.")

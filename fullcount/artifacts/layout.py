@@ -9,6 +9,7 @@ from fullcount.storage.paths import StrPath
 CACHE_FOLDER = ".cache"
 DIGESTS_FILE = f"{CACHE_FOLDER}/digests.json"
 SERVING_FOLDER = "Format-Serving"
+PLAN_FOLDER = "plan"
 SCHEMA_FILE = "schema.pbtxt"
 STATISTICS_FILE = "FeatureStats.pb"
 ANOMALIES_FILE = "SchemaDiff.pb"
@@ -56,6 +57,19 @@ def data_path(uri: StrPath, split: str, index: int, format: str) -> Path:
 def data_files(uri: StrPath) -> list[Path]:
     """What a reader of the splits would find."""
     return [file for folder in split_folders(uri).values() for file in folder.glob("[!._]*")]
+
+
+def plan_in(transform_graph: Path | None) -> Path | None:
+    """The folder of a TransformGraph artifact's plan, if it has one."""
+    return (
+        folder if transform_graph and (folder := transform_graph / PLAN_FOLDER).is_dir() else None
+    )
+
+
+def graph_in(transform_graph: Path | None) -> Path | None:
+    """The artifact itself, unless it has only a plan."""
+    has_graph = not plan_in(transform_graph) or Path(str(transform_graph), "transform_fn").is_dir()
+    return transform_graph if has_graph else None
 
 
 def only_file(uri: StrPath) -> Path:

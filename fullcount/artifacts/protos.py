@@ -12,6 +12,7 @@ from fullcount.errors import InputError
 from fullcount.storage.files import atomic_path
 from fullcount.storage.paths import StrPath
 
+_GRAPH_FOLDERS = {True: "metadata", False: "transformed_metadata"}
 _REMEDY = "Start from a copy of the schema.pbtxt that SchemaGen wrote."
 
 
@@ -26,8 +27,12 @@ def write_schema(uri: StrPath, schema: schema_pb2.Schema) -> None:
 
 def graph_schema(transform_graph: Path, *, raw: bool) -> schema_pb2.Schema:
     """Of what a transform graph reads, or else of what it returns."""
-    path = transform_graph / ("metadata" if raw else "transformed_metadata") / SCHEMA_FILE
+    path = transform_graph / _GRAPH_FOLDERS[raw] / SCHEMA_FILE
     return text_format.Parse(path.read_bytes(), schema_pb2.Schema())
+
+
+def write_graph_schema(transform_graph: Path, schema: schema_pb2.Schema, *, raw: bool) -> None:
+    write_schema(transform_graph / _GRAPH_FOLDERS[raw], schema)
 
 
 def statistics_path(uri: StrPath, split: str) -> Path:

@@ -15,6 +15,6 @@ def run(args: argparse.Namespace) -> None:
 
     from fullcount.preflight.checking import check_pipeline
 
-    with results_only():
+    with results_only(), config.placing_errors():
         lines = list(check_pipeline(config))
     print(*lines, f"No problems found in {args.config}.", sep="\n")

@@ -33,4 +33,9 @@ def run(args: argparse.Namespace) -> None:
         print(f"label: {quote(args.label)}, {describe_target(starter.target)}")
     if starter.left_out:
         print(f"left out, with reasons in the config: {listing(starter.left_out)}")
+    if starter.time_column is not None:
+        print(
+            f"time: {quote(starter.time_column)} could order the splits, which gives a fairer "
+            "figure for a model of the future. See `split_by_time` in the config."
+        )
     print(f"Wrote {path}. Next: fullcount run {shlex.quote(str(path))}")

@@ -18,6 +18,18 @@ def run_table(summary: Mapping[str, Any]) -> str:
         rows.append([name, *map(number, counts), *speed, reasons])
     header = ["component", "rows in", "rows out", "dropped", "seconds", "rows/s", "why dropped"]
     lines = [table(header, rows, left={0, 6}), ""]
+    for component in summary["components"].values():
+        if by_time := component.get("time_split"):
+            header = [f"split by {printable(by_time['column'])}", "rows", "from", "to"]
+            rows = [
+                [
+                    own["split"],
+                    number(own["rows"]),
+                    *(str(own[end]) * bool(own["rows"]) for end in header[2:]),
+                ]
+                for own in by_time["splits"]
+            ]
+            lines += [table(header, rows, left={0, 2, 3}), ""]
     if summary["metrics"]:
         lines.append(f"eval: {_metrics(summary)}")
     for component in summary["components"].values():

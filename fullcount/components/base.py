@@ -9,7 +9,7 @@ from typing import Any
 from tfx import types
 from tfx.dsl.components.base import base_beam_executor, base_executor
 from tfx.types import standard_artifacts
-from tfx.types.component_spec import ExecutionParameter
+from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import io_utils, proto_utils
 
 from fullcount.artifacts.artifact import Artifact, Artifacts
@@ -26,11 +26,12 @@ StockArtifacts = dict[str, list[types.Artifact]]
 _CACHE_FLAG = "--fullcount_cache"
 
 
-def extended(stock_spec: Any, **parameters: type) -> Any:
-    """A subclass of a stock spec with `parallelism`, and any further optional parameters."""
+def extended(stock_spec: Any, inputs: Mapping[str, Any] | None = None, **parameters: type) -> Any:
+    """A subclass of a stock spec with `parallelism`, and further optional inputs and parameters."""
     added = {"parallelism": str, **parameters}
     optional = {key: ExecutionParameter(type=kind, optional=True) for key, kind in added.items()}
-    members = {"PARAMETERS": stock_spec.PARAMETERS | optional}
+    fed = {key: ChannelParameter(type=kind, optional=True) for key, kind in (inputs or {}).items()}
+    members = {"PARAMETERS": stock_spec.PARAMETERS | optional, "INPUTS": stock_spec.INPUTS | fed}
     return type(stock_spec.__name__, (stock_spec,), members)
 
 

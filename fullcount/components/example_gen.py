@@ -123,6 +123,9 @@ class ExampleGen(_BaseExampleGen):
         shuffle, seed: Whether rows are shuffled within each split, and how.
         num_files: Files in each split. By default, one for about every 32 MB of input.
         output_format: "parquet", or "tfrecord" for stock components that read nothing else.
+        derive, where: SQL for further columns by their names, and for the rows to keep.
+        split_by_time: The column that puts the splits in order, oldest first.
+        splits: In place of `output_config`: shares, or with `split_by_time` periods, by name.
         **read_options: The config's `input` keys, such as `delimiter` or `on_bad_row`.
 
     Outputs `examples`.
@@ -140,6 +143,10 @@ class ExampleGen(_BaseExampleGen):
         seed: int = 0,
         num_files: int | None = None,
         output_format: str = "parquet",
+        derive: Mapping[str, str] | None = None,
+        where: str | None = None,
+        split_by_time: str | None = None,
+        splits: Mapping[str, Any] | None = None,
         **read_options: Any,
     ) -> None:
         known = [field.name for field in fields(ReadOptions)]
@@ -148,7 +155,21 @@ class ExampleGen(_BaseExampleGen):
         if output_format not in PAYLOAD_NUMBERS:
             raise InputError(f"output_format is 'parquet' or 'tfrecord', not {output_format!r}.")
         settings = IngestSettings({}, None, shuffle, seed, num_files, output_format)
+        settings = replace(
+            settings, derive=dict(derive or {}), where=where, split_by_time=split_by_time
+        )
+        if splits is not None:
+            settings = settings.divided_as(splits)
+            if output_config or len(settings.shares) < len(splits):
+                raise InputError(
+                    "`splits` takes the place of `output_config`, and holds whole shares unless "
+                    "there is a `split_by_time`."
+                )
+            wanted = [{"name": name, "hash_buckets": n} for name, n in settings.shares.items()]
+            output_config = example_gen_pb2.Output(split_config={"splits": wanted})
+        refuse("", [*settings.sql_problems(), *settings.time_problems()])
         configs = input_base, input_config, output_config, range_config
+        settings = replace(settings, shares={})
         super().__init__(configs, parallelism, ReadOptions(**read_options), settings)
 
 

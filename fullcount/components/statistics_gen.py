@@ -18,13 +18,17 @@ class StatisticsGenExecutor(base.Executor):
         options = tfdv.StatsOptions() if inputs.get("schema") else None
         if stored := properties.get("stats_options_json"):
             options = tfdv.StatsOptions.from_json(stored)
-        return StatisticsSettings(json.loads(properties.get("exclude_splits") or "[]"), options)
+        excluded = json.loads(properties.get("exclude_splits") or "[]")
+        return StatisticsSettings(excluded, options, bool(properties.get("keep_counts")))
 
 
 class StatisticsGen(base_beam_component.BaseBeamComponent):
-    """Stock StatisticsGen's arguments and `statistics` output, for Parquet or TFRecord examples."""
+    """Stock StatisticsGen's arguments and `statistics` output, for Parquet or TFRecord examples.
 
-    SPEC_CLASS = base.extended(standard_component_specs.StatisticsGenSpec)
+    With `keep_counts` that holds the train split's tables of values too, for Transform.
+    """
+
+    SPEC_CLASS = base.extended(standard_component_specs.StatisticsGenSpec, keep_counts=int)
     EXECUTOR_SPEC = executor_spec.BeamExecutorSpec(StatisticsGenExecutor)
 
     def __init__(
@@ -34,9 +38,10 @@ class StatisticsGen(base_beam_component.BaseBeamComponent):
         stats_options: tfdv.StatsOptions | None = None,
         exclude_splits: list[str] | None = None,
         *,
+        keep_counts: bool = False,
         parallelism: Parallelism | None = None,
     ) -> None:
-        settings = StatisticsSettings(exclude_splits or [], stats_options)
+        settings = StatisticsSettings(exclude_splits or [], stats_options, bool(keep_counts))
         own = base.own_parameters(parallelism, **settings.parameters())
         outputs = base.channels(settings.outputs())
         super().__init__(self.SPEC_CLASS(examples=examples, schema=schema, **own, **outputs))

@@ -1,7 +1,7 @@
 """The Transform component: stock's arguments and outputs, on our analysis and apply."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from tfx.components.transform import executor_utils
 from tfx.components.util import examples_utils
 from tfx.dsl.components.base import base_beam_component, executor_spec
 from tfx.proto import transform_pb2
-from tfx.types import standard_component_specs
+from tfx.types import standard_artifacts, standard_component_specs
 from tfx.utils import io_utils, json_utils
 
 from fullcount.components import base, stock
@@ -26,7 +26,7 @@ class TransformExecutor(base.Executor):
             executor_utils.MatchNumberOfTransformedExamplesArtifacts(input_dict, output_dict)
             return super().Do(input_dict, output_dict, exec_properties)
         settings = self.settings(input_dict, output_dict, exec_properties)
-        if settings.label or settings.output_format or not settings.modules():
+        if settings.label or settings.output_format or not settings.has_function:
             raise InputError(
                 "Transform: these examples are SequenceExamples or other protos. They need a "
                 "module_file or preprocessing_fn, and take neither label nor output_format."
@@ -38,13 +38,15 @@ class TransformExecutor(base.Executor):
     def settings(self, inputs: Any, outputs: Any, properties: Any) -> TransformSettings:
         get, config = properties.get, properties.get("custom_config") or "null"
         has_statistics = outputs.get("pre_transform_stats")
-        texts = ("preprocessing_fn", "stats_options_updater_fn", "label", "output_format")
+        texts = ("preprocessing_fn", "stats_options_updater_fn", "label", "weight", "output_format")
         return TransformSettings(
             **{key: get(key) for key in texts},
             module_file=get("module_file") and io_utils.ensure_local(get("module_file")),
             splits_config=base.plain(get("splits_config"), transform_pb2.SplitsConfig),
             custom_config=json.loads(config),
             revived_config=json_utils.loads(config),
+            features=json.loads(get("features") or "null"),
+            graph=None if get("graph") is None else bool(get("graph")),
             exclude=json.loads(get("exclude") or "[]"),
             keep_filled_labels=bool(get("keep_filled_labels")),
             force_tf_compat_v1=bool(get("force_tf_compat_v1")),
@@ -55,21 +57,29 @@ class TransformExecutor(base.Executor):
 
 
 class Transform(base_beam_component.BaseBeamComponent):
-    """Analyses examples with a tf.Transform `preprocessing_fn`, and transforms them.
+    """Fits `features` or a tf.Transform `preprocessing_fn` to examples, and transforms them.
 
-    It takes stock Transform's arguments and has its outputs. With neither `module_file` nor
-    `preprocessing_fn`, a function is derived from the schema.
+    It takes stock Transform's arguments and has its outputs. With neither, numbers pass as they
+    are and text becomes vocabulary indices.
 
     Args:
+        features: "auto", or each column's encodings, as in a config.
+        graph: Whether `features` is written as a transform graph too. By default, if it can be.
+        statistics: Those of a StatisticsGen with `keep_counts`, which spare `features` a pass.
+        weight: A column that `features` keeps as a number, whatever patterns match it.
         label: The output that is the label. It is written as missing on rows where all the raw
             columns it is computed from are missing, unless `keep_filled_labels` is set.
-        exclude: Columns that the derived function leaves out.
+        exclude: Columns to leave out, where there is no preprocessing_fn.
         output_format: "parquet" or "tfrecord". By default, the format of `examples`.
     """
 
     SPEC_CLASS = base.extended(
         standard_component_specs.TransformSpec,
+        {"statistics": standard_artifacts.ExampleStatistics},
+        features=str,
+        graph=int,
         label=str,
+        weight=str,
         exclude=str,
         keep_filled_labels=int,
         output_format=str,
@@ -92,7 +102,11 @@ class Transform(base_beam_component.BaseBeamComponent):
         disable_statistics: bool = False,
         stats_options_updater_fn: str | None = None,
         *,
+        features: str | Mapping[str, Any] | None = None,
+        graph: bool | None = None,
+        statistics: types.BaseChannel | None = None,
         label: str | None = None,
+        weight: str | None = None,
         exclude: Sequence[str] = (),
         keep_filled_labels: bool = False,
         output_format: str | None = None,
@@ -105,6 +119,9 @@ class Transform(base_beam_component.BaseBeamComponent):
         settings = TransformSettings(
             *(module_file, preprocessing_fn, stats_options_updater_fn, None, custom_config, label),
             exclude=exclude if isinstance(exclude, str) else list(exclude or ()),
+            features=features,
+            graph=graph,
+            weight=weight,
             keep_filled_labels=bool(keep_filled_labels),
             output_format=output_format,
             force_tf_compat_v1=bool(force_tf_compat_v1),
@@ -112,10 +129,13 @@ class Transform(base_beam_component.BaseBeamComponent):
             materialize=materialize,
             disable_analyzer_cache=disable_analyzer_cache,
         )
+        if statistics and settings.has_function:
+            raise InputError("Transform: statistics serve only a plan, and no preprocessing_fn.")
         outputs = base.channels(settings.outputs())
         if materialize:
             outputs["transformed_examples"].matching_channel_name = "examples"
         own = base.own_parameters(parallelism, **settings.parameters() | {"custom_config": None})
         own |= {"splits_config": splits_config, "custom_config": json_utils.dumps(custom_config)}
         inputs = {"examples": examples, "schema": schema, "analyzer_cache": analyzer_cache}
+        inputs |= {"statistics": statistics}
         super().__init__(spec=self.SPEC_CLASS(**inputs, **own, **outputs))

@@ -26,18 +26,22 @@ from fullcount.storage.paths import StrPath, output_path, scheme_of
 from fullcount.training.options import TreeOptions
 
 _OWN_PARALLELISM = {"parallelism": field_types(Parallelism)}
-_EXAMPLES_FIELDS = field_types(IngestSettings, besides=("shares", "opaque_records"))
+_EXAMPLES_FIELDS = field_types(
+    IngestSettings, besides=("shares", "opaque_records", "derive", "where", "periods")
+)
+_SQL_FIELDS = field_types(InputConfig, besides=("path", "options"))
 _PATHS = (
     *("input.path", "transform.module_file", "trainer.module_file"),
     *("validation.schema", "metadata.ssl_ca"),
 )
 _FIELDS: dict[str, Any] = {
     "name": str,
-    "input": {"path": str, **field_types(ReadOptions)},
+    "input": {"path": str, **field_types(ReadOptions), **_SQL_FIELDS},
     "splits": Mapping[str, int | str],
     **_OWN_PARALLELISM,
     "examples": _EXAMPLES_FIELDS | _OWN_PARALLELISM,
     "statistics": _OWN_PARALLELISM,
+    "features": str | Mapping[str, Any],
     "transform": field_types(TransformConfig) | _OWN_PARALLELISM,
     "trainer": field_types(TreeOptions) | field_types(RunFnConfig) | _OWN_PARALLELISM,
     "validation": field_types(ValidationConfig),
@@ -77,11 +81,12 @@ def load_config(
     }
     trainer, name = sections["trainer"], values.get("name", "unnamed")
     run_fn = {key: trainer.pop(key) for key in field_types(RunFnConfig) if key in trainer}
+    sql = {key: sections["input"].pop(key) for key in _SQL_FIELDS if key in sections["input"]}
     output = output and output_path(output)
     output = output or _resolve(folder, values.get("output", f"runs/{name}"))
     config = Config(
         name,
-        InputConfig(sections["input"].pop("path", ""), ReadOptions(**sections["input"])),
+        InputConfig(sections["input"].pop("path", ""), ReadOptions(**sections["input"]), **sql),
         values.get("splits", {"train": 2, "eval": 1}),
         IngestSettings(**sections["examples"]),
         TransformConfig(**sections["transform"]),
@@ -92,6 +97,9 @@ def load_config(
         ValidationConfig(**sections["validation"]),
         MetadataConfig(**sections["metadata"]),
         overrides,
+        values.get("features"),
+        str(path),
+        reader.lines,
     )
     for message in config_problems(config, values.get("output", "")):
         reader.report(message)

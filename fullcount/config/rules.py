@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from fullcount.artifacts.layout import SUFFIXES
 from fullcount.config.sections import Config, ValidationConfig
 from fullcount.errors import quote, suggestion
+from fullcount.features.spec import spec_problems
 from fullcount.storage.paths import has_password, scheme_of
 from fullcount.training.options import TreeOptions
 from fullcount.validation.findings import KINDS
@@ -33,6 +34,18 @@ def config_problems(config: Config, output: str) -> Iterator[str]:
             yield f"trainer.{key} is for a run_fn, and needs trainer.module_file."
     yield from _place_problems(config, output)
     yield from _split_problems(config)
+    yield from config.ingest.sql_problems()
+    yield from _feature_problems(config)
+
+
+def _feature_problems(config: Config) -> Iterator[str]:
+    if config.features is not None:
+        yield from spec_problems(config.features)
+        if config.transform.module_file:
+            yield "features and transform.module_file exclude each other. Remove one."
+    has_code = config.transform.module_file or config.run_fn.module_file
+    if config.transform.graph is False and has_code:
+        yield "transform.graph cannot be false with a module_file, which needs the graph."
 
 
 def _place_problems(config: Config, output: str) -> Iterator[str]:
@@ -66,7 +79,11 @@ def _split_problems(config: Config) -> Iterator[str]:
     if not all(map(_NAME.fullmatch, config.splits)):
         yield "splits must have names of only letters, digits, - and _."
     fractions = any(re.fullmatch(r"\d*\.\d+|\d+%", str(share)) for share in config.splits.values())
-    if fractions or 0 < len(shares) < len(config.splits) or min(shares, default=1) < 1:
+    if config.ingest.periods or (config.examples.split_by_time and min(shares, default=1) > 0):
+        yield from config.ingest.time_problems()
+    elif "rest" in config.splits.values():
+        yield "splits can hold `rest`, durations and dates only with examples.split_by_time."
+    elif fractions or 0 < len(shares) < len(config.splits) or min(shares, default=1) < 1:
         yield "splits must all be whole shares, such as {train: 4, eval: 1}, or all file patterns."
     elif not shares and config.examples.split_by:
         yield "examples.split_by has no use when splits are file patterns."

@@ -1,12 +1,14 @@
 """A config, section by section."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from fullcount.engine import Parallelism
+from fullcount.errors import InputError
 from fullcount.ingest.settings import IngestSettings
 from fullcount.read_options import ReadOptions
 
@@ -15,6 +17,8 @@ from fullcount.read_options import ReadOptions
 class InputConfig:
     path: str
     options: ReadOptions
+    derive: Mapping[str, str] = field(default_factory=dict)
+    where: str | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class TransformConfig:
     format: str | None = None
     exclude: Sequence[str] = ()
     keep_filled_labels: bool = False
+    graph: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -88,9 +93,10 @@ class Config:
     """A validated config, with absolute paths.
 
     Attributes:
-        splits: Each split's share of the rows or, if the input comes split, its file pattern.
+        splits: Each split's share of the rows, its period or its file pattern.
         trees: The TreeOptions keys that were given.
         overrides: A component's own parallelism, by its section.
+        lines: The line of each dotted key in the file `path`.
     """
 
     name: str
@@ -105,6 +111,35 @@ class Config:
     validation: ValidationConfig
     metadata: MetadataConfig
     overrides: Mapping[str, Parallelism]
+    features: Any = None
+    path: str = field(default="", repr=False)
+    lines: Mapping[str, int] = field(default_factory=dict, repr=False)
+
+    @property
+    def ingest(self) -> IngestSettings:
+        """All of ExampleGen's settings but those for reading."""
+        selective = replace(self.examples, derive=self.input.derive, where=self.input.where)
+        return selective.divided_as(self.splits)
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether Transform writes a transform graph, and so loads TensorFlow."""
+        if self.transform.graph is not None:
+            return self.transform.graph
+        return self.features is None or self.run_fn.module_file is not None
+
+    @contextmanager
+    def placing_errors(self) -> Iterator[None]:
+        """Puts the file and line before each line of an error that starts with "key: "."""
+        try:
+            yield
+        except InputError as error:
+            error.args = ("\n".join(map(self._placed, str(error).split("\n"))),)
+            raise
+
+    def _placed(self, message: str) -> str:
+        lines = [line for key, line in self.lines.items() if message.startswith(f"{key}: ")]
+        return f"{self.path}, line {lines[-1]}: {message}" if lines else message
 
     @property
     def files(self) -> dict[str, str]:

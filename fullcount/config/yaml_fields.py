@@ -12,6 +12,7 @@ import yaml
 from fullcount.errors import quote, suggestion
 
 _NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
+_DATE_TAG = "tag:yaml.org,2002:timestamp"
 _INVALID = object()
 
 
@@ -43,9 +44,8 @@ class FieldReader:
 
     def report(self, message: str) -> None:
         """Adds a problem at the line of the key that starts it, or of the section above that."""
-        key = message.split()[0].rstrip(":")
-        while key and key not in self.lines:
-            key = key.rpartition(".")[0]
+        starts = (k for k in self.lines if message.startswith((f"{k} ", f"{k}:", f"{k}.")))
+        key = max(starts, key=len, default="")
         self.problems.append((self.lines.get(key, 1), message))
 
     def _entries(self, node: Any, prefix: str) -> dict[str, Any]:
@@ -86,7 +86,7 @@ class FieldReader:
             if choice in _NOUNS and isinstance(node, yaml.ScalarNode):
                 if choice is str:  # As written, so that NO, 007 and null stay what they say.
                     return node.value
-                value = self._plain(node, name)
+                value = None if node.tag == _DATE_TAG else self._plain(node, name)
                 if type(value) is choice or (type(value), choice) == (int, float):
                     return value
         nouns = [

@@ -90,8 +90,20 @@ class Job:
         return [self._stored(index)[0] for index in self.finished()]
 
 
-def run_saved(index: int | None, folder: str) -> None:
-    """Runs a unit in another process, unless it is done. With None, only loads the job."""
+def run_saved(index: int, folder: str) -> None:
+    """Runs a unit in another process, unless it is done."""
+    if not any(Path(folder, name).exists() for name in ("stop", f"{index}.receipt")):
+        _saved_job(folder).run(index)
+
+
+def load_saved(folder: str) -> None:
+    """Gets ready for units. The job may be over by now, and any other fault shows with a unit."""
+    with suppress(Exception):
+        if not Path(folder, "stop").exists():
+            _saved_job(folder)
+
+
+def _saved_job(folder: str) -> Job:
     try:
         saved = Path(folder, "job").stat()
     except OSError:
@@ -99,11 +111,8 @@ def run_saved(index: int | None, folder: str) -> None:
             f"A worker cannot see {folder}. Mount the output folder (for `fullcount stats`, "
             "TMPDIR) on every worker, at the same path."
         ) from None
-    if not any(Path(folder, name).exists() for name in ("stop", f"{index}.receipt")):
-        with _pickling:
-            job = _load(Path(folder), saved.st_mtime_ns)
-        if index is not None:
-            job.run(index)
+    with _pickling:
+        return _load(Path(folder), saved.st_mtime_ns)
 
 
 @functools.lru_cache(maxsize=1)

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from fullcount.engine import machine
 from fullcount.engine.beam import run_on_cluster, run_on_threads
-from fullcount.engine.job import Job, run_saved
+from fullcount.engine.job import Job, load_saved, run_saved
 from fullcount.engine.parallelism import Parallelism
 from fullcount.engine.processes import POOL, WorkerProcess
 from fullcount.engine.progress import progress_bar
@@ -185,7 +185,8 @@ def _call(
 ) -> None:
     for attempt in range(1, _ATTEMPTS + 1):
         try:
-            process.send(partial(run_saved, index, str(job.folder)))
+            call = load_saved if index is None else partial(run_saved, index)
+            process.send(partial(call, str(job.folder)))
             return process.wait(give_up)
         except WorkerDied:
             if attempt == _ATTEMPTS or job.is_stopped:

@@ -5,31 +5,31 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
 from fullcount.artifacts.examples import open_dataset, publish_examples
 from fullcount.artifacts.layout import data_path
-from fullcount.engine import Ledger, Needs, Parallelism, Receipt, reconcile, run_units
-from fullcount.errors import InputError, listing, naming, notify, quote, require_known
+from fullcount.engine import Ledger, Needs, Parallelism, reconcile, run_units
+from fullcount.errors import InputError, listing, notify, quote, require_known
 from fullcount.ingest.copies import Dealt, deal_copies
 from fullcount.ingest.gather import Gather, OutputUnit, equal_ranges
 from fullcount.ingest.pieces import SHUFFLE_BYTES, Piece
 from fullcount.ingest.scatter import RECORDS, Scatter
-from fullcount.ingest.settings import IngestSettings
+from fullcount.ingest.scouting import feature_schema, with_schema
+from fullcount.ingest.selecting import Selection, is_selective, plan_selection
+from fullcount.ingest.settings import WHERE, IngestSettings
+from fullcount.ingest.shaping import FILTERED
 from fullcount.ingest.splitting import SPLIT_HASH_VERSION, Dealer
 from fullcount.kernels.columns import value_type
 from fullcount.read_options import ReadOptions
 from fullcount.readers.bad_rows import save_quarantine
-from fullcount.readers.bundles import Bundle, bundled
+from fullcount.readers.bundles import bundled
 from fullcount.readers.dataset import Dataset
 from fullcount.readers.observing import complete_readings
-from fullcount.readers.planning import check_column_settings, check_expected_rows, plan_files
+from fullcount.readers.planning import check_expected_rows, plan_files
 from fullcount.readers.readings import Reading, Readings, differing, for_tensors, stored_form
-from fullcount.readers.schemas import with_types
 from fullcount.readers.tables import find_splits
-from fullcount.readers.tfrecord.reader import merge_feature_types
 from fullcount.storage.paths import Paths
 
 QUARANTINE_NAME = "_quarantine.jsonl"
@@ -53,17 +53,20 @@ def ingest(
     """
     splits = list(settings.shares or inputs)
     dataset, premade = _open(inputs, options, settings, parallelism, work_dir)
-    key = settings.split_by
+    selection = Selection()
+    if is_selective(settings):
+        dataset = with_schema(dataset, options, parallelism, work_dir)
+        selection = plan_selection(dataset, settings, options, parallelism, work_dir)
+    key, by_time = settings.split_by, selection.time_split
     if key is not None and dataset.schema is not None:
-        require_known(key, dataset.schema.names, "Cannot split by {}")
-    files = _file_counts(dataset, settings, premade, len(splits))
-    changes_features = bool(options.types or options.exclude)
+        require_known(key, [*dataset.schema.names, *settings.derive], "Cannot split by {}")
+    shares = by_time.rows if by_time else list(settings.shares.values())
+    files = _file_counts(dataset, settings.num_files, shares, premade, len(splits))
+    changes_features = bool(options.types or options.exclude) or is_selective(settings)
     copies = dataset.format == settings.format == "tfrecord" and not changes_features
 
-    dealer = Dealer(
-        list(settings.shares.values()), files if settings.shuffle else [1] * len(splits)
-    )
-    scatter = Scatter(dataset, settings, dealer, premade, copies, work_dir / "pieces")
+    dealer = Dealer(shares, files if settings.shuffle else [1] * len(splits))
+    scatter = Scatter(dataset, settings, dealer, premade, copies, selection, work_dir / "pieces")
     bundles = bundled(dataset.units, apart=lambda unit: premade.get(unit.source))
     scattered = run_units(scatter, bundles, parallelism, work_dir, label="Splitting", resume="")
     by_unit = [receipt for whole in scattered for receipt in whole.value.receipts]
@@ -72,24 +75,28 @@ def ingest(
     reconcile(bundles, [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered])
     paths = [str(path) for path in inputs.values()]
     check_expected_rows(options, ledger, paths)
+    if ledger.total.rows_out == 0 and (filtered := ledger.total.rows_dropped.get(FILTERED)):
+        raise InputError(f"{WHERE}: it is true for none of the {filtered:,} rows. Correct it.")
     if ledger.total.rows_out == 0:
         raise InputError(
             f"{', '.join(paths)} holds no rows. Check the path and the input settings."
         )
     stretches = [stretch for receipt in scattered for stretch in receipt.value.stretches]
     _report_keyless(key, sum(stretch.keyless for stretch in stretches), ledger)
-    if len(settings.shares) > 1:
+    if len(settings.shares) > 1 and not by_time:
         batches = deal_copies(stretches, dealer, settings.seed, parallelism, work_dir)
     else:
         batches = [batch for stretch in stretches for batch in stretch.batches]
 
-    schema = RECORDS if copies else dataset.schema or _feature_schema(bundles, scattered, options)
+    features = [receipt.value.features for receipt in scattered]
+    schema = RECORDS if copies else dataset.schema or feature_schema(bundles, features, options)
+    schema = selection.shaping.schema(schema)
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
     staging = work_dir / "staging"
     outputs = list(_output_units(batches, dealer, splits, files, settings, staging))
     as_stock_csv = dataset.format == "csv" and options.inference == "stock"
-    observed = (receipt.value.observed for receipt in scattered)
+    observed = [*(receipt.value.observed for receipt in scattered), *selection.observed]
     readings = complete_readings(schema, dataset.readings, observed, options)
     filled = _for_records(schema, readings) if settings.format == "tfrecord" else {}
     gather = Gather(schema, settings, copies, as_stock_csv, filled, work_dir / "pieces")
@@ -98,7 +105,8 @@ def ingest(
         gather, outputs, parallelism, work_dir, label="Writing", needs=needs, resume=""
     )
     reconcile(outputs, written)
-    details: dict[str, Any] = {"split_hash_version": SPLIT_HASH_VERSION} if settings.shares else {}
+    details = dict(selection.details)
+    details |= {"split_hash_version": SPLIT_HASH_VERSION} if shares and not by_time else {}
     details |= {} if copies else {"readings": stored_form(readings | filled)}
     rows = publish_examples(uri, staging, splits, settings.format, ledger, written, details)
     if dataset.quarantine:
@@ -125,17 +133,20 @@ def _open(
 
 
 def _file_counts(
-    dataset: Dataset, settings: IngestSettings, premade: Mapping[str, int], splits: int
+    dataset: Dataset,
+    stated: int | None,
+    shares: Sequence[int],
+    premade: Mapping[str, int],
+    splits: int,
 ) -> list[int]:
-    if settings.num_files is not None:
-        return [settings.num_files] * splits
+    if stated is not None:
+        return [stated] * splits
     if premade:
         sizes = [0] * splits
         for unit in dataset.units:
             sizes[premade[unit.source]] += unit.size
     else:
         total = sum(unit.size for unit in dataset.units)
-        shares = settings.shares.values()
         sizes = [total * share // sum(shares) for share in shares]
     return [min(max(1, math.ceil(size / _FILE_BYTES)), _MAX_DEFAULT_FILES) for size in sizes]
 
@@ -162,21 +173,6 @@ def _for_records(schema: pa.Schema, readings: Readings) -> dict[str, Reading]:
         if names:
             notify(f"TFRecord {loss.format(listing(names))}. Parquet would not.")
     return differing(wanted, readings)
-
-
-def _feature_schema(
-    bundles: Sequence[Bundle], scattered: Sequence[Receipt], options: ReadOptions
-) -> pa.Schema:
-    """The schema of TFRecord input. A feature that never has other than one value is a scalar."""
-    kinds: dict[str, pa.DataType] = {}
-    lists: set[str] = set()
-    for bundle, receipt in zip(bundles, scattered, strict=True):
-        with naming(f"{bundle.source} and earlier files"):
-            merge_feature_types(kinds, pa.schema(receipt.value.kinds.items()))
-        lists |= receipt.value.lists
-    check_column_settings(options, [*kinds, *options.exclude])
-    fields = [(n, pa.large_list(kind) if n in lists else kind) for n, kind in sorted(kinds.items())]
-    return with_types(pa.schema(fields), {}, ())
 
 
 def _output_units(

@@ -1,6 +1,7 @@
 """The first job: reads each unit and deals its rows to splits and output files."""
 
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -9,19 +10,21 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fullcount.engine import Receipt, map_in_order
+from fullcount.engine import Receipt, map_in_order, reconcile
 from fullcount.errors import naming
 from fullcount.ingest.copies import Stretch, StretchWriter
 from fullcount.ingest.pieces import spill_file, write_buckets
+from fullcount.ingest.scouting import Features
+from fullcount.ingest.selecting import SPLIT_COLUMN, Selection
 from fullcount.ingest.settings import IngestSettings
 from fullcount.ingest.splitting import Dealer, choose_splits, split_hashes
-from fullcount.kernels.columns import list_parts, named_columns
+from fullcount.kernels.columns import make_batch, named_columns
 from fullcount.kernels.hashing import hash_bytes
 from fullcount.readers.bundles import Bundle
 from fullcount.readers.dataset import Dataset, InputUnit
 from fullcount.readers.observing import Observed, observe
 from fullcount.readers.tfrecord.framing import Records
-from fullcount.readers.tfrecord.reader import merge_feature_types, reader_of
+from fullcount.readers.tfrecord.reader import reader_of
 from fullcount.storage.files import atomic_path
 
 RECORDS = pa.schema([("record", pa.large_binary())])
@@ -40,8 +43,7 @@ class Scattered:
     stretches: list[Stretch] = field(default_factory=list)
     receipts: list[Receipt] = field(default_factory=list)
     observed: dict[str, Observed] = field(default_factory=dict)
-    kinds: dict[str, pa.DataType] = field(default_factory=dict)
-    lists: set[str] = field(default_factory=set)
+    features: Features = field(default_factory=Features)
 
     @property
     def rows(self) -> int:
@@ -62,11 +64,12 @@ class Scatter:
     dealer: Dealer
     premade: Mapping[str, int]
     copies_records: bool
+    selection: Selection
     folder: Path
 
     def __call__(self, bundle: Bundle) -> Receipt:
         random = np.random.default_rng([self.settings.seed, zlib.crc32(bundle.key.encode())])
-        result, rows_in = Scattered(), 0
+        result = Scattered()
         path, hashes_path = self.folder / bundle.key, self.folder / f"{bundle.key}.hashes"
         with (
             atomic_path(path) as temporary,
@@ -76,8 +79,11 @@ class Scatter:
         ):
             stretches = StretchWriter(hashes_file, hashes_path)
             for batch, hashes, keyless in self._hashed(bundle, result):
-                rows_in += batch.num_rows
-                if self.premade:
+                if self.selection.time_split:
+                    columns = named_columns(batch)
+                    splits = columns.pop(SPLIT_COLUMN).to_numpy()
+                    batch = make_batch(columns, batch.num_rows)
+                elif self.premade:
                     splits = np.full(batch.num_rows, self.premade[bundle.units[0].source])
                 else:
                     splits = choose_splits(hashes, self.dealer.shares)
@@ -85,7 +91,9 @@ class Scatter:
                 dealt = list(write_buckets(batch, buckets, file, bundle.source, path))
                 stretches.add(dealt, buckets, hashes, keyless)
             result.stretches = stretches.finish()
-        return Receipt(bundle.key, rows_in, result.rows, value=result)
+        total = reconcile(bundle.units, result.receipts).total
+        dropped = dict(total.rows_dropped)
+        return Receipt(bundle.key, total.rows_in, result.rows, dropped, value=result)
 
     def _hashed(self, bundle: Bundle, result: Scattered) -> Iterator[Hashed]:
         if not self.copies_records:
@@ -101,18 +109,22 @@ class Scatter:
             result.receipts.append(Receipt(unit.key, rows, rows))
 
     def _read(self, unit: InputUnit, result: Scattered) -> Iterator[pa.RecordBatch]:
-        rows = 0
+        rows, dropped = 0, Counter[str]()
         for batch in self.dataset.read(unit):
             rows += batch.num_rows
             if self.dataset.schema is None:
-                _note_features(result, batch, unit.source)
-            yield batch
-        result.receipts.append(Receipt(unit.key, rows, rows))
+                result.features.add(batch, unit.source)
+            with naming(unit.source):
+                kept = self.selection(batch, dropped)
+            if kept.num_rows or not batch.num_rows:
+                yield kept
+        result.receipts.append(Receipt(unit.key, rows, rows - dropped.total(), dict(+dropped)))
 
     def _hash(self, batches: Sequence[pa.RecordBatch]) -> tuple[np.ndarray, np.ndarray]:
-        if self.premade or not batches:
+        if self.premade or self.selection.time_split or not batches:
             return _unhashed(sum(batch.num_rows for batch in batches))
-        found = [split_hashes(batch, self.settings.split_by) for batch in batches]
+        key, derived = self.settings.split_by, self.settings.derive
+        found = [split_hashes(batch, key, derived) for batch in batches]
         hashes, keyless = map(np.concatenate, zip(*found, strict=True))
         return hashes, keyless
 
@@ -133,12 +145,3 @@ class Scatter:
 
 def _unhashed(rows: int) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros(rows, np.uint64), np.zeros(rows, bool)
-
-
-def _note_features(result: Scattered, batch: pa.RecordBatch, source: str) -> None:
-    with naming(source):
-        merge_feature_types(result.kinds, batch.schema)
-    for name, column in named_columns(batch).items():
-        lengths, values = list_parts(column)
-        if lengths.max(initial=0) > 1 or len(values) != len(column) - column.null_count:
-            result.lists.add(name)

@@ -1,6 +1,6 @@
 """Which split a row belongs to. That depends on its values, and on how many copies precede it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,14 +12,19 @@ from fullcount.kernels.hashing import hash_copies, hash_keys, hash_rows
 SPLIT_HASH_VERSION = 2
 
 
-def split_hashes(batch: pa.RecordBatch, key: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's hash, and which rows have no key and so are hashed whole."""
+def split_hashes(
+    batch: pa.RecordBatch, key: str | None, derived: Collection[str] = ()
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's hash, and which rows have no key and so are hashed whole.
+
+    That leaves out the `derived` columns, so that adding one moves no row.
+    """
     if key is None or key not in batch.schema.names:
-        return hash_rows(batch), np.ones(batch.num_rows, bool)
+        return hash_rows(batch, derived), np.ones(batch.num_rows, bool)
     hashes = hash_keys(batch.column(key))
     keyless = hashes == 0
     if keyless.any():
-        hashes[keyless] = hash_rows(batch.filter(pa.array(keyless)))
+        hashes[keyless] = hash_rows(batch.filter(pa.array(keyless)), derived)
     return hashes, keyless
 
 

@@ -1,34 +1,32 @@
-"""The distinct values of a column, and how often each occurs.
-
-Text goes through a hash table of our own, which is several times faster than Arrow's: a slot holds
-a short value itself, and slots are fetched from memory ahead of their use.
-"""
+"""The distinct values of a column, and how often each occurs."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.kernels import buffers
-from fullcount.kernels.buffers import scratch
 from fullcount.kernels.columns import is_bytes, is_text
-from fullcount.kernels.compiler import kernel, load_word, lowest_bit, prefetch
-from fullcount.kernels.hashing import mix
+from fullcount.kernels.compiler import kernel, prefetch
+from fullcount.kernels.slots import (
+    AHEAD,
+    KEY,
+    LONG,
+    ONE,
+    RUN,
+    SIZE_BITS,
+    SIZE_MASK,
+    SLOT_BYTES,
+    SMALL_SLOTS,
+    TAG,
+    free_slots,
+    home,
+    is_stored,
+    line_up,
+)
 
-# A value's key is its bytes, if it has up to eight, or else their hash. Its size is one more than
-# its length, or _LONG. A slot has the key and a tag: 0 if the slot is free, or else the value's
-# number and then four bits of size. A value waiting for its look-up has its row in that place.
-_KEY, _TAG = range(2)
-_SLOT_BYTES = 16
-_LONG, _SIZE_BITS, _SIZE_MASK = np.uint64(10), np.uint64(4), np.uint64(15)
-_ONE = np.uint64(1)
-# How many values wait at once, and how far ahead of its look-up a slot is fetched.
-_RUN, _AHEAD = 1024, 12
-_FIRST_SLOTS = 4 * _RUN
-# Up to here the table grows fourfold, which saves rehashing. Beyond, memory matters more.
-_SMALL_SLOTS = 2**19
+_FIRST_SLOTS = 4 * RUN
 
 
 def count_values(
@@ -57,7 +55,7 @@ def _count_text(
     most = sum(map(len, chunks))
     bounds, totals = buffers.scratch(most + 1, np.int64), buffers.scratch(most, kind)
     letters = buffers.scratch(sum(int(offsets[-1] - offsets[0]) for offsets, _ in parts), np.uint8)
-    slots, run = _free_slots(_FIRST_SLOTS), np.zeros((_RUN + _AHEAD, 2), np.uint64)
+    slots, run = free_slots(_FIRST_SLOTS), np.zeros((RUN + AHEAD, 2), np.uint64)
     bounds[0] = distinct = 0
     for index, (offsets, data) in enumerate(parts):
         chunk, row = chunks[index], 0
@@ -71,52 +69,13 @@ def _count_text(
             row, distinct = _count(*column, row, run, slots, bounds, letters, totals, distinct)
             if row == len(chunk):
                 break
-            slots, full = _free_slots(len(slots) * (4 if len(slots) < _SMALL_SLOTS else 2)), slots
+            slots, full = free_slots(len(slots) * (4 if len(slots) < SMALL_SLOTS else 2)), slots
             _rehash(full, slots)
             del full
     del slots
     # Copied, to free the room that was kept in case every value was distinct.
     values = buffers.binary_array(pa.large_binary(), bounds[: distinct + 1], letters)
     return pa.concat_arrays([values]), totals[:distinct].copy()
-
-
-def _free_slots(count: int) -> np.ndarray:
-    # NumPy asks for huge pages for a large array, which random access needs.
-    allocate: Any = np.empty if count >= _SMALL_SLOTS else scratch
-    slots = allocate((count, 2), np.uint64)
-    slots.fill(0)
-    return slots
-
-
-@kernel
-def _long_key(data: np.ndarray, start: int, end: int) -> Any:
-    key = np.uint64(end - start)
-    for at in range(start, end - 8, 8):
-        key = mix(key) ^ load_word(data, at)
-    return mix(key) ^ load_word(data, end - 8)
-
-
-@kernel
-def _home(key: Any, slots: np.ndarray) -> Any:
-    spread = (key ^ key >> np.uint64(29)) * np.uint64(0x9E3779B97F4A7C15)
-    return spread >> np.uint64(64 - lowest_bit(np.uint64(len(slots))))
-
-
-@kernel
-def _line_up(
-    data: np.ndarray, offsets: np.ndarray, valid: np.ndarray, first: int, stop: int, run: np.ndarray
-) -> Any:
-    """Puts the keys of the valid rows in `run`, and returns their number."""
-    held = np.uint64(0)
-    for row in range(np.uint64(first), np.uint64(stop)):
-        start, length = offsets[row], offsets[row + _ONE] - offsets[row]
-        if length <= 8:
-            key, size = buffers.word_at(data, start, length), np.uint64(length + 1)
-        else:
-            key, size = _long_key(data, start, start + length), _LONG
-        run[held, _KEY], run[held, _TAG] = key, row << _SIZE_BITS | size
-        held += np.uint64(valid[row])
-    return np.int64(held)
 
 
 @kernel
@@ -130,29 +89,15 @@ def _add_known(
 ) -> int:
     """The tight loop: goes on while values are short, and found in the first slot tried."""
     while index < held:
-        prefetch(slots, np.int64(_home(run[np.uint64(index + _AHEAD), _KEY], slots)) * _SLOT_BYTES)
-        key, waiting = run[np.uint64(index), _KEY], run[np.uint64(index), _TAG]
-        slot = _home(key, slots)
-        tag = slots[slot, _TAG]
-        if (slots[slot, _KEY] ^ key) | ((tag ^ waiting) & _SIZE_MASK) or tag & _SIZE_MASK == _LONG:
+        prefetch(slots, np.int64(home(run[np.uint64(index + AHEAD), KEY], slots)) * SLOT_BYTES)
+        key, waiting = run[np.uint64(index), KEY], run[np.uint64(index), TAG]
+        slot = home(key, slots)
+        tag = slots[slot, TAG]
+        if (slots[slot, KEY] ^ key) | ((tag ^ waiting) & SIZE_MASK) or tag & SIZE_MASK == LONG:
             break
-        totals[tag >> _SIZE_BITS] += weights[waiting >> _SIZE_BITS] if len(weights) else 1
+        totals[tag >> SIZE_BITS] += weights[waiting >> SIZE_BITS] if len(weights) else 1
         index += 1
     return index
-
-
-@kernel
-def _is_stored(
-    data: np.ndarray, start: int, length: int, tag: Any, bounds: np.ndarray, letters: np.ndarray
-) -> bool:
-    """Whether a long value is the one with this tag."""
-    at = bounds[tag >> _SIZE_BITS]
-    if bounds[(tag >> _SIZE_BITS) + _ONE] - at != length:
-        return False
-    for offset in range(0, length - 8, 8):
-        if load_word(data, start + offset) != load_word(letters, at + offset):
-            return False
-    return load_word(data, start + length - 8) == load_word(letters, at + length - 8)
 
 
 @kernel
@@ -175,29 +120,29 @@ def _count(
     """
     rows = len(offsets) - 1
     while first < rows and 2 * distinct < len(slots):
-        stop = min(first + _RUN, rows)
-        held, index = _line_up(data, offsets, valid, first, stop, run), 0
+        stop = min(first + RUN, rows)
+        held, index = line_up(data, offsets, valid, first, stop, run), 0
         while True:
             index = _add_known(run, index, held, weights, slots, totals)
             if index == held:
                 break
-            key, waiting = run[np.uint64(index), _KEY], run[np.uint64(index), _TAG]
-            row, size, slot = waiting >> _SIZE_BITS, waiting & _SIZE_MASK, _home(key, slots)
-            start, length = offsets[row], offsets[row + _ONE] - offsets[row]
-            while slots[slot, _TAG] and not (
-                slots[slot, _KEY] == key
-                and slots[slot, _TAG] & _SIZE_MASK == size
+            key, waiting = run[np.uint64(index), KEY], run[np.uint64(index), TAG]
+            row, size, slot = waiting >> SIZE_BITS, waiting & SIZE_MASK, home(key, slots)
+            start, length = offsets[row], offsets[row + ONE] - offsets[row]
+            while slots[slot, TAG] and not (
+                slots[slot, KEY] == key
+                and slots[slot, TAG] & SIZE_MASK == size
                 and (
-                    size != _LONG
-                    or _is_stored(data, start, length, slots[slot, _TAG], bounds, letters)
+                    size != LONG
+                    or is_stored(data, start, length, slots[slot, TAG], bounds, letters)
                 )
             ):
-                slot = (slot + _ONE) & np.uint64(len(slots) - 1)
-            number = slots[slot, _TAG] >> _SIZE_BITS
-            if not slots[slot, _TAG]:
+                slot = (slot + ONE) & np.uint64(len(slots) - 1)
+            number = slots[slot, TAG] >> SIZE_BITS
+            if not slots[slot, TAG]:
                 number = np.uint64(distinct)
-                slots[slot, _KEY], slots[slot, _TAG] = key, number << _SIZE_BITS | size
-                bounds[number + _ONE] = buffers.copy_bytes(
+                slots[slot, KEY], slots[slot, TAG] = key, number << SIZE_BITS | size
+                bounds[number + ONE] = buffers.copy_bytes(
                     data, start, letters, bounds[number], length
                 )
                 totals[number] = 0
@@ -211,8 +156,8 @@ def _count(
 @kernel
 def _rehash(full: np.ndarray, slots: np.ndarray) -> None:
     for index in range(len(full)):
-        if full[index, _TAG]:
-            slot = _home(full[index, _KEY], slots)
-            while slots[slot, _TAG]:
-                slot = (slot + _ONE) & np.uint64(len(slots) - 1)
-            slots[slot, _KEY], slots[slot, _TAG] = full[index, _KEY], full[index, _TAG]
+        if full[index, TAG]:
+            slot = home(full[index, KEY], slots)
+            while slots[slot, TAG]:
+                slot = (slot + ONE) & np.uint64(len(slots) - 1)
+            slots[slot, KEY], slots[slot, TAG] = full[index, KEY], full[index, TAG]

@@ -3,6 +3,7 @@
 They decide which split a row is in, so they are part of the stored format: tests pin them.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,13 @@ def hash_bytes(array: pa.Array) -> np.ndarray:
     return hashes
 
 
-def hash_rows(batch: pa.RecordBatch) -> np.ndarray:
+def hash_rows(batch: pa.RecordBatch, besides: Collection[str] = ()) -> np.ndarray:
     """A hash of each row's names and values. Column order and missing cells play no part."""
     total = np.zeros(batch.num_rows, np.uint64)
     names = hash_bytes(pa.array(batch.schema.names, pa.string()))
-    for name, column in zip(names, batch.columns, strict=True):
-        _add_cells(hash_cells(column), name, total)
+    for name, hashed, column in zip(batch.schema.names, names, batch.columns, strict=True):
+        if name not in besides:
+            _add_cells(hash_cells(column), hashed, total)
     return total
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,14 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.artifacts.protos import read_pinned_schema
 from fullcount.config.sections import Config
-from fullcount.errors import InputError, listing, quote, refuse
-from fullcount.preflight import columns, modules
+from fullcount.errors import InputError, quote, refuse
+from fullcount.preflight import columns, modules, planning
 from fullcount.preflight.sample import Sample, take_sample
 from fullcount.readers.readings import UNNAMED_INDEX
 from fullcount.readers.tables import find_splits
 from fullcount.runs.graph import graph_of
 from fullcount.runs.store import open_store
-from fullcount.training.features import choose_features
+from fullcount.training.features import choose_features, outputs_named
 from fullcount.training.options import TreeOptions
 
 
@@ -30,6 +31,8 @@ def check_pipeline(config: Config) -> Iterator[str]:
     paths = source.resolved().paths
     sample = take_sample(list(paths.values()), config.input.options, find_splits(paths)[0])
     yield f"input: {sample.description}"
+    sample, derivation = planning.shaped_sample(config, sample)
+    yield from planning.check_time_split(config, sample)
     schema = pinned or columns.sample_schema(sample)
     names = [feature.name for feature in schema.feature]
     checks = [partial(columns.require_column, *named, names) for named in _named_columns(config)]
@@ -48,7 +51,9 @@ def check_pipeline(config: Config) -> Iterator[str]:
         if (outputs := modules.traced_outputs(config, schema, may_differ)) is not None:
             yield f"transform: preprocessing_fn returns {len(outputs.feature):,} features"
     else:
-        outputs = _derived_outputs(config, names)
+        plan = planning.drafted_plan(config, sample, schema, derivation)
+        outputs = plan.schema()
+        options = replace(options, exclude=outputs_named(options.exclude, plan.output_sources))
     if config.run_fn.module_file:
         modules.check_run_fn(config.run_fn.module_file)
         yield "trainer: run_fn is defined"
@@ -86,14 +91,6 @@ def _named_columns(config: Config) -> Iterator[tuple[str, str]]:
         )
 
 
-def _derived_outputs(config: Config, names: Iterable[str]) -> schema_pb2.Schema:
-    """The derived preprocessing_fn turns every column that it keeps into numbers."""
-    if (label := config.trees["label"]) in config.transform.exclude:
-        raise InputError(f"transform.exclude: {quote(label)} is the label. Take it off the list.")
-    kept = [name for name in names if name not in config.transform.exclude]
-    return schema_pb2.Schema(feature=[{"name": name, "type": schema_pb2.FLOAT} for name in kept])
-
-
 def _check_trees(
     options: TreeOptions, outputs: schema_pb2.Schema, config: Config, sample: Sample
 ) -> str:
@@ -105,13 +102,6 @@ def _check_trees(
     found = f"predicts {quote(options.label)} from {len(feature_set.features):,} features"
     if config.transform.module_file:  # Its outputs' values are known only after the analysis.
         return found
-    stored = set(sample.names)
-    present = [name for name in feature_set.columns if name in stored]
-    if uneven := [name for name in present if columns.has_uneven_lists(sample.rows.column(name))]:
-        raise InputError(
-            f"{listing(uneven)}: rows hold lists of differing lengths, which trees cannot take. "
-            "List them under `transform.exclude`, or reduce them in a preprocessing_fn."
-        )
     columns.require_column("trainer.label", options.label, sample.names)
     target = columns.sample_target(sample, options)
     return f"{found}; {columns.describe_target(target)}" if target else found

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.errors import InputError, listing, notify, quote, suggestion
+from fullcount.features.values import values_of
 from fullcount.kernels.columns import is_present, list_parts, named_columns
 from fullcount.preflight.sample import Sample
 from fullcount.readers.feature_types import BYTES, feature_type
-from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 from fullcount.training.target import LabelReader, Target, settle_target
 
@@ -27,7 +26,9 @@ def sample_target(sample: Sample, options: TreeOptions) -> Target | None:
     name, reader = quote(options.label), LabelReader(options.label)
     if list_parts(sample.rows.column(options.label))[0].max() > 1:
         raise InputError(f"label {name} holds several values a row. Name a column with one.")
-    labels = columns.values_of(sample.rows, options.label)
+    labels = values_of(sample.rows, options.label)
+    if pa.types.is_boolean(labels.type):  # As Transform writes them.
+        labels = labels.cast(pa.int64())
     reader.read(labels.filter(pa.array(is_present(labels))))
     if len(reader.seen) < 2 and not sample.is_whole:
         notify(f"Label {name} does not vary in {sample.extent}, so it was not checked.")
@@ -41,12 +42,6 @@ def describe_target(target: Target) -> str:
     if not target.classes:
         return "regression"
     return f"classification into {listing(map(str, target.classes))}"
-
-
-def has_uneven_lists(column: pa.Array) -> bool:
-    """Whether it holds lists that are not all of one length, as trees need."""
-    lengths = list_parts(column)[0]
-    return len(np.unique(lengths[lengths > 0])) > 1
 
 
 def sample_schema(sample: Sample) -> schema_pb2.Schema:

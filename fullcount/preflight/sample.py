@@ -7,10 +7,13 @@ import pyarrow as pa
 
 from fullcount.engine import Counts, Ledger, Parallelism
 from fullcount.errors import InputError
-from fullcount.kernels.columns import empty_batch
+from fullcount.kernels.columns import empty_batch, list_parts, make_batch, named_columns
 from fullcount.read_options import ReadOptions
+from fullcount.readers.conversion import single_values
 from fullcount.readers.dataset import Dataset
+from fullcount.readers.observing import Observed, complete_readings, observe
 from fullcount.readers.planning import check_expected_rows, plan_files
+from fullcount.readers.readings import Readings
 from fullcount.readers.schemas import concatenate
 from fullcount.readers.streams import open_source
 from fullcount.readers.tables import Listing, find_input
@@ -29,6 +32,17 @@ class Sample:
     format: str
     files: Sequence[str]
     is_whole: bool
+    known: Readings
+
+    def readings(self, options: ReadOptions) -> Readings:
+        """Those that ExampleGen would record, as far as these rows tell."""
+        observed: dict[str, Observed] = {}
+        observe(observed, self.rows)
+        if not self.is_whole:  # Later rows may well show the order of their dates.
+            for own in observed.values():
+                if own.senses and ("time", "dmy") in own.senses and not options.date_order:
+                    own.senses = {k: v for k, v in own.senses.items() if k != ("time", "mdy")}
+        return complete_readings(self.rows.schema, self.known, [observed], options)
 
     @property
     def names(self) -> list[str]:
@@ -66,7 +80,11 @@ def take_sample(paths: Paths, options: ReadOptions, listing: Listing | None = No
         check_expected_rows(options, read + dataset.set_aside, paths)
     if not rows.num_rows:
         raise InputError(f"{chosen[0]} holds no rows. Check the path.")
-    return Sample(rows, dataset.format, files, is_whole)
+    if dataset.schema is None:  # tf.Example holds even a single value in a list.
+        columns = named_columns(rows).items()
+        flat = {n: single_values(c, n) for n, c in columns if list_parts(c)[0].max() <= 1}
+        rows = make_batch(named_columns(rows) | flat, rows.num_rows)
+    return Sample(rows, dataset.format, files, is_whole, dataset.readings)
 
 
 def _first_batches(dataset: Dataset, share: int) -> tuple[list[pa.RecordBatch], bool]:

@@ -16,13 +16,15 @@ import pyarrow as pa
 import yaml
 
 from fullcount.errors import InputError, quote
-from fullcount.kernels.columns import cast, list_parts, named_columns, value_type, with_values
-from fullcount.preflight.columns import has_uneven_lists, require_column, sample_target
+from fullcount.features.automatic import automatic
+from fullcount.features.columns import Column, columns_of
+from fullcount.features.spec import Choice
+from fullcount.features.values import values_of
+from fullcount.kernels.columns import cast, list_parts, value_type, with_values
+from fullcount.preflight.columns import require_column, sample_schema, sample_target
 from fullcount.preflight.sample import Sample, take_sample
 from fullcount.read_options import ReadOptions
-from fullcount.readers.feature_types import BYTES, feature_type
 from fullcount.storage.paths import scheme_of
-from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 from fullcount.training.target import Target
 
@@ -30,6 +32,7 @@ from fullcount.training.target import Target
 _FEWEST_VALUES = 30
 # The share of distinct values beyond which most of a vocabulary is never seen again.
 _MOSTLY_DISTINCT = 0.6
+_FEW_CATEGORIES = 255
 _DEFAULTS = asdict(ReadOptions())
 _IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|key|index|uuid)$|[a-z]I[dD]$|^(Unnamed: 0)?$")
 
@@ -42,17 +45,22 @@ class Starter:
     sample: Sample
     target: Target | None
     left_out: Mapping[str, str]
+    time_column: str | None
 
 
 def draft_config(data: str, label: str, options: ReadOptions, config_path: Path) -> Starter:
     sample = take_sample(data, options)
     require_column("--label", label, sample.names)
     target = sample_target(sample, TreeOptions(label))
+    described = columns_of(sample_schema(sample), sample.rows.schema, sample.readings(options))
+    choices = {n: automatic(own, sample.rows) for n, own in described.items() if n != label}
     left_out = {
         name: reason
-        for name, column in named_columns(sample.rows).items()
-        if name != label and (reason := _reason_to_leave_out(name, column, label, sample))
+        for name, choice in choices.items()
+        if (reason := _reason_to_leave_out(described[name], choice, label, sample))
     }
+    times = [name for name, own in choices.items() if own.kind == "time" and name not in left_out]
+    time = max(times, key=lambda name: -sample.rows.column(name).null_count, default=None)
     if len(left_out) == len(sample.names) - 1:
         reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])
         raise InputError(f"{data} has no column to predict {quote(label)} from.{reasons}")
@@ -65,38 +73,54 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
         f"  path: {_spelled(_input_path(data, sample, config_path))}",
         *(f"  {key}: {_spelled(value)}" for key, value in given.items()),
         "splits: {train: 2, eval: 1}  # shares of the rows",
+        *_time_lines(time),
         "parallelism: {workers: auto}  # also `memory: 4GB`",
-        "transform:",
-        "  # Numbers pass as they are and text becomes vocabulary indices, unless you give a",
-        "  # module_file with a tf.Transform preprocessing_fn in place of `exclude`.",
-        "  exclude:" if left_out else "  exclude: []",
-        *(f"    - {_spelled(column)}  # {reason}" for column, reason in left_out.items()),
+        "features:  # number, category, time, text, list, auto or ignore",
+        *(_feature_line(name, own, left_out, sample) for name, own in choices.items()),
         "trainer:",
         f"  label: {_spelled(label)}",
         *_task_lines(target, sample),
         f"  trees: {TreeOptions.trees}",
         f"output: runs/{name}",
     ]
-    return Starter("\n".join(lines) + "\n", sample, target, left_out)
+    return Starter("\n".join(lines) + "\n", sample, target, left_out, time)
 
 
-def _reason_to_leave_out(name: str, column: pa.Array, label: str, sample: Sample) -> str | None:
-    if has_uneven_lists(column):
-        return "lists of differing lengths, which trees cannot take"
+def _time_lines(time: str | None) -> Iterator[str]:
+    if time is not None:
+        yield "# To judge the model on later rows than it learned from, as it will be used, add:"
+        yield f"# examples: {{split_by_time: {_spelled(time)}}}"
+
+
+def _feature_line(name: str, choice: Choice, left_out: Mapping[str, str], sample: Sample) -> str:
+    # YAML limits the length of a key, unless a question mark announces it.
+    key = f"  {spelled}:" if len(spelled := _spelled(name)) < 1000 else f"  ? {spelled}\n  :"
+    if name in left_out:
+        return f"{key} ignore  # {left_out[name]}"
+    is_open = choice.options and len(sample.rows.column(name).unique()) > _FEW_CATEGORIES
+    return f"{key} {_spelled({choice.kind: dict(choice.options)} if is_open else choice.kind)}"
+
+
+def _reason_to_leave_out(own: Column, choice: Choice, label: str, sample: Sample) -> str | None:
+    name, column = own.name, sample.rows.column(own.name)
+    if own.reading.is_index:
+        return "a data frame's index"
+    if choice.kind == "ignore":
+        return "lists of times"
     lengths, values = list_parts(_countable(column))
     if not len(values):
         return "no values" if sample.is_whole else None
     if len(values) < _FEWEST_VALUES or lengths.max() > 1:
         return None
     distinct = len(values.unique())
-    if feature_type(values.type) is BYTES and distinct > _MOSTLY_DISTINCT * len(values):
-        return f"like an identifier, a time or free text: {distinct / len(values):.0%} distinct"
+    if choice.kind == "category" and distinct > _MOSTLY_DISTINCT * len(values):
+        return f"like an identifier: {distinct / len(values):.0%} distinct"
     if pa.types.is_integer(values.type) and distinct == len(column):
         if _IDENTIFIER.search(name):
             return "an identifier: different in every row"
         if (np.diff(values.to_numpy()) == 1).mean() > 0.99:
             return "a row number"
-    if _spells_label(*(_countable(columns.values_of(sample.rows, own)) for own in (name, label))):
+    if _spells_label(*(_countable(values_of(sample.rows, own)) for own in (name, label))):
         return "the label under another name, so it would give the answer away"
     return None
 

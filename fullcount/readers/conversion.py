@@ -21,6 +21,7 @@ from fullcount.kernels.columns import (
     list_parts,
     make_batch,
     named_columns,
+    value_type,
 )
 from fullcount.kernels.compiler import kernel
 from fullcount.readers import spellings
@@ -76,6 +77,17 @@ def read_as(column: pa.Array, reading: Reading, name: str) -> pa.Array:
         )
         misfit.column = name
         raise misfit from None
+
+
+def single_values(column: pa.Array, name: str) -> pa.Array:
+    """A column that holds one value a row, which tf.Example stores as a list."""
+    try:
+        return cast(column, value_type(column.type))
+    except pa.ArrowInvalid:
+        raise InputError(
+            f"column {quote(name)} holds several values in a row, where one is expected. Correct "
+            "the row, or the column's shape in the schema."
+        ) from None
 
 
 def _as_string(column: pa.Array, reading: Reading) -> pa.Array:

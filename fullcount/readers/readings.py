@@ -10,11 +10,13 @@ from pyarrow import types
 
 from fullcount.errors import listing, notify
 from fullcount.kernels.columns import is_whole_decimal, unit_of, value_type
+from fullcount.kernels.numbers import DEFAULT_NULLS
 from fullcount.read_options import ReadOptions
 from fullcount.readers.spellings import STANDARD
 
 # The date order of a column in which no day is beyond 12.
 EITHER_ORDER = "either"
+_ZONE = re.compile(r"(Z|UTC|[-+]\d\d:?(\d\d)?)$")
 _PLAIN_TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "date": pa.date32()}
 
 
@@ -95,6 +97,29 @@ def declared_readings(options: ReadOptions) -> dict[str, Reading]:
         for name, kind in options.types.items()
         if kind not in ("int", "float", "string") and name not in options.exclude
     }
+
+
+def typed(reading: Reading) -> Reading:
+    """The values that a column stands for, in one type whether or not its file stored text."""
+    if reading.meaning and reading.date_order != EITHER_ORDER:
+        spelling = str(reading.spelling)
+        is_date = reading.meaning == "time" and "%M" not in spelling
+        return Reading(
+            "date" if is_date else reading.meaning,
+            "us",
+            is_utc=reading.meaning == "time" and bool(_ZONE.search(spelling)),
+            nulls=[*DEFAULT_NULLS, *(reading.nulls or ())],
+            date_order=reading.date_order,
+        )
+    kind = "float" if reading.is_huge else reading.type
+    return Reading(kind, reading.unit and "us", reading.is_utc)
+
+
+def as_time(reading: Reading, date_order: str | None = None) -> Reading:
+    """For a column that a setting calls a time. Text that is none then fails by its value."""
+    if typed(reading).type in ("date", "time"):
+        return replace(typed(reading), type="time", unit="us")
+    return Reading("time", "us", nulls=reading.nulls, date_order=date_order)
 
 
 def stored_form(readings: Readings) -> dict[str, Any]:

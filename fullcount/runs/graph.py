@@ -1,7 +1,7 @@
 """The steps that a config describes, and what feeds each."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fullcount.config.sections import Config
@@ -51,9 +51,12 @@ def graph_of(config: Config) -> dict[str, Node]:
         "transform_graph": ("Transform", "transform_graph"),
     }
     raw = {"examples": _EXAMPLES, "schema": _SCHEMA}
+    has_plan = config.transform.module_file is None
+    raw |= {"statistics": _STATISTICS} if has_plan else {}
+    statistics = steps.StatisticsSettings(keep_counts=has_plan)
     return {
         "ExampleGen": Node(_example_gen_settings(config), {}, "examples"),
-        "StatisticsGen": Node(steps.StatisticsSettings(), {"examples": _EXAMPLES}, "statistics"),
+        "StatisticsGen": Node(statistics, {"examples": _EXAMPLES}, "statistics"),
         "SchemaGen": Node(steps.SchemaSettings(validation.schema), {"statistics": _STATISTICS}),
         "ExampleValidator": Node(limits, {"statistics": _STATISTICS, "schema": _SCHEMA}),
         **gates,
@@ -72,10 +75,9 @@ def input_types(graph: Mapping[str, Node], name: str) -> dict[str, str]:
 
 
 def _example_gen_settings(config: Config) -> steps.ExampleGenSettings:
-    shares = {name: share for name, share in config.splits.items() if isinstance(share, int)}
+    ingest = config.ingest
     # "single_split" is TFX's name for input that is yet to be divided.
-    patterns: Any = {"single_split": "*"} if shares else config.splits
-    ingest = replace(config.examples, shares=shares)
+    patterns: Any = {"single_split": "*"} if ingest.shares else config.splits
     return steps.ExampleGenSettings(config.input.path, patterns, config.input.options, ingest)
 
 
@@ -85,6 +87,9 @@ def _transform_settings(config: Config) -> steps.TransformSettings:
         given.module_file,
         custom_config=given.custom_config,
         label=config.trees["label"],
+        features=config.features,
+        graph=None if given.module_file else config.has_graph,
+        weight=None if config.features is None else config.trees.get("weight"),
         exclude=given.exclude,
         keep_filled_labels=given.keep_filled_labels,
         output_format=given.format,

@@ -267,5 +267,6 @@ def _counts(outputs: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     main = min(counted, key=lambda artifact: (artifact.type != "Examples", artifact.id))
     found = read_values(main.custom_properties)
-    found["rows_dropped"] = json.loads(found["rows_dropped"])
-    return {key: found[key] for key in (*_NO_ROWS, "rows_offered", "rows_read") if key in found}
+    found |= {key: json.loads(found[key]) for key in ("rows_dropped", "time_split") if key in found}
+    shown = (*_NO_ROWS, "rows_offered", "rows_read", "time_split")
+    return {key: found[key] for key in shown if key in found}

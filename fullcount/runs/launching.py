@@ -24,7 +24,8 @@ from fullcount.steps.step import execution_properties
 
 def run_nodes(nodes: Mapping[str, Node], config: Config, journal: Journal, cache: bool) -> None:
     parallelisms = [config.parallelism, *config.overrides.values()]
-    preloader = Preloader("Transform" in nodes, any(own.needs_beam for own in parallelisms))
+    needs_tensorflow = "Transform" in nodes and config.has_graph
+    preloader = Preloader(needs_tensorflow, any(own.needs_beam for own in parallelisms))
     # A step that has to run makes it likely that Transform does.
     how = Circumstances(config.parallelism, cache, before_running=preloader.start)
     with POOL.kept(), closing(preloader):

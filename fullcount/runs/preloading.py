@@ -6,7 +6,7 @@ import sys
 import threading
 from contextlib import suppress
 
-_TARGET = "fullcount.steps.transform"
+_TARGET = "fullcount.steps.function_transform"
 # Two threads that import one package can deadlock. These are all that both sides import.
 _SHARED = (
     "fullcount.steps.example_gen",

@@ -53,6 +53,10 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
         raise errors.InputError(
             f"Run ID {errors.quote(run_id)} may hold only letters, digits and . : + - _"
         )
+    if config.features is None and not config.transform.module_file and "Transform" in wanted:
+        errors.notify(
+            "Add `features: auto` to use times and free text, and to run without TensorFlow."
+        )
     with _naming_a_full_disk(config.output), output_lock(config):
         started = time.monotonic()
         history = History.of(config, create=True)
@@ -71,7 +75,7 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
             return summary
 
         try:
-            with _naming_a_full_disk(config.output):
+            with _naming_a_full_disk(config.output), config.placing_errors():
                 left = {name: graph[name] for name in wanted if name not in done}
                 run_nodes(left, config, journal, request.cache)
         except BaseException as error:

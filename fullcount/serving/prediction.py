@@ -17,6 +17,7 @@ from fullcount.errors import (
     notify,
     require_known,
 )
+from fullcount.features.values import values_of
 from fullcount.kernels.columns import conform, is_list, is_text, make_batch, named_columns
 from fullcount.read_options import ReadOptions
 from fullcount.readers.conversion import Misfit, converted
@@ -28,7 +29,6 @@ from fullcount.serving.scored_input import open_for_scoring, raise_at_its_line
 from fullcount.storage.files import atomic_path, work_area
 from fullcount.storage.listing import list_files
 from fullcount.storage.paths import Paths, StrPath, is_remote, output_path
-from fullcount.training import columns
 
 # In these a column exists only where some row has a value for it.
 _SPARSE_FORMATS = ("jsonl", "tfrecord")
@@ -146,7 +146,7 @@ class _Score:
                 given = named_columns(conform(batch, pa.schema(map(schema.field, self.keep))))
             else:  # Columns kept from tf.Examples become single values.
                 given = {name: column for name, column in given.items() if is_list(column.type)}
-                given |= {n: columns.values_of(batch, n) for n in self.keep if n in given}
+                given |= {n: values_of(batch, n) for n in self.keep if n in given}
         if predictions.num_rows != batch.num_rows:
             raise InputError(
                 "The model's preprocessing_fn changes the number of rows, so predictions cannot be "

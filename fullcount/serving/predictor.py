@@ -5,13 +5,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from fullcount.expressions.derivation import Derivation
 from fullcount.kernels.columns import make_batch
 from fullcount.readers.conversion import converted
-from fullcount.readers.feature_types import BY_CODE, BYTES
+from fullcount.readers.feature_types import BY_CODE, BYTES, feature_type
 from fullcount.readers.readings import Reading
 from fullcount.storage.files import Scratch
 from fullcount.storage.paths import StrPath
-from fullcount.training.model import TreeModel, unpack_transform
+from fullcount.training.model import TreeModel, load_plan, unpack_transform
 
 
 class Predictor:
@@ -27,19 +28,29 @@ class Predictor:
         self._arguments = Path(model_path).absolute(), threads
         self.model = TreeModel.load(model_path)
         self.model.booster.set_param({"nthread": threads})
-        self._scratch = Scratch()
         features, label = self.model.feature_set.columns, self.model.target.label
-        self._transform = None
-        self.inputs = dict.fromkeys(features, "float")
-        self.label_inputs = [label]
-        if graph := unpack_transform(model_path, self._scratch.path):
+        self._plan = self._graph = None
+        self._derivation = Derivation.from_stored(self.model.derivation)
+        read, for_label = dict.fromkeys(features, "float"), [label]
+        if plan := load_plan(model_path):
+            self._plan, self._derivation = plan.only(features), plan.derivation
+            read = {name: column.type for name, column in self._plan.columns.items()}
+        elif graph := unpack_transform(model_path, (scratch := Scratch()).path):
             from fullcount.transform.apply import SavedTransform
 
-            self._transform = SavedTransform(graph, self.model.skips_filters)
-            types = self._transform.input_types(features)
-            self.inputs = {name: BY_CODE.get(kind, BYTES).name for name, kind in types.items()}
-            self.label_inputs = [c for c in self._transform.input_types([label]) if c not in types]
-        stored = self.model.readings or {}
+            self._scratch, self._graph = scratch, SavedTransform(graph, self.model.skips_filters)
+            types = self._graph.input_types(features)
+            read = {name: BY_CODE.get(kind, BYTES).name for name, kind in types.items()}
+            for_label = list(self._graph.input_types([label]))
+        stored, derivation = self.model.readings or {}, self._derivation
+        self._derived = {
+            n: _for_input(stored[n], read[n]) for n in read if n in derivation.expressions
+        }
+        self.inputs = {
+            name: read.get(name) or (feature_type(stored[name].arrow_type) or BYTES).name
+            for name in derivation.sources(read)
+        }
+        self.label_inputs = [c for c in derivation.sources(for_label) if c not in self.inputs]
         self.readings = {
             n: _for_input(stored[n], kind) for n, kind in self.inputs.items() if n in stored
         }
@@ -53,8 +64,13 @@ class Predictor:
 
     def score(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """The same, for rows that already have the form that training's had."""
-        if self._transform is not None:
-            batch = self._transform.apply(batch, self.model.feature_set.columns)
+        if self._plan is not None:
+            batch = self._plan.apply(batch)
+        else:
+            batch = self._derivation.added(batch, self._derived)
+            batch = converted(batch, self._derived)
+        if self._graph is not None:
+            batch = self._graph.apply(batch, self.model.feature_set.columns)
         scores = self.model.score(self.model.feature_set.matrix(batch))
         return make_batch(self.model.describe(scores), len(scores))
 

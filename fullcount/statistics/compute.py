@@ -14,6 +14,7 @@ from fullcount.engine import Ledger, Needs, Parallelism, Receipt, Unit, reconcil
 from fullcount.errors import listing, notify, quote
 from fullcount.readers.bundles import Bundle, bundled
 from fullcount.statistics import merge
+from fullcount.statistics.counted import Counted
 from fullcount.statistics.scan import Scanned, Slicer, scan, slice_totals
 from fullcount.statistics.settings import SummarySettings
 from fullcount.storage.paths import StrPath
@@ -35,23 +36,37 @@ class _SplitUnit(Unit):
 
 
 def compute_statistics(
-    dataset: Any, parallelism: Parallelism, work_dir: StrPath, options: Any = None
+    dataset: Any,
+    parallelism: Parallelism,
+    work_dir: StrPath,
+    options: Any = None,
+    kept: Counted | None = None,
 ) -> Statistics:
-    """Statistics for anything with `units` and `read(unit)`. `options` is a TFDV StatsOptions."""
-    return compute_split_statistics({"all": dataset}, parallelism, work_dir, options)["all"]
+    """Statistics for anything with `units` and `read(unit)`.
+
+    `options` is a TFDV StatsOptions, or our own SummarySettings. The tables are saved in `kept`.
+    """
+    tables = {"all": kept} if kept else {}
+    return compute_split_statistics({"all": dataset}, parallelism, work_dir, options, tables)["all"]
 
 
 def compute_split_statistics(
-    datasets: Mapping[str, Any], parallelism: Parallelism, work_dir: StrPath, options: Any = None
+    datasets: Mapping[str, Any],
+    parallelism: Parallelism,
+    work_dir: StrPath,
+    options: Any = None,
+    kept: Mapping[str, Counted] | None = None,
 ) -> dict[str, Statistics]:
     """Statistics for each of several datasets, whose units share the workers."""
     folder, settings, slicer = Path(work_dir, "statistics").absolute(), SummarySettings(), None
+    if isinstance(options, SummarySettings):
+        settings, options = options, None
     if options is not None:
         from fullcount.statistics import tfdv_generators
 
         settings = tfdv_generators.settings_from(options)
         slicer = tfdv_generators.slicer_from(options)
-    results = _summarize(datasets, settings, slicer, parallelism, folder)
+    results = _summarize(datasets, settings, slicer, kept or {}, parallelism, folder)
     if options is not None:
         for split, result in results.items():
             tfdv_generators.add_to(
@@ -65,6 +80,7 @@ def _summarize(
     datasets: Mapping[str, Any],
     settings: SummarySettings,
     slicer: Slicer | None,
+    kept: Mapping[str, Counted],
     parallelism: Parallelism,
     folder: Path,
 ) -> dict[str, Statistics]:
@@ -87,7 +103,7 @@ def _summarize(
     ]
     limit = merge.table_limit(parallelism.memory_bytes)
     largest = min(limit, max((group.size for group in groups), default=0))
-    work = partial(merge.merge_group, settings=settings, limit=limit)
+    work = partial(merge.merge_group, settings=settings, limit=limit, kept=kept)
     needs = Needs(merge.PEAK_PER_TABLE_BYTE * largest)
     merged = run_units(work, groups, parallelism, folder, label="Merging statistics", needs=needs)
     reconcile(groups, merged)

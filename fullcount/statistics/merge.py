@@ -10,6 +10,7 @@ from typing import Any
 from fullcount.engine import Receipt, Unit
 from fullcount.errors import naming
 from fullcount.readers.schemas import one_type
+from fullcount.statistics.counted import Counted
 from fullcount.statistics.figures import column_figures
 from fullcount.statistics.protos import feature_proto
 from fullcount.statistics.scan import Scanned, slice_totals
@@ -62,7 +63,10 @@ def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[Colu
     ]
 
 
-def merge_group(group: ColumnGroup, settings: SummarySettings, limit: int) -> Receipt:
+def merge_group(
+    group: ColumnGroup, settings: SummarySettings, limit: int, kept: Mapping[str, Counted]
+) -> Receipt:
+    """The tables of a split that is in `kept` are saved there."""
     pending: dict[tuple[str, str], list[Summary]] = defaultdict(list)
     kinds: dict[str, str | None] = {}
     unmerged = 0
@@ -80,6 +84,8 @@ def merge_group(group: ColumnGroup, settings: SummarySettings, limit: int) -> Re
     for key, name in list(pending):
         summary = merge_summaries(name, pending.pop((key, name)))
         rows = group.slice_rows[key]
+        if group.split in kept:
+            kept[group.split].save(name, summary, rows)
         weight = group.row_weights.get((key, settings.weight_of(name) or ""), 0)
         proto = feature_proto(name, summary, rows, weight, settings)
         merged.append(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fullcount.artifacts.layout import SPLIT_NAME
-from fullcount.errors import InputError, notify, quote
+from fullcount.errors import InputError, notify, quote, refuse
 from fullcount.ingest.run import ingest
 from fullcount.steps.settings import ExampleGenSettings
 from fullcount.steps.step import Execution
@@ -16,6 +16,9 @@ def example_gen(settings: ExampleGenSettings, execution: Execution) -> None:
             raise InputError(f"Split name {quote(name)} may hold only letters, digits, - and _.")
     if wanted.split_by and (wanted.opaque_records or not wanted.shares):
         raise InputError("`partition_feature_name` needs tf.Example input and output splits.")
+    if wanted.split_by_time is not None and not wanted.shares:
+        raise InputError("`split_by_time` divides one input, and these splits come ready-made.")
+    refuse("", [*wanted.problems(), *wanted.time_problems()])
     if wanted.shares and settings.replaces_stock:
         notify(
             "Rows go to other splits than stock ExampleGen gave them, so do not evaluate a model "

@@ -1,5 +1,6 @@
 """Each step's settings. A config and a TFX component both come down to these."""
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from fullcount.artifacts.layout import SUFFIXES
 from fullcount.errors import refuse
+from fullcount.features.spec import spec_problems
 from fullcount.ingest.settings import IngestSettings
 from fullcount.read_options import ReadOptions
 from fullcount.sharding.cluster import worker_shard
@@ -107,10 +109,12 @@ class StatisticsSettings(Settings):
 
     exclude_splits: Sequence[str] = ()
     options: Any = None
+    keep_counts: bool = False
 
     def parameters(self) -> dict[str, Any]:
         options = self.options and self.options.to_json()
-        return {"exclude_splits": self.exclude_splits, "stats_options_json": options}
+        named = {"exclude_splits": self.exclude_splits, "stats_options_json": options}
+        return named | {"keep_counts": self.keep_counts or None}
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,7 @@ class TransformSettings(Settings):
 
     Attributes:
         splits_config: The splits to `analyze` and to `transform`. By default, train and all.
+        graph: Whether a plan is written as a transform graph too. With None, if it can be.
         revived_config: `custom_config` with the objects that TFX wrote as JSON, made again.
     """
 
@@ -169,10 +174,23 @@ class TransformSettings(Settings):
     materialize: bool = True
     disable_analyzer_cache: bool = False
     revived_config: Mapping[str, Any] | None = None
+    features: Any = None
+    graph: bool | None = None
+    weight: str | None = None
+
+    @property
+    def has_function(self) -> bool:
+        return bool(self.module_file or self.preprocessing_fn)
 
     def __post_init__(self) -> None:
-        has_function = self.module_file or self.preprocessing_fn
+        has_function = self.has_function
         faults = {
+            "features and weight shape a plan, and a preprocessing_fn takes its place.": (
+                (self.features is not None or self.weight) and has_function
+            ),
+            "A preprocessing_fn and force_tf_compat_v1 need the graph.": (
+                self.graph is False and (has_function or self.force_tf_compat_v1)
+            ),
             "Give module_file or preprocessing_fn, not both.": (
                 self.module_file and self.preprocessing_fn
             ),
@@ -180,7 +198,7 @@ class TransformSettings(Settings):
                 self.module_file and self.stats_options_updater_fn
             ),
             "exclude must be a list of column names.": isinstance(self.exclude, str),
-            "exclude only shapes the derived function. Leave the columns out of your own.": (
+            "exclude only shapes a plan. Leave the columns out of your preprocessing_fn.": (
                 self.exclude and has_function
             ),
             "custom_config and keep_filled_labels need a module_file or preprocessing_fn.": (
@@ -191,6 +209,7 @@ class TransformSettings(Settings):
             ),
         }
         refuse("Transform:", [message for message, fault in faults.items() if fault])
+        refuse("Transform:", () if self.features is None else spec_problems(self.features))
 
     def outputs(self) -> dict[str, str]:
         return {
@@ -203,7 +222,8 @@ class TransformSettings(Settings):
     def parameters(self) -> dict[str, Any]:
         unnamed = ("materialize", "disable_analyzer_cache", "revived_config")
         named = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in unnamed}
-        return named | {"module_digest": self.module_digest}
+        features = None if self.features is None else json.dumps(self.features, sort_keys=True)
+        return named | {"features": features, "module_digest": self.module_digest}
 
     def modules(self) -> Sequence[UserModule]:
         if self.module_file:

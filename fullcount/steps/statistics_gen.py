@@ -2,6 +2,7 @@
 
 import copy
 import json
+from pathlib import Path
 
 from fullcount.artifacts.examples import open_examples
 from fullcount.artifacts.manifest import write_manifest
@@ -9,6 +10,7 @@ from fullcount.artifacts.protos import read_schema, statistics_path, write_proto
 from fullcount.engine import Ledger
 from fullcount.errors import InputError, require_known
 from fullcount.statistics.compute import compute_split_statistics
+from fullcount.statistics.counted import COUNTS_FOLDER, COUNTS_VERSION, Counted
 from fullcount.steps.settings import StatisticsSettings
 from fullcount.steps.step import Execution
 
@@ -31,10 +33,20 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
             raise InputError("Give the schema as `schema` or in `stats_options`, not both.")
         options.schema = read_schema(schema)
     datasets = {split: examples.dataset(split) for split in splits}
-    results = compute_split_statistics(datasets, execution.parallelism, execution.work_dir, options)
+    details = {key: examples.details[key] for key in examples.details.keys() & {"time_split"}}
+    kept = {}
+    if settings.keep_counts:
+        if options is not None or "train" not in splits:
+            raise InputError("`keep_counts` needs the train split, and no schema or stats_options.")
+        kept["train"] = Counted(Path(statistics.uri, COUNTS_FOLDER).absolute())
+        details["counts"] = {"version": COUNTS_VERSION, "of": examples.digest("train")}
+    results = compute_split_statistics(
+        datasets, execution.parallelism, execution.work_dir, options, kept
+    )
     for split, result in results.items():
         write_proto(statistics_path(statistics.uri, split), result.proto)
-    write_manifest(statistics.uri, sum((result.ledger for result in results.values()), Ledger()))
+    ledger = sum((result.ledger for result in results.values()), Ledger())
+    write_manifest(statistics.uri, ledger, details)
     # From an empty split, stock SchemaGen would infer that every feature has gone.
     filled = [split for split in splits if results[split].ledger.total.rows_in]
     statistics.describe_splits(

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from fullcount.artifacts.examples import open_examples
-from fullcount.artifacts.layout import SERVING_FOLDER, only_file, split_folder
+from fullcount.artifacts.layout import SERVING_FOLDER, only_file, plan_in, split_folder
 from fullcount.artifacts.manifest import read_manifest, write_manifest
 from fullcount.artifacts.protos import graph_schema, read_schema
 from fullcount.engine import Ledger
@@ -30,6 +30,7 @@ def trainer(settings: TrainerSettings, execution: Execution) -> None:
 
 
 def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
+    from fullcount.training.features import outputs_named
     from fullcount.training.trees import TreeJob, train_trees
 
     options, graph = settings.options, execution.input_folder("transform_graph")
@@ -40,6 +41,10 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     # Without a graph the model reads the examples' own columns.
     manifest = read_manifest(graph or execution.inputs["examples"][-1].uri)
     details = manifest.details if manifest else {}
+    if plan_in(graph):
+        options = replace(
+            options, exclude=outputs_named(options.exclude, details["output_sources"])
+        )
     job = TreeJob(
         train=_datasets(settings, execution, "train"),
         evaluation=_datasets(settings, execution, "eval", optional=True),
@@ -52,6 +57,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         base_model=execution.input_folder("base_model"),
         readings=from_stored(details.get("readings")),
         skips_filters=bool(details.get("skips_filters")),
+        derivation=details.get("derivation"),
     )
     # An earlier release's manifest does not say, and its function has not been tried.
     if (

@@ -6,6 +6,7 @@ from typing import Any
 
 from fullcount.artifacts import protos
 from fullcount.artifacts.layout import ANOMALIES_FILE, split_folder
+from fullcount.artifacts.manifest import read_manifest
 from fullcount.errors import ValidationStop
 from fullcount.steps.settings import GateSettings, SchemaSettings, ValidatorSettings
 from fullcount.steps.step import Execution
@@ -32,12 +33,17 @@ def example_validator(settings: ValidatorSettings, execution: Execution) -> None
         protos.write_proto(split_folder(artifact.uri, split) / ANOMALIES_FILE, anomalies)
         found += (own := list(anomalies_in(anomalies, split)))
         blessed[split] = int(not own)
+    shifts: list[findings.Finding] = []
     for split in (split for split in splits if split != "train"):
         limit = settings.skew_threshold
-        found += shifts_between(train, splits[split], schema, "skew", split, limit)
+        shifts += shifts_between(train, splits[split], schema, "skew", split, limit)
     if settings.baseline_file:
         baseline = protos.read_statistics(settings.baseline_file)
-        found += shifts_between(train, baseline, schema, "drift", "train", settings.drift_threshold)
+        shifts += shifts_between(
+            train, baseline, schema, "drift", "train", settings.drift_threshold
+        )
+    times = _time_columns(execution)
+    found += [shift for shift in shifts if shift.feature not in times]
     artifact.describe_splits(list(splits), execution.inputs["statistics"][0])
     artifact.custom |= {"blessed": blessed, findings.KEY: json.dumps(list(map(asdict, found)))}
 
@@ -52,6 +58,12 @@ def gate(settings: GateSettings, execution: Execution) -> None:
             f"Validation stopped the run before Transform:\n{lines}Correct the data, or change the "
             "schema, a threshold or `stop_on` under `validation`."
         )
+
+
+def _time_columns(execution: Execution) -> list[str]:
+    """Those that the splits were ordered by. They differ between splits and runs by design."""
+    manifest = read_manifest(execution.inputs["statistics"][0].uri)
+    return manifest.details.get("time_split", {}).get("sources", []) if manifest else []
 
 
 def _statistics(execution: Execution) -> dict[str, Any]:

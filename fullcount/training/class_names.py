@@ -6,9 +6,10 @@ from pathlib import Path
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
+from fullcount.artifacts.layout import plan_in
 from fullcount.artifacts.manifest import read_manifest
 from fullcount.artifacts.protos import graph_schema
-from fullcount.training import columns
+from fullcount.features.values import values_of
 from fullcount.training.target import MAX_CLASSES, Target
 
 _LONGEST_VOCABULARY_BYTES = MAX_CLASSES * 1000
@@ -20,6 +21,8 @@ def with_raw_spelling(target: Target, transform_graph: Path | None) -> Target:
     The graph does not record which vocabulary made an output, so each small one is put through it.
     """
     if transform_graph is None or not target.classes or not isinstance(target.classes[0], int):
+        return target
+    if plan_in(transform_graph):  # It leaves the label as it is.
         return target
     manifest = read_manifest(transform_graph)
     sources = manifest.details.get("output_sources", {}).get(target.label) if manifest else None
@@ -36,7 +39,7 @@ def with_raw_spelling(target: Target, transform_graph: Path | None) -> Target:
             labels = transform.apply(pa.record_batch([pa.array(words)], sources), [target.label])
         except Exception:  # The user's function may refuse another column's words in any way.
             continue
-        indices = columns.values_of(labels, target.label).to_pylist()
+        indices = values_of(labels, target.label).to_pylist()
         if indices == list(range(len(words))) and set(target.classes) <= set(indices):
             return replace(target, classes=tuple(words[index] for index in target.classes))
     return target

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,10 @@ import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.errors import InputError, listing, notify, quote, require_known
+from fullcount.features.raw_schema import is_in_use
+from fullcount.features.values import is_number, numbers_of
 from fullcount.kernels.columns import value_type
 from fullcount.readers.readings import UNNAMED_INDEX
-from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 
 # XGBoost refuses infinities, and doubles the largest value to close the last bin.
@@ -79,7 +80,7 @@ class FeatureSet:
         by_column = np.empty((self.width, rows), np.float32)
         start = 0
         for feature in self.features:
-            values = columns.numbers_of(batch, feature.name, pa.float32(), feature.width)
+            values = numbers_of(batch, feature.name, pa.float32(), feature.width)
             if (count := feature.categories) is not None:
                 values = np.where((values >= 0) & (values < count), values, np.float32(count))
             target = by_column[start : start + feature.width]
@@ -106,7 +107,7 @@ def choose_features(
         unused: Further columns to leave out.
     """
     if schema is not None:
-        found = {f.name: _from_schema(f, options) for f in schema.feature if _is_in_use(f)}
+        found = {f.name: _from_schema(f, options) for f in schema.feature if is_in_use(f)}
         if stored is not None and (absent := [name for name in found if name not in stored.names]):
             raise InputError(
                 f"The examples lack {listing(absent)}, which the schema lists. With a "
@@ -136,12 +137,13 @@ def choose_features(
     return FeatureSet(tuple(feature for name in names if (feature := found[name])))
 
 
-def _is_in_use(feature: schema_pb2.Feature) -> bool:
-    return not feature.deprecated and feature.lifecycle_stage not in (
-        schema_pb2.DEPRECATED,
-        schema_pb2.DISABLED,
-        schema_pb2.PLANNED,
-    )
+def outputs_named(names: Sequence[str], sources: Mapping[str, Sequence[str]]) -> list[str]:
+    """A raw column's name stands for all that a plan made of it."""
+    return [
+        output
+        for name in names
+        for output in [own for own, read in sources.items() if name in read] or [name]
+    ]
 
 
 def _from_schema(feature: schema_pb2.Feature, options: TreeOptions) -> Feature | None:
@@ -156,6 +158,6 @@ def _from_schema(feature: schema_pb2.Feature, options: TreeOptions) -> Feature |
 
 
 def _from_field(field: pa.Field) -> Feature | None:
-    if not columns.is_number(value_type(field.type)):
+    if not is_number(value_type(field.type)):
         return None
     return Feature(field.name, getattr(field.type, "list_size", 1))

@@ -1,6 +1,7 @@
 """A trained tree model and its folder: the booster, its features and classes, and the transform."""
 
 import json
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -12,17 +13,19 @@ import numpy as np
 import pyarrow as pa
 import xgboost
 
-from fullcount.artifacts.layout import SERVING_FOLDER
+from fullcount.artifacts.layout import PLAN_FOLDER, SERVING_FOLDER, graph_in, plan_in
 from fullcount.errors import InputError
+from fullcount.features.plan import Plan
 from fullcount.readers.readings import Readings, from_stored, stored_form
 from fullcount.storage.digests import file_digest
+from fullcount.storage.files import link_or_copy
 from fullcount.storage.paths import StrPath
 from fullcount.training.features import Feature, FeatureSet
 from fullcount.training.target import Target
 
-SIGNATURE_VERSION, METRICS_VERSION = 2, 1
-# What a signature of version 1 leaves unsaid.
-_VERSION_1 = {"offset": 0.0, "readings": None, "skips_filters": False}
+SIGNATURE_VERSION, METRICS_VERSION = 3, 1
+# What the signatures of earlier versions leave unsaid.
+_UNSAID = {"offset": 0.0, "readings": None, "skips_filters": False, "derivation": None}
 _BOOSTER = "model.json"
 _OWN_START = "base_score_without_offset"
 _SIGNATURE = "signature.json"
@@ -33,13 +36,17 @@ _TRANSFORM = "transform_graph.zip"
 
 @dataclass(frozen=True)
 class TreeModel:
-    """`readings` are those of the raw columns, if known. `skips_filters` is the transform's."""
+    """`readings` are those of the raw columns, if known. `skips_filters` is the transform's.
+
+    `derivation` is the stored form of the derived columns, unless the model's plan has it.
+    """
 
     booster: xgboost.Booster
     feature_set: FeatureSet
     target: Target
     readings: Readings | None = None
     skips_filters: bool = False
+    derivation: Mapping[str, Any] | None = None
 
     def score(self, matrix: np.ndarray) -> np.ndarray:
         """For each row, its value, or a probability for each class."""
@@ -72,19 +79,25 @@ class TreeModel:
         shares = {name: gains.get(key, 0.0) / total for name, key in names}
         return dict(sorted(shares.items(), key=lambda share: -share[1]))
 
-    def save(
-        self, folder: Path, report: Mapping[str, Any], transform_graph: StrPath | None
-    ) -> None:
+    def save(self, folder: Path, report: Mapping[str, Any], transform_graph: Path | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _BOOSTER).write_bytes(_with_offset(self.booster, self.target.offset))
-        if transform_graph is not None:
+        plan, graph = plan_in(transform_graph), graph_in(transform_graph)
+        if plan:
+            shutil.copytree(
+                plan, folder / PLAN_FOLDER, copy_function=link_or_copy, dirs_exist_ok=True
+            )
+        if graph:
             with zipfile.ZipFile(folder / _TRANSFORM, "w", strict_timestamps=False) as archive:
-                for path in sorted(Path(transform_graph).rglob("*")):
-                    archive.write(path, path.relative_to(transform_graph))
+                for path in sorted(graph.rglob("*")):
+                    if not path.is_relative_to(graph / PLAN_FOLDER):
+                        archive.write(path, path.relative_to(graph))
         signature = {
             **asdict(self.target),
             **asdict(self.feature_set),
-            "has_transform": transform_graph is not None,
+            "has_plan": plan is not None,
+            "has_transform": graph is not None,
+            "derivation": None if plan else self.derivation,
             "skips_filters": self.skips_filters,
             "readings": self.readings and stored_form(self.readings),
         }
@@ -102,10 +115,11 @@ class TreeModel:
         try:
             booster = _without_offset(xgboost.Booster(model_file=str(folder / _BOOSTER)))
             feature_set = FeatureSet(tuple(Feature(**feature) for feature in signature["features"]))
-            signature = _VERSION_1 | signature
+            signature = _UNSAID | signature
             target = Target(signature["label"], tuple(signature["classes"]), signature["offset"])
             readings = from_stored(signature["readings"])
-            return cls(booster, feature_set, target, readings, signature["skips_filters"])
+            kept = signature["skips_filters"], signature["derivation"]
+            return cls(booster, feature_set, target, readings, *kept)
         except (KeyError, TypeError, ValueError):
             raise _damaged(folder) from None
 
@@ -130,6 +144,12 @@ def _without_offset(booster: xgboost.Booster) -> xgboost.Booster:
     return xgboost.Booster(model_file=bytearray(json.dumps(stored).encode()))
 
 
+def load_plan(model_path: StrPath) -> Plan | None:
+    """The plan that a model was trained behind, if there was one."""
+    folder = _serving_folder(model_path)
+    return Plan.load(folder / PLAN_FOLDER) if _read_signature(folder).get("has_plan") else None
+
+
 def unpack_transform(model_path: StrPath, into: Path) -> Path | None:
     """Unpacks the transform graph that a model was trained behind, if there was one."""
     folder = _serving_folder(model_path)
@@ -145,6 +165,12 @@ def unpack_transform(model_path: StrPath, into: Path) -> Path | None:
 
 def has_same_vocabularies(model_path: StrPath, transform_graph: Path | None) -> bool:
     """Whether an index means to this transform graph what it meant to the model's own."""
+    if (plan := load_plan(model_path)) and (other_plan := plan_in(transform_graph)):
+        return plan.fitted_values == Plan.load(other_plan).fitted_values
+    if plan and not _read_signature(_serving_folder(model_path))["has_transform"]:
+        return False
+    if plan_in(transform_graph) and not graph_in(transform_graph):
+        return False
     with tempfile.TemporaryDirectory() as scratch:
         own, other = (
             {path.name: file_digest(str(path)) for path in graph.glob("transform_fn/assets/*")}

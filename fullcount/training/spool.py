@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from fullcount.engine import Receipt, Unit
 from fullcount.errors import InputError, LedgerError, naming, quote
+from fullcount.features.values import numbers_of, values_of
 from fullcount.kernels.columns import is_present
 from fullcount.storage.files import atomic_path
-from fullcount.training import columns
 from fullcount.training.features import FeatureSet
 from fullcount.training.options import TreeOptions
 from fullcount.training.target import LabelReader, Target
@@ -103,12 +103,12 @@ def _labelled_rows(
     receipt: Receipt,
 ) -> Rows | None:
     receipt.rows_in += batch.num_rows
-    labels = columns.values_of(batch, options.label)
+    labels = values_of(batch, options.label)
     keep = is_present(labels)
     dropped = {"missing_label": ~keep}
     weights = np.ones(batch.num_rows, np.float32)
     if options.weight:
-        weights = columns.numbers_of(batch, options.weight, pa.float32())
+        weights = numbers_of(batch, options.weight, pa.float32())
         dropped["missing_weight"] = keep & np.isnan(weights)
         keep = keep & ~np.isnan(weights)
         if (bad := weights[keep & ((weights < 0) | np.isinf(weights))]).size:

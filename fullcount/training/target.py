@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.errors import InputError, notify, quote
+from fullcount.features.values import is_number
 from fullcount.kernels.columns import cast
-from fullcount.training import columns
 from fullcount.training.options import TreeOptions
 
 # Each class costs a tree a round. A label with more is most likely an id or an amount.
@@ -44,7 +44,7 @@ class LabelReader:
         """`labels` must all be present."""
         if pa.types.is_duration(labels.type):
             labels = labels.cast(pa.int64())
-        if not columns.is_number(labels.type):
+        if not is_number(labels.type):
             return self._read_text(labels)
         numbers = cast(labels, pa.float64(), exact=False).to_numpy()
         self.lowest, self.highest = (

@@ -1,7 +1,7 @@
 """Trains gradient-boosted trees: spool the rows, choose a method, boost, evaluate, save."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -40,7 +40,7 @@ class TreeJob:
     Attributes:
         schema: Of the examples. Without it there are no categorical splits.
         base_model: An earlier model to add trees to.
-        readings, skips_filters: For the model to keep.
+        readings, skips_filters, derivation: For the model to keep.
         model_dir: Receives the model.
         run_dir: Receives the eval predictions.
         work_dir: For this job alone. After an interruption, training continues from it.
@@ -57,6 +57,7 @@ class TreeJob:
     base_model: Path | None = None
     readings: Readings | None = None
     skips_filters: bool = False
+    derivation: Mapping[str, Any] | None = None
 
 
 def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[str, Any]]:
@@ -74,7 +75,7 @@ def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[st
         booster, report = _grow(job, feature_set, train, evaluation, parallelism)
     booster.set_param({"nthread": parallelism.worker_count})
     target = with_raw_spelling(train.target, job.transform_graph)
-    model = TreeModel(booster, feature_set, target, job.readings, job.skips_filters)
+    model = TreeModel(booster, feature_set, target, job.readings, job.skips_filters, job.derivation)
     metrics = evaluate(model, evaluation, job.run_dir / EVAL_PREDICTIONS)
     if not metrics:
         notify("There are no labelled eval rows, so the model has no metrics.")

@@ -12,9 +12,9 @@ import pyarrow as pa
 import tensorflow as tf
 
 from fullcount.tensors.bridge import tensor_to_array
-from fullcount.transform.spill import Extent, SpillWriter
 from fullcount.transform.tft_internals import analyzers as tft_analyzers
-from fullcount.transform.token_counts import count_tokens, token_buckets, without_line_breaks
+from fullcount.vocabulary.spill import Extent, SpillWriter
+from fullcount.vocabulary.token_counts import count_tokens, token_buckets, without_line_breaks
 
 # They work in the type they are given, and float32 loses too much over large batches.
 _DOUBLE_PRECISION = (tft_analyzers.WeightedMeanAndVarCombiner, tft_analyzers.CovarianceCombiner)

@@ -21,9 +21,9 @@ from fullcount.transform.graph_walk import Fingerprinter, components
 from fullcount.transform.program import NEEDS, Program
 from fullcount.transform.raw_tokens import feature_behind
 from fullcount.transform.results import check_file_names, sink_values
-from fullcount.transform.spill import SpillWriter
 from fullcount.transform.tracing import Tracer
 from fullcount.usercode.modules import reported_at
+from fullcount.vocabulary.spill import SpillWriter
 
 # Tokens a worker holds before it counts them and writes the counts out.
 HELD_BYTES = 48 * 2**20

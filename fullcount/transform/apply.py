@@ -50,6 +50,10 @@ class BatchTransform:
         width = max(1, self.output_columns.dense_values_per_row)
         return max(1, min(BATCH_ROWS, _OUTPUT_VALUES_PER_BATCH // width))
 
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema([f for output in self.output_columns.fields.values() for f in output])
+
     def __call__(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
         """The transformed batch, and how many of its labels were set to missing."""
         selected = self._features.select(batch, self.input_columns)

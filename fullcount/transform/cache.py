@@ -6,6 +6,7 @@ pickles name classes of this module, `spill`, `accumulators` and `per_key`: do n
 """
 
 import hashlib
+import io
 import os
 import pickle
 import zlib
@@ -20,6 +21,7 @@ from fullcount.errors import notify
 from fullcount.readers.readings import Readings, stored_form
 from fullcount.storage.digests import file_crc32
 from fullcount.storage.files import atomic_path, link_or_copy
+from fullcount.vocabulary.spill import Extent
 
 CACHE_VERSION = 1
 
@@ -30,6 +32,12 @@ class UnitState:
 
     rows: int
     accumulators: dict[str, Any]
+
+
+class _StateReader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """Release 1 had Extent in this package."""
+        return Extent if name == Extent.__name__ else super().find_class(module, name)
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class UnitFiles:
             path.write_bytes(pickle.dumps(state))
 
     def load(self) -> UnitState:
-        return pickle.loads(self.state.read_bytes())
+        return _StateReader(io.BytesIO(self.state.read_bytes())).load()
 
     def reusable_state(self, analyzer_keys: Collection[str]) -> UnitState | None:
         """The state, if it is intact and covers all these analyzers."""
@@ -60,7 +68,7 @@ class UnitFiles:
         if not self.spill.is_file() or stored[-4:] != self._checksum(stored[:-4]):
             notify(f"{self.state} in the analyzer cache is damaged, so its rows are read again.")
             return None
-        state = pickle.loads(stored)
+        state = _StateReader(io.BytesIO(stored)).load()
         return state if all(key in state.accumulators for key in analyzer_keys) else None
 
     def keep_in(self, folder: Path, is_cached: bool) -> None:

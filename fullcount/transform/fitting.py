@@ -5,12 +5,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.engine import Parallelism
+from fullcount.engine import Parallelism, Receipt
 from fullcount.errors import InputError, require_known
 from fullcount.kernels.columns import value_type
 from fullcount.readers.chain import Chain
@@ -20,6 +21,8 @@ from fullcount.transform.analysis import Analysis, Caches, analyze
 from fullcount.transform.apply import BatchTransform, SavedTransform
 from fullcount.transform.graph_key import graph_key
 from fullcount.transform.labels import LabelCare
+from fullcount.transform.materialize import Materializing
+from fullcount.transform.program import NEEDS
 from fullcount.transform.row_paths import feature_passed_on, named_filters
 from fullcount.transform.tracing import PreprocessingFn, Tracer
 from fullcount.transform.tracing_tf1 import Tf1Tracer
@@ -64,6 +67,11 @@ class Fitted:
     key: str
     skips_filters: bool
     label: LabelCare | None
+
+    def materialize(self, *arguments: Any) -> list[Receipt]:
+        """Takes those of `Materializing`."""
+        with self.tracer.locating_errors():
+            return Materializing(self.transform, self.key, NEEDS)(*arguments)
 
 
 def fit(

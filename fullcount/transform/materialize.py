@@ -1,50 +1,72 @@
 """Writes transformed examples: one file for each work unit."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 import pyarrow as pa
 
 from fullcount.artifacts.writer import ExamplesWriter
-from fullcount.engine import Parallelism, Receipt, map_in_order, run_units
+from fullcount.engine import Needs, Parallelism, Receipt, map_in_order, run_units
 from fullcount.engine.ledger import FILTERED
 from fullcount.errors import InputError, naming
 from fullcount.readers.chain import Chain, ChainUnit
-from fullcount.transform.apply import BatchTransform
-from fullcount.transform.fitting import Fitted
-from fullcount.transform.program import NEEDS
 
 
-def materialize(
-    fitted: Fitted,
-    chain: Chain,
-    paths: Sequence[Path],
-    format: str,
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> list[Receipt]:
-    """Transforms each unit into the file at its position in `paths`.
+class RowTransform(Protocol):
+    """Gives a batch's transformed rows, and how many of their labels are missing."""
 
-    The receipts are yet to be reconciled. The value of each is its count of missing labels.
-    """
-    by_unit = {unit.key: path for unit, path in zip(chain.units, paths, strict=True)}
-    transform = fitted.transform
-    work = partial(_transform_unit, transform=transform, chain=chain, paths=by_unit, format=format)
-    with fitted.tracer.locating_errors():
+    @property
+    def input_columns(self) -> Sequence[str]: ...
+
+    @property
+    def batch_rows(self) -> int: ...
+
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    def __call__(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]: ...
+
+
+@dataclass(frozen=True)
+class Materializing:
+    """`key` names what the transform computes, for work that is continued."""
+
+    transform: RowTransform
+    key: str
+    needs: Needs
+
+    def __call__(
+        self,
+        chain: Chain,
+        paths: Sequence[Path],
+        format: str,
+        parallelism: Parallelism,
+        work_dir: Path,
+    ) -> list[Receipt]:
+        """Transforms each unit into the file at its position in `paths`.
+
+        The receipts are yet to be reconciled. The value of each is its count of missing labels.
+        """
+        by_unit = {unit.key: path for unit, path in zip(chain.units, paths, strict=True)}
+        work = partial(
+            _transform_unit, transform=self.transform, chain=chain, paths=by_unit, format=format
+        )
         return run_units(
             work,
             chain.units,
             parallelism,
             work_dir,
             label="Transforming",
-            needs=NEEDS,
-            resume=fitted.key,
+            needs=self.needs,
+            resume=self.key,
         )
 
 
 def _transform_unit(
-    unit: ChainUnit, transform: BatchTransform, chain: Chain, paths: Mapping[str, Path], format: str
+    unit: ChainUnit, transform: RowTransform, chain: Chain, paths: Mapping[str, Path], format: str
 ) -> Receipt:
     def apply(batch: pa.RecordBatch) -> tuple[int, pa.RecordBatch, int]:
         with naming(unit.source):
@@ -57,10 +79,9 @@ def _transform_unit(
                 )
         return batch.num_rows, transformed, unlabeled
 
-    schema = pa.schema([f for output in transform.output_columns.fields.values() for f in output])
     batches = chain.read(unit, transform.input_columns, transform.batch_rows)
     receipt = Receipt(unit.key, value=0)
-    with ExamplesWriter(paths[unit.key], format, schema) as writer:
+    with ExamplesWriter(paths[unit.key], format, transform.schema) as writer:
         for rows_in, transformed, unlabeled in map_in_order(apply, batches):
             writer.write(transformed)
             receipt.rows_in += rows_in

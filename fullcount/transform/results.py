@@ -1,6 +1,6 @@
 """Turns merged accumulators into the values of the analyzers' output tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from fullcount.transform.stock_analysis import run_stock_analyzers
 from fullcount.transform.tft_internals import analyzer_nodes as ops
 from fullcount.transform.tft_internals import analyzers as tft_analyzers
 from fullcount.transform.tft_internals import join_boundary_rows, nodes, tf_utils
-from fullcount.transform.vocabulary import Vocabulary, VocabularySizes, write_vocabularies
-from fullcount.transform.vocabulary_file import VocabularyFile, entries_of
+from fullcount.vocabulary.file import VocabularyFile, entries_of
+from fullcount.vocabulary.ranking import Vocabulary, VocabularySizes, write_vocabularies
 
 
 def sink_values(
@@ -37,9 +37,18 @@ def sink_values(
     stock = [pair for pair in pairs if pair[0].stock_reason]
     values = run_stock_analyzers(stock, graph, assets, work_dir)
     for finisher in finishers:
-        traverser = nodes.Traverser(finisher)
-        for sink in finisher.analyzer.sinks:
-            values[sink.tensor.name] = traverser.visit_value_node(sink.future)
+        values |= finisher.sink_values()
+    return values
+
+
+def known_vocabulary_values(
+    analyzers: Sequence[Analyzer], sizes: Mapping[str, int], graph: tf.Graph, assets: Path
+) -> dict[str, Any]:
+    """The same for vocabularies that are in `assets` already, with their sizes by file name."""
+    values: dict[str, Any] = {}
+    for analyzer in analyzers:
+        size = sizes[_file_name(analyzer.operation(ops.VocabularyOrderAndWrite))]
+        values |= _Finisher(analyzer, VocabularySizes(size, size), graph, assets).sink_values()
     return values
 
 
@@ -64,6 +73,10 @@ class _Finisher(nodes.Visitor):
         self.result = result
         self._graph = graph
         self._assets = assets
+
+    def sink_values(self) -> dict[str, Any]:
+        visit = nodes.Traverser(self).visit_value_node
+        return {sink.tensor.name: visit(sink.future) for sink in self.analyzer.sinks}
 
     def vocabulary(self) -> Vocabulary:
         prune = self.analyzer.operation(ops.VocabularyPrune)

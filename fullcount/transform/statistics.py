@@ -16,8 +16,8 @@ from fullcount.usercode.modules import reported_at, source_file
 
 def stats_options(
     updater: Callable[..., Any] | None, schema: schema_pb2.Schema, graph_dir: Path | None = None
-) -> tfdv.StatsOptions:
-    """The options after the user's `stats_options_updater_fn`, if any, has had its say.
+) -> tuple[tfdv.StatsOptions, schema_pb2.Schema | None]:
+    """The options and their schema, once any `stats_options_updater_fn` has had its say.
 
     With `graph_dir` they are for the transformed rows.
     """
@@ -27,7 +27,7 @@ def stats_options(
         experimental_use_sketch_based_topk_uniques=True,
     )
     if updater is None:
-        return options
+        return options, options.schema
     from tfx.components.transform.stats_options_util import StatsType
 
     stats_type = StatsType.POST_TRANSFORM if graph_dir else StatsType.PRE_TRANSFORM
@@ -38,17 +38,7 @@ def stats_options(
             f"{source_file(updater)}: stats_options_updater_fn returned {options!r:.60}. "
             "It must return the StatsOptions."
         )
-    return options
-
-
-def allowing_missing(schema: schema_pb2.Schema, name: str | None) -> schema_pb2.Schema:
-    """A copy of the schema under which rows without this feature are not an anomaly."""
-    relaxed = copy.deepcopy(schema)
-    for feature in relaxed.feature:
-        if feature.name == name:
-            feature.ClearField("presence")
-            feature.ClearField("shape")
-    return relaxed
+    return options, options.schema
 
 
 def _vocabulary_paths(graph_dir: Path) -> dict[str, str]:

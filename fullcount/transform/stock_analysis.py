@@ -14,8 +14,8 @@ import tensorflow as tf
 from fullcount.engine.beam import beam_pipeline, save_as_list
 from fullcount.errors import InputError, notify
 from fullcount.transform.analyzers import Analyzer
-from fullcount.transform.spill import Extent
 from fullcount.transform.tft_internals import ConstructBeamPipelineVisitor, analyzer_nodes, nodes
+from fullcount.vocabulary.spill import Extent
 
 
 def run_stock_analyzers(

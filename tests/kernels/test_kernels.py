@@ -12,10 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fullcount.kernels import counting, numbers, selection
+from fullcount.kernels import numbers, selection, slots
 from fullcount.kernels.buffers import view
 from fullcount.kernels.counting import count_values
 from fullcount.kernels.hashing import hash_cells
+from fullcount.kernels.lookup import TextIndex
 from fullcount.kernels.selection import reordered, without_nulls
 from fullcount.readers.text import cells
 from fullcount.readers.text.tokenizer import Syntax, count_lines, tokenize
@@ -119,7 +120,7 @@ def test_counts_survive_the_growth_of_the_table(prefix):
 
 def test_long_values_with_one_key_are_told_apart():
     def key(word):
-        return counting._long_key(view(word), 0, len(word))
+        return slots._long_key(view(word), 0, len(word))
 
     # The last eight bytes are only XORed into the key, so they can cancel any difference.
     first, start = b"a" * 16, b"b" * 8
@@ -127,6 +128,14 @@ def test_long_values_with_one_key_are_told_apart():
     assert key(first) == key(second)
     values, totals = count_values([pa.array([first, second, second])])
     assert (values.to_pylist(), totals.tolist()) == ([first, second], [1, 2])
+    assert TextIndex(pa.array([first]))(pa.array([second, first])).tolist() == [-1, 0]
+
+
+@given(st.lists(st.binary(max_size=20), unique=True), st.lists(st.none() | st.binary(max_size=20)))
+def test_a_text_index_finds_what_a_dict_does(tokens, others):
+    places, values = {token: place for place, token in enumerate(tokens)}, others + tokens[::-1]
+    found = TextIndex(pa.array(tokens, pa.large_binary()))(pa.array(values, pa.binary()))
+    assert found.tolist() == [places.get(value, -1) for value in values]
 
 
 @given(st.lists(st.tuples(st.none() | INTEGERS, WORDS), min_size=1), st.randoms())

@@ -58,6 +58,10 @@ def save(frame, path):
     return path
 
 
+def ignored(config):
+    return [name for name, encoding in config.features.items() if encoding == "ignore"]
+
+
 def init(data, label, folder, *flags):
     assert main(["init", str(data), f"--label={label}", "--dir", str(folder), *flags]) == 0
     return load_config(folder / "pipeline.yaml", needs_input=True)
@@ -69,7 +73,7 @@ def test_every_format_gives_a_config_that_passes_check(tmp_path, suffix):
     config = init(data, "kind", tmp_path / "job")
     assert (config.name, config.input.path) == ("Mes-donnees", str(data))
     assert config.trees["task"] == "classification"
-    assert set(config.transform.exclude) == {"trip", "n", "userId", "is_yes"}
+    assert set(ignored(config)) == {"trip", "n", "userId", "is_yes"}
     assert main(["check", str(tmp_path / "job" / "pipeline.yaml")]) == 0
 
 
@@ -113,7 +117,7 @@ def test_any_column_name_survives_the_config(tmp_path_factory, names):
     folder, frame = tmp_path_factory.mktemp("names"), table(40)
     pq.write_table(pa.table([frame.kind, frame.trip, frame.amount], names), folder / "a.parquet")
     config = init(folder / "a.parquet", names[0], folder)
-    assert (config.trees["label"], list(config.transform.exclude)) == (names[0], [names[1]])
+    assert (config.trees["label"], ignored(config)) == (names[0], [names[1]])
 
 
 def test_input_flags_go_into_the_config(tmp_path):
@@ -164,4 +168,33 @@ def test_durations_and_lists_with_gaps_are_kept(tmp_path):
     pairs = [[None, 1.0], None, None] * 30
     pd.DataFrame({"wait": waits, "pair": pairs, "y": [0, 1] * 45}).to_parquet(tmp_path / "a")
     assert main(["init", str(tmp_path / "a"), "--label", "y", "--dir", str(tmp_path / "p")]) == 0
-    assert "exclude: []" in (tmp_path / "p" / "pipeline.yaml").read_text()
+    features = load_config(tmp_path / "p" / "pipeline.yaml").features
+    assert features == {"wait": "number", "pair": "number"}
+
+
+def test_each_column_gets_a_line_and_a_time_is_offered_to_split_by(tmp_path, capsys):
+    rows = range(600)
+    frame = pd.DataFrame(
+        {
+            "at": pd.date_range("2024-01-01", periods=600, freq="7h").astype(str),
+            "note": [f"parcel {row} left at door {row % 7}" for row in rows],
+            "shop": [f"s{row % 300}" for row in rows],
+            "kind": ["a", "b", "c"] * 200,
+            "tags": [["x", "y"][: row % 3] for row in rows],
+            "y": [row % 5 == 0 for row in rows],
+        }
+    )
+    frame.to_parquet(tmp_path / "a.parquet")
+    config = init(tmp_path / "a.parquet", "y", tmp_path / "p")
+    assert config.features == {
+        "at": "time",
+        "note": "text",
+        "shop": {"category": {"min_count": 2, "top": 100_000}},
+        "kind": "category",
+        "tags": "list",
+    }
+    assert "time: 'at' could order the splits" in capsys.readouterr().out
+    path = tmp_path / "p" / "pipeline.yaml"
+    path.write_text(path.read_text().replace("# examples:", "examples:"))
+    assert main(["run", str(path)]) == 0
+    assert "split by at" in capsys.readouterr().out

@@ -52,7 +52,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def command(folder):
-    config = (ROOT / "configs" / "flights.yaml").read_text()
+    config = (ROOT / "configs" / "flights-module.yaml").read_text()
     config = config.replace("../data/flights", "data").replace("336776", str(len(FLIGHTS)))
     (folder / "flights.yaml").write_text(config)
     shutil.copy(ROOT / "configs" / "flights.py", folder)
@@ -77,6 +77,16 @@ def test_every_row_is_accounted_for(command):
         assert (found["rows_in"], found["rows_dropped"]) == (len(FLIGHTS), dropped)
         assert found["rows_out"] == len(FLIGHTS) - sum(dropped.values())
     assert summary["metrics"]["auc"] > 0.55
+
+
+def test_features_give_the_model_that_the_module_file_does(command, folder):
+    config = (ROOT / "configs" / "flights.yaml").read_text()
+    config = config.replace("../data/flights", "data").replace("336776", str(len(FLIGHTS)))
+    (folder / "native.yaml").write_text(config)
+    native = python(
+        "-m", "fullcount", "run", folder / "native.yaml", "--output", folder / "n", "--json"
+    )
+    assert json.loads(native.stdout)["metrics"] == json.loads(command.stdout)["metrics"]
 
 
 def test_standard_error_holds_only_our_notes(command):

@@ -48,6 +48,15 @@ def test_the_steps_before_transform_load_neither_tensorflow_nor_tfx_nor_beam(tmp
     assert packages(found["loaded"]) & {"tensorflow", "tfx", "apache_beam"} == set()
 
 
+def test_features_load_neither_tensorflow_nor_tfx_to_check_run_or_predict(tmp_path):
+    sql = {"path": "data", "derive": {"each": "price / visits"}, "where": "price > 1"}
+    config = write_project(tmp_path, 100, transform={}, features="auto", input=sql)
+    scoring = ["predict", config, tmp_path / "data", "--to", tmp_path / "scores.csv"]
+    for arguments in ["check", config], ["run", config], scoring:
+        loaded = packages(imports_of(*arguments)["loaded"])
+        assert loaded & {"tensorflow", "tfx", "apache_beam", "tensorflow_transform"} == set()
+
+
 def test_tensorflow_loads_beside_the_early_steps_and_tfx_never_does(tmp_path):
     (tmp_path / "model.py").write_text(RUN_FN)
     trainer = {"label": "bought", "module_file": "model.py"}

@@ -17,7 +17,7 @@ import fullcount
 from fullcount import InputError
 from fullcount.cli import main
 from fullcount.ingest import run as ingesting
-from fullcount.steps import transform
+from fullcount.steps import transform_run
 from fullcount.training import trees
 from tests.compatibility.surface import printed
 from tests.support import shop_rows, write_project
@@ -84,7 +84,7 @@ def test_transform_continues_only_with_the_same_graph(tmp_path, monkeypatch, cap
     config = write_project(tmp_path, ROWS)
     (tmp_path / "modules" / "shop.py").write_text(READS_A_FILE)
     (tmp_path / "modules" / "towns.txt").write_text("town1")
-    fail_once(monkeypatch, transform, "publish_examples")
+    fail_once(monkeypatch, transform_run, "publish_examples")
     assert main(["run", str(config)]) == 2
     (tmp_path / "modules" / "towns.txt").write_text("town2" if changes else "town1")
     examples = run(config, "--memory", "2GB")["components"]["Transform"]["artifacts"]

@@ -233,8 +233,9 @@ def test_bad_input_leaves_earlier_predictions_intact(run, tmp_path, text, to, me
     ("file", "text", "message"),
     [
         ("model.json", "{", "damaged"),
-        ("transform_graph.zip", "", "damaged"),
-        ("signature.json", '{"version": 3}', "Upgrade fullcount"),
+        ("plan/plan.json", "", "damaged"),
+        ("plan/plan.json", '{"version": 2}', "Upgrade fullcount"),
+        ("signature.json", '{"version": 4}', "Upgrade fullcount"),
     ],
 )
 def test_a_damaged_or_newer_model_is_refused(run, tmp_path, file, text, message):

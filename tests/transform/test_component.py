@@ -244,7 +244,7 @@ def preprocessing_fn(inputs):
             {},
             "both write the vocabulary 'v'",
         ),
-        (LATE, {"exclude": ["n"]}, "exclude only shapes the derived function"),
+        (LATE, {"exclude": ["n"]}, "exclude only shapes a plan"),
     ],
 )
 def test_faults_are_reported_where_they_are(run, body, arguments, message):

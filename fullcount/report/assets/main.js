@@ -3,6 +3,7 @@
 function drawPage({ title, release, run, total, lineage, model, stages, notes }) {
   const sections = [
     run && pipelineSection(run.components),
+    run && timeSplitSection(run.components),
     run && findingsSection(run),
     modelSection(model),
     // Before the features, whose list grows as it is scrolled.

@@ -78,6 +78,21 @@ function pipelineSection(components) {
   return section("Pipeline", flowDiagram(components), h(".card.steps", table(headings, rows)));
 }
 
+function timeSplitSection(components) {
+  const found = Object.values(components).find((step) => step.time_split)?.time_split;
+  if (!found) return null;
+  const rows = found.splits.map((own) => [
+    h("b", own.split),
+    count(own.rows),
+    ...[own.from, own.to].map((end) => h("code", String(end ?? ""))),
+  ]);
+  return section(
+    "Splits",
+    h("p.note.sentence", "In order of ", h("b.name", found.column), "."),
+    h(".card.splits", table(["Split", "#Rows", "From", "To"], rows)),
+  );
+}
+
 function findingsSection({ findings, components }) {
   const draw = (shown) =>
     table(

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 
 from fullcount.readers.tfrecord.framing import frame
 from fullcount.storage.files import atomic_path
-from fullcount.transform.spill import SpillWriter
-from fullcount.transform.token_counts import COUNT, TOKEN, descending, merge_descending
+from fullcount.vocabulary.spill import SpillWriter
+from fullcount.vocabulary.token_counts import COUNT, TOKEN, descending, merge_descending
 
 _RANK = "rank"
 _GZIP = zlib.MAX_WBITS | 16

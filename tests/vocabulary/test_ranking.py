@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from fullcount import LedgerError, Parallelism
 from fullcount.tensors.bridge import array_to_tensor, tensor_to_array
-from fullcount.transform import token_counts, vocabulary
-from fullcount.transform.spill import SpillWriter
-from fullcount.transform.token_counts import count_tokens, token_buckets, without_line_breaks
-from fullcount.transform.vocabulary import Vocabulary, write_vocabularies
-from fullcount.transform.vocabulary_file import VocabularyFile
+from fullcount.vocabulary import ranking, token_counts
+from fullcount.vocabulary.file import VocabularyFile
+from fullcount.vocabulary.ranking import Vocabulary, write_vocabularies
+from fullcount.vocabulary.spill import SpillWriter
+from fullcount.vocabulary.token_counts import count_tokens, token_buckets, without_line_breaks
 
 tokens = st.lists(st.sampled_from([b"a", b"b", b"\xff", b"\0", b"\n", b" "]), max_size=3).map(
     b"".join
@@ -45,7 +45,7 @@ def test_many_partitions_and_merge_rounds_give_the_exact_vocabulary(
     folder = tmp_path_factory.mktemp("vocabulary")
     file = VocabularyFile(folder / "tokens", False, True, shuffle, (), b"dummy")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(vocabulary, "PARTITION_BYTES", 500)
+        patch.setattr(ranking, "PARTITION_BYTES", 500)
         patch.setattr(token_counts, "_MERGE_ROWS", 1)
         patch.setattr(token_counts, "_MIN_ROWS_PER_RUN", 3)
         counted = Vocabulary(spilled(folder / "spill", units), threshold, top_k, file)

@@ -16,15 +16,15 @@ import pyarrow.compute as pc
 from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.errors import InputError, LedgerError
 from fullcount.storage.files import atomic_path
-from fullcount.transform.spill import Extent, SpillWriter, bucket_ranges, copied
-from fullcount.transform.token_counts import (
+from fullcount.vocabulary.file import VocabularyFile, entries_of
+from fullcount.vocabulary.spill import Extent, SpillWriter, bucket_ranges, copied
+from fullcount.vocabulary.token_counts import (
     COUNT,
     TOKEN,
     count_tokens,
     descending,
     merge_descending,
 )
-from fullcount.transform.vocabulary_file import VocabularyFile, entries_of
 
 # About a million short tokens. Totalling and sorting them takes some six times this.
 PARTITION_BYTES = 24 * 2**20
@@ -87,6 +87,13 @@ def write_vocabularies(
     return sizes
 
 
+def write_totalled(totals: pa.RecordBatch, vocabulary: Vocabulary) -> VocabularySizes:
+    """For tokens that were counted before, each of them once in `totals`."""
+    kept = _ranked(totals, vocabulary)
+    vocabulary.file.write([kept])
+    return VocabularySizes(totals.num_rows, kept.num_rows)
+
+
 def _partitions(vocabulary: Vocabulary, stem: Path) -> Iterator[_Partition]:
     size = sum(extent.size for extent in vocabulary.counts)
     ranges = bucket_ranges(size, PARTITION_BYTES)
@@ -104,11 +111,15 @@ def _rank(partition: _Partition) -> Receipt:
     rows_in = sum(part.num_rows for part in parts)
     totals = count_tokens([p.column(TOKEN) for p in parts], [p.column(COUNT) for p in parts])
     del parts
-    kept = descending(_contenders(totals, vocabulary), _ORDER).slice(0, vocabulary.top_k)
+    kept = _ranked(totals, vocabulary)
     with atomic_path(partition.path) as path, path.open("wb") as file:
         run = replace(SpillWriter(file).append(copied(kept)), path=partition.path)
     dropped = {"repeated": rows_in - totals.num_rows, "pruned": totals.num_rows - kept.num_rows}
     return Receipt(partition.key, rows_in, kept.num_rows, dropped, value=run)
+
+
+def _ranked(totals: pa.RecordBatch, vocabulary: Vocabulary) -> pa.RecordBatch:
+    return descending(_contenders(totals, vocabulary), _ORDER).slice(0, vocabulary.top_k)
 
 
 def _contenders(totals: pa.RecordBatch, vocabulary: Vocabulary) -> pa.RecordBatch:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from fullcount.kernels.counting import count_values
 from fullcount.kernels.hashing import hash_bytes
 from fullcount.readers.schemas import concatenate
-from fullcount.transform.spill import Extent
+from fullcount.vocabulary.spill import Extent
 
 COUNT, TOKEN = "count", "token"
 # Rows in memory during a merge, over all runs.

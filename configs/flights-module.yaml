@@ -1,0 +1,14 @@
+# The job of flights.yaml, with a tf.Transform preprocessing_fn in place of `features`.
+name: flights-module
+input:
+  path: ../data/flights
+  expected_rows: 336776
+splits: {train: 2, eval: 1}
+parallelism: {workers: auto}
+transform:
+  module_file: flights.py
+trainer:
+  label: late
+  task: classification
+  trees: 100
+output: ../runs/flights-module

@@ -1,0 +1,1 @@
+"""The SQL of `input.derive` and `input.where`, which DuckDB evaluates row by row."""

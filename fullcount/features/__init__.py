@@ -1,0 +1,1 @@
+"""Features without TensorFlow: what `features` asks for, and the fitted plan that does it."""

@@ -1,0 +1,119 @@
+"""The columns that encodings read, and their values as numbers, tokens or times."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount.features.raw_schema import holds_one_value, is_in_use
+from fullcount.features.values import values_of
+from fullcount.kernels.buffers import list_array, offsets_of
+from fullcount.kernels.columns import cast, is_bytes, is_text, value_type
+from fullcount.kernels.floats import WORD_TYPES, as_floats
+from fullcount.readers.conversion import read_as
+from fullcount.readers.feature_types import BY_CODE, BYTES, INT, feature_parts, feature_type
+from fullcount.readers.readings import Reading, Readings, as_time, typed
+
+# A vocabulary has a line for each token, so these stand in for line breaks.
+LINE_BREAKS = {"\n": "\N{SYMBOL FOR LINE FEED}", "\r": "\N{SYMBOL FOR CARRIAGE RETURN}"}
+SPANS = ("duration", "clock")
+
+
+@dataclass(frozen=True)
+class Column:
+    """`type` is the schema's: "int", "float" or "string". A list's width is in its reading.
+
+    Attributes:
+        is_dense: The schema gives it a shape.
+        is_wide: Its file holds numbers that float32 could round.
+    """
+
+    name: str
+    type: str
+    reading: Reading
+    is_list: bool = False
+    is_dense: bool = False
+    is_wide: bool = False
+
+    @property
+    def width(self) -> int | None:
+        """How many values every row has. None if that varies."""
+        return self.reading.width if self.is_list else 1
+
+    @property
+    def meaning(self) -> str:
+        """What its values are, whether the file stores them as that or as text."""
+        meant = typed(self.reading).type
+        return self.type if meant in ("int", "float", "string") else meant
+
+    def values(self, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray | None]:
+        """All rows' values end to end and, if `width` is None, how many each row has."""
+        if self.width:
+            return values_of(batch, self.name, self.width), None
+        is_absent = batch.schema.get_field_index(self.name) < 0
+        lengths, values = feature_parts(pa.nulls(len(batch)) if is_absent else batch[self.name])
+        return values, lengths
+
+    def mapped(self, batch: pa.RecordBatch, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
+        """`function` of each value, in the column's own shape."""
+        values, lengths = self.values(batch)
+        if not self.is_list:
+            return function(values)
+        lengths = np.full(batch.num_rows, self.width) if lengths is None else lengths
+        return list_array(offsets_of(lengths), function(values), None)
+
+    def numbers(
+        self, values: pa.Array, in_seconds: bool = True, fill: float | None = None
+    ) -> np.ndarray:
+        """Doubles, with `fill` or NaN where missing. A duration may count its own unit."""
+        if values.type.id in WORD_TYPES:
+            pass
+        elif in_seconds and self.meaning in SPANS:
+            ticks = read_as(values, typed(self.reading), self.name)
+            values = pa.array(as_floats(ticks.view(pa.int64())) / 1e6)
+        elif is_text(values.type) or is_bytes(values.type):
+            meant = typed(self.reading) if self.meaning == "bool" else Reading("float")
+            values = read_as(values, meant, self.name)
+        return as_floats(values, np.nan if fill is None else fill)
+
+    def tokens(self, values: pa.Array) -> pa.Array:
+        """As text, spelled as TensorFlow sees them."""
+        if not (is_text(values.type) or is_bytes(values.type)):
+            if pa.types.is_floating(values.type):
+                values = pa.array(values.to_numpy(zero_copy_only=False) + 0.0, from_pandas=True)
+            elif feature_type(values.type) is INT and not pa.types.is_decimal(values.type):
+                values = cast(values, values.type if values.type == pa.uint64() else pa.int64())
+            return cast(values, pa.string())
+        for line_break, symbol in LINE_BREAKS.items() if self.reading.has_line_breaks else ():
+            values = pc.replace_substring(values, line_break, symbol)
+        return values
+
+    def times(self, values: pa.Array) -> pa.Array:
+        """Microseconds since 1970, in UTC."""
+        return read_as(values, as_time(self.reading), self.name).view(pa.int64())
+
+
+def columns_of(
+    schema: schema_pb2.Schema, stored: pa.Schema | None, readings: Readings | None
+) -> dict[str, Column]:
+    """The schema's features. `stored` is the examples' own schema, where their format has one."""
+    fields = {field.name: field.type for field in stored or ()}
+    columns = {}
+    for feature in filter(is_in_use, schema.feature):
+        name, kind = feature.name, BY_CODE.get(feature.type, BYTES).name
+        reading = (readings or {}).get(name)
+        if reading is None:  # Nothing has looked at the values.
+            reading = Reading(kind, has_line_breaks=True)
+            reading = reading.typed_as(fields[name]) if name in fields else reading
+        is_flat = name in fields and not pa.types.is_nested(fields[name])
+        is_list = not (is_flat or holds_one_value(feature))
+        if is_list and feature.HasField("shape"):
+            reading = replace(reading, width=math.prod(own.size for own in feature.shape.dim))
+        values = value_type(fields.get(name, pa.null()))
+        is_wide = values in (pa.float64(), pa.int64(), pa.uint64()) or pa.types.is_decimal(values)
+        columns[name] = Column(name, kind, reading, is_list, feature.HasField("shape"), is_wide)
+    return columns

@@ -1,0 +1,180 @@
+"""Fits encodings to the training rows, from StatisticsGen's tables as far as those serve."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
+from fullcount.errors import InputError, quote
+from fullcount.features.counting import count_all_tokens, count_numbers
+from fullcount.features.drafting import Draft
+from fullcount.features.encodings import Bag, Category, Encoding, Number, Time, signed_log
+from fullcount.features.tokens import Vocabularies
+from fullcount.readers.chain import Chain
+from fullcount.statistics.counted import Counted
+from fullcount.statistics.distribution import Distribution
+from fullcount.vocabulary.file import VocabularyFile
+from fullcount.vocabulary.ranking import Vocabulary, write_totalled, write_vocabularies
+from fullcount.vocabulary.token_counts import COUNT, without_line_breaks
+
+# tf.Transform's one token in a vocabulary that would be empty.
+_DUMMY = b"49d0cd50-04bb-48c0-bc6f-5b575dce351a"
+# The vocabularies' lookup tables may take this share of the budget.
+_LOOKUP_SHARE = 1 / 3
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    """`counted` are the tables of the rows in `chain`, as they are stored, if there are any."""
+
+    chain: Chain
+    counted: Counted | None
+    plan_folder: Path
+    parallelism: Parallelism
+    work_dir: Path
+    # The columns that had to be read.
+    read: set[str] = field(default_factory=set)
+
+    def fit(self, drafts: Sequence[Draft]) -> list[Encoding]:
+        fitted = [draft.encoding for draft in drafts]
+        numeric = {place: own for place, own in enumerate(drafts) if _needs_numbers(own)}
+        tables = self._distributions([draft.encoding for draft in numeric.values()])
+        for (place, draft), table in zip(numeric.items(), tables, strict=True):
+            fitted[place] = _fitted_to_numbers(draft, table)
+        indexed = {
+            place: own
+            for place, own in enumerate(fitted)
+            if isinstance(own, Category | Bag) and own.indexing.file
+        }
+        sizes = self._vocabularies(list(indexed.values()))
+        for (place, own), size in zip(indexed.items(), sizes, strict=True):
+            fitted[place] = replace(own, indexing=replace(own.indexing, size=max(1, size)))
+        self._check_room([own for own in fitted if isinstance(own, Category)])
+        return fitted
+
+    def _has_table(self, encoding: Encoding) -> bool:
+        """Whether StatisticsGen counted the very values that the encoding sees."""
+        name, reading = encoding.column.name, encoding.column.reading
+        if isinstance(encoding, Number):
+            serves = reading.type in ("int", "float") and not encoding.column.is_list
+        else:
+            is_text = reading.type == "string" and not reading.has_line_breaks
+            serves = isinstance(encoding, Category) and is_text
+        serves &= not any(name in own.conversions for own in self.chain.datasets)
+        return bool(serves and self.counted and self.counted.path(name).exists())
+
+    def _distributions(self, encodings: Sequence[Any]) -> list[Distribution | None]:
+        """None for a column that has no values at all."""
+        unread = [own for own in encodings if not self._has_table(own)]
+        self.read.update(own.column.name for own in unread)
+        own_tables = count_numbers(unread, self.chain, self.parallelism, self.work_dir / "numbers")
+        places = {id(own): str(place) for place, own in enumerate(unread)}
+        found = []
+        for own in encodings:
+            tables = own_tables if id(own) in places or not self.counted else self.counted
+            name = places.get(id(own), own.column.name)
+            found.append(tables.numbers(name) if tables.path(name).exists() else None)
+        return found
+
+    def _vocabularies(self, encodings: Sequence[Category | Bag]) -> list[int]:
+        """Writes them, and returns their sizes."""
+        paths, folder = Vocabularies(self.plan_folder), self.work_dir / "tokens"
+
+        def vocabulary(encoding: Category | Bag, counts: Any = ()) -> Vocabulary:
+            own = encoding.indexing
+            file = VocabularyFile(paths.path(str(own.file)), False, False, False, (), _DUMMY)
+            return Vocabulary(counts, own.min_count, own.top, file)
+
+        unread = [own for own in encodings if not self._has_table(own)]
+        self.read.update(own.column.name for own in unread)
+        extents = count_all_tokens(unread, self.chain, self.parallelism, folder)
+        spilled = [vocabulary(own, extents[place]) for place, own in enumerate(unread)]
+        written = write_vocabularies(spilled, self.parallelism, folder)
+        sizes = {own.indexing.file: size.kept for own, size in zip(unread, written, strict=True)}
+        units = [
+            _Totalled.of(own.column.name, self.counted, vocabulary(own))
+            for own in encodings
+            if self.counted and own.indexing.file not in sizes
+        ]
+        receipts = run_units(_rank, units, self.parallelism, folder, label="Ranking tokens")
+        reconcile(units, receipts)
+        sizes |= {receipt.unit: receipt.value for receipt in receipts}
+        return [sizes[own.indexing.file] for own in encodings]
+
+    def _check_room(self, encodings: Sequence[Category]) -> None:
+        """A vocabulary with a `top` is as large as the user allowed."""
+        bytes_of = Vocabularies(self.plan_folder).bytes_of
+        needs = {e.column.name: bytes_of(e.indexing) for e in encodings if e.indexing.top is None}
+        room = _LOOKUP_SHARE * self.parallelism.memory_bytes
+        if sum(needs.values()) > room:
+            largest = max(needs, key=needs.__getitem__)
+            raise InputError(
+                f"features: the vocabularies need {sum(needs.values()) / 1e6:,.0f} MB, and the "
+                f"budget leaves them {room / 1e6:,.0f} MB. The largest is that of "
+                f"{quote(largest)}. Give it `min_count`, `top` or `hash`, or raise `memory`."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Totalled(Unit):
+    """The column `source`, whose tokens are in `tables`."""
+
+    tables: Counted
+    vocabulary: Vocabulary
+
+    @classmethod
+    def of(cls, column: str, tables: Counted, vocabulary: Vocabulary) -> "_Totalled":
+        size = tables.path(column).stat().st_size
+        return cls(vocabulary.file.path.name, column, size, tables=tables, vocabulary=vocabulary)
+
+
+def _rank(unit: _Totalled) -> Receipt:
+    totals = unit.tables.tokens(unit.source)
+    frequent = totals.filter(totals.column(COUNT).to_numpy() >= unit.vocabulary.threshold)
+    return Receipt(
+        unit.key, value=write_totalled(without_line_breaks(frequent), unit.vocabulary).kept
+    )
+
+
+def _needs_numbers(draft: Draft) -> bool:
+    options = draft.choice.options
+    if isinstance(draft.encoding, Time):
+        return "elapsed" in draft.encoding.parts
+    is_fitted = options.get("scale") or "buckets" in options or isinstance(options.get("fill"), str)
+    return isinstance(draft.encoding, Number) and bool(is_fitted)
+
+
+def _fitted_to_numbers(draft: Draft, table: Distribution | None) -> Encoding:
+    encoding, options = draft.encoding, draft.choice.options
+    table = table or Distribution.of(np.zeros(0))
+    if isinstance(encoding, Time):
+        return replace(encoding, origin=int(table.values[0]) if len(table.values) else 0)
+    assert isinstance(encoding, Number)
+    fill = encoding.fill
+    if fitted_fill := {"mean", "median"} & {options.get("fill")}:
+        finite = _finite(table)
+        fill = finite.mean if "mean" in fitted_fill else float(finite.quantiles(2)[0][1])
+    if fill is not None and table.nans:
+        filled = Distribution(np.array([float(fill)]), np.array([int(table.nans)]))
+        table = Distribution.merge([table, filled])
+    if encoding.boundaries is not None and table.weight:
+        edges = table.quantiles(options["buckets"])[0][1:-1].clip(-_LARGEST, _LARGEST)
+        encoding = replace(encoding, boundaries=edges.astype(np.float32).tolist())
+    if scale := options.get("scale"):
+        table = _finite(table)
+        table = Distribution(signed_log(table.values), table.weights) if encoding.log else table
+        low, high = table.bounds
+        center, spread = (low, high - low) if scale == "range" else (table.mean, table.deviation)
+        encoding = replace(encoding, center=center, spread=spread or 1.0)
+    return replace(encoding, fill=fill)
+
+
+def _finite(table: Distribution) -> Distribution:
+    """Without its infinities. If nothing is left, a single zero."""
+    if not len(table.values):
+        return Distribution.of(np.zeros(1))
+    return replace(table, minus_infinities=0, plus_infinities=0)

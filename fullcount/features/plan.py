@@ -1,0 +1,185 @@
+"""A plan: plain data that says how raw columns become features, and the function that does it."""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount.errors import InputError
+from fullcount.expressions.derivation import Derivation
+from fullcount.features.columns import Column
+from fullcount.features.encodings import (
+    Bag,
+    Category,
+    Encoding,
+    Kept,
+    Number,
+    Output,
+    Summary,
+    Time,
+)
+from fullcount.features.tokens import Indexing, Vocabularies
+from fullcount.kernels.columns import make_batch
+from fullcount.readers.conversion import converted
+from fullcount.readers.feature_types import BY_DTYPE, FLOAT
+from fullcount.readers.readings import Reading, stored_form
+from fullcount.storage.digests import digest_of, file_digest, folder_digests
+from fullcount.storage.files import atomic_path
+
+PLAN_VERSION = 1
+_PLAN_FILE = "plan.json"
+_KINDS = {kind.__name__.lower(): kind for kind in (Kept, Number, Category, Bag, Summary, Time)}
+# Caps the rows of a batch, for a plan whose outputs are far wider than its inputs.
+_CELLS_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`folder` holds its vocabularies. Threads may share one."""
+
+    encodings: Sequence[Encoding]
+    derivation: Derivation
+    folder: Path
+
+    @cached_property
+    def outputs(self) -> list[Output]:
+        """In order of name."""
+        found = (output for encoding in self.encodings for output in encoding.outputs)
+        return sorted(found, key=lambda output: output.name)
+
+    @cached_property
+    def columns(self) -> dict[str, Column]:
+        """Those that the encodings read, derived ones included."""
+        return {encoding.column.name: encoding.column for encoding in self.encodings}
+
+    @cached_property
+    def vocabularies(self) -> Vocabularies:
+        return Vocabularies(self.folder)
+
+    @cached_property
+    def output_sources(self) -> dict[str, list[str]]:
+        return {output.name: [e.column.name] for e in self.encodings for output in e.outputs}
+
+    @property
+    def indexings(self) -> list[Indexing]:
+        return [e.indexing for e in self.encodings if isinstance(e, Category | Bag)]
+
+    @property
+    def batch_rows(self) -> int:
+        return max(1, _CELLS_AT_ONCE // sum(output.width or 1 for output in self.outputs))
+
+    @property
+    def lookup_bytes(self) -> int:
+        """The most that its vocabularies take once they are loaded."""
+        return sum(map(self.vocabularies.bytes_of, self.indexings))
+
+    @property
+    def key(self) -> str:
+        """Names what it computes, once it is saved."""
+        return digest_of(folder_digests(self.folder))
+
+    @property
+    def fitted_values(self) -> tuple[Any, ...]:
+        """Equal for two plans whose outputs mean the same."""
+        return list(map(_stored_encoding, self.encodings)), self._digests()
+
+    def _digests(self) -> dict[str, str]:
+        files = filter(None, (indexing.file for indexing in self.indexings))
+        return {file: file_digest(str(self.vocabularies.path(file))) for file in files}
+
+    def only(self, outputs: Collection[str]) -> "Plan":
+        """The part that gives these outputs."""
+        wanted = set(outputs)
+        kept = [e for e in self.encodings if any(own.name in wanted for own in e.outputs)]
+        return replace(self, encodings=kept)
+
+    def apply(self, batch: pa.RecordBatch, is_derived: bool = False) -> pa.RecordBatch:
+        """The outputs, for rows that were read as the columns' readings say.
+
+        With `is_derived` the rows have their derived columns already, as Examples do.
+        """
+        if not is_derived and (names := self.derivation.expressions.keys() & self.columns.keys()):
+            readings = {name: self.columns[name].reading for name in names}
+            batch = converted(self.derivation.added(batch, names), readings)
+        arrays = [own for e in self.encodings for own in e.apply(batch, self.vocabularies)]
+        found = dict(zip(self.output_sources, arrays, strict=True))
+        return make_batch({own.name: found[own.name] for own in self.outputs}, batch.num_rows)
+
+    def schema(self) -> schema_pb2.Schema:
+        """Of the outputs, as tf.Transform would describe them."""
+        schema = schema_pb2.Schema()
+        for output in self.outputs:
+            kind = BY_DTYPE.get(output.dtype, FLOAT)
+            feature = schema.feature.add(name=output.name, type=kind.code)
+            if output.width:
+                feature.presence.min_fraction = 1
+                feature.shape.SetInParent()
+                if output.width > 1:
+                    feature.shape.dim.add(size=output.width)
+        return self.with_domains(schema)
+
+    def with_domains(self, schema: schema_pb2.Schema) -> schema_pb2.Schema:
+        """Marks in the schema which outputs hold categories, and how many."""
+        ranges = {output.name: output.indices for output in self.outputs}
+        for feature in schema.feature:
+            if indices := ranges.get(feature.name):
+                feature.int_domain.min, feature.int_domain.max = indices
+                feature.int_domain.is_categorical = True
+        return schema
+
+    def save(self) -> None:
+        readings = stored_form({name: column.reading for name, column in self.columns.items()})
+        stored = {
+            "version": PLAN_VERSION,
+            "derivation": self.derivation.stored_form(self.columns),
+            "columns": {
+                name: {"type": column.type, "is_list": column.is_list, "reading": readings[name]}
+                for name, column in self.columns.items()
+            },
+            "encodings": list(map(_stored_encoding, self.encodings)),
+            "digests": self._digests(),
+        }
+        with atomic_path(self.folder / _PLAN_FILE) as path:
+            path.write_text(json.dumps(stored, indent=1) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> "Plan":
+        try:
+            stored = json.loads((folder / _PLAN_FILE).read_text())
+            if stored["version"] > PLAN_VERSION:
+                raise InputError(
+                    f"{folder} has plan format {stored['version']}; this release reads up to "
+                    f"{PLAN_VERSION}. Upgrade fullcount."
+                )
+            columns = {
+                name: Column(name, own["type"], Reading(**own["reading"]), own["is_list"])
+                for name, own in stored["columns"].items()
+            }
+            encodings = [_loaded_encoding(own, columns) for own in stored["encodings"]]
+            plan = cls(encodings, Derivation.from_stored(stored["derivation"]), folder)
+            if plan.fitted_values[1] != stored["digests"]:
+                raise ValueError("a vocabulary was altered")
+            return plan
+        except InputError:
+            raise
+        except (OSError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{folder}: the plan is damaged ({error}). Train again.") from None
+
+
+def _stored_encoding(encoding: Encoding) -> dict[str, Any]:
+    """Without the options that have their defaults."""
+    values = asdict(encoding) | {"column": encoding.column.name}
+    given = {f.name: values[f.name] for f in fields(encoding) if values[f.name] != f.default}
+    return {"kind": type(encoding).__name__.lower(), **given}
+
+
+def _loaded_encoding(stored: Mapping[str, Any], columns: Mapping[str, Column]) -> Encoding:
+    values = {**stored, "column": columns[stored["column"]]}
+    if "indexing" in values:
+        values["indexing"] = Indexing(**values["indexing"])
+    return _KINDS[values.pop("kind")](**values)

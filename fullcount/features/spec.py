@@ -1,0 +1,151 @@
+"""The `features` setting: each column's encodings, as asked. Light enough for a config's checks."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from fullcount.errors import InputError, listing, quote, refuse, suggestion
+
+TIME_PARTS = ("elapsed", "year", "month", "day", "day_of_year", "weekday", "hour", "minute")
+# Each bucket or counted word is held for every row.
+MAX_WIDTH = 10_000
+_Check = tuple[Callable[[Any], bool], str]
+
+
+def _whole(least: int, most: int) -> _Check:
+    wanted = f"a whole number from {least} to {most:,}"
+    return lambda value: type(value) is int and least <= value <= most, wanted
+
+
+def _is_fill(value: Any) -> bool:
+    return value in ("mean", "median") or (type(value) in (int, float) and abs(value) < math.inf)
+
+
+def _are_parts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(part in TIME_PARTS for part in value)
+
+
+def _token_options(most: int) -> dict[str, _Check]:
+    return {"min_count": _whole(1, 2**31 - 1), "top": _whole(1, most), "hash": _whole(2, most)}
+
+
+_OPTIONS: dict[str, dict[str, _Check]] = {
+    "number": {
+        "fill": (_is_fill, "a number, mean or median"),
+        "log": (lambda value: isinstance(value, bool), "true or false"),
+        "scale": (lambda value: value in (True, False, "standard", "range"), "standard or range"),
+        "buckets": _whole(2, MAX_WIDTH),
+    },
+    "category": _token_options(2**31 - 1),
+    "time": {"parts": (_are_parts, f"a list of some of {', '.join(TIME_PARTS)}")},
+    "text": _token_options(MAX_WIDTH),
+    "list": _token_options(MAX_WIDTH),
+    "ignore": {},
+    "auto": {},
+}
+# An option by itself stands for its encoding.
+_IMPLIED = {option: kind for kind in ("number", "category") for option in _OPTIONS[kind]}
+_EXCLUDING = [("buckets", "log"), ("buckets", "scale"), ("hash", "top"), ("hash", "min_count")]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One encoding with its options. `key` is the setting that errors about it name."""
+
+    kind: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+    key: str = field(default="features", compare=False)
+
+
+def spec_problems(features: Any) -> Iterator[str]:
+    """Each starts with the key that it is about."""
+    if not isinstance(features, Mapping):
+        if features != "auto":
+            yield f"features must be `auto`, or a line for each column, not {features!r:.60}."
+        return
+    for pattern, given in features.items():
+        try:
+            _choices(f"features.{pattern}", given)
+        except InputError as error:
+            yield str(error)
+
+
+def choices_by_column(
+    features: Any, columns: Collection[str], reserved: Collection[str]
+) -> dict[str, list[Choice]]:
+    """For the columns that `features` names or matches. No pattern matches the `reserved` ones.
+
+    A name beats any pattern, and a longer pattern a shorter one, so their order does not matter.
+    """
+    asked = {} if features == "auto" else dict(features)
+    parsed = {pattern: _choices(f"features.{pattern}", own) for pattern, own in asked.items()}
+    patterns = [pattern for pattern in parsed if pattern not in columns]
+    found, problems = {name: parsed[name] for name in columns if name in parsed}, []
+    for pattern in patterns:
+        if not any(fnmatchcase(name, pattern) for name in columns):
+            fault = "no column matches" if set(pattern) & set("*?[") else "the data has no column"
+            hint = suggestion(pattern, columns)
+            problems.append(f"features.{pattern}: {fault} {quote(pattern)}. {hint}")
+    for name in (name for name in columns if name not in found and name not in reserved):
+        matching = [pattern for pattern in patterns if fnmatchcase(name, pattern)]
+        best = [p for p in matching if _letters(p) == max(map(_letters, matching))]
+        if any(parsed[pattern] != parsed[best[0]] for pattern in best):
+            problems.append(
+                f"features.{best[-1]}: {quote(name)} matches {listing(best)} equally well. Give it "
+                "a line of its own."
+            )
+        found |= {name: parsed[best[0]]} if best else {}
+    refuse("", problems)
+    return found
+
+
+def _letters(pattern: str) -> int:
+    return len(pattern.replace("*", ""))
+
+
+def _choices(key: str, given: Any) -> list[Choice]:
+    choices = [
+        _choice(key, own) for own in (given if isinstance(given, list) and given else [given])
+    ]
+    if len(choices) > 1 and any(choice.kind == "ignore" for choice in choices):
+        raise InputError(f"{key}: `ignore` cannot stand beside an encoding. Remove one.")
+    return choices
+
+
+def _choice(key: str, given: Any) -> Choice:
+    if isinstance(given, str):
+        given = {given: True if given in _IMPLIED else None}
+    if not isinstance(given, Mapping) or not given:
+        raise InputError(f"{key}: name an encoding. Choose from {listing(_OPTIONS)}.")
+    kind, options = next(iter(given.items()))
+    if unknown := [str(name) for name in given if name not in _OPTIONS and name not in _IMPLIED]:
+        hint = suggestion(unknown[0], [*_OPTIONS, *_IMPLIED])
+        raise InputError(f"{key}: there is no encoding {quote(unknown[0])}. {hint}")
+    if len({_IMPLIED.get(name, f"{name}:") for name in given}) > 1:
+        raise InputError(
+            f"{key}: {listing(given)} are not one encoding. Put options inside theirs, as "
+            "{number: {log: true}}, and several encodings in a list."
+        )
+    if kind in _IMPLIED:
+        kind, options = _IMPLIED[kind], given
+    elif kind == "time" and isinstance(options, list):
+        options = {"parts": options}
+    _check_options(key, kind, options := {} if options is None else options)
+    return Choice(kind, dict(options), key)
+
+
+def _check_options(key: str, kind: str, options: Any) -> None:
+    known = _OPTIONS[kind]
+    if not isinstance(options, Mapping):
+        raise InputError(f"{key}: the options of {kind} must be `key: value` pairs.")
+    for name, value in options.items():
+        if name not in known:
+            hint = suggestion(str(name), known) if known else "Remove it."
+            raise InputError(f"{key}: {kind} has no option {quote(str(name))}. {hint}")
+        if not known[name][0](value):
+            raise InputError(f"{key}: {name} must be {known[name][1]}, not {value!r:.60}.")
+    for first, second in _EXCLUDING:
+        if options.get(first) and options.get(second):
+            raise InputError(f"{key}: with {first}, {second} would change nothing. Remove one.")

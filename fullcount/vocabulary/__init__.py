@@ -1,0 +1,1 @@
+"""Exact vocabularies in bounded memory, as tf.Transform orders and writes them."""
