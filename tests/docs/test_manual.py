@@ -43,6 +43,7 @@ OUTCOMES = {
     "generate_statistics(": lambda n: n["statistics"].datasets[0].num_examples == 600,
     "early_stopping": lambda n: '"trees": 300' in n["trainer"].exec_properties["options"],
     "tips.parquet": lambda n: len(pd.read_parquet("tips.parquet")) == 600,
+    "keep_counts": lambda n: "buckets" in n["transform"].exec_properties["features"],
     "clicks.py": lambda n: n["transform"].exec_properties["label"] == "clicked",
 }
 
@@ -122,7 +123,7 @@ def test_python(text, stage, monkeypatch):
 @pytest.mark.parametrize("text", blocks("yaml"))
 def test_configs(text, tmp_path):
     least = {"name": "a", "input": {"path": "a.csv"}, "trainer": {"label": "b"}}
-    (tmp_path / "c.yaml").write_text(yaml.safe_dump(least | yaml.safe_load(text)))
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(least | yaml.safe_load(text), sort_keys=False))
     assert load_config(tmp_path / "c.yaml").trees["label"]
 
 
