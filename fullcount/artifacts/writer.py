@@ -80,15 +80,13 @@ class ExamplesWriter:
         if self._parquet is None:
             if self._schema is None:
                 self._schema = self._pending[0].schema if self._pending else pa.schema([])
-            # Text gets no min and max: they slow the write, and shuffled rows make them useless.
-            numeric = [f.name for f in self._schema if pa.types.is_primitive(f.type)]
             # Buffered, since each write to a Python file takes the GIL.
             self._sink = pa.output_stream(self._file, compression=None, buffer_size=2**20)
             self._parquet = pq.ParquetWriter(
                 self._sink,
                 self._schema,
                 version="2.6",
-                write_statistics=numeric,
+                write_statistics=False,  # They take time, and shuffled rows make them useless.
                 dictionary_pagesize_limit=_DICTIONARY_BYTES,
             )
         table = pa.Table.from_batches(self._pending, self._schema)

@@ -11,8 +11,13 @@ from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.engine import Receipt, Unit
 from fullcount.ingest.pieces import Piece, read_piece, shuffled
 from fullcount.ingest.settings import IngestSettings
+from fullcount.kernels.packing import Packer
+from fullcount.readers.bundles import joined
 from fullcount.readers.conversion import converted
 from fullcount.readers.readings import Readings
+
+_UNPACKED_BYTES = 40 * 2**20
+_JOINED_ROWS = 2**14
 
 
 @dataclass(frozen=True)
@@ -26,9 +31,10 @@ class OutputUnit(Unit):
 
 @dataclass(frozen=True)
 class Gather:
-    """Called with each output file."""
+    """Called with each output file. `packer` is the one that the pieces went through, if any."""
 
     schema: pa.Schema
+    packer: Packer | None
     settings: IngestSettings
     copies_records: bool
     missing_as_empty: bool
@@ -36,11 +42,14 @@ class Gather:
     folder: Path
 
     def __call__(self, output: OutputUnit) -> Receipt:
+        spilled = self.packer.schema if self.packer else self.schema
         if self.settings.shuffle:
             random = np.random.default_rng(output.seed)
-            batches = shuffled(output.pieces, self.schema, random, self.folder)
+            batches = shuffled(output.pieces, spilled, random, self.folder)
         else:
-            batches = self._in_order(output)
+            batches = joined(self._in_order(output, spilled), _JOINED_ROWS)
+        if packer := self.packer:
+            batches = (own for batch in batches for own in packer.unpack(batch, _UNPACKED_BYTES))
         rows = 0
         with ExamplesWriter(output.source, self.settings.format, self.schema) as writer:
             for batch in batches:
@@ -51,10 +60,10 @@ class Gather:
                     writer.write(converted(batch, self.conversions), self.missing_as_empty)
             return Receipt(output.key, rows, rows, outputs=[writer.close()])
 
-    def _in_order(self, output: OutputUnit) -> Iterator[pa.RecordBatch]:
+    def _in_order(self, output: OutputUnit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         skip, wanted = output.skip, output.rows or 0
         for piece in output.pieces:
-            batch = read_piece(piece, self.schema).slice(skip, wanted)
+            batch = read_piece(piece, schema).slice(skip, wanted)
             skip, wanted = 0, wanted - batch.num_rows
             yield batch
 

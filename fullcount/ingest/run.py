@@ -22,6 +22,7 @@ from fullcount.ingest.settings import WHERE, IngestSettings
 from fullcount.ingest.shaping import FILTERED
 from fullcount.ingest.splitting import SPLIT_HASH_VERSION, Dealer
 from fullcount.kernels.columns import value_type
+from fullcount.kernels.packing import Packer
 from fullcount.read_options import ReadOptions
 from fullcount.readers.bad_rows import save_quarantine
 from fullcount.readers.bundles import bundled
@@ -66,7 +67,11 @@ def ingest(
     copies = dataset.format == settings.format == "tfrecord" and not changes_features
 
     dealer = Dealer(shares, files if settings.shuffle else [1] * len(splits))
-    scatter = Scatter(dataset, settings, dealer, premade, copies, selection, work_dir / "pieces")
+    # What tf.Examples hold is known only once they have all been read.
+    packer = Packer(selection.shaping.schema(dataset.schema) if dataset.schema else pa.schema([]))
+    scatter = Scatter(
+        dataset, settings, dealer, premade, copies, selection, packer, work_dir / "pieces"
+    )
     bundles = bundled(dataset.units, apart=lambda unit: premade.get(unit.source))
     scattered = run_units(scatter, bundles, parallelism, work_dir, label="Splitting", resume="")
     by_unit = [receipt for whole in scattered for receipt in whole.value.receipts]
@@ -99,7 +104,15 @@ def ingest(
     observed = [*(receipt.value.observed for receipt in scattered), *selection.observed]
     readings = complete_readings(schema, dataset.readings, observed, options)
     filled = _for_records(schema, readings) if settings.format == "tfrecord" else {}
-    gather = Gather(schema, settings, copies, as_stock_csv, filled, work_dir / "pieces")
+    gather = Gather(
+        schema,
+        packer if dataset.schema else None,
+        settings,
+        copies,
+        as_stock_csv,
+        filled,
+        work_dir / "pieces",
+    )
     needs = Needs(4 * SHUFFLE_BYTES)
     written = run_units(
         gather, outputs, parallelism, work_dir, label="Writing", needs=needs, resume=""

@@ -20,6 +20,7 @@ from fullcount.ingest.settings import IngestSettings
 from fullcount.ingest.splitting import Dealer, choose_splits, split_hashes
 from fullcount.kernels.columns import make_batch, named_columns
 from fullcount.kernels.hashing import hash_bytes
+from fullcount.kernels.packing import Packer
 from fullcount.readers.bundles import Bundle
 from fullcount.readers.dataset import Dataset, InputUnit
 from fullcount.readers.observing import Observed, observe
@@ -65,6 +66,7 @@ class Scatter:
     premade: Mapping[str, int]
     copies_records: bool
     selection: Selection
+    packer: Packer
     folder: Path
 
     def __call__(self, bundle: Bundle) -> Receipt:
@@ -88,7 +90,9 @@ class Scatter:
                 else:
                     splits = choose_splits(hashes, self.dealer.shares)
                 buckets = self.dealer.deal(splits, random)
-                dealt = list(write_buckets(batch, buckets, file, bundle.source, path))
+                dealt = list(
+                    write_buckets(self.packer.pack(batch), buckets, file, bundle.source, path)
+                )
                 stretches.add(dealt, buckets, hashes, keyless)
             result.stretches = stretches.finish()
         total = reconcile(bundle.units, result.receipts).total

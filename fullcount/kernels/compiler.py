@@ -13,6 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import caching, cgutils, event
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 from fullcount.errors import notify
 
@@ -127,6 +128,35 @@ def move(_: Any, source: Any, start: Any, target: Any, at: Any, length: Any) -> 
         return context.get_dummy_value()
 
     return types.none(source, types.int64, target, types.int64, types.int64), generate
+
+
+@intrinsic
+def store_word(_: Any, data: Any, at: Any, word: Any) -> Any:
+    """Sets the eight bytes from `at`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address = _address(context, builder, signature.args[0], args[0], args[1], _WORD(8))
+        builder.store(args[2], builder.bitcast(address, _WORD.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return types.none(data, types.int64, types.uint64), generate
+
+
+@intrinsic
+def array_at(_: Any, address: Any, length: Any, dtype: Any) -> Any:
+    """Memory that the caller keeps alive. By addresses, one call can take every column."""
+    kind = types.Array(dtype.dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        array, item = context.make_array(kind)(context, builder), context.get_data_type(kind.dtype)
+        data, size = (
+            builder.inttoptr(args[0], item.as_pointer()),
+            _WORD(context.get_abi_sizeof(item)),
+        )
+        populate_array(array, data, [args[1]], [size], size, None)
+        return array._getvalue()
+
+    return kind(types.int64, types.int64, dtype), generate
 
 
 @intrinsic

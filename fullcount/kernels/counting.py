@@ -27,6 +27,8 @@ from fullcount.kernels.slots import (
 )
 
 _FIRST_SLOTS = 4 * RUN
+# Clearing and scanning this many counters takes less time than sorting or hashing a value.
+_SPAN_PER_VALUE = 6
 
 
 def count_values(
@@ -161,3 +163,29 @@ def _rehash(full: np.ndarray, slots: np.ndarray) -> None:
             while slots[slot, TAG]:
                 slot = (slot + ONE) & np.uint64(len(slots) - 1)
             slots[slot, KEY], slots[slot, TAG] = full[index, KEY], full[index, TAG]
+
+
+def count_integers(
+    numbers: np.ndarray, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The distinct values in order, and their counts. None unless they are int64, and close."""
+    if (
+        numbers.dtype != np.int64
+        or not len(numbers)
+        or (weights is not None and weights.dtype != np.int64)
+    ):
+        return None
+    lowest = int(numbers.min())
+    if (span := int(numbers.max()) - lowest) > _SPAN_PER_VALUE * len(numbers):
+        return None
+    totals = buffers.scratch(span + 1, np.int64)
+    totals.fill(0)
+    _tally(buffers.view(numbers, np.int64), lowest, buffers.view(weights, np.int64), totals)
+    (found,) = (totals != 0).nonzero()
+    return found + lowest, totals[found]
+
+
+@kernel
+def _tally(numbers: np.ndarray, lowest: int, weights: np.ndarray, totals: np.ndarray) -> None:
+    for row in range(len(numbers)):
+        totals[np.uint64(numbers[row] - lowest)] += weights[row] if len(weights) else 1

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fullcount.kernels.counting import count_integers
+
 
 class Sums(NamedTuple):
     """Of the values, their squares and the weights of zeros. Fractions add up without rounding."""
@@ -142,6 +144,8 @@ class Distribution:
 def _tabulate(numbers: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     if not len(numbers):
         return numbers, np.zeros(0, np.int64 if weights is None else weights.dtype)
+    if weights is None and (counted := count_integers(numbers)):
+        return counted
     if weights is None:
         numbers = np.sort(numbers)
     else:

@@ -8,12 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fullcount.kernels.buffers import binary_array, binary_parts, offsets_of, words_of
 from fullcount.kernels.columns import cast
-from fullcount.kernels.counting import count_values
+from fullcount.kernels.counting import count_integers, count_values
+from fullcount.kernels.floats import wrapped
 from fullcount.kernels.hashing import hash_bytes
 
 # A distinct count from this many smallest hashes has a standard error of 1 / 256.
 SKETCH_SIZE = 2**16
+_POWERS_OF_TEN = 10 ** np.arange(1, 20, dtype=np.uint64)
 _NO_HASHES = np.empty(0, np.uint64)
 
 
@@ -35,7 +38,28 @@ class Frequencies:
     def of(
         cls, chunks: Sequence[pa.Array], weights: Sequence[np.ndarray] | None = None
     ) -> "Frequencies":
+        if chunks[0].type == pa.int64():
+            numbers = np.concatenate(list(map(words_of, chunks)))
+            if counted := count_integers(numbers, weights and np.concatenate(weights)):
+                return cls(wrapped(counted[0]), counted[1])
         return cls(*count_values(chunks, weights))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As narrow NumPy arrays, which are written to a file and read back without a copy."""
+        if self.values.type != pa.large_binary():
+            return Frequencies, (self.values, self.weights, self.error, self.dropped)
+        offsets, data = binary_parts(self.values)
+        text = _narrowed(offsets[1:] - offsets[:-1]), data[offsets[0] : offsets[-1]]
+        return _of_text, (*text, _narrowed(self.weights), self.error, self.dropped)
+
+    def lengths(self) -> np.ndarray:
+        """Of each value as text, in bytes."""
+        if self.values.type == pa.int64():
+            numbers = words_of(self.values)
+            digits = _POWERS_OF_TEN.searchsorted(np.abs(numbers).view(np.uint64), "right") + 1
+            return digits + (numbers < 0)
+        offsets, _ = binary_parts(cast(self.values, pa.large_binary()))
+        return offsets[1:] - offsets[:-1]
 
     @classmethod
     def merge(cls, parts: Sequence["Frequencies"]) -> "Frequencies":
@@ -85,6 +109,17 @@ class Frequencies:
         best = table.take(pc.select_k_unstable(table, count, order))
         values, weights = (column.to_numpy().tolist() for column in best.columns)
         return list(zip(values, weights, strict=True))
+
+
+def _narrowed(counts: np.ndarray) -> np.ndarray:
+    if counts.dtype != np.int64 or not len(counts):
+        return counts
+    return counts.astype(np.min_scalar_type(counts.max()))
+
+
+def _of_text(lengths: np.ndarray, data: np.ndarray, weights: np.ndarray, *rest: Any) -> Frequencies:
+    weights = weights if weights.dtype.kind == "f" else weights.astype(np.int64)
+    return Frequencies(binary_array(pa.large_binary(), offsets_of(lengths), data), weights, *rest)
 
 
 def _hashes(values: pa.Array) -> np.ndarray:

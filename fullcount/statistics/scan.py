@@ -188,7 +188,8 @@ def _save(
 
     start = file.tell()
     for name, summary in zip(names, map_in_order(summarized, names), strict=True):
-        size = file.write(pickle.dumps((key, name, summary), protocol=5))
+        pickle.dump((key, name, summary), file, protocol=5)
+        size = file.tell() - start
         group = zlib.crc32(name.encode()) % _GROUPS
         scanned.places.setdefault(group, []).append((start, size))
         start += size

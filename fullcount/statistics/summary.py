@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.kernels.buffers import binary_parts, validity
+from fullcount.kernels.buffers import validity
 from fullcount.kernels.columns import cast, is_bytes, is_list, is_text, is_whole_decimal
 from fullcount.kernels.selection import without_nulls
 from fullcount.readers.feature_types import BYTES, FLOAT, feature_parts, feature_type
@@ -113,11 +113,11 @@ def _valency(chunks: Sequence[pa.Array], lengths: Sequence[np.ndarray | None]) -
 
 
 def _comparable(values: pa.Array, kind: str | None) -> pa.Array:
-    """Numbers as 64 bits of their own kind, and everything else as text or bytes."""
+    """Numbers as floats or 64-bit integers, and everything else as text or bytes."""
     if kind == BYTES.kind:
         return values if is_text(values.type) else cast(values, pa.large_binary())
     if kind == FLOAT.kind:
-        return cast(values, pa.float64())
+        return values if values.type == pa.float32() else cast(values, pa.float64())
     if is_whole_decimal(values.type):
         with suppress(pa.ArrowInvalid):
             return cast(values, pa.int64())
@@ -142,8 +142,7 @@ def _with_values(
         lengths = pc.binary_length(pa.chunked_array(values)).drop_null()
         return replace(summary, sizes=Distribution.of(lengths.to_numpy()))
     words = Frequencies.of(values, weights)
-    offsets, _ = binary_parts(cast(words.values, pa.large_binary()))
-    counts = np.bincount(np.diff(offsets), words.weights)
+    counts = np.bincount(words.lengths(), words.weights)
     sizes = Distribution.of_counts(counts.astype(np.int64))
     has_bytes = any(is_bytes(chunk.type) for chunk in values)
     invalid = _count_invalid_utf8(values, words.values) if has_bytes else 0

@@ -12,14 +12,15 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from fullcount.errors import InputError, listing, notify, quote, require_known
 from fullcount.features.raw_schema import is_in_use
 from fullcount.features.values import is_number, numbers_of
-from fullcount.kernels.columns import value_type
+from fullcount.kernels.buffers import scratch, view
+from fullcount.kernels.columns import named_columns, value_type
+from fullcount.kernels.compiler import kernel
 from fullcount.readers.readings import UNNAMED_INDEX
 from fullcount.training.options import TreeOptions
 
 # XGBoost refuses infinities, and doubles the largest value to close the last bin.
-_LARGEST = 1e38
-# Transposing this many cells at a time keeps both sides in the processor's cache.
-_TILE_CELLS = 2**17
+_LARGEST = np.float32(1e38)
+_PLAIN = {pa.int64(): np.int64, pa.float32(): np.float32}
 
 
 @dataclass(frozen=True)
@@ -76,21 +77,50 @@ class FeatureSet:
         ]
 
     def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
-        rows = batch.num_rows
-        by_column = np.empty((self.width, rows), np.float32)
-        start = 0
+        rows, columns = batch.num_rows, named_columns(batch)
+        by_column, start = scratch((self.width, rows), np.float32), 0
         for feature in self.features:
-            values = numbers_of(batch, feature.name, pa.float32(), feature.width)
-            if (count := feature.categories) is not None:
-                values = np.where((values >= 0) & (values < count), values, np.float32(count))
-            target = by_column[start : start + feature.width]
-            np.clip(values.reshape(rows, feature.width).T, -_LARGEST, _LARGEST, out=target)
-            start += feature.width
-        matrix = np.empty((rows, self.width), np.float32)
-        step = max(16, _TILE_CELLS // self.width)
-        for row in range(0, rows, step):
-            matrix[row : row + step] = by_column[:, row : row + step].T
+            values = columns.get(feature.name)
+            if (
+                values is None
+                or feature.width > 1
+                or values.null_count
+                or values.type not in _PLAIN
+            ):
+                numbers = numbers_of(batch, feature.name, pa.float32(), feature.width)
+            else:
+                numbers = view(values.buffers()[1], _PLAIN[values.type])[values.offset :][:rows]
+            target = by_column[start : (start := start + feature.width)]
+            _fill(view(numbers, numbers.dtype), feature.categories or 0, target)
+        matrix = scratch((rows, self.width), np.float32)
+        _transpose(by_column, matrix)
         return matrix
+
+
+@kernel
+def _fill(numbers: np.ndarray, categories: int, target: np.ndarray) -> None:
+    """`numbers` go row by row, and `target` has a line for each place in a row."""
+    width = len(target)
+    for place in range(width):
+        line = target[place]
+        for row in range(len(line)):
+            number = np.float32(numbers[row] if width == 1 else numbers[row * width + place])
+            if categories:
+                line[row] = number if (number >= 0) & (number < categories) else categories
+            else:
+                line[row] = (
+                    _LARGEST if number > _LARGEST else -_LARGEST if number < -_LARGEST else number
+                )
+
+
+@kernel
+def _transpose(lines: np.ndarray, matrix: np.ndarray) -> None:
+    for tile in range(0, len(matrix), 64):  # Both sides then stay in the processor's cache.
+        rows = matrix[tile : tile + 64]
+        for column in range(len(lines)):
+            line = lines[column, tile : tile + 64]
+            for row in range(len(rows)):
+                rows[row, column] = line[row]
 
 
 def choose_features(

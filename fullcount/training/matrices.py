@@ -17,6 +17,8 @@ _DEFAULT_BINS = 256
 # Sketching every row costs as much as 25 trees, and a sample this large gives as good a model.
 _SAMPLE_CELLS = 8_000_000
 _SAMPLE_ROWS = (20_000, 250_000)
+# Where the rows are sampled in any case, this many leave over 200 to each bin.
+_ENOUGH_ROWS = 60_000
 # Enough for a learning curve that is only looked at.
 _CURVE_ROWS = 20_000
 
@@ -39,10 +41,10 @@ class Matrices:
             "nthread": threads,
             "enable_categorical": True,
         }
-        sample = [
-            *train.chunks(CHUNK_BYTES, 0, _sample_stride(train)),
-            _extremes(train, feature_set),
-        ]
+        if (stride := _sample_stride(train)) > 1:
+            enough = _ENOUGH_ROWS * max(1, self._settings["max_bin"] // _DEFAULT_BINS)
+            stride = max(stride, train.rows // enough)
+        sample = [*train.chunks(CHUNK_BYTES, 0, stride), _extremes(train, feature_set)]
         self._edges = xgboost.QuantileDMatrix(self._feed(lambda: sample), **self._settings)
         self._settings["ref"] = self._edges
 

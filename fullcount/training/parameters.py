@@ -88,7 +88,7 @@ def blamed_on_params(params: Mapping[str, Any]) -> Iterator[None]:
 
 def _mean_label(train: Spool) -> float:
     total = weight = 0.0
-    for rows in train.chunks(CHUNK_BYTES):
+    for rows in train.chunks(CHUNK_BYTES, with_features=False):
         total += float(np.sum(rows.labels * rows.weights))
         weight += float(rows.weights.sum(dtype=np.float64))
     if not weight:

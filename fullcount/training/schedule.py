@@ -11,6 +11,8 @@ from fullcount.training.options import TreeOptions
 # TFX, TensorFlow and Beam once imported, the bin and eval samples, and a chunk being read.
 # Measured at 1.0 GB. It is a constant so that the method depends on nothing but the budget.
 _RUNTIME_BYTES = 1100 * 10**6
+# Of that, what a process takes less if it has not loaded TensorFlow.
+_TENSORFLOW_BYTES = 550 * 10**6
 # Below this many rows a window teaches too little to be worth a tree.
 _MIN_WINDOW_ROWS = 10_000
 # Every page is mapped afresh at each level of each tree, so few large ones are faster.
@@ -72,7 +74,10 @@ class Schedule:
         return visits
 
 
-def choose_schedule(shape: Shape, budget: int, options: TreeOptions) -> Schedule:
+def choose_schedule(
+    shape: Shape, budget: int, options: TreeOptions, has_tensorflow: bool = True
+) -> Schedule:
+    """`has_tensorflow` only decides between the exact methods, which grow the same trees."""
     if options.window_rows:
         return Schedule("windows", math.ceil(shape.rows / options.window_rows))
     # A budget that the libraries alone would fill still has to train on something.
@@ -87,7 +92,8 @@ def choose_schedule(shape: Shape, budget: int, options: TreeOptions) -> Schedule
         if shape.rows * in_memory <= room:
             method = "memory"
         elif largest_page >= min(_MAX_PAGE_BYTES, room // 16):
-            method = "external"
+            fits = shape.rows * in_memory <= room + _TENSORFLOW_BYTES
+            method = "memory" if fits and not has_tensorflow else "external"
         else:
             method = "windows"
     if method == "windows":

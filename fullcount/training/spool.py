@@ -17,7 +17,9 @@ import pyarrow as pa
 from fullcount.engine import Receipt, Unit
 from fullcount.errors import InputError, LedgerError, naming, quote
 from fullcount.features.values import numbers_of, values_of
+from fullcount.kernels.buffers import scratch
 from fullcount.kernels.columns import is_present
+from fullcount.kernels.compiler import kernel
 from fullcount.storage.files import atomic_path
 from fullcount.training.features import FeatureSet
 from fullcount.training.options import TreeOptions
@@ -34,7 +36,7 @@ class Rows(NamedTuple):
     @classmethod
     def empty(cls, count: int, width: int) -> "Rows":
         return cls(
-            np.empty((count, width), np.float32), np.empty(count), np.empty(count, np.float32)
+            scratch((count, width), np.float32), np.empty(count), np.empty(count, np.float32)
         )
 
     @classmethod
@@ -73,8 +75,8 @@ class SpoolFile:
 def spool_unit(
     unit: SpoolUnit, feature_set: FeatureSet, options: TreeOptions, folder: Path
 ) -> Receipt:
-    unknown = np.full(feature_set.width, np.nan, np.float32)
-    spooled = SpoolFile(folder / unit.key, LabelReader(options.label), unknown, unknown)
+    unknown = np.full((2, feature_set.width), np.nan, np.float32)
+    spooled = SpoolFile(folder / unit.key, LabelReader(options.label), *unknown)
     receipt = Receipt(unit.key, value=spooled)
     rng = np.random.default_rng([options.seed, int(unit.key)]) if unit.shuffled else None
     names = [*feature_set.columns, options.label, *filter(None, [options.weight])]
@@ -131,13 +133,29 @@ def _write_block(
     file: BufferedIOBase, rows: Rows, rng: np.random.Generator | None, spooled: SpoolFile
 ) -> None:
     if rng is not None:
-        rows = rows.pick(rng.permutation(len(rows.labels)))
-        spooled.lowest = np.fmin(spooled.lowest, np.fmin.reduce(rows.features))
-        spooled.highest = np.fmax(spooled.highest, np.fmax.reduce(rows.features))
-        spooled.has_missing = spooled.has_missing or bool(np.isnan(rows.features).any())
+        order, features = (
+            rng.permutation(len(rows.labels)),
+            scratch(rows.features.shape, np.float32),
+        )
+        spooled.has_missing |= widen(rows.features, spooled.lowest, spooled.highest)
+        rows.features.take(order, 0, features, "clip")  # The usual mode would copy twice.
+        rows = Rows(features, rows.labels[order], rows.weights[order])
     for array in rows:
         file.write(array.data)
     spooled.blocks.append(len(rows.labels))
+
+
+@kernel
+def widen(features: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> bool:
+    """Extends each feature's range, which starts as NaN. Returns whether any value is missing."""
+    missing = 0
+    for row in range(len(features)):
+        for column in range(len(lowest)):
+            value, low, high = features[row, column], lowest[column], highest[column]
+            lowest[column] = value if (value < low) | (low != low) else low
+            highest[column] = value if (value > high) | (high != high) else high
+            missing += value != value
+    return missing > 0
 
 
 @dataclass(frozen=True)
@@ -155,21 +173,24 @@ class Spool:
     def window_rows(self, window: int, windows: int) -> int:
         return len(range(window, self.rows, windows))
 
-    def chunks(self, chunk_bytes: int, window: int = 0, windows: int = 1) -> Iterator[Rows]:
+    def chunks(
+        self, chunk_bytes: int, window: int = 0, windows: int = 1, with_features: bool = True
+    ) -> Iterator[Rows]:
         """One of `windows` disjoint parts, equal to within a row, about `chunk_bytes` at a time."""
         left = self.window_rows(window, windows)
         limit = max(1, chunk_bytes // row_bytes(self.width))
-        chunk, filled = Rows.empty(min(limit, left), self.width), 0
+        width = self.width if with_features else 0
+        chunk, filled = Rows.empty(min(limit, left), width), 0
         for spooled, file, offset, rows, first, end in self._slices(window, windows):
             while first < end:
                 count = min(end - first, len(chunk.labels) - filled)
                 part = chunk.pick(slice(filled, filled + count))
-                _read_block(file, offset, rows, first, part)
+                _read_block(file, offset + rows * 4 * (self.width - width), rows, first, part)
                 part.labels[:] = self.target.encode(part.labels, spooled.labels)
                 first, filled, left = first + count, filled + count, left - count
                 if filled == len(chunk.labels):
                     yield chunk
-                    chunk, filled = Rows.empty(min(limit, left), self.width), 0
+                    chunk, filled = Rows.empty(min(limit, left), width), 0
 
     def _slices(
         self, window: int, windows: int
@@ -195,6 +216,6 @@ def _read_block(file: BufferedIOBase, offset: int, rows: int, first: int, into: 
     for array in into:
         size = array.nbytes // len(array)
         file.seek(offset + first * size)
-        if file.readinto(array.data.cast("B")) != array.nbytes:
+        if size and file.readinto(array.data.cast("B")) != array.nbytes:
             raise LedgerError("A scratch file of the Trainer was cut short. Run again.")
         offset += rows * size

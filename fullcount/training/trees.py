@@ -1,6 +1,7 @@
 """Trains gradient-boosted trees: spool the rows, choose a method, boost, evaluate, save."""
 
 import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -141,7 +142,9 @@ def _grow(
         widest_bins=int(bins.max()),
         histogram_bytes=parameters.histogram_bytes(options, int(bins.sum())),
     )
-    schedule = choose_schedule(shape, parallelism.memory_bytes, options)
+    schedule = choose_schedule(
+        shape, parallelism.memory_bytes, options, "tensorflow" in sys.modules
+    )
     _announce(schedule, train, options, parallelism.memory_bytes)
     if schedule.method == "external":
         needed = train.rows * shape.binned_row_bytes

@@ -17,6 +17,7 @@ from fullcount.kernels.buffers import view
 from fullcount.kernels.counting import count_values
 from fullcount.kernels.hashing import hash_cells
 from fullcount.kernels.lookup import TextIndex
+from fullcount.kernels.packing import Packer
 from fullcount.kernels.selection import reordered, without_nulls
 from fullcount.readers.text import cells
 from fullcount.readers.text.tokenizer import Syntax, count_lines, tokenize
@@ -169,3 +170,28 @@ def test_the_largest_unsigned_integer_does_not_hash_as_minus_one():
     assert (
         hash_cells(largest) == hash_cells(largest.cast(pa.string())) != hash_cells(pa.array([-1]))
     )
+
+
+CELLS = {
+    pa.int64(): st.integers(-(2**63), 2**63 - 1) | st.integers(0, 300),
+    pa.int8(): st.integers(-128, 127),
+    pa.date32(): st.integers(-999, 99_999),
+    pa.float32(): st.floats(width=32, allow_nan=False),
+    pa.string(): st.text() | st.sampled_from(["x" * size for size in (16, 17, 253, 254, 255, 999)]),
+    pa.binary(): st.binary(),
+    pa.bool_(): st.booleans(),
+    pa.list_(pa.int64()): st.lists(st.integers(0, 9)),
+}
+
+
+@given(st.data(), st.lists(st.sampled_from(list(CELLS)), min_size=1, max_size=9))
+def test_packed_rows_come_back_whole_in_any_order(data, kinds):
+    rows, skipped = data.draw(st.integers(1, 6)), data.draw(st.integers(0, 9))
+    cells = [data.draw(st.lists(st.none() | CELLS[k], min_size=rows, max_size=rows)) for k in kinds]
+    columns = [pa.array(own * 60, kind)[skipped:] for own, kind in zip(cells, kinds, strict=True)]
+    batch = pa.record_batch(columns, [f"c{number}" for number in range(len(kinds))])
+    packer, order = Packer(batch.schema), np.random.default_rng(0).permutation(len(batch))
+    slices = list(packer.unpack(packer.pack(batch).take(order), data.draw(st.integers(500, 10**5))))
+    found = pa.Table.from_batches(slices)
+    found.validate(full=True)
+    assert found == pa.table(batch.take(order).columns, batch.schema.names)
