@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import RESULTS, environment, measure
-from benchmarks.suite import against_peers, fixed_costs, growth, stock_outputs
+from benchmarks.suite import against_peers, fixed_costs, growth, stock_outputs, workers
 from benchmarks.suite.bench import Bench, Sizes
 from benchmarks.suite.inputs import Inputs
 from benchmarks.suite.results import MISSED, Entries
@@ -32,18 +32,26 @@ PARTS: dict[str, Callable[[Bench], Entries]] = {
     "statistics": against_peers.statistics,
     "stock": against_peers.stock,
     "whole-job": against_peers.whole_job,
+    "stock-trainer": against_peers.stock_trainer,
     "whylogs": against_peers.whylogs,
-    "workers": growth.workers,
+    "workers": workers.workers,
     "files": growth.files,
     "columns": growth.columns,
     "rows": growth.rows,
-    "wide-transform": growth.wide_transform,
     "budget": growth.budget,
     "drop-in": against_peers.drop_in,
     "tfdv": against_peers.tfdv,
     "agreement": stock_outputs.agreement,
 }
-QUICK_PARTS = ["flights", "start-up", "statistics", "stock", "whole-job", "agreement"]
+QUICK_PARTS = [
+    "flights",
+    "start-up",
+    "statistics",
+    "stock",
+    "whole-job",
+    "stock-trainer",
+    "agreement",
+]
 # Stock takes minutes at any size, so the quick mode gives it one.
 QUICK = Sizes(small=20_000, rows=20_000, large=1_000_000)
 FULL = Sizes(small=50_000, rows=1_000_000, large=10_000_000)

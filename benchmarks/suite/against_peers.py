@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,9 @@ from benchmarks.suite.results import OURS, Entries, check, note, rows_text, tabl
 
 STOCK = "stock TFX"
 _FLOORS = ("floor: Polars", "floor: Arrow", "floor: DuckDB")
+_WITH_FEATURES, _WITH_MODULE = f"{OURS}, features", f"{OURS}, module file"
+_SCRIPT = "Polars and XGBoost script"
+_MOST_OVER_SCRIPT = {10**6: 1.1, 10**7: 1}
 _STAGES = ("ExampleGen", "StatisticsGen", "Transform")
 
 
@@ -25,6 +27,8 @@ def statistics(bench: Bench) -> Entries:
     yield from _summaries(bench, title, data, rows, [*tools, *_FLOORS[:2]])
     ratio = bench.stats(data).seconds / bench.summary(tools[0], data).seconds
     yield target(f"{title}: ours / DuckDB", ratio, most=1, applies=applies)
+    ratio = bench.stats(data).seconds / bench.summary(tools[1], data).seconds
+    yield target(f"{title}: ours / Polars", ratio, most=1, applies=applies)
     data, title = bench.inputs.csv(rows), f"Statistics of {rows_text(rows)} of CSV"
     yield from _summaries(bench, title, data, rows, [*tools, *_FLOORS])
     ratio = bench.stats(data).seconds / min(bench.summary(tool, data).seconds for tool in _FLOORS)
@@ -71,15 +75,42 @@ def stock(bench: Bench) -> Entries:
 
 
 def whole_job(bench: Bench) -> Entries:
-    """From CSV to an evaluated model, against Polars with XGBoost and stock's Trainer."""
+    """From CSV to an evaluated model at two sizes, against Polars with XGBoost."""
+    sizes, added = sorted({bench.sizes.rows, bench.sizes.large}), dict[str, float]()
+    for rows in sizes:
+        data, title = bench.inputs.csv(rows), f"CSV to an evaluated model, {rows_text(rows)}"
+        runs = {
+            _WITH_FEATURES: (ours := bench.pipeline(data, "Trainer", features=True)),
+            _SCRIPT: (script := bench.by_hand(data)),
+            f"{_WITH_FEATURES}, Transform's statistics": bench.pipeline(
+                data, "Trainer", features=True, transform_statistics=True
+            ),
+            _WITH_MODULE: bench.pipeline(data, "Trainer"),
+        }
+        for name, run in runs.items():
+            yield timing(title, name, run)
+            added[name] = run.seconds - added.get(name, 0)
+        for name in _WITH_FEATURES, _WITH_MODULE:
+            yield _same_quality(f"Beside {name}, the script", runs[name], script, rows)
+        most = _MOST_OVER_SCRIPT.get(rows, 1)
+        applies = rows in _MOST_OVER_SCRIPT and bench.workers == 2
+        ratio = ours.seconds / script.seconds
+        yield target(f"{title}: features / script", ratio, most=most, applies=applies)
+    peak = ours.figures["peak_mb"] / 1000
+    yield target(f"{title}: peak GB with features", peak, most=2, applies=applies)
+    if len(sizes) == 2:
+        title = f"A further million rows to a model, up to {rows_text(rows)}"
+        millions = (sizes[1] - sizes[0]) / 10**6
+        yield table(title, {name: {"seconds": own / millions} for name, own in added.items()})
+        ratio = added[_WITH_MODULE] / added[_SCRIPT]
+        yield target(f"{title}: module file / script", ratio, most=1, applies=applies)
+
+
+def stock_trainer(bench: Bench) -> Entries:
+    """From CSV to an evaluated model, against stock with XGBoost in a run_fn."""
     rows = bench.sizes.rows
     data, title = bench.inputs.csv(rows), f"CSV to an evaluated model, {rows_text(rows)}"
     ours = bench.pipeline(data, "Trainer")
-    yield timing(title, OURS, ours)
-    words = [sys.executable, "-m", "benchmarks.peers.by_hand", data]
-    script = bench.run(f"by hand {data.name}", lambda root: [*words, root, bench.workers])
-    yield timing(title, "Polars and XGBoost script", script)
-    yield _same_quality("The script", ours, script, rows)
     prepared = bench.root(f"stock prepare {data.name}")
     if not any(prepared.glob("Transform/transformed_examples/*/Split-eval/*")):
         yield note("Stock's Trainer was not run: it needs what the part `stock` leaves.")
@@ -156,7 +187,10 @@ def _rows_in_statistics(run: Run) -> int:
 def _same_quality(who: str, ours: Run, theirs: Run, rows: int) -> dict[str, Any]:
     """Each side splits the rows its own way, so the AUCs differ by sampling."""
     found = json.loads(next(theirs.root.rglob("result.json")).read_text())
-    auc, tolerance = ours.result["metrics"]["auc"], 0.002 + 5 / math.sqrt(rows)
+    auc, tolerance = (
+        ours.result["metrics"]["auc"],
+        0.003 if rows >= 10**6 else 0.002 + 5 / math.sqrt(rows),
+    )
     detail = f"{found['auc']:.4f} against our {auc:.4f}, from {found['rows']:,} rows"
     claim = f"{who} reaches our AUC within {tolerance:.3f}"
     return check(claim, abs(found["auc"] - auc) <= tolerance, detail)

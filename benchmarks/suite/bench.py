@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from benchmarks.measure import ROOT, measure
 from benchmarks.peers import stock
 from benchmarks.peers.by_hand import TREES
@@ -66,10 +68,9 @@ class Bench:
     ) -> Run:
         """`command` and `read` get a folder that is empty at the start of each repeat."""
         if name not in self._done:
-            root, runs = self.root(name), []
+            runs = []
             for _ in range(repeats or self.repeats):
-                shutil.rmtree(root, ignore_errors=True)
-                root.mkdir(parents=True)
+                root = self.emptied(name)
                 print(f"  {name}: ", end="", file=sys.stderr, flush=True)
                 done = measure(command(root), {"POLARS_MAX_THREADS": str(self.workers)})
                 print(f"{done.seconds:.1f} s", file=sys.stderr)
@@ -88,6 +89,11 @@ class Bench:
     def root(self, name: str) -> Path:
         return self.work / "-".join(name.replace(":", "").split())
 
+    def emptied(self, name: str) -> Path:
+        shutil.rmtree(root := self.root(name), ignore_errors=True)
+        root.mkdir(parents=True)
+        return root
+
     def stats(self, data: Path, workers: int | None = None, *flags: str) -> Run:
         workers = workers or self.workers
         words = [*FULLCOUNT, "stats", cached(data), "--json", "--workers", workers, *flags]
@@ -104,29 +110,26 @@ class Bench:
         data: Path,
         until: str,
         workers: int | None = None,
-        derived: bool = False,
+        features: bool = False,
         beam_args: Sequence[str] = (),
         repeats: int | None = None,
+        transform_statistics: bool = False,
     ) -> Run:
-        """`fullcount run`, with configs/criteo.py or the function derived from the schema."""
-        module = {} if derived else {"module_file": str(ROOT / "configs" / "criteo.py")}
-        config = {
-            "name": stock.PIPELINE,
-            "input": {"path": str(cached(data))},
-            "parallelism": {"workers": workers or self.workers, "beam_args": beam_args},
-            "transform": {**module, "statistics": False},
-            "trainer": {"label": "label", "task": "classification", "trees": TREES},
-            "output": ".",
-        }
+        """`fullcount run`, with configs/criteo.py or the `features` that do its work."""
+        workers = workers or self.workers
+        config = pipeline_config(data, workers, features, beam_args, transform_statistics)
 
         def command(root: Path) -> list[Any]:
             (root / "pipeline.yaml").write_text(json.dumps(config))
             return [*FULLCOUNT, "run", root / "pipeline.yaml", "--until", until, "--json"]
 
-        name = f"fullcount run {data.name} until {until} {workers or self.workers} workers"
-        return self.run(
-            " ".join([name, *["derived"] * derived, *beam_args]), command, repeats=repeats
-        )
+        name = f"fullcount run {data.name} until {until} {workers} workers"
+        kinds = ["features"] * features + ["described"] * transform_statistics
+        return self.run(" ".join([name, *kinds, *beam_args]), command, repeats=repeats)
+
+    def by_hand(self, data: Path) -> Run:
+        words = [sys.executable, "-m", "benchmarks.peers.by_hand", cached(data)]
+        return self.run(f"by hand {data.name}", lambda root: [*words, root, self.workers])
 
     def script(self, job: str, source: Path, label: str) -> Run:
         """A job of peers/stock.py on `source`."""
@@ -137,6 +140,28 @@ class Bench:
             lambda _, root: script_summary(root),
             self.repeats if job == "drop-in" else self.stock_repeats,
         )
+
+
+def pipeline_config(
+    data: Path,
+    workers: int,
+    features: bool,
+    beam_args: Sequence[str] = (),
+    transform_statistics: bool = False,
+) -> dict[str, Any]:
+    config: dict[str, Any] = {
+        "name": stock.PIPELINE,
+        "input": {"path": str(cached(data))},
+        "parallelism": {"workers": workers, "beam_args": beam_args},
+        "transform": {"statistics": transform_statistics},
+        "trainer": {"label": "label", "task": "classification", "trees": TREES},
+        "output": ".",
+    }
+    if features:
+        example = yaml.safe_load((ROOT / "configs" / "criteo-features.yaml").read_text())
+        return config | {"features": example["features"]}
+    config["transform"]["module_file"] = str(ROOT / "configs" / "criteo.py")
+    return config
 
 
 def script_summary(root: Path) -> dict[str, Any] | None:

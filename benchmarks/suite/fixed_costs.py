@@ -9,6 +9,7 @@ from benchmarks.suite.results import OURS, Entries, check, rows_text, target, ti
 
 # A few seconds vary more than minutes do, and cost little to repeat.
 _SHORT_REPEATS = 3
+_THREAD_FLAGS = ["--direct_running_mode=multi_threading"]
 _PROCESS_FLAGS = ["--direct_running_mode=multi_processing", "--direct_num_workers=0"]
 
 
@@ -32,7 +33,7 @@ def flights(bench: Bench) -> Entries:
 
 
 def start_up(bench: Bench) -> Entries:
-    """Examples and statistics of 100 rows, against importing TensorFlow."""
+    """100 rows to statistics and to a model, against importing TensorFlow."""
     title, repeats = "To statistics, 100 rows", max(bench.repeats, _SHORT_REPEATS)
     yield timing(title, "import tensorflow", loading := _import_tensorflow(bench))
     run = bench.pipeline(bench.inputs.csv(100), "StatisticsGen", repeats=repeats)
@@ -40,13 +41,21 @@ def start_up(bench: Bench) -> Entries:
     counted = run.result["components"]["StatisticsGen"]["rows_out"]
     yield check("The statistics count all 100 rows", counted == 100)
     yield target(f"{title} / import tensorflow", run.seconds / loading.seconds, most=0.5)
+    title = "To a model with features, 100 rows"
+    yield timing(title, "import tensorflow", loading)
+    run = bench.pipeline(
+        bench.inputs.csv(100), "Trainer", features=True, repeats=repeats, transform_statistics=True
+    )
+    yield timing(title, OURS, run)
+    yield target(f"{title} / import tensorflow", run.seconds / loading.seconds, most=0.75)
 
 
 def processes(bench: Bench) -> Entries:
     """The whole job with Beam's flags for worker processes, against threads."""
     for size, stated, most in ((800, 800, 1.6), (bench.sizes.rows, 10**6, 1.25)):
         data, title = bench.inputs.csv(size), f"The whole job by mode, {rows_text(size)}"
-        yield timing(title, f"{OURS}, threads", threads := bench.pipeline(data, "Trainer"))
+        threads = bench.pipeline(data, "Trainer", beam_args=_THREAD_FLAGS)
+        yield timing(title, f"{OURS}, threads", threads)
         other = bench.pipeline(data, "Trainer", beam_args=_PROCESS_FLAGS)
         yield timing(title, f"{OURS}, processes", other)
         same = threads.result["metrics"] == other.result["metrics"]

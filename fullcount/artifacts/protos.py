@@ -61,3 +61,11 @@ def read_pinned_schema(path: StrPath) -> schema_pb2.Schema:
     if not schema.feature:
         raise InputError(f"{path} describes no features. {_REMEDY}")
     return schema
+
+
+def is_in_use(feature: schema_pb2.Feature) -> bool:
+    return not feature.deprecated and feature.lifecycle_stage not in (
+        schema_pb2.DEPRECATED,
+        schema_pb2.DISABLED,
+        schema_pb2.PLANNED,
+    )

@@ -25,8 +25,7 @@ _ENCODED_CELLS = 500_000
 
 
 def _row_group_bytes(columns: int) -> int:
-    """Twice the usual for a wide table, since each column of a group has a fixed cost."""
-    return _ROW_GROUP_BYTES * (2 if columns > 256 else 1)
+    return _ROW_GROUP_BYTES * limits.widening(columns)
 
 
 class ExamplesWriter:
@@ -87,6 +86,7 @@ class ExamplesWriter:
                 self._schema,
                 version="2.6",
                 write_statistics=False,  # They take time, and shuffled rows make them useless.
+                write_batch_size=2**12,
                 dictionary_pagesize_limit=_DICTIONARY_BYTES,
             )
         table = pa.Table.from_batches(self._pending, self._schema)

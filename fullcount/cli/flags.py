@@ -17,7 +17,7 @@ def add_parallelism(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("parallelism")
     group.add_argument("--workers", metavar="N", help="default: every usable core")
     group.add_argument("--memory", metavar="SIZE", help="the budget, as 2GB (default: half of RAM)")
-    group.add_argument("--mode", choices=["threads", "processes"], help="default: threads")
+    group.add_argument("--mode", choices=["auto", "threads", "processes"], help="default: auto")
     about = "a Beam option; repeatable"
     group.add_argument("--beam-arg", action="append", default=[], metavar="=--OPTION", help=about)
 

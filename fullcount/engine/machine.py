@@ -33,10 +33,12 @@ def usable_memory() -> int:
     return min(limits)
 
 
-def resident_memory() -> int:
-    """What this process holds once its allocators have returned what they can."""
+def resident_memory(enough: int = 0) -> int:
+    """What this process holds. Beyond `enough`, its allocators first return what they can."""
     import psutil
 
+    if (held := psutil.Process().memory_info().rss) <= enough:
+        return held
     if arrow := sys.modules.get("pyarrow"):
         for backend in arrow.supported_memory_backends():
             getattr(arrow, f"{backend}_memory_pool")().release_unused()

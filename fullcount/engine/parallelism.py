@@ -36,7 +36,7 @@ class Parallelism:
         workers: How many units run at once. "auto" (the default) or 0 is every usable core.
         memory: The budget for the whole process tree, in bytes or as "4GB" or "512MiB". The
             default is half of what the machine or container has.
-        mode: "threads" (the default) or "processes".
+        mode: "threads", "processes" or "auto" (the default), which chooses for each job.
         beam_args: Beam pipeline options, such as `--runner`. `--direct_num_workers` and
             `--direct_running_mode` stand in for `workers` and `mode`.
     """
@@ -89,11 +89,16 @@ class Parallelism:
 
     @property
     def worker_mode(self) -> str:
-        mode = str(self._setting("mode") or "threads")
+        """That of a job for which "auto" does not choose processes."""
+        mode = "threads" if self.chooses_mode else str(self._setting("mode"))
         mode = _BEAM_MODES.get(mode, mode)
         if mode not in _BEAM_MODES.values():
-            raise InputError(f"mode must be 'threads' or 'processes', not {mode!r}.")
+            raise InputError(f"mode must be 'auto', 'threads' or 'processes', not {mode!r}.")
         return mode
+
+    @property
+    def chooses_mode(self) -> bool:
+        return (self._setting("mode") or "auto") == "auto"
 
     @property
     def runner(self) -> str:
@@ -130,7 +135,7 @@ class Parallelism:
         args.append(f"--direct_num_workers={0 if workers == 'auto' else workers}")
         if self.memory is not None:
             args.append(f"--fullcount_memory={self.memory}")
-        if self.mode is not None:
+        if self.mode not in (None, "auto"):
             mode = "multi_processing" if self.worker_mode == "processes" else "in_memory"
             args.append(f"--direct_running_mode={mode}")
         return args

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fullcount.errors import LedgerError
-from fullcount.storage.files import TEMPORARY_GLOB
+from fullcount.storage.files import TEMPORARY_GLOB, remove_scratch
 
 _KEPT_AREAS: set[Path] = set()
 
@@ -34,7 +34,7 @@ def kept_work_area(parent: Path, key: str, fresh: bool = False) -> Iterator[Path
         _sweep(folder)
         raise
     else:
-        shutil.rmtree(folder, ignore_errors=True)
+        remove_scratch(folder)
     finally:
         _KEPT_AREAS.discard(folder)
 

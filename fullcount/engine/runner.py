@@ -23,7 +23,7 @@ from fullcount.engine.spare_cores import SpareCores
 from fullcount.engine.units import Receipt, Unit
 from fullcount.errors import WorkerDied, notify
 from fullcount.storage.digests import digest_of
-from fullcount.storage.paths import StrPath
+from fullcount.storage.paths import StrPath, scheme_of
 
 AnyUnit = TypeVar("AnyUnit", bound=Unit)
 
@@ -31,6 +31,10 @@ AnyUnit = TypeVar("AnyUnit", bound=Unit)
 _INLINE_BYTES = 2**20
 # A worker that dies this often is not unlucky.
 _ATTEMPTS = 3
+# Time under the GIL follows batches times columns, and so bytes times the bytes of a row. From here
+# a second worker waits longer for the GIL than a process takes to start: 3M rows of 40 columns.
+_WORTH_A_PROCESS = 2 * 10**11
+_USUAL_ROW_BYTES = 250
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,12 @@ class Needs:
     Attributes:
         unit: For each running unit. The default is a few 16 MB batches and their decoded forms.
         process: For each worker process. The default is Python, Arrow and Numba.
+        runs_user_code: Which may not pickle, or may need TensorFlow. "auto" then means threads.
     """
 
     unit: int = 200 * 10**6
     process: int = 300 * 10**6
+    runs_user_code: bool = False
 
 
 def run_units(
@@ -113,7 +119,7 @@ def start_workers(
 ) -> None:
     """Has the processes that a job on these units would use import `module` in the meantime."""
     if parallelism.is_local and parallelism.worker_mode == "processes":
-        with POOL.borrowed(_worker_count(units, _cores(parallelism, needs)) - 1) as processes:
+        with POOL.borrowed(_worker_count(units, _cores(parallelism, needs, True)) - 1) as processes:
             for process in processes:
                 process.send(partial(_import, module))
 
@@ -122,18 +128,38 @@ def _import(module: str) -> None:
     importlib.import_module(module)
 
 
-def _cores(parallelism: Parallelism, needs: Needs) -> int:
+def _takes_processes(units: Sequence[Unit], parallelism: Parallelism, needs: Needs) -> bool:
+    if not parallelism.chooses_mode:
+        return parallelism.worker_mode == "processes"
+    # A script may have set up a URL's file system in its own process.
+    if needs.runs_user_code or any(scheme_of(unit.source) for unit in units):
+        return False
+    sizes, count = [unit.size for unit in units], parallelism.worker_count
+    # Only threads can lend their cores to a unit that outlasts the others.
+    if _worker_count(units, count) == 1 or max(sizes) * count > sum(sizes):
+        return False
+    held = sum(u.size * (u.size / u.rows if u.rows else _USUAL_ROW_BYTES) for u in units)
+    is_worth_it = len(POOL.idle) >= count - 1 or held * (count - 1) >= _WORTH_A_PROCESS
+    return is_worth_it and _room(parallelism, needs, True) == count
+
+
+def _cores(parallelism: Parallelism, needs: Needs, with_processes: bool) -> int:
+    cores = _room(parallelism, needs, with_processes)
+    if cores < parallelism.worker_count and POOL.idle:
+        POOL.dismiss(keep=cores - 1 if with_processes else 0)
+        return _room(parallelism, needs, with_processes)
+    return cores
+
+
+def _room(parallelism: Parallelism, needs: Needs, with_processes: bool) -> int:
     """How many workers the budget has room for. This process is the first, so there is one."""
     held = [process.resident_memory() for process in POOL.idle]
-    room = parallelism.memory_bytes - machine.resident_memory() - sum(held) - needs.unit
-    for cores in range(1, parallelism.worker_count):
-        room -= needs.unit
-        if parallelism.worker_mode == "processes":
-            room -= max(0, needs.process - sum(held[cores - 1 : cores]))
-        if room < 0:
-            POOL.dismiss(keep=cores - 1)
-            return cores
-    return parallelism.worker_count
+    taken = [sum(held) + needs.unit]
+    for place in range(parallelism.worker_count - 1):
+        growth = max(0, needs.process - sum(held[place : place + 1])) if with_processes else 0
+        taken.append(taken[-1] + needs.unit + growth)
+    room = parallelism.memory_bytes - machine.resident_memory(parallelism.memory_bytes - taken[-1])
+    return max(1, sum(size <= room for size in taken))
 
 
 def _worker_count(units: Sequence[Unit], cores: int) -> int:
@@ -142,7 +168,8 @@ def _worker_count(units: Sequence[Unit], cores: int) -> int:
 
 def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
     """Workers take units from one queue, since Beam's local runner never rebalances."""
-    cores, queue = _cores(parallelism, needs), deque(job.left())
+    with_processes = _takes_processes(job.units, parallelism, needs)
+    cores, queue = _cores(parallelism, needs, with_processes), deque(job.left())
     count = _worker_count(job.units, cores)
     spare = SpareCores(cores - count, cores)
 
@@ -160,7 +187,7 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
             while not job.is_stopped and (index := _next(queue)) is not None:
                 _call(process, job, index) if process else job.run(index)
 
-    others = count - 1 if parallelism.worker_mode == "processes" else 0
+    others = count - 1 if with_processes else 0
     with spare.pool, POOL.borrowed(others) as processes, _stopping_on_failure(job):
         workers = [partial(work, process) for process in [None] * (count - others) + processes]
         if count == 1:

@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.features.raw_schema import holds_one_value, is_in_use
+from fullcount.artifacts.protos import is_in_use
+from fullcount.features.raw_schema import holds_one_value
 from fullcount.features.values import values_of
 from fullcount.kernels.buffers import list_array, offsets_of
 from fullcount.kernels.columns import cast, is_bytes, is_text, value_type

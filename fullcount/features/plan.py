@@ -35,7 +35,7 @@ PLAN_VERSION = 1
 _PLAN_FILE = "plan.json"
 _KINDS = {kind.__name__.lower(): kind for kind in (Kept, Number, Category, Bag, Summary, Time)}
 # Caps the rows of a batch, for a plan whose outputs are far wider than its inputs.
-_CELLS_AT_ONCE = 2**22
+_CELLS_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True)

@@ -34,14 +34,6 @@ def holds_one_value(feature: schema_pb2.Feature) -> bool:
     return feature.value_count.max == 1
 
 
-def is_in_use(feature: schema_pb2.Feature) -> bool:
-    return not feature.deprecated and feature.lifecycle_stage not in (
-        schema_pb2.DEPRECATED,
-        schema_pb2.DISABLED,
-        schema_pb2.PLANNED,
-    )
-
-
 def for_plans(readings: Readings) -> dict[str, Reading]:
     """Each value in one spelling, and as a float where int64 could not hold it."""
 

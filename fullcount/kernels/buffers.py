@@ -76,6 +76,19 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+def first_words(array: pa.Array) -> np.ndarray:
+    """The first eight bytes of each text, as numbers that sort as those bytes do."""
+    (offsets, data), words = binary_parts(array), np.empty(len(array), np.uint64)
+    _first_words(data, offsets, words)
+    return words.byteswap(inplace=True)
+
+
+@kernel
+def _first_words(data: np.ndarray, offsets: np.ndarray, words: np.ndarray) -> None:
+    for row in range(len(words)):
+        words[row] = word_at(data, offsets[row], min(8, offsets[row + 1] - offsets[row]))
+
+
 @kernel
 def byte_at(data: np.ndarray, at: int) -> Any:
     """`data[at]` as a signed integer, without the check for a negative index."""

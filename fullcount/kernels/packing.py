@@ -219,7 +219,7 @@ def _pack_texts(
                 data[np.uint64(cursor)] = _LONG
                 store_word(data, cursor + 1, np.uint64(length))
                 cursor += 8
-            copy_bytes(values, start, data, cursor + 1, length)
+            copy_bytes(values, int(start), data, cursor + 1, length)
         cursors[row] = cursor + 1 + length
 
 
@@ -312,7 +312,7 @@ def _unpack_texts(
         else:
             if length == _LONG:
                 length, cursor = np.int64(load_word(data, cursor + 1)), cursor + 8
-            copy_bytes(data, cursor + 1, memory, at + end, length)
+            copy_bytes(data, cursor + 1, memory, int(at + end), length)
         end += length
         cursors[row], bounds[row + 1] = cursor + 1 + length, end
         missing |= np.uint64(is_null) << np.uint64(row)

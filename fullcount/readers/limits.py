@@ -28,6 +28,11 @@ def weight(size: int, rows: int) -> int:
     return size * (4 if size > _LONG_ROW_BYTES * rows else 1)
 
 
+def widening(columns: int) -> int:
+    """A wide table's batches are this many times as large, since each column has a fixed cost."""
+    return 2 if columns > 256 else 1
+
+
 def record_too_large(limit: int) -> str:
     cause = "" if limit == MAX_RECORD_BYTES else f", which is 1/{_RECORDS_PER_BUDGET} of `memory`"
     return f"the record is over the limit of {limit / 2**20:.3g} MiB{cause}"

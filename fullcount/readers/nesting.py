@@ -20,6 +20,7 @@ from fullcount.kernels.columns import (
 from fullcount.readers import limits
 
 _DAY_MILLISECONDS = 86_400_000
+_PLAIN_TYPES = {kind.id for kind in (pa.int64(), pa.float32(), pa.float64(), pa.string())}
 
 
 def flatten(
@@ -40,6 +41,11 @@ def flatten(
     if len(columns) > limits.MAX_COLUMNS:
         raise InputError(f"{limits.TOO_MANY_COLUMNS}. Export fewer.")
     return make_batch(columns, batch.num_rows)
+
+
+def is_plain(schema: pa.Schema) -> bool:
+    """Whether it has only the usual numbers and text, so that no column needs a closer look."""
+    return {kind.id for kind in schema.types} <= _PLAIN_TYPES
 
 
 def report_joined(names: Iterable[str]) -> None:

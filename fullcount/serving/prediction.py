@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fullcount.engine import Parallelism, Receipt, map_in_order, reconcile, run_units
+from fullcount.engine import Needs, Parallelism, Receipt, map_in_order, reconcile, run_units
 from fullcount.engine.processes import POOL
 from fullcount.errors import (
     InputError,
@@ -76,7 +76,10 @@ def predict(
         if dataset.schema is not None:
             _check_columns(dataset, dataset.schema.names, predictor, keep)
         score = _Score(predictor, dataset, readings, opened, keep, options.types, work_dir)
-        receipts = run_units(score, dataset.units, parallelism, work_dir, label="Predicting")
+        needs = Needs(runs_user_code=predictor.graph is not None)
+        receipts = run_units(
+            score, dataset.units, parallelism, work_dir, label="Predicting", needs=needs
+        )
         rows = reconcile(dataset.units, receipts).total.rows_out
         types: _Types = {}
         for receipt in receipts:

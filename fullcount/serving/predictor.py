@@ -29,7 +29,7 @@ class Predictor:
         self.model = TreeModel.load(model_path)
         self.model.booster.set_param({"nthread": threads})
         features, label = self.model.feature_set.columns, self.model.target.label
-        self._plan = self._graph = None
+        self._plan = self.graph = None
         self._derivation = Derivation.from_stored(self.model.derivation)
         read, for_label = dict.fromkeys(features, "float"), [label]
         if plan := load_plan(model_path):
@@ -38,10 +38,10 @@ class Predictor:
         elif graph := unpack_transform(model_path, (scratch := Scratch()).path):
             from fullcount.transform.apply import SavedTransform
 
-            self._scratch, self._graph = scratch, SavedTransform(graph, self.model.skips_filters)
-            types = self._graph.input_types(features)
+            self._scratch, self.graph = scratch, SavedTransform(graph, self.model.skips_filters)
+            types = self.graph.input_types(features)
             read = {name: BY_CODE.get(kind, BYTES).name for name, kind in types.items()}
-            for_label = list(self._graph.input_types([label]))
+            for_label = list(self.graph.input_types([label]))
         stored, derivation = self.model.readings or {}, self._derivation
         self._derived = {
             n: _for_input(stored[n], read[n]) for n in read if n in derivation.expressions
@@ -69,8 +69,8 @@ class Predictor:
         else:
             batch = self._derivation.added(batch, self._derived)
             batch = converted(batch, self._derived)
-        if self._graph is not None:
-            batch = self._graph.apply(batch, self.model.feature_set.columns)
+        if self.graph is not None:
+            batch = self.graph.apply(batch, self.model.feature_set.columns)
         scores = self.model.score(self.model.feature_set.matrix(batch))
         return make_batch(self.model.describe(scores), len(scores))
 

@@ -1,9 +1,8 @@
 """Statistics for a dataset: one job that summarises its units, and one that merges by column."""
 
-import shutil
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from fullcount.statistics import merge
 from fullcount.statistics.counted import Counted
 from fullcount.statistics.scan import Scanned, Slicer, scan, slice_totals
 from fullcount.statistics.settings import SummarySettings
+from fullcount.storage.files import remove_scratch
 from fullcount.storage.paths import StrPath
 
 
@@ -72,7 +72,7 @@ def compute_split_statistics(
             tfdv_generators.add_to(
                 result.proto, datasets[split], options, settings, parallelism, folder
             )
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_scratch(folder)
     return results
 
 
@@ -90,7 +90,10 @@ def _summarize(
         for own in bundled(dataset.units)
     ]
     scan_unit = partial(_scan, datasets=datasets, settings=settings, slicer=slicer, folder=folder)
-    receipts = run_units(scan_unit, units, parallelism, folder, label="Statistics", resume="")
+    needs = Needs(runs_user_code=bool(slicer or settings.histogram_filter))
+    receipts = run_units(
+        scan_unit, units, parallelism, folder, label="Statistics", needs=needs, resume=""
+    )
     reconcile(units, receipts)
     scans = {
         split: [(unit, r) for unit, r in zip(units, receipts, strict=True) if unit.split == split]
@@ -104,7 +107,7 @@ def _summarize(
     limit = merge.table_limit(parallelism.memory_bytes)
     largest = min(limit, max((group.size for group in groups), default=0))
     work = partial(merge.merge_group, settings=settings, limit=limit, kept=kept)
-    needs = Needs(merge.PEAK_PER_TABLE_BYTE * largest)
+    needs = replace(needs, unit=merge.PEAK_PER_TABLE_BYTE * largest)
     merged = run_units(work, groups, parallelism, folder, label="Merging statistics", needs=needs)
     reconcile(groups, merged)
     results = {}

@@ -11,6 +11,8 @@ import numpy as np
 
 from fullcount.kernels.counting import count_integers
 
+_GLANCE = 64
+
 
 class Sums(NamedTuple):
     """Of the values, their squares and the weights of zeros. Fractions add up without rounding."""
@@ -133,8 +135,8 @@ class Distribution:
 
     def quantiles(self, buckets: int) -> tuple[np.ndarray, np.ndarray]:
         """`buckets + 1` edges, and the weight at or below each."""
-        values = np.r_[-np.inf, self.values, np.inf]
-        weights = np.r_[self.minus_infinities, self.weights, self.plus_infinities]
+        values = np.concatenate([[-np.inf], self.values, [np.inf]])
+        weights = np.concatenate([[self.minus_infinities], self.weights, [self.plus_infinities]])
         values, ranks = values[weights > 0], np.cumsum(weights[weights > 0])
         marks = np.arange(buckets + 1) * ranks[-1] / buckets
         places = np.minimum(np.searchsorted(ranks, marks, side="right"), len(ranks) - 1)
@@ -144,8 +146,8 @@ class Distribution:
 def _tabulate(numbers: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     if not len(numbers):
         return numbers, np.zeros(0, np.int64 if weights is None else weights.dtype)
-    if weights is None and (counted := count_integers(numbers)):
-        return counted
+    if weights is None and (counted := count_integers(_as_whole(numbers))):
+        return counted[0].astype(numbers.dtype, copy=False), counted[1]
     if weights is None:
         numbers = np.sort(numbers)
     else:
@@ -157,6 +159,18 @@ def _tabulate(numbers: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarr
     starts = bounds[:-1]
     totals = bounds[1:] - starts if weights is None else np.add.reduceat(weights, starts)
     return numbers[starts], totals
+
+
+def _as_whole(numbers: np.ndarray) -> np.ndarray:
+    """As int64 if they are whole floats, which can be tallied where others must be sorted."""
+    if numbers.dtype.kind != "f":
+        return numbers
+    for part in numbers[:_GLANCE], numbers:
+        with np.errstate(invalid="ignore"):
+            whole = part.astype(np.int32)
+        if not np.array_equal(whole.astype(numbers.dtype), part):
+            return numbers
+    return whole.astype(np.int64)
 
 
 def _sums(values: np.ndarray, weights: np.ndarray) -> Sums:

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.kernels.buffers import binary_array, binary_parts, offsets_of, words_of
+from fullcount.kernels.buffers import binary_array, binary_parts, first_words, offsets_of, words_of
 from fullcount.kernels.columns import cast
 from fullcount.kernels.counting import count_integers, count_values
 from fullcount.kernels.floats import wrapped
@@ -40,7 +40,7 @@ class Frequencies:
     ) -> "Frequencies":
         if chunks[0].type == pa.int64():
             numbers = np.concatenate(list(map(words_of, chunks)))
-            if counted := count_integers(numbers, weights and np.concatenate(weights)):
+            if counted := count_integers(numbers, np.concatenate(weights) if weights else None):
                 return cls(wrapped(counted[0]), counted[1])
         return cls(*count_values(chunks, weights))
 
@@ -96,19 +96,29 @@ class Frequencies:
             self.values.filter(pa.array(kept)), self.weights[kept], self.error + threshold, dropped
         )
 
-    def top(self, count: int) -> list[tuple[Any, float]]:
-        """The most frequent values. As in TFDV, the greater value wins a tie."""
-        count = min(count, len(self.values))
-        if count == 0:
-            return []
-        candidates = self.weights >= np.partition(self.weights, -count)[-count]
-        table = pa.table(
-            {"value": self.values.filter(pa.array(candidates)), "weight": self.weights[candidates]}
-        )
-        order = [("weight", "descending"), ("value", "descending")]
-        best = table.take(pc.select_k_unstable(table, count, order))
-        values, weights = (column.to_numpy().tolist() for column in best.columns)
-        return list(zip(values, weights, strict=True))
+    def top(self, count: int) -> tuple[pa.Array, np.ndarray]:
+        """The most frequent values and their weights. As in TFDV, the greater value wins a tie."""
+        if (count := min(count, len(self.values))) == 0:
+            return self.values[:0], self.weights[:0]
+        (rows,) = (self.weights >= np.partition(self.weights, -count)[-count]).nonzero()
+        weights, keys = self.weights[rows], _sort_keys(self.values)[rows]
+        if (spare := len(rows) - count) > 0:
+            is_tied = weights == weights.min()
+            kept = ~is_tied | (keys >= np.partition(keys[is_tied], spare)[spare])
+            rows, weights, keys = rows[kept], weights[kept], keys[kept]
+        order = np.lexsort((keys, weights))[::-1]
+        if ((keys[order][1:] == keys[order][:-1]) & (np.diff(weights[order]) == 0)).any():
+            table = pa.table({"value": self.values.take(wrapped(rows)), "weight": weights})
+            by = [("weight", "descending"), ("value", "descending")]
+            order = pc.select_k_unstable(table, count, by).to_numpy()
+        return self.values.take(wrapped(rows[order[:count]])), weights[order[:count]]
+
+
+def _sort_keys(values: pa.Array) -> np.ndarray:
+    """Numbers in the values' order. Different values may have the same."""
+    if values.type == pa.large_binary():
+        return first_words(values)
+    return values.to_numpy(zero_copy_only=False)
 
 
 def _narrowed(counts: np.ndarray) -> np.ndarray:

@@ -14,8 +14,8 @@ def quantile_histogram(numbers: Distribution, buckets: int) -> Any:
     if not numbers.weight:
         return histogram
     edges, ranks = numbers.quantiles(buckets)
-    _, run, run_lengths = np.unique(edges[1:], return_inverse=True, return_counts=True)
-    weights = np.bincount(run, np.diff(ranks[1:], prepend=0))[run] / run_lengths[run]
+    run = edges[1:].searchsorted(edges[1:])
+    weights = np.bincount(run, _steps(ranks[1:]))[run] / np.bincount(run)[run]
     _add_buckets(histogram, edges, weights)
     return histogram
 
@@ -31,11 +31,15 @@ def standard_histogram(numbers: Distribution, buckets: int) -> Any:
         # Halved, so that the widest range of doubles does not overflow.
         edges = 2 * np.linspace(values[0] / 2, values[-1] / 2, buckets + 1)
         edges[[0, -1]] = values[[0, -1]]
-        ranks = np.r_[0, np.cumsum(numbers.weights)][np.searchsorted(values, edges[1:], "right")]
-        _add_buckets(histogram, edges, np.diff(ranks, prepend=0))
+        ranks = np.cumsum(numbers.weights)[values.searchsorted(edges[1:], "right").clip(1) - 1]
+        _add_buckets(histogram, edges, _steps(ranks))
     if numbers.plus_infinities:
         _add_buckets(histogram, np.full(2, np.inf), np.array([numbers.plus_infinities]))
     return histogram
+
+
+def _steps(ranks: np.ndarray) -> np.ndarray:
+    return np.concatenate([ranks[:1], ranks[1:] - ranks[:-1]])
 
 
 def _add_buckets(histogram: Any, edges: np.ndarray, weights: np.ndarray) -> None:

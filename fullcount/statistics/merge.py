@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from fullcount.engine import Receipt, Unit
 from fullcount.errors import naming
+from fullcount.kernels.columns import named_columns
 from fullcount.readers.schemas import one_type
 from fullcount.statistics.counted import Counted
 from fullcount.statistics.figures import column_figures
 from fullcount.statistics.protos import feature_proto
-from fullcount.statistics.scan import Scanned, slice_totals
+from fullcount.statistics.scan import SUMMARY_BYTES, Scanned, slice_totals
 from fullcount.statistics.settings import SummarySettings
-from fullcount.statistics.summary import Summary, merge_summaries
+from fullcount.statistics.summary import Summary, merge_summaries, summarize
 
 # Merging holds two tables' worth of parts, a hash table over them, and the result.
 PEAK_PER_TABLE_BYTE = 8
@@ -70,7 +73,7 @@ def merge_group(
     pending: dict[tuple[str, str], list[Summary]] = defaultdict(list)
     kinds: dict[str, str | None] = {}
     unmerged = 0
-    for source, key, name, summary in _stored(group):
+    for source, key, name, summary in _summaries(group, settings):
         if kinds.setdefault(name, summary.kind) != summary.kind:
             with naming(f"{source} and earlier files"):
                 kinds[name] = one_type(name, [kinds[name], summary.kind])
@@ -94,10 +97,39 @@ def merge_group(
     return Receipt(group.key, value=merged)
 
 
-def _stored(group: ColumnGroup) -> Iterator[tuple[str, str, str, Summary]]:
+def _summaries(
+    group: ColumnGroup, settings: SummarySettings
+) -> Iterator[tuple[str, str, str, Summary]]:
+    """With the source, slice and name of each. Values are summarised once there are enough."""
+    held: dict[tuple[str, str, pa.DataType], tuple[str, list[pa.Array]]] = {}
+    held_bytes = 0
+
+    def summarize_held() -> Iterator[tuple[str, str, str, Summary]]:
+        for (key, name, _), (source, chunks) in held.items():
+            is_category, is_image = name in settings.categorical, name in settings.images
+            with naming(source):
+                summary = summarize(
+                    name, [pa.concat_arrays(chunks)], categorical=is_category, image=is_image
+                )
+            yield source, key, name, summary
+        held.clear()
+
+    for source, key, name, content in _stored(group):
+        if name is not None:
+            yield source, key, name, content
+            continue
+        for name, column in named_columns(pa.ipc.open_stream(content).read_next_batch()).items():
+            held.setdefault((key, name, column.type), (source, []))[1].append(column)
+        if (held_bytes := held_bytes + content.size) >= SUMMARY_BYTES:
+            yield from summarize_held()
+            held_bytes = 0
+    yield from summarize_held()
+
+
+def _stored(group: ColumnGroup) -> Iterator[tuple[str, str, str | None, Any]]:
     for source, path, offsets in group.places:
         with path.open("rb") as file:
             for offset in offsets:
                 file.seek(offset)
-                key, name, summary = pickle.load(file)
-                yield source, key, name, summary
+                key, name, content = pickle.load(file)
+                yield source, key, name, content

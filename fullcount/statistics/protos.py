@@ -1,14 +1,19 @@
 """A column's summary as TFDV's FeatureNameStatistics."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 from tensorflow_metadata.proto.v0.statistics_pb2 import FeatureNameStatistics
 
+from fullcount.kernels.buffers import binary_parts
 from fullcount.readers.feature_types import BYTES
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import SKETCH_SIZE, Frequencies
 from fullcount.statistics.histograms import quantile_histogram, standard_histogram
+from fullcount.statistics.ranks import rank_histogram
 from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.summary import Summary
 
@@ -130,13 +135,21 @@ def _fill_strings(statistics: Any, summary: Summary, settings: SummarySettings) 
 def _fill_top(
     statistics: Any, words: Frequencies, threshold: float, settings: SummarySettings
 ) -> None:
-    top = words.top(max(settings.num_top_values, settings.num_rank_histogram_buckets))
-    frequent = [(label(value), weight) for value, weight in top if weight >= threshold]
-    for value, weight in frequent[: settings.num_top_values]:
+    values, weights = words.top(max(settings.num_top_values, settings.num_rank_histogram_buckets))
+    labels = _labels(values[: np.count_nonzero(weights >= threshold)])
+    for value, weight in zip(labels[: settings.num_top_values].to_pylist(), weights, strict=False):
         statistics.top_values.add(value=value, frequency=weight)
-    add_bucket = statistics.rank_histogram.buckets.add
-    for rank, (value, weight) in enumerate(frequent[: settings.num_rank_histogram_buckets]):
-        add_bucket(low_rank=rank, high_rank=rank, label=value, sample_count=weight)
+    if ranked := labels[: settings.num_rank_histogram_buckets]:
+        statistics.rank_histogram.MergeFromString(rank_histogram(ranked, weights[: len(ranked)]))
+
+
+def _labels(values: pa.Array) -> pa.Array:
+    if values.type == pa.int64() or values.type == pa.large_binary():
+        with suppress(pa.ArrowInvalid):
+            text = values.cast(pa.large_string())
+            if np.diff(binary_parts(text)[0]).max(initial=0) <= _LONGEST_LABEL:
+                return text
+    return pa.array(map(label, values.to_pylist()), pa.large_string())
 
 
 def _fill_bytes(statistics: Any, sizes: Distribution | None) -> None:

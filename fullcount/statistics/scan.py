@@ -1,9 +1,12 @@
-"""The pass over the data: each unit becomes summaries of its columns, saved in the work area."""
+"""The pass over the data: each unit becomes summaries of its columns, saved in the work area.
+
+A record there is a slice, and a column's name and summary, or else None and a group's values.
+"""
 
 import pickle
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,9 +26,11 @@ from fullcount.statistics.summary import Summary, kind_of, summarize
 from fullcount.storage.files import atomic_path
 
 # Rows summarised together. More leaves fewer tables to merge; this keeps a worker near 170 MB.
-_SUMMARY_BYTES = 56 * 2**20
+SUMMARY_BYTES = 56 * 2**20
 # Columns are merged in this many groups, so that a wide table does not make a unit of each.
 _GROUPS = 64
+# A summary of fewer rows of a wide table is mostly fixed cost. The merge gets the values instead.
+_FEWEST_ROWS = 2**14
 
 Slicer = Callable[[pa.RecordBatch], Iterable[tuple[str, pa.RecordBatch]]]
 
@@ -143,7 +148,7 @@ def _enough_to_summarize(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.
     for batch in batches:
         together.append(batch)
         size += limits.weight(batch.nbytes, batch.num_rows)
-        if size >= _SUMMARY_BYTES:
+        if size >= SUMMARY_BYTES:
             yield together
             together.clear()
             size = 0
@@ -175,6 +180,17 @@ def _save(
     ]
     scanned.names.update(dict.fromkeys(names))
 
+    def append(group: int, name: str | None, content: Summary | pa.Buffer) -> None:
+        start = file.tell()
+        pickle.dump((key, name, content), file, protocol=5)
+        scanned.places.setdefault(group, []).append((start, file.tell() - start))
+
+    if len(names) > _GROUPS and sum(map(len, batches)) < _FEWEST_ROWS and not weights:
+        for table in tables:
+            for group, values in _by_group(table):
+                append(group, None, values)
+        return
+
     def summarized(name: str) -> Summary:
         holders = [index for index, table in enumerate(tables) if name in table]
         weight = settings.weight_of(name)
@@ -186,13 +202,24 @@ def _save(
             weights=None if weight is None else [weights[weight][index] for index in holders],
         )
 
-    start = file.tell()
     for name, summary in zip(names, map_in_order(summarized, names), strict=True):
-        pickle.dump((key, name, summary), file, protocol=5)
-        size = file.tell() - start
-        group = zlib.crc32(name.encode()) % _GROUPS
-        scanned.places.setdefault(group, []).append((start, size))
-        start += size
+        append(_group_of(name), name, summary)
+
+
+def _group_of(name: str) -> int:
+    return zlib.crc32(name.encode()) % _GROUPS
+
+
+def _by_group(columns: Mapping[str, pa.Array]) -> Iterator[tuple[int, pa.Buffer]]:
+    """Each group's columns as an Arrow stream."""
+    groups: dict[int, dict[str, pa.Array]] = defaultdict(dict)
+    for name, column in columns.items():
+        groups[_group_of(name)][name] = column
+    for group, own in groups.items():
+        batch, stream = make_batch(own, 0), pa.BufferOutputStream()
+        with pa.ipc.new_stream(stream, batch.schema) as writer:
+            writer.write_batch(batch)
+        yield group, stream.getvalue()
 
 
 def _weights(name: str, column: pa.Array | None, rows: int) -> np.ndarray:

@@ -21,7 +21,7 @@ from tensorflow_data_validation.utils import schema_util, slicing_util
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatistics
 from tfx_bsl.statistics import merge_util
 
-from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
+from fullcount.engine import Needs, Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.beam import beam_pipeline, save_as_list
 from fullcount.errors import InputError, listing, notify
 from fullcount.readers.feature_types import to_tfx_batch
@@ -126,7 +126,14 @@ def _run_combiners(
 ) -> list[tuple[str, Any]]:
     """Each unit fills its own accumulators, and they merge in input order."""
     accumulate = partial(_accumulate, generators=generators, read=read, folder=folder)
-    receipts = run_units(accumulate, units, parallelism, folder, label="TFDV generators")
+    receipts = run_units(
+        accumulate,
+        units,
+        parallelism,
+        folder,
+        label="TFDV generators",
+        needs=Needs(runs_user_code=True),
+    )
     reconcile(units, receipts)
     for generator in generators:
         generator.setup()

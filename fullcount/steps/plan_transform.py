@@ -18,6 +18,7 @@ from fullcount.errors import listing, notify, quote, refuse
 from fullcount.expressions.derivation import Derivation
 from fullcount.features.columns import columns_of
 from fullcount.features.drafting import Draft, Request, draft_encodings
+from fullcount.features.encodings import Kept
 from fullcount.features.expressible import graph_problems, inexpressible
 from fullcount.features.fitting import Fitting
 from fullcount.features.plan import Plan
@@ -47,10 +48,13 @@ class _PlanTransform:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return pa.schema(output.field for output in self.plan.outputs)
+        """Parquet is read and written faster where it knows that a column has no nulls."""
+        kept = {own.name for own in self.plan.encodings if isinstance(own, Kept)}
+        return pa.schema(own.field.with_nullable(own.name in kept) for own in self.plan.outputs)
 
     def __call__(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
-        transformed = self.plan.apply(batch, is_derived=True)
+        columns = self.plan.apply(batch, is_derived=True).columns
+        transformed = pa.RecordBatch.from_arrays(columns, schema=self.schema)
         return transformed, 0 if self.label is None else transformed[self.label].null_count
 
 
@@ -89,7 +93,7 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
             run.save_statistics("pre", _statistics_of(statistics, list(plan.columns)), run.schema)
         else:
             run.describe_inputs(list(plan.columns), options, key)
-        run.describe_outputs(schema, options, key)
+        run.describe_outputs(schema, options, key, in_range=options is _own_options)
     details = {"output_sources": plan.output_sources, "counted_again": sorted(fitting.read)}
     analysed = (Ledger({u.source: Counts(u.rows or 0, u.rows or 0)}) for u in fitting.chain.units)
     run.publish(details, Ledger() if run.spans else sum(analysed, Ledger()))

@@ -122,15 +122,21 @@ class TransformRun:
         self._describe("pre", Chain(self.raw_analysed, read), *options(self.schema), key)
 
     def describe_outputs(
-        self, schema: schema_pb2.Schema, options: StatisticsOptions, key: str
+        self,
+        schema: schema_pb2.Schema,
+        options: StatisticsOptions,
+        key: str,
+        in_range: bool = False,
     ) -> None:
+        """With `in_range`, indices are known to be in their domains. TFDV checks that slowly."""
         relaxed = _allowing_missing(schema, self.settings.label if self.unlabeled else None)
         chosen, expected = options(relaxed, self.staged("transform_graph"))
         proto = self._describe(
             "post", Chain(list(map(self._dataset, self.spans))), chosen, expected, key
         )
         if expected is not None:
-            anomalies = validate(proto, expected)
+            anomalies = validate(proto, _without_index_ranges(expected) if in_range else expected)
+            anomalies.baseline.CopyFrom(expected)
             write_proto(self.staged("post_transform_anomalies") / ANOMALIES_FILE, anomalies)
 
     def _describe(self, stage: str, chain: Chain, options: Any, schema: Any, key: str) -> Any:
@@ -193,6 +199,14 @@ def _allowing_missing(schema: schema_pb2.Schema, name: str | None) -> schema_pb2
         if feature.name == name:
             feature.ClearField("presence")
             feature.ClearField("shape")
+    return relaxed
+
+
+def _without_index_ranges(schema: schema_pb2.Schema) -> schema_pb2.Schema:
+    relaxed = copy.deepcopy(schema)
+    for feature in relaxed.feature:
+        if feature.int_domain.is_categorical:
+            feature.ClearField("int_domain")
     return relaxed
 
 

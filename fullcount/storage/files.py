@@ -7,7 +7,8 @@ import threading
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fullcount.storage.paths import StrPath
@@ -16,6 +17,7 @@ from fullcount.storage.paths import StrPath
 WORK_FOLDER, REPORTS_FOLDER = ".work", "reports"
 LOCK_FILE, METADATA_FILE = ".lock", "metadata.sqlite"
 TEMPORARY_GLOB = f".{'[0-9a-f]' * 32}.*"
+_LARGE_BYTES = 2**20
 
 _recording = threading.local()
 
@@ -56,6 +58,17 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def remove_scratch(folder: Path) -> None:
+    """On several threads, since freeing a gigabyte of cached pages takes a third of a second."""
+    with ThreadPoolExecutor() as pool:
+        for parent, _, names in () if folder.is_symlink() else os.walk(folder):
+            for path in (Path(parent, name) for name in names):
+                with suppress(OSError):
+                    if path.lstat().st_size > _LARGE_BYTES:
+                        pool.submit(path.unlink)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

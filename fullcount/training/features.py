@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
+from fullcount.artifacts.protos import is_in_use
 from fullcount.errors import InputError, listing, notify, quote, require_known
-from fullcount.features.raw_schema import is_in_use
 from fullcount.features.values import is_number, numbers_of
 from fullcount.kernels.buffers import scratch, view
 from fullcount.kernels.columns import named_columns, value_type
@@ -138,7 +138,8 @@ def choose_features(
     """
     if schema is not None:
         found = {f.name: _from_schema(f, options) for f in schema.feature if is_in_use(f)}
-        if stored is not None and (absent := [name for name in found if name not in stored.names]):
+        held = found if stored is None else set(stored.names)
+        if absent := [name for name in found if name not in held]:
             raise InputError(
                 f"The examples lack {listing(absent)}, which the schema lists. With a "
                 "transform_graph, give the Trainer that Transform's `transformed_examples`."

@@ -1,11 +1,13 @@
 """Feeds spooled rows to XGBoost, a chunk at a time, binned on edges taken from a sample."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 import xgboost
 
 from fullcount.training.features import FeatureSet
@@ -20,7 +22,7 @@ _SAMPLE_ROWS = (20_000, 250_000)
 # Where the rows are sampled in any case, this many leave over 200 to each bin.
 _ENOUGH_ROWS = 60_000
 # Enough for a learning curve that is only looked at.
-_CURVE_ROWS = 20_000
+_CURVE_ROWS, _CURVE_CELLS = 20_000, 4_000_000
 
 
 class Matrices:
@@ -72,21 +74,27 @@ class Matrices:
         """Evenly spaced eval rows, few enough to score after every round."""
         stride = _sample_stride(evaluation)
         if not self._stops_early:
-            stride = max(stride, math.ceil(evaluation.rows / _CURVE_ROWS))
+            stride = max(
+                stride,
+                math.ceil(evaluation.rows / min(_CURVE_ROWS, _CURVE_CELLS // evaluation.width)),
+            )
         spaced = np.s_[::stride]
-        sample = [
-            Rows(*(array[spaced].copy() for array in chunk))
-            for chunk in evaluation.chunks(CHUNK_BYTES)
-        ]
-        return xgboost.QuantileDMatrix(self._feed(lambda: sample), **self._settings)
+        rows = Rows.join(
+            [
+                Rows(*(array[spaced].copy() for array in chunk))
+                for chunk in evaluation.chunks(CHUNK_BYTES)
+            ]
+        )
+        settings = {key: self._settings[key] for key in ("nthread", "enable_categorical")}
+        return xgboost.DMatrix(**self._arguments(rows), **settings)
 
     def _feed(self, chunks: Callable[[], Iterable[Rows]], cache: str | None = None) -> "_Feed":
-        def arguments() -> Iterator[dict[str, Any]]:
-            for rows in chunks():
-                weights = rows.weights if self._weighted else None
-                yield dict(data=rows.features, label=rows.labels, weight=weights, **self._columns)
+        return _Feed(lambda: map(self._arguments, chunks()), cache)
 
-        return _Feed(arguments, cache)
+    def _arguments(self, rows: Rows) -> dict[str, Any]:
+        weights = rows.weights if self._weighted else None
+        data = _as_sparse(rows.features)
+        return dict(data=data, label=rows.labels, weight=weights, **self._columns)
 
 
 class _Feed(xgboost.DataIter):
@@ -103,6 +111,19 @@ class _Feed(xgboost.DataIter):
         if arguments is not None:
             input_data(**arguments)
         return arguments is not None
+
+
+def _as_sparse(features: np.ndarray) -> scipy.sparse.csr_matrix:
+    """With every cell stored, NaN too. XGBoost bins this form a quarter faster."""
+    rows, width = features.shape
+    columns = _column_numbers(rows, width)
+    starts = np.arange(0, features.size + 1, width, dtype=np.int32)
+    return scipy.sparse.csr_matrix((features.ravel(), columns, starts), features.shape)
+
+
+@functools.lru_cache(maxsize=1)
+def _column_numbers(rows: int, width: int) -> np.ndarray:
+    return np.tile(np.arange(width, dtype=np.int32), rows)
 
 
 def _sample_stride(spool: Spool) -> int:

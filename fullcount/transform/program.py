@@ -24,7 +24,7 @@ _NODE_IN_MESSAGE = re.compile(r"\{\{node (\S+?)\}\}|Detected at node '?([^\s']+)
 _MESSAGE_CHARACTERS = 400
 KEPT = "\0kept"
 # To run a program. A process also loads TensorFlow, and the graph.
-NEEDS = Needs(unit=350 * 10**6, process=900 * 10**6)
+NEEDS = Needs(unit=350 * 10**6, process=900 * 10**6, runs_user_code=True)
 
 
 class GraphError(InputError):

@@ -1,10 +1,13 @@
 """Findings from TFDV's anomalies and from distances between distributions."""
 
 from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
+import numpy as np
 from tensorflow_metadata.proto.v0 import anomalies_pb2, schema_pb2
 
+from fullcount.artifacts.protos import is_in_use
 from fullcount.validation.buckets import distribution_gap
 from fullcount.validation.findings import Finding
 from fullcount.validation.tfdv_core import validate
@@ -47,14 +50,22 @@ def _distances(
     train: Any, other: Any, schema: Any, kind: str, threshold: float
 ) -> Iterator[tuple[str, str, float, float]]:
     """Each feature's name, the kind of distance, its value and its limit."""
-    schema = schema_pb2.Schema.FromString(schema.SerializeToString())
-    own, theirs = _numeric_features(train), _numeric_features(other)
-    for feature in (f for f in schema.feature if not f.HasField(f"{kind}_comparator")):
-        if feature.name in own and feature.name in theirs:
-            gap = distribution_gap(own[feature.name], theirs[feature.name])
+    own, theirs = _features(train), _features(other)
+    usual = [feature for feature in schema.feature if not feature.HasField(f"{kind}_comparator")]
+    for feature in (f for f in usual if is_in_use(f) and f.name in own and f.name in theirs):
+        first, second = own[feature.name], theirs[feature.name]
+        if first.HasField("num_stats") and second.HasField("num_stats"):
+            gap = distribution_gap(first.num_stats, second.num_stats)
             yield feature.name, "gap between the cumulative distributions", gap, threshold
         elif feature.type == schema_pb2.BYTES:
-            getattr(feature, f"{kind}_comparator").infinity_norm.threshold = threshold
+            yield (
+                feature.name,
+                _DISTANCES[_MEASUREMENT.L_INFTY],
+                _share_gap(first, second),
+                threshold,
+            )
+    if len(usual) == len(schema.feature):
+        return
     role = {"serving" if kind == "skew" else "previous": other}
     for info in validate(train, schema, **role).drift_skew_info:
         for measured in getattr(info, f"{kind}_measurements"):
@@ -62,6 +73,17 @@ def _distances(
             yield ".".join(info.path.step), distance, measured.value, measured.threshold
 
 
-def _numeric_features(statistics: Any) -> dict[str, Any]:
-    features = statistics.datasets[0].features
-    return {".".join(f.path.step): f.num_stats for f in features if f.HasField("num_stats")}
+def _share_gap(*features: Any) -> float:
+    """TFDV's L-infinity distance, for which TFDV would validate every feature again."""
+    own, theirs = (
+        {bucket.label: bucket.sample_count for bucket in f.string_stats.rank_histogram.buckets}
+        for f in features
+    )
+    labels = list(own | theirs)
+    counts = np.array([list(map(side.get, labels, repeat(0))) for side in (own, theirs)], float)
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    return float(np.abs(shares[0] - shares[1]).max(initial=0))
+
+
+def _features(statistics: Any) -> dict[str, Any]:
+    return {".".join(feature.path.step): feature for feature in statistics.datasets[0].features}

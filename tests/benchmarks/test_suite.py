@@ -10,8 +10,8 @@ from benchmarks import __main__ as suite
 from benchmarks.measure import measure
 from benchmarks.suite import results
 from benchmarks.suite.against_peers import summary_differences
-from benchmarks.suite.growth import amdahl
 from benchmarks.suite.inputs import Inputs
+from benchmarks.suite.workers import serial_share
 
 
 def test_every_tool_gives_our_statistics_and_a_failed_part_loses_nothing(
@@ -49,9 +49,8 @@ def test_a_wrong_figure_or_a_missed_target_is_noticed():
 
 
 @pytest.mark.parametrize("workers", [2, 8])
-def test_the_projection_recovers_a_known_serial_share(workers):
-    *_, serial, speed_up = amdahl(100, 10 + 90 / workers, workers).values()
-    assert (serial, speed_up) == pytest.approx((10, 100 / (10 + 90 / 64)))
+def test_idle_time_gives_a_known_serial_share(workers):
+    assert serial_share(10 + 90 / workers, 100, workers) == pytest.approx(0.1)
 
 
 def test_memory_is_that_of_the_whole_process_tree():

@@ -11,7 +11,7 @@ from functools import partial
 import psutil
 import pytest
 
-from fullcount.engine import Parallelism, Receipt, Unit, run_units
+from fullcount.engine import Needs, Parallelism, Receipt, Unit, run_units
 from fullcount.engine.processes import POOL, call_in_fresh_process
 from fullcount.errors import InputError, WorkerDied
 
@@ -122,3 +122,30 @@ def test_a_fresh_process_hands_back_its_failure():
         call_in_fresh_process(lambda: 1 / 0, os.environ)
     with pytest.raises(RuntimeError, match="died with status 3"):
         call_in_fresh_process(functools.partial(os._exit, 3), os.environ)
+
+
+def units_of(count, size, rows, source="a.csv"):
+    return [Unit(str(number), source, size, rows) for number in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("units", "settings", "needs", "expected"),
+    [
+        (units_of(64, 2**25, 2**17), {}, {}, True),
+        (units_of(8, 2**25, 2**17), {}, {}, False),
+        (units_of(8, 2**25, 2**12), {}, {}, True),  # As many bytes, in wide rows.
+        (units_of(8, 2**25, 2**17), {"workers": 8}, {"process": 1, "unit": 1}, True),
+        (units_of(64, 2**25, 2**17), {"mode": "threads"}, {}, False),
+        (units_of(64, 2**25, 2**17), {}, {"runs_user_code": True}, False),
+        (units_of(64, 2**25, 2**17), {}, {"process": 10**12}, False),
+        (units_of(64, 2**25, 2**17, "memory://a.csv"), {}, {}, False),
+        (units_of(1, 2**32, 2**24) + units_of(9, 2**25, 2**17)[1:], {}, {}, False),
+    ],
+)
+def test_processes_are_chosen_where_they_win(tmp_path, units, settings, needs, expected):
+    parallelism = Parallelism(**{"workers": 2, "memory": "100GB"} | settings)
+    with POOL.kept():
+        run_units(
+            lambda u: Receipt(u.key), units, parallelism, tmp_path, label="", needs=Needs(**needs)
+        )
+        assert bool(POOL.idle) is expected

@@ -4,17 +4,20 @@ from collections import Counter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tensorflow_metadata.proto.v0.statistics_pb2 import RankHistogram
 
 from fullcount import Parallelism
 from fullcount.read_options import ReadOptions
-from fullcount.statistics import frequencies, merge
+from fullcount.statistics import frequencies, merge, scan
 from fullcount.statistics.api import statistics_of
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import Frequencies
 from fullcount.statistics.histograms import quantile_histogram, standard_histogram
+from fullcount.statistics.ranks import rank_histogram
 
 INTEGERS = st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(2**62, 2**62 + 5), min_size=1)
 FLOATS = st.lists(st.floats(-1e300, 1e300, allow_subnormal=False), min_size=1)
@@ -36,12 +39,15 @@ def test_merged_figures_are_those_of_exact_arithmetic(values, shards):
         )
 
 
-@given(st.lists(st.binary(max_size=2)), st.integers(1, 5))
-def test_merged_frequencies_are_pythons(values, shards):
+@given(st.lists(st.binary(max_size=2)), st.sampled_from([b"", b"7 bytes"]), st.integers(1, 5))
+def test_merged_frequencies_are_pythons(endings, prefix, shards):
+    values = [prefix + ending for ending in endings]
     parts = [Frequencies.of([pa.array(values[i::shards], pa.binary())]) for i in range(shards)]
     merged, counts = Frequencies.merge(parts), Counter(values)
     assert merged.distinct == len(counts)
-    assert merged.top(5) == sorted(counts.items(), key=lambda pair: pair[::-1], reverse=True)[:5]
+    values, weights = merged.top(5)
+    best = sorted(counts.items(), key=lambda pair: pair[::-1], reverse=True)[:5]
+    assert list(zip(values.to_pylist(), weights, strict=True)) == best
 
 
 def test_beyond_the_budget_figures_are_marked_and_within_their_bounds(
@@ -78,3 +84,31 @@ def test_values_that_only_look_alike_are_pointed_out(tmp_path, caplog):
     (tmp_path / "a.csv").write_text("pay,n\nCash,1\ncash ,2\n")
     assert statistics_of(tmp_path, ReadOptions(), Parallelism()).columns["pay"]["unique"] == 2
     assert "counts 'cash ' and 'Cash' apart" in caplog.text
+
+
+@pytest.mark.parametrize("at_once", [1, 2**20])
+def test_a_wide_table_has_the_statistics_of_its_columns(tmp_path, monkeypatch, at_once):
+    random = np.random.default_rng(0)
+    makers = [
+        lambda n: pa.array(random.integers(-5, 900, n), mask=random.random(n) < 0.2),
+        lambda n: pa.array(random.choice([1.0, 2.5, np.nan, np.inf, -0.0], n)),
+        lambda n: pa.array(random.integers(0, 40, n).astype(np.float32)),
+        lambda n: pa.array(random.zipf(1.3, n).astype(str), mask=random.random(n) < 0.1),
+        lambda n: pa.array([["a", "é"][: size % 3] for size in range(n)], pa.list_(pa.string())),
+    ]
+    for file, rows in enumerate([300, 1, 120]):
+        columns = {f"c{number}": makers[number % 5](rows) for number in range(file, 80)}
+        pq.write_table(pa.table(columns), tmp_path / f"{file}.parquet")
+    monkeypatch.setattr(merge, "SUMMARY_BYTES", at_once)
+    deferred = statistics_of(tmp_path, ReadOptions(), Parallelism(1))
+    monkeypatch.setattr(scan, "_FEWEST_ROWS", 0)
+    assert str(deferred.proto) == str(statistics_of(tmp_path, ReadOptions(), Parallelism(1)).proto)
+
+
+@given(st.lists(st.text(max_size=200), max_size=200))
+def test_the_rank_histogram_is_what_protobuf_reads(labels):
+    weights, expected = np.arange(len(labels)) / 3, RankHistogram()
+    for rank, label in enumerate(labels):
+        expected.buckets.add(low_rank=rank, high_rank=rank, label=label, sample_count=rank / 3)
+    encoded = rank_histogram(pa.array(labels, pa.string()), weights)
+    assert RankHistogram.FromString(encoded) == expected

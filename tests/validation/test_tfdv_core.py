@@ -1,10 +1,12 @@
 """TFDV's compiled core as we call it, against TFDV's own functions."""
 
+import numpy as np
 import pandas as pd
 import pytest
 import tensorflow_data_validation as tfdv
 
 from fullcount import generate_statistics
+from fullcount.validation.comparison import shifts_between
 from fullcount.validation.tfdv_core import infer_schema, validate
 from tests.support import shop_rows
 
@@ -34,3 +36,38 @@ def test_anomalies_drift_and_skew_are_tfdvs(statistics, role):
     expected = tfdv.validate_statistics(other, schema, **{f"{role}_statistics": first})
     assert set(expected.anomaly_info) >= {"visits", "extra", "kind"} and expected.drift_skew_info
     assert validate(other, schema, **{role: first}) == expected
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """Text with few values and with many. In the second table both kinds have changed."""
+    folder, random = tmp_path_factory.mktemp("wide"), np.random.default_rng(0)
+    for shift in 0, 1:
+        columns = {
+            f"c{n}": np.char.add(
+                "v", random.zipf(1.2 + shift / 4, 900).clip(0, n + shift * 60).astype(str)
+            )
+            for n in range(shift, 230 + shift)
+        }
+        pd.DataFrame(columns).to_csv(folder / str(shift), index=False)
+    return [generate_statistics(folder / name) for name in "01"]
+
+
+def test_a_wide_table_is_validated_in_parts_as_tfdv_does_whole(wide):
+    first, other = wide
+    schema = tfdv.infer_schema(first)
+    assert infer_schema([first]) == schema
+    assert infer_schema(wide) == tfdv.update_schema(schema, other)
+    expected = tfdv.validate_statistics(other, schema)
+    assert {"c0", "c1", "c230"} <= set(expected.anomaly_info)
+    assert validate(other, schema) == expected
+
+
+def test_the_gap_in_shares_is_tfdvs_distance(wide):
+    first, other = wide
+    schema = tfdv.infer_schema(first)
+    ours = {f.feature: f.value for f in shifts_between(first, other, schema, "skew", "eval", 0)}
+    for feature in schema.feature:
+        feature.skew_comparator.infinity_norm.threshold = 0
+    found = tfdv.validate_statistics(first, schema, serving_statistics=other).drift_skew_info
+    assert ours == pytest.approx({f.path.step[0]: f.skew_measurements[0].value for f in found})

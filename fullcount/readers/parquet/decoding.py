@@ -15,7 +15,7 @@ from isal import isal_zlib
 
 from fullcount.errors import InputError, naming
 from fullcount.kernels.columns import make_batch, named_columns, single_batch
-from fullcount.readers.nesting import flatten, packed_intervals
+from fullcount.readers.nesting import flatten, is_plain, packed_intervals
 from fullcount.readers.parquet import newer
 from fullcount.readers.streams import random_access
 
@@ -83,7 +83,8 @@ def read_footer(path: str, exclude: Sequence[str]) -> Footer:
             raise OSError("it is encrypted")
         try:
             file = pq.ParquetFile(stored)
-            leaves, schema = list(file.schema), file.schema_arrow
+            schema = file.schema_arrow
+            leaves = [] if is_plain(schema) else list(file.schema)
         except _ARROW_ERRORS:
             with newer.opened(path) as other:
                 schema = other.schema(exclude)

@@ -48,13 +48,13 @@ class ParquetReader:
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     units: list[InputUnit] = []
     schemas, joined, indexes = {}, set[str](), set[str]()
-    exclude = planning.options.exclude
+    exclude, last = planning.options.exclude, None
     for number, source in enumerate(sources):
         with blamed_on_file(source.path, "footer"):
             footer = read_footer(seekable_path(source, planning.work_dir), exclude)
-            schemas[source.path] = footer.flattened(
-                empty_batch(footer.schema), exclude, joined
-            ).schema
+            if not (last and (last.schema, last.intervals) == (footer.schema, footer.intervals)):
+                flat = footer.flattened(empty_batch(footer.schema), exclude, joined).schema
+            schemas[source.path], last = flat, footer
         indexes.update(footer.indexes)
         # Encoded sizes understate decoded ones, so a cell counts as 8 bytes at least.
         sizes = [
@@ -67,7 +67,8 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
                 raise InputError(
                     f"{source.path}, row group {group}: {cause}. Export less in a row."
                 )
-        batch_rows = max(1, 4 * limits.CHUNK_BYTES * sum(footer.rows) // max(1, sum(sizes)))
+        batch_bytes = 4 * limits.CHUNK_BYTES * limits.widening(len(footer.schema))
+        batch_rows = max(1, batch_bytes * sum(footer.rows) // max(1, sum(sizes)))
         reader = ParquetReader(footer, batch_rows, exclude)
         units += planning.block_units(number, source.path, sizes, footer.rows, reader)
     report_joined(joined)

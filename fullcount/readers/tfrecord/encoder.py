@@ -1,13 +1,12 @@
 """Arrow to tf.Example records."""
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 
 from fullcount.kernels import buffers
 from fullcount.kernels.columns import list_parts, named_columns
-from fullcount.kernels.compiler import kernel, leading_zeros, move
+from fullcount.kernels.compiler import kernel, move
+from fullcount.kernels.protobuf import field_size, put_field, put_varint, varint_size
 from fullcount.readers.tfrecord.wire import BYTES, FIELD_1, FIELD_2, FLOAT, INT64, NO_KIND
 
 _KINDS = {pa.int64(): INT64, pa.float32(): FLOAT, pa.large_binary(): BYTES, pa.null(): NO_KIND}
@@ -65,43 +64,11 @@ def _buffers(values: pa.Array, kind: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @kernel
-def _varint_size(value: int) -> int:
-    if value < 0:
-        return 10
-    return (70 - leading_zeros(value | 1)) // 7
-
-
-@kernel
-def _field_size(length: int) -> int:
-    return length + (2 if length <= 0x7F else 1 + _varint_size(length))
-
-
-@kernel
-def _put_varint(out: np.ndarray, at: int, value: int) -> int:
-    rest: Any = np.uint64(value)
-    while rest > np.uint64(0x7F):
-        out[np.uint64(at)] = rest | np.uint64(0x80)
-        rest >>= np.uint64(7)
-        at += 1
-    out[np.uint64(at)] = rest
-    return at + 1
-
-
-@kernel
-def _put_field(out: np.ndarray, at: int, tag: int, length: int) -> int:
-    out[np.uint64(at)] = tag
-    if length <= 0x7F:
-        out[np.uint64(at + 1)] = length
-        return at + 2
-    return _put_varint(out, at + 1, length)
-
-
-@kernel
 def _nested_sizes(kind: int, values_size: int, name_size: int) -> tuple[int, int, int]:
     """The sizes of the list, the feature and the map entry around values (-1 for a null)."""
-    list_size = values_size if kind == BYTES or values_size <= 0 else _field_size(values_size)
-    feature_size = 0 if values_size < 0 else _field_size(list_size)
-    return list_size, feature_size, _field_size(name_size) + _field_size(feature_size)
+    list_size = values_size if kind == BYTES or values_size <= 0 else field_size(values_size)
+    feature_size = 0 if values_size < 0 else field_size(list_size)
+    return list_size, feature_size, field_size(name_size) + field_size(feature_size)
 
 
 @kernel
@@ -120,15 +87,15 @@ def _measure(
             size = 0 if valid[column, row] else -1
             for value in range(base + offsets[column, row], base + offsets[column, row + 1]):
                 if kind == INT64:
-                    size += _varint_size(words[value])
+                    size += varint_size(words[value])
                 else:
-                    size += 4 if kind == FLOAT else _field_size(words[value + 1] - words[value])
+                    size += 4 if kind == FLOAT else field_size(words[value + 1] - words[value])
             values_sizes[column, row] = size
-            body_sizes[row] += _field_size(
+            body_sizes[row] += field_size(
                 _nested_sizes(kind, size, features[column, _NAME_SIZE])[2]
             )
     for row in range(len(body_sizes)):
-        record_offsets[row + 1] = record_offsets[row] + _field_size(body_sizes[row])
+        record_offsets[row + 1] = record_offsets[row] + field_size(body_sizes[row])
 
 
 @kernel
@@ -156,7 +123,7 @@ def _write(
     """`cursors` starts as the sizes of the records' bodies."""
     one = np.uint64(1)
     for row in range(len(cursors)):
-        cursors[row] = _put_field(out, record_offsets[row], FIELD_1, cursors[row])
+        cursors[row] = put_field(out, record_offsets[row], FIELD_1, cursors[row])
     for tile in range(0, len(cursors), _TILE_ROWS):
         for column in range(len(features)):
             kind, name_size = features[column, _KIND], features[column, _NAME_SIZE]
@@ -166,23 +133,23 @@ def _write(
             for place in range(np.uint64(tile), np.uint64(min(tile + _TILE_ROWS, len(cursors)))):
                 size, end = sizes[place], record_offsets[place + one]
                 list_size, feature_size, entry_size = _nested_sizes(kind, size, name_size)
-                at = _put_field(out, cursors[place], FIELD_1, entry_size)
-                at = _put_field(out, at, FIELD_1, name_size)
+                at = put_field(out, cursors[place], FIELD_1, entry_size)
+                at = put_field(out, at, FIELD_1, name_size)
                 at = _put_bytes(payload, name, out, at, name_size, end)
-                at = _put_field(out, at, FIELD_2, feature_size)
+                at = put_field(out, at, FIELD_2, feature_size)
                 if size >= 0:
-                    at = _put_field(out, at, kind, list_size)
+                    at = put_field(out, at, kind, list_size)
                 if size > 0 and kind != BYTES:
-                    at = _put_field(out, at, FIELD_1, size)
+                    at = put_field(out, at, FIELD_1, size)
                 first, last = bounds[place], bounds[place + one]
                 if kind == FLOAT and size > 0:
                     at = _put_bytes(payload, own_bytes + 4 * first, out, at, size, end)
                 elif kind == INT64:
                     for value in range(np.uint64(base + first), np.uint64(base + last)):
-                        at = _put_varint(out, at, words[value])
+                        at = put_varint(out, at, words[value])
                 elif kind == BYTES:
                     for value in range(np.uint64(base + first), np.uint64(base + last)):
                         length = words[value + one] - words[value]
-                        at = _put_field(out, at, FIELD_1, length)
+                        at = put_field(out, at, FIELD_1, length)
                         at = _put_bytes(payload, own_bytes + words[value], out, at, length, end)
                 cursors[place] = at
