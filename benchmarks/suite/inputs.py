@@ -40,17 +40,21 @@ class Inputs:
         return folder
 
     def whylogs_python(self) -> Path:
-        folder = self.folder / "whylogs-environment"
-        python, installed = folder / "bin" / "python", folder / "installed.lock"
-        if not installed.exists() or installed.read_bytes() != WHYLOGS_LOCK.read_bytes():
-            uv = shutil.which("uv") or ROOT / ".tools" / "bin" / "uv"
-            for words in (
-                ["venv", "--allow-existing", "--python", sys.executable, folder],
-                ["pip", "sync", "--compile-bytecode", "--python", python, WHYLOGS_LOCK],
-            ):
-                subprocess.run([uv, "--quiet", *map(str, words)], check=True)
-            shutil.copyfile(WHYLOGS_LOCK, installed)
-        return python
+        return locked_python(self.folder / "whylogs-environment", WHYLOGS_LOCK)
+
+
+def locked_python(folder: Path, lock: Path) -> Path:
+    """Of an environment for peers that cannot share ours."""
+    python, installed = folder / "bin" / "python", folder / "installed.lock"
+    if not installed.exists() or installed.read_bytes() != lock.read_bytes():
+        uv = shutil.which("uv") or ROOT / ".tools" / "bin" / "uv"
+        for words in (
+            ["venv", "--allow-existing", "--python", sys.executable, folder],
+            ["pip", "sync", "--compile-bytecode", "--python", python, lock],
+        ):
+            subprocess.run([uv, "--quiet", *map(str, words)], check=True)
+        shutil.copyfile(lock, installed)
+    return python
 
 
 def cached(folder: Path) -> Path:

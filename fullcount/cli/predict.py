@@ -22,6 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help=about)
     about = "in CSV, put no apostrophe before text that a spreadsheet would run"
     parser.add_argument("--raw-cells", action="store_true", help=about)
+    about = "add each column's contribution to the margin"
+    parser.add_argument("--explain", action="store_true", help=about)
     flags.add_parallelism(parser)
     input_flags.add_read_options(parser, besides=_NOT_FOR_SCORING)
 
@@ -48,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
         options=options,
         parallelism=config.parallelism,
         raw_cells=args.raw_cells,
+        explain=args.explain,
     )
     print(f"Wrote {rows:,} predictions to {args.to}")
 

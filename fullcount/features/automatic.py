@@ -1,36 +1,86 @@
 """What `auto` makes of a column, and what a config without `features` does."""
 
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.features.columns import SPANS, Column
+from fullcount.features.label_coding import LabelCoding
 from fullcount.features.spec import Choice
-from fullcount.kernels.columns import cast
+from fullcount.features.tokens import words_in
+from fullcount.kernels.columns import cast, is_present
+from fullcount.kernels.counting import count_values
 
 # Keeps a column of identifiers from filling memory with its lookup table.
 MAX_TOKENS = 100_000
-# Text is free text when it averages this many words, and this share of it is distinct.
-_FEWEST_WORDS, _MOSTLY_DISTINCT = 3, 0.3
-_JUDGED_VALUES = 10_000
+_IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|key|index|uuid)$|[a-z]I[dD]$|^(Unnamed: 0)?$")
+# With fewer values, all being different says nothing about a column.
+FEWEST_VALUES = 30
+# Trees can learn up to this many categories one by one.
+_FEW_CATEGORIES = 12
+# Text has words if it averages this many. It is free text if this share of it is distinct, too.
+_FEWEST_WORDS, _MOSTLY_DISTINCT = 1.5, 0.3
+_FEWEST_TEXTS, _COUNTED_WORDS = 30, 24
+_JUDGED_TEXTS = 5000
+# Row numbers span this many times the training rows at most, since the other splits have some.
+_ROW_NUMBERS_SPAN = 4
+# Bounds on how much of the label's variance lies between this many stretches of an identifier.
+_STRETCHES, _DRIFT_OVER_CHANCE, _SORTED_SHARE = 20, 4, 0.8
 
 
-def automatic(column: Column, sample: pa.RecordBatch) -> Choice:
-    """`sample` needs the column only if `needs_sample` says so."""
-    is_number = column.meaning in ("int", "float", *SPANS) or column.reading.type == "bool"
-    if column.is_list and not (is_number and column.width):
-        return Choice("list") if column.meaning not in ("date", "time") else Choice("ignore")
-    if is_number:
-        return Choice("number")
-    if column.meaning in ("date", "time"):
-        return Choice("time")
-    if needs_sample(column) and _is_free_text(column.values(sample)[0]):
-        return Choice("text")
-    # A token that training saw once teaches nothing about new rows.
-    return Choice("category", {"min_count": 2, "top": MAX_TOKENS})
+@dataclass(frozen=True)
+class Glimpse:
+    """Some of the `total` training rows. `is_constant` knows more of a column than they show."""
+
+    rows: pa.RecordBatch
+    total: int | None
+    is_constant: Callable[[str], bool] = lambda name: False
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.rows) == self.total
 
 
-def needs_sample(column: Column) -> bool:
-    return column.meaning == "string" and not column.is_list
+def automatic(column: Column, glimpse: Glimpse, has_label: bool = True) -> list[Choice]:
+    choices = _by_meaning(column, glimpse.rows)
+    return [own for own in choices if has_label or own.kind not in ("label_mean", "word_score")]
+
+
+def why_useless(column: Column, glimpse: Glimpse, coding: LabelCoding | None) -> str | None:
+    """Text of which no value recurs is found by its vocabulary, since a sample cannot tell."""
+    if column.is_list:
+        return "lists of times" if column.meaning in ("date", "time") else None
+    values = column.values(glimpse.rows)[0]
+    present = values.filter(pa.array(is_present(values)))
+    if not len(present):
+        return "no values" if glimpse.is_whole else None
+    is_single = len(present) == len(values) and _distinct(column, present) == 1
+    if is_single and (glimpse.is_whole or glimpse.is_constant(column.name)):
+        return "constant"
+    if column.meaning == "int" and FEWEST_VALUES <= len(values) == _distinct(column, present):
+        numbers = column.numbers(present)
+        is_dense = np.ptp(numbers) < _ROW_NUMBERS_SPAN * (glimpse.total or len(values))
+        is_id = _IDENTIFIER.search(column.name) or is_dense
+        if is_id and not (coding and _is_like_a_time(numbers, *coding(glimpse.rows))):
+            return "an identifier, different in every row"
+    return None
+
+
+def _is_like_a_time(ids: np.ndarray, targets: np.ndarray, usable: np.ndarray) -> bool:
+    """Whether the label drifts along them. If it follows them wholly, it gave them their order."""
+    targets = targets[usable][np.argsort(ids[usable])]
+    if len(targets) < FEWEST_VALUES * _STRETCHES:
+        return False
+    shares = []
+    for target in targets.T:
+        ranks = np.sort(target).searchsorted(target)
+        means = [part.mean() for part in np.array_split(ranks, _STRETCHES)]
+        shares.append(np.var(means) / (ranks.var() or np.inf))
+    return bool(_DRIFT_OVER_CHANCE * _STRETCHES / len(targets) < max(shares) < _SORTED_SHARE)
 
 
 def as_in_release_1(column: Column) -> Choice:
@@ -38,12 +88,47 @@ def as_in_release_1(column: Column) -> Choice:
     return Choice("category", {"top": MAX_TOKENS}) if column.type == "string" else Choice("number")
 
 
-def _is_free_text(values: pa.Array) -> bool:
+def _by_meaning(column: Column, rows: pa.RecordBatch) -> list[Choice]:
+    is_number = column.meaning in ("int", "float", *SPANS) or column.reading.type == "bool"
+    if column.meaning in ("date", "time"):
+        return [] if column.is_list else [Choice("time")]
+    if column.is_list and is_number:
+        return [Choice("number" if column.width else "list")]
+    if column.is_list:
+        return [Choice("list", {"top": _COUNTED_WORDS}), Choice("word_score")]
+    values = column.values(rows)[0]
+    values = values.filter(pa.array(is_present(values)))
+    if is_number:
+        return [Choice("number"), *[Choice("label_mean")] * _may_be_ids(column, values)]
+    distinct, choices = _distinct(column, values), []
+    has_words = column.meaning == "string" and distinct >= _FEWEST_TEXTS and _has_words(values)
+    if not (has_words and distinct == len(values)):
+        # A token that training saw once teaches nothing about new rows.
+        choices.append(Choice("category", {"min_count": 2, "top": MAX_TOKENS}))
+        choices += [Choice("label_mean")] * (distinct > _FEW_CATEGORIES)
+    if has_words and distinct >= _MOSTLY_DISTINCT * len(values):
+        choices.append(Choice("text", {"top": _COUNTED_WORDS}))
+    return choices + [Choice("word_score")] * has_words
+
+
+def _distinct(column: Column, values: pa.Array) -> int:
+    if column.type != "string" and column.meaning != "int":
+        return len(np.unique(column.numbers(values, in_seconds=False)))
+    return len(count_values([column.tokens(values)])[0]) if len(values) else 0
+
+
+def _may_be_ids(column: Column, values: pa.Array) -> bool:
+    """Whole numbers that recur. Whether they are, only the label can tell."""
+    is_whole = column.meaning == column.type == "int"
+    return is_whole and 2 * _FEW_CATEGORIES < _distinct(column, values) < 0.9 * len(values)
+
+
+def _has_words(values: pa.Array) -> bool:
+    """Of letters, since the parts of a code or a UUID are no words."""
     try:
-        text = cast(values.slice(0, _JUDGED_VALUES), pa.string()).drop_null()
+        text = cast(values.slice(0, _JUDGED_TEXTS), pa.large_string())
     except pa.ArrowInvalid:
         return False
-    if not len(text):
-        return False
-    words = pc.mean(pc.list_value_length(pc.utf8_split_whitespace(text))).as_py()
-    return words >= _FEWEST_WORDS and len(text.unique()) >= _MOSTLY_DISTINCT * len(text)
+    words = words_in(text)[0]
+    lettered = pc.sum(pc.invert(pc.match_substring_regex(words, r"\d"))).as_py() or 0
+    return bool(lettered >= _FEWEST_WORDS * len(text))

@@ -5,19 +5,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
 from fullcount.expressions.derivation import Derivation
-from fullcount.features.automatic import as_in_release_1, automatic, needs_sample
+from fullcount.features.automatic import Glimpse, as_in_release_1, automatic, why_useless
 from fullcount.features.columns import Column
 from fullcount.features.encodings import Bag, Category, Encoding, Kept, Number, Summary, Time
+from fullcount.features.label_coding import LabelCoding
+from fullcount.features.scores import LabelMean, WordScore
 from fullcount.features.spec import Choice, choices_by_column
 from fullcount.features.tokens import Indexing
 from fullcount.readers.readings import UNNAMED_INDEX, unused_indexes
 
+# The key of the label and the weight, which are no features.
+PASSED_ON = "trainer"
 _BAG_DEFAULTS = {"min_count": 2, "top": 200}
-_DATE_PARTS = ["elapsed", "month", "day", "weekday"]
+_SCORES, _WEIGHED_WORDS = ("label_mean", "word_score"), 50_000
+_DATE_PARTS = ["elapsed", "month", "day", "day_of_year", "weekday"]
 _DTYPES = {"int": "int64", "float": "float32", "string": "string"}
 # What a column's later encodings add to its name, by their option or else their kind.
 _SUFFIXES = {"buckets": "bucketized", "log": "log", "scale": "scaled", "hash": "hashed"}
@@ -41,33 +44,54 @@ class Draft(NamedTuple):
     choice: Choice
 
 
+class Drafts(NamedTuple):
+    """`left_out` says why `auto` makes nothing of a column."""
+
+    drafts: Sequence[Draft]
+    coding: LabelCoding | None
+    left_out: Mapping[str, str]
+
+
 def draft_encodings(
     request: Request,
     columns: Mapping[str, Column],
     derivation: Derivation,
-    sample: Callable[[Sequence[str]], pa.RecordBatch],
-) -> list[Draft]:
-    """`sample` gives some training rows, with the columns that it is asked for."""
+    glimpse_of: Callable[[Sequence[str]], Glimpse],
+) -> Drafts:
+    """`glimpse_of` gives some training rows, with the columns that it is asked for."""
     _check_names(request, columns)
     chosen = _chosen(request, columns, derivation)
-    unsure = [
-        name
-        for name, own in chosen.items()
-        if Choice("auto") in own and request.features is not None and needs_sample(columns[name])
-    ]
-    rows = sample(unsure)
+    is_classic, label = request.features is None, columns.get(str(request.label))
+    unsure = [] if is_classic else [name for name, own in chosen.items() if Choice("auto") in own]
+    may_learn = unsure or any(c.kind in _SCORES for own in chosen.values() for c in own)
+    label = (
+        label if request.label is not None and may_learn and label and not label.is_list else None
+    )
+    glimpse = glimpse_of([*unsure, *([label.name] if label else [])])
+    weight = None if request.weight is None else columns.get(request.weight)
+    coding = LabelCoding.of(label, weight, glimpse.rows) if label else None
+    left_out = {
+        name: reason
+        for name in unsure
+        if len(chosen[name]) == 1 and (reason := why_useless(columns[name], glimpse, coding))
+    }
+    if all(name in left_out or own == [Choice("ignore")] for name, own in chosen.items()):
+        left_out = {name: why for name, why in left_out.items() if columns[name].is_list}
+
+    def resolved(column: Column, choice: Choice) -> list[Choice]:
+        if choice.kind != "auto":
+            return [choice]
+        meant = [as_in_release_1(column)] if is_classic else automatic(column, glimpse, bool(label))
+        return [replace(own, key=choice.key, is_tentative=not is_classic) for own in meant]
+
     drafts, problems = list(_passed_on(request, columns)), []
     # Names that their columns' first encodings will take are not free for others.
     taken = {*chosen, *(draft.encoding.name for draft in drafts)}
-    for name, choices in chosen.items():
-        column = columns[name]
+    for name in (name for name in chosen if name not in left_out):
+        choices = [own for given in chosen[name] for own in resolved(columns[name], given)]
         for place, choice in enumerate(choices):
-            if choice.kind == "auto":
-                is_classic = request.features is None
-                meant = as_in_release_1(column) if is_classic else automatic(column, rows)
-                choice = replace(meant, key=choice.key)
             try:
-                encoding = _encoding(column, choice, request)
+                encoding = _encoding(columns[name], choice, request, coding)
             except InputError as error:
                 problems.append(f"{choice.key}: {quote(name)} {error}")
                 continue
@@ -77,7 +101,8 @@ def draft_encodings(
     if all(draft.encoding.name in (request.label, request.weight) for draft in drafts):
         raise InputError(f"No column is left to predict {quote(str(request.label))} from.")
     positions = {name: position for position, name in enumerate(sorted(columns))}
-    return [draft._replace(encoding=_with_file(draft.encoding, positions)) for draft in drafts]
+    drafts = [own._replace(encoding=_with_file(own.encoding, positions)) for own in drafts]
+    return Drafts(drafts, coding, left_out)
 
 
 def _check_names(request: Request, columns: Mapping[str, Column]) -> None:
@@ -132,13 +157,15 @@ def _passed_on(request: Request, columns: Mapping[str, Column]) -> Iterator[Draf
         dtype = (
             "float64" if is_wide and not columns[label].is_list else _DTYPES[columns[label].type]
         )
-        yield Draft(Kept(columns[label], label, dtype), Choice("label"))
+        yield Draft(Kept(columns[label], label, dtype), Choice("label", key=PASSED_ON))
     if (weight := request.weight) is not None:
         require_known(weight, columns, "trainer.weight: the data has no column {}")
-        yield Draft(Number(columns[weight], weight), Choice("number"))
+        yield Draft(Number(columns[weight], weight), Choice("number", key=PASSED_ON))
 
 
-def _encoding(column: Column, choice: Choice, request: Request) -> Encoding | None:
+def _encoding(
+    column: Column, choice: Choice, request: Request, coding: LabelCoding | None
+) -> Encoding | None:
     """An error says what is wrong with the column."""
     name, options, is_time = column.name, choice.options, column.meaning in ("date", "time")
     if choice.kind == "number" and request.features is None:
@@ -168,9 +195,21 @@ def _encoding(column: Column, choice: Choice, request: Request) -> Encoding | No
         return Summary(column, name)
     if choice.kind in ("text", "list"):
         return Bag(column, name, _indexing({**_BAG_DEFAULTS, **options}), choice.kind == "text")
-    if choice.key == "features":
-        notify(f"{quote(name)} holds lists of times, which `auto` leaves out.")
-    return None
+    return _score(column, choice, coding) if choice.kind in _SCORES else None
+
+
+def _score(column: Column, choice: Choice, coding: LabelCoding | None) -> Encoding:
+    if coding is None:
+        raise InputError(f"cannot be `{choice.kind}` without a label that has one value a row.")
+    indexing = _indexing({"min_count": 2, **choice.options})
+    if choice.kind == "label_mean":
+        if column.is_list:
+            raise InputError("holds lists. Make it `word_score`, which weighs their items.")
+        return LabelMean(column, column.name, indexing, coding.width)
+    if column.type != "string" and not column.is_list:
+        raise InputError("holds numbers, which have no words. Make it `label_mean`.")
+    indexing = replace(indexing, top=indexing.top or _WEIGHED_WORDS)
+    return WordScore(column, column.name, indexing, not column.is_list, coding.width)
 
 
 def _indexing(options: Mapping[str, Any]) -> Indexing:

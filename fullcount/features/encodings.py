@@ -150,17 +150,17 @@ class Bag(Encoding):
         return [counts, Output(f"{self.name}_length")]
 
     def tokens(self, batch: pa.RecordBatch) -> pa.Array:
-        return self._owned_tokens(batch)[0]
+        return self.owned_tokens(batch)[0]
 
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
-        (tokens, owners), rows, size = self._owned_tokens(batch), len(batch), self.indexing.size
+        (tokens, owners), rows, size = self.owned_tokens(batch), len(batch), self.indexing.size
         indices = vocabularies.indices(self.indexing, tokens)
         cells = (owners * size + indices)[indices >= 0]
         counts = _float32(np.bincount(cells, minlength=rows * size))
         counts = counts if size == 1 else list_array(np.arange(rows + 1) * size, counts, None)
         return [counts, _float32(np.bincount(owners, minlength=rows))]
 
-    def _owned_tokens(self, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
+    def owned_tokens(self, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
         values, owners = _owned_values(self.column, batch)
         if not self.of_words:
             present = is_present(tokens := self.column.tokens(values))

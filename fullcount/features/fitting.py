@@ -10,8 +10,10 @@ import numpy as np
 from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.errors import InputError, quote
 from fullcount.features.counting import count_all_tokens, count_numbers
-from fullcount.features.drafting import Draft
+from fullcount.features.drafting import PASSED_ON, Draft, Drafts
 from fullcount.features.encodings import Bag, Category, Encoding, Number, Time, signed_log
+from fullcount.features.learning import learn_scores
+from fullcount.features.scores import LabelMean, Score
 from fullcount.features.tokens import Vocabularies
 from fullcount.readers.chain import Chain
 from fullcount.statistics.counted import Counted
@@ -24,6 +26,8 @@ from fullcount.vocabulary.token_counts import COUNT, without_line_breaks
 _DUMMY = b"49d0cd50-04bb-48c0-bc6f-5b575dce351a"
 # The vocabularies' lookup tables may take this share of the budget.
 _LOOKUP_SHARE = 1 / 3
+# Label means without a `top` keep as many tokens as fit in this share.
+_MEANS_SHARE, _BYTES_PER_MEAN, _FEWEST_MEANS = 1 / 10, 200, 20_000
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -39,7 +43,13 @@ class Fitting:
     # The columns that had to be read.
     read: set[str] = field(default_factory=set)
 
-    def fit(self, drafts: Sequence[Draft]) -> list[Encoding]:
+    @property
+    def folds_folder(self) -> Path:
+        return self.work_dir / "folds"
+
+    def fit(self, drafted: Drafts) -> tuple[list[Encoding], dict[str, str]]:
+        """And why `auto` makes nothing of each column that it leaves out."""
+        drafts = drafted.drafts
         fitted = [draft.encoding for draft in drafts]
         numeric = {place: own for place, own in enumerate(drafts) if _needs_numbers(own)}
         tables = self._distributions([draft.encoding for draft in numeric.values()])
@@ -50,11 +60,35 @@ class Fitting:
             for place, own in enumerate(fitted)
             if isinstance(own, Category | Bag) and own.indexing.file
         }
-        sizes = self._vocabularies(list(indexed.values()))
-        for (place, own), size in zip(indexed.items(), sizes, strict=True):
-            fitted[place] = replace(own, indexing=replace(own.indexing, size=max(1, size)))
-        self._check_room([own for own in fitted if isinstance(own, Category)])
-        return fitted
+        sizes = dict(zip(indexed, self._vocabularies(list(indexed.values())), strict=True))
+        for place, own in indexed.items():
+            fitted[place] = replace(own, indexing=replace(own.indexing, size=max(1, sizes[place])))
+        self._check_room([own for own in fitted if type(own) is Category])
+        scores = {place: own for place, own in enumerate(fitted) if isinstance(own, Score)}
+        useless = {place for place, size in sizes.items() if not size}
+        if drafted.coding and scores:
+            folders = self.plan_folder, self.folds_folder
+            telling = learn_scores(
+                list(scores.values()), drafted.coding, self.chain, *folders, self.parallelism
+            )
+            useless |= {at for at, own in scores.items() if own.indexing.file not in telling}
+        dropped = {place for place in useless if drafts[place].choice.is_tentative}
+        return self._without(dropped, fitted, drafted)
+
+    def _without(
+        self, dropped: set[int], fitted: list[Encoding], drafted: Drafts
+    ) -> tuple[list[Encoding], dict[str, str]]:
+        features = {at for at, own in enumerate(drafted.drafts) if own.choice.key != PASSED_ON}
+        dropped = set() if dropped == features else dropped  # The Trainer needs one.
+        kept = [own for place, own in enumerate(fitted) if place not in dropped]
+        paths, used = Vocabularies(self.plan_folder), {own.column.name for own in kept}
+        left_out = dict(drafted.left_out)
+        for own in (fitted[place] for place in sorted(dropped)):
+            assert isinstance(own, Category | Bag)
+            paths.path(str(own.indexing.file)).unlink()
+            paths.table_path(own.indexing.file).unlink(missing_ok=True)
+            left_out |= {} if own.column.name in used else {own.column.name: "no value recurs"}
+        return kept, left_out
 
     def _has_table(self, encoding: Encoding) -> bool:
         """Whether StatisticsGen counted the very values that the encoding sees."""
@@ -83,11 +117,15 @@ class Fitting:
     def _vocabularies(self, encodings: Sequence[Category | Bag]) -> list[int]:
         """Writes them, and returns their sizes."""
         paths, folder = Vocabularies(self.plan_folder), self.work_dir / "tokens"
+        means = sum(isinstance(own, LabelMean) for own in encodings) or 1
+        room = _MEANS_SHARE * self.parallelism.memory_bytes
+        most_means = max(_FEWEST_MEANS, int(room / means / _BYTES_PER_MEAN))
 
         def vocabulary(encoding: Category | Bag, counts: Any = ()) -> Vocabulary:
             own = encoding.indexing
             file = VocabularyFile(paths.path(str(own.file)), False, False, False, (), _DUMMY)
-            return Vocabulary(counts, own.min_count, own.top, file)
+            top = own.top or (most_means if isinstance(encoding, LabelMean) else None)
+            return Vocabulary(counts, own.min_count, top, file)
 
         unread = [own for own in encodings if not self._has_table(own)]
         self.read.update(own.column.name for own in unread)

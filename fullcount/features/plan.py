@@ -23,6 +23,7 @@ from fullcount.features.encodings import (
     Summary,
     Time,
 )
+from fullcount.features.scores import FoldedRows, LabelMean, Score, WordScore
 from fullcount.features.tokens import Indexing, Vocabularies
 from fullcount.kernels.columns import make_batch
 from fullcount.readers.conversion import converted
@@ -33,7 +34,10 @@ from fullcount.storage.files import atomic_path
 
 PLAN_VERSION = 1
 _PLAN_FILE = "plan.json"
-_KINDS = {kind.__name__.lower(): kind for kind in (Kept, Number, Category, Bag, Summary, Time)}
+_KINDS = {
+    kind.__name__.lower(): kind
+    for kind in (Kept, Number, Category, Bag, Summary, Time, LabelMean, WordScore)
+}
 # Caps the rows of a batch, for a plan whose outputs are far wider than its inputs.
 _CELLS_AT_ONCE = 2**23
 
@@ -90,7 +94,10 @@ class Plan:
 
     def _digests(self) -> dict[str, str]:
         files = filter(None, (indexing.file for indexing in self.indexings))
-        return {file: file_digest(str(self.vocabularies.path(file))) for file in files}
+        paths = {file: self.vocabularies.path(file) for file in files}
+        for file in (own.indexing.file for own in self.encodings if isinstance(own, Score)):
+            paths[f"{file}.npy"] = self.vocabularies.table_path(file)
+        return {name: file_digest(str(path)) for name, path in paths.items()}
 
     def only(self, outputs: Collection[str]) -> "Plan":
         """The part that gives these outputs."""
@@ -98,15 +105,23 @@ class Plan:
         kept = [e for e in self.encodings if any(own.name in wanted for own in e.outputs)]
         return replace(self, encodings=kept)
 
-    def apply(self, batch: pa.RecordBatch, is_derived: bool = False) -> pa.RecordBatch:
+    def apply(
+        self, batch: pa.RecordBatch, is_derived: bool = False, folded: FoldedRows | None = None
+    ) -> pa.RecordBatch:
         """The outputs, for rows that were read as the columns' readings say.
 
-        With `is_derived` the rows have their derived columns already, as Examples do.
+        With `is_derived` the rows have their derived columns already, as Examples do. `folded`
+        is for the rows that the plan was fitted to, which must not learn of their own labels.
         """
         if not is_derived and (names := self.derivation.expressions.keys() & self.columns.keys()):
             readings = {name: self.columns[name].reading for name in names}
             batch = converted(self.derivation.added(batch, names), readings)
-        arrays = [own for e in self.encodings for own in e.apply(batch, self.vocabularies)]
+        arrays: list[pa.Array] = []
+        for own in self.encodings:
+            if isinstance(own, Score):
+                arrays += own.apply(batch, self.vocabularies, folded)
+            else:
+                arrays += own.apply(batch, self.vocabularies)
         found = dict(zip(self.output_sources, arrays, strict=True))
         return make_batch({own.name: found[own.name] for own in self.outputs}, batch.num_rows)
 
@@ -163,7 +178,7 @@ class Plan:
             encodings = [_loaded_encoding(own, columns) for own in stored["encodings"]]
             plan = cls(encodings, Derivation.from_stored(stored["derivation"]), folder)
             if plan.fitted_values[1] != stored["digests"]:
-                raise ValueError("a vocabulary was altered")
+                raise ValueError("a vocabulary or a table was altered")
             return plan
         except InputError:
             raise

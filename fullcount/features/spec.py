@@ -31,6 +31,7 @@ def _token_options(most: int) -> dict[str, _Check]:
     return {"min_count": _whole(1, 2**31 - 1), "top": _whole(1, most), "hash": _whole(2, most)}
 
 
+_VOCABULARY_OPTIONS = {"min_count": _whole(1, 2**31 - 1), "top": _whole(1, 2**31 - 1)}
 _OPTIONS: dict[str, dict[str, _Check]] = {
     "number": {
         "fill": (_is_fill, "a number, mean or median"),
@@ -42,6 +43,8 @@ _OPTIONS: dict[str, dict[str, _Check]] = {
     "time": {"parts": (_are_parts, f"a list of some of {', '.join(TIME_PARTS)}")},
     "text": _token_options(MAX_WIDTH),
     "list": _token_options(MAX_WIDTH),
+    "label_mean": _VOCABULARY_OPTIONS,
+    "word_score": _VOCABULARY_OPTIONS,
     "ignore": {},
     "auto": {},
 }
@@ -52,11 +55,15 @@ _EXCLUDING = [("buckets", "log"), ("buckets", "scale"), ("hash", "top"), ("hash"
 
 @dataclass(frozen=True)
 class Choice:
-    """One encoding with its options. `key` is the setting that errors about it name."""
+    """One encoding with its options. `key` is the setting that errors about it name.
+
+    One that `auto` chose is `is_tentative`, and is left out if fitting shows it to be of no use.
+    """
 
     kind: str
     options: Mapping[str, Any] = field(default_factory=dict)
     key: str = field(default="features", compare=False)
+    is_tentative: bool = field(default=False, compare=False)
 
 
 def spec_problems(features: Any) -> Iterator[str]:

@@ -14,7 +14,7 @@ from fullcount.kernels.columns import is_present
 from fullcount.kernels.fingerprint import fingerprints
 from fullcount.kernels.lookup import BYTES_PER_TOKEN, TextIndex
 
-VOCABULARIES_FOLDER = "vocabularies"
+VOCABULARIES_FOLDER, _TABLES_FOLDER = "vocabularies", "tables"
 # Between words: anything but letters, digits and the marks that go on letters.
 BETWEEN_WORDS = r"[^\pL\pN\pM]+"
 _LINE_FEED = 10
@@ -36,10 +36,11 @@ class Indexing:
 
 
 class Vocabularies:
-    """A plan's vocabularies, each loaded on first use. Threads may share them."""
+    """A plan's vocabularies and their tables, each loaded on first use. Threads may share them."""
 
     def __init__(self, plan_folder: Path) -> None:
         self._plan_folder, self._loaded = plan_folder, dict[str, TextIndex]()
+        self._tables = dict[str | None, np.ndarray]()
         self._loading = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,6 +48,18 @@ class Vocabularies:
 
     def path(self, file: str) -> Path:
         return self._plan_folder / VOCABULARIES_FOLDER / Path(file).name
+
+    def table_path(self, file: str | None) -> Path:
+        return self._plan_folder / _TABLES_FOLDER / f"{Path(str(file)).name}.npy"
+
+    def table(self, file: str | None) -> np.ndarray:
+        """What was learned from the label for each token."""
+        if file not in self._tables:
+            self._tables[file] = np.load(self.table_path(file), allow_pickle=False)
+        return self._tables[file]
+
+    def tokens(self, file: str) -> pa.Array:
+        return _lines(self.path(file))
 
     def bytes_of(self, indexing: Indexing) -> int:
         if indexing.file is None:
@@ -62,7 +75,7 @@ class Vocabularies:
     def load(self, file: str) -> TextIndex:
         with self._loading:
             if file not in self._loaded:
-                self._loaded[file] = TextIndex(_lines(self.path(file)))
+                self._loaded[file] = TextIndex(self.tokens(file))
             return self._loaded[file]
 
 

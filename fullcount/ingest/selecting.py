@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from fullcount.engine import Parallelism
 from fullcount.errors import require_known
+from fullcount.ingest.latest import describe_latest
 from fullcount.ingest.scouting import observed_columns
 from fullcount.ingest.settings import TIME, IngestSettings
 from fullcount.ingest.shaping import FILTERED, Shaping
@@ -83,6 +84,7 @@ def plan_selection(
         "column": time,
         "sources": shaping.derivation.behind([time]),
         "splits": split.describe(list(settings.shares), timeline),
+        "latest": describe_latest(split, timeline),
     }
     return Selection(shaping, split, observed, details | {"time_split": described})
 

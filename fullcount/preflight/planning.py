@@ -8,6 +8,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from fullcount.config.sections import Config
 from fullcount.errors import InputError, listing, naming, notify, quote, refuse
 from fullcount.expressions.derivation import Derivation
+from fullcount.features.automatic import Glimpse
 from fullcount.features.columns import columns_of
 from fullcount.features.drafting import Request, draft_encodings
 from fullcount.features.expressible import graph_problems
@@ -67,7 +68,8 @@ def drafted_plan(
     columns = columns_of(fitted_to(schema, readings), rows.schema, readings)
     weight = None if config.features is None else config.trees.get("weight")
     request = Request(config.features, config.trees["label"], weight, config.transform.exclude)
-    drafts = draft_encodings(request, columns, derivation, lambda names: rows)
+    glimpse = Glimpse(rows, len(rows) if sample.is_whole else None)
+    drafts = draft_encodings(request, columns, derivation, lambda names: glimpse).drafts
     encodings = [draft.encoding for draft in drafts]
     refuse("", graph_problems(encodings) if config.has_graph else ())
     plan = Plan(encodings, derivation, config.output)

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -16,8 +16,9 @@ import pyarrow as pa
 import yaml
 
 from fullcount.errors import InputError, quote
-from fullcount.features.automatic import automatic
+from fullcount.features.automatic import FEWEST_VALUES, Glimpse, automatic, why_useless
 from fullcount.features.columns import Column, columns_of
+from fullcount.features.label_coding import LabelCoding
 from fullcount.features.spec import Choice
 from fullcount.features.values import values_of
 from fullcount.kernels.columns import cast, list_parts, value_type, with_values
@@ -28,13 +29,7 @@ from fullcount.storage.paths import scheme_of
 from fullcount.training.options import TreeOptions
 from fullcount.training.target import Target
 
-# With fewer values, all being different says nothing about a column.
-_FEWEST_VALUES = 30
-# The share of distinct values beyond which most of a vocabulary is never seen again.
-_MOSTLY_DISTINCT = 0.6
-_FEW_CATEGORIES = 255
 _DEFAULTS = asdict(ReadOptions())
-_IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|key|index|uuid)$|[a-z]I[dD]$|^(Unnamed: 0)?$")
 
 
 @dataclass(frozen=True)
@@ -53,13 +48,17 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
     require_column("--label", label, sample.names)
     target = sample_target(sample, TreeOptions(label))
     described = columns_of(sample_schema(sample), sample.rows.schema, sample.readings(options))
-    choices = {n: automatic(own, sample.rows) for n, own in described.items() if n != label}
+    glimpse = Glimpse(sample.rows, len(sample.rows) if sample.is_whole else None)
+    choices = {n: automatic(own, glimpse) for n, own in described.items() if n != label}
+    coding = LabelCoding.of(described[label], None, sample.rows)
     left_out = {
         name: reason
         for name, choice in choices.items()
-        if (reason := _reason_to_leave_out(described[name], choice, label, sample))
+        if (reason := _reason_to_leave_out(described[name], choice, coding, glimpse))
     }
-    times = [name for name, own in choices.items() if own.kind == "time" and name not in left_out]
+    times = [
+        name for name, own in choices.items() if own == [Choice("time")] and name not in left_out
+    ]
     time = max(times, key=lambda name: -sample.rows.column(name).null_count, default=None)
     if len(left_out) == len(sample.names) - 1:
         reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])
@@ -76,11 +75,11 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
         *_time_lines(time),
         "parallelism: {workers: auto}  # also `memory: 4GB`",
         "features:  # number, category, time, text, list, auto or ignore",
-        *(_feature_line(name, own, left_out, sample) for name, own in choices.items()),
+        *(_feature_line(name, own, left_out) for name, own in choices.items()),
         "trainer:",
         f"  label: {_spelled(label)}",
         *_task_lines(target, sample),
-        f"  trees: {TreeOptions.trees}",
+        "  # tune: {trials: 30}  # a search for better settings than the Trainer's own",
         f"output: runs/{name}",
     ]
     return Starter("\n".join(lines) + "\n", sample, target, left_out, time)
@@ -92,35 +91,31 @@ def _time_lines(time: str | None) -> Iterator[str]:
         yield f"# examples: {{split_by_time: {_spelled(time)}}}"
 
 
-def _feature_line(name: str, choice: Choice, left_out: Mapping[str, str], sample: Sample) -> str:
+def _feature_line(name: str, choices: Sequence[Choice], left_out: Mapping[str, str]) -> str:
     # YAML limits the length of a key, unless a question mark announces it.
     key = f"  {spelled}:" if len(spelled := _spelled(name)) < 1000 else f"  ? {spelled}\n  :"
     if name in left_out:
         return f"{key} ignore  # {left_out[name]}"
-    is_open = choice.options and len(sample.rows.column(name).unique()) > _FEW_CATEGORIES
-    return f"{key} {_spelled({choice.kind: dict(choice.options)} if is_open else choice.kind)}"
+    if len(choices) > 1:  # Fitting decides which of them to keep.
+        return f"{key} auto  # {', '.join(choice.kind for choice in choices)}"
+    return f"{key} {choices[0].kind}"
 
 
-def _reason_to_leave_out(own: Column, choice: Choice, label: str, sample: Sample) -> str | None:
-    name, column = own.name, sample.rows.column(own.name)
+def _reason_to_leave_out(
+    own: Column, choices: Sequence[Choice], coding: LabelCoding, glimpse: Glimpse
+) -> str | None:
     if own.reading.is_index:
         return "a data frame's index"
-    if choice.kind == "ignore":
-        return "lists of times"
-    lengths, values = list_parts(_countable(column))
-    if not len(values):
-        return "no values" if sample.is_whole else None
-    if len(values) < _FEWEST_VALUES or lengths.max() > 1:
+    if reason := why_useless(own, glimpse, coding):
+        return reason
+    lengths, values = list_parts(_countable(glimpse.rows.column(own.name)))
+    if len(values) < FEWEST_VALUES or lengths.max() > 1:
         return None
-    distinct = len(values.unique())
-    if choice.kind == "category" and distinct > _MOSTLY_DISTINCT * len(values):
-        return f"like an identifier: {distinct / len(values):.0%} distinct"
-    if pa.types.is_integer(values.type) and distinct == len(column):
-        if _IDENTIFIER.search(name):
-            return "an identifier: different in every row"
-        if (np.diff(values.to_numpy()) == 1).mean() > 0.99:
-            return "a row number"
-    if _spells_label(*(_countable(values_of(sample.rows, own)) for own in (name, label))):
+    is_code = {choice.kind for choice in choices} == {"category", "label_mean"}
+    if is_code and glimpse.is_whole and len(values.unique()) == len(values):
+        return "an identifier, different in every row"
+    pair = (_countable(values_of(glimpse.rows, name)) for name in (own.name, coding.label.name))
+    if _spells_label(*pair):
         return "the label under another name, so it would give the answer away"
     return None
 

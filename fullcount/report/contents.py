@@ -36,7 +36,7 @@ def write_run_report(summary: Mapping[str, Any], lineage: Mapping[str, Any], pat
         "run": summary,
         "lineage": {key: value for key, value in lineage.items() if key != "components"},
         # Pairs, since JavaScript reorders keys that look like numbers.
-        "model": model and {**model, "importances": list(model.get("importances", {}).items())},
+        "model": model and _with_pairs(model),
         "stages": stages,
         "notes": notes,
     }
@@ -55,6 +55,13 @@ def write_statistics_report(
     }
     more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
     write_page(f"{Path(paths[0]).name or paths[0]}{more}", contents, path)
+
+
+def _with_pairs(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Release 1 has importances only by feature."""
+    shown = {key: value for key, value in model.items() if key != "column_importances"}
+    importances = model.get("column_importances") or model.get("importances", {})
+    return shown | {"importances": list(importances.items())}
 
 
 def _splits(folder: Path) -> dict[str, Any]:

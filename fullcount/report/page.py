@@ -15,7 +15,7 @@ from fullcount.storage.paths import StrPath
 
 REPORT_VERSION = 1
 # In the order that they need each other.
-_SCRIPTS = ("dom.js", "charts.js", "flow.js", "features.js", "run.js", "main.js")
+_SCRIPTS = ("dom.js", "charts.js", "flow.js", "features.js", "model.js", "run.js", "main.js")
 _PAGE = """<!doctype html>
 <html lang="en">
 <head>

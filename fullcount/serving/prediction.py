@@ -45,6 +45,7 @@ def predict(
     options: ReadOptions | None = None,
     parallelism: Parallelism | None = None,
     raw_cells: bool = False,
+    explain: bool = False,
 ) -> int:
     """Writes `prediction` and, for classes, `probability_<class>`. Returns the number of rows.
 
@@ -55,6 +56,7 @@ def predict(
         keep: Input columns to copy beside the predictions, such as an id.
         options: How the input is laid out. The model knows how to read its values.
         raw_cells: In CSV, put no apostrophe before text that a spreadsheet would run.
+        explain: Add `contribution_<column>` and `contribution_bias`, which sum to the margin.
     """
     to, parallelism = output_path(to).absolute(), parallelism or Parallelism()
     if to.suffix.lower() not in SUFFIXES or to.is_dir():
@@ -64,7 +66,7 @@ def predict(
     ):
         raise InputError(f"{to} is one of the input files. Write the predictions elsewhere.")
     predictor = Predictor(model, threads=1)
-    outputs = predictor.model.output_schema
+    outputs = predictor.output_schema(explain)
     if clashes := [name for name in keep if name in outputs.names]:
         raise InputError(f"Cannot keep {listing(clashes)}: the predictions use that name.")
     shared = None if parallelism.is_local else to.parent
@@ -75,7 +77,7 @@ def predict(
         )
         if dataset.schema is not None:
             _check_columns(dataset, dataset.schema.names, predictor, keep)
-        score = _Score(predictor, dataset, readings, opened, keep, options.types, work_dir)
+        score = _Score(predictor, dataset, readings, opened, keep, options.types, work_dir, explain)
         needs = Needs(runs_user_code=predictor.graph is not None)
         receipts = run_units(
             score, dataset.units, parallelism, work_dir, label="Predicting", needs=needs
@@ -125,6 +127,7 @@ class _Score:
     keep: Sequence[str]
     types: Mapping[str, str]
     folder: Path
+    explain: bool
 
     def __call__(self, unit: InputUnit) -> Receipt:
         receipt, names = Receipt(unit.key, value={}), [*self.predictor.inputs, *self.keep]
@@ -143,7 +146,7 @@ class _Score:
 
     def _score(self, batch: pa.RecordBatch, source: str) -> tuple[pa.RecordBatch, _Types]:
         with naming(source):
-            predictions = self.predictor.score(self._converted(batch, source))
+            predictions = self.predictor.score(self._converted(batch, source), self.explain)
             given = named_columns(batch)
             if (schema := self.dataset.schema) is not None:
                 given = named_columns(conform(batch, pa.schema(map(schema.field, self.keep))))

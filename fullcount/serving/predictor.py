@@ -1,6 +1,7 @@
 """Scores raw rows with a tree model, through the transform it was trained behind."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ from fullcount.readers.feature_types import BY_CODE, BYTES, feature_type
 from fullcount.readers.readings import Reading
 from fullcount.storage.files import Scratch
 from fullcount.storage.paths import StrPath
+from fullcount.training.explanation import Explainer
 from fullcount.training.model import TreeModel, load_plan, unpack_transform
 
 
@@ -58,11 +60,25 @@ class Predictor:
     def __reduce__(self) -> tuple[type, tuple[Path, int]]:
         return Predictor, self._arguments  # Another process loads its own.
 
-    def __call__(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """`prediction` for each row and, for classes, `probability_<class>`."""
-        return self.score(converted(batch, self.readings))
+    def __call__(self, batch: pa.RecordBatch, explain: bool = False) -> pa.RecordBatch:
+        """`prediction` for each row and, for classes, `probability_<class>`.
 
-    def score(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        `explain` adds `contribution_<column>` and `contribution_bias`, which sum to the margin.
+        """
+        return self.score(converted(batch, self.readings), explain)
+
+    def output_schema(self, explain: bool = False) -> pa.Schema:
+        names = self._explainer.names if explain else []
+        return pa.schema([*self.model.output_schema, *(pa.field(n, pa.float64()) for n in names)])
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        if (graph := self.graph) is None:
+            return Explainer(self.model, self._plan.output_sources if self._plan else {})
+        features = self.model.feature_set.columns
+        return Explainer(self.model, {name: list(graph.input_types([name])) for name in features})
+
+    def score(self, batch: pa.RecordBatch, explain: bool = False) -> pa.RecordBatch:
         """The same, for rows that already have the form that training's had."""
         if self._plan is not None:
             batch = self._plan.apply(batch)
@@ -71,8 +87,9 @@ class Predictor:
             batch = converted(batch, self._derived)
         if self.graph is not None:
             batch = self.graph.apply(batch, self.model.feature_set.columns)
-        scores = self.model.score(self.model.feature_set.matrix(batch))
-        return make_batch(self.model.describe(scores), len(scores))
+        scores = self.model.score(matrix := self.model.feature_set.matrix(batch))
+        contributions = self._explainer(matrix, scores) if explain else {}
+        return make_batch(self.model.describe(scores) | contributions, len(scores))
 
 
 def _for_input(reading: Reading, kind: str) -> Reading:

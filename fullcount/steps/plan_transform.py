@@ -1,7 +1,7 @@
 """Transform with a plan. TensorFlow is loaded only to write a graph."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,13 +17,14 @@ from fullcount.engine import Counts, Ledger, Needs
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.expressions.derivation import Derivation
 from fullcount.features.columns import columns_of
-from fullcount.features.drafting import Draft, Request, draft_encodings
+from fullcount.features.drafting import Draft, Drafts, Request, draft_encodings
 from fullcount.features.encodings import Kept
 from fullcount.features.expressible import graph_problems, inexpressible
 from fullcount.features.fitting import Fitting
+from fullcount.features.glimpsing import glimpse_of
 from fullcount.features.plan import Plan
 from fullcount.features.raw_schema import allowing_gaps, fitted_to, for_plans
-from fullcount.kernels.columns import make_batch
+from fullcount.features.scores import FoldedRows, LabelMean, fold_numbers
 from fullcount.readers.chain import Chain
 from fullcount.statistics.counted import COUNTS_FOLDER, COUNTS_VERSION, Counted
 from fullcount.statistics.settings import SummarySettings
@@ -37,6 +38,7 @@ from fullcount.transform.materialize import Materializing
 class _PlanTransform:
     plan: Plan
     label: str | None
+    folds_folder: Path
 
     @property
     def input_columns(self) -> list[str]:
@@ -52,8 +54,10 @@ class _PlanTransform:
         kept = {own.name for own in self.plan.encodings if isinstance(own, Kept)}
         return pa.schema(own.field.with_nullable(own.name in kept) for own in self.plan.outputs)
 
-    def __call__(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
-        columns = self.plan.apply(batch, is_derived=True).columns
+    def __call__(self, batch: pa.RecordBatch, first: int | None) -> tuple[pa.RecordBatch, int]:
+        is_fitted = first is not None
+        folded = FoldedRows(self.folds_folder, fold_numbers(first or 0, len(batch)))
+        columns = self.plan.apply(batch, True, folded if is_fitted else None).columns
         transformed = pa.RecordBatch.from_arrays(columns, schema=self.schema)
         return transformed, 0 if self.label is None else transformed[self.label].null_count
 
@@ -66,9 +70,9 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     run.convert_columns()
     derivation = Derivation.from_stored(run.examples[-1].details.get("derivation"))
     raw_schema, folder = fitted_to(run.schema, run.readings or {}), run.staged("transform_graph")
-    drafts = _drafts(run, raw_schema, derivation)
-    has_graph = _has_graph(settings, drafts, derivation)
     counted = _counts_in(statistics, run) if statistics else None
+    drafts = _drafts(run, raw_schema, derivation, counted)
+    has_graph = _has_graph(settings, drafts.drafts, derivation)
     fitting = Fitting(
         Chain(run.analysed),
         counted,
@@ -76,13 +80,15 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
         run.parallelism,
         run.work_dir / "fitting",
     )
-    plan = Plan(fitting.fit(drafts), derivation, fitting.plan_folder)
+    encodings, left_out = fitting.fit(drafts)
+    plan = Plan(encodings, derivation, fitting.plan_folder)
     plan.save()
+    _announce(plan, left_out, drafts)
     scalars = [name for name, own in _columns(run, raw_schema).items() if not own.is_list]
     schema = _write_schemas(run, plan, allowing_gaps(raw_schema, scalars), has_graph)
-    transform, key = _PlanTransform(plan, settings.label), plan.key
+    transform, key = _PlanTransform(plan, settings.label, fitting.folds_folder), plan.key
     needs = Needs(process=Needs.process + plan.lookup_bytes)
-    run.transform(Materializing(transform, key, needs), [str(settings.label)])
+    run.transform(Materializing(transform, key, needs, run.analysed), [str(settings.label)])
     if run.format == "tfrecord" and any(own.dtype == "float64" for own in plan.outputs):
         notify(
             f"TFRecord rounds the label {quote(str(settings.label))} to float32. Parquet does not."
@@ -95,6 +101,7 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
             run.describe_inputs(list(plan.columns), options, key)
         run.describe_outputs(schema, options, key, in_range=options is _own_options)
     details = {"output_sources": plan.output_sources, "counted_again": sorted(fitting.read)}
+    details |= {"left_out": left_out} if left_out else {}
     analysed = (Ledger({u.source: Counts(u.rows or 0, u.rows or 0)}) for u in fitting.chain.units)
     run.publish(details, Ledger() if run.spans else sum(analysed, Ledger()))
 
@@ -103,15 +110,22 @@ def _columns(run: TransformRun, schema: schema_pb2.Schema) -> Any:
     return columns_of(schema, run.analysed[0].schema, run.readings)
 
 
-def _drafts(run: TransformRun, schema: schema_pb2.Schema, derivation: Derivation) -> list[Draft]:
-    settings, chain = run.settings, Chain(run.analysed)
-
-    def first_rows(names: Sequence[str]) -> pa.RecordBatch:
-        batches = (batch for unit in chain.units if names for batch in chain.read(unit, names))
-        return next(batches, make_batch({}, 0))
-
+def _drafts(
+    run: TransformRun, schema: schema_pb2.Schema, derivation: Derivation, counted: Counted | None
+) -> Drafts:
+    settings, glimpse = run.settings, partial(glimpse_of, Chain(run.analysed), counted)
     request = Request(settings.features, settings.label, settings.weight, settings.exclude)
-    return draft_encodings(request, _columns(run, schema), derivation, first_rows)
+    return draft_encodings(request, _columns(run, schema), derivation, glimpse)
+
+
+def _announce(plan: Plan, left_out: Mapping[str, str], drafts: Drafts) -> None:
+    for reason in dict.fromkeys(left_out.values()):
+        names = listing(name for name, why in left_out.items() if why == reason)
+        notify(f"Left out {names}: {reason}. To use a column even so, give it an encoding.")
+    tentative = {own.encoding.column.name for own in drafts.drafts if own.choice.is_tentative}
+    means = [own.column for own in plan.encodings if isinstance(own, LabelMean)]
+    if ids := [own.name for own in means if own.type != "string" and own.name in tentative]:
+        notify(f"The whole numbers in {listing(ids)} act like ids, and get a `label_mean` too.")
 
 
 def _has_graph(

@@ -11,6 +11,7 @@ from typing import Any
 from fullcount.artifacts.examples import open_examples
 from fullcount.artifacts.layout import SERVING_FOLDER, only_file, plan_in, split_folder
 from fullcount.artifacts.manifest import read_manifest, write_manifest
+from fullcount.artifacts.marks import LATEST_FILE
 from fullcount.artifacts.protos import graph_schema, read_schema
 from fullcount.engine import Ledger
 from fullcount.engine.ledger import FILTERED
@@ -31,7 +32,8 @@ def trainer(settings: TrainerSettings, execution: Execution) -> None:
 
 def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
     from fullcount.training.features import outputs_named
-    from fullcount.training.trees import TreeJob, train_trees
+    from fullcount.training.job import TreeJob
+    from fullcount.training.trees import train_trees
 
     options, graph = settings.options, execution.input_folder("transform_graph")
     if tuned := execution.input_folder("hyperparameters"):
@@ -42,9 +44,8 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     manifest = read_manifest(graph or execution.inputs["examples"][-1].uri)
     details = manifest.details if manifest else {}
     if plan_in(graph):
-        options = replace(
-            options, exclude=outputs_named(options.exclude, details["output_sources"])
-        )
+        present = [name for name in options.exclude if name not in details.get("left_out", ())]
+        options = replace(options, exclude=outputs_named(present, details["output_sources"]))
     job = TreeJob(
         train=_datasets(settings, execution, "train"),
         evaluation=_datasets(settings, execution, "eval", optional=True),
@@ -58,6 +59,8 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         readings=from_stored(details.get("readings")),
         skips_filters=bool(details.get("skips_filters")),
         derivation=details.get("derivation"),
+        latest=_latest_marks(settings, execution),
+        sources=details.get("output_sources") or {},
     )
     # An earlier release's manifest does not say, and its function has not been tried.
     if (
@@ -70,6 +73,13 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
             "could not be used. Filter each output with tf.boolean_mask, or filter the input."
         )
     return train_trees(job, execution.parallelism)
+
+
+def _latest_marks(settings: TrainerSettings, execution: Execution) -> Path | None:
+    """They are of one span's train split."""
+    *earlier, last = execution.inputs["examples"]
+    is_train = list(settings.train_args.get("splits") or ["train"]) == ["train"] and not earlier
+    return path.absolute() if is_train and (path := Path(last.uri, LATEST_FILE)).exists() else None
 
 
 def _call_run_fn(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:

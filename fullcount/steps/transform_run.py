@@ -12,9 +12,11 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from fullcount.artifacts.examples import Examples, open_examples, publish_examples
 from fullcount.artifacts.layout import ANOMALIES_FILE, STATISTICS_FILE, data_path
 from fullcount.artifacts.manifest import write_manifest
+from fullcount.artifacts.marks import LATEST_FILE
 from fullcount.artifacts.protos import read_schema, write_proto, write_schema
 from fullcount.engine import Ledger, Receipt, reconcile
 from fullcount.errors import InputError, notify, quote
+from fullcount.ingest.latest import mark_latest
 from fullcount.read_options import ReadOptions
 from fullcount.readers.chain import Chain
 from fullcount.readers.dataset import Dataset
@@ -155,10 +157,19 @@ class TransformRun:
         options = ReadOptions(format=self.format)
         return plan_files(Listing(list(rows)), options, self.parallelism, self.work_dir, rows)
 
+    def _mark_latest(self, span: int, path: Path) -> None:
+        """Rows keep their order, so the marks fit unless a function has removed some."""
+        described = self.examples[span].details.get("time_split") or {}
+        is_whole = not self.spans[span].ledger.total.rows_dropped and "train" in self.splits
+        if described.get("latest") and is_whole and "train" in self.examples[span].splits:
+            train, folder = self.examples[span].dataset("train"), self.work_dir / "latest"
+            mark_latest(train, described, path, self.parallelism, folder)
+
     def publish(self, details: Mapping[str, Any], analysed: Ledger) -> None:
         """The graph's ledger is `analysed` if no rows were transformed."""
         outputs = self.outputs.get("transformed_examples", ())
-        for output, span in zip(outputs, self.spans, strict=False):
+        for number, (output, span) in enumerate(zip(outputs, self.spans, strict=False)):
+            self._mark_latest(number, Path(output.uri, LATEST_FILE))
             publish_examples(
                 output.uri, span.staging, self.splits, self.format, span.ledger, span.receipts
             )

@@ -15,6 +15,16 @@ _CHECKPOINT_SECONDS = 5.0
 _HIGHER_IS_BETTER = ("auc", "map", "ndcg", "pre")
 
 
+def is_higher_better(metric: str) -> bool:
+    return metric.partition("@")[0].removesuffix("pr") in _HIGHER_IS_BETTER
+
+
+def reported(report: str) -> dict[str, float]:
+    """What `Booster.eval` said, less the digits that depend on how threads summed."""
+    entries = (entry.removeprefix("eval-").rpartition(":") for entry in report.split()[1:])
+    return {name: float(f"{float(value):.8g}") for name, _, value in entries}
+
+
 @dataclass
 class Progress:
     """The model so far. `curve` has each eval metric after each round that this run grew."""
@@ -30,7 +40,7 @@ class Progress:
         if not (self.patience and self.curve):
             return self.rounds
         name, values = list(self.curve.items())[-1]
-        best = max if name.partition("@")[0].removesuffix("pr") in _HIGHER_IS_BETTER else min
+        best = max if is_higher_better(name) else min
         return values.index(best(values)) + 1
 
     @property
@@ -39,10 +49,8 @@ class Progress:
 
     def note(self, report: str) -> None:
         """Adds what `Booster.eval` said to the curve."""
-        for entry in report.split()[1:]:
-            name, _, value = entry.removeprefix("eval-").rpartition(":")
-            # The last digits depend on the order in which threads summed.
-            self.curve.setdefault(name, []).append(float(f"{float(value):.8g}"))
+        for name, value in reported(report).items():
+            self.curve.setdefault(name, []).append(value)
 
     def kept_trees(self) -> xgboost.Booster:
         assert self.booster is not None

@@ -33,6 +33,17 @@ class Forest:
         self.model.update(trees=[], tree_info=[], iteration_indptr=[0])
         self.model["gbtree_model_param"]["num_trees"] = "0"
 
+    def scale(self, factor: float) -> None:
+        for tree in self.model["trees"]:
+            pairs = zip(tree["split_conditions"], tree["left_children"], strict=True)
+            tree["split_conditions"] = [own * factor if left < 0 else own for own, left in pairs]
+            tree["base_weights"] = [own * factor for own in tree["base_weights"]]
+
+    def scale_start(self, factor: float) -> None:
+        """Of a model with one output."""
+        params = self._document["learner"]["learner_model_param"]
+        params["base_score"] = f"[{float(params['base_score'].strip('[]')) * factor:.9E}]"
+
     def nodes(self, tree: int) -> int:
         return len(self.model["trees"][tree]["left_children"])
 

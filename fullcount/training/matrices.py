@@ -33,7 +33,6 @@ class Matrices:
     ) -> None:
         self._train = train
         self._weighted = options.weight is not None
-        self._stops_early = options.early_stopping is not None
         self._columns = {
             "feature_names": feature_set.xgboost_names,
             "feature_types": feature_set.xgboost_types,
@@ -70,10 +69,10 @@ class Matrices:
         feed = self._feed(lambda: self._train.chunks(page_bytes), str(folder / "pages"))
         return xgboost.ExtMemQuantileDMatrix(feed, **self._settings)
 
-    def watched(self, evaluation: Spool) -> xgboost.DMatrix:
+    def watched(self, evaluation: Spool, stops_early: bool) -> xgboost.DMatrix:
         """Evenly spaced eval rows, few enough to score after every round."""
         stride = _sample_stride(evaluation)
-        if not self._stops_early:
+        if not stops_early:
             stride = max(
                 stride,
                 math.ceil(evaluation.rows / min(_CURVE_ROWS, _CURVE_CELLS // evaluation.width)),
@@ -85,6 +84,13 @@ class Matrices:
                 for chunk in evaluation.chunks(CHUNK_BYTES)
             ]
         )
+        return self.plain(rows)
+
+    def binned(self, rows: Rows) -> xgboost.DMatrix:
+        return xgboost.QuantileDMatrix(self._feed(lambda: [rows]), **self._settings)
+
+    def plain(self, rows: Rows) -> xgboost.DMatrix:
+        """For rows that are only scored, which takes longer from bins."""
         settings = {key: self._settings[key] for key in ("nthread", "enable_categorical")}
         return xgboost.DMatrix(**self._arguments(rows), **settings)
 

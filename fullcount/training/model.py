@@ -23,7 +23,7 @@ from fullcount.storage.paths import StrPath
 from fullcount.training.features import Feature, FeatureSet
 from fullcount.training.target import Target
 
-SIGNATURE_VERSION, METRICS_VERSION = 3, 1
+SIGNATURE_VERSION, METRICS_VERSION = 3, 2
 # What the signatures of earlier versions leave unsaid.
 _UNSAID = {"offset": 0.0, "readings": None, "skips_filters": False, "derivation": None}
 _BOOSTER = "model.json"

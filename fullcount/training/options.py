@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from fullcount.errors import listing, suggestion
+from fullcount.training.search_space import tune_problems
 
 TASKS = ("classification", "regression")
 METHODS = ("auto", "memory", "external", "windows")
@@ -33,7 +34,7 @@ class TreeOptions:
     Attributes:
         label: Column to predict. Rows without one are dropped and counted.
         task: "classification" or "regression"; inferred from the label when left out.
-        trees: Boosting rounds.
+        trees: Boosting rounds. Without it, `early_stopping` and `params`, the Trainer chooses.
         weight: Column of row weights. It is not used as a feature.
         exclude: Columns not to use as features.
         early_stopping: Stop after this many rounds without a better eval metric.
@@ -44,11 +45,12 @@ class TreeOptions:
             on their index, which is a frequency rank. With the category for missing values,
             255 is the most that XGBoost stores in one byte.
         seed: Seeds the shuffle and XGBoost's sampling.
+        tune: Search for better parameters: `trials`, `time_limit` and `ranges`.
     """
 
     label: str
     task: str | None = None
-    trees: int = 100
+    trees: int | None = None
     weight: str | None = None
     exclude: list[str] = dataclasses.field(default_factory=list)
     early_stopping: int | None = None
@@ -57,6 +59,12 @@ class TreeOptions:
     window_rows: int | None = None
     max_categories: int = 255
     seed: int = 0
+    tune: dict[str, Any] | None = None
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether the Trainer holds rows out of train, and stops by itself."""
+        return self.tune is not None or not (self.trees or self.early_stopping or self.params)
 
     def problems(self) -> list[str]:
         """Everything wrong with these settings; each entry starts with the key at fault."""
@@ -71,7 +79,7 @@ class TreeOptions:
             found.append(f"window_rows: has no meaning with method {self.method!r}; remove one")
         for key, least in _LEAST.items():
             value = getattr(self, key)
-            if key in ("early_stopping", "window_rows") and value is None:
+            if key in ("trees", "early_stopping", "window_rows") and value is None:
                 continue
             if isinstance(value, bool) or not isinstance(value, int) or value < least:
                 found.append(f"{key}: expected a whole number of at least {least}, got {value!r}")
@@ -81,6 +89,8 @@ class TreeOptions:
             found.append(f"exclude: expected a list of column names, got {self.exclude!r}")
         if not isinstance(self.params, dict):
             return [*found, f"params: expected a mapping, got {self.params!r}"]
+        if self.tune is not None:
+            found += (f"tune{problem}" for problem in tune_problems(self.tune, self.params))
         return found + self._param_problems()
 
     def in_use(self, for_run_fn: bool) -> dict[str, Any]:

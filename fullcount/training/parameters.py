@@ -16,16 +16,17 @@ from fullcount.training.options import TreeOptions
 from fullcount.training.spool import Spool
 
 _DEFAULT_DEPTH = 6
+_WEIGHTLESS = "Every training row has a weight of 0. Check the weight column."
 _STARTS_AT_MEAN = (
     *("binary:logistic", "count:poisson"),
     *("reg:squarederror", "reg:logistic", "reg:gamma", "reg:tweedie"),
 )
 
 
-def histogram_bytes(options: TreeOptions, bins: int) -> int:
+def histogram_bytes(params: Mapping[str, Any], bins: int) -> int:
     """A gradient pair per bin for each node of the largest tree allowed, and a working copy."""
-    depth = int(options.params.get("max_depth", _DEFAULT_DEPTH)) or 16
-    nodes = min(2**depth, 2 * int(options.params.get("max_leaves", 0)) or 2**16)
+    depth = int(params.get("max_depth", _DEFAULT_DEPTH)) or 16
+    nodes = min(2**depth, 2 * int(params.get("max_leaves", 0)) or 2**16)
     return 2 * 16 * bins * nodes
 
 
@@ -44,6 +45,8 @@ def complete(options: TreeOptions, train: Spool, threads: int) -> dict[str, Any]
         # XGBoost would take it from the first window alone, summed in an order set by its threads.
         mean = _mean_label(train)
         params["base_score"] = float(np.clip(mean, 1e-6, 1 - 1e-6)) if classes else mean
+    elif options.is_automatic and classes > 2 and "base_score" not in params:
+        params["base_score"] = _log_shares(train)
     # Seeding each round by its number lets a resumed run sample as an undisturbed one does.
     return {**params, "nthread": threads, "seed": options.seed, "seed_per_iteration": True}
 
@@ -86,11 +89,22 @@ def blamed_on_params(params: Mapping[str, Any]) -> Iterator[None]:
         ) from None
 
 
+def _log_shares(train: Spool) -> list[float]:
+    """Each class's starting margin. One that has no rows starts as if it had half of one."""
+    totals = np.zeros(len(train.target.classes))
+    for rows in train.chunks(CHUNK_BYTES, with_features=False):
+        totals += np.bincount(rows.labels.astype(np.intp), rows.weights, len(totals))
+    if not totals.any():
+        raise InputError(_WEIGHTLESS)
+    margins = np.log(totals / totals.sum() + 0.5 / train.rows)
+    return (margins - margins.mean()).tolist()
+
+
 def _mean_label(train: Spool) -> float:
     total = weight = 0.0
     for rows in train.chunks(CHUNK_BYTES, with_features=False):
         total += float(np.sum(rows.labels * rows.weights))
         weight += float(rows.weights.sum(dtype=np.float64))
     if not weight:
-        raise InputError("Every training row has a weight of 0. Check the weight column.")
+        raise InputError(_WEIGHTLESS)
     return total / weight

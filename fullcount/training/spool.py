@@ -6,7 +6,8 @@ of the whole split. That gives shuffled windows with no exchange of rows between
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from io import BufferedIOBase
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from fullcount.artifacts.marks import read_marks
 from fullcount.engine import Receipt, Unit
 from fullcount.errors import InputError, LedgerError, naming, quote
 from fullcount.features.values import numbers_of, values_of
@@ -53,11 +55,18 @@ def row_bytes(width: int) -> int:
 
 @dataclass(frozen=True)
 class SpoolUnit(Unit):
-    """The unit `inner` of a dataset. The key is its position, which also seeds its shuffle."""
+    """The unit `inner` of a dataset. The key is its position, which also seeds its shuffle.
+
+    Attributes:
+        held_share: Of its rows, drawn at random, to hold out.
+        latest: Or else a file of marks on the rows to hold out, and its first row's place there.
+    """
 
     dataset: Any = None
     inner: Any = None
     shuffled: bool = False
+    held_share: float = 0.0
+    latest: tuple[Path, int] | None = None
 
 
 @dataclass
@@ -75,26 +84,59 @@ class SpoolFile:
 def spool_unit(
     unit: SpoolUnit, feature_set: FeatureSet, options: TreeOptions, folder: Path
 ) -> Receipt:
-    unknown = np.full((2, feature_set.width), np.nan, np.float32)
-    spooled = SpoolFile(folder / unit.key, LabelReader(options.label), *unknown)
-    receipt = Receipt(unit.key, value=spooled)
+    """The receipt has two files: of the rows that are not held out, and of those that are."""
+    reader, receipt = LabelReader(options.label), Receipt(unit.key)
     rng = np.random.default_rng([options.seed, int(unit.key)]) if unit.shuffled else None
+    drawing = np.random.default_rng([options.seed, int(unit.key), 1])
     names = [*feature_set.columns, options.label, *filter(None, [options.weight])]
-    block_rows = max(1, _BLOCK_BYTES // row_bytes(feature_set.width))
-    with atomic_path(spooled.path) as path, path.open("wb") as file:
-        pending: list[Rows] = []
+    with (
+        _writing(folder / unit.key, reader, feature_set.width, rng) as used,
+        _writing(folder / f"{unit.key}-held", reader, feature_set.width, rng) as held,
+    ):
         for batch in unit.dataset.read(unit.inner, names):
+            if unit.latest:
+                is_held = read_marks(unit.latest[0], unit.latest[1] + receipt.rows_in, len(batch))
+            else:
+                is_held = drawing.random(len(batch) if unit.held_share else 0) < unit.held_share
             with naming(unit.source):
-                rows = _labelled_rows(batch, feature_set, options, spooled.labels, receipt)
-            if rows is not None:
-                pending.append(rows)
-            if sum(len(rows.labels) for rows in pending) >= block_rows:
-                _write_block(file, Rows.join(pending), rng, spooled)
-                pending = []
-        if pending:
-            _write_block(file, Rows.join(pending), rng, spooled)
-    receipt.rows_out = sum(spooled.blocks)
+                rows, keep = _labelled_rows(batch, feature_set, options, reader, receipt)
+            if rows is not None and is_held.any():
+                held.add(rows.pick(is_held[keep]))
+                used.add(rows.pick(~is_held[keep]))
+            elif rows is not None:
+                used.add(rows)
+    receipt.value = used.spooled, held.spooled
+    receipt.rows_out = sum(used.spooled.blocks) + sum(held.spooled.blocks)
     return receipt
+
+
+@dataclass
+class _Blocks:
+    file: BufferedIOBase
+    spooled: SpoolFile
+    rng: np.random.Generator | None
+    pending: list[Rows] = field(default_factory=list)
+
+    def add(self, rows: Rows) -> None:
+        self.pending += [rows] if len(rows.labels) else []
+        block_rows = max(1, _BLOCK_BYTES // row_bytes(rows.features.shape[1]))
+        if sum(len(own.labels) for own in self.pending) >= block_rows:
+            self.flush()
+
+    def flush(self) -> None:
+        if self.pending:
+            _write_block(self.file, Rows.join(self.pending), self.rng, self.spooled)
+        self.pending = []
+
+
+@contextmanager
+def _writing(
+    path: Path, reader: LabelReader, width: int, rng: np.random.Generator | None
+) -> Iterator[_Blocks]:
+    spooled = SpoolFile(path, reader, *np.full((2, width), np.nan, np.float32))
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        yield (blocks := _Blocks(file, spooled, rng))
+        blocks.flush()
 
 
 def _labelled_rows(
@@ -103,7 +145,8 @@ def _labelled_rows(
     options: TreeOptions,
     reader: LabelReader,
     receipt: Receipt,
-) -> Rows | None:
+) -> tuple[Rows | None, np.ndarray]:
+    """And which of the batch's they are."""
     receipt.rows_in += batch.num_rows
     labels = values_of(batch, options.label)
     keep = is_present(labels)
@@ -122,11 +165,11 @@ def _labelled_rows(
         if mask.any():
             receipt.dropped[reason] = receipt.dropped.get(reason, 0) + int(mask.sum())
     if not keep.any():
-        return None
+        return None, keep
     if keep.all():
-        return Rows(feature_set.matrix(batch), reader.read(labels), weights)
+        return Rows(feature_set.matrix(batch), reader.read(labels), weights), keep
     labels = labels.filter(pa.array(keep))
-    return Rows(feature_set.matrix(batch)[keep], reader.read(labels), weights[keep])
+    return Rows(feature_set.matrix(batch)[keep], reader.read(labels), weights[keep]), keep
 
 
 def _write_block(
@@ -160,15 +203,22 @@ def widen(features: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> bool
 
 @dataclass(frozen=True)
 class Spool:
-    """All the files of one split, read with labels encoded for `target`."""
+    """All the files of one split, read with labels encoded for `target`, in `unit`s."""
 
     files: Sequence[SpoolFile]
     width: int
     target: Target
+    unit: float = 1.0
 
     @property
     def rows(self) -> int:
         return sum(sum(file.blocks) for file in self.files)
+
+    def __add__(self, other: "Spool") -> "Spool":
+        return replace(self, files=[*self.files, *other.files])
+
+    def loaded(self) -> Rows:
+        return Rows.join(list(self.chunks(_BLOCK_BYTES)))
 
     def window_rows(self, window: int, windows: int) -> int:
         return len(range(window, self.rows, windows))
@@ -186,7 +236,7 @@ class Spool:
                 count = min(end - first, len(chunk.labels) - filled)
                 part = chunk.pick(slice(filled, filled + count))
                 _read_block(file, offset + rows * 4 * (self.width - width), rows, first, part)
-                part.labels[:] = self.target.encode(part.labels, spooled.labels)
+                part.labels[:] = self.target.encode(part.labels, spooled.labels) / self.unit
                 first, filled, left = first + count, filled + count, left - count
                 if filled == len(chunk.labels):
                     yield chunk

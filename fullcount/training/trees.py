@@ -1,64 +1,34 @@
-"""Trains gradient-boosted trees: spool the rows, choose a method, boost, evaluate, save."""
+"""Trains gradient-boosted trees: spool the rows, grow the model, evaluate, save."""
 
 import shutil
-import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from itertools import accumulate
 from typing import Any
 
 import xgboost
-from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.engine import Ledger, Parallelism, machine, reconcile, run_units
 from fullcount.engine.processes import POOL
-from fullcount.engine.progress import progress_bar
 from fullcount.errors import InputError, notify, quote, refuse
-from fullcount.readers.dataset import Dataset
-from fullcount.readers.readings import Readings, unused_indexes
+from fullcount.readers.readings import unused_indexes
 from fullcount.training import parameters
-from fullcount.training.boosting import Checkpoint, Progress, boost
+from fullcount.training.automatic import Automatic
 from fullcount.training.class_names import with_raw_spelling
+from fullcount.training.defaults import held_share, label_unit
 from fullcount.training.evaluation import evaluate
+from fullcount.training.explanation import describe_columns
 from fullcount.training.features import FeatureSet, choose_features
-from fullcount.training.matrices import Matrices
+from fullcount.training.growth import PAGES_FOLDER, Growth
+from fullcount.training.job import TreeJob
 from fullcount.training.model import TreeModel, has_same_vocabularies
-from fullcount.training.options import TreeOptions
-from fullcount.training.schedule import Schedule, Shape, check_disk, choose_schedule
+from fullcount.training.schedule import check_disk
 from fullcount.training.spool import Spool, SpoolUnit, row_bytes, spool_unit
 from fullcount.training.target import settle_target
-from fullcount.training.windows import boost_windows
 
 EVAL_PREDICTIONS = "eval_predictions.parquet"
-_PAGES = "pages"
-
-
-@dataclass(frozen=True)
-class TreeJob:
-    """What to train on, and where things go.
-
-    Attributes:
-        schema: Of the examples. Without it there are no categorical splits.
-        base_model: An earlier model to add trees to.
-        readings, skips_filters, derivation: For the model to keep.
-        model_dir: Receives the model.
-        run_dir: Receives the eval predictions.
-        work_dir: For this job alone. After an interruption, training continues from it.
-    """
-
-    train: Sequence[Dataset]
-    evaluation: Sequence[Dataset]
-    options: TreeOptions
-    model_dir: Path
-    run_dir: Path
-    work_dir: Path
-    schema: schema_pb2.Schema | None = None
-    transform_graph: Path | None = None
-    base_model: Path | None = None
-    readings: Readings | None = None
-    skips_filters: bool = False
-    derivation: Mapping[str, Any] | None = None
+# Where `early_stopping` or `params` is set, and `trees` is not.
+_USUAL_ROUNDS = 100
 
 
 def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[str, Any]]:
@@ -69,11 +39,12 @@ def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[st
     indexes = [] if job.transform_graph else unused_indexes(job.readings or {}, named)
     feature_set = choose_features(job.schema, job.train[0].schema, options, indexes)
     parameters.try_out(options, feature_set)
-    ledger, train, evaluation = _spool(job, feature_set, parallelism)
+    ledger, spools = _spool(job, feature_set, parallelism)
+    train, _, evaluation = spools
     POOL.dismiss()
     machine.resident_memory()  # Hands back what decoding used.
     with parameters.blamed_on_params(options.params):
-        booster, report = _grow(job, feature_set, train, evaluation, parallelism)
+        booster, report = _grow(job, feature_set, spools, parallelism)
     booster.set_param({"nthread": parallelism.worker_count})
     target = with_raw_spelling(train.target, job.transform_graph)
     model = TreeModel(booster, feature_set, target, job.readings, job.skips_filters, job.derivation)
@@ -83,32 +54,37 @@ def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[st
     elif model.target.classes and "auc" not in metrics:
         notify("The eval rows are all of one class, so AUC is undefined.")
     report = {"metrics": metrics, **report, "importances": model.importances()}
+    explained = max(spools, key=lambda rows: rows.rows)
+    report |= describe_columns(model, explained, job.sources, job.transform_graph)
     model.save(job.model_dir, report, job.transform_graph)
     return ledger, report
 
 
 def _spool(
     job: TreeJob, feature_set: FeatureSet, parallelism: Parallelism
-) -> tuple[Ledger, Spool, Spool]:
+) -> tuple[Ledger, tuple[Spool, Spool, Spool]]:
+    """The rows to train on, those held out of them, and the eval rows."""
     train = [(dataset, inner) for dataset in job.train for inner in dataset.units]
     held_out = [(dataset, inner) for dataset in job.evaluation for inner in dataset.units]
     units = [
         SpoolUnit(f"{i:06d}", inner.source, inner.size, inner.rows, dataset, inner, i < len(train))
         for i, (dataset, inner) in enumerate(train + held_out)
     ]
+    if job.options.is_automatic:
+        units[: len(train)] = _holding_out(units[: len(train)], job)
     (folder := job.work_dir).mkdir(parents=True, exist_ok=True)
     known_rows = sum(unit.rows or 0 for unit in units)
     # An interrupted run leaves copied rows, which still serve, and XGBoost's pages, which do not.
-    shutil.rmtree(job.work_dir / _PAGES, ignore_errors=True)
+    shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)
     copied = sum(path.stat().st_size for path in job.work_dir.iterdir() if path.is_file())
     needed = known_rows * row_bytes(feature_set.width) - copied
     check_disk(job.work_dir, needed, "a float32 copy of the rows")
     write = partial(spool_unit, feature_set=feature_set, options=job.options, folder=folder)
     receipts = run_units(write, units, parallelism, folder, label="Reading examples", resume="")
     ledger = reconcile(units, receipts)
-    files = [receipt.value for receipt in receipts]
+    files, held = zip(*(receipt.value for receipt in receipts), strict=True)
     splits = files[: len(train)], files[len(train) :]
-    if not any(file.blocks for file in splits[0]):
+    if not any(receipt.rows_out for receipt in receipts[: len(train)]):
         rows = sum(receipt.rows_in for receipt in receipts[: len(train)])
         raise InputError(
             f"None of the {rows:,} training rows has a value for label {quote(job.options.label)}"
@@ -118,83 +94,52 @@ def _spool(
     target = settle_target(labels[0], labels[1], job.options)
     if job.base_model and not target.classes:  # Its trees fix what is added to them.
         target = replace(target, offset=TreeModel.load(job.base_model).target.offset)
-    train_spool, eval_spool = (Spool(split, feature_set.width, target) for split in splits)
-    return ledger, train_spool, eval_spool
+    spool = partial(Spool, width=feature_set.width, target=target)
+    return ledger, (spool(splits[0]), spool([own for own in held if own.blocks]), spool(splits[1]))
+
+
+def _holding_out(units: list[SpoolUnit], job: TreeJob) -> list[SpoolUnit]:
+    rows = [unit.rows or 0 for unit in units]
+    if job.latest:
+        firsts = accumulate(rows, initial=0)
+        return [replace(u, latest=(job.latest, at)) for u, at in zip(units, firsts, strict=False)]
+    return [replace(unit, held_share=held_share(sum(rows))) for unit in units]
 
 
 def _grow(
-    job: TreeJob, feature_set: FeatureSet, train: Spool, evaluation: Spool, parallelism: Parallelism
+    job: TreeJob,
+    feature_set: FeatureSet,
+    spools: tuple[Spool, Spool, Spool],
+    parallelism: Parallelism,
 ) -> tuple[xgboost.Booster, dict[str, Any]]:
-    options = job.options
-    if options.early_stopping and not evaluation.rows:
-        raise InputError("early_stopping needs labelled eval rows, and there are none.")
-    params = parameters.complete(options, train, parallelism.worker_count)
-    base = _base_booster(job, feature_set, train)
-    if base is not None:
+    options, (train, held, evaluation) = job.options, spools
+    if options.is_automatic and not (options.params or job.base_model or train.target.classes):
+        readers = [file.labels for file in train.files]
+        unit = label_unit(min(own.lowest for own in readers), max(own.highest for own in readers))
+        train, held = replace(train, unit=unit), replace(held, unit=unit)
+    params = parameters.complete(options, train + held, parallelism.worker_count)
+    if (base := _base_booster(job, feature_set, train)) is not None:
         params.pop("base_score", None)
-    matrices = Matrices(train, feature_set, options, parallelism.worker_count)
-    bins = matrices.bins
-    shape = Shape(
-        train.rows,
-        feature_set.width,
-        train.target.outputs,
-        has_missing=any(file.has_missing for file in train.files),
-        widest_bins=int(bins.max()),
-        histogram_bytes=parameters.histogram_bytes(options, int(bins.sum())),
-    )
-    schedule = choose_schedule(
-        shape, parallelism.memory_bytes, options, "tensorflow" in sys.modules
-    )
-    _announce(schedule, train, options, parallelism.memory_bytes)
-    if schedule.method == "external":
-        needed = train.rows * shape.binned_row_bytes
-        check_disk(job.work_dir, needed, "XGBoost's pages", ", or set `method: windows`")
-
-    # The two exact methods grow the same trees, so a change of budget between them loses none.
-    checkpoint = Checkpoint(job.work_dir / "checkpoint" / f"windows-{schedule.windows}.ubj")
-    progress = checkpoint.load(options.early_stopping) or Progress(base, options.early_stopping)
-    visits = schedule.visits(options.trees)
-    watched = matrices.watched(evaluation) if evaluation.rows else None
-    with progress_bar("Growing trees", visits[-1][1], lambda: progress.rounds):
-        if schedule.windows > 1:
-            boost_windows(progress, params, visits, train, matrices, watched, checkpoint)
-        elif schedule.method == "external":
-            pages = matrices.external(schedule.page_bytes, job.work_dir / _PAGES)
-            boost(progress, params, options.trees, pages, watched, checkpoint)
-        else:
-            boost(progress, params, options.trees, matrices.window(0, 1), watched, checkpoint)
-    booster, kept = progress.kept_trees(), progress.kept_rounds
-    visited = min(schedule.windows, 1 + sum(end < kept for _, end in visits))
-    rows_used = sum(train.window_rows(window, schedule.windows) for window in range(visited))
-    if rows_used < train.rows:
-        seen = f"{rows_used:,} of the {train.rows:,} training rows"
-        notify(f"Early stopping kept {kept} rounds, which saw {seen}.")
+    if options.is_automatic:
+        automatic = Automatic(job, feature_set, train, held, params, base, parallelism)
+        grown, chosen = automatic.grow(), automatic.report
+    elif options.early_stopping and not evaluation.rows:
+        raise InputError("early_stopping needs labelled eval rows, and there are none.")
+    else:
+        growth, chosen = Growth(job, feature_set, train, parallelism), {}
+        rounds = options.trees or _USUAL_ROUNDS
+        grown = growth.run(params, rounds, options.early_stopping, evaluation, base)
     report = {
         "task": train.target.task,
-        "method": schedule.method,
-        "windows": schedule.windows,
-        "trees": booster.num_boosted_rounds(),
-        "train_rows": train.rows,
-        "train_rows_used": rows_used,
+        "method": grown.schedule.method,
+        "windows": grown.schedule.windows,
+        "trees": grown.booster.num_boosted_rounds(),
+        "train_rows": train.rows + held.rows,
+        "train_rows_used": grown.rows_used,
         "eval_rows": evaluation.rows,
-        "learning_curve": progress.curve,
+        "learning_curve": grown.curve,
     }
-    return booster, report
-
-
-def _announce(schedule: Schedule, train: Spool, options: TreeOptions, budget: int) -> None:
-    size = f"{train.rows:,} rows of {train.width} features"
-    notify(f"Training {train.target.task} trees on {size}, {schedule.describe(train.rows)}.")
-    if schedule.windows > options.trees:
-        notify(
-            f"Growing {schedule.windows} rounds, not {options.trees}: each window needs one for "
-            "every row to be used. More memory means fewer windows."
-        )
-    if (held := machine.resident_memory()) > budget:
-        notify(
-            f"The loaded libraries hold {held / 1e9:.1f} GB, so training cannot keep to a budget "
-            f"of {budget / 1e9:.1f} GB."
-        )
+    return grown.booster, report | chosen
 
 
 def _base_booster(job: TreeJob, feature_set: FeatureSet, train: Spool) -> xgboost.Booster | None:

@@ -54,7 +54,9 @@ class BatchTransform:
     def schema(self) -> pa.Schema:
         return pa.schema([f for output in self.output_columns.fields.values() for f in output])
 
-    def __call__(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]:
+    def __call__(
+        self, batch: pa.RecordBatch, first: int | None = None
+    ) -> tuple[pa.RecordBatch, int]:
         """The transformed batch, and how many of its labels were set to missing."""
         selected = self._features.select(batch, self.input_columns)
         inputs = self._features.tensors(selected, self._inputs)

@@ -1,6 +1,6 @@
 """Writes transformed examples: one file for each work unit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,10 +13,14 @@ from fullcount.engine import Needs, Parallelism, Receipt, map_in_order, run_unit
 from fullcount.engine.ledger import FILTERED
 from fullcount.errors import InputError, naming
 from fullcount.readers.chain import Chain, ChainUnit
+from fullcount.readers.dataset import Dataset
 
 
 class RowTransform(Protocol):
-    """Gives a batch's transformed rows, and how many of their labels are missing."""
+    """Gives a batch's transformed rows, and how many of their labels are missing.
+
+    If the transform was fitted to these rows, `first` is the first one's place in its unit.
+    """
 
     @property
     def input_columns(self) -> Sequence[str]: ...
@@ -27,7 +31,7 @@ class RowTransform(Protocol):
     @property
     def schema(self) -> pa.Schema: ...
 
-    def __call__(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int]: ...
+    def __call__(self, batch: pa.RecordBatch, first: int | None) -> tuple[pa.RecordBatch, int]: ...
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Materializing:
     transform: RowTransform
     key: str
     needs: Needs
+    fitted_to: Sequence[Dataset] = ()
 
     def __call__(
         self,
@@ -51,8 +56,14 @@ class Materializing:
         The receipts are yet to be reconciled. The value of each is its count of missing labels.
         """
         by_unit = {unit.key: path for unit, path in zip(chain.units, paths, strict=True)}
+        fitted = {at for at, own in enumerate(chain.datasets) if id(own) in map(id, self.fitted_to)}
         work = partial(
-            _transform_unit, transform=self.transform, chain=chain, paths=by_unit, format=format
+            _transform_unit,
+            transform=self.transform,
+            chain=chain,
+            paths=by_unit,
+            format=format,
+            fitted=fitted,
         )
         return run_units(
             work,
@@ -66,11 +77,23 @@ class Materializing:
 
 
 def _transform_unit(
-    unit: ChainUnit, transform: RowTransform, chain: Chain, paths: Mapping[str, Path], format: str
+    unit: ChainUnit,
+    transform: RowTransform,
+    chain: Chain,
+    paths: Mapping[str, Path],
+    format: str,
+    fitted: Collection[int],
 ) -> Receipt:
-    def apply(batch: pa.RecordBatch) -> tuple[int, pa.RecordBatch, int]:
+    def placed() -> Iterator[tuple[pa.RecordBatch, int]]:
+        first = 0
+        for batch in chain.read(unit, transform.input_columns, transform.batch_rows):
+            yield batch, first
+            first += batch.num_rows
+
+    def apply(item: tuple[pa.RecordBatch, int]) -> tuple[int, pa.RecordBatch, int]:
+        batch, first = item
         with naming(unit.source):
-            transformed, unlabeled = transform(batch)
+            transformed, unlabeled = transform(batch, first if unit.dataset in fitted else None)
             if transformed.num_rows > batch.num_rows:
                 raise InputError(
                     f"the preprocessing_fn turned {batch.num_rows:,} rows into "
@@ -79,10 +102,9 @@ def _transform_unit(
                 )
         return batch.num_rows, transformed, unlabeled
 
-    batches = chain.read(unit, transform.input_columns, transform.batch_rows)
     receipt = Receipt(unit.key, value=0)
     with ExamplesWriter(paths[unit.key], format, transform.schema) as writer:
-        for rows_in, transformed, unlabeled in map_in_order(apply, batches):
+        for rows_in, transformed, unlabeled in map_in_order(apply, placed()):
             writer.write(transformed)
             receipt.rows_in += rows_in
             receipt.rows_out += transformed.num_rows

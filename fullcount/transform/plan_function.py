@@ -11,6 +11,7 @@ from fullcount.features import calendar
 from fullcount.features.columns import LINE_BREAKS, Column
 from fullcount.features.encodings import Bag, Category, Encoding, Kept, Number, Summary, Time
 from fullcount.features.plan import Plan
+from fullcount.features.scores import LabelMean, Score, WordScore
 from fullcount.features.tokens import BETWEEN_WORDS, Indexing
 
 # Year, month, day, hour, minute, second, and the zone's sign, hours and minutes.
@@ -26,7 +27,10 @@ _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 def plan_outputs(inputs: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
     outputs: dict[str, Any] = {}
     for encoding in plan.encodings:
-        tensors = _ENCODERS[type(encoding)](encoding, inputs[encoding.column.name])
+        tables = (
+            [plan.vocabularies.table(encoding.indexing.file)] if isinstance(encoding, Score) else []
+        )
+        tensors = _ENCODERS[type(encoding)](encoding, inputs[encoding.column.name], *tables)
         outputs.update(zip((output.name for output in encoding.outputs), tensors, strict=True))
     return outputs
 
@@ -62,14 +66,36 @@ def _category(encoding: Category, values: Any) -> list[Any]:
     return [_mapped(encoding.column, tokens, "", lambda own: _indices(encoding.indexing, own))]
 
 
-def _bag(encoding: Bag, values: Any) -> list[Any]:
+def _label_mean(encoding: LabelMean, values: Any, table: np.ndarray) -> list[Any]:
+    indices = tf.reshape(_category(encoding, values)[0], [-1])
+    return [_scores(tf.gather(table, indices % len(table)), encoding)]
+
+
+def _word_score(encoding: WordScore, values: Any, table: np.ndarray) -> list[Any]:
+    indices, owners, rows = _words(encoding, values)
+    owners, indices = (tf.boolean_mask(own, indices >= 0) for own in (owners, indices))
+    weights = tf.cast(tf.gather(table, indices), tf.float64)
+    return [_scores(tf.math.unsorted_segment_sqrt_n(weights, owners, rows), encoding)]
+
+
+def _scores(scores: tf.Tensor, encoding: Score) -> tf.Tensor:
+    shape = [-1] if encoding.width == 1 else [-1, encoding.width]
+    return tf.reshape(tf.cast(scores, tf.float32), shape)
+
+
+def _words(encoding: Bag, values: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """As `_owned`, with the index of each word or item."""
     tokens, owners, rows = _owned(values if encoding.of_words else _tokens(encoding.column, values))
     if encoding.of_words:
         lowered = tf.strings.lower(_replaced(tokens, _LOWERED_FIRST), "utf-8")
         words = tf.strings.split(tf.strings.regex_replace(lowered, BETWEEN_WORDS, " "))
         tokens, owners = words.values, tf.gather(owners, words.value_rowids())
     tokens, owners = (tf.boolean_mask(own, tf.not_equal(tokens, "")) for own in (tokens, owners))
-    indices, size = _indices(encoding.indexing, tokens), encoding.indexing.size
+    return _indices(encoding.indexing, tokens), owners, rows
+
+
+def _bag(encoding: Bag, values: Any) -> list[Any]:
+    (indices, owners, rows), size = _words(encoding, values), encoding.indexing.size
     # A segment below zero is left out.
     cells, ones = (
         tf.where(indices >= 0, owners * size + indices, indices),
@@ -114,13 +140,15 @@ def _time(encoding: Time, values: Any) -> list[Any]:
     return [tf.where(is_time, tf.cast(parts[part], tf.float32), np.nan) for part in encoding.parts]
 
 
-_ENCODERS: dict[type[Encoding], Callable[[Any, Any], list[Any]]] = {
+_ENCODERS: dict[type[Encoding], Callable[..., list[Any]]] = {
     Kept: _kept,
     Number: _number,
     Category: _category,
     Bag: _bag,
     Summary: _summary,
     Time: _time,
+    LabelMean: _label_mean,
+    WordScore: _word_score,
 }
 
 

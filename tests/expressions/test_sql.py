@@ -84,7 +84,7 @@ def test_what_gives_the_label_away_is_a_feature_only_by_name(tmp_path):
     table, sql = TABLE[["id", "delay"]], {"derive": derive}
     assert features(run(tmp_path / "a", table, input=sql, features={"*": "number"})) == ["id", "z"]
     named = run(tmp_path / "b", table, input=sql, features={"delay": "number"})
-    assert features(named) == ["delay", "id", "squared", "z"]
+    assert features(named) == ["delay", "squared", "z"]
 
 
 MODULE = """

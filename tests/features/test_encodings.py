@@ -163,8 +163,8 @@ def test_lists_are_counted_summarised_or_kept_in_place(tmp_path):
 
 def test_auto_tells_numbers_categories_times_and_text_apart(tmp_path):
     assert features(run(tmp_path, TABLE)) == [
-        *("at_day", "at_elapsed", "at_hour", "at_month", "at_weekday"),
-        *("n", "note_counts", "note_length", "town", "x", "zip"),
+        *("at_day", "at_day_of_year", "at_elapsed", "at_hour", "at_month", "at_weekday"),
+        *("n", "note", "note_counts", "note_length", "town", "x", "zip"),
     ]
 
 

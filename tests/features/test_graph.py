@@ -52,6 +52,7 @@ FEATURES = {
         {"buckets": 3},
         "category",
         {"hash": 5},
+        "label_mean",
     ],
     "x": [
         "number",
@@ -60,11 +61,11 @@ FEATURES = {
         {"fill": 0, "buckets": 80},
     ],
     "flag": ["number", "category"],
-    "town": ["category", {"top": 2}, {"hash": 1000}, {"min_count": 999}],
+    "town": ["category", {"top": 2}, {"hash": 1000}, {"min_count": 999}, "label_mean"],
     "raw": "category",
     "at": [{"time": ["elapsed", "year", "day_of_year", "minute"]}, "time", "category"],
-    "note": ["text", {"text": {"hash": 7}}, {"text": {"top": 1}}],
-    "ids": ["list", {"list": {"top": 3}}],
+    "note": ["text", {"text": {"hash": 7}}, {"text": {"top": 1}}, "word_score"],
+    "ids": ["list", {"list": {"top": 3}}, "word_score"],
     "pair": [{"fill": 0}, "list"],
     "codes": ["category", "list"],
 }

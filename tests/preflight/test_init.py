@@ -188,10 +188,10 @@ def test_each_column_gets_a_line_and_a_time_is_offered_to_split_by(tmp_path, cap
     config = init(tmp_path / "a.parquet", "y", tmp_path / "p")
     assert config.features == {
         "at": "time",
-        "note": "text",
-        "shop": {"category": {"min_count": 2, "top": 100_000}},
+        "note": "auto",
+        "shop": "auto",
         "kind": "category",
-        "tags": "list",
+        "tags": "auto",
     }
     assert "time: 'at' could order the splits" in capsys.readouterr().out
     path = tmp_path / "p" / "pipeline.yaml"

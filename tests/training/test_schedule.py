@@ -66,7 +66,7 @@ def test_windows_hold_each_row_once(tmp_path_factory, units, windows, chunk_byte
             columns = (np.fromiter(ids, float, size) for size in sizes)
             batches = [pa.record_batch([column, -column], ["id", "label"]) for column in columns]
             unit = spool.SpoolUnit(str(number), "file", 0, None, Batches(), batches, shuffled=True)
-            files.append(spool.spool_unit(unit, FeatureSet([Feature("id")]), OPTIONS, folder).value)
+            files += spool.spool_unit(unit, FeatureSet([Feature("id")]), OPTIONS, folder).value
     rows = spool.Spool(files, 1, Target("label"))
     parts = [list(rows.chunks(chunk_bytes, window, windows)) for window in range(windows)]
     assert all((c.features[:, 0] == -c.labels).all() for part in parts for c in part)

@@ -88,7 +88,7 @@ def test_saved_model_is_standard_and_its_metrics_are_right(tables, examples, tra
         abs=1e-5,
     )
     assert report["learning_curve"]["logloss"][-1] == pytest.approx(report["metrics"]["logloss"])
-    assert json.loads((job.model_dir / "metrics.json").read_text()) == {"version": 1, **report}
+    assert json.loads((job.model_dir / "metrics.json").read_text()) == {"version": 2, **report}
 
 
 @pytest.mark.parametrize("options", [{"method": "memory"}, {"window_rows": 9000}])

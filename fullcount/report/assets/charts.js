@@ -90,10 +90,11 @@ function ticks(low, high, wanted, least = 0) {
   return Array.from({ length: steps + 1 }, (_, at) => (first + at) * step);
 }
 
-/** A metric after each round, drawn at the width that it gets. */
-function learningCurve(metric, values) {
+/** A metric on `rows` after every `step` rounds, drawn at the width that it gets. */
+function learningCurve(metric, values, step, rows) {
+  const last = values.length * step;
   const points = values
-    .map((value, at) => [at + 1, value])
+    .map((value, at) => [(at + 1) * step, value])
     .filter(([, v]) => typeof v === "number");
   if (!points.length) return null;
   const [height, left, right, top, bottom] = [250, 56, 14, 10, 26];
@@ -105,21 +106,21 @@ function learningCurve(metric, values) {
   const reading = h("p.note");
 
   function draw(width) {
-    const x = (round) => left + ((width - left - right) * round) / values.length;
+    const x = (round) => left + ((width - left - right) * round) / last;
     const dot = svg("circle", { r: 4 });
     const show = ([round, value]) => {
       filled(dot, [], [{ cx: x(round), cy: y(value) }]);
-      reading.textContent = `${metric} ${number(value)} after round ${count(round)}, on eval rows (a sample, if many).`;
+      reading.textContent = `${metric} ${number(value)} after round ${count(round)}, on ${rows}.`;
     };
     const follow = (event) => {
       const away = ([round]) => Math.abs(x(round) - event.offsetX);
       show(points.reduce((best, point) => (away(point) < away(best) ? point : best)));
     };
-    const rounds = ticks(0, values.length, 5, 1).filter((round) => round <= values.length);
+    const rounds = ticks(0, last, 5, 1).filter((round) => round <= last);
     show(points.at(-1));
     return svg(
       "svg",
-      { width, height, role: "img", "aria-label": `Eval ${metric} by round` },
+      { width, height, role: "img", "aria-label": `${metric} by round` },
       { onpointermove: follow, onpointerleave: () => show(points.at(-1)) },
       levels.map((level) => [
         svg("line", { x1: left, x2: width - right, y1: y(level), y2: y(level) }),

@@ -1,4 +1,4 @@
-// The sections about a run: its headline, steps, findings, model and lineage.
+// The sections about a run: its headline, steps, findings and lineage.
 
 const METRICS = {
   auc: "AUC",
@@ -111,35 +111,6 @@ function findingsSection({ findings, components }) {
     ? "Validation found nothing to report."
     : "The data was not validated in this run.";
   return section("Findings", h("p.card.note", text));
-}
-
-function modelSection(model) {
-  if (!model) return null;
-  const facts = [
-    model.task && `${model.task} with ${plural(model.trees, "round")} of trees`,
-    model.train_rows_used != null && `trained on ${plural(model.train_rows_used, "row")}`,
-    model.eval_rows != null && `evaluated on ${count(model.eval_rows)}`,
-    model.windows > 1 && `in ${plural(model.windows, "window")}`,
-    model.rows_offered != null && `a run_fn was offered ${plural(model.rows_offered, "row")}`,
-    model.rows_read != null && `and read ${count(model.rows_read)}`,
-  ];
-  const curves = Object.entries(model.learning_curve ?? {}).map((curve) => learningCurve(...curve));
-  const gains = model.importances.map(([name, share]) => [name, [share], percent(share)]);
-  return section(
-    "Model",
-    h("p.note.sentence", `${facts.filter(Boolean).join(", ")}.`),
-    h(
-      ".pair",
-      curves.some(Boolean) && h(".card", h("h3", "Learning curve"), curves),
-      gains.length > 0 &&
-        h(
-          ".card.gains",
-          h("h3", "Importance"),
-          h("p.note", "Share of the gain of all splits."),
-          abridged(gains, 10, "feature", rankedBars),
-        ),
-    ),
-  );
 }
 
 function lineageSection(title, { inputs = [], code = [], settings = {}, versions = {}, model }) {

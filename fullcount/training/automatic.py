@@ -1,0 +1,194 @@
+"""Trains without settings: tries models on rows held out of train, and keeps what did best."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from fullcount.engine import Parallelism
+from fullcount.engine.progress import progress_bar
+from fullcount.errors import notify
+from fullcount.training.blending import Blender, averaged
+from fullcount.training.defaults import Defaults, choose_defaults
+from fullcount.training.features import FeatureSet
+from fullcount.training.folds import STEP, Fold, Member, deal_folds, grow_member
+from fullcount.training.forest import Forest
+from fullcount.training.growth import Grown, Growth
+from fullcount.training.job import TreeJob
+from fullcount.training.schedule import Schedule
+from fullcount.training.search_space import Search, by_usual_names
+from fullcount.training.spool import Spool
+
+
+@dataclass
+class Automatic:
+    """`held` are training rows that are not among `train`. `report` says what was chosen.
+
+    Attributes:
+        shared: The parameters that every model has, the user's among them.
+    """
+
+    job: TreeJob
+    feature_set: FeatureSet
+    train: Spool
+    held: Spool
+    shared: dict[str, Any]
+    base: xgboost.Booster | None
+    parallelism: Parallelism
+    report: dict[str, Any] = field(default_factory=dict)
+
+    def grow(self) -> Grown:
+        options, whole = self.job.options, self.train + self.held
+        chosen = choose_defaults(whole.rows, whole.width, whole.target.outputs)
+        fixed = by_usual_names(options.params)
+        defaults = Defaults(
+            [{key: own[key] for key in own if key not in fixed} for own in chosen.kinds],
+            chosen.folds,
+            options.trees or chosen.most_rounds,
+            options.early_stopping or chosen.patience,
+        )
+        is_plain = self.base is None and options.method in ("auto", "memory")
+        is_averaged = defaults.folds > 1 and is_plain and not options.window_rows
+        grown = self._average(defaults) if is_averaged else self._grow_one(defaults)
+        if (unit := self.train.unit) == 1:
+            return grown
+        forest = Forest(grown.booster)
+        forest.scale(unit)
+        forest.scale_start(unit)
+        curve = {name: [unit * value for value in own] for name, own in grown.curve.items()}
+        return replace(grown, booster=forest.booster({}), curve=curve)
+
+    @property
+    def _by_time(self) -> bool:
+        return bool(self.job.latest and self.train.rows and self.held.rows)
+
+    def _growth(self, rows: Spool) -> Growth:
+        return Growth(self.job, self.feature_set, rows, self.parallelism)
+
+    def _average(self, defaults: Defaults) -> Grown:
+        whole = self.train + self.held
+        size = f"{whole.rows:,} rows of {whole.width} features"
+        notify(f"Training {whole.target.task} trees on {size}, in memory.")
+        matrices = self._growth(whole).matrices
+        if self._by_time:
+            folds = [Fold(matrices.binned(self.train.loaded()), matrices.plain(self.held.loaded()))]
+        else:
+            folds = deal_folds(whole.loaded(), defaults.folds, self.job.options.seed, matrices)
+        members = self._members(folds, defaults)
+        blender = Blender(folds, len(whole.target.classes))
+        if self.job.options.params.keys() & {"objective", "eval_metric"}:
+            weights = np.eye(len(members))[np.argmin([own.loss for own in members])]
+            loss = min(members, key=lambda own: own.loss).curve_at_best
+        else:
+            usual = members[: len(defaults.kinds)]
+            blends = [
+                blender.weights(members),
+                np.pad(blender.weights(usual), (0, len(members) - len(usual))),
+            ]
+            losses = [
+                blender.loss(np.tensordot(own, [m.margins for m in members], 1)) for own in blends
+            ]
+            loss, weights = min(losses), blends[int(np.argmin(losses))]
+            self.report |= (
+                {"default_loss": losses[1] * whole.unit}
+                if self.job.options.tune is not None
+                else {}
+            )
+        kept = [
+            (own, float(weight)) for own, weight in zip(members, weights, strict=True) if weight
+        ]
+        if self._by_time:
+            rows = matrices.binned(whole.loaded())
+            parts = [(xgboost.train(self.shared | m.params, rows, m.rounds), w) for m, w in kept]
+        else:
+            parts = [(booster, w / len(folds)) for m, w in kept for booster in m.boosters]
+        leading = max(kept, key=lambda pair: pair[1])[0]
+        models = [{"params": m.params, "rounds": m.rounds, "weight": w} for m, w in kept]
+        self._say(models, len(folds), leading.metric, loss)
+        self.report["curve_step"] = STEP
+        booster = averaged(parts, self.shared)
+        curve = {leading.metric: leading.curve}
+        return Grown(booster, booster.num_boosted_rounds(), whole.rows, curve, Schedule("memory"))
+
+    def _grow_one(self, defaults: Defaults) -> Grown:
+        train, held = (self.train, self.held) if self.train.rows else (self.held, self.train)
+        growth, params = self._growth(train), defaults.kinds[0]
+        if not held.rows:
+            notify(
+                f"Too few rows to hold any out, so the Trainer grows {defaults.patience} rounds."
+            )
+            return growth.run(self.shared | params, defaults.patience, None, held, self.base)
+        if self.job.options.tune is not None:
+            windows = growth.schedule(self.shared | params, "windows").windows
+            fold = Fold(growth.matrices.window(0, windows), growth.matrices.watched(held, True))
+            params = min(self._members([fold], defaults), key=lambda own: own.loss).params
+            del fold
+        stopping = defaults.most_rounds, defaults.patience
+        grown = growth.run(self.shared | params, *stopping, held, self.base)
+        metric, values = list(grown.curve.items())[-1]
+        models = [{"params": params, "rounds": grown.rounds, "weight": 1.0}]
+        self._say(models, 1, metric, values[grown.rounds - 1])
+        if not self._by_time:
+            return grown
+        unwatched = replace(held, files=[])
+        again = self._growth(train + held).run(
+            self.shared | params, grown.rounds, None, unwatched, self.base
+        )
+        return replace(again, curve=grown.curve)
+
+    def _members(self, folds: Sequence[Fold], defaults: Defaults) -> list[Member]:
+        """The default kinds, and then the best trials."""
+        options, members = self.job.options, list[Member]()
+
+        def grow(params: dict[str, Any], *prunes: Any) -> Member:
+            stopping = defaults.most_rounds, defaults.patience
+            return grow_member(folds, params, self.shared, *stopping, *prunes)
+
+        with progress_bar("Growing trees", len(defaults.kinds), members.__len__):
+            members += map(grow, defaults.kinds)
+        if options.tune is None:
+            return members
+        from fullcount.training.tuning import tune
+
+        search = Search.of(options.tune, options.params)
+        # What a trial gives follows from the rows that fit the budget.
+        folder = self.job.work_dir / f"trials-{folds[0].train.num_row()}"
+        trials = tune(search, members, grow, options.seed, folder)
+        self.report["trials"] = [
+            {
+                "params": own.params,
+                "rounds": own.rounds,
+                "loss": own.curve_at_best * self.train.unit,
+                "pruned": own.is_pruned,
+            }
+            for own in trials
+        ]
+        self.report["default_loss"] = (
+            min(members, key=lambda own: own.loss).curve_at_best * self.train.unit
+        )
+        return members + [own for own in trials if own.boosters]
+
+    def _say(self, models: Sequence[dict[str, Any]], folds: int, metric: str, loss: float) -> None:
+        rows = self.held.rows if folds == 1 else self.train.rows + self.held.rows
+        loss *= self.train.unit
+        how = "latest" if self._by_time else "folds" if folds > 1 else "random"
+        held_out = {"how": how, "folds": folds, "rows": rows, "metric": metric, "loss": loss}
+        self.report |= {"models": models, "held_out": held_out}
+        judged = {
+            "latest": f"the latest {rows:,} training rows, and then grown again with them",
+            "folds": f"{folds} folds of the training rows, whose models are averaged",
+            "random": f"{rows:,} rows held out of train",
+        }
+        kinds = " and ".join(map(partial(_described, shared=self.shared), models))
+        tuned = f" after {len(self.report['trials'])} trials" if "trials" in self.report else ""
+        notify(f"Chose {kinds}{tuned}, judged on {judged[how]}: {metric} {loss:.5g}.")
+
+
+def _described(model: dict[str, Any], shared: dict[str, Any]) -> str:
+    params = by_usual_names(shared) | model["params"]
+    weight = f" ({model['weight']:.0%})" if model["weight"] < 1 else ""
+    shape = f"depth {params['max_depth']} at rate {float(params['eta']):.3g}"
+    return f"{model['rounds']} rounds of {shape}{weight}"

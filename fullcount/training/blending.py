@@ -1,0 +1,59 @@
+"""Averages several models' margins, as one XGBoost model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import xgboost
+
+from fullcount.training.folds import Fold, Member
+from fullcount.training.forest import Forest
+
+# Weights are multiples of one over this, which keeps few members and cannot fit the noise closely.
+_DRAWS = 6
+
+
+class Blender:
+    """Weighs members by the usual loss of the task, on the folds' held-out rows."""
+
+    def __init__(self, folds: Sequence[Fold], classes: int) -> None:
+        self._labels = np.concatenate([fold.held.get_label() for fold in folds]).astype(float)
+        weights = np.concatenate([fold.held.get_weight() for fold in folds])
+        self._weights, self._classes = weights if weights.any() else None, classes
+
+    def weights(self, members: Sequence[Member]) -> np.ndarray:
+        """Members are drawn one by one, each the best addition. The best blend on the way wins."""
+        counts, total = np.zeros(len(members)), np.zeros(members[0].margins.shape)
+        blends = []
+        for draws in range(1, _DRAWS + 1):
+            losses = [self.loss((total + member.margins) / draws) for member in members]
+            best = int(np.argmin(losses))
+            counts[best], total = counts[best] + 1, total + members[best].margins
+            blends.append((losses[best], counts / draws))
+        return min(blends, key=lambda blend: blend[0])[1]
+
+    def loss(self, margins: np.ndarray) -> float:
+        """Log loss, or the root of the mean squared error."""
+        if not self._classes:
+            return float(np.average((margins - self._labels) ** 2, weights=self._weights) ** 0.5)
+        if margins.ndim == 1:
+            losses = np.logaddexp(0, margins) - self._labels * margins
+        else:
+            own = margins[np.arange(len(margins)), self._labels.astype(np.intp)]
+            losses = np.logaddexp.reduce(margins, axis=1) - own
+        return float(np.average(losses, weights=self._weights))
+
+
+def averaged(
+    boosters: Sequence[tuple[xgboost.Booster, float]], params: dict[str, Any]
+) -> xgboost.Booster:
+    """Their weights add up to one, and they all start from the same margin."""
+    if len(boosters) == 1:
+        return boosters[0][0]
+    whole = Forest(boosters[0][0])
+    whole.clear()
+    for booster, weight in boosters:
+        forest = Forest(booster)
+        forest.scale(weight)
+        whole.extend(forest)
+    return whole.booster(params)

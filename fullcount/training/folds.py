@@ -1,0 +1,117 @@
+"""Grows a model on each fold in step, until the loss on their held-out rows stops falling."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import xgboost
+
+from fullcount.training.boosting import is_higher_better, reported
+from fullcount.training.matrices import Matrices
+from fullcount.training.spool import Rows
+
+# Rounds between two looks at the held-out rows.
+STEP = 5
+# A smaller gain than this share of the loss is not worth more trees.
+_LEAST_GAIN = 1e-4
+
+
+class Fold(NamedTuple):
+    train: xgboost.DMatrix
+    held: xgboost.DMatrix
+
+
+@dataclass
+class Member:
+    """One kind of model, with a booster for each fold.
+
+    Attributes:
+        curve: The held-out `metric` after every STEP rounds.
+        loss: Its best, after `rounds`, negated if higher is better.
+        margins: Each held-out row's, then, in the order of the folds.
+    """
+
+    params: dict[str, Any]
+    metric: str = ""
+    curve: list[float] = field(default_factory=list)
+    loss: float = np.inf
+    rounds: int = 0
+    margins: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    boosters: Sequence[xgboost.Booster] = ()
+    is_pruned: bool = False
+
+    @property
+    def curve_at_best(self) -> float:
+        return -self.loss if is_higher_better(self.metric) else self.loss
+
+    @property
+    def losses(self) -> list[float]:
+        return [-value if is_higher_better(self.metric) else value for value in self.curve]
+
+
+def deal_folds(rows: Rows, count: int, seed: int, matrices: Matrices) -> list[Fold]:
+    """Rows are dealt in order of their label, so that each fold has its share of a rare class."""
+    order = np.lexsort((np.random.default_rng(seed).random(len(rows.labels)), rows.labels))
+    numbers = np.empty(len(order), np.intp)
+    numbers[order] = np.arange(len(order)) % count
+    return [
+        Fold(matrices.binned(rows.pick(numbers != own)), matrices.plain(rows.pick(numbers == own)))
+        for own in range(count)
+    ]
+
+
+def grow_member(
+    folds: Sequence[Fold],
+    params: dict[str, Any],
+    shared: dict[str, Any],
+    rounds: int,
+    patience: int,
+    prunes: Callable[[int, float], bool] = lambda step, loss: False,
+) -> Member:
+    """`shared` are the parameters that all members have."""
+    threads, member = shared["nthread"], Member(params)
+    # On a small table, a thread for each fold is faster than all of them on each tree.
+    own = {**shared, **params, "nthread": max(1, threads // len(folds))}
+    boosters = [
+        xgboost.Booster({**own, "seed": own["seed"] + number}, list(fold))
+        for number, fold in enumerate(folds)
+    ]
+    weights = [fold.held.get_weight().sum() or fold.held.num_row() for fold in folds]
+
+    def advance(booster: xgboost.Booster, fold: Fold) -> tuple[str, float]:
+        for number in range(done, min(done + STEP, rounds)):
+            booster.update(fold.train, number)
+        return list(reported(booster.eval(fold.held)).items())[-1]
+
+    with ThreadPoolExecutor(threads) as pool:
+        for done in range(0, rounds, STEP):
+            names, values = zip(*pool.map(advance, boosters, folds), strict=True)
+            member.metric = names[0]
+            member.curve.append(_mean(values, weights))
+            loss, grown = member.losses[-1], min(done + STEP, rounds)
+            if not member.rounds or loss < member.loss - _LEAST_GAIN * abs(member.loss):
+                member.loss, member.rounds = loss, grown
+                member.margins = np.concatenate(list(map(_margins, boosters, folds)))
+            if grown - member.rounds >= patience:
+                break
+            if prunes(len(member.curve), member.loss):
+                member.is_pruned = True
+                return member
+    member.boosters = [booster[: member.rounds] for booster in boosters]
+    return member
+
+
+def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
+    """A fold whose rows are of one class, or weigh nothing, has no value."""
+    known = np.isfinite(values)
+    return (
+        float(np.average(np.array(values)[known], weights=np.array(weights)[known]))
+        if known.any()
+        else 0.0
+    )
+
+
+def _margins(booster: xgboost.Booster, fold: Fold) -> np.ndarray:
+    return booster.predict(fold.held, output_margin=True, validate_features=False)

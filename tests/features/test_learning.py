@@ -1,0 +1,137 @@
+"""What `auto` understands of columns, and the encodings that learn from the label."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.linear_model import Ridge
+from sklearn.metrics import roc_auc_score
+
+from fullcount.features import learning
+from fullcount.features.scores import FOLDS, fold_numbers
+from tests.features.support import configure, features, frame, refusal, run
+
+ROWS = 6000
+
+
+@pytest.fixture(scope="module")
+def table():
+    random = np.random.default_rng(0)
+    user, shop, age = random.integers(0, 200, (3, ROWS))
+    words = np.array([f"{a}{b}{c}" for a in "bdkmt" for b in "aeiou" for c in "lnrsz"])
+    said = random.integers(0, len(words), (ROWS, 4))
+    effects = [random.normal(size=200)[own] for own in (user, shop)]
+    amount = sum(effects) + age / 50 + random.normal(size=len(words))[said].sum(axis=1) / 2
+    columns = {
+        "user": user,
+        "shop": np.char.add("s", shop.astype(str)),
+        "age": age,
+        "noise": np.char.add("n", random.integers(0, 500, ROWS).astype(str)),
+        "note": list(map(" ".join, words[said])),
+        "ticket": np.char.add("t", random.permutation(ROWS).astype(str)),
+        "row": np.arange(ROWS),
+        "planet": "earth",
+        "version": 3,
+        "y": 1e9 + amount + random.normal(size=ROWS) / 2,
+    }
+    return pd.DataFrame(columns)
+
+
+@pytest.fixture(scope="module")
+def summary(table, tmp_path_factory):
+    return run(tmp_path_factory.mktemp("learning"), table)
+
+
+def test_auto_keeps_what_tells_of_the_label(summary):
+    assert set(features(summary)) == {
+        *("age", "noise", "shop", "shop_label_mean", "user", "user_label_mean"),
+        *("note_counts", "note_length", "note_word_score"),
+    }
+    details = json.loads((summary["transform_graph"] / "_fullcount.json").read_text())["details"]
+    assert details["left_out"] == {
+        "planet": "constant",
+        "version": "constant",
+        "row": "an identifier, different in every row",
+        "ticket": "no value recurs",
+    }
+
+
+def test_a_label_mean_is_the_shrunk_mean_of_the_other_folds(summary):
+    raw, made = frame(summary), frame(summary, "transformed_examples")
+    new, scored = frame(summary, split="eval"), frame(summary, "transformed_examples", "eval")
+    centred = raw["y"] - raw["y"].mean()
+    sums, counts = (centred.groupby(raw["shop"]).agg(how) for how in ("sum", "count"))
+    pulls = new["shop"].map(sums) / scored["shop_label_mean"] - new["shop"].map(counts)
+    pull = pulls.median()
+    assert 1 <= pull < 10
+    assert np.allclose(
+        scored["shop_label_mean"], new["shop"].map(sums / (counts + pull)), atol=1e-4
+    )
+    own = centred.groupby([raw["shop"], fold_numbers(0, len(raw))])
+    others = raw["shop"].map(sums) - own.transform("sum")
+    expected = others / (raw["shop"].map(counts) - own.transform("count") + pull)
+    assert np.allclose(made["shop_label_mean"], expected, atol=1e-4)
+
+
+def test_a_word_score_is_as_good_as_scikit_learns_ridge(summary):
+    raw, new = frame(summary), frame(summary, split="eval")
+    counts = [own["note"].str.get_dummies(" ") for own in (raw, new)]
+    guesses = Ridge().fit(counts[0], raw["y"] - 1e9).predict(counts[1])
+    scores = frame(summary, "transformed_examples", "eval")["note_word_score"]
+    assert np.corrcoef(scores, guesses)[0, 1] > 0.97
+
+
+def test_folds_are_even_whatever_the_period():
+    numbers = fold_numbers(0, 10_000)
+    assert np.array_equal(numbers[777:], fold_numbers(777, 10_000 - 777))
+    for period in range(1, 13):
+        shares = np.bincount(numbers[::period]) / len(numbers[::period])
+        assert np.abs(shares - 1 / FOLDS).max() < 0.03
+
+
+@pytest.mark.parametrize("encodings", ["auto", {"id": "label_mean", "note": "word_score"}])
+def test_a_random_label_leaks_into_no_feature(table, tmp_path, encodings):
+    random = np.random.default_rng(1)
+    data = table[["note"]].assign(
+        id=random.integers(0, ROWS // 3, ROWS), y=random.integers(0, 2, ROWS)
+    )
+    summary = run(tmp_path, data, features=encodings, trainer={"trees": None})
+    made = frame(summary, "transformed_examples")
+    for name in made.filter(regex="_label_mean|_word_score"):
+        assert roc_auc_score(made["y"], made[name]) == pytest.approx(0.5, abs=0.04)
+    assert summary["metrics"]["auc"] == pytest.approx(0.5, abs=0.04)
+    assert summary["metrics"]["logloss"] < np.log(2) + 0.005
+
+
+def test_classes_get_a_share_each(table, tmp_path):
+    data = table[["shop", "age"]].assign(y=pd.qcut(table["y"], 3, list("abc")))
+    summary = run(tmp_path, data)
+    means = np.stack(frame(summary, "transformed_examples", "eval")["shop_label_mean"])
+    assert means.shape[1] == 3 and means.std() > 0.05
+
+
+def test_workers_and_grouping_change_no_table(table, summary, tmp_path, never_inline, monkeypatch):
+    monkeypatch.setattr(learning, "_FEWEST_UNITS", 1)
+    other = run(tmp_path, table, "--mode", "processes", "--workers", "2")
+    for key, pattern in ("transform_graph", "plan/tables/*"), ("transformed_examples", "Split-*/*"):
+        own, theirs = (
+            [p.read_bytes() for p in sorted(s[key].glob(pattern))] for s in (summary, other)
+        )
+        assert own and own == theirs
+
+
+def test_a_column_that_was_left_out_may_be_excluded_too(table, tmp_path):
+    summary = run(tmp_path, table[["age", "planet", "y"]], trainer={"exclude": ["planet"]})
+    assert features(summary) == ["age"]
+
+
+def test_numbers_have_no_words(table, tmp_path, capfd):
+    config = configure(tmp_path, table, features={"age": "word_score"})
+    assert "'age' holds numbers, which have no words" in refusal(capfd, "check", config)
+
+
+@pytest.mark.parametrize(("noise", "is_kept"), [(1e6, False), (ROWS / 3, True), (1, False)])
+def test_an_id_stays_only_where_the_label_drifts_along_it(table, tmp_path, noise, is_kept):
+    labels = table["row"] + np.random.default_rng(0).normal(0, noise, ROWS)
+    assert ("row" in features(run(tmp_path, table[["row", "age"]].assign(y=labels)))) is is_kept
