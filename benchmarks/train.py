@@ -1,14 +1,16 @@
-"""Tree training: peak memory as the rows grow, and speed and AUC beside XGBoost and YDF.
+"""Tree training: memory as the rows grow, speed and AUC beside XGBoost and YDF, and on Dask.
 
-The data is synthetic. It takes 3 GB of disk, and the largest run needs 9 GB more while it lasts.
+The data is synthetic. It takes 3 GB of disk, and the largest run needs 3 GB more while it lasts.
 """
 
 import argparse
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from typing import Any
 
 from benchmarks.measure import RESULTS, measure, save_results
@@ -18,12 +20,9 @@ from fullcount.engine import machine
 FOLDER = RESULTS / "train"
 _SMALL, _LARGE, _EVAL = 4_000_000, 40_000_000, 500_000
 _TREES = 100
-# Enough for the largest run to give each window a tree.
-_MEMORY_TREES = 48
-# YDF takes about ten times as long over a tree.
+# For YDF and for pages that are not cached, where a tree takes several times as long.
 _FEW_TREES = 10
-# Small enough that 4M rows already take several windows.
-_TIGHT_BUDGET = "1250MB"
+_STREAMING: dict[str, Any] = {"memory": "1GB", "method": "streaming", "trees": _TREES}
 
 
 class Runner:
@@ -60,12 +59,42 @@ class Runner:
 
 
 def memory(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
-    tight: dict[str, Any] = {"memory": _TIGHT_BUDGET, "method": "windows", "trees": _MEMORY_TREES}
-    small = run("windows, few rows", "fullcount", _SMALL, **tight)
-    large = run("windows, ten times the rows", "fullcount", _LARGE, **tight)
+    return _growth(run, _STREAMING)
+
+
+def uncached(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
+    return _growth(run, _STREAMING | {"trees": _FEW_TREES, "is_uncached": True})
+
+
+def _growth(run: Runner, settings: dict[str, Any]) -> dict[str, bool]:
+    small = run("streaming", "fullcount", _SMALL, **settings)
+    large = run("ten times the rows", "fullcount", _LARGE, **settings)
     return {
-        "the larger run stays under 2 GB": large["peak_mb"] < 2000,
-        "ten times the rows add under 5% to the peak": large["peak_mb"] < 1.05 * small["peak_mb"],
+        "the larger run stays under 1 GB": large["peak_mb"] < 1000,
+        "its peak is within 10%": large["peak_mb"] < 1.1 * small["peak_mb"],
+        "it takes at most 11 times as long": large["job_seconds"] <= 11 * small["job_seconds"],
+        "its AUC is better": large["auc"] > small["auc"],
+    }
+
+
+def dask(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
+    """The workers are started first, and have not imported fullcount."""
+    from distributed import Client, LocalCluster
+
+    local = run("streaming", "fullcount", _SMALL, **_STREAMING)
+    folders = {"local_directory": str(FOLDER / "dask"), "dashboard_address": None}
+    workers = {"n_workers": 2, "threads_per_worker": 1, "host": "127.0.0.1"}
+    with LocalCluster(**workers, **folders) as cluster, Client(cluster) as client:
+        flags = ["--runner=DaskRunner", f"--dask_client_address={cluster.scheduler_address}"]
+        both = run("two Dask workers", "fullcount", _SMALL, beam_args=flags, **_STREAMING)
+        victim = min(client.run(os.getpid).values())
+        killing = threading.Timer(both["job_seconds"] / 2, os.kill, [victim, signal.SIGKILL])
+        killing.start()
+        killed = run("one killed and restarted", "fullcount", _SMALL, beam_args=flags, **_STREAMING)
+        killing.cancel()
+    return {
+        "the models are the same bytes": local["model"] == both["model"] == killed["model"],
+        "Dask takes at most 1.3 times": both["job_seconds"] <= 1.3 * local["job_seconds"],
     }
 
 
@@ -73,9 +102,13 @@ def speed(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
     settings: dict[str, Any] = {"memory": "2GB", "trees": _TREES}
     eighth = round(_SMALL * run.scale / 8)
     plain = run("XGBoost in memory", "xgboost", _SMALL, trees=_TREES)
+    streaming = run("streaming", "fullcount", _SMALL, **_STREAMING)
+    run("streaming, under TFX", "fullcount", _SMALL, has_tensorflow=True, **_STREAMING)
     external = run("external memory", "fullcount", _SMALL, method="external", **settings)
     windows = run("windows", "fullcount", _SMALL, window_rows=eighth, **settings)
     return {
+        "streaming is within 0.0005 AUC": abs(streaming["auc"] - plain["auc"]) <= 0.0005,
+        "streaming takes at most 1.5 times": streaming["job_seconds"] <= 1.5 * plain["job_seconds"],
         "external memory is within 0.001 AUC": abs(external["auc"] - plain["auc"]) <= 0.001,
         "external memory is no slower": external["job_seconds"] <= plain["job_seconds"],
         "8 windows are within 0.005 AUC": abs(windows["auc"] - plain["auc"]) <= 0.005,
@@ -92,7 +125,7 @@ def ydf(run: Runner, args: argparse.Namespace) -> dict[str, bool]:
 
 
 def main() -> None:
-    parts = {"speed": speed, "ydf": ydf, "memory": memory}
+    parts = {"speed": speed, "memory": memory, "uncached": uncached, "dask": dask, "ydf": ydf}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="default: every part")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every row count")

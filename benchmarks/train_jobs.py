@@ -7,9 +7,11 @@ its own environment, so nothing else of the project may be imported at the top.
 """
 
 import json
+import os
+import resource
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -25,43 +27,62 @@ Job = Callable[[], dict[str, Any]]
 _SMALL = {name: size for name, size in CATEGORIES.items() if size <= 255}
 
 
-def ours(examples: Path, output: Path, workers: int, memory: str, **options: Any) -> Job:
-    """The Trainer component's executor, with TFX and TensorFlow loaded as in a pipeline."""
-    from tfx.types import standard_artifacts
+def ours(
+    examples: Path,
+    output: Path,
+    workers: int,
+    memory: str,
+    beam_args: Sequence[str] = (),
+    is_uncached: bool = False,
+    has_tensorflow: bool = False,
+    **options: Any,
+) -> Job:
+    """The Trainer's work. A run with `features` has not loaded TensorFlow."""
+    from fullcount import Parallelism
+    from fullcount.artifacts.examples import open_examples
+    from fullcount.artifacts.protos import read_schema
+    from fullcount.storage.digests import file_digest
+    from fullcount.training.job import TreeJob
+    from fullcount.training.options import TreeOptions
+    from fullcount.training.trees import train_trees
 
-    import fullcount.training.trees  # noqa: F401
-    from fullcount.artifacts.manifest import read_manifest
-    from fullcount.components.trainer import TrainerExecutor
-
-    def artifact(kind: Any, uri: Path) -> list[Any]:
-        made = kind()
-        made.uri = str(uri)
-        return [made]
+    if has_tensorflow:
+        import fullcount.components.trainer  # noqa: F401
+    if beam_args:
+        import apache_beam.runners.dask.dask_runner  # noqa: F401
+    if is_uncached:
+        _evict_before_each_pass(output / "work")
 
     def job() -> dict[str, Any]:
-        TrainerExecutor().Do(
-            {
-                "examples": artifact(standard_artifacts.Examples, examples),
-                "schema": artifact(standard_artifacts.Schema, examples.parent / "schema"),
-            },
-            {
-                "model": artifact(standard_artifacts.Model, output / "model"),
-                "model_run": artifact(standard_artifacts.ModelRun, output / "model_run"),
-            },
-            {
-                "train_args": "{}",
-                "eval_args": "{}",
-                "options": json.dumps({"label": "label", **options}),
-                "parallelism": json.dumps({"workers": workers, "memory": memory}),
-            },
-        )
-        manifest = read_manifest(output / "model")
-        assert manifest is not None
-        report = manifest.details
-        shown = {key: report[key] for key in ("method", "windows", "trees")}
-        return {"auc": report["metrics"]["auc"], "rows": report["train_rows_used"], **shown}
+        train, held_out = ([open_examples(examples).dataset(own)] for own in ("train", "eval"))
+        settings, schema = TreeOptions("label", **options), read_schema(examples.parent / "schema")
+        described = TreeJob(train, held_out, settings, output, output, output / "work", schema)
+        report = train_trees(described, Parallelism(workers, memory, beam_args=beam_args))[1]
+        files = (own for own in (output / "work").rglob("*") if own.is_file())
+        return {
+            **{key: report[key] for key in ("method", "windows", "trees")},
+            "auc": report["metrics"]["auc"],
+            "rows": report["train_rows_used"],
+            "model": file_digest(str(output / "model.json")),
+            "disk_mb": round(sum(own.stat().st_size for own in files) / 1e6),
+            "read_mb": round(resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512 / 1e6),
+        }
 
     return job
+
+
+def _evict_before_each_pass(folder: Path) -> None:
+    """As if the pages were far larger than the memory that could cache them."""
+    from fullcount.training.streaming.passes import PageKeeper
+
+    def evicting(*arguments: Any, run: Any = PageKeeper.run) -> Any:
+        for path in (own for own in folder.glob("streamed/*/*") if own.is_file()):
+            with path.open("rb") as file:
+                os.fdatasync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return run(*arguments)
+
+    PageKeeper.run = evicting  # type: ignore[method-assign, assignment]
 
 
 def plain_xgboost(examples: Path, output: Path, workers: int, trees: int) -> Job:

@@ -1,8 +1,12 @@
 """Compiles the kernels ahead of the first run: `python -m fullcount.warm_up`."""
 
+import logging
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 
+from fullcount.artifacts.examples import open_examples
 from fullcount.engine import Parallelism
 from fullcount.ingest.run import ingest
 from fullcount.ingest.settings import IngestSettings
@@ -18,7 +22,9 @@ from fullcount.readers.readings import Reading
 from fullcount.statistics.api import statistics_of
 from fullcount.storage.files import work_area
 from fullcount.training.features import Feature, FeatureSet
-from fullcount.training.spool import widen
+from fullcount.training.job import TreeJob
+from fullcount.training.options import TreeOptions
+from fullcount.training.trees import train_trees
 
 
 def warm_up() -> None:
@@ -36,6 +42,10 @@ def warm_up() -> None:
             settings, uri = IngestSettings(shares, format="tfrecord"), folder / str(number)
             ingest({"all": folder / path}, options, settings, uri, one, folder / f"work-{number}")
             statistics_of(uri, ReadOptions(), one)
+        (folder / "b.csv").write_text("n,x\n" + "".join(f"{n / 2},{n}\n" for n in range(9)))
+        uri, work = folder / "b", folder / "work"
+        ingest({"all": folder / "b.csv"}, ReadOptions(), IngestSettings(shares), uri, one, work)
+        _stream_trees(uri, folder / "model")
     # Some kernels run only on thousands of rows, and weights have one of their own.
     numbers = pa.array(range(5000))
     words = numbers.cast(pa.string())
@@ -49,10 +59,16 @@ def warm_up() -> None:
         bucket_numbers(as_floats(column), np.zeros(1, np.float32))
     count_integers(numbers.to_numpy())
     features = FeatureSet([Feature("a"), Feature("b")])
-    rows = features.matrix(pa.record_batch([numbers, numbers.cast(pa.float32())], ["a", "b"]))
-    widen(rows, *np.zeros((2, 2), np.float32))
+    features.matrix(pa.record_batch([numbers, numbers.cast(pa.float32())], ["a", "b"]))
     read_as(words, Reading("int"), "n")
 
 
+def _stream_trees(examples: Path, folder: Path) -> None:
+    options, rows = TreeOptions("n", trees=2, method="streaming"), open_examples(examples)
+    job = TreeJob([rows.dataset("all")], [], options, folder, folder, folder)
+    train_trees(job, Parallelism(workers=1))
+
+
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # The notes would be about the made-up tables.
     warm_up()

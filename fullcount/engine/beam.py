@@ -97,12 +97,8 @@ def _run_on_dask(steps: Any, args: list[str]) -> None:
         args.append("--dask_partition_size=1")  # Or the first 128 units would be a single task.
     with beam_pipeline(args, run=False) as pipeline, ExitStack() as stack:
         pipeline | steps
-        try:
+        with _connecting():
             result = pipeline.run()
-        except OSError as error:
-            raise InputError(
-                f"The Dask scheduler does not answer: {error}. Check --dask_client_address."
-            ) from None
         stack.callback(result.client.close)  # Beam leaves it open, with its tasks running.
         if not result.client.nthreads():
             notify("The Dask cluster has no workers. Waiting for one to join.")
@@ -113,6 +109,39 @@ def _run_on_dask(steps: Any, args: list[str]) -> None:
                 "Several Dask workers died on the same work unit. If they ran out of memory, give "
                 "them more, or fewer threads."
             ) from None
+
+
+@contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"The Dask scheduler does not answer: {error}. Check --dask_client_address."
+        ) from None
+
+
+@contextmanager
+def dask_client(parallelism: Parallelism) -> Iterator[Any]:
+    """Dask's own, for work that is too short for a Beam job. It connects as DaskRunner does."""
+    from concurrent.futures import CancelledError
+
+    from apache_beam.runners.dask.dask_runner import DaskOptions
+    from distributed import Client
+
+    options = DaskOptions([arg for arg in parallelism.beam_args if "fullcount_" not in arg])
+    settings = options.get_all_options(drop_default=True, current_only=True)
+    DaskOptions._extract_bag_kwargs(settings)
+    with _connecting():
+        client = Client(**settings, set_as_default=False)
+    try:
+        yield client
+    except (CancelledError, ConnectionError):
+        raise WorkerDied(
+            "The Dask scheduler went away. Check the cluster, and run again to continue."
+        ) from None
+    finally:
+        client.close()
 
 
 def flags_of(pipeline_options: Any) -> list[str]:

@@ -6,8 +6,10 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(label: str, total: int, completed: Callable[[], int]) -> Iterator[None]:
-    """Shows `completed()` out of `total` until the block ends."""
+def progress_bar(
+    label: str, total: int, completed: Callable[[], int], detail: Callable[[], str] | None = None
+) -> Iterator[None]:
+    """Shows `completed()` out of `total`, and `detail()`, until the block ends."""
     if not sys.stderr.isatty():
         yield
         return
@@ -20,7 +22,8 @@ def progress_bar(label: str, total: int, completed: Callable[[], int]) -> Iterat
     task = bar.add_task(escape(label), total=total)
 
     def current() -> Progress:
-        bar.update(task, completed=completed())
+        text = f"{label}: {detail()}" if detail else label
+        bar.update(task, completed=completed(), description=escape(text))
         return bar
 
     console = Console(file=sys.stderr)

@@ -143,6 +143,22 @@ def store_word(_: Any, data: Any, at: Any, word: Any) -> Any:
 
 
 @intrinsic
+def add_pair(_: Any, pairs: Any, index: Any, first: Any, second: Any) -> Any:
+    """Adds to both int64 of `pairs[index]` with one instruction."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        at, kind = builder.mul(args[1], _WORD(16)), ir.VectorType(_WORD, 2)
+        address = _address(context, builder, signature.args[0], args[0], at, _WORD(16))
+        address, pair = builder.bitcast(address, kind.as_pointer()), kind(None)
+        for place, value in enumerate(args[2:]):
+            pair = builder.insert_element(pair, value, _INT(place))
+        builder.store(builder.add(builder.load(address, align=8), pair), address, align=8)
+        return context.get_dummy_value()
+
+    return types.none(pairs, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
 def array_at(_: Any, address: Any, length: Any, dtype: Any) -> Any:
     """Memory that the caller keeps alive. By addresses, one call can take every column."""
     kind = types.Array(dtype.dtype, 1, "C")

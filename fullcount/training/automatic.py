@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from fullcount.engine import Parallelism
 from fullcount.engine.progress import progress_bar
 from fullcount.errors import notify
 from fullcount.training.blending import Blender, averaged
-from fullcount.training.defaults import Defaults, choose_defaults
+from fullcount.training.defaults import LONG_ROUNDS, Defaults, choose_defaults
 from fullcount.training.features import FeatureSet
 from fullcount.training.folds import STEP, Fold, Member, deal_folds, grow_member
 from fullcount.training.forest import Forest
@@ -42,16 +43,10 @@ class Automatic:
 
     def grow(self) -> Grown:
         options, whole = self.job.options, self.train + self.held
-        chosen = choose_defaults(whole.rows, whole.width, whole.target.outputs)
-        fixed = by_usual_names(options.params)
-        defaults = Defaults(
-            [{key: own[key] for key in own if key not in fixed} for own in chosen.kinds],
-            chosen.folds,
-            options.trees or chosen.most_rounds,
-            options.early_stopping or chosen.patience,
-        )
-        is_plain = self.base is None and options.method in ("auto", "memory")
-        is_averaged = defaults.folds > 1 and is_plain and not options.window_rows
+        defaults = choose_defaults(whole.all_rows, whole.width, whole.target.outputs)
+        defaults = defaults.yielding_to(options)
+        is_plain = self.base is None and not whole.is_sample and not options.window_rows
+        is_averaged = defaults.folds > 1 and is_plain and options.method in ("auto", "memory")
         grown = self._average(defaults) if is_averaged else self._grow_one(defaults)
         if (unit := self.train.unit) == 1:
             return grown
@@ -77,26 +72,8 @@ class Automatic:
             folds = [Fold(matrices.binned(self.train.loaded()), matrices.plain(self.held.loaded()))]
         else:
             folds = deal_folds(whole.loaded(), defaults.folds, self.job.options.seed, matrices)
-        members = self._members(folds, defaults)
-        blender = Blender(folds, len(whole.target.classes))
-        if self.job.options.params.keys() & {"objective", "eval_metric"}:
-            weights = np.eye(len(members))[np.argmin([own.loss for own in members])]
-            loss = min(members, key=lambda own: own.loss).curve_at_best
-        else:
-            usual = members[: len(defaults.kinds)]
-            blends = [
-                blender.weights(members),
-                np.pad(blender.weights(usual), (0, len(members) - len(usual))),
-            ]
-            losses = [
-                blender.loss(np.tensordot(own, [m.margins for m in members], 1)) for own in blends
-            ]
-            loss, weights = min(losses), blends[int(np.argmin(losses))]
-            self.report |= (
-                {"default_loss": losses[1] * whole.unit}
-                if self.job.options.tune is not None
-                else {}
-            )
+        usual, trials = self._members(folds, defaults)
+        members, (loss, weights) = usual + trials, self._blend(folds, usual, trials)
         kept = [
             (own, float(weight)) for own, weight in zip(members, weights, strict=True) if weight
         ]
@@ -113,6 +90,22 @@ class Automatic:
         curve = {leading.metric: leading.curve}
         return Grown(booster, booster.num_boosted_rounds(), whole.rows, curve, Schedule("memory"))
 
+    def _blend(
+        self, folds: Sequence[Fold], usual: list[Member], trials: list[Member]
+    ) -> tuple[float, np.ndarray]:
+        """The held-out loss, and each member's weight. Trials count only if they lower the loss."""
+        members = usual + trials
+        if self.job.options.params.keys() & {"objective", "eval_metric"}:
+            best = int(np.argmin([own.loss for own in members]))
+            return members[best].curve_at_best, np.eye(len(members))[best]
+        blender = Blender(folds, len(self.train.target.classes))
+        loss, weights = blender.best_blend(usual)
+        blends = [(loss, np.pad(weights, (0, len(trials))))]
+        if self.job.options.tune is not None:
+            self.report["default_loss"] = loss * self.train.unit
+            blends.append(blender.best_blend(members))
+        return min(blends, key=lambda blend: blend[0])
+
     def _grow_one(self, defaults: Defaults) -> Grown:
         train, held = (self.train, self.held) if self.train.rows else (self.held, self.train)
         growth, params = self._growth(train), defaults.kinds[0]
@@ -124,7 +117,7 @@ class Automatic:
         if self.job.options.tune is not None:
             windows = growth.schedule(self.shared | params, "windows").windows
             fold = Fold(growth.matrices.window(0, windows), growth.matrices.watched(held, True))
-            params = min(self._members([fold], defaults), key=lambda own: own.loss).params
+            params = min(chain(*self._members([fold], defaults)), key=lambda own: own.loss).params
             del fold
         stopping = defaults.most_rounds, defaults.patience
         grown = growth.run(self.shared | params, *stopping, held, self.base)
@@ -139,8 +132,10 @@ class Automatic:
         )
         return replace(again, curve=grown.curve)
 
-    def _members(self, folds: Sequence[Fold], defaults: Defaults) -> list[Member]:
-        """The default kinds, and then the best trials."""
+    def _members(
+        self, folds: Sequence[Fold], defaults: Defaults
+    ) -> tuple[list[Member], list[Member]]:
+        """The default kinds, and the best trials."""
         options, members = self.job.options, list[Member]()
 
         def grow(params: dict[str, Any], *prunes: Any) -> Member:
@@ -149,8 +144,9 @@ class Automatic:
 
         with progress_bar("Growing trees", len(defaults.kinds), members.__len__):
             members += map(grow, defaults.kinds)
+            members += map(grow, defaults.deeper if members[0].rounds >= LONG_ROUNDS else ())
         if options.tune is None:
-            return members
+            return members, []
         from fullcount.training.tuning import tune
 
         search = Search.of(options.tune, options.params)
@@ -169,10 +165,10 @@ class Automatic:
         self.report["default_loss"] = (
             min(members, key=lambda own: own.loss).curve_at_best * self.train.unit
         )
-        return members + [own for own in trials if own.boosters]
+        return members, [own for own in trials if own.boosters]
 
     def _say(self, models: Sequence[dict[str, Any]], folds: int, metric: str, loss: float) -> None:
-        rows = self.held.rows if folds == 1 else self.train.rows + self.held.rows
+        rows = self.held.all_rows if folds == 1 else self.train.rows + self.held.rows
         loss *= self.train.unit
         how = "latest" if self._by_time else "folds" if folds > 1 else "random"
         held_out = {"how": how, "folds": folds, "rows": rows, "metric": metric, "loss": loss}

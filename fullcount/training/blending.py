@@ -21,8 +21,8 @@ class Blender:
         weights = np.concatenate([fold.held.get_weight() for fold in folds])
         self._weights, self._classes = weights if weights.any() else None, classes
 
-    def weights(self, members: Sequence[Member]) -> np.ndarray:
-        """Members are drawn one by one, each the best addition. The best blend on the way wins."""
+    def best_blend(self, members: Sequence[Member]) -> tuple[float, np.ndarray]:
+        """Its loss and weights. Members are drawn one by one, each the best addition."""
         counts, total = np.zeros(len(members)), np.zeros(members[0].margins.shape)
         blends = []
         for draws in range(1, _DRAWS + 1):
@@ -30,7 +30,7 @@ class Blender:
             best = int(np.argmin(losses))
             counts[best], total = counts[best] + 1, total + members[best].margins
             blends.append((losses[best], counts / draws))
-        return min(blends, key=lambda blend: blend[0])[1]
+        return min(blends, key=lambda blend: blend[0])
 
     def loss(self, margins: np.ndarray) -> float:
         """Log loss, or the root of the mean squared error."""

@@ -1,15 +1,19 @@
 """Boosting over one matrix, and the progress and checkpoints that windows share with it."""
 
 import json
+import pickle
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xgboost
 
 from fullcount.errors import notify
 from fullcount.storage.files import atomic_path
+
+Saved = TypeVar("Saved")
 
 _CHECKPOINT_SECONDS = 5.0
 _HIGHER_IS_BETTER = ("auc", "map", "ndcg", "pre")
@@ -56,6 +60,21 @@ class Progress:
         assert self.booster is not None
         return self.booster[: self.booster.num_boosted_rounds() - self.rounds + self.kept_rounds]
 
+    def encode(self) -> bytearray:
+        assert self.booster is not None
+        self.booster.set_attr(progress=json.dumps({"rounds": self.rounds, "curve": self.curve}))
+        encoded = self.booster.save_raw("ubj")
+        self.booster.set_attr(progress=None)
+        return encoded
+
+    @classmethod
+    def decode(cls, encoded: bytes, patience: int | None) -> "Progress":
+        booster = xgboost.Booster(model_file=bytearray(encoded))
+        progress = cls(booster, patience, **json.loads(booster.attr("progress") or ""))
+        booster.set_attr(progress=None)
+        notify("Continuing an interrupted training from round %d.", progress.rounds)
+        return progress
+
 
 class Checkpoint:
     """One file in the work area, whose key names everything that decides the model."""
@@ -64,30 +83,35 @@ class Checkpoint:
         self._path = path
         self._due = time.monotonic() + _CHECKPOINT_SECONDS
 
-    def load(self, patience: int | None) -> Progress | None:
+    def read(self, decode: Callable[[bytes], Saved]) -> Saved | None:
         if not self._path.exists():
             return None
         try:
-            booster = xgboost.Booster(model_file=bytearray(self._path.read_bytes()))
-            progress = Progress(booster, patience, **json.loads(booster.attr("progress") or ""))
-        except ValueError:
+            return decode(self._path.read_bytes())
+        except (ValueError, EOFError, pickle.UnpicklingError):
             notify("Checkpoint %s is damaged; training starts over.", self._path)
             return None
-        booster.set_attr(progress=None)
-        notify("Continuing an interrupted training from round %d.", progress.rounds)
-        return progress
 
-    def save_if_due(self, progress: Progress) -> None:
-        started, booster = time.monotonic(), progress.booster
-        if started < self._due or booster is None:
+    def write_if_due(self, encode: Callable[[], bytes | bytearray]) -> None:
+        if (started := time.monotonic()) < self._due:
             return
-        booster.set_attr(progress=json.dumps({"rounds": progress.rounds, "curve": progress.curve}))
         with atomic_path(self._path) as path:
-            path.write_bytes(booster.save_raw("ubj"))
-        booster.set_attr(progress=None)
+            path.write_bytes(encode())
         # However large the model grows, saving it takes at most a twentieth of the time.
         now = time.monotonic()
         self._due = now + max(_CHECKPOINT_SECONDS, 20 * (now - started))
+
+
+def watch_rounds(
+    progress: Progress, earlier: xgboost.Booster, added: xgboost.Booster, watched: xgboost.DMatrix
+) -> None:
+    """Extends the learning curve, a round at a time. `watched` carries the margins so far."""
+    if not watched.get_base_margin().size:
+        watched.set_base_margin(earlier.predict(watched, output_margin=True))
+    for position in range(added.num_boosted_rounds()):
+        one_round = added[position : position + 1]
+        progress.note(one_round.eval(watched))
+        watched.set_base_margin(one_round.predict(watched, output_margin=True))
 
 
 def boost(
@@ -107,7 +131,7 @@ def boost(
         progress.rounds += 1
         if watched is not None:
             progress.note(booster.eval(watched))
-        checkpoint.save_if_due(progress)
+        checkpoint.write_if_due(progress.encode)
 
 
 def _renew_column_sampler(booster: xgboost.Booster) -> None:

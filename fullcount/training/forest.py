@@ -1,6 +1,7 @@
 """Edits XGBoost's JSON model, for what its API lacks: joining models and setting leaf values."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,14 @@ class Forest:
         self.model["tree_info"] += other.model["tree_info"]
         self.model["trees"] += [{**t, "id": before + t["id"]} for t in other.model["trees"]]
         self.model["gbtree_model_param"]["num_trees"] = str(len(self.model["trees"]))
+
+    def add_round(self, trees: Sequence[dict[str, Any]]) -> None:
+        """A tree for each output."""
+        before = len(self.model["trees"])
+        self.model["trees"] += [{**tree, "id": before + at} for at, tree in enumerate(trees)]
+        self.model["tree_info"] += range(len(trees))
+        self.model["iteration_indptr"].append(before + len(trees))
+        self.model["gbtree_model_param"]["num_trees"] = str(before + len(trees))
 
     def clear(self) -> None:
         """Leaves only the starting margin."""

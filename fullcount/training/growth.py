@@ -3,8 +3,10 @@
 import shutil
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import xgboost
 
 from fullcount.engine import Parallelism, machine
@@ -16,8 +18,12 @@ from fullcount.training.boosting import Checkpoint, Progress, boost
 from fullcount.training.features import FeatureSet
 from fullcount.training.job import TreeJob
 from fullcount.training.matrices import Matrices
+from fullcount.training.options import TreeOptions
 from fullcount.training.schedule import Schedule, Shape, check_disk, choose_schedule
 from fullcount.training.spool import Spool
+from fullcount.training.streaming.bins import Bins
+from fullcount.training.streaming.boosting import Streamer
+from fullcount.training.streaming.pages import Pager
 from fullcount.training.windows import boost_windows
 
 PAGES_FOLDER = "pages"
@@ -39,12 +45,17 @@ class Growth:
         self, job: TreeJob, feature_set: FeatureSet, train: Spool, parallelism: Parallelism
     ) -> None:
         self._job, self._train, self._budget = job, train, parallelism.memory_bytes
+        self._feature_set, self._parallelism = feature_set, parallelism
         self.matrices = Matrices(train, feature_set, job.options, parallelism.worker_count)
 
     def schedule(self, params: dict[str, Any], method: str | None = None) -> Schedule:
+        if self._train.is_sample:
+            return Schedule("streaming")
         options = replace(self._job.options, method=method or self._job.options.method)
         has_tensorflow = "tensorflow" in sys.modules
-        return choose_schedule(self._shape(params), self._budget, options, has_tensorflow)
+        chosen = choose_schedule(self._shape(params), self._budget, options, has_tensorflow)
+        # The rows were copied because an exact method fitted. Deeper trees do not change that.
+        return replace(chosen, method="external") if chosen.method == "streaming" else chosen
 
     def _shape(self, params: dict[str, Any]) -> Shape:
         train, bins = self._train, self.matrices.bins
@@ -52,7 +63,7 @@ class Growth:
             train.rows,
             train.width,
             train.target.outputs,
-            has_missing=any(file.has_missing for file in train.files),
+            has_missing=bool(train.has_missing.any()),
             widest_bins=int(bins.max()),
             histogram_bytes=parameters.histogram_bytes(params, int(bins.sum())),
         )
@@ -68,18 +79,24 @@ class Growth:
         """The learning curve is that of `watched_rows`, and `patience` stops by it."""
         train, matrices, folder = self._train, self.matrices, self._job.work_dir
         schedule = self.schedule(params)
-        _announce(schedule, train, rounds, self._budget)
+        _announce(schedule, train, rounds, self._budget, self._job.options)
         shutil.rmtree(folder / PAGES_FOLDER, ignore_errors=True)
         if schedule.method == "external":
             needed = train.rows * self._shape(params).binned_row_bytes
-            check_disk(folder, needed, "XGBoost's pages", ", or set `method: windows`")
+            check_disk(folder, needed, "XGBoost's pages", ", or set `method: streaming`")
 
         # The two exact methods grow the same trees, so a change of budget between them loses none.
-        name = digest_of([schedule.windows, train.rows, rounds, params | {"nthread": 0}])
-        checkpoint = Checkpoint(folder / "checkpoint" / f"{name}.ubj")
-        progress = checkpoint.load(patience) or Progress(base, patience)
-        visits = schedule.visits(rounds)
+        sizes = [schedule.windows, train.is_sample, train.all_rows, rounds]
+        checkpoint = Checkpoint(folder / "checkpoint" / digest_of([sizes, params | {"nthread": 0}]))
         watched = matrices.watched(watched_rows, bool(patience)) if watched_rows.rows else None
+        if train.is_sample:
+            pager = self._pager(base)
+            streamer = Streamer(pager, train, params, self._parallelism, watched, checkpoint)
+            progress = streamer.boost(rounds, patience, folder / "streamed" / str(train.all_rows))
+            kept = progress.kept_rounds
+            return Grown(progress.kept_trees(), kept, train.all_rows, progress.curve, schedule)
+        resumed = checkpoint.read(partial(Progress.decode, patience=patience))
+        progress, visits = resumed or Progress(base, patience), schedule.visits(rounds)
         with progress_bar("Growing trees", visits[-1][1], lambda: progress.rounds):
             if schedule.windows > 1:
                 boost_windows(progress, params, visits, train, matrices, watched, checkpoint)
@@ -96,10 +113,19 @@ class Growth:
             notify(f"Early stopping kept {kept} rounds, which saw {seen}.")
         return Grown(progress.kept_trees(), kept, rows_used, progress.curve, schedule)
 
+    def _pager(self, base: xgboost.Booster | None) -> Pager:
+        train, is_category = self._train, np.array(self._feature_set.xgboost_types) == "c"
+        bins = Bins.of(self.matrices.cuts, is_category, train.has_missing)
+        return Pager(self._feature_set, self._job.options, train.target, train.unit, bins, base)
 
-def _announce(schedule: Schedule, train: Spool, rounds: int, budget: int) -> None:
-    size = f"{train.rows:,} rows of {train.width} features"
+
+def _announce(
+    schedule: Schedule, train: Spool, rounds: int, budget: int, options: TreeOptions
+) -> None:
+    size = f"{train.all_rows:,} rows of {train.width} features"
     notify(f"Training {train.target.task} trees on {size}, {schedule.describe(train.rows)}.")
+    if schedule.windows > 1 and options.method == "auto" and not options.window_rows:
+        notify(f"Each tree sees only one window, because of {options.streaming_problems()[0]}.")
     if schedule.windows > rounds:
         notify(
             f"Growing {schedule.windows} rounds, not {rounds}: each window needs one for "

@@ -53,7 +53,11 @@ class Matrices:
     def bins(self) -> np.ndarray:
         """How many bins each feature has."""
         is_number = np.array(self._columns["feature_types"]) == "q"
-        return np.diff(self._edges.get_quantile_cut()[0]).astype(np.int64) - is_number
+        return np.diff(self.cuts[0]).astype(np.int64) - is_number
+
+    @property
+    def cuts(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._edges.get_quantile_cut()
 
     def window(
         self, window: int, windows: int, margins: np.ndarray | None = None
@@ -132,9 +136,13 @@ def _column_numbers(rows: int, width: int) -> np.ndarray:
     return np.tile(np.arange(width, dtype=np.int32), rows)
 
 
+def sample_rows(width: int) -> int:
+    """How many rows give the bin edges, or are watched for early stopping."""
+    return int(np.clip(_SAMPLE_CELLS // width, *_SAMPLE_ROWS))
+
+
 def _sample_stride(spool: Spool) -> int:
-    cells = max(spool.width, spool.target.outputs)
-    return math.ceil(spool.rows / np.clip(_SAMPLE_CELLS // cells, *_SAMPLE_ROWS))
+    return math.ceil(spool.rows / sample_rows(max(spool.width, spool.target.outputs)))
 
 
 def _extremes(train: Spool, feature_set: FeatureSet) -> Rows:

@@ -5,9 +5,10 @@ from typing import Any
 
 from fullcount.errors import listing, suggestion
 from fullcount.training.search_space import tune_problems
+from fullcount.training.streaming import support
 
 TASKS = ("classification", "regression")
-METHODS = ("auto", "memory", "external", "windows")
+METHODS = ("auto", "memory", "external", "streaming", "windows")
 
 _LEAST = {"trees": 1, "early_stopping": 1, "window_rows": 1, "max_categories": 0, "seed": 0}
 _CLASSIFIERS = ("binary:logistic", "multi:softprob")
@@ -39,7 +40,7 @@ class TreeOptions:
         exclude: Columns not to use as features.
         early_stopping: Stop after this many rounds without a better eval metric.
         params: XGBoost parameters, passed through.
-        method: "memory", "external" or "windows"; "auto" lets the memory budget choose.
+        method: "memory", "external", "streaming" or "windows"; "auto" lets the budget choose.
         window_rows: Train in windows of at most this many rows, whatever the budget.
         max_categories: Largest vocabulary that gets categorical splits. Larger ones are split
             on their index, which is a frequency rank. With the category for missing values,
@@ -75,7 +76,7 @@ class TreeOptions:
             found.append(_not_a_choice("task", self.task, TASKS))
         if self.method not in METHODS:
             found.append(_not_a_choice("method", self.method, METHODS))
-        if self.window_rows is not None and self.method in ("memory", "external"):
+        if self.window_rows is not None and self.method not in ("auto", "windows"):
             found.append(f"window_rows: has no meaning with method {self.method!r}; remove one")
         for key, least in _LEAST.items():
             value = getattr(self, key)
@@ -91,7 +92,17 @@ class TreeOptions:
             return [*found, f"params: expected a mapping, got {self.params!r}"]
         if self.tune is not None:
             found += (f"tune{problem}" for problem in tune_problems(self.tune, self.params))
-        return found + self._param_problems()
+        found += self._param_problems()
+        if self.method == "streaming" and not found:
+            remedy = f"Remove it, or use one of the {support.OTHER_METHODS}, which do"
+            return [f"{problem}. {remedy}" for problem in self.streaming_problems()]
+        return found
+
+    def streaming_problems(self) -> list[str]:
+        found = list(support.unsupported(self.params, self.tune))
+        if self.max_categories >= support.MOST_BINS:
+            found.append(f"max_categories: streaming does not support over {support.MOST_BINS - 1}")
+        return found
 
     def in_use(self, for_run_fn: bool) -> dict[str, Any]:
         return {"label": self.label or None} if for_run_fn else dataclasses.asdict(self)

@@ -11,12 +11,10 @@ import xgboost
 
 from fullcount.errors import InputError
 from fullcount.training.features import FeatureSet
-from fullcount.training.matrices import CHUNK_BYTES
 from fullcount.training.options import TreeOptions
 from fullcount.training.spool import Spool
 
 _DEFAULT_DEPTH = 6
-_WEIGHTLESS = "Every training row has a weight of 0. Check the weight column."
 _STARTS_AT_MEAN = (
     *("binary:logistic", "count:poisson"),
     *("reg:squarederror", "reg:logistic", "reg:gamma", "reg:tweedie"),
@@ -31,6 +29,8 @@ def histogram_bytes(params: Mapping[str, Any], bins: int) -> int:
 
 
 def complete(options: TreeOptions, train: Spool, threads: int) -> dict[str, Any]:
+    if not train.weight:
+        raise InputError("Every training row has a weight of 0. Check the weight column.")
     classes = len(train.target.classes)
     default = {0: "reg:squarederror", 2: "binary:logistic"}.get(classes, "multi:softprob")
     params = {"objective": default, "tree_method": "hist", **options.params}
@@ -43,7 +43,7 @@ def complete(options: TreeOptions, train: Spool, threads: int) -> dict[str, Any]
         )
     if params["objective"] in _STARTS_AT_MEAN and "base_score" not in params:
         # XGBoost would take it from the first window alone, summed in an order set by its threads.
-        mean = _mean_label(train)
+        mean = train.mean_label
         params["base_score"] = float(np.clip(mean, 1e-6, 1 - 1e-6)) if classes else mean
     elif options.is_automatic and classes > 2 and "base_score" not in params:
         params["base_score"] = _log_shares(train)
@@ -91,20 +91,5 @@ def blamed_on_params(params: Mapping[str, Any]) -> Iterator[None]:
 
 def _log_shares(train: Spool) -> list[float]:
     """Each class's starting margin. One that has no rows starts as if it had half of one."""
-    totals = np.zeros(len(train.target.classes))
-    for rows in train.chunks(CHUNK_BYTES, with_features=False):
-        totals += np.bincount(rows.labels.astype(np.intp), rows.weights, len(totals))
-    if not totals.any():
-        raise InputError(_WEIGHTLESS)
-    margins = np.log(totals / totals.sum() + 0.5 / train.rows)
+    margins = np.log(train.class_weights / train.weight + 0.5 / train.all_rows)
     return (margins - margins.mean()).tolist()
-
-
-def _mean_label(train: Spool) -> float:
-    total = weight = 0.0
-    for rows in train.chunks(CHUNK_BYTES, with_features=False):
-        total += float(np.sum(rows.labels * rows.weights))
-        weight += float(rows.weights.sum(dtype=np.float64))
-    if not weight:
-        raise InputError(_WEIGHTLESS)
-    return total / weight

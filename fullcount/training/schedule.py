@@ -57,6 +57,8 @@ class Schedule:
     def describe(self, rows: int) -> str:
         if self.method == "windows":
             return f"in {self.windows:,} windows of {math.ceil(rows / self.windows):,} rows"
+        if self.method == "streaming":
+            return "streaming them from disk"
         return "in memory" if self.method == "memory" else "with XGBoost's external memory"
 
     def visits(self, rounds: int) -> list[tuple[int, int]]:
@@ -74,14 +76,18 @@ class Schedule:
         return visits
 
 
+def room_in(budget: int, taken: int = 0) -> int:
+    """A budget that the libraries alone would fill still has to train on something."""
+    return max(budget - _RUNTIME_BYTES - taken, budget // 8)
+
+
 def choose_schedule(
     shape: Shape, budget: int, options: TreeOptions, has_tensorflow: bool = True
 ) -> Schedule:
     """`has_tensorflow` only decides between the exact methods, which grow the same trees."""
     if options.window_rows:
         return Schedule("windows", math.ceil(shape.rows / options.window_rows))
-    # A budget that the libraries alone would fill still has to train on something.
-    room = max(budget - _RUNTIME_BYTES - shape.histogram_bytes, budget // 8)
+    room = room_in(budget, shape.histogram_bytes)
     # Sorting rows into nodes takes two more row numbers for each row in memory.
     in_memory = shape.binned_row_bytes + shape.state_row_bytes + 16
     # A page is first held as float32, and then as bins.
@@ -95,7 +101,7 @@ def choose_schedule(
             fits = shape.rows * in_memory <= room + _TENSORFLOW_BYTES
             method = "memory" if fits and not has_tensorflow else "external"
         else:
-            method = "windows"
+            method = "windows" if options.streaming_problems() else "streaming"
     if method == "windows":
         with_margins = in_memory + 8 * shape.outputs
         return Schedule(method, math.ceil(shape.rows / max(_MIN_WINDOW_ROWS, room // with_margins)))

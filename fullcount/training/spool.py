@@ -5,12 +5,14 @@ Training rows are shuffled inside each block, so one slice of every block is a u
 of the whole split. That gives shuffled windows with no exchange of rows between workers.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -23,9 +25,8 @@ from fullcount.kernels.buffers import scratch
 from fullcount.kernels.columns import is_present
 from fullcount.kernels.compiler import kernel
 from fullcount.storage.files import atomic_path
-from fullcount.training.features import FeatureSet
 from fullcount.training.options import TreeOptions
-from fullcount.training.target import LabelReader, Target
+from fullcount.training.target import LabelReader, LabelTotals, Target
 
 _BLOCK_BYTES = 8 * 2**20
 
@@ -60,6 +61,7 @@ class SpoolUnit(Unit):
     Attributes:
         held_share: Of its rows, drawn at random, to hold out.
         latest: Or else a file of marks on the rows to hold out, and its first row's place there.
+        kept_shares: Of the rows that are not held out and of those that are, how many to spool.
     """
 
     dataset: Any = None
@@ -67,81 +69,124 @@ class SpoolUnit(Unit):
     shuffled: bool = False
     held_share: float = 0.0
     latest: tuple[Path, int] | None = None
+    kept_shares: tuple[float, float] = (1.0, 1.0)
 
 
 @dataclass
 class SpoolFile:
-    """One unit's file, and what was learned while writing it."""
+    """One unit's file, and what was learned of all its `rows`, spooled or not."""
 
     path: Path
+    examples: SpoolUnit
+    is_held: bool
     labels: LabelReader
     lowest: np.ndarray
     highest: np.ndarray
+    has_missing: np.ndarray
+    totals: LabelTotals = field(default_factory=LabelTotals)
+    rows: int = 0
     blocks: list[int] = field(default_factory=list)
-    has_missing: bool = False
 
 
-def spool_unit(
-    unit: SpoolUnit, feature_set: FeatureSet, options: TreeOptions, folder: Path
-) -> Receipt:
+class Inputs(Protocol):
+    """Makes a batch's `columns` into `width` numbers a row, as a FeatureSet does."""
+
+    @property
+    def columns(self) -> list[str]: ...
+
+    @property
+    def width(self) -> int: ...
+
+    def matrix(self, batch: pa.RecordBatch) -> np.ndarray: ...
+
+
+def spool_unit(unit: SpoolUnit, inputs: Inputs, options: TreeOptions, folder: Path) -> Receipt:
     """The receipt has two files: of the rows that are not held out, and of those that are."""
     reader, receipt = LabelReader(options.label), Receipt(unit.key)
-    rng = np.random.default_rng([options.seed, int(unit.key)]) if unit.shuffled else None
-    drawing = np.random.default_rng([options.seed, int(unit.key), 1])
-    names = [*feature_set.columns, options.label, *filter(None, [options.weight])]
-    with (
-        _writing(folder / unit.key, reader, feature_set.width, rng) as used,
-        _writing(folder / f"{unit.key}-held", reader, feature_set.width, rng) as held,
-    ):
-        for batch in unit.dataset.read(unit.inner, names):
-            if unit.latest:
-                is_held = read_marks(unit.latest[0], unit.latest[1] + receipt.rows_in, len(batch))
-            else:
-                is_held = drawing.random(len(batch) if unit.held_share else 0) < unit.held_share
-            with naming(unit.source):
-                rows, keep = _labelled_rows(batch, feature_set, options, reader, receipt)
-            if rows is not None and is_held.any():
-                held.add(rows.pick(is_held[keep]))
-                used.add(rows.pick(~is_held[keep]))
-            elif rows is not None:
-                used.add(rows)
-    receipt.value = used.spooled, held.spooled
-    receipt.rows_out = sum(used.spooled.blocks) + sum(held.spooled.blocks)
+    writing = partial(_writing, unit, folder, reader, inputs.width, options.seed)
+    with writing(is_held=False) as used, writing(is_held=True) as held:
+        for rows, is_held in labelled_rows(unit, inputs, options, reader, receipt):
+            (held if is_held else used).add(rows)
+    # A dataset lists all its units, and so would make each receipt grow with the input.
+    bare = replace(unit, dataset=None, inner=None)
+    receipt.value = tuple(replace(own.spooled, examples=bare) for own in (used, held))
+    receipt.rows_out = used.spooled.rows + held.spooled.rows
     return receipt
+
+
+def labelled_rows(
+    unit: SpoolUnit, inputs: Inputs, options: TreeOptions, reader: LabelReader, receipt: Receipt
+) -> Iterator[tuple[Rows, bool]]:
+    """Some rows at a time, and whether they are held out. `receipt` counts the others."""
+    drawing = np.random.default_rng([options.seed, int(unit.key), 1])
+    names = [*inputs.columns, options.label, *filter(None, [options.weight])]
+    for batch in unit.dataset.read(unit.inner, names):
+        if unit.latest:
+            is_held = read_marks(unit.latest[0], unit.latest[1] + receipt.rows_in, len(batch))
+        else:
+            is_held = drawing.random(len(batch) if unit.held_share else 0) < unit.held_share
+        with naming(unit.source):
+            rows, keep = _with_labels(batch, inputs, options, reader, receipt)
+        if rows is not None and is_held.any():
+            parts = (rows.pick(is_held[keep]), True), (rows.pick(~is_held[keep]), False)
+            yield from (part for part in parts if len(part[0].labels))
+        elif rows is not None:
+            yield rows, False
 
 
 @dataclass
 class _Blocks:
     file: BufferedIOBase
     spooled: SpoolFile
-    rng: np.random.Generator | None
+    shuffling: np.random.Generator
+    sampling: np.random.Generator
     pending: list[Rows] = field(default_factory=list)
 
     def add(self, rows: Rows) -> None:
+        spooled, unit = self.spooled, self.spooled.examples
+        spooled.rows += len(rows.labels)
+        if unit.shuffled:
+            widen(rows.features, spooled.lowest, spooled.highest, spooled.has_missing)
+            spooled.totals.add(rows.labels, rows.weights, spooled.labels)
+        if (share := unit.kept_shares[spooled.is_held]) < 1:
+            rows = rows.pick(self.sampling.random(len(rows.labels)) < share)
         self.pending += [rows] if len(rows.labels) else []
         block_rows = max(1, _BLOCK_BYTES // row_bytes(rows.features.shape[1]))
         if sum(len(own.labels) for own in self.pending) >= block_rows:
             self.flush()
 
     def flush(self) -> None:
-        if self.pending:
-            _write_block(self.file, Rows.join(self.pending), self.rng, self.spooled)
-        self.pending = []
+        if not self.pending:
+            return
+        rows, self.pending = Rows.join(self.pending), []
+        if self.spooled.examples.shuffled:
+            order = self.shuffling.permutation(len(rows.labels))
+            features = scratch(rows.features.shape, np.float32)
+            rows.features.take(order, 0, features, "clip")  # The usual mode would copy twice.
+            rows = Rows(features, rows.labels[order], rows.weights[order])
+        for array in rows:
+            self.file.write(array.data)
+        self.spooled.blocks.append(len(rows.labels))
 
 
 @contextmanager
 def _writing(
-    path: Path, reader: LabelReader, width: int, rng: np.random.Generator | None
+    unit: SpoolUnit, folder: Path, reader: LabelReader, width: int, seed: int, is_held: bool
 ) -> Iterator[_Blocks]:
-    spooled = SpoolFile(path, reader, *np.full((2, width), np.nan, np.float32))
+    path, ranges = (
+        folder / f"{unit.key}{'-held' * is_held}",
+        np.full((2, width), np.nan, np.float32),
+    )
+    spooled = SpoolFile(path, unit, is_held, reader, ranges[0], ranges[1], np.zeros(width, bool))
+    shuffling, sampling = (np.random.default_rng([seed, int(unit.key), *own]) for own in ([], [2]))
     with atomic_path(path) as temporary, temporary.open("wb") as file:
-        yield (blocks := _Blocks(file, spooled, rng))
+        yield (blocks := _Blocks(file, spooled, shuffling, sampling))
         blocks.flush()
 
 
-def _labelled_rows(
+def _with_labels(
     batch: pa.RecordBatch,
-    feature_set: FeatureSet,
+    inputs: Inputs,
     options: TreeOptions,
     reader: LabelReader,
     receipt: Receipt,
@@ -167,52 +212,74 @@ def _labelled_rows(
     if not keep.any():
         return None, keep
     if keep.all():
-        return Rows(feature_set.matrix(batch), reader.read(labels), weights), keep
+        return Rows(inputs.matrix(batch), reader.read(labels), weights), keep
     labels = labels.filter(pa.array(keep))
-    return Rows(feature_set.matrix(batch)[keep], reader.read(labels), weights[keep]), keep
-
-
-def _write_block(
-    file: BufferedIOBase, rows: Rows, rng: np.random.Generator | None, spooled: SpoolFile
-) -> None:
-    if rng is not None:
-        order, features = (
-            rng.permutation(len(rows.labels)),
-            scratch(rows.features.shape, np.float32),
-        )
-        spooled.has_missing |= widen(rows.features, spooled.lowest, spooled.highest)
-        rows.features.take(order, 0, features, "clip")  # The usual mode would copy twice.
-        rows = Rows(features, rows.labels[order], rows.weights[order])
-    for array in rows:
-        file.write(array.data)
-    spooled.blocks.append(len(rows.labels))
+    return Rows(inputs.matrix(batch)[keep], reader.read(labels), weights[keep]), keep
 
 
 @kernel
-def widen(features: np.ndarray, lowest: np.ndarray, highest: np.ndarray) -> bool:
-    """Extends each feature's range, which starts as NaN. Returns whether any value is missing."""
-    missing = 0
+def widen(
+    features: np.ndarray, lowest: np.ndarray, highest: np.ndarray, has_missing: np.ndarray
+) -> None:
+    """Extends each feature's range, which starts as NaN."""
     for row in range(len(features)):
         for column in range(len(lowest)):
             value, low, high = features[row, column], lowest[column], highest[column]
             lowest[column] = value if (value < low) | (low != low) else low
             highest[column] = value if (value > high) | (high != high) else high
-            missing += value != value
-    return missing > 0
+            has_missing[column] |= value != value
 
 
 @dataclass(frozen=True)
 class Spool:
-    """All the files of one split, read with labels encoded for `target`, in `unit`s."""
+    """All the files of one split, read with labels encoded for `target`, in `unit`s.
+
+    If it `is_sample`, its `rows` are only some of `all_rows`.
+    """
 
     files: Sequence[SpoolFile]
     width: int
     target: Target
     unit: float = 1.0
+    is_sample: bool = False
 
     @property
     def rows(self) -> int:
         return sum(sum(file.blocks) for file in self.files)
+
+    @property
+    def all_rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    @property
+    def has_missing(self) -> np.ndarray:
+        return np.any([file.has_missing for file in self.files], axis=0)
+
+    @property
+    def weight(self) -> float:
+        return math.fsum(file.totals.weight for file in self.files)
+
+    @property
+    def class_weights(self) -> np.ndarray:
+        weights = np.zeros(len(self.target.classes))
+        for file in self.files:
+            stored, own = np.array(list(file.totals.by_label.items())).reshape(-1, 2).T
+            np.add.at(weights, self.target.encode(stored, file.labels).astype(np.intp), own)
+        return weights
+
+    @property
+    def mean_label(self) -> float:
+        if self.target.classes:
+            return float(self.class_weights[1]) / self.weight
+        total = math.fsum(file.totals.sum_beyond(self.target.offset) for file in self.files)
+        return total / self.weight / self.unit
+
+    @property
+    def label_range(self) -> tuple[float, float]:
+        """Of amounts."""
+        lowest = min(file.labels.lowest for file in self.files) - self.target.offset
+        highest = max(file.labels.highest for file in self.files) - self.target.offset
+        return float(lowest) / self.unit, float(highest) / self.unit
 
     def __add__(self, other: "Spool") -> "Spool":
         return replace(self, files=[*self.files, *other.files])

@@ -78,6 +78,30 @@ class LabelReader:
         return [self.seen.setdefault(label, len(self.seen)) for label in labels]
 
 
+@dataclass
+class LabelTotals:
+    """Weighted sums of what a LabelReader gave. `by_label` is whole while there may be classes."""
+
+    weight: float = 0.0
+    by_label: dict[float, float] = field(default_factory=dict)
+    # Sums start from one of the labels, or amounts far from zero would lose their differences.
+    _origin: float = 0.0
+    _sum: float = 0.0
+
+    def add(self, labels: np.ndarray, weights: np.ndarray, reader: LabelReader) -> None:
+        self._origin = self._origin if self.weight else float(labels[0])
+        self.weight += float(weights.sum(dtype=np.float64))
+        self._sum += float(np.sum((labels - self._origin) * weights))
+        if len(reader.seen) <= MAX_CLASSES:
+            encoded = pa.array(labels).dictionary_encode()
+            sums = np.bincount(encoded.indices.to_numpy(), weights).tolist()
+            for label, own in zip(encoded.dictionary.to_pylist(), sums, strict=True):
+                self.by_label[label] = self.by_label.get(label, 0.0) + own
+
+    def sum_beyond(self, offset: float) -> float:
+        return self._sum + (self._origin - offset) * self.weight
+
+
 @dataclass(frozen=True)
 class Target:
     """`classes` are in the order of the model's outputs; a regression has none.
@@ -104,7 +128,7 @@ class Target:
             return stored - self.offset
         if reader.is_text:
             position = {label: index for index, label in enumerate(self.classes)}
-            return np.array([position[label] for label in reader.seen])[stored.astype(np.intp)]
+            return np.array([position[label] for label in reader.seen], int)[stored.astype(np.intp)]
         return np.searchsorted(np.array(self.classes, np.float64), stored)
 
     def spell(self, encoded: np.ndarray) -> pa.Array:

@@ -8,7 +8,7 @@ import numpy as np
 import xgboost
 
 from fullcount.engine import machine
-from fullcount.training.boosting import Checkpoint, Progress
+from fullcount.training.boosting import Checkpoint, Progress, watch_rounds
 from fullcount.training.forest import Forest
 from fullcount.training.leaves import can_refit, refit_leaves
 from fullcount.training.matrices import CHUNK_BYTES, Matrices
@@ -51,10 +51,10 @@ def boost_windows(
             chunks = functools.partial(train.chunks, CHUNK_BYTES, following, windows)
             added = refit_leaves(grown, params, chunks, margins)
         if watched is not None:
-            _watch(progress, earlier, added.booster(params), watched)
+            watch_rounds(progress, earlier, added.booster(params), watched)
         forest.extend(added)
         progress.booster, progress.rounds = forest.booster(params), end
-        checkpoint.save_if_due(progress)
+        checkpoint.write_if_due(progress.encode)
 
 
 def _margins(booster: xgboost.Booster, train: Spool, window: int, windows: int) -> np.ndarray:
@@ -65,15 +65,3 @@ def _margins(booster: xgboost.Booster, train: Spool, window: int, windows: int) 
         for chunk in train.chunks(CHUNK_BYTES, window, windows)
     ]
     return np.concatenate(parts)
-
-
-def _watch(
-    progress: Progress, earlier: xgboost.Booster, added: xgboost.Booster, watched: xgboost.DMatrix
-) -> None:
-    """Extends the learning curve, a round at a time. `watched` carries the margins so far."""
-    if not watched.get_base_margin().size:
-        watched.set_base_margin(earlier.predict(watched, output_margin=True))
-    for position in range(added.num_boosted_rounds()):
-        one_round = added[position : position + 1]
-        progress.note(one_round.eval(watched))
-        watched.set_base_margin(one_round.predict(watched, output_margin=True))

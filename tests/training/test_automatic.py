@@ -36,7 +36,8 @@ def model_bytes(summary):
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr(defaults, "_MOST_ROWS_FOR_FOLDS", 0)
+    monkeypatch.setattr(defaults, "_MOST_WORK_FOR_FOLDS", 0)
+    monkeypatch.setattr(defaults, "_MOST_WORK_FOR_KINDS", 0)
 
 
 def test_a_small_table_gets_an_average_that_beats_release_1s_settings(tmp_path, capfd):
@@ -85,7 +86,7 @@ def test_neither_eval_rows_nor_workers_change_the_model(tmp_path, request, size)
     assert models[0] == models[1]
 
 
-@pytest.mark.parametrize("method", ["memory", "external", "windows"])
+@pytest.mark.parametrize("method", ["memory", "external", "streaming", "windows"])
 def test_a_large_table_holds_rows_out_and_stops(tmp_path, large, method):
     summary = run(tmp_path, rows_of(3000), trainer=FREE | {"method": method})
     chosen, rows = report(summary), len(frame(summary))

@@ -18,23 +18,24 @@ quick = settings(max_examples=60, derandomize=True, deadline=None, database=None
 OPTIONS = TreeOptions("label")
 
 
-def plan_for(rows, budget=2e9, **shape):
+def plan_for(rows, budget=2e9, options=OPTIONS, **shape):
     shape = {"outputs": 1, "has_missing": False, **shape}
     return choose_schedule(
-        Shape(rows, 52, widest_bins=256, histogram_bytes=0, **shape), budget, OPTIONS
+        Shape(rows, 52, widest_bins=256, histogram_bytes=0, **shape), budget, options
     )
 
 
 def test_the_budget_chooses_the_method():
     sizes = [4_000_000, 16_000_000, 40_000_000]
-    assert [plan_for(rows).method for rows in sizes] == ["memory", "external", "windows"]
+    assert [plan_for(rows).method for rows in sizes] == ["memory", "external", "streaming"]
     assert plan_for(40_000_000, budget=16e9).method == "memory"
     assert plan_for(4_000_000, has_missing=True).method == "external"
-    assert plan_for(16_000_000, outputs=10).method == "windows"
+    assert plan_for(16_000_000, outputs=10).method == "streaming"
 
 
 def test_windows_stay_the_same_size_as_the_rows_grow():
-    sizes = [rows / plan_for(rows).windows for rows in (10**9, 10**10, 10**11)]
+    options = TreeOptions("label", params={"max_leaves": 9})  # Which streaming lacks.
+    sizes = [rows / plan_for(rows, options=options).windows for rows in (10**9, 10**10, 10**11)]
     assert max(sizes) / min(sizes) < 1.01
 
 

@@ -14,9 +14,9 @@ from fullcount import InputError, Parallelism
 from fullcount.errors import FullDisk
 from fullcount.serving.predictor import Predictor
 from fullcount.training import boosting, matrices
+from fullcount.training.evaluation import EVAL_PREDICTIONS
 from fullcount.training.leaves import refit_leaves
 from fullcount.training.spool import Rows
-from fullcount.training.trees import EVAL_PREDICTIONS
 
 FEATURES = ["noise", "shop", "x", "z"]
 SAMPLING = {"subsample": 0.7, "colsample_bynode": 0.6}
@@ -166,7 +166,9 @@ def test_weighted_regression(write_examples, train):
 
 
 @pytest.mark.parametrize("objective", ["reg:absoluteerror", "count:poisson"])
-@pytest.mark.parametrize("options", [{"method": "external"}, {"window_rows": 1000}])
+@pytest.mark.parametrize(
+    "options", [{"method": "external"}, {"window_rows": 1000}]
+)
 def test_other_objectives_pass_through(make_table, write_examples, train, objective, options):
     table = make_table(3000)
     table = replaced(table, label=np.round(np.array(table["score"]) + 7)).drop(["score"])

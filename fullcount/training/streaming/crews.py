@@ -1,0 +1,43 @@
+"""Who makes the pages and passes over them. Here that is this machine's threads."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from fullcount.engine import Parallelism, machine, run_units
+from fullcount.engine.processes import POOL
+from fullcount.training.schedule import check_disk
+from fullcount.training.streaming.pages import Shard
+from fullcount.training.streaming.passes import PageKeeper, Pass, Round, Setup, Sums
+
+
+class Crew(Protocol):
+    def __call__(self, request: Pass, history: Sequence[Round]) -> Sums: ...
+
+
+@contextmanager
+def local_crew(
+    setup: Setup, shards: Sequence[Shard], folder: Path, parallelism: Parallelism
+) -> Iterator[Crew]:
+    """An interrupted run's pages in `folder` still serve. Those beside it are another model's."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for other in set(folder.parent.iterdir()) - {folder}:
+        shutil.rmtree(other)
+    needed = sum(shard.size_in_rows for shard in shards) * setup.pager.format.row_bytes
+    written = sum(path.stat().st_size for path in folder.iterdir())
+    check_disk(folder, needed - written, "its pages")
+    write = partial(setup.pager.write, folder=folder)
+    run_units(write, shards, parallelism, folder, label="Writing pages", resume="")
+    POOL.dismiss()
+    machine.resident_memory()  # Hands back what decoding used.
+    keeper = PageKeeper(setup, folder, parallelism.worker_count)
+
+    def run(request: Pass, history: Sequence[Round]) -> Sums:
+        keeper.history += history[len(keeper.history) :]
+        return keeper.run(request, shards)
+
+    with keeper.pool:
+        yield run

@@ -1,0 +1,147 @@
+"""Kernels on one page: moving its rows down a tree, and adding them to their nodes' histograms."""
+
+from typing import Any
+
+import numpy as np
+
+from fullcount.kernels.compiler import add_pair, kernel, load_word
+from fullcount.training.streaming.pages import GROUP
+
+# The rows' draws are compared with a share of this.
+DRAWS = 2**32
+_STEP, _MIXERS = np.uint64(0x9E3779B97F4A7C15), (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+_FIRST_MIXER, _SECOND_MIXER = map(np.uint64, _MIXERS)
+
+
+@kernel
+def descend(
+    bins: np.ndarray,
+    nodes: np.ndarray,
+    lefts: np.ndarray,
+    features: np.ndarray,
+    goes_right: np.ndarray,
+    levels: int,
+) -> None:
+    """Takes each row to a child of its node, `levels` times. A leaf is its own left child."""
+    rows = len(nodes)
+    width = len(bins) // rows
+    for _ in range(levels):
+        for row in range(rows):
+            node = nodes[row]
+            feature: Any = np.int64(features[node])
+            first = feature & -GROUP
+            code = bins[np.uint64(first * (rows - 1) + row * min(GROUP, width - first) + feature)]
+            nodes[row] = lefts[node] + (goes_right[node, np.uint64(code >> 3)] >> (code & 7) & 1)
+
+
+@kernel
+def add_leaves(values: np.ndarray, nodes: np.ndarray, margins: np.ndarray) -> None:
+    """And takes the rows back to the root."""
+    for row in range(len(nodes)):
+        margins[row] += values[nodes[row]]
+        nodes[row] = 0
+
+
+@kernel
+def rows_by_slot(
+    nodes: np.ndarray,
+    slots: np.ndarray,
+    draw: tuple[int, int],
+    chosen: np.ndarray,
+    ordered: np.ndarray,
+    ends: np.ndarray,
+) -> None:
+    """Orders the rows whose node has a slot, and whose draw is low enough.
+
+    Args:
+        slots: By node; -1 for one that is not wanted.
+        draw: The number of the first row's draw, and the limit.
+        ends: Receives where each slot's rows end in `ordered`.
+    """
+    count, (first, limit) = 0, draw
+    for row in range(len(nodes)):
+        chosen[np.uint64(count)] = row
+        count += slots[nodes[row]] >= 0
+    if limit < DRAWS:
+        wanted, count = count, 0
+        for place in range(wanted):
+            mixed = np.uint64(first + chosen[place]) * _STEP  # SplitMix64.
+            mixed = (mixed ^ mixed >> np.uint64(30)) * _FIRST_MIXER
+            mixed = (mixed ^ mixed >> np.uint64(27)) * _SECOND_MIXER
+            chosen[np.uint64(count)] = chosen[place]
+            count += 1 if np.int64(mixed >> np.uint64(32)) < limit else 0
+    if len(ends) == 1:
+        ends[0] = count
+        for place in range(count):
+            ordered[place] = chosen[place]
+        return
+    for slot in range(len(ends)):
+        ends[slot] = 0
+    for place in range(count):
+        ends[np.uint64(slots[nodes[chosen[place]]])] += 1
+    start = 0
+    for slot in range(len(ends)):
+        ends[slot], start = start, start + ends[slot]
+    for place in range(count):
+        own = np.uint64(slots[nodes[chosen[place]]])
+        ordered[np.uint64(ends[own])] = chosen[place]
+        ends[own] += 1
+
+
+@kernel
+def accumulate(
+    bins: np.ndarray,
+    offsets: np.ndarray,
+    ordered: np.ndarray,
+    ends: np.ndarray,
+    firsts: np.ndarray,
+    seconds: np.ndarray,
+    histograms: np.ndarray,
+) -> None:
+    """Adds the derivatives of the `ordered` rows to their slot's histogram."""
+    width = len(offsets) - 1
+    rows = len(bins) // width
+    for feature in range(0, width, GROUP):
+        size, start = min(GROUP, width - feature), 0
+        group, own = bins[feature * rows :], offsets[feature:]
+        for slot in range(len(ends)):
+            span, histogram, start = slice(start, ends[slot]), histograms[slot], ends[slot]
+            if size == GROUP:
+                _add_group(group, own, ordered[span], firsts[span], seconds[span], histogram)
+            else:
+                _add_rest(group, own, ordered[span], firsts[span], seconds[span], histogram)
+
+
+@kernel
+def _add_group(
+    group: np.ndarray,
+    offsets: np.ndarray,
+    rows: np.ndarray,
+    firsts: np.ndarray,
+    seconds: np.ndarray,
+    histogram: np.ndarray,
+) -> None:
+    starts = offsets[0], offsets[1], offsets[2], offsets[3]
+    later = offsets[4], offsets[5], offsets[6], offsets[7]
+    for place in range(len(rows)):
+        codes = np.int64(load_word(group, GROUP * np.int64(rows[place])))
+        first, second = firsts[place], seconds[place]
+        for start in starts + later:
+            add_pair(histogram, start + (codes & 255), first, second)
+            codes >>= 8
+
+
+@kernel
+def _add_rest(
+    group: np.ndarray,
+    offsets: np.ndarray,
+    rows: np.ndarray,
+    firsts: np.ndarray,
+    seconds: np.ndarray,
+    histogram: np.ndarray,
+) -> None:
+    size = len(offsets) - 1
+    for place in range(len(rows)):
+        at, first, second = size * np.int64(rows[place]), firsts[place], seconds[place]
+        for feature in range(size):
+            add_pair(histogram, offsets[feature] + group[np.uint64(at + feature)], first, second)
