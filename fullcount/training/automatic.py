@@ -12,8 +12,8 @@ import xgboost
 from fullcount.engine import Parallelism
 from fullcount.engine.progress import progress_bar
 from fullcount.errors import notify
-from fullcount.training.blending import Blender, averaged
-from fullcount.training.defaults import LONG_ROUNDS, Defaults, choose_defaults
+from fullcount.training.blending import Blender, grow_blend, seeds_for
+from fullcount.training.defaults import Defaults, choose_defaults
 from fullcount.training.features import FeatureSet
 from fullcount.training.folds import STEP, Fold, Member, deal_folds, grow_member
 from fullcount.training.forest import Forest
@@ -22,6 +22,13 @@ from fullcount.training.job import TreeJob
 from fullcount.training.schedule import Schedule
 from fullcount.training.search_space import Search, by_usual_names
 from fullcount.training.spool import Spool
+
+# All the rows bear more rounds than a fold's do.
+_MORE_ROUNDS = 1.1
+# A default kind is given up if its loss is this far behind the first kind's, after so many rounds.
+_HOPELESS, _ROUNDS_TO_CATCH_UP = 0.1, 200
+# Only the best trials may join the blend, which would otherwise fit the held-out rows' noise.
+_BLENDED_TRIALS = 8
 
 
 @dataclass
@@ -74,19 +81,16 @@ class Automatic:
             folds = deal_folds(whole.loaded(), defaults.folds, self.job.options.seed, matrices)
         usual, trials = self._members(folds, defaults)
         members, (loss, weights) = usual + trials, self._blend(folds, usual, trials)
-        kept = [
-            (own, float(weight)) for own, weight in zip(members, weights, strict=True) if weight
-        ]
-        if self._by_time:
-            rows = matrices.binned(whole.loaded())
-            parts = [(xgboost.train(self.shared | m.params, rows, m.rounds), w) for m, w in kept]
-        else:
-            parts = [(booster, w / len(folds)) for m, w in kept for booster in m.boosters]
-        leading = max(kept, key=lambda pair: pair[1])[0]
-        models = [{"params": m.params, "rounds": m.rounds, "weight": w} for m, w in kept]
-        self._say(models, len(folds), leading.metric, loss)
+        models = []
+        for member, weight in zip(members, weights.tolist(), strict=True):
+            rounds = min(defaults.most_rounds, round(_MORE_ROUNDS * member.rounds))
+            seeds = seeds_for(rounds * whole.target.outputs, weight)
+            model = {"params": member.params, "rounds": rounds, "weight": weight, "seeds": seeds}
+            models += [model] if weight else []
+        leading, held = members[int(weights.argmax())], sum(own.held.num_row() for own in folds)
+        self._say(models, len(folds), held, leading.metric, loss)
         self.report["curve_step"] = STEP
-        booster = averaged(parts, self.shared)
+        booster = grow_blend(models, partial(matrices.binned, whole.loaded()), self.shared)
         curve = {leading.metric: leading.curve}
         return Grown(booster, booster.num_boosted_rounds(), whole.rows, curve, Schedule("memory"))
 
@@ -122,8 +126,8 @@ class Automatic:
         stopping = defaults.most_rounds, defaults.patience
         grown = growth.run(self.shared | params, *stopping, held, self.base)
         metric, values = list(grown.curve.items())[-1]
-        models = [{"params": params, "rounds": grown.rounds, "weight": 1.0}]
-        self._say(models, 1, metric, values[grown.rounds - 1])
+        models = [{"params": params, "rounds": grown.rounds, "weight": 1.0, "seeds": 1}]
+        self._say(models, 1, held.all_rows, metric, values[grown.rounds - 1])
         if not self._by_time:
             return grown
         unwatched = replace(held, files=[])
@@ -143,8 +147,8 @@ class Automatic:
             return grow_member(folds, params, self.shared, *stopping, *prunes)
 
         with progress_bar("Growing trees", len(defaults.kinds), members.__len__):
-            members += map(grow, defaults.kinds)
-            members += map(grow, defaults.deeper if members[0].rounds >= LONG_ROUNDS else ())
+            members.append(grow(defaults.kinds[0]))
+            members += (grow(own, partial(_is_hopeless, members[0])) for own in defaults.kinds[1:])
         if options.tune is None:
             return members, []
         from fullcount.training.tuning import tune
@@ -165,22 +169,30 @@ class Automatic:
         self.report["default_loss"] = (
             min(members, key=lambda own: own.loss).curve_at_best * self.train.unit
         )
-        return members, [own for own in trials if own.boosters]
+        finished = (own for own in trials if not own.is_pruned)
+        return members, sorted(finished, key=lambda own: own.loss)[:_BLENDED_TRIALS]
 
-    def _say(self, models: Sequence[dict[str, Any]], folds: int, metric: str, loss: float) -> None:
-        rows = self.held.all_rows if folds == 1 else self.train.rows + self.held.rows
+    def _say(
+        self, models: Sequence[dict[str, Any]], folds: int, rows: int, metric: str, loss: float
+    ) -> None:
         loss *= self.train.unit
         how = "latest" if self._by_time else "folds" if folds > 1 else "random"
         held_out = {"how": how, "folds": folds, "rows": rows, "metric": metric, "loss": loss}
         self.report |= {"models": models, "held_out": held_out}
         judged = {
-            "latest": f"the latest {rows:,} training rows, and then grown again with them",
-            "folds": f"{folds} folds of the training rows, whose models are averaged",
+            "latest": f"the latest {rows:,} training rows",
+            "folds": f"{folds} folds of the training rows",
             "random": f"{rows:,} rows held out of train",
         }
         kinds = " and ".join(map(partial(_described, shared=self.shared), models))
         tuned = f" after {len(self.report['trials'])} trials" if "trials" in self.report else ""
-        notify(f"Chose {kinds}{tuned}, judged on {judged[how]}: {metric} {loss:.5g}.")
+        then = "" if how == "random" else " The model is then grown on all the training rows."
+        notify(f"Chose {kinds}{tuned}, judged on {judged[how]}: {metric} {loss:.5g}.{then}")
+
+
+def _is_hopeless(leader: Member, step: int, loss: float) -> bool:
+    best = min(leader.losses[:step])
+    return step * STEP >= _ROUNDS_TO_CATCH_UP and loss > best + _HOPELESS * abs(best)
 
 
 def _described(model: dict[str, Any], shared: dict[str, Any]) -> str:

@@ -1,6 +1,7 @@
-"""Averages several models' margins, as one XGBoost model."""
+"""Weighs several kinds of model, and grows their average as one XGBoost model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from fullcount.training.forest import Forest
 
 # Weights are multiples of one over this, which keeps few members and cannot fit the noise closely.
 _DRAWS = 6
+# A kind is grown from several seeds, as long as the model has no more trees than this.
+_MOST_SEEDS, _TREES_FOR_SEEDS = 4, 1600
 
 
 class Blender:
@@ -42,6 +45,26 @@ class Blender:
             own = margins[np.arange(len(margins)), self._labels.astype(np.intp)]
             losses = np.logaddexp.reduce(margins, axis=1) - own
         return float(np.average(losses, weights=self._weights))
+
+
+def grow_blend(
+    models: Sequence[dict[str, Any]], rows: Callable[[], xgboost.DMatrix], shared: dict[str, Any]
+) -> xgboost.Booster:
+    """Each of `models` has `params`, `rounds`, `weight` and `seeds`. Threads share no matrix."""
+    plan = [model for model in models for _ in range(model["seeds"])]
+    threads = max(1, shared["nthread"] // len(plan))
+
+    def grow(number: int, matrix: xgboost.DMatrix) -> tuple[xgboost.Booster, float]:
+        model, own = plan[number], {"seed": shared["seed"] + number, "nthread": threads}
+        booster = xgboost.train(shared | model["params"] | own, matrix, model["rounds"])
+        return booster, model["weight"] / model["seeds"]
+
+    with ThreadPoolExecutor(shared["nthread"]) as pool:
+        return averaged(list(pool.map(grow, range(len(plan)), [rows() for _ in plan])), shared)
+
+
+def seeds_for(trees: int, weight: float) -> int:
+    return int(np.clip(weight * _TREES_FOR_SEEDS / trees, 1, _MOST_SEEDS))
 
 
 def averaged(

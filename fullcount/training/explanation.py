@@ -18,7 +18,7 @@ from fullcount.training.spool import Spool
 Sources = Mapping[str, Sequence[str]]
 
 _LEADING_COLUMNS, _GROUPS = 6, 10
-_EFFECT_ROWS = 2000
+_FEWEST_EFFECT_ROWS, _EFFECT_ROWS = 100, 2000
 # XGBoost gives a value for each row, class and feature.
 _CELLS_AT_ONCE = 2**22
 
@@ -80,7 +80,10 @@ def describe_columns(
     gains = np.array([by_name[name] for name in model.feature_set.names])
     shares = dict(zip(explainer.shares, map(float, explainer.by_column(gains)), strict=True))
     ranked = dict(sorted(shares.items(), key=lambda pair: -pair[1]))
-    wanted = min(_EFFECT_ROWS, max(1, _CELLS_AT_ONCE // (rows.width * model.target.outputs)))
+    width = max(rows.width, model.booster.num_boosted_rounds())
+    wanted = min(
+        _EFFECT_ROWS, max(_FEWEST_EFFECT_ROWS, _CELLS_AT_ONCE // (width * model.target.outputs))
+    )
     matrix = next(rows.chunks(2**26, 0, -(-rows.rows // wanted))).features
     values, effects = explainer.contributions(matrix, roughly=True), []
     plan = Plan.load(folder) if (folder := plan_in(transform_graph)) else None

@@ -9,6 +9,7 @@ import numpy as np
 import xgboost
 
 from fullcount.training.boosting import is_higher_better, reported
+from fullcount.training.defaults import FOLDS
 from fullcount.training.matrices import Matrices
 from fullcount.training.spool import Rows
 
@@ -25,7 +26,7 @@ class Fold(NamedTuple):
 
 @dataclass
 class Member:
-    """One kind of model, with a booster for each fold.
+    """One kind of model, and how it did on the folds.
 
     Attributes:
         curve: The held-out `metric` after every STEP rounds.
@@ -39,7 +40,6 @@ class Member:
     loss: float = np.inf
     rounds: int = 0
     margins: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    boosters: Sequence[xgboost.Booster] = ()
     is_pruned: bool = False
 
     @property
@@ -52,10 +52,10 @@ class Member:
 
 
 def deal_folds(rows: Rows, count: int, seed: int, matrices: Matrices) -> list[Fold]:
-    """Rows are dealt in order of their label, so that each fold has its share of a rare class."""
+    """The first `count`. Dealing in order of the label gives each its share of a rare class."""
     order = np.lexsort((np.random.default_rng(seed).random(len(rows.labels)), rows.labels))
     numbers = np.empty(len(order), np.intp)
-    numbers[order] = np.arange(len(order)) % count
+    numbers[order] = np.arange(len(order)) % FOLDS
     return [
         Fold(matrices.binned(rows.pick(numbers != own)), matrices.plain(rows.pick(numbers == own)))
         for own in range(count)
@@ -99,7 +99,6 @@ def grow_member(
             if prunes(len(member.curve), member.loss):
                 member.is_pruned = True
                 return member
-    member.boosters = [booster[: member.rounds] for booster in boosters]
     return member
 
 

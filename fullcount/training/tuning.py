@@ -3,7 +3,6 @@
 import pickle
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,6 @@ from fullcount.training.search_space import DIMENSIONS, Search
 # Before this many looks at the held-out rows, a slow starter cannot be told from a poor one.
 _STEPS_BEFORE_PRUNING, _STEPS_BETWEEN = 20, 5
 _TRIALS_BEFORE_LEARNING = 6
-# The trees of only this many of the best trials stay in memory, to be blended.
-_KEPT_TRIALS = 8
 # A range over this factor is searched by its logarithm.
 _WIDE_RANGE = 20
 
@@ -57,7 +54,7 @@ def tune(
                 study.tell(trial, state=optuna.trial.TrialState.PRUNED)
             else:
                 study.tell(trial, member.loss)
-            members, spent = _with_best_trees([*members, member]), spent + seconds
+            members, spent = [*members, member], spent + seconds
     return members
 
 
@@ -81,11 +78,6 @@ def _run(trial: Any, params: dict[str, Any], grow: Grow, path: Path) -> tuple[Me
     with atomic_path(path) as temporary:
         temporary.write_bytes(pickle.dumps((member, seconds, reports)))
     return member, seconds
-
-
-def _with_best_trees(members: Sequence[Member]) -> list[Member]:
-    worst = sorted(own.loss for own in members if own.boosters)[:_KEPT_TRIALS][-1:]
-    return [own if [own.loss] <= worst else replace(own, boosters=()) for own in members]
 
 
 def _distribution(name: str, low: float, high: float) -> Any:

@@ -66,6 +66,19 @@ def run(tmp_path_factory):
     details = {
         "learning_curve": {"logloss": [0.6, 0.5, 0.45]},
         "importances": {MARKUP: 0.75, "7": 0.25},
+        "models": [{"params": {"max_depth": 4}, "rounds": 30, "weight": 1.0, "seeds": 2}],
+        "held_out": {"how": "latest", "folds": 1, "rows": 20, "metric": "logloss", "loss": 0.5},
+        "trials": [
+            {"params": {"max_depth": depth}, "rounds": 5, "loss": 0.5, "pruned": depth == 2}
+            for depth in (2, 4)
+        ],
+        "default_loss": 0.55,
+        "effects": [
+            {
+                **dict.fromkeys(["column", "feature", "class"], MARKUP),
+                "groups": [{"value": MARKUP, "rows": 9, "effect": -1}, {"rows": 1, "effect": 2}],
+            }
+        ],
     }
     write_manifest(folder / "model", Ledger(), details)
     done = {"state": "complete", "seconds": 2.0, "cached": False, "reason": MARKUP}
@@ -114,6 +127,9 @@ def test_a_run_shows_in_full_with_markup_as_text(visit, run, tmp_path, width, sc
     expect(page.locator(".flow path.rows")).to_have_count(2)
     expect(page.locator("#model")).to_contain_text("0.45 after round 3")
     expect(page.locator(".gains .share")).to_have_text(["75%", "25%"])
+    expect(page.locator(".effect .ranked .name")).to_have_text([MARKUP, "others"])
+    expect(page.locator(".chosen")).to_contain_text("the latest 20 training rows: logloss 0.5")
+    expect(page.locator(".trials tbody tr")).to_contain_text(["pruned", "0.5"])
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     page.get_by_label("Order").select_option("Most different between splits")
     expect(page.locator(".feature h3 .name").first).to_have_text("shifted")

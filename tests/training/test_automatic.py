@@ -37,7 +37,7 @@ def model_bytes(summary):
 @pytest.fixture
 def large(monkeypatch):
     monkeypatch.setattr(defaults, "_MOST_WORK_FOR_FOLDS", 0)
-    monkeypatch.setattr(defaults, "_MOST_WORK_FOR_KINDS", 0)
+    monkeypatch.setattr(defaults, "_LITTLE_WORK", 0)
 
 
 def test_a_small_table_gets_an_average_that_beats_release_1s_settings(tmp_path, capfd):
@@ -46,7 +46,7 @@ def test_a_small_table_gets_an_average_that_beats_release_1s_settings(tmp_path, 
     fixed = run(tmp_path / "b", rows_of(1500), trainer={"trees": 100})
     assert summary["metrics"]["rmse"] < 0.95 * fixed["metrics"]["rmse"]
     chosen = report(summary)
-    assert chosen["trees"] == 5 * sum(model["rounds"] for model in chosen["models"])
+    assert chosen["trees"] == sum(model["seeds"] * model["rounds"] for model in chosen["models"])
     assert chosen["train_rows_used"] == chosen["train_rows"] == len(frame(summary))
     assert report(fixed)["trees"] == 100 and "models" not in report(fixed)
 

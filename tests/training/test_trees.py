@@ -166,9 +166,7 @@ def test_weighted_regression(write_examples, train):
 
 
 @pytest.mark.parametrize("objective", ["reg:absoluteerror", "count:poisson"])
-@pytest.mark.parametrize(
-    "options", [{"method": "external"}, {"window_rows": 1000}]
-)
+@pytest.mark.parametrize("options", [{"method": "external"}, {"window_rows": 1000}])
 def test_other_objectives_pass_through(make_table, write_examples, train, objective, options):
     table = make_table(3000)
     table = replaced(table, label=np.round(np.array(table["score"]) + 7)).drop(["score"])

@@ -52,12 +52,12 @@ function parameterTable(models, headings, cells) {
 }
 
 function chosenCard({ models, held_out: held }) {
-  const cells = (own) => [percent(own.weight), count(own.rounds)];
+  const cells = (own) => [percent(own.weight), count(own.rounds), count(own.seeds)];
   return h(
     ".card.chosen",
     h("h3", "Chosen settings"),
     h("p.note", `Judged on ${HELD_OUT[held.how](held)}: ${held.metric} ${number(held.loss, 5)}.`),
-    parameterTable(models, ["#Weight", "#Rounds"], cells),
+    parameterTable(models, ["#Weight", "#Rounds", "#Seeds"], cells),
   );
 }
 
