@@ -64,7 +64,10 @@ def warm_up() -> None:
 
 
 def _stream_trees(examples: Path, folder: Path) -> None:
-    options, rows = TreeOptions("n", trees=2, method="streaming"), open_examples(examples)
+    options, rows = (
+        TreeOptions("n", "classification", 2, method="streaming"),
+        open_examples(examples),
+    )
     job = TreeJob([rows.dataset("all")], [], options, folder, folder, folder)
     train_trees(job, Parallelism(workers=1))
 

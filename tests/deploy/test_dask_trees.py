@@ -19,8 +19,8 @@ pytestmark = pytest.mark.services
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     trainer = {"label": "label", "weight": "weight", "method": "streaming", "params": SAMPLING}
-    rows, folder = rows_for(OBJECTIVES[1], 60_000), tmp_path_factory.mktemp("trees")
-    return configure(folder, rows, examples={"num_files": 5}, trainer=trainer | {"trees": 150})
+    rows, folder = rows_for(OBJECTIVES[1], 900_000), tmp_path_factory.mktemp("trees")
+    return configure(folder, rows, examples={"num_files": 5}, trainer=trainer | {"trees": 30})
 
 
 def model_of(summary):
@@ -42,7 +42,7 @@ def cluster(tmp_path):
         yield (
             [f"--beam-arg={arg}" for arg in beam_args(address)],
             workers,
-            lambda: [list(Path(own).glob("fullcount-*/*.nodes")) for own in folders],
+            lambda: [list(Path(own).glob("fullcount-*/*.state")) for own in folders],
         )
 
 

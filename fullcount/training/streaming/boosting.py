@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, count
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from fullcount.training.spool import Spool
 from fullcount.training.streaming import gradients
 from fullcount.training.streaming.crews import Crew, local_crew
 from fullcount.training.streaming.pace import Pace
-from fullcount.training.streaming.pages import Pager, Shard
+from fullcount.training.streaming.pages import Pager
 from fullcount.training.streaming.passes import Pass, Round, Setup, Sums, Wanted
 from fullcount.training.streaming.rounds import Growing, RoundGrower
 
@@ -74,7 +74,8 @@ class Streamer:
         return progress
 
     def _crew(self, setup: Setup, folder: Path) -> AbstractContextManager[Crew]:
-        shards, size = _shards(self.train), self.train.all_rows * self.pager.format.row_bytes
+        shards = self.pager.format.shards_of(self.train)
+        size = self.train.all_rows * self.pager.format.row_bytes
         where = "the Dask workers' disks" if self.parallelism.is_dask else "disk"
         notify(f"The pages need {size / 1e6:,.1f} MB of {where}.")
         if not self.parallelism.is_dask:
@@ -140,23 +141,6 @@ class Streamer:
             added = self._empty.booster(self.params | {"nthread": 1})
             self._empty.clear()
             watch_rounds(progress, self._start, added, self.watched)
-
-
-def _shards(train: Spool) -> list[Shard]:
-    files = [own for own in train.files if own.rows]
-    firsts = accumulate((own.rows for own in files), initial=0)
-    return [
-        Shard(
-            own.path.name,
-            own.examples.source,
-            own.examples.size,
-            examples=own.examples,
-            is_held=own.is_held,
-            size_in_rows=own.rows,
-            first_row=first,
-        )
-        for own, first in zip(files, firsts, strict=False)
-    ]
 
 
 def _without_trees(pager: Pager, train: Spool, params: dict[str, Any]) -> xgboost.Booster:

@@ -1,12 +1,11 @@
 """Kernels on one page: moving its rows down a tree, and adding them to their nodes' histograms."""
 
-from typing import Any
-
 import numpy as np
 
-from fullcount.kernels.compiler import add_pair, kernel, load_word
-from fullcount.training.streaming.pages import GROUP
+from fullcount.kernels.compiler import add_pair, kernel, prefetch
 
+# So many features' histograms fit the processor's cache, and rows are fetched so many ahead.
+_FEATURES_AT_ONCE, _AHEAD = 128, 12
 # The rows' draws are compared with a share of this.
 DRAWS = 2**32
 _STEP, _MIXERS = np.uint64(0x9E3779B97F4A7C15), (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
@@ -23,14 +22,11 @@ def descend(
     levels: int,
 ) -> None:
     """Takes each row to a child of its node, `levels` times. A leaf is its own left child."""
-    rows = len(nodes)
-    width = len(bins) // rows
+    width = len(bins) // len(nodes)
     for _ in range(levels):
-        for row in range(rows):
+        for row in range(len(nodes)):
             node = nodes[row]
-            feature: Any = np.int64(features[node])
-            first = feature & -GROUP
-            code = bins[np.uint64(first * (rows - 1) + row * min(GROUP, width - first) + feature)]
+            code = bins[np.uint64(row * width + features[node])]
             nodes[row] = lefts[node] + (goes_right[node, np.uint64(code >> 3)] >> (code & 7) & 1)
 
 
@@ -100,48 +96,16 @@ def accumulate(
 ) -> None:
     """Adds the derivatives of the `ordered` rows to their slot's histogram."""
     width = len(offsets) - 1
-    rows = len(bins) // width
-    for feature in range(0, width, GROUP):
-        size, start = min(GROUP, width - feature), 0
-        group, own = bins[feature * rows :], offsets[feature:]
+    for feature in range(0, width, _FEATURES_AT_ONCE):
+        own, start = offsets[feature : min(width, feature + _FEATURES_AT_ONCE)], 0
         for slot in range(len(ends)):
-            span, histogram, start = slice(start, ends[slot]), histograms[slot], ends[slot]
-            if size == GROUP:
-                _add_group(group, own, ordered[span], firsts[span], seconds[span], histogram)
-            else:
-                _add_rest(group, own, ordered[span], firsts[span], seconds[span], histogram)
-
-
-@kernel
-def _add_group(
-    group: np.ndarray,
-    offsets: np.ndarray,
-    rows: np.ndarray,
-    firsts: np.ndarray,
-    seconds: np.ndarray,
-    histogram: np.ndarray,
-) -> None:
-    starts = offsets[0], offsets[1], offsets[2], offsets[3]
-    later = offsets[4], offsets[5], offsets[6], offsets[7]
-    for place in range(len(rows)):
-        codes = np.int64(load_word(group, GROUP * np.int64(rows[place])))
-        first, second = firsts[place], seconds[place]
-        for start in starts + later:
-            add_pair(histogram, start + (codes & 255), first, second)
-            codes >>= 8
-
-
-@kernel
-def _add_rest(
-    group: np.ndarray,
-    offsets: np.ndarray,
-    rows: np.ndarray,
-    firsts: np.ndarray,
-    seconds: np.ndarray,
-    histogram: np.ndarray,
-) -> None:
-    size = len(offsets) - 1
-    for place in range(len(rows)):
-        at, first, second = size * np.int64(rows[place]), firsts[place], seconds[place]
-        for feature in range(size):
-            add_pair(histogram, offsets[feature] + group[np.uint64(at + feature)], first, second)
+            histogram = histograms[slot]
+            for place in range(start, ends[slot]):
+                ahead = width * np.int64(ordered[min(place + _AHEAD, len(ordered) - 1)]) + feature
+                prefetch(bins, ahead)
+                prefetch(bins, ahead + len(own) - 1)
+                at, index = width * np.int64(ordered[np.uint64(place)]) + feature, np.uint64(place)
+                first, second = firsts[index], seconds[index]
+                for cell in range(len(own)):
+                    add_pair(histogram, own[cell] + bins[np.uint64(at + cell)], first, second)
+            start = ends[slot]

@@ -1,14 +1,15 @@
 """Pages: the binned rows on disk, and beside them each row's margins and nodes.
 
-A page holds its rows' labels, any weights, any base model's margins, and then the bins. Those are
-stored by groups of GROUP features, row by row, so that a group's histograms fit the fastest cache.
+A page holds its rows' labels, any weights, any base model's margins, and then the bins, by row.
 """
 
+import errno
 import mmap
 import os
-from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import chain, starmap
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -17,25 +18,24 @@ import xgboost
 
 from fullcount.engine import Receipt, Unit
 from fullcount.errors import LedgerError
-from fullcount.kernels.buffers import view
+from fullcount.kernels.buffers import scratch, view
 from fullcount.storage.files import atomic_path
 from fullcount.training.features import FeatureSet
 from fullcount.training.options import TreeOptions
-from fullcount.training.spool import SpoolUnit, labelled_rows
+from fullcount.training.spool import Spool, SpoolUnit, labelled_rows
 from fullcount.training.streaming.bins import Bins
 from fullcount.training.target import LabelReader, Target
 
-GROUP = 8
-_PAGE_BYTES, _PAGE_ROWS = 24 * 2**20, (256, 2**17)
+_PAGE_BYTES, _PAGE_ROWS = 24 * 2**20, (256, 2**18)
+_STATE_BYTES = 6
 _CUT_SHORT = "A page of the Trainer was cut short. Run again."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shard(Unit):
-    """The labelled rows of one unit of examples: those that are held out, or the others."""
+    """A file of pages. Each of its `parts` is a unit, and whether to take its held-out rows."""
 
-    examples: SpoolUnit
-    is_held: bool
+    parts: Sequence[tuple[SpoolUnit, bool]]
     size_in_rows: int
     first_row: int
 
@@ -70,11 +70,26 @@ class PageFormat:
     @property
     def row_bytes(self) -> int:
         """On disk, with the margins and nodes."""
-        return self.width + 4 * sum(self._floats) + 6 * self.outputs
+        return self.width + 4 * sum(self._floats) + _STATE_BYTES * self.outputs
 
     @property
     def page_rows(self) -> int:
-        return int(np.clip(_PAGE_BYTES // self.row_bytes, *_PAGE_ROWS)) // GROUP * GROUP
+        return int(np.clip(_PAGE_BYTES // self.row_bytes, *_PAGE_ROWS)) // 4 * 4  # Aligns floats.
+
+    def shards_of(self, spool: Spool) -> list[Shard]:
+        """Small units share a page, since each page has a fixed cost in every pass."""
+        shards: list[Shard] = []
+        for file in (own for own in spool.files if own.rows):
+            unit, last = file.examples, shards[-1] if shards else None
+            parts, size = [(unit, file.is_held)], unit.size
+            if last and last.size_in_rows + file.rows <= self.page_rows:
+                parts, rows = [*last.parts, *parts], last.size_in_rows + file.rows
+                shards[-1] = replace(last, parts=parts, size=last.size + size, size_in_rows=rows)
+            else:
+                first = last.first_row + last.size_in_rows if last else 0
+                named = file.path.name, unit.source, size
+                shards.append(Shard(*named, parts=parts, size_in_rows=file.rows, first_row=first))
+        return shards
 
     def pages_of(self, shard: Shard) -> list[Page]:
         """Of equal size, but for the last."""
@@ -93,10 +108,10 @@ class PageFormat:
         start, size = self._span(page)
         skipped = start % mmap.ALLOCATIONGRANULARITY
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        with (folder / page.shard).open("rb", 0) as file:
+        with _opened(f"{folder}/{page.shard}", os.O_RDONLY) as file:
             try:
                 mapped = mmap.mmap(
-                    file.fileno(), skipped + size, flags, mmap.PROT_READ, offset=start - skipped
+                    file, skipped + size, flags, mmap.PROT_READ, offset=start - skipped
                 )
             except ValueError:
                 raise LedgerError(_CUT_SHORT) from None
@@ -106,25 +121,41 @@ class PageFormat:
         return Content._make([*floats, data[at:]])
 
     def read_ahead(self, folder: Path, page: Page) -> None:
-        with suppress(AttributeError), (folder / page.shard).open("rb", 0) as file:
-            os.posix_fadvise(file.fileno(), *self._span(page), os.POSIX_FADV_WILLNEED)
+        with suppress(AttributeError), _opened(f"{folder}/{page.shard}", os.O_RDONLY) as file:
+            os.posix_fadvise(file, *self._span(page), os.POSIX_FADV_WILLNEED)
 
 
-class StateFile:
-    """Holds an array for each page of a shard, at a fixed place."""
+class State:
+    """A page's margins and nodes, by output and row, and their place in the shard's state file."""
 
-    def __init__(self, folder: Path, page: Page, kind: str, page_bytes: int) -> None:
-        self._path, self._start = folder / f"{page.shard}.{kind}", page.number * page_bytes
+    def __init__(self, format: PageFormat, folder: Path, page: Page) -> None:
+        self.margins = scratch((format.outputs, page.rows), np.float32)
+        self.nodes = scratch(self.margins.shape, np.uint16)
+        self._path = f"{folder}/{page.shard}.state"
+        self._start = page.number * format.page_rows * format.outputs * _STATE_BYTES
 
-    def read(self, into: np.ndarray) -> None:
-        with self._path.open("rb", 0) as file:
-            if os.preadv(file.fileno(), [into.data.cast("B")], self._start) != into.nbytes:
-                raise LedgerError(_CUT_SHORT)
+    def read(self) -> None:
+        with _opened(self._path, os.O_RDONLY) as file:
+            size = os.preadv(file, [self.nodes.data, self.margins.data], self._start)
+        if size != self.nodes.size * _STATE_BYTES:
+            raise LedgerError(_CUT_SHORT)
 
-    def write(self, array: np.ndarray) -> None:
-        with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.seek(self._start)
-            file.write(array.data)
+    def write(self, with_margins: bool) -> None:
+        arrays = [self.nodes, self.margins][: 1 + with_margins]
+        with _opened(self._path, os.O_WRONLY | os.O_CREAT) as file:
+            size = os.pwritev(file, [own.data for own in arrays], self._start)
+        if size != sum(own.nbytes for own in arrays):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._path)
+
+
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    """Python's file objects would release the GIL several times more for each page."""
+    file = os.open(path, flags, 0o666)
+    try:
+        yield file
+    finally:
+        os.close(file)
 
 
 @dataclass(frozen=True)
@@ -146,7 +177,7 @@ class Pager:
     def write(self, shard: Shard, folder: Path) -> Receipt:
         size, pending, rows = self.format.page_rows, list[Content](), 0
         with atomic_path(folder / shard.key) as path, path.open("wb") as file:
-            for part in self._binned(shard):
+            for part in chain.from_iterable(starmap(self._binned, shard.parts)):
                 while len(part.labels):
                     taken = min(size - rows % size, len(part.labels))
                     pending.append(Content(*(array[:taken] for array in part)))
@@ -161,11 +192,11 @@ class Pager:
                 )
         return Receipt(shard.key, rows, rows)
 
-    def _binned(self, shard: Shard) -> Iterator[Content]:
+    def _binned(self, unit: SpoolUnit, is_held: bool) -> Iterator[Content]:
         """With a line for each row, in every array."""
-        reader, unit = LabelReader(self.options.label), shard.examples
+        reader = LabelReader(self.options.label)
         parts = labelled_rows(unit, self.feature_set, self.options, reader, Receipt(unit.key))
-        for rows in (own for own, is_held in parts if is_held == shard.is_held):
+        for rows in (own for own, held in parts if held == is_held):
             labels = self.target.encode(rows.labels, reader) / self.label_unit
             weights = rows.weights[: len(labels) * (self.options.weight is not None)]
             margins = np.zeros((len(labels), 0), np.float32)
@@ -182,7 +213,4 @@ def _write_page(file: BinaryIO, pending: list[Content]) -> None:
         return
     labels, weights, margins, codes = map(np.concatenate, zip(*pending, strict=True))
     pending.clear()
-    file.writelines(array.tobytes() for array in (labels, weights, margins.T))
-    for first in range(0, codes.shape[1], GROUP):
-        group = codes[:, first : first + GROUP]
-        file.write(group.view(f"V{group.shape[1]}").tobytes())  # Whole rows copy faster than bytes.
+    file.writelines(array.tobytes() for array in (labels, weights, margins.T, codes))

@@ -17,7 +17,7 @@ import numpy as np
 
 from fullcount.kernels.buffers import scratch, view
 from fullcount.training.streaming import gradients, histograms
-from fullcount.training.streaming.pages import Content, Page, Pager, Shard, StateFile
+from fullcount.training.streaming.pages import Content, Page, Pager, Shard, State
 from fullcount.training.streaming.tree import Routes
 
 Round = Sequence[Routes]
@@ -82,15 +82,14 @@ class PageKeeper:
         self.pool = ThreadPoolExecutor(threads, "fullcount")
         self._setup, self._folder, self._threads = setup, folder, threads
         self._format, self._offsets = setup.pager.format, setup.pager.bins.offsets
-        # The pass that each page last saw, and the rounds before it.
-        self._seen: dict[Page, tuple[int, int]] = {}
+        # The pass that each page last saw, the rounds before it, and the range of its margins.
+        self._seen: dict[Page, tuple[int, int, tuple[float, float]]] = {}
 
     def forget(self, shard: Shard) -> None:
         for page in self._format.pages_of(shard):
             self._seen.pop(page, None)
-        for path in self._folder.glob(f"{shard.key}.*"):
-            path.unlink()
-        (self._folder / shard.key).unlink(missing_ok=True)
+        for name in shard.key, f"{shard.key}.state":
+            (self._folder / name).unlink(missing_ok=True)
 
     def run(self, request: Pass, shards: Iterable[Shard]) -> Sums:
         pages = [page for shard in shards for page in self._format.pages_of(shard)]
@@ -123,52 +122,50 @@ class PageKeeper:
     def _visit(
         self, page: Page, request: Pass, slots: Sequence[_Slots], totals: np.ndarray
     ) -> tuple[float, float]:
-        content, shape = self._format.read(self._folder, page), (self._format.outputs, page.rows)
-        margins, nodes = scratch(shape, np.float32), scratch(shape, np.uint16)
-        cells = self._format.outputs * self._format.page_rows
-        margins_file = StateFile(self._folder, page, "margins", 4 * cells)
-        nodes_file = StateFile(self._folder, page, "nodes", 2 * cells)
-        number, rounds = self._seen.pop(page, (None, 0))
+        content, state = (
+            self._format.read(self._folder, page),
+            State(self._format, self._folder, page),
+        )
+        margins, nodes = state.margins, state.nodes
+        number, rounds, bounds = self._seen.pop(page, (None, 0, None))
         if number is not None:
-            margins_file.read(margins)
+            state.read()
         elif self._format.has_base:
-            margins[:] = content.base_margins.reshape(shape)
+            margins[:] = content.base_margins.reshape(margins.shape)
         else:
             margins[:] = self._setup.start[:, None]
-        if is_next := number == request.number - 1:
-            nodes_file.read(nodes)
-        else:
+        if not (is_next := number == request.number - 1):
             nodes.fill(0)
         for trees in self.history[rounds : request.rounds]:
             for routes, own_nodes, own_margins in zip(trees, nodes, margins, strict=True):
                 _descend(content, own_nodes, routes, is_next)
                 histograms.add_leaves(routes.values, own_nodes, own_margins)
-            is_next = False
+            is_next, bounds = False, None
         for wanted, own_nodes in zip(request.wanted, nodes, strict=False):
             if wanted.has_grown or not is_next:
                 _descend(content, own_nodes, wanted.routes, is_next)
-        self._add(page, content, margins, nodes, request, slots, totals)
-        if number is None or rounds < request.rounds:
-            margins_file.write(margins)
-        nodes_file.write(nodes)
-        self._seen[page] = request.number, request.rounds
-        return float(margins.min()), float(margins.max())
+        self._add(page, content, state, request, slots, totals)
+        state.write(with_margins=bounds is None)
+        bounds = bounds or (float(margins.min()), float(margins.max()))
+        self._seen[page] = request.number, request.rounds, bounds
+        return bounds
 
     def _add(
         self,
         page: Page,
         content: Content,
-        margins: np.ndarray,
-        nodes: np.ndarray,
+        state: State,
         request: Pass,
         slots: Sequence[_Slots],
         totals: np.ndarray,
     ) -> None:
+        margins, nodes = state.margins, state.nodes
         loss, limit = self._setup.loss, round(self._setup.subsample * histograms.DRAWS)
         chosen, ordered = scratch((2, page.rows), np.uint32)
         gathered, pairs = scratch((5, page.rows), np.float32), scratch((2, page.rows), np.int64)
         terms = scratch((2, page.rows * (loss == gradients.SOFTMAX)), np.float32)
-        gradients.softmax_terms(margins, *terms)
+        if terms.size:
+            gradients.softmax_terms(margins, *terms)
         gathered[2] = 1
         for output, (by_node, places) in enumerate(slots):
             if not len(ends := np.empty(places.stop - places.start, np.int64)):
