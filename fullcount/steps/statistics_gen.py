@@ -33,7 +33,8 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
             raise InputError("Give the schema as `schema` or in `stats_options`, not both.")
         options.schema = read_schema(schema)
     datasets = {split: examples.dataset(split) for split in splits}
-    details = {key: examples.details[key] for key in examples.details.keys() & {"time_split"}}
+    by_time = examples.details.get("time_split")
+    details = {"time_sources": by_time["sources"]} if by_time else {}
     kept = {}
     if settings.keep_counts:
         if options is not None or "train" not in splits:

@@ -63,7 +63,7 @@ def gate(settings: GateSettings, execution: Execution) -> None:
 def _time_columns(execution: Execution) -> list[str]:
     """Those that the splits were ordered by. They differ between splits and runs by design."""
     manifest = read_manifest(execution.inputs["statistics"][0].uri)
-    return manifest.details.get("time_split", {}).get("sources", []) if manifest else []
+    return manifest.details.get("time_sources", []) if manifest else []
 
 
 def _statistics(execution: Execution) -> dict[str, Any]:

@@ -197,4 +197,4 @@ def test_each_column_gets_a_line_and_a_time_is_offered_to_split_by(tmp_path, cap
     path = tmp_path / "p" / "pipeline.yaml"
     path.write_text(path.read_text().replace("# examples:", "examples:"))
     assert main(["run", str(path)]) == 0
-    assert "split by at" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("split by at") == 1

@@ -145,10 +145,8 @@ class Streamer:
 
 def _without_trees(pager: Pager, train: Spool, params: dict[str, Any]) -> xgboost.Booster:
     """From a row for each class with all its weight, XGBoost finds the margins to start from."""
-    weights, columns = (
-        train.class_weights if train.target.classes else np.ones(1),
-        pager.feature_set,
-    )
+    weights = train.class_weights if train.target.classes else np.ones(1)
+    columns = pager.feature_set
     rows = xgboost.DMatrix(
         np.zeros((len(weights), columns.width)),
         np.arange(len(weights)),

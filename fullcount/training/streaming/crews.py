@@ -13,6 +13,9 @@ from fullcount.training.schedule import check_disk
 from fullcount.training.streaming.pages import Shard
 from fullcount.training.streaming.passes import PageKeeper, Pass, Round, Setup, Sums
 
+# A mapped page, and its rows' state and derivatives.
+_THREAD_BYTES = 60 * 10**6
+
 
 class Crew(Protocol):
     def __call__(self, request: Pass, history: Sequence[Round]) -> Sums: ...
@@ -32,8 +35,9 @@ def local_crew(
     write = partial(setup.pager.write, folder=folder)
     run_units(write, shards, parallelism, folder, label="Writing pages", resume="")
     POOL.dismiss()
-    machine.resident_memory()  # Hands back what decoding used.
-    keeper = PageKeeper(setup, folder, parallelism.worker_count)
+    room = parallelism.memory_bytes - machine.resident_memory()  # Hands back what decoding used.
+    threads = max(1, min(parallelism.worker_count, room // _THREAD_BYTES))
+    keeper = PageKeeper(setup, folder, threads)
 
     def run(request: Pass, history: Sequence[Round]) -> Sums:
         keeper.history += history[len(keeper.history) :]
