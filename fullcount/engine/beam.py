@@ -124,8 +124,6 @@ def _connecting() -> Iterator[None]:
 @contextmanager
 def dask_client(parallelism: Parallelism) -> Iterator[Any]:
     """Dask's own, for work that is too short for a Beam job. It connects as DaskRunner does."""
-    from concurrent.futures import CancelledError
-
     from apache_beam.runners.dask.dask_runner import DaskOptions
     from distributed import Client
 
@@ -136,10 +134,6 @@ def dask_client(parallelism: Parallelism) -> Iterator[Any]:
         client = Client(**settings, set_as_default=False)
     try:
         yield client
-    except (CancelledError, ConnectionError):
-        raise WorkerDied(
-            "The Dask scheduler went away. Check the cluster, and run again to continue."
-        ) from None
     finally:
         client.close()
 

@@ -1,20 +1,24 @@
 """Passes on a Dask cluster. Each worker makes its shards' pages, and keeps them on its own disk."""
 
+import asyncio
 import shutil
 import threading
 import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import distributed
+from distributed.client import ClosedClientError
 
 from fullcount.engine import Parallelism
 from fullcount.engine.beam import dask_client
+from fullcount.engine.processes import pickled_failure, unpickled_failure
 from fullcount.errors import WorkerDied, notify
 from fullcount.training.schedule import check_disk
 from fullcount.training.streaming.crews import Crew
@@ -22,9 +26,11 @@ from fullcount.training.streaming.pages import Shard
 from fullcount.training.streaming.passes import PageKeeper, Pass, Round, Setup, Sums, merged
 
 # A pass that loses workers this often is not unlucky.
-_ATTEMPTS = 4
+_ATTEMPTS = 6
 # Between two looks for workers that have joined, and for a command that has gone.
 _LOOK_SECONDS = 5.0
+# Between two looks for a lost worker among those that have not answered.
+_PATIENCE_SECONDS = 1.0
 # Smaller differences between workers' loads are not worth making pages again.
 _TOLERATED_LOAD = 1.1
 
@@ -64,6 +70,16 @@ def dask_crew(setup: Setup, shards: Sequence[Shard], parallelism: Parallelism) -
                     lock.release()
 
 
+@contextmanager
+def _needing_the_scheduler() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ClosedClientError):
+        raise WorkerDied(
+            "The Dask scheduler went away. Check the cluster, and run again to continue."
+        ) from None
+
+
 class _Dealer:
     def __init__(
         self, client: distributed.Client, training: str, setup: Setup, shards: Sequence[Shard]
@@ -75,36 +91,43 @@ class _Dealer:
         self._next_look = 0.0
 
     def __call__(self, request: Pass, history: Sequence[Round]) -> Sums:
-        parts, left, losses = list[Sums](), None, 0
-        while left is None or left:
-            if left or time.monotonic() >= self._next_look:
-                losses += self._deal()
-            if losses >= _ATTEMPTS:
-                raise WorkerDied(
-                    "Several Dask workers died in one pass over the rows. If they ran out of "
-                    "memory, give them more, or fewer threads. Run again to continue."
-                )
-            orders = list(self._orders(request, history, left))
-            # If its worker is lost, a task goes to another, which only says so.
-            loosely = {"allow_other_workers": True, "pure": False}
-            futures = [
-                self._client.submit(partial(_carry_out, own), workers=[own.address], **loosely)
-                for own in orders
-            ]
-            left = set()
-            for order, sums in zip(orders, self._gathered(futures), strict=True):
-                if isinstance(sums, Sums):
-                    parts.append(sums)
-                else:
+        parts, left = list[Sums](), None
+        for _ in range(_ATTEMPTS):
+            with _needing_the_scheduler():
+                if left or time.monotonic() >= self._next_look:
+                    self._deal()
+                orders = list(self._orders(request, history, left))
+                outcomes, left = self._outcomes(orders), set()
+            for order, outcome in zip(orders, outcomes, strict=True):
+                if isinstance(outcome, Sums):
+                    parts.append(outcome)
+                elif isinstance(outcome, bytes):
+                    raise unpickled_failure(outcome)
+                elif outcome is None or isinstance(outcome, OSError):
                     left |= order.keys or {shard.key for shard in self._hands[order.address]}
                     del self._told[order.address]
-        return merged(parts)
+                else:
+                    raise outcome
+            if not left:
+                return merged(parts)
+        raise WorkerDied(
+            "Several Dask workers died in one pass over the rows. If they ran out of memory, give "
+            "them more, or fewer threads. Run again to continue."
+        )
 
-    def _gathered(self, futures: Sequence[distributed.Future]) -> list[Sums | None]:
-        try:
-            return list(self._client.gather(futures, direct=False))
-        except distributed.KilledWorker:
-            return [None] * len(futures)
+    def _outcomes(self, orders: Sequence[_Order]) -> list[Any]:
+        """None for a worker that has left. As a task, each would take several more round trips."""
+        client: Any = self._client
+        calls = {}
+        for order in orders:
+            call = client.run(
+                _carry_out, order, workers=[order.address], on_error="return", asynchronous=True
+            )
+            calls[order.address] = asyncio.run_coroutine_threadsafe(call, client.loop.asyncio_loop)
+        while wait([own for own in calls.values() if not own.done()], _PATIENCE_SECONDS).not_done:
+            for address in calls.keys() - client.nthreads().keys():
+                calls[address].cancel()
+        return [None if own.cancelled() else own.result()[at] for at, own in calls.items()]
 
     def _orders(
         self, request: Pass, history: Sequence[Round], left: set[str] | None
@@ -120,8 +143,8 @@ class _Dealer:
             news = history[known:]
             yield _Order(self._training, address, request, setup, owned, keys, news, len(history))
 
-    def _deal(self) -> bool:
-        """Follows the cluster's workers. Returns whether any was lost."""
+    def _deal(self) -> None:
+        """Follows the cluster's workers."""
         if not (threads := self._client.nthreads()):
             notify("The Dask cluster has no workers. Waiting for one to join.")
             self._client.wait_for_workers(1)
@@ -131,7 +154,6 @@ class _Dealer:
             notify(f"Lost the Dask worker {', '.join(lost)}. Its pages are made again elsewhere.")
         if threads.keys() != self._hands.keys():
             self._hands = deal_shards(self._shards, threads, self._hands)
-        return bool(lost)
 
 
 def deal_shards(
@@ -191,11 +213,16 @@ class _Resident:
 _RESIDENTS: dict[str, dict[str, _Resident]] = {}
 
 
-def _carry_out(order: _Order) -> Sums | None:
-    """None if this is not the worker that was meant, or it has forgotten what it was told."""
-    worker = distributed.get_worker()
-    if worker.address != order.address:
-        return None
+async def _carry_out(order: _Order, dask_worker: distributed.Worker) -> Sums | bytes | None:
+    """A failure is returned, so that it is not taken for the loss of the worker."""
+    try:
+        return await asyncio.to_thread(_pass_over, order, dask_worker)
+    except Exception as error:
+        return pickled_failure(error)
+
+
+def _pass_over(order: _Order, worker: distributed.Worker) -> Sums | None:
+    """None if the worker has forgotten what it was told."""
     # Workers that are threads of one process share this module.
     residents = _RESIDENTS.setdefault(order.training, {})
     if worker.address not in residents and order.setup:
