@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fullcount.kernels.buffers import offsets_of
+from fullcount.kernels.buffers import offsets_of, scratch
 from fullcount.kernels.compiler import kernel
 from fullcount.training.streaming.support import MOST_BINS
 
@@ -42,7 +42,7 @@ class Bins:
         return offsets_of(self.counts + 1)
 
     def codes(self, features: np.ndarray) -> np.ndarray:
-        codes = np.empty(features.shape, np.uint8)
+        codes = scratch(features.shape, np.uint8)
         _find_bins(features, self.ends, self.counts, codes)
         return codes
 

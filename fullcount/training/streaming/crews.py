@@ -32,6 +32,7 @@ def local_crew(
     needed = sum(shard.size_in_rows for shard in shards) * setup.pager.format.row_bytes
     written = sum(path.stat().st_size for path in folder.iterdir())
     check_disk(folder, needed - written, "its pages")
+    machine.resident_memory()  # Hands back what finding the bins used.
     write = partial(setup.pager.write, folder=folder)
     run_units(write, shards, for_streaming(parallelism), folder, label="Writing pages", resume="")
     POOL.dismiss()

@@ -211,6 +211,7 @@ class Pager:
 def _write_page(file: BinaryIO, pending: list[Content]) -> None:
     if not pending:
         return
-    labels, weights, margins, codes = map(np.concatenate, zip(*pending, strict=True))
+    labels, weights, margins, codes = zip(*pending, strict=True)
     pending.clear()
-    file.writelines(array.tobytes() for array in (labels, weights, margins.T, codes))
+    file.writelines(own.tobytes() for own in (*labels, *weights, np.concatenate(margins).T))
+    file.writelines(own.data for own in codes)
