@@ -41,7 +41,7 @@ OUTCOMES = {
     "for epoch": lambda n: n["batch"].schema.names == ["fare", "company", "tipped"],
     "shard_dataset(": lambda n: list(n["dataset"].as_numpy_iterator()) == [0, 1, 2, 3],
     "generate_statistics(": lambda n: n["statistics"].datasets[0].num_examples == 600,
-    "early_stopping": lambda n: '"trees": 300' in n["trainer"].exec_properties["options"],
+    "trainer = Trainer(": lambda n: '"label": "late"' in n["trainer"].exec_properties["options"],
     "tips.parquet": lambda n: len(pd.read_parquet("tips.parquet")) == 600,
     "keep_counts": lambda n: "buckets" in n["transform"].exec_properties["features"],
     "clicks.py": lambda n: n["transform"].exec_properties["label"] == "clicked",
