@@ -50,7 +50,7 @@ def _taken(column: pa.Array, rows: np.ndarray) -> pa.Array:
     valid = buffers.validity(column).take(rows.view(np.int64)) if column.null_count else None
     if kind.id in _WORDS:
         values = buffers.scratch(len(rows), np.int64)
-        _take_words(buffers.words_of(column), rows, values)
+        gather(buffers.words_of(column), rows, values)
         return pa.Array.from_buffers(kind, len(rows), [buffers.bitmap(valid), pa.py_buffer(values)])
     offsets, data = buffers.binary_parts(column)
     starts, bounds = buffers.scratch(len(rows), np.int64), buffers.scratch(len(rows) + 1, np.int64)
@@ -78,9 +78,9 @@ def _keep(words: np.ndarray, valid: np.ndarray, kept: np.ndarray) -> None:
 
 
 @kernel
-def _take_words(words: np.ndarray, rows: np.ndarray, taken: np.ndarray) -> None:
+def gather(values: np.ndarray, rows: np.ndarray, taken: np.ndarray) -> None:
     for index in range(len(rows)):
-        taken[index] = words[rows[index]]
+        taken[index] = values[rows[index]]
 
 
 @kernel

@@ -85,7 +85,7 @@ def room_in(budget: int, taken: int = 0) -> int:
 
 
 def for_streaming(parallelism: Parallelism) -> Parallelism:
-    """Reading is a small part of streaming, and a process would add a quarter to its memory."""
+    """Reading is a small part of streaming, and each process would hold the libraries again."""
     is_small = parallelism.chooses_mode and parallelism.worker_count <= _MOST_READING_THREADS
     return replace(parallelism, mode="threads") if is_small else parallelism
 

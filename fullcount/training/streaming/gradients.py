@@ -62,12 +62,6 @@ def softmax_terms(margins: np.ndarray, highest: np.ndarray, totals: np.ndarray) 
 
 
 @kernel
-def gather(values: np.ndarray, rows: np.ndarray, into: np.ndarray) -> None:
-    for place in range(len(rows)):
-        into[place] = values[rows[place]]
-
-
-@kernel
 def derivatives(
     loss: int,
     output: int,

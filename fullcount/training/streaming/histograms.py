@@ -3,13 +3,14 @@
 import numpy as np
 
 from fullcount.kernels.compiler import add_pair, kernel, prefetch
+from fullcount.kernels.hashing import mix
 
 # So many features' histograms fit the processor's cache, and rows are fetched so many ahead.
 _FEATURES_AT_ONCE, _AHEAD = 128, 12
 # The rows' draws are compared with a share of this.
 DRAWS = 2**32
-_STEP, _MIXERS = np.uint64(0x9E3779B97F4A7C15), (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
-_FIRST_MIXER, _SECOND_MIXER = map(np.uint64, _MIXERS)
+# SplitMix64's, of which `mix` takes one itself.
+_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 @kernel
@@ -61,9 +62,7 @@ def rows_by_slot(
     if limit < DRAWS:
         wanted, count = count, 0
         for place in range(wanted):
-            mixed = np.uint64(first + chosen[place]) * _STEP  # SplitMix64.
-            mixed = (mixed ^ mixed >> np.uint64(30)) * _FIRST_MIXER
-            mixed = (mixed ^ mixed >> np.uint64(27)) * _SECOND_MIXER
+            mixed = mix(np.uint64(first + chosen[place] - 1) * _STEP)
             chosen[np.uint64(count)] = chosen[place]
             count += 1 if np.int64(mixed >> np.uint64(32)) < limit else 0
     if len(ends) == 1:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fullcount.kernels.buffers import scratch, view
+from fullcount.kernels.selection import gather
 from fullcount.training.streaming import gradients, histograms
 from fullcount.training.streaming.pages import Content, Page, Pager, Shard, State
 from fullcount.training.streaming.tree import Routes
@@ -176,7 +177,7 @@ class PageKeeper:
             lines = margins[output], content.labels, content.weights, *terms
             for values, into in zip(lines, gathered, strict=True):
                 if len(values):
-                    gradients.gather(view(values, np.float32), rows, into)
+                    gather(view(values, np.float32), rows, into)
             gradients.derivatives(loss, output, gathered, request.scales, firsts, seconds)
             histograms.accumulate(
                 content.bins, self._offsets, rows, ends, firsts, seconds, totals[places]
