@@ -20,8 +20,8 @@ from fullcount.training.features import FeatureSet, choose_features
 from fullcount.training.growth import PAGES_FOLDER, Growth
 from fullcount.training.job import TreeJob
 from fullcount.training.model import TreeModel, has_same_vocabularies
-from fullcount.training.reading import Reading, Spools
 from fullcount.training.spool import Spool
+from fullcount.training.spooling import Spooler, Spools
 
 # Where `early_stopping` or `params` is set, and `trees` is not.
 _USUAL_ROUNDS = 100
@@ -36,7 +36,7 @@ def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[st
     feature_set = choose_features(job.schema, job.train[0].schema, options, indexes)
     parameters.try_out(options, feature_set)
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
-    ledger, spools = Reading(job, feature_set, parallelism).read()
+    ledger, spools = Spooler(job, feature_set, parallelism).read()
     train, _, evaluation = spools
     POOL.dismiss()
     machine.resident_memory()  # Hands back what decoding used.

@@ -32,7 +32,7 @@ class Spools(NamedTuple):
     evaluation: Spool
 
 
-class Reading:
+class Spooler:
     def __init__(self, job: TreeJob, feature_set: FeatureSet, parallelism: Parallelism) -> None:
         self._job, self._feature_set, self._parallelism = job, feature_set, parallelism
         inner = [
