@@ -16,7 +16,7 @@ RUN uv pip install --system --no-cache --compile-bytecode --no-deps .
 
 WORKDIR /
 ENV NUMBA_CACHE_DIR=/var/cache/numba NUMBA_CPU_NAME=generic
-RUN python -m fullcount.serving.warming && chmod -R a+rwX /var/cache/numba
+RUN python -m fullcount.model.row_encoder && chmod -R a+rwX /var/cache/numba
 
 USER nobody
 EXPOSE 8080

@@ -1,29 +1,42 @@
 # `make run` is the place to start. Every target installs what it needs first.
 PYTHON ?= python3
 BIN := .venv/bin
+TFX_BIN := .venv-tfx/bin
 UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
-INSTALLED := .venv/.installed
+IN_VENV := $(UV) pip install --quiet --python .venv --constraint requirements.lock
+FLIGHTS := data/flights/flights.csv
+# .venv has the newest libraries: first what `make run` needs, then the tools for development.
+LIGHT := .venv/.light
+DEV := .venv/.dev
+TFX := .venv-tfx/.installed
 
 # Keeps Google's and Amazon's libraries from looking for a cloud metadata server.
 export NO_GCE_CHECK := true
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: install run test test-deploy test-newest test-faults dask-cluster lint format bench bench-store lock
+.PHONY: install run test test-core test-tfx test-deploy test-newest test-faults dask-cluster \
+	lint format bench bench-store lock
 
-install: $(INSTALLED) data/flights/flights.csv
+install: $(DEV) $(TFX) $(FLIGHTS)
 
-run: install
+run: $(LIGHT) $(FLIGHTS)
 	$(BIN)/fullcount run configs/flights.yaml
 
-test: install
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+test: test-core test-tfx
+
+test-core: $(DEV) $(FLIGHTS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not services and not tfx" $(ARGS)
+
+# The readers' tests run again here, since TFX brings an old pyarrow.
+test-tfx: $(TFX) $(FLIGHTS)
+	$(TFX_BIN)/pytest -q -n 2 --dist loadfile -m "not services and (tfx or old_pyarrow)" $(ARGS)
 
 # Starts Dask, SeaweedFS, Beam's job service, Airflow and MariaDB on loopback.
 # Other environments are kept in .deploy.
 test-deploy: install
 	.ci/need mariadbd mariadb-server-core mariadb-client-core
-	UV=$(UV) $(BIN)/pytest -v -m services tests/deploy $(ARGS)
+	UV=$(UV) $(TFX_BIN)/pytest -v -m services tests/deploy $(ARGS)
 	$(if $(ARGS),,$(MAKE) bench-store)
 
 # The suite on TFX 1.21, with Python 3.12 or NEWEST_PYTHON.
@@ -32,48 +45,61 @@ test-newest: | $(UV)
 
 # A Dask scheduler, two workers and SeaweedFS on loopback, until Ctrl-C.
 dask-cluster: install
-	$(BIN)/python -m tests.deploy.dask_cluster
+	$(TFX_BIN)/python -m tests.deploy.dask_cluster
 
 test-faults: install
-	$(BIN)/pytest -q tests/runs/test_faults.py --kills 20
+	$(TFX_BIN)/pytest -q tests/pipeline/test_faults.py --kills 20
 
-lint: install
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: install
+format: $(DEV)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
+# The peers include stock TFX, so the benchmarks run beside it.
 bench: install
-	$(BIN)/python -m benchmarks $(ARGS)
+	$(TFX_BIN)/python -m benchmarks $(ARGS)
 
 bench-store: install
-	$(BIN)/python -m tests.deploy.seaweed $(BIN)/python -m benchmarks.store s3://data $(ARGS)
+	$(TFX_BIN)/python -m tests.deploy.seaweed $(TFX_BIN)/python -m benchmarks.store s3://data $(ARGS)
 
 bench-%: install
-	$(BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)
+	$(TFX_BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)
 
 lock: | $(UV)
-	$(LOCK) --all-extras pyproject.toml --output-file requirements.lock
-	echo 'apache-airflow>=3,<4' | $(LOCK) - --output-file tests/deploy/airflow3.lock
-	echo 'apache-airflow>=2.10,<3' | $(LOCK) - --output-file tests/deploy/airflow2.lock
-	echo 'kfp-kubernetes>=2.18' | $(LOCK) - --output-file tests/deploy/kfp.lock
+	$(LOCK) $(addprefix --extra ,metadata s3 flights bench dev) pyproject.toml -o requirements.lock
+	$(LOCK) --all-extras pyproject.toml -o requirements-tfx.lock
+	echo 'apache-airflow>=3,<4' | $(LOCK) - -o tests/deploy/airflow3.lock
+	echo 'apache-airflow>=2.10,<3' | $(LOCK) - -o tests/deploy/airflow2.lock
+	echo 'kfp-kubernetes>=2.18' | $(LOCK) - -o tests/deploy/kfp.lock
 
 .tools/bin/uv:
 	$(PYTHON) -m pip install --quiet --target .tools uv \
 		|| { $(PYTHON) -m venv .tools && .tools/bin/pip install --quiet uv; }
 
-# Without compiled bytecode, importing TFX takes twice as long.
-$(INSTALLED): requirements.lock pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
-	$(UV) pip sync --quiet --compile-bytecode --python .venv requirements.lock
-	$(UV) pip install --quiet --python .venv --no-deps --editable .
+$(LIGHT): requirements.lock pyproject.toml | $(UV)
+	$(UV) venv --quiet --clear --python $(PYTHON) .venv
+	$(IN_VENV) --editable '.[flights]' pip scikit-learn
+	$(IN_VENV) --editable '.[metadata]' \
+		|| echo "ML Metadata has no build for this Python and system. Runs are recorded without it."
+	touch $@
+
+$(DEV): $(LIGHT)
+	$(IN_VENV) --compile-bytecode --editable '.[s3,bench,dev]'
 	$(BIN)/python -m compileall -q fullcount
 	$(BIN)/python -m fullcount.warm_up
 	touch $@
 
-data/flights/flights.csv: | $(INSTALLED)
+# Without compiled bytecode, importing TFX takes twice as long.
+$(TFX): requirements-tfx.lock pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-tfx
+	$(UV) pip sync --quiet --compile-bytecode --python .venv-tfx requirements-tfx.lock
+	$(UV) pip install --quiet --python .venv-tfx --no-deps --editable .
+	touch $@
+
+$(FLIGHTS): | $(LIGHT)
 	$(BIN)/python data/unpack_flights.py

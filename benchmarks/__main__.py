@@ -20,7 +20,7 @@ from benchmarks.suite.bench import Bench, Sizes
 from benchmarks.suite.inputs import Inputs
 from benchmarks.suite.results import MISSED, Entries
 from benchmarks.suite.tables import entries_of, markdown, timings
-from fullcount.engine import machine
+from fullcount.engine import parallelism
 from fullcount.storage.files import atomic_path
 
 RESULTS_VERSION = 1
@@ -72,7 +72,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         add(f"--{size.name}", type=_positive, metavar="N", help=defaults)
     add("--repeats", type=_positive, metavar="N", help="the median is kept")
     add("--stock-repeats", type=_positive, default=1, metavar="N", help="default: 1")
-    add("--workers", type=_positive, default=machine.usable_cores(), metavar="N")
+    add("--workers", type=_positive, default=parallelism.usable_cores(), metavar="N")
     add("--data", type=Path, default=RESULTS, metavar="DIR", help="where inputs are kept")
     add("--results", type=Path, metavar="FILE", help="default: suite-MODE.json among the inputs")
     add("--chart", type=Path, metavar="FILE", help="default: a PNG beside the results")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
 
-from fullcount.kernels.hashing import hash_rows
-from fullcount.readers.dataset import Dataset
+from fullcount.data.readers.dataset import Dataset
+from fullcount.engine.kernels.hashing import hash_rows
 
 
 def row_hashes(datasets: Iterable[Dataset]) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks.measure import RESULTS, measure, save_results
-from fullcount.artifacts.writer import ExamplesWriter
+from fullcount.data.examples import ExamplesWriter
 
 # Each file's share of the records: one holds half, and one holds none.
 SHARES = (0.5, 0.25, 0.12, 0.07, 0.04, 0.0, 0.015, 0.004, 0.0009, 0.0001)

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from fullcount.artifacts.writer import ExamplesWriter
+from fullcount.data.examples import ExamplesWriter
 from fullcount.storage.files import atomic_path
 
 COUNTS = [f"I{number}" for number in range(1, 14)]

@@ -22,18 +22,16 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from benchmarks.criteo_data import CATEGORIES, COLUMNS
 from benchmarks.measure import ROOT
 from fullcount import InputError, LedgerError, Parallelism
-from fullcount.artifacts.examples import open_dataset, open_examples
-from fullcount.artifacts.manifest import write_manifest
-from fullcount.artifacts.published import check_size
+from fullcount.data.examples import open_dataset, open_examples
+from fullcount.data.ingest.run import ingest
+from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.manifest import check_size, write_manifest
+from fullcount.data.readers.dataset import Chain, Dataset
 from fullcount.engine import Ledger, reconcile
-from fullcount.ingest.run import ingest
-from fullcount.ingest.settings import IngestSettings
+from fullcount.engine.user_modules import UserModule
 from fullcount.read_options import ReadOptions
-from fullcount.readers.chain import Chain
-from fullcount.readers.dataset import Dataset
 from fullcount.storage.files import work_area
-from fullcount.transform.fitting import Preprocessing, fit
-from fullcount.usercode.modules import UserModule
+from fullcount.tensorflow.transform.fitting import Preprocessing, fit
 
 MODULE_FILE = ROOT / "configs" / "criteo.py"
 CRITEO_TYPES = {name: "string" if name in CATEGORIES else "int" for name in COLUMNS}

@@ -51,12 +51,11 @@ def prepare(rows: int) -> dict[str, str]:
 
 
 def evaluator(artifacts: dict[str, str], output: Path) -> Job:
-    from fullcount.artifacts.artifact import Artifact
-    from fullcount.artifacts.evaluation import read_evaluation
     from fullcount.engine import Parallelism
     from fullcount.evaluation.options import EvaluationOptions
-    from fullcount.steps.execute import Circumstances, execute
-    from fullcount.steps.judging_settings import EvaluatorSettings
+    from fullcount.pipeline.artifact import Artifact, read_evaluation
+    from fullcount.pipeline.execute import RunOptions, execute
+    from fullcount.pipeline.settings import EvaluatorSettings
 
     (settings := EvaluatorSettings(EvaluationOptions(SLICES))).function()
     _load_kernels(artifacts)
@@ -65,7 +64,7 @@ def evaluator(artifacts: dict[str, str], output: Path) -> Job:
     outputs = {k: [Artifact(kind, str(output / k))] for k, kind in settings.outputs().items()}
 
     def job() -> dict[str, Any]:
-        execute("Evaluator", settings, inputs, outputs, Circumstances(Parallelism(), cache=False))
+        execute("Evaluator", settings, inputs, outputs, RunOptions(Parallelism(), cache=False))
         found = read_evaluation(output / "evaluation")
         return {"rows": found["rows"], "slices": [{"slice": {}, **found}, *found["slices"]]}
 
@@ -75,7 +74,7 @@ def evaluator(artifacts: dict[str, str], output: Path) -> Job:
 def _load_kernels(artifacts: dict[str, str]) -> None:
     """As the steps before the Evaluator have, in a run."""
     from fullcount import Predictor
-    from fullcount.steps.recipe import library_versions
+    from fullcount.pipeline.cache import library_versions
 
     file = next(Path(artifacts["examples"]).glob("Split-eval/*"))
     Predictor(artifacts["model"])(next(pq.ParquetFile(file).iter_batches(100)))
@@ -85,10 +84,10 @@ def _load_kernels(artifacts: dict[str, str]) -> None:
 def scoring(artifacts: dict[str, str], output: Path) -> Job:
     """Reads and scores the same units on the same workers, and keeps nothing."""
     from fullcount import Predictor
-    from fullcount.artifacts.examples import open_examples
+    from fullcount.data.examples import open_examples
+    from fullcount.data.readers.dataset import Chain
     from fullcount.engine import Parallelism, Receipt, map_in_order, run_units
     from fullcount.evaluation.models import Trees
-    from fullcount.readers.chain import Chain
 
     _load_kernels(artifacts)
 

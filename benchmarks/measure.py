@@ -16,7 +16,7 @@ from typing import Any
 
 import psutil
 
-from fullcount.engine import machine
+from fullcount.engine import parallelism
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "runs" / "benchmarks"
@@ -90,8 +90,13 @@ def environment() -> dict[str, Any]:
     cpu = platform.processor()
     with contextlib.suppress(OSError, StopIteration), open("/proc/cpuinfo") as file:
         cpu = next(line for line in file if line.startswith("model name")).split(":")[1].strip()
-    memory = round(machine.usable_memory() / 1e9, 1)
-    return {"cpu": cpu, "cores": machine.usable_cores(), "memory_gb": memory, "versions": versions}
+    memory = round(parallelism.usable_memory() / 1e9, 1)
+    return {
+        "cpu": cpu,
+        "cores": parallelism.usable_cores(),
+        "memory_gb": memory,
+        "versions": versions,
+    }
 
 
 def save_results(name: str, results: Mapping[str, Any]) -> Path:

@@ -21,7 +21,7 @@ from benchmarks.load import post, started
 from benchmarks.measure import RESULTS, ROOT, measure, save_results
 from benchmarks.peers.scoring import load
 from fullcount import Predictor
-from fullcount.serving.publishing import publish
+from fullcount.model.publishing import publish
 
 FOLDER = RESULTS / "serving"
 _OURS, _PEER = ([sys.executable, "-m", name] for name in ("fullcount", "benchmarks.peers.scoring"))

@@ -15,7 +15,7 @@ from typing import Any
 
 from benchmarks.measure import RESULTS, measure, save_results
 from benchmarks.train_data import write_examples
-from fullcount.engine import machine
+from fullcount.engine import parallelism
 
 FOLDER = RESULTS / "train"
 _SMALL, _LARGE, _EVAL = 4_000_000, 40_000_000, 500_000
@@ -38,7 +38,7 @@ class Runner:
         rows = round(rows * self.scale)
         examples = write_examples(FOLDER, rows, round(_EVAL * self.scale))
         output = tempfile.mkdtemp(prefix="output-", dir=FOLDER)
-        settings["workers"] = machine.usable_cores()
+        settings["workers"] = parallelism.usable_cores()
         command = [python, "-m", "benchmarks.train_jobs", name, examples, output]
         try:
             measured = measure([*command, json.dumps(settings)])

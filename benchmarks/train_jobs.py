@@ -39,12 +39,12 @@ def ours(
 ) -> Job:
     """The Trainer's work. A run with `features` has not loaded TensorFlow."""
     from fullcount import Parallelism
-    from fullcount.artifacts.examples import open_examples
-    from fullcount.artifacts.protos import read_schema
+    from fullcount.data.examples import open_examples
+    from fullcount.model.options import TreeOptions
+    from fullcount.model.training.job import TreeJob
+    from fullcount.model.training.trainer import train_trees
+    from fullcount.statistics.files import read_schema
     from fullcount.storage.digests import file_digest
-    from fullcount.training.job import TreeJob
-    from fullcount.training.options import TreeOptions
-    from fullcount.training.trees import train_trees
 
     if has_tensorflow:
         import fullcount.components.trainer  # noqa: F401
@@ -73,7 +73,7 @@ def ours(
 
 def _evict_before_each_pass(folder: Path) -> None:
     """As if the pages were far larger than the memory that could cache them."""
-    from fullcount.training.streaming.passes import PageKeeper
+    from fullcount.model.streaming.passes import PageKeeper
 
     def evicting(*arguments: Any, run: Any = PageKeeper.run) -> Any:
         for path in (own for own in folder.glob("streamed/*/*") if own.is_file()):
@@ -171,13 +171,13 @@ def _load(folder: Path, workers: int) -> tuple[list[str], np.ndarray, np.ndarray
 
 def main() -> None:
     name, examples, output, settings = sys.argv[1:]
-    contestants: dict[str, Callable[..., Job]] = {
+    scored_models: dict[str, Callable[..., Job]] = {
         "fullcount": ours,
         "xgboost": plain_xgboost,
         "ydf": ydf_trees,
     }
     Path(output).mkdir(parents=True, exist_ok=True)
-    job = contestants[name](Path(examples), Path(output), **json.loads(settings))
+    job = scored_models[name](Path(examples), Path(output), **json.loads(settings))
     started = time.perf_counter()
     result = job()
     print(json.dumps({"job_seconds": time.perf_counter() - started, **result}))

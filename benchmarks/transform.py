@@ -17,7 +17,7 @@ from typing import Any
 from benchmarks.measure import save_results
 from benchmarks.transform_data import Workload, check_agreement
 from benchmarks.transform_levels import Case
-from fullcount.artifacts.manifest import read_manifest
+from fullcount.data.manifest import read_manifest
 
 
 def main() -> None:

@@ -16,12 +16,12 @@ from benchmarks.criteo_data import write_criteo
 from benchmarks.criteo_workflow import CRITEO_TYPES, read_options, schema_of
 from benchmarks.measure import RESULTS, ROOT
 from fullcount import Parallelism
-from fullcount.artifacts.examples import open_examples
-from fullcount.artifacts.manifest import read_manifest
-from fullcount.ingest.run import ingest
-from fullcount.ingest.settings import IngestSettings
+from fullcount.data.examples import open_examples
+from fullcount.data.feature_types import to_tfx_batch
+from fullcount.data.ingest.run import ingest
+from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.manifest import read_manifest
 from fullcount.read_options import ReadOptions
-from fullcount.readers.feature_types import to_tfx_batch
 from fullcount.storage.files import work_area
 
 FOLDER = RESULTS / "transform"

@@ -11,8 +11,8 @@ def run_executor(examples: Path, schema: Any, output: Path, properties: Mapping[
     from tfx.types import artifact_utils, standard_artifacts
     from tfx.utils import io_utils
 
-    from fullcount.artifacts.examples import open_examples
     from fullcount.components.transform import TransformExecutor
+    from fullcount.data.examples import open_examples
 
     def artifact(kind: Any, uri: Path) -> list[Any]:
         result = kind()

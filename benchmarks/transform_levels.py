@@ -25,16 +25,16 @@ from tfx_bsl.public import tfxio
 from benchmarks.peers.stock import STOCK_BEAM_ARGS
 from benchmarks.transform_data import FOLDER, Workload, batches_of
 from fullcount import Parallelism
-from fullcount.artifacts.examples import open_examples, publish_examples
-from fullcount.artifacts.layout import data_path
+from fullcount.data.examples import open_examples, publish_examples
+from fullcount.data.readers.dataset import Chain
+from fullcount.data.readers.schemas import concatenate
 from fullcount.engine import reconcile
-from fullcount.readers.chain import Chain
-from fullcount.readers.schemas import concatenate
 from fullcount.storage.files import work_area
-from fullcount.tensors.raw_features import RawFeatures
-from fullcount.transform.apply import BatchTransform
-from fullcount.transform.fitting import Fitted, Preprocessing, fit
-from fullcount.transform.program import Graph, Program
+from fullcount.storage.layout import data_path
+from fullcount.tensorflow.tensors import RawFeatures
+from fullcount.tensorflow.transform.apply import BatchTransform
+from fullcount.tensorflow.transform.fitting import Fitted, Preprocessing, fit
+from fullcount.tensorflow.transform.program import Graph, Program
 
 SPLITS = ("train", "eval")
 STOCK_ARGS = [*STOCK_BEAM_ARGS, "--direct_num_workers=2"]

@@ -20,7 +20,7 @@ from benchmarks.criteo_workflow import MODULE_FILE, one_vocabulary, schema_of
 from benchmarks.measure import measure, save_results
 from benchmarks.transform_data import FOLDER, Workload
 from benchmarks.transform_executor import run_executor
-from fullcount.artifacts.manifest import read_manifest
+from fullcount.data.manifest import read_manifest
 
 BUDGET = 3 * 10**9
 _FILE_ROWS = 1_000_000

@@ -6,24 +6,24 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fullcount.artifacts.examples import open_examples
+from fullcount.data.examples import open_examples
+from fullcount.data.ingest.run import ingest
+from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine import Parallelism
+from fullcount.engine.kernels.hash_table import count_integers, count_values
+from fullcount.engine.kernels.packing import Packer
+from fullcount.engine.kernels.selection import reordered
+from fullcount.evaluation.metrics import Measure
 from fullcount.evaluation.options import EvaluationOptions
 from fullcount.evaluation.ranking import RankingUnit, Run, rank, sorted_records
-from fullcount.evaluation.slicing import draft_slicer
-from fullcount.evaluation.sums import Measure
-from fullcount.ingest.run import ingest
-from fullcount.ingest.settings import IngestSettings
-from fullcount.kernels.counting import count_integers, count_values
-from fullcount.kernels.packing import Packer
-from fullcount.kernels.selection import reordered
+from fullcount.evaluation.slices import draft_slicer
+from fullcount.model.options import TreeOptions
+from fullcount.model.row_encoder import warm_up_scoring
+from fullcount.model.training.job import TreeJob
+from fullcount.model.training.trainer import train_trees
 from fullcount.read_options import ReadOptions
-from fullcount.serving.warming import warm_up_scoring
 from fullcount.statistics.api import statistics_of
 from fullcount.storage.files import work_area
-from fullcount.training.job import TreeJob
-from fullcount.training.options import TreeOptions
-from fullcount.training.trees import train_trees
 
 
 def warm_up() -> None:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import pickle
 
@@ -5,16 +6,17 @@ import pyarrow as pa
 import pytest
 from hypothesis import HealthCheck, settings
 
-from fullcount.artifacts.examples import open_dataset
+from fullcount.data.examples import ExamplesWriter, open_dataset
+from fullcount.data.readers import planning
+from fullcount.data.readers.schemas import unify
+from fullcount.data.readers.streams import Source
 from fullcount.engine import Parallelism, runner
 from fullcount.engine.job import Job
+from fullcount.engine.kernels.columns import conform
 from fullcount.engine.processes import POOL
 from fullcount.engine.stored_job import StoredJob
-from fullcount.kernels.columns import conform
+from fullcount.imports import has_extra
 from fullcount.read_options import ReadOptions
-from fullcount.readers import planning
-from fullcount.readers.schemas import unify
-from fullcount.readers.streams import Source
 from fullcount.storage.mirror import own_mirror
 
 # Set before any test imports TensorFlow or a cloud library, and inherited by subprocesses.
@@ -34,6 +36,22 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+# Every test in these folders needs the `tfx` extra. Elsewhere, one that does is marked `tfx`.
+TFX_FOLDERS = ("components", "tensorflow")
+collect_ignore = [] if has_extra("tfx") else list(TFX_FOLDERS)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in TFX_FOLDERS:
+            item.add_marker("tfx")
+        if item.path.parent.name == "data":
+            item.add_marker("old_pyarrow")
+        if item.get_closest_marker("tfx") and not has_extra("tfx"):
+            item.add_marker(pytest.mark.skip(reason="needs the tfx extra"))
 
 
 def pytest_addoption(parser):
@@ -63,7 +81,7 @@ def small_units(monkeypatch):
     """Makes a file of a few kilobytes span many units and chunks, as a large one does."""
     monkeypatch.setattr(planning, "MIN_UNIT_BYTES", 1500)
     monkeypatch.setattr(Source.chunks, "__defaults__", (0, None, 211))
-    monkeypatch.setattr("fullcount.readers.streams.CHUNK_BYTES", 211)
+    monkeypatch.setattr("fullcount.data.readers.streams.CHUNK_BYTES", 211)
 
 
 @pytest.fixture
@@ -153,3 +171,27 @@ def far_workers(monkeypatch):
 
     monkeypatch.setattr(runner, "run_on_cluster", run)
     return ["--runner=PortableRunner"]
+
+
+@pytest.fixture(scope="session")
+def write_files(tmp_path_factory):
+    """Writes files of the given row counts. Column `id` numbers the rows across all of them."""
+
+    def write(sizes, format="parquet"):
+        folder = tmp_path_factory.mktemp("files")
+        edges = itertools.accumulate(sizes, initial=0)
+        for number, (start, end) in enumerate(itertools.pairwise(edges)):
+            ids = pa.array(range(start, end), pa.int64())
+            names = pa.array([f"row {i}" for i in range(start, end)], pa.string())
+            batch = pa.record_batch([ids, names], ["id", "name"])
+            if format == "csv":
+                lines = [f"{i},row {i}\n" for i in range(start, end)]
+                (folder / f"{number:03d}.csv").write_text("id,name\n" + "".join(lines))
+                continue
+            name = f"{number:03d}.{'parquet' if format == 'parquet' else 'gz'}"
+            writer = ExamplesWriter(folder / name, format, batch.schema)
+            writer.write(batch)
+            writer.close()
+        return folder
+
+    return write

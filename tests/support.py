@@ -87,7 +87,7 @@ class Command:
 
     _context = multiprocessing.get_context("forkserver")
     _context.set_forkserver_preload(
-        [f"fullcount.{name}" for name in ("runs.run", "steps.function_transform", "training.trees")]
+        [f"fullcount.{name}" for name in ("pipeline.run", "model.training.trainer")]
     )
 
     def __init__(self, logs, *arguments):
@@ -110,9 +110,9 @@ class Command:
 
 
 def _main(logs, arguments):
+    from fullcount.data.readers import planning
     from fullcount.engine import runner
-    from fullcount.readers import planning
-    from fullcount.training import boosting
+    from fullcount.model.training import boosting
 
     # Gives a small table the many units and checkpoints of a large one.
     planning.MIN_UNIT_BYTES, runner._INLINE_BYTES, boosting._CHECKPOINT_SECONDS = 2**17, 0, 0.05

@@ -166,9 +166,9 @@ def pipeline_config(
 
 def script_summary(root: Path) -> dict[str, Any] | None:
     """What ML Metadata recorded of the pipeline that ran in `root`, if one did."""
-    from fullcount.config.sections import MetadataConfig
-    from fullcount.runs.history import History
-    from fullcount.runs.store import open_store
+    from fullcount.pipeline.config import MetadataConfig
+    from fullcount.pipeline.history import History
+    from fullcount.pipeline.mlmd import open_store
     from fullcount.storage.files import METADATA_FILE
 
     if not (root / METADATA_FILE).exists():

@@ -10,9 +10,9 @@ from benchmarks.suite.bench import Bench, script_summary
 from benchmarks.suite.results import Entries, check, note, rows_text
 from benchmarks.transform_executor import run_executor
 from fullcount import Parallelism, generate_statistics
-from fullcount.artifacts.examples import open_dataset, open_examples
-from fullcount.artifacts.protos import read_pinned_schema
+from fullcount.data.examples import open_dataset, open_examples
 from fullcount.read_options import ReadOptions
+from fullcount.statistics.files import read_pinned_schema
 from fullcount.storage.files import work_area
 
 

@@ -18,7 +18,7 @@ from benchmarks.measure import ROOT
 from benchmarks.suite.bench import Bench, pipeline_config
 from benchmarks.suite.results import Entries, check, note, rows_text, table, target
 from fullcount.cli import main
-from fullcount.runs.journal import Journal
+from fullcount.pipeline.journal import Journal
 
 _PROJECTED_CORES = 64
 _STAGES = ("ExampleGen", "StatisticsGen", "Transform")

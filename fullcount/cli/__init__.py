@@ -12,7 +12,7 @@ from typing import Any
 from fullcount import __version__
 from fullcount.cli.console import default_variables, quiet_console, results_only
 from fullcount.cli.tables import run_table
-from fullcount.engine.machine import collect_garbage_seldom
+from fullcount.engine.parallelism import collect_garbage_seldom
 from fullcount.errors import FullDisk, InputError, LedgerError, LockLost, WorkerDied
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(args)`.

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args, needs_input=True)
 
-    from fullcount.preflight.checking import check_pipeline
+    from fullcount.cli.checks import check_pipeline
 
     with results_only(), config.placing_errors():
         lines = list(check_pipeline(config))

@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--keep cannot be negative.")
     config = flags.config_from(args)
 
-    from fullcount.runs.cleaning import clean
+    from fullcount.pipeline.clean import clean
 
     cleaned = clean(config, args.keep, args.dry_run)
     verb, runs = "Would remove" if args.dry_run else "Removed", len(cleaned.removed)

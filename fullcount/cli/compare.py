@@ -22,8 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args)
 
-    from fullcount.runs.comparing import compare
-    from fullcount.runs.history import History
+    from fullcount.pipeline.compare import compare
+    from fullcount.pipeline.history import History
 
     history = History.of(config)
     found = compare(history, [history.chosen(run_id) for run_id in args.runs])

@@ -11,8 +11,8 @@ from pathlib import Path
 from fullcount import __version__
 from fullcount.cli import flags
 from fullcount.cli.console import results_only
-from fullcount.config.sections import Config
 from fullcount.errors import InputError, quote, refuse
+from fullcount.pipeline.config import Config
 from fullcount.storage.paths import Place, output_place
 from fullcount.storage.places import written_to
 
@@ -71,7 +71,7 @@ def _problems(args: argparse.Namespace, config: Config, to: Place) -> Iterator[s
 
 
 def _for_airflow(args: argparse.Namespace, config: Config) -> str:
-    from fullcount.deploy.airflow_dag import airflow_dag
+    from fullcount.pipeline.airflow import airflow_dag
 
     python = os.path.abspath(args.python or sys.executable)  # Resolved, it would leave its venv.
     command = [python, "-m", "fullcount", "run", os.path.abspath(args.config)]
@@ -85,7 +85,7 @@ def _for_airflow(args: argparse.Namespace, config: Config) -> str:
 
 
 def _for_kubeflow(args: argparse.Namespace, config: Config) -> str:
-    from fullcount.deploy.kubeflow_spec import Pods, kubeflow_pipeline
+    from fullcount.pipeline.kubeflow import Pods, kubeflow_pipeline
 
     volumes = _pairs(args.volume, r"(/.*)", "--volume", "data:/mnt/data")
     secrets: dict[str, list[str]] = {}

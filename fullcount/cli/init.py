@@ -3,7 +3,7 @@
 import argparse
 import shlex
 
-from fullcount.cli import input_flags
+from fullcount.cli import flags
 from fullcount.errors import InputError, listing, quote
 from fullcount.storage.files import atomic_path
 from fullcount.storage.paths import output_path
@@ -14,16 +14,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
     parser.add_argument("--dir", default=".", help="where to write pipeline.yaml (default: here)")
     parser.add_argument("--force", action="store_true", help="replace a config that is there")
-    input_flags.add_read_options(parser)
+    flags.add_read_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    options, path = input_flags.read_options_from(args), output_path(args.dir) / "pipeline.yaml"
+    options, path = flags.read_options_from(args), output_path(args.dir) / "pipeline.yaml"
     if path.exists() and not args.force:
         raise InputError(f"{path} exists already. Name another --dir, or replace it with --force.")
 
-    from fullcount.preflight.columns import describe_target
-    from fullcount.preflight.starter import draft_config
+    from fullcount.cli.sample import describe_target
+    from fullcount.cli.starter import draft_config
 
     starter = draft_config(args.data, args.label, options, path)
     with atomic_path(path) as temporary:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args)
 
-    from fullcount.runs.history import History
+    from fullcount.pipeline.history import History
 
     history = History.of(config)
     lineage = history.lineage(history.chosen(args.run, having="Trainer"))

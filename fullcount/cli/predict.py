@@ -4,10 +4,10 @@ import argparse
 from dataclasses import replace
 from importlib.util import find_spec
 
-from fullcount.cli import flags, input_flags
-from fullcount.config.sections import Config
+from fullcount.cli import flags
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError
+from fullcount.pipeline.config import Config
 from fullcount.read_options import ReadOptions
 from fullcount.storage.listing import would_list
 from fullcount.storage.paths import Place, Url, output_place, place_of
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "add each column's contribution to the margin"
     parser.add_argument("--explain", action="store_true", help=about)
     flags.add_parallelism(parser)
-    input_flags.add_read_options(parser, besides=_NOT_FOR_SCORING)
+    flags.add_read_options(parser, besides=_NOT_FOR_SCORING)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -39,10 +39,10 @@ def run(args: argparse.Namespace) -> None:
         )
     model = _model_of(config, args.run) if config else place_of(args.config)
 
-    from fullcount.serving.prediction import predict
+    from fullcount.model.batch_prediction import predict
 
     configured = _options_for(args.input, config.input.options) if config else ReadOptions()
-    options = input_flags.read_options_from(args, configured)
+    options = flags.read_options_from(args, configured)
     rows = predict(
         model,
         args.input,
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
 def _model_of(config: Config, run_id: str | None) -> Place:
     if config.push_to and run_id is None and not find_spec("ml_metadata"):  # A slim install.
         return place_of(config.push_to)
-    from fullcount.runs.in_use import model_in_use
+    from fullcount.pipeline.in_use import model_in_use
 
     return model_in_use(config, run_id)[1]
 
@@ -76,9 +76,9 @@ def _parallelism_of(config: Config) -> Parallelism:
 
 def _options_for(path: str, trained_with: ReadOptions) -> ReadOptions:
     """The config's settings, less those for text when the rows to score are not text."""
-    from fullcount.readers.sniff import sniff_format
-    from fullcount.readers.streams import open_source
-    from fullcount.readers.tables import find_input
+    from fullcount.data.readers.sniff import sniff_format
+    from fullcount.data.readers.streams import open_source
+    from fullcount.data.readers.tables import find_input
 
     found = sniff_format(open_source(find_input(path, quiet=True).files[0]))
     if found in (None, trained_with.format):

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args)
 
-    from fullcount.runs.promoting import promote
+    from fullcount.pipeline.promote import promote
 
     run_id, version = promote(config, args.run)
     print(f"The model of run {run_id} is in use{f', as {version}' if version else ''}.")

@@ -20,8 +20,8 @@ def run(args: argparse.Namespace) -> None:
     if args.to and os.path.isdir(args.to):
         raise InputError(f"{args.to} is a folder. Name a file to write.")
 
+    from fullcount.pipeline.history import History
     from fullcount.report import write_run_report
-    from fullcount.runs.history import History
 
     history = History.of(config)
     run_id = history.chosen(args.run)

@@ -26,8 +26,8 @@ def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args, needs_input=True)
     try:
         with results_only():
+            from fullcount.pipeline.run import Request, run_config
             from fullcount.report import write_run_report
-            from fullcount.runs.run import Request, run_config
 
             request = Request(args.until, args.only, args.run_id, not args.no_cache)
             summary = run_config(config, request, write_run_report)

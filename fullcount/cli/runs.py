@@ -16,9 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = flags.config_from(args)
 
-    from fullcount.runs.comparing import differing_settings
-    from fullcount.runs.history import History
-    from fullcount.runs.in_use import run_in_use
+    from fullcount.pipeline.compare import differing_settings
+    from fullcount.pipeline.history import History
+    from fullcount.pipeline.in_use import run_in_use
 
     history = History.of(config)
     run_ids = [history.chosen(args.run)] if args.run else history.run_ids()

@@ -22,9 +22,9 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--max-rows and --max-bytes must be at least 1, and --host not empty.")
     config = None if flags.names_folder(args) else flags.config_from(args)
 
-    from fullcount.server.following import Follower, InConfig, in_folder
+    from fullcount.server.listener import serve
+    from fullcount.server.reloading import Follower, InConfig, in_folder
     from fullcount.server.requests import Limits
-    from fullcount.server.running import serve
 
     if config:
         follower = Follower(InConfig(config), config.name)

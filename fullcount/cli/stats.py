@@ -5,7 +5,7 @@ import json
 import os
 from typing import Any
 
-from fullcount.cli import flags, input_flags
+from fullcount.cli import flags
 from fullcount.cli.tables import statistics_table
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, notify
@@ -20,14 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", metavar="FILE", help="write a page with every distribution")
     parser.add_argument("--quarantine", metavar="FILE", help="where to save malformed rows")
     flags.add_parallelism(parser)
-    input_flags.add_read_options(parser)
+    flags.add_read_options(parser)
 
 
 def run(args: argparse.Namespace) -> None:
     parallelism = flags.parallelism_from(args, Parallelism())
     if args.quarantine:
         args.on_bad_row = args.on_bad_row or "quarantine"
-    options = input_flags.read_options_from(args)
+    options = flags.read_options_from(args)
     args.output, args.html, quarantine = (
         name and output_place(name) for name in (args.output, args.html, args.quarantine)
     )
@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> None:
         if os.path.isdir(target) or is_input:
             raise InputError(f"{target} is a folder or an input. Name another file to write.")
 
-    from fullcount.artifacts.protos import write_proto
     from fullcount.statistics.api import statistics_of
+    from fullcount.statistics.files import write_proto
 
     statistics = statistics_of(args.paths, options, parallelism, quarantine_path=quarantine)
     if args.output:

@@ -3,7 +3,7 @@
 from itertools import chain
 from typing import TYPE_CHECKING
 
-from fullcount.lazy import on_first_use
+from fullcount.imports import on_first_use
 
 if TYPE_CHECKING:
     from fullcount.components.evaluator import Evaluator
@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that running one component does not import the others' libraries.
 _HOMES = {
-    "evaluator": ["Evaluator"],
-    "pusher": ["Pusher"],
-    "example_gen": ["CsvExampleGen", "ExampleGen", "ImportExampleGen"],
-    "statistics_gen": ["StatisticsGen"],
-    "trainer": ["Trainer"],
-    "transform": ["Transform"],
+    "components.evaluator": ["Evaluator"],
+    "components.pusher": ["Pusher"],
+    "components.example_gen": ["CsvExampleGen", "ExampleGen", "ImportExampleGen"],
+    "components.statistics_gen": ["StatisticsGen"],
+    "components.trainer": ["Trainer"],
+    "components.transform": ["Transform"],
 }
 __all__ = [*chain(*_HOMES.values())]
 __getattr__ = on_first_use(__name__, _HOMES)

@@ -12,15 +12,15 @@ from tfx.types import standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import io_utils, proto_utils
 
-from fullcount.artifacts.artifact import Artifact, Artifacts
-from fullcount.artifacts.layout import root_of
 from fullcount.components.stock_files import register_s3
 from fullcount.engine import Parallelism
 from fullcount.engine.processes import POOL
 from fullcount.errors import InputError
-from fullcount.steps.execute import Circumstances, execute
-from fullcount.steps.step import Settings, execution_properties
+from fullcount.pipeline.artifact import Artifact, Artifacts
+from fullcount.pipeline.execute import RunOptions, execute
+from fullcount.pipeline.step import Settings, execution_properties
 from fullcount.storage.files import work_area
+from fullcount.storage.layout import root_of
 from fullcount.storage.mirror import forget, mirrored
 from fullcount.storage.paths import is_remote, local_path, scheme_of
 
@@ -83,7 +83,7 @@ class Executor(base_beam_executor.BaseBeamExecutor):
                 if is_remote(artifact.uri) and not stored and artifact.type != "Examples":
                     io_utils.copy_dir(artifact.uri, local := str(folder / str(number)))
                     artifact.uri = local
-            execute(name, settings, inputs, outputs, Circumstances(parallelism, self._cache()))
+            execute(name, settings, inputs, outputs, RunOptions(parallelism, self._cache()))
         if stored and not has_next:
             forget(mirrored(root_of(stored[0])))
         for key, artifacts in outputs.items():

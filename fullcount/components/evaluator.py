@@ -13,7 +13,7 @@ from fullcount.components import base
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, refuse, require_known
 from fullcount.evaluation.options import EvaluationOptions
-from fullcount.steps.judging_settings import EvaluatorSettings
+from fullcount.pipeline.settings import EvaluatorSettings
 
 _FOR_TFMA = (
     *("eval_config", "feature_slicing_spec", "fairness_indicator_thresholds"),

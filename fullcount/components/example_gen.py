@@ -13,13 +13,13 @@ from tfx.proto import example_gen_pb2, range_config_pb2
 from tfx.types import standard_component_specs
 
 from fullcount.components import base
+from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, refuse, require_known
-from fullcount.ingest.settings import IngestSettings
+from fullcount.pipeline.settings import PAYLOAD_NUMBERS, ExampleGenSettings
+from fullcount.pipeline.spans import has_spans
+from fullcount.pipeline.step import execution_properties
 from fullcount.read_options import ReadOptions
-from fullcount.steps.settings import PAYLOAD_NUMBERS, ExampleGenSettings
-from fullcount.steps.spans import has_spans
-from fullcount.steps.step import execution_properties
 
 
 def _settings(properties: Any) -> ExampleGenSettings:

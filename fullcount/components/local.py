@@ -7,10 +7,10 @@ from tensorflow_metadata.proto.v0.anomalies_pb2 import Anomalies
 from tfx.orchestration.local.local_dag_runner import LocalDagRunner
 from tfx.orchestration.pipeline import Pipeline
 
-from fullcount.artifacts.layout import ANOMALIES_FILE, split_folders
 from fullcount.errors import listing, notify, quote
 from fullcount.evaluation.gate import describe
-from fullcount.runs.history import History
+from fullcount.pipeline.history import History
+from fullcount.storage.layout import ANOMALIES_FILE, split_folders
 from fullcount.storage.mirror import address, fetched
 
 

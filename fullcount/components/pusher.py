@@ -10,7 +10,7 @@ from tfx.types import standard_component_specs
 
 from fullcount.components import base
 from fullcount.errors import InputError
-from fullcount.steps.judging_settings import PusherSettings
+from fullcount.pipeline.settings import PusherSettings
 from fullcount.storage.paths import StrPath, output_place
 
 

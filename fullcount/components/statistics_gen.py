@@ -10,7 +10,7 @@ from tfx.types import standard_component_specs
 
 from fullcount.components import base
 from fullcount.engine import Parallelism
-from fullcount.steps.settings import StatisticsSettings
+from fullcount.pipeline.settings import StatisticsSettings
 
 
 class StatisticsGenExecutor(base.Executor):

@@ -18,8 +18,8 @@ from tfx.utils import json_utils
 from fullcount.components import base, stock
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, refuse, require_known
-from fullcount.steps.settings import TrainerSettings
-from fullcount.training.options import TreeOptions
+from fullcount.model.options import TreeOptions
+from fullcount.pipeline.settings import TrainerSettings
 
 
 class TrainerExecutor(base.Executor):

@@ -16,7 +16,7 @@ from tfx.utils import io_utils, json_utils
 from fullcount.components import base, stock
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError
-from fullcount.steps.settings import PAYLOAD_NUMBERS, TransformSettings
+from fullcount.pipeline.settings import PAYLOAD_NUMBERS, TransformSettings
 from fullcount.storage.paths import scheme_of
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from fullcount.engine.machine import collect_garbage_seldom
+from fullcount.engine.parallelism import collect_garbage_seldom
 from fullcount.errors import WorkerDied
 
 # Unlike `multiprocessing`, this does not run the caller's script a second time.

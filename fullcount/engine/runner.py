@@ -1,6 +1,10 @@
-"""Runs a plan's units as one job: in this thread, on local workers or on a cluster."""
+"""Runs a plan's units as one job: in this thread, on local workers or on a cluster.
+
+A progress bar on standard error, when that is a terminal.
+"""
 
 import importlib
+import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,17 +15,14 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from fullcount.engine import machine
+from fullcount.engine import parallelism as machine
 from fullcount.engine.beam import run_on_cluster, run_on_threads
-from fullcount.engine.exchange import plan_parcels, regroup
-from fullcount.engine.job import Job, load_saved
+from fullcount.engine.job import Job, is_kept, load_saved
+from fullcount.engine.ledger import Receipt, Unit
 from fullcount.engine.parallelism import Parallelism
 from fullcount.engine.processes import POOL, WorkerProcess
-from fullcount.engine.progress import progress_bar
-from fullcount.engine.recovery import is_kept
 from fullcount.engine.spare_cores import SpareCores
-from fullcount.engine.stored_job import StoredJob, always
-from fullcount.engine.units import Receipt, Unit
+from fullcount.engine.stored_job import StoredJob, always, plan_parcels, regroup
 from fullcount.errors import WorkerDied, notify
 from fullcount.storage.digests import digest_of
 from fullcount.storage.mirror import address, url_of
@@ -238,3 +239,29 @@ def _stopping_on_failure(job: Job) -> Iterator[None]:
             job.failure = job.failure or error
         job.stop()
         raise
+
+
+@contextmanager
+def progress_bar(
+    label: str, total: int, completed: Callable[[], int], detail: Callable[[], str] | None = None
+) -> Iterator[None]:
+    """Shows `completed()` out of `total`, and `detail()`, until the block ends."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+    from rich.live import Live
+    from rich.markup import escape
+    from rich.progress import Progress, TimeElapsedColumn
+
+    bar = Progress(*Progress.get_default_columns()[:-1], TimeElapsedColumn())
+    task = bar.add_task(escape(label), total=total)
+
+    def current() -> Progress:
+        text = f"{label}: {detail()}" if detail else label
+        bar.update(task, completed=completed(), description=escape(text))
+        return bar
+
+    console = Console(file=sys.stderr)
+    with Live(get_renderable=current, console=console, transient=True, redirect_stdout=False):
+        yield

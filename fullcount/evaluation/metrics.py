@@ -1,14 +1,168 @@
-"""From sums and rankings to each slice's metrics, 95% intervals and tables."""
+"""The sums behind every metric that needs no ranking. Those of two units simply add up.
+
+From sums and rankings to each slice's metrics, 95% intervals and tables.
+"""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from fullcount.evaluation import sums as places
+from fullcount.engine.kernels.buffers import scratch
+from fullcount.engine.kernels.compiler import kernel
 from fullcount.evaluation.ranking import Ranking
-from fullcount.evaluation.sums import Measure, Sums
+from fullcount.model.training.evaluation import SMALLEST_PROBABILITY
+
+BINS = 10
+# The places of a row's terms. ERROR is the prediction less the label.
+ONE, ERROR, SQUARED = range(3)
+LOSS = 3
+ABSOLUTE, LABEL, LABEL_SQUARED = 3, 4, 5
+
+
+class Sums(NamedTuple):
+    """Each has a line for every slice.
+
+    Attributes:
+        terms: Their weighted sums.
+        products: Of each two terms, times the squared weight. Intervals come from these.
+        bins: For each calibration bin, the sums of weight, prediction and outcome.
+        confusion: By label and predicted class, the sums of weight and of squared weight.
+    """
+
+    rows: np.ndarray
+    terms: np.ndarray
+    products: np.ndarray
+    bins: np.ndarray
+    confusion: np.ndarray
+
+    def add_up(self, slicings: int) -> None:
+        """Fills in slice 0, once all rows are added. Each of them is once in each slicing."""
+        for sums in self if slicings else ():
+            sums[0] = sums[1:].sum(axis=0) / slicings
+
+
+@dataclass(frozen=True)
+class Measure:
+    """How one model's scores are summed. Without `classes` they are amounts.
+
+    Attributes:
+        edges: Between the calibration bins. A bin holds its upper edge.
+        center: Near the mean amount, so that squares keep their digits.
+    """
+
+    slices: int
+    classes: int
+    edges: Sequence[float] = tuple(np.linspace(0, 1, BINS + 1)[1:-1].tolist())
+    center: float = 0.0
+
+    @property
+    def ranked(self) -> list[int]:
+        """The classes that are ranked against the rest."""
+        return [1] if self.classes == 2 else list(range(self.classes))
+
+    def zeros(self) -> Sums:
+        width, classes = 4 if self.classes else 6, self.classes or 1
+        shapes = [(), (width,), (width, width), (BINS, 3), (classes, classes, 2)]
+        return Sums(*(np.zeros((self.slices, *shape)) for shape in shapes))
+
+    def add(
+        self,
+        sums: Sums,
+        labels: np.ndarray,
+        scores: np.ndarray,
+        weights: np.ndarray,
+        slices: np.ndarray,
+    ) -> None:
+        """`labels` are amounts, or places in a row of `scores`."""
+        edges, rows = np.array(self.edges, np.float64), len(labels)
+        terms, outcomes = (scratch((rows, width), float) for width in (sums.terms.shape[1], 2))
+        pairs = np.zeros((rows, 2), np.int32)
+        if self.classes:
+            _class_terms(labels, scores, terms, outcomes, pairs)
+        else:
+            _amount_terms(labels, scores, self.center, terms, outcomes)
+        flat = sums._replace(products=sums.products.reshape(self.slices, -1))
+        _add_rows(
+            slices, weights, terms, outcomes, pairs, edges, np.empty(terms.shape[1] ** 2), *flat
+        )
+
+
+@kernel
+def _class_terms(
+    labels: np.ndarray,
+    scores: np.ndarray,
+    terms: np.ndarray,
+    outcomes: np.ndarray,
+    pairs: np.ndarray,
+) -> None:
+    """With more than two classes, calibration is that of the predicted one."""
+    for row in range(len(labels)):
+        label, best = labels[row], 0
+        for other in range(1, scores.shape[1]):
+            best = other if scores[row, other] > scores[row, best] else best
+        watched = 1 if scores.shape[1] == 2 else best
+        chance, outcome = np.float64(scores[row, watched]), np.float64(label == watched)
+        terms[row, ONE], terms[row, ERROR] = 1.0, chance - outcome
+        terms[row, SQUARED] = (chance - outcome) ** 2
+        terms[row, LOSS] = -np.log(max(scores[row, label], SMALLEST_PROBABILITY))
+        outcomes[row, 0], outcomes[row, 1] = chance, outcome
+        pairs[row, 0], pairs[row, 1] = label, best
+
+
+@kernel
+def _amount_terms(
+    labels: np.ndarray, scores: np.ndarray, center: float, terms: np.ndarray, outcomes: np.ndarray
+) -> None:
+    for row in range(len(labels)):
+        error, label = scores[row] - labels[row], labels[row] - center
+        terms[row, ONE], terms[row, ERROR], terms[row, SQUARED] = 1.0, error, error * error
+        terms[row, ABSOLUTE] = abs(error)
+        terms[row, LABEL], terms[row, LABEL_SQUARED] = label, label * label
+        outcomes[row, 0], outcomes[row, 1] = scores[row], labels[row]
+
+
+@kernel
+def _add_rows(
+    slices: np.ndarray,
+    weights: np.ndarray,
+    terms: np.ndarray,
+    outcomes: np.ndarray,
+    pairs: np.ndarray,
+    edges: np.ndarray,
+    own_products: np.ndarray,
+    rows: np.ndarray,
+    sums: np.ndarray,
+    products: np.ndarray,
+    bins: np.ndarray,
+    confusion: np.ndarray,
+) -> None:
+    """Slice 0 gets only the rows that have no other."""
+    width = terms.shape[1]
+    for row in range(len(weights)):
+        weight, chance, outcome = np.float64(weights[row]), outcomes[row, 0], outcomes[row, 1]
+        label, best, place = np.uint64(pairs[row, 0]), np.uint64(pairs[row, 1]), 0
+        for edge in edges:
+            place += chance > edge
+        for first in range(width):
+            term = weight * weight * terms[row, first]
+            for second in range(width):
+                own_products[np.uint64(first * width + second)] = term * terms[row, second]
+        for slicing in range(max(1, slices.shape[1])):
+            own = np.uint64(slices[row, slicing] if slices.shape[1] else 0)
+            rows[own] += 1
+            for first in range(width):
+                sums[own, first] += weight * terms[row, first]
+            for pair in range(len(own_products)):
+                products[own, pair] += own_products[pair]
+            bins[own, np.uint64(place), 0] += weight
+            bins[own, np.uint64(place), 1] += weight * chance
+            bins[own, np.uint64(place), 2] += weight * outcome
+            confusion[own, label, best, 0] += weight
+            confusion[own, label, best, 1] += weight * weight
+
 
 _UPPER_TAIL = 0.975
 _CURVE_POINTS = 101
@@ -29,7 +183,7 @@ def figures_of(measure: Measure, sums: Sums, rankings: Sequence[Ranking]) -> lis
     with np.errstate(invalid="ignore", divide="ignore"):
         estimates = _of_classes(sums, rankings) if measure.classes else _of_amounts(sums)
         gaps = np.abs(sums.bins[..., 1] - sums.bins[..., 2]).sum(axis=1)
-        estimates["calibration_error"] = _Estimate(gaps / sums.terms[:, places.ONE])
+        estimates["calibration_error"] = _Estimate(gaps / sums.terms[:, ONE])
     table = np.array([np.broadcast_arrays(*own) for own in estimates.values()]).transpose(2, 0, 1)
     found = []
     for own, rows, bins, cells in zip(table, sums.rows, sums.bins, sums.confusion, strict=True):
@@ -59,53 +213,53 @@ def _mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
 def _of_classes(sums: Sums, rankings: Sequence[Ranking]) -> dict[str, _Estimate]:
     weights, squares = sums.confusion[..., 0], sums.confusion[..., 1]
     is_binary, rows = weights.shape[1] == 2, _worth(sums)
-    accuracy = np.trace(weights, axis1=1, axis2=2) / sums.terms[:, places.ONE]
+    accuracy = np.trace(weights, axis1=1, axis2=2) / sums.terms[:, ONE]
     auc, variance, pr_auc, hits, misses = map(np.array, list(zip(*rankings, strict=True))[:-1])
     pr_variance = pr_auc * (1 - pr_auc) / hits
     return {
         "auc": _mean_share(auc, variance, np.minimum(hits, misses)),
         "pr_auc": _mean_share(pr_auc, pr_variance, hits),
-        "logloss": _mean(sums, places.LOSS, least=0),
+        "logloss": _mean(sums, LOSS, least=0),
         "accuracy": _share(accuracy, np.zeros(len(rows)), rows),
         **{
             name: _of_confusion(weights, squares, share)
             for name, share in {"precision": 1, "recall": 0, "f1": 0.5}.items()
         },
-        **({"brier": _mean(sums, places.SQUARED, least=0)} if is_binary else {}),
-        **({"bias": _mean(sums, places.ERROR)} if is_binary else {}),
+        **({"brier": _mean(sums, SQUARED, least=0)} if is_binary else {}),
+        **({"bias": _mean(sums, ERROR)} if is_binary else {}),
     }
 
 
 def _of_amounts(sums: Sums) -> dict[str, _Estimate]:
     terms = sums.terms.T
-    mean = terms[places.LABEL] / terms[places.ONE]
-    spread = terms[places.LABEL_SQUARED] - mean * terms[places.LABEL]
-    spread[spread <= _ROUNDING * terms[places.LABEL_SQUARED]] = np.nan
-    unexplained, slopes = terms[places.SQUARED] / spread, np.zeros_like(terms)
-    slopes[places.SQUARED] = -1
-    slopes[[places.LABEL_SQUARED, places.LABEL, places.ONE]] = unexplained * [
+    mean = terms[LABEL] / terms[ONE]
+    spread = terms[LABEL_SQUARED] - mean * terms[LABEL]
+    spread[spread <= _ROUNDING * terms[LABEL_SQUARED]] = np.nan
+    unexplained, slopes = terms[SQUARED] / spread, np.zeros_like(terms)
+    slopes[SQUARED] = -1
+    slopes[[LABEL_SQUARED, LABEL, ONE]] = unexplained * [
         np.ones_like(mean),
         -2 * mean,
         mean**2,
     ]
     r2 = _by_slopes(sums, 1 - unexplained, (slopes / spread).T)
     return {
-        "rmse": _Estimate(*np.sqrt(_mean(sums, places.SQUARED, least=0))),
-        "mae": _mean(sums, places.ABSOLUTE, least=0),
+        "rmse": _Estimate(*np.sqrt(_mean(sums, SQUARED, least=0))),
+        "mae": _mean(sums, ABSOLUTE, least=0),
         "r2": r2._replace(high=np.minimum(r2.high, 1)),
-        "bias": _mean(sums, places.ERROR),
+        "bias": _mean(sums, ERROR),
     }
 
 
 def _worth(sums: Sums) -> np.ndarray:
     """How many rows of equal weight would tell as much."""
-    return sums.terms[:, places.ONE] ** 2 / sums.products[:, places.ONE, places.ONE]
+    return sums.terms[:, ONE] ** 2 / sums.products[:, ONE, ONE]
 
 
 def _mean(sums: Sums, term: int, least: float = -np.inf) -> _Estimate:
-    weight, slopes = sums.terms[:, places.ONE], np.zeros_like(sums.terms)
+    weight, slopes = sums.terms[:, ONE], np.zeros_like(sums.terms)
     mean = sums.terms[:, term] / weight
-    slopes[:, term], slopes[:, places.ONE] = 1 / weight, -mean / weight
+    slopes[:, term], slopes[:, ONE] = 1 / weight, -mean / weight
     found = _by_slopes(sums, mean, slopes)
     return found._replace(low=np.maximum(found.low, least))
 

@@ -8,13 +8,13 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from fullcount.artifacts.layout import serving_folder
+from fullcount.data.conversion import converted
 from fullcount.errors import InputError, listing, quote
-from fullcount.evaluation.labelling import Labelled
-from fullcount.readers.conversion import converted
-from fullcount.serving.predictor import Predictor
-from fullcount.training.model import is_tree_model
-from fullcount.training.target import Target
+from fullcount.evaluation.labels import Labelled
+from fullcount.model.predictor import Predictor
+from fullcount.model.target import Target
+from fullcount.model.tree_model import is_tree_model
+from fullcount.storage.layout import serving_folder
 
 
 class Model(Protocol):
@@ -55,7 +55,7 @@ class Trees:
         return self.predictor.model.target
 
     def features(self, batch: pa.RecordBatch) -> np.ndarray:
-        return self.predictor.matrix(converted(batch, self.predictor.readings))
+        return self.predictor.matrix(converted(batch, self.predictor.formats))
 
     def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
         model = self.predictor.model
@@ -71,7 +71,7 @@ def open_model(folder: Path, output: str | None) -> Model:
             f"{folder} holds neither trees nor a SavedModel, so it cannot be scored. Have the "
             "run_fn export one with a serving signature, or remove `evaluation`."
         )
-    from fullcount.evaluation.saved_model import Signature
+    from fullcount.tensorflow.saved_model import Signature
 
     return Signature(serving_folder(folder), output)
 

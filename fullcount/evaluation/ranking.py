@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fullcount.engine import Receipt, Unit, map_in_order
+from fullcount.engine.kernels.buffers import concatenated, scratch
+from fullcount.engine.kernels.compiler import kernel
 from fullcount.errors import LedgerError
-from fullcount.kernels.buffers import concatenated, scratch
-from fullcount.kernels.compiler import kernel
 from fullcount.storage.spans import Span, located
 
 _KEY, _WEIGHT, _SLICES = range(3)

@@ -1,4 +1,7 @@
-"""The Evaluator's main job: scores a unit's rows, and leaves their sums and sorted runs."""
+"""The Evaluator's main job: scores a unit's rows, and leaves their sums and sorted runs.
+
+Runs the Evaluator's two jobs, and gives each model's figures on each group of splits.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -9,23 +12,33 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fullcount.engine import Receipt, map_in_order
+from fullcount.data.readers.dataset import Chain, ChainUnit, Columns
+from fullcount.engine import (
+    Ledger,
+    Needs,
+    Parallelism,
+    Receipt,
+    always,
+    map_in_order,
+    reconcile,
+    run_units,
+)
+from fullcount.engine.kernels.buffers import concatenated
+from fullcount.engine.runner import shares_only_a_store
 from fullcount.errors import InputError, naming
-from fullcount.evaluation.labelling import Labelled, Labeller
-from fullcount.evaluation.ranking import Run, sorted_records
+from fullcount.evaluation.labels import Labelled, Labeller
+from fullcount.evaluation.metrics import Measure, Sums, figures_of
+from fullcount.evaluation.ranking import RankingUnit, Run, rank, record_bytes, sorted_records
 from fullcount.evaluation.slices import Slices
-from fullcount.evaluation.sums import Measure
-from fullcount.kernels.buffers import concatenated
-from fullcount.readers.chain import Chain, ChainUnit
-from fullcount.readers.dataset import Columns
-from fullcount.storage.files import atomic_path
+from fullcount.storage.files import atomic_path, check_disk
+from fullcount.storage.spans import located
 
 MODEL, BASELINE = "model", "baseline"
 # Scores in a run: few runs merge faster, and short ones sort faster.
 _RUN_CELLS = 2**19
 
 
-class Contestant(NamedTuple):
+class ScoredModel(NamedTuple):
     """It scores the chain's datasets before `end`."""
 
     score: Callable[[pa.RecordBatch], np.ndarray]
@@ -84,13 +97,13 @@ class Scoring:
     labeller: Labeller
     encoder: Callable[[Labelled, Receipt], Labelled]
     slices: Slices
-    contestants: Mapping[str, Contestant]
+    scored_models: Mapping[str, ScoredModel]
     folder: Path
 
     def __call__(self, unit: ChainUnit) -> Receipt:
         receipt, tallies = Receipt(unit.key), {}
         with ExitStack() as stack, naming(unit.source):
-            for name, own in self.contestants.items():
+            for name, own in self.scored_models.items():
                 if unit.dataset < own.end:
                     path = self.folder / f"{unit.key}-{name}"
                     file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
@@ -120,10 +133,92 @@ class Scoring:
         self, batch: pa.RecordBatch, tallies: Mapping[str, _Tally]
     ) -> dict[str, np.ndarray]:
         """Rows that a baseline cannot read are no fault of the new model's."""
-        scores = {MODEL: self.contestants[MODEL].score(batch)}
+        scores = {MODEL: self.scored_models[MODEL].score(batch)}
         if BASELINE in tallies and not (account := tallies[BASELINE].account).fault:
             try:
-                scores[BASELINE] = self.contestants[BASELINE].score(batch)
+                scores[BASELINE] = self.scored_models[BASELINE].score(batch)
             except InputError as error:
                 account.fault = str(error)
         return scores
+
+
+class Measured(NamedTuple):
+    """`figures` has a line for each slice, by group and contestant. `fault` is the baseline's."""
+
+    ledger: Ledger
+    figures: Mapping[tuple[str, str], list[dict[str, Any]]]
+    fault: str | None
+
+
+def measure(
+    scoring: Scoring, groups: Sequence[str], parallelism: Parallelism, needs: Needs
+) -> Measured:
+    """`groups` names the group of each of the chain's datasets."""
+    units, folder, slicings = scoring.chain.units, scoring.folder, scoring.slices.slicings
+    if not shares_only_a_store(parallelism, folder):
+        _check_room(scoring, folder)
+    receipts = run_units(
+        scoring, units, parallelism, folder, label="Scoring", needs=needs, resume="", stays=always
+    )
+    ledger = reconcile(units, receipts)
+    accounts: dict[tuple[str, str], list[Account]] = {
+        (group, name): []
+        for name, own in scoring.scored_models.items()
+        for group in groups[: own.end]
+    }
+    for unit, receipt in zip(units, receipts, strict=True):
+        for name, account in receipt.value.items():
+            accounts[groups[unit.dataset], name].append(account)
+    faults = {key: a.fault for key, own in accounts.items() for a in reversed(own) if a.fault}
+    measures = {key: scoring.scored_models[key[1]].measure for key in accounts if key not in faults}
+    sums = {key: _added(own, accounts[key], slicings) for key, own in measures.items()}
+    plans = {
+        key: [
+            _ranking_unit(f"{place}-{ranked}", ranked, accounts[key], sums[key], slicings)
+            for ranked in own.ranked
+        ]
+        for place, (key, own) in enumerate(measures.items())
+    }
+    planned = [unit for own in plans.values() for unit in own]
+    reconcile(planned, done := run_units(rank, planned, parallelism, folder, label="Ranking"))
+    rankings = {receipt.unit: receipt.value for receipt in done}
+    figures = {
+        key: figures_of(measures[key], sums[key], [rankings[unit.key] for unit in own])
+        for key, own in plans.items()
+    }
+    return Measured(ledger, figures, next(iter(faults.values()), None))
+
+
+def _check_room(scoring: Scoring, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    records = sum(
+        (unit.rows or 0) * len(own.measure.ranked)
+        for unit in scoring.chain.units
+        for own in scoring.scored_models.values()
+        if unit.dataset < own.end
+    )
+    written = sum(path.stat().st_size for path in folder.iterdir())
+    needed = records * record_bytes(scoring.slices.slicings) - written
+    check_disk(folder, needed, "the Evaluator's sorted scores")
+
+
+def _added(measure: Measure, accounts: Sequence[Account], slicings: int) -> Sums:
+    total = measure.zeros()
+    for account in accounts:
+        path, offset = located(account.sums, 0, sum(array.nbytes for array in total))
+        with open(path, "rb") as file:
+            file.seek(offset)
+            for array in total:
+                array += np.fromfile(file, count=array.size).reshape(array.shape)
+    total.add_up(slicings)
+    return total
+
+
+def _ranking_unit(
+    key: str, ranked: int, accounts: Sequence[Account], sums: Sums, slicings: int
+) -> RankingUnit:
+    runs = [run for account in accounts for run in account.runs.get(ranked, ())]
+    by_class, rows = sums.confusion[0, ..., 0].sum(axis=1), int(sums.rows[0])
+    totals = float(by_class[ranked]), float(np.delete(by_class, ranked).sum())
+    size, sizes = rows * record_bytes(slicings), {"slicings": slicings, "slices": len(sums.rows)}
+    return RankingUnit(key, "the sorted scores", size, rows, runs=runs, totals=totals, **sizes)

@@ -1,18 +1,200 @@
-"""The Evaluator's first job: finds and numbers the slices. Number 0 is all rows."""
+"""Says which cell of each slicing a row is in.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+The Evaluator's first job: finds and numbers the slices. Number 0 is all rows.
+
+The rows that an Evaluator scores: those that the gate judges, and `test` beside them.
+"""
+
+import math
+import statistics
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats, as_time, common_formats
+from fullcount.data.conversion import read_as, single_values
+from fullcount.data.examples import Examples
+from fullcount.data.readers.dataset import Chain, ChainUnit
 from fullcount.engine import Parallelism, Receipt, always, reconcile, run_units
-from fullcount.evaluation.slicing import Cell, Slicer
-from fullcount.readers.chain import Chain, ChainUnit
+from fullcount.engine.kernels.buffers import scratch, validity, words_of
+from fullcount.engine.kernels.columns import (
+    as_floats,
+    cast,
+    is_bytes,
+    is_present,
+    is_text,
+    named_columns,
+    wrapped,
+)
+from fullcount.engine.kernels.compiler import kernel
+from fullcount.errors import InputError, listing, naming, quote, require_known
+from fullcount.evaluation.options import Dimension, EvaluationOptions
+from fullcount.features.automatic import training_sample
+from fullcount.features.columns import is_number
+from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.storage.files import atomic_path
 from fullcount.storage.spans import located
+
+SLICES = "evaluation.slices"
+# A value for each dimension of a slicing. None is missing.
+Cell = tuple[Any, ...]
+_NARROW_SPAN = 2**16
+_Coded = tuple[pa.Array, np.ndarray]
+
+
+@dataclass(frozen=True)
+class _Axis:
+    dimension: Dimension
+    column_format: ColumnFormat
+    edges: tuple[float, ...] = ()
+
+    def values(self, batch: pa.RecordBatch) -> pa.Array:
+        name = self.dimension.column
+        values = single_values(named_columns(batch).get(name, pa.nulls(len(batch))), name)
+        if self.dimension.buckets and not is_number(values.type):
+            raise InputError(f"column {quote(name)} holds no numbers to put in buckets.")
+        if self.dimension.is_day and is_number(values.type) and values.null_count < len(values):
+            raise InputError(
+                f"column {quote(name)} holds numbers, which have no day. Derive a time from it."
+            )
+        return values
+
+    def coded(self, batch: pa.RecordBatch) -> _Coded:
+        """The distinct keys, and each row's place among them."""
+        values = self.values(batch)
+        if self.dimension.is_day:
+            times = read_as(values, as_time(self.column_format), self.dimension.column).view(
+                pa.int64()
+            )
+            days = times.fill_null(0).to_numpy() // MICROSECONDS_A_DAY
+            values = pa.array(days, mask=~validity(times))
+        elif self.dimension.buckets:
+            numbers = as_floats(values)
+            places = np.searchsorted(self.edges, numbers, "right")
+            values = pa.array(places, mask=np.isnan(numbers))
+        elif pa.types.is_floating(values.type):
+            values = pa.array(as_floats(values) + 0.0, from_pandas=True)
+        elif not (_is_plain(values.type) or is_bytes(values.type)):
+            values = cast(values, pa.string())
+        return _coded(values)
+
+    def spell(self, key: Any) -> Any:
+        """As plain data for JSON."""
+        if key is None:
+            return None
+        if self.dimension.is_day:
+            return str(np.datetime64(key, "D"))
+        if self.dimension.buckets:
+            bounds = ["-inf", *(f"{edge:.15g}" for edge in self.edges), "inf"]
+            return f"[{bounds[key]}, {bounds[key + 1]})"
+        if isinstance(key, bytes):
+            return key.decode(errors="backslashreplace")
+        return str(key) if isinstance(key, float) and math.isinf(key) else key
+
+
+def _coded(values: pa.Array) -> _Coded:
+    if values.type == pa.int64() and len(values) and not values.null_count:
+        numbers = words_of(values)
+        if (span := int(numbers.max()) - (lowest := int(numbers.min()))) < _NARROW_SPAN:
+            table, places = np.full(span + 1, -1, np.int32), scratch(len(numbers), np.int32)
+            distinct = np.empty(span + 1, np.int64)
+            return wrapped(distinct[: _look_up(numbers, lowest, table, distinct, places)]), places
+    encoded = values.dictionary_encode(null_encoding="encode")
+    return encoded.dictionary, encoded.indices.to_numpy()
+
+
+@kernel
+def _look_up(
+    numbers: np.ndarray, lowest: int, table: np.ndarray, distinct: np.ndarray, places: np.ndarray
+) -> int:
+    """Numbers that are close together need no hashing. Returns how many are distinct."""
+    count = 0
+    for row in range(len(numbers)):
+        if table[numbers[row] - lowest] < 0:
+            table[numbers[row] - lowest], distinct[count] = count, numbers[row]
+            count += 1
+        places[row] = table[numbers[row] - lowest]
+    return count
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    return is_text(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind)
+
+
+@dataclass(frozen=True)
+class Slicer:
+    slicings: Sequence[Sequence[_Axis]]
+    limit: int
+
+    @property
+    def columns(self) -> list[str]:
+        return list({axis.dimension.column: 0 for axes in self.slicings for axis in axes})
+
+    def cells(self, batch: pa.RecordBatch) -> list[tuple[list[Cell], np.ndarray]]:
+        """For each slicing: the cells that the batch has, and each row's place among them."""
+        with naming(SLICES):
+            coded = {axis.dimension: axis for axes in self.slicings for axis in axes}
+            keys = {dimension: axis.coded(batch) for dimension, axis in coded.items()}
+        return [self._crossed(own, [keys[a.dimension] for a in own]) for own in self.slicings]
+
+    def _crossed(
+        self, axes: Sequence[_Axis], parts: Sequence[_Coded]
+    ) -> tuple[list[Cell], np.ndarray]:
+        cells: list[Cell] = [()]
+        for position, (distinct, places) in enumerate(parts):
+            width, pairs = len(distinct), np.arange(len(distinct))
+            if position == 0:
+                codes = places
+            else:
+                joint, codes = _coded(wrapped(codes.astype(np.int64) * width + places))
+                pairs = joint.to_numpy()
+            if len(pairs) > self.limit:
+                raise self._too_many(axes)
+            present = zip(distinct.to_pylist(), is_present(distinct), strict=True)
+            keys = [key if is_there else None for key, is_there in present]
+            cells = [(*cells[pair // width], keys[pair % width]) for pair in pairs.tolist()]
+        return cells, codes
+
+    def name(self, slicing: int, cell: Cell) -> dict[str, Any]:
+        pairs = zip(self.slicings[slicing], cell, strict=True)
+        return {axis.dimension.column: axis.spell(key) for axis, key in pairs}
+
+    def check_count(self, found: Collection[tuple[int, Cell]]) -> None:
+        if len(found) > self.limit:
+            raise self._too_many(self.slicings[statistics.mode(slicing for slicing, _ in found)])
+
+    def _too_many(self, axes: Sequence[_Axis]) -> InputError:
+        columns = " by ".join(quote(axis.dimension.column) for axis in axes)
+        return InputError(
+            f"{SLICES}: there would be more than {self.limit:,} slices, most of them from "
+            f"{columns}. Use `buckets`, `day` or a column with fewer values, or raise `max_slices`."
+        )
+
+
+def draft_slicer(
+    options: EvaluationOptions, sample: pa.RecordBatch, formats: ColumnFormats
+) -> Slicer:
+    """Buckets that are only counted get their boundaries from `sample`."""
+
+    def axis(dimension: Dimension) -> _Axis:
+        found = _Axis(dimension, formats.get(dimension.column, ColumnFormat()))
+        if not isinstance(count := dimension.buckets, int):
+            return replace(found, edges=count or ())
+        numbers = as_floats(found.values(sample))
+        numbers = np.sort(numbers[np.isfinite(numbers)])
+        count = min(count, len(numbers))
+        edges = np.unique(numbers[np.arange(1, count) * len(numbers) // max(1, count)])
+        return replace(found, edges=tuple(edges[edges > numbers[:1].sum()].tolist()))
+
+    with naming(SLICES):
+        slicings = [list(map(axis, slicing)) for slicing in options.slicings]
+    return Slicer(slicings, options.max_slices)
+
 
 _BATCH_ROWS = 2**18
 
@@ -69,3 +251,47 @@ def _number_rows(unit: ChainUnit, chain: Chain, slicer: Slicer, folder: Path) ->
             file.write(numbers.data)
             rows += len(batch)
     return Receipt(unit.key, rows, rows, value=list(found))
+
+
+JUDGED, TEST = "judged", "test"
+
+
+class Splits:
+    """`groups` has JUDGED or TEST for each dataset of `scored`. The judged come first."""
+
+    def __init__(self, spans: Sequence[Examples], judged_names: Sequence[str]) -> None:
+        self.spans, self.judged_names = spans, judged_names
+        judged = [span.dataset(name) for name in judged_names for span in spans]
+        tested = [s.dataset(TEST) for s in spans if TEST in s.splits and TEST not in judged_names]
+        self.judged, self.scored = Chain(judged), Chain([*judged, *tested])
+        self.groups = [JUDGED] * len(judged) + [TEST] * len(tested)
+        self.formats = common_formats([span.formats or {} for span in spans])
+        schemas = [own.schema.names for own in judged if own.schema is not None]
+        self._known = schemas[-1] if schemas else list(self.formats)
+
+    @property
+    def columns(self) -> list[str]:
+        """Stock's TFRecords do not list theirs, and so the first rows have to."""
+        batches = (batch for unit in self.judged.units for batch in self.judged.read(unit))
+        return self._known or next((batch.schema.names for batch in batches), [])
+
+    def lacking(self, names: Sequence[str]) -> list[str]:
+        return [name for name in dict.fromkeys(names) if self._known and name not in self._known]
+
+    def require(self, names: Sequence[str]) -> None:
+        if absent := self.lacking(names):
+            raise InputError(
+                f"{self.spans[-1].uri} lacks {listing(absent)}, which the model needs. Give the "
+                "Evaluator the raw examples that ExampleGen wrote."
+            )
+
+    def find_slices(
+        self, options: EvaluationOptions, parallelism: Parallelism, work_dir: Path
+    ) -> Slices:
+        """Of all the scored rows. The boundaries of buckets come from the judged ones."""
+        for name in self.lacking(options.slice_columns):
+            require_known(name, self._known, f"{SLICES}: the examples have no column {{}}")
+        counted = {d.column for own in options.slicings for d in own if isinstance(d.buckets, int)}
+        sample = training_sample(self.judged, None, sorted(counted)).rows
+        slicer = draft_slicer(options, sample, self.formats)
+        return find_slices(slicer, self.scored, parallelism, work_dir / "slices")

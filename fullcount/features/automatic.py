@@ -1,19 +1,25 @@
-"""What `auto` makes of a column, and what a config without `features` does."""
+"""What `auto` makes of a column, and what a config without `features` does.
+
+The first training rows, by which `auto` judges columns.
+"""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fullcount.data.readers.dataset import Chain
+from fullcount.data.readers.schemas import concatenate, unify
+from fullcount.engine.kernels.columns import cast, conform, is_present, make_batch
+from fullcount.engine.kernels.hash_table import count_values
 from fullcount.features.columns import SPANS, Column
-from fullcount.features.label_coding import LabelCoding
 from fullcount.features.spec import Choice
+from fullcount.features.target_encodings import LabelCoding
 from fullcount.features.tokens import words_in
-from fullcount.kernels.columns import cast, is_present
-from fullcount.kernels.counting import count_values
+from fullcount.statistics.value_counts import Counted
 
 # Keeps a column of identifiers from filling memory with its lookup table.
 MAX_TOKENS = 100_000
@@ -33,7 +39,7 @@ _STRETCHES, _DRIFT_OVER_CHANCE, _SORTED_SHARE = 20, 4, 0.8
 
 
 @dataclass(frozen=True)
-class Glimpse:
+class Sample:
     """Some of the `total` training rows. `is_constant` knows more of a column than they show."""
 
     rows: pa.RecordBatch
@@ -45,27 +51,27 @@ class Glimpse:
         return len(self.rows) == self.total
 
 
-def automatic(column: Column, glimpse: Glimpse, has_label: bool = True) -> list[Choice]:
-    choices = _by_meaning(column, glimpse.rows)
+def automatic(column: Column, sample: Sample, has_label: bool = True) -> list[Choice]:
+    choices = _by_meaning(column, sample.rows)
     return [own for own in choices if has_label or own.kind not in ("label_mean", "word_score")]
 
 
-def why_useless(column: Column, glimpse: Glimpse, coding: LabelCoding | None) -> str | None:
+def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> str | None:
     """Text of which no value recurs is found by its vocabulary, since a sample cannot tell."""
     if column.is_list:
         return "lists of times" if column.meaning in ("date", "time") else None
-    values = column.values(glimpse.rows)[0]
+    values = column.values(sample.rows)[0]
     present = values.filter(pa.array(is_present(values)))
     if not len(present):
-        return "no values" if glimpse.is_whole else None
+        return "no values" if sample.is_whole else None
     is_single = len(present) == len(values) and _distinct(column, present) == 1
-    if is_single and (glimpse.is_whole or glimpse.is_constant(column.name)):
+    if is_single and (sample.is_whole or sample.is_constant(column.name)):
         return "constant"
     if column.meaning == "int" and FEWEST_VALUES <= len(values) == _distinct(column, present):
         numbers = column.numbers(present)
-        is_dense = np.ptp(numbers) < _ROW_NUMBERS_SPAN * (glimpse.total or len(values))
+        is_dense = np.ptp(numbers) < _ROW_NUMBERS_SPAN * (sample.total or len(values))
         is_id = _IDENTIFIER.search(column.name) or is_dense
-        if is_id and not (coding and _is_like_a_time(numbers, *coding(glimpse.rows))):
+        if is_id and not (coding and _is_like_a_time(numbers, *coding(sample.rows))):
             return "an identifier, different in every row"
     return None
 
@@ -89,7 +95,7 @@ def as_in_release_1(column: Column) -> Choice:
 
 
 def _by_meaning(column: Column, rows: pa.RecordBatch) -> list[Choice]:
-    is_number = column.meaning in ("int", "float", *SPANS) or column.reading.type == "bool"
+    is_number = column.meaning in ("int", "float", *SPANS) or column.column_format.type == "bool"
     if column.meaning in ("date", "time"):
         return [] if column.is_list else [Choice("time")]
     if column.is_list and is_number:
@@ -132,3 +138,28 @@ def _has_words(values: pa.Array) -> bool:
     words = words_in(text)[0]
     lettered = pc.sum(pc.invert(pc.match_substring_regex(words, r"\d"))).as_py() or 0
     return bool(lettered >= _FEWEST_WORDS * len(text))
+
+
+_ENOUGH_ROWS, _ENOUGH_BYTES = 50_000, 32 * 2**20
+
+
+def training_sample(chain: Chain, counted: Counted | None, names: Sequence[str]) -> Sample:
+    counts = [unit.rows for unit in chain.units]
+    total = None if None in counts else sum(filter(None, counts))
+    batches, size = [], 0
+    for batch in (own for unit in chain.units if names for own in chain.read(unit, names)):
+        batches.append(batch)
+        if sum(map(len, batches)) >= _ENOUGH_ROWS or (size := size + batch.nbytes) >= _ENOUGH_BYTES:
+            break
+    else:
+        total = sum(map(len, batches))
+    if not batches:
+        return Sample(make_batch({}, 0), None)
+    schema = unify(batch.schema for batch in batches)
+
+    def is_constant(name: str) -> bool:
+        if not (counted and counted.path(name).exists()):
+            return False
+        return counted.tokens(name).column("count")[:2].to_pylist() == [total]
+
+    return Sample(concatenate([conform(own, schema) for own in batches]), total, is_constant)

@@ -1,4 +1,7 @@
-"""The columns that encodings read, and their values as numbers, tokens or times."""
+"""Reads the values of a column the same way whether it is flat (Parquet) or a list (TFRecord).
+
+The columns that encodings read, and their values as numbers, tokens or times.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,13 +10,63 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.features.values import values_of
-from fullcount.kernels.buffers import list_array, offsets_of
-from fullcount.kernels.columns import cast, is_bytes, is_text
-from fullcount.kernels.floats import WORD_TYPES, as_floats
-from fullcount.readers.conversion import read_as
-from fullcount.readers.feature_types import INT, feature_parts, feature_type
-from fullcount.readers.readings import Reading, as_time, typed
+from fullcount.data.column_formats import ColumnFormat, as_time, typed
+from fullcount.data.conversion import read_as
+from fullcount.data.feature_types import INT, feature_parts, feature_type
+from fullcount.engine.kernels.buffers import list_array, offsets_of
+from fullcount.engine.kernels.columns import (
+    WORD_TYPES,
+    as_floats,
+    cast,
+    is_bytes,
+    is_list,
+    is_text,
+    list_parts,
+)
+from fullcount.errors import InputError, quote
+
+
+def is_number(kind: pa.DataType) -> bool:
+    checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    return any(check(kind) for check in (*checks, pa.types.is_duration, pa.types.is_null))
+
+
+def values_of(batch: pa.RecordBatch, name: str, width: int = 1) -> pa.Array:
+    """`width` values for each row, in row order, null where a row has none."""
+    position = batch.schema.get_field_index(name)
+    if position < 0:  # A batch of tf.Examples leaves out features that none of them has.
+        return pa.nulls(batch.num_rows * width)
+    column = batch.column(position)
+    if is_list(column.type):
+        return _spread(column, name, width)
+    if pa.types.is_null(column.type):
+        return pa.nulls(batch.num_rows * width)
+    if width != 1:
+        raise InputError(f"column {quote(name)} holds one value a row, where {width} are expected.")
+    return column
+
+
+def numbers_of(batch: pa.RecordBatch, name: str, kind: pa.DataType, width: int = 1) -> np.ndarray:
+    """`values_of` as floating-point numbers, NaN where missing."""
+    values = values_of(batch, name, width)
+    if not is_number(values.type):
+        raise InputError(f"column {quote(name)} holds {values.type}, where numbers are expected.")
+    return cast(values, kind, exact=False).to_numpy(zero_copy_only=False)
+
+
+def _spread(lists: pa.Array, name: str, width: int) -> pa.Array:
+    lengths, values = list_parts(lists)
+    full = lengths == width
+    if full.all():
+        return values
+    if (odd := lengths[~full & (lengths > 0)]).size:
+        raise InputError(
+            f"column {quote(name)} holds {odd[0]} values in a row, where trees need {width}. "
+            "Correct the row, give the column a fixed length, or list it under `exclude`."
+        )
+    filled = np.repeat(full, width)
+    return values.take(pa.array(np.cumsum(filled) - 1, mask=~filled))
+
 
 # A vocabulary has a line for each token, so these stand in for line breaks.
 LINE_BREAKS = {"\n": "\N{SYMBOL FOR LINE FEED}", "\r": "\N{SYMBOL FOR CARRIAGE RETURN}"}
@@ -31,7 +84,7 @@ class Column:
 
     name: str
     type: str
-    reading: Reading
+    column_format: ColumnFormat
     is_list: bool = False
     is_dense: bool = False
     is_wide: bool = False
@@ -39,12 +92,12 @@ class Column:
     @property
     def width(self) -> int | None:
         """How many values every row has. None if that varies."""
-        return self.reading.width if self.is_list else 1
+        return self.column_format.width if self.is_list else 1
 
     @property
     def meaning(self) -> str:
         """What its values are, whether the file stores them as that or as text."""
-        meant = typed(self.reading).type
+        meant = typed(self.column_format).type
         return self.type if meant in ("int", "float", "string") else meant
 
     def values(self, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray | None]:
@@ -70,10 +123,10 @@ class Column:
         if values.type.id in WORD_TYPES:
             pass
         elif in_seconds and self.meaning in SPANS:
-            ticks = read_as(values, typed(self.reading), self.name)
+            ticks = read_as(values, typed(self.column_format), self.name)
             values = pa.array(as_floats(ticks.view(pa.int64())) / 1e6)
         elif is_text(values.type) or is_bytes(values.type):
-            meant = typed(self.reading) if self.meaning == "bool" else Reading("float")
+            meant = typed(self.column_format) if self.meaning == "bool" else ColumnFormat("float")
             values = read_as(values, meant, self.name)
         return as_floats(values, np.nan if fill is None else fill)
 
@@ -85,10 +138,10 @@ class Column:
             elif feature_type(values.type) is INT and not pa.types.is_decimal(values.type):
                 values = cast(values, values.type if values.type == pa.uint64() else pa.int64())
             return cast(values, pa.string())
-        for line_break, symbol in LINE_BREAKS.items() if self.reading.has_line_breaks else ():
+        for line_break, symbol in LINE_BREAKS.items() if self.column_format.has_line_breaks else ():
             values = pc.replace_substring(values, line_break, symbol)
         return values
 
     def times(self, values: pa.Array) -> pa.Array:
         """Microseconds since 1970, in UTC."""
-        return read_as(values, as_time(self.reading), self.name).view(pa.int64())
+        return read_as(values, as_time(self.column_format), self.name).view(pa.int64())

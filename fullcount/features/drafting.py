@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from fullcount.data.column_formats import UNNAMED_INDEX, unused_indexes
+from fullcount.data.derived_columns import Derivation
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
-from fullcount.expressions.derivation import Derivation
-from fullcount.features.automatic import Glimpse, as_in_release_1, automatic, why_useless
+from fullcount.features.automatic import Sample, as_in_release_1, automatic, why_useless
 from fullcount.features.columns import Column
 from fullcount.features.encodings import Bag, Category, Encoding, Kept, Number, Summary, Time
-from fullcount.features.label_coding import LabelCoding
-from fullcount.features.scores import LabelMean, WordScore
 from fullcount.features.spec import Choice, choices_by_column
+from fullcount.features.target_encodings import LabelCoding, LabelMean, WordScore
 from fullcount.features.tokens import Indexing
-from fullcount.readers.readings import UNNAMED_INDEX, unused_indexes
 
 # The key of the label and the weight, which are no features.
 PASSED_ON = "trainer"
@@ -56,9 +55,9 @@ def draft_encodings(
     request: Request,
     columns: Mapping[str, Column],
     derivation: Derivation,
-    glimpse_of: Callable[[Sequence[str]], Glimpse],
+    training_sample: Callable[[Sequence[str]], Sample],
 ) -> Drafts:
-    """`glimpse_of` gives some training rows, with the columns that it is asked for."""
+    """`training_sample` gives some training rows, with the columns that it is asked for."""
     _check_names(request, columns)
     chosen = _chosen(request, columns, derivation)
     is_classic, label = request.features is None, columns.get(str(request.label))
@@ -67,13 +66,13 @@ def draft_encodings(
     label = (
         label if request.label is not None and may_learn and label and not label.is_list else None
     )
-    glimpse = glimpse_of([*unsure, *([label.name] if label else [])])
+    sample = training_sample([*unsure, *([label.name] if label else [])])
     weight = None if request.weight is None else columns.get(request.weight)
-    coding = LabelCoding.of(label, weight, glimpse.rows) if label else None
+    coding = LabelCoding.of(label, weight, sample.rows) if label else None
     left_out = {
         name: reason
         for name in unsure
-        if len(chosen[name]) == 1 and (reason := why_useless(columns[name], glimpse, coding))
+        if len(chosen[name]) == 1 and (reason := why_useless(columns[name], sample, coding))
     }
     if all(name in left_out or own == [Choice("ignore")] for name, own in chosen.items()):
         left_out = {name: why for name, why in left_out.items() if columns[name].is_list}
@@ -81,7 +80,7 @@ def draft_encodings(
     def resolved(column: Column, choice: Choice) -> list[Choice]:
         if choice.kind != "auto":
             return [choice]
-        meant = [as_in_release_1(column)] if is_classic else automatic(column, glimpse, bool(label))
+        meant = [as_in_release_1(column)] if is_classic else automatic(column, sample, bool(label))
         return [replace(own, key=choice.key, is_tentative=not is_classic) for own in meant]
 
     drafts, problems = list(_passed_on(request, columns)), []
@@ -136,8 +135,8 @@ def _chosen(
             f"{'is no feature' if len(left_out) == 1 else 'are no features'}. To use a column even "
             "so, name it under `features`."
         )
-    readings = {name: column.reading for name, column in columns.items()}
-    indexes = unused_indexes(readings, [label, request.weight, *request.exclude, *named])
+    formats = {name: column.column_format for name, column in columns.items()}
+    indexes = unused_indexes(formats, [label, request.weight, *request.exclude, *named])
     reserved = {label, request.weight, *request.exclude, *giving_away, *indexes}
     asked = choices_by_column(features, columns, [name for name in reserved if name])
     return {name: asked.get(name, [Choice("auto")]) for name in columns if name not in reserved}

@@ -1,20 +1,58 @@
-"""The encodings of a plan. Each is plain data, and gives a row's outputs from that row alone."""
+"""The parts of a time, by integer arithmetic that NumPy and TensorFlow do alike.
 
-from collections.abc import Sequence
+The encodings of a plan. Each is plain data, and gives a row's outputs from that row alone.
+
+Which encodings a transform graph can do as the plan does. It sees int64, float32 and text.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from fullcount.data.feature_types import BY_DTYPE, FLOAT, INT
+from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
+from fullcount.engine.kernels.columns import bucket_numbers, cast, is_present, wrapped
 from fullcount.errors import InputError, quote
-from fullcount.features.calendar import MICROSECONDS_A_DAY, parts_of
-from fullcount.features.columns import Column
+from fullcount.features.columns import SPANS, Column
 from fullcount.features.tokens import Indexing, Vocabularies, words_in
-from fullcount.kernels.buffers import list_array, offsets_of, validity
-from fullcount.kernels.columns import cast, is_present
-from fullcount.kernels.floats import bucket_numbers, wrapped
-from fullcount.readers.feature_types import BY_DTYPE, FLOAT, INT
+
+MICROSECONDS_A_DAY = 86_400 * 10**6
+# Years here start in March, which puts the leap day last. The calendar repeats every 400.
+_DAYS_BEFORE_1970, _DAYS_A_CYCLE = 719_468, 146_097
+
+
+def parts_of(microseconds: Any) -> dict[str, Any]:
+    """Monday is weekday 1, as in ISO 8601."""
+    days, minutes = microseconds // MICROSECONDS_A_DAY, microseconds // (60 * 10**6) % 1440
+    cycle, day = (
+        (days + _DAYS_BEFORE_1970) // _DAYS_A_CYCLE,
+        (days + _DAYS_BEFORE_1970) % _DAYS_A_CYCLE,
+    )
+    year = (day - day // 1460 + day // 36_524 - day // (_DAYS_A_CYCLE - 1)) // 365
+    since_march = day - (365 * year + year // 4 - year // 100)
+    month = (5 * since_march + 2) // 153
+    year = 400 * cycle + year + month // 10
+    return {
+        "year": year,
+        "month": (month + 2) % 12 + 1,
+        "day": since_march - (153 * month + 2) // 5 + 1,
+        "day_of_year": days - days_since_1970(year, 1, 1) + 1,
+        "weekday": (days + 3) % 7 + 1,
+        "hour": minutes // 60,
+        "minute": minutes % 60,
+    }
+
+
+def days_since_1970(year: Any, month: Any, day: Any) -> Any:
+    since_march = (month + 9) % 12
+    years = year - since_march // 10
+    leap_days = years // 4 - years // 100 + years // 400
+    return 365 * years + leap_days + (153 * since_march + 2) // 5 + day - 1 - _DAYS_BEFORE_1970
+
 
 SUMMARY_PARTS = ("length", "min", "mean", "max")
 
@@ -237,3 +275,34 @@ def _owned_values(column: Column, batch: pa.RecordBatch) -> tuple[pa.Array, np.n
 def _float32(numbers: np.ndarray) -> pa.Array:
     with np.errstate(over="ignore"):
         return wrapped(numbers.astype(np.float32))
+
+
+def inexpressible(encodings: Sequence[Encoding]) -> Iterator[str]:
+    """A clause for each that it cannot."""
+    for encoding in encodings:
+        if fault := _fault(encoding, encoding.column):
+            yield f"a transform graph cannot {fault} in {quote(encoding.column.name)}"
+
+
+def graph_problems(encodings: Sequence[Encoding]) -> Iterator[str]:
+    for clause in dict.fromkeys(inexpressible(encodings)):
+        yield (
+            f"transform.graph: {clause}. Give that column another encoding or a type under "
+            "`input.types`, or do without the graph."
+        )
+
+
+def _fault(encoding: Encoding, column: Column) -> str | None:
+    if isinstance(encoding, Time) and not _is_iso(column):
+        return "read times that are not written as 2024-06-30 13:45:00"
+    if isinstance(encoding, Number | Summary) and column.type == "string":
+        return f"read the text as {'durations' if column.meaning in SPANS else 'numbers'}"
+    if isinstance(encoding, Category | Bag) and column.type == "float":
+        return "tell apart the fractions, which it rounds to float32,"
+    return None
+
+
+def _is_iso(column: Column) -> bool:
+    column_format, spelling = column.column_format, str(column.column_format.spelling)
+    is_written_so = spelling.replace("%-", "%").startswith("%Y-%m-%d") and "%p" not in spelling
+    return column_format.type in ("date", "time") or (column.meaning != "string" and is_written_so)

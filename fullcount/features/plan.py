@@ -9,8 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from fullcount.data.column_formats import ColumnFormat, stored_form
+from fullcount.data.conversion import converted
+from fullcount.data.derived_columns import Derivation
+from fullcount.data.feature_types import BY_DTYPE, FLOAT
+from fullcount.engine.kernels.columns import make_batch
 from fullcount.errors import InputError
-from fullcount.expressions.derivation import Derivation
 from fullcount.features.columns import Column
 from fullcount.features.encodings import (
     Bag,
@@ -22,12 +26,8 @@ from fullcount.features.encodings import (
     Summary,
     Time,
 )
-from fullcount.features.scores import FoldedRows, LabelMean, Score, WordScore
+from fullcount.features.target_encodings import FoldedRows, LabelMean, Score, WordScore
 from fullcount.features.tokens import Indexing, Vocabularies
-from fullcount.kernels.columns import make_batch
-from fullcount.readers.conversion import converted
-from fullcount.readers.feature_types import BY_DTYPE, FLOAT
-from fullcount.readers.readings import Reading, stored_form
 from fullcount.storage.digests import digest_of, file_digest, folder_digests
 from fullcount.storage.files import atomic_path
 
@@ -125,8 +125,8 @@ class Plan:
         is for the rows that the plan was fitted to, which must not learn of their own labels.
         """
         if not is_derived and (names := self.derivation.expressions.keys() & self.columns.keys()):
-            readings = {name: self.columns[name].reading for name in names}
-            batch = converted(self.derivation.added(batch, names), readings)
+            formats = {name: self.columns[name].column_format for name in names}
+            batch = converted(self.derivation.added(batch, names), formats)
         arrays: list[pa.Array] = []
         for own in self.encodings:
             if isinstance(own, Score):
@@ -161,12 +161,12 @@ class Plan:
         return schema
 
     def save(self) -> None:
-        readings = stored_form({name: column.reading for name, column in self.columns.items()})
+        formats = stored_form({name: column.column_format for name, column in self.columns.items()})
         stored = {
             "version": PLAN_VERSION,
             "derivation": self.derivation.stored_form(self.columns),
             "columns": {
-                name: {"type": column.type, "is_list": column.is_list, "reading": readings[name]}
+                name: {"type": column.type, "is_list": column.is_list, "reading": formats[name]}
                 for name, column in self.columns.items()
             },
             "encodings": list(map(_stored_encoding, self.encodings)),
@@ -188,7 +188,7 @@ class Plan:
                     f"{PLAN_VERSION}. Upgrade fullcount."
                 )
             columns = {
-                name: Column(name, own["type"], Reading(**own["reading"]), own["is_list"])
+                name: Column(name, own["type"], ColumnFormat(**own["reading"]), own["is_list"])
                 for name, own in stored["columns"].items()
             }
             encodings = [_loaded_encoding(own, columns) for own in stored["encodings"]]

@@ -7,30 +7,30 @@ from dataclasses import replace
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.artifacts.protos import is_in_use
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats
+from fullcount.data.feature_types import BY_CODE, BYTES
+from fullcount.engine.kernels.columns import value_type
 from fullcount.features.columns import Column
-from fullcount.kernels.columns import value_type
-from fullcount.readers.feature_types import BY_CODE, BYTES
-from fullcount.readers.readings import Reading, Readings
+from fullcount.statistics.files import is_in_use
 
 
-def fitted_to(schema: schema_pb2.Schema, readings: Readings) -> schema_pb2.Schema:
+def fitted_to(schema: schema_pb2.Schema, formats: ColumnFormats) -> schema_pb2.Schema:
     """A copy. The statistics that it was inferred from saw the columns as they are stored."""
     fitted = schema_pb2.Schema.FromString(schema.SerializeToString())
     for feature in fitted.feature:
-        reading = readings.get(feature.name, Reading())
-        is_filled = reading.has_gaps and reading.fills_gaps
+        column_format = formats.get(feature.name, ColumnFormat())
+        is_filled = column_format.has_gaps and column_format.fills_gaps
         if (
             feature.type == schema_pb2.INT
-            and reading.type == "float"
-            and (is_filled or reading.is_huge)
+            and column_format.type == "float"
+            and (is_filled or column_format.is_huge)
         ):
             feature.type = schema_pb2.FLOAT
             feature.ClearField("int_domain")
         if is_filled and len(feature.shape.dim) == 1:
-            feature.shape.dim[0].size = reading.width
+            feature.shape.dim[0].size = column_format.width
         elif is_filled and feature.HasField("value_count"):
-            feature.value_count.min = feature.value_count.max = reading.width
+            feature.value_count.min = feature.value_count.max = column_format.width
     return fitted
 
 
@@ -40,15 +40,15 @@ def holds_one_value(feature: schema_pb2.Feature) -> bool:
     return feature.value_count.max == 1
 
 
-def for_plans(readings: Readings) -> dict[str, Reading]:
+def for_plans(formats: ColumnFormats) -> dict[str, ColumnFormat]:
     """Each value in one spelling, and as a float where int64 could not hold it."""
 
-    def converted(reading: Reading) -> Reading:
-        kind = "float" if reading.is_huge else reading.type
-        fills = bool(reading.width) and kind in ("float", "string")
-        return replace(reading, type=kind, respells=True, fills_gaps=fills)
+    def converted(column_format: ColumnFormat) -> ColumnFormat:
+        kind = "float" if column_format.is_huge else column_format.type
+        fills = bool(column_format.width) and kind in ("float", "string")
+        return replace(column_format, type=kind, respells=True, fills_gaps=fills)
 
-    return {name: converted(own) for name, own in readings.items()}
+    return {name: converted(own) for name, own in formats.items()}
 
 
 def allowing_gaps(schema: schema_pb2.Schema, scalars: Collection[str]) -> schema_pb2.Schema:
@@ -62,22 +62,28 @@ def allowing_gaps(schema: schema_pb2.Schema, scalars: Collection[str]) -> schema
 
 
 def columns_of(
-    schema: schema_pb2.Schema, stored: pa.Schema | None, readings: Readings | None
+    schema: schema_pb2.Schema, stored: pa.Schema | None, formats: ColumnFormats | None
 ) -> dict[str, Column]:
     """The schema's features. `stored` is the examples' own schema, where their format has one."""
     fields = {field.name: field.type for field in stored or ()}
     columns = {}
     for feature in filter(is_in_use, schema.feature):
         name, kind = feature.name, BY_CODE.get(feature.type, BYTES).name
-        reading = (readings or {}).get(name)
-        if reading is None:  # Nothing has looked at the values.
-            reading = Reading(kind, has_line_breaks=True)
-            reading = reading.typed_as(fields[name]) if name in fields else reading
+        column_format = (formats or {}).get(name)
+        if column_format is None:  # Nothing has looked at the values.
+            column_format = ColumnFormat(kind, has_line_breaks=True)
+            column_format = (
+                column_format.typed_as(fields[name]) if name in fields else column_format
+            )
         is_flat = name in fields and not pa.types.is_nested(fields[name])
         is_list = not (is_flat or holds_one_value(feature))
         if is_list and feature.HasField("shape"):
-            reading = replace(reading, width=math.prod(own.size for own in feature.shape.dim))
+            column_format = replace(
+                column_format, width=math.prod(own.size for own in feature.shape.dim)
+            )
         values = value_type(fields.get(name, pa.null()))
         is_wide = values in (pa.float64(), pa.int64(), pa.uint64()) or pa.types.is_decimal(values)
-        columns[name] = Column(name, kind, reading, is_list, feature.HasField("shape"), is_wide)
+        columns[name] = Column(
+            name, kind, column_format, is_list, feature.HasField("shape"), is_wide
+        )
     return columns

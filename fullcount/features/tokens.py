@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.kernels.buffers import binary_array
-from fullcount.kernels.columns import is_present
-from fullcount.kernels.fingerprint import fingerprints
-from fullcount.kernels.lookup import BYTES_PER_TOKEN, TextIndex
+from fullcount.engine.kernels.buffers import binary_array
+from fullcount.engine.kernels.columns import is_present
+from fullcount.engine.kernels.farmhash import fingerprints
+from fullcount.engine.kernels.hash_table import BYTES_PER_TOKEN, TextIndex
 
 VOCABULARIES_FOLDER, _TABLES_FOLDER = "vocabularies", "tables"
 # Between words: anything but letters, digits and the marks that go on letters.

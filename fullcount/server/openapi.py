@@ -4,8 +4,8 @@ import json
 from html import escape
 from typing import Any
 
-from fullcount.readers.readings import Reading, typed
-from fullcount.server.following import Served
+from fullcount.data.column_formats import ColumnFormat, typed
+from fullcount.server.reloading import Served
 from fullcount.server.requests import MAX_NESTING, Limits
 from fullcount.server.tensors import described_tensors
 
@@ -74,8 +74,8 @@ def document(served: Served, limits: Limits) -> dict[str, Any]:
     }
 
 
-def _input_schema(reading: Reading, is_list: bool) -> dict[str, Any]:
-    meaning = typed(reading).type
+def _input_schema(column_format: ColumnFormat, is_list: bool) -> dict[str, Any]:
+    meaning = typed(column_format).type
     kind = _INPUT_TYPES.get(meaning, "string")
     example = {"date": "2024-03-01", "time": "2024-03-01T12:00:00Z"}.get(meaning)
     example = _EXAMPLES.get(meaning, example)  # type: ignore[assignment]
@@ -83,7 +83,7 @@ def _input_schema(reading: Reading, is_list: bool) -> dict[str, Any]:
         schema = {"type": ["array", "null"], "items": {"type": [kind, "null"]}}
         return schema | {
             "description": f"list of {meaning}",
-            "examples": [[example] * (reading.width or 1)],
+            "examples": [[example] * (column_format.width or 1)],
         }
     return {"type": [kind, "null"], "description": meaning, "examples": [example]}
 

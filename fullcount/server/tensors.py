@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fullcount.errors import quote, suggestion
+from fullcount.model.frames import Columns, Outputs, lacking
+from fullcount.model.predictor import Predictor
 from fullcount.server.requests import Limits, Refusal, checked_object, parse_object
-from fullcount.serving.frames import Outputs
-from fullcount.serving.predictor import Predictor
-from fullcount.serving.python_values import Columns, lacking
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _BYTES = "BYTES"

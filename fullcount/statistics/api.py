@@ -6,17 +6,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from fullcount.artifacts.examples import open_dataset
+from fullcount.data.examples import open_dataset
+from fullcount.data.feature_types import BY_CODE
+from fullcount.data.readers.bad_rows import save_quarantine
+from fullcount.data.readers.planning import check_expected_rows
+from fullcount.data.readers.tfrecord import frame
 from fullcount.engine import Parallelism
 from fullcount.engine.beam import flags_of
+from fullcount.engine.job import job_area
 from fullcount.engine.processes import POOL
-from fullcount.engine.recovery import job_area
 from fullcount.errors import InputError
 from fullcount.read_options import ReadOptions
-from fullcount.readers.bad_rows import save_quarantine
-from fullcount.readers.feature_types import BY_CODE
-from fullcount.readers.planning import check_expected_rows
-from fullcount.readers.tfrecord.framing import frame
 from fullcount.statistics.compute import Statistics, compute_statistics
 from fullcount.storage import paths
 from fullcount.storage.paths import Paths, StrPath

@@ -9,13 +9,13 @@ from typing import Any
 
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
 
+from fullcount.data.readers.dataset import Bundle, bundled
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.errors import listing, notify, quote
-from fullcount.readers.bundles import Bundle, bundled
 from fullcount.statistics import merge
-from fullcount.statistics.counted import Counted
 from fullcount.statistics.scan import Scanned, Slicer, scan, slice_totals
 from fullcount.statistics.settings import SummarySettings
+from fullcount.statistics.value_counts import Counted
 from fullcount.storage.paths import StrPath
 from fullcount.storage.places import discard
 
@@ -62,14 +62,14 @@ def compute_split_statistics(
     if isinstance(options, SummarySettings):
         settings, options = options, None
     if options is not None:
-        from fullcount.statistics import tfdv_generators
+        from fullcount.tensorflow import stats_options
 
-        settings = tfdv_generators.settings_from(options)
-        slicer = tfdv_generators.slicer_from(options)
+        settings = stats_options.settings_from(options)
+        slicer = stats_options.slicer_from(options)
     results = _summarize(datasets, settings, slicer, kept or {}, parallelism, folder)
     if options is not None:
         for split, result in results.items():
-            tfdv_generators.add_to(
+            stats_options.add_to(
                 result.proto, datasets[split], options, settings, parallelism, folder
             )
     discard([folder])

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fullcount.kernels.counting import count_integers
+from fullcount.engine.kernels.hash_table import count_integers
 
 _GLANCE = 64
 

@@ -8,11 +8,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.kernels.buffers import binary_array, binary_parts, first_words, offsets_of, words_of
-from fullcount.kernels.columns import cast
-from fullcount.kernels.counting import count_integers, count_values
-from fullcount.kernels.floats import wrapped
-from fullcount.kernels.hashing import hash_bytes
+from fullcount.engine.kernels.buffers import (
+    binary_array,
+    binary_parts,
+    first_words,
+    offsets_of,
+    words_of,
+)
+from fullcount.engine.kernels.columns import cast, wrapped
+from fullcount.engine.kernels.hash_table import count_integers, count_values
+from fullcount.engine.kernels.hashing import hash_bytes
 
 # A distinct count from this many smallest hashes has a standard error of 1 / 256.
 SKETCH_SIZE = 2**16

@@ -10,16 +10,15 @@ from typing import Any
 
 import pyarrow as pa
 
+from fullcount.data.readers.schemas import one_type
 from fullcount.engine import Receipt, Unit
+from fullcount.engine.kernels.columns import named_columns
 from fullcount.errors import naming
-from fullcount.kernels.columns import named_columns
-from fullcount.readers.schemas import one_type
-from fullcount.statistics.counted import Counted
-from fullcount.statistics.figures import column_figures
-from fullcount.statistics.protos import feature_proto
+from fullcount.statistics.feature_protos import column_figures, feature_proto
 from fullcount.statistics.scan import SUMMARY_BYTES, Scanned, slice_totals
 from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.summary import Summary, merge_summaries, summarize
+from fullcount.statistics.value_counts import Counted
 from fullcount.storage.spans import Span, located
 
 # Merging holds two tables' worth of parts, a hash table over them, and the result.

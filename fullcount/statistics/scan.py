@@ -14,13 +14,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 
+from fullcount.data.feature_types import feature_parts
+from fullcount.data.readers import streams
+from fullcount.data.readers.dataset import Bundle
+from fullcount.data.readers.schemas import one_type
 from fullcount.engine import Receipt, Unit, map_in_order
+from fullcount.engine.kernels.columns import empty_batch, make_batch, named_columns, take
 from fullcount.errors import InputError, naming, quote
-from fullcount.kernels.columns import empty_batch, make_batch, named_columns, take
-from fullcount.readers import limits
-from fullcount.readers.bundles import Bundle
-from fullcount.readers.feature_types import feature_parts
-from fullcount.readers.schemas import one_type
 from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.summary import Summary, kind_of, summarize
 from fullcount.storage.files import atomic_path
@@ -147,7 +147,7 @@ def _enough_to_summarize(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.
     size = 0
     for batch in batches:
         together.append(batch)
-        size += limits.weight(batch.nbytes, batch.num_rows)
+        size += streams.weight(batch.nbytes, batch.num_rows)
         if size >= SUMMARY_BYTES:
             yield together
             together.clear()

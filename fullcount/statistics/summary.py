@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.kernels.buffers import validity
-from fullcount.kernels.columns import cast, is_bytes, is_list, is_text, is_whole_decimal
-from fullcount.kernels.selection import without_nulls
-from fullcount.readers.feature_types import BYTES, FLOAT, feature_parts, feature_type
-from fullcount.readers.schemas import one_type
+from fullcount.data.feature_types import BYTES, FLOAT, feature_parts, feature_type
+from fullcount.data.readers.schemas import one_type
+from fullcount.engine.kernels.buffers import validity
+from fullcount.engine.kernels.columns import cast, is_bytes, is_list, is_text, is_whole_decimal
+from fullcount.engine.kernels.selection import without_nulls
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import Frequencies
 

@@ -1,16 +1,122 @@
-"""The locks that keep two runs apart."""
+"""The lock on a folder in a store: a lease that its holder keeps renewing.
+
+Only the order of conditional writes decides who holds it. Clocks decide no more than how long
+another run waits.
+
+The locks that keep two runs apart.
+"""
 
 import errno
 import fcntl
+import json
 import os
+import threading
+import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
-from fullcount.errors import notify
+from fullcount.errors import InputError, LockLost, notify
 from fullcount.storage.files import LOCK_FILE
-from fullcount.storage.leases import is_leased, leased
+from fullcount.storage.objects import Slot, require_conditional_writes
 from fullcount.storage.paths import Place, Url
+
+LEASE_VERSION = 1
+_LEASE_SECONDS, _RENEWALS_IN_A_LEASE, _LOOK_SECONDS = 30.0, 6, 1.0
+# S3 refuses a client whose clock is further off.
+_CLOCK_ERROR_SECONDS = 15 * 60
+
+_held: ContextVar[tuple["_Lease", ...]] = ContextVar("leases", default=())
+
+
+class _Lease:
+    def __init__(self, folder: Url) -> None:
+        self.folder, self._slot, self._writing = folder, Slot(folder / LOCK_FILE), threading.Lock()
+        self._holder, self._writes, self._is_lost = uuid.uuid4().hex, 0, False
+
+    def acquire(self, waiting: str) -> None:
+        watched, since = None, 0.0
+        while True:
+            left = _seconds_left(content := self._slot.read())
+            is_free, self._is_lost = left is None or left < -_CLOCK_ERROR_SECONDS, False
+            if not is_free and content != watched:
+                if watched is None:
+                    notify(f"{waiting} A dead run's lock frees itself in {_LEASE_SECONDS:g} s.")
+                watched, since = content, time.monotonic()
+            if (is_free or time.monotonic() - since > _LEASE_SECONDS) and self._write():
+                return
+            time.sleep(_LOOK_SECONDS)
+
+    def renew(self) -> None:
+        if not self._write():
+            raise LockLost(
+                f"{self.folder}: another run took over the lock, since this one had not renewed it "
+                f"for {_LEASE_SECONDS:g} s. Nothing more was committed. Run again."
+            )
+
+    def keep(self, released: threading.Event) -> None:
+        while not released.wait(_LEASE_SECONDS / _RENEWALS_IN_A_LEASE):
+            with suppress(InputError):  # The store may be back before anyone else asks.
+                self._write()
+
+    def release(self) -> None:
+        with suppress(InputError):  # It then expires.
+            self._write(is_held=False)
+
+    def _write(self, is_held: bool = True) -> bool:
+        with self._writing:
+            if self._is_lost:
+                return False
+            self._writes += 1
+            state = {"version": LEASE_VERSION, "holder": self._holder, "writes": self._writes}
+            until = time.time() + _LEASE_SECONDS if is_held else None
+            if self._slot.replace(content := json.dumps(state | {"until": until}).encode()):
+                return True
+            # An earlier write of ours may have arrived although it seemed to fail.
+            is_ours = self._holder.encode() in (self._slot.read() or b"")
+            self._is_lost = not (is_ours and self._slot.replace(content))
+            return not self._is_lost
+
+
+def _seconds_left(content: bytes | None) -> float | None:
+    """By this machine's clock. None if it is free, as the lock file of a copied folder is."""
+    with suppress(ValueError, TypeError, KeyError):
+        return json.loads(content or b"")["until"] - time.time()
+    return None
+
+
+@contextmanager
+def leased(folder: Url, waiting: str) -> Iterator[None]:
+    """A lease on a folder covers all that is below it."""
+    if any(folder.is_relative_to(own.folder) for own in _held.get()):
+        yield
+        return
+    require_conditional_writes(folder)
+    lease, released = _Lease(folder), threading.Event()
+    lease.acquire(waiting)
+    keeper = threading.Thread(target=lease.keep, args=(released,), daemon=True)
+    keeper.start()
+    token = _held.set((*_held.get(), lease))
+    try:
+        yield
+    finally:
+        _held.reset(token)
+        released.set()
+        keeper.join()
+        lease.release()
+
+
+def confirm_leases() -> None:
+    """To call right before a commit or a removal. Raises LockLost if another run has taken over."""
+    for lease in _held.get():
+        lease.renew()
+
+
+def is_leased(folder: Url) -> bool:
+    return (_seconds_left(Slot(folder / LOCK_FILE).read()) or 0) > 0
+
 
 # What NFS without its lock daemon, Lustre and some FUSE mounts answer.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)

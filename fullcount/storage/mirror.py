@@ -2,26 +2,37 @@
 
 A copy's path spells out its URL: `<TMPDIR>/fullcount-<user>/mirror-<id>/s3/bucket/key`. A command
 has one mirror. A worker has one for each job, and sees no other.
+
+Pickles that travel between machines, each of which has its own mirror of the store.
+
+Copies of remote input that will be read more than once, so that it is sent only once.
 """
 
+import io
 import os
+import pickle
 import re
 import shutil
 import tempfile
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import cloudpickle
 
 from fullcount.errors import InputError
 from fullcount.storage import objects
 from fullcount.storage.client import concurrently
-from fullcount.storage.files import LOCK_FILE, check_disk
+from fullcount.storage.digests import digest_of
+from fullcount.storage.files import LOCK_FILE, TEMPORARY_GLOB, check_disk
 from fullcount.storage.locks import is_known_to_be_free, locked
 from fullcount.storage.objects import StoredFile
 from fullcount.storage.paths import Place, StrPath, Url, is_remote
+from fullcount.storage.remote import RemoteFile
 
 _BEFORE_THE_NAME = r"/mirror-[0-9a-f]{32}/([\w+.-]+)/"
 _COPY = re.compile(f"/.*?{_BEFORE_THE_NAME}(.+)", re.DOTALL)
@@ -170,3 +181,87 @@ def forget(copy: Path) -> None:
 def _state(path: Path) -> tuple[int, int, int]:
     found = path.stat()
     return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+class Shipment(NamedTuple):
+    """A pickle, and by URL the sizes of the files that must be at hand before it is loaded."""
+
+    content: bytes
+    belongings: Mapping[str, int]
+
+    def unpack(self, own: Callable[[], Mirror]) -> Any:
+        wanted = self.belongings.items()
+        fetch({own().path(url): objects.known(url, size) for url, size in wanted})
+        return _Loader(self.content, own).load()
+
+
+def pack(value: Any) -> Shipment:
+    """For a value whose files are in the store already, and can stay there."""
+    return Shipment(_Packer(value).content, {})
+
+
+def ship(value: Any, besides: Collection[str] = ()) -> Shipment:
+    """Sends to the store whatever `value` names in this process's mirror.
+
+    A file that is named by a Path, or is below one, travels along, unless it is in `besides`. One
+    that is named by text is an input, of which a worker reads only the parts that it needs.
+    """
+    packer = _Packer(value)
+    named = {own for own in packer.named if isinstance(own, Path)}
+    below = {file for path in named for file in path.rglob("*") if not file.match(TEMPORARY_GLOB)}
+    along = sorted(file for file in named | below if file.is_file())
+    send({*along, *(Path(own) for own in packer.named if os.path.isfile(own))})
+    sizes = {str(url_of(f)): f.stat().st_size for f in along if str(f) not in besides}
+    return Shipment(packer.content, sizes)
+
+
+class _Packer(cloudpickle.Pickler):
+    """Stores the URL in place of each path in a mirror."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(file := io.BytesIO())
+        self.named: dict[Any, tuple[bool, str]] = {}
+        self.dump(value)
+        self.content = file.getvalue()
+
+    def persistent_id(self, value: Any) -> tuple[bool, str] | None:
+        if not ((type(value) is str and value.startswith("/")) or isinstance(value, PurePath)):
+            return None
+        if value not in self.named and (url := url_of(value)):
+            self.named[value] = isinstance(value, PurePath), str(url)
+        return self.named.get(value)
+
+
+class _Loader(pickle.Unpickler):
+    def __init__(self, content: bytes, own: Callable[[], Mirror]) -> None:
+        super().__init__(io.BytesIO(content))
+        self._own, self._found = own, dict[tuple[bool, str], Any]()
+
+    def persistent_load(self, name: tuple[bool, str]) -> Any:
+        if name not in self._found:
+            path = self._own().path(name[1])
+            self._found[name] = path if name[0] else str(path)
+        return self._found[name]
+
+
+# Of a smaller file, the first request has brought most already.
+_SMALLEST_BYTES = 2**20
+# The work area has to hold the rows twice more.
+_SHARE_OF_FREE_DISK = 1 / 5
+
+
+def copy_inputs(files: Sequence[str], folder: Path) -> None:
+    """Gives each large remote file its `copy`, if the disk has ample room for all."""
+    large = [own for own in files if isinstance(own, RemoteFile) and own.size >= _SMALLEST_BYTES]
+    if not large:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if sum(own.size for own in large) > _SHARE_OF_FREE_DISK * shutil.disk_usage(folder).free:
+        return
+
+    def copy(file: RemoteFile) -> None:
+        if not (path := folder / digest_of([file, file.version])).exists():
+            objects.download(file, path, max(1, objects.TRANSFERS_AT_ONCE // len(large)))
+        file.copy = str(path)
+
+    concurrently(copy, large, objects.TRANSFERS_AT_ONCE)

@@ -1,6 +1,10 @@
-"""Our own objects in a store. Each appears whole or not at all, and none is ever renamed."""
+"""Our own objects in a store. Each appears whole or not at all, and none is ever renamed.
+
+Small objects that are replaced only by someone who has seen their latest content.
+"""
 
 import os
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -8,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fullcount.storage import s3
+from fullcount.storage import client
 from fullcount.storage.client import TRAFFIC, concurrently, is_s3, locate, retried
 from fullcount.storage.files import atomic_path
 from fullcount.storage.paths import Url
@@ -67,7 +71,7 @@ def read(url: str) -> bytes | None:
     filesystem, path = locate(url)
     with suppress(FileNotFoundError):
         content = retried(
-            url, partial(s3.get, url) if is_s3(url) else lambda: filesystem.cat_file(path)
+            url, partial(client.get, url) if is_s3(url) else lambda: filesystem.cat_file(path)
         )
         TRAFFIC.add({"bytes_read": len(content)})
         return content
@@ -81,7 +85,7 @@ def write(url: str, content: bytes) -> None:
 
 
 def upload(file: Path, url: str) -> None:
-    (filesystem, path), settings = locate(url), s3.UPLOAD_SETTINGS if is_s3(url) else {}
+    (filesystem, path), settings = locate(url), client.UPLOAD_SETTINGS if is_s3(url) else {}
     retried(url, lambda: filesystem.put_file(str(file), path, **settings), "written")
     TRAFFIC.add({"bytes_written": file.stat().st_size})
 
@@ -110,7 +114,7 @@ def copy(source: str, target: str) -> None:
 
 def remove(urls: Sequence[str]) -> None:
     if urls and is_s3(urls[0]):
-        s3.delete(urls)
+        client.delete(urls)
     else:
         concurrently(lambda url: retried(url, partial(_remove, url), "removed"), urls)
 
@@ -126,3 +130,89 @@ def _stored(url: str, info: Mapping[str, Any]) -> StoredFile:
     vars(file).update(vars(described(url, info)))
     file.modified = time.timestamp() if isinstance(time, datetime) else float(time)
     return file
+
+
+class Slot:
+    """In S3 one object, replaced with If-Match.
+
+    For other stores fsspec can only create what does not exist yet. There it is a folder of
+    numbered objects, of which the last counts.
+    """
+
+    def __init__(self, url: Url) -> None:
+        self.url = url
+        self._seen: str | None = None
+
+    def tag(self) -> str | None:
+        """Changes with the content. None if there is none."""
+        if is_s3(self.url):
+            return (found := look_up(self.url)) and found.mark
+        return max(filter(str.isdigit, children(self.url)), key=int, default=None)
+
+    def read(self) -> bytes | None:
+        self._seen, content = self._current()
+        return content
+
+    def replace(self, content: bytes) -> bool:
+        """False if it has changed since this object read or wrote it."""
+        TRAFFIC.add({"bytes_written": len(content)})
+        put = client.put_if if is_s3(self.url) else self._put_next
+        if (tag := put(self.url, content, self._seen)) is None:
+            tag, found = self._current()
+            if found != content:  # Or else it was our own first attempt, whose answer was lost.
+                return False
+        self._seen = tag
+        return True
+
+    def _current(self) -> tuple[str | None, bytes | None]:
+        """The tag is never newer than the content, so at worst a replacement is refused."""
+        while (tag := self.tag()) is not None:
+            content = read(self.url if is_s3(self.url) else self.url / tag)
+            if content is not None or self.tag() == tag:
+                return tag, content
+        return None, None
+
+    def _put_next(self, url: str, content: bytes, tag: str | None) -> str | None:
+        number = str(int(tag or 0) + 1)
+        if not create(self.url / number, content):
+            return None
+        if self.tag() != number:  # Someone far behind can create one that was used and removed.
+            remove([self.url / number])
+            return None
+        remove([self.url / tag] if tag else [])
+        return number
+
+
+def create(url: Url, content: bytes) -> bool:
+    """False if the object exists, unless with this very content. So each writer's must differ."""
+    if is_s3(url):
+        return client.put_if(url, content, None) is not None or read(url) == content
+    filesystem, path = locate(url)
+
+    def attempt() -> bool:
+        try:
+            filesystem.pipe_file(path, content, mode="create")
+        except FileExistsError:
+            return read(url) == content
+        return True
+
+    return retried(url, attempt, "written")
+
+
+def require_conditional_writes(folder: Url) -> None:
+    """Tries them out, since some stores accept a condition and then ignore it."""
+    from fsspec import AbstractFileSystem
+
+    filesystem, probe = locate(folder)[0], folder / f".probe-{uuid.uuid4().hex}"
+    # fsspec's own way to create a file looks first and then writes.
+    if not filesystem.async_impl and type(filesystem).pipe_file is AbstractFileSystem.pipe_file:
+        raise client.no_conditional_writes(folder)
+    has_them = create(probe, b"first")
+    try:
+        has_them = has_them and not create(probe, b"second")
+        if has_them and is_s3(folder):
+            has_them = client.put_if(probe, b"third", "0" * 32) is None
+    finally:
+        remove([probe])
+    if not has_them:
+        raise client.no_conditional_writes(folder)

@@ -11,10 +11,9 @@ from fullcount.errors import InputError, LedgerError
 from fullcount.storage import files, mirror, objects
 from fullcount.storage.client import concurrently
 from fullcount.storage.digests import file_digests, folder_digests
-from fullcount.storage.leases import confirm_leases
-from fullcount.storage.objects import StoredFile
+from fullcount.storage.locks import confirm_leases
+from fullcount.storage.objects import StoredFile, require_conditional_writes
 from fullcount.storage.paths import Place, StrPath, Url, is_remote
-from fullcount.storage.slots import require_conditional_writes
 
 SEAL_VERSION = 1
 

@@ -1,15 +1,57 @@
-"""Objects behind a URL, through fsspec: finding them, and fetching ranges of them."""
+"""A file on a web server, as the bytes that the server stores.
+
+Objects behind a URL, through fsspec: finding them, and fetching ranges of them.
+
+A remote object as a seekable file, read in few and large requests.
+"""
 
 import glob
+import io
 import re
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
+from aiohttp import ClientResponse
+from cachetools import LRUCache
+from fsspec.implementations.http import HTTPFileSystem
+
 from fullcount.errors import InputError
 from fullcount.storage.client import TRAFFIC, locate, retried
+
+# A server that would compress on the fly must not, since ranges count the bytes that it sends.
+_AS_STORED = {"Accept-Encoding": "identity"}
+
+
+class StoredBytes(HTTPFileSystem):
+    """fsspec's own takes every failure for a missing file, and inflates each range by itself."""
+
+    def __init__(self, **settings: Any) -> None:
+        client = {**settings.pop("client_kwargs", {}), "auto_decompress": False}
+        headers = {**settings.pop("headers", {}), **_AS_STORED}
+        super().__init__(client_kwargs=client, headers=headers, **settings)
+
+    async def _info(self, url: str, **_: Any) -> dict[str, Any]:
+        session = await self.set_session()
+        for method in ("HEAD", "GET"):  # A signed URL allows only GET.
+            async with session.request(method, self.encode_url(url), **self.kwargs) as response:
+                if response.ok and response.content_length is not None:
+                    break
+        _raise_for_status(response, url)
+        marks = {key: response.headers.get(key) for key in ("ETag", "Last-Modified")}
+        return {"name": url, "type": "file", "size": response.content_length, **marks}
+
+
+def _raise_for_status(response: ClientResponse, url: str) -> None:
+    if response.status in (404, 410):
+        raise FileNotFoundError(url)
+    if response.status in (401, 403):
+        raise PermissionError(f"{response.status} {response.reason}")
+    response.raise_for_status()
+
 
 # What stores call the mark that changes with the content, best first.
 _MARKS = ("ETag", "etag", "generation", "Content-MD5", "Last-Modified", "mtime", "created")
@@ -143,3 +185,59 @@ def described(url: str, info: Mapping[str, Any]) -> RemoteFile:
     file = RemoteFile(url)
     file.size, file.mark = info["size"], None if mark is None else str(mark).strip('"')
     return file
+
+
+_BLOCK_BYTES = 2**18
+# 4 MiB takes longer to send than a request takes to answer, and wastes little at a unit's end.
+_BLOCKS_AHEAD = 16
+# Parquet reads its columns in turn, and comes back to the block that each one stopped in.
+_KEPT_BLOCKS = 96
+
+# Planning looks at the start of every file several times, and a small file is all start.
+_first_blocks: LRUCache[tuple[str, str], bytes] = LRUCache(32 * 2**20, getsizeof=len)
+_first_blocks_lock = threading.Lock()
+
+
+class RemoteReader(io.RawIOBase):
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._key = file, (str(file), file.version)
+        self._blocks: LRUCache[int, bytes] = LRUCache(_KEPT_BLOCKS)
+        self._position = 0
+        self._fetched = range(0)
+        with _first_blocks_lock:
+            if self._key in _first_blocks:
+                self._blocks[0] = _first_blocks[self._key]
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        end = min(self._position + len(buffer), self._file.size)
+        if self._position >= end:
+            return 0
+        number, offset = divmod(self._position, _BLOCK_BYTES)
+        if number not in self._blocks:
+            self._fetch(number, -(-end // _BLOCK_BYTES) - number)
+        piece = memoryview(self._blocks[number])[offset : offset + len(buffer)]
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+    def _fetch(self, first: int, count: int) -> None:
+        if first == self._fetched.stop:  # Reading straight on.
+            count = max(count, 2 * len(self._fetched))
+        self._fetched = range(first, first + min(count, _BLOCKS_AHEAD))
+        end = min(self._fetched.stop * _BLOCK_BYTES, self._file.size)
+        content = self._file.fetch(first * _BLOCK_BYTES, end)
+        for number, start in enumerate(range(0, len(content), _BLOCK_BYTES), first):
+            self._blocks[number] = content[start : start + _BLOCK_BYTES]
+        if first == 0:
+            with _first_blocks_lock:
+                _first_blocks[self._key] = self._blocks[0]

@@ -16,8 +16,8 @@ import pandas as pd
 import pytest
 
 import fullcount
-from fullcount.artifacts.protos import read_statistics, statistics_path
 from fullcount.cli import main
+from fullcount.statistics.files import read_statistics, statistics_path
 from tests.compatibility import surface
 from tests.compatibility.surface import printed
 from tests.support import shop_rows, write_project
@@ -138,7 +138,7 @@ def test_its_examples_are_read_and_still_checked(said, tmp_path):
 def test_its_analyzer_cache_spares_the_rows(folder, said, tmp_path):
     import tensorflow_data_validation as tfdv
 
-    from tests.transform.support import assets, details, run_transform
+    from tests.tensorflow.support import assets, details, run_transform
 
     stored = functools.partial(artifact, said, "shop")
     run_transform(

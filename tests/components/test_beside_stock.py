@@ -7,8 +7,8 @@ import sys
 import tensorflow as tf
 from tfx import v1 as tfx
 
-from fullcount.artifacts.protos import read_statistics
 from fullcount.components import ExampleGen, StatisticsGen
+from fullcount.statistics.files import read_statistics
 from tests.components.test_drop_in import run
 from tests.support import write_project
 

@@ -11,7 +11,7 @@ from tfx.proto import example_gen_pb2, range_config_pb2
 from benchmarks.agreement import differences, load_statistics
 from fullcount import InputError, Parallelism, components
 from fullcount.components.local import run_local
-from fullcount.steps import example_gen
+from fullcount.pipeline.steps import examples
 
 CSV = "id,zip,fare,city,blank\n" + "".join(
     f"{i},0{i % 7},{'' if i % 5 == 0 else i / 4},{['Oslo', 'NA', ''][i % 3]},\n" for i in range(90)
@@ -113,8 +113,8 @@ def test_spans_ranges_and_tfxs_cache(tmp_path):
 
 def test_the_pipelines_parallelism_reaches_a_component_which_can_override_it(tmp_path, monkeypatch):
     (tmp_path / "a.csv").write_text(CSV)
-    seen, ingest = [], example_gen.ingest
-    monkeypatch.setattr(example_gen, "ingest", lambda *args: seen.append(args[4]) or ingest(*args))
+    seen, ingest = [], examples.ingest
+    monkeypatch.setattr(examples, "ingest", lambda *args: seen.append(args[4]) or ingest(*args))
     nodes = [
         components.ExampleGen(tmp_path / "a.csv").with_id("a"),
         components.ExampleGen(tmp_path / "a.csv", parallelism=Parallelism(3, "2GB")).with_id("b"),

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from fullcount import InputError, Parallelism
 from fullcount.cli import main
-from fullcount.config.loading import load_config
-from fullcount.config.sections import MetadataConfig
-from fullcount.deploy.airflow_dag import airflow_dag
-from fullcount.deploy.kubeflow_archive import pack, unpack
 from fullcount.engine import Unit, run_units
-from fullcount.runs.store import open_store
+from fullcount.pipeline.airflow import airflow_dag
+from fullcount.pipeline.config import MetadataConfig
+from fullcount.pipeline.config_file import load_config
+from fullcount.pipeline.kubeflow import pack, unpack
+from fullcount.pipeline.mlmd import open_store
 from tests.deploy.support import NODES, flights_config, free_port
 
 SERVER = {"host": "127.0.0.1", "database": "lineage", "user": "tfx", "password_env": "SECRET"}

@@ -11,7 +11,7 @@ from distributed import Client
 from tests.deploy import support
 from tests.deploy.dask_cluster import beam_args, dask_cluster
 from tests.features.support import configure
-from tests.training.test_streaming import OBJECTIVES, SAMPLING, rows_for
+from tests.model.test_streaming import OBJECTIVES, SAMPLING, rows_for
 
 pytestmark = pytest.mark.services
 

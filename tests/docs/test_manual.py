@@ -14,9 +14,9 @@ import pytest
 import yaml
 
 import fullcount
-from fullcount.artifacts.writer import ExamplesWriter
 from fullcount.cli import main
-from fullcount.config.loading import load_config
+from fullcount.data.examples import ExamplesWriter
+from fullcount.pipeline.config_file import load_config
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -29,10 +29,10 @@ ELSEWHERE = {
     "curl ": "tests/server",
     "uv ": "tests/deploy",
     "docker ": "never run, as the manual says",
-    "export TF_CONFIG": "tests/training",
-    "fullcount run examples/keras_flights": "tests/training",
+    "export TF_CONFIG": "tests/model",
+    "fullcount run examples/keras_flights": "tests/model",
     "fullcount run configs/criteo.yaml": "the benchmark suite runs its module",
-    "python -m benchmarks.criteo_": "tests/transform",
+    "python -m benchmarks.criteo_": "tests/tensorflow",
 }
 # What each Python example leaves behind, by words that only it has.
 OUTCOMES = {

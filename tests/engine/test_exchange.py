@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fullcount import InputError, Parallelism
-from fullcount.engine import Receipt, Unit, always, exchange, run_units
+from fullcount.engine import Receipt, Unit, always, run_units, stored_job
 from fullcount.storage import mirror, objects
 from fullcount.storage.client import TRAFFIC
 from fullcount.storage.files import atomic_path
@@ -56,7 +56,7 @@ def run(far_workers):
 def test_every_unit_gets_its_bytes_in_requests_that_follow_the_bytes(
     run, monkeypatch, seed, files, readers
 ):
-    monkeypatch.setattr(exchange, "_MOST_BYTES", 2**22)
+    monkeypatch.setattr(stored_job, "_MOST_BYTES", 2**22)
     (folder, run), random = run, np.random.default_rng(seed)
     writers = [Unit(str(n), "rows", 1) for n in range(files)]
     paths = [own.value for own in run(partial(write, folder=folder), writers, stays=always)]

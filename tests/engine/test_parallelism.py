@@ -3,7 +3,7 @@ import os
 import pytest
 
 from fullcount import InputError, Parallelism
-from fullcount.engine import machine
+from fullcount.engine import parallelism
 
 
 @pytest.fixture
@@ -14,8 +14,8 @@ def cgroups(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(machine, "CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(machine, "CGROUP_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(parallelism, "CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(parallelism, "CGROUP_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
     return lay_out
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fullcount.engine import Parallelism, Receipt, Unit, run_units
-from fullcount.engine.recovery import kept_work_area
+from fullcount.engine.job import kept_work_area
 from fullcount.storage.files import atomic_path
 
 UNITS = [Unit(str(n), "file.csv", size=10 - n) for n in range(6)]

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from fullcount import InputError, LedgerError, Parallelism
-from fullcount.artifacts.manifest import read_manifest, write_manifest
+from fullcount.data.manifest import read_manifest, write_manifest
 from fullcount.engine import (
     Ledger,
     Needs,

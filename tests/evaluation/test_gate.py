@@ -11,9 +11,9 @@ import pytest
 from sklearn.metrics import log_loss
 
 from fullcount import InputError, Predictor, predict
-from fullcount.artifacts.pushed import push
-from fullcount.config.loading import load_config
-from fullcount.runs.history import History
+from fullcount.model.versions import push
+from fullcount.pipeline.config_file import load_config
+from fullcount.pipeline.history import History
 from tests.evaluation.support import outcome, shoppers
 from tests.features.support import configure
 
@@ -242,7 +242,7 @@ def test_a_version_stands_alone_and_is_whole_or_absent(job, monkeypatch):
     with ThreadPoolExecutor(4) as pool:
         versions = list(pool.map(lambda at: push(models[0], to, f"name{at}"), range(8)))
     assert sorted(int(own.name) for own in versions) == list(range(1, 9))
-    monkeypatch.setattr("fullcount.artifacts.pushed._sync", lambda folder: 1 / 0)
+    monkeypatch.setattr("fullcount.model.versions._sync", lambda folder: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         push(models[1], to, "late")
     assert len(list(to.iterdir())) == 8

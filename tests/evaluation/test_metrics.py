@@ -5,8 +5,7 @@ import pytest
 from sklearn import calibration, metrics
 
 from fullcount.evaluation import ranking
-from fullcount.evaluation.metrics import figures_of
-from fullcount.evaluation.sums import Measure
+from fullcount.evaluation.metrics import Measure, figures_of
 from tests.evaluation.support import expected_metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.feature_extraction.text import CountVectorizer
 
-from fullcount.features import calendar, fitting
-from fullcount.kernels.fingerprint import fingerprints
+from fullcount.engine.kernels.farmhash import fingerprints
+from fullcount.features import encodings, fitting
 from fullcount.statistics import merge
 from tests.features.support import configure, features, frame, line_of, refusal, rows, run
 
@@ -85,7 +85,7 @@ def test_times_become_their_calendar_parts(tables):
 @given(st.datetimes())
 def test_the_calendar_is_pythons(moment):
     ticks = (moment - dt.datetime(1970, 1, 1)) // dt.timedelta(microseconds=1)
-    parts = {name: own.item() for name, own in calendar.parts_of(np.array([ticks])).items()}
+    parts = {name: own.item() for name, own in encodings.parts_of(np.array([ticks])).items()}
     expected = {name: getattr(moment, name) for name in ("year", "month", "day", "hour", "minute")}
     assert parts == expected | {
         "weekday": moment.isoweekday(),
@@ -106,7 +106,7 @@ def test_text_counts_its_commonest_words(summary, tables):
 def test_vocabularies_buckets_and_hashes_are_tf_transforms(summary, tables, tmp_path):
     import tensorflow_transform as tft
 
-    from tests.transform import support
+    from tests.tensorflow import support
 
     def function(inputs):
         return {

@@ -8,8 +8,8 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
-from fullcount.features import learning
-from fullcount.features.scores import FOLDS, fold_numbers
+from fullcount.features import target_fitting
+from fullcount.features.target_encodings import FOLDS, fold_numbers
 from tests.features.support import configure, features, frame, refusal, run
 
 ROWS = 6000
@@ -112,7 +112,7 @@ def test_classes_get_a_share_each(table, tmp_path):
 
 
 def test_workers_and_grouping_change_no_table(table, summary, tmp_path, never_inline, monkeypatch):
-    monkeypatch.setattr(learning, "_FEWEST_UNITS", 1)
+    monkeypatch.setattr(target_fitting, "_FEWEST_UNITS", 1)
     other = run(tmp_path, table, "--mode", "processes", "--workers", "2")
     for key, pattern in ("transform_graph", "plan/tables/*"), ("transformed_examples", "Split-*/*"):
         own, theirs = (

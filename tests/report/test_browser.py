@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.report_picture import QUIET_FLAGS, find_chromium
 from fullcount import generate_statistics
-from fullcount.artifacts.manifest import write_manifest
+from fullcount.data.manifest import write_manifest
 from fullcount.engine import Ledger
 from fullcount.report import write_run_report, write_statistics_report
 from tests.evaluation.support import outcome, shoppers

@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 
 from tests.deploy.support import ROOT, UV, call, without_our_packages
 from tests.features.support import rows, run
+from tests.model.test_predictor import FEATURES, table
 from tests.server.support import serving
-from tests.serving.test_predictor import FEATURES, table
 
 SCRIPT = """
 import importlib.util, fullcount, pyarrow.parquet as pq

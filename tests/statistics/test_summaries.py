@@ -15,9 +15,12 @@ from fullcount.read_options import ReadOptions
 from fullcount.statistics import frequencies, merge, scan
 from fullcount.statistics.api import statistics_of
 from fullcount.statistics.distribution import Distribution
+from fullcount.statistics.feature_protos import (
+    quantile_histogram,
+    rank_histogram,
+    standard_histogram,
+)
 from fullcount.statistics.frequencies import Frequencies
-from fullcount.statistics.histograms import quantile_histogram, standard_histogram
-from fullcount.statistics.ranks import rank_histogram
 
 INTEGERS = st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(2**62, 2**62 + 5), min_size=1)
 FLOATS = st.lists(st.floats(-1e300, 1e300, allow_subnormal=False), min_size=1)

@@ -5,8 +5,8 @@ import os
 
 import xxhash
 
-from fullcount.artifacts.manifest import read_manifest
 from fullcount.cli import main
+from fullcount.data.manifest import read_manifest
 from fullcount.storage import digests
 from tests.support import write_project
 

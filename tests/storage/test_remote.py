@@ -18,13 +18,12 @@ from hypothesis import strategies as st
 from werkzeug.wrappers import Response
 
 from fullcount import InputError, Parallelism
-from fullcount.artifacts.examples import open_dataset
-from fullcount.artifacts.writer import ExamplesWriter
-from fullcount.ingest.run import ingest
-from fullcount.ingest.settings import IngestSettings
+from fullcount.data.examples import ExamplesWriter, open_dataset
+from fullcount.data.ingest.run import ingest
+from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.readers.streams import open_file
 from fullcount.read_options import ReadOptions
-from fullcount.readers.streams import open_file
-from fullcount.storage import client, input_copies, remote_reader
+from fullcount.storage import client, mirror, remote
 from fullcount.storage.digests import file_state
 from fullcount.storage.listing import list_files
 
@@ -35,9 +34,9 @@ CSV = TABLE.to_pandas().to_csv(index=False).encode()
 
 @pytest.fixture
 def store(s3, monkeypatch):
-    monkeypatch.setattr(remote_reader, "_BLOCK_BYTES", 2048)
+    monkeypatch.setattr(remote, "_BLOCK_BYTES", 2048)
     yield s3
-    remote_reader._first_blocks.clear()
+    remote._first_blocks.clear()
 
 
 def encoded(format, folder):
@@ -237,7 +236,7 @@ def test_lake_tables_in_a_store(store, read, tmp_path):
 
 
 def test_example_gen_has_remote_text_sent_once(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(input_copies, "_SMALLEST_BYTES", 0)
+    monkeypatch.setattr(mirror, "_SMALLEST_BYTES", 0)
     url = store.put("once/rows.csv", content := CSV + CSV.partition(b"\n")[2] * 199)
     settings = IngestSettings(shares={"train": 1})
     client.TRAFFIC.take()

@@ -14,11 +14,11 @@ from werkzeug.wrappers import Request, Response
 
 from fullcount import InputError
 from fullcount.errors import LockLost
-from fullcount.storage import client, leases, mirror, objects, places
+from fullcount.storage import client, locks, mirror, objects, places
+from fullcount.storage.client import UPLOAD_SETTINGS, abort_uploads
 from fullcount.storage.locks import is_locked, locked
+from fullcount.storage.objects import Slot, require_conditional_writes
 from fullcount.storage.paths import Url, output_place
-from fullcount.storage.s3 import UPLOAD_SETTINGS, abort_uploads
-from fullcount.storage.slots import Slot, require_conditional_writes
 
 
 @pytest.fixture(params=["s3://data", "memory://data"])
@@ -33,8 +33,8 @@ def bucket(s3):
 
 @pytest.fixture
 def short_leases(monkeypatch):
-    monkeypatch.setattr(leases, "_LEASE_SECONDS", 1.5)
-    monkeypatch.setattr(leases, "_LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(locks, "_LEASE_SECONDS", 1.5)
+    monkeypatch.setattr(locks, "_LOOK_SECONDS", 0.02)
 
 
 def refusal(status, code):
@@ -123,7 +123,7 @@ def test_a_lease_that_is_renewed_keeps_another_waiting(folder, short_leases, cap
 def test_a_holder_that_fell_silent_is_replaced_and_can_neither_commit_nor_remove(
     folder, short_leases, monkeypatch
 ):
-    monkeypatch.setattr(leases._Lease, "keep", lambda lease, released: None)
+    monkeypatch.setattr(locks._Lease, "keep", lambda lease, released: None)
     objects.write(folder / "kept" / "file", b"x")
     (copy := mirror.mirrored(folder / "artifact")).mkdir(parents=True)
     for name in "rows", "manifest":
@@ -140,7 +140,7 @@ def test_a_holder_that_fell_silent_is_replaced_and_can_neither_commit_nor_remove
             places.commit(copy, {"rows": "1", "manifest": "2"}, last="manifest")
         with pytest.raises(LockLost):
             places.discard([folder / "kept"])
-    other.run(leases.confirm_leases)  # The first one's release did not free it.
+    other.run(locks.confirm_leases)  # The first one's release did not free it.
     other.run(second.__exit__, None, None, None)
     assert list(objects.find(folder / "artifact")) == ["rows"] and objects.find(folder / "kept")
 

@@ -1,0 +1,277 @@
+"""Loads the user's modules, and traces a preprocessing_fn without giving it any rows.
+
+Tries the SQL, the split by time and the `features` of a config on a sample.
+
+Finds what would stop a run, from the config, its modules and a sample of its input.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount.cli import sample as columns
+from fullcount.cli.sample import InputSample, require_column, take_sample
+from fullcount.data.column_formats import UNNAMED_INDEX, differing, for_tensors
+from fullcount.data.conversion import converted
+from fullcount.data.derived_columns import Derivation
+from fullcount.data.feature_types import BY_DTYPE
+from fullcount.data.ingest.prescan import Shaping
+from fullcount.data.ingest.selection import time_column
+from fullcount.data.ingest.settings import TIME, WHERE
+from fullcount.data.ingest.time_split import NO_TIME, refuse_periods_of_numbers
+from fullcount.data.readers.tables import find_splits
+from fullcount.engine.user_modules import UserModule, function_in, reported_at
+from fullcount.errors import (
+    InputError,
+    listing,
+    naming,
+    notify,
+    quote,
+    refuse,
+    require_known,
+    suggestion,
+)
+from fullcount.evaluation.options import EvaluationOptions
+from fullcount.evaluation.slices import SLICES, draft_slicer
+from fullcount.features.automatic import Sample
+from fullcount.features.drafting import Request, draft_encodings
+from fullcount.features.encodings import graph_problems
+from fullcount.features.plan import Plan
+from fullcount.features.raw_schema import columns_of, fitted_to, for_plans
+from fullcount.model.options import TreeOptions
+from fullcount.model.training.trainer import choose_features, outputs_named
+from fullcount.pipeline.config import Config
+from fullcount.pipeline.graph import graph_of
+from fullcount.pipeline.mlmd import open_store
+from fullcount.statistics.files import read_pinned_schema
+from fullcount.storage.files import work_area
+from fullcount.storage.paths import place_of
+from fullcount.storage.places import require_writable
+
+
+def check_syntax(module_file: str) -> None:
+    """Needs no TensorFlow, so it answers at once."""
+    file = Path(module_file)
+    if not file.is_file():
+        raise InputError(f"{file} is not a file. Check module_file.")
+    with reported_at(file):
+        compile(file.read_bytes(), file, "exec")
+
+
+def check_run_fn(module_file: str) -> None:
+    with UserModule(Path(module_file)).loaded() as module:
+        function_in(module, "run_fn", {})
+
+
+def traced_outputs(
+    config: Config, schema: schema_pb2.Schema, may_differ: bool
+) -> schema_pb2.Schema | None:
+    """The features that the preprocessing_fn returns.
+
+    Args:
+        may_differ: The schema is a sample's, so a run may pass sparse tensors where it gives dense
+            ones. A complaint about a tensor is then a notice, and the result is None.
+    """
+    try:
+        outputs = _trace(config, schema)
+    except InputError as error:
+        cause, names = error.__cause__, [feature.name for feature in schema.feature]
+        if isinstance(cause, KeyError) and cause.args and cause.args[0] not in names:
+            name = str(cause.args[0])
+            raise InputError(
+                f"{error}. If that is a column, the data lacks it. {suggestion(name, names)}"
+            ) from None
+        if may_differ and "Tensor" in str(cause):
+            notify(f"{error}\nThat may not happen in a run, if later rows have gaps or text.")
+            return None
+        raise
+    complaint = "the preprocessing_fn has no output {} to use as the label"
+    require_known(config.trees["label"], outputs, f"{config.transform.module_file}: {complaint}")
+    traced = schema_pb2.Schema()
+    for name, tensor in outputs.items():
+        feature = traced.feature.add(name=name, type=BY_DTYPE[tensor.dtype.name].code)
+        for size in tensor.shape[1:] if tensor.shape.rank else ():
+            feature.shape.dim.add(size=size or 1)
+    return traced
+
+
+def _trace(config: Config, schema: schema_pb2.Schema) -> dict[str, Any]:
+    module = UserModule(Path(str(config.transform.module_file)))
+    with module.loaded() as loaded, work_area() as work_dir:
+        function = function_in(loaded, "preprocessing_fn", config.transform.custom_config or {})
+
+        from fullcount.tensorflow.tensors import RawFeatures
+        from fullcount.tensorflow.transform.tracing import Tf2Tracer
+
+        return dict(Tf2Tracer(function, RawFeatures(schema), module, work_dir).graph.outputs)
+
+
+def shaped_sample(config: Config, sample: InputSample) -> tuple[InputSample, Derivation]:
+    """With its derived columns, and without the rows that the filter rejects."""
+    shaping = Shaping.of(config.ingest, sample.names)
+    if shaping == Shaping():
+        return sample, shaping.derivation
+    shaping = shaping.with_input(sample.rows.schema, sample.formats(config.input.options))
+    shaping.schema(sample.rows.schema)
+    rows = shaping(sample.rows)
+    if not rows.num_rows:
+        fault = f"{WHERE}: it is true for none of {sample.extent}."
+        if sample.is_whole:
+            raise InputError(f"{fault} Correct it.")
+        notify(fault)
+        rows = replace(shaping, where=None)(sample.rows)
+    return replace(sample, rows=rows), shaping.derivation
+
+
+def check_time_split(config: Config, sample: InputSample) -> Iterator[str]:
+    if (name := config.examples.split_by_time) is None:
+        return
+    require_column(TIME, name, sample.names)
+    options = config.input.options
+    column = time_column(name, sample.rows.schema, sample.formats(options), options)
+    refuse_periods_of_numbers(config.ingest, column)
+    with naming(TIME):
+        keys = column.keys(sample.rows)
+    if len(keys := keys[keys != NO_TIME]):
+        first, last = (column.spell(int(key)) for key in (keys.min(), keys.max()))
+        yield f"splits: by {quote(name)}, which runs from {first} to {last} in the rows read"
+    elif sample.is_whole:
+        raise InputError(f"{TIME}: no row has a time in {quote(name)}. Name another column.")
+
+
+def drafted_plan(
+    config: Config, sample: InputSample, schema: schema_pb2.Schema, derivation: Derivation
+) -> Plan:
+    """Unfitted, but with the outputs that a run's would have. The sample's values must fit it."""
+    found = sample.formats(config.input.options)
+    formats = for_plans(for_tensors(found))
+    rows = converted(sample.rows, differing(formats, found))
+    columns = columns_of(fitted_to(schema, formats), rows.schema, formats)
+    weight = None if config.features is None else config.trees.get("weight")
+    request = Request(config.features, config.trees["label"], weight, config.transform.exclude)
+    training = Sample(rows, len(rows) if sample.is_whole else None)
+    drafts = draft_encodings(request, columns, derivation, lambda names: training).drafts
+    encodings = [draft.encoding for draft in drafts]
+    refuse("", graph_problems(encodings) if config.has_graph else ())
+    plan = Plan(encodings, derivation, Path(config.output))
+    for encoding, choice in drafts:
+        if not hasattr(encoding, "indexing"):
+            with naming(choice.key):
+                encoding.apply(rows, plan.vocabularies)
+    uneven = [output.name for output in plan.outputs if output.width is None]
+    if config.run_fn.module_file is None and (
+        uneven := [name for name in uneven if name not in config.trees.get("exclude", ())]
+    ):
+        raise InputError(
+            f"{listing(uneven)}: rows hold lists of differing lengths, which trees cannot take. "
+            "Make them `list` under `features`, or leave them out with `transform.exclude`."
+        )
+    return plan
+
+
+def check_pipeline(config: Config) -> Iterator[str]:
+    """Yields a line for each part that is in order. The quickest checks come first."""
+    source: Any = graph_of(config)["ExampleGen"].settings
+    pinned = read_pinned_schema(config.validation.schema) if config.validation.schema else None
+    files = filter(None, [config.transform.module_file, config.run_fn.module_file])
+    _all_of([partial(_check_output, config), *(partial(check_syntax, f) for f in files)])
+
+    paths = source.resolved().paths
+    sample = take_sample(list(paths.values()), config.input.options, find_splits(paths)[0])
+    yield f"input: {sample.description}"
+    sample, derivation = shaped_sample(config, sample)
+    yield from check_time_split(config, sample)
+    schema = pinned or columns.sample_schema(sample)
+    names = [feature.name for feature in schema.feature]
+    checks = [partial(columns.require_column, *named, names) for named in _named_columns(config)]
+    if split_by := config.examples.split_by:
+        checks.append(partial(columns.require_column, "examples.split_by", split_by, sample.names))
+    if pinned:
+        problems = columns.schema_problems(pinned, sample)
+        checks.append(partial(refuse, f"{config.validation.schema}:", problems))
+    _all_of(checks)
+    if pinned:
+        yield f"schema: {len(names):,} features"
+
+    if config.evaluation and config.evaluation.slices:
+        yield f"slices: {_count_slices(config, config.evaluation, sample):,} in the rows read"
+
+    options = TreeOptions(**config.trees)
+    if config.transform.module_file:
+        may_differ = not (pinned or sample.is_whole)
+        if (outputs := traced_outputs(config, schema, may_differ)) is not None:
+            yield f"transform: preprocessing_fn returns {len(outputs.feature):,} features"
+    else:
+        plan = drafted_plan(config, sample, schema, derivation)
+        outputs = plan.schema()
+        options = replace(options, exclude=outputs_named(options.exclude, plan.output_sources))
+    if config.run_fn.module_file:
+        check_run_fn(config.run_fn.module_file)
+        yield "trainer: run_fn is defined"
+    elif outputs is not None:
+        yield f"trainer: {_check_trees(options, outputs, config, sample)}"
+
+
+def _all_of(checks: Iterable[Callable[[], None]]) -> None:
+    """Raises one error with the problems of all the checks."""
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except InputError as error:
+            problems.append(str(error))
+    refuse("", problems)
+
+
+def _check_output(config: Config) -> None:
+    require_writable("output", config.output)
+    if config.push_to:
+        require_writable("push.to", place_of(config.push_to))
+    if config.metadata.host:
+        open_store(config.metadata, config.output)
+
+
+def _count_slices(config: Config, options: EvaluationOptions, sample: InputSample) -> int:
+    """The splits that are scored may have fewer, so too many here are only worth a note."""
+    for name in options.slice_columns:
+        columns.require_column(SLICES, name, sample.names)
+    formats = sample.formats(config.input.options)
+    slicer = draft_slicer(replace(options, max_slices=len(sample.rows)), sample.rows, formats)
+    count = sum(len(set(cells)) for cells, _ in slicer.cells(sample.rows))
+    if count > options.max_slices:
+        notify(f"{SLICES}: a run is refused if eval and test have over {options.max_slices:,}.")
+    return count
+
+
+def _named_columns(config: Config) -> Iterator[tuple[str, str]]:
+    """The settings that must name columns of the input, since no preprocessing_fn makes others."""
+    if not config.transform.module_file:
+        yield "trainer.label", config.trees["label"]
+        yield from (
+            ("transform.exclude", name)
+            for name in config.transform.exclude
+            if not UNNAMED_INDEX.fullmatch(name)
+        )
+
+
+def _check_trees(
+    options: TreeOptions, outputs: schema_pb2.Schema, config: Config, sample: InputSample
+) -> str:
+    feature_set = choose_features(outputs, None, options)
+    if options.params:
+        from fullcount.model.training.matrices import try_out
+
+        try_out(options, feature_set)
+    found = f"predicts {quote(options.label)} from {len(feature_set.features):,} features"
+    if config.transform.module_file:  # Its outputs' values are known only after the analysis.
+        return found
+    columns.require_column("trainer.label", options.label, sample.names)
+    target = columns.sample_target(sample, options)
+    if target and config.evaluation and (sample.is_whole or options.stated_task):
+        problems = config.evaluation.task_problems(target.task, len(target.classes))
+        refuse("", (f"evaluation.{problem}" for problem in problems))
+    return f"{found}; {columns.describe_target(target)}" if target else found

@@ -1,0 +1,179 @@
+"""The first rows of a few input files, read as a run would read them, however large the input.
+
+What a sample says about the label and the other columns.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount.data.column_formats import ColumnFormats, Observed, complete_formats, observe
+from fullcount.data.conversion import single_values
+from fullcount.data.feature_types import BYTES, feature_type
+from fullcount.data.readers.dataset import Dataset
+from fullcount.data.readers.planning import check_expected_rows, plan_files
+from fullcount.data.readers.schemas import concatenate
+from fullcount.data.readers.streams import open_source
+from fullcount.data.readers.tables import Listing, find_input
+from fullcount.engine import Counts, Ledger, Parallelism
+from fullcount.engine.kernels.columns import (
+    empty_batch,
+    is_present,
+    list_parts,
+    make_batch,
+    named_columns,
+)
+from fullcount.errors import InputError, listing, notify, quote, suggestion
+from fullcount.features.columns import values_of
+from fullcount.model.options import TreeOptions
+from fullcount.model.target import LabelReader, Target, settle_target
+from fullcount.read_options import ReadOptions
+from fullcount.storage.files import work_area
+from fullcount.storage.paths import Paths
+
+SAMPLE_BYTES = 32 * 2**20
+SAMPLE_FILES = 16
+
+
+@dataclass(frozen=True)
+class InputSample:
+    """`files` are all of the input's. `is_whole` says that `rows` are all of its rows, too."""
+
+    rows: pa.RecordBatch
+    format: str
+    files: Sequence[str]
+    is_whole: bool
+    known: ColumnFormats
+
+    def formats(self, options: ReadOptions) -> ColumnFormats:
+        """Those that ExampleGen would record, as far as these rows tell."""
+        observed: dict[str, Observed] = {}
+        observe(observed, self.rows)
+        if not self.is_whole:  # Later rows may well show the order of their dates.
+            for own in observed.values():
+                if own.senses and ("time", "dmy") in own.senses and not options.date_order:
+                    own.senses = {k: v for k, v in own.senses.items() if k != ("time", "mdy")}
+        return complete_formats(self.rows.schema, self.known, [observed], options)
+
+    @property
+    def names(self) -> list[str]:
+        return self.rows.schema.names
+
+    @property
+    def description(self) -> str:
+        files = f"{len(self.files):,} {self.format} file" + "s" * (len(self.files) > 1)
+        return f"{files} with {len(self.names):,} columns; read {self.extent}"
+
+    @property
+    def extent(self) -> str:
+        rows = f"{self.rows.num_rows:,} rows"
+        return f"all {rows}" if self.is_whole else f"a sample of {rows}"
+
+
+def take_sample(paths: Paths, options: ReadOptions, listing: Listing | None = None) -> InputSample:
+    """`listing` is that of `paths`, if they are an input's splits."""
+    listing = listing or find_input(paths)
+    files = listing.files
+    steps = min(len(files), SAMPLE_FILES)
+    chosen = [files[step * (len(files) - 1) // max(1, steps - 1)] for step in range(steps)]
+    share = SAMPLE_BYTES // steps
+    heads = {file: share for file in chosen if len(open_source(file).head(share + 1)) > share}
+    with work_area() as work_dir:
+        dataset = plan_files(
+            replace(listing, files=chosen), options, Parallelism(), work_dir, sampled=heads
+        )
+        batches, was_cut = _first_batches(dataset, share)
+    rows = concatenate(batches or [empty_batch(dataset.schema or pa.schema([]))])
+    was_cut |= bool(heads) and dataset.format not in ("parquet", "avro")
+    is_whole = len(chosen) == len(files) and not was_cut
+    if is_whole:
+        read = Ledger({"": Counts(rows.num_rows, rows.num_rows)})
+        check_expected_rows(options, read + dataset.set_aside, paths)
+    if not rows.num_rows:
+        raise InputError(f"{chosen[0]} holds no rows. Check the path.")
+    if dataset.schema is None:  # tf.Example holds even a single value in a list.
+        columns = named_columns(rows).items()
+        flat = {n: single_values(c, n) for n, c in columns if list_parts(c)[0].max() <= 1}
+        rows = make_batch(named_columns(rows) | flat, rows.num_rows)
+    return InputSample(rows, dataset.format, files, is_whole, dataset.formats)
+
+
+def _first_batches(dataset: Dataset, share: int) -> tuple[list[pa.RecordBatch], bool]:
+    """Batches from the start of each file, and whether any were left unread."""
+    batches, was_cut = [], False
+    room = dict.fromkeys((unit.source for unit in dataset.units), 2 * share)
+    for unit in dataset.units:
+        was_cut |= room[unit.source] < 0
+        for batch in dataset.read(unit) if room[unit.source] >= 0 else ():
+            if room[unit.source] < 0:
+                was_cut = True
+                break
+            batches.append(batch)
+            room[unit.source] -= batch.nbytes
+    return batches, was_cut
+
+
+def require_column(setting: str, name: str, known: Sequence[str]) -> None:
+    if name not in known:
+        same = [column for column in known if column.strip().casefold() == name.casefold()]
+        hint = suggestion(same[0] if same else name, known)
+        raise InputError(f"{setting}: the data has no column {quote(name)}. {hint}")
+
+
+def sample_target(sample: InputSample, options: TreeOptions) -> Target | None:
+    """What the trees would predict. None if the sample, as of a sorted file, cannot tell."""
+    name, reader = quote(options.label), LabelReader(options.label)
+    if list_parts(sample.rows.column(options.label))[0].max() > 1:
+        raise InputError(f"label {name} holds several values a row. Name a column with one.")
+    labels = values_of(sample.rows, options.label)
+    if pa.types.is_boolean(labels.type):  # As Transform writes them.
+        labels = labels.cast(pa.int64())
+    reader.read(labels.filter(pa.array(is_present(labels))))
+    if len(reader.seen) < 2 and not sample.is_whole:
+        notify(f"Label {name} does not vary in {sample.extent}, so it was not checked.")
+        return None
+    if not reader.seen:
+        raise InputError(f"label {name} is missing in every row. Name another column.")
+    return settle_target([reader], [], options)
+
+
+def describe_target(target: Target) -> str:
+    if not target.classes:
+        return "regression"
+    return f"classification into {listing(map(str, target.classes))}"
+
+
+def sample_schema(sample: InputSample) -> schema_pb2.Schema:
+    """The types and shapes that SchemaGen would infer from these rows."""
+    schema = schema_pb2.Schema()
+    for name, column in named_columns(sample.rows).items():
+        lengths = list_parts(column)[0]
+        feature = schema.feature.add(name=name, type=(feature_type(column.type) or BYTES).code)
+        if 0 < lengths.min() == lengths.max():
+            feature.presence.min_fraction = 1
+            feature.shape.dim.add(size=int(lengths[0]))
+    return schema
+
+
+def schema_problems(pinned: schema_pb2.Schema, sample: InputSample) -> list[str]:
+    """Where the sample's types or columns cannot be those of the schema."""
+    found = {feature.name: feature for feature in sample_schema(sample).feature}
+    name_of, problems = schema_pb2.FeatureType.Name, []
+    for feature in pinned.feature:
+        name, own = quote(feature.name), found.get(feature.name)
+        if feature.deprecated or feature.not_in_environment or feature.in_environment:
+            continue
+        if own is None:
+            if feature.HasField("shape"):
+                problems.append(f"it requires {name}, which the data lacks. Remove the feature.")
+        elif own.type != feature.type and len(list_parts(sample.rows.column(own.name))[1]):
+            # Later rows may turn whole numbers into floats, or numbers into text.
+            may_widen = own.type != schema_pb2.BYTES and feature.type != schema_pb2.INT
+            if sample.is_whole or not may_widen:
+                problems.append(
+                    f"{name} is {name_of(feature.type)} there and {name_of(own.type)} in the data. "
+                    "Correct the schema, or set `input.types`."
+                )
+    return problems

@@ -1,0 +1,192 @@
+"""Writes a first config for some data, from a sample of it."""
+
+import fnmatch
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import yaml
+
+from fullcount.cli.sample import (
+    InputSample,
+    require_column,
+    sample_schema,
+    sample_target,
+    take_sample,
+)
+from fullcount.engine.kernels.columns import cast, list_parts, value_type, with_values
+from fullcount.errors import InputError, quote
+from fullcount.features.automatic import FEWEST_VALUES, Sample, automatic, why_useless
+from fullcount.features.columns import Column, values_of
+from fullcount.features.raw_schema import columns_of
+from fullcount.features.spec import Choice
+from fullcount.features.target_encodings import LabelCoding
+from fullcount.model.options import TreeOptions
+from fullcount.model.target import Target
+from fullcount.read_options import ReadOptions
+from fullcount.storage.paths import scheme_of
+
+_DEFAULTS = asdict(ReadOptions())
+
+
+@dataclass(frozen=True)
+class Starter:
+    """A config's text, and what it was drawn from. `left_out` gives a reason for each column."""
+
+    text: str
+    sample: InputSample
+    target: Target | None
+    left_out: Mapping[str, str]
+    time_column: str | None
+
+
+def draft_config(data: str, label: str, options: ReadOptions, config_path: Path) -> Starter:
+    sample = take_sample(data, options)
+    require_column("--label", label, sample.names)
+    target = sample_target(sample, TreeOptions(label))
+    described = columns_of(sample_schema(sample), sample.rows.schema, sample.formats(options))
+    training = Sample(sample.rows, len(sample.rows) if sample.is_whole else None)
+    choices = {n: automatic(own, training) for n, own in described.items() if n != label}
+    coding = LabelCoding.of(described[label], None, sample.rows)
+    left_out = {
+        name: reason
+        for name, choice in choices.items()
+        if (reason := _reason_to_leave_out(described[name], choice, coding, training))
+    }
+    times = [
+        name for name, own in choices.items() if own == [Choice("time")] and name not in left_out
+    ]
+    time = max(times, key=lambda name: -sample.rows.column(name).null_count, default=None)
+    if len(left_out) == len(sample.names) - 1:
+        reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])
+        raise InputError(f"{data} has no column to predict {quote(label)} from.{reasons}")
+    name = _pipeline_name(data)
+    given = {key: value for key, value in asdict(options).items() if value != _DEFAULTS[key]}
+    loss = "rmse" if target and not target.classes else "logloss"
+    lines = [
+        f"# Drawn from {sample.extent}. Paths are relative to this file.",
+        f"name: {_spelled(name)}",
+        "input:",
+        f"  path: {_spelled(_input_path(data, sample, config_path))}",
+        *(f"  {key}: {_spelled(value)}" for key, value in given.items()),
+        "splits: {train: 2, eval: 1}  # shares of the rows",
+        *_time_lines(time),
+        "parallelism: {workers: auto}  # also `memory: 4GB`",
+        "features:  # number, category, time, text, list, auto or ignore",
+        *(_feature_line(name, own, left_out) for name, own in choices.items()),
+        "trainer:",
+        f"  label: {_spelled(label)}",
+        *_task_lines(target, sample),
+        "  # tune: {trials: 30}  # a search for better settings than the Trainer's own",
+        "# To use a model only if it is no worse than the last, and publish it for serving, add:",
+        f"# evaluation: {{gate: {{{loss}: {{max_increase: 0.0}}}}}}",
+        "# push: {to: serving}",
+        f"output: runs/{name}",
+    ]
+    return Starter("\n".join(lines) + "\n", sample, target, left_out, time)
+
+
+def _time_lines(time: str | None) -> Iterator[str]:
+    if time is not None:
+        yield "# To judge the model on later rows than it learned from, as it will be used, add:"
+        yield f"# examples: {{split_by_time: {_spelled(time)}}}"
+
+
+def _feature_line(name: str, choices: Sequence[Choice], left_out: Mapping[str, str]) -> str:
+    # YAML limits the length of a key, unless a question mark announces it.
+    key = f"  {spelled}:" if len(spelled := _spelled(name)) < 1000 else f"  ? {spelled}\n  :"
+    if name in left_out:
+        return f"{key} ignore  # {left_out[name]}"
+    if len(choices) > 1:  # Fitting decides which of them to keep.
+        return f"{key} auto  # {', '.join(choice.kind for choice in choices)}"
+    return f"{key} {choices[0].kind}"
+
+
+def _reason_to_leave_out(
+    own: Column, choices: Sequence[Choice], coding: LabelCoding, sample: Sample
+) -> str | None:
+    if own.column_format.is_index:
+        return "a data frame's index"
+    if reason := why_useless(own, sample, coding):
+        return reason
+    lengths, values = list_parts(_countable(sample.rows.column(own.name)))
+    if len(values) < FEWEST_VALUES or lengths.max() > 1:
+        return None
+    is_code = {choice.kind for choice in choices} == {"category", "label_mean"}
+    if is_code and sample.is_whole and len(values.unique()) == len(values):
+        return "an identifier, different in every row"
+    pair = (_countable(values_of(sample.rows, name)) for name in (own.name, coding.label.name))
+    if _spells_label(*pair):
+        return "the label under another name, so it would give the answer away"
+    return None
+
+
+def _countable(column: pa.Array) -> pa.Array:
+    """pyarrow 10 cannot tell durations apart."""
+    is_duration = pa.types.is_duration(value_type(column.type))
+    return cast(column, with_values(column.type, pa.int64())) if is_duration else column
+
+
+def _spells_label(values: pa.Array, labels: pa.Array) -> bool:
+    """Whether each value goes with one label and each label with one value, more than by chance."""
+    first, second = (
+        column.dictionary_encode().indices.fill_null(-1).to_numpy().astype(np.int64) + 1
+        for column in (values, labels)
+    )
+    # Both are numbered in order of first appearance.
+    is_same = values.equals(labels) or first.max() < len(first) / 10
+    return bool(is_same and first.max() > 1 and np.array_equal(first, second))
+
+
+def _task_lines(target: Target | None, sample: InputSample) -> Iterator[str]:
+    if target is None:
+        return
+    classes = f"  # {len(target.classes):,} classes" if target.classes else ""
+    # Whole numbers that look like classes here may turn out to be amounts.
+    if target.classes and not sample.is_whole and not isinstance(target.classes[0], str):
+        yield f"  # task: {target.task}{classes} so far; left out, all the rows decide"
+    else:
+        yield f"  task: {target.task}{classes}"
+
+
+def _pipeline_name(data: str) -> str:
+    plain = re.split(r"[*?\[]", data if scheme_of(data) else os.path.abspath(data))[0].rstrip("/")
+    stem = os.path.basename(plain).lstrip(".").partition(".")[0]
+    letters = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
+    return "-".join(re.findall(r"[A-Za-z0-9_]+", letters)).strip("_-") or "pipeline"
+
+
+def _input_path(data: str, sample: InputSample, config_path: Path) -> str:
+    """`data` as the config spells it. It must not come to include the config or the runs."""
+    if scheme_of(data):
+        return data
+    path, folder = os.path.abspath(os.path.expanduser(data)), config_path.absolute().parent
+    real = Path(os.path.realpath(folder))
+    if real.is_relative_to(os.path.realpath(path)) or fnmatch.fnmatch(f"{real}/x.yaml", path):
+        kinds = {(os.path.dirname(file), Path(file).suffix) for file in sample.files}
+        parent, suffix = kinds.pop()
+        if kinds or suffix in ("", config_path.suffix):
+            raise InputError(
+                f"{config_path} and its runs would be read as part of {data}. Give --dir a folder "
+                "outside the data."
+            )
+        path = os.path.join(parent, f"*{suffix}")
+    # From a folder behind a link, ".." depends on how the folder was reached.
+    if str(real) != os.path.abspath(folder) or os.path.commonpath([path, real]) == os.sep:
+        return path
+    return re.sub(r"^~", "./~", os.path.relpath(path, real))
+
+
+def _spelled(value: Any) -> str:
+    """One line of YAML that reads back as `value`, whatever characters it holds."""
+    dump: Any = partial(yaml.safe_dump, [value], default_flow_style=True, width=math.inf)
+    line = dump(allow_unicode=True).removesuffix("\n")
+    return (line if line.isprintable() else dump(default_style='"').strip())[1:-1]

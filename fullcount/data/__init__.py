@@ -1,0 +1,1 @@
+"""Users' tables: reading them, SQL on their rows, splits, examples and shards."""

@@ -1,0 +1,128 @@
+"""Derived columns: what each needs, and adding them to rows, in ExampleGen and in scoring."""
+
+import graphlib
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from fullcount.data.column_formats import ColumnFormats, from_stored, stored_form, typed
+from fullcount.data.conversion import read_as, single_values
+from fullcount.engine.kernels.columns import make_batch, named_columns, with_values
+from fullcount.errors import InputError, listing, quote, refuse
+
+if TYPE_CHECKING:  # DuckDB is loaded only where there is SQL.
+    from fullcount.data.sql import Expression
+
+
+@dataclass(frozen=True)
+class Derivation:
+    """Each of `expressions` comes after those that it reads.
+
+    Attributes:
+        readings: Of the input's columns that they read.
+        lists: Those of these columns that hold lists.
+    """
+
+    expressions: Mapping[str, "Expression"] = field(default_factory=dict)
+    formats: ColumnFormats = field(default_factory=dict)
+    lists: Collection[str] = ()
+
+    @classmethod
+    def of(cls, derive: Mapping[str, str], columns: Collection[str]) -> "Derivation":
+        """As yet without the readings of the input's `columns`."""
+        if not derive:
+            return cls()
+        from fullcount.data.sql import compiled
+
+        found, problems = {}, []
+        for name in sorted(derive):
+            key = f"input.derive.{name}"
+            try:
+                if name in columns:
+                    raise InputError(f"{key}: the data has a column of this name. Choose another.")
+                others = [own for own in (*columns, *derive) if own != name]
+                found[name] = compiled(key, derive[name], others)
+            except InputError as error:
+                problems.append(str(error))
+        refuse("", problems)
+        needs = {name: [c for c in own.columns if c in found] for name, own in found.items()}
+        try:
+            return cls({n: found[n] for n in graphlib.TopologicalSorter(needs).static_order()})
+        except graphlib.CycleError as error:
+            circle = error.args[1][:-1]
+            raise InputError(
+                f"input.derive.{circle[0]}: {listing(circle)} are derived from each other. Derive "
+                "one of them from the data's own columns."
+            ) from None
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, Any] | None) -> "Derivation":
+        """The SQL is vetted again, since a model may come from anywhere."""
+        if not stored:
+            return cls()
+        formats = from_stored(stored["readings"]) or {}
+        return cls(cls.of(stored["sql"], formats).expressions, formats, stored["lists"])
+
+    def stored_form(self, names: Collection[str] | None = None) -> dict[str, Any] | None:
+        """Plain data for deriving `names`, or else every column."""
+        needed = self.behind(n for n in self.expressions if names is None or n in names)
+        if not (
+            sql := {name: own.text for name, own in self.expressions.items() if name in needed}
+        ):
+            return None
+        formats = {name: self.formats[name] for name in needed if name not in sql}
+        lists = [name for name in formats if name in self.lists]
+        return {"sql": sql, "readings": stored_form(formats), "lists": lists}
+
+    def behind(self, names: Iterable[str]) -> list[str]:
+        """These columns, and all that they are computed from."""
+        found = dict.fromkeys(names)
+        for name, expression in reversed(list(self.expressions.items())):
+            if name in found:
+                found |= dict.fromkeys(expression.columns)
+        return list(found)
+
+    def sources(self, names: Iterable[str]) -> list[str]:
+        """The input's own columns that these are, or are computed from."""
+        return [name for name in self.behind(names) if name not in self.expressions]
+
+    def added(self, batch: pa.RecordBatch, names: Iterable[str]) -> pa.RecordBatch:
+        """The batch with the derived ones of `names`. A column that it lacks is missing."""
+        if not (wanted := [name for name in names if name in self.expressions]):
+            return batch
+        values = self._values(batch, wanted)
+        return make_batch(named_columns(batch) | {n: values[n] for n in wanted}, batch.num_rows)
+
+    def evaluate(self, expression: "Expression", batch: pa.RecordBatch) -> pa.Array:
+        from fullcount.data.sql import evaluate
+
+        return evaluate(expression, self._values(batch, expression.columns), batch.num_rows)
+
+    def _values(self, batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, pa.Array]:
+        from fullcount.data.sql import evaluate
+
+        needed, given = self.behind(names), named_columns(batch)
+        absent = pa.nulls(batch.num_rows)
+        values = {n: self._typed(n, given.get(n, absent)) for n in self.sources(needed)}
+        for name in (name for name in self.expressions if name in needed):
+            values[name] = evaluate(self.expressions[name], values, batch.num_rows)
+        return values
+
+    def _typed(self, name: str, column: pa.Array) -> pa.Array:
+        """In the same type whatever the file's format."""
+        column_format = typed(self.formats[name])
+        values = column_format.arrow_type
+        kind = pa.large_list(values) if name in self.lists else values
+        if column.null_count == len(column):
+            return pa.nulls(len(column), kind)
+        column = read_as(
+            column if name in self.lists else single_values(column, name), column_format, name
+        )
+        try:
+            return column.cast(with_values(column.type, values))
+        except pa.ArrowInvalid:
+            raise InputError(
+                f"column {quote(name)} holds bytes that are not UTF-8, which SQL cannot take."
+            ) from None

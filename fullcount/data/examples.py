@@ -1,0 +1,280 @@
+"""The Examples artifact: `Split-<name>/` folders of data files, and a manifest that lists them.
+
+Writes one file of an Examples artifact.
+
+A bit for each row of an artifact's train split, set on the latest ones of a split by time.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from isal import igzip
+
+from fullcount.data.column_formats import ColumnFormats, from_stored
+from fullcount.data.feature_types import to_tfx_batch
+from fullcount.data.manifest import (
+    Manifest,
+    check_size,
+    data_sizes,
+    listed_files,
+    read_manifest,
+    write_manifest,
+)
+from fullcount.data.readers import streams
+from fullcount.data.readers.dataset import Dataset, Scoring
+from fullcount.data.readers.planning import plan_files
+from fullcount.data.readers.streams import random_access
+from fullcount.data.readers.tables import Listing, find_input
+from fullcount.data.readers.tf_example_encoder import encode_examples
+from fullcount.data.readers.tfrecord import frame
+from fullcount.engine import Ledger, OutputFile, Parallelism, Receipt
+from fullcount.errors import InputError, LedgerError, require_known
+from fullcount.read_options import ReadOptions
+from fullcount.storage.client import concurrently
+from fullcount.storage.digests import DigestingFile, digest_of
+from fullcount.storage.files import atomic_path, temporary_name, work_area
+from fullcount.storage.layout import SUFFIXES, data_files, split_folder, split_folders, split_of
+from fullcount.storage.paths import Paths, StrPath
+from fullcount.storage.places import link_files
+
+
+@dataclass(frozen=True)
+class Examples:
+    """An Examples artifact, ours or stock."""
+
+    uri: Path
+    splits: Sequence[str]
+    format: str
+    # None unless this release's ExampleGen read the rows.
+    formats: ColumnFormats | None = None
+    # The manifest, unless a stock component wrote them.
+    manifest: Manifest | None = None
+
+    @property
+    def details(self) -> Mapping[str, Any]:
+        return self.manifest.details if self.manifest else {}
+
+    def digest(self, split: str) -> str | None:
+        """Of the split's rows."""
+        files = self.manifest.files if self.manifest else ()
+        own = [file.digest for file in files if split_of(Path(file.path).parent) == split]
+        return digest_of(own) if own else None
+
+    def dataset(self, split: str) -> Dataset:
+        """One split, after checking its files against the manifest."""
+        require_known(split, self.splits, f"{self.uri} has no split {{}}")
+        folder, options = split_folder(self.uri, split), ReadOptions(format=self.format)
+        # Neither format needs a survey here, so nothing that the plan refers to is left in it.
+        with work_area() as work_dir:
+            return open_dataset(folder, options, Parallelism(), work_dir)
+
+
+def open_examples(uri: StrPath) -> Examples:
+    uri = Path(uri).absolute()
+    if manifest := read_manifest(uri):
+        details = manifest.details
+        return Examples(
+            uri,
+            details["splits"],
+            details["format"],
+            from_stored(details.get("readings")),
+            manifest,
+        )
+    if not (splits := list(split_folders(uri))):
+        raise InputError(f"{uri} is not an Examples artifact: it has no folder for any split.")
+    is_parquet = any(file.suffix == SUFFIXES["parquet"] for file in data_files(uri))
+    return Examples(uri, splits, "parquet" if is_parquet else "tfrecord")
+
+
+def open_dataset(
+    path: Paths,
+    options: ReadOptions,
+    parallelism: Parallelism,
+    work_dir: StrPath,
+    scoring: Scoring | None = None,
+    may_copy: bool = False,
+) -> Dataset:
+    """Plans any input, after checking it against its manifest if it is an artifact of ours.
+
+    `work_dir` must outlive the dataset.
+    """
+    if isinstance(path, str | os.PathLike) and (listed := listed_files(path)) is not None:
+        return plan_files(Listing(list(listed)), options, parallelism, work_dir, listed)
+    return plan_files(
+        find_input(path), options, parallelism, work_dir, scoring=scoring, may_copy=may_copy
+    )
+
+
+def publish_examples(
+    uri: StrPath,
+    staging: StrPath,
+    splits: Sequence[str],
+    format: str,
+    ledger: Ledger,
+    receipts: Sequence[Receipt],
+    details: Mapping[str, Any] | None = None,
+) -> dict[str, int]:
+    """Checks the staged files against the receipts and the ledger, then links them into `uri`.
+
+    Returns the rows in each split.
+    """
+    outputs = [output for receipt in receipts for output in receipt.outputs]
+    _check_staged(Path(staging), outputs, format)
+    written = sum(output.rows for output in outputs)
+    if written != ledger.total.rows_out:
+        raise LedgerError(
+            f"{uri}: the files hold {written:,} rows but the ledger kept "
+            f"{ledger.total.rows_out:,}. Nothing was published."
+        )
+    files = [replace(output, path=os.path.relpath(output.path, staging)) for output in outputs]
+    rows = dict.fromkeys(splits, 0)
+    for split in splits:
+        split_folder(uri, split).mkdir(parents=True, exist_ok=True)
+    link_files({Path(staging, file.path): Path(uri, file.path) for file in files})
+    for file in files:
+        rows[str(split_of(Path(file.path).parent))] += file.rows
+    described = {**(details or {}), "format": format, "splits": list(splits), "split_rows": rows}
+    write_manifest(uri, ledger, described, files)
+    return rows
+
+
+def _check_staged(staging: Path, outputs: Sequence[OutputFile], format: str) -> None:
+    claims = Counter(Path(output.path) for output in outputs)
+    for path in (sizes := data_sizes(staging)):
+        if claims[path] != 1:
+            raise LedgerError(f"{path} is on {claims[path]} receipts. Nothing was published.")
+    for output in outputs:
+        check_size(output.path, sizes.get(Path(output.path)), output, "Nothing was published.")
+    counted = outputs if format == "parquet" else []
+    for output, rows in zip(counted, concurrently(_parquet_rows, counted), strict=True):
+        if rows != output.rows:
+            raise LedgerError(
+                f"{output.path} holds {rows:,} rows, not {output.rows:,}. Nothing was published."
+            )
+
+
+def _parquet_rows(output: OutputFile) -> int:
+    with random_access(output.path) as file:
+        return pq.read_metadata(file).num_rows
+
+
+# Row groups are the work units of later stages, and the grain of a training shard.
+_ROW_GROUP_BYTES = 16 * 2**20
+# Giving up early on columns of many distinct values writes 30% faster, for 12% more bytes.
+_DICTIONARY_BYTES = 2**16
+# tf.Example repeats every name in every row, so it is encoded in smaller slices.
+_ENCODED_CELLS = 500_000
+
+
+def _row_group_bytes(columns: int) -> int:
+    return _ROW_GROUP_BYTES * streams.widening(columns)
+
+
+class ExamplesWriter:
+    """Writes batches as "parquet" or gzip "tfrecord". The file appears only on `close`.
+
+    `schema` may be left out if there is at least one batch. As a context manager, it removes an
+    unfinished file.
+    """
+
+    def __init__(self, path: StrPath, format: str, schema: pa.Schema | None = None) -> None:
+        self._path = Path(path)
+        self._temporary = temporary_name(self._path)
+        self._schema = schema
+        self._rows = 0
+        self._pending: list[pa.RecordBatch] = []
+        self._pending_bytes = 0
+        self._parquet: Any = None
+        self._gzip: Any = None
+        self._file = DigestingFile(self._temporary)
+        if format == "tfrecord":
+            self._gzip = igzip.IGzipFile("", "wb", compresslevel=1, fileobj=self._file, mtime=0)
+
+    def write(self, batch: pa.RecordBatch, missing_as_empty: bool = False) -> None:
+        """Adds rows. `missing_as_empty` writes tf.Examples the way stock CsvExampleGen does."""
+        if self._gzip is not None:
+            step = max(1, _ENCODED_CELLS // max(1, batch.num_columns))
+            for start in range(0, batch.num_rows, step):
+                features = to_tfx_batch(batch.slice(start, step))
+                self.write_records(encode_examples(features, missing_as_empty))
+            return
+        self._rows += batch.num_rows
+        self._pending.append(batch)
+        self._pending_bytes += streams.weight(batch.nbytes, batch.num_rows)
+        if self._pending_bytes >= _row_group_bytes(batch.num_columns):
+            self._flush()
+
+    def write_records(self, records: pa.Array) -> None:
+        """Adds serialised records to a TFRecord file."""
+        self._gzip.write(frame(records))
+        self._rows += len(records)
+
+    def close(self) -> OutputFile:
+        if self._gzip is None:
+            self._flush()
+        self._close_file()
+        size = self._temporary.stat().st_size
+        self._temporary.replace(self._path)
+        return OutputFile(str(self._path), self._rows, size, self._file.digest.hexdigest())
+
+    def _flush(self) -> None:
+        if self._parquet is None:
+            if self._schema is None:
+                self._schema = self._pending[0].schema if self._pending else pa.schema([])
+            # Buffered, since each write to a Python file takes the GIL.
+            self._sink = pa.output_stream(self._file, compression=None, buffer_size=2**20)
+            self._parquet = pq.ParquetWriter(
+                self._sink,
+                self._schema,
+                version="2.6",
+                write_statistics=False,  # They take time, and shuffled rows make them useless.
+                write_batch_size=2**12,
+                dictionary_pagesize_limit=_DICTIONARY_BYTES,
+            )
+        table = pa.Table.from_batches(self._pending, self._schema)
+        if table.num_rows:
+            groups = max(1, self._pending_bytes // _row_group_bytes(table.num_columns))
+            self._parquet.write_table(table, row_group_size=-(-table.num_rows // groups))
+        self._pending, self._pending_bytes = [], 0
+
+    def _close_file(self) -> None:
+        with self._file:
+            if self._gzip is not None:
+                self._gzip.close()
+            elif self._parquet is not None:
+                with self._sink:
+                    self._parquet.close()
+
+    def __enter__(self) -> "ExamplesWriter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            if not self._file.closed:
+                self._close_file()
+        finally:
+            self._temporary.unlink(missing_ok=True)
+
+
+LATEST_FILE = "_latest.bits"
+
+
+def write_marks(path: Path, parts: Iterable[np.ndarray]) -> None:
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        left = np.zeros(0, bool)
+        for part in parts:
+            whole, left = np.split(both := np.append(left, part), [len(both) // 8 * 8])
+            file.write(np.packbits(whole).tobytes())
+        file.write(np.packbits(left).tobytes())
+
+
+def read_marks(path: Path, first: int, rows: int) -> np.ndarray:
+    stored = np.fromfile(path, np.uint8, (first % 8 + rows + 7) // 8, offset=first // 8)
+    return np.unpackbits(stored)[first % 8 :][:rows].view(bool)

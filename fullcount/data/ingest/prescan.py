@@ -1,0 +1,157 @@
+"""Adds the derived columns to the input's rows, and leaves out those that `where` rejects.
+
+Passes over the input before it is split, for what SQL and a split by time must know first.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from fullcount.data.column_formats import ColumnFormats, Observed, observe
+from fullcount.data.derived_columns import Derivation
+from fullcount.data.feature_types import BYTES, feature_type
+from fullcount.data.ingest.settings import WHERE, IngestSettings
+from fullcount.data.readers.dataset import Bundle, Dataset, bundled
+from fullcount.data.readers.planning import check_column_settings
+from fullcount.data.readers.schemas import with_types
+from fullcount.data.readers.tfrecord_reader import merge_feature_types
+from fullcount.engine import Parallelism, Receipt, reconcile, run_units
+from fullcount.engine.kernels.columns import empty_batch, is_list, list_parts, named_columns
+from fullcount.errors import InputError, naming
+from fullcount.read_options import ReadOptions
+
+if TYPE_CHECKING:
+    from fullcount.data.sql import Expression
+
+FILTERED = "filtered"
+
+
+@dataclass(frozen=True)
+class Shaping:
+    derivation: Derivation = field(default_factory=Derivation)
+    where: "Expression | None" = None
+
+    @classmethod
+    def of(cls, settings: IngestSettings, columns: list[str]) -> "Shaping":
+        """It needs `column_format` before it is called."""
+        derivation = Derivation.of(settings.derive, columns)
+        if settings.where is None:
+            return cls(derivation)
+        from fullcount.data.sql import compiled
+
+        return cls(derivation, compiled(WHERE, settings.where, [*columns, *settings.derive]))
+
+    def sources(self, names: Iterable[str] | None = None) -> list[str]:
+        """The input's columns that filtering needs, and deriving `names` or else every column."""
+        wanted = self.derivation.expressions if names is None else names
+        return self.derivation.sources([*wanted, *(self.where.columns if self.where else ())])
+
+    def with_input(self, schema: pa.Schema, formats: ColumnFormats) -> "Shaping":
+        """For input of this schema, whose `sources` were read in this way."""
+        lists = [name for name in self.sources() if is_list(schema.field(name).type)]
+        return replace(self, derivation=replace(self.derivation, formats=formats, lists=lists))
+
+    def schema(self, of_input: pa.Schema) -> pa.Schema:
+        """That of the result. Finding it shows whether the expressions fit their columns' types."""
+        return self(empty_batch(of_input)).schema if self != Shaping() else of_input
+
+    def __call__(self, batch: pa.RecordBatch, names: Iterable[str] | None = None) -> pa.RecordBatch:
+        """The filter goes first, so that it can keep from an expression the rows it fails on."""
+        if self.where is not None:
+            kept = self.derivation.evaluate(self.where, batch)
+            if kept.type != pa.bool_():
+                raise InputError(
+                    f"{WHERE}: it gives {kept.type}, not true or false. Compare it with a value."
+                )
+            batch = batch.filter(kept)
+        return self.derivation.added(batch, self.derivation.expressions if names is None else names)
+
+
+@dataclass
+class Features:
+    """The features that some tf.Examples have, and those that hold other than one value."""
+
+    kinds: dict[str, pa.DataType] = field(default_factory=dict)
+    lists: set[str] = field(default_factory=set)
+
+    def add(self, batch: pa.RecordBatch, source: str) -> None:
+        with naming(source):
+            merge_feature_types(self.kinds, batch.schema)
+        for name, column in named_columns(batch).items():
+            lengths, values = list_parts(column)
+            if lengths.max(initial=0) > 1 or len(values) != len(column) - column.null_count:
+                self.lists.add(name)
+
+
+def feature_schema(
+    bundles: Sequence[Bundle], found: Sequence[Features], options: ReadOptions
+) -> pa.Schema:
+    """The schema of TFRecord input. A feature that never has other than one value is a scalar."""
+    kinds: dict[str, pa.DataType] = {}
+    lists: set[str] = set()
+    for bundle, own in zip(bundles, found, strict=True):
+        with naming(f"{bundle.source} and earlier files"):
+            merge_feature_types(kinds, pa.schema(own.kinds.items()))
+        lists |= own.lists
+    check_column_settings(options, [*kinds, *options.exclude])
+    fields = [(n, pa.large_list(kind) if n in lists else kind) for n, kind in sorted(kinds.items())]
+    return with_types(pa.schema(fields), {}, ())
+
+
+def with_schema(
+    dataset: Dataset, options: ReadOptions, parallelism: Parallelism, work_dir: Path
+) -> Dataset:
+    """Only reading all of it tells which features TFRecord input has."""
+    if dataset.schema is not None:
+        return dataset
+    bundles, work = bundled(dataset.units), partial(_find_features, dataset=dataset)
+    receipts = run_units(work, bundles, parallelism, work_dir, label="Finding features", resume="")
+    reconcile(bundles, receipts)
+    return replace(dataset, schema=feature_schema(bundles, [r.value for r in receipts], options))
+
+
+def observed_columns(
+    dataset: Dataset, names: Sequence[str], parallelism: Parallelism, work_dir: Path
+) -> list[dict[str, Observed]]:
+    """What all the rows show of those columns whose type alone does not say how to read them."""
+    assert dataset.schema is not None
+    kinds = {name: dataset.schema.field(name).type for name in names}
+    unsure = [name for name, kind in kinds.items() if _may_hide_its_type(kind)]
+    first: dict[str, Observed] = {}
+    batches = (batch for unit in dataset.units for batch in dataset.read(unit, unsure))
+    for batch in islice(batches, bool(unsure)):
+        observe(first, batch)
+    # One value that is plain text settles a column.
+    if not (unsure := [name for name in unsure if first.get(name, Observed()).senses != {}]):
+        return []
+    bundles, work = bundled(dataset.units), partial(_observe, dataset=dataset, names=unsure)
+    receipts = run_units(work, bundles, parallelism, work_dir, label="Finding types", resume="")
+    reconcile(bundles, receipts)
+    return [receipt.value for receipt in receipts]
+
+
+def _may_hide_its_type(kind: pa.DataType) -> bool:
+    is_text = feature_type(kind) is BYTES and not pa.types.is_temporal(kind)
+    return is_text or kind == pa.uint64() or pa.types.is_decimal(kind)
+
+
+def _find_features(bundle: Bundle, dataset: Dataset) -> Receipt:
+    features, rows = Features(), 0
+    for unit in bundle.units:
+        for batch in dataset.read(unit):
+            features.add(batch, unit.source)
+            rows += batch.num_rows
+    return Receipt(bundle.key, rows, rows, value=features)
+
+
+def _observe(bundle: Bundle, dataset: Dataset, names: Sequence[str]) -> Receipt:
+    observed, rows = dict[str, Observed](), 0
+    for batch in bundle.batches(partial(dataset.read, columns=names)):
+        observe(observed, batch)
+        rows += batch.num_rows
+    return Receipt(bundle.key, rows, rows, value=observed)

@@ -1,0 +1,164 @@
+"""The first job: reads each unit and deals its rows to splits and output files."""
+
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.data.column_formats import Observed, observe
+from fullcount.data.ingest.hash_split import (
+    BucketAssigner,
+    Stretch,
+    StretchWriter,
+    choose_splits,
+    split_hashes,
+)
+from fullcount.data.ingest.prescan import Features
+from fullcount.data.ingest.selection import SPLIT_COLUMN, Selection
+from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.ingest.shuffle import spill_file, write_buckets
+from fullcount.data.partition_profiles import Profiler, Profiles, unit_profiles, write_profiles
+from fullcount.data.readers.dataset import Bundle, Dataset, InputUnit
+from fullcount.data.readers.tfrecord import Records
+from fullcount.data.readers.tfrecord_reader import reader_of
+from fullcount.engine import Receipt, map_in_order, reconcile
+from fullcount.engine.kernels.columns import make_batch, named_columns
+from fullcount.engine.kernels.hashing import hash_bytes
+from fullcount.engine.kernels.packing import Packer
+from fullcount.errors import naming
+from fullcount.storage.files import atomic_path
+
+RECORDS = pa.schema([("record", pa.large_binary())])
+
+# Rows, the hash of each, and which are hashed whole.
+Hashed = tuple[pa.RecordBatch, np.ndarray, np.ndarray]
+
+
+@dataclass
+class Scattered:
+    """How a bundle's rows were dealt, what they held, and for TFRecord which features they had.
+
+    `receipts` are those of its units.
+    """
+
+    stretches: list[Stretch] = field(default_factory=list)
+    receipts: list[Receipt] = field(default_factory=list)
+    observed: dict[str, Observed] = field(default_factory=dict)
+    features: Features = field(default_factory=Features)
+
+    @property
+    def rows(self) -> int:
+        return sum(piece.rows for stretch in self.stretches for piece in stretch.pieces)
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """Called with each bundle of units.
+
+    Attributes:
+        premade: The split of each input file, if the input comes already split.
+        copies_records: TFRecords go to TFRecords as they are, without being encoded again.
+    """
+
+    dataset: Dataset
+    settings: IngestSettings
+    dealer: BucketAssigner
+    premade: Mapping[str, int]
+    copies_records: bool
+    selection: Selection
+    packer: Packer
+    folder: Path
+
+    def __call__(self, bundle: Bundle) -> Receipt:
+        random = np.random.default_rng([self.settings.seed, zlib.crc32(bundle.key.encode())])
+        result = Scattered()
+        path, hashes_path = self.folder / bundle.key, self.folder / f"{bundle.key}.hashes"
+        with (
+            atomic_path(path) as temporary,
+            spill_file(temporary) as file,
+            atomic_path(hashes_path) as temporary_hashes,
+            temporary_hashes.open("wb") as hashes_file,
+        ):
+            stretches = StretchWriter(hashes_file, hashes_path)
+            for batch, hashes, keyless in self._hashed(bundle, result):
+                if self.selection.time_split:
+                    columns = named_columns(batch)
+                    splits = columns.pop(SPLIT_COLUMN).to_numpy()
+                    batch = make_batch(columns, batch.num_rows)
+                elif self.premade:
+                    splits = np.full(batch.num_rows, self.premade[bundle.units[0].source])
+                else:
+                    splits = choose_splits(hashes, self.dealer.shares)
+                buckets = self.dealer.deal(splits, random)
+                dealt = list(
+                    write_buckets(self.packer.pack(batch), buckets, file, bundle.source, path)
+                )
+                stretches.add(dealt, buckets, hashes, keyless)
+            result.stretches = stretches.finish()
+        total = reconcile(bundle.units, result.receipts).total
+        dropped = dict(total.rows_dropped)
+        return Receipt(bundle.key, total.rows_in, result.rows, dropped, value=result)
+
+    def _hashed(self, bundle: Bundle, result: Scattered) -> Iterator[Hashed]:
+        if not self.copies_records:
+            profiles: list[Profiles] = []
+            for batch in bundle.batches(partial(self._read, result=result, profiles=profiles)):
+                observe(result.observed, batch)
+                yield batch, *self._hash([batch])
+            if self.settings.profile_per:
+                with atomic_path(unit_profiles(self.folder, bundle.key)) as path:
+                    write_profiles(path, profiles)
+            return
+        for unit in bundle.units:
+            hash_records, rows = partial(self._hash_records, unit=unit), 0
+            for hashed in map_in_order(hash_records, reader_of(unit).records(unit)):
+                rows += hashed[0].num_rows
+                yield hashed
+            result.receipts.append(Receipt(unit.key, rows, rows))
+
+    def _read(
+        self, unit: InputUnit, result: Scattered, profiles: list[Profiles]
+    ) -> Iterator[pa.RecordBatch]:
+        rows, dropped = 0, Counter[str]()
+        profiler = Profiler(untyped=self.dataset.format in ("csv", "jsonl"))
+        for batch in self.dataset.read(unit, watch=profiler if self.settings.profile_per else None):
+            rows += batch.num_rows
+            if self.dataset.schema is None:
+                result.features.add(batch, unit.source)
+            with naming(unit.source):
+                kept = self.selection(batch, dropped)
+            if kept.num_rows or not batch.num_rows:
+                yield kept
+        profiles.append(profiler.profiles())
+        result.receipts.append(Receipt(unit.key, rows, rows - dropped.total(), dict(+dropped)))
+
+    def _hash(self, batches: Sequence[pa.RecordBatch]) -> tuple[np.ndarray, np.ndarray]:
+        if self.premade or self.selection.time_split or not batches:
+            return _unhashed(sum(batch.num_rows for batch in batches))
+        key, derived = self.settings.split_by, self.settings.derive
+        found = [split_hashes(batch, key, derived) for batch in batches]
+        hashes, keyless = map(np.concatenate, zip(*found, strict=True))
+        return hashes, keyless
+
+    def _hash_records(self, records: Records, unit: InputUnit) -> Hashed:
+        payloads = records.payloads()
+        if self.settings.opaque_records:
+            records.verify()
+            hashes, keyless = _unhashed(len(payloads))
+            if not self.premade:
+                hashes, keyless = hash_bytes(payloads), ~keyless
+        else:
+            batches, bad = reader_of(unit).decode(records, () if self.premade else None)
+            hashes, keyless = self._hash(batches)
+            if bad:
+                payloads = payloads.take(np.delete(np.arange(len(payloads)), bad))
+        return pa.RecordBatch.from_arrays([payloads], schema=RECORDS), hashes, keyless
+
+
+def _unhashed(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.zeros(rows, np.uint64), np.zeros(rows, bool)

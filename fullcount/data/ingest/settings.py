@@ -1,0 +1,131 @@
+"""What `splits` may say beside `split_by_time`. Light enough for a config's checks.
+
+How ExampleGen selects, divides and writes its rows.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta, timezone
+
+from dateutil.parser import isoparse
+
+from fullcount.errors import InputError, quote
+
+REST = "rest"
+_SECONDS = {
+    "s|sec|seconds?": 1,
+    "min|minutes?": 60,
+    "h|hours?": 3600,
+    "d|days?": 86400,
+    "w|weeks?": 7 * 86400,
+}
+_MONTHS = {"mo|months?": 1, "y|years?": 12}
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+
+
+@dataclass(frozen=True)
+class Duration:
+    months: int = 0
+    microseconds: int = 0
+
+    def __add__(self, other: "Duration") -> "Duration":
+        return Duration(self.months + other.months, self.microseconds + other.microseconds)
+
+
+def parse_period(text: str) -> Duration | int | None:
+    """A duration, or a moment in microseconds since 1970. None for anything else."""
+    if found := re.fullmatch(r"([1-9]\d{0,4}) ?([a-z]+)", text):
+        for units, seconds in _SECONDS.items():
+            if re.fullmatch(units, found[2]):
+                return Duration(0, int(found[1]) * seconds * 10**6)
+        for units, months in _MONTHS.items():
+            if re.fullmatch(units, found[2]):
+                return Duration(int(found[1]) * months)
+    try:
+        moment = isoparse(text) if re.match(r"\d{4}-", text) else None
+    except (ValueError, OverflowError):
+        return None
+    return moment and (moment.replace(tzinfo=moment.tzinfo or timezone.utc) - _EPOCH) // timedelta(
+        microseconds=1
+    )
+
+
+def period_problems(periods: Sequence[Sequence[str]]) -> Iterator[str]:
+    """`periods` pair each split's name with what it covers."""
+    for name, text in periods:
+        if text != REST and parse_period(text) is None:
+            yield (
+                f"splits.{name} cannot be {quote(text)}. Give every split a whole share, or else "
+                "`rest`, a date such as 2024-06-01, or a duration in s, min, h, d, w, mo or y."
+            )
+    if [text for _, text in periods].count(REST) > 1:
+        yield "splits can give the rest to one split only."
+
+
+def order_problems(names: Sequence[str]) -> Iterator[str]:
+    if "train" in names and names[0] != "train":
+        yield "splits go from oldest to newest when splitting by time, so put train first."
+
+
+WHERE, TIME = "input.where", "examples.split_by_time"
+
+
+@dataclass(frozen=True)
+class IngestSettings:
+    """None of these depends on the machine, so neither does the artifact.
+
+    Attributes:
+        shares: Each split's share of the rows. Empty if the input comes already split.
+        split_by: The column whose value decides the split, instead of the whole row.
+        num_files: Files in each split. By default there is one for about every 32 MB of input.
+        opaque_records: The TFRecords are not tf.Examples, and are copied without being decoded.
+        derive, where: SQL for further columns, and for the rows to keep.
+        split_by_time: The column that puts the splits in order, oldest first.
+        periods: Each split's name and the time that it covers, in place of its share.
+        profile_per: Describe each "partition" or each "file" of the input, for validation.
+    """
+
+    shares: Mapping[str, int] = field(default_factory=dict)
+    split_by: str | None = None
+    shuffle: bool = True
+    seed: int = 0
+    num_files: int | None = None
+    format: str = "parquet"
+    opaque_records: bool = False
+    derive: Mapping[str, str] = field(default_factory=dict)
+    where: str | None = None
+    split_by_time: str | None = None
+    periods: Sequence[Sequence[str]] = ()
+    profile_per: str | None = None
+
+    def divided_as(self, splits: Mapping[str, int | str]) -> "IngestSettings":
+        """`splits` is the config's. Its file patterns divide nothing."""
+        shares = {name: share for name, share in splits.items() if isinstance(share, int)}
+        if self.split_by_time is None or len(shares) == len(splits):
+            return replace(self, shares=shares)
+        periods = [[name, str(period)] for name, period in splits.items()]
+        return replace(self, shares=dict.fromkeys(splits, 1), periods=periods)
+
+    def problems(self) -> Iterator[str]:
+        if self.seed < 0:
+            yield "seed cannot be negative."
+        if self.num_files is not None and self.num_files < 1:
+            yield "num_files must be at least 1."
+        if self.split_by is not None and self.split_by_time is not None:
+            yield "split_by_time and split_by exclude each other. Remove one."
+
+    def time_problems(self) -> Iterator[str]:
+        if self.split_by_time is not None:
+            yield from (*period_problems(self.periods), *order_problems(list(self.shares)))
+
+    def sql_problems(self) -> Iterator[str]:
+        """Those that show without the data's columns."""
+        texts = {f"input.derive.{name}": text for name, text in self.derive.items()}
+        for key, text in (texts | ({} if self.where is None else {WHERE: self.where})).items():
+            from fullcount.data.sql import vet
+
+            try:
+                vet(key, text)
+            except InputError as error:
+                yield str(error)

@@ -1,0 +1,298 @@
+"""The times of all the rows, in sorted runs on disk, so that any can be ranked in flat memory.
+
+Where a split by time draws its boundaries.
+
+Marks the latest training rows of a split by time, which the Trainer holds out.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.data.column_formats import ColumnFormat, as_time, stored_form, typed
+from fullcount.data.conversion import read_as, single_values
+from fullcount.data.examples import read_marks, write_marks
+from fullcount.data.ingest.prescan import Shaping
+from fullcount.data.ingest.settings import REST, TIME, Duration, IngestSettings, parse_period
+from fullcount.data.readers.dataset import Bundle, Dataset, InputUnit, bundled
+from fullcount.engine import Parallelism, Receipt, reconcile, run_units
+from fullcount.engine.kernels.buffers import validity, words_of
+from fullcount.engine.kernels.columns import cast, is_list, make_batch
+from fullcount.errors import InputError, naming, quote
+from fullcount.storage.files import atomic_path
+
+# The key of a row without a time. It is below every other.
+NO_TIME = np.iinfo(np.int64).min
+_RUN_ROWS = 2**20
+_PROBES = 1024
+
+
+@dataclass(frozen=True)
+class TimeColumn:
+    """Gives each row an int64 key in the order of its time: microseconds, unless it is a number."""
+
+    name: str
+    column_format: ColumnFormat
+
+    @classmethod
+    def of(
+        cls, name: str, kind: pa.DataType, column_format: ColumnFormat, order: str | None
+    ) -> "TimeColumn":
+        meant = typed(column_format).type
+        if is_list(kind) or meant not in ("int", "float", "date", "time", "string"):
+            held = "lists" if is_list(kind) else f"values of type {meant}"
+            raise InputError(
+                f"{TIME}: {quote(name)} holds {held}. Name a column of dates or times."
+            )
+        return cls(
+            name,
+            ColumnFormat(meant) if meant in ("int", "float") else as_time(column_format, order),
+        )
+
+    @property
+    def is_number(self) -> bool:
+        return self.column_format.type != "time"
+
+    def keys(self, batch: pa.RecordBatch) -> np.ndarray:
+        values = read_as(batch.column(self.name), self.column_format, self.name)
+        if values.null_count == len(values):
+            return np.full(len(values), NO_TIME)
+        if self.column_format.type != "float":
+            return np.where(validity(values), words_of(values), NO_TIME)
+        numbers = cast(values, pa.float64()).to_numpy(zero_copy_only=False) + 0.0
+        return np.where(np.isfinite(numbers), _mirrored(numbers.view(np.int64)), NO_TIME)
+
+    def spell(self, key: int) -> str | int | float:
+        if self.column_format.type == "float":
+            return _mirrored(np.array([key])).view(np.float64).item()
+        if self.is_number:
+            return key
+        return (
+            str(np.datetime64(key, "us")).removesuffix(".000000") + "Z" * self.column_format.is_utc
+        )
+
+
+def _mirrored(bits: np.ndarray) -> np.ndarray:
+    """Puts the bits of doubles in their order as integers. It is its own inverse."""
+    return bits ^ (bits >> 63 & np.iinfo(np.int64).max)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """`rows` sorted keys, from `first` to `last`, at `offset` in `path`."""
+
+    path: Path
+    offset: int
+    rows: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Timeline:
+    runs: Sequence[_Run]
+
+    @property
+    def rows(self) -> int:
+        return sum(run.rows for run in self.runs)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        return min(run.first for run in self.runs), max(run.last for run in self.runs)
+
+    def rows_before(self, keys: Sequence[int]) -> np.ndarray:
+        probes, total = np.array(keys, np.int64), np.zeros(len(keys), np.int64)
+        for run in self.runs:
+            if ((run.first < probes) & (probes <= run.last)).any():
+                total += np.memmap(run.path, np.int64, "r", run.offset, run.rows).searchsorted(
+                    probes
+                )
+            else:
+                total += run.rows * (probes > run.last)
+        return total
+
+    def key_at(self, rank: int) -> int:
+        """That of the row with `rank` rows before it."""
+        low, high = self.span
+        while low < high:
+            probes = [low + (high + 1 - low) * step // _PROBES for step in range(_PROBES)]
+            place = int(np.searchsorted(self.rows_before(probes), rank, "right"))
+            low, high = probes[place - 1], probes[place] - 1 if place < _PROBES else high
+        return low
+
+
+def survey_times(
+    dataset: Dataset, shaping: Shaping, column: TimeColumn, parallelism: Parallelism, work_dir: Path
+) -> Timeline:
+    """Of the rows that pass the filter."""
+    bundles, folder = bundled(dataset.units), work_dir / "times"
+    work = partial(_sort_times, dataset=dataset, shaping=shaping, column=column, folder=folder)
+    receipts = run_units(work, bundles, parallelism, work_dir, label="Finding times", resume="")
+    reconcile(bundles, receipts)
+    return Timeline([run for receipt in receipts for run in receipt.value])
+
+
+def _sort_times(
+    bundle: Bundle, dataset: Dataset, shaping: Shaping, column: TimeColumn, folder: Path
+) -> Receipt:
+    receipt, path = Receipt(bundle.key, value=[]), folder / bundle.key
+
+    def keys_of(unit: InputUnit) -> Iterator[np.ndarray]:
+        for batch in dataset.read(unit, shaping.sources([column.name])):
+            receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
+            with naming(unit.source):
+                keys = column.keys(shaping(batch, [column.name]))
+            yield keys[keys != NO_TIME]
+
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        for keys in _sorted_runs(own for unit in bundle.units for own in keys_of(unit)):
+            receipt.value.append(_Run(path, file.tell(), len(keys), *keys[[0, -1]].tolist()))
+            file.write(keys.data)
+    return receipt
+
+
+def _sorted_runs(parts: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
+    held: list[np.ndarray] = []
+    for part in filter(len, parts):
+        held.append(part)
+        if sum(map(len, held)) >= _RUN_ROWS:
+            yield np.sort(np.concatenate(held))
+            held = []
+    if held:
+        yield np.sort(np.concatenate(held))
+
+
+MISSING_TIME, TOO_OLD = "missing_time", "too_old"
+_OLDEST = NO_TIME + 1
+
+
+@dataclass(frozen=True)
+class TimeSplit:
+    """Each split has its `rows` from its key in `starts`, up to but without the next split's."""
+
+    column: TimeColumn
+    starts: Sequence[int]
+    rows: Sequence[int]
+
+    def splits_of(self, keys: np.ndarray) -> np.ndarray:
+        return np.searchsorted(np.array(self.starts), keys, side="right") - 1
+
+    def describe(self, names: Sequence[str], timeline: Timeline) -> list[dict[str, Any]]:
+        """The first and last time that each split holds."""
+        firsts = timeline.rows_before(self.starts).tolist()
+        return [
+            {"split": name, "rows": rows}
+            | {
+                end: self.column.spell(timeline.key_at(rank)) if rows else None
+                for end, rank in (("from", first), ("to", first + rows - 1))
+            }
+            for name, first, rows in zip(names, firsts, self.rows, strict=True)
+        ]
+
+
+def draw_boundaries(settings: IngestSettings, column: TimeColumn, timeline: Timeline) -> TimeSplit:
+    name = quote(column.name)
+    if not timeline.rows:
+        kept = " that `where` keeps" if settings.where else ""
+        raise InputError(f"{TIME}: no row{kept} has a time in {name}. Name another column.")
+    if settings.periods:
+        refuse_periods_of_numbers(settings, column)
+        starts = _by_periods([text for _, text in settings.periods], *timeline.span)
+    else:
+        starts = [_OLDEST, *_by_shares(list(settings.shares.values()), timeline)]
+    rows = np.diff(timeline.rows_before(starts), append=timeline.rows).tolist()
+    for split, count, (start, end) in zip(
+        settings.shares, rows, pairwise([*starts, np.inf]), strict=True
+    ):
+        if start > end or (count <= 0 and split in ("train", "eval")):
+            first, last = map(column.spell, timeline.span)
+            raise InputError(
+                f"splits: {quote(split)} would have no rows, since {name} runs from {first} to "
+                f"{last} and equal times stay together. Give splits that fit, oldest first."
+            )
+    return TimeSplit(column, starts, rows)
+
+
+def refuse_periods_of_numbers(settings: IngestSettings, column: TimeColumn) -> None:
+    if settings.periods and column.is_number:
+        raise InputError(
+            f"{TIME}: {quote(column.name)} holds numbers, so it has no dates or durations. Give "
+            "the splits shares, or derive a time from it, as with to_timestamp() for seconds."
+        )
+
+
+def _by_shares(shares: Sequence[int], timeline: Timeline) -> Iterator[int]:
+    """The rows of one time all go to the side that has the larger part of them."""
+    for share in accumulate(shares[:-1]):
+        wanted = timeline.rows * share / sum(shares)
+        key = timeline.key_at(int(wanted))
+        before, through = timeline.rows_before([key, key + 1])
+        is_nearer = before and (wanted - before <= through - wanted or through == timeline.rows)
+        yield key if is_nearer else key + 1
+
+
+def _by_periods(texts: Sequence[str], first: int, last: int) -> list[int]:
+    """The splits before the rest say where they end, and the others where they start."""
+    rest = texts.index(REST) if REST in texts else -1
+    later = list(_edges(reversed(texts[rest + 1 :]), last + 1, -1))[::-1]
+    return later if rest < 0 else [_OLDEST, *_edges(texts[:rest], first, 1), *later]
+
+
+def _edges(texts: Any, anchor: int, direction: int) -> Iterator[int]:
+    """Durations add up from the data's end or the last date, so that months keep their day."""
+    total = Duration()
+    for period in map(parse_period, texts):
+        if isinstance(period, int):
+            anchor, total = period, Duration()
+        elif period is not None:
+            total += period
+        yield _months_on(anchor, direction * total.months) + direction * total.microseconds
+
+
+def _months_on(key: int, months: int) -> int:
+    """A day that the other month lacks becomes its last."""
+    day = np.datetime64(key, "us").astype("M8[D]")
+    month = day.astype("M8[M]")
+    start, end = ((month + months + step).astype("M8[D]") for step in (0, 1))
+    moved = min(start + (day - month.astype("M8[D]")), end - 1)
+    return key + int((moved - day).astype("m8[us]").astype(np.int64))
+
+
+_LATEST_SHARE = 0.1
+
+
+def describe_latest(split: TimeSplit, timeline: Timeline) -> dict[str, Any] | None:
+    """Where they start. None if all of the first split has one time."""
+    first, rows = int(timeline.rows_before(split.starts[:1])[0]), split.rows[0]
+    key = timeline.key_at(first + int(rows * (1 - _LATEST_SHARE)))
+    key += key == timeline.key_at(first)
+    if key > timeline.key_at(first + rows - 1):
+        return None
+    return {"key": int(key), "reading": stored_form({"": split.column.column_format})[""]}
+
+
+def mark_latest(
+    train: Dataset, described: Mapping[str, Any], path: Path, parallelism: Parallelism, folder: Path
+) -> None:
+    """`described` is the `time_split` of the examples' manifest."""
+    column = TimeColumn(described["column"], ColumnFormat(**described["latest"]["reading"]))
+    work = partial(_mark, train=train, column=column, key=described["latest"]["key"], folder=folder)
+    receipts = run_units(work, train.units, parallelism, folder, label="Finding the latest rows")
+    reconcile(train.units, receipts)
+    write_marks(path, (read_marks(folder / own.unit, 0, own.rows_in) for own in receipts))
+
+
+def _mark(unit: InputUnit, train: Dataset, column: TimeColumn, key: int, folder: Path) -> Receipt:
+    parts = []
+    with naming(unit.source):
+        for batch in filter(len, train.read(unit, [column.name])):
+            times = single_values(batch.column(column.name), column.name)
+            parts.append(column.keys(make_batch({column.name: times}, len(times))) >= key)
+    write_marks(folder / unit.key, parts)
+    return Receipt(unit.key, rows := sum(map(len, parts)), rows)

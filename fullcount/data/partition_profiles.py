@@ -1,0 +1,293 @@
+"""What an Examples artifact keeps about each partition of its input, for validation.
+
+Describes each partition of the input while ExampleGen reads it, before any row is filtered.
+"""
+
+import json
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fullcount.data import spellings
+from fullcount.data.column_formats import ColumnFormat
+from fullcount.data.conversion import Misfit, read_as
+from fullcount.data.readers.dataset import Bundle
+from fullcount.engine import Receipt
+from fullcount.engine.kernels.columns import (
+    as_floats,
+    cast,
+    has_any_value,
+    is_bytes,
+    is_list,
+    is_present,
+    is_text,
+    list_parts,
+    named_columns,
+)
+from fullcount.engine.kernels.hashing import hash_bytes
+from fullcount.engine.kernels.numbers import DEFAULT_NULLS
+from fullcount.errors import InputError
+from fullcount.storage.digests import digest_of, file_digests
+
+PARTITIONS_VERSION = 1
+INDEX_FILE, _PROFILES_FILE = "_partitions.json", "_partitions.arrow"
+POINTS, BUCKETS = 100, 256
+WHOLE, NUMBERS, TIMES, TEXT = "whole numbers", "numbers", "times", "text"
+_SCHEMA = pa.schema(
+    {
+        "column": pa.string(),
+        "present": pa.int64(),
+        "kind": pa.string(),
+        "sampled": pa.int64(),
+        "points": pa.list_(pa.float64()),
+        "shares": pa.list_(pa.float32()),
+        "example": pa.string(),
+    }
+)
+
+
+class Profile(NamedTuple):
+    """Of a column in some rows, of which `present` have a value.
+
+    Attributes:
+        sampled: How many values `points` and `shares` were taken from.
+        points: Of numbers, the middles of POINTS equal parts. Otherwise empty.
+        shares: Of text, its share in each of BUCKETS hashes. Otherwise empty.
+        example: Of text, a value that is not a number if there is one.
+    """
+
+    present: int
+    kind: str
+    sampled: int
+    points: np.ndarray
+    shares: np.ndarray
+    example: str
+
+
+# Only the columns that have a value.
+Profiles = dict[str, Profile]
+
+
+@dataclass(frozen=True)
+class Partition:
+    """`digest` is of its files' content."""
+
+    name: str
+    digest: str
+    rows: int
+
+
+def write_profiles(path: Path, parts: Iterable[Profiles]) -> None:
+    with pa.ipc.new_file(str(path), _SCHEMA) as writer:
+        for profiles in parts:
+            fields = [[own[at] for own in profiles.values()] for at in range(len(Profile._fields))]
+            writer.write_batch(pa.record_batch([list(profiles), *fields], schema=_SCHEMA))
+
+
+class StoredProfiles:
+    def __init__(self, file: Any) -> None:
+        self._reader = pa.ipc.open_file(file)
+
+    def __getitem__(self, place: int) -> Profiles:
+        names, *fields = (c.to_numpy(False) for c in self._reader.get_batch(place).columns)
+        return dict(zip(names, map(Profile._make, zip(*fields, strict=True)), strict=True))
+
+
+@contextmanager
+def open_profiles(path: Path) -> Iterator[StoredProfiles]:
+    with pa.OSFile(str(path)) as file:
+        yield StoredProfiles(file)
+
+
+def profiles_path(uri: Path) -> Path:
+    """It has the profiles of each partition of the index, in the same order."""
+    return uri / _PROFILES_FILE
+
+
+def write_index(uri: Path, partitions: Sequence[Partition]) -> None:
+    stored = {"version": PARTITIONS_VERSION, "partitions": list(map(asdict, partitions))}
+    (uri / INDEX_FILE).write_text(json.dumps(stored, indent=1) + "\n")
+
+
+def read_index(path: Path) -> list[Partition]:
+    stored = json.loads(path.read_text())
+    if stored["version"] > PARTITIONS_VERSION:
+        raise InputError(f"A later release wrote {path}. Upgrade fullcount.")
+    return [Partition(**own) for own in stored["partitions"]]
+
+
+# Of a batch's values. More would not show in POINTS points.
+_SAMPLE = 4096
+_EXAMPLE_CHARACTERS = 80
+_LIKE_A_NUMBER = re.compile(r"(?i)[^a-z]+(e[-+]?\d+)?|[-+ ]*(nan|inf|infinity) *")
+_MIDDLES = (np.arange(POINTS) + 0.5) / POINTS
+_NO_POINTS, _NO_SHARES = np.zeros(0), np.zeros(0, np.float32)
+
+
+class Profiler:
+    """Called with each batch of one unit. In `untyped` formats, text may spell numbers."""
+
+    def __init__(self, untyped: bool) -> None:
+        self._untyped, self._parts = untyped, list[Profiles]()
+
+    def __call__(self, batch: pa.RecordBatch) -> None:
+        found = {name: self._profile(batch, name) for name in named_columns(batch)}
+        self._parts.append({name: own for name, own in found.items() if own})
+        if len(self._parts) == POINTS:  # Each merge rounds, so they are few.
+            self._parts = [self.profiles()]
+
+    def profiles(self) -> Profiles:
+        return _merged(self._parts)
+
+    def _profile(self, batch: pa.RecordBatch, name: str) -> Profile | None:
+        column = batch.column(name)
+        values = list_parts(column)[1]
+        if not (is_there := is_present(values)).all():
+            values = values.filter(pa.array(is_there))
+        if not len(values):
+            return None
+        present = int(has_any_value(batch, name).sum()) if is_list(column.type) else len(values)
+        sample = _sampled(values)
+        found = Profile(present, TEXT, len(sample), _NO_POINTS, _NO_SHARES, "")
+        typed = ColumnFormat().typed_as(values.type).type
+        if typed in ("date", "time"):
+            return found._replace(kind=TIMES)
+        if typed in ("int", "float", "duration"):
+            return _with_numbers(found, values)
+        text = sample if is_bytes(sample.type) else cast(sample, pa.string())
+        counts = np.bincount((hash_bytes(text) % np.uint64(BUCKETS)).astype(int), None, BUCKETS)
+        found = found._replace(shares=(counts / len(text)).astype(np.float32))
+        if not (is_text(values.type) or is_bytes(values.type)):
+            return found._replace(example=text[0].as_py())
+        words = values.filter(pc.invert(pc.is_in(values, pa.array(DEFAULT_NULLS, values.type))))
+        first = _as_example(words[0]) if len(words) else "0"
+        with suppress(Misfit):  # Most text is ruled out by its first value.
+            if self._untyped and _LIKE_A_NUMBER.fullmatch(first):
+                return _with_numbers(found, read_as(values, ColumnFormat("float"), name))
+        if spellings.meaning_of(first) == "time" and _are_times(words):
+            return found._replace(kind=TIMES)
+        odd = words.filter(pc.invert(pc.match_substring_regex(words, r"^[-+\d.,:/ TZ]*$")))
+        return found._replace(example=_as_example(odd[0]) if len(odd) else first)
+
+
+def _sampled(values: pa.Array) -> pa.Array:
+    if len(values) <= _SAMPLE:
+        return values
+    return values.take(np.random.default_rng(0).integers(len(values), size=_SAMPLE))
+
+
+def _with_numbers(found: Profile, values: pa.Array) -> Profile | None:
+    numbers = as_floats(values)
+    if not len(sample := np.sort(_sampled(pa.array(numbers[~np.isnan(numbers)])).to_numpy())):
+        return None  # They all spell a missing value.
+    kind = WHOLE if (sample == np.floor(sample)).all() else NUMBERS
+    present = found.present - int(np.isnan(numbers).sum())
+    points = sample[(_MIDDLES * len(sample)).astype(int)]
+    return found._replace(present=max(1, present), kind=kind, points=points)
+
+
+def _as_example(value: pa.Scalar) -> str:
+    text = value.as_py()[:_EXAMPLE_CHARACTERS]
+    return text.decode(errors="replace") if isinstance(text, bytes) else text
+
+
+def _are_times(words: pa.Array) -> bool:
+    with suppress(pa.ArrowInvalid):  # Bytes that are not text.
+        text = cast(words, pa.string()).unique()
+        return any(
+            not spellings.parse(text, "time", own).null_count for own in (None, "dmy", "mdy")
+        )
+    return False
+
+
+def _merged(parts: Sequence[Profiles]) -> Profiles:
+    if len(parts) == 1:
+        return parts[0]
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: _merge([part[name] for part in parts if name in part]) for name in names}
+
+
+def _merge(parts: Sequence[Profile]) -> Profile:
+    kinds, weights = {own.kind for own in parts}, np.array([own.present for own in parts], float)
+    mixed = NUMBERS if kinds == {NUMBERS, WHOLE} else TEXT
+    kind = parts[0].kind if len(kinds) == 1 else mixed
+    points, shares = _NO_POINTS, _NO_SHARES
+    if all(len(own.points) for own in parts):
+        order = np.argsort(joined := np.concatenate([own.points for own in parts]), kind="stable")
+        below = np.cumsum(np.repeat(weights, POINTS)[order])
+        points = joined[order][below.searchsorted(_MIDDLES * below[-1])]
+    if all(len(own.shares) for own in parts):
+        shares = np.average([own.shares for own in parts], 0, weights).astype(np.float32)
+    sampled = sum(own.sampled for own in parts)
+    example = next((own.example for own in parts if own.example), "")
+    return Profile(int(weights.sum()), kind, sampled, points, shares, example)
+
+
+def publish_profiles(
+    uri: Path,
+    per: str,
+    bundles: Sequence[Bundle],
+    receipts: Sequence[Receipt],
+    premade: Mapping[str, int],
+    folder: Path,
+) -> None:
+    """Joins the units' profiles, which each bundle has left in `folder`, by partition."""
+    places = [(unit.source, own.key, at) for own in bundles for at, unit in enumerate(own.units)]
+    files = list(dict.fromkeys(source for source, _, _ in places))
+    names, digests = _partition_names(files, per, premade), file_digests(files)
+    members = defaultdict(list)
+    for place, receipt in zip(places, receipts, strict=True):
+        members[names[place[0]]].append((*place, receipt.rows_in))
+    ordered = [(name, members[name]) for name in sorted(members, key=_as_people_count)]
+
+    def parts(units: Sequence[tuple[str, str, int, int]]) -> Profiles:
+        found: list[Profiles] = []
+        for _, bundle, at, _ in units:
+            with open_profiles(unit_profiles(folder, bundle)) as profiles:
+                found = [*(found if len(found) < POINTS else [_merged(found)]), profiles[at]]
+        return _merged(found)
+
+    write_profiles(profiles_path(uri), (parts(units) for _, units in ordered))
+    index = [
+        Partition(name, digest_of([digests[u[0]] for u in units]), sum(u[3] for u in units))
+        for name, units in ordered
+    ]
+    write_index(uri, index)
+
+
+def unit_profiles(folder: Path, bundle_key: str) -> Path:
+    return folder / f"{bundle_key}.profiles"
+
+
+def _partition_names(files: Sequence[str], per: str, premade: Mapping[str, int]) -> dict[str, str]:
+    """A file's folder or, where all of a split's files are in one, the file itself."""
+    folders = defaultdict(set)
+    for file in files:
+        folders[premade.get(file)].add(os.path.dirname(file))
+
+    def partition_of(file: str) -> str:
+        folder = os.path.dirname(file)
+        is_keyed = "=" in os.path.basename(folder)
+        is_folder = per == "partition" and (is_keyed or len(folders[premade.get(file)]) > 1)
+        return folder if is_folder else file
+
+    found = {file: partition_of(file) for file in files}
+    levels = zip(*(own.split("/")[:-1] for own in found.values()), strict=False)
+    # A `key=value` folder stays in the names even while it is the only one, so that they last.
+    shared = len(list(takewhile(lambda own: len(set(own)) == 1 and "=" not in own[0], levels)))
+    return {file: "/".join(own.split("/")[shared:]) for file, own in found.items()}
+
+
+def _as_people_count(name: str) -> list[int | str]:
+    """So that `month=10` follows `month=9`."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]

@@ -1,0 +1,281 @@
+"""Planned input: work units that each stream as Arrow batches.
+
+Small files, read many to a work unit. A unit costs the same in Python whatever its rows.
+
+Reading several datasets as one plan, in batches that suit a transform graph.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.conversion import converted
+from fullcount.data.readers.schemas import concatenate
+from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
+from fullcount.engine.kernels.columns import conform, make_batch, named_columns, with_values
+from fullcount.errors import naming
+from fullcount.read_options import ReadOptions
+
+Columns = Sequence[str] | None
+
+
+class FileReader(Protocol):
+    """What planning learned about one file: enough to read any of its units."""
+
+    def read(self, unit: "InputUnit", columns: Columns) -> Iterator[pa.RecordBatch]: ...
+
+
+@dataclass(frozen=True)
+class InputUnit(Unit):
+    """Part of one file: a range of bytes or, for Parquet, of row groups."""
+
+    start: int = 0
+    end: int = 0
+    reader: FileReader = field(kw_only=True, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Asks for text as it is written, since a model knows how to read its columns.
+
+    Attributes:
+        columns: Those that will be read. They show where a header is, and which folders count.
+        decimals: Training's decimal mark for each column of numbers.
+    """
+
+    columns: Collection[str]
+    decimals: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Planning:
+    """What a format needs to plan its files."""
+
+    options: ReadOptions
+    parallelism: Parallelism
+    work_dir: Path
+    unit_bytes: int
+    scoring: Scoring | None = None
+
+    @property
+    def model_columns(self) -> Collection[str]:
+        return self.scoring.columns if self.scoring else ()
+
+    def survey(self, function: Callable[..., Receipt], units: Sequence[Unit]) -> list[Receipt]:
+        """Calls `function(unit, planning)` for each unit, and checks that its rows add up."""
+        work, folder = partial(function, planning=self), self.work_dir
+        receipts = run_units(work, units, self.parallelism, folder, label="Surveying", resume="")
+        reconcile(units, receipts)
+        return receipts
+
+    def block_units(
+        self, number: int, path: str, sizes: Sequence[int], rows: Sequence[int], reader: FileReader
+    ) -> Iterator[InputUnit]:
+        """A file of blocks with known sizes and rows, as runs of them."""
+        for position, (start, end) in enumerate(runs(sizes, self.unit_bytes)):
+            key, totals = unit_key(number, position), (sum(sizes[start:end]), sum(rows[start:end]))
+            yield InputUnit(key, path, *totals, start, end, reader=reader)
+
+    def quarantine_path(self, unit: Unit) -> Path | None:
+        """Where the unit's malformed rows go, or None if they fail the run."""
+        quarantines = self.options.on_bad_row == "quarantine"
+        return self.work_dir / "quarantine" / unit.key if quarantines else None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Input files as work units, in input order.
+
+    Attributes:
+        schema: The columns of every batch. None for TFRecord, whose features are only known by
+            reading it: its batches hold list columns, and omit features that all their rows lack.
+        set_aside: Rows that planning dropped, by file and reason. `read` does not yield them.
+        quarantine: JSON Lines files, in the work area, that hold the malformed ones.
+        readings: What the reader found out about its columns, beyond their types.
+        partitions: For each column that is in the files' paths, a value for each file.
+        conversions: Applied to each batch.
+    """
+
+    format: str
+    units: Sequence[InputUnit]
+    schema: pa.Schema | None
+    set_aside: Ledger = field(default_factory=Ledger)
+    quarantine: Sequence[Path] = ()
+    formats: ColumnFormats = field(default_factory=dict)
+    partitions: Mapping[str, pa.Array] = field(default_factory=dict)
+    file_numbers: Mapping[str, int] = field(default_factory=dict)
+    conversions: ColumnFormats = field(default_factory=dict)
+
+    def read_as(self, formats: ColumnFormats) -> "Dataset":
+        """The same rows, with these columns converted."""
+        schema = self.schema and pa.schema(
+            (f.name, with_values(f.type, formats[f.name].arrow_type)) if f.name in formats else f
+            for f in self.schema
+        )
+        return replace(self, schema=schema, conversions={**self.conversions, **formats})
+
+    def read(
+        self, unit: InputUnit, columns: Columns = None, watch: Callable[..., None] | None = None
+    ) -> Iterator[pa.RecordBatch]:
+        """The unit's rows. Of `columns`, those that the data lacks are left out.
+
+        `watch` sees each batch as its file has it.
+        """
+        if (schema := self.schema) is not None:
+            if columns is not None:
+                present = set(schema.names)
+                schema = pa.schema([schema.field(name) for name in columns if name in present])
+            columns = schema.names
+        with naming(unit.source):
+            for batch in unit.reader.read(unit, columns):
+                if watch:
+                    watch(batch)
+                batch = converted(self._with_partitions(batch, unit, columns), self.conversions)
+                yield batch if schema is None else conform(batch, schema)
+                del batch  # Or it would stay in memory while the next is decoded.
+
+    def _with_partitions(
+        self, batch: pa.RecordBatch, unit: InputUnit, columns: Columns
+    ) -> pa.RecordBatch:
+        """A file that holds the column itself keeps its own values."""
+        if not (keys := [key for key in self.partitions if key in (columns or ())]):
+            return batch
+        number = np.full(batch.num_rows, self.file_numbers[unit.source], np.int32)
+        added = {key: self.partitions[key].take(number) for key in keys}
+        return make_batch(added | named_columns(batch), batch.num_rows)
+
+    def read_rows(
+        self, unit: InputUnit, first: int, count: int, columns: Columns = None
+    ) -> Iterator[pa.RecordBatch]:
+        """`count` of the unit's rows, starting at its row `first`."""
+        if count <= 0:
+            return
+        if narrow := getattr(unit.reader, "narrow", None):
+            unit, first = narrow(unit, first, count)
+        for batch in self.read(unit, columns):
+            if first < batch.num_rows:
+                wanted = batch.slice(first, min(count, batch.num_rows - first))
+                yield wanted
+                count -= wanted.num_rows
+                if count == 0:
+                    return
+            first = max(0, first - batch.num_rows)
+
+
+def unit_key(file_number: int, position: int) -> str:
+    return f"{file_number:05d}-{position:05d}"
+
+
+def runs(sizes: Sequence[int], target: int) -> Iterator[tuple[int, int]]:
+    """Groups consecutive blocks into ranges of about `target` bytes. There is always one range."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if total >= target:
+            yield start, index
+            start, total = index, 0
+        total += size
+    yield start, len(sizes)
+
+
+# Up to this many units stay apart: they cost little, and spread better over the workers.
+FEW_UNITS = 64
+_BUNDLE_BYTES = 16 * 2**20
+# Opening a file costs about as much as parsing this much of it.
+_FILE_BYTES = 2**16
+_JOINED_ROWS, _SHORT_ROWS = 2**15, 2**13
+_JOINED_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class Bundle(Unit):
+    """Consecutive units. A bundle of one has that unit's key and source."""
+
+    units: Sequence[Any] = ()
+
+    def batches(self, read: Callable[[Any], Iterable[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
+        """What `read` gives for each unit, with the short batches of small or wide files joined."""
+        batches = (batch for unit in self.units for batch in read(unit))
+        return joined(batches, _JOINED_ROWS if len(self.units) > 1 else _SHORT_ROWS)
+
+
+def bundled(units: Sequence[Any], apart: Callable[[Any], object] = lambda _: None) -> list[Bundle]:
+    """Bundles the units, in order. Those for which `apart` differs are never together."""
+    if len(units) <= FEW_UNITS:
+        return [_bundle([unit]) for unit in units]
+    bundles = []
+    for (_, is_small), group in groupby(units, lambda u: (apart(u), 2 * u.size < _BUNDLE_BYTES)):
+        alike = list(group)
+        sizes = [unit.size + _FILE_BYTES if is_small else _BUNDLE_BYTES for unit in alike]
+        bundles += [_bundle(alike[start:end]) for start, end in runs(sizes, _BUNDLE_BYTES)]
+    return bundles
+
+
+def _bundle(units: Sequence[Unit]) -> Bundle:
+    first, last, counts = units[0], units[-1], [unit.rows for unit in units]
+    source = first.source if first.source == last.source else f"{first.source} to {last.source}"
+    rows = None if None in counts else sum(filter(None, counts))
+    return Bundle(first.key, source, sum(unit.size for unit in units), rows, units)
+
+
+def joined(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
+    """Joins consecutive batches of one schema, as far as they stay within `rows`."""
+    held: list[pa.RecordBatch] = []
+    held_rows = held_bytes = 0
+    for batch in batches:
+        if not held and 2 * batch.num_rows > rows:
+            yield batch
+            continue
+        size = batch.nbytes
+        held_rows, held_bytes = held_rows + batch.num_rows, held_bytes + size
+        is_full = held_rows > rows or held_bytes > _JOINED_BYTES
+        if held and (is_full or not batch.num_columns or batch.schema != held[0].schema):
+            yield concatenate(held)
+            held, held_rows, held_bytes = [], batch.num_rows, size
+        held.append(batch)
+    if held:
+        yield concatenate(held)
+
+
+# Large enough that the fixed cost of a graph call is a few percent for a graph of 2,500 operations.
+BATCH_ROWS = 2**15
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChainUnit(Unit):
+    """The unit at `position` in the dataset at index `dataset`."""
+
+    dataset: int
+    position: int
+
+
+class Chain:
+    """Datasets end to end, with only `columns` unless `read` names others."""
+
+    def __init__(self, datasets: Sequence[Dataset], columns: Columns = None) -> None:
+        self.datasets, self._columns = datasets, columns
+        self.units = [
+            ChainUnit(f"{i}-{unit.key}", unit.source, unit.size, unit.rows, dataset=i, position=p)
+            for i, dataset in enumerate(datasets)
+            for p, unit in enumerate(dataset.units)
+        ]
+
+    def inner_unit(self, unit: ChainUnit) -> InputUnit:
+        return self.datasets[unit.dataset].units[unit.position]
+
+    def read(
+        self, unit: ChainUnit, columns: Columns = None, rows: int = BATCH_ROWS
+    ) -> Iterator[pa.RecordBatch]:
+        """Batches of 1 to `rows` rows. Their bounds depend on the data alone."""
+        columns = self._columns if columns is None else columns
+        for batch in joined(self.datasets[unit.dataset].read(self.inner_unit(unit), columns), rows):
+            slices = -(-batch.num_rows // rows)
+            for number in range(slices):
+                first = batch.num_rows * number // slices
+                yield batch.slice(first, batch.num_rows * (number + 1) // slices - first)

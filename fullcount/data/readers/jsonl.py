@@ -1,0 +1,426 @@
+"""Finds the lines of JSON text, and what would make a parser run out of memory or stack.
+
+JSON lines to Arrow: by Arrow's parser, or one at a time where it fails or could lose digits.
+
+Plans JSON Lines files as byte ranges, surveyed in full for their keys and types.
+"""
+
+import codecs
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from fullcount.data.column_formats import ColumnFormat
+from fullcount.data.readers import streams
+from fullcount.data.readers.bad_rows import BadRow, UnitSurvey, settle
+from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning, unit_key
+from fullcount.data.readers.schemas import common_schema, flatten, report_joined, unify, with_types
+from fullcount.data.readers.sniff import with_encoding
+from fullcount.data.readers.streams import (
+    BATCH_CELLS,
+    MAX_COLUMNS,
+    MAX_NESTING,
+    RecordTooLarge,
+    Source,
+    Window,
+)
+from fullcount.engine import Receipt, map_in_order
+from fullcount.engine.kernels.buffers import byte_at, view
+from fullcount.engine.kernels.columns import (
+    MAX_EXACT_FLOAT,
+    list_parts,
+    make_batch,
+    named_columns,
+    single_batch,
+    value_type,
+)
+from fullcount.engine.kernels.compiler import kernel
+from fullcount.errors import InputError, listing, notify, quote
+
+# What a line is. Arrow's parser may round a LONG_NUMBER, and accepts some IRREGULAR lines.
+BLANK, OBJECT, LONG_NUMBER, IRREGULAR, TOO_DEEP, TOO_WIDE = range(6)
+_KEY_SLOTS = 2**16  # A power of two, over twice MAX_COLUMNS.
+_LF, _QUOTE, _BACKSLASH, _COLON, _DOT, _ZERO, _NINE, _OPEN, _CLOSE = b'\n"\\:.09{}'
+_EXACT_DIGITS = 15
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Consecutive lines: line i is `data[starts[i]:starts[i + 1]]`."""
+
+    data: np.ndarray
+    starts: np.ndarray
+    kinds: np.ndarray
+
+    def raw(self, line: int) -> bytes:
+        return self.data[self.starts[line] : self.starts[line + 1]].tobytes().strip()
+
+
+def read_lines(source: Source, start: int, end: int) -> Iterator[Lines]:
+    """Runs of lines, each few enough that its rows times its keys fit in one batch."""
+    window, rest, first = Window(source, start, end), view(b""), start == 0
+    while not window.finished:
+        data = window.advance(rest)
+        if first and data[:3].tobytes() == codecs.BOM_UTF8:
+            data = data[3:]
+        if window.finished and len(data) and data[-1] != _LF:
+            data = view(data.tobytes() + b"\n")
+        whole, first = _after_last_line_feed(data), False
+        data, rest = data[:whole], data[whole:]
+        while len(data):
+            starts, kinds = np.empty(len(data) + 1, np.int32), np.empty(len(data), np.int8)
+            count = _scan(data, np.zeros(_KEY_SLOTS, np.int64), starts, kinds)
+            yield Lines(data[: starts[count]], starts[: count + 1], kinds[:count])
+            data = data[starts[count] :]
+
+
+@kernel
+def _after_last_line_feed(data: np.ndarray) -> int:
+    at = len(data)
+    while at and data[at - 1] != _LF:
+        at -= 1
+    return at
+
+
+@kernel
+def _is_new(keys: np.ndarray, code: int) -> bool:
+    slot = (code >> 40) & (_KEY_SLOTS - 1)
+    while keys[slot] != 0 and keys[slot] != code | 1:
+        slot = (slot + 1) & (_KEY_SLOTS - 1)
+    new = keys[slot] == 0
+    keys[slot] = code | 1
+    return new
+
+
+@kernel
+def _scan(data: np.ndarray, keys: np.ndarray, starts: np.ndarray, kinds: np.ndarray) -> int:
+    """`data` ends with a line feed, which stops every inner loop."""
+    at = lines = width = 0
+    starts[0] = 0
+    while at < len(data) and lines * width <= BATCH_CELLS:
+        kind, depth, digits, code = BLANK, 0, 0, 0
+        while byte_at(data, at) != _LF:
+            byte = byte_at(data, at)
+            at += 1
+            if byte > 0x20 and depth <= 0:
+                kind = max(kind, OBJECT if kind == BLANK and byte == _OPEN else IRREGULAR)
+            # Digits after a decimal point are no integer that a double would round.
+            digits = digits + 1 if _ZERO <= byte <= _NINE else -(2**30) if byte == _DOT else 0
+            if digits > _EXACT_DIGITS:
+                kind = max(kind, LONG_NUMBER)
+            if byte == _QUOTE:
+                code = depth
+                while byte_at(data, at) != _QUOTE and byte_at(data, at) != _LF:
+                    code = (code + byte_at(data, at)) * 0x5851F42D4C957F2D
+                    at += (
+                        2 if byte_at(data, at) == _BACKSLASH and byte_at(data, at + 1) != _LF else 1
+                    )
+                at += byte_at(data, at) == _QUOTE
+            elif byte == _COLON and kind != TOO_DEEP:
+                width += width <= MAX_COLUMNS and _is_new(keys, code)
+                kind = TOO_WIDE if width > MAX_COLUMNS else kind
+            elif byte | 0x20 == _OPEN:  # Either bracket.
+                depth += 1
+                kind = max(kind, TOO_DEEP) if depth > MAX_NESTING else kind
+            elif byte | 0x20 == _CLOSE:
+                depth -= 1
+        at += 1
+        kinds[lines] = max(kind, IRREGULAR) if depth else kind
+        lines += 1
+        starts[lines] = at
+    return lines
+
+
+@dataclass
+class Parsed:
+    """`numeric` names the columns with a number, `large_integers` those beyond a double.
+
+    `joined` names those with lists of lists.
+    """
+
+    batch: pa.RecordBatch
+    bad_rows: list[BadRow] = field(default_factory=list)
+    large_integers: set[str] = field(default_factory=set)
+    numeric: set[str] = field(default_factory=set)
+    joined: set[str] = field(default_factory=set)
+
+
+def parse_lines(lines: Lines, exclude: Collection[str]) -> Parsed:
+    rows = int((lines.kinds != BLANK).sum())
+    if rows and lines.kinds.max() <= LONG_NUMBER:
+        batch = _parse_with_arrow(lines, exclude, joined := set[str]())
+        if batch is not None and batch.num_rows == rows:
+            large = {name: _large_kind(column) for name, column in named_columns(batch).items()}
+            if lines.kinds.max() < LONG_NUMBER or "float" not in large.values():
+                integers = {name for name, kind in large.items() if kind == "int"}
+                numeric = {f.name for f in batch.schema if _is_numeric(f.type)}
+                return Parsed(batch, [], integers, numeric, joined)
+    return _parse_each(lines, exclude)
+
+
+def _parse_with_arrow(
+    lines: Lines, exclude: Collection[str], joined: set[str]
+) -> pa.RecordBatch | None:
+    def read(schema: pa.Schema | None) -> pa.Table:
+        return pyarrow.json.read_json(
+            pa.BufferReader(pa.py_buffer(lines.data)),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines.data) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema),
+        )
+
+    try:
+        table = read(None)
+        as_written = pa.schema([f.with_type(_without_timestamps(f.type)) for f in table.schema])
+        if as_written != table.schema:
+            table = read(as_written)
+        table.validate(full=True)
+        return flatten(single_batch(table), exclude, joined)
+    except (pa.ArrowException, UnicodeDecodeError, InputError):
+        return None
+
+
+def _without_timestamps(kind: pa.DataType) -> pa.DataType:
+    """Arrow turns text that looks like a date into one, and forgets how it was written."""
+    if pa.types.is_struct(kind):
+        return pa.struct([child.with_type(_without_timestamps(child.type)) for child in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(_without_timestamps(kind.value_type))
+    return pa.string() if pa.types.is_timestamp(kind) else kind
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    return value_type(kind) in (pa.int64(), pa.float64())
+
+
+def _large_kind(column: pa.Array) -> str | None:
+    if not _is_numeric(column.type):
+        return None
+    bounds = pc.min_max(list_parts(column)[1]).as_py()
+    if max(-(bounds["min"] or 0), bounds["max"] or 0) < MAX_EXACT_FLOAT:
+        return None
+    return "int" if value_type(column.type) == pa.int64() else "float"
+
+
+def _parse_each(lines: Lines, exclude: Collection[str]) -> Parsed:
+    columns: dict[str, dict[int, Any]] = defaultdict(dict)
+    bad_rows, rows, joined = [], 0, set[str]()
+    for line in np.flatnonzero(lines.kinds != BLANK).tolist():
+        raw = lines.raw(line)
+        if lines.kinds[line] == TOO_WIDE:
+            bad_rows.append(
+                BadRow(line, f"{streams.TOO_MANY_COLUMNS}. Export fewer keys", fatal=True)
+            )
+            break
+        try:
+            if lines.kinds[line] == TOO_DEEP:
+                raise ValueError(streams.TOO_DEEP)
+            cells = _cells(raw, exclude, joined)
+        except ValueError as error:
+            bad_rows.append(BadRow(line, str(error), raw))
+            continue
+        for name, value in cells.items():
+            columns[name][rows] = value
+        rows += 1
+    arrays = {
+        name: _array([cells.get(row) for row in range(rows)]) for name, cells in columns.items()
+    }
+    large = {name for name, array in arrays.items() if _large_kind(array) == "int"}
+    numeric = {
+        name for name, cells in columns.items() if {int, float} & set(map(type, cells.values()))
+    }
+    return Parsed(make_batch(arrays, rows), bad_rows, large, numeric, joined)
+
+
+def _cells(raw: bytes, exclude: Collection[str], joined: set[str]) -> dict[str, Any]:
+    try:
+        record = json.loads(raw.decode(), object_pairs_hook=_unique_keys)
+        json.dumps(record, ensure_ascii=False).encode()  # Refuses half a surrogate pair.
+    except json.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON ({error.msg}, character {error.pos + 1})") from None
+    except UnicodeError:
+        raise ValueError("the line is not UTF-8 (see the `encoding` setting)") from None
+    if not isinstance(record, dict):
+        raise ValueError(f"the line is not a JSON object: {quote(raw)}")
+    return _unique_keys(
+        [leaf for key, value in record.items() for leaf in _leaves(key, value, exclude, joined)]
+    )
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {quote(max(keys, key=keys.count))} appears twice")
+    return record
+
+
+def _leaves(
+    name: str, value: Any, exclude: Collection[str], joined: set[str]
+) -> Iterator[tuple[str, Any]]:
+    """The same flattening as `flatten`, for one parsed value."""
+    if name in exclude:
+        yield name, None
+    elif isinstance(value, dict):
+        for key, child in value.items():
+            yield from _leaves(f"{name}.{key}", child, exclude, joined)
+    elif isinstance(value, list):
+        items = [dict(_leaves(name, item, exclude, joined)) for item in value]
+        for leaf in dict.fromkeys(key for item in items for key in item) or [name]:
+            own = [item.get(leaf) for item in items]
+            if any(isinstance(inner, list) for inner in own):
+                joined.add(leaf)
+                lists = (v if isinstance(v, list) else [v] for v in own if v is not None)
+                own = [value for inner in lists for value in inner]
+            yield leaf, own
+    else:
+        yield name, value
+
+
+def _array(cells: list[Any]) -> pa.Array:
+    """Numbers if every value is one and none would change; otherwise text."""
+    lists = [cell if isinstance(cell, list) or cell is None else [cell] for cell in cells]
+    values = [value for cell in lists for value in cell or () if value is not None]
+    kinds = set(map(type, values))
+    bound = MAX_EXACT_FLOAT if float in kinds else 2**63 - 1
+    fits = all(-bound - 1 <= value <= bound for value in values if type(value) is int)
+    if kinds == {bool} or (kinds <= {int, float} and fits):
+        kind = pa.float64() if float in kinds else pa.infer_type(values[:1])
+    else:
+        kind = pa.string()
+        lists = [
+            cell and [v if v is None or isinstance(v, str) else json.dumps(v) for v in cell]
+            for cell in lists
+        ]
+    if any(isinstance(cell, list) for cell in cells):
+        return pa.array(lists, pa.large_list(kind))
+    return pa.array([cell[0] if cell else None for cell in lists], kind)
+
+
+@dataclass(frozen=True)
+class JsonReader:
+    source: Source
+    exclude: Sequence[str]
+
+    def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
+        return (parsed.batch for _, parsed in self.parse(unit))
+
+    def parse(self, unit: InputUnit) -> Iterator[tuple[Lines, Parsed]]:
+        runs = read_lines(self.source, unit.start, unit.end)
+        return map_in_order(lambda lines: (lines, parse_lines(lines, self.exclude)), runs)
+
+
+@dataclass
+class JsonSurvey(UnitSurvey):
+    schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
+    large_integers: set[str] = field(default_factory=set)
+    numeric: set[str] = field(default_factory=set)
+    joined: set[str] = field(default_factory=set)
+    values: int = 0
+
+
+def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
+    units = [
+        unit
+        for number, source in enumerate(sources)
+        for unit in _cut(number, with_encoding(source, planning.options.encoding), planning)
+    ]
+    receipts = planning.survey(_survey, units)
+    surveys = [(unit.source, r.value) for unit, r in zip(units, receipts, strict=True)]
+    set_aside, quarantine = settle(surveys, "line")
+    by_file = defaultdict(list)
+    for source, found in surveys:
+        by_file[source].append(found.schema)
+    schema = common_schema({source: unify(schemas) for source, schemas in by_file.items()})
+    rows, values = (sum(getattr(s, count) for _, s in surveys) for count in ("rows", "values"))
+    if cause := _beyond_limits(schema, rows, values):
+        raise InputError(f"{sources[0].path} and others: {cause}.")
+    large = {name for _, found in surveys for name in found.large_integers}
+    lossy = [f.name for f in schema if f.name in large and value_type(f.type) == pa.float64()]
+    schema = with_types(_without_empty_parents(schema), dict.fromkeys(lossy, "string"), ())
+    numeric = {name for _, found in surveys for name in found.numeric} - set(planning.options.types)
+    if mixed := [f.name for f in schema if f.name in numeric and value_type(f.type) == pa.string()]:
+        notify(
+            "Columns that mix numbers with text, or hold integers too large to keep, are read as "
+            f"text: {listing(mixed)}."
+        )
+    report_joined({name for _, found in surveys for name in found.joined})
+    units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
+    # Numbers that became text have a point, whatever mark the text beside them has.
+    formats = {name: ColumnFormat(decimal=None) for name in mixed}
+    return Dataset("jsonl", units, schema, set_aside, quarantine, formats)
+
+
+def _cut(number: int, source: Source, planning: Planning) -> Iterator[InputUnit]:
+    if source.encoding and not planning.options.encoding:
+        notify(f"{source.path}: the text is {source.encoding} (override with `encoding`).")
+    count = max(1, round(source.size / planning.unit_bytes)) if source.splittable else 1
+    starts = {_next_line(source, source.size * position // count) for position in range(1, count)}
+    bounds = sorted({0, *starts, source.size})
+    reader = JsonReader(source, planning.options.exclude)
+    for position, (start, end) in enumerate(pairwise(bounds)):
+        size = source.estimated_size if source.compression else end - start
+        yield InputUnit(
+            unit_key(number, position), source.path, size, None, start, end, reader=reader
+        )
+
+
+def _next_line(source: Source, position: int) -> int:
+    """JSON escapes line feeds inside text, so any line feed ends a record."""
+    end = min(source.size, position + streams.MAX_RECORD_BYTES)
+    for chunk in replace(source, encoding=None).chunks(position, end, size=2**16):
+        if b"\n" in chunk:
+            return position + chunk.index(b"\n") + 1
+        position += len(chunk)
+    return source.size
+
+
+def _survey(unit: InputUnit, planning: Planning) -> Receipt:
+    assert isinstance(unit.reader, JsonReader)
+    survey = JsonSurvey()
+    try:
+        for lines, parsed in unit.reader.parse(unit):
+            survey.reject(parsed.bad_rows, planning.quarantine_path(unit))
+            survey.rows += parsed.batch.num_rows
+            survey.schema = unify([survey.schema, parsed.batch.schema])
+            survey.large_integers |= parsed.large_integers
+            survey.numeric |= parsed.numeric
+            survey.joined |= parsed.joined
+            survey.values += sum(len(own) - own.null_count for own in parsed.batch.columns)
+            if not survey.fault and (
+                cause := _beyond_limits(survey.schema, survey.rows, survey.values)
+            ):
+                survey.reject([BadRow(0, cause, fatal=True)], None)
+            if survey.fault:
+                break
+            survey.places += len(lines.kinds)
+    except RecordTooLarge as error:
+        survey.reject([BadRow(0, f"{error}. Write one a line", fatal=True)], None)
+    return survey.receipt(unit)
+
+
+def _beyond_limits(schema: pa.Schema, rows: int, values: int) -> str | None:
+    """Every row gets every column, so keys that are really data cost rows times keys."""
+    if (columns := len(schema)) > streams.MAX_COLUMNS:
+        return streams.TOO_MANY_COLUMNS
+    least = columns / streams.SPARSE_COLUMNS / 100
+    if columns > streams.SPARSE_COLUMNS and values < least * rows * columns:
+        return (
+            f"the rows have at least {columns:,} different keys, such as "
+            f"{quote(schema.names[-1])}, and a row has under the {least:.0%} of them that so many "
+            "need. Write such keys as values, or name their parent in `exclude`"
+        )
+    return None
+
+
+def _without_empty_parents(schema: pa.Schema) -> pa.Schema:
+    """`"a": null` or `"a": []` is no column of its own when other rows show that `a` has fields."""
+    parents = {name[:at] for name in schema.names for at, char in enumerate(name) if char == "."}
+    return pa.schema(f for f in schema if f.name not in parents or value_type(f.type) != pa.null())

@@ -1,0 +1,342 @@
+"""Reads a Parquet file's footer and row groups, each column with a library that can.
+
+Plans Parquet files as runs of row groups.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice, zip_longest
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from isal import isal_zlib
+
+from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormat
+from fullcount.data.readers import old_pyarrow, streams
+from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning
+from fullcount.data.readers.schemas import (
+    common_schema,
+    flatten,
+    is_plain,
+    packed_intervals,
+    report_joined,
+)
+from fullcount.data.readers.streams import Source, random_access, seekable_path
+from fullcount.engine import Receipt
+from fullcount.engine.kernels.columns import (
+    empty_batch,
+    list_parts,
+    make_batch,
+    named_columns,
+    single_batch,
+    with_values,
+)
+from fullcount.errors import InputError, listing, naming, notify
+
+_ARROW_ERRORS = (OSError, UnicodeDecodeError, pa.ArrowException)
+_LACKING = re.compile(
+    r"not (yet )?(supported|implemented|built)|unsupported|only support|encoding type\.|crypt",
+    re.I,
+)
+# What pyarrow 10 says of a null fixed-size list, of an empty page, and of 64-bit deltas.
+_ARROWS_OWN_FAULTS = re.compile("Expected all lists|Corrupt snappy|ZSTD decompression|bit width")
+_NOT_GZIP: Any = isal_zlib.error
+_SIGNATURE_BYTES = 28
+_GZIP_START = b"\x1f\x8b\x08"
+# Before this, Arrow inflates a page's first gzip member and leaves the rest of the page unset.
+_READS_GZIP_MEMBERS = int(pa.__version__.split(".")[0]) >= 15
+_LIST_LEVELS = re.compile(
+    r"\.(list|bag)\.(element|item|array|array_element)\b|\.(array|key_value)\b"
+)
+
+
+@dataclass(frozen=True)
+class Footer:
+    """`rows` and `sizes` are those of each row group.
+
+    Attributes:
+        opens_in_arrow: Otherwise it has a type that pyarrow does not know.
+        int96, intervals: The flattened columns of these Parquet types.
+        indexes: The columns that pandas stored its index in.
+    """
+
+    path: str
+    schema: pa.Schema
+    rows: Sequence[int]
+    sizes: Sequence[int]
+    opens_in_arrow: bool = False
+    int96: Sequence[str] = ()
+    intervals: Sequence[str] = ()
+    indexes: Sequence[str] = ()
+
+    def flattened(
+        self, batch: pa.RecordBatch, exclude: Sequence[str], joined: set[str] | None = None
+    ) -> pa.RecordBatch:
+        return packed_intervals(flatten(batch, exclude, joined), self.intervals)
+
+
+@contextmanager
+def blamed_on_file(source: str, place: str) -> Iterator[None]:
+    try:
+        with naming(source):
+            yield
+    except _ARROW_ERRORS as error:
+        cause = " ".join(str(error).split())[:200]
+        if _LACKING.search(cause):
+            fault = f"a feature of this Parquet file is not supported ({cause}). Export it without"
+            raise InputError(f"{source}, {place}: {fault} that, or use `exclude`.") from None
+        raise InputError(
+            f"{source}, {place}: the Parquet file is cut or corrupt ({cause}). Copy or export it "
+            "again."
+        ) from None
+
+
+def read_footer(path: str, exclude: Sequence[str]) -> Footer:
+    with random_access(path) as stored:
+        if stored.read(4) == b"PARE":
+            raise OSError("it is encrypted")
+        try:
+            file = pq.ParquetFile(stored)
+            schema = file.schema_arrow
+            leaves = [] if is_plain(schema) else list(file.schema)
+        except _ARROW_ERRORS:
+            with old_pyarrow.opened(path) as other:
+                schema = other.schema(exclude)
+                return Footer(path, schema, *other.row_groups(), indexes=other.indexes())
+        groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+        return Footer(
+            path,
+            schema.remove_metadata(),
+            [group.num_rows for group in groups],
+            [group.total_byte_size for group in groups],
+            opens_in_arrow=True,
+            int96=[_LIST_LEVELS.sub("", c.path) for c in leaves if c.physical_type == "INT96"],
+            intervals=[
+                _LIST_LEVELS.sub("", c.path) for c in leaves if c.converted_type == "INTERVAL"
+            ],
+            indexes=old_pyarrow.pandas_indexes((schema.metadata or {}).get(b"pandas")),
+        )
+
+
+def decode_groups(
+    footer: Footer, groups: range, names: Sequence[str], batch_rows: int, int96_unit: str
+) -> Iterator[pa.RecordBatch]:
+    with ExitStack() as stack:
+        decoder = _Decoder(footer, int96_unit, stack)
+        for group in groups:
+            left = rows = footer.rows[group]
+            if not (names and rows):
+                yield make_batch({}, rows)
+                continue
+            for batch in decoder.batches(group, names, -(-rows // -(-rows // batch_rows))):
+                left -= batch.num_rows
+                yield batch
+                del batch  # Or it would stay in memory while the next is decoded.
+            if left:
+                raise OSError(f"row group {group} is {left:,} rows short")
+
+
+class _Decoder:
+    """One open file."""
+
+    def __init__(self, footer: Footer, int96_unit: str, stack: ExitStack) -> None:
+        self._footer, self._stack = footer, stack
+        if footer.opens_in_arrow:
+            self._stored = stack.enter_context(random_access(footer.path))
+            # Buffered, so that a huge row group streams instead of being loaded whole.
+            self._file = pq.ParquetFile(
+                self._stored, buffer_size=2**16, coerce_int96_timestamp_unit=int96_unit
+            )
+
+    @cached_property
+    def _other(self) -> old_pyarrow.DuckFile:
+        return self._stack.enter_context(old_pyarrow.opened(self._footer.path))
+
+    @cached_property
+    def _is_encrypted(self) -> bool:
+        """A readable footer is then followed by its signature."""
+        stated = int.from_bytes(self._stored.read_at(4, self._stored.size() - 8), "little")
+        return stated == self._file.metadata.serialized_size + _SIGNATURE_BYTES
+
+    def batches(self, group: int, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
+        footer, done = self._footer, 0
+        start = sum(footer.rows[:group])
+        rows = range(start, start + footer.rows[group])
+        if not footer.opens_in_arrow:
+            yield from self._other.batches(footer.schema, names, rows, size)
+        elif not _READS_GZIP_MEMBERS and self._has_gzip_members(group, names):
+            yield from old_pyarrow.polars_batches(footer.path, names, rows, size)
+        else:
+            try:
+                for batch in self._by_arrow(group, names, size):
+                    done += 1
+                    yield batch
+                    del batch
+            except _ARROW_ERRORS as error:
+                if not (_LACKING.search(str(error)) or _ARROWS_OWN_FAULTS.search(str(error))):
+                    raise  # DuckDB checks less, and would read on through the damage.
+                yield from islice(self._by_both(group, names, rows, size, error), done, None)
+
+    def _by_arrow(self, group: int, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
+        if size < self._footer.rows[group]:
+            yield from self._file.iter_batches(size, [group], names, use_threads=False)
+        else:  # This checks the columns' lengths, where pyarrow 10's stream crashes on uneven ones.
+            yield single_batch(self._file.read_row_group(group, names, use_threads=False))
+
+    def _by_both(
+        self, group: int, names: Sequence[str], rows: range, size: int, error: Exception
+    ) -> Iterator[pa.RecordBatch]:
+        """Arrow keeps the columns that it can read, since only it knows all their types."""
+        sound = []
+        for name in names:
+            with suppress(*_ARROW_ERRORS):
+                deque(self._by_arrow(group, [name], size), maxlen=0)
+                sound.append(name)
+        if not (others := [name for name in names if name not in sound]):
+            raise error
+        streams = [self._other.batches(self._footer.schema, others, rows, size)]
+        for parts in zip_longest(
+            *streams, *([self._by_arrow(group, sound, size)] if sound else [])
+        ):
+            if len({None if part is None else part.num_rows for part in parts}) > 1:
+                raise error
+            columns = {name: own for part in parts for name, own in named_columns(part).items()}
+            yield make_batch(columns, parts[0].num_rows)
+
+    def _has_gzip_members(self, group: int, names: Sequence[str]) -> bool:
+        if self._is_encrypted:  # pyarrow 10 aborts when asked about such a column.
+            return False
+        metadata, prefixes = self._file.metadata.row_group(group), tuple(names)
+        for chunk in map(metadata.column, range(metadata.num_columns)):
+            if chunk.compression == "GZIP" and chunk.path_in_schema.startswith(prefixes):
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                if _joins_members(self._stored.read_at(chunk.total_compressed_size, start)):
+                    return True
+        return False
+
+
+def _joins_members(chunk: bytes) -> bool:
+    """Whether one gzip member starts where another ends. Between two pages there is a header."""
+    at = chunk.find(_GZIP_START)
+    while at >= 0:
+        inflater, end = isal_zlib.decompressobj(wbits=31), at
+        with suppress(_NOT_GZIP):  # Those three bytes were part of a header.
+            while not inflater.eof and end < len(chunk):
+                inflater.decompress(chunk[end : (end := min(end + 2**14, len(chunk)))])
+        end = end - len(inflater.unused_data) if inflater.eof else at + 1
+        if (at := chunk.find(_GZIP_START, end)) == end:
+            return True
+    return False
+
+
+_LAST_NANOSECOND_MS = 2**63 // 10**6 - 1
+
+
+@dataclass(frozen=True)
+class ParquetReader:
+    """`int96_unit` is that of the timestamps that Spark, Hive and Impala write."""
+
+    footer: Footer
+    batch_rows: int
+    exclude: Sequence[str]
+    int96_unit: str = "ns"
+
+    def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
+        footer, groups = self.footer, range(unit.start, unit.end)
+        names = _stored_names(footer.schema, columns, self.exclude)
+        with blamed_on_file(unit.source, f"row groups {unit.start}-{unit.end - 1}"):
+            batches = decode_groups(footer, groups, names, self.batch_rows, self.int96_unit)
+            yield from map(partial(footer.flattened, exclude=self.exclude), batches)
+
+    def narrow(self, unit: InputUnit, first: int, count: int) -> tuple[InputUnit, int]:
+        """The unit without the row groups before its row `first`, and that row's new number."""
+        start = unit.start
+        while start < unit.end and first >= self.footer.rows[start]:
+            first -= self.footer.rows[start]
+            start += 1
+        return replace(unit, start=start), first
+
+
+def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
+    units: list[InputUnit] = []
+    schemas, joined, indexes = {}, set[str](), set[str]()
+    exclude, last = planning.options.exclude, None
+    for number, source in enumerate(sources):
+        with blamed_on_file(source.path, "footer"):
+            footer = read_footer(seekable_path(source, planning.work_dir), exclude)
+            if not (last and (last.schema, last.intervals) == (footer.schema, footer.intervals)):
+                flat = footer.flattened(empty_batch(footer.schema), exclude, joined).schema
+            schemas[source.path], last = flat, footer
+        indexes.update(footer.indexes)
+        # Encoded sizes understate decoded ones, so a cell counts as 8 bytes at least.
+        sizes = [
+            max(size, 8 * rows * len(footer.schema))
+            for size, rows in zip(footer.sizes, footer.rows, strict=True)
+        ]
+        for group, (size, rows) in enumerate(zip(sizes, footer.rows, strict=True)):
+            if rows and size > rows * streams.MAX_RECORD_BYTES:
+                cause = streams.record_too_large(streams.MAX_RECORD_BYTES)
+                raise InputError(
+                    f"{source.path}, row group {group}: {cause}. Export less in a row."
+                )
+        batch_bytes = 4 * streams.CHUNK_BYTES * streams.widening(len(footer.schema))
+        batch_rows = max(1, batch_bytes * sum(footer.rows) // max(1, sum(sizes)))
+        reader = ParquetReader(footer, batch_rows, exclude)
+        units += planning.block_units(number, source.path, sizes, footer.rows, reader)
+    report_joined(joined)
+    sampled = {source.path for source in sources if source.sampled}
+    schema = _without_unnamed_indexes(common_schema(schemas), planning)
+    if far := _far_times([u for u in units if u.source not in sampled or not u.start], planning):
+        units = [replace(u, reader=replace(_reader_of(u), int96_unit="us")) for u in units]
+        schema = pa.schema(
+            (f.name, with_values(f.type, pa.timestamp("us"))) if f.name in far else f
+            for f in schema
+        )
+    return Dataset(
+        "parquet", units, schema, formats={n: ColumnFormat(is_index=True) for n in indexes}
+    )
+
+
+def _without_unnamed_indexes(schema: pa.Schema, planning: Planning) -> pa.Schema:
+    """They are pandas' row numbers, unless a setting or a model names them."""
+    named = {*planning.options.types, *planning.options.exclude, *planning.model_columns}
+    if left_out := [n for n in schema.names if UNNAMED_INDEX.fullmatch(n) and n not in named]:
+        notify(f"Left out pandas' index {listing(left_out)}. Give it a type in `types` to keep it.")
+    return pa.schema(field for field in schema if field.name not in left_out)
+
+
+def _far_times(units: Sequence[InputUnit], planning: Planning) -> set[str]:
+    """The INT96 columns that nanoseconds cannot hold. Nothing but their values tells."""
+    holders = [replace(unit, rows=None) for unit in units if _reader_of(unit).footer.int96]
+    return {name for receipt in planning.survey(_find_far_times, holders) for name in receipt.value}
+
+
+def _find_far_times(unit: InputUnit, planning: Planning) -> Receipt:
+    reader, far = replace(_reader_of(unit), int96_unit="ms"), set()
+    for batch in reader.read(unit, reader.footer.int96):
+        for name, column in named_columns(batch).items():
+            if name in reader.footer.int96 and len(times := list_parts(column)[1].drop_null()):
+                ticks = times.cast(pa.timestamp("ms"), safe=False).view(pa.int64())
+                if pc.max(pc.abs(ticks)).as_py() > _LAST_NANOSECOND_MS:
+                    far.add(name)
+    return Receipt(unit.key, value=far)
+
+
+def _reader_of(unit: InputUnit) -> ParquetReader:
+    assert isinstance(unit.reader, ParquetReader)
+    return unit.reader
+
+
+def _stored_names(schema: pa.Schema, columns: Columns, exclude: Sequence[str]) -> list[str]:
+    """The top-level fields that hold the wanted columns, nested ones included."""
+    if columns is None:
+        return [name for name in schema.names if name not in exclude]
+    wanted = set(columns)
+    wanted.update(name[:at] for name in columns for at, char in enumerate(name) if char == ".")
+    return [name for name in schema.names if name in wanted]

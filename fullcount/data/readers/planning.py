@@ -1,0 +1,180 @@
+"""Recognises the format of files, and plans their work units."""
+
+import importlib
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fullcount import errors
+from fullcount.data.column_formats import declared_formats
+from fullcount.data.readers import streams
+from fullcount.data.readers.dataset import Dataset, Planning, Scoring
+from fullcount.data.readers.schemas import with_types
+from fullcount.data.readers.sniff import sniff_format
+from fullcount.data.readers.streams import Source, open_source
+from fullcount.data.readers.tables import Listing, partition_values, typed
+from fullcount.engine import Ledger, Parallelism
+from fullcount.read_options import TEXT_SETTINGS, ReadOptions
+from fullcount.storage.client import concurrently
+from fullcount.storage.mirror import copy_inputs, is_unfetched
+from fullcount.storage.paths import Paths, StrPath, is_remote
+
+_PLANNERS = {
+    "csv": "text.reader",
+    "tfrecord": "tfrecord_reader",
+    "parquet": "parquet",
+    "jsonl": "jsonl",
+    "avro": "avro",
+}
+# Small enough to spread a modest file over the cores, large enough that receipts cost nothing.
+MIN_UNIT_BYTES = 16 * 2**20
+MAX_UNIT_BYTES = 64 * 2**20
+
+
+def plan_files(
+    listing: Listing,
+    options: ReadOptions,
+    parallelism: Parallelism,
+    work_dir: StrPath,
+    listed_rows: Mapping[str, int] | None = None,
+    sampled: Mapping[str, int] | None = None,
+    scoring: Scoring | None = None,
+    may_copy: bool = False,
+) -> Dataset:
+    """Text is surveyed in full first, so that its types and row counts are known.
+
+    `listed_rows` are the counts that a manifest gives for the files. `sampled` are the bytes to
+    read of those that are not to be read whole. With `may_copy`, remote text is fetched into
+    `work_dir`, for both the survey and the later reading.
+    """
+    errors.refuse("", options.problems())
+    files, limit = listing.files, streams.record_limit(parallelism.memory_bytes)
+    sources = [
+        replace(source, sampled=(sampled or {}).get(source.path), record_limit=limit)
+        for source in _for_each(open_source, files, files)
+    ]
+    format = options.format or _common_format(sources)
+    _refuse_unused_settings(options, format)
+    if may_copy and parallelism.is_local and format in ("csv", "jsonl"):
+        copy_inputs([source.path for source in sources], Path(work_dir, "input"))
+    total = sum(source.size for source in sources)
+    unit_bytes = min(max(total // 64, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
+    planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring)
+    planner = importlib.import_module(f"fullcount.data.readers.{_PLANNERS[format]}")
+    dataset = _with_partitions(planner.plan(sources, planning), listing, planning)
+    if dataset.schema is not None:
+        if len(dataset.schema) > streams.MAX_COLUMNS:
+            raise errors.InputError(
+                f"{files[0]} and others: {streams.TOO_MANY_COLUMNS}. Export fewer."
+            )
+        check_column_settings(options, dataset.schema.names)
+        schema = with_types(dataset.schema, options.types, options.exclude)
+        if options.inference == "stock":
+            schema = pa.schema(_as_stock(field, dataset.schema, options) for field in schema)
+        declared = declared_formats(options)
+        formats = {
+            name: replace(own, is_index=own.is_index and name not in options.types)
+            for name, own in dataset.formats.items()
+        }
+        dataset = replace(dataset, schema=schema, formats=formats | declared, conversions=declared)
+    return _with_listed_rows(dataset, listed_rows) if listed_rows else dataset
+
+
+def _with_partitions(dataset: Dataset, listing: Listing, planning: Planning) -> Dataset:
+    options, scoring = planning.options, planning.scoring
+    if dataset.schema is None or options.inference == "stock":
+        if listing.keys:
+            errors.notify(
+                f"The folders named after {errors.listing(listing.keys)} do not become columns of "
+                "TFRecords, nor with stock's types."
+            )
+        return dataset
+    keys, columns = [*listing.keys, *planning.model_columns], {}
+    found = partition_values(listing.files, listing.logged)
+    for key in (key for key in dict.fromkeys(keys) if key in found):
+        is_text = scoring or options.types.get(key) == "string" or key in declared_formats(options)
+        columns[key] = pa.array(found[key]) if is_text or listing.logged else typed(found[key], key)
+    added = [(key, own.type) for key, own in columns.items() if key not in dataset.schema.names]
+    numbers = {file: number for number, file in enumerate(listing.files)} if columns else {}
+    schema = pa.schema([*dataset.schema, *added])
+    return replace(dataset, schema=schema, partitions=columns, file_numbers=numbers)
+
+
+def _as_stock(field: pa.Field, found: pa.Schema, options: ReadOptions) -> pa.Field:
+    """Stock has no doubles, and gives a column with no values no type."""
+    if found.field(field.name).type == pa.null() and field.name not in options.types:
+        return field.with_type(pa.null())
+    return field.with_type(pa.float32()) if field.type == pa.float64() else field
+
+
+def check_column_settings(options: ReadOptions, names: Sequence[str]) -> None:
+    # A stock entry point's types come from a schema, which may list features the data lacks.
+    for setting in ("exclude",) if options.inference == "stock" else ("types", "exclude"):
+        for name in getattr(options, setting):
+            errors.require_known(name, names, f"`{setting}` names {{}}, which is not a column")
+
+
+def check_expected_rows(options: ReadOptions, ledger: Ledger, path: Paths) -> None:
+    """Catches what no checksum can: a missing file, or one cut between two records."""
+    total = ledger.total
+    rows = total.rows_in - sum(total.rows_dropped.get(r, 0) for r in ("blank", "repeated_header"))
+    if options.expected_rows not in (None, rows):
+        name = path if isinstance(path, str | os.PathLike) else ", ".join(map(str, path))
+        raise errors.InputError(
+            f"{name} holds {rows:,} rows but `expected_rows` is {options.expected_rows:,}. "
+            "Look for a missing, cut or repeated file, or correct the figure."
+        )
+
+
+def _for_each(look: Callable[[Any], Any], items: Sequence[Any], files: Sequence[str]) -> list[Any]:
+    """Remote files are looked at many at a time, since each look is mostly waiting."""
+    is_far = any(is_remote(file) or is_unfetched(file) for file in files)
+    return concurrently(look, items) if is_far else list(map(look, items))
+
+
+def _common_format(sources: Sequence[Source]) -> str:
+    paths = [source.path for source in sources]
+    formats = dict(zip(paths, _for_each(sniff_format, sources, paths), strict=True))
+    votes = Counter(format for format in formats.values() if format)
+    common = votes.most_common(1)[0][0] if votes else "tfrecord"
+    for path, format in formats.items():
+        if format not in (None, common):
+            raise errors.InputError(
+                f"{path} looks like {format} but the other files are {common}. Move it away, "
+                "name the data files with a glob, or set `format`."
+            )
+    return common
+
+
+def _refuse_unused_settings(options: ReadOptions, format: str) -> None:
+    unused = [] if format == "csv" else list(TEXT_SETTINGS)
+    if format not in ("csv", "jsonl"):
+        unused.append("encoding")
+    if given := [name for name in unused if getattr(options, name) is not None]:
+        raise errors.InputError(
+            f"The input is {format}, which has no use for {errors.listing(given)}. "
+            "Remove the setting, or set `format` to csv."
+        )
+
+
+def _with_listed_rows(dataset: Dataset, listed_rows: Mapping[str, int]) -> Dataset:
+    """Holds each unit to the manifest's count, now or when it is read."""
+    units = [
+        replace(unit, rows=listed_rows[unit.source]) if unit.rows is None else unit
+        for unit in dataset.units
+    ]
+    found: Counter[str] = Counter()
+    for unit in units:
+        found[unit.source] += unit.rows or 0
+    for path, rows in found.items():
+        if rows != listed_rows[path]:
+            raise errors.LedgerError(
+                f"{path} holds {rows:,} rows but its manifest says {listed_rows[path]:,}. Rerun "
+                "the step that wrote it."
+            )
+    return replace(dataset, units=units)

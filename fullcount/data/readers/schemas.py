@@ -1,0 +1,236 @@
+"""One schema for files that do not all have the same columns and types.
+
+Turns nested fields into flat columns.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from fullcount.data.column_formats import DECLARED
+from fullcount.data.readers import streams
+from fullcount.engine.kernels.buffers import binary_parts, list_array, offsets_of, validity, view
+from fullcount.engine.kernels.columns import (
+    conform,
+    is_bytes,
+    is_list,
+    is_text,
+    list_parts,
+    make_batch,
+    named_columns,
+    single_batch,
+    unit_of,
+    value_type,
+    with_values,
+)
+from fullcount.errors import InputError, listing, notify, quote
+
+Kind = TypeVar("Kind")
+
+
+def common_schema(by_file: Mapping[str, pa.Schema]) -> pa.Schema:
+    """Unifies the files' schemas, and says where they differ in a way that shows in the result."""
+    common = unify(by_file.values())
+    differing = {path: schema for path, schema in by_file.items() if schema != common}
+    texts = {field.name for field in common if _is_textual(field.type)}
+    lacking: Counter[str] = Counter()
+    for path, schema in differing.items():
+        lacking.update(set(common.names) - set(schema.names))
+        for field in schema:
+            kind = value_type(field.type)
+            if field.name in texts and not _is_textual(kind) and not types.is_null(kind):
+                texts.remove(field.name)
+                notify(
+                    f"Column {quote(field.name)} is {kind} in {path} but not in every file, "
+                    "so it is read as text."
+                )
+    if lacking:
+        notify(f"Columns that some files lack, and are missing there: {listing(sorted(lacking))}.")
+    return common
+
+
+def _is_textual(kind: pa.DataType) -> bool:
+    return is_text(value_type(kind)) or is_bytes(value_type(kind))
+
+
+def widen(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """The narrowest type that holds the values of both. Text holds anything."""
+    if first == second or types.is_null(second):
+        return first
+    if types.is_null(first):
+        return second
+    if is_list(first) or is_list(second):
+        return pa.large_list(widen(value_type(first), value_type(second)))
+    both = (first, second)
+    if all(types.is_integer(kind) and kind != pa.uint64() for kind in both):
+        return pa.int64()
+    if all(types.is_integer(kind) or types.is_decimal(kind) for kind in both):
+        scale = max(getattr(kind, "scale", 0) for kind in both)
+        digits = max(getattr(k, "precision", 20) - getattr(k, "scale", 0) for k in both)
+        return (pa.decimal128 if digits + scale <= 38 else pa.decimal256)(
+            min(digits + scale, 76), scale
+        )
+    if all(types.is_integer(k) or types.is_floating(k) or types.is_decimal(k) for k in both):
+        return pa.float64()
+    if all(types.is_date(kind) for kind in both):
+        return pa.date32()
+    if all(types.is_timestamp(kind) or types.is_date(kind) for kind in both):
+        zones = {getattr(kind, "tz", None) for kind in both}
+        return pa.timestamp(_finest(both).unit, zones.pop() if len(zones) == 1 else "UTC")
+    if all(map(types.is_duration, both)) or all(map(types.is_time, both)):
+        return _finest(both)
+    return pa.binary() if any(map(is_bytes, both)) else pa.string()
+
+
+def _finest(kinds: Iterable[pa.DataType]) -> pa.DataType:
+    units = [None, "s", "ms", "us", "ns"]
+    return max(kinds, key=lambda kind: units.index(unit_of(kind)))
+
+
+def one_type(name: str, kinds: Iterable[Kind | None]) -> Kind | None:
+    """The type of a feature, from those of its parts that have one. As in TFDV, they must agree."""
+    found = list(dict.fromkeys(kind for kind in kinds if kind is not None))
+    if len(found) > 1:
+        raise InputError(
+            f"feature {quote(name)} is {found[0]} in some records and {found[1]} in others. "
+            "Export it with one type, or give it one in `types`."
+        )
+    return found[0] if found else None
+
+
+def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """Every column of any schema, in order of first appearance, wide enough for all."""
+    kinds: dict[str, pa.DataType] = {}
+    previous = None
+    for schema in schemas:
+        if previous is None or schema != previous:
+            for name, kind in zip(schema.names, schema.types, strict=True):
+                kinds[name] = widen(kinds.get(name, kind), kind)
+        previous = schema
+    return pa.schema(kinds.items())
+
+
+def with_types(schema: pa.Schema, named: Mapping[str, str], exclude: Sequence[str]) -> pa.Schema:
+    """Applies the user's `types` and `exclude`. A column with no value at all becomes text."""
+    fields = []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        values = DECLARED[named[name]].arrow_type if name in named else value_type(kind)
+        values = pa.string() if types.is_null(values) else values
+        if name not in exclude:
+            fields.append((name, with_values(kind, values)))
+    return pa.schema(fields)
+
+
+def concatenate(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+    """One batch of all the rows. Batches of tf.Examples may each lack some of the columns."""
+    if any(batch.schema != batches[0].schema for batch in batches[1:]):
+        schema = unify(batch.schema for batch in batches)
+        batches = [conform(batch, schema) for batch in batches]
+    if len(batches) == 1 or not any(batch.num_rows for batch in batches):
+        return batches[0]
+    return single_batch(pa.Table.from_batches(batches).combine_chunks())
+
+
+_DAY_MILLISECONDS = 86_400_000
+_PLAIN_TYPES = {kind.id for kind in (pa.int64(), pa.float32(), pa.float64(), pa.string())}
+
+
+def flatten(
+    batch: pa.RecordBatch, exclude: Collection[str] = (), joined: set[str] | None = None
+) -> pa.RecordBatch:
+    """Turns nested fields into columns named `parent.child`, and decodes dictionaries.
+
+    A row's lists of lists become one list. `joined` receives the names of such columns.
+    """
+    columns: dict[str, pa.Array] = {}
+    for parent, column in zip(batch.schema.names, batch.columns, strict=True):
+        for name, leaf in _leaves(
+            parent, column, exclude, set() if joined is None else joined, depth=1
+        ):
+            if name in columns:
+                raise InputError(f"two columns are named {quote(name)}. Rename one.")
+            columns[name] = leaf
+    if len(columns) > streams.MAX_COLUMNS:
+        raise InputError(f"{streams.TOO_MANY_COLUMNS}. Export fewer.")
+    return make_batch(columns, batch.num_rows)
+
+
+def is_plain(schema: pa.Schema) -> bool:
+    """Whether it has only the usual numbers and text, so that no column needs a closer look."""
+    return {kind.id for kind in schema.types} <= _PLAIN_TYPES
+
+
+def report_joined(names: Iterable[str]) -> None:
+    if names := sorted(names):
+        notify(f"The lists of lists in {listing(names)} are read as one list for each row.")
+
+
+def packed_intervals(batch: pa.RecordBatch, names: Collection[str]) -> pa.RecordBatch:
+    """Makes durations of these columns, which hold months, days and milliseconds in 12 bytes."""
+    if not names:
+        return batch
+    columns = named_columns(batch)
+    for name in names:
+        if name in columns and is_bytes(value_type(columns[name].type)):
+            columns[name] = _unpacked(columns[name])
+    return make_batch(columns, batch.num_rows)
+
+
+def _unpacked(column: pa.Array) -> pa.Array:
+    if is_list(column.type):
+        lengths, values = list_parts(column)
+        return list_array(offsets_of(lengths), _unpacked(values), validity(column))
+    offsets, data = binary_parts(column.fill_null(bytes(12)))
+    parts = data[offsets[0] : offsets[-1]].copy().view("<u4").reshape(-1, 3).T
+    return _durations(parts, validity(column))
+
+
+def milliseconds_of(months: Any, days: Any, milliseconds: Any) -> Any:
+    """Of an interval. A month counts as 30 days, as it does when SQL compares them."""
+    return (np.int64(months) * 30 + days) * _DAY_MILLISECONDS + milliseconds
+
+
+def _durations(parts: Iterable[np.ndarray], valid: np.ndarray) -> pa.Array:
+    return pa.array(np.atleast_1d(milliseconds_of(*parts)), mask=~valid).view(pa.duration("ms"))
+
+
+def _leaves(
+    name: str, column: pa.Array, exclude: Collection[str], joined: set[str], depth: int
+) -> Iterator[tuple[str, pa.Array]]:
+    kind = column.type
+    if depth > streams.MAX_NESTING:
+        raise InputError(f"in column {quote(name)}, {streams.TOO_DEEP}. Flatten it.")
+    if name in exclude:
+        yield name, pa.nulls(len(column))  # Still named, so that a mistyped exclusion is noticed.
+    elif isinstance(kind, pa.BaseExtensionType):
+        yield from _leaves(name, column.storage, exclude, joined, depth)
+    elif types.is_dictionary(kind):
+        yield from _leaves(name, column.dictionary_decode(), exclude, joined, depth)
+    elif types.is_struct(kind):
+        for field, child in zip(kind, column.flatten(), strict=True):
+            yield from _leaves(f"{name}.{field.name}", child, exclude, joined, depth + 1)
+    elif types.is_map(kind):
+        offsets = column.offsets.to_numpy() if len(column) else np.zeros(1, np.int64)
+        entries = list_array(offsets, column.values, validity(column))
+        yield from _leaves(name, entries, exclude, joined, depth)
+    elif is_list(kind):
+        lengths, values = list_parts(column)
+        for leaf_name, leaf in _leaves(name, values, exclude, joined, depth + 1):
+            offsets = offsets_of(lengths)
+            if is_list(leaf.type):
+                joined.add(leaf_name)
+                inner_lengths, leaf = list_parts(leaf)
+                offsets = offsets_of(inner_lengths)[offsets]
+            yield leaf_name, list_array(offsets, leaf, validity(column))
+    elif types.is_interval(kind):
+        parts = view(column.buffers()[1], np.int64)[2 * column.offset :][: 2 * len(column)]
+        months, days = parts[::2].copy().view(np.int32).reshape(-1, 2).T
+        yield name, _durations([months, days, parts[1::2] // 10**6], validity(column))
+    elif types.is_fixed_size_binary(kind):
+        yield name, column.cast(pa.binary())
+    else:
+        yield name, column

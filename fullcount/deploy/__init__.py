@@ -1,1 +1,0 @@
-"""Files for Airflow and Kubeflow, and what a Kubeflow pod runs."""

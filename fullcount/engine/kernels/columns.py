@@ -1,0 +1,238 @@
+"""The one table shape all formats share: flat columns of scalars or of lists of scalars.
+
+Columns as floating-point numbers, and the buckets that those fall in.
+"""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from fullcount.engine.kernels import buffers
+from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
+from fullcount.engine.kernels.compiler import kernel
+from fullcount.engine.kernels.selection import without_nulls
+from fullcount.errors import InputError, quote
+
+# The largest integer that a double holds together with all smaller ones.
+MAX_EXACT_FLOAT = 2**53
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return types.is_string(kind) or types.is_large_string(kind)
+
+
+def is_bytes(kind: pa.DataType) -> bool:
+    return types.is_binary(kind) or types.is_large_binary(kind)
+
+
+def is_whole_decimal(kind: pa.DataType) -> bool:
+    """How warehouses store integers."""
+    return types.is_decimal(kind) and kind.scale == 0
+
+
+def value_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if is_list(kind) else kind
+
+
+def unit_of(kind: pa.DataType) -> str | None:
+    """Of a time or a duration. pyarrow 10 has no attribute for that of a time of day."""
+    found = re.search(r"\[(s|ms|us|ns)\b", str(kind)) if not types.is_date(kind) else None
+    return found[1] if found else None
+
+
+def with_values(kind: pa.DataType, values: pa.DataType) -> pa.DataType:
+    """`kind` with another type of value."""
+    return pa.large_list(values) if is_list(kind) else values
+
+
+def list_parts(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """How many values each row holds, and those values. A scalar is a list of one."""
+    if types.is_null(column.type):
+        return np.zeros(len(column), np.int64), column.slice(0, 0)
+    if not is_list(column.type):
+        return validity(column).astype(np.int64), without_nulls(column)
+    if len(column) and not types.is_fixed_size_list(column.type):
+        offsets = column.offsets.to_numpy()
+        lengths = np.diff(offsets).astype(np.int64, copy=False)
+        if not (column.null_count and (lengths * ~validity(column)).any()):  # None under a null.
+            return lengths, column.values[offsets[0] : offsets[-1]]
+    lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64, copy=False)
+    return lengths, column.flatten()
+
+
+def make_batch(columns: Mapping[str, pa.Array], rows: int) -> pa.RecordBatch:
+    """A batch that knows its row count even with no columns."""
+    if columns:
+        return pa.RecordBatch.from_arrays(list(columns.values()), list(columns))
+    return pa.RecordBatch.from_struct_array(pa.Array.from_buffers(pa.struct([]), rows, [None]))
+
+
+def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
+    return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema.names)
+
+
+def named_columns(batch: pa.RecordBatch) -> dict[str, pa.Array]:
+    return dict(zip(batch.schema.names, batch.columns, strict=True))
+
+
+def single_batch(table: pa.Table) -> pa.RecordBatch:
+    if not table.num_columns:
+        return make_batch({}, table.num_rows)
+    chunks = (column.chunks or [pa.nulls(0, column.type)] for column in table.columns)
+    arrays = [own[0] if len(own) == 1 else pa.concat_arrays(own) for own in chunks]
+    return pa.RecordBatch.from_arrays(arrays, schema=table.schema)
+
+
+def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """The batch with exactly the schema's columns: absent ones as nulls, others cast."""
+    if batch.schema == schema:
+        return batch
+    present = named_columns(batch)
+    columns = {}
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        try:
+            found = present.get(name)
+            columns[name] = pa.nulls(batch.num_rows, kind) if found is None else cast(found, kind)
+        except pa.ArrowException as error:
+            raise InputError(
+                f"column {quote(name)} cannot be read as {kind} without loss "
+                f"({str(error)[:120]}). Set its entry in `types` to string."
+            ) from None
+    return make_batch(columns, batch.num_rows)
+
+
+def cast(column: pa.Array, kind: pa.DataType, exact: bool = True) -> pa.Array:
+    """A cast that also turns scalars into lists of one, and such lists into scalars.
+
+    Unless `exact`, an integer may be rounded to the nearest float.
+    """
+    if column.type == kind:
+        return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column), kind)
+    if is_list(kind):
+        lengths, values = list_parts(column)
+        return list_array(
+            offsets_of(lengths), cast(values, kind.value_type, exact), validity(column)
+        )
+    if is_list(column.type):
+        lengths, values = list_parts(column)
+        if lengths.max() > 1:
+            raise pa.ArrowInvalid("a row holds several values")
+        if not lengths.all():
+            values = values.take(pa.array(offsets_of(lengths)[:-1], mask=lengths == 0))
+        return cast(values, kind, exact)
+    if types.is_duration(column.type) and not types.is_duration(kind):  # A count of its unit.
+        return cast(column.cast(pa.int64()), kind, exact)
+    if types.is_float16(column.type):
+        widened = column.to_numpy(zero_copy_only=False).astype(np.float32)
+        return cast(pa.array(widened, mask=~validity(column)), kind)
+    if (is_text(kind) or is_bytes(kind)) and not (is_text(column.type) or is_bytes(column.type)):
+        return _as_text(column).cast(kind)
+    if types.is_decimal(column.type) and types.is_floating(kind):  # Arrow's is off by a bit.
+        return _as_text(column).cast(pa.float64()).cast(kind)
+    if types.is_decimal(kind) and types.is_integer(column.type):
+        column = column.cast(pa.decimal128(20, 0))
+    return column.cast(kind, safe=exact)
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    if types.is_timestamp(column.type) and column.type.tz:  # As UTC: needs no time zone database.
+        naive = column.view(pa.timestamp(column.type.unit)).cast(pa.string())
+        return pc.binary_join_element_wise(naive, "Z", "")
+    if types.is_decimal256(column.type):  # Neither pyarrow 10 nor Polars has a cast for this.
+        return pa.array(
+            [None if own is None else f"{own:f}" for own in column.to_pylist()], pa.string()
+        )
+    if types.is_decimal(column.type):  # pyarrow 10 has no cast for this.
+        import polars
+
+        return polars.Series(column).cast(polars.String).to_arrow().cast(pa.string())
+    return column.cast(pa.string())
+
+
+def is_present(values: pa.Array) -> np.ndarray:
+    """False for null, NaN and the empty string, the three spellings of a missing label."""
+    if types.is_null(values.type):
+        return np.zeros(len(values), bool)
+    if is_text(values.type) or is_bytes(values.type):
+        present = pc.greater(pc.binary_length(values), 0)
+    elif types.is_floating(values.type):
+        present = pc.invert(pc.is_nan(values))
+    else:
+        present = values.is_valid()
+    return present.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def has_any_value(batch: pa.RecordBatch, name: str) -> np.ndarray:
+    """Marks the rows with a value that `is_present`, however many values a row holds."""
+    if name not in batch.schema.names:
+        return np.zeros(batch.num_rows, bool)
+    lengths, values = list_parts(batch.column(name))
+    rows = np.repeat(np.arange(batch.num_rows), lengths)
+    return np.bincount(rows[is_present(values)], minlength=batch.num_rows) > 0
+
+
+def take(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
+    return batch.take(pa.array(rows)) if batch.num_columns else make_batch({}, len(rows))
+
+
+_DOUBLE = pa.float64().id
+WORD_TYPES = (pa.int64().id, _DOUBLE)
+_TYPES = {np.dtype(np.int64): pa.int64(), np.dtype(np.float32): pa.float32()}
+# Up to here, comparing with every boundary is faster than a search with its branches.
+_FEW_BOUNDARIES = 64
+
+
+def as_floats(column: pa.Array, fill: float = np.nan) -> np.ndarray:
+    """Doubles, with `fill` for each null and NaN."""
+    if column.null_count == len(column):
+        return np.full(len(column), float(fill))
+    if column.type.id not in WORD_TYPES:
+        column = cast(column, pa.float64(), exact=False)
+    words, floats = buffers.words_of(column), buffers.scratch(len(column), np.float64)
+    numbers = words.view(np.float64) if column.type.id == _DOUBLE else words
+    _convert(numbers, buffers.validity(column), float(fill), floats)
+    return floats
+
+
+def bucket_numbers(numbers: np.ndarray, boundaries: np.ndarray) -> np.ndarray:
+    """How many boundaries are not above each number as a float32, or -1 for NaN."""
+    if len(boundaries) > _FEW_BOUNDARIES:
+        with np.errstate(over="ignore"):
+            found = boundaries.searchsorted(numbers.astype(np.float32), "right")
+        return np.where(np.isnan(numbers), -1, found)
+    found = buffers.scratch(len(numbers), np.int64)
+    _count_below(numbers, boundaries, found)
+    return found
+
+
+def wrapped(numbers: np.ndarray) -> pa.Array:
+    """Contiguous int64 or float32. `pa.array` would load pandas, and hold the GIL for longer."""
+    return pa.Array.from_buffers(_TYPES[numbers.dtype], len(numbers), [None, pa.py_buffer(numbers)])
+
+
+@kernel
+def _convert(numbers: np.ndarray, valid: np.ndarray, fill: float, floats: np.ndarray) -> None:
+    for row in range(len(floats)):
+        number = np.float64(numbers[row])
+        floats[row] = number if valid[row] & (number == number) else fill
+
+
+@kernel
+def _count_below(numbers: np.ndarray, boundaries: np.ndarray, found: np.ndarray) -> None:
+    for first in range(0, len(numbers), 1024):  # A tile stays in the cache for every boundary.
+        tile, counts = numbers[first : first + 1024], found[first : first + 1024]
+        for row in range(len(tile)):
+            counts[row] = -1 if np.isnan(tile[row]) else 0
+        for boundary in boundaries:
+            for row in range(len(tile)):
+                counts[row] += np.float32(tile[row]) >= boundary

@@ -1,1 +1,0 @@
-"""The SQL of `input.derive` and `input.where`, which DuckDB evaluates row by row."""

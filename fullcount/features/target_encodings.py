@@ -1,0 +1,153 @@
+"""The label as numbers to average: itself, or a flag for each of its commonest classes.
+
+Encodings that are learned from the label. A training row's comes from the other folds' rows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fullcount.engine.kernels.buffers import list_array
+from fullcount.engine.kernels.columns import cast, is_present, wrapped
+from fullcount.engine.kernels.hash_table import count_values
+from fullcount.features.columns import Column
+from fullcount.features.encodings import Bag, Category, Output
+from fullcount.features.tokens import Vocabularies
+
+# Each is a further feature for every score.
+_MOST_FLAGS = 8
+# Whole-number labels with more distinct values than this are taken for amounts.
+MOST_NUMBERED_CLASSES = 20
+
+
+@dataclass(frozen=True)
+class LabelCoding:
+    label: Column
+    weight: Column | None = None
+    classes: Sequence[bytes] = ()
+
+    @classmethod
+    def of(cls, label: Column, weight: Column | None, sample: pa.RecordBatch) -> "LabelCoding":
+        values = label.values(sample)[0]
+        values = values.filter(pa.array(is_present(values)))
+        if label.type != "string":
+            numbers = np.unique(label.numbers(values, in_seconds=False))
+            if not (2 < len(numbers) <= MOST_NUMBERED_CLASSES and (numbers % 1 == 0).all()):
+                return cls(label, weight)
+        tokens, counts = count_values([_as_bytes(label, values)])
+        ranked = tokens.take(np.argsort(-counts, kind="stable")[:_MOST_FLAGS]).to_pylist()
+        return cls(label, weight, ranked[:1] if len(ranked) == 2 else ranked or [b""])
+
+    @property
+    def width(self) -> int:
+        return len(self.classes) or 1
+
+    @property
+    def names(self) -> list[str]:
+        return [own.name for own in (self.label, self.weight) if own]
+
+    def __call__(self, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
+        """`width` numbers for each row, and which rows the Trainer will learn from."""
+        values = self.label.values(batch)[0]
+        usable = is_present(values)
+        if self.weight:
+            usable = usable & (self.weight.numbers(self.weight.values(batch)[0]) > 0)
+        if not self.classes:
+            numbers = self.label.numbers(values, in_seconds=False)
+            return numbers[:, None], usable & np.isfinite(numbers)
+        places = pc.index_in(_as_bytes(self.label, values), pa.array(self.classes, pa.binary()))
+        flags = places.fill_null(-1).to_numpy()[:, None] == np.arange(self.width)
+        return flags.astype(np.float64), usable
+
+
+def _as_bytes(label: Column, values: pa.Array) -> pa.Array:
+    return cast(label.tokens(values), pa.binary())
+
+
+FOLDS = 5
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
+
+
+def fold_numbers(first: int, rows: int) -> np.ndarray:
+    """Of a unit's rows, by their places. Scrambled, since unshuffled rows may have a period."""
+    scrambled = np.arange(first, first + rows, dtype=np.uint64) * _SCRAMBLER
+    return (scrambled >> np.uint64(32)).astype(np.intp) * FOLDS >> 32
+
+
+@dataclass(frozen=True)
+class FoldedRows:
+    """The folds of some training rows. `folder` has each score's tables, one for each fold."""
+
+    folder: Path
+    numbers: np.ndarray
+
+    def tables(self, file: str | None) -> np.ndarray:
+        return np.load(self.folder / f"{file}.npy", mmap_mode="r")
+
+
+@dataclass(frozen=True)
+class LabelMean(Category):
+    """By how much the label's mean for a token differs from the whole mean.
+
+    Its table has a row for each token, and a last one for all others.
+    """
+
+    width: int = 1
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [Output(f"{self.name}_label_mean", width=self.width)]
+
+    def indices(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> np.ndarray:
+        return vocabularies.indices(self.indexing, self.tokens(batch))
+
+    def apply(
+        self, batch: pa.RecordBatch, vocabularies: Vocabularies, folded: FoldedRows | None = None
+    ) -> list[pa.Array]:
+        indices, file = self.indices(batch, vocabularies), self.indexing.file
+        if folded:
+            return [_column(folded.tables(file)[folded.numbers, indices])]
+        return [_column(vocabularies.table(file)[indices])]
+
+
+@dataclass(frozen=True)
+class WordScore(Bag):
+    """A linear model: the weights of the known words or items, over the root of their number."""
+
+    width: int = 1
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [Output(f"{self.name}_word_score", width=self.width)]
+
+    def known_words(
+        self, batch: pa.RecordBatch, vocabularies: Vocabularies
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each one's row, index and factor."""
+        tokens, owners = self.owned_tokens(batch)
+        indices = vocabularies.indices(self.indexing, tokens)
+        owners, indices = owners[indices >= 0], indices[indices >= 0]
+        return owners, indices, np.bincount(owners)[owners] ** -0.5
+
+    def apply(
+        self, batch: pa.RecordBatch, vocabularies: Vocabularies, folded: FoldedRows | None = None
+    ) -> list[pa.Array]:
+        (owners, indices, factors), file = self.known_words(batch, vocabularies), self.indexing.file
+        if folded:
+            weights = folded.tables(file)[folded.numbers[owners], indices]
+        else:
+            weights = vocabularies.table(file)[indices]
+        sums = [np.bincount(owners, own * factors, len(batch)) for own in weights.T]
+        return [_column(np.column_stack(sums))]
+
+
+Score = LabelMean | WordScore
+
+
+def _column(scores: np.ndarray) -> pa.Array:
+    (rows, width), flat = scores.shape, wrapped(np.ascontiguousarray(scores, np.float32).ravel())
+    return flat if width == 1 else list_array(np.arange(rows + 1) * width, flat, None)

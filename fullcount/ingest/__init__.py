@@ -1,1 +1,0 @@
-"""From input files to the shuffled splits of an Examples artifact."""

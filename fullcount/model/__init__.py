@@ -1,0 +1,1 @@
+"""Gradient-boosted trees: training them, storing them, and scoring rows."""

@@ -1,0 +1,372 @@
+"""Opens the files to score, so that each column is read as it was in training.
+
+Writes predictions, and the columns kept beside them, as one CSV or Parquet file.
+
+Scores raw files into one CSV or Parquet file: a prediction for each row, in input order.
+"""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnFormats
+from fullcount.data.conversion import Misfit, converted
+from fullcount.data.examples import open_dataset
+from fullcount.data.readers.dataset import Dataset, InputUnit, Scoring
+from fullcount.data.readers.planning import plan_files
+from fullcount.data.readers.tables import Listing
+from fullcount.data.spellings import STANDARD, spell
+from fullcount.engine import Needs, Parallelism, Receipt, map_in_order, reconcile, run_units
+from fullcount.engine.job import job_area
+from fullcount.engine.kernels.columns import (
+    cast,
+    conform,
+    is_bytes,
+    is_list,
+    is_text,
+    make_batch,
+    named_columns,
+)
+from fullcount.engine.processes import POOL
+from fullcount.errors import InputError, LedgerError, listing, naming, notify, require_known
+from fullcount.features.columns import values_of
+from fullcount.model.predictor import Predictor
+from fullcount.read_options import ReadOptions
+from fullcount.storage.files import atomic_path
+from fullcount.storage.listing import list_files
+from fullcount.storage.paths import Paths, Place, StrPath, output_place
+from fullcount.storage.places import is_file, is_same_file, written_to
+
+_QUARANTINE_HINT = ", or set `on_bad_row` to quarantine"
+
+
+def open_for_scoring(
+    input: Paths,
+    options: ReadOptions,
+    predictor: Predictor,
+    keep: Sequence[str],
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> tuple[Dataset, ColumnFormats, ReadOptions]:
+    """The rows, with text as it is written; how to read it; and the settings that opened them."""
+    wanted = [*predictor.inputs, *keep]
+    # Setting a bad row aside would shift every later prediction by one.
+    plain = replace(options, types={}, on_bad_row="fail", expected_rows=None, inference="lossless")
+    attempts = [plain, replace(plain, exclude=())]
+    if options.columns:
+        names = [name for name in options.columns if name not in predictor.label_inputs]
+        attempts += [replace(attempt, columns=names) for attempt in attempts]
+    if set(wanted) & set(options.exclude):
+        attempts = attempts[1::2]
+    faults = []
+    for attempt in (own for place, own in enumerate(attempts) if own not in attempts[:place]):
+        try:
+            formats = _overridden(predictor.formats, options)
+            scoring = Scoring(wanted, _decimals(formats))
+            dataset = open_dataset(input, attempt, parallelism, work_dir, scoring)
+            if not formats:
+                found = replace(attempt, inference=options.inference)
+                formats = _guessed(input, found, dataset, predictor, parallelism, work_dir)
+            return dataset, _allowing_for_points(formats, dataset), attempt
+        except InputError as error:
+            faults.append(str(error).replace(_QUARANTINE_HINT, ""))
+    raise InputError(faults[0])
+
+
+def raise_at_its_line(
+    source: str, name: str, column_format: ColumnFormat, options: ReadOptions, work_dir: Path
+) -> None:
+    """Has the survey of delimited text find a cell that is no number, since it counts lines."""
+    if column_format.type in ("int", "float"):
+        strict = replace(
+            options, types={name: "float"}, null_values=column_format.nulls, exclude=()
+        )
+        try:
+            plan_files(
+                Listing([source]), strict, Parallelism(), work_dir, scoring=Scoring([name], {})
+            )
+        except InputError as error:
+            if ", line " in str(error):
+                raise InputError(str(error).replace(_QUARANTINE_HINT, "")) from None
+
+
+def _decimals(formats: ColumnFormats) -> dict[str, str]:
+    numeric = {name: own for name, own in formats.items() if own.type in ("int", "float")}
+    return {name: own.decimal for name, own in numeric.items() if own.decimal}
+
+
+def _allowing_for_points(formats: ColumnFormats, dataset: Dataset) -> ColumnFormats:
+    """JSON's numbers become text with a point, where other rows of the column hold text."""
+    mixed = (name for name, own in dataset.formats.items() if own.decimal is None)
+    unsure = [name for name in mixed if _decimals(formats).get(name) == ","]
+    return {**formats, **{name: replace(formats[name], decimal=None) for name in unsure}}
+
+
+def _overridden(formats: ColumnFormats, options: ReadOptions) -> ColumnFormats:
+    """A setting is no guess, so it describes these files in place of training's."""
+    nulls = None if options.null_values is None else ["", *options.null_values]
+    settings = {"decimal": options.decimal, "nulls": nulls, "date_order": options.date_order}
+    given: Any = {key: value for key, value in settings.items() if value}
+    return {
+        name: own if own.date_order == EITHER_ORDER else replace(own, **given)
+        for name, own in formats.items()
+    }
+
+
+def _guessed(
+    input: Paths,
+    options: ReadOptions,
+    dataset: Dataset,
+    predictor: Predictor,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> ColumnFormats:
+    """For a model that keeps only TensorFlow's types, what delimited text itself suggests."""
+    if dataset.format != "csv" or dataset.schema is None:
+        texts = [f for f in dataset.schema or () if predictor.inputs.get(f.name) == "string"]
+        if typed := [
+            f.name for f in texts if ColumnFormat().typed_as(f.type).type in ("bool", "time")
+        ]:
+            notify(
+                f"The model does not say how training spelled {listing(typed)}, so they match only "
+                "if they had these types. Train it again to score any format."
+            )
+        return {}
+    present = {
+        name: kind for name, kind in predictor.inputs.items() if name in dataset.schema.names
+    }
+    options = replace(options, types={n: k for n, k in present.items() if k == "string"})
+    found = open_dataset(input, options, parallelism, work_dir).formats
+    formats = {
+        name: replace(found.get(name, ColumnFormat()), type=k) for name, k in present.items()
+    }
+    return {
+        name: own if own.type == "string" else replace(own, nulls=options.null_values)
+        for name, own in formats.items()
+    }
+
+
+SUFFIXES = (".csv", ".parquet")
+# What a spreadsheet would run: a formula, or a sign before a call, a program or another sheet.
+_FORMULA = r"(?s)^(=|[-+@].*[(|!])"
+
+
+def faithful_types(text: pa.Array) -> list[pa.DataType]:
+    """The types of number in which every cell would be written again exactly as it is."""
+    found = []
+    for kind in (pa.int64(), pa.float64()):
+        with suppress(pa.ArrowInvalid):
+            if text.cast(kind).cast(text.type).equals(text):
+                found.append(kind)
+    return found
+
+
+def write_predictions(
+    parts: Sequence[Path], schema: pa.Schema, rows: int, to: Place, raw_cells: bool
+) -> None:
+    """`parts` hold Arrow streams of one batch each. `to` is replaced only if they hold `rows`."""
+    is_csv = Path(to).suffix.lower() == ".csv"
+    if is_csv and (lists := [field.name for field in schema if is_list(field.type)]):
+        raise InputError(f"{listing(lists)} hold lists, which CSV cannot. Write a .parquet file.")
+    stored, written = schema, 0
+    if is_csv:
+        names = schema.names if raw_cells else _as_text(pa.array(schema.names)).to_pylist()
+        kinds = [_spelled(pa.nulls(0, kind)).type for kind in schema.types]
+        stored = pa.schema(zip(names, kinds, strict=True))
+    try:
+        with (
+            written_to(to) as path,
+            (pyarrow.csv.CSVWriter if is_csv else pq.ParquetWriter)(str(path), stored) as writer,
+        ):
+            for batch in _batches(parts):
+                columns = conform(batch, schema).columns
+                if is_csv:
+                    columns = [_spelled(own if raw_cells else _as_text(own)) for own in columns]
+                writer.write_table(pa.Table.from_arrays(columns, schema=stored))
+                written += batch.num_rows
+            if written != rows:
+                raise LedgerError(f"{to}: {written:,} predictions for {rows:,} rows. Run again.")
+    except (OSError, pa.ArrowInvalid) as error:
+        raise InputError(f"{to} cannot be written: {error}") from None
+
+
+def _batches(parts: Sequence[Path]) -> Iterator[pa.RecordBatch]:
+    for part in parts:
+        with pa.OSFile(str(part)) as file:
+            while file.tell() < file.size():
+                yield from pa.ipc.open_stream(file)
+
+
+def _spelled(column: pa.Array) -> pa.Array:
+    """As text, the types that pyarrow 10's CSV writer fails on."""
+    if pa.types.is_duration(column.type):
+        return spell(column, "duration", STANDARD["duration"])
+    is_unknown = pa.types.is_decimal(column.type) or getattr(column.type, "tz", None)
+    return cast(column, pa.string()) if is_unknown else column
+
+
+def _as_text(column: pa.Array) -> pa.Array:
+    """Puts an apostrophe before each cell that a spreadsheet would not take for text."""
+    if not (is_text(column.type) or is_bytes(column.type)):
+        return column
+    if not pc.any(is_formula := pc.match_substring_regex(column, _FORMULA)).as_py():
+        return column
+    apostrophe, nothing = (pa.scalar(text, column.type) for text in ("'", ""))
+    return pc.if_else(is_formula, pc.binary_join_element_wise(apostrophe, column, nothing), column)
+
+
+# In these a column exists only where some row has a value for it.
+_SPARSE_FORMATS = ("jsonl", "tfrecord")
+
+_Types = dict[str, list[pa.DataType]]
+
+
+def predict(
+    model: StrPath,
+    input: Paths,
+    to: StrPath,
+    *,
+    keep: Sequence[str] = (),
+    options: ReadOptions | None = None,
+    parallelism: Parallelism | None = None,
+    raw_cells: bool = False,
+    explain: bool = False,
+) -> int:
+    """Writes `prediction` and, for classes, `probability_<class>`. Returns the number of rows.
+
+    Args:
+        model: A Model artifact of the tree Trainer, or a folder that Pusher wrote.
+        input: Raw files, in any format. They need no label column.
+        to: A .csv or .parquet file. It is replaced only once every row is scored.
+        keep: Input columns to copy beside the predictions, such as an id.
+        options: How the input is laid out. The model knows how to read its values.
+        raw_cells: In CSV, put no apostrophe before text that a spreadsheet would run.
+        explain: Add `contribution_<column>` and `contribution_bias`, which sum to the margin.
+    """
+    to, parallelism = output_place(to).absolute(), parallelism or Parallelism()
+    if Path(to).suffix.lower() not in SUFFIXES or os.path.isdir(to):
+        raise InputError(f"{to}: predictions go to a file whose name ends in .csv or .parquet.")
+    if is_file(to) and any(is_same_file(to, file) for file in list_files(input, quiet=True)):
+        raise InputError(f"{to} is one of the input files. Write the predictions elsewhere.")
+    predictor = Predictor(model, threads=1)
+    outputs = predictor.output_schema(explain)
+    if clashes := [name for name in keep if name in outputs.names]:
+        raise InputError(f"Cannot keep {listing(clashes)}: the predictions use that name.")
+    with POOL.kept(), job_area(parallelism, "fullcount-predict", to.parent) as work_dir:
+        options = options or ReadOptions()
+        dataset, formats, opened = open_for_scoring(
+            input, options, predictor, keep, parallelism, work_dir
+        )
+        if dataset.schema is not None:
+            _check_columns(dataset, dataset.schema.names, predictor, keep)
+        score = _Score(predictor, dataset, formats, opened, keep, options.types, work_dir, explain)
+        needs = Needs(runs_user_code=predictor.graph is not None)
+        receipts = run_units(
+            score, dataset.units, parallelism, work_dir, label="Predicting", needs=needs
+        )
+        rows = reconcile(dataset.units, receipts).total.rows_out
+        types: _Types = {}
+        for receipt in receipts:
+            _narrow(types, receipt.value)
+        if dataset.schema is None and rows:
+            _check_columns(dataset, list(types), predictor, keep)
+        kept = [(name, types.get(name, [pa.string()])[0]) for name in dict.fromkeys(keep)]
+        schema = pa.schema([*kept, *outputs])
+        parts = [work_dir / unit.key for unit in dataset.units]
+        write_predictions(parts, schema, rows, to, raw_cells)
+    return rows
+
+
+def _check_columns(
+    dataset: Dataset, names: Sequence[str], predictor: Predictor, keep: Sequence[str]
+) -> None:
+    source = dataset.units[0].source
+    for name in keep:
+        require_known(name, names, f"{source} has no column {{}} to keep")
+    if not (absent := [name for name in predictor.inputs if name not in names]):
+        return
+    if dataset.format in _SPARSE_FORMATS and len(absent) < len(predictor.inputs):
+        notify("No row has a value for %s, which the model uses.", listing(absent))
+        return
+    raise InputError(
+        f"{source} lacks {listing(absent)}, which the model uses. Check the column names; a column "
+        "whose values are unknown can be left empty."
+    )
+
+
+@dataclass(frozen=True)
+class _Score:
+    """Writes a unit's predictions as Arrow batches.
+
+    Its receipt has, for each column, the types that hold its values, the best first.
+    `options` opened the dataset, and `types` is the user's setting.
+    """
+
+    predictor: Predictor
+    dataset: Dataset
+    formats: ColumnFormats
+    options: ReadOptions
+    keep: Sequence[str]
+    types: Mapping[str, str]
+    folder: Path
+    explain: bool
+
+    def __call__(self, unit: InputUnit) -> Receipt:
+        receipt, names = Receipt(unit.key, value={}), [*self.predictor.inputs, *self.keep]
+        # In each file's own types, and not those that would hold the other files' values too.
+        batches = filter(
+            len, replace(self.dataset, schema=None).read(unit, list(dict.fromkeys(names)))
+        )
+        with atomic_path(self.folder / unit.key) as path, pa.OSFile(str(path), "wb") as file:
+            for batch, types in map_in_order(partial(self._score, source=unit.source), batches):
+                receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
+                _narrow(receipt.value, types)
+                # A stream for each batch, since a batch of tf.Examples may lack a kept column.
+                with pa.ipc.new_stream(file, batch.schema) as writer:
+                    writer.write_batch(batch)
+        return receipt
+
+    def _score(self, batch: pa.RecordBatch, source: str) -> tuple[pa.RecordBatch, _Types]:
+        with naming(source):
+            predictions = self.predictor.score(self._converted(batch, source), self.explain)
+            given = named_columns(batch)
+            if (schema := self.dataset.schema) is not None:
+                given = named_columns(conform(batch, pa.schema(map(schema.field, self.keep))))
+            else:  # Columns kept from tf.Examples become single values.
+                given = {name: column for name, column in given.items() if is_list(column.type)}
+                given |= {n: values_of(batch, n) for n in self.keep if n in given}
+        if predictions.num_rows != batch.num_rows:
+            raise InputError(
+                "The model's preprocessing_fn changes the number of rows, so predictions cannot be "
+                "matched with the input. Train it again, filtering with tf.boolean_mask."
+            )
+        types = {name: [column.type] for name, column in given.items()}
+        kept = {name: given[name] for name in self.keep if name in given}
+        for name, column in kept.items():
+            is_untyped = self.dataset.format == "csv" or name in self.dataset.partitions
+            if is_untyped and is_text(column.type) and self.types.get(name) != "string":
+                types[name][:0] = faithful_types(column)
+        return make_batch(kept | named_columns(predictions), batch.num_rows), types
+
+    def _converted(self, batch: pa.RecordBatch, source: str) -> pa.RecordBatch:
+        try:
+            return converted(batch, self.formats)
+        except Misfit as error:
+            if self.dataset.format == "csv":
+                column_format = self.formats[error.column]
+                raise_at_its_line(source, error.column, column_format, self.options, self.folder)
+            raise
+
+
+def _narrow(types: _Types, more: _Types) -> None:
+    for name, own in more.items():
+        types[name] = [kind for kind in types.get(name, own) if kind in own] or own

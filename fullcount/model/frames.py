@@ -1,0 +1,223 @@
+"""Python's own values as columns: from dicts, and to Arrow by how training read them.
+
+The kinds of table that a Predictor takes, and gives back.
+"""
+
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats
+from fullcount.data.conversion import Misfit, read_as
+from fullcount.data.readers.schemas import flatten
+from fullcount.engine.kernels.buffers import list_array, offsets_of
+from fullcount.engine.kernels.columns import is_list, make_batch, single_batch
+from fullcount.errors import InputError, listing, quote
+from fullcount.model.target import as_arrow
+
+Columns = Mapping[str, Sequence[Any]]
+_LISTS = (list, tuple, np.ndarray)
+
+
+def lacking(names: Sequence[str], place: str = "The input") -> InputError:
+    error = Misfit(
+        f"{place} lacks {listing(names)}, which the model uses. Check the names; a value that is "
+        "unknown can be null."
+    )
+    error.column = names[0]
+    return error
+
+
+def columns_of_rows(rows: Sequence[Any], names: Collection[str]) -> Columns:
+    """A column `a.b` may also be the key `b` of a dict under `a`."""
+    try:
+        return {name: list(map(itemgetter(name), rows)) for name in names}
+    except (LookupError, TypeError):
+        pass
+    found = []
+    for number, row in enumerate(rows):
+        if not isinstance(row, Mapping):
+            raise InputError(
+                f"Row {number} is {type(row).__name__}, not columns with their values."
+            )
+        found.append([_nested(row, name) for name in names])
+        if absent := [name for name, own in zip(names, found[-1], strict=True) if own is KeyError]:
+            raise lacking(absent, f"Row {number}")
+    return dict(zip(names, zip(*found, strict=True), strict=True))
+
+
+def _nested(value: Any, name: str) -> Any:
+    """KeyError itself stands for a key that is absent."""
+    if value is None:
+        return None
+    if isinstance(value, list):
+        found = [_nested(item, name) for item in value]
+        return KeyError if any(own is KeyError for own in found) else found
+    if not isinstance(value, Mapping):
+        return KeyError
+    for at in (at for at, letter in enumerate(name) if letter == "." and name not in value):
+        if name[:at] in value:
+            return _nested(value[name[:at]], name[at + 1 :])
+    return value.get(name, KeyError)
+
+
+def arrow_column(values: Sequence[Any], column_format: ColumnFormat, name: str) -> pa.Array:
+    """Each kind of value is read by itself, so that its neighbours cannot change it."""
+    kinds = set(map(type, values)) - {type(None)}
+    if any(issubclass(kind, _LISTS) for kind in kinds):
+        return _lists(values, column_format, name)
+    if len(kinds) <= 1:
+        return _of_one_kind(values, column_format, name)
+    parts, places = [], list[int]()
+    for kind in sorted({*kinds, type(None)}, key=str):
+        places += (rows := [at for at, own in enumerate(values) if type(own) is kind])
+        part = _of_one_kind([values[at] for at in rows], column_format, name)
+        parts.append(
+            part.cast(pa.binary() if bytes in kinds and _is_text(column_format) else part.type)
+        )
+    return pa.concat_arrays(parts).take(np.argsort(places))
+
+
+def _is_text(column_format: ColumnFormat) -> bool:
+    return column_format.type == "string"
+
+
+def _lists(values: Sequence[Any], column_format: ColumnFormat, name: str) -> pa.Array:
+    is_there = np.array([isinstance(own, _LISTS) or not _is_missing(own) for own in values])
+    rows = [
+        (own if isinstance(own, _LISTS) else [own]) if present else ()
+        for own, present in zip(values, is_there, strict=True)
+    ]
+    items = arrow_column(list(chain.from_iterable(rows)), column_format, name)
+    offsets = offsets_of(np.array(list(map(len, rows))))
+    if is_list(items.type):  # As in files, a row's lists of lists are one list.
+        offsets, items = items.offsets.to_numpy()[offsets], items.values
+    return read_as(list_array(offsets, items, is_there), column_format, name)
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and value != value)
+
+
+def _of_one_kind(values: Sequence[Any], column_format: ColumnFormat, name: str) -> pa.Array:
+    try:
+        try:
+            column = pa.array(values, from_pandas=True)
+        except OverflowError:  # Integers beyond 64 bits are read as they would be from text.
+            column = pa.array([own if own is None else str(own) for own in values])
+    except (pa.ArrowException, ValueError, TypeError):
+        column = None
+    if column is None or pa.types.is_nested(column.type):
+        kind = next(type(own).__name__ for own in values if own is not None)
+        error = Misfit(
+            f"column {quote(name)} holds a {kind} that cannot be read as "
+            f"{column_format.meaning or column_format.type}. Give a number, valid text or null."
+        )
+        error.column = name
+        raise error
+    return read_as(column, column_format, name)
+
+
+Outputs = Mapping[str, np.ndarray]
+# Up to here, Python's values cost less than Arrow's fixed price for each column.
+_FEW_ROWS = 32
+# Their values mean in Python what they mean in Arrow.
+_PLAIN_TYPES = {pa.int64(), pa.int32(), pa.float64(), pa.string(), pa.large_string(), pa.bool_()}
+
+
+class Frame(NamedTuple):
+    """The model's inputs, as Python's values or in Arrow, and how to give outputs the same form."""
+
+    inputs: Columns | pa.Table
+    rows: int
+    like: Callable[[Outputs], Any]
+
+
+def frame_of(given: Any, formats: ColumnFormats) -> Frame:
+    """`formats` has each input's."""
+    if isinstance(given, list | tuple):
+        return Frame(columns_of_rows(given, formats), len(given), as_rows)
+    if isinstance(given, pa.RecordBatch | pa.Table):
+        like = partial(_as_arrow, kind=type(given))
+        return Frame(_from_arrow(given, formats), given.num_rows, like)
+    # Neither is loaded here: whoever has such a frame has loaded its library.
+    if (pandas := sys.modules.get("pandas")) and isinstance(given, pandas.DataFrame):
+        like = partial(pandas.DataFrame, index=given.index)
+        return Frame(_from_pandas(given, formats), len(given), like)
+    if (polars := sys.modules.get("polars")) and isinstance(given, polars.DataFrame):
+        table = given[:, _holders(given.columns, formats)].to_arrow()
+        return Frame(_from_arrow(table, formats), len(given), partial(_as_polars, polars=polars))
+    raise InputError(
+        "A Predictor takes a RecordBatch, a Table, a pandas or Polars DataFrame, or a list of "
+        f"dicts, not a {type(given).__name__}."
+    )
+
+
+def _holders(present: Sequence[Any], names: Collection[str]) -> list[int]:
+    """The places of the columns that have these names, or whose fields may."""
+    parents = {name[:at] for name in names if "." in name for at in range(len(name))}
+    places = [at for at, own in enumerate(map(str, present)) if own in names or own in parents]
+    found = [str(present[at]) for at in places]
+    if len(set(found)) < len(found):
+        twice = dict.fromkeys(own for own in found if found.count(own) > 1)
+        raise InputError(f"The input has two columns named {listing(twice)}. Rename one.")
+    return places
+
+
+def _from_arrow(given: Any, names: Collection[str]) -> Columns | pa.Table:
+    present = given.schema.names
+    columns = {present[at]: given.column(at) for at in _holders(present, names)}
+    if not _PLAIN_TYPES.issuperset(own.type for own in columns.values()):
+        table = pa.table(columns)
+        table = pa.Table.from_batches(map(flatten, table.to_batches() or [single_batch(table)]))
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+    if absent := [name for name in names if name not in columns]:
+        raise lacking(absent)
+    if given.num_rows <= _FEW_ROWS and _PLAIN_TYPES.issuperset(columns[n].type for n in names):
+        return {name: columns[name].to_pylist() for name in names}
+    return pa.table({name: columns[name] for name in names})
+
+
+def _from_pandas(given: Any, formats: ColumnFormats) -> Columns | pa.Table:
+    present = list(map(str, given.columns))
+    places = {present[at]: at for at in _holders(present, formats)}
+    if not places.keys() >= formats.keys():  # Unless they are fields of dicts, this is an error.
+        rows = given.iloc[:, list(places.values())].set_axis(list(places), axis=1)
+        if not (len(rows) and places.keys() - formats.keys()):
+            raise lacking([name for name in formats if name not in places])
+        return columns_of_rows(rows.to_dict("records"), formats)
+    if len(given) <= _FEW_ROWS:
+        values = given.to_numpy(object).T.tolist()
+        return {name: values[places[name]] for name in formats}
+    columns = {name: given.iloc[:, places[name]] for name in formats}
+    arrays = {name: _from_series(own, formats, name) for name, own in columns.items()}
+    return pa.Table.from_batches([flatten(make_batch(arrays, len(given)))])
+
+
+def _from_series(series: Any, formats: ColumnFormats, name: str) -> pa.Array:
+    if series.dtype == object:  # Its values may be of several kinds.
+        return arrow_column(series.tolist(), formats[name], name)
+    try:
+        return single_batch(pa.table([pa.array(series, from_pandas=True)], [name])).column(0)
+    except (pa.ArrowException, TypeError):
+        return arrow_column(series.tolist(), formats[name], name)
+
+
+def as_rows(outputs: Outputs) -> list[dict[str, Any]]:
+    rows = zip(*(own.tolist() for own in outputs.values()), strict=True)
+    return [dict(zip(outputs, row, strict=True)) for row in rows]
+
+
+def _as_arrow(outputs: Outputs, kind: Any) -> Any:
+    return kind.from_arrays(list(map(as_arrow, outputs.values())), list(outputs))
+
+
+def _as_polars(outputs: Outputs, polars: Any) -> Any:
+    columns = {n: as_arrow(own) if own.dtype == object else own for n, own in outputs.items()}
+    return polars.DataFrame(columns)

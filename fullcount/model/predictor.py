@@ -1,0 +1,192 @@
+"""Scores raw rows with a tree model, through the transform it was trained behind."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.data.column_formats import ColumnFormat
+from fullcount.data.conversion import converted
+from fullcount.data.derived_columns import Derivation
+from fullcount.data.feature_types import BY_CODE, BYTES, feature_type
+from fullcount.data.readers.dataset import BATCH_ROWS
+from fullcount.engine import parallelism
+from fullcount.engine.kernels.columns import is_text, make_batch
+from fullcount.model.frames import Columns, Outputs, frame_of
+from fullcount.model.publishing import local_model
+from fullcount.model.row_encoder import FLAGS, RowEncoder
+from fullcount.model.target import as_arrow
+from fullcount.model.tree_model import TreeModel, load_plan, unpack_transform
+from fullcount.model.versions import checked_listing
+from fullcount.storage.files import Scratch
+from fullcount.storage.layout import serving_folder
+from fullcount.storage.paths import StrPath
+
+
+class Predictor:
+    """A Model artifact, a pushed version, or the last of those in a folder, ready to score.
+
+    Threads may share one. Its pickle holds the model's files, so it works on any machine.
+
+    Attributes:
+        inputs: The raw columns that predictions depend on, each "int", "float" or "string".
+        readings: How training read each of `inputs`. Empty if the model does not say.
+    """
+
+    def __init__(self, model_path: StrPath, threads: int = 0) -> None:
+        self.folder, self._threads = serving_folder(local_model(model_path)).absolute(), threads
+        self.listing = checked_listing(self.folder)
+        self.model = TreeModel.load(self.folder, threads or parallelism.usable_cores())
+        features = self.model.feature_set.columns
+        self.plan, self.graph = load_plan(self.folder, features), None
+        self._derivation = Derivation.from_stored(self.model.derivation)
+        read = dict.fromkeys(features, "float")
+        if self.plan:
+            self.plan.load_vocabularies()
+            self._derivation = self.plan.derivation
+            read = {name: column.type for name, column in self.plan.columns.items()}
+        elif graph := unpack_transform(self.folder, (scratch := Scratch()).path):
+            from fullcount.tensorflow.transform.apply import SavedTransform
+
+            self._scratch, self.graph = scratch, SavedTransform(graph, self.model.skips_filters)
+            types = self.graph.input_types(features)
+            read = {name: BY_CODE.get(kind, BYTES).name for name, kind in types.items()}
+        stored, derivation = self.model.formats or {}, self._derivation
+        self._derived = {
+            n: _for_input(stored[n], read[n]) for n in read if n in derivation.expressions
+        }
+        self.inputs = {
+            name: read.get(name) or (feature_type(stored[name].arrow_type) or BYTES).name
+            for name in derivation.sources(read)
+        }
+        self.formats = {
+            n: _for_input(stored[n], kind) for n, kind in self.inputs.items() if n in stored
+        }
+        self.every_reading = {
+            n: self.formats.get(n) or ColumnFormat(k) for n, k in self.inputs.items()
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        paths = (path for path in self.folder.rglob("*") if path.is_file())
+        files = {str(path.relative_to(self.folder)): path.read_bytes() for path in paths}
+        return _unpacked, (files, self._threads)
+
+    def __call__(self, batch: Any, explain: bool = False) -> Any:
+        """`prediction` for each row and, for classes, `probability_<class>`.
+
+        `batch` is a RecordBatch, a Table, a pandas or Polars DataFrame, or a list of dicts, and so
+        is the result. `explain` adds `contribution_<column>` and `contribution_bias`, which sum to
+        the margin.
+        """
+        inputs, rows, like = frame_of(batch, self.every_reading)
+        if not isinstance(inputs, pa.Table):
+            return like(self.score_values(inputs, rows, explain)[0])
+        # A model that does not say how it read its columns can still take numbers as text.
+        texts = {f.name: self.every_reading[f.name] for f in inputs.schema if is_text(f.type)}
+        batches = filter(len, inputs.to_batches(self.batch_rows * self.model.trees.threads))
+        matrices = (self.matrix(converted(own, texts | self.formats)) for own in batches)
+        return like(self._joined([self._outputs(own, explain) for own in matrices], explain))
+
+    def score_values(
+        self, columns: Columns, rows: int, explain: bool
+    ) -> tuple[Outputs, np.ndarray]:
+        """For Python's values: the outputs, and how many rows have each flag in each input."""
+        parts, counts, step = [], np.zeros((len(self.inputs), FLAGS)), self.batch_rows
+        for first in range(0, rows, step):
+            part = {name: columns[name][first : first + step] for name in self.inputs}
+            matrix, flags = self._encoder(part, min(step, rows - first))
+            parts.append(self._outputs(matrix, explain))
+            counts += flags.sum(axis=0)
+        return self._joined(parts, explain), counts
+
+    def score(self, batch: pa.RecordBatch, explain: bool = False) -> pa.RecordBatch:
+        """For rows that already have the form that training's had."""
+        outputs = self._outputs(matrix := self.matrix(batch), explain)
+        return make_batch({name: as_arrow(own) for name, own in outputs.items()}, len(matrix))
+
+    def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
+        """What the trees see of such rows."""
+        if self.plan is not None:
+            batch = self.plan.apply(batch)
+        else:
+            batch = self._derivation.added(batch, self._derived)
+            batch = converted(batch, self._derived)
+        if self.graph is not None:
+            batch = self.graph.apply(batch, self.model.feature_set.columns)
+        return self.model.feature_set.matrix(batch)
+
+    def output_schema(self, explain: bool = False) -> pa.Schema:
+        return pa.schema((n, as_arrow(own).type) for n, own in self._joined([], explain).items())
+
+    @cached_property
+    def output_names(self) -> list[str]:
+        return list(self._joined([], explain=False))
+
+    @cached_property
+    def label_inputs(self) -> list[str]:
+        """The raw columns that only the label was made from."""
+        read, whole = [self.model.target.label], self.plan and load_plan(self.folder)
+        read = list(self.graph.input_types(read)) if self.graph else read
+        derivation = whole.derivation if whole else self._derivation
+        return [name for name in derivation.sources(read) if name not in self.inputs]
+
+    @cached_property
+    def list_inputs(self) -> set[str]:
+        """Those that are known to hold lists."""
+        columns = self.plan.columns.values() if self.plan else ()
+        fixed = (name for name, own in self.formats.items() if own.width)
+        return {*self._derivation.lists, *fixed, *(own.name for own in columns if own.is_list)}
+
+    @cached_property
+    def batch_rows(self) -> int:
+        """How many rows to score at once."""
+        return min(BATCH_ROWS, self.plan.batch_rows if self.plan else BATCH_ROWS)
+
+    @cached_property
+    def sources(self) -> Mapping[str, Sequence[str]]:
+        """The columns that each feature is made from, unless it is one itself."""
+        if (graph := self.graph) is None:
+            return self.plan.output_sources if self.plan else {}
+        return {name: list(graph.input_types([name])) for name in self.model.feature_set.columns}
+
+    @cached_property
+    def _encoder(self) -> RowEncoder:
+        return RowEncoder(self.model.feature_set, self.every_reading, self.plan, self.matrix)
+
+    @cached_property
+    def _explainer(self) -> Any:
+        from fullcount.model.explanation import Explainer  # It loads XGBoost.
+
+        return Explainer(self.model, self.sources)
+
+    def _outputs(self, matrix: np.ndarray, explain: bool) -> Outputs:
+        outputs = self.model.outputs(scores := self.model.score(matrix))
+        return outputs | self._explainer(matrix, scores) if explain else outputs
+
+    def _joined(self, parts: Sequence[Outputs], explain: bool) -> Outputs:
+        if not parts:
+            return self._outputs(np.empty((0, self.model.feature_set.width), np.float32), explain)
+        if len(parts) == 1:
+            return parts[0]
+        return {name: np.concatenate([own[name] for own in parts]) for name in parts[0]}
+
+
+def _for_input(column_format: ColumnFormat, kind: str) -> ColumnFormat:
+    """A schema may take whole numbers as floats, or numbers as text, and then so may new rows."""
+    if column_format.type not in ("int", "float") or kind == "int":
+        return column_format
+    return replace(column_format, type=kind)
+
+
+def _unpacked(files: Mapping[str, bytes], threads: int) -> Predictor:
+    scratch = Scratch()
+    for name, content in files.items():
+        (path := Path(scratch.path, name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    predictor = Predictor(scratch.path, threads)
+    vars(predictor)["_files"] = scratch
+    return predictor

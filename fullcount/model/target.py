@@ -1,0 +1,234 @@
+"""What the model predicts: reading labels, and settling the task and its classes.
+
+Which rows have a label and a weight, for the Trainer and the Evaluator alike.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.engine import Receipt
+from fullcount.engine.kernels.columns import cast, is_present, wrapped
+from fullcount.errors import InputError, notify, quote
+from fullcount.features.columns import is_number, numbers_of, values_of
+from fullcount.features.target_encodings import MOST_NUMBERED_CLASSES
+from fullcount.model.options import TreeOptions
+
+# Each class costs a tree a round. A label with more is most likely an id or an amount.
+MAX_CLASSES = 1000
+_EXACT_INTEGERS = 2**53
+# Amounts that are this many times their range from zero keep under four digits of it in float32.
+_FAR_FROM_ZERO = 1000
+# Shifting the labels shifts these objectives' predictions, and changes nothing else.
+_SHIFTABLE = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror")
+
+
+@dataclass
+class LabelReader:
+    """Turns one unit's labels into float64, before anything is known about other units'.
+
+    Numbers stand for themselves, and text for its position in `seen`.
+
+    Attributes:
+        seen: The distinct labels so far. Numbers are no longer added beyond `MAX_CLASSES`.
+    """
+
+    name: str
+    is_text: bool = False
+    seen: dict[Any, int] = field(default_factory=dict)
+    lowest: float = math.inf
+    highest: float = -math.inf
+
+    def read(self, labels: pa.Array) -> np.ndarray:
+        """`labels` must all be present."""
+        if pa.types.is_duration(labels.type):
+            labels = labels.cast(pa.int64())
+        if not is_number(labels.type):
+            return self._read_text(labels)
+        numbers = cast(labels, pa.float64(), exact=False).to_numpy()
+        self.lowest, self.highest = (
+            numbers.min(initial=self.lowest),
+            numbers.max(initial=self.highest),
+        )
+        if (beyond := numbers[np.abs(numbers) > np.finfo(np.float32).max]).size:
+            raise InputError(
+                f"label {quote(self.name)} holds {beyond[0]}, which is beyond float32. Correct it, "
+                "or make it missing so that the row is dropped."
+            )
+        if len(self.seen) <= MAX_CLASSES:
+            self._note(labels.unique()[: MAX_CLASSES + 1].to_pylist())
+        return numbers
+
+    def _read_text(self, labels: pa.Array) -> np.ndarray:
+        self.is_text = True
+        try:
+            encoded = cast(labels, pa.large_string()).dictionary_encode()
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+            raise InputError(
+                f"label {quote(self.name)} holds {labels.type} that is neither numbers nor UTF-8 "
+                "text. Convert it in the preprocessing_fn."
+            ) from None
+        codes = self._note(encoded.dictionary[: MAX_CLASSES + 1].to_pylist())
+        if len(self.seen) > MAX_CLASSES:
+            raise _too_many_classes(self.name)
+        return np.array(codes, np.float64)[encoded.indices.to_numpy()]
+
+    def _note(self, labels: list[Any]) -> list[int]:
+        return [self.seen.setdefault(label, len(self.seen)) for label in labels]
+
+
+@dataclass
+class LabelTotals:
+    """Weighted sums of what a LabelReader gave. `by_label` is whole while there may be classes."""
+
+    weight: float = 0.0
+    by_label: dict[float, float] = field(default_factory=dict)
+    # Sums start from one of the labels, or amounts far from zero would lose their differences.
+    _origin: float = 0.0
+    _sum: float = 0.0
+
+    def add(self, labels: np.ndarray, weights: np.ndarray, reader: LabelReader) -> None:
+        self._origin = self._origin if self.weight else float(labels[0])
+        self.weight += float(weights.sum(dtype=np.float64))
+        self._sum += float(np.sum((labels - self._origin) * weights))
+        if len(reader.seen) <= MAX_CLASSES:
+            encoded = pa.array(labels).dictionary_encode()
+            sums = np.bincount(encoded.indices.to_numpy(), weights).tolist()
+            for label, own in zip(encoded.dictionary.to_pylist(), sums, strict=True):
+                self.by_label[label] = self.by_label.get(label, 0.0) + own
+
+    def sum_beyond(self, offset: float) -> float:
+        return self._sum + (self._origin - offset) * self.weight
+
+
+@dataclass(frozen=True)
+class Target:
+    """`classes` are in the order of the model's outputs; a regression has none.
+
+    XGBoost works in float32, so its trees predict an amount less `offset`.
+    """
+
+    label: str
+    classes: Sequence[Any] = ()
+    offset: float = 0.0
+
+    @property
+    def task(self) -> str:
+        return "classification" if self.classes else "regression"
+
+    @property
+    def outputs(self) -> int:
+        """How many trees a round grows."""
+        return len(self.classes) if len(self.classes) > 2 else 1
+
+    def encode(self, stored: np.ndarray, reader: LabelReader) -> np.ndarray:
+        """What `reader` made of some labels, as XGBoost wants them: values or class positions."""
+        if not self.classes:
+            return stored - self.offset
+        if reader.is_text:
+            position = {label: index for index, label in enumerate(self.classes)}
+            return np.array([position[label] for label in reader.seen], int)[stored.astype(np.intp)]
+        return np.searchsorted(np.array(self.classes, np.float64), stored)
+
+    def decode(self, encoded: np.ndarray) -> np.ndarray:
+        if not self.classes:
+            return encoded.astype(np.float64) + self.offset if self.offset else encoded
+        return self._classes.take(encoded.astype(np.intp, copy=False))
+
+    def spell(self, encoded: np.ndarray) -> pa.Array:
+        return as_arrow(self.decode(encoded))
+
+    @property
+    def _classes(self) -> np.ndarray:
+        return np.array(self.classes, object if isinstance(self.classes[0], str) else None)
+
+
+def as_arrow(values: np.ndarray) -> pa.Array:
+    """Objects are text."""
+    if values.dtype in (np.float32, np.int64):
+        return wrapped(np.ascontiguousarray(values))
+    return pa.array(values, pa.string() if values.dtype == object else None)
+
+
+def settle_target(
+    train: Sequence[LabelReader], evaluation: Sequence[LabelReader], options: TreeOptions
+) -> Target:
+    name = quote(options.label)
+    readers = [reader for reader in (*train, *evaluation) if reader.seen]
+    is_text = any(reader.is_text for reader in readers)
+    if is_text and not all(reader.is_text for reader in readers):
+        raise InputError(f"Label {name} is text in some files and numbers in others.")
+    labels = sorted({label for reader in readers for label in reader.seen})
+    is_whole = not is_text and all(label == int(label) for label in labels)
+    few = is_whole and len(labels) <= MOST_NUMBERED_CLASSES
+    task = options.stated_task or ("classification" if is_text or few else "regression")
+    if task == "regression":
+        if is_text:
+            raise InputError(
+                f"Label {name} holds text such as {quote(labels[0])}, and regression needs "
+                "numbers. Set `task: classification`, or correct the column."
+            )
+        return Target(options.label, offset=_offset(train, options))
+    if len(labels) > MAX_CLASSES:
+        raise _too_many_classes(options.label)
+    if is_whole and max(map(abs, labels)) > _EXACT_INTEGERS:
+        raise InputError(f"Label {name} has classes beyond 2**53. Read the column as text.")
+    if is_whole and not isinstance(labels[0], int):
+        labels = [int(label) for label in labels]  # Missing values turn integers into floats.
+    elif not is_whole and not is_text:
+        labels = [float(label) for label in labels]
+    trained = {label for reader in train for label in reader.seen}
+    if len(trained) < 2:
+        raise InputError(
+            f"Label {name} is {trained.pop()!r} in every training row, so there is nothing to "
+            "learn. Check the label and the splits."
+        )
+    if len(trained) < len(labels):
+        notify(
+            f"{len(labels) - len(trained)} of the {len(labels)} classes of {name} occur only in "
+            "the eval split and cannot be learned."
+        )
+    return Target(options.label, tuple(labels))
+
+
+def _offset(train: Sequence[LabelReader], options: TreeOptions) -> float:
+    lowest, highest = min(own.lowest for own in train), max(own.highest for own in train)
+    params, middle = options.params, float(lowest + highest) / 2
+    can_shift = params.get("objective", _SHIFTABLE[0]) in _SHIFTABLE and "base_score" not in params
+    return middle if can_shift and abs(middle) > _FAR_FROM_ZERO * (highest - lowest) else 0.0
+
+
+def _too_many_classes(label: str) -> InputError:
+    return InputError(
+        f"label {quote(label)} has more than {MAX_CLASSES:,} distinct values, too many for "
+        "classes. If it is an amount, make it a number and set `task: regression`."
+    )
+
+
+def usable_rows(
+    batch: pa.RecordBatch, label: str, weight: str | None, receipt: Receipt
+) -> tuple[np.ndarray, pa.Array, np.ndarray]:
+    """Marks them, and gives their labels and weights. `receipt` counts the others."""
+    labels, weights = values_of(batch, label), np.ones(batch.num_rows, np.float32)
+    keep = is_present(labels)
+    count_dropped(receipt, "missing_label", int((~keep).sum()))
+    if weight:
+        weights = np.array(numbers_of(batch, weight, pa.float32()))
+        count_dropped(receipt, "missing_weight", int((keep & np.isnan(weights)).sum()))
+        keep = keep & ~np.isnan(weights)
+        if (bad := weights[keep & ((weights < 0) | np.isinf(weights))]).size:
+            raise InputError(
+                f"weight {quote(weight)} holds {bad[0]}. Weights must be finite and not negative."
+            )
+    if keep.all():
+        return keep, labels, weights
+    return keep, labels.filter(pa.array(keep)), weights[keep]
+
+
+def count_dropped(receipt: Receipt, reason: str, rows: int) -> None:
+    if rows:
+        receipt.dropped[reason] = receipt.dropped.get(reason, 0) + rows

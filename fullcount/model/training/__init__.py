@@ -1,0 +1,1 @@
+"""Trains trees within a memory budget."""

@@ -1,0 +1,248 @@
+"""Feeds spooled rows to XGBoost, a chunk at a time, binned on edges taken from a sample.
+
+XGBoost's parameters: the user's, completed from the target, and tried before any long work.
+"""
+
+import functools
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import xgboost
+
+from fullcount.errors import InputError
+from fullcount.model.inputs import FeatureSet
+from fullcount.model.options import TreeOptions
+from fullcount.model.training.spool import Rows, Spool
+
+CHUNK_BYTES = 16 * 2**20
+_DEFAULT_BINS = 256
+# Sketching every row costs as much as 25 trees, and a sample this large gives as good a model.
+_SAMPLE_CELLS = 8_000_000
+_SAMPLE_ROWS = (20_000, 250_000)
+# Where the rows are sampled in any case, this many leave over 200 to each bin.
+_ENOUGH_ROWS = 60_000
+# Enough for a learning curve that is only looked at.
+_CURVE_ROWS, _CURVE_CELLS = 20_000, 4_000_000
+
+
+class Matrices:
+    """Builds XGBoost matrices that all share one set of bin edges."""
+
+    def __init__(
+        self, train: Spool, feature_set: FeatureSet, options: TreeOptions, threads: int
+    ) -> None:
+        self._train = train
+        self._weighted = options.weight is not None
+        self._columns = {
+            "feature_names": feature_set.xgboost_names,
+            "feature_types": feature_set.xgboost_types,
+        }
+        self._settings: dict[str, Any] = {
+            "max_bin": int(options.params.get("max_bin", _DEFAULT_BINS)),
+            "nthread": threads,
+            "enable_categorical": True,
+        }
+        if (stride := _sample_stride(train)) > 1:
+            enough = _ENOUGH_ROWS * max(1, self._settings["max_bin"] // _DEFAULT_BINS)
+            stride = max(stride, train.rows // enough)
+        sample = [*train.chunks(CHUNK_BYTES, 0, stride), _extremes(train, feature_set)]
+        self._edges = xgboost.QuantileDMatrix(self._feed(lambda: sample), **self._settings)
+        self._settings["ref"] = self._edges
+
+    @property
+    def bins(self) -> np.ndarray:
+        """How many bins each feature has."""
+        is_number = np.array(self._columns["feature_types"]) == "q"
+        return np.diff(self.cuts[0]).astype(np.int64) - is_number
+
+    @property
+    def cuts(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._edges.get_quantile_cut()
+
+    def window(
+        self, window: int, windows: int, margins: np.ndarray | None = None
+    ) -> xgboost.DMatrix:
+        feed = self._feed(lambda: self._train.chunks(CHUNK_BYTES, window, windows))
+        matrix = xgboost.QuantileDMatrix(feed, **self._settings)
+        if margins is not None:
+            matrix.set_base_margin(margins)
+        return matrix
+
+    def external(self, page_bytes: int, folder: Path) -> xgboost.DMatrix:
+        folder.mkdir(exist_ok=True)
+        feed = self._feed(lambda: self._train.chunks(page_bytes), str(folder / "pages"))
+        return xgboost.ExtMemQuantileDMatrix(feed, **self._settings)
+
+    def watched(self, evaluation: Spool, stops_early: bool) -> xgboost.DMatrix:
+        """Evenly spaced eval rows, few enough to score after every round."""
+        stride = _sample_stride(evaluation)
+        if not stops_early:
+            stride = max(
+                stride,
+                math.ceil(evaluation.rows / min(_CURVE_ROWS, _CURVE_CELLS // evaluation.width)),
+            )
+        spaced = np.s_[::stride]
+        rows = Rows.join(
+            [
+                Rows(*(array[spaced].copy() for array in chunk))
+                for chunk in evaluation.chunks(CHUNK_BYTES)
+            ]
+        )
+        return self.plain(rows)
+
+    def binned(self, rows: Rows) -> xgboost.DMatrix:
+        return xgboost.QuantileDMatrix(self._feed(lambda: [rows]), **self._settings)
+
+    def plain(self, rows: Rows) -> xgboost.DMatrix:
+        """For rows that are only scored, which takes longer from bins."""
+        settings = {key: self._settings[key] for key in ("nthread", "enable_categorical")}
+        return xgboost.DMatrix(**self._arguments(rows), **settings)
+
+    def _feed(self, chunks: Callable[[], Iterable[Rows]], cache: str | None = None) -> "_Feed":
+        return _Feed(lambda: map(self._arguments, chunks()), cache)
+
+    def _arguments(self, rows: Rows) -> dict[str, Any]:
+        weights = rows.weights if self._weighted else None
+        data = _as_sparse(rows.features)
+        return dict(data=data, label=rows.labels, weight=weights, **self._columns)
+
+
+class _Feed(xgboost.DataIter):
+    def __init__(self, start: Callable[[], Iterator[dict[str, Any]]], cache: str | None) -> None:
+        super().__init__(cache_prefix=cache)
+        self._start = start
+        self._pending = start()
+
+    def reset(self) -> None:
+        self._pending = self._start()
+
+    def next(self, input_data: Callable[..., None]) -> bool:
+        arguments = next(self._pending, None)
+        if arguments is not None:
+            input_data(**arguments)
+        return arguments is not None
+
+
+def _as_sparse(features: np.ndarray) -> scipy.sparse.csr_matrix:
+    """With every cell stored, NaN too. XGBoost bins this form a quarter faster."""
+    rows, width = features.shape
+    columns = _column_numbers(rows, width)
+    starts = np.arange(0, features.size + 1, width, dtype=np.int32)
+    return scipy.sparse.csr_matrix((features.ravel(), columns, starts), features.shape)
+
+
+@functools.lru_cache(maxsize=1)
+def _column_numbers(rows: int, width: int) -> np.ndarray:
+    return np.tile(np.arange(width, dtype=np.int32), rows)
+
+
+def sample_rows(width: int) -> int:
+    """How many rows give the bin edges, or are watched for early stopping."""
+    return int(np.clip(_SAMPLE_CELLS // width, *_SAMPLE_ROWS))
+
+
+def _sample_stride(spool: Spool) -> int:
+    return math.ceil(spool.rows / sample_rows(max(spool.width, spool.target.outputs)))
+
+
+def _extremes(train: Spool, feature_set: FeatureSet) -> Rows:
+    """Rows that give a bin to every category and to each feature's lowest and highest value.
+
+    Without them, a flag that the sample happens never to set could not be split on.
+    """
+    categories = np.array([f.categories or 0 for f in feature_set.features for _ in range(f.width)])
+    count = max(2, categories.max() + 1)
+    features = np.full((count, feature_set.width), np.nan, np.float32)
+    features[0] = np.fmin.reduce([file.lowest for file in train.files])
+    features[1] = np.fmax.reduce([file.highest for file in train.files])
+    indices = np.minimum(np.arange(count)[:, None], categories)
+    features[:, categories > 0] = indices[:, categories > 0]
+    return Rows(features, np.zeros(count), np.ones(count, np.float32))
+
+
+_DEFAULT_DEPTH = 6
+_STARTS_AT_MEAN = (
+    *("binary:logistic", "count:poisson"),
+    *("reg:squarederror", "reg:logistic", "reg:gamma", "reg:tweedie"),
+)
+
+
+def histogram_bytes(params: Mapping[str, Any], bins: int) -> int:
+    """A gradient pair per bin for each node of the largest tree allowed, and a working copy."""
+    depth = int(params.get("max_depth", _DEFAULT_DEPTH)) or 16
+    nodes = min(2**depth, 2 * int(params.get("max_leaves", 0)) or 2**16)
+    return 2 * 16 * bins * nodes
+
+
+def complete(options: TreeOptions, train: Spool, threads: int) -> dict[str, Any]:
+    if not train.weight:
+        raise InputError("Every training row has a weight of 0. Check the weight column.")
+    classes = len(train.target.classes)
+    default = {0: "reg:squarederror", 2: "binary:logistic"}.get(classes, "multi:softprob")
+    params = {"objective": default, "tree_method": "hist", **options.params}
+    if params["objective"] == "multi:softprob":
+        params["num_class"] = classes
+    elif classes > 2:
+        raise InputError(
+            f"Trainer params: objective {params['objective']!r} takes two classes, and the label "
+            f"has {classes}. Remove the objective."
+        )
+    if params["objective"] in _STARTS_AT_MEAN and "base_score" not in params:
+        # XGBoost would take it from the first window alone, summed in an order set by its threads.
+        mean = train.mean_label
+        params["base_score"] = float(np.clip(mean, 1e-6, 1 - 1e-6)) if classes else mean
+    elif options.is_automatic and classes > 2 and "base_score" not in params:
+        params["base_score"] = _log_shares(train)
+    # Seeding each round by its number lets a resumed run sample as an undisturbed one does.
+    return {**params, "nthread": threads, "seed": options.seed, "seed_per_iteration": True}
+
+
+def try_out(options: TreeOptions, feature_set: FeatureSet) -> None:
+    """Grows a tree on two made-up rows, so that XGBoost refuses bad parameters at once."""
+    params = {**options.params, "nthread": 1, "verbosity": 1, "validate_parameters": True}
+    if params.get("objective") == "multi:softprob":
+        params["num_class"] = 2
+    rows = xgboost.DMatrix(
+        np.zeros((2, feature_set.width)), [1, 1], feature_names=feature_set.xgboost_names
+    )
+    with blamed_on_params(options.params), warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
+        try:
+            outputs = xgboost.train(params, rows, 1).predict(rows).size // 2
+        except (TypeError, ValueError) as error:  # Constraints are checked in Python.
+            raise xgboost.core.XGBoostError(str(error)) from None
+    for notice in notices:
+        if unused := re.search(r"Parameters: \{ (.*) \} are not used", str(notice.message)):
+            raise InputError(
+                f"Trainer params: XGBoost does not use {unused[1]}. Check the spelling, and that "
+                "it applies to the objective."
+            )
+    if outputs != params.get("num_class", 1):
+        raise InputError(f"Trainer params: these give {outputs} predictions a row; ask for one.")
+
+
+@contextmanager
+def blamed_on_params(params: Mapping[str, Any]) -> Iterator[None]:
+    """Reports XGBoost's refusal as the user's to mend, if they passed it anything."""
+    try:
+        yield
+    except xgboost.core.XGBoostError as error:
+        if not params:
+            raise
+        reason = re.sub(r"^\[[\d:]+\] \S+:\d+: ", "", str(error).split("Stack trace")[0].strip())
+        raise InputError(
+            f"Trainer params: XGBoost refused {dict(params)}: {reason[:400]}"
+        ) from None
+
+
+def _log_shares(train: Spool) -> list[float]:
+    """Each class's starting margin. One that has no rows starts as if it had half of one."""
+    margins = np.log(train.class_weights / train.weight + 0.5 / train.all_rows)
+    return (margins - margins.mean()).tolist()

@@ -1,0 +1,237 @@
+"""Which columns the trees see.
+
+Recovers the spelling of classes that a preprocessing_fn turned into vocabulary indices.
+
+Trains gradient-boosted trees: spool the rows, grow the model, evaluate, save.
+"""
+
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import xgboost
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount.data.column_formats import UNNAMED_INDEX, unused_indexes
+from fullcount.data.manifest import read_manifest
+from fullcount.engine import Ledger, Parallelism
+from fullcount.engine import parallelism as machine
+from fullcount.engine.kernels.columns import value_type
+from fullcount.engine.processes import POOL
+from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
+from fullcount.features.columns import is_number, values_of
+from fullcount.model.explanation import describe_columns
+from fullcount.model.inputs import Feature, FeatureSet
+from fullcount.model.options import TreeOptions
+from fullcount.model.target import MAX_CLASSES, Target
+from fullcount.model.training import matrices
+from fullcount.model.training.automatic import Automatic
+from fullcount.model.training.evaluation import evaluate
+from fullcount.model.training.growth import PAGES_FOLDER, Growth
+from fullcount.model.training.job import TreeJob, label_unit
+from fullcount.model.training.spool import Spool
+from fullcount.model.training.spooling import Spooler, Spools
+from fullcount.model.tree_inference import Trees
+from fullcount.model.tree_model import TreeModel, has_same_vocabularies
+from fullcount.statistics.files import graph_schema, is_in_use
+from fullcount.storage.layout import plan_in
+
+
+def choose_features(
+    schema: schema_pb2.Schema | None,
+    stored: pa.Schema | None,
+    options: TreeOptions,
+    unused: Sequence[str] = (),
+) -> FeatureSet:
+    """Every column but the label, the weight and those excluded, in order of name.
+
+    Args:
+        schema: Gives shapes and says which integers are categories.
+        stored: The files' own schema, which TFRecord lacks.
+        unused: Further columns to leave out.
+    """
+    if schema is not None:
+        found = {f.name: _from_schema(f, options) for f in schema.feature if is_in_use(f)}
+        held = found if stored is None else set(stored.names)
+        if absent := [name for name in found if name not in held]:
+            raise InputError(
+                f"The examples lack {listing(absent)}, which the schema lists. With a "
+                "transform_graph, give the Trainer that Transform's `transformed_examples`."
+            )
+    elif stored is not None:
+        found = {field.name: _from_field(field) for field in stored}
+    else:
+        raise InputError(
+            "TFRecord files do not list their columns. Give the Trainer `schema` or "
+            "`transform_graph`."
+        )
+    named = [("label", options.label), ("weight", options.weight)]
+    for key, name in named + [("exclude", name) for name in options.exclude]:
+        if name is not None and not UNNAMED_INDEX.fullmatch(name):
+            require_known(name, found, f"Trainer {key}: the examples have no column {{}}")
+    names = sorted(found.keys() - {options.label, options.weight, *options.exclude, *unused})
+    if options.weight:
+        notify(f"{quote(options.weight)} weighs the rows, and so is not a feature.")
+    if unusable := [name for name in names if found[name] is None]:
+        raise InputError(
+            f"Trees need numbers, which {listing(unusable)} do not hold. Index text with "
+            "tft.compute_and_apply_vocabulary in Transform, or list these under `exclude`."
+        )
+    if not names:
+        raise InputError(f"No column is left to predict {quote(options.label)} from.")
+    return FeatureSet(tuple(feature for name in names if (feature := found[name])))
+
+
+def outputs_named(names: Sequence[str], sources: Mapping[str, Sequence[str]]) -> list[str]:
+    """A raw column's name stands for all that a plan made of it."""
+    return [
+        output
+        for name in names
+        for output in [own for own, read in sources.items() if name in read] or [name]
+    ]
+
+
+def _from_schema(feature: schema_pb2.Feature, options: TreeOptions) -> Feature | None:
+    if feature.type not in (schema_pb2.INT, schema_pb2.FLOAT):
+        return None
+    width = math.prod(dimension.size for dimension in feature.shape.dim)
+    domain = feature.int_domain
+    is_index = domain.is_categorical and domain.HasField("max") and domain.min >= -1
+    if is_index and 0 <= domain.max < options.max_categories:
+        return Feature(feature.name, width, domain.max + 1)
+    return Feature(feature.name, width)
+
+
+def _from_field(field: pa.Field) -> Feature | None:
+    if not is_number(value_type(field.type)):
+        return None
+    return Feature(field.name, getattr(field.type, "list_size", 1))
+
+
+_LONGEST_VOCABULARY_BYTES = MAX_CLASSES * 1000
+
+
+def with_raw_spelling(target: Target, transform_graph: Path | None) -> Target:
+    """`target` with each class named after the one vocabulary entry that becomes it, if any does.
+
+    The graph does not record which vocabulary made an output, so each small one is put through it.
+    """
+    if transform_graph is None or not target.classes or not isinstance(target.classes[0], int):
+        return target
+    if plan_in(transform_graph):  # It leaves the label as it is.
+        return target
+    manifest = read_manifest(transform_graph)
+    sources = manifest.details.get("output_sources", {}).get(target.label) if manifest else None
+    if not sources or len(sources) > 1 or not _is_text(transform_graph, sources[0]):
+        return target
+    from fullcount.tensorflow.transform.apply import SavedTransform
+
+    transform = SavedTransform(transform_graph, unfiltered=True)
+    for path in sorted(transform_graph.glob("transform_fn/assets/*")):
+        if path.stat().st_size > _LONGEST_VOCABULARY_BYTES:
+            continue
+        words = path.read_bytes().decode(errors="replace").removesuffix("\n").split("\n")
+        try:
+            labels = transform.apply(pa.record_batch([pa.array(words)], sources), [target.label])
+        except Exception:  # The user's function may refuse another column's words in any way.
+            continue
+        indices = values_of(labels, target.label).to_pylist()
+        if indices == list(range(len(words))) and set(target.classes) <= set(indices):
+            return replace(target, classes=tuple(words[index] for index in target.classes))
+    return target
+
+
+def _is_text(transform_graph: Path, column: str) -> bool:
+    features = graph_schema(transform_graph, raw=True).feature
+    return any(f.name == column and f.type == schema_pb2.BYTES for f in features)
+
+
+# Where `early_stopping` or `params` is set, and `trees` is not.
+_USUAL_ROUNDS = 100
+
+
+def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[str, Any]]:
+    """Returns the ledger of the train and eval rows, and the report saved as metrics.json."""
+    options = job.options
+    refuse("Trainer", options.problems())
+    named = [options.label, options.weight, *options.exclude]
+    indexes = [] if job.transform_graph else unused_indexes(job.formats or {}, named)
+    feature_set = choose_features(job.schema, job.train[0].schema, options, indexes)
+    matrices.try_out(options, feature_set)
+    shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
+    ledger, spools = Spooler(job, feature_set, parallelism).read()
+    train, _, evaluation = spools
+    POOL.dismiss()
+    machine.resident_memory()  # Hands back what decoding used.
+    with matrices.blamed_on_params(options.params):
+        booster, report = _grow(job, feature_set, spools, parallelism)
+    trees = Trees(bytes(booster.save_raw("json")), parallelism.worker_count)
+    target = with_raw_spelling(train.target, job.transform_graph)
+    kept = job.formats, job.skips_filters, job.derivation, options.weight, job.label_care
+    model = TreeModel(trees, feature_set, target, *kept)
+    metrics = evaluate(model, evaluation, job, parallelism)
+    if not metrics:
+        notify("There are no labelled eval rows, so the model has no metrics.")
+    elif model.target.classes and "auc" not in metrics:
+        notify("The eval rows are all of one class, so AUC is undefined.")
+    report = {"metrics": metrics, **report, "importances": model.importances()}
+    explained = max(spools, key=lambda rows: rows.rows)
+    report |= describe_columns(model, explained, job.sources, job.transform_graph)
+    model.save(job.model_dir, report, job.transform_graph)
+    return ledger, report
+
+
+def _grow(
+    job: TreeJob,
+    feature_set: FeatureSet,
+    spools: Spools,
+    parallelism: Parallelism,
+) -> tuple[xgboost.Booster, dict[str, Any]]:
+    options, (train, held, evaluation) = job.options, spools
+    if options.is_automatic and not (options.params or job.base_model or train.target.classes):
+        unit = label_unit(*train.label_range)
+        train, held = replace(train, unit=unit), replace(held, unit=unit)
+    params = matrices.complete(options, train + held, parallelism.worker_count)
+    if (base := _base_booster(job, feature_set, train)) is not None:
+        params.pop("base_score", None)
+    if options.is_automatic:
+        automatic = Automatic(job, feature_set, train, held, params, base, parallelism)
+        grown, chosen = automatic.grow(), automatic.report
+    elif options.early_stopping and not evaluation.rows:
+        raise InputError("early_stopping needs labelled eval rows, and there are none.")
+    else:
+        growth, chosen = Growth(job, feature_set, train, parallelism), {}
+        rounds = options.trees or _USUAL_ROUNDS
+        grown = growth.run(params, rounds, options.early_stopping, evaluation, base)
+    report = {
+        "task": train.target.task,
+        "method": grown.schedule.method,
+        "windows": grown.schedule.windows,
+        "trees": grown.booster.num_boosted_rounds(),
+        "train_rows": train.all_rows + held.all_rows,
+        "train_rows_used": grown.rows_used,
+        "eval_rows": evaluation.all_rows,
+        "learning_curve": grown.curve,
+    }
+    return grown.booster, report | chosen
+
+
+def _base_booster(job: TreeJob, feature_set: FeatureSet, train: Spool) -> xgboost.Booster | None:
+    if job.base_model is None:
+        return None
+    base = TreeModel.load(job.base_model)
+    for what, same in (
+        ("features", base.feature_set == feature_set),
+        ("label or classes", base.target == with_raw_spelling(train.target, job.transform_graph)),
+        ("vocabularies", has_same_vocabularies(job.base_model, job.transform_graph)),
+    ):
+        if not same:
+            raise InputError(
+                f"base_model {job.base_model} was trained with other {what}, so its trees do not "
+                "fit these examples. Reuse its transform graph, or train without it."
+            )
+    return base.booster

@@ -1,0 +1,224 @@
+"""Predicts from XGBoost's JSON model without XGBoost, to the same bits.
+
+XGBoost takes a second to import and a tenth of a millisecond to enter, and branches at every node.
+Here a block of rows goes down each tree a level at a time, by arithmetic alone.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fullcount.engine.kernels.compiler import kernel
+
+_BLOCK_ROWS, _ROWS_WORTH_A_THREAD = 64, 4096
+_IDENTITY, _LOGISTIC, _SOFTMAX, _EXPONENTIAL = range(4)
+_LINKS = {
+    **dict.fromkeys(["reg:squarederror", "reg:squaredlogerror", "reg:absoluteerror"], _IDENTITY),
+    **dict.fromkeys(["reg:pseudohubererror", "reg:quantileerror"], _IDENTITY),
+    **dict.fromkeys(["binary:logistic", "reg:logistic"], _LOGISTIC),
+    **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], _EXPONENTIAL),
+    "multi:softprob": _SOFTMAX,
+}
+# A value's code is its place in a node's bits, which are set where it goes right. Code 0 is for a
+# number or an unknown category, whose bit is never set.
+_MISSING_CODE, _FIRST_CATEGORY_CODE = 1, 2
+_MOST_CATEGORIES = 2**24
+_FEATURE, _BITS, _LEFT, _RIGHT = range(4)
+
+
+class _Nodes(NamedTuple):
+    """Of all trees. A leaf leads to itself.
+
+    Attributes:
+        links: For each node: its feature, the byte at which its `bits` start, and its children.
+        thresholds: From which a number goes right. NaN unless the node splits a number.
+        categories: For each feature, how many of them the splits know.
+        trees: For each tree: its root, its depth and its output.
+    """
+
+    links: np.ndarray
+    thresholds: np.ndarray
+    leaves: np.ndarray
+    bits: np.ndarray
+    categories: np.ndarray
+    trees: np.ndarray
+
+
+class Trees:
+    """`document` is the model. One that is damaged raises a ValueError, KeyError or TypeError."""
+
+    def __init__(self, document: bytes, threads: int = 1) -> None:
+        self.document, self.threads = document, threads
+        learner = json.loads(document)["learner"]
+        model, shape = learner["gradient_booster"]["model"], learner["learner_model_param"]
+        self.width, self._nodes = int(shape["num_feature"]), None
+        self._link = _LINKS.get(learner["objective"]["name"])
+        sizes = {int(tree["tree_param"]["size_leaf_vector"]) for tree in model["trees"]}
+        if self._link is not None and max(sizes, default=1) <= 1:
+            outputs = max(1, int(shape["num_class"]))
+            starts = np.array(shape["base_score"].strip("[]").split(","), float)
+            self._starts = np.broadcast_to(starts, outputs).astype(np.float32)
+            _to_margins(self._starts, self._link)
+            self._nodes = _nodes_of(model["trees"], model["tree_info"], self.width, outputs)
+
+    @cached_property
+    def booster(self) -> Any:
+        import xgboost
+
+        return xgboost.Booster({"nthread": self.threads}, model_file=bytearray(self.document))
+
+    def __call__(self, matrix: np.ndarray) -> np.ndarray:
+        """For each row and output, what XGBoost predicts."""
+        if self._nodes is None:  # Leaves that are vectors, or a loss of a later XGBoost.
+            found = self.booster.inplace_predict(matrix, validate_features=False)
+            return found.reshape(len(matrix), -1)
+        matrix, rows = np.require(matrix, np.float32, ["C", "W"]), len(matrix)
+        assert matrix.shape[1] == self.width
+        scores = np.empty((rows, len(self._starts)), np.float32)
+        if (parts := min(self.threads, rows // _ROWS_WORTH_A_THREAD)) > 1:
+            with ThreadPoolExecutor(parts) as pool:
+                list(
+                    pool.map(self._fill, *(np.array_split(own, parts) for own in (matrix, scores)))
+                )
+        else:
+            self._fill(matrix, scores)
+        return scores
+
+    def _fill(self, matrix: np.ndarray, scores: np.ndarray) -> None:
+        codes = np.empty((min(_BLOCK_ROWS, len(matrix)), self.width), np.uint32)
+        places = np.empty(len(codes), np.uint32)
+        assert self._nodes is not None
+        _walk(matrix, *self._nodes, self._starts, codes, places, scores)
+        _from_margins(scores, self._link or _IDENTITY)
+
+
+def _nodes_of(
+    trees: Sequence[Mapping[str, Any]], outputs: Sequence[int], width: int, count: int
+) -> _Nodes:
+    def joined(key: str, dtype: type = np.int64) -> np.ndarray:
+        return np.fromiter(chain.from_iterable(tree[key] for tree in trees), dtype)
+
+    sizes = np.array([len(tree["left_children"]) for tree in trees], np.int64)
+    roots, own = sizes.cumsum() - sizes, np.arange(sizes.sum())
+    children = np.stack([joined("left_children"), joined("right_children")])
+    is_leaf, values = children[0] < 0, joined("split_conditions", float).astype(np.float32)
+    features = np.where(is_leaf, 0, joined("split_indices"))
+    _require_within(children[:, ~is_leaf], sizes.repeat(sizes)[~is_leaf])
+    _require_within(features, width)
+    _require_within(np.array(outputs, np.int64), count)
+    children = np.where(is_leaf, own, children + roots.repeat(sizes))
+    splitting = joined("categories_nodes") + roots.repeat(
+        [len(t["categories_nodes"]) for t in trees]
+    )
+    _require_within(splitting, len(own))
+    _require_within(members := joined("categories"), _MOST_CATEGORIES)
+    owners, categories = splitting.repeat(joined("categories_sizes")), np.zeros(width, np.int64)
+    np.maximum.at(categories, features[owners], members + 1)
+    # The first two rows of bits are shared: by leaves and numbers, as missing goes left or right.
+    goes_right = ~joined("default_left", bool) & ~is_leaf
+    rows = goes_right.astype(np.int64)
+    rows[splitting] = np.where(is_leaf[splitting], 0, 2 + np.arange(len(splitting)))
+    bits = np.zeros((2 + len(splitting), _FIRST_CATEGORY_CODE + categories.max(initial=0)), bool)
+    bits[rows, _MISSING_CODE] = goes_right
+    bits[rows[owners], _FIRST_CATEGORY_CODE + members] = ~is_leaf[owners]
+    packed = np.packbits(bits, axis=1, bitorder="little")
+    links = np.column_stack([features, rows * packed.shape[1], *children]).astype(np.uint32)
+    thresholds = np.where(is_leaf | (rows > 1), np.float32("nan"), values)
+    table = np.column_stack([roots, _depths(children, is_leaf, roots), outputs]).astype(np.int64)
+    return _Nodes(links, thresholds, values, packed.ravel(), categories, table)
+
+
+def _require_within(numbers: np.ndarray, end: Any) -> None:
+    """The kernel checks no bounds."""
+    if ((numbers < 0) | (numbers >= end)).any():
+        raise ValueError("a tree refers to what is not there")
+
+
+def _depths(children: np.ndarray, is_leaf: np.ndarray, roots: np.ndarray) -> np.ndarray:
+    depths, nodes, owners = np.zeros(len(roots), np.int64), roots, np.arange(len(roots))
+    unseen = children.shape[1]
+    while len(nodes):
+        if (unseen := unseen - len(nodes)) < 0:
+            raise ValueError("a tree has a cycle")
+        is_split = ~is_leaf[nodes]
+        nodes, owners = children[:, nodes[is_split]].ravel(), np.tile(owners[is_split], 2)
+        depths[owners] += 1
+    return depths
+
+
+@kernel
+def _walk(
+    matrix: np.ndarray,
+    links: np.ndarray,
+    thresholds: np.ndarray,
+    leaves: np.ndarray,
+    bits: np.ndarray,
+    categories: np.ndarray,
+    trees: np.ndarray,
+    starts: np.ndarray,
+    codes: np.ndarray,
+    places: np.ndarray,
+    margins: np.ndarray,
+) -> None:
+    """Adds the leaves in float32 and in the trees' order, as XGBoost does."""
+    for first in range(0, len(matrix), _BLOCK_ROWS):
+        block, sums = matrix[first : first + _BLOCK_ROWS], margins[first : first + _BLOCK_ROWS]
+        for row in range(len(block)):
+            for output in range(len(starts)):
+                sums[row, output] = starts[output]
+            for column in range(len(categories)):
+                value = block[row, column]
+                codes[row, column] = _MISSING_CODE if value != value else 0
+                if 0 <= value < categories[column]:
+                    codes[row, column] = _FIRST_CATEGORY_CODE + np.int64(value)
+        for tree in range(len(trees)):
+            for row in range(len(block)):
+                places[row] = trees[tree, 0]
+            for _ in range(trees[tree, 1]):
+                for row in range(len(block)):
+                    node = places[row]
+                    feature = links[node, _FEATURE]
+                    code = codes[row, feature]
+                    side = bits[links[node, _BITS] + (code >> np.uint32(3))] >> (
+                        code & np.uint32(7)
+                    )
+                    side = (side & np.uint32(1)) | np.uint32(
+                        block[row, feature] >= thresholds[node]
+                    )
+                    places[row] = links[node, np.uint64(_LEFT) + np.uint64(side)]
+            own = np.uint64(trees[tree, 2])
+            for row in range(len(block)):
+                sums[row, own] += leaves[places[row]]
+
+
+@kernel
+def _to_margins(starts: np.ndarray, link: int) -> None:
+    for at in range(len(starts)):
+        if link == _LOGISTIC:
+            starts[at] = -np.log(np.float32(1) / starts[at] - np.float32(1))
+        elif link == _EXPONENTIAL:
+            starts[at] = np.log(starts[at])
+
+
+@kernel
+def _from_margins(scores: np.ndarray, link: int) -> None:
+    one = np.float32(1)
+    for row in range(len(scores) if link != _IDENTITY else 0):
+        if link == _LOGISTIC:
+            scores[row, 0] = one / (np.exp(np.minimum(-scores[row, 0], np.float32(88.7))) + one)
+        elif link == _EXPONENTIAL:
+            scores[row, 0] = np.exp(scores[row, 0])
+        else:
+            largest, total = scores[row, 0], 0.0
+            for at in range(scores.shape[1]):
+                largest = max(largest, scores[row, at])
+            for at in range(scores.shape[1]):
+                scores[row, at] = np.exp(scores[row, at] - largest)
+                total += scores[row, at]
+            for at in range(scores.shape[1]):
+                scores[row, at] /= np.float32(total)

@@ -1,0 +1,235 @@
+"""A trained tree model and its folder: the booster, its features and classes, and the transform."""
+
+import json
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.data.column_formats import ColumnFormats, from_stored, stored_form
+from fullcount.errors import InputError
+from fullcount.features.plan import Plan
+from fullcount.model.inputs import Feature, FeatureSet
+from fullcount.model.target import Target, as_arrow
+from fullcount.model.tree_inference import Trees
+from fullcount.storage.digests import file_digest
+from fullcount.storage.files import link_or_copy
+from fullcount.storage.layout import PLAN_FOLDER, graph_in, plan_in, serving_folder
+from fullcount.storage.paths import StrPath
+
+SIGNATURE_VERSION, METRICS_VERSION = 3, 2
+# What the signatures of earlier versions leave unsaid.
+_UNSAID: dict[str, Any] = {"offset": 0.0, "skips_filters": False}
+_UNSAID |= dict.fromkeys(["readings", "derivation", "weight", "label_care"])
+_BOOSTER = "model.json"
+_OWN_START = "base_score_without_offset"
+SIGNATURE_FILE = "signature.json"
+_METRICS = "metrics.json"
+# An archive, because stock Pusher leaves out any saved_model.pb below the top of the folder.
+_TRANSFORM = "transform_graph.zip"
+
+
+@dataclass(frozen=True)
+class TreeModel:
+    """`formats` are those of the raw columns, if known. `skips_filters` is the transform's.
+
+    `derivation` is the stored form of the derived columns, unless the model's plan has it.
+    `weight` and `label_care` say how rows were weighed, and how a graph's label was kept true.
+    """
+
+    trees: Trees
+    feature_set: FeatureSet
+    target: Target
+    formats: ColumnFormats | None = None
+    skips_filters: bool = False
+    derivation: Mapping[str, Any] | None = None
+    weight: str | None = None
+    label_care: Mapping[str, Any] | None = None
+
+    @property
+    def booster(self) -> Any:
+        return self.trees.booster
+
+    def score(self, matrix: np.ndarray) -> np.ndarray:
+        """For each row, its value, or a probability for each class."""
+        if not len(matrix):
+            classes = len(self.target.classes)
+            return np.empty((0, classes) if classes else 0, np.float32)
+        scores = self.trees(matrix)
+        if not self.target.classes:
+            return scores[:, 0]
+        return scores if scores.shape[1] > 1 else np.concatenate([1 - scores, scores], axis=1)
+
+    def outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        """Scores as output columns."""
+        if not self.target.classes:
+            return {"prediction": self.target.decode(scores)}
+        chances = zip(self.target.classes, np.ascontiguousarray(scores.T), strict=True)
+        predicted = {"prediction": self.target.decode(scores.argmax(axis=1))}
+        return predicted | {f"probability_{label}": own for label, own in chances}
+
+    def describe(self, scores: np.ndarray) -> dict[str, pa.Array]:
+        return {name: as_arrow(own) for name, own in self.outputs(scores).items()}
+
+    @property
+    def output_schema(self) -> pa.Schema:
+        return pa.table(self.describe(self.score(np.empty((0, self.feature_set.width))))).schema
+
+    def importances(self) -> dict[str, float]:
+        """Each feature's share of the total gain of all splits, largest first."""
+        gains: Mapping[str, Any] = self.booster.get_score(importance_type="total_gain")
+        total = sum(gains.values()) or 1.0
+        names = zip(self.feature_set.names, self.feature_set.xgboost_names, strict=True)
+        shares = {name: gains.get(key, 0.0) / total for name, key in names}
+        return dict(sorted(shares.items(), key=lambda share: -share[1]))
+
+    def save(self, folder: Path, report: Mapping[str, Any], transform_graph: Path | None) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _BOOSTER).write_bytes(_with_offset(self.trees.document, self.target.offset))
+        plan, graph = plan_in(transform_graph), graph_in(transform_graph)
+        if plan:
+            shutil.copytree(
+                plan, folder / PLAN_FOLDER, copy_function=link_or_copy, dirs_exist_ok=True
+            )
+        if graph:
+            with zipfile.ZipFile(folder / _TRANSFORM, "w", strict_timestamps=False) as archive:
+                for path in sorted(graph.rglob("*")):
+                    if not path.is_relative_to(graph / PLAN_FOLDER):
+                        archive.write(path, path.relative_to(graph))
+        signature = {
+            **asdict(self.target),
+            **asdict(self.feature_set),
+            "has_plan": plan is not None,
+            "has_transform": graph is not None,
+            "derivation": None if plan else self.derivation,
+            "skips_filters": self.skips_filters,
+            "weight": self.weight,
+            "label_care": self.label_care,
+            "readings": self.formats and stored_form(self.formats),
+        }
+        for name, version, content in (
+            (_METRICS, METRICS_VERSION, report),
+            (SIGNATURE_FILE, SIGNATURE_VERSION, signature),
+        ):
+            (folder / name).write_text(json.dumps({"version": version, **content}, indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: StrPath, threads: int = 1) -> "TreeModel":
+        """Loads a Model artifact, or a folder that Pusher wrote."""
+        folder = serving_folder(path)
+        signature = _read_signature(folder)
+        try:
+            trees = Trees(_without_offset((folder / _BOOSTER).read_bytes()), threads)
+            feature_set = FeatureSet(tuple(Feature(**feature) for feature in signature["features"]))
+            signature = _UNSAID | signature
+            target = Target(signature["label"], tuple(signature["classes"]), signature["offset"])
+            formats = from_stored(signature["readings"])
+            kept = (
+                signature[key] for key in ("skips_filters", "derivation", "weight", "label_care")
+            )
+            if trees.width != feature_set.width:
+                raise _damaged(folder)
+            return cls(trees, feature_set, target, formats, *kept)
+        except (OSError, AttributeError, LookupError, OverflowError, TypeError, ValueError):
+            raise _damaged(folder) from None
+
+
+def _with_offset(document: bytes, offset: float) -> bytes:
+    """The file adds the offset itself, as nearly as float32 can, for those who load it alone."""
+    if not offset:
+        return document
+    stored = json.loads(document)
+    params = stored["learner"]["learner_model_param"]
+    stored["learner"]["attributes"][_OWN_START] = start = params["base_score"]
+    params["base_score"] = f"[{float(start.strip('[]')) + offset:.9E}]"
+    return json.dumps(stored).encode()
+
+
+def _without_offset(document: bytes) -> bytes:
+    if _OWN_START.encode() not in document:
+        return document
+    learner = (stored := json.loads(document))["learner"]
+    if start := learner["attributes"].pop(_OWN_START, None):
+        learner["learner_model_param"]["base_score"] = start
+    return json.dumps(stored).encode()
+
+
+def load_plan(model_path: StrPath, outputs: Sequence[str] | None = None) -> Plan | None:
+    """The plan that a model was trained behind, if there was one."""
+    folder = serving_folder(model_path)
+    return Plan.load(folder / PLAN_FOLDER, outputs) if has_plan(folder) else None
+
+
+def unpack_transform(model_path: StrPath, into: Path) -> Path | None:
+    """Unpacks the transform graph that a model was trained behind, if there was one."""
+    folder = serving_folder(model_path)
+    if not _read_signature(folder)["has_transform"]:
+        return None
+    try:
+        with zipfile.ZipFile(folder / _TRANSFORM) as archive:
+            archive.extractall(into)
+    except (FileNotFoundError, zipfile.BadZipFile):
+        raise _damaged(folder) from None
+    return into
+
+
+def has_same_vocabularies(model_path: StrPath, transform_graph: Path | None) -> bool:
+    """Whether an index means to this transform graph what it meant to the model's own."""
+    if (plan := load_plan(model_path)) and (other_plan := plan_in(transform_graph)):
+        return plan.fitted_values == Plan.load(other_plan).fitted_values
+    if plan and not _read_signature(serving_folder(model_path))["has_transform"]:
+        return False
+    if plan_in(transform_graph) and not graph_in(transform_graph):
+        return False
+    with tempfile.TemporaryDirectory() as scratch:
+        own, other = (
+            {path.name: file_digest(str(path)) for path in graph.glob("transform_fn/assets/*")}
+            if graph
+            else {}
+            for graph in (unpack_transform(model_path, Path(scratch)), transform_graph)
+        )
+    return own == other
+
+
+def leading_features(path: StrPath) -> list[str]:
+    """The names of the matrix's columns, by falling importance. It needs no XGBoost."""
+    try:
+        return list(json.loads((serving_folder(path) / _METRICS).read_text())["importances"])
+    except (OSError, KeyError, TypeError, ValueError):
+        raise _damaged(serving_folder(path)) from None
+
+
+def has_plan(path: StrPath) -> bool:
+    return is_tree_model(path) and bool(_read_signature(serving_folder(path)).get("has_plan"))
+
+
+def is_tree_model(path: StrPath) -> bool:
+    return (serving_folder(path) / SIGNATURE_FILE).is_file()
+
+
+def _read_signature(folder: Path) -> dict[str, Any]:
+    if not (folder / SIGNATURE_FILE).is_file():
+        raise InputError(
+            f"{folder} holds no tree model: {SIGNATURE_FILE} is not there. A model that a run_fn "
+            "wrote is loaded with the library that saved it."
+        )
+    try:
+        signature = json.loads((folder / SIGNATURE_FILE).read_text())
+        if signature["version"] <= SIGNATURE_VERSION:
+            return signature
+    except (KeyError, TypeError, ValueError):
+        raise _damaged(folder) from None
+    raise InputError(
+        f"{folder} has model format {signature['version']}; this release reads up to "
+        f"{SIGNATURE_VERSION}. Upgrade fullcount."
+    )
+
+
+def _damaged(folder: Path) -> InputError:
+    return InputError(f"{folder}: the model's files are damaged or incomplete. Train it again.")

@@ -1,0 +1,152 @@
+"""The folder that models are pushed to: a numbered version for each, and the last is in use."""
+
+import errno
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fullcount.errors import InputError
+from fullcount.storage import objects
+from fullcount.storage.client import concurrently
+from fullcount.storage.digests import folder_digests
+from fullcount.storage.files import TEMPORARY_GLOB, temporary_name
+from fullcount.storage.layout import VERSION_NAME, serving_folder, version_numbers
+from fullcount.storage.locks import confirm_leases
+from fullcount.storage.mirror import address, fetched, mirrored
+from fullcount.storage.objects import create
+from fullcount.storage.paths import Place, Url
+from fullcount.storage.places import discard, is_file
+
+PUSHED_VERSION = 1
+_LIST_FILE = "version.json"
+# In a store, an object here takes a version's number for good.
+_CLAIMS_FOLDER = ".claims"
+# Other servers take a folder for a model once it has this.
+_SAVED_MODEL_FILE = "saved_model.pb"
+ABANDONED_SECONDS = 86_400
+
+
+def push(model: Path, to: Place, name: str | None, added: Mapping[str, str] | None = None) -> Place:
+    """Returns the version that holds the model: a new one, unless the last does already.
+
+    `added` has the text of further files, by name.
+    """
+    source = serving_folder(model)
+    staging = temporary_name(mirrored(to) / "version")
+    try:
+        # Copies, since through a link an edit of either side would change the other.
+        shutil.copytree(source, staging)
+        (staging / _LIST_FILE).unlink(missing_ok=True)  # The source may be a version itself.
+        for file, text in (added or {}).items():
+            (staging / file).write_text(text, encoding="utf-8")
+        listed = {"version": PUSHED_VERSION, "name": name, "files": folder_digests(staging)}
+        with suppress(InputError):
+            if (last := last_version(to)) and checked_listing(last) == listed:
+                return last
+        (staging / _LIST_FILE).write_text(json.dumps(listed, indent=1) + "\n")
+        if isinstance(to, Url):
+            return _uploaded(staging, to)
+        _sync(staging)
+        return _published(staging, to)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        for left in staging.parent.glob(TEMPORARY_GLOB):  # By a push that was killed.
+            with suppress(OSError):
+                if time.time() - left.stat().st_ctime > ABANDONED_SECONDS:
+                    shutil.rmtree(left)
+
+
+def versions(to: Place) -> Iterator[Place]:
+    """Newest first. In a store, one that we began counts only once it has its list of files."""
+    if isinstance(to, Path):
+        yield from (to / str(number) for number in reversed(version_numbers(to)))
+    else:
+        yield from (own for own in _numbered(to) if not _is_unfinished(own))
+
+
+def last_version(to: Place) -> Place | None:
+    return next(versions(to), None)
+
+
+def remove_abandoned(to: Url) -> None:
+    """The versions that killed pushes began."""
+    claims = objects.find(to / _CLAIMS_FOLDER).items()
+    old = [to / name for name, own in claims if time.time() - own.modified > ABANDONED_SECONDS]
+    discard(own for own in set(old) & set(_numbered(to)) if _is_unfinished(own))
+
+
+def _numbered(folder: Url) -> list[Url]:
+    names = filter(VERSION_NAME.fullmatch, objects.children(folder))
+    return [folder / name for name in sorted(names, key=int, reverse=True)]
+
+
+def _is_unfinished(version: Url) -> bool:
+    claim = version.parent / _CLAIMS_FOLDER / version.name
+    return not is_file(version / _LIST_FILE) and is_file(claim)
+
+
+def checked_listing(place: Place) -> dict[str, Any] | None:
+    """Its list of files, after checking them. None for a folder that we did not push."""
+    version = fetched(place) if isinstance(place, Url) else place
+    if not (version / _LIST_FILE).exists():
+        return None
+    try:
+        listed = json.loads((version / _LIST_FILE).read_text())
+        is_later, found = listed["version"] > PUSHED_VERSION, folder_digests(version)
+        altered = [file for file, digest in listed["files"].items() if found.get(file) != digest]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        is_later, altered = False, [_LIST_FILE]
+    if is_later:
+        raise InputError(f"A later release pushed {address(version)}. Upgrade fullcount.")
+    if altered:
+        raise InputError(
+            f"{address(version / altered[0])} is missing or damaged. Push the model again."
+        )
+    return listed
+
+
+def _sync(folder: Path) -> None:
+    """Or a power cut could leave a version that has its name and not its content."""
+    for path in (*folder.rglob("*"), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        with suppress(OSError):  # Some file systems cannot sync a folder.
+            os.fsync(descriptor)
+        os.close(descriptor)
+
+
+def _published(staging: Path, to: Path) -> Path:
+    """A rename fails if another push has taken the number."""
+    number = max(version_numbers(to), default=0)
+    while True:
+        number += 1
+        try:
+            return staging.rename(to / str(number))
+        except OSError as error:
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY, errno.ENOTDIR):
+                raise
+
+
+def _uploaded(staging: Path, to: Url) -> Url:
+    """Creating a claim fails if another push has taken the number."""
+    taken = [*_numbered(to), *_numbered(to / _CLAIMS_FOLDER)]
+    number = max((int(own.name) for own in taken), default=0) + 1
+    while not create(to / _CLAIMS_FOLDER / str(number), uuid.uuid4().hex.encode()):
+        number += 1
+    version = to / str(number)
+
+    def upload(path: Path) -> None:
+        objects.upload(path, version / path.relative_to(staging))
+
+    last = [staging / _SAVED_MODEL_FILE, staging / _LIST_FILE]
+    others = [path for path in staging.rglob("*") if path.is_file() and path not in last]
+    concurrently(upload, others, objects.TRANSFERS_AT_ONCE)
+    confirm_leases()
+    for path in filter(Path.exists, last):
+        upload(path)
+    return version

@@ -1,0 +1,1 @@
+"""A config and its steps: running them, reusing their results, and the record of each run."""

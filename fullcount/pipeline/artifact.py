@@ -1,0 +1,141 @@
+"""An artifact as steps see it, and as TFX records it in ML Metadata.
+
+The ModelEvaluation and ModelBlessing artifacts.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import json_format
+
+from fullcount.data.manifest import Manifest
+from fullcount.errors import InputError
+from fullcount.storage.paths import StrPath, place_of
+from fullcount.storage.places import read_file
+
+# The properties that TFX's types declare. All others are custom properties.
+DECLARED: dict[str, dict[str, type]] = {
+    "Examples": {"span": int, "split_names": str, "version": int},
+    "ExampleStatistics": {"span": int, "split_names": str},
+    "ExampleAnomalies": {"span": int, "split_names": str},
+}
+# For each format of Examples, TFX's names of its payload and of its files.
+PAYLOADS = {"parquet": "FORMAT_PARQUET", "tfrecord": "FORMAT_TF_EXAMPLE"}
+_FILE_FORMATS = {"parquet": "parquet", "tfrecord": "tfrecords_gzip"}
+_VALUE_FIELDS = {str: "string_value", int: "int_value", float: "double_value"}
+
+
+@dataclass
+class Artifact:
+    """A folder, with the name of its TFX type and its properties."""
+
+    type: str
+    uri: str
+    declared: dict[str, Any] = field(default_factory=dict)
+    custom: dict[str, Any] = field(default_factory=dict)
+    id: int | None = None
+
+    @classmethod
+    def from_proto(cls, proto: Any, type: str) -> "Artifact":
+        declared, custom = map(read_values, (proto.properties, proto.custom_properties))
+        return cls(type, proto.uri, declared, custom, proto.id or None)
+
+    def write_to(self, proto: Any) -> None:
+        write_values(self.declared, proto.properties)
+        write_values(self.custom, proto.custom_properties)
+
+    @property
+    def splits(self) -> list[str]:
+        return json.loads(self.declared.get("split_names") or "[]")
+
+    @property
+    def payload(self) -> str:
+        return self.custom.get("payload_format") or PAYLOADS["tfrecord"]
+
+    @property
+    def is_table(self) -> bool:
+        """Whether these examples have columns, unlike SequenceExamples and other protos."""
+        return self.payload in PAYLOADS.values()
+
+    def describe_splits(self, splits: Sequence[str], source: "Artifact") -> None:
+        self.declared |= {"split_names": json.dumps(splits), "span": source.declared.get("span", 0)}
+
+    def describe_manifest(self, manifest: Manifest) -> None:
+        """Repeats the ledger for ML Metadata, and the layout of Examples for stock components."""
+        total, details = manifest.ledger.to_dict(), manifest.details
+        self.custom |= {
+            "rows_in": total["rows_in"],
+            "rows_out": total["rows_out"],
+            "rows_dropped": json.dumps(total["rows_dropped"]),
+            "rows_by_file": json.dumps(total["files"]),
+        }
+        counts = {key: details.get(key) for key in ("rows_offered", "rows_read")}
+        self.custom |= {key: rows for key, rows in counts.items() if rows is not None}
+        self.custom |= {
+            k: json.dumps(details[k]) for k in ("metrics", "time_split") if k in details
+        }
+        if "splits" in details:
+            self.declared["split_names"] = json.dumps(details["splits"])
+            self.custom["file_format"] = _FILE_FORMATS[details["format"]]
+            self.custom.setdefault("payload_format", PAYLOADS[details["format"]])
+
+
+Artifacts = Mapping[str, Sequence[Artifact]]
+
+
+def read_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    """One of ML Metadata's maps of properties, as plain values."""
+    found = {key: getattr(v, kind) for key, v in values.items() if (kind := v.WhichOneof("value"))}
+    return {k: v if type(v) in _VALUE_FIELDS else _struct(v) for k, v in found.items()}
+
+
+def write_values(values: Mapping[str, Any], target: Any) -> None:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            target[key].struct_value.update(value)
+        elif value is not None:
+            setattr(target[key], _VALUE_FIELDS[type(value)], value)
+
+
+def _struct(value: Any) -> Any:
+    return json_format.MessageToDict(value) if hasattr(value, "fields") else None
+
+
+EVALUATION_VERSION = 1
+# The custom property that keeps the main figures after the files are cleaned away.
+EVALUATION_KEY = "evaluation"
+_FILE = "evaluation.json"
+_DETAILS = ("intervals", "calibration", "confusion", "roc")
+
+
+def write_evaluation(evaluation: Artifact, blessing: Artifact, found: Mapping[str, Any]) -> None:
+    stored = {"version": EVALUATION_VERSION, **found}
+    Path(evaluation.uri, _FILE).write_text(json.dumps(stored, allow_nan=False) + "\n")
+    evaluation.custom[EVALUATION_KEY] = json.dumps(_without_details(stored))
+    Path(blessing.uri, "BLESSED" if found["blessed"] else "NOT_BLESSED").touch()
+    blessing.custom["blessed"] = int(found["blessed"])
+
+
+def read_evaluation(uri: StrPath, kept: str | None = None) -> dict[str, Any]:
+    """`kept` is the custom property, which stands in for a file that is gone or damaged."""
+    try:
+        stored = json.loads(read_file(place_of(uri) / _FILE) or b"")
+    except ValueError:
+        if kept is None:
+            raise
+        stored = json.loads(kept)
+    if stored.pop("version") > EVALUATION_VERSION:
+        raise InputError(f"A later release wrote {uri}. Upgrade fullcount.")
+    return stored
+
+
+def _without_details(figures: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in figures.items() if key not in _DETAILS}
+    for key in ("baseline", "test") if "version" in kept else ():
+        kept[key] = kept[key] and _without_details(kept[key])
+    return kept | (
+        {"slices": list(map(_without_details, kept["slices"]))} if "slices" in kept else {}
+    )

@@ -1,0 +1,268 @@
+"""Everything that decides a step's result, and how two such lists differ.
+
+What an execution leaves in ML Metadata about how its outputs came to be.
+
+A step's earlier results, found by recipe and checked by content before they are reused.
+"""
+
+import functools
+import importlib.metadata
+import json
+import operator
+import os
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from fullcount import __version__
+from fullcount.data.manifest import MANIFEST_NAME, read_manifest
+from fullcount.errors import InputError, listing
+from fullcount.pipeline.artifact import Artifact
+from fullcount.storage import places
+from fullcount.storage.digests import digest_of, file_digests, folder_digests, remember
+from fullcount.storage.layout import CACHE_FOLDER
+from fullcount.storage.mirror import mirrored
+from fullcount.storage.paths import Place, place_of
+
+_LIBRARIES = (
+    *("tfx", "tensorflow", "tensorflow-data-validation", "tensorflow-transform"),
+    *("xgboost", "xgboost-cpu", "pyarrow", "polars", "numpy"),
+)
+_SHOWN_CHARACTERS = 40
+_SHOWN_CHANGES = 4
+
+
+@dataclass(frozen=True)
+class CacheKey:
+    """`files`, `artifacts` and `code` give content digests: by path, by input key and by path."""
+
+    settings: Mapping[str, Any]
+    files: Mapping[str, str]
+    artifacts: Mapping[str, str]
+    code: Mapping[str, str]
+    versions: Mapping[str, str]
+
+    @property
+    def key(self) -> str:
+        # The order of the files is the order of the rows.
+        return digest_of([asdict(self._anywhere()), list(self.files)])
+
+    def _anywhere(self) -> "CacheKey":
+        """Without the folder of the user's code, which another machine has elsewhere."""
+        if not (self.code and (file := self.settings.get("module_file"))):
+            return self
+        folder = Path(file).resolve().parent
+        code = {os.path.relpath(path, folder): digest for path, digest in self.code.items()}
+        return replace(self, settings={**self.settings, "module_file": Path(file).name}, code=code)
+
+    @property
+    def work_key(self) -> str:
+        """Without the budget: the jobs whose results follow it name that themselves."""
+        return replace(self, settings={**self.settings, "memory": None}).key
+
+    def is_roomier(self, other: "CacheKey") -> bool:
+        """Whether it differs only in having had more memory."""
+        budgets = (recipe.settings.get("memory", 0) for recipe in (self, other))
+        return operator.gt(*budgets) and self.work_key == other.work_key
+
+    def changes_since(self, earlier: "CacheKey") -> str:
+        """What differs, as a clause to follow "because"."""
+        changes = [
+            *_file_changes("input", self.files, earlier.files),
+            *_file_changes("code", self.code, earlier.code),
+            *_value_changes(self.settings, earlier.settings),
+            *(f"its input `{k}` changed" for k in _differing(self.artifacts, earlier.artifacts)),
+            *_value_changes(self.versions, earlier.versions),
+        ]
+        if len(changes) > _SHOWN_CHANGES:
+            changes[_SHOWN_CHANGES:] = [f"{len(changes) - _SHOWN_CHANGES} more"]
+        return "; ".join(changes) or "the order of its input files changed"
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    """Our own version includes our source, which in a checkout changes under one number."""
+    sources = file_digests(sorted(Path(__file__).parents[1].rglob("*.py")))
+    versions = {
+        "fullcount": f"{__version__}+{digest_of(list(sources.values()))[:8]}",
+        "python": platform.python_version(),
+    }
+    for name in _LIBRARIES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def _file_changes(noun: str, now: Mapping[str, str], before: Mapping[str, str]) -> Iterator[str]:
+    differing = _differing(now, before)
+    for verb, paths in [
+        ("changed", [path for path in differing if path in now and path in before]),
+        ("added", [path for path in differing if path not in before]),
+        ("removed", [path for path in differing if path not in now]),
+    ]:
+        if paths:
+            files = "file was" if len(paths) == 1 else "files were"
+            yield f"{len(paths):,} {noun} {files} {verb} ({listing(Path(p).name for p in paths)})"
+
+
+def _value_changes(now: Mapping[str, Any], before: Mapping[str, Any]) -> Iterator[str]:
+    for key in _differing(now, before):
+        old, new = (json.dumps(side.get(key), ensure_ascii=False) for side in (before, now))
+        short = max(len(old), len(new)) <= _SHOWN_CHARACTERS
+        yield f"`{key}` went from {old} to {new}" if short else f"`{key}` changed"
+
+
+def _differing(now: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
+    # As JSON, since Python takes 1, 1.0 and True for equal.
+    return [k for k in {**before, **now} if digest_of(now.get(k)) != digest_of(before.get(k))]
+
+
+# Custom properties: of a step's main output, and of every output.
+PROVENANCE_KEY = "provenance"
+DIGEST_KEY = "content_digest"
+_PROVENANCE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """`reusable` is false where the step ran code that its recipe does not name."""
+
+    recipe: CacheKey
+    cached: bool
+    reason: str
+    reusable: bool
+
+    def to_json(self) -> str:
+        return json.dumps({"version": _PROVENANCE_VERSION, **asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Provenance":
+        stored = json.loads(text)
+        if stored.pop("version") > _PROVENANCE_VERSION:
+            raise InputError("A later release wrote this run's metadata. Upgrade fullcount.")
+        return cls(**{**stored, "recipe": CacheKey(**stored["recipe"])})
+
+
+FIRST_RUN = "it has no earlier result"
+_ENTRY_VERSION = 2
+
+# By the name of an output: its folder, or the digests of its files.
+Folders = Mapping[str, str]
+Contents = Mapping[str, Mapping[str, str]]
+IsPublished = Callable[[str, str], bool]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`folders` hold its newest copy. `properties` are each output's declared and custom ones."""
+
+    recipe: CacheKey
+    contents: Contents
+    properties: Mapping[str, Any]
+    folders: Folders = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, recipe: CacheKey, outputs: Mapping[str, Artifact]) -> "Result":
+        """What a step has just written."""
+        contents = {name: written_contents(artifact) for name, artifact in outputs.items()}
+        return cls(recipe, contents, {name: [a.declared, a.custom] for name, a in outputs.items()})
+
+
+def written_contents(artifact: Artifact) -> dict[str, str]:
+    """A manifest has the digests of the files that it lists, which may be only in a store."""
+    manifest = read_manifest(folder := mirrored(artifact.uri))
+    remember(folder, listed := {f.path: f.digest for f in manifest.files} if manifest else {})
+    return listed | folder_digests(folder)
+
+
+class Cache:
+    """One step's entries under a pipeline root. They point at artifacts, and hold no data."""
+
+    def __init__(self, root: Place, step: str) -> None:
+        self._root = root
+        self._folder = root / CACHE_FOLDER / step
+
+    def look_up(self, recipe: CacheKey, or_more_memory: bool = False) -> tuple[Result | None, str]:
+        """An intact result, if there is one, and why."""
+        if (result := _read(self._folder / f"{recipe.key}.json")) is None:
+            results = filter(None, map(_read, places.newest_first(self._folder)))
+            if (latest := next(results, None)) is None:
+                return None, FIRST_RUN
+            earlier = chain([latest], results) if or_more_memory else ()
+            if not (result := next((r for r in earlier if r.recipe.is_roomier(recipe)), None)):
+                return None, recipe.changes_since(latest.recipe)
+        if fault := self._first_fault(result.folders, result.contents):
+            return None, fault
+        # The next change is told from the newest entry. An object's time moves only by a write.
+        if isinstance(self._folder, Path):
+            os.utime(self._folder / f"{result.recipe.key}.json")
+        else:
+            self._write(result)
+        return (
+            result,
+            "nothing changed" if result.recipe.key == recipe.key else "only `memory` fell",
+        )
+
+    def adopt(
+        self, result: Result, outputs: Mapping[str, Artifact], is_published: IsPublished
+    ) -> bool:
+        """Points the outputs at the result's own folders, if they are all published."""
+        folders = {name: str(self._root / folder) for name, folder in result.folders.items()}
+        digests = {name: digest_of(files) for name, files in result.contents.items()}
+        if adopted := all(is_published(folders[name], digests[name]) for name in outputs):
+            for name, artifact in outputs.items():
+                artifact.uri, artifact.custom[DIGEST_KEY] = folders[name], digests[name]
+        return adopted
+
+    def restore(self, result: Result, outputs: Mapping[str, Artifact]) -> None:
+        for name, artifact in outputs.items():
+            source, (declared, custom) = self._root / result.folders[name], result.properties[name]
+            if source != (target := place_of(artifact.uri).absolute()):
+                places.copy_folder(source, target, MANIFEST_NAME)
+            artifact.declared = declared | artifact.declared
+            artifact.custom = custom | artifact.custom
+
+    def store(self, result: Result, outputs: Mapping[str, Artifact]) -> None:
+        """Paths are kept relative, so that a copied root does not lean on the original."""
+        copy = {name: os.path.relpath(a.uri, self._root) for name, a in outputs.items()}
+        self._write(replace(result, folders=copy))
+
+    def _write(self, result: Result) -> None:
+        with places.written_to(self._folder / f"{result.recipe.key}.json") as path:
+            path.write_text(json.dumps({"version": _ENTRY_VERSION, **asdict(result)}))
+
+    def _first_fault(self, copy: Folders, contents: Contents) -> str | None:
+        for name, written in contents.items():
+            folder = self._root / copy[name]
+            if not places.is_committed(folder):
+                return f"its output {folder} is missing"
+            found = places.contents(folder)
+            for file in {**written, **found}:
+                if found.get(file) != written.get(file):
+                    fault = "was altered" if file in written else "was added"
+                    return f"its output {folder / file} {fault if file in found else 'is missing'}"
+        return None
+
+
+def forget_removed(root: Place) -> None:
+    """Deletes the entries whose folders are gone."""
+
+    def is_gone(entry: Place) -> bool:
+        result = _read(entry)
+        return not (result and all(places.is_committed(root / f) for f in result.folders.values()))
+
+    steps = places.children(root / CACHE_FOLDER)
+    places.discard(entry for own in steps for entry in places.children(own) if is_gone(entry))
+
+
+def _read(path: Place) -> Result | None:
+    """None if it is absent, damaged or another release's: the step then simply runs."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(places.read_file(path) or b"")
+        if stored.pop("version") == _ENTRY_VERSION:
+            return Result(**{**stored, "recipe": CacheKey(**stored["recipe"])})
+    return None

@@ -1,0 +1,157 @@
+"""A config, section by section."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from fullcount.data.ingest.settings import IngestSettings
+from fullcount.engine import Parallelism
+from fullcount.errors import InputError
+from fullcount.evaluation.options import EvaluationOptions
+from fullcount.read_options import ReadOptions
+from fullcount.storage.paths import Place
+
+
+@dataclass(frozen=True)
+class InputConfig:
+    path: str
+    options: ReadOptions
+    derive: Mapping[str, str] = field(default_factory=dict)
+    where: str | None = None
+
+
+@dataclass(frozen=True)
+class TransformConfig:
+    module_file: str | None = None
+    statistics: bool = True
+    custom_config: dict[str, Any] | None = None
+    format: str | None = None
+    exclude: Sequence[str] = ()
+    keep_filled_labels: bool = False
+    graph: bool | None = None
+
+
+@dataclass(frozen=True)
+class RunFnConfig:
+    """The `trainer` keys for a user's own `run_fn`."""
+
+    module_file: str | None = None
+    custom_config: Mapping[str, Any] | None = None
+    train_steps: int | None = None
+    eval_steps: int | None = None
+
+
+@dataclass(frozen=True)
+class ValidationConfig:
+    schema: str | None = None
+    stop_on: Sequence[str] = ()
+    skew_threshold: float = 0.1
+    drift_threshold: float = 0.1
+    per: str = "split"
+
+
+@dataclass(frozen=True)
+class MetadataConfig:
+    """The config's `metadata` keys. Without `host`, the store is a file in the output folder.
+
+    Attributes:
+        password_env: The name of the environment variable that holds the password.
+        ssl_ca: A certificate authority's file, to verify the server over TLS.
+    """
+
+    host: str | None = None
+    port: int = 3306
+    database: str | None = None
+    user: str | None = None
+    password_env: str | None = None
+    ssl_ca: str | None = None
+
+    def problems(self) -> list[str]:
+        if self.host is None:
+            given = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+            return [f"{key} is for a MySQL server, and needs metadata.host." for key in given]
+        found = [
+            f"{key} is required with metadata.host."
+            for key in ("database", "user")
+            if not getattr(self, key)
+        ]
+        # No value is quoted: it may be a URL with a password in it, or the password itself.
+        if not re.fullmatch(r"[\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*", self.host):
+            found.append("host must be a bare name or address, with no scheme, user or port.")
+        if not 0 < self.port < 2**16:
+            found.append("port must be between 1 and 65535.")
+        # ML Metadata puts the name into its SQL unquoted.
+        if self.database and not re.fullmatch(r"[A-Za-z_]\w{0,63}", self.database, re.ASCII):
+            found.append("database may hold only letters, digits and _, up to 64.")
+        if self.password_env is not None and not self.password_env.isidentifier():
+            found.append("password_env must be the name of an environment variable.")
+        return found
+
+
+@dataclass(frozen=True)
+class Config:
+    """A validated config, with absolute paths.
+
+    Attributes:
+        splits: Each split's share of the rows, its period or its file pattern.
+        trees: The TreeOptions keys that were given.
+        overrides: A component's own parallelism, by its section.
+        lines: The line of each dotted key in the file `path`.
+    """
+
+    name: str
+    input: InputConfig
+    splits: Mapping[str, int | str]
+    examples: IngestSettings
+    transform: TransformConfig
+    trees: Mapping[str, Any]
+    run_fn: RunFnConfig
+    parallelism: Parallelism
+    output: Place
+    validation: ValidationConfig
+    metadata: MetadataConfig
+    overrides: Mapping[str, Parallelism]
+    features: Any = None
+    evaluation: EvaluationOptions | None = None
+    push_to: str | None = None
+    path: str = field(default="", repr=False)
+    lines: Mapping[str, int] = field(default_factory=dict, repr=False)
+
+    @property
+    def ingest(self) -> IngestSettings:
+        """All of ExampleGen's settings but those for reading."""
+        selective = replace(self.examples, derive=self.input.derive, where=self.input.where)
+        per = None if self.validation.per == "split" else self.validation.per
+        return replace(selective, profile_per=per).divided_as(self.splits)
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether Transform writes a transform graph, and so loads TensorFlow."""
+        if self.transform.graph is not None:
+            return self.transform.graph
+        return self.features is None or self.run_fn.module_file is not None
+
+    @contextmanager
+    def placing_errors(self) -> Iterator[None]:
+        """Puts the file and line before each line of an error that starts with "key: "."""
+        try:
+            yield
+        except InputError as error:
+            error.args = ("\n".join(map(self._placed, str(error).split("\n"))),)
+            raise
+
+    def _placed(self, message: str) -> str:
+        lines = [line for key, line in self.lines.items() if message.startswith(f"{key}: ")]
+        return f"{self.path}, line {lines[-1]}: {message}" if lines else message
+
+    @property
+    def files(self) -> dict[str, str]:
+        """The module files and the schema that it names, by their keys."""
+        named = {
+            "transform.module_file": self.transform.module_file,
+            "trainer.module_file": self.run_fn.module_file,
+            "validation.schema": self.validation.schema,
+        }
+        return {key: file for key, file in named.items() if file}

@@ -1,0 +1,260 @@
+"""What can be wrong with a config whose keys all have the right types.
+
+Reads a config, and lists all its problems at once.
+"""
+
+import glob
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fullcount.data.ingest.settings import IngestSettings
+from fullcount.engine import Parallelism
+from fullcount.errors import InputError, quote, refuse, suggestion
+from fullcount.evaluation.options import METRICS, EvaluationOptions
+from fullcount.features.spec import spec_problems
+from fullcount.model.options import TreeOptions
+from fullcount.pipeline.config import (
+    Config,
+    InputConfig,
+    MetadataConfig,
+    RunFnConfig,
+    TransformConfig,
+    ValidationConfig,
+)
+from fullcount.pipeline.yaml_fields import FieldReader, field_types
+from fullcount.read_options import ReadOptions
+from fullcount.statistics.findings import KINDS
+from fullcount.storage.layout import SUFFIXES
+from fullcount.storage.listing import would_list
+from fullcount.storage.paths import Place, StrPath, Url, has_password, output_place, scheme_of
+
+_PER = ("split", "partition", "file")
+_BEAM_CREDENTIALS = {"--s3_access_key_id", "--s3_secret_access_key", "--s3_session_token"}
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
+
+
+def config_problems(config: Config) -> Iterator[str]:
+    """Each starts with the key that it is about."""
+    sections: dict[str, Iterable[str]] = {
+        "input": config.input.options.problems(),
+        "examples": config.examples.problems(),
+        "trainer": TreeOptions(**{"label": "?", **config.trees}).problems(),
+        "validation": _validation_problems(config.validation),
+        "evaluation": _evaluation_problems(config),
+        "metadata": config.metadata.problems(),
+    }
+    yield from (f"{key}.{problem}" for key, problems in sections.items() for problem in problems)
+    if not _NAME.fullmatch(config.name):
+        yield "name may hold only letters, digits, - and _."
+    for key in ("examples", "transform"):
+        if (format := getattr(config, key).format) not in (None, *SUFFIXES):
+            yield f"{key}.format cannot be {format!r}. {suggestion(format, SUFFIXES)}"
+    if config.run_fn.module_file is None:
+        for key in (key for key, value in vars(config.run_fn).items() if value is not None):
+            yield f"trainer.{key} is for a run_fn, and needs trainer.module_file."
+    yield from _place_problems(config)
+    yield from _split_problems(config)
+    yield from config.ingest.sql_problems()
+    yield from _feature_problems(config)
+
+
+def _evaluation_problems(config: Config) -> Iterator[str]:
+    if (options := config.evaluation) is None:
+        return
+    yield from (problems := list(options.problems()))
+    task = TreeOptions(**{"label": "?", **config.trees}).stated_task
+    yield from options.task_problems(task) if task in METRICS and not problems else ()
+    if options.output is not None and config.run_fn.module_file is None:
+        yield "output is for a run_fn, and needs trainer.module_file."
+
+
+def _feature_problems(config: Config) -> Iterator[str]:
+    if config.features is not None:
+        yield from spec_problems(config.features)
+        if config.transform.module_file:
+            yield "features and transform.module_file exclude each other. Remove one."
+    has_code = config.transform.module_file or config.run_fn.module_file
+    if config.transform.graph is False and has_code:
+        yield "transform.graph cannot be false with a module_file, which needs the graph."
+
+
+def _place_problems(config: Config) -> Iterator[str]:
+    source, output = config.input.path, config.output
+    if has_password(source):
+        yield "input.path holds a password, which the run would record. Remove it."
+    if isinstance(output, Url):
+        is_read = source and would_list(source, output / "ExampleGen/examples/1/Split-a/part")
+    elif is_read := source and output.is_relative_to(source):
+        is_read = not any(part.startswith((".", "_")) for part in output.relative_to(source).parts)
+    if is_read:
+        yield "output is inside input.path, so results would be read as data. Move it."
+    if config.push_to and source and would_list(source, f"{config.push_to}/1/model.json"):
+        yield "push.to is inside input.path, so models would be read as data. Move it."
+    yield from (f"{k} must be a local file." for k, file in config.files.items() if scheme_of(file))
+
+
+def credential_problems(config: Config) -> Iterator[str]:
+    """Beam's own would be recorded and compiled, and our workers would not use them."""
+    parallelisms = [config.parallelism, *config.overrides.values()]
+    flags = {arg.partition("=")[0] for own in parallelisms for arg in own.beam_args}
+    for flag in sorted(flags & _BEAM_CREDENTIALS) if isinstance(config.output, Url) else ():
+        yield f"beam_args cannot hold {flag}. Give each machine AWS's variables, files or a role."
+
+
+def _validation_problems(validation: ValidationConfig) -> Iterator[str]:
+    for name in validation.stop_on:
+        if name not in KINDS:
+            yield f"stop_on cannot hold {quote(name)}. {suggestion(name, KINDS)}"
+    if validation.per not in _PER:
+        yield f"per cannot be {quote(validation.per)}. {suggestion(validation.per, _PER)}"
+    for key in ("skew_threshold", "drift_threshold"):
+        if not 0 <= getattr(validation, key) <= 1:
+            yield f"{key} must be between 0 and 1."
+
+
+def _split_problems(config: Config) -> Iterator[str]:
+    shares = [share for share in config.splits.values() if isinstance(share, int)]
+    if missing := [name for name in ("train", "eval") if name not in config.splits]:
+        yield f"splits needs {' and '.join(missing)}."
+    if not all(map(_NAME.fullmatch, config.splits)):
+        yield "splits must have names of only letters, digits, - and _."
+    fractions = any(re.fullmatch(r"\d*\.\d+|\d+%", str(share)) for share in config.splits.values())
+    if config.ingest.periods or (config.examples.split_by_time and min(shares, default=1) > 0):
+        yield from config.ingest.time_problems()
+    elif "rest" in config.splits.values():
+        yield "splits can hold `rest`, durations and dates only with examples.split_by_time."
+    elif fractions or 0 < len(shares) < len(config.splits) or min(shares, default=1) < 1:
+        yield "splits must all be whole shares, such as {train: 4, eval: 1}, or all file patterns."
+    elif not shares and config.examples.split_by:
+        yield "examples.split_by has no use when splits are file patterns."
+
+
+_OWN_PARALLELISM = {"parallelism": field_types(Parallelism)}
+_EXAMPLES_FIELDS = field_types(
+    IngestSettings,
+    besides=("shares", "opaque_records", "derive", "where", "periods", "profile_per"),
+)
+_SQL_FIELDS = field_types(InputConfig, besides=("path", "options"))
+_PATHS = (
+    *("input.path", "transform.module_file", "trainer.module_file"),
+    *("validation.schema", "metadata.ssl_ca"),
+)
+_FIELDS: dict[str, Any] = {
+    "name": str,
+    "input": {"path": str, **field_types(ReadOptions), **_SQL_FIELDS},
+    "splits": Mapping[str, int | str],
+    **_OWN_PARALLELISM,
+    "examples": _EXAMPLES_FIELDS | _OWN_PARALLELISM,
+    "statistics": _OWN_PARALLELISM,
+    "features": str | Mapping[str, Any],
+    "transform": field_types(TransformConfig) | _OWN_PARALLELISM,
+    "trainer": field_types(TreeOptions) | field_types(RunFnConfig) | _OWN_PARALLELISM,
+    "validation": field_types(ValidationConfig),
+    "evaluation": field_types(EvaluationOptions) | _OWN_PARALLELISM,
+    "push": {"to": str},
+    "metadata": field_types(MetadataConfig),
+    "output": str,
+}
+
+
+def load_config(
+    path: StrPath, output: StrPath | None = None, *, needs_input: bool = False
+) -> Config:
+    """Reads and validates a config, and lists all of its problems in one InputError.
+
+    Args:
+        output: Replaces the config's `output`.
+        needs_input: Also check that the input and the module files exist.
+    """
+    reader, folder = FieldReader(), Path(path).absolute().parent
+    values = reader.section(_parse(Path(path)), _FIELDS)
+    sections = {key: values.get(key, {}) for key, kind in _FIELDS.items() if isinstance(kind, dict)}
+    for key in ("name", "input.path", "trainer.label", *["push.to"] * ("push" in values)):
+        section, _, name = key.rpartition(".")
+        is_reported = any(text.startswith(f"{key} must") for _, text in reader.problems)
+        if name not in (sections[section] if section else values) and not is_reported:
+            reader.report(f"{key} is required.")
+    for section, name in (key.split(".") for key in _PATHS):
+        if name in sections[section]:
+            given = sections[section][name]
+            sections[section][name] = found = _resolve(folder, given)
+            if needs_input and not scheme_of(found) and not _exists(folder, given):
+                reader.report(f"{section}.{name}: {found} does not exist.")
+
+    overrides = {
+        key: _parallelism(reader, section.pop("parallelism"), f"{key}.parallelism")
+        for key, section in sections.items()
+        if "parallelism" in section
+    }
+    trainer, name = sections["trainer"], values.get("name", "unnamed")
+    run_fn = {key: trainer.pop(key) for key in field_types(RunFnConfig) if key in trainer}
+    sql = {key: sections["input"].pop(key) for key in _SQL_FIELDS if key in sections["input"]}
+    own = partial(_place, reader, folder)
+    place = output_place(output) if output else own("output", values.get("output", f"runs/{name}"))
+    config = Config(
+        name,
+        InputConfig(sections["input"].pop("path", ""), ReadOptions(**sections["input"]), **sql),
+        values.get("splits", {"train": 2, "eval": 1}),
+        IngestSettings(**sections["examples"]),
+        TransformConfig(**sections["transform"]),
+        trainer,
+        RunFnConfig(**run_fn),
+        _parallelism(reader, sections["parallelism"], "parallelism"),
+        place.absolute(),
+        ValidationConfig(**sections["validation"]),
+        MetadataConfig(**sections["metadata"]),
+        overrides,
+        values.get("features"),
+        EvaluationOptions(**sections["evaluation"]) if "evaluation" in values else None,
+        str(own("push.to", sections["push"]["to"])) if "to" in sections["push"] else None,
+        str(path),
+        reader.lines,
+    )
+    for message in config_problems(config):
+        reader.report(message)
+    refuse("", (f"{path}, line {line}: {text}" for line, text in sorted(reader.problems)))
+    return config
+
+
+def _parse(path: Path) -> Any:
+    try:
+        return yaml.compose(path.read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give the path of a YAML config.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InputError(f"{path}, line {line}: not valid YAML: {error.problem}.") from None
+    except yaml.YAMLError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _resolve(folder: Path, path: str) -> str:
+    return path if scheme_of(path) else os.path.normpath(folder / os.path.expanduser(path))
+
+
+def _place(reader: FieldReader, folder: Path, key: str, given: str) -> Place:
+    try:
+        return output_place(_resolve(folder, given))
+    except InputError as error:
+        reader.report(f"{key} cannot be used: {error}")
+        return Path(os.devnull)
+
+
+def _exists(folder: Path, path: str) -> bool:
+    matches = glob.iglob(os.path.expanduser(path), root_dir=folder, recursive=True)
+    return os.path.exists(_resolve(folder, path)) or any(matches)
+
+
+def _parallelism(reader: FieldReader, values: dict[str, Any], key: str) -> Parallelism:
+    try:
+        return Parallelism(**values)
+    except InputError as error:
+        for problem in str(error).splitlines():
+            reader.report(f"{key}.{problem}")
+        return Parallelism()

@@ -1,0 +1,132 @@
+"""The steps that a config describes, and what feeds each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fullcount.errors import refuse
+from fullcount.model.options import TreeOptions
+from fullcount.pipeline import settings as steps
+from fullcount.pipeline.config import Config
+from fullcount.pipeline.settings import EvaluationGateSettings, EvaluatorSettings, PusherSettings
+from fullcount.pipeline.step import Settings
+
+_EXAMPLES = ("ExampleGen", "examples")
+_STATISTICS = ("StatisticsGen", "statistics")
+_SCHEMA = ("SchemaGen", "schema")
+_MODEL = ("Trainer", "model")
+
+
+@dataclass(frozen=True)
+class Node:
+    """A step with its settings.
+
+    Attributes:
+        inputs: By key, the node and the output that feed it.
+        section: The config's section that may give it a parallelism of its own.
+        after: Nodes that it waits for without reading anything of theirs.
+    """
+
+    settings: Settings
+    inputs: Mapping[str, tuple[str, str]]
+    section: str | None = None
+    after: Sequence[str] = ()
+
+    @property
+    def upstream(self) -> list[str]:
+        return list(dict.fromkeys([*(name for name, _ in self.inputs.values()), *self.after]))
+
+
+def graph_of(config: Config) -> dict[str, Node]:
+    """The nodes by name, in an order in which they can run."""
+    validation = config.validation
+    limits = steps.ValidatorSettings(
+        float(validation.skew_threshold), float(validation.drift_threshold)
+    )
+    gate = Node(
+        steps.GateSettings(validation.stop_on), {"anomalies": ("ExampleValidator", "anomalies")}
+    )
+    gates = {"ValidationGate": gate} if validation.stop_on else {}
+    transformed = {
+        "schema": _SCHEMA,
+        "examples": ("Transform", "transformed_examples"),
+        "transform_graph": ("Transform", "transform_graph"),
+    }
+    raw = {"examples": _EXAMPLES, "schema": _SCHEMA}
+    has_plan = config.transform.module_file is None
+    raw |= {"statistics": _STATISTICS} if has_plan else {}
+    statistics = steps.StatisticsSettings(keep_counts=has_plan)
+    validated = {"statistics": _STATISTICS, "schema": _SCHEMA}
+    validated |= {"examples": _EXAMPLES} if config.ingest.profile_per else {}
+    return {
+        "ExampleGen": Node(_example_gen_settings(config), {}, "examples"),
+        "StatisticsGen": Node(statistics, {"examples": _EXAMPLES}, "statistics"),
+        "SchemaGen": Node(steps.SchemaSettings(validation.schema), {"statistics": _STATISTICS}),
+        "ExampleValidator": Node(limits, validated),
+        **gates,
+        "Transform": Node(_transform_settings(config), raw, "transform", after=list(gates)),
+        "Trainer": Node(_trainer_settings(config), transformed, "trainer"),
+        **_after_training(config),
+    }
+
+
+def _after_training(config: Config) -> dict[str, Node]:
+    """The Evaluator's baseline is found when it starts."""
+    nodes, pushed = dict[str, Node](), {"model": _MODEL}
+    if (options := config.evaluation) is not None:
+        inputs, label = {"examples": _EXAMPLES, "model": _MODEL}, None
+        if config.run_fn.module_file:
+            inputs["transform_graph"], label = (
+                ("Transform", "transform_graph"),
+                config.trees["label"],
+            )
+        nodes["Evaluator"] = Node(EvaluatorSettings(options, label), inputs, "evaluation")
+        pushed["model_blessing"] = "Evaluator", "blessing"
+        if options.gate:
+            judged = {"evaluation": ("Evaluator", "evaluation")}
+            nodes["EvaluationGate"] = Node(EvaluationGateSettings(), judged)
+    if config.push_to:
+        settings = PusherSettings(config.push_to, config.name)
+        nodes["Pusher"] = Node(settings, pushed, after=list(nodes)[1:])
+    return nodes
+
+
+def upstream_of(graph: Mapping[str, Node]) -> dict[str, list[str]]:
+    return {name: node.upstream for name, node in graph.items()}
+
+
+def input_types(graph: Mapping[str, Node], name: str) -> dict[str, str]:
+    inputs = graph[name].inputs.items()
+    return {key: graph[source].settings.outputs()[output] for key, (source, output) in inputs}
+
+
+def _example_gen_settings(config: Config) -> steps.ExampleGenSettings:
+    ingest = config.ingest
+    # "single_split" is TFX's name for input that is yet to be divided.
+    patterns: Any = {"single_split": "*"} if ingest.shares else config.splits
+    return steps.ExampleGenSettings(config.input.path, patterns, config.input.options, ingest)
+
+
+def _transform_settings(config: Config) -> steps.TransformSettings:
+    given = config.transform
+    return steps.TransformSettings(
+        given.module_file,
+        custom_config=given.custom_config,
+        label=config.trees["label"],
+        features=config.features,
+        graph=None if given.module_file else config.has_graph,
+        weight=None if config.features is None else config.trees.get("weight"),
+        exclude=given.exclude,
+        keep_filled_labels=given.keep_filled_labels,
+        output_format=given.format,
+        disable_statistics=not given.statistics,
+        disable_analyzer_cache=True,  # It spares old spans, and a config's rows are one span.
+    )
+
+
+def _trainer_settings(config: Config) -> steps.TrainerSettings:
+    options, given = TreeOptions(**config.trees), config.run_fn
+    if given.module_file:
+        refuse("Trainer", options.problems_for_run_fn())
+    args: Any = [{"num_steps": n} if n else {} for n in (given.train_steps, given.eval_steps)]
+    return steps.TrainerSettings(options, given.module_file, None, given.custom_config, *args)

@@ -1,0 +1,113 @@
+"""What every step is: a function of its settings and of one execution."""
+
+import json
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from fullcount.engine import Parallelism
+from fullcount.engine.user_modules import UserModule
+from fullcount.pipeline.artifact import Artifacts
+from fullcount.storage.digests import digest_of, file_digests
+from fullcount.storage.paths import scheme_of
+
+# Parameters that TFX writes as a proto's JSON, which it indents.
+_PROTOS = ("input_config", "output_config", "splits_config", "train_args", "eval_args")
+
+
+@dataclass(frozen=True)
+class Execution:
+    """`work_dir` is on the outputs' disk, and survives until the step succeeds."""
+
+    inputs: Artifacts
+    outputs: Artifacts
+    parallelism: Parallelism
+    work_dir: Path
+
+    def input_folder(self, key: str) -> Path | None:
+        return Path(self.inputs[key][0].uri).absolute() if self.inputs.get(key) else None
+
+
+class Settings:
+    """The base of each step's frozen dataclass. None of these loads the step's libraries."""
+
+    # As "module:function" in `steps`. It is imported only if it has to run.
+    FUNCTION: ClassVar[str]
+    # Each output's type by its key. The first is the main one.
+    OUTPUTS: ClassVar[Mapping[str, str]] = {}
+    # Whether the memory budget can change the result.
+    FOLLOWS_MEMORY: ClassVar[bool] = False
+    # Whether more memory only makes it more exact, so that such a result serves a smaller budget.
+    GAINS_FROM_MEMORY: ClassVar[bool] = False
+
+    def function(self) -> Callable[[Any, Execution], None]:
+        return pkgutil.resolve_name(f"{__package__}.steps.{self.FUNCTION}")
+
+    def outputs(self) -> dict[str, str]:
+        return dict(self.OUTPUTS)
+
+    def parameters(self) -> dict[str, Any]:
+        """The settings as plain data, under the names that a TFX component has for them."""
+        return dict(vars(self))
+
+    def resolved(self) -> "Settings":
+        """The same, with what only the start of a run can settle."""
+        return self
+
+    def files(self) -> Sequence[str]:
+        """What the step reads from outside its input artifacts."""
+        return ()
+
+    def modules(self) -> Sequence[UserModule]:
+        return ()
+
+    def links(self, inputs: Artifacts) -> dict[str, dict[str, Any]]:
+        """By output, the custom properties that name inputs. A reused result gets today's."""
+        return {}
+
+    def why_stale(self, properties: Mapping[str, Any]) -> str | None:
+        """Why an intact result with these main properties no longer holds, outside its folders."""
+        return None
+
+    def reads_examples_itself(self) -> bool:
+        """Whether it needs their files on this machine even where workers run its jobs."""
+        return False
+
+    def runs_in_concert(self) -> bool:
+        """Whether other processes execute it too and wait for this one, so that none may skip."""
+        return False
+
+    @property
+    def module_digest(self) -> str | None:
+        """Makes TFX's cache notice an edit."""
+        file = getattr(self, "module_file", None)
+        is_local = isinstance(file, str) and not scheme_of(file)
+        return digest_of(list(self.code.values())) if is_local else None
+
+    def recall_code(self, earlier: Mapping[str, str]) -> None:
+        """Takes an earlier run's `code` if none of it changed, so that no module has to be run."""
+        named = {str(file) for module in self.modules() for file in module.files(may_run=False)}
+        with suppress(OSError):
+            if named <= earlier.keys() and file_digests(earlier) == earlier:
+                vars(self)["code"] = dict(earlier)
+
+    @cached_property
+    def code(self) -> dict[str, str]:
+        """The digests of the modules' files."""
+        return file_digests(file for module in self.modules() for file in module.files())
+
+
+def execution_properties(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Parameters as TFX passes and records them: numbers, text, and JSON for anything else."""
+
+    def encoded(key: str, value: Any) -> Any:
+        if key == "custom_config" or isinstance(value, dict | list | tuple):
+            return json.dumps(value, sort_keys=True, indent=2 if key in _PROTOS else None)
+        return int(value) if isinstance(value, bool) else value
+
+    found = {key: encoded(key, value) for key, value in parameters.items()}
+    return {key: value for key, value in found.items() if value is not None}

@@ -1,0 +1,114 @@
+"""Evaluator: a model's metrics by slice, beside its baseline's, and the gate's verdict.
+
+Stops a run whose model was not blessed. It is a step, so that the evaluation is published.
+
+Pusher: publishes a blessed model as the next numbered version.
+"""
+
+import shutil
+from pathlib import Path
+
+from fullcount.data.column_formats import ColumnFormats, differing, from_stored
+from fullcount.data.examples import open_examples
+from fullcount.data.manifest import read_manifest, write_manifest
+from fullcount.errors import InputError, ValidationStop, notify, quote
+from fullcount.evaluation.evaluator import Trial, evaluate
+from fullcount.evaluation.gate import describe
+from fullcount.evaluation.labels import Labeller
+from fullcount.evaluation.models import Trees, open_model
+from fullcount.evaluation.slices import Splits
+from fullcount.features.plan import Plan
+from fullcount.model.publishing import publish
+from fullcount.model.tree_model import unpack_transform
+from fullcount.model.versions import checked_listing
+from fullcount.pipeline.artifact import EVALUATION_KEY, read_evaluation, write_evaluation
+from fullcount.pipeline.settings import EvaluationGateSettings, EvaluatorSettings, PusherSettings
+from fullcount.pipeline.step import Execution
+from fullcount.storage.digests import digest_of
+from fullcount.storage.files import link_or_copy
+from fullcount.storage.layout import graph_in, plan_in, serving_folder
+from fullcount.storage.paths import place_of
+
+
+def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
+    for source in (own for own in execution.inputs["examples"] if not own.is_table):
+        raise InputError(f"{source.uri} holds {source.payload}. Use stock Evaluator for these.")
+    spans = [open_examples(artifact.uri) for artifact in execution.inputs["examples"]]
+    splits, options = Splits(spans, settings.example_splits), settings.options
+    folder = Path(execution.inputs["model"][0].uri).absolute()
+    if isinstance(model := open_model(folder, options.output), Trees):
+        labeller = _for_trees(settings, model, folder, splits, execution.work_dir / "graph")
+    else:
+        labeller = _for_run_fn(settings, execution.input_folder("transform_graph"), splits)
+    if (labeller.plan or labeller.graph) and any(s.details.get("is_transformed") for s in spans):
+        raise InputError(
+            "Evaluator: these examples are transformed, and the model does that itself. Give it "
+            "the raw examples that ExampleGen wrote."
+        )
+    baseline = execution.input_folder("baseline_model")
+    trial = Trial(options, splits, model, labeller, baseline, settings.baseline_fault)
+    ledger, found = evaluate(trial, execution.parallelism, execution.work_dir)
+    (evaluation,), (blessing,) = execution.outputs["evaluation"], execution.outputs["blessing"]
+    write_evaluation(evaluation, blessing, found)
+    write_manifest(evaluation.uri, ledger, {"metrics": found["metrics"]})
+    for note in found["notes"]:
+        notify(note)
+
+
+def _for_trees(
+    settings: EvaluatorSettings, model: Trees, folder: Path, splits: Splits, scratch: Path
+) -> Labeller:
+    trees = model.predictor.model
+    if settings.label not in (None, label := trees.target.label):
+        raise InputError(f"Evaluator label: the model predicts {quote(label)}. Remove it.")
+    if settings.options.output is not None:
+        raise InputError("evaluation.output: only a run_fn's model has several. Remove it.")
+    plan = model.predictor.plan and Plan.load(model.predictor.plan.folder, derives=False)
+    graph = None if plan else unpack_transform(folder, scratch)
+    formats = _conversions(trees.formats, splits)
+    return Labeller(label, trees.weight, formats, plan, graph, trees.label_care)
+
+
+def _for_run_fn(settings: EvaluatorSettings, transform: Path | None, splits: Splits) -> Labeller:
+    if not settings.label:
+        raise InputError("Evaluator: a run_fn's model does not say what it predicts. Give `label`.")
+    manifest, plan = transform and read_manifest(transform), plan_in(transform)
+    details = manifest.details if manifest else {}
+    formats = _conversions(from_stored(details.get("readings")), splits)
+    if plan:
+        return Labeller(settings.label, None, formats, Plan.load(plan, derives=False))
+    care = details.get("label_care")
+    return Labeller(settings.label, None, formats, None, graph_in(transform), care)
+
+
+def _conversions(wanted: ColumnFormats | None, splits: Splits) -> ColumnFormats:
+    found = {name: own for name, own in splits.formats.items() if name in (wanted or {})}
+    return differing(wanted or {}, found)
+
+
+def gate(settings: EvaluationGateSettings, execution: Execution) -> None:
+    (artifact,) = execution.inputs["evaluation"]
+    if failures := read_evaluation(artifact.uri, artifact.custom.get(EVALUATION_KEY))["failures"]:
+        lines = "".join(f"  {line}\n" for line in describe(failures))
+        raise ValidationStop(
+            f"The gate did not bless the model, so it is not used:\n{lines}Correct the data or the "
+            "settings, or change `evaluation.gate`. `fullcount promote` uses a model regardless."
+        )
+
+
+def pusher(settings: PusherSettings, execution: Execution) -> None:
+    (model,), (pushed,) = execution.inputs["model"], execution.outputs["pushed_model"]
+    verdicts = (execution.inputs.get(key, ()) for key in ("model_blessing", "infra_blessing"))
+    if any(verdict.custom.get("blessed") != 1 for own in verdicts for verdict in own):
+        notify("The model is not blessed, so it is not pushed.")
+        pushed.custom["pushed"] = 0
+        return
+    version = publish(Path(model.uri), place_of(settings.to), settings.name)
+    source = serving_folder(model.uri)
+    shutil.copytree(source, pushed.uri, copy_function=link_or_copy, dirs_exist_ok=True)
+    pushed.custom |= {
+        "pushed": 1,
+        "pushed_destination": str(version),
+        "pushed_version": version.name,
+        "pushed_digest": digest_of(checked_listing(version)),
+    }

@@ -1,0 +1,93 @@
+"""Transform with a preprocessing_fn. Importing this loads TensorFlow."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.readers.dataset import Chain
+from fullcount.engine.runner import start_workers
+from fullcount.engine.user_modules import function_in
+from fullcount.errors import listing, notify, quote
+from fullcount.features.raw_schema import fitted_to
+from fullcount.pipeline.settings import TransformSettings
+from fullcount.pipeline.step import Execution
+from fullcount.pipeline.steps.transform import TransformRun, function_by_name
+from fullcount.tensorflow.transform.analysis import Caches
+from fullcount.tensorflow.transform.fitting import Fitted, Preprocessing, fit
+from fullcount.tensorflow.transform.program import NEEDS
+from fullcount.tensorflow.transform.statistics import stats_options
+
+_UPDATER = "stats_options_updater_fn"
+
+
+def transform_by_function(settings: TransformSettings, execution: Execution) -> None:
+    _fit_and_apply(TransformRun(settings, execution), execution.input_folder("analyzer_cache"))
+    gc.collect()  # Graphs are cycles, and hold lookup tables that the next step has no use for.
+
+
+def _fit_and_apply(run: TransformRun, old_cache: Path | None) -> None:
+    settings, graph_dir = run.settings, run.staged("transform_graph")
+    new_cache = None if settings.disable_analyzer_cache else run.staged("updated_analyzer_cache")
+    # Tracing takes seconds, on one core.
+    start_workers(Chain(run.raw_analysed).units, run.parallelism, NEEDS, fit.__module__)
+    with _user_functions(run) as (function, updater):
+        run.convert_columns()
+        scratch, caches = run.work_dir / "analysis", Caches(old_cache, new_cache)
+        fitted = fit(function, run.analysed, graph_dir, run.parallelism, scratch, caches)
+        run.transform(fitted.materialize, fitted.output_sources.get(str(settings.label), ()))
+        _note_lost_detail(fitted, run.formats or {}, run.format)
+        if not settings.disable_statistics:
+            read = dict.fromkeys([*fitted.transform.input_columns, *fitted.analysis.columns])
+            run.describe_inputs(list(read), partial(stats_options, updater), fitted.key)
+            run.describe_outputs(fitted.schema, partial(stats_options, updater), fitted.key)
+    analysis = fitted.analysis
+    details = {
+        "output_sources": fitted.output_sources,
+        "skips_filters": fitted.skips_filters,
+        "label_care": fitted.label and asdict(fitted.label),
+        "analysis": {
+            "ledger": analysis.ledger.to_dict(),
+            "phases": analysis.phases,
+            "cached_rows": analysis.cached_rows,
+            "stock_analyzers": analysis.stock_analyzers,
+        },
+    }
+    run.publish(details, analysis.ledger)
+
+
+@contextmanager
+def _user_functions(run: TransformRun) -> Iterator[tuple[Preprocessing, Callable[..., Any] | None]]:
+    settings, updater = run.settings, None
+    schema = fitted_to(run.schema, run.formats or {})
+    config, label = settings.revived_config or settings.custom_config or {}, settings.label
+    with ExitStack() as stack:
+        if settings.module_file:
+            (module,) = settings.modules()
+            loaded = stack.enter_context(module.loaded())
+            function = function_in(loaded, "preprocessing_fn", config)
+            if hasattr(loaded, _UPDATER):
+                updater = function_in(loaded, _UPDATER, config)
+        else:
+            module, function = function_by_name(str(settings.preprocessing_fn), config)
+        if settings.stats_options_updater_fn:
+            updater = function_by_name(settings.stats_options_updater_fn, config)[1]
+        tf1, keep = settings.force_tf_compat_v1, settings.keep_filled_labels
+        yield Preprocessing(function, schema, module, tf1, label, keep), updater
+
+
+def _note_lost_detail(fitted: Fitted, formats: ColumnFormats, format: str) -> None:
+    read = [name for name in fitted.transform.input_columns if name in formats]
+    if gaps := [name for name in read if formats[name].has_gaps and not formats[name].fills_gaps]:
+        notify(
+            f"The lists in {listing(gaps)} differ in length and hold nulls, which a tensor cannot. "
+            "The preprocessing_fn sees them without."
+        )
+    if format == "tfrecord" and fitted.label and fitted.label.exact_from:
+        notify(
+            f"TFRecord rounds the label {quote(fitted.label.name)} to float32. Parquet does not."
+        )

@@ -1,0 +1,145 @@
+"""StatisticsGen: TFDV's statistics of each split.
+
+A config's SchemaGen and ExampleValidator, which write what stock's do, and its gate.
+"""
+
+import copy
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fullcount.data.examples import open_examples
+from fullcount.data.manifest import read_manifest, write_manifest
+from fullcount.data.partition_profiles import read_index
+from fullcount.engine import Ledger
+from fullcount.errors import InputError, ValidationStop, require_known
+from fullcount.pipeline.settings import (
+    GateSettings,
+    SchemaSettings,
+    StatisticsSettings,
+    ValidatorSettings,
+)
+from fullcount.pipeline.step import Execution
+from fullcount.statistics import files, findings
+from fullcount.statistics.compute import compute_split_statistics
+from fullcount.statistics.drift import anomalies_in, shifts_between
+from fullcount.statistics.files import read_schema, statistics_path, write_proto
+from fullcount.statistics.partitions import partition_findings
+from fullcount.statistics.tfdv_core import infer_schema, validate
+from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, Counted
+from fullcount.storage.layout import ANOMALIES_FILE, split_folder
+from fullcount.storage.mirror import fetched
+
+
+def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
+    (source,), (statistics,) = execution.inputs["examples"], execution.outputs["statistics"]
+    if not source.is_table:
+        raise InputError(
+            f"{source.uri} holds {source.payload}. Use stock StatisticsGen for anything but "
+            "tf.Example and Parquet."
+        )
+    examples, options = open_examples(source.uri), copy.copy(settings.options)
+    named = source.splits or examples.splits
+    for name in settings.exclude_splits:
+        require_known(name, named, "`exclude_splits` names {}")
+    if not (splits := [split for split in named if split not in settings.exclude_splits]):
+        raise InputError("`exclude_splits` leaves no split to compute statistics for.")
+    if schema := execution.input_folder("schema"):
+        if options.schema:
+            raise InputError("Give the schema as `schema` or in `stats_options`, not both.")
+        options.schema = read_schema(schema)
+    datasets = {split: examples.dataset(split) for split in splits}
+    by_time = examples.details.get("time_split")
+    details = {"time_sources": by_time["sources"]} if by_time else {}
+    kept = {}
+    if settings.keep_counts:
+        if options is not None or "train" not in splits:
+            raise InputError("`keep_counts` needs the train split, and no schema or stats_options.")
+        kept["train"] = Counted(Path(statistics.uri, COUNTS_FOLDER).absolute())
+        details["counts"] = {"version": COUNTS_VERSION, "of": examples.digest("train")}
+    results = compute_split_statistics(
+        datasets, execution.parallelism, execution.work_dir, options, kept
+    )
+    for split, result in results.items():
+        write_proto(statistics_path(statistics.uri, split), result.proto)
+    ledger = sum((result.ledger for result in results.values()), Ledger())
+    write_manifest(statistics.uri, ledger, details)
+    # From an empty split, stock SchemaGen would infer that every feature has gone.
+    filled = [split for split in splits if results[split].ledger.total.rows_in]
+    statistics.describe_splits(
+        [s for s in splits if s in (*filled, "train", "eval")] or splits, source
+    )
+    rates = dict.fromkeys(splits, (options and options.sample_rate) or 1.0)
+    # TFX stores JSON that is not an object under this key.
+    statistics.custom["sample_rate_by_split"] = {"__value__": json.dumps(rates)}
+
+
+def schema_gen(settings: SchemaSettings, execution: Execution) -> None:
+    if settings.schema_file:
+        schema = files.read_pinned_schema(settings.schema_file)
+    else:
+        schema = infer_schema(list(_statistics(execution).values()))
+    files.write_schema(execution.outputs["schema"][0].uri, schema)
+
+
+def example_validator(settings: ValidatorSettings, execution: Execution) -> None:
+    """Beside the anomalies, skew between the splits and drift from the baseline are findings."""
+    (artifact,), splits = execution.outputs["anomalies"], _statistics(execution)
+    schema, train = files.read_schema(execution.inputs["schema"][0].uri), splits["train"]
+    found, blessed = [], {}
+    for split, statistics in splits.items():
+        anomalies = validate(statistics, schema)
+        files.write_proto(split_folder(artifact.uri, split) / ANOMALIES_FILE, anomalies)
+        found += (own := list(anomalies_in(anomalies, split)))
+        blessed[split] = int(not own)
+    shifts: list[findings.Finding] = []
+    for split in (split for split in splits if split != "train"):
+        limit = settings.skew_threshold
+        shifts += shifts_between(train, splits[split], schema, "skew", split, limit)
+    examples = execution.input_folder("examples")
+    if settings.baseline_file:
+        baseline = files.read_statistics(fetched(settings.baseline_file))
+        # Partitions take the place of this distance, which is at most 1, but not of the schema's.
+        limit = 1.0 if examples else settings.drift_threshold
+        shifts += shifts_between(train, baseline, schema, "drift", "train", limit)
+    times = _time_columns(execution)
+    found += [shift for shift in shifts if shift.feature not in times]
+    found[:0] = _of_partitions(settings, examples, schema) if examples else ()
+    artifact.describe_splits(list(splits), execution.inputs["statistics"][0])
+    stored = json.dumps([finding.stored_form() for finding in found])
+    artifact.custom |= {"blessed": blessed, findings.KEY: stored}
+
+
+def _of_partitions(
+    settings: ValidatorSettings, examples: Path, schema: Any
+) -> Iterator[findings.Finding]:
+    known = read_index(fetched(settings.known_partitions)) if settings.known_partitions else ()
+    columns = [feature.name for feature in schema.feature if files.is_in_use(feature)]
+    return partition_findings(examples, set(known), columns, settings.drift_threshold)
+
+
+def gate(settings: GateSettings, execution: Execution) -> None:
+    """Fails on findings. It is a step of its own, so that the validator's output is published."""
+    found = json.loads(execution.inputs["anomalies"][0].custom[findings.KEY])
+    kinds = [findings.KINDS[name] for name in settings.stop_on]
+    if stopping := [finding for finding in found if finding["kind"] in kinds]:
+        lines = "".join(f"  {line}\n" for line in findings.describe(stopping))
+        raise ValidationStop(
+            f"Validation stopped the run before Transform:\n{lines}Correct the data, or change the "
+            "schema, a threshold or `stop_on` under `validation`."
+        )
+
+
+def _time_columns(execution: Execution) -> list[str]:
+    """Those that the splits were ordered by. They differ between splits and runs by design."""
+    manifest = read_manifest(execution.inputs["statistics"][0].uri)
+    return manifest.details.get("time_sources", []) if manifest else []
+
+
+def _statistics(execution: Execution) -> dict[str, Any]:
+    (artifact,) = execution.inputs["statistics"]
+    return {
+        name: files.read_statistics(files.statistics_path(artifact.uri, name))
+        for name in artifact.splits
+    }

@@ -1,0 +1,126 @@
+"""Trainer: gradient-boosted trees, or a user's run_fn."""
+
+import json
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from fullcount.data.column_formats import from_stored
+from fullcount.data.examples import LATEST_FILE, open_examples
+from fullcount.data.manifest import read_manifest, write_manifest
+from fullcount.data.readers.dataset import Dataset
+from fullcount.engine import Ledger
+from fullcount.engine.ledger import FILTERED
+from fullcount.engine.processes import POOL, call_in_fresh_process
+from fullcount.errors import InputError
+from fullcount.pipeline.settings import TrainerSettings
+from fullcount.pipeline.step import Execution
+from fullcount.statistics.files import graph_schema, read_schema
+from fullcount.storage.layout import SERVING_FOLDER, only_file, plan_in, split_folder
+
+_ROLES = ("train", "eval")
+
+
+def trainer(settings: TrainerSettings, execution: Execution) -> None:
+    ledger, details = (_call_run_fn if settings.modules() else _train_trees)(settings, execution)
+    write_manifest(execution.outputs["model"][0].uri, ledger, details)
+
+
+def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
+    from fullcount.model.training.job import TreeJob
+    from fullcount.model.training.trainer import outputs_named, train_trees
+
+    options, graph = settings.options, execution.input_folder("transform_graph")
+    if tuned := execution.input_folder("hyperparameters"):
+        values = json.loads(only_file(tuned).read_text())
+        options = replace(options, params={**options.params, **values.get("values", values)})
+    schema = execution.input_folder("schema")
+    # Without a graph the model reads the examples' own columns.
+    manifest = read_manifest(graph or execution.inputs["examples"][-1].uri)
+    details = manifest.details if manifest else {}
+    if plan_in(graph):
+        present = [name for name in options.exclude if name not in details.get("left_out", ())]
+        options = replace(options, exclude=outputs_named(present, details["output_sources"]))
+    job = TreeJob(
+        train=_datasets(settings, execution, "train"),
+        evaluation=_datasets(settings, execution, "eval", optional=True),
+        options=options,
+        model_dir=Path(execution.outputs["model"][0].uri, SERVING_FOLDER),
+        run_dir=Path(execution.outputs["model_run"][0].uri),
+        work_dir=execution.work_dir,
+        schema=graph_schema(graph, raw=False) if graph else schema and read_schema(schema),
+        transform_graph=graph,
+        base_model=execution.input_folder("base_model"),
+        formats=from_stored(details.get("readings")),
+        skips_filters=bool(details.get("skips_filters")),
+        derivation=details.get("derivation"),
+        label_care=details.get("label_care"),
+        latest=_latest_marks(settings, execution),
+        sources=details.get("output_sources") or {},
+    )
+    # An earlier release's manifest does not say, and its function has not been tried.
+    if (
+        manifest
+        and details.get("skips_filters") is False
+        and FILTERED in manifest.ledger.total.rows_dropped
+    ):
+        raise InputError(
+            "The preprocessing_fn removes rows in a way that scoring cannot skip, so the model "
+            "could not be used. Filter each output with tf.boolean_mask, or filter the input."
+        )
+    return train_trees(job, execution.parallelism)
+
+
+def _latest_marks(settings: TrainerSettings, execution: Execution) -> Path | None:
+    """They are of one span's train split."""
+    *earlier, last = execution.inputs["examples"]
+    is_train = list(settings.train_args.get("splits") or ["train"]) == ["train"] and not earlier
+    return path.absolute() if is_train and (path := Path(last.uri, LATEST_FILE)).exists() else None
+
+
+def _call_run_fn(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
+    from fullcount.tensorflow.run_fn import call_run_fn
+
+    POOL.dismiss()
+    datasets = None
+    if all(examples.is_table for examples in execution.inputs["examples"]):
+        datasets = {role: _datasets(settings, execution, role) for role in _ROLES}
+    fn_args = settings.stock_fn_args() if settings.stock_fn_args else _fn_args(settings, execution)
+    (module,), function = settings.modules(), (settings.run_fn or "run_fn").rpartition(".")[2]
+    label = settings.options.label or None
+    call = partial(call_run_fn, module, function, fn_args, datasets, label, execution.parallelism)
+    # TensorFlow joins a cluster only before its first operation, and Transform may have run.
+    return call_in_fresh_process(call, os.environ) if settings.runs_in_concert() else call()
+
+
+def _fn_args(settings: TrainerSettings, execution: Execution) -> Any:
+    """The fields of TFX's FnArgs, for the inputs that a config gives."""
+    (examples,), (model,) = execution.inputs["examples"], execution.outputs["model"]
+    schema = str(only_file(execution.inputs["schema"][0].uri))
+    graph = execution.inputs["transform_graph"][0].uri
+    return SimpleNamespace(
+        **{f"{role}_files": [f"{split_folder(examples.uri, role)}/*"] for role in _ROLES},
+        **dict.fromkeys(["schema_path", "schema_file"], schema),
+        **dict.fromkeys(["transform_graph_path", "transform_output"], graph),
+        **dict.fromkeys(["working_dir", "base_model", "hyperparameters", "data_accessor"]),
+        train_steps=settings.train_args.get("num_steps"),
+        eval_steps=settings.eval_args.get("num_steps"),
+        serving_model_dir=os.path.join(model.uri, SERVING_FOLDER),
+        eval_model_dir=os.path.join(model.uri, "Format-TFMA"),
+        model_run_dir=execution.outputs["model_run"][0].uri,
+        custom_config=settings.custom_config,
+    )
+
+
+def _datasets(
+    settings: TrainerSettings, execution: Execution, role: str, optional: bool = False
+) -> list[Dataset]:
+    """The splits named in the role's arguments, or else the one named after the role."""
+    splits = getattr(settings, f"{role}_args").get("splits")
+    artifacts = [open_examples(artifact.uri) for artifact in execution.inputs["examples"]]
+    if optional and not splits:
+        artifacts = [examples for examples in artifacts if role in examples.splits]
+    return [examples.dataset(split) for split in splits or [role] for examples in artifacts]

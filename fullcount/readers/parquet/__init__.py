@@ -1,1 +1,0 @@
-"""Parquet. pyarrow reads it, and other libraries what TFX's old pyarrow cannot."""

@@ -1,1 +1,0 @@
-"""TFRecord framing, and tf.Example to and from Arrow, in compiled kernels."""

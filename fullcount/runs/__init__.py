@@ -1,1 +1,0 @@
-"""A config's graph of steps: running it, recording it in ML Metadata, and its history."""

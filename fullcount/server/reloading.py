@@ -1,0 +1,136 @@
+"""Keeps the model that is in use loaded, as a push folder or a config's history changes."""
+
+import gc
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fullcount.engine import parallelism
+from fullcount.errors import InputError, notify
+from fullcount.model.predictor import Predictor
+from fullcount.model.versions import last_version, versions
+from fullcount.pipeline.config import Config
+from fullcount.storage import objects
+from fullcount.storage.digests import file_state
+from fullcount.storage.files import METADATA_FILE
+from fullcount.storage.layout import serving_folder
+from fullcount.storage.mirror import forget, mirrored
+from fullcount.storage.objects import Slot
+from fullcount.storage.paths import Place, Url, place_of
+
+_PAUSE_SECONDS, _SERVER_PAUSE_SECONDS = 0.25, 2
+_UNNAMED = "model"
+
+
+class Candidate(NamedTuple):
+    version: str
+    folder: Place
+
+
+@dataclass(frozen=True)
+class Served:
+    name: str
+    version: str
+    predictor: Predictor
+
+
+def in_folder(folder: Place) -> Iterator[Candidate]:
+    """The versions, newest first, or else the folder itself."""
+    found = versions(folder)
+    first = next(found, folder)
+    yield Candidate(first.name if first.name.isdigit() else "1", first)
+    yield from (Candidate(own.name, own) for own in found)
+
+
+class InConfig:
+    """Its pushed versions or, while there are none, the model of the run that is in use."""
+
+    def __init__(self, config: Config) -> None:
+        self._config, self._state, self._found = config, None, list[Candidate]()
+
+    def __call__(self) -> Iterable[Candidate]:
+        config = self._config
+        if config.push_to and last_version(to := place_of(config.push_to)):
+            return in_folder(to)
+        from fullcount.pipeline.in_use import model_in_use
+
+        state: Any = time.monotonic() // _SERVER_PAUSE_SECONDS
+        with suppress(OSError):
+            if not config.metadata.host:
+                file = config.output / METADATA_FILE
+                state = Slot(file).tag() if isinstance(file, Url) else file_state(str(file))
+        if state != self._state:
+            self._found, self._state = [Candidate(*model_in_use(config))], state
+        return self._found
+
+
+class Follower:
+    """`served` is the first candidate that loads. A request keeps the one that it started with."""
+
+    def __init__(self, candidates: Callable[[], Iterable[Candidate]], name: str | None) -> None:
+        self._candidates, self._name, self.refused = candidates, name, 0
+        self._faults: dict[Candidate, tuple[Any, str]] = {}
+        self._loaded: tuple[Candidate, Any] | None = None
+        self._copies: list[Place] = []
+        self.served: Served
+        self.refresh()
+        if self._loaded is None:
+            raise InputError(next(iter(self._faults.values()))[1])
+
+    def follow(self, stopped: threading.Event) -> None:
+        assert self._loaded
+        is_far = isinstance(self._loaded[0].folder, Url)
+        while not stopped.wait(_SERVER_PAUSE_SECONDS if is_far else _PAUSE_SECONDS):
+            try:
+                self.refresh()
+            except Exception as error:  # The model that is loaded must outlast any fault.
+                notify(f"Version {self.served.version} stays in use: {error}")
+
+    def refresh(self) -> None:
+        for candidate in self._candidates():
+            state = list(_states(candidate.folder))
+            if (candidate, state) == self._loaded or self._load(candidate, state):
+                return
+            if self._loaded and candidate == self._loaded[0]:  # Damaged since; memory has it whole.
+                return
+
+    def _load(self, candidate: Candidate, state: Any) -> bool:
+        """A damaged one is tried again only once its files change, as they do during a copy."""
+        if self._faults.get(candidate, [None])[0] == state:
+            return False
+        try:
+            predictor = Predictor(candidate.folder, threads=1)
+            with suppress(InputError):  # A graph may need a value in every column.
+                predictor([dict.fromkeys(predictor.inputs)])
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and self._loaded is None:
+                raise
+            self._faults[candidate], self.refused = (state, str(error)), self.refused + 1
+            if self._loaded or len(list(self._candidates())) > 1:
+                notify(f"Version {candidate.version} is ignored: {error}")
+            return False
+        # The name is in the routes, so it stays as long as the server does.
+        self._name = self._name or (predictor.listing or {}).get("name") or _UNNAMED
+        self.served = Served(self._name, candidate.version, predictor)
+        # A request may still be using the one before, whose tables load on first use.
+        self._copies = [*(own for own in self._copies if own != candidate.folder), candidate.folder]
+        while len(self._copies) > 2:
+            if isinstance(old := self._copies.pop(0), Url):
+                forget(mirrored(old))
+        self._loaded = candidate, state
+        notify(f"Serving version {candidate.version}, from {candidate.folder}.")
+        gc.collect()  # The earlier predictor is a cycle.
+        parallelism.resident_memory()  # Hands back what it held.
+        return True
+
+
+def _states(folder: Place) -> Iterator[Any]:
+    if isinstance(folder, Url):
+        yield from ((name, own.version) for name, own in objects.find(folder).items())
+        return
+    for path in sorted(serving_folder(folder).rglob("*")):
+        with suppress(OSError):
+            yield path.name, file_state(str(path))

@@ -1,1 +1,0 @@
-"""Scoring rows and files with a trained model."""

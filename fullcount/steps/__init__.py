@@ -1,1 +1,0 @@
-"""One plain function for each step, and `execute`, which adds the cache and recovery."""

@@ -1,0 +1,227 @@
+"""A plan as a preprocessing_fn. Its only analyzers are vocabularies, whose files the plan has.
+
+Writes the standard transform graph that does what a plan does.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_transform as tft
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount.features import encodings
+from fullcount.features.columns import LINE_BREAKS, Column
+from fullcount.features.encodings import Bag, Category, Encoding, Kept, Number, Summary, Time
+from fullcount.features.plan import Plan
+from fullcount.features.target_encodings import LabelMean, Score, WordScore
+from fullcount.features.tokens import BETWEEN_WORDS, VOCABULARIES_FOLDER, Indexing
+from fullcount.tensorflow.tensors import RawFeatures
+from fullcount.tensorflow.transform.analyzers import find_analyzers
+from fullcount.tensorflow.transform.results import known_vocabulary_values
+from fullcount.tensorflow.transform.tracing import Tf1Tracer, Tf2Tracer
+
+# Year, month, day, hour, minute, second, and the zone's sign, hours and minutes.
+_ISO_TIME = (
+    r"^ *(\d{4})-(\d\d?)-(\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d(?:\.\d{1,6})?)\d*)?)?"
+    r" ?(?:Z|UTC|([-+])(\d\d):?(\d\d)?)? *$"
+)
+# TensorFlow lowers these by their place in the word or to two letters, and Arrow does not.
+_LOWERED_FIRST = {"\N{GREEK CAPITAL LETTER SIGMA}": "\N{GREEK SMALL LETTER SIGMA}", "İ": "i"}
+_TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+
+
+def plan_outputs(inputs: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
+    outputs: dict[str, Any] = {}
+    for encoding in plan.encodings:
+        tables = (
+            [plan.vocabularies.table(encoding.indexing.file)] if isinstance(encoding, Score) else []
+        )
+        tensors = _ENCODERS[type(encoding)](encoding, inputs[encoding.column.name], *tables)
+        outputs.update(zip((output.name for output in encoding.outputs), tensors, strict=True))
+    return outputs
+
+
+def _kept(encoding: Kept, values: Any) -> list[Any]:
+    blank = {tf.string: "", tf.float32: np.nan, tf.int64: 0}[values.dtype]
+    return [_mapped(encoding.column, values, blank, tf.identity)]
+
+
+def _number(encoding: Number, values: Any) -> list[Any]:
+    def encoded(numbers: tf.Tensor) -> tf.Tensor:
+        if encoding.in_seconds:
+            numbers = _in_seconds(encoding.column, numbers)
+        if encoding.fill is not None:
+            numbers = tf.where(tf.math.is_nan(numbers), np.float64(encoding.fill), numbers)
+        if encoding.boundaries is not None:
+            edges, flat = np.array(encoding.boundaries, np.float32), tf.reshape(numbers, [-1])
+            found = tf.searchsorted(edges, tf.cast(flat, tf.float32), "right", tf.int64)
+            return tf.where(
+                tf.math.is_nan(numbers), np.int64(-1), tf.reshape(found, tf.shape(numbers))
+            )
+        if encoding.log:
+            numbers = tf.sign(numbers) * tf.math.log1p(tf.abs(numbers))
+        if (encoding.center, encoding.spread) != (0, 1):
+            numbers = (numbers - np.float64(encoding.center)) / np.float64(encoding.spread)
+        return tf.cast(numbers, tf.float32)
+
+    return [_mapped(encoding.column, tf.cast(values, tf.float64), np.nan, encoded)]
+
+
+def _category(encoding: Category, values: Any) -> list[Any]:
+    tokens = _tokens(encoding.column, values)
+    return [_mapped(encoding.column, tokens, "", lambda own: _indices(encoding.indexing, own))]
+
+
+def _label_mean(encoding: LabelMean, values: Any, table: np.ndarray) -> list[Any]:
+    indices = tf.reshape(_category(encoding, values)[0], [-1])
+    return [_scores(tf.gather(table, indices % len(table)), encoding)]
+
+
+def _word_score(encoding: WordScore, values: Any, table: np.ndarray) -> list[Any]:
+    indices, owners, rows = _words(encoding, values)
+    owners, indices = (tf.boolean_mask(own, indices >= 0) for own in (owners, indices))
+    weights = tf.cast(tf.gather(table, indices), tf.float64)
+    return [_scores(tf.math.unsorted_segment_sqrt_n(weights, owners, rows), encoding)]
+
+
+def _scores(scores: tf.Tensor, encoding: Score) -> tf.Tensor:
+    shape = [-1] if encoding.width == 1 else [-1, encoding.width]
+    return tf.reshape(tf.cast(scores, tf.float32), shape)
+
+
+def _words(encoding: Bag, values: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """As `_owned`, with the index of each word or item."""
+    tokens, owners, rows = _owned(values if encoding.of_words else _tokens(encoding.column, values))
+    if encoding.of_words:
+        lowered = tf.strings.lower(_replaced(tokens, _LOWERED_FIRST), "utf-8")
+        words = tf.strings.split(tf.strings.regex_replace(lowered, BETWEEN_WORDS, " "))
+        tokens, owners = words.values, tf.gather(owners, words.value_rowids())
+    tokens, owners = (tf.boolean_mask(own, tf.not_equal(tokens, "")) for own in (tokens, owners))
+    return _indices(encoding.indexing, tokens), owners, rows
+
+
+def _bag(encoding: Bag, values: Any) -> list[Any]:
+    (indices, owners, rows), size = _words(encoding, values), encoding.indexing.size
+    # A segment below zero is left out.
+    cells, ones = (
+        tf.where(indices >= 0, owners * size + indices, indices),
+        tf.ones(tf.shape(owners)),
+    )
+    counts = tf.math.unsorted_segment_sum(ones, cells, rows * size)
+    shaped = tf.reshape(counts, [-1] if size == 1 else [-1, size])
+    return [shaped, tf.math.unsorted_segment_sum(ones, owners, rows)]
+
+
+def _summary(encoding: Summary, values: Any) -> list[Any]:
+    numbers, owners, rows = _owned(tf.cast(values, tf.float64))
+    numbers = _in_seconds(encoding.column, numbers)
+    owners = tf.where(tf.math.is_nan(numbers), np.int64(-1), owners)
+    length = tf.math.unsorted_segment_sum(tf.ones_like(numbers), owners, rows)
+    reducers = (
+        tf.math.unsorted_segment_min,
+        tf.math.unsorted_segment_sum,
+        tf.math.unsorted_segment_max,
+    )
+    low, total, high = (
+        tf.where(length > 0, reduce(numbers, owners, rows), np.float64(np.nan))
+        for reduce in reducers
+    )
+    return [tf.cast(part, tf.float32) for part in (length, low, total / length, high)]
+
+
+def _time(encoding: Time, values: Any) -> list[Any]:
+    text = _mapped(encoding.column, values, "", tf.identity)
+    is_time = tf.strings.regex_full_match(text, _ISO_TIME)
+    text = tf.where(is_time, text, "1970-01-01")
+
+    def group(pattern: str, dtype: tf.DType = tf.int64) -> tf.Tensor:
+        return tf.strings.to_number(tf.strings.regex_replace(text, _ISO_TIME, pattern), dtype)
+
+    days = encodings.days_since_1970(group(r"\1"), group(r"\2"), group(r"\3"))
+    zone = group(r"\71") * (60 * group(r"0\8") + group(r"0\9"))
+    minutes = 1440 * days + 60 * group(r"0\4") + group(r"0\5") - zone
+    ticks = 60 * 10**6 * minutes + tf.cast(tf.round(group(r"0\6", tf.float64) * 1e6), tf.int64)
+    parts = encodings.parts_of(ticks)
+    parts["elapsed"] = (ticks - encoding.origin) / encodings.MICROSECONDS_A_DAY
+    return [tf.where(is_time, tf.cast(parts[part], tf.float32), np.nan) for part in encoding.parts]
+
+
+_ENCODERS: dict[type[Encoding], Callable[..., list[Any]]] = {
+    Kept: _kept,
+    Number: _number,
+    Category: _category,
+    Bag: _bag,
+    Summary: _summary,
+    Time: _time,
+    LabelMean: _label_mean,
+    WordScore: _word_score,
+}
+
+
+def _mapped(column: Column, values: Any, blank: Any, function: Callable[[Any], Any]) -> Any:
+    """`function` of each value. Where rows have a fixed number, `blank` fills the gaps."""
+    if not isinstance(values, tf.SparseTensor):
+        return tf.ensure_shape(function(values), values.shape)
+    if column.width is None:
+        return values.with_values(tf.reshape(function(values.values), [-1]))
+    rank, shape = 1 + column.is_list, [None, column.width][: 1 + column.is_list]
+    dense = tf.raw_ops.SparseToDense(
+        sparse_indices=values.indices[:, :rank],
+        output_shape=tf.stack([values.dense_shape[0], column.width][:rank]),
+        sparse_values=values.values,
+        default_value=tf.constant(blank, values.dtype),
+    )
+    return tf.ensure_shape(function(dense), shape)
+
+
+def _owned(values: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Every value, the row that it is in, and the number of rows."""
+    if isinstance(values, tf.SparseTensor):
+        return values.values, values.indices[:, 0], values.dense_shape[0]
+    rows, width = tf.shape(values, tf.int64)[0], values.shape[1:].num_elements()
+    return tf.reshape(values, [-1]), tf.repeat(tf.range(rows), width), rows
+
+
+def _in_seconds(column: Column, numbers: tf.Tensor) -> tf.Tensor:
+    is_duration = column.column_format.type == "duration"
+    return numbers / _TICKS_A_SECOND[str(column.column_format.unit)] if is_duration else numbers
+
+
+def _tokens(column: Column, values: Any) -> Any:
+    if isinstance(values, tf.SparseTensor):
+        return values.with_values(_tokens(column, values.values))
+    if values.dtype != tf.string:
+        return tf.strings.as_string(values)
+    return _replaced(values, LINE_BREAKS) if column.column_format.has_line_breaks else values
+
+
+def _replaced(text: tf.Tensor, replacements: Mapping[str, str]) -> tf.Tensor:
+    for old, new in replacements.items():
+        text = tf.strings.regex_replace(text, old, new)
+    return text
+
+
+def _indices(indexing: Indexing, tokens: tf.Tensor) -> tf.Tensor:
+    if indexing.file is None:
+        buckets = tf.strings.to_hash_bucket_fast(tokens, indexing.size)
+        return tf.where(tf.equal(tokens, ""), np.int64(-1), buckets)
+    return tft.compute_and_apply_vocabulary(tokens, vocab_filename=indexing.file)
+
+
+def write_graph(
+    plan: Plan, raw_schema: schema_pb2.Schema, folder: Path, work_dir: Path, as_tf1: bool = False
+) -> schema_pb2.Schema:
+    """Returns the schema of its outputs."""
+    work_dir.mkdir(parents=True, exist_ok=True)
+    function, features = partial(plan_outputs, plan=plan), RawFeatures(raw_schema)
+    tracer = (Tf1Tracer if as_tf1 else Tf2Tracer)(function, features, None, work_dir)
+    sinks = tracer.unbound_sinks()
+    sizes = {own.file: own.size for own in plan.indexings if own.file}
+    graph, assets = tracer.graph.function_graph, plan.folder / VOCABULARIES_FOLDER
+    values = known_vocabulary_values(find_analyzers(sinks), sizes, graph, assets)
+    tracer.bind({s.tensor.name: (values[s.tensor.name], s.tensor.dtype) for s in sinks})
+    return plan.with_domains(tracer.save(folder, None)[1])

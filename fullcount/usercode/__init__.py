@@ -1,1 +1,0 @@
-"""Users' module files: loading them, and finding what they import."""

@@ -1,1 +1,0 @@
-"""What comparing statistics with a schema and with each other finds."""

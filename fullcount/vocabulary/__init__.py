@@ -1,1 +1,0 @@
-"""Exact vocabularies in bounded memory, as tf.Transform orders and writes them."""

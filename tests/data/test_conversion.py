@@ -1,0 +1,163 @@
+"""A value becomes the same thing whatever its spelling, type and neighbours."""
+
+import datetime as dt
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fullcount import InputError
+from fullcount.data.column_formats import (
+    ColumnFormat,
+    complete_formats,
+    from_stored,
+    observe,
+    stored_form,
+)
+from fullcount.data.conversion import read_as
+from fullcount.read_options import ReadOptions
+
+UTC = dt.timezone.utc
+TIMES = st.datetimes(dt.datetime(1971, 1, 1), dt.datetime(2060, 1, 1)).map(
+    lambda time: time.replace(second=0, microsecond=0)
+)
+SPELLINGS = {
+    "iso": lambda t: t.isoformat(),
+    "pandas": lambda t: f"{t}+00:00",
+    "javascript": lambda t: f"{t.isoformat(timespec='milliseconds')}Z",
+    "india": lambda t: (
+        t.replace(tzinfo=UTC).astimezone(dt.timezone(dt.timedelta(hours=5.5))).isoformat()
+    ),
+    "postgres": lambda t: f"{t - dt.timedelta(hours=8)}-08",
+    "bigquery": lambda t: f"{t} UTC",
+    "german": lambda t: f"{t:%d.%m.%Y %H:%M}",
+    "british": lambda t: f"{t:%d/%m/%Y %H:%M:%S}",
+    "excel": lambda t: f"{t.month}/{t.day}/{t:%y} {t.hour}:{t:%M}",
+    "american": lambda t: f"{t:%m/%d/%Y %I:%M:%S %p}",
+    "words": lambda t: f"{t:%b %d, %Y %H:%M}",
+}
+ORDERS = {"british": "dmy", "excel": "mdy", "american": "mdy"}
+TELLING = dt.datetime(2024, 3, 25, 7, 5)
+
+
+def learned(*batches, **options):
+    """The reading of a column that came in these batches, each on a worker of its own."""
+    parts = [{} for _ in batches]
+    for part, values in zip(parts, batches, strict=True):
+        observe(part, pa.record_batch([pa.array(values)], ["c"]))
+    schema = pa.schema([("c", pa.array([v for values in batches for v in values]).type)])
+    return from_stored(stored_form(complete_formats(schema, {}, parts, ReadOptions(**options))))[
+        "c"
+    ]
+
+
+def as_read(values, column_format):
+    return read_as(
+        values if isinstance(values, pa.Array) else pa.array(values), column_format, "c"
+    ).to_pylist()
+
+
+@settings(max_examples=60)
+@given(st.lists(TIMES, min_size=1, max_size=6), *[st.sampled_from(list(SPELLINGS))] * 2)
+def test_an_instant_gets_trainings_spelling_from_any_other(times, trained, scored):
+    written = [SPELLINGS[trained](time) for time in (*times, TELLING)]
+    column_format = learned([*written[:-1], None], ["NA"], written[-1:])
+    assert (column_format.meaning, column_format.date_order) == ("time", ORDERS.get(trained))
+    assert as_read(written, column_format) == written
+    assert (
+        as_read(
+            pa.array(times, pa.timestamp("ms", "UTC")).cast(pa.timestamp("ns", "Asia/Tokyo")),
+            column_format,
+        )
+        == written[:-1]
+    )
+    other = [SPELLINGS[scored](time) for time in times]
+    assert as_read(other, ColumnFormat("time", "ms", date_order=ORDERS.get(scored))) == times
+    if scored not in ORDERS:
+        assert as_read(other, column_format) == written[:-1]
+
+
+def test_the_date_order_is_trainings_and_is_never_guessed(caplog):
+    days_first = learned(["01/02/2024"], ["13/02/2024"])
+    assert (
+        as_read([dt.date(2024, 2, 1)], days_first)
+        == as_read(["1/2/2024"], days_first)
+        == ["01/02/2024"]
+    )
+    with pytest.raises(InputError, match="no date in the order dmy"):
+        as_read(["02/13/2024"], days_first)
+    assert as_read(["25/03/2024", "03/03/2024"], ColumnFormat("date")) == [
+        dt.date(2024, 3, d) for d in (25, 3)
+    ]
+    with pytest.raises(InputError, match=r"'01/03/2024' the day or the month.*`date_order`"):
+        as_read(["25/03/2024", "01/03/2024"], ColumnFormat("date"))
+    either = learned(["01/02/2024", "03/04/2024"])
+    assert "Set `date_order`" in caplog.text
+    assert as_read(["01/02/2024"], either) == ["01/02/2024"]
+    with pytest.raises(InputError, match="train again"):
+        as_read(["2024-02-01"], either)
+    assert as_read(["2024-01-02"], learned(["01/02/2024"], date_order="mdy")) == ["01/02/2024"]
+    with pytest.raises(InputError, match="cannot be in the order mdy"):
+        learned(["13/02/2024"], date_order="mdy")
+    assert learned(["13/02/2024"], date_order="mdy", types={"c": "string"}).meaning is None
+
+
+@pytest.mark.parametrize(
+    ("trained", "scored", "expected"),
+    [
+        (["TRUE", "FALSE"], [False, True, None], ["FALSE", "TRUE", None]),
+        (["yes", "no"], ["True", "0", "maybe"], ["yes", "no", "maybe"]),
+        (["t", "y"], ["true"], ["true"]),
+        (["08:30:00"], [dt.time(17, 5)], ["17:05:00"]),
+        (["1 days 02:00:00"], ["PT26H", "1 day, 2:00:00"], ["1 days 02:00:00"] * 2),
+        (["0 days 00:00:01"], [dt.timedelta(hours=1)], ["0 days 01:00:00"]),
+        (["2024-03-01", "soon"], ["2024-3-1"], ["2024-3-1"]),
+        (["007", "A1"], [700.0], ["700"]),
+        ([True], ["false", "T", "NA", "1"], [False, True, None, True]),
+        ([dt.timedelta(1)], ["0 days 00:00:02", "P1D"], [dt.timedelta(seconds=2), dt.timedelta(1)]),
+        ([dt.timedelta(1)], pa.array([5], pa.duration("s")), [dt.timedelta(seconds=5)]),
+        ([dt.time(1)], ["1:30 PM"], [dt.time(13, 30)]),
+        ([dt.date(2024, 1, 1)], [dt.datetime(2024, 3, 1)], [dt.date(2024, 3, 1)]),
+        ([1], ["1400", " 1,400 ", "1.4e3", "nan", str(2**62 + 1)], [1400] * 3 + [None, 2**62 + 1]),
+        ([1], [1400.0, float("nan")], [1400, None]),
+        ([0.5], [Decimal("0.1"), Decimal("428.43")], [0.1, 428.43]),
+        ([[0.5]], [["1", None], None], [[1.0, None], None]),
+    ],
+)
+def test_other_values_take_the_form_they_had_in_training(trained, scored, expected):
+    column_format = learned(trained)
+    assert as_read(scored, column_format) == expected
+    alone = [as_read(scored[row : row + 1], column_format)[0] for row in range(len(scored))]
+    assert alone == expected
+
+
+@pytest.mark.parametrize(
+    ("column_format", "values", "message"),
+    [
+        (ColumnFormat("int"), ["2.5"], "2.5"),
+        (ColumnFormat("float"), ["1", "free"], "'free' is not a number"),
+        (ColumnFormat("float", nulls=["-999"]), ["NA"], "'NA' is not a number"),
+        (ColumnFormat("float", decimal=None), ["1.234"], "set `decimal`"),
+        (ColumnFormat(meaning="time", spelling="%Y-%m-%d"), ["45293"], "'45293' is not a time"),
+        (ColumnFormat("bool"), [2], "neither 0 nor 1"),
+        (ColumnFormat("time", "us"), [1709280000000], "holds int64"),
+        (ColumnFormat("time", "us"), ["2024-02-30"], "not a time"),
+    ],
+)
+def test_a_value_that_does_not_fit_is_named(column_format, values, message):
+    with pytest.raises(InputError, match=f"column 'c' .*{message}"):
+        as_read(values, column_format)
+
+
+def test_a_number_that_marked_missing_does_so_in_every_format():
+    column_format = ColumnFormat("float", nulls=["-999", "?"])
+    assert as_read([-999, 5], column_format) == as_read(["-999", "5"], column_format) == [None, 5]
+
+
+def test_declared_types_make_typed_columns_of_text(read, tmp_path):
+    (tmp_path / "a").write_text("at,ok,n\n01/02/2024 09:00+01:00,Yes,1\nNA,no,2\n")
+    table = read(tmp_path / "a", types={"at": "time", "ok": "bool"}, date_order="dmy")
+    at = dt.datetime(2024, 2, 1, 8, tzinfo=UTC)
+    assert table.to_pydict() == {"at": [at, None], "ok": [True, False], "n": [1, 2]}

@@ -1,0 +1,29 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fullcount import LedgerError
+from fullcount.cli import main
+from fullcount.data.examples import open_examples
+from tests.support import write_project
+
+
+@pytest.mark.parametrize(
+    ("damage", "fault"),
+    [
+        (Path.unlink, "is missing"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "were written"),
+        (lambda path: path.write_bytes(path.read_bytes()[::-1]), "was altered"),
+        (
+            lambda path: shutil.copy(path, path.with_name("part-1")),
+            "not in the artifact's manifest",
+        ),
+    ],
+)
+def test_the_next_stage_checks_its_input_against_the_manifest(tmp_path, damage, fault):
+    assert main(["run", str(write_project(tmp_path, 100)), "--until", "ExampleGen"]) == 0
+    (uri,) = tmp_path.glob("out/ExampleGen/examples/*")
+    damage(next(uri.glob("Split-train/*")))
+    with pytest.raises(LedgerError, match=f"Split-train/part.*{fault}"):
+        open_examples(uri).dataset("train")

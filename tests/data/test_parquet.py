@@ -1,0 +1,132 @@
+"""Parquet that is newer than TFX's pyarrow, or that it misreads."""
+
+import datetime as dt
+import gzip
+import zlib
+from decimal import Decimal
+
+import duckdb
+import fsspec
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from fullcount import InputError, read_examples
+from fullcount.data.readers import streams
+
+QUERY = """
+select i, 'word ' || i as s, i % 3 = 0 as b, (i / 8)::decimal(9, 3) as d, i::ubigint as u,
+    [i, null] as l, {'a': 'x' || i} as "o ""1\""", date '2020-01-01' + i::int as day,
+    to_days(i::int) + interval 1 month as wait
+from range(5000) t(i)
+"""
+EXPECTED = [
+    {
+        **{"i": i, "s": f"word {i}", "b": i % 3 == 0, "d": Decimal(i) / 8, "u": i, "l": [i, None]},
+        **{'o "1".a': f"x{i}", "day": dt.date(2020, 1, 1) + dt.timedelta(i)},
+        "wait": dt.timedelta(i + 30),
+    }
+    for i in range(5000)
+]
+
+
+@pytest.mark.parametrize("codec", ["snappy", "gzip", "zstd"])
+@pytest.mark.parametrize("version", ["v1", "v2"])
+@pytest.mark.parametrize("unknown_type", ["", ", 7::variant as v"])
+def test_duckdbs_files(read, tmp_path, monkeypatch, version, codec, unknown_type):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 20_000)
+    how = f"parquet_version {version}, codec {codec}, row_group_size 2048"
+    duckdb.sql(f"copy (select *{unknown_type} from ({QUERY})) to '{tmp_path}/a.parquet' ({how})")
+    path = (tmp_path / "a.parquet").rename(tmp_path / "it's [1]*.parquet")
+    expected = [row | {"v": "7"} for row in EXPECTED] if unknown_type else EXPECTED
+    assert read(path).to_pylist() == expected
+    shard = read_examples(path, num_shards=2, index=1, columns=["s"])
+    assert [s for batch in shard for s in batch["s"].to_pylist()] == [
+        r["s"] for r in EXPECTED[2500:]
+    ]
+    fsspec.filesystem("memory").pipe("/newer/a.parquet", path.read_bytes())
+    assert read("memory://newer/a.parquet").to_pylist() == expected
+
+
+@pytest.mark.parametrize("half", [pl.Float16, pl.Float32])
+def test_polars_files(read, tmp_path, half):
+    frame = pl.DataFrame(
+        {
+            "half": pl.Series([0.5, None]).cast(half),
+            "pair": pl.Series([None, ["a", "b"]], dtype=pl.Array(pl.String, 2)),
+            "wait": pl.Series([dt.timedelta(hours=1), None]).cast(pl.Duration("ms")),
+            "kind": pl.Series(["x", None], dtype=pl.Enum(["x"])),
+        }
+    )
+    frame.write_parquet(tmp_path / "a")
+    assert read(tmp_path / "a").to_pylist() == frame.to_dicts()
+
+
+def test_a_page_of_two_gzip_members_is_read_whole_and_a_damaged_one_is_not(read, tmp_path):
+    table, path = pa.table({"n": [i % 50 for i in range(20_000)]}), tmp_path / "a"
+    pq.write_table(table, path, compression="gzip", compression_level=1, use_dictionary=False)
+    stored, inflater = path.read_bytes(), zlib.decompressobj(31)
+    start = stored.index(b"\x1f\x8b\x08")
+    page, end = inflater.decompress(stored[start:]), len(stored) - len(inflater.unused_data)
+    first, second = gzip.compress(page[:-800]), gzip.compress(page[-800:])
+    name = b"x" * (end - start - len(first + second) - 1) + b"\0"  # Keeps the page's size.
+    second = second[:3] + b"\x08" + second[4:10] + name + second[10:]
+    path.write_bytes(stored[:start] + first + second + stored[end:])
+    assert read(path).equals(table)
+    path.write_bytes(stored[: end - 6] + bytes([stored[end - 6] ^ 1]) + stored[end - 5 :])
+    with pytest.raises(InputError, match="cut or corrupt"):
+        read(path)
+
+
+def test_int96_keeps_nanoseconds_unless_a_date_is_beyond_them(read, tmp_path):
+    near, far = dt.datetime(2024, 3, 1, 8), dt.datetime(1, 1, 1)
+    (tmp_path / "t").mkdir()
+    for name, born in ("a", near), ("b", far):
+        table = pa.table({"born": [[born]], "seen": [near]})
+        pq.write_table(table, tmp_path / "t" / name, use_deprecated_int96_timestamps=True)
+    assert read(tmp_path / "t" / "a")["born"].type.value_type == pa.timestamp("ns")
+    both = read(tmp_path / "t")
+    assert both.to_pydict() == {"born": [[near], [far]], "seen": [near, near]}
+    assert both["seen"].type == pa.timestamp("ns")
+
+
+def test_files_that_differ_in_unit_zone_or_scale_keep_their_values(read, tmp_path):
+    noon, hour = dt.datetime(2024, 3, 1, 12, tzinfo=dt.timezone.utc), dt.timedelta(hours=1)
+    (tmp_path / "t").mkdir()
+    for name, unit, zone, price in ("a", "ms", "Asia/Tokyo", "1.5"), ("b", "us", "UTC", "100.125"):
+        columns = {"at": pa.array([noon], pa.timestamp(unit, zone)), "price": [Decimal(price)]}
+        columns["wait"] = pa.array([hour], pa.duration(unit))
+        columns["id"] = pa.array([2**64 - 1], pa.uint64()) if name == "a" else pa.array([-1])
+        pq.write_table(pa.table(columns), tmp_path / "t" / name, version="2.6")
+    assert read(tmp_path / "t").to_pydict() == {
+        "at": [noon, noon],
+        "price": [Decimal("1.5"), Decimal("100.125")],
+        "wait": [hour, hour],
+        "id": [2**64 - 1, -1],
+    }
+
+
+def test_a_valid_file_that_we_cannot_read_is_not_called_corrupt(read, tmp_path):
+    pl.DataFrame({"n": [1], "big": pl.Series([2], dtype=pl.Int128)}).write_parquet(tmp_path / "a")
+    with pytest.raises(InputError, match=r"not supported \(column 'big' is Int128"):
+        read(tmp_path / "a")
+    assert read(tmp_path / "a", exclude=["big"]).to_pydict() == {"n": [1]}
+    (tmp_path / "b").write_bytes(b"PARE\0\1\2\3" + bytes(40) + b"PARE")
+    with pytest.raises(InputError, match=r"not supported \(it is encrypted"):
+        read(tmp_path / "b")
+
+
+def test_damage_that_arrow_detects_is_never_read_past(read, tmp_path):
+    table = pa.table({"s": [f"s{i % 9}" for i in range(200)], "l": [[i, None] for i in range(200)]})
+    pq.write_table(table, tmp_path / "whole", compression="none")
+    whole, detected = (tmp_path / "whole").read_bytes(), 0
+    for at in range(4, len(whole) - pq.read_metadata(tmp_path / "whole").serialized_size - 8, 3):
+        (tmp_path / "a").write_bytes(whole[:at] + bytes([whole[at] ^ 2]) + whole[at + 1 :])
+        try:
+            pq.ParquetFile(tmp_path / "a").read()
+        except (OSError, pa.ArrowException):
+            detected += 1
+            with pytest.raises(InputError):
+                read(tmp_path / "a")
+    assert detected > 10

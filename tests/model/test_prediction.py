@@ -1,0 +1,262 @@
+"""Trees in a real pipeline, and what is done with the model afterwards."""
+
+import json
+import shutil
+import types
+
+import numpy as np
+import pandas as pd
+import pytest
+from tfx import v1 as tfx
+
+from fullcount import InputError, Parallelism, predict, read_examples
+from fullcount.cli import main
+from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
+from fullcount.data.examples import ExamplesWriter
+from fullcount.data.manifest import read_manifest
+from fullcount.read_options import ReadOptions
+
+LABEL = "état final"
+SHARES = ["probability_early", "probability_late", "probability_on time"]
+INDEXING = """
+import tensorflow as tf, tensorflow_transform as tft
+
+def filled(column):
+    shape = [column.dense_shape[0], 1]
+    return tf.sparse.to_dense(tf.SparseTensor(column.indices, column.values, shape))[:, 0]
+
+def preprocessing_fn(inputs):
+    return {
+        "fare": filled(inputs["fare"]),
+        "zip": tft.compute_and_apply_vocabulary(filled(inputs["zip code"]), vocab_filename="a"),
+        "class": tft.compute_and_apply_vocabulary(filled(inputs["état final"]), vocab_filename="b"),
+    }
+"""
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, run_pipeline):
+    folder, rng, rows = tmp_path_factory.mktemp("trees"), np.random.default_rng(0), 3000
+    zips = rng.choice(["007", "012", "700", "A1"], rows)
+    fare = np.round(rng.normal(size=rows), 3)
+    score = fare + 2 * (zips == "007") + rng.normal(size=rows) / 4
+    labels = np.array(["early", "on time", "late"])[np.digitize(score, [0, 1])]
+    data = pd.DataFrame({"id": range(rows), "zip code": zips, "fare": fare, LABEL: labels})
+    data.loc[::7, "fare"] = data.loc[::11, "zip code"] = data.loc[::50, LABEL] = None
+    (folder / "data").mkdir()
+    data.to_csv(folder / "data" / "rows.csv", index=False)
+
+    examples = ExampleGen(input_base=str(folder / "data"))
+    statistics = StatisticsGen(examples=examples.outputs["examples"])
+    schema = tfx.components.SchemaGen(statistics=statistics.outputs["statistics"])
+    transform = Transform(
+        examples=examples.outputs["examples"],
+        schema=schema.outputs["schema"],
+        label=LABEL,
+        disable_statistics=True,
+    )
+    graph = transform.outputs["transform_graph"]
+    with pytest.raises(InputError, match="these are raw"):
+        Trainer(examples=examples.outputs["examples"], transform_graph=graph, label=LABEL)
+    trainer = Trainer(
+        examples=transform.outputs["transformed_examples"],
+        transform_graph=graph,
+        label=LABEL,
+        exclude=["id"],
+        trees=8,
+    )
+    (folder / "indexing.py").write_text(INDEXING)
+    indexing = Transform(
+        examples=examples.outputs["examples"],
+        schema=schema.outputs["schema"],
+        module_file=str(folder / "indexing.py"),
+        label="class",
+        disable_statistics=True,
+    ).with_id("Indexing")
+    (folder / "tuned").mkdir()
+    (folder / "tuned" / "best.txt").write_text('{"space": [], "values": {"max_depth": 1}}')
+    tuned = tfx.dsl.Importer(str(folder / "tuned"), tfx.types.standard_artifacts.HyperParameters)
+    second = Trainer(
+        examples=indexing.outputs["transformed_examples"],
+        transform_graph=indexing.outputs["transform_graph"],
+        hyperparameters=tuned.outputs["result"],
+        label="class",
+        trees=8,
+    ).with_id("Second")
+    destination = tfx.proto.PushDestination.Filesystem(base_directory=str(folder / "pushed"))
+    pusher = tfx.components.Pusher(
+        model=trainer.outputs["model"],
+        push_destination=tfx.proto.PushDestination(filesystem=destination),
+    )
+    output = run_pipeline(
+        folder, [examples, statistics, schema, transform, trainer, pusher, indexing, tuned, second]
+    )
+    return types.SimpleNamespace(
+        folder=folder,
+        data=data,
+        output=output,
+        model=output("Trainer", "model"),
+        pushed=next((folder / "pushed").iterdir()),
+        held_out=output("ExampleGen", "examples") / "Split-eval",
+    )
+
+
+def scored(run, tmp_path, frame, **settings):
+    frame.to_csv(tmp_path / "new.csv", index=False)
+    predict(run.model, tmp_path / "new.csv", tmp_path / "out.parquet", **settings)
+    return pd.read_parquet(tmp_path / "out.parquet")
+
+
+def test_the_ledger_covers_both_splits_and_no_scratch_is_left(run):
+    manifest = read_manifest(run.model)
+    total = manifest.ledger.total
+    assert (total.rows_in, total.rows_dropped) == (3000, {"missing_label": 60})
+    assert manifest.details["metrics"]["auc"] > 0.9
+    features = json.loads((run.model / "Format-Serving" / "signature.json").read_text())["features"]
+    assert {f["name"]: f["categories"] for f in features} == {"fare": None, "zip code": 4}
+    assert not list((run.folder / "root" / ".work").glob("*/[!.]*"))
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet", "tfrecord", "jsonl"])
+def test_the_pushed_model_repeats_the_eval_predictions_from_raw_rows(run, tmp_path, format):
+    ids = np.concatenate([batch["id"] for batch in read_examples(run.held_out)])
+    raw, path = run.data.iloc[ids].drop(columns=LABEL), tmp_path / f"raw.{format}"
+    if format == "csv":
+        raw.to_csv(path, index=False)
+    elif format == "jsonl":
+        raw.to_json(path, orient="records", lines=True)
+    else:
+        writer = ExamplesWriter(path, format)
+        for batch in read_examples(run.held_out, columns=list(raw)):
+            writer.write(batch)
+        writer.close()
+    assert predict(run.pushed, path, tmp_path / "out.csv", keep=["id"]) == len(ids)
+    found = pd.read_csv(tmp_path / "out.csv", dtype=dict.fromkeys(SHARES, np.float32))
+    assert list(found) == ["id", "prediction", *SHARES] and found.id.tolist() == ids.tolist()
+    labelled = found[run.data[LABEL].iloc[ids].notna().to_numpy()].reset_index(drop=True)
+    expected = pd.read_parquet(run.output("Trainer", "model_run") / "eval_predictions.parquet")
+    pd.testing.assert_frame_equal(labelled.iloc[:, 1:], expected.iloc[:, 1:], check_exact=True)
+
+
+def test_a_label_indexed_by_the_users_function_is_spelled_as_in_the_data(run, tmp_path):
+    model = run.output("Second", "model")
+    predict(model, run.folder / "data", tmp_path / "out.csv")
+    found = pd.read_csv(tmp_path / "out.csv")
+    assert sorted(found)[1:] == SHARES
+    assert (found.prediction == run.data[LABEL]).mean() > 0.7
+    assert read_manifest(model).ledger.total.rows_dropped == {"missing_label": 60}
+
+
+def test_tuned_hyperparameters_reach_xgboost(run):
+    saved = json.loads(
+        (run.output("Second", "model") / "Format-Serving" / "model.json").read_text()
+    )
+    trees = saved["learner"]["gradient_booster"]["model"]["trees"]
+    assert {len(tree["parents"]) for tree in trees} == {3}
+
+
+def test_the_command_scores_parquet_with_a_model_trained_on_text(run, tmp_path, capsys):
+    config = tmp_path / "pipeline.yaml"
+    settings = {"input": {"path": "gone", "delimiter": ","}, "trainer": {"label": LABEL}}
+    config.write_text(json.dumps({"name": "test", **settings}))
+    run.data.drop(columns=LABEL).to_parquet(tmp_path / "new.parquet")
+    command = [
+        "predict",
+        str(config),
+        str(tmp_path / "new.parquet"),
+        "--to",
+        str(tmp_path / "a.csv"),
+    ]
+    assert main(command) == 2
+    assert "fullcount run" in capsys.readouterr().err
+    assert main([*command, "--output", str(run.folder / "root")]) == 0
+    assert "Wrote 3,000 predictions" in capsys.readouterr().out
+    expected = scored(run, tmp_path, run.data).prediction
+    assert pd.read_csv(tmp_path / "a.csv").prediction.equals(expected)
+
+
+def test_order_is_kept_over_many_files_and_workers(run, tmp_path):
+    whole = scored(run, tmp_path, run.data, parallelism=Parallelism(workers=1))
+    (tmp_path / "parts").mkdir()
+    many = pd.concat([run.data] * 20)
+    for number, part in enumerate(np.split(many, [10, 10, 50_000])):
+        part.to_csv(tmp_path / "parts" / f"{number}.csv", index=False)
+    predict(run.model, tmp_path / "parts", tmp_path / "all.parquet", parallelism=Parallelism(3))
+    expected = pd.concat([whole] * 20, ignore_index=True)
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "all.parquet"), expected)
+
+
+def test_unseen_categories_count_as_missing_and_codes_stay_text(run, tmp_path):
+    found = scored(run, tmp_path, pd.DataFrame({"zip code": ["007", "7", "999", ""], "fare": 0}))
+    assert found.prediction[0] == "late" != found.prediction[1]
+    assert len(found[1:].drop_duplicates()) == 1
+    digits = scored(run, tmp_path, pd.DataFrame({"zip code": ["700"], "fare": [None]}))
+    mixed = scored(run, tmp_path, pd.DataFrame({"zip code": ["700", "A1"], "fare": [None, 1]}))
+    pd.testing.assert_frame_equal(digits, mixed[:1])
+
+
+def test_trainings_column_names_fit_a_file_without_the_label(run, tmp_path):
+    (tmp_path / "bare.csv").write_text("1,007,0.5\n2,A1,-2\n")
+    options = ReadOptions(header=False, columns=list(run.data), types={LABEL: "string"})
+    predict(run.model, tmp_path / "bare.csv", tmp_path / "out.csv", options=options)
+    assert pd.read_csv(tmp_path / "out.csv").prediction.tolist() == ["late", "early"]
+
+
+def test_no_rows_give_a_file_with_only_the_columns(run, tmp_path):
+    found = scored(run, tmp_path, run.data[:0])
+    assert list(found) == ["prediction", *SHARES] and found.empty
+
+
+@pytest.mark.parametrize(
+    ("text", "to", "message"),
+    [
+        ("zip code,fair\nA1,1\n", "out.csv", "lacks 'fare'"),
+        ("zip code,fare\nA1,1\nA1,free\n", "out.csv", "line 3.*free"),
+        ("zip code,fare\nA1,1\nA1,1\nA1,1,1\n", "out.csv", "line 4"),
+        ("zip code,fare\nA1,1\n", "out.txt", "ends in .csv or .parquet"),
+        ("zip code,fare\nA1,1\n", "new.csv", "one of the input files"),
+    ],
+)
+def test_bad_input_leaves_earlier_predictions_intact(run, tmp_path, text, to, message):
+    (tmp_path / "new.csv").write_text(text)
+    (tmp_path / "out.csv").write_text("earlier")
+    options = ReadOptions(on_bad_row="quarantine")
+    with pytest.raises(InputError, match=message):
+        predict(run.model, tmp_path / "new.csv", tmp_path / to, options=options)
+    assert {p.name: p.read_text() for p in tmp_path.iterdir()} == {
+        "new.csv": text,
+        "out.csv": "earlier",
+    }
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "message"),
+    [
+        ("model.json", "{", "damaged"),
+        ("plan/plan.json", "", "damaged"),
+        ("plan/plan.json", '{"version": 2}', "Upgrade fullcount"),
+        ("signature.json", '{"version": 4}', "Upgrade fullcount"),
+    ],
+)
+def test_a_damaged_or_newer_model_is_refused(run, tmp_path, file, text, message):
+    model = shutil.copytree(run.pushed, tmp_path / "model")
+    (model / file).write_text(text)
+    with pytest.raises(InputError, match=message):
+        predict(model, run.folder / "data", tmp_path / "out.csv")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({}, "needs `label`"),
+        ({"label": "y", "tree": 3}, "Did you mean 'trees'"),
+        ({"label": "y", "custom_config": {"a": 1}}, "only a run_fn receives it"),
+        ({"label": "y", "train_args": tfx.proto.TrainArgs(num_steps=5)}, "set `trees`"),
+        ({"run_fn": "a.b", "trees": 3}, "'trees': only trees use these"),
+        ({"module_file": "absent.py"}, "there is no file"),
+    ],
+)
+def test_arguments_that_would_be_ignored_are_refused(arguments, message):
+    examples = ExampleGen(input_base=".").outputs["examples"]
+    with pytest.raises(InputError, match=message):
+        Trainer(examples=examples, **arguments)

@@ -1,0 +1,266 @@
+"""Trees from pages on disk, against XGBoost's own."""
+
+import json
+import shutil
+import types
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import xgboost
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fullcount import InputError, Parallelism
+from fullcount.errors import FullDisk
+from fullcount.model.streaming import boosting as streamed
+from fullcount.model.streaming import pages, passes
+from fullcount.model.streaming.on_dask import deal_shards
+from fullcount.model.streaming.pages import Bins
+from fullcount.model.training import boosting, matrices, memory
+from tests.model.test_trees import model_bytes, predictions, schema_of
+
+CATEGORIES = {"few": 2, "shop": 12, "town": 90}
+NUMBERS = [f"n{number}" for number in range(7)]
+FEATURES = sorted([*CATEGORIES, *NUMBERS])
+OBJECTIVES = ["binary:logistic", "multi:softprob", "reg:squarederror", "count:poisson"]
+SAMPLING = {"subsample": 0.7, "colsample_bytree": 0.8, "colsample_bynode": 0.6}
+
+
+def rows_for(objective, count=4000, seed=0):
+    """A number has under 256 values, so that any two ways to bin it agree."""
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.normal(size=(count, 7)).round(1), columns=NUMBERS)
+    for name, size in CATEGORIES.items():
+        table[name] = random.integers(-1, size, count)
+    gaps = random.random((count, 3)) < [0.1, 0.3, 0.5]
+    score = table.n0 + np.sin(table.shop * 2.3) + np.cos(table.town) / 2 + table.few * table.n5 / 2
+    score += gaps @ [0.5, -1, 1] + table.n1 * table.n6 / 2 + random.normal(size=count)
+    table[NUMBERS[:3]] = table[NUMBERS[:3]].mask(gaps)
+    labels = [score > 0, np.digitize(score, [-1, 0, 2]), score, random.poisson(np.exp(score / 2))]
+    label = np.asarray(labels[OBJECTIVES.index(objective)], float)
+    return table.assign(label=label, weight=random.exponential(size=count))
+
+
+def matrix_of(table, weighted=True):
+    features = table[FEATURES].copy()
+    for name, size in CATEGORIES.items():
+        features[name] = features[name].replace(-1, size)
+    kinds = ["c" if name in CATEGORIES else "q" for name in FEATURES]
+    return xgboost.DMatrix(
+        features.to_numpy(np.float32),
+        table.label,
+        weight=table.weight if weighted else None,
+        feature_names=FEATURES,
+        feature_types=kinds,
+        enable_categorical=True,
+    )
+
+
+@pytest.fixture
+def stream(write_examples, train):
+    def run(table, new=None, format="parquet", **options):
+        splits = {"train": table, "eval": table[:500] if new is None else new}
+        splits = {name: pa.Table.from_pandas(own, None, False) for name, own in splits.items()}
+        uri, schema = write_examples(splits, format, 3), schema_of(splits["train"], CATEGORIES)
+        return train(uri, schema, **{"method": "streaming", "weight": "weight", **options})
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def small_pages(monkeypatch):
+    monkeypatch.setattr(pages, "_PAGE_ROWS", (8, 504))
+
+
+def trees_of(model):
+    return json.loads(model)["learner"]["gradient_booster"]["model"]["trees"]
+
+
+def assert_same_trees(job, expected, rows):
+    """Of two splits that part the rows alike, either may win, so the rows' fates are compared."""
+    found = xgboost.Booster(model_file=bytearray(model_bytes(job)))
+    margins = [own.predict(rows, output_margin=True) for own in (found, expected)]
+    np.testing.assert_allclose(*margins, atol=2e-5)
+    pairs = list(zip(trees_of(model_bytes(job)), trees_of(expected.save_raw("json")), strict=True))
+    for key in "loss_changes", "sum_hessian":
+        for ours, theirs in pairs:
+            np.testing.assert_allclose(sorted(ours[key]), sorted(theirs[key]), 1e-3, 1e-3)
+    for key in "split_indices", "left_children", "parents", "categories", "default_left":
+        assert np.mean([ours[key] == theirs[key] for ours, theirs in pairs]) > 0.5, key
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"max_depth": 4},
+        {"max_depth": 5, "learning_rate": 0.1, "lambda": 7, "min_child_weight": 9, "gamma": 2},
+        {"max_depth": 3, "reg_alpha": 3, "max_cat_to_onehot": 20, "max_cat_threshold": 8},
+    ],
+)
+def test_the_trees_are_xgboosts(stream, objective, params):
+    table, params = rows_for(objective), {"objective": objective, **params}
+    job, _, report = stream(table, trees=6, params=params)
+    classes = {"num_class": 4} if objective == "multi:softprob" else {}
+    assert_same_trees(job, xgboost.train(params | classes, matrix_of(table), 6), matrix_of(table))
+    assert (report["method"], report["train_rows_used"]) == ("streaming", len(table))
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES[1:3])
+def test_a_base_model_is_continued_as_xgboost_would(stream, objective):
+    table, params = rows_for(objective), {"objective": objective, "max_depth": 3}
+    first = stream(rows_for(objective, seed=1), method="memory", params=params, trees=3)[0]
+    job = stream(table, params=params, trees=4, base_model=first.model_dir)[0]
+    base = xgboost.Booster(model_file=bytearray(model_bytes(first)))
+    classes = {"num_class": 4} if objective == "multi:softprob" else {}
+    expected = xgboost.train(params | classes, matrix_of(table), 4, xgb_model=base)
+    assert_same_trees(job, expected, matrix_of(table))
+
+
+def test_early_stopping_keeps_xgboosts_round(stream):
+    table, new = (rows_for(OBJECTIVES[0], 1500, seed) for seed in (0, 1))
+    params = {"objective": OBJECTIVES[0], "max_depth": 2, "eta": 0.5, "eval_metric": "auc"}
+    report = stream(table, new, trees=200, early_stopping=4, params=params)[2]
+    curve, watched = {}, {"evals": [(matrix_of(new), "eval")], "verbose_eval": False}
+    expected = xgboost.train(
+        params, matrix_of(table), 200, early_stopping_rounds=4, evals_result=curve, **watched
+    )
+    assert report["trees"] == expected.best_iteration + 1
+    assert report["learning_curve"]["auc"] == pytest.approx(curve["eval"]["auc"], abs=1e-4)
+
+
+def test_sampling_takes_its_shares_and_follows_the_seed(stream):
+    table = rows_for(OBJECTIVES[2]).drop(columns="weight")
+    params = {"subsample": 0.25, "colsample_bytree": 0.5, "colsample_bylevel": 0.4}
+    first, second = (
+        trees_of(model_bytes(stream(table, weight=None, params=params, seed=seed)[0]))
+        for seed in (0, 1)
+    )
+    covers = [tree["sum_hessian"][0] for tree in first]
+    assert covers == pytest.approx([1000] * 10, rel=0.1) and len(set(covers)) > 5
+    used = [
+        {own for own, left in zip(t["split_indices"], t["left_children"], strict=True) if left > 0}
+        for t in first
+    ]
+    assert max(map(len, used)) == 5 and len(set().union(*used)) > 7
+    assert all(len(set(tree["split_indices"][3:7])) <= 3 for tree in first)
+    assert first != second
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_workers_budget_and_pages_do_not_change_a_byte(stream, monkeypatch, objective):
+    table, options = (
+        rows_for(objective),
+        {"trees": 4, "params": {"objective": objective} | SAMPLING},
+    )
+    usual = stream(table, **options)
+    monkeypatch.setattr(pages, "_PAGE_ROWS", (8, 1000))
+    monkeypatch.setattr(streamed, "room_in", lambda budget: 600_000)  # Three nodes a pass.
+    other = stream(table, parallelism=Parallelism(workers=3, memory="1GB"), **options)
+    assert model_bytes(usual[0]) == model_bytes(other[0]) and usual[2] == other[2]
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES[1:])
+def test_a_kill_or_forgotten_pages_give_the_same_model(stream, monkeypatch, tmp_path, objective):
+    table, options = (
+        rows_for(objective),
+        {"trees": 5, "params": {"objective": objective} | SAMPLING},
+    )
+    undisturbed, run, seen = stream(table, **options), passes.PageKeeper.run, []
+
+    def troubled(keeper, request, shards):
+        seen.append(request.rounds)
+        if len(seen) % 4 == 0:
+            keeper._seen.popitem()
+        sums = run(keeper, request, shards)
+        if request.rounds == 3 and seen.count(3) == 2:
+            raise KeyboardInterrupt
+        return sums
+
+    monkeypatch.setattr(passes.PageKeeper, "run", troubled)
+    monkeypatch.setattr(boosting, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(boosting, "time", types.SimpleNamespace(monotonic=lambda: 0))
+    with pytest.raises(KeyboardInterrupt):
+        stream(table, work_dir=tmp_path / "kept", **options)
+    before = len(seen)
+    resumed = stream(table, work_dir=tmp_path / "kept", **options)
+    assert seen[before : before + 2] == [2, 3]
+    assert model_bytes(resumed[0]) == model_bytes(undisturbed[0]) and resumed[2] == undisturbed[2]
+
+
+@pytest.mark.parametrize("format", ["parquet", "tfrecord"])
+@pytest.mark.parametrize("objective", OBJECTIVES[1:3])
+def test_only_a_sample_is_copied_and_every_row_is_scored(stream, monkeypatch, objective, format):
+    monkeypatch.setattr(matrices, "_SAMPLE_ROWS", (200, 200))
+    table, new = rows_for(objective, 20_000), rows_for(objective, 3000, 1)
+    table.loc[table.index % 4 > 0, "label"] = np.nan
+    job, counts, report = stream(table, new, format, params={"max_depth": 3})
+    assert (counts.rows_in, counts.rows_out, report["eval_rows"]) == (23_000, 8000, 3000)
+    copied = sum(path.stat().st_size for path in job.work_dir.glob("sample-1/0*"))
+    assert 250 < copied / (4 * len(FEATURES) + 12) < 450
+    booster = xgboost.Booster(model_file=bytearray(model_bytes(job)))
+    scores = predictions(job).filter(like="probability" if "multi" in objective else "prediction")
+    np.testing.assert_array_equal(scores.squeeze(), booster.predict(matrix_of(new)))
+    assert list(predictions(job).label) == pytest.approx(list(new.label))
+
+
+def test_auto_streams_what_does_not_fit_unless_a_parameter_forbids(stream, monkeypatch, caplog):
+    table = rows_for(OBJECTIVES[1])
+    monkeypatch.setattr(memory, "_MIN_WINDOW_ROWS", 1000)
+    monkeypatch.setattr(memory, "room_in", lambda *_: 300_000)  # Enough for one class.
+    job, _, report = stream(table, method="auto")
+    assert report["method"] == "streaming" and not (job.work_dir / "rows").exists()
+    assert model_bytes(job) == model_bytes(stream(table)[0])
+    assert "The pages need 0.2 MB of disk" in caplog.text
+    assert "Expecting 10 rounds of 6 passes, in about" in caplog.text
+    assert stream(table, method="auto", params={"max_leaves": 9})[2]["method"] == "windows"
+    assert "streaming does not support max_leaves" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"params": {"max_leaves": 8}}, "max_leaves.*`memory`, `external` and `windows`"),
+        ({"params": {"objective": "reg:gamma"}}, "the objective 'reg:gamma'"),
+        ({"params": {"max_bin": 257}}, "max_bin outside 2 to 256"),
+        ({"params": {"max_depth": 0}}, "max_depth outside 1 to 15"),
+        ({"tune": {"ranges": {"max_delta_step": [0, 1]}}}, "tune.ranges: .* max_delta_step"),
+        ({"max_categories": 256}, "max_categories: streaming"),
+        ({"window_rows": 10}, "no meaning with method 'streaming'"),
+        ({"params": {"objective": "count:poisson"}}, "count:poisson needs counts"),
+    ],
+)
+def test_what_streaming_cannot_do_is_refused_by_name(stream, options, message):
+    with pytest.raises(InputError, match=message):
+        stream(rows_for(OBJECTIVES[2], 100), **options)
+
+
+def test_too_little_disk_is_refused_before_a_page_is_written(stream, monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
+    with pytest.raises(FullDisk, match=r"0\.1 MB for the trees' pages"):
+        stream(rows_for(OBJECTIVES[0]))
+    assert not list(tmp_path.glob("run*/work/streamed/*/*"))
+
+
+@given(st.integers(0, 99), st.sampled_from([1, 5, 256, 4000]), st.booleans())
+def test_a_cell_is_in_the_bin_that_its_value_is_below_the_end_of(seed, distinct, has_gaps):
+    random = np.random.default_rng(seed)
+    values = random.choice(random.standard_cauchy(distinct), (3000, 1)).astype(np.float32)
+    values[: 100 * has_gaps] = np.nan
+    cuts = xgboost.QuantileDMatrix(values, nthread=1).get_quantile_cut()
+    bins = Bins.of(cuts, np.array([False]), np.array([has_gaps]))
+    ends = bins.ends[0, : bins.counts[0]]
+    assert set(ends) <= set(cuts[1]) and len(ends) == min(len(cuts[1]) - 1, 256 - has_gaps)
+    assert bins.codes(values).tolist() == ends.searchsorted(values, "right").tolist()
+
+
+@given(st.lists(st.integers(1, 100), min_size=1, max_size=30), st.integers(2, 4))
+def test_a_lost_workers_shards_are_dealt_to_the_others(sizes, workers):
+    shards = [types.SimpleNamespace(key=at, size_in_rows=own) for at, own in enumerate(sizes)]
+    before = deal_shards(shards, dict.fromkeys("abcd"[:workers], 1), {})
+    after = deal_shards(shards, dict.fromkeys("bcd"[: workers - 1], 1), before)
+    assert sorted(own.key for hand in after.values() for own in hand) == list(range(len(sizes)))
+    loads = [sum(own.size_in_rows for own in hand) for hand in after.values()]
+    assert max(loads) <= 1.1 * sum(sizes) / len(after) + max(sizes)

@@ -1,0 +1,354 @@
+import json
+import shutil
+import types
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xgboost
+from sklearn import metrics
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from fullcount import InputError, Parallelism
+from fullcount.errors import FullDisk
+from fullcount.model.predictor import Predictor
+from fullcount.model.training import boosting, matrices
+from fullcount.model.training.evaluation import EVAL_PREDICTIONS
+from fullcount.model.training.spool import Rows
+from fullcount.model.training.windows import refit_leaves
+
+FEATURES = ["noise", "shop", "x", "z"]
+SAMPLING = {"subsample": 0.7, "colsample_bynode": 0.6}
+
+
+def schema_of(table, categories=None):
+    schema = schema_pb2.Schema()
+    for field in table.schema:
+        kind = "INT" if pa.types.is_integer(field.type) else "FLOAT"
+        feature = schema.feature.add(name=field.name, type=kind)
+        if field.name in (categories or {}):
+            domain = schema_pb2.IntDomain(
+                min=-1, max=categories[field.name] - 1, is_categorical=True
+            )
+            feature.int_domain.CopyFrom(domain)
+    return schema
+
+
+def replaced(table, **columns):
+    return pa.table({**dict(zip(table.column_names, table.columns, strict=True)), **columns})
+
+
+def predictions(job):
+    return pq.read_table(job.run_dir / EVAL_PREDICTIONS).to_pandas()
+
+
+def model_bytes(job):
+    return (job.model_dir / "model.json").read_bytes()
+
+
+@pytest.fixture
+def tables(make_table):
+    return {"train": make_table(6000).drop(["score"]), "eval": make_table(3000, 1).drop(["score"])}
+
+
+@pytest.fixture
+def examples(tables, write_examples):
+    return write_examples(tables)
+
+
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [({"method": "memory"}, 0.003), ({"method": "external"}, 0.003), ({"window_rows": 1500}, 0.01)],
+)
+def test_each_method_matches_plain_xgboost(tables, examples, train, options, tolerance):
+    job, counts, report = train(examples, trees=16, **options)
+    fit, held = (table.to_pandas() for table in tables.values())
+    plain = xgboost.XGBClassifier(n_estimators=16, n_jobs=1).fit(fit[FEATURES], fit.label)
+    expected = metrics.roc_auc_score(held.label, plain.predict_proba(held[FEATURES])[:, 1])
+    assert report["metrics"]["auc"] == pytest.approx(expected, abs=tolerance)
+    assert report["method"] == options.get("method", "windows")
+    assert (counts.rows_in, counts.rows_out, report["train_rows_used"]) == (9000, 9000, 6000)
+    assert list(report["importances"])[-1] == "noise"
+    assert not list(job.work_dir.glob("pages/*"))
+
+
+def test_saved_model_is_standard_and_its_metrics_are_right(tables, examples, train):
+    job, _, report = train(examples)
+    held = tables["eval"].to_pandas()
+    booster = xgboost.Booster(model_file=str(job.model_dir / "model.json"))
+    scores = booster.predict(xgboost.DMatrix(held[FEATURES]))
+    np.testing.assert_array_equal(predictions(job).probability_1, scores)
+    assert report["metrics"] == pytest.approx(
+        {
+            "auc": metrics.roc_auc_score(held.label, scores),
+            "logloss": metrics.log_loss(held.label, scores),
+            "accuracy": metrics.accuracy_score(held.label, scores > 0.5),
+        },
+        abs=1e-5,
+    )
+    assert report["learning_curve"]["logloss"][-1] == pytest.approx(report["metrics"]["logloss"])
+    assert json.loads((job.model_dir / "metrics.json").read_text()) == {"version": 2, **report}
+
+
+@pytest.mark.parametrize("options", [{"method": "memory"}, {"window_rows": 9000}])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_workers_do_not_change_the_model(make_table, write_examples, train, options, classes):
+    table = make_table(30_000)
+    label = np.digitize(table["score"], [-0.5, 0.5][: classes - 1])
+    uri = write_examples(dict.fromkeys(["train", "eval"], replaced(table, label=label)), files=3)
+    one, three = (
+        train(
+            uri, None, Parallelism(n, "8GB"), trees=4, exclude=["score"], params=SAMPLING, **options
+        )
+        for n in (1, 3)
+    )
+    assert model_bytes(one[0]) == model_bytes(three[0])
+    assert one[1:] == three[1:]
+
+
+def test_external_memory_over_many_pages_equals_memory(examples, train, monkeypatch):
+    monkeypatch.setattr("fullcount.model.training.memory._MAX_PAGE_BYTES", 20_000)
+    jobs = [train(examples, method=method)[0] for method in ("memory", "external")]
+    assert predictions(jobs[0]).equals(predictions(jobs[1]))
+
+
+def test_tfrecord_trains_as_parquet_does(tables, write_examples, train):
+    schema = schema_of(tables["train"], {"shop": 12})
+    jobs = [train(write_examples(tables, form), schema)[0] for form in ("parquet", "tfrecord")]
+    assert model_bytes(jobs[0]) == model_bytes(jobs[1])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        pa.array([0, 1, None, 1, None]),
+        pa.array([0.0, 1.0, np.nan, 1.0, None]),
+        pa.array(["no", "sí", "", "sí", None]),
+        pa.array([b"no", b"yes", b"", b"yes", None]),
+        pa.array([False, True, None, True, None]),
+        pa.array([[0], [1], [], [1], None]),
+    ],
+    ids=lambda labels: str(labels.type),
+)
+def test_rows_without_a_label_are_dropped_and_counted(write_examples, train, labels):
+    table = pa.concat_tables([pa.table({"x": [0, 1, 1, 1, 1], "label": labels})] * 40)
+    job, counts, report = train(write_examples({"train": table, "eval": table}))
+    assert (counts.rows_in, counts.rows_out) == (400, 240)
+    assert counts.rows_dropped == {"missing_label": 160}
+    assert report["metrics"]["accuracy"] == 1
+    assert predictions(job).iloc[:, -1].max() > 0.9  # It would be 0.5 had they counted as negative.
+
+
+def test_text_classes_that_differ_by_file_keep_their_spelling(make_table, write_examples, train):
+    table = make_table(3000).sort_by("score")
+    names = np.array(["low", "Mid é", "high"])[np.digitize(table["score"], [-0.7, 0.7])]
+    table = replaced(table, label=names).drop(["score"])
+    job, _, report = train(write_examples({"train": table, "eval": table}, files=5))
+    found = predictions(job)
+    assert found.label.tolist() == names.tolist()
+    shares = found[["probability_Mid é", "probability_high", "probability_low"]].to_numpy()
+    expected = metrics.roc_auc_score(names, shares, multi_class="ovr")
+    assert report["metrics"]["auc"] == pytest.approx(expected, abs=1e-5)
+    assert report["metrics"]["accuracy"] == pytest.approx((found.prediction == names).mean())
+    assert report["metrics"]["accuracy"] > 0.85
+
+
+def test_weighted_regression(write_examples, train):
+    table = pa.table(
+        {"x": [1] * 400, "label": [0.5, 10.5, 7.0, 3.0] * 100, "w": [3, 1, None, 0] * 100}
+    )
+    job, counts, report = train(write_examples({"train": table, "eval": table}), weight="w")
+    assert counts.rows_dropped == {"missing_weight": 200}
+    assert predictions(job).prediction.to_numpy() == pytest.approx(3.0)
+    assert report["metrics"] == pytest.approx({"rmse": 18.75**0.5, "mae": 3.75, "r2": 0}, abs=1e-5)
+    assert list(report["importances"]) == ["x"]
+
+
+@pytest.mark.parametrize("objective", ["reg:absoluteerror", "count:poisson"])
+@pytest.mark.parametrize("options", [{"method": "external"}, {"window_rows": 1000}])
+def test_other_objectives_pass_through(make_table, write_examples, train, objective, options):
+    table = make_table(3000)
+    table = replaced(table, label=np.round(np.array(table["score"]) + 7)).drop(["score"])
+    uri = write_examples({"train": table, "eval": table})
+    job, _, report = train(uri, trees=24, params={"objective": objective}, **options)
+    assert report["task"] == "regression" and report["metrics"]["r2"] > 0.7
+    assert json.loads(model_bytes(job))["learner"]["objective"]["name"] == objective
+
+
+def test_one_categorical_split_does_what_a_threshold_cannot(write_examples, train):
+    shop = np.arange(4000) % 21 - 1
+    table = pa.table({"shop": shop, "label": shop % 2})
+    uri, schema = write_examples({"train": table, "eval": table}), schema_of(table, {"shop": 20})
+    stump = {"trees": 1, "params": {"max_depth": 1}}
+    job, _, report = train(uri, schema, **stump)
+    assert report["metrics"]["auc"] == 1
+    assert train(uri, schema, max_categories=19, **stump)[2]["metrics"]["auc"] < 0.6
+    unseen = Predictor(job.model_dir)(pa.record_batch([pa.array([-1, None, 500])], ["shop"]))
+    assert len(set(unseen["probability_1"].to_pylist())) == 1
+
+
+def test_a_flag_too_rare_for_the_sample_is_still_learned(write_examples, train, monkeypatch):
+    monkeypatch.setattr(matrices, "_SAMPLE_ROWS", (4, 4))
+    flag = np.arange(4000) % 20 == 0
+    table = pa.table({"flag": flag, "label": flag})
+    assert train(write_examples({"train": table, "eval": table}))[2]["metrics"]["auc"] == 1
+
+
+def test_vectors_infinities_and_awkward_names(write_examples, train):
+    sign = np.arange(200) % 2
+    vector = pa.array(
+        [[0.0, s] if i % 10 else None for i, s in enumerate(sign)], pa.list_(pa.float32())
+    )
+    table = pa.table(
+        {"v[é]": vector, "a<b": np.where(sign, np.inf, -np.inf), "a_b": sign * 0, "label": sign}
+    )
+    schema = schema_of(table)
+    schema.feature[0].shape.dim.add(size=2)
+    report = train(write_examples({"train": table, "eval": table}), schema)[2]
+    assert report["metrics"]["auc"] == 1
+    assert sorted(report["importances"]) == ["a<b", "a_b", "v[é].0", "v[é].1"]
+    assert report["importances"]["a<b"] == 1
+
+
+@pytest.mark.parametrize(("metric", "best"), [("logloss", np.argmin), ("auc", np.argmax)])
+def test_early_stopping_keeps_the_best_round(examples, train, metric, best):
+    report = train(examples, trees=300, early_stopping=4, params={"eval_metric": metric})[2]
+    curve = report["learning_curve"][metric]
+    assert report["trees"] == best(curve) + 1 == len(curve) - 4
+    assert report["metrics"][metric] == pytest.approx(curve[report["trees"] - 1], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"objective": "binary:logistic", "scale_pos_weight": 2, "eta": 0.5, "max_delta_step": 0.9},
+        {"objective": "multi:softprob", "num_class": 3, "reg_lambda": 5},
+        {"objective": "reg:squarederror", "alpha": 2},
+    ],
+)
+def test_refitting_leaves_on_the_same_rows_gives_xgboosts_own_values(params):
+    rng = np.random.default_rng(0)
+    features, weights = rng.normal(size=(900, 3)).astype("f4"), rng.random(900).astype("f4")
+    outputs = params.get("num_class", 1)
+    labels = np.digitize(features[:, 0] + rng.normal(size=900), [0, 1][: max(1, outputs - 1)])
+    margins = np.zeros((900, outputs), np.float32)
+    matrix = xgboost.DMatrix(features, labels, weight=weights, base_margin=margins)
+    params = {**params, "nthread": 1}
+    grown, rows = xgboost.train(params, matrix, 20), Rows(features, labels, weights)
+    refitted = refit_leaves(grown, params, lambda: map(rows.pick, np.s_[:100, 100:]), margins)
+    for booster in (grown, refitted.booster(params)):
+        expected = booster.predict(matrix, output_margin=True).reshape(margins.shape)
+        np.testing.assert_allclose(margins, expected, atol=1e-4)
+
+
+def test_windows_stop_early_on_the_curve_of_the_saved_trees(examples, train):
+    report = train(examples, trees=400, window_rows=1500, early_stopping=5)[2]
+    curve = report["learning_curve"]["logloss"]
+    assert report["trees"] == np.argmin(curve) + 1 < len(curve) < 400
+    assert report["metrics"]["logloss"] == pytest.approx(min(curve), abs=1e-5)
+
+
+def test_more_windows_than_trees_still_uses_every_row(examples, train, caplog):
+    report = train(examples, trees=3, window_rows=1000)[2]
+    assert (report["windows"], report["trees"], report["train_rows_used"]) == (6, 6, 6000)
+    assert "Growing 6 rounds, not 3" in caplog.text
+
+
+def test_windows_are_shuffled_however_the_files_are_sorted(tables, write_examples, train):
+    ordered = {**tables, "train": tables["train"].sort_by("label")}
+    aucs = [
+        train(write_examples(splits), trees=12, window_rows=1500)[2]["metrics"]["auc"]
+        for splits in (tables, ordered)
+    ]
+    assert aucs[1] == pytest.approx(aucs[0], abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "memory"},
+        {"method": "external"},
+        {"window_rows": 1999},
+        {"params": {"subsample": 0.7}},
+    ],
+)
+def test_interrupted_training_continues_to_the_same_model(
+    examples, train, monkeypatch, tmp_path, options
+):
+    options = {"params": SAMPLING, "trees": 12, **options}
+    undisturbed = train(examples, **options)
+    update, grown = xgboost.Booster.update, []
+
+    def interrupted(booster, matrix, iteration, **rest):
+        if matrix.num_row() > 2:  # Not the trial of the parameters.
+            grown.append(iteration)
+            if len(grown) == 7:
+                raise KeyboardInterrupt
+        update(booster, matrix, iteration, **rest)
+
+    monkeypatch.setattr(xgboost.Booster, "update", interrupted)
+    monkeypatch.setattr(boosting, "_CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(boosting, "time", types.SimpleNamespace(monotonic=lambda: 0))
+    with pytest.raises(KeyboardInterrupt):
+        train(examples, work_dir=tmp_path / "kept", **options)
+    resumed = train(examples, work_dir=tmp_path / "kept", **options)
+    assert len(grown) == 7 + 6
+    assert model_bytes(resumed[0]) == model_bytes(undisturbed[0])
+    assert resumed[2] == undisturbed[2]
+
+
+def test_base_model_is_continued(examples, train):
+    first, _, before = train(examples, trees=4)
+    continued, _, report = train(examples, trees=6, base_model=first.model_dir)
+    assert report["trees"] == 10
+    assert predictions(continued).equals(predictions(train(examples, trees=10)[0]))
+    windowed = train(examples, trees=4, window_rows=3000, base_model=first.model_dir)[2]
+    assert windowed["trees"] == 8 and windowed["metrics"]["logloss"] < before["metrics"]["logloss"]
+    with pytest.raises(InputError, match="other features"):
+        train(examples, base_model=first.model_dir, exclude=["z"])
+
+
+def test_no_eval_split_gives_a_model_without_metrics(tables, write_examples, train, caplog):
+    uri = write_examples({"train": tables["train"]})
+    assert train(uri)[2]["metrics"] == {}
+    assert "no labelled eval rows" in caplog.text
+    with pytest.raises(InputError, match="early_stopping needs"):
+        train(uri, early_stopping=2)
+
+
+def test_too_little_disk_is_refused_first(examples, train, monkeypatch, tmp_path):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
+    with pytest.raises(FullDisk, match="float32 copy of the rows, and the disk has"):
+        train(examples)
+    assert not [path for path in tmp_path.glob("run*/**/*") if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({}, {"label": "lable"}, "no column 'lable'. Did you mean 'label'"),
+        ({}, {"exclude": ["y"]}, "exclude: the examples have no column 'y'"),
+        ({}, {"exclude": ["x"]}, "No column is left"),
+        ({"city": ["a", "b"]}, {}, "'city' do not hold"),
+        ({"tags": [[1], [1, 2]]}, {}, r"0.parquet: column 'tags' holds 2 values"),
+        ({"label": [1, 1]}, {}, "is 1 in every training row"),
+        ({"label": [np.nan, None]}, {}, "None of the 2 training rows"),
+        ({"label": [np.inf, 1]}, {}, "0.parquet: label 'label' holds inf"),
+        ({"label": ["a", "b"]}, {"task": "regression"}, "regression needs numbers"),
+        ({"label": [b"\xff", b"b"]}, {}, "neither numbers nor UTF-8"),
+        ({"w": [1, -2]}, {"weight": "w"}, "weight 'w' holds -2"),
+        ({"w": [0, 0]}, {"weight": "w"}, "weight of 0"),
+        ({}, {"params": {"max_dept": 3}}, 'does not use "max_dept"'),
+        ({}, {"params": {"eta": "fast"}}, "XGBoost refused"),
+        ({}, {"params": {"monotone_constraints": {"y": 1}}}, "XGBoost refused"),
+        ({"label": [-1, 3]}, {"params": {"objective": "count:poisson"}}, "XGBoost refused"),
+        ({}, {"params": {"objective": "rank:ndcg"}}, "not supported"),
+        ({}, {"params": {"n_estimators": 5}}, "set `trees`"),
+        ({}, {"trees": 0, "method": "extrnal"}, "(?s)Did you mean 'external'.*at least 1"),
+    ],
+)
+def test_bad_input_is_named(write_examples, train, columns, options, message):
+    table = pa.table({"x": [1, 2], "label": [0, 1], **columns})
+    with pytest.raises(InputError, match=message):
+        train(write_examples({"train": table}, files=1), **options)

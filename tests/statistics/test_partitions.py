@@ -1,0 +1,145 @@
+"""Validation of each partition against those before it."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.stats import ks_2samp
+
+from fullcount.data.partition_profiles import POINTS
+from fullcount.statistics.partitions import _cumulative_gaps
+from tests.evaluation.support import outcome
+from tests.features.support import configure
+
+STOPPING = {"per": "partition", "stop_on": ["anomalies", "drift"]}
+FLIGHTS = Path(__file__).parents[2] / "data/flights/flights.csv"
+
+
+def sales(day, rows=400):
+    """With quiet weekends, a trend, a running number, a rare gap and a month."""
+    random, date = np.random.default_rng(day), pd.Timestamp("2024-01-15") + pd.Timedelta(days=day)
+    rows = random.poisson(rows * (0.75 if date.weekday() > 4 else 1)) + 1
+    return pd.DataFrame(
+        {
+            "number": day * 10_000 + np.arange(rows),
+            "at": (date + pd.to_timedelta(random.integers(0, 86_400, rows), "s")).astype(str),
+            "month": date.month,
+            "currency": "EUR",
+            "price": random.lognormal(3 + day / 200, 1, rows).round(2),
+            "items": random.poisson(3, rows),
+            "tip": np.where(random.random(rows) < 0.03, np.nan, random.random(rows).round(2)),
+            "town": [f"Town{own}" for own in random.zipf(1.3, rows) % 500],
+            "y": random.integers(0, 2, rows),
+        }
+    )
+
+
+def write(folder, day, data, format="csv"):
+    (place := folder / "data" / f"day={day}").mkdir(parents=True, exist_ok=True)
+    for part in (0, 1):
+        getattr(data[part::2], f"to_{format}")(place / f"{part}.{format}", index=False)
+
+
+def findings(capfd, config, *flags):
+    status, summary, notes = outcome(capfd, "run", config, "--json", *flags)
+    found = [own for own in summary["findings"] if "partition" in own]
+    assert (status == 2) == (summary["status"] == "stopped")
+    return (
+        summary["status"],
+        [(own["partition"], own["feature"], own["kind"]) for own in found],
+        notes,
+    )
+
+
+def only_validated(capfd, folder, **sections):
+    config = configure(folder, None, **{"validation": {"per": "partition"}} | sections)
+    return findings(capfd, config, "--until=ExampleValidator")[1]
+
+
+FAULTS = {
+    "units": (lambda d: d.assign(price=d["price"] * 60), "price", "drift"),
+    "emptied": (lambda d: d.assign(tip=None), "tip", "anomaly"),
+    "absent": (lambda d: d.drop(columns="town"), "town", "anomaly"),
+    "cut": (lambda d: d.head(len(d) // 3), None, "anomaly"),
+    "doubled": (lambda d: pd.concat([d, d]), None, "anomaly"),
+    "recoded": (lambda d: d.assign(town=d["town"].str.lower()), "town", "drift"),
+    "stuck": (lambda d: d.assign(items=3), "items", "drift"),
+    "fractions": (lambda d: d.assign(items=d["items"] + 0.01), "items", "anomaly"),
+    "word": (lambda d: d.assign(items=["many", *map(str, d["items"][1:])]), "items", "anomaly"),
+    "bad time": (lambda d: d.assign(at=["soon", *d["at"][1:]]), "at", "anomaly"),
+    "currency": (lambda d: d.assign(currency="USD"), "currency", "drift"),
+}
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_each_fault_is_named_and_ordinary_days_pass(tmp_path, capfd, format):
+    faulty = dict(zip(range(8, 999, 5), FAULTS.values(), strict=False))
+    for day in range(70):
+        write(tmp_path, day, faulty[day][0](sales(day)) if day in faulty else sales(day), format)
+    expected = [(f"day={day}", *fault[1:]) for day, fault in faulty.items()]
+    assert only_validated(capfd, tmp_path) == expected
+
+
+@pytest.mark.parametrize("rows", [3, 20, 100, 20_000])
+def test_chance_alone_finds_nothing_in_partitions_of_any_size(tmp_path, capfd, rows):
+    (tmp_path / "data").mkdir()
+    for day in range(100 if rows < 1000 else 12):
+        sales(day, rows).to_csv(tmp_path / "data" / f"{day}.csv", index=False)
+    assert only_validated(capfd, tmp_path) == []
+
+
+def test_a_bad_day_stops_every_run_until_it_is_mended_or_accepted(tmp_path, capfd):
+    for day in range(10):
+        write(tmp_path, day, sales(day))
+    config = configure(tmp_path, None, validation=STOPPING)
+    assert findings(capfd, config)[:2] == ("complete", [])
+    in_cents, named = FAULTS["units"][0], [("day=10", "price", "drift")]
+    write(tmp_path, 10, in_cents(sales(10)))
+    status, found, notes = findings(capfd, config)
+    assert (status, found) == ("stopped", named)
+    assert "Drift in partition 'day=10', column 'price': differs from the 10 before it" in notes
+    write(tmp_path, 11, in_cents(sales(11)))
+    named.append(("day=11", "price", "drift"))
+    assert findings(capfd, config)[:2] == ("stopped", named)
+    configure(tmp_path, None, validation={"per": "partition"})
+    for _ in range(2):
+        assert findings(capfd, config)[:2] == ("complete", named)
+    configure(tmp_path, None, validation=STOPPING)
+    write(tmp_path, 12, in_cents(sales(12)))
+    assert findings(capfd, config)[:2] == ("complete", [])
+    write(tmp_path, 3, sales(3).assign(tip=None))
+    assert findings(capfd, config)[:2] == ("stopped", [("day=3", "tip", "anomaly")])
+
+
+def test_rows_that_a_filter_would_hide_are_validated_too(tmp_path, capfd):
+    for day in range(8):
+        rows = sales(day).drop(columns="number")
+        write(tmp_path, day, rows.assign(tip=None) if day == 7 else rows)
+    given = {"input": {"where": "tip >= 0"}, "validation": {"per": "file"}}
+    expected = [(f"day=7/{part}.csv", "tip", "anomaly") for part in (0, 1)]
+    assert only_validated(capfd, tmp_path, **given) == expected
+
+
+def test_at_most_2_in_100_real_days_draw_a_finding(tmp_path, capfd):
+    spoiling = {
+        (4, 9): (lambda d: d.assign(distance=d["distance"] * 60), "distance", "drift"),
+        (7, 6): (lambda d: d.assign(air_time=None), "air_time", "anomaly"),
+        (10, 2): (lambda d: d.sample(frac=0.4, random_state=0), None, "anomaly"),
+    }
+    for (month, day), rows in pd.read_csv(FLIGHTS).groupby(["month", "day"]):
+        rows = spoiling[month, day][0](rows) if (month, day) in spoiling else rows
+        (folder := tmp_path / "data" / f"month={month}" / f"day={day}").mkdir(parents=True)
+        rows.to_csv(folder / "flights.csv", index=False)
+    found = only_validated(capfd, tmp_path)
+    spoiled = [(f"month={m}/day={d}", *fault[1:]) for (m, d), fault in spoiling.items()]
+    assert set(spoiled) <= set(found)
+    assert len({own[0] for own in found}) - len(spoiled) <= 0.02 * 362
+
+
+def test_the_distance_is_kolmogorov_and_smirnovs():
+    random = np.random.default_rng(0)
+    points = np.sort(random.integers(0, random.integers(1, 50, (30, 1)), (30, POINTS)))
+    for own in points[:5]:
+        expected = [ks_2samp(own, other, method="asymp").statistic for other in points]
+        assert _cumulative_gaps(own, points) == pytest.approx(expected)

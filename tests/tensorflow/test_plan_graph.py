@@ -1,0 +1,175 @@
+"""The transform graph that is generated from a plan gives what the plan gives."""
+
+import datetime as dt
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+import tensorflow_transform as tft
+from tfx import v1 as tfx
+
+from fullcount import Predictor
+from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
+from fullcount.data.conversion import converted
+from fullcount.engine.kernels.columns import list_parts, single_batch
+from fullcount.features.plan import Plan
+from fullcount.statistics.files import graph_schema
+from fullcount.tensorflow.transform.apply import SavedTransform
+from tests.features.support import configure, frame, refusal, rows, run
+
+ZONE = dt.timezone(dt.timedelta(hours=-5, minutes=-30))
+AWKWARD = {
+    "n": [0, -1, None, 2**53 + 1, -(2**63), 7, 7, 3],
+    "x": [0.5, -0.0, None, np.nan, np.inf, -np.inf, 1e30, 2.5],
+    "flag": [True, False, None, True, True, False, None, True],
+    "wait": pa.array([0, 1500, None, -3, 10**9, 1, 2, 3], pa.duration("ms")),
+    "town": ["a", "", None, "a\nb", "é", " a", "a", "x" * 100],
+    "raw": [b"\xff", b"a", None, b"", b"\r", b"a", b"b", b"\xff"],
+    "at": pa.array(
+        [0, -1, None, 10**15 + 123456, 951782400 * 10**6, 5, 4 * 10**15, 9],
+        pa.timestamp("us", "UTC"),
+    ),
+    "day": pa.array([0, -1, None, 19782, 19783, 11016, -25508, 2932896], pa.date32()),
+    "written": [
+        None if n == 2 else dt.datetime(2024, 2, 28 + n % 2, 3 * n, 59, tzinfo=ZONE).isoformat()
+        for n in range(8)
+    ],
+    "note": ["ΟΔΟΣ ΟΔΟΣ.", "", None, "İstanbul's\n2nd", "a-b a", "  ", "東京 ÉTÉ été", "a\u00a0b"],
+    "tags": [["a", "b", "a"], [], None, [None, "b"], [""], ["c"], ["a\n"], ["b"]],
+    "ids": [[1, 2, 2], [], None, [None, 4], [-1], [2], [3], [1]],
+    "pair": [[1.0, None], None, [3.0, 4.0], [5.0, 6.0]] * 2,
+    "codes": [["a", "b"], None, ["b", None], ["c", "a"]] * 2,
+    "y": [0, 1, None, 1, 0, 1, 0, 1],
+}
+TABLE = pa.concat_tables([pa.table(AWKWARD)] * 30)
+FEATURES = {
+    "n": [
+        "number",
+        "log",
+        {"fill": "mean", "scale": True},
+        {"buckets": 3},
+        "category",
+        {"hash": 5},
+        "label_mean",
+    ],
+    "x": [
+        "number",
+        {"fill": 2, "log": True, "scale": "range"},
+        {"buckets": 5},
+        {"fill": 0, "buckets": 80},
+    ],
+    "flag": ["number", "category"],
+    "town": ["category", {"top": 2}, {"hash": 1000}, {"min_count": 999}, "label_mean"],
+    "raw": "category",
+    "at": [{"time": ["elapsed", "year", "day_of_year", "minute"]}, "time", "category"],
+    "note": ["text", {"text": {"hash": 7}}, {"text": {"top": 1}}, "word_score"],
+    "ids": ["list", {"list": {"top": 3}}, "word_score"],
+    "pair": [{"fill": 0}, "list"],
+    "codes": ["category", "list"],
+}
+
+
+@pytest.fixture(scope="module", params=[FEATURES, None], ids=["features", "release 1's"])
+def summary(request, tmp_path_factory):
+    trainer = {"exclude": [] if request.param else ["tags", "ids"]}
+    folder = tmp_path_factory.mktemp("graph")
+    return run(folder, TABLE, features=request.param, transform={"graph": True}, trainer=trainer)
+
+
+def test_the_graph_equals_the_plan_on_awkward_rows(summary):
+    plan = Plan.load(summary["transform_graph"] / "plan")
+    unseen = pa.table({**AWKWARD, "town": list("zyxwvuts"), "n": range(8)}).cast(TABLE.schema)
+    batch = single_batch(pa.concat_tables([TABLE[:8], unseen]))
+    batch = converted(batch, {name: own.column_format for name, own in plan.columns.items()})
+    names = [output.name for output in plan.outputs if output.name != "y"]
+    ours, graph = plan.apply(batch), SavedTransform(summary["transform_graph"]).apply(batch, names)
+    for name in names:
+        (lengths, values), (their_lengths, theirs) = (
+            list_parts(own[name]) for own in (ours, graph)
+        )
+        assert (lengths.tolist(), values.type) == (their_lengths.tolist(), theirs.type), name
+        np.testing.assert_allclose(values, theirs, rtol=1e-6, err_msg=name)
+
+
+def test_the_plan_describes_its_outputs_as_tf_transform_does(summary):
+    traced = graph_schema(summary["transform_graph"], raw=False)
+    for feature in traced.feature:
+        feature.ClearField("annotation")
+    assert list(Plan.load(summary["transform_graph"] / "plan").schema().feature) == list(
+        traced.feature
+    )
+
+
+def test_stock_tf_transform_opens_it(summary):
+    stored = tft.TFTransformOutput(str(summary["transform_graph"]))
+    size = stored.vocabulary_size_by_name("town")
+    assert (size, len(stored.vocabulary_by_name("town"))) == (5, 5)
+    example = tf.train.Example()
+    example.features.feature["town"].bytes_list.value.append(b"a")
+    parsed = tf.io.parse_example([example.SerializeToString()], stored.raw_feature_spec())
+    assert stored.transform_features_layer()(parsed)["town"].numpy().tolist() == [0]
+
+
+def test_scoring_gives_the_runs_own_eval_predictions(summary):
+    raw = rows(summary, split="eval")
+    found = Predictor(summary["model"])(single_batch(raw.filter(raw["y"].is_valid())))
+    expected = pd.read_parquet(summary["model_run"] / "eval_predictions.parquet")
+    assert found["probability_1"].to_pylist() == expected["probability_1"].tolist()
+
+
+@pytest.mark.parametrize("command", ["check", "run"])
+@pytest.mark.parametrize(
+    ("value", "encoding", "cause"),
+    [
+        ("25/12/2024", "time", "read times that are not written as"),
+        ("12:30", "number", "read the text as durations"),
+        ("1.5", "category", "tell apart the fractions"),
+    ],
+)
+def test_what_a_graph_cannot_do_is_refused_by_name(
+    tmp_path, capfd, command, value, encoding, cause
+):
+    data = "odd,y\n" + f"{value},0\n{value},1\n" * 20
+    config = configure(tmp_path, data, features={"odd": encoding}, transform={"graph": True})
+    error = refusal(capfd, command, config)
+    assert f"transform.graph: a transform graph cannot {cause}" in error
+    assert "'odd'" in error
+
+
+def test_a_config_without_features_is_told_of_them(tmp_path, capfd):
+    run(tmp_path, "x,y\n" + "1,0\n2,1\n" * 20, features=None, transform={"graph": False})
+    assert capfd.readouterr().err.count("features: auto") == 1
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_a_tfx_dag_gives_what_the_config_does(tmp_path, run_pipeline, counts):
+    days = pd.date_range("2024-01-01", periods=400, freq="5h")
+    data = pd.DataFrame({"at": days, "x": np.arange(400) % 17, "town": list("abcd") * 100})
+    sql = {"derive": {"y": "x > 8", "half": 'hour("at") // 12'}, "where": "town <> 'd'"}
+    asked, splits = (
+        {"town": "category", "half": [{"scale": True}, {"buckets": 2}]},
+        {"train": "rest", "eval": "20d"},
+    )
+    summary = run(
+        tmp_path, data, input=sql, features=asked, splits=splits, examples={"split_by_time": "at"}
+    )
+    examples = ExampleGen(str(tmp_path / "data"), **sql, split_by_time="at", splits=splits)
+    rows = examples.outputs["examples"]
+    statistics = StatisticsGen(rows, keep_counts=counts)
+    schema = tfx.components.SchemaGen(statistics.outputs["statistics"])
+    given = {"statistics": statistics.outputs["statistics"]} if counts else {}
+    transform = Transform(rows, schema.outputs["schema"], features=asked, label="y", **given)
+    made = transform.outputs
+    trainer = Trainer(
+        made["transformed_examples"], transform_graph=made["transform_graph"], label="y", trees=5
+    )
+    output = run_pipeline(tmp_path, [examples, statistics, schema, transform, trainer])
+    theirs = {"transformed_examples": output("Transform", "transformed_examples")}
+    pd.testing.assert_frame_equal(
+        *(frame(own, "transformed_examples") for own in (summary, theirs))
+    )
+    models = (summary["model"], output("Trainer", "model"))
+    assert len({(model / "Format-Serving" / "model.json").read_bytes() for model in models}) == 1
+    assert (output("Transform", "transform_graph") / "transform_fn").is_dir()
