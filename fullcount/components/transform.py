@@ -59,8 +59,8 @@ class TransformExecutor(base.Executor):
 class Transform(base_beam_component.BaseBeamComponent):
     """Fits `features` or a tf.Transform `preprocessing_fn` to examples, and transforms them.
 
-    It takes stock Transform's arguments and has its outputs. With neither, numbers pass as they
-    are and text becomes vocabulary indices.
+    It takes stock Transform's arguments and has its outputs. With neither, it does what
+    `features="auto"` does.
 
     Args:
         features: "auto", or each column's encodings, as in a config.

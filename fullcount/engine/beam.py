@@ -92,10 +92,8 @@ def run_on_cluster(job: Job, parallelism: Parallelism) -> None:
 
 
 def _run_on_dask(steps: Any, args: list[str]) -> None:
-    try:
-        from distributed import KilledWorker
-    except ImportError:
-        raise InputError("DaskRunner needs Dask. Install fullcount's `dask` extra.") from None
+    from distributed import KilledWorker
+
     if not any(arg.startswith(("--dask_partition_size", "--dask_npartitions")) for arg in args):
         args.append("--dask_partition_size=1")  # Or the first 128 units would be a single task.
     with beam_pipeline(args, run=False) as pipeline, ExitStack() as stack:
@@ -127,6 +125,7 @@ def _connecting() -> Iterator[None]:
 @contextmanager
 def dask_client(parallelism: Parallelism) -> Iterator[Any]:
     """Dask's own, for work that is too short for a Beam job. It connects as DaskRunner does."""
+    parallelism.require_extras()
     from apache_beam.runners.dask.dask_runner import DaskOptions
     from distributed import Client
 

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from fullcount.errors import InputError, notify, refuse
+from fullcount.imports import require_extra
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
@@ -196,6 +197,14 @@ class Parallelism:
     def needs_beam(self) -> bool:
         """Whether `beam_args` hold more than the flags that stand in for the other fields."""
         return bool(_parsed(self.beam_args, *_STAND_INS.values())[1])
+
+    def require_extras(self) -> None:
+        """Refuses a runner or `beam_args` whose libraries are not installed."""
+        if self.is_dask:
+            require_extra("dask", "DaskRunner")
+        elif self.needs_beam:
+            flag = _parsed(self.beam_args, *_STAND_INS.values())[1][0].partition("=")[0]
+            require_extra("beam", f"{flag} in `beam_args`")
 
     def completed_by(self, pipeline: "Parallelism") -> "Parallelism":
         """These settings, with whatever they leave open taken from a pipeline's."""

@@ -79,6 +79,7 @@ def run_units(
         stays: Whether a file that a unit writes may stay in the store, where workers share only
             that. It is then read through `located` or as input. The others come to this machine.
     """
+    parallelism.require_extras()
     if not units:
         return []
     resumable = resume is not None and is_kept(Path(work_dir))

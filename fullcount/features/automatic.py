@@ -89,11 +89,6 @@ def _is_like_a_time(ids: np.ndarray, targets: np.ndarray, usable: np.ndarray) ->
     return bool(_DRIFT_OVER_CHANCE * _STRETCHES / len(targets) < max(shares) < _SORTED_SHARE)
 
 
-def as_in_release_1(column: Column) -> Choice:
-    """Numbers as they are, and anything that TensorFlow sees as text by its vocabulary."""
-    return Choice("category", {"top": MAX_TOKENS}) if column.type == "string" else Choice("number")
-
-
 def _by_meaning(column: Column, rows: pa.RecordBatch) -> list[Choice]:
     is_number = column.meaning in ("int", "float", *SPANS) or column.column_format.type == "bool"
     if column.meaning in ("date", "time"):

@@ -78,7 +78,6 @@ class Column:
     """`type` is the schema's: "int", "float" or "string". A list's width is in its reading.
 
     Attributes:
-        is_dense: The schema gives it a shape.
         is_wide: Its file holds numbers that float32 could round.
     """
 
@@ -86,7 +85,6 @@ class Column:
     type: str
     column_format: ColumnFormat
     is_list: bool = False
-    is_dense: bool = False
     is_wide: bool = False
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fullcount.data.column_formats import UNNAMED_INDEX, unused_indexes
 from fullcount.data.derived_columns import Derivation
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
-from fullcount.features.automatic import Sample, as_in_release_1, automatic, why_useless
+from fullcount.features.automatic import Sample, automatic, why_useless
 from fullcount.features.columns import Column
 from fullcount.features.encodings import Bag, Category, Encoding, Kept, Number, Summary, Time
 from fullcount.features.spec import Choice, choices_by_column
@@ -28,7 +28,7 @@ _SUFFIXES |= {"fill": "filled", "number": "number", "category": "id"}
 
 @dataclass(frozen=True)
 class Request:
-    """Without `features`, columns get release 1's encodings."""
+    """The settings that decide the encodings. `features` of None means "auto"."""
 
     features: Any
     label: str | None
@@ -60,8 +60,8 @@ def draft_encodings(
     """`training_sample` gives some training rows, with the columns that it is asked for."""
     _check_names(request, columns)
     chosen = _chosen(request, columns, derivation)
-    is_classic, label = request.features is None, columns.get(str(request.label))
-    unsure = [] if is_classic else [name for name, own in chosen.items() if Choice("auto") in own]
+    label = columns.get(str(request.label))
+    unsure = [name for name, own in chosen.items() if Choice("auto") in own]
     may_learn = unsure or any(c.kind in _SCORES for own in chosen.values() for c in own)
     label = (
         label if request.label is not None and may_learn and label and not label.is_list else None
@@ -80,8 +80,8 @@ def draft_encodings(
     def resolved(column: Column, choice: Choice) -> list[Choice]:
         if choice.kind != "auto":
             return [choice]
-        meant = [as_in_release_1(column)] if is_classic else automatic(column, sample, bool(label))
-        return [replace(own, key=choice.key, is_tentative=not is_classic) for own in meant]
+        meant = automatic(column, sample, bool(label))
+        return [replace(own, key=choice.key, is_tentative=True) for own in meant]
 
     drafts, problems = list(_passed_on(request, columns)), []
     # Names that their columns' first encodings will take are not free for others.
@@ -90,7 +90,7 @@ def draft_encodings(
         choices = [own for given in chosen[name] for own in resolved(columns[name], given)]
         for place, choice in enumerate(choices):
             try:
-                encoding = _encoding(columns[name], choice, request, coding)
+                encoding = _encoding(columns[name], choice, coding)
             except InputError as error:
                 problems.append(f"{choice.key}: {quote(name)} {error}")
                 continue
@@ -162,14 +162,9 @@ def _passed_on(request: Request, columns: Mapping[str, Column]) -> Iterator[Draf
         yield Draft(Number(columns[weight], weight), Choice("number", key=PASSED_ON))
 
 
-def _encoding(
-    column: Column, choice: Choice, request: Request, coding: LabelCoding | None
-) -> Encoding | None:
+def _encoding(column: Column, choice: Choice, coding: LabelCoding | None) -> Encoding | None:
     """An error says what is wrong with the column."""
     name, options, is_time = column.name, choice.options, column.meaning in ("date", "time")
-    if choice.kind == "number" and request.features is None:
-        is_kept = column.is_list and (column.is_dense or not column.width)
-        return Kept(column, name, _DTYPES[column.type]) if is_kept else Number(column, name, False)
     if choice.kind == "number":
         if is_time:
             raise InputError("holds times. Make it `time`.")

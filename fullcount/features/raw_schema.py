@@ -83,7 +83,5 @@ def columns_of(
             )
         values = value_type(fields.get(name, pa.null()))
         is_wide = values in (pa.float64(), pa.int64(), pa.uint64()) or pa.types.is_decimal(values)
-        columns[name] = Column(
-            name, kind, column_format, is_list, feature.HasField("shape"), is_wide
-        )
+        columns[name] = Column(name, kind, column_format, is_list, is_wide)
     return columns

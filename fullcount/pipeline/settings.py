@@ -164,11 +164,13 @@ class TransformSettings(Settings):
 
     Attributes:
         splits_config: The splits to `analyze` and to `transform`. By default, train and all.
-        graph: Whether a plan is written as a transform graph too. With None, if it can be.
+        features: Each column's encodings. Without a function, None means "auto".
+        graph: Whether a plan is written as a transform graph too. With None it is, if the `tfx`
+            extra is installed and a graph can express the encodings.
         revived_config: `custom_config` with the objects that TFX wrote as JSON, made again.
     """
 
-    FUNCTION = "choose_transform:transform"
+    FUNCTION = "transform:transform"
     FOLLOWS_MEMORY = GAINS_FROM_MEMORY = True
 
     module_file: str | None = None
@@ -222,6 +224,19 @@ class TransformSettings(Settings):
         refuse("Transform:", [message for message, fault in faults.items() if fault])
         refuse("Transform:", () if self.features is None else spec_problems(self.features))
 
+    def require_extras(self) -> None:
+        """Refuses the settings that need TensorFlow, if it is not installed."""
+        from fullcount.imports import require_extra
+
+        subjects = {
+            "A preprocessing_fn": self.has_function,
+            "A transform graph": self.graph or self.force_tf_compat_v1,
+            "A stats_options_updater_fn": self.stats_options_updater_fn,
+        }
+        for subject, is_asked_for in subjects.items():
+            if is_asked_for:
+                require_extra("tfx", subject)
+
     def outputs(self) -> dict[str, str]:
         return {
             "transform_graph": "TransformGraph",
@@ -233,7 +248,13 @@ class TransformSettings(Settings):
     def parameters(self) -> dict[str, Any]:
         unnamed = ("materialize", "disable_analyzer_cache", "revived_config")
         named = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in unnamed}
-        features = None if self.features is None else json.dumps(self.features, sort_keys=True)
+        features = None
+        if (
+            not self.has_function
+        ):  # Always spelled out: a result cached without it has other encodings.
+            features = json.dumps(
+                "auto" if self.features is None else self.features, sort_keys=True
+            )
         return named | {"features": features, "module_digest": self.module_digest}
 
     def modules(self) -> Sequence[UserModule]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from fullcount.errors import InputError
+from fullcount.imports import require_extra
 from fullcount.storage.paths import has_password, scheme_of
 
 Item = TypeVar("Item")
@@ -63,9 +64,9 @@ def locate(url: str) -> tuple[Any, str]:
         )
     try:
         if parts.scheme in ("http", "https"):
-            from fullcount.storage.remote import StoredBytes
+            from fullcount.storage.http import RawHttpFileSystem
 
-            return StoredBytes(), str(url)
+            return RawHttpFileSystem(), str(url)
         settings = _as_stored(parts.scheme)
         filesystem, path = fsspec.core.url_to_fs(str(url), **settings, use_listings_cache=False)
         if is_s3(url):  # Only botocore sees each page, part and retry.
@@ -74,8 +75,8 @@ def locate(url: str) -> tuple[Any, str]:
     except Exception as error:  # Some filesystems connect here.
         remedy = "A URL needs a scheme that fsspec knows, and that scheme's package"
         if is_s3(url):
-            is_absent = isinstance(error, ImportError)
-            remedy = "It comes with fullcount's `s3` extra" if is_absent else "Check its settings"
+            require_extra("s3", url)
+            remedy = "Check its settings"
         raise InputError(f"{url}: {str(error).rstrip('.')}. {remedy}.") from None
 
 

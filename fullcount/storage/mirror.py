@@ -22,8 +22,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from fullcount.errors import InputError
 from fullcount.storage import objects
 from fullcount.storage.client import concurrently
@@ -197,7 +195,7 @@ class Shipment(NamedTuple):
 
 def pack(value: Any) -> Shipment:
     """For a value whose files are in the store already, and can stay there."""
-    return Shipment(_Packer(value).content, {})
+    return Shipment(_pickled(value)[0], {})
 
 
 def ship(value: Any, besides: Collection[str] = ()) -> Shipment:
@@ -206,30 +204,31 @@ def ship(value: Any, besides: Collection[str] = ()) -> Shipment:
     A file that is named by a Path, or is below one, travels along, unless it is in `besides`. One
     that is named by text is an input, of which a worker reads only the parts that it needs.
     """
-    packer = _Packer(value)
-    named = {own for own in packer.named if isinstance(own, Path)}
+    content, paths = _pickled(value)
+    named = {own for own in paths if isinstance(own, Path)}
     below = {file for path in named for file in path.rglob("*") if not file.match(TEMPORARY_GLOB)}
     along = sorted(file for file in named | below if file.is_file())
-    send({*along, *(Path(own) for own in packer.named if os.path.isfile(own))})
+    send({*along, *(Path(own) for own in paths if os.path.isfile(own))})
     sizes = {str(url_of(f)): f.stat().st_size for f in along if str(f) not in besides}
-    return Shipment(packer.content, sizes)
+    return Shipment(content, sizes)
 
 
-class _Packer(cloudpickle.Pickler):
-    """Stores the URL in place of each path in a mirror."""
+def _pickled(value: Any) -> tuple[bytes, list[Any]]:
+    """A pickle with a URL in place of each path in a mirror, and those paths."""
+    import cloudpickle
 
-    def __init__(self, value: Any) -> None:
-        super().__init__(file := io.BytesIO())
-        self.named: dict[Any, tuple[bool, str]] = {}
-        self.dump(value)
-        self.content = file.getvalue()
+    ids: dict[Any, tuple[bool, str]] = {}
 
-    def persistent_id(self, value: Any) -> tuple[bool, str] | None:
-        if not ((type(value) is str and value.startswith("/")) or isinstance(value, PurePath)):
-            return None
-        if value not in self.named and (url := url_of(value)):
-            self.named[value] = isinstance(value, PurePath), str(url)
-        return self.named.get(value)
+    class UrlPickler(cloudpickle.Pickler):
+        def persistent_id(self, item: Any) -> tuple[bool, str] | None:
+            if not ((type(item) is str and item.startswith("/")) or isinstance(item, PurePath)):
+                return None
+            if item not in ids and (url := url_of(item)):
+                ids[item] = isinstance(item, PurePath), str(url)
+            return ids.get(item)
+
+    UrlPickler(file := io.BytesIO()).dump(value)
+    return file.getvalue(), list(ids)
 
 
 class _Loader(pickle.Unpickler):

@@ -23,9 +23,10 @@ from fullcount.features.materialize import Materializing
 from fullcount.features.plan import Plan
 from fullcount.features.raw_schema import allowing_gaps, columns_of, fitted_to, for_plans
 from fullcount.features.target_encodings import FoldedRows, LabelMean, fold_numbers
+from fullcount.imports import has_extra
 from fullcount.pipeline.settings import TransformSettings
 from fullcount.pipeline.step import Execution
-from fullcount.pipeline.steps.transform import StatisticsOptions, TransformRun, function_by_name
+from fullcount.pipeline.steps.transform_run import StatisticsOptions, TransformRun, function_by_name
 from fullcount.statistics.files import read_statistics, statistics_path, write_graph_schema
 from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, Counted
@@ -130,7 +131,7 @@ def _has_graph(
     settings: TransformSettings, drafts: Sequence[Draft], derivation: Derivation
 ) -> bool:
     encodings = [draft.encoding for draft in drafts]
-    if settings.graph is False:
+    if settings.graph is False or (settings.graph is None and not has_extra("tfx")):
         return False
     if settings.graph is None and (clause := next(inexpressible(encodings), None)):
         notify(f"Transform writes only the plan, since {clause}.")

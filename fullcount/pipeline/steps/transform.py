@@ -1,226 +1,106 @@
-"""What Transform does whether a plan or a preprocessing_fn makes the features."""
+"""The Transform step: fits a plan or a preprocessing_fn, and applies it.
 
-import copy
-import shutil
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+The plan's side is in `plan_transform`. Only the functions that need TensorFlow import it.
+"""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from tensorflow_metadata.proto.v0 import schema_pb2
-
-from fullcount.data.column_formats import (
-    ColumnFormats,
-    common_formats,
-    differing,
-    for_tensors,
-    stored_form,
-)
-from fullcount.data.examples import LATEST_FILE, Examples, open_examples, publish_examples
-from fullcount.data.ingest.time_split import mark_latest
-from fullcount.data.manifest import write_manifest
-from fullcount.data.readers.dataset import Chain, Dataset
-from fullcount.data.readers.planning import plan_files
-from fullcount.data.readers.tables import Listing
-from fullcount.engine import Ledger, Receipt, reconcile
-from fullcount.engine.user_modules import UserModule, function_in
-from fullcount.errors import InputError, notify, quote
+from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.readers.dataset import Chain
+from fullcount.engine.runner import start_workers
+from fullcount.engine.user_modules import function_in
+from fullcount.errors import listing, notify, quote
+from fullcount.features.raw_schema import fitted_to
 from fullcount.pipeline.settings import TransformSettings
 from fullcount.pipeline.step import Execution
-from fullcount.read_options import ReadOptions
-from fullcount.statistics.compute import compute_statistics
-from fullcount.statistics.files import read_schema, write_proto, write_schema
-from fullcount.statistics.tfdv_core import validate
-from fullcount.storage.layout import ANOMALIES_FILE, STATISTICS_FILE, data_path
+from fullcount.pipeline.steps.plan_transform import transform_by_plan
+from fullcount.pipeline.steps.transform_run import TransformRun, function_by_name
 
-# From a schema and, for transformed rows, the graph's folder: the options of their statistics, and
-# the schema to hold them to.
-StatisticsOptions = Callable[..., tuple[Any, schema_pb2.Schema | None]]
+if TYPE_CHECKING:
+    from fullcount.tensorflow.transform.fitting import Fitted, Preprocessing
+
+_UPDATER = "stats_options_updater_fn"
 
 
-@dataclass(frozen=True)
-class _Span:
-    """The transformed files of one Examples artifact, waiting in `staging`."""
+def transform(settings: TransformSettings, execution: Execution) -> None:
+    settings.require_extras()
+    if not settings.has_function:
+        transform_by_plan(settings, execution)
+        return
+    old_cache = execution.input_folder("analyzer_cache")
+    _transform_by_function(TransformRun(settings, execution), old_cache)
+    gc.collect()  # Graphs are cycles, and hold lookup tables that the next step has no use for.
 
-    staging: Path
-    ledger: Ledger
-    receipts: Sequence[Receipt]
+
+def _transform_by_function(run: TransformRun, old_cache: Path | None) -> None:
+    from fullcount.tensorflow.transform.analysis import Caches
+    from fullcount.tensorflow.transform.fitting import fit
+    from fullcount.tensorflow.transform.program import NEEDS
+
+    settings, graph_dir = run.settings, run.staged("transform_graph")
+    new_cache = None if settings.disable_analyzer_cache else run.staged("updated_analyzer_cache")
+    # Tracing takes seconds, on one core.
+    start_workers(Chain(run.raw_analysed).units, run.parallelism, NEEDS, Caches.__module__)
+    with _loaded_functions(run) as preprocessing:
+        run.convert_columns()
+        scratch, caches = run.work_dir / "analysis", Caches(old_cache, new_cache)
+        fitted = fit(preprocessing, run.analysed, graph_dir, run.parallelism, scratch, caches)
+        run.transform(fitted.materialize, fitted.output_sources.get(str(settings.label), ()))
+        _note_lost_detail(fitted, run.formats or {}, run.format)
+        if not settings.disable_statistics:
+            read = dict.fromkeys([*fitted.transform.input_columns, *fitted.analysis.columns])
+            run.describe_inputs(list(read), preprocessing.stats_options, fitted.key)
+            run.describe_outputs(fitted.schema, preprocessing.stats_options, fitted.key)
+    analysis = fitted.analysis
+    details = {
+        "output_sources": fitted.output_sources,
+        "skips_filters": fitted.skips_filters,
+        "label_care": fitted.label and asdict(fitted.label),
+        "analysis": {
+            "ledger": analysis.ledger.to_dict(),
+            "phases": analysis.phases,
+            "cached_rows": analysis.cached_rows,
+            "stock_analyzers": analysis.stock_analyzers,
+        },
+    }
+    run.publish(details, analysis.ledger)
 
 
-class TransformRun:
-    """Everything is made in the work area, and published once all of it is there."""
+@contextmanager
+def _loaded_functions(run: TransformRun) -> Iterator["Preprocessing"]:
+    from fullcount.tensorflow.transform.fitting import Preprocessing
 
-    def __init__(self, settings: TransformSettings, execution: Execution) -> None:
-        self.settings, self.outputs = settings, execution.outputs
-        self.parallelism, self.work_dir = execution.parallelism, execution.work_dir
-        shutil.rmtree(self.work_dir / "outputs", ignore_errors=True)  # An interrupted run's.
-        self.examples = [open_examples(artifact.uri) for artifact in execution.inputs["examples"]]
-        analysed, self.splits = _splits(settings, self.examples)
-        names = dict.fromkeys([*analysed, *self.splits])
-        self.datasets = {name: [span.dataset(name) for span in self.examples] for name in names}
-        self.analysed_splits = analysed
-        self.raw_analysed = self.analysed
-        found = [span.formats for span in self.examples if span.formats is not None]
-        self.formats: ColumnFormats | None = (
-            for_tensors(common_formats(found)) if len(found) == len(self.examples) else None
+    settings, updater = run.settings, None
+    schema = fitted_to(run.schema, run.formats or {})
+    config, label = settings.revived_config or settings.custom_config or {}, settings.label
+    with ExitStack() as stack:
+        if settings.module_file:
+            (module,) = settings.modules()
+            loaded = stack.enter_context(module.loaded())
+            function = function_in(loaded, "preprocessing_fn", config)
+            if hasattr(loaded, _UPDATER):
+                updater = function_in(loaded, _UPDATER, config)
+        else:
+            module, function = function_by_name(str(settings.preprocessing_fn), config)
+        if settings.stats_options_updater_fn:
+            updater = function_by_name(settings.stats_options_updater_fn, config)[1]
+        tf1, keep = settings.force_tf_compat_v1, settings.keep_filled_labels
+        yield Preprocessing(function, schema, module, tf1, label, keep, updater)
+
+
+def _note_lost_detail(fitted: "Fitted", formats: ColumnFormats, format: str) -> None:
+    read = [name for name in fitted.transform.input_columns if name in formats]
+    if gaps := [name for name in read if formats[name].has_gaps and not formats[name].fills_gaps]:
+        notify(
+            f"The lists in {listing(gaps)} differ in length and hold nulls, which a tensor cannot. "
+            "The preprocessing_fn sees them without."
         )
-        format = settings.output_format or self.examples[-1].format
-        self.format = format if settings.materialize else "parquet"  # Only statistics read it.
-        self.schema = read_schema(execution.inputs["schema"][0].uri)
-        self.spans: list[_Span] = []
-
-    @property
-    def analysed(self) -> list[Dataset]:
-        return [dataset for split in self.analysed_splits for dataset in self.datasets[split]]
-
-    @property
-    def unlabeled(self) -> int:
-        return sum(receipt.value for span in self.spans for receipt in span.receipts)
-
-    def staged(self, output_key: str) -> Path:
-        folder = self.work_dir / "outputs" / output_key
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
-
-    def convert_columns(self) -> None:
-        """Gives every span's rows the one form that scoring will give new rows."""
-        for number, span in enumerate(self.examples if self.formats else ()):
-            changed = differing(self.formats or {}, span.formats or {})
-            for datasets in self.datasets.values():
-                datasets[number] = datasets[number].read_as(changed)
-
-    def transform(
-        self, materialize: Callable[..., list[Receipt]], label_sources: Sequence[str]
-    ) -> None:
-        """All splits of all spans go in one job. `materialize` is called as `Materializing` is."""
-        if self.settings.disable_statistics and not self.settings.materialize:
-            return
-        places = [(span, split) for span in range(len(self.examples)) for split in self.splits]
-        chain = Chain([self.datasets[split][span] for span, split in places])
-        stagings = [self.work_dir / f"span-{span}" for span in range(len(self.examples))]
-        paths, span_of = [], {}
-        for unit in chain.units:
-            span, split = places[unit.dataset]
-            paths.append(data_path(stagings[span], split, unit.position, self.format))
-            span_of[unit.key] = span
-        receipts = materialize(chain, paths, self.format, self.parallelism, self.work_dir)
-        reconcile(chain.units, receipts)
-        for span, staging in enumerate(stagings):
-            units = [unit for unit in chain.units if span_of[unit.key] == span]
-            own = [receipt for receipt in receipts if span_of[receipt.unit] == span]
-            self.spans.append(_Span(staging, reconcile(units, own), own))
-        if rows := self.unlabeled:
-            label = str(self.settings.label)
-            written = f", so their label {quote(label)} is written as missing"
-            result = "" if list(label_sources) == [label] else written
-            notify(
-                f"{rows:,} rows have no value in {', '.join(map(quote, label_sources))}{result}."
-            )
-
-    def describe_inputs(self, read: Sequence[str], options: StatisticsOptions, key: str) -> None:
-        """`key` names the transform."""
-        self._describe("pre", Chain(self.raw_analysed, read), *options(self.schema), key)
-
-    def describe_outputs(
-        self,
-        schema: schema_pb2.Schema,
-        options: StatisticsOptions,
-        key: str,
-        in_range: bool = False,
-    ) -> None:
-        """With `in_range`, indices are known to be in their domains. TFDV checks that slowly."""
-        relaxed = _allowing_missing(schema, self.settings.label if self.unlabeled else None)
-        chosen, expected = options(relaxed, self.staged("transform_graph"))
-        proto = self._describe(
-            "post", Chain(list(map(self._dataset, self.spans))), chosen, expected, key
+    if format == "tfrecord" and fitted.label and fitted.label.exact_from:
+        notify(
+            f"TFRecord rounds the label {quote(fitted.label.name)} to float32. Parquet does not."
         )
-        if expected is not None:
-            anomalies = validate(proto, _without_index_ranges(expected) if in_range else expected)
-            anomalies.baseline.CopyFrom(expected)
-            write_proto(self.staged("post_transform_anomalies") / ANOMALIES_FILE, anomalies)
-
-    def _describe(self, stage: str, chain: Chain, options: Any, schema: Any, key: str) -> Any:
-        folder = self.work_dir / f"{stage}-{key}"
-        proto = compute_statistics(chain, self.parallelism, folder, options).proto
-        self.save_statistics(stage, proto, schema)
-        return proto
-
-    def save_statistics(self, stage: str, proto: Any, schema: schema_pb2.Schema | None) -> None:
-        write_proto(self.staged(f"{stage}_transform_stats") / STATISTICS_FILE, proto)
-        if schema is not None:
-            write_schema(self.staged(f"{stage}_transform_schema"), schema)
-
-    def _dataset(self, span: _Span) -> Dataset:
-        rows = {file.path: file.rows for receipt in span.receipts for file in receipt.outputs}
-        options = ReadOptions(format=self.format)
-        return plan_files(Listing(list(rows)), options, self.parallelism, self.work_dir, rows)
-
-    def _mark_latest(self, span: int, path: Path) -> None:
-        """Rows keep their order, so the marks fit unless a function has removed some."""
-        described = self.examples[span].details.get("time_split") or {}
-        is_whole = not self.spans[span].ledger.total.rows_dropped and "train" in self.splits
-        if described.get("latest") and is_whole and "train" in self.examples[span].splits:
-            train, folder = self.examples[span].dataset("train"), self.work_dir / "latest"
-            mark_latest(train, described, path, self.parallelism, folder)
-
-    def publish(self, details: Mapping[str, Any], analysed: Ledger) -> None:
-        """The graph's ledger is `analysed` if no rows were transformed."""
-        outputs = self.outputs.get("transformed_examples", ())
-        for number, (output, span) in enumerate(zip(outputs, self.spans, strict=False)):
-            self._mark_latest(number, Path(output.uri, LATEST_FILE))
-            staged = span.staging, self.splits, self.format, span.ledger, span.receipts
-            publish_examples(output.uri, *staged, {"is_transformed": True})
-        for folder in (self.work_dir / "outputs").iterdir():
-            for path in folder.iterdir():
-                shutil.move(path, Path(self.outputs[folder.name][0].uri, path.name))
-        common = {
-            "missing_labels": self.unlabeled,
-            "readings": self.formats and stored_form(self.formats),
-            "derivation": self.examples[-1].details.get("derivation"),
-        }
-        ledger = sum((span.ledger for span in self.spans), Ledger())
-        graph = self.outputs["transform_graph"][0]
-        write_manifest(graph.uri, ledger if ledger.files else analysed, {**details, **common})
-
-
-def _splits(
-    settings: TransformSettings, spans: Sequence[Examples]
-) -> tuple[Sequence[str], Sequence[str]]:
-    """Those to analyse, and those to transform."""
-    if (given := settings.splits_config) is not None:
-        if not given.get("analyze"):
-            raise InputError("Transform: splits_config has no split to analyze. Name one.")
-        return given["analyze"], given.get("transform", [])
-    for span in spans:
-        if set(span.splits) != set(spans[0].splits):
-            raise InputError(
-                f"Transform: {span.uri} has other splits than {spans[0].uri}. Name those that "
-                "they share in splits_config."
-            )
-    return ["train"], spans[0].splits
-
-
-def _allowing_missing(schema: schema_pb2.Schema, name: str | None) -> schema_pb2.Schema:
-    """A copy of the schema under which rows without this feature are not an anomaly."""
-    relaxed = copy.deepcopy(schema)
-    for feature in relaxed.feature:
-        if feature.name == name:
-            feature.ClearField("presence")
-            feature.ClearField("shape")
-    return relaxed
-
-
-def _without_index_ranges(schema: schema_pb2.Schema) -> schema_pb2.Schema:
-    relaxed = copy.deepcopy(schema)
-    for feature in relaxed.feature:
-        if feature.int_domain.is_categorical:
-            feature.ClearField("int_domain")
-    return relaxed
-
-
-def function_by_name(path: str, config: Mapping[str, Any]) -> tuple[UserModule, Callable[..., Any]]:
-    module_name, _, name = path.rpartition(".")
-    if not module_name:
-        raise InputError(f"Transform: {quote(path)} is not of the form 'package.module.function'.")
-    module = UserModule(name=module_name)
-    return module, function_in(module.load(), name, config)

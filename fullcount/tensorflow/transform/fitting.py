@@ -1,6 +1,9 @@
-"""From a preprocessing_fn and the rows to analyse, to a transform graph on disk."""
+"""From a preprocessing_fn and the rows to analyse, to a transform graph on disk.
 
-from collections.abc import Mapping, Sequence
+Importing this module loads all the libraries that such a Transform uses, so a run preloads it.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -22,6 +25,7 @@ from fullcount.tensorflow.transform.analysis import Analysis, Caches, analyze
 from fullcount.tensorflow.transform.apply import BatchTransform, LabelCare, SavedTransform
 from fullcount.tensorflow.transform.graph import feature_passed_on, graph_key, named_filters
 from fullcount.tensorflow.transform.program import NEEDS
+from fullcount.tensorflow.transform.statistics import stats_options
 from fullcount.tensorflow.transform.tracing import PreprocessingFn, Tf1Tracer, Tf2Tracer, Tracer
 
 _TRIAL_ROWS = 1024
@@ -43,6 +47,10 @@ class Preprocessing:
     force_tf_compat_v1: bool = False
     label: str | None = None
     keep_filled_labels: bool = False
+    stats_options_updater: Callable[..., Any] | None = None
+
+    def stats_options(self, schema: schema_pb2.Schema, graph_dir: Path | None = None) -> Any:
+        return stats_options(self.stats_options_updater, schema, graph_dir)
 
 
 @dataclass(frozen=True)

@@ -52,8 +52,7 @@ def _kept(encoding: Kept, values: Any) -> list[Any]:
 
 def _number(encoding: Number, values: Any) -> list[Any]:
     def encoded(numbers: tf.Tensor) -> tf.Tensor:
-        if encoding.in_seconds:
-            numbers = _in_seconds(encoding.column, numbers)
+        numbers = _in_seconds(encoding.column, numbers)
         if encoding.fill is not None:
             numbers = tf.where(tf.math.is_nan(numbers), np.float64(encoding.fill), numbers)
         if encoding.boundaries is not None:
