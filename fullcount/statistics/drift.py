@@ -16,9 +16,9 @@ import numpy as np
 from tensorflow_metadata.proto.v0 import anomalies_pb2, schema_pb2
 from tensorflow_metadata.proto.v0.statistics_pb2 import Histogram
 
+from fullcount.statistics.anomalies import validate
 from fullcount.statistics.files import is_in_use
 from fullcount.statistics.findings import Finding
-from fullcount.statistics.tfdv_core import validate
 
 # The lowest and highest value that it can hold, and its count.
 Bucket = tuple[float, float, float]

@@ -6,9 +6,10 @@ import pytest
 import tensorflow_data_validation as tfdv
 
 from fullcount import generate_statistics
+from fullcount.statistics.anomalies import validate
 from fullcount.statistics.drift import shifts_between
 from fullcount.statistics.files import is_in_use
-from fullcount.statistics.tfdv_core import infer_schema, validate
+from fullcount.statistics.schema_inference import infer_schema
 from tests.support import shop_rows
 
 

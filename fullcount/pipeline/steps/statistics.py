@@ -22,11 +22,12 @@ from fullcount.pipeline.settings import (
 )
 from fullcount.pipeline.step import Execution
 from fullcount.statistics import files, findings
+from fullcount.statistics.anomalies import validate
 from fullcount.statistics.compute import compute_split_statistics
 from fullcount.statistics.drift import anomalies_in, shifts_between
 from fullcount.statistics.files import read_schema, statistics_path, write_proto
 from fullcount.statistics.partitions import partition_findings
-from fullcount.statistics.tfdv_core import infer_schema, validate
+from fullcount.statistics.schema_inference import infer_schema
 from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, Counted
 from fullcount.storage.layout import ANOMALIES_FILE, split_folder
 from fullcount.storage.mirror import fetched

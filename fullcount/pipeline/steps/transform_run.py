@@ -28,9 +28,9 @@ from fullcount.errors import InputError, notify, quote
 from fullcount.pipeline.settings import TransformSettings
 from fullcount.pipeline.step import Execution
 from fullcount.read_options import ReadOptions
+from fullcount.statistics.anomalies import validate
 from fullcount.statistics.compute import compute_statistics
 from fullcount.statistics.files import read_schema, write_proto, write_schema
-from fullcount.statistics.tfdv_core import validate
 from fullcount.storage.layout import ANOMALIES_FILE, STATISTICS_FILE, data_path
 
 # From a schema and, for transformed rows, the graph's folder: the options of their statistics, and
