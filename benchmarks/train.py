@@ -48,7 +48,6 @@ class Runner:
         if (run["rows"], run["trees"]) != (rows, settings["trees"]):
             raise SystemExit(f"{title} did not do the job that was asked for: {run}")
         method = run.get("method", "")
-        method = f"{run['windows']} windows" if method == "windows" else method
         print(
             f"{title:<30}{rows:>11,} rows {run['trees']:>4} trees {method:>11} "
             f"{run['job_seconds']:>7.1f} s {run['peak_mb']:>6,} MB  AUC {run['auc']:.4f}",
@@ -100,18 +99,15 @@ def dask(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
 
 def speed(run: Runner, _: argparse.Namespace) -> dict[str, bool]:
     settings: dict[str, Any] = {"memory": "2GB", "trees": _TREES}
-    eighth = round(_SMALL * run.scale / 8)
     plain = run("XGBoost in memory", "xgboost", _SMALL, trees=_TREES)
     streaming = run("streaming", "fullcount", _SMALL, **_STREAMING)
     run("streaming, under TFX", "fullcount", _SMALL, has_tensorflow=True, **_STREAMING)
     external = run("external memory", "fullcount", _SMALL, method="external", **settings)
-    windows = run("windows", "fullcount", _SMALL, window_rows=eighth, **settings)
     return {
         "streaming is within 0.0005 AUC": abs(streaming["auc"] - plain["auc"]) <= 0.0005,
         "streaming takes at most 1.5 times": streaming["job_seconds"] <= 1.5 * plain["job_seconds"],
         "external memory is within 0.001 AUC": abs(external["auc"] - plain["auc"]) <= 0.001,
         "external memory is no slower": external["job_seconds"] <= plain["job_seconds"],
-        "8 windows are within 0.005 AUC": abs(windows["auc"] - plain["auc"]) <= 0.005,
     }
 
 

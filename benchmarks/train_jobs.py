@@ -60,7 +60,7 @@ def ours(
         report = train_trees(described, Parallelism(workers, memory, beam_args=beam_args))[1]
         files = (own for own in (output / "work").rglob("*") if own.is_file())
         return {
-            **{key: report[key] for key in ("method", "windows", "trees")},
+            **{key: report[key] for key in ("method", "trees")},
             "auc": report["metrics"]["auc"],
             "rows": report["train_rows_used"],
             "model": file_digest(str(output / "model.json")),

@@ -18,7 +18,7 @@ from tfx.utils import json_utils
 from fullcount.components import base, stock
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, refuse, require_known
-from fullcount.model.options import TreeOptions
+from fullcount.model.options import REMOVED_KEYS, TreeOptions
 from fullcount.pipeline.settings import TrainerSettings
 
 
@@ -75,6 +75,8 @@ class Trainer(base_beam_component.BaseBeamComponent):
         if module_file and run_fn:
             raise InputError("Trainer: give `module_file` or `run_fn`, not both.")
         for key in options:
+            if key in REMOVED_KEYS:
+                raise InputError(f"Trainer {key}: {REMOVED_KEYS[key]}")
             require_known(key, [f.name for f in fields(TreeOptions)], "Trainer has no argument {}")
         trees = TreeOptions(**{"label": "", **options})
         if has_code := bool(module_file or run_fn or custom_executor_spec):

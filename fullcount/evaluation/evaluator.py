@@ -15,7 +15,7 @@ from fullcount.errors import InputError, listing, refuse
 from fullcount.evaluation.gate import judge
 from fullcount.evaluation.labels import UNKNOWN_CLASS, Labelled, Labeller
 from fullcount.evaluation.metrics import BINS, Measure
-from fullcount.evaluation.models import Aligned, Model, Trees, open_model
+from fullcount.evaluation.models import Aligned, Model, Trees, open_model, target_of
 from fullcount.evaluation.options import EvaluationOptions
 from fullcount.evaluation.scoring import BASELINE, MODEL, Measured, ScoredModel, Scoring, measure
 from fullcount.evaluation.slices import JUDGED, SLICES, TEST, Slices, Splits
@@ -82,7 +82,7 @@ def evaluate(
     splits.require([*model.columns, *labeller.columns])
     slices = splits.find_slices(options, parallelism, work_dir)
     stored = _sample(trial, model)
-    target = model.settled(labeller.label, stored)
+    target = target_of(model, labeller.label, stored)
     refuse("", (f"evaluation.{p}" for p in options.task_problems(target.task, len(target.classes))))
     encoder = labeller.encoder(target.classes)
     sample = encoder(stored, Receipt(""))
@@ -148,7 +148,7 @@ def _baseline(trial: Trial, folder: Path, target: Target) -> Aligned:
     model = open_model(folder, trial.options.output)
     if absent := trial.splits.lacking(model.columns):
         raise InputError(f"it reads {listing(absent)}, which the examples no longer have.")
-    return Aligned.of(model, model.settled(target.label, _sample(trial, model)), target)
+    return Aligned.of(model, target_of(model, target.label, _sample(trial, model)), target)
 
 
 def _leaks(model: Trees, sample: Labelled, target: Target) -> list[str]:

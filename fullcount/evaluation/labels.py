@@ -18,6 +18,7 @@ from fullcount.engine.ledger import FILTERED
 from fullcount.errors import InputError, quote
 from fullcount.features.columns import is_number, values_of
 from fullcount.features.plan import Plan
+from fullcount.imports import require_extra
 from fullcount.model.target import count_dropped, usable_rows
 
 UNKNOWN_CLASS = "unknown_class"
@@ -64,6 +65,7 @@ class Labeller:
 
     @cached_property
     def _transform(self) -> Any:
+        require_extra("tfx", "A label that a transform graph makes")
         from fullcount.tensorflow.transform.apply import SavedTransform
 
         return SavedTransform(str(self.graph))

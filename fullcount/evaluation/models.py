@@ -11,14 +11,16 @@ import pyarrow as pa
 from fullcount.data.conversion import converted
 from fullcount.errors import InputError, listing, quote
 from fullcount.evaluation.labels import Labelled
+from fullcount.imports import require_extra
 from fullcount.model.predictor import Predictor
 from fullcount.model.target import Target
 from fullcount.model.tree_model import is_tree_model
+from fullcount.model.versions import SAVED_MODEL_FILE
 from fullcount.storage.layout import serving_folder
 
 
 class Model(Protocol):
-    """Gives float64 amounts, or a row of float32 probabilities, once it is `settled`."""
+    """Gives each row a float64 value or float32 probabilities. Call `target_of` on it first."""
 
     @property
     def columns(self) -> Sequence[str]: ...
@@ -28,9 +30,6 @@ class Model(Protocol):
 
     @property
     def needs_tensorflow(self) -> bool: ...
-
-    def settled(self, label: str, sample: Labelled) -> Target:
-        """What it predicts. The sample's labels are as stored."""
 
     def __call__(self, batch: pa.RecordBatch) -> np.ndarray: ...
 
@@ -51,9 +50,6 @@ class Trees:
     def needs_tensorflow(self) -> bool:
         return self.predictor.graph is not None
 
-    def settled(self, label: str, sample: Labelled) -> Target:
-        return self.predictor.model.target
-
     def features(self, batch: pa.RecordBatch) -> np.ndarray:
         return self.predictor.matrix(converted(batch, self.predictor.formats))
 
@@ -66,14 +62,22 @@ class Trees:
 def open_model(folder: Path, output: str | None) -> Model:
     if is_tree_model(folder):
         return Trees(Predictor(folder, threads=1))
-    if not (serving_folder(folder) / "saved_model.pb").is_file():
+    if not (serving_folder(folder) / SAVED_MODEL_FILE).is_file():
         raise InputError(
             f"{folder} holds neither trees nor a SavedModel, so it cannot be scored. Have the "
             "run_fn export one with a serving signature, or remove `evaluation`."
         )
+    require_extra("tfx", f"The model in {folder} is a SavedModel, and so")
     from fullcount.tensorflow.saved_model import Signature
 
     return Signature(serving_folder(folder), output)
+
+
+def target_of(model: Any, label: str, sample: Labelled) -> Target:
+    """What a model predicts. A SavedModel does not say, so the sample's stored labels have to."""
+    if isinstance(model, Trees):
+        return model.predictor.model.target
+    return Target(label, tuple(model.infer_classes(label, sample.batch, sample.labels)))
 
 
 @dataclass(frozen=True)

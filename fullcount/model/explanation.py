@@ -83,7 +83,7 @@ def describe_columns(
     wanted = min(
         _EFFECT_ROWS, max(_FEWEST_EFFECT_ROWS, _CELLS_AT_ONCE // (width * model.target.outputs))
     )
-    matrix = next(rows.chunks(2**26, 0, -(-rows.rows // wanted))).features
+    matrix = next(rows.chunks(2**26, -(-rows.rows // wanted))).features
     values, effects = explainer.contributions(matrix, roughly=True), []
     plan = Plan.load(folder) if (folder := plan_in(transform_graph)) else None
     names = model.feature_set.names

@@ -116,7 +116,6 @@ def _seconds(limit: Any) -> float | None:
 OBJECTIVES = ("binary:logistic", "multi:softprob", "reg:squarederror", "count:poisson")
 # A bin is one byte, and a node's number two.
 MOST_BINS, MOST_DEPTH = 256, 15
-OTHER_METHODS = "methods `memory`, `external` and `windows`"
 
 _BOUNDS = {"max_bin": (2, MOST_BINS), "max_depth": (1, MOST_DEPTH)}
 _SUPPORTED = {
@@ -149,9 +148,18 @@ def _problem(name: str, value: Any) -> str | None:
 
 
 TASKS = ("classification", "regression")
-METHODS = ("auto", "memory", "external", "streaming", "windows")
+METHODS = ("auto", "memory", "external", "streaming")
 
-_LEAST = {"trees": 1, "early_stopping": 1, "window_rows": 1, "max_categories": 0, "seed": 0}
+_WITHOUT_WINDOWS = (
+    "Without it the memory budget chooses the method, and rows that do not fit are streamed from "
+    "disk"
+)
+# Keys that the Trainer refuses, each with the step to upgrade by.
+REMOVED_KEYS: Mapping[str, str] = {
+    "window_rows": f"The `windows` method is gone, so remove `window_rows`. {_WITHOUT_WINDOWS}."
+}
+
+_LEAST = {"trees": 1, "early_stopping": 1, "max_categories": 0, "seed": 0}
 _CLASSIFIERS = ("binary:logistic", "multi:softprob")
 _REGRESSOR_PREFIXES = ("reg:", "count:")
 # XGBoost parameters that the Trainer sets, and what to use in their place.
@@ -181,8 +189,7 @@ class TreeOptions:
         exclude: Columns not to use as features.
         early_stopping: Stop after this many rounds without a better eval metric.
         params: XGBoost parameters, passed through.
-        method: "memory", "external", "streaming" or "windows"; "auto" lets the budget choose.
-        window_rows: Train in windows of at most this many rows, whatever the budget.
+        method: "memory", "external" or "streaming"; "auto" lets the budget choose.
         max_categories: Largest vocabulary that gets categorical splits. Larger ones are split
             on their index, which is a frequency rank. With the category for missing values,
             255 is the most that XGBoost stores in one byte.
@@ -198,7 +205,6 @@ class TreeOptions:
     early_stopping: int | None = None
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
     method: str = "auto"
-    window_rows: int | None = None
     max_categories: int = 255
     seed: int = 0
     tune: dict[str, Any] | None = None
@@ -215,13 +221,13 @@ class TreeOptions:
             found.append("label: name the column to predict")
         if self.task is not None and self.task not in TASKS:
             found.append(_not_a_choice("task", self.task, TASKS))
-        if self.method not in METHODS:
+        if self.method == "windows":
+            found.append(f"method: `windows` is gone, so remove this key. {_WITHOUT_WINDOWS}.")
+        elif self.method not in METHODS:
             found.append(_not_a_choice("method", self.method, METHODS))
-        if self.window_rows is not None and self.method not in ("auto", "windows"):
-            found.append(f"window_rows: has no meaning with method {self.method!r}; remove one")
         for key, least in _LEAST.items():
             value = getattr(self, key)
-            if key in ("trees", "early_stopping", "window_rows") and value is None:
+            if key in ("trees", "early_stopping") and value is None:
                 continue
             if isinstance(value, bool) or not isinstance(value, int) or value < least:
                 found.append(f"{key}: expected a whole number of at least {least}, got {value!r}")
@@ -235,7 +241,7 @@ class TreeOptions:
             found += (f"tune{problem}" for problem in tune_problems(self.tune, self.params))
         found += self._param_problems()
         if self.method == "streaming" and not found:
-            remedy = f"Remove it, or use one of the {OTHER_METHODS}, which do"
+            remedy = "Remove it, or use the method `memory` or `external`, which do"
             return [f"{problem}. {remedy}" for problem in self.streaming_problems()]
         return found
 

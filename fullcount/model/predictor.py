@@ -16,6 +16,7 @@ from fullcount.data.feature_types import BY_CODE, BYTES, feature_type
 from fullcount.data.readers.dataset import BATCH_ROWS
 from fullcount.engine import parallelism
 from fullcount.engine.kernels.columns import is_text, make_batch
+from fullcount.imports import require_extra
 from fullcount.model.frames import Columns, Outputs, frame_of
 from fullcount.model.publishing import local_model
 from fullcount.model.row_encoder import FLAGS, RowEncoder
@@ -50,6 +51,7 @@ class Predictor:
             self._derivation = self.plan.derivation
             read = {name: column.type for name, column in self.plan.columns.items()}
         elif graph := unpack_transform(self.folder, (scratch := Scratch()).path):
+            require_extra("tfx", f"The model in {self.folder} has a transform graph, and so")
             from fullcount.tensorflow.transform.apply import SavedTransform
 
             self._scratch, self.graph = scratch, SavedTransform(graph, self.model.skips_filters)

@@ -3,40 +3,44 @@
 import platform
 import re
 from contextlib import suppress
-from importlib import metadata, resources
+from importlib import metadata
 from pathlib import Path
 
-from fullcount.data.column_formats import typed
+from fullcount import __version__
 from fullcount.errors import InputError
-from fullcount.model.tree_model import SIGNATURE_FILE, TreeModel, has_plan, is_tree_model
+from fullcount.model.tree_model import SIGNATURE_FILE, is_tree_model, needs_tensorflow
 from fullcount.model.versions import last_version, push
 from fullcount.storage import objects
 from fullcount.storage.layout import SERVING_FOLDER
 from fullcount.storage.mirror import fetched
 from fullcount.storage.paths import Place, StrPath, Url, place_of
 
-_NOT_SLIM = "# This model has no plan, and needs the full install of fullcount.\n"
-
 
 def publish(model: Path, to: Place, name: str | None) -> Place:
     """Returns the version that holds it. A run_fn's model is pushed as it is."""
-    requirements = _pinned_requirements(model) if has_plan(model) else _NOT_SLIM
-    return push(model, to, name, {"requirements.txt": requirements} if is_tree_model(model) else {})
+    added = {"requirements.txt": _requirements(model)} if is_tree_model(model) else {}
+    return push(model, to, name, added)
 
 
-def _pinned_requirements(model: Path) -> str:
-    """To the versions that are installed here."""
-    formats = (TreeModel.load(model).formats or {}).values()
-    # Only durations need pandas, which would add a twelfth.
-    unneeded = () if any(typed(own).type == "duration" for own in formats) else ["pandas"]
+def _requirements(model: Path) -> str:
+    """fullcount's core dependencies, pinned to the versions that are installed here."""
     python = ".".join(platform.python_version_tuple()[:2])
-    lines = [f"# For Python {python}. Then install fullcount with --no-deps."]
-    for line in (resources.files(__package__) / "requirements.in").read_text().splitlines():
-        wanted, _, marker = line.partition(";")
-        with suppress(metadata.PackageNotFoundError):
-            if (name := re.match(r"[\w-]+", wanted)) and name[0] not in unneeded:
-                lines.append(f"{wanted}=={metadata.version(name[0])}{marker and ';'}{marker}")
+    lines = [f"# For Python {python}. Install these together with fullcount {__version__}."]
+    if needs_tensorflow(model):
+        lines.append("# This model has a transform graph, and needs fullcount's `tfx` extra.")
+    with suppress(metadata.PackageNotFoundError):  # Run from a source folder, it has no metadata.
+        lines += filter(None, map(_pinned, metadata.requires("fullcount") or ()))
     return "\n".join(lines) + "\n"
+
+
+def _pinned(requirement: str) -> str | None:
+    """None for a requirement of an extra, or of another platform."""
+    parts = re.fullmatch(r"([\w.-]+)(\[.*?\])?[^;]*(;.*)?", requirement)
+    if parts and "extra ==" not in requirement:
+        name, extras, marker = parts.groups("")
+        with suppress(metadata.PackageNotFoundError):
+            return f"{name}{extras}=={metadata.version(name)}{marker}"
+    return None
 
 
 def local_model(model: StrPath) -> Path:

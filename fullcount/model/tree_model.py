@@ -15,15 +15,17 @@ import pyarrow as pa
 from fullcount.data.column_formats import ColumnFormats, from_stored, stored_form
 from fullcount.errors import InputError
 from fullcount.features.plan import Plan
+from fullcount.imports import has_extra, missing_extra
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.target import Target, as_arrow
 from fullcount.model.tree_inference import Trees
+from fullcount.model.versions import SAVED_MODEL_FILE
 from fullcount.storage.digests import file_digest
 from fullcount.storage.files import link_or_copy
 from fullcount.storage.layout import PLAN_FOLDER, graph_in, plan_in, serving_folder
 from fullcount.storage.paths import StrPath
 
-SIGNATURE_VERSION, METRICS_VERSION = 3, 2
+SIGNATURE_VERSION, METRICS_VERSION = 3, 3
 # What the signatures of earlier versions leave unsaid.
 _UNSAID: dict[str, Any] = {"offset": 0.0, "skips_filters": False}
 _UNSAID |= dict.fromkeys(["readings", "derivation", "weight", "label_care"])
@@ -209,16 +211,24 @@ def has_plan(path: StrPath) -> bool:
     return is_tree_model(path) and bool(_read_signature(serving_folder(path)).get("has_plan"))
 
 
+def needs_tensorflow(path: StrPath) -> bool:
+    """Whether a tree model's features come from a transform graph, with no plan beside it."""
+    return _read_signature(serving_folder(path))["has_transform"] and not has_plan(path)
+
+
 def is_tree_model(path: StrPath) -> bool:
     return (serving_folder(path) / SIGNATURE_FILE).is_file()
 
 
 def _read_signature(folder: Path) -> dict[str, Any]:
     if not (folder / SIGNATURE_FILE).is_file():
-        raise InputError(
+        message = (
             f"{folder} holds no tree model: {SIGNATURE_FILE} is not there. A model that a run_fn "
             "wrote is loaded with the library that saved it."
         )
+        if (folder / SAVED_MODEL_FILE).is_file() and not has_extra("tfx"):
+            message += " " + missing_extra("tfx", "This one is TensorFlow's, which")
+        raise InputError(message)
     try:
         signature = json.loads((folder / SIGNATURE_FILE).read_text())
         if signature["version"] <= SIGNATURE_VERSION:

@@ -28,7 +28,7 @@ _LIST_FILE = "version.json"
 # In a store, an object here takes a version's number for good.
 _CLAIMS_FOLDER = ".claims"
 # Other servers take a folder for a model once it has this.
-_SAVED_MODEL_FILE = "saved_model.pb"
+SAVED_MODEL_FILE = "saved_model.pb"
 ABANDONED_SECONDS = 86_400
 
 
@@ -143,7 +143,7 @@ def _uploaded(staging: Path, to: Url) -> Url:
     def upload(path: Path) -> None:
         objects.upload(path, version / path.relative_to(staging))
 
-    last = [staging / _SAVED_MODEL_FILE, staging / _LIST_FILE]
+    last = [staging / SAVED_MODEL_FILE, staging / _LIST_FILE]
     others = [path for path in staging.rglob("*") if path.is_file() and path not in last]
     concurrently(upload, others, objects.TRANSFERS_AT_ONCE)
     confirm_leases()

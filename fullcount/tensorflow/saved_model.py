@@ -1,5 +1,6 @@
 """Scores raw rows with the serving signature that a run_fn exported."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,7 @@ from fullcount.data.feature_types import to_tfx_batch
 from fullcount.data.readers.tf_example_encoder import encode_examples
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.errors import InputError, listing, quote, require_known
-from fullcount.evaluation.labels import Labelled
 from fullcount.features.columns import is_number
-from fullcount.model.target import Target
 from fullcount.tensorflow.tensors import array_to_tensor
 
 _SIGNATURE = "serving_default"
@@ -55,19 +54,19 @@ class Signature:
             raise self._refusal(fault, "Name the predictions in `evaluation.output`")
         return model, next(iter(inputs)), self._output or names[0]
 
-    def settled(self, label: str, sample: Labelled) -> Target:
-        """Several outputs are classes from 0. One is an amount, unless the labels are 0 and 1."""
-        if not is_number(sample.labels.type):
+    def infer_classes(self, label: str, batch: pa.RecordBatch, stored: pa.Array) -> Sequence[int]:
+        """Several outputs are classes from 0. One is a value, unless the labels are 0 and 1."""
+        if not is_number(stored.type):
             raise self._refusal(
                 f"does not say which output stands for which text of {quote(label)}",
                 "Make the label a number or an index in the preprocessing_fn",
             )
-        labels, width = as_floats(sample.labels), self._outputs(sample.batch).shape[1]
+        labels, width = as_floats(stored), self._outputs(batch).shape[1]
         self._classes = width if width > 1 else 2 * bool(np.isin(labels, [0, 1]).all())
         if width > 1 and not np.isin(labels, range(width)).all():
             fault = f"has {width} outputs, and {quote(label)} is not always from 0 to {width - 1}"
             raise self._refusal(fault, "Number the classes from 0 in the preprocessing_fn")
-        return Target(label, tuple(range(self._classes)))
+        return range(self._classes)
 
     def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
         outputs = self._outputs(batch)

@@ -86,7 +86,7 @@ def test_neither_eval_rows_nor_workers_change_the_model(tmp_path, request, size)
     assert models[0] == models[1]
 
 
-@pytest.mark.parametrize("method", ["memory", "external", "streaming", "windows"])
+@pytest.mark.parametrize("method", ["memory", "external", "streaming"])
 def test_a_large_table_holds_rows_out_and_stops(tmp_path, large, method):
     summary = run(tmp_path, rows_of(3000), trainer=FREE | {"method": method})
     chosen, rows = report(summary), len(frame(summary))

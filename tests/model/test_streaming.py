@@ -1,6 +1,7 @@
 """Trees from pages on disk, against XGBoost's own."""
 
 import json
+import re
 import shutil
 import types
 
@@ -16,7 +17,6 @@ from fullcount import InputError, Parallelism
 from fullcount.errors import FullDisk
 from fullcount.model.streaming import boosting as streamed
 from fullcount.model.streaming import pages, passes
-from fullcount.model.streaming.on_dask import deal_shards
 from fullcount.model.streaming.pages import Bins
 from fullcount.model.training import boosting, matrices, memory
 from tests.model.test_trees import model_bytes, predictions, schema_of
@@ -206,29 +206,38 @@ def test_only_a_sample_is_copied_and_every_row_is_scored(stream, monkeypatch, ob
     assert list(predictions(job).label) == pytest.approx(list(new.label))
 
 
-def test_auto_streams_what_does_not_fit_unless_a_parameter_forbids(stream, monkeypatch, caplog):
+def test_auto_streams_what_does_not_fit(stream, monkeypatch, caplog):
     table = rows_for(OBJECTIVES[1])
-    monkeypatch.setattr(memory, "_MIN_WINDOW_ROWS", 1000)
     monkeypatch.setattr(memory, "room_in", lambda *_: 300_000)  # Enough for one class.
     job, _, report = stream(table, method="auto")
     assert report["method"] == "streaming" and not (job.work_dir / "rows").exists()
     assert model_bytes(job) == model_bytes(stream(table)[0])
     assert "The pages need 0.2 MB of disk" in caplog.text
     assert "Expecting 10 rounds of 6 passes, in about" in caplog.text
-    assert stream(table, method="auto", params={"max_leaves": 9})[2]["method"] == "windows"
-    assert "streaming does not support max_leaves" in caplog.text
+
+
+def test_what_neither_streams_nor_fits_is_refused_before_any_copy(stream, monkeypatch, tmp_path):
+    table, options = rows_for(OBJECTIVES[0]), {"method": "auto", "params": {"max_leaves": 9}}
+    monkeypatch.setattr(memory, "room_in", lambda budget, taken=0: budget // 40_000)
+    message = r"params.max_leaves: .* 4,000 rows .* of 4 GB\. .* to (\d+GB), or .*external"
+    with pytest.raises(InputError, match=message) as refusal:
+        stream(table, **options)
+    assert not list(tmp_path.glob("run*/work/rows"))
+    enough = Parallelism(1, re.search(message, str(refusal.value))[1])
+    assert stream(table, parallelism=enough, **options)[2]["method"] == "memory"
+    table.loc[table.index % 8 > 0, "label"] = np.nan  # Rows without a label take no memory.
+    assert stream(table, **options)[2]["train_rows_used"] == 500
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"params": {"max_leaves": 8}}, "max_leaves.*`memory`, `external` and `windows`"),
+        ({"params": {"max_leaves": 8}}, "max_leaves.*`memory` or `external`"),
         ({"params": {"objective": "reg:gamma"}}, "the objective 'reg:gamma'"),
         ({"params": {"max_bin": 257}}, "max_bin outside 2 to 256"),
         ({"params": {"max_depth": 0}}, "max_depth outside 1 to 15"),
         ({"tune": {"ranges": {"max_delta_step": [0, 1]}}}, "tune.ranges: .* max_delta_step"),
         ({"max_categories": 256}, "max_categories: streaming"),
-        ({"window_rows": 10}, "no meaning with method 'streaming'"),
         ({"params": {"objective": "count:poisson"}}, "count:poisson needs counts"),
     ],
 )
@@ -256,8 +265,11 @@ def test_a_cell_is_in_the_bin_that_its_value_is_below_the_end_of(seed, distinct,
     assert bins.codes(values).tolist() == ends.searchsorted(values, "right").tolist()
 
 
+@pytest.mark.tfx
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=30), st.integers(2, 4))
-def test_a_lost_workers_shards_are_dealt_to_the_others(sizes, workers):
+def test_a_lost_workers_shards_go_to_the_others(sizes, workers):
+    from fullcount.model.streaming.on_dask import deal_shards
+
     shards = [types.SimpleNamespace(key=at, size_in_rows=own) for at, own in enumerate(sizes)]
     before = deal_shards(shards, dict.fromkeys("abcd"[:workers], 1), {})
     after = deal_shards(shards, dict.fromkeys("bcd"[: workers - 1], 1), before)

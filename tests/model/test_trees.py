@@ -15,8 +15,6 @@ from fullcount.errors import FullDisk
 from fullcount.model.predictor import Predictor
 from fullcount.model.training import boosting, matrices
 from fullcount.model.training.evaluation import EVAL_PREDICTIONS
-from fullcount.model.training.spool import Rows
-from fullcount.model.training.windows import refit_leaves
 
 FEATURES = ["noise", "shop", "x", "z"]
 SAMPLING = {"subsample": 0.7, "colsample_bynode": 0.6}
@@ -57,17 +55,14 @@ def examples(tables, write_examples):
     return write_examples(tables)
 
 
-@pytest.mark.parametrize(
-    ("options", "tolerance"),
-    [({"method": "memory"}, 0.003), ({"method": "external"}, 0.003), ({"window_rows": 1500}, 0.01)],
-)
-def test_each_method_matches_plain_xgboost(tables, examples, train, options, tolerance):
-    job, counts, report = train(examples, trees=16, **options)
+@pytest.mark.parametrize("method", ["memory", "external"])
+def test_each_method_matches_plain_xgboost(tables, examples, train, method):
+    job, counts, report = train(examples, trees=16, method=method)
     fit, held = (table.to_pandas() for table in tables.values())
     plain = xgboost.XGBClassifier(n_estimators=16, n_jobs=1).fit(fit[FEATURES], fit.label)
     expected = metrics.roc_auc_score(held.label, plain.predict_proba(held[FEATURES])[:, 1])
-    assert report["metrics"]["auc"] == pytest.approx(expected, abs=tolerance)
-    assert report["method"] == options.get("method", "windows")
+    assert report["metrics"]["auc"] == pytest.approx(expected, abs=0.003)
+    assert report["method"] == method
     assert (counts.rows_in, counts.rows_out, report["train_rows_used"]) == (9000, 9000, 6000)
     assert list(report["importances"])[-1] == "noise"
     assert not list(job.work_dir.glob("pages/*"))
@@ -88,19 +83,16 @@ def test_saved_model_is_standard_and_its_metrics_are_right(tables, examples, tra
         abs=1e-5,
     )
     assert report["learning_curve"]["logloss"][-1] == pytest.approx(report["metrics"]["logloss"])
-    assert json.loads((job.model_dir / "metrics.json").read_text()) == {"version": 2, **report}
+    assert json.loads((job.model_dir / "metrics.json").read_text()) == {"version": 3, **report}
 
 
-@pytest.mark.parametrize("options", [{"method": "memory"}, {"window_rows": 9000}])
 @pytest.mark.parametrize("classes", [2, 3])
-def test_workers_do_not_change_the_model(make_table, write_examples, train, options, classes):
+def test_workers_do_not_change_the_model(make_table, write_examples, train, classes):
     table = make_table(30_000)
     label = np.digitize(table["score"], [-0.5, 0.5][: classes - 1])
     uri = write_examples(dict.fromkeys(["train", "eval"], replaced(table, label=label)), files=3)
     one, three = (
-        train(
-            uri, None, Parallelism(n, "8GB"), trees=4, exclude=["score"], params=SAMPLING, **options
-        )
+        train(uri, None, Parallelism(n, "8GB"), trees=4, exclude=["score"], params=SAMPLING)
         for n in (1, 3)
     )
     assert model_bytes(one[0]) == model_bytes(three[0])
@@ -166,12 +158,11 @@ def test_weighted_regression(write_examples, train):
 
 
 @pytest.mark.parametrize("objective", ["reg:absoluteerror", "count:poisson"])
-@pytest.mark.parametrize("options", [{"method": "external"}, {"window_rows": 1000}])
-def test_other_objectives_pass_through(make_table, write_examples, train, objective, options):
+def test_other_objectives_pass_through(make_table, write_examples, train, objective):
     table = make_table(3000)
     table = replaced(table, label=np.round(np.array(table["score"]) + 7)).drop(["score"])
     uri = write_examples({"train": table, "eval": table})
-    job, _, report = train(uri, trees=24, params={"objective": objective}, **options)
+    job, _, report = train(uri, trees=24, params={"objective": objective}, method="external")
     assert report["task"] == "regression" and report["metrics"]["r2"] > 0.7
     assert json.loads(model_bytes(job))["learner"]["objective"]["name"] == objective
 
@@ -220,56 +211,10 @@ def test_early_stopping_keeps_the_best_round(examples, train, metric, best):
 
 
 @pytest.mark.parametrize(
-    "params",
-    [
-        {"objective": "binary:logistic", "scale_pos_weight": 2, "eta": 0.5, "max_delta_step": 0.9},
-        {"objective": "multi:softprob", "num_class": 3, "reg_lambda": 5},
-        {"objective": "reg:squarederror", "alpha": 2},
-    ],
-)
-def test_refitting_leaves_on_the_same_rows_gives_xgboosts_own_values(params):
-    rng = np.random.default_rng(0)
-    features, weights = rng.normal(size=(900, 3)).astype("f4"), rng.random(900).astype("f4")
-    outputs = params.get("num_class", 1)
-    labels = np.digitize(features[:, 0] + rng.normal(size=900), [0, 1][: max(1, outputs - 1)])
-    margins = np.zeros((900, outputs), np.float32)
-    matrix = xgboost.DMatrix(features, labels, weight=weights, base_margin=margins)
-    params = {**params, "nthread": 1}
-    grown, rows = xgboost.train(params, matrix, 20), Rows(features, labels, weights)
-    refitted = refit_leaves(grown, params, lambda: map(rows.pick, np.s_[:100, 100:]), margins)
-    for booster in (grown, refitted.booster(params)):
-        expected = booster.predict(matrix, output_margin=True).reshape(margins.shape)
-        np.testing.assert_allclose(margins, expected, atol=1e-4)
-
-
-def test_windows_stop_early_on_the_curve_of_the_saved_trees(examples, train):
-    report = train(examples, trees=400, window_rows=1500, early_stopping=5)[2]
-    curve = report["learning_curve"]["logloss"]
-    assert report["trees"] == np.argmin(curve) + 1 < len(curve) < 400
-    assert report["metrics"]["logloss"] == pytest.approx(min(curve), abs=1e-5)
-
-
-def test_more_windows_than_trees_still_uses_every_row(examples, train, caplog):
-    report = train(examples, trees=3, window_rows=1000)[2]
-    assert (report["windows"], report["trees"], report["train_rows_used"]) == (6, 6, 6000)
-    assert "Growing 6 rounds, not 3" in caplog.text
-
-
-def test_windows_are_shuffled_however_the_files_are_sorted(tables, write_examples, train):
-    ordered = {**tables, "train": tables["train"].sort_by("label")}
-    aucs = [
-        train(write_examples(splits), trees=12, window_rows=1500)[2]["metrics"]["auc"]
-        for splits in (tables, ordered)
-    ]
-    assert aucs[1] == pytest.approx(aucs[0], abs=0.01)
-
-
-@pytest.mark.parametrize(
     "options",
     [
         {"method": "memory"},
         {"method": "external"},
-        {"window_rows": 1999},
         {"params": {"subsample": 0.7}},
     ],
 )
@@ -303,8 +248,7 @@ def test_base_model_is_continued(examples, train):
     continued, _, report = train(examples, trees=6, base_model=first.model_dir)
     assert report["trees"] == 10
     assert predictions(continued).equals(predictions(train(examples, trees=10)[0]))
-    windowed = train(examples, trees=4, window_rows=3000, base_model=first.model_dir)[2]
-    assert windowed["trees"] == 8 and windowed["metrics"]["logloss"] < before["metrics"]["logloss"]
+    assert report["metrics"]["logloss"] < before["metrics"]["logloss"]
     with pytest.raises(InputError, match="other features"):
         train(examples, base_model=first.model_dir, exclude=["z"])
 
@@ -345,6 +289,7 @@ def test_too_little_disk_is_refused_first(examples, train, monkeypatch, tmp_path
         ({"label": [-1, 3]}, {"params": {"objective": "count:poisson"}}, "XGBoost refused"),
         ({}, {"params": {"objective": "rank:ndcg"}}, "not supported"),
         ({}, {"params": {"n_estimators": 5}}, "set `trees`"),
+        ({}, {"method": "windows"}, "method: `windows` is gone, so remove this key"),
         ({}, {"trees": 0, "method": "extrnal"}, "(?s)Did you mean 'external'.*at least 1"),
     ],
 )

@@ -82,7 +82,7 @@ def test_a_model_with_a_module_file_is_served_from_the_full_install(tmp_path):
     )
     sections = {"features": None, "transform": {"module_file": "m.py", "statistics": False}}
     expected = train(tmp_path, "a", 2, push={"to": "serving"}, **sections)
-    assert "needs the full install" in (tmp_path / "serving/1/requirements.txt").read_text()
+    assert "needs fullcount's `tfx` extra" in (tmp_path / "serving/1/requirements.txt").read_text()
     with serving(tmp_path / "t.yaml", tmp_path / "log") as server:
         assert server("/predict", {"rows": [{"visits": "2"}]})[1]["predictions"] == expected
         assert server("/predict", {"rows": [{"visits": "two"}]})[0] == 400

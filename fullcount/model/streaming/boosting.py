@@ -22,6 +22,7 @@ import xgboost
 from fullcount.engine import Parallelism
 from fullcount.engine.runner import progress_bar
 from fullcount.errors import InputError, LedgerError, notify, quote
+from fullcount.imports import require_extra
 from fullcount.model.options import OBJECTIVES
 from fullcount.model.streaming import kernels
 from fullcount.model.streaming.pages import Bins, Pager
@@ -247,6 +248,7 @@ class Streamer:
         notify(f"The pages need {size / 1e6:,.1f} MB of {where}.")
         if not self.parallelism.is_dask:
             return local_workers(setup, shards, folder, self.parallelism)
+        require_extra("dask", "Streaming on Dask")
         from fullcount.model.streaming.on_dask import dask_workers
 
         return dask_workers(setup, shards, self.parallelism)

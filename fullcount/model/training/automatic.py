@@ -27,7 +27,6 @@ from fullcount.model.training.folds import (
 )
 from fullcount.model.training.growth import Grown, Growth
 from fullcount.model.training.job import Defaults, TreeJob, choose_defaults
-from fullcount.model.training.memory import Schedule
 from fullcount.model.training.spool import Spool
 
 # All the rows bear more rounds than a fold's do.
@@ -59,7 +58,7 @@ class Automatic:
         options, whole = self.job.options, self.train + self.held
         defaults = choose_defaults(whole.all_rows, whole.width, whole.target.outputs)
         defaults = defaults.yielding_to(options)
-        is_plain = self.base is None and not whole.is_sample and not options.window_rows
+        is_plain = self.base is None and not whole.is_sample
         is_averaged = defaults.folds > 1 and is_plain and options.method in ("auto", "memory")
         grown = self._average(defaults) if is_averaged else self._grow_one(defaults)
         if (unit := self.train.unit) == 1:
@@ -99,7 +98,7 @@ class Automatic:
         self.report["curve_step"] = STEP
         booster = grow_blend(models, partial(matrices.binned, whole.loaded()), self.shared)
         curve = {leading.metric: leading.curve}
-        return Grown(booster, booster.num_boosted_rounds(), whole.rows, curve, Schedule("memory"))
+        return Grown(booster, booster.num_boosted_rounds(), whole.rows, curve, "memory")
 
     def _blend(
         self, folds: Sequence[Fold], usual: list[Member], trials: list[Member]
@@ -126,8 +125,9 @@ class Automatic:
             )
             return growth.run(self.shared | params, defaults.patience, None, held, self.base)
         if self.job.options.tune is not None:
-            windows = growth.schedule(self.shared | params, "windows").windows
-            fold = Fold(growth.matrices.window(0, windows), growth.matrices.watched(held, True))
+            fold = Fold(
+                growth.tuning_sample(self.shared | params), growth.matrices.watched(held, True)
+            )
             params = min(chain(*self._members([fold], defaults)), key=lambda own: own.loss).params
             del fold
         stopping = defaults.most_rounds, defaults.patience

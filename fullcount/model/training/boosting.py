@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import xgboost
 
 from fullcount.errors import notify
@@ -25,10 +24,6 @@ class Forest:
     def __init__(self, booster: xgboost.Booster) -> None:
         self._document = json.loads(booster.save_raw("json"))
         self.model = self._document["learner"]["gradient_booster"]["model"]
-
-    @property
-    def rounds(self) -> int:
-        return len(self.model["iteration_indptr"]) - 1
 
     def booster(self, params: dict[str, Any]) -> xgboost.Booster:
         return xgboost.Booster(params, model_file=bytearray(json.dumps(self._document).encode()))
@@ -63,15 +58,6 @@ class Forest:
         """Of a model with one output."""
         params = self._document["learner"]["learner_model_param"]
         params["base_score"] = f"[{float(params['base_score'].strip('[]')) * factor:.9E}]"
-
-    def nodes(self, tree: int) -> int:
-        return len(self.model["trees"][tree]["left_children"])
-
-    def set_leaves(self, tree: int, by_node: np.ndarray) -> None:
-        stored = self.model["trees"][tree]
-        is_leaf = np.array(stored["left_children"]) == -1
-        for key in ("split_conditions", "base_weights"):  # A leaf's value is kept in both.
-            stored[key] = np.where(is_leaf, by_node, stored[key]).tolist()
 
 
 Saved = TypeVar("Saved")

@@ -1,4 +1,4 @@
-"""Grows one model on spooled rows, by the method that the budget allows."""
+"""Grows one model with given parameters, by the method that the memory budget allows."""
 
 import shutil
 import sys
@@ -14,16 +14,19 @@ from fullcount.engine import parallelism as machine
 from fullcount.engine.runner import progress_bar
 from fullcount.errors import notify
 from fullcount.model.inputs import FeatureSet
-from fullcount.model.options import TreeOptions
 from fullcount.model.streaming.boosting import Streamer
 from fullcount.model.streaming.pages import Bins, Pager
-from fullcount.model.training import matrices as parameters
 from fullcount.model.training.boosting import Checkpoint, Progress, boost
 from fullcount.model.training.job import TreeJob
-from fullcount.model.training.matrices import Matrices
-from fullcount.model.training.memory import Schedule, Shape, choose_schedule
+from fullcount.model.training.matrices import Matrices, histogram_bytes
+from fullcount.model.training.memory import (
+    Method,
+    Shape,
+    choose_method,
+    over_budget,
+    tuning_stride,
+)
 from fullcount.model.training.spool import Spool
-from fullcount.model.training.windows import boost_windows
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import check_disk
 
@@ -32,13 +35,13 @@ PAGES_FOLDER = "pages"
 
 @dataclass(frozen=True)
 class Grown:
-    """`rounds` are those of `booster` that this run grew."""
+    """`rounds` counts the rounds that this run added to `booster`."""
 
     booster: xgboost.Booster
     rounds: int
     rows_used: int
     curve: dict[str, list[float]]
-    schedule: Schedule
+    method: str
 
 
 class Growth:
@@ -48,26 +51,6 @@ class Growth:
         self._job, self._train, self._budget = job, train, parallelism.memory_bytes
         self._feature_set, self._parallelism = feature_set, parallelism
         self.matrices = Matrices(train, feature_set, job.options, parallelism.worker_count)
-
-    def schedule(self, params: dict[str, Any], method: str | None = None) -> Schedule:
-        if self._train.is_sample:
-            return Schedule("streaming")
-        options = replace(self._job.options, method=method or self._job.options.method)
-        has_tensorflow = "tensorflow" in sys.modules
-        chosen = choose_schedule(self._shape(params), self._budget, options, has_tensorflow)
-        # The rows were copied because an exact method fitted. Deeper trees do not change that.
-        return replace(chosen, method="external") if chosen.method == "streaming" else chosen
-
-    def _shape(self, params: dict[str, Any]) -> Shape:
-        train, bins = self._train, self.matrices.bins
-        return Shape(
-            train.rows,
-            train.width,
-            train.target.outputs,
-            has_missing=bool(train.has_missing.any()),
-            widest_bins=int(bins.max()),
-            histogram_bytes=parameters.histogram_bytes(params, int(bins.sum())),
-        )
 
     def run(
         self,
@@ -79,40 +62,60 @@ class Growth:
     ) -> Grown:
         """The learning curve is that of `watched_rows`, and `patience` stops by it."""
         train, matrices, folder = self._train, self.matrices, self._job.work_dir
-        schedule = self.schedule(params)
-        _announce(schedule, train, rounds, self._budget, self._job.options)
+        method = self._method(params)
+        _announce(method, train, self._budget)
         shutil.rmtree(folder / PAGES_FOLDER, ignore_errors=True)
-        if schedule.method == "external":
+        if method.name == "external":
             needed = train.rows * self._shape(params).binned_row_bytes
             check_disk(folder, needed, "XGBoost's pages", ", or set `method: streaming`")
 
-        # The two exact methods grow the same trees, so a change of budget between them loses none.
-        sizes = [schedule.windows, train.is_sample, train.all_rows, rounds]
+        # "memory" and "external" grow the same trees, and so share their checkpoints.
+        sizes = [train.is_sample, train.all_rows, rounds]
         checkpoint = Checkpoint(folder / "checkpoint" / digest_of([sizes, params | {"nthread": 0}]))
         watched = matrices.watched(watched_rows, bool(patience)) if watched_rows.rows else None
         if train.is_sample:
             pager = self._pager(base)
             streamer = Streamer(pager, train, params, self._parallelism, watched, checkpoint)
             progress = streamer.boost(rounds, patience, folder / "streamed" / str(train.all_rows))
-            kept = progress.kept_rounds
-            return Grown(progress.kept_trees(), kept, train.all_rows, progress.curve, schedule)
-        resumed = checkpoint.read(partial(Progress.decode, patience=patience))
-        progress, visits = resumed or Progress(base, patience), schedule.visits(rounds)
-        with progress_bar("Growing trees", visits[-1][1], lambda: progress.rounds):
-            if schedule.windows > 1:
-                boost_windows(progress, params, visits, train, matrices, watched, checkpoint)
-            elif schedule.method == "external":
-                pages = matrices.external(schedule.page_bytes, folder / PAGES_FOLDER)
-                boost(progress, params, rounds, pages, watched, checkpoint)
-            else:
-                boost(progress, params, rounds, matrices.window(0, 1), watched, checkpoint)
-        kept = progress.kept_rounds
-        visited = min(schedule.windows, 1 + sum(end < kept for _, end in visits))
-        rows_used = sum(train.window_rows(window, schedule.windows) for window in range(visited))
-        if rows_used < train.rows:
-            seen = f"{rows_used:,} of the {train.rows:,} training rows"
-            notify(f"Early stopping kept {kept} rounds, which saw {seen}.")
-        return Grown(progress.kept_trees(), kept, rows_used, progress.curve, schedule)
+        else:
+            resumed = checkpoint.read(partial(Progress.decode, patience=patience))
+            progress = resumed or Progress(base, patience)
+            with progress_bar("Growing trees", rounds, lambda: progress.rounds):
+                if method.name == "external":
+                    matrix = matrices.external(method.page_bytes, folder / PAGES_FOLDER)
+                else:
+                    matrix = matrices.in_memory()
+                boost(progress, params, rounds, matrix, watched, checkpoint)
+        booster = progress.kept_trees()
+        return Grown(booster, progress.kept_rounds, train.all_rows, progress.curve, method.name)
+
+    def tuning_sample(self, params: dict[str, Any]) -> xgboost.DMatrix:
+        """As many of the rows as fit in memory."""
+        stride = 1 if self._train.is_sample else tuning_stride(self._shape(params), self._budget)
+        return self.matrices.in_memory(stride)
+
+    def _method(self, params: dict[str, Any]) -> Method:
+        if self._train.is_sample:
+            return Method("streaming")
+        shape, options = self._shape(params), self._job.options
+        method = choose_method(shape, self._budget, options, "tensorflow" in sys.modules)
+        if method.name != "streaming":
+            return method
+        if options.streaming_problems():
+            raise over_budget(shape, self._budget, options)
+        # The rows were copied because XGBoost fitted the budget. Deeper trees do not change that.
+        return replace(method, name="external")
+
+    def _shape(self, params: dict[str, Any]) -> Shape:
+        train, bins = self._train, self.matrices.bins
+        return Shape(
+            train.rows,
+            train.width,
+            train.target.outputs,
+            has_missing=bool(train.has_missing.any()),
+            widest_bins=int(bins.max()),
+            histogram_bytes=histogram_bytes(params, int(bins.sum())),
+        )
 
     def _pager(self, base: xgboost.Booster | None) -> Pager:
         train, is_category = self._train, np.array(self._feature_set.xgboost_types) == "c"
@@ -120,20 +123,11 @@ class Growth:
         return Pager(self._feature_set, self._job.options, train.target, train.unit, bins, base)
 
 
-def _announce(
-    schedule: Schedule, train: Spool, rounds: int, budget: int, options: TreeOptions
-) -> None:
+def _announce(method: Method, train: Spool, budget: int) -> None:
     size = f"{train.all_rows:,} rows of {train.width} features"
-    notify(f"Training {train.target.task} trees on {size}, {schedule.describe(train.rows)}.")
-    if schedule.windows > 1 and options.method == "auto" and not options.window_rows:
-        notify(f"Each tree sees only one window, because of {options.streaming_problems()[0]}.")
-    if schedule.windows > rounds:
+    notify(f"Training {train.target.task} trees on {size}, {method.description}.")
+    if (resident := machine.resident_memory()) > budget:
         notify(
-            f"Growing {schedule.windows} rounds, not {rounds}: each window needs one for "
-            "every row to be used. More memory means fewer windows."
-        )
-    if (held := machine.resident_memory()) > budget:
-        notify(
-            f"The loaded libraries hold {held / 1e9:.1f} GB, so training cannot keep to a budget "
-            f"of {budget / 1e9:.1f} GB."
+            f"The loaded libraries hold {resident / 1e9:.1f} GB, so training cannot keep to a "
+            f"budget of {budget / 1e9:.1f} GB."
         )

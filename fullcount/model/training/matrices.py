@@ -52,7 +52,7 @@ class Matrices:
         if (stride := _sample_stride(train)) > 1:
             enough = _ENOUGH_ROWS * max(1, self._settings["max_bin"] // _DEFAULT_BINS)
             stride = max(stride, train.rows // enough)
-        sample = [*train.chunks(CHUNK_BYTES, 0, stride), _extremes(train, feature_set)]
+        sample = [*train.chunks(CHUNK_BYTES, stride), _extremes(train, feature_set)]
         self._edges = xgboost.QuantileDMatrix(self._feed(lambda: sample), **self._settings)
         self._settings["ref"] = self._edges
 
@@ -66,14 +66,10 @@ class Matrices:
     def cuts(self) -> tuple[np.ndarray, np.ndarray]:
         return self._edges.get_quantile_cut()
 
-    def window(
-        self, window: int, windows: int, margins: np.ndarray | None = None
-    ) -> xgboost.DMatrix:
-        feed = self._feed(lambda: self._train.chunks(CHUNK_BYTES, window, windows))
-        matrix = xgboost.QuantileDMatrix(feed, **self._settings)
-        if margins is not None:
-            matrix.set_base_margin(margins)
-        return matrix
+    def in_memory(self, stride: int = 1) -> xgboost.DMatrix:
+        """One training row in `stride`."""
+        feed = self._feed(lambda: self._train.chunks(CHUNK_BYTES, stride))
+        return xgboost.QuantileDMatrix(feed, **self._settings)
 
     def external(self, page_bytes: int, folder: Path) -> xgboost.DMatrix:
         folder.mkdir(exist_ok=True)
@@ -195,7 +191,7 @@ def complete(options: TreeOptions, train: Spool, threads: int) -> dict[str, Any]
             f"has {classes}. Remove the objective."
         )
     if params["objective"] in _STARTS_AT_MEAN and "base_score" not in params:
-        # XGBoost would take it from the first window alone, summed in an order set by its threads.
+        # XGBoost would sum it in an order set by its threads.
         mean = train.mean_label
         params["base_score"] = float(np.clip(mean, 1e-6, 1 - 1e-6)) if classes else mean
     elif options.is_automatic and classes > 2 and "base_score" not in params:

@@ -1,29 +1,33 @@
-"""Chooses how to train from the total memory budget alone, and checks that the disk has room."""
+"""Chooses the training method from the memory budget alone, so that workers cannot change it."""
 
 import math
 from dataclasses import dataclass
 
+from fullcount.errors import InputError
 from fullcount.model.options import TreeOptions
 
 # TFX, TensorFlow and Beam once imported, the bin and eval samples, and a chunk being read.
 # Measured at 1.0 GB. It is a constant so that the method depends on nothing but the budget.
 _RUNTIME_BYTES = 1100 * 10**6
-# Of that, what a process takes less if it has not loaded TensorFlow.
+# A process that has not loaded TensorFlow takes this much less.
 _TENSORFLOW_BYTES = 550 * 10**6
-# Below this many rows a window teaches too little to be worth a tree.
-_MIN_WINDOW_ROWS = 10_000
+# Tuning on fewer rows than this would say little about the whole split.
+_MIN_TUNING_ROWS = 10_000
 # Every page is mapped afresh at each level of each tree, so few large ones are faster.
 _MAX_PAGE_BYTES = 128 * 2**20
 _MIN_PAGE_BYTES = 4 * 2**20
 # XGBoost maps the page in use and reads three more ahead.
 _PAGES_IN_MEMORY = 4
-# Later passes double this, since each visit starts by scoring its window with every tree so far.
-_FIRST_VISIT_ROUNDS = 16
+_DESCRIPTIONS = {
+    "memory": "in memory",
+    "external": "with XGBoost's external memory",
+    "streaming": "streaming them from disk",
+}
 
 
 @dataclass(frozen=True)
 class Shape:
-    """What XGBoost's memory depends on."""
+    """The sizes that XGBoost's memory use depends on."""
 
     rows: int
     width: int
@@ -44,62 +48,70 @@ class Shape:
         """Label, weight and node, then a margin, a gradient pair and their copies per output."""
         return 20 + 16 * self.outputs
 
+    @property
+    def in_memory_row_bytes(self) -> int:
+        """Sorting rows into nodes takes two more row numbers for each row."""
+        return self.binned_row_bytes + self.state_row_bytes + 16
+
 
 @dataclass(frozen=True)
-class Schedule:
-    method: str
-    windows: int = 1
+class Method:
+    """`page_bytes` is the size of a page of XGBoost's external memory."""
+
+    name: str
     page_bytes: int = _MAX_PAGE_BYTES
 
-    def describe(self, rows: int) -> str:
-        if self.method == "windows":
-            return f"in {self.windows:,} windows of {math.ceil(rows / self.windows):,} rows"
-        if self.method == "streaming":
-            return "streaming them from disk"
-        return "in memory" if self.method == "memory" else "with XGBoost's external memory"
-
-    def visits(self, rounds: int) -> list[tuple[int, int]]:
-        """Each window in turn, with the round at which its visit ends. All get a visit."""
-        if self.windows == 1:
-            return [(0, rounds)]
-        rounds = max(rounds, self.windows)
-        visits, done, length = [], 0, _FIRST_VISIT_ROUNDS
-        while done < rounds:
-            share = rounds - done
-            if share >= 2 * length * self.windows:
-                share = length * self.windows
-            visits += [(w, done + share * (w + 1) // self.windows) for w in range(self.windows)]
-            done, length = done + share, length * 2
-        return visits
+    @property
+    def description(self) -> str:
+        return _DESCRIPTIONS[self.name]
 
 
 def room_in(budget: int, taken: int = 0) -> int:
-    """A budget that the libraries alone would fill still has to train on something."""
+    """The bytes left for the rows. They get some even if the libraries would fill the budget."""
     return max(budget - _RUNTIME_BYTES - taken, budget // 8)
 
 
-def choose_schedule(
+def choose_method(
     shape: Shape, budget: int, options: TreeOptions, has_tensorflow: bool = True
-) -> Schedule:
-    """`has_tensorflow` only decides between the exact methods, which grow the same trees."""
-    if options.window_rows:
-        return Schedule("windows", math.ceil(shape.rows / options.window_rows))
+) -> Method:
+    """`has_tensorflow` only decides between "memory" and "external", which grow the same trees."""
+    name, room = options.method, room_in(budget, shape.histogram_bytes)
+    if name == "auto" and not fits_xgboost(shape, budget):
+        name = "streaming"
+    elif name == "auto":
+        room += 0 if has_tensorflow else _TENSORFLOW_BYTES
+        name = "memory" if shape.rows * shape.in_memory_row_bytes <= room else "external"
+    return Method(name, min(_MAX_PAGE_BYTES, max(_MIN_PAGE_BYTES, _largest_page(shape, budget))))
+
+
+def fits_xgboost(shape: Shape, budget: int) -> bool:
+    """Whether XGBoost can train within the budget, in memory or with external memory."""
     room = room_in(budget, shape.histogram_bytes)
-    # Sorting rows into nodes takes two more row numbers for each row in memory.
-    in_memory = shape.binned_row_bytes + shape.state_row_bytes + 16
+    fits_in_memory = shape.rows * shape.in_memory_row_bytes <= room
+    return fits_in_memory or _largest_page(shape, budget) >= min(_MAX_PAGE_BYTES, room // 16)
+
+
+def _largest_page(shape: Shape, budget: int) -> int:
     # A page is first held as float32, and then as bins.
     copies = 1 + _PAGES_IN_MEMORY * shape.binned_row_bytes / (4 * shape.width)
-    largest_page = int((room - shape.rows * shape.state_row_bytes) / copies)
-    method = options.method
-    if method == "auto":
-        if shape.rows * in_memory <= room:
-            method = "memory"
-        elif largest_page >= min(_MAX_PAGE_BYTES, room // 16):
-            fits = shape.rows * in_memory <= room + _TENSORFLOW_BYTES
-            method = "memory" if fits and not has_tensorflow else "external"
-        else:
-            method = "windows" if options.streaming_problems() else "streaming"
-    if method == "windows":
-        with_margins = in_memory + 8 * shape.outputs
-        return Schedule(method, math.ceil(shape.rows / max(_MIN_WINDOW_ROWS, room // with_margins)))
-    return Schedule(method, page_bytes=min(_MAX_PAGE_BYTES, max(_MIN_PAGE_BYTES, largest_page)))
+    room = room_in(budget, shape.histogram_bytes)
+    return int((room - shape.rows * shape.state_row_bytes) / copies)
+
+
+def over_budget(shape: Shape, budget: int, options: TreeOptions) -> InputError:
+    """The refusal for rows that only streaming could fit, with options that streaming lacks."""
+    gigabytes = budget // 10**9 + 1
+    while not fits_xgboost(shape, gigabytes * 10**9):
+        gigabytes += 1 + gigabytes // 20
+    return InputError(
+        f"Trainer {options.streaming_problems()[0]}, and XGBoost cannot train on {shape.rows:,} "
+        f"rows within the memory budget of {budget / 1e9:.3g} GB. Remove that setting, raise "
+        f"`parallelism.memory` to {gigabytes}GB, or set `method: external` to exceed the budget."
+    )
+
+
+def tuning_stride(shape: Shape, budget: int) -> int:
+    """Tuning holds its rows in memory, and so takes one in this many."""
+    row_bytes = shape.in_memory_row_bytes + 8 * shape.outputs
+    most_rows = room_in(budget, shape.histogram_bytes) // row_bytes
+    return math.ceil(shape.rows / max(_MIN_TUNING_ROWS, most_rows))

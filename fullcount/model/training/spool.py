@@ -1,8 +1,8 @@
 """The labelled rows on disk as float32, decoded once and then read as often as XGBoost asks.
 
 A unit's file is a run of blocks, each holding its rows' features, then labels, then weights.
-Training rows are shuffled inside each block, so one slice of every block is a uniform sample
-of the whole split. That gives shuffled windows with no exchange of rows between workers.
+Training rows are shuffled inside each block, so the first rows of every block are a uniform
+sample of the whole split, with no exchange of rows between workers.
 """
 
 import math
@@ -271,45 +271,32 @@ class Spool:
     def loaded(self) -> Rows:
         return Rows.join(list(self.chunks(_BLOCK_BYTES)))
 
-    def window_rows(self, window: int, windows: int) -> int:
-        return len(range(window, self.rows, windows))
-
-    def chunks(
-        self, chunk_bytes: int, window: int = 0, windows: int = 1, with_features: bool = True
-    ) -> Iterator[Rows]:
-        """One of `windows` disjoint parts, equal to within a row, about `chunk_bytes` at a time."""
-        left = self.window_rows(window, windows)
+    def chunks(self, chunk_bytes: int, stride: int = 1) -> Iterator[Rows]:
+        """One row in `stride`, about `chunk_bytes` at a time."""
+        left = len(range(0, self.rows, stride))
         limit = max(1, chunk_bytes // row_bytes(self.width))
-        width = self.width if with_features else 0
-        chunk, filled = Rows.empty(min(limit, left), width), 0
-        for spooled, file, offset, rows, first, end in self._slices(window, windows):
+        chunk, filled = Rows.empty(min(limit, left), self.width), 0
+        for spooled, file, offset, rows, end in self._blocks(stride):
+            first = 0
             while first < end:
                 count = min(end - first, len(chunk.labels) - filled)
                 part = chunk.pick(slice(filled, filled + count))
-                _read_block(file, offset + rows * 4 * (self.width - width), rows, first, part)
+                _read_block(file, offset, rows, first, part)
                 part.labels[:] = self.target.encode(part.labels, spooled.labels) / self.unit
                 first, filled, left = first + count, filled + count, left - count
                 if filled == len(chunk.labels):
                     yield chunk
-                    chunk, filled = Rows.empty(min(limit, left), width), 0
+                    chunk, filled = Rows.empty(min(limit, left), self.width), 0
 
-    def _slices(
-        self, window: int, windows: int
-    ) -> Iterator[tuple[SpoolFile, BufferedIOBase, int, int, int, int]]:
-        """For each block: its file, offset and rows, and the range of them in this window."""
-
-        def dealt(rows: int, hands: int) -> int:
-            """How many of `rows`, dealt to the windows in turn, go to the first `hands`."""
-            return rows // windows * hands + min(rows % windows, hands)
-
+    def _blocks(self, stride: int) -> Iterator[tuple[SpoolFile, BufferedIOBase, int, int, int]]:
+        """For each block: its file, offset and rows, and how many of its first rows to take."""
         before, size = 0, row_bytes(self.width)
         for spooled in self.files:
             with spooled.path.open("rb") as file:
                 offset = 0
                 for rows in spooled.blocks:
-                    first = dealt(before + rows, window) - dealt(before, window)
-                    end = dealt(before + rows, window + 1) - dealt(before, window + 1)
-                    yield spooled, file, offset, rows, first, end
+                    taken = len(range(-before % stride, rows, stride))
+                    yield spooled, file, offset, rows, taken
                     before, offset = before + rows, offset + rows * size
 
 

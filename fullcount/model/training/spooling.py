@@ -13,7 +13,7 @@ from fullcount.model.target import settle_target
 from fullcount.model.training import matrices
 from fullcount.model.training.job import TreeJob, held_share
 from fullcount.model.training.matrices import sample_rows
-from fullcount.model.training.memory import Shape, choose_schedule
+from fullcount.model.training.memory import Shape, choose_method, fits_xgboost, over_budget
 from fullcount.model.training.spool import Spool, SpoolUnit, row_bytes, spool_unit
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.files import check_disk
@@ -50,6 +50,9 @@ class Spooler:
 
     def read(self) -> tuple[Ledger, Spools]:
         """Whether to stream is judged from the files' sizes first, and then from what was read."""
+        if self._job.options.streaming_problems():
+            self._refuse_if_over_budget()
+            return self._copy()
         is_sample = self._streams(self._likely_rows(self._train), outputs=1)
         ledger, spools = self._sample() if is_sample else self._copy()
         rows = spools.train.all_rows + spools.held.all_rows
@@ -66,11 +69,30 @@ class Spooler:
         return sum(own.size // width if own.rows is None else own.rows for own in units)
 
     def _streams(self, rows: int, outputs: int) -> bool:
+        shape, budget = self._largest_shape(rows, outputs), self._parallelism.memory_bytes
+        return choose_method(shape, budget, self._job.options).name == "streaming"
+
+    def _largest_shape(self, rows: int, outputs: int) -> Shape:
         """The bins are not known yet, so every feature is taken to have all that it may."""
-        options, width = self._job.options, self._feature_set.width
-        histogram_bytes = matrices.histogram_bytes(options.params, MOST_BINS * width)
-        shape = Shape(rows, width, outputs, True, MOST_BINS, histogram_bytes)
-        return choose_schedule(shape, self._parallelism.memory_bytes, options).method == "streaming"
+        params, width = self._job.options.params, self._feature_set.width
+        categories = max(feature.categories or 0 for feature in self._feature_set.features)
+        bins = max(MOST_BINS, int(params.get("max_bin", 0)), categories + 1)
+        return Shape(
+            rows, width, outputs, True, bins, matrices.histogram_bytes(params, bins * width)
+        )
+
+    def _refuse_if_over_budget(self) -> None:
+        """Refuses rows that XGBoost cannot fit whatever their bins, before any is copied."""
+        options, budget = self._job.options, self._parallelism.memory_bytes
+        shape = Shape(self._likely_rows(self._train), self._feature_set.width, 1, False, 1, 0)
+        if options.method != "auto" or fits_xgboost(shape, budget):
+            return
+        # Rows without a label take no memory, so count the others. That reads only the labels.
+        units = [replace(own, kept_shares=(0.0, 0.0)) for own in (*self._train, *self._evaluation)]
+        train, held, _ = self._spool(units, "labels", FeatureSet(()))[1]
+        rows, outputs = train.all_rows + held.all_rows, train.target.outputs
+        if not fits_xgboost(replace(shape, rows=train.all_rows, outputs=outputs), budget):
+            raise over_budget(self._largest_shape(rows, outputs), budget, options)
 
     def _copy(self) -> tuple[Ledger, Spools]:
         (folder := self._job.work_dir / _COPY_FOLDER).mkdir(parents=True, exist_ok=True)
@@ -79,7 +101,7 @@ class Spooler:
         copied = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
         needed = known_rows * row_bytes(self._feature_set.width) - copied
         check_disk(folder, needed, "a float32 copy of the rows", ", or set `method: streaming`")
-        return self._spool([*self._train, *self._evaluation], _COPY_FOLDER)
+        return self._spool([*self._train, *self._evaluation], _COPY_FOLDER, self._feature_set)
 
     def _sample(self) -> tuple[Ledger, Spools]:
         """A second time, if so many fewer rows have a label than expected that it fell short."""
@@ -90,15 +112,17 @@ class Spooler:
             shares = [1.0 if own <= most else _SAMPLE_SHARE * most / own for own in counts]
             units = [replace(own, kept_shares=(shares[0], shares[1])) for own in self._train]
             units += [replace(own, kept_shares=(shares[2], 1.0)) for own in self._evaluation]
-            ledger, spools = self._spool(units, f"sample-{attempt}")
+            ledger, spools = self._spool(units, f"sample-{attempt}", self._feature_set)
             if all(min(own.all_rows, most / 2) <= own.rows <= 2 * most for own in spools):
                 break
             counts = [own.all_rows for own in spools]
         return ledger, Spools(*(replace(own, is_sample=True) for own in spools))
 
-    def _spool(self, units: list[SpoolUnit], name: str) -> tuple[Ledger, Spools]:
+    def _spool(
+        self, units: list[SpoolUnit], name: str, features: FeatureSet
+    ) -> tuple[Ledger, Spools]:
         job, count, folder = self._job, len(self._train), self._job.work_dir / name
-        write = partial(spool_unit, inputs=self._feature_set, options=job.options, folder=folder)
+        write = partial(spool_unit, inputs=features, options=job.options, folder=folder)
         receipts = run_units(
             write, units, self._parallelism, folder, label="Reading examples", resume=""
         )
@@ -117,7 +141,7 @@ class Spooler:
         if job.base_model and not target.classes:  # Its trees fix what is added to them.
             target = replace(target, offset=TreeModel.load(job.base_model).target.offset)
         splits = files[:count], [own for own in held if own.rows], files[count:]
-        return ledger, Spools(*(Spool(own, self._feature_set.width, target) for own in splits))
+        return ledger, Spools(*(Spool(own, features.width, target) for own in splits))
 
 
 def _holding_out(units: list[SpoolUnit], job: TreeJob) -> list[SpoolUnit]:

@@ -24,6 +24,7 @@ from fullcount.engine.kernels.columns import value_type
 from fullcount.engine.processes import POOL
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
 from fullcount.features.columns import is_number, values_of
+from fullcount.imports import require_extra
 from fullcount.model.explanation import describe_columns
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.options import TreeOptions
@@ -128,6 +129,7 @@ def with_raw_spelling(target: Target, transform_graph: Path | None) -> Target:
     sources = manifest.details.get("output_sources", {}).get(target.label) if manifest else None
     if not sources or len(sources) > 1 or not _is_text(transform_graph, sources[0]):
         return target
+    require_extra("tfx", "Training behind a transform graph")
     from fullcount.tensorflow.transform.apply import SavedTransform
 
     transform = SavedTransform(transform_graph, unfiltered=True)
@@ -209,8 +211,7 @@ def _grow(
         grown = growth.run(params, rounds, options.early_stopping, evaluation, base)
     report = {
         "task": train.target.task,
-        "method": grown.schedule.method,
-        "windows": grown.schedule.windows,
+        "method": grown.method,
         "trees": grown.booster.num_boosted_rounds(),
         "train_rows": train.all_rows + held.all_rows,
         "train_rows_used": grown.rows_used,

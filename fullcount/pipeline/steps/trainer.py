@@ -16,6 +16,7 @@ from fullcount.engine import Ledger
 from fullcount.engine.ledger import FILTERED
 from fullcount.engine.processes import POOL, call_in_fresh_process
 from fullcount.errors import InputError
+from fullcount.imports import require_extra
 from fullcount.pipeline.settings import TrainerSettings
 from fullcount.pipeline.step import Execution
 from fullcount.statistics.files import graph_schema, read_schema
@@ -82,6 +83,7 @@ def _latest_marks(settings: TrainerSettings, execution: Execution) -> Path | Non
 
 
 def _call_run_fn(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
+    require_extra("tfx", "A run_fn")
     from fullcount.tensorflow.run_fn import call_run_fn
 
     POOL.dismiss()

@@ -12,40 +12,31 @@ from fullcount.model.options import TreeOptions
 from fullcount.model.target import Target
 from fullcount.model.training import spool
 from fullcount.model.training.evaluation import ClassMetrics, ValueMetrics
-from fullcount.model.training.memory import Schedule, Shape, choose_schedule
+from fullcount.model.training.memory import Shape, choose_method, tuning_stride
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 OPTIONS = TreeOptions("label")
 
 
-def plan_for(rows, budget=2e9, options=OPTIONS, **shape):
+def method_for(rows, budget=2e9, options=OPTIONS, **shape):
     shape = {"outputs": 1, "has_missing": False, **shape}
-    return choose_schedule(
+    return choose_method(
         Shape(rows, 52, widest_bins=256, histogram_bytes=0, **shape), budget, options
     )
 
 
 def test_the_budget_chooses_the_method():
     sizes = [4_000_000, 16_000_000, 40_000_000]
-    assert [plan_for(rows).method for rows in sizes] == ["memory", "external", "streaming"]
-    assert plan_for(40_000_000, budget=16e9).method == "memory"
-    assert plan_for(4_000_000, has_missing=True).method == "external"
-    assert plan_for(16_000_000, outputs=10).method == "streaming"
+    assert [method_for(rows).name for rows in sizes] == ["memory", "external", "streaming"]
+    assert method_for(40_000_000, budget=16e9).name == "memory"
+    assert method_for(4_000_000, has_missing=True).name == "external"
+    assert method_for(16_000_000, outputs=10).name == "streaming"
 
 
-def test_windows_stay_the_same_size_as_the_rows_grow():
-    options = TreeOptions("label", params={"max_leaves": 9})  # Which streaming lacks.
-    sizes = [rows / plan_for(rows, options=options).windows for rows in (10**9, 10**10, 10**11)]
+def test_the_tuning_sample_stays_the_same_size_as_the_rows_grow():
+    shapes = [Shape(rows, 52, 1, False, 256, 0) for rows in (10**9, 10**10, 10**11)]
+    sizes = [shape.rows / tuning_stride(shape, 2 * 10**9) for shape in shapes]
     assert max(sizes) / min(sizes) < 1.01
-
-
-@quick
-@given(windows=st.integers(1, 50), rounds=st.integers(1, 3000))
-def test_every_window_gets_a_round_before_any_gets_a_second_visit(windows, rounds):
-    visits = Schedule("windows", windows).visits(rounds)
-    lengths = np.diff([0, *(end for _, end in visits)])
-    assert [window for window, _ in visits[:windows]] == list(range(windows))
-    assert lengths.min() >= 1 and lengths.sum() == max(rounds, windows)
 
 
 class Batches:
@@ -56,10 +47,10 @@ class Batches:
 @quick
 @given(
     units=st.lists(st.lists(st.integers(0, 30), max_size=4), min_size=1, max_size=4),
-    windows=st.integers(1, 12),
+    stride=st.integers(1, 12),
     chunk_bytes=st.integers(1, 400),
 )
-def test_windows_hold_each_row_once(tmp_path_factory, units, windows, chunk_bytes):
+def test_a_stride_takes_its_share_of_distinct_rows(tmp_path_factory, units, stride, chunk_bytes):
     folder, ids, files = tmp_path_factory.mktemp("spool"), itertools.count(), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(spool, "_BLOCK_BYTES", 200)
@@ -69,11 +60,11 @@ def test_windows_hold_each_row_once(tmp_path_factory, units, windows, chunk_byte
             unit = spool.SpoolUnit(str(number), "file", 0, None, Batches(), batches, shuffled=True)
             files += spool.spool_unit(unit, FeatureSet([Feature("id")]), OPTIONS, folder).value
     rows = spool.Spool(files, 1, Target("label"))
-    parts = [list(rows.chunks(chunk_bytes, window, windows)) for window in range(windows)]
-    assert all((c.features[:, 0] == -c.labels).all() for part in parts for c in part)
-    found = [[int(i) for chunk in part for i in chunk.features[:, 0]] for part in parts]
-    assert sorted(itertools.chain(*found)) == list(range(next(ids)))
-    assert max(map(len, found)) - min(map(len, found)) <= 1
+    chunks, count = list(rows.chunks(chunk_bytes, stride)), next(ids)
+    assert all((chunk.features[:, 0] == -chunk.labels).all() for chunk in chunks)
+    taken = [int(row) for chunk in chunks for row in chunk.features[:, 0]]
+    assert len(set(taken)) == len(taken) == len(range(0, count, stride))
+    assert set(taken) <= set(range(count))
 
 
 @quick
