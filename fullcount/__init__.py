@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fullcount.data.shards import read_examples
     from fullcount.model.batch_prediction import predict
     from fullcount.model.predictor import Predictor
-    from fullcount.statistics.api import (
+    from fullcount.pipeline.generate_statistics import (
         generate_statistics,
         generate_statistics_from_csv,
         generate_statistics_from_tfrecord,
@@ -22,7 +22,9 @@ __version__ = "0.2.0"
 
 # Loaded on first use, so that `import fullcount` and `fullcount --help` are instant.
 _HOMES = {
-    "statistics.api": [f"generate_statistics{end}" for end in ("", "_from_csv", "_from_tfrecord")],
+    "pipeline.generate_statistics": [
+        f"generate_statistics{end}" for end in ("", "_from_csv", "_from_tfrecord")
+    ],
     "model.batch_prediction": ["predict"],
     "model.predictor": ["Predictor"],
     "data.shards": ["read_examples"],

@@ -21,8 +21,8 @@ from fullcount.model.options import TreeOptions
 from fullcount.model.row_encoder import warm_up_scoring
 from fullcount.model.training.job import TreeJob
 from fullcount.model.training.trainer import train_trees
+from fullcount.pipeline.generate_statistics import statistics_of
 from fullcount.read_options import ReadOptions
-from fullcount.statistics.api import statistics_of
 from fullcount.storage.files import work_area
 
 

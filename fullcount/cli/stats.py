@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
         if os.path.isdir(target) or is_input:
             raise InputError(f"{target} is a folder or an input. Name another file to write.")
 
-    from fullcount.statistics.api import statistics_of
+    from fullcount.pipeline.generate_statistics import statistics_of
     from fullcount.statistics.files import write_proto
 
     statistics = statistics_of(args.paths, options, parallelism, quarantine_path=quarantine)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
 
@@ -29,6 +29,15 @@ class Statistics:
     columns: Mapping[str, Mapping[str, Any]]
 
 
+class ExtendedOptions(Protocol):
+    """Options that also slice the rows, or add statistics that summaries do not give."""
+
+    settings: SummarySettings
+    slicer: Slicer | None
+
+    def add_to(self, proto: Any, dataset: Any, parallelism: Parallelism, folder: Path) -> None: ...
+
+
 @dataclass(frozen=True)
 class _SplitUnit(Unit):
     split: str = ""
@@ -39,13 +48,10 @@ def compute_statistics(
     dataset: Any,
     parallelism: Parallelism,
     work_dir: StrPath,
-    options: Any = None,
+    options: SummarySettings | ExtendedOptions | None = None,
     kept: Counted | None = None,
 ) -> Statistics:
-    """Statistics for anything with `units` and `read(unit)`.
-
-    `options` is a TFDV StatsOptions, or our own SummarySettings. The tables are saved in `kept`.
-    """
+    """Statistics for anything with `units` and `read(unit)`. Value counts go to `kept`."""
     tables = {"all": kept} if kept else {}
     return compute_split_statistics({"all": dataset}, parallelism, work_dir, options, tables)["all"]
 
@@ -54,24 +60,18 @@ def compute_split_statistics(
     datasets: Mapping[str, Any],
     parallelism: Parallelism,
     work_dir: StrPath,
-    options: Any = None,
+    options: SummarySettings | ExtendedOptions | None = None,
     kept: Mapping[str, Counted] | None = None,
 ) -> dict[str, Statistics]:
     """Statistics for each of several datasets, whose units share the workers."""
-    folder, settings, slicer = Path(work_dir, "statistics").absolute(), SummarySettings(), None
-    if isinstance(options, SummarySettings):
-        settings, options = options, None
-    if options is not None:
-        from fullcount.tensorflow import stats_options
-
-        settings = stats_options.settings_from(options)
-        slicer = stats_options.slicer_from(options)
-    results = _summarize(datasets, settings, slicer, kept or {}, parallelism, folder)
-    if options is not None:
+    folder, kept = Path(work_dir, "statistics").absolute(), kept or {}
+    if options is None or isinstance(options, SummarySettings):
+        settings = options or SummarySettings()
+        results = _summarize(datasets, settings, None, kept, parallelism, folder)
+    else:
+        results = _summarize(datasets, options.settings, options.slicer, kept, parallelism, folder)
         for split, result in results.items():
-            stats_options.add_to(
-                result.proto, datasets[split], options, settings, parallelism, folder
-            )
+            options.add_to(result.proto, datasets[split], parallelism, folder)
     discard([folder])
     return results
 

@@ -18,6 +18,11 @@ from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import Frequencies
 
 _TABLES = ("valency", "numbers", "words", "sizes")
+# Well-formed UTF-8, as RFC 3629 defines it. Arrow matches a binary column byte by byte.
+_UTF8 = (
+    r"\A([\x00-\x7F]|([\xC2-\xDF]|\xE0[\xA0-\xBF]|\xED[\x80-\x9F]|([\xE1-\xEC\xEE\xEF]"
+    r"|\xF0[\x90-\xBF]|[\xF1-\xF3][\x80-\xBF]|\xF4[\x80-\x8F])[\x80-\xBF])[\x80-\xBF])*\z"
+)
 
 
 @dataclass(frozen=True)
@@ -153,9 +158,8 @@ def _count_invalid_utf8(values: Sequence[pa.Array], distinct: pa.Array) -> int:
     try:
         distinct.cast(pa.large_string())
     except pa.ArrowInvalid:
-        from tfx_bsl.arrow import array_util
-
-        return sum(array_util.CountInvalidUTF8(chunk.drop_null()) for chunk in values)
+        matches = (pc.match_substring_regex(c, _UTF8) for c in values if is_bytes(c.type))
+        return sum(valid.false_count for valid in matches)
     return 0
 
 

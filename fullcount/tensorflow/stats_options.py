@@ -31,7 +31,7 @@ from fullcount.storage.files import atomic_path
 
 # TFDV's own batch size. Its semantic domain sampling takes or leaves whole batches.
 _BATCH_ROWS = 1000
-# SummarySettings that trade TFDV's speed against memory or accuracy, with their defaults.
+# StatsOptions that trade TFDV's speed against memory or accuracy, with their defaults.
 # `use_sketch_based_topk_uniques` only permits approximation, so exact counts honour it.
 _TUNING = {
     "desired_batch_size": None,
@@ -40,7 +40,45 @@ _TUNING = {
 }
 
 
-def slicer_from(options: Any) -> Slicer | None:
+class TfdvOptions:
+    """A `tfdv.StatsOptions`, as `compute_statistics` takes it."""
+
+    def __init__(self, options: Any) -> None:
+        self.settings, self.slicer = _settings_from(options), _slicer_from(options)
+        self._extras = copy.copy(options)
+        self._extras.add_default_generators = False
+
+    def add_to(self, proto: Any, dataset: Any, parallelism: Parallelism, folder: Path) -> None:
+        """Runs the generators that the options add to the default ones, and merges their output."""
+        if not (generators := stats_impl.get_generators(self._extras)):
+            return
+        notify(f"Running TFDV's own {listing(g.name for g in generators)}, at TFDV's speed.")
+        read = partial(_batches, dataset=dataset, settings=self.settings, slicer=self.slicer)
+        transforms = [g for g in generators if isinstance(g, TransformStatsGenerator)]
+        outputs = []
+        if combiners := [g for g in generators if g not in transforms]:
+            outputs += _run_combiners(combiners, dataset.units, read, parallelism, folder)
+        if transforms:
+            outputs += _run_transforms(transforms, dataset.units, read, folder)
+        for key, output in outputs:
+            output.name = key
+        _merge_into(proto, [output for _, output in outputs])
+
+
+def _merge_into(proto: Any, additions: Sequence[DatasetFeatureStatistics]) -> None:
+    """Slices and features keep their order, and new ones follow."""
+    merged = merge_util.merge_dataset_feature_statistics([*proto.datasets, *additions])
+    slices = {dataset.name: place for place, dataset in enumerate(proto.datasets)}
+    columns = {tuple(f.path.step): place for place, f in enumerate(proto.datasets[0].features)}
+    merged.datasets.sort(key=lambda dataset: slices.get(dataset.name, len(slices)))
+    for merged_slice in merged.datasets:
+        merged_slice.features.sort(
+            key=lambda f: (columns.get(tuple(f.path.step), len(columns)), list(f.path.step))
+        )
+    proto.CopyFrom(merged)
+
+
+def _slicer_from(options: Any) -> Slicer | None:
     """A function from a batch to its named slices, starting with the slice of all rows."""
     functions = options.experimental_slice_functions
     queries = getattr(options, "experimental_slice_sqls", None)
@@ -67,42 +105,6 @@ def _slices(batch: pa.RecordBatch, functions: Any, queries: Any) -> Iterator[tup
     by_query.setup()
     everything = next(iter(slicing_util.default_slicer(batch)))[0]
     yield from (pair for pair in by_query.process(features) if pair[0] != everything)
-
-
-def add_to(
-    proto: Any,
-    dataset: Any,
-    options: Any,
-    settings: SummarySettings,
-    parallelism: Parallelism,
-    folder: Path,
-) -> None:
-    """Runs the generators that `options` adds to the default ones, and merges in their output."""
-    extras = copy.copy(options)
-    extras.add_default_generators = False
-    if not (generators := stats_impl.get_generators(extras)):
-        return
-    notify(f"Running TFDV's own {listing(g.name for g in generators)}, at TFDV's speed.")
-    read = partial(_batches, dataset=dataset, settings=settings, slicer=slicer_from(options))
-    transforms = [g for g in generators if isinstance(g, TransformStatsGenerator)]
-    outputs = []
-    if combiners := [g for g in generators if g not in transforms]:
-        outputs += _run_combiners(combiners, dataset.units, read, parallelism, folder)
-    if transforms:
-        outputs += _run_transforms(transforms, dataset.units, read, folder)
-    for key, output in outputs:
-        output.name = key
-    merged = merge_util.merge_dataset_feature_statistics(
-        [*proto.datasets, *(o for _, o in outputs)]
-    )
-    slices = {dataset.name: place for place, dataset in enumerate(proto.datasets)}
-    columns = {tuple(f.path.step): place for place, f in enumerate(proto.datasets[0].features)}
-    merged.datasets.sort(key=lambda dataset: slices.get(dataset.name, len(slices)))
-    for merged_slice in merged.datasets:
-        merged_slice.features.sort(
-            key=lambda f: (columns.get(tuple(f.path.step), len(columns)), list(f.path.step))
-        )
-    proto.CopyFrom(merged)
 
 
 def _batches(
@@ -139,8 +141,8 @@ def _run_combiners(
         generator.setup()
     totals: dict[tuple[str, int], Any] = {}
     for receipt in receipts:
-        for place, found in pickle.loads(receipt.value.read_bytes()).items():
-            parts = [totals[place], found] if place in totals else [found]
+        for place, state in pickle.loads(receipt.value.read_bytes()).items():
+            parts = [totals[place], state] if place in totals else [state]
             totals[place] = generators[place[1]].merge_accumulators(parts)
     return [
         (key, generators[index].extract_output(total)) for (key, index), total in totals.items()
@@ -185,7 +187,7 @@ def _checked_batches(index: int, units: Sequence[Unit], read: Any) -> Iterator[t
     reconcile([units[index]], [rows.receipt(units[index].key, None)])
 
 
-def settings_from(options: Any) -> SummarySettings:
+def _settings_from(options: Any) -> SummarySettings:
     """Reads a TFDV StatsOptions, and says which of its settings make no difference here."""
     if tuned := [
         name for name, default in _TUNING.items() if getattr(options, name, default) != default

@@ -9,8 +9,8 @@ from fullcount.data.examples import ExamplesWriter
 from fullcount.data.ingest.run import ingest
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.readers import dataset
+from fullcount.pipeline.generate_statistics import statistics_of
 from fullcount.read_options import ReadOptions
-from fullcount.statistics.api import statistics_of
 
 TABLE = pd.DataFrame({"id": range(55), "word": [f"w{i % 7}" for i in range(55)]})
 # File i has i rows.

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from tensorflow_metadata.proto.v0.statistics_pb2 import RankHistogram
 
 from fullcount import Parallelism
+from fullcount.pipeline.generate_statistics import statistics_of
 from fullcount.read_options import ReadOptions
 from fullcount.statistics import frequencies, merge, scan
-from fullcount.statistics.api import statistics_of
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.feature_protos import (
     quantile_histogram,

@@ -1,16 +1,15 @@
-"""The protobuf tags of tf.Example. Every field in it is length-delimited.
+"""Decodes tf.Example records to Arrow.
 
-Example { 1: Features { repeated 1: entry { 1: name, 2: Feature } } }
-Feature { one of 1, 2, 3: list { 1: values } }
+    Example { 1: Features { repeated 1: entry { 1: name, 2: Feature } } }
+    Feature { one of 1, 2, 3: list { 1: values } }
 
-tf.Example records to Arrow.
-
-The kernels take the encoding that protobuf libraries write, checking every length against its
-enclosing message. Anything else (unknown fields, repeated keys, unpacked numbers, damage) goes to
-tfx-bsl, so both agree on what is valid and what it means.
+The kernels take the encoding that protobuf libraries write, in which every field is
+length-delimited, and check each length against its enclosing message. Protobuf itself parses
+anything else (unknown fields, repeated keys, unpacked numbers, damage) and writes it that way.
 """
 
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,12 +23,14 @@ from fullcount.engine.kernels.buffers import (
     list_array,
     offsets_of,
     scratch,
+    view,
     word_at,
 )
-from fullcount.engine.kernels.columns import make_batch, named_columns
+from fullcount.engine.kernels.columns import make_batch
 from fullcount.engine.kernels.compiler import kernel
 from fullcount.errors import InputError
 
+# The tags of length-delimited fields.
 FIELD_1 = 0x0A
 FIELD_2 = 0x12
 
@@ -39,7 +40,6 @@ BYTES = 0x0A
 FLOAT = 0x12
 INT64 = 0x1A
 
-
 _DONE, _UNUSUAL, _TOO_WIDE = range(3)
 # The fields of a row in the table of features seen.
 _NAME_START, _NAME_END, _KIND, _VALUES, _SIZE, _LAST_ROW = range(6)
@@ -48,6 +48,8 @@ _COLUMN, _ROW, _START, _END = range(4)
 _SLOTS = 2**16  # A power of two, over twice MAX_COLUMNS.
 _SMALLEST_ENTRY = 8
 _BATCH_CELLS = streams.BATCH_CELLS
+# Records that are rewritten along with an unusual one, since its neighbours are often alike.
+_REWRITTEN_ROWS = 1024
 
 
 class InvalidExample(Exception):
@@ -58,6 +60,16 @@ def decode_examples(
     data: np.ndarray, starts: np.ndarray, ends: np.ndarray, columns: Collection[str] | None = None
 ) -> list[pa.RecordBatch]:
     """The records `data[start:end]`, as batches with a list column for each feature they hold."""
+    return _decode(data, starts, ends, columns, is_rewritten=False)
+
+
+def _decode(
+    data: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    columns: Collection[str] | None,
+    is_rewritten: bool,
+) -> list[pa.RecordBatch]:
     batches = []
     entries = scratch((len(data) // _SMALLEST_ENTRY + 1, 4), np.int32)
     while len(starts):
@@ -70,11 +82,14 @@ def decode_examples(
             names = [data[a:b].tobytes().decode() for a, b in features[:width, :2].tolist()]
         except UnicodeDecodeError:
             status = _UNUSUAL
-        if status == _UNUSUAL:
-            rows = min(len(starts), rows + 1024)
-            batches.append(_decode_with_tfx_bsl(data, starts[:rows], ends[:rows], columns))
-        else:
+        if status == _DONE:
             batches.append(_build(data, rows, names, features[:width], entries[:count], columns))
+        elif is_rewritten:
+            raise InvalidExample("records disagree on a feature's type")
+        else:
+            rows = min(len(starts), rows + _REWRITTEN_ROWS)
+            rewritten, offsets = _rewrite(data, starts[:rows], ends[:rows])
+            batches += _decode(rewritten, offsets[:-1], offsets[1:], columns, is_rewritten=True)
         starts, ends = starts[rows:], ends[rows:]
     return batches
 
@@ -87,8 +102,8 @@ def _build(
     entries: np.ndarray,
     columns: Collection[str] | None,
 ) -> pa.RecordBatch:
-    wanted = np.array([columns is None or name in columns for name in names], bool)
-    kinds = np.where(wanted, features[:, _KIND], NO_KIND)
+    selected = np.array([columns is None or name in columns for name in names], bool)
+    kinds = np.where(selected, features[:, _KIND], NO_KIND)
     values = features[:, _VALUES]
     # Columns share two pools: 8-byte words (integers, or string offsets) and bytes (or floats).
     word_counts = np.select([kinds == INT64, kinds == BYTES], [values, values + 1], 0)
@@ -104,35 +119,60 @@ def _build(
     _fill(data, entries, cursors, words, payload, offsets, valid)
 
     arrays = {}
-    for column in sorted(np.flatnonzero(wanted), key=names.__getitem__):
-        own_words = words[word_starts[column] : word_starts[column + 1]]
-        own_bytes = payload[byte_starts[column] :][: byte_counts[column]]
+    for column in sorted(np.flatnonzero(selected), key=names.__getitem__):
+        column_words = words[word_starts[column] : word_starts[column + 1]]
+        column_bytes = payload[byte_starts[column] :][: byte_counts[column]]
         if kinds[column] == NO_KIND:
             arrays[names[column]] = pa.nulls(rows)
             continue
         if kinds[column] == BYTES:
-            flat = binary_array(pa.large_binary(), own_words, own_bytes)
+            flat = binary_array(pa.large_binary(), column_words, column_bytes)
         else:
-            flat = pa.array(own_words if kinds[column] == INT64 else own_bytes.view("<f4"))
+            flat = pa.array(column_words if kinds[column] == INT64 else column_bytes.view("<f4"))
         arrays[names[column]] = list_array(offsets[places[column]], flat, valid[places[column]])
     return make_batch(arrays, rows)
 
 
-def _decode_with_tfx_bsl(
-    data: np.ndarray, starts: np.ndarray, ends: np.ndarray, columns: Collection[str] | None
-) -> pa.RecordBatch:
-    from tfx_bsl.coders.example_coder import ExamplesToRecordBatchDecoder
+def _rewrite(
+    data: np.ndarray, starts: np.ndarray, ends: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The records in the usual encoding, and their offsets."""
+    from google.protobuf.message import DecodeError
 
-    records = [data[start:end].tobytes() for start, end in zip(starts, ends, strict=True)]
+    # Parsed as a map, an entry with an unknown field is dropped whole. So such fields are removed
+    # while the entries are a plain list, and the map then keeps the last entry of each name.
+    as_list, as_map = _example_class(is_map=False), _example_class(is_map=True)
+    records, content = [], data.data
     try:
-        batch = ExamplesToRecordBatchDecoder().DecodeBatch(records)
-        arrays = named_columns(batch)
-    except (RuntimeError, UnicodeDecodeError) as error:
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            example = as_list.FromString(content[start:end].tobytes())
+            example.DiscardUnknownFields()
+            records.append(as_map.FromString(example.SerializeToString()).SerializeToString())
+    except (DecodeError, UnicodeDecodeError) as error:
         raise InvalidExample(str(error)) from None
-    if len(arrays) < batch.num_columns:
-        raise InvalidExample("tfx-bsl cuts a name at a NUL, which made two names the same")
-    kept = {name: array for name, array in arrays.items() if columns is None or name in columns}
-    return make_batch(kept, len(records))
+    return view(b"".join(records)), offsets_of(np.array(list(map(len, records))))
+
+
+@cache
+def _example_class(is_map: bool) -> Any:
+    """tf.Example's message class, built here because TensorFlow may not be installed."""
+    from google.protobuf import descriptor_pb2, message_factory
+
+    package = "fullcount_map" if is_map else "fullcount_list"
+    file = descriptor_pb2.FileDescriptorProto(name=package, package=package, syntax="proto3")
+    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
+    for number, kind in enumerate(("BYTES", "FLOAT", "INT64"), 1):
+        values = file.message_type.add(name=kind)
+        values.field.add(name="value", number=1, type=f"TYPE_{kind}", label="LABEL_REPEATED")
+        feature.field.add(name=kind.lower(), number=number, type_name=kind, oneof_index=0)
+    features = file.message_type.add(name="Features")
+    features.field.add(name="feature", number=1, type_name="FeatureEntry", label="LABEL_REPEATED")
+    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": is_map})
+    entry.field.add(name="key", number=1, type="TYPE_STRING")
+    entry.field.add(name="value", number=2, type_name="Feature")
+    example = file.message_type.add(name="Example")
+    example.field.add(name="features", number=1, type_name="Features")
+    return message_factory.GetMessages([file])[f"{package}.Example"]
 
 
 @kernel
@@ -146,7 +186,7 @@ def _field(data: np.ndarray, at: int, end: int, tag: int) -> tuple[int, int]:
         length &= 0x7F
         shift, byte = 7, 0x80
         while byte > 0x7F:
-            if at >= end or shift > 21:
+            if at >= end or shift > 28:
                 return -1, -1
             byte = byte_at(data, at)
             length |= (byte & 0x7F) << shift

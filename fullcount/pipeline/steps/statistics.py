@@ -14,6 +14,7 @@ from fullcount.data.manifest import read_manifest, write_manifest
 from fullcount.data.partition_profiles import read_index
 from fullcount.engine import Ledger
 from fullcount.errors import InputError, ValidationStop, require_known
+from fullcount.pipeline.generate_statistics import extended_options
 from fullcount.pipeline.settings import (
     GateSettings,
     SchemaSettings,
@@ -60,7 +61,7 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
         kept["train"] = Counted(Path(statistics.uri, COUNTS_FOLDER).absolute())
         details["counts"] = {"version": COUNTS_VERSION, "of": examples.digest("train")}
     results = compute_split_statistics(
-        datasets, execution.parallelism, execution.work_dir, options, kept
+        datasets, execution.parallelism, execution.work_dir, extended_options(options), kept
     )
     for split, result in results.items():
         write_proto(statistics_path(statistics.uri, split), result.proto)

@@ -12,12 +12,13 @@ from tensorflow_transform import TFTransformOutput
 
 from fullcount.engine.user_modules import reported_at, source_file
 from fullcount.errors import InputError
+from fullcount.tensorflow.stats_options import TfdvOptions
 
 
 def stats_options(
     updater: Callable[..., Any] | None, schema: schema_pb2.Schema, graph_dir: Path | None = None
-) -> tuple[tfdv.StatsOptions, schema_pb2.Schema | None]:
-    """The options and their schema, once any `stats_options_updater_fn` has had its say.
+) -> tuple[TfdvOptions, schema_pb2.Schema | None]:
+    """The options and their schema, once any `stats_options_updater_fn` has changed them.
 
     With `graph_dir` they are for the transformed rows.
     """
@@ -27,7 +28,7 @@ def stats_options(
         experimental_use_sketch_based_topk_uniques=True,
     )
     if updater is None:
-        return options, options.schema
+        return TfdvOptions(options), options.schema
     from tfx.components.transform.stats_options_util import StatsType
 
     stats_type = StatsType.POST_TRANSFORM if graph_dir else StatsType.PRE_TRANSFORM
@@ -38,7 +39,7 @@ def stats_options(
             f"{source_file(updater)}: stats_options_updater_fn returned {options!r:.60}. "
             "It must return the StatsOptions."
         )
-    return options, options.schema
+    return TfdvOptions(options), options.schema
 
 
 def _vocabulary_paths(graph_dir: Path) -> dict[str, str]:

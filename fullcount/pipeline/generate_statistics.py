@@ -16,8 +16,9 @@ from fullcount.engine.beam import flags_of
 from fullcount.engine.job import job_area
 from fullcount.engine.processes import POOL
 from fullcount.errors import InputError
+from fullcount.imports import require_extra
 from fullcount.read_options import ReadOptions
-from fullcount.statistics.compute import Statistics, compute_statistics
+from fullcount.statistics.compute import ExtendedOptions, Statistics, compute_statistics
 from fullcount.storage import paths
 from fullcount.storage.paths import Paths, StrPath
 from fullcount.storage.places import written_to
@@ -35,7 +36,7 @@ def generate_statistics(
 
     Args:
         path: A file, folder or glob, or several.
-        stats_options: A `tfdv.StatsOptions`.
+        stats_options: A `tfdv.StatsOptions`, which needs the `tfx` extra.
         quarantine_path: Where `on_bad_row="quarantine"` saves malformed rows.
         **read_options: The config's `input` keys, such as `delimiter` or `expected_rows`.
     """
@@ -81,17 +82,28 @@ def statistics_of(
     if (options.on_bad_row == "quarantine") != (quarantine_path is not None):
         raise InputError('Give on_bad_row="quarantine" and quarantine_path together.')
     quarantine_path = quarantine_path and paths.output_place(quarantine_path)
+    extended = extended_options(stats_options)
     schema = stats_options and stats_options.infer_type_from_schema and stats_options.schema
     if schema:
         typed = {f.name: BY_CODE[f.type].name for f in schema.feature if f.type in BY_CODE}
         options = replace(options, types={**typed, **options.types})
     with POOL.kept(), job_area(parallelism, "fullcount") as work_dir:
         dataset = open_dataset(path, options, parallelism, work_dir)
-        statistics = compute_statistics(dataset, parallelism, work_dir, stats_options)
+        statistics = compute_statistics(dataset, parallelism, work_dir, extended)
         check_expected_rows(options, statistics.ledger, path)
         if quarantine_path is not None and dataset.quarantine:
             save_quarantine(dataset.quarantine, quarantine_path)
     return statistics
+
+
+def extended_options(stats_options: Any) -> ExtendedOptions | None:
+    """Converts a `tfdv.StatsOptions`. Without one, TFDV is not imported."""
+    if stats_options is None:
+        return None
+    require_extra("tfx", "`stats_options`")
+    from fullcount.tensorflow.stats_options import TfdvOptions
+
+    return TfdvOptions(stats_options)
 
 
 def _like_tfdv(
