@@ -1,111 +1,27 @@
-"""The analyzer cache: what each unit accumulated, kept so that old spans are not read again.
+"""Evaluates a preprocessing_fn's analyzers: one pass over the units per phase, for all of them."""
 
-A unit has two files. `<key>.state` is a pickle of its row count and accumulators, then a checksum
-of both files. `<key>.spill` holds the token counts. The format's version is part of the key. The
-pickles name classes of this module, `spill`, `accumulators` and `per_key`: do not move those.
-
-Evaluates a preprocessing_fn's analyzers: one pass over the units per phase, for all of them.
-"""
-
-import hashlib
-import io
-import os
-import pickle
 import uuid
-import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import tensorflow_transform as tft
 
-from fullcount.data.column_formats import ColumnFormats, stored_form
 from fullcount.data.readers.dataset import Chain, ChainUnit
 from fullcount.engine import Ledger, Parallelism, Receipt, map_in_order, reconcile, run_units
 from fullcount.engine.user_modules import reported_at
 from fullcount.errors import InputError, naming, notify
-from fullcount.features.token_counts import Extent, SpillWriter
-from fullcount.storage.digests import file_crc32
-from fullcount.storage.files import atomic_path, link_or_copy
-from fullcount.storage.mirror import url_of
+from fullcount.features.token_counts import SpillWriter
+from fullcount.storage.files import atomic_path
 from fullcount.tensorflow.tensors import RawFeatures
 from fullcount.tensorflow.transform.accumulators import Accumulator
 from fullcount.tensorflow.transform.analyzers import Analyzer, find_analyzers
+from fullcount.tensorflow.transform.cache import UnitFiles, UnitState, analyzer_key, unit_key
 from fullcount.tensorflow.transform.graph import Fingerprinter, components, feature_behind
 from fullcount.tensorflow.transform.program import NEEDS, Program
 from fullcount.tensorflow.transform.results import check_file_names, sink_values
 from fullcount.tensorflow.transform.tracing import Tracer
-
-CACHE_VERSION = 1
-
-
-@dataclass(frozen=True)
-class UnitState:
-    """`accumulators` are states by analyzer key."""
-
-    rows: int
-    accumulators: dict[str, Any]
-
-
-class _StateReader(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        """Release 1 had Extent in this package."""
-        return Extent if name == Extent.__name__ else super().find_class(module, name)
-
-
-@dataclass(frozen=True)
-class UnitFiles:
-    folder: Path
-    key: str
-
-    @property
-    def state(self) -> Path:
-        return self.folder / f"{self.key}.state"
-
-    @property
-    def spill(self) -> Path:
-        return self.folder / f"{self.key}.spill"
-
-    def save(self, state: UnitState) -> None:
-        with atomic_path(self.state) as path:
-            path.write_bytes(pickle.dumps(state))
-
-    def load(self) -> UnitState:
-        return _StateReader(io.BytesIO(self.state.read_bytes())).load()
-
-    def reusable_state(self, analyzer_keys: Collection[str]) -> UnitState | None:
-        """The state, if it is intact and covers all these analyzers."""
-        if not self.state.is_file():
-            return None
-        stored = self.state.read_bytes()
-        if not self.spill.is_file() or stored[-4:] != self._checksum(stored[:-4]):
-            notify(f"{self.state} in the analyzer cache is damaged, so its rows are read again.")
-            return None
-        state = _StateReader(io.BytesIO(stored)).load()
-        return state if all(key in state.accumulators for key in analyzer_keys) else None
-
-    def keep_in(self, folder: Path, is_cached: bool) -> None:
-        """Only here does a new entry get its checksum, so a run that keeps none pays for none."""
-        kept, stored = UnitFiles(folder, self.key), self.state.read_bytes()
-        link_or_copy(self.spill, kept.spill)
-        kept.state.write_bytes(stored if is_cached else stored + self._checksum(stored))
-
-    def _checksum(self, state: bytes) -> bytes:
-        return file_crc32(self.spill, zlib.crc32(state)).to_bytes(4, "little")
-
-
-def entry_key(unit: Any, conversions: ColumnFormats) -> str:
-    """Names a unit's rows by their file, under any of its links: a published one never changes."""
-    place = [getattr(unit, name, None) for name in ("start", "end", "size", "rows")]
-    place += [stored_form(conversions)] if conversions else []
-    stamp = url_of(unit.source) or unit.source
-    if os.path.exists(stamp):
-        status = os.stat(unit.source)
-        stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
-    return hashlib.sha256(repr((CACHE_VERSION, tft.__version__, place, stamp)).encode()).hexdigest()
-
 
 # Tokens a worker holds before it counts them and writes the counts out.
 HELD_BYTES = 48 * 2**20
@@ -161,7 +77,7 @@ def _run_phase(
     uncached = [distinct[key].name for key in keys if key.startswith(_UNCACHED)]
     files, receipts = {}, []
     for unit in chain.units:
-        key = entry_key(chain.inner_unit(unit), chain.datasets[unit.dataset].conversions)
+        key = unit_key(chain.inner_unit(unit), chain.datasets[unit.dataset].conversions)
         files[unit.key] = UnitFiles(folder, key)
         if caches.old and (state := UnitFiles(caches.old, key).reusable_state(distinct)):
             files[unit.key] = UnitFiles(caches.old, key)
@@ -234,8 +150,8 @@ def _analyzer_keys(tracer: Tracer, analyzers: Sequence[Analyzer]) -> list[str]:
     fingerprint = Fingerprinter(tracer.graph.function_graph, inputs)
     keys = []
     for analyzer in analyzers:
-        if analyzer.settings is not None and (computation := fingerprint(analyzer.tensors)):
-            keys.append(hashlib.sha256(analyzer.settings + computation).hexdigest())
+        if analyzer.is_cacheable and (computation := fingerprint(analyzer.tensors)):
+            keys.append(analyzer_key(analyzer.accumulator, computation))
         else:
             keys.append(f"{_UNCACHED}{uuid.uuid4().hex}")
     return keys

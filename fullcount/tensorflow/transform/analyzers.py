@@ -1,8 +1,7 @@
 """Finds the analyzers in a traced graph, and decides how each is evaluated."""
 
-import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -51,7 +50,7 @@ class Analyzer:
     Attributes:
         tensors: What it is fed, batch by batch.
         nodes: Its steps in tf.Transform's analysis graph.
-        settings: Equal for analyzers that accumulate alike. None where that cannot be told.
+        is_cacheable: Whether its settings alone say how it accumulates, with no user code.
         stock_reason: Why it needs stock analysis, if it does.
         skips_empty: For an unweighted vocabulary, whether it leaves out empty tokens. Else None.
     """
@@ -60,8 +59,8 @@ class Analyzer:
     tensors: Sequence[tf.Tensor]
     sinks: Sequence[ops.TensorSink]
     nodes: Sequence[Any]
-    accumulator: Callable[[], Accumulator]
-    settings: bytes | None
+    accumulator: partial[Accumulator]
+    is_cacheable: bool
     stock_reason: str = ""
     skips_empty: bool | None = None
 
@@ -83,13 +82,13 @@ def _analyzer(source: ops.TensorSource, sinks: list[ops.TensorSink]) -> Analyzer
     name = source.label.removeprefix("TensorSource[").removesuffix("]").replace("#", "/")
     tensors = list(source.tensors)
     if reason := _stock_reason(nodes):
-        return Analyzer(name, tensors, sinks, nodes, KeepBatches, None, reason)
+        return Analyzer(name, tensors, sinks, nodes, partial(KeepBatches), False, reason)
     if _operation(nodes, ops.VocabularyAccumulate):
         unfiltered = _before_line_filter(tensors[0]) if len(tensors) == 1 else None
         count = partial(CountTokens, drop_line_breaks=unfiltered is not None)
         tensors = tensors if unfiltered is None else [unfiltered]
         skips_empty = unfiltered is not None if len(tensors) == 1 else None
-        return Analyzer(name, tensors, sinks, nodes, count, pickle.dumps(count), "", skips_empty)
+        return Analyzer(name, tensors, sinks, nodes, count, True, "", skips_empty)
     kind: Any = Combine
     if per_key := _operation(nodes, ops.CacheableCombinePerKeyAccumulate):
         combiner = per_key.combiner
@@ -100,8 +99,7 @@ def _analyzer(source: ops.TensorSource, sinks: list[ops.TensorSink]) -> Analyzer
             kind = Quantiles if is_one_unweighted_stream(combiner) else Combine
     combine = partial(kind, combiner)
     is_stock_combiner = type(combiner).__module__.startswith("tensorflow_transform.")
-    settings = pickle.dumps(combine) if is_stock_combiner else None
-    return Analyzer(name, tensors, sinks, nodes, combine, settings)
+    return Analyzer(name, tensors, sinks, nodes, combine, is_stock_combiner)
 
 
 def _stock_reason(nodes: Sequence[Any]) -> str:
