@@ -12,6 +12,7 @@ import pandas as pd
 from fullcount.cli import main
 
 COMPONENTS = ["ExampleGen", "StatisticsGen", "Transform", "Trainer"]
+WITH_MODULE = {"transform": {"module_file": "modules/shop.py", "statistics": False}}
 MODULE = """
 import sys
 from pathlib import Path
@@ -43,7 +44,10 @@ def shop_rows(rows, seed=0):
 
 
 def write_project(folder, rows, **sections):
-    """Data, a module that imports a helper from another folder, and a config."""
+    """Data, a module that imports a helper from another folder, and a config.
+
+    The config uses the module only with the sections of WITH_MODULE.
+    """
     for name in ("data", "modules", "library"):
         (folder / name).mkdir()
     shop_rows(rows).to_csv(folder / "data" / "shop.csv", index=False)
@@ -56,7 +60,6 @@ def write_config(folder, **sections):
     config = {
         "name": "shop",
         "input": {"path": "data"},
-        "transform": {"module_file": "modules/shop.py", "statistics": False},
         "trainer": {"label": "bought", "trees": 5},
         "output": "out",
     }
@@ -66,28 +69,36 @@ def write_config(folder, **sections):
 
 def results_of(summary):
     """Every row, statistic, vocabulary, tree and metric of a run."""
-    found = {"metrics": summary["metrics"]}
+    results = {"metrics": summary["metrics"]}
+    has_plan = Path(
+        summary["components"]["Transform"]["artifacts"]["transform_graph"], "plan"
+    ).exists()
+    vocabularies = "plan/*" if has_plan else "transform_fn/assets/*"
     for component, key, pattern in [
         ("ExampleGen", "examples", "Split-*/*"),
         ("StatisticsGen", "statistics", "Split-*/*"),
-        ("Transform", "transform_graph", "transform_fn/assets/*"),
+        ("Transform", "transform_graph", vocabularies),
         ("Transform", "transformed_examples", "Split-*/*"),
         ("Trainer", "model_run", "*.parquet"),
     ]:
-        own = summary["components"][component]
-        folder = Path(own["artifacts"][key])
+        step = summary["components"][component]
+        folder = Path(step["artifacts"][key])
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob(pattern)}
         assert files, (component, key)
-        found[key] = (own["rows_in"], own["rows_out"], own["rows_dropped"], files)
-    return found
+        results[key] = (step["rows_in"], step["rows_out"], step["rows_dropped"], files)
+    return results
 
 
 class Command:
-    """`fullcount` in a process of its own, forked from one that has imported TensorFlow already."""
+    """`fullcount` in a process of its own, forked from one that has the libraries loaded."""
 
     _context = multiprocessing.get_context("forkserver")
     _context.set_forkserver_preload(
-        [f"fullcount.{name}" for name in ("pipeline.run", "model.training.trainer")]
+        [
+            "fullcount.pipeline.run",
+            "fullcount.model.training.trainer",
+            "fullcount.tensorflow.transform.fitting",  # Passed over without the extra.
+        ]
     )
 
     def __init__(self, logs, *arguments):

@@ -167,11 +167,12 @@ def pipeline_config(
 def script_summary(root: Path) -> dict[str, Any] | None:
     """What ML Metadata recorded of the pipeline that ran in `root`, if one did."""
     from fullcount.pipeline.config import MetadataConfig
-    from fullcount.pipeline.history import History
     from fullcount.pipeline.mlmd import open_store
+    from fullcount.pipeline.mlmd_import import runs_in_store
+    from fullcount.pipeline.summary import summarize
     from fullcount.storage.files import METADATA_FILE
 
     if not (root / METADATA_FILE).exists():
         return None
-    history = History(open_store(MetadataConfig(), root), stock.PIPELINE)
-    return history.summary(history.run_ids()[-1])
+    store = open_store(MetadataConfig(), root / METADATA_FILE)
+    return summarize(runs_in_store(store, stock.PIPELINE)[-1])

@@ -18,7 +18,7 @@ from benchmarks.measure import ROOT
 from benchmarks.suite.bench import Bench, pipeline_config
 from benchmarks.suite.results import Entries, check, note, rows_text, table, target
 from fullcount.cli import main
-from fullcount.pipeline.journal import Journal
+from fullcount.pipeline.recorder import Recorder
 
 _PROJECTED_CORES = 64
 _STAGES = ("ExampleGen", "StatisticsGen", "Transform")
@@ -94,16 +94,16 @@ def _cpu_seconds() -> float:
 
 
 def _run_noting_times(path: Path) -> int:
-    times, timing = {}, Journal.timing
+    times, record_step = {}, Recorder.step
 
     @contextmanager
-    def noting(journal: Journal, node: str) -> Iterator[None]:
+    def noting(recorder: Recorder, name: str, *details: Any) -> Iterator[Any]:
         start, cpu_seconds = time.monotonic(), _cpu_seconds()
-        with timing(journal, node):
-            yield
-        times[node] = time.monotonic() - start, _cpu_seconds() - cpu_seconds
+        with record_step(recorder, name, *details) as step:
+            yield step
+        times[name] = time.monotonic() - start, _cpu_seconds() - cpu_seconds
 
-    Journal.timing = noting  # type: ignore[assignment,method-assign]
+    Recorder.step = noting  # type: ignore[assignment,method-assign]
     status = main()
     path.write_text(json.dumps(times))
     return status

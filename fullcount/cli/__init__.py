@@ -2,7 +2,7 @@
 
 import argparse
 import errno
-import importlib.util
+import importlib
 import os
 import sys
 import traceback
@@ -14,28 +14,29 @@ from fullcount.cli.console import default_variables, quiet_console, results_only
 from fullcount.cli.tables import run_table
 from fullcount.engine.parallelism import collect_garbage_seldom
 from fullcount.errors import FullDisk, InputError, LedgerError, LockLost, WorkerDied
+from fullcount.imports import require_extra
 
-# Each is a module of this package, with `add_arguments(parser)` and `run(args)`.
+# Each has `<name>_arguments(parser)` and `<name>_command(args)` in a module of this package.
 _COMMANDS = {
-    "stats": "count the rows of files and describe every column",
-    "init": "look at data and write a config that trains on it",
-    "check": "find mistakes in a config, its input and its modules, without running it",
-    "run": "run the pipeline that a config describes",
-    "predict": "score files with the model that is in use",
-    "serve": "answer HTTP requests with the model that is in use",
-    "runs": "list a pipeline's runs",
-    "compare": "put two runs side by side",
-    "promote": "put the model of any run to use",
-    "lineage": "show which files, code and settings made a model",
-    "report": "write a run's HTML report",
-    "clean": "remove old runs",
-    "compile": "write the pipeline for Airflow or Kubeflow",
+    "stats": ("stats", "count the rows of files and describe every column"),
+    "init": ("training", "look at data and write a config that trains on it"),
+    "check": ("training", "find mistakes in a config, its input and its modules, without a run"),
+    "run": ("training", "run the pipeline that a config describes"),
+    "predict": ("scoring", "score files with the model that is in use"),
+    "serve": ("scoring", "answer HTTP requests with the model that is in use"),
+    "runs": ("history", "list a pipeline's runs"),
+    "compare": ("history", "put two runs side by side"),
+    "promote": ("history", "put the model of any run to use"),
+    "lineage": ("history", "show which files, code and settings made a model"),
+    "report": ("history", "write a run's HTML report"),
+    "clean": ("history", "remove old runs"),
+    "compile": ("compile", "write the pipeline for Airflow or Kubeflow"),
 }
 # XGBoost's threads spin for milliseconds at each barrier, which on a busy machine is most of the
 # training time.
 _DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
 # These last as long as the process, so a user's script does not get them.
-_OWN_DEFAULTS = {
+_COMMAND_DEFAULTS = {
     # Arrow 10's default faults in new pages for every batch.
     "ARROW_DEFAULT_MEMORY_POOL": "mimalloc",
     # TFX's own example modules are written for Keras 2.
@@ -44,10 +45,6 @@ _OWN_DEFAULTS = {
 # Failures of the machine or of a path, which a traceback would not explain any better.
 _USER_ERRNOS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
 _LIMIT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENAMETOOLONG)
-_SLIM = (
-    "this needs the package {!r}, which a slim install lacks. Install fullcount with all its "
-    "dependencies."
-)
 _TOO_LARGE = (
     "a result or a scratch file is larger than `ulimit -f` or the file system allows. Raise the "
     "limit, or write elsewhere."
@@ -56,15 +53,15 @@ _TOO_LARGE = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="fullcount", description="TFX pipelines that count every row."
+        prog="fullcount", description="From raw tables to a judged, served model."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, description in _COMMANDS.items():
-        module = importlib.import_module(f"{__name__}.{name}")
+    for name, (home, description) in _COMMANDS.items():
+        module = importlib.import_module(f"{__name__}.{home}")
         command = commands.add_parser(name, help=description, description=description)
-        command.set_defaults(work=module.run)
-        module.add_arguments(command)
+        command.set_defaults(work=getattr(module, f"{name}_command"))
+        getattr(module, f"{name}_arguments")(command)
         command.add_argument(
             "--verbose", action="store_true", help="show libraries' logs and tracebacks"
         )
@@ -78,6 +75,7 @@ def run_script(build: Callable[[], Any], verbose: bool = False) -> int:
     """Runs the TFX pipeline that `build` returns like `fullcount run`. Gives the exit status."""
 
     def work() -> None:
+        require_extra("tfx", "A TFX pipeline")
         with results_only():
             from fullcount.components.local import run_local
 
@@ -85,14 +83,14 @@ def run_script(build: Callable[[], Any], verbose: bool = False) -> int:
         if summary is not None:
             print(run_table(summary))
 
-    return _exit_status(work, verbose, own_process=False)
+    return _exit_status(work, verbose, is_command=False)
 
 
-def _exit_status(work: Callable[[], None], verbose: bool, own_process: bool = True) -> int:
+def _exit_status(work: Callable[[], None], verbose: bool, is_command: bool = True) -> int:
     """Does the work on a quiet console, and turns expected failures into a short message."""
     try:
         with (
-            default_variables(_DEFAULTS | (_OWN_DEFAULTS if own_process else {})),
+            default_variables(_DEFAULTS | (_COMMAND_DEFAULTS if is_command else {})),
             quiet_console(verbose),
         ):
             work()
@@ -103,11 +101,6 @@ def _exit_status(work: Callable[[], None], verbose: bool, own_process: bool = Tr
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except ModuleNotFoundError as error:
-        if verbose or importlib.util.find_spec("tfx"):
-            raise
-        print(f"fullcount: {_SLIM.format(error.name)}", file=sys.stderr)
-        return 2
     except (InputError, LedgerError, LockLost, WorkerDied, FullDisk, OSError) as error:
         number = getattr(error, "errno", None)
         if verbose or (isinstance(error, OSError) and number not in _USER_ERRNOS + _LIMIT_ERRNOS):

@@ -1,9 +1,4 @@
-"""Loads the user's modules, and traces a preprocessing_fn without giving it any rows.
-
-Tries the SQL, the split by time and the `features` of a config on a sample.
-
-Finds what would stop a run, from the config, its modules and a sample of its input.
-"""
+"""`fullcount check`: finds what would stop a run, from the config, its modules and a sample."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -13,8 +8,15 @@ from typing import Any
 
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.cli import sample as columns
-from fullcount.cli.sample import InputSample, require_column, take_sample
+from fullcount.cli.sample import (
+    InputSample,
+    describe_target,
+    require_column,
+    sample_schema,
+    sample_target,
+    schema_problems,
+    take_sample,
+)
 from fullcount.data.column_formats import UNNAMED_INDEX, differing, for_tensors
 from fullcount.data.conversion import converted
 from fullcount.data.derived_columns import Derivation
@@ -46,14 +48,119 @@ from fullcount.model.options import TreeOptions
 from fullcount.model.training.trainer import choose_features, outputs_named
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.graph import graph_of
-from fullcount.pipeline.mlmd import open_store
+from fullcount.pipeline.history import History
 from fullcount.statistics.files import read_pinned_schema
 from fullcount.storage.files import work_area
 from fullcount.storage.paths import place_of
 from fullcount.storage.places import require_writable
 
 
-def check_syntax(module_file: str) -> None:
+def check_pipeline(config: Config) -> Iterator[str]:
+    """Yields a line for each part that is in order. The quickest checks come first."""
+    config.require_extras()
+    source: Any = graph_of(config)["ExampleGen"].settings
+    pinned = read_pinned_schema(config.validation.schema) if config.validation.schema else None
+    files = filter(None, [config.transform.module_file, config.run_fn.module_file])
+    _all_of([partial(_check_output, config), *(partial(_check_syntax, f) for f in files)])
+
+    paths = source.resolved().paths
+    sample = take_sample(list(paths.values()), config.input.options, find_splits(paths)[0])
+    yield f"input: {sample.description}"
+    sample, derivation = _shaped_sample(config, sample)
+    yield from _check_time_split(config, sample)
+    schema = pinned or sample_schema(sample)
+    names = [feature.name for feature in schema.feature]
+    checks = [partial(require_column, *named, names) for named in _named_columns(config)]
+    if split_by := config.examples.split_by:
+        checks.append(partial(require_column, "examples.split_by", split_by, sample.names))
+    if pinned:
+        problems = schema_problems(pinned, sample)
+        checks.append(partial(refuse, f"{config.validation.schema}:", problems))
+    _all_of(checks)
+    if pinned:
+        yield f"schema: {len(names):,} features"
+
+    if config.evaluation and config.evaluation.slices:
+        yield f"slices: {_count_slices(config, config.evaluation, sample):,} in the rows read"
+
+    options = TreeOptions(**config.trees)
+    if config.transform.module_file:
+        may_differ = not (pinned or sample.is_whole)
+        if (outputs := _traced_outputs(config, schema, may_differ)) is not None:
+            yield f"transform: preprocessing_fn returns {len(outputs.feature):,} features"
+    else:
+        plan = _drafted_plan(config, sample, schema, derivation)
+        outputs = plan.schema()
+        options = replace(options, exclude=outputs_named(options.exclude, plan.output_sources))
+    if config.run_fn.module_file:
+        _check_run_fn(config.run_fn.module_file)
+        yield "trainer: run_fn is defined"
+    elif outputs is not None:
+        yield f"trainer: {_check_trees(options, outputs, config, sample)}"
+
+
+def _all_of(checks: Iterable[Callable[[], None]]) -> None:
+    """Raises one error with the problems of all the checks."""
+    problems = []
+    for check in checks:
+        try:
+            check()
+        except InputError as error:
+            problems.append(str(error))
+    refuse("", problems)
+
+
+def _check_output(config: Config) -> None:
+    require_writable("output", config.output)
+    if config.push_to:
+        require_writable("push.to", place_of(config.push_to))
+    if config.metadata.host:
+        History(config, may_be_empty=True)  # Which connects to the server.
+
+
+def _count_slices(config: Config, options: EvaluationOptions, sample: InputSample) -> int:
+    """The splits that are scored may have fewer, so too many here are only worth a note."""
+    for name in options.slice_columns:
+        require_column(SLICES, name, sample.names)
+    formats = sample.formats(config.input.options)
+    slicer = draft_slicer(replace(options, max_slices=len(sample.rows)), sample.rows, formats)
+    count = sum(len(set(cells)) for cells, _ in slicer.cells(sample.rows))
+    if count > options.max_slices:
+        notify(f"{SLICES}: a run is refused if eval and test have over {options.max_slices:,}.")
+    return count
+
+
+def _named_columns(config: Config) -> Iterator[tuple[str, str]]:
+    """The settings that must name columns of the input, since no preprocessing_fn makes others."""
+    if not config.transform.module_file:
+        yield "trainer.label", config.trees["label"]
+        yield from (
+            ("transform.exclude", name)
+            for name in config.transform.exclude
+            if not UNNAMED_INDEX.fullmatch(name)
+        )
+
+
+def _check_trees(
+    options: TreeOptions, outputs: schema_pb2.Schema, config: Config, sample: InputSample
+) -> str:
+    feature_set = choose_features(outputs, None, options)
+    if options.params:
+        from fullcount.model.training.matrices import try_out
+
+        try_out(options, feature_set)
+    line = f"predicts {quote(options.label)} from {len(feature_set.features):,} features"
+    if config.transform.module_file:  # Its outputs' values are known only after the analysis.
+        return line
+    require_column("trainer.label", options.label, sample.names)
+    target = sample_target(sample, options)
+    if target and config.evaluation and (sample.is_whole or options.stated_task):
+        problems = config.evaluation.task_problems(target.task, len(target.classes))
+        refuse("", (f"evaluation.{problem}" for problem in problems))
+    return f"{line}; {describe_target(target)}" if target else line
+
+
+def _check_syntax(module_file: str) -> None:
     """Needs no TensorFlow, so it answers at once."""
     file = Path(module_file)
     if not file.is_file():
@@ -62,12 +169,12 @@ def check_syntax(module_file: str) -> None:
         compile(file.read_bytes(), file, "exec")
 
 
-def check_run_fn(module_file: str) -> None:
+def _check_run_fn(module_file: str) -> None:
     with UserModule(Path(module_file)).loaded() as module:
         function_in(module, "run_fn", {})
 
 
-def traced_outputs(
+def _traced_outputs(
     config: Config, schema: schema_pb2.Schema, may_differ: bool
 ) -> schema_pb2.Schema | None:
     """The features that the preprocessing_fn returns.
@@ -110,7 +217,7 @@ def _trace(config: Config, schema: schema_pb2.Schema) -> dict[str, Any]:
         return dict(Tf2Tracer(function, RawFeatures(schema), module, work_dir).graph.outputs)
 
 
-def shaped_sample(config: Config, sample: InputSample) -> tuple[InputSample, Derivation]:
+def _shaped_sample(config: Config, sample: InputSample) -> tuple[InputSample, Derivation]:
     """With its derived columns, and without the rows that the filter rejects."""
     shaping = Shaping.of(config.ingest, sample.names)
     if shaping == Shaping():
@@ -127,7 +234,7 @@ def shaped_sample(config: Config, sample: InputSample) -> tuple[InputSample, Der
     return replace(sample, rows=rows), shaping.derivation
 
 
-def check_time_split(config: Config, sample: InputSample) -> Iterator[str]:
+def _check_time_split(config: Config, sample: InputSample) -> Iterator[str]:
     if (name := config.examples.split_by_time) is None:
         return
     require_column(TIME, name, sample.names)
@@ -143,15 +250,15 @@ def check_time_split(config: Config, sample: InputSample) -> Iterator[str]:
         raise InputError(f"{TIME}: no row has a time in {quote(name)}. Name another column.")
 
 
-def drafted_plan(
+def _drafted_plan(
     config: Config, sample: InputSample, schema: schema_pb2.Schema, derivation: Derivation
 ) -> Plan:
     """Unfitted, but with the outputs that a run's would have. The sample's values must fit it."""
-    found = sample.formats(config.input.options)
-    formats = for_plans(for_tensors(found))
-    rows = converted(sample.rows, differing(formats, found))
+    as_read = sample.formats(config.input.options)
+    formats = for_plans(for_tensors(as_read))
+    rows = converted(sample.rows, differing(formats, as_read))
     columns = columns_of(fitted_to(schema, formats), rows.schema, formats)
-    weight = None if config.features is None else config.trees.get("weight")
+    weight = config.trees.get("weight")
     request = Request(config.features, config.trees["label"], weight, config.transform.exclude)
     training = Sample(rows, len(rows) if sample.is_whole else None)
     drafts = draft_encodings(request, columns, derivation, lambda names: training).drafts
@@ -171,107 +278,3 @@ def drafted_plan(
             "Make them `list` under `features`, or leave them out with `transform.exclude`."
         )
     return plan
-
-
-def check_pipeline(config: Config) -> Iterator[str]:
-    """Yields a line for each part that is in order. The quickest checks come first."""
-    source: Any = graph_of(config)["ExampleGen"].settings
-    pinned = read_pinned_schema(config.validation.schema) if config.validation.schema else None
-    files = filter(None, [config.transform.module_file, config.run_fn.module_file])
-    _all_of([partial(_check_output, config), *(partial(check_syntax, f) for f in files)])
-
-    paths = source.resolved().paths
-    sample = take_sample(list(paths.values()), config.input.options, find_splits(paths)[0])
-    yield f"input: {sample.description}"
-    sample, derivation = shaped_sample(config, sample)
-    yield from check_time_split(config, sample)
-    schema = pinned or columns.sample_schema(sample)
-    names = [feature.name for feature in schema.feature]
-    checks = [partial(columns.require_column, *named, names) for named in _named_columns(config)]
-    if split_by := config.examples.split_by:
-        checks.append(partial(columns.require_column, "examples.split_by", split_by, sample.names))
-    if pinned:
-        problems = columns.schema_problems(pinned, sample)
-        checks.append(partial(refuse, f"{config.validation.schema}:", problems))
-    _all_of(checks)
-    if pinned:
-        yield f"schema: {len(names):,} features"
-
-    if config.evaluation and config.evaluation.slices:
-        yield f"slices: {_count_slices(config, config.evaluation, sample):,} in the rows read"
-
-    options = TreeOptions(**config.trees)
-    if config.transform.module_file:
-        may_differ = not (pinned or sample.is_whole)
-        if (outputs := traced_outputs(config, schema, may_differ)) is not None:
-            yield f"transform: preprocessing_fn returns {len(outputs.feature):,} features"
-    else:
-        plan = drafted_plan(config, sample, schema, derivation)
-        outputs = plan.schema()
-        options = replace(options, exclude=outputs_named(options.exclude, plan.output_sources))
-    if config.run_fn.module_file:
-        check_run_fn(config.run_fn.module_file)
-        yield "trainer: run_fn is defined"
-    elif outputs is not None:
-        yield f"trainer: {_check_trees(options, outputs, config, sample)}"
-
-
-def _all_of(checks: Iterable[Callable[[], None]]) -> None:
-    """Raises one error with the problems of all the checks."""
-    problems = []
-    for check in checks:
-        try:
-            check()
-        except InputError as error:
-            problems.append(str(error))
-    refuse("", problems)
-
-
-def _check_output(config: Config) -> None:
-    require_writable("output", config.output)
-    if config.push_to:
-        require_writable("push.to", place_of(config.push_to))
-    if config.metadata.host:
-        open_store(config.metadata, config.output)
-
-
-def _count_slices(config: Config, options: EvaluationOptions, sample: InputSample) -> int:
-    """The splits that are scored may have fewer, so too many here are only worth a note."""
-    for name in options.slice_columns:
-        columns.require_column(SLICES, name, sample.names)
-    formats = sample.formats(config.input.options)
-    slicer = draft_slicer(replace(options, max_slices=len(sample.rows)), sample.rows, formats)
-    count = sum(len(set(cells)) for cells, _ in slicer.cells(sample.rows))
-    if count > options.max_slices:
-        notify(f"{SLICES}: a run is refused if eval and test have over {options.max_slices:,}.")
-    return count
-
-
-def _named_columns(config: Config) -> Iterator[tuple[str, str]]:
-    """The settings that must name columns of the input, since no preprocessing_fn makes others."""
-    if not config.transform.module_file:
-        yield "trainer.label", config.trees["label"]
-        yield from (
-            ("transform.exclude", name)
-            for name in config.transform.exclude
-            if not UNNAMED_INDEX.fullmatch(name)
-        )
-
-
-def _check_trees(
-    options: TreeOptions, outputs: schema_pb2.Schema, config: Config, sample: InputSample
-) -> str:
-    feature_set = choose_features(outputs, None, options)
-    if options.params:
-        from fullcount.model.training.matrices import try_out
-
-        try_out(options, feature_set)
-    found = f"predicts {quote(options.label)} from {len(feature_set.features):,} features"
-    if config.transform.module_file:  # Its outputs' values are known only after the analysis.
-        return found
-    columns.require_column("trainer.label", options.label, sample.names)
-    target = columns.sample_target(sample, options)
-    if target and config.evaluation and (sample.is_whole or options.stated_task):
-        problems = config.evaluation.task_problems(target.task, len(target.classes))
-        refuse("", (f"evaluation.{problem}" for problem in problems))
-    return f"{found}; {columns.describe_target(target)}" if target else found

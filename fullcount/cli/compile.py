@@ -17,14 +17,14 @@ from fullcount.storage.paths import Place, output_place
 from fullcount.storage.places import written_to
 
 _SUFFIXES = {"airflow": (".py",), "kubeflow": (".yaml", ".yml")}
-_OWN_FLAGS = {
+_TARGET_FLAGS = {
     "airflow": ("output", "python", "schedule"),
     "kubeflow": ("image", "volume", "secret"),
 }
 _KUBERNETES_NAME = r"([a-z0-9](?:[a-z0-9.-]*[a-z0-9])?)"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def compile_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser)
     parser.add_argument("--target", required=True, choices=list(_SUFFIXES))
     parser.add_argument("--to", required=True, metavar="FILE", help="a .py or a .yaml file")
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_parallelism(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def compile_command(args: argparse.Namespace) -> None:
     config, to = flags.config_from(args), output_place(args.to)
     refuse("", _problems(args, config, to))
     with results_only():
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _problems(args: argparse.Namespace, config: Config, to: Place) -> Iterator[str]:
-    for target, names in _OWN_FLAGS.items():
+    for target, names in _TARGET_FLAGS.items():
         if target != args.target:
             yield from (f"--{n} is only for --target {target}." for n in names if getattr(args, n))
     if Path(to).suffix not in _SUFFIXES[args.target] or os.path.isdir(to):
@@ -76,8 +76,8 @@ def _for_airflow(args: argparse.Namespace, config: Config) -> str:
     python = os.path.abspath(args.python or sys.executable)  # Resolved, it would leave its venv.
     command = [python, "-m", "fullcount", "run", os.path.abspath(args.config)]
     command += [f"--output={config.output}"] if args.output else []
-    given = {key: getattr(args, key) for key in ("workers", "memory", "mode")}
-    command += [f"--{key}={value}" for key, value in given.items() if value]
+    flagged = {key: getattr(args, key) for key in ("workers", "memory", "mode")}
+    command += [f"--{key}={value}" for key, value in flagged.items() if value]
     command += [f"--beam-arg={arg}" for arg in args.beam_arg]
     entries = [] if args.python else os.environ.get("PYTHONPATH", "").split(os.pathsep)
     python_path = os.pathsep.join(os.path.abspath(entry) for entry in entries if entry)

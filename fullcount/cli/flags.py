@@ -1,7 +1,4 @@
-"""Flags that several commands share.
-
-The input settings as flags, for the commands that take files.
-"""
+"""Flags that several commands share: the config, parallelism and the input settings."""
 
 import argparse
 import csv
@@ -29,8 +26,8 @@ def add_config(parser: argparse.ArgumentParser, or_folder: bool = False) -> None
 def names_folder(args: argparse.Namespace) -> bool:
     """Whether a model's folder stands in the config's place."""
     if is_folder := os.path.isdir(args.config) or is_remote(args.config):
-        given = [flag for flag in ("output", "run") if getattr(args, flag, None)]
-        refuse("", (f"--{flag} needs a config, and {args.config} is a folder." for flag in given))
+        used = [flag for flag in ("output", "run") if getattr(args, flag, None)]
+        refuse("", (f"--{flag} needs a config, and {args.config} is a folder." for flag in used))
     return is_folder
 
 
@@ -45,8 +42,10 @@ def add_parallelism(parser: argparse.ArgumentParser) -> None:
 
 def parallelism_from(args: argparse.Namespace, configured: Parallelism) -> Parallelism:
     """The configured settings, with those given as flags in their place."""
-    given = {key: getattr(args, key) for key in ("workers", "memory", "mode") if getattr(args, key)}
-    return replace(configured, **given, beam_args=[*configured.beam_args, *args.beam_arg])
+    flagged = {
+        key: getattr(args, key) for key in ("workers", "memory", "mode") if getattr(args, key)
+    }
+    return replace(configured, **flagged, beam_args=[*configured.beam_args, *args.beam_arg])
 
 
 def config_from(args: argparse.Namespace, needs_input: bool = False) -> Config:
@@ -86,8 +85,8 @@ def add_read_options(parser: argparse.ArgumentParser, besides: Collection[str] =
 
 def read_options_from(args: argparse.Namespace, base: ReadOptions | None = None) -> ReadOptions:
     """The flags that were given, in place of the settings of `base`."""
-    given = {field.name: getattr(args, field.name, None) for field in fields(ReadOptions)}
-    options = replace(base or ReadOptions(), **{k: v for k, v in given.items() if v is not None})
+    flagged = {field.name: getattr(args, field.name, None) for field in fields(ReadOptions)}
+    options = replace(base or ReadOptions(), **{k: v for k, v in flagged.items() if v is not None})
     refuse("", options.problems())
     return options
 

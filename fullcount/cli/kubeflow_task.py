@@ -19,7 +19,7 @@ def main() -> int:
     args = parser.parse_args()
 
     def work() -> None:
-        from fullcount.pipeline.kubeflow import run_node
+        from fullcount.pipeline.kubeflow_pod import run_node
 
         # The compiler has folded every parallelism setting into these.
         parallelism = Parallelism(beam_args=args.beam_arg)

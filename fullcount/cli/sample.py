@@ -1,7 +1,4 @@
-"""The first rows of a few input files, read as a run would read them, however large the input.
-
-What a sample says about the label and the other columns.
-"""
+"""The first rows of a few input files, read as a run would, and what they say of the columns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -52,9 +49,9 @@ class InputSample:
         observed: dict[str, Observed] = {}
         observe(observed, self.rows)
         if not self.is_whole:  # Later rows may well show the order of their dates.
-            for own in observed.values():
-                if own.senses and ("time", "dmy") in own.senses and not options.date_order:
-                    own.senses = {k: v for k, v in own.senses.items() if k != ("time", "mdy")}
+            for column in observed.values():
+                if column.senses and ("time", "dmy") in column.senses and not options.date_order:
+                    column.senses = {k: v for k, v in column.senses.items() if k != ("time", "mdy")}
         return complete_formats(self.rows.schema, self.known, [observed], options)
 
     @property
@@ -159,21 +156,21 @@ def sample_schema(sample: InputSample) -> schema_pb2.Schema:
 
 def schema_problems(pinned: schema_pb2.Schema, sample: InputSample) -> list[str]:
     """Where the sample's types or columns cannot be those of the schema."""
-    found = {feature.name: feature for feature in sample_schema(sample).feature}
+    sampled = {feature.name: feature for feature in sample_schema(sample).feature}
     name_of, problems = schema_pb2.FeatureType.Name, []
     for feature in pinned.feature:
-        name, own = quote(feature.name), found.get(feature.name)
+        name, actual = quote(feature.name), sampled.get(feature.name)
         if feature.deprecated or feature.not_in_environment or feature.in_environment:
             continue
-        if own is None:
+        if actual is None:
             if feature.HasField("shape"):
                 problems.append(f"it requires {name}, which the data lacks. Remove the feature.")
-        elif own.type != feature.type and len(list_parts(sample.rows.column(own.name))[1]):
+        elif actual.type != feature.type and len(list_parts(sample.rows.column(actual.name))[1]):
             # Later rows may turn whole numbers into floats, or numbers into text.
-            may_widen = own.type != schema_pb2.BYTES and feature.type != schema_pb2.INT
+            may_widen = actual.type != schema_pb2.BYTES and feature.type != schema_pb2.INT
             if sample.is_whole or not may_widen:
                 problems.append(
-                    f"{name} is {name_of(feature.type)} there and {name_of(own.type)} in the data. "
+                    f"{name} is {name_of(feature.type)} there and {name_of(actual.type)} in the data. "
                     "Correct the schema, or set `input.types`."
                 )
     return problems

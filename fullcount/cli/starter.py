@@ -54,7 +54,7 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
     target = sample_target(sample, TreeOptions(label))
     described = columns_of(sample_schema(sample), sample.rows.schema, sample.formats(options))
     training = Sample(sample.rows, len(sample.rows) if sample.is_whole else None)
-    choices = {n: automatic(own, training) for n, own in described.items() if n != label}
+    choices = {n: automatic(column, training) for n, column in described.items() if n != label}
     coding = LabelCoding.of(described[label], None, sample.rows)
     left_out = {
         name: reason
@@ -62,26 +62,28 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
         if (reason := _reason_to_leave_out(described[name], choice, coding, training))
     }
     times = [
-        name for name, own in choices.items() if own == [Choice("time")] and name not in left_out
+        name
+        for name, encodings in choices.items()
+        if encodings == [Choice("time")] and name not in left_out
     ]
     time = max(times, key=lambda name: -sample.rows.column(name).null_count, default=None)
     if len(left_out) == len(sample.names) - 1:
         reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])
         raise InputError(f"{data} has no column to predict {quote(label)} from.{reasons}")
     name = _pipeline_name(data)
-    given = {key: value for key, value in asdict(options).items() if value != _DEFAULTS[key]}
+    changed = {key: value for key, value in asdict(options).items() if value != _DEFAULTS[key]}
     loss = "rmse" if target and not target.classes else "logloss"
     lines = [
         f"# Drawn from {sample.extent}. Paths are relative to this file.",
         f"name: {_spelled(name)}",
         "input:",
         f"  path: {_spelled(_input_path(data, sample, config_path))}",
-        *(f"  {key}: {_spelled(value)}" for key, value in given.items()),
+        *(f"  {key}: {_spelled(value)}" for key, value in changed.items()),
         "splits: {train: 2, eval: 1}  # shares of the rows",
         *_time_lines(time),
         "parallelism: {workers: auto}  # also `memory: 4GB`",
         "features:  # number, category, time, text, list, auto or ignore",
-        *(_feature_line(name, own, left_out) for name, own in choices.items()),
+        *(_feature_line(name, encodings, left_out) for name, encodings in choices.items()),
         "trainer:",
         f"  label: {_spelled(label)}",
         *_task_lines(target, sample),
@@ -111,19 +113,19 @@ def _feature_line(name: str, choices: Sequence[Choice], left_out: Mapping[str, s
 
 
 def _reason_to_leave_out(
-    own: Column, choices: Sequence[Choice], coding: LabelCoding, sample: Sample
+    column: Column, choices: Sequence[Choice], coding: LabelCoding, sample: Sample
 ) -> str | None:
-    if own.column_format.is_index:
+    if column.column_format.is_index:
         return "a data frame's index"
-    if reason := why_useless(own, sample, coding):
+    if reason := why_useless(column, sample, coding):
         return reason
-    lengths, values = list_parts(_countable(sample.rows.column(own.name)))
+    lengths, values = list_parts(_countable(sample.rows.column(column.name)))
     if len(values) < FEWEST_VALUES or lengths.max() > 1:
         return None
     is_code = {choice.kind for choice in choices} == {"category", "label_mean"}
     if is_code and sample.is_whole and len(values.unique()) == len(values):
         return "an identifier, different in every row"
-    pair = (_countable(values_of(sample.rows, name)) for name in (own.name, coding.label.name))
+    pair = (_countable(values_of(sample.rows, name)) for name in (column.name, coding.label.name))
     if _spells_label(*pair):
         return "the label under another name, so it would give the answer away"
     return None

@@ -13,7 +13,7 @@ from fullcount.storage.paths import output_place
 from fullcount.storage.places import is_file, is_same_file
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def stats_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="a file, folder or glob")
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
     parser.add_argument("--output", metavar="FILE", help="write TFDV's binary statistics proto")
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_read_options(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def stats_command(args: argparse.Namespace) -> None:
     parallelism = flags.parallelism_from(args, Parallelism())
     if args.quarantine:
         args.on_bad_row = args.on_bad_row or "quarantine"

@@ -4,8 +4,11 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from fullcount.evaluation.gate import slice_name
+
 _CELL_CHARACTERS = 24
-_LISTED_SETTINGS = 6
+_LISTED_SETTINGS, _LISTED_CHANGES, _LISTED_FILES = 6, 10, 20
+_VERDICTS = {True: "blessed", False: "not blessed", None: ""}
 _MAIN_METRICS = ("auc", "logloss", "accuracy", "rmse", "mae", "r2")
 
 
@@ -26,11 +29,11 @@ def run_table(summary: Mapping[str, Any]) -> str:
             header = [f"split by {printable(by_time['column'])}", "rows", "from", "to"]
             rows = [
                 [
-                    own["split"],
-                    number(own["rows"]),
-                    *(str(own[end]) * bool(own["rows"]) for end in header[2:]),
+                    split["split"],
+                    number(split["rows"]),
+                    *(str(split[end]) * bool(split["rows"]) for end in header[2:]),
                 ]
-                for own in by_time["splits"]
+                for split in by_time["splits"]
             ]
             lines += [table(header, rows, left={0, 2, 3}), ""]
     if summary["metrics"]:
@@ -68,7 +71,7 @@ def runs_table(
 ) -> str:
     """`settings` has each run's values of those that differ between the runs."""
     rows = []
-    for summary, own in zip(summaries, settings, strict=True):
+    for summary, differing in zip(summaries, settings, strict=True):
         components = summary["components"].values()
         rows.append(
             [
@@ -80,7 +83,7 @@ def runs_table(
                 f"{sum(c['cached'] for c in components)}/{len(components)}",
                 number(len(summary["findings"])),
                 _metrics(summary),
-                _settings(own),
+                _settings(differing),
             ]
         )
     header = ["run", "started (UTC)", "status", "seconds", "rows", "cached", "findings", "eval"]
@@ -89,7 +92,7 @@ def runs_table(
 
 def _settings(settings: Mapping[str, Any]) -> str:
     shown = [
-        f"{printable(key.partition('.')[2].rpartition('/')[2], 40)}={setting(value)}"
+        f"{printable(key.partition('.')[2].rpartition('/')[2], 40)}={_setting(value)}"
         for key, value in settings.items()
         if value is not None
     ]
@@ -97,7 +100,7 @@ def _settings(settings: Mapping[str, Any]) -> str:
     return ", ".join(shown[:_LISTED_SETTINGS] + more)
 
 
-def setting(value: Any) -> str:
+def _setting(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return "" if value is None else printable(text, 40)
 
@@ -109,6 +112,94 @@ def _status(summary: Mapping[str, Any]) -> str:
 def _metrics(summary: Mapping[str, Any]) -> str:
     shown = [key for key in summary["metrics"] if key in _MAIN_METRICS]
     return ", ".join(f"{key} {number(summary['metrics'][key])}" for key in shown)
+
+
+def comparison_lines(comparison: Mapping[str, Any]) -> Iterator[str]:
+    data = comparison["data"]
+    rows: list[Any] = [
+        ["status", *comparison["status"], ""],
+        ["started (UTC)", *(time[:19].replace("T", " ") for time in comparison["started"]), ""],
+        *[["gate", *map(_VERDICTS.get, comparison["blessed"]), ""]]
+        * (comparison["blessed"] != [None, None]),
+        *_section("data", {k.replace("_", " "): data[k] for k in ("files", "rows_in", "rows_out")}),
+        *_heading(
+            "settings that differ" if comparison["settings"] else "the settings are the same"
+        ),
+        *(
+            [printable(k, 48), *map(_setting, pair), ""]
+            for k, pair in comparison["settings"].items()
+        ),
+        *_section("eval metrics", comparison["metrics"]),
+        *_section("test metrics", comparison["test"]),
+        *_slice_rows(
+            comparison["slices"], "logloss" if "logloss" in comparison["metrics"] else "rmse"
+        ),
+    ]
+    yield table(["", *comparison["runs"], "change"], rows, left={0})
+    for change in (change for change in ("added", "removed", "changed") if data[change]):
+        yield f"\nInput files {change}:"
+        yield from (f"  {printable(path, 200)}" for path in data[change][:_LISTED_CHANGES])
+        if rest := data[change][_LISTED_CHANGES:]:
+            yield f"  {len(rest):,} more, listed by --json"
+
+
+def _slice_rows(slices: Sequence[Mapping[str, Any]], metric: str) -> list[list[str]]:
+    """A change counts by the root of its rows, so that chance in small slices does not lead."""
+
+    def weight(entry: Mapping[str, Any]) -> float:
+        pair = entry["metrics"].get(metric, [None])
+        return -1 if None in pair else abs(pair[1] - pair[0]) * min(entry["rows"]) ** 0.5
+
+    shown = sorted(slices, key=weight, reverse=True)[:_LISTED_CHANGES]
+    pairs = {
+        slice_name(entry["slice"]): entry["metrics"].get(metric, [None] * 2) for entry in shown
+    }
+    title = f"{metric} by slice" + f", {len(shown)} of {len(slices):,}" * (
+        len(slices) > _LISTED_CHANGES
+    )
+    return _section(title, pairs)
+
+
+def _heading(title: str) -> list[list[str]]:
+    return [[""] * 4, [title.upper(), "", "", ""]]
+
+
+def _section(title: str, pairs: Mapping[str, Sequence[Any]]) -> list[list[str]]:
+    rows = [
+        [printable(name, 48), *map(number, pair), _change(*pair)] for name, pair in pairs.items()
+    ]
+    return [*_heading(title), *rows] if rows else []
+
+
+def _change(first: Any, second: Any) -> str:
+    if first is None or second is None or first == second:
+        return ""
+    return f"{second - first:+,}" if isinstance(first, int) else f"{second - first:+.3g}"
+
+
+def lineage_lines(lineage: Mapping[str, Any]) -> Iterator[str]:
+    yield f"run: {lineage['run_id']}\nmodel: {lineage['model'] or 'none'}\n"
+    inputs = lineage["inputs"]
+    rows = [
+        [printable(f["path"], 200), number(f["rows_in"]), number(f["rows_out"]), f["digest"]]
+        for f in inputs[:_LISTED_FILES]
+    ]
+    if rest := inputs[_LISTED_FILES:]:
+        totals = [number(sum(file[key] for file in rest)) for key in ("rows_in", "rows_out")]
+        rows.append([f"{len(rest):,} more, listed by --json", *totals, ""])
+    yield table(["input file", "rows in", "rows out", "digest"], rows, left={0, 3})
+    if code := [[printable(file["path"], 200), file["digest"]] for file in lineage["code"]]:
+        yield "\n" + table(["code or schema", "digest"], code, left={0, 1})
+    for name, component in lineage["components"].items():
+        counts = ""
+        if "rows_in" in component:
+            counts = f": {component['rows_in']:,} rows in, {component['rows_out']:,} out"
+            counts += "".join(f", {n:,} {why}" for why, n in component["rows_dropped"].items())
+        yield f"\n{name}{counts}"
+        for key, value in lineage["settings"].get(name, {}).items():
+            if value not in ([], {}, ""):
+                yield printable(f"  {key}: {json.dumps(value, ensure_ascii=False)}", 200)
+    yield "\n" + ", ".join(f"{name} {version}" for name, version in lineage["versions"].items())
 
 
 def statistics_table(result: Mapping[str, Any]) -> str:

@@ -18,7 +18,8 @@ from fullcount.engine.processes import POOL
 from fullcount.errors import InputError
 from fullcount.pipeline.artifact import Artifact, Artifacts
 from fullcount.pipeline.execute import RunOptions, execute
-from fullcount.pipeline.step import Settings, execution_properties
+from fullcount.pipeline.mlmd import execution_properties
+from fullcount.pipeline.step import Settings
 from fullcount.storage.files import work_area
 from fullcount.storage.layout import root_of
 from fullcount.storage.mirror import forget, mirrored
@@ -71,8 +72,8 @@ class Executor(base_beam_executor.BaseBeamExecutor):
         self, input_dict: StockArtifacts, output_dict: StockArtifacts, exec_properties: Any
     ) -> None:
         settings = self.settings(input_dict, output_dict, exec_properties).resolved()
-        own = Parallelism(**json.loads(exec_properties.get("parallelism") or "{}"))
-        parallelism = own.within(["--runner=FnApiRunner", *self._beam_pipeline_args])
+        override = Parallelism(**json.loads(exec_properties.get("parallelism") or "{}"))
+        parallelism = override.within(["--runner=FnApiRunner", *self._beam_pipeline_args])
         name = (self._node and self._node.node_info.id) or type(self).__name__
         inputs, outputs = _ours(input_dict), _ours(output_dict)
         stored = [a.uri for a in itertools.chain(*outputs.values()) if is_remote(a.uri)]

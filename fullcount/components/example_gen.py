@@ -16,21 +16,21 @@ from fullcount.components import base
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, refuse, require_known
+from fullcount.pipeline.mlmd import execution_properties
 from fullcount.pipeline.settings import PAYLOAD_NUMBERS, ExampleGenSettings
 from fullcount.pipeline.spans import has_spans
-from fullcount.pipeline.step import execution_properties
 from fullcount.read_options import ReadOptions
 
 
 def _settings(properties: Any) -> ExampleGenSettings:
-    given = base.plain(properties["input_config"], example_gen_pb2.Input)
-    wanted = base.plain(properties["output_config"], example_gen_pb2.Output)
+    input_config = base.plain(properties["input_config"], example_gen_pb2.Input)
+    output_config = base.plain(properties["output_config"], example_gen_pb2.Output)
     try:
-        utils.generate_output_split_names(given, wanted)
+        utils.generate_output_split_names(input_config, output_config)
     except (KeyError, RuntimeError) as error:
         raise InputError(f"`input_config` and `output_config` do not fit: {error}") from None
-    patterns = {split["name"]: split["pattern"] for split in given["splits"]}
-    split_config = wanted.get("split_config", {})
+    patterns = {split["name"]: split["pattern"] for split in input_config["splits"]}
+    split_config = output_config.get("split_config", {})
     ingest = replace(
         IngestSettings(**json.loads(properties["ingest_settings"])),
         shares={split["name"]: split["hash_buckets"] for split in split_config.get("splits", ())},
@@ -43,20 +43,22 @@ def _settings(properties: Any) -> ExampleGenSettings:
         ReadOptions(**json.loads(properties["read_options"])),
         ingest,
         # The driver has found the span, unless the orchestrator runs none.
-        span=properties["span"] if "span" in properties else _wanted_span(properties, patterns),
+        span=properties["span"] if "span" in properties else _requested_span(properties, patterns),
         version=properties.get("version"),
         replaces_stock=bool(properties.get("replaces_stock")),
         opaque_payload=payload if ingest.opaque_records else None,
     )
 
 
-def _wanted_span(properties: Any, patterns: Mapping[str, str]) -> int | None:
-    wanted = base.plain(properties.get("range_config"), range_config_pb2.RangeConfig)
-    if wanted is None or (has_spans(patterns) and wanted == {"rolling_range": {"num_spans": 1}}):
+def _requested_span(properties: Any, patterns: Mapping[str, str]) -> int | None:
+    range_config = base.plain(properties.get("range_config"), range_config_pb2.RangeConfig)
+    if range_config is None or (
+        has_spans(patterns) and range_config == {"rolling_range": {"num_spans": 1}}
+    ):
         return None
-    bounds = wanted.get("static_range", {})
+    bounds = range_config.get("static_range", {})
     first, last = bounds.get("start_span_number", 0), bounds.get("end_span_number", 0)
-    if first != last or "static_range" not in wanted or not has_spans(patterns):
+    if first != last or "static_range" not in range_config or not has_spans(patterns):
         raise InputError(
             f"{properties['input_base']}: `range_config` must choose one span, by a static or a "
             "rolling range, and `input_config` needs patterns with {SPAN} or a date."
@@ -73,9 +75,9 @@ class Driver(driver.Driver):
     """Resolves the input before TFX looks in its cache, so that new data is not taken for old."""
 
     def resolve_exec_properties(self, exec_properties: Any, *_: Any, **__: Any) -> Any:
-        found = execution_properties(_settings(exec_properties).resolved().parameters())
+        properties = execution_properties(_settings(exec_properties).resolved().parameters())
         resolved = ("input_config", "span", "version", "input_fingerprint")
-        return exec_properties | {key: found.get(key) for key in resolved}
+        return exec_properties | {key: properties.get(key) for key in resolved}
 
 
 class _BaseExampleGen(base_beam_component.BaseBeamComponent):
@@ -99,7 +101,7 @@ class _BaseExampleGen(base_beam_component.BaseBeamComponent):
         input_base, input_config, output_config, range_config = configs
         refuse("", [*options.problems(), *settings.problems()])
         input_config = input_config or utils.make_default_input_config()
-        own = {"read_options": asdict(options), "ingest_settings": asdict(settings)}
+        parameters = {"read_options": asdict(options), "ingest_settings": asdict(settings)}
         spec = self.SPEC_CLASS(
             input_base=os.fspath(input_base) if isinstance(input_base, Path) else input_base,
             input_config=input_config,
@@ -108,7 +110,7 @@ class _BaseExampleGen(base_beam_component.BaseBeamComponent):
             output_data_format=PAYLOAD_NUMBERS[settings.format] if payload is None else payload,
             output_file_format=example_gen_pb2.FILE_FORMAT_UNSPECIFIED,
             replaces_stock=int(not isinstance(self, ExampleGen)),
-            **base.own_parameters(parallelism, **own),
+            **base.own_parameters(parallelism, **parameters),
             **base.channels({"examples": "Examples"}),
         )
         super().__init__(spec=spec)
@@ -165,8 +167,8 @@ class ExampleGen(_BaseExampleGen):
                     "`splits` takes the place of `output_config`, and holds whole shares unless "
                     "there is a `split_by_time`."
                 )
-            wanted = [{"name": name, "hash_buckets": n} for name, n in settings.shares.items()]
-            output_config = example_gen_pb2.Output(split_config={"splits": wanted})
+            split_specs = [{"name": name, "hash_buckets": n} for name, n in settings.shares.items()]
+            output_config = example_gen_pb2.Output(split_config={"splits": split_specs})
         refuse("", [*settings.sql_problems(), *settings.time_problems()])
         configs = input_base, input_config, output_config, range_config
         settings = replace(settings, shares={})

@@ -9,7 +9,8 @@ from tfx.orchestration.pipeline import Pipeline
 
 from fullcount.errors import listing, notify, quote
 from fullcount.evaluation.gate import describe
-from fullcount.pipeline.history import History
+from fullcount.pipeline.mlmd_import import runs_in_store
+from fullcount.pipeline.summary import summarize
 from fullcount.storage.layout import ANOMALIES_FILE, split_folders
 from fullcount.storage.mirror import address, fetched
 
@@ -17,12 +18,12 @@ from fullcount.storage.mirror import address, fetched
 def run_local(pipeline: Pipeline) -> dict[str, Any] | None:
     """The run's summary. None if nothing ran, as when the `tfx` command only registers it."""
     store = MetadataStore(pipeline.metadata_connection_config)
-    history = History(store, pipeline.pipeline_info.pipeline_name)
-    earlier = history.run_ids()
+    name = pipeline.pipeline_info.pipeline_name
+    earlier = {run.run_id for run in runs_in_store(store, name)}
     LocalDagRunner().run(pipeline)
-    if not (new := [run_id for run_id in history.run_ids() if run_id not in earlier]):
+    if not (new := [run for run in runs_in_store(store, name) if run.run_id not in earlier]):
         return None
-    summary = history.summary(new[0])
+    summary = summarize(new[0])
     if validator := summary["components"].get("ExampleValidator"):
         _report_anomalies(validator["artifacts"]["anomalies"])
     for line in describe(summary.get("evaluation", {}).get("failures", ())):

@@ -42,6 +42,6 @@ class StatisticsGen(base_beam_component.BaseBeamComponent):
         parallelism: Parallelism | None = None,
     ) -> None:
         settings = StatisticsSettings(exclude_splits or [], stats_options, bool(keep_counts))
-        own = base.own_parameters(parallelism, **settings.parameters())
+        parameters = base.own_parameters(parallelism, **settings.parameters())
         outputs = base.channels(settings.outputs())
-        super().__init__(self.SPEC_CLASS(examples=examples, schema=schema, **own, **outputs))
+        super().__init__(self.SPEC_CLASS(examples=examples, schema=schema, **parameters, **outputs))

@@ -1,7 +1,4 @@
-"""An artifact as steps see it, and as TFX records it in ML Metadata.
-
-The ModelEvaluation and ModelBlessing artifacts.
-"""
+"""An artifact as steps and records see it, and the Evaluator's two artifacts."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -26,17 +23,23 @@ DECLARED: dict[str, dict[str, type]] = {
 PAYLOADS = {"parquet": "FORMAT_PARQUET", "tfrecord": "FORMAT_TF_EXAMPLE"}
 _FILE_FORMATS = {"parquet": "parquet", "tfrecord": "tfrecords_gzip"}
 _VALUE_FIELDS = {str: "string_value", int: "int_value", float: "double_value"}
+EVALUATION_VERSION = 1
+# The custom property that keeps the main figures after the files are cleaned away.
+EVALUATION_KEY = "evaluation"
+_EVALUATION_FILE = "evaluation.json"
+_DETAILS = ("intervals", "calibration", "confusion", "roc")
 
 
 @dataclass
 class Artifact:
-    """A folder, with the name of its TFX type and its properties."""
+    """A folder, with the name of its TFX type and its properties. `id` is ML Metadata's."""
 
     type: str
     uri: str
     declared: dict[str, Any] = field(default_factory=dict)
     custom: dict[str, Any] = field(default_factory=dict)
     id: int | None = None
+    is_removed: bool = False
 
     @classmethod
     def from_proto(cls, proto: Any, type: str) -> "Artifact":
@@ -88,8 +91,8 @@ Artifacts = Mapping[str, Sequence[Artifact]]
 
 def read_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """One of ML Metadata's maps of properties, as plain values."""
-    found = {key: getattr(v, kind) for key, v in values.items() if (kind := v.WhichOneof("value"))}
-    return {k: v if type(v) in _VALUE_FIELDS else _struct(v) for k, v in found.items()}
+    plain = {key: getattr(v, kind) for key, v in values.items() if (kind := v.WhichOneof("value"))}
+    return {k: v if type(v) in _VALUE_FIELDS else _struct(v) for k, v in plain.items()}
 
 
 def write_values(values: Mapping[str, Any], target: Any) -> None:
@@ -104,25 +107,18 @@ def _struct(value: Any) -> Any:
     return json_format.MessageToDict(value) if hasattr(value, "fields") else None
 
 
-EVALUATION_VERSION = 1
-# The custom property that keeps the main figures after the files are cleaned away.
-EVALUATION_KEY = "evaluation"
-_FILE = "evaluation.json"
-_DETAILS = ("intervals", "calibration", "confusion", "roc")
-
-
-def write_evaluation(evaluation: Artifact, blessing: Artifact, found: Mapping[str, Any]) -> None:
-    stored = {"version": EVALUATION_VERSION, **found}
-    Path(evaluation.uri, _FILE).write_text(json.dumps(stored, allow_nan=False) + "\n")
+def write_evaluation(evaluation: Artifact, blessing: Artifact, figures: Mapping[str, Any]) -> None:
+    stored = {"version": EVALUATION_VERSION, **figures}
+    Path(evaluation.uri, _EVALUATION_FILE).write_text(json.dumps(stored, allow_nan=False) + "\n")
     evaluation.custom[EVALUATION_KEY] = json.dumps(_without_details(stored))
-    Path(blessing.uri, "BLESSED" if found["blessed"] else "NOT_BLESSED").touch()
-    blessing.custom["blessed"] = int(found["blessed"])
+    Path(blessing.uri, "BLESSED" if figures["blessed"] else "NOT_BLESSED").touch()
+    blessing.custom["blessed"] = int(figures["blessed"])
 
 
 def read_evaluation(uri: StrPath, kept: str | None = None) -> dict[str, Any]:
     """`kept` is the custom property, which stands in for a file that is gone or damaged."""
     try:
-        stored = json.loads(read_file(place_of(uri) / _FILE) or b"")
+        stored = json.loads(read_file(place_of(uri) / _EVALUATION_FILE) or b"")
     except ValueError:
         if kept is None:
             raise

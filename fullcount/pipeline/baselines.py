@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from fullcount.data.partition_profiles import INDEX_FILE
 from fullcount.errors import notify
-from fullcount.pipeline import cache
-from fullcount.pipeline.artifact import read_values
-from fullcount.pipeline.history import BASELINE_RUN, Attempt, History, is_intact
-from fullcount.pipeline.in_use import run_in_use
+from fullcount.pipeline.artifact import Artifact
+from fullcount.pipeline.cache import DIGEST_KEY
+from fullcount.pipeline.history import History, is_intact
+from fullcount.pipeline.record import BASELINE_RUN, RunRecord
 from fullcount.pipeline.settings import EvaluatorSettings, ValidatorSettings
 from fullcount.pipeline.step import Settings
 from fullcount.statistics.files import statistics_path
@@ -18,58 +18,61 @@ from fullcount.storage.places import is_file, read_file
 
 
 class WithBaseline(NamedTuple):
-    """A step's settings, its further inputs, and further properties of its execution."""
+    """A step's settings, its further inputs, and further properties for its record."""
 
     settings: Settings
-    inputs: dict[str, Any]
+    inputs: dict[str, Artifact]
     properties: dict[str, Any]
 
 
-def with_baseline(settings: Settings, history: History, run_id: str) -> WithBaseline:
+def with_baseline(settings: Settings, history: History, run: RunRecord) -> WithBaseline:
     if isinstance(settings, EvaluatorSettings):
-        return _with_model_in_use(settings, history, run_id)
-    if isinstance(settings, ValidatorSettings):
-        settings = _with_earlier_data(settings, history, run_id)
+        return _with_model_in_use(settings, history, run)
+    if isinstance(settings, ValidatorSettings) and (last := history.latest_with("Trainer", run)):
+        settings = _with_earlier_data(settings, run, last)
     return WithBaseline(settings, {}, {})
 
 
-def _with_model_in_use(settings: EvaluatorSettings, history: History, run_id: str) -> WithBaseline:
-    if (choice := run_in_use(history, has_gate=True)) is None:
+def _with_model_in_use(
+    settings: EvaluatorSettings, history: History, run: RunRecord
+) -> WithBaseline:
+    if (in_use := history.in_use()) is None:
         return WithBaseline(settings, {}, {})
-    models = [history.completed(own)["Trainer"].outputs["model"] for own in (run_id, choice.run_id)]
-    digests = {read_values(own.custom_properties).get(cache.DIGEST_KEY) for own in models}
-    named = {BASELINE_RUN: choice.run_id}
-    if len(digests) == 1:
-        return WithBaseline(settings, {}, named)
-    if is_intact(models[1]):
-        return WithBaseline(settings, {"baseline_model": models[1]}, named)
-    fault = f"the files of run {choice.run_id}'s model are missing or altered."
-    return WithBaseline(replace(settings, baseline_fault=fault), {}, named)
+    model, baseline = (r.completed["Trainer"].outputs["model"] for r in (run, in_use.run))
+    properties = {BASELINE_RUN: in_use.run.run_id}
+    if model.custom.get(DIGEST_KEY) == baseline.custom.get(DIGEST_KEY):
+        return WithBaseline(settings, {}, properties)
+    if is_intact(baseline):
+        return WithBaseline(settings, {"baseline_model": baseline}, properties)
+    fault = f"the files of run {in_use.run.run_id}'s model are missing or altered."
+    return WithBaseline(replace(settings, baseline_fault=fault), {}, properties)
 
 
-def _with_earlier_data(settings: ValidatorSettings, history: History, run_id: str) -> Settings:
-    """That of the last run that trained a model."""
-    if (previous := history.latest_with("Trainer", besides=run_id)) is None:
-        return settings
-    now, then = history.completed(run_id), history.completed(previous)
-    is_same = history.have_same_settings(run_id, previous)
-    if is_same and now["ExampleGen"].outputs == then["ExampleGen"].outputs:
-        # A run that only repeats that one repeats its findings.
-        given = read_values(then["ExampleValidator"].execution.custom_properties)
-        keys = (key for key in ("baseline_file", "known_partitions") if key in given)
-        repeated = replace(settings, **{k: given[k] for k in keys if is_file(given[k])})
-        if "known_partitions" not in given or repeated.known_partitions:
+def _with_earlier_data(settings: ValidatorSettings, run: RunRecord, earlier: RunRecord) -> Settings:
+    examples, earlier_examples = (_output(r, "ExampleGen", "examples") for r in (run, earlier))
+    if run.settings_key == earlier.settings_key and examples == earlier_examples:
+        # A run that only repeats the earlier one repeats its findings.
+        used = earlier.completed["ExampleValidator"].properties
+        keys = (key for key in ("baseline_file", "known_partitions") if used.get(key))
+        repeated = replace(settings, **{key: used[key] for key in keys if is_file(used[key])})
+        if not used.get("known_partitions") or repeated.known_partitions:
             return repeated
-    index = place_of(then["ExampleGen"].outputs["examples"].uri) / INDEX_FILE
-    known = str(index) if is_file(index) else None
-    return replace(settings, baseline_file=_statistics(now, then, previous), known_partitions=known)
+    index = earlier_examples and place_of(earlier_examples.uri) / INDEX_FILE
+    known = str(index) if index and is_file(index) else None
+    return replace(settings, baseline_file=_statistics_file(run, earlier), known_partitions=known)
 
 
-def _statistics(now: dict[str, Attempt], then: dict[str, Attempt], previous: str) -> str | None:
-    """The earlier train split's, if they differ from this run's."""
-    if "StatisticsGen" not in then or not is_intact(then["StatisticsGen"].outputs["statistics"]):
-        notify(f"Drift is not checked: the statistics of run {previous} are missing or altered.")
+def _statistics_file(run: RunRecord, earlier: RunRecord) -> str | None:
+    """That of the earlier train split, if it differs from this run's."""
+    now, then = (_output(r, "StatisticsGen", "statistics") for r in (run, earlier))
+    if not (now and then and is_intact(then)):
+        notify(
+            f"Drift is not checked: the statistics of run {earlier.run_id} are missing or altered."
+        )
         return None
-    folders = (nodes["StatisticsGen"].outputs["statistics"].uri for nodes in (now, then))
-    own, other = (address(statistics_path(mirrored(folder), "train")) for folder in folders)
-    return str(other) if read_file(other) not in (None, read_file(own)) else None
+    file, earlier_file = (address(statistics_path(mirrored(a.uri), "train")) for a in (now, then))
+    return str(earlier_file) if read_file(earlier_file) not in (None, read_file(file)) else None
+
+
+def _output(run: RunRecord, step: str, key: str) -> Artifact | None:
+    return run.completed[step].outputs[key] if step in run.completed else None

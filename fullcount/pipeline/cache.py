@@ -1,9 +1,4 @@
-"""Everything that decides a step's result, and how two such lists differ.
-
-What an execution leaves in ML Metadata about how its outputs came to be.
-
-A step's earlier results, found by recipe and checked by content before they are reused.
-"""
+"""The cache: what decides a step's result, the earlier results by that key, and why a step ran."""
 
 import functools
 import importlib.metadata
@@ -30,15 +25,26 @@ from fullcount.storage.paths import Place, place_of
 
 _LIBRARIES = (
     *("tfx", "tensorflow", "tensorflow-data-validation", "tensorflow-transform"),
-    *("xgboost", "xgboost-cpu", "pyarrow", "polars", "numpy"),
+    *("xgboost", "xgboost-cpu", "pyarrow", "duckdb", "polars", "numpy"),
 )
 _SHOWN_CHARACTERS = 40
 _SHOWN_CHANGES = 4
+_PROVENANCE_VERSION = 1
+_ENTRY_VERSION = 3
+# Custom properties: of a step's main output, and of every output.
+PROVENANCE_KEY = "provenance"
+DIGEST_KEY = "content_digest"
+FIRST_RUN = "it has no earlier result"
+
+# By the name of an output: its folder, or the digests of its files.
+Folders = Mapping[str, str]
+Contents = Mapping[str, Mapping[str, str]]
+IsPublished = Callable[[str, str], bool]
 
 
 @dataclass(frozen=True)
 class CacheKey:
-    """`files`, `artifacts` and `code` give content digests: by path, by input key and by path."""
+    """All that decides a step's result. `files`, `artifacts` and `code` hold content digests."""
 
     settings: Mapping[str, Any]
     files: Mapping[str, str]
@@ -47,11 +53,11 @@ class CacheKey:
     versions: Mapping[str, str]
 
     @property
-    def key(self) -> str:
+    def digest(self) -> str:
         # The order of the files is the order of the rows.
-        return digest_of([asdict(self._anywhere()), list(self.files)])
+        return digest_of([asdict(self._without_code_folder()), list(self.files)])
 
-    def _anywhere(self) -> "CacheKey":
+    def _without_code_folder(self) -> "CacheKey":
         """Without the folder of the user's code, which another machine has elsewhere."""
         if not (self.code and (file := self.settings.get("module_file"))):
             return self
@@ -60,14 +66,14 @@ class CacheKey:
         return replace(self, settings={**self.settings, "module_file": Path(file).name}, code=code)
 
     @property
-    def work_key(self) -> str:
+    def work_digest(self) -> str:
         """Without the budget: the jobs whose results follow it name that themselves."""
-        return replace(self, settings={**self.settings, "memory": None}).key
+        return replace(self, settings={**self.settings, "memory": None}).digest
 
-    def is_roomier(self, other: "CacheKey") -> bool:
+    def had_more_memory_than(self, other: "CacheKey") -> bool:
         """Whether it differs only in having had more memory."""
-        budgets = (recipe.settings.get("memory", 0) for recipe in (self, other))
-        return operator.gt(*budgets) and self.work_key == other.work_key
+        budgets = (key.settings.get("memory", 0) for key in (self, other))
+        return operator.gt(*budgets) and self.work_digest == other.work_digest
 
     def changes_since(self, earlier: "CacheKey") -> str:
         """What differs, as a clause to follow "because"."""
@@ -121,55 +127,44 @@ def _differing(now: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
     return [k for k in {**before, **now} if digest_of(now.get(k)) != digest_of(before.get(k))]
 
 
-# Custom properties: of a step's main output, and of every output.
-PROVENANCE_KEY = "provenance"
-DIGEST_KEY = "content_digest"
-_PROVENANCE_VERSION = 1
-
-
 @dataclass(frozen=True)
 class Provenance:
-    """`reusable` is false where the step ran code that its recipe does not name."""
+    """Why a step ran or was reused. It is not `reusable` if it ran code that is not in its key."""
 
-    recipe: CacheKey
+    cache_key: CacheKey
     cached: bool
     reason: str
     reusable: bool
 
     def to_json(self) -> str:
-        return json.dumps({"version": _PROVENANCE_VERSION, **asdict(self)})
+        stored = asdict(self)
+        key = stored.pop("cache_key")
+        return json.dumps({"version": _PROVENANCE_VERSION, "recipe": key, **stored})
 
     @classmethod
     def from_json(cls, text: str) -> "Provenance":
         stored = json.loads(text)
         if stored.pop("version") > _PROVENANCE_VERSION:
             raise InputError("A later release wrote this run's metadata. Upgrade fullcount.")
-        return cls(**{**stored, "recipe": CacheKey(**stored["recipe"])})
-
-
-FIRST_RUN = "it has no earlier result"
-_ENTRY_VERSION = 2
-
-# By the name of an output: its folder, or the digests of its files.
-Folders = Mapping[str, str]
-Contents = Mapping[str, Mapping[str, str]]
-IsPublished = Callable[[str, str], bool]
+        return cls(CacheKey(**stored.pop("recipe")), **stored)
 
 
 @dataclass(frozen=True)
 class Result:
     """`folders` hold its newest copy. `properties` are each output's declared and custom ones."""
 
-    recipe: CacheKey
+    cache_key: CacheKey
     contents: Contents
     properties: Mapping[str, Any]
     folders: Folders = field(default_factory=dict)
 
     @classmethod
-    def of(cls, recipe: CacheKey, outputs: Mapping[str, Artifact]) -> "Result":
+    def of(cls, cache_key: CacheKey, outputs: Mapping[str, Artifact]) -> "Result":
         """What a step has just written."""
         contents = {name: written_contents(artifact) for name, artifact in outputs.items()}
-        return cls(recipe, contents, {name: [a.declared, a.custom] for name, a in outputs.items()})
+        return cls(
+            cache_key, contents, {name: [a.declared, a.custom] for name, a in outputs.items()}
+        )
 
 
 def written_contents(artifact: Artifact) -> dict[str, str]:
@@ -186,25 +181,33 @@ class Cache:
         self._root = root
         self._folder = root / CACHE_FOLDER / step
 
-    def look_up(self, recipe: CacheKey, or_more_memory: bool = False) -> tuple[Result | None, str]:
+    def look_up(
+        self, cache_key: CacheKey, or_more_memory: bool = False
+    ) -> tuple[Result | None, str]:
         """An intact result, if there is one, and why."""
-        if (result := _read(self._folder / f"{recipe.key}.json")) is None:
+        if (result := _read(self._folder / f"{cache_key.digest}.json")) is None:
             results = filter(None, map(_read, places.newest_first(self._folder)))
             if (latest := next(results, None)) is None:
                 return None, FIRST_RUN
             earlier = chain([latest], results) if or_more_memory else ()
-            if not (result := next((r for r in earlier if r.recipe.is_roomier(recipe)), None)):
-                return None, recipe.changes_since(latest.recipe)
+            if not (
+                result := next(
+                    (r for r in earlier if r.cache_key.had_more_memory_than(cache_key)), None
+                )
+            ):
+                return None, cache_key.changes_since(latest.cache_key)
         if fault := self._first_fault(result.folders, result.contents):
             return None, fault
         # The next change is told from the newest entry. An object's time moves only by a write.
         if isinstance(self._folder, Path):
-            os.utime(self._folder / f"{result.recipe.key}.json")
+            os.utime(self._folder / f"{result.cache_key.digest}.json")
         else:
             self._write(result)
         return (
             result,
-            "nothing changed" if result.recipe.key == recipe.key else "only `memory` fell",
+            "nothing changed"
+            if result.cache_key.digest == cache_key.digest
+            else "only `memory` fell",
         )
 
     def adopt(
@@ -232,7 +235,7 @@ class Cache:
         self._write(replace(result, folders=copy))
 
     def _write(self, result: Result) -> None:
-        with places.written_to(self._folder / f"{result.recipe.key}.json") as path:
+        with places.written_to(self._folder / f"{result.cache_key.digest}.json") as path:
             path.write_text(json.dumps({"version": _ENTRY_VERSION, **asdict(result)}))
 
     def _first_fault(self, copy: Folders, contents: Contents) -> str | None:
@@ -240,11 +243,11 @@ class Cache:
             folder = self._root / copy[name]
             if not places.is_committed(folder):
                 return f"its output {folder} is missing"
-            found = places.contents(folder)
-            for file in {**written, **found}:
-                if found.get(file) != written.get(file):
+            actual = places.contents(folder)
+            for file in {**written, **actual}:
+                if actual.get(file) != written.get(file):
                     fault = "was altered" if file in written else "was added"
-                    return f"its output {folder / file} {fault if file in found else 'is missing'}"
+                    return f"its output {folder / file} {fault if file in actual else 'is missing'}"
         return None
 
 
@@ -256,7 +259,7 @@ def forget_removed(root: Place) -> None:
         return not (result and all(places.is_committed(root / f) for f in result.folders.values()))
 
     steps = places.children(root / CACHE_FOLDER)
-    places.discard(entry for own in steps for entry in places.children(own) if is_gone(entry))
+    places.discard(entry for step in steps for entry in places.children(step) if is_gone(entry))
 
 
 def _read(path: Place) -> Result | None:
@@ -264,5 +267,5 @@ def _read(path: Place) -> Result | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         stored = json.loads(places.read_file(path) or b"")
         if stored.pop("version") == _ENTRY_VERSION:
-            return Result(**{**stored, "recipe": CacheKey(**stored["recipe"])})
+            return Result(CacheKey(**stored.pop("cache_key")), **stored)
     return None

@@ -10,6 +10,7 @@ from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError
 from fullcount.evaluation.options import EvaluationOptions
+from fullcount.imports import require_extra
 from fullcount.read_options import ReadOptions
 from fullcount.storage.paths import Place
 
@@ -70,24 +71,24 @@ class MetadataConfig:
 
     def problems(self) -> list[str]:
         if self.host is None:
-            given = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
-            return [f"{key} is for a MySQL server, and needs metadata.host." for key in given]
-        found = [
+            changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+            return [f"{key} is for a MySQL server, and needs metadata.host." for key in changed]
+        problems = [
             f"{key} is required with metadata.host."
             for key in ("database", "user")
             if not getattr(self, key)
         ]
         # No value is quoted: it may be a URL with a password in it, or the password itself.
         if not re.fullmatch(r"[\w.-]+|[\da-fA-F]*:[\da-fA-F]*:[\da-fA-F:.]*", self.host):
-            found.append("host must be a bare name or address, with no scheme, user or port.")
+            problems.append("host must be a bare name or address, with no scheme, user or port.")
         if not 0 < self.port < 2**16:
-            found.append("port must be between 1 and 65535.")
+            problems.append("port must be between 1 and 65535.")
         # ML Metadata puts the name into its SQL unquoted.
         if self.database and not re.fullmatch(r"[A-Za-z_]\w{0,63}", self.database, re.ASCII):
-            found.append("database may hold only letters, digits and _, up to 64.")
+            problems.append("database may hold only letters, digits and _, up to 64.")
         if self.password_env is not None and not self.password_env.isidentifier():
-            found.append("password_env must be the name of an environment variable.")
-        return found
+            problems.append("password_env must be the name of an environment variable.")
+        return problems
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Config:
     Attributes:
         splits: Each split's share of the rows, its period or its file pattern.
         trees: The TreeOptions keys that were given.
+        features: None only beside a preprocessing_fn.
         overrides: A component's own parallelism, by its section.
         lines: The line of each dotted key in the file `path`.
     """
@@ -129,9 +131,25 @@ class Config:
     @property
     def has_graph(self) -> bool:
         """Whether Transform writes a transform graph, and so loads TensorFlow."""
-        if self.transform.graph is not None:
-            return self.transform.graph
-        return self.features is None or self.run_fn.module_file is not None
+        has_code = bool(self.transform.module_file or self.run_fn.module_file)
+        return has_code if self.transform.graph is None else self.transform.graph
+
+    def parallelism_of(self, section: str | None) -> Parallelism:
+        """A section's own settings, completed by the pipeline's."""
+        return self.overrides.get(section or "", Parallelism()).completed_by(self.parallelism)
+
+    def require_extras(self) -> None:
+        """Refuses at once what a run could only fail at later."""
+        needing_tfx = {
+            "transform.module_file": self.transform.module_file,
+            "trainer.module_file": self.run_fn.module_file,
+            "transform.graph": self.transform.graph,
+        }
+        with self.placing_errors():
+            for key in (key for key, value in needing_tfx.items() if value):
+                require_extra("tfx", f"{key}: this")
+            if self.metadata.host:
+                require_extra("metadata", "metadata: a server")
 
     @contextmanager
     def placing_errors(self) -> Iterator[None]:

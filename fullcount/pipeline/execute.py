@@ -1,7 +1,4 @@
-"""Gives a step local folders to read, write and work in, wherever the pipeline root is.
-
-Runs any step: reuses an earlier result or continues a broken run, and says what it did.
-"""
+"""Runs any step, on local folders: reuses an earlier result, or continues an interrupted one."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,10 +14,11 @@ from fullcount.engine.job import kept_work_area
 from fullcount.engine.processes import POOL
 from fullcount.engine.user_modules import discard_bytecode, isolated_imports
 from fullcount.errors import LedgerError, listing, notify
-from fullcount.pipeline import cache as provenance
 from fullcount.pipeline.artifact import Artifact, Artifacts
 from fullcount.pipeline.cache import (
+    DIGEST_KEY,
     FIRST_RUN,
+    PROVENANCE_KEY,
     Cache,
     CacheKey,
     IsPublished,
@@ -38,53 +36,7 @@ from fullcount.storage.mirror import fetched, mirrored, private_folder
 from fullcount.storage.paths import Place, Url, is_remote, output_place
 from fullcount.storage.places import is_file
 
-
-def execution_here(
-    settings: Settings, inputs: Artifacts, outputs: Artifacts, how: Parallelism, work_dir: Path
-) -> Execution:
-    """Its artifacts are local twins, which share their properties with those given."""
-    is_whole = how.is_local or settings.reads_examples_itself()
-    read = {key: [at_hand(own, is_whole) for own in members] for key, members in inputs.items()}
-    written = {
-        key: [replace(own, uri=str(mirrored(own.uri))) for own in members]
-        for key, members in outputs.items()
-    }
-    return Execution(read, written, how, work_dir)
-
-
-def at_hand(artifact: Artifact, is_whole: bool) -> Artifact:
-    """Unless `is_whole`, the rows that a manifest lists stay in the store, for workers to read."""
-    if not is_remote(artifact.uri):
-        return artifact
-    is_ours = (
-        artifact.type == "Examples" and not is_whole and is_file(f"{artifact.uri}/{MANIFEST_NAME}")
-    )
-    folder = fetched(artifact.uri, besides=lambda path: is_ours and is_data_file(path))
-    folder.mkdir(parents=True, exist_ok=True)
-    return replace(artifact, uri=str(folder))
-
-
-def own_work_folder(root: Url) -> Path:
-    """Where this machine keeps the work of steps that have no workers elsewhere."""
-    return private_folder() / f"work-{digest_of(root)}"
-
-
-@contextmanager
-def step_work_area(
-    root: Place, step: str, key: str, parallelism: Parallelism, fresh: bool
-) -> Iterator[Path]:
-    """It is in a store only where workers on other machines need it there."""
-    areas = mirrored(root) / WORK_FOLDER / step
-    with ExitStack() as stack:
-        if isinstance(root, Url) and parallelism.is_local:
-            areas = own_work_folder(root) / WORK_FOLDER / step
-            if is_locked(areas):  # By a run that has lost its lease, and does not know it yet.
-                areas = stack.enter_context(work_area())
-            stack.enter_context(locked(areas, None))
-        yield stack.enter_context(kept_work_area(areas, key, fresh))
-
-
-# Parameters that only stand in for content under TFX's own cache.
+# Parameters that only stand in for content under TFX's artifact cache.
 _NOT_SETTINGS = ("input_fingerprint", "module_digest")
 # Parameters that bundle keyword arguments, which users know by their own names.
 _KEYWORDS = ("options", "read_options", "ingest_settings")
@@ -96,8 +48,8 @@ class RunOptions:
 
     Attributes:
         cache: With None, results are not reused but an interrupted run continues.
-        is_published: Whether ML Metadata has an artifact with this folder and digest. Earlier
-            outputs that it has become the outputs themselves. Others are linked into their folders.
+        is_published: Whether a run has recorded an artifact with this folder and digest. If so, a
+            reused result keeps its folders. If not, its files are linked into the new ones.
         before_running: Called unless a result is reused.
     """
 
@@ -108,14 +60,14 @@ class RunOptions:
 
 
 def execute(
-    name: str, settings: Settings, inputs: Artifacts, outputs: Artifacts, how: RunOptions
+    name: str, settings: Settings, inputs: Artifacts, outputs: Artifacts, options: RunOptions
 ) -> Provenance | None:
     """Fills the outputs' folders and sets their properties. Returns None if nothing is cached."""
     named = dict(_named(outputs))
-    here = partial(execution_here, settings, inputs, outputs, how.parallelism)
+    execution_in = partial(local_execution, settings, inputs, outputs, options.parallelism)
     if not outputs or settings.runs_in_concert():
         with work_area() as work_dir, mirror.naming_urls():
-            _run(settings, here(work_dir))
+            _run(settings, execution_in(work_dir))
             for artifact in named.values():  # The others are writing there too.
                 mirror.send(filter(Path.is_file, mirror.mirrored(artifact.uri).rglob("*")))
         return None
@@ -126,41 +78,46 @@ def execute(
     memo = digests.remembered_in(root / DIGESTS_FILE) if isinstance(root, Path) else nullcontext()
     with locked(root / WORK_FOLDER / name, waiting), memo, mirror.naming_urls():
         states = {file: digests.file_state(file) for file in settings.files()}
-        recipe = _recipe(settings, inputs, list(named), how.parallelism)
+        cache_key = _cache_key(settings, inputs, list(named), options.parallelism)
         result, reason = None, "the cache is off"
-        if how.cache:
-            result, reason = cache.look_up(recipe, settings.GAINS_FROM_MEMORY)
+        if options.cache:
+            result, reason = cache.look_up(cache_key, settings.GAINS_FROM_MEMORY)
         if result and (stale := settings.why_stale(result.properties[main_key][1])):
             result, reason = None, stale
-        record = Provenance(
-            result.recipe if result else recipe, result is not None, reason, reusable=True
+        provenance = Provenance(
+            result.cache_key if result else cache_key, result is not None, reason, reusable=True
         )
         if result is None:
-            if how.cache and reason != FIRST_RUN:
+            if options.cache and reason != FIRST_RUN:
                 notify(f"{name} runs again because {reason}.")
-            how.before_running()
+            options.before_running()
             # A failed attempt may have left files.
             places.discard(artifact.uri for artifact in named.values())
-            fresh = how.cache is False
-            with step_work_area(root, name, recipe.work_key, how.parallelism, fresh) as work_dir:
-                is_reusable = _run_watching_imports(name, settings, here(work_dir))
+            fresh = options.cache is False
+            with step_work_area(
+                root, name, cache_key.work_digest, options.parallelism, fresh
+            ) as work_dir:
+                is_reusable = _run_watching_imports(name, settings, execution_in(work_dir))
                 _check_unchanged(states)
-                record, result = replace(record, reusable=is_reusable), Result.of(recipe, named)
+                provenance, result = (
+                    replace(provenance, reusable=is_reusable),
+                    Result.of(cache_key, named),
+                )
                 for key, artifact in named.items():
                     places.commit(artifact.uri, result.contents[key], last=MANIFEST_NAME)
-        elif cache.adopt(result, named, how.is_published):
-            return record
+        elif cache.adopt(result, named, options.is_published):
+            return provenance
         else:
             cache.restore(result, named)
         for key, artifact in named.items():
             digests.remember(mirror.mirrored(artifact.uri), result.contents[key])
-            artifact.custom[provenance.DIGEST_KEY] = digests.digest_of(result.contents[key])
-        if record.reusable:
+            artifact.custom[DIGEST_KEY] = digests.digest_of(result.contents[key])
+        if provenance.reusable:
             cache.store(result, named)
     for key, links in settings.links(inputs).items():
         named[key].custom |= links
-    main.custom[provenance.PROVENANCE_KEY] = record.to_json()
-    return record
+    main.custom[PROVENANCE_KEY] = provenance.to_json()
+    return provenance
 
 
 def _run(settings: Settings, execution: Execution) -> None:
@@ -174,7 +131,7 @@ def _run(settings: Settings, execution: Execution) -> None:
 
 
 def _run_watching_imports(name: str, settings: Settings, execution: Execution) -> bool:
-    """Says whether the recipe named all the code that ran."""
+    """Says whether the cache key named all the code that ran."""
     code = set(map(Path, settings.code))
     discard_bytecode(code)
     with isolated_imports() if code else nullcontext(set[Path]()) as imported:
@@ -187,7 +144,7 @@ def _run_watching_imports(name: str, settings: Settings, execution: Execution) -
     return not unforeseen
 
 
-def _recipe(
+def _cache_key(
     settings: Settings, inputs: Artifacts, outputs: Sequence[str], parallelism: Parallelism
 ) -> CacheKey:
     values: dict[str, Any] = {"outputs": sorted(outputs)}
@@ -197,15 +154,15 @@ def _recipe(
         values |= value if key in _KEYWORDS else {} if key in _NOT_SETTINGS else {key: value}
     if settings.FOLLOWS_MEMORY:
         values["memory"] = parallelism.memory_bytes
-    given = {key: value for key, value in values.items() if value is not None}
+    values = {key: value for key, value in values.items() if value is not None}
     artifacts = {key: _input_digest(artifact) for key, artifact in _named(inputs)}
     files = digests.file_digests(settings.files())
-    return CacheKey(given, files, artifacts, settings.code, library_versions())
+    return CacheKey(values, files, artifacts, settings.code, library_versions())
 
 
 def _input_digest(artifact: Artifact) -> str:
     """Examples are checked against their manifest when they are read, so are not read here."""
-    content = artifact.type == "Examples" and artifact.custom.get(provenance.DIGEST_KEY)
+    content = artifact.type == "Examples" and artifact.custom.get(DIGEST_KEY)
     described = [artifact.declared, artifact.custom.get("version"), artifact.payload]
     described += [artifact.custom.get("blessed")] * artifact.type.endswith("Blessing")
     return digests.digest_of([content or places.contents(artifact.uri), described])
@@ -222,3 +179,55 @@ def _check_unchanged(states: Mapping[str, Any]) -> None:
     for file, state in states.items():
         if not is_remote(file) and digests.file_state(file) != state:
             raise LedgerError(f"{file} changed while it was read. Run again once it is complete.")
+
+
+def local_execution(
+    settings: Settings,
+    inputs: Artifacts,
+    outputs: Artifacts,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> Execution:
+    """With local copies of the artifacts, which share their properties with the originals."""
+    with_rows = parallelism.is_local or settings.reads_examples_itself()
+    read = {
+        key: [local_artifact(artifact, with_rows) for artifact in members]
+        for key, members in inputs.items()
+    }
+    written = {
+        key: [replace(artifact, uri=str(mirrored(artifact.uri))) for artifact in members]
+        for key, members in outputs.items()
+    }
+    return Execution(read, written, parallelism, work_dir)
+
+
+def local_artifact(artifact: Artifact, with_rows: bool) -> Artifact:
+    """Unless `with_rows`, the rows that a manifest lists stay in the store, for workers to read."""
+    if not is_remote(artifact.uri):
+        return artifact
+    is_ours = (
+        artifact.type == "Examples" and not with_rows and is_file(f"{artifact.uri}/{MANIFEST_NAME}")
+    )
+    folder = fetched(artifact.uri, besides=lambda path: is_ours and is_data_file(path))
+    folder.mkdir(parents=True, exist_ok=True)
+    return replace(artifact, uri=str(folder))
+
+
+def local_work_folder(root: Url) -> Path:
+    """Where this machine keeps the work of steps that have no workers elsewhere."""
+    return private_folder() / f"work-{digest_of(root)}"
+
+
+@contextmanager
+def step_work_area(
+    root: Place, step: str, key: str, parallelism: Parallelism, fresh: bool
+) -> Iterator[Path]:
+    """It is in a store only where workers on other machines need it there."""
+    areas = mirrored(root) / WORK_FOLDER / step
+    with ExitStack() as stack:
+        if isinstance(root, Url) and parallelism.is_local:
+            areas = local_work_folder(root) / WORK_FOLDER / step
+            if is_locked(areas):  # By a run that has lost its lease, and does not know it yet.
+                areas = stack.enter_context(work_area())
+            stack.enter_context(locked(areas, None))
+        yield stack.enter_context(kept_work_area(areas, key, fresh))

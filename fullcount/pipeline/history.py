@@ -1,308 +1,220 @@
-"""What ML Metadata knows about past runs."""
+"""A pipeline's past runs, and which of their models is in use."""
 
-import json
-import re
+import time
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import datetime, timezone
-from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ml_metadata.proto import Artifact, Event, Execution
-
-from fullcount.errors import InputError, quote
-from fullcount.pipeline import artifact as evaluation
-from fullcount.pipeline import cache
-from fullcount.pipeline.artifact import read_values
+from fullcount.errors import InputError, LedgerError, notify, quote
+from fullcount.imports import has_extra, require_extra
+from fullcount.pipeline.artifact import Artifact
+from fullcount.pipeline.cache import DIGEST_KEY
 from fullcount.pipeline.config import Config
-from fullcount.pipeline.mlmd import NODE_CONTEXT, RUN_CONTEXT, StoredMetadata, open_store
-from fullcount.statistics import findings
-from fullcount.storage.digests import digest_of
-from fullcount.storage.files import METADATA_FILE, REPORTS_FOLDER
-from fullcount.storage.layout import moved_output
-from fullcount.storage.locks import confirm_leases, is_locked, locked
-from fullcount.storage.paths import Place, Url, place_of
-from fullcount.storage.places import contents, is_committed
-
-# The custom property of a run's context in which `fullcount run` describes it.
-RECORD = "fullcount"
-# The property of an Evaluator's execution that names the run whose model was its baseline.
-BASELINE_RUN = "baseline_run"
-_NO_ROWS = {"rows_in": 0, "rows_out": 0, "rows_dropped": {}}
-# Parameters that follow from others, and that no user sets.
-_PLUMBING = re.compile(
-    "outputs|opaque_records|output_(data|file)_format|replaces_stock|baseline_fault"
+from fullcount.pipeline.mlmd_import import MetadataSource
+from fullcount.pipeline.record import (
+    PROMOTED_RUN,
+    PROMOTION,
+    RECORDS_FOLDER,
+    RecordFiles,
+    RunRecord,
+    StepRecord,
+    time_digits,
 )
-_STATES = {
-    Execution.COMPLETE: "complete",
-    Execution.CACHED: "complete",
-    Execution.FAILED: "failed",
-    Execution.CANCELED: "interrupted",
-}
+from fullcount.pipeline.summary import summarize
+from fullcount.storage.digests import digest_of
+from fullcount.storage.files import METADATA_FILE
+from fullcount.storage.locks import locked
+from fullcount.storage.mirror import fetched
+from fullcount.storage.paths import Place, place_of
+from fullcount.storage.places import children, contents, is_committed, is_file
 
 
-@dataclass(frozen=True)
-class Attempt:
-    """One execution of a node. `outputs` is empty unless it is complete."""
+class InUse(NamedTuple):
+    """`reason` is trained, blessed or promoted, and `since` is when that step started."""
 
-    name: str
-    execution: Any
-    events: list[Any]
-    outputs: Mapping[str, Any]
-
-    @property
-    def state(self) -> str:
-        return _STATES.get(self.execution.last_known_state, "running")
-
-    @cached_property
-    def provenance(self) -> cache.Provenance | None:
-        return next(map(cache.Provenance.from_json, self.texts(cache.PROVENANCE_KEY)), None)
-
-    def texts(self, key: str) -> Iterator[str]:
-        """The outputs' values of a custom property."""
-        for artifact in self.outputs.values():
-            if key in artifact.custom_properties:
-                yield artifact.custom_properties[key].string_value
+    since: int
+    run: RunRecord
+    reason: str
 
 
 class History:
-    """One pipeline's runs in one metadata store, under the output folder `root` if known."""
+    """The records in a config's output, and the runs that only ML Metadata knows.
 
-    def __init__(
-        self, store: Any, pipeline: str, root: Place | None = None, moves: bool = False
-    ) -> None:
-        """`moves` says that the store is a file in `root`, which goes wherever that is taken."""
-        self.store, self.pipeline, self.root, self._moves = store, pipeline, root, moves
-        self._stored: StoredMetadata | None = None
+    `runs` are the config's, and `all_runs` those of every pipeline there. Both are oldest first.
+    """
 
-    @classmethod
-    def of(cls, config: Config, create: bool = False) -> "History":
-        root, is_file = config.output, config.metadata.host is None
-        stored = StoredMetadata(root) if is_file and isinstance(root, Url) else None
-        folder = stored.folder if stored else root
-        if is_file and not (create or Path(folder, METADATA_FILE).exists()):
-            raise InputError(f"{root} holds no runs. Use `fullcount run` first.")
-        history = cls(open_store(config.metadata, folder), config.name, root, is_file)
-        history._stored = stored
-        return history
+    def __init__(self, config: Config, may_be_empty: bool = False) -> None:
+        self.config, self._files = config, RecordFiles(config.output)
+        self._metadata = MetadataSource(config.metadata, config.output)
+        recorded = self._files.read_all()
+        if config.metadata.host and not recorded:
+            require_extra("metadata", "The config's `metadata`")
+        self._recorded = {(run.pipeline, run.run_id) for run in recorded}
+        imported = self._metadata.runs(besides=self._recorded)
+        self.all_runs = sorted([*recorded, *imported], key=lambda run: run.started)
+        if not (self.all_runs or may_be_empty):
+            raise InputError(f"{config.output} holds no runs. Use `fullcount run` first.")
 
     @classmethod
     @contextmanager
-    def locked(cls, config: Config, create: bool = False) -> Iterator["History"]:
+    def locked(cls, config: Config, may_be_empty: bool = False) -> Iterator["History"]:
         """The history to change, as it is once this process has the output to itself."""
-        if not create:
-            cls.of(config)  # Or a mistyped output would get a lock.
+        if config.metadata.host:
+            require_extra("metadata", "The config's `metadata`")
+        if not may_be_empty:
+            cls(config)  # Or a mistyped output would get a lock.
         with locked(config.output, f"Another run is using {config.output}. Waiting for it to end."):
-            yield cls.of(config, create)
+            yield cls(config, may_be_empty)
 
-    def commit(self) -> None:
-        """Makes the changes so far known to other machines."""
-        confirm_leases()
-        if self._stored:
-            self._stored.save()
+    @property
+    def runs(self) -> list[RunRecord]:
+        return [run for run in self.all_runs if run.pipeline == self.config.name]
 
-    def run_ids(self) -> list[str]:
-        """Oldest first."""
-        runs = sorted(self.store.get_contexts_by_type(RUN_CONTEXT), key=lambda run: run.id)
-        return [run.name for run in runs if self._is_ours(run)]
+    def find(self, run_id: str) -> RunRecord | None:
+        return next((run for run in self.runs if run.run_id == run_id), None)
 
-    def chosen(self, run_id: str | None, having: str | None = None) -> str:
-        """The run that `run_id` names or starts, or else the last, if possible `having` a node."""
-        known = self.run_ids()
-        if not known:
-            raise InputError(f"{self.root} holds no run of {self.pipeline!r}. Use `fullcount run`.")
+    def chosen(self, run_id: str | None, having: str | None = None) -> RunRecord:
+        """The run that `run_id` names or starts, or else the last, if possible `having` a step."""
+        if not (runs := self.runs):
+            root, name = self.config.output, self.config.name
+            raise InputError(f"{root} holds no run of {name!r}. Use `fullcount run`.")
         if run_id is None:
-            return (having and self.latest_with(having)) or known[-1]
-        matches = [run_id] if run_id in known else [r for r in known if r.startswith(run_id)]
-        if len(matches) != 1:
+            return (self.latest_with(having) if having else None) or runs[-1]
+        if exact := self.find(run_id):
+            return exact
+        if len(matches := [run for run in runs if run.run_id.startswith(run_id)]) != 1:
             fault = f"{len(matches)} runs start with" if matches else "There is no run"
             raise InputError(f"{fault} {quote(run_id)}. `fullcount runs` lists them.")
         return matches[0]
 
-    def latest_with(self, component: str, besides: str | None = None) -> str | None:
-        """The last run in which `component` was completed."""
-        runs = (run_id for run_id in reversed(self.run_ids()) if run_id != besides)
-        return next((run_id for run_id in runs if component in self.completed(run_id)), None)
+    def latest_with(self, step: str, besides: RunRecord | None = None) -> RunRecord | None:
+        """The last run in which `step` was completed."""
+        runs = (run for run in reversed(self.runs) if run is not besides)
+        return next((run for run in runs if step in run.completed), None)
 
-    def context(self, run_id: str) -> Any:
-        return self.store.get_context_by_type_and_name(RUN_CONTEXT, run_id)
+    def in_use(self) -> InUse | None:
+        """The last model that was blessed or promoted or, with no Evaluator, trained."""
+        choices = [
+            InUse(promotion.started, run, "promoted")
+            for run in self.runs
+            for promotion in run.promotions
+        ]
+        accepted = next(filter(None, map(self._accepted, reversed(self.runs))), None)
+        return max(filter(None, [*choices, accepted]), key=lambda use: use.since, default=None)
 
-    def nodes(self, run_id: str) -> dict[str, Attempt]:
-        """The last attempt at each that started, in the order in which they did."""
-        return {node.name: node for node in self.attempts(run_id)}
+    def _accepted(self, run: RunRecord) -> InUse | None:
+        trainer, evaluator = map(run.completed.get, ("Trainer", "Evaluator"))
+        if trainer and self.config.evaluation is None:
+            return InUse(trainer.started, run, "trained")
+        if trainer and evaluator and evaluator.outputs["blessing"].custom.get("blessed"):
+            return InUse(evaluator.started, run, "blessed")
+        return None
 
-    def record(self, run_id: str) -> dict[str, Any]:
-        return record_of(self.context(run_id))
+    def published(self, uri: str, digest: str) -> Artifact | None:
+        """The recorded artifact in this folder, if it has this content."""
+        artifacts = (artifact for run in self.all_runs for artifact in run.artifacts)
+        live = (artifact for artifact in artifacts if not artifact.is_removed)
+        return next((a for a in live if (a.uri, a.custom.get(DIGEST_KEY)) == (uri, digest)), None)
 
-    def have_same_settings(self, run_id: str, other: str) -> bool:
-        return self.record(run_id).get("key") == self.record(other).get("key")
+    def new_run(self, run_id: str) -> RunRecord:
+        if run_id in {run.run_id for run in self.all_runs if run.status} | self._metadata.taken_ids:
+            raise InputError(f"Run {quote(run_id)} belongs to another pipeline. Choose another ID.")
+        self.all_runs.append(run := RunRecord(self.config.name, run_id, self._now()))
+        return run
 
-    def completed(self, run_id: str) -> dict[str, Attempt]:
-        return {name: n for name, n in self.nodes(run_id).items() if n.state == "complete"}
+    def new_step(
+        self, step: str, properties: dict[str, Any], inputs: Mapping[str, Artifact]
+    ) -> StepRecord:
+        started, folders = self._now(), {key: [artifact.uri] for key, artifact in inputs.items()}
+        execution = str(uuid.uuid4())
+        return StepRecord(step, started, time_digits(started), execution, properties, folders)
 
-    def summary(self, run_id: str) -> dict[str, Any]:
-        """The run as `fullcount run --json` prints it."""
-        context, nodes = self.context(run_id), self.nodes(run_id).values()
-        record = record_of(context)
-        unfinished = (node.state for node in nodes if node.state != "complete")
-        status = record.get("status") or next(unfinished, "complete")  # A script keeps no record.
-        if status == "running" and record and self.root and not is_locked(self.root):
-            status = "interrupted"
-        components = {node.name: _component(node, list(nodes), record) for node in nodes}
-        for component in components.values():
-            if component["state"] == "running" and status != "running":
-                component["state"] = "interrupted"
-        started = datetime.fromtimestamp(context.create_time_since_epoch / 1000, timezone.utc)
-        summary = {
-            "run_id": run_id,
-            "pipeline": self.pipeline,
-            "status": status,
-            "started": started.isoformat(timespec="seconds"),
-            "seconds": record.get("seconds") or sum(c["seconds"] for c in components.values()),
-            "metrics": next((json.loads(t) for n in nodes for t in n.texts("metrics")), {}),
-            "findings": [f for n in nodes for t in n.texts(findings.KEY) for f in json.loads(t)],
-            "components": components,
-            "cleaned": any(a.state == Artifact.DELETED for n in nodes for a in n.outputs.values()),
-        }
-        if judged := [
-            _evaluation(node) for node in nodes if any(node.texts(evaluation.EVALUATION_KEY))
-        ]:
-            summary["evaluation"] = judged[-1]
-        elif "Evaluator" in record.get("graph", {}):
-            summary["evaluation"] = None
-        for version in (text for node in nodes for text in node.texts("pushed_destination")):
-            summary["pushed"] = version
-        if record.get("store"):
-            summary["store"] = record["store"]
-        if record.get("error"):
-            summary["error"] = record["error"]
-        if self.root:
-            summary["report"] = str(self.root / REPORTS_FOLDER / f"{run_id.replace(':', '-')}.html")
-        return summary
+    def _now(self) -> int:
+        """Later than all that is recorded, even if another machine's clock was ahead."""
+        steps = (step for run in self.all_runs for step in (*run.attempts, *run.promotions))
+        times = [*(run.started for run in self.all_runs), *(step.started for step in steps)]
+        return max(time.time_ns() // 10**6, max(times, default=0) + 1)
 
-    def lineage(self, run_id: str) -> dict[str, Any]:
-        """Which files, rows, code and settings made the run's artifacts."""
-        nodes = self.completed(run_id)
-        recipes = {name: node.provenance.recipe for name, node in nodes.items() if node.provenance}
-        inputs = []
-        for name, recipe in recipes.items():
-            rows: Any = next(map(json.loads, nodes[name].texts("rows_by_file")), {})
-            inputs += [
-                {"path": path, "digest": digest, **rows.get(path, _NO_ROWS)}
-                for path, digest in recipe.files.items()
-                if "examples" in nodes[name].outputs
-            ]
-        read = {item["path"] for item in inputs}
-        others = {p: d for r in recipes.values() for p, d in {**r.files, **r.code}.items()}
-        models = [node.outputs["model"].uri for node in nodes.values() if "model" in node.outputs]
-        return {
-            "run_id": run_id,
-            "model": models[-1] if models else None,
-            "inputs": inputs,
-            "code": [{"path": p, "digest": d} for p, d in others.items() if p not in read],
-            "settings": {name: _shown(recipe.settings) for name, recipe in recipes.items()},
-            "versions": {k: v for recipe in recipes.values() for k, v in recipe.versions.items()},
-            "components": self.summary(run_id)["components"],
-        }
+    def save(self, run: RunRecord) -> None:
+        self._files.write(run)
+        self._recorded.add((run.pipeline, run.run_id))
 
-    def _is_ours(self, run: Any) -> bool:
-        if not (record := record_of(run)):
-            return any(self.attempts(run.name))
-        # A server holds the runs of many folders. A file moves with its folder.
-        return record["pipeline"] == self.pipeline and record.get("root") in (None, str(self.root))
+    def export(self) -> None:
+        """Brings ML Metadata up to date with the records, where the extra is installed."""
+        for run in self.runs:
+            if run.status and (run.pipeline, run.run_id) not in self._recorded:
+                self.save(run)  # A run from before there were records gets one.
+        if has_extra("metadata"):
+            from fullcount.pipeline.mlmd import export_runs
 
-    def attempts(self, run_id: str) -> Iterator[Attempt]:
-        run, prefix = self.context(run_id), f"{self.pipeline}."
-        for execution in sorted(self.store.get_executions_by_context(run.id), key=lambda e: e.id):
-            for context in self.store.get_contexts_by_execution(execution.id):
-                if context.type == NODE_CONTEXT and context.name.startswith(prefix):
-                    events = self.store.get_events_by_execution_ids([execution.id])
-                    outputs = self._outputs(execution, events)
-                    yield Attempt(context.name.removeprefix(prefix), execution, events, outputs)
-
-    def _outputs(self, execution: Any, events: list[Any]) -> dict[str, Any]:
-        if _STATES.get(execution.last_known_state) != "complete":
-            return {}
-        keys = {e.artifact_id: e.path.steps[0].key for e in events if e.type == Event.OUTPUT}
-        artifacts = sorted(self.store.get_artifacts_by_id(list(keys)), key=lambda a: a.id)
-        self._follow_root(artifacts)
-        return {keys[artifact.id]: artifact for artifact in artifacts}
-
-    def relocate(self) -> None:
-        """Records where the artifacts are now, if the output folder was moved or copied."""
-        if moved := self._follow_root(self.store.get_artifacts()) if self._moves else []:
-            self.store.put_artifacts(moved)
-
-    def _follow_root(self, artifacts: list[Any]) -> list[Any]:
-        """Points those that another folder's store recorded into this one, and returns them."""
-        moved = []
-        for artifact in artifacts:
-            here = self.root and self._moves and moved_output(artifact.uri, self.root)
-            if here and str(here) != artifact.uri:
-                artifact.uri = str(here)
-                moved.append(artifact)
-        return moved
+            recorded = [run for run in self.runs if (run.pipeline, run.run_id) in self._recorded]
+            export_runs(self._metadata, recorded)
 
 
-def record_of(run: Any) -> dict[str, Any]:
-    """Empty for a run that a script started."""
-    stored = run.custom_properties
-    return json.loads(stored[RECORD].string_value) if RECORD in stored else {}
+def has_history(config: Config) -> bool:
+    """False where only the pushed versions were deployed, without the output."""
+    if config.metadata.host and has_extra("metadata"):
+        return True
+    return bool(children(config.output / RECORDS_FOLDER)) or is_file(config.output / METADATA_FILE)
 
 
-def is_intact(artifact: Any) -> bool:
+def is_intact(artifact: Artifact) -> bool:
     """Whether its files are as they were written. One with no digest can only be taken on trust."""
-    if artifact.state == Artifact.DELETED or not is_committed(place_of(artifact.uri)):
+    if artifact.is_removed or not is_committed(place_of(artifact.uri)):
         return False
-    written = read_values(artifact.custom_properties).get(cache.DIGEST_KEY)
+    written = artifact.custom.get(DIGEST_KEY)
     return written is None or digest_of(contents(artifact.uri)) == written
 
 
-def _evaluation(node: Attempt) -> dict[str, Any]:
-    found = evaluation.read_evaluation(
-        node.outputs["evaluation"].uri, *node.texts(evaluation.EVALUATION_KEY)
-    )
-    run_id = read_values(node.execution.custom_properties).get(BASELINE_RUN)
-    if run_id or found["baseline"]:
-        # A model is not scored a second time to compare it with itself.
-        same = {
-            "rows": found["rows"],
-            "metrics": {} if found["baseline_fault"] else found["metrics"],
-        }
-        found["baseline"] = {"run_id": run_id, **(found["baseline"] or same)}
-    return found
+def intact_model(run: RunRecord) -> Artifact:
+    """The run's Model artifact, after checking its files."""
+    if (trainer := run.completed.get("Trainer")) is None:
+        raise InputError(f"Run {run.run_id} trained no model. Use `fullcount run` first.")
+    if (model := trainer.outputs["model"]).is_removed:
+        raise InputError(
+            f"`fullcount clean` removed the model of run {run.run_id}. Use a later run."
+        )
+    if not is_intact(model):
+        raise LedgerError(
+            f"{model.uri}: files of the model are missing or altered. `fullcount run` rebuilds it."
+        )
+    return model
 
 
-def _shown(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in sorted(settings.items()) if not _PLUMBING.fullmatch(key)}
+def model_in_use(config: Config, run_id: str | None = None) -> tuple[str, Place]:
+    """The ID of its run, and its folder. `run_id` asks for another run's model."""
+    history = History(config)
+    if run_id is None and (in_use := history.in_use()):
+        run_id = in_use.run.run_id
+    elif run_id is None and (trained := history.latest_with("Trainer")):
+        raise InputError(
+            f"No model of {config.name!r} has been blessed. Use `fullcount run` first, or "
+            f"`fullcount promote` with a run such as {trained.run_id}."
+        )
+    run = history.chosen(run_id)
+    return run.run_id, place_of(intact_model(run).uri)
 
 
-def _component(node: Attempt, nodes: list[Attempt], record: Mapping[str, Any]) -> dict[str, Any]:
-    execution, made = node.execution, node.provenance
-    read = {event.artifact_id for event in node.events if event.type == Event.INPUT}
-    feeding = [n.name for n in nodes if read & {artifact.id for artifact in n.outputs.values()}]
-    repeated = execution.last_known_state == Execution.CACHED
-    elapsed = execution.last_update_time_since_epoch - execution.create_time_since_epoch
-    return {
-        "state": node.state,
-        "seconds": record.get("node_seconds", {}).get(node.name, elapsed / 1000),
-        "cached": repeated or bool(made and made.cached),
-        "reason": "nothing changed" if repeated else made and made.reason,
-        "upstream": record.get("graph", {}).get(node.name, feeding),
-        **_counts(node.outputs),
-        "artifacts": {key: artifact.uri for key, artifact in node.outputs.items()},
-    }
+def promote(config: Config, run_id: str) -> tuple[str, Place | None]:
+    """Puts a run's model to use, whatever the gate said of it.
 
+    Returns the run's whole ID and, if the config pushes, the version that now holds the model.
+    """
+    from fullcount.model.publishing import publish
 
-def _counts(outputs: Mapping[str, Any]) -> dict[str, Any]:
-    """A component's ledger: that of its examples if it wrote any, or else of whatever has one."""
-    counted = [artifact for artifact in outputs.values() if "rows_in" in artifact.custom_properties]
-    if not counted:
-        return {}
-    main = min(counted, key=lambda artifact: (artifact.type != "Examples", artifact.id))
-    found = read_values(main.custom_properties)
-    found |= {key: json.loads(found[key]) for key in ("rows_dropped", "time_split") if key in found}
-    shown = (*_NO_ROWS, "rows_offered", "rows_read", "time_split")
-    return {key: found[key] for key in shown if key in found}
+    with History.locked(config) as history:
+        model = intact_model(run := history.chosen(run_id))
+        if (evaluation := summarize(run).get("evaluation")) and not evaluation["blessed"]:
+            notify(f"The gate did not bless this model: {evaluation['failures'][0]['description']}")
+        # First, so that a push that fails leaves the earlier model in use everywhere.
+        version = None
+        if config.push_to:
+            version = publish(fetched(model.uri), place_of(config.push_to), config.name)
+        properties = {PROMOTED_RUN: run.run_id, "pushed_destination": version and str(version)}
+        promotion = history.new_step(PROMOTION, properties, {"model": model})
+        promotion.state = "complete"
+        run.promotions.append(promotion)
+        history.save(run)
+        history.export()
+    return run.run_id, version

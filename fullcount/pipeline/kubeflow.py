@@ -1,16 +1,6 @@
-"""A config with its modules and schema as one argument, so that one image serves every pipeline.
+"""Writes a Kubeflow Pipelines v2 spec. TFX's own compiler needs a kfp too old to install."""
 
-Writes a Kubeflow Pipelines v2 spec. TFX's own compiler needs a kfp too old to install.
-
-Runs one node in a Kubeflow pod: from its ExecutorInput, through its step, to its output.
-"""
-
-import base64
-import io
-import json
-import os
 import re
-import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,72 +10,12 @@ import yaml
 
 from fullcount import __version__
 from fullcount.engine import Parallelism
-from fullcount.engine.user_modules import imported_files
 from fullcount.errors import InputError, notify
-from fullcount.model.versions import last_version
-from fullcount.pipeline import artifact as evaluation
-from fullcount.pipeline import cache
-from fullcount.pipeline.artifact import DECLARED, Artifact, Artifacts
-from fullcount.pipeline.config import Config, MetadataConfig
-from fullcount.pipeline.config_file import load_config
-from fullcount.pipeline.execute import RunOptions, execute
+from fullcount.pipeline.config import Config
 from fullcount.pipeline.graph import Node, graph_of, input_types
-from fullcount.statistics import findings
-from fullcount.storage.files import work_area
-from fullcount.storage.paths import is_remote, local_path, place_of
+from fullcount.pipeline.kubeflow_pod import INPUT_PARAMETER, pack
+from fullcount.storage.paths import is_remote, local_path
 
-_VERSION = 1
-# Linux allows an argument 128 KiB, and Kubeflow passes a task's whole description as one.
-_MAX_ARCHIVE_CHARACTERS = 100_000
-# The Config fields that name a file, by their section.
-_FILES = {"transform": "module_file", "run_fn": "module_file", "validation": "schema"}
-
-
-def pack(config_file: Path, config: Config) -> str:
-    """Base64, so that Kubeflow finds none of its placeholders in the user's text."""
-    files, names = {"config.yaml": config_file.read_bytes()}, {}
-    for section, key in _FILES.items():
-        if (given := getattr(getattr(config, section), key)) is not None:
-            file = Path(given)
-            names[section] = f"{section}/{file.name}"
-            found = imported_files(file) if key == "module_file" else {file: Path(file.name)}
-            files |= {f"{section}/{place}": path.read_bytes() for path, place in found.items()}
-    index = {"version": _VERSION, "input": config.input.path, "files": names}
-    index |= {"push_to": config.push_to} if config.push_to else {}
-    archive = io.BytesIO()
-    with zipfile.ZipFile(archive, "w") as packed:
-        for name, content in {**files, "index.json": json.dumps(index).encode()}.items():
-            # A bare ZipInfo has a fixed date, so the same config compiles to the same text.
-            packed.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    text = base64.b64encode(archive.getvalue()).decode()
-    if len(text) > _MAX_ARCHIVE_CHARACTERS:
-        raise InputError(
-            f"{config_file}: its modules and schema pack to {len(text):,} bytes, and a Kubeflow "
-            f"task can carry {_MAX_ARCHIVE_CHARACTERS:,}. Install what the modules import as a package."
-        )
-    return text
-
-
-def unpack(text: str, folder: Path, input_path: str | None) -> Config:
-    """The config with its files in `folder`. Its `output` and `metadata` are not used."""
-    with zipfile.ZipFile(io.BytesIO(base64.b64decode(text))) as packed:
-        packed.extractall(folder)
-    index = json.loads((folder / "index.json").read_text())
-    if index["version"] != _VERSION:
-        raise InputError(
-            "Another release of fullcount compiled this pipeline. Compile it with the image's."
-        )
-    config = load_config(folder / "config.yaml", output=os.devnull)
-    sections: dict[str, Any] = {
-        section: replace(getattr(config, section), **{_FILES[section]: os.fspath(folder / name)})
-        for section, name in index["files"].items()
-    }
-    input = replace(config.input, path=input_path or index["input"])
-    sections["push_to"] = index.get("push_to")
-    return replace(config, input=input, metadata=MetadataConfig(), **sections)
-
-
-INPUT_PARAMETER = "input"
 _ARTIFACT_TYPES = {
     "Examples": "system.Dataset",
     "Model": "system.Model",
@@ -253,14 +183,17 @@ def _parallelism(node: Node, config: Config) -> Parallelism:
     """With workers and memory settled, so that the pod uses what it asks for."""
     if node.section is None:
         return _LIGHT
-    given = config.overrides.get(node.section, Parallelism()).completed_by(config.parallelism)
-    if given.fixed_workers is None or given.fixed_memory is None:
+    configured = config.parallelism_of(node.section)
+    if configured.fixed_workers is None or configured.fixed_memory is None:
         notify(
             f"Where `parallelism` leaves them open, pods ask for {_DEFAULT.workers} CPUs and "
             f"{_DEFAULT.memory}."
         )
-    workers, memory = given.fixed_workers or _DEFAULT.workers, given.fixed_memory or _DEFAULT.memory
-    return replace(given, workers=workers, memory=memory)
+    workers, memory = (
+        configured.fixed_workers or _DEFAULT.workers,
+        configured.fixed_memory or _DEFAULT.memory,
+    )
+    return replace(configured, workers=workers, memory=memory)
 
 
 def _kubernetes(pods: Pods) -> dict[str, Any]:
@@ -282,62 +215,3 @@ def _kubernetes(pods: Pods) -> dict[str, Any]:
         ],
     }
     return {key: value for key, value in settings.items() if value}
-
-
-# Where Kubeflow's launcher puts a pod's copy of an artifact, and uploads it from afterwards.
-_LOCAL_COPIES = {"gs": "/gcs/", "minio": "/minio/", "s3": "/s3/", "file": ""}
-# These grow with the files or slices, and the next pod gets all properties in one 128 KiB argument.
-_GROWING, _MAX_CHARACTERS = ("rows_by_file", cache.PROVENANCE_KEY, evaluation.EVALUATION_KEY), 8000
-
-
-def run_node(
-    name: str, archive: str, parallelism: Parallelism, executor_input: Mapping[str, Any]
-) -> list[str]:
-    """Returns the node's validation findings, in words."""
-    given, wanted = executor_input.get("inputs", {}), executor_input["outputs"]
-    with work_area(None, "fullcount-task") as folder:
-        input_path = given.get("parameterValues", {}).get(INPUT_PARAMETER)
-        graph = graph_of(config := unpack(archive, folder, input_path))
-        settings = graph[name].settings.resolved()
-        inputs = _artifacts(input_types(graph, name), given)
-        # Kubeflow keeps its history to itself, so the version in use is the baseline.
-        if (
-            name == "Evaluator"
-            and config.push_to
-            and (last := last_version(place_of(config.push_to)))
-        ):
-            inputs = {**inputs, "baseline_model": [Artifact("Model", str(last))]}
-        outputs = _artifacts(settings.outputs(), wanted)
-        execute(name, settings, inputs, outputs, RunOptions(parallelism, cache=None))
-    described = {key: _metadata(artifact) for key, (artifact,) in outputs.items()}
-    results = {
-        key: {"artifacts": [{**wanted["artifacts"][key]["artifacts"][0], "metadata": metadata}]}
-        for key, metadata in described.items()
-    }
-    target = Path(_local(wanted["outputFile"]))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(json.dumps({"artifacts": results}))
-    return findings.describe(json.loads(described.get("anomalies", {}).get(findings.KEY, "[]")))
-
-
-def _artifacts(kinds: Mapping[str, str], side: Mapping[str, Any]) -> Artifacts:
-    artifacts = {}
-    for key, kind in kinds.items():
-        (described,) = side["artifacts"][key]["artifacts"]
-        artifacts[key] = [artifact := Artifact(kind, _local(described["uri"]))]
-        for name, value in described.get("metadata", {}).items():
-            stored = artifact.declared if name in DECLARED.get(kind, ()) else artifact.custom
-            # All our numbers are counts, which come back as floats.
-            stored[name] = int(value) if isinstance(value, float) else value
-    return artifacts
-
-
-def _metadata(artifact: Artifact) -> dict[str, Any]:
-    """Carries the ledger and the splits' names to the next pod, and to Kubeflow's lineage."""
-    found = artifact.custom | artifact.declared
-    return {k: v for k, v in found.items() if k not in _GROWING or len(v) <= _MAX_CHARACTERS}
-
-
-def _local(uri: str) -> str:
-    match = re.match(r"(\w+)://([^?]*)", uri)
-    return _LOCAL_COPIES[match[1]] + match[2] if match and match[1] in _LOCAL_COPIES else uri

@@ -1,6 +1,5 @@
 """What every step is: a function of its settings and of one execution."""
 
-import json
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -14,9 +13,6 @@ from fullcount.engine.user_modules import UserModule
 from fullcount.pipeline.artifact import Artifacts
 from fullcount.storage.digests import digest_of, file_digests
 from fullcount.storage.paths import scheme_of
-
-# Parameters that TFX writes as a proto's JSON, which it indents.
-_PROTOS = ("input_config", "output_config", "splits_config", "train_args", "eval_args")
 
 
 @dataclass(frozen=True)
@@ -99,15 +95,3 @@ class Settings:
     def code(self) -> dict[str, str]:
         """The digests of the modules' files."""
         return file_digests(file for module in self.modules() for file in module.files())
-
-
-def execution_properties(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Parameters as TFX passes and records them: numbers, text, and JSON for anything else."""
-
-    def encoded(key: str, value: Any) -> Any:
-        if key == "custom_config" or isinstance(value, dict | list | tuple):
-            return json.dumps(value, sort_keys=True, indent=2 if key in _PROTOS else None)
-        return int(value) if isinstance(value, bool) else value
-
-    found = {key: encoded(key, value) for key, value in parameters.items()}
-    return {key: value for key, value in found.items() if value is not None}

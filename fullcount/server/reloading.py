@@ -39,32 +39,32 @@ class Served:
 
 def in_folder(folder: Place) -> Iterator[Candidate]:
     """The versions, newest first, or else the folder itself."""
-    found = versions(folder)
-    first = next(found, folder)
+    pushed = versions(folder)
+    first = next(pushed, folder)
     yield Candidate(first.name if first.name.isdigit() else "1", first)
-    yield from (Candidate(own.name, own) for own in found)
+    yield from (Candidate(version.name, version) for version in pushed)
 
 
 class InConfig:
     """Its pushed versions or, while there are none, the model of the run that is in use."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._state, self._found = config, None, list[Candidate]()
+        self._config, self._state, self._in_use = config, None, list[Candidate]()
 
     def __call__(self) -> Iterable[Candidate]:
         config = self._config
         if config.push_to and last_version(to := place_of(config.push_to)):
             return in_folder(to)
-        from fullcount.pipeline.in_use import model_in_use
+        from fullcount.pipeline.history import model_in_use
+        from fullcount.pipeline.record import RECORDS_FOLDER
 
         state: Any = time.monotonic() // _SERVER_PAUSE_SECONDS
-        with suppress(OSError):
-            if not config.metadata.host:
-                file = config.output / METADATA_FILE
-                state = Slot(file).tag() if isinstance(file, Url) else file_state(str(file))
+        if not config.metadata.host:
+            file = config.output / METADATA_FILE  # A run that TFX launched is only there.
+            state = [*_states(config.output / RECORDS_FOLDER), _state_of(file)]
         if state != self._state:
-            self._found, self._state = [Candidate(*model_in_use(config))], state
-        return self._found
+            self._in_use, self._state = [Candidate(*model_in_use(config))], state
+        return self._in_use
 
 
 class Follower:
@@ -82,8 +82,8 @@ class Follower:
 
     def follow(self, stopped: threading.Event) -> None:
         assert self._loaded
-        is_far = isinstance(self._loaded[0].folder, Url)
-        while not stopped.wait(_SERVER_PAUSE_SECONDS if is_far else _PAUSE_SECONDS):
+        is_remote = isinstance(self._loaded[0].folder, Url)
+        while not stopped.wait(_SERVER_PAUSE_SECONDS if is_remote else _PAUSE_SECONDS):
             try:
                 self.refresh()
             except Exception as error:  # The model that is loaded must outlast any fault.
@@ -106,8 +106,6 @@ class Follower:
             with suppress(InputError):  # A graph may need a value in every column.
                 predictor([dict.fromkeys(predictor.inputs)])
         except Exception as error:
-            if isinstance(error, ModuleNotFoundError) and self._loaded is None:
-                raise
             self._faults[candidate], self.refused = (state, str(error)), self.refused + 1
             if self._loaded or len(list(self._candidates())) > 1:
                 notify(f"Version {candidate.version} is ignored: {error}")
@@ -116,7 +114,10 @@ class Follower:
         self._name = self._name or (predictor.listing or {}).get("name") or _UNNAMED
         self.served = Served(self._name, candidate.version, predictor)
         # A request may still be using the one before, whose tables load on first use.
-        self._copies = [*(own for own in self._copies if own != candidate.folder), candidate.folder]
+        self._copies = [
+            *(copy for copy in self._copies if copy != candidate.folder),
+            candidate.folder,
+        ]
         while len(self._copies) > 2:
             if isinstance(old := self._copies.pop(0), Url):
                 forget(mirrored(old))
@@ -127,10 +128,15 @@ class Follower:
         return True
 
 
+def _state_of(file: Place) -> Any:
+    with suppress(OSError):
+        return Slot(file).tag() if isinstance(file, Url) else file_state(str(file))
+    return None
+
+
 def _states(folder: Place) -> Iterator[Any]:
     if isinstance(folder, Url):
-        yield from ((name, own.version) for name, own in objects.find(folder).items())
+        yield from ((name, file.version) for name, file in objects.find(folder).items())
         return
     for path in sorted(serving_folder(folder).rglob("*")):
-        with suppress(OSError):
-            yield path.name, file_state(str(path))
+        yield path.name, _state_of(path)

@@ -1,4 +1,4 @@
-"""What a release offers to programs. It runs under release 1's code and under today's."""
+"""What a release offers to programs. It runs under each release's code and under today's."""
 
 import contextlib
 import importlib
@@ -53,3 +53,15 @@ def printed(*arguments):
             status = stop.code
     assert status == 0, arguments
     return out.getvalue()
+
+
+def config_keys():
+    """Every dotted key of a config. The table that lists them has moved between releases."""
+
+    def dotted(fields, prefix=""):
+        for key, kind in fields.items():
+            yield from dotted(kind, f"{prefix}{key}.") if type(kind) is dict else [prefix + key]
+
+    for home in ("pipeline.config_file", "config.loading", "orchestration.config"):
+        with contextlib.suppress(ModuleNotFoundError):
+            return list(dotted(importlib.import_module(f"fullcount.{home}")._FIELDS))

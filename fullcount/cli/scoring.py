@@ -1,8 +1,8 @@
-"""`fullcount predict`: scores raw files with the model that a pipeline has in use."""
+"""The commands that use a model: `predict` and `serve`."""
 
 import argparse
 from dataclasses import replace
-from importlib.util import find_spec
+from functools import partial
 
 from fullcount.cli import flags
 from fullcount.engine import Parallelism
@@ -16,7 +16,7 @@ from fullcount.storage.paths import Place, Url, output_place, place_of
 _NOT_FOR_SCORING = ("--types", "--exclude", "--on-bad-row", "--expected-rows")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def predict_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser, or_folder=True)
     parser.add_argument("input", metavar="INPUT", help="a file, folder or glob; needs no label")
     parser.add_argument("--to", required=True, metavar="FILE", help="a .csv or .parquet file")
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_read_options(parser, besides=_NOT_FOR_SCORING)
 
 
-def run(args: argparse.Namespace) -> None:
+def predict_command(args: argparse.Namespace) -> None:
     config = None if flags.names_folder(args) else flags.config_from(args)
     if config and would_list(config.input.path, output_place(args.to)):
         raise InputError(
@@ -43,15 +43,14 @@ def run(args: argparse.Namespace) -> None:
 
     configured = _options_for(args.input, config.input.options) if config else ReadOptions()
     options = flags.read_options_from(args, configured)
+    parallelism = _parallelism_of(config) if config else flags.parallelism_from(args, Parallelism())
     rows = predict(
         model,
         args.input,
         args.to,
         keep=args.keep,
         options=options,
-        parallelism=_parallelism_of(config)
-        if config
-        else flags.parallelism_from(args, Parallelism()),
+        parallelism=parallelism,
         raw_cells=args.raw_cells,
         explain=args.explain,
     )
@@ -59,19 +58,21 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _model_of(config: Config, run_id: str | None) -> Place:
-    if config.push_to and run_id is None and not find_spec("ml_metadata"):  # A slim install.
-        return place_of(config.push_to)
-    from fullcount.pipeline.in_use import model_in_use
+    from fullcount.pipeline.history import has_history, model_in_use
 
+    if config.push_to and run_id is None and not has_history(config):
+        return place_of(config.push_to)
     return model_in_use(config, run_id)[1]
 
 
 def _parallelism_of(config: Config) -> Parallelism:
     """Workers that share a store may share nothing else."""
-    own = config.parallelism
-    if own.is_local or own.temp_location or not isinstance(config.output, Url):
-        return own
-    return replace(own, beam_args=[*own.beam_args, f"--temp_location={config.output}"])
+    parallelism = config.parallelism
+    if parallelism.is_local or parallelism.temp_location or not isinstance(config.output, Url):
+        return parallelism
+    return replace(
+        parallelism, beam_args=[*parallelism.beam_args, f"--temp_location={config.output}"]
+    )
 
 
 def _options_for(path: str, trained_with: ReadOptions) -> ReadOptions:
@@ -80,9 +81,34 @@ def _options_for(path: str, trained_with: ReadOptions) -> ReadOptions:
     from fullcount.data.readers.streams import open_source
     from fullcount.data.readers.tables import find_input
 
-    found = sniff_format(open_source(find_input(path, quiet=True).files[0]))
-    if found in (None, trained_with.format):
+    format = sniff_format(open_source(find_input(path, quiet=True).files[0]))
+    if format in (None, trained_with.format):
         return trained_with
-    if found == "csv":
+    if format == "csv":
         return replace(trained_with, format=None)
     return ReadOptions(exclude=trained_with.exclude, date_order=trained_with.date_order)
+
+
+def serve_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_config(parser, or_folder=True)
+    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
+    parser.add_argument("--port", type=int, default=8080, help="default: 8080; 0 takes a free one")
+    limit = partial(parser.add_argument, type=int, metavar="N")
+    limit("--max-rows", default=50_000, help="in a request (default: 50,000)")
+    limit("--max-bytes", default=16 * 2**20, help="in a request's body (default: 16 MiB)")
+
+
+def serve_command(args: argparse.Namespace) -> None:
+    if min(args.max_rows, args.max_bytes) < 1 or not args.host:
+        raise InputError("--max-rows and --max-bytes must be at least 1, and --host not empty.")
+    config = None if flags.names_folder(args) else flags.config_from(args)
+
+    from fullcount.server.listener import serve
+    from fullcount.server.reloading import Follower, InConfig, in_folder
+    from fullcount.server.requests import Limits
+
+    if config:
+        follower = Follower(InConfig(config), config.name)
+    else:
+        follower = Follower(partial(in_folder, place_of(args.config).absolute()), None)
+    serve(follower, args.host, args.port, Limits(args.max_bytes, args.max_rows))
