@@ -51,13 +51,19 @@ tfx.orchestration.LocalDagRunner().run(
     tfx.dsl.Pipeline("shop", os.path.abspath("out"), store, nodes, beam_pipeline_args=flags)
 )
 """
+ON_BEAM = ', {"beam_args": ["--runner=FnApiRunner"]}'
 # What Beam, TFX and absl do to the process as they load, or first log, is theirs.
 BEAM = "import apache_beam"
 TFX = "from tfx import v1 as tfx; import absl.logging; absl.logging.warning('')"
 
 
 @pytest.mark.parametrize(
-    ("preamble", "use"), [(BEAM, STATISTICS), (TFX, COMPONENTS)], ids=["functions", "components"]
+    ("preamble", "use"),
+    [
+        pytest.param("", STATISTICS.replace(ON_BEAM, ""), id="functions"),
+        pytest.param(BEAM, STATISTICS, id="functions on Beam", marks=pytest.mark.tfx),
+        pytest.param(TFX, COMPONENTS, id="components", marks=pytest.mark.tfx),
+    ],
 )
 def test_nothing_is_changed_for_the_whole_process(tmp_path, monkeypatch, preamble, use):
     monkeypatch.delenv("TF_USE_LEGACY_KERAS")

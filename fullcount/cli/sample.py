@@ -170,7 +170,7 @@ def schema_problems(pinned: schema_pb2.Schema, sample: InputSample) -> list[str]
             may_widen = actual.type != schema_pb2.BYTES and feature.type != schema_pb2.INT
             if sample.is_whole or not may_widen:
                 problems.append(
-                    f"{name} is {name_of(feature.type)} there and {name_of(actual.type)} in the data. "
-                    "Correct the schema, or set `input.types`."
+                    f"{name} is {name_of(feature.type)} there and {name_of(actual.type)} in the "
+                    "data. Correct the schema, or set `input.types`."
                 )
     return problems

@@ -134,6 +134,10 @@ class Config:
         has_code = bool(self.transform.module_file or self.run_fn.module_file)
         return has_code if self.transform.graph is None else self.transform.graph
 
+    @property
+    def parallelisms(self) -> list[Parallelism]:
+        return [self.parallelism, *map(self.parallelism_of, self.overrides)]
+
     def parallelism_of(self, section: str | None) -> Parallelism:
         """A section's own settings, completed by the pipeline's."""
         return self.overrides.get(section or "", Parallelism()).completed_by(self.parallelism)
@@ -150,6 +154,8 @@ class Config:
                 require_extra("tfx", f"{key}: this")
             if self.metadata.host:
                 require_extra("metadata", "metadata: a server")
+        for parallelism in self.parallelisms:
+            parallelism.require_extras()
 
     @contextmanager
     def placing_errors(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from fullcount.engine import Parallelism
 from fullcount.errors import InputError, quote, refuse, suggestion
 from fullcount.evaluation.options import METRICS, EvaluationOptions
 from fullcount.features.spec import spec_problems
-from fullcount.model.options import TreeOptions
+from fullcount.model.options import REMOVED_KEYS, TreeOptions
 from fullcount.pipeline.config import (
     Config,
     InputConfig,
@@ -44,6 +44,7 @@ _PATHS = (
     *("input.path", "transform.module_file", "trainer.module_file"),
     *("validation.schema", "metadata.ssl_ca"),
 )
+_UPGRADE_STEPS = {f"trainer.{key}": step for key, step in REMOVED_KEYS.items()}
 _FIELDS: dict[str, Any] = {
     "name": str,
     "input": {"path": str, **field_types(ReadOptions), **_SQL_FIELDS},
@@ -71,7 +72,7 @@ def load_config(
         output: Replaces the config's `output`.
         needs_input: Also check that the input and the module files exist.
     """
-    reader, folder = FieldReader(), Path(path).absolute().parent
+    reader, folder = FieldReader(_UPGRADE_STEPS), Path(path).absolute().parent
     values = reader.section(_parse(Path(path)), _FIELDS)
     sections = {key: values.get(key, {}) for key, kind in _FIELDS.items() if isinstance(kind, dict)}
     for key in ("name", "input.path", "trainer.label", *["push.to"] * ("push" in values)):
@@ -225,8 +226,11 @@ def _place_problems(config: Config) -> Iterator[str]:
 
 def credential_problems(config: Config) -> Iterator[str]:
     """Beam's own would be recorded and compiled, and our workers would not use them."""
-    parallelisms = [config.parallelism, *config.overrides.values()]
-    flags = {arg.partition("=")[0] for parallelism in parallelisms for arg in parallelism.beam_args}
+    flags = {
+        arg.partition("=")[0]
+        for parallelism in config.parallelisms
+        for arg in parallelism.beam_args
+    }
     for flag in sorted(flags & _BEAM_CREDENTIALS) if isinstance(config.output, Url) else ():
         yield f"beam_args cannot hold {flag}. Give each machine AWS's variables, files or a role."
 

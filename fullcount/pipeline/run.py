@@ -106,7 +106,7 @@ def _check_before_reading(config: Config, run_id: str, pushes: bool) -> None:
 
 def _run_nodes(nodes: Mapping[str, Node], recorder: Recorder, cache: bool) -> None:
     config = recorder.history.config
-    needs_beam = any(p.needs_beam for p in (config.parallelism, *config.overrides.values()))
+    needs_beam = any(parallelism.needs_beam for parallelism in config.parallelisms)
     preloader = Preloader("Transform" in nodes and config.has_graph, needs_beam)
     count_slices = functools.cache(lambda: _count_slices(config, recorder.run))
     with POOL.kept(), closing(preloader):

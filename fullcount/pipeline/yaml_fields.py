@@ -24,7 +24,9 @@ def field_types(cls: type, besides: Collection[str] = ()) -> dict[str, Any]:
 class FieldReader:
     """`problems` holds (line, message) pairs, and `lines` the line of each dotted key read."""
 
-    def __init__(self) -> None:
+    def __init__(self, upgrade_steps: Mapping[str, str]) -> None:
+        """`upgrade_steps` say what to do in place of each key that was removed."""
+        self._upgrade_steps = upgrade_steps
         self.problems: list[tuple[int, str]] = []
         self.lines: dict[str, int] = {}
 
@@ -33,7 +35,9 @@ class FieldReader:
         values = {}
         for key, child in self._entries(node, prefix).items():
             name = prefix + key
-            if key not in fields:
+            if name in self._upgrade_steps:
+                self.report(f"{name}: {self._upgrade_steps[name]}")
+            elif key not in fields:
                 hint = suggestion(key, fields)
                 self.problems.append((self.lines[name], f"unknown key {quote(name)}. {hint}"))
             elif isinstance(fields[key], dict):
@@ -81,8 +85,10 @@ class FieldReader:
                 return _INVALID if _INVALID in items else items
             if origin in (dict, Mapping) and isinstance(node, yaml.MappingNode):
                 entries = self._entries(node, f"{name}.").items()
-                found = {key: self._value(item, inner[1], f"{name}.{key}") for key, item in entries}
-                return _INVALID if _INVALID in found.values() else found
+                values = {
+                    key: self._value(item, inner[1], f"{name}.{key}") for key, item in entries
+                }
+                return _INVALID if _INVALID in values.values() else values
             if choice in _NOUNS and isinstance(node, yaml.ScalarNode):
                 if choice is str:  # As written, so that NO, 007 and null stay what they say.
                     return node.value
@@ -103,9 +109,11 @@ class FieldReader:
         except (yaml.YAMLError, TypeError, ValueError):
             return self._wrong(node, name, "plain YAML, with any date in quotes")
 
-    def _wrong(self, node: Any, name: str, wanted: str) -> Any:
-        found = quote(node.value) if isinstance(node, yaml.ScalarNode) else f"a {node.id}"
-        self.problems.append((node.start_mark.line + 1, f"{name} must be {wanted}, not {found}."))
+    def _wrong(self, node: Any, name: str, expected: str) -> Any:
+        actual = quote(node.value) if isinstance(node, yaml.ScalarNode) else f"a {node.id}"
+        self.problems.append(
+            (node.start_mark.line + 1, f"{name} must be {expected}, not {actual}.")
+        )
         return _INVALID
 
 

@@ -15,6 +15,10 @@ PATTERNS = {"train": "*.csv", "eval": "e*"}
 MODULE, PINNED = {"module_file": "given"}, {"schema": "given"}
 
 
+def needing_tfx(*case):
+    return pytest.param(*case, marks=pytest.mark.tfx)
+
+
 def write_config(folder, given="", rows=ROWS, **sections):
     (folder / "trips.csv").write_text(rows)
     (folder / "given").write_text(given)
@@ -44,14 +48,24 @@ def write_config(folder, given="", rows=ROWS, **sections):
         ({"validation": PINNED}, "feature {nam: 'x'}", "given, line 1: not a schema"),
         ({"validation": PINNED}, SCHEMA % "city", "'city' is FLOAT there and BYTES in the data"),
         ({"validation": PINNED}, SCHEMA % "miles", "requires 'miles', which the data lacks"),
-        ({"transform": MODULE}, "x = 1\ndef f(:\n", "given, line 2: SyntaxError"),
-        ({"transform": MODULE}, "import absent\n", "given, line 1: ModuleNotFoundError"),
-        ({"transform": MODULE}, "x = 1\n", "no function named preprocessing_fn"),
-        ({"transform": MODULE}, FUNCTION % "'tip': inputs['tips']", "lacks it. Did you mean 'tip'"),
-        ({"transform": MODULE}, FUNCTION % "'tips': inputs['tip']", "no output 'tip' to use as"),
-        ({"transform": MODULE}, FUNCTION % "'tip': inputs['city'] * 2.5", "given, line 3: "),
-        ({"transform": MODULE}, FUNCTION % "**inputs", "Trees need numbers, which 'city'"),
-        ({"trainer": MODULE}, "x = 1\n", "no function named run_fn"),
+        needing_tfx({"transform": MODULE}, "x = 1\ndef f(:\n", "given, line 2: SyntaxError"),
+        needing_tfx({"transform": MODULE}, "import absent\n", "given, line 1: ModuleNotFoundError"),
+        needing_tfx({"transform": MODULE}, "x = 1\n", "no function named preprocessing_fn"),
+        needing_tfx(
+            {"transform": MODULE},
+            FUNCTION % "'tip': inputs['tips']",
+            "lacks it. Did you mean 'tip'",
+        ),
+        needing_tfx(
+            {"transform": MODULE}, FUNCTION % "'tips': inputs['tip']", "no output 'tip' to use as"
+        ),
+        needing_tfx(
+            {"transform": MODULE}, FUNCTION % "'tip': inputs['city'] * 2.5", "given, line 3: "
+        ),
+        needing_tfx(
+            {"transform": MODULE}, FUNCTION % "**inputs", "Trees need numbers, which 'city'"
+        ),
+        needing_tfx({"trainer": MODULE}, "x = 1\n", "no function named run_fn"),
     ],
 )
 def test_each_mistake_is_named_and_nothing_is_written(tmp_path, capsys, sections, given, message):
@@ -66,8 +80,10 @@ def test_each_mistake_is_named_and_nothing_is_written(tmp_path, capsys, sections
     [
         ({}, "", "from 2 features; classification into '0', '1', '2'"),
         ({"validation": PINNED}, SCHEMA % "fare", "schema: 2 features"),
-        ({"transform": MODULE}, GOOD, "preprocessing_fn returns 2 features"),
-        ({"trainer": MODULE}, "def run_fn(args):\n    raise SystemExit\n", "run_fn is defined"),
+        needing_tfx({"transform": MODULE}, GOOD, "preprocessing_fn returns 2 features"),
+        needing_tfx(
+            {"trainer": MODULE}, "def run_fn(args):\n    raise SystemExit\n", "run_fn is defined"
+        ),
     ],
 )
 def test_a_sound_config_passes(tmp_path, capsys, sections, given, message):
@@ -75,6 +91,7 @@ def test_a_sound_config_passes(tmp_path, capsys, sections, given, message):
     assert message in capsys.readouterr().out
 
 
+@pytest.mark.tfx
 def test_gaps_beyond_the_sample_do_not_fail_a_sound_function(tmp_path, capsys, monkeypatch):
     function = FUNCTION % "'tip': inputs['tip'], 'fare': tf.sparse.to_dense(inputs['fare'])"
     config = write_config(tmp_path, function, ROWS + ",a,1\n", transform=MODULE)

@@ -1,6 +1,5 @@
 """One job as a config and as a TFX pipeline: the same artifacts, and the same lineage."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -15,6 +14,8 @@ from fullcount.components.local import run_local
 from fullcount.pipeline.artifact import read_values
 from fullcount.pipeline.config_file import load_config
 from fullcount.pipeline.history import History
+from fullcount.pipeline.mlmd_import import runs_in_store
+from fullcount.pipeline.summary import summarize
 from fullcount.statistics.files import read_schema
 from tests.support import COMPONENTS, results_of, write_project
 
@@ -46,8 +47,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def plain(folder):
     assert main(["run", str(folder / "shop.yaml")]) == 0
-    history = History.of(load_config(folder / "shop.yaml"))
-    return history, history.run_ids()[0]
+    return MetadataStore(connection(folder / "out")), History(
+        load_config(folder / "shop.yaml")
+    ).runs[0]
 
 
 @pytest.fixture(scope="module")
@@ -76,13 +78,18 @@ def adapted(folder):
     evaluator = Evaluator(rows.outputs["examples"], model, slices=["visits"])
     pusher = Pusher(model, evaluator.outputs["blessing"], to=folder / "tfx-serving", name="shop")
     nodes = [rows, statistics, schema, validator, transform, trainer, evaluator, pusher]
-    summary = run_in_tfx(folder / "tfx", nodes)
-    return History(MetadataStore(connection(folder / "tfx")), "shop"), summary["run_id"]
+    run_in_tfx(folder / "tfx", nodes)
+    store = MetadataStore(connection(folder / "tfx"))
+    return store, runs_in_store(store, "shop")[0]
 
 
 def summary_of(run):
-    history, run_id = run
-    return history.summary(run_id)
+    return summarize(run[1])
+
+
+def execution_of(run, name):
+    store, record = run
+    return next(e for e in store.get_executions() if e.name == record.steps[name].execution)
 
 
 def outputs_of(run, node):
@@ -113,14 +120,19 @@ def test_the_schema_and_the_anomalies_are_stocks(plain, adapted):
 
 def lineage_of(run, name):
     """A node's records, without IDs, times and paths."""
-    history, run_id = run
-    store, nodes = history.store, history.nodes(run_id)
-    makers = {a.id: (n, key) for n, node in nodes.items() for key, a in node.outputs.items()}
-    node = nodes[name]
-    contexts = store.get_contexts_by_execution(node.execution.id)
+    (store, record), execution = run, execution_of(run, name)
+    stored = {artifact.uri: artifact for artifact in store.get_artifacts()}
+    makers = {
+        stored[output.uri].id: (step.step, key)
+        for step in record.attempts
+        for key, output in step.outputs.items()
+    }
+    contexts = store.get_contexts_by_execution(execution.id)
+    events = store.get_events_by_execution_ids([execution.id])
     named = {c.type: c.name if c.type in ("pipeline", "node") else None for c in contexts}
     artifacts = {}
-    for key, artifact in node.outputs.items():
+    for key, output in record.steps[name].outputs.items():
+        artifact = stored[output.uri]
         kind = store.get_artifact_type(artifact.type)
         artifacts[key] = {
             "type": (kind.name, kind.base_type, dict(kind.properties)),
@@ -131,10 +143,10 @@ def lineage_of(run, name):
             "folder": Path(artifact.uri).parts[-3:-1],
         }
     return {
-        "state": Execution.State.Name(node.execution.last_known_state),
+        "state": Execution.State.Name(execution.last_known_state),
         "contexts": named,
         "events": sorted(
-            (Event.Type.Name(e.type), str(e.path), makers[e.artifact_id]) for e in node.events
+            (Event.Type.Name(e.type), str(e.path), makers[e.artifact_id]) for e in events
         ),
         "artifacts": artifacts,
     }
@@ -156,8 +168,8 @@ def test_the_lineage_of_stock_nodes_lacks_only_our_own_properties(plain, adapted
 @pytest.mark.parametrize("node", [*COMPONENTS, "Evaluator"])
 def test_executions_have_the_same_type_and_parameters(plain, adapted, node):
     def described(run):
-        execution = run[0].nodes(run[1])[node].execution
-        kind = run[0].store.get_execution_type(execution.type)
+        execution = execution_of(run, node)
+        kind = run[0].get_execution_type(execution.type)
         parameters = read_values(execution.custom_properties)
         return kind.name, kind.base_type, {k: v for k, v in parameters.items() if k[:2] != "__"}
 
@@ -167,8 +179,6 @@ def test_executions_have_the_same_type_and_parameters(plain, adapted, node):
 def test_a_stock_resolver_finds_the_artifacts_and_stock_components_read_them(tmp_path):
     config = write_project(tmp_path, 500)
     assert main(["run", str(config), "--until", "StatisticsGen"]) == 0
-    history = History.of(load_config(config))
-    (run_id,) = history.run_ids()
     kinds = tfx.types.standard_artifacts
     latest = tfx.dsl.Resolver(
         strategy_class=tfx.dsl.experimental.LatestArtifactStrategy,
@@ -178,10 +188,11 @@ def test_a_stock_resolver_finds_the_artifacts_and_stock_components_read_them(tmp
     schema = tfx.components.SchemaGen(latest.outputs["statistics"])
     again = StatisticsGen(latest.outputs["examples"]).with_id("again")
     later = run_in_tfx(tmp_path / "out", [latest, schema, again])
-    made = history.nodes(run_id)["StatisticsGen"].outputs["statistics"]
-    events = history.nodes(later["run_id"])["SchemaGen"].events
-    assert [event.artifact_id for event in events if event.type == Event.INPUT] == [made.id]
+    ours, theirs = History(load_config(config)).runs
+    statistics = ours.steps["StatisticsGen"].outputs["statistics"]
+    assert theirs.run_id == later["run_id"]
+    assert theirs.steps["SchemaGen"].inputs == {"statistics": [statistics.uri]}
     features = read_schema(later["components"]["SchemaGen"]["artifacts"]["schema"]).feature
     assert {feature.name for feature in features} == {"visits", "price", "town", "bought"}
     assert later["components"]["again"]["rows_in"] == 500
-    assert json.loads(made.properties["split_names"].string_value) == ["train", "eval"]
+    assert statistics.splits == ["train", "eval"]

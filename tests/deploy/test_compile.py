@@ -130,10 +130,10 @@ def test_the_password_is_required_and_is_not_logged(tmp_path, monkeypatch, caplo
     metadata = MetadataConfig(**SERVER, port=free_port())
     monkeypatch.delenv("SECRET", raising=False)
     with pytest.raises(InputError, match="is not set"):
-        open_store(metadata, tmp_path)
+        open_store(metadata, tmp_path / "metadata.sqlite")
     monkeypatch.setenv("SECRET", 'hun"ter2')
     with caplog.at_level(logging.DEBUG), pytest.raises(InputError, match="refused") as raised:
-        open_store(metadata, tmp_path)
+        open_store(metadata, tmp_path / "metadata.sqlite")
     assert "ter2" not in caplog.text + str(raised.value)
 
 

@@ -11,14 +11,16 @@ import pandas as pd
 import pytest
 
 from fullcount.cli import main
-from tests.support import results_of, write_config, write_project
+from tests.support import WITH_MODULE, results_of, write_config, write_project
 
 ROWS = 3000
 
 
 @pytest.fixture
-def config(tmp_path_factory):
-    config = write_project(tmp_path_factory.mktemp("cache é"), ROWS)
+def config(tmp_path_factory, request):
+    """A test that is marked `tfx` gets a module file."""
+    sections = WITH_MODULE if request.node.get_closest_marker("tfx") else {}
+    config = write_project(tmp_path_factory.mktemp("cache é"), ROWS, **sections)
     assert main(["run", str(config)]) == 0
     return config
 
@@ -36,7 +38,7 @@ def command(config, capfd):
 
 
 def ran(summary):
-    return [name for name, own in summary["components"].items() if not own["cached"]]
+    return [name for name, step in summary["components"].items() if not step["cached"]]
 
 
 def replace_keeping_size_and_time(path, old, new):
@@ -50,7 +52,8 @@ def artifact(summary, component, key):
     return Path(summary["components"][component]["artifacts"][key])
 
 
-def test_other_workers_and_a_touched_file_rerun_nothing_and_import_no_tfx(config, command):
+@pytest.mark.parametrize("way", ["features", pytest.param("module", marks=pytest.mark.tfx)])
+def test_other_workers_and_a_touched_file_rerun_nothing_and_import_no_tfx(config, command, way):
     (first,) = command("runs", "--json")
     (config.parent / "data" / "shop.csv").touch()
     (config.parent / "modules" / "unrelated.py").write_text("x = 1")
@@ -77,6 +80,7 @@ def test_a_setting_reruns_only_its_step(config, command):
     assert ran(command("run", "--json")) == []
 
 
+@pytest.mark.tfx
 def test_a_helper_outside_the_module_folder(config, command):
     replace_keeping_size_and_time(config.parent / "library" / "shop_rules.py", b"8", b"3")
     summary = command("run", "--json")
@@ -95,6 +99,7 @@ def test_data_with_the_same_size_and_time(config, command):
     assert sum((pd.read_parquet(s)["town"] == "Oslo1").sum() for s in folder.glob("Split-*")) == 1
 
 
+@pytest.mark.tfx
 def test_deleted_and_altered_artifact_files_are_made_again(config, command, capfd):
     before = command("runs", "--json")[-1]
     expected = results_of(before)
@@ -114,6 +119,7 @@ def test_deleted_and_altered_artifact_files_are_made_again(config, command, capf
     assert results_of(after) == expected
 
 
+@pytest.mark.tfx
 def test_lineage_names_files_rows_code_and_settings(config, command):
     replace_keeping_size_and_time(config.parent / "data" / "shop.csv", b"town1,", b"Oslo1,")
     command("run")
@@ -138,7 +144,7 @@ def test_clean_keeps_what_the_last_run_uses(config, command):
     assert "Would remove" in command("clean", "--dry-run")
     assert folders() == before
     command("clean")
-    used = {Path(uri) for own in last["components"].values() for uri in own["artifacts"].values()}
+    used = {Path(uri) for step in last["components"].values() for uri in step["artifacts"].values()}
     assert folders() == used < before
     runs = command("runs", "--json")
     assert (runs[0]["cleaned"], runs[-1]["cleaned"]) == (True, False)
@@ -167,6 +173,7 @@ def test_no_cache_and_single_nodes(config, command, capfd):
     )
 
 
+@pytest.mark.tfx
 def test_a_python_pipeline_with_tfx_s_cache(tmp_path):
     from tfx import v1 as tfx
 
@@ -204,6 +211,7 @@ def test_a_python_pipeline_with_tfx_s_cache(tmp_path):
     assert run(2, enable_cache=False) == ["ExampleGen"]
 
 
+@pytest.mark.tfx
 def test_a_config_run_writes_no_analyzer_cache(config, command):
     (summary,) = command("runs", "--json")
     assert "updated_analyzer_cache" not in summary["components"]["Transform"]["artifacts"]

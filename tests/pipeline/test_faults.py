@@ -11,7 +11,7 @@ import pytest
 
 from fullcount.cli import main
 from fullcount.data.manifest import listed_files
-from tests.support import COMPONENTS, Command, results_of, write_project
+from tests.support import COMPONENTS, WITH_MODULE, Command, results_of, write_project
 
 SEED = 20
 
@@ -21,14 +21,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("kill", range(metafunc.config.getoption("kills")))
 
 
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param({}, id="features"),
+        pytest.param(WITH_MODULE, id="module", marks=pytest.mark.tfx),
+    ],
+)
+def config(tmp_path_factory, request):
     return write_project(
         tmp_path_factory.mktemp("faults"),
         80_000,
         examples={"num_files": 6},
         parallelism={"workers": 2},
         trainer={"label": "bought", "trees": 30, "params": {"subsample": 0.8}},
+        **request.param,
     )
 
 
@@ -80,13 +87,13 @@ def test_a_kill_at_a_random_moment(kill, config, undisturbed, tmp_path, capsys):
     assert killed["status"] == "interrupted"
     notes = assert_recovers(config, output, tmp_path / "logs", undisturbed)
     killed, rerun = runs_in(config, output, capsys)
-    finished = [name for name, own in killed["components"].items() if own["state"] == "complete"]
+    finished = [name for name, step in killed["components"].items() if step["state"] == "complete"]
     assert all(rerun["components"][name]["cached"] for name in finished)
     published = {
         uri
         for run in (killed, rerun)
-        for own in run["components"].values()
-        for uri in own["artifacts"].values()
+        for step in run["components"].values()
+        for uri in step["artifacts"].values()
     }
     assert set(map(str, output.glob("[A-Z]*/[!.]*/*"))) == published
     continued = [line for line in notes.splitlines() if "ontinuing" in line]
@@ -128,7 +135,7 @@ def small_disk(tmp_path):
 def test_a_full_disk_is_named_and_the_run_continues(config, undisturbed, small_disk, tmp_path):
     disk, resize = small_disk
     notes = ""
-    for size in ("100k", "1200k", "2m", "3m"):  # Full in the metadata store, then further on.
+    for size in ("100k", "1200k", "2m", "3m"):  # Full at the first step, then further on.
         resize(size)
         victim = start(config, disk / "out", tmp_path / "logs")
         assert victim.wait() == 1, victim.notes

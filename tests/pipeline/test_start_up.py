@@ -4,7 +4,12 @@ import json
 import subprocess
 import sys
 
-from tests.support import write_project
+import pytest
+
+from tests.support import WITH_MODULE, write_project
+
+# Only there could a run load them.
+pytestmark = pytest.mark.tfx
 
 RUN_FN = """
 import pathlib
@@ -44,13 +49,15 @@ def packages(modules):
 
 
 def test_the_steps_before_transform_load_neither_tensorflow_nor_tfx_nor_beam(tmp_path):
-    found = imports_of("run", write_project(tmp_path, 100), "--until", "ExampleValidator")
-    assert packages(found["loaded"]) & {"tensorflow", "tfx", "apache_beam"} == set()
+    imports = imports_of(
+        "run", write_project(tmp_path, 100, **WITH_MODULE), "--until", "ExampleValidator"
+    )
+    assert packages(imports["loaded"]) & {"tensorflow", "tfx", "apache_beam"} == set()
 
 
 def test_features_load_neither_tensorflow_nor_tfx_to_check_run_or_predict(tmp_path):
     sql = {"path": "data", "derive": {"each": "price / visits"}, "where": "price > 1"}
-    config = write_project(tmp_path, 100, transform={}, features="auto", input=sql)
+    config = write_project(tmp_path, 100, input=sql)
     scoring = ["predict", config, tmp_path / "data", "--to", tmp_path / "scores.csv"]
     for arguments in ["check", config], ["run", config], scoring:
         loaded = packages(imports_of(*arguments)["loaded"])
@@ -60,11 +67,11 @@ def test_features_load_neither_tensorflow_nor_tfx_to_check_run_or_predict(tmp_pa
 def test_tensorflow_loads_beside_the_early_steps_and_tfx_never_does(tmp_path):
     (tmp_path / "model.py").write_text(RUN_FN)
     trainer = {"label": "bought", "module_file": "model.py"}
-    found = imports_of("run", write_project(tmp_path, 100, trainer=trainer))
-    assert "tensorflow" in found["preload"]
-    assert "tfx" not in packages(found["loaded"])
+    imports = imports_of("run", write_project(tmp_path, 100, trainer=trainer, **WITH_MODULE))
+    assert "tensorflow" in imports["preload"]
+    assert "tfx" not in packages(imports["loaded"])
     # Two threads that import the same package can deadlock.
-    shared = packages(found["preload"]) & packages(found.get("steps", ()))
+    shared = packages(imports["preload"]) & packages(imports.get("steps", ()))
     assert shared - {"fullcount", *sys.stdlib_module_names} == set()
     (written,) = tmp_path.glob("out/Trainer/model/*/Format-Serving/files")
     assert written.read_text().endswith("/Split-train/*")

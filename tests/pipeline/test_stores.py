@@ -95,15 +95,19 @@ def made(summary):
     for component in summary["components"].values():
         for key, uri in component["artifacts"].items():
             files = places.contents(uri).items()
-            found[key] = {name: any(p in name for p in COMPARED) and own for name, own in files}
+            found[key] = {
+                name: any(p in name for p in COMPARED) and digest for name, digest in files
+            }
     return found
 
 
 def cached(summary):
-    return {name for name, own in summary["components"].items() if own["cached"]}
+    return {name for name, step in summary["components"].items() if step["cached"]}
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.tfx] * (case == "module")) for case in CASES]
+)
 def test_workers_that_share_only_the_store_give_the_local_result(
     tmp_path, root, far_workers, monkeypatch, small_units, case
 ):
@@ -143,11 +147,12 @@ def test_every_command_works_from_the_config_alone(tmp_path, s3):
     s3.requests.clear()
     first = run(config)
     assert 0 <= len(s3.requests) - first["store"]["requests"] < 25
-    puts = [path for method, path, _ in s3.requests if method == "PUT" and "/examples/1/" in path]
+    examples = first["components"]["ExampleGen"]["artifacts"]["examples"].removeprefix("s3:/")
+    puts = [path for method, path, _ in s3.requests if method == "PUT" and f"{examples}/" in path]
     assert puts[-1].endswith("_fullcount.json") and len(puts) > 2
     second = run(job(tmp_path, root, rows[:400].assign(visits=9), evaluation=gate))
     assert second["evaluation"]["baseline"]["run_id"] == first["run_id"]
-    assert ("drift", "visits") in {(own["kind"], own["feature"]) for own in second["findings"]}
+    assert ("drift", "visits") in {(f["kind"], f["feature"]) for f in second["findings"]}
     assert (first["pushed"], second["pushed"]) == (f"{root}-pushed/1", f"{root}-pushed/2")
     assert first["run_id"] in printed("compare", config, first["run_id"], second["run_id"])
     assert f"model: {root}/Trainer/model/" in printed("lineage", config)
@@ -213,16 +218,15 @@ def test_a_local_output_copied_into_a_store_keeps_its_runs_and_cache(tmp_path, s
         assert summary["components"]["Trainer"]["artifacts"]["model"].startswith(root)
 
 
-def test_metadata_that_another_run_has_replaced_is_not_overwritten(tmp_path, root):
+def test_a_record_that_another_run_has_replaced_is_not_overwritten(tmp_path, root):
     run(config := job(tmp_path, root), "--until=ExampleGen")
-    stale = History.of(load_config(config))
-    run(config, "--until=ExampleGen")
-    context = stale.context(stale.run_ids()[0])
-    context.custom_properties["late"].int_value = 1
-    stale.store.put_contexts([context])
+    stale, other = History(load_config(config)), History(load_config(config))
+    other.runs[0].error = "first"
+    other.save(other.runs[0])
+    stale.runs[0].error = "late"
     with pytest.raises(LockLost):
-        stale.commit()
-    assert len(History.of(load_config(config)).run_ids()) == 2
+        stale.save(stale.runs[0])
+    assert History(load_config(config)).runs[0].error == "first"
 
 
 def test_a_push_that_was_cut_off_is_no_version_and_two_at_once_get_two(tmp_path, root, monkeypatch):
@@ -252,7 +256,7 @@ def test_a_push_that_was_cut_off_is_no_version_and_two_at_once_get_two(tmp_path,
     assert objects.find(root / "2")
     monkeypatch.setattr(versions, "ABANDONED_SECONDS", -1)
     versions.remove_abandoned(root)
-    assert [own for own in "1234" if objects.find(root / own)] == ["1", "3", "4"]
+    assert [name for name in "1234" if objects.find(root / name)] == ["1", "3", "4"]
 
 
 @pytest.mark.parametrize(

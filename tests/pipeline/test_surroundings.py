@@ -19,9 +19,9 @@ from fullcount import InputError
 from fullcount.cli import main
 from fullcount.data.ingest import run as ingesting
 from fullcount.model.training import trainer
-from fullcount.pipeline.steps import transform
+from fullcount.pipeline.steps import transform_run
 from tests.compatibility.surface import printed
-from tests.support import shop_rows, write_project
+from tests.support import WITH_MODULE, shop_rows, write_project
 
 ROWS = 1500
 READS_A_FILE = """
@@ -63,7 +63,7 @@ def test_an_output_folder_works_elsewhere_and_leaves_the_original_alone(tmp_path
     assert json.loads(printed("lineage", *flags, "--json"))["model"].startswith(str(there))
     printed("predict", *flags, tmp_path / "data", "--to", tmp_path / "scores.csv")
     again = run(*flags)
-    assert all(own["cached"] for own in again["components"].values())
+    assert all(step["cached"] for step in again["components"].values())
     assert again["metrics"] == first["metrics"]
     assert str(tmp_path / "out") not in json.dumps(again)
     printed("clean", *flags, "--keep", 0)
@@ -81,11 +81,12 @@ def test_interrupted_work_that_was_copied_does_not_lean_on_the_original(tmp_path
 
 
 @pytest.mark.parametrize("changes", [False, True])
+@pytest.mark.tfx
 def test_transform_continues_only_with_the_same_graph(tmp_path, monkeypatch, capfd, changes):
-    config = write_project(tmp_path, ROWS)
+    config = write_project(tmp_path, ROWS, **WITH_MODULE)
     (tmp_path / "modules" / "shop.py").write_text(READS_A_FILE)
     (tmp_path / "modules" / "towns.txt").write_text("town1")
-    fail_once(monkeypatch, transform, "publish_examples")
+    fail_once(monkeypatch, transform_run, "publish_examples")
     assert main(["run", str(config)]) == 2
     (tmp_path / "modules" / "towns.txt").write_text("town2" if changes else "town1")
     examples = run(config, "--memory", "2GB")["components"]["Transform"]["artifacts"]
@@ -99,16 +100,14 @@ def test_less_memory_keeps_the_finished_steps_and_units(tmp_path, monkeypatch, c
     fail_once(monkeypatch, trainer, "evaluate")
     assert main(["run", str(config), "--memory", "8GB"]) == 2
     components = run(config, "--memory", "3GB")["components"]
-    assert [name for name, own in components.items() if not own["cached"]] == ["Trainer"]
+    assert [name for name, step in components.items() if not step["cached"]] == ["Trainer"]
     assert "Reading examples: continuing" in capfd.readouterr().err
     assert not run(config, "--memory", "9GB")["components"]["StatisticsGen"]["cached"]
 
 
 def test_an_empty_extra_split_goes_through_every_step(tmp_path):
     splits = {"none": 1, "train": 2000, "eval": 1000}
-    config = write_project(
-        tmp_path, 60, splits=splits, transform={}, validation={"stop_on": ["anomalies"]}
-    )
+    config = write_project(tmp_path, 60, splits=splits, validation={"stop_on": ["anomalies"]})
     summary = run(config)
     assert summary["status"] == "complete"
     assert not [finding for finding in summary["findings"] if finding["split"] == "none"]
@@ -172,8 +171,9 @@ def test_a_file_size_limit_is_a_short_error(tmp_path, limit):
 
 
 def test_kernels_load_and_compile_where_nothing_can_be_written(tmp_path):
-    (tmp_path / "own.py").write_text(
-        "from fullcount.engine.kernels.compiler import kernel\n@kernel\ndef twice(n):\n    return 2 * n\n"
+    (tmp_path / "doubling.py").write_text(
+        "from fullcount.engine.kernels.compiler import kernel\n"
+        "@kernel\ndef twice(n):\n    return 2 * n\n"
     )
     script = """
 import tempfile
@@ -181,10 +181,10 @@ from numba.core import caching
 def read_only(*_, **__):
     raise OSError(30, "Read-only file system")
 tempfile.TemporaryFile = caching.IndexDataCacheFile._open_for_write = read_only
-import own, pyarrow as pa
-from fullcount.kernels.hashing import _hash_all, hash_bytes
+import doubling, pyarrow as pa
+from fullcount.engine.kernels.hashing import _hash_all, hash_bytes
 hash_bytes(pa.array(["a"]))
-print(own.twice(21), sum(_hash_all.stats.cache_hits.values()))
+print(doubling.twice(21), sum(_hash_all.stats.cache_hits.values()))
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
