@@ -40,6 +40,7 @@ def ours(
     """The Trainer's work. A run with `features` has not loaded TensorFlow."""
     from fullcount import Parallelism
     from fullcount.data.examples import open_examples
+    from fullcount.evaluation.eval_predictions import score_eval
     from fullcount.model.options import TreeOptions
     from fullcount.model.training.job import TreeJob
     from fullcount.model.training.trainer import train_trees
@@ -57,7 +58,8 @@ def ours(
         train, held_out = ([open_examples(examples).dataset(own)] for own in ("train", "eval"))
         settings, schema = TreeOptions("label", **options), read_schema(examples.parent / "schema")
         described = TreeJob(train, held_out, settings, output, output, output / "work", schema)
-        report = train_trees(described, Parallelism(workers, memory, beam_args=beam_args))[1]
+        parallelism = Parallelism(workers, memory, beam_args=beam_args)
+        report = train_trees(described, parallelism, score_eval)[1]
         files = (own for own in (output / "work").rglob("*") if own.is_file())
         return {
             **{key: report[key] for key in ("method", "trees")},

@@ -13,9 +13,9 @@ from fullcount.engine import Parallelism
 from fullcount.engine.kernels.hash_table import count_integers, count_values
 from fullcount.engine.kernels.packing import Packer
 from fullcount.engine.kernels.selection import reordered
+from fullcount.evaluation.eval_predictions import score_eval
 from fullcount.evaluation.metrics import Measure
 from fullcount.evaluation.options import EvaluationOptions
-from fullcount.evaluation.ranking import RankingUnit, Run, rank, sorted_records
 from fullcount.evaluation.slices import draft_slicer
 from fullcount.model.options import TreeOptions
 from fullcount.model.row_encoder import warm_up_scoring
@@ -58,25 +58,19 @@ def warm_up() -> None:
 
 
 def _evaluate() -> None:
-    labels, weights, slices = np.arange(2), np.ones(2, np.float32), np.zeros((2, 1), np.uint32)
-    amounts, classes, chances = Measure(1, 0), Measure(1, 2), np.eye(2, dtype=np.float32)
-    amounts.add(amounts.zeros(), np.ones(2), np.ones(2), weights, slices)
-    classes.add(classes.zeros(), labels, chances, weights, slices)
-    rows = pa.record_batch([labels], ["n"])
+    """What the Trainer's metrics of classes have not reached: a regression's, and slices."""
+    regression, values = Measure(1, 0), np.ones(2)
+    weights, slices = np.ones(2, np.float32), np.zeros((2, 1), np.uint32)
+    regression.add(regression.zeros(), values, values, weights, slices)
+    rows = pa.record_batch([np.arange(2)], ["n"])
     draft_slicer(EvaluationOptions(["n"]), rows, {}).cells(rows)
-    with work_area() as folder:
-        sorted_records(chances[0], labels == 1, weights, slices).tofile(folder / "run")
-        runs = [Run(folder / "run", 0, 2)]
-        rank(RankingUnit("", "", 0, runs=runs, slicings=1, slices=1, totals=(1, 1)))
 
 
 def _stream_trees(examples: Path, folder: Path) -> None:
-    options, rows = (
-        TreeOptions("n", "classification", 2, method="streaming"),
-        open_examples(examples),
-    )
-    job = TreeJob([rows.dataset("all")], [], options, folder, folder, folder)
-    train_trees(job, Parallelism(workers=1))
+    options = TreeOptions("n", "classification", 2, method="streaming")
+    rows = [open_examples(examples).dataset("all")]
+    job = TreeJob(rows, rows, options, folder, folder, folder)
+    train_trees(job, Parallelism(workers=1), score_eval)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from tfx.dsl.components.base import base_beam_component, executor_spec
 from tfx.types import standard_artifacts, standard_component_specs
 
 from fullcount.components import base
+from fullcount.components.trainer import Trainer
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, refuse, require_known
 from fullcount.evaluation.options import EvaluationOptions
@@ -39,7 +40,10 @@ class Evaluator(base_beam_component.BaseBeamComponent):
 
     SPEC_CLASS = base.extended(
         standard_component_specs.EvaluatorSpec,
-        {"transform_graph": standard_artifacts.TransformGraph},
+        {
+            "transform_graph": standard_artifacts.TransformGraph,
+            "model_run": standard_artifacts.ModelRun,
+        },
         options=str,
         label=str,
     )
@@ -69,11 +73,15 @@ class Evaluator(base_beam_component.BaseBeamComponent):
             raise InputError('Evaluator: example_splits must be a list, such as ["eval"].')
         refuse("Evaluator", (chosen := EvaluationOptions(**options)).problems())
         settings = EvaluatorSettings(chosen, label, list(dict.fromkeys(example_splits or ["eval"])))
+        # Our Trainer has scored eval already. The step checks that those are the same rows.
+        trainer: Any = getattr(model, "producer_component", None)
+        has_scores = isinstance(trainer, Trainer) and trainer.trains_trees
         spec = self.SPEC_CLASS(
             examples=examples,
             model=model,
             baseline_model=baseline_model,
             transform_graph=transform_graph,
+            model_run=trainer.outputs["model_run"] if has_scores else None,
             **base.own_parameters(parallelism, **settings.parameters()),
             **base.channels(settings.outputs()),
         )

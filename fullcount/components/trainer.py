@@ -113,6 +113,7 @@ class Trainer(base_beam_component.BaseBeamComponent):
             **counts,
         )
         super().__init__(spec=spec, custom_executor_spec=custom_executor_spec)
+        self.trains_trees = not has_code
 
 
 def _tree_problems(options: TreeOptions, custom_config: Any, args: Sequence[Any]) -> list[str]:

@@ -12,12 +12,21 @@ import numpy as np
 
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt
 from fullcount.errors import InputError, listing, refuse
+from fullcount.evaluation.eval_predictions import StoredScores
 from fullcount.evaluation.gate import judge
 from fullcount.evaluation.labels import UNKNOWN_CLASS, Labelled, Labeller
-from fullcount.evaluation.metrics import BINS, Measure
+from fullcount.evaluation.metrics import BINS, Measure, center_of
 from fullcount.evaluation.models import Aligned, Model, Trees, open_model, target_of
 from fullcount.evaluation.options import EvaluationOptions
-from fullcount.evaluation.scoring import BASELINE, MODEL, Measured, ScoredModel, Scoring, measure
+from fullcount.evaluation.scoring import (
+    BASELINE,
+    MODEL,
+    Measured,
+    ScoredModel,
+    Scoring,
+    columns_to_read,
+    measure,
+)
 from fullcount.evaluation.slices import JUDGED, SLICES, TEST, Slices, Splits
 from fullcount.features.automatic import training_sample
 from fullcount.model.target import Target
@@ -65,7 +74,12 @@ _TENSORFLOW_NEEDS = Needs(350 * 10**6, 900 * 10**6, runs_user_code=True)
 
 @dataclass(frozen=True)
 class Trial:
-    """A model, and what it is judged on and against. `baseline_fault` says why there is none."""
+    """A model, and the rows and the baseline to evaluate it with.
+
+    Attributes:
+        baseline_fault: Why there is no baseline, though there should be one.
+        model_run: The Trainer's output, whose scores are reused if they are of these rows.
+    """
 
     options: EvaluationOptions
     splits: Splits
@@ -73,6 +87,7 @@ class Trial:
     labeller: Labeller
     baseline: Path | None = None
     baseline_fault: str | None = None
+    model_run: Path | None = None
 
 
 def evaluate(
@@ -87,20 +102,22 @@ def evaluate(
     encoder = labeller.encoder(target.classes)
     sample = encoder(stored, Receipt(""))
     own = _measure(slices, target, model, sample)
-    scored_models = {MODEL: ScoredModel(model, own, len(splits.groups))}
+    scored_models = {MODEL: ScoredModel(model, model.columns, own, len(splits.groups))}
     models, fault = [model], trial.baseline_fault
     if trial.baseline:
         try:
             baseline = _baseline(trial, trial.baseline, target)
             other = replace(own, classes=baseline.width)
-            scored_models[BASELINE] = ScoredModel(baseline, other, splits.groups.count(JUDGED))
+            scored_models[BASELINE] = ScoredModel(
+                baseline, baseline.model.columns, other, splits.groups.count(JUDGED)
+            )
             models.append(baseline.model)
         except InputError as error:
             fault = str(error)
     rows = min(_MOST_CELLS // (own.classes or 1), *(each.batch_rows for each in models))
-    columns = _columns(models, labeller.columns)
+    reused = _trainers_scores(trial, sample)
     scoring = Scoring(
-        splits.scored, columns, rows, labeller, encoder, slices, scored_models, work_dir / "scores"
+        splits.scored, rows, labeller, encoder, slices, scored_models, reused, work_dir / "scores"
     )
     needs = _TENSORFLOW_NEEDS if any(each.needs_tensorflow for each in models) else Needs()
     measured = measure(scoring, splits.groups, parallelism, needs)
@@ -111,16 +128,18 @@ def evaluate(
     return measured.ledger, evaluation
 
 
-def _columns(models: Sequence[Model], others: Sequence[str]) -> list[str] | None:
-    """None is all of them, for a model that does not say which it reads."""
-    if not all(model.columns for model in models):
+def _trainers_scores(trial: Trial, sample: Labelled) -> StoredScores | None:
+    """None unless their first rows are the sample's, with the scores that the model gives."""
+    if not (trial.model_run and isinstance(model := trial.model, Trees)):
         return None
-    return list(dict.fromkeys([*(name for model in models for name in model.columns), *others]))
+    stored = StoredScores.open(trial.model_run, model.predictor.model, trial.splits.judged.units)
+    is_same = stored and stored.starts_with(sample.labels, sample.kept(model(sample.batch)))
+    return stored if is_same else None
 
 
 def _sample(trial: Trial, model: Model) -> Labelled:
     """The first rows that are judged. A fault that they show costs no job."""
-    columns = _columns([model], trial.labeller.columns) or trial.splits.columns
+    columns = columns_to_read(trial.labeller, model.columns) or trial.splits.columns
     rows = training_sample(trial.splits.judged, None, columns).rows
     if not len(rows):
         raise InputError(
@@ -141,7 +160,7 @@ def _measure(slices: Slices, target: Target, model: Model, sample: Labelled) -> 
     if not len(sample.labels):
         return Measure(len(slices.names), 0)
     deciles = np.quantile(model(sample.batch), np.arange(1, BINS) / BINS)
-    return Measure(len(slices.names), 0, deciles.tolist(), float(np.median(sample.labels)))
+    return Measure(len(slices.names), 0, deciles.tolist(), center_of(sample.labels))
 
 
 def _baseline(trial: Trial, folder: Path, target: Target) -> Aligned:

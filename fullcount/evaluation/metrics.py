@@ -13,9 +13,10 @@ from scipy import special
 from fullcount.engine.kernels.buffers import scratch
 from fullcount.engine.kernels.compiler import kernel
 from fullcount.evaluation.ranking import Ranking
-from fullcount.model.training.evaluation import SMALLEST_PROBABILITY
 
 BINS = 10
+CENTER_ROWS = 15
+_SMALLEST_PROBABILITY = 1e-15
 # The places of a row's terms. ERROR is the prediction less the label.
 ONE, ERROR, SQUARED = range(3)
 LOSS = 3
@@ -37,11 +38,6 @@ class Sums(NamedTuple):
     products: np.ndarray
     bins: np.ndarray
     confusion: np.ndarray
-
-    def add_up(self, slicings: int) -> None:
-        """Fills in slice 0, once all rows are added. Each of them is once in each slicing."""
-        for sums in self if slicings else ():
-            sums[0] = sums[1:].sum(axis=0) / slicings
 
 
 @dataclass(frozen=True)
@@ -90,6 +86,11 @@ class Measure:
         )
 
 
+def center_of(labels: Any) -> float:
+    """A `center` from the first labels of eval, which the Trainer and the Evaluator both have."""
+    return float(np.median(labels[:CENTER_ROWS])) if len(labels) else 0.0
+
+
 @kernel
 def _class_terms(
     labels: np.ndarray,
@@ -107,7 +108,7 @@ def _class_terms(
         chance, outcome = np.float64(scores[row, watched]), np.float64(label == watched)
         terms[row, ONE], terms[row, ERROR] = 1.0, chance - outcome
         terms[row, SQUARED] = (chance - outcome) ** 2
-        terms[row, LOSS] = -np.log(max(scores[row, label], SMALLEST_PROBABILITY))
+        terms[row, LOSS] = -np.log(max(scores[row, label], _SMALLEST_PROBABILITY))
         outcomes[row, 0], outcomes[row, 1] = chance, outcome
         pairs[row, 0], pairs[row, 1] = label, best
 
@@ -139,7 +140,7 @@ def _add_rows(
     bins: np.ndarray,
     confusion: np.ndarray,
 ) -> None:
-    """Slice 0 gets only the rows that have no other."""
+    """Adds each row to slice 0, which is all rows, and to its slice in each slicing."""
     width = terms.shape[1]
     for row in range(len(weights)):
         weight, chance, outcome = np.float64(weights[row]), outcomes[row, 0], outcomes[row, 1]
@@ -150,8 +151,8 @@ def _add_rows(
             term = weight * weight * terms[row, first]
             for second in range(width):
                 own_products[np.uint64(first * width + second)] = term * terms[row, second]
-        for slicing in range(max(1, slices.shape[1])):
-            own = np.uint64(slices[row, slicing] if slices.shape[1] else 0)
+        for slicing in range(-1, slices.shape[1]):
+            own = np.uint64(slices[row, slicing] if slicing >= 0 else 0)
             rows[own] += 1
             for first in range(width):
                 sums[own, first] += weight * terms[row, first]

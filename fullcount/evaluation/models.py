@@ -55,8 +55,7 @@ class Trees:
 
     def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
         model = self.predictor.model
-        scores = model.score(self.features(batch))
-        return scores if model.target.classes else scores.astype(np.float64) + model.target.offset
+        return model.for_metrics(model.score(self.features(batch)))
 
 
 def open_model(folder: Path, output: str | None) -> Model:

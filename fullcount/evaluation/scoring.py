@@ -1,13 +1,10 @@
-"""The Evaluator's main job: scores a unit's rows, and leaves their sums and sorted runs.
-
-Runs the Evaluator's two jobs, and gives each model's figures on each group of splits.
-"""
+"""The Evaluator's main job: each unit's rows are labelled, scored and added to their slices."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,202 +20,153 @@ from fullcount.engine import (
     reconcile,
     run_units,
 )
-from fullcount.engine.kernels.buffers import concatenated
 from fullcount.engine.runner import shares_only_a_store
 from fullcount.errors import InputError, naming
+from fullcount.evaluation.accumulator import Accumulator, UnitResult, accumulating, summarize
+from fullcount.evaluation.eval_predictions import OtherRows, ScoreReader, StoredScores
 from fullcount.evaluation.labels import Labelled, Labeller
-from fullcount.evaluation.metrics import Measure, Sums, figures_of
-from fullcount.evaluation.ranking import RankingUnit, Run, rank, record_bytes, sorted_records
+from fullcount.evaluation.metrics import Measure
+from fullcount.evaluation.ranking import record_bytes
 from fullcount.evaluation.slices import Slices
-from fullcount.storage.files import atomic_path, check_disk
-from fullcount.storage.spans import located
+from fullcount.storage.files import check_disk
 
 MODEL, BASELINE = "model", "baseline"
-# Scores in a run: few runs merge faster, and short ones sort faster.
-_RUN_CELLS = 2**19
 
 
 class ScoredModel(NamedTuple):
-    """It scores the chain's datasets before `end`."""
+    """It reads `columns`, and is measured on the chain's datasets before `end`."""
 
     score: Callable[[pa.RecordBatch], np.ndarray]
-    measure: Measure
+    columns: Sequence[str]
+    spec: Measure
     end: int
 
 
-@dataclass
-class Account:
-    """Of one contestant on one unit. `runs` are by ranked class, and `fault` is a baseline's."""
-
-    sums: Path
-    runs: dict[int, list[Run]] = field(default_factory=dict)
-    fault: str | None = None
-
-
-class _Tally:
-    def __init__(self, measure: Measure, path: Path, file: BinaryIO) -> None:
-        self._measure, self._path, self._file = measure, path, file
-        self._sums, self._pending = measure.zeros(), list[Sequence[np.ndarray]]()
-        self.account = Account(path.with_name(f"{path.name}.sums"))
-
-    def add(self, rows: Labelled, scores: np.ndarray, slices: np.ndarray) -> None:
-        parts = rows.labels, np.ascontiguousarray(rows.kept(scores)), rows.weights, slices
-        self._measure.add(self._sums, *parts)
-        if self._measure.classes:
-            self._pending.append(parts)
-            if sum(len(own[0]) for own in self._pending) * len(self._measure.ranked) >= _RUN_CELLS:
-                self._write_runs()
-
-    def close(self) -> None:
-        self._write_runs()
-        with atomic_path(self.account.sums) as path, path.open("wb") as file:
-            file.writelines(own.data for own in self._sums)
-
-    def _write_runs(self) -> None:
-        if not self._pending:
-            return
-        labels, scores, weights, slices = map(concatenated, zip(*self._pending, strict=True))
-        self._pending = []
-        for ranked in self._measure.ranked:
-            run = Run(self._path, self._file.tell(), len(labels))
-            self.account.runs.setdefault(ranked, []).append(run)
-            self._file.write(
-                sorted_records(scores[:, ranked], labels == ranked, weights, slices).data
-            )
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """Called with each unit. The receipt's value has an Account for each of its contestants."""
-
-    chain: Chain
-    columns: Columns
-    batch_rows: int
-    labeller: Labeller
-    encoder: Callable[[Labelled, Receipt], Labelled]
-    slices: Slices
-    scored_models: Mapping[str, ScoredModel]
-    folder: Path
-
-    def __call__(self, unit: ChainUnit) -> Receipt:
-        receipt, tallies = Receipt(unit.key), {}
-        with ExitStack() as stack, naming(unit.source):
-            for name, own in self.scored_models.items():
-                if unit.dataset < own.end:
-                    path = self.folder / f"{unit.key}-{name}"
-                    file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
-                    tallies[name] = _Tally(own.measure, path, file)
-
-            def scored(item: tuple[Labelled, np.ndarray]) -> tuple[Any, ...]:
-                return *item, self._scores(item[0].batch, tallies)
-
-            for rows, slices, scores in map_in_order(scored, self._labelled(unit, receipt)):
-                receipt.rows_out += len(rows.labels)
-                for name, own_scores in scores.items():
-                    tallies[name].add(rows, own_scores, slices)
-            for tally in tallies.values():
-                tally.close()
-        receipt.value = {name: tally.account for name, tally in tallies.items()}
-        return receipt
-
-    def _labelled(self, unit: ChainUnit, receipt: Receipt) -> Iterator[tuple[Labelled, np.ndarray]]:
-        """With the slices of the rows that count."""
-        for batch in self.chain.read(unit, self.columns, self.batch_rows):
-            slices = self.slices.of_rows(unit, receipt.rows_in, len(batch))
-            rows = self.encoder(self.labeller(batch, receipt), receipt)
-            if rows.keep.any():
-                yield rows, rows.kept(slices if rows.places is None else slices[rows.places])
-
-    def _scores(
-        self, batch: pa.RecordBatch, tallies: Mapping[str, _Tally]
-    ) -> dict[str, np.ndarray]:
-        """Rows that a baseline cannot read are no fault of the new model's."""
-        scores = {MODEL: self.scored_models[MODEL].score(batch)}
-        if BASELINE in tallies and not (account := tallies[BASELINE].account).fault:
-            try:
-                scores[BASELINE] = self.scored_models[BASELINE].score(batch)
-            except InputError as error:
-                account.fault = str(error)
-        return scores
-
-
 class Measured(NamedTuple):
-    """`figures` has a line for each slice, by group and contestant. `fault` is the baseline's."""
+    """`figures` has an entry for each slice, by group and model. `fault` is the baseline's."""
 
     ledger: Ledger
     figures: Mapping[tuple[str, str], list[dict[str, Any]]]
     fault: str | None
 
 
+def columns_to_read(labeller: Labeller, *by_model: Sequence[str]) -> Columns:
+    """None is all of them, for a model that does not say which it reads."""
+    if not all(by_model):
+        return None
+    return list(dict.fromkeys(name for names in (*by_model, labeller.columns) for name in names))
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Called with each unit. The receipt's value has a UnitResult for each model, by name."""
+
+    chain: Chain
+    batch_rows: int
+    labeller: Labeller
+    encoder: Callable[[Labelled, Receipt], Labelled]
+    slices: Slices
+    models: Mapping[str, ScoredModel]
+    stored: StoredScores | None
+    folder: Path
+
+    def __call__(self, unit: ChainUnit) -> Receipt:
+        if self.stored and unit.key in self.stored.row_groups:
+            with suppress(OtherRows), self.stored.reading(unit.key) as reader:
+                return self._measure(unit, reader)
+        return self._measure(unit, None)
+
+    def _measure(self, unit: ChainUnit, reader: ScoreReader | None) -> Receipt:
+        """With a `reader`, the new model is not run."""
+        receipt = Receipt(unit.key)
+        with ExitStack() as stack, naming(unit.source):
+            accumulators = {
+                name: stack.enter_context(
+                    accumulating(model.spec, self.folder / f"{unit.key}-{name}")
+                )
+                for name, model in self.models.items()
+                if unit.dataset < model.end
+            }
+            to_run = {
+                name: accumulators[name] for name in accumulators if name != MODEL or not reader
+            }
+            columns = columns_to_read(
+                self.labeller, *(self.models[name].columns for name in to_run)
+            )
+
+            def scored(item: tuple[Labelled, np.ndarray]) -> tuple[Any, ...]:
+                return *item, self._scores(item[0], to_run)
+
+            batches = self._labelled(unit, columns, receipt)
+            for rows, slices, scores in map_in_order(scored, batches):
+                receipt.rows_out += len(rows.labels)
+                if reader:
+                    scores[MODEL] = reader.take(rows.labels)
+                for name in scores:
+                    accumulators[name].add(rows.labels, scores[name], rows.weights, slices)
+            if reader:
+                reader.require_end()
+        receipt.value = {name: accumulator.result for name, accumulator in accumulators.items()}
+        return receipt
+
+    def _labelled(
+        self, unit: ChainUnit, columns: Columns, receipt: Receipt
+    ) -> Iterator[tuple[Labelled, np.ndarray]]:
+        """Each batch, with the slices of its labelled rows."""
+        for batch in self.chain.read(unit, columns, self.batch_rows):
+            slices = self.slices.of_rows(unit, receipt.rows_in, len(batch))
+            rows = self.encoder(self.labeller(batch, receipt), receipt)
+            if rows.keep.any():
+                yield rows, rows.kept(slices if rows.places is None else slices[rows.places])
+
+    def _scores(self, rows: Labelled, to_run: Mapping[str, Accumulator]) -> dict[str, np.ndarray]:
+        """Rows that a baseline cannot read are no fault of the new model's."""
+        scores = {}
+        if MODEL in to_run:
+            scores[MODEL] = rows.kept(self.models[MODEL].score(rows.batch))
+        if BASELINE in to_run and not (result := to_run[BASELINE].result).fault:
+            try:
+                scores[BASELINE] = rows.kept(self.models[BASELINE].score(rows.batch))
+            except InputError as error:
+                result.fault = str(error)
+        return scores
+
+
 def measure(
     scoring: Scoring, groups: Sequence[str], parallelism: Parallelism, needs: Needs
 ) -> Measured:
     """`groups` names the group of each of the chain's datasets."""
-    units, folder, slicings = scoring.chain.units, scoring.folder, scoring.slices.slicings
+    units, folder = scoring.chain.units, scoring.folder
     if not shares_only_a_store(parallelism, folder):
-        _check_room(scoring, folder)
+        _check_room(scoring)
     receipts = run_units(
         scoring, units, parallelism, folder, label="Scoring", needs=needs, resume="", stays=always
     )
     ledger = reconcile(units, receipts)
-    accounts: dict[tuple[str, str], list[Account]] = {
-        (group, name): []
-        for name, own in scoring.scored_models.items()
-        for group in groups[: own.end]
+    results = {
+        (group, name): (model.spec, list[UnitResult]())
+        for name, model in scoring.models.items()
+        for group in groups[: model.end]
     }
+    faults: dict[tuple[str, str], str] = {}
     for unit, receipt in zip(units, receipts, strict=True):
-        for name, account in receipt.value.items():
-            accounts[groups[unit.dataset], name].append(account)
-    faults = {key: a.fault for key, own in accounts.items() for a in reversed(own) if a.fault}
-    measures = {key: scoring.scored_models[key[1]].measure for key in accounts if key not in faults}
-    sums = {key: _added(own, accounts[key], slicings) for key, own in measures.items()}
-    plans = {
-        key: [
-            _ranking_unit(f"{place}-{ranked}", ranked, accounts[key], sums[key], slicings)
-            for ranked in own.ranked
-        ]
-        for place, (key, own) in enumerate(measures.items())
-    }
-    planned = [unit for own in plans.values() for unit in own]
-    reconcile(planned, done := run_units(rank, planned, parallelism, folder, label="Ranking"))
-    rankings = {receipt.unit: receipt.value for receipt in done}
-    figures = {
-        key: figures_of(measures[key], sums[key], [rankings[unit.key] for unit in own])
-        for key, own in plans.items()
-    }
+        for name, result in receipt.value.items():
+            results[key := (groups[unit.dataset], name)][1].append(result)
+            if result.fault:
+                faults.setdefault(key, result.fault)
+    sound = {key: results[key] for key in results if key not in faults}
+    figures = summarize(sound, scoring.slices.slicings, parallelism, folder)
     return Measured(ledger, figures, next(iter(faults.values()), None))
 
 
-def _check_room(scoring: Scoring, folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
+def _check_room(scoring: Scoring) -> None:
+    scoring.folder.mkdir(parents=True, exist_ok=True)
     records = sum(
-        (unit.rows or 0) * len(own.measure.ranked)
+        (unit.rows or 0) * len(model.spec.ranked)
         for unit in scoring.chain.units
-        for own in scoring.scored_models.values()
-        if unit.dataset < own.end
+        for model in scoring.models.values()
+        if unit.dataset < model.end
     )
-    written = sum(path.stat().st_size for path in folder.iterdir())
+    written = sum(path.stat().st_size for path in scoring.folder.iterdir())
     needed = records * record_bytes(scoring.slices.slicings) - written
-    check_disk(folder, needed, "the Evaluator's sorted scores")
-
-
-def _added(measure: Measure, accounts: Sequence[Account], slicings: int) -> Sums:
-    total = measure.zeros()
-    for account in accounts:
-        path, offset = located(account.sums, 0, sum(array.nbytes for array in total))
-        with open(path, "rb") as file:
-            file.seek(offset)
-            for array in total:
-                array += np.fromfile(file, count=array.size).reshape(array.shape)
-    total.add_up(slicings)
-    return total
-
-
-def _ranking_unit(
-    key: str, ranked: int, accounts: Sequence[Account], sums: Sums, slicings: int
-) -> RankingUnit:
-    runs = [run for account in accounts for run in account.runs.get(ranked, ())]
-    by_class, rows = sums.confusion[0, ..., 0].sum(axis=1), int(sums.rows[0])
-    totals = float(by_class[ranked]), float(np.delete(by_class, ranked).sum())
-    size, sizes = rows * record_bytes(slicings), {"slicings": slicings, "slices": len(sums.rows)}
-    return RankingUnit(key, "the sorted scores", size, rows, runs=runs, totals=totals, **sizes)
+    check_disk(scoring.folder, needed, "the Evaluator's sorted scores")

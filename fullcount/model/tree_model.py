@@ -68,6 +68,10 @@ class TreeModel:
             return scores[:, 0]
         return scores if scores.shape[1] > 1 else np.concatenate([1 - scores, scores], axis=1)
 
+    def for_metrics(self, scores: np.ndarray) -> np.ndarray:
+        """Probabilities as they are, and a regression's values as doubles with their offset."""
+        return scores if self.target.classes else scores.astype(np.float64) + self.target.offset
+
     def outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         """Scores as output columns."""
         if not self.target.classes:

@@ -76,10 +76,10 @@ def _after_training(config: Config) -> dict[str, Node]:
     if (options := config.evaluation) is not None:
         inputs, label = {"examples": _EXAMPLES, "model": _MODEL}, None
         if config.run_fn.module_file:
-            inputs["transform_graph"], label = (
-                ("Transform", "transform_graph"),
-                config.trees["label"],
-            )
+            inputs["transform_graph"] = "Transform", "transform_graph"
+            label = config.trees["label"]
+        else:  # The Trainer has scored eval already.
+            inputs["model_run"] = "Trainer", "model_run"
         nodes["Evaluator"] = Node(EvaluatorSettings(options, label), inputs, "evaluation")
         pushed["model_blessing"] = "Evaluator", "blessing"
         if options.gate:

@@ -63,8 +63,8 @@ def test_each_slice_of_eval_and_test_has_scikit_learns_metrics(tmp_path, classes
     )
     evaluation = judged["evaluation"]
     assert evaluation["blessed"] and evaluation["baseline"] is None
-    assert evaluation["metrics"] | judged["metrics"] == pytest.approx(
-        evaluation["metrics"], abs=1e-5
+    assert (
+        len(judged["metrics"]) == 3 and judged["metrics"].items() <= evaluation["metrics"].items()
     )
     for split, found in {"eval": evaluation, "test": evaluation["test"]}.items():
         frame, scores = scored(summary, split)
@@ -115,6 +115,7 @@ def test_the_test_split_steers_nothing(tmp_path):
     assert unknown == (shoppers(300, 3, classes=4)["y"] > 1).sum()
 
 
+@pytest.mark.tfx
 def test_a_module_files_labels_weights_and_filter_are_the_trainers(tmp_path, only_in_processes):
     data = shoppers(2000, classes=3)
     data["y"] = data["y"].map({0: "low", 1: "mid", 2: "high"}).where(data.index % 40 > 0)
@@ -130,9 +131,7 @@ def test_a_module_files_labels_weights_and_filter_are_the_trainers(tmp_path, onl
     summary = run(tmp_path, None, **sections)
     evaluation, held = summary["evaluation"], rows(summary, split="eval").to_pandas()
     assert sorted(evaluation["classes"]) == ["HIGH", "LOW", "MID"]
-    assert evaluation["metrics"] | summary["metrics"] == pytest.approx(
-        evaluation["metrics"], abs=1e-4
-    )
+    assert summary["metrics"].items() <= evaluation["metrics"].items()
     assert [own["slice"] for own in evaluation["slices"]] == [{"visits": 2}, {"visits": 3}]
     assert summary["components"]["Evaluator"]["rows_dropped"] == {
         "filtered_by_preprocessing_fn": (held["visits"] == 1).sum(),

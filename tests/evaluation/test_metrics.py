@@ -34,7 +34,6 @@ def figures(folder, labels, scores, weights, slices, parts=1):
                 runs[ranked].append(ranking.Run(folder / "runs", file.tell(), len(rows)))
                 hits = labels[rows] == ranked
                 ranking.sorted_records(scores[rows, ranked], hits, *own).tofile(file)
-    sums.add_up(slices.shape[1])
     sizes = {"slicings": slices.shape[1], "slices": measure.slices}
     units = [
         ranking.RankingUnit("", "", 0, runs=own, totals=totals, **sizes)

@@ -6,6 +6,7 @@ import pytest
 
 from fullcount import Parallelism
 from fullcount.data.examples import ExamplesWriter, open_examples
+from fullcount.evaluation.eval_predictions import score_eval
 from fullcount.model.options import TreeOptions
 from fullcount.model.training.trainer import TreeJob, train_trees
 
@@ -70,7 +71,9 @@ def train(tmp_path):
             schema=schema,
             base_model=base_model,
         )
-        ledger, report = train_trees(job, parallelism or Parallelism(workers=1, memory="4GB"))
+        ledger, report = train_trees(
+            job, parallelism or Parallelism(workers=1, memory="4GB"), score_eval
+        )
         return job, ledger.total, report
 
     return run

@@ -62,6 +62,7 @@ def test_contributions_are_xgboosts_by_column(tmp_path, label):
     assert np.ptp([group["effect"] for group in effects["bias"]["groups"]]) > 1
 
 
+@pytest.mark.tfx
 def test_a_module_files_features_are_traced_to_their_columns(tmp_path):
     config = write_project(tmp_path, 300)
     assert main(["run", str(config)]) == 0

@@ -5,13 +5,11 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn import metrics
 
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import Target
 from fullcount.model.training import spool
-from fullcount.model.training.evaluation import ClassMetrics, ValueMetrics
 from fullcount.model.training.memory import Shape, choose_method, tuning_stride
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -65,23 +63,3 @@ def test_a_stride_takes_its_share_of_distinct_rows(tmp_path_factory, units, stri
     taken = [int(row) for chunk in chunks for row in chunk.features[:, 0]]
     assert len(set(taken)) == len(taken) == len(range(0, count, stride))
     assert set(taken) <= set(range(count))
-
-
-@quick
-@given(seed=st.integers(0, 99), chunks=st.integers(1, 5), levels=st.sampled_from([1, 7, 1000]))
-def test_streamed_metrics_equal_scikit_learn(seed, chunks, levels):
-    rng = np.random.default_rng(seed)
-    scores = rng.integers(0, levels + 1, 200) / levels
-    labels, weights = rng.integers(0, 2, 200), rng.random(200)
-    amounts = 1e9 + labels
-    classes, values = ClassMetrics(2), ValueMetrics()
-    for part in np.array_split(np.arange(200), chunks):
-        classes.add(labels[part], np.column_stack([1 - scores, scores])[part], weights[part])
-        values.add(amounts[part], 1e9 + scores[part], weights[part])
-    weighted = {"sample_weight": weights}
-    assert classes.result()["auc"] == pytest.approx(
-        metrics.roc_auc_score(labels, scores, **weighted)
-    )
-    assert values.result()["r2"] == pytest.approx(
-        metrics.r2_score(labels, scores, **weighted), 1e-5
-    )

@@ -1,4 +1,4 @@
-"""Trees in a real pipeline, and what is done with the model afterwards."""
+"""Batch prediction with a model that a run trained and pushed."""
 
 import json
 import shutil
@@ -7,36 +7,20 @@ import types
 import numpy as np
 import pandas as pd
 import pytest
-from tfx import v1 as tfx
 
 from fullcount import InputError, Parallelism, predict, read_examples
 from fullcount.cli import main
-from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
 from fullcount.data.examples import ExamplesWriter
 from fullcount.data.manifest import read_manifest
 from fullcount.read_options import ReadOptions
+from tests.features.support import run as run_config
 
 LABEL = "état final"
 SHARES = ["probability_early", "probability_late", "probability_on time"]
-INDEXING = """
-import tensorflow as tf, tensorflow_transform as tft
-
-def filled(column):
-    shape = [column.dense_shape[0], 1]
-    return tf.sparse.to_dense(tf.SparseTensor(column.indices, column.values, shape))[:, 0]
-
-def preprocessing_fn(inputs):
-    return {
-        "fare": filled(inputs["fare"]),
-        "zip": tft.compute_and_apply_vocabulary(filled(inputs["zip code"]), vocab_filename="a"),
-        "class": tft.compute_and_apply_vocabulary(filled(inputs["état final"]), vocab_filename="b"),
-    }
-"""
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory, run_pipeline):
-    folder, rng, rows = tmp_path_factory.mktemp("trees"), np.random.default_rng(0), 3000
+def write_fares(folder):
+    rng, rows = np.random.default_rng(0), 3000
     zips = rng.choice(["007", "012", "700", "A1"], rows)
     fare = np.round(rng.normal(size=rows), 3)
     score = fare + 2 * (zips == "007") + rng.normal(size=rows) / 4
@@ -45,59 +29,23 @@ def run(tmp_path_factory, run_pipeline):
     data.loc[::7, "fare"] = data.loc[::11, "zip code"] = data.loc[::50, LABEL] = None
     (folder / "data").mkdir()
     data.to_csv(folder / "data" / "rows.csv", index=False)
+    return data
 
-    examples = ExampleGen(input_base=str(folder / "data"))
-    statistics = StatisticsGen(examples=examples.outputs["examples"])
-    schema = tfx.components.SchemaGen(statistics=statistics.outputs["statistics"])
-    transform = Transform(
-        examples=examples.outputs["examples"],
-        schema=schema.outputs["schema"],
-        label=LABEL,
-        disable_statistics=True,
-    )
-    graph = transform.outputs["transform_graph"]
-    with pytest.raises(InputError, match="these are raw"):
-        Trainer(examples=examples.outputs["examples"], transform_graph=graph, label=LABEL)
-    trainer = Trainer(
-        examples=transform.outputs["transformed_examples"],
-        transform_graph=graph,
-        label=LABEL,
-        exclude=["id"],
-        trees=8,
-    )
-    (folder / "indexing.py").write_text(INDEXING)
-    indexing = Transform(
-        examples=examples.outputs["examples"],
-        schema=schema.outputs["schema"],
-        module_file=str(folder / "indexing.py"),
-        label="class",
-        disable_statistics=True,
-    ).with_id("Indexing")
-    (folder / "tuned").mkdir()
-    (folder / "tuned" / "best.txt").write_text('{"space": [], "values": {"max_depth": 1}}')
-    tuned = tfx.dsl.Importer(str(folder / "tuned"), tfx.types.standard_artifacts.HyperParameters)
-    second = Trainer(
-        examples=indexing.outputs["transformed_examples"],
-        transform_graph=indexing.outputs["transform_graph"],
-        hyperparameters=tuned.outputs["result"],
-        label="class",
-        trees=8,
-    ).with_id("Second")
-    destination = tfx.proto.PushDestination.Filesystem(base_directory=str(folder / "pushed"))
-    pusher = tfx.components.Pusher(
-        model=trainer.outputs["model"],
-        push_destination=tfx.proto.PushDestination(filesystem=destination),
-    )
-    output = run_pipeline(
-        folder, [examples, statistics, schema, transform, trainer, pusher, indexing, tuned, second]
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    data = write_fares(folder := tmp_path_factory.mktemp("trees"))
+    trainer = {"label": LABEL, "exclude": ["id"], "trees": 8}
+    summary = run_config(
+        folder, None, name="test", trainer=trainer, push={"to": "pushed"}, output="root"
     )
     return types.SimpleNamespace(
         folder=folder,
         data=data,
-        output=output,
-        model=output("Trainer", "model"),
-        pushed=next((folder / "pushed").iterdir()),
-        held_out=output("ExampleGen", "examples") / "Split-eval",
+        model=summary["model"],
+        model_run=summary["model_run"],
+        pushed=summary["pushed"],
+        held_out=summary["examples"] / "Split-eval",
     )
 
 
@@ -134,25 +82,8 @@ def test_the_pushed_model_repeats_the_eval_predictions_from_raw_rows(run, tmp_pa
     found = pd.read_csv(tmp_path / "out.csv", dtype=dict.fromkeys(SHARES, np.float32))
     assert list(found) == ["id", "prediction", *SHARES] and found.id.tolist() == ids.tolist()
     labelled = found[run.data[LABEL].iloc[ids].notna().to_numpy()].reset_index(drop=True)
-    expected = pd.read_parquet(run.output("Trainer", "model_run") / "eval_predictions.parquet")
+    expected = pd.read_parquet(run.model_run / "eval_predictions.parquet")
     pd.testing.assert_frame_equal(labelled.iloc[:, 1:], expected.iloc[:, 1:], check_exact=True)
-
-
-def test_a_label_indexed_by_the_users_function_is_spelled_as_in_the_data(run, tmp_path):
-    model = run.output("Second", "model")
-    predict(model, run.folder / "data", tmp_path / "out.csv")
-    found = pd.read_csv(tmp_path / "out.csv")
-    assert sorted(found)[1:] == SHARES
-    assert (found.prediction == run.data[LABEL]).mean() > 0.7
-    assert read_manifest(model).ledger.total.rows_dropped == {"missing_label": 60}
-
-
-def test_tuned_hyperparameters_reach_xgboost(run):
-    saved = json.loads(
-        (run.output("Second", "model") / "Format-Serving" / "model.json").read_text()
-    )
-    trees = saved["learner"]["gradient_booster"]["model"]["trees"]
-    assert {len(tree["parents"]) for tree in trees} == {3}
 
 
 def test_the_command_scores_parquet_with_a_model_trained_on_text(run, tmp_path, capsys):
@@ -179,7 +110,7 @@ def test_order_is_kept_over_many_files_and_workers(run, tmp_path):
     whole = scored(run, tmp_path, run.data, parallelism=Parallelism(workers=1))
     (tmp_path / "parts").mkdir()
     many = pd.concat([run.data] * 20)
-    for number, part in enumerate(np.split(many, [10, 10, 50_000])):
+    for number, part in enumerate([many[:10], many[:0], many[10:50_000], many[50_000:]]):
         part.to_csv(tmp_path / "parts" / f"{number}.csv", index=False)
     predict(run.model, tmp_path / "parts", tmp_path / "all.parquet", parallelism=Parallelism(3))
     expected = pd.concat([whole] * 20, ignore_index=True)
@@ -243,20 +174,3 @@ def test_a_damaged_or_newer_model_is_refused(run, tmp_path, file, text, message)
     (model / file).write_text(text)
     with pytest.raises(InputError, match=message):
         predict(model, run.folder / "data", tmp_path / "out.csv")
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ({}, "needs `label`"),
-        ({"label": "y", "tree": 3}, "Did you mean 'trees'"),
-        ({"label": "y", "custom_config": {"a": 1}}, "only a run_fn receives it"),
-        ({"label": "y", "train_args": tfx.proto.TrainArgs(num_steps=5)}, "set `trees`"),
-        ({"run_fn": "a.b", "trees": 3}, "'trees': only trees use these"),
-        ({"module_file": "absent.py"}, "there is no file"),
-    ],
-)
-def test_arguments_that_would_be_ignored_are_refused(arguments, message):
-    examples = ExampleGen(input_base=".").outputs["examples"]
-    with pytest.raises(InputError, match=message):
-        Trainer(examples=examples, **arguments)

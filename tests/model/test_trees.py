@@ -12,9 +12,9 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount import InputError, Parallelism
 from fullcount.errors import FullDisk
+from fullcount.evaluation.eval_predictions import EVAL_PREDICTIONS
 from fullcount.model.predictor import Predictor
 from fullcount.model.training import boosting, matrices
-from fullcount.model.training.evaluation import EVAL_PREDICTIONS
 
 FEATURES = ["noise", "shop", "x", "z"]
 SAMPLING = {"subsample": 0.7, "colsample_bynode": 0.6}

@@ -88,17 +88,15 @@ def test_each_awkward_type_can_decide_the_label(tmp_path):
     ("labels", "module"),
     [
         ([Decimal("16777216.25"), Decimal("16777216.75")], None),
-        (
-            [2.0**40, 2.0**40 + 1],
-            '    return {"x": inputs["x"], "y": tf.reshape(inputs["y"], [-1])}',
-        ),
-        (
-            [2**40, 2**40 + 1],
-            '    return {"x": inputs["x"], "y": tf.cast(inputs["y"], tf.float32)}',
-        ),
-        (
-            [2.0**40, 2.0**40 + 1],
-            '    return {"x": inputs["x"], "y": tf.cast(inputs["y"], tf.int64)}',
+        *(
+            pytest.param(
+                labels, f'    return {{"x": inputs["x"], "y": {y}}}', marks=pytest.mark.tfx
+            )
+            for labels, y in [
+                ([2.0**40, 2.0**40 + 1], 'tf.reshape(inputs["y"], [-1])'),
+                ([2**40, 2**40 + 1], 'tf.cast(inputs["y"], tf.float32)'),
+                ([2.0**40, 2.0**40 + 1], 'tf.cast(inputs["y"], tf.int64)'),
+            ]
         ),
     ],
 )
@@ -110,7 +108,8 @@ def test_classes_that_float32_would_merge_stay_apart(tmp_path, labels, module):
 
 
 @pytest.mark.parametrize(
-    ("module", "format"), [("    return inputs", "parquet"), (None, "tfrecord")]
+    ("module", "format"),
+    [pytest.param("    return inputs", "parquet", marks=pytest.mark.tfx), (None, "tfrecord")],
 )
 def test_nulls_keep_their_places_for_a_module_and_in_records(tmp_path, module, format):
     pairs = [[None, 7], [7, None]]
@@ -145,6 +144,7 @@ def test_one_instant_in_several_spellings_is_one_category(tmp_path):
     assert [row["prediction"] for row in rows] == ["a", "b"]
 
 
+@pytest.mark.tfx
 def test_a_module_sees_text_as_written_and_other_formats_in_that_spelling(tmp_path):
     module = """
     hour = tf.strings.to_number(tf.strings.substr(inputs["at"], 11, 2))
@@ -243,6 +243,7 @@ FILTERS = {
 
 
 @pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.tfx
 def test_a_filtering_module_keeps_the_label_guard_and_scores_every_row(tmp_path, name):
     module = f"""
     outputs = {{"x": inputs["x"][:, 0], "y": filled(inputs["y"])}}
@@ -261,6 +262,7 @@ def test_a_filtering_module_keeps_the_label_guard_and_scores_every_row(tmp_path,
     assert [float(row["prediction"]) for row in rows] == pytest.approx([0.3, 0.9], abs=0.05)
 
 
+@pytest.mark.tfx
 def test_a_filter_that_scoring_cannot_skip_is_refused_at_training(tmp_path, capfd):
     module = "    return {name: column[::2] for name, column in inputs.items()}"
     with pytest.raises(AssertionError):

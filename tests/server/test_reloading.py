@@ -76,7 +76,8 @@ def test_a_config_that_pushes_nothing_is_followed_by_its_runs(tmp_path, capfd):
         wait_for(lambda: version(server) == "a", 30)
 
 
-def test_a_model_with_a_module_file_is_served_from_the_full_install(tmp_path):
+@pytest.mark.tfx
+def test_a_model_with_a_module_file_is_served_with_the_tfx_extra(tmp_path):
     (tmp_path / "m.py").write_text(
         "def preprocessing_fn(x): return {n: x[n] for n in ('visits', 'y')}"
     )

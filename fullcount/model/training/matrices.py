@@ -19,9 +19,8 @@ import xgboost
 from fullcount.errors import InputError
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import TreeOptions
-from fullcount.model.training.spool import Rows, Spool
+from fullcount.model.training.spool import CHUNK_BYTES, Rows, Spool
 
-CHUNK_BYTES = 16 * 2**20
 _DEFAULT_BINS = 256
 # Sketching every row costs as much as 25 trees, and a sample this large gives as good a model.
 _SAMPLE_CELLS = 8_000_000

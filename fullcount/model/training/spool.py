@@ -26,6 +26,7 @@ from fullcount.model.options import TreeOptions
 from fullcount.model.target import LabelReader, LabelTotals, Target, usable_rows
 from fullcount.storage.files import atomic_path
 
+CHUNK_BYTES = 16 * 2**20
 _BLOCK_BYTES = 8 * 2**20
 
 

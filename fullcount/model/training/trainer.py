@@ -7,7 +7,7 @@ Trains gradient-boosted trees: spool the rows, grow the model, evaluate, save.
 
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,6 @@ from fullcount.model.options import TreeOptions
 from fullcount.model.target import MAX_CLASSES, Target
 from fullcount.model.training import matrices
 from fullcount.model.training.automatic import Automatic
-from fullcount.model.training.evaluation import evaluate
 from fullcount.model.training.growth import PAGES_FOLDER, Growth
 from fullcount.model.training.job import TreeJob, label_unit
 from fullcount.model.training.spool import Spool
@@ -156,8 +155,15 @@ def _is_text(transform_graph: Path, column: str) -> bool:
 _USUAL_ROUNDS = 100
 
 
-def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[str, Any]]:
-    """Returns the ledger of the train and eval rows, and the report saved as metrics.json."""
+def train_trees(
+    job: TreeJob,
+    parallelism: Parallelism,
+    score_eval: Callable[[TreeModel, Spool, TreeJob, Parallelism], dict[str, float]],
+) -> tuple[Ledger, dict[str, Any]]:
+    """Returns the ledger of the train and eval rows, and the report saved as metrics.json.
+
+    `score_eval` gives the metrics. It is passed in because `evaluation` lies above this package.
+    """
     options = job.options
     refuse("Trainer", options.problems())
     named = [options.label, options.weight, *options.exclude]
@@ -175,7 +181,7 @@ def train_trees(job: TreeJob, parallelism: Parallelism) -> tuple[Ledger, dict[st
     target = with_raw_spelling(train.target, job.transform_graph)
     kept = job.formats, job.skips_filters, job.derivation, options.weight, job.label_care
     model = TreeModel(trees, feature_set, target, *kept)
-    metrics = evaluate(model, evaluation, job, parallelism)
+    metrics = score_eval(model, evaluation, job, parallelism)
     if not metrics:
         notify("There are no labelled eval rows, so the model has no metrics.")
     elif model.target.classes and "auc" not in metrics:

@@ -45,8 +45,8 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
             "Evaluator: these examples are transformed, and the model does that itself. Give it "
             "the raw examples that ExampleGen wrote."
         )
-    baseline = execution.input_folder("baseline_model")
-    trial = Trial(options, splits, model, labeller, baseline, settings.baseline_fault)
+    baseline, model_run = map(execution.input_folder, ("baseline_model", "model_run"))
+    trial = Trial(options, splits, model, labeller, baseline, settings.baseline_fault, model_run)
     ledger, found = evaluate(trial, execution.parallelism, execution.work_dir)
     (evaluation,), (blessing,) = execution.outputs["evaluation"], execution.outputs["blessing"]
     write_evaluation(evaluation, blessing, found)

@@ -31,6 +31,7 @@ def trainer(settings: TrainerSettings, execution: Execution) -> None:
 
 
 def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
+    from fullcount.evaluation.eval_predictions import score_eval
     from fullcount.model.training.job import TreeJob
     from fullcount.model.training.trainer import outputs_named, train_trees
 
@@ -72,7 +73,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
             "The preprocessing_fn removes rows in a way that scoring cannot skip, so the model "
             "could not be used. Filter each output with tf.boolean_mask, or filter the input."
         )
-    return train_trees(job, execution.parallelism)
+    return train_trees(job, execution.parallelism, score_eval)
 
 
 def _latest_marks(settings: TrainerSettings, execution: Execution) -> Path | None:

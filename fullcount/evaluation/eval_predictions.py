@@ -1,0 +1,192 @@
+"""eval_predictions.parquet: the Trainer scores eval into it, and the Evaluator reads it back.
+
+Its metadata counts the labelled rows of each eval file, and no row group spans two files.
+Transform writes one file for each unit of raw rows, so each of the Evaluator's units finds its
+own scores there.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby, pairwise
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from fullcount.data.readers.dataset import ChainUnit
+from fullcount.data.readers.streams import random_access
+from fullcount.engine import Parallelism, reconcile, run_units
+from fullcount.evaluation.accumulator import accumulating, summarize
+from fullcount.evaluation.metrics import CENTER_ROWS, Measure, center_of
+from fullcount.evaluation.ranking import record_bytes
+from fullcount.model.target import Target
+from fullcount.model.training.job import TreeJob
+from fullcount.model.training.spool import CHUNK_BYTES, Spool, row_bytes, spool_unit
+from fullcount.model.tree_inference import Trees
+from fullcount.model.tree_model import TreeModel
+from fullcount.storage.files import atomic_path, check_disk
+
+EVAL_PREDICTIONS = "eval_predictions.parquet"
+_ROWS_BY_FILE = b"fullcount.rows_by_file"
+_TRAINER_METRICS = ("auc", "logloss", "accuracy", "rmse", "mae", "r2")
+# The metrics and the output take about this many floats for a row.
+_LEAST_WORKING_WIDTH = 32
+
+
+def score_eval(
+    model: TreeModel, rows: Spool, job: TreeJob, parallelism: Parallelism
+) -> dict[str, float]:
+    """Writes each row's label and prediction in the split's order, and returns the main metrics."""
+    classes, folder = len(model.target.classes), job.work_dir / "metrics"
+    score: Callable[[np.ndarray], np.ndarray] = model.score
+    if rows.rows < rows.all_rows:
+        rows = _scored_by_workers(model, rows, job, parallelism)
+        score = np.asarray if classes else np.ravel
+    rows = replace(rows, target=replace(rows.target, offset=0.0))  # Gives labels as they were read.
+    spell_labels = replace(model.target, offset=0.0).spell
+    first_rows = next(rows.chunks(CENTER_ROWS * row_bytes(rows.width)), None)
+    spec = Measure(1, classes, center=center_of(first_rows.labels if first_rows else ()))
+    check_disk(job.work_dir, rows.rows * len(spec.ranked) * record_bytes(0), "the sorted scores")
+
+    by_source = groupby(rows.files, lambda file: file.examples.source)
+    parts, results = [replace(rows, files=list(files)) for _, files in by_source], []
+    schema = model.output_schema.insert(0, pa.field("label", spell_labels(np.empty(0)).type))
+    schema = schema.with_metadata({_ROWS_BY_FILE: json.dumps([part.rows for part in parts])})
+    # With many classes or few features, the scores outweigh the rows they come from.
+    working_width = max(rows.width + classes, _LEAST_WORKING_WIDTH)
+    chunk_bytes = CHUNK_BYTES * row_bytes(rows.width) // row_bytes(working_width)
+    with (
+        atomic_path(job.run_dir / EVAL_PREDICTIONS) as path,
+        pq.ParquetWriter(path, schema, use_dictionary=["label", "prediction"]) as writer,
+    ):
+        for number, part in enumerate(parts):
+            with accumulating(spec, folder / str(number)) as accumulator:
+                for features, labels, weights in part.chunks(chunk_bytes):
+                    scores, no_slices = score(features), np.empty((len(labels), 0), np.uint32)
+                    columns = [spell_labels(labels), *model.describe(scores).values()]
+                    writer.write_table(pa.Table.from_arrays(columns, schema=schema))
+                    labels = labels.astype(np.int64) if classes else labels
+                    accumulator.add(labels, model.for_metrics(scores), weights, no_slices)
+            results.append(accumulator.result)
+    local = Parallelism(parallelism.worker_count, parallelism.memory_bytes, "threads")
+    metrics = summarize({"eval": (spec, results)}, 0, local, folder)["eval"][0]["metrics"]
+    return {name: metrics[name] for name in _TRAINER_METRICS if name in metrics}
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """Stands in for a FeatureSet, so that workers copy each row's scores and not its features."""
+
+    model: TreeModel
+
+    @property
+    def columns(self) -> list[str]:
+        return self.model.feature_set.columns
+
+    @property
+    def width(self) -> int:
+        return len(self.model.target.classes) or 1
+
+    def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
+        return self.model.score(self.model.feature_set.matrix(batch)).reshape(-1, self.width)
+
+
+def _scored_by_workers(
+    model: TreeModel, sample: Spool, job: TreeJob, parallelism: Parallelism
+) -> Spool:
+    """Streaming copied only a sample of eval, so workers read and score all its rows."""
+    scores = _Scores(replace(model, trees=Trees(model.trees.document)))
+    folder = job.work_dir / "scores"
+    check_disk(job.work_dir, sample.all_rows * row_bytes(scores.width), "the eval rows' scores")
+    units = [replace(file.examples, kept_shares=(1.0, 1.0)) for file in sample.files]
+    write = partial(spool_unit, inputs=scores, options=job.options, folder=folder)
+    receipts = run_units(write, units, parallelism, folder, label="Scoring eval rows")
+    reconcile(units, receipts)
+    return Spool([receipt.value[0] for receipt in receipts], scores.width, sample.target)
+
+
+class OtherRows(Exception):
+    """The stored scores are not those of the rows at hand, which then have to be scored."""
+
+
+class ScoreReader:
+    """Hands out stored scores in order. `groups` gives each row group's labels and scores."""
+
+    def __init__(self, groups: Iterator[tuple[np.ndarray, np.ndarray]]) -> None:
+        self._groups, self._labels, self._scores = groups, np.empty(0), np.empty(0)
+
+    def take(self, labels: np.ndarray) -> np.ndarray:
+        """The scores of the next rows, which must have these labels. There is at least one."""
+        parts = []
+        while len(labels):
+            if not len(self._labels):
+                self._labels, self._scores = next(self._groups, (self._labels, self._scores))
+            count = min(len(labels), len(self._labels))
+            if not count or not np.array_equal(labels[:count], self._labels[:count]):
+                raise OtherRows
+            parts.append(self._scores[:count])
+            labels = labels[count:]
+            self._labels, self._scores = self._labels[count:], self._scores[count:]
+        return np.concatenate(parts)
+
+    def require_end(self) -> None:
+        if len(self._labels) or next(self._groups, None):
+            raise OtherRows
+
+
+@dataclass(frozen=True)
+class StoredScores:
+    """The Trainer's scores, with the row groups of each unit by its key.
+
+    `path` is text, so that a worker elsewhere fetches only its own row groups.
+    """
+
+    path: str
+    target: Target
+    row_groups: Mapping[str, range]
+
+    @classmethod
+    def open(
+        cls, model_run: Path, model: TreeModel, units: Sequence[ChainUnit]
+    ) -> "StoredScores | None":
+        """None if there are none with this model's outputs and a file for each of these units."""
+        try:
+            footer = pq.read_metadata(path := str(model_run / EVAL_PREDICTIONS))
+            rows = json.loads((footer.metadata or {})[_ROWS_BY_FILE])
+        except (OSError, KeyError, ValueError):
+            return None
+        if len(rows) != len(units) or footer.schema.names[1:] != model.output_schema.names:
+            return None
+        ends = np.cumsum([footer.row_group(at).num_rows for at in range(footer.num_row_groups)])
+        bounds = pairwise(ends.searchsorted(np.cumsum([0, *rows]), "right").tolist())
+        groups = {unit.key: range(*pair) for unit, pair in zip(units, bounds, strict=True)}
+        return cls(path, model.target, groups)
+
+    def starts_with(self, labels: np.ndarray, scores: np.ndarray) -> bool:
+        """Whether the first stored rows have these labels and scores."""
+        try:
+            with self.reading(*self.row_groups) as reader:
+                return not len(labels) or np.array_equal(reader.take(labels), scores)
+        except OtherRows:
+            return False
+
+    @contextmanager
+    def reading(self, *unit_keys: str) -> Iterator[ScoreReader]:
+        with random_access(self.path) as source:
+            read = partial(pq.ParquetFile(source).read_row_group, use_threads=False)
+            groups = (read(group) for key in unit_keys for group in self.row_groups[key])
+            yield ScoreReader(map(self._decoded, groups))
+
+    def _decoded(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
+        """The labels and scores, as the metrics take them."""
+        labels, predictions, *probabilities = table.columns
+        if not probabilities:
+            return labels.to_numpy(), predictions.to_numpy().astype(np.float64)
+        classes = self.target.spell(np.arange(len(probabilities)))
+        scores = np.column_stack([column.to_numpy() for column in probabilities])
+        return pc.index_in(labels, classes).to_numpy(), scores
