@@ -17,7 +17,9 @@ EXTRAS = ["tfx", "tensorflow", "apache_beam", "ml_metadata", "distributed", "s3f
 # As in a plain `pip install .`, which brings neither of the last two.
 CORE_ONLY = f"""
 import sys
-sys.modules.update(dict.fromkeys({[*EXTRAS, "pandas", "polars"]}))
+from importlib.machinery import PathFinder
+find, absent = PathFinder.find_spec, {[*EXTRAS, "pandas", "polars"]}
+PathFinder.find_spec = lambda name, *rest: None if name in absent else find(name, *rest)
 from fullcount.cli import main
 sys.exit(main(sys.argv[1:]))
 """
