@@ -65,7 +65,7 @@ class Transform(base_beam_component.BaseBeamComponent):
     Args:
         features: "auto", or each column's encodings, as in a config.
         graph: Whether `features` is written as a transform graph too. By default, if it can be.
-        statistics: Those of a StatisticsGen with `keep_counts`, which spare `features` a pass.
+        statistics: Those of a StatisticsGen with `keep_counts`, which save `features` a pass.
         weight: A column that `features` keeps as a number, whatever patterns match it.
         label: The output that is the label. It is written as missing on rows where all the raw
             columns it is computed from are missing, unless `keep_filled_labels` is set.
@@ -134,8 +134,13 @@ class Transform(base_beam_component.BaseBeamComponent):
         outputs = base.channels(settings.outputs())
         if materialize:
             outputs["transformed_examples"].matching_channel_name = "examples"
-        own = base.own_parameters(parallelism, **settings.parameters() | {"custom_config": None})
-        own |= {"splits_config": splits_config, "custom_config": json_utils.dumps(custom_config)}
+        parameters = base.own_parameters(
+            parallelism, **settings.parameters() | {"custom_config": None}
+        )
+        parameters |= {
+            "splits_config": splits_config,
+            "custom_config": json_utils.dumps(custom_config),
+        }
         inputs = {"examples": examples, "schema": schema, "analyzer_cache": analyzer_cache}
         inputs |= {"statistics": statistics}
-        super().__init__(spec=self.SPEC_CLASS(**inputs, **own, **outputs))
+        super().__init__(spec=self.SPEC_CLASS(**inputs, **parameters, **outputs))

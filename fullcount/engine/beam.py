@@ -70,7 +70,7 @@ def _is_not_in_memory_warning(record: logging.LogRecord) -> bool:
 
 
 def run_on_cluster(job: Job, parallelism: Parallelism) -> None:
-    """One element for each unit that is left, largest first."""
+    """Runs the job's unfinished units on a Beam runner: one element for each, largest first."""
     import apache_beam as beam
 
     job.save()
@@ -124,7 +124,7 @@ def _connecting() -> Iterator[None]:
 
 @contextmanager
 def dask_client(parallelism: Parallelism) -> Iterator[Any]:
-    """Dask's own, for work that is too short for a Beam job. It connects as DaskRunner does."""
+    """A Dask client, for work that is too short for a Beam job. It connects as DaskRunner does."""
     parallelism.require_extras()
     from apache_beam.runners.dask.dask_runner import DaskOptions
     from distributed import Client
@@ -161,4 +161,4 @@ def save_as_list(elements: Any, path: Path) -> None:
     import apache_beam as beam
 
     listed = elements | f"List{path.name}" >> beam.combiners.ToList()
-    listed | f"Save{path.name}" >> beam.Map(lambda found: path.write_bytes(pickle.dumps(found)))
+    listed | f"Save{path.name}" >> beam.Map(lambda items: path.write_bytes(pickle.dumps(items)))

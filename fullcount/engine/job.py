@@ -1,6 +1,7 @@
-"""The worker's side of a job: running units, and leaving receipts in its folder.
+"""A job runs one function on every unit, and keeps each unit's receipt in the job's folder.
 
-Work areas: those that outlive an interrupted run, and those of a single call.
+That folder is in a work area. A kept work area outlives an interrupted run, so that the next run
+can continue from the receipts.
 """
 
 import functools
@@ -32,6 +33,9 @@ from fullcount.storage.paths import Place, is_remote, output_place
 from fullcount.storage.places import children, discard
 
 PICKLING = threading.Lock()
+# A receipt may be cut short, or name classes of another version of fullcount.
+UNREADABLE_PICKLE = (pickle.UnpicklingError, EOFError, ValueError, ImportError, AttributeError)
+_KEPT_AREAS: set[Path] = set()
 
 
 @dataclass
@@ -49,32 +53,32 @@ class Job:
 
         with PICKLING:
             if not (self.folder / "job").exists():
-                self._leave("job", cloudpickle.dumps(self))
+                self._write("job", cloudpickle.dumps(self))
 
     @property
     def entry(self) -> Callable[[int], None]:
         """Runs a unit of the saved job in any process."""
-        return functools.partial(run_saved, folder=str(self.folder))
+        return functools.partial(_run_saved, folder=str(self.folder))
 
     def run(self, index: int) -> None:
         try:
-            self._leave(f"{index}.receipt", self._outcome(index))
+            self._write(f"{index}.receipt", self._outcome(index))
         except Exception as error:  # Beam would wrap it beyond recognition.
             self.failure = error  # A full disk has no room for the file below.
             self.stop()
-            self._leave(f"{index}.failure", pickled_failure(error))
+            self._write(f"{index}.failure", pickled_failure(error))
 
     def _outcome(self, index: int) -> bytes:
         with recorded_writes() as written:
             receipt = self.function(self.units[index])
-        return pickle.dumps((receipt, _states(written), TRAFFIC.take()))
+        return pickle.dumps((receipt, _file_states(written), TRAFFIC.take()))
 
-    def _leave(self, name: str, content: bytes) -> None:
+    def _write(self, name: str, content: bytes) -> None:
         with atomic_path(self.folder / name) as path:
             path.write_bytes(content)
 
     def reopen(self) -> int:
-        """Frees every unit whose receipt and files are not all intact. Counts the others."""
+        """Discards the results whose receipt or files are damaged, and counts the others."""
         self.folder.mkdir(parents=True, exist_ok=True)
         self._earlier = set(filter(self._is_intact, self.finished()))
         intact = set(map(str, self._earlier))
@@ -86,12 +90,12 @@ class Job:
     def _is_intact(self, index: int) -> bool:
         try:
             _, states, _ = self._stored(index)
-        except (pickle.UnpicklingError, EOFError, ValueError):
+        except UNREADABLE_PICKLE:
             return False
-        return states == _states(states)
+        return states == _file_states(states)
 
     def _stored(self, index: int) -> tuple[Receipt, Any, Mapping[str, int]]:
-        """And the files that the unit wrote, and its traffic with a store."""
+        """A unit's receipt, the states of the files that it wrote, and its traffic with a store."""
         return pickle.loads((self.folder / f"{index}.receipt").read_bytes())
 
     @property
@@ -112,7 +116,7 @@ class Job:
         return sorted(int(index) for index, _, suffix in names if suffix == kind)
 
     def done_so_far(self) -> Sequence[int]:
-        """For a progress bar, so it may lag."""
+        """The finished units, for a progress bar. The answer may lag."""
         return self.finished()
 
     def _names(self) -> Iterable[str]:
@@ -125,7 +129,7 @@ class Job:
         stored = {index: self._stored(index) for index in self.finished()}
         for index in stored.keys() - self._earlier:
             TRAFFIC.add(stored[index][2])
-        return [own[0] for own in stored.values()]
+        return [receipt for receipt, _, _ in stored.values()]
 
     def remove(self) -> None:
         # After a stop, workers may still be looking for the folder.
@@ -133,14 +137,14 @@ class Job:
             shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def run_saved(index: int, folder: str) -> None:
+def _run_saved(index: int, folder: str) -> None:
     """Runs a unit in another process, unless it is done."""
     if not any(Path(folder, name).exists() for name in ("stop", f"{index}.receipt")):
         _saved_job(folder).run(index)
 
 
 def load_saved(folder: str) -> None:
-    """Gets ready for units. The job may be over by now, and any other fault shows with a unit."""
+    """Loads a job ahead of its units. Any failure is reported when a unit runs."""
     with suppress(Exception):
         if not Path(folder, "stop").exists():
             _saved_job(folder)
@@ -165,7 +169,7 @@ def _load(folder: Path, saved_at: int) -> Job:
 
 
 def forget_other_runs_code(folder: Place) -> None:
-    """Workers outlive a run, and the next one may bring other modules of the same names."""
+    """Unloads other runs' user modules: workers outlive a run, and module names can repeat."""
     for entry in map(Path, list(sys.path)):
         if WORK_FOLDER in entry.parts and not folder.is_relative_to(address(entry.parent)):
             sys.path.remove(str(entry))
@@ -174,12 +178,9 @@ def forget_other_runs_code(folder: Place) -> None:
                     del sys.modules[name]
 
 
-def _states(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
-    found = {path: path.stat() for path in paths if path.exists()}
-    return {path: (state.st_size, state.st_mtime_ns) for path, state in found.items()}
-
-
-_KEPT_AREAS: set[Path] = set()
+def _file_states(paths: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+    statuses = {path: path.stat() for path in paths if path.exists()}
+    return {path: (state.st_size, state.st_mtime_ns) for path, state in statuses.items()}
 
 
 @contextmanager
@@ -215,8 +216,8 @@ def job_area(parallelism: Parallelism, name: str, beside: Place | None = None) -
     On a cluster it is at Beam's `--temp_location` if that is a URL, or else below `beside`.
     """
     root = None if parallelism.is_local else beside and mirrored(beside)
-    if not parallelism.is_local and is_remote(given := parallelism.temp_location):
-        root = mirrored(output_place(str(given)))
+    if not parallelism.is_local and is_remote(temp_location := parallelism.temp_location):
+        root = mirrored(output_place(str(temp_location)))
     with work_area(root, name) as folder, naming_urls():
         try:
             yield folder

@@ -1,16 +1,16 @@
-"""A piece of work, and a worker's account of it.
-
-Rows in, out and dropped per input file, and the checks that they balance.
-"""
+"""Work units, their receipts, and the ledger that adds up rows in, out and dropped by file."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fullcount.errors import LedgerError
 from fullcount.storage.mirror import url_of
 from fullcount.storage.spans import Span
+
+# The reason for the rows that a user's function removes.
+FILTERED = "filtered_by_preprocessing_fn"
 
 
 @dataclass(frozen=True)
@@ -56,10 +56,6 @@ class Receipt:
     value: Any = None
 
 
-# The reason for the rows that a user's function removes.
-FILTERED = "filtered_by_preprocessing_fn"
-
-
 @dataclass(frozen=True)
 class Counts:
     rows_in: int = 0
@@ -102,6 +98,17 @@ class Ledger:
         return cls({source: Counts(**counts) for source, counts in stored["files"].items()})
 
 
+def ranges_by_size(sizes: Sequence[int], target: int) -> Iterator[tuple[int, int]]:
+    """Groups consecutive items into ranges of about `target` bytes. There is always one range."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if total >= target:
+            yield start, index
+            start, total = index, 0
+        total += size
+    yield start, len(sizes)
+
+
 def reconcile(units: Sequence[Unit], receipts: Sequence[Receipt]) -> Ledger:
     """Checks that the receipts cover the plan exactly once and that every unit balances."""
     by_unit = defaultdict(list)
@@ -109,13 +116,13 @@ def reconcile(units: Sequence[Unit], receipts: Sequence[Receipt]) -> Ledger:
         by_unit[receipt.unit].append(receipt)
     files: dict[str, Counts] = defaultdict(Counts)
     for unit in units:
-        found = by_unit.pop(unit.key, [])
-        if fault := _fault(unit, found):
+        unit_receipts = by_unit.pop(unit.key, [])
+        if fault := _fault(unit, unit_receipts):
             raise LedgerError(
                 f"{unit.source}: work unit {unit.key} {fault}. Nothing was published. "
                 "Check that the file did not change during the run, then run again."
             )
-        receipt = found[0]
+        receipt = unit_receipts[0]
         files[unit.source] += Counts(int(receipt.rows_in), int(receipt.rows_out), receipt.dropped)
     if by_unit:
         raise LedgerError(f"Work unit {next(iter(by_unit))} ran but was not in the plan.")

@@ -1,6 +1,6 @@
-"""The cores and memory this process may use, respecting affinity and container limits.
+"""How many cores and how much memory, or which cluster, a pipeline may use.
 
-How much of the machine, or which cluster, a pipeline may use.
+The defaults respect CPU affinity and container limits, on systems that have them.
 """
 
 import argparse
@@ -22,6 +22,20 @@ from fullcount.imports import require_extra
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+# Python, Arrow, Numba and Beam take about half of this before any data is read.
+_MIN_MEMORY = 512 * 10**6
+_BEAM_MODES = {
+    "in_memory": "threads",
+    "multi_threading": "threads",
+    "multi_processing": "processes",
+}
+# Each setting's Beam flag. A TFX pipeline has no other way to pass one to all its components.
+_BEAM_FLAGS = {
+    "workers": "direct_num_workers",
+    "memory": "fullcount_memory",
+    "mode": "direct_running_mode",
+}
+_LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
 
 
 def usable_cores() -> int:
@@ -44,11 +58,11 @@ def usable_memory() -> int:
 
 
 def resident_memory(enough: int = 0) -> int:
-    """What this process holds. Beyond `enough`, its allocators first return what they can."""
+    """This process's memory. If it is over `enough`, the allocators first free what they can."""
     import psutil
 
-    if (held := psutil.Process().memory_info().rss) <= enough:
-        return held
+    if (resident := psutil.Process().memory_info().rss) <= enough:
+        return resident
     if arrow := sys.modules.get("pyarrow"):
         for backend in arrow.supported_memory_backends():
             getattr(arrow, f"{backend}_memory_pool")().release_unused()
@@ -81,25 +95,9 @@ def _text(path: Path) -> str:
 
 
 def collect_garbage_seldom() -> None:
-    """For our own processes. Each collection, and the one at exit, scans all that imports made."""
+    """Speeds up our own processes: each collection scans every object that the imports made."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
-
-
-# Python, Arrow, Numba and Beam take about half of this before any data is read.
-MIN_MEMORY = 512 * 10**6
-_BEAM_MODES = {
-    "in_memory": "threads",
-    "multi_threading": "threads",
-    "multi_processing": "processes",
-}
-# A TFX pipeline has no other way to hand a setting to all its components.
-_STAND_INS = {
-    "workers": "direct_num_workers",
-    "memory": "fullcount_memory",
-    "mode": "direct_running_mode",
-}
-_LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
 
 
 @dataclass(frozen=True)
@@ -141,11 +139,11 @@ class Parallelism:
 
     @property
     def memory_bytes(self) -> int:
-        return self.fixed_memory or max(MIN_MEMORY, usable_memory() // 2)
+        return self.fixed_memory or max(_MIN_MEMORY, usable_memory() // 2)
 
     @property
     def fixed_workers(self) -> int | None:
-        """None if the machine decides."""
+        """The number of workers that was set, or None if the machine decides."""
         workers = self._setting("workers")
         if workers in (None, "auto"):
             return None
@@ -155,18 +153,18 @@ class Parallelism:
 
     @property
     def fixed_memory(self) -> int | None:
-        """In bytes. None if the machine decides."""
+        """The budget that was set, in bytes, or None if the machine decides."""
         memory = self._setting("memory")
         if memory in (None, "auto"):
             return None
         size = _parse_size(str(memory))
-        if size < MIN_MEMORY:
+        if size < _MIN_MEMORY:
             raise InputError(f"memory must be at least 512MB, not {memory!r}.")
         return size
 
     @property
     def worker_mode(self) -> str:
-        """That of a job for which "auto" does not choose processes."""
+        """Either "threads" or "processes". "auto" means threads, unless a job chooses otherwise."""
         mode = "threads" if self.chooses_mode else str(self._setting("mode"))
         mode = _BEAM_MODES.get(mode, mode)
         if mode not in _BEAM_MODES.values():
@@ -196,20 +194,20 @@ class Parallelism:
     @property
     def needs_beam(self) -> bool:
         """Whether `beam_args` hold more than the flags that stand in for the other fields."""
-        return bool(_parsed(self.beam_args, *_STAND_INS.values())[1])
+        return bool(_parsed(self.beam_args, *_BEAM_FLAGS.values())[1])
 
     def require_extras(self) -> None:
         """Refuses a runner or `beam_args` whose libraries are not installed."""
         if self.is_dask:
             require_extra("dask", "DaskRunner")
         elif self.needs_beam:
-            flag = _parsed(self.beam_args, *_STAND_INS.values())[1][0].partition("=")[0]
+            flag = _parsed(self.beam_args, *_BEAM_FLAGS.values())[1][0].partition("=")[0]
             require_extra("beam", f"{flag} in `beam_args`")
 
     def completed_by(self, pipeline: "Parallelism") -> "Parallelism":
         """These settings, with whatever they leave open taken from a pipeline's."""
-        own = {name: self._setting(name) for name in _STAND_INS}
-        merged: Any = {k: getattr(pipeline, k) if v is None else v for k, v in own.items()}
+        settings = {name: self._setting(name) for name in _BEAM_FLAGS}
+        merged: Any = {k: getattr(pipeline, k) if v is None else v for k, v in settings.items()}
         return Parallelism(**merged, beam_args=[*pipeline.beam_args, *self.beam_args])
 
     def to_beam_args(self) -> list[str]:
@@ -230,7 +228,7 @@ class Parallelism:
         return args
 
     def within(self, pipeline_args: Sequence[str]) -> "Parallelism":
-        """The same for a TFX pipeline, which has only Beam arguments."""
+        """`completed_by` for a TFX pipeline, which has only Beam arguments."""
         if _short_name(str(_parsed(pipeline_args, "runner")[0])) == "dask":
             notify(
                 "Stock TFX components lose rows on DaskRunner without an error. To keep them off "
@@ -240,7 +238,7 @@ class Parallelism:
 
     def _setting(self, name: str) -> int | str | None:
         value = getattr(self, name)
-        return _parsed(self.beam_args, _STAND_INS[name])[0] if value is None else value
+        return _parsed(self.beam_args, _BEAM_FLAGS[name])[0] if value is None else value
 
 
 def _parsed(args: Sequence[str], *flags: str) -> tuple[str | None, list[str]]:

@@ -29,15 +29,15 @@ class WorkerProcess:
         self._start()
 
     def _start(self) -> None:
-        self._connection, theirs = Pipe()
+        self._connection, child_end = Pipe()
         self._unanswered = 0
-        with theirs:
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path],
+                [sys.executable, "-c", _START, str(child_end.fileno()), *sys.path],
                 env=self._environment,
                 stdin=subprocess.PIPE,
                 stdout=_standard_output(),
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
             )
 
     def send(self, function: Callable[[], Any]) -> None:
@@ -47,7 +47,7 @@ class WorkerProcess:
         if self._process.poll() is not None:
             self.kill()
             self._start()
-        with suppress(BrokenPipeError):  # `wait` says so.
+        with suppress(BrokenPipeError):  # `wait` reports that the process died.
             self._connection.send_bytes(cloudpickle.dumps(function))
         self._unanswered += 1
 
@@ -81,7 +81,7 @@ class WorkerProcess:
             self._process.kill()
 
     def finish(self) -> None:
-        """Lets it exit by itself, so that a user's exit handlers run."""
+        """Lets the process exit by itself, so that a user's exit handlers run."""
         self._connection.close()
         self._process.wait()
         self.kill()
@@ -98,7 +98,7 @@ def call_in_fresh_process(function: Callable[[], Any], environment: Mapping[str,
         worker.kill()
 
 
-class Pool:
+class _Pool:
     """Processes start when a job first needs them, and wait here between jobs."""
 
     def __init__(self) -> None:
@@ -156,7 +156,7 @@ class Pool:
                 self.idle.pop().kill()
 
 
-POOL = Pool()
+POOL = _Pool()
 
 
 def _standard_output() -> int | None:
@@ -168,7 +168,7 @@ def _standard_output() -> int | None:
 
 
 def serve() -> None:
-    """The worker's side."""
+    """The main loop of a worker process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends us.
     collect_garbage_seldom()
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -1,14 +1,12 @@
-"""Runs a plan's units as one job: in this thread, on local workers or on a cluster.
-
-A progress bar on standard error, when that is a terminal.
-"""
+"""Runs a job's units: in this thread, on local threads or processes, or on a cluster."""
 
 import importlib
 import sys
+import threading
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -21,23 +19,26 @@ from fullcount.engine.job import Job, is_kept, load_saved
 from fullcount.engine.ledger import Receipt, Unit
 from fullcount.engine.parallelism import Parallelism
 from fullcount.engine.processes import POOL, WorkerProcess
-from fullcount.engine.spare_cores import SpareCores
-from fullcount.engine.stored_job import StoredJob, always, plan_parcels, regroup
+from fullcount.engine.stored_job import StoredJob, always, plan_downloads, regroup
 from fullcount.errors import WorkerDied, notify
 from fullcount.storage.digests import digest_of
 from fullcount.storage.mirror import address, url_of
 from fullcount.storage.paths import StrPath, scheme_of
 
 AnyUnit = TypeVar("AnyUnit", bound=Unit)
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 # Less input than this takes less time than handing it to workers does.
 _INLINE_BYTES = 2**20
-# A worker that dies this often is not unlucky.
+# If a worker dies this often on one unit, the unit is taken to be the cause.
 _ATTEMPTS = 3
-# Time under the GIL follows batches times columns, and so bytes times the bytes of a row. From here
-# a second worker waits longer for the GIL than a process takes to start: 3M rows of 40 columns.
+# Time under the GIL grows with batches times columns, so with bytes times bytes per row. Above
+# this (3M rows of 40 columns), a thread waits longer for the GIL than a process takes to start.
 _WORTH_A_PROCESS = 2 * 10**11
 _USUAL_ROW_BYTES = 250
+
+_current = threading.local()
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,8 @@ def run_units(
     resumable = resume is not None and is_kept(Path(work_dir))
     plan = [(unit.key, unit.size, unit.rows) for unit in units]
     work_dir = Path(work_dir).absolute()
-    place = str(address(work_dir))  # Receipts that were copied here name files elsewhere.
-    name = digest_of([label, resume, plan, place]) if resumable else uuid.uuid4().hex
+    location = str(address(work_dir))  # Receipts copied from another folder must not match.
+    name = digest_of([label, resume, plan, location]) if resumable else uuid.uuid4().hex
     job = Job(function, units, work_dir / f"job-{name}")
     if shares_only_a_store(parallelism, work_dir):
         job = StoredJob(function, units, job.folder, stays=stays)
@@ -96,9 +97,9 @@ def run_units(
     if finished == len(units):
         return job.receipts()
     if isinstance(job, StoredJob):
-        job.parcels, first = plan_parcels(units, work_dir / f"parcels-{name}")
+        job.downloads, first = plan_downloads(units, work_dir / f"regrouped-{name}")
         run_first = partial(run_units, regroup, first, parallelism, work_dir, stays=always)
-        run_first(label="Regrouping", resume=name if resumable else None)
+        run_first(label="_Regrouping", resume=name if resumable else None)
 
     def completed() -> int:
         return sum(units[index].size or 1 for index in job.done_so_far())
@@ -138,38 +139,38 @@ def _import(module: str) -> None:
     importlib.import_module(module)
 
 
-def _takes_processes(units: Sequence[Unit], parallelism: Parallelism, needs: Needs) -> bool:
+def _uses_processes(units: Sequence[Unit], parallelism: Parallelism, needs: Needs) -> bool:
     if not parallelism.chooses_mode:
         return parallelism.worker_mode == "processes"
     # A script may have set up a URL's file system in its own process.
     if needs.runs_user_code or any(scheme_of(unit.source) for unit in units):
         return False
     sizes, count = [unit.size for unit in units], parallelism.worker_count
-    # Only threads can lend their cores to a unit that outlasts the others.
+    # Only with threads can a unit that outlasts the others use the idle cores.
     if _worker_count(units, count) == 1 or max(sizes) * count > sum(sizes):
         return False
-    held = sum(u.size * (u.size / u.rows if u.rows else _USUAL_ROW_BYTES) for u in units)
-    is_worth_it = len(POOL.idle) >= count - 1 or held * (count - 1) >= _WORTH_A_PROCESS
-    return is_worth_it and _room(parallelism, needs, True) == count
+    gil_cost = sum(u.size * (u.size / u.rows if u.rows else _USUAL_ROW_BYTES) for u in units)
+    is_worth_it = len(POOL.idle) >= count - 1 or gil_cost * (count - 1) >= _WORTH_A_PROCESS
+    return is_worth_it and _workers_that_fit(parallelism, needs, True) == count
 
 
 def _cores(parallelism: Parallelism, needs: Needs, with_processes: bool) -> int:
-    cores = _room(parallelism, needs, with_processes)
+    cores = _workers_that_fit(parallelism, needs, with_processes)
     if cores < parallelism.worker_count and POOL.idle:
         POOL.dismiss(keep=cores - 1 if with_processes else 0)
-        return _room(parallelism, needs, with_processes)
+        return _workers_that_fit(parallelism, needs, with_processes)
     return cores
 
 
-def _room(parallelism: Parallelism, needs: Needs, with_processes: bool) -> int:
-    """How many workers the budget has room for. This process is the first, so there is one."""
-    held = [process.resident_memory() for process in POOL.idle]
-    taken = [sum(held) + needs.unit]
-    for place in range(parallelism.worker_count - 1):
-        growth = max(0, needs.process - sum(held[place : place + 1])) if with_processes else 0
-        taken.append(taken[-1] + needs.unit + growth)
-    room = parallelism.memory_bytes - machine.resident_memory(parallelism.memory_bytes - taken[-1])
-    return max(1, sum(size <= room for size in taken))
+def _workers_that_fit(parallelism: Parallelism, needs: Needs, with_processes: bool) -> int:
+    """How many workers fit in the memory budget. At least one, which is this process."""
+    resident = [process.resident_memory() for process in POOL.idle]
+    needed = [sum(resident) + needs.unit]
+    for index in range(parallelism.worker_count - 1):
+        growth = max(0, needs.process - sum(resident[index : index + 1])) if with_processes else 0
+        needed.append(needed[-1] + needs.unit + growth)
+    room = parallelism.memory_bytes - machine.resident_memory(parallelism.memory_bytes - needed[-1])
+    return max(1, sum(size <= room for size in needed))
 
 
 def _worker_count(units: Sequence[Unit], cores: int) -> int:
@@ -178,16 +179,16 @@ def _worker_count(units: Sequence[Unit], cores: int) -> int:
 
 def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
     """Workers take units from one queue, since Beam's local runner never rebalances."""
-    with_processes = _takes_processes(job.units, parallelism, needs)
+    with_processes = _uses_processes(job.units, parallelism, needs)
     cores, queue = _cores(parallelism, needs, with_processes), deque(job.left())
     count = _worker_count(job.units, cores)
-    spare = SpareCores(cores - count, cores)
+    idle_cores = _IdleCores(cores - count, cores)
 
     def is_over() -> bool:
         return not queue or job.is_stopped
 
     def work(process: WorkerProcess | None) -> None:
-        with spare.offered(), _stopping_on_failure(job):
+        with idle_cores.shared(), _stopping_on_failure(job):
             if process:  # The others may finish while it starts, or loads a graph.
                 with suppress(WorkerDied):  # It starts again below.
                     process.wait(is_over)
@@ -198,7 +199,7 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
                 _call(process, job, index) if process else job.run(index)
 
     others = count - 1 if with_processes else 0
-    with spare.pool, POOL.borrowed(others) as processes, _stopping_on_failure(job):
+    with idle_cores.pool, POOL.borrowed(others) as processes, _stopping_on_failure(job):
         workers = [partial(work, process) for process in [None] * (count - others) + processes]
         if count == 1:
             workers[0]()
@@ -240,6 +241,60 @@ def _stopping_on_failure(job: Job) -> Iterator[None]:
             job.failure = job.failure or error
         job.stop()
         raise
+
+
+class _IdleCores:
+    """A job's idle cores. They help with a unit that cannot be split, such as a large gzip file."""
+
+    def __init__(self, idle: int, total: int) -> None:
+        self.free = threading.Semaphore(idle)
+        self.total = total
+        self.pool = ThreadPoolExecutor(total, thread_name_prefix="fullcount-idle")
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """Lets this thread use idle cores, and adds its core to them when it has finished."""
+        outer = getattr(_current, "idle_cores", None)
+        _current.idle_cores = self
+        try:
+            yield
+        finally:
+            _current.idle_cores = outer
+            self.free.release()
+
+
+def map_in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, on as many of the running job's cores as are idle, or else on this thread."""
+    cores: _IdleCores | None = getattr(_current, "idle_cores", None)
+    if cores is None:
+        yield from map(function, items)
+        return
+    pending: deque[Future[Result]] = deque()
+    for future in _submitted(function, items, cores):
+        pending.append(future)
+        while pending and (pending[0].done() or len(pending) > cores.total):
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+def _submitted(
+    function: Callable[[Item], Result], items: Iterable[Item], cores: _IdleCores
+) -> Iterator[Future[Result]]:
+    future: Future[Result]
+    try:
+        for item in items:
+            if cores.free.acquire(blocking=False):
+                future = cores.pool.submit(function, item)
+                future.add_done_callback(lambda _: cores.free.release())
+            else:
+                future = Future()
+                future.set_result(function(item))
+            yield future
+    except Exception as error:  # Raised in its turn, so that the first fault in the data wins.
+        future = Future()
+        future.set_exception(error)
+        yield future
 
 
 @contextmanager

@@ -1,9 +1,7 @@
-"""A job whose workers share nothing but an object store, which holds all that they exchange.
+"""A job whose workers share only an object store, through which they exchange everything.
 
-Plans how units get their parts of earlier jobs' files from a store, in few and large requests.
-
-Asked for one by one, the parts would take a request for each unit and file. Where that is many, a
-job in between copies them so that each unit's lie together.
+Units read ranges of earlier jobs' files. Fetching each range would take a request for each unit and
+file. Where that is many, a regrouping job first copies the ranges so that each unit's lie together.
 """
 
 import functools
@@ -17,8 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fullcount.engine.job import PICKLING, Job, forget_other_runs_code
-from fullcount.engine.ledger import Receipt, Unit
+from fullcount.engine.job import PICKLING, UNREADABLE_PICKLE, Job, forget_other_runs_code
+from fullcount.engine.ledger import Receipt, Unit, ranges_by_size
 from fullcount.engine.processes import unpickled_failure
 from fullcount.errors import InputError, LedgerError
 from fullcount.storage import mirror, objects
@@ -28,27 +26,31 @@ from fullcount.storage.locks import confirm_leases
 from fullcount.storage.mirror import Mirror, Shipment, pack, ship
 from fullcount.storage.objects import RANGE_BYTES
 from fullcount.storage.paths import Url
-from fullcount.storage.spans import Parcel, Span, delivered, joined, located
+from fullcount.storage.spans import Download, Span, joined, located, prefetched
 
-# A progress bar asks far more often than a listing is worth.
-_LOOK_SECONDS = 2.0
+# The least time between two listings for a progress bar.
+_POLL_SECONDS = 2.0
+# A regrouping unit takes enough to give each unit a request of this size, within these bounds.
+_REQUEST_BYTES, _FEWEST_BYTES, _MOST_BYTES = 2 * 2**20, 32 * 2**20, 2**30
+# Saving fewer requests does not pay for a job.
+_FEW_REQUESTS = 64
 
 
 def always(path: Path) -> bool:
-    """For `stays`."""
+    """For `run_units`' `stays`: every file may stay in the store."""
     return True
 
 
 @dataclass
 class StoredJob(Job):
-    """`folder` is in a mirror, and only names the place in the store.
+    """A job in a store. `folder` is a mirrored path, which only serves to name its URL.
 
     Attributes:
-        parcels: What each unit gets before it starts.
+        downloads: The ranges that each unit fetches before it starts.
         stays: Whether a file that a unit wrote is only for later jobs. The command gets the others.
     """
 
-    parcels: Mapping[int, Sequence[Parcel]] = field(default_factory=dict)
+    downloads: Mapping[int, Sequence[Download]] = field(default_factory=dict)
     stays: Callable[[Path], bool] = always
     # Workers of an earlier attempt may still be running, and must see neither its job nor its stop.
     attempt: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -67,17 +69,17 @@ class StoredJob(Job):
     def save(self) -> None:
         parts = {span.path for unit in self.units for span in unit.reads()}
         mirror.send(path for path in map(Path, parts) if path.exists())
-        shipment = ship((self.function, self.units, dict(self.parcels)), besides=parts)
-        self._leave(f"job-{self.attempt}", pickle.dumps(shipment))
+        shipment = ship((self.function, self.units, dict(self.downloads)), besides=parts)
+        self._write(f"job-{self.attempt}", pickle.dumps(shipment))
 
-    def _leave(self, name: str, content: bytes) -> None:
+    def _write(self, name: str, content: bytes) -> None:
         objects.write(self.url / name, content)
 
     def _outcome(self, index: int) -> bytes:
         assert self._mirror
         with recorded_writes() as written, mirror.naming_urls():
             try:
-                with delivered(self.parcels.get(index, ()), self._mirror.root):
+                with prefetched(self.downloads.get(index, ()), self._mirror.root):
                     receipt = self.function(self.units[index])
                 sizes = {path: path.stat().st_size for path in written if path.exists()}
                 mirror.send(sizes)
@@ -99,13 +101,15 @@ class StoredJob(Job):
         names = list(self._names())
         finished = [int(name.partition(".")[0]) for name in names if name.endswith(".receipt")]
         written = dict(zip(finished, concurrently(self._written, finished), strict=True))
-        folders = {Url(mirror.address(p.parent)) for own in written.values() for p in own or ()}
+        folders = {Url(mirror.address(p.parent)) for files in written.values() for p in files or ()}
         listed = concurrently(objects.find, folders)
-        sizes = {mirror.mirrored(file): file.size for own in listed for file in own.values()}
+        sizes = {
+            mirror.mirrored(file): file.size for listing in listed for file in listing.values()
+        }
         self._earlier = {
             index
-            for index, own in written.items()
-            if own is not None and own.items() <= sizes.items()
+            for index, files in written.items()
+            if files is not None and files.items() <= sizes.items()
         }
         self._outcomes = {index: self._outcomes[index] for index in self._earlier}
         kept = {f"{index}.receipt" for index in self._earlier}
@@ -115,34 +119,36 @@ class StoredJob(Job):
         return len(self._earlier)
 
     def _written(self, index: int) -> Mapping[Path, int] | None:
-        with suppress(pickle.UnpicklingError, EOFError, ValueError):
+        with suppress(*UNREADABLE_PICKLE):
             return self._stored(index)[1]
         return None
 
     def done_so_far(self) -> Sequence[int]:
         if time.monotonic() > self._progress[0]:
             with suppress(InputError):
-                self._progress = time.monotonic() + _LOOK_SECONDS, self.finished()
+                self._progress = time.monotonic() + _POLL_SECONDS, self.finished()
         return self._progress[1]
 
     def stop(self) -> None:
         with suppress(InputError):  # Without the store, the workers' next request stops them.
-            self._leave(f"stop-{self.attempt}", b"stop")
+            self._write(f"stop-{self.attempt}", b"stop")
 
     def receipts(self) -> list[Receipt]:
         if failed := self.finished("failure"):
             raise unpickled_failure(objects.read(self.url / f"{failed[0]}.failure") or b"")
         concurrently(self._stored, range(len(self.units)))
         receipts = super().receipts()
-        written = {path: size for own in self._outcomes.values() for path, size in own[1].items()}
+        written = {
+            path: size for _, sizes, _ in self._outcomes.values() for path, size in sizes.items()
+        }
         for path in written:  # An interrupted job of this process may have left an older one.
             mirror.forget(path)
-        wanted = {path: size for path, size in written.items() if not self.stays(path)}
-        mirror.fetch({p: objects.known(str(mirror.url_of(p)), n) for p, n in wanted.items()})
+        to_fetch = {path: size for path, size in written.items() if not self.stays(path)}
+        mirror.fetch({p: objects.known(str(mirror.url_of(p)), n) for p, n in to_fetch.items()})
         return receipts
 
     def remove(self) -> None:
-        """It goes with its work area."""
+        """Does nothing, since the job's objects are removed with the work area."""
 
 
 def _run_stored(index: int, url: Url, attempt: str) -> None:
@@ -154,21 +160,22 @@ def _run_stored(index: int, url: Url, attempt: str) -> None:
 
 @functools.lru_cache(maxsize=1)
 def _load(url: Url, attempt: str) -> StoredJob:
-    """Its mirror goes once another job has come and its last unit has ended."""
+    """Loads a job into a new mirror, which lasts until the next job and its own last unit."""
     if (content := objects.read(url / f"job-{attempt}")) is None:
         raise InputError(
             f"A worker cannot see {url}. Give every worker the command's endpoint and credentials."
         )
     forget_other_runs_code(url)
-    own = Mirror()
-    function, units, parcels = pickle.loads(content).unpack(lambda: own)
-    return StoredJob(function, units, own.path(url), parcels=parcels, attempt=attempt, _mirror=own)
-
-
-# A regrouping unit takes enough to give each unit a request of this size, within these bounds.
-_REQUEST_BYTES, _FEWEST_BYTES, _MOST_BYTES = 2 * 2**20, 32 * 2**20, 2**30
-# Saving fewer requests does not pay for a job.
-_FEW_REQUESTS = 64
+    job_mirror = Mirror()
+    function, units, downloads = pickle.loads(content).unpack(lambda: job_mirror)
+    return StoredJob(
+        function,
+        units,
+        job_mirror.path(url),
+        downloads=downloads,
+        attempt=attempt,
+        _mirror=job_mirror,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -178,51 +185,41 @@ class Regrouping(Unit):
     parts: Sequence[Span]
 
     def reads(self) -> Iterator[Span]:
-        """All of a file's in one, since other units' parts lie between them only here."""
+        """One range for each file, since this unit reads the parts of all later units."""
         starts = {part.path: part.offset for part in sorted(self.parts, reverse=True)}
-        ends = {part.path: part.end for part in sorted(self.parts, key=lambda own: own.end)}
+        ends = {part.path: part.end for part in sorted(self.parts, key=lambda part: part.end)}
         return (Span(path, start, ends[path] - start) for path, start in starts.items())
 
 
-def plan_parcels(
+def plan_downloads(
     units: Sequence[Unit], folder: Path
-) -> tuple[dict[int, list[Parcel]], list[Regrouping]]:
-    """By each unit's index, and any units that must first write files in `folder`."""
-    wanted = {at: own for at, unit in enumerate(units) if (own := joined(unit.reads()))}
+) -> tuple[dict[int, list[Download]], list[Regrouping]]:
+    """Each unit's downloads by its index, and any units that must first regroup into `folder`."""
+    reads = {index: spans for index, unit in enumerate(units) if (spans := joined(unit.reads()))}
     by_file = defaultdict(list)
-    for index, spans in wanted.items():
+    for index, spans in reads.items():
         for span in spans:
             by_file[span.path].append((index, span))
-    sizes = {path: sum(span.size for _, span in own) for path, own in by_file.items()}
-    groups = list(
-        _groups(sizes, min(max(len(wanted) * _REQUEST_BYTES, _FEWEST_BYTES), _MOST_BYTES))
-    )
-    regrouped = len(sizes) + len(groups) * len(wanted) + 2 * sum(sizes.values()) // RANGE_BYTES
-    if len(wanted) < 2 or sum(map(len, wanted.values())) <= 2 * regrouped + _FEW_REQUESTS:
-        return {at: [Parcel(span, [span]) for span in spans] for at, spans in wanted.items()}, []
-    parcels, regroupings = defaultdict(list), []
+    sizes = {path: sum(span.size for _, span in parts) for path, parts in by_file.items()}
+    target = min(max(len(reads) * _REQUEST_BYTES, _FEWEST_BYTES), _MOST_BYTES)
+    files = list(sizes)
+    groups = [files[start:end] for start, end in ranges_by_size(list(sizes.values()), target)]
+    regrouped = len(sizes) + len(groups) * len(reads) + 2 * sum(sizes.values()) // RANGE_BYTES
+    if len(reads) < 2 or sum(map(len, reads.values())) <= 2 * regrouped + _FEW_REQUESTS:
+        direct = {i: [Download(span, [span]) for span in spans] for i, spans in reads.items()}
+        return direct, []
+    downloads, regroupings = defaultdict(list), []
     for number, paths in enumerate(groups):
         path, size, by_unit = str(folder / str(number)), 0, defaultdict(list)
-        for index, span in sorted(own for source in paths for own in by_file[source]):
+        for index, span in sorted(part for source in paths for part in by_file[source]):
             by_unit[index].append(span)
         for index, spans in by_unit.items():
             source = Span(path, size, sum(span.padded_size for span in spans))
-            parcels[index].append(Parcel(source, spans))
+            downloads[index].append(Download(source, spans))
             size = source.end
         parts = [span for spans in by_unit.values() for span in spans]
         regroupings.append(Regrouping(str(number), path, size, parts=parts))
-    return parcels, regroupings
-
-
-def _groups(sizes: dict[str, int], size_each: int) -> Iterator[list[str]]:
-    group, total = [], 0
-    for path, size in sizes.items():
-        group.append(path)
-        if (total := total + size) >= size_each:
-            yield group
-            group, total = [], 0
-    if group:
-        yield group
+    return downloads, regroupings
 
 
 def regroup(unit: Regrouping) -> Receipt:

@@ -1,7 +1,4 @@
-"""Finds the local files that a user's module imports, wherever they are.
-
-Loads the user's functions, and says where in their files something went wrong.
-"""
+"""Loads the user's modules, finds the local files that they import, and locates their errors."""
 
 import ast
 import functools
@@ -32,6 +29,7 @@ _SUFFIXES = (*importlib.machinery.EXTENSION_SUFFIXES, ".py")
 _GENERATED = "__autograph_generated"
 
 _watchers: list[set[Path]] = []
+_MESSAGE_CHARACTERS = 600
 
 
 def imported_files(module_file: Path, *, name: str = "", may_run: bool = True) -> dict[Path, Path]:
@@ -50,11 +48,11 @@ def imported_files(module_file: Path, *, name: str = "", may_run: bool = True) -
             (module_file, Path(module_file.name)),
             *(_absolute(name.split(".")) if name else ()),
         ]
-        found = _closure(start)
-        if may_run and any(_DYNAMIC.search(_source(file)) for file in found):
-            discard_bytecode(found)
-            found = _closure([*((f, Path(f.name)) for f in _files_run_by(module_file)), *start])
-    return found
+        files = _closure(start)
+        if may_run and any(_DYNAMIC.search(_source(file)) for file in files):
+            discard_bytecode(files)
+            files = _closure([*((f, Path(f.name)) for f in _files_run_by(module_file)), *start])
+    return files
 
 
 @contextmanager
@@ -89,18 +87,18 @@ def discard_bytecode(files: Iterable[Path]) -> None:
 
 
 def _closure(start: Sequence[tuple[Path, Path]]) -> dict[Path, Path]:
-    """Follows imports from the last of `start` first, since they give files their true places."""
+    """Follows imports from the end of `start`, whose files have their true import paths."""
     pending = list(start)
-    found: dict[Path, Path] = {}
+    files: dict[Path, Path] = {}
     while pending:
-        file, place = pending.pop()
-        if (file := file.resolve()) not in found and file.is_file():
-            found[file] = place
-            pending += _imports_of(file, place)
-    return found
+        file, relative = pending.pop()
+        if (file := file.resolve()) not in files and file.is_file():
+            files[file] = relative
+            pending += _imports_of(file, relative)
+    return files
 
 
-def _imports_of(file: Path, place: Path) -> Iterator[tuple[Path, Path]]:
+def _imports_of(file: Path, relative: Path) -> Iterator[tuple[Path, Path]]:
     try:
         tree = ast.parse(_source(file))
     except (SyntaxError, ValueError):  # Loading the module reports it.
@@ -114,9 +112,9 @@ def _imports_of(file: Path, place: Path) -> Iterator[tuple[Path, Path]]:
                 parts = [*(node.module.split(".") if node.module else ()), alias.name]
                 if node.level == 0:
                     yield from _absolute(parts)
-                elif node.level <= len(place.parents):
+                elif node.level <= len(relative.parents):
                     above = node.level - 1
-                    yield from _below([file.parents[above]], place.parents[above], parts)
+                    yield from _below([file.parents[above]], relative.parents[above], parts)
 
 
 def _absolute(parts: Sequence[str]) -> Iterator[tuple[Path, Path]]:
@@ -133,14 +131,14 @@ def _absolute(parts: Sequence[str]) -> Iterator[tuple[Path, Path]]:
 
 
 def _below(
-    folders: Sequence[Path], place: Path, parts: Sequence[str]
+    folders: Sequence[Path], relative: Path, parts: Sequence[str]
 ) -> Iterator[tuple[Path, Path]]:
     """Every file that could be a step of this dotted name. Those that do not exist are harmless."""
     for part in parts:
         for folder in folders:
             for name in (f"{part}/__init__.py", *(part + suffix for suffix in _SUFFIXES)):
-                yield folder / name, place / name
-        folders, place = [folder / part for folder in folders], place / part
+                yield folder / name, relative / name
+        folders, relative = [folder / part for folder in folders], relative / part
 
 
 def _files_run_by(module_file: Path) -> list[Path]:
@@ -177,9 +175,6 @@ def _installed_folders() -> tuple[str, ...]:
     return tuple(f"{Path(folder).resolve()}/" for folder in folders)
 
 
-_MESSAGE_CHARACTERS = 600
-
-
 @dataclass(frozen=True)
 class UserModule:
     """A module file, or else the name of an importable module.
@@ -192,7 +187,7 @@ class UserModule:
     name: str = ""
 
     def __getstate__(self) -> dict[str, Any]:
-        """Names its folder too, so that the files beside it travel with a job."""
+        """Includes the module's folder, so that the files beside it go to a job's workers too."""
         return {**vars(self), "_folder": self.file and self.file.parent}
 
     def load(self) -> ModuleType:
@@ -231,9 +226,9 @@ class UserModule:
         if self.file is None:
             return self
         beside = {file: Path(file.name) for file in self.file.parent.glob("*.py")}
-        for file, place in [*imported_files(self.file).items(), *beside.items()]:
-            (folder / place).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, folder / place)
+        for file, relative in [*imported_files(self.file).items(), *beside.items()]:
+            (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / relative)
         return replace(self, file=folder / self.file.name)
 
 
@@ -265,17 +260,17 @@ def reported_at(file: Path | None) -> Iterator[None]:
         frames = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
         if isinstance(error, SyntaxError) and error.filename:
             frames.append((error.filename, error.lineno))
-        if place := innermost_place(frames, file):
-            raise InputError(f"{place}: {describe(error)}") from error
+        if line := innermost_line(frames, file):
+            raise InputError(f"{line}: {describe(error)}") from error
         raise
 
 
-def innermost_place(frames: Iterable[tuple[str, int | None]], file: Path | None) -> str | None:
+def innermost_line(frames: Iterable[tuple[str, int | None]], file: Path | None) -> str | None:
     """The last of these frames that is in `file` or in a file beside it."""
-    places = [
+    lines = [
         f"{name}, line {line}" for name, line in frames if file and Path(name).parent == file.parent
     ]
-    return places[-1] if places else None
+    return lines[-1] if lines else None
 
 
 def describe(error: BaseException) -> str:

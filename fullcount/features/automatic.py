@@ -1,7 +1,4 @@
-"""What `auto` makes of a column, and what a config without `features` does.
-
-The first training rows, by which `auto` judges columns.
-"""
+"""`features: auto`: chooses each column's encodings from a sample of the training rows."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,14 +12,14 @@ from fullcount.data.readers.dataset import Chain
 from fullcount.data.readers.schemas import concatenate, unify
 from fullcount.engine.kernels.columns import cast, conform, is_present, make_batch
 from fullcount.engine.kernels.hash_table import count_values
-from fullcount.features.columns import SPANS, Column
+from fullcount.features.columns import DURATIONS, Column
 from fullcount.features.spec import Choice
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.features.tokens import words_in
 from fullcount.statistics.value_counts import Counted
 
 # Keeps a column of identifiers from filling memory with its lookup table.
-MAX_TOKENS = 100_000
+_MAX_TOKENS = 100_000
 _IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|key|index|uuid)$|[a-z]I[dD]$|^(Unnamed: 0)?$")
 # With fewer values, all being different says nothing about a column.
 FEWEST_VALUES = 30
@@ -30,17 +27,18 @@ FEWEST_VALUES = 30
 _FEW_CATEGORIES = 12
 # Text has words if it averages this many. It is free text if this share of it is distinct, too.
 _FEWEST_WORDS, _MOSTLY_DISTINCT = 1.5, 0.3
-_FEWEST_TEXTS, _COUNTED_WORDS = 30, 24
-_JUDGED_TEXTS = 5000
+_FEWEST_TEXTS, _BAG_WORDS = 30, 24
+_SAMPLED_TEXTS = 5000
 # Row numbers span this many times the training rows at most, since the other splits have some.
 _ROW_NUMBERS_SPAN = 4
-# Bounds on how much of the label's variance lies between this many stretches of an identifier.
-_STRETCHES, _DRIFT_OVER_CHANCE, _SORTED_SHARE = 20, 4, 0.8
+# Bounds on how much of the label's variance lies between this many bins of an identifier.
+_ID_BINS, _DRIFT_OVER_CHANCE, _SORTED_SHARE = 20, 4, 0.8
+_SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 32 * 2**20
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Some of the `total` training rows. `is_constant` knows more of a column than they show."""
+    """The first of `total` training rows. `is_constant` answers for all rows, where it can."""
 
     rows: pa.RecordBatch
     total: int | None
@@ -52,12 +50,15 @@ class Sample:
 
 
 def automatic(column: Column, sample: Sample, has_label: bool = True) -> list[Choice]:
-    choices = _by_meaning(column, sample.rows)
-    return [own for own in choices if has_label or own.kind not in ("label_mean", "word_score")]
+    specs = _specs_by_type(column, sample.rows)
+    return [spec for spec in specs if has_label or spec.kind not in ("label_mean", "word_score")]
 
 
 def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> str | None:
-    """Text of which no value recurs is found by its vocabulary, since a sample cannot tell."""
+    """Why a column should be no feature, or None.
+
+    Text in which no value recurs is found later, by its vocabulary, since a sample cannot tell.
+    """
     if column.is_list:
         return "lists of times" if column.meaning in ("date", "time") else None
     values = column.values(sample.rows)[0]
@@ -77,39 +78,41 @@ def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> s
 
 
 def _is_like_a_time(ids: np.ndarray, targets: np.ndarray, usable: np.ndarray) -> bool:
-    """Whether the label drifts along them. If it follows them wholly, it gave them their order."""
+    """Whether the label drifts with the ids, but not so closely that the rows are sorted by it."""
     targets = targets[usable][np.argsort(ids[usable])]
-    if len(targets) < FEWEST_VALUES * _STRETCHES:
+    if len(targets) < FEWEST_VALUES * _ID_BINS:
         return False
     shares = []
     for target in targets.T:
         ranks = np.sort(target).searchsorted(target)
-        means = [part.mean() for part in np.array_split(ranks, _STRETCHES)]
+        means = [part.mean() for part in np.array_split(ranks, _ID_BINS)]
         shares.append(np.var(means) / (ranks.var() or np.inf))
-    return bool(_DRIFT_OVER_CHANCE * _STRETCHES / len(targets) < max(shares) < _SORTED_SHARE)
+    return bool(_DRIFT_OVER_CHANCE * _ID_BINS / len(targets) < max(shares) < _SORTED_SHARE)
 
 
-def _by_meaning(column: Column, rows: pa.RecordBatch) -> list[Choice]:
-    is_number = column.meaning in ("int", "float", *SPANS) or column.column_format.type == "bool"
+def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[Choice]:
+    is_number = (
+        column.meaning in ("int", "float", *DURATIONS) or column.column_format.type == "bool"
+    )
     if column.meaning in ("date", "time"):
         return [] if column.is_list else [Choice("time")]
     if column.is_list and is_number:
         return [Choice("number" if column.width else "list")]
     if column.is_list:
-        return [Choice("list", {"top": _COUNTED_WORDS}), Choice("word_score")]
+        return [Choice("list", {"top": _BAG_WORDS}), Choice("word_score")]
     values = column.values(rows)[0]
     values = values.filter(pa.array(is_present(values)))
     if is_number:
         return [Choice("number"), *[Choice("label_mean")] * _may_be_ids(column, values)]
-    distinct, choices = _distinct(column, values), []
+    distinct, specs = _distinct(column, values), []
     has_words = column.meaning == "string" and distinct >= _FEWEST_TEXTS and _has_words(values)
     if not (has_words and distinct == len(values)):
         # A token that training saw once teaches nothing about new rows.
-        choices.append(Choice("category", {"min_count": 2, "top": MAX_TOKENS}))
-        choices += [Choice("label_mean")] * (distinct > _FEW_CATEGORIES)
+        specs.append(Choice("category", {"min_count": 2, "top": _MAX_TOKENS}))
+        specs += [Choice("label_mean")] * (distinct > _FEW_CATEGORIES)
     if has_words and distinct >= _MOSTLY_DISTINCT * len(values):
-        choices.append(Choice("text", {"top": _COUNTED_WORDS}))
-    return choices + [Choice("word_score")] * has_words
+        specs.append(Choice("text", {"top": _BAG_WORDS}))
+    return specs + [Choice("word_score")] * has_words
 
 
 def _distinct(column: Column, values: pa.Array) -> int:
@@ -119,15 +122,15 @@ def _distinct(column: Column, values: pa.Array) -> int:
 
 
 def _may_be_ids(column: Column, values: pa.Array) -> bool:
-    """Whole numbers that recur. Whether they are, only the label can tell."""
+    """Whether these are recurring whole numbers. Only the label can tell if they are ids."""
     is_whole = column.meaning == column.type == "int"
     return is_whole and 2 * _FEW_CATEGORIES < _distinct(column, values) < 0.9 * len(values)
 
 
 def _has_words(values: pa.Array) -> bool:
-    """Of letters, since the parts of a code or a UUID are no words."""
+    """Whether the texts have several words. Parts with digits, as in a UUID, do not count."""
     try:
-        text = cast(values.slice(0, _JUDGED_TEXTS), pa.large_string())
+        text = cast(values.slice(0, _SAMPLED_TEXTS), pa.large_string())
     except pa.ArrowInvalid:
         return False
     words = words_in(text)[0]
@@ -135,16 +138,13 @@ def _has_words(values: pa.Array) -> bool:
     return bool(lettered >= _FEWEST_WORDS * len(text))
 
 
-_ENOUGH_ROWS, _ENOUGH_BYTES = 50_000, 32 * 2**20
-
-
-def training_sample(chain: Chain, counted: Counted | None, names: Sequence[str]) -> Sample:
+def training_sample(chain: Chain, value_counts: Counted | None, names: Sequence[str]) -> Sample:
     counts = [unit.rows for unit in chain.units]
     total = None if None in counts else sum(filter(None, counts))
     batches, size = [], 0
-    for batch in (own for unit in chain.units if names for own in chain.read(unit, names)):
+    for batch in (batch for unit in chain.units if names for batch in chain.read(unit, names)):
         batches.append(batch)
-        if sum(map(len, batches)) >= _ENOUGH_ROWS or (size := size + batch.nbytes) >= _ENOUGH_BYTES:
+        if sum(map(len, batches)) >= _SAMPLE_ROWS or (size := size + batch.nbytes) >= _SAMPLE_BYTES:
             break
     else:
         total = sum(map(len, batches))
@@ -153,8 +153,8 @@ def training_sample(chain: Chain, counted: Counted | None, names: Sequence[str])
     schema = unify(batch.schema for batch in batches)
 
     def is_constant(name: str) -> bool:
-        if not (counted and counted.path(name).exists()):
+        if not (value_counts and value_counts.path(name).exists()):
             return False
-        return counted.tokens(name).column("count")[:2].to_pylist() == [total]
+        return value_counts.tokens(name).column("count")[:2].to_pylist() == [total]
 
-    return Sample(concatenate([conform(own, schema) for own in batches]), total, is_constant)
+    return Sample(concatenate([conform(batch, schema) for batch in batches]), total, is_constant)

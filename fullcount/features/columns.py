@@ -1,6 +1,6 @@
-"""Reads the values of a column the same way whether it is flat (Parquet) or a list (TFRecord).
+"""The columns that encodings read, and their values as numbers, tokens or times.
 
-The columns that encodings read, and their values as numbers, tokens or times.
+A column is read the same way whether it is flat (Parquet) or a list (TFRecord).
 """
 
 from collections.abc import Callable
@@ -24,6 +24,10 @@ from fullcount.engine.kernels.columns import (
     list_parts,
 )
 from fullcount.errors import InputError, quote
+
+# A vocabulary has a line for each token, so these stand in for line breaks.
+LINE_BREAKS = {"\n": "\N{SYMBOL FOR LINE FEED}", "\r": "\N{SYMBOL FOR CARRIAGE RETURN}"}
+DURATIONS = ("duration", "clock")
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -68,14 +72,9 @@ def _spread(lists: pa.Array, name: str, width: int) -> pa.Array:
     return values.take(pa.array(np.cumsum(filled) - 1, mask=~filled))
 
 
-# A vocabulary has a line for each token, so these stand in for line breaks.
-LINE_BREAKS = {"\n": "\N{SYMBOL FOR LINE FEED}", "\r": "\N{SYMBOL FOR CARRIAGE RETURN}"}
-SPANS = ("duration", "clock")
-
-
 @dataclass(frozen=True)
 class Column:
-    """`type` is the schema's: "int", "float" or "string". A list's width is in its reading.
+    """A raw column. `type` is the schema's: "int", "float" or "string".
 
     Attributes:
         is_wide: Its file holds numbers that float32 could round.
@@ -94,9 +93,9 @@ class Column:
 
     @property
     def meaning(self) -> str:
-        """What its values are, whether the file stores them as that or as text."""
-        meant = typed(self.column_format).type
-        return self.type if meant in ("int", "float", "string") else meant
+        """The logical type of the values, even if the file stores them as text."""
+        logical = typed(self.column_format).type
+        return self.type if logical in ("int", "float", "string") else logical
 
     def values(self, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray | None]:
         """All rows' values end to end and, if `width` is None, how many each row has."""
@@ -120,16 +119,18 @@ class Column:
         """Doubles, with `fill` or NaN where missing. A duration may count its own unit."""
         if values.type.id in WORD_TYPES:
             pass
-        elif in_seconds and self.meaning in SPANS:
+        elif in_seconds and self.meaning in DURATIONS:
             ticks = read_as(values, typed(self.column_format), self.name)
             values = pa.array(as_floats(ticks.view(pa.int64())) / 1e6)
         elif is_text(values.type) or is_bytes(values.type):
-            meant = typed(self.column_format) if self.meaning == "bool" else ColumnFormat("float")
-            values = read_as(values, meant, self.name)
+            number_format = (
+                typed(self.column_format) if self.meaning == "bool" else ColumnFormat("float")
+            )
+            values = read_as(values, number_format, self.name)
         return as_floats(values, np.nan if fill is None else fill)
 
     def tokens(self, values: pa.Array) -> pa.Array:
-        """As text, spelled as TensorFlow sees them."""
+        """The values as text, spelled as TensorFlow sees them."""
         if not (is_text(values.type) or is_bytes(values.type)):
             if pa.types.is_floating(values.type):
                 values = pa.array(values.to_numpy(zero_copy_only=False) + 0.0, from_pandas=True)

@@ -1,8 +1,6 @@
-"""The parts of a time, by integer arithmetic that NumPy and TensorFlow do alike.
+"""The encodings of a plan. Each is plain data, and gives a row's outputs from that row alone.
 
-The encodings of a plan. Each is plain data, and gives a row's outputs from that row alone.
-
-Which encodings a transform graph can do as the plan does. It sees int64, float32 and text.
+A transform graph sees only int64, float32 and text, so it cannot express all of them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,7 +15,7 @@ from fullcount.data.feature_types import BY_DTYPE, FLOAT, INT
 from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
 from fullcount.engine.kernels.columns import bucket_numbers, cast, is_present, wrapped
 from fullcount.errors import InputError, quote
-from fullcount.features.columns import SPANS, Column
+from fullcount.features.columns import DURATIONS, Column
 from fullcount.features.tokens import Indexing, Vocabularies, words_in
 
 MICROSECONDS_A_DAY = 86_400 * 10**6
@@ -25,36 +23,7 @@ MICROSECONDS_A_DAY = 86_400 * 10**6
 _DAYS_BEFORE_1970, _DAYS_A_CYCLE = 719_468, 146_097
 
 
-def parts_of(microseconds: Any) -> dict[str, Any]:
-    """Monday is weekday 1, as in ISO 8601."""
-    days, minutes = microseconds // MICROSECONDS_A_DAY, microseconds // (60 * 10**6) % 1440
-    cycle, day = (
-        (days + _DAYS_BEFORE_1970) // _DAYS_A_CYCLE,
-        (days + _DAYS_BEFORE_1970) % _DAYS_A_CYCLE,
-    )
-    year = (day - day // 1460 + day // 36_524 - day // (_DAYS_A_CYCLE - 1)) // 365
-    since_march = day - (365 * year + year // 4 - year // 100)
-    month = (5 * since_march + 2) // 153
-    year = 400 * cycle + year + month // 10
-    return {
-        "year": year,
-        "month": (month + 2) % 12 + 1,
-        "day": since_march - (153 * month + 2) // 5 + 1,
-        "day_of_year": days - days_since_1970(year, 1, 1) + 1,
-        "weekday": (days + 3) % 7 + 1,
-        "hour": minutes // 60,
-        "minute": minutes % 60,
-    }
-
-
-def days_since_1970(year: Any, month: Any, day: Any) -> Any:
-    since_march = (month + 9) % 12
-    years = year - since_march // 10
-    leap_days = years // 4 - years // 100 + years // 400
-    return 365 * years + leap_days + (153 * since_march + 2) // 5 + day - 1 - _DAYS_BEFORE_1970
-
-
-SUMMARY_PARTS = ("length", "min", "mean", "max")
+_SUMMARY_PARTS = ("length", "min", "mean", "max")
 
 
 @dataclass(frozen=True)
@@ -150,7 +119,7 @@ class Number(Encoding):
         return self == Number(self.column, self.name, self.in_seconds)
 
     def encode(self, numbers: np.ndarray) -> np.ndarray:
-        """They are filled already."""
+        """Encodes numbers whose missing values are already filled."""
         if self.boundaries is not None:
             return bucket_numbers(numbers, self._edges)
         if self.log:
@@ -167,6 +136,8 @@ class Number(Encoding):
 
 @dataclass(frozen=True)
 class Category(Encoding):
+    """A token's index in a vocabulary, or its hash bucket."""
+
     indexing: Indexing
 
     @property
@@ -196,21 +167,21 @@ class Bag(Encoding):
         return [counts, Output(f"{self.name}_length")]
 
     def tokens(self, batch: pa.RecordBatch) -> pa.Array:
-        return self.owned_tokens(batch)[0]
+        return self.tokens_with_rows(batch)[0]
 
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
-        (tokens, owners), rows, size = self.owned_tokens(batch), len(batch), self.indexing.size
+        (tokens, row_ids), rows, size = self.tokens_with_rows(batch), len(batch), self.indexing.size
         indices = vocabularies.indices(self.indexing, tokens)
-        cells = (owners * size + indices)[indices >= 0]
+        cells = (row_ids * size + indices)[indices >= 0]
         counts = _float32(np.bincount(cells, minlength=rows * size))
         counts = counts if size == 1 else list_array(np.arange(rows + 1) * size, counts, None)
-        return [counts, _float32(np.bincount(owners, minlength=rows))]
+        return [counts, _float32(np.bincount(row_ids, minlength=rows))]
 
-    def owned_tokens(self, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
-        values, owners = _owned_values(self.column, batch)
+    def tokens_with_rows(self, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
+        values, row_ids = _values_with_rows(self.column, batch)
         if not self.of_words:
             present = is_present(tokens := self.column.tokens(values))
-            return tokens.filter(pa.array(present)), owners[present]
+            return tokens.filter(pa.array(present)), row_ids[present]
         try:
             words, texts = words_in(cast(values, pa.large_string()))
         except pa.ArrowInvalid:
@@ -218,26 +189,26 @@ class Bag(Encoding):
                 f"column {quote(self.column.name)} holds bytes that are not UTF-8, and so no "
                 "words. Make it a `category`, or `ignore` it."
             ) from None
-        return words, owners[texts]
+        return words, row_ids[texts]
 
 
 @dataclass(frozen=True)
 class Summary(Encoding):
-    """Of the numbers in a list."""
+    """The length, minimum, mean and maximum of a list of numbers."""
 
     @property
     def outputs(self) -> list[Output]:
-        return [Output(f"{self.name}_{part}") for part in SUMMARY_PARTS]
+        return [Output(f"{self.name}_{part}") for part in _SUMMARY_PARTS]
 
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
-        values, owners = _owned_values(self.column, batch)
+        values, row_ids = _values_with_rows(self.column, batch)
         numbers = self.column.numbers(values)
-        lengths = np.bincount(owners[~np.isnan(numbers)], minlength=batch.num_rows)
+        lengths = np.bincount(row_ids[~np.isnan(numbers)], minlength=batch.num_rows)
         numbers, starts = numbers[~np.isnan(numbers)], offsets_of(lengths)[:-1][lengths > 0]
         parts = np.full((3, batch.num_rows), np.nan)
         with np.errstate(invalid="ignore", over="ignore"):  # Infinities of both signs.
             parts[:, lengths > 0] = [
-                own.reduceat(numbers, starts) for own in (np.minimum, np.add, np.maximum)
+                ufunc.reduceat(numbers, starts) for ufunc in (np.minimum, np.add, np.maximum)
             ]
         return list(map(_float32, (lengths, parts[0], parts[1] / np.maximum(lengths, 1), parts[2])))
 
@@ -260,11 +231,41 @@ class Time(Encoding):
         return [_float32(np.where(valid, parts[part], np.nan)) for part in self.parts]
 
 
+def parts_of(microseconds: Any) -> dict[str, Any]:
+    """The calendar parts of times, by integer arithmetic that NumPy and TensorFlow do alike.
+
+    Monday is weekday 1, as in ISO 8601.
+    """
+    days, minutes = microseconds // MICROSECONDS_A_DAY, microseconds // (60 * 10**6) % 1440
+    since_year_0 = days + _DAYS_BEFORE_1970
+    cycle, day = since_year_0 // _DAYS_A_CYCLE, since_year_0 % _DAYS_A_CYCLE
+    year = (day - day // 1460 + day // 36_524 - day // (_DAYS_A_CYCLE - 1)) // 365
+    since_march = day - (365 * year + year // 4 - year // 100)
+    month = (5 * since_march + 2) // 153
+    year = 400 * cycle + year + month // 10
+    return {
+        "year": year,
+        "month": (month + 2) % 12 + 1,
+        "day": since_march - (153 * month + 2) // 5 + 1,
+        "day_of_year": days - days_since_1970(year, 1, 1) + 1,
+        "weekday": (days + 3) % 7 + 1,
+        "hour": minutes // 60,
+        "minute": minutes % 60,
+    }
+
+
+def days_since_1970(year: Any, month: Any, day: Any) -> Any:
+    since_march = (month + 9) % 12
+    years = year - since_march // 10
+    leap_days = years // 4 - years // 100 + years // 400
+    return 365 * years + leap_days + (153 * since_march + 2) // 5 + day - 1 - _DAYS_BEFORE_1970
+
+
 def signed_log(numbers: np.ndarray) -> np.ndarray:
     return np.copysign(np.log1p(np.abs(numbers)), numbers)
 
 
-def _owned_values(column: Column, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
+def _values_with_rows(column: Column, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
     """Every value, and the row that it is in."""
     values, lengths = column.values(batch)
     return values, np.repeat(
@@ -278,7 +279,7 @@ def _float32(numbers: np.ndarray) -> pa.Array:
 
 
 def inexpressible(encodings: Sequence[Encoding]) -> Iterator[str]:
-    """A clause for each that it cannot."""
+    """A clause of a message for each encoding that a transform graph cannot express."""
     for encoding in encodings:
         if fault := _fault(encoding, encoding.column):
             yield f"a transform graph cannot {fault} in {quote(encoding.column.name)}"
@@ -296,7 +297,7 @@ def _fault(encoding: Encoding, column: Column) -> str | None:
     if isinstance(encoding, Time) and not _is_iso(column):
         return "read times that are not written as 2024-06-30 13:45:00"
     if isinstance(encoding, Number | Summary) and column.type == "string":
-        return f"read the text as {'durations' if column.meaning in SPANS else 'numbers'}"
+        return f"read the text as {'durations' if column.meaning in DURATIONS else 'numbers'}"
     if isinstance(encoding, Category | Bag) and column.type == "float":
         return "tell apart the fractions, which it rounds to float32,"
     return None

@@ -1,6 +1,6 @@
-"""Counts what a plan's encodings are fitted on, where StatisticsGen has not counted it already.
+"""Fits a plan's encodings to the training rows.
 
-Fits encodings to the training rows, from StatisticsGen's tables as far as those serve.
+It uses StatisticsGen's value counts where those serve, and reads the other columns again.
 """
 
 from collections import defaultdict
@@ -17,13 +17,13 @@ from fullcount.data.readers.dataset import Bundle, Chain, ChainUnit, bundled
 from fullcount.engine import Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.kernels.columns import as_floats, make_batch
 from fullcount.errors import InputError, naming, quote
-from fullcount.features.drafting import PASSED_ON, Draft, Drafts
+from fullcount.features.drafting import TRAINER_KEY, Unfitted, UnfittedPlan
 from fullcount.features.encodings import Bag, Category, Encoding, Number, Time, signed_log
 from fullcount.features.target_encodings import LabelMean, Score
 from fullcount.features.target_fitting import learn_scores
 from fullcount.features.token_counts import (
     COUNT,
-    Extent,
+    SpillBlock,
     SpillWriter,
     count_tokens,
     token_buckets,
@@ -33,7 +33,7 @@ from fullcount.features.tokens import Vocabularies
 from fullcount.features.vocabulary import (
     Vocabulary,
     VocabularyFile,
-    write_totalled,
+    write_from_totals,
     write_vocabularies,
 )
 from fullcount.statistics.compute import compute_statistics
@@ -43,7 +43,14 @@ from fullcount.statistics.value_counts import Counted
 from fullcount.storage.files import atomic_path
 
 # Tokens a worker holds before it counts them and writes the counts out.
-_HELD_BYTES = 48 * 2**20
+_BUFFER_BYTES = 48 * 2**20
+# tf.Transform's one token in a vocabulary that would be empty.
+_DUMMY = b"49d0cd50-04bb-48c0-bc6f-5b575dce351a"
+# The vocabularies' lookup tables may take this share of the budget.
+_LOOKUP_SHARE = 1 / 3
+# Label means without a `top` keep as many tokens as fit in this share.
+_MEANS_SHARE, _BYTES_PER_MEAN, _FEWEST_MEANS = 1 / 10, 200, 20_000
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class _Numbers:
         names = list(dict.fromkeys(encoding.column.name for encoding in self.encodings))
         for batch in self.chain.read(unit, names):
             with naming(unit.source):
-                columns = {own.name: _numbers(own, batch) for own in self.encodings}
+                columns = {encoding.name: _numbers(encoding, batch) for encoding in self.encodings}
             yield make_batch(columns, batch.num_rows)
 
 
@@ -72,39 +79,39 @@ def _numbers(encoding: Number | Time, batch: pa.RecordBatch) -> pa.Array:
     return column.mapped(batch, lambda values: pa.array(column.numbers(values)))
 
 
-def count_numbers(
+def _count_numbers(
     encodings: Sequence[Number | Time], chain: Chain, parallelism: Parallelism, folder: Path
 ) -> Counted:
-    """The tables are under the encodings' positions."""
-    counted = Counted(folder / "tables")
-    numbered = [replace(own, name=str(place)) for place, own in enumerate(encodings)]
+    """Counts each encoding's numbers, into a table that is named after the encoding's position."""
+    tables = Counted(folder / "tables")
+    numbered = [replace(encoding, name=str(index)) for index, encoding in enumerate(encodings)]
     if numbered:
         settings = SummarySettings(histogram_filter=_never)
-        compute_statistics(_Numbers(chain, numbered), parallelism, folder, settings, counted)
-    return counted
+        compute_statistics(_Numbers(chain, numbered), parallelism, folder, settings, tables)
+    return tables
 
 
 def _never(name: str) -> bool:
     return False
 
 
-def count_all_tokens(
+def _count_all_tokens(
     encodings: Sequence[Category | Bag], chain: Chain, parallelism: Parallelism, folder: Path
-) -> Mapping[int, list[Extent]]:
+) -> Mapping[int, list[SpillBlock]]:
     """By each encoding's position, its tokens' counts in the parts of the rows."""
     bundles = bundled(chain.units) if encodings else []
     work = partial(_count_tokens, encodings=encodings, chain=chain, folder=folder)
-    # Which encodings are counted here follows from the budget, as the work area's key does not.
+    # The memory budget decides which encodings are counted here, and the work area's key lacks it.
     resume = " ".join(str(encoding.indexing.file) for encoding in encodings)
     receipts = run_units(
         work, bundles, parallelism, folder, label="Counting tokens", resume=resume, stays=always
     )
     reconcile(bundles, receipts)
-    extents = defaultdict(list)
+    blocks = defaultdict(list)
     for receipt in receipts:
-        for place, extent in receipt.value:
-            extents[place].append(extent)
-    return extents
+        for index, block in receipt.value:
+            blocks[index].append(block)
+    return blocks
 
 
 def _count_tokens(
@@ -112,40 +119,31 @@ def _count_tokens(
 ) -> Receipt:
     receipt, path = Receipt(bundle.key, value=[]), folder / f"tokens-{bundle.key}"
     names = list(dict.fromkeys(encoding.column.name for encoding in encodings))
-    held: list[list[pa.Array]] = []
+    buffered: list[list[pa.Array]] = []
 
     def flush(spill: SpillWriter) -> None:
-        for place, tokens in enumerate(zip(*held, strict=True)):
+        for index, tokens in enumerate(zip(*buffered, strict=True)):
             counts = without_line_breaks(count_tokens(tokens))
-            extent = spill.append_bucketed(counts, token_buckets(counts))
-            receipt.value.append((place, replace(extent, path=path)))
-        held.clear()
+            block = spill.append_bucketed(counts, token_buckets(counts))
+            receipt.value.append((index, replace(block, path=path)))
+        buffered.clear()
 
     with atomic_path(path) as temporary, temporary.open("wb") as file, naming(bundle.source):
         for batch in bundle.batches(partial(chain.read, columns=names)):
             receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
-            held.append([encoding.tokens(batch) for encoding in encodings])
-            if sum(tokens.nbytes for own in held for tokens in own) > _HELD_BYTES:
+            buffered.append([encoding.tokens(batch) for encoding in encodings])
+            if sum(tokens.nbytes for columns in buffered for tokens in columns) > _BUFFER_BYTES:
                 flush(SpillWriter(file))
         flush(SpillWriter(file))
     return receipt
 
 
-# tf.Transform's one token in a vocabulary that would be empty.
-_DUMMY = b"49d0cd50-04bb-48c0-bc6f-5b575dce351a"
-# The vocabularies' lookup tables may take this share of the budget.
-_LOOKUP_SHARE = 1 / 3
-# Label means without a `top` keep as many tokens as fit in this share.
-_MEANS_SHARE, _BYTES_PER_MEAN, _FEWEST_MEANS = 1 / 10, 200, 20_000
-_LARGEST = float(np.finfo(np.float32).max)
-
-
 @dataclass(frozen=True)
-class Fitting:
-    """`counted` are the tables of the rows in `chain`, as they are stored, if there are any."""
+class PlanFitter:
+    """Fits encodings to the rows of `chain`. `value_counts` are StatisticsGen's, if it kept any."""
 
     chain: Chain
-    counted: Counted | None
+    value_counts: Counted | None
     plan_folder: Path
     parallelism: Parallelism
     work_dir: Path
@@ -156,47 +154,52 @@ class Fitting:
     def folds_folder(self) -> Path:
         return self.work_dir / "folds"
 
-    def fit(self, drafted: Drafts) -> tuple[list[Encoding], dict[str, str]]:
-        """And why `auto` makes nothing of each column that it leaves out."""
-        drafts = drafted.drafts
-        fitted = [draft.encoding for draft in drafts]
-        numeric = {place: own for place, own in enumerate(drafts) if _needs_numbers(own)}
-        tables = self._distributions([draft.encoding for draft in numeric.values()])
-        for (place, draft), table in zip(numeric.items(), tables, strict=True):
-            fitted[place] = _fitted_to_numbers(draft, table)
+    def fit(self, unfitted: UnfittedPlan) -> tuple[list[Encoding], dict[str, str]]:
+        """Returns the fitted encodings, and why `auto` leaves out each column that it does."""
+        features = unfitted.features
+        fitted = [feature.encoding for feature in features]
+        numeric = [index for index, feature in enumerate(features) if _needs_numbers(feature)]
+        distributions = self._distributions([fitted[index] for index in numeric])
+        for index, distribution in zip(numeric, distributions, strict=True):
+            fitted[index] = _fitted_to_numbers(features[index], distribution)
+
         indexed = {
-            place: own
-            for place, own in enumerate(fitted)
-            if isinstance(own, Category | Bag) and own.indexing.file
+            index: encoding
+            for index, encoding in enumerate(fitted)
+            if isinstance(encoding, Category | Bag) and encoding.indexing.file
         }
         sizes = dict(zip(indexed, self._vocabularies(list(indexed.values())), strict=True))
-        for place, own in indexed.items():
-            fitted[place] = replace(own, indexing=replace(own.indexing, size=max(1, sizes[place])))
-        self._check_room([own for own in fitted if type(own) is Category])
-        scores = {place: own for place, own in enumerate(fitted) if isinstance(own, Score)}
-        useless = {place for place, size in sizes.items() if not size}
-        if drafted.coding and scores:
+        for index, encoding in indexed.items():
+            indexing = replace(encoding.indexing, size=max(1, sizes[index]))
+            fitted[index] = replace(encoding, indexing=indexing)
+        self._check_memory([encoding for encoding in fitted if type(encoding) is Category])
+        useless = {index for index, size in sizes.items() if not size}
+
+        scores = {index: score for index, score in enumerate(fitted) if isinstance(score, Score)}
+        if unfitted.coding and scores:
             folders = self.plan_folder, self.folds_folder
-            telling = learn_scores(
-                list(scores.values()), drafted.coding, self.chain, *folders, self.parallelism
+            informative = learn_scores(
+                list(scores.values()), unfitted.coding, self.chain, *folders, self.parallelism
             )
-            useless |= {at for at, own in scores.items() if own.indexing.file not in telling}
-        dropped = {place for place in useless if drafts[place].choice.is_tentative}
-        return self._without(dropped, fitted, drafted)
+            useless |= {index for index in scores if scores[index].indexing.file not in informative}
+        dropped = {index for index in useless if features[index].spec.is_tentative}
+        return self._without(dropped, fitted, unfitted)
 
     def _without(
-        self, dropped: set[int], fitted: list[Encoding], drafted: Drafts
+        self, dropped: set[int], fitted: list[Encoding], unfitted: UnfittedPlan
     ) -> tuple[list[Encoding], dict[str, str]]:
-        features = {at for at, own in enumerate(drafted.drafts) if own.choice.key != PASSED_ON}
-        dropped = set() if dropped == features else dropped  # The Trainer needs one.
-        kept = [own for place, own in enumerate(fitted) if place not in dropped]
-        paths, used = Vocabularies(self.plan_folder), {own.column.name for own in kept}
-        left_out = dict(drafted.left_out)
-        for own in (fitted[place] for place in sorted(dropped)):
-            assert isinstance(own, Category | Bag)
-            paths.path(str(own.indexing.file)).unlink()
-            paths.table_path(own.indexing.file).unlink(missing_ok=True)
-            left_out |= {} if own.column.name in used else {own.column.name: "no value recurs"}
+        """Removes the encodings at the positions in `dropped`, with their files."""
+        if len(dropped) == sum(feature.spec.key != TRAINER_KEY for feature in unfitted.features):
+            dropped = set()  # The Trainer needs at least one feature.
+        kept = [encoding for index, encoding in enumerate(fitted) if index not in dropped]
+        paths, used = Vocabularies(self.plan_folder), {encoding.column.name for encoding in kept}
+        left_out = dict(unfitted.left_out)
+        for encoding in (fitted[index] for index in sorted(dropped)):
+            assert isinstance(encoding, Category | Bag)
+            paths.path(str(encoding.indexing.file)).unlink()
+            paths.table_path(encoding.indexing.file).unlink(missing_ok=True)
+            if encoding.column.name not in used:
+                left_out[encoding.column.name] = "no value recurs"
         return kept, left_out
 
     def _has_table(self, encoding: Encoding) -> bool:
@@ -207,53 +210,57 @@ class Fitting:
         else:
             is_text = column_format.type == "string" and not column_format.has_line_breaks
             serves = isinstance(encoding, Category) and is_text
-        serves &= not any(name in own.conversions for own in self.chain.datasets)
-        return bool(serves and self.counted and self.counted.path(name).exists())
+        serves &= not any(name in dataset.conversions for dataset in self.chain.datasets)
+        return bool(serves and self.value_counts and self.value_counts.path(name).exists())
 
     def _distributions(self, encodings: Sequence[Any]) -> list[Distribution | None]:
-        """None for a column that has no values at all."""
-        unread = [own for own in encodings if not self._has_table(own)]
-        self.read.update(own.column.name for own in unread)
-        own_tables = count_numbers(unread, self.chain, self.parallelism, self.work_dir / "numbers")
-        places = {id(own): str(place) for place, own in enumerate(unread)}
-        found = []
-        for own in encodings:
-            tables = own_tables if id(own) in places or not self.counted else self.counted
-            name = places.get(id(own), own.column.name)
-            found.append(tables.numbers(name) if tables.path(name).exists() else None)
-        return found
+        """Each encoding's distribution of numbers, or None for a column without values."""
+        unread = [encoding for encoding in encodings if not self._has_table(encoding)]
+        self.read.update(encoding.column.name for encoding in unread)
+        new_tables = _count_numbers(unread, self.chain, self.parallelism, self.work_dir / "numbers")
+        table_names = {id(encoding): str(index) for index, encoding in enumerate(unread)}
+        distributions = []
+        for encoding in encodings:
+            tables, name = self.value_counts or new_tables, encoding.column.name
+            if id(encoding) in table_names:
+                tables, name = new_tables, table_names[id(encoding)]
+            distributions.append(tables.numbers(name) if tables.path(name).exists() else None)
+        return distributions
 
     def _vocabularies(self, encodings: Sequence[Category | Bag]) -> list[int]:
-        """Writes them, and returns their sizes."""
+        """Writes the encodings' vocabularies, and returns their sizes."""
         paths, folder = Vocabularies(self.plan_folder), self.work_dir / "tokens"
-        means = sum(isinstance(own, LabelMean) for own in encodings) or 1
+        means = sum(isinstance(encoding, LabelMean) for encoding in encodings) or 1
         room = _MEANS_SHARE * self.parallelism.memory_bytes
         most_means = max(_FEWEST_MEANS, int(room / means / _BYTES_PER_MEAN))
 
         def vocabulary(encoding: Category | Bag, counts: Any = ()) -> Vocabulary:
-            own = encoding.indexing
-            file = VocabularyFile(paths.path(str(own.file)), False, False, False, (), _DUMMY)
-            top = own.top or (most_means if isinstance(encoding, LabelMean) else None)
-            return Vocabulary(counts, own.min_count, top, file)
+            indexing = encoding.indexing
+            file = VocabularyFile(paths.path(str(indexing.file)), False, False, False, (), _DUMMY)
+            top = indexing.top or (most_means if isinstance(encoding, LabelMean) else None)
+            return Vocabulary(counts, indexing.min_count, top, file)
 
-        unread = [own for own in encodings if not self._has_table(own)]
-        self.read.update(own.column.name for own in unread)
-        extents = count_all_tokens(unread, self.chain, self.parallelism, folder)
-        spilled = [vocabulary(own, extents[place]) for place, own in enumerate(unread)]
+        unread = [encoding for encoding in encodings if not self._has_table(encoding)]
+        self.read.update(encoding.column.name for encoding in unread)
+        blocks = _count_all_tokens(unread, self.chain, self.parallelism, folder)
+        spilled = [vocabulary(encoding, blocks[index]) for index, encoding in enumerate(unread)]
         written = write_vocabularies(spilled, self.parallelism, folder)
-        sizes = {own.indexing.file: size.kept for own, size in zip(unread, written, strict=True)}
+        sizes = {
+            encoding.indexing.file: size.kept
+            for encoding, size in zip(unread, written, strict=True)
+        }
         units = [
-            _Totalled.of(own.column.name, self.counted, vocabulary(own))
-            for own in encodings
-            if self.counted and own.indexing.file not in sizes
+            _RankUnit.of(encoding.column.name, self.value_counts, vocabulary(encoding))
+            for encoding in encodings
+            if self.value_counts and encoding.indexing.file not in sizes
         ]
         receipts = run_units(_rank, units, self.parallelism, folder, label="Ranking tokens")
         reconcile(units, receipts)
         sizes |= {receipt.unit: receipt.value for receipt in receipts}
-        return [sizes[own.indexing.file] for own in encodings]
+        return [sizes[encoding.indexing.file] for encoding in encodings]
 
-    def _check_room(self, encodings: Sequence[Category]) -> None:
-        """A vocabulary with a `top` is as large as the user allowed."""
+    def _check_memory(self, encodings: Sequence[Category]) -> None:
+        """Refuses vocabularies that outgrow the memory budget, except those with a `top`."""
         bytes_of = Vocabularies(self.plan_folder).bytes_of
         needs = {e.column.name: bytes_of(e.indexing) for e in encodings if e.indexing.top is None}
         room = _LOOKUP_SHARE * self.parallelism.memory_bytes
@@ -267,36 +274,36 @@ class Fitting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Totalled(Unit):
-    """The column `source`, whose tokens are in `tables`."""
+class _RankUnit(Unit):
+    """Ranks the tokens of the column `source`, which StatisticsGen has counted in `tables`."""
 
     tables: Counted
     vocabulary: Vocabulary
 
     @classmethod
-    def of(cls, column: str, tables: Counted, vocabulary: Vocabulary) -> "_Totalled":
+    def of(cls, column: str, tables: Counted, vocabulary: Vocabulary) -> "_RankUnit":
         size = tables.path(column).stat().st_size
         return cls(vocabulary.file.path.name, column, size, tables=tables, vocabulary=vocabulary)
 
 
-def _rank(unit: _Totalled) -> Receipt:
+def _rank(unit: _RankUnit) -> Receipt:
     totals = unit.tables.tokens(unit.source)
     frequent = totals.filter(totals.column(COUNT).to_numpy() >= unit.vocabulary.threshold)
     return Receipt(
-        unit.key, value=write_totalled(without_line_breaks(frequent), unit.vocabulary).kept
+        unit.key, value=write_from_totals(without_line_breaks(frequent), unit.vocabulary).kept
     )
 
 
-def _needs_numbers(draft: Draft) -> bool:
-    options = draft.choice.options
-    if isinstance(draft.encoding, Time):
-        return "elapsed" in draft.encoding.parts
+def _needs_numbers(feature: Unfitted) -> bool:
+    options = feature.spec.options
+    if isinstance(feature.encoding, Time):
+        return "elapsed" in feature.encoding.parts
     is_fitted = options.get("scale") or "buckets" in options or isinstance(options.get("fill"), str)
-    return isinstance(draft.encoding, Number) and bool(is_fitted)
+    return isinstance(feature.encoding, Number) and bool(is_fitted)
 
 
-def _fitted_to_numbers(draft: Draft, table: Distribution | None) -> Encoding:
-    encoding, options = draft.encoding, draft.choice.options
+def _fitted_to_numbers(feature: Unfitted, table: Distribution | None) -> Encoding:
+    encoding, options = feature.encoding, feature.spec.options
     table = table or Distribution.of(np.zeros(0))
     if isinstance(encoding, Time):
         return replace(encoding, origin=int(table.values[0]) if len(table.values) else 0)
@@ -321,7 +328,7 @@ def _fitted_to_numbers(draft: Draft, table: Distribution | None) -> Encoding:
 
 
 def _finite(table: Distribution) -> Distribution:
-    """Without its infinities. If nothing is left, a single zero."""
+    """The distribution without its infinities. If nothing is left, a single zero."""
     if not len(table.values):
         return Distribution.of(np.zeros(1))
     return replace(table, minus_infinities=0, plus_infinities=0)

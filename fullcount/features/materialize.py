@@ -18,7 +18,7 @@ from fullcount.errors import InputError, naming
 class RowTransform(Protocol):
     """Gives a batch's transformed rows, and how many of their labels are missing.
 
-    If the transform was fitted to these rows, `first` is the first one's place in its unit.
+    If the transform was fitted to these rows, `first` is the first row's number in its unit.
     """
 
     @property
@@ -34,8 +34,8 @@ class RowTransform(Protocol):
 
 
 @dataclass(frozen=True)
-class Materializing:
-    """`key` names what the transform computes, for work that is continued."""
+class Materializer:
+    """Applies a transform to all units. `key` identifies it, so that a job can be resumed."""
 
     transform: RowTransform
     key: str
@@ -55,7 +55,11 @@ class Materializing:
         The receipts are yet to be reconciled. The value of each is its count of missing labels.
         """
         by_unit = {unit.key: path for unit, path in zip(chain.units, paths, strict=True)}
-        fitted = {at for at, own in enumerate(chain.datasets) if id(own) in map(id, self.fitted_to)}
+        fitted = {
+            index
+            for index, dataset in enumerate(chain.datasets)
+            if id(dataset) in map(id, self.fitted_to)
+        }
         work = partial(
             _transform_unit,
             transform=self.transform,
@@ -84,7 +88,7 @@ def _transform_unit(
     format: str,
     fitted: Collection[int],
 ) -> Receipt:
-    def placed() -> Iterator[tuple[pa.RecordBatch, int]]:
+    def numbered() -> Iterator[tuple[pa.RecordBatch, int]]:
         first = 0
         for batch in chain.read(unit, transform.input_columns, transform.batch_rows):
             yield batch, first
@@ -104,7 +108,7 @@ def _transform_unit(
 
     receipt = Receipt(unit.key, value=0)
     with ExamplesWriter(paths[unit.key], format, transform.schema) as writer:
-        for rows_in, transformed, unlabeled in map_in_order(apply, placed()):
+        for rows_in, transformed, unlabeled in map_in_order(apply, numbered()):
             writer.write(transformed)
             receipt.rows_in += rows_in
             receipt.rows_out += transformed.num_rows

@@ -43,7 +43,7 @@ _CELLS_AT_ONCE = 2**23
 
 @dataclass(frozen=True)
 class Plan:
-    """`folder` holds its vocabularies. Threads may share one."""
+    """Fitted encodings, with their vocabularies in `folder`. Threads may share one."""
 
     encodings: Sequence[Encoding]
     derivation: Derivation
@@ -51,13 +51,13 @@ class Plan:
 
     @cached_property
     def outputs(self) -> list[Output]:
-        """In order of name."""
-        found = (output for encoding in self.encodings for output in encoding.outputs)
-        return sorted(found, key=lambda output: output.name)
+        """The transformed columns, in order of name."""
+        outputs = (output for encoding in self.encodings for output in encoding.outputs)
+        return sorted(outputs, key=lambda output: output.name)
 
     @cached_property
     def columns(self) -> dict[str, Column]:
-        """Those that the encodings read, derived ones included."""
+        """The columns that the encodings read, derived ones included."""
         return {encoding.column.name: encoding.column for encoding in self.encodings}
 
     @cached_property
@@ -83,7 +83,7 @@ class Plan:
 
     @property
     def key(self) -> str:
-        """Names what it computes, once it is saved."""
+        """A digest of the saved plan."""
         return digest_of(folder_digests(self.folder))
 
     @property
@@ -94,32 +94,34 @@ class Plan:
     def _digests(self) -> dict[str, str]:
         files = filter(None, (indexing.file for indexing in self.indexings))
         paths = {file: self.vocabularies.path(file) for file in files}
-        for file in (own.indexing.file for own in self.encodings if isinstance(own, Score)):
+        for file in (
+            encoding.indexing.file for encoding in self.encodings if isinstance(encoding, Score)
+        ):
             paths[f"{file}.npy"] = self.vocabularies.table_path(file)
         return {name: file_digest(str(path)) for name, path in paths.items()}
 
     def only(self, outputs: Collection[str]) -> "Plan":
-        """The part that gives these outputs."""
-        wanted = set(outputs)
-        kept = [e for e in self.encodings if any(own.name in wanted for own in e.outputs)]
+        """The part of the plan that gives these outputs."""
+        names = set(outputs)
+        kept = [e for e in self.encodings if any(output.name in names for output in e.outputs)]
         part = replace(self, encodings=kept)
         vars(part)["vocabularies"] = self.vocabularies
         return part
 
     def load_vocabularies(self) -> None:
-        """It then needs its folder no longer."""
+        """Loads all vocabularies and tables, after which the folder is no longer needed."""
         for file in filter(None, (indexing.file for indexing in self.indexings)):
             self.vocabularies.load(file)
-        for own in (own for own in self.encodings if isinstance(own, Score)):
+        for score in (encoding for encoding in self.encodings if isinstance(encoding, Score)):
             try:
-                self.vocabularies.table(own.indexing.file)
+                self.vocabularies.table(score.indexing.file)
             except ValueError as error:
                 raise _damaged(self.folder, error) from None
 
     def apply(
         self, batch: pa.RecordBatch, is_derived: bool = False, folded: FoldedRows | None = None
     ) -> pa.RecordBatch:
-        """The outputs, for rows that were read as the columns' readings say.
+        """The outputs, for rows that were read as the columns' formats say.
 
         With `is_derived` the rows have their derived columns already, as Examples do. `folded`
         is for the rows that the plan was fitted to, which must not learn of their own labels.
@@ -128,17 +130,19 @@ class Plan:
             formats = {name: self.columns[name].column_format for name in names}
             batch = converted(self.derivation.added(batch, names), formats)
         arrays: list[pa.Array] = []
-        for own in self.encodings:
-            if isinstance(own, Score):
-                arrays += own.apply(batch, self.vocabularies, folded)
+        for encoding in self.encodings:
+            if isinstance(encoding, Score):
+                arrays += encoding.apply(batch, self.vocabularies, folded)
             else:
-                arrays += own.apply(batch, self.vocabularies)
-        found = dict(zip(self.output_sources, arrays, strict=True))
-        return make_batch({own.name: found[own.name] for own in self.outputs}, batch.num_rows)
+                arrays += encoding.apply(batch, self.vocabularies)
+        by_name = dict(zip(self.output_sources, arrays, strict=True))
+        return make_batch(
+            {output.name: by_name[output.name] for output in self.outputs}, batch.num_rows
+        )
 
     def schema(self) -> Any:
-        """Of the outputs, as tf.Transform would describe them."""
-        from tensorflow_metadata.proto.v0 import schema_pb2  # A slim install lacks it.
+        """The schema of the outputs, as tf.Transform would describe them."""
+        from tensorflow_metadata.proto.v0 import schema_pb2  # Scoring does not need it.
 
         schema = schema_pb2.Schema()
         for output in self.outputs:
@@ -179,7 +183,7 @@ class Plan:
     def load(
         cls, folder: Path, outputs: Collection[str] | None = None, derives: bool = True
     ) -> "Plan":
-        """The part that gives `outputs`, or all of it. DuckDB is loaded only if that `derives`."""
+        """Loads the part that gives `outputs`, or all. Only derived columns import DuckDB."""
         try:
             stored = json.loads((folder / _PLAN_FILE).read_text())
             if stored["version"] > PLAN_VERSION:
@@ -188,10 +192,12 @@ class Plan:
                     f"{PLAN_VERSION}. Upgrade fullcount."
                 )
             columns = {
-                name: Column(name, own["type"], ColumnFormat(**own["reading"]), own["is_list"])
-                for name, own in stored["columns"].items()
+                name: Column(
+                    name, entry["type"], ColumnFormat(**entry["reading"]), entry["is_list"]
+                )
+                for name, entry in stored["columns"].items()
             }
-            encodings = [_loaded_encoding(own, columns) for own in stored["encodings"]]
+            encodings = [_loaded_encoding(entry, columns) for entry in stored["encodings"]]
             plan = cls(encodings, Derivation(), folder)
             if plan.fitted_values[1] != stored["digests"]:
                 raise ValueError("a vocabulary or a table was altered")
@@ -210,10 +216,10 @@ def _damaged(folder: Path, error: Exception) -> InputError:
 
 
 def _stored_encoding(encoding: Encoding) -> dict[str, Any]:
-    """Without the options that have their defaults."""
+    """An encoding as JSON values, without the options that have their defaults."""
     values = asdict(encoding) | {"column": encoding.column.name}
-    given = {f.name: values[f.name] for f in fields(encoding) if values[f.name] != f.default}
-    return {"kind": type(encoding).__name__.lower(), **given}
+    options = {f.name: values[f.name] for f in fields(encoding) if values[f.name] != f.default}
+    return {"kind": type(encoding).__name__.lower(), **options}
 
 
 def _loaded_encoding(stored: Mapping[str, Any], columns: Mapping[str, Column]) -> Encoding:

@@ -1,4 +1,4 @@
-"""The raw schema, for rows whose columns are converted first, and the columns that it gives."""
+"""Adapts the raw schema to the columns' formats, and lists the columns that a plan can read."""
 
 import math
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from fullcount.statistics.files import is_in_use
 
 
 def fitted_to(schema: schema_pb2.Schema, formats: ColumnFormats) -> schema_pb2.Schema:
-    """A copy. The statistics that it was inferred from saw the columns as they are stored."""
+    """A copy of the schema for converted columns. It was inferred from the columns as stored."""
     fitted = schema_pb2.Schema.FromString(schema.SerializeToString())
     for feature in fitted.feature:
         column_format = formats.get(feature.name, ColumnFormat())
@@ -34,25 +34,25 @@ def fitted_to(schema: schema_pb2.Schema, formats: ColumnFormats) -> schema_pb2.S
     return fitted
 
 
-def holds_one_value(feature: schema_pb2.Feature) -> bool:
+def _holds_one_value(feature: schema_pb2.Feature) -> bool:
     if feature.HasField("shape"):
         return all(dimension.size == 1 for dimension in feature.shape.dim)
     return feature.value_count.max == 1
 
 
 def for_plans(formats: ColumnFormats) -> dict[str, ColumnFormat]:
-    """Each value in one spelling, and as a float where int64 could not hold it."""
+    """The formats that a plan reads with: one spelling a value, and floats beyond int64."""
 
     def converted(column_format: ColumnFormat) -> ColumnFormat:
         kind = "float" if column_format.is_huge else column_format.type
         fills = bool(column_format.width) and kind in ("float", "string")
         return replace(column_format, type=kind, respells=True, fills_gaps=fills)
 
-    return {name: converted(own) for name, own in formats.items()}
+    return {name: converted(column_format) for name, column_format in formats.items()}
 
 
 def allowing_gaps(schema: schema_pb2.Schema, scalars: Collection[str]) -> schema_pb2.Schema:
-    """A copy for a graph, since new data may have gaps in a column that had none in training."""
+    """A copy of the schema in which `scalars` may be missing, as they can be in new data."""
     relaxed = schema_pb2.Schema.FromString(schema.SerializeToString())
     relaxed.ClearField("represent_variable_length_as_ragged")
     for feature in (feature for feature in relaxed.feature if feature.name in scalars):
@@ -76,10 +76,10 @@ def columns_of(
                 column_format.typed_as(fields[name]) if name in fields else column_format
             )
         is_flat = name in fields and not pa.types.is_nested(fields[name])
-        is_list = not (is_flat or holds_one_value(feature))
+        is_list = not (is_flat or _holds_one_value(feature))
         if is_list and feature.HasField("shape"):
             column_format = replace(
-                column_format, width=math.prod(own.size for own in feature.shape.dim)
+                column_format, width=math.prod(dimension.size for dimension in feature.shape.dim)
             )
         values = value_type(fields.get(name, pa.null()))
         is_wide = values in (pa.float64(), pa.int64(), pa.uint64()) or pa.types.is_decimal(values)

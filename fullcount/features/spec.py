@@ -1,4 +1,4 @@
-"""The `features` setting: each column's encodings, as asked. Light enough for a config's checks."""
+"""Parses the `features` setting. It imports no library, so that checking a config stays quick."""
 
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -8,15 +8,16 @@ from typing import Any
 
 from fullcount.errors import InputError, listing, quote, refuse, suggestion
 
-TIME_PARTS = ("elapsed", "year", "month", "day", "day_of_year", "weekday", "hour", "minute")
+_TIME_PARTS = ("elapsed", "year", "month", "day", "day_of_year", "weekday", "hour", "minute")
 # Each bucket or counted word is held for every row.
-MAX_WIDTH = 10_000
+_MAX_WIDTH = 10_000
 _Check = tuple[Callable[[Any], bool], str]
+_EXCLUDING = [("buckets", "log"), ("buckets", "scale"), ("hash", "top"), ("hash", "min_count")]
 
 
 def _whole(least: int, most: int) -> _Check:
-    wanted = f"a whole number from {least} to {most:,}"
-    return lambda value: type(value) is int and least <= value <= most, wanted
+    description = f"a whole number from {least} to {most:,}"
+    return lambda value: type(value) is int and least <= value <= most, description
 
 
 def _is_fill(value: Any) -> bool:
@@ -24,7 +25,7 @@ def _is_fill(value: Any) -> bool:
 
 
 def _are_parts(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(part in TIME_PARTS for part in value)
+    return isinstance(value, list) and bool(value) and all(part in _TIME_PARTS for part in value)
 
 
 def _token_options(most: int) -> dict[str, _Check]:
@@ -37,12 +38,12 @@ _OPTIONS: dict[str, dict[str, _Check]] = {
         "fill": (_is_fill, "a number, mean or median"),
         "log": (lambda value: isinstance(value, bool), "true or false"),
         "scale": (lambda value: value in (True, False, "standard", "range"), "standard or range"),
-        "buckets": _whole(2, MAX_WIDTH),
+        "buckets": _whole(2, _MAX_WIDTH),
     },
     "category": _token_options(2**31 - 1),
-    "time": {"parts": (_are_parts, f"a list of some of {', '.join(TIME_PARTS)}")},
-    "text": _token_options(MAX_WIDTH),
-    "list": _token_options(MAX_WIDTH),
+    "time": {"parts": (_are_parts, f"a list of some of {', '.join(_TIME_PARTS)}")},
+    "text": _token_options(_MAX_WIDTH),
+    "list": _token_options(_MAX_WIDTH),
     "label_mean": _VOCABULARY_OPTIONS,
     "word_score": _VOCABULARY_OPTIONS,
     "ignore": {},
@@ -50,7 +51,6 @@ _OPTIONS: dict[str, dict[str, _Check]] = {
 }
 # An option by itself stands for its encoding.
 _IMPLIED = {option: kind for kind in ("number", "category") for option in _OPTIONS[kind]}
-_EXCLUDING = [("buckets", "log"), ("buckets", "scale"), ("hash", "top"), ("hash", "min_count")]
 
 
 @dataclass(frozen=True)
@@ -67,35 +67,37 @@ class Choice:
 
 
 def spec_problems(features: Any) -> Iterator[str]:
-    """Each starts with the key that it is about."""
+    """The mistakes in a `features` setting. Each message starts with its key."""
     if not isinstance(features, Mapping):
         if features != "auto":
             yield f"features must be `auto`, or a line for each column, not {features!r:.60}."
         return
-    for pattern, given in features.items():
+    for pattern, setting in features.items():
         try:
-            _choices(f"features.{pattern}", given)
+            _parse_specs(f"features.{pattern}", setting)
         except InputError as error:
             yield str(error)
 
 
-def choices_by_column(
+def specs_by_column(
     features: Any, columns: Collection[str], reserved: Collection[str]
 ) -> dict[str, list[Choice]]:
-    """For the columns that `features` names or matches. No pattern matches the `reserved` ones.
+    """The specs of the columns that `features` names or matches. Patterns skip `reserved`.
 
     A name beats any pattern, and a longer pattern a shorter one, so their order does not matter.
     """
     asked = {} if features == "auto" else dict(features)
-    parsed = {pattern: _choices(f"features.{pattern}", own) for pattern, own in asked.items()}
+    parsed = {
+        pattern: _parse_specs(f"features.{pattern}", setting) for pattern, setting in asked.items()
+    }
     patterns = [pattern for pattern in parsed if pattern not in columns]
-    found, problems = {name: parsed[name] for name in columns if name in parsed}, []
+    by_column, problems = {name: parsed[name] for name in columns if name in parsed}, []
     for pattern in patterns:
         if not any(fnmatchcase(name, pattern) for name in columns):
             fault = "no column matches" if set(pattern) & set("*?[") else "the data has no column"
             hint = suggestion(pattern, columns)
             problems.append(f"features.{pattern}: {fault} {quote(pattern)}. {hint}")
-    for name in (name for name in columns if name not in found and name not in reserved):
+    for name in (name for name in columns if name not in by_column and name not in reserved):
         matching = [pattern for pattern in patterns if fnmatchcase(name, pattern)]
         best = [p for p in matching if _letters(p) == max(map(_letters, matching))]
         if any(parsed[pattern] != parsed[best[0]] for pattern in best):
@@ -103,40 +105,41 @@ def choices_by_column(
                 f"features.{best[-1]}: {quote(name)} matches {listing(best)} equally well. Give it "
                 "a line of its own."
             )
-        found |= {name: parsed[best[0]]} if best else {}
+        by_column |= {name: parsed[best[0]]} if best else {}
     refuse("", problems)
-    return found
+    return by_column
 
 
 def _letters(pattern: str) -> int:
     return len(pattern.replace("*", ""))
 
 
-def _choices(key: str, given: Any) -> list[Choice]:
-    choices = [
-        _choice(key, own) for own in (given if isinstance(given, list) and given else [given])
+def _parse_specs(key: str, setting: Any) -> list[Choice]:
+    specs = [
+        _parse_spec(key, item)
+        for item in (setting if isinstance(setting, list) and setting else [setting])
     ]
-    if len(choices) > 1 and any(choice.kind == "ignore" for choice in choices):
+    if len(specs) > 1 and any(spec.kind == "ignore" for spec in specs):
         raise InputError(f"{key}: `ignore` cannot stand beside an encoding. Remove one.")
-    return choices
+    return specs
 
 
-def _choice(key: str, given: Any) -> Choice:
-    if isinstance(given, str):
-        given = {given: True if given in _IMPLIED else None}
-    if not isinstance(given, Mapping) or not given:
+def _parse_spec(key: str, setting: Any) -> Choice:
+    if isinstance(setting, str):
+        setting = {setting: True if setting in _IMPLIED else None}
+    if not isinstance(setting, Mapping) or not setting:
         raise InputError(f"{key}: name an encoding. Choose from {listing(_OPTIONS)}.")
-    kind, options = next(iter(given.items()))
-    if unknown := [str(name) for name in given if name not in _OPTIONS and name not in _IMPLIED]:
+    kind, options = next(iter(setting.items()))
+    if unknown := [str(name) for name in setting if name not in _OPTIONS and name not in _IMPLIED]:
         hint = suggestion(unknown[0], [*_OPTIONS, *_IMPLIED])
         raise InputError(f"{key}: there is no encoding {quote(unknown[0])}. {hint}")
-    if len({_IMPLIED.get(name, f"{name}:") for name in given}) > 1:
+    if len({_IMPLIED.get(name, f"{name}:") for name in setting}) > 1:
         raise InputError(
-            f"{key}: {listing(given)} are not one encoding. Put options inside theirs, as "
+            f"{key}: {listing(setting)} are not one encoding. Put options inside theirs, as "
             "{number: {log: true}}, and several encodings in a list."
         )
     if kind in _IMPLIED:
-        kind, options = _IMPLIED[kind], given
+        kind, options = _IMPLIED[kind], setting
     elif kind == "time" and isinstance(options, list):
         options = {"parts": options}
     _check_options(key, kind, options := {} if options is None else options)

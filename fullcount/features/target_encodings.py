@@ -1,6 +1,6 @@
-"""The label as numbers to average: itself, or a flag for each of its commonest classes.
+"""Target encodings, which are learned from the label.
 
-Encodings that are learned from the label. A training row's comes from the other folds' rows.
+A training row is encoded out of fold, so that its own label does not leak into its features.
 """
 
 from collections.abc import Sequence
@@ -18,14 +18,18 @@ from fullcount.features.columns import Column
 from fullcount.features.encodings import Bag, Category, Output
 from fullcount.features.tokens import Vocabularies
 
-# Each is a further feature for every score.
+# The most classes that get a flag. Each adds a feature to every target encoding.
 _MOST_FLAGS = 8
 # Whole-number labels with more distinct values than this are taken for amounts.
 MOST_NUMBERED_CLASSES = 20
+FOLDS = 5
+_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
 class LabelCoding:
+    """The label as numbers to average: itself, or a flag for each of its commonest classes."""
+
     label: Column
     weight: Column | None = None
     classes: Sequence[bytes] = ()
@@ -48,7 +52,7 @@ class LabelCoding:
 
     @property
     def names(self) -> list[str]:
-        return [own.name for own in (self.label, self.weight) if own]
+        return [column.name for column in (self.label, self.weight) if column]
 
     def __call__(self, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
         """`width` numbers for each row, and which rows the Trainer will learn from."""
@@ -59,8 +63,8 @@ class LabelCoding:
         if not self.classes:
             numbers = self.label.numbers(values, in_seconds=False)
             return numbers[:, None], usable & np.isfinite(numbers)
-        places = pc.index_in(_as_bytes(self.label, values), pa.array(self.classes, pa.binary()))
-        flags = places.fill_null(-1).to_numpy()[:, None] == np.arange(self.width)
+        classes = pc.index_in(_as_bytes(self.label, values), pa.array(self.classes, pa.binary()))
+        flags = classes.fill_null(-1).to_numpy()[:, None] == np.arange(self.width)
         return flags.astype(np.float64), usable
 
 
@@ -68,12 +72,8 @@ def _as_bytes(label: Column, values: pa.Array) -> pa.Array:
     return cast(label.tokens(values), pa.binary())
 
 
-FOLDS = 5
-_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
-
-
 def fold_numbers(first: int, rows: int) -> np.ndarray:
-    """Of a unit's rows, by their places. Scrambled, since unshuffled rows may have a period."""
+    """The fold of each row of a unit, by a hash of its number, since rows may have a period."""
     scrambled = np.arange(first, first + rows, dtype=np.uint64) * _SCRAMBLER
     return (scrambled >> np.uint64(32)).astype(np.intp) * FOLDS >> 32
 
@@ -127,21 +127,24 @@ class WordScore(Bag):
     def known_words(
         self, batch: pa.RecordBatch, vocabularies: Vocabularies
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each one's row, index and factor."""
-        tokens, owners = self.owned_tokens(batch)
+        """The row, vocabulary index and scale factor of each known word."""
+        tokens, row_ids = self.tokens_with_rows(batch)
         indices = vocabularies.indices(self.indexing, tokens)
-        owners, indices = owners[indices >= 0], indices[indices >= 0]
-        return owners, indices, np.bincount(owners)[owners] ** -0.5
+        row_ids, indices = row_ids[indices >= 0], indices[indices >= 0]
+        return row_ids, indices, np.bincount(row_ids)[row_ids] ** -0.5
 
     def apply(
         self, batch: pa.RecordBatch, vocabularies: Vocabularies, folded: FoldedRows | None = None
     ) -> list[pa.Array]:
-        (owners, indices, factors), file = self.known_words(batch, vocabularies), self.indexing.file
+        (row_ids, indices, factors), file = (
+            self.known_words(batch, vocabularies),
+            self.indexing.file,
+        )
         if folded:
-            weights = folded.tables(file)[folded.numbers[owners], indices]
+            weights = folded.tables(file)[folded.numbers[row_ids], indices]
         else:
             weights = vocabularies.table(file)[indices]
-        sums = [np.bincount(owners, own * factors, len(batch)) for own in weights.T]
+        sums = [np.bincount(row_ids, column * factors, len(batch)) for column in weights.T]
         return [_column(np.column_stack(sums))]
 
 

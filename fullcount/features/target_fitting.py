@@ -1,9 +1,4 @@
-"""Learns the label's mean for each token, drawn towards the whole mean where rows are few.
-
-Learns a weight for each word, by ridge regression on as many rows as a fixed room holds.
-
-Fits the encodings that learn from the label. A unit reads all rows of some of their columns.
-"""
+"""Fits the target encodings. A unit reads all rows of some of their columns."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,14 +27,22 @@ from fullcount.storage.files import atomic_path
 
 # How many standard errors above chance a difference between tokens must be to count.
 _MEAN_Z_SCORE = 2.0
-# In rows of the whole mean, the least and the most that is added to each token's.
-_PULL = (1.0, 200.0)
+# The bounds of the prior's weight: how many rows of the overall mean are added to each token's.
+_PRIOR_WEIGHTS = (1.0, 200.0)
 # Whole numbers are ids if neighbours differ by this share of what any two of them do.
 _LEAST_ROUGHNESS = 0.3
+_MOST_WORDS, _MOST_ROWS = 3_000_000, 300_000
+_PENALTIES = (1.0, 4.0, 16.0)
+_ITERATIONS = 40
+_WORD_Z_SCORE = 2.5
+# Each unit reads the label again and, unless the rows are Parquet, everything else.
+_FEWEST_UNITS, _UNIT_BYTES = 16, 64 * 2**20
+# Beside its sums, a learner's last step holds a few arrays of their size.
+_PEAK_PER_BYTE = 4
 
 
 @dataclass(frozen=True)
-class Learned:
+class _Learned:
     """A table from all rows, one without each fold, and whether they say anything of the label."""
 
     table: np.ndarray
@@ -47,8 +50,11 @@ class Learned:
     has_signal: bool
 
 
-class MeanLearner:
-    """Adds up rows in their order, so that sums do not depend on the workers."""
+class _MeanLearner:
+    """Learns the label's mean for each token, shrunk towards the overall mean for rare tokens.
+
+    It adds up rows in their order, so that sums do not depend on the workers.
+    """
 
     def __init__(self, encoding: LabelMean, vocabularies: Vocabularies) -> None:
         self._encoding, self._vocabularies = encoding, vocabularies
@@ -72,30 +78,30 @@ class MeanLearner:
         if len(targets):
             targets = targets - self._origin
             np.add.at(self._counts, cells, 1.0)
-            for sums, own in zip(self._sums, targets.T, strict=True):
-                np.add.at(sums, cells, own)
+            for sums, target in zip(self._sums, targets.T, strict=True):
+                np.add.at(sums, cells, target)
             self._squares += np.square(targets).sum(axis=0)
 
-    def learned(self) -> Learned:
+    def learned(self) -> _Learned:
         fold_counts = self._counts.reshape(FOLDS, -1)
         counts, has_signal = fold_counts.sum(axis=0), False
         table = np.zeros((self._tokens, len(self._sums)), np.float32)
         fold_tables = np.zeros((FOLDS, *table.shape), np.float32)
-        for place, (own, squares) in enumerate(zip(self._sums, self._squares, strict=True)):
-            mean = own.sum() / max(1, counts.sum())
-            fold_sums = own.reshape(FOLDS, -1) - mean * fold_counts
+        for index, (cell_sums, squares) in enumerate(zip(self._sums, self._squares, strict=True)):
+            mean = cell_sums.sum() / max(1, counts.sum())
+            fold_sums = cell_sums.reshape(FOLDS, -1) - mean * fold_counts
             sums = fold_sums.sum(axis=0)
             within, between, is_real = _variances(counts, sums, squares - mean**2 * counts.sum())
-            pull = np.clip(within / between if between else np.inf, *_PULL)
-            table[:, place] = sums / (counts + pull)
-            fold_tables[..., place] = (sums - fold_sums) / (counts - fold_counts + pull)
+            prior_weight = np.clip(within / between if between else np.inf, *_PRIOR_WEIGHTS)
+            table[:, index] = sums / (counts + prior_weight)
+            fold_tables[..., index] = (sums - fold_sums) / (counts - fold_counts + prior_weight)
             has_signal |= is_real and self._is_rough(counts, sums, within, between)
-        return Learned(table, fold_tables, has_signal)
+        return _Learned(table, fold_tables, has_signal)
 
     def _is_rough(
         self, counts: np.ndarray, sums: np.ndarray, within: float, between: float
     ) -> bool:
-        """Trees see a smooth effect of a number in the number itself."""
+        """Whether neighbouring numbers differ as ids do. Trees find a smooth effect unaided."""
         if self._encoding.column.type == "string":
             return True
         tokens = self._vocabularies.tokens(str(self._encoding.indexing.file))
@@ -114,7 +120,7 @@ class MeanLearner:
 
 
 def _variances(counts: np.ndarray, sums: np.ndarray, squares: float) -> tuple[float, float, bool]:
-    """Within tokens and between them, as one-way ANOVA has them, and whether the second is real."""
+    """One-way ANOVA: the variances within and between tokens, and if the second is significant."""
     rows, groups = counts.sum(), np.count_nonzero(counts)
     if not 1 < groups < rows:
         return 0.0, 0.0, False
@@ -125,13 +131,9 @@ def _variances(counts: np.ndarray, sums: np.ndarray, squares: float) -> tuple[fl
     return within, between, bool(excess > _MEAN_Z_SCORE * within * np.sqrt(2 * (groups - 1)))
 
 
-_MOST_WORDS, _MOST_ROWS = 3_000_000, 300_000
-_PENALTIES = (1.0, 4.0, 16.0)
-_ITERATIONS = 40
-_WORD_Z_SCORE = 2.5
+class _WordLearner:
+    """Learns a weight for each word, by ridge regression on a bounded number of rows."""
 
-
-class WordLearner:
     def __init__(self, encoding: WordScore, vocabularies: Vocabularies) -> None:
         self._encoding, self._vocabularies = encoding, vocabularies
         self._parts: list[tuple[Any, np.ndarray, np.ndarray]] = []
@@ -145,55 +147,46 @@ class WordLearner:
         self, batch: pa.RecordBatch, targets: np.ndarray, usable: np.ndarray, folds: np.ndarray
     ) -> None:
         if self._words < _MOST_WORDS and self._rows < _MOST_ROWS:
-            owners, indices, factors = self._encoding.known_words(batch, self._vocabularies)
+            row_ids, indices, factors = self._encoding.known_words(batch, self._vocabularies)
             shape = len(batch), self._encoding.indexing.size
-            words = scipy.sparse.csr_matrix((factors, (owners, indices)), shape)[usable]
+            words = scipy.sparse.csr_matrix((factors, (row_ids, indices)), shape)[usable]
             self._parts.append((words, targets[usable], folds[usable]))
             self._words, self._rows = self._words + words.nnz, self._rows + words.shape[0]
 
-    def learned(self) -> Learned:
+    def learned(self) -> _Learned:
         """The table for new rows is the mean of the folds', so that its scores are like theirs."""
         shape = FOLDS, self._encoding.indexing.size, self._encoding.width
         tables, has_signal = np.zeros(shape, np.float32), False
         if self._words:
             blocks, *arrays = zip(*self._parts, strict=True)
-            words, (targets, folds) = (
-                scipy.sparse.vstack(blocks, "csr"),
-                map(np.concatenate, arrays),
-            )
+            words = scipy.sparse.vstack(blocks, "csr")
+            targets, folds = map(np.concatenate, arrays)
             # A rare word says more, and is penalised less.
             rarity = 1 + np.log((1 + self._rows) / (1 + words.getnnz(axis=0)))
             rarity /= np.sqrt(np.mean(rarity[words.indices] ** 2))
             words, targets = words @ scipy.sparse.diags(rarity), targets - targets.mean(axis=0)
             penalties: Any = _PENALTIES
-            for place, target in enumerate(targets.T):
-                fits = {own: _by_fold(words, target, folds, own) for own in penalties}
-                best = min(fits, key=lambda own: np.square(fits[own][1] - target).sum())
-                (weights, guesses), penalties = fits[best], [best]
-                tables[..., place] = weights * rarity
-                products = (guesses - guesses.mean()) * target
+            for index, target in enumerate(targets.T):
+                fits = {penalty: _by_fold(words, target, folds, penalty) for penalty in penalties}
+                best = min(fits, key=lambda penalty: np.square(fits[penalty][1] - target).sum())
+                (weights, predictions), penalties = fits[best], [best]
+                tables[..., index] = weights * rarity
+                products = (predictions - predictions.mean()) * target
                 has_signal |= products.sum() > _WORD_Z_SCORE * np.sqrt(np.square(products).sum())
-        return Learned(tables.mean(axis=0), tables, bool(has_signal))
+        return _Learned(tables.mean(axis=0), tables, bool(has_signal))
 
 
 def _by_fold(
     words: Any, target: np.ndarray, folds: np.ndarray, penalty: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The weights without each fold, and what they give for its rows."""
-    weights, guesses = np.zeros((FOLDS, words.shape[1])), np.zeros(len(target))
+    """The weights fitted without each fold, and the out-of-fold predictions."""
+    weights, predictions = np.zeros((FOLDS, words.shape[1])), np.zeros(len(target))
     for fold in range(FOLDS):
         if (others := folds != fold).any():
-            weights[fold] = lsqr(words[others], target[others], penalty**0.5, iter_lim=_ITERATIONS)[
-                0
-            ]
-            guesses[~others] = words[~others] @ weights[fold]
-    return weights, guesses
-
-
-# Each unit reads the label again and, unless the rows are Parquet, everything else.
-_FEWEST_UNITS, _UNIT_BYTES = 16, 64 * 2**20
-# Beside its sums, a learner's last step holds a few arrays of their size.
-_PEAK_PER_BYTE = 4
+            fit = lsqr(words[others], target[others], penalty**0.5, iter_lim=_ITERATIONS)
+            weights[fold] = fit[0]
+            predictions[~others] = words[~others] @ weights[fold]
+    return weights, predictions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -209,26 +202,28 @@ def learn_scores(
     folds_folder: Path,
     parallelism: Parallelism,
 ) -> set[str | None]:
-    """Writes their tables. Returns the vocabulary files of those that say anything of the label."""
-    vocabularies, groups, held = Vocabularies(plan_folder), list[list[Score]](), list[int]()
+    """Writes the encodings' tables, and returns the vocabulary files of the informative ones."""
+    vocabularies, groups, group_bytes = Vocabularies(plan_folder), list[list[Score]](), list[int]()
     for score in scores:
         size = _bytes_for(score) + vocabularies.bytes_of(score.indexing)
         if (
             not groups
             or len(groups[-1]) * _FEWEST_UNITS >= len(scores)
-            or held[-1] + size > _UNIT_BYTES
+            or group_bytes[-1] + size > _UNIT_BYTES
         ):
-            groups, held = [*groups, []], [*held, 0]
+            groups, group_bytes = [*groups, []], [*group_bytes, 0]
         groups[-1].append(score)
-        held[-1] += size
+        group_bytes[-1] += size
     counts = [unit.rows for unit in chain.units]
     rows = None if None in counts else sum(filter(None, counts))
     units = [
-        _Columns(str(number), own[0].column.name, 16 * len(own) * (rows or 10**6), rows, scores=own)
-        for number, own in enumerate(groups)
+        _Columns(
+            str(number), group[0].column.name, 16 * len(group) * (rows or 10**6), rows, scores=group
+        )
+        for number, group in enumerate(groups)
     ]
     work = partial(_learn, coding=coding, chain=chain, plan_folder=plan_folder, folder=folds_folder)
-    needs = Needs(max(Needs.unit, _PEAK_PER_BYTE * max(held, default=0)))
+    needs = Needs(max(Needs.unit, _PEAK_PER_BYTE * max(group_bytes, default=0)))
     receipts = run_units(
         work, units, parallelism, folds_folder, label="Learning from the label", needs=needs
     )
@@ -238,8 +233,8 @@ def learn_scores(
 
 def _bytes_for(score: Score) -> int:
     if isinstance(score, LabelMean):
-        return MeanLearner.bytes_for(score)
-    return WordLearner.bytes_for(score)
+        return _MeanLearner.bytes_for(score)
+    return _WordLearner.bytes_for(score)
 
 
 def _learn(
@@ -247,12 +242,12 @@ def _learn(
 ) -> Receipt:
     vocabularies, receipt = Vocabularies(plan_folder), Receipt(unit.key, value=[])
     learners = [
-        MeanLearner(own, vocabularies)
-        if isinstance(own, LabelMean)
-        else WordLearner(own, vocabularies)
-        for own in unit.scores
+        _MeanLearner(score, vocabularies)
+        if isinstance(score, LabelMean)
+        else _WordLearner(score, vocabularies)
+        for score in unit.scores
     ]
-    names = list(dict.fromkeys([*coding.names, *(own.column.name for own in unit.scores)]))
+    names = list(dict.fromkeys([*coding.names, *(score.column.name for score in unit.scores)]))
     for inner in chain.units:
         first = 0
         for batch in chain.read(inner, names):

@@ -1,10 +1,6 @@
-"""Files through which one job hands bulk data to the next.
+"""Counts tokens, and passes the counts from one job to the next through spill files.
 
-Arrow kernels over batches of tokens and their counts.
-
-Sorts token counts by partition, for workers that cannot map each other's spill files.
-
-Without this job, every partition of a vocabulary would fetch all of that vocabulary's counts.
+Counts are stored by hash bucket, so that a later unit can read only its partition of them.
 """
 
 from collections import defaultdict
@@ -19,22 +15,27 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.data.readers.dataset import runs
 from fullcount.data.readers.schemas import concatenate
 from fullcount.engine import Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.kernels.hash_table import count_values
 from fullcount.engine.kernels.hashing import hash_bytes
 from fullcount.engine.kernels.selection import reordered
+from fullcount.engine.ledger import ranges_by_size
 from fullcount.errors import LedgerError
 from fullcount.storage.files import atomic_path
 from fullcount.storage.spans import Span, located
 
 BUCKETS = 2**16
 _BUCKET_COLUMN = "$bucket"
+COUNT, TOKEN = "count", "token"
+# Rows in memory during a merge, over all runs.
+_MERGE_ROWS = 2**18
+_MIN_ROWS_PER_RUN = 256
+_UNIT_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
-class Extent:
+class SpillBlock:
     """A block in a spill file. `path` is filled in by the reader, since files get moved."""
 
     offset: int
@@ -78,16 +79,16 @@ class SpillWriter:
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
 
-    def append_bytes(self, block: bytes) -> Extent:
-        return Extent(self._file.tell(), self._file.write(block + bytes(-len(block) % 8)))
+    def append_bytes(self, block: bytes) -> SpillBlock:
+        return SpillBlock(self._file.tell(), self._file.write(block + bytes(-len(block) % 8)))
 
-    def append(self, batch: pa.RecordBatch) -> Extent:
+    def append(self, batch: pa.RecordBatch) -> SpillBlock:
         offset = self._file.tell()
         with pa.ipc.new_stream(self._file, batch.schema) as stream:
             stream.write_batch(batch)
-        return Extent(offset, self._file.tell() - offset, batch.num_rows)
+        return SpillBlock(offset, self._file.tell() - offset, batch.num_rows)
 
-    def append_bucketed(self, batch: pa.RecordBatch, buckets: np.ndarray) -> Extent:
+    def append_bucketed(self, batch: pa.RecordBatch, buckets: np.ndarray) -> SpillBlock:
         """Stores rows by 16-bit bucket, so that readers choose later how finely to partition."""
         order = np.argsort(buckets, kind="stable")
         columns = [*reordered(batch, order).columns, pa.array(buckets[order], pa.uint16())]
@@ -103,15 +104,9 @@ def bucket_ranges(size: int, size_each: int) -> list[range]:
 
 
 def copied(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """A view would hold on to all of a larger batch, or to the pages of a mapped file."""
+    """A copy, since a view would keep a larger batch or a mapped file in memory."""
     arrays = [pa.concat_arrays([column]) for column in batch.columns]
     return pa.RecordBatch.from_arrays(arrays, schema=batch.schema)
-
-
-COUNT, TOKEN = "count", "token"
-# Rows in memory during a merge, over all runs.
-_MERGE_ROWS = 2**18
-_MIN_ROWS_PER_RUN = 256
 
 
 def count_tokens(
@@ -143,7 +138,7 @@ def descending(batch: pa.RecordBatch, keys: Sequence[str]) -> pa.RecordBatch:
     return batch.take(pc.sort_indices(batch, sort_keys=[(key, "descending") for key in keys]))
 
 
-def merge_descending(runs: Sequence[Extent], keys: Sequence[str]) -> Iterator[pa.RecordBatch]:
+def merge_descending(runs: Sequence[SpillBlock], keys: Sequence[str]) -> Iterator[pa.RecordBatch]:
     """Merges runs that are each in descending order of `keys`, a block at a time."""
     positions = {run: 0 for run in runs if run.rows}
     while positions:
@@ -174,45 +169,49 @@ def _rows_at_least(block: pa.RecordBatch, keys: Sequence[str], limit: Sequence[o
     return pc.sum(reduce(compare, reversed(range(len(keys))), True)).as_py()
 
 
-_UNIT_BYTES = 256 * 2**20
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Counts(Unit):
-    extents: Sequence[Extent]
+    blocks: Sequence[SpillBlock]
     ranges: Sequence[range]
     path: Path
 
     def reads(self) -> Iterator[Span]:
-        return (extent.span for extent in self.extents)
+        return (block.span for block in self.blocks)
 
 
-def deal_counts(
-    vocabularies: Mapping[str, tuple[Sequence[Extent], Sequence[range]]],
+def partition_counts(
+    vocabularies: Mapping[str, tuple[Sequence[SpillBlock], Sequence[range]]],
     parallelism: Parallelism,
     work_dir: Path,
-) -> dict[tuple[str, range], list[Extent]]:
-    """From each vocabulary's counts and ranges of buckets, to the counts in each range."""
+) -> dict[tuple[str, range], list[SpillBlock]]:
+    """Rewrites each vocabulary's counts by range of buckets, and returns each range's blocks.
+
+    It is for workers that share only a store. Otherwise each partition would download all counts.
+    """
     units: list[_Counts] = []
     for name, (counts, ranges) in vocabularies.items():
-        for start, end in runs([extent.size for extent in counts], _UNIT_BYTES):
-            own, key = counts[start:end], f"dealt-{len(units)}"
-            totals = sum(extent.size for extent in own), sum(extent.rows for extent in own)
+        for start, end in ranges_by_size([block.size for block in counts], _UNIT_BYTES):
+            group, key = counts[start:end], f"partitioned-{len(units)}"
+            totals = sum(block.size for block in group), sum(block.rows for block in group)
             units.append(
-                _Counts(key, name, *totals, extents=own, ranges=ranges, path=work_dir / key)
+                _Counts(key, name, *totals, blocks=group, ranges=ranges, path=work_dir / key)
             )
-    receipts = run_units(_deal, units, parallelism, work_dir, label="Dealing tokens", stays=always)
+    receipts = run_units(
+        _partition_unit, units, parallelism, work_dir, label="Partitioning tokens", stays=always
+    )
     reconcile(units, receipts)
-    dealt = defaultdict(list)
+    partitioned = defaultdict(list)
     for unit, receipt in zip(units, receipts, strict=True):
-        for buckets, extent in zip(unit.ranges, receipt.value, strict=True):
-            dealt[unit.source, buckets].append(extent)
-    return dealt
+        for buckets, block in zip(unit.ranges, receipt.value, strict=True):
+            partitioned[unit.source, buckets].append(block)
+    return partitioned
 
 
-def _deal(unit: _Counts) -> Receipt:
+def _partition_unit(unit: _Counts) -> Receipt:
     with atomic_path(unit.path) as path, path.open("wb") as file:
-        parts = ([own.read_buckets(buckets) for own in unit.extents] for buckets in unit.ranges)
-        written = [SpillWriter(file).append(concatenate(own)) for own in parts]
-    rows = sum(extent.rows for extent in written)
-    return Receipt(unit.key, rows, rows, value=[replace(own, path=unit.path) for own in written])
+        parts = ([block.read_buckets(buckets) for block in unit.blocks] for buckets in unit.ranges)
+        written = [SpillWriter(file).append(concatenate(batches)) for batches in parts]
+    rows = sum(block.rows for block in written)
+    return Receipt(
+        unit.key, rows, rows, value=[replace(block, path=unit.path) for block in written]
+    )

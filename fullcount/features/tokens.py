@@ -53,7 +53,7 @@ class Vocabularies:
         return self._plan_folder / _TABLES_FOLDER / f"{Path(str(file)).name}.npy"
 
     def table(self, file: str | None) -> np.ndarray:
-        """What was learned from the label for each token."""
+        """A target encoding's learned values for each token."""
         if file not in self._tables:
             self._tables[file] = np.load(self.table_path(file), allow_pickle=False)
         return self._tables[file]
@@ -89,6 +89,6 @@ def _lines(path: Path) -> pa.Array:
 def words_in(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Every word in lower case, and the position of the text that it is in."""
     pieces = pc.split_pattern_regex(pc.utf8_lower(text), BETWEEN_WORDS)
-    words, owners = pieces.flatten(), pc.list_parent_indices(pieces).to_numpy()
+    words, row_ids = pieces.flatten(), pc.list_parent_indices(pieces).to_numpy()
     is_word = is_present(words)
-    return words.filter(pa.array(is_word)), owners[is_word]
+    return words.filter(pa.array(is_word)), row_ids[is_word]

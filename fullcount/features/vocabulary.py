@@ -1,9 +1,7 @@
-"""Writes vocabulary files, byte for byte as tf.Transform does.
+"""Turns token counts into vocabulary files, byte for byte as tf.Transform writes them.
 
-Turns the units' token counts into vocabulary files, in two jobs and bounded memory.
-
-The first job totals and ranks each hash partition of each vocabulary. The second merges a
-vocabulary's partitions into its file.
+It takes two jobs and bounded memory. The first totals and ranks each hash partition of each
+vocabulary. The second merges a vocabulary's partitions into its file.
 """
 
 import hashlib
@@ -25,20 +23,23 @@ from fullcount.errors import InputError, LedgerError
 from fullcount.features.token_counts import (
     COUNT,
     TOKEN,
-    Extent,
+    SpillBlock,
     SpillWriter,
     bucket_ranges,
     copied,
     count_tokens,
-    deal_counts,
     descending,
     merge_descending,
+    partition_counts,
 )
 from fullcount.storage.files import atomic_path
 from fullcount.storage.spans import Span
 
 _RANK = "rank"
 _GZIP = zlib.MAX_WBITS | 16
+# About a million short tokens. Totalling and sorting them takes some six times this.
+PARTITION_BYTES = 24 * 2**20
+_ORDER = (COUNT, TOKEN)
 
 
 @dataclass(frozen=True)
@@ -125,14 +126,9 @@ def _by_fingerprint(blocks: Iterable[pa.RecordBatch], folder: Path) -> Iterator[
         yield from merge_descending(runs, [_RANK])
 
 
-# About a million short tokens. Totalling and sorting them takes some six times this.
-PARTITION_BYTES = 24 * 2**20
-_ORDER = (COUNT, TOKEN)
-
-
 @dataclass(frozen=True)
 class Vocabulary:
-    counts: Sequence[Extent]
+    counts: Sequence[SpillBlock]
     threshold: float
     top_k: int | None
     file: VocabularyFile
@@ -146,21 +142,21 @@ class VocabularySizes:
 
 @dataclass(frozen=True, kw_only=True)
 class _Partition(Unit):
-    """With `is_dealt`, the vocabulary's counts are only this partition's."""
+    """With `is_split`, the vocabulary's counts are only this partition's."""
 
     vocabulary: Vocabulary
     buckets: range
     path: Path
-    is_dealt: bool = False
+    is_split: bool = False
 
     def reads(self) -> Iterator[Span]:
-        return (extent.span for extent in self.vocabulary.counts)
+        return (block.span for block in self.vocabulary.counts)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Merge(Unit):
     vocabulary: Vocabulary
-    runs: Sequence[Extent] = field(default=())
+    runs: Sequence[SpillBlock] = field(default=())
 
     def reads(self) -> Iterator[Span]:
         return (run.span for run in self.runs)
@@ -175,7 +171,7 @@ def write_vocabularies(
         for partition in _partitions(vocabulary, work_dir / f"ranked-{index}")
     ]
     if shares_only_a_store(parallelism, work_dir):
-        partitions = _dealt(partitions, parallelism, work_dir)
+        partitions = _with_split_counts(partitions, parallelism, work_dir)
     receipts = run_units(
         _rank, partitions, parallelism, work_dir, label="Ranking tokens", stays=always
     )
@@ -187,7 +183,7 @@ def write_vocabularies(
     merges, sizes = [], []
     for index, vocabulary in enumerate(vocabularies):
         name, total = vocabulary.file.path.name, totals[vocabulary.file.path.name]
-        if total.rows_in != (spilled := sum(extent.rows for extent in vocabulary.counts)):
+        if total.rows_in != (spilled := sum(block.rows for block in vocabulary.counts)):
             raise LedgerError(f"{name}: read {total.rows_in:,} of {spilled:,} token counts.")
         kept = min(total.rows_out, vocabulary.top_k or total.rows_out)
         sizes.append(VocabularySizes(total.rows_out + total.rows_dropped.get("pruned", 0), kept))
@@ -199,15 +195,15 @@ def write_vocabularies(
     return sizes
 
 
-def write_totalled(totals: pa.RecordBatch, vocabulary: Vocabulary) -> VocabularySizes:
-    """For tokens that were counted before, each of them once in `totals`."""
+def write_from_totals(totals: pa.RecordBatch, vocabulary: Vocabulary) -> VocabularySizes:
+    """Writes a vocabulary from finished counts, in which each token occurs once."""
     kept = _ranked(totals, vocabulary)
     vocabulary.file.write([kept])
     return VocabularySizes(totals.num_rows, kept.num_rows)
 
 
 def _partitions(vocabulary: Vocabulary, stem: Path) -> Iterator[_Partition]:
-    size = sum(extent.size for extent in vocabulary.counts)
+    size = sum(block.size for block in vocabulary.counts)
     ranges = bucket_ranges(size, PARTITION_BYTES)
     for buckets in ranges:
         path = stem.with_name(f"{stem.name}-{buckets.start}")
@@ -215,32 +211,34 @@ def _partitions(vocabulary: Vocabulary, stem: Path) -> Iterator[_Partition]:
         yield _Partition(*unit, vocabulary=vocabulary, buckets=buckets, path=path)
 
 
-def _dealt(
+def _with_split_counts(
     partitions: Sequence[_Partition], parallelism: Parallelism, work_dir: Path
 ) -> list[_Partition]:
     by_name = defaultdict(list)
     for partition in partitions:
         by_name[partition.source].append(partition)
     several = {
-        name: (own[0].vocabulary.counts, [partition.buckets for partition in own])
-        for name, own in by_name.items()
-        if len(own) > 1
+        name: (group[0].vocabulary.counts, [partition.buckets for partition in group])
+        for name, group in by_name.items()
+        if len(group) > 1
     }
-    dealt = deal_counts(several, parallelism, work_dir)
+    by_range = partition_counts(several, parallelism, work_dir)
     return [
-        replace(own, vocabulary=replace(own.vocabulary, counts=counts), is_dealt=True)
-        if (counts := dealt.get((own.source, own.buckets)))
-        else own
-        for own in partitions
+        replace(partition, vocabulary=replace(partition.vocabulary, counts=counts), is_split=True)
+        if (counts := by_range.get((partition.source, partition.buckets)))
+        else partition
+        for partition in partitions
     ]
 
 
 def _rank(partition: _Partition) -> Receipt:
-    """The receipt counts tokens as rows."""
+    """Totals and ranks one partition. The receipt counts tokens as rows."""
     vocabulary = partition.vocabulary
     parts = [
-        own.read_rows(0, own.rows) if partition.is_dealt else own.read_buckets(partition.buckets)
-        for own in vocabulary.counts
+        block.read_rows(0, block.rows)
+        if partition.is_split
+        else block.read_buckets(partition.buckets)
+        for block in vocabulary.counts
     ]
     parts = parts or [count_tokens([pa.array([], pa.large_binary())])]
     rows_in = sum(part.num_rows for part in parts)
@@ -254,10 +252,10 @@ def _rank(partition: _Partition) -> Receipt:
 
 
 def _ranked(totals: pa.RecordBatch, vocabulary: Vocabulary) -> pa.RecordBatch:
-    return descending(_contenders(totals, vocabulary), _ORDER).slice(0, vocabulary.top_k)
+    return descending(_candidates(totals, vocabulary), _ORDER).slice(0, vocabulary.top_k)
 
 
-def _contenders(totals: pa.RecordBatch, vocabulary: Vocabulary) -> pa.RecordBatch:
+def _candidates(totals: pa.RecordBatch, vocabulary: Vocabulary) -> pa.RecordBatch:
     """Leaves out, before the costly sort, the tokens whose count is too low to be kept."""
     if vocabulary.threshold > 0:
         totals = totals.filter(pa.array(totals.column(COUNT).to_numpy() >= vocabulary.threshold))

@@ -1,1 +1,1 @@
-"""Paths and URLs, atomic writes, locks and the one digest."""
+"""Local paths and object stores: atomic writes, locks, digests and the output's layout."""

@@ -1,6 +1,7 @@
-"""The way to a URL's store, through fsspec: its file system, retries, and a count of requests.
+"""Talks to object stores through fsspec, with retries and a count of requests.
 
-What we ask of S3 that fsspec has no call for.
+It also makes the S3 calls that fsspec lacks: conditional writes, checked deletes, and aborting
+uploads.
 """
 
 import threading
@@ -20,14 +21,17 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 # The size of botocore's pool of connections.
-CONCURRENT_REQUESTS = 10
+_CONCURRENT_REQUESTS = 10
 COUNTED = ("requests", "bytes_read", "bytes_written")
-# Seconds before each further attempt. Clients retry what they know to be passing, too.
+# Seconds before each further attempt. The stores' clients make some retries themselves, too.
 _PAUSES = (0.2, 1.0, 4.0)
+# s3fs makes the parts larger where a file would have over 10,000 of them.
+UPLOAD_SETTINGS = {"chunksize": 8 * 2**20, "max_concurrency": 2}
+_KEYS_IN_A_DELETE = 1000
 
 
-class Traffic:
-    """This process's requests and bytes. A worker hands its own over with each receipt."""
+class _Traffic:
+    """Counts this process's requests and bytes. A worker reports its counts with each receipt."""
 
     def __init__(self) -> None:
         self._counts, self._lock = Counter[str](), threading.Lock()
@@ -42,7 +46,7 @@ class Traffic:
         return taken
 
 
-TRAFFIC = Traffic()
+TRAFFIC = _Traffic()
 
 
 def is_s3(url: str) -> bool:
@@ -50,7 +54,7 @@ def is_s3(url: str) -> bool:
 
 
 def locate(url: str) -> tuple[Any, str]:
-    """The file system, and the name that it has for `url`."""
+    """Returns the fsspec file system for `url`, and the path within it."""
     import fsspec
 
     try:
@@ -67,7 +71,7 @@ def locate(url: str) -> tuple[Any, str]:
             from fullcount.storage.http import RawHttpFileSystem
 
             return RawHttpFileSystem(), str(url)
-        settings = _as_stored(parts.scheme)
+        settings = _no_decompression(parts.scheme)
         filesystem, path = fsspec.core.url_to_fs(str(url), **settings, use_listings_cache=False)
         if is_s3(url):  # Only botocore sees each page, part and retry.
             filesystem.s3.meta.events.register("before-send.s3", _count_request, __name__)
@@ -84,7 +88,7 @@ def _count_request(**_: Any) -> None:
     TRAFFIC.add({"requests": 1})
 
 
-def _as_stored(scheme: str) -> dict[str, Any]:
+def _no_decompression(scheme: str) -> dict[str, Any]:
     """Cloud Storage inflates an object with `Content-Encoding: gzip`, and then ignores ranges."""
     if scheme not in ("gs", "gcs"):
         return {}
@@ -92,7 +96,10 @@ def _as_stored(scheme: str) -> dict[str, Any]:
 
 
 def retried(url: str, request: Callable[[], Result], verb: str = "read") -> Result:
-    """A read of what is not there raises FileNotFoundError. Any other failure is an InputError."""
+    """Calls `request`, and retries it after a failure that may be temporary.
+
+    Reading a missing object raises FileNotFoundError. Any other failure becomes an InputError.
+    """
     pauses = iter(_PAUSES)
     while True:
         TRAFFIC.add({"requests": not is_s3(url)})
@@ -112,18 +119,13 @@ def retried(url: str, request: Callable[[], Result], verb: str = "read") -> Resu
 
 
 def concurrently(
-    request: Callable[[Item], Result], items: Iterable[Item], at_once: int = CONCURRENT_REQUESTS
+    request: Callable[[Item], Result], items: Iterable[Item], at_once: int = _CONCURRENT_REQUESTS
 ) -> list[Result]:
-    """`map`, for calls that mostly wait."""
+    """`map` on threads, for calls that mostly wait."""
     if len(items := list(items)) < 2:
         return list(map(request, items))
     with ThreadPoolExecutor(at_once) as pool:
         return list(pool.map(request, items))
-
-
-# s3fs makes the parts larger where a file would have over 10,000 of them.
-UPLOAD_SETTINGS = {"chunksize": 8 * 2**20, "max_concurrency": 2}
-_KEYS_IN_A_DELETE = 1000
 
 
 def no_conditional_writes(url: str) -> InputError:
@@ -134,12 +136,12 @@ def no_conditional_writes(url: str) -> InputError:
 
 
 def get(url: str) -> bytes:
-    """As a range, since s3fs would ask for the size first."""
+    """Reads a whole S3 object as a range, since s3fs would otherwise ask for its size first."""
     filesystem, path = locate(url)
     try:
         return filesystem.cat_file(path, start=0)
     except OSError as error:
-        if _refusal(error)[0] != 416:  # Which an empty object gives.
+        if _status_and_code(error)[0] != 416:  # An empty object has no byte 0.
             raise
     return b""
 
@@ -155,7 +157,7 @@ def put_if(url: str, content: bytes, tag: str | None) -> str | None:
         try:
             answer = _call(url, "put_object", Key=_key(url), Body=content, **condition)
         except OSError as error:
-            status, code = _refusal(error)
+            status, code = _status_and_code(error)
             if status == 412 or code == "NoSuchKey":
                 return None
             if status == 501:
@@ -169,11 +171,11 @@ def put_if(url: str, content: bytes, tag: str | None) -> str | None:
 
 
 def delete(urls: Sequence[str]) -> None:
-    """s3fs's own passes over the keys that the store could not delete."""
+    """Deletes S3 objects. Unlike s3fs, it raises an error for a key that was not deleted."""
 
-    def attempt(own: Sequence[str]) -> None:
-        request = {"Objects": [{"Key": _key(url)} for url in own], "Quiet": True}
-        for failure in _call(own[0], "delete_objects", Delete=request).get("Errors", ()):
+    def attempt(batch: Sequence[str]) -> None:
+        request = {"Objects": [{"Key": _key(url)} for url in batch], "Quiet": True}
+        for failure in _call(batch[0], "delete_objects", Delete=request).get("Errors", ()):
             kind = PermissionError if failure["Code"] == "AccessDenied" else OSError
             raise kind(f"{failure['Code']} for {failure['Key']}")
 
@@ -182,25 +184,25 @@ def delete(urls: Sequence[str]) -> None:
 
 
 def abort_uploads(folder: str, older_than: float) -> int:
-    """Frees the parts of unfinished uploads that are this many seconds old, and counts those."""
-    found = [
+    """Aborts unfinished uploads older than `older_than` seconds, and returns their number."""
+    stale = [
         upload
         for upload in _uploads(folder)
-        if not older_than or time.time() - _began(upload) > older_than
+        if not older_than or time.time() - _started_at(upload) > older_than
     ]
 
     def attempt(upload: Any) -> None:
         try:
             _call(folder, "abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
-        except FileNotFoundError:  # An attempt whose answer was lost.
+        except FileNotFoundError:  # An earlier attempt worked, but its answer was lost.
             return
 
-    for upload in found:
+    for upload in stale:
         retried(folder, partial(attempt, upload), "cleaned")
-    return len(found)
+    return len(stale)
 
 
-def _began(upload: Any) -> float:
+def _started_at(upload: Any) -> float:
     return upload["Initiated"].timestamp() if "Initiated" in upload else time.time()
 
 
@@ -209,7 +211,9 @@ def _uploads(folder: str) -> Iterator[Any]:
     while True:
         page = retried(folder, partial(_call, folder, "list_multipart_uploads", **request))
         yield from (
-            own for own in page.get("Uploads", ()) if own["Key"].startswith(request["Prefix"])
+            upload
+            for upload in page.get("Uploads", ())
+            if upload["Key"].startswith(request["Prefix"])
         )
         if not page.get("IsTruncated"):
             return
@@ -224,8 +228,8 @@ def _call(url: str, method: str, **request: Any) -> Any:
     return locate(url)[0].call_s3(method, Bucket=url.split("/")[2], **request)
 
 
-def _refusal(error: OSError) -> tuple[int | None, str | None]:
-    """The status and code of the answer that s3fs made this error of."""
+def _status_and_code(error: OSError) -> tuple[int | None, str | None]:
+    """The HTTP status and S3 error code behind an error from s3fs."""
     answer = getattr(error.__cause__, "response", None) or {}
     status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
     return status, answer.get("Error", {}).get("Code")

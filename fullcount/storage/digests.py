@@ -1,4 +1,4 @@
-"""The one digest, XXH3-128. A file's is taken as it is written or first read, and remembered."""
+"""XXH3-128 digests. A file's is computed as it is written or first read, and then remembered."""
 
 import io
 import json
@@ -29,7 +29,7 @@ _new_digest = xxhash.xxh3_128
 
 
 def digest_of(value: Any) -> str:
-    """Of anything that JSON can hold."""
+    """The digest of any value that JSON can hold."""
     return _new_digest(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -49,8 +49,8 @@ def file_state(path: str) -> list[int | str]:
     """Changes whenever the content does: no tool can set a file's change time back."""
     if is_remote(path):
         return [remote_file(path).version]
-    found = os.stat(path)
-    return [found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns]
+    status = os.stat(path)
+    return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def file_digest(path: str) -> str:
@@ -75,7 +75,7 @@ def file_digests(paths: Iterable[StrPath]) -> dict[str, str]:
 
 
 def folder_digests(folder: StrPath) -> dict[str, str]:
-    """By each file's path within the folder."""
+    """Each file's digest, by its path within the folder."""
     if os.path.isfile(folder):
         return {".": file_digest(os.fspath(folder))}
     files = sorted(path for path in Path(folder).absolute().rglob("*") if path.is_file())
@@ -83,7 +83,7 @@ def folder_digests(folder: StrPath) -> dict[str, str]:
 
 
 def file_crc32(path: StrPath, crc: int = 0) -> int:
-    """Only for the formats whose version 1 has this checksum."""
+    """The checksum that version 1 of some stored formats uses."""
     with open(path, "rb") as file:
         while block := file.read(_READ_BYTES):
             crc = zlib.crc32(block, crc)
@@ -91,7 +91,7 @@ def file_crc32(path: StrPath, crc: int = 0) -> int:
 
 
 def remember(folder: StrPath, digests: Mapping[str, str]) -> None:
-    """Vouches for files, by their paths within `folder`, that we have only just put there."""
+    """Records the digests of files that we have just written, by their paths within `folder`."""
     for name, digest in digests.items():
         with suppress(FileNotFoundError):  # It is only in a store.
             path = str(Path(folder, name).absolute())
@@ -100,11 +100,11 @@ def remember(folder: StrPath, digests: Mapping[str, str]) -> None:
 
 @contextmanager
 def remembered_in(memo: Path) -> Iterator[None]:
-    """Keeps what is known in a file, for other processes and later runs."""
+    """Keeps the known digests in the file `memo`, for other processes and later runs."""
     stored = {}
     with suppress(OSError, ValueError, KeyError, TypeError):  # Losing it costs only time.
-        if (found := json.loads(memo.read_text()))["version"] == _MEMO_VERSION:
-            stored = dict(found["files"])
+        if (content := json.loads(memo.read_text()))["version"] == _MEMO_VERSION:
+            stored = dict(content["files"])
     _known.clear()
     _known.update(stored)
     try:

@@ -14,7 +14,7 @@ from pathlib import Path
 from fullcount.errors import FullDisk
 from fullcount.storage.paths import StrPath
 
-# Names in an output folder, by which a search for input knows to pass over it.
+# Names in an output folder, which tell a search for input files to skip it.
 WORK_FOLDER, REPORTS_FOLDER = ".work", "reports"
 LOCK_FILE, METADATA_FILE = ".lock", "metadata.sqlite"
 TEMPORARY_GLOB = f".{'[0-9a-f]' * 32}.*"
@@ -62,7 +62,7 @@ def atomic_path(path: StrPath) -> Iterator[Path]:
 
 
 def remove_scratch(folder: Path) -> None:
-    """On several threads, since freeing a gigabyte of cached pages takes a third of a second."""
+    """Removes a folder on several threads: freeing a gigabyte of cached pages takes 0.3 s."""
     with ThreadPoolExecutor() as pool:
         for parent, _, names in () if folder.is_symlink() else os.walk(folder):
             for path in (Path(parent, name) for name in names):

@@ -10,7 +10,7 @@ _AS_STORED = {"Accept-Encoding": "identity"}
 
 
 class RawHttpFileSystem(HTTPFileSystem):
-    """fsspec's own takes every failure for a missing file, and inflates each range by itself."""
+    """Reads bytes as stored. fsspec's takes any failure for a missing file, and inflates ranges."""
 
     def __init__(self, **settings: Any) -> None:
         client = {**settings.pop("client_kwargs", {}), "auto_decompress": False}

@@ -38,7 +38,7 @@ def moved_output(output: str, root: Place) -> Place | None:
     if len(parts := Path(output).parts[-3:]) < 3 or not parts[2].isdigit():
         return None
     step = root / parts[0] / parts[1]
-    if str(here := step / parts[2]) == output:  # Which spares a store a request for each artifact.
+    if str(here := step / parts[2]) == output:  # This saves a request for each artifact.
         return here
     has_step = step.is_dir() if isinstance(step, Path) else children(step)
     return here if has_step else None
@@ -49,7 +49,7 @@ def split_folder(uri: StrPath, split: str) -> Path:
 
 
 def split_of(folder: Path) -> str | None:
-    """None unless it is a `split_folder`."""
+    """The split's name, or None if the folder is not a `split_folder`."""
     is_split = folder.name.startswith(_SPLIT_PREFIX)
     return folder.name.removeprefix(_SPLIT_PREFIX) if is_split else None
 
@@ -63,7 +63,7 @@ def data_path(uri: StrPath, split: str, index: int, format: str) -> Path:
 
 
 def data_files(uri: StrPath) -> list[Path]:
-    """What a reader of the splits would find."""
+    """The files of all splits, without hidden and marker files."""
     return [file for folder in split_folders(uri).values() for file in folder.glob("[!._]*")]
 
 
@@ -79,7 +79,7 @@ def plan_in(transform_graph: Path | None) -> Path | None:
 
 
 def graph_in(transform_graph: Path | None) -> Path | None:
-    """The artifact itself, unless it has only a plan."""
+    """The TransformGraph artifact's folder, or None if it has a plan and no graph."""
     has_graph = not plan_in(transform_graph) or Path(str(transform_graph), "transform_fn").is_dir()
     return transform_graph if has_graph else None
 
@@ -92,13 +92,13 @@ def only_file(uri: StrPath) -> Path:
 
 
 def version_numbers(pushed_to: StrPath) -> list[int]:
-    """Of the versions in a folder that models are pushed to, oldest first."""
+    """The versions in a folder that models are pushed to, oldest first."""
     names = (path.name for path in Path(pushed_to).glob("*") if path.is_dir())
     return sorted(int(name) for name in names if VERSION_NAME.fullmatch(name))
 
 
 def serving_folder(model: StrPath) -> Path:
-    """Where the files are of a Model artifact, a pushed version, or the last of such versions."""
+    """The folder with the files of a Model artifact, a pushed version, or the newest version."""
     if (inner := Path(model, SERVING_FOLDER)).is_dir():
         return inner
     return Path(model, *map(str, version_numbers(model)[-1:]))

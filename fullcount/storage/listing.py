@@ -20,7 +20,7 @@ _NEVER_EMPTY = (".gz", ".zst", ".bz2", ".xz", ".parquet", ".avro")
 
 
 def list_files(paths: Paths, quiet: bool = False, may_be_empty: bool = False) -> list[str]:
-    """The data files under `paths`, each once, in a fixed order. Says which it passes over.
+    """The data files under `paths`, each once, in a fixed order. Says which it skips.
 
     With `may_be_empty`, a path that exists need hold none.
     """
@@ -30,11 +30,11 @@ def list_files(paths: Paths, quiet: bool = False, may_be_empty: bool = False) ->
     for path in paths:
         name = os.fspath(path)
         remote = is_remote(name)
-        found = list(_objects(name, skipped) if remote else _expand(local_path(name), skipped))
-        if not (found or (may_be_empty and (skipped or os.path.isdir(name)))):
+        matches = list(_objects(name, skipped) if remote else _expand(local_path(name), skipped))
+        if not (matches or (may_be_empty and (skipped or os.path.isdir(name)))):
             note = f" It holds only {listing(map(os.path.basename, skipped))}." if skipped else ""
             raise InputError(f"{name}: no data files found.{note} Check the path.")
-        for file in found:
+        for file in matches:
             identity = file if remote else os.path.realpath(file)
             if identity in files and not quiet:
                 notify("%s is named more than once; it is read once.", file)
@@ -68,7 +68,7 @@ def would_list(path: StrPath, file: StrPath) -> bool:
         base, path, file = base_of(path), local_path(path), os.path.abspath(file)
     below, pattern = Path(os.path.relpath(file, base)), os.path.relpath(path, base)
     names = [name for name in (below, *below.parents) if name.parts]
-    if any(_is_marker(name.name) or _is_own_output(base / name) for name in names):
+    if any(_is_marker(name.name) or _is_run_output(base / name) for name in names):
         return False
     return pattern == "." or any(re.match(glob_translate(pattern), str(name)) for name in names)
 
@@ -95,12 +95,12 @@ def _is_unasked_marker(name: str, pattern: str) -> bool:
     return _is_marker(name) and not any(fnmatch.fnmatchcase(name, part) for part in asking)
 
 
-def _is_own_output(path: Path) -> bool:
+def _is_run_output(path: Path) -> bool:
     """A pipeline's output folder or, where the search starts in one, what a run put there."""
     if (path / WORK_FOLDER).is_dir() or (path / METADATA_FILE).exists():
         return (path / LOCK_FILE).exists() or any(path.glob(f"{WORK_FOLDER}/*/{LOCK_FILE}"))
     if path.name in (METADATA_FILE, REPORTS_FOLDER):
-        return _is_own_output(path.parent)
+        return _is_run_output(path.parent)
     return (path.parent / WORK_FOLDER / path.name / LOCK_FILE).exists()
 
 
@@ -116,25 +116,25 @@ def _expand(path: str, skipped: list[str]) -> Iterator[str]:
     if (base := base_of(path)) == path:  # Before globbing, since a real name may hold brackets.
         yield from _walk(path, skipped)
         return
-    pattern, found = os.path.relpath(path, base), list[str]()
+    pattern, files = os.path.relpath(path, base), list[str]()
 
     @functools.cache
-    def is_passed_over(below: Path) -> bool:
-        if not below.parts or is_passed_over(below.parent):
+    def is_skipped(below: Path) -> bool:
+        if not below.parts or is_skipped(below.parent):
             return bool(below.parts)
-        if passed := _is_unasked_marker(below.name, pattern) or _is_own_output(base / below):
+        if skips := _is_unasked_marker(below.name, pattern) or _is_run_output(base / below):
             skipped.append(str(base / below))
-        return passed
+        return skips
 
     for match in sorted(glob.glob(os.path.join(glob.escape(base), pattern), recursive=True)):
-        if not is_passed_over(Path(match).relative_to(base)):
-            found += _walk(match, skipped)
-    yield from dict.fromkeys(found)  # "**" matches a folder and also its files.
+        if not is_skipped(Path(match).relative_to(base)):
+            files += _walk(match, skipped)
+    yield from dict.fromkeys(files)  # "**" matches a folder and also its files.
 
 
 def _walk(path: str, skipped: list[str], above: Sequence[str] = ()) -> Iterator[str]:
     try:
-        if above and (_is_marker(os.path.basename(path)) or _is_own_output(Path(path))):
+        if above and (_is_marker(os.path.basename(path)) or _is_run_output(Path(path))):
             skipped.append(path)
         elif os.path.isdir(path):
             if (real := os.path.realpath(path)) not in above:  # A link may point at its own parent.

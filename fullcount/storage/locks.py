@@ -1,9 +1,7 @@
-"""The lock on a folder in a store: a lease that its holder keeps renewing.
+"""The locks that keep two runs apart: `flock` on a local folder, and a lease on one in a store.
 
-Only the order of conditional writes decides who holds it. Clocks decide no more than how long
-another run waits.
-
-The locks that keep two runs apart.
+A lease's holder keeps renewing it. Only the order of conditional writes decides who holds it.
+Clocks only decide how long another run waits.
 """
 
 import errno
@@ -23,23 +21,25 @@ from fullcount.storage.files import LOCK_FILE
 from fullcount.storage.objects import Slot, require_conditional_writes
 from fullcount.storage.paths import Place, Url
 
-LEASE_VERSION = 1
-_LEASE_SECONDS, _RENEWALS_IN_A_LEASE, _LOOK_SECONDS = 30.0, 6, 1.0
+_LEASE_VERSION = 1
+_LEASE_SECONDS, _RENEWALS_IN_A_LEASE, _POLL_SECONDS = 30.0, 6, 1.0
 # S3 refuses a client whose clock is further off.
 _CLOCK_ERROR_SECONDS = 15 * 60
 
 _held: ContextVar[tuple["_Lease", ...]] = ContextVar("leases", default=())
+# What NFS without its lock daemon, Lustre and some FUSE mounts answer.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class _Lease:
     def __init__(self, folder: Url) -> None:
-        self.folder, self._slot, self._writing = folder, Slot(folder / LOCK_FILE), threading.Lock()
+        self.folder, self._file, self._writing = folder, Slot(folder / LOCK_FILE), threading.Lock()
         self._holder, self._writes, self._is_lost = uuid.uuid4().hex, 0, False
 
     def acquire(self, waiting: str) -> None:
         watched, since = None, 0.0
         while True:
-            left = _seconds_left(content := self._slot.read())
+            left = _seconds_left(content := self._file.read())
             is_free, self._is_lost = left is None or left < -_CLOCK_ERROR_SECONDS, False
             if not is_free and content != watched:
                 if watched is None:
@@ -47,7 +47,7 @@ class _Lease:
                 watched, since = content, time.monotonic()
             if (is_free or time.monotonic() - since > _LEASE_SECONDS) and self._write():
                 return
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
     def renew(self) -> None:
         if not self._write():
@@ -70,27 +70,27 @@ class _Lease:
             if self._is_lost:
                 return False
             self._writes += 1
-            state = {"version": LEASE_VERSION, "holder": self._holder, "writes": self._writes}
+            state = {"version": _LEASE_VERSION, "holder": self._holder, "writes": self._writes}
             until = time.time() + _LEASE_SECONDS if is_held else None
-            if self._slot.replace(content := json.dumps(state | {"until": until}).encode()):
+            if self._file.replace(content := json.dumps(state | {"until": until}).encode()):
                 return True
             # An earlier write of ours may have arrived although it seemed to fail.
-            is_ours = self._holder.encode() in (self._slot.read() or b"")
-            self._is_lost = not (is_ours and self._slot.replace(content))
+            is_ours = self._holder.encode() in (self._file.read() or b"")
+            self._is_lost = not (is_ours and self._file.replace(content))
             return not self._is_lost
 
 
 def _seconds_left(content: bytes | None) -> float | None:
-    """By this machine's clock. None if it is free, as the lock file of a copied folder is."""
+    """Until a lease expires, by this machine's clock. None if it is released or unreadable."""
     with suppress(ValueError, TypeError, KeyError):
         return json.loads(content or b"")["until"] - time.time()
     return None
 
 
 @contextmanager
-def leased(folder: Url, waiting: str) -> Iterator[None]:
+def _leased(folder: Url, waiting: str) -> Iterator[None]:
     """A lease on a folder covers all that is below it."""
-    if any(folder.is_relative_to(own.folder) for own in _held.get()):
+    if any(folder.is_relative_to(held_lease.folder) for held_lease in _held.get()):
         yield
         return
     require_conditional_writes(folder)
@@ -109,17 +109,9 @@ def leased(folder: Url, waiting: str) -> Iterator[None]:
 
 
 def confirm_leases() -> None:
-    """To call right before a commit or a removal. Raises LockLost if another run has taken over."""
+    """Call this before a commit or a removal. Raises LockLost if another run has taken over."""
     for lease in _held.get():
         lease.renew()
-
-
-def is_leased(folder: Url) -> bool:
-    return (_seconds_left(Slot(folder / LOCK_FILE).read()) or 0) > 0
-
-
-# What NFS without its lock daemon, Lustre and some FUSE mounts answer.
-_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 @contextmanager
@@ -129,7 +121,7 @@ def locked(folder: Place, waiting: str | None) -> Iterator[None]:
     The system frees the lock when its process ends, so a killed run leaves none behind.
     """
     if isinstance(folder, Url):
-        with leased(folder, waiting or ""):
+        with _leased(folder, waiting or ""):
             yield
         return
     folder.mkdir(parents=True, exist_ok=True)
@@ -152,16 +144,16 @@ def locked(folder: Place, waiting: str | None) -> Iterator[None]:
 
 def is_locked(folder: Place) -> bool:
     if isinstance(folder, Url):
-        return is_leased(folder)
-    return isinstance(_obstacle(folder), BlockingIOError)
+        return (_seconds_left(Slot(folder / LOCK_FILE).read()) or 0) > 0
+    return isinstance(_lock_error(folder), BlockingIOError)
 
 
 def is_known_to_be_free(folder: Path) -> bool:
-    """False also on a file system without locks."""
-    return _obstacle(folder) is None
+    """Whether no process holds the lock. False on a file system without locks."""
+    return _lock_error(folder) is None
 
 
-def _obstacle(folder: Path) -> OSError | None:
+def _lock_error(folder: Path) -> OSError | None:
     try:
         with (folder / LOCK_FILE).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -1,11 +1,8 @@
 """Local copies of objects, so that steps can work on files wherever their results are kept.
 
 A copy's path spells out its URL: `<TMPDIR>/fullcount-<user>/mirror-<id>/s3/bucket/key`. A command
-has one mirror. A worker has one for each job, and sees no other.
-
-Pickles that travel between machines, each of which has its own mirror of the store.
-
-Copies of remote input that will be read more than once, so that it is sent only once.
+has one mirror, and a worker has one for each job. A pickle that goes to another machine therefore
+holds URLs in place of such paths.
 """
 
 import io
@@ -36,10 +33,14 @@ _BEFORE_THE_NAME = r"/mirror-[0-9a-f]{32}/([\w+.-]+)/"
 _COPY = re.compile(f"/.*?{_BEFORE_THE_NAME}(.+)", re.DOTALL)
 _COPY_IN_TEXT = re.compile(rf"/[^\s'\"]*?{_BEFORE_THE_NAME}")
 
-# The files that the store has too: their state here, and their mark there if it is known.
+# The files that the store has too: their state here, and their ETag there if it is known.
 _stored: dict[Path, tuple[tuple[int, int, int], str | None]] = {}
-_own: dict[int, "Mirror"] = {}
+_process_mirrors: dict[int, "Mirror"] = {}
 _creating = threading.Lock()
+# A smaller input is not worth a copy: the first request has already brought most of it.
+_SMALLEST_BYTES = 2**20
+# The work area has to hold the rows twice more.
+_SHARE_OF_FREE_DISK = 1 / 5
 
 
 class Mirror:
@@ -66,65 +67,70 @@ def _close_in(owner: int, stack: ExitStack) -> None:
 
 def own_mirror() -> Mirror:
     with _creating:
-        if not ((own := _own.get(os.getpid())) and (own.root / LOCK_FILE).exists()):
-            _own[os.getpid()] = own = Mirror()
-        return own
+        if not (
+            (mirror := _process_mirrors.get(os.getpid())) and (mirror.root / LOCK_FILE).exists()
+        ):
+            _process_mirrors[os.getpid()] = mirror = Mirror()
+        return mirror
 
 
 def private_folder() -> Path:
-    """This user's under TMPDIR. Pickles are loaded from it, so no one else may write there."""
+    """This user's folder in TMPDIR. Pickles are loaded from it, so no one else may write there."""
     folder = Path(tempfile.gettempdir(), f"fullcount-{os.getuid()}").absolute()
     folder.mkdir(0o700, exist_ok=True)
-    if (found := folder.lstat()).st_uid != os.getuid() or found.st_mode & 0o022:
+    if (status := folder.lstat()).st_uid != os.getuid() or status.st_mode & 0o022:
         raise InputError(f"{folder} is not this user's own. Remove it, or set TMPDIR.")
     return folder
 
 
-def url_of(place: StrPath) -> Url | None:
-    """Of a URL, or of a copy. None for any other path."""
-    if is_remote(name := os.fspath(place)):
+def url_of(location: StrPath) -> Url | None:
+    """The URL itself, or the URL that a mirrored path is a copy of. None for any other path."""
+    if is_remote(name := os.fspath(location)):
         return Url(name.rstrip("/"))
     match = _COPY.fullmatch(name) if "/mirror-" in name else None
     return Url(f"{match[1]}://{match[2]}") if match else None
 
 
-def address(place: StrPath) -> Place:
+def address(location: StrPath) -> Place:
     """The name to record or to show, which holds on every machine."""
-    return url_of(place) or Path(place)
+    return url_of(location) or Path(location)
 
 
-def with_urls(text: str) -> str:
+def _with_urls(text: str) -> str:
     return _COPY_IN_TEXT.sub(r"\1://", text)
 
 
 @contextmanager
 def naming_urls() -> Iterator[None]:
-    """An error's message names objects, and not their copies."""
+    """Replaces mirrored paths with their URLs in the message of any error from the block."""
     try:
         yield
     except Exception as error:
-        error.args = tuple(with_urls(own) if type(own) is str else own for own in error.args)
+        error.args = tuple(_with_urls(arg) if type(arg) is str else arg for arg in error.args)
         raise
 
 
-def mirrored(place: StrPath) -> Path:
-    """Where its copy is or would be. A local path stays as it is."""
-    return own_mirror().path(str(place).rstrip("/")) if is_remote(place) else Path(place)
+def mirrored(location: StrPath) -> Path:
+    """The path of a URL's copy, whether or not it exists. A local path stays as it is."""
+    return own_mirror().path(str(location).rstrip("/")) if is_remote(location) else Path(location)
 
 
 def is_unfetched(path: StrPath) -> bool:
     return not is_remote(path) and url_of(path) is not None and not os.path.exists(path)
 
 
-def fetched(place: StrPath, besides: Callable[[Path], bool] = lambda path: False) -> Path:
-    """A local file or folder with what `place` now holds, besides some files."""
-    local = mirrored(place)
+def fetched(location: StrPath, besides: Callable[[Path], bool] = lambda path: False) -> Path:
+    """Brings the local copy of `location` up to date, except for the files that `besides` picks."""
+    local = mirrored(location)
     if url := url_of(local):
-        found = {local / name: file for name, file in objects.find(url).items()}
+        remote_files = {local / name: file for name, file in objects.find(url).items()}
         for path in [local, *local.rglob("*")]:
-            if path not in found and is_stored(path):
+            if path not in remote_files and is_stored(path):
                 path.unlink()
-        fetch({path: file for path, file in found.items() if not besides(path)}, only_changed=True)
+        fetch(
+            {path: file for path, file in remote_files.items() if not besides(path)},
+            only_changed=True,
+        )
     return local
 
 
@@ -132,29 +138,29 @@ def fetch(files: Mapping[Path, StoredFile], only_changed: bool = False) -> None:
     def is_current(path: Path) -> bool:
         return is_stored(path) and _stored[path][1] == (files[path].mark or "")
 
-    if not (wanted := [path for path in files if not (only_changed and is_current(path))]):
+    if not (stale := [path for path in files if not (only_changed and is_current(path))]):
         return
-    wanted[0].parent.mkdir(parents=True, exist_ok=True)
-    size = sum(files[path].size for path in wanted)
-    check_disk(wanted[0].parent, size, "copies of objects", " or TMPDIR")
-    each = max(1, objects.TRANSFERS_AT_ONCE // len(wanted))
+    stale[0].parent.mkdir(parents=True, exist_ok=True)
+    size = sum(files[path].size for path in stale)
+    check_disk(stale[0].parent, size, "copies of objects", " or TMPDIR")
+    each = max(1, objects.TRANSFERS_AT_ONCE // len(stale))
 
     def download(path: Path) -> None:
         objects.download(files[path], path, each)
         note_stored(path, files[path].mark)
 
-    concurrently(download, wanted, objects.TRANSFERS_AT_ONCE)
+    concurrently(download, stale, objects.TRANSFERS_AT_ONCE)
 
 
 def send(paths: Iterable[Path]) -> None:
-    """Uploads those that are in a mirror, unless the store has them as they are."""
+    """Uploads the mirrored files among `paths`, unless the store has them as they are."""
 
     def upload(path: Path) -> None:
         objects.upload(path, str(url_of(path)))
         note_stored(path, None)
 
-    wanted = [path for path in paths if url_of(path) and not is_stored(path)]
-    concurrently(upload, wanted, objects.TRANSFERS_AT_ONCE)
+    unsent = [path for path in paths if url_of(path) and not is_stored(path)]
+    concurrently(upload, unsent, objects.TRANSFERS_AT_ONCE)
 
 
 def note_stored(path: Path, mark: str | None) -> None:
@@ -166,7 +172,7 @@ def is_stored(path: Path) -> bool:
 
 
 def forget(copy: Path) -> None:
-    """Frees the disk of a copied file or folder."""
+    """Deletes the local copy of a file or folder."""
     if copy.is_dir():
         for path in copy.rglob("*"):
             _stored.pop(path, None)
@@ -177,39 +183,40 @@ def forget(copy: Path) -> None:
 
 
 def _state(path: Path) -> tuple[int, int, int]:
-    found = path.stat()
-    return found.st_ino, found.st_size, found.st_mtime_ns
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class Shipment(NamedTuple):
-    """A pickle, and by URL the sizes of the files that must be at hand before it is loaded."""
+    """A pickle for another machine. `files` are the sizes, by URL, of the objects that it needs."""
 
     content: bytes
-    belongings: Mapping[str, int]
+    files: Mapping[str, int]
 
-    def unpack(self, own: Callable[[], Mirror]) -> Any:
-        wanted = self.belongings.items()
-        fetch({own().path(url): objects.known(url, size) for url, size in wanted})
-        return _Loader(self.content, own).load()
+    def unpack(self, get_mirror: Callable[[], Mirror]) -> Any:
+        sizes = self.files.items()
+        fetch({get_mirror().path(url): objects.known(url, size) for url, size in sizes})
+        return _Loader(self.content, get_mirror).load()
 
 
 def pack(value: Any) -> Shipment:
-    """For a value whose files are in the store already, and can stay there."""
+    """Pickles a value whose files are in the store already, and need not be downloaded."""
     return Shipment(_pickled(value)[0], {})
 
 
 def ship(value: Any, besides: Collection[str] = ()) -> Shipment:
-    """Sends to the store whatever `value` names in this process's mirror.
+    """Pickles `value`, and uploads the mirrored files that it names.
 
-    A file that is named by a Path, or is below one, travels along, unless it is in `besides`. One
-    that is named by text is an input, of which a worker reads only the parts that it needs.
+    A file that is named by a Path, or is below one, is downloaded when the pickle is loaded, unless
+    it is in `besides`. A file that is named by a string is an input, of which a worker reads only
+    the parts that it needs.
     """
     content, paths = _pickled(value)
-    named = {own for own in paths if isinstance(own, Path)}
+    named = {path for path in paths if isinstance(path, Path)}
     below = {file for path in named for file in path.rglob("*") if not file.match(TEMPORARY_GLOB)}
-    along = sorted(file for file in named | below if file.is_file())
-    send({*along, *(Path(own) for own in paths if os.path.isfile(own))})
-    sizes = {str(url_of(f)): f.stat().st_size for f in along if str(f) not in besides}
+    attached = sorted(file for file in named | below if file.is_file())
+    send({*attached, *(Path(path) for path in paths if os.path.isfile(path))})
+    sizes = {str(url_of(f)): f.stat().st_size for f in attached if str(f) not in besides}
     return Shipment(content, sizes)
 
 
@@ -232,30 +239,26 @@ def _pickled(value: Any) -> tuple[bytes, list[Any]]:
 
 
 class _Loader(pickle.Unpickler):
-    def __init__(self, content: bytes, own: Callable[[], Mirror]) -> None:
+    def __init__(self, content: bytes, get_mirror: Callable[[], Mirror]) -> None:
         super().__init__(io.BytesIO(content))
-        self._own, self._found = own, dict[tuple[bool, str], Any]()
+        self._get_mirror, self._paths = get_mirror, dict[tuple[bool, str], Any]()
 
     def persistent_load(self, name: tuple[bool, str]) -> Any:
-        if name not in self._found:
-            path = self._own().path(name[1])
-            self._found[name] = path if name[0] else str(path)
-        return self._found[name]
-
-
-# Of a smaller file, the first request has brought most already.
-_SMALLEST_BYTES = 2**20
-# The work area has to hold the rows twice more.
-_SHARE_OF_FREE_DISK = 1 / 5
+        if name not in self._paths:
+            path = self._get_mirror().path(name[1])
+            self._paths[name] = path if name[0] else str(path)
+        return self._paths[name]
 
 
 def copy_inputs(files: Sequence[str], folder: Path) -> None:
-    """Gives each large remote file its `copy`, if the disk has ample room for all."""
-    large = [own for own in files if isinstance(own, RemoteFile) and own.size >= _SMALLEST_BYTES]
+    """Downloads large remote inputs that will be read more than once, if the disk has room."""
+    large = [
+        file for file in files if isinstance(file, RemoteFile) and file.size >= _SMALLEST_BYTES
+    ]
     if not large:
         return
     folder.mkdir(parents=True, exist_ok=True)
-    if sum(own.size for own in large) > _SHARE_OF_FREE_DISK * shutil.disk_usage(folder).free:
+    if sum(file.size for file in large) > _SHARE_OF_FREE_DISK * shutil.disk_usage(folder).free:
         return
 
     def copy(file: RemoteFile) -> None:

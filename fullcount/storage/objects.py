@@ -1,6 +1,6 @@
-"""Our own objects in a store. Each appears whole or not at all, and none is ever renamed.
+"""Reads and writes our objects in a store. Each appears whole or not at all, and none is renamed.
 
-Small objects that are replaced only by someone who has seen their latest content.
+Locks and other small objects that several processes change go through conditional writes.
 """
 
 import os
@@ -34,9 +34,11 @@ class StoredFile(RemoteFile):
 def find(url: Url) -> dict[str, StoredFile]:
     """The objects below `url`, by their names there. An object at `url` itself is "."."""
     filesystem, root = locate(url)
-    found = retried(url, lambda: or_nothing(filesystem.find, root))
+    listed = retried(url, lambda: or_nothing(filesystem.find, root))
     # Consoles make an empty object that ends in a slash to show a folder.
-    named = {name_below(root, name): info for name, info in found.items() if not name.endswith("/")}
+    named = {
+        name_below(root, name): info for name, info in listed.items() if not name.endswith("/")
+    }
     return {
         name or ".": _stored(url / name if name else url, info)
         for name, info in sorted(named.items())
@@ -62,7 +64,7 @@ def look_up(url: str) -> StoredFile | None:
 
 
 def known(url: str, size: int) -> StoredFile:
-    """For one whose writer has said how large it is."""
+    """Describes an object whose size is known, without a request."""
     return _stored(url, {"size": size})
 
 
@@ -95,19 +97,21 @@ def download(file: RemoteFile, path: Path, at_once: int = 1) -> None:
         starts = range(0, file.size, RANGE_BYTES)
         ends = [min(start + RANGE_BYTES, file.size) for start in starts]
         ranges = zip(starts, ends, strict=True)
-        concurrently(lambda own: copy_range(file, *own, target.fileno(), own[0]), ranges, at_once)
+        concurrently(
+            lambda bounds: copy_range(file, *bounds, target.fileno(), bounds[0]), ranges, at_once
+        )
 
 
-def copy_range(file: RemoteFile, start: int, end: int, descriptor: int, place: int) -> None:
-    """Into a local file, at `place`."""
+def copy_range(file: RemoteFile, start: int, end: int, descriptor: int, offset: int) -> None:
+    """Downloads a range of an object into an open local file, at `offset`."""
     content = memoryview(file.fetch(start, end))
-    while content:  # A write that is cut short says why only at the next.
-        written = os.pwrite(descriptor, content, place)
-        content, place = content[written:], place + written
+    while content:  # A short write reports its error only at the next call.
+        written = os.pwrite(descriptor, content, offset)
+        content, offset = content[written:], offset + written
 
 
 def copy(source: str, target: str) -> None:
-    """Within the store."""
+    """Copies an object within its store."""
     (filesystem, path), other = locate(source), locate(target)[1]
     retried(target, lambda: filesystem.cp_file(path, other), "written")
 
@@ -133,10 +137,10 @@ def _stored(url: str, info: Mapping[str, Any]) -> StoredFile:
 
 
 class Slot:
-    """In S3 one object, replaced with If-Match.
+    """A small object with compare-and-swap: only a writer that saw its latest content replaces it.
 
-    For other stores fsspec can only create what does not exist yet. There it is a folder of
-    numbered objects, of which the last counts.
+    In S3 it is one object, replaced with If-Match. In other stores fsspec can only create what does
+    not exist yet, so there it is a folder of numbered objects, of which the last counts.
     """
 
     def __init__(self, url: Url) -> None:
@@ -146,7 +150,7 @@ class Slot:
     def tag(self) -> str | None:
         """Changes with the content. None if there is none."""
         if is_s3(self.url):
-            return (found := look_up(self.url)) and found.mark
+            return (file := look_up(self.url)) and file.mark
         return max(filter(str.isdigit, children(self.url)), key=int, default=None)
 
     def read(self) -> bytes | None:
@@ -154,12 +158,12 @@ class Slot:
         return content
 
     def replace(self, content: bytes) -> bool:
-        """False if it has changed since this object read or wrote it."""
+        """Writes `content`. Returns False if the object changed since we last read or wrote it."""
         TRAFFIC.add({"bytes_written": len(content)})
         put = client.put_if if is_s3(self.url) else self._put_next
         if (tag := put(self.url, content, self._seen)) is None:
-            tag, found = self._current()
-            if found != content:  # Or else it was our own first attempt, whose answer was lost.
+            tag, current = self._current()
+            if current != content:  # If equal, our write arrived and its answer was lost.
                 return False
         self._seen = tag
         return True
@@ -184,7 +188,10 @@ class Slot:
 
 
 def create(url: Url, content: bytes) -> bool:
-    """False if the object exists, unless with this very content. So each writer's must differ."""
+    """Creates an object. Returns False if it already exists with other content.
+
+    Equal content counts as a retry of the same write, so each writer's content must differ.
+    """
     if is_s3(url):
         return client.put_if(url, content, None) is not None or read(url) == content
     filesystem, path = locate(url)
@@ -200,7 +207,7 @@ def create(url: Url, content: bytes) -> bool:
 
 
 def require_conditional_writes(folder: Url) -> None:
-    """Tries them out, since some stores accept a condition and then ignore it."""
+    """Tries conditional writes out, since some stores accept a condition and then ignore it."""
     from fsspec import AbstractFileSystem
 
     filesystem, probe = locate(folder)[0], folder / f".probe-{uuid.uuid4().hex}"

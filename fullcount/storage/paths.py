@@ -15,7 +15,7 @@ _SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
 
 
 class Url(str):
-    """A folder or file of ours in an object store. It has as much of a Path as our layouts need."""
+    """The URL of a folder or file in an object store, with the few methods of Path that we need."""
 
     def __truediv__(self, name: StrPath) -> "Url":
         return Url(f"{self}/{os.fspath(name)}")
@@ -60,13 +60,13 @@ def has_password(path: str) -> bool:
 
 
 def output_place(path: StrPath) -> Place:
-    """Where to write: a local path, or a name in a store."""
+    """Checks where a user asks us to write, and returns it as a Path or Url."""
     name = os.fspath(path)
     if isinstance(path, Path) and re.match(r"[A-Za-z][\w+.-]+:/", name):
         raise InputError(f"{name}: a Path cannot hold a URL. Give the URL as text.")
     if not is_remote(name):
         return Path(local_path(name) if scheme_of(name) else name)
-    if has_password(name) or "?" in name:  # The name is not repeated.
+    if has_password(name) or "?" in name:  # The message must not show the URL.
         raise InputError("the URL holds a password or a query, which would be recorded. Remove it.")
     if scheme_of(name) in ("http", "https"):
         raise InputError(f"{name}: a web server cannot be written to. Name a folder, or s3://.")
@@ -77,12 +77,12 @@ def output_place(path: StrPath) -> Place:
 
 
 def output_path(path: StrPath) -> Path:
-    """For what only a local file can be."""
-    if isinstance(place := output_place(path), Url):
-        raise InputError(f"{place}: this cannot be written to a URL. Name a local path.")
-    return place
+    """Checks an output that can only be a local file."""
+    if isinstance(location := output_place(path), Url):
+        raise InputError(f"{location}: this cannot be written to a URL. Name a local path.")
+    return location
 
 
 def place_of(name: StrPath) -> Place:
-    """Of a name that we recorded, or that is only read."""
+    """A Path or Url for a name that we recorded or only read, and so need not check."""
     return Url(str(name).rstrip("/")) if is_remote(name) else Path(name)

@@ -1,4 +1,4 @@
-"""What is done in the same way to a local folder and to one in a store."""
+"""Operations that work alike on a local folder and on a folder in an object store."""
 
 import json
 import os
@@ -15,20 +15,20 @@ from fullcount.storage.locks import confirm_leases
 from fullcount.storage.objects import StoredFile, require_conditional_writes
 from fullcount.storage.paths import Place, StrPath, Url, is_remote
 
-SEAL_VERSION = 1
+_DIGESTS_VERSION = 1
 
 
-def read_file(place: Place) -> bytes | None:
-    if isinstance(place, Url):
-        return objects.read(place)
+def read_file(location: Place) -> bytes | None:
+    if isinstance(location, Url):
+        return objects.read(location)
     with suppress(OSError):
-        return place.read_bytes()
+        return location.read_bytes()
     return None
 
 
-def is_file(place: StrPath) -> bool:
-    url = mirror.url_of(place)
-    return objects.look_up(url) is not None if url else os.path.isfile(place)
+def is_file(location: StrPath) -> bool:
+    url = mirror.url_of(location)
+    return objects.look_up(url) is not None if url else os.path.isfile(location)
 
 
 def is_same_file(first: StrPath, second: StrPath) -> bool:
@@ -39,123 +39,131 @@ def is_same_file(first: StrPath, second: StrPath) -> bool:
 
 
 def children(folder: Place) -> list[Place]:
-    """Without the hidden ones."""
+    """A folder's entries, without the hidden ones."""
     if isinstance(folder, Url):
         return [folder / name for name in objects.children(folder) if not name.startswith(".")]
     return [*sorted(folder.glob("[!.]*"))]
 
 
 def newest_first(folder: Place) -> list[Place]:
-    """Its files."""
+    """A folder's files, from the newest to the oldest."""
     if isinstance(folder, Url):
-        return [*map(Url, sorted(objects.find(folder).values(), key=lambda own: -own.modified))]
+        return [*map(Url, sorted(objects.find(folder).values(), key=lambda file: -file.modified))]
     return sorted(children(folder), key=os.path.getmtime, reverse=True)
 
 
 @contextmanager
-def written_to(place: StrPath) -> Iterator[Path]:
-    """Gives a local path to write, whose content appears at `place` only if the block succeeds."""
-    with files.atomic_path(local := mirror.mirrored(place)) as path:
+def written_to(location: StrPath) -> Iterator[Path]:
+    """Gives a local path to write, which goes to `location` only if the block succeeds."""
+    with files.atomic_path(local := mirror.mirrored(location)) as path:
         yield path
-    if isinstance(place, str) and mirror.url_of(place):
+    if isinstance(location, str) and mirror.url_of(location):
         try:
             mirror.send([local])
         finally:
             mirror.forget(local)
 
 
-def discard(places: Iterable[StrPath]) -> None:
-    """Removes files or folders, and for a copy also what it is a copy of."""
-    places = list(places)
-    listed = concurrently(objects.find, filter(None, map(mirror.url_of, places)))
-    if found := [file for own in listed for file in own.values()]:
+def discard(locations: Iterable[StrPath]) -> None:
+    """Removes files or folders. For a mirrored path, it removes the objects in the store too."""
+    locations = list(locations)
+    listed = concurrently(objects.find, filter(None, map(mirror.url_of, locations)))
+    if stored := [file for listing in listed for file in listing.values()]:
         confirm_leases()
-        objects.remove(found)
-    for place in places:
-        if mirror.url_of(place):
-            mirror.forget(mirror.mirrored(place))
-        elif os.path.isfile(place):
-            os.unlink(place)
+        objects.remove(stored)
+    for location in locations:
+        if mirror.url_of(location):
+            mirror.forget(mirror.mirrored(location))
+        elif os.path.isfile(location):
+            os.unlink(location)
         else:
-            files.remove_scratch(Path(place))
+            files.remove_scratch(Path(location))
 
 
 def discard_committed(folders: Iterable[Place]) -> None:
     folders = list(folders)
-    discard([*folders, *(seal_of(own) for own in folders if isinstance(own, Url))])
+    discard([*folders, *(_digests_file(folder) for folder in folders if isinstance(folder, Url))])
 
 
 def link_files(names: Mapping[Path, Path]) -> None:
-    """Gives each finished file its second name. The store copies those that only it has."""
+    """Links or copies each file to its new name. One that is only in a store is copied there."""
     stored = [path for path in names if mirror.is_unfetched(path)]
-    concurrently(lambda own: objects.copy(*map(str, map(mirror.url_of, (own, names[own])))), stored)
+    concurrently(
+        lambda path: objects.copy(*map(str, map(mirror.url_of, (path, names[path])))), stored
+    )
     for path in names.keys() - set(stored):
         files.link_or_copy(path, names[path])
 
 
 def copy_folder(source: Place, target: Place, last: str) -> None:
-    """Over whatever `target` held. In a store, the file named `last` appears last."""
+    """Replaces `target` with a copy of `source`. In a store, the file named `last` appears last."""
     discard([target])
     if isinstance(source, Path):
         shutil.copytree(source, target, copy_function=files.link_or_copy)
         return
-    found, digests = objects.find(source), contents(source)
-    for names in found.keys() - {last}, found.keys() & {last}:
+    stored, digests = objects.find(source), contents(source)
+    for names in stored.keys() - {last}, stored.keys() & {last}:
         concurrently(lambda name: objects.copy(source / name, f"{target}/{name}"), names)
-    _seal(Url(target), objects.find(Url(target)), digests)
+    _record_digests(Url(target), objects.find(Url(target)), digests)
 
 
-def commit(place: StrPath, digests: Mapping[str, str], last: str) -> None:
+def commit(location: StrPath, digests: Mapping[str, str], last: str) -> None:
     """Puts a copy's files into the store, and the one named `last` only after all the others."""
-    if not (url := mirror.url_of(place)):
+    if not (url := mirror.url_of(location)):
         return
-    folder = mirror.mirrored(place)
+    folder = mirror.mirrored(location)
     here = [folder / name for name in digests if (folder / name).exists()]
     confirm_leases()  # Or the files would stay behind, in a folder that the next run has tidied.
     mirror.send(path for path in here if path != folder / last)
     confirm_leases()
     mirror.send(here)
-    found = objects.find(url)
-    for name in sorted(digests.keys() ^ found.keys()):
+    stored = objects.find(url)
+    for name in sorted(digests.keys() ^ stored.keys()):
         raise LedgerError(
             f"{url / name} is {'missing' if name in digests else 'not ours'}. Run again."
         )
     for path in here:
-        mirror.note_stored(path, found[str(path.relative_to(folder))].mark)
-    _seal(url, found, digests)
+        mirror.note_stored(path, stored[str(path.relative_to(folder))].mark)
+    _record_digests(url, stored, digests)
 
 
 def contents(folder: StrPath) -> dict[str, str]:
     """The digest of each file. An object is read only if it has changed since it was committed."""
     if not (url := mirror.url_of(folder)):
         return folder_digests(folder)
-    found, sealed = objects.find(url), {}
+    stored, recorded = objects.find(url), {}
     with suppress(ValueError, KeyError, TypeError):  # Losing it costs only time.
-        if (seal := json.loads(objects.read(seal_of(url)) or b""))["version"] == SEAL_VERSION:
-            sealed = seal["files"]
-    known = {name: own[1] for name, own in sealed.items() if name in found}
-    if changed := [n for n, own in found.items() if n not in known or sealed[n][0] != own.version]:
+        if (record := json.loads(objects.read(_digests_file(url)) or b""))[
+            "version"
+        ] == _DIGESTS_VERSION:
+            recorded = record["files"]
+    known = {name: digest for name, (_, digest) in recorded.items() if name in stored}
+    if changed := [n for n in stored if n not in known or recorded[n][0] != stored[n].version]:
         local = mirror.mirrored(folder)
-        mirror.fetch({local / name: found[name] for name in changed}, only_changed=True)
+        mirror.fetch({local / name: stored[name] for name in changed}, only_changed=True)
         known |= zip(changed, file_digests(local / n for n in changed).values(), strict=True)
     return known
 
 
 def is_committed(folder: Place) -> bool:
-    """In a store, a folder without files exists only as its seal. One copied there has none."""
+    """Whether the folder exists. In a store, an empty folder has only its digests file."""
     if isinstance(folder, Path):
         return folder.exists()
-    return is_file(seal_of(folder)) or bool(objects.children(folder))
+    return is_file(_digests_file(folder)) or bool(objects.children(folder))
 
 
-def seal_of(folder: Url) -> Url:
-    """Where the digests are that a committed folder's objects had, by their ETags."""
+def _digests_file(folder: Url) -> Url:
+    """The object that records a committed folder's digests, with the ETag that each belongs to."""
     return folder.parent / f".{folder.name}.digests"
 
 
-def _seal(folder: Url, found: Mapping[str, StoredFile], digests: Mapping[str, str]) -> None:
-    sealed = {name: [file.version, digests[name]] for name, file in found.items()}
-    objects.write(seal_of(folder), json.dumps({"version": SEAL_VERSION, "files": sealed}).encode())
+def _record_digests(
+    folder: Url, stored: Mapping[str, StoredFile], digests: Mapping[str, str]
+) -> None:
+    recorded = {name: [file.version, digests[name]] for name, file in stored.items()}
+    objects.write(
+        _digests_file(folder), json.dumps({"version": _DIGESTS_VERSION, "files": recorded}).encode()
+    )
 
 
 def require_writable(setting: str, folder: Place) -> None:

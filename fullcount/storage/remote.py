@@ -1,8 +1,6 @@
-"""A file on a web server, as the bytes that the server stores.
+"""Remote input files, through fsspec: listing them, and reading them in few and large requests.
 
-Objects behind a URL, through fsspec: finding them, and fetching ranges of them.
-
-A remote object as a seekable file, read in few and large requests.
+Every read checks that the object is still the version that was listed.
 """
 
 import glob
@@ -20,12 +18,20 @@ from cachetools import LRUCache
 from fullcount.errors import InputError
 from fullcount.storage.client import TRAFFIC, locate, retried
 
-# What stores call the mark that changes with the content, best first.
+# The stores' names for an ETag or its nearest equivalent, best first.
 _MARKS = ("ETag", "etag", "generation", "Content-MD5", "Last-Modified", "mtime", "created")
+_BLOCK_BYTES = 2**18
+# 4 MiB takes longer to send than a request takes to answer, and wastes little at a unit's end.
+_BLOCKS_AHEAD = 16
+# Parquet reads its columns in turn, and comes back to the block that each one stopped in.
+_KEPT_BLOCKS = 96
+# Planning looks at the start of every file several times, so the first blocks are shared.
+_first_blocks: LRUCache[tuple[str, str], bytes] = LRUCache(32 * 2**20, getsizeof=len)
+_first_blocks_lock = threading.Lock()
 
 
 class RemoteFile(str):
-    """A URL that keeps what the listing said, so that a worker reads that version or fails."""
+    """A URL with the size and ETag (`mark`) from its listing. Reading another version fails."""
 
     size: int
     mark: str | None
@@ -36,11 +42,11 @@ class RemoteFile(str):
 
     @property
     def version(self) -> str:
-        """Never the same twice if the store gives nothing to tell a change by."""
+        """Changes with the content. It is random if the store gives no ETag or time."""
         return f"{self.size}:{self.mark or uuid.uuid4().hex}"
 
     def fetch(self, start: int, end: int) -> bytes:
-        """Exactly these bytes, of the listed version."""
+        """Reads exactly these bytes of the listed version."""
         filesystem, path = locate(self)
 
         def attempt() -> bytes:
@@ -70,7 +76,7 @@ def changed(path: str) -> InputError:
 
 
 def remote_file(url: str) -> RemoteFile:
-    """Asks the store only about a URL that did not come from a listing."""
+    """Describes a URL, with a request only if it did not come from a listing."""
     if isinstance(url, RemoteFile):
         return url
     info = _info(url)
@@ -97,16 +103,16 @@ def find_objects(url: str) -> Iterator[tuple[RemoteFile, list[str]]]:
     else:
         return
     for match in sorted(matches):
-        found = {match: matches[match]}
+        listed = {match: matches[match]}
         if matches[match]["type"] == "directory":
-            found = retried(url, lambda folder=match: or_nothing(filesystem.find, folder))  # type: ignore[misc]
-        for name in sorted(found, key=lambda name: name.split("/")):
+            listed = retried(url, lambda folder=match: or_nothing(filesystem.find, folder))  # type: ignore[misc]
+        for name in sorted(listed, key=lambda name: name.split("/")):
             # Consoles make an empty object that ends in a slash to show a folder.
-            if found[name]["size"] or not name.endswith("/"):
+            if listed[name]["size"] or not name.endswith("/"):
                 # Listed names lack the host, or as in abfss:// have it in another place.
                 below = name_below(root, name)
-                own = f"{url.removesuffix('/')}/{below}" if below else url
-                yield described(own, found[name]), list(filter(None, below.split("/")))
+                file_url = f"{url.removesuffix('/')}/{below}" if below else url
+                yield described(file_url, listed[name]), list(filter(None, below.split("/")))
 
 
 def name_below(root: str, name: str) -> str:
@@ -118,7 +124,7 @@ def before_wildcards(pattern: str) -> str:
 
 
 def has_match(pattern: str) -> bool:
-    """For wildcards in its last name only. False also where the store does not let us look."""
+    """Whether a glob with wildcards in its last part matches. False if listing is refused."""
     filesystem, path = locate(pattern)
 
     def look() -> bool:  # A glob takes several requests, even where there is nothing.
@@ -154,18 +160,9 @@ def described(url: str, info: Mapping[str, Any]) -> RemoteFile:
     return file
 
 
-_BLOCK_BYTES = 2**18
-# 4 MiB takes longer to send than a request takes to answer, and wastes little at a unit's end.
-_BLOCKS_AHEAD = 16
-# Parquet reads its columns in turn, and comes back to the block that each one stopped in.
-_KEPT_BLOCKS = 96
-
-# Planning looks at the start of every file several times, and a small file is all start.
-_first_blocks: LRUCache[tuple[str, str], bytes] = LRUCache(32 * 2**20, getsizeof=len)
-_first_blocks_lock = threading.Lock()
-
-
 class RemoteReader(io.RawIOBase):
+    """A remote object as a seekable file, with a cache of blocks and growing read-ahead."""
+
     def __init__(self, file: RemoteFile) -> None:
         self._file, self._key = file, (str(file), file.version)
         self._blocks: LRUCache[int, bytes] = LRUCache(_KEPT_BLOCKS)

@@ -1,4 +1,4 @@
-"""Parts of work files. A worker without the files gets its unit's parts from the store at once."""
+"""Byte ranges of work files. A worker without the files downloads its unit's ranges at once."""
 
 import tempfile
 import threading
@@ -6,8 +6,9 @@ from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from fullcount.errors import LedgerError
 from fullcount.storage import mirror, objects
 from fullcount.storage.client import concurrently
 from fullcount.storage.files import check_disk
@@ -35,37 +36,42 @@ class Span(NamedTuple):
         return self.size + -self.size % _ALIGNMENT
 
 
-class Parcel(NamedTuple):
-    """The bytes at `source` are those of `parts`, each padded."""
+class Download(NamedTuple):
+    """One range to download. The bytes at `source` are those of `parts`, each padded."""
 
     source: Span
     parts: Sequence[Span]
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:
-    """Few, aligned and apart, and covering all of these."""
-    found: list[Span] = []
-    for span in sorted(own for own in spans if own.size):
-        if found and (last := found[-1]).path == span.path and span.offset <= last.end + _GAP_BYTES:
-            found[-1] = last._replace(size=max(last.end, span.end) - last.offset)
+    """Merges ranges into few aligned ones that cover them and do not overlap."""
+    merged: list[Span] = []
+    for span in sorted(part for part in spans if part.size):
+        if (
+            merged
+            and (last := merged[-1]).path == span.path
+            and span.offset <= last.end + _GAP_BYTES
+        ):
+            merged[-1] = last._replace(size=max(last.end, span.end) - last.offset)
         else:
             before = span.offset % _ALIGNMENT
-            found.append(Span(span.path, span.offset - before, span.size + before))
-    return found
+            merged.append(Span(span.path, span.offset - before, span.size + before))
+    return merged
 
 
 @contextmanager
-def delivered(parcels: Sequence[Parcel], folder: Path) -> Iterator[None]:
-    """Has `located` find these parts for this thread, in one scratch file."""
-    check_disk(folder, sum(own.source.size for own in parcels), "a unit's rows", " or TMPDIR")
+def prefetched(downloads: Sequence[Download], folder: Path) -> Iterator[None]:
+    """Downloads ranges into one scratch file, where `located` finds them for this thread."""
+    size = sum(download.source.size for download in downloads)
+    check_disk(folder, size, "a unit's rows", " or TMPDIR")
     with tempfile.NamedTemporaryFile(dir=folder) as file:
-        places, sources, start = {}, [], 0
-        for parcel in parcels:
-            sources.append((parcel.source, start))
-            for part in parcel.parts:
-                places[part], start = start, start + part.padded_size
+        offsets, sources, start = {}, [], 0
+        for download in downloads:
+            sources.append((download.source, start))
+            for part in download.parts:
+                offsets[part], start = start, start + part.padded_size
         _download(sources, file.fileno())
-        _unit.delivery = sorted(places), places, file.name
+        _unit.prefetched = sorted(offsets), offsets, file.name
         try:
             yield
         finally:
@@ -73,27 +79,40 @@ def delivered(parcels: Sequence[Parcel], folder: Path) -> Iterator[None]:
 
 
 def located(path: StrPath, offset: int, size: int) -> tuple[str, int]:
-    """A local file that has these bytes, and where. It may go at this thread's next call."""
-    wanted = Span(str(path), offset, size)
-    parts, places, name = getattr(_unit, "delivery", ((), {}, ""))
-    if at := bisect_right(parts, (wanted.path, offset, float("inf"))):
-        part = parts[at - 1]
-        if part.path == wanted.path and wanted.end <= part.end:
-            return name, places[part] + offset - part.offset
+    """A local file with these bytes, and their offset. It lasts until this thread's next call."""
+    requested = Span(str(path), offset, size)
+    parts, offsets, name = getattr(_unit, "prefetched", ((), {}, ""))
+    if index := bisect_right(parts, (requested.path, offset, float("inf"))):
+        part = parts[index - 1]
+        if part.path == requested.path and requested.end <= part.end:
+            return name, offsets[part] + offset - part.offset
     if not mirror.is_unfetched(path):
-        return wanted.path, offset
+        return requested.path, offset
     _unit.last = tempfile.NamedTemporaryFile(prefix="fullcount-")  # noqa: SIM115
-    _download([(wanted, 0)], _unit.last.fileno())
+    _download([(requested, 0)], _unit.last.fileno())
     return _unit.last.name, 0
+
+
+def read_array(path: StrPath, offset: int, dtype: Any, count: int) -> Any:
+    """A NumPy array of `count` values from a work file, which may be in a store."""
+    import numpy as np
+
+    name, start = located(path, offset, count * np.dtype(dtype).itemsize)
+    values = np.fromfile(name, dtype, count, offset=start)
+    if len(values) != count:
+        raise LedgerError(f"{path} is shorter than it was written. Run again.")
+    return values
 
 
 def _download(sources: Iterable[tuple[Span, int]], descriptor: int) -> None:
     def copy(request: tuple[Span, int, int]) -> None:
-        span, start, place = request
+        span, start, position = request
         file = objects.known(str(mirror.url_of(span.path)), span.end)
         end = min(start + objects.RANGE_BYTES, span.end)
-        objects.copy_range(file, start, end, descriptor, place + start - span.offset)
+        objects.copy_range(file, start, end, descriptor, position + start - span.offset)
 
     step = objects.RANGE_BYTES
-    requests = ((s, at, place) for s, place in sources for at in range(s.offset, s.end, step))
+    requests = (
+        (s, first, position) for s, position in sources for first in range(s.offset, s.end, step)
+    )
     concurrently(copy, requests, objects.TRANSFERS_AT_ONCE)

@@ -1,6 +1,6 @@
-"""Moves values between Arrow and TensorFlow. Strings go as one block, never an object each.
+"""Converts between Arrow columns and the tensors that a preprocessing_fn or a run_fn receives.
 
-The tensors a preprocessing_fn receives, and how Arrow columns become them.
+Strings cross as one block of bytes, never as a Python object each.
 """
 
 import functools
@@ -119,14 +119,14 @@ class RawFeatures:
         )
         if not self.is_required(name):
             return list_parts(column)[1]
-        wanted = math.prod(self._row_shape(name))
-        if wanted == 1 and not is_list(column.type) and not column.null_count:
+        required = math.prod(self._row_shape(name))
+        if required == 1 and not is_list(column.type) and not column.null_count:
             return column
         lengths, values = list_parts(column)
-        if (wrong := lengths[lengths != wanted]).size:
+        if (wrong := lengths[lengths != required]).size:
             raise InputError(
                 f"a row has {wrong[0]} values for {quote(name)}, where the schema requires "
-                f"{wanted}. Correct the data, or remove the feature's shape from the schema "
+                f"{required}. Correct the data, or remove the feature's shape from the schema "
                 "so that the preprocessing_fn receives a sparse tensor and can fill the gaps."
             )
         return values

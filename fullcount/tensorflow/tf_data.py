@@ -1,6 +1,7 @@
-"""Shards a user's own tf.data pipeline with TensorFlow's rewrite, refusing where it goes wrong.
+"""One worker's share of the data as a tf.data.Dataset.
 
-`make_dataset`: one worker's rows as a tf.data.Dataset.
+`shard_dataset` shards a user's pipeline with TensorFlow's rewrite, and refuses where that would
+lose or repeat rows. `make_dataset` reads the worker's rows itself.
 """
 
 import itertools
@@ -24,6 +25,9 @@ from fullcount.tensorflow.tf_internals import flat_structure, graph_def_of, reba
 _POLICIES = ("file", "data", "auto", "off", "hint")
 # These hand on their input's elements, so a list of files is as long after them as before.
 _ONE_FOR_ONE = ("Shuffle", "Map", "ParallelMap", "Prefetch", "Options", "Cache", "Repeat", "Assert")
+# Python converts this many rows at a time and TensorFlow cuts them into batches, so that a small
+# batch size does not mean a Python call for every column of every batch.
+_CHUNK_ROWS = 4096
 
 
 def shard_dataset(
@@ -51,7 +55,7 @@ def shard_dataset(
         shard_policy.check_count("global_batch_size", global_batch_size)
         dataset = dataset.rebatch(shard_policy.rotating_sizes(global_batch_size, num_shards, index))
     if policy == "off":
-        return marked_as_sharded(dataset)
+        return _marked_as_sharded(dataset)
     if policy == "hint":
         return _rewrite(dataset, "hint", num_shards, index)
     if policy == "data":
@@ -76,7 +80,7 @@ def shard_dataset(
     return sharded.take(0)
 
 
-def marked_as_sharded(dataset: tf.data.Dataset) -> tf.data.Dataset:
+def _marked_as_sharded(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return dataset.with_options(options)
@@ -109,11 +113,11 @@ def _checked(sharded: tf.data.Dataset, policy: str, num_shards: int) -> tf.data.
     in_order = sharded.options().deterministic is not False
     if num_shards > 1 and (step := _Graph(sharded).unrepeatable_step(in_order)):
         raise InputError(
-            f"Policy {policy!r} deals out elements by position, but {step} comes first, so workers "
+            f"Policy {policy!r} assigns elements by position, but {step} comes first, so workers "
             "would repeat some rows and miss others. Make that step repeatable (list_files takes "
             "`seed=` or `shuffle=False`), or move it after shard_dataset."
         )
-    return marked_as_sharded(sharded)
+    return _marked_as_sharded(sharded)
 
 
 class _Graph:
@@ -179,11 +183,6 @@ def _is_zero(node: tf.compat.v1.NodeDef | None) -> bool:
     )
 
 
-# Python converts this many rows at a time and TensorFlow cuts them into batches, so that a small
-# batch size does not mean a Python call for every column of every batch.
-_CHUNK_ROWS = 4096
-
-
 def make_dataset(
     path: Paths,
     num_shards: int = 1,
@@ -205,12 +204,12 @@ def make_dataset(
             ever), `hint`, `columns`, `drop_remainder`, `interleave`, `shuffle` and `seed`. Each
             epoch, and each new pass over the dataset, is shuffled afresh.
     """
-    wanted = ShardOptions(num_shards, index, policy, **settings)
-    return to_dataset(CountedInput.open(path, options), wanted, schema, label_key)
+    shard_options = ShardOptions(num_shards, index, policy, **settings)
+    return to_dataset(CountedInput.open(path, options), shard_options, schema, label_key)
 
 
 def to_dataset(
-    counted: CountedInput,
+    source: CountedInput,
     options: ShardOptions,
     schema: schema_pb2.Schema | None,
     label_key: str | None,
@@ -221,14 +220,14 @@ def to_dataset(
     batch_size = options.batch_size or options.global_batch_size
     if batch_size is None:
         raise InputError("A tf.data.Dataset needs batch_size or global_batch_size.")
-    features = RawFeatures(schema if schema is not None else _schema_of(counted))
+    features = RawFeatures(schema if schema is not None else _schema_of(source))
     names = list(options.columns or features.type_specs)
     for name in [*names, *filter(None, [label_key])]:
         known = names if name == label_key else features.type_specs
         require_known(name, known, "There is no feature {}")
     columns = features.columns(names)
-    stored = [name for name in columns if counted.schema is None or name in counted.schema.names]
-    shard = Shard(counted, replace(options, columns=stored))
+    stored = [name for name in columns if source.schema is None or name in source.schema.names]
+    shard = Shard(source, replace(options, columns=stored))
     sizes = set(itertools.islice(shard.sizes(), options.num_shards))
     full_size = sizes.pop() if options.drop_remainder and len(sizes) == 1 else None
     passes = itertools.count(0, options.epochs or 1)
@@ -266,13 +265,13 @@ def to_dataset(
     dataset = tf.data.Dataset.from_generator(chunks, output_signature=signature)
     dataset = dataset.prefetch(1).flat_map(cut).map(finish)
     steps = tf.data.INFINITE_CARDINALITY if shard.steps is None else shard.steps
-    return marked_as_sharded(dataset.apply(tf.data.experimental.assert_cardinality(steps)))
+    return _marked_as_sharded(dataset.apply(tf.data.experimental.assert_cardinality(steps)))
 
 
-def _schema_of(counted: CountedInput) -> schema_pb2.Schema:
-    if counted.schema is None:
+def _schema_of(source: CountedInput) -> schema_pb2.Schema:
+    if source.schema is None:
         raise InputError("TFRecord files do not list their features. Give a `schema`.")
-    codes = {field.name: (feature_type(field.type) or BYTES).code for field in counted.schema}
+    codes = {field.name: (feature_type(field.type) or BYTES).code for field in source.schema}
     return schema_pb2.Schema(feature=[{"name": name, "type": code} for name, code in codes.items()])
 
 

@@ -39,10 +39,10 @@ def test_the_files_are_those_that_python_runs(tmp_path, source):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     search_path, modules = list(sys.path), set(sys.modules)
-    found = imported_files(tmp_path / "own" / "module.py")
+    files = imported_files(tmp_path / "own" / "module.py")
     assert sys.path == search_path
     assert not {"rules", "loose", "beside"} & (set(sys.modules) - modules)
     ran = subprocess.check_output([sys.executable, "-c", WITNESS, tmp_path], text=True).splitlines()
-    assert set(map(str, found)) == {name for name in ran if name.startswith(str(tmp_path))}
-    for file, place in found.items():
-        assert file in (tmp_path / "lib" / place, tmp_path / "own" / place)
+    assert set(map(str, files)) == {name for name in ran if name.startswith(str(tmp_path))}
+    for file, relative in files.items():
+        assert file in (tmp_path / "lib" / relative, tmp_path / "own" / relative)

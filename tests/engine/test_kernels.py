@@ -133,9 +133,12 @@ def test_long_values_with_one_key_are_told_apart():
 
 @given(st.lists(st.binary(max_size=20), unique=True), st.lists(st.none() | st.binary(max_size=20)))
 def test_a_text_index_finds_what_a_dict_does(tokens, others):
-    places, values = {token: place for place, token in enumerate(tokens)}, others + tokens[::-1]
-    found = TextIndex(pa.array(tokens, pa.large_binary()))(pa.array(values, pa.binary()))
-    assert found.tolist() == [places.get(value, -1) for value in values]
+    positions, values = (
+        {token: position for position, token in enumerate(tokens)},
+        others + tokens[::-1],
+    )
+    indices = TextIndex(pa.array(tokens, pa.large_binary()))(pa.array(values, pa.binary()))
+    assert indices.tolist() == [positions.get(value, -1) for value in values]
 
 
 @given(st.lists(st.tuples(st.none() | INTEGERS, WORDS), min_size=1), st.randoms())
@@ -187,10 +190,12 @@ CELLS = {
 def test_packed_rows_come_back_whole_in_any_order(data, kinds):
     rows, skipped = data.draw(st.integers(1, 6)), data.draw(st.integers(0, 9))
     cells = [data.draw(st.lists(st.none() | CELLS[k], min_size=rows, max_size=rows)) for k in kinds]
-    columns = [pa.array(own * 60, kind)[skipped:] for own, kind in zip(cells, kinds, strict=True)]
+    columns = [
+        pa.array(values * 60, kind)[skipped:] for values, kind in zip(cells, kinds, strict=True)
+    ]
     batch = pa.record_batch(columns, [f"c{number}" for number in range(len(kinds))])
     packer, order = Packer(batch.schema), np.random.default_rng(0).permutation(len(batch))
     slices = list(packer.unpack(packer.pack(batch).take(order), data.draw(st.integers(500, 10**5))))
-    found = pa.Table.from_batches(slices)
-    found.validate(full=True)
-    assert found == pa.table(batch.take(order).columns, batch.schema.names)
+    unpacked = pa.Table.from_batches(slices)
+    unpacked.validate(full=True)
+    assert unpacked == pa.table(batch.take(order).columns, batch.schema.names)

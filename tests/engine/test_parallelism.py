@@ -43,8 +43,12 @@ def test_default_budget_is_half_the_containers_memory(cgroups):
 
 def test_a_component_overrides_only_what_it_sets():
     pipeline = Parallelism(workers=8, memory="4GB", mode="processes").to_beam_args()
-    own = Parallelism(workers=3).within(pipeline)
-    assert (own.worker_count, own.memory_bytes, own.worker_mode) == (3, 4 * 10**9, "processes")
+    component = Parallelism(workers=3).within(pipeline)
+    assert (component.worker_count, component.memory_bytes, component.worker_mode) == (
+        3,
+        4 * 10**9,
+        "processes",
+    )
 
 
 def test_stock_beam_arguments_are_honoured():

@@ -48,3 +48,19 @@ def test_another_key_starts_afresh_and_frees_the_old_area(tmp_path):
     assert (folder / "piece").exists()
     with kept_work_area(tmp_path, "new") as folder:
         assert list(tmp_path.rglob("*")) == [folder]
+
+
+def test_a_receipt_that_names_an_unknown_class_runs_its_unit_again(tmp_path):
+    ran = []
+
+    def work(unit):
+        ran.append(unit.key)
+        return Receipt(unit.key)
+
+    with kept_work_area(tmp_path, "key") as folder:
+        run_units(work, UNITS, Parallelism(1), folder, label="test", resume="")
+        (receipt,) = folder.glob("job-*/2.receipt")
+        receipt.write_bytes(receipt.read_bytes().replace(b"engine.ledger", b"engine.absent"))
+        ran.clear()
+        run_units(work, UNITS, Parallelism(1), folder, label="test", resume="")
+    assert ran == ["2"]

@@ -22,7 +22,9 @@ def receipts():
     return [Receipt(unit.key, 10, 7, {"malformed": 3}) for unit in UNITS]
 
 
-@pytest.mark.parametrize("beam_args", [[], ["--runner=DirectRunner"]])
+@pytest.mark.parametrize(
+    "beam_args", [[], pytest.param(["--runner=DirectRunner"], marks=pytest.mark.tfx)]
+)
 def test_threads_run_at_once_and_receipts_keep_unit_order(tmp_path, never_inline, beam_args):
     together = threading.Barrier(3, timeout=60)
 
@@ -30,9 +32,9 @@ def test_threads_run_at_once_and_receipts_keep_unit_order(tmp_path, never_inline
         together.wait()
         return Receipt(unit.key, value=threading.get_ident())
 
-    found = run_units(work, UNITS, Parallelism(3, beam_args=beam_args), tmp_path, label="test")
-    assert [receipt.unit for receipt in found] == [unit.key for unit in UNITS]
-    assert len({receipt.value for receipt in found}) == 3
+    results = run_units(work, UNITS, Parallelism(3, beam_args=beam_args), tmp_path, label="test")
+    assert [receipt.unit for receipt in results] == [unit.key for unit in UNITS]
+    assert len({receipt.value for receipt in results}) == 3
 
 
 def test_the_budget_limits_how_many_units_run_at_once(tmp_path, never_inline):
@@ -40,8 +42,8 @@ def test_the_budget_limits_how_many_units_run_at_once(tmp_path, never_inline):
         return Receipt(unit.key, value=threading.get_ident())
 
     tight = Parallelism(4, memory="1GB")
-    found = run_units(work, UNITS, tight, tmp_path, label="test", needs=Needs(10**9))
-    assert len({receipt.value for receipt in found}) == 1
+    results = run_units(work, UNITS, tight, tmp_path, label="test", needs=Needs(10**9))
+    assert len({receipt.value for receipt in results}) == 1
 
 
 def test_one_unit_borrows_the_idle_cores(tmp_path):
@@ -55,8 +57,8 @@ def test_one_unit_borrows_the_idle_cores(tmp_path):
     def work(unit):
         return Receipt(unit.key, value=list(map_in_order(square, range(20))))
 
-    (found,) = run_units(work, UNITS[:1], Parallelism(2), tmp_path, label="test")
-    assert found.value == [number**2 for number in range(20)]
+    (receipt,) = run_units(work, UNITS[:1], Parallelism(2), tmp_path, label="test")
+    assert receipt.value == [number**2 for number in range(20)]
 
 
 def test_the_ledger_counts_by_file_and_survives_storage(tmp_path):
@@ -95,9 +97,10 @@ def test_a_manifest_from_a_later_release_is_refused(tmp_path):
         read_manifest(tmp_path)
 
 
+@pytest.mark.tfx
 def test_other_runners_get_an_element_for_each_unit(tmp_path):
     # Not a cluster: a second runner that ships with Beam, and that we do not treat as local.
     other = Parallelism(beam_args=["--runner=BundleBasedDirectRunner"])
-    found = run_units(lambda unit: Receipt(unit.key), UNITS, other, tmp_path, label="test")
+    results = run_units(lambda unit: Receipt(unit.key), UNITS, other, tmp_path, label="test")
     assert not other.is_local
-    assert [receipt.unit for receipt in found] == [unit.key for unit in UNITS]
+    assert [receipt.unit for receipt in results] == [unit.key for unit in UNITS]

@@ -30,7 +30,9 @@ def run(folder, data, *flags, **sections):
     """The run's summary, with every artifact's folder under its key."""
     summary = json.loads(printed("run", configure(folder, data, **sections), "--json", *flags))
     components = summary["components"].values()
-    return {k: Path(uri) for own in components for k, uri in own["artifacts"].items()} | summary
+    return {
+        k: Path(uri) for component in components for k, uri in component["artifacts"].items()
+    } | summary
 
 
 def rows(summary, key="examples", split="train"):

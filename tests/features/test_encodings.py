@@ -3,6 +3,7 @@
 import datetime as dt
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,8 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from fullcount.engine.kernels.farmhash import fingerprints
 from fullcount.features import encodings, fitting
+from fullcount.features.plan import Plan
+from fullcount.pipeline.steps import plan_transform
 from fullcount.statistics import merge
 from tests.features.support import configure, features, frame, line_of, refusal, rows, run
 
@@ -26,10 +29,10 @@ TABLE = pd.DataFrame(
             np.where(RANDOM.random(ROWS) < 0.2, None, RANDOM.integers(-5, 60, ROWS)), "Int64"
         ),
         "x": RANDOM.normal(50, 900, ROWS),
-        "town": [f"t{own}" if own < 90 else None for own in RANDOM.zipf(1.3, ROWS)],
+        "town": [f"t{number}" if number < 90 else None for number in RANDOM.zipf(1.3, ROWS)],
         "zip": RANDOM.integers(5, 15, ROWS),
         "at": pd.Timestamp("2023-12-20") + pd.to_timedelta(RANDOM.integers(0, 10**7, ROWS), "s"),
-        "note": [" ".join(RANDOM.choice(WORDS, own)) for own in RANDOM.integers(0, 9, ROWS)],
+        "note": [" ".join(RANDOM.choice(WORDS, number)) for number in RANDOM.integers(0, 9, ROWS)],
         "y": RANDOM.integers(0, 2, ROWS),
     }
 )
@@ -59,8 +62,8 @@ def tables(summary):
 
 
 def test_numbers_are_fitted_on_the_train_split_alone(tables):
-    train, raw, made = tables
-    logs = [np.sign(own.x) * np.log1p(own.x.abs()) for own in (train, raw)]
+    train, raw, encoded = tables
+    logs = [np.sign(split.x) * np.log1p(split.x.abs()) for split in (train, raw)]
     expected = {
         "n": raw.n,
         "n_filled": raw.n.fillna(train.n.quantile(0.5, "higher")),
@@ -68,24 +71,24 @@ def test_numbers_are_fitted_on_the_train_split_alone(tables):
         "x_log": (logs[1] - logs[0].min()) / (logs[0].max() - logs[0].min()),
     }
     for name, values in expected.items():
-        np.testing.assert_allclose(made[name], values, rtol=1e-6, err_msg=name)
-    assert ((made.n_bucketized_ == -1) == raw.n.isna()).all()
+        np.testing.assert_allclose(encoded[name], values, rtol=1e-6, err_msg=name)
+    assert ((encoded.n_bucketized_ == -1) == raw.n.isna()).all()
 
 
 def test_times_become_their_calendar_parts(tables):
-    train, raw, made = tables
+    train, raw, encoded = tables
     at = pd.to_datetime(raw["at"])
     elapsed = (at - pd.to_datetime(train["at"]).min()) / pd.Timedelta(days=1)
-    np.testing.assert_allclose(made.at_elapsed, elapsed, rtol=1e-6)
+    np.testing.assert_allclose(encoded.at_elapsed, elapsed, rtol=1e-6)
     for part in ("year", "month", "day", "day_of_year", "hour", "minute"):
-        assert list(made[f"at_{part}"]) == list(getattr(at.dt, part))
-    assert list(made.at_weekday) == list(at.dt.weekday + 1)
+        assert list(encoded[f"at_{part}"]) == list(getattr(at.dt, part))
+    assert list(encoded.at_weekday) == list(at.dt.weekday + 1)
 
 
 @given(st.datetimes())
 def test_the_calendar_is_pythons(moment):
     ticks = (moment - dt.datetime(1970, 1, 1)) // dt.timedelta(microseconds=1)
-    parts = {name: own.item() for name, own in encodings.parts_of(np.array([ticks])).items()}
+    parts = {name: part.item() for name, part in encodings.parts_of(np.array([ticks])).items()}
     expected = {name: getattr(moment, name) for name in ("year", "month", "day", "hour", "minute")}
     assert parts == expected | {
         "weekday": moment.isoweekday(),
@@ -94,15 +97,16 @@ def test_the_calendar_is_pythons(moment):
 
 
 def test_text_counts_its_commonest_words(summary, tables):
-    train, raw, made = tables
+    train, raw, encoded = tables
     analyse = CountVectorizer(token_pattern=r"\w+").build_analyzer()
     counts = Counter(word for note in train.note.dropna() for word in analyse(note))
     top = sorted(counts, key=lambda word: (counts[word], word.encode()), reverse=True)[:5]
     counter = CountVectorizer(token_pattern=r"\w+", vocabulary=top)
-    assert list(made.note_counts) == counter.transform(raw.note.fillna("")).toarray().tolist()
-    assert list(made.note_length) == [len(analyse(note)) for note in raw.note.fillna("")]
+    assert list(encoded.note_counts) == counter.transform(raw.note.fillna("")).toarray().tolist()
+    assert list(encoded.note_length) == [len(analyse(note)) for note in raw.note.fillna("")]
 
 
+@pytest.mark.tfx
 def test_vocabularies_buckets_and_hashes_are_tf_transforms(summary, tables, tmp_path):
     import tensorflow_transform as tft
 
@@ -124,17 +128,18 @@ def test_vocabularies_buckets_and_hashes_are_tf_transforms(summary, tables, tmp_
         filled = raw[["n", "x", "town", "zip"]].fillna({"n": -1, "town": ""}).astype({"n": int})
         return [[row | {"town": row["town"].encode()} for row in filled.to_dict("records")]]
 
-    train, raw, made = tables
+    train, raw, encoded = tables
     splits = {"train": records(train), "eval": records(raw)}
     examples = support.write_examples(tmp_path / "examples", splits, "tfrecord")
     kinds = {"n": "INT", "x": "FLOAT", "town": "BYTES", "zip": "INT"}
-    schema = support.schema_of("".join(support.feature(*own, []) for own in kinds.items()))
+    schema = support.schema_of("".join(support.feature(*entry, []) for entry in kinds.items()))
     stock = support.read_split(support.run_stock(tmp_path / "stock", examples, schema, function))
     stock = pd.DataFrame({name: np.ravel(values) for name, values in stock.items()})
     stock.loc[raw.town.isna(), "town_hashed"] = -1
-    pd.testing.assert_frame_equal(made[stock.columns], stock)
+    pd.testing.assert_frame_equal(encoded[stock.columns], stock)
 
 
+@pytest.mark.tfx
 def test_fingerprints_are_tensorflows_at_every_length():
     import tensorflow as tf
 
@@ -147,8 +152,8 @@ def test_lists_are_counted_summarised_or_kept_in_place(tmp_path):
     tags, sizes = [["a", "b", "a"], [], None, ["b", None]], [[1, 5, None], [], None, [2]]
     pairs = [[1.0, None], None, [3.0, 4.0], [5.0, 6.0]]
     table = pa.table({"tags": tags * 30, "sizes": sizes * 30, "pair": pairs * 30, "y": range(120)})
-    made = frame(run(tmp_path, table, splits={"train": 1, "eval": 1}), "transformed_examples")
-    first = made.assign(y=made.y % 4).drop_duplicates("y").set_index("y").sort_index()
+    encoded = frame(run(tmp_path, table, splits={"train": 1, "eval": 1}), "transformed_examples")
+    first = encoded.assign(y=encoded.y % 4).drop_duplicates("y").set_index("y").sort_index()
     assert sorted(first.tags_counts[0]) == [1, 2]
     assert list(first.tags_length) == [3, 0, 0, 1]
     parts = first[["sizes_length", "sizes_min", "sizes_mean", "sizes_max"]].fillna(-1)
@@ -168,6 +173,33 @@ def test_auto_tells_numbers_categories_times_and_text_apart(tmp_path):
     ]
 
 
+def test_without_the_tfx_extra_the_default_is_a_plan_and_no_graph(tmp_path, monkeypatch):
+    def with_defaults(settings, execution):
+        plan_transform.transform_by_plan(replace(settings, features=None, graph=None), execution)
+
+    auto = run(tmp_path / "auto", TABLE)
+    monkeypatch.setattr(plan_transform, "has_extra", lambda extra: False)
+    monkeypatch.setattr("fullcount.pipeline.steps.transform.transform_by_plan", with_defaults)
+    default = run(tmp_path / "default", TABLE, features={"*": "ignore", "x": "number"})
+    assert plan_files(default) == plan_files(auto)
+    assert not (default["transform_graph"] / "transform_fn").exists()
+
+
+def test_a_stored_plan_may_keep_lists_and_count_a_durations_own_unit(tmp_path):
+    columns = {
+        "wait": {"type": "int", "is_list": False, "reading": {"type": "duration", "unit": "ms"}},
+        "ids": {"type": "int", "is_list": True, "reading": {"type": "int"}},
+    }
+    stored = [
+        {"kind": "number", "column": "wait", "name": "wait", "in_seconds": False},
+        {"kind": "kept", "column": "ids", "name": "ids", "dtype": "int64"},
+    ]
+    plan = {"version": 1, "derivation": None, "digests": {}, "columns": columns}
+    (tmp_path / "plan.json").write_text(json.dumps(plan | {"encodings": stored}))
+    batch = pa.RecordBatch.from_pydict({"wait": pa.array([1500], pa.duration("ms")), "ids": [[7]]})
+    assert Plan.load(tmp_path).apply(batch).to_pydict() == {"ids": [[7]], "wait": [1500.0]}
+
+
 def counted_again(summary):
     manifest = json.loads((summary["transform_graph"] / "_fullcount.json").read_text())
     return manifest["details"]["counted_again"]
@@ -180,7 +212,7 @@ def plan_files(summary):
 
 def test_counting_again_gives_the_plan_that_the_statistics_do(summary, tmp_path, monkeypatch):
     assert counted_again(summary) == ["at", "note", "zip"]
-    monkeypatch.setattr(fitting.Fitting, "_has_table", lambda self, encoding: False)
+    monkeypatch.setattr(fitting.PlanFitter, "_has_table", lambda self, encoding: False)
     again = run(tmp_path, TABLE, features=FEATURES)
     assert counted_again(again) == sorted(FEATURES)
     assert plan_files(again) == plan_files(summary)

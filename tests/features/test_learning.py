@@ -21,7 +21,7 @@ def table():
     user, shop, age = random.integers(0, 200, (3, ROWS))
     words = np.array([f"{a}{b}{c}" for a in "bdkmt" for b in "aeiou" for c in "lnrsz"])
     said = random.integers(0, len(words), (ROWS, 4))
-    effects = [random.normal(size=200)[own] for own in (user, shop)]
+    effects = [random.normal(size=200)[ids] for ids in (user, shop)]
     amount = sum(effects) + age / 50 + random.normal(size=len(words))[said].sum(axis=1) / 2
     columns = {
         "user": user,
@@ -58,25 +58,25 @@ def test_auto_keeps_what_tells_of_the_label(summary):
 
 
 def test_a_label_mean_is_the_shrunk_mean_of_the_other_folds(summary):
-    raw, made = frame(summary), frame(summary, "transformed_examples")
+    raw, encoded = frame(summary), frame(summary, "transformed_examples")
     new, scored = frame(summary, split="eval"), frame(summary, "transformed_examples", "eval")
     centred = raw["y"] - raw["y"].mean()
-    sums, counts = (centred.groupby(raw["shop"]).agg(how) for how in ("sum", "count"))
+    sums, counts = (centred.groupby(raw["shop"]).agg(function) for function in ("sum", "count"))
     pulls = new["shop"].map(sums) / scored["shop_label_mean"] - new["shop"].map(counts)
     pull = pulls.median()
     assert 1 <= pull < 10
     assert np.allclose(
         scored["shop_label_mean"], new["shop"].map(sums / (counts + pull)), atol=1e-4
     )
-    own = centred.groupby([raw["shop"], fold_numbers(0, len(raw))])
-    others = raw["shop"].map(sums) - own.transform("sum")
-    expected = others / (raw["shop"].map(counts) - own.transform("count") + pull)
-    assert np.allclose(made["shop_label_mean"], expected, atol=1e-4)
+    by_fold = centred.groupby([raw["shop"], fold_numbers(0, len(raw))])
+    others = raw["shop"].map(sums) - by_fold.transform("sum")
+    expected = others / (raw["shop"].map(counts) - by_fold.transform("count") + pull)
+    assert np.allclose(encoded["shop_label_mean"], expected, atol=1e-4)
 
 
 def test_a_word_score_is_as_good_as_scikit_learns_ridge(summary):
     raw, new = frame(summary), frame(summary, split="eval")
-    counts = [own["note"].str.get_dummies(" ") for own in (raw, new)]
+    counts = [split["note"].str.get_dummies(" ") for split in (raw, new)]
     guesses = Ridge().fit(counts[0], raw["y"] - 1e9).predict(counts[1])
     scores = frame(summary, "transformed_examples", "eval")["note_word_score"]
     assert np.corrcoef(scores, guesses)[0, 1] > 0.97
@@ -97,9 +97,9 @@ def test_a_random_label_leaks_into_no_feature(table, tmp_path, encodings):
         id=random.integers(0, ROWS // 3, ROWS), y=random.integers(0, 2, ROWS)
     )
     summary = run(tmp_path, data, features=encodings, trainer={"trees": None})
-    made = frame(summary, "transformed_examples")
-    for name in made.filter(regex="_label_mean|_word_score"):
-        assert roc_auc_score(made["y"], made[name]) == pytest.approx(0.5, abs=0.04)
+    encoded = frame(summary, "transformed_examples")
+    for name in encoded.filter(regex="_label_mean|_word_score"):
+        assert roc_auc_score(encoded["y"], encoded[name]) == pytest.approx(0.5, abs=0.04)
     assert summary["metrics"]["auc"] == pytest.approx(0.5, abs=0.04)
     assert summary["metrics"]["logloss"] < np.log(2) + 0.005
 
@@ -115,10 +115,10 @@ def test_workers_and_grouping_change_no_table(table, summary, tmp_path, never_in
     monkeypatch.setattr(target_fitting, "_FEWEST_UNITS", 1)
     other = run(tmp_path, table, "--mode", "processes", "--workers", "2")
     for key, pattern in ("transform_graph", "plan/tables/*"), ("transformed_examples", "Split-*/*"):
-        own, theirs = (
+        expected, actual = (
             [p.read_bytes() for p in sorted(s[key].glob(pattern))] for s in (summary, other)
         )
-        assert own and own == theirs
+        assert expected and expected == actual
 
 
 def test_a_column_that_was_left_out_may_be_excluded_too(table, tmp_path):

@@ -18,7 +18,6 @@ from fullcount.features.token_counts import (
     without_line_breaks,
 )
 from fullcount.features.vocabulary import Vocabulary, VocabularyFile, write_vocabularies
-from fullcount.tensorflow.tensors import array_to_tensor, tensor_to_array
 
 tokens = st.lists(st.sampled_from([b"a", b"b", b"\xff", b"\0", b"\n", b" "]), max_size=3).map(
     b"".join
@@ -26,13 +25,13 @@ tokens = st.lists(st.sampled_from([b"a", b"b", b"\xff", b"\0", b"\n", b" "]), ma
 
 
 def spilled(path, units):
-    extents = []
+    blocks = []
     with path.open("wb") as file:
         for unit in units:
             counts = without_line_breaks(count_tokens([pa.array(unit, pa.large_binary())]))
-            extent = SpillWriter(file).append_bucketed(counts, token_buckets(counts))
-            extents.append(replace(extent, path=path))
-    return extents
+            block = SpillWriter(file).append_bucketed(counts, token_buckets(counts))
+            blocks.append(replace(block, path=path))
+    return blocks
 
 
 @settings(derandomize=True, deadline=None, max_examples=60)
@@ -51,8 +50,8 @@ def test_many_partitions_and_merge_rounds_give_the_exact_vocabulary(
         patch.setattr(vocabulary, "PARTITION_BYTES", 500)
         patch.setattr(token_counts, "_MERGE_ROWS", 1)
         patch.setattr(token_counts, "_MIN_ROWS_PER_RUN", 3)
-        counted = Vocabulary(spilled(folder / "spill", units), threshold, top_k, file)
-        (sizes,) = write_vocabularies([counted], Parallelism(workers=1), folder)
+        unranked = Vocabulary(spilled(folder / "spill", units), threshold, top_k, file)
+        (sizes,) = write_vocabularies([unranked], Parallelism(workers=1), folder)
 
     counts = Counter(token for unit in units for token in unit if token and b"\n" not in token)
     kept = sorted(((n, token) for token, n in counts.items() if n >= threshold), reverse=True)
@@ -64,11 +63,11 @@ def test_many_partitions_and_merge_rounds_give_the_exact_vocabulary(
 
 
 def test_a_shortened_spill_file_is_noticed(tmp_path):
-    extents = spilled(tmp_path / "spill", [[b"a", b"b"], [b"c"]])
+    blocks = spilled(tmp_path / "spill", [[b"a", b"b"], [b"c"]])
     (tmp_path / "spill").write_bytes((tmp_path / "spill").read_bytes()[:-16])
     file = VocabularyFile(tmp_path / "tokens", False, False, False, (), b"dummy")
     with pytest.raises(LedgerError, match="shorter"):
-        write_vocabularies([Vocabulary(extents, 0, None, file)], Parallelism(), tmp_path)
+        write_vocabularies([Vocabulary(blocks, 0, None, file)], Parallelism(), tmp_path)
     assert not file.path.exists()
 
 
@@ -80,11 +79,3 @@ def test_weights_are_spelled_as_python_spells_them(tmp_path_factory, weights):
     names = pa.array([b"t"] * len(weights), pa.large_binary())
     file.write([pa.record_batch([pa.array(weights), names], ["count", "token"])])
     assert file.path.read_text() == "".join(f"{weight} t\n" for weight in weights)
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.lists(st.binary(max_size=40)), st.integers(0, 3))
-def test_strings_cross_to_tensorflow_and_back(strings, skipped):
-    tensor = array_to_tensor(pa.array(strings, pa.large_binary()).slice(min(skipped, len(strings))))
-    assert tensor.numpy().tolist() == strings[skipped:]
-    assert tensor_to_array(tensor).to_pylist() == strings[skipped:]

@@ -93,10 +93,10 @@ def test_a_prefix_or_glob_names_what_it_would_on_a_disk(store, tmp_path, pattern
         (tmp_path / name).write_bytes(content)
         store.put(f"tree/{name}", content)
     store.put("tree/2024/", b"")
-    found = list_files(f"s3://data/tree/{pattern}")
+    urls = list_files(f"s3://data/tree/{pattern}")
     local = list_files(f"{tmp_path}/{pattern}")
-    assert found == [path.replace(str(tmp_path), "s3://data/tree") for path in local]
-    assert open_file(found[-1]).read() == b"a\n1\n"
+    assert urls == [path.replace(str(tmp_path), "s3://data/tree") for path in local]
+    assert open_file(urls[-1]).read() == b"a\n1\n"
 
 
 def test_the_version_comes_with_the_listing_and_follows_the_content(store):

@@ -34,14 +34,14 @@ def bucket(s3):
 @pytest.fixture
 def short_leases(monkeypatch):
     monkeypatch.setattr(locks, "_LEASE_SECONDS", 1.5)
-    monkeypatch.setattr(locks, "_LOOK_SECONDS", 0.02)
+    monkeypatch.setattr(locks, "_POLL_SECONDS", 0.02)
 
 
 def refusal(status, code):
     return Response(f"<Error><Code>{code}</Code><Message>No.</Message></Error>", status)
 
 
-def test_a_slot_is_replaced_only_by_whoever_saw_its_latest_content(folder):
+def test_a_versioned_object_is_replaced_only_by_whoever_saw_its_latest_content(folder):
     first, second = Slot(folder / "slot"), Slot(folder / "slot")
     assert first.read() is None and second.read() is None
     assert first.replace(b"a") and not second.replace(b"b")
@@ -54,8 +54,8 @@ def test_no_increment_is_lost_among_writers_that_can_only_create():
     url = Url(f"memory://{uuid.uuid4().hex}/count")
 
     def increment(_):
-        slot, own = Slot(url), uuid.uuid4().hex.encode()
-        while own not in (seen := slot.read() or b"") and not slot.replace(seen + own):
+        slot, token = Slot(url), uuid.uuid4().hex.encode()
+        while token not in (seen := slot.read() or b"") and not slot.replace(seen + token):
             pass
 
     with ThreadPoolExecutor(4) as pool:
@@ -145,7 +145,7 @@ def test_a_holder_that_fell_silent_is_replaced_and_can_neither_commit_nor_remove
     assert list(objects.find(folder / "artifact")) == ["rows"] and objects.find(folder / "kept")
 
 
-def test_a_large_file_goes_in_parts_and_is_known_by_its_seal(s3, bucket):
+def test_a_large_file_goes_in_parts_and_is_known_by_its_recorded_digest(s3, bucket):
     (copy := mirror.mirrored(bucket)).mkdir(parents=True)
     (copy / "large").write_bytes(content := os.urandom(2 * UPLOAD_SETTINGS["chunksize"] + 1))
     places.commit(copy, digests := places.folder_digests(copy), last="manifest")

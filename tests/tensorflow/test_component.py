@@ -112,8 +112,17 @@ def stats_options_updater_fn(stats_type, options):
     assert not (folder / "transformed_examples").exists()
 
 
-def test_derived_function_and_applying_it_to_new_rows(tmp_path, examples):
-    folder = run_transform(tmp_path, examples, SCHEMA, label="n")
+def test_without_features_or_a_function_it_does_auto(tmp_path, examples):
+    default = run_transform(tmp_path / "default", examples, SCHEMA, label="n")
+    auto = run_transform(tmp_path / "auto", examples, SCHEMA, label="n", features="auto")
+    np.testing.assert_equal(read_split(default, "train"), read_split(auto, "train"))
+    assert read_split(default, "train")["city name é"] == [[0], [-1], [0], [-1]]
+    assert (default / "transform_graph" / "transform_fn").is_dir()
+
+
+def test_a_plans_graph_applies_to_new_rows(tmp_path, examples):
+    features = {"city name é": "category"}
+    folder = run_transform(tmp_path, examples, SCHEMA, label="n", features=features)
     train = read_split(folder, "train")
     assert train["n"] == [[1], [2], [3], [6]]
     assert train["city name é"] == [[0], [1], [0], [-1]]

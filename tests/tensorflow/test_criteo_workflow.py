@@ -33,9 +33,9 @@ def test_criteo_rows_are_shuffled_transformed_and_counted(tmp_path, capsys):
     assert sorted(vocabulary) == sorted(frequent)
     ids = [vocabulary.index(token) if token in frequent else -1 for token in raw.C3]
     expected = list(zip(raw.label, raw.I1.fillna(-1), ids, strict=True))
-    found = list(zip(*(rows[name].numpy() for name in ("label", "I1", "C3_id")), strict=True))
-    assert found != expected
-    assert sorted(found) == sorted(expected)
+    actual = list(zip(*(rows[name].numpy() for name in ("label", "I1", "C3_id")), strict=True))
+    assert actual != expected
+    assert sorted(actual) == sorted(expected)
 
 
 def test_one_column_variant_and_the_old_shuffle_flag(tmp_path, capsys, caplog):

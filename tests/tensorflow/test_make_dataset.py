@@ -57,8 +57,8 @@ def test_tensors_equal_those_of_the_stock_reader(tmp_path, lists, monkeypatch):
         ours = make_dataset(path, schema=features, label_key="id", batch_size=4, epochs=2)
         assert ours.element_spec == stock.element_spec
         assert len(ours) == 23
-        for found, expected in zip(ours, stock, strict=True):
-            assert tf.nest.map_structure(plain, found) == tf.nest.map_structure(plain, expected)
+        for actual, expected in zip(ours, stock, strict=True):
+            assert tf.nest.map_structure(plain, actual) == tf.nest.map_structure(plain, expected)
 
 
 @pytest.mark.parametrize("format", ["parquet", "tfrecord", "csv"])

@@ -71,26 +71,25 @@ FEATURES = {
 }
 
 
-@pytest.fixture(scope="module", params=[FEATURES, None], ids=["features", "release 1's"])
+@pytest.fixture(scope="module", params=[FEATURES, {"town": "category"}], ids=["features", "auto"])
 def summary(request, tmp_path_factory):
-    trainer = {"exclude": [] if request.param else ["tags", "ids"]}
     folder = tmp_path_factory.mktemp("graph")
-    return run(folder, TABLE, features=request.param, transform={"graph": True}, trainer=trainer)
+    return run(folder, TABLE, features=request.param, transform={"graph": True})
 
 
 def test_the_graph_equals_the_plan_on_awkward_rows(summary):
     plan = Plan.load(summary["transform_graph"] / "plan")
     unseen = pa.table({**AWKWARD, "town": list("zyxwvuts"), "n": range(8)}).cast(TABLE.schema)
     batch = single_batch(pa.concat_tables([TABLE[:8], unseen]))
-    batch = converted(batch, {name: own.column_format for name, own in plan.columns.items()})
+    batch = converted(batch, {name: result.column_format for name, result in plan.columns.items()})
     names = [output.name for output in plan.outputs if output.name != "y"]
     ours, graph = plan.apply(batch), SavedTransform(summary["transform_graph"]).apply(batch, names)
     for name in names:
-        (lengths, values), (their_lengths, theirs) = (
-            list_parts(own[name]) for own in (ours, graph)
+        (lengths, values), (graph_lengths, graph_values) = (
+            list_parts(result[name]) for result in (ours, graph)
         )
-        assert (lengths.tolist(), values.type) == (their_lengths.tolist(), theirs.type), name
-        np.testing.assert_allclose(values, theirs, rtol=1e-6, err_msg=name)
+        assert (lengths.tolist(), values.type) == (graph_lengths.tolist(), graph_values.type), name
+        np.testing.assert_allclose(values, graph_values, rtol=1e-6, err_msg=name)
 
 
 def test_the_plan_describes_its_outputs_as_tf_transform_does(summary):
@@ -114,9 +113,9 @@ def test_stock_tf_transform_opens_it(summary):
 
 def test_scoring_gives_the_runs_own_eval_predictions(summary):
     raw = rows(summary, split="eval")
-    found = Predictor(summary["model"])(single_batch(raw.filter(raw["y"].is_valid())))
+    scored = Predictor(summary["model"])(single_batch(raw.filter(raw["y"].is_valid())))
     expected = pd.read_parquet(summary["model_run"] / "eval_predictions.parquet")
-    assert found["probability_1"].to_pylist() == expected["probability_1"].tolist()
+    assert scored["probability_1"].to_pylist() == expected["probability_1"].tolist()
 
 
 @pytest.mark.parametrize("command", ["check", "run"])
@@ -138,11 +137,6 @@ def test_what_a_graph_cannot_do_is_refused_by_name(
     assert "'odd'" in error
 
 
-def test_a_config_without_features_is_told_of_them(tmp_path, capfd):
-    run(tmp_path, "x,y\n" + "1,0\n2,1\n" * 20, features=None, transform={"graph": False})
-    assert capfd.readouterr().err.count("features: auto") == 1
-
-
 @pytest.mark.parametrize("counts", [False, True])
 def test_a_tfx_dag_gives_what_the_config_does(tmp_path, run_pipeline, counts):
     days = pd.date_range("2024-01-01", periods=400, freq="5h")
@@ -159,16 +153,19 @@ def test_a_tfx_dag_gives_what_the_config_does(tmp_path, run_pipeline, counts):
     rows = examples.outputs["examples"]
     statistics = StatisticsGen(rows, keep_counts=counts)
     schema = tfx.components.SchemaGen(statistics.outputs["statistics"])
-    given = {"statistics": statistics.outputs["statistics"]} if counts else {}
-    transform = Transform(rows, schema.outputs["schema"], features=asked, label="y", **given)
-    made = transform.outputs
+    inputs = {"statistics": statistics.outputs["statistics"]} if counts else {}
+    transform = Transform(rows, schema.outputs["schema"], features=asked, label="y", **inputs)
+    outputs = transform.outputs
     trainer = Trainer(
-        made["transformed_examples"], transform_graph=made["transform_graph"], label="y", trees=5
+        outputs["transformed_examples"],
+        transform_graph=outputs["transform_graph"],
+        label="y",
+        trees=5,
     )
     output = run_pipeline(tmp_path, [examples, statistics, schema, transform, trainer])
-    theirs = {"transformed_examples": output("Transform", "transformed_examples")}
+    from_dag = {"transformed_examples": output("Transform", "transformed_examples")}
     pd.testing.assert_frame_equal(
-        *(frame(own, "transformed_examples") for own in (summary, theirs))
+        *(frame(artifacts, "transformed_examples") for artifacts in (summary, from_dag))
     )
     models = (summary["model"], output("Trainer", "model"))
     assert len({(model / "Format-Serving" / "model.json").read_bytes() for model in models}) == 1

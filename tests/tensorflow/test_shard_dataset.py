@@ -59,9 +59,9 @@ def test_file_sharding_holds_through(files, step, policy):
 
 @pytest.mark.parametrize("step", STEPS)
 def test_data_sharding_holds_through(files, step):
-    found = numbers(shard_dataset(STEPS[step](flat(files)), 5, 0, "data"))
+    actual = numbers(shard_dataset(STEPS[step](flat(files)), 5, 0, "data"))
     run = 5 if step == "batch" else 1
-    assert found == [i for i in range(100) if i // run % 5 == 0]
+    assert actual == [i for i in range(100) if i // run % 5 == 0]
 
 
 def test_interleave_alternates_and_epochs_repeat(files):

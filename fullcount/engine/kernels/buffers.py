@@ -1,6 +1,6 @@
-"""Passes Arrow's buffers in and out of kernels without copying.
+"""Passes Arrow's buffers in and out of kernels without copying, and reads and writes their bytes.
 
-Protobuf's varints and length-delimited fields, for messages too many to build in Python.
+That includes protobuf's varints and fields, for messages too many to build in Python.
 """
 
 import math
@@ -24,7 +24,7 @@ def scratch(shape: int | tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def concatenated(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """Into `scratch`."""
+    """`np.concatenate` into `scratch` memory."""
     shape = sum(map(len, parts)), *parts[0].shape[1:]
     return np.concatenate(parts, out=scratch(shape, parts[0].dtype))
 

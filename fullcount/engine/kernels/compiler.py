@@ -1,4 +1,4 @@
-"""Compiles kernels, and adds instructions that Numba has no words for. All its internals are here.
+"""Compiles kernels, and adds the instructions that Numba lacks. All its internals are used here.
 
 Only kernels can call the instructions. Like indexing, they check their bounds only under
 NUMBA_BOUNDSCHECK=1. Words are little-endian.
@@ -22,16 +22,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # How many bytes `matches` and `high_bits` look at.
 BLOCK = 64
 _BYTE, _INT, _WORD = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_ZERO_IS_DEFINED = ir.IntType(1)(0)
 
 
 class _CompileNotice(event.Listener):
     """Explains the silence of a first run. Loading a kernel from the cache is no such event."""
 
-    given = False
+    is_shown = False
 
     def on_start(self, started: Any) -> None:
-        if not self.given and started.data["dispatcher"].__module__.startswith("fullcount."):
-            self.given = True
+        if not self.is_shown and started.data["dispatcher"].__module__.startswith("fullcount."):
+            self.is_shown = True
             notify("Compiling kernels. This takes about a minute, and happens once.")
 
     def on_end(self, ended: Any) -> None:
@@ -90,7 +91,7 @@ def kernel(function: Function) -> Function:
 
 
 def _address(context: Any, builder: Any, kind: Any, array: Any, at: Any, size: Any) -> Any:
-    """Of `size` bytes of a contiguous array, from the byte `at`."""
+    """A pointer to `size` bytes of a contiguous array, from the byte `at`."""
     array = context.make_array(kind)(context, builder, array)
     if context.enable_boundscheck:
         room = builder.mul(array.nitems, array.itemsize)
@@ -150,8 +151,8 @@ def add_pair(_: Any, pairs: Any, index: Any, first: Any, second: Any) -> Any:
         at, kind = builder.mul(args[1], _WORD(16)), ir.VectorType(_WORD, 2)
         address = _address(context, builder, signature.args[0], args[0], at, _WORD(16))
         address, pair = builder.bitcast(address, kind.as_pointer()), kind(None)
-        for place, value in enumerate(args[2:]):
-            pair = builder.insert_element(pair, value, _INT(place))
+        for lane, value in enumerate(args[2:]):
+            pair = builder.insert_element(pair, value, _INT(lane))
         builder.store(builder.add(builder.load(address, align=8), pair), address, align=8)
         return context.get_dummy_value()
 
@@ -235,7 +236,6 @@ def _counting(kind: Any, instruction: Callable[[Any, Any], Any]) -> Any:
     return intrinsic(typed)
 
 
-_ZERO_IS_DEFINED = ir.IntType(1)(0)
 lowest_bit = _counting(types.uint64, lambda builder, word: builder.cttz(word, _ZERO_IS_DEFINED))
 leading_zeros = _counting(types.int64, lambda builder, word: builder.ctlz(word, _ZERO_IS_DEFINED))
 count_bits = _counting(types.uint64, lambda builder, word: builder.ctpop(word))

@@ -1,11 +1,6 @@
-"""The hash table for text that counting and looking up share.
+"""Counts distinct values and looks up tokens, with one open-addressing hash table for text.
 
-It is several times faster than Arrow's: a slot holds a short value itself, and slots are fetched
-from memory ahead of their use.
-
-The distinct values of a column, and how often each occurs.
-
-Finds each value's position in a list of distinct texts.
+It is about twice as fast as Arrow's: a slot holds a short value itself, and slots are prefetched.
 """
 
 from collections.abc import Sequence
@@ -22,21 +17,26 @@ from fullcount.engine.kernels.compiler import kernel, load_word, lowest_bit, pre
 from fullcount.engine.kernels.hashing import mix
 
 # A value's key is its bytes, if it has up to eight, or else their hash. Its size is one more than
-# its length, or LONG. A slot has the key and a tag: 0 if the slot is free, or else the value's
-# number and then four bits of size. A value waiting for its look-up has its row in that place.
-KEY, TAG = range(2)
-SLOT_BYTES = 16
-LONG, SIZE_BITS, SIZE_MASK = np.uint64(10), np.uint64(4), np.uint64(15)
-ONE = np.uint64(1)
+# its length, or _LONG. A slot has the key and a tag: 0 if the slot is free, or else the value's
+# number and then four bits of size. A value waiting for its look-up has its row there instead.
+_KEY, _TAG = range(2)
+_SLOT_BYTES = 16
+_LONG, _SIZE_BITS, _SIZE_MASK = np.uint64(10), np.uint64(4), np.uint64(15)
+_ONE = np.uint64(1)
 # How many values wait at once, and how far ahead of its look-up a slot is fetched.
-RUN, AHEAD = 1024, 12
+_RUN, _AHEAD = 1024, 12
 # Up to here the table grows fourfold, which saves rehashing. Beyond, memory matters more.
-SMALL_SLOTS = 2**19
+_SMALL_SLOTS = 2**19
+_FIRST_SLOTS = 4 * _RUN
+# Clearing and scanning this many counters takes less time than sorting or hashing a value.
+_SPAN_PER_VALUE = 6
+# The most that the table and the bounds take for each token, beside its letters.
+BYTES_PER_TOKEN = 4 * _SLOT_BYTES + 8
 
 
-def free_slots(count: int) -> np.ndarray:
+def _empty_slots(count: int) -> np.ndarray:
     # NumPy asks for huge pages for a large array, which random access needs.
-    allocate: Any = np.empty if count >= SMALL_SLOTS else scratch
+    allocate: Any = np.empty if count >= _SMALL_SLOTS else scratch
     slots = allocate((count, 2), np.uint64)
     slots.fill(0)
     return slots
@@ -51,45 +51,40 @@ def _long_key(data: np.ndarray, start: int, end: int) -> Any:
 
 
 @kernel
-def home(key: Any, slots: np.ndarray) -> Any:
+def _home(key: Any, slots: np.ndarray) -> Any:
     spread = (key ^ key >> np.uint64(29)) * np.uint64(0x9E3779B97F4A7C15)
     return spread >> np.uint64(64 - lowest_bit(np.uint64(len(slots))))
 
 
 @kernel
-def line_up(
+def _queue_keys(
     data: np.ndarray, offsets: np.ndarray, valid: np.ndarray, first: int, stop: int, run: np.ndarray
 ) -> Any:
     """Puts the keys of the valid rows in `run`, and returns their number."""
-    held = np.uint64(0)
+    queued = np.uint64(0)
     for row in range(np.uint64(first), np.uint64(stop)):
-        start, length = offsets[row], offsets[row + ONE] - offsets[row]
+        start, length = offsets[row], offsets[row + _ONE] - offsets[row]
         if length <= 8:
             key, size = buffers.word_at(data, start, length), np.uint64(length + 1)
         else:
-            key, size = _long_key(data, start, start + length), LONG
-        run[held, KEY], run[held, TAG] = key, row << SIZE_BITS | size
-        held += np.uint64(valid[row])
-    return np.int64(held)
+            key, size = _long_key(data, start, start + length), _LONG
+        run[queued, _KEY], run[queued, _TAG] = key, row << _SIZE_BITS | size
+        queued += np.uint64(valid[row])
+    return np.int64(queued)
 
 
 @kernel
-def is_stored(
+def _is_stored(
     data: np.ndarray, start: int, length: int, tag: Any, bounds: np.ndarray, letters: np.ndarray
 ) -> bool:
     """Whether a long value is the one with this tag."""
-    at = bounds[tag >> SIZE_BITS]
-    if bounds[(tag >> SIZE_BITS) + ONE] - at != length:
+    at = bounds[tag >> _SIZE_BITS]
+    if bounds[(tag >> _SIZE_BITS) + _ONE] - at != length:
         return False
     for offset in range(0, length - 8, 8):
         if load_word(data, start + offset) != load_word(letters, at + offset):
             return False
     return load_word(data, start + length - 8) == load_word(letters, at + length - 8)
-
-
-_FIRST_SLOTS = 4 * RUN
-# Clearing and scanning this many counters takes less time than sorting or hashing a value.
-_SPAN_PER_VALUE = 6
 
 
 def count_values(
@@ -118,7 +113,7 @@ def _count_text(
     most = sum(map(len, chunks))
     bounds, totals = buffers.scratch(most + 1, np.int64), buffers.scratch(most, kind)
     letters = buffers.scratch(sum(int(offsets[-1] - offsets[0]) for offsets, _ in parts), np.uint8)
-    slots, run = free_slots(_FIRST_SLOTS), np.zeros((RUN + AHEAD, 2), np.uint64)
+    slots, run = _empty_slots(_FIRST_SLOTS), np.zeros((_RUN + _AHEAD, 2), np.uint64)
     bounds[0] = distinct = 0
     for index, (offsets, data) in enumerate(parts):
         chunk, row = chunks[index], 0
@@ -132,7 +127,7 @@ def _count_text(
             row, distinct = _count(*column, row, run, slots, bounds, letters, totals, distinct)
             if row == len(chunk):
                 break
-            slots, full = free_slots(len(slots) * (4 if len(slots) < SMALL_SLOTS else 2)), slots
+            slots, full = _empty_slots(len(slots) * (4 if len(slots) < _SMALL_SLOTS else 2)), slots
             _rehash(full, slots)
             del full
     del slots
@@ -145,20 +140,20 @@ def _count_text(
 def _add_known(
     run: np.ndarray,
     index: int,
-    held: int,
+    queued: int,
     weights: np.ndarray,
     slots: np.ndarray,
     totals: np.ndarray,
 ) -> int:
     """The tight loop: goes on while values are short, and found in the first slot tried."""
-    while index < held:
-        prefetch(slots, np.int64(home(run[np.uint64(index + AHEAD), KEY], slots)) * SLOT_BYTES)
-        key, waiting = run[np.uint64(index), KEY], run[np.uint64(index), TAG]
-        slot = home(key, slots)
-        tag = slots[slot, TAG]
-        if (slots[slot, KEY] ^ key) | ((tag ^ waiting) & SIZE_MASK) or tag & SIZE_MASK == LONG:
+    while index < queued:
+        prefetch(slots, np.int64(_home(run[np.uint64(index + _AHEAD), _KEY], slots)) * _SLOT_BYTES)
+        key, waiting = run[np.uint64(index), _KEY], run[np.uint64(index), _TAG]
+        slot = _home(key, slots)
+        tag = slots[slot, _TAG]
+        if (slots[slot, _KEY] ^ key) | ((tag ^ waiting) & _SIZE_MASK) or tag & _SIZE_MASK == _LONG:
             break
-        totals[tag >> SIZE_BITS] += weights[waiting >> SIZE_BITS] if len(weights) else 1
+        totals[tag >> _SIZE_BITS] += weights[waiting >> _SIZE_BITS] if len(weights) else 1
         index += 1
     return index
 
@@ -183,29 +178,29 @@ def _count(
     """
     rows = len(offsets) - 1
     while first < rows and 2 * distinct < len(slots):
-        stop = min(first + RUN, rows)
-        held, index = line_up(data, offsets, valid, first, stop, run), 0
+        stop = min(first + _RUN, rows)
+        queued, index = _queue_keys(data, offsets, valid, first, stop, run), 0
         while True:
-            index = _add_known(run, index, held, weights, slots, totals)
-            if index == held:
+            index = _add_known(run, index, queued, weights, slots, totals)
+            if index == queued:
                 break
-            key, waiting = run[np.uint64(index), KEY], run[np.uint64(index), TAG]
-            row, size, slot = waiting >> SIZE_BITS, waiting & SIZE_MASK, home(key, slots)
-            start, length = offsets[row], offsets[row + ONE] - offsets[row]
-            while slots[slot, TAG] and not (
-                slots[slot, KEY] == key
-                and slots[slot, TAG] & SIZE_MASK == size
+            key, waiting = run[np.uint64(index), _KEY], run[np.uint64(index), _TAG]
+            row, size, slot = waiting >> _SIZE_BITS, waiting & _SIZE_MASK, _home(key, slots)
+            start, length = offsets[row], offsets[row + _ONE] - offsets[row]
+            while slots[slot, _TAG] and not (
+                slots[slot, _KEY] == key
+                and slots[slot, _TAG] & _SIZE_MASK == size
                 and (
-                    size != LONG
-                    or is_stored(data, start, length, slots[slot, TAG], bounds, letters)
+                    size != _LONG
+                    or _is_stored(data, start, length, slots[slot, _TAG], bounds, letters)
                 )
             ):
-                slot = (slot + ONE) & np.uint64(len(slots) - 1)
-            number = slots[slot, TAG] >> SIZE_BITS
-            if not slots[slot, TAG]:
+                slot = (slot + _ONE) & np.uint64(len(slots) - 1)
+            number = slots[slot, _TAG] >> _SIZE_BITS
+            if not slots[slot, _TAG]:
                 number = np.uint64(distinct)
-                slots[slot, KEY], slots[slot, TAG] = key, number << SIZE_BITS | size
-                bounds[number + ONE] = buffers.copy_bytes(
+                slots[slot, _KEY], slots[slot, _TAG] = key, number << _SIZE_BITS | size
+                bounds[number + _ONE] = buffers.copy_bytes(
                     data, start, letters, bounds[number], length
                 )
                 totals[number] = 0
@@ -219,17 +214,17 @@ def _count(
 @kernel
 def _rehash(full: np.ndarray, slots: np.ndarray) -> None:
     for index in range(len(full)):
-        if full[index, TAG]:
-            slot = home(full[index, KEY], slots)
-            while slots[slot, TAG]:
-                slot = (slot + ONE) & np.uint64(len(slots) - 1)
-            slots[slot, KEY], slots[slot, TAG] = full[index, KEY], full[index, TAG]
+        if full[index, _TAG]:
+            slot = _home(full[index, _KEY], slots)
+            while slots[slot, _TAG]:
+                slot = (slot + _ONE) & np.uint64(len(slots) - 1)
+            slots[slot, _KEY], slots[slot, _TAG] = full[index, _KEY], full[index, _TAG]
 
 
 def count_integers(
     numbers: np.ndarray, weights: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The distinct values in order, and their counts. None unless they are int64, and close."""
+    """The sorted distinct values and their counts. None unless they are int64 in a small range."""
     if (
         numbers.dtype != np.int64
         or not len(numbers)
@@ -242,8 +237,8 @@ def count_integers(
     totals = buffers.scratch(span + 1, np.int64)
     totals.fill(0)
     _tally(buffers.view(numbers, np.int64), lowest, buffers.view(weights, np.int64), totals)
-    (found,) = (totals != 0).nonzero()
-    return found + lowest, totals[found]
+    (present,) = (totals != 0).nonzero()
+    return present + lowest, totals[present]
 
 
 @kernel
@@ -252,45 +247,41 @@ def _tally(numbers: np.ndarray, lowest: int, weights: np.ndarray, totals: np.nda
         totals[np.uint64(numbers[row] - lowest)] += weights[row] if len(weights) else 1
 
 
-# The most that the table and the bounds take for each token, beside its letters.
-BYTES_PER_TOKEN = 4 * SLOT_BYTES + 8
-
-
 class TextIndex:
-    """Threads may share one."""
+    """Finds each value's position in a list of distinct tokens. Threads may share one."""
 
     def __init__(self, tokens: pa.Array) -> None:
         self._bounds, self._letters = buffers.binary_parts(tokens)
         # A small table can afford to be emptier, so that fewer look-ups try a second slot.
-        least = max(16, 2 * len(tokens), min(8 * len(tokens), SMALL_SLOTS // 16))
-        self._slots = free_slots(1 << (least - 1).bit_length())
+        least = max(16, 2 * len(tokens), min(8 * len(tokens), _SMALL_SLOTS // 16))
+        self._slots = _empty_slots(1 << (least - 1).bit_length())
         _insert(self._letters, self._bounds, buffers.validity(tokens), _new_run(), self._slots)
 
     def __call__(self, values: pa.Array) -> np.ndarray:
-        """-1 for a null, and for a value that is no token."""
-        (offsets, data), found = (
-            buffers.binary_parts(values),
-            buffers.scratch(len(values), np.int64),
-        )
+        """Each value's position, or -1 for a null or an unknown value."""
+        offsets, data = buffers.binary_parts(values)
+        positions = buffers.scratch(len(values), np.int64)
         table = self._slots, self._bounds, self._letters
-        _find(data, offsets, buffers.validity(values), _new_run(), *table, found)
-        return found
+        _find(data, offsets, buffers.validity(values), _new_run(), *table, positions)
+        return positions
 
 
 def _new_run() -> np.ndarray:
-    return np.zeros((RUN + AHEAD, 2), np.uint64)
+    return np.zeros((_RUN + _AHEAD, 2), np.uint64)
 
 
 @kernel
 def _insert(
     data: np.ndarray, offsets: np.ndarray, valid: np.ndarray, run: np.ndarray, slots: np.ndarray
 ) -> None:
-    for first in range(0, len(valid), RUN):
-        for index in range(line_up(data, offsets, valid, first, min(first + RUN, len(valid)), run)):
-            slot = home(run[index, KEY], slots)
-            while slots[slot, TAG]:
-                slot = (slot + ONE) & np.uint64(len(slots) - 1)
-            slots[slot, KEY], slots[slot, TAG] = run[index, KEY], run[index, TAG]
+    for first in range(0, len(valid), _RUN):
+        for index in range(
+            _queue_keys(data, offsets, valid, first, min(first + _RUN, len(valid)), run)
+        ):
+            slot = _home(run[index, _KEY], slots)
+            while slots[slot, _TAG]:
+                slot = (slot + _ONE) & np.uint64(len(slots) - 1)
+            slots[slot, _KEY], slots[slot, _TAG] = run[index, _KEY], run[index, _TAG]
 
 
 @kernel
@@ -302,23 +293,32 @@ def _find(
     slots: np.ndarray,
     bounds: np.ndarray,
     letters: np.ndarray,
-    found: np.ndarray,
+    positions: np.ndarray,
 ) -> None:
-    for row in range(len(found)):
-        found[row] = -1
-    for first in range(0, len(valid), RUN):
-        for index in range(line_up(data, offsets, valid, first, min(first + RUN, len(valid)), run)):
-            prefetch(slots, np.int64(home(run[np.uint64(index + AHEAD), KEY], slots)) * SLOT_BYTES)
-            key, waiting = run[np.uint64(index), KEY], run[np.uint64(index), TAG]
-            own, size, slot = waiting >> SIZE_BITS, waiting & SIZE_MASK, home(key, slots)
-            while slots[slot, TAG]:
-                tag = slots[slot, TAG]
-                if not (slots[slot, KEY] ^ key) | ((tag ^ waiting) & SIZE_MASK) and (
-                    size != LONG
-                    or is_stored(
-                        data, offsets[own], offsets[own + ONE] - offsets[own], tag, bounds, letters
+    for row in range(len(positions)):
+        positions[row] = -1
+    for first in range(0, len(valid), _RUN):
+        for index in range(
+            _queue_keys(data, offsets, valid, first, min(first + _RUN, len(valid)), run)
+        ):
+            prefetch(
+                slots, np.int64(_home(run[np.uint64(index + _AHEAD), _KEY], slots)) * _SLOT_BYTES
+            )
+            key, waiting = run[np.uint64(index), _KEY], run[np.uint64(index), _TAG]
+            value_row, size, slot = waiting >> _SIZE_BITS, waiting & _SIZE_MASK, _home(key, slots)
+            while slots[slot, _TAG]:
+                tag = slots[slot, _TAG]
+                if not (slots[slot, _KEY] ^ key) | ((tag ^ waiting) & _SIZE_MASK) and (
+                    size != _LONG
+                    or _is_stored(
+                        data,
+                        offsets[value_row],
+                        offsets[value_row + _ONE] - offsets[value_row],
+                        tag,
+                        bounds,
+                        letters,
                     )
                 ):
-                    found[own] = np.int64(tag >> SIZE_BITS)
+                    positions[value_row] = np.int64(tag >> _SIZE_BITS)
                     break
-                slot = (slot + ONE) & np.uint64(len(slots) - 1)
+                slot = (slot + _ONE) & np.uint64(len(slots) - 1)

@@ -125,13 +125,13 @@ def _exceeds(
     """Whether the integer with this many significant digits is over `limit` plus `slack`."""
     if digits != len(limit):
         return digits > len(limit)
-    place = 0
+    digit = 0
     for position in range(at, end):
-        if _is_digit(data, position, end) and (place or data[position] != _ZERO):
-            bound = limit[place] + (slack if place == digits - 1 else 0)
+        if _is_digit(data, position, end) and (digit or data[position] != _ZERO):
+            bound = limit[digit] + (slack if digit == digits - 1 else 0)
             if data[position] != bound:
                 return data[position] > bound
-            place += 1
+            digit += 1
     return False
 
 

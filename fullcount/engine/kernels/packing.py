@@ -1,7 +1,7 @@
 """Packs each row's cells into one string of bytes, and back.
 
-Rows are then dealt, spilled and shuffled whole, at the cost of one column and not of each. A cell
-is a byte for its length, and then its text or its number without the leading zero bytes.
+Rows are then partitioned, spilled and shuffled whole, at the cost of one column and not of each. A
+cell is a byte for its length, and then its text or its number without the leading zero bytes.
 """
 
 from collections.abc import Iterator
@@ -29,12 +29,12 @@ from fullcount.engine.kernels.compiler import (
     store_word,
 )
 
-PACKED = "\0packed"
+_PACKED = "\0packed"
 # With fewer columns it saves nothing.
 _FEWEST_COLUMNS = 4
 # In place of a length: 255 for a null, and this before a length in eight bytes.
 _LONG = 254
-# Short cells are copied this many bytes at a time, so every row and column ends in as many spare.
+# Short cells are copied this many bytes at a time, so rows and columns end in as much padding.
 _SLACK = 16
 # A column's entry: a value's width or 0 for text, its first row, and where its buffers are.
 _WIDTH, _FIRST, _BITS, _BITS_BYTES, _BOUNDS, _DATA, _DATA_BYTES = range(7)
@@ -47,20 +47,20 @@ class Packer:
     """For batches of one schema. Columns of other types stay beside the packed one."""
 
     def __init__(self, schema: pa.Schema) -> None:
-        widths = {place: _width(kind) for place, kind in enumerate(schema.types)}
-        self._widths = {place: width for place, width in widths.items() if width is not None}
+        widths = {index: _width(kind) for index, kind in enumerate(schema.types)}
+        self._widths = {index: width for index, width in widths.items() if width is not None}
         if len(self._widths) < _FEWEST_COLUMNS:
             self._widths = {}
-        self._others = [place for place in widths if place not in self._widths]
+        self._others = [index for index in widths if index not in self._widths]
         self._schema, self._types = schema, schema.types
-        packed = [pa.field(PACKED, pa.large_binary())] * bool(self._widths)
+        packed = [pa.field(_PACKED, pa.large_binary())] * bool(self._widths)
         self.schema = pa.schema([*packed, *map(schema.field, self._others)])
 
     def pack(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         if not self._widths:
             return batch
         columns, rows = batch.columns, batch.num_rows
-        table = np.array([_entry(columns[at], width) for at, width in self._widths.items()])
+        table = np.array([_entry(columns[index], width) for index, width in self._widths.items()])
         cursors = np.full(rows, _SLACK, np.int64)
         _measure_rows(table, cursors)
         offsets = offsets_of(cursors)
@@ -68,7 +68,7 @@ class Packer:
         _pack(table, cursors, data)
         arrays = [
             binary_array(pa.large_binary(), offsets, data),
-            *(columns[at] for at in self._others),
+            *(columns[index] for index in self._others),
         ]
         return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
 
@@ -95,20 +95,20 @@ class Packer:
         )
         starts = offsets_of(-(-lengths.ravel() // 64) * 64)
         memory = scratch(starts[-1], np.uint8)
-        places = starts[:-1].reshape(-1, 3)
-        _unpack(data, offsets[:-1].copy(), widths, nulls, places, memory)
+        layout = starts[:-1].reshape(-1, 3)
+        _unpack(data, offsets[:-1].copy(), widths, nulls, layout, memory)
         whole = pa.py_buffer(memory)
         arrays = dict(zip(self._others, batch.columns[1:], strict=True))
-        for (at, width), missing, begins, counts in zip(
-            self._widths.items(), nulls.tolist(), places.tolist(), lengths.tolist(), strict=True
+        for (index, width), missing, begins, counts in zip(
+            self._widths.items(), nulls.tolist(), layout.tolist(), lengths.tolist(), strict=True
         ):
             buffers = [
                 whole.slice(b, n) if n else None for b, n in zip(begins, counts, strict=True)
             ]
             del buffers[1 : 2 if width else 1]
-            arrays[at] = pa.Array.from_buffers(self._types[at], rows, buffers, missing)
+            arrays[index] = pa.Array.from_buffers(self._types[index], rows, buffers, missing)
         return pa.RecordBatch.from_arrays(
-            [arrays[at] for at in sorted(arrays)], schema=self._schema
+            [arrays[index] for index in sorted(arrays)], schema=self._schema
         )
 
 
@@ -157,17 +157,19 @@ def _measure_rows(table: np.ndarray, sizes: np.ndarray) -> None:
 @kernel
 def _pack(table: np.ndarray, cursors: np.ndarray, data: np.ndarray) -> None:
     for tile in range(0, len(cursors), _TILE):
-        own = cursors[tile : tile + _TILE]
+        tile_cursors = cursors[tile : tile + _TILE]
         for column in range(len(table)):
             width, first = table[column, _WIDTH], table[column, _FIRST] + tile
             bits = array_at(table[column, _BITS], table[column, _BITS_BYTES], np.uint8)
             values = array_at(table[column, _DATA], table[column, _DATA_BYTES], np.uint8)
-            valid = _validity(bits, first, len(own))
+            valid = _validity(bits, first, len(tile_cursors))
             if width:
-                _pack_numbers(values, first, width, valid, own, data)
+                _pack_numbers(values, first, width, valid, tile_cursors, data)
             else:
-                bounds = array_at(table[column, _BOUNDS] + 4 * first, len(own) + 1, np.int32)
-                _pack_texts(values, bounds, valid, own, data)
+                bounds = array_at(
+                    table[column, _BOUNDS] + 4 * first, len(tile_cursors) + 1, np.int32
+                )
+                _pack_texts(values, bounds, valid, tile_cursors, data)
 
 
 @kernel
@@ -188,11 +190,8 @@ def _pack_numbers(
     values: np.ndarray, first: int, width: int, valid: Any, cursors: np.ndarray, data: np.ndarray
 ) -> None:
     for row in range(len(cursors)):
-        at, cursor, is_valid = (
-            (first + row) * width,
-            cursors[row],
-            np.int64(valid >> np.uint64(row)) & 1,
-        )
+        at, cursor = (first + row) * width, cursors[row]
+        is_valid = np.int64(valid >> np.uint64(row)) & 1
         word = load_word(values, at) if width == 8 else word_at(values, at, width)
         length = _word_length(word) & -is_valid
         data[np.uint64(cursor)] = length | is_valid - 1
@@ -205,11 +204,8 @@ def _pack_texts(
     values: np.ndarray, bounds: np.ndarray, valid: Any, cursors: np.ndarray, data: np.ndarray
 ) -> None:
     for row in range(len(cursors)):
-        start, cursor, is_valid = (
-            np.int64(bounds[row]),
-            cursors[row],
-            np.int64(valid >> np.uint64(row)) & 1,
-        )
+        start, cursor = np.int64(bounds[row]), cursors[row]
+        is_valid = np.int64(valid >> np.uint64(row)) & 1
         length = bounds[row + 1] - start & -is_valid
         data[np.uint64(cursor)] = length | is_valid - 1
         if length <= _SLACK and start + _SLACK <= len(values):
@@ -228,18 +224,22 @@ def _measure_columns(
     data: np.ndarray, cursors: np.ndarray, sizes: np.ndarray, nulls: np.ndarray
 ) -> None:
     for tile in range(0, len(cursors), _TILE):
-        own = cursors[tile : tile + _TILE]
-        _fetch(data, own)
+        tile_cursors = cursors[tile : tile + _TILE]
+        _fetch(data, tile_cursors)
         for column in range(len(sizes)):
             size = missing = 0
-            for row in range(len(own)):
-                cursor = own[row]
+            for row in range(len(tile_cursors)):
+                cursor = tile_cursors[row]
                 length = byte_at(data, cursor)
                 is_null = length + 1 >> 8
                 length &= is_null - 1
                 if length == _LONG:
                     length, cursor = np.int64(load_word(data, cursor + 1)), cursor + 8
-                own[row], size, missing = cursor + 1 + length, size + length, missing + is_null
+                tile_cursors[row], size, missing = (
+                    cursor + 1 + length,
+                    size + length,
+                    missing + is_null,
+                )
             sizes[column] += size
             nulls[column] += missing
 
@@ -257,24 +257,24 @@ def _unpack(
     cursors: np.ndarray,
     widths: np.ndarray,
     nulls: np.ndarray,
-    places: np.ndarray,
+    layout: np.ndarray,
     memory: np.ndarray,
 ) -> None:
-    """`places` has where each column's bits, bounds and values go in `memory`."""
+    """`layout` has where each column's bits, bounds and values go in `memory`."""
     for tile in range(0, len(cursors), _TILE):
-        own = cursors[tile : tile + _TILE]
-        _fetch(data, own)
+        tile_cursors = cursors[tile : tile + _TILE]
+        _fetch(data, tile_cursors)
         for column in range(len(widths)):
-            width, values = widths[column], places[column, 2]
+            width, values = widths[column], layout[column, 2]
             if width:
-                missing = _unpack_numbers(data, own, width, memory, values + tile * width)
+                missing = _unpack_numbers(data, tile_cursors, width, memory, values + tile * width)
             else:
-                address = np.int64(memory.ctypes.data) + places[column, 1] + 4 * tile
-                bounds = array_at(address, len(own) + 1, np.int32)
+                address = np.int64(memory.ctypes.data) + layout[column, 1] + 4 * tile
+                bounds = array_at(address, len(tile_cursors) + 1, np.int32)
                 bounds[0] = bounds[0] if tile else 0
-                missing = _unpack_texts(data, own, bounds, memory, values)
+                missing = _unpack_texts(data, tile_cursors, bounds, memory, values)
             if nulls[column]:
-                store_word(memory, places[column, 0] + tile // 8, ~missing)
+                store_word(memory, layout[column, 0] + tile // 8, ~missing)
 
 
 @kernel

@@ -1,4 +1,4 @@
-"""Arrow's `drop_null` and `take`, several times faster for 64-bit numbers and for text."""
+"""Arrow's `drop_null` and `take`, two to five times faster for text and nullable 64-bit numbers."""
 
 import numpy as np
 import pyarrow as pa

@@ -44,7 +44,7 @@ def _transform_by_function(run: TransformRun, old_cache: Path | None) -> None:
 
     settings, graph_dir = run.settings, run.staged("transform_graph")
     new_cache = None if settings.disable_analyzer_cache else run.staged("updated_analyzer_cache")
-    # Tracing takes seconds, on one core.
+    # Tracing takes seconds on one core, in which the workers can import TensorFlow.
     start_workers(Chain(run.raw_analysed).units, run.parallelism, NEEDS, Caches.__module__)
     with _loaded_functions(run) as preprocessing:
         run.convert_columns()

@@ -60,9 +60,11 @@ class TransformRun:
         self.datasets = {name: [span.dataset(name) for span in self.examples] for name in names}
         self.analysed_splits = analysed
         self.raw_analysed = self.analysed
-        found = [span.formats for span in self.examples if span.formats is not None]
+        span_formats = [span.formats for span in self.examples if span.formats is not None]
         self.formats: ColumnFormats | None = (
-            for_tensors(common_formats(found)) if len(found) == len(self.examples) else None
+            for_tensors(common_formats(span_formats))
+            if len(span_formats) == len(self.examples)
+            else None
         )
         format = settings.output_format or self.examples[-1].format
         self.format = format if settings.materialize else "parquet"  # Only statistics read it.
@@ -92,23 +94,23 @@ class TransformRun:
     def transform(
         self, materialize: Callable[..., list[Receipt]], label_sources: Sequence[str]
     ) -> None:
-        """All splits of all spans go in one job. `materialize` is called as `Materializing` is."""
+        """All splits of all spans go in one job. `materialize` is called as `Materializer` is."""
         if self.settings.disable_statistics and not self.settings.materialize:
             return
-        places = [(span, split) for span in range(len(self.examples)) for split in self.splits]
-        chain = Chain([self.datasets[split][span] for span, split in places])
+        parts = [(span, split) for span in range(len(self.examples)) for split in self.splits]
+        chain = Chain([self.datasets[split][span] for span, split in parts])
         stagings = [self.work_dir / f"span-{span}" for span in range(len(self.examples))]
         paths, span_of = [], {}
         for unit in chain.units:
-            span, split = places[unit.dataset]
+            span, split = parts[unit.dataset]
             paths.append(data_path(stagings[span], split, unit.position, self.format))
             span_of[unit.key] = span
         receipts = materialize(chain, paths, self.format, self.parallelism, self.work_dir)
         reconcile(chain.units, receipts)
         for span, staging in enumerate(stagings):
             units = [unit for unit in chain.units if span_of[unit.key] == span]
-            own = [receipt for receipt in receipts if span_of[receipt.unit] == span]
-            self.spans.append(_Span(staging, reconcile(units, own), own))
+            span_receipts = [receipt for receipt in receipts if span_of[receipt.unit] == span]
+            self.spans.append(_Span(staging, reconcile(units, span_receipts), span_receipts))
         if rows := self.unlabeled:
             label = str(self.settings.label)
             written = f", so their label {quote(label)} is written as missing"
@@ -118,7 +120,7 @@ class TransformRun:
             )
 
     def describe_inputs(self, read: Sequence[str], options: StatisticsOptions, key: str) -> None:
-        """`key` names the transform."""
+        """Computes the raw rows' statistics. `key` identifies the transform."""
         self._describe("pre", Chain(self.raw_analysed, read), *options(self.schema), key)
 
     def describe_outputs(
@@ -128,7 +130,10 @@ class TransformRun:
         key: str,
         in_range: bool = False,
     ) -> None:
-        """With `in_range`, indices are known to be in their domains. TFDV checks that slowly."""
+        """Computes and validates the transformed rows' statistics.
+
+        With `in_range`, indices are known to be in their domains, so that slow check is left out.
+        """
         relaxed = _allowing_missing(schema, self.settings.label if self.unlabeled else None)
         chosen, expected = options(relaxed, self.staged("transform_graph"))
         proto = self._describe(
@@ -156,7 +161,7 @@ class TransformRun:
         return plan_files(Listing(list(rows)), options, self.parallelism, self.work_dir, rows)
 
     def _mark_latest(self, span: int, path: Path) -> None:
-        """Rows keep their order, so the marks fit unless a function has removed some."""
+        """Marks the latest training rows as in the input, unless a function has removed rows."""
         described = self.examples[span].details.get("time_split") or {}
         is_whole = not self.spans[span].ledger.total.rows_dropped and "train" in self.splits
         if described.get("latest") and is_whole and "train" in self.examples[span].splits:
@@ -164,7 +169,9 @@ class TransformRun:
             mark_latest(train, described, path, self.parallelism, folder)
 
     def publish(self, details: Mapping[str, Any], analysed: Ledger) -> None:
-        """The graph's ledger is `analysed` if no rows were transformed."""
+        """Moves the outputs into place. The graph's ledger is `analysed` if no rows were
+        transformed.
+        """
         outputs = self.outputs.get("transformed_examples", ())
         for number, (output, span) in enumerate(zip(outputs, self.spans, strict=False)):
             self._mark_latest(number, Path(output.uri, LATEST_FILE))
@@ -186,11 +193,11 @@ class TransformRun:
 def _splits(
     settings: TransformSettings, spans: Sequence[Examples]
 ) -> tuple[Sequence[str], Sequence[str]]:
-    """Those to analyse, and those to transform."""
-    if (given := settings.splits_config) is not None:
-        if not given.get("analyze"):
+    """The splits to analyse, and the splits to transform."""
+    if (config := settings.splits_config) is not None:
+        if not config.get("analyze"):
             raise InputError("Transform: splits_config has no split to analyze. Name one.")
-        return given["analyze"], given.get("transform", [])
+        return config["analyze"], config.get("transform", [])
     for span in spans:
         if set(span.splits) != set(spans[0].splits):
             raise InputError(

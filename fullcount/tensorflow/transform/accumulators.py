@@ -1,6 +1,6 @@
 """What a worker keeps for each kind of analyzer while it reads a unit.
 
-Analyzers that keep a result per key, with no Python step per row.
+The per-key accumulators take no Python step for each row.
 """
 
 import pickle
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 import tensorflow as tf
 
 from fullcount.features.token_counts import (
-    Extent,
+    SpillBlock,
     SpillWriter,
     count_tokens,
     token_buckets,
@@ -28,6 +28,9 @@ from fullcount.tensorflow.transform.tft_internals import computes_variance, redu
 
 # They work in the type they are given, and float32 loses too much over large batches.
 _DOUBLE_PRECISION = (tft_analyzers.WeightedMeanAndVarCombiner, tft_analyzers.CovarianceCombiner)
+# Keys, and arrays whose first axis follows them.
+_Keyed = tuple[pa.Array, list[np.ndarray]]
+_UFUNCS = {np.max: np.maximum, np.nanmax: np.fmax, np.sum: np.add}
 
 
 class Accumulator(ABC):
@@ -97,16 +100,16 @@ class _Spilling(Accumulator):
     """Its state is on disk, and its result says where."""
 
     def __init__(self) -> None:
-        self._extents: list[Extent] = []
+        self._blocks: list[SpillBlock] = []
 
-    def state(self) -> list[Extent]:
-        return self._extents
+    def state(self) -> list[SpillBlock]:
+        return self._blocks
 
-    def merge(self, state: list[Extent], spill_path: Path) -> None:
-        self._extents += [replace(extent, path=spill_path) for extent in state]
+    def merge(self, state: list[SpillBlock], spill_path: Path) -> None:
+        self._blocks += [replace(block, path=spill_path) for block in state]
 
-    def result(self) -> list[Extent]:
-        return self._extents
+    def result(self) -> list[SpillBlock]:
+        return self._blocks
 
 
 class CountTokens(_Spilling):
@@ -131,7 +134,7 @@ class CountTokens(_Spilling):
         self._held, self.held_bytes = [], 0
         if self._drop_line_breaks:
             counts = without_line_breaks(counts)
-        self._extents.append(spill.append_bucketed(counts, token_buckets(counts)))
+        self._blocks.append(spill.append_bucketed(counts, token_buckets(counts)))
 
 
 class KeepBatches(_Spilling):
@@ -146,14 +149,8 @@ class KeepBatches(_Spilling):
         self.held_bytes += len(self._held[-1])
 
     def flush(self, spill: SpillWriter) -> None:
-        self._extents += map(spill.append_bytes, self._held)
+        self._blocks += map(spill.append_bytes, self._held)
         self._held, self.held_bytes = [], 0
-
-
-# Keys, and arrays whose first axis follows them.
-Keyed = tuple[pa.Array, list[np.ndarray]]
-
-_UFUNCS = {np.max: np.maximum, np.nanmax: np.fmax, np.sum: np.add}
 
 
 def per_key_accumulator(combiner: Any) -> Callable[[Any], Accumulator] | None:
@@ -173,10 +170,10 @@ class _PerKey(Accumulator):
     def __init__(self, combiner: Any) -> None:
         self._combiner = combiner
 
-    def prepare(self, tensors: Sequence[tf.Tensor]) -> Keyed:
+    def prepare(self, tensors: Sequence[tf.Tensor]) -> _Keyed:
         return tensor_to_array(tensors[0]), [np.asarray(tensor) for tensor in tensors[1:]]
 
-    def _typed(self, keys: pa.Array, outputs: Sequence[Any]) -> Keyed:
+    def _typed(self, keys: pa.Array, outputs: Sequence[Any]) -> _Keyed:
         types = [info.dtype.as_numpy_dtype for info in self._combiner.output_tensor_infos()]
         return keys, [np.array(o, dtype) for o, dtype in zip(outputs, types, strict=True)]
 
@@ -186,7 +183,7 @@ class _Table(_PerKey):
 
     def __init__(self, combiner: Any) -> None:
         super().__init__(combiner)
-        self._parts: list[Keyed] = []
+        self._parts: list[_Keyed] = []
 
     def _reduce(self, columns: list[np.ndarray], starts: np.ndarray) -> list[np.ndarray]:
         raise NotImplementedError
@@ -194,13 +191,13 @@ class _Table(_PerKey):
     def _outputs(self, columns: list[np.ndarray]) -> list[np.ndarray]:
         return columns
 
-    def add(self, prepared: Keyed) -> None:
+    def add(self, prepared: _Keyed) -> None:
         if len(prepared[0]):
             self._parts.append(prepared)
             if sum(len(keys) for keys, _ in self._parts) >= 2 * len(self._parts[0][0]):
                 self.state()
 
-    def state(self) -> Keyed | None:
+    def state(self) -> _Keyed | None:
         if not self._parts:
             return None
         keys, order, starts = _group(pa.concat_arrays([keys for keys, _ in self._parts]))
@@ -208,11 +205,11 @@ class _Table(_PerKey):
         self._parts = [(keys, self._reduce([np.concatenate(c)[order] for c in chunks], starts))]
         return self._parts[0]
 
-    def merge(self, state: Keyed | None, spill_path: Path) -> None:
+    def merge(self, state: _Keyed | None, spill_path: Path) -> None:
         if state is not None:
             self.add(state)
 
-    def result(self) -> Keyed:
+    def result(self) -> _Keyed:
         if (state := self.state()) is None:
             nothing: list[Any] = [[] for _ in self._combiner.output_tensor_infos()]
             return self._typed(pa.array([], pa.large_binary()), nothing)
@@ -230,7 +227,7 @@ class ReducePerKey(_Table):
 class MomentsPerKey(_Table):
     """Means and variances, pooled in double precision."""
 
-    def prepare(self, tensors: Sequence[tf.Tensor]) -> Keyed:
+    def prepare(self, tensors: Sequence[tf.Tensor]) -> _Keyed:
         keys, columns = super().prepare(tensors[:4])  # The last tensor is an unused weight.
         return keys, [np.nan_to_num(column).astype(np.float64) for column in columns]
 
@@ -254,7 +251,7 @@ class QuantilesPerKey(_PerKey):
         super().__init__(combiner)
         self._sketches: dict[bytes, Any] = {}
 
-    def add(self, prepared: Keyed) -> None:
+    def add(self, prepared: _Keyed) -> None:
         keys, order, starts = _group(prepared[0])
         groups = (np.split(column[order], starts[1:]) for column in prepared[1])
         for key, *values in zip(keys.to_pylist(), *groups, strict=False):
@@ -267,7 +264,7 @@ class QuantilesPerKey(_PerKey):
         for key, sketch in state.items():
             self._combiner.merge_accumulators([self._sketch(key), sketch])
 
-    def result(self) -> Keyed:
+    def result(self) -> _Keyed:
         keys = sorted(self._sketches)
         edges = [self._combiner.extract_output(self._sketches[key])[0] for key in keys]
         return self._typed(pa.array(keys, pa.large_binary()), [edges])

@@ -88,7 +88,7 @@ def _run_phase(
 
     unread = [unit for unit in chain.units if files[unit.key].folder == folder]
     work = _accumulating(tracer, distinct, chain, {unit.key: files[unit.key] for unit in unread})
-    spills = {own.spill for own in files.values() if not caches.new}
+    spills = {unit_files.spill for unit_files in files.values() if not caches.new}
     label = f"Analysing, pass {analysis.phases + 1}"
     identity = " ".join([*keys, *(files[unit.key].key for unit in unread)])
     with tracer.locating_errors():
@@ -204,8 +204,8 @@ class _AccumulateUnit:
     @property
     def columns(self) -> list[str]:
         fed = self.program.inputs if self.program else ()
-        wanted = {*fed, *self.raw.values()}
-        return self.features.columns(name for name in self.features.type_specs if name in wanted)
+        needed = {*fed, *self.raw.values()}
+        return self.features.columns(name for name in self.features.type_specs if name in needed)
 
     def __call__(self, unit: ChainUnit) -> Receipt:
         accumulators = {key: create() for key, (create, _) in self.accumulators.items()}

@@ -1,9 +1,4 @@
-"""Turns transformed tensors into the Arrow columns that the transformed schema names.
-
-Keeps a label true to the data, where a graph would fill it in or round it to float32.
-
-Applies a finished transform graph to Arrow batches.
-"""
+"""Applies a finished transform graph to Arrow batches, and turns its outputs into Arrow columns."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -37,10 +32,12 @@ from fullcount.tensorflow.transform.program import KEPT, Graph, Program
 from fullcount.tensorflow.transform.tft_internals import schema_utils
 
 _INDEX_LIST = pa.large_list(pa.int64())
+# Caps the batch size for a function whose outputs are far wider than its inputs.
+_OUTPUT_VALUES_PER_BATCH = 2**22
 
 
-class OutputColumns:
-    """Dense outputs of one value become flat columns, and everything else list columns.
+class _OutputColumns:
+    """Turns output tensors into columns: flat for a dense single value, and otherwise lists.
 
     Sparse and ragged outputs are spread over the same features as in stock's tf.Examples, such as
     `x$ragged_values` and `x$row_lengths_1`, so that one schema describes both file formats.
@@ -124,7 +121,7 @@ def _lists(offsets: np.ndarray, values: pa.Array) -> pa.Array:
 
 @dataclass(frozen=True)
 class LabelCare:
-    """What is done to the output `name`.
+    """Keeps the label `name` true to the data, where the graph fills it in or rounds it.
 
     Attributes:
         sources: It is written as missing on the rows where all these raw columns are, so that a
@@ -136,15 +133,15 @@ class LabelCare:
     sources: Sequence[str] = ()
     exact_from: str | None = None
 
-    def field(self, found: pa.Field) -> pa.Field:
-        is_widened = self.exact_from and found.name == self.name and found.type == pa.float32()
-        return found.with_type(pa.float64()) if is_widened else found
+    def field(self, field: pa.Field) -> pa.Field:
+        is_widened = self.exact_from and field.name == self.name and field.type == pa.float32()
+        return field.with_type(pa.float64()) if is_widened else field
 
     def __call__(
         self, columns: list[pa.Array], raw: pa.RecordBatch, kept: Sequence[np.ndarray]
     ) -> tuple[list[pa.Array], int]:
         """The label's columns, and how many of its rows were set to missing."""
-        rows = rows_left(raw.num_rows, kept if len(columns[0]) != raw.num_rows else ())
+        rows = _rows_left(raw.num_rows, kept if len(columns[0]) != raw.num_rows else ())
         present = [has_any_value(raw, name) for name in self.sources]
         unlabeled = ~np.logical_or.reduce(present) if present else np.zeros(raw.num_rows, bool)
         if len(rows) != len(columns[0]):
@@ -164,8 +161,8 @@ class LabelCare:
         return columns, int(unlabeled.sum())
 
 
-def rows_left(count: int, kept: Sequence[np.ndarray]) -> np.ndarray:
-    """`kept` has the row numbers that each of the function's filters kept, the last one first."""
+def _rows_left(count: int, kept: Sequence[np.ndarray]) -> np.ndarray:
+    """The input rows that pass all filters. `kept` has each filter's rows, the last one first."""
     rows = np.arange(count)
     for numbers in reversed(kept):
         rows = rows.take(np.ravel(numbers), mode="clip")
@@ -178,15 +175,11 @@ def _with_all_digits(output: pa.Array, raw: pa.Array) -> pa.Array:
     exact = np.full(len(raw), np.nan)
     doubles = cast(values, pa.float64(), exact=False).to_numpy(zero_copy_only=False)
     exact[lengths > 0] = doubles[offsets_of(lengths)[:-1][lengths > 0]]
-    given = output.to_numpy()
+    computed = output.to_numpy()
     with np.errstate(invalid="ignore", over="ignore"):
-        is_rounded = exact.astype(np.float32).astype(given.dtype) == given
-        wide = np.int64 if given.dtype.kind == "i" else np.float64
-        return pa.array(np.where(is_rounded & ~np.isnan(exact), exact.astype(wide), given))
-
-
-# Caps the batch size for a function whose outputs are far wider than its inputs.
-_OUTPUT_VALUES_PER_BATCH = 2**22
+        is_rounded = exact.astype(np.float32).astype(computed.dtype) == computed
+        wide = np.int64 if computed.dtype.kind == "i" else np.float64
+        return pa.array(np.where(is_rounded & ~np.isnan(exact), exact.astype(wide), computed))
 
 
 class BatchTransform:
@@ -202,10 +195,10 @@ class BatchTransform:
     ) -> None:
         self._program, self._features, self._label = program, features, label
         self._filters, self._inputs = filters, [n for n in program.inputs if n not in filters]
-        self.output_columns = OutputColumns(schema)
+        self.output_columns = _OutputColumns(schema)
         if label:
-            own = self.output_columns.fields
-            own[label.name] = [label.field(field) for field in own[label.name]]
+            fields = self.output_columns.fields
+            fields[label.name] = [label.field(field) for field in fields[label.name]]
         self.input_columns = features.columns(self._inputs)
 
     @property
@@ -224,7 +217,7 @@ class BatchTransform:
         return self.with_filters(batch)[:2]
 
     def with_filters(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, int, list[np.ndarray]]:
-        """And what each filter of the program's followed output kept."""
+        """As a call, and also the row numbers that each of the label's filters kept."""
         selected = self._features.select(batch, self.input_columns)
         inputs = self._features.tensors(selected, self._inputs)
         inputs |= {name: tf.constant(np.arange(batch.num_rows)[:, None]) for name in self._filters}
@@ -253,11 +246,11 @@ class SavedTransform:
         self._graph = replace(graph, inputs={**graph.inputs, **self._filters})
         self._features = RawFeatures(stored.raw_metadata.schema)
         self._schema = stored.transformed_metadata.schema
-        self._fields = OutputColumns(self._schema).fields
+        self._fields = _OutputColumns(self._schema).fields
         self._transforms: dict[tuple[tuple[str, ...], bool], BatchTransform] = {}
         find = InputFinder(self._graph.inputs)
         self._inputs = {
-            name: [own for own in find(output) if own not in self._filters]
+            name: [source for source in find(output) if source not in self._filters]
             for name, output in graph.outputs.items()
         }
 
@@ -297,14 +290,14 @@ class SavedTransform:
         The first is the label, and `care` the stored form of a LabelCare.
         """
         label = LabelCare(**care) if care and care["name"] == outputs[0] else LabelCare(outputs[0])
-        found, _, kept = self._transform(tuple(outputs), label).with_filters(batch)
-        rows = rows_left(len(batch), kept if len(found) != len(batch) else ())
-        if len(rows) != len(found):
+        transformed, _, kept = self._transform(tuple(outputs), label).with_filters(batch)
+        rows = _rows_left(len(batch), kept if len(transformed) != len(batch) else ())
+        if len(rows) != len(transformed):
             raise InputError(
                 "the preprocessing_fn changes the number of rows in a way that cannot be followed. "
                 "Filter with tf.boolean_mask."
             )
-        return found, rows
+        return transformed, rows
 
     def _transform(self, names: tuple[str, ...], label: LabelCare | None = None) -> BatchTransform:
         if (key := (names, label is None)) not in self._transforms:

@@ -23,7 +23,7 @@ import tensorflow_transform as tft
 
 from fullcount.data.column_formats import ColumnFormats, stored_form
 from fullcount.errors import notify
-from fullcount.features.token_counts import Extent
+from fullcount.features.token_counts import SpillBlock
 from fullcount.storage.digests import file_crc32
 from fullcount.storage.files import atomic_path, link_or_copy
 from fullcount.storage.mirror import url_of
@@ -33,6 +33,15 @@ CACHE_VERSION = 1
 _PICKLE_PROTOCOL = 4
 # A pickle starts with three bytes of opcodes, and the length of its first frame.
 _FRAME_HEADER = struct.Struct("<3sQ")
+# What an analyzer's key calls each accumulator. These are labels, and are never imported.
+_KEY_NAMES = {
+    accumulators.Combine: ("fullcount.transform.accumulators", "Combine"),
+    accumulators.Quantiles: ("fullcount.transform.accumulators", "Quantiles"),
+    accumulators.CountTokens: ("fullcount.transform.accumulators", "CountTokens"),
+    accumulators.ReducePerKey: ("fullcount.transform.per_key", "ReducePerKey"),
+    accumulators.MomentsPerKey: ("fullcount.transform.per_key", "MomentsPerKey"),
+    accumulators.QuantilesPerKey: ("fullcount.transform.per_key", "QuantilesPerKey"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,16 +53,7 @@ class UnitState:
 
 
 # Our classes in a `.state` file, by every name that they have been stored under.
-_STATE_CLASSES = {"UnitState": UnitState, "Extent": Extent}
-# What an analyzer's key calls each accumulator. These are labels, and are never imported.
-_KEY_NAMES = {
-    accumulators.Combine: ("fullcount.transform.accumulators", "Combine"),
-    accumulators.Quantiles: ("fullcount.transform.accumulators", "Quantiles"),
-    accumulators.CountTokens: ("fullcount.transform.accumulators", "CountTokens"),
-    accumulators.ReducePerKey: ("fullcount.transform.per_key", "ReducePerKey"),
-    accumulators.MomentsPerKey: ("fullcount.transform.per_key", "MomentsPerKey"),
-    accumulators.QuantilesPerKey: ("fullcount.transform.per_key", "QuantilesPerKey"),
-}
+_STATE_CLASSES = {"UnitState": UnitState, "SpillBlock": SpillBlock, "Extent": SpillBlock}
 
 
 class _StateReader(pickle.Unpickler):
@@ -94,7 +94,7 @@ class UnitFiles:
         return state if all(key in state.accumulators for key in analyzer_keys) else None
 
     def keep_in(self, folder: Path, is_cached: bool) -> None:
-        """Only here does a new entry get its checksum, so a run that keeps none pays for none."""
+        """Links the entry into a new cache. Only then does it need a checksum."""
         kept, stored = UnitFiles(folder, self.key), self.state.read_bytes()
         link_or_copy(self.spill, kept.spill)
         kept.state.write_bytes(stored if is_cached else stored + self._checksum(stored))
@@ -104,14 +104,16 @@ class UnitFiles:
 
 
 def unit_key(unit: Any, conversions: ColumnFormats) -> str:
-    """Names a unit's rows by their file, under any of its links: a published one never changes."""
-    place = [getattr(unit, name, None) for name in ("start", "end", "size", "rows")]
-    place += [stored_form(conversions)] if conversions else []
+    """Identifies a unit's rows by their file's inode, since a published file never changes."""
+    bounds = [getattr(unit, name, None) for name in ("start", "end", "size", "rows")]
+    bounds += [stored_form(conversions)] if conversions else []
     stamp = url_of(unit.source) or unit.source
     if os.path.exists(stamp):
         status = os.stat(unit.source)
         stamp = (status.st_ino, status.st_size, status.st_mtime_ns)
-    return hashlib.sha256(repr((CACHE_VERSION, tft.__version__, place, stamp)).encode()).hexdigest()
+    return hashlib.sha256(
+        repr((CACHE_VERSION, tft.__version__, bounds, stamp)).encode()
+    ).hexdigest()
 
 
 def analyzer_key(create: partial[accumulators.Accumulator], computation: bytes) -> str:

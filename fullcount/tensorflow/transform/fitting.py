@@ -19,7 +19,7 @@ from fullcount.engine import Parallelism, Receipt
 from fullcount.engine.kernels.columns import value_type
 from fullcount.engine.user_modules import UserModule
 from fullcount.errors import InputError, require_known
-from fullcount.features.materialize import Materializing
+from fullcount.features.materialize import Materializer
 from fullcount.tensorflow.tensors import RawFeatures
 from fullcount.tensorflow.transform.analysis import Analysis, Caches, analyze
 from fullcount.tensorflow.transform.apply import BatchTransform, LabelCare, SavedTransform
@@ -72,9 +72,9 @@ class Fitted:
     label: LabelCare | None
 
     def materialize(self, *arguments: Any) -> list[Receipt]:
-        """Takes those of `Materializing`."""
+        """Transforms the rows. The arguments are those of a `Materializer` call."""
         with self.tracer.locating_errors():
-            return Materializing(self.transform, self.key, NEEDS)(*arguments)
+            return Materializer(self.transform, self.key, NEEDS)(*arguments)
 
 
 def fit(

@@ -1,13 +1,4 @@
-"""What a tensor in a traced graph depends on, and a fingerprint of how it is computed.
-
-How an output's rows come from the input's: through which filters, and whether unchanged.
-
-Recognises tokens that are a raw feature's values, and so can be counted without TensorFlow.
-
-Names what a saved transform graph computes, so that work on one graph never serves another.
-
-A module's code does not tell: it may read a file, the clock or the environment while it is traced.
-"""
+"""Inspects traced graphs: what a tensor depends on, how rows are filtered, and what is computed."""
 
 import functools
 import hashlib
@@ -26,8 +17,15 @@ from fullcount.tensorflow.transform.tft_internals import graph_tools
 Summary = TypeVar("Summary")
 
 # Their results depend on something that the graph does not hold.
-READS_OUTSIDE = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc", "ReadFile"})
-_OPAQUE_OPS = READS_OUTSIDE | {"Placeholder"}
+_READS_OUTSIDE = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc", "ReadFile"})
+_OPAQUE_OPS = _READS_OUTSIDE | {"Placeholder"}
+_RESHAPES = ("Identity", "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
+_GATHERS = ("GatherV2", "GatherNd")
+# The rows of these operations' outputs are not those of their inputs.
+_REBUILDS = ("SparseToDense", "Scatter", "Segment", "RaggedTensorToTensor", "Shape", "Size")
+_WHOLE_RESHAPES = ("Identity", "Reshape", "Squeeze", "ExpandDims")
+# These differ from one trace to the next.
+_NAMING_ATTRIBUTES = ("_", "shared_name", "debug_name")
 
 
 def components(value: Any) -> list[tf.Tensor]:
@@ -44,13 +42,13 @@ class InputFinder:
     def __init__(self, inputs: Mapping[str, Any], *, control: bool = False) -> None:
         self._order = list(inputs)
         self._control = control
-        self._found = {
+        self._summaries = {
             tensor.op: frozenset([name]) for name in inputs for tensor in components(inputs[name])
         }
 
     def __call__(self, value: Any) -> list[str]:
-        found = _fold(components(value), self._parents, _union, self._found)
-        names = _union(None, found)
+        input_sets = _fold(components(value), self._parents, _union, self._summaries)
+        names = _union(None, input_sets)
         return [name for name in self._order if name in names]
 
     def _parents(self, op: tf.Operation) -> list[tf.Operation]:
@@ -65,14 +63,14 @@ class Fingerprinter:
     """
 
     def __init__(self, graph: tf.Graph, inputs: Iterable[tuple[tf.Tensor, bytes]]) -> None:
-        self._found: dict[tf.Operation, bytes | None] = {t.op: _hash([n]) for t, n in inputs}
+        self._summaries: dict[tf.Operation, bytes | None] = {t.op: _hash([n]) for t, n in inputs}
         for value, placeholder in getattr(graph, "captures", ()):
             if hasattr(value, "numpy") and value.dtype not in (tf.resource, tf.variant):
-                self._found[placeholder.op] = _hash([tf.io.serialize_tensor(value).numpy()])
+                self._summaries[placeholder.op] = _hash([tf.io.serialize_tensor(value).numpy()])
 
     def __call__(self, tensors: Sequence[tf.Tensor]) -> bytes | None:
-        found = _fold(tensors, _data_parents, _fingerprint_op, self._found)
-        return _hash([*found, *(b"%d" % tensor.value_index for tensor in tensors)])
+        digests = _fold(tensors, _data_parents, _fingerprint_op, self._summaries)
+        return _hash([*digests, *(b"%d" % tensor.value_index for tensor in tensors)])
 
 
 def _fingerprint_op(op: tf.Operation, parents: list[bytes | None]) -> bytes | None:
@@ -91,7 +89,7 @@ def _fingerprint_op(op: tf.Operation, parents: list[bytes | None]) -> bytes | No
 
 
 def _fingerprint_function(graph: tf.Graph, name: str) -> bytes | None:
-    """By its body, since its name differs from trace to trace."""
+    """Hashes a function by its body, since its name differs from trace to trace."""
     body = graph_tools.get_func_graph_for_name(graph, name)
     if not hasattr(body, "inputs"):
         return None
@@ -120,13 +118,15 @@ def _fold(
     tensors: Sequence[tf.Tensor],
     parents_of: Callable[[tf.Operation], list[tf.Operation]],
     summarize: Callable[[tf.Operation, list[Summary]], Summary],
-    found: dict[tf.Operation, Summary],
+    summaries: dict[tf.Operation, Summary],
 ) -> list[Summary]:
     """Summarizes each operation from its parents' summaries, once, without recursion."""
-    for op in _parents_first([tensor.op for tensor in tensors], parents_of, found):
+    for op in _parents_first([tensor.op for tensor in tensors], parents_of, summaries):
         # Only a TF1 loop has a parent that is not yet summarized: its own next iteration.
-        found[op] = summarize(op, [found[parent] for parent in parents_of(op) if parent in found])
-    return [found[tensor.op] for tensor in tensors]
+        summaries[op] = summarize(
+            op, [summaries[parent] for parent in parents_of(op) if parent in summaries]
+        )
+    return [summaries[tensor.op] for tensor in tensors]
 
 
 def _parents_first(
@@ -145,18 +145,12 @@ def _parents_first(
             stack += [(op, True), *((parent, False) for parent in parents_of(op))]
 
 
-_RESHAPES = ("Identity", "Reshape", "Squeeze", "ExpandDims", "StridedSlice")
-_GATHERS = ("GatherV2", "GatherNd")
-# The rows of these operations' outputs are not those of their inputs.
-_REBUILDS = ("SparseToDense", "Scatter", "Segment", "RaggedTensorToTensor", "Shape", "Size")
-
-
 def row_filters(output: Any, inputs: Mapping[str, Any], chain: bool = False) -> list[tf.Tensor]:
     """The row numbers that each `tf.boolean_mask`, or its like, lets through to a dense output.
 
     With `chain`, only those on one path, the last to apply first.
     """
-    find, found, seen = InputFinder(inputs), [], set()
+    find, filters, seen = InputFinder(inputs), [], set()
     pending = [output] if isinstance(output, tf.Tensor) else []
     while pending:
         op = pending.pop().op
@@ -164,17 +158,17 @@ def row_filters(output: Any, inputs: Mapping[str, Any], chain: bool = False) -> 
             continue
         seen.add(op)
         if (kept := _kept_rows(op)) is not None and find(op.inputs[0]) and find(kept):
-            found.append(kept)
+            filters.append(kept)
             pending = [op.inputs[0]] if chain else [*pending, op.inputs[0]]
         else:
             pending += op.inputs
-    return found
+    return filters
 
 
 def named_filters(outputs: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, tf.Tensor]:
     """The filters of all these outputs, under names that no feature has."""
-    found = (kept for output in outputs.values() for kept in row_filters(output, inputs))
-    return {f"\0{kept.name}": kept for kept in found}
+    filters = (kept for output in outputs.values() for kept in row_filters(output, inputs))
+    return {f"\0{kept.name}": kept for kept in filters}
 
 
 def feature_passed_on(output: Any, inputs: Mapping[str, Any]) -> str | None:
@@ -199,9 +193,6 @@ def _kept_rows(op: tf.Operation) -> tf.Tensor | None:
     while rows.op.type in _RESHAPES:
         rows = rows.op.inputs[0]
     return rows if rows.op.type == "Where" and rows.shape[1:].is_compatible_with([1]) else None
-
-
-_WHOLE_RESHAPES = ("Identity", "Reshape", "Squeeze", "ExpandDims")
 
 
 def feature_behind(tokens: tf.Tensor, inputs: Mapping[str, Any], skips_empty: bool) -> str | None:
@@ -229,12 +220,12 @@ def _unshaped(tensor: tf.Tensor) -> tf.Tensor:
     return tensor
 
 
-# These differ from one trace to the next.
-_NAMING_ATTRIBUTES = ("_", "shared_name", "debug_name")
-
-
 def graph_key(folder: Path) -> str:
-    """A graph that reads a file or calls Python as it runs gets a new key every time."""
+    """A digest of what a saved transform graph computes, so that only its own work is resumed.
+
+    The module's code would not do: it may read a file, the clock or the environment while it is
+    traced. A graph that reads a file or calls Python as it runs gets a new key every time.
+    """
     saved_model = folder / TFTransformOutput.TRANSFORM_FN_DIR
     graph = saved_graph_def(saved_model)
     functions = {function.signature.name: function for function in graph.library.function}
@@ -247,29 +238,29 @@ def graph_key(folder: Path) -> str:
         return nodes_key(function.node_def, arguments, results)
 
     def nodes_key(nodes: Sequence[Any], arguments: Sequence[str], results: Iterable[str]) -> str:
-        places = {name: i for i, name in enumerate([*arguments, *(node.name for node in nodes)])}
+        positions = {name: i for i, name in enumerate([*arguments, *(node.name for node in nodes)])}
 
         def wired(inputs: Iterable[str]) -> list[Any]:
             parts = (name.partition(":") for name in inputs if not name.startswith("^"))
-            return [(places[node], output) for node, _, output in parts]
+            return [(positions[node], output) for node, _, output in parts]
 
         described = [(operation(node), wired(node.input), attributes(node)) for node in nodes]
         return digest_of([described, wired(results)])
 
     def operation(node: Any) -> str:
-        if node.op in READS_OUTSIDE:
+        if node.op in _READS_OUTSIDE:
             return uuid.uuid4().hex
         return function_key(node.op) if node.op in functions else node.op
 
     def attributes(node: Any) -> dict[str, Any]:
-        found = {}
+        values = {}
         for name, value in node.attr.items():
             called = [value.func] if value.HasField("func") else value.list.func
             if name.startswith(_NAMING_ATTRIBUTES):
                 continue
             keys = [function_key(function.name) for function in called]
-            found[name] = keys or value.SerializeToString(deterministic=True).hex()
-        return found
+            values[name] = keys or value.SerializeToString(deterministic=True).hex()
+        return values
 
     # The variables' file also lists objects by their names, so it counts only if there are some.
     has_variables = any(node.op in ("VarHandleOp", "VariableV2") for node in graph.node)

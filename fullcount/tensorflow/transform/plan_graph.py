@@ -1,6 +1,7 @@
-"""A plan as a preprocessing_fn. Its only analyzers are vocabularies, whose files the plan has.
+"""Writes the standard transform graph that does what a plan does.
 
-Writes the standard transform graph that does what a plan does.
+The plan is traced as a preprocessing_fn. Its only analyzers are vocabularies, whose files the plan
+already has.
 """
 
 from collections.abc import Callable, Mapping
@@ -29,12 +30,27 @@ _ISO_TIME = (
     r"^ *(\d{4})-(\d\d?)-(\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d(?:\.\d{1,6})?)\d*)?)?"
     r" ?(?:Z|UTC|([-+])(\d\d):?(\d\d)?)? *$"
 )
-# TensorFlow lowers these by their place in the word or to two letters, and Arrow does not.
+# TensorFlow lowers these by their position in the word or to two letters, and Arrow does not.
 _LOWERED_FIRST = {"\N{GREEK CAPITAL LETTER SIGMA}": "\N{GREEK SMALL LETTER SIGMA}", "İ": "i"}
 _TICKS_A_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
-def plan_outputs(inputs: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
+def write_graph(
+    plan: Plan, raw_schema: schema_pb2.Schema, folder: Path, work_dir: Path, as_tf1: bool = False
+) -> schema_pb2.Schema:
+    """Writes the graph into `folder`, and returns the schema of its outputs."""
+    work_dir.mkdir(parents=True, exist_ok=True)
+    function, features = partial(_plan_outputs, plan=plan), RawFeatures(raw_schema)
+    tracer = (Tf1Tracer if as_tf1 else Tf2Tracer)(function, features, None, work_dir)
+    sinks = tracer.unbound_sinks()
+    sizes = {indexing.file: indexing.size for indexing in plan.indexings if indexing.file}
+    graph, assets = tracer.graph.function_graph, plan.folder / VOCABULARIES_FOLDER
+    values = known_vocabulary_values(find_analyzers(sinks), sizes, graph, assets)
+    tracer.bind({s.tensor.name: (values[s.tensor.name], s.tensor.dtype) for s in sinks})
+    return plan.with_domains(tracer.save(folder, None)[1])
+
+
+def _plan_outputs(inputs: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
     outputs: dict[str, Any] = {}
     for encoding in plan.encodings:
         tables = (
@@ -57,9 +73,9 @@ def _number(encoding: Number, values: Any) -> list[Any]:
             numbers = tf.where(tf.math.is_nan(numbers), np.float64(encoding.fill), numbers)
         if encoding.boundaries is not None:
             edges, flat = np.array(encoding.boundaries, np.float32), tf.reshape(numbers, [-1])
-            found = tf.searchsorted(edges, tf.cast(flat, tf.float32), "right", tf.int64)
+            buckets = tf.searchsorted(edges, tf.cast(flat, tf.float32), "right", tf.int64)
             return tf.where(
-                tf.math.is_nan(numbers), np.int64(-1), tf.reshape(found, tf.shape(numbers))
+                tf.math.is_nan(numbers), np.int64(-1), tf.reshape(buckets, tf.shape(numbers))
             )
         if encoding.log:
             numbers = tf.sign(numbers) * tf.math.log1p(tf.abs(numbers))
@@ -72,7 +88,7 @@ def _number(encoding: Number, values: Any) -> list[Any]:
 
 def _category(encoding: Category, values: Any) -> list[Any]:
     tokens = _tokens(encoding.column, values)
-    return [_mapped(encoding.column, tokens, "", lambda own: _indices(encoding.indexing, own))]
+    return [_mapped(encoding.column, tokens, "", partial(_indices, encoding.indexing))]
 
 
 def _label_mean(encoding: LabelMean, values: Any, table: np.ndarray) -> list[Any]:
@@ -81,10 +97,10 @@ def _label_mean(encoding: LabelMean, values: Any, table: np.ndarray) -> list[Any
 
 
 def _word_score(encoding: WordScore, values: Any, table: np.ndarray) -> list[Any]:
-    indices, owners, rows = _words(encoding, values)
-    owners, indices = (tf.boolean_mask(own, indices >= 0) for own in (owners, indices))
+    indices, row_ids, rows = _words(encoding, values)
+    row_ids, indices = (tf.boolean_mask(tensor, indices >= 0) for tensor in (row_ids, indices))
     weights = tf.cast(tf.gather(table, indices), tf.float64)
-    return [_scores(tf.math.unsorted_segment_sqrt_n(weights, owners, rows), encoding)]
+    return [_scores(tf.math.unsorted_segment_sqrt_n(weights, row_ids, rows), encoding)]
 
 
 def _scores(scores: tf.Tensor, encoding: Score) -> tf.Tensor:
@@ -93,40 +109,42 @@ def _scores(scores: tf.Tensor, encoding: Score) -> tf.Tensor:
 
 
 def _words(encoding: Bag, values: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """As `_owned`, with the index of each word or item."""
-    tokens, owners, rows = _owned(values if encoding.of_words else _tokens(encoding.column, values))
+    """The vocabulary index of each word or item, the row that it is in, and the number of rows."""
+    tokens, row_ids, rows = _values_with_rows(
+        values if encoding.of_words else _tokens(encoding.column, values)
+    )
     if encoding.of_words:
         lowered = tf.strings.lower(_replaced(tokens, _LOWERED_FIRST), "utf-8")
         words = tf.strings.split(tf.strings.regex_replace(lowered, BETWEEN_WORDS, " "))
-        tokens, owners = words.values, tf.gather(owners, words.value_rowids())
-    tokens, owners = (tf.boolean_mask(own, tf.not_equal(tokens, "")) for own in (tokens, owners))
-    return _indices(encoding.indexing, tokens), owners, rows
+        tokens, row_ids = words.values, tf.gather(row_ids, words.value_rowids())
+    tokens, row_ids = (
+        tf.boolean_mask(tensor, tf.not_equal(tokens, "")) for tensor in (tokens, row_ids)
+    )
+    return _indices(encoding.indexing, tokens), row_ids, rows
 
 
 def _bag(encoding: Bag, values: Any) -> list[Any]:
-    (indices, owners, rows), size = _words(encoding, values), encoding.indexing.size
+    (indices, row_ids, rows), size = _words(encoding, values), encoding.indexing.size
     # A segment below zero is left out.
-    cells, ones = (
-        tf.where(indices >= 0, owners * size + indices, indices),
-        tf.ones(tf.shape(owners)),
-    )
+    cells = tf.where(indices >= 0, row_ids * size + indices, indices)
+    ones = tf.ones(tf.shape(row_ids))
     counts = tf.math.unsorted_segment_sum(ones, cells, rows * size)
     shaped = tf.reshape(counts, [-1] if size == 1 else [-1, size])
-    return [shaped, tf.math.unsorted_segment_sum(ones, owners, rows)]
+    return [shaped, tf.math.unsorted_segment_sum(ones, row_ids, rows)]
 
 
 def _summary(encoding: Summary, values: Any) -> list[Any]:
-    numbers, owners, rows = _owned(tf.cast(values, tf.float64))
+    numbers, row_ids, rows = _values_with_rows(tf.cast(values, tf.float64))
     numbers = _in_seconds(encoding.column, numbers)
-    owners = tf.where(tf.math.is_nan(numbers), np.int64(-1), owners)
-    length = tf.math.unsorted_segment_sum(tf.ones_like(numbers), owners, rows)
+    row_ids = tf.where(tf.math.is_nan(numbers), np.int64(-1), row_ids)
+    length = tf.math.unsorted_segment_sum(tf.ones_like(numbers), row_ids, rows)
     reducers = (
         tf.math.unsorted_segment_min,
         tf.math.unsorted_segment_sum,
         tf.math.unsorted_segment_max,
     )
     low, total, high = (
-        tf.where(length > 0, reduce(numbers, owners, rows), np.float64(np.nan))
+        tf.where(length > 0, reduce(numbers, row_ids, rows), np.float64(np.nan))
         for reduce in reducers
     )
     return [tf.cast(part, tf.float32) for part in (length, low, total / length, high)]
@@ -177,7 +195,7 @@ def _mapped(column: Column, values: Any, blank: Any, function: Callable[[Any], A
     return tf.ensure_shape(function(dense), shape)
 
 
-def _owned(values: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _values_with_rows(values: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Every value, the row that it is in, and the number of rows."""
     if isinstance(values, tf.SparseTensor):
         return values.values, values.indices[:, 0], values.dense_shape[0]
@@ -209,18 +227,3 @@ def _indices(indexing: Indexing, tokens: tf.Tensor) -> tf.Tensor:
         buckets = tf.strings.to_hash_bucket_fast(tokens, indexing.size)
         return tf.where(tf.equal(tokens, ""), np.int64(-1), buckets)
     return tft.compute_and_apply_vocabulary(tokens, vocab_filename=indexing.file)
-
-
-def write_graph(
-    plan: Plan, raw_schema: schema_pb2.Schema, folder: Path, work_dir: Path, as_tf1: bool = False
-) -> schema_pb2.Schema:
-    """Returns the schema of its outputs."""
-    work_dir.mkdir(parents=True, exist_ok=True)
-    function, features = partial(plan_outputs, plan=plan), RawFeatures(raw_schema)
-    tracer = (Tf1Tracer if as_tf1 else Tf2Tracer)(function, features, None, work_dir)
-    sinks = tracer.unbound_sinks()
-    sizes = {own.file: own.size for own in plan.indexings if own.file}
-    graph, assets = tracer.graph.function_graph, plan.folder / VOCABULARIES_FOLDER
-    values = known_vocabulary_values(find_analyzers(sinks), sizes, graph, assets)
-    tracer.bind({s.tensor.name: (values[s.tensor.name], s.tensor.dtype) for s in sinks})
-    return plan.with_domains(tracer.save(folder, None)[1])

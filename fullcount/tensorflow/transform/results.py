@@ -1,6 +1,6 @@
-"""Runs the analyzers that have no fast path through tf.Transform's own Beam implementation.
+"""Turns merged accumulators into the values of the analyzers' output tensors.
 
-Turns merged accumulators into the values of the analyzers' output tensors.
+Analyzers that have no fast path run through tf.Transform's own Beam implementation.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ import tensorflow as tf
 from fullcount.engine import Parallelism
 from fullcount.engine.beam import beam_pipeline, save_as_list
 from fullcount.errors import InputError, notify, quote
-from fullcount.features.token_counts import Extent
+from fullcount.features.token_counts import SpillBlock
 from fullcount.features.vocabulary import (
     Vocabulary,
     VocabularyFile,
@@ -29,67 +29,12 @@ from fullcount.features.vocabulary import (
 from fullcount.tensorflow.transform.analyzers import Analyzer
 from fullcount.tensorflow.transform.tft_internals import (
     ConstructBeamPipelineVisitor,
-    analyzer_nodes,
     join_boundary_rows,
     nodes,
     tf_utils,
 )
 from fullcount.tensorflow.transform.tft_internals import analyzer_nodes as ops
 from fullcount.tensorflow.transform.tft_internals import analyzers as tft_analyzers
-
-
-def run_stock_analyzers(
-    analyzers: Sequence[tuple[Analyzer, Sequence[Extent]]],
-    graph: tf.Graph,
-    assets: Path,
-    work_dir: Path,
-) -> dict[str, Any]:
-    """Values by sink name, given the batches that the counted pass over the units saved.
-
-    It runs in this process whatever the runner, since some runners get side inputs wrong.
-    """
-    if not analyzers:
-        return {}
-    folder = Path(tempfile.mkdtemp(prefix="stock-", dir=work_dir))
-    paths: dict[str, Path] = {}
-    with beam_pipeline(["--runner=FnApiRunner"]) as pipeline:
-        fields = dataclasses.fields(ConstructBeamPipelineVisitor.ExtraArgs)
-        given: Any = {"base_temp_dir": str(assets), "pipeline": pipeline, "graph": graph}
-        arguments = ConstructBeamPipelineVisitor.ExtraArgs(*(given.get(f.name) for f in fields))
-        for analyzer, extents in analyzers:
-            notify(
-                f"The analyzer {analyzer.name} runs through stock tf.Transform, on one core and "
-                f"outside the memory budget, because {analyzer.stock_reason}."
-            )
-            traverser = nodes.Traverser(_Builder(arguments, extents))
-            for sink in analyzer.sinks:
-                path = paths[sink.tensor.name] = folder / str(len(paths))
-                save_as_list(traverser.visit_value_node(sink.future), path)
-    values = {}
-    for name, path in paths.items():
-        outputs = pickle.loads(path.read_bytes())
-        if len(outputs) != 1:
-            raise InputError(
-                f"The analyzer output {name} has {len(outputs)} values. Its PTransform must give "
-                "exactly one element for each output."
-            )
-        values[name] = outputs[0]
-    return values
-
-
-class _Builder(ConstructBeamPipelineVisitor):
-    def __init__(self, arguments: Any, extents: Sequence[Extent]) -> None:
-        super().__init__(arguments)
-        self._pipeline = arguments.pipeline
-        self._extents = extents
-
-    def visit(self, operation: Any, inputs: tuple[Any, ...]) -> Any:
-        if not isinstance(operation, analyzer_nodes.TensorSource):
-            return super().visit(operation, inputs)
-        extents = self._pipeline | operation.label >> beam.Create(self._extents, reshuffle=False)
-        batch_type = GenericAlias(tuple, (Any,) * len(operation.tensors))
-        read = beam.Map(lambda e: pickle.loads(e.read_bytes())).with_output_types(batch_type)
-        return (extents | f"Read[{operation.label}]" >> read,)
 
 
 def sink_values(
@@ -109,7 +54,7 @@ def sink_values(
     for finisher, size in zip(counting, sizes, strict=True):
         finisher.result = size
     stock = [pair for pair in pairs if pair[0].stock_reason]
-    values = run_stock_analyzers(stock, graph, assets, work_dir)
+    values = _run_stock_analyzers(stock, graph, assets, work_dir)
     for finisher in finishers:
         values |= finisher.sink_values()
     return values
@@ -118,7 +63,7 @@ def sink_values(
 def known_vocabulary_values(
     analyzers: Sequence[Analyzer], sizes: Mapping[str, int], graph: tf.Graph, assets: Path
 ) -> dict[str, Any]:
-    """The same for vocabularies that are in `assets` already, with their sizes by file name."""
+    """Values by sink name for vocabularies that are in `assets` already, with known `sizes`."""
     values: dict[str, Any] = {}
     for analyzer in analyzers:
         size = sizes[_file_name(analyzer.operation(ops.VocabularyOrderAndWrite))]
@@ -210,3 +155,57 @@ class _Finisher(nodes.Visitor):
 def _file_name(write: ops.VocabularyOrderAndWrite) -> str:
     suffix = ".tfrecord.gz" if write.file_format == "tfrecord_gzip" else ""
     return Path(write.vocab_filename).name + suffix
+
+
+def _run_stock_analyzers(
+    analyzers: Sequence[tuple[Analyzer, Sequence[SpillBlock]]],
+    graph: tf.Graph,
+    assets: Path,
+    work_dir: Path,
+) -> dict[str, Any]:
+    """Values by sink name, given the batches that the pass over the units saved.
+
+    It runs in this process whatever the runner, since some runners get side inputs wrong.
+    """
+    if not analyzers:
+        return {}
+    folder = Path(tempfile.mkdtemp(prefix="stock-", dir=work_dir))
+    paths: dict[str, Path] = {}
+    with beam_pipeline(["--runner=FnApiRunner"]) as pipeline:
+        fields = dataclasses.fields(ConstructBeamPipelineVisitor.ExtraArgs)
+        known: Any = {"base_temp_dir": str(assets), "pipeline": pipeline, "graph": graph}
+        arguments = ConstructBeamPipelineVisitor.ExtraArgs(*(known.get(f.name) for f in fields))
+        for analyzer, blocks in analyzers:
+            notify(
+                f"The analyzer {analyzer.name} runs through stock tf.Transform, on one core and "
+                f"outside the memory budget, because {analyzer.stock_reason}."
+            )
+            traverser = nodes.Traverser(_Builder(arguments, blocks))
+            for sink in analyzer.sinks:
+                path = paths[sink.tensor.name] = folder / str(len(paths))
+                save_as_list(traverser.visit_value_node(sink.future), path)
+    values = {}
+    for name, path in paths.items():
+        outputs = pickle.loads(path.read_bytes())
+        if len(outputs) != 1:
+            raise InputError(
+                f"The analyzer output {name} has {len(outputs)} values. Its PTransform must give "
+                "exactly one element for each output."
+            )
+        values[name] = outputs[0]
+    return values
+
+
+class _Builder(ConstructBeamPipelineVisitor):
+    def __init__(self, arguments: Any, blocks: Sequence[SpillBlock]) -> None:
+        super().__init__(arguments)
+        self._pipeline = arguments.pipeline
+        self._blocks = blocks
+
+    def visit(self, operation: Any, inputs: tuple[Any, ...]) -> Any:
+        if not isinstance(operation, ops.TensorSource):
+            return super().visit(operation, inputs)
+        blocks = self._pipeline | operation.label >> beam.Create(self._blocks, reshuffle=False)
+        batch_type = GenericAlias(tuple, (Any,) * len(operation.tensors))
+        read = beam.Map(lambda e: pickle.loads(e.read_bytes())).with_output_types(batch_type)
+        return (blocks | f"Read[{operation.label}]" >> read,)

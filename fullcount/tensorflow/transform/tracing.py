@@ -1,8 +1,6 @@
 """Traces a preprocessing_fn as analyzer results come in, and saves the finished transform graph.
 
-Tracing in TF1 mode, for `force_tf_compat_v1`.
-
-Tracing in TF2 mode, the default.
+TF2 mode is the default, and TF1 mode is for `force_tf_compat_v1`.
 """
 
 import json
@@ -20,7 +18,7 @@ import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_transform import DatasetMetadata, TFTransformOutput
 
-from fullcount.engine.user_modules import UserModule, innermost_place, reported_at, source_file
+from fullcount.engine.user_modules import UserModule, innermost_line, reported_at, source_file
 from fullcount.errors import InputError
 from fullcount.tensorflow.tensors import RawFeatures
 from fullcount.tensorflow.tf_internals import pruned
@@ -91,7 +89,7 @@ class Tracer(ABC):
         inputs, outputs = self.graph.inputs, self.graph.outputs
         find = InputFinder({**inputs, **named_filters(outputs, inputs)})
         return {
-            name: self.features.columns(own for own in find(output) if own in inputs)
+            name: self.features.columns(source for source in find(output) if source in inputs)
             for name, output in outputs.items()
         }
 
@@ -126,8 +124,8 @@ class Tracer(ABC):
             )
             op = next((ops[name] for name in names if name in ops), None)
             frames = [(frame.filename, frame.lineno) for frame in op.traceback or ()] if op else []
-            place = innermost_place(frames, self.file) or self._origin
-            raise InputError(f"{place}: on the rows of {error}") from None
+            line = innermost_line(frames, self.file) or self._origin
+            raise InputError(f"{line}: on the rows of {error}") from None
 
     @abstractmethod
     def next_phase(self) -> None:
