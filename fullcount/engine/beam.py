@@ -71,6 +71,7 @@ def _is_not_in_memory_warning(record: logging.LogRecord) -> bool:
 
 def run_on_cluster(job: Job, parallelism: Parallelism) -> None:
     """Runs the job's unfinished units on a Beam runner: one element for each, largest first."""
+    parallelism.require_extras()
     import apache_beam as beam
 
     job.save()

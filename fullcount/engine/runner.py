@@ -80,7 +80,6 @@ def run_units(
         stays: Whether a file that a unit writes may stay in the store, where workers share only
             that. It is then read through `located` or as input. The others come to this machine.
     """
-    parallelism.require_extras()
     if not units:
         return []
     resumable = resume is not None and is_kept(Path(work_dir))
@@ -179,6 +178,7 @@ def _worker_count(units: Sequence[Unit], cores: int) -> int:
 
 def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
     """Workers take units from one queue, since Beam's local runner never rebalances."""
+    parallelism.require_extras()
     with_processes = _uses_processes(job.units, parallelism, needs)
     cores, queue = _cores(parallelism, needs, with_processes), deque(job.left())
     count = _worker_count(job.units, cores)

@@ -46,7 +46,7 @@ class Unfitted(NamedTuple):
 class UnfittedPlan(NamedTuple):
     """All unfitted encodings. `left_out` says why `auto` does not use a column."""
 
-    features: Sequence[Unfitted]
+    drafts: Sequence[Unfitted]
     coding: LabelCoding | None
     left_out: Mapping[str, str]
 

@@ -156,7 +156,7 @@ class PlanFitter:
 
     def fit(self, unfitted: UnfittedPlan) -> tuple[list[Encoding], dict[str, str]]:
         """Returns the fitted encodings, and why `auto` leaves out each column that it does."""
-        features = unfitted.features
+        features = unfitted.drafts
         fitted = [feature.encoding for feature in features]
         numeric = [index for index, feature in enumerate(features) if _needs_numbers(feature)]
         distributions = self._distributions([fitted[index] for index in numeric])
@@ -189,7 +189,7 @@ class PlanFitter:
         self, dropped: set[int], fitted: list[Encoding], unfitted: UnfittedPlan
     ) -> tuple[list[Encoding], dict[str, str]]:
         """Removes the encodings at the positions in `dropped`, with their files."""
-        if len(dropped) == sum(feature.spec.key != TRAINER_KEY for feature in unfitted.features):
+        if len(dropped) == sum(feature.spec.key != TRAINER_KEY for feature in unfitted.drafts):
             dropped = set()  # The Trainer needs at least one feature.
         kept = [encoding for index, encoding in enumerate(fitted) if index not in dropped]
         paths, used = Vocabularies(self.plan_folder), {encoding.column.name for encoding in kept}

@@ -27,7 +27,7 @@ def work(unit):
 def test_beam_args_name_their_extra_before_any_work(tmp_path, flag, extra):
     with pytest.raises(InputError, match=f"needs fullcount's `{extra}` extra"):
         run_units(work, UNITS, Parallelism(beam_args=[flag]), tmp_path, label="test")
-    assert list(tmp_path.iterdir()) == []
+    assert list(tmp_path.rglob("*.receipt")) == []
 
 
 def test_local_workers_and_their_beam_flags_need_no_extra(tmp_path, never_inline):

@@ -74,7 +74,7 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     raw_schema, folder = fitted_to(run.schema, run.formats or {}), run.staged("transform_graph")
     value_counts = _counts_in(statistics, run) if statistics else None
     unfitted = _resolve(run, raw_schema, derivation, value_counts)
-    has_graph = _has_graph(settings, unfitted.features, derivation)
+    has_graph = _has_graph(settings, unfitted.drafts, derivation)
     fitter = PlanFitter(
         Chain(run.analysed),
         value_counts,
@@ -127,7 +127,7 @@ def _announce(plan: Plan, left_out: Mapping[str, str], unfitted: UnfittedPlan) -
     for reason in dict.fromkeys(left_out.values()):
         names = listing(name for name, why in left_out.items() if why == reason)
         notify(f"Left out {names}: {reason}. To use a column even so, give it an encoding.")
-    tentative = {encoding.column.name for encoding, spec in unfitted.features if spec.is_tentative}
+    tentative = {encoding.column.name for encoding, spec in unfitted.drafts if spec.is_tentative}
     means = [encoding.column for encoding in plan.encodings if isinstance(encoding, LabelMean)]
     if ids := [
         column.name for column in means if column.type != "string" and column.name in tentative

@@ -9,7 +9,6 @@ from typing import Any
 import tensorflow as tf
 
 from fullcount.tensorflow.transform.accumulators import (
-    Accumulator,
     Combine,
     CountTokens,
     KeepBatches,
@@ -50,6 +49,7 @@ class Analyzer:
     Attributes:
         tensors: What it is fed, batch by batch.
         nodes: Its steps in tf.Transform's analysis graph.
+        accumulator: Creates its `Accumulator`.
         is_cacheable: Whether its settings alone say how it accumulates, with no user code.
         stock_reason: Why it needs stock analysis, if it does.
         skips_empty: For an unweighted vocabulary, whether it leaves out empty tokens. Else None.
@@ -59,7 +59,7 @@ class Analyzer:
     tensors: Sequence[tf.Tensor]
     sinks: Sequence[ops.TensorSink]
     nodes: Sequence[Any]
-    accumulator: partial[Accumulator]
+    accumulator: partial[Any]
     is_cacheable: bool
     stock_reason: str = ""
     skips_empty: bool | None = None

@@ -116,7 +116,7 @@ def unit_key(unit: Any, conversions: ColumnFormats) -> str:
     ).hexdigest()
 
 
-def analyzer_key(create: partial[accumulators.Accumulator], computation: bytes) -> str:
+def analyzer_key(create: partial[Any], computation: bytes) -> str:
     """Identifies an accumulator with its settings, and the computation that feeds it."""
     kind: Any = create.func
     pickled = pickle.dumps(create, _PICKLE_PROTOCOL)
