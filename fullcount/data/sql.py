@@ -16,10 +16,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import duckdb
-import numpy as np
-import polars
 import pyarrow as pa
 
+from fullcount.data import old_pyarrow
 from fullcount.engine.kernels.columns import cast, is_list, single_batch
 from fullcount.errors import InputError, listing, quote, suggestion
 
@@ -231,20 +230,21 @@ _RESULTS = {
 
 @dataclass(frozen=True)
 class _Stream:
-    """DuckDB takes this interface, which pyarrow 10 lacks, and refuses that version's tables."""
+    """Shows DuckDB only the C stream interface. Given a Table, it would import pyarrow.dataset."""
 
-    frame: Any
+    table: Any
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
-        return self.frame.__arrow_c_stream__()
+        return self.table.__arrow_c_stream__()
 
 
 def evaluate(expression: Expression, columns: Mapping[str, pa.Array], rows: int) -> pa.Array:
     """NaN counts as missing, going in and coming out. SQL would rank it above every number."""
-    given = {name: _without_nan(columns[name]) for name in expression.columns}
-    frame = polars.DataFrame(given or {"row": np.zeros(rows, np.int8)})
+    inputs = {name: _without_nan(columns[name]) for name in expression.columns}
+    table = pa.table(inputs or {"row": pa.nulls(rows, pa.int8())})
+    stream = _Stream(table) if old_pyarrow.HAS_C_STREAM else old_pyarrow.CStream(table)
     with session(expression.key, _WHEN_A_VALUE_FAILS if rows else _WHEN_TYPES_DIFFER) as connection:
-        result = connection.from_arrow(_Stream(frame)).project(f"{expression.sql} AS v")
+        result = connection.from_arrow(stream).project(f"{expression.sql} AS v")
         sql, kind = _stored_as(expression.key, str(result.types[0]))
         values = single_batch(result.project(sql).to_arrow_table()).column(0)
     if len(values) != rows:

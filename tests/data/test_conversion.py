@@ -3,12 +3,14 @@
 import datetime as dt
 from decimal import Decimal
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fullcount import InputError
+from fullcount.data import spellings
 from fullcount.data.column_formats import (
     ColumnFormat,
     complete_formats,
@@ -17,6 +19,7 @@ from fullcount.data.column_formats import (
     stored_form,
 )
 from fullcount.data.conversion import read_as
+from fullcount.engine.kernels.columns import cast
 from fullcount.read_options import ReadOptions
 
 UTC = dt.timezone.utc
@@ -161,3 +164,48 @@ def test_declared_types_make_typed_columns_of_text(read, tmp_path):
     table = read(tmp_path / "a", types={"at": "time", "ok": "bool"}, date_order="dmy")
     at = dt.datetime(2024, 2, 1, 8, tzinfo=UTC)
     assert table.to_pydict() == {"at": [at, None], "ok": [True, False], "n": [1, 2]}
+
+
+@given(st.lists(st.none() | st.datetimes(dt.datetime(1000, 1, 1)), min_size=1))
+def test_times_are_written_and_parsed_as_python_does(times):
+    array = pa.array(times, pa.timestamp("us"))
+    for ours, pythons in {
+        "%Y-%m-%dT%H:%M:%S%.6f": "{0:%Y-%m-%dT%H:%M:%S.%f}",
+        "%B %-d, %Y %I:%M:%S%.6f %p": "{0:%B} {0.day}, {0:%Y %I:%M:%S.%f %p}",
+    }.items():
+        text = spellings.spell(array, "time", ours)
+        assert text.to_pylist() == [time and pythons.format(time) for time in times]
+        assert spellings.parse(text, "time", None).equals(array)
+
+
+@given(st.lists(st.integers(-(2**62), 2**62), min_size=1), st.sampled_from([1, 10**3, 10**9]))
+def test_durations_are_written_and_parsed_as_pandas_does(ticks, step):
+    durations = [pd.Timedelta(tick // step * step) for tick in ticks]
+    array = pa.array([duration.value for duration in durations], pa.duration("ns"))
+    text = spellings.spell(array, "duration", "days")
+    assert text.to_pylist() == list(map(str, durations))
+    assert spellings.parse(text, "duration", None, "ns").equals(array)
+
+
+@pytest.mark.parametrize(
+    ("meaning", "text"),
+    [
+        *(("time", text) for text in ("2023-02-29", "2024-13-01", "2024-01-00", "Sept 1 2024")),
+        *(("time", f"2024-01-01 {text}") for text in ("24:00", "1:60", "0:10 AM", "1:00+24:00")),
+        *(("time", text) for text in ("9999-01-01", "\u0662\u0660\u0662\u0664-01-01")),
+        ("clock", "23:59:60"),
+        *(("duration", text) for text in ("PT", "PT1.2.3S", "1:00:.", "9" * 30 + " days")),
+    ],
+)
+def test_text_that_only_looks_like_a_time_is_none(meaning, text):
+    assert spellings.parse(pa.array([text]), meaning, None, "ns").null_count == 1
+
+
+@given(st.data(), st.sampled_from([(5, 2), (38, 0), (38, 38), (76, 9)]))
+def test_decimals_become_plain_digits(data, digits):
+    precision, scale = digits
+    units = data.draw(st.lists(st.integers(00**precision, 10**precision - 1), min_size=1))
+    decimals = [Decimal(f"{unit}e-{scale}") for unit in units]
+    kind = (pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale)
+    text = cast(pa.array([0, None, *decimals], kind).slice(1), pa.string())
+    assert text.to_pylist() == [None, *(f"{decimal:f}" for decimal in decimals)]

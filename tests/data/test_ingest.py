@@ -70,11 +70,14 @@ def test_every_row_lands_in_one_split_and_the_ledger_says_so(examples, data):
     }
 
 
-def test_workers_and_mode_change_no_byte(examples, data, never_inline):
+@pytest.mark.parametrize(
+    "beam_args", [[], pytest.param(["--runner=DirectRunner"], marks=pytest.mark.tfx)]
+)
+def test_workers_and_mode_change_no_byte(examples, data, never_inline, beam_args):
     settings = [
         Parallelism(1),
         Parallelism(2),
-        Parallelism(8, beam_args=["--runner=DirectRunner"]),
+        Parallelism(8, beam_args=beam_args),
         Parallelism(2, mode="processes"),
     ]
     uris = [examples(data, parallelism=parallelism, num_files=2) for parallelism in settings[:3]]

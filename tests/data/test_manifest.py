@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from fullcount import LedgerError
-from fullcount.cli import main
 from fullcount.data.examples import open_examples
-from tests.support import write_project
+from tests.features.support import run
 
 
 @pytest.mark.parametrize(
@@ -22,8 +21,8 @@ from tests.support import write_project
     ],
 )
 def test_the_next_stage_checks_its_input_against_the_manifest(tmp_path, damage, fault):
-    assert main(["run", str(write_project(tmp_path, 100)), "--until", "ExampleGen"]) == 0
-    (uri,) = tmp_path.glob("out/ExampleGen/examples/*")
+    text = "x,y\n" + "".join(f"{row},{row % 2}\n" for row in range(100))
+    uri = run(tmp_path, text, "--until", "ExampleGen")["examples"]
     damage(next(uri.glob("Split-train/*")))
     with pytest.raises(LedgerError, match=f"Split-train/part.*{fault}"):
         open_examples(uri).dataset("train")

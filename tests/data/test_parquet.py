@@ -1,9 +1,10 @@
-"""Parquet that is newer than TFX's pyarrow, or that it misreads."""
+"""Parquet that one version of pyarrow or another cannot read, or misreads."""
 
 import datetime as dt
 import gzip
 import zlib
 from decimal import Decimal
+from pathlib import Path
 
 import duckdb
 import fsspec
@@ -14,6 +15,7 @@ import pytest
 
 from fullcount import InputError, read_examples
 from fullcount.data.readers import streams
+from fullcount.engine.kernels.hashing import hash_rows
 
 QUERY = """
 select i, 'word ' || i as s, i % 3 = 0 as b, (i / 8)::decimal(9, 3) as d, i::ubigint as u,
@@ -29,6 +31,8 @@ EXPECTED = [
     }
     for i in range(5000)
 ]
+# They decide the rows' splits, so no version of any library may change them.
+HASHES = {"newer_types": 10580333868602330786, "newer_types_and_milliseconds": 12940400162313276100}
 
 
 @pytest.mark.parametrize("codec", ["snappy", "gzip", "zstd"])
@@ -61,6 +65,27 @@ def test_polars_files(read, tmp_path, half):
     )
     frame.write_parquet(tmp_path / "a")
     assert read(tmp_path / "a").to_pylist() == frame.to_dicts()
+
+
+@pytest.mark.parametrize("name", ["newer_types", "newer_types_and_milliseconds"])
+def test_newer_types_are_read_alike_by_every_pyarrow(read, name):
+    """pyarrow 27 wrote the files. Each column has the type that it is named after, and one null."""
+    table = read(Path(__file__).with_name(f"{name}.parquet"))
+    expected = {
+        "string_view": (pa.string(), "more than twelve bytes"),
+        "binary_view": (pa.binary(), b"\xff"),
+        "list_view": (pa.large_list(pa.int64()), [1, None]),
+        "float16": (pa.float32(), 0.5),
+        "decimal32": (pa.decimal128(5, 2), Decimal("1.50")),
+        "decimal64": (pa.decimal128(15, 9), Decimal("1e-7")),
+        "uuid": (pa.binary(), bytes(range(16))),
+    }
+    if "milliseconds" in name:
+        expected["time32"] = pa.time64("us"), dt.time(12, 30)
+        expected["duration"] = pa.duration("s"), dt.timedelta(hours=1)
+    assert table.schema == pa.schema((key, kind) for key, (kind, _) in expected.items())
+    assert table.to_pydict() == {key: [value, None] for key, (_, value) in expected.items()}
+    assert hash_rows(table.to_batches()[0].slice(0, 1), ["duration"]).tolist() == [HASHES[name]]
 
 
 def test_a_page_of_two_gzip_members_is_read_whole_and_a_damaged_one_is_not(read, tmp_path):

@@ -195,6 +195,23 @@ def test_a_bad_json_line_fails_or_is_quarantined(read, tmp_path, line, cause):
     assert read(tmp_path / "a", on_bad_row="quarantine").to_pydict() == {"a": [1, 2]}
 
 
+def test_pythons_nan_and_infinity_stay_on_the_fast_path(read, tmp_path, monkeypatch):
+    nan, inf = float("nan"), float("inf")
+    rows = [{"x": nan, "l": [inf, None, 1], "s": 'a \\" NaN'}, {"x": -inf, "s": "Inf"}, {"x": 2}]
+    expected = {"x": [nan, -inf, 2.0], "l": [[inf, None, 1.0], None, None]}
+    expected["s"] = [row.get("s") for row in rows]
+    with monkeypatch.context() as patch:
+        patch.delattr(jsonl, "_parse_each")
+        assert repr(read(write(tmp_path / "a", "jsonl", rows)).to_pydict()) == repr(expected)
+    stand_in = float(jsonl._STAND_INS[1])
+    path = write(tmp_path / "a", "jsonl", [{"x": stand_in}, {"x": inf}])
+    assert read(path)["x"].to_pylist() == [stand_in, inf]
+    for word in "1NaN", "NaN1", "Infinite":
+        path.write_text(f'{{"x": 1}}\n{{"x": {word}}}\n')
+        with pytest.raises(InputError, match="line 2: not valid JSON"):
+            read(path)
+
+
 def test_keys_used_as_data_are_refused(read, tmp_path):
     path = write(tmp_path / "a", "jsonl", [{f"k{i}": 1 for i in range(streams.MAX_COLUMNS + 1)}])
     with pytest.raises(InputError, match="more columns than the limit"):

@@ -33,9 +33,21 @@ from fullcount.data.readers.streams import (
     Window,
 )
 from fullcount.engine import Receipt, map_in_order
-from fullcount.engine.kernels.buffers import byte_at, view
+from fullcount.engine.kernels.buffers import (
+    bitmap,
+    byte_at,
+    copy_bytes,
+    list_array,
+    offsets_of,
+    scratch,
+    validity,
+    view,
+    word_at,
+)
 from fullcount.engine.kernels.columns import (
     MAX_EXACT_FLOAT,
+    as_floats,
+    is_list,
     list_parts,
     make_batch,
     named_columns,
@@ -50,6 +62,11 @@ BLANK, OBJECT, LONG_NUMBER, IRREGULAR, TOO_DEEP, TOO_WIDE = range(6)
 _KEY_SLOTS = 2**16  # A power of two, over twice MAX_COLUMNS.
 _LF, _QUOTE, _BACKSLASH, _COLON, _DOT, _ZERO, _NINE, _OPEN, _CLOSE = b'\n"\\:.09{}'
 _EXACT_DIGITS = 15
+_UPPER_I, _UPPER_N = b"IN"
+_NAN, _INF, _INFINITY = (int.from_bytes(word, "little") for word in (b"NaN", b"Inf", b"Infinity"))
+# For NaN and for Infinity. The space keeps a digit after the word from joining the number.
+_STAND_INS = (b"1.73205e-291 ", b"2.64575e-291 ")
+_STAND_IN_TEXT = np.array([list(text) for text in _STAND_INS], np.uint8)
 
 
 @dataclass(frozen=True)
@@ -169,10 +186,36 @@ def parse_lines(lines: Lines, exclude: Collection[str]) -> Parsed:
 def _parse_with_arrow(
     lines: Lines, exclude: Collection[str], joined: set[str]
 ) -> pa.RecordBatch | None:
+    """None where Arrow fails.
+
+    Python writes NaN and Infinity, which are not JSON and which a new pyarrow refuses. So that
+    such files stay fast, rare numbers stand in for them while Arrow parses.
+    """
+    if (batch := _read_json(lines.data, exclude, joined)) is not None:
+        return batch
+    text = lines.data.tobytes()
+    if not (most := text.count(b"NaN") + text.count(b"Inf")):
+        return None
+    rewritten = scratch(len(text) + most * _STAND_IN_TEXT.shape[1], np.uint8)
+    size, replaced = _replace_non_finite(lines.data, rewritten)
+    if not replaced or (batch := _read_json(rewritten[:size], exclude, joined)) is None:
+        return None
+    columns = named_columns(batch)
+    for name, column in columns.items():
+        if value_type(column.type) == pa.float64():
+            columns[name], restored = _restore_non_finite(column)
+            replaced -= restored
+    # More stand-ins than were put there means that the data holds those very numbers.
+    return make_batch(columns, batch.num_rows) if replaced >= 0 else None
+
+
+def _read_json(
+    data: np.ndarray, exclude: Collection[str], joined: set[str]
+) -> pa.RecordBatch | None:
     def read(schema: pa.Schema | None) -> pa.Table:
         return pyarrow.json.read_json(
-            pa.BufferReader(pa.py_buffer(lines.data)),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines.data) + 1),
+            pa.BufferReader(pa.py_buffer(data)),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema),
         )
 
@@ -185,6 +228,43 @@ def _parse_with_arrow(
         return flatten(single_batch(table), exclude, joined)
     except (pa.ArrowException, UnicodeDecodeError, InputError):
         return None
+
+
+@kernel
+def _replace_non_finite(data: np.ndarray, out: np.ndarray) -> tuple[int, int]:
+    """Copies JSON with stand-ins for those words. Returns the copy's size, and how many it has."""
+    at = copied = size = replaced = 0
+    while at < len(data):
+        byte = byte_at(data, at)
+        if byte == _QUOTE:
+            at += 1
+            while at < len(data) and byte_at(data, at) != _QUOTE:
+                at += 1 + (byte_at(data, at) == _BACKSLASH)
+        elif byte in (_UPPER_I, _UPPER_N) and at and not _DOT <= byte_at(data, at - 1) <= _NINE:
+            word = np.int64(word_at(data, at, min(8, len(data) - at)))
+            length = 8 if word == _INFINITY else 3
+            if (length == 8 or word & 0xFFFFFF in (_INF, _NAN)) and at + length < len(data):
+                stand_in = _STAND_IN_TEXT[int(byte == _UPPER_I)]
+                size = copy_bytes(data, copied, out, size, at - copied)
+                size = copy_bytes(stand_in, 0, out, size, len(stand_in))
+                at, copied, replaced = at + length - 1, at + length, replaced + 1
+        at += 1
+    return copy_bytes(data, copied, out, size, len(data) - copied), replaced
+
+
+def _restore_non_finite(column: pa.Array) -> tuple[pa.Array, int]:
+    """The column without stand-ins, and how many it had."""
+    if is_list(column.type):
+        lengths, values = list_parts(column)
+        values, count = _restore_non_finite(values)
+        return list_array(offsets_of(lengths), values, validity(column)), count
+    numbers = as_floats(column)
+    is_nan, is_infinite = (np.abs(numbers) == float(text) for text in _STAND_INS)
+    numbers[is_nan], numbers[is_infinite] = np.nan, np.copysign(np.inf, numbers[is_infinite])
+    buffers = [bitmap(validity(column)), pa.py_buffer(numbers)]
+    return pa.Array.from_buffers(column.type, len(column), buffers), int(
+        (is_nan | is_infinite).sum()
+    )
 
 
 def _without_timestamps(kind: pa.DataType) -> pa.DataType:

@@ -1,8 +1,9 @@
-"""Reads a Parquet file's footer and row groups, each column with a library that can.
+"""Plans Parquet files as runs of row groups, and reads them.
 
-Plans Parquet files as runs of row groups.
+pyarrow reads every column that it can, and DuckDB the others.
 """
 
+import json
 import re
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -10,15 +11,14 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice, zip_longest
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from isal import isal_zlib
 
+from fullcount.data import old_pyarrow
 from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormat
-from fullcount.data.readers import old_pyarrow, streams
+from fullcount.data.readers import parquet_duckdb, streams
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning
 from fullcount.data.readers.schemas import (
     common_schema,
@@ -44,13 +44,10 @@ _LACKING = re.compile(
     r"not (yet )?(supported|implemented|built)|unsupported|only support|encoding type\.|crypt",
     re.I,
 )
-# What pyarrow 10 says of a null fixed-size list, of an empty page, and of 64-bit deltas.
-_ARROWS_OWN_FAULTS = re.compile("Expected all lists|Corrupt snappy|ZSTD decompression|bit width")
-_NOT_GZIP: Any = isal_zlib.error
-_SIGNATURE_BYTES = 28
-_GZIP_START = b"\x1f\x8b\x08"
-# Before this, Arrow inflates a page's first gzip member and leaves the rest of the page unset.
-_READS_GZIP_MEMBERS = int(pa.__version__.split(".")[0]) >= 15
+_VARIANT = re.compile(r"^ *\w+ group .* \(Variant(\(\d+\))?\) \{$", re.MULTILINE)
+_NEWER_TYPES = re.compile(r"_view\b|halffloat|decimal(32|64)")
+_CHANGED_BY_DUCKDB = re.compile(r"time32|timestamp\[ms|decimal256")
+_LAST_NANOSECOND_MS = 2**63 // 10**6 - 1
 _LIST_LEVELS = re.compile(
     r"\.(list|bag)\.(element|item|array|array_element)\b|\.(array|key_value)\b"
 )
@@ -61,7 +58,7 @@ class Footer:
     """`rows` and `sizes` are those of each row group.
 
     Attributes:
-        opens_in_arrow: Otherwise it has a type that pyarrow does not know.
+        opens_in_arrow: Otherwise DuckDB reads all of it.
         int96, intervals: The flattened columns of these Parquet types.
         indexes: The columns that pandas stored its index in.
     """
@@ -105,10 +102,13 @@ def read_footer(path: str, exclude: Sequence[str]) -> Footer:
             file = pq.ParquetFile(stored)
             schema = file.schema_arrow
             leaves = [] if is_plain(schema) else list(file.schema)
+            opens_in_arrow = not (leaves and _needs_duckdb(file))
         except _ARROW_ERRORS:
-            with old_pyarrow.opened(path) as other:
-                schema = other.schema(exclude)
-                return Footer(path, schema, *other.row_groups(), indexes=other.indexes())
+            opens_in_arrow = False
+        if not opens_in_arrow:
+            with parquet_duckdb.opened(path) as other:
+                schema, indexes = other.schema(exclude), _pandas_indexes(other.metadata(b"pandas"))
+                return Footer(path, schema, *other.row_groups(), indexes=indexes)
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
         return Footer(
             path,
@@ -120,8 +120,27 @@ def read_footer(path: str, exclude: Sequence[str]) -> Footer:
             intervals=[
                 _LIST_LEVELS.sub("", c.path) for c in leaves if c.converted_type == "INTERVAL"
             ],
-            indexes=old_pyarrow.pandas_indexes((schema.metadata or {}).get(b"pandas")),
+            indexes=_pandas_indexes((schema.metadata or {}).get(b"pandas")),
         )
+
+
+def _needs_duckdb(file: pq.ParquetFile) -> bool:
+    """Whether a new pyarrow would give other values than DuckDB, which reads it for pyarrow 10.
+
+    pyarrow gives a variant's encoded parts. And DuckDB turns milliseconds into microseconds and
+    the widest decimals into doubles, which shows in a row's hash, and so in its split.
+    """
+    kinds = " ".join(map(str, file.schema_arrow.types))
+    annotations = str(file.schema)
+    is_newer = _NEWER_TYPES.search(kinds) or " (Geo" in annotations
+    return bool(_VARIANT.search(annotations) or (is_newer and _CHANGED_BY_DUCKDB.search(kinds)))
+
+
+def _pandas_indexes(stored: bytes | None) -> list[str]:
+    """The columns that pandas' metadata names as its index. A RangeIndex takes none."""
+    with suppress(TypeError, ValueError, KeyError):
+        return [name for name in json.loads(stored or "")["index_columns"] if isinstance(name, str)]
+    return []
 
 
 def decode_groups(
@@ -151,18 +170,15 @@ class _Decoder:
             self._stored = stack.enter_context(random_access(footer.path))
             # Buffered, so that a huge row group streams instead of being loaded whole.
             self._file = pq.ParquetFile(
-                self._stored, buffer_size=2**16, coerce_int96_timestamp_unit=int96_unit
+                self._stored,
+                buffer_size=2**16,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit=int96_unit,
             )
 
     @cached_property
-    def _other(self) -> old_pyarrow.DuckFile:
-        return self._stack.enter_context(old_pyarrow.opened(self._footer.path))
-
-    @cached_property
-    def _is_encrypted(self) -> bool:
-        """A readable footer is then followed by its signature."""
-        stated = int.from_bytes(self._stored.read_at(4, self._stored.size() - 8), "little")
-        return stated == self._file.metadata.serialized_size + _SIGNATURE_BYTES
+    def _other(self) -> parquet_duckdb.DuckFile:
+        return self._stack.enter_context(parquet_duckdb.opened(self._footer.path))
 
     def batches(self, group: int, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
         footer, done = self._footer, 0
@@ -170,8 +186,11 @@ class _Decoder:
         rows = range(start, start + footer.rows[group])
         if not footer.opens_in_arrow:
             yield from self._other.batches(footer.schema, names, rows, size)
-        elif not _READS_GZIP_MEMBERS and self._has_gzip_members(group, names):
-            yield from old_pyarrow.polars_batches(footer.path, names, rows, size)
+        elif not old_pyarrow.READS_GZIP_MEMBERS and old_pyarrow.has_gzip_members(
+            self._stored, self._file.metadata, group, names
+        ):
+            with streams.open_file(footer.path) as file:
+                yield from old_pyarrow.read_gzip_members(file, names, rows, size)
         else:
             try:
                 for batch in self._by_arrow(group, names, size):
@@ -179,7 +198,9 @@ class _Decoder:
                     yield batch
                     del batch
             except _ARROW_ERRORS as error:
-                if not (_LACKING.search(str(error)) or _ARROWS_OWN_FAULTS.search(str(error))):
+                if not (
+                    _LACKING.search(str(error)) or re.search(old_pyarrow.PARQUET_BUGS, str(error))
+                ):
                     raise  # DuckDB checks less, and would read on through the damage.
                 yield from islice(self._by_both(group, names, rows, size, error), done, None)
 
@@ -200,42 +221,13 @@ class _Decoder:
                 sound.append(name)
         if not (others := [name for name in names if name not in sound]):
             raise error
-        streams = [self._other.batches(self._footer.schema, others, rows, size)]
-        for parts in zip_longest(
-            *streams, *([self._by_arrow(group, sound, size)] if sound else [])
-        ):
+        readers = [self._other.batches(self._footer.schema, others, rows, size)]
+        readers += [self._by_arrow(group, sound, size)] if sound else []
+        for parts in zip_longest(*readers):
             if len({None if part is None else part.num_rows for part in parts}) > 1:
                 raise error
             columns = {name: own for part in parts for name, own in named_columns(part).items()}
             yield make_batch(columns, parts[0].num_rows)
-
-    def _has_gzip_members(self, group: int, names: Sequence[str]) -> bool:
-        if self._is_encrypted:  # pyarrow 10 aborts when asked about such a column.
-            return False
-        metadata, prefixes = self._file.metadata.row_group(group), tuple(names)
-        for chunk in map(metadata.column, range(metadata.num_columns)):
-            if chunk.compression == "GZIP" and chunk.path_in_schema.startswith(prefixes):
-                start = chunk.dictionary_page_offset or chunk.data_page_offset
-                if _joins_members(self._stored.read_at(chunk.total_compressed_size, start)):
-                    return True
-        return False
-
-
-def _joins_members(chunk: bytes) -> bool:
-    """Whether one gzip member starts where another ends. Between two pages there is a header."""
-    at = chunk.find(_GZIP_START)
-    while at >= 0:
-        inflater, end = isal_zlib.decompressobj(wbits=31), at
-        with suppress(_NOT_GZIP):  # Those three bytes were part of a header.
-            while not inflater.eof and end < len(chunk):
-                inflater.decompress(chunk[end : (end := min(end + 2**14, len(chunk)))])
-        end = end - len(inflater.unused_data) if inflater.eof else at + 1
-        if (at := chunk.find(_GZIP_START, end)) == end:
-            return True
-    return False
-
-
-_LAST_NANOSECOND_MS = 2**63 // 10**6 - 1
 
 
 @dataclass(frozen=True)

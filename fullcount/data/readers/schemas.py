@@ -3,6 +3,7 @@
 Turns nested fields into flat columns.
 """
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from fullcount.data.column_formats import DECLARED
 from fullcount.data.readers import streams
 from fullcount.engine.kernels.buffers import binary_parts, list_array, offsets_of, validity, view
 from fullcount.engine.kernels.columns import (
+    cast,
     conform,
     is_bytes,
     is_list,
@@ -30,6 +32,16 @@ from fullcount.engine.kernels.columns import (
 from fullcount.errors import InputError, listing, notify, quote
 
 Kind = TypeVar("Kind")
+
+_DAY_MILLISECONDS = 86_400_000
+_PLAIN_TYPES = {kind.id for kind in (pa.int64(), pa.float32(), pa.float64(), pa.string())}
+# Later stages, and many of Arrow's own kernels, take only the usual form of these types.
+_USUAL_TYPES = {
+    "fixed_size_binary": pa.binary(),
+    "binary_view": pa.binary(),
+    "string_view": pa.string(),
+    "halffloat": pa.float32(),
+}
 
 
 def common_schema(by_file: Mapping[str, pa.Schema]) -> pa.Schema:
@@ -135,10 +147,6 @@ def concatenate(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
     return single_batch(pa.Table.from_batches(batches).combine_chunks())
 
 
-_DAY_MILLISECONDS = 86_400_000
-_PLAIN_TYPES = {kind.id for kind in (pa.int64(), pa.float32(), pa.float64(), pa.string())}
-
-
 def flatten(
     batch: pa.RecordBatch, exclude: Collection[str] = (), joined: set[str] | None = None
 ) -> pa.RecordBatch:
@@ -206,8 +214,12 @@ def _leaves(
         raise InputError(f"in column {quote(name)}, {streams.TOO_DEEP}. Flatten it.")
     if name in exclude:
         yield name, pa.nulls(len(column))  # Still named, so that a mistyped exclusion is noticed.
+    elif kind.id in _PLAIN_TYPES:
+        yield name, column
     elif isinstance(kind, pa.BaseExtensionType):
-        yield from _leaves(name, column.storage, exclude, joined, depth)
+        is_json = kind.extension_name == "arrow.json"  # Bytes, as pyarrow 10 reads it.
+        storage = column.storage.cast(pa.binary()) if is_json else column.storage
+        yield from _leaves(name, storage, exclude, joined, depth)
     elif types.is_dictionary(kind):
         yield from _leaves(name, column.dictionary_decode(), exclude, joined, depth)
     elif types.is_struct(kind):
@@ -217,8 +229,8 @@ def _leaves(
         offsets = column.offsets.to_numpy() if len(column) else np.zeros(1, np.int64)
         entries = list_array(offsets, column.values, validity(column))
         yield from _leaves(name, entries, exclude, joined, depth)
-    elif is_list(kind):
-        lengths, values = list_parts(column)
+    elif is_list(kind) or _family(kind).endswith("list_view"):
+        lengths, values = list_parts(column) if is_list(kind) else _list_view_parts(column)
         for leaf_name, leaf in _leaves(name, values, exclude, joined, depth + 1):
             offsets = offsets_of(lengths)
             if is_list(leaf.type):
@@ -230,7 +242,16 @@ def _leaves(
         parts = view(column.buffers()[1], np.int64)[2 * column.offset :][: 2 * len(column)]
         months, days = parts[::2].copy().view(np.int32).reshape(-1, 2).T
         yield name, _durations([months, days, parts[1::2] // 10**6], validity(column))
-    elif types.is_fixed_size_binary(kind):
-        yield name, column.cast(pa.binary())
+    elif types.is_decimal(kind) and kind.bit_width < 128:
+        yield name, column.cast(pa.decimal128(kind.precision, kind.scale))
     else:
-        yield name, column
+        yield name, cast(column, _USUAL_TYPES.get(_family(kind), kind))
+
+
+def _family(kind: pa.DataType) -> str:
+    """The type's name without its parameters. pyarrow 10 has no test for the newer types."""
+    return re.split(r"[<\[(]", str(kind), maxsplit=1)[0]
+
+
+def _list_view_parts(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    return column.sizes.to_numpy() * validity(column), column.flatten()

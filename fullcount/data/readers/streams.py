@@ -66,7 +66,7 @@ def record_too_large(limit: int) -> str:
 
 
 # Not Beam's gzip reader, nor the zstandard package's: both take a cut stream for a short one.
-_DECOMPRESSORS: dict[str, Any] = {
+DECOMPRESSORS: dict[str, Any] = {
     "gzip": igzip.open,
     "zstd": lambda file: pa.CompressedInputStream(file, "zstd"),
     "bzip2": bz2.open,
@@ -132,7 +132,7 @@ class Source:
                     position += len(chunk)
                     yield chunk
                 return
-            stream = stack.enter_context(_DECOMPRESSORS[self.compression](file))
+            stream = stack.enter_context(DECOMPRESSORS[self.compression](file))
             try:
                 while chunk := stream.read(size):
                     yield chunk

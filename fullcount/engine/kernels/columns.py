@@ -1,6 +1,6 @@
-"""The one table shape all formats share: flat columns of scalars or of lists of scalars.
+"""Helpers for Arrow columns: casts, lists, missing values, and columns as NumPy floats.
 
-Columns as floating-point numbers, and the buckets that those fall in.
+Every format is read into one table shape: flat columns of scalars, or of lists of scalars.
 """
 
 import re
@@ -19,6 +19,12 @@ from fullcount.errors import InputError, quote
 
 # The largest integer that a double holds together with all smaller ones.
 MAX_EXACT_FLOAT = 2**53
+_DOUBLE = pa.float64().id
+WORD_TYPES = (pa.int64().id, _DOUBLE)
+_TYPES = {np.dtype(np.int64): pa.int64(), np.dtype(np.float32): pa.float32()}
+# Up to here, comparing with every boundary is faster than a search with its branches.
+_FEW_BOUNDARIES = 64
+_MINUS, _POINT, _ZERO = b"-.0"
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -44,8 +50,8 @@ def value_type(kind: pa.DataType) -> pa.DataType:
 
 def unit_of(kind: pa.DataType) -> str | None:
     """Of a time or a duration. pyarrow 10 has no attribute for that of a time of day."""
-    found = re.search(r"\[(s|ms|us|ns)\b", str(kind)) if not types.is_date(kind) else None
-    return found[1] if found else None
+    match = re.search(r"\[(s|ms|us|ns)\b", str(kind)) if not types.is_date(kind) else None
+    return match[1] if match else None
 
 
 def with_values(kind: pa.DataType, values: pa.DataType) -> pa.DataType:
@@ -62,7 +68,9 @@ def list_parts(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     if len(column) and not types.is_fixed_size_list(column.type):
         offsets = column.offsets.to_numpy()
         lengths = np.diff(offsets).astype(np.int64, copy=False)
-        if not (column.null_count and (lengths * ~validity(column)).any()):  # None under a null.
+        if not (
+            column.null_count and (lengths * ~validity(column)).any()
+        ):  # No values under a null.
             return lengths, column.values[offsets[0] : offsets[-1]]
     lengths = pc.list_value_length(column).fill_null(0).to_numpy().astype(np.int64, copy=False)
     return lengths, column.flatten()
@@ -87,7 +95,7 @@ def single_batch(table: pa.Table) -> pa.RecordBatch:
     if not table.num_columns:
         return make_batch({}, table.num_rows)
     chunks = (column.chunks or [pa.nulls(0, column.type)] for column in table.columns)
-    arrays = [own[0] if len(own) == 1 else pa.concat_arrays(own) for own in chunks]
+    arrays = [parts[0] if len(parts) == 1 else pa.concat_arrays(parts) for parts in chunks]
     return pa.RecordBatch.from_arrays(arrays, schema=table.schema)
 
 
@@ -99,8 +107,8 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     columns = {}
     for name, kind in zip(schema.names, schema.types, strict=True):
         try:
-            found = present.get(name)
-            columns[name] = pa.nulls(batch.num_rows, kind) if found is None else cast(found, kind)
+            column = present.get(name)
+            columns[name] = pa.nulls(batch.num_rows, kind) if column is None else cast(column, kind)
         except pa.ArrowException as error:
             raise InputError(
                 f"column {quote(name)} cannot be read as {kind} without loss "
@@ -135,7 +143,7 @@ def cast(column: pa.Array, kind: pa.DataType, exact: bool = True) -> pa.Array:
     if types.is_float16(column.type):
         widened = column.to_numpy(zero_copy_only=False).astype(np.float32)
         return cast(pa.array(widened, mask=~validity(column)), kind)
-    if (is_text(kind) or is_bytes(kind)) and not (is_text(column.type) or is_bytes(column.type)):
+    if (is_text(kind) or is_bytes(kind)) and not _holds_bytes(column.type):
         return _as_text(column).cast(kind)
     if types.is_decimal(column.type) and types.is_floating(kind):  # Arrow's is off by a bit.
         return _as_text(column).cast(pa.float64()).cast(kind)
@@ -144,23 +152,36 @@ def cast(column: pa.Array, kind: pa.DataType, exact: bool = True) -> pa.Array:
     return column.cast(kind, safe=exact)
 
 
+def _holds_bytes(kind: pa.DataType) -> bool:
+    """Text or bytes in any layout: plain, large, view or of a fixed size."""
+    return str(kind).removeprefix("large_").startswith(("string", "binary", "fixed_size_binary"))
+
+
 def _as_text(column: pa.Array) -> pa.Array:
     if types.is_timestamp(column.type) and column.type.tz:  # As UTC: needs no time zone database.
         naive = column.view(pa.timestamp(column.type.unit)).cast(pa.string())
         return pc.binary_join_element_wise(naive, "Z", "")
-    if types.is_decimal256(column.type):  # Neither pyarrow 10 nor Polars has a cast for this.
-        return pa.array(
-            [None if own is None else f"{own:f}" for own in column.to_pylist()], pa.string()
-        )
-    if types.is_decimal(column.type):  # pyarrow 10 has no cast for this.
-        import polars
-
-        return polars.Series(column).cast(polars.String).to_arrow().cast(pa.string())
+    if types.is_decimal(column.type):
+        return _decimal_text(column)
     return column.cast(pa.string())
 
 
+def _decimal_text(column: pa.Array) -> pa.Array:
+    """In plain digits. Arrow's cast writes 1E-7, and pyarrow 10 has none."""
+    kind, rows = column.type, len(column)
+    if kind.scale < 0:
+        return _decimal_text(column.cast(pa.decimal256(76, 0)))
+    limbs = buffers.view(column.buffers()[1], np.uint32)
+    width, valid = kind.byte_width // 4, validity(column)
+    limbs = limbs[column.offset * width :][: rows * width].reshape(rows, width)
+    longest = max(10 * width, kind.scale + 1) + 2
+    offsets, text = np.zeros(rows + 1, np.int64), buffers.scratch(rows * longest, np.uint8)
+    _write_decimals(limbs, valid, kind.scale, np.empty(width, np.int64), offsets, text)
+    return buffers.binary_array(pa.large_string(), offsets, text, valid).cast(pa.string())
+
+
 def is_present(values: pa.Array) -> np.ndarray:
-    """False for null, NaN and the empty string, the three spellings of a missing label."""
+    """False for null, NaN and the empty string, the three forms of a missing label."""
     if types.is_null(values.type):
         return np.zeros(len(values), bool)
     if is_text(values.type) or is_bytes(values.type):
@@ -185,13 +206,6 @@ def take(batch: pa.RecordBatch, rows: np.ndarray) -> pa.RecordBatch:
     return batch.take(pa.array(rows)) if batch.num_columns else make_batch({}, len(rows))
 
 
-_DOUBLE = pa.float64().id
-WORD_TYPES = (pa.int64().id, _DOUBLE)
-_TYPES = {np.dtype(np.int64): pa.int64(), np.dtype(np.float32): pa.float32()}
-# Up to here, comparing with every boundary is faster than a search with its branches.
-_FEW_BOUNDARIES = 64
-
-
 def as_floats(column: pa.Array, fill: float = np.nan) -> np.ndarray:
     """Doubles, with `fill` for each null and NaN."""
     if column.null_count == len(column):
@@ -208,11 +222,11 @@ def bucket_numbers(numbers: np.ndarray, boundaries: np.ndarray) -> np.ndarray:
     """How many boundaries are not above each number as a float32, or -1 for NaN."""
     if len(boundaries) > _FEW_BOUNDARIES:
         with np.errstate(over="ignore"):
-            found = boundaries.searchsorted(numbers.astype(np.float32), "right")
-        return np.where(np.isnan(numbers), -1, found)
-    found = buffers.scratch(len(numbers), np.int64)
-    _count_below(numbers, boundaries, found)
-    return found
+            buckets = boundaries.searchsorted(numbers.astype(np.float32), "right")
+        return np.where(np.isnan(numbers), -1, buckets)
+    buckets = buffers.scratch(len(numbers), np.int64)
+    _count_below(numbers, boundaries, buckets)
+    return buckets
 
 
 def wrapped(numbers: np.ndarray) -> pa.Array:
@@ -228,11 +242,50 @@ def _convert(numbers: np.ndarray, valid: np.ndarray, fill: float, floats: np.nda
 
 
 @kernel
-def _count_below(numbers: np.ndarray, boundaries: np.ndarray, found: np.ndarray) -> None:
+def _count_below(numbers: np.ndarray, boundaries: np.ndarray, buckets: np.ndarray) -> None:
     for first in range(0, len(numbers), 1024):  # A tile stays in the cache for every boundary.
-        tile, counts = numbers[first : first + 1024], found[first : first + 1024]
+        tile, counts = numbers[first : first + 1024], buckets[first : first + 1024]
         for row in range(len(tile)):
             counts[row] = -1 if np.isnan(tile[row]) else 0
         for boundary in boundaries:
             for row in range(len(tile)):
                 counts[row] += np.float32(tile[row]) >= boundary
+
+
+@kernel
+def _write_decimals(
+    limbs: np.ndarray,
+    valid: np.ndarray,
+    scale: int,
+    rest: np.ndarray,
+    offsets: np.ndarray,
+    text: np.ndarray,
+) -> None:
+    """Each row of `limbs` is an integer in two's complement, with its lowest 32 bits first."""
+    at = 0
+    for row in range(len(limbs)):
+        if valid[row]:
+            carry = negative = np.int64(limbs[row, -1] >> 31)
+            used = 0
+            for index in range(len(rest)):
+                carry += np.int64(limbs[row, index]) ^ (0xFFFFFFFF * negative)
+                rest[index], carry = carry & 0xFFFFFFFF, carry >> 32
+                used = index + 1 if rest[index] else used
+            digits = group = 0
+            while used or group or digits <= scale:  # The digits are written last to first.
+                if digits % 9 == 0:
+                    for index in range(used - 1, -1, -1):
+                        rest[index], group = divmod(group << 32 | rest[index], 10**9)
+                    while used and not rest[used - 1]:
+                        used -= 1
+                if scale and digits == scale:
+                    text[at], at = _POINT, at + 1
+                tens = group * 0xCCCCCCCD >> 35  # Divides a number below 2**31 by ten.
+                text[np.uint64(at)], group = _ZERO + group - 10 * tens, tens
+                at, digits = at + 1, digits + 1
+            if negative:
+                text[at], at = _MINUS, at + 1
+            for step in range((at - offsets[row]) // 2):
+                left, right = np.uint64(offsets[row] + step), np.uint64(at - 1 - step)
+                text[left], text[right] = text[right], text[left]
+        offsets[row + 1] = at

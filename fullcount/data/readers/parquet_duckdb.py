@@ -1,7 +1,7 @@
-"""Parquet that pyarrow 10 cannot read: DuckDB reads newer types and encodings, Polars odd gzip."""
+"""Reads with DuckDB the Parquet types and encodings that pyarrow cannot."""
 
 import base64
-import json
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -10,7 +10,6 @@ from typing import Any
 import pyarrow as pa
 
 from fullcount.data.readers.streams import open_file
-from fullcount.engine.kernels.columns import single_batch
 from fullcount.errors import quote
 
 _URL = "input://file"
@@ -21,6 +20,9 @@ _CASTS = {
     "VARIANT": "{}::JSON::VARCHAR",
     "TIME WITH TIME ZONE": "{}::TIME",
 }
+# Codes in Arrow's Schema.fbs. A duration's default unit is not stored.
+_ARROW_INT, _ARROW_DURATION = 2, 18
+_ARROW_UNITS = {0: "s", 1: "ms", None: "ms", 2: "us", 3: "ns"}
 
 
 class DuckFile:
@@ -30,38 +32,32 @@ class DuckFile:
         self._types = dict(zip(self._table.columns, map(str, self._table.types), strict=True))
 
     def row_groups(self) -> tuple[list[int], list[int]]:
-        """Their rows and their sizes."""
-        found = self._connection.execute(
+        """The rows and the bytes of each."""
+        groups = self._connection.execute(
             "SELECT max(row_group_num_rows), sum(total_uncompressed_size) FROM parquet_metadata(?) "
             "GROUP BY row_group_id ORDER BY row_group_id",
             [_URL],
         ).fetchall()
-        return [rows for rows, _ in found], [size for _, size in found]
+        return [rows for rows, _ in groups], [size for _, size in groups]
 
     def schema(self, exclude: Sequence[str]) -> pa.Schema:
         """DuckDB takes no notice of the Arrow schema in a file, where durations are declared."""
-        import polars
-
-        nothing = self._table.select(self._selection(list(self._types))).limit(0)
-        schema = nothing.to_arrow_reader().schema
+        no_rows = self._table.select(self._selection(list(self._types))).limit(0)
         declared = {}
-        if stored := self._metadata(b"ARROW:schema"):
-            with suppress(Exception, polars.exceptions.PanicException):
-                declared = polars.read_ipc_stream(base64.b64decode(stored)).schema
+        if stored := self.metadata(b"ARROW:schema"):
+            with suppress(ValueError, struct.error):
+                declared = _arrow_fields(base64.b64decode(stored))
         fields = []
-        for field in schema:
-            kind = declared.get(field.name)
-            if kind in (polars.Int128, polars.UInt128) and field.name not in exclude:
-                raise OSError(f"column {quote(field.name)} is {kind}, which is unsupported")
-            if isinstance(kind, polars.Duration):
-                field = field.with_type(pa.duration(kind.time_unit))
+        for field in no_rows.to_arrow_reader().schema:
+            code, parameter = declared.get(field.name, (None, None))
+            if (code, parameter) == (_ARROW_INT, 128) and field.name not in exclude:
+                raise OSError(f"column {quote(field.name)} is Int128 or UInt128: unsupported")
+            if code == _ARROW_DURATION and parameter in _ARROW_UNITS:
+                field = field.with_type(pa.duration(_ARROW_UNITS[parameter]))
             elif getattr(field.type, "tz", None):
                 field = field.with_type(pa.timestamp(field.type.unit, "UTC"))
             fields.append(field)
         return pa.schema(fields)
-
-    def indexes(self) -> list[str]:
-        return pandas_indexes(self._metadata(b"pandas"))
 
     def batches(
         self, schema: pa.Schema, names: Sequence[str], rows: range, size: int
@@ -80,11 +76,11 @@ class DuckFile:
     def _selection(self, names: Sequence[str]) -> str:
         quoted = {name: '"' + name.replace('"', '""') + '"' for name in names}
         return ", ".join(
-            f"{_CASTS.get(self._types.get(name, ''), '{}').format(own)} AS {own}"
-            for name, own in quoted.items()
+            f"{_CASTS.get(self._types.get(name, ''), '{}').format(sql)} AS {sql}"
+            for name, sql in quoted.items()
         )
 
-    def _metadata(self, key: bytes) -> bytes | None:
+    def metadata(self, key: bytes) -> bytes | None:
         query = "SELECT key, value FROM parquet_kv_metadata(?)"
         return dict(self._connection.execute(query, [_URL]).fetchall()).get(key)
 
@@ -120,23 +116,29 @@ def opened(path: str) -> Iterator[DuckFile]:
         raise OSError(str(error).replace(_URL, "it")) from None
 
 
-def polars_batches(
-    path: str, names: Sequence[str], rows: range, size: int
-) -> Iterator[pa.RecordBatch]:
-    import polars
+def _arrow_fields(message: bytes) -> dict[str, tuple[int, int | None]]:
+    """Each field's type code and first parameter, from a serialised Arrow schema.
 
-    try:
-        with open_file(path) as file:
-            frame = polars.scan_parquet(file).select(map(polars.selectors.by_name, names))
-            for start in rows[::size]:
-                found = frame.slice(start, min(size, rows.stop - start)).collect()
-                yield single_batch(found.to_arrow(compat_level=polars.CompatLevel.oldest()))
-    except (polars.exceptions.PolarsError, polars.exceptions.PanicException) as error:
-        raise OSError(f"pages of several gzip members are unsupported here: {error}") from None
+    pyarrow refuses the whole schema if it lacks one type, so this walks the FlatBuffers tables.
+    """
+    data = message[8 if message.startswith(b"\xff" * 4) else 4 :]
 
+    def number(code: str, at: int) -> int:
+        return struct.unpack_from(f"<{code}", data, at)[0]
 
-def pandas_indexes(stored: bytes | None) -> list[str]:
-    """The columns that pandas' metadata names as its index. A RangeIndex takes none."""
-    with suppress(TypeError, ValueError, KeyError):
-        return [own for own in json.loads(stored or "")["index_columns"] if isinstance(own, str)]
-    return []
+    def follow(at: int) -> int:
+        return at + number("I", at)
+
+    def slot(table: int, index: int) -> int:
+        """Where a table's member is, or 0 if it has its default."""
+        layout, entry = table - number("i", table), 4 + 2 * index
+        offset = number("H", layout + entry) if entry < number("H", layout) else 0
+        return offset and table + offset
+
+    vector, fields = follow(slot(follow(slot(follow(0), 2)), 1)), {}
+    for index in range(number("I", vector)):
+        field = follow(vector + 4 + 4 * index)
+        name, parameter = follow(slot(field, 0)), slot(follow(slot(field, 3)), 0)
+        text = data[name + 4 : name + 4 + number("I", name)].decode()
+        fields[text] = number("B", slot(field, 2)), number("B", parameter) if parameter else None
+    return fields
