@@ -1,56 +1,58 @@
-# Serves a model with a plan, without TensorFlow. The push folder is mounted at /models.
-#   docker build --target serving --tag REGISTRY/fullcount-serving:0.1.0 .
-FROM python:3.11-slim-bookworm AS serving
+# The core, for configs without a module file.
+#   docker build --target core --tag REGISTRY/fullcount-core:0.2.0 .
+FROM python:3.11-slim-bookworm AS base
 
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends libgomp1 \
     && rm -rf /var/lib/apt/lists/* \
     && pip install --no-cache-dir uv
 
+# Any user may run a container, on any processor, and all of them find the compiled kernels.
+ENV NUMBA_CACHE_DIR=/var/cache/numba NUMBA_CPU_NAME=generic
+ENV UV_SYSTEM_PYTHON=1 UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1
 WORKDIR /src
-COPY pyproject.toml requirements.lock README.md LICENSE fullcount/serving/requirements.in ./
-RUN uv pip install --system --no-cache --compile-bytecode --constraint requirements.lock \
-    --requirement requirements.in
+COPY pyproject.toml requirements.lock requirements-tfx.lock README.md LICENSE ./
+
+FROM base AS core
+
+# Dependencies first, so that an edit to the source does not install them again.
+RUN uv pip install --constraint requirements.lock --requirement pyproject.toml --extra s3
 COPY fullcount fullcount
-RUN uv pip install --system --no-cache --compile-bytecode --no-deps .
+RUN uv pip install --no-deps .
 
 WORKDIR /
-ENV NUMBA_CACHE_DIR=/var/cache/numba NUMBA_CPU_NAME=generic
-RUN python -m fullcount.model.row_encoder && chmod -R a+rwX /var/cache/numba
+RUN python -m fullcount.warm_up && chmod -R a+rwX /var/cache/numba
+CMD ["fullcount", "--help"]
+
+# Serves the push folder that is mounted at /models.
+#   docker build --target serving --tag REGISTRY/fullcount-serving:0.2.0 .
+FROM core AS serving
 
 USER nobody
 EXPOSE 8080
 CMD ["fullcount", "serve", "/models", "--host", "0.0.0.0"]
 
-# The image for `fullcount compile --target kubeflow`. A pipeline brings its own config and modules.
-#   docker build --tag REGISTRY/fullcount:0.1.0 .
-FROM python:3.11-slim-bookworm AS pipeline
+# With TFX, Beam and Dask: the default image of `fullcount compile --target kubeflow`.
+#   docker build --tag REGISTRY/fullcount:0.2.0 .
+FROM base AS pipeline
 
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends g++ libgomp1 \
-    && rm -rf /var/lib/apt/lists/* \
-    && pip install --no-cache-dir uv
-
-WORKDIR /src
-COPY pyproject.toml requirements.lock README.md LICENSE ./
-# Dependencies first, so that an edit to the source does not install TensorFlow again.
-RUN uv pip install --system --no-cache --compile-bytecode --constraint requirements.lock \
-    --requirement pyproject.toml --extra dask --extra s3
+    && apt-get install --yes --no-install-recommends g++ \
+    && rm -rf /var/lib/apt/lists/*
+RUN uv pip install --constraint requirements-tfx.lock --requirement pyproject.toml \
+    --extra tfx --extra dask --extra s3
 COPY fullcount fullcount
-RUN uv pip install --system --no-cache --compile-bytecode --no-deps .
+RUN uv pip install --no-deps .
 
-# Any user may run the pod, on any processor, and all of them find the compiled kernels.
 WORKDIR /
-ENV NUMBA_CACHE_DIR=/var/cache/numba NUMBA_CPU_NAME=generic
 RUN python -m fullcount.warm_up && chmod -R a+rwX /var/cache/numba
-
 CMD ["fullcount", "--help"]
 
 # A worker for Flink, Spark and Dataflow. The tag below must be the version of Beam in the lock.
-#   docker build --target beam --tag REGISTRY/fullcount-beam:0.1.0 .
+#   docker build --target beam --tag REGISTRY/fullcount-beam:0.2.0 .
 FROM pipeline AS beam
 
-RUN uv pip install --system --no-cache --compile-bytecode --constraint /src/requirements.lock gcsfs
+RUN uv pip install --constraint /src/requirements-tfx.lock gcsfs
 COPY --from=apache/beam_python3.11_sdk:2.72.0 /opt/apache/beam /opt/apache/beam
 ENTRYPOINT ["/opt/apache/beam/boot"]
 CMD []

@@ -39,7 +39,7 @@ settings.load_profile("seeded")
 
 
 # Every test in these folders needs the `tfx` extra. Elsewhere, one that does is marked `tfx`.
-TFX_FOLDERS = ("components", "tensorflow")
+TFX_FOLDERS = ("components", "deploy", "tensorflow")
 collect_ignore = [] if has_extra("tfx") else list(TFX_FOLDERS)
 
 

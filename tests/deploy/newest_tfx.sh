@@ -7,12 +7,12 @@ mkdir -p .deploy
 checkout=$(pwd -P) cache=$(realpath .deploy)
 venv=$cache/newest tree=$cache/debian13
 
-if ! cmp -s requirements.lock "$venv/installed.lock"; then
+if ! cmp -s requirements-tfx.lock "$venv/installed.lock"; then
     PYENV_VERSION=3.12 "$UV" venv --quiet --allow-existing --python "${NEWEST_PYTHON:-3.12}" "$venv"
     "$UV" pip sync --quiet --compile-bytecode --python "$venv" \
-        --python-platform "$(uname -m)-manylinux_2_39" requirements.lock
+        --python-platform "$(uname -m)-manylinux_2_39" requirements-tfx.lock
     "$UV" pip install --quiet --python "$venv" --no-deps --editable .
-    cp requirements.lock "$venv/installed.lock"
+    cp requirements-tfx.lock "$venv/installed.lock"
 fi
 [ -f data/flights/flights.csv ] || "$venv/bin/python" data/unpack_flights.py
 

@@ -1,9 +1,8 @@
-"""Installs as a user would: outside the checkout, and without its lock file."""
+"""Installs as a user would: outside the checkout, and without its lock files."""
 
 import json
 import shutil
 import subprocess
-import sys
 
 import pytest
 
@@ -11,54 +10,76 @@ from tests.deploy import support
 from tests.deploy.support import ROOT, UV, call
 
 pytestmark = pytest.mark.services
+MOST_BYTES = 1100 * 10**6
 
 
-def python_for(installer):
-    if installer == "uv" or sys.version_info[:2] != (3, 11):
-        return sys.executable
-    # pip honours TFX 1.16's claim that it needs a Python below 3.11.
-    variables = {**support.without_our_packages(), "PYENV_VERSION": "3.10"}
-    command = [UV, "python", "find", "--system", "3.10"]
-    found = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.strip()
-    return found or pytest.skip("pip needs Python 3.10 for this TFX, and there is none.")
-
-
-@pytest.fixture(scope="module", params=["uv", "pip"])
-def environment(request):
-    """Its `bin` folder and its pip command. Dependencies stay until the lock file changes."""
-    folder = (ROOT / ".deploy").resolve() / f"installed-by-{request.param}"
-    lock, stamp = (ROOT / "requirements.lock").read_text(), folder / "seen.lock"
-    if not stamp.exists() or stamp.read_text() != lock:
-        call(python_for(request.param), "-m", "venv", "--clear", folder)
-        stamp.write_text(lock)
-    python = folder / "bin" / "python"
-    if request.param == "uv":
-        return python.parent, lambda verb, *args: [UV, "pip", verb, "--python", python, *args]
-    call(python, "-m", "pip", "install", "--upgrade", "pip")
-    return python.parent, lambda verb, *args: [python, "-m", "pip", verb, *args]
+def find_python(version):
+    variables = {**support.without_our_packages(), "PYENV_VERSION": version}
+    command = [UV, "python", "find", "--system", version]
+    path = subprocess.run(command, env=variables, capture_output=True, text=True).stdout.strip()
+    return path or pytest.skip(f"There is no Python {version}.")
 
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
+def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
     call(UV, "build", "--out-dir", folder, ROOT)  # From the source archive, which tests that too.
-    return next(folder.glob("*.whl"))
+    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{ROOT.as_uri()}"}
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_writes_a_config_and_runs_it(environment, route, wheel, tmp_path):
-    folder, pip = environment
-    outside = {
-        "cwd": tmp_path,
-        "env": support.without_our_packages() | {"UV_COMPILE_BYTECODE": "1"},
-    }
-    call(*pip("uninstall", "-y", "fullcount"), **outside)
-    call(*pip("install", wheel if route == "wheel" else f"git+{ROOT.as_uri()}"), **outside)
-    where = call(folder / "python", "-c", "import fullcount; print(fullcount.__file__)", **outside)
-    assert where.stdout.startswith(str(folder.parent))
+@pytest.fixture
+def user(tmp_path):
+    """Runs a program of a virtual environment in `tmp_path`, and gives what it printed."""
+
+    def run(program, *arguments, **variables):
+        environment = support.without_our_packages() | variables
+        program = tmp_path / "venv" / "bin" / program
+        return call(program, *arguments, cwd=tmp_path, env=environment).stdout
+
+    yield run
+    shutil.rmtree(tmp_path / "venv", ignore_errors=True)
+
+
+def versions(user):
+    return {p["name"].lower(): p["version"] for p in json.loads(user("pip", "list", "--format=json"))}
+
+
+@pytest.mark.parametrize(
+    ("python", "route"), [("3.10", "git"), ("3.11", "wheel"), ("3.12", "wheel"), ("3.13", "git")]
+)
+def test_pip_installs_the_core_beside_the_newest_libraries(python, route, sources, user, tmp_path):
+    call(find_python(python), "-m", "venv", tmp_path / "venv")
+    user("pip", "install", "pandas", "pyarrow", "numba")  # With the newest NumPy that Numba takes.
+    before = versions(user)
+    user("pip", "install", f"fullcount @ {sources[route]}", CC="false", CXX="false")
+    assert before.items() <= (after := versions(user)).items()
+    assert not after.keys() & {"tensorflow", "tfx", "apache-beam", "ml-metadata", "polars"}
+    assert sum(path.lstat().st_size for path in (tmp_path / "venv").rglob("*")) < MOST_BYTES
+
+    user("pip", "uninstall", "--yes", "pandas")
     shutil.copy(support.SAMPLE, tmp_path / "flights.csv")
-    call(folder / "fullcount", "init", "flights.csv", "--label=origin", "--dir=job", **outside)
-    done = call(folder / "fullcount", "run", "job/pipeline.yaml", "--json", **outside)
-    summary = json.loads(done.stdout)
-    assert summary["status"] == "complete"
+    user("fullcount", "init", "flights.csv", "--label=origin", "--dir=job")
+    summary = json.loads(user("fullcount", "run", "job/pipeline.yaml", "--json"))
     assert summary["components"]["Trainer"]["rows_out"] == support.trainer_counts()[0]
+    printed = user("fullcount", "predict", "job/pipeline.yaml", "flights.csv", "--to=scores.csv")
+    assert f"Wrote {support.trainer_counts()[0]:,} predictions" in printed
+
+
+# pip honours TFX 1.16's claim that it needs a Python below 3.11.
+@pytest.mark.parametrize(("installer", "python"), [("pip", "3.10"), ("uv", "3.11")])
+def test_the_tfx_extra_runs_a_module_file(installer, python, sources, user, tmp_path):
+    call(find_python(python), "-m", "venv", tmp_path / "venv")
+    user("pip", "install", "--upgrade", installer)
+    install = ["install"] if installer == "pip" else ["pip", "install", "--python=venv"]
+    user(installer, *install, f"fullcount[tfx] @ {sources['wheel']}")
+    config = support.flights_config(tmp_path / "job")
+    trainer = json.loads(user("fullcount", "run", config, "--json"))["components"]["Trainer"]
+    assert (trainer["rows_in"], trainer["rows_out"]) == support.trainer_counts()
+    assert (tmp_path / "job" / "out" / "metadata.sqlite").exists()
+
+
+@pytest.mark.parametrize("platform", ["aarch64-apple-darwin", "aarch64-manylinux_2_28"])
+@pytest.mark.parametrize("python", ["3.10", "3.13"])
+def test_the_core_resolves_to_wheels_on_other_platforms(platform, python):
+    flags = [f"--python-platform={platform}", f"--python-version={python}", "--only-binary=:all:"]
+    assert "numba==" in call(UV, "pip", "compile", *flags, ROOT / "pyproject.toml").stdout

@@ -15,7 +15,7 @@ from fullcount.engine import Unit, run_units
 from fullcount.pipeline.airflow import airflow_dag
 from fullcount.pipeline.config import MetadataConfig
 from fullcount.pipeline.config_file import load_config
-from fullcount.pipeline.kubeflow import pack, unpack
+from fullcount.pipeline.kubeflow_pod import pack, unpack
 from fullcount.pipeline.mlmd import open_store
 from tests.deploy.support import NODES, flights_config, free_port
 
