@@ -43,7 +43,7 @@ def started(command: Sequence[Any]) -> Iterator[tuple[int, int]]:
 def post(port: int, bodies: Sequence[bytes], clients: int, seconds: float) -> Load:
     """Each client keeps one connection, and sends the next body when it has its reply."""
     head = b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
-    requests = [b"%bContent-Length: %d\r\n\r\n%b" % (head, len(own), own) for own in bodies]
+    requests = [b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body) for body in bodies]
     load, turns, start = Load(), itertools.cycle(enumerate(requests)), time.perf_counter()
 
     async def client() -> None:

@@ -100,30 +100,41 @@ def loss_of(name: str, truth: Path, predictions: Path) -> float:
 
 
 def _markdown(group: str, results: Results) -> Iterator[str]:
-    shown = [own for own in (OURS, TUNED, *PEERS) if all(own in row for row in results.values())]
-    ours, peers = [own for own in shown if own not in PEERS], [own for own in shown if own in PEERS]
+    shown = [
+        learner
+        for learner in (OURS, TUNED, *PEERS)
+        if all(learner in row for row in results.values())
+    ]
+    ours, peers = (
+        [learner for learner in shown if learner not in PEERS],
+        [learner for learner in shown if learner in PEERS],
+    )
     ratios = {
-        own: {
-            name: row[own]["loss"] / min(row[p]["loss"] for p in peers)
+        learner: {
+            name: row[learner]["loss"] / min(row[p]["loss"] for p in peers)
             for name, row in results.items()
         }
-        for own in ours
+        for learner in ours
         if peers
     }
     yield f"\n### {group}\n"
-    yield _line(["Table", *shown, *(f"{own} / best peer" for own in ratios)])
+    yield _line(["Table", *shown, *(f"{learner} / best peer" for learner in ratios)])
     yield "|---" * (1 + len(shown) + len(ratios)) + "|"
     for name, row in results.items():
-        cells = [f"{row[own]['loss']:.5g}, {row[own]['seconds']:.0f} s" for own in shown]
-        yield _line([name, *cells, *(f"{own[name]:.3f}" for own in ratios.values())])
-    totals = [f"{sum(row[own]['seconds'] for row in results.values()):.0f} s" for own in shown]
+        cells = [
+            f"{row[learner]['loss']:.5g}, {row[learner]['seconds']:.0f} s" for learner in shown
+        ]
+        yield _line([name, *cells, *(f"{by_table[name]:.3f}" for by_table in ratios.values())])
+    totals = [
+        f"{sum(row[learner]['seconds'] for row in results.values()):.0f} s" for learner in shown
+    ]
     yield _line(["Total", *totals, *[""] * len(ratios)])
     for title, summary in (
         ("Geometric mean", statistics.geometric_mean),
         ("Median", statistics.median),
         ("Worst", max),
     ):
-        figures = [f"{summary(list(own.values())):.3f}" for own in ratios.values()]
+        figures = [f"{summary(list(by_table.values())):.3f}" for by_table in ratios.values()]
         yield _line([title, *[""] * len(shown), *figures])
 
 

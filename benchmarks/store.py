@@ -31,7 +31,9 @@ def run(data: Place, output: Place) -> tuple[dict[str, Any], Any]:
     measured = measure([sys.executable, "-m", "fullcount", "run", file, "--json"])
     summary = json.loads(measured.stdout)
     made = {
-        key: uri for own in summary["components"].values() for key, uri in own["artifacts"].items()
+        key: uri
+        for step in summary["components"].values()
+        for key, uri in step["artifacts"].items()
     }
     digests = [
         places.contents(place_of(made["examples"]) / "Split-train"),
@@ -56,11 +58,13 @@ def main() -> int:
             "local": (Path(data), _FOLDER / "out"),
             "store": (prefix / "data", prefix / "out"),
         }
-        pairs = [{name: run(*own) for name, own in sides.items()} for _ in range(args.repeats)]
+        pairs = [{name: run(*side) for name, side in sides.items()} for _ in range(args.repeats)]
     finally:
         places.discard([prefix])
     figures = {name: [pair[name][0] for pair in pairs] for name in sides}
-    local, stored = (statistics.median(own["seconds"] for own in figures[name]) for name in sides)
+    local, stored = (
+        statistics.median(measured["seconds"] for measured in figures[name]) for name in sides
+    )
     is_equal = all(pair["local"][1] == pair["store"][1] for pair in pairs)
     results = {**figures, "ratio": round(stored / local, 2), "target": _TARGET, "equal": is_equal}
     print(json.dumps(results, indent=1), f"See {save_results('store', results)}.", sep="\n")

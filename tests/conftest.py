@@ -67,9 +67,9 @@ def read(tmp_path):
         dataset = open_dataset(path, ReadOptions(**options), parallelism, tmp_path / ".work")
         batches = []
         for unit in dataset.units:
-            own = list(dataset.read(unit))
-            assert unit.rows in (None, sum(batch.num_rows for batch in own))
-            batches += own
+            unit_batches = list(dataset.read(unit))
+            assert unit.rows in (None, sum(batch.num_rows for batch in unit_batches))
+            batches += unit_batches
         schema = dataset.schema or unify(batch.schema for batch in batches)
         return pa.Table.from_batches([conform(batch, schema) for batch in batches], schema)
 
@@ -170,6 +170,7 @@ def far_workers(monkeypatch):
                 os.rename(f"{folder}-hidden", folder)
 
     monkeypatch.setattr(runner, "run_on_cluster", run)
+    monkeypatch.setattr(Parallelism, "require_extras", lambda _: None)
     return ["--runner=PortableRunner"]
 
 

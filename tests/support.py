@@ -73,7 +73,7 @@ def results_of(summary):
     has_plan = Path(
         summary["components"]["Transform"]["artifacts"]["transform_graph"], "plan"
     ).exists()
-    vocabularies = "plan/*" if has_plan else "transform_fn/assets/*"
+    vocabularies = "plan/*/*" if has_plan else "transform_fn/assets/*"
     for component, key, pattern in [
         ("ExampleGen", "examples", "Split-*/*"),
         ("StatisticsGen", "statistics", "Split-*/*"),

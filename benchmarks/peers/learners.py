@@ -21,7 +21,8 @@ Scores = tuple[Any, Any]
 def _with_text_filled(*tables: Any) -> list[Any]:
     text = [name for name, kind in tables[0].dtypes.items() if kind.kind not in "biuf"]
     return [
-        own.fillna(dict.fromkeys(text, "")).astype(dict.fromkeys(text, object)) for own in tables
+        frame.fillna(dict.fromkeys(text, "")).astype(dict.fromkeys(text, object))
+        for frame in tables
     ]
 
 
@@ -69,7 +70,7 @@ def main(learner: str, name: str, folder: Path, to: Path) -> None:
     train, test = (pd.read_csv(folder / f"{split}.csv", dtype=types) for split in ("train", "test"))
     labels, _ = train.pop(label), test.pop(label)
     classes, scores = LEARNERS[learner](train, labels, test, has_classes)
-    names = [f"probability_{own}" for own in classes] or ["prediction"]
+    names = [f"probability_{name}" for name in classes] or ["prediction"]
     pd.DataFrame(scores, columns=names).to_csv(to, index=False)
 
 

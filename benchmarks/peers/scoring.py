@@ -16,7 +16,11 @@ import xgboost
 def load(model: Path) -> tuple[xgboost.Booster, dict[str, dict[str, int] | None]]:
     """The trees, and each feature's vocabulary if it has one."""
     plan = json.loads((model / "plan/plan.json").read_text())
-    files = {own["name"]: own["indexing"]["file"] for own in plan["encodings"] if "indexing" in own}
+    files = {
+        encoding["name"]: encoding["indexing"]["file"]
+        for encoding in plan["encodings"]
+        if "indexing" in encoding
+    }
     features: dict[str, dict[str, int] | None] = {}
     for feature in json.loads((model / "signature.json").read_text())["features"]:
         name = feature["name"]
@@ -30,10 +34,10 @@ def score_file(model: Path, input: str, output: str) -> None:
 
     booster, features = load(model)
     columns = [
-        (pl.col(name).replace_strict(own, default=len(own)) if own else pl.col(name)).cast(
-            pl.Float32
-        )
-        for name, own in features.items()
+        (
+            pl.col(name).replace_strict(indices, default=len(indices)) if indices else pl.col(name)
+        ).cast(pl.Float32)
+        for name, indices in features.items()
     ]
     rows = pl.scan_csv(input) if input.endswith(".csv") else pl.scan_parquet(input)
     chances = booster.inplace_predict(rows.select(columns).collect().to_numpy(order="c"))
@@ -54,13 +58,13 @@ def serve(model: Path) -> None:
     @app.post("/predict")
     async def predict(request: Request) -> Any:
         rows = pd.DataFrame((await request.json())["rows"], columns=list(features))
-        for name, own in features.items():
-            if own:
-                rows[name] = [own.get(word, len(own)) for word in rows[name]]
+        for name, indices in features.items():
+            if indices:
+                rows[name] = [indices.get(word, len(indices)) for word in rows[name]]
         chances = booster.inplace_predict(rows.to_numpy("float32")).tolist()
         found = [
-            {"prediction": int(own > 0.5), "probability_0": 1 - own, "probability_1": own}
-            for own in chances
+            {"prediction": int(chance > 0.5), "probability_0": 1 - chance, "probability_1": chance}
+            for chance in chances
         ]
         return JSONResponse({"predictions": found})
 

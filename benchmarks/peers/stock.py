@@ -90,7 +90,7 @@ def run_fn(args: Any) -> None:
     with ThreadPoolExecutor(workers := args.custom_config["workers"]) as pool:
         splits = [
             np.concatenate(
-                [block for own in pool.map(read, tf.io.gfile.glob(files)) for block in own]
+                [block for blocks in pool.map(read, tf.io.gfile.glob(files)) for block in blocks]
             )
             for files in (args.train_files, args.eval_files)
         ]

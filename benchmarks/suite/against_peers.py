@@ -101,7 +101,9 @@ def whole_job(bench: Bench) -> Entries:
     if len(sizes) == 2:
         title = f"A further million rows to a model, up to {rows_text(rows)}"
         millions = (sizes[1] - sizes[0]) / 10**6
-        yield table(title, {name: {"seconds": own / millions} for name, own in added.items()})
+        yield table(
+            title, {name: {"seconds": seconds / millions} for name, seconds in added.items()}
+        )
         ratio = added[_WITH_MODULE] / added[_SCRIPT]
         yield target(f"{title}: module file / script", ratio, most=1, applies=applies)
 

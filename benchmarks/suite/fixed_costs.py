@@ -25,7 +25,9 @@ def flights(bench: Bench) -> Entries:
     again = bench.run("flights again", lambda _: [*words, "--output", first.root], repeats=repeats)
     yield timing(title, f"{OURS}, all cached", again)
     # A gate has no result to reuse.
-    reused = all(own["cached"] for own in again.result["components"].values() if own["artifacts"])
+    reused = all(
+        step["cached"] for step in again.result["components"].values() if step["artifacts"]
+    )
     same = again.result["metrics"] == first.result["metrics"]
     yield check("The rerun reuses every step and gives the same metrics", reused and same)
     for claim, run, most in (("flights", first, 3), ("its cached rerun", again, 1)):

@@ -33,8 +33,8 @@ def columns(bench: Bench) -> Entries:
             cost = 1e9 * run.stages[stage] / (size * width)
             costs.setdefault(stage, {})[f"{width:,} columns, ns a cell"] = cost
     yield table(f"{title}: steps", costs)
-    for stage, own in costs.items():
-        narrow, wide = own.values()
+    for stage, by_width in costs.items():
+        narrow, wide = by_width.values()
         claim, applies = f"{title}: {stage}, wide / narrow", bench.sizes.rows >= 10**6
         yield target(claim, wide / narrow, most=2, applies=applies)
 

@@ -38,7 +38,7 @@ def write_config(folder, given="", rows=ROWS, **sections):
         ({"input": {"expected_rows": 61}}, "", "holds 60 rows"),
         ({"trainer": {"label": "tips"}}, "", "trainer.label: the data has no column 'tips'. Did"),
         ({"trainer": {"label": "city", "task": "regression"}}, "", "regression needs numbers"),
-        ({"trainer": {"weight": "fair"}}, "", "weight: the examples have no column 'fair'"),
+        ({"trainer": {"weight": "fair"}}, "", "trainer.weight: the data has no column 'fair'"),
         ({"trainer": {"params": {"max_dept": 3}}}, "", "max_dept"),
         ({"transform": {"exclude": ["town"]}}, "", "transform.exclude: the data has no column"),
         ({"transform": {"exclude": ["fare", "city"]}}, "", "No column is left"),

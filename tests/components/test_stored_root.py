@@ -40,7 +40,7 @@ def pipeline(tmp_path, monkeypatch):
             "transform_graph": transform.outputs["transform_graph"],
         }
         trainer = Trainer(**fed, label="y", trees=5)
-        own = Trainer(**fed, module_file=str(tmp_path / "run_fn.py")).with_id("Own")
+        by_run_fn = Trainer(**fed, module_file=str(tmp_path / "run_fn.py")).with_id("Own")
         judge = Evaluator(examples=rows.outputs["examples"], model=trainer.outputs["model"])
         pusher = Pusher(trainer.outputs["model"], judge.outputs["blessing"], to=f"{root}/serving")
         described = StatisticsGen(rows.outputs["examples"])
@@ -49,7 +49,7 @@ def pipeline(tmp_path, monkeypatch):
             "stored",
             root,
             connection(str(tmp_path / "metadata.sqlite")),
-            [schema, rows, described, transform, trainer, own, judge, pusher],
+            [schema, rows, described, transform, trainer, by_run_fn, judge, pusher],
             beam_pipeline_args=Parallelism(beam_args=beam_args).to_beam_args(),
             **settings,
         )
@@ -67,8 +67,8 @@ def test_the_components_give_the_configs_model_and_reuse_each_others_cache(
     assert (
         model.is_relative_to(root) and objects.read(model / "Format-Serving/model.json") == expected
     )
-    own = Url(first["components"]["Own"]["artifacts"]["model"])
-    assert objects.read(own / "Format-Serving/note") == b"trained"
+    model = Url(first["components"]["Own"]["artifacts"]["model"])
+    assert objects.read(model / "Format-Serving/note") == b"trained"
     rows = shoppers(20, 1)
     pd.testing.assert_frame_equal(
         Predictor(root / "serving")(rows), Predictor(by_config["model"])(rows)

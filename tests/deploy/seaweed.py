@@ -62,7 +62,9 @@ class Seaweed:
         prefix = f"{url.split('/', 3)[3]}/"
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=BUCKET, Prefix=prefix)
         names = (
-            own["Key"].removeprefix(prefix) for page in pages for own in page.get("Contents", ())
+            entry["Key"].removeprefix(prefix)
+            for page in pages
+            for entry in page.get("Contents", ())
         )
         return [name for name in names if name and not name.endswith("/")]
 

@@ -83,12 +83,12 @@ class Job:
     def assert_as_local(self, summary):
         assert summary["status"] == "complete" and summary["metrics"] == self.local["metrics"]
         for name, component in self.local["components"].items():
-            own = summary["components"][name]
-            assert [own.get(k) for k in ("rows_in", "rows_out")] == [
+            stored = summary["components"][name]
+            assert [stored.get(k) for k in ("rows_in", "rows_out")] == [
                 component.get(k) for k in ("rows_in", "rows_out")
             ]
             for key in component["artifacts"].keys() & SAME_BYTES:
-                folder, url = Path(component["artifacts"][key]), own["artifacts"][key]
+                folder, url = Path(component["artifacts"][key]), stored["artifacts"][key]
                 names = [
                     str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()
                 ]

@@ -158,7 +158,7 @@ def test_tasks_need_no_shared_folder_with_a_store(airflow, folder, store):
     assert (summary["run_id"], summary["status"]) == ("stored.first", "complete")
     assert (trainer["rows_in"], trainer["rows_out"]) == support.trainer_counts()
     assert "1/version.json" in store.names("s3://data/airflow/serving")
-    assert {own.name for own in config.parent.iterdir()} <= {"flights.py", "flights.yaml"}
+    assert {path.name for path in config.parent.iterdir()} <= {"flights.py", "flights.yaml"}
     for path in (airflow.home / "dags" / "stored.py", *airflow.home.glob("logs/**/*.log")):
         assert store.secret not in path.read_text() and store.key not in path.read_text()
 

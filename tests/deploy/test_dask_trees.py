@@ -42,7 +42,7 @@ def cluster(tmp_path):
         yield (
             [f"--beam-arg={arg}" for arg in beam_args(address)],
             workers,
-            lambda: [list(Path(own).glob("fullcount-*/*.state")) for own in folders],
+            lambda: [list(Path(folder).glob("fullcount-*/*.state")) for folder in folders],
         )
 
 

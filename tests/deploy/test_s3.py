@@ -17,8 +17,8 @@ def test_a_prefix_of_many_objects_is_counted_exactly_and_an_edit_is_seen(tmp_pat
     config = support.flights_config(tmp_path, "s3://data/flights")
     with object_store() as store:
 
-        def put(number, own):
-            store.put(f"flights/day={number % 7}/part-{number}.csv", b"".join([header, *own]))
+        def put(number, lines):
+            store.put(f"flights/day={number % 7}/part-{number}.csv", b"".join([header, *lines]))
 
         for number in range(OBJECTS):
             put(number, rows[number::OBJECTS])

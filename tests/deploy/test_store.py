@@ -67,7 +67,7 @@ def test_two_workers_that_share_only_the_store_give_the_local_result(
     assert -5 <= gate.seen["requests"] - before - summary["store"]["requests"] < 25
 
     names = store.names(output_of(config))
-    assert not [own for own in names if own.startswith(".work")]
+    assert not [name for name in names if name.startswith(".work")]
     contents = {name: store.read(f"{output_of(config)}/{name}") for name in names}
     for name, content in (contents | {"log": ran.stderr.encode()}).items():
         assert store.key.encode() not in content and store.secret.encode() not in content
@@ -84,7 +84,7 @@ def test_a_second_machine_sees_the_runs_reuses_their_cache_and_predicts(
     job, other = jobs("flights"), machine()
     first = machine().run(config := job.config())
     job.assert_as_local(first)
-    assert [own["run_id"] for own in json.loads(other("runs", config, "--json").stdout)] == [
+    assert [run["run_id"] for run in json.loads(other("runs", config, "--json").stdout)] == [
         first["run_id"]
     ]
     again = other.run(config)["components"]
@@ -129,7 +129,7 @@ def test_a_killed_command_continues_on_another_machine(jobs, store, cluster, mac
     assert summary["components"]["StatisticsGen"]["cached"]
     assert "Transforming: continuing with" in summary["notes"]
     runs = json.loads(machine()("runs", config, "--json").stdout)
-    assert [own["status"] for own in runs] == ["interrupted", "complete"]
+    assert [run["status"] for run in runs] == ["interrupted", "complete"]
 
 
 @pytest.mark.parametrize("name", BOTH)
@@ -156,8 +156,8 @@ def test_of_two_runs_started_at_once_one_waits(jobs, machine):
     config = job.config()
     with machine().running(config) as first, machine().running(config) as second:
         summaries = sorted(map(summary_of, (first, second)), key=lambda s: "Waiting" in s["notes"])
-    assert ["Waiting" in own["notes"] for own in summaries] == [False, True]
-    assert [own["components"]["Trainer"]["cached"] for own in summaries] == [False, True]
+    assert ["Waiting" in run["notes"] for run in summaries] == [False, True]
+    assert [run["components"]["Trainer"]["cached"] for run in summaries] == [False, True]
     for summary in summaries:
         job.assert_as_local(summary)
     assert len(json.loads(machine()("runs", config, "--json").stdout)) == 2
@@ -194,7 +194,7 @@ def test_clean_removes_old_runs_and_abandoned_parts(jobs, store, machine):
         store.client.upload_part(**upload, PartNumber=1, Body=b"part")
     assert "the parts of 1 unfinished" in command("clean", config).stdout
     left = store.client.list_multipart_uploads(Bucket=BUCKET, Prefix=key)["Uploads"]
-    assert [own["Key"] for own in left] == [f"{key}-of-another/large"]
+    assert [upload["Key"] for upload in left] == [f"{key}-of-another/large"]
     assert not store.names(old)
     again = command.run(config)
     assert again["components"]["Trainer"]["cached"] and again["metrics"] == summary["metrics"]

@@ -93,6 +93,7 @@ def test_a_bundle_carries_the_modules_and_the_schema(tmp_path):
     assert {p.name for p in (tmp_path / "pod/transform").iterdir()} == {"flights.py", "helper.py"}
 
 
+@pytest.mark.tfx
 def test_stock_components_stay_off_dask_and_ours_do_not(caplog):
     from apache_beam.options.pipeline_options import PipelineOptions
 
@@ -105,6 +106,7 @@ def test_stock_components_stay_off_dask_and_ours_do_not(caplog):
     assert "lose rows" in caplog.text
 
 
+@pytest.mark.tfx
 def test_an_unknown_runner_is_the_users_mistake(tmp_path):
     parallelism = Parallelism(beam_args=["--runner=DuskRunner"])
     with pytest.raises(InputError, match="DuskRunner"):

@@ -18,7 +18,7 @@ import fullcount
 from fullcount import InputError
 from fullcount.cli import main
 from fullcount.data.ingest import run as ingesting
-from fullcount.model.training import trainer
+from fullcount.evaluation import eval_predictions
 from fullcount.pipeline.steps import transform_run
 from tests.compatibility.surface import printed
 from tests.support import WITH_MODULE, shop_rows, write_project
@@ -97,7 +97,7 @@ def test_transform_continues_only_with_the_same_graph(tmp_path, monkeypatch, cap
 
 def test_less_memory_keeps_the_finished_steps_and_units(tmp_path, monkeypatch, capfd):
     config = write_project(tmp_path, ROWS)
-    fail_once(monkeypatch, trainer, "evaluate")
+    fail_once(monkeypatch, eval_predictions, "score_eval")
     assert main(["run", str(config), "--memory", "8GB"]) == 2
     components = run(config, "--memory", "3GB")["components"]
     assert [name for name, step in components.items() if not step["cached"]] == ["Trainer"]
