@@ -1,9 +1,7 @@
-"""Chooses which of a numeric feature's stored buckets to draw.
+"""TFDV's statistics as the figures and bars that a page draws, with the splits side by side.
 
 Each split keeps its own buckets. Moving them to shared edges would have to guess where in a bucket
 its values lie, and would show skew that is not there.
-
-TFDV's statistics as the figures and bars that a page draws, with the splits side by side.
 """
 
 import math
@@ -16,29 +14,6 @@ from fullcount.statistics.drift import distribution_gap, finite_buckets, stored_
 
 # When the middle 80% of the values spans less of the range, equal buckets would show one bar.
 _LONG_TAILED = 0.12
-
-
-def deciles(numbers: Any) -> list[float]:
-    """The inner edges of a NumericStatistics' quantiles histogram."""
-    return [bucket.high_value for bucket in stored_buckets(numbers, Histogram.QUANTILES)[:-1]]
-
-
-def histograms(splits: Sequence[Any], whole: bool) -> dict[str, Any] | None:
-    """Each split's `buckets`, their `range`, and the part of it to `show`. None without values."""
-    buckets = [finite_buckets(numbers, Histogram.STANDARD, whole) for numbers in splits]
-    if not any(buckets):
-        return None
-    start = low = min(own[0][0] for own in buckets if own)
-    end = high = max(own[-1][1] for own in buckets if own)
-    middle = next(filter(None, map(deciles, splits)), [low, high])
-    first, last = middle[0], middle[-1]
-    is_finite = all(math.isfinite(numbers.max - numbers.min) for numbers in splits)
-    if is_finite and 0 < last - first < _LONG_TAILED * (high - low):
-        buckets = [finite_buckets(numbers, Histogram.QUANTILES, whole) for numbers in splits]
-        start, end = max(low, first - (last - first) / 4), min(high, last + (last - first) / 4)
-    return {"buckets": buckets, "range": [low, high], "show": [start, end]}
-
-
 _TOP_VALUES = 20
 # How far down one split's ranking to look for another's top values.
 _RANKS = 200
@@ -54,7 +29,9 @@ def describe_splits(splits: Mapping[str, Any]) -> dict[str, Any]:
     ]
     names = dict.fromkeys(name for features in by_name for name in features)
     absent = FeatureNameStatistics()
-    features = [_describe(name, [own.get(name, absent) for own in by_name], rows) for name in names]
+    features = [
+        _describe(name, [split.get(name, absent) for split in by_name], rows) for name in names
+    ]
     return {"splits": list(splits), "rows": rows, "features": features}
 
 
@@ -71,7 +48,7 @@ def _describe(name: str, features: Sequence[Any], rows: Sequence[int]) -> dict[s
     }
     if fullest.HasField("num_stats"):
         numbers = [feature.num_stats for feature in features]
-        described["histogram"] = histograms(numbers, fullest.type == FeatureNameStatistics.INT)
+        described["histogram"] = _histograms(numbers, fullest.type == FeatureNameStatistics.INT)
         described["gap"] = max((distribution_gap(numbers[0], n) for n in numbers[1:]), default=0)
     elif fullest.HasField("string_stats"):
         described["top"] = _top_values([feature.string_stats for feature in features])
@@ -98,8 +75,33 @@ def _figures(feature: Any, rows: int) -> dict[str, Any]:
     figures["nan"] = numbers.histograms[0].num_nan if numbers.histograms else 0
     if figures["nan"] < common.tot_num_values:
         figures |= {key: getattr(numbers, key) for key in ("mean", "min", "median", "max")}
-        figures |= {"std": numbers.std_dev, "zeros": numbers.num_zeros, "deciles": deciles(numbers)}
+        figures |= {
+            "std": numbers.std_dev,
+            "zeros": numbers.num_zeros,
+            "deciles": _deciles(numbers),
+        }
     return figures
+
+
+def _deciles(numbers: Any) -> list[float]:
+    """The inner edges of a NumericStatistics' quantiles histogram."""
+    return [bucket.high_value for bucket in stored_buckets(numbers, Histogram.QUANTILES)[:-1]]
+
+
+def _histograms(splits: Sequence[Any], is_integer: bool) -> dict[str, Any] | None:
+    """Each split's `buckets`, their `range`, and the part of it to `show`. None without values."""
+    buckets = [finite_buckets(numbers, Histogram.STANDARD, is_integer) for numbers in splits]
+    if not any(buckets):
+        return None
+    start = low = min(split[0][0] for split in buckets if split)
+    end = high = max(split[-1][1] for split in buckets if split)
+    middle = next(filter(None, map(_deciles, splits)), [low, high])
+    first, last = middle[0], middle[-1]
+    is_finite = all(math.isfinite(numbers.max - numbers.min) for numbers in splits)
+    if is_finite and 0 < last - first < _LONG_TAILED * (high - low):
+        buckets = [finite_buckets(numbers, Histogram.QUANTILES, is_integer) for numbers in splits]
+        start, end = max(low, first - (last - first) / 4), min(high, last + (last - first) / 4)
+    return {"buckets": buckets, "range": [low, high], "show": [start, end]}
 
 
 def _top_values(splits: Sequence[Any]) -> list[tuple[str, list[float | None]]]:

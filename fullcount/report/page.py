@@ -1,7 +1,4 @@
-"""One HTML file that holds its data, styles and script, and may load nothing else.
-
-Gathers what a page shows from a run's artifacts, or from statistics.
-"""
+"""Writes a report: one HTML file that holds its data, styles and script, and loads nothing else."""
 
 import base64
 import hashlib
@@ -27,8 +24,10 @@ from fullcount.storage.mirror import fetched
 from fullcount.storage.paths import StrPath
 from fullcount.storage.places import written_to
 
-REPORT_VERSION = 1
-# In the order that they need each other.
+_REPORT_VERSION = 1
+# The artifacts that hold statistics, by output key.
+_STAGES = {"statistics": "Input", "post_transform_stats": "After Transform"}
+# Each script may use those before it.
 _SCRIPTS = ("dom", "charts", "flow", "features", "model", "run", "evaluation", "main")
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -50,14 +49,75 @@ _PAGE = """<!doctype html>
 """
 
 
-def write_page(title: str, contents: Mapping[str, Any], path: StrPath) -> None:
+def write_run_report(summary: Mapping[str, Any], lineage: Mapping[str, Any], path: StrPath) -> None:
+    """Writes the page of a run in any state. It says which artifacts it could not read."""
+    stages, model, notes = [], None, []
+    for name, component in summary["components"].items():
+        for key, folder in component.get("artifacts", {}).items():
+            try:
+                if key in _STAGES:
+                    local = fetched(folder, besides=lambda path: path.name != STATISTICS_FILE)
+                    stages.append({"name": _STAGES[key], **describe_splits(_splits(local))})
+                elif key == "model":
+                    model = _model_details(fetched(folder, lambda path: path.name != MANIFEST_NAME))
+            except (OSError, DecodeError, InputError, LedgerError):
+                notes.append(f"{name}'s {key} is left out: {folder} is missing or damaged.")
+    contents = {
+        "run": summary,
+        "lineage": {key: value for key, value in lineage.items() if key != "components"},
+        # Pairs, since JavaScript reorders keys that look like numbers.
+        "model": model and _with_importance_pairs(model),
+        "stages": stages,
+        "notes": notes,
+    }
+    _write_page(summary["pipeline"], contents, path)
+
+
+def write_statistics_report(
+    statistics: Any, ledger: Ledger, paths: Sequence[str], path: StrPath
+) -> None:
+    """Writes the page of a DatasetFeatureStatisticsList that was computed from `paths`."""
+    contents = {
+        "total": asdict(ledger.total),
+        "lineage": {"inputs": [{"path": p, **asdict(c)} for p, c in ledger.files.items()]},
+        "stages": [{"name": "Input", **describe_splits({"all": statistics.datasets[0]})}],
+        "notes": [],
+    }
+    more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
+    _write_page(f"{Path(paths[0]).name or paths[0]}{more}", contents, path)
+
+
+def _with_importance_pairs(model: Mapping[str, Any]) -> dict[str, Any]:
+    """Prefers importances by column. Older manifests have them only by feature."""
+    shown = {key: value for key, value in model.items() if key != "column_importances"}
+    importances = model.get("column_importances") or model.get("importances", {})
+    return shown | {"importances": list(importances.items())}
+
+
+def _splits(folder: Path) -> dict[str, Any]:
+    """Each split's statistics over all its rows, with `train` first."""
+    folders, splits = split_folders(folder) or {"all": folder}, {}
+    for split in sorted(folders, key=lambda split: split != "train"):
+        if slices := read_statistics(folders[split] / STATISTICS_FILE).datasets:
+            splits[split] = slices[0]
+    return splits
+
+
+def _model_details(folder: Path) -> Mapping[str, Any] | None:
+    if not folder.is_dir():
+        raise FileNotFoundError(folder)
+    manifest = read_manifest(folder)
+    return manifest.details if manifest else None
+
+
+def _write_page(title: str, contents: Mapping[str, Any], path: StrPath) -> None:
     """Users' text travels only as JSON, and the script puts it only in text nodes."""
     style, script = _asset("page.css"), "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     policy = (
         f"default-src 'none'; script-src {_digest(script)}; style-src {_digest(style)}; "
         "img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
-    stored = {"version": REPORT_VERSION, "release": __version__, "title": title, **contents}
+    stored = {"version": _REPORT_VERSION, "release": __version__, "title": title, **contents}
     data = json.dumps(_finite(stored), separators=(",", ":"), default=str).replace("<", "\\u003c")
     parts = {"policy": policy, "style": style, "data": data, "script": script}
     page = _PAGE.format(release=__version__, title=html.escape(title), **parts)
@@ -82,68 +142,3 @@ def _finite(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return "NaN" if math.isnan(value) else "∞" if value > 0 else "-∞"
     return value
-
-
-# The artifacts that hold statistics, by output key.
-_STAGES = {"statistics": "Input", "post_transform_stats": "After Transform"}
-
-
-def write_run_report(summary: Mapping[str, Any], lineage: Mapping[str, Any], path: StrPath) -> None:
-    """Writes the page of a run in any state. It says which artifacts it could not read."""
-    stages, model, notes = [], None, []
-    for name, component in summary["components"].items():
-        for key, folder in component.get("artifacts", {}).items():
-            try:
-                if key in _STAGES:
-                    local = fetched(folder, besides=lambda path: path.name != STATISTICS_FILE)
-                    stages.append({"name": _STAGES[key], **describe_splits(_splits(local))})
-                elif key == "model":
-                    model = _model_details(fetched(folder, lambda path: path.name != MANIFEST_NAME))
-            except (OSError, DecodeError, InputError, LedgerError):
-                notes.append(f"{name}'s {key} is left out: {folder} is missing or damaged.")
-    contents = {
-        "run": summary,
-        "lineage": {key: value for key, value in lineage.items() if key != "components"},
-        # Pairs, since JavaScript reorders keys that look like numbers.
-        "model": model and _with_pairs(model),
-        "stages": stages,
-        "notes": notes,
-    }
-    write_page(summary["pipeline"], contents, path)
-
-
-def write_statistics_report(
-    statistics: Any, ledger: Ledger, paths: Sequence[str], path: StrPath
-) -> None:
-    """Writes the page of a DatasetFeatureStatisticsList that was computed from `paths`."""
-    contents = {
-        "total": asdict(ledger.total),
-        "lineage": {"inputs": [{"path": p, **asdict(c)} for p, c in ledger.files.items()]},
-        "stages": [{"name": "Input", **describe_splits({"all": statistics.datasets[0]})}],
-        "notes": [],
-    }
-    more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
-    write_page(f"{Path(paths[0]).name or paths[0]}{more}", contents, path)
-
-
-def _with_pairs(model: Mapping[str, Any]) -> dict[str, Any]:
-    """Release 1 has importances only by feature."""
-    shown = {key: value for key, value in model.items() if key != "column_importances"}
-    importances = model.get("column_importances") or model.get("importances", {})
-    return shown | {"importances": list(importances.items())}
-
-
-def _splits(folder: Path) -> dict[str, Any]:
-    """Each split's statistics over all its rows, with `train` first."""
-    folders, splits = split_folders(folder) or {"all": folder}, {}
-    for split in sorted(folders, key=lambda split: split != "train"):
-        if slices := read_statistics(folders[split] / STATISTICS_FILE).datasets:
-            splits[split] = slices[0]
-    return splits
-
-
-def _model_details(folder: Path) -> Mapping[str, Any] | None:
-    if not folder.is_dir():
-        raise FileNotFoundError(folder)
-    manifest = read_manifest(folder)
-    return manifest.details if manifest else None

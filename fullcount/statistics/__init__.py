@@ -1,1 +1,1 @@
-"""TFDV's statistics from mergeable summaries of Arrow columns."""
+"""TFDV's statistics, from mergeable summaries of Arrow columns, and its schemas and anomalies."""

@@ -6,29 +6,16 @@ from typing import Any
 
 from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_metadata.proto.v0.anomalies_pb2 import Anomalies, AnomalyInfo, DriftSkewInfo
-from tensorflow_metadata.proto.v0.statistics_pb2 import Histogram
+from tensorflow_metadata.proto.v0.statistics_pb2 import CommonStatistics, Histogram
 
 from fullcount.statistics import distances
+from fullcount.statistics.constraints import domain_of, global_domains, is_validated, paired_columns
 from fullcount.statistics.domains import Reason, check_domain
 from fullcount.statistics.feature_view import FeatureView, feature_views, serialized_path
 
-_UNVALIDATED_STAGES = (
-    schema_pb2.PLANNED,
-    schema_pb2.ALPHA,
-    schema_pb2.DEPRECATED,
-    schema_pb2.DEBUG_ONLY,
-    schema_pb2.DISABLED,
-)
-# The types that each kind of domain can describe. Any other kind describes BYTES.
-_DOMAIN_TYPES = {
-    "bool_domain": (schema_pb2.BYTES, schema_pb2.INT, schema_pb2.FLOAT),
-    "int_domain": (schema_pb2.BYTES, schema_pb2.INT),
-    "float_domain": (schema_pb2.BYTES, schema_pb2.FLOAT),
-    "natural_language_domain": (schema_pb2.BYTES, schema_pb2.INT),
-    "time_domain": (schema_pb2.BYTES, schema_pb2.INT),
-}
 # What TFDV calls the validated data and the data that it is compared with.
 _SIDES = {"drift": ("current", "previous"), "skew": ("training", "serving")}
+_DISTANCE_FIELDS = ("infinity_norm", "normalized_abs_difference", "jensen_shannon_divergence")
 _DROPPED = "Column dropped"
 _NEW_COLUMN = Reason(
     AnomalyInfo.SCHEMA_NEW_COLUMN, "New column", "New column (column in data but not in schema)"
@@ -45,7 +32,10 @@ def validate(
     serving: Any = None,
     environment: str | None = None,
 ) -> Anomalies:
-    """The anomalies, with drift from `previous` and skew from `serving` if they are given."""
+    """The anomalies, with drift from `previous` and skew from `serving` if they are given.
+
+    The schema must be one in which `constraints.uncheckable` finds nothing.
+    """
     anomalies = Anomalies(baseline=schema)
     _record(anomalies.dataset_anomaly_info, _check_rows(schema, statistics, previous))
     if not statistics.datasets[0].num_examples:
@@ -55,43 +45,30 @@ def validate(
     views, domains = feature_views(statistics), global_domains(schema)
     sides = {"drift": previous, "skew": serving}
     controls = {kind: feature_views(side) for kind, side in sides.items() if side is not None}
-    features = {feature.name: feature for feature in schema.feature}
-    reasons = {name: [_NEW_COLUMN] for name in views if name not in features}
-    for name, feature in sorted(features.items()):
-        if not is_validated(feature):
-            continue
-        is_expected = environment is None or _is_in(environment, feature, schema)
+    reasons = {name: [_NEW_COLUMN] for name in views.keys() - {f.name for f in schema.feature}}
+    for feature in sorted(filter(is_validated, schema.feature), key=lambda f: f.name):
+        name, excluded_from = feature.name, _excluded_from(environment, feature, schema)
         if (view := views.get(name)) is None:
-            reasons[name] = [_MISSING_COLUMN] if is_expected and is_required(feature) else []
+            reasons[name] = [_MISSING_COLUMN] if is_required(feature) and not excluded_from else []
             continue
-        reasons[name] = list(
-            check_feature(feature, view, domains, None if is_expected else environment)
-        )
+        reasons[name] = list(check_feature(feature, view, domains, excluded_from))
         if controls and view.common.num_non_missing:
-            info = DriftSkewInfo()
+            info = DriftSkewInfo(path={"step": [name]})
             for kind, control in controls.items():
                 reasons[name] += _compare(feature, kind, view, control.get(name), info)
-            if info.ListFields():
-                info.path.step.append(name)
+            if info.drift_measurements or info.skew_measurements:
                 anomalies.drift_skew_info.append(info)
-    for name in filter(reasons.get, reasons):
+    for paired in filter(is_validated, [*schema.sparse_feature, *schema.weighted_feature]):
+        reasons.setdefault(paired.name, []).extend(_check_paired(paired, views))
+    for name in filter(reasons.get, sorted(reasons)):
         anomaly = anomalies.anomaly_info[serialized_path(name)]
         anomaly.path.step.append(name)
         _record(anomaly, reasons[name])
     return anomalies
 
 
-def is_validated(feature: schema_pb2.Feature) -> bool:
-    return not feature.deprecated and feature.lifecycle_stage not in _UNVALIDATED_STAGES
-
-
 def is_required(feature: schema_pb2.Feature) -> bool:
     return feature.presence.min_count > 0 or feature.presence.min_fraction > 0
-
-
-def global_domains(schema: schema_pb2.Schema) -> dict[str, Any]:
-    """The domains that a feature's `domain` can name."""
-    return {d.name: d for d in (*schema.float_domain, *schema.int_domain, *schema.string_domain)}
 
 
 def check_feature(
@@ -120,8 +97,7 @@ def check_feature(
         actual = view.proto.Type.Name(view.proto.type)
         description = f"Expected data of type: {expected} but got {actual}"
         yield Reason(AnomalyInfo.UNEXPECTED_DATA_TYPE, "Unexpected data type", description)
-    if kind := feature.WhichOneof("domain_info"):
-        domain = domains.get(feature.domain) if kind == "domain" else getattr(feature, kind)
+    if (domain := domain_of(feature, domains)) is not None:
         yield from check_domain(domain, view, feature.distribution_constraints.min_domain_mass)
     if feature.HasField("unique_constraints"):
         yield from _check_unique(feature.unique_constraints, view)
@@ -132,17 +108,19 @@ def _record(anomaly: AnomalyInfo, reasons: Iterable[Reason]) -> None:
         return
     for reason in reasons:
         anomaly.reason.add(**reason._asdict())
-    described = [reason for reason in reasons if reason.description] or reasons[-1:]
     anomaly.severity = AnomalyInfo.ERROR
-    anomaly.short_description = "Multiple errors" if described[1:] else described[0][1]
-    anomaly.description = " ".join(reason.description for reason in described)
+    anomaly.short_description = "Multiple errors" if reasons[1:] else reasons[0].short_description
+    anomaly.description = " ".join(reason.description for reason in reasons)
 
 
-def _is_in(environment: str, feature: schema_pb2.Feature, schema: schema_pb2.Schema) -> bool:
-    by_default = environment in schema.default_environment
-    return environment in feature.in_environment or (
-        by_default and environment not in feature.not_in_environment
-    )
+def _excluded_from(
+    environment: str | None, feature: schema_pb2.Feature, schema: schema_pb2.Schema
+) -> str | None:
+    """The environment, unless the feature is in it."""
+    if environment is None or environment in feature.in_environment:
+        return None
+    is_default = environment in schema.default_environment
+    return None if is_default and environment not in feature.not_in_environment else environment
 
 
 def _check_lengths(feature: schema_pb2.Feature, view: FeatureView) -> Iterator[Reason]:
@@ -212,6 +190,33 @@ def _check_unique(limits: Any, view: FeatureView) -> Iterator[Reason]:
         )
 
 
+def _check_paired(feature: Any, views: Mapping[str, FeatureView]) -> Iterator[Reason]:
+    """The columns of a sparse or weighted feature must have the same length in each row.
+
+    Statistics of single columns can prove only some mismatches, and lower bounds of their counts.
+    """
+    is_sparse = isinstance(feature, schema_pb2.SparseFeature)
+    kind, role = ("SPARSE", "index") if is_sparse else ("WEIGHTED", "weight")
+    columns = paired_columns(feature)
+    counts = [views[name].common if name in views else CommonStatistics() for name in columns]
+    lengths = [(c.tot_num_values, c.max_num_values) for c in counts]
+    rows = max(common.num_non_missing for common in counts)
+    for position, (name, common) in enumerate(zip(columns, counts, strict=True)):
+        part = role if position else "value"
+        if missing := rows - common.num_non_missing:
+            yield Reason(
+                AnomalyInfo.Type.Value(f"{kind}_FEATURE_MISSING_{part.upper()}"),
+                f"Missing {part} feature",
+                f"Found at least {missing} examples missing {part} feature: {name}.",
+            )
+        if lengths[position] != lengths[0]:
+            yield Reason(
+                AnomalyInfo.Type.Value(f"{kind}_FEATURE_LENGTH_MISMATCH"),
+                f"Length mismatch between value and {role} feature",
+                f"Some examples have a different number of values in {name} than in {columns[0]}.",
+            )
+
+
 def _compare(
     feature: schema_pb2.Feature,
     kind: str,
@@ -221,7 +226,8 @@ def _compare(
 ) -> Iterator[Reason]:
     """Applies the feature's drift or skew comparator, and adds its measurements to `info`."""
     comparator, (side, control_side) = getattr(feature, f"{kind}_comparator"), _SIDES[kind]
-    limits = {f.name: limit for f, limit in comparator.ListFields() if limit.HasField("threshold")}
+    limits = {field: getattr(comparator, field) for field in _DISTANCE_FIELDS}
+    limits = {field: limit for field, limit in limits.items() if limit.HasField("threshold")}
     if control is None:
         if limits:
             missing = f"{control_side} data missing", f"{control_side} data is missing."
@@ -233,7 +239,7 @@ def _compare(
             code, name = "L_INFTY", "Linfty distance"
             distance, value = distances.l_infinity(view, control)
         elif field == "normalized_abs_difference":
-            code, name = "NORMALIZED_ABSOLUTE_DIFFERENCE", "normalized absolute count difference"
+            code, name = "NORMALIZED_ABSOLUTE_DIFFERENCE", "normalized absolute difference"
             distance, value = distances.normalized_difference(view, control)
         else:
             code, name = "JENSEN_SHANNON_DIVERGENCE", "approximate Jensen-Shannon divergence"

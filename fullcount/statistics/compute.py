@@ -49,10 +49,10 @@ def compute_statistics(
     parallelism: Parallelism,
     work_dir: StrPath,
     options: SummarySettings | ExtendedOptions | None = None,
-    kept: Counted | None = None,
+    saved_counts: Counted | None = None,
 ) -> Statistics:
-    """Statistics for anything with `units` and `read(unit)`. Value counts go to `kept`."""
-    tables = {"all": kept} if kept else {}
+    """Statistics for anything with `units` and `read(unit)`. Value counts go to `saved_counts`."""
+    tables = {"all": saved_counts} if saved_counts else {}
     return compute_split_statistics({"all": dataset}, parallelism, work_dir, options, tables)["all"]
 
 
@@ -61,15 +61,17 @@ def compute_split_statistics(
     parallelism: Parallelism,
     work_dir: StrPath,
     options: SummarySettings | ExtendedOptions | None = None,
-    kept: Mapping[str, Counted] | None = None,
+    saved_counts: Mapping[str, Counted] | None = None,
 ) -> dict[str, Statistics]:
     """Statistics for each of several datasets, whose units share the workers."""
-    folder, kept = Path(work_dir, "statistics").absolute(), kept or {}
+    folder, saved_counts = Path(work_dir, "statistics").absolute(), saved_counts or {}
     if options is None or isinstance(options, SummarySettings):
         settings = options or SummarySettings()
-        results = _summarize(datasets, settings, None, kept, parallelism, folder)
+        results = _summarize(datasets, settings, None, saved_counts, parallelism, folder)
     else:
-        results = _summarize(datasets, options.settings, options.slicer, kept, parallelism, folder)
+        results = _summarize(
+            datasets, options.settings, options.slicer, saved_counts, parallelism, folder
+        )
         for split, result in results.items():
             options.add_to(result.proto, datasets[split], parallelism, folder)
     discard([folder])
@@ -80,14 +82,16 @@ def _summarize(
     datasets: Mapping[str, Any],
     settings: SummarySettings,
     slicer: Slicer | None,
-    kept: Mapping[str, Counted],
+    saved_counts: Mapping[str, Counted],
     parallelism: Parallelism,
     folder: Path,
 ) -> dict[str, Statistics]:
     units = [
-        _SplitUnit(f"{number}-{own.key}", own.source, own.size, own.rows, split, bundle=own)
+        _SplitUnit(
+            f"{number}-{bundle.key}", bundle.source, bundle.size, bundle.rows, split, bundle=bundle
+        )
         for number, (split, dataset) in enumerate(datasets.items())
-        for own in bundled(dataset.units)
+        for bundle in bundled(dataset.units)
     ]
     scan_unit = partial(_scan, datasets=datasets, settings=settings, slicer=slicer, folder=folder)
     needs = Needs(runs_user_code=bool(slicer or settings.histogram_filter))
@@ -113,15 +117,15 @@ def _summarize(
     ]
     limit = merge.table_limit(parallelism.memory_bytes)
     largest = min(limit, max((group.size for group in groups), default=0))
-    work = partial(merge.merge_group, settings=settings, limit=limit, kept=kept)
+    work = partial(merge.merge_group, settings=settings, limit=limit, saved_counts=saved_counts)
     needs = replace(needs, unit=merge.PEAK_PER_TABLE_BYTE * largest)
     merged = run_units(work, groups, parallelism, folder, label="Merging statistics", needs=needs)
     reconcile(groups, merged)
     results = {}
     for split, pairs in scans.items():
-        own = zip(groups, merged, strict=True)
-        columns = [column for group, r in own if group.split == split for column in r.value]
-        by_unit = [receipt for _, whole in pairs for receipt in whole.value.receipts]
+        by_group = zip(groups, merged, strict=True)
+        columns = [column for group, r in by_group if group.split == split for column in r.value]
+        by_unit = [receipt for _, r in pairs for receipt in r.value.receipts]
         ledger = reconcile(datasets[split].units, by_unit)
         ledger += getattr(datasets[split], "set_aside", Ledger())
         results[split] = _assemble([r.value for _, r in pairs], columns, ledger, settings)
@@ -142,7 +146,7 @@ def _scan(
 
 def _assemble(
     scans: Sequence[Scanned],
-    columns: Sequence[merge.Merged],
+    columns: Sequence[merge.MergedColumn],
     ledger: Ledger,
     settings: SummarySettings,
 ) -> Statistics:

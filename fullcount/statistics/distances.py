@@ -1,8 +1,8 @@
 """The distances between two features' distributions that a schema's comparators can limit."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, repeat
 from typing import Any
 
@@ -26,15 +26,17 @@ def normalized_difference(first: FeatureView, second: FeatureView) -> tuple[floa
 
 def jensen_shannon(first: FeatureView, second: FeatureView, source: int) -> float | None:
     """In bits, from the `source` type of histogram. None if the two cannot be compared."""
-    histograms = [_histogram(view, source) for view in (first, second)]
-    if None in histograms:
-        _, counts = _aligned(first.counts, second.counts)
-    else:
-        buckets = [bucket for histogram in histograms for bucket in histogram.buckets]
-        edges = sorted({edge for b in buckets for edge in (b.low_value, b.high_value)})
-        _, counts = _aligned(*(_rebucketed(histogram, edges) for histogram in histograms))
-    if not counts.sum(axis=1).all():
+    if not (first.common.tot_num_values and second.common.tot_num_values):
         return None
+    left, right = _histogram(first, source), _histogram(second, source)
+    if left is None or right is None:
+        _, counts = _aligned(first.counts, second.counts)
+        if not counts.sum(axis=1).all():
+            return None
+    else:
+        _, counts = _aligned(*_on_shared_edges(left, right))
+        if not counts.sum(axis=1).all():
+            return 1.0  # One side holds only NaN.
     shares = counts / counts.sum(axis=1, keepdims=True)
     ratios = np.divide(shares, shares.mean(axis=0), out=np.ones_like(shares), where=shares > 0)
     return float((shares * np.log2(ratios)).sum() / 2)
@@ -57,14 +59,31 @@ def _histogram(view: FeatureView, source: int) -> Any:
     return next((h for h in view.proto.num_stats.histograms if h.type == source), None)
 
 
-def _rebucketed(histogram: Histogram, edges: Sequence[float]) -> Mapping[Any, float]:
-    """Counts by interval between `edges`, taking values to be spread evenly in each bucket."""
-    counts: Counter[Any] = Counter(nan=histogram.num_nan)
-    for bucket in histogram.buckets:
-        low, high = bucket.low_value, bucket.high_value
-        if low == high or math.isinf(high - low):
-            counts[low, high] += bucket.sample_count
-            continue
-        for start, end in pairwise(edges[edges.index(low) : edges.index(high) + 1]):
-            counts[start, end] += bucket.sample_count * (end - start) / (high - low)
-    return counts
+def _on_shared_edges(*histograms: Histogram) -> Iterator[dict[Any, float]]:
+    """Each side's counts by interval, with a bucket's values spread evenly over its intervals.
+
+    A threshold must mean what it does in TFDV. So infinities never match the other side's. Nor do
+    NaNs, but they only count if both sides have the same edges.
+    """
+    left_edges, right_edges = (
+        {edge for b in filter(_is_finite, h.buckets) for edge in (b.low_value, b.high_value)}
+        for h in histograms
+    )
+    edges = sorted(left_edges | right_edges)
+    for side, histogram in enumerate(histograms):
+        counts: dict[Any, float] = defaultdict(float)
+        counts[side] = histogram.num_nan if left_edges == right_edges else 0
+        for bucket in histogram.buckets:
+            low, high = bucket.low_value, bucket.high_value
+            if not _is_finite(bucket):
+                counts[side] += bucket.sample_count
+            elif low == high:
+                counts[low, high] += bucket.sample_count
+            else:
+                for start, end in pairwise(edges[edges.index(low) : edges.index(high) + 1]):
+                    counts[start, end] += bucket.sample_count * (end - start) / (high - low)
+        yield counts
+
+
+def _is_finite(bucket: Any) -> bool:
+    return math.isfinite(bucket.low_value) and math.isfinite(bucket.high_value)

@@ -11,11 +11,12 @@ import numpy as np
 
 from fullcount.engine.kernels.hash_table import count_integers
 
-_GLANCE = 64
+# Values that are tried first, so that a column of fractions is not converted whole.
+_PROBE_SIZE = 64
 
 
 class Sums(NamedTuple):
-    """Of the values, their squares and the weights of zeros. Fractions add up without rounding."""
+    """Sums of the values and of their squares, as exact fractions, and the weight of zeros."""
 
     total: Fraction
     squares: Fraction
@@ -29,7 +30,7 @@ class Distribution:
     Attributes:
         values, weights: The finite values. Exact until `compact` thins them out.
         rank_error: By how much weight a rank in that table may be off.
-        thinned: The sums over the finite values, once the table no longer tells them.
+        thinned: The sums over the finite values, saved when `compact` drops some of them.
     """
 
     values: np.ndarray
@@ -89,19 +90,19 @@ class Distribution:
 
     @property
     def weight(self) -> float:
-        """Of every value but NaN."""
+        """The total weight of every value but NaN."""
         return self.finite_weight + self.minus_infinities + self.plus_infinities
 
     @property
     def mean(self) -> float:
-        """NaN beside an infinity, as in TFDV."""
+        """NaN if any value is infinite, as in TFDV."""
         if self.minus_infinities or self.plus_infinities:
             return math.nan
         return float(self.total / Fraction(self.finite_weight))
 
     @property
     def deviation(self) -> float:
-        """The population's standard deviation. NaN beside an infinity."""
+        """The population's standard deviation. NaN if any value is infinite."""
         if self.minus_infinities or self.plus_infinities:
             return math.nan
         weight = Fraction(self.finite_weight)
@@ -165,7 +166,7 @@ def _as_whole(numbers: np.ndarray) -> np.ndarray:
     """As int64 if they are whole floats, which can be tallied where others must be sorted."""
     if numbers.dtype.kind != "f":
         return numbers
-    for part in numbers[:_GLANCE], numbers:
+    for part in numbers[:_PROBE_SIZE], numbers:
         with np.errstate(invalid="ignore"):
             whole = part.astype(np.int32)
         if not np.array_equal(whole.astype(numbers.dtype), part):

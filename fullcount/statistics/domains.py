@@ -9,7 +9,7 @@ import numpy as np
 from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_metadata.proto.v0.anomalies_pb2 import AnomalyInfo
 
-from fullcount.statistics.feature_view import FeatureView, is_int64
+from fullcount.statistics.feature_view import FeatureView, integer_bounds, is_int64
 
 _FLOAT = re.compile(
     r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)\s*", re.ASCII | re.IGNORECASE
@@ -26,10 +26,10 @@ class Reason(NamedTuple):
 
     type: int
     short_description: str
-    description: str = ""
+    description: str
 
 
-def check_domain(domain: Any, view: FeatureView, min_mass: float = 1.0) -> Iterator[Reason]:
+def check_domain(domain: Any, view: FeatureView, min_mass: float) -> Iterator[Reason]:
     """`min_mass` is the share of the values that must be in a string domain."""
     match domain:
         case schema_pb2.StringDomain():
@@ -72,9 +72,8 @@ def _check_ints(domain: Any, view: FeatureView) -> Iterator[Reason]:
             yield Reason(AnomalyInfo.INT_TYPE_NOT_INT_STRING, _INVALID, description)
             return
         numbers = list(map(int, view.counts))
-    elif view.type == schema_pb2.INT and view.common.tot_num_values:
-        # As a double, the largest int64 rounds up to 2**63.
-        numbers = [min(int(bound), 2**63 - 1) for bound in _bounds(view)]
+    elif view.type == schema_pb2.INT:
+        numbers = list(integer_bounds(view))
     else:
         return
     if domain.HasField("min") and min(numbers) < domain.min:
@@ -96,9 +95,7 @@ def _check_floats(domain: Any, view: FeatureView) -> Iterator[Reason]:
         description = f'String values that were not floats were found, such as "{min(others)}".'
         yield Reason(AnomalyInfo.FLOAT_TYPE_STRING_NOT_FLOAT, _INVALID, description)
         return
-    if any(histogram.buckets for histogram in view.proto.num_stats.histograms) or any(
-        _bounds(view)
-    ):
+    if view.proto.HasField("num_stats"):
         numbers = list(_bounds(view))
     if numbers := [number for number in numbers if not math.isnan(number)]:
         with np.errstate(over="ignore"):  # A domain's bounds are float32.

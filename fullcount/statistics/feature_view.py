@@ -32,6 +32,11 @@ class FeatureView:
         return {bucket.label: bucket.sample_count for bucket in buckets}
 
     @property
+    def has_unlisted_values(self) -> bool:
+        strings = self.proto.string_stats
+        return strings.unique > len(strings.rank_histogram.buckets)
+
+    @property
     def fraction_present(self) -> float:
         return self.common.num_non_missing / self.rows if self.common.num_missing else 1.0
 
@@ -56,6 +61,12 @@ def feature_views(statistics: Any) -> dict[str, FeatureView]:
 def serialized_path(name: str) -> str:
     """TFDV's key for a feature. A name that could be mistaken for a nested path is quoted."""
     return name if _PLAIN_NAME.fullmatch(name) else "'{}'".format(name.replace("'", "''"))
+
+
+def integer_bounds(view: FeatureView) -> tuple[int, int]:
+    """Statistics hold them as doubles, in which the largest int64 rounds up to 2**63."""
+    numbers = view.proto.num_stats
+    return min(int(numbers.min), 2**63 - 1), min(int(numbers.max), 2**63 - 1)
 
 
 def is_int64(text: str) -> bool:

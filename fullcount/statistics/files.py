@@ -7,7 +7,8 @@ from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
 
-from fullcount.errors import InputError
+from fullcount.errors import InputError, refuse
+from fullcount.statistics.constraints import uncheckable
 from fullcount.storage.files import atomic_path
 from fullcount.storage.layout import SCHEMA_FILE, STATISTICS_FILE, only_file, split_folder
 from fullcount.storage.paths import StrPath
@@ -27,7 +28,7 @@ def write_schema(uri: StrPath, schema: schema_pb2.Schema) -> None:
 
 
 def graph_schema(transform_graph: Path, *, raw: bool) -> schema_pb2.Schema:
-    """Of what a transform graph reads, or else of what it returns."""
+    """The schema of a transform graph's inputs if `raw`, and otherwise of its outputs."""
     path = transform_graph / _GRAPH_FOLDERS[raw] / SCHEMA_FILE
     return text_format.Parse(path.read_bytes(), schema_pb2.Schema())
 
@@ -50,6 +51,7 @@ def write_proto(path: StrPath, proto: Any) -> None:
 
 
 def read_pinned_schema(path: StrPath) -> schema_pb2.Schema:
+    """The user's schema. It is refused if validation would have to skip a constraint."""
     try:
         schema = text_format.Parse(Path(path).read_text(encoding="utf-8-sig"), schema_pb2.Schema())
     except OSError as error:
@@ -61,6 +63,7 @@ def read_pinned_schema(path: StrPath) -> schema_pb2.Schema:
         raise InputError(f"{path}, line {line}: not a schema: {cause[:200]} {_REMEDY}") from None
     if not schema.feature:
         raise InputError(f"{path} describes no features. {_REMEDY}")
+    refuse(f"{path}:", uncheckable(schema))
     return schema
 
 

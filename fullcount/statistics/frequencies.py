@@ -55,10 +55,10 @@ class Frequencies:
             return Frequencies, (self.values, self.weights, self.error, self.dropped)
         offsets, data = binary_parts(self.values)
         text = _narrowed(offsets[1:] - offsets[:-1]), data[offsets[0] : offsets[-1]]
-        return _of_text, (*text, _narrowed(self.weights), self.error, self.dropped)
+        return _from_text_arrays, (*text, _narrowed(self.weights), self.error, self.dropped)
 
     def lengths(self) -> np.ndarray:
-        """Of each value as text, in bytes."""
+        """The length in bytes of each value as text."""
         if self.values.type == pa.int64():
             numbers = words_of(self.values)
             digits = _POWERS_OF_TEN.searchsorted(np.abs(numbers).view(np.uint64), "right") + 1
@@ -120,7 +120,7 @@ class Frequencies:
 
 
 def _sort_keys(values: pa.Array) -> np.ndarray:
-    """Numbers in the values' order. Different values may have the same."""
+    """Numbers that sort as the values do. Different values may share one."""
     if values.type == pa.large_binary():
         return first_words(values)
     return values.to_numpy(zero_copy_only=False)
@@ -132,7 +132,9 @@ def _narrowed(counts: np.ndarray) -> np.ndarray:
     return counts.astype(np.min_scalar_type(counts.max()))
 
 
-def _of_text(lengths: np.ndarray, data: np.ndarray, weights: np.ndarray, *rest: Any) -> Frequencies:
+def _from_text_arrays(
+    lengths: np.ndarray, data: np.ndarray, weights: np.ndarray, *rest: Any
+) -> Frequencies:
     weights = weights if weights.dtype.kind == "f" else weights.astype(np.int64)
     return Frequencies(binary_array(pa.large_binary(), offsets_of(lengths), data), weights, *rest)
 

@@ -29,7 +29,7 @@ _TABLES_PER_BUDGET = 40
 
 @dataclass(frozen=True)
 class ColumnGroup(Unit):
-    """`places` gives this group's summaries, each with the input that it is of."""
+    """`places` gives this group's summaries, each with the input that it came from."""
 
     split: str = ""
     places: Sequence[tuple[str, Span]] = ()
@@ -41,7 +41,7 @@ class ColumnGroup(Unit):
 
 
 @dataclass(frozen=True)
-class Merged:
+class MergedColumn:
     slice: str
     name: str
     proto: bytes
@@ -49,7 +49,7 @@ class Merged:
 
 
 def table_limit(memory: int) -> int:
-    """The size beyond which a column's table is thinned. It follows the total budget alone."""
+    """The size beyond which a column's table is compacted. It depends only on the total budget."""
     return memory // _TABLES_PER_BUDGET
 
 
@@ -60,9 +60,9 @@ def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[Colu
     sizes: Counter[int] = Counter()
     for source, scanned in scans:
         path = str(scanned.path)
-        for group, found in scanned.places.items():
-            places[group] += [(source, Span(path, *own)) for own in found]
-            sizes[group] += sum(size for _, size in found)
+        for group, spans in scanned.places.items():
+            places[group] += [(source, Span(path, *span)) for span in spans]
+            sizes[group] += sum(size for _, size in spans)
     return [
         ColumnGroup(
             f"{split}-{group}", split, sizes[group], None, split, places[group], rows, weights
@@ -72,9 +72,9 @@ def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[Colu
 
 
 def merge_group(
-    group: ColumnGroup, settings: SummarySettings, limit: int, kept: Mapping[str, Counted]
+    group: ColumnGroup, settings: SummarySettings, limit: int, saved_counts: Mapping[str, Counted]
 ) -> Receipt:
-    """The tables of a split that is in `kept` are saved there."""
+    """`saved_counts` says where to save value counts, for the splits that need them."""
     pending: dict[tuple[str, str], list[Summary]] = defaultdict(list)
     kinds: dict[str, str | None] = {}
     unmerged = 0
@@ -92,12 +92,12 @@ def merge_group(
     for key, name in list(pending):
         summary = merge_summaries(name, pending.pop((key, name)))
         rows = group.slice_rows[key]
-        if group.split in kept:
-            kept[group.split].save(name, summary, rows)
+        if group.split in saved_counts:
+            saved_counts[group.split].save(name, summary, rows)
         weight = group.row_weights.get((key, settings.weight_of(name) or ""), 0)
         proto = feature_proto(name, summary, rows, weight, settings)
         merged.append(
-            Merged(key, name, proto.SerializeToString(), column_figures(summary, proto, rows))
+            MergedColumn(key, name, proto.SerializeToString(), column_figures(summary, proto, rows))
         )
     return Receipt(group.key, value=merged)
 
@@ -105,37 +105,37 @@ def merge_group(
 def _summaries(
     group: ColumnGroup, settings: SummarySettings
 ) -> Iterator[tuple[str, str, str, Summary]]:
-    """With the source, slice and name of each. Values are summarised once there are enough."""
-    held: dict[tuple[str, str, pa.DataType], tuple[str, list[pa.Array]]] = {}
-    held_bytes = 0
+    """Yields source, slice, column name and summary. Raw values are first gathered in bulk."""
+    pending_values: dict[tuple[str, str, pa.DataType], tuple[str, list[pa.Array]]] = {}
+    pending_bytes = 0
 
-    def summarize_held() -> Iterator[tuple[str, str, str, Summary]]:
-        for (key, name, _), (source, chunks) in held.items():
+    def summarize_pending() -> Iterator[tuple[str, str, str, Summary]]:
+        for (key, name, _), (source, chunks) in pending_values.items():
             is_category, is_image = name in settings.categorical, name in settings.images
             with naming(source):
                 summary = summarize(
                     name, [pa.concat_arrays(chunks)], categorical=is_category, image=is_image
                 )
             yield source, key, name, summary
-        held.clear()
+        pending_values.clear()
 
     for source, key, name, content in _stored(group):
         if name is not None:
             yield source, key, name, content
             continue
         for name, column in named_columns(pa.ipc.open_stream(content).read_next_batch()).items():
-            held.setdefault((key, name, column.type), (source, []))[1].append(column)
-        if (held_bytes := held_bytes + content.size) >= SUMMARY_BYTES:
-            yield from summarize_held()
-            held_bytes = 0
-    yield from summarize_held()
+            pending_values.setdefault((key, name, column.type), (source, []))[1].append(column)
+        if (pending_bytes := pending_bytes + content.size) >= SUMMARY_BYTES:
+            yield from summarize_pending()
+            pending_bytes = 0
+    yield from summarize_pending()
 
 
 def _stored(group: ColumnGroup) -> Iterator[tuple[str, str, str | None, Any]]:
-    found = ((source, *located(*span)) for source, span in group.places)
-    for path, own in groupby(found, key=itemgetter(1)):
+    places = ((source, *located(*span)) for source, span in group.places)
+    for path, in_file in groupby(places, key=itemgetter(1)):
         with open(path, "rb") as file:
-            for source, _, offset in own:
+            for source, _, offset in in_file:
                 file.seek(offset)
                 key, name, content = pickle.load(file)
                 yield source, key, name, content

@@ -1,6 +1,6 @@
 """The pass over the data: each unit becomes summaries of its columns, saved in the work area.
 
-A record there is a slice, and a column's name and summary, or else None and a group's values.
+Each saved record is (slice, column name, summary), or (slice, None, a column group's raw values).
 """
 
 import pickle
@@ -76,8 +76,8 @@ class SampledBatches:
         for batch in self._batches():
             self.read += batch.num_rows
             if allowed is not None:
-                wanted = {*allowed, *weight_features(self.settings)}
-                columns = {n: c for n, c in named_columns(batch).items() if n in wanted}
+                needed = {*allowed, *weight_features(self.settings)}
+                columns = {n: c for n, c in named_columns(batch).items() if n in needed}
                 batch = make_batch(columns, batch.num_rows)
             if rate is not None:
                 chosen = random.random(batch.num_rows) < rate
@@ -215,8 +215,8 @@ def _by_group(columns: Mapping[str, pa.Array]) -> Iterator[tuple[int, pa.Buffer]
     groups: dict[int, dict[str, pa.Array]] = defaultdict(dict)
     for name, column in columns.items():
         groups[_group_of(name)][name] = column
-    for group, own in groups.items():
-        batch, stream = make_batch(own, 0), pa.BufferOutputStream()
+    for group, members in groups.items():
+        batch, stream = make_batch(members, 0), pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, batch.schema) as writer:
             writer.write_batch(batch)
         yield group, stream.getvalue()

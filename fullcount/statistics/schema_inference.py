@@ -9,7 +9,13 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_metadata.proto.v0.anomalies_pb2 import AnomalyInfo
 
 from fullcount.statistics.anomalies import check_feature, is_required
-from fullcount.statistics.feature_view import FeatureView, feature_views, is_int64, serialized_path
+from fullcount.statistics.feature_view import (
+    FeatureView,
+    feature_views,
+    integer_bounds,
+    is_int64,
+    serialized_path,
+)
 
 # TFDV's default: a text column with more distinct values gets no list of them.
 _MAX_DOMAIN_SIZE = 100
@@ -29,13 +35,14 @@ def infer_schema(splits: Sequence[Any]) -> schema_pb2.Schema:
     features: dict[str, schema_pb2.Feature] = {}
     domains: dict[str, schema_pb2.StringDomain] = {}
     mismatched: set[str] = set()
-    for statistics in [s for s in splits if s.datasets[0].num_examples] or splits:
+    with_rows = [statistics for statistics in splits if statistics.datasets[0].num_examples]
+    for position, statistics in enumerate(with_rows or splits):
         views = feature_views(statistics)
         mismatched |= {n for n, f in features.items() if n not in views and is_required(f)}
         for name, view in views.items():
             if name not in features:
                 features[name] = schema.feature.add(name=name, type=view.type)
-                _infer_presence_and_shape(features[name], view)
+                _infer_presence_and_shape(features[name], view, is_in_first=not position)
                 _infer_domain(features[name], view, domains)
             elif name not in mismatched and not _relax(features[name], view, domains):
                 mismatched.add(name)
@@ -45,12 +52,14 @@ def infer_schema(splits: Sequence[Any]) -> schema_pb2.Schema:
     return schema
 
 
-def _infer_presence_and_shape(feature: schema_pb2.Feature, view: FeatureView) -> None:
+def _infer_presence_and_shape(
+    feature: schema_pb2.Feature, view: FeatureView, is_in_first: bool
+) -> None:
     common = view.common
     feature.presence.min_count = min(common.num_non_missing, 1)
     if common.num_non_missing and not common.num_missing:
         feature.presence.min_fraction = 1.0
-    if view.fixed_length:
+    if view.fixed_length and is_in_first:
         feature.shape.dim.add(size=view.fixed_length)
     elif common.min_num_values == common.max_num_values > 0:
         feature.value_count.min = feature.value_count.max = common.min_num_values
@@ -103,20 +112,15 @@ def _relax(feature: schema_pb2.Feature, view: FeatureView, domains: dict[str, An
                 values = domains[feature.domain].value
                 values.extend(sorted(view.counts.keys() - values))
             case AnomalyInfo.BOOL_TYPE_SMALL_INT | AnomalyInfo.BOOL_TYPE_BIG_INT:
-                _set_range(feature.int_domain, view)
+                feature.int_domain.min, feature.int_domain.max = integer_bounds(view)
             case AnomalyInfo.INT_TYPE_SMALL_INT:
-                feature.int_domain.min = int(view.proto.num_stats.min)
+                feature.int_domain.min = integer_bounds(view)[0]
             case AnomalyInfo.INT_TYPE_BIG_INT:
-                feature.int_domain.max = min(int(view.proto.num_stats.max), 2**63 - 1)
+                feature.int_domain.max = integer_bounds(view)[1]
             case _:  # The values do not belong in this kind of domain at all.
                 domains.pop(feature.domain, None)
                 feature.ClearField("domain_info")
     return fits
-
-
-def _set_range(domain: Any, view: FeatureView) -> None:
-    domain.min = int(view.proto.num_stats.min)
-    domain.max = min(int(view.proto.num_stats.max), 2**63 - 1)
 
 
 def _make_optional(feature: schema_pb2.Feature) -> None:

@@ -1,4 +1,4 @@
-"""Everything about one column of some rows, in a form that merges."""
+"""A mergeable summary of one column over some rows."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ from fullcount.engine.kernels.selection import without_nulls
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import Frequencies
 
-_TABLES = ("valency", "numbers", "words", "sizes")
+_TABLES = ("valency", "numbers", "frequencies", "sizes")
 # Well-formed UTF-8, as RFC 3629 defines it. Arrow matches a binary column byte by byte.
 _UTF8 = (
     r"\A([\x00-\x7F]|([\xC2-\xDF]|\xE0[\xA0-\xBF]|\xED[\x80-\x9F]|([\xE1-\xEC\xEE\xEF]"
@@ -33,14 +33,14 @@ class Summary:
         kind: INT, FLOAT or STRING; None if no row gave it a type.
         valency: How many values each row that is not missing holds.
         numbers: The values, if they are quantities.
-        words, sizes: The values and their lengths in bytes, if they are text or categories.
+        frequencies, sizes: The values and their lengths in bytes, if they are text or categories.
         weighted: The same with each row counted by its weight.
     """
 
     kind: str | None
     valency: Distribution
     numbers: Distribution | None = None
-    words: Frequencies | None = None
+    frequencies: Frequencies | None = None
     sizes: Distribution | None = None
     invalid_utf8: int = 0
     weighted: "Summary | None" = None
@@ -51,7 +51,7 @@ class Summary:
         return sum(table.nbytes for table in tables if table is not None)
 
     def compact(self, nbytes: int) -> "Summary":
-        tables = {name: getattr(self, name) for name in ("numbers", "words", "weighted")}
+        tables = {name: getattr(self, name) for name in ("numbers", "frequencies", "weighted")}
         return replace(self, **{n: t.compact(nbytes) for n, t in tables.items() if t is not None})
 
 
@@ -66,7 +66,11 @@ def summarize(
     """Summarises a column given in chunks, with one array of row weights for each if weighted."""
     kind = one_type(name, (kind_of(chunk.type) for chunk in chunks))
     parts = [_parts(chunk, keep_nulls=kind == BYTES.kind and weights is None) for chunk in chunks]
-    values = [_comparable(own, kind) for _, own in parts if len(own) > own.null_count]
+    values = [
+        _comparable(chunk_values, kind)
+        for _, chunk_values in parts
+        if len(chunk_values) > chunk_values.null_count
+    ]
     summary = Summary(kind, _valency(chunks, [lengths for lengths, _ in parts]))
     summary = _with_values(summary, values, None, categorical, image)
     if weights is None:
@@ -107,10 +111,10 @@ def _parts(chunk: pa.Array, keep_nulls: bool) -> tuple[np.ndarray | None, pa.Arr
 
 def _valency(chunks: Sequence[pa.Array], lengths: Sequence[np.ndarray | None]) -> Distribution:
     """How many values the rows hold. `lengths` is None for a flat chunk."""
-    lists = [own for own in lengths if own is not None]
+    lists = [row_lengths for row_lengths in lengths if row_lengths is not None]
     counts = np.bincount(np.concatenate(lists), minlength=2) if lists else np.zeros(2, np.int64)
-    for chunk, own in zip(chunks, lengths, strict=True):
-        if own is None:
+    for chunk, row_lengths in zip(chunks, lengths, strict=True):
+        if row_lengths is None:
             counts[1] += len(chunk) - chunk.null_count
         else:
             counts[0] -= chunk.null_count
@@ -146,12 +150,12 @@ def _with_values(
     if image:
         lengths = pc.binary_length(pa.chunked_array(values)).drop_null()
         return replace(summary, sizes=Distribution.of(lengths.to_numpy()))
-    words = Frequencies.of(values, weights)
-    counts = np.bincount(words.lengths(), words.weights)
+    frequencies = Frequencies.of(values, weights)
+    counts = np.bincount(frequencies.lengths(), frequencies.weights)
     sizes = Distribution.of_counts(counts.astype(np.int64))
     has_bytes = any(is_bytes(chunk.type) for chunk in values)
-    invalid = _count_invalid_utf8(values, words.values) if has_bytes else 0
-    return replace(summary, words=words, sizes=sizes, invalid_utf8=invalid)
+    invalid = _count_invalid_utf8(values, frequencies.values) if has_bytes else 0
+    return replace(summary, frequencies=frequencies, sizes=sizes, invalid_utf8=invalid)
 
 
 def _count_invalid_utf8(values: Sequence[pa.Array], distinct: pa.Array) -> int:

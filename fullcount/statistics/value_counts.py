@@ -1,4 +1,4 @@
-"""The tables of values behind a split's statistics, kept so that Transform need not count again."""
+"""A split's value counts, saved with its statistics so that Transform need not count again."""
 
 import json
 from dataclasses import dataclass
@@ -25,15 +25,15 @@ class Counted:
     folder: Path
 
     def save(self, name: str, summary: Summary, rows: int) -> None:
-        """Of text, only an exact table is of use."""
-        if (words := summary.words) and words.dropped is None:
-            batch = pa.record_batch([words.weights, words.values], ["count", "token"])
+        """Text is saved only if its counts are exact, since a vocabulary needs them all."""
+        if (frequencies := summary.frequencies) and frequencies.dropped is None:
+            batch = pa.record_batch([frequencies.weights, frequencies.values], ["count", "token"])
         elif summary.numbers:
             numbers = summary.numbers.compact(_NUMBERS_BYTES)
-            facts = {key: float(getattr(numbers, key)) for key in _OTHER_WEIGHTS}
-            facts["nans"] += rows - summary.valency.weight
+            extra_weights = {key: float(getattr(numbers, key)) for key in _OTHER_WEIGHTS}
+            extra_weights["nans"] += rows - summary.valency.weight
             sums = [str(Fraction(part)) for part in numbers.sums]
-            metadata = {"numbers": json.dumps([facts, sums])}
+            metadata = {"numbers": json.dumps([extra_weights, sums])}
             batch = pa.record_batch(
                 [numbers.weights, numbers.values], ["count", "value"], metadata=metadata
             )
@@ -55,7 +55,7 @@ class Counted:
     def numbers(self, name: str) -> Distribution:
         """Rows without a value are among its `nans`."""
         batch = self.tokens(name)
-        facts, (total, squares, zeros) = json.loads(batch.schema.metadata[b"numbers"])
+        extra_weights, (total, squares, zeros) = json.loads(batch.schema.metadata[b"numbers"])
         weights, values = (column.to_numpy() for column in batch.columns)
         sums = Sums(Fraction(total), Fraction(squares), float(Fraction(zeros)))
-        return Distribution(values.astype(float), weights, **facts, thinned=sums)
+        return Distribution(values.astype(float), weights, **extra_weights, thinned=sums)

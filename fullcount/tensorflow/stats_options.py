@@ -14,7 +14,7 @@ from typing import Any
 import apache_beam as beam
 import cloudpickle
 import pyarrow as pa
-from tensorflow_data_validation import FeaturePath
+from tensorflow_data_validation import FeaturePath, validate_statistics
 from tensorflow_data_validation.statistics import stats_impl
 from tensorflow_data_validation.statistics.generators.stats_generator import TransformStatsGenerator
 from tensorflow_data_validation.utils import schema_util, slicing_util
@@ -25,7 +25,9 @@ from fullcount.data.feature_types import to_tfx_batch
 from fullcount.engine import Needs, Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.beam import beam_pipeline, save_as_list
 from fullcount.errors import InputError, listing, notify
-from fullcount.statistics.scan import SampledBatches, Slicer
+from fullcount.statistics.anomalies import validate
+from fullcount.statistics.constraints import uncheckable
+from fullcount.statistics.scan import SampledBatches, Slicer, weight_features
 from fullcount.statistics.settings import SummarySettings
 from fullcount.storage.files import atomic_path
 
@@ -63,6 +65,12 @@ class TfdvOptions:
         for key, output in outputs:
             output.name = key
         _merge_into(proto, [output for _, output in outputs])
+
+    def validate(self, statistics: Any, schema: Any) -> Any:
+        """TFDV validates what only it can read. Its time grows with the square of the features."""
+        has_extras = stats_impl.get_generators(self._extras) or weight_features(self.settings)
+        is_plain = not (has_extras or self.settings.images or any(uncheckable(schema)))
+        return (validate if is_plain else validate_statistics)(statistics, schema)
 
 
 def _merge_into(proto: Any, additions: Sequence[DatasetFeatureStatistics]) -> None:

@@ -191,20 +191,20 @@ def test_the_verdict_the_plots_and_the_worst_slices(visit, tmp_path, capfd):
         page.locator(".slices tbody td").first.inner_text() == f"price {worst['slice']['price']:g}"
     )
     second, page = run(shoppers(3000).head(200))
-    found = second["evaluation"]
-    assert found["failures"]
+    judged = second["evaluation"]
+    assert judged["failures"]
     verdict = page.locator("header + .verdict")
     expect(verdict).to_contain_text(f"The baseline is the model of run {first['run_id']}.")
     expect(verdict).to_contain_text("Not blessed.")
-    expect(verdict.locator("li").first).to_have_text(found["failures"][0]["description"])
-    expect(page.locator(".slices .badge")).to_have_count(len(found["failures"]))
+    expect(verdict.locator("li").first).to_have_text(judged["failures"][0]["description"])
+    expect(page.locator(".slices .badge")).to_have_count(len(judged["failures"]))
     cells = page.locator(".metrics tbody tr").first.locator("td").all_inner_texts()
-    shown = [own["metrics"]["auc"] for own in (found, found["baseline"], found["test"])]
+    shown = [result["metrics"]["auc"] for result in (judged, judged["baseline"], judged["test"])]
     assert [float(cells[at]) for at in (1, 3, 5)] == pytest.approx(shown, abs=1e-4)
     for plot in (".roc", ".calibration"):
         expect(page.locator(f"{plot} polyline")).to_have_count(3)
     page.locator(".slices .more").click()
-    expect(page.locator(".slices tbody tr")).to_have_count(len(found["slices"]))
+    expect(page.locator(".slices tbody tr")).to_have_count(len(judged["slices"]))
     expect(page.locator(".confusion")).to_contain_text(MARKUP)
     expect(page.locator(".injected")).to_have_count(0)
     assert page.evaluate("document.documentElement.scrollWidth") == 380

@@ -65,9 +65,9 @@ def test_stats_writes_a_page_and_never_over_its_input(tmp_path, capsys):
     data, page = tmp_path / "a.csv", tmp_path / "new" / "a.html"
     data.write_text("x,y\n1,inf\n3,2.5\n,\n")
     assert main(["stats", str(data), "--html", str(page)]) == 0
-    found = carried(page)
-    assert found["total"] == {"rows_in": 3, "rows_out": 2, "rows_dropped": {"blank": 1}}
-    x, y = (feature["figures"][0] for feature in found["stages"][0]["features"])
+    contents = carried(page)
+    assert contents["total"] == {"rows_in": 3, "rows_out": 2, "rows_dropped": {"blank": 1}}
+    x, y = (feature["figures"][0] for feature in contents["stages"][0]["features"])
     assert (x["mean"], y["max"]) == (2, "∞")
     assert main(["stats", str(data), "--html", str(data)]) == 2
     assert data.read_text().startswith("x,y")
@@ -82,9 +82,9 @@ def test_artifacts_that_cannot_be_read_are_named(tmp_path):
         "Trainer": {"artifacts": {"model": str(tmp_path / "gone")}},
     }
     write_run_report({"pipeline": "p", "components": components}, {}, tmp_path / "run.html")
-    found = carried(tmp_path / "run.html")
-    assert [note.split("'")[0] for note in found["notes"]] == ["StatisticsGen", "Trainer"]
-    assert (found["stages"], found["model"]) == ([], None)
+    contents = carried(tmp_path / "run.html")
+    assert [note.split("'")[0] for note in contents["notes"]] == ["StatisticsGen", "Trainer"]
+    assert (contents["stages"], contents["model"]) == ([], None)
 
 
 def test_writing_a_report_loads_no_large_library():

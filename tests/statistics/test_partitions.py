@@ -29,7 +29,7 @@ def sales(day, rows=400):
             "price": random.lognormal(3 + day / 200, 1, rows).round(2),
             "items": random.poisson(3, rows),
             "tip": np.where(random.random(rows) < 0.03, np.nan, random.random(rows).round(2)),
-            "town": [f"Town{own}" for own in random.zipf(1.3, rows) % 500],
+            "town": [f"Town{number}" for number in random.zipf(1.3, rows) % 500],
             "y": random.integers(0, 2, rows),
         }
     )
@@ -43,11 +43,11 @@ def write(folder, day, data, format="csv"):
 
 def findings(capfd, config, *flags):
     status, summary, notes = outcome(capfd, "run", config, "--json", *flags)
-    found = [own for own in summary["findings"] if "partition" in own]
+    by_partition = [finding for finding in summary["findings"] if "partition" in finding]
     assert (status == 2) == (summary["status"] == "stopped")
     return (
         summary["status"],
-        [(own["partition"], own["feature"], own["kind"]) for own in found],
+        [(finding["partition"], finding["feature"], finding["kind"]) for finding in by_partition],
         notes,
     )
 
@@ -96,8 +96,8 @@ def test_a_bad_day_stops_every_run_until_it_is_mended_or_accepted(tmp_path, capf
     assert findings(capfd, config)[:2] == ("complete", [])
     in_cents, named = FAULTS["units"][0], [("day=10", "price", "drift")]
     write(tmp_path, 10, in_cents(sales(10)))
-    status, found, notes = findings(capfd, config)
-    assert (status, found) == ("stopped", named)
+    status, reported, notes = findings(capfd, config)
+    assert (status, reported) == ("stopped", named)
     assert "Drift in partition 'day=10', column 'price': differs from the 10 before it" in notes
     write(tmp_path, 11, in_cents(sales(11)))
     named.append(("day=11", "price", "drift"))
@@ -116,9 +116,9 @@ def test_rows_that_a_filter_would_hide_are_validated_too(tmp_path, capfd):
     for day in range(8):
         rows = sales(day).drop(columns="number")
         write(tmp_path, day, rows.assign(tip=None) if day == 7 else rows)
-    given = {"input": {"where": "tip >= 0"}, "validation": {"per": "file"}}
+    sections = {"input": {"where": "tip >= 0"}, "validation": {"per": "file"}}
     expected = [(f"day=7/{part}.csv", "tip", "anomaly") for part in (0, 1)]
-    assert only_validated(capfd, tmp_path, **given) == expected
+    assert only_validated(capfd, tmp_path, **sections) == expected
 
 
 def test_at_most_2_in_100_real_days_draw_a_finding(tmp_path, capfd):
@@ -131,15 +131,15 @@ def test_at_most_2_in_100_real_days_draw_a_finding(tmp_path, capfd):
         rows = spoiling[month, day][0](rows) if (month, day) in spoiling else rows
         (folder := tmp_path / "data" / f"month={month}" / f"day={day}").mkdir(parents=True)
         rows.to_csv(folder / "flights.csv", index=False)
-    found = only_validated(capfd, tmp_path)
+    reported = only_validated(capfd, tmp_path)
     spoiled = [(f"month={m}/day={d}", *fault[1:]) for (m, d), fault in spoiling.items()]
-    assert set(spoiled) <= set(found)
-    assert len({own[0] for own in found}) - len(spoiled) <= 0.02 * 362
+    assert set(spoiled) <= set(reported)
+    assert len({finding[0] for finding in reported}) - len(spoiled) <= 0.02 * 362
 
 
 def test_the_distance_is_kolmogorov_and_smirnovs():
     random = np.random.default_rng(0)
     points = np.sort(random.integers(0, random.integers(1, 50, (30, 1)), (30, POINTS)))
-    for own in points[:5]:
-        expected = [ks_2samp(own, other, method="asymp").statistic for other in points]
-        assert _cumulative_gaps(own, points) == pytest.approx(expected)
+    for sample in points[:5]:
+        expected = [ks_2samp(sample, other, method="asymp").statistic for other in points]
+        assert _cumulative_gaps(sample, points) == pytest.approx(expected)

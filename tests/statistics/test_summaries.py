@@ -1,6 +1,7 @@
 import math
 import statistics
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorflow_metadata.proto.v0.statistics_pb2 import RankHistogram
 
-from fullcount import Parallelism
+from fullcount import InputError, Parallelism, generate_statistics_from_csv
 from fullcount.pipeline.generate_statistics import statistics_of
 from fullcount.read_options import ReadOptions
 from fullcount.statistics import frequencies, merge, scan
@@ -21,6 +22,7 @@ from fullcount.statistics.feature_protos import (
     standard_histogram,
 )
 from fullcount.statistics.frequencies import Frequencies
+from fullcount.statistics.summary import summarize
 
 INTEGERS = st.lists(st.integers(-(2**63), 2**63 - 1) | st.integers(2**62, 2**62 + 5), min_size=1)
 FLOATS = st.lists(st.floats(-1e300, 1e300, allow_subnormal=False), min_size=1)
@@ -62,8 +64,8 @@ def test_beyond_the_budget_figures_are_marked_and_within_their_bounds(
     (tmp_path / "a.csv").write_text("x,word,few\n" + lines)
     monkeypatch.setattr(merge, "table_limit", lambda memory: 8000)
     monkeypatch.setattr(frequencies, "SKETCH_SIZE", 1024)
-    found = statistics_of(tmp_path, ReadOptions(), Parallelism())
-    x, word, few = found.columns.values()
+    computed = statistics_of(tmp_path, ReadOptions(), Parallelism())
+    x, word, few = computed.columns.values()
 
     assert (x["min"], x["max"]) == (numbers.min(), numbers.max())
     assert (x["mean"], x["std"]) == pytest.approx((numbers.mean(), numbers.std()), rel=1e-12)
@@ -74,7 +76,7 @@ def test_beyond_the_budget_figures_are_marked_and_within_their_bounds(
         assert 0 <= counts[value] - count <= word["approximate"]["top_values_max_undercount"]
     assert word["unique"] == pytest.approx(len(counts), rel=4 / math.sqrt(1024))
     assert "approximate" not in few
-    marks = [len(feature.custom_stats) for feature in found.proto.datasets[0].features]
+    marks = [len(feature.custom_stats) for feature in computed.proto.datasets[0].features]
     assert marks == [1, 2, 0]
 
 
@@ -115,3 +117,22 @@ def test_the_rank_histogram_is_what_protobuf_reads(labels):
         expected.buckets.add(low_rank=rank, high_rank=rank, label=label, sample_count=rank / 3)
     encoded = rank_histogram(pa.array(labels, pa.string()), weights)
     assert RankHistogram.FromString(encoded) == expected
+
+
+EDGE_BYTES = b"\x00\n\x7f\x80\x8f\x90\x9f\xa0\xbf\xc0\xc1\xc2\xdf\xe0\xe1\xed\xef\xf0\xf3\xf4\xf5"
+
+
+def test_values_that_are_not_utf8_are_counted_as_python_does():
+    values = [bytes(run) for size in range(5) for run in product(EDGE_BYTES, repeat=size)]
+    valid = [value for value in values if value.decode(errors="ignore").encode() == value]
+    summary = summarize("v", [pa.array([*values, None]), pa.array(["é"])])
+    assert summary.invalid_utf8 == len(values) - len(valid)
+    assert summarize("v", [pa.array([*valid, b"\xff", b"\xff"])]).invalid_utf8 == 2
+
+
+def test_stats_options_without_the_extra_say_what_to_install(tmp_path, monkeypatch):
+    monkeypatch.setattr("fullcount.imports.has_extra", lambda extra: False)
+    (tmp_path / "a.csv").write_text("a\n1\n")
+    assert generate_statistics_from_csv(str(tmp_path)).datasets[0].num_examples == 1
+    with pytest.raises(InputError, match="`stats_options` needs fullcount's `tfx` extra"):
+        generate_statistics_from_csv(str(tmp_path), stats_options=object())

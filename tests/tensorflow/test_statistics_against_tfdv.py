@@ -150,8 +150,8 @@ def test_sampling_is_seeded_and_types_can_come_from_the_schema(tmp_path, caplog)
 
 def test_stock_inference_warns_where_it_loses_information(tmp_path, caplog):
     (tmp_path / "a.csv").write_text("zip,price\n02134,1234567.89\n")
-    found = by_name(fullcount.generate_statistics_from_csv(str(tmp_path / "a.csv")))
-    assert (found["zip"].num_stats.max, found["price"].num_stats.max) == (
+    features = by_name(fullcount.generate_statistics_from_csv(str(tmp_path / "a.csv")))
+    assert (features["zip"].num_stats.max, features["price"].num_stats.max) == (
         2134,
         np.float32(1234567.89),
     )

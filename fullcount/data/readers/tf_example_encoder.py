@@ -34,13 +34,13 @@ def encode_examples(batch: pa.RecordBatch, missing_as_empty: bool = False) -> pa
         kind = _KINDS[values.type]
         offsets[index] = buffers.offsets_of(lengths)
         valid[index] = (missing_as_empty and kind != NO_KIND) or buffers.validity(column)
-        own_words, own_bytes = _buffers(values, kind)
+        column_words, column_bytes = _buffers(values, kind)
         encoded = np.frombuffer(name.encode(), np.uint8)
         features[index] = byte_count, len(encoded), kind, word_count, byte_count + len(encoded)
-        words.append(own_words)
-        payload += [encoded, own_bytes]
-        word_count += len(own_words)
-        byte_count += len(encoded) + len(own_bytes)
+        words.append(column_words)
+        payload += [encoded, column_bytes]
+        word_count += len(column_words)
+        byte_count += len(encoded) + len(column_bytes)
 
     pools = np.concatenate(words), np.concatenate([*payload, np.zeros(_SHORT, np.uint8)])
     values_sizes = buffers.scratch(valid.shape, np.int64)
@@ -127,7 +127,7 @@ def _write(
     for tile in range(0, len(cursors), _TILE_ROWS):
         for column in range(len(features)):
             kind, name_size = features[column, _KIND], features[column, _NAME_SIZE]
-            base, own_bytes = features[column, _WORDS], features[column, _BYTES]
+            base, column_bytes = features[column, _WORDS], features[column, _BYTES]
             name = features[column, _NAME_START]
             sizes, bounds = values_sizes[column], offsets[column]
             for place in range(np.uint64(tile), np.uint64(min(tile + _TILE_ROWS, len(cursors)))):
@@ -143,7 +143,7 @@ def _write(
                     at = put_field(out, at, FIELD_1, size)
                 first, last = bounds[place], bounds[place + one]
                 if kind == FLOAT and size > 0:
-                    at = _put_bytes(payload, own_bytes + 4 * first, out, at, size, end)
+                    at = _put_bytes(payload, column_bytes + 4 * first, out, at, size, end)
                 elif kind == INT64:
                     for value in range(np.uint64(base + first), np.uint64(base + last)):
                         at = put_varint(out, at, words[value])
@@ -151,5 +151,5 @@ def _write(
                     for value in range(np.uint64(base + first), np.uint64(base + last)):
                         length = words[value + one] - words[value]
                         at = put_field(out, at, FIELD_1, length)
-                        at = _put_bytes(payload, own_bytes + words[value], out, at, length, end)
+                        at = _put_bytes(payload, column_bytes + words[value], out, at, length, end)
                 cursors[place] = at

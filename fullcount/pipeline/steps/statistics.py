@@ -1,6 +1,6 @@
-"""StatisticsGen: TFDV's statistics of each split.
+"""The steps StatisticsGen, SchemaGen, ExampleValidator and ValidationGate.
 
-A config's SchemaGen and ExampleValidator, which write what stock's do, and its gate.
+The first three write the same artifacts as the stock components.
 """
 
 import copy
@@ -13,7 +13,7 @@ from fullcount.data.examples import open_examples
 from fullcount.data.manifest import read_manifest, write_manifest
 from fullcount.data.partition_profiles import read_index
 from fullcount.engine import Ledger
-from fullcount.errors import InputError, ValidationStop, require_known
+from fullcount.errors import InputError, ValidationStop, notify, require_known
 from fullcount.pipeline.generate_statistics import extended_options
 from fullcount.pipeline.settings import (
     GateSettings,
@@ -25,6 +25,7 @@ from fullcount.pipeline.step import Execution
 from fullcount.statistics import files, findings
 from fullcount.statistics.anomalies import validate
 from fullcount.statistics.compute import compute_split_statistics
+from fullcount.statistics.constraints import TRAINING, partly_checked
 from fullcount.statistics.drift import anomalies_in, shifts_between
 from fullcount.statistics.files import read_schema, statistics_path, write_proto
 from fullcount.statistics.partitions import partition_findings
@@ -42,10 +43,10 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
             "tf.Example and Parquet."
         )
     examples, options = open_examples(source.uri), copy.copy(settings.options)
-    named = source.splits or examples.splits
+    available = source.splits or examples.splits
     for name in settings.exclude_splits:
-        require_known(name, named, "`exclude_splits` names {}")
-    if not (splits := [split for split in named if split not in settings.exclude_splits]):
+        require_known(name, available, "`exclude_splits` names {}")
+    if not (splits := [split for split in available if split not in settings.exclude_splits]):
         raise InputError("`exclude_splits` leaves no split to compute statistics for.")
     if schema := execution.input_folder("schema"):
         if options.schema:
@@ -54,14 +55,14 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
     datasets = {split: examples.dataset(split) for split in splits}
     by_time = examples.details.get("time_split")
     details = {"time_sources": by_time["sources"]} if by_time else {}
-    kept = {}
+    saved_counts = {}
     if settings.keep_counts:
         if options is not None or "train" not in splits:
             raise InputError("`keep_counts` needs the train split, and no schema or stats_options.")
-        kept["train"] = Counted(Path(statistics.uri, COUNTS_FOLDER).absolute())
+        saved_counts["train"] = Counted(Path(statistics.uri, COUNTS_FOLDER).absolute())
         details["counts"] = {"version": COUNTS_VERSION, "of": examples.digest("train")}
     results = compute_split_statistics(
-        datasets, execution.parallelism, execution.work_dir, extended_options(options), kept
+        datasets, execution.parallelism, execution.work_dir, extended_options(options), saved_counts
     )
     for split, result in results.items():
         write_proto(statistics_path(statistics.uri, split), result.proto)
@@ -89,31 +90,33 @@ def example_validator(settings: ValidatorSettings, execution: Execution) -> None
     """Beside the anomalies, skew between the splits and drift from the baseline are findings."""
     (artifact,), splits = execution.outputs["anomalies"], _statistics(execution)
     schema, train = files.read_schema(execution.inputs["schema"][0].uri), splits["train"]
-    found, blessed = [], {}
+    examples, times = execution.input_folder("examples"), _time_columns(execution)
+    results = list(_partition_findings(settings, examples, schema)) if examples else []
+    environment = TRAINING if TRAINING in schema.default_environment else None
+    blessed, notices = {}, []
     for split, statistics in splits.items():
-        anomalies = validate(statistics, schema)
+        anomalies = validate(statistics, schema, environment=environment)
         files.write_proto(split_folder(artifact.uri, split) / ANOMALIES_FILE, anomalies)
-        found += (own := list(anomalies_in(anomalies, split)))
-        blessed[split] = int(not own)
-    shifts: list[findings.Finding] = []
+        split_findings = list(anomalies_in(anomalies, split))
+        results += split_findings
+        blessed[split] = int(not split_findings)
+        notices += partly_checked(schema, statistics)
+    for notice in dict.fromkeys(notices):
+        notify(notice)
     for split in (split for split in splits if split != "train"):
         limit = settings.skew_threshold
-        shifts += shifts_between(train, splits[split], schema, "skew", split, limit)
-    examples = execution.input_folder("examples")
+        results += shifts_between(train, splits[split], schema, "skew", split, limit, times)
     if settings.baseline_file:
         baseline = files.read_statistics(fetched(settings.baseline_file))
         # Partitions take the place of this distance, which is at most 1, but not of the schema's.
         limit = 1.0 if examples else settings.drift_threshold
-        shifts += shifts_between(train, baseline, schema, "drift", "train", limit)
-    times = _time_columns(execution)
-    found += [shift for shift in shifts if shift.feature not in times]
-    found[:0] = _of_partitions(settings, examples, schema) if examples else ()
+        results += shifts_between(train, baseline, schema, "drift", "train", limit, times)
     artifact.describe_splits(list(splits), execution.inputs["statistics"][0])
-    stored = json.dumps([finding.stored_form() for finding in found])
+    stored = json.dumps([finding.stored_form() for finding in results])
     artifact.custom |= {"blessed": blessed, findings.KEY: stored}
 
 
-def _of_partitions(
+def _partition_findings(
     settings: ValidatorSettings, examples: Path, schema: Any
 ) -> Iterator[findings.Finding]:
     known = read_index(fetched(settings.known_partitions)) if settings.known_partitions else ()
@@ -123,9 +126,9 @@ def _of_partitions(
 
 def gate(settings: GateSettings, execution: Execution) -> None:
     """Fails on findings. It is a step of its own, so that the validator's output is published."""
-    found = json.loads(execution.inputs["anomalies"][0].custom[findings.KEY])
+    stored = json.loads(execution.inputs["anomalies"][0].custom[findings.KEY])
     kinds = [findings.KINDS[name] for name in settings.stop_on]
-    if stopping := [finding for finding in found if finding["kind"] in kinds]:
+    if stopping := [finding for finding in stored if finding["kind"] in kinds]:
         lines = "".join(f"  {line}\n" for line in findings.describe(stopping))
         raise ValidationStop(
             f"Validation stopped the run before Transform:\n{lines}Correct the data, or change the "
@@ -134,7 +137,7 @@ def gate(settings: GateSettings, execution: Execution) -> None:
 
 
 def _time_columns(execution: Execution) -> list[str]:
-    """Those that the splits were ordered by. They differ between splits and runs by design."""
+    """The columns of a split by time, which differ between splits and runs by design."""
     manifest = read_manifest(execution.inputs["statistics"][0].uri)
     return manifest.details.get("time_sources", []) if manifest else []
 

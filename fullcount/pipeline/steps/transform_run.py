@@ -31,6 +31,7 @@ from fullcount.read_options import ReadOptions
 from fullcount.statistics.anomalies import validate
 from fullcount.statistics.compute import compute_statistics
 from fullcount.statistics.files import read_schema, write_proto, write_schema
+from fullcount.statistics.settings import SummarySettings
 from fullcount.storage.layout import ANOMALIES_FILE, STATISTICS_FILE, data_path
 
 # From a schema and, for transformed rows, the graph's folder: the options of their statistics, and
@@ -140,7 +141,8 @@ class TransformRun:
             "post", Chain(list(map(self._dataset, self.spans))), chosen, expected, key
         )
         if expected is not None:
-            anomalies = validate(proto, _without_index_ranges(expected) if in_range else expected)
+            check = validate if isinstance(chosen, SummarySettings) else chosen.validate
+            anomalies = check(proto, _without_index_ranges(expected) if in_range else expected)
             anomalies.baseline.CopyFrom(expected)
             write_proto(self.staged("post_transform_anomalies") / ANOMALIES_FILE, anomalies)
 

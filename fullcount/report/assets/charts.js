@@ -26,10 +26,10 @@ function histogram({ buckets, range, show }, splits, whole) {
   // Halved, so that the widest range of doubles does not overflow. An integer is one wide.
   const span = show[1] / 2 - show[0] / 2 + whole / 2;
   const x = (value) => (100 * (value / 2 - show[0] / 2)) / span;
-  const shapes = buckets.map((own, split) => {
-    const total = sum(own.map(([, , found]) => found));
+  const shapes = buckets.map((splitBuckets, split) => {
+    const total = sum(splitBuckets.map(([, , size]) => size));
     let reached = 0;
-    const drawn = own.map((bucket) => {
+    const drawn = splitBuckets.map((bucket) => {
       const [from, to] = show[0] === show[1] ? [40, 60] : [x(bucket[0]), x(bucket[1] + whole)];
       const width = to - from || 2; // Copies of one float have no width of their own.
       const share = bucket[2] / total;
@@ -48,17 +48,17 @@ function histogram({ buckets, range, show }, splits, whole) {
       { x: left, width: right - left, y: top, height: 100 - top },
       title && svg("title", title),
     );
-  const steps = (own) =>
-    own.map((s) => `${s.left},${y(s.density)} ${s.right},${y(s.density)}`).join(" ");
+  const steps = (shape) =>
+    shape.map((s) => `${s.left},${y(s.density)} ${s.right},${y(s.density)}`).join(" ");
   const titles = ({ left, right }) =>
-    shapes.flatMap((own) =>
-      own.filter((s) => s.left <= (left + right) / 2 && (left + right) / 2 < s.right),
+    shapes.flatMap((shape) =>
+      shape.filter((s) => s.left <= (left + right) / 2 && (left + right) / 2 < s.right),
     );
   const chart = svg(
     "svg",
     { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": "Histogram" },
     shapes[0].map((shape) => rect("bar", shape, y(shape.density))),
-    shapes.map((own, at) => at > 0 && svg(`polyline.${seriesClass(at)}`, { points: steps(own) })),
+    shapes.map((shape, at) => at > 0 && svg(`polyline.${seriesClass(at)}`, { points: steps(shape) })),
     shapes[0].map((shape) =>
       rect(
         "hover",
@@ -80,9 +80,9 @@ function histogram({ buckets, range, show }, splits, whole) {
   return h(".histogram", chart, h(".axis", axis));
 }
 
-/** Round values that cover a range, about `wanted` of them. */
-function ticks(low, high, wanted, least = 0) {
-  const rough = Math.max((high - low) / wanted || Math.abs(high) / 10 || 1, least);
+/** Round values that cover a range, about `target` of them. */
+function ticks(low, high, target, least = 0) {
+  const rough = Math.max((high - low) / target || Math.abs(high) / 10 || 1, least);
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = power * [1, 2, 5, 10].find((factor) => factor * power >= rough);
   const first = Math.floor(low / step);

@@ -42,7 +42,7 @@ function number(value, digits = 4) {
   return value.toLocaleString("en-US", { maximumSignificantDigits: digits });
 }
 
-/** Never rounds some to none, or most to all. */
+/** Never rounds a share to 0% or 100% unless it is exactly that. */
 function percent(share) {
   if (share > 0 && share < 0.001) return "<0.1%";
   if (share < 1 && share > 0.999) return ">99.9%";
@@ -60,7 +60,7 @@ function duration(seconds) {
 const reasons = (counts) =>
   Object.entries(counts.rows_dropped ?? {}).map(([why, rows]) => `${count(rows)} ${why}`);
 
-/** A heading that starts with # is that of a column of numbers. */
+/** A heading that starts with # marks a column of numbers. */
 function table(headings, rows) {
   const kinds = headings.map((heading) => (heading.startsWith("#") ? ".number" : ""));
   const head = headings.map((text, at) => h(`th${kinds[at]}`, text.replace(/^#/, "")));

@@ -4,9 +4,9 @@ const SHOWN_CLASSES = 12;
 const metricName = (key) => METRICS[key] ?? key;
 const interval = (pair) => pair && `${number(pair[0], 3)} to ${number(pair[1], 3)}`;
 
-function change(own, other) {
-  if (own == null || other == null || own === other) return "";
-  return `${own > other ? "+" : "−"}${number(Math.abs(own - other), 2)}`;
+function change(value, other) {
+  if (value == null || other == null || value === other) return "";
+  return `${value > other ? "+" : "−"}${number(Math.abs(value - other), 2)}`;
 }
 
 function sliceName(columns) {
@@ -49,7 +49,7 @@ function evaluationSection(evaluation) {
     ["Test", test],
   ];
   const plot = (key, points) => sides.map(([name, side]) => [name, points(side?.[key] ?? [])]);
-  const bins = plot("calibration", (own) => own.map((bin) => [bin.predicted, bin.observed]));
+  const bins = plot("calibration", (points) => points.map((bin) => [bin.predicted, bin.observed]));
   const watched = classes.length === 2 ? `that ${label} is ${classes[1]}` : "of the predicted class";
   const kind = classes.length ? `Mean probability ${watched}` : "Mean prediction";
   return section(
@@ -63,7 +63,7 @@ function evaluationSection(evaluation) {
           ".card.roc",
           h("h3", classes.length > 2 ? "ROC, the mean over the classes" : "ROC"),
           h("p.note", "True against false positive rate."),
-          squarePlot("ROC", plot("roc", (own) => own), false),
+          squarePlot("ROC", plot("roc", (points) => points), false),
         ),
       evaluation.calibration?.length > 0 &&
         h(
@@ -149,21 +149,21 @@ function confusionCard({ classes, confusion }) {
   );
 }
 
-/** Those that failed the gate come first. The others are ranked by the loss they surely have. */
+/** Slices that failed the gate come first. The others are ranked by the lower bound of their loss. */
 function slicesCard({ slices, classes, failures }) {
   const [loss, other] = classes.length ? ["logloss", "auc"] : ["rmse", "r2"];
   const failed = new Set(failures.map((failure) => JSON.stringify(failure.slice)));
-  const hasFailed = (own) => failed.has(JSON.stringify(own.slice));
-  const least = (own) => (own.intervals ? (own.intervals[loss]?.[0] ?? 0) : own.metrics[loss]) ?? 0;
+  const hasFailed = (result) => failed.has(JSON.stringify(result.slice));
+  const least = (result) => (result.intervals ? (result.intervals[loss]?.[0] ?? 0) : result.metrics[loss]) ?? 0;
   const ranked = [...slices].sort((a, b) => hasFailed(b) - hasFailed(a) || least(b) - least(a));
-  const isCompared = slices.some((own) => own.baseline);
-  const row = (own) => [
-    [hasFailed(own) && badge("failed"), sliceName(own.slice)],
-    count(own.rows),
-    h("b", number(own.metrics[loss])),
-    h("span.note", interval(own.intervals?.[loss])),
-    ...(isCompared ? [number(own.baseline[loss]), change(own.metrics[loss], own.baseline[loss])] : []),
-    number(own.metrics[other]),
+  const isCompared = slices.some((result) => result.baseline);
+  const row = (result) => [
+    [hasFailed(result) && badge("failed"), sliceName(result.slice)],
+    count(result.rows),
+    h("b", number(result.metrics[loss])),
+    h("span.note", interval(result.intervals?.[loss])),
+    ...(isCompared ? [number(result.baseline[loss]), change(result.metrics[loss], result.baseline[loss])] : []),
+    number(result.metrics[other]),
   ];
   const headings = [
     ...["Slice", "#Rows", `#${metricName(loss)}`, "#Interval"],

@@ -7,7 +7,7 @@ const missingShare = (feature, stage) =>
   sum(feature.figures.map((figures) => figures.missing)) / (sum(stage.rows) || 1);
 
 const topShares = (feature, counts) =>
-  counts.map((found, at) => (found === null ? null : found / (feature.figures[at].values || 1)));
+  counts.map((size, at) => (size === null ? null : size / (feature.figures[at].values || 1)));
 
 /** How far another split is from the first: in cumulative share, or in the share of one value. */
 function splitGap(feature) {
@@ -16,7 +16,7 @@ function splitGap(feature) {
     .filter((shares) => !shares.includes(null));
   return (
     feature.gap ??
-    Math.max(0, ...known.flatMap((shares) => shares.map((own) => Math.abs(own - shares[0]))))
+    Math.max(0, ...known.flatMap((shares) => shares.map((share) => Math.abs(share - shares[0]))))
   );
 }
 
@@ -63,22 +63,22 @@ function featureDetails(feature, stage) {
   if (feature.histogram) {
     const deciles = feature.figures.find((figures) => figures.deciles)?.deciles ?? [];
     const quantiles = deciles.map((_, at) =>
-      across(percent((at + 1) / (deciles.length + 1)), (own) => number(own.deciles?.[at], 6)),
+      across(percent((at + 1) / (deciles.length + 1)), (figures) => number(figures.deciles?.[at], 6)),
     );
     tables.push(table(["quantile", ...splits], quantiles));
-    feature.histogram.buckets.forEach((own, at) => {
+    feature.histogram.buckets.forEach((buckets, at) => {
       tables.push(
         table(
           ["bucket", splits[at]],
-          own.map((bucket) => [bucketName(bucket), count(bucket[2])]),
+          buckets.map((bucket) => [bucketName(bucket), count(bucket[2])]),
         ),
       );
     });
   }
   if (top?.length) {
-    const spelled = top.map(([value, found]) => [
+    const spelled = top.map(([value, counts]) => [
       value,
-      ...found.map((n) => (n === null ? "rare" : count(n))),
+      ...counts.map((n) => (n === null ? "rare" : count(n))),
     ]);
     tables.push(table(["value", ...splits], spelled));
   }
@@ -110,9 +110,9 @@ function featureCard(feature, stage, findings, importance) {
 
 function featuresSection(stages, findings, importances) {
   const gains = new Map(importances);
-  const found = new Map();
+  const byFeature = new Map();
   for (const finding of findings)
-    found.set(finding.feature, [...(found.get(finding.feature) ?? []), finding]);
+    byFeature.set(finding.feature, [...(byFeature.get(finding.feature) ?? []), finding]);
   // Each gives a feature's rank, highest first.
   const orders = {
     "Column order": () => 0,
@@ -120,7 +120,7 @@ function featuresSection(stages, findings, importances) {
     "Most missing": missingShare,
     ...(stages[0].splits.length > 1 && { "Most different between splits": splitGap }),
     ...(gains.size && { "Most important": (feature) => gains.get(feature.name) ?? -1 }),
-    ...(found.size && { "Most findings": (feature) => found.get(feature.name)?.length ?? 0 }),
+    ...(byFeature.size && { "Most findings": (feature) => byFeature.get(feature.name)?.length ?? 0 }),
   };
   const menu = (label, names) =>
     h(
@@ -146,9 +146,9 @@ function featuresSection(stages, findings, importances) {
 
   function drawNext(size) {
     const page = matches.slice(list.childElementCount, list.childElementCount + size);
-    const own = (feature) => (stage === stages[0] && found.get(feature.name)) || [];
+    const findingsOf = (feature) => (stage === stages[0] && byFeature.get(feature.name)) || [];
     list.append(
-      ...page.map((feature) => featureCard(feature, stage, own(feature), gains.get(feature.name))),
+      ...page.map((feature) => featureCard(feature, stage, findingsOf(feature), gains.get(feature.name))),
     );
     more.hidden = list.childElementCount >= matches.length;
   }

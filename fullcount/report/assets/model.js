@@ -38,7 +38,7 @@ function modelSection(model) {
         ),
     ),
     effects.length > 0 &&
-      h(".effects", effects.map((own) => effectCard(own, Math.max(...sizes) || 1))),
+      h(".effects", effects.map((effect) => effectCard(effect, Math.max(...sizes) || 1))),
     model.models && chosenCard(model),
     model.trials && trialsCard(model),
   );
@@ -47,12 +47,12 @@ function modelSection(model) {
 /** A row for each model, with its parameters. */
 function parameterTable(models, headings, cells) {
   const names = [...new Set(models.flatMap(({ params }) => Object.keys(params)))];
-  const row = (own) => [...cells(own), ...names.map((name) => number(own.params[name], 3))];
+  const row = (model) => [...cells(model), ...names.map((name) => number(model.params[name], 3))];
   return table([...headings, ...names.map((name) => `#${name}`)], models.map(row));
 }
 
 function chosenCard({ models, held_out: held }) {
-  const cells = (own) => [percent(own.weight), count(own.rounds), count(own.seeds)];
+  const cells = (model) => [percent(model.weight), count(model.rounds), count(model.seeds)];
   return h(
     ".card.chosen",
     h("h3", "Chosen settings"),
@@ -62,10 +62,10 @@ function chosenCard({ models, held_out: held }) {
 }
 
 function trialsCard({ trials, default_loss: usual, held_out: held }) {
-  const cells = (own) => [
-    count(trials.indexOf(own) + 1),
-    number(own.loss, 5),
-    own.pruned ? "pruned" : count(own.rounds),
+  const cells = (trial) => [
+    count(trials.indexOf(trial) + 1),
+    number(trial.loss, 5),
+    trial.pruned ? "pruned" : count(trial.rounds),
   ];
   const draw = (shown) => parameterTable(shown, ["#Trial", `#${held.metric}`, "#Rounds"], cells);
   return h(

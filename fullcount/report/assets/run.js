@@ -87,30 +87,30 @@ function pipelineSection(components) {
 }
 
 function timeSplitSection(components) {
-  const found = Object.values(components).find((step) => step.time_split)?.time_split;
-  if (!found) return null;
-  const rows = found.splits.map((own) => [
-    h("b", own.split),
-    count(own.rows),
-    ...[own.from, own.to].map((end) => h("code", String(end ?? ""))),
+  const timeSplit = Object.values(components).find((step) => step.time_split)?.time_split;
+  if (!timeSplit) return null;
+  const rows = timeSplit.splits.map((period) => [
+    h("b", period.split),
+    count(period.rows),
+    ...[period.from, period.to].map((end) => h("code", String(end ?? ""))),
   ]);
   return section(
     "Splits",
-    h("p.note.sentence", "In order of ", h("b.name", found.column), "."),
+    h("p.note.sentence", "In order of ", h("b.name", timeSplit.column), "."),
     h(".card.splits", table(["Split", "#Rows", "From", "To"], rows)),
   );
 }
 
 function findingsSection({ findings, components }) {
-  const isByPartition = findings?.some((found) => found.partition);
+  const isByPartition = findings?.some((finding) => finding.partition);
   const draw = (shown) =>
     table(
       ["Kind", isByPartition ? "Split or partition" : "Split", "Feature", "Description"],
-      shown.map((found) => [
-        badge(found.kind, "stopped"),
-        found.split ?? h("span.name", found.partition),
-        h("b.name", found.feature),
-        found.description,
+      shown.map((finding) => [
+        badge(finding.kind, "stopped"),
+        finding.split ?? h("span.name", finding.partition),
+        h("b.name", finding.feature),
+        finding.description,
       ]),
     );
   if (findings?.length)
