@@ -1,4 +1,5 @@
-# Beam's Criteo workflow, followed by trees. For synthetic rows in Criteo's shape, first run
+# Beam's Criteo workflow, followed by trees. It needs the `tfx` extra.
+# For synthetic rows in Criteo's shape, first run
 #   python -m benchmarks.criteo_data runs/data/criteo --rows 1000000
 name: criteo
 input:

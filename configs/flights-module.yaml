@@ -1,4 +1,5 @@
 # The job of flights.yaml, with a tf.Transform preprocessing_fn in place of `features`.
+# It needs the `tfx` extra.
 name: flights-module
 input:
   path: ../data/flights

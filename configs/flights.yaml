@@ -1,4 +1,4 @@
-# Will a flight arrive more than 15 minutes late? `make install` unpacks the data.
+# Will a flight arrive more than 15 minutes late? `make run` unpacks the data.
 name: flights
 input:
   path: ../data/flights
@@ -26,7 +26,7 @@ evaluation:
   gate:
     auc: {min: 0.7}
     logloss:
-      - {max_increase: 0.005}  # Against the last blessed model.
+      - {max_increase: 0.005}  # Compared with the model in use.
       - {max_increase: 0.05, each_slice: true, min_rows: 1000}
 push: {to: ../runs/flights/serving}
 output: ../runs/flights

@@ -1,6 +1,6 @@
 """A Keras model of late arrivals: a preprocessing_fn for Transform and a run_fn for the Trainer.
 
-It trains alone, or on several workers if TF_CONFIG is set. See docs/training.md.
+It trains alone, or on several workers if TF_CONFIG is set. See docs/tfx.md.
 """
 
 import tempfile

@@ -1,4 +1,5 @@
-# The flights job with a Keras model in place of trees. `make install` unpacks the data.
+# The flights job with a Keras model in place of trees. `make run` unpacks the data.
+# It needs the `tfx` extra.
 name: keras_flights
 input:
   path: ../../data/flights

@@ -1,157 +1,250 @@
-"""Runs the manual's examples in a folder that holds the files they name, and follows its links."""
+"""Runs the manual's examples as a reader would, follows its links, and checks it for gaps."""
 
+import importlib
 import itertools
 import json
+import os
 import re
 import shlex
 import shutil
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
-import yaml
 
-import fullcount
-from fullcount.cli import main
-from fullcount.data.examples import ExamplesWriter
-from fullcount.pipeline.config_file import load_config
+from fullcount import cli
+from fullcount.pipeline.config_file import _FIELDS, load_config
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+DOCS = ROOT / "docs"
+TUTORIAL = DOCS / "tutorial.md"
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# A YAML block that starts with a file's name is one that the reader saves.
+FILE_NAME = re.compile(r"# ([\w-]+\.yaml)\n")
 # Commands that are not run here, by how they start, and what covers each.
 ELSEWHERE = {
-    "make ": "its target is looked up below",
-    "source .venv": "the tests run in that environment",
-    "fullcount serve": "tests/server",
-    "curl ": "tests/server",
-    "uv ": "tests/deploy",
+    "pip install": "tests/deploy/test_install.py",
     "docker ": "never run, as the manual says",
-    "export TF_CONFIG": "tests/model",
-    "fullcount run examples/keras_flights": "tests/model",
-    "fullcount run configs/criteo.yaml": "the benchmark suite runs its module",
-    "python -m benchmarks.criteo_": "tests/tensorflow",
+    "fullcount run examples/keras_flights": "tests/tensorflow/test_run_fn.py",
 }
 # What each Python example leaves behind, by words that only it has.
 OUTCOMES = {
-    "import CsvExampleGen": lambda n: n["StatisticsGen"].__module__.startswith("fullcount."),
-    "DaskRunner": lambda n: "--fullcount_runner=DaskRunner" in n["pipeline"].beam_pipeline_args,
-    "quarantine": lambda n: "quarantine" in n["example_gen"].exec_properties["read_options"],
-    "8GB": lambda n: "--fullcount_memory=8GB" in n["pipeline"].beam_pipeline_args,
-    "for epoch": lambda n: n["batch"].schema.names == ["fare", "company", "tipped"],
-    "shard_dataset(": lambda n: list(n["dataset"].as_numpy_iterator()) == [0, 1, 2, 3],
-    "generate_statistics(": lambda n: n["statistics"].datasets[0].num_examples == 600,
-    "trainer = Trainer(": lambda n: '"label": "late"' in n["trainer"].exec_properties["options"],
-    "tips.parquet": lambda n: len(pd.read_parquet("tips.parquet")) == 600,
-    "pusher = ": lambda n: "model_blessing" in n["pusher"].inputs,
-    "keep_counts": lambda n: "buckets" in n["transform"].exec_properties["features"],
-    "clicks.py": lambda n: n["transform"].exec_properties["label"] == "clicked",
+    "import CsvExampleGen": lambda names: "late" in names["trainer"].exec_properties["options"],
+    "LocalDagRunner": lambda names: Path("tfx-models/1/model.json").is_file(),
+    "worker_shard()": lambda names: names["rows"] == 3368,
+    "generate_statistics(": lambda names: names["statistics"].datasets[0].num_examples == 3368,
+    "Predictor(": lambda names: (
+        names["scores"][0]["prediction"] == 1 and len(pd.read_csv("scores.csv")) == 3368
+    ),
 }
 
 
-def blocks(language):
+def blocks_of(page, language):
+    return [text for kind, text in BLOCK.findall(page.read_text()) if kind == language]
+
+
+def examples(language):
     return [
-        pytest.param(text, id=f"{page.stem}-{number}")
+        pytest.param(text, id=f"{page.stem}-{n}", marks=[pytest.mark.tfx] * ("from tfx" in text))
         for page in PAGES
-        for number, (kind, text) in enumerate(BLOCK.findall(page.read_text()))
-        if kind == language
+        for n, text in enumerate(blocks_of(page, language))
     ]
 
 
-@pytest.fixture(scope="module")
-def stage(tmp_path_factory):
-    folder, random = tmp_path_factory.mktemp("manual"), np.random.default_rng(0)
-    fare = random.gamma(2, 6, 600).round(2)
-    company = random.choice(["Blue", "Sun", "Flash"], 600)
-    trips = pd.DataFrame({"fare": fare, "company": company, "tipped": (fare > 10).astype(int)})
-    for name in ("trips.csv", "new.csv", "data/trips/march.csv", "data/clicks/day0.csv"):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        trips.to_csv(folder / name, index=False)
-    for day in range(6):
-        (folder / f"days/date=2024-03-2{day}").mkdir(parents=True)
-        trips[day::6].to_csv(folder / f"days/date=2024-03-2{day}/trips.csv", index=False)
-    page = (ROOT / "docs/evaluation.md").read_text()
-    (daily,) = (text for _, text in BLOCK.findall(page) if text.startswith("# daily.yaml"))
-    (folder / "daily.yaml").write_text(daily)
-    with ExamplesWriter(folder / "logs" / "0.tfrecord.gz", "tfrecord") as writer:
-        writer.write(pa.RecordBatch.from_pandas(trips))
-        writer.close()
-    shutil.copy(ROOT / "configs" / "criteo.py", folder / "clicks.py")
-    (config,) = (text for kind, text in BLOCK.findall(PAGES[0].read_text()) if kind == "yaml")
-    (folder / "trips.yaml").write_text(config)
-    assert main(["run", str(folder / "trips.yaml")]) == 0
-    (folder / "examples").symlink_to(next(folder.glob("runs/trips/ExampleGen/examples/*")))
-    return folder
-
-
-@pytest.mark.parametrize("text", blocks("sh"))
-def test_commands(text, stage, monkeypatch):
-    monkeypatch.chdir(stage)
-    targets = re.findall(r"^([\w%-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+def commands_in(text):
+    """Each command's words. A command goes on after a backslash, or while a quote is open."""
+    pending = ""
     for line in text.replace("\\\n", "").splitlines():
-        words = shlex.split(line, comments=True)
-        if words[0] == "make":
-            assert words[1] in targets or ("bench-%" in targets and words[1].startswith("bench-"))
-        if not line.startswith(tuple(ELSEWHERE)):
-            assert words[0] == "fullcount"
-            assert main(words[1:]) == 0, line
+        pending += line
+        if pending.count("'") % 2 == 0:
+            yield shlex.split(pending, comments=True)
+            pending = ""
+    assert not pending
 
 
-@pytest.mark.parametrize("text", blocks("python"))
-def test_python(text, stage, monkeypatch):
-    import tensorflow as tf
-    from tfx import v1 as tfx
+@contextmanager
+def server(arguments):
+    """Runs `fullcount serve` on a free port, and gives that port."""
+    command = [sys.executable, "-m", "fullcount", *arguments, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield int(re.search(r"127\.0\.0\.1:(\d+)", process.stdout.readline())[1])
+        finally:
+            process.terminate()
+    assert process.returncode == 0
 
-    from fullcount import components, sharding
 
-    monkeypatch.chdir(stage)
-    example_gen = components.ExampleGen("trips.csv")
-    statistics_gen = components.StatisticsGen(example_gen.outputs["examples"])
-    schema_gen = tfx.components.SchemaGen(statistics_gen.outputs["statistics"])
-    # What the text around the examples takes as given.
-    names = {
-        "tfx": tfx,
-        "example_gen": example_gen,
-        "schema_gen": schema_gen,
-        "transform": components.Transform(
-            example_gen.outputs["examples"], schema_gen.outputs["schema"]
-        ),
-        "trainer": components.Trainer(example_gen.outputs["examples"], label="tipped"),
-        "model_folder": next(stage.glob("runs/trips/Trainer/model/*")),
-        "dataset": tf.data.Dataset.range(4),
+def post(port, url, body):
+    connection = HTTPConnection("127.0.0.1", port, timeout=120)
+    connection.request("POST", url.removeprefix("localhost:8080"), body)
+    reply = connection.getresponse()
+    assert reply.status == 200
+    return json.load(reply)
+
+
+def follow(page):
+    """Saves the page's configs and gives its commands, in order. Returns the server's replies."""
+    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    replies = []
+    with ExitStack() as servers:
+        for kind, text in BLOCK.findall(page.read_text()):
+            if kind == "yaml" and (name := FILE_NAME.match(text)):
+                Path(name[1]).write_text(text)
+            for words in commands_in(text) if kind == "sh" else ():
+                match words:
+                    case _ if " ".join(words).startswith(tuple(ELSEWHERE)):
+                        pass
+                    case ["make", target, *_]:
+                        assert target in targets
+                    case ["cd", folder]:
+                        os.chdir(folder)
+                    case ["mkdir" | "cp", *_]:
+                        subprocess.run(words, check=True)
+                    case ["fullcount", "serve", *_]:
+                        port = servers.enter_context(server(words[1:]))
+                    case ["curl", url, "-d", body]:
+                        replies.append(post(port, url, body))
+                    case _:
+                        assert words[0] == "fullcount"
+                        assert cli.main(words[1:]) == 0, words
+    return replies
+
+
+@pytest.fixture(scope="module")
+def tutorial(tmp_path_factory):
+    """The folder in which the tutorial ends, and the replies that its server gave."""
+    clone = tmp_path_factory.mktemp("clone")
+    (clone / "data").symlink_to(ROOT / "data")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(clone)
+        replies = follow(TUTORIAL)
+        return Path.cwd(), replies
+
+
+@pytest.fixture
+def reader_folder(tutorial, tmp_path, monkeypatch):
+    """A copy of the tutorial's folder, with synthetic trips for the pages that name them."""
+    monkeypatch.chdir(shutil.copytree(tutorial[0], tmp_path / "reader"))
+    Path("pipeline.yaml").unlink()
+    Path("configs").symlink_to(ROOT / "configs")
+    random = np.random.default_rng(0)
+    fare = random.gamma(2, 6, 1200).round(2)
+    company = random.choice(["Blue", "Sun", "Flash"], 1200)
+    trips = pd.DataFrame({"fare": fare, "company": company, "tipped": (fare > 10).astype(int)})
+    trips.to_csv("trips.csv", index=False)
+    trips.drop(columns="tipped").to_csv("new.csv", index=False)
+    for day in range(4):
+        (folder := Path(f"days/date=2024-03-2{day}")).mkdir(parents=True)
+        trips[day::4].to_csv(folder / "trips.csv", index=False)
+
+
+def test_the_tutorial_gives_the_results_that_it_shows(tutorial, reader_folder, capfd):
+    (reply,), (shown,) = tutorial[1], map(json.loads, blocks_of(TUTORIAL, "json"))
+    assert reply.pop("predictions") == [pytest.approx(shown.pop("predictions")[0], abs=0.05)]
+    assert reply == shown
+    assert len(pd.read_csv("predictions.csv")) == 3368
+
+    assert cli.main(["runs", "delays.yaml", "--json"]) == 0
+    (run,) = json.loads(capfd.readouterr().out)
+    auc = re.search(r"AUC on `eval` is about ([\d.]+\d)", TUTORIAL.read_text())[1]
+    assert run["metrics"]["auc"] == pytest.approx(float(auc), abs=0.02)
+    (ledger,) = blocks_of(TUTORIAL, "text")
+    rows = [line.replace(",", "").split() for line in ledger.splitlines()[1:]]
+    assert {row[0]: [*map(int, row[1:3])] for row in rows} == {
+        name: [step[key] for key in ("rows_in", "rows_out") if key in step]
+        for name, step in run["components"].items()
     }
-    for package in (fullcount, components, sharding):
-        names |= {name: getattr(package, name) for name in package.__all__}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page != TUTORIAL and blocks_of(page, "sh")],
+    ids=lambda page: page.stem,
+)
+def test_commands_succeed(page, reader_folder):
+    assert all(reply["predictions"] for reply in follow(page))
+
+
+@pytest.mark.parametrize("text", examples("python"))
+def test_python_examples_do_what_they_say(text, reader_folder):
+    names = {}
     exec(text, names)
     (check,) = (check for mark, check in OUTCOMES.items() if mark in text)
     assert check(names)
 
 
-@pytest.mark.parametrize("text", blocks("yaml"))
-def test_configs(text, tmp_path):
-    least = {"name": "a", "input": {"path": "a.csv"}, "trainer": {"label": "b"}}
-    (tmp_path / "c.yaml").write_text(yaml.safe_dump(least | yaml.safe_load(text), sort_keys=False))
-    assert load_config(tmp_path / "c.yaml").trees["label"]
+@pytest.mark.parametrize("text", examples("yaml"))
+def test_configs_are_whole_and_valid(text, tmp_path):
+    (tmp_path / "config.yaml").write_text(text)
+    assert load_config(tmp_path / "config.yaml").trees["label"]
 
 
-def test_the_summary_has_the_keys_shown(stage, capfd):
-    page = (ROOT / "docs" / "commands.md").read_text()
-    (shown,) = (json.loads(text) for kind, text in BLOCK.findall(page) if kind == "json")
-    assert main(["run", str(stage / "trips.yaml"), "--json"]) == 0
+def test_the_summary_has_the_keys_shown(reader_folder, capfd):
+    (shown,) = map(json.loads, blocks_of(DOCS / "commands.md", "json"))
+    assert cli.main(["run", "delays.yaml", "--json"]) == 0
     summary = json.loads(capfd.readouterr().out)
     assert shown.keys() == summary.keys()
     assert shown["components"]["ExampleGen"].keys() == summary["components"]["ExampleGen"].keys()
 
 
-def test_the_python_page_lists_exactly_the_public_names():
-    from fullcount import components, sharding
+@pytest.mark.parametrize(
+    "module",
+    [
+        "fullcount",
+        "fullcount.sharding",
+        pytest.param("fullcount.components", marks=pytest.mark.tfx),
+    ],
+)
+def test_the_python_page_lists_exactly_the_public_names(module):
+    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (DOCS / "python.md").read_text(), re.M)
+    cells = (re.findall(r"`(\w+)`", names) for home, names in rows if home == module)
+    assert set(itertools.chain(*cells)) == set(importlib.import_module(module).__all__)
 
-    rows = re.findall(r"^\| `([\w.]+)` \| (.*?) \|", (ROOT / "docs/python.md").read_text(), re.M)
-    for package in (fullcount, components, sharding):
-        cells = (re.findall(r"`(\w+)`", names) for home, names in rows if home == package.__name__)
-        assert set(itertools.chain(*cells)) == set(package.__all__)
+
+def test_every_config_key_is_documented_in_its_section():
+    top, *rest = re.split(r"^## `(\w+)`$", (DOCS / "config.md").read_text(), flags=re.M)
+    sections = dict(zip(rest[::2], rest[1::2], strict=True))
+    sections["input"] = top + (DOCS / "inputs.md").read_text()
+    missing = []
+    for section, fields in _FIELDS.items():
+        if section in sections:
+            keys, text = fields.keys() - {"parallelism"}, sections[section]
+        elif not isinstance(fields, dict):
+            keys, text = [section], top
+        else:
+            keys, text = [f"{section}.{key}" for key in fields if key != "parallelism"], top
+        missing += [(section, key) for key in keys if f"`{key}`" not in text]
+        if isinstance(fields, dict) and "parallelism" in fields:
+            assert f"`{section}`" in sections["parallelism"]
+    assert not missing
+
+
+def test_every_command_and_flag_is_documented(capfd):
+    def help_of(*words):
+        with pytest.raises(SystemExit):
+            cli.main([*words, "--help"])
+        return capfd.readouterr().out
+
+    page, flag = (DOCS / "commands.md").read_text(), re.compile(r"--[a-z][a-z-]*")
+    table, shared = page.split("## Shared flags")
+    rows = dict(re.findall(r"^\| `(\w+) (.*)", table, re.M))
+    assert rows.keys() == set(re.findall(r"^    (\w+) ", help_of(), re.M))
+    for command, row in rows.items():
+        usage = help_of(command).split("\n\n")[0]
+        # The page gives one example of the switches' negations.
+        actual = set(flag.findall(re.sub(r"\| --no-[a-z-]+", "", usage)))
+        assert set(flag.findall(row)) <= actual <= set(flag.findall(row + shared)), command
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in DOCS.glob("*.md") if f"(docs/{page.name})" not in readme] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -162,5 +255,5 @@ def test_links_lead_somewhere_and_blocks_name_their_language(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", BLOCK.sub("", target.read_text()), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
