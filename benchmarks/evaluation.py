@@ -1,6 +1,6 @@
 """The Evaluator with 200 slices, beside scoring alone and beside TensorFlow Model Analysis.
 
-The rows are flights, drawn with replacement. Each contestant runs in a process of its own, and
+The rows are flights, drawn with replacement. Each tool runs in a process of its own, and
 imports its libraries before the clock starts.
 """
 
@@ -47,7 +47,7 @@ def prepare(rows: int) -> dict[str, str]:
     (folder / "flights.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
     ran = measure([sys.executable, "-m", "fullcount", "run", folder / "flights.yaml", "--json"])
     components = json.loads(ran.stdout)["components"].values()
-    return {key: uri for own in components for key, uri in own["artifacts"].items()}
+    return {key: uri for component in components for key, uri in component["artifacts"].items()}
 
 
 def evaluator(artifacts: dict[str, str], output: Path) -> Job:
@@ -65,8 +65,11 @@ def evaluator(artifacts: dict[str, str], output: Path) -> Job:
 
     def job() -> dict[str, Any]:
         execute("Evaluator", settings, inputs, outputs, RunOptions(Parallelism(), cache=False))
-        found = read_evaluation(output / "evaluation")
-        return {"rows": found["rows"], "slices": [{"slice": {}, **found}, *found["slices"]]}
+        evaluation = read_evaluation(output / "evaluation")
+        return {
+            "rows": evaluation["rows"],
+            "slices": [{"slice": {}, **evaluation}, *evaluation["slices"]],
+        }
 
     return job
 
@@ -87,12 +90,12 @@ def scoring(artifacts: dict[str, str], output: Path) -> Job:
     from fullcount.data.examples import open_examples
     from fullcount.data.readers.dataset import Chain
     from fullcount.engine import Parallelism, Receipt, map_in_order, run_units
-    from fullcount.evaluation.models import Trees
+    from fullcount.evaluation.models import TreeScorer
 
     _load_kernels(artifacts)
 
     def job() -> dict[str, Any]:
-        model = Trees(Predictor(artifacts["model"], threads=1))
+        model = TreeScorer(Predictor(artifacts["model"], threads=1))
         chain = Chain([open_examples(artifacts["examples"]).dataset("eval")], model.columns)
 
         def score(unit: Any) -> Receipt:
@@ -108,8 +111,8 @@ def tfma(artifacts: dict[str, str], output: Path) -> Job:
     """It is given the Trainer's eval predictions in memory, and so scores nothing."""
     import tensorflow_model_analysis as analysis
 
-    crosses = [own if isinstance(own, list) else [own] for own in SLICES]
-    columns = list(dict.fromkeys(name for own in crosses for name in own))
+    crosses = [entry if isinstance(entry, list) else [entry] for entry in SLICES]
+    columns = list(dict.fromkeys(name for cross in crosses for name in cross))
     rows = pq.read_table(Path(artifacts["examples"], "Split-eval"), columns=columns).to_pandas()
     scored = pd.read_parquet(Path(artifacts["model_run"], "eval_predictions.parquet"))
     rows["label"], rows["prediction"] = scored["label"].astype(float), scored.iloc[:, -1]
@@ -118,7 +121,7 @@ def tfma(artifacts: dict[str, str], output: Path) -> Job:
     config = analysis.EvalConfig(
         model_specs=[{"label_key": "label", "prediction_key": "prediction"}],
         metrics_specs=[{"metrics": [{"class_name": name} for name in names]}],
-        slicing_specs=[{}, *({"feature_keys": own} for own in crosses)],
+        slicing_specs=[{}, *({"feature_keys": cross} for cross in crosses)],
     )
 
     def job() -> dict[str, Any]:
@@ -126,19 +129,21 @@ def tfma(artifacts: dict[str, str], output: Path) -> Job:
         slices = [
             {
                 "slice": dict(columns),
-                "rows": int(own[""][""]["example_count"]["doubleValue"]),
+                "rows": int(values[""][""]["example_count"]["doubleValue"]),
                 "metrics": {
-                    ours: own[""][""][key].get("doubleValue") for ours, key in keys.items()
+                    ours: values[""][""][key].get("doubleValue") for ours, key in keys.items()
                 },
             }
-            for columns, own in analysis.analyze_raw_data(rows, config, str(output)).slicing_metrics
+            for columns, values in analysis.analyze_raw_data(
+                rows, config, str(output)
+            ).slicing_metrics
         ]
         return {"rows": len(rows), "slices": slices}
 
     return job
 
 
-CONTESTANTS = {"evaluator": evaluator, "scoring": scoring, "tfma": tfma}
+TOOLS = {"evaluator": evaluator, "scoring": scoring, "tfma": tfma}
 
 
 def timed(name: str, artifacts: dict[str, str]) -> dict[str, Any]:
@@ -152,12 +157,12 @@ def timed(name: str, artifacts: dict[str, str]) -> dict[str, Any]:
 def largest_gaps(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, float]:
     """Over the slices that have every metric. The slices and their rows must be the same."""
     spell = partial(json.dumps, sort_keys=True)
-    first, second = ({spell(s["slice"]): s for s in own["slices"]} for own in (ours, theirs))
+    first, second = ({spell(s["slice"]): s for s in result["slices"]} for result in (ours, theirs))
     if {k: s["rows"] for k, s in first.items()} != {k: s["rows"] for k, s in second.items()}:
         raise SystemExit("TFMA found other slices, or other rows in them.")
-    pairs = [(own["metrics"], second[key]["metrics"]) for key, own in first.items()]
+    pairs = [(figures["metrics"], second[key]["metrics"]) for key, figures in first.items()]
     return {
-        name: max(abs(own[name] - other[name]) for own, other in pairs if "auc" in own)
+        name: max(abs(metrics[name] - other[name]) for metrics, other in pairs if "auc" in metrics)
         for name in pairs[0][1]
     }
 
@@ -171,16 +176,16 @@ def main() -> None:
     args = parser.parse_args()
     if args.job:
         shutil.rmtree(output := FOLDER / "output", ignore_errors=True)
-        job, start = CONTESTANTS[args.job[0]](json.loads(args.job[1]), output), time.perf_counter()
+        job, start = TOOLS[args.job[0]](json.loads(args.job[1]), output), time.perf_counter()
         return print(json.dumps(job() | {"job_seconds": time.perf_counter() - start}))
     artifacts, results = prepare(args.rows), dict[str, Any]()
     names = "evaluator", "scoring"
     turns = [[timed(name, artifacts) for name in names] for _ in range(args.repeats)]
     for name, runs in zip(names, zip(*turns, strict=True), strict=True):
-        if {own["rows"] for own in runs} != {args.rows}:
+        if {run["rows"] for run in runs} != {args.rows}:
             raise SystemExit(f"{name} did not score every row.")
         keys = "job_seconds", "peak_mb"
-        results[name] = {key: statistics.median(own[key] for own in runs) for key in keys}
+        results[name] = {key: statistics.median(run[key] for run in runs) for key in keys}
     results["slices"] = len(turns[0][0]["slices"]) - 1
     results["ratio"] = results["evaluator"]["job_seconds"] / results["scoring"]["job_seconds"]
     if args.tfma_rows:

@@ -39,15 +39,15 @@ def one_row(model: Path, _: argparse.Namespace) -> Figures:
     (booster, features), rows = load(model), flights(model, 2000)
     booster.set_param({"nthread": 1})
     encoded = [
-        rows[name].map(own).fillna(len(own)) if own else rows[name]
-        for name, own in features.items()
+        rows[name].map(vocabulary).fillna(len(vocabulary)) if vocabulary else rows[name]
+        for name, vocabulary in features.items()
     ]
     matrix, records = np.column_stack(encoded).astype(np.float32), rows.to_dict("records")
 
     def timed(function: Callable[[Any], Any], inputs: Sequence[Any]) -> tuple[float, list[Any]]:
         function(inputs[0])
-        start, found = time.perf_counter(), list(map(function, inputs))
-        return (time.perf_counter() - start) / len(inputs) * 1e6, found
+        start, results = time.perf_counter(), list(map(function, inputs))
+        return (time.perf_counter() - start) / len(inputs) * 1e6, results
 
     kinds = {
         "dicts": list,
@@ -58,12 +58,14 @@ def one_row(model: Path, _: argparse.Namespace) -> Figures:
     theirs, expected = timed(booster.inplace_predict, list(matrix[:, None]))
     figures = {"xgboost_us": theirs}
     for kind, make in kinds.items():
-        figures[f"{kind}_us"], found = timed(Predictor(model), [make([own]) for own in records])
-        chances = [
-            own[0]["probability_1"] if kind == "dicts" else np.array(own["probability_1"])[0]
-            for own in found
+        figures[f"{kind}_us"], results = timed(
+            Predictor(model), [make([record]) for record in records]
+        )
+        probabilities = [
+            result[0]["probability_1"] if kind == "dicts" else np.array(result["probability_1"])[0]
+            for result in results
         ]
-        _require_equal(chances, np.concatenate(expected))
+        _require_equal(probabilities, np.concatenate(expected))
     return figures | {"ratio": max(figures.values()) / theirs, "most": 3}
 
 
@@ -76,10 +78,11 @@ def start_up(model: Path, _: argparse.Namespace) -> Figures:
         "first_row": f"{loading}; predictor({flights(model, 1).to_dict('records')!r})",
     }
     runs = [
-        {k: measure([sys.executable, "-c", own]) for k, own in scripts.items()} for _ in range(5)
+        {k: measure([sys.executable, "-c", script]) for k, script in scripts.items()}
+        for _ in range(5)
     ]
-    figures = {f"{k}_s": statistics.median(own[k].seconds for own in runs) for k in scripts}
-    figures["peak_mb"] = max(own["first_row"].peak_bytes for own in runs) / 1e6
+    figures = {f"{k}_s": statistics.median(run[k].seconds for run in runs) for k in scripts}
+    figures["peak_mb"] = max(run["first_row"].peak_bytes for run in runs) / 1e6
     return figures | {"ratio": figures["first_row_s"] / figures["tensorflow_s"], "most": 1 / 3}
 
 
@@ -93,8 +96,8 @@ def large_file(model: Path, args: argparse.Namespace) -> Figures:
             "fullcount": measure([*_OURS, "predict", model, path, "--to", ours]).figures(),
             "script": measure([*_PEER, "file", model, path, theirs]).figures(),
         }
-        _require_equal(*(pl.read_parquet(own)["probability_1"] for own in (ours, theirs)))
-    ratios = [own["fullcount"]["seconds"] / own["script"]["seconds"] for own in figures.values()]
+        _require_equal(*(pl.read_parquet(file)["probability_1"] for file in (ours, theirs)))
+    ratios = [pair["fullcount"]["seconds"] / pair["script"]["seconds"] for pair in figures.values()]
     return figures | {"ratio": max(ratios[1:]), "most": 1}
 
 
@@ -120,13 +123,13 @@ def throughput(model: Path, args: argparse.Namespace) -> Figures:
         both = sorted(loads["fullcount"].first.keys() & loads["script"].first.keys())
         _require_equal(
             *(
-                [p["probability_1"] for n in both for p in own.first[n]["predictions"]]
-                for own in loads.values()
+                [p["probability_1"] for n in both for p in result.first[n]["predictions"]]
+                for result in loads.values()
             )
         )
-        figures[f"{rows}_rows"] = {name: own.rate for name, own in loads.items()}
+        figures[f"{rows}_rows"] = {name: result.rate for name, result in loads.items()}
     return figures | {
-        "ratio": max(own["script"] / own["fullcount"] for own in figures.values()),
+        "ratio": max(rates["script"] / rates["fullcount"] for rates in figures.values()),
         "most": 1,
     }
 
@@ -146,12 +149,12 @@ def changing(model: Path, args: argparse.Namespace) -> Figures:
 
     with started([*_OURS, "serve", to, "--port=0"]) as (port, pid):
         (changes := threading.Thread(target=change, args=[pid])).start()
-        found = post(port, _bodies(model, 10), _CLIENTS, args.seconds)
+        result = post(port, _bodies(model, 10), _CLIENTS, args.seconds)
         changes.join()
-    if set(found.statuses) != {200} or len(found.versions) != _CHANGES + 1:
-        raise SystemExit(f"Statuses {dict(found.statuses)}, from versions {found.versions}.")
+    if set(result.statuses) != {200} or len(result.versions) != _CHANGES + 1:
+        raise SystemExit(f"Statuses {dict(result.statuses)}, from versions {result.versions}.")
     return {
-        "requests": found.statuses[200],
+        "requests": result.statuses[200],
         "memory_mb": memory,
         "ratio": memory[-1] / memory[len(memory) // 2],
         "most": 1.02,
@@ -164,7 +167,7 @@ def _require_equal(ours: Any, theirs: Any) -> None:
 
 
 def main() -> None:
-    parts = {own.__name__: own for own in (one_row, start_up, large_file, throughput, changing)}
+    parts = {part.__name__: part for part in (one_row, start_up, large_file, throughput, changing)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="default: every part")
     parser.add_argument("--rows", type=int, default=10_000_000, help="of the large file")

@@ -26,7 +26,7 @@ _STREAMING: dict[str, Any] = {"memory": "1GB", "method": "streaming", "trees": _
 
 
 class Runner:
-    """Runs contestants, each in a process of its own, and prints a line for each."""
+    """Runs trainers, each in a process of its own, and prints a line for each."""
 
     def __init__(self, scale: float) -> None:
         self.scale = scale

@@ -1,4 +1,4 @@
-"""The contestants of the training benchmark. Each goes from files to a saved, evaluated model.
+"""The trainers in the training benchmark. Each goes from files to a saved, evaluated model.
 
     python -m benchmarks.train_jobs NAME EXAMPLES OUTPUT SETTINGS_JSON
 
@@ -23,7 +23,7 @@ from benchmarks.train_data import CATEGORIES
 
 Job = Callable[[], dict[str, Any]]
 
-# The columns that get categorical splits, in every contestant.
+# The columns that get categorical splits, in every trainer.
 _SMALL = {name: size for name, size in CATEGORIES.items() if size <= 255}
 
 
@@ -55,18 +55,18 @@ def ours(
         _evict_before_each_pass(output / "work")
 
     def job() -> dict[str, Any]:
-        train, held_out = ([open_examples(examples).dataset(own)] for own in ("train", "eval"))
+        train, held_out = ([open_examples(examples).dataset(split)] for split in ("train", "eval"))
         settings, schema = TreeOptions("label", **options), read_schema(examples.parent / "schema")
         described = TreeJob(train, held_out, settings, output, output, output / "work", schema)
         parallelism = Parallelism(workers, memory, beam_args=beam_args)
         report = train_trees(described, parallelism, score_eval)[1]
-        files = (own for own in (output / "work").rglob("*") if own.is_file())
+        files = (file for file in (output / "work").rglob("*") if file.is_file())
         return {
             **{key: report[key] for key in ("method", "trees")},
             "auc": report["metrics"]["auc"],
             "rows": report["train_rows_used"],
             "model": file_digest(str(output / "model.json")),
-            "disk_mb": round(sum(own.stat().st_size for own in files) / 1e6),
+            "disk_mb": round(sum(file.stat().st_size for file in files) / 1e6),
             "read_mb": round(resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512 / 1e6),
         }
 
@@ -75,16 +75,16 @@ def ours(
 
 def _evict_before_each_pass(folder: Path) -> None:
     """As if the pages were far larger than the memory that could cache them."""
-    from fullcount.model.streaming.passes import PageKeeper
+    from fullcount.model.streaming.passes import PageWorker
 
-    def evicting(*arguments: Any, run: Any = PageKeeper.run) -> Any:
-        for path in (own for own in folder.glob("streamed/*/*") if own.is_file()):
+    def evicting(*arguments: Any, run: Any = PageWorker.run) -> Any:
+        for path in (file for file in folder.glob("streamed/*/*") if file.is_file()):
             with path.open("rb") as file:
                 os.fdatasync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         return run(*arguments)
 
-    PageKeeper.run = evicting  # type: ignore[method-assign, assignment]
+    PageWorker.run = evicting  # type: ignore[method-assign, assignment]
 
 
 def plain_xgboost(examples: Path, output: Path, workers: int, trees: int) -> Job:
@@ -173,13 +173,13 @@ def _load(folder: Path, workers: int) -> tuple[list[str], np.ndarray, np.ndarray
 
 def main() -> None:
     name, examples, output, settings = sys.argv[1:]
-    scored_models: dict[str, Callable[..., Job]] = {
+    trainers: dict[str, Callable[..., Job]] = {
         "fullcount": ours,
         "xgboost": plain_xgboost,
         "ydf": ydf_trees,
     }
     Path(output).mkdir(parents=True, exist_ok=True)
-    job = scored_models[name](Path(examples), Path(output), **json.loads(settings))
+    job = trainers[name](Path(examples), Path(output), **json.loads(settings))
     started = time.perf_counter()
     result = job()
     print(json.dumps({"job_seconds": time.perf_counter() - started, **result}))

@@ -14,15 +14,15 @@ from fullcount.engine.kernels.hash_table import count_integers, count_values
 from fullcount.engine.kernels.packing import Packer
 from fullcount.engine.kernels.selection import reordered
 from fullcount.evaluation.eval_predictions import score_eval
-from fullcount.evaluation.metrics import Measure
+from fullcount.evaluation.metrics import MetricSpec
 from fullcount.evaluation.options import EvaluationOptions
 from fullcount.evaluation.slices import draft_slicer
 from fullcount.model.options import TreeOptions
-from fullcount.model.row_encoder import warm_up_scoring
 from fullcount.model.training.job import TreeJob
 from fullcount.model.training.trainer import train_trees
 from fullcount.pipeline.generate_statistics import statistics_of
 from fullcount.read_options import ReadOptions
+from fullcount.server.warm_up import warm_up_scoring
 from fullcount.storage.files import work_area
 
 
@@ -58,8 +58,8 @@ def warm_up() -> None:
 
 
 def _evaluate() -> None:
-    """What the Trainer's metrics of classes have not reached: a regression's, and slices."""
-    regression, values = Measure(1, 0), np.ones(2)
+    """The kernels that training a classifier has not run: a regression's metrics, and slices."""
+    regression, values = MetricSpec(1, 0), np.ones(2)
     weights, slices = np.ones(2, np.float32), np.zeros((2, 1), np.uint32)
     regression.add(regression.zeros(), values, values, weights, slices)
     rows = pa.record_batch([np.arange(2)], ["n"])

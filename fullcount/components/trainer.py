@@ -95,7 +95,7 @@ class Trainer(base_beam_component.BaseBeamComponent):
                 problems.append(f"module_file: there is no file {module_file}")
         refuse("Trainer", problems)
         settings = TrainerSettings(trees, module_file)
-        own = {"options": trees.in_use(has_code), "module_digest": settings.module_digest}
+        parameters = {"options": trees.in_use(has_code), "module_digest": settings.module_digest}
         is_parameter = isinstance(custom_config, data_types.RuntimeParameter)
         spec = self.SPEC_CLASS(
             examples=examples or transformed_examples,
@@ -108,7 +108,7 @@ class Trainer(base_beam_component.BaseBeamComponent):
             module_file=module_file,
             run_fn=run_fn,
             custom_config=custom_config if is_parameter else json_utils.dumps(custom_config),
-            **base.own_parameters(parallelism, **own),
+            **base.own_parameters(parallelism, **parameters),
             **base.channels(settings.outputs()),
             **counts,
         )
@@ -122,6 +122,6 @@ def _tree_problems(options: TreeOptions, custom_config: Any, args: Sequence[Any]
     problems = options.problems()
     if custom_config:
         problems.append("custom_config: only a run_fn receives it; XGBoost's go in `params`")
-    if any(getattr(given, "num_steps", 0) for given in args):
+    if any(getattr(role_args, "num_steps", 0) for role_args in args):
         problems.append("num_steps: trees use every row; set `trees` instead")
     return problems

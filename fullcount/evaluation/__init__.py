@@ -1,1 +1,1 @@
-"""Judging a model: its metrics by slice, its baseline, and the gate."""
+"""Evaluates a model: its metrics by slice, its baseline, and the gate."""

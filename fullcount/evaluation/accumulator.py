@@ -14,7 +14,7 @@ import numpy as np
 
 from fullcount.engine import Parallelism, reconcile, run_units
 from fullcount.engine.kernels.buffers import concatenated
-from fullcount.evaluation.metrics import Measure, Sums, figures_of
+from fullcount.evaluation.metrics import MetricSpec, Sums, figures_of
 from fullcount.evaluation.ranking import RankingUnit, Run, rank, record_bytes, sorted_records
 from fullcount.storage.files import atomic_path
 from fullcount.storage.spans import located
@@ -35,7 +35,7 @@ class UnitResult:
 
 
 class Accumulator:
-    def __init__(self, spec: Measure, path: Path, file: BinaryIO) -> None:
+    def __init__(self, spec: MetricSpec, path: Path, file: BinaryIO) -> None:
         self._spec, self._path, self._file = spec, path, file
         self._sums, self._pending = spec.zeros(), list[Sequence[np.ndarray]]()
         self._run_rows = _RUN_CELLS // max(1, len(spec.ranked))
@@ -44,7 +44,7 @@ class Accumulator:
     def add(
         self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray, slices: np.ndarray
     ) -> None:
-        """The arguments are those of `Measure.add`."""
+        """The arguments are those of `MetricSpec.add`."""
         arrays = labels, np.ascontiguousarray(scores), weights, slices
         self._spec.add(self._sums, *arrays)
         if self._spec.classes:
@@ -77,7 +77,7 @@ class Accumulator:
 
 
 @contextmanager
-def accumulating(spec: Measure, path: Path) -> Iterator[Accumulator]:
+def accumulating(spec: MetricSpec, path: Path) -> Iterator[Accumulator]:
     """Its files appear at `path` only if the block succeeds."""
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         yield (accumulator := Accumulator(spec, path, file))
@@ -85,7 +85,7 @@ def accumulating(spec: Measure, path: Path) -> Iterator[Accumulator]:
 
 
 def summarize(
-    results: Mapping[Key, tuple[Measure, Sequence[UnitResult]]],
+    results: Mapping[Key, tuple[MetricSpec, Sequence[UnitResult]]],
     slicings: int,
     parallelism: Parallelism,
     folder: Path,
@@ -108,7 +108,7 @@ def summarize(
     }
 
 
-def _total(spec: Measure, results: Sequence[UnitResult]) -> Sums:
+def _total(spec: MetricSpec, results: Sequence[UnitResult]) -> Sums:
     total = spec.zeros()
     for result in results:
         path, offset = located(result.sums, 0, sum(array.nbytes for array in total))

@@ -22,11 +22,11 @@ from fullcount.data.readers.dataset import ChainUnit
 from fullcount.data.readers.streams import random_access
 from fullcount.engine import Parallelism, reconcile, run_units
 from fullcount.evaluation.accumulator import accumulating, summarize
-from fullcount.evaluation.metrics import CENTER_ROWS, Measure, center_of
+from fullcount.evaluation.metrics import CENTER_ROWS, MetricSpec, center_of
 from fullcount.evaluation.ranking import record_bytes
 from fullcount.model.target import Target
 from fullcount.model.training.job import TreeJob
-from fullcount.model.training.spool import CHUNK_BYTES, Spool, row_bytes, spool_unit
+from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, copy_unit, row_bytes
 from fullcount.model.tree_inference import Trees
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.files import atomic_path, check_disk
@@ -39,7 +39,7 @@ _LEAST_WORKING_WIDTH = 32
 
 
 def score_eval(
-    model: TreeModel, rows: Spool, job: TreeJob, parallelism: Parallelism
+    model: TreeModel, rows: RowCopy, job: TreeJob, parallelism: Parallelism
 ) -> dict[str, float]:
     """Writes each row's label and prediction in the split's order, and returns the main metrics."""
     classes, folder = len(model.target.classes), job.work_dir / "metrics"
@@ -50,7 +50,7 @@ def score_eval(
     rows = replace(rows, target=replace(rows.target, offset=0.0))  # Gives labels as they were read.
     spell_labels = replace(model.target, offset=0.0).spell
     first_rows = next(rows.chunks(CENTER_ROWS * row_bytes(rows.width)), None)
-    spec = Measure(1, classes, center=center_of(first_rows.labels if first_rows else ()))
+    spec = MetricSpec(1, classes, center=center_of(first_rows.labels if first_rows else ()))
     check_disk(job.work_dir, rows.rows * len(spec.ranked) * record_bytes(0), "the sorted scores")
 
     by_source = groupby(rows.files, lambda file: file.examples.source)
@@ -97,17 +97,17 @@ class _Scores:
 
 
 def _scored_by_workers(
-    model: TreeModel, sample: Spool, job: TreeJob, parallelism: Parallelism
-) -> Spool:
+    model: TreeModel, sample: RowCopy, job: TreeJob, parallelism: Parallelism
+) -> RowCopy:
     """Streaming copied only a sample of eval, so workers read and score all its rows."""
     scores = _Scores(replace(model, trees=Trees(model.trees.document)))
     folder = job.work_dir / "scores"
     check_disk(job.work_dir, sample.all_rows * row_bytes(scores.width), "the eval rows' scores")
     units = [replace(file.examples, kept_shares=(1.0, 1.0)) for file in sample.files]
-    write = partial(spool_unit, inputs=scores, options=job.options, folder=folder)
+    write = partial(copy_unit, inputs=scores, options=job.options, folder=folder)
     receipts = run_units(write, units, parallelism, folder, label="Scoring eval rows")
     reconcile(units, receipts)
-    return Spool([receipt.value[0] for receipt in receipts], scores.width, sample.target)
+    return RowCopy([receipt.value[0] for receipt in receipts], scores.width, sample.target)
 
 
 class OtherRows(Exception):

@@ -1,4 +1,4 @@
-"""Holds a model's figures to the thresholds."""
+"""Checks a model's metrics against the gate's thresholds."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ def slice_name(columns: Mapping[str, Any]) -> str:
     return ", ".join(pairs) or "all rows"
 
 
-def judge(
+def check_thresholds(
     thresholds: Sequence[Threshold], slices: Sequence[_Figures], baseline_fault: str | None
 ) -> tuple[int, list[dict[str, Any]], list[str]]:
     """How many checks were made, those that failed, and notes on those that could not be made.
@@ -30,29 +30,29 @@ def judge(
     The first of `slices` is all rows. Each has its `baseline`'s metrics, if there was one.
     """
     checks, failures, notes = 0, list[dict[str, Any]](), list[str]()
-    if baseline_fault and any(own.kind in RELATIVE for own in thresholds):
+    if baseline_fault and any(threshold.kind in RELATIVE for threshold in thresholds):
         description = f"The model cannot be compared with the baseline: {baseline_fault}"
         checks, failures = 1, [{"metric": None, "slice": {}, "description": description}]
     for threshold in thresholds:
         if threshold.kind in RELATIVE and "baseline" not in slices[0]:
             continue
-        judged = slices[:1]
+        checked = slices[:1]
         if least := threshold.min_rows:
-            large = [own for own in slices[1:] if own["rows"] >= least]
-            judged = [own for own in large if None not in _values(threshold, own)]
+            large = [figures for figures in slices[1:] if figures["rows"] >= least]
+            checked = [figures for figures in large if None not in _values(threshold, figures)]
             subject = f"The gate on {threshold.metric}"
             if not large:
                 notes.append(f"{subject} judged no slice: none has {least:,} rows.")
-            elif skipped := len(large) - len(judged):
+            elif skipped := len(large) - len(checked):
                 notes.append(f"{subject} passed over {skipped:,} slices, where it is undefined.")
-        checks += len(judged)
-        found = filter(None, (_failure(threshold, own) for own in judged))
-        failures += sorted(found, key=lambda failure: -(failure["by"] or 0))
+        checks += len(checked)
+        missed = filter(None, (_failure(threshold, figures) for figures in checked))
+        failures += sorted(missed, key=lambda failure: -(failure["by"] or 0))
     return checks, failures, list(dict.fromkeys(notes))
 
 
 def _values(threshold: Threshold, figures: _Figures) -> list[Any]:
-    """The model's and, if the threshold needs it, the baseline's."""
+    """The model's value of the metric and, for a relative threshold, the baseline's."""
     sides = ("metrics", "baseline") if threshold.kind in RELATIVE else ("metrics",)
     return [figures[side].get(threshold.metric) for side in sides]
 
@@ -87,6 +87,6 @@ def _failure(threshold: Threshold, figures: _Figures) -> dict[str, Any] | None:
 
 
 def describe(failures: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A line for each of the first few."""
+    """A line for each of the first few failures."""
     more = [f"The report lists {len(rest):,} more."] if (rest := failures[_DESCRIBED:]) else []
     return [failure["description"] for failure in failures[:_DESCRIBED]] + more

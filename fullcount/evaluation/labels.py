@@ -27,7 +27,7 @@ UNKNOWN_CLASS = "unknown_class"
 class Labelled(NamedTuple):
     """`labels` and `weights` are those of the rows of `batch` that `keep` marks.
 
-    `places` are the batch's rows among the raw ones, if a preprocessing_fn has left some out.
+    `places` are the positions of its rows in the raw batch, if a preprocessing_fn filtered it.
     """
 
     batch: pa.RecordBatch
@@ -45,7 +45,7 @@ class Labeller:
     """The label is an output of `plan`, or of the transform `graph`, or else a raw column.
 
     Attributes:
-        readings: How the transform read the raw columns, where the examples differ.
+        formats: How the transform read the raw columns, where the examples differ.
         care: The stored form of the graph's LabelCare.
     """
 
@@ -92,7 +92,7 @@ class Labeller:
         return Labelled(batch, *usable_rows(outputs, self.label, self.weight, receipt), places)
 
     def encoder(self, classes: Sequence[Any]) -> Callable[[Labelled, Receipt], Labelled]:
-        """Turns stored labels into amounts, or into places among `classes`."""
+        """Turns stored labels into a regression's values, or into positions among `classes`."""
         if self.graph and classes and isinstance(classes[0], str):
             classes = self._as_the_graph_stores(classes)
         return _Encoder(self.label, tuple(classes))
@@ -121,9 +121,9 @@ class _Encoder:
         kind = pa.large_string() if is_text else pa.float64()
         values = cast(rows.labels, kind, exact=False)
         if not self.classes:
-            if not np.isfinite(amounts := np.array(values, np.float64)).all():
+            if not np.isfinite(numbers := np.array(values, np.float64)).all():
                 raise InputError(f"label {quote(self.label)} holds infinity. Correct the row.")
-            return rows._replace(labels=amounts)
+            return rows._replace(labels=numbers)
         known = pa.array(self.classes if is_text else np.array(self.classes, float), kind)
         values = values if is_text else pc.add(values, 0.0)  # Or -0 would be no class.
         places = pc.index_in(values, known).fill_null(-1).to_numpy().astype(np.int64)

@@ -1,6 +1,7 @@
-"""The sums behind every metric that needs no ranking. Those of two units simply add up.
+"""Each slice's metrics, 95% intervals and tables.
 
-From sums and rankings to each slice's metrics, 95% intervals and tables.
+The areas under the curves come from a ranking. Every other metric comes from sums over the rows,
+and the sums of two units simply add up.
 """
 
 from collections.abc import Sequence
@@ -17,18 +18,24 @@ from fullcount.evaluation.ranking import Ranking
 BINS = 10
 CENTER_ROWS = 15
 _SMALLEST_PROBABILITY = 1e-15
-# The places of a row's terms. ERROR is the prediction less the label.
-ONE, ERROR, SQUARED = range(3)
-LOSS = 3
-ABSOLUTE, LABEL, LABEL_SQUARED = 3, 4, 5
+# The positions of a row's terms. _ERROR is the prediction less the label.
+_ONE, _ERROR, _SQUARED = range(3)
+_LOSS = 3
+_ABSOLUTE, _LABEL, _LABEL_SQUARED = 3, 4, 5
+
+_UPPER_TAIL = 0.975
+_CURVE_POINTS = 101
+# A spread this small beside the squares that it was taken from is rounding: the label is constant.
+_ROUNDING = 1e-12
 
 
 class Sums(NamedTuple):
-    """Each has a line for every slice.
+    """The first axis of each array is the slice.
 
     Attributes:
-        terms: Their weighted sums.
-        products: Of each two terms, times the squared weight. Intervals come from these.
+        terms: The weighted sum of each term.
+        products: For each two terms, the sum of their product times the squared weight. Intervals
+            come from these.
         bins: For each calibration bin, the sums of weight, prediction and outcome.
         confusion: By label and predicted class, the sums of weight and of squared weight.
     """
@@ -41,12 +48,12 @@ class Sums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Measure:
-    """How one model's scores are summed. Without `classes` they are amounts.
+class MetricSpec:
+    """How one model's scores are summed. `classes` is 0 for a regression.
 
     Attributes:
         edges: Between the calibration bins. A bin holds its upper edge.
-        center: Near the mean amount, so that squares keep their digits.
+        center: Near a regression's mean label, so that squares keep their digits.
     """
 
     slices: int
@@ -72,14 +79,14 @@ class Measure:
         weights: np.ndarray,
         slices: np.ndarray,
     ) -> None:
-        """`labels` are amounts, or places in a row of `scores`."""
+        """`labels` are a regression's values, or positions in a row of `scores`."""
         edges, rows = np.array(self.edges, np.float64), len(labels)
         terms, outcomes = (scratch((rows, width), float) for width in (sums.terms.shape[1], 2))
         pairs = np.zeros((rows, 2), np.int32)
         if self.classes:
             _class_terms(labels, scores, terms, outcomes, pairs)
         else:
-            _amount_terms(labels, scores, self.center, terms, outcomes)
+            _regression_terms(labels, scores, self.center, terms, outcomes)
         flat = sums._replace(products=sums.products.reshape(self.slices, -1))
         _add_rows(
             slices, weights, terms, outcomes, pairs, edges, np.empty(terms.shape[1] ** 2), *flat
@@ -104,24 +111,24 @@ def _class_terms(
         label, best = labels[row], 0
         for other in range(1, scores.shape[1]):
             best = other if scores[row, other] > scores[row, best] else best
-        watched = 1 if scores.shape[1] == 2 else best
-        chance, outcome = np.float64(scores[row, watched]), np.float64(label == watched)
-        terms[row, ONE], terms[row, ERROR] = 1.0, chance - outcome
-        terms[row, SQUARED] = (chance - outcome) ** 2
-        terms[row, LOSS] = -np.log(max(scores[row, label], _SMALLEST_PROBABILITY))
-        outcomes[row, 0], outcomes[row, 1] = chance, outcome
+        calibrated = 1 if scores.shape[1] == 2 else best
+        probability, outcome = np.float64(scores[row, calibrated]), np.float64(label == calibrated)
+        terms[row, _ONE], terms[row, _ERROR] = 1.0, probability - outcome
+        terms[row, _SQUARED] = (probability - outcome) ** 2
+        terms[row, _LOSS] = -np.log(max(scores[row, label], _SMALLEST_PROBABILITY))
+        outcomes[row, 0], outcomes[row, 1] = probability, outcome
         pairs[row, 0], pairs[row, 1] = label, best
 
 
 @kernel
-def _amount_terms(
+def _regression_terms(
     labels: np.ndarray, scores: np.ndarray, center: float, terms: np.ndarray, outcomes: np.ndarray
 ) -> None:
     for row in range(len(labels)):
         error, label = scores[row] - labels[row], labels[row] - center
-        terms[row, ONE], terms[row, ERROR], terms[row, SQUARED] = 1.0, error, error * error
-        terms[row, ABSOLUTE] = abs(error)
-        terms[row, LABEL], terms[row, LABEL_SQUARED] = label, label * label
+        terms[row, _ONE], terms[row, _ERROR], terms[row, _SQUARED] = 1.0, error, error * error
+        terms[row, _ABSOLUTE] = abs(error)
+        terms[row, _LABEL], terms[row, _LABEL_SQUARED] = label, label * label
         outcomes[row, 0], outcomes[row, 1] = scores[row], labels[row]
 
 
@@ -133,7 +140,7 @@ def _add_rows(
     outcomes: np.ndarray,
     pairs: np.ndarray,
     edges: np.ndarray,
-    own_products: np.ndarray,
+    row_products: np.ndarray,
     rows: np.ndarray,
     sums: np.ndarray,
     products: np.ndarray,
@@ -143,52 +150,50 @@ def _add_rows(
     """Adds each row to slice 0, which is all rows, and to its slice in each slicing."""
     width = terms.shape[1]
     for row in range(len(weights)):
-        weight, chance, outcome = np.float64(weights[row]), outcomes[row, 0], outcomes[row, 1]
+        weight, probability, outcome = np.float64(weights[row]), outcomes[row, 0], outcomes[row, 1]
         label, best, place = np.uint64(pairs[row, 0]), np.uint64(pairs[row, 1]), 0
         for edge in edges:
-            place += chance > edge
+            place += probability > edge
         for first in range(width):
             term = weight * weight * terms[row, first]
             for second in range(width):
-                own_products[np.uint64(first * width + second)] = term * terms[row, second]
+                row_products[np.uint64(first * width + second)] = term * terms[row, second]
         for slicing in range(-1, slices.shape[1]):
-            own = np.uint64(slices[row, slicing] if slicing >= 0 else 0)
-            rows[own] += 1
+            number = np.uint64(slices[row, slicing] if slicing >= 0 else 0)
+            rows[number] += 1
             for first in range(width):
-                sums[own, first] += weight * terms[row, first]
-            for pair in range(len(own_products)):
-                products[own, pair] += own_products[pair]
-            bins[own, np.uint64(place), 0] += weight
-            bins[own, np.uint64(place), 1] += weight * chance
-            bins[own, np.uint64(place), 2] += weight * outcome
-            confusion[own, label, best, 0] += weight
-            confusion[own, label, best, 1] += weight * weight
-
-
-_UPPER_TAIL = 0.975
-_CURVE_POINTS = 101
-# A spread this small beside the squares that it was taken from is rounding: the label is constant.
-_ROUNDING = 1e-12
+                sums[number, first] += weight * terms[row, first]
+            for pair in range(len(row_products)):
+                products[number, pair] += row_products[pair]
+            bins[number, np.uint64(place), 0] += weight
+            bins[number, np.uint64(place), 1] += weight * probability
+            bins[number, np.uint64(place), 2] += weight * outcome
+            confusion[number, label, best, 0] += weight
+            confusion[number, label, best, 1] += weight * weight
 
 
 class _Estimate(NamedTuple):
-    """For each slice. NaN where undefined."""
+    """A metric and its interval, for each slice. NaN where undefined."""
 
     value: np.ndarray
     low: Any = np.nan
     high: Any = np.nan
 
 
-def figures_of(measure: Measure, sums: Sums, rankings: Sequence[Ranking]) -> list[dict[str, Any]]:
+def figures_of(spec: MetricSpec, sums: Sums, rankings: Sequence[Ranking]) -> list[dict[str, Any]]:
     """Plain data for each slice. The first, of all rows, also has the ROC curve."""
     with np.errstate(invalid="ignore", divide="ignore"):
-        estimates = _of_classes(sums, rankings) if measure.classes else _of_amounts(sums)
+        estimates = _class_metrics(sums, rankings) if spec.classes else _regression_metrics(sums)
         gaps = np.abs(sums.bins[..., 1] - sums.bins[..., 2]).sum(axis=1)
-        estimates["calibration_error"] = _Estimate(gaps / sums.terms[:, ONE])
-    table = np.array([np.broadcast_arrays(*own) for own in estimates.values()]).transpose(2, 0, 1)
-    found = []
-    for own, rows, bins, cells in zip(table, sums.rows, sums.bins, sums.confusion, strict=True):
-        known = [pair for pair in zip(estimates, own, strict=True) if np.isfinite(pair[1][0])]
+        estimates["calibration_error"] = _Estimate(gaps / sums.terms[:, _ONE])
+    table = np.array([np.broadcast_arrays(*estimate) for estimate in estimates.values()]).transpose(
+        2, 0, 1
+    )
+    by_slice = []
+    for estimated, rows, bins, cells in zip(
+        table, sums.rows, sums.bins, sums.confusion, strict=True
+    ):
+        known = [pair for pair in zip(estimates, estimated, strict=True) if np.isfinite(pair[1][0])]
         figures = {
             "rows": int(rows),
             "metrics": {name: float(value[0]) for name, value in known},
@@ -199,10 +204,12 @@ def figures_of(measure: Measure, sums: Sums, rankings: Sequence[Ranking]) -> lis
                 if weight
             ],
         }
-        found.append(figures | ({"confusion": cells[..., 0].tolist()} if measure.classes else {}))
-    if curves := [own.roc for own in rankings if np.isfinite(own.auc[0])]:
-        found[0]["roc"] = (curves[0] if len(curves) == 1 else _mean_curve(curves)).round(5).tolist()
-    return found
+        by_slice.append(figures | ({"confusion": cells[..., 0].tolist()} if spec.classes else {}))
+    if curves := [ranking.roc for ranking in rankings if np.isfinite(ranking.auc[0])]:
+        by_slice[0]["roc"] = (
+            (curves[0] if len(curves) == 1 else _mean_curve(curves)).round(5).tolist()
+        )
+    return by_slice
 
 
 def _mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
@@ -211,72 +218,75 @@ def _mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
     return np.vstack([[0, 0], np.column_stack([rates, heights])])
 
 
-def _of_classes(sums: Sums, rankings: Sequence[Ranking]) -> dict[str, _Estimate]:
+def _class_metrics(sums: Sums, rankings: Sequence[Ranking]) -> dict[str, _Estimate]:
     weights, squares = sums.confusion[..., 0], sums.confusion[..., 1]
-    is_binary, rows = weights.shape[1] == 2, _worth(sums)
-    accuracy = np.trace(weights, axis1=1, axis2=2) / sums.terms[:, ONE]
-    auc, variance, pr_auc, hits, misses = map(np.array, list(zip(*rankings, strict=True))[:-1])
-    pr_variance = pr_auc * (1 - pr_auc) / hits
+    is_binary, rows = weights.shape[1] == 2, _effective_rows(sums)
+    accuracy = np.trace(weights, axis1=1, axis2=2) / sums.terms[:, _ONE]
+    auc, variance, pr_auc, positives, negatives = map(
+        np.array, list(zip(*rankings, strict=True))[:-1]
+    )
+    pr_variance = pr_auc * (1 - pr_auc) / positives
     return {
-        "auc": _mean_share(auc, variance, np.minimum(hits, misses)),
-        "pr_auc": _mean_share(pr_auc, pr_variance, hits),
-        "logloss": _mean(sums, LOSS, least=0),
-        "accuracy": _share(accuracy, np.zeros(len(rows)), rows),
+        "auc": _macro_average(auc, variance, np.minimum(positives, negatives)),
+        "pr_auc": _macro_average(pr_auc, pr_variance, positives),
+        "logloss": _mean(sums, _LOSS, least=0),
+        "accuracy": _proportion(accuracy, np.zeros(len(rows)), rows),
         **{
-            name: _of_confusion(weights, squares, share)
+            name: _confusion_metric(weights, squares, share)
             for name, share in {"precision": 1, "recall": 0, "f1": 0.5}.items()
         },
-        **({"brier": _mean(sums, SQUARED, least=0)} if is_binary else {}),
-        **({"bias": _mean(sums, ERROR)} if is_binary else {}),
+        **({"brier": _mean(sums, _SQUARED, least=0)} if is_binary else {}),
+        **({"bias": _mean(sums, _ERROR)} if is_binary else {}),
     }
 
 
-def _of_amounts(sums: Sums) -> dict[str, _Estimate]:
+def _regression_metrics(sums: Sums) -> dict[str, _Estimate]:
     terms = sums.terms.T
-    mean = terms[LABEL] / terms[ONE]
-    spread = terms[LABEL_SQUARED] - mean * terms[LABEL]
-    spread[spread <= _ROUNDING * terms[LABEL_SQUARED]] = np.nan
-    unexplained, slopes = terms[SQUARED] / spread, np.zeros_like(terms)
-    slopes[SQUARED] = -1
-    slopes[[LABEL_SQUARED, LABEL, ONE]] = unexplained * [
+    mean = terms[_LABEL] / terms[_ONE]
+    spread = terms[_LABEL_SQUARED] - mean * terms[_LABEL]
+    spread[spread <= _ROUNDING * terms[_LABEL_SQUARED]] = np.nan
+    unexplained, slopes = terms[_SQUARED] / spread, np.zeros_like(terms)
+    slopes[_SQUARED] = -1
+    slopes[[_LABEL_SQUARED, _LABEL, _ONE]] = unexplained * [
         np.ones_like(mean),
         -2 * mean,
         mean**2,
     ]
-    r2 = _by_slopes(sums, 1 - unexplained, (slopes / spread).T)
+    r2 = _delta_method(sums, 1 - unexplained, (slopes / spread).T)
     return {
-        "rmse": _Estimate(*np.sqrt(_mean(sums, SQUARED, least=0))),
-        "mae": _mean(sums, ABSOLUTE, least=0),
+        "rmse": _Estimate(*np.sqrt(_mean(sums, _SQUARED, least=0))),
+        "mae": _mean(sums, _ABSOLUTE, least=0),
         "r2": r2._replace(high=np.minimum(r2.high, 1)),
-        "bias": _mean(sums, ERROR),
+        "bias": _mean(sums, _ERROR),
     }
 
 
-def _worth(sums: Sums) -> np.ndarray:
-    """How many rows of equal weight would tell as much."""
-    return sums.terms[:, ONE] ** 2 / sums.products[:, ONE, ONE]
+def _effective_rows(sums: Sums) -> np.ndarray:
+    """Kish's effective sample size."""
+    return sums.terms[:, _ONE] ** 2 / sums.products[:, _ONE, _ONE]
 
 
 def _mean(sums: Sums, term: int, least: float = -np.inf) -> _Estimate:
-    weight, slopes = sums.terms[:, ONE], np.zeros_like(sums.terms)
+    weight, slopes = sums.terms[:, _ONE], np.zeros_like(sums.terms)
     mean = sums.terms[:, term] / weight
-    slopes[:, term], slopes[:, ONE] = 1 / weight, -mean / weight
-    found = _by_slopes(sums, mean, slopes)
-    return found._replace(low=np.maximum(found.low, least))
+    slopes[:, term], slopes[:, _ONE] = 1 / weight, -mean / weight
+    estimate = _delta_method(sums, mean, slopes)
+    return estimate._replace(low=np.maximum(estimate.low, least))
 
 
-def _by_slopes(sums: Sums, value: np.ndarray, slopes: np.ndarray) -> _Estimate:
+def _delta_method(sums: Sums, value: np.ndarray, slopes: np.ndarray) -> _Estimate:
     """The delta method, for a function of the terms' sums with these slopes."""
-    variance, rows = np.einsum("si,sij,sj->s", slopes, sums.products, slopes), _worth(sums)
+    variance, rows = np.einsum("si,sij,sj->s", slopes, sums.products, slopes), _effective_rows(sums)
     freedom = np.where(sums.rows > 1, rows - 1, np.nan)
-    reach = special.stdtrit(freedom, _UPPER_TAIL) * np.sqrt(variance.clip(0) * rows / freedom)
-    return _Estimate(value, value - reach, value + reach)
+    half_width = special.stdtrit(freedom, _UPPER_TAIL) * np.sqrt(variance.clip(0) * rows / freedom)
+    return _Estimate(value, value - half_width, value + half_width)
 
 
-def _of_confusion(weights: np.ndarray, squares: np.ndarray, share: float) -> _Estimate:
-    """Right answers over a mix of the predicted weight, by `share`, and the true weight.
+def _confusion_metric(weights: np.ndarray, squares: np.ndarray, share: float) -> _Estimate:
+    """Precision (`share` 1), recall (0) or F1 (0.5): right answers over a mix of two weights.
 
-    It is that of the second of two classes, or else the mean over those that occur on either side.
+    `share` is the part of the predicted weight in that mix, and the rest is the true weight. The
+    metric is that of the second of two classes, or else the mean over those that occur.
     """
     predicted, actual = weights.sum(axis=1), weights.sum(axis=2)
     bases = share * predicted + (1 - share) * actual
@@ -291,11 +301,11 @@ def _of_confusion(weights: np.ndarray, squares: np.ndarray, share: float) -> _Es
     slopes -= share * pulls[:, None, :] + (1 - share) * pulls[:, :, None]
     base_squares = share * squares.sum(axis=1) + (1 - share) * squares.sum(axis=2)
     rows = 1 / (scales**2 * base_squares).sum(axis=1)
-    return _share((counted * values).sum(axis=1), (slopes**2 * squares).sum(axis=(1, 2)), rows)
+    return _proportion((counted * values).sum(axis=1), (slopes**2 * squares).sum(axis=(1, 2)), rows)
 
 
-def _mean_share(values: np.ndarray, variances: np.ndarray, rows: np.ndarray) -> _Estimate:
-    """Over the classes for which it is defined. Each row bears on several, so allow for twice."""
+def _macro_average(values: np.ndarray, variances: np.ndarray, rows: np.ndarray) -> _Estimate:
+    """The mean over the classes that define it. They share rows, so the variance is doubled."""
     is_known = np.isfinite(values)
     count = is_known.sum(axis=0)
 
@@ -303,15 +313,17 @@ def _mean_share(values: np.ndarray, variances: np.ndarray, rows: np.ndarray) -> 
         return np.where(is_known, figures, 0).sum(axis=0)
 
     variance = total(variances) * np.minimum(count, 2) / count**2
-    return _share(total(values) / count, variance, count / total(1 / rows))
+    return _proportion(total(values) / count, variance, count / total(1 / rows))
 
 
-def _share(value: np.ndarray, variance: np.ndarray, rows: np.ndarray) -> _Estimate:
+def _proportion(value: np.ndarray, variance: np.ndarray, rows: np.ndarray) -> _Estimate:
     """Wilson's interval for a proportion with this variance or, if that is 0, of `rows`."""
     value = value.clip(0, 1)
-    is_telling = (variance > _ROUNDING / rows**2) & (value * (1 - value) > _ROUNDING)
-    rows = np.where(is_telling, value * (1 - value) / variance, rows)
+    has_variance = (variance > _ROUNDING / rows**2) & (value * (1 - value) > _ROUNDING)
+    rows = np.where(has_variance, value * (1 - value) / variance, rows)
     pull = special.ndtri(_UPPER_TAIL) ** 2 / rows
     middle = (value + pull / 2) / (1 + pull)
-    reach = np.sqrt(pull * (value * (1 - value) + pull / 4)) / (1 + pull)
-    return _Estimate(value, (middle - reach).clip(0, value), (middle + reach).clip(value, 1))
+    half_width = np.sqrt(pull * (value * (1 - value) + pull / 4)) / (1 + pull)
+    return _Estimate(
+        value, (middle - half_width).clip(0, value), (middle + half_width).clip(value, 1)
+    )

@@ -1,4 +1,4 @@
-"""The models that can be judged, each as a function from raw rows to scores."""
+"""The models that can be evaluated, each as a function from raw rows to scores."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Model(Protocol):
 
 
 @dataclass(frozen=True)
-class Trees:
+class TreeScorer:
     predictor: Predictor
 
     @property
@@ -60,7 +60,7 @@ class Trees:
 
 def open_model(folder: Path, output: str | None) -> Model:
     if is_tree_model(folder):
-        return Trees(Predictor(folder, threads=1))
+        return TreeScorer(Predictor(folder, threads=1))
     if not (serving_folder(folder) / SAVED_MODEL_FILE).is_file():
         raise InputError(
             f"{folder} holds neither trees nor a SavedModel, so it cannot be scored. Have the "
@@ -74,13 +74,13 @@ def open_model(folder: Path, output: str | None) -> Model:
 
 def target_of(model: Any, label: str, sample: Labelled) -> Target:
     """What a model predicts. A SavedModel does not say, so the sample's stored labels have to."""
-    if isinstance(model, Trees):
+    if isinstance(model, TreeScorer):
         return model.predictor.model.target
     return Target(label, tuple(model.infer_classes(label, sample.batch, sample.labels)))
 
 
 @dataclass(frozen=True)
-class Aligned:
+class AlignedBaseline:
     """A baseline whose probabilities go to `places` in a row of `width`. The others are 0."""
 
     model: Model
@@ -88,19 +88,19 @@ class Aligned:
     width: int
 
     @classmethod
-    def of(cls, model: Model, own: Target, wanted: Target) -> "Aligned":
-        """The `wanted` classes come first, and then those that only the baseline has."""
-        if (own.label, own.task) != (wanted.label, wanted.task):
+    def of(cls, model: Model, baseline: Target, new: Target) -> "AlignedBaseline":
+        """The `new` model's classes come first, and then those that only the baseline has."""
+        if (baseline.label, baseline.task) != (new.label, new.task):
             raise InputError(
-                f"it is a {own.task} of {quote(own.label)}, and this model a {wanted.task} of "
-                f"{quote(wanted.label)}."
+                f"it is a {baseline.task} of {quote(baseline.label)}, and this model a "
+                f"{new.task} of {quote(new.label)}."
             )
         union: dict[Any, int] = {}
-        for name in (*wanted.classes, *own.classes):
+        for name in (*new.classes, *baseline.classes):
             union.setdefault(name, len(union))
-        if own.classes and len(own.classes) + len(wanted.classes) - len(union) < 2:
-            raise InputError(f"it has other classes: {listing(map(str, own.classes))}.")
-        return cls(model, [union[name] for name in own.classes], len(union))
+        if baseline.classes and len(baseline.classes) + len(new.classes) - len(union) < 2:
+            raise InputError(f"it has other classes: {listing(map(str, baseline.classes))}.")
+        return cls(model, [union[name] for name in baseline.classes], len(union))
 
     def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
         scores = self.model(batch)

@@ -18,7 +18,7 @@ METRICS = {
 ABSOLUTE, RELATIVE = ("min", "max"), ("max_increase", "max_decrease")
 _ONLY_FOR_TWO_CLASSES = ("brier", "bias")
 _RULE_KEYS = (*ABSOLUTE, *RELATIVE, "each_slice", "min_rows")
-_USUAL_MIN_ROWS = 100
+_DEFAULT_MIN_ROWS = 100
 # A slice's number is stored in 16 bits.
 _MOST_SLICES = 50_000
 _DIMENSION_FORMS = "a column, {column: day} or {column: {buckets: 4}}"
@@ -67,15 +67,21 @@ class EvaluationOptions:
 
     @property
     def slice_columns(self) -> list[str]:
-        return list(dict.fromkeys(own.column for slicing in self.slicings for own in slicing))
+        return list(
+            dict.fromkeys(dimension.column for slicing in self.slicings for dimension in slicing)
+        )
 
     @property
     def thresholds(self) -> list[Threshold]:
-        return [own for metric, rules in self.gate.items() for own in _thresholds(metric, rules)]
+        return [
+            threshold
+            for metric, rules in self.gate.items()
+            for threshold in _thresholds(metric, rules)
+        ]
 
     @property
     def needs_baseline(self) -> bool:
-        return any(own.kind in RELATIVE for own in self.thresholds)
+        return any(threshold.kind in RELATIVE for threshold in self.thresholds)
 
     def problems(self) -> Iterator[str]:
         """Each starts with the key at fault."""
@@ -91,7 +97,10 @@ class EvaluationOptions:
                 yield f"slices: {error}"
         for metric, rules in self.gate.items():
             try:
-                if any(own.min_rows for own in _thresholds(metric, rules)) and not self.slices:
+                if (
+                    any(threshold.min_rows for threshold in _thresholds(metric, rules))
+                    and not self.slices
+                ):
                     raise InputError("each_slice needs `slices`.")
             except InputError as error:
                 yield f"gate.{metric}: {error}"
@@ -106,7 +115,7 @@ class EvaluationOptions:
 
 def _slicing(entry: Any) -> tuple[Dimension, ...]:
     dimensions = tuple(map(_dimension, entry if isinstance(entry, list | tuple) else [entry]))
-    if not dimensions or len({own.column for own in dimensions}) < len(dimensions):
+    if not dimensions or len({dimension.column for dimension in dimensions}) < len(dimensions):
         raise InputError("a cross must name each of its columns once.")
     return dimensions
 
@@ -115,32 +124,32 @@ def _dimension(entry: Any) -> Dimension:
     if isinstance(entry, str):
         return Dimension(entry)
     if isinstance(entry, Mapping) and len(entry) == 1:
-        ((column, how),) = entry.items()
-        if how == "day":
+        ((column, grouping),) = entry.items()
+        if grouping == "day":
             return Dimension(column, is_day=True)
-        if isinstance(how, Mapping) and list(how) == ["buckets"]:
-            return Dimension(column, _buckets(column, how["buckets"]))
+        if isinstance(grouping, Mapping) and list(grouping) == ["buckets"]:
+            return Dimension(column, _buckets(column, grouping["buckets"]))
     raise InputError(
         f"{quote(str(entry))} is not {_DIMENSION_FORMS}. Quote a name that YAML takes for a number "
         "or a boolean."
     )
 
 
-def _buckets(column: str, given: Any) -> int | tuple[float, ...]:
-    if _is_count(given) and given > 1:
-        return given
-    is_list = isinstance(given, list | tuple) and given and all(map(_is_number, given))
-    if is_list and all(low < high for low, high in pairwise(given)):
-        return tuple(given)
+def _buckets(column: str, buckets: Any) -> int | tuple[float, ...]:
+    if _is_count(buckets) and buckets > 1:
+        return buckets
+    is_list = isinstance(buckets, list | tuple) and buckets and all(map(_is_number, buckets))
+    if is_list and all(low < high for low, high in pairwise(buckets)):
+        return tuple(buckets)
     raise InputError(
         f"the buckets of {quote(column)} must be a count of at least 2, or rising boundaries."
     )
 
 
 def _thresholds(metric: str, rules: Any) -> list[Threshold]:
-    if metric not in (known := dict.fromkeys(m for own in METRICS.values() for m in own)):
+    if metric not in (known := dict.fromkeys(m for names in METRICS.values() for m in names)):
         raise InputError(f"there is no such metric. {suggestion(str(metric), known)}")
-    found = []
+    thresholds = []
     for rule in rules if isinstance(rules, list | tuple) and rules else [rules]:
         for key in (key for key in rule if key not in _RULE_KEYS) if _is_rule(rule) else ():
             raise InputError(f"unknown key {quote(str(key))}. {suggestion(str(key), _RULE_KEYS)}")
@@ -152,12 +161,14 @@ def _thresholds(metric: str, rules: Any) -> list[Threshold]:
             )
         if rule.get("min", -math.inf) > rule.get("max", math.inf):
             raise InputError("min is above max, so no model could pass.")
-        found += [Threshold(metric, kind, float(rule[kind]), _min_rows(rule)) for kind in kinds]
-    return found
+        thresholds += [
+            Threshold(metric, kind, float(rule[kind]), _min_rows(rule)) for kind in kinds
+        ]
+    return thresholds
 
 
 def _min_rows(rule: Mapping[str, Any]) -> int | None:
-    each_slice, rows = rule.get("each_slice", False), rule.get("min_rows", _USUAL_MIN_ROWS)
+    each_slice, rows = rule.get("each_slice", False), rule.get("min_rows", _DEFAULT_MIN_ROWS)
     if not isinstance(each_slice, bool) or not _is_count(rows):
         raise InputError("each_slice must be true or false, and min_rows at least 1.")
     if "min_rows" in rule and not each_slice:

@@ -24,11 +24,11 @@ _MERGED_ROWS, _LEAST_HEAD_ROWS = 2**18, 256
 _CURVE_CELLS = 400
 # Three digits hold a key, which has 30 bits.
 _DIGIT_BITS = 10
-# A slice's state. Of the rows that tie, and of those before them: the sums of the weights, and of
+# A slice's state. For the rows that tie, and for those before them: the sums of the weights and of
 # their squares. Then the two areas before they are scaled, and the moments of DeLong's variance.
-_TIED_KEY, _TIED_HITS, _TIED_MISSES, _TIED_HITS_2, _TIED_MISSES_2 = range(5)
-_HITS, _MISSES, _HITS_2, _MISSES_2, _ROC_AREA, _PR_AREA = range(5, 11)
-_HIT_MOMENT, _HIT_MOMENT_2, _MISS_MOMENT, _MISS_MOMENT_2, _STATE_WIDTH = range(11, 16)
+_TIED_KEY, _TIED_POS, _TIED_NEG, _TIED_POS_2, _TIED_NEG_2 = range(5)
+_POS, _NEG, _POS_2, _NEG_2, _ROC_AREA, _PR_AREA = range(5, 11)
+_POS_MOMENT, _POS_MOMENT_2, _NEG_MOMENT, _NEG_MOMENT_2, _STATE_WIDTH = range(11, 16)
 
 
 class Run(NamedTuple):
@@ -38,18 +38,18 @@ class Run(NamedTuple):
 
 
 class Ranking(NamedTuple):
-    """Of one class against the rest, for each slice. A figure that is undefined is NaN.
+    """One class against the rest, for each slice. A figure that is undefined is NaN.
 
     Attributes:
-        hits, misses: How many rows of equal weight the class's rows, and the others, are worth.
+        positives, negatives: The effective sample sizes of the class's rows and of the others.
         roc: For all rows, pairs of a false and a true positive rate.
     """
 
     auc: np.ndarray
     auc_variance: np.ndarray
     pr_auc: np.ndarray
-    hits: np.ndarray
-    misses: np.ndarray
+    positives: np.ndarray
+    negatives: np.ndarray
     roc: np.ndarray
 
 
@@ -72,12 +72,12 @@ def record_bytes(slicings: int) -> int:
 
 
 def sorted_records(
-    scores: np.ndarray, is_hit: np.ndarray, weights: np.ndarray, slices: np.ndarray
+    scores: np.ndarray, is_positive: np.ndarray, weights: np.ndarray, slices: np.ndarray
 ) -> np.ndarray:
     """`scores` are float32, from 0 to 1."""
     order = _order(keys := _BITS_OF_ONE - np.abs(scores).view(np.uint32))
     records = scratch((len(keys), _SLICES + slices.shape[1]), np.uint32)
-    _fill(order, keys, is_hit, weights, slices, records, records.view(np.float32))
+    _fill(order, keys, is_positive, weights, slices, records, records.view(np.float32))
     return records
 
 
@@ -87,14 +87,14 @@ def _order(keys: np.ndarray) -> np.ndarray:
     pairs[:, 0], pairs[:, 1] = keys - lowest, np.arange(len(keys), dtype=np.uint32)
     for shift in range(0, int(keys.max() - lowest).bit_length(), _DIGIT_BITS):
         starts = np.zeros(2**_DIGIT_BITS + 1, np.uint32)
-        _deal(pairs.view(np.uint64).ravel(), shift, starts, spare.view(np.uint64).ravel())
+        _radix_pass(pairs.view(np.uint64).ravel(), shift, starts, spare.view(np.uint64).ravel())
         pairs, spare = spare, pairs
     return pairs[:, 1]
 
 
 @kernel
-def _deal(pairs: np.ndarray, shift: int, starts: np.ndarray, dealt: np.ndarray) -> None:
-    """By one digit of the keys, keeping the order within each."""
+def _radix_pass(pairs: np.ndarray, shift: int, starts: np.ndarray, target: np.ndarray) -> None:
+    """One stable counting sort, by one digit of the keys."""
     mask = np.uint64(2**_DIGIT_BITS - 1)
     for pair in pairs:
         starts[(pair >> np.uint64(shift) & mask) + np.uint64(1)] += 1
@@ -102,7 +102,7 @@ def _deal(pairs: np.ndarray, shift: int, starts: np.ndarray, dealt: np.ndarray) 
         starts[digit] += starts[digit - 1]
     for pair in pairs:
         digit = pair >> np.uint64(shift) & mask
-        dealt[starts[digit]] = pair
+        target[starts[digit]] = pair
         starts[digit] += 1
 
 
@@ -110,7 +110,7 @@ def _deal(pairs: np.ndarray, shift: int, starts: np.ndarray, dealt: np.ndarray) 
 def _fill(
     order: np.ndarray,
     keys: np.ndarray,
-    is_hit: np.ndarray,
+    is_positive: np.ndarray,
     weights: np.ndarray,
     slices: np.ndarray,
     records: np.ndarray,
@@ -119,7 +119,7 @@ def _fill(
     for place in range(len(order)):
         row = order[place]
         records[place, _KEY] = keys[row]
-        floats[place, _WEIGHT] = weights[row] * np.float32(2 * is_hit[row] - 1)
+        floats[place, _WEIGHT] = weights[row] * np.float32(2 * is_positive[row] - 1)
         for slicing in range(slices.shape[1]):
             records[place, _SLICES + slicing] = slices[row, slicing]
 
@@ -128,7 +128,7 @@ def rank(unit: RankingUnit) -> Receipt:
     states, curve, rows = np.zeros((unit.slices, _STATE_WIDTH)), np.zeros((_CURVE_CELLS + 1, 2)), 0
     scales = np.array([_CURVE_CELLS / 2 / total if total else 0 for total in unit.totals])
     chunks = _merged(unit.runs, _SLICES + unit.slicings)
-    for records, order in map_in_order(lambda own: (own, _order(own[:, _KEY])), chunks):
+    for records, order in map_in_order(lambda chunk: (chunk, _order(chunk[:, _KEY])), chunks):
         _stream(order, records, records.view(np.float32), states, scales, curve)
         rows += len(records)
     _finish(states, scales, curve)
@@ -160,36 +160,39 @@ def _blocks(run: Run, width: int, size: int) -> Iterator[np.ndarray]:
         path, offset = located(run.path, run.offset + 4 * first * width, 4 * count)
         block = np.fromfile(path, np.uint32, count, offset=offset)
         if len(block) != count:
-            raise LedgerError("A scratch file of the Evaluator was cut short. Run again.")
+            raise LedgerError("A scratch file of sorted scores was cut short. Run again.")
         yield block.reshape(-1, width)
 
 
 @kernel
-def _settle(states: np.ndarray, own: Any) -> None:
-    """Counts the rows that tie."""
-    hits, misses = states[own, _TIED_HITS], states[own, _TIED_MISSES]
-    hits_2, misses_2 = states[own, _TIED_HITS_2], states[own, _TIED_MISSES_2]
-    hits_above, misses_above = states[own, _HITS] + hits / 2, states[own, _MISSES] + misses / 2
-    states[own, _ROC_AREA] += misses * hits_above
-    states[own, _HIT_MOMENT] += hits_2 * misses_above
-    states[own, _HIT_MOMENT_2] += hits_2 * misses_above * misses_above
-    states[own, _MISS_MOMENT] += misses_2 * hits_above
-    states[own, _MISS_MOMENT_2] += misses_2 * hits_above * hits_above
-    all_hits, all_misses = states[own, _HITS] + hits, states[own, _MISSES] + misses
-    states[own, _PR_AREA] += hits * all_hits / max(all_hits + all_misses, 1e-300)
-    states[own, _HITS], states[own, _MISSES] = all_hits, all_misses
-    states[own, _HITS_2] += hits_2
-    states[own, _MISSES_2] += misses_2
-    states[own, _TIED_HITS] = states[own, _TIED_MISSES] = 0
-    states[own, _TIED_HITS_2] = states[own, _TIED_MISSES_2] = 0
+def _close_tie(states: np.ndarray, number: Any) -> None:
+    """Adds a slice's group of tied rows to its areas, and starts a new group."""
+    positives, negatives = states[number, _TIED_POS], states[number, _TIED_NEG]
+    positives_2, negatives_2 = states[number, _TIED_POS_2], states[number, _TIED_NEG_2]
+    pos_above, neg_above = (
+        states[number, _POS] + positives / 2,
+        states[number, _NEG] + negatives / 2,
+    )
+    states[number, _ROC_AREA] += negatives * pos_above
+    states[number, _POS_MOMENT] += positives_2 * neg_above
+    states[number, _POS_MOMENT_2] += positives_2 * neg_above * neg_above
+    states[number, _NEG_MOMENT] += negatives_2 * pos_above
+    states[number, _NEG_MOMENT_2] += negatives_2 * pos_above * pos_above
+    all_pos, all_neg = states[number, _POS] + positives, states[number, _NEG] + negatives
+    states[number, _PR_AREA] += positives * all_pos / max(all_pos + all_neg, 1e-300)
+    states[number, _POS], states[number, _NEG] = all_pos, all_neg
+    states[number, _POS_2] += positives_2
+    states[number, _NEG_2] += negatives_2
+    states[number, _TIED_POS] = states[number, _TIED_NEG] = 0
+    states[number, _TIED_POS_2] = states[number, _TIED_NEG_2] = 0
 
 
 @kernel
 def _trace(states: np.ndarray, scales: np.ndarray, curve: np.ndarray) -> None:
     """Keeps the last point in each short stretch of the curve of all rows."""
-    hits, misses = states[0, _HITS], states[0, _MISSES]
-    cell = min(np.int64(hits * scales[0] + misses * scales[1]), _CURVE_CELLS)
-    curve[cell, 0], curve[cell, 1] = misses, hits
+    positives, negatives = states[0, _POS], states[0, _NEG]
+    cell = min(np.int64(positives * scales[0] + negatives * scales[1]), _CURVE_CELLS)
+    curve[cell, 0], curve[cell, 1] = negatives, positives
 
 
 @kernel
@@ -203,38 +206,38 @@ def _stream(
 ) -> None:
     for row in order:
         key, weight = np.float64(records[row, _KEY]), np.float64(floats[row, _WEIGHT])
-        hit, miss = np.maximum(weight, 0.0), np.maximum(-weight, 0.0)
+        positive, negative = np.maximum(weight, 0.0), np.maximum(-weight, 0.0)
         for place in range(_SLICES - 1, records.shape[1]):
-            own = np.uint64(records[row, place] if place >= _SLICES else 0)
-            if states[own, _TIED_KEY] != key:
-                _settle(states, own)
-                states[own, _TIED_KEY] = key
-            states[own, _TIED_HITS] += hit
-            states[own, _TIED_MISSES] += miss
-            states[own, _TIED_HITS_2] += hit * hit
-            states[own, _TIED_MISSES_2] += miss * miss
+            number = np.uint64(records[row, place] if place >= _SLICES else 0)
+            if states[number, _TIED_KEY] != key:
+                _close_tie(states, number)
+                states[number, _TIED_KEY] = key
+            states[number, _TIED_POS] += positive
+            states[number, _TIED_NEG] += negative
+            states[number, _TIED_POS_2] += positive * positive
+            states[number, _TIED_NEG_2] += negative * negative
         _trace(states, scales, curve)
 
 
 @kernel
 def _finish(states: np.ndarray, scales: np.ndarray, curve: np.ndarray) -> None:
-    for own in range(len(states)):
-        _settle(states, np.uint64(own))
+    for number in range(len(states)):
+        _close_tie(states, np.uint64(number))
     _trace(states, scales, curve)
 
 
 def _ranking(sums: np.ndarray, curve: np.ndarray) -> Ranking:
-    hits, misses = sums[_HITS], sums[_MISSES]
+    positives, negatives = sums[_POS], sums[_NEG]
     with np.errstate(invalid="ignore", divide="ignore"):
-        auc = sums[_ROC_AREA] / (hits * misses)
+        auc = sums[_ROC_AREA] / (positives * negatives)
 
         def variance(mean: np.ndarray, others: np.ndarray, *places: int) -> np.ndarray:
-            """Of the share of the `others` that rank above each row, before it is scaled."""
+            """The unscaled variance of the share of `others` that rank above each row."""
             weight, first, second = sums[list(places)]
             return np.maximum(0, second / others**2 - 2 * mean * first / others + mean**2 * weight)
 
-        spread = variance(1 - auc, misses, _HITS_2, _HIT_MOMENT, _HIT_MOMENT_2) / hits**2
-        spread += variance(auc, hits, _MISSES_2, _MISS_MOMENT, _MISS_MOMENT_2) / misses**2
-        worth = hits**2 / sums[_HITS_2], misses**2 / sums[_MISSES_2]
-        roc = np.vstack([[0, 0], curve[curve.any(axis=1)]]) / [misses[0], hits[0]]
-        return Ranking(auc, spread, sums[_PR_AREA] / hits, *worth, roc)
+        spread = variance(1 - auc, negatives, _POS_2, _POS_MOMENT, _POS_MOMENT_2) / positives**2
+        spread += variance(auc, positives, _NEG_2, _NEG_MOMENT, _NEG_MOMENT_2) / negatives**2
+        effective_rows = positives**2 / sums[_POS_2], negatives**2 / sums[_NEG_2]
+        roc = np.vstack([[0, 0], curve[curve.any(axis=1)]]) / [negatives[0], positives[0]]
+        return Ranking(auc, spread, sums[_PR_AREA] / positives, *effective_rows, roc)

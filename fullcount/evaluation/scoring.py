@@ -25,7 +25,7 @@ from fullcount.errors import InputError, naming
 from fullcount.evaluation.accumulator import Accumulator, UnitResult, accumulating, summarize
 from fullcount.evaluation.eval_predictions import OtherRows, ScoreReader, StoredScores
 from fullcount.evaluation.labels import Labelled, Labeller
-from fullcount.evaluation.metrics import Measure
+from fullcount.evaluation.metrics import MetricSpec
 from fullcount.evaluation.ranking import record_bytes
 from fullcount.evaluation.slices import Slices
 from fullcount.storage.files import check_disk
@@ -38,7 +38,7 @@ class ScoredModel(NamedTuple):
 
     score: Callable[[pa.RecordBatch], np.ndarray]
     columns: Sequence[str]
-    spec: Measure
+    spec: MetricSpec
     end: int
 
 

@@ -1,8 +1,7 @@
-"""Says which cell of each slicing a row is in.
+"""The rows that an Evaluator scores, and their slices.
 
-The Evaluator's first job: finds and numbers the slices. Number 0 is all rows.
-
-The rows that an Evaluator scores: those that the gate judges, and `test` beside them.
+A slicing is one entry of `slices`, and a cell is one combination of its columns' values. The
+Evaluator's first job finds the cells that occur, and numbers them as slices. Slice 0 is all rows.
 """
 
 import math
@@ -46,6 +45,10 @@ Cell = tuple[Any, ...]
 _NARROW_SPAN = 2**16
 _Coded = tuple[pa.Array, np.ndarray]
 
+_BATCH_ROWS = 2**18
+
+EVAL, TEST = "eval", "test"
+
 
 @dataclass(frozen=True)
 class _Axis:
@@ -84,7 +87,7 @@ class _Axis:
         return _coded(values)
 
     def spell(self, key: Any) -> Any:
-        """As plain data for JSON."""
+        """A key as plain data for JSON."""
         if key is None:
             return None
         if self.dimension.is_day:
@@ -140,7 +143,7 @@ class Slicer:
         with naming(SLICES):
             coded = {axis.dimension: axis for axes in self.slicings for axis in axes}
             keys = {dimension: axis.coded(batch) for dimension, axis in coded.items()}
-        return [self._crossed(own, [keys[a.dimension] for a in own]) for own in self.slicings]
+        return [self._crossed(axes, [keys[a.dimension] for a in axes]) for axes in self.slicings]
 
     def _crossed(
         self, axes: Sequence[_Axis], parts: Sequence[_Coded]
@@ -164,9 +167,9 @@ class Slicer:
         pairs = zip(self.slicings[slicing], cell, strict=True)
         return {axis.dimension.column: axis.spell(key) for axis, key in pairs}
 
-    def check_count(self, found: Collection[tuple[int, Cell]]) -> None:
-        if len(found) > self.limit:
-            raise self._too_many(self.slicings[statistics.mode(slicing for slicing, _ in found)])
+    def check_count(self, cells: Collection[tuple[int, Cell]]) -> None:
+        if len(cells) > self.limit:
+            raise self._too_many(self.slicings[statistics.mode(slicing for slicing, _ in cells)])
 
     def _too_many(self, axes: Sequence[_Axis]) -> InputError:
         columns = " by ".join(quote(axis.dimension.column) for axis in axes)
@@ -179,33 +182,30 @@ class Slicer:
 def draft_slicer(
     options: EvaluationOptions, sample: pa.RecordBatch, formats: ColumnFormats
 ) -> Slicer:
-    """Buckets that are only counted get their boundaries from `sample`."""
+    """Buckets that are given as a count get their boundaries from `sample`."""
 
     def axis(dimension: Dimension) -> _Axis:
-        found = _Axis(dimension, formats.get(dimension.column, ColumnFormat()))
+        plain = _Axis(dimension, formats.get(dimension.column, ColumnFormat()))
         if not isinstance(count := dimension.buckets, int):
-            return replace(found, edges=count or ())
-        numbers = as_floats(found.values(sample))
+            return replace(plain, edges=count or ())
+        numbers = as_floats(plain.values(sample))
         numbers = np.sort(numbers[np.isfinite(numbers)])
         count = min(count, len(numbers))
         edges = np.unique(numbers[np.arange(1, count) * len(numbers) // max(1, count)])
-        return replace(found, edges=tuple(edges[edges > numbers[:1].sum()].tolist()))
+        return replace(plain, edges=tuple(edges[edges > numbers[:1].sum()].tolist()))
 
     with naming(SLICES):
         slicings = [list(map(axis, slicing)) for slicing in options.slicings]
     return Slicer(slicings, options.max_slices)
 
 
-_BATCH_ROWS = 2**18
-
-
 @dataclass(frozen=True)
 class Slices:
-    """Each unit has left its rows' slices in `folder`, under numbers of its own.
+    """Each unit has left its rows' slices in `folder`, under local numbers.
 
     Attributes:
         names: Each slice's columns and values, in order of number.
-        numbers: By unit, the number for each of its own.
+        numbers: By unit, the slice for each of its local numbers.
     """
 
     names: Sequence[Mapping[str, Any]]
@@ -214,65 +214,67 @@ class Slices:
     folder: Path
 
     def of_rows(self, unit: ChainUnit, first: int, rows: int) -> np.ndarray:
-        """Each one's slice in each slicing."""
+        """Each row's slice in each slicing."""
         if not self.slicings:
             return np.empty((rows, 0), np.uint32)
         count, start = rows * self.slicings, 2 * first * self.slicings
         path, offset = located(self.folder / unit.key, start, 2 * count)
-        own = np.fromfile(path, np.uint16, count, offset=offset)
-        return self.numbers[unit.key].take(own).reshape(rows, self.slicings)
+        local = np.fromfile(path, np.uint16, count, offset=offset)
+        return self.numbers[unit.key].take(local).reshape(rows, self.slicings)
 
 
-def find_slices(slicer: Slicer, chain: Chain, parallelism: Parallelism, folder: Path) -> Slices:
-    """It reads only the slices' columns."""
+def _find_slices(slicer: Slicer, chain: Chain, parallelism: Parallelism, folder: Path) -> Slices:
+    """Reads only the slices' columns."""
     units = chain.units if slicer.slicings else []
     work = partial(_number_rows, chain=chain, slicer=slicer, folder=folder)
     receipts = run_units(
         work, units, parallelism, folder, label="Finding slices", resume="", stays=always
     )
     reconcile(units, receipts)
-    slicer.check_count(found := dict.fromkeys(own for receipt in receipts for own in receipt.value))
-    ordered = sorted(found, key=lambda own: (own[0], [(key is None, key) for key in own[1]]))
-    numbered = {own: number for number, own in enumerate(ordered, 1)}
-    numbers = {r.unit: np.array([numbered[own] for own in r.value], np.uint32) for r in receipts}
-    names = [{}, *(slicer.name(*own) for own in ordered)]
+    slicer.check_count(
+        cells := dict.fromkeys(cell for receipt in receipts for cell in receipt.value)
+    )
+    ordered = sorted(cells, key=lambda cell: (cell[0], [(key is None, key) for key in cell[1]]))
+    numbered = {cell: number for number, cell in enumerate(ordered, 1)}
+    numbers = {r.unit: np.array([numbered[cell] for cell in r.value], np.uint32) for r in receipts}
+    names = [{}, *(slicer.name(*cell) for cell in ordered)]
     return Slices(names, len(slicer.slicings), numbers, folder)
 
 
 def _number_rows(unit: ChainUnit, chain: Chain, slicer: Slicer, folder: Path) -> Receipt:
-    found, rows = dict[tuple[int, Cell], int](), 0
+    seen, rows = dict[tuple[int, Cell], int](), 0
     with atomic_path(folder / unit.key) as path, path.open("wb") as file:
         for batch in chain.read(unit, slicer.columns, _BATCH_ROWS):
             numbers = np.empty((len(batch), len(slicer.slicings)), np.uint16)
             for slicing, (cells, places) in enumerate(slicer.cells(batch)):
-                own = [found.setdefault((slicing, cell), len(found)) for cell in cells]
-                slicer.check_count(found)
-                numbers[:, slicing] = np.array(own, np.uint16).take(places)
+                local = [seen.setdefault((slicing, cell), len(seen)) for cell in cells]
+                slicer.check_count(seen)
+                numbers[:, slicing] = np.array(local, np.uint16).take(places)
             file.write(numbers.data)
             rows += len(batch)
-    return Receipt(unit.key, rows, rows, value=list(found))
-
-
-JUDGED, TEST = "judged", "test"
+    return Receipt(unit.key, rows, rows, value=list(seen))
 
 
 class Splits:
-    """`groups` has JUDGED or TEST for each dataset of `scored`. The judged come first."""
+    """The eval rows, which the gate checks, followed by those of `test`, which are only reported.
 
-    def __init__(self, spans: Sequence[Examples], judged_names: Sequence[str]) -> None:
-        self.spans, self.judged_names = spans, judged_names
-        judged = [span.dataset(name) for name in judged_names for span in spans]
-        tested = [s.dataset(TEST) for s in spans if TEST in s.splits and TEST not in judged_names]
-        self.judged, self.scored = Chain(judged), Chain([*judged, *tested])
-        self.groups = [JUDGED] * len(judged) + [TEST] * len(tested)
+    `groups` has EVAL or TEST for each dataset of `scored`.
+    """
+
+    def __init__(self, spans: Sequence[Examples], eval_names: Sequence[str]) -> None:
+        self.spans, self.eval_names = spans, eval_names
+        evaluated = [span.dataset(name) for name in eval_names for span in spans]
+        tested = [s.dataset(TEST) for s in spans if TEST in s.splits and TEST not in eval_names]
+        self.eval_rows, self.scored = Chain(evaluated), Chain([*evaluated, *tested])
+        self.groups = [EVAL] * len(evaluated) + [TEST] * len(tested)
         self.formats = common_formats([span.formats or {} for span in spans])
-        schemas = [own.schema.names for own in judged if own.schema is not None]
+        schemas = [dataset.schema.names for dataset in evaluated if dataset.schema is not None]
         self._known = schemas[-1] if schemas else list(self.formats)
 
     @property
     def columns(self) -> list[str]:
-        """Stock's TFRecords do not list theirs, and so the first rows have to."""
-        batches = (batch for unit in self.judged.units for batch in self.judged.read(unit))
+        """Stock's TFRecords do not list their columns, so those of the first rows are taken."""
+        batches = (batch for unit in self.eval_rows.units for batch in self.eval_rows.read(unit))
         return self._known or next((batch.schema.names for batch in batches), [])
 
     def lacking(self, names: Sequence[str]) -> list[str]:
@@ -288,10 +290,12 @@ class Splits:
     def find_slices(
         self, options: EvaluationOptions, parallelism: Parallelism, work_dir: Path
     ) -> Slices:
-        """Of all the scored rows. The boundaries of buckets come from the judged ones."""
+        """Finds those of all the scored rows. The boundaries of buckets come from the eval rows."""
         for name in self.lacking(options.slice_columns):
             require_known(name, self._known, f"{SLICES}: the examples have no column {{}}")
-        counted = {d.column for own in options.slicings for d in own if isinstance(d.buckets, int)}
-        sample = training_sample(self.judged, None, sorted(counted)).rows
+        counted = {
+            d.column for slicing in options.slicings for d in slicing if isinstance(d.buckets, int)
+        }
+        sample = training_sample(self.eval_rows, None, sorted(counted)).rows
         slicer = draft_slicer(options, sample, self.formats)
-        return find_slices(slicer, self.scored, parallelism, work_dir / "slices")
+        return _find_slices(slicer, self.scored, parallelism, work_dir / "slices")

@@ -1,8 +1,6 @@
-"""Opens the files to score, so that each column is read as it was in training.
+"""Scores raw files into one CSV or Parquet file: a prediction for each row, in input order.
 
-Writes predictions, and the columns kept beside them, as one CSV or Parquet file.
-
-Scores raw files into one CSV or Parquet file: a prediction for each row, in input order.
+Each column is read in the format that it had in training.
 """
 
 import os
@@ -48,181 +46,9 @@ from fullcount.storage.places import is_file, is_same_file, written_to
 
 _QUARANTINE_HINT = ", or set `on_bad_row` to quarantine"
 
-
-def open_for_scoring(
-    input: Paths,
-    options: ReadOptions,
-    predictor: Predictor,
-    keep: Sequence[str],
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> tuple[Dataset, ColumnFormats, ReadOptions]:
-    """The rows, with text as it is written; how to read it; and the settings that opened them."""
-    wanted = [*predictor.inputs, *keep]
-    # Setting a bad row aside would shift every later prediction by one.
-    plain = replace(options, types={}, on_bad_row="fail", expected_rows=None, inference="lossless")
-    attempts = [plain, replace(plain, exclude=())]
-    if options.columns:
-        names = [name for name in options.columns if name not in predictor.label_inputs]
-        attempts += [replace(attempt, columns=names) for attempt in attempts]
-    if set(wanted) & set(options.exclude):
-        attempts = attempts[1::2]
-    faults = []
-    for attempt in (own for place, own in enumerate(attempts) if own not in attempts[:place]):
-        try:
-            formats = _overridden(predictor.formats, options)
-            scoring = Scoring(wanted, _decimals(formats))
-            dataset = open_dataset(input, attempt, parallelism, work_dir, scoring)
-            if not formats:
-                found = replace(attempt, inference=options.inference)
-                formats = _guessed(input, found, dataset, predictor, parallelism, work_dir)
-            return dataset, _allowing_for_points(formats, dataset), attempt
-        except InputError as error:
-            faults.append(str(error).replace(_QUARANTINE_HINT, ""))
-    raise InputError(faults[0])
-
-
-def raise_at_its_line(
-    source: str, name: str, column_format: ColumnFormat, options: ReadOptions, work_dir: Path
-) -> None:
-    """Has the survey of delimited text find a cell that is no number, since it counts lines."""
-    if column_format.type in ("int", "float"):
-        strict = replace(
-            options, types={name: "float"}, null_values=column_format.nulls, exclude=()
-        )
-        try:
-            plan_files(
-                Listing([source]), strict, Parallelism(), work_dir, scoring=Scoring([name], {})
-            )
-        except InputError as error:
-            if ", line " in str(error):
-                raise InputError(str(error).replace(_QUARANTINE_HINT, "")) from None
-
-
-def _decimals(formats: ColumnFormats) -> dict[str, str]:
-    numeric = {name: own for name, own in formats.items() if own.type in ("int", "float")}
-    return {name: own.decimal for name, own in numeric.items() if own.decimal}
-
-
-def _allowing_for_points(formats: ColumnFormats, dataset: Dataset) -> ColumnFormats:
-    """JSON's numbers become text with a point, where other rows of the column hold text."""
-    mixed = (name for name, own in dataset.formats.items() if own.decimal is None)
-    unsure = [name for name in mixed if _decimals(formats).get(name) == ","]
-    return {**formats, **{name: replace(formats[name], decimal=None) for name in unsure}}
-
-
-def _overridden(formats: ColumnFormats, options: ReadOptions) -> ColumnFormats:
-    """A setting is no guess, so it describes these files in place of training's."""
-    nulls = None if options.null_values is None else ["", *options.null_values]
-    settings = {"decimal": options.decimal, "nulls": nulls, "date_order": options.date_order}
-    given: Any = {key: value for key, value in settings.items() if value}
-    return {
-        name: own if own.date_order == EITHER_ORDER else replace(own, **given)
-        for name, own in formats.items()
-    }
-
-
-def _guessed(
-    input: Paths,
-    options: ReadOptions,
-    dataset: Dataset,
-    predictor: Predictor,
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> ColumnFormats:
-    """For a model that keeps only TensorFlow's types, what delimited text itself suggests."""
-    if dataset.format != "csv" or dataset.schema is None:
-        texts = [f for f in dataset.schema or () if predictor.inputs.get(f.name) == "string"]
-        if typed := [
-            f.name for f in texts if ColumnFormat().typed_as(f.type).type in ("bool", "time")
-        ]:
-            notify(
-                f"The model does not say how training spelled {listing(typed)}, so they match only "
-                "if they had these types. Train it again to score any format."
-            )
-        return {}
-    present = {
-        name: kind for name, kind in predictor.inputs.items() if name in dataset.schema.names
-    }
-    options = replace(options, types={n: k for n, k in present.items() if k == "string"})
-    found = open_dataset(input, options, parallelism, work_dir).formats
-    formats = {
-        name: replace(found.get(name, ColumnFormat()), type=k) for name, k in present.items()
-    }
-    return {
-        name: own if own.type == "string" else replace(own, nulls=options.null_values)
-        for name, own in formats.items()
-    }
-
-
-SUFFIXES = (".csv", ".parquet")
+_SUFFIXES = (".csv", ".parquet")
 # What a spreadsheet would run: a formula, or a sign before a call, a program or another sheet.
 _FORMULA = r"(?s)^(=|[-+@].*[(|!])"
-
-
-def faithful_types(text: pa.Array) -> list[pa.DataType]:
-    """The types of number in which every cell would be written again exactly as it is."""
-    found = []
-    for kind in (pa.int64(), pa.float64()):
-        with suppress(pa.ArrowInvalid):
-            if text.cast(kind).cast(text.type).equals(text):
-                found.append(kind)
-    return found
-
-
-def write_predictions(
-    parts: Sequence[Path], schema: pa.Schema, rows: int, to: Place, raw_cells: bool
-) -> None:
-    """`parts` hold Arrow streams of one batch each. `to` is replaced only if they hold `rows`."""
-    is_csv = Path(to).suffix.lower() == ".csv"
-    if is_csv and (lists := [field.name for field in schema if is_list(field.type)]):
-        raise InputError(f"{listing(lists)} hold lists, which CSV cannot. Write a .parquet file.")
-    stored, written = schema, 0
-    if is_csv:
-        names = schema.names if raw_cells else _as_text(pa.array(schema.names)).to_pylist()
-        kinds = [_spelled(pa.nulls(0, kind)).type for kind in schema.types]
-        stored = pa.schema(zip(names, kinds, strict=True))
-    try:
-        with (
-            written_to(to) as path,
-            (pyarrow.csv.CSVWriter if is_csv else pq.ParquetWriter)(str(path), stored) as writer,
-        ):
-            for batch in _batches(parts):
-                columns = conform(batch, schema).columns
-                if is_csv:
-                    columns = [_spelled(own if raw_cells else _as_text(own)) for own in columns]
-                writer.write_table(pa.Table.from_arrays(columns, schema=stored))
-                written += batch.num_rows
-            if written != rows:
-                raise LedgerError(f"{to}: {written:,} predictions for {rows:,} rows. Run again.")
-    except (OSError, pa.ArrowInvalid) as error:
-        raise InputError(f"{to} cannot be written: {error}") from None
-
-
-def _batches(parts: Sequence[Path]) -> Iterator[pa.RecordBatch]:
-    for part in parts:
-        with pa.OSFile(str(part)) as file:
-            while file.tell() < file.size():
-                yield from pa.ipc.open_stream(file)
-
-
-def _spelled(column: pa.Array) -> pa.Array:
-    """As text, the types that pyarrow 10's CSV writer fails on."""
-    if pa.types.is_duration(column.type):
-        return spell(column, "duration", STANDARD["duration"])
-    is_unknown = pa.types.is_decimal(column.type) or getattr(column.type, "tz", None)
-    return cast(column, pa.string()) if is_unknown else column
-
-
-def _as_text(column: pa.Array) -> pa.Array:
-    """Puts an apostrophe before each cell that a spreadsheet would not take for text."""
-    if not (is_text(column.type) or is_bytes(column.type)):
-        return column
-    if not pc.any(is_formula := pc.match_substring_regex(column, _FORMULA)).as_py():
-        return column
-    apostrophe, nothing = (pa.scalar(text, column.type) for text in ("'", ""))
-    return pc.if_else(is_formula, pc.binary_join_element_wise(apostrophe, column, nothing), column)
-
 
 # In these a column exists only where some row has a value for it.
 _SPARSE_FORMATS = ("jsonl", "tfrecord")
@@ -253,7 +79,7 @@ def predict(
         explain: Add `contribution_<column>` and `contribution_bias`, which sum to the margin.
     """
     to, parallelism = output_place(to).absolute(), parallelism or Parallelism()
-    if Path(to).suffix.lower() not in SUFFIXES or os.path.isdir(to):
+    if Path(to).suffix.lower() not in _SUFFIXES or os.path.isdir(to):
         raise InputError(f"{to}: predictions go to a file whose name ends in .csv or .parquet.")
     if is_file(to) and any(is_same_file(to, file) for file in list_files(input, quiet=True)):
         raise InputError(f"{to} is one of the input files. Write the predictions elsewhere.")
@@ -263,7 +89,7 @@ def predict(
         raise InputError(f"Cannot keep {listing(clashes)}: the predictions use that name.")
     with POOL.kept(), job_area(parallelism, "fullcount-predict", to.parent) as work_dir:
         options = options or ReadOptions()
-        dataset, formats, opened = open_for_scoring(
+        dataset, formats, opened = _open_for_scoring(
             input, options, predictor, keep, parallelism, work_dir
         )
         if dataset.schema is not None:
@@ -282,7 +108,7 @@ def predict(
         kept = [(name, types.get(name, [pa.string()])[0]) for name in dict.fromkeys(keep)]
         schema = pa.schema([*kept, *outputs])
         parts = [work_dir / unit.key for unit in dataset.units]
-        write_predictions(parts, schema, rows, to, raw_cells)
+        _write_predictions(parts, schema, rows, to, raw_cells)
     return rows
 
 
@@ -338,23 +164,23 @@ class _Score:
     def _score(self, batch: pa.RecordBatch, source: str) -> tuple[pa.RecordBatch, _Types]:
         with naming(source):
             predictions = self.predictor.score(self._converted(batch, source), self.explain)
-            given = named_columns(batch)
+            present = named_columns(batch)
             if (schema := self.dataset.schema) is not None:
-                given = named_columns(conform(batch, pa.schema(map(schema.field, self.keep))))
+                present = named_columns(conform(batch, pa.schema(map(schema.field, self.keep))))
             else:  # Columns kept from tf.Examples become single values.
-                given = {name: column for name, column in given.items() if is_list(column.type)}
-                given |= {n: values_of(batch, n) for n in self.keep if n in given}
+                present = {name: column for name, column in present.items() if is_list(column.type)}
+                present |= {n: values_of(batch, n) for n in self.keep if n in present}
         if predictions.num_rows != batch.num_rows:
             raise InputError(
                 "The model's preprocessing_fn changes the number of rows, so predictions cannot be "
                 "matched with the input. Train it again, filtering with tf.boolean_mask."
             )
-        types = {name: [column.type] for name, column in given.items()}
-        kept = {name: given[name] for name in self.keep if name in given}
+        types = {name: [column.type] for name, column in present.items()}
+        kept = {name: present[name] for name in self.keep if name in present}
         for name, column in kept.items():
             is_untyped = self.dataset.format == "csv" or name in self.dataset.partitions
             if is_untyped and is_text(column.type) and self.types.get(name) != "string":
-                types[name][:0] = faithful_types(column)
+                types[name][:0] = _lossless_types(column)
         return make_batch(kept | named_columns(predictions), batch.num_rows), types
 
     def _converted(self, batch: pa.RecordBatch, source: str) -> pa.RecordBatch:
@@ -363,10 +189,187 @@ class _Score:
         except Misfit as error:
             if self.dataset.format == "csv":
                 column_format = self.formats[error.column]
-                raise_at_its_line(source, error.column, column_format, self.options, self.folder)
+                _raise_with_line(source, error.column, column_format, self.options, self.folder)
             raise
 
 
 def _narrow(types: _Types, more: _Types) -> None:
-    for name, own in more.items():
-        types[name] = [kind for kind in types.get(name, own) if kind in own] or own
+    for name, kinds in more.items():
+        types[name] = [kind for kind in types.get(name, kinds) if kind in kinds] or kinds
+
+
+def _open_for_scoring(
+    input: Paths,
+    options: ReadOptions,
+    predictor: Predictor,
+    keep: Sequence[str],
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> tuple[Dataset, ColumnFormats, ReadOptions]:
+    """Returns the rows with their text unparsed, its formats, and the options that opened them."""
+    needed = [*predictor.inputs, *keep]
+    # Setting a bad row aside would shift every later prediction by one.
+    plain = replace(options, types={}, on_bad_row="fail", expected_rows=None, inference="lossless")
+    attempts = [plain, replace(plain, exclude=())]
+    if options.columns:
+        names = [name for name in options.columns if name not in predictor.label_inputs]
+        attempts += [replace(attempt, columns=names) for attempt in attempts]
+    if set(needed) & set(options.exclude):
+        attempts = attempts[1::2]
+    faults = []
+    for attempt in (
+        candidate for place, candidate in enumerate(attempts) if candidate not in attempts[:place]
+    ):
+        try:
+            formats = _overridden(predictor.formats, options)
+            scoring = Scoring(needed, _decimals(formats))
+            dataset = open_dataset(input, attempt, parallelism, work_dir, scoring)
+            if not formats:
+                inferring = replace(attempt, inference=options.inference)
+                formats = _inferred_formats(
+                    input, inferring, dataset, predictor, parallelism, work_dir
+                )
+            return dataset, _allowing_for_points(formats, dataset), attempt
+        except InputError as error:
+            faults.append(str(error).replace(_QUARANTINE_HINT, ""))
+    raise InputError(faults[0])
+
+
+def _raise_with_line(
+    source: str, name: str, column_format: ColumnFormat, options: ReadOptions, work_dir: Path
+) -> None:
+    """Has the CSV survey find the cell that is no number, since its error names the line."""
+    if column_format.type in ("int", "float"):
+        strict = replace(
+            options, types={name: "float"}, null_values=column_format.nulls, exclude=()
+        )
+        try:
+            plan_files(
+                Listing([source]), strict, Parallelism(), work_dir, scoring=Scoring([name], {})
+            )
+        except InputError as error:
+            if ", line " in str(error):
+                raise InputError(str(error).replace(_QUARANTINE_HINT, "")) from None
+
+
+def _decimals(formats: ColumnFormats) -> dict[str, str]:
+    numeric = {name: column for name, column in formats.items() if column.type in ("int", "float")}
+    return {name: column.decimal for name, column in numeric.items() if column.decimal}
+
+
+def _allowing_for_points(formats: ColumnFormats, dataset: Dataset) -> ColumnFormats:
+    """JSON's numbers become text with a point, where other rows of the column hold text."""
+    mixed = (name for name, column in dataset.formats.items() if column.decimal is None)
+    unsure = [name for name in mixed if _decimals(formats).get(name) == ","]
+    return {**formats, **{name: replace(formats[name], decimal=None) for name in unsure}}
+
+
+def _overridden(formats: ColumnFormats, options: ReadOptions) -> ColumnFormats:
+    """Explicit read options describe these files, and so override training's formats."""
+    nulls = None if options.null_values is None else ["", *options.null_values]
+    settings = {"decimal": options.decimal, "nulls": nulls, "date_order": options.date_order}
+    overrides: Any = {key: value for key, value in settings.items() if value}
+    return {
+        name: column if column.date_order == EITHER_ORDER else replace(column, **overrides)
+        for name, column in formats.items()
+    }
+
+
+def _inferred_formats(
+    input: Paths,
+    options: ReadOptions,
+    dataset: Dataset,
+    predictor: Predictor,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> ColumnFormats:
+    """Infers the formats from delimited text, for a version 1 model, which stores none."""
+    if dataset.format != "csv" or dataset.schema is None:
+        texts = [f for f in dataset.schema or () if predictor.inputs.get(f.name) == "string"]
+        if typed := [
+            f.name for f in texts if ColumnFormat().typed_as(f.type).type in ("bool", "time")
+        ]:
+            notify(
+                f"The model does not say how training spelled {listing(typed)}, so they match only "
+                "if they had these types. Train it again to score any format."
+            )
+        return {}
+    present = {
+        name: kind for name, kind in predictor.inputs.items() if name in dataset.schema.names
+    }
+    options = replace(options, types={n: k for n, k in present.items() if k == "string"})
+    inferred = open_dataset(input, options, parallelism, work_dir).formats
+    formats = {
+        name: replace(inferred.get(name, ColumnFormat()), type=k) for name, k in present.items()
+    }
+    return {
+        name: column if column.type == "string" else replace(column, nulls=options.null_values)
+        for name, column in formats.items()
+    }
+
+
+def _lossless_types(text: pa.Array) -> list[pa.DataType]:
+    """The numeric types from which every cell would be written back exactly as it is."""
+    types = []
+    for kind in (pa.int64(), pa.float64()):
+        with suppress(pa.ArrowInvalid):
+            if text.cast(kind).cast(text.type).equals(text):
+                types.append(kind)
+    return types
+
+
+def _write_predictions(
+    parts: Sequence[Path], schema: pa.Schema, rows: int, to: Place, raw_cells: bool
+) -> None:
+    """`parts` hold Arrow streams of one batch each. `to` is replaced only if they hold `rows`."""
+    is_csv = Path(to).suffix.lower() == ".csv"
+    if is_csv and (lists := [field.name for field in schema if is_list(field.type)]):
+        raise InputError(f"{listing(lists)} hold lists, which CSV cannot. Write a .parquet file.")
+    stored, written = schema, 0
+    if is_csv:
+        names = schema.names if raw_cells else _without_formulas(pa.array(schema.names)).to_pylist()
+        kinds = [_for_csv(pa.nulls(0, kind)).type for kind in schema.types]
+        stored = pa.schema(zip(names, kinds, strict=True))
+    try:
+        with (
+            written_to(to) as path,
+            (pyarrow.csv.CSVWriter if is_csv else pq.ParquetWriter)(str(path), stored) as writer,
+        ):
+            for batch in _batches(parts):
+                columns = conform(batch, schema).columns
+                if is_csv:
+                    columns = [
+                        _for_csv(column if raw_cells else _without_formulas(column))
+                        for column in columns
+                    ]
+                writer.write_table(pa.Table.from_arrays(columns, schema=stored))
+                written += batch.num_rows
+            if written != rows:
+                raise LedgerError(f"{to}: {written:,} predictions for {rows:,} rows. Run again.")
+    except (OSError, pa.ArrowInvalid) as error:
+        raise InputError(f"{to} cannot be written: {error}") from None
+
+
+def _batches(parts: Sequence[Path]) -> Iterator[pa.RecordBatch]:
+    for part in parts:
+        with pa.OSFile(str(part)) as file:
+            while file.tell() < file.size():
+                yield from pa.ipc.open_stream(file)
+
+
+def _for_csv(column: pa.Array) -> pa.Array:
+    """Turns the types that pyarrow 10's CSV writer fails on into text."""
+    if pa.types.is_duration(column.type):
+        return spell(column, "duration", STANDARD["duration"])
+    is_unknown = pa.types.is_decimal(column.type) or getattr(column.type, "tz", None)
+    return cast(column, pa.string()) if is_unknown else column
+
+
+def _without_formulas(column: pa.Array) -> pa.Array:
+    """Puts an apostrophe before each cell that a spreadsheet would not take for text."""
+    if not (is_text(column.type) or is_bytes(column.type)):
+        return column
+    if not pc.any(is_formula := pc.match_substring_regex(column, _FORMULA)).as_py():
+        return column
+    apostrophe, nothing = (pa.scalar(text, column.type) for text in ("'", ""))
+    return pc.if_else(is_formula, pc.binary_join_element_wise(apostrophe, column, nothing), column)

@@ -10,7 +10,7 @@ import xgboost
 
 from fullcount.features.encodings import Category
 from fullcount.features.plan import Plan
-from fullcount.model.training.spool import Spool
+from fullcount.model.training.row_copy import RowCopy
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.layout import plan_in
 
@@ -35,7 +35,7 @@ class Explainer:
 
     @property
     def names(self) -> list[str]:
-        """A column that is called `bias` gets underscores."""
+        """The output columns. An input named `bias` gets underscores, so as not to clash."""
         clash = "bias"
         while clash in self.shares:
             clash += "_"
@@ -50,29 +50,29 @@ class Explainer:
             values = self.contributions(matrix[first : first + step])
             chosen = scores[first : first + step].argmax(axis=1) if target.outputs > 1 else 0
             parts.append(values[np.arange(len(values)), chosen])
-        found = np.concatenate(parts)
-        found[:, -1] += target.offset
-        return dict(zip(self.names, np.ascontiguousarray(found.T), strict=True))
+        contributions = np.concatenate(parts)
+        contributions[:, -1] += target.offset
+        return dict(zip(self.names, np.ascontiguousarray(contributions.T), strict=True))
 
-    def contributions(self, matrix: np.ndarray, roughly: bool = False) -> np.ndarray:
-        """By row, output and column, with the bias last."""
-        booster, kinds = self._model.booster, self._model.feature_set.xgboost_types
-        rows = xgboost.DMatrix(matrix, feature_types=kinds, enable_categorical=True, nthread=1)
+    def contributions(self, matrix: np.ndarray, approximate: bool = False) -> np.ndarray:
+        """SHAP values by row, output and raw column, with the bias last."""
+        booster, types = self._model.booster, self._model.feature_set.xgboost_types
+        rows = xgboost.DMatrix(matrix, feature_types=types, enable_categorical=True, nthread=1)
         values = booster.predict(
-            rows, pred_contribs=True, approx_contribs=roughly, validate_features=False
+            rows, pred_contribs=True, approx_contribs=approximate, validate_features=False
         ).reshape(len(matrix), -1, matrix.shape[1] + 1)
         return np.stack([*self.by_column(values), values[..., -1]], axis=-1)
 
     def by_column(self, values: np.ndarray) -> list[np.ndarray]:
         """Sums over the last axis, which has a place for each feature."""
         return [
-            np.sum([values[..., at].sum(axis=-1, dtype=float) * share for at, share in own], 0)
-            for own in self.shares.values()
+            np.sum([values[..., at].sum(axis=-1, dtype=float) * share for at, share in spans], 0)
+            for spans in self.shares.values()
         ]
 
 
 def describe_columns(
-    model: TreeModel, rows: Spool, sources: Sources, transform_graph: Path | None
+    model: TreeModel, rows: RowCopy, sources: Sources, transform_graph: Path | None
 ) -> dict[str, Any]:
     """Each column's share of the gain, and the effect of the leading ones on some of `rows`."""
     explainer, by_name = Explainer(model, sources), model.importances()
@@ -80,22 +80,22 @@ def describe_columns(
     shares = dict(zip(explainer.shares, map(float, explainer.by_column(gains)), strict=True))
     ranked = dict(sorted(shares.items(), key=lambda pair: -pair[1]))
     width = max(rows.width, model.booster.num_boosted_rounds())
-    wanted = min(
+    count = min(
         _EFFECT_ROWS, max(_FEWEST_EFFECT_ROWS, _CELLS_AT_ONCE // (width * model.target.outputs))
     )
-    matrix = next(rows.chunks(2**26, -(-rows.rows // wanted))).features
-    values, effects = explainer.contributions(matrix, roughly=True), []
+    matrix = next(rows.chunks(2**26, -(-rows.rows // count))).features
+    values, effects = explainer.contributions(matrix, approximate=True), []
     plan = Plan.load(folder) if (folder := plan_in(transform_graph)) else None
     names = model.feature_set.names
     for column in (name for name in list(ranked)[:_LEADING_COLUMNS] if ranked[name]):
-        own = values[..., list(shares).index(column)]
-        output = int(own.var(axis=0).argmax())
+        by_output = values[..., list(shares).index(column)]
+        output = int(by_output.var(axis=0).argmax())
         places = [at for span, _ in explainer.shares[column] for at in range(span.start, span.stop)]
         # The feature that has the column's own name shows its values best.
         place = max(places, key=lambda at: (names[at] == column, gains[at]))
         tokens = _tokens(plan, names[place], matrix[:, place])
         effect: dict[str, Any] = {"column": column, "feature": names[place]}
-        effect |= {"groups": _groups(matrix[:, place], own[:, output], tokens)}
+        effect |= {"groups": _groups(matrix[:, place], by_output[:, output], tokens)}
         classes = model.target.classes
         effects.append(
             effect | ({"class": classes[output or int(len(classes) == 2)]} if classes else {})
@@ -104,14 +104,19 @@ def describe_columns(
 
 
 def _tokens(plan: Plan | None, feature: str, indices: np.ndarray) -> dict[int, str] | None:
-    """The commonest of these, if the feature holds the indices of a vocabulary."""
-    for own in plan.encodings if plan else ():
-        if type(own) is Category and own.name == feature and own.indexing.file and plan:
-            found, counts = np.unique(
-                indices[(indices >= 0) & (indices < own.indexing.size)], return_counts=True
+    """The commonest of `indices` with their tokens, if the feature indexes a vocabulary."""
+    for encoding in plan.encodings if plan else ():
+        if (
+            type(encoding) is Category
+            and encoding.name == feature
+            and encoding.indexing.file
+            and plan
+        ):
+            distinct, counts = np.unique(
+                indices[(indices >= 0) & (indices < encoding.indexing.size)], return_counts=True
             )
-            chosen = found[np.argsort(-counts, kind="stable")[:_GROUPS]].astype(int)
-            spelled = plan.vocabularies.tokens(own.indexing.file).take(chosen).to_pylist()
+            chosen = distinct[np.argsort(-counts, kind="stable")[:_GROUPS]].astype(int)
+            spelled = plan.vocabularies.tokens(encoding.indexing.file).take(chosen).to_pylist()
             return {
                 int(at): text.decode(errors="replace")[:200]
                 for at, text in zip(chosen, spelled, strict=True)
@@ -122,11 +127,11 @@ def _tokens(plan: Plan | None, feature: str, indices: np.ndarray) -> dict[int, s
 def _groups(
     values: np.ndarray, effects: np.ndarray, tokens: Mapping[int, str] | None
 ) -> list[dict[str, Any]]:
-    """The mean effect for each token or range. The last group, if it has neither, is the rest."""
-    members: list[tuple[dict[str, Any], np.ndarray]]
+    """The mean effect for each token or range. A last group with neither holds the other rows."""
+    groups: list[tuple[dict[str, Any], np.ndarray]]
     if tokens is not None:
-        members = [({"value": text}, values == index) for index, text in tokens.items()]
-        members.append(({}, ~np.isin(values, list(tokens))))
+        groups = [({"value": text}, values == index) for index, text in tokens.items()]
+        groups.append(({}, ~np.isin(values, list(tokens))))
     else:
         known = np.sort(values[~np.isnan(values)])
         edges = np.unique(known)
@@ -134,12 +139,12 @@ def _groups(
             edges = np.unique(known[np.arange(_GROUPS) * len(known) // _GROUPS])
         numbers = np.where(np.isnan(values), -1, edges.searchsorted(values, "right") - 1)
         masks = [numbers == number for number in range(len(edges))]
-        members = [
+        groups = [
             ({"from": float(values[m].min()), "to": float(values[m].max())}, m) for m in masks
         ]
-        members.append(({}, numbers < 0))
+        groups.append(({}, numbers < 0))
     return [
         {**named, "rows": int(mask.sum()), "effect": float(effects[mask].mean())}
-        for named, mask in members
+        for named, mask in groups
         if mask.any()
     ]

@@ -1,7 +1,4 @@
-"""Python's own values as columns: from dicts, and to Arrow by how training read them.
-
-The kinds of table that a Predictor takes, and gives back.
-"""
+"""Converts between a Predictor's columns and the caller's: Arrow, pandas, Polars or dicts."""
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -24,6 +21,40 @@ from fullcount.model.target import as_arrow
 Columns = Mapping[str, Sequence[Any]]
 _LISTS = (list, tuple, np.ndarray)
 
+Outputs = Mapping[str, np.ndarray]
+# Up to this many rows, Python values are faster than Arrow, which has a fixed cost per column.
+_FEW_ROWS = 32
+# The types that lose nothing when converted to Python values.
+_PLAIN_TYPES = {pa.int64(), pa.int32(), pa.float64(), pa.string(), pa.large_string(), pa.bool_()}
+
+
+class Frame(NamedTuple):
+    """The model's inputs, as Python's values or in Arrow, and how to give outputs the same form."""
+
+    inputs: Columns | pa.Table
+    rows: int
+    like: Callable[[Outputs], Any]
+
+
+def frame_of(data: Any, formats: ColumnFormats) -> Frame:
+    """Takes the columns named in `formats` from `data`."""
+    if isinstance(data, list | tuple):
+        return Frame(columns_of_rows(data, formats), len(data), as_rows)
+    if isinstance(data, pa.RecordBatch | pa.Table):
+        like = partial(_as_arrow, kind=type(data))
+        return Frame(_from_arrow(data, formats), data.num_rows, like)
+    # Neither is loaded here: whoever has such a frame has loaded its library.
+    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
+        like = partial(pandas.DataFrame, index=data.index)
+        return Frame(_from_pandas(data, formats), len(data), like)
+    if (polars := sys.modules.get("polars")) and isinstance(data, polars.DataFrame):
+        table = data[:, _positions_of(data.columns, formats)].to_arrow()
+        return Frame(_from_arrow(table, formats), len(data), partial(_as_polars, polars=polars))
+    raise InputError(
+        "A Predictor takes a RecordBatch, a Table, a pandas or Polars DataFrame, or a list of "
+        f"dicts, not a {type(data).__name__}."
+    )
+
 
 def lacking(names: Sequence[str], place: str = "The input") -> InputError:
     error = Misfit(
@@ -40,25 +71,27 @@ def columns_of_rows(rows: Sequence[Any], names: Collection[str]) -> Columns:
         return {name: list(map(itemgetter(name), rows)) for name in names}
     except (LookupError, TypeError):
         pass
-    found = []
+    values = []
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise InputError(
                 f"Row {number} is {type(row).__name__}, not columns with their values."
             )
-        found.append([_nested(row, name) for name in names])
-        if absent := [name for name, own in zip(names, found[-1], strict=True) if own is KeyError]:
+        values.append([_nested(row, name) for name in names])
+        if absent := [
+            name for name, value in zip(names, values[-1], strict=True) if value is KeyError
+        ]:
             raise lacking(absent, f"Row {number}")
-    return dict(zip(names, zip(*found, strict=True), strict=True))
+    return dict(zip(names, zip(*values, strict=True), strict=True))
 
 
 def _nested(value: Any, name: str) -> Any:
-    """KeyError itself stands for a key that is absent."""
+    """Looks up a dotted name. Returns the class KeyError if a key is absent."""
     if value is None:
         return None
     if isinstance(value, list):
-        found = [_nested(item, name) for item in value]
-        return KeyError if any(own is KeyError for own in found) else found
+        items = [_nested(item, name) for item in value]
+        return KeyError if any(value is KeyError for value in items) else items
     if not isinstance(value, Mapping):
         return KeyError
     for at in (at for at, letter in enumerate(name) if letter == "." and name not in value):
@@ -68,16 +101,16 @@ def _nested(value: Any, name: str) -> Any:
 
 
 def arrow_column(values: Sequence[Any], column_format: ColumnFormat, name: str) -> pa.Array:
-    """Each kind of value is read by itself, so that its neighbours cannot change it."""
+    """Each Python type is converted by itself, so that a value's neighbours cannot change it."""
     kinds = set(map(type, values)) - {type(None)}
     if any(issubclass(kind, _LISTS) for kind in kinds):
         return _lists(values, column_format, name)
     if len(kinds) <= 1:
-        return _of_one_kind(values, column_format, name)
+        return _of_one_type(values, column_format, name)
     parts, places = [], list[int]()
     for kind in sorted({*kinds, type(None)}, key=str):
-        places += (rows := [at for at, own in enumerate(values) if type(own) is kind])
-        part = _of_one_kind([values[at] for at in rows], column_format, name)
+        places += (rows := [at for at, value in enumerate(values) if type(value) is kind])
+        part = _of_one_type([values[at] for at in rows], column_format, name)
         parts.append(
             part.cast(pa.binary() if bytes in kinds and _is_text(column_format) else part.type)
         )
@@ -89,10 +122,10 @@ def _is_text(column_format: ColumnFormat) -> bool:
 
 
 def _lists(values: Sequence[Any], column_format: ColumnFormat, name: str) -> pa.Array:
-    is_there = np.array([isinstance(own, _LISTS) or not _is_missing(own) for own in values])
+    is_there = np.array([isinstance(value, _LISTS) or not _is_missing(value) for value in values])
     rows = [
-        (own if isinstance(own, _LISTS) else [own]) if present else ()
-        for own, present in zip(values, is_there, strict=True)
+        (value if isinstance(value, _LISTS) else [value]) if present else ()
+        for value, present in zip(values, is_there, strict=True)
     ]
     items = arrow_column(list(chain.from_iterable(rows)), column_format, name)
     offsets = offsets_of(np.array(list(map(len, rows))))
@@ -105,16 +138,16 @@ def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and value != value)
 
 
-def _of_one_kind(values: Sequence[Any], column_format: ColumnFormat, name: str) -> pa.Array:
+def _of_one_type(values: Sequence[Any], column_format: ColumnFormat, name: str) -> pa.Array:
     try:
         try:
             column = pa.array(values, from_pandas=True)
         except OverflowError:  # Integers beyond 64 bits are read as they would be from text.
-            column = pa.array([own if own is None else str(own) for own in values])
+            column = pa.array([value if value is None else str(value) for value in values])
     except (pa.ArrowException, ValueError, TypeError):
         column = None
     if column is None or pa.types.is_nested(column.type):
-        kind = next(type(own).__name__ for own in values if own is not None)
+        kind = next(type(value).__name__ for value in values if value is not None)
         error = Misfit(
             f"column {quote(name)} holds a {kind} that cannot be read as "
             f"{column_format.meaning or column_format.type}. Give a number, valid text or null."
@@ -124,84 +157,51 @@ def _of_one_kind(values: Sequence[Any], column_format: ColumnFormat, name: str) 
     return read_as(column, column_format, name)
 
 
-Outputs = Mapping[str, np.ndarray]
-# Up to here, Python's values cost less than Arrow's fixed price for each column.
-_FEW_ROWS = 32
-# Their values mean in Python what they mean in Arrow.
-_PLAIN_TYPES = {pa.int64(), pa.int32(), pa.float64(), pa.string(), pa.large_string(), pa.bool_()}
-
-
-class Frame(NamedTuple):
-    """The model's inputs, as Python's values or in Arrow, and how to give outputs the same form."""
-
-    inputs: Columns | pa.Table
-    rows: int
-    like: Callable[[Outputs], Any]
-
-
-def frame_of(given: Any, formats: ColumnFormats) -> Frame:
-    """`formats` has each input's."""
-    if isinstance(given, list | tuple):
-        return Frame(columns_of_rows(given, formats), len(given), as_rows)
-    if isinstance(given, pa.RecordBatch | pa.Table):
-        like = partial(_as_arrow, kind=type(given))
-        return Frame(_from_arrow(given, formats), given.num_rows, like)
-    # Neither is loaded here: whoever has such a frame has loaded its library.
-    if (pandas := sys.modules.get("pandas")) and isinstance(given, pandas.DataFrame):
-        like = partial(pandas.DataFrame, index=given.index)
-        return Frame(_from_pandas(given, formats), len(given), like)
-    if (polars := sys.modules.get("polars")) and isinstance(given, polars.DataFrame):
-        table = given[:, _holders(given.columns, formats)].to_arrow()
-        return Frame(_from_arrow(table, formats), len(given), partial(_as_polars, polars=polars))
-    raise InputError(
-        "A Predictor takes a RecordBatch, a Table, a pandas or Polars DataFrame, or a list of "
-        f"dicts, not a {type(given).__name__}."
-    )
-
-
-def _holders(present: Sequence[Any], names: Collection[str]) -> list[int]:
-    """The places of the columns that have these names, or whose fields may."""
+def _positions_of(present: Sequence[Any], names: Collection[str]) -> list[int]:
+    """The positions of the columns that have these names, or whose fields may."""
     parents = {name[:at] for name in names if "." in name for at in range(len(name))}
-    places = [at for at, own in enumerate(map(str, present)) if own in names or own in parents]
-    found = [str(present[at]) for at in places]
-    if len(set(found)) < len(found):
-        twice = dict.fromkeys(own for own in found if found.count(own) > 1)
+    places = [
+        at for at, column in enumerate(map(str, present)) if column in names or column in parents
+    ]
+    selected = [str(present[at]) for at in places]
+    if len(set(selected)) < len(selected):
+        twice = dict.fromkeys(column for column in selected if selected.count(column) > 1)
         raise InputError(f"The input has two columns named {listing(twice)}. Rename one.")
     return places
 
 
-def _from_arrow(given: Any, names: Collection[str]) -> Columns | pa.Table:
-    present = given.schema.names
-    columns = {present[at]: given.column(at) for at in _holders(present, names)}
-    if not _PLAIN_TYPES.issuperset(own.type for own in columns.values()):
+def _from_arrow(data: Any, names: Collection[str]) -> Columns | pa.Table:
+    present = data.schema.names
+    columns = {present[at]: data.column(at) for at in _positions_of(present, names)}
+    if not _PLAIN_TYPES.issuperset(column.type for column in columns.values()):
         table = pa.table(columns)
         table = pa.Table.from_batches(map(flatten, table.to_batches() or [single_batch(table)]))
         columns = dict(zip(table.column_names, table.columns, strict=True))
     if absent := [name for name in names if name not in columns]:
         raise lacking(absent)
-    if given.num_rows <= _FEW_ROWS and _PLAIN_TYPES.issuperset(columns[n].type for n in names):
+    if data.num_rows <= _FEW_ROWS and _PLAIN_TYPES.issuperset(columns[n].type for n in names):
         return {name: columns[name].to_pylist() for name in names}
     return pa.table({name: columns[name] for name in names})
 
 
-def _from_pandas(given: Any, formats: ColumnFormats) -> Columns | pa.Table:
-    present = list(map(str, given.columns))
-    places = {present[at]: at for at in _holders(present, formats)}
+def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
+    present = list(map(str, data.columns))
+    places = {present[at]: at for at in _positions_of(present, formats)}
     if not places.keys() >= formats.keys():  # Unless they are fields of dicts, this is an error.
-        rows = given.iloc[:, list(places.values())].set_axis(list(places), axis=1)
+        rows = data.iloc[:, list(places.values())].set_axis(list(places), axis=1)
         if not (len(rows) and places.keys() - formats.keys()):
             raise lacking([name for name in formats if name not in places])
         return columns_of_rows(rows.to_dict("records"), formats)
-    if len(given) <= _FEW_ROWS:
-        values = given.to_numpy(object).T.tolist()
+    if len(data) <= _FEW_ROWS:
+        values = data.to_numpy(object).T.tolist()
         return {name: values[places[name]] for name in formats}
-    columns = {name: given.iloc[:, places[name]] for name in formats}
-    arrays = {name: _from_series(own, formats, name) for name, own in columns.items()}
-    return pa.Table.from_batches([flatten(make_batch(arrays, len(given)))])
+    columns = {name: data.iloc[:, places[name]] for name in formats}
+    arrays = {name: _from_series(series, formats, name) for name, series in columns.items()}
+    return pa.Table.from_batches([flatten(make_batch(arrays, len(data)))])
 
 
 def _from_series(series: Any, formats: ColumnFormats, name: str) -> pa.Array:
-    if series.dtype == object:  # Its values may be of several kinds.
+    if series.dtype == object:  # Its values may be of several types.
         return arrow_column(series.tolist(), formats[name], name)
     try:
         return single_batch(pa.table([pa.array(series, from_pandas=True)], [name])).column(0)
@@ -210,7 +210,7 @@ def _from_series(series: Any, formats: ColumnFormats, name: str) -> pa.Array:
 
 
 def as_rows(outputs: Outputs) -> list[dict[str, Any]]:
-    rows = zip(*(own.tolist() for own in outputs.values()), strict=True)
+    rows = zip(*(values.tolist() for values in outputs.values()), strict=True)
     return [dict(zip(outputs, row, strict=True)) for row in rows]
 
 
@@ -219,5 +219,7 @@ def _as_arrow(outputs: Outputs, kind: Any) -> Any:
 
 
 def _as_polars(outputs: Outputs, polars: Any) -> Any:
-    columns = {n: as_arrow(own) if own.dtype == object else own for n, own in outputs.items()}
+    columns = {
+        n: as_arrow(values) if values.dtype == object else values for n, values in outputs.items()
+    }
     return polars.DataFrame(columns)

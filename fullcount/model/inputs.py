@@ -30,9 +30,9 @@ class Feature:
     width: int = 1
     categories: int | None = None
 
-    def fill(self, numbers: np.ndarray, lines: np.ndarray) -> None:
-        """`numbers` go row by row, and `lines` has one for each place in a row."""
-        _fill(view(numbers, numbers.dtype), self.categories or 0, lines)
+    def fill(self, numbers: np.ndarray, columns: np.ndarray) -> None:
+        """Copies `numbers`, which are in row order, into this feature's `width` columns."""
+        _fill(view(numbers, numbers.dtype), self.categories or 0, columns)
 
 
 @dataclass(frozen=True)
@@ -98,22 +98,22 @@ class FeatureSet:
 def _fill(numbers: np.ndarray, categories: int, target: np.ndarray) -> None:
     width = len(target)
     for place in range(width):
-        line = target[place]
-        for row in range(len(line)):
+        column = target[place]
+        for row in range(len(column)):
             number = np.float32(numbers[row] if width == 1 else numbers[row * width + place])
             if categories:
-                line[row] = number if (number >= 0) & (number < categories) else categories
+                column[row] = number if (number >= 0) & (number < categories) else categories
             else:
-                line[row] = (
+                column[row] = (
                     LARGEST if number > LARGEST else -LARGEST if number < -LARGEST else number
                 )
 
 
 @kernel
-def _transpose(lines: np.ndarray, matrix: np.ndarray) -> None:
+def _transpose(columns: np.ndarray, matrix: np.ndarray) -> None:
     for tile in range(0, len(matrix), 64):  # Both sides then stay in the processor's cache.
         rows = matrix[tile : tile + 64]
-        for column in range(len(lines)):
-            line = lines[column, tile : tile + 64]
+        for column in range(len(columns)):
+            values = columns[column, tile : tile + 64]
             for row in range(len(rows)):
-                rows[row, column] = line[row]
+                rows[row, column] = values[row]

@@ -1,8 +1,6 @@
-"""The `tune` setting: how long to search, and where. Light enough for a config's checks.
+"""The Trainer's keyword arguments and the `trainer:` config keys, with their checks.
 
-The parameters that streaming honours. Light enough for a config's checks.
-
-Settings for tree training: the Trainer's keyword arguments and the `trainer:` config keys.
+It imports nothing heavy, so that a config is checked at once.
 """
 
 import dataclasses
@@ -14,138 +12,26 @@ from typing import Any
 from fullcount.data.ingest.settings import Duration, parse_period
 from fullcount.errors import listing, quote, suggestion
 
-_KEYS = ("trials", "time_limit", "ranges")
-_USUAL_TRIALS = 30
+_TUNE_KEYS = ("trials", "time_limit", "ranges")
+_DEFAULT_TRIALS = 30
 
-
-@dataclass(frozen=True)
-class Dimension:
-    """A parameter's `usual` range, and the values that XGBoost allows."""
-
-    usual: tuple[float, float] | None
-    allowed: tuple[float, float]
-    is_whole: bool = False
-
-
-_SHARE, _AMOUNT = (0.001, 1), (0, math.inf)
-DIMENSIONS = {
-    "max_depth": Dimension((1, 10), (1, 30), is_whole=True),
-    "min_child_weight": Dimension((0.05, 50), _AMOUNT),
-    "lambda": Dimension((0.1, 100), _AMOUNT),
-    "subsample": Dimension((0.4, 1), _SHARE),
-    "colsample_bytree": Dimension((0.4, 1), _SHARE),
-    "colsample_bynode": Dimension((0.1, 1), _SHARE),
-    "max_cat_to_onehot": Dimension((1, 256), (1, 2**16), is_whole=True),
-    "eta": Dimension(None, (1e-5, 1)),
-    "alpha": Dimension(None, _AMOUNT),
-    "gamma": Dimension(None, _AMOUNT),
-    "max_delta_step": Dimension(None, _AMOUNT),
-    "colsample_bylevel": Dimension(None, _SHARE),
-    "max_leaves": Dimension(None, (2, 2**16), is_whole=True),
-    "max_cat_threshold": Dimension(None, (1, 2**16), is_whole=True),
-}
+_SHARE, _NOT_NEGATIVE = (0.001, 1), (0, math.inf)
 _ALIASES = {"learning_rate": "eta", "reg_lambda": "lambda", "reg_alpha": "alpha"}
 _ALIASES |= {"min_split_loss": "gamma"}
 
-
-@dataclass(frozen=True)
-class Search:
-    trials: float
-    seconds: float
-    ranges: Mapping[str, tuple[float, float]]
-
-    @classmethod
-    def of(cls, tune: Mapping[str, Any], fixed: Mapping[str, Any]) -> "Search":
-        """The parameters in `fixed` are not searched."""
-        limit, taken = tune.get("time_limit"), by_usual_names(fixed)
-        usual = {name: own.usual for name, own in DIMENSIONS.items() if own.usual}
-        ranges = usual | by_usual_names(tune.get("ranges") or {})
-        return cls(
-            tune.get("trials") or (math.inf if limit else _USUAL_TRIALS),
-            _seconds(limit) or math.inf,
-            {name: (low, high) for name, (low, high) in ranges.items() if name not in taken},
-        )
-
-
-def by_usual_names(params: Mapping[str, Any]) -> dict[str, Any]:
-    return {_ALIASES.get(name, name): value for name, value in params.items()}
-
-
-def tune_problems(tune: Any, fixed: Mapping[str, Any]) -> Iterator[str]:
-    """Each goes on from the word `tune`."""
-    if not isinstance(tune, Mapping):
-        yield f": expected a mapping, such as {{trials: 30}}, got {tune!r}"
-        return
-    for key in (str(key) for key in tune if key not in _KEYS):
-        yield f".{key}: there is no such setting. {suggestion(key, _KEYS)}"
-    if "trials" in tune and not (type(tune["trials"]) is int and tune["trials"] > 0):
-        yield f".trials: expected a whole number of at least 1, got {tune['trials']!r}"
-    if "time_limit" in tune and not _seconds(tune["time_limit"]):
-        yield f".time_limit: expected seconds, or such as 10min, got {tune['time_limit']!r}"
-    if not isinstance(ranges := tune.get("ranges") or {}, Mapping):
-        yield ".ranges: expected a lowest and a highest value by parameter, as {max_depth: [3, 8]}"
-        return
-    for name, bounds in by_usual_names(ranges).items():
-        if name not in DIMENSIONS:
-            hint = suggestion(str(name), DIMENSIONS)
-            yield f".ranges: {quote(str(name))} cannot be searched. {hint}"
-        elif name in by_usual_names(fixed):
-            yield f".ranges: {name} is fixed under `params`; remove one"
-        elif not _fits(bounds, own := DIMENSIONS[name]):
-            kind = "whole numbers" if own.is_whole else "numbers"
-            yield (
-                f".ranges: {name} needs [lowest, highest], two {kind} from {own.allowed[0]:g} to "
-                f"{own.allowed[1]:g}, got {bounds!r}"
-            )
-
-
-def _fits(bounds: Any, dimension: Dimension) -> bool:
-    kinds, (least, most) = (int,) if dimension.is_whole else (int, float), dimension.allowed
-    is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
-    is_typed = is_pair and all(type(own) in kinds and math.isfinite(own) for own in bounds)
-    return is_typed and least <= bounds[0] <= bounds[1] <= most
-
-
-def _seconds(limit: Any) -> float | None:
-    if type(limit) in (int, float):
-        return limit if limit > 0 else None
-    period = parse_period(limit) if isinstance(limit, str) else None
-    return period.microseconds / 1e6 if isinstance(period, Duration) else None
-
-
+# What streaming supports.
 OBJECTIVES = ("binary:logistic", "multi:softprob", "reg:squarederror", "count:poisson")
 # A bin is one byte, and a node's number two.
 MOST_BINS, MOST_DEPTH = 256, 15
 
-_BOUNDS = {"max_bin": (2, MOST_BINS), "max_depth": (1, MOST_DEPTH)}
-_SUPPORTED = {
-    *("objective", "eval_metric", "base_score", "tree_method", "booster", "device", *_BOUNDS),
+_STREAMING_BOUNDS = {"max_bin": (2, MOST_BINS), "max_depth": (1, MOST_DEPTH)}
+_STREAMING_PARAMS = {
+    *_STREAMING_BOUNDS,
+    *("objective", "eval_metric", "base_score", "tree_method", "booster", "device"),
     *("eta", "lambda", "alpha", "gamma", "min_child_weight"),
     *("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode"),
     *("max_cat_to_onehot", "max_cat_threshold"),
 }
-
-
-def unsupported(params: Mapping[str, Any], tune: Mapping[str, Any] | None) -> Iterator[str]:
-    """Each starts with the key at fault."""
-    for name, value in params.items():
-        if problem := _problem(name, value):
-            yield f"params.{name}: {problem}"
-    for name, bounds in ((tune or {}).get("ranges") or {}).items():
-        if problem := _problem(name, bounds[1]):
-            yield f"tune.ranges: {problem}"
-
-
-def _problem(name: str, value: Any) -> str | None:
-    if by_usual_names({name: value}).keys() - _SUPPORTED:
-        return f"streaming does not support {name}"
-    if name == "objective" and value not in OBJECTIVES:
-        return f"streaming does not support the objective {value!r}"
-    least, most = _BOUNDS.get(name, (0, 0))
-    if name in _BOUNDS and not (str(value).isdecimal() and least <= int(value) <= most):
-        return f"streaming does not support a {name} outside {least} to {most}"
-    return None
-
 
 TASKS = ("classification", "regression")
 METHODS = ("auto", "memory", "external", "streaming")
@@ -159,7 +45,7 @@ REMOVED_KEYS: Mapping[str, str] = {
     "window_rows": f"The `windows` method is gone, so remove `window_rows`. {_WITHOUT_WINDOWS}."
 }
 
-_LEAST = {"trees": 1, "early_stopping": 1, "max_categories": 0, "seed": 0}
+_MINIMUMS = {"trees": 1, "early_stopping": 1, "max_categories": 0, "seed": 0}
 _CLASSIFIERS = ("binary:logistic", "multi:softprob")
 _REGRESSOR_PREFIXES = ("reg:", "count:")
 # XGBoost parameters that the Trainer sets, and what to use in their place.
@@ -216,42 +102,45 @@ class TreeOptions:
 
     def problems(self) -> list[str]:
         """Everything wrong with these settings; each entry starts with the key at fault."""
-        found = []
+        problems = []
         if not isinstance(self.label, str) or not self.label:
-            found.append("label: name the column to predict")
+            problems.append("label: name the column to predict")
         if self.task is not None and self.task not in TASKS:
-            found.append(_not_a_choice("task", self.task, TASKS))
+            problems.append(_not_a_choice("task", self.task, TASKS))
         if self.method == "windows":
-            found.append(f"method: `windows` is gone, so remove this key. {_WITHOUT_WINDOWS}.")
+            problems.append(f"method: `windows` is gone, so remove this key. {_WITHOUT_WINDOWS}.")
         elif self.method not in METHODS:
-            found.append(_not_a_choice("method", self.method, METHODS))
-        for key, least in _LEAST.items():
+            problems.append(_not_a_choice("method", self.method, METHODS))
+        for key, least in _MINIMUMS.items():
             value = getattr(self, key)
             if key in ("trees", "early_stopping") and value is None:
                 continue
             if isinstance(value, bool) or not isinstance(value, int) or value < least:
-                found.append(f"{key}: expected a whole number of at least {least}, got {value!r}")
+                problems.append(
+                    f"{key}: expected a whole number of at least {least}, got {value!r}"
+                )
         if self.weight is not None and self.weight == self.label:
-            found.append(f"weight: {self.weight!r} is the label; name another column")
+            problems.append(f"weight: {self.weight!r} is the label; name another column")
         if not isinstance(self.exclude, list | tuple):
-            found.append(f"exclude: expected a list of column names, got {self.exclude!r}")
+            problems.append(f"exclude: expected a list of column names, got {self.exclude!r}")
         if not isinstance(self.params, dict):
-            return [*found, f"params: expected a mapping, got {self.params!r}"]
+            return [*problems, f"params: expected a mapping, got {self.params!r}"]
         if self.tune is not None:
-            found += (f"tune{problem}" for problem in tune_problems(self.tune, self.params))
-        found += self._param_problems()
-        if self.method == "streaming" and not found:
+            problems += (f"tune{problem}" for problem in _tune_problems(self.tune, self.params))
+        problems += self._param_problems()
+        if self.method == "streaming" and not problems:
             remedy = "Remove it, or use the method `memory` or `external`, which do"
             return [f"{problem}. {remedy}" for problem in self.streaming_problems()]
-        return found
+        return problems
 
     def streaming_problems(self) -> list[str]:
-        found = list(unsupported(self.params, self.tune))
+        problems = list(_streaming_problems(self.params, self.tune))
         if self.max_categories >= MOST_BINS:
-            found.append(f"max_categories: streaming does not support over {MOST_BINS - 1}")
-        return found
+            problems.append(f"max_categories: streaming does not support over {MOST_BINS - 1}")
+        return problems
 
     def in_use(self, for_run_fn: bool) -> dict[str, Any]:
+        """The settings that apply. A run_fn uses only the label."""
         return {"label": self.label or None} if for_run_fn else dataclasses.asdict(self)
 
     def problems_for_run_fn(self) -> list[str]:
@@ -266,12 +155,12 @@ class TreeOptions:
         return self.task or _task_of(self.params.get("objective"))
 
     def _param_problems(self) -> list[str]:
-        found = [
+        problems = [
             f"params.{key}: not passed through; {remedy}"
             for key, remedy in _RESERVED_PARAMS.items()
             if key in self.params
         ]
-        found += [
+        problems += [
             f"params.{key}: only {value!r} is supported, got {self.params[key]!r}"
             for key, value in _FIXED_PARAMS.items()
             if self.params.get(key, value) != value
@@ -280,13 +169,129 @@ class TreeOptions:
             objective = self.params["objective"]
             task = _task_of(objective)
             if task is None:
-                found.append(
+                problems.append(
                     f"params.objective: {objective!r} is not supported; use "
                     f"{', '.join(_CLASSIFIERS)}, or a reg: or count: objective"
                 )
             elif self.task in TASKS and task != self.task:
-                found.append(f"params.objective: {objective!r} is for {task}, not {self.task}")
-        return found
+                problems.append(f"params.objective: {objective!r} is for {task}, not {self.task}")
+        return problems
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A tunable parameter: the range searched by default, and the values that XGBoost allows."""
+
+    default: tuple[float, float] | None
+    allowed: tuple[float, float]
+    is_whole: bool = False
+
+
+DIMENSIONS = {
+    "max_depth": Dimension((1, 10), (1, 30), is_whole=True),
+    "min_child_weight": Dimension((0.05, 50), _NOT_NEGATIVE),
+    "lambda": Dimension((0.1, 100), _NOT_NEGATIVE),
+    "subsample": Dimension((0.4, 1), _SHARE),
+    "colsample_bytree": Dimension((0.4, 1), _SHARE),
+    "colsample_bynode": Dimension((0.1, 1), _SHARE),
+    "max_cat_to_onehot": Dimension((1, 256), (1, 2**16), is_whole=True),
+    "eta": Dimension(None, (1e-5, 1)),
+    "alpha": Dimension(None, _NOT_NEGATIVE),
+    "gamma": Dimension(None, _NOT_NEGATIVE),
+    "max_delta_step": Dimension(None, _NOT_NEGATIVE),
+    "colsample_bylevel": Dimension(None, _SHARE),
+    "max_leaves": Dimension(None, (2, 2**16), is_whole=True),
+    "max_cat_threshold": Dimension(None, (1, 2**16), is_whole=True),
+}
+
+
+@dataclass(frozen=True)
+class Search:
+    trials: float
+    seconds: float
+    ranges: Mapping[str, tuple[float, float]]
+
+    @classmethod
+    def of(cls, tune: Mapping[str, Any], fixed: Mapping[str, Any]) -> "Search":
+        """The parameters in `fixed` are not searched."""
+        limit, taken = tune.get("time_limit"), without_aliases(fixed)
+        default = {
+            name: dimension.default for name, dimension in DIMENSIONS.items() if dimension.default
+        }
+        ranges = default | without_aliases(tune.get("ranges") or {})
+        return cls(
+            tune.get("trials") or (math.inf if limit else _DEFAULT_TRIALS),
+            _seconds(limit) or math.inf,
+            {name: (low, high) for name, (low, high) in ranges.items() if name not in taken},
+        )
+
+
+def without_aliases(params: Mapping[str, Any]) -> dict[str, Any]:
+    return {_ALIASES.get(name, name): value for name, value in params.items()}
+
+
+def _tune_problems(tune: Any, fixed: Mapping[str, Any]) -> Iterator[str]:
+    """Each message is to follow the word `tune`."""
+    if not isinstance(tune, Mapping):
+        yield f": expected a mapping, such as {{trials: 30}}, got {tune!r}"
+        return
+    for key in (str(key) for key in tune if key not in _TUNE_KEYS):
+        yield f".{key}: there is no such setting. {suggestion(key, _TUNE_KEYS)}"
+    if "trials" in tune and not (type(tune["trials"]) is int and tune["trials"] > 0):
+        yield f".trials: expected a whole number of at least 1, got {tune['trials']!r}"
+    if "time_limit" in tune and not _seconds(tune["time_limit"]):
+        yield f".time_limit: expected seconds, or such as 10min, got {tune['time_limit']!r}"
+    if not isinstance(ranges := tune.get("ranges") or {}, Mapping):
+        yield ".ranges: expected a lowest and a highest value by parameter, as {max_depth: [3, 8]}"
+        return
+    for name, bounds in without_aliases(ranges).items():
+        if name not in DIMENSIONS:
+            hint = suggestion(str(name), DIMENSIONS)
+            yield f".ranges: {quote(str(name))} cannot be searched. {hint}"
+        elif name in without_aliases(fixed):
+            yield f".ranges: {name} is fixed under `params`; remove one"
+        elif not _fits(bounds, dimension := DIMENSIONS[name]):
+            kind = "whole numbers" if dimension.is_whole else "numbers"
+            least, most = dimension.allowed
+            yield (
+                f".ranges: {name} needs [lowest, highest], two {kind} from {least:g} to "
+                f"{most:g}, got {bounds!r}"
+            )
+
+
+def _fits(bounds: Any, dimension: Dimension) -> bool:
+    kinds, (least, most) = (int,) if dimension.is_whole else (int, float), dimension.allowed
+    is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
+    is_typed = is_pair and all(type(bound) in kinds and math.isfinite(bound) for bound in bounds)
+    return is_typed and least <= bounds[0] <= bounds[1] <= most
+
+
+def _seconds(limit: Any) -> float | None:
+    if type(limit) in (int, float):
+        return limit if limit > 0 else None
+    period = parse_period(limit) if isinstance(limit, str) else None
+    return period.microseconds / 1e6 if isinstance(period, Duration) else None
+
+
+def _streaming_problems(params: Mapping[str, Any], tune: Mapping[str, Any] | None) -> Iterator[str]:
+    """The parameters that streaming lacks. Each message starts with the key at fault."""
+    for name, value in params.items():
+        if problem := _streaming_problem(name, value):
+            yield f"params.{name}: {problem}"
+    for name, bounds in ((tune or {}).get("ranges") or {}).items():
+        if problem := _streaming_problem(name, bounds[1]):
+            yield f"tune.ranges: {problem}"
+
+
+def _streaming_problem(name: str, value: Any) -> str | None:
+    if without_aliases({name: value}).keys() - _STREAMING_PARAMS:
+        return f"streaming does not support {name}"
+    if name == "objective" and value not in OBJECTIVES:
+        return f"streaming does not support the objective {value!r}"
+    least, most = _STREAMING_BOUNDS.get(name, (0, 0))
+    if name in _STREAMING_BOUNDS and not (str(value).isdecimal() and least <= int(value) <= most):
+        return f"streaming does not support a {name} outside {least} to {most}"
+    return None
 
 
 def _task_of(objective: object) -> str | None:

@@ -35,7 +35,7 @@ class Predictor:
 
     Attributes:
         inputs: The raw columns that predictions depend on, each "int", "float" or "string".
-        readings: How training read each of `inputs`. Empty if the model does not say.
+        formats: How training read each of `inputs`. Empty if the model does not say.
     """
 
     def __init__(self, model_path: StrPath, threads: int = 0) -> None:
@@ -68,7 +68,7 @@ class Predictor:
         self.formats = {
             n: _for_input(stored[n], kind) for n, kind in self.inputs.items() if n in stored
         }
-        self.every_reading = {
+        self.input_formats = {
             n: self.formats.get(n) or ColumnFormat(k) for n, k in self.inputs.items()
         }
 
@@ -84,19 +84,19 @@ class Predictor:
         is the result. `explain` adds `contribution_<column>` and `contribution_bias`, which sum to
         the margin.
         """
-        inputs, rows, like = frame_of(batch, self.every_reading)
+        inputs, rows, like = frame_of(batch, self.input_formats)
         if not isinstance(inputs, pa.Table):
             return like(self.score_values(inputs, rows, explain)[0])
-        # A model that does not say how it read its columns can still take numbers as text.
-        texts = {f.name: self.every_reading[f.name] for f in inputs.schema if is_text(f.type)}
+        # A model that stores no formats can still take numbers as text.
+        texts = {f.name: self.input_formats[f.name] for f in inputs.schema if is_text(f.type)}
         batches = filter(len, inputs.to_batches(self.batch_rows * self.model.trees.threads))
-        matrices = (self.matrix(converted(own, texts | self.formats)) for own in batches)
-        return like(self._joined([self._outputs(own, explain) for own in matrices], explain))
+        matrices = (self.matrix(converted(part, texts | self.formats)) for part in batches)
+        return like(self._joined([self._outputs(matrix, explain) for matrix in matrices], explain))
 
     def score_values(
         self, columns: Columns, rows: int, explain: bool
     ) -> tuple[Outputs, np.ndarray]:
-        """For Python's values: the outputs, and how many rows have each flag in each input."""
+        """Scores columns of Python values. Also counts the rows with each flag in each input."""
         parts, counts, step = [], np.zeros((len(self.inputs), FLAGS)), self.batch_rows
         for first in range(0, rows, step):
             part = {name: columns[name][first : first + step] for name in self.inputs}
@@ -106,12 +106,12 @@ class Predictor:
         return self._joined(parts, explain), counts
 
     def score(self, batch: pa.RecordBatch, explain: bool = False) -> pa.RecordBatch:
-        """For rows that already have the form that training's had."""
+        """Scores rows that are already in the training formats."""
         outputs = self._outputs(matrix := self.matrix(batch), explain)
-        return make_batch({name: as_arrow(own) for name, own in outputs.items()}, len(matrix))
+        return make_batch({name: as_arrow(values) for name, values in outputs.items()}, len(matrix))
 
     def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
-        """What the trees see of such rows."""
+        """The trees' input matrix, for rows that are already in the training formats."""
         if self.plan is not None:
             batch = self.plan.apply(batch)
         else:
@@ -122,7 +122,9 @@ class Predictor:
         return self.model.feature_set.matrix(batch)
 
     def output_schema(self, explain: bool = False) -> pa.Schema:
-        return pa.schema((n, as_arrow(own).type) for n, own in self._joined([], explain).items())
+        return pa.schema(
+            (n, as_arrow(values).type) for n, values in self._joined([], explain).items()
+        )
 
     @cached_property
     def output_names(self) -> list[str]:
@@ -138,10 +140,14 @@ class Predictor:
 
     @cached_property
     def list_inputs(self) -> set[str]:
-        """Those that are known to hold lists."""
+        """The inputs that are known to hold lists."""
         columns = self.plan.columns.values() if self.plan else ()
-        fixed = (name for name, own in self.formats.items() if own.width)
-        return {*self._derivation.lists, *fixed, *(own.name for own in columns if own.is_list)}
+        fixed = (name for name, column in self.formats.items() if column.width)
+        return {
+            *self._derivation.lists,
+            *fixed,
+            *(column.name for column in columns if column.is_list),
+        }
 
     @cached_property
     def batch_rows(self) -> int:
@@ -157,7 +163,7 @@ class Predictor:
 
     @cached_property
     def _encoder(self) -> RowEncoder:
-        return RowEncoder(self.model.feature_set, self.every_reading, self.plan, self.matrix)
+        return RowEncoder(self.model.feature_set, self.input_formats, self.plan, self.matrix)
 
     @cached_property
     def _explainer(self) -> Any:
@@ -174,7 +180,7 @@ class Predictor:
             return self._outputs(np.empty((0, self.model.feature_set.width), np.float32), explain)
         if len(parts) == 1:
             return parts[0]
-        return {name: np.concatenate([own[name] for own in parts]) for name in parts[0]}
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _for_input(column_format: ColumnFormat, kind: str) -> ColumnFormat:

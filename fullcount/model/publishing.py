@@ -44,13 +44,12 @@ def _pinned(requirement: str) -> str | None:
 
 
 def local_model(model: StrPath) -> Path:
-    """From a store, a copy of the model or of the last of the versions there."""
+    """The model's folder. From a store it fetches the model, or the last version pushed there."""
     if not isinstance(place := place_of(model), Url):
         return place
     place = Url(last_version(place) or place)
-    if not {SERVING_FOLDER, SIGNATURE_FILE} & set(
-        objects.children(place)
-    ):  # It may be a whole bucket.
+    # The place may be a whole bucket, so look before fetching it.
+    if not {SERVING_FOLDER, SIGNATURE_FILE} & set(objects.children(place)):
         raise InputError(
             f"{place} holds no tree model. Name a Model artifact, or where it was pushed."
         )

@@ -1,7 +1,4 @@
-"""What the model predicts: reading labels, and settling the task and its classes.
-
-Which rows have a label and a weight, for the Trainer and the Evaluator alike.
-"""
+"""What the model predicts: reads labels and weights, and infers the task and its classes."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +18,7 @@ from fullcount.model.options import TreeOptions
 # Each class costs a tree a round. A label with more is most likely an id or an amount.
 MAX_CLASSES = 1000
 _EXACT_INTEGERS = 2**53
-# Amounts that are this many times their range from zero keep under four digits of it in float32.
+# Labels this many times their range from zero keep under four digits of that range in float32.
 _FAR_FROM_ZERO = 1000
 # Shifting the labels shifts these objectives' predictions, and changes nothing else.
 _SHIFTABLE = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror")
@@ -31,7 +28,7 @@ _SHIFTABLE = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "
 class LabelReader:
     """Turns one unit's labels into float64, before anything is known about other units'.
 
-    Numbers stand for themselves, and text for its position in `seen`.
+    Numbers are kept as they are, and text becomes its position in `seen`.
 
     Attributes:
         seen: The distinct labels so far. Numbers are no longer added beyond `MAX_CLASSES`.
@@ -83,11 +80,11 @@ class LabelReader:
 
 @dataclass
 class LabelTotals:
-    """Weighted sums of what a LabelReader gave. `by_label` is whole while there may be classes."""
+    """Weighted sums of a LabelReader's output. `by_label` stops growing at MAX_CLASSES."""
 
     weight: float = 0.0
     by_label: dict[float, float] = field(default_factory=dict)
-    # Sums start from one of the labels, or amounts far from zero would lose their differences.
+    # Sums start from one of the labels, or values far from zero would lose their differences.
     _origin: float = 0.0
     _sum: float = 0.0
 
@@ -98,8 +95,8 @@ class LabelTotals:
         if len(reader.seen) <= MAX_CLASSES:
             encoded = pa.array(labels).dictionary_encode()
             sums = np.bincount(encoded.indices.to_numpy(), weights).tolist()
-            for label, own in zip(encoded.dictionary.to_pylist(), sums, strict=True):
-                self.by_label[label] = self.by_label.get(label, 0.0) + own
+            for label, weight in zip(encoded.dictionary.to_pylist(), sums, strict=True):
+                self.by_label[label] = self.by_label.get(label, 0.0) + weight
 
     def sum_beyond(self, offset: float) -> float:
         return self._sum + (self._origin - offset) * self.weight
@@ -109,7 +106,7 @@ class LabelTotals:
 class Target:
     """`classes` are in the order of the model's outputs; a regression has none.
 
-    XGBoost works in float32, so its trees predict an amount less `offset`.
+    XGBoost works in float32, so its trees predict a value less `offset`.
     """
 
     label: str
@@ -126,7 +123,7 @@ class Target:
         return len(self.classes) if len(self.classes) > 2 else 1
 
     def encode(self, stored: np.ndarray, reader: LabelReader) -> np.ndarray:
-        """What `reader` made of some labels, as XGBoost wants them: values or class positions."""
+        """Turns the output of `reader` into XGBoost's labels: values, or class positions."""
         if not self.classes:
             return stored - self.offset
         if reader.is_text:
@@ -148,7 +145,7 @@ class Target:
 
 
 def as_arrow(values: np.ndarray) -> pa.Array:
-    """Objects are text."""
+    """An array of objects becomes text."""
     if values.dtype in (np.float32, np.int64):
         return wrapped(np.ascontiguousarray(values))
     return pa.array(values, pa.string() if values.dtype == object else None)
@@ -196,7 +193,10 @@ def settle_target(
 
 
 def _offset(train: Sequence[LabelReader], options: TreeOptions) -> float:
-    lowest, highest = min(own.lowest for own in train), max(own.highest for own in train)
+    lowest, highest = (
+        min(reader.lowest for reader in train),
+        max(reader.highest for reader in train),
+    )
     params, middle = options.params, float(lowest + highest) / 2
     can_shift = params.get("objective", _SHIFTABLE[0]) in _SHIFTABLE and "base_score" not in params
     return middle if can_shift and abs(middle) > _FAR_FROM_ZERO * (highest - lowest) else 0.0
@@ -212,7 +212,10 @@ def _too_many_classes(label: str) -> InputError:
 def usable_rows(
     batch: pa.RecordBatch, label: str, weight: str | None, receipt: Receipt
 ) -> tuple[np.ndarray, pa.Array, np.ndarray]:
-    """Marks them, and gives their labels and weights. `receipt` counts the others."""
+    """A mask of the rows that have a label and a weight, and their labels and weights.
+
+    `receipt` counts the other rows as dropped.
+    """
     labels, weights = values_of(batch, label), np.ones(batch.num_rows, np.float32)
     keep = is_present(labels)
     count_dropped(receipt, "missing_label", int((~keep).sum()))

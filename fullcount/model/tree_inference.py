@@ -32,11 +32,11 @@ _FEATURE, _BITS, _LEFT, _RIGHT = range(4)
 
 
 class _Nodes(NamedTuple):
-    """Of all trees. A leaf leads to itself.
+    """The nodes of all trees, in flat arrays. A leaf leads to itself.
 
     Attributes:
         links: For each node: its feature, the byte at which its `bits` start, and its children.
-        thresholds: From which a number goes right. NaN unless the node splits a number.
+        thresholds: The lowest number that goes right. NaN unless the node splits a number.
         categories: For each feature, how many of them the splits know.
         trees: For each tree: its root, its depth and its output.
     """
@@ -50,7 +50,7 @@ class _Nodes(NamedTuple):
 
 
 class Trees:
-    """`document` is the model. One that is damaged raises a ValueError, KeyError or TypeError."""
+    """`document` is the JSON model. If damaged, it raises a ValueError, KeyError or TypeError."""
 
     def __init__(self, document: bytes, threads: int = 1) -> None:
         self.document, self.threads = document, threads
@@ -75,16 +75,15 @@ class Trees:
     def __call__(self, matrix: np.ndarray) -> np.ndarray:
         """For each row and output, what XGBoost predicts."""
         if self._nodes is None:  # Leaves that are vectors, or a loss of a later XGBoost.
-            found = self.booster.inplace_predict(matrix, validate_features=False)
-            return found.reshape(len(matrix), -1)
+            predicted = self.booster.inplace_predict(matrix, validate_features=False)
+            return predicted.reshape(len(matrix), -1)
         matrix, rows = np.require(matrix, np.float32, ["C", "W"]), len(matrix)
         assert matrix.shape[1] == self.width
         scores = np.empty((rows, len(self._starts)), np.float32)
         if (parts := min(self.threads, rows // _ROWS_WORTH_A_THREAD)) > 1:
             with ThreadPoolExecutor(parts) as pool:
-                list(
-                    pool.map(self._fill, *(np.array_split(own, parts) for own in (matrix, scores)))
-                )
+                blocks = np.array_split(matrix, parts), np.array_split(scores, parts)
+                list(pool.map(self._fill, *blocks))
         else:
             self._fill(matrix, scores)
         return scores
@@ -93,7 +92,7 @@ class Trees:
         codes = np.empty((min(_BLOCK_ROWS, len(matrix)), self.width), np.uint32)
         places = np.empty(len(codes), np.uint32)
         assert self._nodes is not None
-        _walk(matrix, *self._nodes, self._starts, codes, places, scores)
+        _add_leaves(matrix, *self._nodes, self._starts, codes, places, scores)
         _from_margins(scores, self._link or _IDENTITY)
 
 
@@ -104,28 +103,28 @@ def _nodes_of(
         return np.fromiter(chain.from_iterable(tree[key] for tree in trees), dtype)
 
     sizes = np.array([len(tree["left_children"]) for tree in trees], np.int64)
-    roots, own = sizes.cumsum() - sizes, np.arange(sizes.sum())
+    roots, numbers = sizes.cumsum() - sizes, np.arange(sizes.sum())
     children = np.stack([joined("left_children"), joined("right_children")])
     is_leaf, values = children[0] < 0, joined("split_conditions", float).astype(np.float32)
     features = np.where(is_leaf, 0, joined("split_indices"))
     _require_within(children[:, ~is_leaf], sizes.repeat(sizes)[~is_leaf])
     _require_within(features, width)
     _require_within(np.array(outputs, np.int64), count)
-    children = np.where(is_leaf, own, children + roots.repeat(sizes))
+    children = np.where(is_leaf, numbers, children + roots.repeat(sizes))
     splitting = joined("categories_nodes") + roots.repeat(
         [len(t["categories_nodes"]) for t in trees]
     )
-    _require_within(splitting, len(own))
-    _require_within(members := joined("categories"), _MOST_CATEGORIES)
+    _require_within(splitting, len(numbers))
+    _require_within(split_categories := joined("categories"), _MOST_CATEGORIES)
     owners, categories = splitting.repeat(joined("categories_sizes")), np.zeros(width, np.int64)
-    np.maximum.at(categories, features[owners], members + 1)
+    np.maximum.at(categories, features[owners], split_categories + 1)
     # The first two rows of bits are shared: by leaves and numbers, as missing goes left or right.
     goes_right = ~joined("default_left", bool) & ~is_leaf
     rows = goes_right.astype(np.int64)
     rows[splitting] = np.where(is_leaf[splitting], 0, 2 + np.arange(len(splitting)))
     bits = np.zeros((2 + len(splitting), _FIRST_CATEGORY_CODE + categories.max(initial=0)), bool)
     bits[rows, _MISSING_CODE] = goes_right
-    bits[rows[owners], _FIRST_CATEGORY_CODE + members] = ~is_leaf[owners]
+    bits[rows[owners], _FIRST_CATEGORY_CODE + split_categories] = ~is_leaf[owners]
     packed = np.packbits(bits, axis=1, bitorder="little")
     links = np.column_stack([features, rows * packed.shape[1], *children]).astype(np.uint32)
     thresholds = np.where(is_leaf | (rows > 1), np.float32("nan"), values)
@@ -152,7 +151,7 @@ def _depths(children: np.ndarray, is_leaf: np.ndarray, roots: np.ndarray) -> np.
 
 
 @kernel
-def _walk(
+def _add_leaves(
     matrix: np.ndarray,
     links: np.ndarray,
     thresholds: np.ndarray,
@@ -184,16 +183,13 @@ def _walk(
                     node = places[row]
                     feature = links[node, _FEATURE]
                     code = codes[row, feature]
-                    side = bits[links[node, _BITS] + (code >> np.uint32(3))] >> (
-                        code & np.uint32(7)
-                    )
-                    side = (side & np.uint32(1)) | np.uint32(
-                        block[row, feature] >= thresholds[node]
-                    )
+                    byte = bits[links[node, _BITS] + (code >> np.uint32(3))]
+                    by_code = (byte >> (code & np.uint32(7))) & np.uint32(1)
+                    side = by_code | np.uint32(block[row, feature] >= thresholds[node])
                     places[row] = links[node, np.uint64(_LEFT) + np.uint64(side)]
-            own = np.uint64(trees[tree, 2])
+            tree_output = np.uint64(trees[tree, 2])
             for row in range(len(block)):
-                sums[row, own] += leaves[places[row]]
+                sums[row, tree_output] += leaves[places[row]]
 
 
 @kernel

@@ -26,11 +26,11 @@ from fullcount.storage.layout import PLAN_FOLDER, graph_in, plan_in, serving_fol
 from fullcount.storage.paths import StrPath
 
 SIGNATURE_VERSION, METRICS_VERSION = 3, 3
-# What the signatures of earlier versions leave unsaid.
-_UNSAID: dict[str, Any] = {"offset": 0.0, "skips_filters": False}
-_UNSAID |= dict.fromkeys(["readings", "derivation", "weight", "label_care"])
+# For the keys that signatures of version 1 and 2 lack.
+_SIGNATURE_DEFAULTS: dict[str, Any] = {"offset": 0.0, "skips_filters": False}
+_SIGNATURE_DEFAULTS |= dict.fromkeys(["readings", "derivation", "weight", "label_care"])
 _BOOSTER = "model.json"
-_OWN_START = "base_score_without_offset"
+_PLAIN_BASE_SCORE = "base_score_without_offset"
 SIGNATURE_FILE = "signature.json"
 _METRICS = "metrics.json"
 # An archive, because stock Pusher leaves out any saved_model.pb below the top of the folder.
@@ -39,10 +39,14 @@ _TRANSFORM = "transform_graph.zip"
 
 @dataclass(frozen=True)
 class TreeModel:
-    """`formats` are those of the raw columns, if known. `skips_filters` is the transform's.
+    """The trees, and what it takes to score raw rows with them.
 
-    `derivation` is the stored form of the derived columns, unless the model's plan has it.
-    `weight` and `label_care` say how rows were weighed, and how a graph's label was kept true.
+    Attributes:
+        formats: Of the raw columns, if known.
+        skips_filters: Whether scoring can skip the filters of the transform graph.
+        derivation: The stored form of the derived columns, unless the model's plan has it.
+        weight: The column of row weights.
+        label_care: The stored form of how a transform graph's missing labels were kept missing.
     """
 
     trees: Trees
@@ -76,12 +80,12 @@ class TreeModel:
         """Scores as output columns."""
         if not self.target.classes:
             return {"prediction": self.target.decode(scores)}
-        chances = zip(self.target.classes, np.ascontiguousarray(scores.T), strict=True)
+        probabilities = zip(self.target.classes, np.ascontiguousarray(scores.T), strict=True)
         predicted = {"prediction": self.target.decode(scores.argmax(axis=1))}
-        return predicted | {f"probability_{label}": own for label, own in chances}
+        return predicted | {f"probability_{label}": column for label, column in probabilities}
 
     def describe(self, scores: np.ndarray) -> dict[str, pa.Array]:
-        return {name: as_arrow(own) for name, own in self.outputs(scores).items()}
+        return {name: as_arrow(values) for name, values in self.outputs(scores).items()}
 
     @property
     def output_schema(self) -> pa.Schema:
@@ -133,7 +137,7 @@ class TreeModel:
         try:
             trees = Trees(_without_offset((folder / _BOOSTER).read_bytes()), threads)
             feature_set = FeatureSet(tuple(Feature(**feature) for feature in signature["features"]))
-            signature = _UNSAID | signature
+            signature = _SIGNATURE_DEFAULTS | signature
             target = Target(signature["label"], tuple(signature["classes"]), signature["offset"])
             formats = from_stored(signature["readings"])
             kept = (
@@ -147,21 +151,21 @@ class TreeModel:
 
 
 def _with_offset(document: bytes, offset: float) -> bytes:
-    """The file adds the offset itself, as nearly as float32 can, for those who load it alone."""
+    """Adds the offset to `base_score`, in float32, for users who load model.json by itself."""
     if not offset:
         return document
     stored = json.loads(document)
     params = stored["learner"]["learner_model_param"]
-    stored["learner"]["attributes"][_OWN_START] = start = params["base_score"]
+    stored["learner"]["attributes"][_PLAIN_BASE_SCORE] = start = params["base_score"]
     params["base_score"] = f"[{float(start.strip('[]')) + offset:.9E}]"
     return json.dumps(stored).encode()
 
 
 def _without_offset(document: bytes) -> bytes:
-    if _OWN_START.encode() not in document:
+    if _PLAIN_BASE_SCORE.encode() not in document:
         return document
     learner = (stored := json.loads(document))["learner"]
-    if start := learner["attributes"].pop(_OWN_START, None):
+    if start := learner["attributes"].pop(_PLAIN_BASE_SCORE, None):
         learner["learner_model_param"]["base_score"] = start
     return json.dumps(stored).encode()
 
@@ -194,16 +198,16 @@ def has_same_vocabularies(model_path: StrPath, transform_graph: Path | None) -> 
     if plan_in(transform_graph) and not graph_in(transform_graph):
         return False
     with tempfile.TemporaryDirectory() as scratch:
-        own, other = (
+        ours, theirs = (
             {path.name: file_digest(str(path)) for path in graph.glob("transform_fn/assets/*")}
             if graph
             else {}
             for graph in (unpack_transform(model_path, Path(scratch)), transform_graph)
         )
-    return own == other
+    return ours == theirs
 
 
-def leading_features(path: StrPath) -> list[str]:
+def features_by_importance(path: StrPath) -> list[str]:
     """The names of the matrix's columns, by falling importance. It needs no XGBoost."""
     try:
         return list(json.loads((serving_folder(path) / _METRICS).read_text())["importances"])

@@ -67,7 +67,7 @@ def versions(to: Place) -> Iterator[Place]:
     if isinstance(to, Path):
         yield from (to / str(number) for number in reversed(version_numbers(to)))
     else:
-        yield from (own for own in _numbered(to) if not _is_unfinished(own))
+        yield from (version for version in _numbered(to) if not _is_unfinished(version))
 
 
 def last_version(to: Place) -> Place | None:
@@ -75,10 +75,10 @@ def last_version(to: Place) -> Place | None:
 
 
 def remove_abandoned(to: Url) -> None:
-    """The versions that killed pushes began."""
+    """Removes the unfinished versions that killed pushes left."""
     claims = objects.find(to / _CLAIMS_FOLDER).items()
-    old = [to / name for name, own in claims if time.time() - own.modified > ABANDONED_SECONDS]
-    discard(own for own in set(old) & set(_numbered(to)) if _is_unfinished(own))
+    old = [to / name for name, claim in claims if time.time() - claim.modified > ABANDONED_SECONDS]
+    discard(version for version in set(old) & set(_numbered(to)) if _is_unfinished(version))
 
 
 def _numbered(folder: Url) -> list[Url]:
@@ -92,14 +92,14 @@ def _is_unfinished(version: Url) -> bool:
 
 
 def checked_listing(place: Place) -> dict[str, Any] | None:
-    """Its list of files, after checking them. None for a folder that we did not push."""
+    """A version's list of files, after checking them. None for a folder that we did not push."""
     version = fetched(place) if isinstance(place, Url) else place
     if not (version / _LIST_FILE).exists():
         return None
     try:
         listed = json.loads((version / _LIST_FILE).read_text())
-        is_later, found = listed["version"] > PUSHED_VERSION, folder_digests(version)
-        altered = [file for file, digest in listed["files"].items() if found.get(file) != digest]
+        is_later, digests = listed["version"] > PUSHED_VERSION, folder_digests(version)
+        altered = [file for file, digest in listed["files"].items() if digests.get(file) != digest]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         is_later, altered = False, [_LIST_FILE]
     if is_later:
@@ -112,7 +112,7 @@ def checked_listing(place: Place) -> dict[str, Any] | None:
 
 
 def _sync(folder: Path) -> None:
-    """Or a power cut could leave a version that has its name and not its content."""
+    """Without this, a power cut could leave a version that has its name but not its content."""
     for path in (*folder.rglob("*"), folder):
         descriptor = os.open(path, os.O_RDONLY)
         with suppress(OSError):  # Some file systems cannot sync a folder.
@@ -121,7 +121,7 @@ def _sync(folder: Path) -> None:
 
 
 def _published(staging: Path, to: Path) -> Path:
-    """A rename fails if another push has taken the number."""
+    """Renames to the next free number. The rename fails if another push has taken it."""
     number = max(version_numbers(to), default=0)
     while True:
         number += 1
@@ -133,9 +133,9 @@ def _published(staging: Path, to: Path) -> Path:
 
 
 def _uploaded(staging: Path, to: Url) -> Url:
-    """Creating a claim fails if another push has taken the number."""
+    """Uploads as the next free number. Creating its claim fails if another push has taken it."""
     taken = [*_numbered(to), *_numbered(to / _CLAIMS_FOLDER)]
-    number = max((int(own.name) for own in taken), default=0) + 1
+    number = max((int(version.name) for version in taken), default=0) + 1
     while not create(to / _CLAIMS_FOLDER / str(number), uuid.uuid4().hex.encode()):
         number += 1
     version = to / str(number)

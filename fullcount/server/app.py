@@ -1,7 +1,4 @@
-"""What the server tells Prometheus.
-
-The routes.
-"""
+"""The server's routes, and the metrics that it gives Prometheus."""
 
 import asyncio
 import json
@@ -40,15 +37,24 @@ from fullcount.server.requests import Limits, Refusal, parse_object, read_body
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 _FLAGS = {"missing": (MISSING, "missing"), "unseen": (UNSEEN, "not in the vocabulary")}
 
+VERSION_HEADER = "Model-Version"
+# A smaller request is answered sooner than a thread could be woken for it.
+_INLINE_BYTES = 2**16
+_POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+
+Handler = Callable[[Request, Served], Awaitable[Response]]
+
 
 class Metrics:
     """Only the event loop's thread may use it. No label is a client's text."""
 
     def __init__(self, follower: Follower) -> None:
         self.registry, self._follower = CollectorRegistry(), follower
-        own: Any = {"namespace": "fullcount", "registry": self.registry}
-        self._requests = Counter("requests", "Requests answered.", ["route", "status"], **own)
-        self._seconds = Histogram("request_seconds", "Latency.", ["route"], buckets=_SECONDS, **own)
+        common: Any = {"namespace": "fullcount", "registry": self.registry}
+        self._requests = Counter("requests", "Requests answered.", ["route", "status"], **common)
+        self._seconds = Histogram(
+            "request_seconds", "Latency.", ["route"], buckets=_SECONDS, **common
+        )
         self._rows, self._flags = Tally[tuple[str, ...]](), dict[tuple[str, ...], np.ndarray]()
         ProcessCollector(registry=self.registry)
         self.registry.register(self)
@@ -89,14 +95,6 @@ class Metrics:
             yield from (counts, shares)
 
 
-VERSION_HEADER = "Model-Version"
-# A smaller request is answered sooner than a thread could be woken for it.
-_INLINE_BYTES = 2**16
-_POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
-
-Handler = Callable[[Request, Served], Awaitable[Response]]
-
-
 class _Scored(NamedTuple):
     response: Response
     rows: int
@@ -131,7 +129,7 @@ class Server:
             routes.append(self._route("POST", f"{model}/infer", self._infer))
             pages[model] = _metadata
             pages[f"{model}/ready"] = lambda served: _json({"name": served.name, "ready": True})
-        routes += [self._route("GET", path, _at_once(page)) for path, page in pages.items()]
+        routes += [self._route("GET", path, _as_handler(page)) for path, page in pages.items()]
         return Starlette(routes=routes, exception_handlers={HTTPException: self._no_route})
 
     def _route(self, method: str, path: str, handler: Handler) -> Route:
@@ -172,10 +170,10 @@ class Server:
 
     async def _predict(self, request: Request, served: Served) -> Response:
         def score(body: bytes) -> _Scored:
-            given = parse_object(body, ["rows", "explain"], self._limits)
-            if not isinstance(rows := given.get("rows"), list):
+            document = parse_object(body, ["rows", "explain"], self._limits)
+            if not isinstance(rows := document.get("rows"), list):
                 raise Refusal(400, "rows", "it must be a list, with an object for each row.")
-            if not isinstance(explain := given.get("explain", False), bool):
+            if not isinstance(explain := document.get("explain", False), bool):
                 raise Refusal(400, "explain", "it must be true or false.")
             self._limits.check_rows(len(rows), "rows")
             columns = columns_of_rows(rows, served.predictor.inputs)
@@ -190,9 +188,9 @@ class Server:
             length = request.headers.get(tensors.HEADER_LENGTH)
             asked = tensors.read_inference(body, length, served.predictor, self._limits)
             outputs, flags = served.predictor.score_values(asked.columns, asked.rows, False)
-            found, binary = tensors.write_outputs(outputs, asked.outputs)
+            described, binary = tensors.write_outputs(outputs, asked.outputs)
             named = _naming(served) | ({} if asked.id is None else {"id": asked.id})
-            response = _json({**named, "outputs": found})
+            response = _json({**named, "outputs": described})
             if any(asked.outputs.values()):
                 headers = {tensors.HEADER_LENGTH: str(len(response.body))}
                 content = bytes(response.body) + binary
@@ -213,7 +211,7 @@ class Server:
         return scored.response
 
 
-def _at_once(page: Callable[[Served], Response]) -> Handler:
+def _as_handler(page: Callable[[Served], Response]) -> Handler:
     async def handler(request: Request, served: Served) -> Response:
         return page(served)
 
@@ -221,10 +219,10 @@ def _at_once(page: Callable[[Served], Response]) -> Handler:
 
 
 def _check_model(asked: dict[str, str], served: Served) -> None:
-    """They are only compared, and never become a path."""
-    for key, own in {"name": served.name, "version": served.version}.items():
-        if asked.get(key, own) != own:
-            raise Refusal(404, key, f"{quote(asked[key])} is not served here. {quote(own)} is.")
+    """The name and version in a URL are only compared, and never become a path."""
+    for key, actual in {"name": served.name, "version": served.version}.items():
+        if asked.get(key, actual) != actual:
+            raise Refusal(404, key, f"{quote(asked[key])} is not served here. {quote(actual)} is.")
 
 
 def _naming(served: Served) -> dict[str, str]:

@@ -7,10 +7,10 @@ import threading
 import uvicorn
 
 from fullcount.errors import InputError
-from fullcount.model.row_encoder import warm_up_scoring
 from fullcount.server.app import Server
 from fullcount.server.reloading import Follower
 from fullcount.server.requests import Limits
+from fullcount.server.warm_up import warm_up_scoring
 
 # For the requests in flight. Kubernetes kills a pod after 30.
 _GRACE_SECONDS = 25

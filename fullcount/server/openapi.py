@@ -28,18 +28,20 @@ td {{ padding: 2px 24px 2px 0; }} pre {{ white-space: pre-wrap; overflow-wrap: a
 def document(served: Served, limits: Limits) -> dict[str, Any]:
     predictor, model = served.predictor, f"/v2/models/{served.name}"
     inputs = {
-        name: _input_schema(own, name in predictor.list_inputs)
-        for name, own in predictor.every_reading.items()
+        name: _input_schema(column, name in predictor.list_inputs)
+        for name, column in predictor.input_formats.items()
     }
     outputs: dict[str, Any] = {
-        own["name"]: {"type": _OUTPUT_TYPES.get(own["datatype"], "number")}
-        for own in described_tensors(predictor)["outputs"]
+        tensor["name"]: {"type": _OUTPUT_TYPES.get(tensor["datatype"], "number")}
+        for tensor in described_tensors(predictor)["outputs"]
     }
     if classes := predictor.model.target.classes:
         outputs["prediction"]["enum"] = list(classes)
     rows = _array(_named("Row")) | {"maxItems": limits.rows}
     request = _object({"rows": rows}, explain={"type": "boolean"})
-    request["examples"] = [{"rows": [{name: own["examples"][0] for name, own in inputs.items()}]}]
+    request["examples"] = [
+        {"rows": [{name: schema["examples"][0] for name, schema in inputs.items()}]}
+    ]
     text = {"type": "string"}
     reply = _object({"predictions": _array(_named("Prediction")), "model_version": text})
     shape = _array({"type": "integer"})
@@ -121,7 +123,9 @@ def page(described: dict[str, Any]) -> str:
 
     def fields(name: str) -> str:
         properties = described["components"]["schemas"][name]["properties"].items()
-        return table((key, own.get("description") or own["type"]) for key, own in properties)
+        return table(
+            (key, schema.get("description") or schema["type"]) for key, schema in properties
+        )
 
     info, paths = described["info"], described["paths"]
     request = paths["/predict"]["post"]["requestBody"]["content"]["application/json"]["schema"]
@@ -129,9 +133,9 @@ def page(described: dict[str, Any]) -> str:
         title=escape(f"{info['title']}, version {info['version']}"),
         description=escape(info["description"]),
         routes=table(
-            (verb.upper(), path, own["summary"])
+            (verb.upper(), path, operation["summary"])
             for path in paths
-            for verb, own in paths[path].items()
+            for verb, operation in paths[path].items()
         ),
         row=fields("Row"),
         example=escape(json.dumps(request["examples"][0], ensure_ascii=False)),

@@ -1,4 +1,4 @@
-"""Reads a request's body within the limits, and what a refusal is."""
+"""Reads and parses a request's body within the limits, or refuses it."""
 
 import json
 import re
@@ -55,7 +55,7 @@ async def read_body(request: Request, limits: Limits) -> bytes:
 
 
 def parse_object(body: bytes, keys: Collection[str], limits: Limits) -> dict[str, Any]:
-    """As Python's clients write it: NaN is allowed, and is missing."""
+    """NaN is allowed, as Python's clients write it, and means missing."""
     _check_structure(body, limits)
     try:
         parsed = json.loads(body.decode("utf-8-sig"))
@@ -74,7 +74,7 @@ def checked_object(value: Any, field: str | None, keys: Collection[str]) -> dict
 
 
 def _check_structure(body: bytes, limits: Limits) -> None:
-    """Before it is parsed, which would recurse, and take far more memory than the body."""
+    """Limits nesting and size before parsing, which recurses and takes far more memory."""
     if body.count(b"[") + body.count(b"{") <= MAX_NESTING:
         return
     marks = np.frombuffer(_ESCAPE.sub(b"", body).translate(None, _NOT_STRUCTURE), np.uint8)

@@ -36,7 +36,7 @@ _UNSUPPORTED = ("classification", "shared_memory_region")
 
 
 class Inference(NamedTuple):
-    """`outputs` says of each that is asked for whether it is wanted in binary."""
+    """A parsed request. `outputs` maps each requested output to whether to send it in binary."""
 
     columns: Columns
     rows: int
@@ -48,13 +48,15 @@ def described_tensors(predictor: Predictor) -> dict[str, list[dict[str, Any]]]:
     inputs = [
         {
             "name": name,
-            "datatype": _INPUT_DATATYPES.get(own.type, _BYTES),
-            "shape": [-1, own.width or -1] if name in predictor.list_inputs else [-1],
+            "datatype": _INPUT_DATATYPES.get(column.type, _BYTES),
+            "shape": [-1, column.width or -1] if name in predictor.list_inputs else [-1],
         }
-        for name, own in predictor.every_reading.items()
+        for name, column in predictor.input_formats.items()
     ]
-    found = predictor.score_values({}, 0, explain=False)[0].items()
-    outputs = [{"name": n, "datatype": _DATATYPES[own.dtype], "shape": [-1]} for n, own in found]
+    empty = predictor.score_values({}, 0, explain=False)[0].items()
+    outputs = [
+        {"name": n, "datatype": _DATATYPES[values.dtype], "shape": [-1]} for n, values in empty
+    ]
     return {"inputs": inputs, "outputs": outputs}
 
 
@@ -68,9 +70,9 @@ def read_inference(
     if not isinstance(request.get("id", ""), str):
         raise Refusal(400, "id", "it must be text.")
     rest, columns = memoryview(body)[int(stated) :], dict[str, Sequence[Any]]()
-    for at, given in enumerate(_list_in(request, "inputs")):
+    for at, entry in enumerate(_list_in(request, "inputs")):
         keys = ["name", "shape", "datatype", "data", "parameters"]
-        tensor = checked_object(given, f"inputs[{at}]", keys)
+        tensor = checked_object(entry, f"inputs[{at}]", keys)
         if not isinstance(name := tensor.get("name"), str) or name in columns:
             raise Refusal(400, f"inputs[{at}].name", "each tensor needs a name of its own.")
         columns[name], rest = _read_tensor(tensor, f"input {quote(name)}", rest, limits)
@@ -78,11 +80,11 @@ def read_inference(
         raise Refusal(400, "binary_data_size", f"{len(rest):,} bytes are in no tensor.")
     if absent := [name for name in predictor.inputs if name not in columns]:
         raise lacking(absent, "The request")
-    (first, rows), *others = ((name, len(own)) for name, own in columns.items())
+    (first, rows), *others = ((name, len(values)) for name, values in columns.items())
     for name, count in ((name, count) for name, count in others if count != rows):
         cause = f"it has {count:,} rows, and {quote(first)} has {rows:,}."
         raise Refusal(400, f"input {quote(name)}", cause)
-    return Inference(columns, rows, _wanted_outputs(request, predictor), request.get("id"))
+    return Inference(columns, rows, _requested_outputs(request, predictor), request.get("id"))
 
 
 def _list_in(request: Mapping[str, Any], key: str) -> list[Any]:
@@ -99,20 +101,20 @@ def _parameters(owner: Mapping[str, Any], field: str) -> Mapping[str, Any]:
     return parameters
 
 
-def _wanted_outputs(request: Mapping[str, Any], predictor: Predictor) -> dict[str, bool]:
+def _requested_outputs(request: Mapping[str, Any], predictor: Predictor) -> dict[str, bool]:
     is_binary = bool(_parameters(request, "the request").get("binary_data_output"))
     known = predictor.output_names
     if request.get("outputs") in (None, []):
         return dict.fromkeys(known, is_binary)
-    wanted = {}
-    for at, given in enumerate(_list_in(request, "outputs")):
-        output = checked_object(given, field := f"outputs[{at}]", ["name", "parameters"])
+    requested = {}
+    for at, entry in enumerate(_list_in(request, "outputs")):
+        output = checked_object(entry, field := f"outputs[{at}]", ["name", "parameters"])
         if (name := output.get("name")) not in known:
             raise Refusal(
                 400, field, f"there is no such output. {suggestion(str(name)[:60], known)}"
             )
-        wanted[name] = bool(_parameters(output, field).get("binary_data", is_binary))
-    return wanted
+        requested[name] = bool(_parameters(output, field).get("binary_data", is_binary))
+    return requested
 
 
 def _read_tensor(
@@ -120,7 +122,7 @@ def _read_tensor(
 ) -> tuple[Sequence[Any], memoryview]:
     """A value or a list for each row, and the binary data that is left."""
     shape, datatype = tensor.get("shape"), tensor.get("datatype")
-    is_shape = isinstance(shape, list) and all(type(own) is int and own >= 0 for own in shape)
+    is_shape = isinstance(shape, list) and all(type(size) is int and size >= 0 for size in shape)
     if not (isinstance(shape, list) and is_shape and 1 <= len(shape) <= 2):
         raise Refusal(400, field, "its shape must be [rows], or [rows, width].")
     limits.check_rows(shape[0], field)
@@ -143,10 +145,10 @@ def _read_tensor(
 def _json_values(data: Any, shape: Sequence[int], datatype: str, field: str) -> list[Any]:
     if not isinstance(data, list):
         raise Refusal(400, field, "its data must be a list.")
-    if len(shape) == 2 and all(type(own) is list and len(own) == shape[1] for own in data):
+    if len(shape) == 2 and all(type(row) is list and len(row) == shape[1] for row in data):
         data = list(chain.from_iterable(data))
     if odd := set(map(type, data)) - _JSON_TYPES[_DTYPES[datatype].kind] - {type(None)}:
-        example = next(own for own in data if type(own) in odd)
+        example = next(value for value in data if type(value) in odd)
         raise Refusal(400, field, f"{quote(json.dumps(example))} is not one value of {datatype}.")
     return data
 
@@ -166,24 +168,24 @@ def _binary_values(data: memoryview, dtype: np.dtype, field: str) -> list[Any]:
     return values
 
 
-def write_outputs(outputs: Outputs, wanted: Mapping[str, bool]) -> tuple[list[Any], bytes]:
+def write_outputs(outputs: Outputs, requested: Mapping[str, bool]) -> tuple[list[Any], bytes]:
     """The tensors, and the binary data that follows them."""
     tensors, parts = [], []
-    for name, is_binary in wanted.items():
-        own = outputs[name]
+    for name, is_binary in requested.items():
+        values = outputs[name]
         tensor: dict[str, Any] = {
             "name": name,
-            "datatype": _DATATYPES[own.dtype],
-            "shape": [len(own)],
+            "datatype": _DATATYPES[values.dtype],
+            "shape": [len(values)],
         }
         if is_binary:
-            parts.append(_binary_texts(own) if own.dtype == object else own.tobytes())
+            parts.append(_binary_texts(values) if values.dtype == object else values.tobytes())
             tensor["parameters"] = {"binary_data_size": len(parts[-1])}
-        tensors.append(tensor if is_binary else tensor | {"data": own.tolist()})
+        tensors.append(tensor if is_binary else tensor | {"data": values.tolist()})
     return tensors, b"".join(parts)
 
 
 def _binary_texts(classes: np.ndarray) -> bytes:
-    encoded = {own: own.encode() for own in set(classes)}
-    framed = {own: len(text).to_bytes(4, "little") + text for own, text in encoded.items()}
+    encoded = {label: label.encode() for label in set(classes)}
+    framed = {label: len(text).to_bytes(4, "little") + text for label, text in encoded.items()}
     return b"".join(map(framed.__getitem__, classes))

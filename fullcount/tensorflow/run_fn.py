@@ -1,6 +1,6 @@
-"""The `data_accessor` of a user's run_fn: Parquet or TFRecord, sharded and counted.
+"""Runs a user's run_fn under stock Trainer's contract, and counts the rows it was offered.
 
-Runs a user's run_fn under stock Trainer's contract, and accounts for the rows it was offered.
+Its `data_accessor` reads Parquet and TFRecord alike, and gives each worker its shard.
 """
 
 import functools
@@ -27,14 +27,73 @@ from fullcount.errors import InputError, quote, require_known
 from fullcount.tensorflow.tf_data import to_dataset
 
 
-def labelled_only(label: str | None) -> RowFilter | None:
+def call_run_fn(
+    module: UserModule,
+    function: str,
+    fn_args: Any,
+    datasets: Mapping[str, Sequence[Dataset]] | None,
+    label: str | None,
+    parallelism: Parallelism,
+) -> tuple[Ledger, dict[str, Any]]:
+    """Returns the ledger of the train and eval rows, and how many were offered and read.
+
+    Args:
+        fn_args: Has the fields of TFX's FnArgs. A module that loads TFX gets that very class.
+        datasets: The "train" and "eval" rows. None keeps the stock accessor, for records that
+            are not tf.Examples.
+        label: Leave out rows with no value in this column.
+    """
+    patterns = {"train": fn_args.train_files, "eval": fn_args.eval_files}
+    keep = _labelled_only(label)
+    inputs = {
+        name: CountedInput(parts, parallelism, keep) for name, parts in (datasets or {}).items()
+    }
+    if label is not None:
+        _check_label(label, inputs.get("train"))
+    accessor = _Accessor({n: (patterns[n], s) for n, s in inputs.items()}, parallelism, keep)
+    if inputs:
+        ledgers = {name: counted.ledger for name, counted in inputs.items()}
+        fn_args.data_accessor = (fn_args.data_accessor or _DataAccessor())._replace(
+            tf_dataset_factory=accessor.tf_dataset_factory,
+            record_batch_factory=accessor.record_batch_factory,
+        )
+    else:
+        ledgers = {name: _count_records(files) for name, files in patterns.items()}
+    with module.loaded() as code:
+        run_fn = function_in(code, function, fn_args.custom_config or {})
+        if stock := sys.modules.get("tfx.components.trainer.fn_args_utils"):
+            plain_args, fn_args = fn_args, stock.FnArgs()
+            vars(fn_args).update(vars(plain_args))
+        try:
+            with reported_at(source_file(run_fn)):
+                run_fn(fn_args)
+        except Exception:
+            if accessor.fault is not None:
+                raise accessor.fault from None
+            raise
+    if worker_shard()[1] == 0 and not Path(fn_args.serving_model_dir).exists():
+        raise InputError(
+            f"{code.__file__}: {function} returned without writing a model. Save it to "
+            "fn_args.serving_model_dir."
+        )
+    ledger = ledgers["train"] + ledgers["eval"]
+    return ledger, {
+        "rows_offered": ledger.total.rows_out,
+        # Reads that go round the accessor cannot be counted.
+        "rows_read": accessor.rows_read.total() if accessor.rows_read else None,
+        "rows_offered_by_split": {name: part.total.rows_out for name, part in ledgers.items()},
+        "rows_read_by_split": dict(accessor.rows_read),
+    }
+
+
+def _labelled_only(label: str | None) -> RowFilter | None:
     if label is None:
         return None
     return RowFilter(label, functools.partial(has_any_value, name=label), "missing_label")
 
 
-class Accessor:
-    """Stands behind the two factories of TFX's DataAccessor.
+class _Accessor:
+    """Implements the two factories of TFX's DataAccessor.
 
     Args:
         known: For "train" and "eval", the file patterns in FnArgs and their rows. Other patterns
@@ -62,20 +121,22 @@ class Accessor:
         name, counted = self._counted(file_pattern)
         count = functools.partial(self._count, name)
         note_fault = functools.partial(setattr, self, "fault")
-        return to_dataset(counted, _settings(options), schema, options.label_key, count, note_fault)
+        return to_dataset(
+            counted, _shard_options(options), schema, options.label_key, count, note_fault
+        )
 
     def record_batch_factory(
         self, file_pattern: Any, options: Any, schema: Any = None
     ) -> Iterator[pa.RecordBatch]:
         name, counted = self._counted(file_pattern)
-        for batch in Shard(counted, _settings(options)).batches():
+        for batch in Shard(counted, _shard_options(options)).batches():
             self._count(name, batch.num_rows)
             yield to_tfx_batch(batch, schema)
 
     def _counted(self, file_pattern: str | Sequence[str]) -> tuple[str, CountedInput]:
         patterns = [file_pattern] if isinstance(file_pattern, str) else list(file_pattern)
-        for name, (own, counted) in self._known.items():
-            if patterns == list(own):
+        for name, (known_patterns, counted) in self._known.items():
+            if patterns == list(known_patterns):
                 return name, counted
         return "other", CountedInput.open(patterns, parallelism=self._parallelism, keep=self._keep)
 
@@ -84,7 +145,7 @@ class Accessor:
             self.rows_read[name] += rows
 
 
-def _settings(options: Any) -> ShardOptions:
+def _shard_options(options: Any) -> ShardOptions:
     """Each worker gets batches of `options.batch_size`, and as many of them as every other."""
     workers, index = worker_shard()
     seed = secrets.randbits(63) if options.shuffle_seed is None else options.shuffle_seed % 2**64
@@ -102,70 +163,11 @@ def _settings(options: Any) -> ShardOptions:
 
 
 class _DataAccessor(NamedTuple):
-    """TFX's, for a run that has not loaded TFX."""
+    """Has the fields of TFX's DataAccessor, for a run that has not loaded TFX."""
 
     tf_dataset_factory: Any = None
     record_batch_factory: Any = None
     data_view_decode_fn: Any = None
-
-
-def call_run_fn(
-    module: UserModule,
-    function: str,
-    fn_args: Any,
-    datasets: Mapping[str, Sequence[Dataset]] | None,
-    label: str | None,
-    parallelism: Parallelism,
-) -> tuple[Ledger, dict[str, Any]]:
-    """Returns the ledger of the train and eval rows, and how many were offered and read.
-
-    Args:
-        fn_args: Has the fields of TFX's FnArgs. A module that loads TFX gets that very class.
-        datasets: The "train" and "eval" rows. None keeps the stock accessor, for records that
-            are not tf.Examples.
-        label: Leave out rows with no value in this column.
-    """
-    patterns = {"train": fn_args.train_files, "eval": fn_args.eval_files}
-    keep = labelled_only(label)
-    inputs = {
-        name: CountedInput(parts, parallelism, keep) for name, parts in (datasets or {}).items()
-    }
-    if label is not None:
-        _check_label(label, inputs.get("train"))
-    accessor = Accessor({n: (patterns[n], s) for n, s in inputs.items()}, parallelism, keep)
-    if inputs:
-        ledgers = {name: counted.ledger for name, counted in inputs.items()}
-        fn_args.data_accessor = (fn_args.data_accessor or _DataAccessor())._replace(
-            tf_dataset_factory=accessor.tf_dataset_factory,
-            record_batch_factory=accessor.record_batch_factory,
-        )
-    else:
-        ledgers = {name: _count_records(files) for name, files in patterns.items()}
-    with module.loaded() as code:
-        run_fn = function_in(code, function, fn_args.custom_config or {})
-        if stock := sys.modules.get("tfx.components.trainer.fn_args_utils"):
-            given, fn_args = fn_args, stock.FnArgs()
-            vars(fn_args).update(vars(given))
-        try:
-            with reported_at(source_file(run_fn)):
-                run_fn(fn_args)
-        except Exception:
-            if accessor.fault is not None:
-                raise accessor.fault from None
-            raise
-    if worker_shard()[1] == 0 and not Path(fn_args.serving_model_dir).exists():
-        raise InputError(
-            f"{code.__file__}: {function} returned without writing a model. Save it to "
-            "fn_args.serving_model_dir."
-        )
-    ledger = ledgers["train"] + ledgers["eval"]
-    return ledger, {
-        "rows_offered": ledger.total.rows_out,
-        # Reads that go round the accessor cannot be counted.
-        "rows_read": accessor.rows_read.total() if accessor.rows_read else None,
-        "rows_offered_by_split": {name: part.total.rows_out for name, part in ledgers.items()},
-        "rows_read_by_split": dict(accessor.rows_read),
-    }
 
 
 def _check_label(label: str, train: CountedInput | None) -> None:

@@ -22,7 +22,7 @@ _ROUNDING = 1e-3
 
 
 class Signature:
-    """It takes serialised tf.Examples of every raw column, so it names no `columns`."""
+    """A SavedModel's signature. It takes tf.Examples of every raw column, so `columns` is empty."""
 
     columns, batch_rows, needs_tensorflow = (), 2**12, True
 

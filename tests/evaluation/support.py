@@ -1,4 +1,4 @@
-"""Tables to judge models on, and scikit-learn's answers."""
+"""Tables to evaluate models on, and scikit-learn's answers."""
 
 import json
 
@@ -35,38 +35,39 @@ def expected_metrics(labels, scores, weights):
         return {}
     weighed = {"sample_weight": weights}
     if scores.ndim == 1:
-        found = {
+        expected = {
             "rmse": metrics.mean_squared_error(labels, scores, **weighed) ** 0.5,
             "mae": metrics.mean_absolute_error(labels, scores, **weighed),
             "bias": np.average(scores - labels, weights=weights),
         }
         is_varied = len(set(labels[weights > 0])) > 1
-        return found | ({"r2": metrics.r2_score(labels, scores, **weighed)} if is_varied else {})
+        return expected | ({"r2": metrics.r2_score(labels, scores, **weighed)} if is_varied else {})
     labels, scores, weights = labels[weights > 0], scores[weights > 0], weights[weights > 0]
     weighed, count, predicted = {"sample_weight": weights}, scores.shape[1], scores.argmax(axis=1)
-    ranked = [own for own in ([1] if count == 2 else range(count)) if own in labels]
+    ranked = [place for place in ([1] if count == 2 else range(count)) if place in labels]
     areas = {
-        name: [function(labels == own, scores[:, own], **weighed) for own in ranked]
+        name: [function(labels == place, scores[:, place], **weighed) for place in ranked]
         for name, function in {"auc": metrics.roc_auc_score}.items()
         if len(set(labels)) > 1
     }
     areas["pr_auc"] = [
-        metrics.average_precision_score(labels == own, scores[:, own], **weighed) for own in ranked
+        metrics.average_precision_score(labels == place, scores[:, place], **weighed)
+        for place in ranked
     ]
-    how = {"average": "macro", "zero_division": 0} if count > 2 else {"zero_division": np.nan}
-    found = {
+    averaging = {"average": "macro", "zero_division": 0} if count > 2 else {"zero_division": np.nan}
+    expected = {
         **{name: np.mean(values) for name, values in areas.items() if values},
         "logloss": metrics.log_loss(labels, scores.astype(float), labels=range(count), **weighed),
         "accuracy": metrics.accuracy_score(labels, predicted, **weighed),
-        "precision": metrics.precision_score(labels, predicted, **how, **weighed),
-        "recall": metrics.recall_score(labels, predicted, **how, **weighed),
-        "f1": metrics.f1_score(labels, predicted, **how, **weighed),
+        "precision": metrics.precision_score(labels, predicted, **averaging, **weighed),
+        "recall": metrics.recall_score(labels, predicted, **averaging, **weighed),
+        "f1": metrics.f1_score(labels, predicted, **averaging, **weighed),
     }
     if count == 2:
         chances = scores[:, 1].astype(float)
-        found["brier"] = metrics.brier_score_loss(labels, chances, pos_label=1, **weighed)
-        found["bias"] = np.average(chances - labels, weights=weights)
-    return {name: value for name, value in found.items() if not np.isnan(value)}
+        expected["brier"] = metrics.brier_score_loss(labels, chances, pos_label=1, **weighed)
+        expected["bias"] = np.average(chances - labels, weights=weights)
+    return {name: value for name, value in expected.items() if not np.isnan(value)}
 
 
 def outcome(capfd, *arguments):

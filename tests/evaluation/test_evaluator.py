@@ -36,13 +36,13 @@ def scored(summary, split):
     """The split's labelled rows, with their slices' values, and the model's scores for them."""
     table = rows(summary, split=split)
     table = table.filter(table["y"].is_valid()).combine_chunks()
-    found = Predictor(summary["model"])(table.to_batches()[0]).to_pandas()
+    predicted = Predictor(summary["model"])(table.to_batches()[0]).to_pandas()
     frame = pd.DataFrame(table.to_pydict())
     frame["seen"] = pd.to_datetime(frame["seen"]).dt.strftime("%Y-%m-%d")
     names = ["[-inf, 20)", "[20, 50.5)", "[50.5, inf)"]
     frame["price"] = pd.cut(frame["price"], [-np.inf, 20, 50.5, np.inf], right=False, labels=names)
-    scores = found.filter(like="probability").to_numpy()
-    return frame.astype(object), scores if scores.size else found["prediction"].to_numpy(float)
+    scores = predicted.filter(like="probability").to_numpy()
+    return frame.astype(object), scores if scores.size else predicted["prediction"].to_numpy(float)
 
 
 @pytest.mark.parametrize(("classes", "format"), [(2, "parquet"), (3, "tfrecord"), (0, "parquet")])
@@ -56,31 +56,32 @@ def test_each_slice_of_eval_and_test_has_scikit_learns_metrics(tmp_path, classes
         "evaluation": {"slices": SLICES},
     }
     summary = run(tmp_path / "parquet", data, **sections)
-    judged = (
+    evaluated = (
         summary
         if format == "parquet"
         else run(tmp_path, data, examples={"format": format}, **sections)
     )
-    evaluation = judged["evaluation"]
+    evaluation = evaluated["evaluation"]
     assert evaluation["blessed"] and evaluation["baseline"] is None
     assert (
-        len(judged["metrics"]) == 3 and judged["metrics"].items() <= evaluation["metrics"].items()
+        len(evaluated["metrics"]) == 3
+        and evaluated["metrics"].items() <= evaluation["metrics"].items()
     )
-    for split, found in {"eval": evaluation, "test": evaluation["test"]}.items():
+    for split, result in {"eval": evaluation, "test": evaluation["test"]}.items():
         frame, scores = scored(summary, split)
-        assert len(found["slices"]) == 5 + 15 + 4 + 3
-        assert sum(own["rows"] for own in found["slices"]) == len(SLICES) * len(frame)
-        for own in [{"slice": {}, **found}, *found["slices"]]:
+        assert len(result["slices"]) == 5 + 15 + 4 + 3
+        assert sum(figures["rows"] for figures in result["slices"]) == len(SLICES) * len(frame)
+        for figures in [{"slice": {}, **result}, *result["slices"]]:
             chosen = np.ones(len(frame), bool)
-            for column, value in own["slice"].items():
+            for column, value in figures["slice"].items():
                 chosen &= frame[column].isna() if value is None else frame[column] == value
             labels, weights = (frame[name][chosen].to_numpy(float) for name in "yw")
             expected = expected_metrics(
                 labels.astype(int) if classes else labels, scores[chosen], weights
             )
-            assert own["rows"] == chosen.sum()
-            assert own["metrics"] | expected == pytest.approx(own["metrics"], abs=1e-6)
-    ledger = judged["components"]["Evaluator"]
+            assert figures["rows"] == chosen.sum()
+            assert figures["metrics"] | expected == pytest.approx(figures["metrics"], abs=1e-6)
+    ledger = evaluated["components"]["Evaluator"]
     assert ledger["rows_in"] == sum(len(rows(summary, split=split)) for split in ("eval", "test"))
     assert ledger["rows_out"] == evaluation["rows"] + evaluation["test"]["rows"]
     assert list(ledger["rows_dropped"]) == ["missing_label"]
@@ -88,17 +89,17 @@ def test_each_slice_of_eval_and_test_has_scikit_learns_metrics(tmp_path, classes
 
 def test_the_result_is_the_same_for_any_workers(tmp_path, never_inline):
     sections = {"examples": {"num_files": 4}, "evaluation": {"slices": [{"price": {"buckets": 4}}]}}
-    found = [
+    results = [
         run(tmp_path, shoppers(2000), "--no-cache", *flags, **sections)["evaluation"]
         for flags in (["--output", tmp_path / "a", "--workers=1"], ["--mode=processes"])
     ]
-    assert found[0] == found[1]
-    counts = [own["rows"] for own in found[0]["slices"] if own["slice"]["price"]]
+    assert results[0] == results[1]
+    counts = [figures["rows"] for figures in results[0]["slices"] if figures["slice"]["price"]]
     assert len(counts) == 4 and max(counts) < 1.2 * min(counts)
 
 
 def test_the_test_split_steers_nothing(tmp_path):
-    found = []
+    results = []
     for name, test in {"a": shoppers(300, 2), "b": shoppers(300, 3, classes=4)}.items():
         (tmp_path / name / "data").mkdir(parents=True)
         for split, data in {"train": shoppers(900), "eval": shoppers(300, 1), "test": test}.items():
@@ -106,12 +107,15 @@ def test_the_test_split_steers_nothing(tmp_path):
         splits = {split: f"{split}.csv" for split in SPLITS}
         gate = {"accuracy": {"min": 0.7}}
         evaluation = {"slices": [{"price": {"buckets": 3}}], "gate": gate}
-        found.append(run(tmp_path / name, None, splits=splits, evaluation=evaluation))
-    assert len({(own["model"] / "Format-Serving/model.json").read_bytes() for own in found}) == 1
-    first, second = (own["evaluation"] for own in found)
+        results.append(run(tmp_path / name, None, splits=splits, evaluation=evaluation))
+    assert (
+        len({(summary["model"] / "Format-Serving/model.json").read_bytes() for summary in results})
+        == 1
+    )
+    first, second = (summary["evaluation"] for summary in results)
     assert second["blessed"] and second["test"]["metrics"]["accuracy"] < 0.7
     assert first["slices"] == second["slices"]
-    unknown = found[1]["components"]["Evaluator"]["rows_dropped"]["unknown_class"]
+    unknown = results[1]["components"]["Evaluator"]["rows_dropped"]["unknown_class"]
     assert unknown == (shoppers(300, 3, classes=4)["y"] > 1).sum()
 
 
@@ -132,7 +136,7 @@ def test_a_module_files_labels_weights_and_filter_are_the_trainers(tmp_path, onl
     evaluation, held = summary["evaluation"], rows(summary, split="eval").to_pandas()
     assert sorted(evaluation["classes"]) == ["HIGH", "LOW", "MID"]
     assert summary["metrics"].items() <= evaluation["metrics"].items()
-    assert [own["slice"] for own in evaluation["slices"]] == [{"visits": 2}, {"visits": 3}]
+    assert [figures["slice"] for figures in evaluation["slices"]] == [{"visits": 2}, {"visits": 3}]
     assert summary["components"]["Evaluator"]["rows_dropped"] == {
         "filtered_by_preprocessing_fn": (held["visits"] == 1).sum(),
         "missing_label": (held["y"].isna() & (held["visits"] > 1)).sum(),
@@ -145,7 +149,7 @@ def test_a_feature_that_alone_tells_the_label_is_a_likely_leak(tmp_path, classes
     sections = {"evaluation": {}, "examples": {"shuffle": False}}
     assert run(tmp_path, data, **sections)["evaluation"]["notes"] == []
     data["paid"] = (
-        data["y"].map(lambda own: f"k{own * 3 % 5}") if classes > 2 else np.exp(data["y"])
+        data["y"].map(lambda label: f"k{label * 3 % 5}") if classes > 2 else np.exp(data["y"])
     )
     (note,) = run(tmp_path, data, **sections)["evaluation"]["notes"]
     assert note.startswith("Likely leak: 'paid' alone")
@@ -208,7 +212,7 @@ def test_typed_columns_are_slices_too(tmp_path):
     features = {"price": "number", "*": "ignore"}
     summary = run(tmp_path, data, features=features, evaluation={"slices": list(columns)})
     assert [
-        value for own in summary["evaluation"]["slices"] for value in own["slice"].values()
+        value for figures in summary["evaluation"]["slices"] for value in figures["slice"].values()
     ] == [
         *(False, True, None, "1970-01-01", "1970-01-02", None, 0.0, "inf", None),
         *("a", "\\xff", None, "a", "b", None, None),
@@ -231,18 +235,20 @@ def test_eval_rows_without_labels_pass_no_threshold(tmp_path, capfd, classes):
 
 @pytest.mark.parametrize("split", ["eval", "test"])
 def test_a_column_that_is_empty_in_another_split_is_still_learned_from(tmp_path, capfd, split):
-    models, splits = [], {own: f"{own}.csv" for own in SPLITS}
+    models, splits = [], {name: f"{name}.csv" for name in SPLITS}
     for folder, emptied in (tmp_path / "whole", None), (tmp_path / "emptied", split):
         (folder / "data").mkdir(parents=True)
-        for own in SPLITS:
-            rows = shoppers(300).assign(**{"town": None} if own == emptied else {})
-            rows.to_csv(folder / f"data/{own}.csv", index=False)
+        for name in SPLITS:
+            rows = shoppers(300).assign(**{"town": None} if name == emptied else {})
+            rows.to_csv(folder / f"data/{name}.csv", index=False)
         config = configure(folder, None, splits=splits, evaluation={})
         status, summary, _ = outcome(capfd, "run", config, "--json")
         model = summary["components"]["Trainer"]["artifacts"]["model"]
         models.append((status, Path(model, "Format-Serving/model.json").read_bytes()))
     assert models[0] == models[1] and b"town" in models[0][1]
-    assert ("town", split) in {(own["feature"], own["split"]) for own in summary["findings"]}
+    assert ("town", split) in {
+        (finding["feature"], finding["split"]) for finding in summary["findings"]
+    }
 
 
 def test_an_interrupted_evaluator_continues_to_the_same_figures(tmp_path, capfd, monkeypatch):

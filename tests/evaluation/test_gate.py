@@ -21,23 +21,25 @@ GATE = {"logloss": {"max_increase": 0.02}}
 
 
 class Job:
-    """Trains on one file, and is judged on another."""
+    """Trains on one file, and is evaluated on another."""
 
     def __init__(self, folder, capfd):
-        self.folder, self.capfd, self.held = folder, capfd, shoppers(800, seed=9)
+        self.folder, self.capfd, self.eval_rows = folder, capfd, shoppers(800, seed=9)
         (folder / "data").mkdir()
 
     def run(self, name, train=None, gate=GATE, **sections):
         train = shoppers(2000) if train is None else train
-        for split, data in {"train": train, "eval": self.held}.items():
+        for split, data in {"train": train, "eval": self.eval_rows}.items():
             data.to_csv(self.folder / "data" / f"{split}.csv", index=False)
         usual = {
             "splits": {"train": "train.csv", "eval": "eval.csv"},
             "evaluation": {"slices": ["town"], "gate": gate},
             "push": {"to": "serving"},
         }
-        given = {key: own for key, own in (usual | sections).items() if own is not None}
-        self.config = configure(self.folder, None, **given)
+        present = {
+            key: section for key, section in (usual | sections).items() if section is not None
+        }
+        self.config = configure(self.folder, None, **present)
         status, summary, self.notes = self("run", "--json", f"--run-id={name}")
         assert (status, summary["status"]) in [(0, "complete"), (2, "stopped")]
         return summary
@@ -103,28 +105,30 @@ def test_a_model_of_spoiled_labels_is_stopped_and_the_good_one_stays(job):
 def test_the_baseline_scores_todays_rows_through_its_own_plan(job):
     features = {"price": {"buckets": 3}, "often": "number", "*": "ignore"}
     job.run("old", features=features, input={"derive": {"often": "visits * 2"}})
-    job.held = shoppers(700, seed=10)
-    found = job.run("new", input={"derive": {"often": "-visits"}})["evaluation"]
+    job.eval_rows = shoppers(700, seed=10)
+    evaluation = job.run("new", input={"derive": {"often": "-visits"}})["evaluation"]
     chances = job.predictions("--run", "old")["probability_1"]
-    assert found["baseline"]["metrics"]["logloss"] == pytest.approx(
-        log_loss(job.held["y"], chances)
+    assert evaluation["baseline"]["metrics"]["logloss"] == pytest.approx(
+        log_loss(job.eval_rows["y"], chances)
     )
-    riga, own = job.held["town"] == "Riga", found["slices"][2]
-    assert own["baseline"]["logloss"] == pytest.approx(log_loss(job.held["y"][riga], chances[riga]))
+    riga, riga_figures = job.eval_rows["town"] == "Riga", evaluation["slices"][2]
+    assert riga_figures["baseline"]["logloss"] == pytest.approx(
+        log_loss(job.eval_rows["y"][riga], chances[riga])
+    )
     assert job.versions == ["1", "2"] and job.served().equals(job.predictions("--run", "new"))
 
 
 def test_a_baseline_with_other_classes_is_compared_by_their_names(job):
     names = {0: "m", 1: "n", 2: "a"}
-    job.held = shoppers(800, 9, classes=3).replace({"y": names})
+    job.eval_rows = shoppers(800, 9, classes=3).replace({"y": names})
     job.run("old", shoppers(2000, classes=3).replace({"y": names}))
-    job.held = job.held[job.held["y"] != "a"]
-    found = job.run("new", shoppers(2000).replace({"y": names}), gate={})["evaluation"]
+    job.eval_rows = job.eval_rows[job.eval_rows["y"] != "a"]
+    evaluation = job.run("new", shoppers(2000).replace({"y": names}), gate={})["evaluation"]
     old = job.predictions("--run", "old")
-    loss = log_loss(job.held["y"], old.filter(like="probability"), labels=["a", "m", "n"])
-    assert found["baseline"]["metrics"]["logloss"] == pytest.approx(loss, abs=1e-6)
-    assert found["baseline"]["metrics"]["accuracy"] == np.mean(
-        old["prediction"].values == job.held["y"]
+    loss = log_loss(job.eval_rows["y"], old.filter(like="probability"), labels=["a", "m", "n"])
+    assert evaluation["baseline"]["metrics"]["logloss"] == pytest.approx(loss, abs=1e-6)
+    assert evaluation["baseline"]["metrics"]["accuracy"] == np.mean(
+        old["prediction"].values == job.eval_rows["y"]
     )
 
 
@@ -140,7 +144,7 @@ def test_thresholds_hold_for_each_slice_of_a_least_size(job):
     assert job.run("lenient", train, gate(200), trainer={"trees": 20})["evaluation"]["checks"] == 3
 
 
-def test_the_first_model_is_judged_by_absolute_thresholds_alone(job):
+def test_the_first_model_is_checked_by_absolute_thresholds_alone(job):
     gate = {"auc": {"min": 0.99}, "logloss": {"max_increase": -9}}
     (failure,) = job.run("first", gate=gate)["evaluation"]["failures"]
     assert failure["by"] == pytest.approx(0.99 - failure["value"]) and job.versions == []
@@ -176,7 +180,9 @@ def test_promote_goes_back_and_forward_and_is_recorded(job):
     assert [line.rpartition("  ")[2] for line in lines[1:]] == ["trees=5", "trees=8", "trees=5"]
     store = History.of(load_config(job.config)).store
     promotions = store.get_executions_by_type("fullcount.components.pusher.Promotion")
-    assert [own.custom_properties["promoted_run"].string_value for own in promotions] == ["a", "c"]
+    assert [
+        promotion.custom_properties["promoted_run"].string_value for promotion in promotions
+    ] == ["a", "c"]
     (event,) = store.get_events_by_execution_ids([promotions[0].id])
     assert store.get_artifacts_by_id([event.artifact_id])[0].type == "Model"
     assert job.run("d", trainer={"trees": 3})["evaluation"]["baseline"]["run_id"] == "c"
@@ -207,25 +213,25 @@ def test_a_baseline_that_cannot_be_scored_fails_only_a_gate_that_needs_it(job, c
     if change is None:
         Path(model, "Format-Serving/model.json").write_text("{}")
     change = change or (lambda rows: rows.head(700))
-    job.held = change(job.held)
+    job.eval_rows = change(job.eval_rows)
     assert job.run("strict", change(shoppers(2000)))["status"] == "stopped" and cause in job.notes
-    found = job.run("lax", change(shoppers(2000)), gate={"auc": {"min": 0.5}})["evaluation"]
-    assert found["blessed"] and found["baseline"]["metrics"] == {} and cause in job.notes
+    evaluation = job.run("lax", change(shoppers(2000)), gate={"auc": {"min": 0.5}})["evaluation"]
+    assert evaluation["blessed"] and evaluation["baseline"]["metrics"] == {} and cause in job.notes
 
 
 def test_compare_puts_two_runs_side_by_side(job):
     first = job.run("first")
     second = job.run("second", shoppers(2500), trainer={"trees": 8}, features={"seen": "ignore"})
-    found = job("compare", "fi", "se", "--json")[1]
-    assert found["data"]["rows_in"] == [2800, 3300]
-    assert found["data"]["changed"] == [str(job.folder / "data/train.csv")]
-    assert found["settings"] == {
+    comparison = job("compare", "fi", "se", "--json")[1]
+    assert comparison["data"]["rows_in"] == [2800, 3300]
+    assert comparison["data"]["changed"] == [str(job.folder / "data/train.csv")]
+    assert comparison["settings"] == {
         "Transform.features": ["auto", None],
         "Transform.features.seen": [None, "ignore"],
         "Trainer.trees": [5, 8],
     }
-    pair = [own["evaluation"]["slices"][0]["metrics"]["auc"] for own in (first, second)]
-    assert found["slices"][0]["metrics"]["auc"] == pair
+    pair = [summary["evaluation"]["slices"][0]["metrics"]["auc"] for summary in (first, second)]
+    assert comparison["slices"][0]["metrics"]["auc"] == pair
     lines = [line.split() for line in job("compare", "first", "second")[1].splitlines()]
     assert ["rows", "in", "2,800", "3,300", "+500"] in lines and [
         "Trainer.trees",
@@ -237,11 +243,11 @@ def test_compare_puts_two_runs_side_by_side(job):
 
 def test_a_version_stands_alone_and_is_whole_or_absent(job, monkeypatch):
     models = [job.run(str(n), trainer={"trees": n}, evaluation=None) for n in (1, 2)]
-    models = [Path(own["components"]["Trainer"]["artifacts"]["model"]) for own in models]
+    models = [Path(summary["components"]["Trainer"]["artifacts"]["model"]) for summary in models]
     expected, to = job.predictions(), job.folder / "many"
     with ThreadPoolExecutor(4) as pool:
         versions = list(pool.map(lambda at: push(models[0], to, f"name{at}"), range(8)))
-    assert sorted(int(own.name) for own in versions) == list(range(1, 9))
+    assert sorted(int(version.name) for version in versions) == list(range(1, 9))
     monkeypatch.setattr("fullcount.model.versions._sync", lambda folder: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         push(models[1], to, "late")

@@ -40,7 +40,7 @@ def large(monkeypatch):
     monkeypatch.setattr(job, "_LITTLE_WORK", 0)
 
 
-def test_a_small_table_gets_an_average_that_beats_release_1s_settings(tmp_path, capfd):
+def test_a_small_table_gets_an_average_that_beats_fixed_settings(tmp_path, capfd):
     summary = run(tmp_path / "a", rows_of(1500), trainer=FREE)
     assert "judged on 5 folds of the training rows" in capfd.readouterr().err
     fixed = run(tmp_path / "b", rows_of(1500), trainer={"trees": 100})
@@ -62,7 +62,9 @@ def test_an_average_is_one_model_with_the_mean_margin(classes):
     }[classes]
     rows = xgboost.DMatrix(table[list("abc")], labels)
     boosters = [xgboost.train(params | {"max_depth": depth}, rows, 2 * depth) for depth in (2, 4)]
-    expected = np.average([own.predict(rows, output_margin=True) for own in boosters], 0, [1, 3])
+    expected = np.average(
+        [booster.predict(rows, output_margin=True) for booster in boosters], 0, [1, 3]
+    )
     whole = averaged(list(zip(boosters, [0.25, 0.75], strict=True)), params)
     loaded = xgboost.Booster(model_file=whole.save_raw("json"))
     assert np.allclose(loaded.predict(rows, output_margin=True), expected, atol=1e-5)
@@ -101,10 +103,12 @@ def test_a_large_table_holds_rows_out_and_stops(tmp_path, large, method):
 def test_a_split_by_time_holds_out_the_latest_rows(tmp_path, request, monkeypatch, size, format):
     if size == "large":
         request.getfixturevalue("large")
-    table, seen, grow = rows_of(1000).assign(a=np.arange(1000.0)), [], automatic.Automatic.grow
+    table, seen, grow = rows_of(1000).assign(a=np.arange(1000.0)), [], automatic.ModelSelection.grow
     table["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(table["a"] // 10, "d")
     monkeypatch.setattr(
-        automatic.Automatic, "grow", lambda own: seen.append(own.held.loaded()) or grow(own)
+        automatic.ModelSelection,
+        "grow",
+        lambda selection: seen.append(selection.holdout.loaded()) or grow(selection),
     )
     examples = {"split_by_time": "day", "num_files": 3, "format": format}
     summary = run(
@@ -173,16 +177,16 @@ def test_a_time_limit_ends_the_search(tmp_path):
 
 
 def test_a_killed_search_goes_on_to_the_same_model(tmp_path, monkeypatch, capfd):
-    trainer, calls, grow = FREE | {"tune": {"trials": 9}}, [], automatic.grow_member
+    trainer, calls, grow = FREE | {"tune": {"trials": 9}}, [], automatic.cross_validate
     whole = run(tmp_path / "whole", rows_of(300), trainer=trainer)
 
     def dying(*arguments):
         calls.append(1)
-        if len(calls) == len(job.choose_defaults(200, 4, 1).kinds) + 8:
+        if len(calls) == len(job.choose_defaults(200, 4, 1).presets) + 8:
             raise KeyboardInterrupt
         return grow(*arguments)
 
-    monkeypatch.setattr(automatic, "grow_member", dying)
+    monkeypatch.setattr(automatic, "cross_validate", dying)
     assert main(["run", str(configure(tmp_path / "killed", rows_of(300), trainer=trainer))]) == 1
     continued = run(tmp_path / "killed", None, trainer=trainer)
     assert "continuing with 7 trials done" in capfd.readouterr().err

@@ -61,9 +61,13 @@ def draw_table(seed):
         "day": [dt.date(2024, 2, 1), dt.date(2024, 1, 2), dt.date(2024, 1, 13)],
         "member": [True, False],
     }
-    picks = {name: random.integers(len(own) + 1, size=ROWS // 2) for name, own in choices.items()}
-    columns = {name: [[*choices[name], None][i] for i in own] for name, own in picks.items()}
-    columns["y"] = np.where(sum(own % 2 for own in picks.values()) > 3, "high", "low").tolist()
+    picks = {
+        name: random.integers(len(options) + 1, size=ROWS // 2) for name, options in choices.items()
+    }
+    columns = {name: [[*choices[name], None][i] for i in picked] for name, picked in picks.items()}
+    columns["y"] = np.where(
+        sum(picked % 2 for picked in picks.values()) > 3, "high", "low"
+    ).tolist()
     return pa.table(columns).take(random.integers(ROWS // 2, size=ROWS))
 
 
@@ -103,7 +107,9 @@ def run(path, *flags, **settings):
     components = json.loads(printed("run", path.with_suffix(".yaml"), "--json", *flags))[
         "components"
     ]
-    return {key: uri for own in components.values() for key, uri in own["artifacts"].items()}
+    return {
+        key: uri for component in components.values() for key, uri in component["artifacts"].items()
+    }
 
 
 def in_order(rows):
@@ -124,15 +130,15 @@ def test_statistics_and_splits(tmp_path, seed, has_times):
     flags = ["--exclude", ",".join(TYPED)]
     if has_times:
         flags = ["--types", ",".join(f"{name}={kind}" for name, kind in TYPED.items())]
-    found = {}
+    results = {}
     for name, path in write_all(draw_table(seed), tmp_path).items():
         columns = json.loads(printed("stats", path, "--json", *flags))["columns"]
         examples = run(path, "--until", "ExampleGen", **settings)["examples"]
         held_out = pq.read_table(f"{examples}/Split-eval").to_pylist()
-        found[name] = columns, in_order(map(plain, held_out))
-    assert ROWS / 4 < len(found["csv"][1]) < ROWS / 2
+        results[name] = columns, in_order(map(plain, held_out))
+    assert ROWS / 4 < len(results["csv"][1]) < ROWS / 2
     for name in FORMATS:
-        assert found[name] == found["csv"], name
+        assert results[name] == results["csv"], name
 
 
 @pytest.mark.parametrize(("seed", "trained_on"), enumerate(["csv", "german", "polars", "hive"]))
@@ -141,11 +147,13 @@ def test_predictions(tmp_path, seed, trained_on):
     paths = write_all(table.append_column("id", pa.array(range(ROWS))), tmp_path)
     artifacts = run(paths[trained_on], exclude=["id"])
     importances = json.loads(Path(artifacts["model"], "Format-Serving/metrics.json").read_text())
-    assert min(importances["importances"].values()) > 0
+    assert {name for name, gain in importances["column_importances"].items() if gain} == set(
+        table.column_names
+    ) - {"y"}
     expected = Predictor(artifacts["model"])(table.combine_chunks().to_batches()[0]).to_pandas()
     evaluated = pd.read_parquet(f"{artifacts['model_run']}/eval_predictions.parquet")
     assert set(evaluated.probability_low) <= set(expected.probability_low)
     for name, path in paths.items():
         predict(artifacts["model"], path, tmp_path / "out.parquet", keep=["id"])
-        found = pd.read_parquet(tmp_path / "out.parquet").sort_values("id", ignore_index=True)
-        assert found.drop(columns="id").equals(expected), name
+        predicted = pd.read_parquet(tmp_path / "out.parquet").sort_values("id", ignore_index=True)
+        assert predicted.drop(columns="id").equals(expected), name

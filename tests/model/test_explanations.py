@@ -34,8 +34,10 @@ def test_contributions_are_xgboosts_by_column(tmp_path, label):
     table["y"] = LABELS[label](table["bias"] + 2.0 * (table["day"].dt.weekday > 4))
     summary = run(tmp_path, table, trainer={"trees": 20})
     frame(summary, split="eval").to_csv(tmp_path / "new.csv", index=False)
-    found = explained(tmp_path / "t.yaml", tmp_path / "new.csv", tmp_path)
-    parts = found.filter(like="contribution_").rename(columns=lambda name: name.partition("_")[2])
+    predicted = explained(tmp_path / "t.yaml", tmp_path / "new.csv", tmp_path)
+    parts = predicted.filter(like="contribution_").rename(
+        columns=lambda name: name.partition("_")[2]
+    )
     assert list(parts) == ["bias_", "day", "idle", "bias"]
 
     booster = xgboost.Booster(model_file=summary["model"] / "Format-Serving" / "model.json")
@@ -49,7 +51,7 @@ def test_contributions_are_xgboosts_by_column(tmp_path, label):
             values[np.arange(len(values)), margins.argmax(axis=1)],
             margins.max(axis=1),
         )
-    expected = found["prediction"] if "amount" in label else margins
+    expected = predicted["prediction"] if "amount" in label else margins
     assert np.allclose(parts.sum(axis=1), expected, rtol=0, atol=1e-4)
     is_day = [name.startswith("day_") for name in (*booster.feature_names, "")]
     assert np.allclose(parts["day"], values[:, is_day].sum(axis=1), atol=1e-5)
@@ -57,7 +59,7 @@ def test_contributions_are_xgboosts_by_column(tmp_path, label):
     report = json.loads((summary["model"] / "Format-Serving" / "metrics.json").read_text())
     shares = report["column_importances"]
     assert list(shares)[-1] == "idle" and sum(shares.values()) == pytest.approx(1)
-    effects = {own["column"]: own for own in report["effects"]}
+    effects = {effect["column"]: effect for effect in report["effects"]}
     assert effects["day"]["feature"] == "day_weekday"
     assert np.ptp([group["effect"] for group in effects["bias"]["groups"]]) > 1
 
@@ -66,10 +68,10 @@ def test_contributions_are_xgboosts_by_column(tmp_path, label):
 def test_a_module_files_features_are_traced_to_their_columns(tmp_path):
     config = write_project(tmp_path, 300)
     assert main(["run", str(config)]) == 0
-    found = explained(config, tmp_path / "data", tmp_path)
+    predicted = explained(config, tmp_path / "data", tmp_path)
     parts, chances = (
-        found.filter(like="contribution_"),
-        found.filter(like="probability_").iloc[:, 1],
+        predicted.filter(like="contribution_"),
+        predicted.filter(like="probability_").iloc[:, 1],
     )
     raw = {f"contribution_{name}" for name in pd.read_csv(next((tmp_path / "data").iterdir()))}
     assert set(parts) - raw == {"contribution_bias"} and len(parts.columns) > 2

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import Target
-from fullcount.model.training import spool
+from fullcount.model.training import row_copy
 from fullcount.model.training.memory import Shape, choose_method, tuning_stride
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -51,13 +51,15 @@ class Batches:
 def test_a_stride_takes_its_share_of_distinct_rows(tmp_path_factory, units, stride, chunk_bytes):
     folder, ids, files = tmp_path_factory.mktemp("spool"), itertools.count(), []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(spool, "_BLOCK_BYTES", 200)
+        patch.setattr(row_copy, "_BLOCK_BYTES", 200)
         for number, sizes in enumerate(units):
             columns = (np.fromiter(ids, float, size) for size in sizes)
             batches = [pa.record_batch([column, -column], ["id", "label"]) for column in columns]
-            unit = spool.SpoolUnit(str(number), "file", 0, None, Batches(), batches, shuffled=True)
-            files += spool.spool_unit(unit, FeatureSet([Feature("id")]), OPTIONS, folder).value
-    rows = spool.Spool(files, 1, Target("label"))
+            unit = row_copy.CopyUnit(
+                str(number), "file", 0, None, Batches(), batches, shuffled=True
+            )
+            files += row_copy.copy_unit(unit, FeatureSet([Feature("id")]), OPTIONS, folder).value
+    rows = row_copy.RowCopy(files, 1, Target("label"))
     chunks, count = list(rows.chunks(chunk_bytes, stride)), next(ids)
     assert all((chunk.features[:, 0] == -chunk.labels).all() for chunk in chunks)
     taken = [int(row) for chunk in chunks for row in chunk.features[:, 0]]

@@ -79,9 +79,11 @@ def test_the_pushed_model_repeats_the_eval_predictions_from_raw_rows(run, tmp_pa
             writer.write(batch)
         writer.close()
     assert predict(run.pushed, path, tmp_path / "out.csv", keep=["id"]) == len(ids)
-    found = pd.read_csv(tmp_path / "out.csv", dtype=dict.fromkeys(SHARES, np.float32))
-    assert list(found) == ["id", "prediction", *SHARES] and found.id.tolist() == ids.tolist()
-    labelled = found[run.data[LABEL].iloc[ids].notna().to_numpy()].reset_index(drop=True)
+    predicted = pd.read_csv(tmp_path / "out.csv", dtype=dict.fromkeys(SHARES, np.float32))
+    assert (
+        list(predicted) == ["id", "prediction", *SHARES] and predicted.id.tolist() == ids.tolist()
+    )
+    labelled = predicted[run.data[LABEL].iloc[ids].notna().to_numpy()].reset_index(drop=True)
     expected = pd.read_parquet(run.model_run / "eval_predictions.parquet")
     pd.testing.assert_frame_equal(labelled.iloc[:, 1:], expected.iloc[:, 1:], check_exact=True)
 
@@ -118,9 +120,11 @@ def test_order_is_kept_over_many_files_and_workers(run, tmp_path):
 
 
 def test_unseen_categories_count_as_missing_and_codes_stay_text(run, tmp_path):
-    found = scored(run, tmp_path, pd.DataFrame({"zip code": ["007", "7", "999", ""], "fare": 0}))
-    assert found.prediction[0] == "late" != found.prediction[1]
-    assert len(found[1:].drop_duplicates()) == 1
+    predicted = scored(
+        run, tmp_path, pd.DataFrame({"zip code": ["007", "7", "999", ""], "fare": 0})
+    )
+    assert predicted.prediction[0] == "late" != predicted.prediction[1]
+    assert len(predicted[1:].drop_duplicates()) == 1
     digits = scored(run, tmp_path, pd.DataFrame({"zip code": ["700"], "fare": [None]}))
     mixed = scored(run, tmp_path, pd.DataFrame({"zip code": ["700", "A1"], "fare": [None, 1]}))
     pd.testing.assert_frame_equal(digits, mixed[:1])
@@ -134,8 +138,8 @@ def test_trainings_column_names_fit_a_file_without_the_label(run, tmp_path):
 
 
 def test_no_rows_give_a_file_with_only_the_columns(run, tmp_path):
-    found = scored(run, tmp_path, run.data[:0])
-    assert list(found) == ["prediction", *SHARES] and found.empty
+    predicted = scored(run, tmp_path, run.data[:0])
+    assert list(predicted) == ["prediction", *SHARES] and predicted.empty
 
 
 @pytest.mark.parametrize(
@@ -170,7 +174,7 @@ def test_bad_input_leaves_earlier_predictions_intact(run, tmp_path, text, to, me
     ],
 )
 def test_a_damaged_or_newer_model_is_refused(run, tmp_path, file, text, message):
-    model = shutil.copytree(run.pushed, tmp_path / "model")
+    model = shutil.copytree(run.model / "Format-Serving", tmp_path / "model")
     (model / file).write_text(text)
     with pytest.raises(InputError, match=message):
         predict(model, run.folder / "data", tmp_path / "out.csv")

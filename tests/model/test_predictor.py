@@ -43,8 +43,8 @@ def table(count):
             "shop": random.integers(0, 30, count),
             "town": pa.array(town.astype(str), mask=gaps[2]),
             "seen": pa.array(random.integers(0, 10**7, count) * 10**6, pa.timestamp("us"), gaps[3]),
-            "remark": [" ".join(own) for own in words],
-            "tags": [list(own[: at % 4]) for at, own in enumerate(words)],
+            "remark": [" ".join(row_words) for row_words in words],
+            "tags": [list(row_words[: at % 4]) for at, row_words in enumerate(words)],
             "size": [{"width": at % 7} for at in range(count)],
             "member": random.random(count) < 0.5,
             "y": np.array(["low", "mid", "high"])[np.digitize(signal, [2, 3])],
@@ -87,8 +87,8 @@ KINDS = {
 }
 
 
-def as_frame(found):
-    return found.to_pandas() if hasattr(found, "to_pandas") else pd.DataFrame(found)
+def as_frame(outputs):
+    return outputs.to_pandas() if hasattr(outputs, "to_pandas") else pd.DataFrame(outputs)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -97,25 +97,25 @@ def test_each_kind_gets_the_eval_predictions_in_its_own_kind(
     predictor, held, expected, kind, count
 ):
     make, result = KINDS[kind]
-    for _ in range(2):  # The second time, from what was remembered.
-        found = predictor(make(held[:count]))
-        assert type(found) is result
+    for _ in range(2):  # The second time, from the cache.
+        outputs = predictor(make(held[:count]))
+        assert type(outputs) is result
         pd.testing.assert_frame_equal(
-            as_frame(found), expected[:count], check_dtype=False, check_exact=True
+            as_frame(outputs), expected[:count], check_dtype=False, check_exact=True
         )
 
 
 def test_no_rows_give_no_predictions(predictor, held, expected):
     assert predictor([]) == []
-    for given in (held[:0], held.to_pandas()[:0], pl.from_arrow(held)[:0]):
-        assert list(as_frame(predictor(given))) == list(expected)
+    for empty in (held[:0], held.to_pandas()[:0], pl.from_arrow(held)[:0]):
+        assert list(as_frame(predictor(empty))) == list(expected)
 
 
 def test_pandas_keeps_its_index(predictor, held):
-    given = held.to_pandas().set_axis(
+    frame = held.to_pandas().set_axis(
         pd.MultiIndex.from_arrays([[7] * len(held), held["shop"].to_numpy()])
     )
-    assert predictor(given).index.equals(given.index)
+    assert predictor(frame).index.equals(frame.index)
 
 
 def test_a_value_scores_alike_however_it_is_written(predictor, held):
@@ -132,31 +132,31 @@ def test_a_value_scores_alike_however_it_is_written(predictor, held):
     others.append(
         {k: v for k, v in row.items() if k != "size.width"} | {"size": {"width": row["size.width"]}}
     )
-    (wanted,) = predictor([row])
-    assert predictor(others) == [predictor([own])[0] for own in others] == [wanted] * len(others)
-    assert predictor(pd.DataFrame(others[:-1] * 3)).to_dict("records") == [wanted] * 3 * (
+    (usual,) = predictor([row])
+    assert predictor(others) == [predictor([other])[0] for other in others] == [usual] * len(others)
+    assert predictor(pd.DataFrame(others[:-1] * 3)).to_dict("records") == [usual] * 3 * (
         len(others) - 1
     )
     gaps = [row | {"price": gap, "town": gap} for gap in (None, np.nan, pd.NA, "")]
-    assert predictor(gaps) == predictor(gaps[:1]) * 4 != [wanted] * 4
+    assert predictor(gaps) == predictor(gaps[:1]) * 4 != [usual] * 4
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *(("visits", own) for own in ("many", 1.5, [1, 2], {"a": 1}, 10**30, float("inf"))),
-        *(("town", own) for own in (["a", "b"], {"a": 1}, "\ud800", object())),
-        *(("seen", own) for own in ("soon", 12)),
+        *(("visits", value) for value in ("many", 1.5, [1, 2], {"a": 1}, 10**30, float("inf"))),
+        *(("town", value) for value in (["a", "b"], {"a": 1}, "\ud800", object())),
+        *(("seen", value) for value in ("soon", 12)),
         ("member", 2),
         ("price", "dear"),
     ],
 )
 def test_a_value_that_does_not_fit_is_named(predictor, held, name, value):
-    given = held.to_pylist()
-    given[1][name] = value
-    for own in (given[1:2], given, pd.DataFrame(given)):
+    records = held.to_pylist()
+    records[1][name] = value
+    for inputs in (records[1:2], records, pd.DataFrame(records, dtype=object)):
         with pytest.raises(InputError, match=f"column '{name}'"):
-            predictor(own)
+            predictor(inputs)
 
 
 @pytest.mark.parametrize("kind", ["batch", "table", "pandas", "polars", "dicts"])
@@ -169,27 +169,27 @@ def test_other_mistakes_are_named(predictor, held):
     first, second = held[:2].to_pylist()
     del second["town"]
     twice = pd.concat([held.to_pandas(), held.to_pandas()["shop"]], axis=1)
-    for given, fault in [
+    for inputs, fault in [
         ([first, second], "Row 1 lacks 'town'"),
         ([first, 3], "Row 1 is int"),
         (first, "not a dict"),
         (twice, "two columns named 'shop'"),
     ]:
         with pytest.raises(InputError, match=fault):
-            predictor(given)
+            predictor(inputs)
 
 
 def test_threads_share_one_whose_memory_is_small(summary, held, expected, monkeypatch):
-    monkeypatch.setattr("fullcount.model.row_encoder._REMEMBERED_BYTES", 50_000)
-    predictor, given = Predictor(summary["model"]), held[:200].to_pylist()
+    monkeypatch.setattr("fullcount.model.row_encoder._CACHE_BYTES", 50_000)
+    predictor, records = Predictor(summary["model"]), held[:200].to_pylist()
     with ThreadPoolExecutor(8) as pool:
-        found = [
-            own
-            for part in pool.map(lambda at: predictor(given[at : at + 2]), range(0, 200, 2))
-            for own in part
+        outputs = [
+            row
+            for part in pool.map(lambda at: predictor(records[at : at + 2]), range(0, 200, 2))
+            for row in part
         ]
-    assert found == expected[:200].to_dict("records")
-    assert all(0 < group.room >= len(group.known) for group in predictor._encoder._groups)
+    assert outputs == expected[:200].to_dict("records")
+    assert all(0 < group.capacity >= len(group.cache) for group in predictor._encoder._groups)
 
 
 def test_its_pickle_needs_no_folder_and_scoring_no_tensorflow(summary, held, expected, tmp_path):
@@ -200,8 +200,8 @@ def test_its_pickle_needs_no_folder_and_scoring_no_tensorflow(summary, held, exp
         "pickle.dump((predictor(rows), list(sys.modules)), sys.stdout.buffer)"
     )
     done = subprocess.run([sys.executable, "-c", script], input=stored, capture_output=True)
-    found, modules = pickle.loads(done.stdout)
-    assert found.to_pandas().equals(expected)
+    outputs, modules = pickle.loads(done.stdout)
+    assert outputs.to_pandas().equals(expected)
     heavy = {"tensorflow", "tensorflow_metadata", "tfx", "apache_beam", "ml_metadata", "xgboost"}
     assert not heavy & set(modules)
 

@@ -62,7 +62,7 @@ def matrix_of(table, weighted=True):
 def stream(write_examples, train):
     def run(table, new=None, format="parquet", **options):
         splits = {"train": table, "eval": table[:500] if new is None else new}
-        splits = {name: pa.Table.from_pandas(own, None, False) for name, own in splits.items()}
+        splits = {name: pa.Table.from_pandas(split, None, False) for name, split in splits.items()}
         uri, schema = write_examples(splits, format, 3), schema_of(splits["train"], CATEGORIES)
         return train(uri, schema, **{"method": "streaming", "weight": "weight", **options})
 
@@ -80,8 +80,8 @@ def trees_of(model):
 
 def assert_same_trees(job, expected, rows):
     """Of two splits that part the rows alike, either may win, so the rows' fates are compared."""
-    found = xgboost.Booster(model_file=bytearray(model_bytes(job)))
-    margins = [own.predict(rows, output_margin=True) for own in (found, expected)]
+    streamed_model = xgboost.Booster(model_file=bytearray(model_bytes(job)))
+    margins = [booster.predict(rows, output_margin=True) for booster in (streamed_model, expected)]
     np.testing.assert_allclose(*margins, atol=2e-5)
     pairs = list(zip(trees_of(model_bytes(job)), trees_of(expected.save_raw("json")), strict=True))
     for key in "loss_changes", "sum_hessian":
@@ -141,7 +141,11 @@ def test_sampling_takes_its_shares_and_follows_the_seed(stream):
     covers = [tree["sum_hessian"][0] for tree in first]
     assert covers == pytest.approx([1000] * 10, rel=0.1) and len(set(covers)) > 5
     used = [
-        {own for own, left in zip(t["split_indices"], t["left_children"], strict=True) if left > 0}
+        {
+            feature
+            for feature, left in zip(t["split_indices"], t["left_children"], strict=True)
+            if left > 0
+        }
         for t in first
     ]
     assert max(map(len, used)) == 5 and len(set().union(*used)) > 7
@@ -168,18 +172,18 @@ def test_a_kill_or_forgotten_pages_give_the_same_model(stream, monkeypatch, tmp_
         rows_for(objective),
         {"trees": 5, "params": {"objective": objective} | SAMPLING},
     )
-    undisturbed, run, seen = stream(table, **options), passes.PageKeeper.run, []
+    undisturbed, run, seen = stream(table, **options), passes.PageWorker.run, []
 
-    def troubled(keeper, request, shards):
+    def troubled(page_worker, request, shards):
         seen.append(request.rounds)
         if len(seen) % 4 == 0:
-            keeper._seen.popitem()
-        sums = run(keeper, request, shards)
+            page_worker._seen.popitem()
+        sums = run(page_worker, request, shards)
         if request.rounds == 3 and seen.count(3) == 2:
             raise KeyboardInterrupt
         return sums
 
-    monkeypatch.setattr(passes.PageKeeper, "run", troubled)
+    monkeypatch.setattr(passes.PageWorker, "run", troubled)
     monkeypatch.setattr(boosting, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(boosting, "time", types.SimpleNamespace(monotonic=lambda: 0))
     with pytest.raises(KeyboardInterrupt):
@@ -268,11 +272,13 @@ def test_a_cell_is_in_the_bin_that_its_value_is_below_the_end_of(seed, distinct,
 @pytest.mark.tfx
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=30), st.integers(2, 4))
 def test_a_lost_workers_shards_go_to_the_others(sizes, workers):
-    from fullcount.model.streaming.on_dask import deal_shards
+    from fullcount.model.streaming.on_dask import assign_shards
 
-    shards = [types.SimpleNamespace(key=at, size_in_rows=own) for at, own in enumerate(sizes)]
-    before = deal_shards(shards, dict.fromkeys("abcd"[:workers], 1), {})
-    after = deal_shards(shards, dict.fromkeys("bcd"[: workers - 1], 1), before)
-    assert sorted(own.key for hand in after.values() for own in hand) == list(range(len(sizes)))
-    loads = [sum(own.size_in_rows for own in hand) for hand in after.values()]
+    shards = [types.SimpleNamespace(key=at, size_in_rows=size) for at, size in enumerate(sizes)]
+    before = assign_shards(shards, dict.fromkeys("abcd"[:workers], 1), {})
+    after = assign_shards(shards, dict.fromkeys("bcd"[: workers - 1], 1), before)
+    assert sorted(shard.key for assigned in after.values() for shard in assigned) == list(
+        range(len(sizes))
+    )
+    loads = [sum(shard.size_in_rows for shard in assigned) for assigned in after.values()]
     assert max(loads) <= 1.1 * sum(sizes) / len(after) + max(sizes)

@@ -121,9 +121,9 @@ def test_the_evaluator_reuses_the_trainers_scores(run):
 def test_a_label_indexed_by_the_users_function_is_spelled_as_in_the_data(run, tmp_path):
     model = run.output("Second", "model")
     predict(model, run.folder / "data", tmp_path / "out.csv")
-    found = pd.read_csv(tmp_path / "out.csv")
-    assert sorted(found)[1:] == SHARES
-    assert (found.prediction == run.data[LABEL]).mean() > 0.7
+    predicted = pd.read_csv(tmp_path / "out.csv")
+    assert sorted(predicted)[1:] == SHARES
+    assert (predicted.prediction == run.data[LABEL]).mean() > 0.7
     assert read_manifest(model).ledger.total.rows_dropped == {"missing_label": 60}
 
 

@@ -1,4 +1,4 @@
-"""Our walk through the trees, against XGBoost's own."""
+"""Our tree inference, against XGBoost's own."""
 
 import json
 
@@ -63,7 +63,7 @@ def test_leaves_that_are_vectors_go_to_xgboost():
     ("key", "value"),
     [("left_children", 0), ("right_children", 10**6), ("split_indices", 4), ("categories", -1)],
 )
-def test_a_damaged_tree_is_refused_before_it_is_walked(key, value):
+def test_a_damaged_tree_is_refused_before_it_is_used(key, value):
     stored = json.loads(grown("reg:squarederror", 0)[0].save_raw("json"))
     stored["learner"]["gradient_booster"]["model"]["trees"][0][key][0] = value
     with pytest.raises(ValueError, match="a tree "):

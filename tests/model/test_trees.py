@@ -137,12 +137,12 @@ def test_text_classes_that_differ_by_file_keep_their_spelling(make_table, write_
     names = np.array(["low", "Mid é", "high"])[np.digitize(table["score"], [-0.7, 0.7])]
     table = replaced(table, label=names).drop(["score"])
     job, _, report = train(write_examples({"train": table, "eval": table}, files=5))
-    found = predictions(job)
-    assert found.label.tolist() == names.tolist()
-    shares = found[["probability_Mid é", "probability_high", "probability_low"]].to_numpy()
+    predicted = predictions(job)
+    assert predicted.label.tolist() == names.tolist()
+    shares = predicted[["probability_Mid é", "probability_high", "probability_low"]].to_numpy()
     expected = metrics.roc_auc_score(names, shares, multi_class="ovr")
     assert report["metrics"]["auc"] == pytest.approx(expected, abs=1e-5)
-    assert report["metrics"]["accuracy"] == pytest.approx((found.prediction == names).mean())
+    assert report["metrics"]["accuracy"] == pytest.approx((predicted.prediction == names).mean())
     assert report["metrics"]["accuracy"] > 0.85
 
 

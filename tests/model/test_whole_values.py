@@ -29,7 +29,7 @@ def preprocessing_fn(inputs):
 """
 
 
-def train(folder, data, module=None, format="parquet", **trainer):
+def train(folder, data, module=None, format="parquet", features=None, **trainer):
     """Gives the run's summary, with the model's folder under `model`."""
     if isinstance(data, str):
         (folder / "data").write_text(data)
@@ -39,6 +39,8 @@ def train(folder, data, module=None, format="parquet", **trainer):
         pq.write_table(pa.table(data), folder / "data", version="2.6")
     config = {"name": "t", "input": {"path": "data"}, "transform": {"statistics": False}}
     config["examples"] = {"format": format}
+    if features:
+        config["features"] = features
     if module:
         (folder / "module.py").write_text(FILLED + module)
         config["transform"]["module_file"] = "module.py"
@@ -68,7 +70,7 @@ def test_each_awkward_type_can_decide_the_label(tmp_path):
         "wait": (pa.duration("ms"), dt.timedelta(1), dt.timedelta(2)),
         "note": (pa.string(), "a\r\nb", "a\rb"),
         "counts": (pa.list_(pa.int32()), [None, 3, None], [None, None, 3]),
-        "words": (pa.list_(pa.string()), ["a\nb", None], [None, "a\nb"]),
+        "words": (pa.list_(pa.string()), ["a\nb", None], [None, "a\rb"]),
         "vector": (pa.list_(pa.float32()), [1, 2], None),
     }
     labels = np.random.default_rng(0).choice(list(states), ROWS).tolist()
@@ -78,9 +80,7 @@ def test_each_awkward_type_can_decide_the_label(tmp_path):
     }
     summary = train(tmp_path, columns | {"y": labels})
     importances = json.loads(Path(summary["model"], "Format-Serving/metrics.json").read_text())
-    assert {
-        name.partition(".")[0] for name, gain in importances["importances"].items() if gain
-    } == set(states)
+    assert {name for name, gain in importances["column_importances"].items() if gain} == set(states)
     assert Predictor(summary["model"])(pa.RecordBatch.from_pydict(columns))[0].to_pylist() == labels
 
 
@@ -103,8 +103,8 @@ def test_each_awkward_type_can_decide_the_label(tmp_path):
 def test_classes_that_float32_would_merge_stay_apart(tmp_path, labels, module):
     data = {"x": NOISE, "y": [labels[x > 0.5] for x in NOISE.tolist()]}
     model = train(tmp_path, data, module, task="classification")["model"]
-    found = Predictor(model)(pa.record_batch([[0.1, 0.9]], ["x"]))
-    assert found["prediction"].to_pylist() == labels
+    predicted = Predictor(model)(pa.record_batch([[0.1, 0.9]], ["x"]))
+    assert predicted["prediction"].to_pylist() == labels
 
 
 @pytest.mark.parametrize(
@@ -122,12 +122,17 @@ def test_an_amount_far_from_zero_is_learned_as_well_as_one_near_it(tmp_path):
     for base in (0, -3e12):
         (tmp_path / str(base)).mkdir()
         summary = train(tmp_path / str(base), {"x": NOISE, "y": base + 10 * NOISE})
-        found = Predictor(summary["model"])(pa.record_batch([NOISE], ["x"]))["prediction"]
+        predicted = Predictor(summary["model"])(pa.record_batch([NOISE], ["x"]))["prediction"]
         evaluated = pd.read_parquet(Path(summary["model_run"], "eval_predictions.parquet"))
         assert set(evaluated.label) <= set(base + 10 * NOISE)
         alone = xgboost.Booster(model_file=f"{summary['model']}/Format-Serving/model.json")
-        assert alone.inplace_predict(NOISE[:, None]) == pytest.approx(found.to_numpy(), rel=1e-6)
-        results += [summary["metrics"]["rmse"], np.abs(found.to_numpy() - base - 10 * NOISE).mean()]
+        assert alone.inplace_predict(NOISE[:, None]) == pytest.approx(
+            predicted.to_numpy(), rel=1e-6
+        )
+        results += [
+            summary["metrics"]["rmse"],
+            np.abs(predicted.to_numpy() - base - 10 * NOISE).mean(),
+        ]
     assert max(results) < 0.05
 
 
@@ -137,9 +142,9 @@ def test_one_instant_in_several_spellings_is_one_category(tmp_path):
         "b": ["2024-03-01T09:00:00Z"] * 2,
     }
     lines = [f"{spelled[y][row % 2]},{y}\n" for row, y in enumerate("aabb" * 100)]
-    summary = train(tmp_path, "at,y\n" + "".join(lines))
-    graph = Path(summary["components"]["Transform"]["artifacts"]["transform_graph"])
-    assert len((graph / "transform_fn/assets/at").read_text().split()) == 2
+    summary = train(tmp_path, "at,y\n" + "".join(lines), features={"at": "category"})
+    (feature,) = Predictor(summary["model"]).model.feature_set.features
+    assert feature.categories == 2
     rows = scored(summary["model"], "at\n2024-03-01T03:00:00-05:00\n1.3.2024 9:00\n", tmp_path)
     assert [row["prediction"] for row in rows] == ["a", "b"]
 
@@ -153,8 +158,8 @@ def test_a_module_sees_text_as_written_and_other_formats_in_that_spelling(tmp_pa
     lines = [f"13/02/2024 {hour:02}:00,{str(vip).upper()},c{hour}{vip}\n" for hour, vip in cases]
     model = train(tmp_path, "at,vip,y\n" + "".join(lines * 100), module)["model"]
     rows = [{"at": dt.datetime(2024, 2, 1, hour), "vip": vip} for hour, vip in cases]
-    found = Predictor(model)(pa.RecordBatch.from_pylist(rows))["prediction"]
-    assert found.to_pylist() == [f"c{hour}{vip}" for hour, vip in cases]
+    predicted = Predictor(model)(pa.RecordBatch.from_pylist(rows))["prediction"]
+    assert predicted.to_pylist() == [f"c{hour}{vip}" for hour, vip in cases]
 
 
 @pytest.fixture(scope="module")

@@ -32,7 +32,9 @@ class Running:
 
     def metrics(self):
         families = text_string_to_metric_families(self("/metrics")[1])
-        return {(s.name, *s.labels.values()): s.value for own in families for s in own.samples}
+        return {
+            (s.name, *s.labels.values()): s.value for family in families for s in family.samples
+        }
 
 
 @contextmanager

@@ -59,10 +59,10 @@ def test_a_new_version_takes_over_and_a_damaged_one_is_ignored(tmp_path, capfd):
             assert server("/predict", {"rows": [ROW | {"town": "Oslo"}]})[0] == 200
         finally:
             stopped.set()
-        replies = [reply for own in asking for reply in own.result()]
+        replies = [reply for future in asking for reply in future.result()]
     assert {status for status, _ in replies} == {200}
-    assert {own["model_version"] for _, own in replies} == expected.keys()
-    assert all(own["predictions"] == expected[own["model_version"]] for _, own in replies)
+    assert {reply["model_version"] for _, reply in replies} == expected.keys()
+    assert all(reply["predictions"] == expected[reply["model_version"]] for _, reply in replies)
 
 
 def test_a_config_that_pushes_nothing_is_followed_by_its_runs(tmp_path, capfd):

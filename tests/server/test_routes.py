@@ -57,12 +57,12 @@ def expected(summary):
 
 
 def tensors(rows, **changes):
-    kinds = {name: "BYTES" if kind == "object" else "INT64" for name, kind in rows.dtypes.items()}
-    found = [
+    kinds = {name: "INT64" if kind == "int64" else "BYTES" for name, kind in rows.dtypes.items()}
+    inputs = [
         {"name": name, "shape": [len(rows)], "datatype": kind, "data": rows[name].tolist()}
         for name, kind in kinds.items()
     ]
-    return [own | changes.get(own["name"], {}) for own in found]
+    return [tensor | changes.get(tensor["name"], {}) for tensor in inputs]
 
 
 def test_predict_and_both_routes_give_the_eval_predictions(
@@ -71,13 +71,15 @@ def test_predict_and_both_routes_give_the_eval_predictions(
     held.to_csv(tmp_path / "rows.csv", index=False)
     predict(summary["pushed"], tmp_path / "rows.csv", tmp_path / "found.parquet")
     assert pd.read_parquet(tmp_path / "found.parquet").equals(expected)
-    wanted = {"predictions": expected.to_dict("records"), "model_name": "t", "model_version": "1"}
-    assert server("/predict", {"rows": held.to_dict("records")}) == (200, wanted)
-    assert server("/predict", {"rows": held.astype(str).to_dict("records")}) == (200, wanted)
+    answer = {"predictions": expected.to_dict("records"), "model_name": "t", "model_version": "1"}
+    assert server("/predict", {"rows": held.to_dict("records")}) == (200, answer)
+    assert server("/predict", {"rows": held.astype(str).to_dict("records")}) == (200, answer)
     nested = {"shape": [len(held), 1], "data": held[["day"]].values.tolist()}
     status, reply = server(INFER, {"id": "é", "inputs": tensors(held, day=nested)})
     assert (status, reply["id"], reply["model_version"]) == (200, "é", "1")
-    assert {own["name"]: own["data"] for own in reply["outputs"]} == expected.to_dict("list")
+    assert {tensor["name"]: tensor["data"] for tensor in reply["outputs"]} == expected.to_dict(
+        "list"
+    )
 
 
 @pytest.mark.parametrize("is_binary", [False, True])
@@ -89,28 +91,30 @@ def test_nvidias_client_gets_them_too(server, held, expected, is_binary):
         assert not client.is_model_ready("t", "2")
         assert client.get_server_metadata()["name"] == "fullcount"
         inputs, described = [], client.get_model_metadata("t")
-        for own in described["inputs"]:
-            values = held[own["name"]].to_numpy(triton_to_np_dtype(own["datatype"]))
-            inputs.append(triton.InferInput(own["name"], [len(held)], own["datatype"]))
+        for tensor in described["inputs"]:
+            values = held[tensor["name"]].to_numpy(triton_to_np_dtype(tensor["datatype"]))
+            inputs.append(triton.InferInput(tensor["name"], [len(held)], tensor["datatype"]))
             inputs[-1].set_data_from_numpy(values, is_binary)
-        names = [own["name"] for own in described["outputs"]]
-        outputs = None if is_binary else [triton.InferRequestedOutput(own, False) for own in names]
-        result = client.infer("t", inputs, outputs=outputs)
-        found = pd.DataFrame({name: result.as_numpy(name) for name in names})
-        found["prediction"] = (
-            found["prediction"].str.decode("utf-8") if is_binary else found["prediction"]
+        names = [tensor["name"] for tensor in described["outputs"]]
+        outputs = (
+            None if is_binary else [triton.InferRequestedOutput(name, False) for name in names]
         )
-        assert found.equals(expected)
+        result = client.infer("t", inputs, outputs=outputs)
+        predicted = pd.DataFrame({name: result.as_numpy(name) for name in names})
+        predicted["prediction"] = (
+            predicted["prediction"].str.decode("utf-8") if is_binary else predicted["prediction"]
+        )
+        assert predicted.equals(expected)
         with pytest.raises(InferenceServerException, match="'other' is not served here"):
             client.infer("other", inputs)
 
 
 def test_explanations_add_up_to_the_margin(server, held):
-    (found,) = server("/predict", {"rows": held[:1].to_dict("records"), "explain": True})[1][
+    (prediction,) = server("/predict", {"rows": held[:1].to_dict("records"), "explain": True})[1][
         "predictions"
     ]
-    margin = sum(value for name, value in found.items() if name.startswith("contribution_"))
-    assert 1 / (1 + np.exp(-margin)) == pytest.approx(found["probability_ök"], abs=1e-5)
+    margin = sum(value for name, value in prediction.items() if name.startswith("contribution_"))
+    assert 1 / (1 + np.exp(-margin)) == pytest.approx(prediction["probability_ök"], abs=1e-5)
 
 
 def test_metrics_count_requests_and_missing_and_unseen_values(server, held):
@@ -118,7 +122,7 @@ def test_metrics_count_requests_and_missing_and_unseen_values(server, held):
     rows = [row, row | {"dest": "Mars"}, row | {"dest": None, "day": float("nan")}] * 2
     assert server("/predict", {"rows": rows})[0] == 200 and server("/predict", b"")[0] == 400
     after = server.metrics()
-    grown = {key: own - before.get(key, 0) for key, own in after.items()}
+    grown = {key: value - before.get(key, 0) for key, value in after.items()}
     assert {k[1:]: n for k, n in grown.items() if k[0].endswith("missing_values_total") and n} == {
         ("day",): 2,
         ("dest",): 2,
@@ -139,9 +143,11 @@ def test_the_openapi_document_describes_the_model_and_its_example_works(server, 
     described = server("/openapi.json")[1]
     assert described["components"]["schemas"]["Row"]["required"] == list(held)
     body = described["paths"]["/predict"]["post"]["requestBody"]["content"]["application/json"]
-    (found,) = server("/predict", body["schema"]["examples"][0])[1]["predictions"]
-    assert list(found) == described["components"]["schemas"]["Prediction"]["required"]
-    assert all(server(path)[0] == 200 for path, own in described["paths"].items() if "get" in own)
+    (prediction,) = server("/predict", body["schema"]["examples"][0])[1]["predictions"]
+    assert list(prediction) == described["components"]["schemas"]["Prediction"]["required"]
+    assert all(
+        server(path)[0] == 200 for path, methods in described["paths"].items() if "get" in methods
+    )
     page = server("/docs")[1]
     assert "probability_&lt;b&gt;late" in page and "<b>" not in page
 
@@ -187,9 +193,9 @@ def test_a_bad_request_gets_its_field_and_its_cause(server, held):
     cases += [
         (INFER, {"inputs": tensors(one, day=c)}, s, f"input 'day': {f}") for c, s, f in changes
     ]
-    for path, body, wanted, fault in cases:
+    for path, body, expected_status, fault in cases:
         status, reply = server(path, body)
-        assert status == wanted and fault in reply["error"], reply
+        assert status == expected_status and fault in reply["error"], reply
     assert server("/predict", {"rows": [row | {"day": 1.5}]})[1]["field"] == "day"
     assert server("/predict", {"rows": [row | {"dest": '[{\\"' * 99}]})[0] == 200
 

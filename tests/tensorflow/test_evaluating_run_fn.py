@@ -24,9 +24,9 @@ def run_fn(fn_args):
 
 
 def sections(folder, outputs, input="tf.string", **evaluation):
-    (folder / "own.py").write_text(MODULE.format(outputs=outputs, input=input))
+    (folder / "module.py").write_text(MODULE.format(outputs=outputs, input=input))
     return {
-        "trainer": {"trees": None, "module_file": "own.py"},
+        "trainer": {"trees": None, "module_file": "module.py"},
         "features": {"visits": "number", "*": "ignore"},
         "evaluation": evaluation,
     }
@@ -50,19 +50,19 @@ def looked_up(formula):
     ],
 )
 def test_a_signature_is_scored(tmp_path, classes, outputs, expected):
-    given = sections(tmp_path, f'{{"p": {outputs}, "other": x}}', output="p", slices=["town"])
-    summary = run(tmp_path, shoppers(900, classes=classes), push={"to": "serving"}, **given)
+    settings = sections(tmp_path, f'{{"p": {outputs}, "other": x}}', output="p", slices=["town"])
+    summary = run(tmp_path, shoppers(900, classes=classes), push={"to": "serving"}, **settings)
     held = frame(summary, split="eval")
-    wanted = expected_metrics(
+    reference = expected_metrics(
         held["y"].values, expected(held[["visits"]].values), np.ones(len(held))
     )
-    assert summary["metrics"] | wanted == pytest.approx(summary["metrics"], abs=1e-6)
+    assert summary["metrics"] | reference == pytest.approx(summary["metrics"], abs=1e-6)
     assert len(summary["evaluation"]["slices"]) == 5
     assert (tmp_path / "serving/1/saved_model.pb").exists()
     if classes == 2:
-        given = sections(tmp_path, '{"p": tf.sigmoid(x - 2.1)}', output="p")
-        found = run(tmp_path, None, **given)
-        assert found["evaluation"]["baseline"]["metrics"] == pytest.approx(summary["metrics"])
+        settings = sections(tmp_path, '{"p": tf.sigmoid(x - 2.1)}', output="p")
+        second = run(tmp_path, None, **settings)
+        assert second["evaluation"]["baseline"]["metrics"] == pytest.approx(summary["metrics"])
 
 
 @pytest.mark.parametrize(

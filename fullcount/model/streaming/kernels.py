@@ -1,6 +1,6 @@
-"""The loss's derivatives as XGBoost takes them, as fixed-point integers, whose sums are exact.
+"""Kernels on one page: they move rows down a tree, and add their gradients to histograms.
 
-Kernels on one page: moving its rows down a tree, and adding them to their nodes' histograms.
+Gradients and hessians are XGBoost's, held as fixed-point integers so that their sums are exact.
 """
 
 import math
@@ -13,34 +13,43 @@ from fullcount.engine.kernels.hashing import mix
 from fullcount.model.options import OBJECTIVES
 
 LOGISTIC, SOFTMAX, SQUARED, POISSON = range(len(OBJECTIVES))
-# XGBoost's `max_delta_step` under a Poisson loss. It also inflates the second derivative.
+# XGBoost's `max_delta_step` under a Poisson loss. It also inflates the hessian.
 POISSON_STEP = np.float32(0.7)
-_LEAST_CURVATURE, _ONE = np.float32(1e-16), np.float32(1)
+_MIN_HESSIAN, _ONE = np.float32(1e-16), np.float32(1)
 _LARGEST_EXPONENT = 88.0
 _SERIES = tuple(1 / math.factorial(power) for power in range(10, -1, -1))
+
+# How many features' histograms fit the processor's cache, and how many rows ahead to prefetch.
+_FEATURES_AT_ONCE, _AHEAD = 128, 12
+# The rows' draws are compared with a share of this.
+DRAWS = 2**32
+# SplitMix64's increment. `mix` adds it once more.
+_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def scales_for(
     loss: int, weight: float, labels: tuple[float, float], margins: tuple[float, float]
 ) -> tuple[float, float]:
-    """For each derivative, the largest power of two at which no sum can overflow.
+    """For gradients and for hessians, the largest power of two at which no sum can overflow.
 
     Args:
         weight: Of all the rows.
         labels, margins: Bounds on them.
     """
-    first = second = 1.0
+    gradient = hessian = 1.0
     if loss == SQUARED:
-        first = max(margins[1] - labels[0], labels[1] - margins[0])
+        gradient = max(margins[1] - labels[0], labels[1] - margins[0])
     elif loss == POISSON:
-        second = math.exp(min(margins[1] + 1, _LARGEST_EXPONENT))
-        first = max(second, labels[1])
-    return 2.0 ** (61 - math.frexp(weight * first)[1]), 2.0 ** (61 - math.frexp(weight * second)[1])
+        hessian = math.exp(min(margins[1] + 1, _LARGEST_EXPONENT))
+        gradient = max(hessian, labels[1])
+    return 2.0 ** (61 - math.frexp(weight * gradient)[1]), 2.0 ** (
+        61 - math.frexp(weight * hessian)[1]
+    )
 
 
 @kernel
 def _exp(power: Any) -> Any:
-    """By sums and products alone, which every machine rounds alike and can do eight at a time."""
+    """Uses only sums and products, which every machine rounds alike and can vectorise."""
     wide: Any = np.float64(power)
     small, value = max(-_LARGEST_EXPONENT, min(wide, _LARGEST_EXPONENT)) / 256, 0.0
     for factor in _SERIES:
@@ -56,13 +65,13 @@ def softmax_terms(margins: np.ndarray, highest: np.ndarray, totals: np.ndarray) 
     for row in range(len(totals)):
         highest[row], totals[row] = margins[0, row], 0
     for output in range(len(margins)):
-        own = margins[output]
+        output_margins = margins[output]
         for row in range(len(totals)):
-            highest[row] = max(highest[row], own[row])
+            highest[row] = max(highest[row], output_margins[row])
     for output in range(len(margins)):
-        own = margins[output]
+        output_margins = margins[output]
         for row in range(len(totals)):
-            totals[row] += _exp(own[row] - highest[row])
+            totals[row] += _exp(output_margins[row] - highest[row])
 
 
 @kernel
@@ -71,41 +80,36 @@ def derivatives(
     output: int,
     gathered: np.ndarray,
     scales: tuple[float, float],
-    firsts: np.ndarray,
-    seconds: np.ndarray,
+    gradients: np.ndarray,
+    hessians: np.ndarray,
 ) -> None:
-    """`gathered` has lines of margins, labels and weights, and of the two softmax terms."""
+    """Fills in the gradients and hessians.
+
+    The five rows of `gathered` are the margins, labels, weights and the two softmax terms.
+    """
     margins, labels, weights = gathered[0], gathered[1], gathered[2]
-    highest, totals, (first_scale, second_scale) = gathered[3], gathered[4], scales
-    # The margins' line takes the first derivative, and the labels' the second.
+    highest, totals, (gradient_scale, hessian_scale) = gathered[3], gathered[4], scales
+    # The gradients overwrite `margins`, and the hessians `labels`.
     if loss == LOGISTIC:
-        for row in range(len(firsts)):
-            chance = _ONE / (_ONE + _exp(-margins[row]))
-            margins[row] = chance - labels[row]
-            labels[row] = max(chance * (_ONE - chance), _LEAST_CURVATURE)
+        for row in range(len(gradients)):
+            probability = _ONE / (_ONE + _exp(-margins[row]))
+            margins[row] = probability - labels[row]
+            labels[row] = max(probability * (_ONE - probability), _MIN_HESSIAN)
     elif loss == SOFTMAX:
-        for row in range(len(firsts)):
-            chance = _exp(margins[row] - highest[row]) / totals[row]
-            margins[row] = chance - np.float32(labels[row] == output)
-            labels[row] = max((chance + chance) * (_ONE - chance), _LEAST_CURVATURE)
+        for row in range(len(gradients)):
+            probability = _exp(margins[row] - highest[row]) / totals[row]
+            margins[row] = probability - np.float32(labels[row] == output)
+            labels[row] = max((probability + probability) * (_ONE - probability), _MIN_HESSIAN)
     elif loss == SQUARED:
-        for row in range(len(firsts)):
+        for row in range(len(gradients)):
             margins[row], labels[row] = margins[row] - labels[row], _ONE
     else:
-        for row in range(len(firsts)):
+        for row in range(len(gradients)):
             margin = margins[row]
             margins[row], labels[row] = _exp(margin) - labels[row], _exp(margin + POISSON_STEP)
-    for row in range(len(firsts)):
-        firsts[row] = np.int64(np.rint(np.float64(margins[row] * weights[row]) * first_scale))
-        seconds[row] = np.int64(np.rint(np.float64(labels[row] * weights[row]) * second_scale))
-
-
-# So many features' histograms fit the processor's cache, and rows are fetched so many ahead.
-_FEATURES_AT_ONCE, _AHEAD = 128, 12
-# The rows' draws are compared with a share of this.
-DRAWS = 2**32
-# SplitMix64's, of which `mix` takes one itself.
-_STEP = np.uint64(0x9E3779B97F4A7C15)
+    for row in range(len(gradients)):
+        gradients[row] = np.int64(np.rint(np.float64(margins[row] * weights[row]) * gradient_scale))
+        hessians[row] = np.int64(np.rint(np.float64(labels[row] * weights[row]) * hessian_scale))
 
 
 @kernel
@@ -128,7 +132,7 @@ def descend(
 
 @kernel
 def add_leaves(values: np.ndarray, nodes: np.ndarray, margins: np.ndarray) -> None:
-    """And takes the rows back to the root."""
+    """Adds each row's leaf value to its margin, and takes the row back to the root."""
     for row in range(len(nodes)):
         margins[row] += values[nodes[row]]
         nodes[row] = 0
@@ -143,11 +147,11 @@ def rows_by_slot(
     ordered: np.ndarray,
     ends: np.ndarray,
 ) -> None:
-    """Orders the rows whose node has a slot, and whose draw is low enough.
+    """Groups by slot the rows whose node has one, and that `subsample` keeps.
 
     Args:
-        slots: By node; -1 for one that is not wanted.
-        draw: The number of the first row's draw, and the limit.
+        slots: For each node its histogram, or -1 if it needs none.
+        draw: The counter of the first row's random draw, and the limit that a draw must be under.
         ends: Receives where each slot's rows end in `ordered`.
     """
     count, (first, limit) = 0, draw
@@ -155,8 +159,8 @@ def rows_by_slot(
         chosen[np.uint64(count)] = row
         count += slots[nodes[row]] >= 0
     if limit < DRAWS:
-        wanted, count = count, 0
-        for place in range(wanted):
+        candidates, count = count, 0
+        for place in range(candidates):
             mixed = mix(np.uint64(first + chosen[place] - 1) * _STEP)
             chosen[np.uint64(count)] = chosen[place]
             count += 1 if np.int64(mixed >> np.uint64(32)) < limit else 0
@@ -173,9 +177,9 @@ def rows_by_slot(
     for slot in range(len(ends)):
         ends[slot], start = start, start + ends[slot]
     for place in range(count):
-        own = np.uint64(slots[nodes[chosen[place]]])
-        ordered[np.uint64(ends[own])] = chosen[place]
-        ends[own] += 1
+        row_slot = np.uint64(slots[nodes[chosen[place]]])
+        ordered[np.uint64(ends[row_slot])] = chosen[place]
+        ends[row_slot] += 1
 
 
 @kernel
@@ -184,22 +188,24 @@ def accumulate(
     offsets: np.ndarray,
     ordered: np.ndarray,
     ends: np.ndarray,
-    firsts: np.ndarray,
-    seconds: np.ndarray,
+    gradients: np.ndarray,
+    hessians: np.ndarray,
     histograms: np.ndarray,
 ) -> None:
     """Adds the derivatives of the `ordered` rows to their slot's histogram."""
     width = len(offsets) - 1
     for feature in range(0, width, _FEATURES_AT_ONCE):
-        own, start = offsets[feature : min(width, feature + _FEATURES_AT_ONCE)], 0
+        starts, start = offsets[feature : min(width, feature + _FEATURES_AT_ONCE)], 0
         for slot in range(len(ends)):
             histogram = histograms[slot]
             for place in range(start, ends[slot]):
                 ahead = width * np.int64(ordered[min(place + _AHEAD, len(ordered) - 1)]) + feature
                 prefetch(bins, ahead)
-                prefetch(bins, ahead + len(own) - 1)
+                prefetch(bins, ahead + len(starts) - 1)
                 at, index = width * np.int64(ordered[np.uint64(place)]) + feature, np.uint64(place)
-                first, second = firsts[index], seconds[index]
-                for cell in range(len(own)):
-                    add_pair(histogram, own[cell] + bins[np.uint64(at + cell)], first, second)
+                gradient, hessian = gradients[index], hessians[index]
+                for cell in range(len(starts)):
+                    add_pair(
+                        histogram, starts[cell] + bins[np.uint64(at + cell)], gradient, hessian
+                    )
             start = ends[slot]

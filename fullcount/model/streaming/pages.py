@@ -1,6 +1,4 @@
-"""Each feature's bins, and a cell as the number of its bin: one byte.
-
-Pages: the binned rows on disk, and beside them each row's margins and nodes.
+"""Pages: the binned rows on disk, one byte a cell, and beside them each row's margins and nodes.
 
 A page holds its rows' labels, any weights, any base model's margins, and then the bins, by row.
 """
@@ -25,8 +23,12 @@ from fullcount.errors import LedgerError
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import MOST_BINS, TreeOptions
 from fullcount.model.target import LabelReader, Target
-from fullcount.model.training.spool import Rows, Spool, SpoolUnit, labelled_rows
+from fullcount.model.training.row_copy import CopyUnit, RowCopy, Rows, labelled_rows
 from fullcount.storage.files import atomic_path
+
+_PAGE_BYTES, _PAGE_ROWS = 24 * 2**20, (256, 2**18)
+_STATE_BYTES = 6
+_CUT_SHORT = "A page of the Trainer was cut short. Run again."
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,11 @@ class Bins:
         starts, values = cuts
         ends = np.full((len(is_category), MOST_BINS), np.inf, np.float32)
         counts = np.ones(len(is_category), np.int64)
-        for feature, own in enumerate(np.split(values, starts[1:-1].astype(np.intp))):
-            own = own + 1 if is_category[feature] else own[1:]
-            if has_missing[feature] and len(own) == MOST_BINS:
-                own = np.delete(own, MOST_BINS // 2)  # The tails need their bins most.
-            ends[feature, : len(own)], counts[feature] = own, max(1, len(own))
+        for feature, edges in enumerate(np.split(values, starts[1:-1].astype(np.intp))):
+            edges = edges + 1 if is_category[feature] else edges[1:]
+            if has_missing[feature] and len(edges) == MOST_BINS:
+                edges = np.delete(edges, MOST_BINS // 2)  # The tails need their bins most.
+            ends[feature, : len(edges)], counts[feature] = edges, max(1, len(edges))
         return cls(ends, counts, is_category)
 
     @property
@@ -72,26 +74,23 @@ def _find_bins(
     features: np.ndarray, ends: np.ndarray, counts: np.ndarray, codes: np.ndarray
 ) -> None:
     for tile in range(0, len(features), 256):  # Both sides then stay in the processor's cache.
-        values, found = features[tile : tile + 256], codes[tile : tile + 256]
+        values, tile_codes = features[tile : tile + 256], codes[tile : tile + 256]
         for feature in range(len(counts)):
-            own, count = ends[feature], counts[feature]
+            edges, count = ends[feature], counts[feature]
             for row in range(len(values)):
                 value, passed = values[row, feature], np.int64(0)
                 for power in range(7, -1, -1):
-                    passed += np.int64(value >= own[np.uint64(passed + (1 << power) - 1)]) << power
-                found[row, feature] = count if value != value else min(passed, count - 1)
-
-
-_PAGE_BYTES, _PAGE_ROWS = 24 * 2**20, (256, 2**18)
-_STATE_BYTES = 6
-_CUT_SHORT = "A page of the Trainer was cut short. Run again."
+                    passed += (
+                        np.int64(value >= edges[np.uint64(passed + (1 << power) - 1)]) << power
+                    )
+                tile_codes[row, feature] = count if value != value else min(passed, count - 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shard(Unit):
     """A file of pages. Each of its `parts` is a unit, and whether to take its held-out rows."""
 
-    parts: Sequence[tuple[SpoolUnit, bool]]
+    parts: Sequence[tuple[CopyUnit, bool]]
     size_in_rows: int
     first_row: int
 
@@ -132,12 +131,12 @@ class PageFormat:
     def page_rows(self) -> int:
         return int(np.clip(_PAGE_BYTES // self.row_bytes, *_PAGE_ROWS)) // 4 * 4  # Aligns floats.
 
-    def shards_of(self, spool: Spool) -> list[Shard]:
+    def shards_of(self, row_copy: RowCopy) -> list[Shard]:
         """Small units share a page, since each page has a fixed cost in every pass."""
         shards: list[Shard] = []
-        for file in (own for own in spool.files if own.rows):
+        for file in (file for file in row_copy.files if file.rows):
             unit, last = file.examples, shards[-1] if shards else None
-            parts, size = [(unit, file.is_held)], unit.size
+            parts, size = [(unit, file.is_holdout)], unit.size
             if last and last.size_in_rows + file.rows <= self.page_rows:
                 parts, rows = [*last.parts, *parts], last.size_in_rows + file.rows
                 shards[-1] = replace(last, parts=parts, size=last.size + size, size_in_rows=rows)
@@ -148,7 +147,7 @@ class PageFormat:
         return shards
 
     def pages_of(self, shard: Shard) -> list[Page]:
-        """Of equal size, but for the last."""
+        """All pages but the last have the same size."""
         rows, size = shard.size_in_rows, self.page_rows
         return [
             Page(shard.key, number, shard.first_row + first, min(size, rows - first))
@@ -160,7 +159,7 @@ class PageFormat:
         return page.number * self.page_rows * size, page.rows * size
 
     def read(self, folder: Path, page: Page) -> Content:
-        """Mapped, since a copy would cost as much as the histograms. It goes with its arrays."""
+        """Maps the page, since a copy costs as much as the histograms. The arrays hold the map."""
         start, size = self._span(page)
         skipped = start % mmap.ALLOCATIONGRANULARITY
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
@@ -199,8 +198,8 @@ class State:
     def write(self, with_margins: bool) -> None:
         arrays = [self.nodes, self.margins][: 1 + with_margins]
         with _opened(self._path, os.O_WRONLY | os.O_CREAT) as file:
-            size = os.pwritev(file, [own.data for own in arrays], self._start)
-        if size != sum(own.nbytes for own in arrays):
+            size = os.pwritev(file, [array.data for array in arrays], self._start)
+        if size != sum(array.nbytes for array in arrays):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), self._path)
 
 
@@ -215,13 +214,13 @@ def _opened(path: str, flags: int) -> Iterator[int]:
 
 
 @dataclass(frozen=True)
-class Pager:
+class PageBuilder:
     """All that it takes to make a shard's pages from the examples."""
 
     feature_set: FeatureSet
     options: TreeOptions
     target: Target
-    label_unit: float
+    label_scale: float
     bins: Bins
     base: xgboost.Booster | None
 
@@ -248,18 +247,18 @@ class Pager:
                 )
         return Receipt(shard.key, rows, rows)
 
-    def _binned(self, unit: SpoolUnit, is_held: bool) -> Iterator[Content]:
+    def _binned(self, unit: CopyUnit, is_holdout: bool) -> Iterator[Content]:
         reader = LabelReader(self.options.label)
-        for rows, held in labelled_rows(
+        for rows, holdout in labelled_rows(
             unit, self.feature_set, self.options, reader, Receipt(unit.key)
         ):
-            if held == is_held:
+            if holdout == is_holdout:
                 yield self._content(rows, reader)
             del rows
 
     def _content(self, rows: Rows, reader: LabelReader) -> Content:
-        """With a line for each row, in every array."""
-        labels = self.target.encode(rows.labels, reader) / self.label_unit
+        """The first axis of every array is the row."""
+        labels = self.target.encode(rows.labels, reader) / self.label_scale
         weights = rows.weights[: len(labels) * (self.options.weight is not None)]
         margins = np.zeros((len(labels), 0), np.float32)
         if self.base is not None:
@@ -274,5 +273,5 @@ def _write_page(file: BinaryIO, pending: list[Content]) -> None:
         return
     labels, weights, margins, codes = zip(*pending, strict=True)
     pending.clear()
-    file.writelines(own.tobytes() for own in (*labels, *weights, np.concatenate(margins).T))
-    file.writelines(own.data for own in codes)
+    file.writelines(array.tobytes() for array in (*labels, *weights, np.concatenate(margins).T))
+    file.writelines(array.data for array in codes)

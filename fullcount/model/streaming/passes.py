@@ -2,8 +2,6 @@
 
 A page's margins and nodes follow from the trees alone. So one that is new to a worker, or that a
 killed run left half written, is simply taken through all the trees again.
-
-Who makes the pages and passes over them. Here that is this machine's threads.
 """
 
 import math
@@ -25,24 +23,27 @@ from fullcount.engine.kernels.buffers import scratch, view
 from fullcount.engine.kernels.selection import gather
 from fullcount.engine.processes import POOL
 from fullcount.model.streaming import kernels
-from fullcount.model.streaming.pages import Content, Page, Pager, Shard, State
+from fullcount.model.streaming.pages import Content, Page, PageBuilder, Shard, State
 from fullcount.model.streaming.splits import Routes
 from fullcount.storage.files import check_disk
 
 Round = Sequence[Routes]
+
+# A mapped page, and its rows' state, gradients and hessians.
+_THREAD_BYTES = 60 * 10**6
 
 
 @dataclass(frozen=True)
 class Setup:
     """What stays the same from pass to pass. `start` has each output's first margin."""
 
-    pager: Pager
+    builder: PageBuilder
     loss: int
     start: np.ndarray
     subsample: float
 
 
-class Wanted(NamedTuple):
+class GrowingTree(NamedTuple):
     """A growing tree, and its nodes that need a histogram. `draw` numbers the first row's draw."""
 
     routes: Routes
@@ -52,16 +53,16 @@ class Wanted(NamedTuple):
 
 
 class Pass(NamedTuple):
-    """Follows `rounds` finished rounds. Between two passes, a row goes down one level at most."""
+    """A pass after `rounds` finished rounds. In each, a row descends one level at most."""
 
     number: int
     rounds: int
-    wanted: Sequence[Wanted]
+    trees: Sequence[GrowingTree]
     scales: tuple[float, float]
 
 
 class Sums(NamedTuple):
-    """The wanted nodes' histograms, and the range of the rows' margins."""
+    """The requested nodes' histograms, and the range of the rows' margins."""
 
     histograms: np.ndarray
     rows: int = 0
@@ -71,8 +72,8 @@ class Sums(NamedTuple):
 
 def merged(parts: Iterable[Sums]) -> Sums:
     (total, *others), rows, lowest, highest = zip(*parts, strict=True)
-    for own in others:
-        total = total + own
+    for histograms in others:
+        total = total + histograms
     return Sums(total, sum(rows), min(lowest), max(highest))
 
 
@@ -83,14 +84,14 @@ class _Slots(NamedTuple):
     places: slice
 
 
-class PageKeeper:
+class PageWorker:
     """Passes over the pages in one folder. `history` has the finished rounds."""
 
     def __init__(self, setup: Setup, folder: Path, threads: int) -> None:
         self.history: list[Round] = []
         self.pool = ThreadPoolExecutor(threads, "fullcount")
         self._setup, self._folder, self._threads = setup, folder, threads
-        self._format, self._offsets = setup.pager.format, setup.pager.bins.offsets
+        self._format, self._offsets = setup.builder.format, setup.builder.bins.offsets
         # The pass that each page last saw, the rounds before it, and the range of its margins.
         self._seen: dict[Page, tuple[int, int, tuple[float, float]]] = {}
 
@@ -103,7 +104,7 @@ class PageKeeper:
     def run(self, request: Pass, shards: Iterable[Shard]) -> Sums:
         pages = [page for shard in shards for page in self._format.pages_of(shard)]
         queue, slots, count = deque(enumerate(pages)), [], 0
-        for routes, _, nodes, _ in request.wanted:
+        for routes, _, nodes, _ in request.trees:
             by_node = np.full(len(routes.lefts), -1, np.int32)
             by_node[list(nodes)] = range(len(nodes))
             slots.append(_Slots(by_node, slice(count, count := count + len(nodes))))
@@ -131,10 +132,8 @@ class PageKeeper:
     def _visit(
         self, page: Page, request: Pass, slots: Sequence[_Slots], totals: np.ndarray
     ) -> tuple[float, float]:
-        content, state = (
-            self._format.read(self._folder, page),
-            State(self._format, self._folder, page),
-        )
+        content = self._format.read(self._folder, page)
+        state = State(self._format, self._folder, page)
         margins, nodes = state.margins, state.nodes
         number, rounds, bounds = self._seen.pop(page, (None, 0, None))
         if number is not None:
@@ -146,13 +145,13 @@ class PageKeeper:
         if not (is_next := number == request.number - 1):
             nodes.fill(0)
         for trees in self.history[rounds : request.rounds]:
-            for routes, own_nodes, own_margins in zip(trees, nodes, margins, strict=True):
-                _descend(content, own_nodes, routes, is_next)
-                kernels.add_leaves(routes.values, own_nodes, own_margins)
+            for routes, output_nodes, output_margins in zip(trees, nodes, margins, strict=True):
+                _descend(content, output_nodes, routes, is_next)
+                kernels.add_leaves(routes.values, output_nodes, output_margins)
             is_next, bounds = False, None
-        for wanted, own_nodes in zip(request.wanted, nodes, strict=False):
-            if wanted.has_grown or not is_next:
-                _descend(content, own_nodes, wanted.routes, is_next)
+        for tree, output_nodes in zip(request.trees, nodes, strict=False):
+            if tree.has_grown or not is_next:
+                _descend(content, output_nodes, tree.routes, is_next)
         self._add(page, content, state, request, slots, totals)
         state.write(with_margins=bounds is None)
         bounds = bounds or (float(margins.min()), float(margins.max()))
@@ -179,16 +178,16 @@ class PageKeeper:
         for output, (by_node, places) in enumerate(slots):
             if not len(ends := np.empty(places.stop - places.start, np.int64)):
                 continue
-            draw = request.wanted[output].draw + page.first_row, limit
+            draw = request.trees[output].draw + page.first_row, limit
             kernels.rows_by_slot(nodes[output], by_node, draw, chosen, ordered, ends)
-            rows, (firsts, seconds) = ordered[: ends[-1]], (own[: ends[-1]] for own in pairs)
-            lines = margins[output], content.labels, content.weights, *terms
-            for values, into in zip(lines, gathered, strict=True):
+            rows, (gradients, hessians) = ordered[: ends[-1]], (pair[: ends[-1]] for pair in pairs)
+            arrays = margins[output], content.labels, content.weights, *terms
+            for values, into in zip(arrays, gathered, strict=True):
                 if len(values):
                     gather(view(values, np.float32), rows, into)
-            kernels.derivatives(loss, output, gathered, request.scales, firsts, seconds)
+            kernels.derivatives(loss, output, gathered, request.scales, gradients, hessians)
             kernels.accumulate(
-                content.bins, self._offsets, rows, ends, firsts, seconds, totals[places]
+                content.bins, self._offsets, rows, ends, gradients, hessians, totals[places]
             )
 
 
@@ -196,10 +195,6 @@ def _descend(content: Content, nodes: np.ndarray, routes: Routes, is_next: bool)
     """With `is_next` the rows are where the last pass left them, and otherwise at the root."""
     if levels := min(routes.depth, 1) if is_next else routes.depth:
         kernels.descend(content.bins, nodes, *routes[:3], levels)
-
-
-# A mapped page, and its rows' state and derivatives.
-_THREAD_BYTES = 60 * 10**6
 
 
 class Workers(Protocol):
@@ -210,24 +205,27 @@ class Workers(Protocol):
 def local_workers(
     setup: Setup, shards: Sequence[Shard], folder: Path, parallelism: Parallelism
 ) -> Iterator[Workers]:
-    """An interrupted run's pages in `folder` still serve. Those beside it are another model's."""
+    """Workers on this machine's threads. An interrupted run's pages in `folder` are reused.
+
+    The folders beside it hold another model's pages, and are removed.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     for other in set(folder.parent.iterdir()) - {folder}:
         shutil.rmtree(other)
-    needed = sum(shard.size_in_rows for shard in shards) * setup.pager.format.row_bytes
+    needed = sum(shard.size_in_rows for shard in shards) * setup.builder.format.row_bytes
     written = sum(path.stat().st_size for path in folder.iterdir())
     check_disk(folder, needed - written, "the trees' pages")
-    machine.resident_memory()  # Hands back what finding the bins used.
-    write = partial(setup.pager.write, folder=folder)
+    machine.resident_memory()  # Returns the memory that finding the bins used to the system.
+    write = partial(setup.builder.write, folder=folder)
     run_units(write, shards, parallelism, folder, label="Writing pages", resume="")
     POOL.dismiss()
-    room = parallelism.memory_bytes - machine.resident_memory()  # Hands back what decoding used.
+    room = parallelism.memory_bytes - machine.resident_memory()
     threads = max(1, min(parallelism.worker_count, room // _THREAD_BYTES))
-    keeper = PageKeeper(setup, folder, threads)
+    page_worker = PageWorker(setup, folder, threads)
 
     def run(request: Pass, history: Sequence[Round]) -> Sums:
-        keeper.history += history[len(keeper.history) :]
-        return keeper.run(request, shards)
+        page_worker.history += history[len(page_worker.history) :]
+        return page_worker.run(request, shards)
 
-    with keeper.pool:
+    with page_worker.pool:
         yield run

@@ -1,6 +1,6 @@
-"""Finds a node's best split in its histogram, by the rules and the rounding of XGBoost's `hist`.
+"""Streamed trees: finds each node's best split, and stores the result as XGBoost does.
 
-A tree as it grows, as the workers follow it, and as XGBoost stores it.
+The search follows the rules and the rounding of XGBoost's `hist` method.
 """
 
 from dataclasses import dataclass
@@ -13,15 +13,18 @@ from fullcount.engine.kernels.compiler import kernel
 from fullcount.model.options import MOST_BINS
 from fullcount.model.streaming.pages import Bins
 
-# XGBoost takes a smaller gain for none.
+# XGBoost treats a smaller gain as none.
 _LEAST_GAIN = np.float32(1e-6)
+
+_NO_PARENT = 2**31 - 1
+_NOWHERE = np.zeros(MOST_BINS, np.uint8)
 
 
 class Rules(NamedTuple):
-    """XGBoost's parameters, and what one stands for in the sums of each derivative.
+    """XGBoost's parameters, and the value of 1 in the fixed-point gradient and hessian sums.
 
-    With `is_revised`, as in XGBoost 3.4, a category below `min_child_weight` has a step to be
-    ordered by, and the gain of a limited step pays for `l1`.
+    `is_revised` follows XGBoost 3.4: a category below `min_child_weight` still has a weight to be
+    ordered by, and the gain of a clipped weight includes the `l1` penalty.
     """
 
     l2: float
@@ -31,8 +34,8 @@ class Rules(NamedTuple):
     max_delta_step: float
     max_cat_to_onehot: float
     max_cat_threshold: float
-    first_unit: float = 1.0
-    second_unit: float = 1.0
+    gradient_unit: float = 1.0
+    hessian_unit: float = 1.0
     is_revised: bool = tuple(map(int, xgboost.__version__.split(".")[:2])) >= (3, 4)
 
 
@@ -64,47 +67,51 @@ class SplitFinder:
         )
         if gain < self._least_gain:
             return None
-        own = histogram[offsets[feature] : offsets[feature + 1]][:MOST_BINS]
-        first, second = own[goes_right[: len(own)] == 0].sum(axis=0).tolist()
+        sums = histogram[offsets[feature] : offsets[feature + 1]][:MOST_BINS]
+        gradient, hessian = sums[goes_right[: len(sums)] == 0].sum(axis=0).tolist()
         threshold = 0.0 if bins.is_category[feature] else float(bins.ends[feature, place])
-        return Split(gain, feature, threshold, is_missing_left, goes_right, (first, second))
+        return Split(gain, feature, threshold, is_missing_left, goes_right, (gradient, hessian))
 
 
 @kernel
-def _shrunk(first: float, l1: float) -> float:
-    return first - l1 if first > l1 else first + l1 if first < -l1 else 0.0
+def _shrunk(gradient: float, l1: float) -> float:
+    return gradient - l1 if gradient > l1 else gradient + l1 if gradient < -l1 else 0.0
 
 
 @kernel
-def node_weight(first_sum: int, second_sum: int, rules: Any) -> Any:
+def node_weight(gradient_sum: int, hessian_sum: int, rules: Any) -> Any:
     """The Newton step, before the rate."""
-    l2, l1, _, min_child_weight, limit, _, _, first_unit, second_unit, is_revised = rules
-    first, second = first_sum * first_unit, second_sum * second_unit
-    if (second < min_child_weight and not is_revised) or second <= 0:
+    l2, l1, _, min_child_weight, limit, _, _, gradient_unit, hessian_unit, is_revised = rules
+    gradient, hessian = gradient_sum * gradient_unit, hessian_sum * hessian_unit
+    if (hessian < min_child_weight and not is_revised) or hessian <= 0:
         return np.float32(0)
-    step = -_shrunk(first, l1) / (second + l2)
+    step = -_shrunk(gradient, l1) / (hessian + l2)
     return np.float32(max(-limit, min(step, limit)) if limit else step)
 
 
 @kernel
-def _score(first_sum: int, second_sum: int, rules: Any) -> Any:
-    l2, l1, _, _, limit, _, _, first_unit, second_unit, is_revised = rules
-    first, second = first_sum * first_unit, second_sum * second_unit
+def _score(gradient_sum: int, hessian_sum: int, rules: Any) -> Any:
+    l2, l1, _, _, limit, _, _, gradient_unit, hessian_unit, is_revised = rules
+    gradient, hessian = gradient_sum * gradient_unit, hessian_sum * hessian_unit
     if not limit:
-        return np.float32(_shrunk(first, l1) ** 2) / np.float32(second + l2)
-    weight, pull = node_weight(first_sum, second_sum, rules), np.float32(2 * first)
+        return np.float32(_shrunk(gradient, l1) ** 2) / np.float32(hessian + l2)
+    weight, doubled = node_weight(gradient_sum, hessian_sum, rules), np.float32(2 * gradient)
     penalty = np.float32(2 * l1 * is_revised) * abs(weight)
-    return -(pull * weight + (np.float32(second) + np.float32(l2)) * (weight * weight) + penalty)
+    return -(
+        doubled * weight + (np.float32(hessian) + np.float32(l2)) * (weight * weight) + penalty
+    )
 
 
 @kernel
-def _gain(first: int, second: int, total: tuple[int, int], before: Any, rules: Any) -> Any:
-    """Of parting rows with these sums from the others."""
-    lighter = min(second, total[1] - second)
+def _gain(
+    gradient: int, hessian: int, total: tuple[int, int], parent_score: Any, rules: Any
+) -> Any:
+    """The gain of splitting the rows with these sums from the others."""
+    lighter = min(hessian, total[1] - hessian)
     if lighter <= 0 or lighter * rules[8] < rules[3]:
         return np.float32(0)
-    other = _score(total[0] - first, total[1] - second, rules)
-    gain = _score(first, second, rules) + other - before
+    other = _score(total[0] - gradient, total[1] - hessian, rules)
+    gain = _score(gradient, hessian, rules) + other - parent_score
     return gain if gain < np.inf else np.float32(0)
 
 
@@ -120,18 +127,18 @@ def _best_split(
     order: np.ndarray,
     goes_right: np.ndarray,
 ) -> tuple[Any, int, int, bool]:
-    """Its gain and feature, for a number the last bin on the left, and where missing values go."""
-    before, best = _score(total[0], total[1], rules), (np.float32(0), 0, 0, False)
+    """Returns the gain, the feature, the split's position and whether missing values go left."""
+    parent_score, best = _score(total[0], total[1], rules), (np.float32(0), 0, 0, False)
     for feature in features:
-        own = histogram[offsets[feature] : offsets[feature + 1]]
-        count = len(own) - 1
+        sums = histogram[offsets[feature] : offsets[feature + 1]]
+        count = len(sums) - 1
         if not is_category[feature]:
-            gain, place, is_missing_left = _best_threshold(own, total, before, rules)
+            gain, place, is_missing_left = _best_threshold(sums, total, parent_score, rules)
         elif count < rules[5]:
-            gain, place, is_missing_left = _best_category(own, total, before, rules)
+            gain, place, is_missing_left = _best_category(sums, total, parent_score, rules)
         else:
-            _order_by_weight(own, rules, keys, order)
-            gain, place, is_missing_left = _best_partition(own, order, total, before, rules)
+            _order_by_weight(sums, rules, keys, order)
+            gain, place, is_missing_left = _best_partition(sums, order, total, parent_score, rules)
         if gain <= best[0]:
             continue
         best = gain, feature, place, is_missing_left
@@ -148,21 +155,21 @@ def _best_split(
 
 @kernel
 def _best_threshold(
-    own: np.ndarray, total: tuple[int, int], before: Any, rules: Any
+    sums: np.ndarray, total: tuple[int, int], parent_score: Any, rules: Any
 ) -> tuple[Any, int, bool]:
-    count, best = len(own) - 1, (np.float32(0), 0, False)
-    first = second = 0
+    count, best = len(sums) - 1, (np.float32(0), 0, False)
+    gradient = hessian = 0
     for place in range(count):
-        if own[place, 0] | own[place, 1]:
-            first, second = first + own[place, 0], second + own[place, 1]
-            gain = _gain(first, second, total, before, rules)
+        if sums[place, 0] | sums[place, 1]:
+            gradient, hessian = gradient + sums[place, 0], hessian + sums[place, 1]
+            gain = _gain(gradient, hessian, total, parent_score, rules)
             if gain > best[0]:
                 best = gain, place, False
-    if own[count, 0] | own[count, 1]:
-        first = second = 0
+    if sums[count, 0] | sums[count, 1]:
+        gradient = hessian = 0
         for place in range(count - 1, 0, -1):
-            first, second = first + own[place, 0], second + own[place, 1]
-            gain = _gain(first, second, total, before, rules)
+            gradient, hessian = gradient + sums[place, 0], hessian + sums[place, 1]
+            gain = _gain(gradient, hessian, total, parent_score, rules)
             if gain > best[0]:
                 best = gain, place - 1, True
     return best
@@ -170,23 +177,23 @@ def _best_threshold(
 
 @kernel
 def _best_category(
-    own: np.ndarray, total: tuple[int, int], before: Any, rules: Any
+    sums: np.ndarray, total: tuple[int, int], parent_score: Any, rules: Any
 ) -> tuple[Any, int, bool]:
-    """The one that goes right alone."""
+    """A one-hot split: the best category to send right alone."""
     best = np.float32(0), 0, True
-    for place in range(len(own) - 1):
-        gain = _gain(own[place, 0], own[place, 1], total, before, rules)
+    for place in range(len(sums) - 1):
+        gain = _gain(sums[place, 0], sums[place, 1], total, parent_score, rules)
         if gain > best[0]:
             best = gain, place, True
     return best
 
 
 @kernel
-def _order_by_weight(own: np.ndarray, rules: Any, keys: np.ndarray, order: np.ndarray) -> None:
-    """Stable. Counting the smaller keys needs no branches."""
-    count = len(own) - 1
+def _order_by_weight(sums: np.ndarray, rules: Any, keys: np.ndarray, order: np.ndarray) -> None:
+    """A stable sort of the categories. Counting the smaller keys needs no branches."""
+    count = len(sums) - 1
     for place in range(count):
-        keys[place] = node_weight(own[place, 0], own[place, 1], rules)
+        keys[place] = node_weight(sums[place, 0], sums[place, 1], rules)
     for place in range(count):
         key, rank = keys[place], 0
         for other in range(count):
@@ -196,27 +203,23 @@ def _order_by_weight(own: np.ndarray, rules: Any, keys: np.ndarray, order: np.nd
 
 @kernel
 def _best_partition(
-    own: np.ndarray, order: np.ndarray, total: tuple[int, int], before: Any, rules: Any
+    sums: np.ndarray, order: np.ndarray, total: tuple[int, int], parent_score: Any, rules: Any
 ) -> tuple[Any, int, bool]:
     """How many of the ordered categories go right. Only so many are tried from either end."""
-    count, best = len(own) - 1, (np.float32(0), 0, True)
+    count, best = len(sums) - 1, (np.float32(0), 0, True)
     for is_from_lowest in (True, False):
-        first = second = 0
+        gradient = hessian = 0
         for taken in range(1, min(count, int(rules[6]))):
             code = order[taken - 1 if is_from_lowest else count - taken]
-            first, second = first + own[code, 0], second + own[code, 1]
-            gain = _gain(first, second, total, before, rules)
+            gradient, hessian = gradient + sums[code, 0], hessian + sums[code, 1]
+            gain = _gain(gradient, hessian, total, parent_score, rules)
             if gain > best[0]:
                 best = gain, taken if is_from_lowest else count - taken, is_from_lowest
     return best
 
 
-_NO_PARENT = 2**31 - 1
-_NOWHERE = np.zeros(MOST_BINS, np.uint8)
-
-
 class Routes(NamedTuple):
-    """By node. A leaf is its own left child, and a right child follows its left sibling."""
+    """A tree as arrays by node. A leaf is its own left child. A right child follows the left."""
 
     lefts: np.ndarray
     features: np.ndarray
@@ -248,28 +251,28 @@ class Tree:
 
     def routes(self) -> Routes:
         splits = [node.split for node in self.nodes]
-        lefts = [own.left if own.split else number for number, own in enumerate(self.nodes)]
-        flags = [own.goes_right if own else _NOWHERE for own in splits]
+        lefts = [node.left if node.split else number for number, node in enumerate(self.nodes)]
+        flags = [split.goes_right if split else _NOWHERE for split in splits]
         return Routes(
             np.array(lefts, np.uint16),
-            np.array([own.feature if own else 0 for own in splits], np.uint32),
+            np.array([split.feature if split else 0 for split in splits], np.uint32),
             np.packbits(flags, axis=1, bitorder="little"),
             np.array([node.weight for node in self.nodes], np.float32) * self.rate,
             max(node.depth for node in self.nodes),
         )
 
     def stored(self, is_category: np.ndarray) -> dict[str, Any]:
-        """With the nodes level by level, and no `id`."""
+        """The tree in XGBoost's JSON, with the nodes level by level, and no `id`."""
         nodes = sorted(self.nodes, key=lambda node: node.path)
         places = {node.path: place for place, node in enumerate(nodes)}
         splits = [node.split for node in nodes]
-        weights = [own.weight if own.split else float(own.weight * self.rate) for own in nodes]
+        weights = [node.weight if node.split else float(node.weight * self.rate) for node in nodes]
         sets = {
-            place: np.flatnonzero(own.goes_right).tolist()
-            for place, own in enumerate(splits)
-            if own and is_category[own.feature]
+            place: np.flatnonzero(split.goes_right).tolist()
+            for place, split in enumerate(splits)
+            if split and is_category[split.feature]
         }
-        sizes = [len(own) for own in sets.values()]
+        sizes = [len(categories) for categories in sets.values()]
         counts = {"num_deleted": 0, "num_feature": len(is_category), "num_nodes": len(nodes)}
         return {
             "tree_param": {key: str(n) for key, n in (counts | {"size_leaf_vector": 1}).items()},
@@ -278,14 +281,15 @@ class Tree:
             "right_children": [places.get(2 * node.path + 1, -1) for node in nodes],
             "base_weights": weights,
             "sum_hessian": [node.cover for node in nodes],
-            "loss_changes": [own.gain if own else 0.0 for own in splits],
-            "split_indices": [own.feature if own else 0 for own in splits],
+            "loss_changes": [split.gain if split else 0.0 for split in splits],
+            "split_indices": [split.feature if split else 0 for split in splits],
             "split_conditions": [
-                own.threshold if own else value for own, value in zip(splits, weights, strict=True)
+                split.threshold if split else value
+                for split, value in zip(splits, weights, strict=True)
             ],
-            "default_left": [int(bool(own and own.is_missing_left)) for own in splits],
+            "default_left": [int(bool(split and split.is_missing_left)) for split in splits],
             "split_type": [int(place in sets) for place in range(len(nodes))],
-            "categories": [code for own in sets.values() for code in own],
+            "categories": [code for categories in sets.values() for code in categories],
             "categories_nodes": list(sets),
             "categories_segments": np.cumsum([0, *sizes])[:-1].tolist(),
             "categories_sizes": sizes,

@@ -1,4 +1,4 @@
-"""Trains without settings: tries models on rows held out of train, and keeps what did best."""
+"""Trains without settings: compares models on rows held out of train, and keeps the best."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -13,197 +13,206 @@ from fullcount.engine import Parallelism
 from fullcount.engine.runner import progress_bar
 from fullcount.errors import notify
 from fullcount.model.inputs import FeatureSet
-from fullcount.model.options import Search, by_usual_names
+from fullcount.model.options import Search, without_aliases
 from fullcount.model.training.boosting import Forest
 from fullcount.model.training.folds import (
     STEP,
     Blender,
+    Candidate,
     Fold,
-    Member,
-    deal_folds,
+    best_of,
+    cross_validate,
     grow_blend,
-    grow_member,
+    make_folds,
     seeds_for,
 )
-from fullcount.model.training.growth import Grown, Growth
+from fullcount.model.training.growth import Grower, GrownModel
 from fullcount.model.training.job import Defaults, TreeJob, choose_defaults
-from fullcount.model.training.spool import Spool
+from fullcount.model.training.row_copy import RowCopy
 
-# All the rows bear more rounds than a fold's do.
+# The final model has more rows than a fold, and so takes more rounds before it overfits.
 _MORE_ROUNDS = 1.1
-# A default kind is given up if its loss is this far behind the first kind's, after so many rounds.
+# A preset is pruned if its loss is this share above the first preset's, after this many rounds.
 _HOPELESS, _ROUNDS_TO_CATCH_UP = 0.1, 200
 # Only the best trials may join the blend, which would otherwise fit the held-out rows' noise.
 _BLENDED_TRIALS = 8
 
 
 @dataclass
-class Automatic:
-    """`held` are training rows that are not among `train`. `report` says what was chosen.
+class ModelSelection:
+    """Chooses the parameters and the number of rounds, and grows the model.
 
     Attributes:
+        holdout: Training rows that are not among `train`.
         shared: The parameters that every model has, the user's among them.
+        report: Receives what was chosen, for metrics.json.
     """
 
     job: TreeJob
     feature_set: FeatureSet
-    train: Spool
-    held: Spool
+    train: RowCopy
+    holdout: RowCopy
     shared: dict[str, Any]
     base: xgboost.Booster | None
     parallelism: Parallelism
     report: dict[str, Any] = field(default_factory=dict)
 
-    def grow(self) -> Grown:
-        options, whole = self.job.options, self.train + self.held
+    def grow(self) -> GrownModel:
+        options, whole = self.job.options, self.train + self.holdout
         defaults = choose_defaults(whole.all_rows, whole.width, whole.target.outputs)
-        defaults = defaults.yielding_to(options)
+        defaults = defaults.overridden_by(options)
         is_plain = self.base is None and not whole.is_sample
         is_averaged = defaults.folds > 1 and is_plain and options.method in ("auto", "memory")
-        grown = self._average(defaults) if is_averaged else self._grow_one(defaults)
-        if (unit := self.train.unit) == 1:
+        grown = self._grow_blend(defaults) if is_averaged else self._grow_one(defaults)
+        if (scale := self.train.label_scale) == 1:
             return grown
         forest = Forest(grown.booster)
-        forest.scale(unit)
-        forest.scale_start(unit)
-        curve = {name: [unit * value for value in own] for name, own in grown.curve.items()}
+        forest.scale(scale)
+        forest.scale_start(scale)
+        curve = {name: [scale * value for value in values] for name, values in grown.curve.items()}
         return replace(grown, booster=forest.booster({}), curve=curve)
 
     @property
     def _by_time(self) -> bool:
-        return bool(self.job.latest and self.train.rows and self.held.rows)
+        return bool(self.job.latest and self.train.rows and self.holdout.rows)
 
-    def _growth(self, rows: Spool) -> Growth:
-        return Growth(self.job, self.feature_set, rows, self.parallelism)
+    def _grower(self, rows: RowCopy) -> Grower:
+        return Grower(self.job, self.feature_set, rows, self.parallelism)
 
-    def _average(self, defaults: Defaults) -> Grown:
-        whole = self.train + self.held
+    def _grow_blend(self, defaults: Defaults) -> GrownModel:
+        whole = self.train + self.holdout
         size = f"{whole.rows:,} rows of {whole.width} features"
         notify(f"Training {whole.target.task} trees on {size}, in memory.")
-        matrices = self._growth(whole).matrices
+        matrices = self._grower(whole).matrices
         if self._by_time:
-            folds = [Fold(matrices.binned(self.train.loaded()), matrices.plain(self.held.loaded()))]
+            folds = [
+                Fold(matrices.binned(self.train.loaded()), matrices.plain(self.holdout.loaded()))
+            ]
         else:
-            folds = deal_folds(whole.loaded(), defaults.folds, self.job.options.seed, matrices)
-        usual, trials = self._members(folds, defaults)
-        members, (loss, weights) = usual + trials, self._blend(folds, usual, trials)
+            folds = make_folds(whole.loaded(), defaults.folds, self.job.options.seed, matrices)
+        presets, trials = self._candidates(folds, defaults)
+        candidates, (loss, weights) = presets + trials, self._blend(folds, presets, trials)
         models = []
-        for member, weight in zip(members, weights.tolist(), strict=True):
-            rounds = min(defaults.most_rounds, round(_MORE_ROUNDS * member.rounds))
+        for candidate, weight in zip(candidates, weights.tolist(), strict=True):
+            rounds = min(defaults.most_rounds, round(_MORE_ROUNDS * candidate.rounds))
             seeds = seeds_for(rounds * whole.target.outputs, weight)
-            model = {"params": member.params, "rounds": rounds, "weight": weight, "seeds": seeds}
+            model = {"params": candidate.params, "rounds": rounds, "weight": weight, "seeds": seeds}
             models += [model] if weight else []
-        leading, held = members[int(weights.argmax())], sum(own.held.num_row() for own in folds)
-        self._say(models, len(folds), held, leading.metric, loss)
+        leading = candidates[int(weights.argmax())]
+        holdout_rows = sum(fold.holdout.num_row() for fold in folds)
+        self._report_choice(models, len(folds), holdout_rows, leading.metric, loss)
         self.report["curve_step"] = STEP
         booster = grow_blend(models, partial(matrices.binned, whole.loaded()), self.shared)
         curve = {leading.metric: leading.curve}
-        return Grown(booster, booster.num_boosted_rounds(), whole.rows, curve, "memory")
+        return GrownModel(booster, booster.num_boosted_rounds(), whole.rows, curve, "memory")
 
     def _blend(
-        self, folds: Sequence[Fold], usual: list[Member], trials: list[Member]
+        self, folds: Sequence[Fold], presets: list[Candidate], trials: list[Candidate]
     ) -> tuple[float, np.ndarray]:
-        """The held-out loss, and each member's weight. Trials count only if they lower the loss."""
-        members = usual + trials
+        """The held-out loss, and each candidate's weight. Trials count only if they lower it."""
+        candidates = presets + trials
         if self.job.options.params.keys() & {"objective", "eval_metric"}:
-            best = int(np.argmin([own.loss for own in members]))
-            return members[best].curve_at_best, np.eye(len(members))[best]
+            best = int(np.argmin([candidate.loss for candidate in candidates]))
+            return candidates[best].curve_at_best, np.eye(len(candidates))[best]
         blender = Blender(folds, len(self.train.target.classes))
-        loss, weights = blender.best_blend(usual)
+        loss, weights = blender.best_blend(presets)
         blends = [(loss, np.pad(weights, (0, len(trials))))]
         if self.job.options.tune is not None:
-            self.report["default_loss"] = loss * self.train.unit
-            blends.append(blender.best_blend(members))
+            self.report["default_loss"] = loss * self.train.label_scale
+            blends.append(blender.best_blend(candidates))
         return min(blends, key=lambda blend: blend[0])
 
-    def _grow_one(self, defaults: Defaults) -> Grown:
-        train, held = (self.train, self.held) if self.train.rows else (self.held, self.train)
-        growth, params = self._growth(train), defaults.kinds[0]
-        if not held.rows:
+    def _grow_one(self, defaults: Defaults) -> GrownModel:
+        train, holdout = self.train, self.holdout
+        if not train.rows:  # The draw held out every row of a tiny table.
+            train, holdout = holdout, train
+        grower, params = self._grower(train), defaults.presets[0]
+        if not holdout.rows:
             notify(
                 f"Too few rows to hold any out, so the Trainer grows {defaults.patience} rounds."
             )
-            return growth.run(self.shared | params, defaults.patience, None, held, self.base)
+            return grower.run(self.shared | params, defaults.patience, None, holdout, self.base)
         if self.job.options.tune is not None:
             fold = Fold(
-                growth.tuning_sample(self.shared | params), growth.matrices.watched(held, True)
+                grower.tuning_sample(self.shared | params), grower.matrices.watched(holdout, True)
             )
-            params = min(chain(*self._members([fold], defaults)), key=lambda own: own.loss).params
+            params = best_of(chain(*self._candidates([fold], defaults))).params
             del fold
         stopping = defaults.most_rounds, defaults.patience
-        grown = growth.run(self.shared | params, *stopping, held, self.base)
+        grown = grower.run(self.shared | params, *stopping, holdout, self.base)
         metric, values = list(grown.curve.items())[-1]
         models = [{"params": params, "rounds": grown.rounds, "weight": 1.0, "seeds": 1}]
-        self._say(models, 1, held.all_rows, metric, values[grown.rounds - 1])
+        self._report_choice(models, 1, holdout.all_rows, metric, values[grown.rounds - 1])
         if not self._by_time:
             return grown
-        unwatched = replace(held, files=[])
-        again = self._growth(train + held).run(
-            self.shared | params, grown.rounds, None, unwatched, self.base
+        no_rows = replace(holdout, files=[])
+        again = self._grower(train + holdout).run(
+            self.shared | params, grown.rounds, None, no_rows, self.base
         )
         return replace(again, curve=grown.curve)
 
-    def _members(
+    def _candidates(
         self, folds: Sequence[Fold], defaults: Defaults
-    ) -> tuple[list[Member], list[Member]]:
-        """The default kinds, and the best trials."""
-        options, members = self.job.options, list[Member]()
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """The cross-validated presets, and the best trials of `tune`."""
+        options, candidates = self.job.options, list[Candidate]()
 
-        def grow(params: dict[str, Any], *prunes: Any) -> Member:
+        def grow(params: dict[str, Any], *should_prune: Any) -> Candidate:
             stopping = defaults.most_rounds, defaults.patience
-            return grow_member(folds, params, self.shared, *stopping, *prunes)
+            return cross_validate(folds, params, self.shared, *stopping, *should_prune)
 
-        with progress_bar("Growing trees", len(defaults.kinds), members.__len__):
-            members.append(grow(defaults.kinds[0]))
-            members += (grow(own, partial(_is_hopeless, members[0])) for own in defaults.kinds[1:])
+        with progress_bar("Growing trees", len(defaults.presets), candidates.__len__):
+            candidates.append(grow(defaults.presets[0]))
+            candidates += (
+                grow(preset, partial(_is_hopeless, candidates[0]))
+                for preset in defaults.presets[1:]
+            )
         if options.tune is None:
-            return members, []
+            return candidates, []
         from fullcount.model.training.tuning import tune
 
         search = Search.of(options.tune, options.params)
-        # What a trial gives follows from the rows that fit the budget.
+        # A trial's result depends on how many rows fit the budget.
         folder = self.job.work_dir / f"trials-{folds[0].train.num_row()}"
-        trials = tune(search, members, grow, options.seed, folder)
+        trials = tune(search, candidates, grow, options.seed, folder)
         self.report["trials"] = [
             {
-                "params": own.params,
-                "rounds": own.rounds,
-                "loss": own.curve_at_best * self.train.unit,
-                "pruned": own.is_pruned,
+                "params": trial.params,
+                "rounds": trial.rounds,
+                "loss": trial.curve_at_best * self.train.label_scale,
+                "pruned": trial.is_pruned,
             }
-            for own in trials
+            for trial in trials
         ]
-        self.report["default_loss"] = (
-            min(members, key=lambda own: own.loss).curve_at_best * self.train.unit
-        )
-        finished = (own for own in trials if not own.is_pruned)
-        return members, sorted(finished, key=lambda own: own.loss)[:_BLENDED_TRIALS]
+        self.report["default_loss"] = best_of(candidates).curve_at_best * self.train.label_scale
+        finished = (trial for trial in trials if not trial.is_pruned)
+        return candidates, sorted(finished, key=lambda trial: trial.loss)[:_BLENDED_TRIALS]
 
-    def _say(
+    def _report_choice(
         self, models: Sequence[dict[str, Any]], folds: int, rows: int, metric: str, loss: float
     ) -> None:
-        loss *= self.train.unit
-        how = "latest" if self._by_time else "folds" if folds > 1 else "random"
-        held_out = {"how": how, "folds": folds, "rows": rows, "metric": metric, "loss": loss}
+        loss *= self.train.label_scale
+        selection = "latest" if self._by_time else "folds" if folds > 1 else "random"
+        held_out = {"how": selection, "folds": folds, "rows": rows, "metric": metric, "loss": loss}
         self.report |= {"models": models, "held_out": held_out}
-        judged = {
+        basis = {
             "latest": f"the latest {rows:,} training rows",
             "folds": f"{folds} folds of the training rows",
             "random": f"{rows:,} rows held out of train",
         }
-        kinds = " and ".join(map(partial(_described, shared=self.shared), models))
+        choice = " and ".join(map(partial(_described, shared=self.shared), models))
         tuned = f" after {len(self.report['trials'])} trials" if "trials" in self.report else ""
-        then = "" if how == "random" else " The model is then grown on all the training rows."
-        notify(f"Chose {kinds}{tuned}, judged on {judged[how]}: {metric} {loss:.5g}.{then}")
+        then = "" if selection == "random" else " The model is then grown on all the training rows."
+        notify(f"Chose {choice}{tuned}, judged on {basis[selection]}: {metric} {loss:.5g}.{then}")
 
 
-def _is_hopeless(leader: Member, step: int, loss: float) -> bool:
+def _is_hopeless(leader: Candidate, step: int, loss: float) -> bool:
     best = min(leader.losses[:step])
     return step * STEP >= _ROUNDS_TO_CATCH_UP and loss > best + _HOPELESS * abs(best)
 
 
 def _described(model: dict[str, Any], shared: dict[str, Any]) -> str:
-    params = by_usual_names(shared) | model["params"]
+    params = without_aliases(shared) | model["params"]
     weight = f" ({model['weight']:.0%})" if model["weight"] < 1 else ""
     shape = f"depth {params['max_depth']} at rate {float(params['eta']):.3g}"
     return f"{model['rounds']} rounds of {shape}{weight}"

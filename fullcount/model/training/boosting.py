@@ -1,7 +1,4 @@
-"""Edits XGBoost's JSON model, for what its API lacks: joining models and setting leaf values.
-
-Boosting over one matrix, and the progress and checkpoints that windows share with it.
-"""
+"""Boosting with XGBoost: its rounds, learning curve and checkpoints, and edits to its model."""
 
 import json
 import pickle
@@ -17,9 +14,14 @@ from fullcount.errors import notify
 from fullcount.storage.files import atomic_path
 from fullcount.storage.mirror import fetched, send
 
+Saved = TypeVar("Saved")
+
+_CHECKPOINT_SECONDS = 5.0
+_HIGHER_IS_BETTER = ("auc", "map", "ndcg", "pre")
+
 
 class Forest:
-    """The trees of a model, by round. It starts with `booster`'s."""
+    """XGBoost's JSON model, for what its API lacks: joining, scaling and adding trees."""
 
     def __init__(self, booster: xgboost.Booster) -> None:
         self._document = json.loads(booster.save_raw("json"))
@@ -36,7 +38,7 @@ class Forest:
         self.model["gbtree_model_param"]["num_trees"] = str(len(self.model["trees"]))
 
     def add_round(self, trees: Sequence[dict[str, Any]]) -> None:
-        """A tree for each output."""
+        """`trees` has one for each output."""
         before = len(self.model["trees"])
         self.model["trees"] += [{**tree, "id": before + at} for at, tree in enumerate(trees)]
         self.model["tree_info"] += range(len(trees))
@@ -51,27 +53,23 @@ class Forest:
     def scale(self, factor: float) -> None:
         for tree in self.model["trees"]:
             pairs = zip(tree["split_conditions"], tree["left_children"], strict=True)
-            tree["split_conditions"] = [own * factor if left < 0 else own for own, left in pairs]
-            tree["base_weights"] = [own * factor for own in tree["base_weights"]]
+            tree["split_conditions"] = [
+                value * factor if left < 0 else value for value, left in pairs
+            ]
+            tree["base_weights"] = [weight * factor for weight in tree["base_weights"]]
 
     def scale_start(self, factor: float) -> None:
-        """Of a model with one output."""
+        """Scales the `base_score` of a model with one output."""
         params = self._document["learner"]["learner_model_param"]
         params["base_score"] = f"[{float(params['base_score'].strip('[]')) * factor:.9E}]"
-
-
-Saved = TypeVar("Saved")
-
-_CHECKPOINT_SECONDS = 5.0
-_HIGHER_IS_BETTER = ("auc", "map", "ndcg", "pre")
 
 
 def is_higher_better(metric: str) -> bool:
     return metric.partition("@")[0].removesuffix("pr") in _HIGHER_IS_BETTER
 
 
-def reported(report: str) -> dict[str, float]:
-    """What `Booster.eval` said, less the digits that depend on how threads summed."""
+def parse_eval(report: str) -> dict[str, float]:
+    """Parses the text of `Booster.eval`, without the digits that depend on how threads summed."""
     entries = (entry.removeprefix("eval-").rpartition(":") for entry in report.split()[1:])
     return {name: float(f"{float(value):.8g}") for name, _, value in entries}
 
@@ -87,7 +85,7 @@ class Progress:
 
     @property
     def kept_rounds(self) -> int:
-        """With early stopping, those up to the best value of the last metric, as in XGBoost."""
+        """With early stopping, the rounds up to the last metric's best value, as in XGBoost."""
         if not (self.patience and self.curve):
             return self.rounds
         name, values = list(self.curve.items())[-1]
@@ -99,8 +97,8 @@ class Progress:
         return self.patience is not None and self.rounds - self.kept_rounds >= self.patience
 
     def note(self, report: str) -> None:
-        """Adds what `Booster.eval` said to the curve."""
-        for name, value in reported(report).items():
+        """Adds the text of `Booster.eval` to the curve."""
+        for name, value in parse_eval(report).items():
             self.curve.setdefault(name, []).append(value)
 
     def kept_trees(self) -> xgboost.Booster:

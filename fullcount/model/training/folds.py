@@ -1,9 +1,6 @@
-"""Grows a model on each fold in step, until the loss on their held-out rows stops falling.
+"""Cross-validates candidate parameters, and blends the best into one XGBoost model."""
 
-Weighs several kinds of model, and grows their average as one XGBoost model.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,30 +8,36 @@ from typing import Any, NamedTuple
 import numpy as np
 import xgboost
 
-from fullcount.model.training.boosting import Forest, is_higher_better, reported
+from fullcount.model.training.boosting import Forest, is_higher_better, parse_eval
 from fullcount.model.training.job import FOLDS
 from fullcount.model.training.matrices import Matrices
-from fullcount.model.training.spool import Rows
+from fullcount.model.training.row_copy import Rows
 
-# Rounds between two looks at the held-out rows.
+# Rounds between two evaluations of the held-out rows.
 STEP = 5
 # A smaller gain than this share of the loss is not worth more trees.
 _LEAST_GAIN = 1e-4
 
+# Weights are multiples of one over this, which keeps the blend small and limits overfitting.
+_DRAWS = 6
+# A candidate is grown from several seeds, as long as the model has no more trees than this.
+_MOST_SEEDS, _TREES_FOR_SEEDS = 4, 1600
+
 
 class Fold(NamedTuple):
     train: xgboost.DMatrix
-    held: xgboost.DMatrix
+    holdout: xgboost.DMatrix
 
 
 @dataclass
-class Member:
-    """One kind of model, and how it did on the folds.
+class Candidate:
+    """One set of parameters, and its results on the folds.
 
     Attributes:
         curve: The held-out `metric` after every STEP rounds.
-        loss: Its best, after `rounds`, negated if higher is better.
-        margins: Each held-out row's, then, in the order of the folds.
+        loss: The best value of the curve, negated if higher is better.
+        rounds: The number of rounds at that best value.
+        margins: Of each held-out row after `rounds`, in the order of the folds.
     """
 
     params: dict[str, Any]
@@ -54,59 +57,68 @@ class Member:
         return [-value if is_higher_better(self.metric) else value for value in self.curve]
 
 
-def deal_folds(rows: Rows, count: int, seed: int, matrices: Matrices) -> list[Fold]:
-    """The first `count`. Dealing in order of the label gives each its share of a rare class."""
+def best_of(candidates: Iterable[Candidate]) -> Candidate:
+    return min(candidates, key=lambda candidate: candidate.loss)
+
+
+def make_folds(rows: Rows, count: int, seed: int, matrices: Matrices) -> list[Fold]:
+    """The first `count` of the FOLDS. Stratifying gives each its share of a rare class."""
     order = np.lexsort((np.random.default_rng(seed).random(len(rows.labels)), rows.labels))
     numbers = np.empty(len(order), np.intp)
     numbers[order] = np.arange(len(order)) % FOLDS
     return [
-        Fold(matrices.binned(rows.pick(numbers != own)), matrices.plain(rows.pick(numbers == own)))
-        for own in range(count)
+        Fold(
+            matrices.binned(rows.pick(numbers != fold)), matrices.plain(rows.pick(numbers == fold))
+        )
+        for fold in range(count)
     ]
 
 
-def grow_member(
+def cross_validate(
     folds: Sequence[Fold],
     params: dict[str, Any],
     shared: dict[str, Any],
     rounds: int,
     patience: int,
-    prunes: Callable[[int, float], bool] = lambda step, loss: False,
-) -> Member:
-    """`shared` are the parameters that all members have."""
-    threads, member = shared["nthread"], Member(params)
+    should_prune: Callable[[int, float], bool] = lambda step, loss: False,
+) -> Candidate:
+    """Boosts on all folds in step, until their mean held-out loss stops falling.
+
+    `shared` are the parameters that all candidates have.
+    """
+    threads, candidate = shared["nthread"], Candidate(params)
     # On a small table, a thread for each fold is faster than all of them on each tree.
-    own = {**shared, **params, "nthread": max(1, threads // len(folds))}
+    fold_params = {**shared, **params, "nthread": max(1, threads // len(folds))}
     boosters = [
-        xgboost.Booster({**own, "seed": own["seed"] + number}, list(fold))
+        xgboost.Booster({**fold_params, "seed": fold_params["seed"] + number}, list(fold))
         for number, fold in enumerate(folds)
     ]
-    weights = [fold.held.get_weight().sum() or fold.held.num_row() for fold in folds]
+    weights = [fold.holdout.get_weight().sum() or fold.holdout.num_row() for fold in folds]
 
     def advance(booster: xgboost.Booster, fold: Fold) -> tuple[str, float]:
         for number in range(done, min(done + STEP, rounds)):
             booster.update(fold.train, number)
-        return list(reported(booster.eval(fold.held)).items())[-1]
+        return list(parse_eval(booster.eval(fold.holdout)).items())[-1]
 
     with ThreadPoolExecutor(threads) as pool:
         for done in range(0, rounds, STEP):
             names, values = zip(*pool.map(advance, boosters, folds), strict=True)
-            member.metric = names[0]
-            member.curve.append(_mean(values, weights))
-            loss, grown = member.losses[-1], min(done + STEP, rounds)
-            if not member.rounds or loss < member.loss - _LEAST_GAIN * abs(member.loss):
-                member.loss, member.rounds = loss, grown
-                member.margins = np.concatenate(list(map(_margins, boosters, folds)))
-            if grown - member.rounds >= patience:
+            candidate.metric = names[0]
+            candidate.curve.append(_mean(values, weights))
+            loss, grown = candidate.losses[-1], min(done + STEP, rounds)
+            if not candidate.rounds or loss < candidate.loss - _LEAST_GAIN * abs(candidate.loss):
+                candidate.loss, candidate.rounds = loss, grown
+                candidate.margins = np.concatenate(list(map(_margins, boosters, folds)))
+            if grown - candidate.rounds >= patience:
                 break
-            if prunes(len(member.curve), member.loss):
-                member.is_pruned = True
-                return member
-    return member
+            if should_prune(len(candidate.curve), candidate.loss):
+                candidate.is_pruned = True
+                return candidate
+    return candidate
 
 
 def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
-    """A fold whose rows are of one class, or weigh nothing, has no value."""
+    """Skips the NaN of a fold whose rows are of one class, or weigh nothing."""
     known = np.isfinite(values)
     return (
         float(np.average(np.array(values)[known], weights=np.array(weights)[known]))
@@ -116,31 +128,25 @@ def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
 
 
 def _margins(booster: xgboost.Booster, fold: Fold) -> np.ndarray:
-    return booster.predict(fold.held, output_margin=True, validate_features=False)
-
-
-# Weights are multiples of one over this, which keeps few members and cannot fit the noise closely.
-_DRAWS = 6
-# A kind is grown from several seeds, as long as the model has no more trees than this.
-_MOST_SEEDS, _TREES_FOR_SEEDS = 4, 1600
+    return booster.predict(fold.holdout, output_margin=True, validate_features=False)
 
 
 class Blender:
-    """Weighs members by the usual loss of the task, on the folds' held-out rows."""
+    """Weighs candidates by the task's default loss, on the folds' held-out rows."""
 
     def __init__(self, folds: Sequence[Fold], classes: int) -> None:
-        self._labels = np.concatenate([fold.held.get_label() for fold in folds]).astype(float)
-        weights = np.concatenate([fold.held.get_weight() for fold in folds])
+        self._labels = np.concatenate([fold.holdout.get_label() for fold in folds]).astype(float)
+        weights = np.concatenate([fold.holdout.get_weight() for fold in folds])
         self._weights, self._classes = weights if weights.any() else None, classes
 
-    def best_blend(self, members: Sequence[Member]) -> tuple[float, np.ndarray]:
-        """Its loss and weights. Members are drawn one by one, each the best addition."""
-        counts, total = np.zeros(len(members)), np.zeros(members[0].margins.shape)
+    def best_blend(self, candidates: Sequence[Candidate]) -> tuple[float, np.ndarray]:
+        """Greedy ensemble selection, with replacement. Returns the loss and the weights."""
+        counts, total = np.zeros(len(candidates)), np.zeros(candidates[0].margins.shape)
         blends = []
         for draws in range(1, _DRAWS + 1):
-            losses = [self.loss((total + member.margins) / draws) for member in members]
+            losses = [self.loss((total + candidate.margins) / draws) for candidate in candidates]
             best = int(np.argmin(losses))
-            counts[best], total = counts[best] + 1, total + members[best].margins
+            counts[best], total = counts[best] + 1, total + candidates[best].margins
             blends.append((losses[best], counts / draws))
         return min(blends, key=lambda blend: blend[0])
 
@@ -151,8 +157,8 @@ class Blender:
         if margins.ndim == 1:
             losses = np.logaddexp(0, margins) - self._labels * margins
         else:
-            own = margins[np.arange(len(margins)), self._labels.astype(np.intp)]
-            losses = np.logaddexp.reduce(margins, axis=1) - own
+            label_margins = margins[np.arange(len(margins)), self._labels.astype(np.intp)]
+            losses = np.logaddexp.reduce(margins, axis=1) - label_margins
         return float(np.average(losses, weights=self._weights))
 
 
@@ -164,8 +170,8 @@ def grow_blend(
     threads = max(1, shared["nthread"] // len(plan))
 
     def grow(number: int, matrix: xgboost.DMatrix) -> tuple[xgboost.Booster, float]:
-        model, own = plan[number], {"seed": shared["seed"] + number, "nthread": threads}
-        booster = xgboost.train(shared | model["params"] | own, matrix, model["rounds"])
+        model, overrides = plan[number], {"seed": shared["seed"] + number, "nthread": threads}
+        booster = xgboost.train(shared | model["params"] | overrides, matrix, model["rounds"])
         return booster, model["weight"] / model["seeds"]
 
     with ThreadPoolExecutor(shared["nthread"]) as pool:
@@ -179,7 +185,7 @@ def seeds_for(trees: int, weight: float) -> int:
 def averaged(
     boosters: Sequence[tuple[xgboost.Booster, float]], params: dict[str, Any]
 ) -> xgboost.Booster:
-    """Their weights add up to one, and they all start from the same margin."""
+    """One model with the weighted mean margin. The weights sum to 1, and `base_score` is shared."""
     if len(boosters) == 1:
         return boosters[0][0]
     whole = Forest(boosters[0][0])

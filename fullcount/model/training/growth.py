@@ -15,7 +15,7 @@ from fullcount.engine.runner import progress_bar
 from fullcount.errors import notify
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.streaming.boosting import Streamer
-from fullcount.model.streaming.pages import Bins, Pager
+from fullcount.model.streaming.pages import Bins, PageBuilder
 from fullcount.model.training.boosting import Checkpoint, Progress, boost
 from fullcount.model.training.job import TreeJob
 from fullcount.model.training.matrices import Matrices, histogram_bytes
@@ -26,7 +26,7 @@ from fullcount.model.training.memory import (
     over_budget,
     tuning_stride,
 )
-from fullcount.model.training.spool import Spool
+from fullcount.model.training.row_copy import RowCopy
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import check_disk
 
@@ -34,7 +34,7 @@ PAGES_FOLDER = "pages"
 
 
 @dataclass(frozen=True)
-class Grown:
+class GrownModel:
     """`rounds` counts the rounds that this run added to `booster`."""
 
     booster: xgboost.Booster
@@ -44,9 +44,9 @@ class Grown:
     method: str
 
 
-class Growth:
+class Grower:
     def __init__(
-        self, job: TreeJob, feature_set: FeatureSet, train: Spool, parallelism: Parallelism
+        self, job: TreeJob, feature_set: FeatureSet, train: RowCopy, parallelism: Parallelism
     ) -> None:
         self._job, self._train, self._budget = job, train, parallelism.memory_bytes
         self._feature_set, self._parallelism = feature_set, parallelism
@@ -57,9 +57,9 @@ class Growth:
         params: dict[str, Any],
         rounds: int,
         patience: int | None,
-        watched_rows: Spool,
+        watched_rows: RowCopy,
         base: xgboost.Booster | None,
-    ) -> Grown:
+    ) -> GrownModel:
         """The learning curve is that of `watched_rows`, and `patience` stops by it."""
         train, matrices, folder = self._train, self.matrices, self._job.work_dir
         method = self._method(params)
@@ -74,8 +74,8 @@ class Growth:
         checkpoint = Checkpoint(folder / "checkpoint" / digest_of([sizes, params | {"nthread": 0}]))
         watched = matrices.watched(watched_rows, bool(patience)) if watched_rows.rows else None
         if train.is_sample:
-            pager = self._pager(base)
-            streamer = Streamer(pager, train, params, self._parallelism, watched, checkpoint)
+            builder = self._builder(base)
+            streamer = Streamer(builder, train, params, self._parallelism, watched, checkpoint)
             progress = streamer.boost(rounds, patience, folder / "streamed" / str(train.all_rows))
         else:
             resumed = checkpoint.read(partial(Progress.decode, patience=patience))
@@ -87,7 +87,9 @@ class Growth:
                     matrix = matrices.in_memory()
                 boost(progress, params, rounds, matrix, watched, checkpoint)
         booster = progress.kept_trees()
-        return Grown(booster, progress.kept_rounds, train.all_rows, progress.curve, method.name)
+        return GrownModel(
+            booster, progress.kept_rounds, train.all_rows, progress.curve, method.name
+        )
 
     def tuning_sample(self, params: dict[str, Any]) -> xgboost.DMatrix:
         """As many of the rows as fit in memory."""
@@ -117,13 +119,15 @@ class Growth:
             histogram_bytes=histogram_bytes(params, int(bins.sum())),
         )
 
-    def _pager(self, base: xgboost.Booster | None) -> Pager:
+    def _builder(self, base: xgboost.Booster | None) -> PageBuilder:
         train, is_category = self._train, np.array(self._feature_set.xgboost_types) == "c"
         bins = Bins.of(self.matrices.cuts, is_category, train.has_missing)
-        return Pager(self._feature_set, self._job.options, train.target, train.unit, bins, base)
+        return PageBuilder(
+            self._feature_set, self._job.options, train.target, train.label_scale, bins, base
+        )
 
 
-def _announce(method: Method, train: Spool, budget: int) -> None:
+def _announce(method: Method, train: RowCopy, budget: int) -> None:
     size = f"{train.all_rows:,} rows of {train.width} features"
     notify(f"Training {train.target.task} trees on {size}, {method.description}.")
     if (resident := machine.resident_memory()) > budget:

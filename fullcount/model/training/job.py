@@ -1,7 +1,4 @@
-"""What the tree Trainer is given.
-
-What the Trainer chooses from the size and shape of the data, where nothing is set.
-"""
+"""The tree Trainer's inputs, and the defaults that it chooses from the size of the data."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,7 +11,29 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.readers.dataset import Dataset
-from fullcount.model.options import TreeOptions, by_usual_names
+from fullcount.model.options import TreeOptions, without_aliases
+
+# "Work" estimates the time of a round, in rows. A tree's fixed cost equals that of _TREE_ROWS rows,
+# and a row's fixed cost that of _ROW_FEATURES features.
+_TREE_ROWS, _ROW_FEATURES = 1000, 60
+# Up to the first, two presets are cross-validated, and up to the second, three.
+_MOST_WORK_FOR_FOLDS, _LITTLE_WORK = 120_000, 20_000
+FOLDS, _MANY_CLASSES = 5, 8
+# Enough held-out rows to tell when to stop: over all folds, and in a single holdout, whose
+# share of the rows is bounded.
+_ENOUGH_IN_FOLDS, _ENOUGH_IN_HOLDOUT, _HOLDOUT_SHARES = 5000, 30_000, (0.0002, 0.1)
+
+# On few rows, a split that groups categories fits noise. One that takes a single category does not.
+_ONE_HOT = {"max_cat_to_onehot": 256}
+_GREEDY = {"max_depth": 6, "subsample": 0.65, "colsample_bynode": 0.7, "lambda": 2, **_ONE_HOT}
+_GREEDY["min_child_weight"] = 0.3
+_RANDOM = {"max_depth": 6, "subsample": 0.7, "colsample_bynode": 0.2, "lambda": 5, **_ONE_HOT}
+_SHALLOW = {"max_depth": 3, "subsample": 0.6, "colsample_bynode": 0.4, "lambda": 10}
+_GROUPING = {"max_depth": 6, "subsample": 0.8, "colsample_bynode": 0.6, "lambda": 1}
+_GROUPING["min_child_weight"] = 0.3
+# Each class has few rows, whose hessians add up to little.
+_FOR_MANY_CLASSES = _GREEDY | {"eta": 0.15, "max_depth": 5, "min_child_weight": 0.1}
+_LARGE = {"max_depth": 7, "colsample_bynode": 0.5, "lambda": 20, "min_child_weight": 5}
 
 
 @dataclass(frozen=True)
@@ -24,9 +43,9 @@ class TreeJob:
     Attributes:
         schema: Of the examples. Without it there are no categorical splits.
         base_model: An earlier model to add trees to.
-        latest: The marks on the latest rows of `train`, if that is one split by time.
+        latest: A file that marks the latest rows of `train`, if that is one split by time.
         sources: The raw columns behind each of the examples' columns.
-        readings, skips_filters, derivation, label_care: For the model to keep.
+        formats, skips_filters, derivation, label_care: Stored with the model; see TreeModel.
         model_dir: Receives the model.
         run_dir: Receives the eval predictions.
         work_dir: For this job alone. After an interruption, training continues from it.
@@ -49,46 +68,26 @@ class TreeJob:
     sources: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
 
-# Work is the time of a round, in rows. A tree's fixed cost is so many rows', and a row's so many
-# features'.
-_TREE_ROWS, _ROW_FEATURES = 1000, 60
-# Up to this much, several kinds of model are judged on folds. The least has a third kind.
-_MOST_WORK_FOR_FOLDS, _LITTLE_WORK = 120_000, 20_000
-FOLDS, _MANY_CLASSES = 5, 8
-# Enough held-out rows to tell when to stop: in folds, and in one part of the bounded share.
-_ENOUGH_IN_FOLDS, _ENOUGH_HELD, _HELD_SHARES = 5000, 30_000, (0.0002, 0.1)
-
-# On few rows, a split that groups categories fits noise. One that takes a single category does not.
-_SINGLY = {"max_cat_to_onehot": 256}
-_GREEDY = {"max_depth": 6, "subsample": 0.65, "colsample_bynode": 0.7, "lambda": 2, **_SINGLY}
-_GREEDY["min_child_weight"] = 0.3
-_RANDOM = {"max_depth": 6, "subsample": 0.7, "colsample_bynode": 0.2, "lambda": 5, **_SINGLY}
-_SHALLOW = {"max_depth": 3, "subsample": 0.6, "colsample_bynode": 0.4, "lambda": 10}
-_GROUPING = {"max_depth": 6, "subsample": 0.8, "colsample_bynode": 0.6, "lambda": 1}
-_GROUPING["min_child_weight"] = 0.3
-# A class has few rows, whose second derivatives add up to little.
-_FOR_MANY_CLASSES = _GREEDY | {"eta": 0.15, "max_depth": 5, "min_child_weight": 0.1}
-_LARGE = {"max_depth": 7, "colsample_bynode": 0.5, "lambda": 20, "min_child_weight": 5}
-
-
 @dataclass(frozen=True)
 class Defaults:
-    """The parameters of each kind of model, and how many of the FOLDS judge them.
+    """The parameters to compare, and on how many of the FOLDS.
 
-    With one, there is one kind, and a share of the rows is held out.
+    With `folds` 1, there is one preset, and a share of the rows is held out.
     """
 
-    kinds: Sequence[dict[str, Any]]
+    presets: Sequence[dict[str, Any]]
     folds: int
     most_rounds: int
     patience: int
 
-    def yielding_to(self, options: TreeOptions) -> "Defaults":
+    def overridden_by(self, options: TreeOptions) -> "Defaults":
         """With `tune`, what a config sets is kept."""
-        fixed = by_usual_names(options.params)
-        kinds = [{name: own[name] for name in own if name not in fixed} for own in self.kinds]
+        fixed = without_aliases(options.params)
+        presets = [
+            {name: preset[name] for name in preset if name not in fixed} for preset in self.presets
+        ]
         stopping = options.trees or self.most_rounds, options.early_stopping or self.patience
-        return Defaults(kinds, self.folds, *stopping)
+        return Defaults(presets, self.folds, *stopping)
 
 
 def choose_defaults(rows: int, width: int, outputs: int) -> Defaults:
@@ -97,8 +96,8 @@ def choose_defaults(rows: int, width: int, outputs: int) -> Defaults:
     if outputs >= _MANY_CLASSES and rows < _TREE_ROWS * outputs:
         return Defaults([_FOR_MANY_CLASSES], folds if rows < _ENOUGH_IN_FOLDS else 1, 300, 20)
     if work <= _LITTLE_WORK:
-        kinds = [{"eta": 0.05, **own} for own in (_GREEDY, _RANDOM, _SHALLOW)]
-        return Defaults(kinds, folds, 1000, 50)
+        presets = [{"eta": 0.05, **preset} for preset in (_GREEDY, _RANDOM, _SHALLOW)]
+        return Defaults(presets, folds, 1000, 50)
     if work <= _MOST_WORK_FOR_FOLDS:
         return Defaults([{"eta": 0.05, **_GROUPING}, {"eta": 0.08, **_RANDOM}], folds, 800, 40)
     # More data needs more rounds at one rate, so the rate grows with it and the time stays linear.
@@ -108,11 +107,11 @@ def choose_defaults(rows: int, width: int, outputs: int) -> Defaults:
     return Defaults([{"eta": rate, **_LARGE}], 1, rounds, round(3 / rate))
 
 
-def label_unit(lowest: float, highest: float) -> float:
-    """XGBoost makes no split that gains under 1e-6, and holds gains as float32."""
+def label_scale_for(lowest: float, highest: float) -> float:
+    """What to divide labels by: XGBoost holds gains as float32, and ignores those under 1e-6."""
     span = highest - lowest
     return 2.0 ** round(math.log2(span / 16)) if 0 < span < 1 or span > 1e12 else 1.0
 
 
-def held_share(rows: int | None) -> float:
-    return float(np.clip(_ENOUGH_HELD / rows if rows else 1, *_HELD_SHARES))
+def holdout_share(rows: int | None) -> float:
+    return float(np.clip(_ENOUGH_IN_HOLDOUT / rows if rows else 1, *_HOLDOUT_SHARES))

@@ -1,6 +1,7 @@
-"""Feeds spooled rows to XGBoost, a chunk at a time, binned on edges taken from a sample.
+"""Gives XGBoost its matrices and its parameters.
 
-XGBoost's parameters: the user's, completed from the target, and tried before any long work.
+Rows are fed a chunk at a time, and binned on edges taken from a sample. The user's parameters are
+completed from the target, and checked before any long work.
 """
 
 import functools
@@ -19,7 +20,7 @@ import xgboost
 from fullcount.errors import InputError
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import TreeOptions
-from fullcount.model.training.spool import CHUNK_BYTES, Rows, Spool
+from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows
 
 _DEFAULT_BINS = 256
 # Sketching every row costs as much as 25 trees, and a sample this large gives as good a model.
@@ -30,12 +31,18 @@ _ENOUGH_ROWS = 60_000
 # Enough for a learning curve that is only looked at.
 _CURVE_ROWS, _CURVE_CELLS = 20_000, 4_000_000
 
+_DEFAULT_DEPTH = 6
+_STARTS_AT_MEAN = (
+    *("binary:logistic", "count:poisson"),
+    *("reg:squarederror", "reg:logistic", "reg:gamma", "reg:tweedie"),
+)
+
 
 class Matrices:
     """Builds XGBoost matrices that all share one set of bin edges."""
 
     def __init__(
-        self, train: Spool, feature_set: FeatureSet, options: TreeOptions, threads: int
+        self, train: RowCopy, feature_set: FeatureSet, options: TreeOptions, threads: int
     ) -> None:
         self._train = train
         self._weighted = options.weight is not None
@@ -75,7 +82,7 @@ class Matrices:
         feed = self._feed(lambda: self._train.chunks(page_bytes), str(folder / "pages"))
         return xgboost.ExtMemQuantileDMatrix(feed, **self._settings)
 
-    def watched(self, evaluation: Spool, stops_early: bool) -> xgboost.DMatrix:
+    def watched(self, evaluation: RowCopy, stops_early: bool) -> xgboost.DMatrix:
         """Evenly spaced eval rows, few enough to score after every round."""
         stride = _sample_stride(evaluation)
         if not stops_early:
@@ -96,7 +103,7 @@ class Matrices:
         return xgboost.QuantileDMatrix(self._feed(lambda: [rows]), **self._settings)
 
     def plain(self, rows: Rows) -> xgboost.DMatrix:
-        """For rows that are only scored, which takes longer from bins."""
+        """An unbinned matrix, for rows that are only scored. That is faster than from bins."""
         settings = {key: self._settings[key] for key in ("nthread", "enable_categorical")}
         return xgboost.DMatrix(**self._arguments(rows), **settings)
 
@@ -126,7 +133,7 @@ class _Feed(xgboost.DataIter):
 
 
 def _as_sparse(features: np.ndarray) -> scipy.sparse.csr_matrix:
-    """With every cell stored, NaN too. XGBoost bins this form a quarter faster."""
+    """A CSR matrix with every cell stored, NaN too. XGBoost bins this form a quarter faster."""
     rows, width = features.shape
     columns = _column_numbers(rows, width)
     starts = np.arange(0, features.size + 1, width, dtype=np.int32)
@@ -143,11 +150,11 @@ def sample_rows(width: int) -> int:
     return int(np.clip(_SAMPLE_CELLS // width, *_SAMPLE_ROWS))
 
 
-def _sample_stride(spool: Spool) -> int:
-    return math.ceil(spool.rows / sample_rows(max(spool.width, spool.target.outputs)))
+def _sample_stride(row_copy: RowCopy) -> int:
+    return math.ceil(row_copy.rows / sample_rows(max(row_copy.width, row_copy.target.outputs)))
 
 
-def _extremes(train: Spool, feature_set: FeatureSet) -> Rows:
+def _extremes(train: RowCopy, feature_set: FeatureSet) -> Rows:
     """Rows that give a bin to every category and to each feature's lowest and highest value.
 
     Without them, a flag that the sample happens never to set could not be split on.
@@ -162,13 +169,6 @@ def _extremes(train: Spool, feature_set: FeatureSet) -> Rows:
     return Rows(features, np.zeros(count), np.ones(count, np.float32))
 
 
-_DEFAULT_DEPTH = 6
-_STARTS_AT_MEAN = (
-    *("binary:logistic", "count:poisson"),
-    *("reg:squarederror", "reg:logistic", "reg:gamma", "reg:tweedie"),
-)
-
-
 def histogram_bytes(params: Mapping[str, Any], bins: int) -> int:
     """A gradient pair per bin for each node of the largest tree allowed, and a working copy."""
     depth = int(params.get("max_depth", _DEFAULT_DEPTH)) or 16
@@ -176,7 +176,7 @@ def histogram_bytes(params: Mapping[str, Any], bins: int) -> int:
     return 2 * 16 * bins * nodes
 
 
-def complete(options: TreeOptions, train: Spool, threads: int) -> dict[str, Any]:
+def complete_params(options: TreeOptions, train: RowCopy, threads: int) -> dict[str, Any]:
     if not train.weight:
         raise InputError("Every training row has a weight of 0. Check the weight column.")
     classes = len(train.target.classes)
@@ -225,7 +225,7 @@ def try_out(options: TreeOptions, feature_set: FeatureSet) -> None:
 
 @contextmanager
 def blamed_on_params(params: Mapping[str, Any]) -> Iterator[None]:
-    """Reports XGBoost's refusal as the user's to mend, if they passed it anything."""
+    """Turns XGBoost's error into an InputError, if the user passed it any parameters."""
     try:
         yield
     except xgboost.core.XGBoostError as error:
@@ -237,7 +237,7 @@ def blamed_on_params(params: Mapping[str, Any]) -> Iterator[None]:
         ) from None
 
 
-def _log_shares(train: Spool) -> list[float]:
+def _log_shares(train: RowCopy) -> list[float]:
     """Each class's starting margin. One that has no rows starts as if it had half of one."""
     margins = np.log(train.class_weights / train.weight + 0.5 / train.all_rows)
     return (margins - margins.mean()).tolist()

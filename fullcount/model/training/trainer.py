@@ -1,9 +1,4 @@
-"""Which columns the trees see.
-
-Recovers the spelling of classes that a preprocessing_fn turned into vocabulary indices.
-
-Trains gradient-boosted trees: spool the rows, grow the model, evaluate, save.
-"""
+"""Trains gradient-boosted trees: chooses the features, loads the rows, grows, scores and saves."""
 
 import math
 import shutil
@@ -30,15 +25,112 @@ from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import MAX_CLASSES, Target
 from fullcount.model.training import matrices
-from fullcount.model.training.automatic import Automatic
-from fullcount.model.training.growth import PAGES_FOLDER, Growth
-from fullcount.model.training.job import TreeJob, label_unit
-from fullcount.model.training.spool import Spool
-from fullcount.model.training.spooling import Spooler, Spools
+from fullcount.model.training.automatic import ModelSelection
+from fullcount.model.training.growth import PAGES_FOLDER, Grower
+from fullcount.model.training.job import TreeJob, label_scale_for
+from fullcount.model.training.loading import LoadedSplits, Loader
+from fullcount.model.training.row_copy import RowCopy
 from fullcount.model.tree_inference import Trees
 from fullcount.model.tree_model import TreeModel, has_same_vocabularies
 from fullcount.statistics.files import graph_schema, is_in_use
 from fullcount.storage.layout import plan_in
+
+_LONGEST_VOCABULARY_BYTES = MAX_CLASSES * 1000
+
+# The default where `early_stopping` or `params` is set, and `trees` is not.
+_DEFAULT_ROUNDS = 100
+
+
+def train_trees(
+    job: TreeJob,
+    parallelism: Parallelism,
+    score_eval: Callable[[TreeModel, RowCopy, TreeJob, Parallelism], dict[str, float]],
+) -> tuple[Ledger, dict[str, Any]]:
+    """Returns the ledger of the train and eval rows, and the report saved as metrics.json.
+
+    `score_eval` gives the metrics. It is passed in because `evaluation` lies above this package.
+    """
+    options = job.options
+    refuse("Trainer", options.problems())
+    named = [options.label, options.weight, *options.exclude]
+    indexes = [] if job.transform_graph else unused_indexes(job.formats or {}, named)
+    feature_set = choose_features(job.schema, job.train[0].schema, options, indexes)
+    matrices.try_out(options, feature_set)
+    shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
+    ledger, copies = Loader(job, feature_set, parallelism).read()
+    train, _, evaluation = copies
+    POOL.dismiss()
+    machine.resident_memory()  # Returns the memory that decoding used to the system.
+    with matrices.blamed_on_params(options.params):
+        booster, report = _grow(job, feature_set, copies, parallelism)
+    trees = Trees(bytes(booster.save_raw("json")), parallelism.worker_count)
+    target = _with_raw_class_names(train.target, job.transform_graph)
+    kept = job.formats, job.skips_filters, job.derivation, options.weight, job.label_care
+    model = TreeModel(trees, feature_set, target, *kept)
+    metrics = score_eval(model, evaluation, job, parallelism)
+    if not metrics:
+        notify("There are no labelled eval rows, so the model has no metrics.")
+    elif model.target.classes and "auc" not in metrics:
+        notify("The eval rows are all of one class, so AUC is undefined.")
+    report = {"metrics": metrics, **report, "importances": model.importances()}
+    explained = max(copies, key=lambda rows: rows.rows)
+    report |= describe_columns(model, explained, job.sources, job.transform_graph)
+    model.save(job.model_dir, report, job.transform_graph)
+    return ledger, report
+
+
+def _grow(
+    job: TreeJob,
+    feature_set: FeatureSet,
+    copies: LoadedSplits,
+    parallelism: Parallelism,
+) -> tuple[xgboost.Booster, dict[str, Any]]:
+    options, (train, holdout, evaluation) = job.options, copies
+    if options.is_automatic and not (options.params or job.base_model or train.target.classes):
+        scale = label_scale_for(*train.label_range)
+        train, holdout = replace(train, label_scale=scale), replace(holdout, label_scale=scale)
+    params = matrices.complete_params(options, train + holdout, parallelism.worker_count)
+    if (base := _base_booster(job, feature_set, train)) is not None:
+        params.pop("base_score", None)
+    if options.is_automatic:
+        automatic = ModelSelection(job, feature_set, train, holdout, params, base, parallelism)
+        grown, chosen = automatic.grow(), automatic.report
+    elif options.early_stopping and not evaluation.rows:
+        raise InputError("early_stopping needs labelled eval rows, and there are none.")
+    else:
+        grower, chosen = Grower(job, feature_set, train, parallelism), {}
+        rounds = options.trees or _DEFAULT_ROUNDS
+        grown = grower.run(params, rounds, options.early_stopping, evaluation, base)
+    report = {
+        "task": train.target.task,
+        "method": grown.method,
+        "trees": grown.booster.num_boosted_rounds(),
+        "train_rows": train.all_rows + holdout.all_rows,
+        "train_rows_used": grown.rows_used,
+        "eval_rows": evaluation.all_rows,
+        "learning_curve": grown.curve,
+    }
+    return grown.booster, report | chosen
+
+
+def _base_booster(job: TreeJob, feature_set: FeatureSet, train: RowCopy) -> xgboost.Booster | None:
+    if job.base_model is None:
+        return None
+    base = TreeModel.load(job.base_model)
+    for what, same in (
+        ("features", base.feature_set == feature_set),
+        (
+            "label or classes",
+            base.target == _with_raw_class_names(train.target, job.transform_graph),
+        ),
+        ("vocabularies", has_same_vocabularies(job.base_model, job.transform_graph)),
+    ):
+        if not same:
+            raise InputError(
+                f"base_model {job.base_model} was trained with other {what}, so its trees do not "
+                "fit these examples. Reuse its transform graph, or train without it."
+            )
+    return base.booster
 
 
 def choose_features(
@@ -55,15 +147,15 @@ def choose_features(
         unused: Further columns to leave out.
     """
     if schema is not None:
-        found = {f.name: _from_schema(f, options) for f in schema.feature if is_in_use(f)}
-        held = found if stored is None else set(stored.names)
-        if absent := [name for name in found if name not in held]:
+        columns = {f.name: _from_schema(f, options) for f in schema.feature if is_in_use(f)}
+        present = columns if stored is None else set(stored.names)
+        if absent := [name for name in columns if name not in present]:
             raise InputError(
                 f"The examples lack {listing(absent)}, which the schema lists. With a "
                 "transform_graph, give the Trainer that Transform's `transformed_examples`."
             )
     elif stored is not None:
-        found = {field.name: _from_field(field) for field in stored}
+        columns = {field.name: _from_field(field) for field in stored}
     else:
         raise InputError(
             "TFRecord files do not list their columns. Give the Trainer `schema` or "
@@ -72,26 +164,26 @@ def choose_features(
     named = [("label", options.label), ("weight", options.weight)]
     for key, name in named + [("exclude", name) for name in options.exclude]:
         if name is not None and not UNNAMED_INDEX.fullmatch(name):
-            require_known(name, found, f"Trainer {key}: the examples have no column {{}}")
-    names = sorted(found.keys() - {options.label, options.weight, *options.exclude, *unused})
+            require_known(name, columns, f"Trainer {key}: the examples have no column {{}}")
+    names = sorted(columns.keys() - {options.label, options.weight, *options.exclude, *unused})
     if options.weight:
         notify(f"{quote(options.weight)} weighs the rows, and so is not a feature.")
-    if unusable := [name for name in names if found[name] is None]:
+    if unusable := [name for name in names if columns[name] is None]:
         raise InputError(
             f"Trees need numbers, which {listing(unusable)} do not hold. Index text with "
             "tft.compute_and_apply_vocabulary in Transform, or list these under `exclude`."
         )
     if not names:
         raise InputError(f"No column is left to predict {quote(options.label)} from.")
-    return FeatureSet(tuple(feature for name in names if (feature := found[name])))
+    return FeatureSet(tuple(feature for name in names if (feature := columns[name])))
 
 
 def outputs_named(names: Sequence[str], sources: Mapping[str, Sequence[str]]) -> list[str]:
-    """A raw column's name stands for all that a plan made of it."""
+    """Replaces each raw column's name with those of the plan's outputs that read it."""
     return [
         output
         for name in names
-        for output in [own for own, read in sources.items() if name in read] or [name]
+        for output in [source for source, read in sources.items() if name in read] or [name]
     ]
 
 
@@ -112,10 +204,7 @@ def _from_field(field: pa.Field) -> Feature | None:
     return Feature(field.name, getattr(field.type, "list_size", 1))
 
 
-_LONGEST_VOCABULARY_BYTES = MAX_CLASSES * 1000
-
-
-def with_raw_spelling(target: Target, transform_graph: Path | None) -> Target:
+def _with_raw_class_names(target: Target, transform_graph: Path | None) -> Target:
     """`target` with each class named after the one vocabulary entry that becomes it, if any does.
 
     The graph does not record which vocabulary made an output, so each small one is put through it.
@@ -149,96 +238,3 @@ def with_raw_spelling(target: Target, transform_graph: Path | None) -> Target:
 def _is_text(transform_graph: Path, column: str) -> bool:
     features = graph_schema(transform_graph, raw=True).feature
     return any(f.name == column and f.type == schema_pb2.BYTES for f in features)
-
-
-# Where `early_stopping` or `params` is set, and `trees` is not.
-_USUAL_ROUNDS = 100
-
-
-def train_trees(
-    job: TreeJob,
-    parallelism: Parallelism,
-    score_eval: Callable[[TreeModel, Spool, TreeJob, Parallelism], dict[str, float]],
-) -> tuple[Ledger, dict[str, Any]]:
-    """Returns the ledger of the train and eval rows, and the report saved as metrics.json.
-
-    `score_eval` gives the metrics. It is passed in because `evaluation` lies above this package.
-    """
-    options = job.options
-    refuse("Trainer", options.problems())
-    named = [options.label, options.weight, *options.exclude]
-    indexes = [] if job.transform_graph else unused_indexes(job.formats or {}, named)
-    feature_set = choose_features(job.schema, job.train[0].schema, options, indexes)
-    matrices.try_out(options, feature_set)
-    shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
-    ledger, spools = Spooler(job, feature_set, parallelism).read()
-    train, _, evaluation = spools
-    POOL.dismiss()
-    machine.resident_memory()  # Hands back what decoding used.
-    with matrices.blamed_on_params(options.params):
-        booster, report = _grow(job, feature_set, spools, parallelism)
-    trees = Trees(bytes(booster.save_raw("json")), parallelism.worker_count)
-    target = with_raw_spelling(train.target, job.transform_graph)
-    kept = job.formats, job.skips_filters, job.derivation, options.weight, job.label_care
-    model = TreeModel(trees, feature_set, target, *kept)
-    metrics = score_eval(model, evaluation, job, parallelism)
-    if not metrics:
-        notify("There are no labelled eval rows, so the model has no metrics.")
-    elif model.target.classes and "auc" not in metrics:
-        notify("The eval rows are all of one class, so AUC is undefined.")
-    report = {"metrics": metrics, **report, "importances": model.importances()}
-    explained = max(spools, key=lambda rows: rows.rows)
-    report |= describe_columns(model, explained, job.sources, job.transform_graph)
-    model.save(job.model_dir, report, job.transform_graph)
-    return ledger, report
-
-
-def _grow(
-    job: TreeJob,
-    feature_set: FeatureSet,
-    spools: Spools,
-    parallelism: Parallelism,
-) -> tuple[xgboost.Booster, dict[str, Any]]:
-    options, (train, held, evaluation) = job.options, spools
-    if options.is_automatic and not (options.params or job.base_model or train.target.classes):
-        unit = label_unit(*train.label_range)
-        train, held = replace(train, unit=unit), replace(held, unit=unit)
-    params = matrices.complete(options, train + held, parallelism.worker_count)
-    if (base := _base_booster(job, feature_set, train)) is not None:
-        params.pop("base_score", None)
-    if options.is_automatic:
-        automatic = Automatic(job, feature_set, train, held, params, base, parallelism)
-        grown, chosen = automatic.grow(), automatic.report
-    elif options.early_stopping and not evaluation.rows:
-        raise InputError("early_stopping needs labelled eval rows, and there are none.")
-    else:
-        growth, chosen = Growth(job, feature_set, train, parallelism), {}
-        rounds = options.trees or _USUAL_ROUNDS
-        grown = growth.run(params, rounds, options.early_stopping, evaluation, base)
-    report = {
-        "task": train.target.task,
-        "method": grown.method,
-        "trees": grown.booster.num_boosted_rounds(),
-        "train_rows": train.all_rows + held.all_rows,
-        "train_rows_used": grown.rows_used,
-        "eval_rows": evaluation.all_rows,
-        "learning_curve": grown.curve,
-    }
-    return grown.booster, report | chosen
-
-
-def _base_booster(job: TreeJob, feature_set: FeatureSet, train: Spool) -> xgboost.Booster | None:
-    if job.base_model is None:
-        return None
-    base = TreeModel.load(job.base_model)
-    for what, same in (
-        ("features", base.feature_set == feature_set),
-        ("label or classes", base.target == with_raw_spelling(train.target, job.transform_graph)),
-        ("vocabularies", has_same_vocabularies(job.base_model, job.transform_graph)),
-    ):
-        if not same:
-            raise InputError(
-                f"base_model {job.base_model} was trained with other {what}, so its trees do not "
-                "fit these examples. Reuse its transform graph, or train without it."
-            )
-    return base.booster

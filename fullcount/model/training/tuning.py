@@ -12,23 +12,23 @@ import optuna
 from fullcount.engine.runner import progress_bar
 from fullcount.errors import notify
 from fullcount.model.options import DIMENSIONS, Search
-from fullcount.model.training.folds import Member
+from fullcount.model.training.folds import Candidate, best_of
 from fullcount.storage.files import atomic_path
 from fullcount.storage.mirror import fetched, send
 
-# Before this many looks at the held-out rows, a slow starter cannot be told from a poor one.
+# Before this many evaluations of the held-out rows, a slow starter cannot be told from a poor one.
 _STEPS_BEFORE_PRUNING, _STEPS_BETWEEN = 20, 5
 _TRIALS_BEFORE_LEARNING = 6
 # A range over this factor is searched by its logarithm.
 _WIDE_RANGE = 20
 
-Grow = Callable[[dict[str, Any], Callable[[int, float], bool]], Member]
+Grow = Callable[[dict[str, Any], Callable[[int, float], bool]], Candidate]
 
 
 def tune(
-    search: Search, defaults: Sequence[Member], grow: Grow, seed: int, folder: Path
-) -> list[Member]:
-    """A member for each trial. Parameters that are not searched are the best default's."""
+    search: Search, presets: Sequence[Candidate], grow: Grow, seed: int, folder: Path
+) -> list[Candidate]:
+    """A candidate for each trial. Parameters that are not searched come from the best preset."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(
         sampler=optuna.samplers.TPESampler(
@@ -37,49 +37,53 @@ def tune(
         pruner=optuna.pruners.MedianPruner(3, _STEPS_BEFORE_PRUNING, _STEPS_BETWEEN),
     )
     space = {name: _distribution(name, *bounds) for name, bounds in search.ranges.items()}
-    start, members, spent = min(defaults, key=lambda own: own.loss).params, list[Member](), 0.0
+    start, candidates, spent = (
+        best_of(presets).params,
+        list[Candidate](),
+        0.0,
+    )
     if finished := len(list(fetched(folder).glob("[0-9]*"))):
         notify(f"Tuning: continuing with {finished:,} trials done.")
     total = 100 if search.trials > 10**9 else int(search.trials)
 
     def completed() -> int:
-        return int(total * max(len(members) / search.trials, spent / search.seconds))
+        return int(total * max(len(candidates) / search.trials, spent / search.seconds))
 
     with progress_bar("Tuning", total, completed):
         for number in count():
             if number >= search.trials or spent >= search.seconds:
                 break
             trial = study.ask(space)
-            member, seconds = _run(trial, {**start, **trial.params}, grow, folder / str(number))
-            if member.is_pruned:
+            candidate, seconds = _run(trial, {**start, **trial.params}, grow, folder / str(number))
+            if candidate.is_pruned:
                 study.tell(trial, state=optuna.trial.TrialState.PRUNED)
             else:
-                study.tell(trial, member.loss)
-            members, spent = [*members, member], spent + seconds
-    return members
+                study.tell(trial, candidate.loss)
+            candidates, spent = [*candidates, candidate], spent + seconds
+    return candidates
 
 
-def _run(trial: Any, params: dict[str, Any], grow: Grow, path: Path) -> tuple[Member, float]:
-    """A stored trial tells the study all that it did before, so later trials are the same too."""
+def _run(trial: Any, params: dict[str, Any], grow: Grow, path: Path) -> tuple[Candidate, float]:
+    """Runs a trial, or replays a stored one's reports, so that later trials are the same too."""
 
-    def prunes(step: int, loss: float) -> bool:
+    def should_prune(step: int, loss: float) -> bool:
         trial.report(loss, step)
         reports.append((step, loss))
         return trial.should_prune()
 
     reports: list[tuple[int, float]] = []
     if path.exists():
-        member, seconds, reports = pickle.loads(path.read_bytes())
+        candidate, seconds, reports = pickle.loads(path.read_bytes())
         for step, loss in reports:
             trial.report(loss, step)
-        return member, seconds
+        return candidate, seconds
     started = time.monotonic()
-    member = grow(params, prunes)
+    candidate = grow(params, should_prune)
     seconds = time.monotonic() - started
     with atomic_path(path) as temporary:
-        temporary.write_bytes(pickle.dumps((member, seconds, reports)))
+        temporary.write_bytes(pickle.dumps((candidate, seconds, reports)))
     send([path])
-    return member, seconds
+    return candidate, seconds
 
 
 def _distribution(name: str, low: float, high: float) -> Any:

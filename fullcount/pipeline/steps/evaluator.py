@@ -1,9 +1,4 @@
-"""Evaluator: a model's metrics by slice, beside its baseline's, and the gate's verdict.
-
-Stops a run whose model was not blessed. It is a step, so that the evaluation is published.
-
-Pusher: publishes a blessed model as the next numbered version.
-"""
+"""The steps after the Trainer: the Evaluator, the gate and the Pusher."""
 
 import shutil
 from pathlib import Path
@@ -12,10 +7,10 @@ from fullcount.data.column_formats import ColumnFormats, differing, from_stored
 from fullcount.data.examples import open_examples
 from fullcount.data.manifest import read_manifest, write_manifest
 from fullcount.errors import InputError, ValidationStop, notify, quote
-from fullcount.evaluation.evaluator import Trial, evaluate
+from fullcount.evaluation.evaluator import EvaluationJob, evaluate
 from fullcount.evaluation.gate import describe
 from fullcount.evaluation.labels import Labeller
-from fullcount.evaluation.models import Trees, open_model
+from fullcount.evaluation.models import TreeScorer, open_model
 from fullcount.evaluation.slices import Splits
 from fullcount.features.plan import Plan
 from fullcount.model.publishing import publish
@@ -31,12 +26,13 @@ from fullcount.storage.paths import place_of
 
 
 def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
-    for source in (own for own in execution.inputs["examples"] if not own.is_table):
+    """Measures a model by slice, beside its baseline, and blesses it if it passes the gate."""
+    for source in (artifact for artifact in execution.inputs["examples"] if not artifact.is_table):
         raise InputError(f"{source.uri} holds {source.payload}. Use stock Evaluator for these.")
     spans = [open_examples(artifact.uri) for artifact in execution.inputs["examples"]]
     splits, options = Splits(spans, settings.example_splits), settings.options
     folder = Path(execution.inputs["model"][0].uri).absolute()
-    if isinstance(model := open_model(folder, options.output), Trees):
+    if isinstance(model := open_model(folder, options.output), TreeScorer):
         labeller = _for_trees(settings, model, folder, splits, execution.work_dir / "graph")
     else:
         labeller = _for_run_fn(settings, execution.input_folder("transform_graph"), splits)
@@ -46,17 +42,19 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
             "the raw examples that ExampleGen wrote."
         )
     baseline, model_run = map(execution.input_folder, ("baseline_model", "model_run"))
-    trial = Trial(options, splits, model, labeller, baseline, settings.baseline_fault, model_run)
-    ledger, found = evaluate(trial, execution.parallelism, execution.work_dir)
+    job = EvaluationJob(
+        options, splits, model, labeller, baseline, settings.baseline_fault, model_run
+    )
+    ledger, result = evaluate(job, execution.parallelism, execution.work_dir)
     (evaluation,), (blessing,) = execution.outputs["evaluation"], execution.outputs["blessing"]
-    write_evaluation(evaluation, blessing, found)
-    write_manifest(evaluation.uri, ledger, {"metrics": found["metrics"]})
-    for note in found["notes"]:
+    write_evaluation(evaluation, blessing, result)
+    write_manifest(evaluation.uri, ledger, {"metrics": result["metrics"]})
+    for note in result["notes"]:
         notify(note)
 
 
 def _for_trees(
-    settings: EvaluatorSettings, model: Trees, folder: Path, splits: Splits, scratch: Path
+    settings: EvaluatorSettings, model: TreeScorer, folder: Path, splits: Splits, scratch: Path
 ) -> Labeller:
     trees = model.predictor.model
     if settings.label not in (None, label := trees.target.label):
@@ -81,12 +79,13 @@ def _for_run_fn(settings: EvaluatorSettings, transform: Path | None, splits: Spl
     return Labeller(settings.label, None, formats, None, graph_in(transform), care)
 
 
-def _conversions(wanted: ColumnFormats | None, splits: Splits) -> ColumnFormats:
-    found = {name: own for name, own in splits.formats.items() if name in (wanted or {})}
-    return differing(wanted or {}, found)
+def _conversions(trained: ColumnFormats | None, splits: Splits) -> ColumnFormats:
+    shared = {name: column for name, column in splits.formats.items() if name in (trained or {})}
+    return differing(trained or {}, shared)
 
 
 def gate(settings: EvaluationGateSettings, execution: Execution) -> None:
+    """Stops a run whose model was not blessed. As a step, it lets the evaluation be published."""
     (artifact,) = execution.inputs["evaluation"]
     if failures := read_evaluation(artifact.uri, artifact.custom.get(EVALUATION_KEY))["failures"]:
         lines = "".join(f"  {line}\n" for line in describe(failures))
@@ -97,9 +96,10 @@ def gate(settings: EvaluationGateSettings, execution: Execution) -> None:
 
 
 def pusher(settings: PusherSettings, execution: Execution) -> None:
+    """Publishes a blessed model as the next numbered version."""
     (model,), (pushed,) = execution.inputs["model"], execution.outputs["pushed_model"]
     verdicts = (execution.inputs.get(key, ()) for key in ("model_blessing", "infra_blessing"))
-    if any(verdict.custom.get("blessed") != 1 for own in verdicts for verdict in own):
+    if any(verdict.custom.get("blessed") != 1 for artifacts in verdicts for verdict in artifacts):
         notify("The model is not blessed, so it is not pushed.")
         pushed.custom["pushed"] = 0
         return

@@ -63,7 +63,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         latest=_latest_marks(settings, execution),
         sources=details.get("output_sources") or {},
     )
-    # An earlier release's manifest does not say, and its function has not been tried.
+    # A version 1 manifest lacks the key, and is let through.
     if (
         manifest
         and details.get("skips_filters") is False
@@ -77,7 +77,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
 
 
 def _latest_marks(settings: TrainerSettings, execution: Execution) -> Path | None:
-    """They are of one span's train split."""
+    """The file that marks the latest training rows. It applies only to one span's train split."""
     *earlier, last = execution.inputs["examples"]
     is_train = list(settings.train_args.get("splits") or ["train"]) == ["train"] and not earlier
     return path.absolute() if is_train and (path := Path(last.uri, LATEST_FILE)).exists() else None

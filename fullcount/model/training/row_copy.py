@@ -1,4 +1,4 @@
-"""The labelled rows on disk as float32, decoded once and then read as often as XGBoost asks.
+"""A float32 copy of the labelled rows on disk, decoded once and read as often as XGBoost asks.
 
 A unit's file is a run of blocks, each holding its rows' features, then labels, then weights.
 Training rows are shuffled inside each block, so the first rows of every block are a uniform
@@ -54,30 +54,31 @@ def row_bytes(width: int) -> int:
 
 
 @dataclass(frozen=True)
-class SpoolUnit(Unit):
+class CopyUnit(Unit):
     """The unit `inner` of a dataset. The key is its position, which also seeds its shuffle.
 
     Attributes:
-        held_share: Of its rows, drawn at random, to hold out.
-        latest: Or else a file of marks on the rows to hold out, and its first row's place there.
-        kept_shares: Of the rows that are not held out and of those that are, how many to spool.
+        holdout_share: The share of its rows to hold out, drawn at random.
+        latest: In place of that, a file that marks the rows to hold out, and the position of
+            this unit's first row in it.
+        kept_shares: The shares to copy: of the rows that are not held out, and of those that are.
     """
 
     dataset: Any = None
     inner: Any = None
     shuffled: bool = False
-    held_share: float = 0.0
+    holdout_share: float = 0.0
     latest: tuple[Path, int] | None = None
     kept_shares: tuple[float, float] = (1.0, 1.0)
 
 
 @dataclass
-class SpoolFile:
-    """One unit's file, and what was learned of all its `rows`, spooled or not."""
+class CopyFile:
+    """One unit's file. `rows` and the statistics cover all its rows, even if few were copied."""
 
     path: Path
-    examples: SpoolUnit
-    is_held: bool
+    examples: CopyUnit
+    is_holdout: bool
     labels: LabelReader
     lowest: np.ndarray
     highest: np.ndarray
@@ -87,7 +88,7 @@ class SpoolFile:
     blocks: list[int] = field(default_factory=list)
 
 
-class Inputs(Protocol):
+class _Inputs(Protocol):
     """Makes a batch's `columns` into `width` numbers a row, as a FeatureSet does."""
 
     @property
@@ -99,101 +100,105 @@ class Inputs(Protocol):
     def matrix(self, batch: pa.RecordBatch) -> np.ndarray: ...
 
 
-def spool_unit(unit: SpoolUnit, inputs: Inputs, options: TreeOptions, folder: Path) -> Receipt:
+def copy_unit(unit: CopyUnit, inputs: _Inputs, options: TreeOptions, folder: Path) -> Receipt:
     """The receipt has two files: of the rows that are not held out, and of those that are."""
     reader, receipt = LabelReader(options.label), Receipt(unit.key)
     writing = partial(_writing, unit, folder, reader, inputs.width, options.seed)
-    with writing(is_held=False) as used, writing(is_held=True) as held:
-        for rows, is_held in labelled_rows(unit, inputs, options, reader, receipt):
-            (held if is_held else used).add(rows)
+    with writing(is_holdout=False) as used, writing(is_holdout=True) as holdout:
+        for rows, is_holdout in labelled_rows(unit, inputs, options, reader, receipt):
+            (holdout if is_holdout else used).add(rows)
             del rows
     # A dataset lists all its units, and so would make each receipt grow with the input.
     bare = replace(unit, dataset=None, inner=None)
-    receipt.value = tuple(replace(own.spooled, examples=bare) for own in (used, held))
-    receipt.rows_out = used.spooled.rows + held.spooled.rows
+    receipt.value = tuple(replace(writer.copy_file, examples=bare) for writer in (used, holdout))
+    receipt.rows_out = used.copy_file.rows + holdout.copy_file.rows
     return receipt
 
 
 def labelled_rows(
-    unit: SpoolUnit, inputs: Inputs, options: TreeOptions, reader: LabelReader, receipt: Receipt
+    unit: CopyUnit, inputs: _Inputs, options: TreeOptions, reader: LabelReader, receipt: Receipt
 ) -> Iterator[tuple[Rows, bool]]:
-    """Some rows at a time, and whether they are held out. `receipt` counts the others."""
+    """Yields the usable rows in batches, and whether they are held out. `receipt` counts all."""
     drawing = np.random.default_rng([options.seed, int(unit.key), 1])
     names = [*inputs.columns, options.label, *filter(None, [options.weight])]
     for batch in unit.dataset.read(unit.inner, names):
         if unit.latest:
-            is_held = read_marks(unit.latest[0], unit.latest[1] + receipt.rows_in, len(batch))
+            is_holdout = read_marks(unit.latest[0], unit.latest[1] + receipt.rows_in, len(batch))
         else:
-            is_held = drawing.random(len(batch) if unit.held_share else 0) < unit.held_share
+            is_holdout = (
+                drawing.random(len(batch) if unit.holdout_share else 0) < unit.holdout_share
+            )
         with naming(unit.source):
             rows, keep = _with_labels(batch, inputs, options, reader, receipt)
         del batch  # Nothing of one batch may stay in memory while the next is decoded.
-        if rows is not None and is_held.any():
-            for wanted in np.unique(is_held[keep])[::-1]:
-                yield rows.pick(is_held[keep] == wanted), bool(wanted)
+        if rows is not None and is_holdout.any():
+            for side in np.unique(is_holdout[keep])[::-1]:
+                yield rows.pick(is_holdout[keep] == side), bool(side)
         elif rows is not None:
             yield rows, False
         del rows
 
 
 @dataclass
-class _Blocks:
+class _BlockWriter:
     file: BufferedIOBase
-    spooled: SpoolFile
+    copy_file: CopyFile
     shuffling: np.random.Generator
     sampling: np.random.Generator
     pending: list[Rows] = field(default_factory=list)
 
     def add(self, rows: Rows) -> None:
-        spooled, unit = self.spooled, self.spooled.examples
-        spooled.rows += len(rows.labels)
+        copy_file, unit = self.copy_file, self.copy_file.examples
+        copy_file.rows += len(rows.labels)
         if unit.shuffled:
-            widen(rows.features, spooled.lowest, spooled.highest, spooled.has_missing)
-            spooled.totals.add(rows.labels, rows.weights, spooled.labels)
-        if (share := unit.kept_shares[spooled.is_held]) < 1:
+            _widen(rows.features, copy_file.lowest, copy_file.highest, copy_file.has_missing)
+            copy_file.totals.add(rows.labels, rows.weights, copy_file.labels)
+        if (share := unit.kept_shares[copy_file.is_holdout]) < 1:
             rows = rows.pick(self.sampling.random(len(rows.labels)) < share)
         self.pending += [rows] if len(rows.labels) else []
         block_rows = max(1, _BLOCK_BYTES // row_bytes(rows.features.shape[1]))
-        if sum(len(own.labels) for own in self.pending) >= block_rows:
+        if sum(len(rows.labels) for rows in self.pending) >= block_rows:
             self.flush()
 
     def flush(self) -> None:
         if not self.pending:
             return
         rows, self.pending = Rows.join(self.pending), []
-        if self.spooled.examples.shuffled:
+        if self.copy_file.examples.shuffled:
             order = self.shuffling.permutation(len(rows.labels))
             features = scratch(rows.features.shape, np.float32)
             rows.features.take(order, 0, features, "clip")  # The usual mode would copy twice.
             rows = Rows(features, rows.labels[order], rows.weights[order])
         for array in rows:
             self.file.write(array.data)
-        self.spooled.blocks.append(len(rows.labels))
+        self.copy_file.blocks.append(len(rows.labels))
 
 
 @contextmanager
 def _writing(
-    unit: SpoolUnit, folder: Path, reader: LabelReader, width: int, seed: int, is_held: bool
-) -> Iterator[_Blocks]:
-    path, ranges = (
-        folder / f"{unit.key}{'-held' * is_held}",
-        np.full((2, width), np.nan, np.float32),
+    unit: CopyUnit, folder: Path, reader: LabelReader, width: int, seed: int, is_holdout: bool
+) -> Iterator[_BlockWriter]:
+    path = folder / f"{unit.key}{'-held' * is_holdout}"
+    ranges = np.full((2, width), np.nan, np.float32)
+    copy_file = CopyFile(
+        path, unit, is_holdout, reader, ranges[0], ranges[1], np.zeros(width, bool)
     )
-    spooled = SpoolFile(path, unit, is_held, reader, ranges[0], ranges[1], np.zeros(width, bool))
-    shuffling, sampling = (np.random.default_rng([seed, int(unit.key), *own]) for own in ([], [2]))
+    shuffling, sampling = (
+        np.random.default_rng([seed, int(unit.key), *stream]) for stream in ([], [2])
+    )
     with atomic_path(path) as temporary, temporary.open("wb") as file:
-        yield (blocks := _Blocks(file, spooled, shuffling, sampling))
+        yield (blocks := _BlockWriter(file, copy_file, shuffling, sampling))
         blocks.flush()
 
 
 def _with_labels(
     batch: pa.RecordBatch,
-    inputs: Inputs,
+    inputs: _Inputs,
     options: TreeOptions,
     reader: LabelReader,
     receipt: Receipt,
 ) -> tuple[Rows | None, np.ndarray]:
-    """And which of the batch's they are."""
+    """The batch's usable rows, and a mask of them."""
     receipt.rows_in += batch.num_rows
     keep, labels, weights = usable_rows(batch, options.label, options.weight, receipt)
     if not keep.any():
@@ -203,7 +208,7 @@ def _with_labels(
 
 
 @kernel
-def widen(
+def _widen(
     features: np.ndarray, lowest: np.ndarray, highest: np.ndarray, has_missing: np.ndarray
 ) -> None:
     """Extends each feature's range, which starts as NaN."""
@@ -216,16 +221,16 @@ def widen(
 
 
 @dataclass(frozen=True)
-class Spool:
-    """All the files of one split, read with labels encoded for `target`, in `unit`s.
+class RowCopy:
+    """All the files of one split. Labels are encoded for `target`, and divided by `label_scale`.
 
     If it `is_sample`, its `rows` are only some of `all_rows`.
     """
 
-    files: Sequence[SpoolFile]
+    files: Sequence[CopyFile]
     width: int
     target: Target
-    unit: float = 1.0
+    label_scale: float = 1.0
     is_sample: bool = False
 
     @property
@@ -248,8 +253,8 @@ class Spool:
     def class_weights(self) -> np.ndarray:
         weights = np.zeros(len(self.target.classes))
         for file in self.files:
-            stored, own = np.array(list(file.totals.by_label.items())).reshape(-1, 2).T
-            np.add.at(weights, self.target.encode(stored, file.labels).astype(np.intp), own)
+            stored, totals = np.array(list(file.totals.by_label.items())).reshape(-1, 2).T
+            np.add.at(weights, self.target.encode(stored, file.labels).astype(np.intp), totals)
         return weights
 
     @property
@@ -257,16 +262,16 @@ class Spool:
         if self.target.classes:
             return float(self.class_weights[1]) / self.weight
         total = math.fsum(file.totals.sum_beyond(self.target.offset) for file in self.files)
-        return total / self.weight / self.unit
+        return total / self.weight / self.label_scale
 
     @property
     def label_range(self) -> tuple[float, float]:
-        """Of amounts."""
+        """The lowest and highest label of a regression."""
         lowest = min(file.labels.lowest for file in self.files) - self.target.offset
         highest = max(file.labels.highest for file in self.files) - self.target.offset
-        return float(lowest) / self.unit, float(highest) / self.unit
+        return float(lowest) / self.label_scale, float(highest) / self.label_scale
 
-    def __add__(self, other: "Spool") -> "Spool":
+    def __add__(self, other: "RowCopy") -> "RowCopy":
         return replace(self, files=[*self.files, *other.files])
 
     def loaded(self) -> Rows:
@@ -277,27 +282,29 @@ class Spool:
         left = len(range(0, self.rows, stride))
         limit = max(1, chunk_bytes // row_bytes(self.width))
         chunk, filled = Rows.empty(min(limit, left), self.width), 0
-        for spooled, file, offset, rows, end in self._blocks(stride):
+        for copy_file, file, offset, rows, end in self._blocks(stride):
             first = 0
             while first < end:
                 count = min(end - first, len(chunk.labels) - filled)
                 part = chunk.pick(slice(filled, filled + count))
                 _read_block(file, offset, rows, first, part)
-                part.labels[:] = self.target.encode(part.labels, spooled.labels) / self.unit
+                part.labels[:] = (
+                    self.target.encode(part.labels, copy_file.labels) / self.label_scale
+                )
                 first, filled, left = first + count, filled + count, left - count
                 if filled == len(chunk.labels):
                     yield chunk
                     chunk, filled = Rows.empty(min(limit, left), self.width), 0
 
-    def _blocks(self, stride: int) -> Iterator[tuple[SpoolFile, BufferedIOBase, int, int, int]]:
+    def _blocks(self, stride: int) -> Iterator[tuple[CopyFile, BufferedIOBase, int, int, int]]:
         """For each block: its file, offset and rows, and how many of its first rows to take."""
         before, size = 0, row_bytes(self.width)
-        for spooled in self.files:
-            with spooled.path.open("rb") as file:
+        for copy_file in self.files:
+            with copy_file.path.open("rb") as file:
                 offset = 0
-                for rows in spooled.blocks:
+                for rows in copy_file.blocks:
                     taken = len(range(-before % stride, rows, stride))
-                    yield spooled, file, offset, rows, taken
+                    yield copy_file, file, offset, rows, taken
                     before, offset = before + rows, offset + rows * size
 
 
