@@ -169,10 +169,8 @@ def _close_tie(states: np.ndarray, number: Any) -> None:
     """Adds a slice's group of tied rows to its areas, and starts a new group."""
     positives, negatives = states[number, _TIED_POS], states[number, _TIED_NEG]
     positives_2, negatives_2 = states[number, _TIED_POS_2], states[number, _TIED_NEG_2]
-    pos_above, neg_above = (
-        states[number, _POS] + positives / 2,
-        states[number, _NEG] + negatives / 2,
-    )
+    pos_above = states[number, _POS] + positives / 2
+    neg_above = states[number, _NEG] + negatives / 2
     states[number, _ROC_AREA] += negatives * pos_above
     states[number, _POS_MOMENT] += positives_2 * neg_above
     states[number, _POS_MOMENT_2] += positives_2 * neg_above * neg_above
@@ -191,7 +189,7 @@ def _close_tie(states: np.ndarray, number: Any) -> None:
 def _trace(states: np.ndarray, scales: np.ndarray, curve: np.ndarray) -> None:
     """Keeps the last point in each short stretch of the curve of all rows."""
     positives, negatives = states[0, _POS], states[0, _NEG]
-    cell = min(np.int64(positives * scales[0] + negatives * scales[1]), _CURVE_CELLS)
+    cell: Any = min(np.int64(positives * scales[0] + negatives * scales[1]), _CURVE_CELLS)
     curve[cell, 0], curve[cell, 1] = negatives, positives
 
 

@@ -32,7 +32,7 @@ class Feature:
 
     def fill(self, numbers: np.ndarray, columns: np.ndarray) -> None:
         """Copies `numbers`, which are in row order, into this feature's `width` columns."""
-        _fill(view(numbers, numbers.dtype), self.categories or 0, columns)
+        _fill(view(numbers, numbers.dtype.type), self.categories or 0, columns)
 
 
 @dataclass(frozen=True)

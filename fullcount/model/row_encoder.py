@@ -161,10 +161,8 @@ class RowEncoder:
         bounded = np.maximum(np.minimum(block[self._plain_rows], LARGEST), -LARGEST)
         encoded[:, self._plain_places] = bounded.T
         for number in self._shaped:
-            block_row, target = (
-                self._block_rows[number.column.name],
-                np.empty((1, len(encoded)), np.float32),
-            )
+            block_row = self._block_rows[number.column.name]
+            target = np.empty((1, len(encoded)), np.float32)
             numbers = np.where(
                 is_missing[block_row],
                 np.nan if number.fill is None else number.fill,

@@ -47,10 +47,8 @@ class LabelReader:
         if not is_number(labels.type):
             return self._read_text(labels)
         numbers = cast(labels, pa.float64(), exact=False).to_numpy()
-        self.lowest, self.highest = (
-            numbers.min(initial=self.lowest),
-            numbers.max(initial=self.highest),
-        )
+        self.lowest = numbers.min(initial=self.lowest)
+        self.highest = numbers.max(initial=self.highest)
         if (beyond := numbers[np.abs(numbers) > np.finfo(np.float32).max]).size:
             raise InputError(
                 f"label {quote(self.name)} holds {beyond[0]}, which is beyond float32. Correct it, "
@@ -193,10 +191,8 @@ def settle_target(
 
 
 def _offset(train: Sequence[LabelReader], options: TreeOptions) -> float:
-    lowest, highest = (
-        min(reader.lowest for reader in train),
-        max(reader.highest for reader in train),
-    )
+    lowest = min(reader.lowest for reader in train)
+    highest = max(reader.highest for reader in train)
     params, middle = options.params, float(lowest + highest) / 2
     can_shift = params.get("objective", _SHIFTABLE[0]) in _SHIFTABLE and "base_score" not in params
     return middle if can_shift and abs(middle) > _FAR_FROM_ZERO * (highest - lowest) else 0.0

@@ -280,10 +280,8 @@ class _RoundGrower:
     ) -> list[Tree]:
         """A pass takes at most `most_nodes`, the deepest first, which bounds the memory."""
         outputs, grown = range(len(self._trees)), set[int]()
-        waiting, routes = (
-            [_PendingNode(at, 0) for at in outputs],
-            [tree.routes() for tree in self._trees],
-        )
+        waiting = [_PendingNode(at, 0) for at in outputs]
+        routes = [tree.routes() for tree in self._trees]
         draws = [int(self._random(output, _ROW_SAMPLE).integers(2**62)) for output in outputs]
         while waiting:
             taken, waiting = waiting[-most_nodes:], waiting[:-most_nodes]

@@ -132,10 +132,8 @@ class Loader:
         )
         ledger = reconcile(units, receipts)
         if not any(receipt.rows_out for receipt in receipts[:count]):
-            rows, label = (
-                sum(receipt.rows_in for receipt in receipts[:count]),
-                quote(job.options.label),
-            )
+            rows = sum(receipt.rows_in for receipt in receipts[:count])
+            label = quote(job.options.label)
             raise InputError(
                 f"None of the {rows:,} training rows has a value for label {label}"
                 f"{' and a weight' if job.options.weight else ''}. Check the label and the splits."

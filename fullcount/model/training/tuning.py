@@ -37,11 +37,9 @@ def tune(
         pruner=optuna.pruners.MedianPruner(3, _STEPS_BEFORE_PRUNING, _STEPS_BETWEEN),
     )
     space = {name: _distribution(name, *bounds) for name, bounds in search.ranges.items()}
-    start, candidates, spent = (
-        best_of(presets).params,
-        list[Candidate](),
-        0.0,
-    )
+    start = best_of(presets).params
+    candidates = list[Candidate]()
+    spent = 0.0
     if finished := len(list(fetched(folder).glob("[0-9]*"))):
         notify(f"Tuning: continuing with {finished:,} trials done.")
     total = 100 if search.trials > 10**9 else int(search.trials)
