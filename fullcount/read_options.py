@@ -9,7 +9,7 @@ from fullcount.errors import suggestion
 FORMATS = ("csv", "tfrecord", "parquet", "jsonl", "avro")
 COLUMN_TYPES = ("int", "float", "string", "bool", "date", "time", "duration")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
-# The survey keeps one bit for each spelling.
+# The prescan keeps one bit for each null value.
 _MAX_NULL_VALUES = 62
 # The settings that only delimited text has.
 TEXT_SETTINGS = (
@@ -22,7 +22,7 @@ TEXT_SETTINGS = (
 class ReadOptions:
     """How to read input files. None means "work it out from the data, and say so".
 
-    docs/inputs.md describes each field.
+    The manual describes each field.
     """
 
     format: str | None = None
@@ -52,7 +52,7 @@ class ReadOptions:
             object.__setattr__(self, "delimiter", self.delimiter or "\t")
 
     def problems(self) -> list[str]:
-        found = []
+        problems = []
         choices = [
             ("format", self.format, FORMATS),
             ("on_bad_row", self.on_bad_row, ("fail", "quarantine")),
@@ -63,20 +63,20 @@ class ReadOptions:
         ]
         for key, value, allowed in choices:
             if value is not None and value not in allowed:
-                found.append(f"{key} cannot be {value!r}. {suggestion(str(value), allowed)}")
+                problems.append(f"{key} cannot be {value!r}. {suggestion(str(value), allowed)}")
         for key in ("delimiter", "quote", "escape"):
             value = getattr(self, key)
             if value is None or (key, value) == ("quote", "none"):
                 continue
             if len(value) != 1 or not value.isascii() or value in "\r\n":
-                found.append(f"{key} must be one ASCII character, not {value!r}.")
+                problems.append(f"{key} must be one ASCII character, not {value!r}.")
         for key in ("skip_rows", "expected_rows"):
             if (getattr(self, key) or 0) < 0:
-                found.append(f"{key} cannot be negative.")
+                problems.append(f"{key} cannot be negative.")
         if len(self.null_values or ()) > _MAX_NULL_VALUES:
-            found.append(f"null_values can hold at most {_MAX_NULL_VALUES} spellings.")
+            problems.append(f"null_values can hold at most {_MAX_NULL_VALUES} spellings.")
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
-            found.append(f"encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252.")
-        return found
+            problems.append(f"encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252.")
+        return problems

@@ -1,6 +1,6 @@
-"""How training read a column. A model keeps these, so that scoring guesses nothing again.
+"""How each column was read in training. A model keeps these, so that scoring guesses nothing.
 
-Learns from all of a table's rows what its schema cannot tell, for the columns' readings.
+A format starts from the column's Arrow type, and is completed from what all its values show.
 """
 
 import re
@@ -37,22 +37,28 @@ EITHER_ORDER = "either"
 _ZONE = re.compile(r"(Z|UTC|[-+]\d\d:?(\d\d)?)$")
 _PLAIN_TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "date": pa.date32()}
 
+# What pandas calls an index without a name, when it stores one.
+UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+_NO_VALUE = pa.array(["", *DEFAULT_NULLS])
+_LF, _CR = b"\n\r"
+_LONGEST_TIME = 64
+
 
 @dataclass(frozen=True)
 class ColumnFormat:
-    """docs/prediction.md describes the stored form.
+    """How to read one column. The fields' names are part of a stored model.
 
     Attributes:
         type: "int", "float", "string", "bool", "date", "time", "clock" (of day) or "duration".
         unit, is_utc: Of a time, clock or duration.
         decimal: The mark of numbers written as text. None if training's files differed.
-        nulls: The spellings that mean missing. None is the usual ones, or for a string none.
-        meaning: For a string whose values all spell a "bool", "time", "clock" or "duration".
-        spelling: How the model sees such a value.
-        respells: False if training had several spellings, and the model saw each as written.
+        nulls: The words that mean missing. None is the default ones, or for a string no word.
+        meaning: For a string whose values all parse as a "bool", "time", "clock" or "duration".
+        spelling: The pattern in which the model sees such a value, such as "%Y-%m-%d".
+        respells: False if training mixed several patterns, and the model saw each as written.
         width: How many values every list holds, if all hold the same number.
         has_gaps: Some lists hold nulls.
-        fills_gaps: Those become NaN or empty text, so that later values keep their places.
+        fills_gaps: Those nulls become NaN or empty text, so that later values keep their places.
         is_huge: Some integers are beyond int64.
         is_index: It holds a data frame's row labels.
     """
@@ -99,8 +105,6 @@ class ColumnFormat:
 
 
 ColumnFormats = Mapping[str, ColumnFormat]
-# What pandas calls an index without a name, when it stores one.
-UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 # What a name in the `types` setting asks for.
 DECLARED = {name: ColumnFormat(name) for name in ("int", "float", "string", "bool", "date")} | {
     "time": ColumnFormat("time", "us", is_utc=True),
@@ -118,7 +122,7 @@ def declared_formats(options: ReadOptions) -> dict[str, ColumnFormat]:
 
 
 def typed(column_format: ColumnFormat) -> ColumnFormat:
-    """The values that a column stands for, in one type whether or not its file stored text."""
+    """The format of the column's parsed values. It is the same whether or not they were text."""
     if column_format.meaning and column_format.date_order != EITHER_ORDER:
         spelling = str(column_format.spelling)
         is_date = column_format.meaning == "time" and "%M" not in spelling
@@ -134,7 +138,7 @@ def typed(column_format: ColumnFormat) -> ColumnFormat:
 
 
 def as_time(column_format: ColumnFormat, date_order: str | None = None) -> ColumnFormat:
-    """For a column that a setting calls a time. Text that is none then fails by its value."""
+    """For a column that a setting calls a time. Text that is no time is then an error."""
     if typed(column_format).type in ("date", "time"):
         return replace(typed(column_format), type="time", unit="us")
     return ColumnFormat("time", "us", nulls=column_format.nulls, date_order=date_order)
@@ -144,81 +148,103 @@ def stored_form(formats: ColumnFormats) -> dict[str, Any]:
     """Plain data: each column's type, and whatever else is not the default."""
     usual = {field.name: field.default for field in fields(ColumnFormat) if field.name != "type"}
     return {
-        name: {key: v for key, v in asdict(own).items() if key not in usual or v != usual[key]}
-        for name, own in formats.items()
+        name: {
+            key: v
+            for key, v in asdict(column_format).items()
+            if key not in usual or v != usual[key]
+        }
+        for name, column_format in formats.items()
     }
 
 
 def from_stored(stored: Mapping[str, Any] | None) -> ColumnFormats | None:
-    return None if stored is None else {name: ColumnFormat(**own) for name, own in stored.items()}
+    return (
+        None
+        if stored is None
+        else {name: ColumnFormat(**column_format) for name, column_format in stored.items()}
+    )
 
 
 def common_formats(spans: Sequence[ColumnFormats]) -> dict[str, ColumnFormat]:
-    """The latest span's, allowing for what the others hold."""
-    common = {name: own for span in spans for name, own in span.items()}
+    """The latest span's formats, widened to fit what the other spans hold."""
+    common = {name: other for span in spans for name, other in span.items()}
     for name, latest in common.items():
-        every = [span[name] for span in spans if name in span]
+        same_column = [span[name] for span in spans if name in span]
         flags = ("has_gaps", "has_line_breaks", "is_huge")
-        found: Any = {flag: any(getattr(own, flag) for own in every) for flag in flags}
-        if any(own.width != latest.width for own in every):
-            found["width"] = None
+        changes: Any = {flag: any(getattr(other, flag) for other in same_column) for flag in flags}
+        if any(other.width != latest.width for other in same_column):
+            changes["width"] = None
         if any(
-            (own.meaning, own.date_order) != (latest.meaning, latest.date_order) for own in every
+            (other.meaning, other.date_order) != (latest.meaning, latest.date_order)
+            for other in same_column
         ):
-            found |= dict.fromkeys(("meaning", "date_order", "spelling"))
-        elif any(own.spelling != latest.spelling or not own.respells for own in every):
-            found |= {"respells": False, "spelling": STANDARD.get(str(latest.meaning))}
-        common[name] = replace(latest, **found)
+            changes |= dict.fromkeys(("meaning", "date_order", "spelling"))
+        elif any(other.spelling != latest.spelling or not other.respells for other in same_column):
+            changes |= {"respells": False, "spelling": STANDARD.get(str(latest.meaning))}
+        common[name] = replace(latest, **changes)
     return common
 
 
 def for_tensors(formats: ColumnFormats) -> dict[str, ColumnFormat]:
     """Lists of one length keep each value in its place, so their nulls need a value to stand in."""
 
-    def filled(own: ColumnFormat) -> ColumnFormat:
-        if not (own.width and own.has_gaps and own.type in ("int", "bool", "float", "string")):
-            return own
-        return replace(own, type="string" if own.type == "string" else "float", fills_gaps=True)
+    def filled(column_format: ColumnFormat) -> ColumnFormat:
+        if not (
+            column_format.width
+            and column_format.has_gaps
+            and column_format.type in ("int", "bool", "float", "string")
+        ):
+            return column_format
+        return replace(
+            column_format,
+            type="string" if column_format.type == "string" else "float",
+            fills_gaps=True,
+        )
 
-    return {name: filled(own) for name, own in formats.items()}
+    return {name: filled(column_format) for name, column_format in formats.items()}
 
 
-def differing(wanted: ColumnFormats, found: ColumnFormats) -> dict[str, ColumnFormat]:
-    """Those of `wanted` that would change a value which was read as `found`."""
+def differing(target: ColumnFormats, source: ColumnFormats) -> dict[str, ColumnFormat]:
+    """The formats in `target` that would change a value which was read with `source`."""
 
-    def form(own: ColumnFormat, has_gaps: bool) -> tuple[Any, ...]:
-        return own.arrow_type, own.respells and own.spelling, has_gaps and own.fills_gaps
+    def form(column_format: ColumnFormat, has_gaps: bool) -> tuple[Any, ...]:
+        return (
+            column_format.arrow_type,
+            column_format.respells and column_format.spelling,
+            has_gaps and column_format.fills_gaps,
+        )
 
     return {
-        name: wanted[name]
-        for name, own in found.items()
-        if form(wanted[name], own.has_gaps) != form(own, own.has_gaps)
+        name: target[name]
+        for name, column_format in source.items()
+        if form(target[name], column_format.has_gaps) != form(column_format, column_format.has_gaps)
     }
 
 
 def unused_indexes(formats: ColumnFormats, named: Collection[str | None]) -> list[str]:
-    """The row labels that are no features, among the columns that no setting has `named`."""
-    if found := [name for name, own in formats.items() if own.is_index and name not in named]:
+    """The data frame indexes that no setting has `named`. They are not used as features."""
+    if unused := [
+        name
+        for name, column_format in formats.items()
+        if column_format.is_index and name not in named
+    ]:
         notify(
-            f"{listing(found)} is a data frame's index, and so not a feature. To use it, give it a "
+            f"{listing(unused)} is a data frame's index, and so not a feature. To use it, give it a "
             "type in `types`."
         )
-    return found
+    return unused
 
 
-_NO_VALUE = pa.array(["", *DEFAULT_NULLS])
-_LF, _CR = b"\n\r"
-_LONGEST_SPELLING = 64
-
-# By meaning, and date order or pair of words: the spellings that give every value back as written.
-Senses = Mapping[tuple[str, str | None], list[str]]
+# What a text column could mean. Each key is a meaning with a date order or a pair of words, and
+# has the patterns that write every value back as it was.
+_Senses = Mapping[tuple[str, str | None], list[str]]
 
 
 @dataclass
 class Observed:
-    """Of one column. `senses` is None until it has had a value."""
+    """What one column's values have shown. `senses` is None until it has had a value."""
 
-    senses: Senses | None = None
+    senses: _Senses | None = None
     lengths: frozenset[int] = frozenset()
     has_gaps: bool = False
     has_line_breaks: bool = False
@@ -261,24 +287,26 @@ def complete_formats(
     parts: Iterable[Mapping[str, Observed]],
     options: ReadOptions,
 ) -> dict[str, ColumnFormat]:
-    """What is `known` from the reader, with each column's type and what was observed of it."""
+    """Completes the formats `known` to the reader with each column's type and observed values."""
     observed = {name: Observed() for name in schema.names}
     for part in parts:
         for name in part.keys() & observed.keys():
             observed[name].merge(part[name])
     formats = {}
     for name, kind in zip(schema.names, schema.types, strict=True):
-        own, column_format = observed[name], known.get(name, ColumnFormat()).typed_as(kind)
+        seen, column_format = observed[name], known.get(name, ColumnFormat()).typed_as(kind)
         is_open = column_format.type == "string" and name not in options.types
         formats[name] = replace(
             column_format,
-            **_settled(name, own.senses or {}, options.date_order) if is_open else {},
-            width=min(own.lengths) if is_list(kind) and len(own.lengths) == 1 else None,
-            has_gaps=own.has_gaps,
-            has_line_breaks=own.has_line_breaks,
-            is_huge=own.is_huge,
+            **_chosen_format(name, seen.senses or {}, options.date_order) if is_open else {},
+            width=min(seen.lengths) if is_list(kind) and len(seen.lengths) == 1 else None,
+            has_gaps=seen.has_gaps,
+            has_line_breaks=seen.has_line_breaks,
+            is_huge=seen.is_huge,
         )
-    if unclear := [name for name, own in formats.items() if own.date_order == EITHER_ORDER]:
+    if unclear := [
+        name for name, column_format in formats.items() if column_format.date_order == EITHER_ORDER
+    ]:
         notify(
             f"In {listing(unclear)} the day or the month may come first, so the dates are matched "
             "only as they are written. Set `date_order` to dmy or mdy."
@@ -286,10 +314,10 @@ def complete_formats(
     return formats
 
 
-def _settled(name: str, senses: Senses, order: str | None) -> dict[str, Any]:
+def _chosen_format(name: str, senses: _Senses, order: str | None) -> dict[str, Any]:
     if not senses:
         return {}
-    meaning, orders = next(iter(senses))[0], [own for _, own in senses]
+    meaning, orders = next(iter(senses))[0], [sense_order for _, sense_order in senses]
     if order and meaning == "time" and order not in orders:
         raise InputError(
             f"Column {quote(name)} holds dates that cannot be in the order {order}. Correct "
@@ -306,17 +334,19 @@ def _settled(name: str, senses: Senses, order: str | None) -> dict[str, Any]:
     }
 
 
-def _shared(first: Senses | None, second: Senses | None) -> Senses | None:
+def _shared(first: _Senses | None, second: _Senses | None) -> _Senses | None:
     if first is None or second is None:
         return second if first is None else first
     return {
-        key: [s for s in own if s in second[key]] for key, own in first.items() if key in second
+        key: [s for s in patterns if s in second[key]]
+        for key, patterns in first.items()
+        if key in second
     }
 
 
-def _senses_of(values: pa.Array) -> Senses | None:
+def _senses_of(values: pa.Array) -> _Senses | None:
     """Most text is ruled out by its first value."""
-    first = values[int(buffers.validity(values).argmax())].as_py()[:_LONGEST_SPELLING]
+    first = values[int(buffers.validity(values).argmax())].as_py()[:_LONGEST_TIME]
     first = first.decode(errors="replace") if isinstance(first, bytes) else first
     if first not in ("", *DEFAULT_NULLS) and spellings.meaning_of(first) is None:
         return {}
@@ -334,17 +364,17 @@ def _senses_of(values: pa.Array) -> Senses | None:
         if not set(pc.ascii_lower(text).to_pylist()) <= set(possible[0].split("/")):
             return {}
         parsed = spellings.parse(text, meaning, None)
-        return {(meaning, possible[0]): _giving_back(text, parsed, meaning, possible)}
+        return {(meaning, possible[0]): _round_trips(text, parsed, meaning, possible)}
     for order in (None, "dmy", "mdy") if meaning == "time" else (None,):
         possible = spellings.spellings_of(example, meaning, order)
         if (meaning, None) in senses and possible == spellings.spellings_of(example, meaning, None):
             senses[meaning, order] = senses[meaning, None]
         elif not (parsed := spellings.parse(text, meaning, order)).null_count:
-            senses[meaning, order] = _giving_back(text, parsed, meaning, possible)
+            senses[meaning, order] = _round_trips(text, parsed, meaning, possible)
     return senses
 
 
-def _giving_back(text: pa.Array, parsed: pa.Array, meaning: str, possible: list[str]) -> list[str]:
+def _round_trips(text: pa.Array, parsed: pa.Array, meaning: str, possible: list[str]) -> list[str]:
     for rows in (16, len(text)):  # Most are ruled out by a few values.
         some, written = parsed.slice(0, rows), text.slice(0, rows)
         possible = [s for s in possible if spellings.spell(some, meaning, s).equals(written)]
@@ -353,7 +383,7 @@ def _giving_back(text: pa.Array, parsed: pa.Array, meaning: str, possible: list[
 
 @kernel
 def _has_line_break(data: np.ndarray) -> bool:
-    found = False
+    has_break = False
     for at in range(len(data)):
-        found |= (data[np.uint64(at)] == _LF) | (data[np.uint64(at)] == _CR)
-    return found
+        has_break |= (data[np.uint64(at)] == _LF) | (data[np.uint64(at)] == _CR)
+    return has_break

@@ -1,4 +1,4 @@
-"""Gives a column the form that a Reading describes, whatever format it came from.
+"""Converts a column to what a ColumnFormat describes, whatever kind of file it came from.
 
 Each value is converted by itself, so that its neighbours cannot change it.
 """
@@ -45,11 +45,15 @@ class Misfit(InputError):
 
 
 def converted(batch: pa.RecordBatch, formats: ColumnFormats) -> pa.RecordBatch:
-    """Columns without a reading stay as they are."""
+    """Columns without a format stay as they are."""
     if not formats:
         return batch
     columns = named_columns(batch)
-    columns |= {n: read_as(columns[n], own, n) for n, own in formats.items() if n in columns}
+    columns |= {
+        n: read_as(columns[n], column_format, n)
+        for n, column_format in formats.items()
+        if n in columns
+    }
     return make_batch(columns, batch.num_rows)
 
 
@@ -78,11 +82,10 @@ def read_as(column: pa.Array, column_format: ColumnFormat, name: str) -> pa.Arra
         return _as_type(column, column_format)
     except (Misfit, pa.ArrowException) as error:
         cause = error if isinstance(error, Misfit) else f"{str(error)[:120]}. Correct the value."
-        misfit = Misfit(
-            f"column {quote(name)} cannot be read as {column_format.meaning or column_format.type}: {cause}"
-        )
-        misfit.column = name
-        raise misfit from None
+        target = column_format.meaning or column_format.type
+        failure = Misfit(f"column {quote(name)} cannot be read as {target}: {cause}")
+        failure.column = name
+        raise failure from None
 
 
 def single_values(column: pa.Array, name: str) -> pa.Array:
@@ -134,12 +137,14 @@ def _without(text: pa.Array, nulls: Sequence[str]) -> pa.Array:
 
 
 def _without_numbers(column: pa.Array, nulls: Sequence[str]) -> pa.Array:
-    """A spelling such as -999 means missing also where it is stored as a number."""
-    marks = []
+    """A null value such as -999 means missing also where it is stored as a number."""
+    null_numbers = []
     for spelling in nulls:
         with suppress(ValueError):
-            marks.append(float(spelling))
-    is_null = pc.is_in(cast(column, pa.float64(), exact=False), pa.array(marks, pa.float64()))
+            null_numbers.append(float(spelling))
+    is_null = pc.is_in(
+        cast(column, pa.float64(), exact=False), pa.array(null_numbers, pa.float64())
+    )
     return column.take(pa.array(np.arange(len(column)), mask=is_null.to_numpy(False)))
 
 
@@ -165,16 +170,16 @@ def _parse_values(text: pa.Array, meaning: str, order: str | None, unit: str) ->
         return values
     rest = pc.if_else(values.is_null(), text, None)
     days_first, months_first = (spellings.parse(rest, meaning, o, unit) for o in ("dmy", "mdy"))
-    found = pc.coalesce(days_first, months_first)
-    if order and found.null_count < len(found):
-        example = quote(text.filter(found.is_valid())[0].as_py())
+    either = pc.coalesce(days_first, months_first)
+    if order and either.null_count < len(either):
+        example = quote(text.filter(either.is_valid())[0].as_py())
         raise Misfit(f"{example} is no date in the order {order}. Correct it, or set `date_order`.")
     if len(unclear := text.filter(pc.not_equal(days_first, months_first))):
         raise Misfit(
             f"in {quote(unclear[0].as_py())} the day or the month may come first. Set "
             "`date_order` to dmy or mdy."
         )
-    return pc.coalesce(values, found)
+    return pc.coalesce(values, either)
 
 
 def _parse_numbers(text: pa.Array, column_format: ColumnFormat) -> pa.Array:
@@ -205,42 +210,42 @@ def _normalize_all(
     digits: np.ndarray,
     bounds: np.ndarray,
 ) -> None:
-    """Reads each cell with `mark`, or with the other where only that makes it a number."""
+    """Reads each cell with `mark`, or with the other decimal mark if only that one fits."""
     for row in range(len(valid)):
         start, end, bounds[row + 1] = offsets[row], offsets[row + 1], bounds[row]
         if not valid[row]:
             continue
-        own = mark or numbers.DOT
-        flags[row] = numbers.classify(data, start, end, own)
+        chosen = mark or numbers.DOT
+        flags[row] = numbers.classify(data, start, end, chosen)
         if flags[row] & numbers.TEXT or not mark:
-            other = numbers.DOT + numbers.COMMA - own
+            other = numbers.DOT + numbers.COMMA - chosen
             others = numbers.classify(data, start, end, other)
             if flags[row] & numbers.TEXT:
-                own, flags[row] = other, others
+                chosen, flags[row] = other, others
             elif (flags[row] | others) & numbers.GROUPED and not others & numbers.TEXT:
                 flags[row] = numbers.TEXT
         if not flags[row] & numbers.TEXT:
-            bounds[row + 1] = numbers.normalize(data, start, end, own, digits, bounds[row])
+            bounds[row + 1] = numbers.normalize(data, start, end, chosen, digits, bounds[row])
 
 
 def _refuse_any(text: pa.Array, unfit: np.ndarray, column_format: ColumnFormat) -> None:
     if unfit.any():
         remedy = "" if column_format.decimal else ", or set `decimal`"
+        noun = _NOUNS.get(column_format.type, f"a {column_format.type}")
         raise Misfit(
-            f"{quote(text[int(unfit.argmax())].as_py())} is not "
-            f"{_NOUNS.get(column_format.type, f'a {column_format.type}')}. If it marks a missing value, add it "
-            f"to `null_values`{remedy}."
+            f"{quote(text[int(unfit.argmax())].as_py())} is not {noun}. If it marks a missing "
+            f"value, add it to `null_values`{remedy}."
         )
 
 
 def _as_type(column: pa.Array, column_format: ColumnFormat) -> pa.Array:
-    kind, found = column_format.arrow_type, ColumnFormat().typed_as(column.type).type
-    if found not in _MADE_FROM[column_format.type]:
+    kind, source = column_format.arrow_type, ColumnFormat().typed_as(column.type).type
+    if source not in _MADE_FROM[column_format.type]:
         raise Misfit(f"it holds {column.type}. Export it as it was in training.")
-    if found == "float" and column_format.type != "float":
+    if source == "float" and column_format.type != "float":
         column = cast(column, pa.float64())
         column = pc.if_else(pc.is_nan(column), None, column)
-    if found in ("int", "float") and column_format.type in ("bool", "duration"):
+    if source in ("int", "float") and column_format.type in ("bool", "duration"):
         column = cast(column, pa.int64())
         if column_format.type == "bool" and len(
             other := column.filter(pc.not_equal(column, pc.bit_wise_and(column, 1)))

@@ -18,11 +18,11 @@ if TYPE_CHECKING:  # DuckDB is loaded only where there is SQL.
 
 @dataclass(frozen=True)
 class Derivation:
-    """Each of `expressions` comes after those that it reads.
+    """The derived columns. Each of `expressions` comes after the ones that it reads.
 
     Attributes:
-        readings: Of the input's columns that they read.
-        lists: Those of these columns that hold lists.
+        formats: The formats of the input columns that the expressions read.
+        lists: Which of those columns hold lists.
     """
 
     expressions: Mapping[str, "Expression"] = field(default_factory=dict)
@@ -31,25 +31,30 @@ class Derivation:
 
     @classmethod
     def of(cls, derive: Mapping[str, str], columns: Collection[str]) -> "Derivation":
-        """As yet without the readings of the input's `columns`."""
+        """Compiles the SQL against the input's `columns`. The formats are added later."""
         if not derive:
             return cls()
         from fullcount.data.sql import compiled
 
-        found, problems = {}, []
+        expressions, problems = {}, []
         for name in sorted(derive):
             key = f"input.derive.{name}"
             try:
                 if name in columns:
                     raise InputError(f"{key}: the data has a column of this name. Choose another.")
-                others = [own for own in (*columns, *derive) if own != name]
-                found[name] = compiled(key, derive[name], others)
+                others = [other for other in (*columns, *derive) if other != name]
+                expressions[name] = compiled(key, derive[name], others)
             except InputError as error:
                 problems.append(str(error))
         refuse("", problems)
-        needs = {name: [c for c in own.columns if c in found] for name, own in found.items()}
+        needs = {
+            name: [c for c in expression.columns if c in expressions]
+            for name, expression in expressions.items()
+        }
         try:
-            return cls({n: found[n] for n in graphlib.TopologicalSorter(needs).static_order()})
+            return cls(
+                {n: expressions[n] for n in graphlib.TopologicalSorter(needs).static_order()}
+            )
         except graphlib.CycleError as error:
             circle = error.args[1][:-1]
             raise InputError(
@@ -69,7 +74,11 @@ class Derivation:
         """Plain data for deriving `names`, or else every column."""
         needed = self.behind(n for n in self.expressions if names is None or n in names)
         if not (
-            sql := {name: own.text for name, own in self.expressions.items() if name in needed}
+            sql := {
+                name: expression.text
+                for name, expression in self.expressions.items()
+                if name in needed
+            }
         ):
             return None
         formats = {name: self.formats[name] for name in needed if name not in sql}
@@ -78,22 +87,22 @@ class Derivation:
 
     def behind(self, names: Iterable[str]) -> list[str]:
         """These columns, and all that they are computed from."""
-        found = dict.fromkeys(names)
+        needed = dict.fromkeys(names)
         for name, expression in reversed(list(self.expressions.items())):
-            if name in found:
-                found |= dict.fromkeys(expression.columns)
-        return list(found)
+            if name in needed:
+                needed |= dict.fromkeys(expression.columns)
+        return list(needed)
 
     def sources(self, names: Iterable[str]) -> list[str]:
-        """The input's own columns that these are, or are computed from."""
+        """The input columns that are needed to produce `names`."""
         return [name for name in self.behind(names) if name not in self.expressions]
 
     def added(self, batch: pa.RecordBatch, names: Iterable[str]) -> pa.RecordBatch:
-        """The batch with the derived ones of `names`. A column that it lacks is missing."""
-        if not (wanted := [name for name in names if name in self.expressions]):
+        """Adds the derived columns among `names`. An input column that is absent counts as null."""
+        if not (derived := [name for name in names if name in self.expressions]):
             return batch
-        values = self._values(batch, wanted)
-        return make_batch(named_columns(batch) | {n: values[n] for n in wanted}, batch.num_rows)
+        values = self._values(batch, derived)
+        return make_batch(named_columns(batch) | {n: values[n] for n in derived}, batch.num_rows)
 
     def evaluate(self, expression: "Expression", batch: pa.RecordBatch) -> pa.Array:
         from fullcount.data.sql import evaluate
@@ -103,15 +112,15 @@ class Derivation:
     def _values(self, batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, pa.Array]:
         from fullcount.data.sql import evaluate
 
-        needed, given = self.behind(names), named_columns(batch)
+        needed, columns = self.behind(names), named_columns(batch)
         absent = pa.nulls(batch.num_rows)
-        values = {n: self._typed(n, given.get(n, absent)) for n in self.sources(needed)}
+        values = {n: self._typed(n, columns.get(n, absent)) for n in self.sources(needed)}
         for name in (name for name in self.expressions if name in needed):
             values[name] = evaluate(self.expressions[name], values, batch.num_rows)
         return values
 
     def _typed(self, name: str, column: pa.Array) -> pa.Array:
-        """In the same type whatever the file's format."""
+        """The column as SQL sees it, in a type that does not depend on the file's format."""
         column_format = typed(self.formats[name])
         values = column_format.arrow_type
         kind = pa.large_list(values) if name in self.lists else values

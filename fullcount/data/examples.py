@@ -1,8 +1,6 @@
-"""The Examples artifact: `Split-<name>/` folders of data files, and a manifest that lists them.
+"""Reads, writes and publishes the Examples artifact.
 
-Writes one file of an Examples artifact.
-
-A bit for each row of an artifact's train split, set on the latest ones of a split by time.
+It has a `Split-<name>/` folder of data files for each split, and a manifest that lists them.
 """
 
 import os
@@ -44,6 +42,15 @@ from fullcount.storage.layout import SUFFIXES, data_files, split_folder, split_f
 from fullcount.storage.paths import Paths, StrPath
 from fullcount.storage.places import link_files
 
+# Row groups are the work units of later stages, and the grain of a training shard.
+_ROW_GROUP_BYTES = 16 * 2**20
+# Giving up early on columns of many distinct values writes 30% faster, for 12% more bytes.
+_DICTIONARY_BYTES = 2**16
+# tf.Example repeats every name in every row, so it is encoded in smaller slices.
+_ENCODED_CELLS = 500_000
+# The mask of the train split's latest rows, in a split by time.
+LATEST_FILE = "_latest.bits"
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -52,7 +59,7 @@ class Examples:
     uri: Path
     splits: Sequence[str]
     format: str
-    # None unless this release's ExampleGen read the rows.
+    # None if the manifest has none: it is of version 1, or records were copied undecoded.
     formats: ColumnFormats | None = None
     # The manifest, unless a stock component wrote them.
     manifest: Manifest | None = None
@@ -62,16 +69,16 @@ class Examples:
         return self.manifest.details if self.manifest else {}
 
     def digest(self, split: str) -> str | None:
-        """Of the split's rows."""
+        """A digest of the split's files, or None if no manifest lists any."""
         files = self.manifest.files if self.manifest else ()
-        own = [file.digest for file in files if split_of(Path(file.path).parent) == split]
-        return digest_of(own) if own else None
+        digests = [file.digest for file in files if split_of(Path(file.path).parent) == split]
+        return digest_of(digests) if digests else None
 
     def dataset(self, split: str) -> Dataset:
         """One split, after checking its files against the manifest."""
         require_known(split, self.splits, f"{self.uri} has no split {{}}")
         folder, options = split_folder(self.uri, split), ReadOptions(format=self.format)
-        # Neither format needs a survey here, so nothing that the plan refers to is left in it.
+        # Neither format needs a prescan here, so nothing that the plan refers to is left in it.
         with work_area() as work_dir:
             return open_dataset(folder, options, Parallelism(), work_dir)
 
@@ -165,14 +172,6 @@ def _parquet_rows(output: OutputFile) -> int:
         return pq.read_metadata(file).num_rows
 
 
-# Row groups are the work units of later stages, and the grain of a training shard.
-_ROW_GROUP_BYTES = 16 * 2**20
-# Giving up early on columns of many distinct values writes 30% faster, for 12% more bytes.
-_DICTIONARY_BYTES = 2**16
-# tf.Example repeats every name in every row, so it is encoded in smaller slices.
-_ENCODED_CELLS = 500_000
-
-
 def _row_group_bytes(columns: int) -> int:
     return _ROW_GROUP_BYTES * streams.widening(columns)
 
@@ -263,10 +262,8 @@ class ExamplesWriter:
             self._temporary.unlink(missing_ok=True)
 
 
-LATEST_FILE = "_latest.bits"
-
-
 def write_marks(path: Path, parts: Iterable[np.ndarray]) -> None:
+    """Writes a boolean mask of rows, given in parts, as one bit for each row."""
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         left = np.zeros(0, bool)
         for part in parts:

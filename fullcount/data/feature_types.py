@@ -1,4 +1,4 @@
-"""TensorFlow's three types under all their names, and lossless columns as lists of them."""
+"""TensorFlow's three feature types, and converting Arrow columns to lists of them."""
 
 from typing import Any, NamedTuple
 
@@ -19,9 +19,13 @@ from fullcount.errors import InputError, quote
 
 
 class FeatureType(NamedTuple):
-    """Its number in tf.Metadata's schema, its type in Arrow, and its names.
+    """One feature type, as each library names it.
 
-    Those are the one in `types`, TensorFlow's dtype, and the one in TFDV's statistics.
+    Attributes:
+        code: In tf.Metadata's schema.
+        name: In the `types` setting.
+        dtype: In TensorFlow.
+        kind: In TFDV's statistics.
     """
 
     code: int
@@ -81,8 +85,8 @@ def to_tfx_batch(
     """
     columns = named_columns(batch)
     if schema is None:
-        found = {name: feature_type(column.type) for name, column in columns.items()}
-        kinds = {name: known.arrow if known else pa.null() for name, known in found.items()}
+        inferred = {name: feature_type(column.type) for name, column in columns.items()}
+        kinds = {name: known.arrow if known else pa.null() for name, known in inferred.items()}
     else:
         kinds = {f.name: BY_CODE.get(f.type, BYTES).arrow for f in schema.feature}
     features = {}

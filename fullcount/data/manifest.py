@@ -1,7 +1,4 @@
-"""The file beside an artifact that holds its ledger and lists its data files.
-
-Checks files that we published against the manifest that lists them.
-"""
+"""An artifact's manifest, which holds its ledger and lists its files, and checks against it."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,9 +18,11 @@ from fullcount.storage.places import contents
 
 # The underscore makes readers of the folder, ours and others', pass over it as a marker file.
 MANIFEST_NAME = "_fullcount.json"
-MANIFEST_VERSION = 2
+_MANIFEST_VERSION = 2
 # Starts the digest of a file in a version 1 manifest, which has CRC-32s.
-CRC_PREFIX = "crc32:"
+_CRC_PREFIX = "crc32:"
+
+_REMEDY = "Rerun the step that wrote it."
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def write_manifest(
     files: Sequence[OutputFile] = (),
 ) -> None:
     stored = {
-        "version": MANIFEST_VERSION,
+        "version": _MANIFEST_VERSION,
         "ledger": ledger.to_dict(),
         "files": [asdict(file) for file in files],
         "details": details or {},
@@ -58,22 +57,19 @@ def read_manifest(uri: StrPath) -> Manifest | None:
         return None
     try:
         stored = json.loads(path.read_text())
-        if stored["version"] <= MANIFEST_VERSION:
+        if stored["version"] <= _MANIFEST_VERSION:
             files = [_listed_file(**file) for file in stored["files"]]
             return Manifest(Ledger.from_dict(stored["ledger"]), files, stored["details"])
     except (KeyError, TypeError, ValueError) as error:
         raise LedgerError(f"{path} is damaged ({error}). Rerun the step that wrote it.") from None
     raise InputError(
         f"{path} has format version {stored['version']}; this release reads up to "
-        f"{MANIFEST_VERSION}. Upgrade fullcount."
+        f"{_MANIFEST_VERSION}. Upgrade fullcount."
     )
 
 
 def _listed_file(crc32: int | None = None, **stored: Any) -> OutputFile:
-    return OutputFile(**{"digest": f"{CRC_PREFIX}{crc32}", **stored})
-
-
-_REMEDY = "Rerun the step that wrote it."
+    return OutputFile(**{"digest": f"{_CRC_PREFIX}{crc32}", **stored})
 
 
 def check_size(path: str, size: int | None, recorded: OutputFile, remedy: str = _REMEDY) -> None:
@@ -85,7 +81,7 @@ def check_size(path: str, size: int | None, recorded: OutputFile, remedy: str = 
 
 
 def data_sizes(uri: Path) -> dict[Path, int]:
-    """Of what a reader of the splits would find, here or in the store that `uri` mirrors."""
+    """The size of each data file in the splits, here or in the store that `uri` mirrors."""
     stored = objects.find(url) if (url := url_of(uri)) else {}
     sizes = {uri / name: file.size for name, file in stored.items() if is_data_file(uri / name)}
     return sizes | {path: path.stat().st_size for path in data_files(uri) if path.exists()}
@@ -108,11 +104,11 @@ def listed_files(folder: StrPath) -> dict[str, int] | None:
     stored = contents(artifact) if any(map(is_unfetched, listed)) else {}
     for name, file in listed.items():
         check_size(name, sizes.get(Path(name)), file)
-        if file.digest.startswith(CRC_PREFIX):
-            found = f"{CRC_PREFIX}{file_crc32(fetched(name))}"
+        if file.digest.startswith(_CRC_PREFIX):
+            digest = f"{_CRC_PREFIX}{file_crc32(fetched(name))}"
         else:
-            found = stored[file.path] if is_unfetched(name) else file_digest(name)
-        if found != file.digest:
+            digest = stored[file.path] if is_unfetched(name) else file_digest(name)
+        if digest != file.digest:
             raise _fault(name, file, "was altered after it was written", _REMEDY)
     return {name: file.rows for name, file in listed.items()}
 

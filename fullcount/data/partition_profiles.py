@@ -1,6 +1,6 @@
-"""What an Examples artifact keeps about each partition of its input, for validation.
+"""A profile of each column in each partition of the input, which validation compares.
 
-Describes each partition of the input while ExampleGen reads it, before any row is filtered.
+ExampleGen takes them as it reads, before any row is filtered, and stores them with the examples.
 """
 
 import json
@@ -39,7 +39,7 @@ from fullcount.engine.kernels.numbers import DEFAULT_NULLS
 from fullcount.errors import InputError
 from fullcount.storage.digests import digest_of, file_digests
 
-PARTITIONS_VERSION = 1
+_PARTITIONS_VERSION = 1
 INDEX_FILE, _PROFILES_FILE = "_partitions.json", "_partitions.arrow"
 POINTS, BUCKETS = 100, 256
 WHOLE, NUMBERS, TIMES, TEXT = "whole numbers", "numbers", "times", "text"
@@ -55,15 +55,22 @@ _SCHEMA = pa.schema(
     }
 )
 
+# How many of a batch's values are sampled. More would not show in POINTS quantiles.
+_SAMPLE = 4096
+_EXAMPLE_CHARACTERS = 80
+_LIKE_A_NUMBER = re.compile(r"(?i)[^a-z]+(e[-+]?\d+)?|[-+ ]*(nan|inf|infinity) *")
+_MIDDLES = (np.arange(POINTS) + 0.5) / POINTS
+_NO_POINTS, _NO_SHARES = np.zeros(0), np.zeros(0, np.float32)
+
 
 class Profile(NamedTuple):
-    """Of a column in some rows, of which `present` have a value.
+    """Describes a column in some rows, of which `present` have a value.
 
     Attributes:
         sampled: How many values `points` and `shares` were taken from.
-        points: Of numbers, the middles of POINTS equal parts. Otherwise empty.
-        shares: Of text, its share in each of BUCKETS hashes. Otherwise empty.
-        example: Of text, a value that is not a number if there is one.
+        points: For numbers, POINTS evenly spaced quantiles. Otherwise empty.
+        shares: For text, the share of the values in each of BUCKETS hash buckets. Otherwise empty.
+        example: For text, a value that is not a number if there is one.
     """
 
     present: int
@@ -80,7 +87,7 @@ Profiles = dict[str, Profile]
 
 @dataclass(frozen=True)
 class Partition:
-    """`digest` is of its files' content."""
+    """A folder or file of the input. `digest` is that of its files' content."""
 
     name: str
     digest: str
@@ -90,7 +97,9 @@ class Partition:
 def write_profiles(path: Path, parts: Iterable[Profiles]) -> None:
     with pa.ipc.new_file(str(path), _SCHEMA) as writer:
         for profiles in parts:
-            fields = [[own[at] for own in profiles.values()] for at in range(len(Profile._fields))]
+            fields = [
+                [profile[at] for profile in profiles.values()] for at in range(len(Profile._fields))
+            ]
             writer.write_batch(pa.record_batch([list(profiles), *fields], schema=_SCHEMA))
 
 
@@ -110,39 +119,31 @@ def open_profiles(path: Path) -> Iterator[StoredProfiles]:
 
 
 def profiles_path(uri: Path) -> Path:
-    """It has the profiles of each partition of the index, in the same order."""
+    """The file with each partition's profiles, in the order of the index."""
     return uri / _PROFILES_FILE
 
 
 def write_index(uri: Path, partitions: Sequence[Partition]) -> None:
-    stored = {"version": PARTITIONS_VERSION, "partitions": list(map(asdict, partitions))}
+    stored = {"version": _PARTITIONS_VERSION, "partitions": list(map(asdict, partitions))}
     (uri / INDEX_FILE).write_text(json.dumps(stored, indent=1) + "\n")
 
 
 def read_index(path: Path) -> list[Partition]:
     stored = json.loads(path.read_text())
-    if stored["version"] > PARTITIONS_VERSION:
+    if stored["version"] > _PARTITIONS_VERSION:
         raise InputError(f"A later release wrote {path}. Upgrade fullcount.")
-    return [Partition(**own) for own in stored["partitions"]]
-
-
-# Of a batch's values. More would not show in POINTS points.
-_SAMPLE = 4096
-_EXAMPLE_CHARACTERS = 80
-_LIKE_A_NUMBER = re.compile(r"(?i)[^a-z]+(e[-+]?\d+)?|[-+ ]*(nan|inf|infinity) *")
-_MIDDLES = (np.arange(POINTS) + 0.5) / POINTS
-_NO_POINTS, _NO_SHARES = np.zeros(0), np.zeros(0, np.float32)
+    return [Partition(**partition) for partition in stored["partitions"]]
 
 
 class Profiler:
-    """Called with each batch of one unit. In `untyped` formats, text may spell numbers."""
+    """Called with each batch of one unit. In `untyped` formats, text may hold numbers."""
 
     def __init__(self, untyped: bool) -> None:
         self._untyped, self._parts = untyped, list[Profiles]()
 
     def __call__(self, batch: pa.RecordBatch) -> None:
-        found = {name: self._profile(batch, name) for name in named_columns(batch)}
-        self._parts.append({name: own for name, own in found.items() if own})
+        profiles = {name: self._profile(batch, name) for name in named_columns(batch)}
+        self._parts.append({name: profile for name, profile in profiles.items() if profile})
         if len(self._parts) == POINTS:  # Each merge rounds, so they are few.
             self._parts = [self.profiles()]
 
@@ -158,26 +159,26 @@ class Profiler:
             return None
         present = int(has_any_value(batch, name).sum()) if is_list(column.type) else len(values)
         sample = _sampled(values)
-        found = Profile(present, TEXT, len(sample), _NO_POINTS, _NO_SHARES, "")
+        profile = Profile(present, TEXT, len(sample), _NO_POINTS, _NO_SHARES, "")
         typed = ColumnFormat().typed_as(values.type).type
         if typed in ("date", "time"):
-            return found._replace(kind=TIMES)
+            return profile._replace(kind=TIMES)
         if typed in ("int", "float", "duration"):
-            return _with_numbers(found, values)
+            return _with_numbers(profile, values)
         text = sample if is_bytes(sample.type) else cast(sample, pa.string())
         counts = np.bincount((hash_bytes(text) % np.uint64(BUCKETS)).astype(int), None, BUCKETS)
-        found = found._replace(shares=(counts / len(text)).astype(np.float32))
+        profile = profile._replace(shares=(counts / len(text)).astype(np.float32))
         if not (is_text(values.type) or is_bytes(values.type)):
-            return found._replace(example=text[0].as_py())
+            return profile._replace(example=text[0].as_py())
         words = values.filter(pc.invert(pc.is_in(values, pa.array(DEFAULT_NULLS, values.type))))
         first = _as_example(words[0]) if len(words) else "0"
         with suppress(Misfit):  # Most text is ruled out by its first value.
             if self._untyped and _LIKE_A_NUMBER.fullmatch(first):
-                return _with_numbers(found, read_as(values, ColumnFormat("float"), name))
+                return _with_numbers(profile, read_as(values, ColumnFormat("float"), name))
         if spellings.meaning_of(first) == "time" and _are_times(words):
-            return found._replace(kind=TIMES)
+            return profile._replace(kind=TIMES)
         odd = words.filter(pc.invert(pc.match_substring_regex(words, r"^[-+\d.,:/ TZ]*$")))
-        return found._replace(example=_as_example(odd[0]) if len(odd) else first)
+        return profile._replace(example=_as_example(odd[0]) if len(odd) else first)
 
 
 def _sampled(values: pa.Array) -> pa.Array:
@@ -186,14 +187,14 @@ def _sampled(values: pa.Array) -> pa.Array:
     return values.take(np.random.default_rng(0).integers(len(values), size=_SAMPLE))
 
 
-def _with_numbers(found: Profile, values: pa.Array) -> Profile | None:
+def _with_numbers(profile: Profile, values: pa.Array) -> Profile | None:
     numbers = as_floats(values)
     if not len(sample := np.sort(_sampled(pa.array(numbers[~np.isnan(numbers)])).to_numpy())):
-        return None  # They all spell a missing value.
+        return None  # They are all null values.
     kind = WHOLE if (sample == np.floor(sample)).all() else NUMBERS
-    present = found.present - int(np.isnan(numbers).sum())
+    present = profile.present - int(np.isnan(numbers).sum())
     points = sample[(_MIDDLES * len(sample)).astype(int)]
-    return found._replace(present=max(1, present), kind=kind, points=points)
+    return profile._replace(present=max(1, present), kind=kind, points=points)
 
 
 def _as_example(value: pa.Scalar) -> str:
@@ -205,7 +206,7 @@ def _are_times(words: pa.Array) -> bool:
     with suppress(pa.ArrowInvalid):  # Bytes that are not text.
         text = cast(words, pa.string()).unique()
         return any(
-            not spellings.parse(text, "time", own).null_count for own in (None, "dmy", "mdy")
+            not spellings.parse(text, "time", order).null_count for order in (None, "dmy", "mdy")
         )
     return False
 
@@ -218,44 +219,52 @@ def _merged(parts: Sequence[Profiles]) -> Profiles:
 
 
 def _merge(parts: Sequence[Profile]) -> Profile:
-    kinds, weights = {own.kind for own in parts}, np.array([own.present for own in parts], float)
+    kinds, weights = (
+        {part.kind for part in parts},
+        np.array([part.present for part in parts], float),
+    )
     mixed = NUMBERS if kinds == {NUMBERS, WHOLE} else TEXT
     kind = parts[0].kind if len(kinds) == 1 else mixed
     points, shares = _NO_POINTS, _NO_SHARES
-    if all(len(own.points) for own in parts):
-        order = np.argsort(joined := np.concatenate([own.points for own in parts]), kind="stable")
+    if all(len(part.points) for part in parts):
+        order = np.argsort(joined := np.concatenate([part.points for part in parts]), kind="stable")
         below = np.cumsum(np.repeat(weights, POINTS)[order])
         points = joined[order][below.searchsorted(_MIDDLES * below[-1])]
-    if all(len(own.shares) for own in parts):
-        shares = np.average([own.shares for own in parts], 0, weights).astype(np.float32)
-    sampled = sum(own.sampled for own in parts)
-    example = next((own.example for own in parts if own.example), "")
+    if all(len(part.shares) for part in parts):
+        shares = np.average([part.shares for part in parts], 0, weights).astype(np.float32)
+    sampled = sum(part.sampled for part in parts)
+    example = next((part.example for part in parts if part.example), "")
     return Profile(int(weights.sum()), kind, sampled, points, shares, example)
 
 
 def publish_profiles(
     uri: Path,
     per: str,
-    bundles: Sequence[Bundle],
+    groups: Sequence[Bundle],
     receipts: Sequence[Receipt],
-    premade: Mapping[str, int],
+    file_splits: Mapping[str, int],
     folder: Path,
 ) -> None:
-    """Joins the units' profiles, which each bundle has left in `folder`, by partition."""
-    places = [(unit.source, own.key, at) for own in bundles for at, unit in enumerate(own.units)]
+    """Joins the units' profiles, which each group has left in `folder`, by partition."""
+    places = [
+        (unit.source, group.key, at) for group in groups for at, unit in enumerate(group.units)
+    ]
     files = list(dict.fromkeys(source for source, _, _ in places))
-    names, digests = _partition_names(files, per, premade), file_digests(files)
+    names, digests = _partition_names(files, per, file_splits), file_digests(files)
     members = defaultdict(list)
     for place, receipt in zip(places, receipts, strict=True):
         members[names[place[0]]].append((*place, receipt.rows_in))
-    ordered = [(name, members[name]) for name in sorted(members, key=_as_people_count)]
+    ordered = [(name, members[name]) for name in sorted(members, key=_natural_order)]
 
     def parts(units: Sequence[tuple[str, str, int, int]]) -> Profiles:
-        found: list[Profiles] = []
-        for _, bundle, at, _ in units:
-            with open_profiles(unit_profiles(folder, bundle)) as profiles:
-                found = [*(found if len(found) < POINTS else [_merged(found)]), profiles[at]]
-        return _merged(found)
+        pending: list[Profiles] = []
+        for _, group, at, _ in units:
+            with open_profiles(unit_profiles(folder, group)) as profiles:
+                pending = [
+                    *(pending if len(pending) < POINTS else [_merged(pending)]),
+                    profiles[at],
+                ]
+        return _merged(pending)
 
     write_profiles(profiles_path(uri), (parts(units) for _, units in ordered))
     index = [
@@ -265,29 +274,33 @@ def publish_profiles(
     write_index(uri, index)
 
 
-def unit_profiles(folder: Path, bundle_key: str) -> Path:
-    return folder / f"{bundle_key}.profiles"
+def unit_profiles(folder: Path, group_key: str) -> Path:
+    return folder / f"{group_key}.profiles"
 
 
-def _partition_names(files: Sequence[str], per: str, premade: Mapping[str, int]) -> dict[str, str]:
+def _partition_names(
+    files: Sequence[str], per: str, file_splits: Mapping[str, int]
+) -> dict[str, str]:
     """A file's folder or, where all of a split's files are in one, the file itself."""
     folders = defaultdict(set)
     for file in files:
-        folders[premade.get(file)].add(os.path.dirname(file))
+        folders[file_splits.get(file)].add(os.path.dirname(file))
 
     def partition_of(file: str) -> str:
         folder = os.path.dirname(file)
         is_keyed = "=" in os.path.basename(folder)
-        is_folder = per == "partition" and (is_keyed or len(folders[premade.get(file)]) > 1)
+        is_folder = per == "partition" and (is_keyed or len(folders[file_splits.get(file)]) > 1)
         return folder if is_folder else file
 
-    found = {file: partition_of(file) for file in files}
-    levels = zip(*(own.split("/")[:-1] for own in found.values()), strict=False)
+    names = {file: partition_of(file) for file in files}
+    levels = zip(*(name.split("/")[:-1] for name in names.values()), strict=False)
     # A `key=value` folder stays in the names even while it is the only one, so that they last.
-    shared = len(list(takewhile(lambda own: len(set(own)) == 1 and "=" not in own[0], levels)))
-    return {file: "/".join(own.split("/")[shared:]) for file, own in found.items()}
+    shared = len(
+        list(takewhile(lambda level: len(set(level)) == 1 and "=" not in level[0], levels))
+    )
+    return {file: "/".join(name.split("/")[shared:]) for file, name in names.items()}
 
 
-def _as_people_count(name: str) -> list[int | str]:
+def _natural_order(name: str) -> list[int | str]:
     """So that `month=10` follows `month=9`."""
     return [int(part) if at % 2 else part for at, part in enumerate(re.split("([0-9]+)", name))]

@@ -1,7 +1,4 @@
-"""Who gets which rows, and how many in each step. No input or output happens here.
-
-This process's place among the training workers, from TF_CONFIG.
-"""
+"""The arithmetic of sharding: which worker gets which rows, and how many in each step."""
 
 import itertools
 import json
@@ -11,10 +8,13 @@ from collections.abc import Iterator, Sequence
 
 from fullcount.errors import InputError, quote, require_known
 
-POLICIES = ("file", "data", "auto", "off", "hint", "balanced")
+_POLICIES = ("file", "data", "auto", "off", "hint", "balanced")
+
+# In the order of TensorFlow's own worker numbering.
+_TRAINING_JOBS = ("chief", "master", "worker")
 
 
-def parse_policy(policy: object, allowed: Sequence[str] = POLICIES) -> str:
+def parse_policy(policy: object, allowed: Sequence[str] = _POLICIES) -> str:
     """Takes a name in either case, or a member of TensorFlow's AutoShardPolicy."""
     name = str(getattr(policy, "name", policy)).lower()
     require_known(name, allowed, "Sharding policy {} is unknown")
@@ -40,11 +40,11 @@ def balanced_range(rows: int, num_shards: int, index: int) -> range:
     return range(start, start + share + (index < extra))
 
 
-def overlaps(counts: Sequence[int], wanted: range) -> Iterator[tuple[int, range]]:
-    """Lays parts of `counts` rows end to end, and gives the rows of each that are `wanted`."""
+def overlaps(counts: Sequence[int], rows: range) -> Iterator[tuple[int, range]]:
+    """Lays parts of `counts` rows end to end, and gives the range of each that is within `rows`."""
     start = 0
     for part, count in enumerate(counts):
-        if inside := range(max(0, wanted.start - start), min(count, wanted.stop - start)):
+        if inside := range(max(0, rows.start - start), min(count, rows.stop - start)):
             yield part, inside
         start += count
 
@@ -62,10 +62,10 @@ def rows_in_slot(rows: int, period: int, slot: range) -> int:
 def rotating_sizes(global_batch: int, num_shards: int, index: int) -> list[int]:
     """A shard's batch sizes, repeated for ever. In each step all shards' add up to the global one.
 
-    They are what dealing rows in turn would give, so balanced shards run out in the same step.
+    They are what round-robin rows would give, so balanced shards run out in the same step.
     """
-    dealt = [len(range(index, step * global_batch, num_shards)) for step in range(num_shards + 1)]
-    return [after - before for before, after in itertools.pairwise(dealt)]
+    totals = [len(range(index, step * global_batch, num_shards)) for step in range(num_shards + 1)]
+    return [after - before for before, after in itertools.pairwise(totals)]
 
 
 def steps_to_read(rows: int, sizes: Sequence[int]) -> int:
@@ -77,10 +77,6 @@ def full_steps(rows: int, sizes: Sequence[int]) -> int:
     """How many batches of the repeating `sizes` can be filled from `rows`."""
     cycles, rest = divmod(rows, sum(sizes))
     return cycles * len(sizes) + sum(total <= rest for total in itertools.accumulate(sizes))
-
-
-# In the order of TensorFlow's own worker numbering.
-_TRAINING_JOBS = ("chief", "master", "worker")
 
 
 def worker_shard() -> tuple[int, int]:

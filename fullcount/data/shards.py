@@ -1,13 +1,7 @@
-"""Reshapes streams of Arrow batches: joining, cutting to size, interleaving and shuffling.
-
-The files to be sharded, as a list of units that can be counted and read by row range.
-
-One worker's share of some datasets, as Arrow batches.
+"""`read_examples`: one worker's share of the rows as Arrow batches, with no TensorFlow.
 
 Which rows a worker gets never depends on the seed or the epoch; only their order does. So shards
 stay disjoint and complete even when workers disagree on either.
-
-`read_examples`: one worker's rows as Arrow batches, with no TensorFlow.
 """
 
 import functools
@@ -60,7 +54,7 @@ def evenly(batches: Batches, size: int) -> Batches:
     return itertools.takewhile(len, map(Cutter(batches).take, itertools.repeat(size)))
 
 
-def in_slot(batches: Batches, position: int, period: int, slot: range) -> Batches:
+def _in_slot(batches: Batches, position: int, period: int, slot: range) -> Batches:
     """The rows whose number, counted from `position`, falls in `slot` of each `period`."""
     for batch in batches:
         places = np.arange(position, position + batch.num_rows) % period
@@ -94,6 +88,8 @@ class RowFilter:
 
 
 class CountedInput:
+    """The files to be sharded, as units that can be counted and read by row range."""
+
     _scratch: Scratch
 
     def __init__(
@@ -119,34 +115,34 @@ class CountedInput:
 
     @property
     def ledger(self) -> Ledger:
-        return self._census[0]
+        return self._row_counts[0]
 
     @property
     def counts(self) -> list[int]:
-        """The rows of each unit. Those that no manifest or footer gives are read to count them."""
-        return self._census[1]
+        """The rows in each unit. A unit is read to count them if no manifest or footer tells."""
+        return self._row_counts[1]
 
     def read(
         self, number: int, columns: Sequence[str] | None, rows: range | None = None
     ) -> Batches:
-        """The rows of the unit `number` or, given `rows`, those of them."""
+        """Reads the unit `number`, or only the range `rows` of it."""
         dataset, unit = self._units[number]
         whole = self.counts[number] if self._keep else unit.rows
         if self._keep and whole != unit.rows:
             batches = self._read_kept(number, columns, self._keep)
             if rows is not None:
-                batches = in_slot(batches, 0, self.counts[number], rows)
+                batches = _in_slot(batches, 0, self.counts[number], rows)
         elif rows is None:
             batches = dataset.read(unit, columns)
         else:
             batches = dataset.read_rows(unit, rows.start, len(rows), columns)
-        expected, found = whole if rows is None else len(rows), 0
+        expected, rows_read = whole if rows is None else len(rows), 0
         for batch in batches:
-            found += batch.num_rows
+            rows_read += batch.num_rows
             yield batch
-        if expected not in (None, found):
+        if expected not in (None, rows_read):
             raise LedgerError(
-                f"{unit.source} gave {found:,} rows where {expected:,} were counted before. "
+                f"{unit.source} gave {rows_read:,} rows where {expected:,} were counted before. "
                 "Check that the file did not change during training."
             )
 
@@ -157,7 +153,7 @@ class CountedInput:
             yield take(batch, np.flatnonzero(keep.mask(batch)))
 
     @cached_property
-    def _census(self) -> tuple[Ledger, list[int]]:
+    def _row_counts(self) -> tuple[Ledger, list[int]]:
         units = [Unit(str(i), u.source, u.size, u.rows) for i, (_, u) in enumerate(self._units)]
         if self._keep is None and all(unit.rows is not None for unit in units):
             receipts = [Receipt(unit.key, unit.rows or 0, unit.rows or 0) for unit in units]
@@ -216,6 +212,8 @@ class ShardOptions:
 
 
 class Shard:
+    """One worker's share of the input."""
+
     def __init__(self, counted: CountedInput, options: ShardOptions) -> None:
         self.counted = counted
         self.options = options
@@ -318,13 +316,13 @@ class Shard:
             every_row = (
                 b for number in numbers for b in self.counted.read(number, options.columns)
             )
-            return in_slot(every_row, 0, *self._slot(options.index))
+            return _in_slot(every_row, 0, *self._slot(options.index))
         rng = np.random.default_rng([options.seed, epoch, options.index])
         files = self._files(options.index)
         if options.shuffle:
             files = [rng.permutation(files[i]).tolist() for i in rng.permutation(len(files))]
         if self.policy == "balanced":
-            files = [own for file in files if (own := [p for p in file if p in self._ranges])]
+            files = [units for file in files if (units := [p for p in file if p in self._ranges])]
         readers = (itertools.chain.from_iterable(map(self._read, file)) for file in files)
         rows: Batches = itertools.chain.from_iterable(readers)
         if options.interleave > 1:
@@ -336,14 +334,14 @@ class Shard:
             return self.counted.read(number, self.options.columns, self._ranges[number])
         batches = self.counted.read(number, self.options.columns)
         if self.policy == "data":
-            return in_slot(batches, self._starts[number], *self._slot(self.options.index))
+            return _in_slot(batches, self._starts[number], *self._slot(self.options.index))
         return batches
 
     @cached_property
     def _ranges(self) -> dict[int, range]:
         counts, options = self.counted.counts, self.options
-        wanted = shard_policy.balanced_range(sum(counts), options.num_shards, options.index)
-        return dict(shard_policy.overlaps(counts, wanted))
+        rows = shard_policy.balanced_range(sum(counts), options.num_shards, options.index)
+        return dict(shard_policy.overlaps(counts, rows))
 
     @cached_property
     def _starts(self) -> list[int]:

@@ -1,8 +1,7 @@
-"""The one DuckDB database of a process. It is empty, and can reach no file or network.
+"""Parses SQL expressions, and evaluates them on Arrow columns with DuckDB.
 
-Parses an expression, and refuses one whose value could depend on more than its own row.
-
-Evaluates one expression on Arrow columns.
+An expression is refused if its value could depend on more than its own row. The process has one
+database, which is empty and can reach no file or network.
 """
 
 import functools
@@ -33,28 +32,6 @@ _SETTINGS: Any = {
 _CAUSE_CHARACTERS = 240
 _opening = threading.Lock()
 
-
-@functools.cache
-def _database() -> Any:
-    database = duckdb.connect(config=_SETTINGS)
-    # Both would otherwise follow the machine's locale.
-    database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
-    return database
-
-
-@contextmanager
-def session(key: str, remedy: str = "") -> Iterator[Any]:
-    """A connection for one thread. Its errors are put down to the setting `key`."""
-    with _opening:
-        connection = _database().cursor()
-    try:
-        with connection:
-            yield connection
-    except duckdb.Error as error:
-        cause = re.sub(r"^[\w ]+ Error: ", "", str(error)).split("\n")[0][:_CAUSE_CHARACTERS]
-        raise InputError(f"{key}: {cause.rstrip('. ')}. {remedy}".strip()) from None
-
-
 _MAX_CHARACTERS = 20_000
 _ONE_ROW = "An expression sees one row at a time"
 _REFUSED_CLASSES = {
@@ -69,13 +46,49 @@ _READS_SURROUNDINGS = ("current_setting", "current_schemas", "getvariable", "get
 # Parsed as columns, and called as functions if no column has the name.
 _CLOCK_WORDS = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp")
 _ONLY_THE_EXPRESSION = {"type", "select_list", "from_table", "aggregate_handling", "cte_map"}
+_WHEN_A_VALUE_FAILS = "Inside TRY(...), a value that fails is missing instead."
+_WHEN_TYPES_DIFFER = "Check the types of its columns, and CAST where they differ."
+# By a pattern for DuckDB's types: the one it is cast to, and the column's type in Examples.
+_RESULTS = {
+    "BOOLEAN": ("BOOLEAN", pa.bool_()),
+    "U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER": ("BIGINT", pa.int64()),
+    r"FLOAT|DOUBLE|DECIMAL\(.*\)": ("DOUBLE", pa.float64()),
+    r'VARCHAR|JSON|UUID|ENUM\(.*\)|"NULL"': ("VARCHAR", pa.string()),
+    "DATE": ("DATE", pa.date32()),
+    "TIMESTAMP(_.*)?": ("TIMESTAMP", pa.timestamp("us")),
+    "TIMESTAMP WITH TIME ZONE": ("TIMESTAMP", pa.timestamp("us", "UTC")),
+    "TIME(_NS)?": ("TIME", pa.time64("us")),
+    "INTERVAL": ("BIGINT", pa.duration("us")),
+}
+
+
+@functools.cache
+def _database() -> Any:
+    database = duckdb.connect(config=_SETTINGS)
+    # Both would otherwise follow the machine's locale.
+    database.execute("SET GLOBAL TimeZone = 'UTC'; SET GLOBAL Calendar = 'gregorian'")
+    return database
+
+
+@contextmanager
+def session(key: str, remedy: str = "") -> Iterator[Any]:
+    """A connection for one thread. Its errors name the setting `key`."""
+    with _opening:
+        connection = _database().cursor()
+    try:
+        with connection:
+            yield connection
+    except duckdb.Error as error:
+        cause = re.sub(r"^[\w ]+ Error: ", "", str(error)).split("\n")[0][:_CAUSE_CHARACTERS]
+        raise InputError(f"{key}: {cause.rstrip('. ')}. {remedy}".strip()) from None
+
 
 Node = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Expression:
-    """`sql` spells each of `columns` exactly. `key` is the setting that gave it, as `text`."""
+    """The setting `key`, as written in `text`. In `sql`, `columns` have their exact names."""
 
     key: str
     text: str
@@ -121,11 +134,11 @@ def compiled(key: str, text: str, known: Collection[str]) -> Expression:
     parameters = {reference["column_names"][0] for reference in _references(lambdas)}
     for reference in _references(parsed):
         name = ".".join(reference["column_names"])  # A nested field is a column of that name.
-        found = [name] if name in known else [n for n in known if n.lower() == name.lower()]
-        if len(found) == 1:
-            reference["column_names"] = found
-            if columns.setdefault(name.lower(), found[0]) != found[0]:
-                pair = listing([columns[name.lower()], *found])
+        matches = [name] if name in known else [n for n in known if n.lower() == name.lower()]
+        if len(matches) == 1:
+            reference["column_names"] = matches
+            if columns.setdefault(name.lower(), matches[0]) != matches[0]:
+                pair = listing([columns[name.lower()], *matches])
                 raise InputError(f"{key}: SQL cannot tell {pair} apart. Derive a copy of one.")
         elif name.lower() in _CLOCK_WORDS:
             raise InputError(f"{key}: {name} {_UNREPEATABLE}.")
@@ -212,22 +225,6 @@ def _catalogue() -> dict[str, _Overloads]:
     return dict(functions)
 
 
-_WHEN_A_VALUE_FAILS = "Inside TRY(...), a value that fails is missing instead."
-_WHEN_TYPES_DIFFER = "Check the types of its columns, and CAST where they differ."
-# By a pattern for DuckDB's types: the one it is cast to, and the column's type in Examples.
-_RESULTS = {
-    "BOOLEAN": ("BOOLEAN", pa.bool_()),
-    "U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER": ("BIGINT", pa.int64()),
-    r"FLOAT|DOUBLE|DECIMAL\(.*\)": ("DOUBLE", pa.float64()),
-    r'VARCHAR|JSON|UUID|ENUM\(.*\)|"NULL"': ("VARCHAR", pa.string()),
-    "DATE": ("DATE", pa.date32()),
-    "TIMESTAMP(_.*)?": ("TIMESTAMP", pa.timestamp("us")),
-    "TIMESTAMP WITH TIME ZONE": ("TIMESTAMP", pa.timestamp("us", "UTC")),
-    "TIME(_NS)?": ("TIME", pa.time64("us")),
-    "INTERVAL": ("BIGINT", pa.duration("us")),
-}
-
-
 @dataclass(frozen=True)
 class _Stream:
     """Shows DuckDB only the C stream interface. Given a Table, it would import pyarrow.dataset."""
@@ -252,15 +249,15 @@ def evaluate(expression: Expression, columns: Mapping[str, pa.Array], rows: int)
     return _without_nan(cast(values, kind))
 
 
-def _stored_as(key: str, found: str) -> tuple[str, pa.DataType]:
-    element = re.sub(r"\[\d*\]$", "", found)
+def _stored_as(key: str, sql_type: str) -> tuple[str, pa.DataType]:
+    element = re.sub(r"\[\d*\]$", "", sql_type)
     for pattern, (sql, kind) in _RESULTS.items():
         if re.fullmatch(pattern, element):
-            if element != found:
+            if element != sql_type:
                 return f"v::{sql}[]", pa.large_list(kind)
-            return "epoch_us(v)" if found == "INTERVAL" else f"v::{sql}", kind
+            return "epoch_us(v)" if sql_type == "INTERVAL" else f"v::{sql}", kind
     raise InputError(
-        f"{key}: it gives {found[:60]}, which a column cannot hold. Make it a number, text, a "
+        f"{key}: it gives {sql_type[:60]}, which a column cannot hold. Make it a number, text, a "
         "time, true or false, or a list of those."
     )
 

@@ -46,7 +46,7 @@ TELLING = dt.datetime(2024, 3, 25, 7, 5)
 
 
 def learned(*batches, **options):
-    """The reading of a column that came in these batches, each on a worker of its own."""
+    """The format of a column that came in these batches, each on a worker of its own."""
     parts = [{} for _ in batches]
     for part, values in zip(parts, batches, strict=True):
         observe(part, pa.record_batch([pa.array(values)], ["c"]))

@@ -1,4 +1,4 @@
-"""Copies of a row are dealt to the splits like any other rows."""
+"""Copies of a row are assigned to the splits like any other rows."""
 
 import itertools
 from collections import Counter
@@ -27,14 +27,14 @@ def splits(tmp_path, small_units, monkeypatch):
     monkeypatch.setattr(hash_split, "RANGE_HASHES", 500)
     numbers = itertools.count()
 
-    def splits(frames, options=None, parallelism=None, **given):
+    def splits(frames, options=None, parallelism=None, **others):
         folder = tmp_path / str(next(numbers))
         (folder / "data").mkdir(parents=True)
         for number, frame in enumerate(frames):
             frame.to_csv(folder / "data" / f"{number}.csv", index=False)
-        wanted, how = IngestSettings(SHARES, **given), parallelism or Parallelism()
+        settings, parallelism = IngestSettings(SHARES, **others), parallelism or Parallelism()
         uri, options = folder / "examples", options or ReadOptions()
-        ingest({"all": folder / "data"}, options, wanted, uri, how, folder / "work")
+        ingest({"all": folder / "data"}, options, settings, uri, parallelism, folder / "work")
         return {
             name: [
                 tuple(np.ravel(row[key]).item() for key in frames[0])
@@ -65,29 +65,29 @@ def test_each_copy_goes_where_the_documented_formula_says(splits, seed, distinct
     frame.columns = ["a", "b"]
     seen, expected = Counter(), {name: [] for name in SHARES}
     hashes = hash_rows(pa.RecordBatch.from_pandas(frame)).tolist()
-    for row, own in zip(frame.itertuples(index=False), hashes, strict=True):
-        drawn = mix((own + seen[row] * 0x9E3779B97F4A7C15) % 2**64) if seen[row] else own
+    for row, row_hash in zip(frame.itertuples(index=False), hashes, strict=True):
+        drawn = mix((row_hash + seen[row] * 0x9E3779B97F4A7C15) % 2**64) if seen[row] else row_hash
         expected[
             "train" if drawn < 0.6 * 2**64 else "eval" if drawn < 0.9 * 2**64 else "test"
         ].append(tuple(row))
         seen[row] += 1
-    found = splits(np.array_split(frame, files), shuffle=shuffle)
-    assert tallies(found) == tallies(expected)
-    assert shuffle or found == expected
+    by_split = splits(np.array_split(frame, files), shuffle=shuffle)
+    assert tallies(by_split) == tallies(expected)
+    assert shuffle or by_split == expected
 
 
 def test_order_files_workers_and_output_format_change_no_count(splits, never_inline):
     frame = pd.DataFrame({"a": np.arange(3000) % 7, "b": np.arange(3000) % 2})
     expected = tallies(splits([frame], parallelism=Parallelism(1)))
-    assert [round(own.total() / 300) for own in expected.values()] == [6, 3, 1]
+    assert [round(counter.total() / 300) for counter in expected.values()] == [6, 3, 1]
     one_of_each_in_a_file = np.array_split(frame, 70)
     stock = ReadOptions("csv", header=True, inference="stock")
-    for found in (
+    for by_split in (
         splits([frame.sort_values(["b", "a"])]),
         splits(one_of_each_in_a_file, parallelism=Parallelism(2, mode="processes")),
         splits([frame], stock, format="tfrecord"),
     ):
-        assert tallies(found) == expected
+        assert tallies(by_split) == expected
 
 
 def test_labels_that_are_noise_cannot_be_told_from_the_train_split(splits):
@@ -102,12 +102,12 @@ def test_labels_that_are_noise_cannot_be_told_from_the_train_split(splits):
 @pytest.mark.parametrize("key", ["N/A", "null", "nan", "NaN", "?", "\\N", " NA "])
 def test_a_key_that_looks_missing_stays_together(splits, key):
     frame = pd.DataFrame({"key": [key, "other"] * 100, "n": np.arange(200) // 4})
-    found = splits([frame], split_by="key")
-    assert sorted(sum(k == key for k, _ in rows) for rows in found.values()) == [0, 0, 100]
+    by_split = splits([frame], split_by="key")
+    assert sorted(sum(k == key for k, _ in rows) for rows in by_split.values()) == [0, 0, 100]
 
 
-def test_copies_without_a_key_are_dealt_and_those_with_one_are_not(splits):
+def test_copies_without_a_key_are_assigned_and_those_with_one_are_not(splits):
     frame = pd.DataFrame({"key": ["k", None] * 500, "n": 1})
     counts = tallies(splits([frame], split_by="key")).values()
-    assert sorted(own["k", 1] for own in counts) == [0, 0, 500]
-    assert min(own[None, 1] for own in counts) > 30
+    assert sorted(counter["k", 1] for counter in counts) == [0, 0, 500]
+    assert min(counter[None, 1] for counter in counts) > 30

@@ -157,7 +157,7 @@ def test_a_key_column_keeps_its_rows_together(examples, data):
         examples(data, split_by="usr")
 
 
-def test_premade_splits_share_their_types(examples, tmp_path):
+def test_file_splits_splits_share_their_types(examples, tmp_path):
     (tmp_path / "train.csv").write_text("v,k\n1,a\n")
     (tmp_path / "eval.csv").write_text("v,k\n0.5,b\n")
     uri = examples({name: tmp_path / f"{name}.csv" for name in SHARES})
@@ -191,17 +191,17 @@ def test_an_expected_row_count_catches_a_missing_file(examples, data, tmp_path):
     assert not list(tmp_path.glob("examples-*"))
 
 
-def lose_piece(receipts):
-    receipts[-1].value.stretches[0].batches[0].pop()
+def lose_block(receipts):
+    receipts[-1].value.segments[0].batches[0].pop()
 
 
-def repeat_piece(receipts):
-    found = receipts[-1].value.stretches[0].batches[0]
-    found.append(found[0])
+def repeat_block(receipts):
+    blocks = receipts[-1].value.segments[0].batches[0]
+    blocks.append(blocks[0])
 
 
 def cut_spill(receipts):
-    path = Path(receipts[-1].value.stretches[0].pieces[0].path)
+    path = Path(receipts[-1].value.segments[0].blocks[0].path)
     path.write_bytes(path.read_bytes()[:-200])
 
 
@@ -226,8 +226,8 @@ def short_receipt(receipts):
         ("Splitting", lambda receipts: receipts.pop(), r"b\.csv.*missing"),
         ("Splitting", lambda receipts: receipts.append(receipts[0]), r"a\.csv.*repeated"),
         ("Splitting", short_receipt, r"b\.csv.*counted before"),
-        ("Splitting", lose_piece, r"b\.csv"),
-        ("Splitting", repeat_piece, r"b\.csv"),
+        ("Splitting", lose_block, r"b\.csv"),
+        ("Splitting", repeat_block, r"b\.csv"),
         ("Splitting", cut_spill, r"b\.csv.*lost"),
         ("Writing", lambda receipts: receipts.pop(), "Split-eval.*missing"),
         (
@@ -256,7 +256,7 @@ def test_a_dropped_repeated_or_short_unit_is_caught_and_nothing_is_published(
     assert not list(tmp_path.glob("examples-*"))
 
 
-def test_an_extra_premade_split_may_be_empty_but_not_absent(examples, tmp_path):
+def test_an_extra_file_splits_split_may_be_empty_but_not_absent(examples, tmp_path):
     paths = {name: tmp_path / f"{name}.jsonl" for name in ("train", "eval", "test")}
     for name, path in paths.items():
         path.write_text("" if name == "test" else '{"n": 1}\n')

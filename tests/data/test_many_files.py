@@ -1,4 +1,4 @@
-"""Inputs of so many files that they are read in bundles."""
+"""Inputs of so many files that they are read in groups."""
 
 import pandas as pd
 import pyarrow as pa
@@ -18,7 +18,7 @@ PARTS = [TABLE[i * (i - 1) // 2 : i * (i + 1) // 2] for i in range(11)]
 
 
 @pytest.fixture(autouse=True)
-def four_to_a_bundle(monkeypatch):
+def four_to_a_group(monkeypatch):
     monkeypatch.setattr(dataset, "FEW_UNITS", 2)
     monkeypatch.setattr(dataset, "_BUNDLE_BYTES", 4 * dataset._FILE_BYTES)
 
@@ -47,15 +47,15 @@ def test_statistics_are_those_of_one_file_and_every_file_is_counted(tmp_path, fo
 
 
 @pytest.mark.parametrize(("format", "output"), [("csv", "parquet"), ("tfrecord", "tfrecord")])
-def test_premade_splits_stay_apart_and_in_order(tmp_path, read, format, output):
+def test_file_splits_splits_stay_apart_and_in_order(tmp_path, read, format, output):
     data, uri = write(tmp_path / "data", format), tmp_path / "examples"
     inputs = {"train": str(data / "0[0-5].*"), "eval": [str(data / "0[6-9].*"), str(data / "10.*")]}
     settings = IngestSettings(shuffle=False, format=output)
     ledger = ingest(inputs, ReadOptions(), settings, uri, Parallelism(), tmp_path / "work")
     assert [counts.rows_out for counts in ledger.files.values()] == list(range(11))
     for split, ids in (("train", range(15)), ("eval", range(15, 55))):
-        found = read(uri / f"Split-{split}")["id"].to_pylist()
-        assert found == [i if output == "parquet" else [i] for i in ids]
+        values = read(uri / f"Split-{split}")["id"].to_pylist()
+        assert values == [i if output == "parquet" else [i] for i in ids]
 
 
 def test_a_change_of_type_is_blamed_on_its_file(tmp_path):

@@ -40,8 +40,10 @@ HASHES = {"newer_types": 10580333868602330786, "newer_types_and_milliseconds": 1
 @pytest.mark.parametrize("unknown_type", ["", ", 7::variant as v"])
 def test_duckdbs_files(read, tmp_path, monkeypatch, version, codec, unknown_type):
     monkeypatch.setattr(streams, "CHUNK_BYTES", 20_000)
-    how = f"parquet_version {version}, codec {codec}, row_group_size 2048"
-    duckdb.sql(f"copy (select *{unknown_type} from ({QUERY})) to '{tmp_path}/a.parquet' ({how})")
+    options = f"parquet_version {version}, codec {codec}, row_group_size 2048"
+    duckdb.sql(
+        f"copy (select *{unknown_type} from ({QUERY})) to '{tmp_path}/a.parquet' ({options})"
+    )
     path = (tmp_path / "a.parquet").rename(tmp_path / "it's [1]*.parquet")
     expected = [row | {"v": "7"} for row in EXPECTED] if unknown_type else EXPECTED
     assert read(path).to_pylist() == expected

@@ -143,7 +143,7 @@ def test_each_epoch_is_reshuffled_by_its_seed(ten_by_ten):
 
     orders = {order(0, 0), order(0, 0), order(0, 1), order(1, 0)}
     assert len(orders) == 3
-    assert all(sorted(found) == list(range(50, 100)) for found in orders)
+    assert all(sorted(order) == list(range(50, 100)) for order in orders)
 
 
 def test_balanced_reads_only_its_own_row_groups(tmp_path, monkeypatch):

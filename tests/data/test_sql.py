@@ -46,7 +46,9 @@ def all_rows(summary):
 
 def saved_as(format):
     """Parquet holds NaN, where text leaves the cell empty."""
-    columns = {name: pa.array(own.to_numpy(), from_pandas=False) for name, own in TABLE.items()}
+    columns = {
+        name: pa.array(series.to_numpy(), from_pandas=False) for name, series in TABLE.items()
+    }
     return pa.table(columns) if format == "parquet" else TABLE
 
 
@@ -62,12 +64,12 @@ def test_rows_are_derived_filtered_and_counted_alike_in_every_format(tmp_path, f
     night = TABLE.left.dt.hour < 6
     cost = TABLE["Unit Price"] * 1.5 + night
     kept = TABLE[TABLE.paid & (cost < 11) & (TABLE.town != "O'Hare")]
-    found = all_rows(summary)
-    assert list(found.index) == list(kept.id)
-    assert list(found.cost) == list(cost[kept.id])
-    assert list(found.age) == list(kept.left - pd.Timestamp("2024-01-01"))
-    assert list(found.letter) == list(kept.town.str[1].str.upper())
-    assert list(found.y) == [None if np.isnan(own) else own > 15 for own in kept.delay]
+    result = all_rows(summary)
+    assert list(result.index) == list(kept.id)
+    assert list(result.cost) == list(cost[kept.id])
+    assert list(result.age) == list(kept.left - pd.Timestamp("2024-01-01"))
+    assert list(result.letter) == list(kept.town.str[1].str.upper())
+    assert list(result.y) == [None if np.isnan(delay) else delay > 15 for delay in kept.delay]
     steps = summary["components"]
     assert steps["ExampleGen"]["rows_dropped"] == {"filtered": ROWS - len(kept)}
     assert steps["Trainer"]["rows_dropped"] == {"missing_label": kept.delay.isna().sum()}
@@ -104,7 +106,7 @@ def test_scoring_derives_only_what_the_model_uses_and_filters_nothing(tmp_path, 
         sections = {"features": None, "transform": {"module_file": "module.py"}}
     summary = run(tmp_path, TABLE, input=SQL, **sections)
     assert set(Predictor(summary["model"]).inputs) == {"Unit Price", "left"}
-    own = pd.read_parquet(summary["model_run"] / "eval_predictions.parquet").probability_1
+    evaluated = pd.read_parquet(summary["model_run"] / "eval_predictions.parquet").probability_1
     labelled = frame(summary, split="eval").dropna(subset="y").id
     # A stale column with a derived one's name is not trusted.
     new = TABLE[["Unit Price", "left"]].assign(cost=0)
@@ -112,7 +114,9 @@ def test_scoring_derives_only_what_the_model_uses_and_filters_nothing(tmp_path, 
     new.to_parquet(tmp_path / "new.parquet")
     for file in ("new.csv", "new.parquet"):
         assert predict(summary["model"], tmp_path / file, tmp_path / "out.parquet") == ROWS
-        assert list(pd.read_parquet(tmp_path / "out.parquet").probability_1[labelled]) == list(own)
+        assert list(pd.read_parquet(tmp_path / "out.parquet").probability_1[labelled]) == list(
+            evaluated
+        )
 
 
 @pytest.mark.parametrize("command", ["check", "run"])
@@ -192,8 +196,8 @@ def test_nested_fields_lists_and_names_that_differ_in_case(tmp_path):
         "twice": "[x * 2 for x in tags]",
         "one": "1",
     }
-    found = frame(run(tmp_path, table, "--until=ExampleGen", input={"derive": derive}))
-    assert {(r.y, r.big, tuple(r.twice), r.one) for r in found.itertuples()} == {
+    result = frame(run(tmp_path, table, "--until=ExampleGen", input={"derive": derive}))
+    assert {(r.y, r.big, tuple(r.twice), r.one) for r in result.itertuples()} == {
         (30, 2, (2, 4), 1),
         (0, 2, (), 1),
     }
@@ -202,8 +206,8 @@ def test_nested_fields_lists_and_names_that_differ_in_case(tmp_path):
 def test_dates_are_dates_in_any_spelling_and_the_machines_zone_plays_no_part(tmp_path):
     data = "born,seen,clock,y\n" + "25/12/2023,2024-01-01T23:30:00-02:00,9:05,1\n" * 30
     derive = {"days": "seen::DATE - born", "hour": "hour(seen)", "early": "clock < '10:00'"}
-    found = frame(run(tmp_path, data, "--until=ExampleGen", input={"derive": derive}))
-    assert found[["days", "hour", "early"]].iloc[0].tolist() == [8, 1, True]
+    result = frame(run(tmp_path, data, "--until=ExampleGen", input={"derive": derive}))
+    assert result[["days", "hour", "early"]].iloc[0].tolist() == [8, 1, True]
 
 
 def test_a_models_sql_is_vetted_when_it_is_loaded(tmp_path):
@@ -225,6 +229,7 @@ def test_a_derived_column_can_keep_groups_together(tmp_path):
     assert main(["check", str(configure(tmp_path, TABLE, **sections))]) == 0
     summary = run(tmp_path, TABLE, "--until=ExampleGen", **sections)
     groups = [
-        set(pq.read_table(own)["g"].to_pylist()) for own in summary["examples"].glob("Split-*")
+        set(pq.read_table(folder)["g"].to_pylist())
+        for folder in summary["examples"].glob("Split-*")
     ]
     assert not groups[0] & groups[1]

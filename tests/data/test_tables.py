@@ -46,8 +46,8 @@ def test_each_writers_partitions_give_the_table_back(read, tmp_path, writer):
         write_deltalake(folder, LAKE, partition_by=KEYS)
     else:
         LAKE.write_parquet(tmp_path / "flat.parquet")
-        how = f"format {writer.split()[1]}, partition_by ({', '.join(KEYS)})"
-        duckdb.sql(f"copy (from '{tmp_path}/flat.parquet') to '{folder}' ({how})")
+        options = f"format {writer.split()[1]}, partition_by ({', '.join(KEYS)})"
+        duckdb.sql(f"copy (from '{tmp_path}/flat.parquet') to '{folder}' ({options})")
     assert rows_of(read(folder)) == LAKE.to_dicts()
 
 
@@ -55,8 +55,8 @@ def test_folder_values_are_typed_together_and_types_overrides(read, tmp_path):
     put(tmp_path / "t", "month=03/zip=02134/_src=1.5/a.csv", "month=12/zip=10001/_src=2/a.csv")
     expected = {"n": [1, 1], "month": [3, 12], "zip": ["02134", "10001"], "_src": [1.5, 2.0]}
     assert read(tmp_path / "t").to_pydict() == expected
-    found = read(tmp_path / "t", types={"month": "string"}, exclude=["zip", "_src"])
-    assert found.to_pydict() == {"n": [1, 1], "month": ["03", "12"]}
+    table = read(tmp_path / "t", types={"month": "string"}, exclude=["zip", "_src"])
+    assert table.to_pydict() == {"n": [1, 1], "month": ["03", "12"]}
 
 
 def test_a_folder_is_a_column_unless_every_path_spells_it_out(read, tmp_path):

@@ -91,9 +91,9 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, save, name):
     ],
 )
 def test_types_lose_nothing(read, save, cells, expected):
-    found = read(save("v,k\n" + "".join(f"{cell},x\n" for cell in cells)))["v"].to_pylist()
-    assert found == expected
-    assert list(map(type, found)) == list(map(type, expected))
+    values = read(save("v,k\n" + "".join(f"{cell},x\n" for cell in cells)))["v"].to_pylist()
+    assert values == expected
+    assert list(map(type, values)) == list(map(type, expected))
 
 
 def test_na_is_missing_in_text_only_where_numbers_use_it_too(read, save):

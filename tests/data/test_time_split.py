@@ -23,12 +23,12 @@ BY_DAY = {"split_by_time": "day"}
 
 
 def spans(summary, column="day"):
-    found = {}
+    spans = {}
     for folder in summary["examples"].glob("Split-*"):
         cells = pd.read_parquet(folder)[column]
         times = pd.to_datetime(cells, dayfirst=not cells.astype(str).str.match(r"\d{4}-").any())
-        found[folder.name.removeprefix("Split-")] = f"{times.min():%F} {times.max():%F}"
-    return found
+        spans[folder.name.removeprefix("Split-")] = f"{times.min():%F} {times.max():%F}"
+    return spans
 
 
 @pytest.mark.parametrize(
@@ -62,8 +62,8 @@ def test_durations_and_dates_draw_the_boundaries(tmp_path, small_units, splits, 
     }
     assert step["rows_dropped"] == {reason: rows for reason, rows in dropped.items() if rows}
     told = step["time_split"]["splits"]
-    assert [f"{own['from'][:10]} {own['to'][:10]}" for own in told] == expected
-    assert [own["rows"] for own in told] == [len(frame(summary, split=name)) for name in splits]
+    assert [f"{entry['from'][:10]} {entry['to'][:10]}" for entry in told] == expected
+    assert [entry["rows"] for entry in told] == [len(frame(summary, split=name)) for name in splits]
 
 
 @pytest.mark.parametrize("form", ["25/12/2023", "typed", "folders", "derived", "yaml date"])
@@ -95,17 +95,19 @@ def test_any_form_of_a_time_gives_the_same_splits(tmp_path, form):
 )
 def test_shares_cut_as_near_as_equal_times_allow(tmp_path_factory, runs, shares):
     path, stored, offset = tmp_path_factory.mktemp("times") / "keys", [], 0
-    np.concatenate([np.sort(own) for own in runs]).tofile(path)
-    for own in runs:
-        stored.append(time_split._Run(path, offset, len(own), min(own), max(own)))
-        offset += 8 * len(own)
+    np.concatenate([np.sort(sorted_run) for sorted_run in runs]).tofile(path)
+    for sorted_run in runs:
+        stored.append(
+            time_split._Run(path, offset, len(sorted_run), min(sorted_run), max(sorted_run))
+        )
+        offset += 8 * len(sorted_run)
     times, keys = time_split.Timeline(stored), np.sort(np.concatenate(runs))
     assert [times.key_at(rank) for rank in (0, len(keys) // 2)] == [keys[0], keys[len(keys) // 2]]
     possible = np.flatnonzero(np.diff(keys)) + 1
     for share, start in zip(np.cumsum(shares), _by_shares(shares, times), strict=False):
-        wanted = len(keys) * share / sum(shares)
+        target = len(keys) * share / sum(shares)
         if len(possible):
-            assert abs((keys < start).sum() - wanted) == pytest.approx(abs(possible - wanted).min())
+            assert abs((keys < start).sum() - target) == pytest.approx(abs(possible - target).min())
 
 
 @pytest.mark.parametrize("column", ["day", "x"])
@@ -122,7 +124,7 @@ def test_shares_go_by_the_rows_that_the_filter_keeps(tmp_path, small_units, colu
 
 def test_the_time_column_is_no_finding_and_the_report_has_the_boundaries(tmp_path):
     data = TABLE.dropna().assign(
-        month=lambda own: own.day.dt.month, n=lambda own: own.day.astype(int)
+        month=lambda rows: rows.day.dt.month, n=lambda rows: rows.day.astype(int)
     )
     sections = {
         "input": {"derive": {"at": "make_timestamp_ns(n)"}},

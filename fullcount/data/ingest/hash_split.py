@@ -1,10 +1,8 @@
-"""Which split a row belongs to. That depends on its values, and on how many copies precede it.
+"""Assigns each row to a split, by its hash and by how many copies of it come earlier.
 
-Finds the copies of rows across the whole input, and deals them to the splits anew.
-
-The first job puts all copies of a row in one split, and notes each row's hash. One job then counts,
-for a range of hashes at a time, the copies in earlier stretches of the input. Another moves the
-rows whose split that changes. Input without copies costs two sorts of its hashes.
+The scatter job puts all copies of a row in one split, and records each row's hash. A second job
+counts, for a range of hashes at a time, the copies in earlier segments of the input. A third moves
+the rows whose split that changes. Input without copies costs two sorts of its hashes.
 """
 
 import math
@@ -17,7 +15,7 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.ingest.shuffle import Piece, read_piece, spill_file, write_buckets
+from fullcount.data.ingest.shuffle import ShuffleBlock, read_block, spill_file, write_buckets
 from fullcount.data.readers.schemas import concatenate
 from fullcount.engine import Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.kernels.buffers import offsets_of
@@ -29,6 +27,14 @@ from fullcount.storage.spans import Span, located
 
 # Stored in the manifest. A change to anything here, or to the hashes, needs a new one.
 SPLIT_HASH_VERSION = 2
+
+# Rows in a segment and hashes in a range. Each takes about 60 bytes while it is processed.
+STRETCH_ROWS = 2**20
+RANGE_HASHES = 2**21
+_STEP_BITS = 54
+_STEPS = np.arange(2 ** (64 - _STEP_BITS), dtype=np.uint64) << np.uint64(_STEP_BITS)
+_ROW = np.dtype([("hash", np.uint64), ("bucket", np.uint32), ("keyless", bool)])
+_EARLIER = np.dtype([("hash", np.uint64), ("copies", np.int64)])
 
 
 def split_hashes(
@@ -60,10 +66,10 @@ class BucketAssigner:
     shares: Sequence[int]
     counts: Sequence[int]
 
-    def deal(self, splits: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    def assign(self, splits: np.ndarray, random: np.random.Generator) -> np.ndarray:
         return splits * max(self.counts) + random.integers(np.array(self.counts)[splits])
 
-    def redeal(
+    def reassign(
         self,
         buckets: np.ndarray,
         hashes: np.ndarray,
@@ -72,62 +78,55 @@ class BucketAssigner:
     ) -> np.ndarray:
         """The buckets of rows that have `ranks` copies before them.
 
-        Each copy is drawn by itself. Dealing them in turn would give every split the same share
-        of each label for each set of features, so that a model could learn noise and be right.
+        Each copy is hashed by itself. Round-robin would give every split the same share of each
+        label for each set of features, and a model that learned that noise would score well.
         """
         splits = choose_splits(hash_copies(hashes, ranks), self.shares)
-        return np.where(splits == buckets // max(self.counts), buckets, self.deal(splits, random))
+        return np.where(splits == buckets // max(self.counts), buckets, self.assign(splits, random))
 
     def place_of(self, bucket: int) -> tuple[int, int]:
-        """Its split, and its number within that."""
+        """The bucket's split, and its number within that split."""
         return divmod(bucket, max(self.counts))
 
 
-# Rows in a stretch and hashes in a range. Either takes about 60 bytes for each while it is worked.
-STRETCH_ROWS = 2**20
-RANGE_HASHES = 2**21
-_STEP_BITS = 54
-_STEPS = np.arange(2 ** (64 - _STEP_BITS), dtype=np.uint64) << np.uint64(_STEP_BITS)
-_ROW = np.dtype([("hash", np.uint64), ("bucket", np.uint32), ("keyless", bool)])
-_EARLIER = np.dtype([("hash", np.uint64), ("copies", np.int64)])
-
-# The pieces of one batch, each with its bucket.
-Dealt = Sequence[tuple[int, Piece]]
+# The blocks of one batch, each with its bucket.
+BucketBlocks = Sequence[tuple[int, ShuffleBlock]]
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Consecutive batches. At `offset` in `path`: their keyless rows' sorted hashes, then _ROWs.
+class Segment:
+    """Consecutive batches, whose hashes are sorted together to find copies.
 
-    `fences` say how many of the hashes are in the steps before each step of `_STEP_BITS`.
+    At `offset` in `path` are the sorted hashes of the keyless rows, then a `_ROW` for every row.
+    `step_offsets` index those hashes: they say where each of `_STEPS` would be inserted.
     """
 
     path: Path
     offset: int
-    fences: np.ndarray
+    step_offsets: np.ndarray
     has_copies: bool
-    batches: Sequence[Dealt]
+    batches: Sequence[BucketBlocks]
 
     @property
     def keyless(self) -> int:
-        return int(self.fences[-1])
+        return int(self.step_offsets[-1])
 
     @property
-    def pieces(self) -> list[Piece]:
-        return [piece for batch in self.batches for _, piece in batch]
+    def blocks(self) -> list[ShuffleBlock]:
+        return [block for batch in self.batches for _, block in batch]
 
     @property
     def rows_span(self) -> Span:
-        size = _ROW.itemsize * sum(piece.rows for piece in self.pieces)
+        size = _ROW.itemsize * sum(block.rows for block in self.blocks)
         return Span(str(self.path), self.offset + 8 * self.keyless, size)
 
     def hashes_span(self, low: int, high: int) -> Span:
-        """Covers those from `low` to `high`, both included."""
-        first, end = self.fences[[low >> _STEP_BITS, (high >> _STEP_BITS) + 1]].tolist()
+        """The bytes that hold the hashes from `low` to `high`, both included."""
+        first, end = self.step_offsets[[low >> _STEP_BITS, (high >> _STEP_BITS) + 1]].tolist()
         return Span(str(self.path), self.offset + 8 * first, 8 * (end - first))
 
-    def tally(self, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
-        """Its distinct hashes in that range, and how often each occurs."""
+    def count_hashes(self, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
+        """The distinct hashes in that range, and how often each occurs."""
         near = _read(self.hashes_span(low, high), np.dtype(np.uint64))
         hashes = near[
             near.searchsorted(np.uint64(low)) : near.searchsorted(np.uint64(high), "right")
@@ -142,44 +141,44 @@ def _read(span: Span, dtype: np.dtype) -> np.ndarray:
     if not span.size:
         return np.empty(0, dtype)
     path, offset = located(*span)
-    found = np.fromfile(path, dtype, span.size // dtype.itemsize, offset=offset)
-    if found.nbytes != span.size:
+    values = np.fromfile(path, dtype, span.size // dtype.itemsize, offset=offset)
+    if values.nbytes != span.size:
         raise LedgerError(f"{span.path} is shorter than it was written. Run again.")
-    return found
+    return values
 
 
 @dataclass
-class StretchWriter:
-    """Notes how batches were dealt, in `file`, which will be found at `path`."""
+class SegmentWriter:
+    """Records each row's hash and bucket in `file`, which will be renamed to `path`."""
 
     file: BinaryIO
     path: Path
-    _stretches: list[Stretch] = field(default_factory=list)
-    _batches: list[Dealt] = field(default_factory=list)
+    _segments: list[Segment] = field(default_factory=list)
+    _batches: list[BucketBlocks] = field(default_factory=list)
     _rows: list[np.ndarray] = field(default_factory=list)
 
     def add(
-        self, dealt: Dealt, buckets: np.ndarray, hashes: np.ndarray, keyless: np.ndarray
+        self, assigned: BucketBlocks, buckets: np.ndarray, hashes: np.ndarray, keyless: np.ndarray
     ) -> None:
         rows = np.empty(len(buckets), _ROW)
         rows["hash"], rows["bucket"], rows["keyless"] = hashes, buckets, keyless
-        self._batches.append(dealt)
+        self._batches.append(assigned)
         self._rows.append(rows)
         if sum(map(len, self._rows)) >= STRETCH_ROWS:
-            self._end_stretch()
+            self._end_segment()
 
-    def finish(self) -> list[Stretch]:
+    def finish(self) -> list[Segment]:
         if self._batches:
-            self._end_stretch()
-        return self._stretches
+            self._end_segment()
+        return self._segments
 
-    def _end_stretch(self) -> None:
+    def _end_segment(self) -> None:
         rows, offset = np.concatenate(self._rows), self.file.tell()
         hashes = np.sort(rows["hash"][rows["keyless"]])
         self.file.writelines([hashes.tobytes(), rows.tobytes()])
-        fences = np.append(hashes.searchsorted(_STEPS), len(hashes)).astype(np.int32)
-        found = Stretch(self.path, offset, fences, _repeats(hashes), self._batches)
-        self._stretches.append(found)
+        step_offsets = np.append(hashes.searchsorted(_STEPS), len(hashes)).astype(np.int32)
+        segment = Segment(self.path, offset, step_offsets, _repeats(hashes), self._batches)
+        self._segments.append(segment)
         self._batches, self._rows = [], []
 
 
@@ -187,72 +186,80 @@ class StretchWriter:
 class _HashRange(Unit):
     low: int = 0
     high: int = 0
-    stretches: Sequence[Stretch] = ()
+    segments: Sequence[Segment] = ()
 
     def reads(self) -> Iterator[Span]:
-        return (stretch.hashes_span(self.low, self.high) for stretch in self.stretches)
+        return (segment.hashes_span(self.low, self.high) for segment in self.segments)
 
 
 @dataclass(frozen=True)
 class _Move(Unit):
-    """The stretch with this `number`, and the _EARLIERs that count copies of its rows."""
+    """One segment to reassign. `counts` locate the counts of earlier copies of its rows."""
 
     number: int = 0
     counts: Sequence[Span] = ()
-    stretch: Stretch = field(kw_only=True)
+    segment: Segment = field(kw_only=True)
 
     def reads(self) -> list[Span]:
-        return [self.stretch.rows_span, *self.counts, *(own.span for own in self.stretch.pieces)]
+        return [
+            self.segment.rows_span,
+            *self.counts,
+            *(block.span for block in self.segment.blocks),
+        ]
 
 
-def deal_copies(
-    stretches: Sequence[Stretch],
-    dealer: BucketAssigner,
+def assign_copies(
+    segments: Sequence[Segment],
+    assigner: BucketAssigner,
     seed: int,
     parallelism: Parallelism,
     work_dir: Path,
-) -> list[Dealt]:
-    """All batches in input order, with every copy of a row but the first dealt by itself."""
-    folder, ranges = work_dir / "copies", _hash_ranges(stretches)
+) -> list[BucketBlocks]:
+    """All batches in input order, with every copy of a row but the first assigned by itself."""
+    folder, ranges = work_dir / "copies", _hash_ranges(segments)
     run = partial(run_units, parallelism=parallelism, work_dir=work_dir, resume="", stays=always)
     counted = run(partial(_count_earlier, folder=folder), ranges, label="Finding copies")
     reconcile(ranges, counted)
     moves = []
-    for number, stretch in enumerate(stretches):
+    for number, segment in enumerate(segments):
         bounds = {r.unit: r.value[number : number + 2].tolist() for r in counted}
         counts = [
             Span(str(folder / key), at, end - at) for key, (at, end) in bounds.items() if end > at
         ]
-        if counts or stretch.has_copies:
-            pieces = stretch.pieces
-            totals = sum(piece.size for piece in pieces), sum(piece.rows for piece in pieces)
+        if counts or segment.has_copies:
+            blocks = segment.blocks
+            totals = sum(block.size for block in blocks), sum(block.rows for block in blocks)
             key = f"moved-{number}"
-            moves.append(_Move(key, pieces[0].source, *totals, number, counts, stretch=stretch))
-    move = partial(_move, dealer=dealer, seed=seed, folder=folder)
-    moved = run(move, moves, label="Dealing copies")
+            moves.append(_Move(key, blocks[0].source, *totals, number, counts, segment=segment))
+    move = partial(_move, assigner=assigner, seed=seed, folder=folder)
+    moved = run(move, moves, label="Splitting copies")
     reconcile(moves, moved)
     changed = {unit.number: receipt.value for unit, receipt in zip(moves, moved, strict=True)}
-    return [b for number, own in enumerate(stretches) for b in changed.get(number, own.batches)]
-
-
-def _hash_ranges(stretches: Sequence[Stretch]) -> list[_HashRange]:
-    total = sum(stretch.keyless for stretch in stretches)
-    count = math.ceil(total / RANGE_HASHES) if len(stretches) > 1 else 0
-    bounds = [((n << 64) // count, ((n + 1 << 64) // count) - 1) for n in range(count)]
-    bare = [replace(own, batches=()) for own in stretches]
     return [
-        _HashRange(f"range-{n}", "the rows' hashes", 8 * total // count, None, *own, bare)
-        for n, own in enumerate(bounds)
+        b for number, segment in enumerate(segments) for b in changed.get(number, segment.batches)
+    ]
+
+
+def _hash_ranges(segments: Sequence[Segment]) -> list[_HashRange]:
+    total = sum(segment.keyless for segment in segments)
+    count = math.ceil(total / RANGE_HASHES) if len(segments) > 1 else 0
+    bounds = [((n << 64) // count, ((n + 1 << 64) // count) - 1) for n in range(count)]
+    bare = [replace(segment, batches=()) for segment in segments]
+    return [
+        _HashRange(f"range-{n}", "the rows' hashes", 8 * total // count, None, *limits, bare)
+        for n, limits in enumerate(bounds)
     ]
 
 
 def _count_earlier(unit: _HashRange, folder: Path) -> Receipt:
-    """Writes each stretch's _EARLIERs. The value says where they start, and where the last end."""
-    tables = [stretch.tally(unit.low, unit.high) for stretch in unit.stretches]
-    hashes = np.concatenate([own for own, _ in tables])
+    """Writes how many copies of each hash precede each segment. The value has their offsets."""
+    tables = [segment.count_hashes(unit.low, unit.high) for segment in unit.segments]
+    hashes = np.concatenate([distinct for distinct, _ in tables])
     if not _repeats(np.sort(hashes)):
         return Receipt(unit.key, value=np.zeros(len(tables) + 1, np.int32))
-    owners = np.repeat(np.arange(len(tables), dtype=np.int32), [len(own) for own, _ in tables])
+    owners = np.repeat(
+        np.arange(len(tables), dtype=np.int32), [len(distinct) for distinct, _ in tables]
+    )
     before = _copies_before(hashes, np.concatenate([counts for _, counts in tables]))
     earlier = np.rec.fromarrays([hashes[before > 0], before[before > 0]], dtype=_EARLIER)
     sizes = np.bincount(owners[before > 0], minlength=len(tables))
@@ -261,24 +268,24 @@ def _count_earlier(unit: _HashRange, folder: Path) -> Receipt:
     return Receipt(unit.key, value=offsets_of(sizes) * _EARLIER.itemsize)
 
 
-def _move(unit: _Move, dealer: BucketAssigner, seed: int, folder: Path) -> Receipt:
-    """The value is the stretch's batches as they are now dealt."""
-    rows, path = _read(unit.stretch.rows_span, _ROW), folder / unit.key
-    was, keyless = rows["bucket"].astype(np.int64), np.flatnonzero(rows["keyless"])
-    hashes, buckets = rows["hash"][keyless], was.copy()
+def _move(unit: _Move, assigner: BucketAssigner, seed: int, folder: Path) -> Receipt:
+    """Rewrites the batches in which a row changes bucket. The value lists every batch."""
+    rows, path = _read(unit.segment.rows_span, _ROW), folder / unit.key
+    old, keyless = rows["bucket"].astype(np.int64), np.flatnonzero(rows["keyless"])
+    hashes, buckets = rows["hash"][keyless], old.copy()
     ranks = _copies_before(hashes, np.ones(len(hashes), np.int64)) + _earlier_copies(unit, hashes)
     random = np.random.default_rng([seed, unit.number, 2])
-    buckets[keyless] = dealer.redeal(was[keyless], hashes, ranks, random)
+    buckets[keyless] = assigner.reassign(old[keyless], hashes, ranks, random)
     batches, end = [], 0
     with atomic_path(path) as temporary, spill_file(temporary) as file:
-        for dealt in unit.stretch.batches:
-            own = slice(end, end := end + sum(piece.rows for _, piece in dealt))
-            if (buckets[own] != was[own]).any():
-                by_bucket = concatenate([read_piece(piece) for _, piece in dealt])
-                batch = reordered(by_bucket, np.argsort(np.argsort(was[own], kind="stable")))
-                dealt = list(write_buckets(batch, buckets[own], file, unit.source, path))
-            batches.append(dealt)
-    kept = sum(piece.rows for dealt in batches for _, piece in dealt)
+        for assigned in unit.segment.batches:
+            part = slice(end, end := end + sum(block.rows for _, block in assigned))
+            if (buckets[part] != old[part]).any():
+                by_bucket = concatenate([read_block(block) for _, block in assigned])
+                batch = reordered(by_bucket, np.argsort(np.argsort(old[part], kind="stable")))
+                assigned = list(write_buckets(batch, buckets[part], file, unit.source, path))
+            batches.append(assigned)
+    kept = sum(block.rows for assigned in batches for _, block in assigned)
     return Receipt(unit.key, len(rows), kept, value=batches)
 
 
@@ -286,8 +293,8 @@ def _earlier_copies(unit: _Move, hashes: np.ndarray) -> np.ndarray | int:
     if not unit.counts:
         return 0
     earlier = np.concatenate([_read(span, _EARLIER) for span in unit.counts])
-    found = earlier[np.minimum(np.searchsorted(earlier["hash"], hashes), len(earlier) - 1)]
-    return found["copies"] * (found["hash"] == hashes)
+    nearest = earlier[np.minimum(np.searchsorted(earlier["hash"], hashes), len(earlier) - 1)]
+    return nearest["copies"] * (nearest["hash"] == hashes)
 
 
 def _repeats(ordered: np.ndarray) -> bool:

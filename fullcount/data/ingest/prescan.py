@@ -1,7 +1,4 @@
-"""Adds the derived columns to the input's rows, and leaves out those that `where` rejects.
-
-Passes over the input before it is split, for what SQL and a split by time must know first.
-"""
+"""Applies `derive` and `where`, after a prescan for the types of the columns that they read."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -33,12 +30,14 @@ FILTERED = "filtered"
 
 @dataclass(frozen=True)
 class Shaping:
+    """The input's SQL. Calling it filters a batch with `where`, and adds the derived columns."""
+
     derivation: Derivation = field(default_factory=Derivation)
     where: "Expression | None" = None
 
     @classmethod
     def of(cls, settings: IngestSettings, columns: list[str]) -> "Shaping":
-        """It needs `column_format` before it is called."""
+        """Compiles the SQL. Call `with_input` before using the result on rows."""
         derivation = Derivation.of(settings.derive, columns)
         if settings.where is None:
             return cls(derivation)
@@ -47,21 +46,21 @@ class Shaping:
         return cls(derivation, compiled(WHERE, settings.where, [*columns, *settings.derive]))
 
     def sources(self, names: Iterable[str] | None = None) -> list[str]:
-        """The input's columns that filtering needs, and deriving `names` or else every column."""
-        wanted = self.derivation.expressions if names is None else names
-        return self.derivation.sources([*wanted, *(self.where.columns if self.where else ())])
+        """The input columns needed to filter, and to derive `names` or else every column."""
+        derived = self.derivation.expressions if names is None else names
+        return self.derivation.sources([*derived, *(self.where.columns if self.where else ())])
 
     def with_input(self, schema: pa.Schema, formats: ColumnFormats) -> "Shaping":
-        """For input of this schema, whose `sources` were read in this way."""
+        """A copy for input of this schema, whose `sources` were read with `formats`."""
         lists = [name for name in self.sources() if is_list(schema.field(name).type)]
         return replace(self, derivation=replace(self.derivation, formats=formats, lists=lists))
 
     def schema(self, of_input: pa.Schema) -> pa.Schema:
-        """That of the result. Finding it shows whether the expressions fit their columns' types."""
+        """The output's schema. This raises if an expression does not fit its columns' types."""
         return self(empty_batch(of_input)).schema if self != Shaping() else of_input
 
     def __call__(self, batch: pa.RecordBatch, names: Iterable[str] | None = None) -> pa.RecordBatch:
-        """The filter goes first, so that it can keep from an expression the rows it fails on."""
+        """Filters first, so that `where` can remove the rows on which an expression would fail."""
         if self.where is not None:
             kept = self.derivation.evaluate(self.where, batch)
             if kept.type != pa.bool_():
@@ -74,7 +73,7 @@ class Shaping:
 
 @dataclass
 class Features:
-    """The features that some tf.Examples have, and those that hold other than one value."""
+    """The type of each feature in some tf.Examples. `lists` do not always hold one value."""
 
     kinds: dict[str, pa.DataType] = field(default_factory=dict)
     lists: set[str] = field(default_factory=set)
@@ -89,15 +88,15 @@ class Features:
 
 
 def feature_schema(
-    bundles: Sequence[Bundle], found: Sequence[Features], options: ReadOptions
+    groups: Sequence[Bundle], features: Sequence[Features], options: ReadOptions
 ) -> pa.Schema:
     """The schema of TFRecord input. A feature that never has other than one value is a scalar."""
     kinds: dict[str, pa.DataType] = {}
     lists: set[str] = set()
-    for bundle, own in zip(bundles, found, strict=True):
-        with naming(f"{bundle.source} and earlier files"):
-            merge_feature_types(kinds, pa.schema(own.kinds.items()))
-        lists |= own.lists
+    for group, part in zip(groups, features, strict=True):
+        with naming(f"{group.source} and earlier files"):
+            merge_feature_types(kinds, pa.schema(part.kinds.items()))
+        lists |= part.lists
     check_column_settings(options, [*kinds, *options.exclude])
     fields = [(n, pa.large_list(kind) if n in lists else kind) for n, kind in sorted(kinds.items())]
     return with_types(pa.schema(fields), {}, ())
@@ -106,32 +105,32 @@ def feature_schema(
 def with_schema(
     dataset: Dataset, options: ReadOptions, parallelism: Parallelism, work_dir: Path
 ) -> Dataset:
-    """Only reading all of it tells which features TFRecord input has."""
+    """Gives TFRecord input a schema, which takes a pass over all of it."""
     if dataset.schema is not None:
         return dataset
-    bundles, work = bundled(dataset.units), partial(_find_features, dataset=dataset)
-    receipts = run_units(work, bundles, parallelism, work_dir, label="Finding features", resume="")
-    reconcile(bundles, receipts)
-    return replace(dataset, schema=feature_schema(bundles, [r.value for r in receipts], options))
+    groups, work = bundled(dataset.units), partial(_find_features, dataset=dataset)
+    receipts = run_units(work, groups, parallelism, work_dir, label="Finding features", resume="")
+    reconcile(groups, receipts)
+    return replace(dataset, schema=feature_schema(groups, [r.value for r in receipts], options))
 
 
 def observed_columns(
     dataset: Dataset, names: Sequence[str], parallelism: Parallelism, work_dir: Path
 ) -> list[dict[str, Observed]]:
-    """What all the rows show of those columns whose type alone does not say how to read them."""
+    """Observes every value of the columns whose type alone does not say how to read them."""
     assert dataset.schema is not None
     kinds = {name: dataset.schema.field(name).type for name in names}
-    unsure = [name for name, kind in kinds.items() if _may_hide_its_type(kind)]
+    unclear = [name for name, kind in kinds.items() if _may_hide_its_type(kind)]
     first: dict[str, Observed] = {}
-    batches = (batch for unit in dataset.units for batch in dataset.read(unit, unsure))
-    for batch in islice(batches, bool(unsure)):
+    batches = (batch for unit in dataset.units for batch in dataset.read(unit, unclear))
+    for batch in islice(batches, bool(unclear)):
         observe(first, batch)
     # One value that is plain text settles a column.
-    if not (unsure := [name for name in unsure if first.get(name, Observed()).senses != {}]):
+    if not (unclear := [name for name in unclear if first.get(name, Observed()).senses != {}]):
         return []
-    bundles, work = bundled(dataset.units), partial(_observe, dataset=dataset, names=unsure)
-    receipts = run_units(work, bundles, parallelism, work_dir, label="Finding types", resume="")
-    reconcile(bundles, receipts)
+    groups, work = bundled(dataset.units), partial(_observe, dataset=dataset, names=unclear)
+    receipts = run_units(work, groups, parallelism, work_dir, label="Finding types", resume="")
+    reconcile(groups, receipts)
     return [receipt.value for receipt in receipts]
 
 
@@ -140,18 +139,18 @@ def _may_hide_its_type(kind: pa.DataType) -> bool:
     return is_text or kind == pa.uint64() or pa.types.is_decimal(kind)
 
 
-def _find_features(bundle: Bundle, dataset: Dataset) -> Receipt:
+def _find_features(group: Bundle, dataset: Dataset) -> Receipt:
     features, rows = Features(), 0
-    for unit in bundle.units:
+    for unit in group.units:
         for batch in dataset.read(unit):
             features.add(batch, unit.source)
             rows += batch.num_rows
-    return Receipt(bundle.key, rows, rows, value=features)
+    return Receipt(group.key, rows, rows, value=features)
 
 
-def _observe(bundle: Bundle, dataset: Dataset, names: Sequence[str]) -> Receipt:
+def _observe(group: Bundle, dataset: Dataset, names: Sequence[str]) -> Receipt:
     observed, rows = dict[str, Observed](), 0
-    for batch in bundle.batches(partial(dataset.read, columns=names)):
+    for batch in group.batches(partial(dataset.read, columns=names)):
         observe(observed, batch)
         rows += batch.num_rows
-    return Receipt(bundle.key, rows, rows, value=observed)
+    return Receipt(group.key, rows, rows, value=observed)

@@ -17,12 +17,23 @@ from fullcount.data.column_formats import (
     stored_form,
 )
 from fullcount.data.examples import open_dataset, publish_examples
-from fullcount.data.ingest.hash_split import SPLIT_HASH_VERSION, BucketAssigner, Dealt, deal_copies
+from fullcount.data.ingest.hash_split import (
+    SPLIT_HASH_VERSION,
+    BucketAssigner,
+    BucketBlocks,
+    assign_copies,
+)
 from fullcount.data.ingest.prescan import FILTERED, feature_schema, with_schema
 from fullcount.data.ingest.scatter import RECORDS, Scatter
 from fullcount.data.ingest.selection import Selection, is_selective, plan_selection
 from fullcount.data.ingest.settings import WHERE, IngestSettings
-from fullcount.data.ingest.shuffle import SHUFFLE_BYTES, Gather, OutputUnit, Piece, equal_ranges
+from fullcount.data.ingest.shuffle import (
+    SHUFFLE_BYTES,
+    Gather,
+    OutputUnit,
+    ShuffleBlock,
+    equal_ranges,
+)
 from fullcount.data.partition_profiles import publish_profiles, unit_profiles
 from fullcount.data.readers.bad_rows import save_quarantine
 from fullcount.data.readers.dataset import Dataset, bundled
@@ -37,8 +48,8 @@ from fullcount.storage.layout import data_path
 from fullcount.storage.mirror import address
 from fullcount.storage.paths import Paths
 
-QUARANTINE_NAME = "_quarantine.jsonl"
-# Input for each output file: enough files to keep the cores busy, each shuffled in one piece.
+_QUARANTINE_NAME = "_quarantine.jsonl"
+# Input for each output file: enough files to keep the cores busy, each shuffled in memory at once.
 _FILE_BYTES = 32 * 2**20
 _MAX_DEFAULT_FILES = 128
 
@@ -57,7 +68,7 @@ def ingest(
         inputs: One path to divide by `settings.shares` or, without shares, a path for each split.
     """
     splits = list(settings.shares or inputs)
-    dataset, premade = _open(inputs, options, settings, parallelism, work_dir)
+    dataset, file_splits = _open(inputs, options, settings, parallelism, work_dir)
     selection = Selection()
     if is_selective(settings):
         dataset = with_schema(dataset, options, parallelism, work_dir)
@@ -66,25 +77,25 @@ def ingest(
     if key is not None and dataset.schema is not None:
         require_known(key, [*dataset.schema.names, *settings.derive], "Cannot split by {}")
     shares = by_time.rows if by_time else list(settings.shares.values())
-    files = _file_counts(dataset, settings.num_files, shares, premade, len(splits))
+    files = _file_counts(dataset, settings.num_files, shares, file_splits, len(splits))
     changes_features = bool(options.types or options.exclude) or is_selective(settings)
     decodes = changes_features or settings.profile_per
     copies = dataset.format == settings.format == "tfrecord" and not decodes
 
-    dealer = BucketAssigner(shares, files if settings.shuffle else [1] * len(splits))
+    assigner = BucketAssigner(shares, files if settings.shuffle else [1] * len(splits))
     # What tf.Examples hold is known only once they have all been read.
-    packer = Packer(selection.shaping.schema(dataset.schema) if dataset.schema else pa.schema([]))
+    packer = Packer(selection.sql.schema(dataset.schema) if dataset.schema else pa.schema([]))
     scatter = Scatter(
-        dataset, settings, dealer, premade, copies, selection, packer, work_dir / "pieces"
+        dataset, settings, assigner, file_splits, copies, selection, packer, work_dir / "pieces"
     )
-    bundles = bundled(dataset.units, apart=lambda unit: premade.get(unit.source))
+    groups = bundled(dataset.units, apart=lambda unit: file_splits.get(unit.source))
     scattered = run_units(
-        scatter, bundles, parallelism, work_dir, label="Splitting", resume="", stays=_holds_rows
+        scatter, groups, parallelism, work_dir, label="Splitting", resume="", stays=_holds_rows
     )
     by_unit = [receipt for whole in scattered for receipt in whole.value.receipts]
     ledger = reconcile(dataset.units, by_unit) + dataset.set_aside
-    # Rows out are those in the pieces that the next job will be given, whatever the worker claims.
-    reconcile(bundles, [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered])
+    # Rows out are those in the blocks that the next job will be given, whatever the worker claims.
+    reconcile(groups, [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered])
     paths = [str(path) for path in inputs.values()]
     check_expected_rows(options, ledger, paths)
     if ledger.total.rows_out == 0 and (filtered := ledger.total.rows_dropped.get(FILTERED)):
@@ -93,20 +104,20 @@ def ingest(
         raise InputError(
             f"{', '.join(paths)} holds no rows. Check the path and the input settings."
         )
-    stretches = [stretch for receipt in scattered for stretch in receipt.value.stretches]
-    _report_keyless(key, sum(stretch.keyless for stretch in stretches), ledger)
+    segments = [segment for receipt in scattered for segment in receipt.value.segments]
+    _report_keyless(key, sum(segment.keyless for segment in segments), ledger)
     if len(settings.shares) > 1 and not by_time:
-        batches = deal_copies(stretches, dealer, settings.seed, parallelism, work_dir)
+        batches = assign_copies(segments, assigner, settings.seed, parallelism, work_dir)
     else:
-        batches = [batch for stretch in stretches for batch in stretch.batches]
+        batches = [batch for segment in segments for batch in segment.batches]
 
     features = [receipt.value.features for receipt in scattered]
-    schema = RECORDS if copies else dataset.schema or feature_schema(bundles, features, options)
-    schema = selection.shaping.schema(schema)
+    schema = RECORDS if copies else dataset.schema or feature_schema(groups, features, options)
+    schema = selection.sql.schema(schema)
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
     staging = work_dir / "staging"
-    outputs = list(_output_units(batches, dealer, splits, files, settings, staging))
+    outputs = list(_output_units(batches, assigner, splits, files, settings, staging))
     as_stock_csv = dataset.format == "csv" and options.inference == "stock"
     observed = [*(receipt.value.observed for receipt in scattered), *selection.observed]
     formats = complete_formats(schema, dataset.formats, observed, options)
@@ -136,11 +147,11 @@ def ingest(
     details |= {"split_hash_version": SPLIT_HASH_VERSION} if shares and not by_time else {}
     details |= {} if copies else {"readings": stored_form(formats | filled)}
     if settings.profile_per:
-        publish_profiles(uri, settings.profile_per, bundles, by_unit, premade, scatter.folder)
+        publish_profiles(uri, settings.profile_per, groups, by_unit, file_splits, scatter.folder)
     rows = publish_examples(uri, staging, splits, settings.format, ledger, written, details)
     if dataset.quarantine:
-        save_quarantine(dataset.quarantine, uri / QUARANTINE_NAME)
-        notify(f"The malformed rows are saved in {address(uri / QUARANTINE_NAME)}.")
+        save_quarantine(dataset.quarantine, uri / _QUARANTINE_NAME)
+        notify(f"The malformed rows are saved in {address(uri / _QUARANTINE_NAME)}.")
     for split in (split for split in splits if rows[split] == 0):
         notify(f"Split {quote(split)} has no rows.")
     return ledger
@@ -161,23 +172,23 @@ def _open(
     if settings.shares:
         (path,) = inputs.values()
         return open_dataset(path, options, parallelism, work_dir, may_copy=True), {}
-    listing, premade = find_splits(inputs)
-    return plan_files(listing, options, parallelism, work_dir, may_copy=True), premade
+    listing, file_splits = find_splits(inputs)
+    return plan_files(listing, options, parallelism, work_dir, may_copy=True), file_splits
 
 
 def _file_counts(
     dataset: Dataset,
     stated: int | None,
     shares: Sequence[int],
-    premade: Mapping[str, int],
+    file_splits: Mapping[str, int],
     splits: int,
 ) -> list[int]:
     if stated is not None:
         return [stated] * splits
-    if premade:
+    if file_splits:
         sizes = [0] * splits
         for unit in dataset.units:
-            sizes[premade[unit.source]] += unit.size
+            sizes[file_splits[unit.source]] += unit.size
     else:
         total = sum(unit.size for unit in dataset.units)
         sizes = [total * share // sum(shares) for share in shares]
@@ -195,38 +206,42 @@ def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:
 
 def _for_records(schema: pa.Schema, formats: ColumnFormats) -> dict[str, ColumnFormat]:
     """The conversions that tf.Example needs. Says what it cannot hold even so."""
-    wanted = for_tensors(formats)
+    filled = for_tensors(formats)
     wide = [
         f.name
         for f in schema
         if formats[f.name].type == "float" and value_type(f.type) != pa.float32()
     ]
-    gaps = [name for name, own in wanted.items() if own.has_gaps and not own.fills_gaps]
+    gaps = [
+        name
+        for name, column_format in filled.items()
+        if column_format.has_gaps and not column_format.fills_gaps
+    ]
     for names, loss in (wide, "rounds {} to float32"), (gaps, "drops the nulls in the lists of {}"):
         if names:
             notify(f"TFRecord {loss.format(listing(names))}. Parquet would not.")
-    return differing(wanted, formats)
+    return differing(filled, formats)
 
 
 def _output_units(
-    batches: Sequence[Dealt],
-    dealer: BucketAssigner,
+    batches: Sequence[BucketBlocks],
+    assigner: BucketAssigner,
     splits: Sequence[str],
     files: Sequence[int],
     settings: IngestSettings,
     staging: Path,
 ) -> Iterator[OutputUnit]:
-    buckets: dict[tuple[int, int], list[Piece]] = defaultdict(list)
+    buckets: dict[tuple[int, int], list[ShuffleBlock]] = defaultdict(list)
     for batch in batches:
-        for bucket, piece in batch:
-            buckets[dealer.place_of(bucket)].append(piece)
+        for bucket, block in batch:
+            buckets[assigner.place_of(bucket)].append(block)
     for number, (split, count) in enumerate(zip(splits, files, strict=True)):
         if settings.shuffle:
-            own = [buckets[number, index] for index in range(count)]
-            ranges = [(pieces, 0, sum(piece.rows for piece in pieces)) for pieces in own]
+            by_file = [buckets[number, index] for index in range(count)]
+            ranges = [(blocks, 0, sum(block.rows for block in blocks)) for blocks in by_file]
         else:
             ranges = list(equal_ranges(buckets[number, 0], count))  # type: ignore[arg-type]
-        for index, (pieces, skip, rows) in enumerate(ranges):
+        for index, (blocks, skip, rows) in enumerate(ranges):
             path = str(data_path(staging, split, index, settings.format))
-            size, seed = sum(piece.size for piece in pieces), (settings.seed, number, index, 1)
-            yield OutputUnit(f"{number}-{index}", path, size, rows, pieces, skip, seed)
+            size, seed = sum(block.size for block in blocks), (settings.seed, number, index, 1)
+            yield OutputUnit(f"{number}-{index}", path, size, rows, blocks, skip, seed)

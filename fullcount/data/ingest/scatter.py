@@ -1,4 +1,4 @@
-"""The first job: reads each unit and deals its rows to splits and output files."""
+"""The scatter job: reads each unit, and assigns its rows to splits and output files."""
 
 import zlib
 from collections import Counter
@@ -13,8 +13,8 @@ import pyarrow as pa
 from fullcount.data.column_formats import Observed, observe
 from fullcount.data.ingest.hash_split import (
     BucketAssigner,
-    Stretch,
-    StretchWriter,
+    Segment,
+    SegmentWriter,
     choose_splits,
     split_hashes,
 )
@@ -36,85 +36,82 @@ from fullcount.storage.files import atomic_path
 RECORDS = pa.schema([("record", pa.large_binary())])
 
 # Rows, the hash of each, and which are hashed whole.
-Hashed = tuple[pa.RecordBatch, np.ndarray, np.ndarray]
+_Hashed = tuple[pa.RecordBatch, np.ndarray, np.ndarray]
 
 
 @dataclass
-class Scattered:
-    """How a bundle's rows were dealt, what they held, and for TFRecord which features they had.
+class _Scattered:
+    """Where a group's rows went, what was observed of them, and its units' receipts."""
 
-    `receipts` are those of its units.
-    """
-
-    stretches: list[Stretch] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
     receipts: list[Receipt] = field(default_factory=list)
     observed: dict[str, Observed] = field(default_factory=dict)
     features: Features = field(default_factory=Features)
 
     @property
     def rows(self) -> int:
-        return sum(piece.rows for stretch in self.stretches for piece in stretch.pieces)
+        return sum(block.rows for segment in self.segments for block in segment.blocks)
 
 
 @dataclass(frozen=True)
 class Scatter:
-    """Called with each bundle of units.
+    """Called with each group of units.
 
     Attributes:
-        premade: The split of each input file, if the input comes already split.
+        file_splits: The split of each input file, if the input comes already split.
         copies_records: TFRecords go to TFRecords as they are, without being encoded again.
     """
 
     dataset: Dataset
     settings: IngestSettings
-    dealer: BucketAssigner
-    premade: Mapping[str, int]
+    assigner: BucketAssigner
+    file_splits: Mapping[str, int]
     copies_records: bool
     selection: Selection
     packer: Packer
     folder: Path
 
-    def __call__(self, bundle: Bundle) -> Receipt:
-        random = np.random.default_rng([self.settings.seed, zlib.crc32(bundle.key.encode())])
-        result = Scattered()
-        path, hashes_path = self.folder / bundle.key, self.folder / f"{bundle.key}.hashes"
+    def __call__(self, group: Bundle) -> Receipt:
+        random = np.random.default_rng([self.settings.seed, zlib.crc32(group.key.encode())])
+        result = _Scattered()
+        path, hashes_path = self.folder / group.key, self.folder / f"{group.key}.hashes"
         with (
             atomic_path(path) as temporary,
             spill_file(temporary) as file,
             atomic_path(hashes_path) as temporary_hashes,
             temporary_hashes.open("wb") as hashes_file,
         ):
-            stretches = StretchWriter(hashes_file, hashes_path)
-            for batch, hashes, keyless in self._hashed(bundle, result):
+            segments = SegmentWriter(hashes_file, hashes_path)
+            for batch, hashes, keyless in self._hashed(group, result):
                 if self.selection.time_split:
                     columns = named_columns(batch)
                     splits = columns.pop(SPLIT_COLUMN).to_numpy()
                     batch = make_batch(columns, batch.num_rows)
-                elif self.premade:
-                    splits = np.full(batch.num_rows, self.premade[bundle.units[0].source])
+                elif self.file_splits:
+                    splits = np.full(batch.num_rows, self.file_splits[group.units[0].source])
                 else:
-                    splits = choose_splits(hashes, self.dealer.shares)
-                buckets = self.dealer.deal(splits, random)
-                dealt = list(
-                    write_buckets(self.packer.pack(batch), buckets, file, bundle.source, path)
+                    splits = choose_splits(hashes, self.assigner.shares)
+                buckets = self.assigner.assign(splits, random)
+                assigned = list(
+                    write_buckets(self.packer.pack(batch), buckets, file, group.source, path)
                 )
-                stretches.add(dealt, buckets, hashes, keyless)
-            result.stretches = stretches.finish()
-        total = reconcile(bundle.units, result.receipts).total
+                segments.add(assigned, buckets, hashes, keyless)
+            result.segments = segments.finish()
+        total = reconcile(group.units, result.receipts).total
         dropped = dict(total.rows_dropped)
-        return Receipt(bundle.key, total.rows_in, result.rows, dropped, value=result)
+        return Receipt(group.key, total.rows_in, result.rows, dropped, value=result)
 
-    def _hashed(self, bundle: Bundle, result: Scattered) -> Iterator[Hashed]:
+    def _hashed(self, group: Bundle, result: _Scattered) -> Iterator[_Hashed]:
         if not self.copies_records:
             profiles: list[Profiles] = []
-            for batch in bundle.batches(partial(self._read, result=result, profiles=profiles)):
+            for batch in group.batches(partial(self._read, result=result, profiles=profiles)):
                 observe(result.observed, batch)
                 yield batch, *self._hash([batch])
             if self.settings.profile_per:
-                with atomic_path(unit_profiles(self.folder, bundle.key)) as path:
+                with atomic_path(unit_profiles(self.folder, group.key)) as path:
                     write_profiles(path, profiles)
             return
-        for unit in bundle.units:
+        for unit in group.units:
             hash_records, rows = partial(self._hash_records, unit=unit), 0
             for hashed in map_in_order(hash_records, reader_of(unit).records(unit)):
                 rows += hashed[0].num_rows
@@ -122,7 +119,7 @@ class Scatter:
             result.receipts.append(Receipt(unit.key, rows, rows))
 
     def _read(
-        self, unit: InputUnit, result: Scattered, profiles: list[Profiles]
+        self, unit: InputUnit, result: _Scattered, profiles: list[Profiles]
     ) -> Iterator[pa.RecordBatch]:
         rows, dropped = 0, Counter[str]()
         profiler = Profiler(untyped=self.dataset.format in ("csv", "jsonl"))
@@ -138,22 +135,22 @@ class Scatter:
         result.receipts.append(Receipt(unit.key, rows, rows - dropped.total(), dict(+dropped)))
 
     def _hash(self, batches: Sequence[pa.RecordBatch]) -> tuple[np.ndarray, np.ndarray]:
-        if self.premade or self.selection.time_split or not batches:
+        if self.file_splits or self.selection.time_split or not batches:
             return _unhashed(sum(batch.num_rows for batch in batches))
         key, derived = self.settings.split_by, self.settings.derive
-        found = [split_hashes(batch, key, derived) for batch in batches]
-        hashes, keyless = map(np.concatenate, zip(*found, strict=True))
+        hashed = [split_hashes(batch, key, derived) for batch in batches]
+        hashes, keyless = map(np.concatenate, zip(*hashed, strict=True))
         return hashes, keyless
 
-    def _hash_records(self, records: Records, unit: InputUnit) -> Hashed:
+    def _hash_records(self, records: Records, unit: InputUnit) -> _Hashed:
         payloads = records.payloads()
         if self.settings.opaque_records:
             records.verify()
             hashes, keyless = _unhashed(len(payloads))
-            if not self.premade:
+            if not self.file_splits:
                 hashes, keyless = hash_bytes(payloads), ~keyless
         else:
-            batches, bad = reader_of(unit).decode(records, () if self.premade else None)
+            batches, bad = reader_of(unit).decode(records, () if self.file_splits else None)
             hashes, keyless = self._hash(batches)
             if bad:
                 payloads = payloads.take(np.delete(np.arange(len(payloads)), bad))

@@ -1,4 +1,4 @@
-"""Settles, before any row is dealt, which rows and columns ExampleGen keeps."""
+"""Decides, before any row is assigned to a split, which rows and columns ExampleGen keeps."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from fullcount.data.ingest.time_split import (
     TimeSplit,
     describe_latest,
     draw_boundaries,
-    survey_times,
+    scan_times,
 )
 from fullcount.data.readers.dataset import Dataset
 from fullcount.engine import Parallelism
@@ -27,29 +27,29 @@ from fullcount.engine.kernels.columns import make_batch, named_columns
 from fullcount.errors import require_known
 from fullcount.read_options import ReadOptions
 
-# Carries each row's split by time from where it is found to where the row is dealt.
+# Carries each row's split by time from where it is found to where the row is assigned.
 SPLIT_COLUMN = "\0split"
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`observed` is what was learned beforehand, and `details` go into the manifest."""
+    """Selects rows. `observed` comes from the prescan, and `details` go into the manifest."""
 
-    shaping: Shaping = field(default_factory=Shaping)
+    sql: Shaping = field(default_factory=Shaping)
     time_split: TimeSplit | None = None
     observed: Sequence[Mapping[str, Observed]] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
 
     def __call__(self, batch: pa.RecordBatch, dropped: Counter[str]) -> pa.RecordBatch:
         """The rows to keep, with their further columns. The others are counted in `dropped`."""
-        shaped = self.shaping(batch)
-        dropped[FILTERED] += batch.num_rows - shaped.num_rows
+        kept = self.sql(batch)
+        dropped[FILTERED] += batch.num_rows - kept.num_rows
         if self.time_split is None:
-            return shaped
-        keys = self.time_split.column.keys(shaped)
+            return kept
+        keys = self.time_split.column.keys(kept)
         splits, missing = self.time_split.splits_of(keys), int((keys == NO_TIME).sum())
         dropped.update({MISSING_TIME: missing, TOO_OLD: int((splits < 0).sum()) - missing})
-        marked = make_batch(named_columns(shaped) | {SPLIT_COLUMN: pa.array(splits)}, len(splits))
+        marked = make_batch(named_columns(kept) | {SPLIT_COLUMN: pa.array(splits)}, len(splits))
         return marked.filter(pa.array(splits >= 0)) if (splits < 0).any() else marked
 
 
@@ -66,32 +66,32 @@ def plan_selection(
 ) -> Selection:
     """`dataset` has a schema."""
     schema: Any = dataset.schema
-    shaping, time = Shaping.of(settings, schema.names), settings.split_by_time
+    sql, time = Shaping.of(settings, schema.names), settings.split_by_time
     if time is not None:
         require_known(
             time, [*schema.names, *settings.derive], f"{TIME}: the data has no column {{}}"
         )
-    names = list(dict.fromkeys([*shaping.sources(), *shaping.sources(filter(None, [time]))]))
+    names = list(dict.fromkeys([*sql.sources(), *sql.sources(filter(None, [time]))]))
     observed = observed_columns(dataset, names, parallelism, work_dir)
     read = pa.schema(map(schema.field, names))
     formats = complete_formats(read, dataset.formats, observed, options)
-    shaping = shaping.with_input(schema, formats)
-    shaped = shaping.schema(schema)
+    sql = sql.with_input(schema, formats)
+    output_schema = sql.schema(schema)
     # The rows that are kept may show less of a column's meaning than all of them did.
-    observed = [{n: own for n, own in part.items() if formats[n].meaning} for part in observed]
-    details = {"derivation": shaping.derivation.stored_form()} if settings.derive else {}
+    observed = [{n: seen for n, seen in part.items() if formats[n].meaning} for part in observed]
+    details = {"derivation": sql.derivation.stored_form()} if settings.derive else {}
     if time is None:
-        return Selection(shaping, None, observed, details)
-    column = time_column(time, shaped, formats, options)
-    timeline = survey_times(dataset, shaping, column, parallelism, work_dir)
+        return Selection(sql, None, observed, details)
+    column = time_column(time, output_schema, formats, options)
+    timeline = scan_times(dataset, sql, column, parallelism, work_dir)
     split = draw_boundaries(settings, column, timeline)
     described = {
         "column": time,
-        "sources": shaping.derivation.behind([time]),
+        "sources": sql.derivation.behind([time]),
         "splits": split.describe(list(settings.shares), timeline),
         "latest": describe_latest(split, timeline),
     }
-    return Selection(shaping, split, observed, details | {"time_split": described})
+    return Selection(sql, split, observed, details | {"time_split": described})
 
 
 def time_column(

@@ -1,7 +1,4 @@
-"""What `splits` may say beside `split_by_time`. Light enough for a config's checks.
-
-How ExampleGen selects, divides and writes its rows.
-"""
+"""How ExampleGen selects, splits and writes its rows. Light enough for a config's checks."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +20,8 @@ _SECONDS = {
 _MONTHS = {"mo|months?": 1, "y|years?": 12}
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
+WHERE, TIME = "input.where", "examples.split_by_time"
+
 
 @dataclass(frozen=True)
 class Duration:
@@ -35,13 +34,13 @@ class Duration:
 
 def parse_period(text: str) -> Duration | int | None:
     """A duration, or a moment in microseconds since 1970. None for anything else."""
-    if found := re.fullmatch(r"([1-9]\d{0,4}) ?([a-z]+)", text):
+    if match := re.fullmatch(r"([1-9]\d{0,4}) ?([a-z]+)", text):
         for units, seconds in _SECONDS.items():
-            if re.fullmatch(units, found[2]):
-                return Duration(0, int(found[1]) * seconds * 10**6)
+            if re.fullmatch(units, match[2]):
+                return Duration(0, int(match[1]) * seconds * 10**6)
         for units, months in _MONTHS.items():
-            if re.fullmatch(units, found[2]):
-                return Duration(int(found[1]) * months)
+            if re.fullmatch(units, match[2]):
+                return Duration(int(match[1]) * months)
     try:
         moment = isoparse(text) if re.match(r"\d{4}-", text) else None
     except (ValueError, OverflowError):
@@ -51,7 +50,7 @@ def parse_period(text: str) -> Duration | int | None:
     )
 
 
-def period_problems(periods: Sequence[Sequence[str]]) -> Iterator[str]:
+def _period_problems(periods: Sequence[Sequence[str]]) -> Iterator[str]:
     """`periods` pair each split's name with what it covers."""
     for name, text in periods:
         if text != REST and parse_period(text) is None:
@@ -63,12 +62,9 @@ def period_problems(periods: Sequence[Sequence[str]]) -> Iterator[str]:
         yield "splits can give the rest to one split only."
 
 
-def order_problems(names: Sequence[str]) -> Iterator[str]:
+def _order_problems(names: Sequence[str]) -> Iterator[str]:
     if "train" in names and names[0] != "train":
         yield "splits go from oldest to newest when splitting by time, so put train first."
-
-
-WHERE, TIME = "input.where", "examples.split_by_time"
 
 
 @dataclass(frozen=True)
@@ -100,7 +96,7 @@ class IngestSettings:
     profile_per: str | None = None
 
     def divided_as(self, splits: Mapping[str, int | str]) -> "IngestSettings":
-        """`splits` is the config's. Its file patterns divide nothing."""
+        """A copy with the shares or periods in the config's `splits`. File patterns are neither."""
         shares = {name: share for name, share in splits.items() if isinstance(share, int)}
         if self.split_by_time is None or len(shares) == len(splits):
             return replace(self, shares=shares)
@@ -117,10 +113,10 @@ class IngestSettings:
 
     def time_problems(self) -> Iterator[str]:
         if self.split_by_time is not None:
-            yield from (*period_problems(self.periods), *order_problems(list(self.shares)))
+            yield from (*_period_problems(self.periods), *_order_problems(list(self.shares)))
 
     def sql_problems(self) -> Iterator[str]:
-        """Those that show without the data's columns."""
+        """The problems that show without the data's columns."""
         texts = {f"input.derive.{name}": text for name, text in self.derive.items()}
         for key, text in (texts | ({} if self.where is None else {WHERE: self.where})).items():
             from fullcount.data.sql import vet

@@ -1,6 +1,6 @@
-"""Rows parked on disk between two jobs, and shuffling them in bounded memory.
+"""The shuffle: spills rows to disk by bucket, then gathers each output file's and writes it.
 
-The second job: collects the pieces of each output file and writes it.
+Memory stays bounded, since a bucket that is too large is first split into smaller ones.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -31,8 +31,11 @@ SHUFFLE_BYTES = 64 * 2**20
 _MAX_FAN_OUT = 64
 _SLICE_BYTES = 16 * 2**20
 
+_UNPACKED_BYTES = 40 * 2**20
+_JOINED_ROWS = 2**14
 
-class Piece(NamedTuple):
+
+class ShuffleBlock(NamedTuple):
     """One batch in a spill file. `source` is the input file that its rows came from."""
 
     source: str
@@ -53,8 +56,8 @@ def spill_file(path: Path) -> pa.NativeFile:
 
 def write_buckets(
     batch: pa.RecordBatch, buckets: np.ndarray, file: pa.NativeFile, source: str, path: Path
-) -> Iterator[tuple[int, Piece]]:
-    """Appends each bucket's rows to `file`, which will be found at `path`."""
+) -> Iterator[tuple[int, ShuffleBlock]]:
+    """Appends each bucket's rows to `file`, which will be renamed to `path`."""
     counts = np.bincount(buckets)
     if np.count_nonzero(counts) > 1:
         small = buckets.astype(np.min_scalar_type(len(counts)))  # Sorted in linear time.
@@ -64,76 +67,72 @@ def write_buckets(
         offset, rows = file.tell(), int(counts[bucket])
         with pa.ipc.new_stream(file, batch.schema) as stream:
             stream.write_batch(batch.slice(first, rows))
-        yield bucket, Piece(source, str(path), offset, file.tell() - offset, rows)
+        yield bucket, ShuffleBlock(source, str(path), offset, file.tell() - offset, rows)
         first += rows
 
 
-def read_piece(piece: Piece, schema: pa.Schema | None = None) -> pa.RecordBatch:
+def read_block(block: ShuffleBlock, schema: pa.Schema | None = None) -> pa.RecordBatch:
     try:
-        path, offset = located(*piece.span)
+        path, offset = located(*block.span)
         with pa.OSFile(path) as file:
-            batch = pa.ipc.open_stream(file.read_at(piece.size, offset)).read_next_batch()
-        if batch.num_rows != piece.rows:
+            batch = pa.ipc.open_stream(file.read_at(block.size, offset)).read_next_batch()
+        if batch.num_rows != block.rows:
             raise OSError(f"found {batch.num_rows:,}")
     except (OSError, StopIteration, pa.ArrowInvalid) as error:
         raise LedgerError(
-            f"{piece.source}: {piece.rows:,} of its rows were lost from the work area ({error}). "
+            f"{block.source}: {block.rows:,} of its rows were lost from the work area ({error}). "
             "Nothing was published. Run again."
         ) from None
     return batch if schema is None else conform(batch, schema)
 
 
 def shuffled(
-    pieces: Sequence[Piece], schema: pa.Schema, random: np.random.Generator, scratch: Path
+    blocks: Sequence[ShuffleBlock], schema: pa.Schema, random: np.random.Generator, scratch: Path
 ) -> Iterator[pa.RecordBatch]:
-    """The pieces' rows in a uniformly random order. Too many are first dealt into buckets."""
-    sizes = [streams.weight(piece.size, piece.rows) for piece in pieces]
-    size, rows = sum(sizes), sum(piece.rows for piece in pieces)
+    """The blocks' rows in a uniformly random order. If too many, a bucket at a time."""
+    sizes = [streams.weight(block.size, block.rows) for block in blocks]
+    size, rows = sum(sizes), sum(block.rows for block in blocks)
     if size <= SHUFFLE_BYTES or rows <= 2:
-        if pieces:
-            batch, order = _joined(pieces, schema), random.permutation(rows)
+        if blocks:
+            batch, order = _joined(blocks, schema), random.permutation(rows)
             for rows_of_slice in np.array_split(order, max(1, size // _SLICE_BYTES)):
                 yield reordered(batch, rows_of_slice)
         return
     count = min(_MAX_FAN_OUT, 2 * size // SHUFFLE_BYTES + 1)
-    buckets: list[list[Piece]] = [[] for _ in range(count)]
+    buckets: list[list[ShuffleBlock]] = [[] for _ in range(count)]
     path = temporary_name(scratch / "buckets")
     try:
         with spill_file(path) as file:
             for start, end in runs(sizes, SHUFFLE_BYTES // 2):
-                batch, source = _joined(pieces[start:end], schema), pieces[start].source
-                dealt = random.integers(len(buckets), size=batch.num_rows)
-                for bucket, piece in write_buckets(batch, dealt, file, source, path):
-                    buckets[bucket].append(piece)
-        for bucket_pieces in buckets:
-            yield from shuffled(bucket_pieces, schema, random, scratch)
+                batch, source = _joined(blocks[start:end], schema), blocks[start].source
+                chosen = random.integers(len(buckets), size=batch.num_rows)
+                for bucket, block in write_buckets(batch, chosen, file, source, path):
+                    buckets[bucket].append(block)
+        for bucket_blocks in buckets:
+            yield from shuffled(bucket_blocks, schema, random, scratch)
     finally:
         path.unlink(missing_ok=True)
 
 
-def _joined(pieces: Iterable[Piece], schema: pa.Schema) -> pa.RecordBatch:
-    return concatenate([read_piece(piece, schema) for piece in pieces])
-
-
-_UNPACKED_BYTES = 40 * 2**20
-_JOINED_ROWS = 2**14
+def _joined(blocks: Iterable[ShuffleBlock], schema: pa.Schema) -> pa.RecordBatch:
+    return concatenate([read_block(block, schema) for block in blocks])
 
 
 @dataclass(frozen=True)
 class OutputUnit(Unit):
-    """One output file, `source`. Unshuffled, it starts `skip` rows into its first piece."""
+    """One output file, `source`. Unshuffled, it starts `skip` rows into its first block."""
 
-    pieces: Sequence[Piece] = ()
+    blocks: Sequence[ShuffleBlock] = ()
     skip: int = 0
     seed: Sequence[int] = ()
 
     def reads(self) -> Iterator[Span]:
-        return (piece.span for piece in self.pieces)
+        return (block.span for block in self.blocks)
 
 
 @dataclass(frozen=True)
 class Gather:
-    """Called with each output file. `packer` is the one that the pieces went through, if any."""
+    """Called with each output file. `packer` is the one that packed the blocks, if any."""
 
     schema: pa.Schema
     packer: Packer | None
@@ -147,11 +146,11 @@ class Gather:
         spilled = self.packer.schema if self.packer else self.schema
         if self.settings.shuffle:
             random = np.random.default_rng(output.seed)
-            batches = shuffled(output.pieces, spilled, random, self.folder)
+            batches = shuffled(output.blocks, spilled, random, self.folder)
         else:
             batches = joined(self._in_order(output, spilled), _JOINED_ROWS)
         if packer := self.packer:
-            batches = (own for batch in batches for own in packer.unpack(batch, _UNPACKED_BYTES))
+            batches = (part for batch in batches for part in packer.unpack(batch, _UNPACKED_BYTES))
         rows = 0
         with ExamplesWriter(output.source, self.settings.format, self.schema) as writer:
             for batch in batches:
@@ -163,17 +162,19 @@ class Gather:
             return Receipt(output.key, rows, rows, outputs=[writer.close()])
 
     def _in_order(self, output: OutputUnit, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        skip, wanted = output.skip, output.rows or 0
-        for piece in output.pieces:
-            batch = read_piece(piece, schema).slice(skip, wanted)
-            skip, wanted = 0, wanted - batch.num_rows
+        skip, left = output.skip, output.rows or 0
+        for block in output.blocks:
+            batch = read_block(block, schema).slice(skip, left)
+            skip, left = 0, left - batch.num_rows
             yield batch
 
 
-def equal_ranges(pieces: Sequence[Piece], count: int) -> Iterator[tuple[Sequence[Piece], int, int]]:
-    """Cuts rows in order into `count` ranges: the pieces each touches, rows to skip, and rows."""
-    starts = np.cumsum([0, *(piece.rows for piece in pieces)])
+def equal_ranges(
+    blocks: Sequence[ShuffleBlock], count: int
+) -> Iterator[tuple[Sequence[ShuffleBlock], int, int]]:
+    """Cuts rows in order into `count` ranges: the blocks each touches, rows to skip, and rows."""
+    starts = np.cumsum([0, *(block.rows for block in blocks)])
     for index in range(count):
         first, last = starts[-1] * index // count, starts[-1] * (index + 1) // count
         begin, end = np.searchsorted(starts, first, "right") - 1, np.searchsorted(starts, last)
-        yield pieces[begin:end], int(first - starts[begin]), int(last - first)
+        yield blocks[begin:end], int(first - starts[begin]), int(last - first)

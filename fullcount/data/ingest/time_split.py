@@ -1,8 +1,6 @@
-"""The times of all the rows, in sorted runs on disk, so that any can be ranked in flat memory.
+"""Finds the boundaries of a split by time, and marks the latest training rows for the Trainer.
 
-Where a split by time draws its boundaries.
-
-Marks the latest training rows of a split by time, which the Trainer holds out.
+All the rows' times are kept in sorted runs on disk, so that any quantile takes little memory.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +29,10 @@ from fullcount.storage.files import atomic_path
 NO_TIME = np.iinfo(np.int64).min
 _RUN_ROWS = 2**20
 _PROBES = 1024
+
+MISSING_TIME, TOO_OLD = "missing_time", "too_old"
+_OLDEST = NO_TIME + 1
+_LATEST_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,11 @@ class TimeColumn:
         if self.column_format.type != "float":
             return np.where(validity(values), words_of(values), NO_TIME)
         numbers = cast(values, pa.float64()).to_numpy(zero_copy_only=False) + 0.0
-        return np.where(np.isfinite(numbers), _mirrored(numbers.view(np.int64)), NO_TIME)
+        return np.where(np.isfinite(numbers), _sortable_bits(numbers.view(np.int64)), NO_TIME)
 
     def spell(self, key: int) -> str | int | float:
         if self.column_format.type == "float":
-            return _mirrored(np.array([key])).view(np.float64).item()
+            return _sortable_bits(np.array([key])).view(np.float64).item()
         if self.is_number:
             return key
         return (
@@ -78,7 +80,7 @@ class TimeColumn:
         )
 
 
-def _mirrored(bits: np.ndarray) -> np.ndarray:
+def _sortable_bits(bits: np.ndarray) -> np.ndarray:
     """Puts the bits of doubles in their order as integers. It is its own inverse."""
     return bits ^ (bits >> 63 & np.iinfo(np.int64).max)
 
@@ -96,6 +98,8 @@ class _Run:
 
 @dataclass(frozen=True)
 class Timeline:
+    """Every row's key, in sorted runs on disk."""
+
     runs: Sequence[_Run]
 
     @property
@@ -118,7 +122,7 @@ class Timeline:
         return total
 
     def key_at(self, rank: int) -> int:
-        """That of the row with `rank` rows before it."""
+        """The key of the row with `rank` rows before it."""
         low, high = self.span
         while low < high:
             probes = [low + (high + 1 - low) * step // _PROBES for step in range(_PROBES)]
@@ -127,31 +131,31 @@ class Timeline:
         return low
 
 
-def survey_times(
-    dataset: Dataset, shaping: Shaping, column: TimeColumn, parallelism: Parallelism, work_dir: Path
+def scan_times(
+    dataset: Dataset, sql: Shaping, column: TimeColumn, parallelism: Parallelism, work_dir: Path
 ) -> Timeline:
-    """Of the rows that pass the filter."""
-    bundles, folder = bundled(dataset.units), work_dir / "times"
-    work = partial(_sort_times, dataset=dataset, shaping=shaping, column=column, folder=folder)
-    receipts = run_units(work, bundles, parallelism, work_dir, label="Finding times", resume="")
-    reconcile(bundles, receipts)
+    """The times of the rows that pass the filter."""
+    groups, folder = bundled(dataset.units), work_dir / "times"
+    work = partial(_sort_times, dataset=dataset, sql=sql, column=column, folder=folder)
+    receipts = run_units(work, groups, parallelism, work_dir, label="Finding times", resume="")
+    reconcile(groups, receipts)
     return Timeline([run for receipt in receipts for run in receipt.value])
 
 
 def _sort_times(
-    bundle: Bundle, dataset: Dataset, shaping: Shaping, column: TimeColumn, folder: Path
+    group: Bundle, dataset: Dataset, sql: Shaping, column: TimeColumn, folder: Path
 ) -> Receipt:
-    receipt, path = Receipt(bundle.key, value=[]), folder / bundle.key
+    receipt, path = Receipt(group.key, value=[]), folder / group.key
 
     def keys_of(unit: InputUnit) -> Iterator[np.ndarray]:
-        for batch in dataset.read(unit, shaping.sources([column.name])):
+        for batch in dataset.read(unit, sql.sources([column.name])):
             receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
             with naming(unit.source):
-                keys = column.keys(shaping(batch, [column.name]))
+                keys = column.keys(sql(batch, [column.name]))
             yield keys[keys != NO_TIME]
 
     with atomic_path(path) as temporary, temporary.open("wb") as file:
-        for keys in _sorted_runs(own for unit in bundle.units for own in keys_of(unit)):
+        for keys in _sorted_runs(part for unit in group.units for part in keys_of(unit)):
             receipt.value.append(_Run(path, file.tell(), len(keys), *keys[[0, -1]].tolist()))
             file.write(keys.data)
     return receipt
@@ -166,10 +170,6 @@ def _sorted_runs(parts: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
             held = []
     if held:
         yield np.sort(np.concatenate(held))
-
-
-MISSING_TIME, TOO_OLD = "missing_time", "too_old"
-_OLDEST = NO_TIME + 1
 
 
 @dataclass(frozen=True)
@@ -230,10 +230,10 @@ def refuse_periods_of_numbers(settings: IngestSettings, column: TimeColumn) -> N
 def _by_shares(shares: Sequence[int], timeline: Timeline) -> Iterator[int]:
     """The rows of one time all go to the side that has the larger part of them."""
     for share in accumulate(shares[:-1]):
-        wanted = timeline.rows * share / sum(shares)
-        key = timeline.key_at(int(wanted))
+        target = timeline.rows * share / sum(shares)
+        key = timeline.key_at(int(target))
         before, through = timeline.rows_before([key, key + 1])
-        is_nearer = before and (wanted - before <= through - wanted or through == timeline.rows)
+        is_nearer = before and (target - before <= through - target or through == timeline.rows)
         yield key if is_nearer else key + 1
 
 
@@ -264,11 +264,8 @@ def _months_on(key: int, months: int) -> int:
     return key + int((moved - day).astype("m8[us]").astype(np.int64))
 
 
-_LATEST_SHARE = 0.1
-
-
 def describe_latest(split: TimeSplit, timeline: Timeline) -> dict[str, Any] | None:
-    """Where they start. None if all of the first split has one time."""
+    """Where the latest training rows start. None if all of the first split has one time."""
     first, rows = int(timeline.rows_before(split.starts[:1])[0]), split.rows[0]
     key = timeline.key_at(first + int(rows * (1 - _LATEST_SHARE)))
     key += key == timeline.key_at(first)
@@ -285,7 +282,9 @@ def mark_latest(
     work = partial(_mark, train=train, column=column, key=described["latest"]["key"], folder=folder)
     receipts = run_units(work, train.units, parallelism, folder, label="Finding the latest rows")
     reconcile(train.units, receipts)
-    write_marks(path, (read_marks(folder / own.unit, 0, own.rows_in) for own in receipts))
+    write_marks(
+        path, (read_marks(folder / receipt.unit, 0, receipt.rows_in) for receipt in receipts)
+    )
 
 
 def _mark(unit: InputUnit, train: Dataset, column: TimeColumn, key: int, folder: Path) -> Receipt:

@@ -119,7 +119,7 @@ def _arrow_type(schema: Any, column: str, named: dict[str, Any], depth: int) -> 
 
 
 @dataclass(frozen=True)
-class AvroReader:
+class _AvroReader:
     """Reads one file. A unit is a range of `spans`: the start and end of a run of blocks each.
 
     Attributes:
@@ -244,7 +244,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     return Dataset("avro", units, common_schema(schemas))
 
 
-def _open(source: Source, planning: Planning) -> tuple[AvroReader, list[int]]:
+def _open(source: Source, planning: Planning) -> tuple[_AvroReader, list[int]]:
     """The file's reader, and the rows in each of its spans."""
     path = seekable_path(source, planning.work_dir)
     with open_file(path) as file:
@@ -268,7 +268,7 @@ def _open(source: Source, planning: Planning) -> tuple[AvroReader, list[int]]:
     stored, decoder = _arrow_schema(schema, exclude), Decoder.for_schema(schema)
     if decoder is None:
         notify(f"{source.path}: its Avro types need the slower, row-by-row decoder.")
-    reader = AvroReader(path, container.codec, sync, spans, schema, stored, decoder, exclude)
+    reader = _AvroReader(path, container.codec, sync, spans, schema, stored, decoder, exclude)
     return reader, [sum(rows for _, rows in blocks[first:last]) for first, last in groups]
 
 

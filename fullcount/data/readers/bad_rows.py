@@ -13,7 +13,7 @@ from fullcount.storage.files import temporary_name
 from fullcount.storage.paths import StrPath
 from fullcount.storage.places import written_to
 
-MALFORMED = "malformed"
+_MALFORMED = "malformed"
 _QUARANTINE_VERSION = 1
 
 
@@ -28,8 +28,8 @@ class BadRow:
 
 
 @dataclass
-class UnitSurvey:
-    """What reading a whole unit showed. It cannot raise yet: line numbers need earlier units."""
+class UnitScan:
+    """What a unit's prescan found. A fault is raised later, since its line needs earlier units."""
 
     rows: int = 0
     places: int = 0
@@ -50,38 +50,38 @@ class UnitSurvey:
             self.spill = self.spill or temporary_name(spill)
             with self.spill.open("a") as file:
                 file.writelines(lines)
-            self.dropped[MALFORMED] += len(lines)
+            self.dropped[_MALFORMED] += len(lines)
 
     def receipt(self, unit: Unit) -> Receipt:
         dropped = +self.dropped
         return Receipt(unit.key, self.rows + dropped.total(), self.rows, dict(dropped), value=self)
 
 
-def settle(surveys: Iterable[tuple[str, UnitSurvey]], noun: str) -> tuple[Ledger, list[Path]]:
+def merge_scans(scans: Iterable[tuple[str, UnitScan]], noun: str) -> tuple[Ledger, list[Path]]:
     """Raises the first fault, or returns the dropped rows' counts and the quarantine files.
 
     Args:
-        surveys: Each unit's source and survey, in input order.
+        scans: Each unit's source and scan, in input order.
         noun: What a place is: "line" or "record".
     """
     files: dict[str, Counts] = {}
     quarantine = []
     places: Counter[str] = Counter()
-    for source, survey in surveys:
+    for source, scan in scans:
         first = places[source] + 1
-        if survey.fault:
-            raise row_error(source, noun, first + survey.fault.place, survey.fault)
-        if survey.spill:
-            quarantine.append(survey.spill.with_name(f"{survey.spill.name}.jsonl"))
+        if scan.fault:
+            raise row_error(source, noun, first + scan.fault.place, scan.fault)
+        if scan.spill:
+            quarantine.append(scan.spill.with_name(f"{scan.spill.name}.jsonl"))
             with quarantine[-1].open("w") as file:
-                file.writelines(_numbered(survey.spill, source, noun, first))
-        places[source] += survey.places
-        if dropped := +survey.dropped:
+                file.writelines(_numbered(scan.spill, source, noun, first))
+        places[source] += scan.places
+        if dropped := +scan.dropped:
             files[source] = files.get(source, Counts()) + Counts(dropped.total(), 0, dropped)
     ledger = Ledger(files)
     for reason, rows in ledger.total.rows_dropped.items():
         where = next(source for source, counts in files.items() if reason in counts.rows_dropped)
-        remedy = "" if reason == MALFORMED else " Set `keep_all_rows` to keep them."
+        remedy = "" if reason == _MALFORMED else " Set `keep_all_rows` to keep them."
         notify(f"Set aside {rows:,} rows as {reason}, the first in {where}.{remedy}")
     return ledger, quarantine
 

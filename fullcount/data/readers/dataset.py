@@ -1,9 +1,4 @@
-"""Planned input: work units that each stream as Arrow batches.
-
-Small files, read many to a work unit. A unit costs the same in Python whatever its rows.
-
-Reading several datasets as one plan, in batches that suit a transform graph.
-"""
+"""A dataset: input files planned as work units, each of which streams Arrow batches."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +19,16 @@ from fullcount.errors import naming
 from fullcount.read_options import ReadOptions
 
 Columns = Sequence[str] | None
+
+# Up to this many units stay apart: they cost little, and spread better over the workers.
+FEW_UNITS = 64
+_BUNDLE_BYTES = 16 * 2**20
+# Opening a file costs about as much as parsing this much of it.
+_FILE_BYTES = 2**16
+_JOINED_ROWS, _SHORT_ROWS = 2**15, 2**13
+_JOINED_BYTES = 32 * 2**20
+# Large enough that the fixed cost of a graph call is a few percent for a graph of 2,500 operations.
+BATCH_ROWS = 2**15
 
 
 class FileReader(Protocol):
@@ -46,7 +51,7 @@ class Scoring:
     """Asks for text as it is written, since a model knows how to read its columns.
 
     Attributes:
-        columns: Those that will be read. They show where a header is, and which folders count.
+        columns: The columns that will be read. They show where a header is, and what folders add.
         decimals: Training's decimal mark for each column of numbers.
     """
 
@@ -68,10 +73,10 @@ class Planning:
     def model_columns(self) -> Collection[str]:
         return self.scoring.columns if self.scoring else ()
 
-    def survey(self, function: Callable[..., Receipt], units: Sequence[Unit]) -> list[Receipt]:
+    def prescan(self, function: Callable[..., Receipt], units: Sequence[Unit]) -> list[Receipt]:
         """Calls `function(unit, planning)` for each unit, and checks that its rows add up."""
         work, folder = partial(function, planning=self), self.work_dir
-        receipts = run_units(work, units, self.parallelism, folder, label="Surveying", resume="")
+        receipts = run_units(work, units, self.parallelism, folder, label="Scanning", resume="")
         reconcile(units, receipts)
         return receipts
 
@@ -98,7 +103,7 @@ class Dataset:
             reading it: its batches hold list columns, and omit features that all their rows lack.
         set_aside: Rows that planning dropped, by file and reason. `read` does not yield them.
         quarantine: JSON Lines files, in the work area, that hold the malformed ones.
-        readings: What the reader found out about its columns, beyond their types.
+        formats: What the reader found out about its columns, beyond their types.
         partitions: For each column that is in the files' paths, a value for each file.
         conversions: Applied to each batch.
     """
@@ -124,7 +129,7 @@ class Dataset:
     def read(
         self, unit: InputUnit, columns: Columns = None, watch: Callable[..., None] | None = None
     ) -> Iterator[pa.RecordBatch]:
-        """The unit's rows. Of `columns`, those that the data lacks are left out.
+        """The unit's rows. Any of `columns` that the data lacks is left out.
 
         `watch` sees each batch as its file has it.
         """
@@ -161,9 +166,9 @@ class Dataset:
             unit, first = narrow(unit, first, count)
         for batch in self.read(unit, columns):
             if first < batch.num_rows:
-                wanted = batch.slice(first, min(count, batch.num_rows - first))
-                yield wanted
-                count -= wanted.num_rows
+                part = batch.slice(first, min(count, batch.num_rows - first))
+                yield part
+                count -= part.num_rows
                 if count == 0:
                     return
             first = max(0, first - batch.num_rows)
@@ -184,18 +189,12 @@ def runs(sizes: Sequence[int], target: int) -> Iterator[tuple[int, int]]:
     yield start, len(sizes)
 
 
-# Up to this many units stay apart: they cost little, and spread better over the workers.
-FEW_UNITS = 64
-_BUNDLE_BYTES = 16 * 2**20
-# Opening a file costs about as much as parsing this much of it.
-_FILE_BYTES = 2**16
-_JOINED_ROWS, _SHORT_ROWS = 2**15, 2**13
-_JOINED_BYTES = 32 * 2**20
-
-
 @dataclass(frozen=True)
 class Bundle(Unit):
-    """Consecutive units. A bundle of one has that unit's key and source."""
+    """Consecutive small units that run as one, since a unit has a fixed cost in Python.
+
+    A group of one has that unit's key and source.
+    """
 
     units: Sequence[Any] = ()
 
@@ -206,18 +205,18 @@ class Bundle(Unit):
 
 
 def bundled(units: Sequence[Any], apart: Callable[[Any], object] = lambda _: None) -> list[Bundle]:
-    """Bundles the units, in order. Those for which `apart` differs are never together."""
+    """Groups the units, in order. Units for which `apart` differs are never in one group."""
     if len(units) <= FEW_UNITS:
-        return [_bundle([unit]) for unit in units]
-    bundles = []
-    for (_, is_small), group in groupby(units, lambda u: (apart(u), 2 * u.size < _BUNDLE_BYTES)):
-        alike = list(group)
+        return [_group([unit]) for unit in units]
+    groups = []
+    for (_, is_small), run in groupby(units, lambda u: (apart(u), 2 * u.size < _BUNDLE_BYTES)):
+        alike = list(run)
         sizes = [unit.size + _FILE_BYTES if is_small else _BUNDLE_BYTES for unit in alike]
-        bundles += [_bundle(alike[start:end]) for start, end in runs(sizes, _BUNDLE_BYTES)]
-    return bundles
+        groups += [_group(alike[start:end]) for start, end in runs(sizes, _BUNDLE_BYTES)]
+    return groups
 
 
-def _bundle(units: Sequence[Unit]) -> Bundle:
+def _group(units: Sequence[Unit]) -> Bundle:
     first, last, counts = units[0], units[-1], [unit.rows for unit in units]
     source = first.source if first.source == last.source else f"{first.source} to {last.source}"
     rows = None if None in counts else sum(filter(None, counts))
@@ -243,10 +242,6 @@ def joined(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBa
         yield concatenate(held)
 
 
-# Large enough that the fixed cost of a graph call is a few percent for a graph of 2,500 operations.
-BATCH_ROWS = 2**15
-
-
 @dataclass(frozen=True, kw_only=True)
 class ChainUnit(Unit):
     """The unit at `position` in the dataset at index `dataset`."""
@@ -256,7 +251,7 @@ class ChainUnit(Unit):
 
 
 class Chain:
-    """Datasets end to end, with only `columns` unless `read` names others."""
+    """Datasets end to end as one list of units, with only `columns` unless `read` names others."""
 
     def __init__(self, datasets: Sequence[Dataset], columns: Columns = None) -> None:
         self.datasets, self._columns = datasets, columns

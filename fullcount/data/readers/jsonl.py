@@ -1,11 +1,11 @@
-"""Finds the lines of JSON text, and what would make a parser run out of memory or stack.
+"""Reads JSON Lines files as byte ranges, after a prescan of all their keys and types.
 
-JSON lines to Arrow: by Arrow's parser, or one at a time where it fails or could lose digits.
-
-Plans JSON Lines files as byte ranges, surveyed in full for their keys and types.
+A kernel finds the lines, and any that would make a parser run out of memory or stack. Arrow then
+parses them. Where it fails or could lose digits, Python parses them one at a time.
 """
 
 import codecs
+import functools
 import json
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -20,7 +20,7 @@ import pyarrow.json
 
 from fullcount.data.column_formats import ColumnFormat
 from fullcount.data.readers import streams
-from fullcount.data.readers.bad_rows import BadRow, UnitSurvey, settle
+from fullcount.data.readers.bad_rows import BadRow, UnitScan, merge_scans
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning, unit_key
 from fullcount.data.readers.schemas import common_schema, flatten, report_joined, unify, with_types
 from fullcount.data.readers.sniff import with_encoding
@@ -57,8 +57,8 @@ from fullcount.engine.kernels.columns import (
 from fullcount.engine.kernels.compiler import kernel
 from fullcount.errors import InputError, listing, notify, quote
 
-# What a line is. Arrow's parser may round a LONG_NUMBER, and accepts some IRREGULAR lines.
-BLANK, OBJECT, LONG_NUMBER, IRREGULAR, TOO_DEEP, TOO_WIDE = range(6)
+# What a line is. Arrow's parser may round a long number, and accepts some irregular lines.
+_BLANK, _OBJECT, _LONG_NUMBER, _IRREGULAR, _TOO_DEEP, _TOO_WIDE = range(6)
 _KEY_SLOTS = 2**16  # A power of two, over twice MAX_COLUMNS.
 _LF, _QUOTE, _BACKSLASH, _COLON, _DOT, _ZERO, _NINE, _OPEN, _CLOSE = b'\n"\\:.09{}'
 _EXACT_DIGITS = 15
@@ -70,18 +70,22 @@ _STAND_IN_TEXT = np.array([list(text) for text in _STAND_INS], np.uint8)
 
 
 @dataclass(frozen=True)
-class Lines:
-    """Consecutive lines: line i is `data[starts[i]:starts[i + 1]]`."""
+class _Lines:
+    """Consecutive lines: line i is `data[starts[i]:starts[i + 1]]`.
+
+    `non_finite` counts the Ns and Is outside strings, and so bounds the NaNs and Infinities.
+    """
 
     data: np.ndarray
     starts: np.ndarray
     kinds: np.ndarray
+    non_finite: int
 
     def raw(self, line: int) -> bytes:
         return self.data[self.starts[line] : self.starts[line + 1]].tobytes().strip()
 
 
-def read_lines(source: Source, start: int, end: int) -> Iterator[Lines]:
+def _read_lines(source: Source, start: int, end: int) -> Iterator[_Lines]:
     """Runs of lines, each few enough that its rows times its keys fit in one batch."""
     window, rest, first = Window(source, start, end), view(b""), start == 0
     while not window.finished:
@@ -94,8 +98,8 @@ def read_lines(source: Source, start: int, end: int) -> Iterator[Lines]:
         data, rest = data[:whole], data[whole:]
         while len(data):
             starts, kinds = np.empty(len(data) + 1, np.int32), np.empty(len(data), np.int8)
-            count = _scan(data, np.zeros(_KEY_SLOTS, np.int64), starts, kinds)
-            yield Lines(data[: starts[count]], starts[: count + 1], kinds[:count])
+            count, non_finite = _scan_lines(data, np.zeros(_KEY_SLOTS, np.int64), starts, kinds)
+            yield _Lines(data[: starts[count]], starts[: count + 1], kinds[:count], non_finite)
             data = data[starts[count] :]
 
 
@@ -118,21 +122,23 @@ def _is_new(keys: np.ndarray, code: int) -> bool:
 
 
 @kernel
-def _scan(data: np.ndarray, keys: np.ndarray, starts: np.ndarray, kinds: np.ndarray) -> int:
+def _scan_lines(
+    data: np.ndarray, keys: np.ndarray, starts: np.ndarray, kinds: np.ndarray
+) -> tuple[int, int]:
     """`data` ends with a line feed, which stops every inner loop."""
-    at = lines = width = 0
+    at = lines = width = non_finite = 0
     starts[0] = 0
     while at < len(data) and lines * width <= BATCH_CELLS:
-        kind, depth, digits, code = BLANK, 0, 0, 0
+        kind, depth, digits, code = _BLANK, 0, 0, 0
         while byte_at(data, at) != _LF:
             byte = byte_at(data, at)
             at += 1
             if byte > 0x20 and depth <= 0:
-                kind = max(kind, OBJECT if kind == BLANK and byte == _OPEN else IRREGULAR)
+                kind = max(kind, _OBJECT if kind == _BLANK and byte == _OPEN else _IRREGULAR)
             # Digits after a decimal point are no integer that a double would round.
             digits = digits + 1 if _ZERO <= byte <= _NINE else -(2**30) if byte == _DOT else 0
             if digits > _EXACT_DIGITS:
-                kind = max(kind, LONG_NUMBER)
+                kind = max(kind, _LONG_NUMBER)
             if byte == _QUOTE:
                 code = depth
                 while byte_at(data, at) != _QUOTE and byte_at(data, at) != _LF:
@@ -141,26 +147,31 @@ def _scan(data: np.ndarray, keys: np.ndarray, starts: np.ndarray, kinds: np.ndar
                         2 if byte_at(data, at) == _BACKSLASH and byte_at(data, at + 1) != _LF else 1
                     )
                 at += byte_at(data, at) == _QUOTE
-            elif byte == _COLON and kind != TOO_DEEP:
+            elif byte == _COLON and kind != _TOO_DEEP:
                 width += width <= MAX_COLUMNS and _is_new(keys, code)
-                kind = TOO_WIDE if width > MAX_COLUMNS else kind
+                kind = _TOO_WIDE if width > MAX_COLUMNS else kind
             elif byte | 0x20 == _OPEN:  # Either bracket.
                 depth += 1
-                kind = max(kind, TOO_DEEP) if depth > MAX_NESTING else kind
+                kind = max(kind, _TOO_DEEP) if depth > MAX_NESTING else kind
             elif byte | 0x20 == _CLOSE:
                 depth -= 1
+            else:
+                non_finite += (byte == _UPPER_N) | (byte == _UPPER_I)
         at += 1
-        kinds[lines] = max(kind, IRREGULAR) if depth else kind
+        kinds[lines] = max(kind, _IRREGULAR) if depth else kind
         lines += 1
         starts[lines] = at
-    return lines
+    return lines, non_finite
 
 
 @dataclass
-class Parsed:
-    """`numeric` names the columns with a number, `large_integers` those beyond a double.
+class _Parsed:
+    """Some lines as a batch.
 
-    `joined` names those with lists of lists.
+    Attributes:
+        large_integers: The columns with an integer that a double would round.
+        numeric: The columns with a number.
+        joined: The columns with lists of lists.
     """
 
     batch: pa.RecordBatch
@@ -170,35 +181,32 @@ class Parsed:
     joined: set[str] = field(default_factory=set)
 
 
-def parse_lines(lines: Lines, exclude: Collection[str]) -> Parsed:
-    rows = int((lines.kinds != BLANK).sum())
-    if rows and lines.kinds.max() <= LONG_NUMBER:
+def _parse_lines(lines: _Lines, exclude: Collection[str]) -> _Parsed:
+    rows = int((lines.kinds != _BLANK).sum())
+    if rows and lines.kinds.max() <= _LONG_NUMBER:
         batch = _parse_with_arrow(lines, exclude, joined := set[str]())
         if batch is not None and batch.num_rows == rows:
             large = {name: _large_kind(column) for name, column in named_columns(batch).items()}
-            if lines.kinds.max() < LONG_NUMBER or "float" not in large.values():
+            if lines.kinds.max() < _LONG_NUMBER or "float" not in large.values():
                 integers = {name for name, kind in large.items() if kind == "int"}
                 numeric = {f.name for f in batch.schema if _is_numeric(f.type)}
-                return Parsed(batch, [], integers, numeric, joined)
+                return _Parsed(batch, [], integers, numeric, joined)
     return _parse_each(lines, exclude)
 
 
 def _parse_with_arrow(
-    lines: Lines, exclude: Collection[str], joined: set[str]
+    lines: _Lines, exclude: Collection[str], joined: set[str]
 ) -> pa.RecordBatch | None:
     """None where Arrow fails.
 
     Python writes NaN and Infinity, which are not JSON and which a new pyarrow refuses. So that
     such files stay fast, rare numbers stand in for them while Arrow parses.
     """
-    if (batch := _read_json(lines.data, exclude, joined)) is not None:
-        return batch
-    text = lines.data.tobytes()
-    if not (most := text.count(b"NaN") + text.count(b"Inf")):
-        return None
-    rewritten = scratch(len(text) + most * _STAND_IN_TEXT.shape[1], np.uint8)
+    if not lines.non_finite or _arrow_takes_nan():
+        return _read_json(lines.data, exclude, joined)
+    rewritten = scratch(len(lines.data) + lines.non_finite * _STAND_IN_TEXT.shape[1], np.uint8)
     size, replaced = _replace_non_finite(lines.data, rewritten)
-    if not replaced or (batch := _read_json(rewritten[:size], exclude, joined)) is None:
+    if (batch := _read_json(rewritten[:size], exclude, joined)) is None:
         return None
     columns = named_columns(batch)
     for name, column in columns.items():
@@ -207,6 +215,11 @@ def _parse_with_arrow(
             replaced -= restored
     # More stand-ins than were put there means that the data holds those very numbers.
     return make_batch(columns, batch.num_rows) if replaced >= 0 else None
+
+
+@functools.cache
+def _arrow_takes_nan() -> bool:
+    return _read_json(view(b'{"a": NaN}'), (), set()) is not None
 
 
 def _read_json(
@@ -236,10 +249,10 @@ def _replace_non_finite(data: np.ndarray, out: np.ndarray) -> tuple[int, int]:
     at = copied = size = replaced = 0
     while at < len(data):
         byte = byte_at(data, at)
-        if byte == _QUOTE:
+        if byte == _QUOTE:  # Strings end as in `_scan_lines`, whose count sized `out`.
             at += 1
-            while at < len(data) and byte_at(data, at) != _QUOTE:
-                at += 1 + (byte_at(data, at) == _BACKSLASH)
+            while byte_at(data, at) != _QUOTE and byte_at(data, at) != _LF:
+                at += 1 + (byte_at(data, at) == _BACKSLASH and byte_at(data, at + 1) != _LF)
         elif byte in (_UPPER_I, _UPPER_N) and at and not _DOT <= byte_at(data, at - 1) <= _NINE:
             word = np.int64(word_at(data, at, min(8, len(data) - at)))
             length = 8 if word == _INFINITY else 3
@@ -289,18 +302,18 @@ def _large_kind(column: pa.Array) -> str | None:
     return "int" if value_type(column.type) == pa.int64() else "float"
 
 
-def _parse_each(lines: Lines, exclude: Collection[str]) -> Parsed:
+def _parse_each(lines: _Lines, exclude: Collection[str]) -> _Parsed:
     columns: dict[str, dict[int, Any]] = defaultdict(dict)
     bad_rows, rows, joined = [], 0, set[str]()
-    for line in np.flatnonzero(lines.kinds != BLANK).tolist():
+    for line in np.flatnonzero(lines.kinds != _BLANK).tolist():
         raw = lines.raw(line)
-        if lines.kinds[line] == TOO_WIDE:
+        if lines.kinds[line] == _TOO_WIDE:
             bad_rows.append(
                 BadRow(line, f"{streams.TOO_MANY_COLUMNS}. Export fewer keys", fatal=True)
             )
             break
         try:
-            if lines.kinds[line] == TOO_DEEP:
+            if lines.kinds[line] == _TOO_DEEP:
                 raise ValueError(streams.TOO_DEEP)
             cells = _cells(raw, exclude, joined)
         except ValueError as error:
@@ -316,7 +329,7 @@ def _parse_each(lines: Lines, exclude: Collection[str]) -> Parsed:
     numeric = {
         name for name, cells in columns.items() if {int, float} & set(map(type, cells.values()))
     }
-    return Parsed(make_batch(arrays, rows), bad_rows, large, numeric, joined)
+    return _Parsed(make_batch(arrays, rows), bad_rows, large, numeric, joined)
 
 
 def _cells(raw: bytes, exclude: Collection[str], joined: set[str]) -> dict[str, Any]:
@@ -354,12 +367,12 @@ def _leaves(
     elif isinstance(value, list):
         items = [dict(_leaves(name, item, exclude, joined)) for item in value]
         for leaf in dict.fromkeys(key for item in items for key in item) or [name]:
-            own = [item.get(leaf) for item in items]
-            if any(isinstance(inner, list) for inner in own):
+            cells = [item.get(leaf) for item in items]
+            if any(isinstance(inner, list) for inner in cells):
                 joined.add(leaf)
-                lists = (v if isinstance(v, list) else [v] for v in own if v is not None)
-                own = [value for inner in lists for value in inner]
-            yield leaf, own
+                lists = (v if isinstance(v, list) else [v] for v in cells if v is not None)
+                cells = [value for inner in lists for value in inner]
+            yield leaf, cells
     else:
         yield name, value
 
@@ -385,20 +398,20 @@ def _array(cells: list[Any]) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class JsonReader:
+class _JsonReader:
     source: Source
     exclude: Sequence[str]
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
         return (parsed.batch for _, parsed in self.parse(unit))
 
-    def parse(self, unit: InputUnit) -> Iterator[tuple[Lines, Parsed]]:
-        runs = read_lines(self.source, unit.start, unit.end)
-        return map_in_order(lambda lines: (lines, parse_lines(lines, self.exclude)), runs)
+    def parse(self, unit: InputUnit) -> Iterator[tuple[_Lines, _Parsed]]:
+        runs = _read_lines(self.source, unit.start, unit.end)
+        return map_in_order(lambda lines: (lines, _parse_lines(lines, self.exclude)), runs)
 
 
 @dataclass
-class JsonSurvey(UnitSurvey):
+class _JsonScan(UnitScan):
     schema: pa.Schema = field(default_factory=lambda: pa.schema([]))
     large_integers: set[str] = field(default_factory=set)
     numeric: set[str] = field(default_factory=set)
@@ -412,26 +425,26 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         for number, source in enumerate(sources)
         for unit in _cut(number, with_encoding(source, planning.options.encoding), planning)
     ]
-    receipts = planning.survey(_survey, units)
-    surveys = [(unit.source, r.value) for unit, r in zip(units, receipts, strict=True)]
-    set_aside, quarantine = settle(surveys, "line")
+    receipts = planning.prescan(_scan, units)
+    scans = [(unit.source, r.value) for unit, r in zip(units, receipts, strict=True)]
+    set_aside, quarantine = merge_scans(scans, "line")
     by_file = defaultdict(list)
-    for source, found in surveys:
-        by_file[source].append(found.schema)
+    for source, scan in scans:
+        by_file[source].append(scan.schema)
     schema = common_schema({source: unify(schemas) for source, schemas in by_file.items()})
-    rows, values = (sum(getattr(s, count) for _, s in surveys) for count in ("rows", "values"))
+    rows, values = (sum(getattr(s, count) for _, s in scans) for count in ("rows", "values"))
     if cause := _beyond_limits(schema, rows, values):
         raise InputError(f"{sources[0].path} and others: {cause}.")
-    large = {name for _, found in surveys for name in found.large_integers}
+    large = {name for _, scan in scans for name in scan.large_integers}
     lossy = [f.name for f in schema if f.name in large and value_type(f.type) == pa.float64()]
     schema = with_types(_without_empty_parents(schema), dict.fromkeys(lossy, "string"), ())
-    numeric = {name for _, found in surveys for name in found.numeric} - set(planning.options.types)
+    numeric = {name for _, scan in scans for name in scan.numeric} - set(planning.options.types)
     if mixed := [f.name for f in schema if f.name in numeric and value_type(f.type) == pa.string()]:
         notify(
             "Columns that mix numbers with text, or hold integers too large to keep, are read as "
             f"text: {listing(mixed)}."
         )
-    report_joined({name for _, found in surveys for name in found.joined})
+    report_joined({name for _, scan in scans for name in scan.joined})
     units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
     # Numbers that became text have a point, whatever mark the text beside them has.
     formats = {name: ColumnFormat(decimal=None) for name in mixed}
@@ -444,7 +457,7 @@ def _cut(number: int, source: Source, planning: Planning) -> Iterator[InputUnit]
     count = max(1, round(source.size / planning.unit_bytes)) if source.splittable else 1
     starts = {_next_line(source, source.size * position // count) for position in range(1, count)}
     bounds = sorted({0, *starts, source.size})
-    reader = JsonReader(source, planning.options.exclude)
+    reader = _JsonReader(source, planning.options.exclude)
     for position, (start, end) in enumerate(pairwise(bounds)):
         size = source.estimated_size if source.compression else end - start
         yield InputUnit(
@@ -462,28 +475,26 @@ def _next_line(source: Source, position: int) -> int:
     return source.size
 
 
-def _survey(unit: InputUnit, planning: Planning) -> Receipt:
-    assert isinstance(unit.reader, JsonReader)
-    survey = JsonSurvey()
+def _scan(unit: InputUnit, planning: Planning) -> Receipt:
+    assert isinstance(unit.reader, _JsonReader)
+    scan = _JsonScan()
     try:
         for lines, parsed in unit.reader.parse(unit):
-            survey.reject(parsed.bad_rows, planning.quarantine_path(unit))
-            survey.rows += parsed.batch.num_rows
-            survey.schema = unify([survey.schema, parsed.batch.schema])
-            survey.large_integers |= parsed.large_integers
-            survey.numeric |= parsed.numeric
-            survey.joined |= parsed.joined
-            survey.values += sum(len(own) - own.null_count for own in parsed.batch.columns)
-            if not survey.fault and (
-                cause := _beyond_limits(survey.schema, survey.rows, survey.values)
-            ):
-                survey.reject([BadRow(0, cause, fatal=True)], None)
-            if survey.fault:
+            scan.reject(parsed.bad_rows, planning.quarantine_path(unit))
+            scan.rows += parsed.batch.num_rows
+            scan.schema = unify([scan.schema, parsed.batch.schema])
+            scan.large_integers |= parsed.large_integers
+            scan.numeric |= parsed.numeric
+            scan.joined |= parsed.joined
+            scan.values += sum(len(column) - column.null_count for column in parsed.batch.columns)
+            if not scan.fault and (cause := _beyond_limits(scan.schema, scan.rows, scan.values)):
+                scan.reject([BadRow(0, cause, fatal=True)], None)
+            if scan.fault:
                 break
-            survey.places += len(lines.kinds)
+            scan.places += len(lines.kinds)
     except RecordTooLarge as error:
-        survey.reject([BadRow(0, f"{error}. Write one a line", fatal=True)], None)
-    return survey.receipt(unit)
+        scan.reject([BadRow(0, f"{error}. Write one a line", fatal=True)], None)
+    return scan.receipt(unit)
 
 
 def _beyond_limits(schema: pa.Schema, rows: int, values: int) -> str | None:

@@ -54,8 +54,8 @@ _LIST_LEVELS = re.compile(
 
 
 @dataclass(frozen=True)
-class Footer:
-    """`rows` and `sizes` are those of each row group.
+class _Footer:
+    """A file's metadata. `rows` and `sizes` have an entry for each row group.
 
     Attributes:
         opens_in_arrow: Otherwise DuckDB reads all of it.
@@ -79,7 +79,7 @@ class Footer:
 
 
 @contextmanager
-def blamed_on_file(source: str, place: str) -> Iterator[None]:
+def _as_input_error(source: str, place: str) -> Iterator[None]:
     try:
         with naming(source):
             yield
@@ -94,7 +94,7 @@ def blamed_on_file(source: str, place: str) -> Iterator[None]:
         ) from None
 
 
-def read_footer(path: str, exclude: Sequence[str]) -> Footer:
+def _read_footer(path: str, exclude: Sequence[str]) -> _Footer:
     with random_access(path) as stored:
         if stored.read(4) == b"PARE":
             raise OSError("it is encrypted")
@@ -106,11 +106,14 @@ def read_footer(path: str, exclude: Sequence[str]) -> Footer:
         except _ARROW_ERRORS:
             opens_in_arrow = False
         if not opens_in_arrow:
-            with parquet_duckdb.opened(path) as other:
-                schema, indexes = other.schema(exclude), _pandas_indexes(other.metadata(b"pandas"))
-                return Footer(path, schema, *other.row_groups(), indexes=indexes)
+            with parquet_duckdb.opened(path) as duckdb_file:
+                schema, indexes = (
+                    duckdb_file.schema(exclude),
+                    _pandas_indexes(duckdb_file.metadata(b"pandas")),
+                )
+                return _Footer(path, schema, *duckdb_file.row_groups(), indexes=indexes)
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
-        return Footer(
+        return _Footer(
             path,
             schema.remove_metadata(),
             [group.num_rows for group in groups],
@@ -143,8 +146,8 @@ def _pandas_indexes(stored: bytes | None) -> list[str]:
     return []
 
 
-def decode_groups(
-    footer: Footer, groups: range, names: Sequence[str], batch_rows: int, int96_unit: str
+def _decode_groups(
+    footer: _Footer, groups: range, names: Sequence[str], batch_rows: int, int96_unit: str
 ) -> Iterator[pa.RecordBatch]:
     with ExitStack() as stack:
         decoder = _Decoder(footer, int96_unit, stack)
@@ -162,9 +165,9 @@ def decode_groups(
 
 
 class _Decoder:
-    """One open file."""
+    """Decodes the row groups of one open file."""
 
-    def __init__(self, footer: Footer, int96_unit: str, stack: ExitStack) -> None:
+    def __init__(self, footer: _Footer, int96_unit: str, stack: ExitStack) -> None:
         self._footer, self._stack = footer, stack
         if footer.opens_in_arrow:
             self._stored = stack.enter_context(random_access(footer.path))
@@ -177,7 +180,7 @@ class _Decoder:
             )
 
     @cached_property
-    def _other(self) -> parquet_duckdb.DuckFile:
+    def _duckdb(self) -> parquet_duckdb.DuckFile:
         return self._stack.enter_context(parquet_duckdb.opened(self._footer.path))
 
     def batches(self, group: int, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
@@ -185,7 +188,7 @@ class _Decoder:
         start = sum(footer.rows[:group])
         rows = range(start, start + footer.rows[group])
         if not footer.opens_in_arrow:
-            yield from self._other.batches(footer.schema, names, rows, size)
+            yield from self._duckdb.batches(footer.schema, names, rows, size)
         elif not old_pyarrow.READS_GZIP_MEMBERS and old_pyarrow.has_gzip_members(
             self._stored, self._file.metadata, group, names
         ):
@@ -221,20 +224,22 @@ class _Decoder:
                 sound.append(name)
         if not (others := [name for name in names if name not in sound]):
             raise error
-        readers = [self._other.batches(self._footer.schema, others, rows, size)]
+        readers = [self._duckdb.batches(self._footer.schema, others, rows, size)]
         readers += [self._by_arrow(group, sound, size)] if sound else []
         for parts in zip_longest(*readers):
             if len({None if part is None else part.num_rows for part in parts}) > 1:
                 raise error
-            columns = {name: own for part in parts for name, own in named_columns(part).items()}
+            columns = {
+                name: column for part in parts for name, column in named_columns(part).items()
+            }
             yield make_batch(columns, parts[0].num_rows)
 
 
 @dataclass(frozen=True)
-class ParquetReader:
-    """`int96_unit` is that of the timestamps that Spark, Hive and Impala write."""
+class _ParquetReader:
+    """Reads one file. `int96_unit` is for the timestamps that Spark, Hive and Impala write."""
 
-    footer: Footer
+    footer: _Footer
     batch_rows: int
     exclude: Sequence[str]
     int96_unit: str = "ns"
@@ -242,8 +247,8 @@ class ParquetReader:
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
         footer, groups = self.footer, range(unit.start, unit.end)
         names = _stored_names(footer.schema, columns, self.exclude)
-        with blamed_on_file(unit.source, f"row groups {unit.start}-{unit.end - 1}"):
-            batches = decode_groups(footer, groups, names, self.batch_rows, self.int96_unit)
+        with _as_input_error(unit.source, f"row groups {unit.start}-{unit.end - 1}"):
+            batches = _decode_groups(footer, groups, names, self.batch_rows, self.int96_unit)
             yield from map(partial(footer.flattened, exclude=self.exclude), batches)
 
     def narrow(self, unit: InputUnit, first: int, count: int) -> tuple[InputUnit, int]:
@@ -260,8 +265,8 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     schemas, joined, indexes = {}, set[str](), set[str]()
     exclude, last = planning.options.exclude, None
     for number, source in enumerate(sources):
-        with blamed_on_file(source.path, "footer"):
-            footer = read_footer(seekable_path(source, planning.work_dir), exclude)
+        with _as_input_error(source.path, "footer"):
+            footer = _read_footer(seekable_path(source, planning.work_dir), exclude)
             if not (last and (last.schema, last.intervals) == (footer.schema, footer.intervals)):
                 flat = footer.flattened(empty_batch(footer.schema), exclude, joined).schema
             schemas[source.path], last = flat, footer
@@ -279,7 +284,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
                 )
         batch_bytes = 4 * streams.CHUNK_BYTES * streams.widening(len(footer.schema))
         batch_rows = max(1, batch_bytes * sum(footer.rows) // max(1, sum(sizes)))
-        reader = ParquetReader(footer, batch_rows, exclude)
+        reader = _ParquetReader(footer, batch_rows, exclude)
         units += planning.block_units(number, source.path, sizes, footer.rows, reader)
     report_joined(joined)
     sampled = {source.path for source in sources if source.sampled}
@@ -296,7 +301,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
 
 
 def _without_unnamed_indexes(schema: pa.Schema, planning: Planning) -> pa.Schema:
-    """They are pandas' row numbers, unless a setting or a model names them."""
+    """Leaves out pandas' row numbers, unless a setting or a model names them."""
     named = {*planning.options.types, *planning.options.exclude, *planning.model_columns}
     if left_out := [n for n in schema.names if UNNAMED_INDEX.fullmatch(n) and n not in named]:
         notify(f"Left out pandas' index {listing(left_out)}. Give it a type in `types` to keep it.")
@@ -304,9 +309,11 @@ def _without_unnamed_indexes(schema: pa.Schema, planning: Planning) -> pa.Schema
 
 
 def _far_times(units: Sequence[InputUnit], planning: Planning) -> set[str]:
-    """The INT96 columns that nanoseconds cannot hold. Nothing but their values tells."""
+    """The INT96 columns that nanoseconds cannot hold. Only reading their values shows it."""
     holders = [replace(unit, rows=None) for unit in units if _reader_of(unit).footer.int96]
-    return {name for receipt in planning.survey(_find_far_times, holders) for name in receipt.value}
+    return {
+        name for receipt in planning.prescan(_find_far_times, holders) for name in receipt.value
+    }
 
 
 def _find_far_times(unit: InputUnit, planning: Planning) -> Receipt:
@@ -320,8 +327,8 @@ def _find_far_times(unit: InputUnit, planning: Planning) -> Receipt:
     return Receipt(unit.key, value=far)
 
 
-def _reader_of(unit: InputUnit) -> ParquetReader:
-    assert isinstance(unit.reader, ParquetReader)
+def _reader_of(unit: InputUnit) -> _ParquetReader:
+    assert isinstance(unit.reader, _ParquetReader)
     return unit.reader
 
 
@@ -329,6 +336,6 @@ def _stored_names(schema: pa.Schema, columns: Columns, exclude: Sequence[str]) -
     """The top-level fields that hold the wanted columns, nested ones included."""
     if columns is None:
         return [name for name in schema.names if name not in exclude]
-    wanted = set(columns)
-    wanted.update(name[:at] for name in columns for at, char in enumerate(name) if char == ".")
-    return [name for name in schema.names if name in wanted]
+    needed = set(columns)
+    needed.update(name[:at] for name in columns for at, char in enumerate(name) if char == ".")
+    return [name for name in schema.names if name in needed]

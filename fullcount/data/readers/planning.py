@@ -33,7 +33,7 @@ _PLANNERS = {
 }
 # Small enough to spread a modest file over the cores, large enough that receipts cost nothing.
 MIN_UNIT_BYTES = 16 * 2**20
-MAX_UNIT_BYTES = 64 * 2**20
+_MAX_UNIT_BYTES = 64 * 2**20
 
 
 def plan_files(
@@ -46,11 +46,12 @@ def plan_files(
     scoring: Scoring | None = None,
     may_copy: bool = False,
 ) -> Dataset:
-    """Text is surveyed in full first, so that its types and row counts are known.
+    """Plans the files as a dataset. Text gets a prescan, which finds its types and row counts.
 
-    `listed_rows` are the counts that a manifest gives for the files. `sampled` are the bytes to
-    read of those that are not to be read whole. With `may_copy`, remote text is fetched into
-    `work_dir`, for both the survey and the later reading.
+    Args:
+        listed_rows: The count that a manifest gives for each file.
+        sampled: How many bytes to read, for the files that are only sampled.
+        may_copy: Fetch remote text into `work_dir` once, for both the prescan and the reading.
     """
     errors.refuse("", options.problems())
     files, limit = listing.files, streams.record_limit(parallelism.memory_bytes)
@@ -63,7 +64,7 @@ def plan_files(
     if may_copy and parallelism.is_local and format in ("csv", "jsonl"):
         copy_inputs([source.path for source in sources], Path(work_dir, "input"))
     total = sum(source.size for source in sources)
-    unit_bytes = min(max(total // 64, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
+    unit_bytes = min(max(total // 64, MIN_UNIT_BYTES), _MAX_UNIT_BYTES)
     planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring)
     planner = importlib.import_module(f"fullcount.data.readers.{_PLANNERS[format]}")
     dataset = _with_partitions(planner.plan(sources, planning), listing, planning)
@@ -78,8 +79,10 @@ def plan_files(
             schema = pa.schema(_as_stock(field, dataset.schema, options) for field in schema)
         declared = declared_formats(options)
         formats = {
-            name: replace(own, is_index=own.is_index and name not in options.types)
-            for name, own in dataset.formats.items()
+            name: replace(
+                column_format, is_index=column_format.is_index and name not in options.types
+            )
+            for name, column_format in dataset.formats.items()
         }
         dataset = replace(dataset, schema=schema, formats=formats | declared, conversions=declared)
     return _with_listed_rows(dataset, listed_rows) if listed_rows else dataset
@@ -95,19 +98,23 @@ def _with_partitions(dataset: Dataset, listing: Listing, planning: Planning) -> 
             )
         return dataset
     keys, columns = [*listing.keys, *planning.model_columns], {}
-    found = partition_values(listing.files, listing.logged)
-    for key in (key for key in dict.fromkeys(keys) if key in found):
+    values = partition_values(listing.files, listing.logged)
+    for key in (key for key in dict.fromkeys(keys) if key in values):
         is_text = scoring or options.types.get(key) == "string" or key in declared_formats(options)
-        columns[key] = pa.array(found[key]) if is_text or listing.logged else typed(found[key], key)
-    added = [(key, own.type) for key, own in columns.items() if key not in dataset.schema.names]
+        columns[key] = (
+            pa.array(values[key]) if is_text or listing.logged else typed(values[key], key)
+        )
+    added = [
+        (key, column.type) for key, column in columns.items() if key not in dataset.schema.names
+    ]
     numbers = {file: number for number, file in enumerate(listing.files)} if columns else {}
     schema = pa.schema([*dataset.schema, *added])
     return replace(dataset, schema=schema, partitions=columns, file_numbers=numbers)
 
 
-def _as_stock(field: pa.Field, found: pa.Schema, options: ReadOptions) -> pa.Field:
+def _as_stock(field: pa.Field, inferred: pa.Schema, options: ReadOptions) -> pa.Field:
     """Stock has no doubles, and gives a column with no values no type."""
-    if found.field(field.name).type == pa.null() and field.name not in options.types:
+    if inferred.field(field.name).type == pa.null() and field.name not in options.types:
         return field.with_type(pa.null())
     return field.with_type(pa.float32()) if field.type == pa.float64() else field
 
@@ -155,9 +162,9 @@ def _refuse_unused_settings(options: ReadOptions, format: str) -> None:
     unused = [] if format == "csv" else list(TEXT_SETTINGS)
     if format not in ("csv", "jsonl"):
         unused.append("encoding")
-    if given := [name for name in unused if getattr(options, name) is not None]:
+    if refused := [name for name in unused if getattr(options, name) is not None]:
         raise errors.InputError(
-            f"The input is {format}, which has no use for {errors.listing(given)}. "
+            f"The input is {format}, which has no use for {errors.listing(refused)}. "
             "Remove the setting, or set `format` to csv."
         )
 
@@ -168,10 +175,10 @@ def _with_listed_rows(dataset: Dataset, listed_rows: Mapping[str, int]) -> Datas
         replace(unit, rows=listed_rows[unit.source]) if unit.rows is None else unit
         for unit in dataset.units
     ]
-    found: Counter[str] = Counter()
+    counts: Counter[str] = Counter()
     for unit in units:
-        found[unit.source] += unit.rows or 0
-    for path, rows in found.items():
+        counts[unit.source] += unit.rows or 0
+    for path, rows in counts.items():
         if rows != listed_rows[path]:
             raise errors.LedgerError(
                 f"{path} holds {rows:,} rows but its manifest says {listed_rows[path]:,}. Rerun "

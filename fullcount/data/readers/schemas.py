@@ -1,7 +1,4 @@
-"""One schema for files that do not all have the same columns and types.
-
-Turns nested fields into flat columns.
-"""
+"""Unifies the schemas of files that differ, and flattens nested fields into columns."""
 
 import re
 from collections import Counter
@@ -31,7 +28,7 @@ from fullcount.engine.kernels.columns import (
 )
 from fullcount.errors import InputError, listing, notify, quote
 
-Kind = TypeVar("Kind")
+_Kind = TypeVar("_Kind")
 
 _DAY_MILLISECONDS = 86_400_000
 _PLAIN_TYPES = {kind.id for kind in (pa.int64(), pa.float32(), pa.float64(), pa.string())}
@@ -103,15 +100,15 @@ def _finest(kinds: Iterable[pa.DataType]) -> pa.DataType:
     return max(kinds, key=lambda kind: units.index(unit_of(kind)))
 
 
-def one_type(name: str, kinds: Iterable[Kind | None]) -> Kind | None:
-    """The type of a feature, from those of its parts that have one. As in TFDV, they must agree."""
-    found = list(dict.fromkeys(kind for kind in kinds if kind is not None))
-    if len(found) > 1:
+def one_type(name: str, kinds: Iterable[_Kind | None]) -> _Kind | None:
+    """A feature's type, from its type in each part of the data. As in TFDV, they must agree."""
+    distinct = list(dict.fromkeys(kind for kind in kinds if kind is not None))
+    if len(distinct) > 1:
         raise InputError(
-            f"feature {quote(name)} is {found[0]} in some records and {found[1]} in others. "
+            f"feature {quote(name)} is {distinct[0]} in some records and {distinct[1]} in others. "
             "Export it with one type, or give it one in `types`."
         )
-    return found[0] if found else None
+    return distinct[0] if distinct else None
 
 
 def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:

@@ -70,15 +70,15 @@ def _encoding_of_head(head: bytes) -> str:
 def guess_encoding(text: bytes) -> str:
     """Goes by the first line that is not ASCII, so that a stray byte further on is a bad row."""
     line = first_accented_line(text) or text[:_TELLING_BYTES]
-    found = chardet.detect(line, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-    return "utf-8" if found["encoding"] in (None, "ascii") else str(found["encoding"])
+    guess = chardet.detect(line, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+    return "utf-8" if guess["encoding"] in (None, "ascii") else str(guess["encoding"])
 
 
 def first_accented_line(text: Any) -> bytes:
-    """The part of it around its first byte beyond ASCII. Empty if there is none."""
-    if not (found := re.search(rb"[\x80-\xff][^\n]{0,%d}" % _TELLING_BYTES, text)):
+    """The text around its first byte beyond ASCII. Empty if there is none."""
+    if not (match := re.search(rb"[\x80-\xff][^\n]{0,%d}" % _TELLING_BYTES, text)):
         return b""
-    return bytes(text[max(0, found.start() - _TELLING_BYTES) // 4 * 4 : found.end() + 1])
+    return bytes(text[max(0, match.start() - _TELLING_BYTES) // 4 * 4 : match.end() + 1])
 
 
 def find_invalid_utf8(data: bytes | np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
-"""The sizes that keep memory bounded whatever a file holds.
+"""Streams a file's bytes, decompressed. A cut or damaged stream is always an error.
 
-A file's bytes, decompressed, with a cut or damaged stream always an error.
+The limits that keep memory bounded, whatever a file holds, are here too.
 """
 
 import bz2
@@ -44,6 +44,17 @@ BATCH_CELLS = 4_000_000
 TOO_MANY_COLUMNS = f"there are more columns than the limit of {MAX_COLUMNS:,}"
 TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING} levels"
 
+_DAMAGE: Any = (EOFError, OSError, isal_zlib.error, zlib.error, lzma.LZMAError, pa.ArrowException)
+# The most that any format puts around a record.
+_FRAME_BYTES = 16
+_SIGNATURE_BYTES = 512
+_MAGIC = {
+    "gzip": (b"\x1f\x8b\x08",),
+    "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # The second is pzstd's skippable frame.
+    "bzip2": tuple(b"BZh%d1AY" % level for level in range(1, 10)),
+    "xz": (b"\xfd7zXZ\x00",),
+}
+
 
 def record_limit(memory: int) -> int:
     """A record is held several times over, as text, as a column, and in tables of values."""
@@ -51,7 +62,7 @@ def record_limit(memory: int) -> int:
 
 
 def weight(size: int, rows: int) -> int:
-    """What rows count for against a size in memory. Long ones are copied whole at every stage."""
+    """The bytes to budget for rows. Long rows count more, since every stage copies them whole."""
     return size * (4 if size > _LONG_ROW_BYTES * rows else 1)
 
 
@@ -72,16 +83,6 @@ DECOMPRESSORS: dict[str, Any] = {
     "bzip2": bz2.open,
     "xz": lzma.open,
     "zlib": lambda file: io.BufferedReader(_ZlibStream(file)),
-}
-_DAMAGE: Any = (EOFError, OSError, isal_zlib.error, zlib.error, lzma.LZMAError, pa.ArrowException)
-# The most that any format puts around a record.
-_FRAME_BYTES = 16
-_SIGNATURE_BYTES = 512
-_MAGIC = {
-    "gzip": (b"\x1f\x8b\x08",),
-    "zstd": (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"),  # The second is pzstd's skippable frame.
-    "bzip2": tuple(b"BZh%d1AY" % level for level in range(1, 10)),
-    "xz": (b"\xfd7zXZ\x00",),
 }
 
 
@@ -182,38 +183,38 @@ class _ZlibStream(io.RawIOBase):
 
 
 class RecordTooLarge(Exception):
-    """The record after those that a parser has taken has no end in sight."""
+    """The next record, or block of records, is over the limit on its size."""
 
 
 class Window:
     """Slides over a byte range, for a parser that leaves a chunk's last record unfinished."""
 
     def __init__(self, source: Source, start: int, end: int) -> None:
-        self._sampled, self._given = source.sampled, 0
+        self._sampled, self._delivered = source.sampled, 0
         self._limit = source.record_limit
         self._chunk_bytes = min(CHUNK_BYTES, source.sampled or CHUNK_BYTES)
         # Small reads, copied to pooled memory: large `bytes` would fault in new pages each time.
-        self._pieces = source.chunks(start, end, self._chunk_bytes // 8)
+        self._reads = source.chunks(start, end, self._chunk_bytes // 8)
         self.finished = False
 
     def advance(self, rest: np.ndarray) -> np.ndarray:
         """`rest`, followed by the next chunk."""
         if len(rest) > self._limit + _FRAME_BYTES:
             raise RecordTooLarge(record_too_large(self._limit))
-        if self._sampled and self._given >= max(self._sampled, 2 * len(rest)):
+        if self._sampled and self._delivered >= max(self._sampled, 2 * len(rest)):
             self.finished = True
             return view(b"")
-        size, wanted = len(rest), len(rest) + self._chunk_bytes
-        buffer = scratch(wanted + self._chunk_bytes // 2, np.uint8)  # Text grows as UTF-8.
+        size, target = len(rest), len(rest) + self._chunk_bytes
+        buffer = scratch(target + self._chunk_bytes // 2, np.uint8)  # Text grows as UTF-8.
         buffer[:size] = rest
-        for piece in self._pieces:
-            buffer[size : size + len(piece)] = view(piece)
-            size += len(piece)
-            if size >= wanted:
+        for part in self._reads:
+            buffer[size : size + len(part)] = view(part)
+            size += len(part)
+            if size >= target:
                 break
         else:
             self.finished = True
-        self._given += size - len(rest)
+        self._delivered += size - len(rest)
         return view(buffer[:size])
 
 

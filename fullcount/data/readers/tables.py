@@ -1,8 +1,7 @@
-"""Columns whose values are in a file's path, as `day=2024-03-01/`, or in a Delta table's log.
+"""Finds the files of a table, as lakes and warehouses lay them out.
 
-A Delta table's live files, from its log. They are then read as any Parquet file is.
-
-From paths to the files of a table, as lakes and warehouses lay them out.
+Partition columns come from folders such as `day=2024-03-01/`, or from a Delta table's log. That
+log also lists the live files, which are then read as any Parquet file is.
 """
 
 import functools
@@ -36,8 +35,23 @@ _TYPES = {
     r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?(Z|[-+][\d:]+)": ColumnFormat("time", "us", True),
 }
 
+# Features that leave a data file's own rows and names as they are, or that are checked below.
+_HONOURED = {
+    *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "variantType"),
+    *("typeWidening-preview", "variantType-preview", "columnMapping", "deletionVectors"),
+}
+_REWRITE = "Copy the rows to a table without it, or export them as Parquet."
+_DELTA = "Delta"
+# What marks a folder whose data files are not all live, or do not stand alone.
+_TABLE_MARKERS = {
+    _DELTA: "_delta_log/*.*",
+    "Iceberg": "metadata/[v0-9]*.metadata.json*",
+    "Hudi": ".hoodie/hoodie.properties",
+    "Paimon": "schema/schema-0",
+}
 
-def folder_values(path: str) -> dict[str, str | None]:
+
+def _folder_values(path: str) -> dict[str, str | None]:
     """The `key=value` folders of a file's path, without Hive's escapes."""
     pairs = (folder.partition("=") for folder in path.split("/")[:-1])
     return {
@@ -51,9 +65,9 @@ def partition_values(
     files: Sequence[str], logged: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, list[Any]]:
     """For each key that any file has, every file's value. Only a log's values are typed."""
-    found = [logged[file] if file in logged else folder_values(file) for file in files]
-    keys = dict.fromkeys(key for own in found for key in own)
-    return {key: [own.get(key) for own in found] for key in keys}
+    by_file = [logged[file] if file in logged else _folder_values(file) for file in files]
+    keys = dict.fromkeys(key for values in by_file for key in values)
+    return {key: [values.get(key) for values in by_file] for key in keys}
 
 
 def typed(values: Sequence[str | None], key: str) -> pa.Array:
@@ -68,15 +82,7 @@ def typed(values: Sequence[str | None], key: str) -> pa.Array:
     return text
 
 
-# Features that leave a data file's own rows and names as they are, or that are checked below.
-_HONOURED = {
-    *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "variantType"),
-    *("typeWidening-preview", "variantType-preview", "columnMapping", "deletionVectors"),
-}
-_REWRITE = "Copy the rows to a table without it, or export them as Parquet."
-
-
-def live_files(root: str) -> dict[str, dict[str, Any]]:
+def _live_files(root: str) -> dict[str, dict[str, Any]]:
     """The files of the table's latest version, in order of name, with their partition values."""
     from deltalake import DeltaTable
 
@@ -125,16 +131,6 @@ def _place(root: str, path: str) -> str:
     return local_path(path) if scheme_of(path) else os.path.join(root, unquote(path))
 
 
-_DELTA = "Delta"
-# What marks a folder whose data files are not all live, or do not stand alone.
-_TABLE_MARKS = {
-    _DELTA: "_delta_log/*.*",
-    "Iceberg": "metadata/[v0-9]*.metadata.json*",
-    "Hudi": ".hoodie/hoodie.properties",
-    "Paimon": "schema/schema-0",
-}
-
-
 @dataclass(frozen=True)
 class Listing:
     """An input's files, in order.
@@ -156,7 +152,7 @@ def find_input(paths: Paths, quiet: bool = False, may_be_empty: bool = False) ->
     tables = {file: table_of(os.path.dirname(file)) for file in files}
     logged: dict[str, Mapping[str, Any]] = {}
     for root in dict.fromkeys(filter(None, tables.values())):
-        live = live_files(root)
+        live = _live_files(root)
         # A file that the log lists is then read wherever it is, and is missed if it is gone.
         if any(f"{root}/".startswith(f"{_absolute(name).rstrip('/')}/") for name in names):
             files += [file for file in live if file not in tables]
@@ -167,11 +163,11 @@ def find_input(paths: Paths, quiet: bool = False, may_be_empty: bool = False) ->
     if not (files or may_be_empty):
         raise InputError(f"{', '.join(names)}: the Delta table has no live files there.")
     shared = takewhile(
-        lambda own: len(set(own)) == 1, zip(*(b.split("/") for b in bases), strict=False)
+        lambda level: len(set(level)) == 1, zip(*(b.split("/") for b in bases), strict=False)
     )
-    common = "/".join(own[0] for own in shared)
-    below = (logged[f] if f in logged else folder_values(f[len(common) :]) for f in files)
-    return Listing(files, list(dict.fromkeys(key for own in below for key in own)), logged)
+    common = "/".join(level[0] for level in shared)
+    below = (logged[f] if f in logged else _folder_values(f[len(common) :]) for f in files)
+    return Listing(files, list(dict.fromkeys(key for values in below for key in values)), logged)
 
 
 def find_splits(inputs: Mapping[str, Paths], quiet: bool = False) -> tuple[Listing, dict[str, int]]:
@@ -179,8 +175,8 @@ def find_splits(inputs: Mapping[str, Paths], quiet: bool = False) -> tuple[Listi
     needed = inputs.keys() & {"train", "eval"} or inputs.keys()
     listings = [find_input(path, quiet, split not in needed) for split, path in inputs.items()]
     splits, claims = {}, dict[str, str]()
-    for number, (split, listing) in enumerate(zip(inputs, listings, strict=True)):
-        for file in listing.files:
+    for number, (split, part) in enumerate(zip(inputs, listings, strict=True)):
+        for file in part.files:
             other = claims.setdefault(file if is_remote(file) else os.path.realpath(file), split)
             if other != split:
                 raise InputError(
@@ -188,8 +184,8 @@ def find_splits(inputs: Mapping[str, Paths], quiet: bool = False) -> tuple[Listi
                     "would count twice. Narrow the patterns, or copy the file."
                 )
             splits[file] = number
-    keys = dict.fromkeys(key for listing in listings for key in listing.keys)
-    logged = {file: values for listing in listings for file, values in listing.logged.items()}
+    keys = dict.fromkeys(key for part in listings for key in part.keys)
+    logged = {file: values for part in listings for file, values in part.logged.items()}
     return Listing(list(splits), list(keys), logged), splits
 
 
@@ -202,8 +198,12 @@ def _table_of(folder: str, table_of: Any) -> str | None:
     parent = os.path.dirname(folder)
     if parent == folder or folder.endswith(":") or folder.startswith(("http:", "https:")):
         return None
-    for kind, mark in () if "=" in os.path.basename(folder) else _TABLE_MARKS.items():
-        if has_match(f"{folder}/{mark}") if is_remote(folder) else glob.glob(mark, root_dir=folder):
+    for kind, marker in () if "=" in os.path.basename(folder) else _TABLE_MARKERS.items():
+        if (
+            has_match(f"{folder}/{marker}")
+            if is_remote(folder)
+            else glob.glob(marker, root_dir=folder)
+        ):
             if kind == _DELTA:
                 return folder
             raise InputError(

@@ -12,8 +12,8 @@ from fullcount.engine.kernels import buffers
 from fullcount.engine.kernels.compiler import hardware_crc32c, kernel, load_word
 from fullcount.errors import InputError
 
-HEADER_BYTES = 12
-FRAME_BYTES = 16
+_HEADER_BYTES = 12
+_FRAME_BYTES = 16
 _MAX_RECORD_BYTES = streams.MAX_RECORD_BYTES
 _SOUND, _BAD_LENGTH, _TOO_LARGE = range(3)
 
@@ -49,7 +49,7 @@ class Records:
     def verify(self) -> None:
         bad = _first_corrupt(self.data, self.starts, self.ends)
         if bad >= 0:
-            position = self.position + self.starts[bad] - HEADER_BYTES
+            position = self.position + self.starts[bad] - _HEADER_BYTES
             raise _damaged(self.path, self.number + bad, position, "its data fails its checksum")
 
     def payloads(self) -> pa.Array:
@@ -68,7 +68,7 @@ def read_records(source: Source, start: int, end: int, number: int = 0) -> Itera
             data = window.advance(rest)
         except RecordTooLarge:
             raise InputError(f"{source.path}, record {number + 1}: {too_large}.") from None
-        starts, ends = np.empty((2, len(data) // FRAME_BYTES), np.int64)
+        starts, ends = np.empty((2, len(data) // _FRAME_BYTES), np.int64)
         count, consumed, status = _find_records(data, starts, ends)
         if count:
             yield Records(source.path, data, starts[:count], ends[:count], number, position)
@@ -86,13 +86,13 @@ def starts_with_record(head: bytes) -> bool:
     for byte in head[:8]:
         crc = int(_TABLES[0, (crc ^ byte) & 0xFF]) ^ (crc >> 8)
     masked = _mask.py_func(crc ^ 0xFFFFFFFF)  # type: ignore[attr-defined]
-    return head[8:HEADER_BYTES] == masked.to_bytes(4, "little")
+    return head[8:_HEADER_BYTES] == masked.to_bytes(4, "little")
 
 
 def frame(records: pa.Array) -> np.ndarray:
     """The bytes of a TFRecord file that holds these records."""
     offsets, data = buffers.binary_parts(records)
-    framed = buffers.scratch(offsets[-1] - offsets[0] + FRAME_BYTES * len(records), np.uint8)
+    framed = buffers.scratch(offsets[-1] - offsets[0] + _FRAME_BYTES * len(records), np.uint8)
     _write_frames(data, offsets, framed)
     return framed
 
@@ -142,18 +142,18 @@ def _checksum(data: np.ndarray, start: int, end: int) -> int:
 @kernel
 def _find_records(data: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> tuple[int, int, int]:
     count = at = 0
-    while at + HEADER_BYTES <= len(data):
+    while at + _HEADER_BYTES <= len(data):
         if _checksum(data, at, at + 8) != _load32(data, at + 8):
             return count, at, _BAD_LENGTH
         length = _load32(data, at)
         if length > _MAX_RECORD_BYTES or _load32(data, at + 4):
             return count, at, _TOO_LARGE
-        if at + length + FRAME_BYTES > len(data):
+        if at + length + _FRAME_BYTES > len(data):
             break
-        starts[count] = at + HEADER_BYTES
-        ends[count] = at + HEADER_BYTES + length
+        starts[count] = at + _HEADER_BYTES
+        ends[count] = at + _HEADER_BYTES + length
         count += 1
-        at += length + FRAME_BYTES
+        at += length + _FRAME_BYTES
     return count, at, _SOUND
 
 
@@ -180,6 +180,6 @@ def _write_frames(data: np.ndarray, offsets: np.ndarray, framed: np.ndarray) -> 
         start, end = offsets[record], offsets[record + 1]
         _store(framed, at, end - start, 8)
         _store(framed, at + 8, _checksum(framed, at, at + 8), 4)
-        at = buffers.copy_bytes(data, start, framed, at + HEADER_BYTES, end - start)
+        at = buffers.copy_bytes(data, start, framed, at + _HEADER_BYTES, end - start)
         _store(framed, at, _checksum(data, start, end), 4)
         at += 4

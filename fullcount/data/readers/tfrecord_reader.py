@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import declared_formats
 from fullcount.data.conversion import converted
-from fullcount.data.readers.bad_rows import BadRow, UnitSurvey, row_error, settle
+from fullcount.data.readers.bad_rows import BadRow, UnitScan, merge_scans, row_error
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning, unit_key
 from fullcount.data.readers.schemas import one_type, with_types
 from fullcount.data.readers.streams import Source
@@ -45,19 +45,19 @@ class RecordReader:
     ) -> tuple[list[pa.RecordBatch], list[int]]:
         """Verifies and decodes a chunk. Also returns the indices of records set aside."""
         records.verify()
-        wanted = None if columns is None else set(columns)
+        names = None if columns is None else set(columns)
         bad: list[int] = []
         with naming(records.path):
-            batches = self._decode_range(records, 0, len(records), wanted, bad)
+            batches = self._decode_range(records, 0, len(records), names, bad)
             return [self._with_settings(batch) for batch in batches], bad
 
     def _decode_range(
-        self, records: Records, first: int, last: int, wanted: set[str] | None, bad: list[int]
+        self, records: Records, first: int, last: int, names: set[str] | None, bad: list[int]
     ) -> list[pa.RecordBatch]:
         """Halves the range until each fault is one record."""
         try:
             starts, ends = records.starts[first:last], records.ends[first:last]
-            return decode_examples(records.data, starts, ends, wanted)
+            return decode_examples(records.data, starts, ends, names)
         except InvalidExample:
             pass
         if last - first == 1:
@@ -67,8 +67,8 @@ class RecordReader:
             bad.append(first)
             return []
         middle = (first + last) // 2
-        batches = self._decode_range(records, first, middle, wanted, bad)
-        batches += self._decode_range(records, middle, last, wanted, bad)
+        batches = self._decode_range(records, first, middle, names, bad)
+        batches += self._decode_range(records, middle, last, names, bad)
         kinds: dict[str, pa.DataType] = {}
         for batch in batches:
             merge_feature_types(kinds, self._with_settings(batch).schema)
@@ -105,15 +105,15 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         for unit, source in zip(units, sources, strict=True)
         if source.splittable and source.size > 2 * planning.unit_bytes
     ]
-    ranges = {receipt.unit: receipt.value for receipt in planning.survey(_find_ranges, large)}
+    ranges = {receipt.unit: receipt.value for receipt in planning.prescan(_find_ranges, large)}
     units = [cut for unit in units for cut in ranges.get(unit.key, [unit])]
     if planning.options.on_bad_row == "fail":
         return Dataset("tfrecord", units, None)
 
-    receipts = planning.survey(_survey, units)
-    surveys = [(unit.source, r.value) for unit, r in zip(units, receipts, strict=True)]
+    receipts = planning.prescan(_scan, units)
+    scans = [(unit.source, r.value) for unit, r in zip(units, receipts, strict=True)]
     units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
-    return Dataset("tfrecord", units, None, *settle(surveys, "record"))
+    return Dataset("tfrecord", units, None, *merge_scans(scans, "record"))
 
 
 def _report_unseen_names(units: Sequence[InputUnit], options: ReadOptions) -> None:
@@ -150,13 +150,13 @@ def _find_ranges(unit: InputUnit, planning: Planning) -> Receipt:
     return Receipt(unit.key, rows, rows, value=ranges)
 
 
-def _survey(unit: InputUnit, planning: Planning) -> Receipt:
-    reader, survey = reader_of(unit), UnitSurvey()
+def _scan(unit: InputUnit, planning: Planning) -> Receipt:
+    reader, scan = reader_of(unit), UnitScan()
     for records in reader.records(unit):
         _, bad = reader.decode(records, columns=())
         raw = [records.data[records.starts[i] : records.ends[i]].tobytes() for i in bad]
         rows = [BadRow(i, _NOT_AN_EXAMPLE, data) for i, data in zip(bad, raw, strict=True)]
-        survey.reject(rows, planning.quarantine_path(unit))
-        survey.places += len(records)
-        survey.rows += len(records) - len(bad)
-    return survey.receipt(unit)
+        scan.reject(rows, planning.quarantine_path(unit))
+        scan.places += len(records)
+        scan.rows += len(records) - len(bad)
+    return scan.receipt(unit)

@@ -1,8 +1,7 @@
-"""Tight loops over a column's usual cells. Each stops at the first that needs the general code.
+"""Turns tokenized rows into evidence about each column's type, and then into Arrow columns.
 
-`firsts` has each row's first cell, and `position` is the column's place in a row.
-
-From tokenized rows to evidence about each column's type, and then to Arrow columns.
+The `_short` kernels are tight loops over a column's usual cells. Each stops at the first cell that
+needs the general code. `firsts` has each row's first cell, and `position` is the column's index.
 """
 
 from collections.abc import Sequence
@@ -28,27 +27,35 @@ from fullcount.engine.kernels.compiler import kernel, load_word, move
 from fullcount.engine.kernels.numbers import Spellings, digits_in, may_be_spelled
 
 # Short text is copied this many bytes at a time whatever its length, so it needs this much slack.
-SHORT_TEXT = 16
+_SHORT_TEXT = 16
 _SHORT_DIGITS = 7  # More set BEYOND_FLOAT32.
 _ZERO = ord("0")
 # The kernels go column by column, so that their branches are predictable, through this many cells
 # at a time, so that the rows stay in the cache.
 _TILE_CELLS = 2**13
 
+# A row of evidence: number flags under each decimal mark, null values seen, and cell counts.
+WITH_DOT, WITH_COMMA, NULLS, NUMBERS, TEXTS = range(5)
+EVIDENCE_FIELDS = 5
+_AS_TEXT = 0
+# With this many more words than numbers, nothing further can change what is said of a column.
+_PLAINLY_TEXT = 100
+_MINUS = ord("-")
+
 
 @kernel
-def tile_rows(columns: int) -> int:
+def _tile_rows(columns: int) -> int:
     return max(32, _TILE_CELLS // max(1, columns))
 
 
 @kernel
-def cell_bounds(cells: np.ndarray, cell: Any) -> tuple[Any, Any]:
+def _cell_bounds(cells: np.ndarray, cell: Any) -> tuple[Any, Any]:
     start = np.int64(cells[np.uint64(cell), 0])
     return start ^ (start >> 63), np.int64(cells[np.uint64(cell), 1])
 
 
 @kernel
-def has_escapes(cells: np.ndarray, cell: Any) -> bool:
+def _has_escapes(cells: np.ndarray, cell: Any) -> bool:
     return cells[np.uint64(cell), 0] < 0
 
 
@@ -65,7 +72,7 @@ def _short_integer(data: np.ndarray, start: int, end: int, nulls: Spellings) -> 
 
 
 @kernel
-def count_integers(
+def _count_short_integers(
     data: np.ndarray,
     cells: np.ndarray,
     firsts: np.ndarray,
@@ -76,7 +83,7 @@ def count_integers(
     """Returns the row it stopped at, and how many cells before that were not empty."""
     count = 0
     while row < len(firsts):
-        start, end = cell_bounds(cells, firsts[np.uint64(row)] + position)
+        start, end = _cell_bounds(cells, firsts[np.uint64(row)] + position)
         if _short_integer(data, start, end, nulls) < 0:
             break
         row, count = row + 1, count + (end > start)
@@ -84,7 +91,7 @@ def count_integers(
 
 
 @kernel
-def parse_integers(
+def _parse_short_integers(
     data: np.ndarray,
     cells: np.ndarray,
     firsts: np.ndarray,
@@ -95,7 +102,7 @@ def parse_integers(
     valid: np.ndarray,
 ) -> int:
     while row < len(firsts):
-        start, end = cell_bounds(cells, firsts[np.uint64(row)] + position)
+        start, end = _cell_bounds(cells, firsts[np.uint64(row)] + position)
         value = _short_integer(data, start, end, nulls)
         if value < 0:
             break
@@ -105,7 +112,7 @@ def parse_integers(
 
 
 @kernel
-def copy_texts(
+def _copy_short_texts(
     data: np.ndarray,
     cells: np.ndarray,
     firsts: np.ndarray,
@@ -119,29 +126,24 @@ def copy_texts(
     cursor = np.int64(offsets[row])
     while row < len(firsts):
         cell = np.uint64(firsts[np.uint64(row)] + position)
-        start, end = cell_bounds(cells, cell)
-        if end - start > SHORT_TEXT or start + SHORT_TEXT > len(data) or has_escapes(cells, cell):
+        start, end = _cell_bounds(cells, cell)
+        if (
+            end - start > _SHORT_TEXT
+            or start + _SHORT_TEXT > len(data)
+            or _has_escapes(cells, cell)
+        ):
             break
         if may_be_spelled(byte_at(data, start), end - start, nulls):
             break
-        move(data, start, text, cursor, SHORT_TEXT)
+        move(data, start, text, cursor, _SHORT_TEXT)
         row, cursor = row + 1, cursor + end - start
         offsets[np.uint64(row)] = cursor
     return row
 
 
-# A row of evidence: number flags under each decimal mark, null spellings seen, and cell counts.
-WITH_DOT, WITH_COMMA, NULLS, NUMBERS, TEXTS = range(5)
-EVIDENCE_FIELDS = 5
-_AS_TEXT = 0
-# With this many more words than numbers, nothing further can change what is said of a column.
-_PLAINLY_TEXT = 100
-_MINUS = ord("-")
-
-
 @dataclass(frozen=True)
 class ColumnPlan:
-    """How to read one column. `nulls` has a bit for each spelling that means missing in it."""
+    """How to read one column. `nulls` has a bit for each word that means missing in it."""
 
     position: int
     type: pa.DataType
@@ -165,19 +167,19 @@ def merge_evidence(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.concatenate([flags, counts], axis=-1)
 
 
-def find_misfits(
+def find_invalid_numbers(
     tokens: Tokens, rows: np.ndarray, position: int, kind: str, mark: int, nulls: numbers.Spellings
 ) -> np.ndarray:
     """The rows whose cell is not the "int" or "float" that the user said the column holds."""
     refused = (
         numbers.TEXT | numbers.FRACTION | numbers.BEYOND_INT if kind == "int" else numbers.TEXT
     )
-    misfit = np.zeros(len(rows), bool)
+    invalid = np.zeros(len(rows), bool)
     cells = tokens.cells[tokens.first_cells[rows] + position]
-    _find_misfits(
-        tokens.data, cells, refused, mark or numbers.DOT, mark or numbers.COMMA, nulls, misfit
+    _find_invalid(
+        tokens.data, cells, refused, mark or numbers.DOT, mark or numbers.COMMA, nulls, invalid
     )
-    return rows[misfit]
+    return rows[invalid]
 
 
 def build_columns(
@@ -190,7 +192,7 @@ def build_columns(
     first_cells = tokens.first_cells[rows]
     built = _plain_integers(tokens, first_cells, [p for p in plans if p.type == pa.int64()], nulls)
     others = [plan for plan in plans if plan.position not in built]
-    arrays = _by_way_of_text(tokens, first_cells, others, syntax, nulls)
+    arrays = _via_text(tokens, first_cells, others, syntax, nulls)
     built.update((plan.position, array) for plan, array in zip(others, arrays, strict=True))
     return [built[plan.position] for plan in plans]
 
@@ -212,7 +214,7 @@ def _plain_integers(
     }
 
 
-def _by_way_of_text(
+def _via_text(
     tokens: Tokens,
     first_cells: np.ndarray,
     plans: Sequence[ColumnPlan],
@@ -223,7 +225,7 @@ def _by_way_of_text(
     for entry, plan in zip(table, plans, strict=True):
         entry[:3] = plan.position, _AS_TEXT if plan.type == pa.string() else plan.mark, plan.nulls
     _measure(tokens.cells, first_cells, table)
-    bounds = offsets_of(table[:, 3] + SHORT_TEXT)
+    bounds = offsets_of(table[:, 3] + _SHORT_TEXT)
     table[:, 3] = bounds[:-1]
     text = scratch(bounds[-1], np.uint8)
     offsets = scratch((len(plans), len(first_cells) + 1), np.int32)
@@ -246,20 +248,20 @@ def _gather(
     evidence: np.ndarray,
     first_texts: np.ndarray,
 ) -> None:
-    step = tile_rows(len(evidence))
+    step = _tile_rows(len(evidence))
     for tile in range(0, len(first_cells), step):
         firsts = first_cells[tile : tile + step]
         for column in range(len(evidence)):
             seen, row = evidence[column], -1
             while seen[TEXTS] <= seen[NUMBERS] + _PLAINLY_TEXT:
-                row, count = count_integers(data, cells, firsts, column, row + 1, nulls)
+                row, count = _count_short_integers(data, cells, firsts, column, row + 1, nulls)
                 if count:
                     seen[NUMBERS] += count
                     seen[WITH_DOT] |= numbers.NUMBER
                     seen[WITH_COMMA] |= numbers.NUMBER
                 if row == len(firsts):
                     break
-                start, end = cell_bounds(cells, firsts[row] + column)
+                start, end = _cell_bounds(cells, firsts[row] + column)
                 start, end = numbers.strip(data, start, end)
                 if start == end:
                     continue
@@ -281,20 +283,20 @@ def _gather(
 
 
 @kernel
-def _find_misfits(
+def _find_invalid(
     data: np.ndarray,
     cells: np.ndarray,
     refused: int,
     mark: int,
     other_mark: int,
     nulls: numbers.Spellings,
-    misfit: np.ndarray,
+    invalid: np.ndarray,
 ) -> None:
     for row in range(len(cells)):
-        start, end = cell_bounds(cells, row)
+        start, end = _cell_bounds(cells, row)
         start, end = numbers.strip(data, start, end)
         if start < end and not numbers.find_spelling(data, start, end, nulls):
-            misfit[row] = (numbers.classify(data, start, end, mark) & refused != 0) and (
+            invalid[row] = (numbers.classify(data, start, end, mark) & refused != 0) and (
                 numbers.classify(data, start, end, other_mark) & refused != 0
             )
 
@@ -310,33 +312,33 @@ def _parse_integers(
     valid: np.ndarray,
     plain: np.ndarray,
 ) -> None:
-    step = tile_rows(len(table))
+    step = _tile_rows(len(table))
     for tile in range(0, len(first_cells), step):
         firsts = first_cells[tile : tile + step]
         for column in range(len(table)):
             position, missing = table[column, 0], table[column, 1]
-            own_values, own_valid, row = values[column, tile:], valid[column, tile:], -1
+            tile_values, tile_valid, row = values[column, tile:], valid[column, tile:], -1
             while plain[column]:
-                row = parse_integers(
-                    data, cells, firsts, position, row + 1, nulls, own_values, own_valid
+                row = _parse_short_integers(
+                    data, cells, firsts, position, row + 1, nulls, tile_values, tile_valid
                 )
                 if row == len(firsts):
                     break
-                start, end = cell_bounds(cells, firsts[row] + position)
+                start, end = _cell_bounds(cells, firsts[row] + position)
                 if start == end or numbers.find_spelling(data, start, end, nulls) & missing:
-                    own_values[row], own_valid[row] = 0, False
+                    tile_values[row], tile_valid[row] = 0, False
                     continue
                 negative = byte_at(data, start) == _MINUS
                 value = numbers.plain_digits(data, start + negative, end)
                 plain[column] = value >= 0
-                own_values[row], own_valid[row] = -value if negative else value, True
+                tile_values[row], tile_valid[row] = -value if negative else value, True
 
 
 @kernel
 def _measure(cells: np.ndarray, first_cells: np.ndarray, table: np.ndarray) -> None:
     for first in first_cells:
         for column in range(len(table)):
-            start, end = cell_bounds(cells, first + table[column, 0])
+            start, end = _cell_bounds(cells, first + table[column, 0])
             table[column, 3] += end - start
 
 
@@ -353,20 +355,22 @@ def _copy(
     offsets: np.ndarray,
 ) -> None:
     """Copies each column's cells to its part of `text`. A missing cell takes no bytes."""
-    step = tile_rows(len(table))
+    step = _tile_rows(len(table))
     for tile in range(0, len(first_cells), step):
         firsts = first_cells[tile : tile + step]
         for column in range(len(table)):
             position, mark, missing = table[column, 0], table[column, 1], table[column, 2]
-            own, ends, row = text[table[column, 3] :], offsets[column, tile:], 0
+            column_text, ends, row = text[table[column, 3] :], offsets[column, tile:], 0
             while row < len(firsts):
                 if mark == _AS_TEXT:
-                    row = copy_texts(data, cells, firsts, position, row, nulls, own, ends)
+                    row = _copy_short_texts(
+                        data, cells, firsts, position, row, nulls, column_text, ends
+                    )
                     if row == len(firsts):
                         break
                 cell = np.uint64(firsts[row] + position)
                 cursor: Any = np.int64(ends[row])
-                start, end = cell_bounds(cells, cell)
+                start, end = _cell_bounds(cells, cell)
                 if mark != _AS_TEXT:
                     start, end = numbers.strip(data, start, end)
                 if start == end or (
@@ -374,10 +378,10 @@ def _copy(
                 ):
                     pass
                 elif mark != _AS_TEXT:
-                    cursor = numbers.normalize(data, start, end, mark, own, cursor)
-                elif has_escapes(cells, cell):
-                    cursor = unescape(data, start, end, quote, escape, own, cursor)
+                    cursor = numbers.normalize(data, start, end, mark, column_text, cursor)
+                elif _has_escapes(cells, cell):
+                    cursor = unescape(data, start, end, quote, escape, column_text, cursor)
                 else:
-                    cursor = copy_bytes(data, start, own, cursor, end - start)
+                    cursor = copy_bytes(data, start, column_text, cursor, end - start)
                 row += 1
                 ends[row] = cursor

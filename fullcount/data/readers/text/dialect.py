@@ -36,11 +36,11 @@ _NUMBER = re.compile(r"[-+]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 
 
 @dataclass(frozen=True)
-class Layout:
-    """A file's structure.
+class Dialect:
+    """A text file's syntax, titles and header.
 
     Attributes:
-        names: Every column's name. Those in `unnamed` had none in the header.
+        names: Every column's name. The header gave none to the ones in `unnamed`.
         header: The header as written, or None.
         skipped_bytes, skipped_lines: What comes before the first row of data.
         titles: The lines above the header that hold text.
@@ -58,7 +58,7 @@ class Layout:
     is_header_assumed: bool = False
 
 
-def sniff_layout(source: Source, options: ReadOptions, known: Collection[str] = ()) -> Layout:
+def sniff_dialect(source: Source, options: ReadOptions, known: Collection[str] = ()) -> Dialect:
     """`known` are column names from other files, which help to tell a header from data."""
     sample, whole = _sample(source, options.skip_rows or 0)
     begin = len(codecs.BOM_UTF8) if sample.startswith(codecs.BOM_UTF8) else 0
@@ -77,14 +77,14 @@ def sniff_layout(source: Source, options: ReadOptions, known: Collection[str] = 
         if not whole:
             cause = streams.record_too_large(source.record_limit)
             raise InputError(f"{source.path}, line 1: {cause}. Check its quotes.")
-        return Layout(source, syntax, (), (), None, len(sample), 0, ())
+        return Dialect(source, syntax, (), (), None, len(sample), 0, ())
     if tokens.widths[records].max() > streams.MAX_COLUMNS:
         raise InputError(f"{source.path}: {streams.TOO_MANY_COLUMNS}. Check `delimiter`.")
     rows = [tokens.texts(record, syntax) for record in records[: 2 * _HEADER_EVIDENCE_ROWS]]
     known = {*known, *(options.columns or ())}
     top = 0 if options.skip_rows is not None else _count_titles(rows, records, known, options)
     first, body = records[top], rows[top + 1 :]
-    # A malformed first row is no header: the survey reports it.
+    # A malformed first row is no header: the prescan reports it.
     has_header = bool(tokens.kinds[first] == ROW) and _is_header(rows[top], body, known, options)
     if has_header and options.trim is None and _is_padded(rows[top]):
         syntax = Syntax(syntax.delimiter, syntax.quote, syntax.escape, trim=True)
@@ -96,11 +96,11 @@ def sniff_layout(source: Source, options: ReadOptions, known: Collection[str] = 
     titles = [tokens.raw(record).decode(errors="replace") for record in records[:top]]
     assumed = has_header and options.header is None and not _header_evidence(rows[top], body, known)
     assumed &= bool(body)
-    return Layout(source, syntax, names, unnamed, header, skipped, lines, titles, assumed)
+    return Dialect(source, syntax, names, unnamed, header, skipped, lines, titles, assumed)
 
 
-def same_layout(source: Source, other: Layout) -> Layout | None:
-    """The layout of another file, if this one has the same header and its first rows fit it."""
+def same_dialect(source: Source, other: Dialect) -> Dialect | None:
+    """The dialect of another file, if this one has the same header and its first rows fit it."""
     if other.header is None or other.unnamed or other.skipped_lines != 1 or len(other.names) < 2:
         return None
     head = source.head(_FIRST_SAMPLE_BYTES)

@@ -1,4 +1,4 @@
-"""Decides each column's type, decimal mark and null spellings from evidence on all of the data."""
+"""Decides each column's type, decimal mark and null values from evidence on all of the data."""
 
 import re
 from collections import defaultdict
@@ -17,8 +17,8 @@ from fullcount.data.readers.text.cells import (
     WITH_DOT,
     ColumnPlan,
 )
-from fullcount.data.readers.text.dialect import Layout
-from fullcount.data.readers.text.survey import null_words
+from fullcount.data.readers.text.dialect import Dialect
+from fullcount.data.readers.text.prescan import null_words
 from fullcount.engine.kernels import numbers
 from fullcount.engine.kernels.numbers import (
     COMMA,
@@ -39,9 +39,9 @@ _DECORATED = re.compile(r"[-(]?\s*([$€£¥]\s*-?[\d.,' ]+|[\d.,' ]+\s*([%$€�
 
 @dataclass(frozen=True)
 class FileEvidence:
-    """What the surveys of one file's ranges add up to."""
+    """What the scans of one file's ranges add up to."""
 
-    layout: Layout
+    dialect: Dialect
     evidence: np.ndarray
     first_texts: Mapping[int, tuple[int, str]]
 
@@ -64,19 +64,19 @@ def decide_types(
     marks = _decimal_marks(files, options)
     columns: dict[str, _Column] = defaultdict(_Column)
     for file, file_marks in zip(files, marks, strict=True):
-        layout = file.layout
+        dialect = file.dialect
         for position, (name, seen) in enumerate(
-            zip(layout.names, file.evidence.tolist(), strict=True)
+            zip(dialect.names, file.evidence.tolist(), strict=True)
         ):
             column = columns[name]
             column.flags |= seen[WITH_DOT if file_marks[position] == DOT else WITH_COMMA]
             column.nulls |= seen[NULLS]
             column.numbers += seen[NUMBERS]
             column.texts += seen[TEXTS]
-            column.named |= name not in layout.unnamed or layout.header is None
+            column.named |= name not in dialect.unnamed or dialect.header is None
             if column.first_text is None and position in file.first_texts:
                 line, column.first_text = file.first_texts[position]
-                column.first_place = f"{layout.source.path}, line {line + 1}"
+                column.first_place = f"{dialect.source.path}, line {line + 1}"
 
     empty = [name for name, c in columns.items() if not (c.named or c.flags or c.nulls)]
     if empty:
@@ -87,7 +87,7 @@ def decide_types(
     return [
         {
             name: ColumnPlan(position, kinds[name], file_marks[position], nulls[name])
-            for position, name in enumerate(file.layout.names)
+            for position, name in enumerate(file.dialect.names)
             if name in kinds
         }
         for file, file_marks in zip(files, marks, strict=True)
@@ -100,26 +100,26 @@ def formats_of(
     """What the plans decided, for a model to keep."""
     marks: dict[str, set[int]] = defaultdict(set)
     last, words = dict[str, ColumnPlan](), null_words(options)
-    for file, own in zip(files, plans, strict=True):
-        last |= own
-        for name, plan in own.items():
+    for file, file_plans in zip(files, plans, strict=True):
+        last |= file_plans
+        for name, plan in file_plans.items():
             flags = file.evidence[plan.position, WITH_DOT if plan.mark == DOT else WITH_COMMA]
             if options.decimal or flags & (DECIMAL_MARK | GROUPED):
                 marks[name].add(plan.mark)
     # A column of plain integers has the mark that the others share.
     overall = {mark for name in marks if last[name].type != pa.string() for mark in marks[name]}
-    layout, formats = files[0].layout, {}
+    dialect, formats = files[0].dialect, {}
     for name, plan in last.items():
         if plan.type == pa.string():
             nulls = ["", *(word for bit, word in enumerate(words) if plan.nulls >> bit & 1)]
             formats[name] = ColumnFormat(nulls=nulls)
         else:
             mark, *others = marks[name] or overall or {DOT}
-            given = None if words == numbers.DEFAULT_NULLS else words
-            formats[name] = ColumnFormat(decimal=None if others else chr(mark), nulls=given)
+            null_values = None if words == numbers.DEFAULT_NULLS else words
+            formats[name] = ColumnFormat(decimal=None if others else chr(mark), nulls=null_values)
     # As pandas and R write their row labels, and as pandas names them when it reads them back.
-    for name in layout.names[:1] if layout.header else ():
-        if name in formats and (name in layout.unnamed or name == "Unnamed: 0"):
+    for name in dialect.names[:1] if dialect.header else ():
+        if name in formats and (name in dialect.unnamed or name == "Unnamed: 0"):
             formats[name] = replace(formats[name], is_index=True)
     return formats
 
@@ -129,18 +129,18 @@ def as_written(
 ) -> list[dict[str, ColumnPlan]]:
     """Every cell as text. A file in which `decimals` would misread a number is refused."""
     for file in files:
-        names, shown = file.layout.names, _marks_shown(file)
+        names, shown = file.dialect.names, _marks_shown(file)
         used = [position for position, name in enumerate(names) if name in decimals]
         other = [names[i] for i in used if shown[i] not in (0, ord(decimals[names[i]]))]
         flags = file.evidence[used, WITH_DOT] | file.evidence[used, WITH_COMMA]
         if other and (flags & GROUPED).any():
             raise InputError(
-                f"{file.layout.source.path}, column {quote(other[0])}: its decimal mark is not "
+                f"{file.dialect.source.path}, column {quote(other[0])}: its decimal mark is not "
                 f"{decimals[other[0]]!r}, as it was in training, so numbers like 1.234 could be "
                 "misread. Set `decimal`."
             )
     return [
-        {name: ColumnPlan(i, pa.string(), DOT, 0) for i, name in enumerate(file.layout.names)}
+        {name: ColumnPlan(i, pa.string(), DOT, 0) for i, name in enumerate(file.dialect.names)}
         for file in files
     ]
 
@@ -211,7 +211,7 @@ def _explain_text(name: str, column: _Column) -> None:
 def _nulls_in_text(
     columns: Mapping[str, _Column], kinds: Mapping[str, pa.DataType], options: ReadOptions
 ) -> int:
-    """A spelling such as NA is a value in text, unless a numeric column shows it means missing."""
+    """A word such as NA is a value in text, unless a numeric column shows it means missing."""
     if options.null_values is not None:
         return _ALL_NULLS
     used = 0
@@ -226,19 +226,23 @@ def _nulls_in_text(
 
 
 def _decimal_marks(files: Sequence[FileEvidence], options: ReadOptions) -> list[list[int]]:
-    """Each column's decimal mark, by file. Files with one delimiter vouch for each other."""
+    """Each column's decimal mark, by file. A file in doubt follows others with its delimiter."""
     if options.decimal or options.inference == "stock":
-        return [[ord(options.decimal or ".")] * len(file.layout.names) for file in files]
+        return [[ord(options.decimal or ".")] * len(file.dialect.names) for file in files]
     shown = [_marks_shown(file) for file in files]
     by_delimiter: dict[int, set[int]] = defaultdict(set)
-    for file, own in zip(files, shown, strict=True):
-        by_delimiter[file.layout.syntax.delimiter].update(filter(None, own))
+    for file, file_marks in zip(files, shown, strict=True):
+        by_delimiter[file.dialect.syntax.delimiter].update(filter(None, file_marks))
     marks = []
-    for file, own in zip(files, shown, strict=True):
-        proven = set(filter(None, own)) or by_delimiter[file.layout.syntax.delimiter]
-        marks.append([_mark(file, i, own[i], proven, options) for i in range(len(own))])
+    for file, file_marks in zip(files, shown, strict=True):
+        proven = set(filter(None, file_marks)) or by_delimiter[file.dialect.syntax.delimiter]
+        marks.append(
+            [_mark(file, i, file_marks[i], proven, options) for i in range(len(file_marks))]
+        )
     if commas := [
-        file.layout.source.path for file, own in zip(files, marks, strict=True) if COMMA in own
+        file.dialect.source.path
+        for file, file_marks in zip(files, marks, strict=True)
+        if COMMA in file_marks
     ]:
         notify(f"Reading decimal commas in {commas[0]}. Set `decimal` to override.")
     return marks
@@ -249,7 +253,7 @@ def _marks_shown(file: FileEvidence) -> list[int]:
     with_dot, with_comma = file.evidence[:, WITH_DOT], file.evidence[:, WITH_COMMA]
     dot = (with_dot & TEXT == 0) & (with_comma & TEXT != 0)
     comma = (with_comma & TEXT == 0) & (with_dot & TEXT != 0)
-    if file.layout.syntax.delimiter != ord(";"):
+    if file.dialect.syntax.delimiter != ord(";"):
         comma &= with_comma & DECIMAL_MARK != 0  # 192.168.100.200 is no proof.
     return np.select([dot, comma], [DOT, COMMA], 0).tolist()
 
@@ -257,7 +261,7 @@ def _marks_shown(file: FileEvidence) -> list[int]:
 def _mark(
     file: FileEvidence, position: int, shown: int, proven: set[int], options: ReadOptions
 ) -> int:
-    delimiter, name = file.layout.syntax.delimiter, file.layout.names[position]
+    delimiter, name = file.dialect.syntax.delimiter, file.dialect.names[position]
     if shown:
         # Beside decimal points in a comma-separated file, "1,2" is more likely a list.
         return DOT if delimiter == COMMA and DOT in proven else shown
@@ -271,7 +275,7 @@ def _mark(
     if ambiguous and is_read and not flags & TEXT:
         example = "1,234" if flags & GROUPED else "1.234"
         raise InputError(
-            f"{file.layout.source.path}, column {quote(name)}: numbers like {example} could "
+            f"{file.dialect.source.path}, column {quote(name)}: numbers like {example} could "
             "have decimals or thousands, and no other cell tells. Set `decimal` to '.' or ','."
         )
     return DOT
