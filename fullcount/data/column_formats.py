@@ -229,8 +229,8 @@ def unused_indexes(formats: ColumnFormats, named: Collection[str | None]) -> lis
         if column_format.is_index and name not in named
     ]:
         notify(
-            f"{listing(unused)} is a data frame's index, and so not a feature. To use it, give it a "
-            "type in `types`."
+            f"{listing(unused)} is a data frame's index, and so not a feature. To use it, give it "
+            "a type in `types`."
         )
     return unused
 

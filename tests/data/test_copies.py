@@ -20,6 +20,10 @@ from fullcount.read_options import ReadOptions
 SHARES = {"train": 6, "eval": 3, "test": 1}
 
 
+def in_parts(frame, count):
+    return [frame.iloc[rows] for rows in np.array_split(range(len(frame)), count)]
+
+
 @pytest.fixture
 def splits(tmp_path, small_units, monkeypatch):
     """Ingests frames, each a file, and gives each split's rows."""
@@ -71,7 +75,7 @@ def test_each_copy_goes_where_the_documented_formula_says(splits, seed, distinct
             "train" if drawn < 0.6 * 2**64 else "eval" if drawn < 0.9 * 2**64 else "test"
         ].append(tuple(row))
         seen[row] += 1
-    by_split = splits(np.array_split(frame, files), shuffle=shuffle)
+    by_split = splits(in_parts(frame, files), shuffle=shuffle)
     assert tallies(by_split) == tallies(expected)
     assert shuffle or by_split == expected
 
@@ -80,7 +84,7 @@ def test_order_files_workers_and_output_format_change_no_count(splits, never_inl
     frame = pd.DataFrame({"a": np.arange(3000) % 7, "b": np.arange(3000) % 2})
     expected = tallies(splits([frame], parallelism=Parallelism(1)))
     assert [round(counter.total() / 300) for counter in expected.values()] == [6, 3, 1]
-    one_of_each_in_a_file = np.array_split(frame, 70)
+    one_of_each_in_a_file = in_parts(frame, 70)
     stock = ReadOptions("csv", header=True, inference="stock")
     for by_split in (
         splits([frame.sort_values(["b", "a"])]),

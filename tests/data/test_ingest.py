@@ -121,7 +121,7 @@ def test_a_rows_split_depends_on_its_values_alone(examples, data, tmp_path):
 
 
 def test_the_split_hash_is_pinned():
-    """Worked out from the formula in docs/ledger.md. Changing it would move users' rows."""
+    """Worked out from the formula in docs/formats.md. Changing it would move users' rows."""
 
     def mix(value):
         value = (value + 0x9E3779B97F4A7C15) % 2**64

@@ -98,7 +98,7 @@ def preprocessing_fn(inputs):
 """
 
 
-@pytest.mark.parametrize("has_module", [False, True])
+@pytest.mark.parametrize("has_module", [False, pytest.param(True, marks=pytest.mark.tfx)])
 def test_scoring_derives_only_what_the_model_uses_and_filters_nothing(tmp_path, has_module):
     (tmp_path / "module.py").write_text(MODULE)
     sections = {"features": {"cost": "number", "*": "ignore"}}

@@ -79,7 +79,9 @@ def test_any_form_of_a_time_gives_the_same_splits(tmp_path, form):
         )
         data = None
     elif form == "derived":
-        data = data.assign(seconds=data.day.astype(int) // 10**9).drop(columns="day")
+        data = data.assign(seconds=data.day.astype("M8[ns]").astype(int) // 10**9).drop(
+            columns="day"
+        )
         sections["input"] = {"derive": {"day": "to_timestamp(seconds)"}}
     else:
         config = configure(tmp_path, data, examples=BY_DAY, **sections)
@@ -124,7 +126,7 @@ def test_shares_go_by_the_rows_that_the_filter_keeps(tmp_path, small_units, colu
 
 def test_the_time_column_is_no_finding_and_the_report_has_the_boundaries(tmp_path):
     data = TABLE.dropna().assign(
-        month=lambda rows: rows.day.dt.month, n=lambda rows: rows.day.astype(int)
+        month=lambda rows: rows.day.dt.month, n=lambda rows: rows.day.astype("M8[ns]").astype(int)
     )
     sections = {
         "input": {"derive": {"at": "make_timestamp_ns(n)"}},
