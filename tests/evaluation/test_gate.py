@@ -178,13 +178,9 @@ def test_promote_goes_back_and_forward_and_is_recorded(job):
     lines = job("runs")[1].splitlines()
     assert ["in use" in line for line in lines[1:]] == [False, False, True]
     assert [line.rpartition("  ")[2] for line in lines[1:]] == ["trees=5", "trees=8", "trees=5"]
-    store = History.of(load_config(job.config)).store
-    promotions = store.get_executions_by_type("fullcount.components.pusher.Promotion")
-    assert [
-        promotion.custom_properties["promoted_run"].string_value for promotion in promotions
-    ] == ["a", "c"]
-    (event,) = store.get_events_by_execution_ids([promotions[0].id])
-    assert store.get_artifacts_by_id([event.artifact_id])[0].type == "Model"
+    promotions = [step for run in History(load_config(job.config)).runs for step in run.promotions]
+    assert [step.properties["promoted_run"] for step in promotions] == ["a", "c"]
+    assert all(list(step.inputs) == ["model"] for step in promotions)
     assert job.run("d", trainer={"trees": 3})["evaluation"]["baseline"]["run_id"] == "c"
     job("clean", "--keep", 1)
     assert [job("promote", "--run", run_id)[0] for run_id in "abc"] == [2, 2, 0]
