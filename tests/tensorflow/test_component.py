@@ -1,20 +1,27 @@
 """The component's arguments, its ledger and its errors."""
 
 import dataclasses
+import functools
+import hashlib
 import math
+import os
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import tensorflow_data_validation as tfdv
+import tensorflow_transform as tft
 from tensorflow_metadata.proto.v0 import anomalies_pb2
 from tfx.proto import transform_pb2
 
 from fullcount import InputError, LedgerError, Parallelism
 from fullcount.data.manifest import read_manifest
+from fullcount.engine import Unit
 from fullcount.features import materialize
 from fullcount.tensorflow.transform import analysis
+from fullcount.tensorflow.transform.accumulators import CountTokens
 from fullcount.tensorflow.transform.apply import SavedTransform
+from fullcount.tensorflow.transform.cache import analyzer_key, unit_key
 from tests.tensorflow.support import (
     assets,
     details,
@@ -266,3 +273,21 @@ def test_a_gap_in_a_required_column_names_the_file_and_the_column(run, tmp_path)
     examples = write_examples(tmp_path / "gaps", {"train": [[*TRAIN, {"delay": 1.0}]]})
     with pytest.raises(InputError, match=r"0\.parquet: a row has 0 values for 'n'"):
         run(returning("{'n': n}"), examples=examples)
+
+
+def test_the_cache_keeps_the_keys_of_its_first_format():
+    def digest(*parts):
+        return hashlib.sha256(b"".join(parts)).hexdigest()
+
+    pickled = (
+        b"\x80\x04\x95o\x00\x00\x00\x00\x00\x00\x00\x8c\tfunctools\x94\x8c\x07partial\x94\x93\x94"
+        b"\x8c fullcount.transform.accumulators\x94\x8c\x0bCountTokens\x94\x93\x94\x85\x94R\x94"
+        b"(h\x05)}\x94\x8c\x10drop_line_breaks\x94\x88sNt\x94b."
+    )
+    create = functools.partial(CountTokens, drop_line_breaks=True)
+    assert analyzer_key(create, b"graph") == digest(pickled, b"graph")
+
+    unit, status = Unit("0", __file__, size=5, rows=2), os.stat(__file__)
+    stamp = status.st_ino, status.st_size, status.st_mtime_ns
+    described = repr((1, tft.__version__, [None, None, 5, 2], stamp))
+    assert unit_key(unit, {}) == digest(described.encode())
