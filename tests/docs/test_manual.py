@@ -25,8 +25,8 @@ DOCS = ROOT / "docs"
 TUTORIAL = DOCS / "tutorial.md"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-# A YAML block that starts with a file's name is one that the reader saves.
-FILE_NAME = re.compile(r"# ([\w-]+\.yaml)\n")
+# A block that starts with a file's name is one that the reader saves.
+FILE_NAME = re.compile(r"# ([\w-]+\.(?:yaml|py))\n")
 # Commands that are not run here, by how they start, and what covers each.
 ELSEWHERE = {
     "pip install": "tests/deploy/test_install.py",
@@ -54,6 +54,7 @@ def examples(language):
         pytest.param(text, id=f"{page.stem}-{n}", marks=[pytest.mark.tfx] * ("from tfx" in text))
         for page in PAGES
         for n, text in enumerate(blocks_of(page, language))
+        if language == "yaml" or not FILE_NAME.match(text)  # A module runs with its page.
     ]
 
 
@@ -89,12 +90,12 @@ def post(port, url, body):
 
 
 def follow(page):
-    """Saves the page's configs and gives its commands, in order. Returns the server's replies."""
+    """Saves the page's files and gives its commands, in order. Returns the server's replies."""
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     replies = []
     with ExitStack() as servers:
         for kind, text in BLOCK.findall(page.read_text()):
-            if kind == "yaml" and (name := FILE_NAME.match(text)):
+            if name := FILE_NAME.match(text):
                 Path(name[1]).write_text(text)
             for words in commands_in(text) if kind == "sh" else ():
                 match words:
@@ -164,8 +165,11 @@ def test_the_tutorial_gives_the_results_that_it_shows(tutorial, reader_folder, c
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page != TUTORIAL and blocks_of(page, "sh")],
-    ids=lambda page: page.stem,
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.tfx] * (page.stem == "tfx"))
+        for page in PAGES
+        if page != TUTORIAL and blocks_of(page, "sh")
+    ],
 )
 def test_commands_succeed(page, reader_folder):
     assert all(reply["predictions"] for reply in follow(page))
