@@ -16,6 +16,7 @@ from fullcount.engine.kernels.selection import reordered
 from fullcount.evaluation.eval_predictions import score_eval
 from fullcount.evaluation.metrics import MetricSpec
 from fullcount.evaluation.options import EvaluationOptions
+from fullcount.evaluation.ranking import sorted_records
 from fullcount.evaluation.slices import draft_slicer
 from fullcount.model.options import TreeOptions
 from fullcount.model.training.job import TreeJob
@@ -58,10 +59,11 @@ def warm_up() -> None:
 
 
 def _evaluate() -> None:
-    """The kernels that training a classifier has not run: a regression's metrics, and slices."""
+    """The kernels that the tiny classifier has not run: for a regression, sorting and slices."""
     regression, values = MetricSpec(1, 0), np.ones(2)
     weights, slices = np.ones(2, np.float32), np.zeros((2, 1), np.uint32)
     regression.add(regression.zeros(), values, values, weights, slices)
+    sorted_records(np.arange(2, dtype=np.float32), values > 0, weights, slices)
     rows = pa.record_batch([np.arange(2)], ["n"])
     draft_slicer(EvaluationOptions(["n"]), rows, {}).cells(rows)
 

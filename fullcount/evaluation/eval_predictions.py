@@ -7,6 +7,7 @@ own scores there.
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -63,15 +64,18 @@ def score_eval(
     with (
         atomic_path(job.run_dir / EVAL_PREDICTIONS) as path,
         pq.ParquetWriter(path, schema, use_dictionary=["label", "prediction"]) as writer,
+        ThreadPoolExecutor(1) as background,
     ):
         for number, part in enumerate(parts):
             with accumulating(spec, folder / str(number)) as accumulator:
                 for features, labels, weights in part.chunks(chunk_bytes):
                     scores, no_slices = score(features), np.empty((len(labels), 0), np.uint32)
                     columns = [spell_labels(labels), *model.describe(scores).values()]
-                    writer.write_table(pa.Table.from_arrays(columns, schema=schema))
+                    table = pa.Table.from_arrays(columns, schema=schema)
+                    writing = background.submit(writer.write_table, table)
                     labels = labels.astype(np.int64) if classes else labels
                     accumulator.add(labels, model.for_metrics(scores), weights, no_slices)
+                    writing.result()
             results.append(accumulator.result)
     local = Parallelism(parallelism.worker_count, parallelism.memory_bytes, "threads")
     metrics = summarize({"eval": (spec, results)}, 0, local, folder)["eval"][0]["metrics"]

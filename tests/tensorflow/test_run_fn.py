@@ -22,6 +22,7 @@ from fullcount.data.manifest import read_manifest
 from fullcount.engine.processes import call_in_fresh_process
 from fullcount.engine.user_modules import UserModule
 from fullcount.tensorflow.run_fn import call_run_fn
+from tests.model.conftest import write_examples as write_examples  # A fixture.
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "keras_flights" / "flights_keras.py"
 # The example, with a note of the rows that reach each training step.
