@@ -14,13 +14,13 @@ from fullcount.statistics.feature_view import FeatureView
 
 def l_infinity(first: FeatureView, second: FeatureView) -> tuple[float, str]:
     """The largest difference in a value's share, and that value."""
-    values, counts = _aligned(first.counts, second.counts)
+    values, counts = _aligned(first.counts(), second.counts())
     return _largest_difference(values, counts / counts.sum(axis=1, keepdims=True).clip(1))
 
 
 def normalized_difference(first: FeatureView, second: FeatureView) -> tuple[float, str]:
     """The largest difference in a value's count, as a share of both totals, and that value."""
-    values, counts = _aligned(first.counts, second.counts)
+    values, counts = _aligned(first.counts(), second.counts())
     return _largest_difference(values, counts / max(counts.sum(), 1))
 
 
@@ -30,13 +30,13 @@ def jensen_shannon(first: FeatureView, second: FeatureView, source: int) -> floa
         return None
     left, right = _histogram(first, source), _histogram(second, source)
     if left is None or right is None:
-        _, counts = _aligned(first.counts, second.counts)
+        _, counts = _aligned(first.counts(), second.counts())
         if not counts.sum(axis=1).all():
             return None
     else:
         _, counts = _aligned(*_on_shared_edges(left, right))
         if not counts.sum(axis=1).all():
-            return 1.0  # One side holds only NaN.
+            return 1.0  # One side holds only NaN. TFDV would skip the comparison.
     shares = counts / counts.sum(axis=1, keepdims=True)
     ratios = np.divide(shares, shares.mean(axis=0), out=np.ones_like(shares), where=shares > 0)
     return float((shares * np.log2(ratios)).sum() / 2)
@@ -65,9 +65,9 @@ def _on_shared_edges(*histograms: Histogram) -> Iterator[dict[Any, float]]:
     A threshold must mean what it does in TFDV. So infinities never match the other side's. Nor do
     NaNs, but they only count if both sides have the same edges.
     """
+    ranges = (filter(_is_range, histogram.buckets) for histogram in histograms)
     left_edges, right_edges = (
-        {edge for b in filter(_is_finite, h.buckets) for edge in (b.low_value, b.high_value)}
-        for h in histograms
+        {edge for b in buckets for edge in (b.low_value, b.high_value)} for buckets in ranges
     )
     edges = sorted(left_edges | right_edges)
     for side, histogram in enumerate(histograms):
@@ -75,15 +75,14 @@ def _on_shared_edges(*histograms: Histogram) -> Iterator[dict[Any, float]]:
         counts[side] = histogram.num_nan if left_edges == right_edges else 0
         for bucket in histogram.buckets:
             low, high = bucket.low_value, bucket.high_value
-            if not _is_finite(bucket):
-                counts[side] += bucket.sample_count
-            elif low == high:
-                counts[low, high] += bucket.sample_count
-            else:
+            if _is_range(bucket):
                 for start, end in pairwise(edges[edges.index(low) : edges.index(high) + 1]):
                     counts[start, end] += bucket.sample_count * (end - start) / (high - low)
+            else:
+                is_point = low == high and math.isfinite(low)
+                counts[(low, high) if is_point else side] += bucket.sample_count
         yield counts
 
 
-def _is_finite(bucket: Any) -> bool:
-    return math.isfinite(bucket.low_value) and math.isfinite(bucket.high_value)
+def _is_range(bucket: Any) -> bool:
+    return -math.inf < bucket.low_value < bucket.high_value < math.inf

@@ -9,7 +9,7 @@ import numpy as np
 from tensorflow_metadata.proto.v0 import schema_pb2
 from tensorflow_metadata.proto.v0.anomalies_pb2 import AnomalyInfo
 
-from fullcount.statistics.feature_view import FeatureView, integer_bounds, is_int64
+from fullcount.statistics.feature_view import FeatureView, integer_bounds, non_integers
 
 _FLOAT = re.compile(
     r"\s*[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf|infinity|nan)\s*", re.ASCII | re.IGNORECASE
@@ -48,7 +48,7 @@ def _check_strings(domain: Any, view: FeatureView, min_mass: float) -> Iterator[
         description = "Found strings that were not valid UTF8 strings."
         yield Reason(AnomalyInfo.ENUM_TYPE_INVALID_UTF8, "Invalid UTF8 strings", description)
         return
-    counts, total = view.counts, view.common.tot_num_values
+    counts, total = view.counts(), view.common.tot_num_values
     unexpected = sorted(counts.keys() - domain.value)
     if unexpected and sum(map(counts.__getitem__, unexpected)) / total > 1 - min_mass:
         percents = (int(100 * counts[value] / total) for value in unexpected)
@@ -66,12 +66,13 @@ def _check_strings(domain: Any, view: FeatureView, min_mass: float) -> Iterator[
 def _check_ints(domain: Any, view: FeatureView) -> Iterator[Reason]:
     if view.type == schema_pb2.FLOAT:
         return
-    if view.counts:
-        if others := [value for value in view.counts if not is_int64(value)]:
+    if values := view.values():
+        if others := non_integers(values):
             description = f'String values that were not ints were found, such as "{min(others)}".'
             yield Reason(AnomalyInfo.INT_TYPE_NOT_INT_STRING, _INVALID, description)
             return
-        numbers = list(map(int, view.counts))
+        is_bounded = domain.HasField("min") or domain.HasField("max")
+        numbers = list(map(int, values)) if is_bounded else []
     elif view.type == schema_pb2.INT:
         numbers = list(integer_bounds(view))
     else:
@@ -87,8 +88,9 @@ def _check_ints(domain: Any, view: FeatureView) -> Iterator[Reason]:
 def _check_floats(domain: Any, view: FeatureView) -> Iterator[Reason]:
     if view.type == schema_pb2.INT:
         return
-    others = [value for value in view.counts if not _FLOAT.fullmatch(value)]
-    numbers = [float(value) for value in view.counts.keys() - others]
+    values = set(view.values())
+    others = {value for value in values if not _FLOAT.fullmatch(value)}
+    numbers = list(map(float, values - others))
     if domain.disallow_nan and (_has_nan(view) or any(map(math.isnan, numbers))):
         yield Reason(AnomalyInfo.FLOAT_TYPE_HAS_NAN, _INVALID, "Float feature has NaN values.")
     if others:
@@ -127,7 +129,7 @@ def _non_boolean(domain: Any, view: FeatureView) -> Reason | None:
         description = f"Integers (such as {example:g}) not in {{0, 1}}: converting to an integer."
         return Reason(kind, _NOT_BOOLEAN, description) if low < 0 or high > 1 else None
     valid = {value for field, value in domain.ListFields() if field.name != "name"}
-    if others := view.counts.keys() - valid:
+    if others := set(view.values()) - valid:
         expected = ", ".join(f'"{value}"' for value in sorted(valid))
         description = f'Saw unexpected value "{min(others)}" instead of {{{expected}}}.'
         return Reason(AnomalyInfo.BOOL_TYPE_UNEXPECTED_STRING, _NOT_BOOLEAN, description)

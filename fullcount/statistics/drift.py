@@ -61,7 +61,7 @@ def shifts_between(
     for feature in filter(is_in_use, schema.feature):
         if feature.name not in names or feature.HasField(f"{kind}_comparator"):
             continue
-        first, second = train_views.pop(feature.name), other_views.pop(feature.name)
+        first, second = train_views[feature.name], other_views[feature.name]
         if first.proto.HasField("num_stats") and second.proto.HasField("num_stats"):
             distance = "gap between the cumulative distributions"
             value = distribution_gap(first.proto.num_stats, second.proto.num_stats)

@@ -1,7 +1,7 @@
 """One feature's statistics, as schema inference and validation read them."""
 
 import re
-from functools import cached_property
+from collections.abc import Sequence
 from typing import Any
 
 from tensorflow_metadata.proto.v0 import schema_pb2
@@ -15,6 +15,7 @@ _SCHEMA_TYPES = {
 }
 _PLAIN_NAME = re.compile(r"\([^()]*\)|[^().']+")
 _INTEGER = re.compile(r"\s*[+-]?0*\d{1,19}\s*", re.ASCII)
+_SHORT_INTEGERS = re.compile(r"(?:-?[0-9]{1,18},)*")
 
 
 class FeatureView:
@@ -25,9 +26,12 @@ class FeatureView:
         self.type = _SCHEMA_TYPES[proto.type]
         self.common = getattr(proto, proto.WhichOneof("stats")).common_stats
 
-    @cached_property
+    def values(self) -> list[str]:
+        """The most frequent values of text, or of numbers that were counted as categories."""
+        return [bucket.label for bucket in self.proto.string_stats.rank_histogram.buckets]
+
     def counts(self) -> dict[str, float]:
-        """The most frequent values of text, and of numbers that were counted as categories."""
+        """The count of each of `values`."""
         buckets = self.proto.string_stats.rank_histogram.buckets
         return {bucket.label: bucket.sample_count for bucket in buckets}
 
@@ -67,6 +71,13 @@ def integer_bounds(view: FeatureView) -> tuple[int, int]:
     """Statistics hold them as doubles, in which the largest int64 rounds up to 2**63."""
     numbers = view.proto.num_stats
     return min(int(numbers.min), 2**63 - 1), min(int(numbers.max), 2**63 - 1)
+
+
+def non_integers(values: Sequence[str]) -> list[str]:
+    joined = ",".join([*values, ""])  # One match for all is much faster than one for each.
+    if joined.count(",") == len(values) and _SHORT_INTEGERS.fullmatch(joined):
+        return []
+    return [value for value in values if not is_int64(value)]
 
 
 def is_int64(text: str) -> bool:

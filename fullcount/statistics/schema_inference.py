@@ -14,6 +14,7 @@ from fullcount.statistics.feature_view import (
     feature_views,
     integer_bounds,
     is_int64,
+    non_integers,
     serialized_path,
 )
 
@@ -75,14 +76,14 @@ def _infer_domain(feature: schema_pb2.Feature, view: FeatureView, domains: dict[
     if not buckets or strings.invalid_utf8_count:
         return
     is_text = view.type == schema_pb2.BYTES
-    values = set(view.counts) if len(buckets) <= _MAX_DOMAIN_SIZE else set()
+    values = set(view.values()) if len(buckets) <= _MAX_DOMAIN_SIZE else set()
     true, false = values & _TRUE_VALUES, values & _FALSE_VALUES
     if is_text and values and len(true) <= 1 and len(false) <= 1 and values == true | false:
         domain = schema_pb2.BoolDomain(
             true_value=min(true, default=None), false_value=min(false, default=None)
         )
         feature.bool_domain.CopyFrom(domain)
-    elif is_text and all(is_int64(bucket.label) for bucket in buckets):
+    elif is_text and is_int64(buckets[0].label) and not non_integers(view.values()):
         feature.int_domain.SetInParent()
     elif values:
         path = serialized_path(feature.name)
@@ -110,7 +111,7 @@ def _relax(feature: schema_pb2.Feature, view: FeatureView, domains: dict[str, An
                 feature.value_count.max = common.max_num_values
             case AnomalyInfo.ENUM_TYPE_UNEXPECTED_STRING_VALUES:
                 values = domains[feature.domain].value
-                values.extend(sorted(view.counts.keys() - values))
+                values.extend(sorted(set(view.values()).difference(values)))
             case AnomalyInfo.BOOL_TYPE_SMALL_INT | AnomalyInfo.BOOL_TYPE_BIG_INT:
                 feature.int_domain.min, feature.int_domain.max = integer_bounds(view)
             case AnomalyInfo.INT_TYPE_SMALL_INT:

@@ -147,6 +147,16 @@ def test_a_comparator_applies_even_to_a_column_that_is_otherwise_ignored(distanc
     assert absent.description == "has a skew_comparator, but this split lacks the column."
 
 
+def test_a_column_that_turned_into_nan_has_drifted_fully():
+    schema = one_feature(
+        "type: FLOAT drift_comparator { jensen_shannon_divergence { threshold: 0.9 } }"
+    )
+    now, before = statistics_for({"a": [math.nan]}), statistics_for({"a": [1.0, 2.0]})
+    assert [shift.value for shift in shifts_between(now, before, schema, "drift", "train", 1)] == [
+        1
+    ]
+
+
 def test_a_sparse_features_columns_must_have_the_same_lengths():
     schema = one_feature("type: INT", 'feature { name: "i" type: INT }' + SPARSE)
     assert not validate(statistics_for({"a": [[1, 2]], "i": [[0, 5]]}), schema).anomaly_info

@@ -20,7 +20,8 @@ from fullcount.tensorflow.stats_options import TfdvOptions
 from tests.statistics.support import schema_of, statistics_for
 
 NAMES = [*"abcdefghij", "a2", "dot.ted", "it's", "(x)", "é"]
-# For each type, sets of values that a column may be drawn from.
+# For each type, sets of values that a column may be drawn from. None is all NaN, of which TFDV
+# skips the comparison where we report the largest distance.
 POOLS = {
     pa.int64(): [[0, 1], [1], [0], [-1, 0, 1], range(5), range(-40, 900), [7, 2**53]],
     pa.float64(): [
@@ -29,8 +30,9 @@ POOLS = {
         [0.0, 1.0, math.nan],
         [2.5],
         [0.1, 0.7],
-        [math.nan],
-        [math.inf, math.nan],
+        [2.5, 2.5, math.nan],
+        [7.0, 7.0, math.nan],
+        [math.inf],
         np.linspace(-3, 1e4, 77).tolist(),
         [-math.inf, 1.0, 2.0, math.inf],
         [0.25, 3.0, math.inf, math.nan],

@@ -112,7 +112,7 @@ def _build(
     words, payload = scratch(word_starts[-1], np.int64), scratch(byte_starts[-1], np.uint8)
     words[word_starts[:-1][kinds == BYTES]] = 0
     places = np.cumsum(kinds != NO_KIND) - 1
-    offsets = scratch((np.count_nonzero(kinds), rows + 1), np.int64)
+    offsets = scratch((int(np.count_nonzero(kinds)), rows + 1), np.int64)
     offsets.fill(0)
     valid = np.zeros((len(offsets), rows), bool)
     cursors = np.stack([word_starts[:-1], byte_starts[:-1], kinds, places], axis=1)

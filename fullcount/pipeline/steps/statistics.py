@@ -93,14 +93,14 @@ def example_validator(settings: ValidatorSettings, execution: Execution) -> None
     examples, times = execution.input_folder("examples"), _time_columns(execution)
     results = list(_partition_findings(settings, examples, schema)) if examples else []
     environment = TRAINING if TRAINING in schema.default_environment else None
-    blessed, notices = {}, []
+    blessed = {}
     for split, statistics in splits.items():
         anomalies = validate(statistics, schema, environment=environment)
         files.write_proto(split_folder(artifact.uri, split) / ANOMALIES_FILE, anomalies)
         split_findings = list(anomalies_in(anomalies, split))
         results += split_findings
         blessed[split] = int(not split_findings)
-        notices += partly_checked(schema, statistics)
+    notices = (notice for split in splits.values() for notice in partly_checked(schema, split))
     for notice in dict.fromkeys(notices):
         notify(notice)
     for split in (split for split in splits if split != "train"):
