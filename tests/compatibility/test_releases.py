@@ -177,12 +177,15 @@ def test_its_examples_are_read_and_still_checked(release):
 
 @pytest.mark.tfx
 @every_release
-def test_its_analyzer_cache_spares_the_rows(release, tmp_path):
+def test_its_analyzer_cache_spares_the_rows(release, tmp_path, monkeypatch):
     import tensorflow_data_validation as tfdv
 
     from tests.tensorflow.support import assets, details, run_transform
 
     stored = functools.partial(release.artifact, "script")
+    # An entry is named after its file's inode, which an archive does not keep.
+    (entry,) = stored("Transform", "updated_analyzer_cache").glob("*.state")
+    monkeypatch.setattr("fullcount.tensorflow.transform.analysis.unit_key", lambda *_: entry.stem)
     run_transform(
         folder := tmp_path / "new",
         stored("ExampleGen", "examples"),
