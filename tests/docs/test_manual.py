@@ -153,7 +153,7 @@ def test_the_tutorial_gives_the_results_that_it_shows(tutorial, reader_folder, c
 
     assert cli.main(["runs", "delays.yaml", "--json"]) == 0
     (run,) = json.loads(capfd.readouterr().out)
-    auc = re.search(r"AUC on `eval` is about ([\d.]+\d)", TUTORIAL.read_text())[1]
+    auc = re.search(r"is\s+about\s+(0\.\d+)", TUTORIAL.read_text())[1]
     assert run["metrics"]["auc"] == pytest.approx(float(auc), abs=0.02)
     (ledger,) = blocks_of(TUTORIAL, "text")
     rows = [line.replace(",", "").split() for line in ledger.splitlines()[1:]]
