@@ -17,7 +17,7 @@ from fullcount.evaluation.eval_predictions import score_eval
 from fullcount.evaluation.metrics import MetricSpec
 from fullcount.evaluation.options import EvaluationOptions
 from fullcount.evaluation.ranking import sorted_records
-from fullcount.evaluation.slices import draft_slicer
+from fullcount.evaluation.slices import build_slicer
 from fullcount.model.options import TreeOptions
 from fullcount.model.training.job import TreeJob
 from fullcount.model.training.trainer import train_trees
@@ -65,7 +65,7 @@ def _evaluate() -> None:
     regression.add(regression.zeros(), values, values, weights, slices)
     sorted_records(np.arange(2, dtype=np.float32), values > 0, weights, slices)
     rows = pa.record_batch([np.arange(2)], ["n"])
-    draft_slicer(EvaluationOptions(["n"]), rows, {}).cells(rows)
+    build_slicer(EvaluationOptions(["n"]), rows, {}).cells(rows)
 
 
 def _stream_trees(examples: Path, folder: Path) -> None:

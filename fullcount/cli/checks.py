@@ -38,7 +38,7 @@ from fullcount.errors import (
     suggestion,
 )
 from fullcount.evaluation.options import EvaluationOptions
-from fullcount.evaluation.slices import SLICES, draft_slicer
+from fullcount.evaluation.slices import SLICES, build_slicer
 from fullcount.features.automatic import Sample
 from fullcount.features.drafting import Request, draft_encodings
 from fullcount.features.encodings import graph_problems
@@ -123,7 +123,7 @@ def _count_slices(config: Config, options: EvaluationOptions, sample: InputSampl
     for name in options.slice_columns:
         require_column(SLICES, name, sample.names)
     formats = sample.formats(config.input.options)
-    slicer = draft_slicer(replace(options, max_slices=len(sample.rows)), sample.rows, formats)
+    slicer = build_slicer(replace(options, max_slices=len(sample.rows)), sample.rows, formats)
     count = sum(len(set(cells)) for cells, _ in slicer.cells(sample.rows))
     if count > options.max_slices:
         notify(f"{SLICES}: a run is refused if eval and test have over {options.max_slices:,}.")
@@ -146,9 +146,9 @@ def _check_trees(
 ) -> str:
     feature_set = choose_features(outputs, None, options)
     if options.params:
-        from fullcount.model.training.matrices import try_out
+        from fullcount.model.training.matrices import check_params
 
-        try_out(options, feature_set)
+        check_params(options, feature_set)
     line = f"predicts {quote(options.label)} from {len(feature_set.features):,} features"
     if config.transform.module_file:  # Its outputs' values are known only after the analysis.
         return line

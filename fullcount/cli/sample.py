@@ -25,7 +25,7 @@ from fullcount.engine.kernels.columns import (
 from fullcount.errors import InputError, listing, notify, quote, suggestion
 from fullcount.features.columns import values_of
 from fullcount.model.options import TreeOptions
-from fullcount.model.target import LabelReader, Target, settle_target
+from fullcount.model.target import LabelReader, Target, infer_target
 from fullcount.read_options import ReadOptions
 from fullcount.storage.files import work_area
 from fullcount.storage.paths import Paths
@@ -133,7 +133,7 @@ def sample_target(sample: InputSample, options: TreeOptions) -> Target | None:
         return None
     if not reader.seen:
         raise InputError(f"label {name} is missing in every row. Name another column.")
-    return settle_target([reader], [], options)
+    return infer_target([reader], [], options)
 
 
 def describe_target(target: Target) -> str:

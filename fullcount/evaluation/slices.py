@@ -179,7 +179,7 @@ class Slicer:
         )
 
 
-def draft_slicer(
+def build_slicer(
     options: EvaluationOptions, sample: pa.RecordBatch, formats: ColumnFormats
 ) -> Slicer:
     """Buckets that are given as a count get their boundaries from `sample`."""
@@ -297,5 +297,5 @@ class Splits:
             d.column for slicing in options.slicings for d in slicing if isinstance(d.buckets, int)
         }
         sample = training_sample(self.eval_rows, None, sorted(counted)).rows
-        slicer = draft_slicer(options, sample, self.formats)
+        slicer = build_slicer(options, sample, self.formats)
         return _find_slices(slicer, self.scored, parallelism, work_dir / "slices")

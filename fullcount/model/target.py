@@ -149,7 +149,7 @@ def as_arrow(values: np.ndarray) -> pa.Array:
     return pa.array(values, pa.string() if values.dtype == object else None)
 
 
-def settle_target(
+def infer_target(
     train: Sequence[LabelReader], evaluation: Sequence[LabelReader], options: TreeOptions
 ) -> Target:
     name = quote(options.label)

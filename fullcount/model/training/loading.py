@@ -9,7 +9,7 @@ from fullcount.engine import Ledger, Parallelism, reconcile, run_units
 from fullcount.errors import InputError, quote
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import MOST_BINS
-from fullcount.model.target import settle_target
+from fullcount.model.target import infer_target
 from fullcount.model.training import matrices
 from fullcount.model.training.job import TreeJob, holdout_share
 from fullcount.model.training.matrices import sample_rows
@@ -142,7 +142,7 @@ class Loader:
         for unit, *pair in zip(units, files, holdout, strict=True):
             pair[0].examples = pair[1].examples = unit
         readers = [file.labels for file in files]
-        target = settle_target(readers[:count], readers[count:], job.options)
+        target = infer_target(readers[:count], readers[count:], job.options)
         if job.base_model and not target.classes:  # New trees must share its offset.
             target = replace(target, offset=TreeModel.load(job.base_model).target.offset)
         splits = files[:count], [file for file in holdout if file.rows], files[count:]

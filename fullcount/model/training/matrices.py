@@ -199,7 +199,7 @@ def complete_params(options: TreeOptions, train: RowCopy, threads: int) -> dict[
     return {**params, "nthread": threads, "seed": options.seed, "seed_per_iteration": True}
 
 
-def try_out(options: TreeOptions, feature_set: FeatureSet) -> None:
+def check_params(options: TreeOptions, feature_set: FeatureSet) -> None:
     """Grows a tree on two made-up rows, so that XGBoost refuses bad parameters at once."""
     params = {**options.params, "nthread": 1, "verbosity": 1, "validate_parameters": True}
     if params.get("objective") == "multi:softprob":

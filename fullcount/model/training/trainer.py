@@ -55,7 +55,7 @@ def train_trees(
     named = [options.label, options.weight, *options.exclude]
     indexes = [] if job.transform_graph else unused_indexes(job.formats or {}, named)
     feature_set = choose_features(job.schema, job.train[0].schema, options, indexes)
-    matrices.try_out(options, feature_set)
+    matrices.check_params(options, feature_set)
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
     ledger, copies = Loader(job, feature_set, parallelism).read()
     train, _, evaluation = copies
