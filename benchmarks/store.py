@@ -16,14 +16,14 @@ import yaml
 
 from benchmarks.criteo_data import write_criteo
 from benchmarks.measure import RESULTS, ROOT, measure, save_results
-from fullcount.storage import objects, places
-from fullcount.storage.paths import Place, Url, place_of
+from fullcount.storage import locations, objects
+from fullcount.storage.paths import Location, Url, location_of
 
 _TARGET = 1.5
 _FOLDER = RESULTS / "store"
 
 
-def run(data: Place, output: Place) -> tuple[dict[str, Any], Any]:
+def run(data: Location, output: Location) -> tuple[dict[str, Any], Any]:
     """The figures, and the digests of the examples and of the trees."""
     config = yaml.safe_load((ROOT / "configs" / "criteo-features.yaml").read_text())
     config["input"]["path"], config["output"] = str(data), str(output)
@@ -36,10 +36,10 @@ def run(data: Place, output: Place) -> tuple[dict[str, Any], Any]:
         for key, uri in step["artifacts"].items()
     }
     digests = [
-        places.contents(place_of(made["examples"]) / "Split-train"),
-        places.contents(made["model"])["Format-Serving/model.json"],
+        locations.contents(location_of(made["examples"]) / "Split-train"),
+        locations.contents(made["model"])["Format-Serving/model.json"],
     ]
-    places.discard([output])
+    locations.discard([output])
     return measured.figures() | summary.get("store", {}), digests
 
 
@@ -54,13 +54,13 @@ def main() -> int:
     try:
         for file in data.iterdir():
             objects.upload(file, prefix / "data" / file.name)
-        sides: dict[str, tuple[Place, Place]] = {
+        sides: dict[str, tuple[Location, Location]] = {
             "local": (Path(data), _FOLDER / "out"),
             "store": (prefix / "data", prefix / "out"),
         }
         pairs = [{name: run(*side) for name, side in sides.items()} for _ in range(args.repeats)]
     finally:
-        places.discard([prefix])
+        locations.discard([prefix])
     figures = {name: [pair[name][0] for pair in pairs] for name in sides}
     local, stored = (
         statistics.median(measured["seconds"] for measured in figures[name]) for name in sides

@@ -40,10 +40,10 @@ from fullcount.errors import (
 from fullcount.evaluation.options import EvaluationOptions
 from fullcount.evaluation.slices import SLICES, build_slicer
 from fullcount.features.automatic import Sample
-from fullcount.features.drafting import Request, draft_encodings
 from fullcount.features.encodings import graph_problems
 from fullcount.features.plan import Plan
-from fullcount.features.raw_schema import columns_of, fitted_to, for_plans
+from fullcount.features.raw_schema import columns_of, plan_formats, with_formats
+from fullcount.features.resolve import FeatureSettings, resolve_encodings
 from fullcount.model.options import TreeOptions
 from fullcount.model.training.trainer import choose_features, outputs_named
 from fullcount.pipeline.config import Config
@@ -51,8 +51,8 @@ from fullcount.pipeline.graph import graph_of
 from fullcount.pipeline.history import History
 from fullcount.statistics.files import read_pinned_schema
 from fullcount.storage.files import work_area
-from fullcount.storage.paths import place_of
-from fullcount.storage.places import require_writable
+from fullcount.storage.locations import require_writable
+from fullcount.storage.paths import location_of
 
 
 def check_pipeline(config: Config) -> Iterator[str]:
@@ -66,7 +66,7 @@ def check_pipeline(config: Config) -> Iterator[str]:
     paths = source.resolved().paths
     sample = take_sample(list(paths.values()), config.input.options, find_splits(paths)[0])
     yield f"input: {sample.description}"
-    sample, derivation = _shaped_sample(config, sample)
+    sample, derivation = _derived_sample(config, sample)
     yield from _check_time_split(config, sample)
     schema = pinned or sample_schema(sample)
     names = [feature.name for feature in schema.feature]
@@ -89,7 +89,7 @@ def check_pipeline(config: Config) -> Iterator[str]:
         if (outputs := _traced_outputs(config, schema, may_differ)) is not None:
             yield f"transform: preprocessing_fn returns {len(outputs.feature):,} features"
     else:
-        plan = _drafted_plan(config, sample, schema, derivation)
+        plan = _unfitted_plan(config, sample, schema, derivation)
         outputs = plan.schema()
         options = replace(options, exclude=outputs_named(options.exclude, plan.output_sources))
     if config.run_fn.module_file:
@@ -113,7 +113,7 @@ def _all_of(checks: Iterable[Callable[[], None]]) -> None:
 def _check_output(config: Config) -> None:
     require_writable("output", config.output)
     if config.push_to:
-        require_writable("push.to", place_of(config.push_to))
+        require_writable("push.to", location_of(config.push_to))
     if config.metadata.host:
         History(config, may_be_empty=True)  # Which connects to the server.
 
@@ -217,7 +217,7 @@ def _trace(config: Config, schema: schema_pb2.Schema) -> dict[str, Any]:
         return dict(Tf2Tracer(function, RawFeatures(schema), module, work_dir).graph.outputs)
 
 
-def _shaped_sample(config: Config, sample: InputSample) -> tuple[InputSample, Derivation]:
+def _derived_sample(config: Config, sample: InputSample) -> tuple[InputSample, Derivation]:
     """With its derived columns, and without the rows that the filter rejects."""
     shaping = Shaping.of(config.ingest, sample.names)
     if shaping == Shaping():
@@ -250,24 +250,26 @@ def _check_time_split(config: Config, sample: InputSample) -> Iterator[str]:
         raise InputError(f"{TIME}: no row has a time in {quote(name)}. Name another column.")
 
 
-def _drafted_plan(
+def _unfitted_plan(
     config: Config, sample: InputSample, schema: schema_pb2.Schema, derivation: Derivation
 ) -> Plan:
     """Unfitted, but with the outputs that a run's would have. The sample's values must fit it."""
     as_read = sample.formats(config.input.options)
-    formats = for_plans(for_tensors(as_read))
+    formats = plan_formats(for_tensors(as_read))
     rows = converted(sample.rows, differing(formats, as_read))
-    columns = columns_of(fitted_to(schema, formats), rows.schema, formats)
+    columns = columns_of(with_formats(schema, formats), rows.schema, formats)
     weight = config.trees.get("weight")
-    request = Request(config.features, config.trees["label"], weight, config.transform.exclude)
+    request = FeatureSettings(
+        config.features, config.trees["label"], weight, config.transform.exclude
+    )
     training = Sample(rows, len(rows) if sample.is_whole else None)
-    drafts = draft_encodings(request, columns, derivation, lambda names: training).drafts
-    encodings = [draft.encoding for draft in drafts]
+    features = resolve_encodings(request, columns, derivation, lambda names: training).features
+    encodings = [feature.encoding for feature in features]
     refuse("", graph_problems(encodings) if config.has_graph else ())
     plan = Plan(encodings, derivation, Path(config.output))
-    for encoding, choice in drafts:
+    for encoding, spec in features:
         if not hasattr(encoding, "indexing"):
-            with naming(choice.key):
+            with naming(spec.key):
                 encoding.apply(rows, plan.vocabularies)
     uneven = [output.name for output in plan.outputs if output.width is None]
     if config.run_fn.module_file is None and (

@@ -13,8 +13,8 @@ from fullcount.cli import flags
 from fullcount.cli.console import results_only
 from fullcount.errors import InputError, quote, refuse
 from fullcount.pipeline.config import Config
-from fullcount.storage.paths import Place, output_place
-from fullcount.storage.places import written_to
+from fullcount.storage.locations import written_to
+from fullcount.storage.paths import Location, output_location
 
 _SUFFIXES = {"airflow": (".py",), "kubeflow": (".yaml", ".yml")}
 _TARGET_FLAGS = {
@@ -43,7 +43,7 @@ def compile_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def compile_command(args: argparse.Namespace) -> None:
-    config, to = flags.config_from(args), output_place(args.to)
+    config, to = flags.config_from(args), output_location(args.to)
     refuse("", _problems(args, config, to))
     with results_only():
         text = (_for_airflow if args.target == "airflow" else _for_kubeflow)(args, config)
@@ -52,7 +52,7 @@ def compile_command(args: argparse.Namespace) -> None:
     print(to)
 
 
-def _problems(args: argparse.Namespace, config: Config, to: Place) -> Iterator[str]:
+def _problems(args: argparse.Namespace, config: Config, to: Location) -> Iterator[str]:
     for target, names in _TARGET_FLAGS.items():
         if target != args.target:
             yield from (f"--{n} is only for --target {target}." for n in names if getattr(args, n))

@@ -7,7 +7,7 @@ import os
 from fullcount.cli import flags
 from fullcount.cli.tables import comparison_lines, lineage_lines, run_table, runs_table
 from fullcount.errors import InputError
-from fullcount.storage.paths import output_place
+from fullcount.storage.paths import output_location
 
 
 def runs_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +74,7 @@ def report_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def report_command(args: argparse.Namespace) -> None:
-    config, to = flags.config_from(args), args.to and output_place(args.to)
+    config, to = flags.config_from(args), args.to and output_location(args.to)
     if to and os.path.isdir(to):
         raise InputError(f"{to} is a folder. Name a file to write.")
 

@@ -10,7 +10,7 @@ from fullcount.errors import InputError
 from fullcount.pipeline.config import Config
 from fullcount.read_options import ReadOptions
 from fullcount.storage.listing import would_list
-from fullcount.storage.paths import Place, Url, output_place, place_of
+from fullcount.storage.paths import Location, Url, location_of, output_location
 
 # The model has the columns and their types, and every row must be scored.
 _NOT_FOR_SCORING = ("--types", "--exclude", "--on-bad-row", "--expected-rows")
@@ -33,11 +33,11 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
 
 def predict_command(args: argparse.Namespace) -> None:
     config = None if flags.names_folder(args) else flags.config_from(args)
-    if config and would_list(config.input.path, output_place(args.to)):
+    if config and would_list(config.input.path, output_location(args.to)):
         raise InputError(
             f"{args.to} is inside input.path, so the next run would read it. Write it elsewhere."
         )
-    model = _model_of(config, args.run) if config else place_of(args.config)
+    model = _model_of(config, args.run) if config else location_of(args.config)
 
     from fullcount.model.batch_prediction import predict
 
@@ -57,11 +57,11 @@ def predict_command(args: argparse.Namespace) -> None:
     print(f"Wrote {rows:,} predictions to {args.to}")
 
 
-def _model_of(config: Config, run_id: str | None) -> Place:
+def _model_of(config: Config, run_id: str | None) -> Location:
     from fullcount.pipeline.history import has_history, model_in_use
 
     if config.push_to and run_id is None and not has_history(config):
-        return place_of(config.push_to)
+        return location_of(config.push_to)
     return model_in_use(config, run_id)[1]
 
 
@@ -110,5 +110,5 @@ def serve_command(args: argparse.Namespace) -> None:
     if config:
         follower = Follower(InConfig(config), config.name)
     else:
-        follower = Follower(partial(in_folder, place_of(args.config).absolute()), None)
+        follower = Follower(partial(in_folder, location_of(args.config).absolute()), None)
     serve(follower, args.host, args.port, Limits(args.max_bytes, args.max_rows))

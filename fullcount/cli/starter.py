@@ -27,7 +27,7 @@ from fullcount.errors import InputError, quote
 from fullcount.features.automatic import FEWEST_VALUES, Sample, automatic, why_useless
 from fullcount.features.columns import Column, values_of
 from fullcount.features.raw_schema import columns_of
-from fullcount.features.spec import Choice
+from fullcount.features.spec import EncodingSpec
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import Target
@@ -64,7 +64,7 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
     times = [
         name
         for name, encodings in choices.items()
-        if encodings == [Choice("time")] and name not in left_out
+        if encodings == [EncodingSpec("time")] and name not in left_out
     ]
     time = max(times, key=lambda name: -sample.rows.column(name).null_count, default=None)
     if len(left_out) == len(sample.names) - 1:
@@ -102,7 +102,7 @@ def _time_lines(time: str | None) -> Iterator[str]:
         yield f"# examples: {{split_by_time: {_spelled(time)}}}"
 
 
-def _feature_line(name: str, choices: Sequence[Choice], left_out: Mapping[str, str]) -> str:
+def _feature_line(name: str, choices: Sequence[EncodingSpec], left_out: Mapping[str, str]) -> str:
     # YAML limits the length of a key, unless a question mark announces it.
     key = f"  {spelled}:" if len(spelled := _spelled(name)) < 1000 else f"  ? {spelled}\n  :"
     if name in left_out:
@@ -113,7 +113,7 @@ def _feature_line(name: str, choices: Sequence[Choice], left_out: Mapping[str, s
 
 
 def _reason_to_leave_out(
-    column: Column, choices: Sequence[Choice], coding: LabelCoding, sample: Sample
+    column: Column, choices: Sequence[EncodingSpec], coding: LabelCoding, sample: Sample
 ) -> str | None:
     if column.column_format.is_index:
         return "a data frame's index"

@@ -9,8 +9,8 @@ from fullcount.cli import flags
 from fullcount.cli.tables import statistics_table
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, notify
-from fullcount.storage.paths import output_place
-from fullcount.storage.places import is_file, is_same_file
+from fullcount.storage.locations import is_file, is_same_file
+from fullcount.storage.paths import output_location
 
 
 def stats_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def stats_command(args: argparse.Namespace) -> None:
         args.on_bad_row = args.on_bad_row or "quarantine"
     options = flags.read_options_from(args)
     args.output, args.html, quarantine = (
-        name and output_place(name) for name in (args.output, args.html, args.quarantine)
+        name and output_location(name) for name in (args.output, args.html, args.quarantine)
     )
     if options.on_bad_row == "quarantine" and not quarantine:
         quarantine = "_quarantine.jsonl"

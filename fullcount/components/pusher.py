@@ -11,7 +11,7 @@ from tfx.types import standard_component_specs
 from fullcount.components import base
 from fullcount.errors import InputError
 from fullcount.pipeline.settings import PusherSettings
-from fullcount.storage.paths import StrPath, output_place
+from fullcount.storage.paths import StrPath, output_location
 
 
 class PusherExecutor(base.Executor):
@@ -19,7 +19,7 @@ class PusherExecutor(base.Executor):
         destination = base.plain(properties["push_destination"], pusher_pb2.PushDestination)
         if not (folder := destination.get("filesystem", {}).get("base_directory")):
             raise InputError("Pusher: push_destination needs a filesystem's base_directory.")
-        return PusherSettings(str(output_place(folder).absolute()), properties.get("name"))
+        return PusherSettings(str(output_location(folder).absolute()), properties.get("name"))
 
 
 class Pusher(base_beam_component.BaseBeamComponent):
@@ -45,7 +45,7 @@ class Pusher(base_beam_component.BaseBeamComponent):
         if (to is None) == (push_destination is None):
             raise InputError("Pusher: give exactly one of `to` and `push_destination`.")
         if to is not None:
-            folder = {"base_directory": str(output_place(to).absolute())}
+            folder = {"base_directory": str(output_location(to).absolute())}
             push_destination = pusher_pb2.PushDestination(filesystem=folder)
         spec = self.SPEC_CLASS(
             model=model,

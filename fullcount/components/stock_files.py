@@ -9,7 +9,7 @@ import tensorflow as tf
 from tfx.dsl.io import filesystem
 from tfx.dsl.io.filesystem_registry import DEFAULT_FILESYSTEM_REGISTRY
 
-from fullcount.storage import objects, places
+from fullcount.storage import locations, objects
 from fullcount.storage.client import locate
 from fullcount.storage.paths import Url
 
@@ -41,7 +41,7 @@ class _S3(filesystem.Filesystem):
 
     @_as_tfx_fails
     def copy(src: Any, dst: Any, overwrite: bool = False) -> None:
-        if not overwrite and places.is_file(dst):
+        if not overwrite and locations.is_file(dst):
             raise FileExistsError(dst)
         objects.copy(src, dst)
 
@@ -73,7 +73,7 @@ class _S3(filesystem.Filesystem):
 
     @_as_tfx_fails
     def rmtree(path: Any) -> None:
-        places.discard([path])
+        locations.discard([path])
 
     @staticmethod
     def walk(top: Any, topdown: bool = True, onerror: Any = None) -> Iterator[Any]:

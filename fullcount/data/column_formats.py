@@ -39,7 +39,7 @@ _PLAIN_TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "d
 
 # What pandas calls an index without a name, when it stores one.
 UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
-_NO_VALUE = pa.array(["", *DEFAULT_NULLS])
+_NO_VALUE = ("", *DEFAULT_NULLS)
 _LF, _CR = b"\n\r"
 _LONGEST_TIME = 64
 
@@ -354,7 +354,7 @@ def _senses_of(values: pa.Array) -> _Senses | None:
         text = cast(values, pa.string()).unique().drop_null()
     except pa.ArrowInvalid:
         return {}
-    if not len(text := text.filter(pc.invert(pc.is_in(text, _NO_VALUE)))):
+    if not len(text := text.filter(pc.invert(pc.is_in(text, pa.array(_NO_VALUE))))):
         return None
     example, senses = text[0].as_py(), dict[tuple[str, str | None], list[str]]()
     if (meaning := spellings.meaning_of(example)) is None:

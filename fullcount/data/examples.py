@@ -39,8 +39,8 @@ from fullcount.storage.client import concurrently
 from fullcount.storage.digests import DigestingFile, digest_of
 from fullcount.storage.files import atomic_path, temporary_name, work_area
 from fullcount.storage.layout import SUFFIXES, data_files, split_folder, split_folders, split_of
+from fullcount.storage.locations import link_files
 from fullcount.storage.paths import Paths, StrPath
-from fullcount.storage.places import link_files
 
 # Row groups are the work units of later stages, and the grain of a training shard.
 _ROW_GROUP_BYTES = 16 * 2**20

@@ -12,9 +12,9 @@ from fullcount.storage import objects
 from fullcount.storage.digests import file_crc32, file_digest
 from fullcount.storage.files import atomic_path
 from fullcount.storage.layout import data_files, is_data_file, split_of
+from fullcount.storage.locations import contents
 from fullcount.storage.mirror import fetched, is_unfetched, url_of
 from fullcount.storage.paths import StrPath, is_remote
-from fullcount.storage.places import contents
 
 # The underscore makes readers of the folder, ours and others', pass over it as a marker file.
 MANIFEST_NAME = "_fullcount.json"

@@ -28,9 +28,9 @@ from fullcount.storage.files import (
     recorded_writes,
     work_area,
 )
+from fullcount.storage.locations import children, discard
 from fullcount.storage.mirror import address, mirrored, naming_urls, url_of
-from fullcount.storage.paths import Place, is_remote, output_place
-from fullcount.storage.places import children, discard
+from fullcount.storage.paths import Location, is_remote, output_location
 
 PICKLING = threading.Lock()
 # A receipt may be cut short, or name classes of another version of fullcount.
@@ -168,7 +168,7 @@ def _load(folder: Path, saved_at: int) -> Job:
     return pickle.loads((folder / "job").read_bytes())
 
 
-def forget_other_runs_code(folder: Place) -> None:
+def forget_other_runs_code(folder: Location) -> None:
     """Unloads other runs' user modules: workers outlive a run, and module names can repeat."""
     for entry in map(Path, list(sys.path)):
         if WORK_FOLDER in entry.parts and not folder.is_relative_to(address(entry.parent)):
@@ -210,14 +210,14 @@ def kept_work_area(parent: Path, key: str, fresh: bool = False) -> Iterator[Path
 
 
 @contextmanager
-def job_area(parallelism: Parallelism, name: str, beside: Place | None = None) -> Iterator[Path]:
+def job_area(parallelism: Parallelism, name: str, beside: Location | None = None) -> Iterator[Path]:
     """A work area that the workers can reach, removed afterwards.
 
     On a cluster it is at Beam's `--temp_location` if that is a URL, or else below `beside`.
     """
     root = None if parallelism.is_local else beside and mirrored(beside)
     if not parallelism.is_local and is_remote(temp_location := parallelism.temp_location):
-        root = mirrored(output_place(str(temp_location)))
+        root = mirrored(output_location(str(temp_location)))
     with work_area(root, name) as folder, naming_urls():
         try:
             yield folder

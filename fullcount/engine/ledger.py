@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fullcount.errors import LedgerError
+from fullcount.storage.byte_ranges import ByteRange
 from fullcount.storage.mirror import url_of
-from fullcount.storage.spans import Span
 
 # The reason for the rows that a user's function removes.
 FILTERED = "filtered_by_preprocessing_fn"
@@ -29,7 +29,7 @@ class Unit:
     size: int
     rows: int | None = None
 
-    def reads(self) -> Iterable[Span]:
+    def reads(self) -> Iterable[ByteRange]:
         """The parts of earlier jobs' files that it takes, which may have to come from a store."""
         return ()
 

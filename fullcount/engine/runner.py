@@ -78,7 +78,7 @@ def run_units(
             `label` and `resume` are not run again. It must name whatever the results depend on
             that the area's own key does not.
         stays: Whether a file that a unit writes may stay in the store, where workers share only
-            that. It is then read through `located` or as input. The others come to this machine.
+            that. It is then read through `local_range` or as input. The others come back here.
     """
     if not units:
         return []

@@ -20,13 +20,13 @@ from fullcount.engine.ledger import Receipt, Unit, ranges_by_size
 from fullcount.engine.processes import unpickled_failure
 from fullcount.errors import InputError, LedgerError
 from fullcount.storage import mirror, objects
+from fullcount.storage.byte_ranges import ByteRange, Download, joined, local_range, prefetched
 from fullcount.storage.client import TRAFFIC, concurrently
 from fullcount.storage.files import atomic_path, recorded_writes
 from fullcount.storage.locks import confirm_leases
-from fullcount.storage.mirror import Mirror, Shipment, pack, ship
+from fullcount.storage.mirror import Mirror, PortablePickle, pack, pickle_with_files
 from fullcount.storage.objects import RANGE_BYTES
 from fullcount.storage.paths import Url
-from fullcount.storage.spans import Download, Span, joined, located, prefetched
 
 # The least time between two listings for a progress bar.
 _POLL_SECONDS = 2.0
@@ -67,10 +67,12 @@ class StoredJob(Job):
         return functools.partial(_run_stored, url=self.url, attempt=self.attempt)
 
     def save(self) -> None:
-        parts = {span.path for unit in self.units for span in unit.reads()}
+        parts = {byte_range.path for unit in self.units for byte_range in unit.reads()}
         mirror.send(path for path in map(Path, parts) if path.exists())
-        shipment = ship((self.function, self.units, dict(self.downloads)), besides=parts)
-        self._write(f"job-{self.attempt}", pickle.dumps(shipment))
+        portable = pickle_with_files(
+            (self.function, self.units, dict(self.downloads)), besides=parts
+        )
+        self._write(f"job-{self.attempt}", pickle.dumps(portable))
 
     def _write(self, name: str, content: bytes) -> None:
         objects.write(self.url / name, content)
@@ -93,8 +95,10 @@ class StoredJob(Job):
 
     def _stored(self, index: int) -> tuple[Receipt, Any, Mapping[str, int]]:
         if index not in self._outcomes:
-            shipment: Shipment = pickle.loads(objects.read(self.url / f"{index}.receipt") or b"")
-            self._outcomes[index] = shipment.unpack(mirror.own_mirror)
+            portable: PortablePickle = pickle.loads(
+                objects.read(self.url / f"{index}.receipt") or b""
+            )
+            self._outcomes[index] = portable.unpack(mirror.own_mirror)
         return self._outcomes[index]
 
     def reopen(self) -> int:
@@ -182,42 +186,47 @@ def _load(url: Url, attempt: str) -> StoredJob:
 class Regrouping(Unit):
     """Writes `parts` to the file `source`, end to end."""
 
-    parts: Sequence[Span]
+    parts: Sequence[ByteRange]
 
-    def reads(self) -> Iterator[Span]:
+    def reads(self) -> Iterator[ByteRange]:
         """One range for each file, since this unit reads the parts of all later units."""
         starts = {part.path: part.offset for part in sorted(self.parts, reverse=True)}
         ends = {part.path: part.end for part in sorted(self.parts, key=lambda part: part.end)}
-        return (Span(path, start, ends[path] - start) for path, start in starts.items())
+        return (ByteRange(path, start, ends[path] - start) for path, start in starts.items())
 
 
 def plan_downloads(
     units: Sequence[Unit], folder: Path
 ) -> tuple[dict[int, list[Download]], list[Regrouping]]:
     """Each unit's downloads by its index, and any units that must first regroup into `folder`."""
-    reads = {index: spans for index, unit in enumerate(units) if (spans := joined(unit.reads()))}
+    reads = {index: ranges for index, unit in enumerate(units) if (ranges := joined(unit.reads()))}
     by_file = defaultdict(list)
-    for index, spans in reads.items():
-        for span in spans:
-            by_file[span.path].append((index, span))
-    sizes = {path: sum(span.size for _, span in parts) for path, parts in by_file.items()}
+    for index, ranges in reads.items():
+        for byte_range in ranges:
+            by_file[byte_range.path].append((index, byte_range))
+    sizes = {
+        path: sum(byte_range.size for _, byte_range in parts) for path, parts in by_file.items()
+    }
     target = min(max(len(reads) * _REQUEST_BYTES, _FEWEST_BYTES), _MOST_BYTES)
     files = list(sizes)
     groups = [files[start:end] for start, end in ranges_by_size(list(sizes.values()), target)]
     regrouped = len(sizes) + len(groups) * len(reads) + 2 * sum(sizes.values()) // RANGE_BYTES
     if len(reads) < 2 or sum(map(len, reads.values())) <= 2 * regrouped + _FEW_REQUESTS:
-        direct = {i: [Download(span, [span]) for span in spans] for i, spans in reads.items()}
+        direct = {
+            i: [Download(byte_range, [byte_range]) for byte_range in ranges]
+            for i, ranges in reads.items()
+        }
         return direct, []
     downloads, regroupings = defaultdict(list), []
     for number, paths in enumerate(groups):
         path, size, by_unit = str(folder / str(number)), 0, defaultdict(list)
-        for index, span in sorted(part for source in paths for part in by_file[source]):
-            by_unit[index].append(span)
-        for index, spans in by_unit.items():
-            source = Span(path, size, sum(span.padded_size for span in spans))
-            downloads[index].append(Download(source, spans))
+        for index, byte_range in sorted(part for source in paths for part in by_file[source]):
+            by_unit[index].append(byte_range)
+        for index, ranges in by_unit.items():
+            source = ByteRange(path, size, sum(byte_range.padded_size for byte_range in ranges))
+            downloads[index].append(Download(source, ranges))
             size = source.end
-        parts = [span for spans in by_unit.values() for span in spans]
+        parts = [byte_range for ranges in by_unit.values() for byte_range in ranges]
         regroupings.append(Regrouping(str(number), path, size, parts=parts))
     return downloads, regroupings
 
@@ -225,7 +234,7 @@ def plan_downloads(
 def regroup(unit: Regrouping) -> Receipt:
     with atomic_path(unit.source) as path, path.open("wb") as file:
         for part in unit.parts:
-            name, offset = located(*part)
+            name, offset = local_range(*part)
             with open(name, "rb") as source:
                 source.seek(offset)
                 for start in range(0, part.size, RANGE_BYTES):

@@ -16,8 +16,8 @@ from fullcount.engine import Parallelism, reconcile, run_units
 from fullcount.engine.kernels.buffers import concatenated
 from fullcount.evaluation.metrics import MetricSpec, Sums, figures_of
 from fullcount.evaluation.ranking import RankingUnit, Run, rank, record_bytes, sorted_records
+from fullcount.storage.byte_ranges import local_range
 from fullcount.storage.files import atomic_path
-from fullcount.storage.spans import located
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -111,7 +111,7 @@ def summarize(
 def _total(spec: MetricSpec, results: Sequence[UnitResult]) -> Sums:
     total = spec.zeros()
     for result in results:
-        path, offset = located(result.sums, 0, sum(array.nbytes for array in total))
+        path, offset = local_range(result.sums, 0, sum(array.nbytes for array in total))
         with open(path, "rb") as file:
             file.seek(offset)
             for array in total:

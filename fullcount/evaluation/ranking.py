@@ -15,8 +15,7 @@ import numpy as np
 from fullcount.engine import Receipt, Unit, map_in_order
 from fullcount.engine.kernels.buffers import concatenated, scratch
 from fullcount.engine.kernels.compiler import kernel
-from fullcount.errors import LedgerError
-from fullcount.storage.spans import Span, located
+from fullcount.storage.byte_ranges import ByteRange, read_array
 
 _KEY, _WEIGHT, _SLICES = range(3)
 _BITS_OF_ONE = np.float32(1).view(np.uint32)
@@ -62,9 +61,9 @@ class RankingUnit(Unit):
     slices: int
     totals: tuple[float, float]
 
-    def reads(self) -> Iterator[Span]:
+    def reads(self) -> Iterator[ByteRange]:
         size = record_bytes(self.slicings)
-        return (Span(str(run.path), run.offset, run.rows * size) for run in self.runs)
+        return (ByteRange(str(run.path), run.offset, run.rows * size) for run in self.runs)
 
 
 def record_bytes(slicings: int) -> int:
@@ -157,11 +156,8 @@ def _merged(runs: Sequence[Run], width: int) -> Iterator[np.ndarray]:
 def _blocks(run: Run, width: int, size: int) -> Iterator[np.ndarray]:
     for first in range(0, run.rows, size):
         count = min(size, run.rows - first) * width
-        path, offset = located(run.path, run.offset + 4 * first * width, 4 * count)
-        block = np.fromfile(path, np.uint32, count, offset=offset)
-        if len(block) != count:
-            raise LedgerError("A scratch file of sorted scores was cut short. Run again.")
-        yield block.reshape(-1, width)
+        offset = run.offset + 4 * first * width
+        yield read_array(run.path, offset, np.uint32, count).reshape(-1, width)
 
 
 @kernel

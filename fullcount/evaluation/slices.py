@@ -36,8 +36,8 @@ from fullcount.evaluation.options import Dimension, EvaluationOptions
 from fullcount.features.automatic import training_sample
 from fullcount.features.columns import is_number
 from fullcount.features.encodings import MICROSECONDS_A_DAY
+from fullcount.storage.byte_ranges import read_array
 from fullcount.storage.files import atomic_path
-from fullcount.storage.spans import located
 
 SLICES = "evaluation.slices"
 # A value for each dimension of a slicing. None is missing.
@@ -218,8 +218,7 @@ class Slices:
         if not self.slicings:
             return np.empty((rows, 0), np.uint32)
         count, start = rows * self.slicings, 2 * first * self.slicings
-        path, offset = located(self.folder / unit.key, start, 2 * count)
-        local = np.fromfile(path, np.uint16, count, offset=offset)
+        local = read_array(self.folder / unit.key, start, np.uint16, count)
         return self.numbers[unit.key].take(local).reshape(rows, self.slicings)
 
 

@@ -13,10 +13,10 @@ from fullcount.data.readers.schemas import concatenate, unify
 from fullcount.engine.kernels.columns import cast, conform, is_present, make_batch
 from fullcount.engine.kernels.hash_table import count_values
 from fullcount.features.columns import DURATIONS, Column
-from fullcount.features.spec import Choice
+from fullcount.features.spec import EncodingSpec
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.features.tokens import words_in
-from fullcount.statistics.value_counts import Counted
+from fullcount.statistics.value_counts import SavedCounts
 
 # Keeps a column of identifiers from filling memory with its lookup table.
 _MAX_TOKENS = 100_000
@@ -49,7 +49,7 @@ class Sample:
         return len(self.rows) == self.total
 
 
-def automatic(column: Column, sample: Sample, has_label: bool = True) -> list[Choice]:
+def automatic(column: Column, sample: Sample, has_label: bool = True) -> list[EncodingSpec]:
     specs = _specs_by_type(column, sample.rows)
     return [spec for spec in specs if has_label or spec.kind not in ("label_mean", "word_score")]
 
@@ -90,29 +90,29 @@ def _is_like_a_time(ids: np.ndarray, targets: np.ndarray, usable: np.ndarray) ->
     return bool(_DRIFT_OVER_CHANCE * _ID_BINS / len(targets) < max(shares) < _SORTED_SHARE)
 
 
-def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[Choice]:
+def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[EncodingSpec]:
     is_number = (
         column.meaning in ("int", "float", *DURATIONS) or column.column_format.type == "bool"
     )
     if column.meaning in ("date", "time"):
-        return [] if column.is_list else [Choice("time")]
+        return [] if column.is_list else [EncodingSpec("time")]
     if column.is_list and is_number:
-        return [Choice("number" if column.width else "list")]
+        return [EncodingSpec("number" if column.width else "list")]
     if column.is_list:
-        return [Choice("list", {"top": _BAG_WORDS}), Choice("word_score")]
+        return [EncodingSpec("list", {"top": _BAG_WORDS}), EncodingSpec("word_score")]
     values = column.values(rows)[0]
     values = values.filter(pa.array(is_present(values)))
     if is_number:
-        return [Choice("number"), *[Choice("label_mean")] * _may_be_ids(column, values)]
+        return [EncodingSpec("number"), *[EncodingSpec("label_mean")] * _may_be_ids(column, values)]
     distinct, specs = _distinct(column, values), []
     has_words = column.meaning == "string" and distinct >= _FEWEST_TEXTS and _has_words(values)
     if not (has_words and distinct == len(values)):
         # A token that training saw once teaches nothing about new rows.
-        specs.append(Choice("category", {"min_count": 2, "top": _MAX_TOKENS}))
-        specs += [Choice("label_mean")] * (distinct > _FEW_CATEGORIES)
+        specs.append(EncodingSpec("category", {"min_count": 2, "top": _MAX_TOKENS}))
+        specs += [EncodingSpec("label_mean")] * (distinct > _FEW_CATEGORIES)
     if has_words and distinct >= _MOSTLY_DISTINCT * len(values):
-        specs.append(Choice("text", {"top": _BAG_WORDS}))
-    return specs + [Choice("word_score")] * has_words
+        specs.append(EncodingSpec("text", {"top": _BAG_WORDS}))
+    return specs + [EncodingSpec("word_score")] * has_words
 
 
 def _distinct(column: Column, values: pa.Array) -> int:
@@ -138,7 +138,7 @@ def _has_words(values: pa.Array) -> bool:
     return bool(lettered >= _FEWEST_WORDS * len(text))
 
 
-def training_sample(chain: Chain, value_counts: Counted | None, names: Sequence[str]) -> Sample:
+def training_sample(chain: Chain, value_counts: SavedCounts | None, names: Sequence[str]) -> Sample:
     counts = [unit.rows for unit in chain.units]
     total = None if None in counts else sum(filter(None, counts))
     batches, size = [], 0

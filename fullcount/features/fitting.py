@@ -17,8 +17,8 @@ from fullcount.data.readers.dataset import Bundle, Chain, ChainUnit, bundled
 from fullcount.engine import Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.kernels.columns import as_floats, make_batch
 from fullcount.errors import InputError, naming, quote
-from fullcount.features.drafting import TRAINER_KEY, Unfitted, UnfittedPlan
 from fullcount.features.encodings import Bag, Category, Encoding, Number, Time, signed_log
+from fullcount.features.resolve import TRAINER_KEY, Unfitted, UnfittedPlan
 from fullcount.features.target_encodings import LabelMean, Score
 from fullcount.features.target_fitting import learn_scores
 from fullcount.features.token_counts import (
@@ -39,7 +39,7 @@ from fullcount.features.vocabulary import (
 from fullcount.statistics.compute import compute_statistics
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.settings import SummarySettings
-from fullcount.statistics.value_counts import Counted
+from fullcount.statistics.value_counts import SavedCounts
 from fullcount.storage.files import atomic_path
 
 # Tokens a worker holds before it counts them and writes the counts out.
@@ -81,9 +81,9 @@ def _numbers(encoding: Number | Time, batch: pa.RecordBatch) -> pa.Array:
 
 def _count_numbers(
     encodings: Sequence[Number | Time], chain: Chain, parallelism: Parallelism, folder: Path
-) -> Counted:
+) -> SavedCounts:
     """Counts each encoding's numbers, into a table that is named after the encoding's position."""
-    tables = Counted(folder / "tables")
+    tables = SavedCounts(folder / "tables")
     numbered = [replace(encoding, name=str(index)) for index, encoding in enumerate(encodings)]
     if numbered:
         settings = SummarySettings(histogram_filter=_never)
@@ -143,7 +143,7 @@ class PlanFitter:
     """Fits encodings to the rows of `chain`. `value_counts` are StatisticsGen's, if it kept any."""
 
     chain: Chain
-    value_counts: Counted | None
+    value_counts: SavedCounts | None
     plan_folder: Path
     parallelism: Parallelism
     work_dir: Path
@@ -156,7 +156,7 @@ class PlanFitter:
 
     def fit(self, unfitted: UnfittedPlan) -> tuple[list[Encoding], dict[str, str]]:
         """Returns the fitted encodings, and why `auto` leaves out each column that it does."""
-        features = unfitted.drafts
+        features = unfitted.features
         fitted = [feature.encoding for feature in features]
         numeric = [index for index, feature in enumerate(features) if _needs_numbers(feature)]
         distributions = self._distributions([fitted[index] for index in numeric])
@@ -189,7 +189,7 @@ class PlanFitter:
         self, dropped: set[int], fitted: list[Encoding], unfitted: UnfittedPlan
     ) -> tuple[list[Encoding], dict[str, str]]:
         """Removes the encodings at the positions in `dropped`, with their files."""
-        if len(dropped) == sum(feature.spec.key != TRAINER_KEY for feature in unfitted.drafts):
+        if len(dropped) == sum(feature.spec.key != TRAINER_KEY for feature in unfitted.features):
             dropped = set()  # The Trainer needs at least one feature.
         kept = [encoding for index, encoding in enumerate(fitted) if index not in dropped]
         paths, used = Vocabularies(self.plan_folder), {encoding.column.name for encoding in kept}
@@ -277,11 +277,11 @@ class PlanFitter:
 class _RankUnit(Unit):
     """Ranks the tokens of the column `source`, which StatisticsGen has counted in `tables`."""
 
-    tables: Counted
+    tables: SavedCounts
     vocabulary: Vocabulary
 
     @classmethod
-    def of(cls, column: str, tables: Counted, vocabulary: Vocabulary) -> "_RankUnit":
+    def of(cls, column: str, tables: SavedCounts, vocabulary: Vocabulary) -> "_RankUnit":
         size = tables.path(column).stat().st_size
         return cls(vocabulary.file.path.name, column, size, tables=tables, vocabulary=vocabulary)
 

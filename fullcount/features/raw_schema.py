@@ -14,7 +14,7 @@ from fullcount.features.columns import Column
 from fullcount.statistics.files import is_in_use
 
 
-def fitted_to(schema: schema_pb2.Schema, formats: ColumnFormats) -> schema_pb2.Schema:
+def with_formats(schema: schema_pb2.Schema, formats: ColumnFormats) -> schema_pb2.Schema:
     """A copy of the schema for converted columns. It was inferred from the columns as stored."""
     fitted = schema_pb2.Schema.FromString(schema.SerializeToString())
     for feature in fitted.feature:
@@ -40,7 +40,7 @@ def _holds_one_value(feature: schema_pb2.Feature) -> bool:
     return feature.value_count.max == 1
 
 
-def for_plans(formats: ColumnFormats) -> dict[str, ColumnFormat]:
+def plan_formats(formats: ColumnFormats) -> dict[str, ColumnFormat]:
     """The formats that a plan reads with: one spelling a value, and floats beyond int64."""
 
     def converted(column_format: ColumnFormat) -> ColumnFormat:

@@ -54,7 +54,7 @@ _IMPLIED = {option: kind for kind in ("number", "category") for option in _OPTIO
 
 
 @dataclass(frozen=True)
-class Choice:
+class EncodingSpec:
     """One encoding with its options. `key` is the setting that errors about it name.
 
     One that `auto` chose is `is_tentative`, and is left out if fitting shows it to be of no use.
@@ -81,7 +81,7 @@ def spec_problems(features: Any) -> Iterator[str]:
 
 def specs_by_column(
     features: Any, columns: Collection[str], reserved: Collection[str]
-) -> dict[str, list[Choice]]:
+) -> dict[str, list[EncodingSpec]]:
     """The specs of the columns that `features` names or matches. Patterns skip `reserved`.
 
     A name beats any pattern, and a longer pattern a shorter one, so their order does not matter.
@@ -114,7 +114,7 @@ def _letters(pattern: str) -> int:
     return len(pattern.replace("*", ""))
 
 
-def _parse_specs(key: str, setting: Any) -> list[Choice]:
+def _parse_specs(key: str, setting: Any) -> list[EncodingSpec]:
     specs = [
         _parse_spec(key, item)
         for item in (setting if isinstance(setting, list) and setting else [setting])
@@ -124,7 +124,7 @@ def _parse_specs(key: str, setting: Any) -> list[Choice]:
     return specs
 
 
-def _parse_spec(key: str, setting: Any) -> Choice:
+def _parse_spec(key: str, setting: Any) -> EncodingSpec:
     if isinstance(setting, str):
         setting = {setting: True if setting in _IMPLIED else None}
     if not isinstance(setting, Mapping) or not setting:
@@ -143,7 +143,7 @@ def _parse_spec(key: str, setting: Any) -> Choice:
     elif kind == "time" and isinstance(options, list):
         options = {"parts": options}
     _check_options(key, kind, options := {} if options is None else options)
-    return Choice(kind, dict(options), key)
+    return EncodingSpec(kind, dict(options), key)
 
 
 def _check_options(key: str, kind: str, options: Any) -> None:

@@ -22,8 +22,8 @@ from fullcount.engine.kernels.hashing import hash_bytes
 from fullcount.engine.kernels.selection import reordered
 from fullcount.engine.ledger import ranges_by_size
 from fullcount.errors import LedgerError
+from fullcount.storage.byte_ranges import ByteRange, local_range
 from fullcount.storage.files import atomic_path
-from fullcount.storage.spans import Span, located
 
 BUCKETS = 2**16
 _BUCKET_COLUMN = "$bucket"
@@ -44,8 +44,8 @@ class SpillBlock:
     path: Path = Path()
 
     @property
-    def span(self) -> Span:
-        return Span(str(self.path), self.offset, self.size)
+    def byte_range(self) -> ByteRange:
+        return ByteRange(str(self.path), self.offset, self.size)
 
     def read_bytes(self) -> bytes:
         with self._mapped() as block:
@@ -67,7 +67,7 @@ class SpillBlock:
 
     @contextmanager
     def _mapped(self) -> Iterator[pa.Buffer]:
-        path, offset = located(*self.span)
+        path, offset = local_range(*self.byte_range)
         with pa.memory_map(path) as file:
             if file.size() < offset + self.size:
                 raise LedgerError(f"{self.path} is shorter than it was written. Run again.")
@@ -175,8 +175,8 @@ class _Counts(Unit):
     ranges: Sequence[range]
     path: Path
 
-    def reads(self) -> Iterator[Span]:
-        return (block.span for block in self.blocks)
+    def reads(self) -> Iterator[ByteRange]:
+        return (block.byte_range for block in self.blocks)
 
 
 def partition_counts(

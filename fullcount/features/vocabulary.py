@@ -32,8 +32,8 @@ from fullcount.features.token_counts import (
     merge_descending,
     partition_counts,
 )
+from fullcount.storage.byte_ranges import ByteRange
 from fullcount.storage.files import atomic_path
-from fullcount.storage.spans import Span
 
 _RANK = "rank"
 _GZIP = zlib.MAX_WBITS | 16
@@ -149,8 +149,8 @@ class _Partition(Unit):
     path: Path
     is_split: bool = False
 
-    def reads(self) -> Iterator[Span]:
-        return (block.span for block in self.vocabulary.counts)
+    def reads(self) -> Iterator[ByteRange]:
+        return (block.byte_range for block in self.vocabulary.counts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,8 +158,8 @@ class _Merge(Unit):
     vocabulary: Vocabulary
     runs: Sequence[SpillBlock] = field(default=())
 
-    def reads(self) -> Iterator[Span]:
-        return (run.span for run in self.runs)
+    def reads(self) -> Iterator[ByteRange]:
+        return (run.byte_range for run in self.runs)
 
 
 def write_vocabularies(

@@ -41,8 +41,8 @@ from fullcount.model.predictor import Predictor
 from fullcount.read_options import ReadOptions
 from fullcount.storage.files import atomic_path
 from fullcount.storage.listing import list_files
-from fullcount.storage.paths import Paths, Place, StrPath, output_place
-from fullcount.storage.places import is_file, is_same_file, written_to
+from fullcount.storage.locations import is_file, is_same_file, written_to
+from fullcount.storage.paths import Location, Paths, StrPath, output_location
 
 _QUARANTINE_HINT = ", or set `on_bad_row` to quarantine"
 
@@ -78,7 +78,7 @@ def predict(
         raw_cells: In CSV, put no apostrophe before text that a spreadsheet would run.
         explain: Add `contribution_<column>` and `contribution_bias`, which sum to the margin.
     """
-    to, parallelism = output_place(to).absolute(), parallelism or Parallelism()
+    to, parallelism = output_location(to).absolute(), parallelism or Parallelism()
     if Path(to).suffix.lower() not in _SUFFIXES or os.path.isdir(to):
         raise InputError(f"{to}: predictions go to a file whose name ends in .csv or .parquet.")
     if is_file(to) and any(is_same_file(to, file) for file in list_files(input, quiet=True)):
@@ -319,7 +319,7 @@ def _lossless_types(text: pa.Array) -> list[pa.DataType]:
 
 
 def _write_predictions(
-    parts: Sequence[Path], schema: pa.Schema, rows: int, to: Place, raw_cells: bool
+    parts: Sequence[Path], schema: pa.Schema, rows: int, to: Location, raw_cells: bool
 ) -> None:
     """`parts` hold Arrow streams of one batch each. `to` is replaced only if they hold `rows`."""
     is_csv = Path(to).suffix.lower() == ".csv"

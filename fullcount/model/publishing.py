@@ -13,10 +13,10 @@ from fullcount.model.versions import last_version, push
 from fullcount.storage import objects
 from fullcount.storage.layout import SERVING_FOLDER
 from fullcount.storage.mirror import fetched
-from fullcount.storage.paths import Place, StrPath, Url, place_of
+from fullcount.storage.paths import Location, StrPath, Url, location_of
 
 
-def publish(model: Path, to: Place, name: str | None) -> Place:
+def publish(model: Path, to: Location, name: str | None) -> Location:
     """Returns the version that holds it. A run_fn's model is pushed as it is."""
     added = {"requirements.txt": _requirements(model)} if is_tree_model(model) else {}
     return push(model, to, name, added)
@@ -45,7 +45,7 @@ def _pinned(requirement: str) -> str | None:
 
 def local_model(model: StrPath) -> Path:
     """The model's folder. From a store it fetches the model, or the last version pushed there."""
-    if not isinstance(place := place_of(model), Url):
+    if not isinstance(place := location_of(model), Url):
         return place
     place = Url(last_version(place) or place)
     # The place may be a whole bucket, so look before fetching it.

@@ -17,11 +17,11 @@ from fullcount.storage.client import concurrently
 from fullcount.storage.digests import folder_digests
 from fullcount.storage.files import TEMPORARY_GLOB, temporary_name
 from fullcount.storage.layout import VERSION_NAME, serving_folder, version_numbers
+from fullcount.storage.locations import discard, is_file
 from fullcount.storage.locks import confirm_leases
 from fullcount.storage.mirror import address, fetched, mirrored
 from fullcount.storage.objects import create
-from fullcount.storage.paths import Place, Url
-from fullcount.storage.places import discard, is_file
+from fullcount.storage.paths import Location, Url
 
 PUSHED_VERSION = 1
 _LIST_FILE = "version.json"
@@ -32,7 +32,9 @@ SAVED_MODEL_FILE = "saved_model.pb"
 ABANDONED_SECONDS = 86_400
 
 
-def push(model: Path, to: Place, name: str | None, added: Mapping[str, str] | None = None) -> Place:
+def push(
+    model: Path, to: Location, name: str | None, added: Mapping[str, str] | None = None
+) -> Location:
     """Returns the version that holds the model: a new one, unless the last does already.
 
     `added` has the text of further files, by name.
@@ -62,7 +64,7 @@ def push(model: Path, to: Place, name: str | None, added: Mapping[str, str] | No
                     shutil.rmtree(left)
 
 
-def versions(to: Place) -> Iterator[Place]:
+def versions(to: Location) -> Iterator[Location]:
     """Newest first. In a store, one that we began counts only once it has its list of files."""
     if isinstance(to, Path):
         yield from (to / str(number) for number in reversed(version_numbers(to)))
@@ -70,7 +72,7 @@ def versions(to: Place) -> Iterator[Place]:
         yield from (version for version in _numbered(to) if not _is_unfinished(version))
 
 
-def last_version(to: Place) -> Place | None:
+def last_version(to: Location) -> Location | None:
     return next(versions(to), None)
 
 
@@ -91,7 +93,7 @@ def _is_unfinished(version: Url) -> bool:
     return not is_file(version / _LIST_FILE) and is_file(claim)
 
 
-def checked_listing(place: Place) -> dict[str, Any] | None:
+def checked_listing(place: Location) -> dict[str, Any] | None:
     """A version's list of files, after checking them. None for a folder that we did not push."""
     version = fetched(place) if isinstance(place, Url) else place
     if not (version / _LIST_FILE).exists():

@@ -10,8 +10,8 @@ from google.protobuf import json_format
 
 from fullcount.data.manifest import Manifest
 from fullcount.errors import InputError
-from fullcount.storage.paths import StrPath, place_of
-from fullcount.storage.places import read_file
+from fullcount.storage.locations import read_file
+from fullcount.storage.paths import StrPath, location_of
 
 # The properties that TFX's types declare. All others are custom properties.
 DECLARED: dict[str, dict[str, type]] = {
@@ -118,7 +118,7 @@ def write_evaluation(evaluation: Artifact, blessing: Artifact, figures: Mapping[
 def read_evaluation(uri: StrPath, kept: str | None = None) -> dict[str, Any]:
     """`kept` is the custom property, which stands in for a file that is gone or damaged."""
     try:
-        stored = json.loads(read_file(place_of(uri) / _EVALUATION_FILE) or b"")
+        stored = json.loads(read_file(location_of(uri) / _EVALUATION_FILE) or b"")
     except ValueError:
         if kept is None:
             raise

@@ -12,9 +12,9 @@ from fullcount.pipeline.record import BASELINE_RUN, RunRecord
 from fullcount.pipeline.settings import EvaluatorSettings, ValidatorSettings
 from fullcount.pipeline.step import Settings
 from fullcount.statistics.files import statistics_path
+from fullcount.storage.locations import is_file, read_file
 from fullcount.storage.mirror import address, mirrored
-from fullcount.storage.paths import place_of
-from fullcount.storage.places import is_file, read_file
+from fullcount.storage.paths import location_of
 
 
 class WithBaseline(NamedTuple):
@@ -57,7 +57,7 @@ def _with_earlier_data(settings: ValidatorSettings, run: RunRecord, earlier: Run
         repeated = replace(settings, **{key: used[key] for key in keys if is_file(used[key])})
         if not used.get("known_partitions") or repeated.known_partitions:
             return repeated
-    index = earlier_examples and place_of(earlier_examples.uri) / INDEX_FILE
+    index = earlier_examples and location_of(earlier_examples.uri) / INDEX_FILE
     known = str(index) if index and is_file(index) else None
     return replace(settings, baseline_file=_statistics_file(run, earlier), known_partitions=known)
 

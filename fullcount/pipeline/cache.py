@@ -17,15 +17,15 @@ from fullcount import __version__
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest
 from fullcount.errors import InputError, listing
 from fullcount.pipeline.artifact import Artifact
-from fullcount.storage import places
+from fullcount.storage import locations
 from fullcount.storage.digests import digest_of, file_digests, folder_digests, remember
 from fullcount.storage.layout import CACHE_FOLDER
 from fullcount.storage.mirror import mirrored
-from fullcount.storage.paths import Place, place_of
+from fullcount.storage.paths import Location, location_of
 
 _LIBRARIES = (
     *("tfx", "tensorflow", "tensorflow-data-validation", "tensorflow-transform"),
-    *("xgboost", "xgboost-cpu", "pyarrow", "duckdb", "polars", "numpy"),
+    *("xgboost", "xgboost-cpu", "pyarrow", "duckdb", "numpy"),
 )
 _SHOWN_CHARACTERS = 40
 _SHOWN_CHANGES = 4
@@ -177,7 +177,7 @@ def written_contents(artifact: Artifact) -> dict[str, str]:
 class Cache:
     """One step's entries under a pipeline root. They point at artifacts, and hold no data."""
 
-    def __init__(self, root: Place, step: str) -> None:
+    def __init__(self, root: Location, step: str) -> None:
         self._root = root
         self._folder = root / CACHE_FOLDER / step
 
@@ -186,7 +186,7 @@ class Cache:
     ) -> tuple[Result | None, str]:
         """An intact result, if there is one, and why."""
         if (result := _read(self._folder / f"{cache_key.digest}.json")) is None:
-            results = filter(None, map(_read, places.newest_first(self._folder)))
+            results = filter(None, map(_read, locations.newest_first(self._folder)))
             if (latest := next(results, None)) is None:
                 return None, FIRST_RUN
             earlier = chain([latest], results) if or_more_memory else ()
@@ -224,8 +224,8 @@ class Cache:
     def restore(self, result: Result, outputs: Mapping[str, Artifact]) -> None:
         for name, artifact in outputs.items():
             source, (declared, custom) = self._root / result.folders[name], result.properties[name]
-            if source != (target := place_of(artifact.uri).absolute()):
-                places.copy_folder(source, target, MANIFEST_NAME)
+            if source != (target := location_of(artifact.uri).absolute()):
+                locations.copy_folder(source, target, MANIFEST_NAME)
             artifact.declared = declared | artifact.declared
             artifact.custom = custom | artifact.custom
 
@@ -235,15 +235,15 @@ class Cache:
         self._write(replace(result, folders=copy))
 
     def _write(self, result: Result) -> None:
-        with places.written_to(self._folder / f"{result.cache_key.digest}.json") as path:
+        with locations.written_to(self._folder / f"{result.cache_key.digest}.json") as path:
             path.write_text(json.dumps({"version": _ENTRY_VERSION, **asdict(result)}))
 
     def _first_fault(self, copy: Folders, contents: Contents) -> str | None:
         for name, written in contents.items():
             folder = self._root / copy[name]
-            if not places.is_committed(folder):
+            if not locations.is_committed(folder):
                 return f"its output {folder} is missing"
-            actual = places.contents(folder)
+            actual = locations.contents(folder)
             for file in {**written, **actual}:
                 if actual.get(file) != written.get(file):
                     fault = "was altered" if file in written else "was added"
@@ -251,21 +251,25 @@ class Cache:
         return None
 
 
-def forget_removed(root: Place) -> None:
+def forget_removed(root: Location) -> None:
     """Deletes the entries whose folders are gone."""
 
-    def is_gone(entry: Place) -> bool:
+    def is_gone(entry: Location) -> bool:
         result = _read(entry)
-        return not (result and all(places.is_committed(root / f) for f in result.folders.values()))
+        return not (
+            result and all(locations.is_committed(root / f) for f in result.folders.values())
+        )
 
-    steps = places.children(root / CACHE_FOLDER)
-    places.discard(entry for step in steps for entry in places.children(step) if is_gone(entry))
+    steps = locations.children(root / CACHE_FOLDER)
+    locations.discard(
+        entry for step in steps for entry in locations.children(step) if is_gone(entry)
+    )
 
 
-def _read(path: Place) -> Result | None:
+def _read(path: Location) -> Result | None:
     """None if it is absent, damaged or another release's: the step then simply runs."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        stored = json.loads(places.read_file(path) or b"")
+        stored = json.loads(locations.read_file(path) or b"")
         if stored.pop("version") == _ENTRY_VERSION:
             return Result(CacheKey(**stored.pop("cache_key")), **stored)
     return None

@@ -12,10 +12,10 @@ from fullcount.pipeline.execute import local_work_folder
 from fullcount.pipeline.history import History
 from fullcount.pipeline.record import RunRecord
 from fullcount.pipeline.summary import summarize
-from fullcount.storage import objects, places
+from fullcount.storage import locations, objects
 from fullcount.storage.client import abort_uploads, concurrently, is_s3
 from fullcount.storage.files import WORK_FOLDER
-from fullcount.storage.paths import Place, Url, is_remote, place_of
+from fullcount.storage.paths import Location, Url, is_remote, location_of
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,15 @@ def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
         }
         unused = {uri for uri in live - _folders_used_by(others) if _is_within(uri, config.output)}
         emptied = [run for run in old if any(artifact.uri in unused for artifact in run.artifacts)]
-        folders, work = [*map(place_of, unused)], []
+        folders, work = [*map(location_of, unused)], []
         # What an unfinished last run left there is what the next one continues from.
         if not keep or not runs or summarize(runs[-1])["status"] == "complete":
             work = _work_areas(config.output)
         freed, aborted = _bytes_freed([*folders, *work]), 0
         if not dry_run:
             # First, since on a full disk no record can be written.
-            places.discard_committed(folders)
-            places.discard(work)
+            locations.discard_committed(folders)
+            locations.discard(work)
             for run in emptied:
                 for artifact in run.artifacts:
                     artifact.is_removed |= artifact.uri in unused
@@ -72,29 +72,29 @@ def _folders_used_by(runs: Sequence[RunRecord]) -> set[str]:
     return {artifact.uri for run in runs for artifact in run.artifacts}.union(*inputs)
 
 
-def _work_areas(root: Place) -> list[Place]:
-    roots: list[Place] = [root, local_work_folder(root)] if isinstance(root, Url) else [root]
-    steps = [step for folder in roots for step in places.children(folder / WORK_FOLDER)]
-    return [area for step in steps for area in places.children(step)]
+def _work_areas(root: Location) -> list[Location]:
+    roots: list[Location] = [root, local_work_folder(root)] if isinstance(root, Url) else [root]
+    steps = [step for folder in roots for step in locations.children(folder / WORK_FOLDER)]
+    return [area for step in steps for area in locations.children(step)]
 
 
 def _remove_unfinished_uploads(config: Config) -> int:
     """Under the lock, all of the output's are abandoned. Other pipelines may be pushing, though."""
     ages = {str(config.output): 0}
-    if config.push_to and isinstance(to := place_of(config.push_to), Url):
+    if config.push_to and isinstance(to := location_of(config.push_to), Url):
         remove_abandoned(to)
         ages[to] = ABANDONED_SECONDS
     return sum(abort_uploads(url, age) for url, age in ages.items() if is_s3(url))
 
 
-def _is_within(uri: str, root: Place) -> bool:
+def _is_within(uri: str, root: Location) -> bool:
     """A metadata server also has runs of the same pipeline in other roots."""
     if isinstance(root, Url) or is_remote(uri):
         return Url(uri).is_relative_to(root)
     return Path(uri).resolve().is_relative_to(root.resolve())
 
 
-def _bytes_freed(folders: Sequence[Place]) -> int:
+def _bytes_freed(folders: Sequence[Location]) -> int:
     """A file that a kept run links to frees nothing."""
     listings = concurrently(objects.find, (url for url in folders if isinstance(url, Url)))
     paths = (path for folder in folders if isinstance(folder, Path) for path in folder.rglob("*"))

@@ -12,7 +12,7 @@ from fullcount.errors import InputError
 from fullcount.evaluation.options import EvaluationOptions
 from fullcount.imports import require_extra
 from fullcount.read_options import ReadOptions
-from fullcount.storage.paths import Place
+from fullcount.storage.paths import Location
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Config:
     trees: Mapping[str, Any]
     run_fn: RunFnConfig
     parallelism: Parallelism
-    output: Place
+    output: Location
     validation: ValidationConfig
     metadata: MetadataConfig
     overrides: Mapping[str, Parallelism]

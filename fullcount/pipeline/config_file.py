@@ -29,7 +29,7 @@ from fullcount.read_options import ReadOptions
 from fullcount.statistics.findings import KINDS
 from fullcount.storage.layout import SUFFIXES
 from fullcount.storage.listing import would_list
-from fullcount.storage.paths import Place, StrPath, Url, has_password, output_place, scheme_of
+from fullcount.storage.paths import Location, StrPath, Url, has_password, output_location, scheme_of
 
 _PER = ("split", "partition", "file")
 _BEAM_CREDENTIALS = {"--s3_access_key_id", "--s3_secret_access_key", "--s3_session_token"}
@@ -95,11 +95,11 @@ def load_config(
     trainer, name = sections["trainer"], values.get("name", "unnamed")
     run_fn = {key: trainer.pop(key) for key in field_types(RunFnConfig) if key in trainer}
     sql = {key: sections["input"].pop(key) for key in _SQL_FIELDS if key in sections["input"]}
-    place_for = partial(_place, reader, folder)
+    location_for = partial(_location, reader, folder)
     place = (
-        output_place(output)
+        output_location(output)
         if output
-        else place_for("output", values.get("output", f"runs/{name}"))
+        else location_for("output", values.get("output", f"runs/{name}"))
     )
     config = Config(
         name,
@@ -116,7 +116,7 @@ def load_config(
         overrides,
         values.get("features", None if "module_file" in sections["transform"] else "auto"),
         EvaluationOptions(**sections["evaluation"]) if "evaluation" in values else None,
-        str(place_for("push.to", sections["push"]["to"])) if "to" in sections["push"] else None,
+        str(location_for("push.to", sections["push"]["to"])) if "to" in sections["push"] else None,
         str(path),
         reader.lines,
     )
@@ -142,9 +142,9 @@ def _resolve(folder: Path, path: str) -> str:
     return path if scheme_of(path) else os.path.normpath(folder / os.path.expanduser(path))
 
 
-def _place(reader: FieldReader, folder: Path, key: str, path: str) -> Place:
+def _location(reader: FieldReader, folder: Path, key: str, path: str) -> Location:
     try:
-        return output_place(_resolve(folder, path))
+        return output_location(_resolve(folder, path))
     except InputError as error:
         reader.report(f"{key} cannot be used: {error}")
         return Path(os.devnull)
@@ -183,7 +183,7 @@ def _config_problems(config: Config) -> Iterator[str]:
     if config.run_fn.module_file is None:
         for key in (key for key, value in vars(config.run_fn).items() if value is not None):
             yield f"trainer.{key} is for a run_fn, and needs trainer.module_file."
-    yield from _place_problems(config)
+    yield from _location_problems(config)
     yield from _split_problems(config)
     yield from config.ingest.sql_problems()
     yield from _feature_problems(config)
@@ -209,7 +209,7 @@ def _feature_problems(config: Config) -> Iterator[str]:
         yield "transform.graph cannot be false with a module_file, which needs the graph."
 
 
-def _place_problems(config: Config) -> Iterator[str]:
+def _location_problems(config: Config) -> Iterator[str]:
     source, output = config.input.path, config.output
     if has_password(source):
         yield "input.path holds a password, which the run would record. Remove it."

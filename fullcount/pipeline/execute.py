@@ -27,14 +27,14 @@ from fullcount.pipeline.cache import (
     library_versions,
 )
 from fullcount.pipeline.step import Execution, Settings
-from fullcount.storage import digests, mirror, places
+from fullcount.storage import digests, locations, mirror
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import WORK_FOLDER, work_area
 from fullcount.storage.layout import DIGESTS_FILE, is_data_file, root_of
+from fullcount.storage.locations import is_file
 from fullcount.storage.locks import is_locked, locked
 from fullcount.storage.mirror import fetched, mirrored, private_folder
-from fullcount.storage.paths import Place, Url, is_remote, output_place
-from fullcount.storage.places import is_file
+from fullcount.storage.paths import Location, Url, is_remote, output_location
 
 # Parameters that only stand in for content under TFX's artifact cache.
 _NOT_SETTINGS = ("input_fingerprint", "module_digest")
@@ -72,7 +72,7 @@ def execute(
                 mirror.send(filter(Path.is_file, mirror.mirrored(artifact.uri).rglob("*")))
         return None
     main = outputs[main_key := next(iter(settings.outputs()))][0]
-    root = root_of(output_place(main.uri))
+    root = root_of(output_location(main.uri))
     cache = Cache(root, name)
     waiting = f"Another run is executing {name} in {root}. Waiting for it to end."
     memo = digests.remembered_in(root / DIGESTS_FILE) if isinstance(root, Path) else nullcontext()
@@ -92,7 +92,7 @@ def execute(
                 notify(f"{name} runs again because {reason}.")
             options.before_running()
             # A failed attempt may have left files.
-            places.discard(artifact.uri for artifact in named.values())
+            locations.discard(artifact.uri for artifact in named.values())
             fresh = options.cache is False
             with step_work_area(
                 root, name, cache_key.work_digest, options.parallelism, fresh
@@ -104,7 +104,7 @@ def execute(
                     Result.of(cache_key, named),
                 )
                 for key, artifact in named.items():
-                    places.commit(artifact.uri, result.contents[key], last=MANIFEST_NAME)
+                    locations.commit(artifact.uri, result.contents[key], last=MANIFEST_NAME)
         elif cache.adopt(result, named, options.is_published):
             return provenance
         else:
@@ -165,7 +165,7 @@ def _input_digest(artifact: Artifact) -> str:
     content = artifact.type == "Examples" and artifact.custom.get(DIGEST_KEY)
     described = [artifact.declared, artifact.custom.get("version"), artifact.payload]
     described += [artifact.custom.get("blessed")] * artifact.type.endswith("Blessing")
-    return digests.digest_of([content or places.contents(artifact.uri), described])
+    return digests.digest_of([content or locations.contents(artifact.uri), described])
 
 
 def _named(artifacts: Artifacts) -> Iterator[tuple[str, Artifact]]:
@@ -220,7 +220,7 @@ def local_work_folder(root: Url) -> Path:
 
 @contextmanager
 def step_work_area(
-    root: Place, step: str, key: str, parallelism: Parallelism, fresh: bool
+    root: Location, step: str, key: str, parallelism: Parallelism, fresh: bool
 ) -> Iterator[Path]:
     """It is in a store only where workers on other machines need it there."""
     areas = mirrored(root) / WORK_FOLDER / step

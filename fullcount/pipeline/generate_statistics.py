@@ -20,8 +20,8 @@ from fullcount.imports import require_extra
 from fullcount.read_options import ReadOptions
 from fullcount.statistics.compute import ExtendedOptions, Statistics, compute_statistics
 from fullcount.storage import paths
+from fullcount.storage.locations import written_to
 from fullcount.storage.paths import Paths, StrPath
-from fullcount.storage.places import written_to
 
 
 def generate_statistics(
@@ -81,7 +81,7 @@ def statistics_of(
 ) -> Statistics:
     if (options.on_bad_row == "quarantine") != (quarantine_path is not None):
         raise InputError('Give on_bad_row="quarantine" and quarantine_path together.')
-    quarantine_path = quarantine_path and paths.output_place(quarantine_path)
+    quarantine_path = quarantine_path and paths.output_location(quarantine_path)
     extended = extended_options(stats_options)
     schema = stats_options and stats_options.infer_type_from_schema and stats_options.schema
     if schema:
@@ -114,7 +114,7 @@ def _like_tfdv(
     pipeline_options: Any,
 ) -> Any:
     parallelism = Parallelism(beam_args=flags_of(pipeline_options))
-    target = None if output_path is None else paths.output_place(os.fsdecode(output_path))
+    target = None if output_path is None else paths.output_location(os.fsdecode(output_path))
     proto = statistics_of(path, options, parallelism, stats_options).proto
     if target is not None:
         with written_to(target) as temporary:

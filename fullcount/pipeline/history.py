@@ -15,7 +15,6 @@ from fullcount.pipeline.mlmd_import import MetadataSource
 from fullcount.pipeline.record import (
     PROMOTED_RUN,
     PROMOTION,
-    RECORDS_FOLDER,
     RecordFiles,
     RunRecord,
     StepRecord,
@@ -23,11 +22,11 @@ from fullcount.pipeline.record import (
 )
 from fullcount.pipeline.summary import summarize
 from fullcount.storage.digests import digest_of
-from fullcount.storage.files import METADATA_FILE
+from fullcount.storage.files import METADATA_FILE, RECORDS_FOLDER
+from fullcount.storage.locations import children, contents, is_committed, is_file
 from fullcount.storage.locks import locked
 from fullcount.storage.mirror import fetched
-from fullcount.storage.paths import Place, place_of
-from fullcount.storage.places import children, contents, is_committed, is_file
+from fullcount.storage.paths import Location, location_of
 
 
 class InUse(NamedTuple):
@@ -161,7 +160,7 @@ def has_history(config: Config) -> bool:
 
 def is_intact(artifact: Artifact) -> bool:
     """Whether its files are as they were written. One with no digest can only be taken on trust."""
-    if artifact.is_removed or not is_committed(place_of(artifact.uri)):
+    if artifact.is_removed or not is_committed(location_of(artifact.uri)):
         return False
     written = artifact.custom.get(DIGEST_KEY)
     return written is None or digest_of(contents(artifact.uri)) == written
@@ -182,7 +181,7 @@ def intact_model(run: RunRecord) -> Artifact:
     return model
 
 
-def model_in_use(config: Config, run_id: str | None = None) -> tuple[str, Place]:
+def model_in_use(config: Config, run_id: str | None = None) -> tuple[str, Location]:
     """The ID of its run, and its folder. `run_id` asks for another run's model."""
     history = History(config)
     if run_id is None and (in_use := history.in_use()):
@@ -193,10 +192,10 @@ def model_in_use(config: Config, run_id: str | None = None) -> tuple[str, Place]
             f"`fullcount promote` with a run such as {trained.run_id}."
         )
     run = history.chosen(run_id)
-    return run.run_id, place_of(intact_model(run).uri)
+    return run.run_id, location_of(intact_model(run).uri)
 
 
-def promote(config: Config, run_id: str) -> tuple[str, Place | None]:
+def promote(config: Config, run_id: str) -> tuple[str, Location | None]:
     """Puts a run's model to use, whatever the gate said of it.
 
     Returns the run's whole ID and, if the config pushes, the version that now holds the model.
@@ -210,7 +209,7 @@ def promote(config: Config, run_id: str) -> tuple[str, Place | None]:
         # First, so that a push that fails leaves the earlier model in use everywhere.
         version = None
         if config.push_to:
-            version = publish(fetched(model.uri), place_of(config.push_to), config.name)
+            version = publish(fetched(model.uri), location_of(config.push_to), config.name)
         properties = {PROMOTED_RUN: run.run_id, "pushed_destination": version and str(version)}
         promotion = history.new_step(PROMOTION, properties, {"model": model})
         promotion.state = "complete"

@@ -23,7 +23,7 @@ from fullcount.pipeline.execute import RunOptions, execute
 from fullcount.pipeline.graph import graph_of, input_types
 from fullcount.statistics import findings
 from fullcount.storage.files import work_area
-from fullcount.storage.paths import place_of
+from fullcount.storage.paths import location_of
 
 INPUT_PARAMETER = "input"
 _VERSION = 1
@@ -97,7 +97,7 @@ def run_node(
         if (
             name == "Evaluator"
             and config.push_to
-            and (last := last_version(place_of(config.push_to)))
+            and (last := last_version(location_of(config.push_to)))
         ):
             inputs = {**inputs, "baseline_model": [Artifact("Model", str(last))]}
         outputs = _artifacts(settings.outputs(), output_spec)

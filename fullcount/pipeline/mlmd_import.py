@@ -20,8 +20,8 @@ from fullcount.pipeline.config import MetadataConfig
 from fullcount.pipeline.record import PROMOTED_RUN, PROMOTION, RunRecord, StepRecord
 from fullcount.storage.files import METADATA_FILE, Scratch
 from fullcount.storage.layout import moved_output
-from fullcount.storage.objects import Slot
-from fullcount.storage.paths import Place, Url
+from fullcount.storage.objects import VersionedObject
+from fullcount.storage.paths import Location, Url
 
 PIPELINE_CONTEXT, RUN_CONTEXT, NODE_CONTEXT = "pipeline", "pipeline_run", "node"
 # The custom property of a run's context that describes a run of a config.
@@ -65,12 +65,12 @@ class MetadataSource:
         taken_ids: The IDs that runs of other outputs have on the same server.
     """
 
-    def __init__(self, config: MetadataConfig, root: Place) -> None:
+    def __init__(self, config: MetadataConfig, root: Location) -> None:
         self.config, self.root, self.taken_ids = config, root, set[str]()
-        self._slot = None
+        self._object = None
         if isinstance(root, Url) and not config.host:
-            self._slot, self._scratch = Slot(root / METADATA_FILE), Scratch()
-            self.file, self._saved = self._scratch.path / METADATA_FILE, self._slot.read()
+            self._object, self._scratch = VersionedObject(root / METADATA_FILE), Scratch()
+            self.file, self._saved = self._scratch.path / METADATA_FILE, self._object.read()
             if self._saved is not None:
                 self.file.write_bytes(self._saved)
         else:
@@ -78,9 +78,9 @@ class MetadataSource:
 
     def save(self) -> None:
         """Sends a changed copy back to its store. No transaction may be open."""
-        if self._slot and (content := self.file.read_bytes()) != self._saved:
-            if not self._slot.replace(content):
-                raise LockLost(f"Another run has written {self._slot.url}. Run again.")
+        if self._object and (content := self.file.read_bytes()) != self._saved:
+            if not self._object.replace(content):
+                raise LockLost(f"Another run has written {self._object.url}. Run again.")
             self._saved = content
 
     def runs(self, besides: Collection[tuple[str, str]]) -> list[RunRecord]:
@@ -178,7 +178,7 @@ def _add_promotions(reader: "_Reader", runs: list[RunRecord]) -> None:
                 run.promotions.append(step)
 
 
-def _follow_root(runs: list[RunRecord], root: Place) -> None:
+def _follow_root(runs: list[RunRecord], root: Location) -> None:
     """The file names its artifacts by where the output was when they were written."""
 
     def here(uri: str) -> str:

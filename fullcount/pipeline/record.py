@@ -13,18 +13,18 @@ from fullcount.errors import InputError, LockLost
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.cache import PROVENANCE_KEY, Provenance
 from fullcount.storage.client import concurrently
-from fullcount.storage.files import atomic_path
+from fullcount.storage.files import RECORDS_FOLDER, atomic_path
+from fullcount.storage.locations import children
 from fullcount.storage.locks import confirm_leases
-from fullcount.storage.objects import Slot
-from fullcount.storage.paths import Place, Url, is_remote
-from fullcount.storage.places import children
+from fullcount.storage.objects import VersionedObject
+from fullcount.storage.paths import Location, Url, is_remote
 
 RECORD_VERSION = 1
-RECORDS_FOLDER = "runs"
 # The step that `fullcount promote` records, and its property that names the run.
 PROMOTION, PROMOTED_RUN = "Promotion", "promoted_run"
 # The property of an Evaluator that names the run whose model was its baseline.
 BASELINE_RUN = "baseline_run"
+_FILE_NAME = re.compile(r"\d{17}-.*\.json")
 
 
 @dataclass
@@ -114,12 +114,12 @@ def time_digits(milliseconds: int) -> int:
 class RecordFiles:
     """The records of one output. Their paths are relative, so that the folder can be moved."""
 
-    def __init__(self, root: Place) -> None:
+    def __init__(self, root: Location) -> None:
         self._root, self._folder = root, root / RECORDS_FOLDER
-        self._slots: dict[Url, Slot] = {}
+        self._objects: dict[Url, VersionedObject] = {}
 
     def read_all(self) -> list[RunRecord]:
-        files = [file for file in children(self._folder) if file.name.endswith(".json")]
+        files = [file for file in children(self._folder) if _FILE_NAME.fullmatch(file.name)]
         return [*concurrently(self._read, files)]
 
     def write(self, run: RunRecord) -> None:
@@ -129,7 +129,7 @@ class RecordFiles:
         content = json.dumps(stored).encode()
         if isinstance(file, Url):
             confirm_leases()
-            if not self._slots.setdefault(file, Slot(file)).replace(content):
+            if not self._objects.setdefault(file, VersionedObject(file)).replace(content):
                 raise LockLost(
                     f"Another run has written {file}. Nothing more was committed. Run again."
                 )
@@ -139,9 +139,9 @@ class RecordFiles:
             out.flush()
             os.fsync(out.fileno())  # Unlike an artifact, a record cannot be made again.
 
-    def _read(self, file: Place) -> RunRecord:
+    def _read(self, file: Location) -> RunRecord:
         if isinstance(file, Url):
-            content = self._slots.setdefault(file, Slot(file)).read() or b""
+            content = self._objects.setdefault(file, VersionedObject(file)).read() or b""
         else:
             content = file.read_bytes()
         try:

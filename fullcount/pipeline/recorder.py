@@ -17,7 +17,7 @@ from fullcount.pipeline.history import History
 from fullcount.pipeline.record import RunRecord, StepRecord
 from fullcount.storage.client import COUNTED, TRAFFIC
 from fullcount.storage.digests import digest_of
-from fullcount.storage.places import children, discard_committed
+from fullcount.storage.locations import children, discard_committed
 
 
 class Recorder:

@@ -32,8 +32,8 @@ from fullcount.statistics.findings import describe
 from fullcount.storage.client import TRAFFIC
 from fullcount.storage.files import work_area
 from fullcount.storage.layout import output_folder
-from fullcount.storage.paths import Place, is_remote, place_of
-from fullcount.storage.places import require_writable
+from fullcount.storage.locations import require_writable
+from fullcount.storage.paths import Location, is_remote, location_of
 
 _RUN_ID = re.compile(r"\w[\w.:+-]{0,199}", re.ASCII)
 # Libraries report a full disk in their own ways, and some only as a failed write.
@@ -99,7 +99,7 @@ def _check_before_reading(config: Config, run_id: str, pushes: bool) -> None:
     if config.validation.schema:
         read_pinned_schema(config.validation.schema)
     if config.push_to and pushes:
-        require_writable("push.to", place_of(config.push_to))
+        require_writable("push.to", location_of(config.push_to))
     if not _RUN_ID.fullmatch(run_id):
         raise InputError(f"Run ID {quote(run_id)} may hold only letters, digits and . : + - _")
 
@@ -181,7 +181,7 @@ def _status_after(error: BaseException) -> str:
 
 
 @contextmanager
-def _naming_a_full_disk(place: Place) -> Iterator[None]:
+def _naming_a_full_disk(place: Location) -> Iterator[None]:
     output = place if isinstance(place, Path) else Path(tempfile.gettempdir())
     try:
         yield

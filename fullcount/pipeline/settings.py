@@ -25,7 +25,7 @@ from fullcount.pipeline.step import Settings
 from fullcount.read_options import ReadOptions
 from fullcount.storage.digests import digest_of, file_state
 from fullcount.storage.layout import SUFFIXES
-from fullcount.storage.paths import place_of
+from fullcount.storage.paths import location_of
 
 # TFX's numbers for the payloads of ExampleGen's two formats.
 PAYLOAD_NUMBERS = {"parquet": 15, "tfrecord": 6}
@@ -346,8 +346,8 @@ class PusherSettings(Settings):
     def why_stale(self, properties: Mapping[str, Any]) -> str | None:
         if not properties.get("pushed"):
             return None
-        version = place_of(properties["pushed_destination"])
-        if last_version(place_of(self.to)) != version:
+        version = location_of(properties["pushed_destination"])
+        if last_version(location_of(self.to)) != version:
             return f"{version} is no longer the version in use"
         try:
             listed = checked_listing(version)

@@ -10,7 +10,7 @@ from fullcount.pipeline.record import BASELINE_RUN, RunRecord, StepRecord, as_ti
 from fullcount.statistics import findings
 from fullcount.storage.files import REPORTS_FOLDER
 from fullcount.storage.locks import is_locked
-from fullcount.storage.paths import Place
+from fullcount.storage.paths import Location
 
 _NO_ROWS = {"rows_in": 0, "rows_out": 0, "rows_dropped": {}}
 # Parameters that follow from others, and that no user sets.
@@ -21,7 +21,7 @@ _DERIVED = re.compile(
 _FROM_HISTORY = ("baseline_file", "known_partitions")
 
 
-def summarize(run: RunRecord, root: Place | None = None) -> dict[str, Any]:
+def summarize(run: RunRecord, root: Location | None = None) -> dict[str, Any]:
     """The run as `fullcount run --json` prints it. `root` is its output, if that is known."""
     steps = run.steps.values()
     status = run.status or next((step.state for step in steps if not step.is_complete), "complete")
@@ -96,7 +96,7 @@ def _evaluation(step: StepRecord) -> dict[str, Any]:
     return figures
 
 
-def lineage(run: RunRecord, root: Place | None = None) -> dict[str, Any]:
+def lineage(run: RunRecord, root: Location | None = None) -> dict[str, Any]:
     """Which files, rows, code and settings made the run's artifacts."""
     steps = run.completed
     keys = {name: made.cache_key for name, step in steps.items() if (made := step.provenance)}
@@ -155,7 +155,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def compare(runs: Sequence[RunRecord], root: Place) -> dict[str, Any]:
+def compare(runs: Sequence[RunRecord], root: Location) -> dict[str, Any]:
     """Two runs side by side. Each figure is a pair, with null where a run has none."""
     summaries, lineages = [summarize(run, root) for run in runs], [*map(lineage, runs)]
     evaluations = [summary.get("evaluation") or {} for summary in summaries]

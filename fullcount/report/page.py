@@ -20,9 +20,9 @@ from fullcount.errors import InputError, LedgerError
 from fullcount.report.features import describe_splits
 from fullcount.statistics.files import read_statistics
 from fullcount.storage.layout import STATISTICS_FILE, split_folders
+from fullcount.storage.locations import written_to
 from fullcount.storage.mirror import fetched
 from fullcount.storage.paths import StrPath
-from fullcount.storage.places import written_to
 
 _REPORT_VERSION = 1
 # The artifacts that hold statistics, by output key.

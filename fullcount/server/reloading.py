@@ -15,11 +15,11 @@ from fullcount.model.versions import last_version, versions
 from fullcount.pipeline.config import Config
 from fullcount.storage import objects
 from fullcount.storage.digests import file_state
-from fullcount.storage.files import METADATA_FILE
+from fullcount.storage.files import METADATA_FILE, RECORDS_FOLDER
 from fullcount.storage.layout import serving_folder
 from fullcount.storage.mirror import forget, mirrored
-from fullcount.storage.objects import Slot
-from fullcount.storage.paths import Place, Url, place_of
+from fullcount.storage.objects import VersionedObject
+from fullcount.storage.paths import Location, Url, location_of
 
 _PAUSE_SECONDS, _SERVER_PAUSE_SECONDS = 0.25, 2
 _UNNAMED = "model"
@@ -27,7 +27,7 @@ _UNNAMED = "model"
 
 class Candidate(NamedTuple):
     version: str
-    folder: Place
+    folder: Location
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Served:
     predictor: Predictor
 
 
-def in_folder(folder: Place) -> Iterator[Candidate]:
+def in_folder(folder: Location) -> Iterator[Candidate]:
     """The versions, newest first, or else the folder itself."""
     pushed = versions(folder)
     first = next(pushed, folder)
@@ -53,10 +53,9 @@ class InConfig:
 
     def __call__(self) -> Iterable[Candidate]:
         config = self._config
-        if config.push_to and last_version(to := place_of(config.push_to)):
+        if config.push_to and last_version(to := location_of(config.push_to)):
             return in_folder(to)
         from fullcount.pipeline.history import model_in_use
-        from fullcount.pipeline.record import RECORDS_FOLDER
 
         state: Any = time.monotonic() // _SERVER_PAUSE_SECONDS
         if not config.metadata.host:
@@ -74,7 +73,7 @@ class Follower:
         self._candidates, self._name, self.refused = candidates, name, 0
         self._faults: dict[Candidate, tuple[Any, str]] = {}
         self._loaded: tuple[Candidate, Any] | None = None
-        self._copies: list[Place] = []
+        self._copies: list[Location] = []
         self.served: Served
         self.refresh()
         if self._loaded is None:
@@ -128,13 +127,13 @@ class Follower:
         return True
 
 
-def _state_of(file: Place) -> Any:
+def _state_of(file: Location) -> Any:
     with suppress(OSError):
-        return Slot(file).tag() if isinstance(file, Url) else file_state(str(file))
+        return VersionedObject(file).tag() if isinstance(file, Url) else file_state(str(file))
     return None
 
 
-def _states(folder: Place) -> Iterator[Any]:
+def _states(folder: Location) -> Iterator[Any]:
     if isinstance(folder, Url):
         yield from ((name, file.version) for name, file in objects.find(folder).items())
         return

@@ -15,9 +15,9 @@ from fullcount.errors import listing, notify, quote
 from fullcount.statistics import merge
 from fullcount.statistics.scan import Scanned, Slicer, scan, slice_totals
 from fullcount.statistics.settings import SummarySettings
-from fullcount.statistics.value_counts import Counted
+from fullcount.statistics.value_counts import SavedCounts
+from fullcount.storage.locations import discard
 from fullcount.storage.paths import StrPath
-from fullcount.storage.places import discard
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def compute_statistics(
     parallelism: Parallelism,
     work_dir: StrPath,
     options: SummarySettings | ExtendedOptions | None = None,
-    saved_counts: Counted | None = None,
+    saved_counts: SavedCounts | None = None,
 ) -> Statistics:
     """Statistics for anything with `units` and `read(unit)`. Value counts go to `saved_counts`."""
     tables = {"all": saved_counts} if saved_counts else {}
@@ -61,7 +61,7 @@ def compute_split_statistics(
     parallelism: Parallelism,
     work_dir: StrPath,
     options: SummarySettings | ExtendedOptions | None = None,
-    saved_counts: Mapping[str, Counted] | None = None,
+    saved_counts: Mapping[str, SavedCounts] | None = None,
 ) -> dict[str, Statistics]:
     """Statistics for each of several datasets, whose units share the workers."""
     folder, saved_counts = Path(work_dir, "statistics").absolute(), saved_counts or {}
@@ -82,7 +82,7 @@ def _summarize(
     datasets: Mapping[str, Any],
     settings: SummarySettings,
     slicer: Slicer | None,
-    saved_counts: Mapping[str, Counted],
+    saved_counts: Mapping[str, SavedCounts],
     parallelism: Parallelism,
     folder: Path,
 ) -> dict[str, Statistics]:

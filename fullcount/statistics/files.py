@@ -11,8 +11,8 @@ from fullcount.errors import InputError, refuse
 from fullcount.statistics.constraints import uncheckable
 from fullcount.storage.files import atomic_path
 from fullcount.storage.layout import SCHEMA_FILE, STATISTICS_FILE, only_file, split_folder
+from fullcount.storage.locations import written_to
 from fullcount.storage.paths import StrPath
-from fullcount.storage.places import written_to
 
 _GRAPH_FOLDERS = {True: "metadata", False: "transformed_metadata"}
 _REMEDY = "Start from a copy of the schema.pbtxt that SchemaGen wrote."

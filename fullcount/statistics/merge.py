@@ -18,8 +18,8 @@ from fullcount.statistics.feature_protos import column_figures, feature_proto
 from fullcount.statistics.scan import SUMMARY_BYTES, Scanned, slice_totals
 from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.summary import Summary, merge_summaries, summarize
-from fullcount.statistics.value_counts import Counted
-from fullcount.storage.spans import Span, located
+from fullcount.statistics.value_counts import SavedCounts
+from fullcount.storage.byte_ranges import ByteRange, local_range
 
 # Merging holds two tables' worth of parts, a hash table over them, and the result.
 PEAK_PER_TABLE_BYTE = 8
@@ -32,11 +32,11 @@ class ColumnGroup(Unit):
     """`places` gives this group's summaries, each with the input that it came from."""
 
     split: str = ""
-    places: Sequence[tuple[str, Span]] = ()
+    places: Sequence[tuple[str, ByteRange]] = ()
     slice_rows: Mapping[str, int] = field(default_factory=dict)
     row_weights: Mapping[tuple[str, str], float] = field(default_factory=dict)
 
-    def reads(self) -> Iterator[Span]:
+    def reads(self) -> Iterator[ByteRange]:
         return (span for _, span in self.places)
 
 
@@ -56,12 +56,12 @@ def table_limit(memory: int) -> int:
 def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[ColumnGroup]:
     """`scans` pairs each unit's source with its result, in input order."""
     rows, weights = slice_totals(scanned for _, scanned in scans)
-    places: dict[int, list[tuple[str, Span]]] = defaultdict(list)
+    places: dict[int, list[tuple[str, ByteRange]]] = defaultdict(list)
     sizes: Counter[int] = Counter()
     for source, scanned in scans:
         path = str(scanned.path)
         for group, spans in scanned.places.items():
-            places[group] += [(source, Span(path, *span)) for span in spans]
+            places[group] += [(source, ByteRange(path, *span)) for span in spans]
             sizes[group] += sum(size for _, size in spans)
     return [
         ColumnGroup(
@@ -72,7 +72,10 @@ def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[Colu
 
 
 def merge_group(
-    group: ColumnGroup, settings: SummarySettings, limit: int, saved_counts: Mapping[str, Counted]
+    group: ColumnGroup,
+    settings: SummarySettings,
+    limit: int,
+    saved_counts: Mapping[str, SavedCounts],
 ) -> Receipt:
     """`saved_counts` says where to save value counts, for the splits that need them."""
     pending: dict[tuple[str, str], list[Summary]] = defaultdict(list)
@@ -132,7 +135,7 @@ def _summaries(
 
 
 def _stored(group: ColumnGroup) -> Iterator[tuple[str, str, str | None, Any]]:
-    places = ((source, *located(*span)) for source, span in group.places)
+    places = ((source, *local_range(*span)) for source, span in group.places)
     for path, in_file in groupby(places, key=itemgetter(1)):
         with open(path, "rb") as file:
             for source, _, offset in in_file:

@@ -19,7 +19,7 @@ _OTHER_WEIGHTS = ("nans", "minus_infinities", "plus_infinities", "rank_error")
 
 
 @dataclass(frozen=True)
-class Counted:
+class SavedCounts:
     """A folder with an Arrow stream for each column."""
 
     folder: Path

@@ -15,7 +15,7 @@ from fullcount.errors import FullDisk
 from fullcount.storage.paths import StrPath
 
 # Names in an output folder, which tell a search for input files to skip it.
-WORK_FOLDER, REPORTS_FOLDER = ".work", "reports"
+WORK_FOLDER, REPORTS_FOLDER, RECORDS_FOLDER = ".work", "reports", "runs"
 LOCK_FILE, METADATA_FILE = ".lock", "metadata.sqlite"
 TEMPORARY_GLOB = f".{'[0-9a-f]' * 32}.*"
 _LARGE_BYTES = 2**20

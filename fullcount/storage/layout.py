@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from fullcount.errors import InputError
-from fullcount.storage.paths import Place, StrPath, place_of
-from fullcount.storage.places import children
+from fullcount.storage.locations import children
+from fullcount.storage.paths import Location, StrPath, location_of
 
 CACHE_FOLDER = ".cache"
 DIGESTS_FILE = f"{CACHE_FOLDER}/digests.json"
@@ -21,19 +21,19 @@ _SPLIT_PREFIX = "Split-"
 VERSION_NAME = re.compile("0|[1-9][0-9]*")
 
 
-def output_folder(root: Place, step: str, key: str, execution: int) -> Place:
+def output_folder(root: Location, step: str, key: str, execution: int) -> Location:
     return root / step / key / str(execution)
 
 
-def root_of(output: StrPath) -> Place:
+def root_of(output: StrPath) -> Location:
     """The pipeline root of an `output_folder`. For any other folder, its parent."""
-    folder = place_of(output).absolute()
+    folder = location_of(output).absolute()
     root = folder.parent.parent.parent
     is_deep = root != folder.parent.parent and root != Path("/")
     return root if folder.name.isdigit() and is_deep else folder.parent
 
 
-def moved_output(output: str, root: Place) -> Place | None:
+def moved_output(output: str, root: Location) -> Location | None:
     """Where an `output_folder` of any root is in this one. None if this one has no such step."""
     if len(parts := Path(output).parts[-3:]) < 3 or not parts[2].isdigit():
         return None

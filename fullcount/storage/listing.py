@@ -9,7 +9,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fullcount.errors import InputError, listing, notify
-from fullcount.storage.files import LOCK_FILE, METADATA_FILE, REPORTS_FOLDER, WORK_FOLDER
+from fullcount.storage.files import (
+    LOCK_FILE,
+    METADATA_FILE,
+    RECORDS_FOLDER,
+    REPORTS_FOLDER,
+    WORK_FOLDER,
+)
 from fullcount.storage.paths import Paths, StrPath, Url, is_remote, local_path
 from fullcount.storage.remote import before_wildcards, find_objects
 
@@ -99,7 +105,7 @@ def _is_run_output(path: Path) -> bool:
     """A pipeline's output folder or, where the search starts in one, what a run put there."""
     if (path / WORK_FOLDER).is_dir() or (path / METADATA_FILE).exists():
         return (path / LOCK_FILE).exists() or any(path.glob(f"{WORK_FOLDER}/*/{LOCK_FILE}"))
-    if path.name in (METADATA_FILE, REPORTS_FOLDER):
+    if path.name in (METADATA_FILE, REPORTS_FOLDER, RECORDS_FOLDER):
         return _is_run_output(path.parent)
     return (path.parent / WORK_FOLDER / path.name / LOCK_FILE).exists()
 

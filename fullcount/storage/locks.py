@@ -18,8 +18,8 @@ from pathlib import Path
 
 from fullcount.errors import InputError, LockLost, notify
 from fullcount.storage.files import LOCK_FILE
-from fullcount.storage.objects import Slot, require_conditional_writes
-from fullcount.storage.paths import Place, Url
+from fullcount.storage.objects import VersionedObject, require_conditional_writes
+from fullcount.storage.paths import Location, Url
 
 _LEASE_VERSION = 1
 _LEASE_SECONDS, _RENEWALS_IN_A_LEASE, _POLL_SECONDS = 30.0, 6, 1.0
@@ -33,7 +33,11 @@ _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.EINVAL)
 
 class _Lease:
     def __init__(self, folder: Url) -> None:
-        self.folder, self._file, self._writing = folder, Slot(folder / LOCK_FILE), threading.Lock()
+        self.folder, self._file, self._writing = (
+            folder,
+            VersionedObject(folder / LOCK_FILE),
+            threading.Lock(),
+        )
         self._holder, self._writes, self._is_lost = uuid.uuid4().hex, 0, False
 
     def acquire(self, waiting: str) -> None:
@@ -115,7 +119,7 @@ def confirm_leases() -> None:
 
 
 @contextmanager
-def locked(folder: Place, waiting: str | None) -> Iterator[None]:
+def locked(folder: Location, waiting: str | None) -> Iterator[None]:
     """Holds `folder` for this process, after saying `waiting` if another has it.
 
     The system frees the lock when its process ends, so a killed run leaves none behind.
@@ -142,9 +146,9 @@ def locked(folder: Place, waiting: str | None) -> Iterator[None]:
         os.close(descriptor)
 
 
-def is_locked(folder: Place) -> bool:
+def is_locked(folder: Location) -> bool:
     if isinstance(folder, Url):
-        return (_seconds_left(Slot(folder / LOCK_FILE).read()) or 0) > 0
+        return (_seconds_left(VersionedObject(folder / LOCK_FILE).read()) or 0) > 0
     return isinstance(_lock_error(folder), BlockingIOError)
 
 

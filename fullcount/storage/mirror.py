@@ -26,7 +26,7 @@ from fullcount.storage.digests import digest_of
 from fullcount.storage.files import LOCK_FILE, TEMPORARY_GLOB, check_disk
 from fullcount.storage.locks import is_known_to_be_free, locked
 from fullcount.storage.objects import StoredFile
-from fullcount.storage.paths import Place, StrPath, Url, is_remote
+from fullcount.storage.paths import Location, StrPath, Url, is_remote
 from fullcount.storage.remote import RemoteFile
 
 _BEFORE_THE_NAME = r"/mirror-[0-9a-f]{32}/([\w+.-]+)/"
@@ -91,7 +91,7 @@ def url_of(location: StrPath) -> Url | None:
     return Url(f"{match[1]}://{match[2]}") if match else None
 
 
-def address(location: StrPath) -> Place:
+def address(location: StrPath) -> Location:
     """The name to record or to show, which holds on every machine."""
     return url_of(location) or Path(location)
 
@@ -187,7 +187,7 @@ def _state(path: Path) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-class Shipment(NamedTuple):
+class PortablePickle(NamedTuple):
     """A pickle for another machine. `files` are the sizes, by URL, of the objects that it needs."""
 
     content: bytes
@@ -199,12 +199,12 @@ class Shipment(NamedTuple):
         return _Loader(self.content, get_mirror).load()
 
 
-def pack(value: Any) -> Shipment:
+def pack(value: Any) -> PortablePickle:
     """Pickles a value whose files are in the store already, and need not be downloaded."""
-    return Shipment(_pickled(value)[0], {})
+    return PortablePickle(_pickled(value)[0], {})
 
 
-def ship(value: Any, besides: Collection[str] = ()) -> Shipment:
+def pickle_with_files(value: Any, besides: Collection[str] = ()) -> PortablePickle:
     """Pickles `value`, and uploads the mirrored files that it names.
 
     A file that is named by a Path, or is below one, is downloaded when the pickle is loaded, unless
@@ -217,7 +217,7 @@ def ship(value: Any, besides: Collection[str] = ()) -> Shipment:
     attached = sorted(file for file in named | below if file.is_file())
     send({*attached, *(Path(path) for path in paths if os.path.isfile(path))})
     sizes = {str(url_of(f)): f.stat().st_size for f in attached if str(f) not in besides}
-    return Shipment(content, sizes)
+    return PortablePickle(content, sizes)
 
 
 def _pickled(value: Any) -> tuple[bytes, list[Any]]:

@@ -136,7 +136,7 @@ def _stored(url: str, info: Mapping[str, Any]) -> StoredFile:
     return file
 
 
-class Slot:
+class VersionedObject:
     """A small object with compare-and-swap: only a writer that saw its latest content replaces it.
 
     In S3 it is one object, replaced with If-Match. In other stores fsspec can only create what does

@@ -35,7 +35,7 @@ class Url(str):
         return f"{self}/".startswith(f"{str(other).rstrip('/')}/")
 
 
-Place = Path | Url
+Location = Path | Url
 
 
 def scheme_of(path: object) -> str | None:
@@ -59,7 +59,7 @@ def has_password(path: str) -> bool:
     return bool(scheme_of(path) and re.match(r"[^/]*//[^/]*:[^/]*@", path))
 
 
-def output_place(path: StrPath) -> Place:
+def output_location(path: StrPath) -> Location:
     """Checks where a user asks us to write, and returns it as a Path or Url."""
     name = os.fspath(path)
     if isinstance(path, Path) and re.match(r"[A-Za-z][\w+.-]+:/", name):
@@ -78,11 +78,11 @@ def output_place(path: StrPath) -> Place:
 
 def output_path(path: StrPath) -> Path:
     """Checks an output that can only be a local file."""
-    if isinstance(location := output_place(path), Url):
+    if isinstance(location := output_location(path), Url):
         raise InputError(f"{location}: this cannot be written to a URL. Name a local path.")
     return location
 
 
-def place_of(name: StrPath) -> Place:
+def location_of(name: StrPath) -> Location:
     """A Path or Url for a name that we recorded or only read, and so need not check."""
     return Url(str(name).rstrip("/")) if is_remote(name) else Path(name)

@@ -7,7 +7,7 @@ from tfx import v1 as tfx
 from fullcount import Parallelism, Predictor
 from fullcount.components import Evaluator, ExampleGen, Pusher, StatisticsGen, Trainer, Transform
 from fullcount.components.local import run_local
-from fullcount.storage import objects, places
+from fullcount.storage import locations, objects
 from fullcount.storage.paths import Url
 from tests.evaluation.support import shoppers
 from tests.features.support import run
@@ -78,4 +78,4 @@ def test_the_components_give_the_configs_model_and_reuse_each_others_cache(
     for name in "ExampleGen", "Transform", "Trainer":
         assert second[name]["cached"], second[name]["reason"]
     copy = second["Trainer"]["artifacts"]["model"]
-    assert copy != model and places.contents(copy) == places.contents(model)
+    assert copy != model and locations.contents(copy) == locations.contents(model)

@@ -144,7 +144,7 @@ def test_markers_and_a_runs_output_are_passed_over_by_every_pattern(tmp_path, pa
 
 def test_an_output_folder_that_holds_the_input_gives_only_the_input(tmp_path):
     put(tmp_path, "a.csv", ".lock", "metadata.sqlite", "reports/1.html", ".work/Trainer/.lock")
-    put(tmp_path, "Trainer/model_run/1/b.csv")
+    put(tmp_path, "Trainer/model_run/1/b.csv", "runs/20240321093000250-shop-a.json")
     assert list_files(tmp_path / "**") == [str(tmp_path / "a.csv")]
     assert len(list_files(tmp_path / "Trainer")) == 1
 

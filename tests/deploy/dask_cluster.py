@@ -67,6 +67,7 @@ if __name__ == "__main__":
         config = shlex.quote(str(flights_on(store, address, Path(logs))))
         print(f"Dask and SeaweedFS are ready, with logs in {logs}. Ctrl-C stops them. Try:")
         print(
-            f"  (. {shlex.quote(str(variables))} && .venv-tfx/bin/fullcount run {config})", flush=True
+            f"  (. {shlex.quote(str(variables))} && .venv-tfx/bin/fullcount run {config})",
+            flush=True,
         )
         signal.pause()

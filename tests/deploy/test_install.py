@@ -41,7 +41,9 @@ def user(tmp_path):
 
 
 def versions(user):
-    return {p["name"].lower(): p["version"] for p in json.loads(user("pip", "list", "--format=json"))}
+    return {
+        p["name"].lower(): p["version"] for p in json.loads(user("pip", "list", "--format=json"))
+    }
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,10 @@ import pytest
 from fullcount import InputError, LedgerError, Parallelism
 from fullcount.engine import Receipt, Unit, always, run_units, stored_job
 from fullcount.storage import mirror, objects
+from fullcount.storage.byte_ranges import ByteRange, local_range, read_array
 from fullcount.storage.client import TRAFFIC
 from fullcount.storage.files import atomic_path
 from fullcount.storage.paths import Url
-from fullcount.storage.spans import Span, located, read_array
 
 FILE_BYTES = 2**21
 
@@ -37,7 +37,7 @@ def write(unit, folder):
 
 
 def read(unit):
-    local = [(span, *located(*span)) for span in unit.spans if span.size]
+    local = [(span, *local_range(*span)) for span in unit.spans if span.size]
     assert all(offset % 64 == span.offset % 64 for span, _, offset in local)
     parts = [read_array(span.path, span.offset, np.uint8, span.size) for span, _, _ in local]
     return Receipt(unit.key, value=b"".join(parts))
@@ -70,7 +70,7 @@ def test_every_unit_gets_its_bytes_in_requests_that_follow_the_bytes(
 
     def spans():
         starts, sizes = random.integers(0, [[FILE_BYTES - 999], [999]], (2, 4 * files)).tolist()
-        return tuple(map(Span, map(str, paths * 4), starts, sizes))
+        return tuple(map(ByteRange, map(str, paths * 4), starts, sizes))
 
     units = [Reader(str(n), "rows", 1, spans=spans()) for n in range(readers)]
     TRAFFIC.take()

@@ -20,7 +20,7 @@ from fullcount.pipeline.config_file import load_config
 from fullcount.pipeline.history import History
 from fullcount.server.reloading import Follower, InConfig
 from fullcount.statistics import compute
-from fullcount.storage import mirror, objects, places
+from fullcount.storage import locations, mirror, objects
 from fullcount.storage.paths import Url
 from tests.compatibility.surface import printed
 from tests.evaluation.support import shoppers
@@ -94,7 +94,7 @@ def made(summary):
     found = {}
     for component in summary["components"].values():
         for key, uri in component["artifacts"].items():
-            files = places.contents(uri).items()
+            files = locations.contents(uri).items()
             found[key] = {
                 name: any(p in name for p in COMPARED) and digest for name, digest in files
             }

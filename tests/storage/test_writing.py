@@ -14,11 +14,11 @@ from werkzeug.wrappers import Request, Response
 
 from fullcount import InputError
 from fullcount.errors import LockLost
-from fullcount.storage import client, locks, mirror, objects, places
+from fullcount.storage import client, locations, locks, mirror, objects
 from fullcount.storage.client import UPLOAD_SETTINGS, abort_uploads
 from fullcount.storage.locks import is_locked, locked
-from fullcount.storage.objects import Slot, require_conditional_writes
-from fullcount.storage.paths import Url, output_place
+from fullcount.storage.objects import VersionedObject, require_conditional_writes
+from fullcount.storage.paths import Url, output_location
 
 
 @pytest.fixture(params=["s3://data", "memory://data"])
@@ -42,7 +42,7 @@ def refusal(status, code):
 
 
 def test_a_versioned_object_is_replaced_only_by_whoever_saw_its_latest_content(folder):
-    first, second = Slot(folder / "slot"), Slot(folder / "slot")
+    first, second = VersionedObject(folder / "slot"), VersionedObject(folder / "slot")
     assert first.read() is None and second.read() is None
     assert first.replace(b"a") and not second.replace(b"b")
     assert second.read() == b"a" and second.replace(b"b")
@@ -54,18 +54,18 @@ def test_no_increment_is_lost_among_writers_that_can_only_create():
     url = Url(f"memory://{uuid.uuid4().hex}/count")
 
     def increment(_):
-        slot, token = Slot(url), uuid.uuid4().hex.encode()
+        slot, token = VersionedObject(url), uuid.uuid4().hex.encode()
         while token not in (seen := slot.read() or b"") and not slot.replace(seen + token):
             pass
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(increment, range(40)))
-    assert len(Slot(url).read()) == 40 * 32
+    assert len(VersionedObject(url).read()) == 40 * 32
 
 
 @pytest.mark.parametrize("fault", ["ConditionalRequestConflict", "SlowDown", "lost answer"])
 def test_a_conditional_write_outlasts_a_passing_fault(s3, bucket, fault):
-    (slot := Slot(bucket / "slot")).replace(b"a")
+    (slot := VersionedObject(bucket / "slot")).replace(b"a")
 
     def once(environ):
         s3.intercept = lambda environ: None
@@ -135,11 +135,11 @@ def test_a_holder_that_fell_silent_is_replaced_and_can_neither_commit_nor_remove
         other.run(second.__enter__)
 
     with locked(folder, ""):
-        monkeypatch.setattr(places.mirror, "send", send_and_fall_silent)
+        monkeypatch.setattr(locations.mirror, "send", send_and_fall_silent)
         with pytest.raises(LockLost):
-            places.commit(copy, {"rows": "1", "manifest": "2"}, last="manifest")
+            locations.commit(copy, {"rows": "1", "manifest": "2"}, last="manifest")
         with pytest.raises(LockLost):
-            places.discard([folder / "kept"])
+            locations.discard([folder / "kept"])
     other.run(locks.confirm_leases)  # The first one's release did not free it.
     other.run(second.__exit__, None, None, None)
     assert list(objects.find(folder / "artifact")) == ["rows"] and objects.find(folder / "kept")
@@ -148,17 +148,17 @@ def test_a_holder_that_fell_silent_is_replaced_and_can_neither_commit_nor_remove
 def test_a_large_file_goes_in_parts_and_is_known_by_its_recorded_digest(s3, bucket):
     (copy := mirror.mirrored(bucket)).mkdir(parents=True)
     (copy / "large").write_bytes(content := os.urandom(2 * UPLOAD_SETTINGS["chunksize"] + 1))
-    places.commit(copy, digests := places.folder_digests(copy), last="manifest")
+    locations.commit(copy, digests := locations.folder_digests(copy), last="manifest")
     assert objects.look_up(bucket / "large").mark.endswith("-3")  # No MD5.
     mirror.forget(copy)
     client.TRAFFIC.take(), s3.requests.clear()
-    assert places.contents(bucket) == digests
+    assert locations.contents(bucket) == digests
     traffic = client.TRAFFIC.take()
     assert traffic["bytes_read"] < 1000 and traffic["requests"] == len(s3.requests)
     objects.write(bucket / "large", content)  # As a copy between buckets: another ETag.
-    assert places.contents(bucket) == digests
+    assert locations.contents(bucket) == digests
     objects.write(bucket / "large", content[::-1])
-    assert places.contents(bucket) != digests
+    assert locations.contents(bucket) != digests
     assert (mirror.fetched(bucket) / "large").read_bytes() == content[::-1]
 
 
@@ -180,7 +180,7 @@ def test_a_key_that_the_store_keeps_is_an_error(s3, bucket):
     objects.write(bucket / "k", b"x")
     s3.intercept = lambda environ: environ["REQUEST_METHOD"] == "POST" and Response(kept)
     with pytest.raises(InputError, match="cannot be removed: AccessDenied for k"):
-        places.discard([bucket])
+        locations.discard([bucket])
 
 
 def test_listings_and_removals_go_beyond_one_page(s3, bucket):
@@ -191,7 +191,7 @@ def test_listings_and_removals_go_beyond_one_page(s3, bucket):
         backend.put_object("data", f"{bucket.name}/{name}", b"x")
     assert len(objects.find(bucket / "many")) == len(objects.children(bucket / "many")) == 1100
     s3.requests.clear()
-    places.discard([bucket / "many"])
+    locations.discard([bucket / "many"])
     assert len(s3.requests) == 4 and list(objects.find(bucket)) == ["many-more/0"]
 
 
@@ -208,7 +208,7 @@ def test_listings_and_removals_go_beyond_one_page(s3, bucket):
 )
 def test_a_url_that_cannot_be_an_output_is_refused_without_its_secret(url):
     with pytest.raises(InputError) as refused:
-        output_place(url)
+        output_location(url)
     assert "hunter2" not in str(refused.value)
 
 

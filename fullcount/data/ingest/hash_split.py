@@ -21,9 +21,8 @@ from fullcount.engine import Parallelism, Receipt, Unit, always, reconcile, run_
 from fullcount.engine.kernels.buffers import offsets_of
 from fullcount.engine.kernels.hashing import hash_copies, hash_keys, hash_rows
 from fullcount.engine.kernels.selection import reordered
-from fullcount.errors import LedgerError
+from fullcount.storage.byte_ranges import ByteRange, read_array
 from fullcount.storage.files import atomic_path
-from fullcount.storage.spans import Span, located
 
 # Stored in the manifest. A change to anything here, or to the hashes, needs a new one.
 SPLIT_HASH_VERSION = 2
@@ -84,7 +83,7 @@ class BucketAssigner:
         splits = choose_splits(hash_copies(hashes, ranks), self.shares)
         return np.where(splits == buckets // max(self.counts), buckets, self.assign(splits, random))
 
-    def place_of(self, bucket: int) -> tuple[int, int]:
+    def location_of(self, bucket: int) -> tuple[int, int]:
         """The bucket's split, and its number within that split."""
         return divmod(bucket, max(self.counts))
 
@@ -116,14 +115,14 @@ class Segment:
         return [block for batch in self.batches for _, block in batch]
 
     @property
-    def rows_span(self) -> Span:
+    def rows_span(self) -> ByteRange:
         size = _ROW.itemsize * sum(block.rows for block in self.blocks)
-        return Span(str(self.path), self.offset + 8 * self.keyless, size)
+        return ByteRange(str(self.path), self.offset + 8 * self.keyless, size)
 
-    def hashes_span(self, low: int, high: int) -> Span:
+    def hashes_span(self, low: int, high: int) -> ByteRange:
         """The bytes that hold the hashes from `low` to `high`, both included."""
         first, end = self.step_offsets[[low >> _STEP_BITS, (high >> _STEP_BITS) + 1]].tolist()
-        return Span(str(self.path), self.offset + 8 * first, 8 * (end - first))
+        return ByteRange(str(self.path), self.offset + 8 * first, 8 * (end - first))
 
     def count_hashes(self, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
         """The distinct hashes in that range, and how often each occurs."""
@@ -137,14 +136,10 @@ class Segment:
         return hashes[starts], np.diff(starts, append=len(hashes))
 
 
-def _read(span: Span, dtype: np.dtype) -> np.ndarray:
-    if not span.size:
+def _read(byte_range: ByteRange, dtype: np.dtype) -> np.ndarray:
+    if not byte_range.size:
         return np.empty(0, dtype)
-    path, offset = located(*span)
-    values = np.fromfile(path, dtype, span.size // dtype.itemsize, offset=offset)
-    if values.nbytes != span.size:
-        raise LedgerError(f"{span.path} is shorter than it was written. Run again.")
-    return values
+    return read_array(byte_range.path, byte_range.offset, dtype, byte_range.size // dtype.itemsize)
 
 
 @dataclass
@@ -188,7 +183,7 @@ class _HashRange(Unit):
     high: int = 0
     segments: Sequence[Segment] = ()
 
-    def reads(self) -> Iterator[Span]:
+    def reads(self) -> Iterator[ByteRange]:
         return (segment.hashes_span(self.low, self.high) for segment in self.segments)
 
 
@@ -197,14 +192,14 @@ class _Move(Unit):
     """One segment to reassign. `counts` locate the counts of earlier copies of its rows."""
 
     number: int = 0
-    counts: Sequence[Span] = ()
+    counts: Sequence[ByteRange] = ()
     segment: Segment = field(kw_only=True)
 
-    def reads(self) -> list[Span]:
+    def reads(self) -> list[ByteRange]:
         return [
             self.segment.rows_span,
             *self.counts,
-            *(block.span for block in self.segment.blocks),
+            *(block.byte_range for block in self.segment.blocks),
         ]
 
 
@@ -224,7 +219,9 @@ def assign_copies(
     for number, segment in enumerate(segments):
         bounds = {r.unit: r.value[number : number + 2].tolist() for r in counted}
         counts = [
-            Span(str(folder / key), at, end - at) for key, (at, end) in bounds.items() if end > at
+            ByteRange(str(folder / key), at, end - at)
+            for key, (at, end) in bounds.items()
+            if end > at
         ]
         if counts or segment.has_copies:
             blocks = segment.blocks
@@ -292,7 +289,7 @@ def _move(unit: _Move, assigner: BucketAssigner, seed: int, folder: Path) -> Rec
 def _earlier_copies(unit: _Move, hashes: np.ndarray) -> np.ndarray | int:
     if not unit.counts:
         return 0
-    earlier = np.concatenate([_read(span, _EARLIER) for span in unit.counts])
+    earlier = np.concatenate([_read(byte_range, _EARLIER) for byte_range in unit.counts])
     nearest = earlier[np.minimum(np.searchsorted(earlier["hash"], hashes), len(earlier) - 1)]
     return nearest["copies"] * (nearest["hash"] == hashes)
 

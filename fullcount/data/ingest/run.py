@@ -234,7 +234,7 @@ def _output_units(
     buckets: dict[tuple[int, int], list[ShuffleBlock]] = defaultdict(list)
     for batch in batches:
         for bucket, block in batch:
-            buckets[assigner.place_of(bucket)].append(block)
+            buckets[assigner.location_of(bucket)].append(block)
     for number, (split, count) in enumerate(zip(splits, files, strict=True)):
         if settings.shuffle:
             by_file = [buckets[number, index] for index in range(count)]

@@ -16,15 +16,16 @@ from fullcount.data.conversion import converted
 from fullcount.data.examples import ExamplesWriter
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.readers import streams
-from fullcount.data.readers.dataset import joined, runs
+from fullcount.data.readers.dataset import joined
 from fullcount.data.readers.schemas import concatenate
 from fullcount.engine import Receipt, Unit
 from fullcount.engine.kernels.columns import conform
 from fullcount.engine.kernels.packing import Packer
 from fullcount.engine.kernels.selection import reordered
+from fullcount.engine.ledger import ranges_by_size
 from fullcount.errors import LedgerError
+from fullcount.storage.byte_ranges import ByteRange, local_range
 from fullcount.storage.files import temporary_name
-from fullcount.storage.spans import Span, located
 
 # The most that is permuted at once. It is fixed, so that no setting changes the order of rows.
 SHUFFLE_BYTES = 64 * 2**20
@@ -45,8 +46,8 @@ class ShuffleBlock(NamedTuple):
     rows: int
 
     @property
-    def span(self) -> Span:
-        return Span(self.path, self.offset, self.size)
+    def byte_range(self) -> ByteRange:
+        return ByteRange(self.path, self.offset, self.size)
 
 
 def spill_file(path: Path) -> pa.NativeFile:
@@ -73,7 +74,7 @@ def write_buckets(
 
 def read_block(block: ShuffleBlock, schema: pa.Schema | None = None) -> pa.RecordBatch:
     try:
-        path, offset = located(*block.span)
+        path, offset = local_range(*block.byte_range)
         with pa.OSFile(path) as file:
             batch = pa.ipc.open_stream(file.read_at(block.size, offset)).read_next_batch()
         if batch.num_rows != block.rows:
@@ -103,7 +104,7 @@ def shuffled(
     path = temporary_name(scratch / "buckets")
     try:
         with spill_file(path) as file:
-            for start, end in runs(sizes, SHUFFLE_BYTES // 2):
+            for start, end in ranges_by_size(sizes, SHUFFLE_BYTES // 2):
                 batch, source = _joined(blocks[start:end], schema), blocks[start].source
                 chosen = random.integers(len(buckets), size=batch.num_rows)
                 for bucket, block in write_buckets(batch, chosen, file, source, path):
@@ -126,8 +127,8 @@ class OutputUnit(Unit):
     skip: int = 0
     seed: Sequence[int] = ()
 
-    def reads(self) -> Iterator[Span]:
-        return (block.span for block in self.blocks)
+    def reads(self) -> Iterator[ByteRange]:
+        return (block.byte_range for block in self.blocks)
 
 
 @dataclass(frozen=True)

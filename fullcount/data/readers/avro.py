@@ -18,7 +18,7 @@ from isal import isal_zlib
 
 from fullcount.data.readers import streams
 from fullcount.data.readers.avro_decoder import LOGICAL_TYPES, PRIMITIVE_TYPES, Decoder
-from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning, runs
+from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning
 from fullcount.data.readers.schemas import (
     common_schema,
     flatten,
@@ -29,6 +29,7 @@ from fullcount.data.readers.schemas import (
 from fullcount.data.readers.streams import Source, open_file, seekable_path
 from fullcount.engine import map_in_order
 from fullcount.engine.kernels.columns import empty_batch, single_batch
+from fullcount.engine.ledger import ranges_by_size
 from fullcount.errors import InputError, naming, notify, quote
 from fullcount.storage.remote import changed
 
@@ -262,7 +263,7 @@ def _open(source: Source, planning: Planning) -> tuple[_AvroReader, list[int]]:
         raise InputError(f"the Avro codec {quote(container.codec)} is not supported. Use deflate.")
     sizes = [size for size, _ in blocks]
     bounds = list(accumulate(sizes, initial=header_size))
-    groups = [(first, last) for first, last in runs(sizes, _BATCH_BYTES) if first < last]
+    groups = [(first, last) for first, last in ranges_by_size(sizes, _BATCH_BYTES) if first < last]
     spans = [(bounds[first], bounds[last]) for first, last in groups]
     schema, exclude = container.writer_schema, planning.options.exclude
     stored, decoder = _arrow_schema(schema, exclude), Decoder.for_schema(schema)

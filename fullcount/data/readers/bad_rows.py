@@ -10,8 +10,8 @@ from pathlib import Path
 from fullcount.engine import Counts, Ledger, Receipt, Unit
 from fullcount.errors import InputError, notify
 from fullcount.storage.files import temporary_name
+from fullcount.storage.locations import written_to
 from fullcount.storage.paths import StrPath
-from fullcount.storage.places import written_to
 
 _MALFORMED = "malformed"
 _QUARANTINE_VERSION = 1

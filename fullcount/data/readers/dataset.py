@@ -15,6 +15,7 @@ from fullcount.data.conversion import converted
 from fullcount.data.readers.schemas import concatenate
 from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.kernels.columns import conform, make_batch, named_columns, with_values
+from fullcount.engine.ledger import ranges_by_size
 from fullcount.errors import naming
 from fullcount.read_options import ReadOptions
 
@@ -84,7 +85,7 @@ class Planning:
         self, number: int, path: str, sizes: Sequence[int], rows: Sequence[int], reader: FileReader
     ) -> Iterator[InputUnit]:
         """A file of blocks with known sizes and rows, as runs of them."""
-        for position, (start, end) in enumerate(runs(sizes, self.unit_bytes)):
+        for position, (start, end) in enumerate(ranges_by_size(sizes, self.unit_bytes)):
             key, totals = unit_key(number, position), (sum(sizes[start:end]), sum(rows[start:end]))
             yield InputUnit(key, path, *totals, start, end, reader=reader)
 
@@ -178,17 +179,6 @@ def unit_key(file_number: int, position: int) -> str:
     return f"{file_number:05d}-{position:05d}"
 
 
-def runs(sizes: Sequence[int], target: int) -> Iterator[tuple[int, int]]:
-    """Groups consecutive blocks into ranges of about `target` bytes. There is always one range."""
-    start = total = 0
-    for index, size in enumerate(sizes):
-        if total >= target:
-            yield start, index
-            start, total = index, 0
-        total += size
-    yield start, len(sizes)
-
-
 @dataclass(frozen=True)
 class Bundle(Unit):
     """Consecutive small units that run as one, since a unit has a fixed cost in Python.
@@ -212,7 +202,7 @@ def bundled(units: Sequence[Any], apart: Callable[[Any], object] = lambda _: Non
     for (_, is_small), run in groupby(units, lambda u: (apart(u), 2 * u.size < _BUNDLE_BYTES)):
         alike = list(run)
         sizes = [unit.size + _FILE_BYTES if is_small else _BUNDLE_BYTES for unit in alike]
-        groups += [_group(alike[start:end]) for start, end in runs(sizes, _BUNDLE_BYTES)]
+        groups += [_group(alike[start:end]) for start, end in ranges_by_size(sizes, _BUNDLE_BYTES)]
     return groups
 
 

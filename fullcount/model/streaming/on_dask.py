@@ -25,7 +25,7 @@ from fullcount.model.streaming.pages import Shard
 from fullcount.model.streaming.passes import PageWorker, Pass, Round, Setup, Sums, Workers, merged
 from fullcount.storage.client import TRAFFIC
 from fullcount.storage.files import check_disk
-from fullcount.storage.mirror import Mirror, Shipment, naming_urls, ship
+from fullcount.storage.mirror import Mirror, PortablePickle, naming_urls, pickle_with_files
 
 # A pass that loses workers this often has a real fault.
 _ATTEMPTS = 6
@@ -50,7 +50,7 @@ class _Task(NamedTuple):
     address: str
     request: Pass
     setup: Setup | None
-    owned: Shipment | None
+    owned: PortablePickle | None
     keys: set[str] | None
     new_rounds: Sequence[Round]
     rounds: int
@@ -146,7 +146,7 @@ class _Coordinator:
             known_shards, known = self._told.get(address, (None, 0))
             self._told[address] = assigned, len(history)
             setup = self._setup if known_shards is None else None
-            owned = None if known_shards is assigned else ship(assigned)
+            owned = None if known_shards is assigned else pickle_with_files(assigned)
             new_rounds = history[known:]
             yield _Task(
                 self._training, address, request, setup, owned, keys, new_rounds, len(history)

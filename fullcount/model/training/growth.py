@@ -19,13 +19,7 @@ from fullcount.model.streaming.pages import Bins, PageBuilder
 from fullcount.model.training.boosting import Checkpoint, Progress, boost
 from fullcount.model.training.job import TreeJob
 from fullcount.model.training.matrices import Matrices, histogram_bytes
-from fullcount.model.training.memory import (
-    Method,
-    Shape,
-    choose_method,
-    over_budget,
-    tuning_stride,
-)
+from fullcount.model.training.memory import Method, Shape, choose_method, over_budget, tuning_stride
 from fullcount.model.training.row_copy import RowCopy
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import check_disk

@@ -17,7 +17,7 @@ from fullcount.model.training.memory import Shape, choose_method, fits_xgboost, 
 from fullcount.model.training.row_copy import CopyUnit, RowCopy, copy_unit, row_bytes
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.files import check_disk
-from fullcount.storage.places import discard
+from fullcount.storage.locations import discard
 
 _COPY_FOLDER = "rows"
 # A random sample aims at this share of its limit, so that it stays under the limit.

@@ -22,7 +22,7 @@ from fullcount.pipeline.step import Execution
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import link_or_copy
 from fullcount.storage.layout import graph_in, plan_in, serving_folder
-from fullcount.storage.paths import place_of
+from fullcount.storage.paths import location_of
 
 
 def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
@@ -103,7 +103,7 @@ def pusher(settings: PusherSettings, execution: Execution) -> None:
         notify("The model is not blessed, so it is not pushed.")
         pushed.custom["pushed"] = 0
         return
-    version = publish(Path(model.uri), place_of(settings.to), settings.name)
+    version = publish(Path(model.uri), location_of(settings.to), settings.name)
     source = serving_folder(model.uri)
     shutil.copytree(source, pushed.uri, copy_function=link_or_copy, dirs_exist_ok=True)
     pushed.custom |= {

@@ -17,12 +17,12 @@ from fullcount.engine import Counts, Ledger, Needs
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.features.automatic import training_sample
 from fullcount.features.columns import Column
-from fullcount.features.drafting import Request, Unfitted, UnfittedPlan, draft_encodings
 from fullcount.features.encodings import Kept, graph_problems, inexpressible
 from fullcount.features.fitting import PlanFitter
 from fullcount.features.materialize import Materializer
 from fullcount.features.plan import Plan
-from fullcount.features.raw_schema import allowing_gaps, columns_of, fitted_to, for_plans
+from fullcount.features.raw_schema import allowing_gaps, columns_of, plan_formats, with_formats
+from fullcount.features.resolve import FeatureSettings, Unfitted, UnfittedPlan, resolve_encodings
 from fullcount.features.target_encodings import FoldedRows, LabelMean, fold_numbers
 from fullcount.imports import has_extra
 from fullcount.pipeline.settings import TransformSettings
@@ -30,7 +30,7 @@ from fullcount.pipeline.step import Execution
 from fullcount.pipeline.steps.transform_run import StatisticsOptions, TransformRun, function_by_name
 from fullcount.statistics.files import read_statistics, statistics_path, write_graph_schema
 from fullcount.statistics.settings import SummarySettings
-from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, Counted
+from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, SavedCounts
 from fullcount.storage.layout import PLAN_FOLDER
 
 
@@ -68,13 +68,13 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     run, statistics = TransformRun(settings, execution), execution.input_folder("statistics")
     if execution.inputs.get("analyzer_cache"):
         notify("The analyzer cache is not used, because it serves only a preprocessing_fn.")
-    run.formats = run.formats and for_plans(run.formats)
+    run.formats = run.formats and plan_formats(run.formats)
     run.convert_columns()
     derivation = Derivation.from_stored(run.examples[-1].details.get("derivation"))
-    raw_schema, folder = fitted_to(run.schema, run.formats or {}), run.staged("transform_graph")
+    raw_schema, folder = with_formats(run.schema, run.formats or {}), run.staged("transform_graph")
     value_counts = _counts_in(statistics, run) if statistics else None
     unfitted = _resolve(run, raw_schema, derivation, value_counts)
-    has_graph = _has_graph(settings, unfitted.drafts, derivation)
+    has_graph = _has_graph(settings, unfitted.features, derivation)
     fitter = PlanFitter(
         Chain(run.analysed),
         value_counts,
@@ -116,18 +116,18 @@ def _resolve(
     run: TransformRun,
     schema: schema_pb2.Schema,
     derivation: Derivation,
-    value_counts: Counted | None,
+    value_counts: SavedCounts | None,
 ) -> UnfittedPlan:
     settings, sample = run.settings, partial(training_sample, Chain(run.analysed), value_counts)
-    request = Request(settings.features, settings.label, settings.weight, settings.exclude)
-    return draft_encodings(request, _columns(run, schema), derivation, sample)
+    request = FeatureSettings(settings.features, settings.label, settings.weight, settings.exclude)
+    return resolve_encodings(request, _columns(run, schema), derivation, sample)
 
 
 def _announce(plan: Plan, left_out: Mapping[str, str], unfitted: UnfittedPlan) -> None:
     for reason in dict.fromkeys(left_out.values()):
         names = listing(name for name, why in left_out.items() if why == reason)
         notify(f"Left out {names}: {reason}. To use a column even so, give it an encoding.")
-    tentative = {encoding.column.name for encoding, spec in unfitted.drafts if spec.is_tentative}
+    tentative = {encoding.column.name for encoding, spec in unfitted.features if spec.is_tentative}
     means = [encoding.column for encoding in plan.encodings if isinstance(encoding, LabelMean)]
     if ids := [
         column.name for column in means if column.type != "string" and column.name in tentative
@@ -154,13 +154,13 @@ def _has_graph(
     return True
 
 
-def _counts_in(statistics: Path, run: TransformRun) -> Counted | None:
+def _counts_in(statistics: Path, run: TransformRun) -> SavedCounts | None:
     """StatisticsGen's value counts, if they are of exactly the rows that are analysed."""
     manifest, digest = read_manifest(statistics), run.examples[0].digest("train")
     recorded = manifest.details.get("counts") if manifest else None
     is_same = len(run.examples) == 1 and list(run.analysed_splits) == ["train"]
     if is_same and digest and recorded == {"version": COUNTS_VERSION, "of": digest}:
-        return Counted(statistics / COUNTS_FOLDER)
+        return SavedCounts(statistics / COUNTS_FOLDER)
     notify(
         "Transform counts the rows itself: `statistics` needs to come from a StatisticsGen with "
         "keep_counts, on the one train split that is analysed."

@@ -15,7 +15,7 @@ from fullcount.data.readers.dataset import Chain
 from fullcount.engine.runner import start_workers
 from fullcount.engine.user_modules import function_in
 from fullcount.errors import listing, notify, quote
-from fullcount.features.raw_schema import fitted_to
+from fullcount.features.raw_schema import with_formats
 from fullcount.pipeline.settings import TransformSettings
 from fullcount.pipeline.step import Execution
 from fullcount.pipeline.steps.plan_transform import transform_by_plan
@@ -76,7 +76,7 @@ def _loaded_functions(run: TransformRun) -> Iterator["Preprocessing"]:
     from fullcount.tensorflow.transform.fitting import Preprocessing
 
     settings, updater = run.settings, None
-    schema = fitted_to(run.schema, run.formats or {})
+    schema = with_formats(run.schema, run.formats or {})
     config, label = settings.revived_config or settings.custom_config or {}, settings.label
     with ExitStack() as stack:
         if settings.module_file:

@@ -120,7 +120,7 @@ def _lists(offsets: np.ndarray, values: pa.Array) -> pa.Array:
 
 
 @dataclass(frozen=True)
-class LabelCare:
+class LabelRepair:
     """Keeps the label `name` true to the data, where the graph fills it in or rounds it.
 
     Attributes:
@@ -190,7 +190,7 @@ class BatchTransform:
         program: Program,
         features: RawFeatures,
         schema: schema_pb2.Schema,
-        label: LabelCare | None = None,
+        label: LabelRepair | None = None,
         filters: Collection[str] = (),
     ) -> None:
         self._program, self._features, self._label = program, features, label
@@ -289,7 +289,9 @@ class SavedTransform:
 
         The first is the label, and `care` the stored form of a LabelCare.
         """
-        label = LabelCare(**care) if care and care["name"] == outputs[0] else LabelCare(outputs[0])
+        label = (
+            LabelRepair(**care) if care and care["name"] == outputs[0] else LabelRepair(outputs[0])
+        )
         transformed, _, kept = self._transform(tuple(outputs), label).with_filters(batch)
         rows = _rows_left(len(batch), kept if len(transformed) != len(batch) else ())
         if len(rows) != len(transformed):
@@ -299,7 +301,9 @@ class SavedTransform:
             )
         return transformed, rows
 
-    def _transform(self, names: tuple[str, ...], label: LabelCare | None = None) -> BatchTransform:
+    def _transform(
+        self, names: tuple[str, ...], label: LabelRepair | None = None
+    ) -> BatchTransform:
         if (key := (names, label is None)) not in self._transforms:
             outputs = {name: self._graph.outputs[name] for name in names}
             if len(names) < len(self._inputs) or self._filters:

@@ -22,7 +22,7 @@ from fullcount.errors import InputError, require_known
 from fullcount.features.materialize import Materializer
 from fullcount.tensorflow.tensors import RawFeatures
 from fullcount.tensorflow.transform.analysis import Analysis, Caches, analyze
-from fullcount.tensorflow.transform.apply import BatchTransform, LabelCare, SavedTransform
+from fullcount.tensorflow.transform.apply import BatchTransform, LabelRepair, SavedTransform
 from fullcount.tensorflow.transform.graph import feature_passed_on, graph_key, named_filters
 from fullcount.tensorflow.transform.program import NEEDS
 from fullcount.tensorflow.transform.statistics import stats_options
@@ -69,7 +69,7 @@ class Fitted:
     tracer: Tracer
     key: str
     skips_filters: bool
-    label: LabelCare | None
+    label: LabelRepair | None
 
     def materialize(self, *arguments: Any) -> list[Receipt]:
         """Transforms the rows. The arguments are those of a `Materializer` call."""
@@ -97,7 +97,7 @@ def fit(
     care = None
     if label is not None:
         guarded = () if preprocessing.keep_filled_labels else sources[label]
-        care = LabelCare(label, guarded, _rounded_source(tracer, label, datasets[0].schema))
+        care = LabelRepair(label, guarded, _rounded_source(tracer, label, datasets[0].schema))
     has_filters = bool(named_filters(tracer.graph.outputs, tracer.graph.inputs))
     program, schema = tracer.save(graph_dir, label)
     transform = BatchTransform(program, features, schema, care)

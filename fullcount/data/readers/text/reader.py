@@ -16,12 +16,7 @@ from fullcount.data.readers.sniff import guess_encoding, with_encoding
 from fullcount.data.readers.streams import Source
 from fullcount.data.readers.text.cells import ColumnPlan, build_columns, merge_evidence
 from fullcount.data.readers.text.dialect import Dialect, same_dialect, sniff_dialect
-from fullcount.data.readers.text.inference import (
-    FileEvidence,
-    as_written,
-    decide_types,
-    formats_of,
-)
+from fullcount.data.readers.text.inference import FileEvidence, as_written, decide_types, formats_of
 from fullcount.data.readers.text.prescan import (
     UNCLOSED_QUOTE,
     TextRange,

@@ -13,12 +13,12 @@ from fullcount.storage.client import concurrently
 from fullcount.storage.digests import file_digests, folder_digests
 from fullcount.storage.locks import confirm_leases
 from fullcount.storage.objects import StoredFile, require_conditional_writes
-from fullcount.storage.paths import Place, StrPath, Url, is_remote
+from fullcount.storage.paths import Location, StrPath, Url, is_remote
 
 _DIGESTS_VERSION = 1
 
 
-def read_file(location: Place) -> bytes | None:
+def read_file(location: Location) -> bytes | None:
     if isinstance(location, Url):
         return objects.read(location)
     with suppress(OSError):
@@ -38,14 +38,14 @@ def is_same_file(first: StrPath, second: StrPath) -> bool:
     return os.path.exists(second) and os.path.samefile(first, second)
 
 
-def children(folder: Place) -> list[Place]:
+def children(folder: Location) -> list[Location]:
     """A folder's entries, without the hidden ones."""
     if isinstance(folder, Url):
         return [folder / name for name in objects.children(folder) if not name.startswith(".")]
     return [*sorted(folder.glob("[!.]*"))]
 
 
-def newest_first(folder: Place) -> list[Place]:
+def newest_first(folder: Location) -> list[Location]:
     """A folder's files, from the newest to the oldest."""
     if isinstance(folder, Url):
         return [*map(Url, sorted(objects.find(folder).values(), key=lambda file: -file.modified))]
@@ -80,7 +80,7 @@ def discard(locations: Iterable[StrPath]) -> None:
             files.remove_scratch(Path(location))
 
 
-def discard_committed(folders: Iterable[Place]) -> None:
+def discard_committed(folders: Iterable[Location]) -> None:
     folders = list(folders)
     discard([*folders, *(_digests_file(folder) for folder in folders if isinstance(folder, Url))])
 
@@ -95,7 +95,7 @@ def link_files(names: Mapping[Path, Path]) -> None:
         files.link_or_copy(path, names[path])
 
 
-def copy_folder(source: Place, target: Place, last: str) -> None:
+def copy_folder(source: Location, target: Location, last: str) -> None:
     """Replaces `target` with a copy of `source`. In a store, the file named `last` appears last."""
     discard([target])
     if isinstance(source, Path):
@@ -145,7 +145,7 @@ def contents(folder: StrPath) -> dict[str, str]:
     return known
 
 
-def is_committed(folder: Place) -> bool:
+def is_committed(folder: Location) -> bool:
     """Whether the folder exists. In a store, an empty folder has only its digests file."""
     if isinstance(folder, Path):
         return folder.exists()
@@ -166,7 +166,7 @@ def _record_digests(
     )
 
 
-def require_writable(setting: str, folder: Place) -> None:
+def require_writable(setting: str, folder: Location) -> None:
     if isinstance(folder, Url):
         return require_conditional_writes(folder)
     nearest = next(path for path in (folder, *folder.parents) if path.exists())

@@ -22,7 +22,7 @@ _GAP_BYTES = 2**14
 _unit = threading.local()
 
 
-class Span(NamedTuple):
+class ByteRange(NamedTuple):
     path: str
     offset: int
     size: int
@@ -39,29 +39,31 @@ class Span(NamedTuple):
 class Download(NamedTuple):
     """One range to download. The bytes at `source` are those of `parts`, each padded."""
 
-    source: Span
-    parts: Sequence[Span]
+    source: ByteRange
+    parts: Sequence[ByteRange]
 
 
-def joined(spans: Iterable[Span]) -> list[Span]:
+def joined(ranges: Iterable[ByteRange]) -> list[ByteRange]:
     """Merges ranges into few aligned ones that cover them and do not overlap."""
-    merged: list[Span] = []
-    for span in sorted(part for part in spans if part.size):
+    merged: list[ByteRange] = []
+    for byte_range in sorted(part for part in ranges if part.size):
         if (
             merged
-            and (last := merged[-1]).path == span.path
-            and span.offset <= last.end + _GAP_BYTES
+            and (last := merged[-1]).path == byte_range.path
+            and byte_range.offset <= last.end + _GAP_BYTES
         ):
-            merged[-1] = last._replace(size=max(last.end, span.end) - last.offset)
+            merged[-1] = last._replace(size=max(last.end, byte_range.end) - last.offset)
         else:
-            before = span.offset % _ALIGNMENT
-            merged.append(Span(span.path, span.offset - before, span.size + before))
+            before = byte_range.offset % _ALIGNMENT
+            merged.append(
+                ByteRange(byte_range.path, byte_range.offset - before, byte_range.size + before)
+            )
     return merged
 
 
 @contextmanager
 def prefetched(downloads: Sequence[Download], folder: Path) -> Iterator[None]:
-    """Downloads ranges into one scratch file, where `located` finds them for this thread."""
+    """Downloads ranges into one scratch file, where `local_range` finds them for this thread."""
     size = sum(download.source.size for download in downloads)
     check_disk(folder, size, "a unit's rows", " or TMPDIR")
     with tempfile.NamedTemporaryFile(dir=folder) as file:
@@ -78,9 +80,9 @@ def prefetched(downloads: Sequence[Download], folder: Path) -> Iterator[None]:
             vars(_unit).clear()
 
 
-def located(path: StrPath, offset: int, size: int) -> tuple[str, int]:
+def local_range(path: StrPath, offset: int, size: int) -> tuple[str, int]:
     """A local file with these bytes, and their offset. It lasts until this thread's next call."""
-    requested = Span(str(path), offset, size)
+    requested = ByteRange(str(path), offset, size)
     parts, offsets, name = getattr(_unit, "prefetched", ((), {}, ""))
     if index := bisect_right(parts, (requested.path, offset, float("inf"))):
         part = parts[index - 1]
@@ -97,19 +99,19 @@ def read_array(path: StrPath, offset: int, dtype: Any, count: int) -> Any:
     """A NumPy array of `count` values from a work file, which may be in a store."""
     import numpy as np
 
-    name, start = located(path, offset, count * np.dtype(dtype).itemsize)
+    name, start = local_range(path, offset, count * np.dtype(dtype).itemsize)
     values = np.fromfile(name, dtype, count, offset=start)
     if len(values) != count:
         raise LedgerError(f"{path} is shorter than it was written. Run again.")
     return values
 
 
-def _download(sources: Iterable[tuple[Span, int]], descriptor: int) -> None:
-    def copy(request: tuple[Span, int, int]) -> None:
-        span, start, position = request
-        file = objects.known(str(mirror.url_of(span.path)), span.end)
-        end = min(start + objects.RANGE_BYTES, span.end)
-        objects.copy_range(file, start, end, descriptor, position + start - span.offset)
+def _download(sources: Iterable[tuple[ByteRange, int]], descriptor: int) -> None:
+    def copy(request: tuple[ByteRange, int, int]) -> None:
+        byte_range, start, position = request
+        file = objects.known(str(mirror.url_of(byte_range.path)), byte_range.end)
+        end = min(start + objects.RANGE_BYTES, byte_range.end)
+        objects.copy_range(file, start, end, descriptor, position + start - byte_range.offset)
 
     step = objects.RANGE_BYTES
     requests = (

@@ -11,7 +11,7 @@ from fullcount.errors import InputError, listing, notify, quote, refuse, require
 from fullcount.features.automatic import Sample, automatic, why_useless
 from fullcount.features.columns import Column
 from fullcount.features.encodings import Bag, Category, Encoding, Kept, Number, Summary, Time
-from fullcount.features.spec import Choice, specs_by_column
+from fullcount.features.spec import EncodingSpec, specs_by_column
 from fullcount.features.target_encodings import LabelCoding, LabelMean, WordScore
 from fullcount.features.tokens import Indexing
 
@@ -27,7 +27,7 @@ _SUFFIXES |= {"fill": "filled", "number": "number", "category": "id"}
 
 
 @dataclass(frozen=True)
-class Request:
+class FeatureSettings:
     """The settings that decide the encodings. `features` of None means "auto"."""
 
     features: Any
@@ -40,19 +40,19 @@ class Unfitted(NamedTuple):
     """An encoding without its fitted values, and the spec that says which it needs."""
 
     encoding: Encoding
-    spec: Choice
+    spec: EncodingSpec
 
 
 class UnfittedPlan(NamedTuple):
     """All unfitted encodings. `left_out` says why `auto` does not use a column."""
 
-    drafts: Sequence[Unfitted]
+    features: Sequence[Unfitted]
     coding: LabelCoding | None
     left_out: Mapping[str, str]
 
 
-def draft_encodings(
-    settings: Request,
+def resolve_encodings(
+    settings: FeatureSettings,
     columns: Mapping[str, Column],
     derivation: Derivation,
     training_sample: Callable[[Sequence[str]], Sample],
@@ -61,7 +61,7 @@ def draft_encodings(
     _check_names(settings, columns)
     specs_by_name = _specs_by_name(settings, columns, derivation)
     label = columns.get(str(settings.label))
-    auto_columns = [name for name, specs in specs_by_name.items() if Choice("auto") in specs]
+    auto_columns = [name for name, specs in specs_by_name.items() if EncodingSpec("auto") in specs]
     may_learn = auto_columns or any(
         spec.kind in _SCORES for specs in specs_by_name.values() for spec in specs
     )
@@ -76,11 +76,12 @@ def draft_encodings(
         if len(specs_by_name[name]) == 1 and (reason := why_useless(columns[name], sample, coding))
     }
     if all(
-        name in left_out or specs == [Choice("ignore")] for name, specs in specs_by_name.items()
+        name in left_out or specs == [EncodingSpec("ignore")]
+        for name, specs in specs_by_name.items()
     ):
         left_out = {name: why for name, why in left_out.items() if columns[name].is_list}
 
-    def resolved(column: Column, spec: Choice) -> list[Choice]:
+    def resolved(column: Column, spec: EncodingSpec) -> list[EncodingSpec]:
         if spec.kind != "auto":
             return [spec]
         automatic_specs = automatic(column, sample, bool(label))
@@ -107,7 +108,7 @@ def draft_encodings(
     return UnfittedPlan(unfitted, coding, left_out)
 
 
-def _check_names(settings: Request, columns: Mapping[str, Column]) -> None:
+def _check_names(settings: FeatureSettings, columns: Mapping[str, Column]) -> None:
     named = [("label", settings.label), *(("exclude", name) for name in settings.exclude)]
     for setting, name in named:
         if name is not None and not UNNAMED_INDEX.fullmatch(name):
@@ -119,8 +120,8 @@ def _check_names(settings: Request, columns: Mapping[str, Column]) -> None:
 
 
 def _specs_by_name(
-    settings: Request, columns: Mapping[str, Column], derivation: Derivation
-) -> dict[str, list[Choice]]:
+    settings: FeatureSettings, columns: Mapping[str, Column], derivation: Derivation
+) -> dict[str, list[EncodingSpec]]:
     """The specs of each column that may be a feature."""
     label, features = settings.label, settings.features or "auto"
     named = set(() if features == "auto" else features)
@@ -140,7 +141,9 @@ def _specs_by_name(
     indexes = unused_indexes(formats, [label, settings.weight, *settings.exclude, *named])
     reserved = {label, settings.weight, *settings.exclude, *leaking, *indexes}
     asked = specs_by_column(features, columns, [name for name in reserved if name])
-    return {name: asked.get(name, [Choice("auto")]) for name in columns if name not in reserved}
+    return {
+        name: asked.get(name, [EncodingSpec("auto")]) for name in columns if name not in reserved
+    }
 
 
 def _leaking(label: str | None, derivation: Derivation, named: set[str]) -> list[str]:
@@ -151,19 +154,21 @@ def _leaking(label: str | None, derivation: Derivation, named: set[str]) -> list
     return [name for name in (*behind, *akin) if name != label]
 
 
-def _label_and_weight(settings: Request, columns: Mapping[str, Column]) -> Iterator[Unfitted]:
+def _label_and_weight(
+    settings: FeatureSettings, columns: Mapping[str, Column]
+) -> Iterator[Unfitted]:
     """The label and the weight, which go to the Trainer but are no features."""
     if (label := settings.label) is not None:
         is_wide = columns[label].type == "float" and columns[label].is_wide
         is_double = is_wide and not columns[label].is_list
         dtype = "float64" if is_double else _DTYPES[columns[label].type]
-        yield Unfitted(Kept(columns[label], label, dtype), Choice("label", key=TRAINER_KEY))
+        yield Unfitted(Kept(columns[label], label, dtype), EncodingSpec("label", key=TRAINER_KEY))
     if (weight := settings.weight) is not None:
         require_known(weight, columns, "trainer.weight: the data has no column {}")
-        yield Unfitted(Number(columns[weight], weight), Choice("number", key=TRAINER_KEY))
+        yield Unfitted(Number(columns[weight], weight), EncodingSpec("number", key=TRAINER_KEY))
 
 
-def _encoding(column: Column, spec: Choice, coding: LabelCoding | None) -> Encoding | None:
+def _encoding(column: Column, spec: EncodingSpec, coding: LabelCoding | None) -> Encoding | None:
     """The encoding for one spec, or None for `ignore`. An error says what the column holds."""
     name, options, is_time = column.name, spec.options, column.meaning in ("date", "time")
     if spec.kind == "number":
@@ -193,7 +198,7 @@ def _encoding(column: Column, spec: Choice, coding: LabelCoding | None) -> Encod
     return _score(column, spec, coding) if spec.kind in _SCORES else None
 
 
-def _score(column: Column, spec: Choice, coding: LabelCoding | None) -> Encoding:
+def _score(column: Column, spec: EncodingSpec, coding: LabelCoding | None) -> Encoding:
     if coding is None:
         raise InputError(f"cannot be `{spec.kind}` without a label that has one value a row.")
     indexing = _indexing({"min_count": 2, **spec.options})
@@ -213,7 +218,7 @@ def _indexing(options: Mapping[str, Any]) -> Indexing:
     return Indexing(1, "", options.get("min_count", 1), options.get("top"))
 
 
-def _named(encoding: Encoding, spec: Choice, position: int, taken: set[str]) -> Encoding:
+def _named(encoding: Encoding, spec: EncodingSpec, position: int, taken: set[str]) -> Encoding:
     """A column's first encoding has its name. Underscores set apart any that would clash."""
     is_single = [output.name for output in encoding.outputs] == [encoding.name]
     if is_single and not position:
