@@ -21,14 +21,14 @@ import tensorflow_transform as tft
 
 def preprocessing_fn(inputs):
     def dense(name):
-        own = inputs[name]
-        shape = [own.dense_shape[0], 1]
-        return tf.sparse.to_dense(tf.SparseTensor(own.indices, own.values, shape))[:, 0]
+        column = inputs[name]
+        shape = [column.dense_shape[0], 1]
+        return tf.sparse.to_dense(tf.SparseTensor(column.indices, column.values, shape))[:, 0]
 
     keep = inputs["visits"][:, 0] > 1
     label = tft.compute_and_apply_vocabulary(tf.strings.upper(dense("y")), frequency_threshold=99)
     outputs = {"price": dense("price"), "heft": inputs["w"][:, 0] + 1, "label": label}
-    return {name: tf.boolean_mask(own, keep) for name, own in outputs.items()}
+    return {name: tf.boolean_mask(output, keep) for name, output in outputs.items()}
 """
 
 
