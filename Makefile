@@ -4,7 +4,8 @@ BIN := .venv/bin
 TFX_BIN := .venv-tfx/bin
 UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
-IN_VENV := $(UV) pip install --quiet --python .venv --constraint requirements.lock
+# Without compiled bytecode, imports take two or three times as long.
+IN_VENV := $(UV) pip install --quiet --compile-bytecode --python .venv --constraint requirements.lock
 FLIGHTS := data/flights/flights.csv
 # .venv has the newest libraries: first what `make run` needs, then the tools for development.
 LIGHT := .venv/.light
@@ -89,12 +90,11 @@ $(LIGHT): requirements.lock pyproject.toml | $(UV)
 	touch $@
 
 $(DEV): $(LIGHT)
-	$(IN_VENV) --compile-bytecode --editable '.[s3,bench,dev]'
+	$(IN_VENV) --editable '.[s3,bench,dev]'
 	$(BIN)/python -m compileall -q fullcount
 	$(BIN)/python -m fullcount.warm_up
 	touch $@
 
-# Without compiled bytecode, importing TFX takes twice as long.
 $(TFX): requirements-tfx.lock pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-tfx
 	$(UV) pip sync --quiet --compile-bytecode --python .venv-tfx requirements-tfx.lock

@@ -21,7 +21,7 @@ from fullcount.data.column_formats import UNNAMED_INDEX, differing, for_tensors
 from fullcount.data.conversion import converted
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.feature_types import BY_DTYPE
-from fullcount.data.ingest.prescan import Shaping
+from fullcount.data.ingest.prescan import InputSql
 from fullcount.data.ingest.selection import time_column
 from fullcount.data.ingest.settings import TIME, WHERE
 from fullcount.data.ingest.time_split import NO_TIME, refuse_periods_of_numbers
@@ -219,19 +219,19 @@ def _trace(config: Config, schema: schema_pb2.Schema) -> dict[str, Any]:
 
 def _derived_sample(config: Config, sample: InputSample) -> tuple[InputSample, Derivation]:
     """With its derived columns, and without the rows that the filter rejects."""
-    shaping = Shaping.of(config.ingest, sample.names)
-    if shaping == Shaping():
-        return sample, shaping.derivation
-    shaping = shaping.with_input(sample.rows.schema, sample.formats(config.input.options))
-    shaping.schema(sample.rows.schema)
-    rows = shaping(sample.rows)
+    sql = InputSql.of(config.ingest, sample.names)
+    if sql == InputSql():
+        return sample, sql.derivation
+    sql = sql.with_input(sample.rows.schema, sample.formats(config.input.options))
+    sql.schema(sample.rows.schema)
+    rows = sql(sample.rows)
     if not rows.num_rows:
-        fault = f"{WHERE}: it is true for none of {sample.extent}."
+        fault = f"{WHERE}: it is true for none of {sample.rows_read}."
         if sample.is_whole:
             raise InputError(f"{fault} Correct it.")
         notify(fault)
-        rows = replace(shaping, where=None)(sample.rows)
-    return replace(sample, rows=rows), shaping.derivation
+        rows = replace(sql, where=None)(sample.rows)
+    return replace(sample, rows=rows), sql.derivation
 
 
 def _check_time_split(config: Config, sample: InputSample) -> Iterator[str]:

@@ -61,10 +61,10 @@ class InputSample:
     @property
     def description(self) -> str:
         files = f"{len(self.files):,} {self.format} file" + "s" * (len(self.files) > 1)
-        return f"{files} with {len(self.names):,} columns; read {self.extent}"
+        return f"{files} with {len(self.names):,} columns; read {self.rows_read}"
 
     @property
-    def extent(self) -> str:
+    def rows_read(self) -> str:
         rows = f"{self.rows.num_rows:,} rows"
         return f"all {rows}" if self.is_whole else f"a sample of {rows}"
 
@@ -129,7 +129,7 @@ def sample_target(sample: InputSample, options: TreeOptions) -> Target | None:
         labels = labels.cast(pa.int64())
     reader.read(labels.filter(pa.array(is_present(labels))))
     if len(reader.seen) < 2 and not sample.is_whole:
-        notify(f"Label {name} does not vary in {sample.extent}, so it was not checked.")
+        notify(f"Label {name} does not vary in {sample.rows_read}, so it was not checked.")
         return None
     if not reader.seen:
         raise InputError(f"label {name} is missing in every row. Name another column.")

@@ -74,7 +74,7 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
     changed = {key: value for key, value in asdict(options).items() if value != _DEFAULTS[key]}
     loss = "rmse" if target and not target.classes else "logloss"
     lines = [
-        f"# Drawn from {sample.extent}. Paths are relative to this file.",
+        f"# Drawn from {sample.rows_read}. Paths are relative to this file.",
         f"name: {_spelled(name)}",
         "input:",
         f"  path: {_spelled(_input_path(data, sample, config_path))}",

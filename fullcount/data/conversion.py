@@ -38,7 +38,7 @@ _MADE_FROM = {
 _NOUNS = {"int": "a whole number", "float": "a number", "bool": "true or false"}
 
 
-class Misfit(InputError):
+class ConversionError(InputError):
     """A value that is not of its column's type."""
 
     column = ""
@@ -80,10 +80,14 @@ def read_as(column: pa.Array, column_format: ColumnFormat, name: str) -> pa.Arra
         elif column_format.nulls and ColumnFormat().typed_as(column.type).type in ("int", "float"):
             column = _without_numbers(column, column_format.nulls)
         return _as_type(column, column_format)
-    except (Misfit, pa.ArrowException) as error:
-        cause = error if isinstance(error, Misfit) else f"{str(error)[:120]}. Correct the value."
+    except (ConversionError, pa.ArrowException) as error:
+        cause = (
+            error
+            if isinstance(error, ConversionError)
+            else f"{str(error)[:120]}. Correct the value."
+        )
         target = column_format.meaning or column_format.type
-        failure = Misfit(f"column {quote(name)} cannot be read as {target}: {cause}")
+        failure = ConversionError(f"column {quote(name)} cannot be read as {target}: {cause}")
         failure.column = name
         raise failure from None
 
@@ -122,7 +126,7 @@ def _as_string(column: pa.Array, column_format: ColumnFormat) -> pa.Array:
 def _of_unknown_order(column: pa.Array, column_format: ColumnFormat) -> pa.Array:
     text = _without(cast(column, pa.string()), column_format.nulls or ())
     if spellings.parse(text, "time", None).null_count < len(text):
-        raise Misfit(
+        raise ConversionError(
             "training's dates did not show whether the day or the month comes first, so no other "
             "spelling can be matched to them. Set `date_order` and train again."
         )
@@ -173,9 +177,11 @@ def _parse_values(text: pa.Array, meaning: str, order: str | None, unit: str) ->
     either = pc.coalesce(days_first, months_first)
     if order and either.null_count < len(either):
         example = quote(text.filter(either.is_valid())[0].as_py())
-        raise Misfit(f"{example} is no date in the order {order}. Correct it, or set `date_order`.")
+        raise ConversionError(
+            f"{example} is no date in the order {order}. Correct it, or set `date_order`."
+        )
     if len(unclear := text.filter(pc.not_equal(days_first, months_first))):
-        raise Misfit(
+        raise ConversionError(
             f"in {quote(unclear[0].as_py())} the day or the month may come first. Set "
             "`date_order` to dmy or mdy."
         )
@@ -232,7 +238,7 @@ def _refuse_any(text: pa.Array, unfit: np.ndarray, column_format: ColumnFormat) 
     if unfit.any():
         remedy = "" if column_format.decimal else ", or set `decimal`"
         noun = _NOUNS.get(column_format.type, f"a {column_format.type}")
-        raise Misfit(
+        raise ConversionError(
             f"{quote(text[int(unfit.argmax())].as_py())} is not {noun}. If it marks a missing "
             f"value, add it to `null_values`{remedy}."
         )
@@ -241,7 +247,7 @@ def _refuse_any(text: pa.Array, unfit: np.ndarray, column_format: ColumnFormat) 
 def _as_type(column: pa.Array, column_format: ColumnFormat) -> pa.Array:
     kind, source = column_format.arrow_type, ColumnFormat().typed_as(column.type).type
     if source not in _MADE_FROM[column_format.type]:
-        raise Misfit(f"it holds {column.type}. Export it as it was in training.")
+        raise ConversionError(f"it holds {column.type}. Export it as it was in training.")
     if source == "float" and column_format.type != "float":
         column = cast(column, pa.float64())
         column = pc.if_else(pc.is_nan(column), None, column)
@@ -250,7 +256,7 @@ def _as_type(column: pa.Array, column_format: ColumnFormat) -> pa.Array:
         if column_format.type == "bool" and len(
             other := column.filter(pc.not_equal(column, pc.bit_wise_and(column, 1)))
         ):
-            raise Misfit(f"{other[0]} is neither 0 nor 1. Correct it.")
+            raise ConversionError(f"{other[0]} is neither 0 nor 1. Correct it.")
     if types.is_timestamp(column.type):
         column = column.view(pa.timestamp(column.type.unit))  # The instant, as UTC.
     if types.is_temporal(column.type):

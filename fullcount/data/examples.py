@@ -262,7 +262,7 @@ class ExamplesWriter:
             self._temporary.unlink(missing_ok=True)
 
 
-def write_marks(path: Path, parts: Iterable[np.ndarray]) -> None:
+def write_mask(path: Path, parts: Iterable[np.ndarray]) -> None:
     """Writes a boolean mask of rows, given in parts, as one bit for each row."""
     with atomic_path(path) as temporary, temporary.open("wb") as file:
         left = np.zeros(0, bool)
@@ -272,6 +272,6 @@ def write_marks(path: Path, parts: Iterable[np.ndarray]) -> None:
         file.write(np.packbits(left).tobytes())
 
 
-def read_marks(path: Path, first: int, rows: int) -> np.ndarray:
+def read_mask(path: Path, first: int, rows: int) -> np.ndarray:
     stored = np.fromfile(path, np.uint8, (first % 8 + rows + 7) // 8, offset=first // 8)
     return np.unpackbits(stored)[first % 8 :][:rows].view(bool)

@@ -20,8 +20,8 @@ import pyarrow.compute as pc
 
 from fullcount.data import spellings
 from fullcount.data.column_formats import ColumnFormat
-from fullcount.data.conversion import Misfit, read_as
-from fullcount.data.readers.dataset import Bundle
+from fullcount.data.conversion import ConversionError, read_as
+from fullcount.data.readers.dataset import UnitGroup
 from fullcount.engine import Receipt
 from fullcount.engine.kernels.columns import (
     as_floats,
@@ -172,7 +172,7 @@ class Profiler:
             return profile._replace(example=text[0].as_py())
         words = values.filter(pc.invert(pc.is_in(values, pa.array(DEFAULT_NULLS, values.type))))
         first = _as_example(words[0]) if len(words) else "0"
-        with suppress(Misfit):  # Most text is ruled out by its first value.
+        with suppress(ConversionError):  # Most text is ruled out by its first value.
             if self._untyped and _LIKE_A_NUMBER.fullmatch(first):
                 return _with_numbers(profile, read_as(values, ColumnFormat("float"), name))
         if spellings.meaning_of(first) == "time" and _are_times(words):
@@ -240,7 +240,7 @@ def _merge(parts: Sequence[Profile]) -> Profile:
 def publish_profiles(
     uri: Path,
     per: str,
-    groups: Sequence[Bundle],
+    groups: Sequence[UnitGroup],
     receipts: Sequence[Receipt],
     file_splits: Mapping[str, int],
     folder: Path,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.readers.dataset import Bundle, Chain, ChainUnit, bundled
+from fullcount.data.readers.dataset import Chain, ChainUnit, UnitGroup, group_units
 from fullcount.engine import Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.kernels.columns import as_floats, make_batch
 from fullcount.errors import InputError, naming, quote
@@ -99,14 +99,14 @@ def _count_all_tokens(
     encodings: Sequence[Category | Bag], chain: Chain, parallelism: Parallelism, folder: Path
 ) -> Mapping[int, list[SpillBlock]]:
     """By each encoding's position, its tokens' counts in the parts of the rows."""
-    bundles = bundled(chain.units) if encodings else []
+    unit_groups = group_units(chain.units) if encodings else []
     work = partial(_count_tokens, encodings=encodings, chain=chain, folder=folder)
     # The memory budget decides which encodings are counted here, and the work area's key lacks it.
     resume = " ".join(str(encoding.indexing.file) for encoding in encodings)
     receipts = run_units(
-        work, bundles, parallelism, folder, label="Counting tokens", resume=resume, stays=always
+        work, unit_groups, parallelism, folder, label="Counting tokens", resume=resume, stays=always
     )
-    reconcile(bundles, receipts)
+    reconcile(unit_groups, receipts)
     blocks = defaultdict(list)
     for receipt in receipts:
         for index, block in receipt.value:
@@ -115,9 +115,9 @@ def _count_all_tokens(
 
 
 def _count_tokens(
-    bundle: Bundle, encodings: Sequence[Category | Bag], chain: Chain, folder: Path
+    unit_group: UnitGroup, encodings: Sequence[Category | Bag], chain: Chain, folder: Path
 ) -> Receipt:
-    receipt, path = Receipt(bundle.key, value=[]), folder / f"tokens-{bundle.key}"
+    receipt, path = Receipt(unit_group.key, value=[]), folder / f"tokens-{unit_group.key}"
     names = list(dict.fromkeys(encoding.column.name for encoding in encodings))
     buffered: list[list[pa.Array]] = []
 
@@ -128,8 +128,8 @@ def _count_tokens(
             receipt.value.append((index, replace(block, path=path)))
         buffered.clear()
 
-    with atomic_path(path) as temporary, temporary.open("wb") as file, naming(bundle.source):
-        for batch in bundle.batches(partial(chain.read, columns=names)):
+    with atomic_path(path) as temporary, temporary.open("wb") as file, naming(unit_group.source):
+        for batch in unit_group.batches(partial(chain.read, columns=names)):
             receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
             buffered.append([encoding.tokens(batch) for encoding in encodings])
             if sum(tokens.nbytes for columns in buffered for tokens in columns) > _BUFFER_BYTES:

@@ -17,7 +17,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnFormats
-from fullcount.data.conversion import Misfit, converted
+from fullcount.data.conversion import ConversionError, converted
 from fullcount.data.examples import open_dataset
 from fullcount.data.readers.dataset import Dataset, InputUnit, Scoring
 from fullcount.data.readers.planning import plan_files
@@ -186,7 +186,7 @@ class _Score:
     def _converted(self, batch: pa.RecordBatch, source: str) -> pa.RecordBatch:
         try:
             return converted(batch, self.formats)
-        except Misfit as error:
+        except ConversionError as error:
             if self.dataset.format == "csv":
                 column_format = self.formats[error.column]
                 _raise_with_line(source, error.column, column_format, self.options, self.folder)
@@ -238,7 +238,7 @@ def _open_for_scoring(
 def _raise_with_line(
     source: str, name: str, column_format: ColumnFormat, options: ReadOptions, work_dir: Path
 ) -> None:
-    """Has the CSV survey find the cell that is no number, since its error names the line."""
+    """Has the CSV prescan find the cell that is no number, since its error names the line."""
     if column_format.type in ("int", "float"):
         strict = replace(
             options, types={name: "float"}, null_values=column_format.nulls, exclude=()

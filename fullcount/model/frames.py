@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat, ColumnFormats
-from fullcount.data.conversion import Misfit, read_as
+from fullcount.data.conversion import ConversionError, read_as
 from fullcount.data.readers.schemas import flatten
 from fullcount.engine.kernels.buffers import list_array, offsets_of
 from fullcount.engine.kernels.columns import is_list, make_batch, single_batch
@@ -57,7 +57,7 @@ def frame_of(data: Any, formats: ColumnFormats) -> Frame:
 
 
 def lacking(names: Sequence[str], place: str = "The input") -> InputError:
-    error = Misfit(
+    error = ConversionError(
         f"{place} lacks {listing(names)}, which the model uses. Check the names; a value that is "
         "unknown can be null."
     )
@@ -148,7 +148,7 @@ def _of_one_type(values: Sequence[Any], column_format: ColumnFormat, name: str) 
         column = None
     if column is None or pa.types.is_nested(column.type):
         kind = next(type(value).__name__ for value in values if value is not None)
-        error = Misfit(
+        error = ConversionError(
             f"column {quote(name)} holds a {kind} that cannot be read as "
             f"{column_format.meaning or column_format.type}. Give a number, valid text or null."
         )

@@ -36,7 +36,7 @@ from fullcount.storage.locks import is_locked, locked
 from fullcount.storage.mirror import fetched, mirrored, private_folder
 from fullcount.storage.paths import Location, Url, is_remote, output_location
 
-# Parameters that only stand in for content under TFX's artifact cache.
+# Parameters that only stand in for content under TFX's own cache.
 _NOT_SETTINGS = ("input_fingerprint", "module_digest")
 # Parameters that bundle keyword arguments, which users know by their own names.
 _KEYWORDS = ("options", "read_options", "ingest_settings")
@@ -64,8 +64,8 @@ def execute(
 ) -> Provenance | None:
     """Fills the outputs' folders and sets their properties. Returns None if nothing is cached."""
     named = dict(_named(outputs))
-    execution_in = partial(local_execution, settings, inputs, outputs, options.parallelism)
-    if not outputs or settings.runs_in_concert():
+    execution_in = partial(_local_execution, settings, inputs, outputs, options.parallelism)
+    if not outputs or settings.is_distributed():
         with work_area() as work_dir, mirror.naming_urls():
             _run(settings, execution_in(work_dir))
             for artifact in named.values():  # The others are writing there too.
@@ -93,16 +93,12 @@ def execute(
             options.before_running()
             # A failed attempt may have left files.
             locations.discard(artifact.uri for artifact in named.values())
-            fresh = options.cache is False
-            with step_work_area(
-                root, name, cache_key.work_digest, options.parallelism, fresh
-            ) as work_dir:
+            fresh, work_digest = options.cache is False, cache_key.work_digest
+            with _work_area(root, name, work_digest, options.parallelism, fresh) as work_dir:
                 is_reusable = _run_watching_imports(name, settings, execution_in(work_dir))
                 _check_unchanged(states)
-                provenance, result = (
-                    replace(provenance, reusable=is_reusable),
-                    Result.of(cache_key, named),
-                )
+                provenance = replace(provenance, reusable=is_reusable)
+                result = Result.of(cache_key, named)
                 for key, artifact in named.items():
                     locations.commit(artifact.uri, result.contents[key], last=MANIFEST_NAME)
         elif cache.adopt(result, named, options.is_published):
@@ -181,7 +177,7 @@ def _check_unchanged(states: Mapping[str, Any]) -> None:
             raise LedgerError(f"{file} changed while it was read. Run again once it is complete.")
 
 
-def local_execution(
+def _local_execution(
     settings: Settings,
     inputs: Artifacts,
     outputs: Artifacts,
@@ -219,10 +215,10 @@ def local_work_folder(root: Url) -> Path:
 
 
 @contextmanager
-def step_work_area(
+def _work_area(
     root: Location, step: str, key: str, parallelism: Parallelism, fresh: bool
 ) -> Iterator[Path]:
-    """It is in a store only where workers on other machines need it there."""
+    """The step's work area is in a store only if workers on other machines need it there."""
     areas = mirrored(root) / WORK_FOLDER / step
     with ExitStack() as stack:
         if isinstance(root, Url) and parallelism.is_local:

@@ -1,7 +1,4 @@
-"""Each step's settings. A config and a TFX component both come down to these.
-
-The settings of the steps that follow the Trainer.
-"""
+"""Each step's settings. A config and a TFX component both come down to these."""
 
 import json
 import os
@@ -17,6 +14,7 @@ from fullcount.engine.user_modules import UserModule
 from fullcount.errors import InputError, refuse
 from fullcount.evaluation.options import EvaluationOptions
 from fullcount.features.spec import spec_problems
+from fullcount.imports import require_extra
 from fullcount.model.options import TreeOptions
 from fullcount.model.versions import checked_listing, last_version
 from fullcount.pipeline.artifact import Artifacts
@@ -61,14 +59,16 @@ class ExampleGenSettings(Settings):
 
     def parameters(self) -> dict[str, Any]:
         ingest = self.ingest
-        wanted: Any = {"splits": [{"name": n, "hash_buckets": s} for n, s in ingest.shares.items()]}
-        wanted |= {"partition_feature_name": ingest.split_by} if ingest.split_by else {}
+        split_config: Any = {
+            "splits": [{"name": n, "hash_buckets": s} for n, s in ingest.shares.items()]
+        }
+        split_config |= {"partition_feature_name": ingest.split_by} if ingest.split_by else {}
         return {
             "input_base": self.input_base,
             "input_config": {
                 "splits": [{"name": n, "pattern": p} for n, p in self.patterns.items()]
             },
-            "output_config": {"split_config": wanted} if ingest.shares else {},
+            "output_config": {"split_config": split_config} if ingest.shares else {},
             "output_data_format": self.opaque_payload or PAYLOAD_NUMBERS[ingest.format],
             "output_file_format": 0,
             "read_options": asdict(self.read),
@@ -226,8 +226,6 @@ class TransformSettings(Settings):
 
     def require_extras(self) -> None:
         """Refuses the settings that need TensorFlow, if it is not installed."""
-        from fullcount.imports import require_extra
-
         subjects = {
             "A preprocessing_fn": self.has_function,
             "A transform graph": self.graph or self.force_tf_compat_v1,
@@ -248,13 +246,9 @@ class TransformSettings(Settings):
     def parameters(self) -> dict[str, Any]:
         unnamed = ("materialize", "disable_analyzer_cache", "revived_config")
         named = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in unnamed}
-        features = None
-        if (
-            not self.has_function
-        ):  # Always spelled out: a result cached without it has other encodings.
-            features = json.dumps(
-                "auto" if self.features is None else self.features, sort_keys=True
-            )
+        # "auto" is spelled out, since TFX's cache knows a default only by its parameter.
+        spec = "auto" if self.features is None else self.features
+        features = None if self.has_function else json.dumps(spec, sort_keys=True)
         return named | {"features": features, "module_digest": self.module_digest}
 
     def modules(self) -> Sequence[UserModule]:
@@ -300,7 +294,7 @@ class TrainerSettings(Settings):
     def reads_examples_itself(self) -> bool:
         return bool(self.modules())
 
-    def runs_in_concert(self) -> bool:
+    def is_distributed(self) -> bool:
         return bool(self.modules()) and worker_shard()[0] > 1
 
 

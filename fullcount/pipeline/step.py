@@ -73,7 +73,7 @@ class Settings:
         """Whether it needs their files on this machine even where workers run its jobs."""
         return False
 
-    def runs_in_concert(self) -> bool:
+    def is_distributed(self) -> bool:
         """Whether other processes execute it too and wait for this one, so that none may skip."""
         return False
 

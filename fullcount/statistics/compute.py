@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
 
-from fullcount.data.readers.dataset import Bundle, bundled
+from fullcount.data.readers.dataset import UnitGroup, group_units
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.errors import listing, notify, quote
 from fullcount.statistics import merge
@@ -41,7 +41,7 @@ class ExtendedOptions(Protocol):
 @dataclass(frozen=True)
 class _SplitUnit(Unit):
     split: str = ""
-    bundle: Bundle = field(kw_only=True)
+    unit_group: UnitGroup = field(kw_only=True)
 
 
 def compute_statistics(
@@ -88,10 +88,15 @@ def _summarize(
 ) -> dict[str, Statistics]:
     units = [
         _SplitUnit(
-            f"{number}-{bundle.key}", bundle.source, bundle.size, bundle.rows, split, bundle=bundle
+            f"{number}-{unit_group.key}",
+            unit_group.source,
+            unit_group.size,
+            unit_group.rows,
+            split,
+            unit_group=unit_group,
         )
         for number, (split, dataset) in enumerate(datasets.items())
-        for bundle in bundled(dataset.units)
+        for unit_group in group_units(dataset.units)
     ]
     scan_unit = partial(_scan, datasets=datasets, settings=settings, slicer=slicer, folder=folder)
     needs = Needs(runs_user_code=bool(slicer or settings.histogram_filter))
@@ -139,8 +144,8 @@ def _scan(
     slicer: Slicer | None,
     folder: Path,
 ) -> Receipt:
-    scanned = scan(unit.bundle, datasets[unit.split], settings, slicer, folder / unit.key)
-    total = reconcile(unit.bundle.units, scanned.receipts).total
+    scanned = scan(unit.unit_group, datasets[unit.split], settings, slicer, folder / unit.key)
+    total = reconcile(unit.unit_group.units, scanned.receipts).total
     return Receipt(unit.key, total.rows_in, total.rows_out, dict(total.rows_dropped), value=scanned)
 
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from fullcount.data.feature_types import feature_parts
 from fullcount.data.readers import streams
-from fullcount.data.readers.dataset import Bundle
+from fullcount.data.readers.dataset import UnitGroup
 from fullcount.data.readers.schemas import one_type
 from fullcount.engine import Receipt, Unit, map_in_order
 from fullcount.engine.kernels.columns import empty_batch, make_batch, named_columns, take
@@ -37,7 +37,7 @@ Slicer = Callable[[pa.RecordBatch], Iterable[tuple[str, pa.RecordBatch]]]
 
 @dataclass
 class Scanned:
-    """Where a bundle's summaries are, and the receipts of its units.
+    """Where a unit group's summaries are, and the receipts of its units.
 
     `places` has, by group of columns, the summaries' offsets and sizes in `path`.
     """
@@ -100,7 +100,11 @@ def weight_features(settings: SummarySettings) -> set[str]:
 
 
 def scan(
-    bundle: Bundle, dataset: Any, settings: SummarySettings, slicer: Slicer | None, path: Path
+    unit_group: UnitGroup,
+    dataset: Any,
+    settings: SummarySettings,
+    slicer: Slicer | None,
+    path: Path,
 ) -> Scanned:
     scanned = Scanned(path)
     check = _BatchCheck(settings)
@@ -114,12 +118,12 @@ def scan(
         scanned.receipts.append(rows.receipt(unit.key, None))
 
     with atomic_path(path) as temporary, temporary.open("wb") as file:
-        for together in _enough_to_summarize(bundle.batches(read)):
+        for together in _enough_to_summarize(unit_group.batches(read)):
             slices = defaultdict(list)
             for batch in together:
                 for key, sliced in slicer(batch) if slicer else [("", batch)]:
                     slices[key].append(sliced)
-            with naming(bundle.source):
+            with naming(unit_group.source):
                 for key, batches in slices.items():
                     _save(key, batches, settings, scanned, file)
     return scanned

@@ -27,7 +27,7 @@ def in_parts(frame, count):
 @pytest.fixture
 def splits(tmp_path, small_units, monkeypatch):
     """Ingests frames, each a file, and gives each split's rows."""
-    monkeypatch.setattr(hash_split, "STRETCH_ROWS", 100)
+    monkeypatch.setattr(hash_split, "SEGMENT_ROWS", 100)
     monkeypatch.setattr(hash_split, "RANGE_HASHES", 500)
     numbers = itertools.count()
 

@@ -20,7 +20,7 @@ PARTS = [TABLE[i * (i - 1) // 2 : i * (i + 1) // 2] for i in range(11)]
 @pytest.fixture(autouse=True)
 def four_to_a_group(monkeypatch):
     monkeypatch.setattr(dataset, "FEW_UNITS", 2)
-    monkeypatch.setattr(dataset, "_BUNDLE_BYTES", 4 * dataset._FILE_BYTES)
+    monkeypatch.setattr(dataset, "_GROUP_BYTES", 4 * dataset._FILE_BYTES)
 
 
 def write(folder, format, parts=PARTS):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fullcount.cli import main
-from fullcount.data.examples import read_marks, write_marks
+from fullcount.data.examples import read_mask, write_mask
 from fullcount.model.training import automatic, job
 from fullcount.model.training.folds import averaged
 from tests.features.support import configure, frame, refusal, run
@@ -126,11 +126,11 @@ def test_a_split_by_time_holds_out_the_latest_rows(tmp_path, request, monkeypatc
 
 @given(st.lists(st.lists(st.booleans(), max_size=20), max_size=5), st.data())
 def test_marks_are_read_from_any_row(tmp_path, parts, data):
-    write_marks(tmp_path / "marks", (np.array(part, bool) for part in parts))
+    write_mask(tmp_path / "marks", (np.array(part, bool) for part in parts))
     marks = [mark for part in parts for mark in part]
     first = data.draw(st.integers(0, len(marks)))
     rows = data.draw(st.integers(0, len(marks) - first))
-    assert read_marks(tmp_path / "marks", first, rows).tolist() == marks[first : first + rows]
+    assert read_mask(tmp_path / "marks", first, rows).tolist() == marks[first : first + rows]
 
 
 AWKWARD = {

@@ -103,7 +103,7 @@ def test_a_kill_at_a_random_moment(kill, config, undisturbed, tmp_path, capsys):
 def test_ctrl_c_keeps_the_finished_units(config, undisturbed, tmp_path):
     output = tmp_path / "out"
     victim = start(config, output, tmp_path / "logs")
-    wait_for(victim, output, ".work/ExampleGen/*/pieces/[!.]*")
+    wait_for(victim, output, ".work/ExampleGen/*/shuffle/[!.]*")
     os.kill(victim.process.pid, signal.SIGINT)
     assert victim.wait() == 1
     assert "interrupted" in victim.notes

@@ -112,14 +112,14 @@ def test_workers_that_share_only_the_store_give_the_local_result(
     tmp_path, root, far_workers, monkeypatch, small_units, case
 ):
     for module, name, value in [
-        (hash_split, "STRETCH_ROWS", 100),
+        (hash_split, "SEGMENT_ROWS", 100),
         (hash_split, "RANGE_HASHES", 300),
         (vocabulary, "PARTITION_BYTES", 9000),
         (token_counts, "_UNIT_BYTES", 9000),
         (stored_job, "_FEW_REQUESTS", -(10**9)),
     ]:
         monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr("fullcount.data.readers.dataset._BUNDLE_BYTES", 9000)
+    monkeypatch.setattr("fullcount.data.readers.dataset._GROUP_BYTES", 9000)
     rows = shoppers(500).assign(note=[f"word{n % 170} and word{n % 7}" for n in range(500)])
     text = pd.concat([rows, rows[:200]]).to_csv(index=False) + "a,bad,row\n" * ("records" in case)
     (tmp_path / "module.py").write_text(MODULE)

@@ -28,7 +28,7 @@ from fullcount.storage.files import atomic_path
 SPLIT_HASH_VERSION = 2
 
 # Rows in a segment and hashes in a range. Each takes about 60 bytes while it is processed.
-STRETCH_ROWS = 2**20
+SEGMENT_ROWS = 2**20
 RANGE_HASHES = 2**21
 _STEP_BITS = 54
 _STEPS = np.arange(2 ** (64 - _STEP_BITS), dtype=np.uint64) << np.uint64(_STEP_BITS)
@@ -159,7 +159,7 @@ class SegmentWriter:
         rows["hash"], rows["bucket"], rows["keyless"] = hashes, buckets, keyless
         self._batches.append(assigned)
         self._rows.append(rows)
-        if sum(map(len, self._rows)) >= STRETCH_ROWS:
+        if sum(map(len, self._rows)) >= SEGMENT_ROWS:
             self._end_segment()
 
     def finish(self) -> list[Segment]:

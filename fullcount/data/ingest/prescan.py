@@ -13,7 +13,7 @@ from fullcount.data.column_formats import ColumnFormats, Observed, observe
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.feature_types import BYTES, feature_type
 from fullcount.data.ingest.settings import WHERE, IngestSettings
-from fullcount.data.readers.dataset import Bundle, Dataset, bundled
+from fullcount.data.readers.dataset import Dataset, UnitGroup, group_units
 from fullcount.data.readers.planning import check_column_settings
 from fullcount.data.readers.schemas import with_types
 from fullcount.data.readers.tfrecord_reader import merge_feature_types
@@ -29,14 +29,14 @@ FILTERED = "filtered"
 
 
 @dataclass(frozen=True)
-class Shaping:
+class InputSql:
     """The input's SQL. Calling it filters a batch with `where`, and adds the derived columns."""
 
     derivation: Derivation = field(default_factory=Derivation)
     where: "Expression | None" = None
 
     @classmethod
-    def of(cls, settings: IngestSettings, columns: list[str]) -> "Shaping":
+    def of(cls, settings: IngestSettings, columns: list[str]) -> "InputSql":
         """Compiles the SQL. Call `with_input` before using the result on rows."""
         derivation = Derivation.of(settings.derive, columns)
         if settings.where is None:
@@ -50,14 +50,14 @@ class Shaping:
         derived = self.derivation.expressions if names is None else names
         return self.derivation.sources([*derived, *(self.where.columns if self.where else ())])
 
-    def with_input(self, schema: pa.Schema, formats: ColumnFormats) -> "Shaping":
+    def with_input(self, schema: pa.Schema, formats: ColumnFormats) -> "InputSql":
         """A copy for input of this schema, whose `sources` were read with `formats`."""
         lists = [name for name in self.sources() if is_list(schema.field(name).type)]
         return replace(self, derivation=replace(self.derivation, formats=formats, lists=lists))
 
     def schema(self, of_input: pa.Schema) -> pa.Schema:
         """The output's schema. This raises if an expression does not fit its columns' types."""
-        return self(empty_batch(of_input)).schema if self != Shaping() else of_input
+        return self(empty_batch(of_input)).schema if self != InputSql() else of_input
 
     def __call__(self, batch: pa.RecordBatch, names: Iterable[str] | None = None) -> pa.RecordBatch:
         """Filters first, so that `where` can remove the rows on which an expression would fail."""
@@ -88,7 +88,7 @@ class Features:
 
 
 def feature_schema(
-    groups: Sequence[Bundle], features: Sequence[Features], options: ReadOptions
+    groups: Sequence[UnitGroup], features: Sequence[Features], options: ReadOptions
 ) -> pa.Schema:
     """The schema of TFRecord input. A feature that never has other than one value is a scalar."""
     kinds: dict[str, pa.DataType] = {}
@@ -108,7 +108,7 @@ def with_schema(
     """Gives TFRecord input a schema, which takes a pass over all of it."""
     if dataset.schema is not None:
         return dataset
-    groups, work = bundled(dataset.units), partial(_find_features, dataset=dataset)
+    groups, work = group_units(dataset.units), partial(_find_features, dataset=dataset)
     receipts = run_units(work, groups, parallelism, work_dir, label="Finding features", resume="")
     reconcile(groups, receipts)
     return replace(dataset, schema=feature_schema(groups, [r.value for r in receipts], options))
@@ -128,7 +128,7 @@ def observed_columns(
     # One value that is plain text settles a column.
     if not (unclear := [name for name in unclear if first.get(name, Observed()).senses != {}]):
         return []
-    groups, work = bundled(dataset.units), partial(_observe, dataset=dataset, names=unclear)
+    groups, work = group_units(dataset.units), partial(_observe, dataset=dataset, names=unclear)
     receipts = run_units(work, groups, parallelism, work_dir, label="Finding types", resume="")
     reconcile(groups, receipts)
     return [receipt.value for receipt in receipts]
@@ -139,7 +139,7 @@ def _may_hide_its_type(kind: pa.DataType) -> bool:
     return is_text or kind == pa.uint64() or pa.types.is_decimal(kind)
 
 
-def _find_features(group: Bundle, dataset: Dataset) -> Receipt:
+def _find_features(group: UnitGroup, dataset: Dataset) -> Receipt:
     features, rows = Features(), 0
     for unit in group.units:
         for batch in dataset.read(unit):
@@ -148,7 +148,7 @@ def _find_features(group: Bundle, dataset: Dataset) -> Receipt:
     return Receipt(group.key, rows, rows, value=features)
 
 
-def _observe(group: Bundle, dataset: Dataset, names: Sequence[str]) -> Receipt:
+def _observe(group: UnitGroup, dataset: Dataset, names: Sequence[str]) -> Receipt:
     observed, rows = dict[str, Observed](), 0
     for batch in group.batches(partial(dataset.read, columns=names)):
         observe(observed, batch)

@@ -36,7 +36,7 @@ from fullcount.data.ingest.shuffle import (
 )
 from fullcount.data.partition_profiles import publish_profiles, unit_profiles
 from fullcount.data.readers.bad_rows import save_quarantine
-from fullcount.data.readers.dataset import Dataset, bundled
+from fullcount.data.readers.dataset import Dataset, group_units
 from fullcount.data.readers.planning import check_expected_rows, plan_files
 from fullcount.data.readers.tables import find_splits
 from fullcount.engine import Ledger, Needs, Parallelism, always, reconcile, run_units
@@ -86,9 +86,9 @@ def ingest(
     # What tf.Examples hold is known only once they have all been read.
     packer = Packer(selection.sql.schema(dataset.schema) if dataset.schema else pa.schema([]))
     scatter = Scatter(
-        dataset, settings, assigner, file_splits, copies, selection, packer, work_dir / "pieces"
+        dataset, settings, assigner, file_splits, copies, selection, packer, work_dir / "shuffle"
     )
-    groups = bundled(dataset.units, apart=lambda unit: file_splits.get(unit.source))
+    groups = group_units(dataset.units, apart=lambda unit: file_splits.get(unit.source))
     scattered = run_units(
         scatter, groups, parallelism, work_dir, label="Splitting", resume="", stays=_holds_rows
     )
@@ -129,7 +129,7 @@ def ingest(
         copies,
         as_stock_csv,
         filled,
-        work_dir / "pieces",
+        work_dir / "shuffle",
     )
     needs = Needs(4 * SHUFFLE_BYTES)
     written = run_units(

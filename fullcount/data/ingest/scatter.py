@@ -23,7 +23,7 @@ from fullcount.data.ingest.selection import SPLIT_COLUMN, Selection
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.ingest.shuffle import spill_file, write_buckets
 from fullcount.data.partition_profiles import Profiler, Profiles, unit_profiles, write_profiles
-from fullcount.data.readers.dataset import Bundle, Dataset, InputUnit
+from fullcount.data.readers.dataset import Dataset, InputUnit, UnitGroup
 from fullcount.data.readers.tfrecord import Records
 from fullcount.data.readers.tfrecord_reader import reader_of
 from fullcount.engine import Receipt, map_in_order, reconcile
@@ -71,7 +71,7 @@ class Scatter:
     packer: Packer
     folder: Path
 
-    def __call__(self, group: Bundle) -> Receipt:
+    def __call__(self, group: UnitGroup) -> Receipt:
         random = np.random.default_rng([self.settings.seed, zlib.crc32(group.key.encode())])
         result = _Scattered()
         path, hashes_path = self.folder / group.key, self.folder / f"{group.key}.hashes"
@@ -101,7 +101,7 @@ class Scatter:
         dropped = dict(total.rows_dropped)
         return Receipt(group.key, total.rows_in, result.rows, dropped, value=result)
 
-    def _hashed(self, group: Bundle, result: _Scattered) -> Iterator[_Hashed]:
+    def _hashed(self, group: UnitGroup, result: _Scattered) -> Iterator[_Hashed]:
         if not self.copies_records:
             profiles: list[Profiles] = []
             for batch in group.batches(partial(self._read, result=result, profiles=profiles)):

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat, ColumnFormats, Observed, complete_formats
-from fullcount.data.ingest.prescan import FILTERED, Shaping, observed_columns
+from fullcount.data.ingest.prescan import FILTERED, InputSql, observed_columns
 from fullcount.data.ingest.settings import TIME, IngestSettings
 from fullcount.data.ingest.time_split import (
     MISSING_TIME,
@@ -35,7 +35,7 @@ SPLIT_COLUMN = "\0split"
 class Selection:
     """Selects rows. `observed` comes from the prescan, and `details` go into the manifest."""
 
-    sql: Shaping = field(default_factory=Shaping)
+    sql: InputSql = field(default_factory=InputSql)
     time_split: TimeSplit | None = None
     observed: Sequence[Mapping[str, Observed]] = ()
     details: Mapping[str, Any] = field(default_factory=dict)
@@ -66,7 +66,7 @@ def plan_selection(
 ) -> Selection:
     """`dataset` has a schema."""
     schema: Any = dataset.schema
-    sql, time = Shaping.of(settings, schema.names), settings.split_by_time
+    sql, time = InputSql.of(settings, schema.names), settings.split_by_time
     if time is not None:
         require_known(
             time, [*schema.names, *settings.derive], f"{TIME}: the data has no column {{}}"

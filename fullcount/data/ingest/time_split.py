@@ -15,10 +15,10 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat, as_time, stored_form, typed
 from fullcount.data.conversion import read_as, single_values
-from fullcount.data.examples import read_marks, write_marks
-from fullcount.data.ingest.prescan import Shaping
+from fullcount.data.examples import read_mask, write_mask
+from fullcount.data.ingest.prescan import InputSql
 from fullcount.data.ingest.settings import REST, TIME, Duration, IngestSettings, parse_period
-from fullcount.data.readers.dataset import Bundle, Dataset, InputUnit, bundled
+from fullcount.data.readers.dataset import Dataset, InputUnit, UnitGroup, group_units
 from fullcount.engine import Parallelism, Receipt, reconcile, run_units
 from fullcount.engine.kernels.buffers import validity, words_of
 from fullcount.engine.kernels.columns import cast, is_list, make_batch
@@ -132,10 +132,10 @@ class Timeline:
 
 
 def scan_times(
-    dataset: Dataset, sql: Shaping, column: TimeColumn, parallelism: Parallelism, work_dir: Path
+    dataset: Dataset, sql: InputSql, column: TimeColumn, parallelism: Parallelism, work_dir: Path
 ) -> Timeline:
     """The times of the rows that pass the filter."""
-    groups, folder = bundled(dataset.units), work_dir / "times"
+    groups, folder = group_units(dataset.units), work_dir / "times"
     work = partial(_sort_times, dataset=dataset, sql=sql, column=column, folder=folder)
     receipts = run_units(work, groups, parallelism, work_dir, label="Finding times", resume="")
     reconcile(groups, receipts)
@@ -143,7 +143,7 @@ def scan_times(
 
 
 def _sort_times(
-    group: Bundle, dataset: Dataset, sql: Shaping, column: TimeColumn, folder: Path
+    group: UnitGroup, dataset: Dataset, sql: InputSql, column: TimeColumn, folder: Path
 ) -> Receipt:
     receipt, path = Receipt(group.key, value=[]), folder / group.key
 
@@ -282,9 +282,7 @@ def mark_latest(
     work = partial(_mark, train=train, column=column, key=described["latest"]["key"], folder=folder)
     receipts = run_units(work, train.units, parallelism, folder, label="Finding the latest rows")
     reconcile(train.units, receipts)
-    write_marks(
-        path, (read_marks(folder / receipt.unit, 0, receipt.rows_in) for receipt in receipts)
-    )
+    write_mask(path, (read_mask(folder / receipt.unit, 0, receipt.rows_in) for receipt in receipts))
 
 
 def _mark(unit: InputUnit, train: Dataset, column: TimeColumn, key: int, folder: Path) -> Receipt:
@@ -293,5 +291,5 @@ def _mark(unit: InputUnit, train: Dataset, column: TimeColumn, key: int, folder:
         for batch in filter(len, train.read(unit, [column.name])):
             times = single_values(batch.column(column.name), column.name)
             parts.append(column.keys(make_batch({column.name: times}, len(times))) >= key)
-    write_marks(folder / unit.key, parts)
+    write_mask(folder / unit.key, parts)
     return Receipt(unit.key, rows := sum(map(len, parts)), rows)

@@ -23,7 +23,7 @@ Columns = Sequence[str] | None
 
 # Up to this many units stay apart: they cost little, and spread better over the workers.
 FEW_UNITS = 64
-_BUNDLE_BYTES = 16 * 2**20
+_GROUP_BYTES = 16 * 2**20
 # Opening a file costs about as much as parsing this much of it.
 _FILE_BYTES = 2**16
 _JOINED_ROWS, _SHORT_ROWS = 2**15, 2**13
@@ -180,7 +180,7 @@ def unit_key(file_number: int, position: int) -> str:
 
 
 @dataclass(frozen=True)
-class Bundle(Unit):
+class UnitGroup(Unit):
     """Consecutive small units that run as one, since a unit has a fixed cost in Python.
 
     A group of one has that unit's key and source.
@@ -194,23 +194,25 @@ class Bundle(Unit):
         return joined(batches, _JOINED_ROWS if len(self.units) > 1 else _SHORT_ROWS)
 
 
-def bundled(units: Sequence[Any], apart: Callable[[Any], object] = lambda _: None) -> list[Bundle]:
+def group_units(
+    units: Sequence[Any], apart: Callable[[Any], object] = lambda _: None
+) -> list[UnitGroup]:
     """Groups the units, in order. Units for which `apart` differs are never in one group."""
     if len(units) <= FEW_UNITS:
         return [_group([unit]) for unit in units]
     groups = []
-    for (_, is_small), run in groupby(units, lambda u: (apart(u), 2 * u.size < _BUNDLE_BYTES)):
+    for (_, is_small), run in groupby(units, lambda u: (apart(u), 2 * u.size < _GROUP_BYTES)):
         alike = list(run)
-        sizes = [unit.size + _FILE_BYTES if is_small else _BUNDLE_BYTES for unit in alike]
-        groups += [_group(alike[start:end]) for start, end in ranges_by_size(sizes, _BUNDLE_BYTES)]
+        sizes = [unit.size + _FILE_BYTES if is_small else _GROUP_BYTES for unit in alike]
+        groups += [_group(alike[start:end]) for start, end in ranges_by_size(sizes, _GROUP_BYTES)]
     return groups
 
 
-def _group(units: Sequence[Unit]) -> Bundle:
+def _group(units: Sequence[Unit]) -> UnitGroup:
     first, last, counts = units[0], units[-1], [unit.rows for unit in units]
     source = first.source if first.source == last.source else f"{first.source} to {last.source}"
     rows = None if None in counts else sum(filter(None, counts))
-    return Bundle(first.key, source, sum(unit.size for unit in units), rows, units)
+    return UnitGroup(first.key, source, sum(unit.size for unit in units), rows, units)
 
 
 def joined(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.examples import read_marks
+from fullcount.data.examples import read_mask
 from fullcount.engine import Receipt, Unit
 from fullcount.engine.kernels.buffers import scratch
 from fullcount.engine.kernels.compiler import kernel
@@ -123,7 +123,7 @@ def labelled_rows(
     names = [*inputs.columns, options.label, *filter(None, [options.weight])]
     for batch in unit.dataset.read(unit.inner, names):
         if unit.latest:
-            is_holdout = read_marks(unit.latest[0], unit.latest[1] + receipt.rows_in, len(batch))
+            is_holdout = read_mask(unit.latest[0], unit.latest[1] + receipt.rows_in, len(batch))
         else:
             is_holdout = (
                 drawing.random(len(batch) if unit.holdout_share else 0) < unit.holdout_share

@@ -60,7 +60,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         skips_filters=bool(details.get("skips_filters")),
         derivation=details.get("derivation"),
         label_care=details.get("label_care"),
-        latest=_latest_marks(settings, execution),
+        latest=_latest_mask(settings, execution),
         sources=details.get("output_sources") or {},
     )
     # A version 1 manifest lacks the key, and is let through.
@@ -76,7 +76,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     return train_trees(job, execution.parallelism, score_eval)
 
 
-def _latest_marks(settings: TrainerSettings, execution: Execution) -> Path | None:
+def _latest_mask(settings: TrainerSettings, execution: Execution) -> Path | None:
     """The file that marks the latest training rows. It applies only to one span's train split."""
     *earlier, last = execution.inputs["examples"]
     is_train = list(settings.train_args.get("splits") or ["train"]) == ["train"] and not earlier
@@ -96,7 +96,7 @@ def _call_run_fn(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     label = settings.options.label or None
     call = partial(call_run_fn, module, function, fn_args, datasets, label, execution.parallelism)
     # TensorFlow joins a cluster only before its first operation, and Transform may have run.
-    return call_in_fresh_process(call, os.environ) if settings.runs_in_concert() else call()
+    return call_in_fresh_process(call, os.environ) if settings.is_distributed() else call()
 
 
 def _fn_args(settings: TrainerSettings, execution: Execution) -> Any:
