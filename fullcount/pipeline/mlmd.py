@@ -153,10 +153,10 @@ class _Exporter:
             self._store.put_artifacts(moved)
 
     def _write_run(self, run: RunRecord, context: Any, digest: str) -> None:
-        if run.status:
+        if run.status:  # TFX has written the steps of its own runs.
             write_values({RUN_PROPERTY: self._describe(run)}, context.custom_properties)
-        (context.id,) = self._store.put_contexts([context])
-        self._write_steps(run, run.attempts, context, {RUN_CONTEXT: run.run_id})
+            (context.id,) = self._store.put_contexts([context])
+            self._write_steps(run, run.attempts, context, {RUN_CONTEXT: run.run_id})
         if run.promotions:
             name = f"{run.pipeline}.{PROMOTION}"
             node = self._store.get_context_by_type_and_name(NODE_CONTEXT, name)
@@ -192,43 +192,52 @@ class _Exporter:
         executions = self._store.get_executions_by_context(parent.id) if parent else []
         written = {execution_name(execution): execution for execution in executions}
         for step in steps:
-            if (execution := written.get(step.execution)) is None:
-                if step.step in _EXECUTION_TYPES:  # Others are TFX's, from another store.
-                    node = f"{run.pipeline}.{step.step}"
-                    self._write_step(
-                        step, {PIPELINE_CONTEXT: run.pipeline, **contexts, NODE_CONTEXT: node}
-                    )
-            elif run.status and execution.last_known_state != EXECUTION_STATES[step.state]:
-                execution.last_known_state = EXECUTION_STATES[step.state]
-                self._store.put_executions([execution])
+            node = f"{run.pipeline}.{step.step}"
+            names = {PIPELINE_CONTEXT: run.pipeline, **contexts, NODE_CONTEXT: node}
+            execution = written.get(step.execution) or self._start(step, names)
+            if execution.last_known_state != EXECUTION_STATES[step.state]:
+                self._end(step, execution, names)
 
-    def _write_step(self, step: StepRecord, contexts: dict[str, str]) -> None:
+    def _start(self, step: StepRecord, contexts: dict[str, str]) -> Any:
         module, base = _EXECUTION_TYPES[step.step]
-        kind = proto.ExecutionType(
-            name=f"fullcount.components.{module}.{step.step}", base_type=base
-        )
+        name = f"fullcount.components.{module}.{step.step}"
+        kind = proto.ExecutionType(name=name, base_type=base)
         execution = proto.Execution(
             type_id=self._type_id(self._store.put_execution_type, kind),
             name=step.execution,
-            last_known_state=EXECUTION_STATES[step.state],
+            last_known_state=proto.Execution.RUNNING,
         )
         write_values(execution_properties(step.properties), execution.custom_properties)
-        inputs = {key: self._artifact(uris[0]) for key, uris in step.inputs.items()}
+        self._put(execution, INPUT_EVENT, self._inputs(step), contexts)
+        return execution
+
+    def _end(self, step: StepRecord, execution: Any, contexts: dict[str, str]) -> None:
+        execution.last_known_state = EXECUTION_STATES[step.state]
         outputs = {key: self._artifact(output.uri) for key, output in step.outputs.items()}
         if "blessing" in outputs and step.state == "complete":
-            ids = {name: inputs[key].id for key, name in _MODEL_IDS.items() if inputs.get(key)}
+            inputs = self._inputs(step)
+            ids = {name: inputs[key].id for key, name in _MODEL_IDS.items() if key in inputs}
             write_values(ids, outputs["blessing"].custom_properties)
-        events = [
-            (artifact, proto.Event(type=event_type, path={"steps": [{"key": key}, {"index": 0}]}))
-            for event_type, artifacts in ((INPUT_EVENT, inputs), (OUTPUT_EVENT, outputs))
-            for key, artifact in artifacts.items()
-            if artifact
-        ]
         if provenance := step.provenance:
             cache_name = digest_of([contexts[NODE_CONTEXT], provenance.cache_key.digest])
             contexts = contexts | {"execution_cache": cache_name}
+        self._put(execution, OUTPUT_EVENT, outputs, contexts)
+
+    def _put(
+        self, execution: Any, event_type: int, artifacts: dict[str, Any], contexts: dict[str, str]
+    ) -> None:
+        events = [
+            (artifact, proto.Event(type=event_type, path={"steps": [{"key": key}, {"index": 0}]}))
+            for key, artifact in artifacts.items()
+        ]
         protos = [self._context(kind, name) for kind, name in contexts.items()]
-        self._store.put_execution(execution, events, protos, reuse_context_if_already_exist=True)
+        execution.id, _, _ = self._store.put_execution(
+            execution, events, protos, reuse_context_if_already_exist=True
+        )
+
+    def _inputs(self, step: StepRecord) -> dict[str, Any]:
+        artifacts = {key: self._artifact(uris[0]) for key, uris in step.inputs.items()}
+        return {key: artifact for key, artifact in artifacts.items() if artifact}
 
     def _artifact(self, uri: str) -> Any:
         """The store's artifact in this folder, or else a new one from its record, if any."""

@@ -67,8 +67,8 @@ def test_the_components_give_the_configs_model_and_reuse_each_others_cache(
     assert (
         model.is_relative_to(root) and objects.read(model / "Format-Serving/model.json") == expected
     )
-    model = Url(first["components"]["Own"]["artifacts"]["model"])
-    assert objects.read(model / "Format-Serving/note") == b"trained"
+    noted = Url(first["components"]["Own"]["artifacts"]["model"])
+    assert objects.read(noted / "Format-Serving/note") == b"trained"
     rows = shoppers(20, 1)
     pd.testing.assert_frame_equal(
         Predictor(root / "serving")(rows), Predictor(by_config["model"])(rows)

@@ -104,7 +104,7 @@ def test_a_failure_of_ml_metadata_loses_no_run(config, monkeypatch, capfd):
         raise RuntimeError("the server has gone away")
 
     with monkeypatch.context() as patch:
-        patch.setattr(mlmd._Exporter, "_write_step", unreachable)
+        patch.setattr(mlmd._Exporter, "_end", unreachable)
         summary = run(config, "a")
     assert "ML Metadata is not up to date: the server has gone away" in capfd.readouterr().err
     run(config, "b")
