@@ -105,10 +105,8 @@ def _markdown(group: str, results: Results) -> Iterator[str]:
         for learner in (OURS, TUNED, *PEERS)
         if all(learner in row for row in results.values())
     ]
-    ours, peers = (
-        [learner for learner in shown if learner not in PEERS],
-        [learner for learner in shown if learner in PEERS],
-    )
+    ours = [learner for learner in shown if learner not in PEERS]
+    peers = [learner for learner in shown if learner in PEERS]
     ratios = {
         learner: {
             name: row[learner]["loss"] / min(row[p]["loss"] for p in peers)

@@ -16,6 +16,10 @@ class InputError(ValueError):
     """A fault in the user's data, config or module. The message says where, why and what to do."""
 
 
+class MissingExtra(InputError, ImportError):
+    """What was asked for needs an extra that is not installed."""
+
+
 class ValidationStop(InputError):
     """A gate of the config stopped the run. The run sets `summary` on the way out."""
 

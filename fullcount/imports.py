@@ -1,11 +1,12 @@
 """Imports that are put off: those that are slow, and those that need an extra."""
 
 import importlib
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from fullcount.errors import InputError
+from fullcount.errors import MissingExtra
 
 # The modules by which each extra is known to be installed.
 _EXTRAS = {
@@ -23,15 +24,17 @@ def has_extra(extra: str) -> bool:
 
 def missing_extra(extra: str, subject: str) -> str:
     """The message for `subject`, which is what the user asked for."""
+    # TFX 1.16 works on Python 3.11 but says that it does not, and only pip believes that.
+    installer = "uv pip" if (extra, sys.version_info[:2]) == ("tfx", (3, 11)) else "pip"
     return (
         f"{subject} needs fullcount's `{extra}` extra. In fullcount's source folder, run: "
-        f"pip install '.[{extra}]'"
+        f"{installer} install '.[{extra}]'"
     )
 
 
 def require_extra(extra: str, subject: str) -> None:
     if not has_extra(extra):
-        raise InputError(missing_extra(extra, subject))
+        raise MissingExtra(missing_extra(extra, subject))
 
 
 def on_first_use(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:

@@ -59,3 +59,12 @@ def test_an_s3_url_names_its_extra(monkeypatch):
     monkeypatch.setattr(fsspec.core, "url_to_fs", without_s3fs)
     with pytest.raises(InputError, match="s3://data/rows needs fullcount's `s3` extra"):
         list_files("s3://data/rows")
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["from fullcount.components import Trainer", "from fullcount.sharding import make_dataset"],
+)
+def test_importing_a_name_that_needs_tensorflow_is_an_import_error(statement):
+    with pytest.raises(ImportError, match=r"pip install '\.\[tfx\]'"):
+        exec(statement)
