@@ -1,0 +1,23 @@
+"""Matches column names as a person would: regardless of letter case, padding and separators."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+
+def name_key(name: str) -> str:
+    """The same for `Unit Price`, `unit_price` and ` UNIT-PRICE `."""
+    folded = unicodedata.normalize("NFKC", name).casefold().strip()
+    return re.sub(r"(?<=[^\W_])[\s_-]+(?=[^\W_])", "_", folded)
+
+
+def renames(present: Collection[str], wanted: Iterable[str]) -> dict[str, str]:
+    """The wanted name for each present one that is another spelling of it, and of it alone."""
+    wanted = set(wanted)
+    alike = defaultdict[str, tuple[list[str], list[str]]](lambda: ([], []))
+    for name in wanted.difference(present):
+        alike[name_key(name)][1].append(name)
+    for name in set(present) - wanted if alike else ():
+        alike[name_key(name)][0].append(name)
+    return {old[0]: new[0] for old, new in alike.values() if len(old) == len(new) == 1}
