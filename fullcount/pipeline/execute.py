@@ -143,7 +143,7 @@ def _run_watching_imports(name: str, settings: Settings, execution: Execution) -
 def _cache_key(
     settings: Settings, inputs: Artifacts, outputs: Sequence[str], parallelism: Parallelism
 ) -> CacheKey:
-    values: dict[str, Any] = {"outputs": sorted(outputs)}
+    values: dict[str, Any] = {"outputs": sorted(outputs), **settings.outside_state()}
     for key, value in json.loads(json.dumps(settings.parameters())).items():
         if key == "ingest_settings":  # The input has a `format` too.
             value["output_format"] = value.pop("format")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.shard_policy import worker_shard
@@ -24,6 +24,9 @@ from fullcount.read_options import ReadOptions
 from fullcount.storage.digests import digest_of, file_state
 from fullcount.storage.layout import SUFFIXES
 from fullcount.storage.paths import location_of
+
+if TYPE_CHECKING:
+    from fullcount.data.readers.tables import Listing
 
 # TFX's numbers for the payloads of ExampleGen's two formats.
 PAYLOAD_NUMBERS = {"parquet": 15, "tfrecord": 6}
@@ -86,7 +89,10 @@ class ExampleGenSettings(Settings):
         return replace(self, patterns=patterns, span=span, version=version)
 
     def files(self) -> Sequence[str]:
-        return self._files
+        return self._listing.files
+
+    def outside_state(self) -> dict[str, Any]:
+        return {"_delta_log": self._listing.log_digest}
 
     @property
     def paths(self) -> dict[str, str]:
@@ -97,13 +103,14 @@ class ExampleGenSettings(Settings):
     @property
     def fingerprint(self) -> str:
         """For TFX's cache. Unlike stock's, it sees nested folders and edits in place."""
-        return digest_of([(file, file_state(file)) for file in self._files])
+        states = [(file, file_state(file)) for file in self.files()]
+        return digest_of([states, self._listing.log_digest])
 
     @cached_property
-    def _files(self) -> list[str]:
+    def _listing(self) -> "Listing":
         from fullcount.data.readers.tables import find_splits
 
-        return list(find_splits(self.paths, quiet=True)[0].files)
+        return find_splits(self.paths, quiet=True)[0]
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,10 @@ class Settings:
         """What the step reads from outside its input artifacts."""
         return ()
 
+    def outside_state(self) -> dict[str, Any]:
+        """Whatever else decides its result, besides its parameters and the content of `files`."""
+        return {}
+
     def modules(self) -> Sequence[UserModule]:
         return ()
 

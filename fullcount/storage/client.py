@@ -30,6 +30,10 @@ UPLOAD_SETTINGS = {"chunksize": 8 * 2**20, "max_concurrency": 2}
 _KEYS_IN_A_DELETE = 1000
 
 
+class AccessDenied(InputError):
+    """The store refused the request, so asking again would not help."""
+
+
 class _Traffic:
     """Counts this process's requests and bytes. A worker reports its counts with each receipt."""
 
@@ -110,12 +114,23 @@ def retried(url: str, request: Callable[[], Result], verb: str = "read") -> Resu
         except Exception as error:  # Every store's client has exceptions of its own.
             if isinstance(error, FileNotFoundError) and verb == "read":
                 raise
-            refused = isinstance(error, PermissionError) or "Credential" in type(error).__name__
-            if refused or (pause := next(pauses, None)) is None:
-                remedy = "Check the credentials" if refused else "Check the store, and run again"
-                cause = str(error).partition("\n")[0][:200].rstrip(". ") or type(error).__name__
-                raise InputError(f"{url} cannot be {verb}: {cause}. {remedy}.") from None
+            cause = str(error).partition("\n")[0][:200].rstrip(". ") or type(error).__name__
+            failure = f"{url} cannot be {verb}: {cause}"
+            if _is_denial(error):
+                raise AccessDenied(f"{failure}. Check the credentials.") from None
+            if (pause := next(pauses, None)) is None:
+                raise InputError(f"{failure}. Check the store, and run again.") from None
             time.sleep(pause)
+
+
+def _is_denial(error: Exception) -> bool:
+    """As s3fs, botocore, Azure's client and gcsfs say it."""
+    return (
+        isinstance(error, PermissionError)
+        or "Credential" in type(error).__name__
+        or getattr(error, "status_code", None) in (401, 403)
+        or str(error).startswith("Forbidden")
+    )
 
 
 def concurrently(

@@ -5,7 +5,8 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fullcount.errors import InputError, listing, notify
@@ -16,8 +17,8 @@ from fullcount.storage.files import (
     REPORTS_FOLDER,
     WORK_FOLDER,
 )
-from fullcount.storage.paths import Paths, StrPath, Url, is_remote, local_path
-from fullcount.storage.remote import before_wildcards, find_objects
+from fullcount.storage.paths import Paths, StrPath, is_remote, local_path
+from fullcount.storage.remote import before_wildcards, find_objects, has_match
 
 _MARKER_PREFIXES = ("_", ".", "~$")
 _MARKER_SUFFIXES = (".crc", "$folder$", "thumbs.db", "desktop.ini")
@@ -25,7 +26,33 @@ _MARKER_SUFFIXES = (".crc", "$folder$", "thumbs.db", "desktop.ini")
 _NEVER_EMPTY = (".gz", ".zst", ".bz2", ".xz", ".parquet", ".avro")
 
 
-def list_files(paths: Paths, quiet: bool = False, may_be_empty: bool = False) -> list[str]:
+@dataclass
+class Matches:
+    """What one name covers. `skipped` are markers and runs' outputs. `note` says why no `files`."""
+
+    files: list[str] = field(default_factory=list)
+    empty: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    note: str = ""
+
+
+def search(name: str) -> Matches:
+    found = Matches()
+    walk, path = (_objects, name) if is_remote(name) else (_expand, local_path(name))
+    # Each once, since "**" matches a folder and also its files.
+    for file, size in dict(walk(path, found.skipped)).items():
+        (found.files if size else found.empty).append(file)
+    if names := dict.fromkeys(map(os.path.basename, found.skipped + found.empty)):
+        found.note = f" It holds only {listing(names)}."
+    return found
+
+
+def list_files(
+    paths: Paths,
+    quiet: bool = False,
+    may_be_empty: bool = False,
+    search: Callable[[str], Matches] = search,
+) -> list[str]:
     """The data files under `paths`, each once, in a fixed order. Says which it skips.
 
     With `may_be_empty`, a path that exists need hold none.
@@ -33,15 +60,15 @@ def list_files(paths: Paths, quiet: bool = False, may_be_empty: bool = False) ->
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     files: dict[str, str] = {}
     skipped: list[str] = []
-    for path in paths:
-        name = os.fspath(path)
-        remote = is_remote(name)
-        matches = list(_objects(name, skipped) if remote else _expand(local_path(name), skipped))
-        if not (matches or (may_be_empty and (skipped or os.path.isdir(name)))):
-            note = f" It holds only {listing(map(os.path.basename, skipped))}." if skipped else ""
-            raise InputError(f"{name}: no data files found.{note} Check the path.")
-        for file in matches:
-            identity = file if remote else os.path.realpath(file)
+    for name in map(os.fspath, paths):
+        found = search(name)
+        if cut := [file for file in found.empty if file.lower().endswith(_NEVER_EMPTY)]:
+            raise InputError(f"{cut[0]}: the file is cut at byte 0. Copy it again, or remove it.")
+        if not (found.files or (may_be_empty and (found.note or os.path.isdir(name)))):
+            raise InputError(f"{name}: no data files found.{found.note} Check the path.")
+        skipped += found.skipped + found.empty
+        for file in found.files:
+            identity = file if is_remote(file) else os.path.realpath(file)
             if identity in files and not quiet:
                 notify("%s is named more than once; it is read once.", file)
             files.setdefault(identity, file)
@@ -49,6 +76,23 @@ def list_files(paths: Paths, quiet: bool = False, may_be_empty: bool = False) ->
         names = dict.fromkeys(map(os.path.basename, skipped))
         notify("Skipped marker, hidden or empty files, or a run's output: %s.", listing(names))
     return list(files.values())
+
+
+def holds(folder: str, subfolder: str, pattern: str = "") -> bool:
+    """Whether `subfolder` exists, with a name that fits `pattern` if there is one.
+
+    False if we may not look. Any other failure is an error, since it says nothing.
+    """
+    path = f"{folder}/{subfolder}"
+    if is_remote(folder):
+        return has_match(path, pattern)
+    try:
+        os.stat(path)
+        return not pattern or bool(fnmatch.filter(os.listdir(path), pattern))
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return False
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Check the disk, and run again.") from None
 
 
 def base_of(path: StrPath) -> str:
@@ -62,31 +106,42 @@ def base_of(path: StrPath) -> str:
     return name
 
 
-def would_list(path: StrPath, file: StrPath) -> bool:
-    """Whether `path` will cover a file once that is written."""
+def covers(name: str) -> Callable[[str], bool]:
+    """A test of whether a file, folder or glob names an absolute path, or a folder above it."""
     from fsspec.utils import glob_translate
 
+    base = base_of(name).rstrip("/")
+    pattern = (name if is_remote(name) else local_path(name)).removeprefix(base).strip("/")
+    fits = re.compile(glob_translate(pattern or "**")).match
+
+    def is_covered(path: str) -> bool:
+        parts = path.removeprefix(base).split("/")[1:]
+        return f"{path}/".startswith(f"{base}/") and (
+            not pattern or any(fits("/".join(parts[: end + 1])) for end in range(len(parts)))
+        )
+
+    return is_covered
+
+
+def would_list(path: StrPath, file: StrPath) -> bool:
+    """Whether `path` will cover a file once that is written."""
     path, file = os.fspath(path), os.fspath(file)
-    if is_remote(path) or is_remote(file):
-        if not (is_remote(path) and Url(file).is_relative_to(base := base_of(path))):
-            return False
-    else:
-        base, path, file = base_of(path), local_path(path), os.path.abspath(file)
-    below, pattern = Path(os.path.relpath(file, base)), os.path.relpath(path, base)
-    names = [name for name in (below, *below.parents) if name.parts]
-    if any(_is_marker(name.name) or _is_run_output(base / name) for name in names):
+    file = file if is_remote(file) else os.path.abspath(file)
+    if not covers(path)(file):
         return False
-    return pattern == "." or any(re.match(glob_translate(pattern), str(name)) for name in names)
+    below = Path(os.path.relpath(file, base := base_of(path)))
+    names = [name for name in (below, *below.parents) if name.parts]
+    return not any(_is_marker(name.name) or _is_run_output(base / name) for name in names)
 
 
-def _objects(url: str, skipped: list[str]) -> Iterator[str]:
-    files, pattern = [], url.removeprefix(base_of(url))
+def _objects(url: str, skipped: list[str]) -> Iterator[tuple[str, int]]:
+    pattern = url.removeprefix(base := base_of(url))
     for file, names in find_objects(url):
-        if any(_is_unasked_marker(name, pattern) for name in names):
-            skipped.append(file)
-        elif _holds_data(file, file.size, skipped):
-            files.append(file)
-    yield from dict.fromkeys(files)
+        marked = (at for at, name in enumerate(names) if _is_unasked_marker(name, pattern))
+        if (at := next(marked, None)) is None:
+            yield file, file.size
+        else:
+            skipped.append("/".join([base, *names[: at + 1]]))
 
 
 def _is_marker(name: str) -> bool:
@@ -110,19 +165,11 @@ def _is_run_output(path: Path) -> bool:
     return (path.parent / WORK_FOLDER / path.name / LOCK_FILE).exists()
 
 
-def _holds_data(path: str, size: int, skipped: list[str]) -> bool:
-    if not size and path.lower().endswith(_NEVER_EMPTY):
-        raise InputError(f"{path}: the file is cut at byte 0. Copy it again, or remove it.")
-    if not size:
-        skipped.append(path)
-    return size > 0
-
-
-def _expand(path: str, skipped: list[str]) -> Iterator[str]:
+def _expand(path: str, skipped: list[str]) -> Iterator[tuple[str, int]]:
     if (base := base_of(path)) == path:  # Before globbing, since a real name may hold brackets.
         yield from _walk(path, skipped)
         return
-    pattern, files = os.path.relpath(path, base), list[str]()
+    pattern = os.path.relpath(path, base)
 
     @functools.cache
     def is_skipped(below: Path) -> bool:
@@ -134,11 +181,10 @@ def _expand(path: str, skipped: list[str]) -> Iterator[str]:
 
     for match in sorted(glob.glob(os.path.join(glob.escape(base), pattern), recursive=True)):
         if not is_skipped(Path(match).relative_to(base)):
-            files += _walk(match, skipped)
-    yield from dict.fromkeys(files)  # "**" matches a folder and also its files.
+            yield from _walk(match, skipped)
 
 
-def _walk(path: str, skipped: list[str], above: Sequence[str] = ()) -> Iterator[str]:
+def _walk(path: str, skipped: list[str], above: Sequence[str] = ()) -> Iterator[tuple[str, int]]:
     try:
         if above and (_is_marker(os.path.basename(path)) or _is_run_output(Path(path))):
             skipped.append(path)
@@ -148,7 +194,7 @@ def _walk(path: str, skipped: list[str], above: Sequence[str] = ()) -> Iterator[
                     yield from _walk(os.path.join(path, child), skipped, [*above, real])
         elif os.path.exists(path) and not os.path.isfile(path):
             raise InputError(f"{path}: a pipe or device cannot be read twice. Save it to a file.")
-        elif _holds_data(path, os.path.getsize(path), skipped):
-            yield path
+        else:
+            yield path, os.path.getsize(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path and its permissions.") from None

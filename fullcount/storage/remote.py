@@ -3,8 +3,10 @@
 Every read checks that the object is still the version that was listed.
 """
 
+import fnmatch
 import glob
 import io
+import os
 import re
 import threading
 import uuid
@@ -16,7 +18,7 @@ from typing import Any
 from cachetools import LRUCache
 
 from fullcount.errors import InputError
-from fullcount.storage.client import TRAFFIC, locate, retried
+from fullcount.storage.client import TRAFFIC, AccessDenied, locate, retried
 
 # The stores' names for an ETag or its nearest equivalent, best first.
 _MARKS = ("ETag", "etag", "generation", "Content-MD5", "Last-Modified", "mtime", "created")
@@ -123,15 +125,17 @@ def before_wildcards(pattern: str) -> str:
     return re.sub(r"(^|/)[^/]*[*?\[].*", "", pattern)
 
 
-def has_match(pattern: str) -> bool:
-    """Whether a glob with wildcards in its last part matches. False if listing is refused."""
-    filesystem, path = locate(pattern)
+def has_match(folder: str, pattern: str = "") -> bool:
+    """Whether a folder exists, with a name that fits any `pattern`. False if we may not look."""
+    filesystem, path = locate(folder)
 
-    def look() -> bool:  # A glob takes several requests, even where there is nothing.
-        return filesystem.isdir(path.rpartition("/")[0]) and bool(filesystem.glob(path))
+    def look() -> bool:  # fsspec's `isdir` and `glob` take any failure for an absence.
+        filesystem.info(path)
+        names = filesystem.ls(path, detail=False) if pattern else ()
+        return not pattern or bool(fnmatch.filter(map(os.path.basename, names), pattern))
 
-    with suppress(InputError, FileNotFoundError):
-        return retried(pattern, look)
+    with suppress(AccessDenied, FileNotFoundError):
+        return retried(folder, look)
     return False
 
 

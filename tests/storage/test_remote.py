@@ -235,6 +235,20 @@ def test_lake_tables_in_a_store(store, read, tmp_path):
         read("s3://data/ice/data")
 
 
+@pytest.mark.parametrize("marker", ["_delta_log", "metadata"])
+def test_only_a_denial_means_that_a_folder_is_no_table(store, read, marker):
+    def failing(code, status):
+        answer = Response(f"<Error><Code>{code}</Code></Error>", status)
+        store.intercept = lambda e: answer if marker in e["PATH_INFO"] + e["QUERY_STRING"] else None
+
+    url = store.put("unsure/rows.csv", CSV)
+    failing("AccessDenied", 403)
+    assert read(url).equals(TABLE)
+    failing("Unlucky", 409)  # Like a 503, but botocore does not spend seconds on retrying it.
+    with pytest.raises(InputError, match=f"{marker} cannot be read"):
+        read(url)
+
+
 def test_example_gen_has_remote_text_sent_once(store, tmp_path, monkeypatch):
     monkeypatch.setattr(mirror, "_SMALLEST_BYTES", 0)
     url = store.put("once/rows.csv", content := CSV + CSV.partition(b"\n")[2] * 199)

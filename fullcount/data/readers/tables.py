@@ -1,14 +1,13 @@
 """Finds the files of a table, as lakes and warehouses lay them out.
 
-Partition columns come from folders such as `day=2024-03-01/`, or from a Delta table's log. That
-log also lists the live files, which are then read as any Parquet file is.
+Partition columns come from folders such as `day=2024-03-01/`, or from a Delta table's log. Only
+that log says which files are a table's, and which of their columns.
 """
 
 import functools
-import glob
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -19,10 +18,13 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat
 from fullcount.data.conversion import read_as
-from fullcount.errors import InputError, listing, quote
-from fullcount.storage.listing import base_of, list_files
-from fullcount.storage.paths import Paths, is_remote, local_path, scheme_of
-from fullcount.storage.remote import has_match
+from fullcount.data.readers.delta import LOG_FOLDER, Snapshot, read_snapshot
+from fullcount.errors import InputError, quote
+from fullcount.storage.client import concurrently
+from fullcount.storage.digests import digest_of
+from fullcount.storage.listing import Matches, base_of, covers, holds, list_files, search
+from fullcount.storage.paths import Paths, is_remote
+from fullcount.storage.remote import remote_file
 
 _NULLS = ("__HIVE_DEFAULT_PARTITION__", "")
 # Two digits may be padded, as months and hours are. More leading zeros make a code.
@@ -35,19 +37,11 @@ _TYPES = {
     r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?(Z|[-+][\d:]+)": ColumnFormat("time", "us", True),
 }
 
-# Features that leave a data file's own rows and names as they are, or that are checked below.
-_HONOURED = {
-    *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening", "variantType"),
-    *("typeWidening-preview", "variantType-preview", "columnMapping", "deletionVectors"),
-}
-_REWRITE = "Copy the rows to a table without it, or export them as Parquet."
-_DELTA = "Delta"
-# What marks a folder whose data files are not all live, or do not stand alone.
-_TABLE_MARKERS = {
-    _DELTA: "_delta_log/*.*",
-    "Iceberg": "metadata/[v0-9]*.metadata.json*",
-    "Hudi": ".hoodie/hoodie.properties",
-    "Paimon": "schema/schema-0",
+# What marks a folder whose data files are not all live: a subfolder, and a name in that.
+_OTHER_TABLES = {
+    "Iceberg": ("metadata", "[v0-9]*.metadata.json*"),
+    "Hudi": (".hoodie", "hoodie.properties"),
+    "Paimon": ("schema", "schema-0"),
 }
 
 
@@ -82,55 +76,6 @@ def typed(values: Sequence[str | None], key: str) -> pa.Array:
     return text
 
 
-def _live_files(root: str) -> dict[str, dict[str, Any]]:
-    """The files of the table's latest version, in order of name, with their partition values."""
-    from deltalake import DeltaTable
-
-    try:
-        is_plain = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http:") and is_remote(root)
-        table = DeltaTable(root, storage_options={"allow_http": "true"} if is_plain else None)
-        _refuse_unhonoured(table, root)
-        actions = table.get_add_actions(flatten=True)
-        keys = table.metadata().partition_columns
-        paths = actions.column("path").to_pylist()
-        values = {key: actions.column(f"partition.{key}").to_pylist() for key in keys}
-    except InputError:
-        raise
-    except Exception as error:  # The library raises its own classes, OSError and plain Exception.
-        cause = " ".join(str(error).split())[:240]
-        raise InputError(
-            f"{root}: the Delta log is damaged, or needs a feature that is not supported "
-            f"({cause}). Export the rows as Parquet."
-        ) from None
-    live = {
-        _place(root, path): {key: values[key][row] for key in keys}
-        for row, path in enumerate(paths)
-    }
-    return dict(sorted(live.items()))
-
-
-def _refuse_unhonoured(table: Any, root: str) -> None:
-    features = set(table.protocol().reader_features or ())
-    if lacking := sorted(features - _HONOURED):
-        raise InputError(
-            f"{root}: the Delta feature {listing(lacking)} is not supported. {_REWRITE}"
-        )
-    if table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none":
-        raise InputError(f"{root}: the Delta feature 'columnMapping' is not supported. {_REWRITE}")
-    if "deletionVectors" in features and any(batch.num_rows for batch in table.deletion_vectors()):
-        raise InputError(
-            f"{root}: the Delta feature 'deletionVectors' is not supported, and some rows are "
-            "deleted by it. Run `REORG TABLE ... APPLY (PURGE)` first."
-        )
-
-
-def _place(root: str, path: str) -> str:
-    """The log has URLs, most of them relative."""
-    if is_remote(path):
-        return unquote(path)
-    return local_path(path) if scheme_of(path) else os.path.join(root, unquote(path))
-
-
 @dataclass(frozen=True)
 class Listing:
     """An input's files, in order.
@@ -138,36 +83,40 @@ class Listing:
     Attributes:
         keys: The `key=value` folders that the input's paths do not spell out.
         logged: For a Delta table's files, their partition values.
+        schemas: For a Delta table's files, the table's columns.
     """
 
     files: Sequence[str]
     keys: Sequence[str] = ()
     logged: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    schemas: Mapping[str, pa.Schema] = field(default_factory=dict)
+
+    @property
+    def log_digest(self) -> str | None:
+        """Of what logs say about the files. A column can be added or widened with no new file."""
+        schemas = [
+            [str(column) for column in schema] for schema in dict.fromkeys(self.schemas.values())
+        ]
+        return digest_of([schemas, str(list(self.logged.values()))]) if schemas else None
 
 
 def find_input(paths: Paths, quiet: bool = False, may_be_empty: bool = False) -> Listing:
     names = [os.fspath(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    files, bases = list_files(names, quiet, may_be_empty), [base_of(name) for name in names]
-    table_of = functools.cache(lambda folder: _table_of(folder, table_of))
-    tables = {file: table_of(os.path.dirname(file)) for file in files}
-    logged: dict[str, Mapping[str, Any]] = {}
-    for root in dict.fromkeys(filter(None, tables.values())):
-        live = _live_files(root)
-        # A file that the log lists is then read wherever it is, and is missed if it is gone.
-        if any(f"{root}/".startswith(f"{_absolute(name).rstrip('/')}/") for name in names):
-            files += [file for file in live if file not in tables]
-        logged |= live
-    if logged and (loose := [f for f, table in tables.items() if not table]):
+    bases = [base_of(name) for name in names]
+    table_of = functools.cache(lambda folder: _table_of(folder, table_of, folder in bases))
+    snapshots: dict[str, Snapshot] = {}
+    files = list_files(names, quiet, may_be_empty, lambda n: _search(n, table_of, snapshots))
+    tables = {file: snapshot for snapshot in snapshots.values() for file in snapshot.files}
+    if tables and (loose := [file for file in files if file not in tables]):
         raise InputError(f"{loose[0]} is beside a Delta table, but in none. Name only the table.")
-    files = [file for file in files if file in logged or not tables.get(file)]
-    if not (files or may_be_empty):
-        raise InputError(f"{', '.join(names)}: the Delta table has no live files there.")
+    logged = {file: tables[file].files[file] for file in files if tables}
     shared = takewhile(
         lambda level: len(set(level)) == 1, zip(*(b.split("/") for b in bases), strict=False)
     )
     common = "/".join(level[0] for level in shared)
     below = (logged[f] if f in logged else _folder_values(f[len(common) :]) for f in files)
-    return Listing(files, list(dict.fromkeys(key for values in below for key in values)), logged)
+    keys = dict.fromkeys(key for values in below for key in values)
+    return Listing(files, list(keys), logged, {file: tables[file].schema for file in logged})
 
 
 def find_splits(inputs: Mapping[str, Paths], quiet: bool = False) -> tuple[Listing, dict[str, int]]:
@@ -186,26 +135,62 @@ def find_splits(inputs: Mapping[str, Paths], quiet: bool = False) -> tuple[Listi
             splits[file] = number
     keys = dict.fromkeys(key for part in listings for key in part.keys)
     logged = {file: values for part in listings for file, values in part.logged.items()}
-    return Listing(list(splits), list(keys), logged), splits
+    schemas = {file: schema for part in listings for file, schema in part.schemas.items()}
+    return Listing(list(splits), list(keys), logged, schemas), splits
 
 
-def _absolute(path: str) -> str:
-    return path if is_remote(path) else local_path(path)
+def _search(
+    name: str, table_of: Callable[[str], str | None], snapshots: dict[str, Snapshot]
+) -> Matches:
+    """What `name` covers, where a Delta table's log stands in for its folder. Adds `snapshots`."""
+    found, base, is_covered = search(name), base_of(name), covers(name)
+    listed = {file: file for file in (*found.files, *found.empty)}
+    folders = {*map(os.path.dirname, listed), *({base} - listed.keys())}
+    logs = {os.path.dirname(path) for path in found.skipped if path.endswith(f"/{LOG_FOLDER}")}
+    roots = sorted({*logs, *filter(None, map(table_of, folders))})
+    inside = tuple(f"{root}/" for root in roots)
+    found.files = [file for file in found.files if not file.startswith(inside)]
+    found.empty = [file for file in found.empty if not file.startswith(inside)]
+    for root in roots:
+        if root not in snapshots:
+            snapshots[root] = read_snapshot(root)
+        live = [file for file in snapshots[root].files if is_covered(_as_inside(root, file))]
+        unlisted = [file for file in live if file not in listed]
+        listed |= zip(unlisted, concurrently(_existing, unlisted), strict=True)
+        found.files += map(listed.__getitem__, live)
+        found.note = " The Delta table has no live files there."
+    return found
 
 
-def _table_of(folder: str, table_of: Any) -> str | None:
+def _as_inside(root: str, file: str) -> str:
+    """A shallow clone's file is named as if it were in the clone's own folders."""
+    if file.startswith(f"{root}/"):
+        return file
+    *folders, name = file.split("/")
+    partitions = list(takewhile(lambda folder: "=" in folder, reversed(folders)))
+    return "/".join([root, *reversed(partitions), name])
+
+
+def _existing(file: str) -> str:
+    if is_remote(file):
+        return remote_file(file)
+    if not os.path.isfile(file):
+        raise InputError(f"{file}: No such file, though the Delta log lists it. Restore it.")
+    return file
+
+
+def _table_of(folder: str, table_of: Callable[[str], str | None], is_named: bool) -> str | None:
     """The Delta table that holds `folder`, if one does. Other kinds of table are refused."""
     parent = os.path.dirname(folder)
     if parent == folder or folder.endswith(":") or folder.startswith(("http:", "https:")):
         return None
-    for kind, marker in () if "=" in os.path.basename(folder) else _TABLE_MARKERS.items():
-        if (
-            has_match(f"{folder}/{marker}")
-            if is_remote(folder)
-            else glob.glob(marker, root_dir=folder)
-        ):
-            if kind == _DELTA:
-                return folder
+    # A store may have thousands of partitions, and each look is a request.
+    if is_remote(folder) and "=" in os.path.basename(folder) and not is_named:
+        return table_of(parent)
+    if holds(folder, LOG_FOLDER):
+        return folder
+    for kind, marker in _OTHER_TABLES.items():
+        if holds(folder, *marker):
             raise InputError(
                 f"{folder}: {kind} tables are not supported, and this one's files may hold deleted "
                 "or replaced rows. Export the table as Parquet or Delta."
