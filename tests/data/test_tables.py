@@ -7,6 +7,8 @@ from pathlib import Path
 import duckdb
 import pandas as pd
 import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
 
@@ -83,6 +85,72 @@ def test_a_delta_table_gives_its_live_rows_however_it_is_named(read, tmp_path):
     assert sorted(read(lake / "part=1")["n"].to_pylist()) == [1, 3, 50]
     Path(find_input(lake).files[0]).unlink()
     with pytest.raises(InputError, match=r"parquet: No such file"):
+        read(lake)
+
+
+def commit(table, version, columns=None, files=(), partitions=()):
+    """Writes a log entry as the Delta protocol lays it out. `files` has each URL's partitions."""
+    fields = [{"name": n, "type": t, "nullable": True, "metadata": {}} for n, t in columns.items()]
+    schema = json.dumps({"type": "struct", "fields": fields})
+    described = {"id": "1", "format": {"provider": "parquet", "options": {}}, "configuration": {}}
+    added = {"size": 1, "modificationTime": 1, "dataChange": True}
+    actions = [
+        {"protocol": {"minReaderVersion": 1, "minWriterVersion": 2}},
+        {"metaData": {**described, "schemaString": schema, "partitionColumns": partitions}},
+        *({"add": {"path": url, "partitionValues": files[url], **added}} for url in files),
+    ]
+    put(table, f"_delta_log/{version:020}.json", text="\n".join(map(json.dumps, actions)))
+
+
+def struct_of(**members):
+    fields = [{"name": n, "type": t, "nullable": True, "metadata": {}} for n, t in members.items()]
+    return {"type": "struct", "fields": fields}
+
+
+def test_files_are_projected_onto_the_tables_schema(read, tmp_path):
+    (lake := tmp_path / "lake").mkdir()
+    noon = dt.datetime(2024, 3, 1, 12)
+    stored = {"_row-id-col-1": [7], "at": [noon], "N": pa.array([1], pa.int8()), "s": [{"a": 2}]}
+    pq.write_table(pa.table(stored), lake / "a.parquet", use_deprecated_int96_timestamps=True)
+    commit(lake, 0, {"n": "byte", "at": "timestamp", "s": struct_of(a="long")}, {"a.parquet": {}})
+    before = find_input(lake).log_digest
+    later = {"n": "double", "at": "timestamp", "s": struct_of(a="long", b="date"), "new": "long"}
+    commit(lake, 1, later)
+    expected = {
+        "n": pa.array([1.0]),
+        "at": pa.array([noon], pa.timestamp("us", "UTC")),
+        "s.a": pa.array([2]),
+        "s.b": pa.nulls(1, pa.date32()),
+        "new": pa.nulls(1, pa.int64()),
+    }
+    assert read(lake).equals(pa.table(expected))
+    assert find_input(lake).log_digest != before
+
+
+@pytest.mark.parametrize("prefix", ["file:{}", "file://{}", "file://localhost{}", "{}", "../../.."])
+def test_a_shallow_clone_is_read_from_its_sources_files(read, tmp_path, prefix):
+    files = {}
+    for n in (1, 2):
+        (folder := tmp_path / "the source" / f"k={n}").mkdir(parents=True)
+        pq.write_table(pa.table({"n": [n]}), folder / "a.parquet")
+        files[f"{prefix.format(tmp_path)}/the%20source/k={n}/a.parquet"] = {"k": str(n)}
+    clone = tmp_path / "all" / "our" / "clone"
+    commit(clone, 0, {"k": "long", "n": "long"}, files, ["k"])
+    for path in (clone, clone.parent, clone / "**" / "*.parquet", tmp_path / "all" / "*" / "c*"):
+        assert read(path).to_pydict() == {"k": [1, 2], "n": [1, 2]}
+    assert read(clone / "k=2").to_pydict() == {"k": [2], "n": [2]}
+
+
+def test_what_an_aborted_write_left_is_no_part_of_the_table(read, tmp_path):
+    write_deltalake(lake := tmp_path / "all" / "lake", pl.DataFrame({"n": [1, 2]}))
+    put(lake, "part-1.parquet", "staged/part-2.parquet", text="")
+    put(lake, "part-3.parquet", text="PAR1 and no more")
+    for path in (lake, lake.parent, lake / "*.parquet", lake.parent / "*" / "*.parquet"):
+        assert read(path).to_pydict() == {"n": [1, 2]}
+    with pytest.raises(InputError, match="no live files"):
+        read(lake / "part-3.parquet")
+    next(lake.glob("_delta_log/*.json")).unlink()  # As if the first write had been aborted.
+    with pytest.raises(InputError, match="the Delta log cannot be read"):
         read(lake)
 
 

@@ -69,6 +69,7 @@ class Planning:
     work_dir: Path
     unit_bytes: int
     scoring: Scoring | None = None
+    table_schemas: Mapping[str, pa.Schema] = field(default_factory=dict)  # By a Delta table's file.
 
     @property
     def model_columns(self) -> Collection[str]:

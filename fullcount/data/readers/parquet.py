@@ -6,10 +6,10 @@ pyarrow reads every column that it can, and DuckDB the others.
 import json
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from itertools import islice, zip_longest
 
 import pyarrow as pa
@@ -237,19 +237,34 @@ class _Decoder:
 
 @dataclass(frozen=True)
 class _ParquetReader:
-    """Reads one file. `int96_unit` is for the timestamps that Spark, Hive and Impala write."""
+    """Reads one file.
+
+    Attributes:
+        int96_unit: For the timestamps that Spark, Hive and Impala write.
+        stored_as: The columns whose names the file spells otherwise than its table does.
+    """
 
     footer: _Footer
     batch_rows: int
     exclude: Sequence[str]
     int96_unit: str = "ns"
+    stored_as: Mapping[str, str] = field(default_factory=dict)
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
         footer, groups = self.footer, range(unit.start, unit.end)
+        columns = columns and [self.stored_as.get(name, name) for name in columns]
         names = _stored_names(footer.schema, columns, self.exclude)
         with _as_input_error(unit.source, f"row groups {unit.start}-{unit.end - 1}"):
             batches = _decode_groups(footer, groups, names, self.batch_rows, self.int96_unit)
-            yield from map(partial(footer.flattened, exclude=self.exclude), batches)
+            yield from map(self._as_in_table, batches)
+
+    def _as_in_table(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        batch = self.footer.flattened(batch, self.exclude)
+        if not self.stored_as:
+            return batch
+        names = {stored: name for name, stored in self.stored_as.items()}
+        columns = {names.get(name, name): column for name, column in named_columns(batch).items()}
+        return make_batch(columns, batch.num_rows)
 
     def narrow(self, unit: InputUnit, first: int, count: int) -> tuple[InputUnit, int]:
         """The unit without the row groups before its row `first`, and that row's new number."""
@@ -264,6 +279,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     units: list[InputUnit] = []
     schemas, joined, indexes = {}, set[str](), set[str]()
     exclude, last = planning.options.exclude, None
+    flat_table = cache(lambda table: flatten(empty_batch(table), exclude, joined).schema)
     for number, source in enumerate(sources):
         with _as_input_error(source.path, "footer"):
             footer = _read_footer(seekable_path(source, planning.work_dir), exclude)
@@ -285,6 +301,10 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         batch_bytes = 4 * streams.CHUNK_BYTES * streams.widening(len(footer.schema))
         batch_rows = max(1, batch_bytes * sum(footer.rows) // max(1, sum(sizes)))
         reader = _ParquetReader(footer, batch_rows, exclude)
+        if (table := planning.table_schemas.get(source.path)) is not None:
+            schemas[source.path] = flat_table(table)
+            stored_as = _spellings(flat_table(table).names, flat.names)
+            reader = replace(reader, int96_unit="us", stored_as=stored_as)  # Delta's own unit.
         units += planning.block_units(number, source.path, sizes, footer.rows, reader)
     report_joined(joined)
     sampled = {source.path for source in sources if source.sampled}
@@ -300,6 +320,12 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     )
 
 
+def _spellings(names: Sequence[str], stored_names: Sequence[str]) -> dict[str, str]:
+    """Delta's names have no letter case."""
+    stored = {name.lower(): name for name in stored_names}
+    return {n: stored[n.lower()] for n in set(names) - set(stored_names) if n.lower() in stored}
+
+
 def _without_unnamed_indexes(schema: pa.Schema, planning: Planning) -> pa.Schema:
     """Leaves out pandas' row numbers, unless a setting or a model names them."""
     named = {*planning.options.types, *planning.options.exclude, *planning.model_columns}
@@ -310,7 +336,11 @@ def _without_unnamed_indexes(schema: pa.Schema, planning: Planning) -> pa.Schema
 
 def _far_times(units: Sequence[InputUnit], planning: Planning) -> set[str]:
     """The INT96 columns that nanoseconds cannot hold. Only reading their values shows it."""
-    holders = [replace(unit, rows=None) for unit in units if _reader_of(unit).footer.int96]
+    holders = [
+        replace(unit, rows=None)
+        for unit in units
+        if _reader_of(unit).footer.int96 and _reader_of(unit).int96_unit == "ns"
+    ]
     return {
         name for receipt in planning.prescan(_find_far_times, holders) for name in receipt.value
     }

@@ -65,7 +65,7 @@ def plan_files(
         copy_inputs([source.path for source in sources], Path(work_dir, "input"))
     total = sum(source.size for source in sources)
     unit_bytes = min(max(total // 64, MIN_UNIT_BYTES), _MAX_UNIT_BYTES)
-    planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring)
+    planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring, listing.schemas)
     planner = importlib.import_module(f"fullcount.data.readers.{_PLANNERS[format]}")
     dataset = _with_partitions(planner.plan(sources, planning), listing, planning)
     if dataset.schema is not None:
