@@ -61,6 +61,8 @@ _RESERVED_PARAMS = {
 }
 # Feeding XGBoost batch by batch works with these values only.
 _FIXED_PARAMS = {"tree_method": "hist", "booster": "gbtree", "device": "cpu"}
+# XGBoost cannot explain leaves that are vectors.
+_FIXED_PARAMS |= {"multi_strategy": "one_output_per_tree"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,6 +24,8 @@ _LINKS = {
     **dict.fromkeys(["count:poisson", "reg:gamma", "reg:tweedie"], _EXPONENTIAL),
     "multi:softprob": _SOFTMAX,
 }
+# Since 3.2, XGBoost keeps a starting probability this far from 0 and 1.
+_LEAST_SHARE = np.float32(1e-6)
 # A value's code is its place in a node's bits, which are set where it goes right. Code 0 is for a
 # number or an unknown category, whose bit is never set.
 _MISSING_CODE, _FIRST_CATEGORY_CODE = 1, 2
@@ -54,15 +56,18 @@ class Trees:
 
     def __init__(self, document: bytes, threads: int = 1) -> None:
         self.document, self.threads = document, threads
-        learner = json.loads(document)["learner"]
+        learner = (parsed := json.loads(document))["learner"]
         model, shape = learner["gradient_booster"]["model"], learner["learner_model_param"]
+        self._unweighted = json.dumps(parsed).encode() if fold_tree_weights(model) else document
         self.width, self._nodes = int(shape["num_feature"]), None
         self._link = _LINKS.get(learner["objective"]["name"])
         sizes = {int(tree["tree_param"]["size_leaf_vector"]) for tree in model["trees"]}
-        if self._link is not None and max(sizes, default=1) <= 1:
+        if self._link is not None and max([*sizes, int(shape["num_target"])]) <= 1:
             outputs = max(1, int(shape["num_class"]))
             starts = np.array(shape["base_score"].strip("[]").split(","), float)
             self._starts = np.broadcast_to(starts, outputs).astype(np.float32)
+            if self._link == _LOGISTIC and parsed["version"] >= [3, 2]:
+                self._starts = self._starts.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
             _to_margins(self._starts, self._link)
             self._nodes = _nodes_of(model["trees"], model["tree_info"], self.width, outputs)
 
@@ -70,11 +75,11 @@ class Trees:
     def booster(self) -> Any:
         import xgboost
 
-        return xgboost.Booster({"nthread": self.threads}, model_file=bytearray(self.document))
+        return xgboost.Booster({"nthread": self.threads}, model_file=bytearray(self._unweighted))
 
     def __call__(self, matrix: np.ndarray) -> np.ndarray:
         """For each row and output, what XGBoost predicts."""
-        if self._nodes is None:  # Leaves that are vectors, or a loss of a later XGBoost.
+        if self._nodes is None:  # Vectors, several targets, or a loss of a later XGBoost.
             predicted = self.booster.inplace_predict(matrix, validate_features=False)
             return predicted.reshape(len(matrix), -1)
         matrix, rows = np.require(matrix, np.float32, ["C", "W"]), len(matrix)
@@ -94,6 +99,22 @@ class Trees:
         assert self._nodes is not None
         _add_leaves(matrix, *self._nodes, self._starts, codes, places, scores)
         _from_margins(scores, self._link or _IDENTITY)
+
+
+def fold_tree_weights(model: dict[str, Any]) -> bool:
+    """Multiplies the weights that dropout gave the trees into their leaves. Says if it had any.
+
+    XGBoost before 3.3 would load such a model, and ignore the weights.
+    """
+    if not (weights := model.pop("weight_drop", None)):
+        return False
+    for tree, weight in zip(model["trees"], np.array(weights, np.float32), strict=True):
+        is_leaf = np.array(tree["left_children"]) < 0
+        factors = {"base_weights": weight, "split_conditions": np.where(is_leaf, weight, 1)}
+        for key, factor in (factors | {"leaf_weights": weight}).items():
+            if key in tree:
+                tree[key] = np.multiply(tree[key], factor, dtype=np.float32).tolist()
+    return True
 
 
 def _nodes_of(

@@ -5,7 +5,10 @@ import json
 import numpy as np
 import pytest
 import xgboost
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from fullcount.model.options import TreeOptions
 from fullcount.model.tree_inference import Trees
 
 SHAPES = [
@@ -21,7 +24,7 @@ OBJECTIVES = [
 ]
 
 
-def grown(objective, seed, **params):
+def grown(objective, seed, rounds=12, **params):
     random = np.random.default_rng(seed)
     rows = np.column_stack(
         [random.normal(size=(9000, 2)).round(1), random.integers(0, [3, 70], (9000, 2))]
@@ -35,7 +38,7 @@ def grown(objective, seed, **params):
         rows[:900], labels[:900], feature_types=list("qqcc"), enable_categorical=True
     )
     params |= {"num_class": 4} if "multi" in objective else {}
-    return xgboost.train({"objective": objective, **params}, matrix, 12), rows
+    return xgboost.train({"objective": objective, "nthread": 1, **params}, matrix, rounds), rows
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
@@ -48,6 +51,68 @@ def test_predictions_are_xgboosts_to_the_bit(objective, shape):
         expected = booster.inplace_predict(rows[:count]).reshape(count, -1)
         assert np.array_equal(trees(rows[:count]), expected)
     assert "booster" not in vars(trees)
+
+
+LOSS_PARAMS = {
+    **{objective: {} for objective in [*OBJECTIVES, "reg:pseudohubererror"]},
+    "reg:quantileerror": {"quantile_alpha": 0.3},
+}
+if tuple(map(int, xgboost.__version__.split(".")[:2])) >= (3, 3):
+    LOSS_PARAMS["reg:expectileerror"] = {"expectile_alpha": 0.3}
+CHOICES = {
+    "booster": ["gbtree", "dart", "gblinear"],
+    "rate_drop": [0.2, 0.7],
+    "one_drop": [1],
+    "skip_drop": [0.3],
+    "sample_type": ["weighted"],
+    "normalize_type": ["forest"],
+    "base_score": [1e-9, 0.3, 1 - 1e-7],
+    "multi_strategy": ["multi_output_tree"],
+    "eta": [0.01, 1],
+    "alpha": [3],
+    "gamma": [5],
+    "max_delta_step": [0.2],
+    "max_bin": [4],
+    "max_cat_to_onehot": [1, 99],
+    "grow_policy": ["lossguide"],
+    "num_parallel_tree": [2],
+    "subsample": [0.5],
+    "colsample_bynode": [0.5],
+    "scale_pos_weight": [4],
+    "monotone_constraints": ["(1,-1,0,0)"],
+    "huber_slope": [3],
+    "tweedie_variance_power": [1.1],
+}
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*Parameters")
+@settings(max_examples=80)
+@given(st.sampled_from(sorted(LOSS_PARAMS)), st.integers(0, 10**6))
+def test_any_accepted_parameters_predict_and_explain_as_in_xgboost(objective, seed):
+    random = np.random.default_rng(seed)
+    params = {k: v[random.integers(len(v))] for k, v in CHOICES.items() if random.random() < 0.3}
+    params |= LOSS_PARAMS[objective]
+    if TreeOptions("y", params=params | {"objective": objective}).problems():
+        assert params.get("booster", "gbtree") != "gbtree" or "multi_strategy" in params
+        return
+    booster, rows = grown(objective, seed, rounds=4, **params)
+    trees, rows = Trees(bytes(booster.save_raw("json"))), rows[:100]
+    np.testing.assert_array_equal(trees(rows), booster.inplace_predict(rows).reshape(100, -1))
+    matrix = xgboost.DMatrix(rows[:9], feature_types=list("qqcc"), enable_categorical=True)
+    ours, theirs = (b.predict(matrix, pred_contribs=True) for b in (trees.booster, booster))
+    np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max())
+
+
+def test_dropouts_weights_count_with_any_version_of_xgboost():
+    booster, rows = grown("reg:squarederror", 0, rounds=3, base_score=0)
+    stored, weights = json.loads(booster.save_raw("json")), [0.5, 0.25, 2.0]
+    stored["learner"]["gradient_booster"]["model"]["weight_drop"] = weights
+    trees, rows = Trees(json.dumps(stored).encode()), rows[:50]
+    expected = sum(w * booster[at].inplace_predict(rows) for at, w in enumerate(weights))
+    assert trees(rows)[:, 0] == pytest.approx(expected, abs=1e-6)
+    matrix = xgboost.DMatrix(rows, feature_types=list("qqcc"), enable_categorical=True)
+    contributions = trees.booster.predict(matrix, pred_contribs=True)
+    assert contributions.sum(axis=1) == pytest.approx(expected, abs=1e-5)
 
 
 def test_leaves_that_are_vectors_go_to_xgboost():
