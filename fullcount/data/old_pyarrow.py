@@ -14,6 +14,7 @@ _VERSION = int(pa.__version__.split(".")[0])
 HAS_C_STREAM = _VERSION >= 14
 # Before this, Arrow inflates a page's first gzip member and leaves the rest of the page unset.
 READS_GZIP_MEMBERS = _VERSION >= 15
+VERIFIES_CHECKSUMS = _VERSION >= 15
 # What pyarrow 10 says of a null fixed-size list, of an empty page, and of 64-bit deltas.
 PARQUET_BUGS = "Expected all lists|Corrupt snappy|ZSTD decompression|bit width"
 
@@ -49,9 +50,8 @@ def has_gzip_members(
     stored: pa.NativeFile, metadata: Any, group: int, names: Sequence[str]
 ) -> bool:
     """Whether a page of these columns of a Parquet row group has several gzip members."""
-    footer_size = int.from_bytes(stored.read_at(4, stored.size() - 8), "little")
-    if footer_size == metadata.serialized_size + _SIGNATURE_BYTES:
-        return False  # It is signed, and pyarrow 10 aborts when asked about an encrypted column.
+    if is_signed(stored, metadata):
+        return False
     row_group, prefixes = metadata.row_group(group), tuple(names)
     for chunk in map(row_group.column, range(row_group.num_columns)):
         if chunk.compression == "GZIP" and chunk.path_in_schema.startswith(prefixes):
@@ -59,6 +59,12 @@ def has_gzip_members(
             if _joins_members(stored.read_at(chunk.total_compressed_size, start)):
                 return True
     return False
+
+
+def is_signed(stored: pa.NativeFile, metadata: Any) -> bool:
+    """Such a file may have encrypted columns, and pyarrow 10 aborts when asked about one."""
+    footer_size = int.from_bytes(stored.read_at(4, stored.size() - 8), "little")
+    return footer_size == metadata.serialized_size + _SIGNATURE_BYTES
 
 
 def _joins_members(chunk: bytes) -> bool:

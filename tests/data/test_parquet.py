@@ -2,6 +2,8 @@
 
 import datetime as dt
 import gzip
+import random
+import re
 import zlib
 from decimal import Decimal
 from pathlib import Path
@@ -14,7 +16,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from fullcount import InputError, read_examples
-from fullcount.data.readers import streams
+from fullcount.data import old_pyarrow
+from fullcount.data.readers import parquet, streams
 from fullcount.engine.kernels.hashing import hash_rows
 
 QUERY = """
@@ -142,6 +145,69 @@ def test_a_valid_file_that_we_cannot_read_is_not_called_corrupt(read, tmp_path):
     (tmp_path / "b").write_bytes(b"PARE\0\1\2\3" + bytes(40) + b"PARE")
     with pytest.raises(InputError, match=r"not supported \(it is encrypted"):
         read(tmp_path / "b")
+
+
+def varint(number):
+    return bytes([number & 127 | 128]) + varint(number >> 7) if number > 127 else bytes([number])
+
+
+def with_checksum(stored, chunk):
+    """Adds a CRC to a file's only page, of plain 64-bit values. pyarrow 10 cannot write one."""
+    end = 4 + (size := chunk.total_compressed_size)
+    # The page's type and two sizes, and then the first byte of a struct, with its field's step.
+    at = re.match(rb"PAR1(\x15[\x80-\xff]*[\x00-\x7f]){3}", stored).end()
+    crc = zlib.crc32(stored[end - 8 * chunk.num_values : end])
+    crc -= 2**32 * (crc >= 2**31)
+    added = b"\x15" + varint((crc << 1) ^ (crc >> 31)) + bytes([stored[at] - 16])
+    sizes = (b"\x16" + varint(2 * total) for total in (size, size + len(added) - 1))
+    return stored[:at] + added + stored[at + 1 : end] + stored[end:].replace(*sizes)
+
+
+@pytest.mark.parametrize("by_duckdb", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_a_page_that_does_not_match_its_checksum_is_refused(
+    read, tmp_path, monkeypatch, by_duckdb, seed
+):
+    monkeypatch.setattr(parquet, "_needs_duckdb", lambda file: by_duckdb)
+    draw, path = random.Random(seed), tmp_path / "a"
+    numbers = draw.sample(range(10**6), 50)
+    table = pa.table([numbers], schema=pa.schema([pa.field("n", pa.duration("us"), False)]))
+    pq.write_table(table, path, compression="none", use_dictionary=False)
+    chunk = pq.read_metadata(path).row_group(0).column(0)
+    stored = bytearray(with_checksum(path.read_bytes(), chunk))
+    path.write_bytes(stored)
+    assert read(path)["n"].cast(pa.int64()).to_pylist() == numbers
+    middle = stored.index(sorted(numbers)[25].to_bytes(8, "little"))
+    stored[middle + draw.randrange(8)] ^= 1 << draw.randrange(8)
+    path.write_bytes(stored)
+    with pytest.raises(InputError, match=r"corrupt .*checksum"):
+        read(path)
+
+
+@pytest.mark.skipif(not old_pyarrow.VERIFIES_CHECKSUMS, reason="it cannot write checksums")
+@pytest.mark.parametrize("pages", ["1.0", "2.0"])
+def test_our_check_of_pages_agrees_with_pyarrows(read, tmp_path, monkeypatch, pages):
+    table = pa.table(
+        {"s": [f"s{i % 9}" for i in range(900)], "l": [[{"a": i}] for i in range(900)]}
+    )
+    small = {"data_page_size": 200, "write_batch_size": 100, "row_group_size": 500}
+    pq.write_table(
+        table, path := tmp_path / "a", write_page_checksum=True, data_page_version=pages, **small
+    )
+    monkeypatch.setattr(old_pyarrow, "VERIFIES_CHECKSUMS", False)
+    assert read(path).num_rows == 900
+    whole, detected = path.read_bytes(), 0
+    for at in random.Random(0).sample(
+        range(4, len(whole) - pq.read_metadata(path).serialized_size), 60
+    ):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
+        try:
+            pq.read_table(path, page_checksum_verification=True)
+        except (OSError, pa.ArrowException):
+            detected += 1
+            with pytest.raises(InputError):
+                read(path)
+    assert detected > 30
 
 
 def test_damage_that_arrow_detects_is_never_read_past(read, tmp_path):

@@ -20,6 +20,7 @@ from fullcount.data import old_pyarrow
 from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormat
 from fullcount.data.readers import parquet_duckdb, streams
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning
+from fullcount.data.readers.parquet_checksums import ColumnChunk, verify_pages
 from fullcount.data.readers.schemas import (
     common_schema,
     flatten,
@@ -169,14 +170,15 @@ class _Decoder:
 
     def __init__(self, footer: _Footer, int96_unit: str, stack: ExitStack) -> None:
         self._footer, self._stack = footer, stack
+        self._stored = stack.enter_context(random_access(footer.path))
         if footer.opens_in_arrow:
-            self._stored = stack.enter_context(random_access(footer.path))
             # Buffered, so that a huge row group streams instead of being loaded whole.
             self._file = pq.ParquetFile(
                 self._stored,
                 buffer_size=2**16,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit=int96_unit,
+                **{"page_checksum_verification": True} if old_pyarrow.VERIFIES_CHECKSUMS else {},
             )
 
     @cached_property
@@ -187,6 +189,8 @@ class _Decoder:
         footer, done = self._footer, 0
         start = sum(footer.rows[:group])
         rows = range(start, start + footer.rows[group])
+        if not (footer.opens_in_arrow and old_pyarrow.VERIFIES_CHECKSUMS):
+            self._verify(group, names)
         if not footer.opens_in_arrow:
             yield from self._duckdb.batches(footer.schema, names, rows, size)
         elif not old_pyarrow.READS_GZIP_MEMBERS and old_pyarrow.has_gzip_members(
@@ -207,6 +211,19 @@ class _Decoder:
                     raise  # DuckDB checks less, and would read on through the damage.
                 yield from islice(self._by_both(group, names, rows, size, error), done, None)
 
+    def _verify(self, group: int, names: Sequence[str]) -> None:
+        wanted = set(names)
+        verify_pages(self._stored, (chunk for chunk in self._chunks(group) if chunk.is_of(wanted)))
+
+    def _chunks(self, group: int) -> Iterator[ColumnChunk]:
+        if not self._footer.opens_in_arrow:
+            yield from self._duckdb.column_chunks(group)
+        elif not old_pyarrow.is_signed(self._stored, self._file.metadata):
+            row_group = self._file.metadata.row_group(group)
+            for chunk in map(row_group.column, range(row_group.num_columns)):
+                offsets = chunk.dictionary_page_offset, chunk.data_page_offset
+                yield ColumnChunk.of(chunk.path_in_schema, *offsets, chunk.total_compressed_size)
+
     def _by_arrow(self, group: int, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
         if size < self._footer.rows[group]:
             yield from self._file.iter_batches(size, [group], names, use_threads=False)
@@ -224,6 +241,7 @@ class _Decoder:
                 sound.append(name)
         if not (others := [name for name in names if name not in sound]):
             raise error
+        self._verify(group, others)
         readers = [self._duckdb.batches(self._footer.schema, others, rows, size)]
         readers += [self._by_arrow(group, sound, size)] if sound else []
         for parts in zip_longest(*readers):

@@ -2,6 +2,7 @@
 
 import base64
 import struct
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -9,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from fullcount.data.readers.parquet_checksums import ColumnChunk
 from fullcount.data.readers.streams import open_file
 from fullcount.errors import quote
 
@@ -39,6 +41,14 @@ class DuckFile:
             [_URL],
         ).fetchall()
         return [rows for rows, _ in groups], [size for _, size in groups]
+
+    def column_chunks(self, group: int) -> list[ColumnChunk]:
+        chunks = self._connection.execute(
+            "SELECT replace(path_in_schema, ', ', '.'), dictionary_page_offset, data_page_offset, "
+            "total_compressed_size FROM parquet_metadata(?) WHERE row_group_id = ?",
+            [_URL, group],
+        ).fetchall()
+        return [ColumnChunk.of(*chunk) for chunk in chunks]
 
     def schema(self, exclude: Sequence[str]) -> pa.Schema:
         """DuckDB takes no notice of the Arrow schema in a file, where durations are declared."""
@@ -88,6 +98,8 @@ class DuckFile:
 @contextmanager
 def opened(path: str) -> Iterator[DuckFile]:
     """DuckDB's errors become OSErrors, as Arrow's are."""
+    if sys.version_info < (3, 11):
+        raise OSError("it is damaged, or unsupported before Python 3.11")
     import duckdb
     import fsspec
 
