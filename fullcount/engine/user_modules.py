@@ -70,13 +70,13 @@ def isolated_imports() -> Iterator[set[Path]]:
             file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
             if name.startswith(_GENERATED) or not str(file).endswith(".py"):
                 continue
-            if _is_local(path := Path(str(file)).resolve()):
+            if is_local(path := Path(str(file)).resolve()):
                 del sys.modules[name]
                 for watcher in _watchers:
                     watcher.add(path)
         _watchers.pop()
         # Libraries add their own folders as they load, and go on needing them.
-        sys.path[:] = [p for p in sys.path if p in search_path or not _is_local(Path(p).resolve())]
+        sys.path[:] = [p for p in sys.path if p in search_path or not is_local(Path(p).resolve())]
 
 
 def discard_bytecode(files: Iterable[Path]) -> None:
@@ -125,9 +125,9 @@ def _absolute(parts: Sequence[str]) -> Iterator[tuple[Path, Path]]:
     if spec is None:
         return
     folders = [Path(folder).resolve() for folder in spec.submodule_search_locations or ()]
-    if spec.has_location and _is_local(origin := Path(str(spec.origin)).resolve()):
+    if spec.has_location and is_local(origin := Path(str(spec.origin)).resolve()):
         yield origin, Path(parts[0], origin.name) if folders else Path(origin.name)
-    yield from _below(list(filter(_is_local, folders)), Path(parts[0]), parts[1:])
+    yield from _below(list(filter(is_local, folders)), Path(parts[0]), parts[1:])
 
 
 def _below(
@@ -156,14 +156,15 @@ def _files_run_by(module_file: Path) -> list[Path]:
             runpy.run_path(str(module_file), run_name="fullcount_probe")
     finally:
         sys.setprofile(profiler)
-    return list(filter(_is_local, (Path(name).resolve() for name in dict.fromkeys(names))))
+    return list(filter(is_local, (Path(name).resolve() for name in dict.fromkeys(names))))
 
 
 def _source(file: Path) -> bytes:
     return file.read_bytes() if file.suffix not in (".so", ".pyd") else b""
 
 
-def _is_local(path: Path) -> bool:
+def is_local(path: Path) -> bool:
+    """Whether a resolved path is the user's, and no part of Python or an installed package."""
     return not str(path.joinpath("_")).startswith(_installed_folders())
 
 

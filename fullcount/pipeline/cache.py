@@ -17,6 +17,7 @@ from fullcount import __version__
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest
 from fullcount.errors import InputError, listing
 from fullcount.pipeline.artifact import Artifact
+from fullcount.pipeline.data_files import current_digests
 from fullcount.storage import locations
 from fullcount.storage.digests import digest_of, file_digests, folder_digests, remember
 from fullcount.storage.layout import CACHE_FOLDER
@@ -30,7 +31,7 @@ _LIBRARIES = (
 _SHOWN_CHARACTERS = 40
 _SHOWN_CHANGES = 4
 _PROVENANCE_VERSION = 1
-_ENTRY_VERSION = 3
+_ENTRY_VERSION = 4
 # Custom properties: of a step's main output, and of every output.
 PROVENANCE_KEY = "provenance"
 DIGEST_KEY = "content_digest"
@@ -151,11 +152,19 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Result:
-    """`folders` hold its newest copy. `properties` are each output's declared and custom ones."""
+    """What a step wrote.
+
+    Attributes:
+        properties: Each output's declared and custom ones.
+        data_files: The digests of the files that the user's module read. They belong to the key,
+            but only running the module shows which they are.
+        folders: They hold its newest copy.
+    """
 
     cache_key: CacheKey
     contents: Contents
     properties: Mapping[str, Any]
+    data_files: Mapping[str, str] = field(default_factory=dict)
     folders: Folders = field(default_factory=dict)
 
     @classmethod
@@ -165,6 +174,11 @@ class Result:
         return cls(
             cache_key, contents, {name: [a.declared, a.custom] for name, a in outputs.items()}
         )
+
+    def data_changes(self, module_folder: Path) -> str:
+        """How its data files differ now, as a clause to follow "because". Empty if they do not."""
+        now = current_digests(self.data_files, module_folder)
+        return "; ".join(_file_changes("data", now, self.data_files))
 
 
 def written_contents(artifact: Artifact) -> dict[str, str]:

@@ -26,6 +26,7 @@ from fullcount.pipeline.cache import (
     Result,
     library_versions,
 )
+from fullcount.pipeline.data_files import DataFiles, watched
 from fullcount.pipeline.step import Execution, Settings
 from fullcount.storage import digests, locations, mirror
 from fullcount.storage.digests import digest_of
@@ -84,6 +85,8 @@ def execute(
             result, reason = cache.look_up(cache_key, settings.GAINS_FROM_MEMORY)
         if result and (stale := settings.why_stale(result.properties[main_key][1])):
             result, reason = None, stale
+        if result and (changes := result.data_changes(settings.module_folder)):
+            result, reason = None, changes
         provenance = Provenance(
             result.cache_key if result else cache_key, result is not None, reason, reusable=True
         )
@@ -95,10 +98,12 @@ def execute(
             locations.discard(artifact.uri for artifact in named.values())
             fresh, work_digest = options.cache is False, cache_key.work_digest
             with _work_area(root, name, work_digest, options.parallelism, fresh) as work_dir:
-                is_reusable = _run_watching_imports(name, settings, execution_in(work_dir))
+                is_reusable, data_files = _run_watching_modules(
+                    name, settings, execution_in(work_dir)
+                )
                 _check_unchanged(states)
                 provenance = replace(provenance, reusable=is_reusable)
-                result = Result.of(cache_key, named)
+                result = replace(Result.of(cache_key, named), data_files=data_files)
                 for key, artifact in named.items():
                     locations.commit(artifact.uri, result.contents[key], last=MANIFEST_NAME)
         elif cache.adopt(result, named, options.is_published):
@@ -126,18 +131,26 @@ def _run(settings: Settings, execution: Execution) -> None:
             artifact.describe_manifest(manifest)
 
 
-def _run_watching_imports(name: str, settings: Settings, execution: Execution) -> bool:
-    """Says whether the cache key named all the code that ran."""
-    code = set(map(Path, settings.code))
+def _run_watching_modules(
+    name: str, settings: Settings, execution: Execution
+) -> tuple[bool, dict[str, str]]:
+    """Says whether the cache key named all the code that ran, and which data files that read."""
+    if not (code := set(map(Path, settings.code))):
+        _run(settings, execution)
+        return True, {}
     discard_bytecode(code)
-    with isolated_imports() if code else nullcontext(set[Path]()) as imported:
+    data_files = DataFiles(settings.module_folder)
+    for file in settings.named_files():
+        data_files.note(file)
+    with isolated_imports() as imported, watched(data_files):
         _run(settings, execution)
     if unforeseen := sorted(str(file) for file in imported - code):
         notify(
             f"{name} is not cached, since its module found {listing(unforeseen)} only while it "
             "ran. Import that at the top of the module."
         )
-    return not unforeseen
+    artifacts = [a.uri for side in (execution.inputs, execution.outputs) for _, a in _named(side)]
+    return not unforeseen, data_files.digests([*artifacts, str(execution.work_dir), *settings.code])
 
 
 def _cache_key(

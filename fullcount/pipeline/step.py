@@ -1,5 +1,6 @@
 """What every step is: a function of its settings and of one execution."""
 
+import os
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any, ClassVar
 from fullcount.engine import Parallelism
 from fullcount.engine.user_modules import UserModule
 from fullcount.pipeline.artifact import Artifacts
+from fullcount.pipeline.data_files import named_files
 from fullcount.storage.digests import digest_of, file_digests
 from fullcount.storage.paths import scheme_of
 
@@ -85,8 +87,18 @@ class Settings:
     def module_digest(self) -> str | None:
         """Makes TFX's cache notice an edit."""
         file = getattr(self, "module_file", None)
-        is_local = isinstance(file, str) and not scheme_of(file)
-        return digest_of(list(self.code.values())) if is_local else None
+        if not isinstance(file, str) or scheme_of(file):
+            return None
+        data = file_digests(filter(os.path.isfile, self.named_files()))
+        return digest_of([*self.code.values(), *data.values()])
+
+    @property
+    def module_folder(self) -> Path:
+        return Path(getattr(self, "module_file", None) or "module").resolve().parent
+
+    def named_files(self) -> list[str]:
+        """The data files that the modules may read, as far as that shows without running them."""
+        return named_files(self.code, getattr(self, "custom_config", None), self.module_folder)
 
     def recall_code(self, earlier: Mapping[str, str]) -> None:
         """Takes an earlier run's `code` if none of it changed, so that no module has to be run."""
