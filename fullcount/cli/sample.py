@@ -1,14 +1,15 @@
 """The first rows of a few input files, read as a run would, and what they say of the columns."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.data.column_formats import ColumnFormats, Observed, complete_formats, observe
+from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.conversion import single_values
 from fullcount.data.feature_types import BYTES, feature_type
+from fullcount.data.observed_formats import Observed, complete_formats, observe
 from fullcount.data.readers.dataset import Dataset
 from fullcount.data.readers.planning import check_expected_rows, plan_files
 from fullcount.data.readers.schemas import concatenate
@@ -43,15 +44,12 @@ class InputSample:
     files: Sequence[str]
     is_whole: bool
     known: ColumnFormats
+    typed_text: Collection[str] = ()
 
     def formats(self, options: ReadOptions) -> ColumnFormats:
         """Those that ExampleGen would record, as far as these rows tell."""
         observed: dict[str, Observed] = {}
-        observe(observed, self.rows)
-        if not self.is_whole:  # Later rows may well show the order of their dates.
-            for column in observed.values():
-                if column.senses and ("time", "dmy") in column.senses and not options.date_order:
-                    column.senses = {k: v for k, v in column.senses.items() if k != ("time", "mdy")}
+        observe(observed, self.rows, self.typed_text)
         return complete_formats(self.rows.schema, self.known, [observed], options)
 
     @property
@@ -78,8 +76,9 @@ def take_sample(paths: Paths, options: ReadOptions, listing: Listing | None = No
     share = SAMPLE_BYTES // steps
     heads = {file: share for file in chosen if len(open_source(file).head(share + 1)) > share}
     with work_area() as work_dir:
+        sampled = heads if heads or len(chosen) < len(files) else None
         dataset = plan_files(
-            replace(listing, files=chosen), options, Parallelism(), work_dir, sampled=heads
+            replace(listing, files=chosen), options, Parallelism(), work_dir, sampled=sampled
         )
         batches, was_cut = _first_batches(dataset, share)
     rows = concatenate(batches or [empty_batch(dataset.schema or pa.schema([]))])
@@ -94,7 +93,7 @@ def take_sample(paths: Paths, options: ReadOptions, listing: Listing | None = No
         columns = named_columns(rows).items()
         flat = {n: single_values(c, n) for n, c in columns if list_parts(c)[0].max() <= 1}
         rows = make_batch(named_columns(rows) | flat, rows.num_rows)
-    return InputSample(rows, dataset.format, files, is_whole, dataset.formats)
+    return InputSample(rows, dataset.format, files, is_whole, dataset.formats, dataset.typed_text)
 
 
 def _first_batches(dataset: Dataset, share: int) -> tuple[list[pa.RecordBatch], bool]:

@@ -18,7 +18,7 @@ from fullcount.storage.paths import StrPath, is_remote
 
 # The underscore makes readers of the folder, ours and others', pass over it as a marker file.
 MANIFEST_NAME = "_fullcount.json"
-_MANIFEST_VERSION = 2
+_MANIFEST_VERSION = 3
 # Starts the digest of a file in a version 1 manifest, which has CRC-32s.
 _CRC_PREFIX = "crc32:"
 

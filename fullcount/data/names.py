@@ -4,8 +4,10 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from functools import lru_cache
 
 
+@lru_cache(maxsize=2**15)
 def name_key(name: str) -> str:
     """The same for `Unit Price`, `unit_price` and ` UNIT-PRICE `."""
     folded = unicodedata.normalize("NFKC", name).casefold().strip()

@@ -206,7 +206,7 @@ def _are_times(words: pa.Array) -> bool:
     with suppress(pa.ArrowInvalid):  # Bytes that are not text.
         text = cast(words, pa.string()).unique()
         return any(
-            not spellings.parse(text, "time", order).null_count for order in (None, "dmy", "mdy")
+            not spellings.parse_times(text, order).clock.null_count for order in ("dmy", "mdy")
         )
     return False
 

@@ -15,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data import shard_policy
+from fullcount.data.column_formats import written_times
 from fullcount.data.examples import open_dataset
 from fullcount.data.readers.dataset import Dataset
 from fullcount.data.readers.schemas import concatenate
@@ -109,7 +110,7 @@ class CountedInput:
     def open(cls, path: Paths, options: ReadOptions | None = None, **others: Any) -> "CountedInput":
         scratch, parallelism = Scratch(), others.pop("parallelism", Parallelism())
         dataset = open_dataset(path, options or ReadOptions(), parallelism, scratch.path)
-        counted = cls([dataset], parallelism, **others)
+        counted = cls([dataset.read_as(written_times(dataset.formats))], parallelism, **others)
         counted._scratch = scratch
         return counted
 

@@ -1,7 +1,8 @@
 """Parses and formats times, times of day, durations and booleans that are written as text.
 
-A pattern is a strftime format whose zone, if it has one, is written out. `%.f` is a fraction of
-0, 3, 6 or 9 digits. For a boolean the pattern is the two words, as "True/False".
+A pattern is a strftime format. `%.f` is a fraction of 0, 3, 6 or 9 digits. `%z`, `%:z` and `%#z`
+are an offset as +0100, +01:00 and +01; a stored model may have one written out. For a boolean the
+pattern is the two words, as "True/False".
 
 Arrow's strptime takes no fraction and accepts 30 February, and its strftime needs a time zone
 database. So the digits are read and written here, a field of all the rows at a time.
@@ -15,6 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fullcount.data.shapes import rows_by_shape
+from fullcount.data.times import NO_OFFSET, PER_SECOND, Times, offset_in, zone_name
 from fullcount.engine.kernels.buffers import (
     binary_array,
     binary_parts,
@@ -32,6 +35,7 @@ STANDARD = {
     "clock": "%H:%M:%S%.f",
     "duration": "days",
 }
+WITH_OFFSET = "%Y-%m-%dT%H:%M:%S%.f%:z"
 _WORD_PAIRS = (("true", "false"), ("yes", "no"), ("t", "f"), ("y", "n"))
 _MONTHS = (
     *("January", "February", "March", "April", "May", "June"),
@@ -40,22 +44,29 @@ _MONTHS = (
 _MONTH = f"(?i:{'|'.join(name[:3] for name in _MONTHS)})"
 _MONTH_NUMBERS = {
     word.lower(): number for number, name in enumerate(_MONTHS, 1) for word in (name, name[:3])
-}
+} | {"sept": 9}
+_WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+_WEEKDAY = re.compile(rf"(?:({'|'.join(_WEEKDAYS)})|{'|'.join(d[:3] for d in _WEEKDAYS)})(,? )")
 # By regex, the format where days come first and where months do. {0} and {1} are its groups.
 _DATES = {
     r"\d{4}([-/.])\d\d?\1\d\d?": ("%Y{0}%m{0}%d",) * 2,
     rf"\d\d?([- ]){_MONTH}\1\d{{4}}": ("%d{0}%b{0}%Y",) * 2,
+    rf"\d\d?([- ]){_MONTH}[a-z]+\1\d{{4}}": ("%d{0}%B{0}%Y",) * 2,
     rf"\d\d?-{_MONTH}-\d\d": ("%d-%b-%y",) * 2,
     rf"{_MONTH} \d\d?(,?) \d{{4}}": ("%b %d{0} %Y",) * 2,
     rf"{_MONTH}[a-z]+ \d\d?(,?) \d{{4}}": ("%B %d{0} %Y",) * 2,
     r"\d\d?\.\d\d?\.\d{4}": ("%d.%m.%Y", "%m.%d.%Y"),
     r"\d\d?([-/])\d\d?\1\d{4}": ("%d{0}%m{0}%Y", "%m{0}%d{0}%Y"),
     r"\d\d?/\d\d?/\d\d": ("%d/%m/%y", "%m/%d/%y"),
+    r"\d{4}年\d\d?月\d\d?日": ("%Y年%m月%d日",) * 2,
+    r"\d{4}-\d\d$": ("%Y-%m",) * 2,
+    rf"{_MONTH}([- ])\d{{4}}$": ("%b{0}%Y",) * 2,
+    rf"{_MONTH}[a-z]+ \d{{4}}$": ("%B %Y",) * 2,
 }
-_CLOCK = re.compile(r"\d\d?:\d\d(?P<seconds>:\d\d(\.\d{1,9})?)?((?P<gap> ?)(?P<half>[AP]M))?")
-_OFFSET = re.compile(r"([-+])(\d\d):?(\d\d)?$")
+_CLOCK = re.compile(r"\d\d?:\d\d(?P<seconds>:\d\d(\.\d{1,9})?)?((?P<gap> ?)(?P<half>[AP]M|[ap]m))?")
 _AFTER_DATE = re.compile(
-    rf"(?P<joint>[T ])(?P<clock>{_CLOCK.pattern})(?P<zone>Z| ?UTC| ?[-+]\d\d(:?\d\d)?)?"
+    rf"(?P<joint>T|,? )(?P<clock>{_CLOCK.pattern})"
+    r"(?:(?P<utc>Z| ?UTC| ?GMT)|(?P<space> ?)[-+]\d\d(?P<minutes>:?\d\d)?)?"
 )
 _DURATION = r"-?\d+ days?(,? \+?\d+:\d\d:[\d.]+)?|-?P(\d+D|\d+DT|T)(\d+H)?(\d+M)?([\d.]+S)?"
 _DURATION_FIELDS = (
@@ -64,24 +75,23 @@ _DURATION_FIELDS = (
     r"(?P<minus>-)?P(?=.*\d)(?:(?P<d>\d+)D)?T?(?:(?P<H>\d+)H)?(?:(?P<M>\d+)M)?"
     r"(?:(?=[\d.])(?P<S>\d*)(?:\.(?P<f>\d+))?S)?",
 )
-_DIRECTIVE = re.compile(r"(%(?:\.\d?f|[-#]?[a-zA-Z]))")
+_DIRECTIVE = re.compile(r"(%(?:\.\d?f|[-#:]?[a-zA-Z]))")
 # The regex for each directive. The others are one or two digits.
 _FIELDS = {
     "%Y": r"(?P<Y>\d{4})",
     "%.f": r"(?:\.(?P<f>\d+))?",
-    "%p": "(?P<p>[AP]M)",
-    "%#z": r"(?P<sign>[-+])(?P<zH>\d\d):?(?P<zM>\d\d)?",
+    **dict.fromkeys(("%p", "%P"), "(?P<p>[APap])[Mm]"),
+    **dict.fromkeys(("%z", "%:z", "%#z"), r"(?P<sign>[-+])(?P<zH>\d\d):?(?P<zM>\d\d)?"),
+    **dict.fromkeys(("%a", "%A"), "[A-Za-z]+"),
     **dict.fromkeys(("%b", "%B"), "(?P<b>[A-Za-z]+)"),
 }
-_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _DAY_SECONDS = 86_400
 # Nanoseconds in an int64 reach this far from 1970, or from zero.
 _MAX_SECONDS = 2**63 // 10**9 - 1
 # Tables from a number to its text. NumPy pads the short entries with NULs.
 _UNPADDED, _TWO_DIGITS = (np.array([form % n for n in range(100)]) for form in (b"%d", b"%02d"))
 _THREE_DIGITS = np.array([b"%03d" % n for n in range(1000)])
-_MONTH_NAMES = np.array(_MONTHS, "S")
-_DIGITS_AS_ZERO = np.frombuffer(bytes.maketrans(b"123456789", b"0" * 9), np.uint8)
+_MONTH_NAMES, _WEEKDAY_NAMES = np.array(_MONTHS, "S"), np.array(_WEEKDAYS, "S")
 
 
 def meaning_of(example: str) -> str | None:
@@ -110,72 +120,93 @@ def spellings_of(example: str, meaning: str, order: str | None) -> list[str]:
     return list(dict.fromkeys(patterns))
 
 
-def parse(text: pa.Array, meaning: str, order: str | None, unit: str = "us") -> pa.Array:
-    """Null where the text is no such value. A time comes without a zone, as UTC.
+def parse_times(text: pa.Array, order: str | None, unit: str = "us") -> Times:
+    """Null where the text is no time.
 
     Without an `order` of "dmy" or "mdy", that includes dates such as 1/2/2024 and 25/2/2024.
     """
+    return Times(*_parse(text, "time", order, pa.timestamp(unit)))
+
+
+def parse(text: pa.Array, meaning: str, unit: str = "us") -> pa.Array:
+    """Null where the text is no "bool", "clock" or "duration", whichever is the `meaning`."""
     if meaning == "bool":
         words = pa.array([word for pair in (*_WORD_PAIRS, ("1", "0")) for word in pair])
         places = pc.index_in(pc.ascii_lower(text), value_set=words)
         return pc.equal(pc.bit_wise_and(places, 1), 0)
+    kind = pa.time64("ns") if meaning == "clock" else pa.duration(unit)
+    return _parse(text, meaning, None, kind)[0]
+
+
+def _parse(
+    text: pa.Array, meaning: str, order: str | None, kind: pa.DataType
+) -> tuple[pa.Array, np.ndarray]:
     ticks, valid = np.zeros(len(text), np.int64), np.zeros(len(text), bool)
-    for rows in _of_one_shape(text):
-        example = text[rows[0]].as_py()
-        if match := _match_fields(example, meaning, order):
+    zone_offsets = np.full(len(text), NO_OFFSET)
+    parse_fields = _parse_durations if meaning == "duration" else _parse_times
+    for rows in rows_by_shape(text):
+        if match := _match_fields(text[rows[0]].as_py(), meaning, order):
             offsets, data = binary_parts(text if len(rows) == len(text) else text.take(rows))
             fields = _Fields(match, data[offsets[0] : offsets[-1]].reshape(len(rows), -1))
-            parse_fields = _parse_durations if meaning == "duration" else _parse_times
-            ticks[rows], valid[rows] = parse_fields(fields, "ns" if meaning == "clock" else unit)
-    kinds = {"time": pa.timestamp(unit), "clock": pa.time64("ns"), "duration": pa.duration(unit)}
-    return pa.Array.from_buffers(kinds[meaning], len(text), [bitmap(valid), pa.py_buffer(ticks)])
+            ticks[rows], valid[rows] = parse_fields(fields, str(unit_of(kind)))
+            zone_offsets[rows] = fields.offsets()
+    values = pa.Array.from_buffers(kind, len(text), [bitmap(valid), pa.py_buffer(ticks)])
+    return values, np.where(valid, zone_offsets, NO_OFFSET)
 
 
-def spell(values: pa.Array, meaning: str, spelling: str) -> pa.Array:
+def spell_times(times: Times, spelling: str) -> pa.Array:
+    """The text for what `parse_times` gives."""
+    offsets = np.where(times.offsets == NO_OFFSET, 0, times.offsets)
+    if offset := offset_in(spelling):
+        times = Times(times.instants, np.zeros_like(offsets)).in_zone(zone_name(offset))
+    return spell(times.clock, "time", spelling, offsets)
+
+
+def spell(
+    values: pa.Array, meaning: str, spelling: str, offsets: np.ndarray | None = None
+) -> pa.Array:
     """The text for what `parse` gives."""
     if meaning == "bool":
         return pc.if_else(values, *spelling.split("/"))
     if values.null_count == len(values):
         return pa.nulls(len(values), pa.string())
-    valid, per_second = validity(values), _PER_SECOND[str(unit_of(values.type))]
+    valid, per_second = validity(values), PER_SECOND[str(unit_of(values.type))]
     seconds, fraction = _divide(words_of(values) * valid, per_second)
     nanoseconds = fraction * (10**9 // per_second)
     if meaning == "duration":
         return _concatenated(_duration_parts(seconds, nanoseconds), valid)
-    if meaning == "time" and (zone := _OFFSET.search(spelling)):
-        seconds += (int(zone[2]) * 3600 + int(zone[3] or 0) * 60) * int(f"{zone[1]}1")
-    return _concatenated(list(_time_parts(spelling, seconds, nanoseconds)), valid)
+    return _concatenated(list(_time_parts(spelling, seconds, nanoseconds, offsets)), valid)
 
 
 def _format(example: str, meaning: str, order: str | None) -> str | None:
     if meaning == "clock":
         return (clock := _CLOCK.fullmatch(example)) and _clock_format(clock)
+    if weekday := _WEEKDAY.match(example):
+        rest = _format(example[weekday.end() :], meaning, order)
+        return rest and f"%{'A' if weekday[1] else 'a'}{weekday[2]}{rest}"
     for pattern, formats in _DATES.items():
-        if date := re.match(rf"{pattern}(?=$|[T ])", example):
+        if date := re.match(rf"{pattern}(?=$|[T, ])", example):
             # Where dots divide a date, the day comes first.
             if order is None and formats[0] != formats[1] and "." not in formats[0]:
                 return None
             format, rest = formats[order == "mdy"].format(*date.groups()), example[date.end() :]
             if after := _AFTER_DATE.fullmatch(rest):
-                return format + after["joint"] + _clock_format(after) + (after["zone"] or "")
+                return format + after["joint"] + _clock_format(after) + _zone_format(after)
             return None if rest else format
     return None
 
 
+def _zone_format(after: re.Match[str]) -> str:
+    if after["space"] is None:
+        return after["utc"] or ""
+    minutes = after["minutes"]
+    return after["space"] + ("%#z" if not minutes else "%:z" if ":" in minutes else "%z")
+
+
 def _clock_format(clock: re.Match[str]) -> str:
     seconds = ":%S%.f" if clock["seconds"] else ""
-    return f"%I:%M{seconds}{clock['gap']}%p" if clock["half"] else f"%H:%M{seconds}"
-
-
-def _of_one_shape(text: pa.Array) -> Iterator[np.ndarray]:
-    """The rows of values that differ only in their digits, and so share a format."""
-    offsets, data = binary_parts(text)
-    zeroed = _DIGITS_AS_ZERO[data[offsets[0] : offsets[-1]]]
-    shapes = binary_array(pa.large_binary(), offsets - offsets[0], zeroed).dictionary_encode()
-    rows = np.flatnonzero(validity(text))
-    numbers = shapes.indices.to_numpy()[rows]
-    order = np.argsort(numbers, kind="stable")
-    yield from filter(len, np.split(rows[order], np.flatnonzero(np.diff(numbers[order])) + 1))
+    half = "%P" if str(clock["half"]).islower() else "%p"
+    return f"%I:%M{seconds}{clock['gap']}{half}" if clock["half"] else f"%H:%M{seconds}"
 
 
 def _match_fields(example: str, meaning: str, order: str | None) -> re.Match[str] | None:
@@ -188,7 +219,7 @@ def _match_fields(example: str, meaning: str, order: str | None) -> re.Match[str
         return None
     regex = "".join(
         _FIELDS.get(part, rf"(?P<{part[-1]}>\d\d?)") if part.startswith("%") else re.escape(part)
-        for part in _DIRECTIVE.split(_OFFSET.sub("%#z", format))
+        for part in _DIRECTIVE.split(format)
     )
     return re.fullmatch(regex, example, re.ASCII)
 
@@ -204,7 +235,8 @@ class _Fields:
     def number(self, name: str, max_digits: int | None = None) -> np.ndarray:
         """Zero if the field is absent. One that is too long for any time stops growing."""
         number = np.zeros(len(self._characters), np.int64)
-        columns = range(*self._match.span(name)) if name in self.words else range(0)
+        span = self._match.span(name) if name in self.words else (0, 0)
+        columns = range(*(len(self._match.string[:end].encode()) for end in span))
         for count, column in enumerate(columns[:max_digits]):
             number *= 10
             number += self._characters[:, column] & 0xF
@@ -215,6 +247,11 @@ class _Fields:
     def nanoseconds(self) -> np.ndarray:
         return self.number("f", 9) * 10 ** max(0, 9 - len(self.words.get("f", "")))
 
+    def offsets(self) -> np.ndarray | int:
+        if sign := self.words.get("sign"):
+            return (self.number("zH") * 3600 + self.number("zM") * 60) * int(f"{sign}1")
+        return 0 if self._match.string.endswith(("Z", "UTC", "GMT")) else NO_OFFSET
+
 
 def _parse_times(fields: _Fields, unit: str) -> tuple[np.ndarray, np.ndarray]:
     """The ticks of times or times of day, and which are valid. A leap second rolls over."""
@@ -223,25 +260,24 @@ def _parse_times(fields: _Fields, unit: str) -> tuple[np.ndarray, np.ndarray]:
     if half := fields.words.get("p"):
         hour = fields.number("I")
         valid &= (hour >= 1) & (hour <= 12)
-        hour = hour % 12 + 12 * (half == "PM")
+        hour = hour % 12 + 12 * (half in "Pp")
     seconds = hour * 3600 + minute * 60 + second
-    if sign := fields.words.get("sign"):
-        hours, minutes = fields.number("zH"), fields.number("zM")
-        valid &= (hours < 24) & (minutes < 60)
-        seconds -= (hours * 3600 + minutes * 60) * int(f"{sign}1")
-    if "d" in fields.words:
+    valid &= (fields.number("zH") < 24) & (fields.number("zM") < 60)
+    if fields.words.keys() & {"Y", "y"}:
         days, is_date = _parse_dates(fields)
         seconds += days * _DAY_SECONDS
         valid &= is_date if unit != "ns" else is_date & (np.abs(seconds) <= _MAX_SECONDS)
     else:
         valid &= seconds < _DAY_SECONDS
-    per_second = _PER_SECOND[unit]
+    per_second = PER_SECOND[unit]
     return seconds * per_second + fields.nanoseconds() // (10**9 // per_second), valid
 
 
 def _parse_dates(fields: _Fields) -> tuple[np.ndarray, np.ndarray]:
     """The days since 1970, and which dates exist."""
     year, month, day = map(fields.number, "Ymd")
+    if "d" not in fields.words:  # Only in these years is 1234-05 likelier a month than a code.
+        day += (year >= 1800) & (year < 2200)
     if "y" in fields.words:
         year = 1970 + (fields.number("y") + 30) % 100
     if name := fields.words.get("b"):
@@ -259,11 +295,13 @@ def _parse_durations(fields: _Fields, unit: str) -> tuple[np.ndarray, np.ndarray
     clock_sign = sign if fields.is_iso else 1
     seconds = sign * days * _DAY_SECONDS + clock_sign * seconds
     nanoseconds = seconds * 10**9 + clock_sign * fields.nanoseconds()
-    ticks = np.sign(nanoseconds) * (np.abs(nanoseconds) // (10**9 // _PER_SECOND[unit]))
+    ticks = np.sign(nanoseconds) * (np.abs(nanoseconds) // (10**9 // PER_SECOND[unit]))
     return ticks, np.abs(seconds) <= _MAX_SECONDS
 
 
-def _time_parts(pattern: str, seconds: np.ndarray, nanoseconds: np.ndarray) -> Iterator[np.ndarray]:
+def _time_parts(
+    pattern: str, seconds: np.ndarray, nanoseconds: np.ndarray, offsets: np.ndarray | None = None
+) -> Iterator[np.ndarray]:
     """The bytes for each part of the pattern: one entry for each row, or one for all."""
     days, seconds = _divide(seconds, _DAY_SECONDS)
     minutes, second = _divide(seconds, 60)
@@ -282,8 +320,12 @@ def _time_parts(pattern: str, seconds: np.ndarray, nanoseconds: np.ndarray) -> I
             yield digits[(hour + 11) % 12 + 1 if letter == "I" else year % 100]
         elif letter in "bB":
             yield (_MONTH_NAMES.astype("S3") if letter == "b" else _MONTH_NAMES)[month]
-        elif letter == "p":
-            yield np.where(hour < 12, b"AM", b"PM")
+        elif letter in "aA":
+            yield (_WEEKDAY_NAMES.astype("S3") if letter == "a" else _WEEKDAY_NAMES)[(days + 3) % 7]
+        elif letter in "pP":
+            yield np.where(hour < 12, *((b"AM", b"PM") if letter == "p" else (b"am", b"pm")))
+        elif letter == "z" and offsets is not None:
+            yield from _offset_parts(part, offsets)
         elif letter == "f":
             yield from _fraction_parts(nanoseconds, int(part[2:-1] or 0))
         elif year.min() >= 0 and year.max() <= 9999:
@@ -293,6 +335,13 @@ def _time_parts(pattern: str, seconds: np.ndarray, nanoseconds: np.ndarray) -> I
             yield np.array([(b"%04d" if 0 <= y <= 9999 else b"%+05d") % y for y in distinct])[
                 indices
             ]
+
+
+def _offset_parts(directive: str, offsets: np.ndarray) -> list[np.ndarray]:
+    hours, minutes = _divide(np.abs(offsets) // 60, 60)
+    rest = [np.array(b"" if directive == "%z" else b":"), _TWO_DIGITS[minutes]]
+    rest = [np.where(minutes, part, b"") for part in rest] if directive == "%#z" else rest
+    return [np.where(offsets < 0, b"-", b"+"), _TWO_DIGITS[hours], *rest]
 
 
 def _duration_parts(seconds: np.ndarray, nanoseconds: np.ndarray) -> list[np.ndarray]:

@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from fullcount.errors import LedgerError
+from fullcount.errors import LedgerError, quote
 from fullcount.storage.byte_ranges import ByteRange
 from fullcount.storage.mirror import url_of
 
@@ -72,10 +72,28 @@ class Counts:
 
 
 @dataclass(frozen=True)
+class OddCells:
+    """A column's cells that are not of its type, and so are missing. `place` is the first one's."""
+
+    count: int
+    file: str
+    place: str
+
+    def describe(self, column: str) -> str:
+        cells = (
+            "1 cell does not fit and is"
+            if self.count == 1
+            else f"{self.count:,} cells do not fit and are"
+        )
+        return f"In column {quote(column)}, {cells} missing, from {self.file}, {self.place}."
+
+
+@dataclass(frozen=True)
 class Ledger:
-    """One stage's counts, by input file."""
+    """One stage's counts by input file, and its odd cells by column."""
 
     files: Mapping[str, Counts] = field(default_factory=dict)
+    odd_cells: Mapping[str, OddCells] = field(default_factory=dict)
 
     @property
     def total(self) -> Counts:
@@ -85,17 +103,26 @@ class Ledger:
         files = dict(self.files)
         for source, counts in other.files.items():
             files[source] = files.get(source, Counts()) + counts
-        return Ledger(files)
+        odd_cells = dict(other.odd_cells)
+        for name, odd in self.odd_cells.items():
+            more = odd_cells[name].count if name in odd_cells else 0
+            odd_cells[name] = replace(odd, count=odd.count + more)
+        return Ledger(files, odd_cells)
 
     def to_dict(self) -> dict[str, Any]:
         files = {
             str(url_of(source) or source): asdict(counts) for source, counts in self.files.items()
         }
-        return {**asdict(self.total), "files": files}
+        odd_cells = {
+            name: asdict(replace(odd, file=str(url_of(odd.file) or odd.file)))
+            for name, odd in sorted(self.odd_cells.items())
+        }
+        return {**asdict(self.total), "files": files, "odd_cells": odd_cells}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Ledger":
-        return cls({source: Counts(**counts) for source, counts in stored["files"].items()})
+        files = {source: Counts(**counts) for source, counts in stored["files"].items()}
+        return cls(files, {n: OddCells(**odd) for n, odd in stored.get("odd_cells", {}).items()})
 
 
 def ranges_by_size(sizes: Sequence[int], target: int) -> Iterator[tuple[int, int]]:

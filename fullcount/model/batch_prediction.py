@@ -222,7 +222,7 @@ def _open_for_scoring(
     ):
         try:
             formats = _overridden(predictor.formats, options)
-            scoring = Scoring(needed, _decimals(formats))
+            scoring = Scoring(needed, formats)
             dataset = open_dataset(input, attempt, parallelism, work_dir, scoring)
             if not formats:
                 inferring = replace(attempt, inference=options.inference)

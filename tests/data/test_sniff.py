@@ -40,3 +40,30 @@ def test_stray_bytes_are_those_that_python_cannot_decode(data):
             expected.append(at)
         at += len(character.encode(errors="surrogateescape"))
     assert find_invalid_utf8(data).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [
+        ("cp1251", "Москва Санкт-Петербург Казань"),
+        ("cp932", "東京都 大阪府 北海道 さいたま"),
+        ("cp1250", "Łódź Kraków Gdańsk Poznań Wrocław"),
+    ],
+)
+def test_other_code_pages_read_back(read, tmp_path, encoding, words):
+    text = "id,name\n" + "".join(f"{n},{word}\n" for n, word in enumerate(words.split()))
+    (tmp_path / "a.csv").write_bytes(text.encode(encoding))
+    assert read(tmp_path / "a.csv")["name"].to_pylist() == words.split()
+
+
+def test_an_encoding_that_cannot_be_told_is_refused(read, tmp_path):
+    (tmp_path / "a.csv").write_bytes("id,name\n1,北京\n".encode("gbk"))
+    with pytest.raises(InputError, match=r"a\.csv.*Set `encoding`"):
+        read(tmp_path / "a.csv")
+
+
+def test_a_stray_byte_before_any_utf_8_is_a_bad_row(read, tmp_path):
+    text = "2,plain\n" * 20_000 + "3,Zürich\n4,Málaga\n"
+    (tmp_path / "a.csv").write_bytes(b"id,name\n1,O\x92Hare\n" + text.encode())
+    with pytest.raises(InputError, match=r"line 2: .* not UTF-8"):
+        read(tmp_path / "a.csv")

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormats, Observed, observe
+from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.feature_types import BYTES, feature_type
 from fullcount.data.ingest.settings import WHERE, IngestSettings
+from fullcount.data.observed_formats import Observed, observe
 from fullcount.data.readers.dataset import Dataset, UnitGroup, group_units
 from fullcount.data.readers.planning import check_column_settings
 from fullcount.data.readers.schemas import with_types
@@ -119,14 +120,14 @@ def observed_columns(
 ) -> list[dict[str, Observed]]:
     """Observes every value of the columns whose type alone does not say how to read them."""
     assert dataset.schema is not None
-    kinds = {name: dataset.schema.field(name).type for name in names}
+    kinds = {n: dataset.schema.field(n).type for n in names if n not in dataset.typed_text}
     unclear = [name for name, kind in kinds.items() if _may_hide_its_type(kind)]
     first: dict[str, Observed] = {}
     batches = (batch for unit in dataset.units for batch in dataset.read(unit, unclear))
     for batch in islice(batches, bool(unclear)):
         observe(first, batch)
     # One value that is plain text settles a column.
-    if not (unclear := [name for name in unclear if first.get(name, Observed()).senses != {}]):
+    if not (unclear := [name for name in unclear if first.get(name, Observed()).tally]):
         return []
     groups, work = group_units(dataset.units), partial(_observe, dataset=dataset, names=unclear)
     receipts = run_units(work, groups, parallelism, work_dir, label="Finding types", resume="")

@@ -11,10 +11,10 @@ import pyarrow as pa
 from fullcount.data.column_formats import (
     ColumnFormat,
     ColumnFormats,
-    complete_formats,
     differing,
     for_tensors,
     stored_form,
+    written_times,
 )
 from fullcount.data.examples import open_dataset, publish_examples
 from fullcount.data.ingest.hash_split import (
@@ -34,6 +34,7 @@ from fullcount.data.ingest.shuffle import (
     ShuffleBlock,
     equal_ranges,
 )
+from fullcount.data.observed_formats import complete_formats
 from fullcount.data.partition_profiles import publish_profiles, unit_profiles
 from fullcount.data.readers.bad_rows import save_quarantine
 from fullcount.data.readers.dataset import Dataset, group_units
@@ -206,7 +207,7 @@ def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:
 
 def _for_records(schema: pa.Schema, formats: ColumnFormats) -> dict[str, ColumnFormat]:
     """The conversions that tf.Example needs. Says what it cannot hold even so."""
-    filled = for_tensors(formats)
+    filled = for_tensors({**formats, **written_times(formats)})
     wide = [
         f.name
         for f in schema

@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.column_formats import Observed, observe
+from fullcount.data.column_formats import written_times
+from fullcount.data.conversion import converted
 from fullcount.data.ingest.hash_split import (
     BucketAssigner,
     Segment,
@@ -22,6 +23,7 @@ from fullcount.data.ingest.prescan import Features
 from fullcount.data.ingest.selection import SPLIT_COLUMN, Selection
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.ingest.shuffle import spill_file, write_buckets
+from fullcount.data.observed_formats import Observed, observe
 from fullcount.data.partition_profiles import Profiler, Profiles, unit_profiles, write_profiles
 from fullcount.data.readers.dataset import Dataset, InputUnit, UnitGroup
 from fullcount.data.readers.tfrecord import Records
@@ -105,7 +107,7 @@ class Scatter:
         if not self.copies_records:
             profiles: list[Profiles] = []
             for batch in group.batches(partial(self._read, result=result, profiles=profiles)):
-                observe(result.observed, batch)
+                observe(result.observed, batch, self.dataset.typed_text)
                 yield batch, *self._hash([batch])
             if self.settings.profile_per:
                 with atomic_path(unit_profiles(self.folder, group.key)) as path:
@@ -138,7 +140,9 @@ class Scatter:
         if self.file_splits or self.selection.time_split or not batches:
             return _unhashed(sum(batch.num_rows for batch in batches))
         key, derived = self.settings.split_by, self.settings.derive
-        hashed = [split_hashes(batch, key, derived) for batch in batches]
+        # Times count as they were written, or rows would move between splits with an upgrade.
+        spelled = written_times(self.dataset.formats)
+        hashed = [split_hashes(converted(batch, spelled), key, derived) for batch in batches]
         hashes, keyless = map(np.concatenate, zip(*hashed, strict=True))
         return hashes, keyless
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormat, ColumnFormats, Observed, complete_formats
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats
 from fullcount.data.ingest.prescan import FILTERED, InputSql, observed_columns
 from fullcount.data.ingest.settings import TIME, IngestSettings
 from fullcount.data.ingest.time_split import (
@@ -21,6 +21,7 @@ from fullcount.data.ingest.time_split import (
     draw_boundaries,
     scan_times,
 )
+from fullcount.data.observed_formats import Observed, complete_formats
 from fullcount.data.readers.dataset import Dataset
 from fullcount.engine import Parallelism
 from fullcount.engine.kernels.columns import make_batch, named_columns

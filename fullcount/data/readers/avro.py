@@ -242,7 +242,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         sizes = [4 * (end - start) for start, end in reader.spans]
         units += planning.block_units(number, source.path, sizes, rows, reader)
     report_joined(joined)
-    return Dataset("avro", units, common_schema(schemas))
+    return Dataset("avro", units, common_schema(schemas), file_schemas=schemas)
 
 
 def _open(source: Source, planning: Planning) -> tuple[_AvroReader, list[int]]:

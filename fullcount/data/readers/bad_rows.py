@@ -14,6 +14,11 @@ from fullcount.storage.locations import written_to
 from fullcount.storage.paths import StrPath
 
 _MALFORMED = "malformed"
+# The other reasons for which a reader drops a row.
+BLANK, REPEATED_HEADER, UNITS, TOTALS, NOTES = NO_DATA = (
+    *("blank", "repeated_header"),
+    *("units", "totals", "notes"),
+)
 _QUARANTINE_VERSION = 1
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice, takewhile
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,7 +14,7 @@ from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.conversion import converted
 from fullcount.data.readers.schemas import concatenate
 from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
-from fullcount.engine.kernels.columns import conform, make_batch, named_columns, with_values
+from fullcount.engine.kernels.columns import cast, conform, make_batch, named_columns, with_values
 from fullcount.engine.ledger import ranges_by_size
 from fullcount.errors import naming
 from fullcount.read_options import ReadOptions
@@ -25,7 +25,7 @@ Columns = Sequence[str] | None
 FEW_UNITS = 64
 _GROUP_BYTES = 16 * 2**20
 # Opening a file costs about as much as parsing this much of it.
-_FILE_BYTES = 2**16
+_FILE_BYTES, _FILE_ROWS = 2**16, 100
 _JOINED_ROWS, _SHORT_ROWS = 2**15, 2**13
 _JOINED_BYTES = 32 * 2**20
 # Large enough that the fixed cost of a graph call is a few percent for a graph of 2,500 operations.
@@ -33,7 +33,11 @@ BATCH_ROWS = 2**15
 
 
 class FileReader(Protocol):
-    """What planning learned about one file: enough to read any of its units."""
+    """What planning learned about one file: enough to read any of its units.
+
+    A reader may also have `narrow`, to start at a row; `sampling`, a copy that reads little at a
+    time; and `lines`, the line numbers of some rows.
+    """
 
     def read(self, unit: "InputUnit", columns: Columns) -> Iterator[pa.RecordBatch]: ...
 
@@ -53,11 +57,11 @@ class Scoring:
 
     Attributes:
         columns: The columns that will be read. They show where a header is, and what folders add.
-        decimals: Training's decimal mark for each column of numbers.
+        formats: How training read them.
     """
 
     columns: Collection[str]
-    decimals: Mapping[str, str]
+    formats: ColumnFormats
 
 
 @dataclass(frozen=True)
@@ -75,10 +79,12 @@ class Planning:
     def model_columns(self) -> Collection[str]:
         return self.scoring.columns if self.scoring else ()
 
-    def prescan(self, function: Callable[..., Receipt], units: Sequence[Unit]) -> list[Receipt]:
+    def prescan(
+        self, function: Callable[..., Receipt], units: Sequence[Unit], label: str = "Scanning"
+    ) -> list[Receipt]:
         """Calls `function(unit, planning)` for each unit, and checks that its rows add up."""
         work, folder = partial(function, planning=self), self.work_dir
-        receipts = run_units(work, units, self.parallelism, folder, label="Scanning", resume="")
+        receipts = run_units(work, units, self.parallelism, folder, label=label, resume="")
         reconcile(units, receipts)
         return receipts
 
@@ -107,7 +113,11 @@ class Dataset:
         quarantine: JSON Lines files, in the work area, that hold the malformed ones.
         formats: What the reader found out about its columns, beyond their types.
         partitions: For each column that is in the files' paths, a value for each file.
-        conversions: Applied to each batch.
+        file_schemas: Each file's own columns and types, where its format has them.
+        aliases: The other names that files have for a column.
+        typed_text: The columns of text whose type was inferred, or that stay plain text.
+        inferred: The conversions of such text, in which an odd cell becomes missing.
+        conversions: Applied to each batch after those.
     """
 
     format: str
@@ -118,35 +128,58 @@ class Dataset:
     formats: ColumnFormats = field(default_factory=dict)
     partitions: Mapping[str, pa.Array] = field(default_factory=dict)
     file_numbers: Mapping[str, int] = field(default_factory=dict)
+    file_schemas: Mapping[str, pa.Schema] = field(default_factory=dict)
+    aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    typed_text: Collection[str] = ()
+    inferred: ColumnFormats = field(default_factory=dict)
     conversions: ColumnFormats = field(default_factory=dict)
 
     def read_as(self, formats: ColumnFormats) -> "Dataset":
         """The same rows, with these columns converted."""
-        schema = self.schema and pa.schema(
+        conversions = {**self.conversions, **formats}
+        return replace(self, schema=self._schema_with(formats), conversions=conversions)
+
+    def with_inferred(self, formats: ColumnFormats) -> "Dataset":
+        """The same rows, with these columns of text typed. What stays text is not respelled."""
+        inferred = {name: replace(formats[name], respells=False) for name in formats}
+        schema, known = self._schema_with(formats), {**self.formats, **formats}
+        return replace(self, schema=schema, formats=known, inferred=inferred)
+
+    def _schema_with(self, formats: ColumnFormats) -> pa.Schema | None:
+        return self.schema and pa.schema(
             (f.name, with_values(f.type, formats[f.name].arrow_type)) if f.name in formats else f
             for f in self.schema
         )
-        return replace(self, schema=schema, conversions={**self.conversions, **formats})
 
     def read(
         self, unit: InputUnit, columns: Columns = None, watch: Callable[..., None] | None = None
     ) -> Iterator[pa.RecordBatch]:
         """The unit's rows. Any of `columns` that the data lacks is left out.
 
-        `watch` sees each batch as its file has it.
+        `watch` sees each batch with the columns that its file has.
         """
         if (schema := self.schema) is not None:
             if columns is not None:
                 present = set(schema.names)
                 schema = pa.schema([schema.field(name) for name in columns if name in present])
             columns = schema.names
+        aliases = {alias: name for name in columns or () for alias in self.aliases.get(name, ())}
         with naming(unit.source):
-            for batch in unit.reader.read(unit, columns):
+            for batch in unit.reader.read(unit, columns and [*columns, *aliases]):
+                batch = self._typed(_renamed(batch, aliases))
                 if watch:
                     watch(batch)
                 batch = converted(self._with_partitions(batch, unit, columns), self.conversions)
                 yield batch if schema is None else conform(batch, schema)
                 del batch  # Or it would stay in memory while the next is decoded.
+
+    def _typed(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Some files may have such a column in a type of their own."""
+        if not (names := self.inferred.keys() & batch.schema.names if self.inferred else ()):
+            return batch
+        texts = {name: cast(batch.column(name), pa.string()) for name in names}
+        batch = make_batch(named_columns(batch) | texts, batch.num_rows)
+        return converted(batch, self.inferred, is_lenient=True)
 
     def _with_partitions(
         self, batch: pa.RecordBatch, unit: InputUnit, columns: Columns
@@ -156,7 +189,26 @@ class Dataset:
             return batch
         number = np.full(batch.num_rows, self.file_numbers[unit.source], np.int32)
         added = {key: self.partitions[key].take(number) for key in keys}
+        added = named_columns(self._typed(make_batch(added, batch.num_rows)))
         return make_batch(added | named_columns(batch), batch.num_rows)
+
+    def head(self, columns: Columns, rows: int) -> Iterator[pa.RecordBatch]:
+        """About that many rows, from the start of the first units."""
+        for unit in self.units:
+            reader = getattr(unit.reader, "sampling", lambda: unit.reader)()  # noqa: B023
+            for batch in islice(filter(len, self.read(replace(unit, reader=reader), columns)), 1):
+                yield batch.slice(0, rows)
+                rows -= max(batch.num_rows, _FILE_ROWS)
+            if rows <= 0:
+                return
+
+    def places(self, unit: InputUnit, rows: Sequence[int]) -> list[str]:
+        """Where some of the unit's rows are in its file, as "line 7" or "row 6"."""
+        if lines := getattr(unit.reader, "lines", None):
+            return [f"line {line}" for line in lines(unit, rows)]
+        earlier = takewhile(lambda other: other.key != unit.key, self.units)
+        first = sum(other.rows or 0 for other in earlier if other.source == unit.source)
+        return [f"row {first + row + 1}" for row in rows]
 
     def read_rows(
         self, unit: InputUnit, first: int, count: int, columns: Columns = None
@@ -174,6 +226,13 @@ class Dataset:
                 if count == 0:
                     return
             first = max(0, first - batch.num_rows)
+
+
+def _renamed(batch: pa.RecordBatch, names: Mapping[str, str]) -> pa.RecordBatch:
+    if not names:
+        return batch
+    columns = {names.get(name, name): column for name, column in named_columns(batch).items()}
+    return make_batch(columns, batch.num_rows)
 
 
 def unit_key(file_number: int, position: int) -> str:

@@ -7,7 +7,7 @@ parses them. Where it fails or could lose digits, Python parses them one at a ti
 import codecs
 import functools
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -55,7 +55,7 @@ from fullcount.engine.kernels.columns import (
     value_type,
 )
 from fullcount.engine.kernels.compiler import kernel
-from fullcount.errors import InputError, listing, notify, quote
+from fullcount.errors import InputError, notify, quote
 
 # What a line is. Arrow's parser may round a long number, and accepts some irregular lines.
 _BLANK, _OBJECT, _LONG_NUMBER, _IRREGULAR, _TOO_DEEP, _TOO_WIDE = range(6)
@@ -401,9 +401,22 @@ def _array(cells: list[Any]) -> pa.Array:
 class _JsonReader:
     source: Source
     exclude: Sequence[str]
+    first_line: int = 1
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
         return (parsed.batch for _, parsed in self.parse(unit))
+
+    def sampling(self) -> "_JsonReader":
+        return replace(self, source=self.source.sampling())
+
+    def lines(self, unit: InputUnit, rows: Sequence[int]) -> list[int]:
+        numbers, first = [], self.first_line
+        for lines, parsed in self.parse(unit):
+            is_row = lines.kinds != _BLANK
+            is_row[[row.place for row in parsed.bad_rows]] = False
+            numbers.append(first + np.flatnonzero(is_row))
+            first += len(is_row)
+        return np.concatenate(numbers)[list(rows)].tolist()
 
     def parse(self, unit: InputUnit) -> Iterator[tuple[_Lines, _Parsed]]:
         runs = _read_lines(self.source, unit.start, unit.end)
@@ -431,7 +444,8 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     by_file = defaultdict(list)
     for source, scan in scans:
         by_file[source].append(scan.schema)
-    schema = common_schema({source: unify(schemas) for source, schemas in by_file.items()})
+    file_schemas = {source: unify(schemas) for source, schemas in by_file.items()}
+    schema = common_schema(file_schemas)
     rows, values = (sum(getattr(s, count) for _, s in scans) for count in ("rows", "values"))
     if cause := _beyond_limits(schema, rows, values):
         raise InputError(f"{sources[0].path} and others: {cause}.")
@@ -439,16 +453,23 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     lossy = [f.name for f in schema if f.name in large and value_type(f.type) == pa.float64()]
     schema = with_types(_without_empty_parents(schema), dict.fromkeys(lossy, "string"), ())
     numeric = {name for _, scan in scans for name in scan.numeric} - set(planning.options.types)
-    if mixed := [f.name for f in schema if f.name in numeric and value_type(f.type) == pa.string()]:
-        notify(
-            "Columns that mix numbers with text, or hold integers too large to keep, are read as "
-            f"text: {listing(mixed)}."
-        )
     report_joined({name for _, scan in scans for name in scan.joined})
-    units = [replace(unit, rows=r.rows_out) for unit, r in zip(units, receipts, strict=True)]
+    counted, lines = [], Counter[str]()
+    for unit, (source, scan) in zip(units, scans, strict=True):
+        reader = replace(_reader_of(unit), first_line=lines[source] + 1)
+        counted.append(replace(unit, rows=scan.rows, reader=reader))
+        lines[source] += scan.places
     # Numbers that became text have a point, whatever mark the text beside them has.
-    formats = {name: ColumnFormat(decimal=None) for name in mixed}
-    return Dataset("jsonl", units, schema, set_aside, quarantine, formats)
+    mixed = (f.name for f in schema if f.name in numeric and value_type(f.type) == pa.string())
+    formats = dict.fromkeys(mixed, ColumnFormat(decimal=None))
+    return Dataset(
+        "jsonl", counted, schema, set_aside, quarantine, formats, file_schemas=file_schemas
+    )
+
+
+def _reader_of(unit: InputUnit) -> _JsonReader:
+    assert isinstance(unit.reader, _JsonReader)
+    return unit.reader
 
 
 def _cut(number: int, source: Source, planning: Planning) -> Iterator[InputUnit]:
@@ -476,10 +497,9 @@ def _next_line(source: Source, position: int) -> int:
 
 
 def _scan(unit: InputUnit, planning: Planning) -> Receipt:
-    assert isinstance(unit.reader, _JsonReader)
     scan = _JsonScan()
     try:
-        for lines, parsed in unit.reader.parse(unit):
+        for lines, parsed in _reader_of(unit).parse(unit):
             scan.reject(parsed.bad_rows, planning.quarantine_path(unit))
             scan.rows += parsed.batch.num_rows
             scan.schema = unify([scan.schema, parsed.batch.schema])

@@ -13,11 +13,14 @@ import pyarrow as pa
 from fullcount import errors
 from fullcount.data.column_formats import declared_formats
 from fullcount.data.readers import streams
+from fullcount.data.readers.bad_rows import NO_DATA
 from fullcount.data.readers.dataset import Dataset, Planning, Scoring
+from fullcount.data.readers.matching import with_names_matched, with_zones_matched
 from fullcount.data.readers.schemas import with_types
 from fullcount.data.readers.sniff import sniff_format
 from fullcount.data.readers.streams import Source, open_source
 from fullcount.data.readers.tables import Listing, partition_values, typed
+from fullcount.data.readers.text_columns import with_text_typed
 from fullcount.engine import Ledger, Parallelism
 from fullcount.read_options import TEXT_SETTINGS, ReadOptions
 from fullcount.storage.client import concurrently
@@ -49,8 +52,9 @@ def plan_files(
     """Plans the files as a dataset. Text gets a prescan, which finds its types and row counts.
 
     Args:
-        listed_rows: The count that a manifest gives for each file.
-        sampled: How many bytes to read, for the files that are only sampled.
+        listed_rows: The count that a manifest gives for each file, whose types are then final.
+        sampled: How many bytes to read, for the files that are only sampled. None if the listing
+            is of the whole input, and all of it is read.
         may_copy: Fetch remote text into `work_dir` once, for both the prescan and the reading.
     """
     errors.refuse("", options.problems())
@@ -67,7 +71,10 @@ def plan_files(
     unit_bytes = min(max(total // 64, MIN_UNIT_BYTES), _MAX_UNIT_BYTES)
     planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring, listing.schemas)
     planner = importlib.import_module(f"fullcount.data.readers.{_PLANNERS[format]}")
-    dataset = _with_partitions(planner.plan(sources, planning), listing, planning)
+    dataset = planner.plan(sources, planning)
+    if is_raw := listed_rows is None and options.inference != "stock":
+        dataset = with_names_matched(dataset, planning.model_columns or options.types)
+    dataset = _with_partitions(dataset, listing, planning)
     if dataset.schema is not None:
         if len(dataset.schema) > streams.MAX_COLUMNS:
             raise errors.InputError(
@@ -85,6 +92,9 @@ def plan_files(
             for name, column_format in dataset.formats.items()
         }
         dataset = replace(dataset, schema=schema, formats=formats | declared, conversions=declared)
+        if is_raw and not scoring:
+            dataset = with_zones_matched(dataset, options.types)
+            dataset = with_text_typed(dataset, planning, is_sample=sampled is not None)
     return _with_listed_rows(dataset, listed_rows) if listed_rows else dataset
 
 
@@ -129,7 +139,7 @@ def check_column_settings(options: ReadOptions, names: Sequence[str]) -> None:
 def check_expected_rows(options: ReadOptions, ledger: Ledger, path: Paths) -> None:
     """Catches what no checksum can: a missing file, or one cut between two records."""
     total = ledger.total
-    rows = total.rows_in - sum(total.rows_dropped.get(r, 0) for r in ("blank", "repeated_header"))
+    rows = total.rows_in - sum(total.rows_dropped.get(reason, 0) for reason in NO_DATA)
     if options.expected_rows not in (None, rows):
         name = path if isinstance(path, str | os.PathLike) else ", ".join(map(str, path))
         raise errors.InputError(

@@ -10,6 +10,7 @@ import pyarrow as pa
 from pyarrow import types
 
 from fullcount.data.column_formats import DECLARED
+from fullcount.data.names import name_key
 from fullcount.data.readers import streams
 from fullcount.engine.kernels.buffers import binary_parts, list_array, offsets_of, validity, view
 from fullcount.engine.kernels.columns import (
@@ -48,14 +49,15 @@ def common_schema(by_file: Mapping[str, pa.Schema]) -> pa.Schema:
     texts = {field.name for field in common if _is_textual(field.type)}
     lacking: Counter[str] = Counter()
     for path, schema in differing.items():
-        lacking.update(set(common.names) - set(schema.names))
+        keys = set(map(name_key, schema.names))
+        lacking.update(name for name in common.names if name_key(name) not in keys)
         for field in schema:
             kind = value_type(field.type)
             if field.name in texts and not _is_textual(kind) and not types.is_null(kind):
                 texts.remove(field.name)
                 notify(
                     f"Column {quote(field.name)} is {kind} in {path} but not in every file, "
-                    "so it is read as text."
+                    "so its type is inferred as for text."
                 )
     if lacking:
         notify(f"Columns that some files lack, and are missing there: {listing(sorted(lacking))}.")

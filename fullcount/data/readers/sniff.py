@@ -3,20 +3,49 @@
 import codecs
 import re
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import chardet
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.readers.streams import Source
+from fullcount.data.readers.streams import CHUNK_BYTES, Source
 from fullcount.data.readers.tfrecord import starts_with_record
 from fullcount.engine.kernels.buffers import binary_array, view
-from fullcount.errors import InputError
+from fullcount.errors import InputError, naming
 
 _HEAD_BYTES = 2**16
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
-_TELLING_BYTES = 256
+# What spreadsheets and databases write.
+_ENCODINGS = (
+    *(
+        "utf-8",
+        "utf-16",
+        "utf-16-le",
+        "utf-16-be",
+        "utf-32",
+        "cp1252",
+        "cp1250",
+        "cp1251",
+        "cp1253",
+    ),
+    *(
+        "cp1254",
+        "cp1255",
+        "cp1256",
+        "cp932",
+        "euc_jp",
+        "gb18030",
+        "big5",
+        "cp949",
+        "mac_roman",
+        "cp850",
+    ),
+)
+_TELLING_WORDS = 1000
+# Below this confidence chardet has seen no language, and the commonest code page is the likeliest.
+_FAINT = 0.015
+_BEYOND_ASCII = bytes(range(128, 256))
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a workbook. Unzip it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -41,7 +70,9 @@ def sniff_format(source: Source) -> str | None:
     for signature, what in _UNSUPPORTED.items():
         if head.startswith(signature):
             raise InputError(f"{source.path} is {what}.")
-    text = head.decode(_encoding_of_head(head), "replace").lstrip("\ufeff")
+    text = head.decode(guess_encoding(head[:256]) if _is_wide(head) else "utf-8", "replace").lstrip(
+        "\ufeff"
+    )
     if re.search(r"[\x00-\x08\x0e-\x19]", text[:200].replace("\x01", "")):
         for _ in source.chunks() if source.compression else ():  # A damaged stream says so itself.
             pass
@@ -59,26 +90,51 @@ def sniff_format(source: Source) -> str | None:
 
 def with_encoding(source: Source, encoding: str | None) -> Source:
     """The source set to deliver UTF-8, from the given encoding or the one its start suggests."""
-    name = codecs.lookup(encoding or _encoding_of_head(source.head(_HEAD_BYTES))).name
+    if encoding is None:
+        head = source.head(_HEAD_BYTES)
+        is_legacy = not _is_wide(head) and len(find_invalid_utf8(head.rstrip(_BEYOND_ASCII)))
+        with naming(source.path):
+            encoding = guess_encoding(
+                accented_words(source.head(CHUNK_BYTES)) if is_legacy else head[:256]
+            )
+    name = codecs.lookup(encoding).name
     return replace(source, encoding=None if name in ("utf-8", "utf-8-sig") else name)
 
 
-def _encoding_of_head(head: bytes) -> str:
-    return guess_encoding(head.rstrip(bytes(range(128, 256))))  # It may end inside a character.
+def _is_wide(head: bytes) -> bool:
+    """Whether it may be UTF-16 or UTF-32, in which even a comma has a NUL."""
+    return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:256]
 
 
-def guess_encoding(text: bytes) -> str:
-    """Goes by the first line that is not ASCII, so that a stray byte further on is a bad row."""
-    line = first_accented_line(text) or text[:_TELLING_BYTES]
-    guess = chardet.detect(line, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-    return "utf-8" if guess["encoding"] in (None, "ascii") else str(guess["encoding"])
+def guess_encoding(sample: bytes) -> str:
+    """Text that is mostly UTF-8 is UTF-8, so that a stray byte in it is a bad row."""
+    accented = len(sample) - len(sample.translate(None, _BEYOND_ASCII))
+    stray = len(sample) - len(sample.decode(errors="ignore").encode())
+    if 2 * stray <= accented and not _is_wide(sample):
+        return "utf-8"
+    guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_ENCODINGS)
+    scores = {codecs.lookup(g["encoding"] or "utf-8").name: g["confidence"] for g in guesses}
+    best = max(scores, key=scores.__getitem__)
+    if "cp1252" in scores and not _is_wide(sample) and (accented < 4 or scores[best] < _FAINT):
+        return "cp1252"
+    rivals = [name for name, score in scores.items() if 2 * score > scores[best]]
+    if best != "cp1252" and len({sample.decode(name, "replace") for name in rivals}) > 1:
+        raise InputError(
+            f"the text is not UTF-8, and may be {' or '.join(rivals[:3])}. Set `encoding`, or save "
+            "the file as UTF-8."
+        )
+    return best
 
 
-def first_accented_line(text: Any) -> bytes:
-    """The text around its first byte beyond ASCII. Empty if there is none."""
-    if not (match := re.search(rb"[\x80-\xff][^\n]{0,%d}" % _TELLING_BYTES, text)):
-        return b""
-    return bytes(text[max(0, match.start() - _TELLING_BYTES) // 4 * 4 : match.end() + 1])
+def accented_words(text: Any) -> bytes:
+    """The first different words that are not ASCII. Numbers around them would blur a guess."""
+    matches = islice(re.finditer(rb"[\x80-\xff][@-\xff]{0,40}", text), _TELLING_WORDS)
+    words = (
+        re.split(rb"[^A-Za-z]", bytes(text[max(0, match.start() - 20) : match.start()]))[-1]
+        + match[0]
+        for match in matches
+    )
+    return b"".join(b" %s " % word for word in dict.fromkeys(words))
 
 
 def find_invalid_utf8(data: bytes | np.ndarray) -> np.ndarray:

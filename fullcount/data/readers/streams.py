@@ -11,7 +11,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,7 @@ TOO_DEEP = f"values are nested deeper than the limit of {MAX_NESTING} levels"
 _DAMAGE: Any = (EOFError, OSError, isal_zlib.error, zlib.error, lzma.LZMAError, pa.ArrowException)
 # The most that any format puts around a record.
 _FRAME_BYTES = 16
+_SAMPLE_BYTES = 2**18
 _SIGNATURE_BYTES = 512
 _MAGIC = {
     "gzip": (b"\x1f\x8b\x08",),
@@ -108,6 +109,10 @@ class Source:
     def estimated_size(self) -> int:
         """About how many bytes it inflates to."""
         return self.size * (4 if self.compression else 1)
+
+    def sampling(self) -> "Source":
+        """The same file, for a reader that wants only the first records of a range."""
+        return replace(self, sampled=min(self.sampled or _SAMPLE_BYTES, _SAMPLE_BYTES))
 
     def head(self, size: int) -> bytes:
         with closing(self.chunks(size=size)) as chunks:  # type: ignore[type-var]

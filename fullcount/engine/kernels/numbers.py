@@ -22,9 +22,11 @@ SPACED = 256  # Thousands are separated by spaces or apostrophes.
 BEYOND_FLOAT32 = 512  # More digits than a float32 is sure to keep.
 
 DOT, COMMA = ord("."), ord(",")
+# What programs write for a missing value, and then what people also write for other things.
+PROGRAM_NULLS = ("NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "Null", "\\N")
 DEFAULT_NULLS = (
-    *("NA", "N/A", "n/a", "na", "#N/A", "#NA", "<NA>", "NULL", "null", "Null", "None", "none"),
-    *("\\N", "-", "--", "?", ".", "\N{EN DASH}", "\N{EM DASH}"),
+    *PROGRAM_NULLS,
+    *("na", "None", "none", "-", "--", "?", ".", "\N{EN DASH}", "\N{EM DASH}"),
 )
 _ZERO, _NINE, _SPACE, _PLUS, _MINUS, _APOSTROPHE = b"09 +-'"
 _EACH_BYTE = np.uint64(0x0101010101010101)
@@ -192,7 +194,8 @@ def classify(data: np.ndarray, start: int, end: int, mark: int) -> int:
         width = 1 if byte == DOT + COMMA - mark else _space_width(data, at, end)
         if not width:
             break
-        if not (run == 3 if digits > run else 0 < run <= 3 and data[first] != _ZERO):
+        is_group = run == 3 or (run == 2 and byte == COMMA)  # India writes 1,23,456.
+        if not (is_group if digits > run else 0 < run <= 3 and data[first] != _ZERO):
             return TEXT
         flags |= GROUPED if byte == DOT + COMMA - mark else SPACED
         run, at = 0, at + width

@@ -15,6 +15,7 @@ from fullcount.data.column_formats import (
     differing,
     for_tensors,
     stored_form,
+    written_times,
 )
 from fullcount.data.examples import LATEST_FILE, Examples, open_examples, publish_examples
 from fullcount.data.ingest.time_split import mark_latest
@@ -62,11 +63,10 @@ class TransformRun:
         self.analysed_splits = analysed
         self.raw_analysed = self.analysed
         span_formats = [span.formats for span in self.examples if span.formats is not None]
-        self.formats: ColumnFormats | None = (
-            for_tensors(common_formats(span_formats))
-            if len(span_formats) == len(self.examples)
-            else None
-        )
+        formats = common_formats(span_formats)
+        formats |= {} if settings.graph is False else written_times(formats)
+        has_formats = len(span_formats) == len(self.examples)
+        self.formats: ColumnFormats | None = for_tensors(formats) if has_formats else None
         format = settings.output_format or self.examples[-1].format
         self.format = format if settings.materialize else "parquet"  # Only statistics read it.
         self.schema = read_schema(execution.inputs["schema"][0].uri)

@@ -34,13 +34,19 @@ _ZERO = ord("0")
 # at a time, so that the rows stay in the cache.
 _TILE_CELLS = 2**13
 
-# A row of evidence: number flags under each decimal mark, null values seen, and cell counts.
-WITH_DOT, WITH_COMMA, NULLS, NUMBERS, TEXTS = range(5)
-EVIDENCE_FIELDS = 5
+# A row of evidence: number flags under each decimal mark, the null words seen bare and in quotes,
+# the styles of the other words, and cell counts.
+WITH_DOT, WITH_COMMA, BARE_NULLS, QUOTED_NULLS, STYLES, NUMBERS, TEXTS = range(7)
+EVIDENCE_FIELDS = 7
+# How a word may be written.
+BARE, QUOTED, TWO_LETTERS, NOT_CAPITALS, CAPITALISED, ONLY_SYMBOLS = (1 << bit for bit in range(6))
 _AS_TEXT = 0
 # With this many more words than numbers, nothing further can change what is said of a column.
 _PLAINLY_TEXT = 100
-_MINUS = ord("-")
+_MINUS, _UPPER_A, _UPPER_Z, _LOWER_A, _LOWER_Z = b"-AZaz"
+_TOTAL = np.frombuffer(b"total", np.uint8).copy()
+# A row of totals says so in one of its first cells, in a few words.
+_LABEL_CELLS, _LONGEST_LABEL = 3, 48
 
 
 @kernel
@@ -57,6 +63,11 @@ def _cell_bounds(cells: np.ndarray, cell: Any) -> tuple[Any, Any]:
 @kernel
 def _has_escapes(cells: np.ndarray, cell: Any) -> bool:
     return cells[np.uint64(cell), 0] < 0
+
+
+@kernel
+def _is_quoted(data: np.ndarray, start: int, quote: int) -> bool:
+    return start > 0 and byte_at(data, start - 1) == quote
 
 
 @kernel
@@ -143,23 +154,29 @@ def _copy_short_texts(
 
 @dataclass(frozen=True)
 class ColumnPlan:
-    """How to read one column. `nulls` has a bit for each word that means missing in it."""
+    """How to read one column. The nulls have a bit for each word that means missing in it."""
 
     position: int
     type: pa.DataType
     mark: int
-    nulls: int
+    nulls: int = 0
+    quoted_nulls: int = 0
 
 
 def gather_evidence(
-    tokens: Tokens, rows: np.ndarray, width: int, nulls: numbers.Spellings
-) -> tuple[np.ndarray, np.ndarray]:
-    """Evidence for each column, and the record of its first cell that is no number, or -1."""
+    tokens: Tokens, rows: np.ndarray, width: int, quote: int, nulls: numbers.Spellings
+) -> np.ndarray:
+    """A row of evidence for each column. The number flags leave out the cells that are words."""
     evidence = np.zeros((width, EVIDENCE_FIELDS), np.int64)
-    first_texts = np.full(width, -1, np.int64)
-    _gather(tokens.data, tokens.cells, tokens.first_cells[rows], nulls, evidence, first_texts)
-    first_texts[first_texts >= 0] = rows[first_texts[first_texts >= 0]]
-    return evidence, first_texts
+    _gather(tokens.data, tokens.cells, tokens.first_cells[rows], quote, nulls, evidence)
+    return evidence
+
+
+def find_labels(tokens: Tokens, rows: np.ndarray, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that say "total" in one of their first cells, and the positions of those cells."""
+    found = np.full(len(rows), -1)
+    _find_labels(tokens.data, tokens.cells, tokens.first_cells[rows], width, found)
+    return rows[found >= 0], found[found >= 0]
 
 
 def merge_evidence(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -221,9 +238,10 @@ def _via_text(
     syntax: Syntax,
     nulls: numbers.Spellings,
 ) -> list[pa.Array]:
-    table = np.zeros((len(plans), 4), np.int64)
+    table = np.zeros((len(plans), 5), np.int64)
     for entry, plan in zip(table, plans, strict=True):
-        entry[:3] = plan.position, _AS_TEXT if plan.type == pa.string() else plan.mark, plan.nulls
+        mark = _AS_TEXT if plan.type == pa.string() else plan.mark
+        entry[:] = plan.position, mark, plan.nulls, 0, plan.quoted_nulls
     _measure(tokens.cells, first_cells, table)
     bounds = offsets_of(table[:, 3] + _SHORT_TEXT)
     table[:, 3] = bounds[:-1]
@@ -244,9 +262,9 @@ def _gather(
     data: np.ndarray,
     cells: np.ndarray,
     first_cells: np.ndarray,
+    quote: int,
     nulls: numbers.Spellings,
     evidence: np.ndarray,
-    first_texts: np.ndarray,
 ) -> None:
     step = _tile_rows(len(evidence))
     for tile in range(0, len(first_cells), step):
@@ -262,24 +280,52 @@ def _gather(
                 if row == len(firsts):
                     break
                 start, end = _cell_bounds(cells, firsts[row] + column)
+                is_quoted = _is_quoted(data, start, quote)
                 start, end = numbers.strip(data, start, end)
                 if start == end:
                     continue
                 null = numbers.find_spelling(data, start, end, nulls)
                 if null:
-                    seen[NULLS] |= null
+                    seen[QUOTED_NULLS if is_quoted else BARE_NULLS] |= null
                     continue
                 with_dot = with_comma = numbers.quick_flags(data, start, end)
                 if not with_dot:
                     with_dot = with_comma = numbers.classify(data, start, end, numbers.DOT)
                     if with_dot & (numbers.TEXT | numbers.DECIMAL_MARK | numbers.GROUPED):
                         with_comma = numbers.classify(data, start, end, numbers.COMMA)
-                seen[WITH_DOT] |= with_dot
-                seen[WITH_COMMA] |= with_comma
-                is_text = with_dot & with_comma & numbers.TEXT
-                seen[TEXTS if is_text else NUMBERS] += 1
-                if is_text and first_texts[column] < 0:
-                    first_texts[column] = tile + row
+                if with_dot & with_comma & numbers.TEXT:
+                    seen[TEXTS] += 1
+                    seen[STYLES] |= _style(data, start, end) | (QUOTED if is_quoted else BARE)
+                else:
+                    seen[NUMBERS] += 1
+                    seen[WITH_DOT] |= with_dot
+                    seen[WITH_COMMA] |= with_comma
+
+
+@kernel
+def _style(data: np.ndarray, start: int, end: int) -> int:
+    capitals = letters = 0
+    for byte in data[start:end]:
+        capitals += _UPPER_A <= byte <= _UPPER_Z
+        letters += _LOWER_A <= byte | 0x20 <= _LOWER_Z or _ZERO <= byte <= _ZERO + 9 or byte > 0x7F
+    is_capitalised = _UPPER_A <= byte_at(data, start) <= _UPPER_Z and capitals < letters
+    style = NOT_CAPITALS if capitals < end - start else TWO_LETTERS if capitals == 2 else 0
+    return style | (CAPITALISED if is_capitalised else 0) | (0 if letters else ONLY_SYMBOLS)
+
+
+@kernel
+def _find_labels(
+    data: np.ndarray, cells: np.ndarray, first_cells: np.ndarray, width: int, found: np.ndarray
+) -> None:
+    for row in range(len(first_cells)):
+        for column in range(min(width, _LABEL_CELLS)):
+            start, end = _cell_bounds(cells, first_cells[row] + column)
+            for at in range(start, end - 4 if end - start <= _LONGEST_LABEL else start):
+                same = 0
+                while same < 5 and byte_at(data, at + same) | 0x20 == _TOTAL[same]:
+                    same += 1
+                if same == 5:
+                    found[row] = column
 
 
 @kernel
@@ -359,7 +405,7 @@ def _copy(
     for tile in range(0, len(first_cells), step):
         firsts = first_cells[tile : tile + step]
         for column in range(len(table)):
-            position, mark, missing = table[column, 0], table[column, 1], table[column, 2]
+            position, mark = table[column, 0], table[column, 1]
             column_text, ends, row = text[table[column, 3] :], offsets[column, tile:], 0
             while row < len(firsts):
                 if mark == _AS_TEXT:
@@ -371,6 +417,7 @@ def _copy(
                 cell = np.uint64(firsts[row] + position)
                 cursor: Any = np.int64(ends[row])
                 start, end = _cell_bounds(cells, cell)
+                missing = table[column, 4 if _is_quoted(data, start, quote) else 2]
                 if mark != _AS_TEXT:
                     start, end = numbers.strip(data, start, end)
                 if start == end or (

@@ -1,6 +1,8 @@
-"""Decides each column's type, decimal mark and null values from evidence on all of the data."""
+"""Decides from evidence on all the data which columns are plain numbers, and what means missing.
 
-import re
+The other columns are delivered as text, and typed as the text of any format is.
+"""
+
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,15 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.column_formats import DECLARED, ColumnFormat
-from fullcount.data.readers.text.cells import (
-    NULLS,
-    NUMBERS,
-    TEXTS,
-    WITH_COMMA,
-    WITH_DOT,
-    ColumnPlan,
-)
+from fullcount.data.column_formats import DECLARED, ColumnFormat, ColumnFormats
+from fullcount.data.names import renames
+from fullcount.data.readers.text import cells
+from fullcount.data.readers.text.cells import WITH_COMMA, WITH_DOT, ColumnPlan
 from fullcount.data.readers.text.dialect import Dialect
 from fullcount.data.readers.text.prescan import null_words
 from fullcount.engine.kernels import numbers
@@ -26,6 +23,7 @@ from fullcount.engine.kernels.numbers import (
     DOT,
     FRACTION,
     GROUPED,
+    PROGRAM_NULLS,
     SPACED,
     TEXT,
 )
@@ -33,8 +31,6 @@ from fullcount.errors import InputError, listing, notify, quote
 from fullcount.read_options import ReadOptions
 
 _ALL_NULLS = 2**62 - 1
-# Amounts with a currency sign or a unit, percentages, and accountants' negatives.
-_DECORATED = re.compile(r"[-(]?\s*([$€£¥]\s*-?[\d.,' ]+|[\d.,' ]+\s*([%$€£¥]|[-)]))\)?")
 
 
 @dataclass(frozen=True)
@@ -43,18 +39,21 @@ class FileEvidence:
 
     dialect: Dialect
     evidence: np.ndarray
-    first_texts: Mapping[int, tuple[int, str]]
+
+    def flags(self, under: int) -> np.ndarray:
+        """Each column's number flags, WITH_DOT or WITH_COMMA, and TEXT if it has any word."""
+        return self.evidence[:, under] | np.where(self.evidence[:, cells.TEXTS], TEXT, 0)
 
 
 @dataclass
 class _Column:
     flags: int = 0
-    nulls: int = 0
+    bare_nulls: int = 0
+    quoted_nulls: int = 0
+    styles: int = 0
     numbers: int = 0
     texts: int = 0
     named: bool = False
-    first_text: str | None = None
-    first_place: str = ""
 
 
 def decide_types(
@@ -64,29 +63,29 @@ def decide_types(
     marks = _decimal_marks(files, options)
     columns: dict[str, _Column] = defaultdict(_Column)
     for file, file_marks in zip(files, marks, strict=True):
-        dialect = file.dialect
-        for position, (name, seen) in enumerate(
-            zip(dialect.names, file.evidence.tolist(), strict=True)
-        ):
+        dialect, evidence = file.dialect, file.evidence.tolist()
+        for name, seen, mark in zip(dialect.names, evidence, file_marks, strict=True):
             column = columns[name]
-            column.flags |= seen[WITH_DOT if file_marks[position] == DOT else WITH_COMMA]
-            column.nulls |= seen[NULLS]
-            column.numbers += seen[NUMBERS]
-            column.texts += seen[TEXTS]
+            column.flags |= seen[WITH_DOT if mark == DOT else WITH_COMMA] | TEXT * (
+                seen[cells.TEXTS] > 0
+            )
+            column.bare_nulls |= seen[cells.BARE_NULLS]
+            column.quoted_nulls |= seen[cells.QUOTED_NULLS]
+            column.styles |= seen[cells.STYLES]
+            column.numbers += seen[cells.NUMBERS]
+            column.texts += seen[cells.TEXTS]
             column.named |= name not in dialect.unnamed or dialect.header is None
-            if column.first_text is None and position in file.first_texts:
-                line, column.first_text = file.first_texts[position]
-                column.first_place = f"{dialect.source.path}, line {line + 1}"
 
-    empty = [name for name, c in columns.items() if not (c.named or c.flags or c.nulls)]
+    empty = [
+        n for n, c in columns.items() if not (c.named or c.flags or c.bare_nulls or c.quoted_nulls)
+    ]
     if empty:
         notify(f"Left out columns with no name and no values: {listing(empty)}.")
     kinds = {name: _type(name, c, options) for name, c in columns.items() if name not in empty}
-    text_nulls = _nulls_in_text(columns, kinds, options)
-    nulls = {name: text_nulls if k == pa.string() else _ALL_NULLS for name, k in kinds.items()}
+    nulls = _null_words_by_column(columns, kinds, options)
     return [
         {
-            name: ColumnPlan(position, kinds[name], file_marks[position], nulls[name])
+            name: ColumnPlan(position, kinds[name], file_marks[position], *nulls[name])
             for position, name in enumerate(file.dialect.names)
             if name in kinds
         }
@@ -99,11 +98,18 @@ def formats_of(
 ) -> dict[str, ColumnFormat]:
     """What the plans decided, for a model to keep."""
     marks: dict[str, set[int]] = defaultdict(set)
-    last, words = dict[str, ColumnPlan](), null_words(options)
+    last, words, proven, styles = (
+        dict[str, ColumnPlan](),
+        null_words(options),
+        set(),
+        defaultdict(int),
+    )
     for file, file_plans in zip(files, plans, strict=True):
         last |= file_plans
+        proven.update(filter(None, _marks_shown(file)))
         for name, plan in file_plans.items():
             flags = file.evidence[plan.position, WITH_DOT if plan.mark == DOT else WITH_COMMA]
+            styles[name] |= file.evidence[plan.position, cells.STYLES]
             if options.decimal or flags & (DECIMAL_MARK | GROUPED):
                 marks[name].add(plan.mark)
     # A column of plain integers has the mark that the others share.
@@ -111,8 +117,13 @@ def formats_of(
     dialect, formats = files[0].dialect, {}
     for name, plan in last.items():
         if plan.type == pa.string():
-            nulls = ["", *(word for bit, word in enumerate(words) if plan.nulls >> bit & 1)]
-            formats[name] = ColumnFormat(nulls=nulls)
+            is_quoted = _quotes_its_text(styles[name]) and options.null_values is None
+            bits = plan.quoted_nulls if is_quoted else plan.nulls
+            formats[name] = ColumnFormat(
+                decimal=options.decimal or (chr(*proven) if len(proven) == 1 else None),
+                nulls=["", *(word for bit, word in enumerate(words) if bits >> bit & 1)],
+                has_bare_nulls=is_quoted and bool(words),
+            )
         else:
             mark, *others = marks[name] or overall or {DOT}
             null_values = None if words == numbers.DEFAULT_NULLS else words
@@ -124,25 +135,35 @@ def formats_of(
     return formats
 
 
-def as_written(
-    files: Sequence[FileEvidence], decimals: Mapping[str, str]
+def as_text(
+    files: Sequence[FileEvidence], trained: ColumnFormats, options: ReadOptions
 ) -> list[dict[str, ColumnPlan]]:
-    """Every cell as text. A file in which `decimals` would misread a number is refused."""
+    """Every cell as text, for a model that knows how to read its columns."""
+    plans, bare_nulls = [], _bits(PROGRAM_NULLS, options)
     for file in files:
-        names, shown = file.dialect.names, _marks_shown(file)
-        used = [position for position, name in enumerate(names) if name in decimals]
-        other = [names[i] for i in used if shown[i] not in (0, ord(decimals[names[i]]))]
-        flags = file.evidence[used, WITH_DOT] | file.evidence[used, WITH_COMMA]
-        if other and (flags & GROUPED).any():
-            raise InputError(
-                f"{file.dialect.source.path}, column {quote(other[0])}: its decimal mark is not "
-                f"{decimals[other[0]]!r}, as it was in training, so numbers like 1.234 could be "
-                "misread. Set `decimal`."
-            )
-    return [
-        {name: ColumnPlan(i, pa.string(), DOT, 0) for i, name in enumerate(file.dialect.names)}
-        for file in files
-    ]
+        names, new_names = file.dialect.names, renames(file.dialect.names, trained)
+        formats = [trained.get(new_names.get(name, name), ColumnFormat()) for name in names]
+        _refuse_other_marks(file, formats)
+        plans.append({})
+        for position, (name, column_format) in enumerate(zip(names, formats, strict=True)):
+            is_quoted = not file.evidence[position, cells.STYLES] & cells.BARE
+            nulls = bare_nulls if column_format.has_bare_nulls and is_quoted else 0
+            plans[-1][name] = ColumnPlan(position, pa.string(), DOT, nulls)
+    return plans
+
+
+def _refuse_other_marks(file: FileEvidence, formats: Sequence[ColumnFormat]) -> None:
+    marks = {
+        i: f.decimal for i, f in enumerate(formats) if f.type in ("int", "float") and f.decimal
+    }
+    shown, flags = _marks_shown(file), file.flags(WITH_DOT) | file.flags(WITH_COMMA)
+    others = [position for position, mark in marks.items() if shown[position] not in (0, ord(mark))]
+    if others and (flags[list(marks)] & GROUPED).any():
+        raise InputError(
+            f"{file.dialect.source.path}, column {quote(file.dialect.names[others[0]])}: its "
+            f"decimal mark is not {marks[others[0]]!r}, as it was in training, so numbers like "
+            "1.234 could be misread. Set `decimal`."
+        )
 
 
 def _type(name: str, column: _Column, options: ReadOptions) -> pa.DataType:
@@ -161,14 +182,12 @@ def _type(name: str, column: _Column, options: ReadOptions) -> pa.DataType:
         return DECLARED[kind].arrow_type
     if options.inference == "stock":
         return _stock_type(name, column)
-    if not flags:
-        return pa.string()
-    if flags & TEXT:
-        _explain_text(name, column)
+    if not flags or flags & TEXT:
         return pa.string()
     beyond = numbers.BEYOND_FLOAT if flags & FRACTION else numbers.BEYOND_INT
-    if flags & (numbers.LEADING_ZERO | beyond):
-        why = "has leading zeros" if flags & numbers.LEADING_ZERO else "has very large numbers"
+    is_code = flags & numbers.LEADING_ZERO and not flags & DECIMAL_MARK
+    if is_code or flags & beyond:
+        why = "has leading zeros" if is_code else "has very large numbers"
         notify(f"Column {quote(name)} {why}, so it is kept as text. Set `types` to override.")
         return pa.string()
     if flags & (GROUPED | SPACED):
@@ -185,7 +204,8 @@ def _stock_type(name: str, column: _Column) -> pa.DataType:
     if not flags:
         return pa.null()
     if flags & (TEXT | GROUPED | SPACED | numbers.BEYOND_INT):
-        _explain_text(name, column)
+        if column.numbers >= column.texts:
+            notify(f"Column {quote(name)} looks numeric but is text, as it is in stock TFX.")
         return pa.string()
     if flags & numbers.LEADING_ZERO:
         notify(f"Column {quote(name)} loses its leading zeros, as it does in stock TFX.")
@@ -194,35 +214,52 @@ def _stock_type(name: str, column: _Column) -> pa.DataType:
     return pa.float64() if flags & FRACTION else pa.int64()
 
 
-def _explain_text(name: str, column: _Column) -> None:
-    """Says why a column that looks numeric is text."""
-    if not column.texts:
-        why = "its numbers are not written with one decimal mark (see `decimal`)"
-    elif column.numbers >= column.texts or _DECORATED.fullmatch(str(column.first_text).strip()):
-        why = f"it holds {quote(str(column.first_text))} ({column.first_place})"
-    else:
-        return
-    notify(
-        f"Column {quote(name)} looks numeric but is read as text, because {why}. "
-        "Set `null_values` or `types` to override."
-    )
+def _bits(words: Sequence[str], options: ReadOptions) -> int:
+    return sum(1 << bit for bit, word in enumerate(null_words(options)) if word in words)
 
 
-def _nulls_in_text(
+def _quotes_its_text(styles: int) -> bool:
+    return styles & (cells.BARE | cells.QUOTED) == cells.QUOTED
+
+
+def _null_words_by_column(
     columns: Mapping[str, _Column], kinds: Mapping[str, pa.DataType], options: ReadOptions
-) -> int:
-    """A word such as NA is a value in text, unless a numeric column shows it means missing."""
+) -> dict[str, tuple[int, int]]:
+    """The words that mean missing, bare and in quotes.
+
+    In text, a word such as NA does if it is bare among quoted values, or if a column of numbers
+    shows that it does and the column's own values are not like it.
+    """
+    nulls = dict.fromkeys(kinds, (_ALL_NULLS, _ALL_NULLS))
     if options.null_values is not None:
-        return _ALL_NULLS
-    used = 0
-    for name, kind in kinds.items():
-        column = columns[name]
+        return nulls
+    bare = quoted = 0
+    for name, column in columns.items():
         # Judged by content, so that excluding a column or keeping its zeros changes no other.
-        if kind != pa.string() or (column.flags and not column.flags & TEXT):
-            used |= column.nulls
-    if words := [word for bit, word in enumerate(null_words(options)) if used >> bit & 1]:
+        if column.numbers > column.texts or kinds.get(name) not in (None, pa.string()):
+            bare, quoted = bare | column.bare_nulls, quoted | column.quoted_nulls
+    if words := [
+        word for bit, word in enumerate(null_words(options)) if (bare | quoted) >> bit & 1
+    ]:
         notify(f"Reading {listing(words)} as missing. Set `null_values` to override.")
-    return used
+    for name in (name for name, kind in kinds.items() if kind == pa.string()):
+        styles = columns[name].styles
+        values = _bits(_words_like(styles), options)
+        unquoted = _bits(PROGRAM_NULLS, options) if _quotes_its_text(styles) else 0
+        nulls[name] = (bare | quoted) & ~values | unquoted, quoted & ~values
+    return nulls
+
+
+def _words_like(styles: int) -> list[str]:
+    """The null words that would be values among words in these styles. No program writes `none`."""
+    is_code = styles & (cells.TWO_LETTERS | cells.NOT_CAPITALS) == cells.TWO_LETTERS
+    symbols = [word for word in numbers.DEFAULT_NULLS if not any(map(str.isalpha, word))]
+    return [
+        "none",
+        *["NA"] * is_code,
+        *["None"] * bool(styles & cells.CAPITALISED),
+        *symbols * bool(styles & cells.ONLY_SYMBOLS),
+    ]
 
 
 def _decimal_marks(files: Sequence[FileEvidence], options: ReadOptions) -> list[list[int]]:
@@ -250,7 +287,7 @@ def _decimal_marks(files: Sequence[FileEvidence], options: ReadOptions) -> list[
 
 def _marks_shown(file: FileEvidence) -> list[int]:
     """For each column the only mark under which it is numeric, or 0."""
-    with_dot, with_comma = file.evidence[:, WITH_DOT], file.evidence[:, WITH_COMMA]
+    with_dot, with_comma = file.flags(WITH_DOT), file.flags(WITH_COMMA)
     dot = (with_dot & TEXT == 0) & (with_comma & TEXT != 0)
     comma = (with_comma & TEXT == 0) & (with_dot & TEXT != 0)
     if file.dialect.syntax.delimiter != ord(";"):
@@ -266,7 +303,7 @@ def _mark(
         # Beside decimal points in a comma-separated file, "1,2" is more likely a list.
         return DOT if delimiter == COMMA and DOT in proven else shown
     flags = file.evidence[position, WITH_DOT]
-    if flags & TEXT and file.evidence[position, WITH_COMMA] & TEXT:
+    if file.evidence[position, cells.TEXTS] or flags & file.evidence[position, WITH_COMMA] & TEXT:
         return DOT
     if len(proven) == 1 and flags & (TEXT | DECIMAL_MARK | GROUPED):
         return next(iter(proven))

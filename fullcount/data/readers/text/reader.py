@@ -9,6 +9,7 @@ from functools import partial, reduce
 import numpy as np
 import pyarrow as pa
 
+from fullcount.data.names import name_key
 from fullcount.data.readers.bad_rows import merge_scans
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning
 from fullcount.data.readers.schemas import common_schema
@@ -16,9 +17,11 @@ from fullcount.data.readers.sniff import guess_encoding, with_encoding
 from fullcount.data.readers.streams import Source
 from fullcount.data.readers.text.cells import ColumnPlan, build_columns, merge_evidence
 from fullcount.data.readers.text.dialect import Dialect, same_dialect, sniff_dialect
-from fullcount.data.readers.text.inference import FileEvidence, as_written, decide_types, formats_of
+from fullcount.data.readers.text.inference import FileEvidence, as_text, decide_types, formats_of
 from fullcount.data.readers.text.prescan import (
     UNCLOSED_QUOTE,
+    RowRules,
+    Scanned,
     TextRange,
     TextScan,
     classify_records,
@@ -26,26 +29,35 @@ from fullcount.data.readers.text.prescan import (
     read_tokens,
     scan_range,
 )
-from fullcount.data.readers.text.tokenizer import EMPTY_LINE, ROW, Tokens, tokenize
+from fullcount.data.readers.text.summary_rows import LeftOut, find_summary_rows
+from fullcount.data.readers.text.tokenizer import (
+    EMPTY_LINE,
+    NO_BYTE,
+    ROW,
+    Tokens,
+    count_lines,
+    tokenize,
+)
 from fullcount.engine import map_in_order
 from fullcount.engine.kernels.buffers import view
 from fullcount.engine.kernels.columns import make_batch
 from fullcount.engine.kernels.numbers import spellings
-from fullcount.errors import InputError, listing, notify, quote
+from fullcount.errors import InputError, listing, naming, notify, quote
 from fullcount.read_options import ReadOptions
 
 _BOUNDARY_WINDOW = 2**16
 _BOUNDARY_CANDIDATES = 64
-_TOTALS = re.compile(rb'\W*(grand )?(totals?|sum)[": ]*[,;|\t]', re.IGNORECASE)
-
-_Scanned = list[tuple[TextRange, TextScan]]
 
 
 @dataclass(frozen=True)
 class _TextReader:
+    """Reads one range, which starts at the line `first_line` or with the lines that it skips."""
+
     dialect: Dialect
-    options: ReadOptions
+    rules: RowRules
     plans: Mapping[str, ColumnPlan]
+    left_out: Mapping[int, str]
+    first_line: int
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
         names = [
@@ -54,37 +66,58 @@ class _TextReader:
         tokens = read_tokens(self.dialect, unit.start, unit.end)
         return map_in_order(partial(self._parse, names=names), tokens)
 
+    def sampling(self) -> "_TextReader":
+        return replace(self, dialect=replace(self.dialect, source=self.dialect.source.sampling()))
+
+    def lines(self, unit: InputUnit, rows: Sequence[int]) -> list[int]:
+        lines, first_row, first_line = dict[int, int](), 0, self.first_line
+        for tokens in read_tokens(self.dialect, unit.start, unit.end):
+            starts = tokens.starts[self._rows(tokens)].tolist()
+            for row in (row for row in rows if 0 <= row - first_row < len(starts)):
+                lines[row] = first_line + count_lines(tokens.data, 0, starts[row - first_row])
+            if (first_row := first_row + len(starts)) > max(rows):
+                break
+            first_line += count_lines(tokens.data, 0, tokens.consumed)
+        return [lines[row] for row in rows]
+
+    def _rows(self, tokens: Tokens) -> np.ndarray:
+        return classify_records(tokens, self.dialect, self.rules, self.left_out).rows
+
     def _parse(self, tokens: Tokens, names: Sequence[str]) -> pa.RecordBatch:
-        rows = classify_records(tokens, self.dialect, self.options).rows
-        plans, nulls = [self.plans[name] for name in names], spellings(null_words(self.options))
+        rows, nulls = self._rows(tokens), spellings(null_words(self.rules.options))
+        plans = [self.plans[name] for name in names]
         arrays = build_columns(tokens, rows, plans, self.dialect.syntax, nulls)
         return make_batch(dict(zip(names, arrays, strict=True)), len(rows))
 
 
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     options = planning.options
-    dialects = _sniff_dialects(sources, options, planning.model_columns)
-    scanned = _scan_files(dialects, planning)
-    dialects = [ranges[0][0].dialect for ranges in scanned]
-    _announce(dialects, scanned, options)
+    scanned = _scan_files(_sniff_dialects(sources, options, planning.model_columns), planning)
+    _announce(scanned, options)
     set_aside, quarantine = merge_scans(
         [(unit.source, scan) for ranges in scanned for unit, scan in ranges], "line"
     )
-    files = [_file_evidence(ranges) for ranges in scanned]
+    files = [
+        FileEvidence(ranges[0][0].dialect, reduce(merge_evidence, (s.evidence for _, s in ranges)))
+        for ranges in scanned
+    ]
     if planning.scoring:
-        plans, formats = as_written(files, planning.scoring.decimals), {}
+        plans, formats = as_text(files, planning.scoring.formats, options), {}
     else:
         plans = decide_types(files, options)
         formats = formats_of(files, plans, options)
-    units, schemas = [], {}
-    for dialect, ranges, file_plans in zip(dialects, scanned, plans, strict=True):
-        reader = _TextReader(dialect, options, file_plans)
+    units, schemas, rules = [], {}, RowRules.of(planning)
+    for ranges, file_plans in zip(scanned, plans, strict=True):
+        dialect, lines = ranges[0][0].dialect, 0
         schemas[dialect.source.path] = pa.schema((n, p.type) for n, p in file_plans.items())
-        units += [
-            InputUnit(u.key, u.source, u.size, scan.rows, u.start, u.end, reader=reader)
-            for u, scan in ranges
-        ]
-    return Dataset("csv", units, common_schema(schemas), set_aside, quarantine, formats)
+        for unit, scan in ranges:
+            first_line = (lines if unit.start else dialect.skipped_lines) + 1
+            reader = _TextReader(dialect, rules, file_plans, unit.left_out, first_line)
+            bounds = unit.size, scan.rows, unit.start, unit.end
+            units.append(InputUnit(unit.key, unit.source, *bounds, reader=reader))
+            lines += scan.places
+    schema = common_schema(schemas)
+    return Dataset("csv", units, schema, set_aside, quarantine, formats, file_schemas=schemas)
 
 
 def _sniff_dialects(
@@ -103,10 +136,10 @@ def _sniff_dialects(
     weights: dict[frozenset[str], np.ndarray] = defaultdict(lambda: np.zeros(2, int))
     for dialect in dialects:
         if dialect.names:
-            weights[frozenset(dialect.names)] += (1, dialect.source.size)
+            weights[_name_keys(dialect)] += (1, dialect.source.size)
     table: set[str] = set()
     for names in sorted(weights, key=lambda names: weights[names].tolist(), reverse=True):
-        stray = next(dialect for dialect in dialects if frozenset(dialect.names) == names)
+        stray = next(dialect for dialect in dialects if _name_keys(dialect) == names)
         positional = stray.header is None and options.columns is None
         if table and (not names & table or positional):
             raise InputError(
@@ -117,24 +150,65 @@ def _sniff_dialects(
     return dialects
 
 
-def _scan_files(dialects: Sequence[Dialect], planning: Planning) -> list[_Scanned]:
-    """Prescans every range, and again where its boundary or its encoding was guessed wrong."""
+def _name_keys(dialect: Dialect) -> frozenset[str]:
+    return frozenset(map(name_key, dialect.names))
+
+
+def _scan_files(dialects: Sequence[Dialect], planning: Planning) -> list[Scanned]:
+    """Prescans every range, and again those about which that corrects a guess."""
     files = [_cut(number, dialect, planning.unit_bytes) for number, dialect in enumerate(dialects)]
-    done: dict[str, TextScan] = {}
+    options, done = planning.options, dict[str, TextScan]()
     while pending := [unit for ranges in files for unit in ranges if unit.key not in done]:
         receipts = planning.prescan(scan_range, pending)
         done.update((receipt.unit, receipt.value) for receipt in receipts)
+        changed, settled = {receipt.unit for receipt in receipts}, {}
         for number, ranges in enumerate(files):
-            source = known = ranges[0].dialect.source
-            line = next(filter(None, (done[unit.key].accented_line for unit in ranges)), None)
-            if line and not (source.encoding or planning.options.encoding):
-                source = with_encoding(source, guess_encoding(line))
-            if source != known:
-                dialect = sniff_dialect(source, planning.options, planning.model_columns)
-                files[number] = [_range(number, dialect, u.start, u.end) for u in ranges]
-            else:
-                files[number] = _join_cut_quotes(number, ranges, done)
+            if changed.isdisjoint(unit.key for unit in ranges):
+                continue
+            scanned = [(unit, done[unit.key]) for unit in ranges]
+            if (dialect := _corrected_dialect(scanned, planning)) != ranges[0].dialect:
+                files[number] = [_range(number, dialect, unit.start, unit.end) for unit in ranges]
+            elif (joined := _join_cut_quotes(number, ranges, done)) != ranges:
+                files[number] = joined
+            elif not (options.keep_all_rows or options.inference == "stock"):
+                settled[number] = scanned
+        found = find_summary_rows(list(settled.values()), planning)
+        for number, left_out in zip(settled, found, strict=True):
+            files[number] = [_without(u, left_out, at) for at, u in enumerate(files[number])]
     return [[(unit, done[unit.key]) for unit in ranges] for ranges in files]
+
+
+def _corrected_dialect(ranges: Scanned, planning: Planning) -> Dialect:
+    """The start of a file does not always show its encoding, nor whether quotes are plain text."""
+    dialect, options = ranges[0][0].dialect, planning.options
+    source, words = dialect.source, b"".join(scan.accented_words for _, scan in ranges)
+    if words and not (source.encoding or options.encoding):
+        with naming(source.path):
+            source = with_encoding(source, guess_encoding(words))
+        if source != dialect.source:
+            return sniff_dialect(source, options, planning.model_columns)
+    if options.quote or any(scan.has_line_breaks or scan.fault for _, scan in ranges):
+        return dialect
+    lines = 0
+    for _, scan in ranges:
+        if scan.swallowing is None:
+            lines += scan.places
+        elif chr(dialect.syntax.delimiter) in ",; " or b'"' in (dialect.header or b""):
+            raise InputError(
+                f"{source.path}, line {lines + scan.swallowing + 1}: a quote joins several "
+                "lines that look like rows. Set `quote` to none if quotes are plain text here, or "
+                "else to '\"'."
+            )
+        else:
+            return replace(dialect, syntax=replace(dialect.syntax, quote=NO_BYTE))
+    return dialect
+
+
+def _without(unit: TextRange, left_out: LeftOut, position: int) -> TextRange:
+    records = {record: reason for (at, record), reason in left_out.items() if at == position}
+    if not records:
+        return unit
+    return replace(unit, key=f"{unit.key}-{len(records)}", left_out={**unit.left_out, **records})
 
 
 def _cut(number: int, dialect: Dialect, unit_bytes: int) -> list[TextRange]:
@@ -152,7 +226,7 @@ def _cut(number: int, dialect: Dialect, unit_bytes: int) -> list[TextRange]:
 
 def _range(number: int, dialect: Dialect, start: int, end: int) -> TextRange:
     source = dialect.source
-    key = f"{number:05d}-{start}-{end}-{source.encoding or 'utf-8'}"
+    key = f"{number:05d}-{start}-{end}-{source.encoding or 'utf-8'}-{dialect.syntax.quote}"
     size = source.estimated_size if source.compression else end - start
     return TextRange(key, source.path, size, None, start, end, dialect=dialect)
 
@@ -189,47 +263,16 @@ def _join_cut_quotes(
     return joined
 
 
-def _file_evidence(ranges: _Scanned) -> FileEvidence:
-    first_texts: dict[int, tuple[int, str]] = {}
-    lines = 0
-    for _, scan in ranges:
-        for position, (line, text) in scan.first_texts.items():
-            first_texts.setdefault(position, (lines + line, text))
-        lines += scan.places
-    evidence = reduce(merge_evidence, (scan.evidence for _, scan in ranges))
-    return FileEvidence(ranges[0][0].dialect, evidence, first_texts)
-
-
-def _announce(
-    dialects: Sequence[Dialect], scanned: Sequence[_Scanned], options: ReadOptions
-) -> None:
+def _announce(scanned: Sequence[Scanned], options: ReadOptions) -> None:
     """Says what was guessed and skipped, once for all the files it holds for."""
     files: dict[str, list[str]] = defaultdict(list)
-    for dialect, ranges in zip(dialects, scanned, strict=True):
-        empty_lines = sum(scan.empty_lines for _, scan in ranges)
-        guesses = list(_guesses(dialect, empty_lines, options))
-        if _TOTALS.match(ranges[-1][1].last_row):
-            guesses.append("the last row looks like totals, but is read as data (delete it if so)")
-        if options.quote is None and chr(dialect.syntax.delimiter) not in ",;":
-            guesses += _spanning_quote(ranges)
-        for guess in guesses:
+    for ranges in scanned:
+        dialect, empty_lines = ranges[0][0].dialect, sum(scan.empty_lines for _, scan in ranges)
+        for guess in _guesses(dialect, empty_lines, options):
             files[guess].append(dialect.source.path)
     for guess, paths in files.items():
         more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
         notify(f"{paths[0]}{more}: {guess}.")
-
-
-def _spanning_quote(ranges: _Scanned) -> list[str]:
-    """Where tabs divide the cells, a quote is often plain text, and then swallows rows."""
-    lines = 0
-    for _, scan in ranges:
-        if scan.spanning is not None:
-            return [
-                f"a quote on line {lines + scan.spanning + 1:,} joins several lines into one row "
-                "(if quotes are plain text here, set `quote` to none)"
-            ]
-        lines += scan.places
-    return []
 
 
 def _guesses(dialect: Dialect, empty_lines: int, options: ReadOptions) -> Iterator[str]:
@@ -238,6 +281,8 @@ def _guesses(dialect: Dialect, empty_lines: int, options: ReadOptions) -> Iterat
         yield f"cells are separated by {delimiter!r} (override with `delimiter`)"
     if options.encoding is None and dialect.source.encoding:
         yield f"the text is {dialect.source.encoding} (override with `encoding`)"
+    if options.quote is None and dialect.syntax.quote == NO_BYTE:
+        yield "quotes are plain text, since they would join rows (override with `quote`)"
     if dialect.titles:
         rows = f"{len(dialect.titles)} title rows from {quote(dialect.titles[0])}"
         yield f"skipped {rows} (override with `skip_rows`)"

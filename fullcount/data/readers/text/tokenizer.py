@@ -43,6 +43,7 @@ class Tokens:
         first_cells, starts: For each record, and one past the last, its first cell and byte.
         kinds: For each record, ROW or what else it is.
         is_ascii: Whether all of `data` is, with no NUL.
+        first_record: How many records of the byte range come before these.
     """
 
     data: np.ndarray
@@ -51,6 +52,7 @@ class Tokens:
     starts: np.ndarray
     kinds: np.ndarray
     is_ascii: bool
+    first_record: int = 0
 
     @property
     def consumed(self) -> int:

@@ -1,0 +1,146 @@
+"""Completes the columns' formats with what their values show as they pass by."""
+
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fullcount.data.cell_tally import Tally, meaning_of
+from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnFormats, as_written
+from fullcount.data.type_inference import Hints, infer
+from fullcount.engine.kernels import buffers
+from fullcount.engine.kernels.columns import (
+    cast,
+    is_bytes,
+    is_list,
+    is_text,
+    is_whole_decimal,
+    list_parts,
+    named_columns,
+)
+from fullcount.engine.kernels.compiler import kernel
+from fullcount.engine.kernels.numbers import DEFAULT_NULLS
+from fullcount.errors import listing, naming, notify, quote
+from fullcount.read_options import ReadOptions
+
+_LF, _CR = b"\n\r"
+
+
+@dataclass
+class Observed:
+    """What one column's values have shown.
+
+    Attributes:
+        tally: Of text that no reader has typed, as in tf.Examples, lists and derived columns. None
+            once it is known to be plain text.
+    """
+
+    tally: Tally | None = field(default_factory=Tally)
+    lengths: frozenset[int] = frozenset()
+    has_gaps: bool = False
+    has_line_breaks: bool = False
+    is_huge: bool = False
+
+    def add(self, column: pa.Array) -> None:
+        values = column
+        if is_list(column.type):
+            lengths, values = list_parts(column)
+            if len(lengths := lengths[lengths > 0]):
+                self.lengths |= {int(lengths.min()), int(lengths.max())}
+            self.has_gaps |= values.null_count > 0
+        if values.null_count == len(values):
+            return
+        if is_text(values.type) or is_bytes(values.type):
+            offsets, data = buffers.binary_parts(values)
+            self.has_line_breaks |= _has_line_break(data[offsets[0] : offsets[-1]])
+            self._extend(self.tally and _tally_of(values))
+        elif values.type == pa.uint64() or is_whole_decimal(values.type):
+            bounds = pc.min_max(values).as_py()
+            self.is_huge |= not -(2**63) <= bounds["min"] <= bounds["max"] < 2**63
+
+    def merge(self, other: "Observed") -> None:
+        self._extend(other.tally)
+        self.lengths |= other.lengths
+        self.has_gaps |= other.has_gaps
+        self.has_line_breaks |= other.has_line_breaks
+        self.is_huge |= other.is_huge
+
+    def _extend(self, later: Tally | None) -> None:
+        if self.tally and later:
+            self.tally.extend(later)
+        else:
+            self.tally = None
+
+
+def observe(
+    observed: dict[str, Observed], batch: pa.RecordBatch, typed_text: Collection[str] = ()
+) -> None:
+    """The reader has judged the text of the columns in `typed_text`."""
+    for name, column in named_columns(batch).items():
+        if name not in observed:
+            observed[name] = Observed(None if name in typed_text else Tally())
+        observed[name].add(column)
+
+
+def complete_formats(
+    schema: pa.Schema,
+    known: ColumnFormats,
+    parts: Iterable[Mapping[str, Observed]],
+    options: ReadOptions,
+) -> dict[str, ColumnFormat]:
+    """Completes the formats `known` to the reader with each column's type and observed values."""
+    observed = {name: Observed() for name in schema.names}
+    for part in parts:
+        for name in part.keys() & observed.keys():
+            observed[name].merge(part[name])
+    formats = {}
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        seen, column_format = observed[name], known.get(name, ColumnFormat()).typed_as(kind)
+        if seen.tally and column_format.type == "string" and name not in options.types:
+            with naming(f"Column {quote(name)}"):
+                column_format = _with_meaning(column_format, seen.tally, options.date_order)
+        formats[name] = replace(
+            column_format,
+            width=min(seen.lengths) if is_list(kind) and len(seen.lengths) == 1 else None,
+            has_gaps=seen.has_gaps,
+            has_line_breaks=seen.has_line_breaks,
+            is_huge=seen.is_huge,
+        )
+    if unclear := [name for name in formats if formats[name].date_order == EITHER_ORDER]:
+        notify(
+            f"In {listing(unclear)} the day or the month may come first, so the dates are matched "
+            "only as they are written. Set `date_order` to dmy or mdy."
+        )
+    return formats
+
+
+def _with_meaning(known: ColumnFormat, tally: Tally, date_order: str | None) -> ColumnFormat:
+    """The text is stored as it is, so it has a meaning only if all of it does."""
+    meanings = {kind.meaning for kind in tally.kinds}
+    if len(meanings) != 1 or "number" in meanings:
+        return known
+    if (inferred := infer(tally, Hints(date_order=date_order))) is None or inferred.odd_kinds:
+        return known
+    return replace(as_written(inferred.column_format), nulls=known.nulls, is_index=known.is_index)
+
+
+def _tally_of(values: pa.Array) -> Tally | None:
+    """Most text is ruled out by its first value."""
+    with suppress(pa.ArrowInvalid):  # Bytes that are not text.
+        first = cast(values.slice(int(buffers.validity(values).argmax()), 1), pa.string())[
+            0
+        ].as_py()
+        if first in ("", *DEFAULT_NULLS) or meaning_of(first) not in (None, "number"):
+            return Tally.of(cast(values, pa.string()), DEFAULT_NULLS)
+    return None
+
+
+@kernel
+def _has_line_break(data: np.ndarray) -> bool:
+    has_break = False
+    for at in range(len(data)):
+        has_break |= (data[np.uint64(at)] == _LF) | (data[np.uint64(at)] == _CR)
+    return has_break

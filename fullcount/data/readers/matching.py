@@ -1,0 +1,76 @@
+"""Matches the columns of files that spell their names differently, or are in different zones."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+from functools import reduce
+
+import pyarrow as pa
+
+from fullcount.data.column_formats import ColumnFormat
+from fullcount.data.names import name_key, renames
+from fullcount.data.readers.dataset import Dataset
+from fullcount.data.readers.schemas import widen
+from fullcount.data.spellings import WITH_OFFSET
+from fullcount.data.times import PLAIN, UTC, WRITTEN
+from fullcount.engine.kernels.columns import value_type
+from fullcount.errors import InputError, listing, notify, quote
+
+
+def with_names_matched(dataset: Dataset, wanted: Collection[str]) -> Dataset:
+    """Names that are alike are one column, unless a file has both.
+
+    The column takes the `wanted` spelling, which a setting or a model has, or else the first.
+    """
+    if (schema := dataset.schema) is None:
+        return dataset
+    alike = defaultdict(list)
+    for name in schema.names:
+        alike[name_key(name)].append(name)
+    new_names = {}
+    for names in (names for names in alike.values() if len(names) > 1):
+        counts = (len({*names} & {*file.names}) for file in dataset.file_schemas.values())
+        if max(counts, default=0) == 1:
+            new_names |= dict.fromkeys(names, next((n for n in names if n in wanted), names[0]))
+            notify(f"Reading {listing(names)} as one column.")
+    asked = renames({new_names.get(name, name) for name in schema.names}, wanted)
+    columns = defaultdict(list)
+    for name in schema.names:
+        columns[asked.get(merged := new_names.get(name, name), merged)].append(name)
+    if not (aliases := {name: olds for name, olds in columns.items() if olds != [name]}):
+        return dataset
+    kinds = {
+        n: reduce(widen, (schema.field(old).type for old in olds)) for n, olds in columns.items()
+    }
+    formats = {
+        n: dataset.formats[o] for n, olds in aliases.items() for o in olds if o in dataset.formats
+    }
+    return replace(
+        dataset,
+        schema=pa.schema(kinds.items()),
+        formats={**dataset.formats, **formats},
+        aliases={name: [old for old in olds if old != name] for name, olds in aliases.items()},
+    )
+
+
+def with_zones_matched(dataset: Dataset, declared: Collection[str]) -> Dataset:
+    """Times without a zone are in that of the other files. With several, each keeps its offset."""
+    formats = {}
+    for field in dataset.schema or ():
+        if field.name in declared or not pa.types.is_timestamp(value_type(field.type)):
+            continue
+        names = {field.name, *dataset.aliases.get(field.name, ())}
+        files = dataset.file_schemas.values()
+        kinds = {file.field(name).type for file in files for name in names & {*file.names}}
+        zones = {ColumnFormat().typed_as(kind).zone for kind in kinds} - {None}
+        named = sorted(map(str, zones - {PLAIN, UTC}))
+        if len(zones) > 2 and PLAIN in zones:
+            raise InputError(
+                f"Column {quote(field.name)} has no time zone in some files, and several in the "
+                "others. Give it one, or make it a `time` in `types`, which takes it as UTC."
+            )
+        if len(named) > 1:
+            formats[field.name] = ColumnFormat(meaning="time", spelling=WITH_OFFSET, zone=WRITTEN)
+        elif len(zones) > 1 and named:
+            formats[field.name] = replace(ColumnFormat().typed_as(field.type), zone=named[0])
+    return replace(dataset.read_as(formats), formats={**dataset.formats, **formats})

@@ -1,0 +1,178 @@
+"""Types the columns that a reader delivers as text, and counts their odd cells in the ledger.
+
+A sample rules out plain text, and a pass over the other columns tallies all their cells.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+
+from fullcount.data.cell_tally import ORDERS, Tally, meaning_of
+from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat
+from fullcount.data.readers.dataset import Dataset, InputUnit, Planning, UnitGroup, group_units
+from fullcount.data.shapes import with_plain_digits
+from fullcount.data.type_inference import Hints, Inferred, infer
+from fullcount.engine import Ledger, OddCells, Receipt, map_in_order
+from fullcount.engine.kernels.columns import is_text, named_columns
+from fullcount.engine.kernels.numbers import DEFAULT_NULLS, PROGRAM_NULLS
+from fullcount.errors import InputError, listing, naming, notify, quote
+
+_SAMPLE_ROWS, _SAMPLE_VALUES = 1000, 32
+
+_Tallies = Mapping[str, Tally]
+
+
+def with_text_typed(dataset: Dataset, planning: Planning, is_sample: bool) -> Dataset:
+    """With `is_sample`, rows that were not read may yet show the order of dates."""
+    options, schema = planning.options, dataset.schema or ()
+    settled = {*options.types, *dataset.conversions}
+    names = [field.name for field in schema if is_text(field.type) and field.name not in settled]
+    nulls = DEFAULT_NULLS if options.null_values is None else tuple(options.null_values)
+    candidates = _candidates(dataset, names, nulls)
+    groups = group_units(dataset.units) if candidates else []
+    work = partial(_tally_units, dataset=dataset, names=candidates, nulls=nulls)
+    receipts = planning.prescan(work, groups, "Finding types")
+    by_unit = [tallies for receipt in receipts for tallies in receipt.value]
+    tallies = {name: _joined(part[name] for part in by_unit) for name in candidates}
+    found = _infer_all(dataset, tallies, options.date_order, is_sample)
+    formats = {
+        name: _with_nulls(inferred, tallies[name], dataset.formats.get(name), nulls)
+        for name, inferred in found.items()
+    }
+    odd_cells = _count_odd_cells(dataset, found, by_unit)
+    _announce(formats, tallies, found, odd_cells)
+    return replace(
+        dataset.with_inferred(formats),
+        typed_text=frozenset(names),
+        set_aside=dataset.set_aside + Ledger(odd_cells=odd_cells),
+    )
+
+
+def _candidates(dataset: Dataset, names: Sequence[str], nulls: Collection[str]) -> list[str]:
+    """The columns whose first values are not mostly different words."""
+    samples = {name: set[str]() for name in names}
+    for batch in dataset.head(names, _SAMPLE_ROWS) if names else ():
+        for name in (name for name in names if len(samples[name]) < _SAMPLE_VALUES):
+            distinct = batch.column(name).unique().drop_null()[:_SAMPLE_VALUES]
+            samples[name].update(with_plain_digits(distinct).to_pylist())
+
+    def may_be_typed(sample: set[str]) -> bool:
+        meanings = list(map(meaning_of, sample.difference(nulls, [""])))
+        return meanings.count(None) <= max(1, len(meanings) // 2)
+
+    return [name for name in names if may_be_typed(samples[name])]
+
+
+def _tally_units(
+    group: UnitGroup,
+    planning: Planning,
+    dataset: Dataset,
+    names: Sequence[str],
+    nulls: Collection[str],
+) -> Receipt:
+    def tallied(batch: pa.RecordBatch) -> _Tallies:
+        return {name: Tally.of(text, nulls) for name, text in named_columns(batch).items()}
+
+    by_unit = []
+    for unit in group.units:
+        parts = list(map_in_order(tallied, dataset.read(unit, names)))
+        by_unit.append({name: _joined(part[name] for part in parts) for name in names})
+    rows = sum(tallies[names[0]].rows for tallies in by_unit)
+    return Receipt(group.key, rows, rows, value=by_unit)
+
+
+def _joined(parts: Iterable[Tally]) -> Tally:
+    whole = Tally()
+    for part in parts:
+        whole.extend(part)
+    return whole
+
+
+def _infer_all(
+    dataset: Dataset, tallies: _Tallies, date_order: str | None, is_sample: bool
+) -> dict[str, Inferred]:
+    """A column whose dates fit either order follows the other columns, if those agree."""
+    orders = {kind.convention for tally in tallies.values() for kind in tally.kinds} & {*ORDERS}
+    usual_order, found = orders.pop() if len(orders) == 1 else ORDERS[0] * is_sample, {}
+    for name, tally in tallies.items():
+        decimal = dataset.formats[name].decimal if name in dataset.formats else None
+        hints = Hints(decimal, date_order, is_declared_text=dataset.format not in ("csv", "jsonl"))
+        with naming(f"{dataset.units[0].source}, column {quote(name)}"):
+            inferred = infer(tally, hints)
+            if inferred and inferred.column_format.date_order == EITHER_ORDER:
+                if not usual_order:
+                    raise _unknown_order(tally)
+                inferred = infer(tally, hints._replace(date_order=usual_order))
+        if inferred:
+            found[name] = inferred
+    return found
+
+
+def _unknown_order(tally: Tally) -> InputError:
+    unclear = next(cells for kind, cells in tally.kinds.items() if kind.convention == EITHER_ORDER)
+    return InputError(
+        f"in {quote(min(unclear.values))} the day or the month may come first, and no other date "
+        "tells. Set `date_order` to dmy or mdy."
+    )
+
+
+def _with_nulls(
+    inferred: Inferred, tally: Tally, known: ColumnFormat | None, nulls: Sequence[str]
+) -> ColumnFormat:
+    """Adds the words that mean missing, so that they do in scoring too."""
+    known = known or ColumnFormat()
+    column_format = replace(inferred.column_format, is_index=known.is_index)
+    if column_format.meaning == "bool":  # Beside yes and no, "none" is a third answer.
+        words = [word for word in PROGRAM_NULLS if word in nulls and tally.has_null_words]
+        return replace(column_format, nulls=sorted({*(known.nulls or ()), *words}) or None)
+    words = [*nulls, *inferred.markers]
+    if column_format.type == "string":
+        return replace(column_format, nulls=["", *words])
+    return replace(column_format, nulls=None if tuple(words) == DEFAULT_NULLS else words)
+
+
+def _count_odd_cells(
+    dataset: Dataset, found: Mapping[str, Inferred], by_unit: Sequence[_Tallies]
+) -> dict[str, OddCells]:
+    counts, first_rows = dict[str, int](), defaultdict[InputUnit, dict[str, int]](dict)
+    for name, inferred in found.items():
+        for unit, tallies in zip(dataset.units, by_unit, strict=True):
+            kinds = tallies[name].kinds
+            if odd := [kinds[kind] for kind in inferred.odd_kinds if kind in kinds]:
+                if name not in counts:
+                    first_rows[unit][name] = min(cells.first for cells in odd)
+                counts[name] = counts.get(name, 0) + sum(cells.count for cells in odd)
+    return {
+        name: OddCells(counts[name], unit.source, place)
+        for unit, rows in first_rows.items()
+        for name, place in zip(rows, dataset.places(unit, list(rows.values())), strict=True)
+    }
+
+
+def _announce(
+    formats: Mapping[str, ColumnFormat],
+    tallies: _Tallies,
+    found: Mapping[str, Inferred],
+    odd_cells: Mapping[str, OddCells],
+) -> None:
+    for name, odd in odd_cells.items():
+        first = min((tallies[name].kinds[k] for k in found[name].odd_kinds), key=lambda c: c.first)
+        notify(
+            f"{odd.describe(name)} One is {quote(min(first.values))}. Make the column a string in "
+            "`types` to keep them."
+        )
+    if shares := [name for name in formats if formats[name].amount_unit == "%"]:
+        notify(f"Reading the percentages in {listing(shares)} as fractions of 1.")
+    for name in (name for name in tallies if name not in found):
+        kinds = tallies[name].kinds
+        numbers = sum(cells.count for kind, cells in kinds.items() if kind.meaning == "number")
+        others = [cells for kind, cells in kinds.items() if kind.meaning != "number"]
+        if others and numbers > sum(cells.count for cells in others):
+            notify(
+                f"Column {quote(name)} is read as text, since too many of its values are no "
+                f"numbers, such as {quote(min(others[0].values))}. If they mean missing, set "
+                "`null_values`."
+            )

@@ -1,0 +1,246 @@
+"""Decides from its tally what a column of text holds. This is the one rule for every format.
+
+A column has the type that its cells have, apart from *odd cells*. They may be few, or be a few
+words that mark missing values among varied ones.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from operator import add, or_
+from typing import NamedTuple
+
+from fullcount.data import spellings
+from fullcount.data.amounts import POINT_CURRENCIES, is_currency
+from fullcount.data.cell_tally import ERROR, FEW_VALUES, ORDERS, WORD, Cells, Kind, Tally
+from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat
+from fullcount.data.conversion import fits_unit
+from fullcount.data.times import PER_SECOND, PLAIN, WRITTEN, zone_name
+from fullcount.engine.kernels import numbers
+from fullcount.errors import InputError, listing, quote
+
+# The share of odd cells that a column may have: of varied values, of few values (where a word that
+# recurs is one more category), and where the odd cells look like codes, as V58 among diagnoses.
+_MOST_ODD, _MOST_ODD_OF_FEW, _MOST_CODES = 0.25, 0.01, 0.005
+# One odd cell is rare among this many. This many different words can all mean missing.
+_FEWEST_CELLS, _MOST_MARKERS = 10, 3
+# With more different words after its numbers, a column holds something like addresses.
+_MOST_UNITS = 5
+# Debit and credit, which are signs, though no rule says which.
+_SIGNS = ("cr", "dr")
+
+_Kinds = Mapping[Kind, Cells]
+
+
+class Inferred(NamedTuple):
+    """A column's format, its odd kinds of cell, and the words among those that recur."""
+
+    column_format: ColumnFormat
+    odd_kinds: Sequence[Kind] = ()
+    markers: Sequence[str] = ()
+
+
+class Hints(NamedTuple):
+    """What a setting or the other columns say.
+
+    Attributes:
+        is_declared_text: The file gives columns their types, so whole numbers in text are codes.
+    """
+
+    decimal: str | None = None
+    date_order: str | None = None
+    is_declared_text: bool = False
+
+
+def infer(tally: Tally, hints: Hints) -> Inferred | None:
+    """None for plain text. The date order may be EITHER_ORDER. Other doubts raise InputError."""
+    counts = _counts(tally.kinds, lambda kind: kind.meaning)
+    meaning = max(sorted(counts.keys() - {WORD, ERROR}), key=counts.__getitem__, default=None)
+    fitting = {kind: cells for kind, cells in tally.kinds.items() if kind.meaning == meaning}
+    if meaning is None or not _is_tolerable(tally, fitting):
+        return None
+    if meaning == "number":
+        return _as_numbers(tally, fitting, hints)
+    if meaning == "time":
+        return _as_times(tally, fitting, hints.date_order)
+    # A boolean has one pair of words, since "y" beside "t" is likelier a code.
+    if meaning == "bool" and len(tally.kinds) > 1:
+        return None
+    return _with_odd_kinds(_as_text(meaning, tally.patterns[meaning, None]), tally, fitting)
+
+
+def _counts(kinds: _Kinds, key: Callable[[Kind], str]) -> Counter[str]:
+    counts = Counter[str]()
+    for kind, cells in kinds.items():
+        counts[key(kind)] += cells.count
+    return counts
+
+
+def _with_odd_kinds(column_format: ColumnFormat, tally: Tally, fitting: _Kinds) -> Inferred:
+    odd_kinds = [kind for kind in tally.kinds if kind not in fitting]
+    words = (tally.kinds[kind].values for kind in odd_kinds if kind.meaning in (WORD, ERROR))
+    markers = [w for counts in words if len(counts) <= FEW_VALUES for w in counts if counts[w] > 1]
+    return Inferred(column_format, odd_kinds, sorted(markers))
+
+
+def _is_tolerable(tally: Tally, fitting: _Kinds) -> bool:
+    """Whether the cells that are not `fitting` can be taken for missing."""
+    others = [c for kind, c in tally.kinds.items() if kind not in fitting and kind.meaning != ERROR]
+    if not (others and fitting):
+        return bool(fitting)
+    odd, fit = reduce(add, others), reduce(add, fitting.values())
+    share, meaning = odd.count / (odd.count + fit.count), next(iter(fitting)).meaning
+    if odd.count == 1 and fit.count + 1 >= _FEWEST_CELLS:
+        return True
+    if len(fit.values) <= FEW_VALUES:
+        return share <= (_MOST_ODD_OF_FEW if meaning == "number" else _MOST_ODD)
+    if len(odd.values) <= _MOST_MARKERS:
+        return True
+    is_whole = not fit.flags & numbers.FRACTION
+    codes = [v for v in odd.values if any(map(str.isdigit, v)) and (is_whole or v[0].isalpha())]
+    are_codes = meaning == "number" and len(codes) > _MOST_MARKERS
+    return share <= (_MOST_CODES if are_codes else _MOST_ODD)
+
+
+def _as_numbers(tally: Tally, amounts: _Kinds, hints: Hints) -> Inferred | None:
+    units = _counts(amounts, lambda kind: kind.unit)
+    unit = max(sorted(units.keys() - {""}), key=units.__getitem__, default="")
+    # A bare number is in any unit, except that 85123 is another code than 85123A.
+    is_letter = len(unit) == 1 and unit.isalpha() and not is_currency(unit)
+    if not is_currency(unit) and (units[unit] * 20 < units[""] or (is_letter and units[""] > 1)):
+        unit = ""
+    fitting = {kind: cells for kind, cells in amounts.items() if fits_unit(kind.unit, unit)}
+    in_other_units = sum(count for other, count in units.items() if not fits_unit(other, unit))
+    are_few = in_other_units <= max(1, _MOST_ODD_OF_FEW * units.total())
+    if not (are_few and _is_tolerable(tally, fitting)) or unit in _SIGNS:
+        _refuse_units(amounts, units)
+        return None
+    flags = reduce(or_, (cells.flags for cells in fitting.values()))
+    marks = {kind.convention for kind in fitting}
+    is_bare = not unit and len(fitting) == len(tally.kinds) and not tally.has_null_words
+    if _are_codes(flags, marks, unit, hints.decimal) or (
+        is_bare and hints.is_declared_text and marks == {""} and not flags & numbers.FRACTION
+    ):
+        return None
+    if unit == "%":
+        _refuse_bare_percentages(fitting)
+    mark = _decimal_mark(fitting, unit, hints.decimal)
+    clear = (cells for kind, cells in fitting.items() if "?" not in kind.convention)
+    has_fractions = (
+        f"?{mark}" in marks or unit == "%" or any(c.flags & numbers.FRACTION for c in clear)
+    )
+    column_format = ColumnFormat(
+        "float" if has_fractions else "int", decimal=mark, amount_unit=unit or None
+    )
+    return _with_odd_kinds(column_format, tally, fitting)
+
+
+def _are_codes(flags: int, marks: set[str], unit: str, decimal: str | None) -> bool:
+    """Whether numbers would not keep them, as 02134, or are not meant, as in 1,2 or 10.100.200."""
+    if flags & (numbers.BEYOND_FLOAT if flags & numbers.FRACTION else numbers.BEYOND_INT):
+        return True
+    if unit:
+        return False
+    if "," in marks and "." not in marks and decimal != ",":
+        return decimal == "." or not flags & numbers.DECIMAL_MARK
+    return bool(flags & numbers.LEADING_ZERO) and not flags & numbers.DECIMAL_MARK
+
+
+def _refuse_units(amounts: _Kinds, units: Counter[str]) -> None:
+    """Varied amounts would be useless as categories. Letters after whole numbers are seats."""
+    cells, names = reduce(add, amounts.values()), sorted(units.keys() - {""})
+    is_measured = cells.flags & numbers.FRACTION or any(
+        len(name) > 1 or not name.isalpha() for name in names
+    )
+    if is_measured and len(cells.values) > FEW_VALUES and len(names) <= _MOST_UNITS:
+        raise InputError(
+            f"its numbers are in different units: {listing(units)}. Convert them to one, or make "
+            "the column a string in `types` and compute the amount under `derive`."
+        )
+
+
+def _refuse_bare_percentages(amounts: _Kinds) -> None:
+    bare = (value for kind, cells in amounts.items() if not kind.unit for value in cells.values)
+    for value in sorted(bare):
+        if value.lstrip("-+0")[:1].isdigit() and value != "1":
+            raise InputError(
+                f"among percentages, {quote(value)} may or may not be one. Add its sign, or make "
+                "the column a string in `types`."
+            )
+
+
+def _decimal_mark(amounts: _Kinds, unit: str, hinted: str | None) -> str | None:
+    """None if the cells use both, and each shows which."""
+    conventions = {kind.convention for kind in amounts}
+    shown, unclear = (
+        conventions & {".", ","},
+        [c for k, c in amounts.items() if "?" in k.convention],
+    )
+    if len(shown) == 1:
+        return shown.pop()
+    if not unclear:
+        return None if shown else hinted or "."
+    if not shown and (hinted or unit.endswith(POINT_CURRENCIES)):
+        return hinted or "."
+    if not (shown or "?," in conventions or is_currency(unit) or (unit and "" in conventions)):
+        return "."
+    raise InputError(
+        f"{quote(min(unclear[0].values))} could have decimals or thousands, and no other cell "
+        "tells. Set `decimal` to '.' or ','."
+    )
+
+
+def _as_times(tally: Tally, times: _Kinds, stated_order: str | None) -> Inferred:
+    order = _date_order(times, stated_order)
+    fitting = {k: cells for k, cells in times.items() if k.convention not in {*ORDERS} - {order}}
+    patterns = tally.patterns.get(("time", order if order in ORDERS else ORDERS[0]), [])
+    units = {kind.unit for kind in fitting} - {"date"}
+    offsets = {kind.offset for kind in fitting if kind.unit != "date"}
+    if None in offsets and len(offsets) > 2:
+        plain = min(
+            min(c.values) for k, c in fitting.items() if k.offset is None and k.unit in units
+        )
+        raise InputError(
+            f"{quote(plain)} has no time zone, and the other times have several. Give it one, or "
+            "make the column a `time` in `types`, which takes it as UTC."
+        )
+    zones = [zone_name(offset) for offset in offsets if offset is not None]
+    zone = WRITTEN if len(zones) > 1 else zones[0] if zones else PLAIN
+    column_format = replace(_as_text("time", patterns), date_order=order, zone=zone)
+    if order == EITHER_ORDER:
+        return Inferred(replace(column_format, respells=True))
+    has_offsets = offsets - {None, 0}
+    if not patterns:
+        spelling = spellings.WITH_OFFSET if has_offsets else spellings.STANDARD["time"]
+        spelling = spelling.removesuffix("" if zones else "Z") if units else "%Y-%m-%d"
+        column_format = replace(column_format, spelling=spelling)
+    # No type of Arrow's holds each row's offset, and the pipeline's times are in microseconds.
+    if not has_offsets and "ns" not in units:
+        unit, kind = (
+            max(units, key=PER_SECOND.__getitem__, default=None),
+            "time" if units else "date",
+        )
+        column_format = replace(
+            column_format, type=kind, unit=unit, is_utc=bool(zones), meaning=None, respells=True
+        )
+    return _with_odd_kinds(column_format, tally, fitting)
+
+
+def _date_order(times: _Kinds, stated: str | None) -> str | None:
+    counts = _counts(times, lambda kind: kind.convention)
+    shown = max(ORDERS, key=counts.__getitem__) if counts.keys() & ORDERS else None
+    order = stated or shown
+    other = next((cells for k, cells in times.items() if k.convention in {*ORDERS} - {order}), None)
+    if other and (counts[ORDERS[order == "dmy"]] > 1 or counts.total() < _FEWEST_CELLS):
+        remedy = "Correct `date_order`" if stated else "Write all dates in one order"
+        raise InputError(
+            f"{quote(min(other.values))} cannot be in the order {order}. {remedy}, or make the "
+            "column a string in `types`."
+        )
+    return order or (EITHER_ORDER if EITHER_ORDER in counts else None)
+
+
+def _as_text(meaning: str, patterns: Sequence[str]) -> ColumnFormat:
+    spelling = patterns[0] if patterns else spellings.STANDARD[meaning]
+    return ColumnFormat(meaning=meaning, spelling=spelling, respells=bool(patterns))
