@@ -62,9 +62,13 @@ def _layout(example: str) -> _Layout | None:
         return None
     signs = "".join(re.findall(r"[-+()]", f"{match['before']}{match['after']}"))
     before, after = (re.sub(r"[-+()]", "", match[side]).strip() for side in ("before", "after"))
-    before = _currency(before) if before else ""
-    if before is None or signs not in ("", "+", "-", "()") or "+" in match["after"]:
+    if (
+        (before and not _currency(before))
+        or signs not in ("", "+", "-", "()")
+        or "+" in match["after"]
+    ):
         return None
+    before = _currency(before) or ""
     scale, _, rest = after.partition(" ")
     # In "12 K" the letter is a unit, unless the amount is money.
     is_scale = scale == "%" or match["after"].startswith(scale) or before or _currency(rest)

@@ -4,6 +4,7 @@ A column has the type that its cells have, apart from *odd cells*. They may be f
 words that mark missing values among varied ones.
 """
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -29,6 +30,7 @@ _FEWEST_CELLS, _MOST_MARKERS = 10, 3
 _MOST_UNITS = 5
 # Debit and credit, which are signs, though no rule says which.
 _SIGNS = ("cr", "dr")
+_NAMED_CATEGORY = re.compile(r"\d+([A-Z]+|st|nd|rd|th)")  # As 4G, 2WD or 1st.
 
 _Kinds = Mapping[Kind, Cells]
 
@@ -104,7 +106,9 @@ def _is_tolerable(tally: Tally, fitting: _Kinds) -> bool:
 
 
 def _as_numbers(tally: Tally, amounts: _Kinds, hints: Hints) -> Inferred | None:
-    units = _counts(amounts, lambda kind: kind.unit)
+    units, cells = _counts(amounts, lambda kind: kind.unit), reduce(add, amounts.values())
+    if len(cells.values) <= FEW_VALUES and all(map(_NAMED_CATEGORY.fullmatch, cells.values)):
+        return None
     unit = max(sorted(units.keys() - {""}), key=units.__getitem__, default="")
     # A bare number is in any unit, except that 85123 is another code than 85123A.
     is_letter = len(unit) == 1 and unit.isalpha() and not is_currency(unit)

@@ -39,7 +39,7 @@ WRITTEN = {
     "square metres": lambda a: f"{a}m²",
     "thousands": lambda a: f"{a / 1000}K" if a > 1000 else str(a),
     "full width": lambda a: f"{a:,.2f}".translate(FULL_WIDTH),
-    "arabic": lambda a: str(a).translate(str.maketrans("0123456789.", "٠١٢٣٤٥٦٧٨٩٫")),
+    "arabic": lambda a: str(a).translate(str.maketrans("0123456789.", "٠١٢٣٤٥٦٧٨٩\u066b")),
 }
 
 
@@ -70,7 +70,8 @@ def test_numbers_as_people_write_them_are_the_plain_numbers(opened, format):
         dataset, values = opened(cells, format)
         assert values.to_pylist() == list(map(float, AMOUNTS)), name
         assert not dataset.set_aside.odd_cells
-        alone = (read_as(pa.array([cell]), dataset.formats["v"], "v") for cell in cells[:5])
+        column_format = dataset.formats["v"].typed_as(values.type)
+        alone = (read_as(pa.array([cell]), column_format, "v") for cell in cells[:5])
         assert [value[0].as_py() for value in alone] == values[:5].to_pylist(), name
 
 
@@ -82,7 +83,8 @@ def test_numbers_as_people_write_them_are_the_plain_numbers(opened, format):
         (["₹1,23,456", "₹5"], [123456, 5]),
         (["12.3%", "0", "100 %"], [0.123, 0.0, 1.0]),
         (["1 year", "2 Years"], [1, 2]),
-        (["1st", "22nd"], [1, 22]),
+        (["1st", "2nd"], ["1st", "2nd"]),
+        (["2WD", "4WD"], ["2WD", "4WD"]),
         (["1.5", "2,5"], [1.5, 2.5]),
         (["A1", "A2"], ["A1", "A2"]),
         (["4G", "5G", "LTE"], ["4G", "5G", "LTE"]),

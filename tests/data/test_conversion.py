@@ -13,12 +13,12 @@ from fullcount import InputError
 from fullcount.data import spellings
 from fullcount.data.column_formats import (
     ColumnFormat,
-    complete_formats,
     from_stored,
-    observe,
     stored_form,
 )
 from fullcount.data.conversion import read_as
+from fullcount.data.observed_formats import complete_formats, observe
+from fullcount.data.times import Times
 from fullcount.engine.kernels.columns import cast
 from fullcount.read_options import ReadOptions
 
@@ -69,16 +69,15 @@ def test_an_instant_gets_trainings_spelling_from_any_other(times, trained, score
     column_format = learned([*written[:-1], None], ["NA"], written[-1:])
     assert (column_format.meaning, column_format.date_order) == ("time", ORDERS.get(trained))
     assert as_read(written, column_format) == written
-    assert (
-        as_read(
-            pa.array(times, pa.timestamp("ms", "UTC")).cast(pa.timestamp("ns", "Asia/Tokyo")),
-            column_format,
-        )
-        == written[:-1]
-    )
+    # A model of instants takes any zone. Other models take the clock, so it has to be UTC's.
+    is_utc = column_format.zone == "UTC"
+    zoned = pa.array(times, pa.timestamp("ms", "UTC"))
+    zoned = zoned.cast(pa.timestamp("ns", "Asia/Tokyo")) if is_utc else zoned
+    assert as_read(zoned, column_format) == written[:-1]
     other = [SPELLINGS[scored](time) for time in times]
     assert as_read(other, ColumnFormat("time", "ms", date_order=ORDERS.get(scored))) == times
-    if scored not in ORDERS:
+    has_offset = scored in ("india", "postgres")
+    if scored not in ORDERS and (is_utc or (column_format.zone == "plain" and not has_offset)):
         assert as_read(other, column_format) == written[:-1]
 
 
@@ -173,9 +172,9 @@ def test_times_are_written_and_parsed_as_python_does(times):
         "%Y-%m-%dT%H:%M:%S%.6f": "{0:%Y-%m-%dT%H:%M:%S.%f}",
         "%B %-d, %Y %I:%M:%S%.6f %p": "{0:%B} {0.day}, {0:%Y %I:%M:%S.%f %p}",
     }.items():
-        text = spellings.spell(array, "time", ours)
+        text = spellings.spell_times(Times.of(array), ours)
         assert text.to_pylist() == [time and pythons.format(time) for time in times]
-        assert spellings.parse(text, "time", None).equals(array)
+        assert spellings.parse_times(text, None).clock.equals(array)
 
 
 @given(st.lists(st.integers(-(2**62), 2**62), min_size=1), st.sampled_from([1, 10**3, 10**9]))
@@ -184,13 +183,13 @@ def test_durations_are_written_and_parsed_as_pandas_does(ticks, step):
     array = pa.array([duration.value for duration in durations], pa.duration("ns"))
     text = spellings.spell(array, "duration", "days")
     assert text.to_pylist() == list(map(str, durations))
-    assert spellings.parse(text, "duration", None, "ns").equals(array)
+    assert spellings.parse(text, "duration", "ns").equals(array)
 
 
 @pytest.mark.parametrize(
     ("meaning", "text"),
     [
-        *(("time", text) for text in ("2023-02-29", "2024-13-01", "2024-01-00", "Sept 1 2024")),
+        *(("time", text) for text in ("2023-02-29", "2024-13-01", "2024-01-00", "Septic 1 2024")),
         *(("time", f"2024-01-01 {text}") for text in ("24:00", "1:60", "0:10 AM", "1:00+24:00")),
         *(("time", text) for text in ("9999-01-01", "\u0662\u0660\u0662\u0664-01-01")),
         ("clock", "23:59:60"),
@@ -198,7 +197,12 @@ def test_durations_are_written_and_parsed_as_pandas_does(ticks, step):
     ],
 )
 def test_text_that_only_looks_like_a_time_is_none(meaning, text):
-    assert spellings.parse(pa.array([text]), meaning, None, "ns").null_count == 1
+    text = pa.array([text])
+    is_time = meaning == "time"
+    parsed = (
+        spellings.parse_times(text, None, "ns").clock if is_time else spellings.parse(text, meaning)
+    )
+    assert parsed.null_count == 1
 
 
 @given(st.data(), st.sampled_from([(5, 2), (38, 0), (38, 38), (76, 9)]))

@@ -161,7 +161,7 @@ def test_avros_rarer_types(read, tmp_path):
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        (["2024-03-01", "2024-03-01T10:00:00Z"], None),
+        (["2024-03-01", "2024-03-01T10:00:00Z", "soon"], None),
         ([2**63 - 1, -1], None),
         ([2**64, 1], [str(2**64), "1"]),
         ([2**53 + 1, 0.5], [str(2**53 + 1), "0.5"]),

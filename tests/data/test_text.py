@@ -1,5 +1,6 @@
 import bz2
 import csv
+import datetime as dt
 import gzip
 import io
 import json
@@ -84,7 +85,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(read, save, name):
         (["0.1", "1234567.891", "1e3", ".5"], [0.1, 1234567.891, 1000.0, 0.5]),
         (["1", "-inf"], [1.0, -math.inf]),
         (["12e4567", "1"], ["12e4567", "1"]),
-        (["2024-03-01", "01.02.2024"], ["2024-03-01", "01.02.2024"]),
+        (["2024-03-01", "01.02.2024"], [dt.date(2024, 3, 1), dt.date(2024, 2, 1)]),
         (["192.168.100.200", "172.116.100.200"], ["192.168.100.200", "172.116.100.200"]),
         (["NA", "DE"], ["NA", "DE"]),
         (["NA", " 4 "], [None, 4]),
@@ -151,8 +152,8 @@ def test_guesses_and_their_overrides(read, save, text, options, expected):
     [
         ("Trips\n\n" + GERMAN, ["title rows", "separated by ';'", "decimal commas"]),
         ("v,k\n1,a\n2,b\n#DIV/0!,c\n", ["'#DIV/0!'", "line 4"]),
-        ("v,k\n$5.00,a\n", ["looks numeric"]),
-        ("k,v\na,1\nTotal,1\n", ["looks like totals"]),
+        ("v,k\n1,a\n2,b\nsome,c\n", ["read as text", "'some'"]),
+        ("k,v\na,1\nTotal,1\n", ["1 rows as totals"]),
     ],
 )
 def test_what_was_guessed_is_said(read, save, caplog, text, said):
@@ -249,8 +250,8 @@ def test_whatever_python_writes_reads_back(
     ("text", "note", "remedy"),
     [
         ("red,cat\nblue,dog\ngreen,fox\n", "taken for a header", {"header": True}),
-        ('n\tsize\n1\tok\n2\t"5\n3\t6"\n4\tok\n', "quote on line 3 joins", {"quote": "none"}),
-        ('n|size\r\n1|"5\r\n2|6"', "quote on line 2 joins", {"quote": '"'}),
+        ('n\tsize\n1\tok\n2\t"5\n3\t6"\n4\tok\n', "quotes are plain text", {"quote": "none"}),
+        ('n|size\r\n1|"5\r\n2|6"', "quotes are plain text", {"quote": '"'}),
     ],
 )
 def test_a_guess_that_can_cost_rows_gets_a_note(read, tmp_path, caplog, text, note, remedy):

@@ -1,7 +1,7 @@
 """Matches the columns of files that spell their names differently, or are in different zones."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -24,19 +24,7 @@ def with_names_matched(dataset: Dataset, wanted: Collection[str]) -> Dataset:
     """
     if (schema := dataset.schema) is None:
         return dataset
-    alike = defaultdict(list)
-    for name in schema.names:
-        alike[name_key(name)].append(name)
-    new_names = {}
-    for names in (names for names in alike.values() if len(names) > 1):
-        counts = (len({*names} & {*file.names}) for file in dataset.file_schemas.values())
-        if max(counts, default=0) == 1:
-            new_names |= dict.fromkeys(names, next((n for n in names if n in wanted), names[0]))
-            notify(f"Reading {listing(names)} as one column.")
-    asked = renames({new_names.get(name, name) for name in schema.names}, wanted)
-    columns = defaultdict(list)
-    for name in schema.names:
-        columns[asked.get(merged := new_names.get(name, name), merged)].append(name)
+    columns = _names_by_column(schema.names, dataset.file_schemas.values(), wanted)
     if not (aliases := {name: olds for name, olds in columns.items() if olds != [name]}):
         return dataset
     kinds = {
@@ -51,6 +39,23 @@ def with_names_matched(dataset: Dataset, wanted: Collection[str]) -> Dataset:
         formats={**dataset.formats, **formats},
         aliases={name: [old for old in olds if old != name] for name, olds in aliases.items()},
     )
+
+
+def _names_by_column(
+    names: Sequence[str], files: Collection[pa.Schema], wanted: Collection[str]
+) -> dict[str, list[str]]:
+    alike, columns = defaultdict(list), dict[str, list[str]]()
+    for name in names:
+        alike[name_key(name)].append(name)
+    for name in names:
+        spellings = alike[name_key(name)]
+        if len(spellings) == 1 or any(len({*spellings} & {*file.names}) > 1 for file in files):
+            columns[name] = [name]
+        elif name == spellings[0]:
+            columns[next((other for other in spellings if other in wanted), name)] = spellings
+            notify(f"Reading {listing(spellings)} as one column.")
+    asked = renames(columns, wanted)
+    return {asked.get(name, name): spellings for name, spellings in columns.items()}
 
 
 def with_zones_matched(dataset: Dataset, declared: Collection[str]) -> Dataset:

@@ -284,6 +284,9 @@ class _ParquetReader:
         columns = {names.get(name, name): column for name, column in named_columns(batch).items()}
         return make_batch(columns, batch.num_rows)
 
+    def sampling(self) -> "_ParquetReader":
+        return replace(self, batch_rows=min(self.batch_rows, 1024))
+
     def narrow(self, unit: InputUnit, first: int, count: int) -> tuple[InputUnit, int]:
         """The unit without the row groups before its row `first`, and that row's new number."""
         start = unit.start
@@ -333,9 +336,8 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
             (f.name, with_values(f.type, pa.timestamp("us"))) if f.name in far else f
             for f in schema
         )
-    return Dataset(
-        "parquet", units, schema, formats={n: ColumnFormat(is_index=True) for n in indexes}
-    )
+    formats = {name: ColumnFormat(is_index=True) for name in indexes}
+    return Dataset("parquet", units, schema, formats=formats, file_schemas=schemas)
 
 
 def _spellings(names: Sequence[str], stored_names: Sequence[str]) -> dict[str, str]:

@@ -73,7 +73,8 @@ def plan_files(
     planner = importlib.import_module(f"fullcount.data.readers.{_PLANNERS[format]}")
     dataset = planner.plan(sources, planning)
     if is_raw := listed_rows is None and options.inference != "stock":
-        dataset = with_names_matched(dataset, planning.model_columns or options.types)
+        wanted = planning.model_columns or [*options.types, *options.exclude]
+        dataset = with_names_matched(dataset, wanted)
     dataset = _with_partitions(dataset, listing, planning)
     if dataset.schema is not None:
         if len(dataset.schema) > streams.MAX_COLUMNS:

@@ -98,12 +98,8 @@ def formats_of(
 ) -> dict[str, ColumnFormat]:
     """What the plans decided, for a model to keep."""
     marks: dict[str, set[int]] = defaultdict(set)
-    last, words, proven, styles = (
-        dict[str, ColumnPlan](),
-        null_words(options),
-        set(),
-        defaultdict(int),
-    )
+    last, words = dict[str, ColumnPlan](), null_words(options)
+    proven, styles = set[int](), defaultdict[str, int](int)
     for file, file_plans in zip(files, plans, strict=True):
         last |= file_plans
         proven.update(filter(None, _marks_shown(file)))
@@ -139,7 +135,7 @@ def as_text(
     files: Sequence[FileEvidence], trained: ColumnFormats, options: ReadOptions
 ) -> list[dict[str, ColumnPlan]]:
     """Every cell as text, for a model that knows how to read its columns."""
-    plans, bare_nulls = [], _bits(PROGRAM_NULLS, options)
+    plans, bare_nulls = list[dict[str, ColumnPlan]](), _bits(PROGRAM_NULLS, options)
     for file in files:
         names, new_names = file.dialect.names, renames(file.dialect.names, trained)
         formats = [trained.get(new_names.get(name, name), ColumnFormat()) for name in names]

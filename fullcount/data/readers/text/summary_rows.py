@@ -147,7 +147,7 @@ def _suspects(last_rows: Sequence[tuple[int, list[str]]], ranges: Scanned) -> li
 
 
 def _stands_out(cells: Sequence[str], above: Sequence[tuple[int, list[str]]]) -> bool:
-    """Whether most of its numbers are larger than the sum of those just above."""
+    """Whether most of its numbers are over twice the largest just above."""
     rows = [
         row[:_MOST_COLUMNS] for row in (cells, *(r for _, r in above)) if len(row) == len(cells)
     ]
@@ -155,7 +155,7 @@ def _stands_out(cells: Sequence[str], above: Sequence[tuple[int, list[str]]]) ->
         return False
     text = pa.array([cell for row in rows for cell in row])
     sizes = np.abs(_numbers(text, ".").reshape(len(rows), -1))
-    is_larger = sizes[0] > np.nan_to_num(sizes[1:]).max(axis=0) * 2
+    is_larger = sizes[0] / 2 > np.nan_to_num(sizes[1:]).max(axis=0)
     return 2 * is_larger.sum() > (sizes[0] > 0).sum()
 
 
