@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 from typing import Any
 
 from fullcount.cli import flags
@@ -10,7 +9,7 @@ from fullcount.cli.tables import statistics_table
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, notify
 from fullcount.storage.locations import is_file, is_same_file
-from fullcount.storage.paths import output_location
+from fullcount.storage.outputs import PAGE, QUARANTINE, STATISTICS, output_file
 
 
 def stats_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,16 +27,16 @@ def stats_command(args: argparse.Namespace) -> None:
     if args.quarantine:
         args.on_bad_row = args.on_bad_row or "quarantine"
     options = flags.read_options_from(args)
-    args.output, args.html, quarantine = (
-        name and output_location(name) for name in (args.output, args.html, args.quarantine)
-    )
-    if options.on_bad_row == "quarantine" and not quarantine:
-        quarantine = "_quarantine.jsonl"
-    for target in filter(None, [args.output, args.html, quarantine]):
-        # Asking now also shows a store that cannot be reached, before the long work.
-        is_input = is_file(target) and any(is_same_file(target, path) for path in args.paths)
-        if os.path.isdir(target) or is_input:
-            raise InputError(f"{target} is a folder or an input. Name another file to write.")
+    if options.on_bad_row == "quarantine":
+        args.quarantine = args.quarantine or "_quarantine.jsonl"
+    targets = [(args.output, STATISTICS), (args.html, PAGE), (args.quarantine, QUARANTINE)]
+    args.output, args.html, quarantine = (name and output_file(name, of) for name, of in targets)
+    named = [*filter(None, [args.output, args.html, quarantine])]
+    for at, target in enumerate(named):
+        if target.absolute() in (other.absolute() for other in named[:at]):
+            raise InputError(f"{target} is named for two results. Give each a file of its own.")
+        if is_file(target) and any(is_same_file(target, path) for path in args.paths):
+            raise InputError(f"{target} is an input. Name another file to write.")
 
     from fullcount.pipeline.generate_statistics import statistics_of
     from fullcount.statistics.files import write_proto
