@@ -5,15 +5,28 @@ import logging
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
+from fullcount.credentials import redacted
+
 _QUOTED_CHARACTERS = 60
 _LISTED_NAMES = 8
 
+
+def _redact_notice(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redacted(record.getMessage()), ()
+    return True
+
+
+_logger = logging.getLogger("fullcount")
+_logger.addFilter(_redact_notice)
 # Tells the user of a guess, or of something that was left out. The command prints it as a note.
-notify = logging.getLogger("fullcount").warning
+notify = _logger.warning
 
 
 class InputError(ValueError):
     """A fault in the user's data, config or module. The message says where, why and what to do."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(redacted(message))
 
 
 class MissingExtra(InputError, ImportError):
@@ -49,13 +62,13 @@ def naming(place: str) -> Iterator[None]:
         yield
     except InputError as error:
         if not str(error).startswith(place):
-            error.args = (f"{place}: {error}",)
+            error.args = (f"{redacted(place)}: {error}",)
         raise
 
 
 def quote(value: str | bytes) -> str:
     """A piece of user data, cut short and escaped for a message."""
-    text = value.decode(errors="replace") if isinstance(value, bytes) else value
+    text = redacted(value.decode(errors="replace") if isinstance(value, bytes) else value)
     return repr(text[:_QUOTED_CHARACTERS]) + ("..." if len(text) > _QUOTED_CHARACTERS else "")
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from fullcount import __version__
 from fullcount.cli.console import default_variables, quiet_console, results_only
 from fullcount.cli.tables import run_table
+from fullcount.credentials import redacted
 from fullcount.engine.parallelism import collect_garbage_seldom
 from fullcount.errors import FullDisk, InputError, LedgerError, LockLost, WorkerDied
 from fullcount.imports import require_extra
@@ -104,7 +105,8 @@ def _exit_status(work: Callable[[], None], verbose: bool, is_command: bool = Tru
     except (InputError, LedgerError, LockLost, WorkerDied, FullDisk, OSError) as error:
         number = getattr(error, "errno", None)
         if verbose or (isinstance(error, OSError) and number not in _USER_ERRNOS + _LIMIT_ERRNOS):
-            traceback.print_exc()
-        print(f"fullcount: {_TOO_LARGE if number == errno.EFBIG else error}", file=sys.stderr)
+            print(redacted(traceback.format_exc()), end="", file=sys.stderr)
+        message = _TOO_LARGE if number == errno.EFBIG else redacted(str(error))
+        print(f"fullcount: {message}", file=sys.stderr)
         return 2 if isinstance(error, InputError) or number in _USER_ERRNOS else 1
     return 0

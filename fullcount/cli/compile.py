@@ -11,12 +11,15 @@ from pathlib import Path
 from fullcount import __version__
 from fullcount.cli import flags
 from fullcount.cli.console import results_only
+from fullcount.credentials import has_credentials
 from fullcount.errors import InputError, quote, refuse
 from fullcount.pipeline.config import Config
 from fullcount.storage.locations import written_to
+from fullcount.storage.outputs import AIRFLOW_DAG, KUBEFLOW_SPEC, output_file
 from fullcount.storage.paths import Location, output_location
 
 _SUFFIXES = {"airflow": (".py",), "kubeflow": (".yaml", ".yml")}
+_KINDS = {"airflow": AIRFLOW_DAG, "kubeflow": KUBEFLOW_SPEC}
 _TARGET_FLAGS = {
     "airflow": ("output", "python", "schedule"),
     "kubeflow": ("image", "volume", "secret"),
@@ -45,6 +48,7 @@ def compile_arguments(parser: argparse.ArgumentParser) -> None:
 def compile_command(args: argparse.Namespace) -> None:
     config, to = flags.config_from(args), output_location(args.to)
     refuse("", _problems(args, config, to))
+    output_file(to, _KINDS[args.target])
     with results_only():
         text = (_for_airflow if args.target == "airflow" else _for_kubeflow)(args, config)
     with written_to(to) as path:
@@ -58,6 +62,8 @@ def _problems(args: argparse.Namespace, config: Config, to: Location) -> Iterato
             yield from (f"--{n} is only for --target {target}." for n in names if getattr(args, n))
     if Path(to).suffix not in _SUFFIXES[args.target] or os.path.isdir(to):
         yield f"{to}: --to must be a file whose name ends in {_SUFFIXES[args.target][0]}."
+    if has_credentials(" ".join(args.beam_arg)):
+        yield "--beam-arg holds a password or token, which the compiled file would carry."
     if args.retries < 0:
         yield "--retries cannot be negative."
     if args.schedule and not re.fullmatch(r"@[a-z]+|\S+( +\S+){4,5}", args.schedule):

@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import os
 
 from fullcount.cli import flags
 from fullcount.cli.tables import comparison_lines, lineage_lines, run_table, runs_table
 from fullcount.errors import InputError
-from fullcount.storage.paths import output_location
+from fullcount.storage.outputs import PAGE, output_file
 
 
 def runs_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,9 +73,7 @@ def report_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def report_command(args: argparse.Namespace) -> None:
-    config, to = flags.config_from(args), args.to and output_location(args.to)
-    if to and os.path.isdir(to):
-        raise InputError(f"{to} is a folder. Name a file to write.")
+    config, to = flags.config_from(args), args.to and output_file(args.to, PAGE)
 
     from fullcount.pipeline.history import History
     from fullcount.pipeline.summary import lineage, summarize
@@ -84,7 +81,7 @@ def report_command(args: argparse.Namespace) -> None:
 
     run = History(config).chosen(args.run)
     summary = summarize(run, config.output)
-    write_run_report(summary, lineage(run, config.output), path := to or summary["report"])
+    write_run_report(summary, lineage(run, config.output), path := to or summary["report"], config)
     print(path)
 
 

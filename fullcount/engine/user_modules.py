@@ -20,6 +20,7 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+from fullcount.credentials import redacted
 from fullcount.errors import InputError, LedgerError, quote
 
 # With any of these, the source alone does not say what is imported.
@@ -276,4 +277,4 @@ def innermost_line(frames: Iterable[tuple[str, int | None]], file: Path | None) 
 
 def describe(error: BaseException) -> str:
     message = error.msg if isinstance(error, SyntaxError) else str(error)
-    return f"{type(error).__name__}: {message[:_MESSAGE_CHARACTERS]}"
+    return f"{type(error).__name__}: {redacted(message or '')[:_MESSAGE_CHARACTERS]}"

@@ -212,7 +212,7 @@ def _feature_problems(config: Config) -> Iterator[str]:
 def _location_problems(config: Config) -> Iterator[str]:
     source, output = config.input.path, config.output
     if has_password(source):
-        yield "input.path holds a password, which the run would record. Remove it."
+        yield "input.path holds a password. Give it in fsspec's configuration instead."
     if isinstance(output, Url):
         is_read = source and would_list(source, output / "ExampleGen/examples/1/Split-a/part")
     elif is_read := source and output.is_relative_to(source):

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fullcount.credentials import without_credentials
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest
 from fullcount.engine import Parallelism
 from fullcount.engine.job import kept_work_area
@@ -41,6 +42,8 @@ from fullcount.storage.paths import Location, Url, is_remote, output_location
 _NOT_SETTINGS = ("input_fingerprint", "module_digest")
 # Parameters that bundle keyword arguments, which users know by their own names.
 _KEYWORDS = ("options", "read_options", "ingest_settings")
+# A URL in these is a value, all of which decides the result.
+_SQL = ("derive", "where")
 
 
 @dataclass(frozen=True)
@@ -163,7 +166,11 @@ def _cache_key(
         values |= value if key in _KEYWORDS else {} if key in _NOT_SETTINGS else {key: value}
     if settings.FOLLOWS_MEMORY:
         values["memory"] = parallelism.memory_bytes
-    values = {key: value for key, value in values.items() if value is not None}
+    values = {
+        key: value if key in _SQL else without_credentials(value)
+        for key, value in values.items()
+        if value is not None
+    }
     artifacts = {key: _input_digest(artifact) for key, artifact in _named(inputs)}
     files = digests.file_digests(settings.files())
     return CacheKey(values, files, artifacts, settings.code, library_versions())

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from fullcount.credentials import without_credentials
 from fullcount.errors import InputError, LedgerError, notify, quote
 from fullcount.imports import has_extra, require_extra
 from fullcount.pipeline.artifact import Artifact
@@ -126,8 +127,8 @@ class History:
         self, step: str, properties: dict[str, Any], inputs: Mapping[str, Artifact]
     ) -> StepRecord:
         started, folders = self._now(), {key: [artifact.uri] for key, artifact in inputs.items()}
-        execution = str(uuid.uuid4())
-        return StepRecord(step, started, time_digits(started), execution, properties, folders)
+        execution, shown = str(uuid.uuid4()), without_credentials(properties)
+        return StepRecord(step, started, time_digits(started), execution, shown, folders)
 
     def _now(self) -> int:
         """Later than all that is recorded, even if another machine's clock was ahead."""

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from fullcount import __version__
+from fullcount.credentials import redacted
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, notify
 from fullcount.pipeline.config import Config
@@ -50,7 +51,11 @@ def kubeflow_pipeline(config_file: Path, config: Config, pods: Pods) -> str:
         }
         for name, node in graph.items()
     }
-    parameter = {"parameterType": "STRING", "defaultValue": config.input.path, "isOptional": True}
+    parameter: dict[str, Any] = {"parameterType": "STRING"}
+    if redacted(config.input.path) == config.input.path:
+        parameter |= {"defaultValue": config.input.path, "isOptional": True}
+    else:
+        notify(f"The input's URL may hold a token, so give it to each run as `{INPUT_PARAMETER}`.")
     spec = {
         "pipelineInfo": {"name": re.sub("_", "-", config.name.lower())[:128]},
         "schemaVersion": "2.1.0",

@@ -11,6 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
+from fullcount.credentials import has_credentials, redacted
 from fullcount.engine import Parallelism
 from fullcount.engine.user_modules import imported_files
 from fullcount.errors import InputError
@@ -40,14 +43,14 @@ _MAX_PROPERTY_CHARACTERS = 8000
 
 def pack(config_file: Path, config: Config) -> str:
     """Base64, so that Kubeflow finds none of its placeholders in the user's text."""
-    files, names = {"config.yaml": config_file.read_bytes()}, {}
+    files, names = {"config.yaml": _without_token(config_file, config)}, {}
     for section, key in _FILES.items():
         if (path := getattr(getattr(config, section), key)) is not None:
             file = Path(path)
             names[section] = f"{section}/{file.name}"
             needed = imported_files(file) if key == "module_file" else {file: Path(file.name)}
             files |= {f"{section}/{place}": source.read_bytes() for source, place in needed.items()}
-    index = {"version": _VERSION, "input": config.input.path, "files": names}
+    index = {"version": _VERSION, "input": redacted(config.input.path), "files": names}
     index |= {"push_to": config.push_to} if config.push_to else {}
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as packed:
@@ -62,6 +65,23 @@ def pack(config_file: Path, config: Config) -> str:
             "package."
         )
     return text
+
+
+def _without_token(config_file: Path, config: Config) -> bytes:
+    """The config, without the token of its input. A pod gets that URL from the run."""
+    content, path = config_file.read_bytes(), config.input.path
+    if redacted(path) != path:
+        document = yaml.compose(content, yaml.SafeLoader)
+        section = next(value for key, value in document.value if key.value == "input")
+        for _, value in section.value:
+            value.value = redacted(path) if value.value == path else value.value
+        content = yaml.serialize(document, encoding="utf-8")
+    if has_credentials(content.decode(errors="replace")):
+        raise InputError(
+            f"{config_file}: a URL holds a password or token, which the compiled pipeline would "
+            "carry. Have your module read it from a variable, and set that with --secret."
+        )
+    return content
 
 
 def unpack(text: str, folder: Path, input_path: str | None) -> Config:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+from fullcount.credentials import redacted
 from fullcount.engine import Parallelism
 from fullcount.errors import notify
 from fullcount.pipeline.artifact import Artifact
@@ -88,4 +89,4 @@ def _settings_key(config: Config) -> str:
     budgets = {section: config.parallelism_of(section).memory_bytes for section in config.overrides}
     plain = replace(config, parallelism=Parallelism(), overrides={})
     budget, python_path = config.parallelism.memory_bytes, os.environ.get("PYTHONPATH")
-    return digest_of([repr(plain), budget, budgets, python_path])
+    return digest_of([redacted(repr(plain)), budget, budgets, python_path])

@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fullcount.credentials import redacted
 from fullcount.engine.job import job_area
 from fullcount.engine.processes import POOL
 from fullcount.errors import FullDisk, InputError, ValidationStop, notify, quote, require_known
@@ -41,8 +42,8 @@ _FULL_DISK = re.compile("No space left on device|disk is full|Disk quota exceede
 _TOO_LARGE = re.compile("File too large|disk I/O error|disk is full")
 _ALMOST_NO_BYTES = 2**16
 
-# Writes a run's page, given its summary, its lineage and the path.
-Report = Callable[[Mapping[str, Any], Mapping[str, Any], str], None]
+# Writes a run's page, given its summary, its lineage, the path and the config.
+Report = Callable[[Mapping[str, Any], Mapping[str, Any], str, Config], None]
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
         def finish(status: str, error: str | None = None) -> dict[str, Any]:
             recorder.finish(status, error)
             summary = summarize(recorder.run, config.output)
-            report(summary, lineage(recorder.run, config.output), summary["report"])
+            report(summary, lineage(recorder.run, config.output), summary["report"], config)
             return summary
 
         try:
@@ -81,7 +82,7 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
                 _run_nodes(left, recorder, request.cache)
         except BaseException as error:
             with suppress(Exception):  # Whatever stopped the run may stop its record too.
-                summary = finish(_status_after(error), str(error)[:2000])
+                summary = finish(_status_after(error), redacted(str(error))[:2000])
                 notify(f"The report is {summary['report']}.")
                 if isinstance(error, ValidationStop):
                     error.summary = summary

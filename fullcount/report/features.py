@@ -5,7 +5,8 @@ its values lie, and would show skew that is not there.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from tensorflow_metadata.proto.v0.statistics_pb2 import FeatureNameStatistics, Histogram
@@ -18,40 +19,66 @@ _TOP_VALUES = 20
 # How far down one split's ranking to look for another's top values.
 _RANKS = 200
 _VALUE_CHARACTERS = 200
+# The figures that give no value away.
+_COUNTS = ("missing", "values", "lengths", "unique", "nan")
 
 
-def describe_splits(splits: Mapping[str, Any]) -> dict[str, Any]:
-    """`splits` are DatasetFeatureStatistics. Lists in the result have an entry for each."""
+def describe_splits(splits: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
+    """`splits` are DatasetFeatureStatistics. Lists in the result have an entry for each.
+
+    It has no value of a column in `ignored`, and no text that only one row has.
+    """
     rows = [dataset.num_examples for dataset in splits.values()]
-    by_name = [
-        {feature.name or ".".join(feature.path.step): feature for feature in dataset.features}
-        for dataset in splits.values()
-    ]
-    names = dict.fromkeys(name for features in by_name for name in features)
-    absent = FeatureNameStatistics()
     features = [
-        _describe(name, [split.get(name, absent) for split in by_name], rows) for name in names
+        _describe(name, by_split, rows, name in ignored)
+        for name, by_split in features_by_name(splits).items()
     ]
     return {"splits": list(splits), "rows": rows, "features": features}
 
 
-def _describe(name: str, features: Sequence[Any], rows: Sequence[int]) -> dict[str, Any]:
-    """A split that lacks the feature has an empty message in `features`."""
+def features_by_name(splits: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Each feature's statistics in every split. A split that lacks it has an empty message."""
+    by_split = [
+        {feature.name or ".".join(feature.path.step): feature for feature in dataset.features}
+        for dataset in splits.values()
+    ]
+    names = dict.fromkeys(name for features in by_split for name in features)
+    absent = FeatureNameStatistics()
+    return {name: [features.get(name, absent) for features in by_split] for name in names}
+
+
+def fewest_rows(features: Sequence[Any]) -> Counter[str]:
+    """For each ranked text, how many rows have it at least. A list may hold it several times."""
+    rows = Counter[str]()
+    for feature in features:
+        longest = max(1, _common(feature).max_num_values)
+        for bucket in feature.string_stats.rank_histogram.buckets:
+            rows[bucket.label] += math.ceil(bucket.sample_count / longest)
+    return rows
+
+
+def _describe(
+    name: str, features: Sequence[Any], rows: Sequence[int], is_ignored: bool
+) -> dict[str, Any]:
     fullest = max(features, key=lambda f: (_common(f).tot_num_values, f.HasField("stats")))
+    figures = [_figures(feature, count) for feature, count in zip(features, rows, strict=True)]
     described = {
         "name": name,
         "type": FeatureNameStatistics.Type.Name(fullest.type),
         "approximate": any(
             figure.name.startswith("approximate_") for f in features for figure in f.custom_stats
         ),
-        "figures": [_figures(f, count) for f, count in zip(features, rows, strict=True)],
+        "figures": figures,
     }
-    if fullest.HasField("num_stats"):
+    if is_ignored:
+        counts = [{key: split[key] for key in _COUNTS if key in split} for split in figures]
+        described |= {"figures": counts, "ignored": True}
+    elif fullest.HasField("num_stats"):
         numbers = [feature.num_stats for feature in features]
         described["histogram"] = _histograms(numbers, fullest.type == FeatureNameStatistics.INT)
         described["gap"] = max((distribution_gap(numbers[0], n) for n in numbers[1:]), default=0)
     elif fullest.HasField("string_stats"):
-        described["top"] = _top_values([feature.string_stats for feature in features])
+        described["top"] = _top_values(features)
     return described
 
 
@@ -104,8 +131,9 @@ def _histograms(splits: Sequence[Any], is_integer: bool) -> dict[str, Any] | Non
     return {"buckets": buckets, "range": [low, high], "show": [start, end]}
 
 
-def _top_values(splits: Sequence[Any]) -> list[tuple[str, list[float | None]]]:
+def _top_values(features: Sequence[Any]) -> list[tuple[str, list[float | None]]]:
     """The commonest values with each split's count, or None where its ranking stops short."""
+    splits, rows = [feature.string_stats for feature in features], fewest_rows(features)
     counts = [
         {bucket.label: bucket.sample_count for bucket in strings.rank_histogram.buckets[:_RANKS]}
         for strings in splits
@@ -114,7 +142,9 @@ def _top_values(splits: Sequence[Any]) -> list[tuple[str, list[float | None]]]:
         0 if strings.unique <= len(known) else None
         for strings, known in zip(splits, counts, strict=True)
     ]
-    values = dict.fromkeys(top.value for strings in splits for top in strings.top_values)
+    values = dict.fromkeys(
+        top.value for strings in splits for top in strings.top_values if rows[top.value] > 1
+    )
     ranked = sorted(values, key=lambda value: -sum(known.get(value, 0) for known in counts))
     return [
         (

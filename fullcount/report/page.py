@@ -14,10 +14,13 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from fullcount import __version__
+from fullcount.credentials import redacted, without_credentials
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest
 from fullcount.engine import Ledger
 from fullcount.errors import InputError, LedgerError
+from fullcount.pipeline.config import Config
 from fullcount.report.features import describe_splits
+from fullcount.report.masking import Mask
 from fullcount.statistics.files import read_statistics
 from fullcount.storage.layout import STATISTICS_FILE, split_folders
 from fullcount.storage.locations import written_to
@@ -27,6 +30,11 @@ from fullcount.storage.paths import StrPath
 _REPORT_VERSION = 1
 # The artifacts that hold statistics, by output key.
 _STAGES = {"statistics": "Input", "post_transform_stats": "After Transform"}
+# What the page draws of a model's details. The others may quote the data.
+_MODEL_FIGURES = (
+    *("task", "trees", "train_rows_used", "eval_rows", "windows", "rows_offered", "rows_read"),
+    *("held_out", "learning_curve", "curve_step", "models", "trials", "default_loss"),
+)
 # Each script may use those before it.
 _SCRIPTS = ("dom", "charts", "flow", "features", "model", "run", "evaluation", "main")
 _PAGE = """<!doctype html>
@@ -49,25 +57,37 @@ _PAGE = """<!doctype html>
 """
 
 
-def write_run_report(summary: Mapping[str, Any], lineage: Mapping[str, Any], path: StrPath) -> None:
-    """Writes the page of a run in any state. It says which artifacts it could not read."""
-    stages, model, notes = [], None, []
+def write_run_report(
+    summary: Mapping[str, Any],
+    lineage: Mapping[str, Any],
+    path: StrPath,
+    config: Config | None = None,
+) -> None:
+    """Writes the page of a run in any state. It says which artifacts it could not read.
+
+    Args:
+        config: It says which columns are ignored, even if the run ended before it used that.
+    """
+    statistics, model, notes = {}, None, []
     for name, component in summary["components"].items():
         for key, folder in component.get("artifacts", {}).items():
             try:
                 if key in _STAGES:
                     local = fetched(folder, besides=lambda path: path.name != STATISTICS_FILE)
-                    stages.append({"name": _STAGES[key], **describe_splits(_splits(local))})
+                    statistics[key] = _splits(local)
                 elif key == "model":
                     model = _model_details(fetched(folder, lambda path: path.name != MANIFEST_NAME))
             except (OSError, DecodeError, InputError, LedgerError):
                 notes.append(f"{name}'s {key} is left out: {folder} is missing or damaged.")
+    mask = Mask.of(statistics.get("statistics", {}), lineage.get("settings", {}), config)
     contents = {
-        "run": summary,
+        "run": mask.summary(summary),
         "lineage": {key: value for key, value in lineage.items() if key != "components"},
-        # Pairs, since JavaScript reorders keys that look like numbers.
-        "model": model and _with_importance_pairs(model),
-        "stages": stages,
+        "model": model and _drawn_details(model, mask),
+        "stages": [
+            {"name": _STAGES[key], **describe_splits(splits, mask.ignored)}
+            for key, splits in statistics.items()
+        ],
         "notes": notes,
     }
     _write_page(summary["pipeline"], contents, path)
@@ -84,14 +104,19 @@ def write_statistics_report(
         "notes": [],
     }
     more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
-    _write_page(f"{Path(paths[0]).name or paths[0]}{more}", contents, path)
+    first = redacted(str(paths[0]))
+    _write_page(f"{Path(first).name or first}{more}", contents, path)
 
 
-def _with_importance_pairs(model: Mapping[str, Any]) -> dict[str, Any]:
+def _drawn_details(model: Mapping[str, Any], mask: Mask) -> dict[str, Any]:
     """Prefers importances by column. Older manifests have them only by feature."""
-    shown = {key: value for key, value in model.items() if key != "column_importances"}
     importances = model.get("column_importances") or model.get("importances", {})
-    return shown | {"importances": list(importances.items())}
+    return {
+        **{key: model[key] for key in _MODEL_FIGURES if key in model},
+        # Pairs, since JavaScript reorders keys that look like numbers.
+        "importances": list(importances.items()),
+        "effects": mask.effects(model.get("effects", ())),
+    }
 
 
 def _splits(folder: Path) -> dict[str, Any]:
@@ -118,6 +143,7 @@ def _write_page(title: str, contents: Mapping[str, Any], path: StrPath) -> None:
         "img-src data:; base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
     stored = {"version": _REPORT_VERSION, "release": __version__, "title": title, **contents}
+    stored = without_credentials(stored)  # An earlier release's records may hold some.
     data = json.dumps(_finite(stored), separators=(",", ":"), default=str).replace("<", "\\u003c")
     parts = {"policy": policy, "style": style, "data": data, "script": script}
     page = _PAGE.format(release=__version__, title=html.escape(title), **parts)

@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
+from fullcount.credentials import redacted
 from fullcount.errors import InputError
 from fullcount.imports import require_extra
 from fullcount.storage.paths import has_password, scheme_of
@@ -67,8 +68,8 @@ def locate(url: str) -> tuple[Any, str]:
         raise InputError(f"A URL is not valid: {error}. Check it.") from None
     if has_password(url):
         raise InputError(
-            f"The URL on {parts.hostname} holds a password, which the ledger would record. Take it "
-            "out, and give it in fsspec's configuration."
+            f"The URL on {parts.hostname} holds a password. Take it out, and "
+            "give it in fsspec's configuration."
         )
     try:
         if parts.scheme in ("http", "https"):
@@ -114,7 +115,9 @@ def retried(url: str, request: Callable[[], Result], verb: str = "read") -> Resu
         except Exception as error:  # Every store's client has exceptions of its own.
             if isinstance(error, FileNotFoundError) and verb == "read":
                 raise
-            cause = str(error).partition("\n")[0][:200].rstrip(". ") or type(error).__name__
+            cause = (
+                redacted(str(error)).partition("\n")[0][:200].rstrip(". ") or type(error).__name__
+            )
             failure = f"{url} cannot be {verb}: {cause}"
             if _is_denial(error):
                 raise AccessDenied(f"{failure}. Check the credentials.") from None

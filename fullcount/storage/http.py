@@ -5,6 +5,8 @@ from typing import Any
 from aiohttp import ClientResponse
 from fsspec.implementations.http import HTTPFileSystem
 
+from fullcount.credentials import redacted
+
 # A server that would compress on the fly must not, since ranges count the bytes that it sends.
 _AS_STORED = {"Accept-Encoding": "identity"}
 
@@ -30,7 +32,7 @@ class RawHttpFileSystem(HTTPFileSystem):
 
 def _raise_for_status(response: ClientResponse, url: str) -> None:
     if response.status in (404, 410):
-        raise FileNotFoundError(url)
+        raise FileNotFoundError(redacted(url))
     if response.status in (401, 403):
         raise PermissionError(f"{response.status} {response.reason}")
     response.raise_for_status()

@@ -69,6 +69,11 @@ def list_files(
         skipped += found.skipped + found.empty
         for file in found.files:
             identity = file if is_remote(file) else os.path.realpath(file)
+            if getattr(files.get(identity, file), "mark", None) != getattr(file, "mark", None):
+                raise InputError(
+                    f"{file} stands for two files whose URLs differ only in a token, which is not "
+                    "recorded. Download them, or name one."
+                )
             if identity in files and not quiet:
                 notify("%s is named more than once; it is read once.", file)
             files.setdefault(identity, file)

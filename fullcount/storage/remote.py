@@ -17,6 +17,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from fullcount.credentials import redacted
 from fullcount.errors import InputError
 from fullcount.storage.client import TRAFFIC, AccessDenied, locate, retried
 
@@ -33,8 +34,12 @@ _first_blocks_lock = threading.Lock()
 
 
 class RemoteFile(str):
-    """A URL with the size and ETag (`mark`) from its listing. Reading another version fails."""
+    """A URL with the size and ETag (`mark`) from its listing. Reading another version fails.
 
+    As text it has no token, since it names the file in every record. Requests go to `address`.
+    """
+
+    address: str
     size: int
     mark: str | None
     # Our own objects are written once, and need no check after each read.
@@ -49,13 +54,13 @@ class RemoteFile(str):
 
     def fetch(self, start: int, end: int) -> bytes:
         """Reads exactly these bytes of the listed version."""
-        filesystem, path = locate(self)
+        filesystem, path = locate(self.address)
 
         def attempt() -> bytes:
             try:
                 content = filesystem.cat_file(path, start=start, end=end)
             finally:  # Afterwards, so that no change can slip in between the check and the read.
-                now = described(self, filesystem.info(path)) if self.may_change else self
+                now = described(self.address, filesystem.info(path)) if self.may_change else self
                 if (now.size, now.mark) != (self.size, self.mark):
                     raise changed(self)
             if len(content) > end - start:
@@ -159,7 +164,8 @@ def described(url: str, info: Mapping[str, Any]) -> RemoteFile:
         raise InputError(f"{url}: the server does not give its size. Copy the file.")
     mark = next((info[key] for key in _MARKS if info.get(key)), None)
     mark = mark.timestamp() if isinstance(mark, datetime) else mark
-    file = RemoteFile(url)
+    file = RemoteFile(redacted(url))
+    file.address = str(url)
     file.size, file.mark = info["size"], None if mark is None else str(mark).strip('"')
     return file
 

@@ -4,8 +4,10 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -16,6 +18,7 @@ from fullcount import generate_statistics
 from fullcount.cli import main
 from fullcount.report import write_run_report
 from fullcount.report.features import describe_splits
+from tests.features.support import configure
 
 
 def carried(path):
@@ -71,6 +74,89 @@ def test_stats_writes_a_page_and_never_over_its_input(tmp_path, capsys):
     assert (x["mean"], y["max"]) == (2, "∞")
     assert main(["stats", str(data), "--html", str(data)]) == 2
     assert data.read_text().startswith("x,y")
+
+
+def people(rows=400):
+    """Every value that must stay out of a page has `secret` or 7777 in it."""
+    random = np.random.default_rng(0)
+    return pd.DataFrame(
+        {
+            "email": [f"secret{n}@example.org" for n in range(rows)],
+            "faith": random.choice(["secret-a", "secret-b"], rows),
+            "salary": random.integers(1, 4, rows) + 777700,
+            "town": [f"secret O'Town {n}" if n % 20 == 0 else f"town{n % 3}" for n in range(rows)],
+            "x": random.integers(0, 50, rows),
+            "y": ["secret class", *random.choice(["stay", "leave"], rows - 1)],
+        }
+    )
+
+
+def pinned(folder, **more):
+    """A `validation` section under which `people` has findings that quote values."""
+    (folder / "schema.pbtxt").write_text("""
+        feature { name: "email" type: BYTES int_domain {} }
+        feature { name: "faith" type: BYTES string_domain { value: "none" } }
+        feature { name: "salary" type: INT int_domain { max: 5 } }
+        feature { name: "town" type: BYTES string_domain { value: "town0" } }
+        feature { name: "x" type: INT }
+        feature { name: "y" type: BYTES }""")
+    return {"schema": "schema.pbtxt", **more}
+
+
+def shown_of(page):
+    """Its text and its whole numbers, without the lineage's paths and digests."""
+    contents = carried(page)
+    for component in contents.get("run", {}).get("components", {}).values():
+        del component["artifacts"]
+    return re.sub(r"\.\d+|\d+-\w{4}", "", json.dumps({**contents, "lineage": None}))
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"features": {"faith": "ignore", "sal*": "ignore"}},
+        {"features": {"x": "number", "town": "category", "faith": "ignore", "*": "ignore"}},
+        {"trainer": {"exclude": ["faith"]}, "transform": {"exclude": ["salary"]}},
+    ],
+)
+def test_a_page_has_no_value_of_an_ignored_column_or_of_one_row(tmp_path, capfd, sections):
+    gate = {"accuracy": {"min": 1.1, "each_slice": True, "min_rows": 1}}
+    evaluation = {"slices": ["faith", "town", "email"], "gate": gate}
+    config = configure(
+        tmp_path, people(), evaluation=evaluation, validation=pinned(tmp_path), **sections
+    )
+    assert main(["run", str(config), "--json"]) == 2
+    summary = json.loads(capfd.readouterr().out)
+    assert "secret" in json.dumps(summary["findings"]) and "secret" in summary["error"]
+    run = carried(page := Path(summary["report"]))["run"]
+    assert not re.search("secret|7777", shown_of(page))
+    assert "town1 (~" in json.dumps(run["findings"])
+    assert len(run["evaluation"]["slices"]) == len(summary["evaluation"]["slices"])
+    assert {"town": "town1"} in (figures["slice"] for figures in run["evaluation"]["slices"])
+    town = next(f for f in carried(page)["stages"][0]["features"] if f["name"] == "town")
+    assert sorted(value for value, _ in town["top"]) == ["town0", "town1", "town2"]
+
+
+def test_nor_has_that_of_a_run_that_ended_early_or_of_stats(tmp_path, capfd):
+    endings = [
+        {"validation": pinned(tmp_path, stop_on=["anomalies"])},
+        {"input": {"derive": {"n": "email::INT"}}},
+        {"features": {"faith": "ignore", "salry": "ignore"}},
+    ]
+    for sections in endings:
+        features = {"features": {"faith": "ignore", "salary": "ignore"}}
+        assert main(["run", str(configure(tmp_path, people(), **features | sections))]) == 2
+    pages = list(tmp_path.rglob("reports/*.html"))
+    assert len(pages) == 3 and "secret" in capfd.readouterr().err
+    flags = ["--exclude=faith,salary", f"--html={tmp_path}/a.html"]
+    assert main(["stats", str(tmp_path / "data"), *flags]) == 0
+    for page in (*pages, tmp_path / "a.html"):
+        assert not re.search("secret|7777", shown_of(page))
+
+
+def test_text_that_one_row_repeats_in_a_list_is_still_one_rows(tmp_path):
+    tags = [["once"] * 3, *[["often"]] * 9]
+    assert described(tmp_path, train={"tags": tags})["tags"]["top"] == [("often", [9])]
 
 
 def test_artifacts_that_cannot_be_read_are_named(tmp_path):

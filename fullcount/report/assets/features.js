@@ -85,6 +85,11 @@ function featureDetails(feature, stage) {
   return h(".tables", tables);
 }
 
+function whyNoChart({ ignored, figures }) {
+  if (ignored) return "The column is ignored, so its values are not shown.";
+  return figures.some((split) => split.unique) ? "No value recurs." : "No values to draw.";
+}
+
 function featureCard(feature, stage, findings, importance) {
   const chart = feature.histogram
     ? histogram(feature.histogram, stage.splits, feature.type === "INT")
@@ -103,7 +108,7 @@ function featureCard(feature, stage, findings, importance) {
       ),
       figuresTable(feature, stage),
     ),
-    h(".chart", chart || h("p.note", "No values to draw.")),
+    h(".chart", chart || h("p.note", whyNoChart(feature))),
     folded("Details", () => featureDetails(feature, stage)),
   );
 }
