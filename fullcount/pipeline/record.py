@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
@@ -125,8 +125,8 @@ class RecordFiles:
     def write(self, run: RunRecord) -> None:
         name = re.sub(r"[^\w.-]", "-", f"{time_digits(run.started)}-{run.pipeline}-{run.run_id}")
         file = self._folder / f"{name[:180]}.json"
-        stored = {"version": RECORD_VERSION, **asdict(_with_folders(run, self._relative))}
-        content = json.dumps(stored).encode()
+        stored = {"version": RECORD_VERSION, **vars(_with_folders(run, self._relative))}
+        content = json.dumps(stored, default=vars).encode()  # `asdict` would copy every value.
         if isinstance(file, Url):
             confirm_leases()
             if not self._objects.setdefault(file, VersionedObject(file)).replace(content):

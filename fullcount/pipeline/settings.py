@@ -331,7 +331,7 @@ class EvaluatorSettings(Settings):
 
 @dataclass(frozen=True)
 class EvaluationGateSettings(Settings):
-    FUNCTION = "evaluator:gate"
+    FUNCTION = "gate:gate"
 
 
 @dataclass(frozen=True)

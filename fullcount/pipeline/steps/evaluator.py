@@ -1,4 +1,4 @@
-"""The steps after the Trainer: the Evaluator, the gate and the Pusher."""
+"""The steps after the Trainer: the Evaluator and the Pusher."""
 
 import shutil
 from pathlib import Path
@@ -6,9 +6,8 @@ from pathlib import Path
 from fullcount.data.column_formats import ColumnFormats, differing, from_stored
 from fullcount.data.examples import open_examples
 from fullcount.data.manifest import read_manifest, write_manifest
-from fullcount.errors import InputError, ValidationStop, notify, quote
+from fullcount.errors import InputError, notify, quote
 from fullcount.evaluation.evaluator import EvaluationJob, evaluate
-from fullcount.evaluation.gate import describe
 from fullcount.evaluation.labels import Labeller
 from fullcount.evaluation.models import TreeScorer, open_model
 from fullcount.evaluation.slices import Splits
@@ -16,8 +15,8 @@ from fullcount.features.plan import Plan
 from fullcount.model.publishing import publish
 from fullcount.model.tree_model import unpack_transform
 from fullcount.model.versions import checked_listing
-from fullcount.pipeline.artifact import EVALUATION_KEY, read_evaluation, write_evaluation
-from fullcount.pipeline.settings import EvaluationGateSettings, EvaluatorSettings, PusherSettings
+from fullcount.pipeline.artifact import write_evaluation
+from fullcount.pipeline.settings import EvaluatorSettings, PusherSettings
 from fullcount.pipeline.step import Execution
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import link_or_copy
@@ -82,17 +81,6 @@ def _for_run_fn(settings: EvaluatorSettings, transform: Path | None, splits: Spl
 def _conversions(trained: ColumnFormats | None, splits: Splits) -> ColumnFormats:
     shared = {name: column for name, column in splits.formats.items() if name in (trained or {})}
     return differing(trained or {}, shared)
-
-
-def gate(settings: EvaluationGateSettings, execution: Execution) -> None:
-    """Stops a run whose model was not blessed. As a step, it lets the evaluation be published."""
-    (artifact,) = execution.inputs["evaluation"]
-    if failures := read_evaluation(artifact.uri, artifact.custom.get(EVALUATION_KEY))["failures"]:
-        lines = "".join(f"  {line}\n" for line in describe(failures))
-        raise ValidationStop(
-            f"The gate did not bless the model, so it is not used:\n{lines}Correct the data or the "
-            "settings, or change `evaluation.gate`. `fullcount promote` uses a model regardless."
-        )
 
 
 def pusher(settings: PusherSettings, execution: Execution) -> None:
