@@ -67,7 +67,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             "--verbose", action="store_true", help="show libraries' logs and tracebacks"
         )
     args = parser.parse_args(argv)
-    if argv is None:
+    args.owns_process = argv is None
+    if args.owns_process:
         collect_garbage_seldom()
     return _exit_status(lambda: args.work(args), args.verbose)
 

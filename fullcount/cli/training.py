@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 import shlex
 
 from fullcount.cli import flags
@@ -73,6 +74,9 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_command(args: argparse.Namespace) -> None:
     config = flags.config_from(args, needs_input=True)
+    if args.owns_process and not (config.has_graph or config.run_fn.module_file):
+        # XGBoost imports scikit-learn if it can, which takes a second and serves only users' code.
+        sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
     try:
         with results_only():
             from fullcount.pipeline.run import Request, run_config
