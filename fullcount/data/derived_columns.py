@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormats, from_stored, stored_form, typed
-from fullcount.data.conversion import read_as, single_values
+from fullcount.data.conversion import read_as, single_values, wall_clock
+from fullcount.data.times import UTC
 from fullcount.engine.kernels.columns import make_batch, named_columns, with_values
 from fullcount.errors import InputError, listing, quote, refuse
 
 if TYPE_CHECKING:  # DuckDB is loaded only where there is SQL.
     from fullcount.data.sql import Expression
+    from fullcount.data.sql_evaluation import Operand
+
+_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,14 @@ class Derivation:
     Attributes:
         formats: The formats of the input columns that the expressions read.
         lists: Which of those columns hold lists.
+        version: Of the SQL's meaning. In 1, NaN is a number inside an expression, and a float32 is
+            merely widened.
     """
 
     expressions: Mapping[str, "Expression"] = field(default_factory=dict)
     formats: ColumnFormats = field(default_factory=dict)
     lists: Collection[str] = ()
+    version: int = _VERSION
 
     @classmethod
     def of(cls, derive: Mapping[str, str], columns: Collection[str]) -> "Derivation":
@@ -67,8 +74,10 @@ class Derivation:
         """The SQL is vetted again, since a model may come from anywhere."""
         if not stored:
             return cls()
+        if (version := stored.get("version", 1)) > _VERSION:
+            raise InputError("A later release wrote this model's SQL. Upgrade fullcount.")
         formats = from_stored(stored["readings"]) or {}
-        return cls(cls.of(stored["sql"], formats).expressions, formats, stored["lists"])
+        return cls(cls.of(stored["sql"], formats).expressions, formats, stored["lists"], version)
 
     def stored_form(self, names: Collection[str] | None = None) -> dict[str, Any] | None:
         """Plain data for deriving `names`, or else every column."""
@@ -83,7 +92,12 @@ class Derivation:
             return None
         formats = {name: self.formats[name] for name in needed if name not in sql}
         lists = [name for name in formats if name in self.lists]
-        return {"sql": sql, "readings": stored_form(formats), "lists": lists}
+        return {
+            "version": self.version,
+            "sql": sql,
+            "readings": stored_form(formats),
+            "lists": lists,
+        }
 
     def behind(self, names: Iterable[str]) -> list[str]:
         """These columns, and all that they are computed from."""
@@ -101,23 +115,38 @@ class Derivation:
         """Adds the derived columns among `names`. An input column that is absent counts as null."""
         if not (derived := [name for name in names if name in self.expressions]):
             return batch
-        values = self._values(batch, derived)
-        return make_batch(named_columns(batch) | {n: values[n] for n in derived}, batch.num_rows)
+        operands = self._operands(batch, derived)
+        return make_batch(
+            named_columns(batch) | {n: operands[n].values for n in derived}, batch.num_rows
+        )
 
     def evaluate(self, expression: "Expression", batch: pa.RecordBatch) -> pa.Array:
-        from fullcount.data.sql import evaluate
+        from fullcount.data.sql_evaluation import evaluate
 
-        return evaluate(expression, self._values(batch, expression.columns), batch.num_rows)
+        operands = self._operands(batch, expression.columns)
+        return evaluate(expression, operands, batch.num_rows, self.version == 1).values
 
-    def _values(self, batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, pa.Array]:
-        from fullcount.data.sql import evaluate
+    def _operands(self, batch: pa.RecordBatch, names: Iterable[str]) -> dict[str, "Operand"]:
+        from fullcount.data.sql_evaluation import evaluate
 
-        needed, columns = self.behind(names), named_columns(batch)
-        absent = pa.nulls(batch.num_rows)
-        values = {n: self._typed(n, columns.get(n, absent)) for n in self.sources(needed)}
+        needed, columns, rows = self.behind(names), named_columns(batch), batch.num_rows
+        operands = {
+            n: self._operand(n, columns.get(n, pa.nulls(rows))) for n in self.sources(needed)
+        }
         for name in (name for name in self.expressions if name in needed):
-            values[name] = evaluate(self.expressions[name], values, batch.num_rows)
-        return values
+            operands[name] = evaluate(self.expressions[name], operands, rows, self.version == 1)
+        return operands
+
+    def _operand(self, name: str, column: pa.Array) -> "Operand":
+        from fullcount.data.sql_evaluation import Operand, shortest_doubles
+
+        column_format = typed(self.formats[name])
+        if self.version > 1 and column_format.type == "float":
+            column = shortest_doubles(column)
+        values, zone = self._typed(name, column), column_format.zone
+        if not column_format.is_utc or zone in (None, UTC) or name in self.lists:
+            return Operand(values)
+        return Operand(values, zone, wall_clock(single_values(column, name), column_format, name))
 
     def _typed(self, name: str, column: pa.Array) -> pa.Array:
         """The column as SQL sees it, in a type that does not depend on the file's format."""

@@ -1,4 +1,4 @@
-"""Parses SQL expressions, and evaluates them on Arrow columns with DuckDB.
+"""Parses and vets SQL expressions with DuckDB.
 
 An expression is refused if its value could depend on more than its own row. The process has one
 database, which is empty and can reach no file or network.
@@ -7,19 +7,20 @@ database, which is empty and can reach no file or network.
 import functools
 import json
 import re
+import sys
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import duckdb
-import pyarrow as pa
-
-from fullcount.data import old_pyarrow
-from fullcount.engine.kernels.columns import cast, is_list, single_batch
 from fullcount.errors import InputError, listing, quote, suggestion
+
+if sys.version_info < (3, 11):
+    raise InputError("SQL needs DuckDB 2, and so Python 3.11 or later. Upgrade Python.")
+
+import duckdb
 
 _SETTINGS: Any = {
     "threads": 1,  # A query then runs on its caller's thread alone.
@@ -28,6 +29,7 @@ _SETTINGS: Any = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
     "temp_directory": "",
+    "error_on_division_by_zero": False,  # `n % 0` is then null, as `0 / 0` is.
 }
 _CAUSE_CHARACTERS = 240
 _opening = threading.Lock()
@@ -46,20 +48,6 @@ _READS_SURROUNDINGS = ("current_setting", "current_schemas", "getvariable", "get
 # Parsed as columns, and called as functions if no column has the name.
 _CLOCK_WORDS = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp")
 _ONLY_THE_EXPRESSION = {"type", "select_list", "from_table", "aggregate_handling", "cte_map"}
-_WHEN_A_VALUE_FAILS = "Inside TRY(...), a value that fails is missing instead."
-_WHEN_TYPES_DIFFER = "Check the types of its columns, and CAST where they differ."
-# By a pattern for DuckDB's types: the one it is cast to, and the column's type in Examples.
-_RESULTS = {
-    "BOOLEAN": ("BOOLEAN", pa.bool_()),
-    "U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER": ("BIGINT", pa.int64()),
-    r"FLOAT|DOUBLE|DECIMAL\(.*\)": ("DOUBLE", pa.float64()),
-    r'VARCHAR|JSON|UUID|ENUM\(.*\)|"NULL"': ("VARCHAR", pa.string()),
-    "DATE": ("DATE", pa.date32()),
-    "TIMESTAMP(_.*)?": ("TIMESTAMP", pa.timestamp("us")),
-    "TIMESTAMP WITH TIME ZONE": ("TIMESTAMP", pa.timestamp("us", "UTC")),
-    "TIME(_NS)?": ("TIME", pa.time64("us")),
-    "INTERVAL": ("BIGINT", pa.duration("us")),
-}
 
 
 @functools.cache
@@ -106,7 +94,7 @@ class _Overloads:
 
 
 def vet(key: str, text: str) -> Node:
-    """The parsed statement that selects the expression."""
+    """The expression's tree."""
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"{key}: the limit is {_MAX_CHARACTERS:,} characters. Derive it in steps.")
     parsed = _parsed(key, text)
@@ -124,13 +112,13 @@ def vet(key: str, text: str) -> Node:
         )
     if fault := next(_faults(key, expression), None):
         raise InputError(f"{key}: {fault}.")
-    return parsed
+    return expression
 
 
 def compiled(key: str, text: str, known: Collection[str]) -> Expression:
     """As in SQL, a name's case matters only between columns that differ in nothing else."""
     parsed, columns = vet(key, text), dict[str, str]()
-    lambdas = [node["lhs"] for node in _nodes(parsed) if node["class"] == "LAMBDA"]
+    lambdas = [node["lhs"] for node in nodes(parsed) if node["class"] == "LAMBDA"]
     parameters = {reference["column_names"][0] for reference in _references(lambdas)}
     for reference in _references(parsed):
         name = ".".join(reference["column_names"])  # A nested field is a column of that name.
@@ -147,10 +135,25 @@ def compiled(key: str, text: str, known: Collection[str]) -> Expression:
                 f"{key}: the data has no column {quote(name)}. {suggestion(name, known)}"
                 + " Text goes in single quotes." * (f'"{name}"' in text)
             )
-    with session(key) as connection:
-        query = connection.execute("SELECT json_deserialize_sql(?)", [json.dumps(parsed)])
-        sql = query.fetchone()[0].removeprefix("SELECT ")
-    return Expression(key, text, sql, tuple(columns.values()))
+    return Expression(key, text, sql_of(parsed, key), tuple(columns.values()))
+
+
+def parsed_expression(sql: str) -> Node:
+    """The tree of text that is known to be one expression."""
+    return _parsed("SQL", sql)["statements"][0]["node"]["select_list"][0]
+
+
+def sql_of(expression: Node, key: str) -> str:
+    selection = {**_any_select()["node"], "select_list": [{**expression, "alias": ""}]}
+    statements = {"error": False, "statements": [{**_any_select(), "node": selection}]}
+    with session(key, "Derive it in steps.") as connection:  # It fails only on deep nesting.
+        query = connection.execute("SELECT json_deserialize_sql(?)", [json.dumps(statements)])
+        return query.fetchone()[0].removeprefix("SELECT ")
+
+
+@functools.cache
+def _any_select() -> Node:
+    return _parsed("SQL", "1")["statements"][0]
 
 
 def _parsed(key: str, text: str) -> Node:
@@ -166,23 +169,30 @@ def _parsed(key: str, text: str) -> Node:
     return parsed
 
 
-def _nodes(tree: Any) -> Iterator[Node]:
-    pending = [tree]
+def nodes(tree: Any) -> Iterator[Node]:
+    """All that are in a node or a list, in the order of the text."""
+    pending = [*reversed(child_nodes([tree]))]
     while pending:
-        if isinstance(item := pending.pop(), list):
-            pending += reversed(item)
-        elif isinstance(item, dict):
-            pending += reversed(item.values())
-            if "class" in item:
-                yield item
+        yield (node := pending.pop())
+        pending += reversed(child_nodes(node))
+
+
+def child_nodes(parent: Node | list[Any]) -> list[Node]:
+    children = []
+    for item in parent.values() if isinstance(parent, dict) else parent:
+        if isinstance(item, dict) and "class" in item:
+            children.append(item)
+        elif isinstance(item, dict | list):
+            children += child_nodes(item)
+    return children
 
 
 def _references(tree: Any) -> Iterator[Node]:
-    return (node for node in _nodes(tree) if node["class"] == "COLUMN_REF")
+    return (node for node in nodes(tree) if node["class"] == "COLUMN_REF")
 
 
 def _faults(key: str, tree: Any, callers: tuple[str, ...] = ()) -> Iterator[str]:
-    for node in _nodes(tree):
+    for node in nodes(tree):
         if node["class"] in _REFUSED_CLASSES:
             yield _REFUSED_CLASSES[node["class"]]
         elif node["class"] == "FUNCTION" and node["function_name"].lower() not in callers:
@@ -193,7 +203,7 @@ def _faults(key: str, tree: Any, callers: tuple[str, ...] = ()) -> Iterator[str]
 
 def _call_faults(key: str, call: Node, callers: tuple[str, ...]) -> Iterator[str]:
     name = call["function_name"].lower()
-    known, arguments = _catalogue().get(name), call.get("arguments") or call.get("children", ())
+    known, arguments = _catalogue().get(name), call["arguments"]
     if known is None:
         return  # DuckDB names the nearest function when it binds the expression.
     if "aggregate" in known.kinds:
@@ -223,46 +233,3 @@ def _catalogue() -> dict[str, _Overloads]:
             functions[name].stabilities.add(stability)
             functions[name].macros |= {definition} if kind == "macro" else set()
     return dict(functions)
-
-
-@dataclass(frozen=True)
-class _Stream:
-    """Shows DuckDB only the C stream interface. Given a Table, it would import pyarrow.dataset."""
-
-    table: Any
-
-    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
-        return self.table.__arrow_c_stream__()
-
-
-def evaluate(expression: Expression, columns: Mapping[str, pa.Array], rows: int) -> pa.Array:
-    """NaN counts as missing, going in and coming out. SQL would rank it above every number."""
-    inputs = {name: _without_nan(columns[name]) for name in expression.columns}
-    table = pa.table(inputs or {"row": pa.nulls(rows, pa.int8())})
-    stream = _Stream(table) if old_pyarrow.HAS_C_STREAM else old_pyarrow.CStream(table)
-    with session(expression.key, _WHEN_A_VALUE_FAILS if rows else _WHEN_TYPES_DIFFER) as connection:
-        result = connection.from_arrow(stream).project(f"{expression.sql} AS v")
-        sql, kind = _stored_as(expression.key, str(result.types[0]))
-        values = single_batch(result.project(sql).to_arrow_table()).column(0)
-    if len(values) != rows:
-        raise InputError(f"{expression.key}: it must give one value for each row.")
-    return _without_nan(cast(values, kind))
-
-
-def _stored_as(key: str, sql_type: str) -> tuple[str, pa.DataType]:
-    element = re.sub(r"\[\d*\]$", "", sql_type)
-    for pattern, (sql, kind) in _RESULTS.items():
-        if re.fullmatch(pattern, element):
-            if element != sql_type:
-                return f"v::{sql}[]", pa.large_list(kind)
-            return "epoch_us(v)" if sql_type == "INTERVAL" else f"v::{sql}", kind
-    raise InputError(
-        f"{key}: it gives {sql_type[:60]}, which a column cannot hold. Make it a number, text, a "
-        "time, true or false, or a list of those."
-    )
-
-
-def _without_nan(column: pa.Array) -> pa.Array:
-    if is_list(column.type) or not pa.types.is_floating(column.type):
-        return column
-    return pa.array(column.to_numpy(zero_copy_only=False), from_pandas=True)

@@ -207,7 +207,7 @@ def test_dates_are_dates_in_any_spelling_and_the_machines_zone_plays_no_part(tmp
     data = "born,seen,clock,y\n" + "25/12/2023,2024-01-01T23:30:00-02:00,9:05,1\n" * 30
     derive = {"days": "seen::DATE - born", "hour": "hour(seen)", "early": "clock < '10:00'"}
     result = frame(run(tmp_path, data, "--until=ExampleGen", input={"derive": derive}))
-    assert result[["days", "hour", "early"]].iloc[0].tolist() == [8, 1, True]
+    assert result[["days", "hour", "early"]].iloc[0].tolist() == [7, 23, True]
 
 
 def test_a_models_sql_is_vetted_when_it_is_loaded(tmp_path):

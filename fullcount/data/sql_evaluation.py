@@ -1,0 +1,156 @@
+"""Evaluates SQL expressions on Arrow columns."""
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fullcount.data import old_pyarrow
+from fullcount.data.sql import Expression, parsed_expression, session
+from fullcount.data.sql_rewriting import ZONED, Rewriter, offset_column
+from fullcount.data.times import UTC, WRITTEN
+from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
+from fullcount.engine.kernels.columns import (
+    cast,
+    is_list,
+    list_parts,
+    single_batch,
+    value_type,
+    with_values,
+)
+from fullcount.errors import InputError
+
+_WHEN_A_VALUE_FAILS = "Inside TRY(...), a value that fails is missing instead."
+_WHEN_TYPES_DIFFER = "Check the types of its columns, and CAST where they differ."
+# By a pattern for DuckDB's types: the one it is cast to, and the column's type in Examples.
+_RESULTS = {
+    "BOOLEAN": ("BOOLEAN", pa.bool_()),
+    "U?(TINY|SMALL|BIG|HUGE)INT|U?INTEGER": ("BIGINT", pa.int64()),
+    "FLOAT": ("FLOAT", pa.float64()),
+    r"DOUBLE|DECIMAL\(.*\)": ("DOUBLE", pa.float64()),
+    r'VARCHAR|JSON|UUID|ENUM\(.*\)|"NULL"': ("VARCHAR", pa.string()),
+    "DATE": ("DATE", pa.date32()),
+    "TIMESTAMP(_.*)?": ("TIMESTAMP", pa.timestamp("us")),
+    ZONED: ("TIMESTAMP", pa.timestamp("us", UTC)),
+    "TIME(_NS)?": ("TIME", pa.time64("us")),
+    "INTERVAL": ("BIGINT", pa.duration("us")),
+}
+
+
+class Operand(NamedTuple):
+    """A column. For times in a `zone` other than UTC, `clock` has what the clock there showed."""
+
+    values: pa.Array
+    zone: str | None = None
+    clock: pa.Array | None = None
+
+
+class _Query(NamedTuple):
+    """What DuckDB runs: `sql`, and then `stored` on its value `v`. `clock` is for a zoned time."""
+
+    sql: str
+    stored: str
+    kind: pa.DataType
+    zone: str | None = None
+    clock: str | None = None
+
+
+def evaluate(
+    expression: Expression, operands: Mapping[str, Operand], rows: int, is_plain: bool = False
+) -> Operand:
+    """NaN counts as missing, and a float32 as the number that was written.
+
+    Args:
+        is_plain: Leaves both to DuckDB inside the expression, as an older model expects.
+    """
+    inputs, zones = {}, {}
+    for name in expression.columns:
+        values, zone, clock = operands[name]
+        inputs[name] = values if is_plain and is_list(values.type) else _without_nan(values)
+        if zone and clock is not None:
+            zones[name] = zone
+            ticks = (times.view(pa.int64()) for times in (clock, values))
+            inputs[offset_column(name)] = pc.subtract(*ticks)
+    table = pa.table(inputs or {"row": pa.nulls(rows, pa.int8())})
+    query = _query(expression, table.schema, tuple(zones.items()), is_plain)
+    with session(expression.key, _WHEN_A_VALUE_FAILS) as connection:
+        selected = f"{query.sql} AS v" + (f", {query.clock} AS clock" if query.clock else "")
+        stored = query.stored + (", clock" if query.clock else "")
+        relation = _relation(connection, table).project(selected).project(stored)
+        values, *clocks = single_batch(relation.to_arrow_table()).columns
+    if len(values) != rows:
+        raise InputError(f"{expression.key}: it must give one value for each row.")
+    values = cast(values if is_plain else shortest_doubles(values), query.kind)
+    return Operand(values if is_list(values.type) else _without_nan(values), query.zone, *clocks)
+
+
+def shortest_doubles(column: pa.Array) -> pa.Array:
+    """Each float32 as its shortest decimal. Merely widened, 0.2 would be above 0.2."""
+    if value_type(column.type) != pa.float32():
+        return column
+    text = cast(column, with_values(column.type, pa.string()))
+    return cast(text, with_values(column.type, pa.float64()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _query(
+    expression: Expression, schema: pa.Schema, zones: tuple[tuple[str, str], ...], is_plain: bool
+) -> _Query:
+    """What an expression means depends on its columns' types."""
+    no_rows = pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+    with session(expression.key, _WHEN_TYPES_DIFFER) as connection:
+        inputs, sql = _relation(connection, no_rows), expression.sql
+        sql_type = str(inputs.project(f"{sql} AS v").types[0])  # So that an error is in its words.
+        if is_plain:
+            return _Query(sql, *_stored_as(expression.key, sql_type))
+        rewriter = Rewriter(expression.key, inputs, dict(zones))
+        sql = rewriter.rewritten(sql)
+        sql_type = str(inputs.project(f"{sql} AS v").types[0])
+    query = _Query(sql, *_stored_as(expression.key, sql_type))
+    if sql_type != ZONED or not (columns := rewriter.zoned_columns(tree := parsed_expression(sql))):
+        return query
+    distinct = {rewriter.zones[name] for name in columns}
+    zone = distinct.pop() if len(distinct) == 1 else WRITTEN
+    kind = pa.timestamp("us", UTC if zone == WRITTEN else zone)
+    return query._replace(kind=kind, zone=zone, clock=rewriter.clock(tree))
+
+
+def _stored_as(key: str, sql_type: str) -> tuple[str, pa.DataType]:
+    element = re.sub(r"\[\d*\]$", "", sql_type)
+    for pattern, (sql, kind) in _RESULTS.items():
+        if re.fullmatch(pattern, element):
+            if element != sql_type:
+                return f"v::{sql}[]", pa.large_list(kind)
+            return "epoch_us(v)" if sql_type == "INTERVAL" else f"v::{sql}", kind
+    raise InputError(
+        f"{key}: it gives {sql_type[:60]}, which a column cannot hold. Make it a number, text, a "
+        "time, true or false, or a list of those."
+    )
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """Shows DuckDB only the C stream interface. Given a Table, it would import pyarrow.dataset."""
+
+    table: Any
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        return self.table.__arrow_c_stream__()
+
+
+def _relation(connection: Any, table: pa.Table) -> Any:
+    stream = _Stream(table) if old_pyarrow.HAS_C_STREAM else old_pyarrow.CStream(table)
+    return connection.from_arrow(stream)
+
+
+def _without_nan(column: pa.Array) -> pa.Array:
+    if not pa.types.is_floating(value_type(column.type)):
+        return column
+    if is_list(column.type):
+        lengths, values = list_parts(column)
+        return list_array(offsets_of(lengths), _without_nan(values), validity(column))
+    return pa.array(column.to_numpy(zero_copy_only=False), from_pandas=True)

@@ -1,0 +1,169 @@
+"""Rewrites an expression where DuckDB's meaning is not ours.
+
+DuckDB ranks NaN above every number, where we take it for null. And it has one time zone for all
+values, where each of our times has the clock of its own column or row.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import duckdb
+
+from fullcount.data.sql import Node, child_nodes, nodes, parsed_expression, sql_of
+from fullcount.data.times import WRITTEN, offset_in
+
+ZONED = "TIMESTAMP WITH TIME ZONE"
+_FLOATS = ("DOUBLE", "FLOAT")
+# NaN goes through these as null does, so it is enough to catch it in their result.
+_ARITHMETIC = ("+", "-", "*", "/", "abs", "sqrt", "exp", "ln", "log2", "log10", "sin", "cos")
+_NAN_TESTS = ("isnan", "isfinite", "isinf")
+# `nullif` is a macro that repeats its argument, so each one that is nested doubles the work.
+_MOST_NULLIFS = 4
+_CALENDAR_FUNCTIONS = {
+    *("millennium", "century", "decade", "era", "year", "isoyear", "quarter", "month", "monthname"),
+    *("week", "weekofyear", "yearweek", "day", "dayname", "dayofmonth", "dayofweek", "dayofyear"),
+    *("weekday", "isodow", "julian", "last_day", "days_in_month", "hour", "minute", "second"),
+    *("date_part", "datepart", "date_trunc", "datetrunc", "time_bucket", "strftime"),
+}
+# A part or a format that is about the instant, or that says which zone it is in.
+_OF_THE_INSTANT = re.compile(r"'(?i:epoch|timezone\w*)'|%[zZ]")
+_PLAIN_TIME = re.compile(r"DATE|TIME(STAMP)?(_\w+)?")
+
+
+def offset_column(name: str) -> str:
+    """The input that says how far a zoned column's clock is ahead of UTC, in microseconds."""
+    return f"{name} (offset from UTC)"
+
+
+class _Place(NamedTuple):
+    """A node, the node above it, and the calls whose lambdas enclose it, outermost first."""
+
+    node: Node
+    parent: Node | None = None
+    calls: tuple[Node, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rewriter:
+    """For the setting `key`. `inputs` is a relation. `zones` has its times that are not UTC's."""
+
+    key: str
+    inputs: Any
+    zones: Mapping[str, str]
+
+    def rewritten(self, sql: str) -> str:
+        tree = parsed_expression(sql)
+        if self.zones:
+            for place in reversed(list(_places(tree))):
+                self._read_clocks(place)
+        self._make_nan_null(tree)
+        return sql_of(tree, self.key)
+
+    def zoned_columns(self, tree: Node) -> list[str]:
+        names = (node["column_names"][0] for node in nodes(tree) if node["class"] == "COLUMN_REF")
+        return [name for name in dict.fromkeys(names) if name in self.zones]
+
+    def clock(self, time: Node) -> str:
+        """What the clock showed at a zoned time: that of the column which it is, or comes from."""
+        sql, columns = f"({sql_of(time, self.key)})", self.zoned_columns(time)
+        clocks = {}
+        for name in columns:
+            zone, offset = self.zones[name], _quoted(offset_column(name))
+            if time["class"] == "COLUMN_REF" or zone == WRITTEN or offset_in(zone) is not None:
+                clocks[name] = f"make_timestamp(epoch_us({sql}) + {offset})"
+            else:  # It may lie beyond a change of the clocks.
+                clocks[name] = "timezone('{}', {})".format(zone.replace("'", "''"), sql)
+        if len(columns) == 1:
+            return clocks[columns[0]]
+        cases = " ".join(f"WHEN {_quoted(name)} THEN {clocks[name]}" for name in columns)
+        return f"CASE {sql} {cases} ELSE coalesce({', '.join(clocks.values())}) END"
+
+    def _read_clocks(self, place: _Place) -> None:
+        """Gives a node its zoned operands as clocks, if it wants a calendar or has a plain time."""
+        node = place.node
+        operands = [child for child in child_nodes(node) if child["class"] != "TYPE"]
+        zoned = [
+            operand
+            for operand in operands
+            if self.zoned_columns(operand) and self._type_of(operand, place.calls) == ZONED
+        ]
+        if not zoned:
+            return
+        if _function_of(node) in _CALENDAR_FUNCTIONS:
+            constants = (operand for operand in operands if not _reads_columns(operand))
+            wants_clock = not any(_OF_THE_INSTANT.search(sql_of(c, self.key)) for c in constants)
+        else:
+            beside = [node] if node["class"] == "CAST" else filter(_reads_columns, operands)
+            wants_clock = any(_PLAIN_TIME.fullmatch(self._type_of(n, place.calls)) for n in beside)
+        for operand in zoned if wants_clock else ():
+            _replace(operand, self.clock(operand))
+
+    def _make_nan_null(self, tree: Node) -> None:
+        caught, floats = list[tuple[Node, bool]](), set[int]()
+        for node, parent, calls in _places(tree):
+            if node["class"] not in ("FUNCTION", "CAST"):
+                continue
+            if _function_of(parent) in _NAN_TESTS or (
+                id(parent) in floats and _function_of(parent) in _ARITHMETIC
+            ):
+                floats.add(id(node))
+            elif (sql_type := self._type_of(node, calls)) in _FLOATS:
+                floats.add(id(node))
+                caught.append((node, False))
+            elif node["class"] == "CAST" and re.sub(r"\[\d*\]$", "", sql_type) in _FLOATS:
+                caught.append((node, True))
+        for node, is_list in reversed(caught):
+            sql, each = sql_of(node, self.key), "lambda v: nullif(v, 'NaN')"
+            if is_list:
+                _replace(node, f"list_transform({sql}, {each})")
+            elif sql.count("'NaN'") < _MOST_NULLIFS:
+                _replace(node, f"nullif({sql}, 'NaN')")
+            else:
+                _replace(node, f"list_transform([{sql}], {each})[1]")
+
+    def _type_of(self, node: Node, calls: tuple[Node, ...]) -> str:
+        """Empty if it cannot be told. If that is the user's fault, the evaluation says so."""
+        sql = sql_of(node, self.key)
+        for call in reversed(calls):
+            items, *others = child_nodes(call)
+            head = next(other["lhs"] for other in others if other["class"] == "LAMBDA")
+            names = (n["column_names"][0] for n in nodes(head) if n["class"] == "COLUMN_REF")
+            parameters = ", ".join(map(_quoted, names))
+            sql = f"list_transform({sql_of(items, self.key)}, lambda {parameters}: {sql})[1]"
+        try:
+            return str(self.inputs.project(f"{sql} AS v").types[0])
+        except duckdb.Error:
+            return ""
+
+
+def _places(tree: Node) -> Iterator[_Place]:
+    """Each node before those below it."""
+    pending = [_Place(tree)]
+    while pending:
+        yield (place := pending.pop())
+        node, parent, calls = place
+        # With an arrow, it is JSON's operator.
+        if parent and node["class"] == "LAMBDA" and node["syntax_type"] == "LAMBDA_KEYWORD":
+            pending.append(_Place(node["expr"], node, (*calls, parent)))
+        else:
+            pending += (_Place(child, node, calls) for child in child_nodes(node))
+
+
+def _function_of(node: Node | None) -> str:
+    return node.get("function_name", "").lower() if node else ""
+
+
+def _reads_columns(tree: Node) -> bool:
+    return any(node["class"] == "COLUMN_REF" for node in nodes(tree))
+
+
+def _replace(node: Node, sql: str) -> None:
+    replacement = parsed_expression(sql) | {"alias": node.get("alias", "")}
+    node.clear()
+    node.update(replacement)
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

@@ -1,0 +1,186 @@
+"""NaN, float32 and time zones in SQL, against Python's own arithmetic and calendar."""
+
+import datetime as dt
+import math
+import operator
+import random
+from dataclasses import replace
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from fullcount import InputError, Predictor
+from fullcount.data.column_formats import ColumnFormat
+from fullcount.data.derived_columns import Derivation
+from fullcount.engine.kernels.columns import is_list
+from tests.features.support import frame, run
+
+
+def derivation_of(batch, derive):
+    formats = {field.name: ColumnFormat().typed_as(field.type) for field in batch.schema}
+    lists = [field.name for field in batch.schema if is_list(field.type)]
+    return replace(Derivation.of(derive, batch.schema.names), formats=formats, lists=lists)
+
+
+def derived(sql, **columns):
+    """The values of `sql`, which are the same once it has been stored."""
+    batch = pa.RecordBatch.from_pydict(columns)
+    stored = derivation_of(batch, {"out": sql}).stored_form()
+    return Derivation.from_stored(stored).added(batch, ["out"])["out"].to_pylist()
+
+
+def strict(function):
+    """Null for a null argument, and in place of NaN."""
+
+    def apply(*numbers):
+        with np.errstate(all="ignore"):
+            result = math.nan if None in numbers else function(*map(np.float64, numbers))
+        return None if math.isnan(result) else float(result)
+
+    return apply
+
+
+FORMS = {
+    "({} + {})": strict(operator.add),
+    "({} - {})": strict(operator.sub),
+    "({} * {})": strict(operator.mul),
+    "({} / {})": strict(operator.truediv),
+    "sqrt({})": strict(np.sqrt),
+    "ln({})": strict(np.log),
+    "pow(1, {})": strict(lambda _: 1),
+    "({} > {})::DOUBLE": strict(operator.gt),
+    "({} = {})::DOUBLE": strict(operator.eq),
+    "({} IS NULL)::DOUBLE": lambda x: float(x is None),
+    "coalesce({}, {})": lambda x, y: y if x is None else x,
+    "greatest({}, {})": lambda *both: max((x for x in both if x is not None), default=None),
+    "list_count([{}, {}])::DOUBLE": lambda *both: float(sum(x is not None for x in both)),
+    "list_max([e / e FOR e IN [{}]])": strict(lambda x: x / x),
+    "CASE WHEN {} > 0 THEN {} ELSE {} END": lambda x, y, z: y if x is not None and x > 0 else z,
+}
+NUMBERS = [0.0, 1.0, -4.0, math.inf, math.nan, None]
+COLUMNS = {"a": [a for a in NUMBERS for _ in NUMBERS], "b": NUMBERS * len(NUMBERS)}
+
+
+def random_expression(draw, depth):
+    """Its SQL, and its value in each row."""
+    if not depth:
+        name = draw.choice("ab")
+        return name, [*map(strict(float), COLUMNS[name])]
+    form = draw.choice(list(FORMS))
+    parts = [random_expression(draw, draw.randrange(depth)) for _ in range(form.count("{}"))]
+    return form.format(*(sql for sql, _ in parts)), [*map(FORMS[form], *(v for _, v in parts))]
+
+
+def test_nan_is_null_at_every_step_of_an_expression():
+    draw = random.Random(0)
+    for _ in range(30):
+        sql, expected = random_expression(draw, 4)
+        assert derived(sql, **COLUMNS) == pytest.approx(expected), sql
+
+
+@pytest.mark.parametrize(
+    ("sql", "expected"),
+    [
+        ("n / n > 0.5", None),
+        ("(n / n)::INT", None),
+        ("n % n", None),
+        ("text::DOUBLE > 1", None),
+        ("text::FLOAT BETWEEN 1 AND 'inf'", None),
+        ("n / n IN (1, 'nan')", None),
+        ("INTERVAL 1 DAY * (n / n)", None),
+        ("list_max(string_split(text || ',2', ',')::DOUBLE[])", 2),
+        ("list_max(items)", 3),
+        ("[n / n, 1]", [None, 1]),
+        ("[x FOR x IN items IF x * n / n > 0]", []),
+        ("list_reduce([0.0, 0.0], lambda x, y: (x / y > 1)::INT)", None),
+        ("struct_pack(r := n / n).r IS NULL", True),
+        ("CASE WHEN isnan(n / n) THEN 0 ELSE n / n END", 0),
+        ("CASE WHEN n > 0 THEN text::INT / 2 ELSE 7 END", 7),
+        ("cbrt(" * 18 + "n / n" + ")" * 18 + " > 0", None),
+        (" + ".join(["n / n"] * 70) + " > 0", None),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_nan_is_null_wherever_it_comes_from(sql, expected):
+    assert derived(sql, n=[0], text=["nan"], items=[[math.nan, 3.0]]) == [expected]
+
+
+def test_a_float32_is_the_number_that_was_written():
+    draw = random.Random(0)
+    written = [
+        float(f"{draw.randint(-999_999, 999_999)}e{draw.randint(-12, 9)}") for _ in range(500)
+    ]
+    narrow = pa.array(written, pa.float32())
+    assert derived("r", r=narrow) == derived("d::FLOAT", d=written) == written
+    assert all(derived("r = d AND NOT r > d", r=narrow, d=written))
+    assert derived("0.2 IN l", l=pa.array([[0.2, None]], pa.list_(pa.float32()))) == [True]
+
+
+def test_a_model_from_before_the_version_keeps_its_meaning():
+    batch = pa.RecordBatch.from_pydict({"n": [0], "r": pa.array([0.2], pa.float32())})
+    stored = derivation_of(batch, {"ratio": "n / n > 0.5", "low": "r <= 0.2"}).stored_form()
+
+    def values(stored):
+        restored = Derivation.from_stored(Derivation.from_stored(stored).stored_form())
+        return [restored.added(batch, [name])[name][0].as_py() for name in ("ratio", "low")]
+
+    assert values(stored) == [None, True]
+    assert values({key: stored[key] for key in ("sql", "readings", "lists")}) == [True, False]
+    with pytest.raises(InputError, match="later release"):
+        values(stored | {"version": 3})
+
+
+def midnight(time):
+    return time.replace(hour=0, minute=0, second=0, tzinfo=None)
+
+
+def later(time, hours):
+    return (time.astimezone(dt.timezone.utc) + dt.timedelta(hours=hours)).astimezone(time.tzinfo)
+
+
+# Of two zoned times. Python takes the difference of two in one zone by their clocks.
+CALENDAR = {
+    "hour(a)": lambda a, b: a.hour,
+    "extract(isodow FROM a) * 100 + minute(b)": lambda a, b: a.isoweekday() * 100 + b.minute,
+    "strftime(a, '%d at %H')": lambda a, b: a.strftime("%d at %H"),
+    "a::DATE::VARCHAR": lambda a, b: str(a.date()),
+    "date_trunc('day', a)": lambda a, b: midnight(a),
+    "a - date_trunc('day', a)": lambda a, b: a.replace(tzinfo=None) - midnight(a),
+    "hour(a + INTERVAL 900 HOUR)": lambda a, b: later(a, 900).hour,
+    "hour(moved)": lambda a, b: later(b, 5).hour,
+    "hour(greatest(a, b))": lambda a, b: max(a, b).hour,
+    "hour(a AT TIME ZONE 'UTC')": lambda a, b: a.utctimetuple().tm_hour,
+    "a < b": operator.lt,
+    "a < '2024-06-01 00:00:00+00'": lambda a, b: a.timestamp() < 1717200000,
+    "epoch(b - a)": lambda a, b: b.timestamp() - a.timestamp(),
+    "extract(epoch FROM a)": lambda a, b: a.timestamp(),
+}
+
+
+@pytest.mark.parametrize("stored_as", ["zones", "text"])
+def test_calendar_parts_are_the_clocks_and_comparisons_the_instants(tmp_path, stored_as):
+    draw, zones = random.Random(0), {"a": "America/New_York", "b": "Asia/Kolkata"}
+    offsets = [dt.timezone(dt.timedelta(hours=hours)) for hours in (-8, 0, 5.5, 9)]
+    times = {name: [] for name in zones}
+    for _ in range(120):
+        start = draw.randrange(1704067200, 1735689600)
+        for name, zone in zones.items():
+            clock = ZoneInfo(zone) if stored_as == "zones" else draw.choice(offsets)
+            times[name].append(dt.datetime.fromtimestamp(start + draw.randrange(20_000), clock))
+    columns = {name: [time.isoformat() for time in times[name]] for name in zones}
+    if stored_as == "zones":
+        columns = {name: pa.array(times[name], pa.timestamp("us", zones[name])) for name in zones}
+    table = pa.table({**columns, "row": range(120)})
+    derive = {f"c{number}": sql for number, sql in enumerate(CALENDAR)}
+    derive |= {"moved": "b + INTERVAL 5 HOUR", "y": "hour(a) >= 12", "h": "hour(a)"}
+    summary = run(
+        tmp_path, table, input={"derive": derive}, features={"h": "number", "*": "ignore"}
+    )
+    result = frame(summary)
+    for number, (sql, answer) in enumerate(CALENDAR.items()):
+        expected = [answer(times["a"][row], times["b"][row]) for row in result.row]
+        assert list(result[f"c{number}"]) == expected, sql
+    predicted = Predictor(summary["model"])(table)["prediction"].to_pylist()
+    assert predicted == [time.hour >= 12 for time in times["a"]]
