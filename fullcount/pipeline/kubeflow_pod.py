@@ -71,7 +71,7 @@ def _without_token(config_file: Path, config: Config) -> bytes:
     """The config, without the token of its input. A pod gets that URL from the run."""
     content, path = config_file.read_bytes(), config.input.path
     if redacted(path) != path:
-        document = yaml.compose(content, yaml.SafeLoader)
+        document: Any = yaml.compose(content, yaml.SafeLoader)
         section = next(value for key, value in document.value if key.value == "input")
         for _, value in section.value:
             value.value = redacted(path) if value.value == path else value.value

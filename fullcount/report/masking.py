@@ -77,7 +77,7 @@ class Mask:
 
     def _value(self, column: str, value: Any, rows: int = 0) -> Any:
         """The value, or a stand-in that tells it from others. `rows` are known to have it."""
-        is_rare = isinstance(value, str) and max(rows, self.rows.get(column, {}).get(value, 0)) < 2
+        is_rare = isinstance(value, str) and max(rows, self.rows.get(column, Counter())[value]) < 2
         if value is None or not (is_rare or column in self.ignored):
             return value
         return self._aliases.setdefault((column, value), f"(hidden {len(self._aliases) + 1})")

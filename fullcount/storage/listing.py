@@ -60,8 +60,8 @@ def list_files(
     paths = [paths] if isinstance(paths, str | os.PathLike) else paths
     files: dict[str, str] = {}
     skipped: list[str] = []
-    for name in map(os.fspath, paths):
-        found = search(name)
+    for path in paths:
+        found = search(name := os.fspath(path))
         if cut := [file for file in found.empty if file.lower().endswith(_NEVER_EMPTY)]:
             raise InputError(f"{cut[0]}: the file is cut at byte 0. Copy it again, or remove it.")
         if not (found.files or (may_be_empty and (found.note or os.path.isdir(name)))):

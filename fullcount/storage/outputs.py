@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import BinaryIO
 
 from fullcount.errors import InputError
 from fullcount.storage.objects import look_up
@@ -24,14 +25,14 @@ class Kind:
     """`recognises` is given an existing file, open for reading, and its size."""
 
     name: str
-    recognises: Callable[[io.BufferedReader, int], bool]
+    recognises: Callable[[BinaryIO, int], bool]
 
 
-def _starting_with(pattern: bytes) -> Callable[[io.BufferedReader, int], bool]:
+def _starting_with(pattern: bytes) -> Callable[[BinaryIO, int], bool]:
     return lambda file, _: re.match(pattern, file.read(_HEAD_BYTES)) is not None
 
 
-def _is_statistics(file: io.BufferedReader, size: int) -> bool:
+def _is_statistics(file: BinaryIO, size: int) -> bool:
     """A list of one dataset's statistics: a field numbered 1 that fills the file."""
     field = re.match(rb"\n([\x80-\xff]{0,5}[\x00-\x7f])", file.read(8))
     digits = field[1] if field else b""
@@ -39,7 +40,7 @@ def _is_statistics(file: io.BufferedReader, size: int) -> bool:
     return field is not None and field.end() + length == size
 
 
-def _is_statistics_record(file: io.BufferedReader, size: int) -> bool:
+def _is_statistics_record(file: BinaryIO, size: int) -> bool:
     length = int.from_bytes(file.read(_RECORD_HEADER)[:8], "little")
     return _RECORD_HEADER + length + _RECORD_FOOTER == size
 
