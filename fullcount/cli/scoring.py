@@ -27,6 +27,8 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--raw-cells", action="store_true", help=about)
     about = "add each column's contribution to the margin"
     parser.add_argument("--explain", action="store_true", help=about)
+    about = "score this column even if the model knows none of its values; may be repeated"
+    parser.add_argument("--allow-unseen", action="append", default=[], metavar="COLUMN", help=about)
     flags.add_parallelism(parser)
     flags.add_read_options(parser, besides=_NOT_FOR_SCORING)
 
@@ -53,6 +55,7 @@ def predict_command(args: argparse.Namespace) -> None:
         parallelism=parallelism,
         raw_cells=args.raw_cells,
         explain=args.explain,
+        allow_unseen=args.allow_unseen,
     )
     print(f"Wrote {rows:,} predictions to {args.to}")
 

@@ -26,6 +26,7 @@ from fullcount.engine.kernels.columns import cast, list_parts, value_type, with_
 from fullcount.errors import InputError, quote
 from fullcount.features.automatic import FEWEST_VALUES, Sample, automatic, why_useless
 from fullcount.features.columns import Column, values_of
+from fullcount.features.identifiers import is_unnamed_index
 from fullcount.features.raw_schema import columns_of
 from fullcount.features.spec import EncodingSpec
 from fullcount.features.target_encodings import LabelCoding
@@ -115,7 +116,7 @@ def _feature_line(name: str, choices: Sequence[EncodingSpec], left_out: Mapping[
 def _reason_to_leave_out(
     column: Column, choices: Sequence[EncodingSpec], coding: LabelCoding, sample: Sample
 ) -> str | None:
-    if column.column_format.is_index:
+    if is_unnamed_index(column.name, column.column_format):
         return "a data frame's index"
     if reason := why_useless(column, sample, coding):
         return reason

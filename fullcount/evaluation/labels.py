@@ -17,6 +17,7 @@ from fullcount.engine.kernels.columns import cast, take
 from fullcount.engine.ledger import FILTERED
 from fullcount.errors import InputError, quote
 from fullcount.features.columns import is_number, values_of
+from fullcount.features.labels import classes_of
 from fullcount.features.plan import Plan
 from fullcount.imports import require_extra
 from fullcount.model.target import count_dropped, usable_rows
@@ -124,9 +125,12 @@ class _Encoder:
             if not np.isfinite(numbers := np.array(values, np.float64)).all():
                 raise InputError(f"label {quote(self.label)} holds infinity. Correct the row.")
             return rows._replace(labels=numbers)
-        known = pa.array(self.classes if is_text else np.array(self.classes, float), kind)
-        values = values if is_text else pc.add(values, 0.0)  # Or -0 would be no class.
-        places = pc.index_in(values, known).fill_null(-1).to_numpy().astype(np.int64)
+        if is_text:
+            places = classes_of(values, self.classes)
+        else:
+            known = pa.array(np.array(self.classes, float))
+            values = pc.add(values, 0.0)  # Or -0 would be no class.
+            places = pc.index_in(values, known).fill_null(-1).to_numpy().astype(np.int64)
         if (is_known := places >= 0).all():
             return rows._replace(labels=places)
         count_dropped(receipt, UNKNOWN_CLASS, int((~is_known).sum()))

@@ -11,6 +11,7 @@ import pyarrow as pa
 from fullcount.data.conversion import converted
 from fullcount.errors import InputError, listing, quote
 from fullcount.evaluation.labels import Labelled
+from fullcount.features.labels import class_positions
 from fullcount.imports import require_extra
 from fullcount.model.predictor import Predictor
 from fullcount.model.target import Target
@@ -95,17 +96,18 @@ class AlignedBaseline:
                 f"it is a {baseline.task} of {quote(baseline.label)}, and this model a "
                 f"{new.task} of {quote(new.label)}."
             )
-        union: dict[Any, int] = {}
-        for name in (*new.classes, *baseline.classes):
-            union.setdefault(name, len(union))
-        if baseline.classes and len(baseline.classes) + len(new.classes) - len(union) < 2:
+        places = class_positions(baseline.classes, new.classes)
+        if baseline.classes and len(set(places[places >= 0])) < 2:
             raise InputError(f"it has other classes: {listing(map(str, baseline.classes))}.")
-        return cls(model, [union[name] for name in baseline.classes], len(union))
+        width = len(new.classes) + int((places < 0).sum())
+        places[places < 0] = np.arange(len(new.classes), width)
+        return cls(model, places.tolist(), width)
 
     def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
         scores = self.model(batch)
         if list(self.places) == list(range(self.width)):
             return scores
         aligned = np.zeros((len(scores), self.width), np.float32)
-        aligned[:, self.places] = scores
+        for place, probabilities in zip(self.places, scores.T, strict=True):
+            aligned[:, place] += probabilities  # An older model may have a class for each spelling.
         return aligned

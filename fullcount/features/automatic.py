@@ -1,6 +1,5 @@
 """`features: auto`: chooses each column's encodings from a sample of the training rows."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,17 +9,18 @@ import pyarrow.compute as pc
 
 from fullcount.data.readers.dataset import Chain
 from fullcount.data.readers.schemas import concatenate, unify
-from fullcount.engine.kernels.columns import cast, conform, is_present, make_batch
+from fullcount.engine.kernels.columns import MAX_EXACT_FLOAT, cast, conform, is_present, make_batch
 from fullcount.engine.kernels.hash_table import count_values
 from fullcount.features.columns import DURATIONS, Column
+from fullcount.features.identifiers import why_identifier
 from fullcount.features.spec import EncodingSpec
 from fullcount.features.target_encodings import LabelCoding
-from fullcount.features.tokens import words_in
+from fullcount.features.token_keys import spelled_numbers
+from fullcount.features.words import tokens_in
 from fullcount.statistics.value_counts import SavedCounts
 
 # Keeps a column of identifiers from filling memory with its lookup table.
 _MAX_TOKENS = 100_000
-_IDENTIFIER = re.compile(r"(^|[\W_])(?i:id|key|index|uuid)$|[a-z]I[dD]$|^(Unnamed: 0)?$")
 # With fewer values, all being different says nothing about a column.
 FEWEST_VALUES = 30
 # Trees can learn up to this many categories one by one.
@@ -29,10 +29,8 @@ _FEW_CATEGORIES = 12
 _FEWEST_WORDS, _MOSTLY_DISTINCT = 1.5, 0.3
 _FEWEST_TEXTS, _BAG_WORDS = 30, 24
 _SAMPLED_TEXTS = 5000
-# Row numbers span this many times the training rows at most, since the other splits have some.
-_ROW_NUMBERS_SPAN = 4
-# Bounds on how much of the label's variance lies between this many bins of an identifier.
-_ID_BINS, _DRIFT_OVER_CHANCE, _SORTED_SHARE = 20, 4, 0.8
+# Text is taken for numbers if this share of it is in digits.
+_MOSTLY_DIGITS = 0.95
 _SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 32 * 2**20
 
 
@@ -68,26 +66,18 @@ def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> s
     is_single = len(present) == len(values) and _distinct(column, present) == 1
     if is_single and (sample.is_whole or sample.is_constant(column.name)):
         return "constant"
-    if column.meaning == "int" and FEWEST_VALUES <= len(values) == _distinct(column, present):
-        numbers = column.numbers(present)
-        is_dense = np.ptp(numbers) < _ROW_NUMBERS_SPAN * (sample.total or len(values))
-        is_id = _IDENTIFIER.search(column.name) or is_dense
-        if is_id and not (coding and _is_like_a_time(numbers, *coding(sample.rows))):
-            return "an identifier, different in every row"
-    return None
-
-
-def _is_like_a_time(ids: np.ndarray, targets: np.ndarray, usable: np.ndarray) -> bool:
-    """Whether the label drifts with the ids, but not so closely that the rows are sorted by it."""
-    targets = targets[usable][np.argsort(ids[usable])]
-    if len(targets) < FEWEST_VALUES * _ID_BINS:
-        return False
-    shares = []
-    for target in targets.T:
-        ranks = np.sort(target).searchsorted(target)
-        means = [part.mean() for part in np.array_split(ranks, _ID_BINS)]
-        shares.append(np.var(means) / (ranks.var() or np.inf))
-    return bool(_DRIFT_OVER_CHANCE * _ID_BINS / len(targets) < max(shares) < _SORTED_SHARE)
+    if len(values) < FEWEST_VALUES or len(present) < len(values):
+        return None
+    if column.meaning in ("int", "float"):
+        numbers = column.numbers(values)
+    elif _are_digits(column, values):
+        numbers = spelled_numbers(column.tokens(values))
+    else:
+        return None
+    if (np.floor(numbers) < numbers).any() or _distinct(column, values) < len(values):
+        return None
+    labels = coding and coding(sample.rows)
+    return why_identifier(column, numbers, sample.total or len(values), labels)
 
 
 def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[EncodingSpec]:
@@ -102,17 +92,39 @@ def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[EncodingSpec]:
         return [EncodingSpec("list", {"top": _BAG_WORDS}), EncodingSpec("word_score")]
     values = column.values(rows)[0]
     values = values.filter(pa.array(is_present(values)))
+    if is_number and _outgrow_doubles(column, values):
+        return [EncodingSpec("number"), *_as_categories(_distinct(column, values))]
     if is_number:
         return [EncodingSpec("number"), *[EncodingSpec("label_mean")] * _may_be_ids(column, values)]
     distinct, specs = _distinct(column, values), []
     has_words = column.meaning == "string" and distinct >= _FEWEST_TEXTS and _has_words(values)
     if not (has_words and distinct == len(values)):
-        # A token that training saw once teaches nothing about new rows.
-        specs.append(EncodingSpec("category", {"min_count": 2, "top": _MAX_TOKENS}))
-        specs += [EncodingSpec("label_mean")] * (distinct > _FEW_CATEGORIES)
+        specs += _as_categories(distinct)
+    if distinct > 2 and _are_digits(column, values):
+        specs.append(EncodingSpec("number"))
     if has_words and distinct >= _MOSTLY_DISTINCT * len(values):
         specs.append(EncodingSpec("text", {"top": _BAG_WORDS}))
     return specs + [EncodingSpec("word_score")] * has_words
+
+
+def _as_categories(distinct: int) -> list[EncodingSpec]:
+    category = EncodingSpec("category", {"top": _MAX_TOKENS})
+    return [category, *[EncodingSpec("label_mean")] * (distinct > _FEW_CATEGORIES)]
+
+
+def _outgrow_doubles(column: Column, values: pa.Array) -> bool:
+    """Whether these are codes so long that some are the same double."""
+    if column.meaning != "int" or np.abs(column.numbers(values)).max(initial=0) < MAX_EXACT_FLOAT:
+        return False
+    return len(np.unique(column.numbers(values))) < _distinct(column, values)
+
+
+def _are_digits(column: Column, values: pa.Array) -> bool:
+    """Whether this is text such as `02134`, which the readers keep so as not to lose its zeros."""
+    if column.meaning != "string":
+        return False
+    numbers = spelled_numbers(column.tokens(values.slice(0, _SAMPLED_TEXTS)))
+    return bool(np.isfinite(numbers).mean() >= _MOSTLY_DIGITS)
 
 
 def _distinct(column: Column, values: pa.Array) -> int:
@@ -128,14 +140,20 @@ def _may_be_ids(column: Column, values: pa.Array) -> bool:
 
 
 def _has_words(values: pa.Array) -> bool:
-    """Whether the texts have several words. Parts with digits, as in a UUID, do not count."""
+    """Whether the texts have several words. Those with digits, as in a UUID, do not count.
+
+    Nor does punctuation, unless it stands between spaces as `:)` does.
+    """
     try:
         text = cast(values.slice(0, _SAMPLED_TEXTS), pa.large_string())
     except pa.ArrowInvalid:
         return False
-    words = words_in(text)[0]
-    lettered = pc.sum(pc.invert(pc.match_substring_regex(words, r"\d"))).as_py() or 0
-    return bool(lettered >= _FEWEST_WORDS * len(text))
+    by_pattern = {
+        r"^(\D\D+|[^\d[:punct:]])$": tokens_in(text)[0],
+        r"^\D+$": pc.ascii_split_whitespace(text).flatten(),
+    }
+    counts = (pc.sum(pc.match_substring_regex(w, pattern)) for pattern, w in by_pattern.items())
+    return any((count.as_py() or 0) >= _FEWEST_WORDS * len(text) for count in counts)
 
 
 def training_sample(chain: Chain, value_counts: SavedCounts | None, names: Sequence[str]) -> Sample:

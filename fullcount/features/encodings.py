@@ -4,7 +4,7 @@ A transform graph sees only int64, float32 and text, so it cannot express all of
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,10 @@ from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
 from fullcount.engine.kernels.columns import bucket_numbers, cast, is_present, wrapped
 from fullcount.errors import InputError, quote
 from fullcount.features.columns import DURATIONS, Column
-from fullcount.features.tokens import Indexing, Vocabularies, words_in
+from fullcount.features.ranks import Ranking
+from fullcount.features.token_keys import spelled_numbers
+from fullcount.features.tokens import Indexing, Vocabularies
+from fullcount.features.words import tokens_in, words_in
 
 MICROSECONDS_A_DAY = 86_400 * 10**6
 # Years here start in March, which puts the leap day last. The calendar repeats every 400.
@@ -89,9 +92,11 @@ class Kept(Encoding):
 
 @dataclass(frozen=True)
 class Number(Encoding):
-    """Fills, then takes a logarithm that keeps the sign, then subtracts `center` and divides.
+    """Fills, then ranks or takes a logarithm that keeps the sign, then subtracts and divides.
 
-    With `boundaries` it gives the bucket instead: how many of them are not above the number.
+    Attributes:
+        boundaries: With them it gives the bucket: how many of them are not above the number.
+        of_digits: The column holds codes as text, and one that is not in digits is missing.
     """
 
     in_seconds: bool = True
@@ -100,6 +105,8 @@ class Number(Encoding):
     center: float = 0.0
     spread: float = 1.0
     boundaries: Sequence[float] | None = None
+    ranking: Ranking | None = None
+    of_digits: bool = False
 
     @property
     def outputs(self) -> list[Output]:
@@ -112,7 +119,12 @@ class Number(Encoding):
         return [self.column.mapped(batch, self._encoded)]
 
     def _encoded(self, values: pa.Array) -> pa.Array:
-        return wrapped(self.encode(self.column.numbers(values, self.in_seconds, self.fill)))
+        return wrapped(self.encode(self.numbers(values, self.fill)))
+
+    def numbers(self, values: pa.Array, fill: float | None = None) -> np.ndarray:
+        if self.of_digits:
+            return spelled_numbers(self.column.tokens(values))
+        return self.column.numbers(values, self.in_seconds, fill)
 
     @property
     def is_plain(self) -> bool:
@@ -120,10 +132,12 @@ class Number(Encoding):
 
     def encode(self, numbers: np.ndarray) -> np.ndarray:
         """Encodes numbers whose missing values are already filled."""
-        if self.boundaries is not None:
-            return bucket_numbers(numbers, self._edges)
         if self.log:
             numbers = signed_log(numbers)
+        if self.ranking:
+            numbers = self.ranking(numbers)
+        if self.boundaries is not None:
+            return bucket_numbers(numbers, self._edges)
         if (self.center, self.spread) != (0, 1):
             numbers = (numbers - self.center) / self.spread
         with np.errstate(over="ignore"):
@@ -135,17 +149,46 @@ class Number(Encoding):
 
 
 @dataclass(frozen=True)
-class Category(Encoding):
-    """A token's index in a vocabulary, or its hash bucket."""
+class Indexed(Encoding):
+    """An encoding that looks a row's tokens up in a vocabulary, or hashes them."""
 
     indexing: Indexing
 
+    def tokens_with_rows(self, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
+        """Every token, and the row that it is in."""
+        raise NotImplementedError
+
+    def counted_tokens(self, batch: pa.RecordBatch) -> pa.Array:
+        """Each row's distinct tokens, so that one row cannot put its own into a vocabulary."""
+        tokens, row_ids = self.tokens_with_rows(batch)
+        if (np.diff(row_ids) > 0).all():
+            return tokens
+        encoded = tokens.dictionary_encode()
+        codes, size = encoded.indices.fill_null(-1).to_numpy(), max(1, len(encoded.dictionary))
+        cells = np.sort((row_ids * size + codes)[codes >= 0])
+        return encoded.dictionary.take(wrapped(cells[np.diff(cells, prepend=-1) > 0] % size))
+
+    def unseen(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> np.ndarray:
+        """Marks the rows that have tokens, but no known one."""
+        tokens, row_ids = self.tokens_with_rows(batch)
+        indices = vocabularies.indices(self.indexing, tokens)
+        is_unseen = np.zeros(len(batch), bool)
+        is_unseen[row_ids[is_present(tokens) & (indices == self.indexing.unseen)]] = True
+        is_unseen[row_ids[(indices >= 0) & (indices < self.indexing.size)]] = False
+        return is_unseen
+
+
+@dataclass(frozen=True)
+class Category(Indexed):
+    """A token's index in a vocabulary, or its hash bucket."""
+
     @property
     def outputs(self) -> list[Output]:
-        return [Output(self.name, INT.dtype, self.column.width, (-1, self.indexing.size - 1))]
+        return [Output(self.name, INT.dtype, self.column.width, (-1, self.indexing.end - 1))]
 
-    def tokens(self, batch: pa.RecordBatch) -> pa.Array:
-        return self.column.tokens(self.column.values(batch)[0])
+    def tokens_with_rows(self, batch: pa.RecordBatch) -> tuple[pa.Array, np.ndarray]:
+        values, row_ids = _values_with_rows(self.column, batch)
+        return self.column.tokens(values), row_ids
 
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
         def indices(values: pa.Array) -> pa.Array:
@@ -155,19 +198,19 @@ class Category(Encoding):
 
 
 @dataclass(frozen=True)
-class Bag(Encoding):
-    """How many words or list items a row has, and how often it has each of the known ones."""
+class Bag(Indexed):
+    """How many words or list items a row has, and how often it has each of the known ones.
 
-    indexing: Indexing
+    `with_symbols`, its words are those of `tokens_in`.
+    """
+
     of_words: bool = False
+    with_symbols: bool = field(default=False, kw_only=True)
 
     @property
     def outputs(self) -> list[Output]:
         counts = Output(f"{self.name}_counts", width=self.indexing.size)
         return [counts, Output(f"{self.name}_length")]
-
-    def tokens(self, batch: pa.RecordBatch) -> pa.Array:
-        return self.tokens_with_rows(batch)[0]
 
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
         (tokens, row_ids), rows, size = self.tokens_with_rows(batch), len(batch), self.indexing.size
@@ -182,8 +225,9 @@ class Bag(Encoding):
         if not self.of_words:
             present = is_present(tokens := self.column.tokens(values))
             return tokens.filter(pa.array(present)), row_ids[present]
+        split = tokens_in if self.with_symbols else words_in
         try:
-            words, texts = words_in(cast(values, pa.large_string()))
+            words, texts = split(cast(values, pa.large_string()))
         except pa.ArrowInvalid:
             raise InputError(
                 f"column {quote(self.column.name)} holds bytes that are not UTF-8, and so no "
@@ -195,6 +239,8 @@ class Bag(Encoding):
 @dataclass(frozen=True)
 class Summary(Encoding):
     """The length, minimum, mean and maximum of a list of numbers."""
+
+    ranking: Ranking | None = None
 
     @property
     def outputs(self) -> list[Output]:
@@ -210,15 +256,20 @@ class Summary(Encoding):
             parts[:, lengths > 0] = [
                 ufunc.reduceat(numbers, starts) for ufunc in (np.minimum, np.add, np.maximum)
             ]
-        return list(map(_float32, (lengths, parts[0], parts[1] / np.maximum(lengths, 1), parts[2])))
+        parts[1] /= np.maximum(lengths, 1)
+        return list(map(_float32, (lengths, *(self.ranking(parts) if self.ranking else parts))))
 
 
 @dataclass(frozen=True)
 class Time(Encoding):
-    """Calendar parts in UTC, and the days elapsed since `origin`, in microseconds since 1970."""
+    """Calendar parts in UTC, and the days elapsed since `origin`, in microseconds since 1970.
+
+    With a `ranking` of those microseconds, `elapsed` is the time's rank.
+    """
 
     parts: Sequence[str] = ()
     origin: int = 0
+    ranking: Ranking | None = None
 
     @property
     def outputs(self) -> list[Output]:
@@ -227,7 +278,8 @@ class Time(Encoding):
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
         times = self.column.times(self.column.values(batch)[0])
         ticks, valid = times.fill_null(0).to_numpy(), validity(times)
-        parts = parts_of(ticks) | {"elapsed": (ticks - self.origin) / MICROSECONDS_A_DAY}
+        days = (ticks - self.origin) / MICROSECONDS_A_DAY
+        parts = parts_of(ticks) | {"elapsed": self.ranking(ticks) if self.ranking else days}
         return [_float32(np.where(valid, parts[part], np.nan)) for part in self.parts]
 
 
@@ -296,9 +348,11 @@ def graph_problems(encodings: Sequence[Encoding]) -> Iterator[str]:
 def _fault(encoding: Encoding, column: Column) -> str | None:
     if isinstance(encoding, Time) and not _is_iso(column):
         return "read times that are not written as 2024-06-30 13:45:00"
+    if isinstance(encoding, Number) and encoding.of_digits:
+        return None
     if isinstance(encoding, Number | Summary) and column.type == "string":
         return f"read the text as {'durations' if column.meaning in DURATIONS else 'numbers'}"
-    if isinstance(encoding, Category | Bag) and column.type == "float":
+    if isinstance(encoding, Indexed) and column.type == "float":
         return "tell apart the fractions, which it rounds to float32,"
     return None
 

@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from fullcount.data.readers.dataset import Chain, ChainUnit, UnitGroup, group_units
 from fullcount.engine import Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.kernels.columns import as_floats, make_batch
 from fullcount.errors import InputError, naming, quote
-from fullcount.features.encodings import Bag, Category, Encoding, Number, Time, signed_log
-from fullcount.features.resolve import TRAINER_KEY, Unfitted, UnfittedPlan
+from fullcount.features.encodings import Category, Encoding, Indexed, Number, Summary, Time
+from fullcount.features.number_fitting import Numeric, fitted_to_numbers, needs_numbers
+from fullcount.features.resolve import TRAINER_KEY, UnfittedPlan
 from fullcount.features.target_encodings import LabelMean, Score
 from fullcount.features.target_fitting import learn_scores
 from fullcount.features.token_counts import (
@@ -50,7 +50,6 @@ _DUMMY = b"49d0cd50-04bb-48c0-bc6f-5b575dce351a"
 _LOOKUP_SHARE = 1 / 3
 # Label means without a `top` keep as many tokens as fit in this share.
 _MEANS_SHARE, _BYTES_PER_MEAN, _FEWEST_MEANS = 1 / 10, 200, 20_000
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class _Numbers:
     """The rows as the numbers that the encodings see, each under its encoding's name."""
 
     chain: Chain
-    encodings: Sequence[Number | Time]
+    encodings: Sequence[Numeric]
 
     @property
     def units(self) -> Sequence[Unit]:
@@ -72,15 +71,16 @@ class _Numbers:
             yield make_batch(columns, batch.num_rows)
 
 
-def _numbers(encoding: Number | Time, batch: pa.RecordBatch) -> pa.Array:
+def _numbers(encoding: Numeric, batch: pa.RecordBatch) -> pa.Array:
     column = encoding.column
     if isinstance(encoding, Time):
         return column.mapped(batch, lambda values: pa.array(as_floats(column.times(values))))
-    return column.mapped(batch, lambda values: pa.array(column.numbers(values)))
+    numbers = encoding.numbers if isinstance(encoding, Number) else column.numbers
+    return column.mapped(batch, lambda values: pa.array(numbers(values)))
 
 
 def _count_numbers(
-    encodings: Sequence[Number | Time], chain: Chain, parallelism: Parallelism, folder: Path
+    encodings: Sequence[Numeric], chain: Chain, parallelism: Parallelism, folder: Path
 ) -> SavedCounts:
     """Counts each encoding's numbers, into a table that is named after the encoding's position."""
     tables = SavedCounts(folder / "tables")
@@ -96,7 +96,7 @@ def _never(name: str) -> bool:
 
 
 def _count_all_tokens(
-    encodings: Sequence[Category | Bag], chain: Chain, parallelism: Parallelism, folder: Path
+    encodings: Sequence[Indexed], chain: Chain, parallelism: Parallelism, folder: Path
 ) -> Mapping[int, list[SpillBlock]]:
     """By each encoding's position, its tokens' counts in the parts of the rows."""
     unit_groups = group_units(chain.units) if encodings else []
@@ -115,7 +115,7 @@ def _count_all_tokens(
 
 
 def _count_tokens(
-    unit_group: UnitGroup, encodings: Sequence[Category | Bag], chain: Chain, folder: Path
+    unit_group: UnitGroup, encodings: Sequence[Indexed], chain: Chain, folder: Path
 ) -> Receipt:
     receipt, path = Receipt(unit_group.key, value=[]), folder / f"tokens-{unit_group.key}"
     names = list(dict.fromkeys(encoding.column.name for encoding in encodings))
@@ -131,7 +131,7 @@ def _count_tokens(
     with atomic_path(path) as temporary, temporary.open("wb") as file, naming(unit_group.source):
         for batch in unit_group.batches(partial(chain.read, columns=names)):
             receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
-            buffered.append([encoding.tokens(batch) for encoding in encodings])
+            buffered.append([encoding.counted_tokens(batch) for encoding in encodings])
             if sum(tokens.nbytes for columns in buffered for tokens in columns) > _BUFFER_BYTES:
                 flush(SpillWriter(file))
         flush(SpillWriter(file))
@@ -158,15 +158,15 @@ class PlanFitter:
         """Returns the fitted encodings, and why `auto` leaves out each column that it does."""
         features = unfitted.features
         fitted = [feature.encoding for feature in features]
-        numeric = [index for index, feature in enumerate(features) if _needs_numbers(feature)]
+        numeric = [index for index, feature in enumerate(features) if needs_numbers(feature)]
         distributions = self._distributions([fitted[index] for index in numeric])
         for index, distribution in zip(numeric, distributions, strict=True):
-            fitted[index] = _fitted_to_numbers(features[index], distribution)
+            fitted[index] = fitted_to_numbers(features[index], distribution)
 
         indexed = {
             index: encoding
             for index, encoding in enumerate(fitted)
-            if isinstance(encoding, Category | Bag) and encoding.indexing.file
+            if isinstance(encoding, Indexed) and encoding.indexing.file
         }
         sizes = dict(zip(indexed, self._vocabularies(list(indexed.values())), strict=True))
         for index, encoding in indexed.items():
@@ -195,7 +195,7 @@ class PlanFitter:
         paths, used = Vocabularies(self.plan_folder), {encoding.column.name for encoding in kept}
         left_out = dict(unfitted.left_out)
         for encoding in (fitted[index] for index in sorted(dropped)):
-            assert isinstance(encoding, Category | Bag)
+            assert isinstance(encoding, Indexed)
             paths.path(str(encoding.indexing.file)).unlink()
             paths.table_path(encoding.indexing.file).unlink(missing_ok=True)
             if encoding.column.name not in used:
@@ -205,36 +205,37 @@ class PlanFitter:
     def _has_table(self, encoding: Encoding) -> bool:
         """Whether StatisticsGen counted the very values that the encoding sees."""
         name, column_format = encoding.column.name, encoding.column.column_format
-        if isinstance(encoding, Number):
-            serves = column_format.type in ("int", "float") and not encoding.column.is_list
+        if isinstance(encoding, Number | Summary):
+            # The table counts the gaps of rows and not of items, which matters to a fill.
+            fills_items = isinstance(encoding, Number) and encoding.fill is not None
+            fills_items &= encoding.column.is_list
+            serves = column_format.type in ("int", "float") and not fills_items
         else:
             is_text = column_format.type == "string" and not column_format.has_line_breaks
-            serves = isinstance(encoding, Category) and is_text
+            serves = isinstance(encoding, Category) and is_text and not encoding.column.is_list
         serves &= not any(name in dataset.conversions for dataset in self.chain.datasets)
         return bool(serves and self.value_counts and self.value_counts.path(name).exists())
 
-    def _distributions(self, encodings: Sequence[Any]) -> list[Distribution | None]:
+    def _distributions(self, encodings: Sequence[Any]) -> Iterator[Distribution | None]:
         """Each encoding's distribution of numbers, or None for a column without values."""
         unread = [encoding for encoding in encodings if not self._has_table(encoding)]
         self.read.update(encoding.column.name for encoding in unread)
         new_tables = _count_numbers(unread, self.chain, self.parallelism, self.work_dir / "numbers")
         table_names = {id(encoding): str(index) for index, encoding in enumerate(unread)}
-        distributions = []
         for encoding in encodings:
             tables, name = self.value_counts or new_tables, encoding.column.name
             if id(encoding) in table_names:
                 tables, name = new_tables, table_names[id(encoding)]
-            distributions.append(tables.numbers(name) if tables.path(name).exists() else None)
-        return distributions
+            yield tables.numbers(name) if tables.path(name).exists() else None
 
-    def _vocabularies(self, encodings: Sequence[Category | Bag]) -> list[int]:
+    def _vocabularies(self, encodings: Sequence[Indexed]) -> list[int]:
         """Writes the encodings' vocabularies, and returns their sizes."""
         paths, folder = Vocabularies(self.plan_folder), self.work_dir / "tokens"
         means = sum(isinstance(encoding, LabelMean) for encoding in encodings) or 1
         room = _MEANS_SHARE * self.parallelism.memory_bytes
         most_means = max(_FEWEST_MEANS, int(room / means / _BYTES_PER_MEAN))
 
-        def vocabulary(encoding: Category | Bag, counts: Any = ()) -> Vocabulary:
+        def vocabulary(encoding: Indexed, counts: Any = ()) -> Vocabulary:
             indexing = encoding.indexing
             file = VocabularyFile(paths.path(str(indexing.file)), False, False, False, (), _DUMMY)
             top = indexing.top or (most_means if isinstance(encoding, LabelMean) else None)
@@ -292,43 +293,3 @@ def _rank(unit: _RankUnit) -> Receipt:
     return Receipt(
         unit.key, value=write_from_totals(without_line_breaks(frequent), unit.vocabulary).kept
     )
-
-
-def _needs_numbers(feature: Unfitted) -> bool:
-    options = feature.spec.options
-    if isinstance(feature.encoding, Time):
-        return "elapsed" in feature.encoding.parts
-    is_fitted = options.get("scale") or "buckets" in options or isinstance(options.get("fill"), str)
-    return isinstance(feature.encoding, Number) and bool(is_fitted)
-
-
-def _fitted_to_numbers(feature: Unfitted, table: Distribution | None) -> Encoding:
-    encoding, options = feature.encoding, feature.spec.options
-    table = table or Distribution.of(np.zeros(0))
-    if isinstance(encoding, Time):
-        return replace(encoding, origin=int(table.values[0]) if len(table.values) else 0)
-    assert isinstance(encoding, Number)
-    fill = encoding.fill
-    if fitted_fill := {"mean", "median"} & {options.get("fill")}:
-        finite = _finite(table)
-        fill = finite.mean if "mean" in fitted_fill else float(finite.quantiles(2)[0][1])
-    if fill is not None and table.nans:
-        filled = Distribution(np.array([float(fill)]), np.array([int(table.nans)]))
-        table = Distribution.merge([table, filled])
-    if encoding.boundaries is not None and table.weight:
-        edges = table.quantiles(options["buckets"])[0][1:-1].clip(-_LARGEST, _LARGEST)
-        encoding = replace(encoding, boundaries=edges.astype(np.float32).tolist())
-    if scale := options.get("scale"):
-        table = _finite(table)
-        table = Distribution(signed_log(table.values), table.weights) if encoding.log else table
-        low, high = table.bounds
-        center, spread = (low, high - low) if scale == "range" else (table.mean, table.deviation)
-        encoding = replace(encoding, center=center, spread=spread or 1.0)
-    return replace(encoding, fill=fill)
-
-
-def _finite(table: Distribution) -> Distribution:
-    """The distribution without its infinities. If nothing is left, a single zero."""
-    if not len(table.values):
-        return Distribution.of(np.zeros(1))
-    return replace(table, minus_infinities=0, plus_infinities=0)

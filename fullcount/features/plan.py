@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -20,18 +20,20 @@ from fullcount.features.encodings import (
     Bag,
     Category,
     Encoding,
+    Indexed,
     Kept,
     Number,
     Output,
     Summary,
     Time,
 )
+from fullcount.features.ranks import Ranking
 from fullcount.features.target_encodings import FoldedRows, LabelMean, Score, WordScore
 from fullcount.features.tokens import Indexing, Vocabularies
 from fullcount.storage.digests import digest_of, file_digest, folder_digests
 from fullcount.storage.files import atomic_path
 
-PLAN_VERSION = 1
+PLAN_VERSION = 2
 _PLAN_FILE = "plan.json"
 _KINDS = {
     kind.__name__.lower(): kind
@@ -41,13 +43,24 @@ _KINDS = {
 _CELLS_AT_ONCE = 2**23
 
 
+class Shares(NamedTuple):
+    """Of a column's rows, those without a value, and of its values, those that are unseen."""
+
+    missing: float
+    unseen: float
+
+
 @dataclass(frozen=True)
 class Plan:
-    """Fitted encodings, with their vocabularies in `folder`. Threads may share one."""
+    """Fitted encodings, with their vocabularies in `folder`. Threads may share one.
+
+    `shares` are those that each column had when the plan was fitted. Version 1 has none.
+    """
 
     encodings: Sequence[Encoding]
     derivation: Derivation
     folder: Path
+    shares: Mapping[str, Shares] = field(default_factory=dict)
 
     @cached_property
     def outputs(self) -> list[Output]:
@@ -61,6 +74,27 @@ class Plan:
         return {encoding.column.name: encoding.column for encoding in self.encodings}
 
     @cached_property
+    def numeric(self) -> set[str]:
+        """The columns that are read as numbers or times, where a new value still has its place."""
+        ordered = (e for e in self.encodings if isinstance(e, Number | Summary | Time))
+        return {encoding.column.name for encoding in ordered}
+
+    @property
+    def ranked(self) -> list[Column]:
+        """The columns whose numbers float32 would merge."""
+        ordered = (e for e in self.encodings if isinstance(e, Number | Summary | Time))
+        return list({e.column.name: e.column for e in ordered if e.ranking}.values())
+
+    @cached_property
+    def categories(self) -> dict[str, list[Indexed]]:
+        """By column, the encodings with a vocabulary. To an amount, no value is unseen."""
+        by_column: dict[str, list[Indexed]] = {}
+        for encoding in (e for e in self.encodings if isinstance(e, Indexed) and e.indexing.file):
+            if (column := encoding.column).meaning == "string" or column.name not in self.numeric:
+                by_column.setdefault(column.name, []).append(encoding)
+        return by_column
+
+    @cached_property
     def vocabularies(self) -> Vocabularies:
         return Vocabularies(self.folder)
 
@@ -70,7 +104,7 @@ class Plan:
 
     @property
     def indexings(self) -> list[Indexing]:
-        return [e.indexing for e in self.encodings if isinstance(e, Category | Bag)]
+        return [e.indexing for e in self.encodings if isinstance(e, Indexed)]
 
     @property
     def batch_rows(self) -> int:
@@ -126,9 +160,7 @@ class Plan:
         With `is_derived` the rows have their derived columns already, as Examples do. `folded`
         is for the rows that the plan was fitted to, which must not learn of their own labels.
         """
-        if not is_derived and (names := self.derivation.expressions.keys() & self.columns.keys()):
-            formats = {name: self.columns[name].column_format for name in names}
-            batch = converted(self.derivation.added(batch, names), formats)
+        batch = batch if is_derived else self.with_derived(batch)
         arrays: list[pa.Array] = []
         for encoding in self.encodings:
             if isinstance(encoding, Score):
@@ -139,6 +171,12 @@ class Plan:
         return make_batch(
             {output.name: by_name[output.name] for output in self.outputs}, batch.num_rows
         )
+
+    def with_derived(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Adds the derived columns that the encodings read."""
+        names = self.derivation.expressions.keys() & self.columns.keys()
+        formats = {name: self.columns[name].column_format for name in names}
+        return converted(self.derivation.added(batch, names), formats)
 
     def schema(self) -> Any:
         """The schema of the outputs, as tf.Transform would describe them."""
@@ -174,6 +212,7 @@ class Plan:
                 for name, column in self.columns.items()
             },
             "encodings": list(map(_stored_encoding, self.encodings)),
+            "shares": {name: shares._asdict() for name, shares in self.shares.items()},
             "digests": self._digests(),
         }
         with atomic_path(self.folder / _PLAN_FILE) as path:
@@ -198,7 +237,8 @@ class Plan:
                 for name, entry in stored["columns"].items()
             }
             encodings = [_loaded_encoding(entry, columns) for entry in stored["encodings"]]
-            plan = cls(encodings, Derivation(), folder)
+            shares = {name: Shares(**entry) for name, entry in stored.get("shares", {}).items()}
+            plan = cls(encodings, Derivation(), folder, shares)
             if plan.fitted_values[1] != stored["digests"]:
                 raise ValueError("a vocabulary or a table was altered")
             plan, derivation = plan if outputs is None else plan.only(outputs), stored["derivation"]
@@ -226,4 +266,6 @@ def _loaded_encoding(stored: Mapping[str, Any], columns: Mapping[str, Column]) -
     values = {**stored, "column": columns[stored["column"]]}
     if "indexing" in values:
         values["indexing"] = Indexing(**values["indexing"])
+    if "ranking" in values:
+        values["ranking"] = Ranking(**values["ranking"])
     return _KINDS[values.pop("kind")](**values)

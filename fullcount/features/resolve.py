@@ -5,19 +5,31 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from fullcount.data.column_formats import UNNAMED_INDEX, unused_indexes
+from fullcount.data.column_formats import UNNAMED_INDEX
 from fullcount.data.derived_columns import Derivation
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
 from fullcount.features.automatic import Sample, automatic, why_useless
 from fullcount.features.columns import Column
-from fullcount.features.encodings import Bag, Category, Encoding, Kept, Number, Summary, Time
+from fullcount.features.encodings import (
+    Bag,
+    Category,
+    Encoding,
+    Indexed,
+    Kept,
+    Number,
+    Summary,
+    Time,
+)
+from fullcount.features.identifiers import unnamed_indexes
 from fullcount.features.spec import EncodingSpec, specs_by_column
 from fullcount.features.target_encodings import LabelCoding, LabelMean, WordScore
 from fullcount.features.tokens import Indexing
 
 # The setting that names the label and the weight, which are no features.
 TRAINER_KEY = "trainer"
-_BAG_DEFAULTS = {"min_count": 2, "top": 200}
+_BAG_WORDS = 200
+# A token of a single row teaches nothing about new rows, and may be somebody's name.
+_MIN_COUNT = 2
 _SCORES, _WEIGHED_WORDS = ("label_mean", "word_score"), 50_000
 _DATE_PARTS = ["elapsed", "month", "day", "day_of_year", "weekday"]
 _DTYPES = {"int": "int64", "float": "float32", "string": "string"}
@@ -138,7 +150,7 @@ def _specs_by_name(
             "so, name it under `features`."
         )
     formats = {name: column.column_format for name, column in columns.items()}
-    indexes = unused_indexes(formats, [label, settings.weight, *settings.exclude, *named])
+    indexes = unnamed_indexes(formats, [label, settings.weight, *settings.exclude, *named])
     reserved = {label, settings.weight, *settings.exclude, *leaking, *indexes}
     asked = specs_by_column(features, columns, [name for name in reserved if name])
     return {
@@ -175,10 +187,13 @@ def _encoding(column: Column, spec: EncodingSpec, coding: LabelCoding | None) ->
         if is_time:
             raise InputError("holds times. Make it `time`.")
         boundaries = [0.0] * (options["buckets"] - 1) if "buckets" in options else None
-        fill = None if isinstance(fill := options.get("fill"), str | None) else float(fill)
-        return Number(column, name, True, fill, options.get("log", False), boundaries=boundaries)
+        fill = options.get("fill")  # Like the boundaries, a mean or a median is fitted later.
+        fill = None if fill is None else 0.0 if isinstance(fill, str) else float(fill)
+        of_digits = spec.is_tentative and column.meaning == "string"
+        log = options.get("log", False)
+        return Number(column, name, True, fill, log, boundaries=boundaries, of_digits=of_digits)
     if spec.kind == "category":
-        return Category(column, name, _indexing(options))
+        return Category(column, name, _indexing(column, options, has_unseen_index=True))
     if spec.kind == "time":
         if column.is_list or not (is_time or column.meaning == "string"):
             raise InputError(
@@ -194,28 +209,33 @@ def _encoding(column: Column, spec: EncodingSpec, coding: LabelCoding | None) ->
     if spec.kind == "list" and column.type != "string" and not options:
         return Summary(column, name)
     if spec.kind in ("text", "list"):
-        return Bag(column, name, _indexing({**_BAG_DEFAULTS, **options}), spec.kind == "text")
+        indexing, of_words = _indexing(column, {"top": _BAG_WORDS, **options}), spec.kind == "text"
+        return Bag(column, name, indexing, of_words, with_symbols=of_words)
     return _score(column, spec, coding) if spec.kind in _SCORES else None
 
 
 def _score(column: Column, spec: EncodingSpec, coding: LabelCoding | None) -> Encoding:
     if coding is None:
         raise InputError(f"cannot be `{spec.kind}` without a label that has one value a row.")
-    indexing = _indexing({"min_count": 2, **spec.options})
     if spec.kind == "label_mean":
         if column.is_list:
             raise InputError("holds lists. Make it `word_score`, which weighs their items.")
+        indexing = _indexing(column, spec.options, has_unseen_index=True)
         return LabelMean(column, column.name, indexing, coding.width)
     if column.type != "string" and not column.is_list:
         raise InputError("holds numbers, which have no words. Make it `label_mean`.")
-    indexing = replace(indexing, top=indexing.top or _WEIGHED_WORDS)
-    return WordScore(column, column.name, indexing, not column.is_list, coding.width)
+    indexing = _indexing(column, {"top": _WEIGHED_WORDS, **spec.options})
+    of_words = not column.is_list
+    return WordScore(column, column.name, indexing, of_words, coding.width, with_symbols=of_words)
 
 
-def _indexing(options: Mapping[str, Any]) -> Indexing:
+def _indexing(
+    column: Column, options: Mapping[str, Any], has_unseen_index: bool = False
+) -> Indexing:
     if "hash" in options:
         return Indexing(options["hash"])
-    return Indexing(1, "", options.get("min_count", 1), options.get("top"))
+    min_count, is_text = options.get("min_count", _MIN_COUNT), column.type == "string"
+    return Indexing(1, "", min_count, options.get("top"), is_text, has_unseen_index)
 
 
 def _named(encoding: Encoding, spec: EncodingSpec, position: int, taken: set[str]) -> Encoding:
@@ -234,7 +254,7 @@ def _named(encoding: Encoding, spec: EncodingSpec, position: int, taken: set[str
 
 def _with_file(encoding: Encoding, positions: Mapping[str, int]) -> Encoding:
     """A vocabulary is named after its first output, where that makes a safe name for a file."""
-    if not isinstance(encoding, Category | Bag) or encoding.indexing.file is None:
+    if not isinstance(encoding, Indexed) or encoding.indexing.file is None:
         return encoding
     file, column = encoding.outputs[0].name, encoding.column.name
     if not re.fullmatch(r"\w{1,100}", file, re.ASCII):

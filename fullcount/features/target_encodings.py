@@ -3,19 +3,20 @@
 A training row is encoded out of fold, so that its own label does not leak into its features.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fullcount.engine.kernels.buffers import list_array
-from fullcount.engine.kernels.columns import cast, is_present, wrapped
+from fullcount.engine.kernels.columns import wrapped
 from fullcount.engine.kernels.hash_table import count_values
 from fullcount.features.columns import Column
 from fullcount.features.encodings import Bag, Category, Output
+from fullcount.features.labels import class_key, classes_of, is_labelled
 from fullcount.features.tokens import Vocabularies
 
 # The most classes that get a flag. Each adds a feature to every target encoding.
@@ -32,19 +33,21 @@ class LabelCoding:
 
     label: Column
     weight: Column | None = None
-    classes: Sequence[bytes] = ()
+    classes: Sequence[str] = ()
 
     @classmethod
     def of(cls, label: Column, weight: Column | None, sample: pa.RecordBatch) -> "LabelCoding":
         values = label.values(sample)[0]
-        values = values.filter(pa.array(is_present(values)))
+        values = values.filter(pa.array(is_labelled(values)))
         if label.type != "string":
             numbers = np.unique(label.numbers(values, in_seconds=False))
             if not (2 < len(numbers) <= MOST_NUMBERED_CLASSES and (numbers % 1 == 0).all()):
                 return cls(label, weight)
-        tokens, counts = count_values([_as_bytes(label, values)])
-        ranked = tokens.take(np.argsort(-counts, kind="stable")[:_MOST_FLAGS]).to_pylist()
-        return cls(label, weight, ranked[:1] if len(ranked) == 2 else ranked or [b""])
+        (tokens, counts), by_class = count_values([label.tokens(values)]), Counter[str]()
+        for token, count in zip(tokens.to_pylist(), counts.tolist(), strict=True):
+            by_class[class_key(token)] += count
+        ranked = [name for name, _ in by_class.most_common(_MOST_FLAGS)]
+        return cls(label, weight, ranked[:1] if len(ranked) == 2 else ranked or [""])
 
     @property
     def width(self) -> int:
@@ -57,19 +60,16 @@ class LabelCoding:
     def __call__(self, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
         """`width` numbers for each row, and which rows the Trainer will learn from."""
         values = self.label.values(batch)[0]
-        usable = is_present(values)
+        usable = is_labelled(values)
         if self.weight:
             usable = usable & (self.weight.numbers(self.weight.values(batch)[0]) > 0)
         if not self.classes:
             numbers = self.label.numbers(values, in_seconds=False)
             return numbers[:, None], usable & np.isfinite(numbers)
-        classes = pc.index_in(_as_bytes(self.label, values), pa.array(self.classes, pa.binary()))
-        flags = classes.fill_null(-1).to_numpy()[:, None] == np.arange(self.width)
+        flags = classes_of(self.label.tokens(values), self.classes)[:, None] == np.arange(
+            self.width
+        )
         return flags.astype(np.float64), usable
-
-
-def _as_bytes(label: Column, values: pa.Array) -> pa.Array:
-    return cast(label.tokens(values), pa.binary())
 
 
 def fold_numbers(first: int, rows: int) -> np.ndarray:
@@ -93,7 +93,7 @@ class FoldedRows:
 class LabelMean(Category):
     """By how much the label's mean for a token differs from the whole mean.
 
-    Its table has a row for each token, and a last one for all others.
+    Its table has a row for each index, of which -1 is the last.
     """
 
     width: int = 1
@@ -103,7 +103,7 @@ class LabelMean(Category):
         return [Output(f"{self.name}_label_mean", width=self.width)]
 
     def indices(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> np.ndarray:
-        return vocabularies.indices(self.indexing, self.tokens(batch))
+        return vocabularies.indices(self.indexing, self.column.tokens(self.column.values(batch)[0]))
 
     def apply(
         self, batch: pa.RecordBatch, vocabularies: Vocabularies, folded: FoldedRows | None = None

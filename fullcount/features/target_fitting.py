@@ -58,14 +58,14 @@ class _MeanLearner:
 
     def __init__(self, encoding: LabelMean, vocabularies: Vocabularies) -> None:
         self._encoding, self._vocabularies = encoding, vocabularies
-        self._tokens = encoding.indexing.size + 1
+        self._tokens = encoding.indexing.end + 1
         self._counts = np.zeros(FOLDS * self._tokens)
         self._sums = np.zeros((encoding.width, FOLDS * self._tokens))
         self._squares, self._origin = np.zeros(encoding.width), np.zeros(0)
 
     @staticmethod
     def bytes_for(encoding: LabelMean) -> int:
-        return 8 * FOLDS * (encoding.indexing.size + 1) * (1 + encoding.width)
+        return 8 * FOLDS * (encoding.indexing.end + 1) * (1 + encoding.width)
 
     def add(
         self, batch: pa.RecordBatch, targets: np.ndarray, usable: np.ndarray, folds: np.ndarray

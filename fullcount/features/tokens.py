@@ -7,39 +7,49 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from fullcount.engine.kernels.buffers import binary_array
 from fullcount.engine.kernels.columns import is_present
 from fullcount.engine.kernels.farmhash import fingerprints
-from fullcount.engine.kernels.hash_table import BYTES_PER_TOKEN, TextIndex
+from fullcount.engine.kernels.hash_table import BYTES_PER_TOKEN
+from fullcount.features.matching import Matcher
+from fullcount.features.token_keys import lines_of
 
 VOCABULARIES_FOLDER, _TABLES_FOLDER = "vocabularies", "tables"
-# Between words: anything but letters, digits and the marks that go on letters.
-BETWEEN_WORDS = r"[^\pL\pN\pM]+"
-_LINE_FEED = 10
 
 
 @dataclass(frozen=True)
 class Indexing:
-    """Indices are below `size`, and -1 stands for what is missing or unknown.
+    """A known token's index is below `size`, and -1 stands for a missing one.
 
     Attributes:
         file: The vocabulary, with a line for each token. Without one, tokens are hashed.
         min_count, top: Which tokens the vocabulary was to keep.
+        matches_loosely: A token that is not in it may match another spelling that is.
+        has_unseen_index: A token that matches none gets the index `size`, and not -1.
     """
 
     size: int = 0
     file: str | None = None
     min_count: int = 1
     top: int | None = None
+    matches_loosely: bool = False
+    has_unseen_index: bool = False
+
+    @property
+    def unseen(self) -> int:
+        return self.size if self.has_unseen_index else -1
+
+    @property
+    def end(self) -> int:
+        """One more than the greatest index."""
+        return self.size + self.has_unseen_index
 
 
 class Vocabularies:
     """A plan's vocabularies and their tables, each loaded on first use. Threads may share them."""
 
     def __init__(self, plan_folder: Path) -> None:
-        self._plan_folder, self._loaded = plan_folder, dict[str, TextIndex]()
+        self._plan_folder, self._loaded = plan_folder, dict[str, Matcher]()
         self._tables = dict[str | None, np.ndarray]()
         self._loading = threading.Lock()
 
@@ -59,7 +69,7 @@ class Vocabularies:
         return self._tables[file]
 
     def tokens(self, file: str) -> pa.Array:
-        return _lines(self.path(file))
+        return lines_of(np.fromfile(self.path(file), np.uint8))
 
     def bytes_of(self, indexing: Indexing) -> int:
         if indexing.file is None:
@@ -68,27 +78,12 @@ class Vocabularies:
 
     def indices(self, indexing: Indexing, tokens: pa.Array) -> np.ndarray:
         if indexing.file is not None:
-            return self.load(indexing.file)(tokens)
+            return self.load(indexing.file)(tokens, indexing.matches_loosely, indexing.unseen)
         buckets = (fingerprints(tokens) % np.uint64(indexing.size)).astype(np.int64)
         return np.where(is_present(tokens), buckets, -1)
 
-    def load(self, file: str) -> TextIndex:
+    def load(self, file: str) -> Matcher:
         with self._loading:
             if file not in self._loaded:
-                self._loaded[file] = TextIndex(self.tokens(file))
+                self._loaded[file] = Matcher(self.tokens(file))
             return self._loaded[file]
-
-
-def _lines(path: Path) -> pa.Array:
-    text = np.fromfile(path, np.uint8)
-    ends = np.flatnonzero(text == _LINE_FEED)
-    offsets = np.append(0, ends - np.arange(len(ends)))
-    return binary_array(pa.large_binary(), offsets, text[text != _LINE_FEED])
-
-
-def words_in(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """Every word in lower case, and the position of the text that it is in."""
-    pieces = pc.split_pattern_regex(pc.utf8_lower(text), BETWEEN_WORDS)
-    words, row_ids = pieces.flatten(), pc.list_parent_indices(pieces).to_numpy()
-    is_word = is_present(words)
-    return words.filter(pa.array(is_word)), row_ids[is_word]

@@ -4,9 +4,9 @@ Each column is read in the format that it had in training.
 """
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,8 @@ from fullcount.engine.kernels.columns import (
 from fullcount.engine.processes import POOL
 from fullcount.errors import InputError, LedgerError, listing, naming, notify, require_known
 from fullcount.features.columns import values_of
+from fullcount.features.coverage import Coverage, coverage_of, total_coverage
+from fullcount.model.input_checks import FileColumns, check_coverage, refuse_absent
 from fullcount.model.predictor import Predictor
 from fullcount.read_options import ReadOptions
 from fullcount.storage.files import atomic_path
@@ -48,10 +50,8 @@ _QUARANTINE_HINT = ", or set `on_bad_row` to quarantine"
 
 _SUFFIXES = (".csv", ".parquet")
 # What a spreadsheet would run: a formula, or a sign before a call, a program or another sheet.
-_FORMULA = r"(?s)^(=|[-+@].*[(|!])"
-
-# In these a column exists only where some row has a value for it.
-_SPARSE_FORMATS = ("jsonl", "tfrecord")
+# It skips the spaces and control characters before them.
+_FORMULA = r"(?s)^[\x00- ]*(=|[-+@].*[(|!])"
 
 _Types = dict[str, list[pa.DataType]]
 
@@ -66,6 +66,7 @@ def predict(
     parallelism: Parallelism | None = None,
     raw_cells: bool = False,
     explain: bool = False,
+    allow_unseen: Collection[str] = (),
 ) -> int:
     """Writes `prediction` and, for classes, `probability_<class>`. Returns the number of rows.
 
@@ -77,6 +78,7 @@ def predict(
         options: How the input is laid out. The model knows how to read its values.
         raw_cells: In CSV, put no apostrophe before text that a spreadsheet would run.
         explain: Add `contribution_<column>` and `contribution_bias`, which sum to the margin.
+        allow_unseen: Columns to score even if the model knows none of their values.
     """
     to, parallelism = output_location(to).absolute(), parallelism or Parallelism()
     if Path(to).suffix.lower() not in _SUFFIXES or os.path.isdir(to):
@@ -85,6 +87,9 @@ def predict(
         raise InputError(f"{to} is one of the input files. Write the predictions elsewhere.")
     predictor = Predictor(model, threads=1)
     outputs = predictor.output_schema(explain)
+    for name in allow_unseen:
+        known = predictor.plan.columns if predictor.plan else predictor.inputs
+        require_known(name, known, "--allow-unseen: the model uses no column {}")
     if clashes := [name for name in keep if name in outputs.names]:
         raise InputError(f"Cannot keep {listing(clashes)}: the predictions use that name.")
     with POOL.kept(), job_area(parallelism, "fullcount-predict", to.parent) as work_dir:
@@ -93,7 +98,7 @@ def predict(
             input, options, predictor, keep, parallelism, work_dir
         )
         if dataset.schema is not None:
-            _check_columns(dataset, dataset.schema.names, predictor, keep)
+            _check_header(dataset, dataset.schema.names, predictor, keep)
         score = _Score(predictor, dataset, formats, opened, keep, options.types, work_dir, explain)
         needs = Needs(runs_user_code=predictor.graph is not None)
         receipts = run_units(
@@ -102,9 +107,8 @@ def predict(
         rows = reconcile(dataset.units, receipts).total.rows_out
         types: _Types = {}
         for receipt in receipts:
-            _narrow(types, receipt.value)
-        if dataset.schema is None and rows:
-            _check_columns(dataset, list(types), predictor, keep)
+            _narrow(types, receipt.value.types)
+        _check_rows(dataset, receipts, predictor, keep, allow_unseen)
         kept = [(name, types.get(name, [pa.string()])[0]) for name in dict.fromkeys(keep)]
         schema = pa.schema([*kept, *outputs])
         parts = [work_dir / unit.key for unit in dataset.units]
@@ -112,29 +116,59 @@ def predict(
     return rows
 
 
-def _check_columns(
+def _check_header(
     dataset: Dataset, names: Sequence[str], predictor: Predictor, keep: Sequence[str]
 ) -> None:
+    """Refuses what needs no rows to be seen."""
     source = dataset.units[0].source
     for name in keep:
         require_known(name, names, f"{source} has no column {{}} to keep")
-    if not (absent := [name for name in predictor.inputs if name not in names]):
+    files = {source: FileColumns(names, rows=0)}
+    refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
+
+
+def _check_rows(
+    dataset: Dataset,
+    receipts: Sequence[Receipt],
+    predictor: Predictor,
+    keep: Sequence[str],
+    allow_unseen: Collection[str],
+) -> None:
+    files: dict[str, FileColumns] = {}
+    for unit, receipt in zip(dataset.units, receipts, strict=True):
+        names, rows = files.get(unit.source, ((), 0))
+        files[unit.source] = FileColumns({*names, *receipt.value.columns}, rows + receipt.rows_out)
+    if not any(file.rows for file in files.values()):
         return
-    if dataset.format in _SPARSE_FORMATS and len(absent) < len(predictor.inputs):
-        notify("No row has a value for %s, which the model uses.", listing(absent))
-        return
-    raise InputError(
-        f"{source} lacks {listing(absent)}, which the model uses. Check the column names; a column "
-        "whose values are unknown can be left empty."
-    )
+    if dataset.schema is None:
+        names = sorted({name for file in files.values() for name in file.names})
+        _check_header(dataset, names, predictor, keep)
+    refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
+    if predictor.plan:
+        coverage = total_coverage(receipt.value.coverage for receipt in receipts)
+        check_coverage(coverage, predictor.plan, allow_unseen)
+
+
+@dataclass
+class _Found:
+    """What some rows held. `types` are those that hold each column's values, the best first."""
+
+    columns: set[str] = field(default_factory=set)
+    types: _Types = field(default_factory=dict)
+    coverage: dict[str, Coverage] = field(default_factory=dict)
+
+    def add(self, other: "_Found") -> None:
+        self.columns |= other.columns
+        _narrow(self.types, other.types)
+        self.coverage = total_coverage([self.coverage, other.coverage])
 
 
 @dataclass(frozen=True)
 class _Score:
     """Writes a unit's predictions as Arrow batches.
 
-    Its receipt has, for each column, the types that hold its values, the best first.
-    `options` opened the dataset, and `types` is the user's setting.
+    The value of its receipt is what it `_Found`. `options` opened the dataset, and `types` is the
+    user's setting.
     """
 
     predictor: Predictor
@@ -147,23 +181,25 @@ class _Score:
     explain: bool
 
     def __call__(self, unit: InputUnit) -> Receipt:
-        receipt, names = Receipt(unit.key, value={}), [*self.predictor.inputs, *self.keep]
+        receipt, names = Receipt(unit.key, value=_Found()), [*self.predictor.inputs, *self.keep]
         # In each file's own types, and not those that would hold the other files' values too.
         batches = filter(
             len, replace(self.dataset, schema=None).read(unit, list(dict.fromkeys(names)))
         )
         with atomic_path(self.folder / unit.key) as path, pa.OSFile(str(path), "wb") as file:
-            for batch, types in map_in_order(partial(self._score, source=unit.source), batches):
+            for batch, found in map_in_order(partial(self._score, source=unit.source), batches):
                 receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
-                _narrow(receipt.value, types)
+                receipt.value.add(found)
                 # A stream for each batch, since a batch of tf.Examples may lack a kept column.
                 with pa.ipc.new_stream(file, batch.schema) as writer:
                     writer.write_batch(batch)
         return receipt
 
-    def _score(self, batch: pa.RecordBatch, source: str) -> tuple[pa.RecordBatch, _Types]:
+    def _score(self, batch: pa.RecordBatch, source: str) -> tuple[pa.RecordBatch, _Found]:
         with naming(source):
-            predictions = self.predictor.score(self._converted(batch, source), self.explain)
+            inputs, plan = self._converted(batch, source), self.predictor.plan
+            predictions = self.predictor.score(inputs, self.explain)
+            coverage = coverage_of(plan, inputs) if plan and plan.shares else {}
             present = named_columns(batch)
             if (schema := self.dataset.schema) is not None:
                 present = named_columns(conform(batch, pa.schema(map(schema.field, self.keep))))
@@ -181,7 +217,8 @@ class _Score:
             is_untyped = self.dataset.format == "csv" or name in self.dataset.partitions
             if is_untyped and is_text(column.type) and self.types.get(name) != "string":
                 types[name][:0] = _lossless_types(column)
-        return make_batch(kept | named_columns(predictions), batch.num_rows), types
+        found = _Found(set(batch.schema.names), types, coverage)
+        return make_batch(kept | named_columns(predictions), batch.num_rows), found
 
     def _converted(self, batch: pa.RecordBatch, source: str) -> pa.RecordBatch:
         try:

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -12,16 +13,17 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat, ColumnFormats
 from fullcount.data.conversion import ConversionError, read_as
+from fullcount.data.names import renames
 from fullcount.data.readers.schemas import flatten
 from fullcount.engine.kernels.buffers import list_array, offsets_of
 from fullcount.engine.kernels.columns import is_list, make_batch, single_batch
 from fullcount.errors import InputError, listing, quote
-from fullcount.model.target import as_arrow
 
 Columns = Mapping[str, Sequence[Any]]
 _LISTS = (list, tuple, np.ndarray)
 
 Outputs = Mapping[str, np.ndarray]
+_ToArrow = Callable[[np.ndarray], pa.Array]
 # Up to this many rows, Python values are faster than Arrow, which has a fixed cost per column.
 _FEW_ROWS = 32
 # The types that lose nothing when converted to Python values.
@@ -36,20 +38,21 @@ class Frame(NamedTuple):
     like: Callable[[Outputs], Any]
 
 
-def frame_of(data: Any, formats: ColumnFormats) -> Frame:
-    """Takes the columns named in `formats` from `data`."""
+def frame_of(data: Any, formats: ColumnFormats, as_arrow: _ToArrow) -> Frame:
+    """Takes the columns named in `formats` from `data`. `as_arrow` converts an output."""
     if isinstance(data, list | tuple):
         return Frame(columns_of_rows(data, formats), len(data), as_rows)
     if isinstance(data, pa.RecordBatch | pa.Table):
-        like = partial(_as_arrow, kind=type(data))
+        like = partial(_as_arrow, kind=type(data), as_arrow=as_arrow)
         return Frame(_from_arrow(data, formats), data.num_rows, like)
     # Neither is loaded here: whoever has such a frame has loaded its library.
     if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
         like = partial(pandas.DataFrame, index=data.index)
         return Frame(_from_pandas(data, formats), len(data), like)
     if (polars := sys.modules.get("polars")) and isinstance(data, polars.DataFrame):
-        table = data[:, _positions_of(data.columns, formats)].to_arrow()
-        return Frame(_from_arrow(table, formats), len(data), partial(_as_polars, polars=polars))
+        table = data[:, list(_positions_of(data.columns, formats).values())].to_arrow()
+        like = partial(_as_polars, polars=polars, as_arrow=as_arrow)
+        return Frame(_from_arrow(table, formats), len(data), like)
     raise InputError(
         "A Predictor takes a RecordBatch, a Table, a pandas or Polars DataFrame, or a list of "
         f"dicts, not a {type(data).__name__}."
@@ -67,10 +70,16 @@ def lacking(names: Sequence[str], place: str = "The input") -> InputError:
 
 def columns_of_rows(rows: Sequence[Any], names: Collection[str]) -> Columns:
     """A column `a.b` may also be the key `b` of a dict under `a`."""
-    try:
+    with suppress(LookupError, TypeError):
         return {name: list(map(itemgetter(name), rows)) for name in names}
-    except (LookupError, TypeError):
-        pass
+    with suppress(InputError):
+        return _nested_columns(rows, names)
+    wanted = frozenset(_with_parents(names))
+    respelling = cache(partial(_respelling, wanted))  # The rows mostly share their keys.
+    return _nested_columns([_renamed(row, respelling) for row in rows], names)
+
+
+def _nested_columns(rows: Sequence[Any], names: Collection[str]) -> Columns:
     values = []
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
@@ -83,6 +92,27 @@ def columns_of_rows(rows: Sequence[Any], names: Collection[str]) -> Columns:
         ]:
             raise lacking(absent, f"Row {number}")
     return dict(zip(names, zip(*values, strict=True), strict=True))
+
+
+def _with_parents(names: Collection[str]) -> set[str]:
+    """These names, and those of the dicts that they may be fields of."""
+    dotted = (name for name in names if "." in name)
+    return {*names, *(name[:at] for name in dotted for at, sign in enumerate(name) if sign == ".")}
+
+
+def _renamed(value: Any, respelling: Callable[..., Mapping[str, str]], parent: str = "") -> Any:
+    """A row, or its part under `parent`, with only the wanted keys, as the model spells them."""
+    if isinstance(value, list):
+        return [_renamed(item, respelling, parent) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    names = respelling(parent, tuple(value))
+    return {new: _renamed(value[old], respelling, f"{parent}{new}.") for old, new in names.items()}
+
+
+def _respelling(wanted: Collection[str], parent: str, keys: Sequence[Any]) -> dict[Any, str]:
+    names = [name.removeprefix(parent) for name in wanted if name.startswith(parent)]
+    return {keys[at]: name for name, at in _positions_of(keys, names).items()}
 
 
 def _nested(value: Any, name: str) -> Any:
@@ -157,26 +187,27 @@ def _of_one_type(values: Sequence[Any], column_format: ColumnFormat, name: str) 
     return read_as(column, column_format, name)
 
 
-def _positions_of(present: Sequence[Any], names: Collection[str]) -> list[int]:
-    """The positions of the columns that have these names, or whose fields may."""
-    parents = {name[:at] for name in names if "." in name for at in range(len(name))}
-    places = [
-        at for at, column in enumerate(map(str, present)) if column in names or column in parents
-    ]
-    selected = [str(present[at]) for at in places]
+def _positions_of(present: Sequence[Any], names: Collection[str]) -> dict[str, int]:
+    """By the model's spelling, the columns that have these names, or whose fields may."""
+    present, wanted = list(map(str, present)), _with_parents(names)
+    if not set(present).issuperset(names):
+        spelled = renames(present, wanted)
+        present = [spelled.get(column, column) for column in present]
+    selected = [column for column in present if column in wanted]
     if len(set(selected)) < len(selected):
         twice = dict.fromkeys(column for column in selected if selected.count(column) > 1)
         raise InputError(f"The input has two columns named {listing(twice)}. Rename one.")
-    return places
+    return {column: at for at, column in enumerate(present) if column in wanted}
 
 
 def _from_arrow(data: Any, names: Collection[str]) -> Columns | pa.Table:
     present = data.schema.names
-    columns = {present[at]: data.column(at) for at in _positions_of(present, names)}
+    columns = {name: data.column(at) for name, at in _positions_of(present, names).items()}
     if not _PLAIN_TYPES.issuperset(column.type for column in columns.values()):
         table = pa.table(columns)
         table = pa.Table.from_batches(map(flatten, table.to_batches() or [single_batch(table)]))
-        columns = dict(zip(table.column_names, table.columns, strict=True))
+        places = _positions_of(table.column_names, names)
+        columns = {name: table.column(at) for name, at in places.items()}
     if absent := [name for name in names if name not in columns]:
         raise lacking(absent)
     if data.num_rows <= _FEW_ROWS and _PLAIN_TYPES.issuperset(columns[n].type for n in names):
@@ -185,8 +216,10 @@ def _from_arrow(data: Any, names: Collection[str]) -> Columns | pa.Table:
 
 
 def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
-    present = list(map(str, data.columns))
-    places = {present[at]: at for at in _positions_of(present, formats)}
+    places = _positions_of(data.columns, formats)
+    levels = [name for name in data.index.names if name is not None and name not in data.columns]
+    if levels and not places.keys() >= formats.keys():  # A named index is a column too.
+        return _from_pandas(data.reset_index(levels), formats)
     if not places.keys() >= formats.keys():  # Unless they are fields of dicts, this is an error.
         rows = data.iloc[:, list(places.values())].set_axis(list(places), axis=1)
         if not (len(rows) and places.keys() - formats.keys()):
@@ -214,11 +247,11 @@ def as_rows(outputs: Outputs) -> list[dict[str, Any]]:
     return [dict(zip(outputs, row, strict=True)) for row in rows]
 
 
-def _as_arrow(outputs: Outputs, kind: Any) -> Any:
+def _as_arrow(outputs: Outputs, kind: Any, as_arrow: _ToArrow) -> Any:
     return kind.from_arrays(list(map(as_arrow, outputs.values())), list(outputs))
 
 
-def _as_polars(outputs: Outputs, polars: Any) -> Any:
+def _as_polars(outputs: Outputs, polars: Any, as_arrow: _ToArrow) -> Any:
     columns = {
         n: as_arrow(values) if values.dtype == object else values for n, values in outputs.items()
     }

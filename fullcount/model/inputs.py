@@ -21,9 +21,8 @@ _PLAIN = {pa.int64(): np.int64, pa.float32(): np.float32}
 class Feature:
     """A column of `width` numbers a row.
 
-    With `categories`, values are indices below it. Missing and unseen ones share the index
-    `categories`, not NaN: without NaN XGBoost stores 2 bytes a cell instead of 5, and trains
-    about twice as fast.
+    With `categories`, values are indices below it. Any other gets the index `categories`, and not
+    NaN: without NaN XGBoost stores 2 bytes a cell instead of 5, and trains about twice as fast.
     """
 
     name: str

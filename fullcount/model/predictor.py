@@ -20,7 +20,6 @@ from fullcount.imports import require_extra
 from fullcount.model.frames import Columns, Outputs, frame_of
 from fullcount.model.publishing import local_model
 from fullcount.model.row_encoder import FLAGS, RowEncoder
-from fullcount.model.target import as_arrow
 from fullcount.model.tree_model import TreeModel, load_plan, unpack_transform
 from fullcount.model.versions import checked_listing
 from fullcount.storage.files import Scratch
@@ -84,7 +83,7 @@ class Predictor:
         is the result. `explain` adds `contribution_<column>` and `contribution_bias`, which sum to
         the margin.
         """
-        inputs, rows, like = frame_of(batch, self.input_formats)
+        inputs, rows, like = frame_of(batch, self.input_formats, self.model.target.as_arrow)
         if not isinstance(inputs, pa.Table):
             return like(self.score_values(inputs, rows, explain)[0])
         # A model that stores no formats can still take numbers as text.
@@ -108,7 +107,7 @@ class Predictor:
     def score(self, batch: pa.RecordBatch, explain: bool = False) -> pa.RecordBatch:
         """Scores rows that are already in the training formats."""
         outputs = self._outputs(matrix := self.matrix(batch), explain)
-        return make_batch({name: as_arrow(values) for name, values in outputs.items()}, len(matrix))
+        return make_batch(self._as_arrow(outputs), len(matrix))
 
     def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
         """The trees' input matrix, for rows that are already in the training formats."""
@@ -122,9 +121,7 @@ class Predictor:
         return self.model.feature_set.matrix(batch)
 
     def output_schema(self, explain: bool = False) -> pa.Schema:
-        return pa.schema(
-            (n, as_arrow(values).type) for n, values in self._joined([], explain).items()
-        )
+        return make_batch(self._as_arrow(self._joined([], explain)), 0).schema
 
     @cached_property
     def output_names(self) -> list[str]:
@@ -174,6 +171,9 @@ class Predictor:
     def _outputs(self, matrix: np.ndarray, explain: bool) -> Outputs:
         outputs = self.model.outputs(scores := self.model.score(matrix))
         return outputs | self._explainer(matrix, scores) if explain else outputs
+
+    def _as_arrow(self, outputs: Outputs) -> dict[str, pa.Array]:
+        return {name: self.model.target.as_arrow(values) for name, values in outputs.items()}
 
     def _joined(self, parts: Sequence[Outputs], explain: bool) -> Outputs:
         if not parts:

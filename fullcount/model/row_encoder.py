@@ -20,7 +20,6 @@ from fullcount.engine.kernels.columns import (
     MAX_EXACT_FLOAT,
     as_floats,
     has_any_value,
-    is_present,
     make_batch,
 )
 from fullcount.features.encodings import Category, Number
@@ -217,21 +216,8 @@ def _matrix(plan: Plan, features: FeatureSet, batch: pa.RecordBatch) -> np.ndarr
 
 def _unseen_in(plan: Plan) -> dict[str, Callable[[pa.RecordBatch], np.ndarray]]:
     """For each column of single values that has a vocabulary, marks those that are not in it."""
-
-    def marker(encoding: Category) -> Callable[[pa.RecordBatch], np.ndarray]:
-        def mark(batch: pa.RecordBatch) -> np.ndarray:
-            tokens = encoding.tokens(batch)
-            return (plan.vocabularies.indices(encoding.indexing, tokens) < 0) & is_present(tokens)
-
-        return mark
-
-    categories = (
-        encoding
-        for encoding in plan.encodings
-        if isinstance(encoding, Category) and encoding.indexing.file
-    )
     return {
-        encoding.column.name: marker(encoding)
-        for encoding in categories
-        if not encoding.column.is_list
+        encoding.column.name: partial(encoding.unseen, vocabularies=plan.vocabularies)
+        for encoding in plan.encodings
+        if isinstance(encoding, Category) and encoding.indexing.file and not encoding.column.is_list
     }

@@ -1,23 +1,30 @@
 """What the model predicts: reads labels and weights, and infers the task and its classes."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from fullcount.data.column_formats import ColumnFormat
+from fullcount.data.conversion import read_as
 from fullcount.engine import Receipt
-from fullcount.engine.kernels.columns import cast, is_present, wrapped
+from fullcount.engine.kernels.columns import cast, wrapped
 from fullcount.errors import InputError, notify, quote
 from fullcount.features.columns import is_number, numbers_of, values_of
+from fullcount.features.labels import class_names, class_positions, is_labelled
 from fullcount.features.target_encodings import MOST_NUMBERED_CLASSES
 from fullcount.model.options import TreeOptions
 
 # Each class costs a tree a round. A label with more is most likely an id or an amount.
 MAX_CLASSES = 1000
 _EXACT_INTEGERS = 2**53
+# The types of label that reach the Trainer as another.
+_STORED_AS = {"bool": int, "date": str, "time": str, "clock": str}
 # Labels this many times their range from zero keep under four digits of that range in float32.
 _FAR_FROM_ZERO = 1000
 # Shifting the labels shifts these objectives' predictions, and changes nothing else.
@@ -32,11 +39,13 @@ class LabelReader:
 
     Attributes:
         seen: The distinct labels so far. Numbers are no longer added beyond `MAX_CLASSES`.
+        counts: The rows of each label that is text.
     """
 
     name: str
     is_text: bool = False
     seen: dict[Any, int] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
     lowest: float = math.inf
     highest: float = -math.inf
 
@@ -67,10 +76,12 @@ class LabelReader:
                 f"label {quote(self.name)} holds {labels.type} that is neither numbers nor UTF-8 "
                 "text. Convert it in the preprocessing_fn."
             ) from None
-        codes = self._note(encoded.dictionary[: MAX_CLASSES + 1].to_pylist())
+        codes = self._note(distinct := encoded.dictionary[: MAX_CLASSES + 1].to_pylist())
         if len(self.seen) > MAX_CLASSES:
             raise _too_many_classes(self.name)
-        return np.array(codes, np.float64)[encoded.indices.to_numpy()]
+        indices = encoded.indices.to_numpy()
+        self.counts.update(dict(zip(distinct, np.bincount(indices).tolist(), strict=True)))
+        return np.array(codes, np.float64)[indices]
 
     def _note(self, labels: list[Any]) -> list[int]:
         return [self.seen.setdefault(label, len(self.seen)) for label in labels]
@@ -104,12 +115,14 @@ class LabelTotals:
 class Target:
     """`classes` are in the order of the model's outputs; a regression has none.
 
-    XGBoost works in float32, so its trees predict a value less `offset`.
+    XGBoost works in float32, so its trees predict a value less `offset`. Booleans and times are
+    stored as numbers and text, and come back in the type of `class_format`.
     """
 
     label: str
     classes: Sequence[Any] = ()
     offset: float = 0.0
+    class_format: ColumnFormat | None = field(default=None, compare=False)
 
     @property
     def task(self) -> str:
@@ -125,8 +138,7 @@ class Target:
         if not self.classes:
             return stored - self.offset
         if reader.is_text:
-            position = {label: index for index, label in enumerate(self.classes)}
-            return np.array([position[label] for label in reader.seen], int)[stored.astype(np.intp)]
+            return class_positions(reader.seen, self.classes)[stored.astype(np.intp)]
         return np.searchsorted(np.array(self.classes, np.float64), stored)
 
     def decode(self, encoded: np.ndarray) -> np.ndarray:
@@ -135,18 +147,33 @@ class Target:
         return self._classes.take(encoded.astype(np.intp, copy=False))
 
     def spell(self, encoded: np.ndarray) -> pa.Array:
-        return as_arrow(self.decode(encoded))
+        return self.as_arrow(self.decode(encoded))
 
-    @property
+    def as_arrow(self, values: np.ndarray) -> pa.Array:
+        """Any output column. Only classes are objects."""
+        if values.dtype in (np.float32, np.int64):
+            return wrapped(np.ascontiguousarray(values))
+        class_type = self.class_format.arrow_type if self.class_format else pa.string()
+        return pa.array(values, class_type if values.dtype == object else None)
+
+    def typed_as(self, label_format: ColumnFormat | None) -> "Target":
+        """With classes of the label's own type, if they are its values."""
+        if not (self.classes and label_format and label_format.type in _STORED_AS):
+            return self
+        if not isinstance(self.classes[0], _STORED_AS[label_format.type]):
+            return self
+        try:
+            read_as(pa.array(self.classes), label_format, self.label)
+        except InputError:  # A preprocessing_fn made something else of the label.
+            return self
+        return replace(self, class_format=label_format)
+
+    @cached_property
     def _classes(self) -> np.ndarray:
-        return np.array(self.classes, object if isinstance(self.classes[0], str) else None)
-
-
-def as_arrow(values: np.ndarray) -> pa.Array:
-    """An array of objects becomes text."""
-    if values.dtype in (np.float32, np.int64):
-        return wrapped(np.ascontiguousarray(values))
-    return pa.array(values, pa.string() if values.dtype == object else None)
+        classes = self.classes
+        if self.class_format:
+            classes = read_as(pa.array(classes), self.class_format, self.label).to_pylist()
+        return np.array(classes, None if isinstance(classes[0], int | float) else object)
 
 
 def infer_target(
@@ -157,7 +184,11 @@ def infer_target(
     is_text = any(reader.is_text for reader in readers)
     if is_text and not all(reader.is_text for reader in readers):
         raise InputError(f"Label {name} is text in some files and numbers in others.")
-    labels = sorted({label for reader in readers for label in reader.seen})
+    spellings = Counter({label: 0 for reader in evaluation for label in reader.counts})
+    for reader in train:
+        spellings.update(reader.counts)
+    names = class_names(spellings)
+    labels = sorted({names.get(label, label) for reader in readers for label in reader.seen})
     is_whole = not is_text and all(label == int(label) for label in labels)
     few = is_whole and len(labels) <= MOST_NUMBERED_CLASSES
     task = options.stated_task or ("classification" if is_text or few else "regression")
@@ -176,7 +207,7 @@ def infer_target(
         labels = [int(label) for label in labels]  # Missing values turn integers into floats.
     elif not is_whole and not is_text:
         labels = [float(label) for label in labels]
-    trained = {label for reader in train for label in reader.seen}
+    trained = {names.get(label, label) for reader in train for label in reader.seen}
     if len(trained) < 2:
         raise InputError(
             f"Label {name} is {trained.pop()!r} in every training row, so there is nothing to "
@@ -213,7 +244,7 @@ def usable_rows(
     `receipt` counts the other rows as dropped.
     """
     labels, weights = values_of(batch, label), np.ones(batch.num_rows, np.float32)
-    keep = is_present(labels)
+    keep = is_labelled(labels)
     count_dropped(receipt, "missing_label", int((~keep).sum()))
     if weight:
         weights = np.array(numbers_of(batch, weight, pa.float32()))

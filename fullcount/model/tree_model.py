@@ -17,17 +17,18 @@ from fullcount.errors import InputError
 from fullcount.features.plan import Plan
 from fullcount.imports import has_extra, missing_extra
 from fullcount.model.inputs import Feature, FeatureSet
-from fullcount.model.target import Target, as_arrow
+from fullcount.model.target import Target
 from fullcount.model.tree_inference import Trees
 from fullcount.model.versions import SAVED_MODEL_FILE
 from fullcount.storage.digests import file_digest
 from fullcount.storage.files import link_or_copy
-from fullcount.storage.layout import PLAN_FOLDER, graph_in, plan_in, serving_folder
+from fullcount.storage.layout import PLAN_FOLDER, SCHEMA_FILE, graph_in, plan_in, serving_folder
 from fullcount.storage.paths import StrPath
 
-SIGNATURE_VERSION, METRICS_VERSION = 3, 3
-# For the keys that signatures of version 1 and 2 lack.
+SIGNATURE_VERSION, METRICS_VERSION = 4, 3
+# For the keys that signatures of earlier versions lack.
 _SIGNATURE_DEFAULTS: dict[str, Any] = {"offset": 0.0, "skips_filters": False}
+_SIGNATURE_DEFAULTS |= {"has_typed_classes": False}
 _SIGNATURE_DEFAULTS |= dict.fromkeys(["readings", "derivation", "weight", "label_care"])
 _BOOSTER = "model.json"
 _PLAIN_BASE_SCORE = "base_score_without_offset"
@@ -35,6 +36,7 @@ SIGNATURE_FILE = "signature.json"
 _METRICS = "metrics.json"
 # An archive, because stock Pusher leaves out any saved_model.pb below the top of the folder.
 _TRANSFORM = "transform_graph.zip"
+_RAW_SCHEMA = Path("metadata", SCHEMA_FILE)
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class TreeModel:
         return predicted | {f"probability_{label}": column for label, column in probabilities}
 
     def describe(self, scores: np.ndarray) -> dict[str, pa.Array]:
-        return {name: as_arrow(values) for name, values in self.outputs(scores).items()}
+        return {name: self.target.as_arrow(values) for name, values in self.outputs(scores).items()}
 
     @property
     def output_schema(self) -> pa.Schema:
@@ -108,12 +110,12 @@ class TreeModel:
                 plan, folder / PLAN_FOLDER, copy_function=link_or_copy, dirs_exist_ok=True
             )
         if graph:
-            with zipfile.ZipFile(folder / _TRANSFORM, "w", strict_timestamps=False) as archive:
-                for path in sorted(graph.rglob("*")):
-                    if not path.is_relative_to(graph / PLAN_FOLDER):
-                        archive.write(path, path.relative_to(graph))
+            _pack_transform(graph, folder / _TRANSFORM)
         signature = {
-            **asdict(self.target),
+            "label": self.target.label,
+            "classes": self.target.classes,
+            "has_typed_classes": self.target.class_format is not None,
+            "offset": self.target.offset,
             **asdict(self.feature_set),
             "has_plan": plan is not None,
             "has_transform": graph is not None,
@@ -140,6 +142,8 @@ class TreeModel:
             signature = _SIGNATURE_DEFAULTS | signature
             target = Target(signature["label"], tuple(signature["classes"]), signature["offset"])
             formats = from_stored(signature["readings"])
+            if signature["has_typed_classes"]:
+                target = target.typed_as((formats or {})[target.label])
             kept = (
                 signature[key] for key in ("skips_filters", "derivation", "weight", "label_care")
             )
@@ -148,6 +152,24 @@ class TreeModel:
             return cls(trees, feature_set, target, formats, *kept)
         except (OSError, AttributeError, LookupError, OverflowError, TypeError, ValueError):
             raise _damaged(folder) from None
+
+
+def _pack_transform(graph: Path, to: Path) -> None:
+    """The inputs' schema goes without its lists of values, which scoring does not need."""
+    from fullcount.statistics.files import graph_schema  # Scoring does not load protobuf.
+
+    schema = graph_schema(graph, raw=True)
+    schema.ClearField("string_domain")
+    for feature in schema.feature:
+        if feature.WhichOneof("domain_info") in ("domain", "string_domain"):
+            feature.ClearField("domain_info")
+    with zipfile.ZipFile(to, "w", strict_timestamps=False) as archive:
+        for path in sorted(graph.rglob("*")):
+            if (name := path.relative_to(graph)) == _RAW_SCHEMA:
+                entry = zipfile.ZipInfo.from_file(path, name, strict_timestamps=False)
+                archive.writestr(entry, str(schema))
+            elif not name.is_relative_to(PLAN_FOLDER):
+                archive.write(path, name)
 
 
 def _with_offset(document: bytes, offset: float) -> bytes:

@@ -41,6 +41,7 @@ VERSION_HEADER = "Model-Version"
 # A smaller request is answered sooner than a thread could be woken for it.
 _INLINE_BYTES = 2**16
 _POLICY = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=tensors.class_text)
 
 Handler = Callable[[Request, Served], Awaitable[Response]]
 
@@ -102,7 +103,7 @@ class _Scored(NamedTuple):
 
 
 def _json(content: Any, status: int = 200) -> Response:
-    return Response(json.dumps(content, separators=(",", ":")), status, None, "application/json")
+    return Response(_ENCODER.encode(content), status, None, "application/json")
 
 
 def _error(status: int, message: str, field: str | None = None) -> Response:

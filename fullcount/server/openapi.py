@@ -4,6 +4,8 @@ import json
 from html import escape
 from typing import Any
 
+import numpy as np
+
 from fullcount.data.column_formats import ColumnFormat, typed
 from fullcount.server.reloading import Served
 from fullcount.server.requests import MAX_NESTING, Limits
@@ -35,8 +37,8 @@ def document(served: Served, limits: Limits) -> dict[str, Any]:
         tensor["name"]: {"type": _OUTPUT_TYPES.get(tensor["datatype"], "number")}
         for tensor in described_tensors(predictor)["outputs"]
     }
-    if classes := predictor.model.target.classes:
-        outputs["prediction"]["enum"] = list(classes)
+    if (target := predictor.model.target).classes:
+        outputs["prediction"]["enum"] = target.decode(np.arange(len(target.classes))).tolist()
     rows = _array(_named("Row")) | {"maxItems": limits.rows}
     request = _object({"rows": rows}, explain={"type": "boolean"})
     request["examples"] = [

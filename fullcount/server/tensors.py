@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fullcount.data.names import renames
 from fullcount.errors import quote, suggestion
 from fullcount.model.frames import Columns, Outputs, lacking
 from fullcount.model.predictor import Predictor
@@ -78,6 +79,9 @@ def read_inference(
         columns[name], rest = _read_tensor(tensor, f"input {quote(name)}", rest, limits)
     if len(rest):
         raise Refusal(400, "binary_data_size", f"{len(rest):,} bytes are in no tensor.")
+    if not columns.keys() >= predictor.inputs.keys():
+        spelled = renames(columns, predictor.inputs)
+        columns = {spelled.get(name, name): values for name, values in columns.items()}
     if absent := [name for name in predictor.inputs if name not in columns]:
         raise lacking(absent, "The request")
     (first, rows), *others = ((name, len(values)) for name, values in columns.items())
@@ -185,7 +189,12 @@ def write_outputs(outputs: Outputs, requested: Mapping[str, bool]) -> tuple[list
     return tensors, b"".join(parts)
 
 
+def class_text(label: Any) -> str:
+    """A date or a time is sent in ISO 8601."""
+    return label if isinstance(label, str) else label.isoformat()
+
+
 def _binary_texts(classes: np.ndarray) -> bytes:
-    encoded = {label: label.encode() for label in set(classes)}
+    encoded = {label: class_text(label).encode() for label in set(classes)}
     framed = {label: len(text).to_bytes(4, "little") + text for label, text in encoded.items()}
     return b"".join(map(framed.__getitem__, classes))

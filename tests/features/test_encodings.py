@@ -39,7 +39,7 @@ TABLE = pd.DataFrame(
 FEATURES = {
     "n": ["number", {"fill": "median"}, {"fill": -1, "buckets": 4}, {"buckets": 7}],
     "x": [{"scale": "standard"}, {"number": {"log": True, "scale": "range"}}, {"buckets": 100}],
-    "town": [{"category": {"min_count": 2, "top": 30}}, "category", {"hash": 11}],
+    "town": [{"category": {"min_count": 2, "top": 30}}, {"min_count": 1}, {"hash": 11}],
     "zip": "category",
     "at": {"time": ["elapsed", "year", "month", "day", "day_of_year", "weekday", "hour", "minute"]},
     "note": {"text": {"top": 5}},
@@ -98,10 +98,10 @@ def test_the_calendar_is_pythons(moment):
 
 def test_text_counts_its_commonest_words(summary, tables):
     train, raw, encoded = tables
-    analyse = CountVectorizer(token_pattern=r"\w+").build_analyzer()
-    counts = Counter(word for note in train.note.dropna() for word in analyse(note))
+    analyse = CountVectorizer(token_pattern=r"\w+|!").build_analyzer()
+    counts = Counter(word for note in train.note.dropna() for word in set(analyse(note)))
     top = sorted(counts, key=lambda word: (counts[word], word.encode()), reverse=True)[:5]
-    counter = CountVectorizer(token_pattern=r"\w+", vocabulary=top)
+    counter = CountVectorizer(token_pattern=r"\w+|!", vocabulary=top)
     assert list(encoded.note_counts) == counter.transform(raw.note.fillna("")).toarray().tolist()
     assert list(encoded.note_length) == [len(analyse(note)) for note in raw.note.fillna("")]
 
@@ -117,9 +117,9 @@ def test_vocabularies_buckets_and_hashes_are_tf_transforms(summary, tables, tmp_
             "n_bucketized": tft.bucketize(inputs["n"], 4, epsilon=1e-5),
             "x_bucketized": tft.bucketize(inputs["x"], 100, epsilon=1e-5),
             "town": tft.compute_and_apply_vocabulary(
-                inputs["town"], top_k=30, frequency_threshold=2
+                inputs["town"], top_k=30, frequency_threshold=2, num_oov_buckets=1
             ),
-            "town_id": tft.compute_and_apply_vocabulary(inputs["town"]),
+            "town_id": tft.compute_and_apply_vocabulary(inputs["town"], num_oov_buckets=1),
             "town_hashed": tft.hash_strings(inputs["town"], 11),
             "zip": tft.compute_and_apply_vocabulary(inputs["zip"]),
         }
@@ -135,7 +135,7 @@ def test_vocabularies_buckets_and_hashes_are_tf_transforms(summary, tables, tmp_
     schema = support.schema_of("".join(support.feature(*entry, []) for entry in kinds.items()))
     stock = support.read_split(support.run_stock(tmp_path / "stock", examples, schema, function))
     stock = pd.DataFrame({name: np.ravel(values) for name, values in stock.items()})
-    stock.loc[raw.town.isna(), "town_hashed"] = -1
+    stock.loc[raw.town.isna(), ["town", "town_id", "town_hashed"]] = -1
     pd.testing.assert_frame_equal(encoded[stock.columns], stock)
 
 

@@ -61,7 +61,7 @@ def test_the_ledger_covers_both_splits_and_no_scratch_is_left(run):
     assert (total.rows_in, total.rows_dropped) == (3000, {"missing_label": 60})
     assert manifest.details["metrics"]["auc"] > 0.9
     features = json.loads((run.model / "Format-Serving" / "signature.json").read_text())["features"]
-    assert {f["name"]: f["categories"] for f in features} == {"fare": None, "zip code": 4}
+    assert {f["name"]: f["categories"] for f in features} == {"fare": None, "zip code": 5}
     assert not list((run.folder / "root" / ".work").glob("*/[!.]*"))
 
 
@@ -119,12 +119,11 @@ def test_order_is_kept_over_many_files_and_workers(run, tmp_path):
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "all.parquet"), expected)
 
 
-def test_unseen_categories_count_as_missing_and_codes_stay_text(run, tmp_path):
+def test_codes_stay_text(run, tmp_path):
     predicted = scored(
         run, tmp_path, pd.DataFrame({"zip code": ["007", "7", "999", ""], "fare": 0})
     )
-    assert predicted.prediction[0] == "late" != predicted.prediction[1]
-    assert len(predicted[1:].drop_duplicates()) == 1
+    assert (predicted.prediction == "late").tolist() == [True, True, False, False]
     digits = scored(run, tmp_path, pd.DataFrame({"zip code": ["700"], "fare": [None]}))
     mixed = scored(run, tmp_path, pd.DataFrame({"zip code": ["700", "A1"], "fare": [None, 1]}))
     pd.testing.assert_frame_equal(digits, mixed[:1])
@@ -169,8 +168,8 @@ def test_bad_input_leaves_earlier_predictions_intact(run, tmp_path, text, to, me
     [
         ("model.json", "{", "damaged"),
         ("plan/plan.json", "", "damaged"),
-        ("plan/plan.json", '{"version": 2}', "Upgrade fullcount"),
-        ("signature.json", '{"version": 4}', "Upgrade fullcount"),
+        ("plan/plan.json", '{"version": 3}', "Upgrade fullcount"),
+        ("signature.json", '{"version": 5}', "Upgrade fullcount"),
     ],
 )
 def test_a_damaged_or_newer_model_is_refused(run, tmp_path, file, text, message):

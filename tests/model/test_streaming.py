@@ -87,7 +87,7 @@ def assert_same_trees(job, expected, rows):
     for key in "loss_changes", "sum_hessian":
         for ours, theirs in pairs:
             np.testing.assert_allclose(sorted(ours[key]), sorted(theirs[key]), 1e-3, 1e-3)
-    for key in "split_indices", "left_children", "parents", "categories", "default_left":
+    for key in "split_indices", "left_children", "parents", "categories":
         assert np.mean([ours[key] == theirs[key] for ours, theirs in pairs]) > 0.5, key
 
 

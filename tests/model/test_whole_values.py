@@ -144,7 +144,7 @@ def test_one_instant_in_several_spellings_is_one_category(tmp_path):
     lines = [f"{spelled[y][row % 2]},{y}\n" for row, y in enumerate("aabb" * 100)]
     summary = train(tmp_path, "at,y\n" + "".join(lines), features={"at": "category"})
     (feature,) = Predictor(summary["model"]).model.feature_set.features
-    assert feature.categories == 2
+    assert feature.categories == 2 + 1  # And one for unseen values.
     rows = scored(summary["model"], "at\n2024-03-01T03:00:00-05:00\n1.3.2024 9:00\n", tmp_path)
     assert [row["prediction"] for row in rows] == ["a", "b"]
 
@@ -173,7 +173,7 @@ def model(tmp_path_factory):
 
 
 def test_a_row_scores_alone_as_it_does_among_others(model, tmp_path):
-    lines = ["1.500,NA", "NA,NA", '"1,500",null', '"1,5",DE']
+    lines = ["1.500,NA", "NA,NA", '"1,500",null', '"1,5",']
     together = scored(model, "\n".join(["price,land", *lines]), tmp_path, raw_cells=True)
     assert [row["prediction"] for row in together] == ["big", "unknown", "=nowhere()", "=nowhere()"]
     for line, expected in zip(lines, together, strict=True):
@@ -232,12 +232,10 @@ def test_a_partition_that_the_path_spells_out_is_still_the_models_column(model, 
     assert pd.read_parquet(tmp_path / "out.parquet").prediction.tolist() == ["small"]
 
 
-def test_a_named_index_and_a_weight_are_no_features_and_the_run_says_so(tmp_path, capfd):
+def test_a_named_index_is_a_feature_and_a_weight_is_not(tmp_path, capfd):
     frame = pd.DataFrame({"x": NOISE, "w": 1.0, "y": NOISE > 0.5}, pd.Index(NOISE * 2, name="key"))
-    assert features(train(tmp_path, frame, weight="w")) == ["x"]
-    notes = capfd.readouterr().err
-    assert "'key' is a data frame's index" in notes
-    assert "'w' weighs the rows, and so is not a feature" in notes
+    assert features(train(tmp_path, frame, weight="w")) == ["key", "x"]
+    assert "'w' weighs the rows, and so is not a feature" in capfd.readouterr().err
 
 
 FILTERS = {

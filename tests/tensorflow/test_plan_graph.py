@@ -41,6 +41,12 @@ AWKWARD = {
     "ids": [[1, 2, 2], [], None, [None, 4], [-1], [2], [3], [1]],
     "pair": [[1.0, None], None, [3.0, 4.0], [5.0, 6.0]] * 2,
     "codes": [["a", "b"], None, ["b", None], ["c", "a"]] * 2,
+    "code": [4 * 10**9 + n if n else 0 for n in range(8)],
+    "serials": [[10**12 + n, 10**12 + 2 * n][: n % 3] for n in range(8)],
+    "tick": pa.array([0, *range(10**15, 10**15 + 7)], pa.timestamp("us")),
+    "zip": ["01", "02", None, "010", "7", "07", "1.50", "11"],
+    "place": ["Zürich", "ab", "AB", "Straße 1", "서울", "İzmir", "007", "ΟΔΟΣ"],
+    "review": ["很好👍", "ดีมาก ok", ":) c++", None, "❤️x", "がっこう", "a\u200db", "好"],
     "y": [0, 1, None, 1, 0, 1, 0, 1],
 }
 TABLE = pa.concat_tables([pa.table(AWKWARD)] * 30)
@@ -68,6 +74,28 @@ FEATURES = {
     "ids": ["list", {"list": {"top": 3}}, "word_score"],
     "pair": [{"fill": 0}, "list"],
     "codes": ["category", "list"],
+    "code": ["number", {"buckets": 4}, {"log": True, "scale": True}],
+    "serials": "list",
+    "place": ["category", "label_mean"],
+    "review": ["text", "word_score"],
+}
+# Other spellings of those values, and some new ones.
+LATER = {
+    "town": ["z", "A", "a ", " ", "E\u0301", "A\r\nB", "X" * 100, "s"],
+    "n": range(8),
+    "code": [-1, 5, 4 * 10**9, 4 * 10**9 + 3, 5 * 10**9, None, 0, 1],
+    "zip": ["1", " 2.0", "x", "+10", "\uff17", "1.5", "-0", ""],
+    "place": [
+        "ZU\u0308RICH",
+        "Ab",
+        "AB\xa0",
+        "STRASSE  1",
+        "\u1109\u1165울",
+        "izmir",
+        "7.00",
+        "οδος",
+    ],
+    "review": ["好很 👍👍", "มากดี", "C++:(", "\uff4f\uff4b", "❤", "か\u3099っ", "\t", "新"],
 }
 
 
@@ -79,7 +107,7 @@ def summary(request, tmp_path_factory):
 
 def test_the_graph_equals_the_plan_on_awkward_rows(summary):
     plan = Plan.load(summary["transform_graph"] / "plan")
-    unseen = pa.table({**AWKWARD, "town": list("zyxwvuts"), "n": range(8)}).cast(TABLE.schema)
+    unseen = pa.table(AWKWARD | LATER).cast(TABLE.schema)
     batch = single_batch(pa.concat_tables([TABLE[:8], unseen]))
     batch = converted(batch, {name: result.column_format for name, result in plan.columns.items()})
     names = [output.name for output in plan.outputs if output.name != "y"]

@@ -27,8 +27,12 @@ class Forest:
         self._document = json.loads(booster.save_raw("json"))
         self.model = self._document["learner"]["gradient_booster"]["model"]
 
+    @property
+    def document(self) -> bytes:
+        return json.dumps(self._document, separators=(",", ":")).encode()
+
     def booster(self, params: dict[str, Any]) -> xgboost.Booster:
-        return xgboost.Booster(params, model_file=bytearray(json.dumps(self._document).encode()))
+        return xgboost.Booster(params, model_file=bytearray(self.document))
 
     def extend(self, other: "Forest") -> None:
         before = len(self.model["trees"])

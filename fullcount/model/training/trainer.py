@@ -11,7 +11,7 @@ import pyarrow as pa
 import xgboost
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.data.column_formats import UNNAMED_INDEX, unused_indexes
+from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormats
 from fullcount.data.manifest import read_manifest
 from fullcount.engine import Ledger, Parallelism
 from fullcount.engine import parallelism as machine
@@ -19,6 +19,9 @@ from fullcount.engine.kernels.columns import value_type
 from fullcount.engine.processes import POOL
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
 from fullcount.features.columns import is_number, values_of
+from fullcount.features.encodings import Indexed, Number
+from fullcount.features.identifiers import unnamed_indexes
+from fullcount.features.plan import Plan
 from fullcount.imports import require_extra
 from fullcount.model.explanation import describe_columns
 from fullcount.model.inputs import Feature, FeatureSet
@@ -30,6 +33,7 @@ from fullcount.model.training.growth import PAGES_FOLDER, Grower
 from fullcount.model.training.job import TreeJob, label_scale_for
 from fullcount.model.training.loading import LoadedSplits, Loader
 from fullcount.model.training.row_copy import RowCopy
+from fullcount.model.training.stand_ins import with_stand_ins
 from fullcount.model.tree_inference import Trees
 from fullcount.model.tree_model import TreeModel, has_same_vocabularies
 from fullcount.statistics.files import graph_schema, is_in_use
@@ -53,19 +57,26 @@ def train_trees(
     options = job.options
     refuse("Trainer", options.problems())
     named = [options.label, options.weight, *options.exclude]
-    indexes = [] if job.transform_graph else unused_indexes(job.formats or {}, named)
+    indexes = [] if job.transform_graph else unnamed_indexes(job.formats or {}, named)
     feature_set = choose_features(job.schema, job.train[0].schema, options, indexes)
     matrices.check_params(options, feature_set)
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
     ledger, copies = Loader(job, feature_set, parallelism).read()
-    train, _, evaluation = copies
+    train, holdout, evaluation = copies
     POOL.dismiss()
     machine.resident_memory()  # Returns the memory that decoding used to the system.
     with matrices.blamed_on_params(options.params):
-        booster, report = _grow(job, feature_set, copies, parallelism)
-    trees = Trees(bytes(booster.save_raw("json")), parallelism.worker_count)
+        base = _base_booster(job, feature_set, train)
+        first_round = 0 if base is None else base.num_boosted_rounds()
+        booster, report = _grow(job, feature_set, copies, base, parallelism)
+    plan = Plan.load(folder) if (folder := plan_in(job.transform_graph)) else None
+    document = with_stand_ins(
+        booster, first_round, train + holdout, feature_set, _with_unseen(plan)
+    )
+    trees, formats = Trees(document, parallelism.worker_count), _used_formats(job.formats, plan)
     target = _with_raw_class_names(train.target, job.transform_graph)
-    kept = job.formats, job.skips_filters, job.derivation, options.weight, job.label_care
+    target = target.typed_as((formats or {}).get(target.label))
+    kept = formats, job.skips_filters, job.derivation, options.weight, job.label_care
     model = TreeModel(trees, feature_set, target, *kept)
     metrics = score_eval(model, evaluation, job, parallelism)
     if not metrics:
@@ -75,14 +86,42 @@ def train_trees(
     report = {"metrics": metrics, **report, "importances": model.importances()}
     explained = max(copies, key=lambda rows: rows.rows)
     report |= describe_columns(model, explained, job.sources, job.transform_graph)
+    _undo_ranks(report["effects"], plan)
     model.save(job.model_dir, report, job.transform_graph)
     return ledger, report
+
+
+def _with_unseen(plan: Plan | None) -> set[str]:
+    """The features that have an index for unseen values."""
+    indexed = (e for e in (plan.encodings if plan else ()) if isinstance(e, Indexed))
+    return {encoding.name for encoding in indexed if encoding.indexing.has_unseen_index}
+
+
+def _undo_ranks(effects: Sequence[Mapping[str, Any]], plan: Plan | None) -> None:
+    """Gives the ranges of a ranked feature in its column's own numbers."""
+    numbers = (e for e in (plan.encodings if plan else ()) if isinstance(e, Number))
+    rankings = {e.name: e.ranking for e in numbers if replace(e, ranking=None).is_plain}
+    for effect in effects:
+        if ranking := rankings.get(effect["feature"]):
+            for group in effect["groups"]:
+                group |= {
+                    end: ranking.inverse(group[end]) for end in ("from", "to") if end in group
+                }
+
+
+def _used_formats(formats: ColumnFormats | None, plan: Plan | None) -> ColumnFormats | None:
+    """A model says nothing about a column that it ignores."""
+    if not (formats and plan):
+        return formats
+    used = set(plan.derivation.behind(plan.columns))
+    return {name: column_format for name, column_format in formats.items() if name in used}
 
 
 def _grow(
     job: TreeJob,
     feature_set: FeatureSet,
     copies: LoadedSplits,
+    base: xgboost.Booster | None,
     parallelism: Parallelism,
 ) -> tuple[xgboost.Booster, dict[str, Any]]:
     options, (train, holdout, evaluation) = job.options, copies
@@ -90,7 +129,7 @@ def _grow(
         scale = label_scale_for(*train.label_range)
         train, holdout = replace(train, label_scale=scale), replace(holdout, label_scale=scale)
     params = matrices.complete_params(options, train + holdout, parallelism.worker_count)
-    if (base := _base_booster(job, feature_set, train)) is not None:
+    if base is not None:
         params.pop("base_score", None)
     if options.is_automatic:
         automatic = ModelSelection(job, feature_set, train, holdout, params, base, parallelism)

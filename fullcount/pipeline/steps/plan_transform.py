@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from fullcount.engine import Counts, Ledger, Needs
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.features.automatic import training_sample
 from fullcount.features.columns import Column
+from fullcount.features.coverage import usual_shares
 from fullcount.features.encodings import Kept, graph_problems, inexpressible
 from fullcount.features.fitting import PlanFitter
 from fullcount.features.materialize import Materializer
@@ -84,6 +85,8 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     )
     encodings, left_out = fitter.fit(unfitted)
     plan = Plan(encodings, derivation, fitter.plan_folder)
+    later = Chain(run.datasets.get("eval", ()))
+    plan = replace(plan, shares=usual_shares(plan, fitter.chain, later))
     plan.save()
     _announce(plan, left_out, unfitted)
     scalars = [name for name, column in _columns(run, raw_schema).items() if not column.is_list]
@@ -177,6 +180,11 @@ def _write_schemas(
         from fullcount.tensorflow.transform.plan_graph import write_graph
 
         scratch, as_tf1 = run.work_dir / "graph", run.settings.force_tf_compat_v1
+        if rounded := [column.name for column in plan.ranked if column.type == "float"]:
+            notify(
+                f"A transform graph takes {listing(rounded)} as float32, which merges values that "
+                "the plan keeps apart. `predict` and `serve` use the plan."
+            )
         schema = write_graph(plan, raw, folder, scratch, as_tf1)
         gc.collect()  # Graphs are cycles, and hold lookup tables of their own.
     write_graph_schema(folder, raw, raw=True)

@@ -11,18 +11,29 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_transform as tft
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.features import encodings
 from fullcount.features.columns import LINE_BREAKS, Column
-from fullcount.features.encodings import Bag, Category, Encoding, Kept, Number, Summary, Time
+from fullcount.features.encodings import (
+    Bag,
+    Category,
+    Encoding,
+    Indexed,
+    Kept,
+    Number,
+    Summary,
+    Time,
+)
 from fullcount.features.plan import Plan
+from fullcount.features.ranks import Ranking
 from fullcount.features.target_encodings import LabelMean, Score, WordScore
-from fullcount.features.tokens import BETWEEN_WORDS, VOCABULARIES_FOLDER, Indexing
+from fullcount.features.tokens import VOCABULARIES_FOLDER, Vocabularies
+from fullcount.features.words import BETWEEN_WORDS, SPACING, UNSPACED
 from fullcount.tensorflow.tensors import RawFeatures
 from fullcount.tensorflow.transform.analyzers import find_analyzers
 from fullcount.tensorflow.transform.results import known_vocabulary_values
+from fullcount.tensorflow.transform.token_graph import indices_of, spelled_numbers
 from fullcount.tensorflow.transform.tracing import Tf1Tracer, Tf2Tracer
 
 # Year, month, day, hour, minute, second, and the zone's sign, hours and minutes.
@@ -53,10 +64,8 @@ def write_graph(
 def _plan_outputs(inputs: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
     outputs: dict[str, Any] = {}
     for encoding in plan.encodings:
-        tables = (
-            [plan.vocabularies.table(encoding.indexing.file)] if isinstance(encoding, Score) else []
-        )
-        tensors = _ENCODERS[type(encoding)](encoding, inputs[encoding.column.name], *tables)
+        fitted = [plan.vocabularies] * isinstance(encoding, Indexed)
+        tensors = _ENCODERS[type(encoding)](encoding, inputs[encoding.column.name], *fitted)
         outputs.update(zip((output.name for output in encoding.outputs), tensors, strict=True))
     return outputs
 
@@ -71,33 +80,49 @@ def _number(encoding: Number, values: Any) -> list[Any]:
         numbers = _in_seconds(encoding.column, numbers)
         if encoding.fill is not None:
             numbers = tf.where(tf.math.is_nan(numbers), np.float64(encoding.fill), numbers)
+        if encoding.log:
+            numbers = tf.sign(numbers) * tf.math.log1p(tf.abs(numbers))
+        numbers = _ranked(encoding.ranking, numbers)
         if encoding.boundaries is not None:
             edges, flat = np.array(encoding.boundaries, np.float32), tf.reshape(numbers, [-1])
             buckets = tf.searchsorted(edges, tf.cast(flat, tf.float32), "right", tf.int64)
             return tf.where(
                 tf.math.is_nan(numbers), np.int64(-1), tf.reshape(buckets, tf.shape(numbers))
             )
-        if encoding.log:
-            numbers = tf.sign(numbers) * tf.math.log1p(tf.abs(numbers))
         if (encoding.center, encoding.spread) != (0, 1):
             numbers = (numbers - np.float64(encoding.center)) / np.float64(encoding.spread)
         return tf.cast(numbers, tf.float32)
 
+    if encoding.of_digits:
+        return [_mapped(encoding.column, values, "", lambda text: encoded(spelled_numbers(text)))]
     return [_mapped(encoding.column, tf.cast(values, tf.float64), np.nan, encoded)]
 
 
-def _category(encoding: Category, values: Any) -> list[Any]:
-    tokens = _tokens(encoding.column, values)
-    return [_mapped(encoding.column, tokens, "", partial(_indices, encoding.indexing))]
+def _ranked(ranking: Ranking | None, numbers: tf.Tensor) -> tf.Tensor:
+    if ranking is None:
+        return numbers
+    knots, ranks = np.array([ranking.knots, ranking.ranks], np.float64)
+    flat, slopes = tf.reshape(numbers, [-1]), np.append(np.diff(ranks) / np.diff(knots), 0)
+    pieces = tf.maximum(tf.searchsorted(knots, flat, "right") - 1, 0)
+    slope, knot, rank = (tf.gather(part, pieces) for part in (slopes, knots, ranks))
+    ranked = tf.where(flat < knots[0], ranks[0] - 1, slope * (flat - knot) + rank)
+    return tf.reshape(tf.where(flat > knots[-1], ranks[-1] + 1, ranked), tf.shape(numbers))
 
 
-def _label_mean(encoding: LabelMean, values: Any, table: np.ndarray) -> list[Any]:
-    indices = tf.reshape(_category(encoding, values)[0], [-1])
+def _category(encoding: Category, values: Any, vocabularies: Vocabularies) -> list[Any]:
+    indices = partial(indices_of, encoding.indexing, vocabularies)
+    return [_mapped(encoding.column, _tokens(encoding.column, values), "", indices)]
+
+
+def _label_mean(encoding: LabelMean, values: Any, vocabularies: Vocabularies) -> list[Any]:
+    indices = tf.reshape(_category(encoding, values, vocabularies)[0], [-1])
+    table = vocabularies.table(encoding.indexing.file)
     return [_scores(tf.gather(table, indices % len(table)), encoding)]
 
 
-def _word_score(encoding: WordScore, values: Any, table: np.ndarray) -> list[Any]:
-    indices, row_ids, rows = _words(encoding, values)
+def _word_score(encoding: WordScore, values: Any, vocabularies: Vocabularies) -> list[Any]:
+    indices, row_ids, rows = _words(encoding, values, vocabularies)
+    table = vocabularies.table(encoding.indexing.file)
     row_ids, indices = (tf.boolean_mask(tensor, indices >= 0) for tensor in (row_ids, indices))
     weights = tf.cast(tf.gather(table, indices), tf.float64)
     return [_scores(tf.math.unsorted_segment_sqrt_n(weights, row_ids, rows), encoding)]
@@ -108,23 +133,37 @@ def _scores(scores: tf.Tensor, encoding: Score) -> tf.Tensor:
     return tf.reshape(tf.cast(scores, tf.float32), shape)
 
 
-def _words(encoding: Bag, values: Any) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+def _words(
+    encoding: Bag, values: Any, vocabularies: Vocabularies
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """The vocabulary index of each word or item, the row that it is in, and the number of rows."""
     tokens, row_ids, rows = _values_with_rows(
         values if encoding.of_words else _tokens(encoding.column, values)
     )
     if encoding.of_words:
         lowered = tf.strings.lower(_replaced(tokens, _LOWERED_FIRST), "utf-8")
-        words = tf.strings.split(tf.strings.regex_replace(lowered, BETWEEN_WORDS, " "))
-        tokens, row_ids = words.values, tf.gather(row_ids, words.value_rowids())
+        spacing = SPACING if encoding.with_symbols else {BETWEEN_WORDS: " "}
+        words = tf.strings.split(_replaced(lowered, spacing))
+        tokens, texts = words.values, words.value_rowids()
+        tokens, texts = _with_pairs(tokens, texts) if encoding.with_symbols else (tokens, texts)
+        row_ids = tf.gather(row_ids, texts)
     tokens, row_ids = (
         tf.boolean_mask(tensor, tf.not_equal(tokens, "")) for tensor in (tokens, row_ids)
     )
-    return _indices(encoding.indexing, tokens), row_ids, rows
+    return indices_of(encoding.indexing, vocabularies, tokens), row_ids, rows
 
 
-def _bag(encoding: Bag, values: Any) -> list[Any]:
-    (indices, row_ids, rows), size = _words(encoding, values), encoding.indexing.size
+def _with_pairs(tokens: tf.Tensor, texts: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Adds each two neighbouring letters of a script without spaces."""
+    is_letter = tf.strings.regex_full_match(tokens, f"{UNSPACED}.*")
+    is_pair = is_letter[:-1] & is_letter[1:] & tf.equal(texts[:-1], texts[1:])
+    firsts = tf.reshape(tf.where(is_pair), [-1])
+    pairs = tf.gather(tokens, firsts) + tf.gather(tokens, firsts + 1)
+    return tf.concat([tokens, pairs], 0), tf.concat([texts, tf.gather(texts, firsts)], 0)
+
+
+def _bag(encoding: Bag, values: Any, vocabularies: Vocabularies) -> list[Any]:
+    (indices, row_ids, rows), size = _words(encoding, values, vocabularies), encoding.indexing.size
     # A segment below zero is left out.
     cells = tf.where(indices >= 0, row_ids * size + indices, indices)
     ones = tf.ones(tf.shape(row_ids))
@@ -147,7 +186,8 @@ def _summary(encoding: Summary, values: Any) -> list[Any]:
         tf.where(length > 0, reduce(numbers, row_ids, rows), np.float64(np.nan))
         for reduce in reducers
     )
-    return [tf.cast(part, tf.float32) for part in (length, low, total / length, high)]
+    parts = (_ranked(encoding.ranking, part) for part in (low, total / length, high))
+    return [tf.cast(part, tf.float32) for part in (length, *parts)]
 
 
 def _time(encoding: Time, values: Any) -> list[Any]:
@@ -164,6 +204,8 @@ def _time(encoding: Time, values: Any) -> list[Any]:
     ticks = 60 * 10**6 * minutes + tf.cast(tf.round(group(r"0\6", tf.float64) * 1e6), tf.int64)
     parts = encodings.parts_of(ticks)
     parts["elapsed"] = (ticks - encoding.origin) / encodings.MICROSECONDS_A_DAY
+    if encoding.ranking:
+        parts["elapsed"] = _ranked(encoding.ranking, tf.cast(ticks, tf.float64))
     return [tf.where(is_time, tf.cast(parts[part], tf.float32), np.nan) for part in encoding.parts]
 
 
@@ -220,10 +262,3 @@ def _replaced(text: tf.Tensor, replacements: Mapping[str, str]) -> tf.Tensor:
     for old, new in replacements.items():
         text = tf.strings.regex_replace(text, old, new)
     return text
-
-
-def _indices(indexing: Indexing, tokens: tf.Tensor) -> tf.Tensor:
-    if indexing.file is None:
-        buckets = tf.strings.to_hash_bucket_fast(tokens, indexing.size)
-        return tf.where(tf.equal(tokens, ""), np.int64(-1), buckets)
-    return tft.compute_and_apply_vocabulary(tokens, vocab_filename=indexing.file)

@@ -1,0 +1,86 @@
+"""Tells row numbers and ids from amounts that merely happen to differ in every row."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats
+from fullcount.errors import listing, notify
+from fullcount.features.columns import Column
+
+_ID_NAME = re.compile(
+    r"(^|[\W_])(?i:id|key|index|idx|uuid|row([\W_]?(id|no|nr|num|number))?)$|[a-z]I[dD]$"
+    r"|^(Unnamed: 0)?$"
+)
+# What pandas and the readers call a data frame's index that has no name.
+_NO_NAME = re.compile(r"__index_level_\d+__|Unnamed: 0|column_\d+")
+# Row numbers span this many times the training rows at most, since the other splits have some.
+_ROW_NUMBERS_SPAN = 4
+# Numbers that start this high are likelier times than row numbers.
+_EPOCH_SECONDS = 10**9
+# The label's drift is the share of its variance that lies between bins of the numbers.
+_MOST_BINS, _BIN_ROWS, _DRIFT_OVER_CHANCE = 20, 30, 4
+# An id that stands for a time explains less of the label than this.
+_MOST_DRIFT_OF_AN_ID = 0.8
+# A sorted label steps back at most this share as often as a shuffled one.
+_SORTED_STEPS = 0.05
+
+_IDENTIFIER = "an identifier, different in every row"
+
+
+def is_unnamed_index(name: str, column_format: ColumnFormat) -> bool:
+    """A data frame's index that has a name is a column like any other."""
+    return column_format.is_index and bool(_NO_NAME.fullmatch(name))
+
+
+def unnamed_indexes(formats: ColumnFormats, named: Collection[str | None]) -> list[str]:
+    """The unnamed indexes that no setting asks for. They are not used as features."""
+    unused = [n for n in formats if is_unnamed_index(n, formats[n]) and n not in named]
+    if unused:
+        notify(
+            f"{listing(unused)} is a data frame's index, and so not a feature. To use it, give it "
+            "a type in `types`."
+        )
+    return unused
+
+
+def why_identifier(
+    column: Column, numbers: np.ndarray, rows: int, labels: tuple[np.ndarray, np.ndarray] | None
+) -> str | None:
+    """Why whole `numbers` that all differ should be no feature, or None.
+
+    They are a sample of `rows`, and `labels` is what a LabelCoding gives for that sample.
+    """
+    is_named = bool(_ID_NAME.search(column.name))
+    low, high = np.nanmin(numbers), np.nanmax(numbers)
+    may_count = column.meaning == "int" or column.column_format.is_index
+    counts_rows = may_count and low < _EPOCH_SECONDS and high - low < _ROW_NUMBERS_SPAN * rows
+    if not (is_named or counts_rows or column.meaning == "string"):
+        return None
+    if labels is None:
+        return _IDENTIFIER
+    targets, usable = labels
+    targets = targets[usable][np.argsort(numbers[usable])]
+    bins = min(_MOST_BINS, max(2, len(targets) // _BIN_ROWS))
+    if len(targets) < _BIN_ROWS:
+        return _IDENTIFIER
+    drifts = [_drift(target, bins) for target in targets.T]
+    if max(drifts) <= _DRIFT_OVER_CHANCE * bins / len(targets):
+        return _IDENTIFIER
+    if _is_sorted(targets[:, np.argmax(drifts)]):
+        return "like the row number of a file that is sorted by its label"
+    return _IDENTIFIER if is_named and max(drifts) >= _MOST_DRIFT_OF_AN_ID else None
+
+
+def _drift(target: np.ndarray, bins: int) -> float:
+    ranks = np.sort(target).searchsorted(target)
+    means = [part.mean() for part in np.array_split(ranks, bins)]
+    return float(np.var(means) / (ranks.var() or np.inf))
+
+
+def _is_sorted(target: np.ndarray) -> bool:
+    """Whether it nearly only rises or only falls. Noise around a trend does both."""
+    steps, shares = np.diff(target), np.unique(target, return_counts=True)[1] / len(target)
+    if_shuffled = len(steps) * (1 - np.square(shares).sum()) / 2
+    return bool(min((steps > 0).sum(), (steps < 0).sum()) <= 1 + _SORTED_STEPS * if_shuffled)

@@ -1,0 +1,75 @@
+"""Finds a token in a vocabulary as a person would: as it is written, or else by its keys."""
+
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fullcount.engine.kernels.buffers import binary_parts, validity
+from fullcount.engine.kernels.columns import wrapped
+from fullcount.engine.kernels.hash_table import TextIndex, count_values
+from fullcount.features.token_keys import token_keys
+
+UNKNOWN, AMBIGUOUS = -1, -2
+# Only this many of the commonest tokens get aliases, which bounds their time and memory.
+_MOST_ALIASES = 2**18
+_UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
+
+
+class Aliases:
+    """The keys of a vocabulary's tokens. A token that is its own key needs no entry.
+
+    Attributes:
+        owners: For each of `keys`, the position of the token that has it, or AMBIGUOUS.
+    """
+
+    def __init__(self, tokens: pa.Array, exact: TextIndex, is_loose: bool) -> None:
+        keys = token_keys(tokens := tokens[:_MOST_ALIASES], is_loose)
+        is_alias = pc.and_not(pc.not_equal(keys, tokens), pc.match_substring(keys, _UNDECODABLE))
+        (positions,) = is_alias.to_numpy(zero_copy_only=False).nonzero()
+        keys = keys.take(wrapped(positions))
+        self.keys, counts = count_values([keys])
+        self._index, self._exact = TextIndex(self.keys), exact
+        self.owners = np.empty(len(self.keys), np.int64)
+        self.owners[self._index(keys)] = positions
+        self.owners[(counts > 1) | (exact(self.keys) >= 0)] = AMBIGUOUS
+
+    def __call__(self, keys: pa.Array) -> np.ndarray:
+        """The position of the one token with each key, or else UNKNOWN or AMBIGUOUS."""
+        if not len(self.owners):
+            return self._exact(keys)
+        entries = self._index(keys)
+        return np.where(entries >= 0, self.owners[entries], self._exact(keys))
+
+
+class Matcher:
+    """A loaded vocabulary. Its aliases are made when a value first needs them."""
+
+    def __init__(self, tokens: pa.Array) -> None:
+        self.tokens, self._exact = tokens, TextIndex(tokens)
+
+    @cached_property
+    def loose(self) -> Aliases:
+        return Aliases(self.tokens, self._exact, is_loose=True)
+
+    @cached_property
+    def tidy(self) -> Aliases:
+        return Aliases(self.tokens, self._exact, is_loose=False)
+
+    def __call__(self, values: pa.Array, loosely: bool, unseen: int) -> np.ndarray:
+        """Each value's position: -1 if it is missing or blank, and `unseen` if it has none."""
+        positions = self._exact(values)
+        if len(misses := np.flatnonzero((positions < 0) & validity(values))):
+            positions[misses] = (
+                self._near(values.take(wrapped(misses)), unseen) if loosely else unseen
+            )
+        return positions
+
+    def _near(self, values: pa.Array, unseen: int) -> np.ndarray:
+        positions = self.loose(keys := token_keys(values, is_loose=True))
+        if len(unclear := np.flatnonzero(positions == AMBIGUOUS)):
+            positions[unclear] = self.tidy(token_keys(values.take(wrapped(unclear)), False))
+        positions[positions < 0] = unseen
+        positions[np.diff(binary_parts(keys)[0]) == 0] = -1
+        return positions

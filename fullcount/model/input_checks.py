@@ -1,0 +1,90 @@
+"""Compares the files that `predict` scores with the training rows: their columns and their gaps."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from fullcount.errors import InputError, listing, notify, quote, refuse
+from fullcount.features.coverage import Coverage
+from fullcount.features.plan import Plan, Shares
+
+# In these a column exists only where some row has a value for it.
+_SPARSE_FORMATS = ("jsonl", "tfrecord")
+# A sparse column counts as absent if it had less than this chance to be empty in so many rows.
+_LEAST_CHANCE = 0.01
+# A share is far from the usual one by this much, and this many standard errors beyond.
+_FAR, _STANDARD_ERRORS = 0.1, 3
+# Fewer values may all be new by chance, and so may those of a column where this share usually is.
+_HANDFUL, _MOSTLY = 20, 0.5
+
+
+class FileColumns(NamedTuple):
+    """The columns that any of a file's rows has."""
+
+    names: Collection[str]
+    rows: int
+
+
+def refuse_absent(
+    files: Mapping[str, FileColumns], format: str, inputs: Sequence[str], plan: Plan | None
+) -> None:
+    """Refuses a column that all the files lack, or any one of them."""
+    names = {name for file in files.values() for name in file.names}
+    whole = FileColumns(names, sum(file.rows for file in files.values()))
+    shares = plan.shares if plan else {}
+
+    def may_be_empty(name: str, file: FileColumns) -> bool:
+        if format not in _SPARSE_FORMATS:
+            return False
+        if name not in shares:  # Only the other files can then tell that it is sparse.
+            return file is not whole or not file.rows
+        tries = 1 if file is whole else len(files)
+        return shares[name].missing ** file.rows >= _LEAST_CHANCE / tries
+
+    for source, file in (next(iter(files)), whole), *files.items():
+        absent = [n for n in inputs if n not in file.names and not may_be_empty(n, file)]
+        if absent and (file.rows or file is whole):
+            blank = "null" if format == "jsonl" else "left empty"
+            raise InputError(
+                f"{source} lacks {listing(absent)}, which the model uses. Check the column names; "
+                f"a column whose values are unknown can be {blank}."
+            )
+
+
+def check_coverage(coverage: Mapping[str, Coverage], plan: Plan, allowed: Collection[str]) -> None:
+    """Refuses a column of which the model knows no value, unless `allowed`, and reports others."""
+    pairs = {name: (found, plan.shares[name]) for name, found in coverage.items()}
+    refuse(
+        "",
+        (
+            f"The model knows none of the values in {quote(name)}, so it would score them all "
+            "alike. Check that the column holds what it did in training, or name it with "
+            "--allow-unseen."
+            for name, (found, usual) in pairs.items()
+            if _HANDFUL <= found.unseen == found.looked_up
+            and usual.unseen < _MOSTLY
+            and name not in {*allowed, *plan.numeric}
+        ),
+    )
+    for name, (found, usual) in pairs.items():
+        for difference in _differences(found, usual):
+            notify(f"In {quote(name)}, {difference}.")
+
+
+def _differences(found: Coverage, usual: Shares) -> Iterator[str]:
+    is_new_gap = found.missing and not usual.missing
+    if is_new_gap or _is_far(found.shares.missing, usual.missing, found.rows):
+        yield (
+            f"{found.missing:,} of {found.rows:,} values are missing ({found.shares.missing:.0%}), "
+            f"against {usual.missing:.0%} in training"
+        )
+    if _is_far(found.shares.unseen, usual.unseen, found.looked_up):
+        yield (
+            f"{found.shares.unseen:.0%} of the values are unseen, against {usual.unseen:.0%} when "
+            "the model was trained"
+        )
+
+
+def _is_far(share: float, usual: float, count: int) -> bool:
+    error = math.sqrt(usual * (1 - usual) / count) if count else math.inf
+    return abs(share - usual) > _FAR + _STANDARD_ERRORS * error

@@ -1,0 +1,95 @@
+"""Sends a value of a kind that training never had down the trees as a typical value would go.
+
+XGBoost learns nothing about such a value. It would take a missing number for the largest, and an
+unseen category for whichever others its splits leave over. The trees themselves are changed, so
+scoring does no more work, and model.json gives the same results by itself.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import xgboost
+
+from fullcount.model.inputs import FeatureSet
+from fullcount.model.training.boosting import Forest
+from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows
+
+_SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2_000_000
+
+
+class _StandIn(NamedTuple):
+    """The index that is `typical` stands in for those that are `absent` from training."""
+
+    typical: int
+    absent: set[int]
+
+
+def with_stand_ins(
+    booster: xgboost.Booster,
+    first_round: int,
+    train: RowCopy,
+    feature_set: FeatureSet,
+    vocabularies: Collection[str],
+) -> bytes:
+    """The JSON model, changed from `first_round` on.
+
+    `vocabularies` names the features whose last category is for unseen values.
+    """
+    stride = math.ceil(train.rows / min(_SAMPLE_ROWS, _SAMPLE_CELLS / train.width))
+    sample = Rows.join(list(train.chunks(CHUNK_BYTES, stride)))
+    highest = np.fmax.reduce([file.highest for file in train.files])
+    features = [feature for feature in feature_set.features for _ in range(feature.width)]
+    medians, stand_ins = {}, {}
+    for place, (feature, has_gaps) in enumerate(zip(features, train.has_missing, strict=True)):
+        values = sample.features[:, place]
+        if feature.categories is None and not has_gaps:
+            medians[place] = float(np.partition(values, len(values) // 2)[len(values) // 2])
+        elif feature.categories and feature.name in vocabularies:
+            unseen, missing = feature.categories - 1, feature.categories
+            absent = {missing} if highest[place] < missing else set()
+            absent |= set() if (values == unseen).any() else {unseen}
+            if absent and (is_known := values < unseen).any():
+                labels = sample.labels[is_known]
+                typical = _typical(values[is_known].astype(np.intp), labels, train.target.outputs)
+                stand_ins[place] = _StandIn(typical, absent)
+    forest = Forest(booster)
+    for tree in forest.model["trees"][forest.model["iteration_indptr"][first_round] :]:
+        _follow_medians(tree, medians)
+        _follow_stand_ins(tree, stand_ins)
+    return forest.document
+
+
+def _typical(indices: np.ndarray, labels: np.ndarray, outputs: int) -> int:
+    """The category whose mean label, allowing for its error, is nearest to that of all rows."""
+    counts = np.bincount(indices)
+    if outputs > 1:
+        cells = np.bincount(indices * outputs + labels.astype(np.intp), None, len(counts) * outputs)
+        sums = cells.reshape(-1, outputs)
+        variance = 1 - np.square(sums.sum(axis=0) / len(labels)).sum()
+    else:
+        sums, variance = np.bincount(indices, labels)[:, None], labels.var()
+    (present,) = counts.nonzero()
+    offsets = sums[present] / counts[present, None] - sums.sum(axis=0) / len(labels)
+    return int(present[np.argmin(np.square(offsets).sum(axis=1) + variance / counts[present])])
+
+
+def _follow_medians(tree: dict[str, Any], medians: Mapping[int, float]) -> None:
+    places, conditions = tree["split_indices"], np.array(tree["split_conditions"], np.float32)
+    for node, threshold in enumerate(conditions.tolist()):
+        if tree["left_children"][node] >= 0 and places[node] in medians:
+            tree["default_left"][node] = int(medians[places[node]] < threshold)
+
+
+def _follow_stand_ins(tree: dict[str, Any], stand_ins: Mapping[int, _StandIn]) -> None:
+    """A split lists the categories that go right."""
+    starts, sizes, listed = tree["categories_segments"], tree["categories_sizes"], list[int]()
+    for number, node in enumerate(tree["categories_nodes"]):
+        right = tree["categories"][starts[number] : starts[number] + sizes[number]]
+        if stand_in := stand_ins.get(tree["split_indices"][node]):
+            follows = stand_in.absent if stand_in.typical in right else set()
+            right = sorted(set(right) - stand_in.absent | follows) or right
+        starts[number], sizes[number] = len(listed), len(right)
+        listed += right
+    tree["categories"] = listed
