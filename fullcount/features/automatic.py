@@ -76,7 +76,7 @@ def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> s
         return None
     if (np.floor(numbers) < numbers).any() or _distinct(column, values) < len(values):
         return None
-    labels = coding and coding(sample.rows)
+    labels = coding(sample.rows) if coding else None
     return why_identifier(column, numbers, sample.total or len(values), labels)
 
 

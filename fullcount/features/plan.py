@@ -31,7 +31,7 @@ from fullcount.features.ranks import Ranking
 from fullcount.features.target_encodings import FoldedRows, LabelMean, Score, WordScore
 from fullcount.features.tokens import Indexing, Vocabularies
 from fullcount.storage.digests import digest_of, file_digest, folder_digests
-from fullcount.storage.files import atomic_path
+from fullcount.storage.files import atomic_path, link_or_copy
 
 PLAN_VERSION = 2
 _PLAN_FILE = "plan.json"
@@ -126,13 +126,16 @@ class Plan:
         return list(map(_stored_encoding, self.encodings)), self._digests()
 
     def _digests(self) -> dict[str, str]:
+        return {name: file_digest(str(path)) for name, path in self._files().items()}
+
+    def _files(self) -> dict[str, Path]:
         files = filter(None, (indexing.file for indexing in self.indexings))
         paths = {file: self.vocabularies.path(file) for file in files}
         for file in (
             encoding.indexing.file for encoding in self.encodings if isinstance(encoding, Score)
         ):
             paths[f"{file}.npy"] = self.vocabularies.table_path(file)
-        return {name: file_digest(str(path)) for name, path in paths.items()}
+        return paths
 
     def only(self, outputs: Collection[str]) -> "Plan":
         """The part of the plan that gives these outputs."""
@@ -201,6 +204,14 @@ class Plan:
                 feature.int_domain.min, feature.int_domain.max = indices
                 feature.int_domain.is_categorical = True
         return schema
+
+    def copy_to(self, folder: Path) -> None:
+        """Saves it elsewhere. A part of a plan takes nothing of the other columns along."""
+        for path in self._files().values():
+            link_or_copy(path, folder / path.relative_to(self.folder))
+        used = self.derivation.behind(self.columns)
+        shares = {name: self.shares[name] for name in used if name in self.shares}
+        replace(self, folder=folder, shares=shares).save()
 
     def save(self) -> None:
         formats = stored_form({name: column.column_format for name, column in self.columns.items()})

@@ -26,7 +26,8 @@ class Ranking:
     ranks: Sequence[int]
 
     def __call__(self, numbers: np.ndarray) -> np.ndarray:
-        return np.interp(numbers, *self._arrays, self.ranks[0] - 1, self.ranks[-1] + 1)
+        knots, ranks = self._arrays
+        return np.interp(numbers, knots, ranks, ranks[0] - 1, ranks[-1] + 1)
 
     def inverse(self, rank: float) -> float:
         return float(np.interp(rank, *self._arrays[::-1]))

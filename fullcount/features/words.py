@@ -2,6 +2,7 @@
 
 import unicodedata
 from functools import cache
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -62,14 +63,14 @@ def _character_kinds() -> np.ndarray:
     categories = list(map(unicodedata.category, map(chr, codes.tolist())))
     kind_of = {name: _KINDS.get(name, _KINDS.get(name[0], _SYMBOL)) for name in set(categories)}
     kinds = np.full(0x110000, _SYMBOL, np.uint8)
-    kinds[codes], kinds[0x20000:0x40000] = list(map(kind_of.get, categories)), _LETTER
+    kinds[codes], kinds[0x20000:0x40000] = [kind_of[name] for name in categories], _LETTER
     for low, high in _UNSPACED_CODES:
         kinds[low : high + 1] += _IS_UNSPACED
     return kinds
 
 
 @kernel
-def _character(data: np.ndarray, at: int, kinds: np.ndarray) -> tuple[int, int]:
+def _character(data: np.ndarray, at: int, kinds: np.ndarray) -> tuple[Any, int]:
     """The kind of the character that starts here in valid UTF-8, and where it ends."""
     code, size = byte_at(data, at), 1
     if code >= 0x80:

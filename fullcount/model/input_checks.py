@@ -53,7 +53,7 @@ def refuse_absent(
 
 def check_coverage(coverage: Mapping[str, Coverage], plan: Plan, allowed: Collection[str]) -> None:
     """Refuses a column of which the model knows no value, unless `allowed`, and reports others."""
-    pairs = {name: (found, plan.shares[name]) for name, found in coverage.items()}
+    pairs = {name: (coverage[name], plan.shares[name]) for name in coverage if name in plan.shares}
     refuse(
         "",
         (

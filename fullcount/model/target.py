@@ -187,7 +187,7 @@ def infer_target(
     spellings = Counter({label: 0 for reader in evaluation for label in reader.counts})
     for reader in train:
         spellings.update(reader.counts)
-    names = class_names(spellings)
+    names: dict[Any, Any] = class_names(spellings)
     labels = sorted({names.get(label, label) for reader in readers for label in reader.seen})
     is_whole = not is_text and all(label == int(label) for label in labels)
     few = is_whole and len(labels) <= MOST_NUMBERED_CLASSES

@@ -1,7 +1,6 @@
 """A trained tree model and its folder: the booster, its features and classes, and the transform."""
 
 import json
-import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -21,7 +20,6 @@ from fullcount.model.target import Target
 from fullcount.model.tree_inference import Trees
 from fullcount.model.versions import SAVED_MODEL_FILE
 from fullcount.storage.digests import file_digest
-from fullcount.storage.files import link_or_copy
 from fullcount.storage.layout import PLAN_FOLDER, SCHEMA_FILE, graph_in, plan_in, serving_folder
 from fullcount.storage.paths import StrPath
 
@@ -101,14 +99,13 @@ class TreeModel:
         shares = {name: gains.get(key, 0.0) / total for name, key in names}
         return dict(sorted(shares.items(), key=lambda share: -share[1]))
 
-    def save(self, folder: Path, report: Mapping[str, Any], transform_graph: Path | None) -> None:
+    def save(
+        self, folder: Path, report: Mapping[str, Any], plan: Plan | None, graph: Path | None
+    ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _BOOSTER).write_bytes(_with_offset(self.trees.document, self.target.offset))
-        plan, graph = plan_in(transform_graph), graph_in(transform_graph)
         if plan:
-            shutil.copytree(
-                plan, folder / PLAN_FOLDER, copy_function=link_or_copy, dirs_exist_ok=True
-            )
+            plan.copy_to(folder / PLAN_FOLDER)
         if graph:
             _pack_transform(graph, folder / _TRANSFORM)
         signature = {
@@ -214,7 +211,7 @@ def unpack_transform(model_path: StrPath, into: Path) -> Path | None:
 def has_same_vocabularies(model_path: StrPath, transform_graph: Path | None) -> bool:
     """Whether an index means to this transform graph what it meant to the model's own."""
     if (plan := load_plan(model_path)) and (other_plan := plan_in(transform_graph)):
-        return plan.fitted_values == Plan.load(other_plan).fitted_values
+        return plan.fitted_values == Plan.load(other_plan, plan.output_sources).fitted_values
     if plan and not _read_signature(serving_folder(model_path))["has_transform"]:
         return False
     if plan_in(transform_graph) and not graph_in(transform_graph):

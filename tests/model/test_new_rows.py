@@ -45,6 +45,7 @@ def amounts():
             "user": ["root" if row % 20 == 0 else f"secret{row}" for row in range(ROWS)],
             "sparse": [None if row % 10 else row / 7 for row in range(ROWS)],
             "email": [f"secret{row % 3}@example.org" for row in range(ROWS)],
+            "team": [f"secret{row % 5}" for row in range(ROWS)],
             "y": y,
         }
     )
@@ -52,7 +53,8 @@ def amounts():
 
 @pytest.fixture(scope="module")
 def summary(tmp_path_factory):
-    sections = {"features": FEATURES, "trainer": {"trees": 40}, "push": {"to": "serving"}}
+    trainer = {"trees": 40, "exclude": ["team"]}
+    sections = {"features": FEATURES, "trainer": trainer, "push": {"to": "serving"}}
     return run(tmp_path_factory.mktemp("amounts"), amounts(), **sections)
 
 
@@ -140,6 +142,16 @@ def test_a_gap_where_training_had_none_scores_as_the_median(
     assert "In 'x', 1 of 100 values are missing (1%), against 0% in training" in caplog.text
     matrix = predictor.matrix(pa.Table.from_pylist(rows).to_batches()[0])
     assert xgboost.Booster(model_file=f"{model}/model.json").inplace_predict(matrix)[0] == gap
+
+
+def test_a_gap_in_buckets_or_categories_scores_as_a_middling_value(tmp_path):
+    level, town = np.arange(450) % 5, np.arange(450) // 5 % 3
+    table = pa.table({"level": level, "town": np.array([*"abc"])[town], "y": 10.5 * level + town})
+    summary = run(tmp_path, table, features={"level": {"buckets": 20}}, trainer={"trees": 20})
+    gaps, middle = Predictor(summary["model"])(
+        [{"level": None, "town": None}, {"level": 2, "town": "b"}]
+    )
+    assert gaps["prediction"] == pytest.approx(middle["prediction"], abs=1.5)
 
 
 def test_only_shares_far_from_trainings_are_reported(model, tmp_path, caplog):

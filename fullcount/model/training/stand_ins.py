@@ -6,12 +6,14 @@ scoring does no more work, and model.json gives the same results by itself.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import xgboost
 
+from fullcount.features.encodings import Category
+from fullcount.features.plan import Plan
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.training.boosting import Forest
 from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows
@@ -31,26 +33,25 @@ def with_stand_ins(
     first_round: int,
     train: RowCopy,
     feature_set: FeatureSet,
-    vocabularies: Collection[str],
+    plan: Plan | None,
 ) -> bytes:
-    """The JSON model, changed from `first_round` on.
-
-    `vocabularies` names the features whose last category is for unseen values.
-    """
+    """The JSON model, changed from `first_round` on. Only a plan says what an index means."""
     stride = math.ceil(train.rows / min(_SAMPLE_ROWS, _SAMPLE_CELLS / train.width))
     sample = Rows.join(list(train.chunks(CHUNK_BYTES, stride)))
     highest = np.fmax.reduce([file.highest for file in train.files])
     features = [feature for feature in feature_set.features for _ in range(feature.width)]
+    categories = (e for e in (plan.encodings if plan else ()) if isinstance(e, Category))
+    with_unseen = {encoding.name for encoding in categories if encoding.indexing.has_unseen_index}
     medians, stand_ins = {}, {}
     for place, (feature, has_gaps) in enumerate(zip(features, train.has_missing, strict=True)):
         values = sample.features[:, place]
         if feature.categories is None and not has_gaps:
             medians[place] = float(np.partition(values, len(values) // 2)[len(values) // 2])
-        elif feature.categories and feature.name in vocabularies:
-            unseen, missing = feature.categories - 1, feature.categories
+        elif plan and (missing := feature.categories):
+            known = missing - (feature.name in with_unseen)
             absent = {missing} if highest[place] < missing else set()
-            absent |= set() if (values == unseen).any() else {unseen}
-            if absent and (is_known := values < unseen).any():
+            absent |= {known} if known < missing and known not in values else set()
+            if absent and (is_known := values < known).any():
                 labels = sample.labels[is_known]
                 typical = _typical(values[is_known].astype(np.intp), labels, train.target.outputs)
                 stand_ins[place] = _StandIn(typical, absent)

@@ -19,7 +19,7 @@ from fullcount.engine.kernels.columns import value_type
 from fullcount.engine.processes import POOL
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
 from fullcount.features.columns import is_number, values_of
-from fullcount.features.encodings import Indexed, Number
+from fullcount.features.encodings import Number
 from fullcount.features.identifiers import unnamed_indexes
 from fullcount.features.plan import Plan
 from fullcount.imports import require_extra
@@ -37,7 +37,7 @@ from fullcount.model.training.stand_ins import with_stand_ins
 from fullcount.model.tree_inference import Trees
 from fullcount.model.tree_model import TreeModel, has_same_vocabularies
 from fullcount.statistics.files import graph_schema, is_in_use
-from fullcount.storage.layout import plan_in
+from fullcount.storage.layout import graph_in, plan_in
 
 _LONGEST_VOCABULARY_BYTES = MAX_CLASSES * 1000
 
@@ -69,10 +69,9 @@ def train_trees(
         base = _base_booster(job, feature_set, train)
         first_round = 0 if base is None else base.num_boosted_rounds()
         booster, report = _grow(job, feature_set, copies, base, parallelism)
-    plan = Plan.load(folder) if (folder := plan_in(job.transform_graph)) else None
-    document = with_stand_ins(
-        booster, first_round, train + holdout, feature_set, _with_unseen(plan)
-    )
+    outputs = [*feature_set.columns, options.label, *filter(None, [options.weight])]
+    plan = Plan.load(folder, outputs) if (folder := plan_in(job.transform_graph)) else None
+    document = with_stand_ins(booster, first_round, train + holdout, feature_set, plan)
     trees, formats = Trees(document, parallelism.worker_count), _used_formats(job.formats, plan)
     target = _with_raw_class_names(train.target, job.transform_graph)
     target = target.typed_as((formats or {}).get(target.label))
@@ -87,14 +86,8 @@ def train_trees(
     explained = max(copies, key=lambda rows: rows.rows)
     report |= describe_columns(model, explained, job.sources, job.transform_graph)
     _undo_ranks(report["effects"], plan)
-    model.save(job.model_dir, report, job.transform_graph)
+    model.save(job.model_dir, report, plan, graph_in(job.transform_graph))
     return ledger, report
-
-
-def _with_unseen(plan: Plan | None) -> set[str]:
-    """The features that have an index for unseen values."""
-    indexed = (e for e in (plan.encodings if plan else ()) if isinstance(e, Indexed))
-    return {encoding.name for encoding in indexed if encoding.indexing.has_unseen_index}
 
 
 def _undo_ranks(effects: Sequence[Mapping[str, Any]], plan: Plan | None) -> None:
