@@ -61,15 +61,17 @@ class Matcher:
         """Each value's position: -1 if it is missing or blank, and `unseen` if it has none."""
         positions = self._exact(values)
         if len(misses := np.flatnonzero((positions < 0) & validity(values))):
-            positions[misses] = (
-                self._near(values.take(wrapped(misses)), unseen) if loosely else unseen
-            )
+            positions[misses] = self._near(_taken(values, misses), unseen) if loosely else unseen
         return positions
 
     def _near(self, values: pa.Array, unseen: int) -> np.ndarray:
         positions = self.loose(keys := token_keys(values, is_loose=True))
         if len(unclear := np.flatnonzero(positions == AMBIGUOUS)):
-            positions[unclear] = self.tidy(token_keys(values.take(wrapped(unclear)), False))
+            positions[unclear] = self.tidy(token_keys(_taken(values, unclear), False))
         positions[positions < 0] = unseen
         positions[np.diff(binary_parts(keys)[0]) == 0] = -1
         return positions
+
+
+def _taken(values: pa.Array, rows: np.ndarray) -> pa.Array:
+    return values if len(rows) == len(values) else values.take(wrapped(rows))

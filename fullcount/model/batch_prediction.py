@@ -21,7 +21,7 @@ from fullcount.data.conversion import ConversionError, converted
 from fullcount.data.examples import open_dataset
 from fullcount.data.readers.dataset import Dataset, InputUnit, Scoring
 from fullcount.data.readers.planning import plan_files
-from fullcount.data.readers.tables import Listing
+from fullcount.data.readers.tables import Listing, find_input
 from fullcount.data.spellings import STANDARD, spell
 from fullcount.engine import Needs, Parallelism, Receipt, map_in_order, reconcile, run_units
 from fullcount.engine.job import job_area
@@ -108,7 +108,7 @@ def predict(
         types: _Types = {}
         for receipt in receipts:
             _narrow(types, receipt.value.types)
-        _check_rows(dataset, receipts, predictor, keep, allow_unseen)
+        _check_rows(input, dataset, receipts, predictor, keep, allow_unseen)
         kept = [(name, types.get(name, [pa.string()])[0]) for name in dict.fromkeys(keep)]
         schema = pa.schema([*kept, *outputs])
         parts = [work_dir / unit.key for unit in dataset.units]
@@ -128,6 +128,7 @@ def _check_header(
 
 
 def _check_rows(
+    input: Paths,
     dataset: Dataset,
     receipts: Sequence[Receipt],
     predictor: Predictor,
@@ -143,7 +144,14 @@ def _check_rows(
     if dataset.schema is None:
         names = sorted({name for file in files.values() for name in file.names})
         _check_header(dataset, names, predictor, keep)
-    refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
+    if dataset.format == "parquet" and any(
+        predictor.inputs.keys() - f.names for f in files.values()
+    ):
+        # A Delta table's older files lack the columns that were added since.
+        logged = find_input(input, quiet=True).schemas
+        files = {source: file for source, file in files.items() if source not in logged}
+    if files:
+        refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
     if predictor.plan:
         coverage = total_coverage(receipt.value.coverage for receipt in receipts)
         check_coverage(coverage, predictor.plan, allow_unseen)

@@ -32,6 +32,8 @@ MISSING, UNSEEN, FLAGS = range(3)
 _NUMBERS = {int, float, type(None)}
 _CACHED_TYPES = {str, bool, *_NUMBERS}
 _CACHE_BYTES, _ENTRY_BYTES, _LONGEST_KEY = 32 * 2**20, 400, 100
+# Marks some rows of a batch, given their features.
+_Marker = Callable[[pa.RecordBatch, np.ndarray], np.ndarray]
 
 
 @dataclass
@@ -180,7 +182,9 @@ class RowEncoder:
             part, features = plan.only(names), FeatureSet([self._features[name] for name in names])
             # An expression of constants reads no column, and still needs the number of rows.
             read = columns or list(self._formats)[:1]
-            group = self._group(read, features, partial(_matrix, part, features), _unseen_in(part))
+            group = self._group(
+                read, features, partial(_matrix, part, features), _unseen_in(part, features)
+            )
             group.capacity = (
                 _CACHE_BYTES // len(by_sources) // (_ENTRY_BYTES + 4 * len(group.places))
             )
@@ -192,13 +196,14 @@ class RowEncoder:
         columns: Sequence[str],
         features: FeatureSet,
         matrix: Callable[[pa.RecordBatch], np.ndarray],
-        unseen: Mapping[str, Callable[[pa.RecordBatch], np.ndarray]],
+        unseen: Mapping[str, _Marker],
     ) -> _Group:
         unseen = {name: unseen[name] for name in columns if name in unseen}
 
         def encode(batch: pa.RecordBatch) -> np.ndarray:
-            missing = [~has_any_value(batch, name) for name in columns]
-            return np.column_stack([matrix(batch), *missing, *(f(batch) for f in unseen.values())])
+            encoded, missing = matrix(batch), [~has_any_value(batch, name) for name in columns]
+            marks = (mark(batch, encoded) for mark in unseen.values())
+            return np.column_stack([encoded, *missing, *marks])
 
         places = [
             self._starts[feature.name] + at
@@ -214,10 +219,23 @@ def _matrix(plan: Plan, features: FeatureSet, batch: pa.RecordBatch) -> np.ndarr
     return features.matrix(plan.apply(batch))
 
 
-def _unseen_in(plan: Plan) -> dict[str, Callable[[pa.RecordBatch], np.ndarray]]:
+def _unseen_in(plan: Plan, features: FeatureSet) -> dict[str, _Marker]:
     """For each column of single values that has a vocabulary, marks those that are not in it."""
-    return {
-        encoding.column.name: partial(encoding.unseen, vocabularies=plan.vocabularies)
-        for encoding in plan.encodings
-        if isinstance(encoding, Category) and encoding.indexing.file and not encoding.column.is_list
-    }
+    markers: dict[str, _Marker] = {}
+    categories = (e for e in plan.encodings if isinstance(e, Category) and not e.column.is_list)
+    for encoding in (encoding for encoding in categories if encoding.indexing.file):
+        # Where the feature shows it, the value need not be looked up again.
+        if type(encoding) is Category and encoding.indexing.has_unseen_index:
+            place = features.names.index(encoding.name)
+            markers[encoding.column.name] = partial(_has_index, place, encoding.indexing.unseen)
+        else:
+            markers.setdefault(encoding.column.name, partial(_looks_up_unseen, encoding, plan))
+    return markers
+
+
+def _has_index(place: int, index: int, _: pa.RecordBatch, features: np.ndarray) -> np.ndarray:
+    return features[:, place] == index
+
+
+def _looks_up_unseen(encoding: Category, plan: Plan, batch: pa.RecordBatch, _: Any) -> np.ndarray:
+    return encoding.unseen(batch, plan.vocabularies)

@@ -177,10 +177,11 @@ def test_without_the_tfx_extra_the_default_is_a_plan_and_no_graph(tmp_path, monk
     def with_defaults(settings, execution):
         plan_transform.transform_by_plan(replace(settings, features=None, graph=None), execution)
 
-    auto = run(tmp_path / "auto", TABLE)
+    table = TABLE.drop(columns="at")  # Times are spelled out wherever a graph may be written.
+    auto = run(tmp_path / "auto", table)
     monkeypatch.setattr(plan_transform, "has_extra", lambda extra: False)
     monkeypatch.setattr("fullcount.pipeline.steps.transform.transform_by_plan", with_defaults)
-    default = run(tmp_path / "default", TABLE, features={"*": "ignore", "x": "number"})
+    default = run(tmp_path / "default", table, features={"*": "ignore", "x": "number"})
     assert plan_files(default) == plan_files(auto)
     assert not (default["transform_graph"] / "transform_fn").exists()
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xgboost
+from deltalake import write_deltalake
 
 from fullcount import InputError, Predictor, predict
 from fullcount.data.column_formats import ColumnFormat
@@ -186,6 +187,13 @@ def test_an_absent_column_is_refused_in_any_one_file(model, tmp_path, format):
         scored(model, write(lacking, [without("sparse")] * 200))
     if format != "parquet":  # A few rows may well have no value in a sparse column.
         assert len(scored(model, write(lacking, [without("sparse")] * 5))) == 5
+
+
+def test_a_column_that_a_delta_table_gained_later_is_missing_in_its_older_files(model, tmp_path):
+    table = pa.Table.from_pylist([ROW | {"sparse": 1.5}])
+    write_deltalake(tmp_path / "delta", table.drop(["x"]))
+    write_deltalake(tmp_path / "delta", table, mode="append", schema_mode="merge")
+    assert len(scored(model, tmp_path / "delta")) == 2
 
 
 def test_a_formula_behind_a_tab_or_a_space_stays_text(model, tmp_path):
