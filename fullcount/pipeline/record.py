@@ -20,6 +20,7 @@ from fullcount.storage.objects import VersionedObject
 from fullcount.storage.paths import Location, Url, is_remote
 
 RECORD_VERSION = 1
+ERROR_CHARACTERS = 2000
 # The step that `fullcount promote` records, and its property that names the run.
 PROMOTION, PROMOTED_RUN = "Promotion", "promoted_run"
 # The property of an Evaluator that names the run whose model was its baseline.

@@ -25,7 +25,7 @@ from fullcount.pipeline.execute import RunOptions, execute, local_artifact
 from fullcount.pipeline.graph import Node, graph_of
 from fullcount.pipeline.history import History
 from fullcount.pipeline.preloading import Preloader
-from fullcount.pipeline.record import RunRecord
+from fullcount.pipeline.record import ERROR_CHARACTERS, RunRecord
 from fullcount.pipeline.recorder import Recorder
 from fullcount.pipeline.summary import lineage, summarize
 from fullcount.statistics.files import read_pinned_schema
@@ -82,7 +82,7 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
                 _run_nodes(left, recorder, request.cache)
         except BaseException as error:
             with suppress(Exception):  # Whatever stopped the run may stop its record too.
-                summary = finish(_status_after(error), redacted(str(error))[:2000])
+                summary = finish(_status_after(error), redacted(str(error))[:ERROR_CHARACTERS])
                 notify(f"The report is {summary['report']}.")
                 if isinstance(error, ValidationStop):
                     error.summary = summary

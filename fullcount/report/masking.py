@@ -11,7 +11,9 @@ from fullcount.errors import InputError
 from fullcount.evaluation.gate import slice_name
 from fullcount.features.spec import specs_by_column
 from fullcount.pipeline.config import Config
+from fullcount.pipeline.record import ERROR_CHARACTERS
 from fullcount.report.features import features_by_name, fewest_rows
+from fullcount.statistics.findings import describe
 
 _HIDDEN = "(hidden)"
 # Where a message has a value: in TFDV's two phrases that do not quote it, or in quotes.
@@ -57,12 +59,22 @@ class Mask:
         if evaluation := summary.get("evaluation"):
             masked["evaluation"] = self._results(evaluation)
         if error := summary.get("error"):
-            if summary.get("status") == "stopped":  # Its indented lines repeat what the page lists.
-                error = re.sub(r":(\n  .*)+", ".", error)
+            for line, masked_line in zip(_stop_lines(summary), _stop_lines(masked), strict=True):
+                error = error.replace(line, masked_line)
+            if "\n" in error and len(summary["error"]) >= ERROR_CHARACTERS:  # Its last line is cut.
+                error = error.rpartition("\n")[0]
             masked["error"] = self._message(error, self.rows)
         return masked
 
-    def effects(self, effects: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    def model(self, details: Mapping[str, Any]) -> dict[str, Any]:
+        masked = dict(details)
+        if details.get("classes"):
+            masked["classes"] = [*map(self._class, details["classes"])]
+        if "effects" in details:
+            masked["effects"] = self._effects(details["effects"])
+        return masked
+
+    def _effects(self, effects: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
         def masked(effect: Mapping[str, Any]) -> dict[str, Any]:
             groups = [
                 {**group, "value": self._value(effect["column"], group["value"], group["rows"])}
@@ -140,6 +152,13 @@ class Mask:
 
         message = _LAST_VALUE.sub(lambda found: shown(found[0]), _LISTED.sub(listed, message))
         return _QUOTED.sub(quoted, message)
+
+
+def _stop_lines(summary: Mapping[str, Any]) -> list[str]:
+    """The lines that the error of a stopped run may repeat."""
+    failures = (summary.get("evaluation") or {}).get("failures", ())
+    lines = [line for finding in summary.get("findings", ()) for line in describe([finding])]
+    return [*lines, *(failure["description"] for failure in failures)]
 
 
 def _ignored(features: Any, columns: Collection[str], sliced: Collection[str]) -> Collection[str]:

@@ -30,11 +30,6 @@ from fullcount.storage.paths import StrPath
 _REPORT_VERSION = 1
 # The artifacts that hold statistics, by output key.
 _STAGES = {"statistics": "Input", "post_transform_stats": "After Transform"}
-# What the page draws of a model's details. The others may quote the data.
-_MODEL_FIGURES = (
-    *("task", "trees", "train_rows_used", "eval_rows", "windows", "rows_offered", "rows_read"),
-    *("held_out", "learning_curve", "curve_step", "models", "trials", "default_loss"),
-)
 # Each script may use those before it.
 _SCRIPTS = ("dom", "charts", "flow", "features", "model", "run", "evaluation", "main")
 _PAGE = """<!doctype html>
@@ -83,7 +78,8 @@ def write_run_report(
     contents = {
         "run": mask.summary(summary),
         "lineage": {key: value for key, value in lineage.items() if key != "components"},
-        "model": model and _drawn_details(model, mask),
+        # Pairs, since JavaScript reorders keys that look like numbers.
+        "model": model and _with_importance_pairs(mask.model(model)),
         "stages": [
             {"name": _STAGES[key], **describe_splits(splits, mask.ignored)}
             for key, splits in statistics.items()
@@ -108,15 +104,11 @@ def write_statistics_report(
     _write_page(f"{Path(first).name or first}{more}", contents, path)
 
 
-def _drawn_details(model: Mapping[str, Any], mask: Mask) -> dict[str, Any]:
+def _with_importance_pairs(model: Mapping[str, Any]) -> dict[str, Any]:
     """Prefers importances by column. Older manifests have them only by feature."""
+    shown = {key: value for key, value in model.items() if key != "column_importances"}
     importances = model.get("column_importances") or model.get("importances", {})
-    return {
-        **{key: model[key] for key in _MODEL_FIGURES if key in model},
-        # Pairs, since JavaScript reorders keys that look like numbers.
-        "importances": list(importances.items()),
-        "effects": mask.effects(model.get("effects", ())),
-    }
+    return shown | {"importances": list(importances.items())}
 
 
 def _splits(folder: Path) -> dict[str, Any]:

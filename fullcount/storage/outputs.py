@@ -22,10 +22,16 @@ _RECORD_HEADER, _RECORD_FOOTER = 12, 4
 
 @dataclass(frozen=True)
 class Kind:
-    """`recognises` is given an existing file, open for reading, and its size."""
+    """A kind of result.
+
+    Attributes:
+        recognises: It is given an existing file, open for reading, and its size.
+        suffixes: They say enough by themselves, since no data, config or module has them.
+    """
 
     name: str
     recognises: Callable[[BinaryIO, int], bool]
+    suffixes: tuple[str, ...] = ()
 
 
 def _starting_with(pattern: bytes) -> Callable[[BinaryIO, int], bool]:
@@ -45,8 +51,8 @@ def _is_statistics_record(file: BinaryIO, size: int) -> bool:
     return _RECORD_HEADER + length + _RECORD_FOOTER == size
 
 
-PAGE = Kind("a web page", _starting_with(rb"(?i)\s*<(!doctype )?html"))
-STATISTICS = Kind("a statistics proto", _is_statistics)
+PAGE = Kind("a web page", _starting_with(rb"(?i)\s*<(!doctype )?html"), (".html", ".htm"))
+STATISTICS = Kind("a statistics proto", _is_statistics, (".pb",))
 STATISTICS_RECORD = Kind("a TFRecord of statistics", _is_statistics_record)
 QUARANTINE = Kind("a quarantine file", _starting_with(rb'\{"version": \d+, "file": .*"cause": '))
 AIRFLOW_DAG = Kind("a compiled DAG", _starting_with(rb'"""An Airflow DAG written by `fullcount'))
@@ -69,7 +75,7 @@ def output_file(path: StrPath, kind: Kind) -> Location:
     with io.BufferedReader(raw) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        if size and not kind.recognises(file, size):
+        if size and not (location.name.endswith(kind.suffixes) or kind.recognises(file, size)):
             raise InputError(
                 f"{location} exists and is not {kind.name}, so it is not replaced. Name another "
                 "file, or remove this one."

@@ -10,8 +10,8 @@ from fullcount.storage import outputs
 from tests.features.support import configure
 
 COMMANDS = {
-    "a.html": ["stats", "data", "--html"],
-    "a.pb": ["stats", "data", "--output"],
+    "a.page": ["stats", "data", "--html"],
+    "a.stats": ["stats", "data", "--output"],
     "a.jsonl": ["stats", "data", "--quarantine"],
     "a.py": ["compile", "t.yaml", "--target=airflow", "--to"],
     "a.yaml": ["compile", "t.yaml", "--target=kubeflow", "--to"],
@@ -31,7 +31,7 @@ def test_each_result_replaces_its_own_kind_and_no_other(tmp_path, monkeypatch, c
     for command in commands.values():
         assert [main(command), main(command)] == [0, 0]
     results = {name: (tmp_path / name).read_bytes() for name in commands}
-    commands["b.html"] = ["report", "t.yaml", "--to", "b.html"]
+    commands["b.page"] = ["report", "t.yaml", "--to", "b.page"]
     for name, command in commands.items():
         for content in (*others, *(results[n] for n in results if n[1:] != name[1:])):
             (tmp_path / name).write_bytes(content)
@@ -57,7 +57,7 @@ def test_tfdvs_record_of_statistics_is_recognised(tmp_path):
 
 
 def test_an_object_in_a_store_is_guarded_too(s3):
-    page, rows = s3.put("guard/a.html", b"<!doctype html>"), s3.put("guard/a.csv", b"x\n1\n")
+    page, rows = s3.put("guard/page", b"<!doctype html>"), s3.put("guard/a.csv", b"x\n1\n")
     assert outputs.output_file(page, outputs.PAGE) == page
     with pytest.raises(InputError, match="is not a web page"):
         outputs.output_file(rows, outputs.PAGE)
