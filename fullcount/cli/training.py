@@ -2,8 +2,8 @@
 
 import argparse
 import json
-import sys
 import shlex
+import sys
 
 from fullcount.cli import flags
 from fullcount.cli.console import results_only
