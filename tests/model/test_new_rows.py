@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -190,7 +191,7 @@ def test_an_absent_column_is_refused_in_any_one_file(model, tmp_path, format):
 
 
 def test_a_column_that_a_delta_table_gained_later_is_missing_in_its_older_files(model, tmp_path):
-    table = pa.Table.from_pylist([ROW | {"sparse": 1.5}])
+    table = pl.DataFrame([ROW | {"sparse": 1.5}])
     write_deltalake(tmp_path / "delta", table.drop(["x"]))
     write_deltalake(tmp_path / "delta", table, mode="append", schema_mode="merge")
     assert len(scored(model, tmp_path / "delta")) == 2

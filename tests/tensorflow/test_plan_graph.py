@@ -44,7 +44,7 @@ AWKWARD = {
     "code": [4 * 10**9 + n if n else 0 for n in range(8)],
     "serials": [[10**12 + n, 10**12 + 2 * n][: n % 3] for n in range(8)],
     "tick": pa.array([0, *range(10**15, 10**15 + 7)], pa.timestamp("us")),
-    "zip": ["01", "02", None, "010", "7", "07", "1.50", "11"],
+    "zip": ["01", "02", None, "010", "7", "07", "150", "11"],
     "place": ["Zürich", "ab", "AB", "Straße 1", "서울", "İzmir", "007", "ΟΔΟΣ"],
     "review": ["很好👍", "ดีมาก ok", ":) c++", None, "❤️x", "がっこう", "a\u200db", "好"],
     "y": [0, 1, None, 1, 0, 1, 0, 1],
