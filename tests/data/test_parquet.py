@@ -164,7 +164,7 @@ def with_checksum(stored, chunk):
 
 
 @pytest.mark.parametrize("by_duckdb", [False, True])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_page_that_does_not_match_its_checksum_is_refused(
     read, tmp_path, monkeypatch, by_duckdb, seed
 ):

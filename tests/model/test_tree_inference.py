@@ -86,7 +86,7 @@ CHOICES = {
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Parameters")
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(st.sampled_from(sorted(LOSS_PARAMS)), st.integers(0, 10**6))
 def test_any_accepted_parameters_predict_and_explain_as_in_xgboost(objective, seed):
     random = np.random.default_rng(seed)

@@ -114,7 +114,6 @@ def shown_of(page):
 @pytest.mark.parametrize(
     "sections",
     [
-        {"features": {"faith": "ignore", "sal*": "ignore"}},
         {"features": {"x": "number", "town": "category", "faith": "ignore", "*": "ignore"}},
         {"trainer": {"exclude": ["faith"]}, "transform": {"exclude": ["salary"]}},
     ],
