@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.data import spellings
+from fullcount.data.cell_tally import meaning_of
 from fullcount.data.column_formats import ColumnFormat
 from fullcount.data.conversion import ConversionError, read_as
 from fullcount.data.readers.dataset import UnitGroup
@@ -58,7 +59,6 @@ _SCHEMA = pa.schema(
 # How many of a batch's values are sampled. More would not show in POINTS quantiles.
 _SAMPLE = 4096
 _EXAMPLE_CHARACTERS = 80
-_LIKE_A_NUMBER = re.compile(r"(?i)[^a-z]+(e[-+]?\d+)?|[-+ ]*(nan|inf|infinity) *")
 _MIDDLES = (np.arange(POINTS) + 0.5) / POINTS
 _NO_POINTS, _NO_SHARES = np.zeros(0), np.zeros(0, np.float32)
 
@@ -173,7 +173,7 @@ class Profiler:
         words = values.filter(pc.invert(pc.is_in(values, pa.array(DEFAULT_NULLS, values.type))))
         first = _as_example(words[0]) if len(words) else "0"
         with suppress(ConversionError):  # Most text is ruled out by its first value.
-            if self._untyped and _LIKE_A_NUMBER.fullmatch(first):
+            if self._untyped and meaning_of(first) == "number":
                 return _with_numbers(profile, read_as(values, ColumnFormat("float"), name))
         if spellings.meaning_of(first) == "time" and _are_times(words):
             return profile._replace(kind=TIMES)

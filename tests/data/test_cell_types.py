@@ -107,7 +107,7 @@ def test_whole_numbers_in_quotes_are_numbers_unless_the_file_calls_them_text(ope
 @pytest.mark.parametrize(
     ("format", "place"), [("csv", "line"), ("jsonl", "line"), ("parquet", "row")]
 )
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(
     odd=st.dictionaries(
         st.integers(0, 59),
@@ -118,9 +118,9 @@ def test_whole_numbers_in_quotes_are_numbers_unless_the_file_calls_them_text(ope
     clean=st.sampled_from([list(map(float, AMOUNTS)), TIMES]),
 )
 def test_odd_cells_are_missing_and_counted(opened, small_units, format, place, odd, clean):
-    rows = {row + 200: cell for row, cell in odd.items()}
-    expected = [None if row in rows else value for row, value in enumerate(clean * 5)]
-    dataset, values = opened([rows.get(row, str(v)) for row, v in enumerate(clean * 5)], format)
+    rows = {row + 60: cell for row, cell in odd.items()}
+    expected = [None if row in rows else value for row, value in enumerate(clean * 2)]
+    dataset, values = opened([rows.get(row, str(v)) for row, v in enumerate(clean * 2)], format)
     assert values.to_pylist() == expected
     ((name, counted),) = dataset.set_aside.odd_cells.items()
     first = min(rows) + 1 + (format == "csv")

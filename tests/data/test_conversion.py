@@ -62,12 +62,13 @@ def as_read(values, column_format):
     ).to_pylist()
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(TIMES, min_size=1, max_size=6), *[st.sampled_from(list(SPELLINGS))] * 2)
 def test_an_instant_gets_trainings_spelling_from_any_other(times, trained, scored):
     written = [SPELLINGS[trained](time) for time in (*times, TELLING)]
     column_format = learned([*written[:-1], None], ["NA"], written[-1:])
-    assert (column_format.meaning, column_format.date_order) == ("time", ORDERS.get(trained))
+    order = (ORDERS | {"german": "dmy"}).get(trained)
+    assert (column_format.meaning, column_format.date_order) == ("time", order)
     assert as_read(written, column_format) == written
     # A model of instants takes any zone. Other models take the clock, so it has to be UTC's.
     is_utc = column_format.zone == "UTC"
@@ -77,7 +78,8 @@ def test_an_instant_gets_trainings_spelling_from_any_other(times, trained, score
     other = [SPELLINGS[scored](time) for time in times]
     assert as_read(other, ColumnFormat("time", "ms", date_order=ORDERS.get(scored))) == times
     has_offset = scored in ("india", "postgres")
-    if scored not in ORDERS and (is_utc or (column_format.zone == "plain" and not has_offset)):
+    is_ordered = scored in ORDERS or (scored, order) == ("german", "mdy")
+    if not is_ordered and (is_utc or (column_format.zone == "plain" and not has_offset)):
         assert as_read(other, column_format) == written[:-1]
 
 

@@ -53,7 +53,7 @@ def test_pip_installs_the_core_beside_the_newest_libraries(python, route, source
     call(find_python(python), "-m", "venv", tmp_path / "venv")
     user("pip", "install", "pandas", "pyarrow", "numba")  # With the newest NumPy that Numba takes.
     before = versions(user)
-    user("pip", "install", f"fullcount @ {sources[route]}", CC="false", CXX="false")
+    user("pip", "install", sources[route], CC="false", CXX="false")
     assert before.items() <= (after := versions(user)).items()
     assert not after.keys() & {"tensorflow", "tfx", "apache-beam", "ml-metadata", "polars"}
     assert sum(path.lstat().st_size for path in (tmp_path / "venv").rglob("*")) < MOST_BYTES

@@ -16,8 +16,9 @@ from fullcount.statistics.compute import compute_statistics
 def statistics_for(columns, options=None):
     with tempfile.TemporaryDirectory() as folder:
         path, parallelism = Path(folder, "rows.parquet"), Parallelism(1)
-        pq.write_table(pa.table(columns), path)
-        dataset = open_dataset(path, ReadOptions(), parallelism, Path(folder, "work"))
+        pq.write_table(table := pa.table(columns), path)
+        texts = {field.name: "string" for field in table.schema if field.type == pa.string()}
+        dataset = open_dataset(path, ReadOptions(types=texts), parallelism, Path(folder, "work"))
         return compute_statistics(dataset, parallelism, Path(folder, "work"), options).proto
 
 

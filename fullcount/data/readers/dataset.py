@@ -156,7 +156,7 @@ class Dataset:
     ) -> Iterator[pa.RecordBatch]:
         """The unit's rows. Any of `columns` that the data lacks is left out.
 
-        `watch` sees each batch with the columns that its file has.
+        `watch` sees each batch as its file has it.
         """
         if (schema := self.schema) is not None:
             if columns is not None:
@@ -166,10 +166,11 @@ class Dataset:
         aliases = {alias: name for name in columns or () for alias in self.aliases.get(name, ())}
         with naming(unit.source):
             for batch in unit.reader.read(unit, columns and [*columns, *aliases]):
-                batch = self._typed(_renamed(batch, aliases))
+                batch = _renamed(batch, aliases)
                 if watch:
                     watch(batch)
-                batch = converted(self._with_partitions(batch, unit, columns), self.conversions)
+                batch = self._typed(self._with_partitions(batch, unit, columns))
+                batch = converted(batch, self.conversions)
                 yield batch if schema is None else conform(batch, schema)
                 del batch  # Or it would stay in memory while the next is decoded.
 
@@ -189,7 +190,6 @@ class Dataset:
             return batch
         number = np.full(batch.num_rows, self.file_numbers[unit.source], np.int32)
         added = {key: self.partitions[key].take(number) for key in keys}
-        added = named_columns(self._typed(make_batch(added, batch.num_rows)))
         return make_batch(added | named_columns(batch), batch.num_rows)
 
     def head(self, columns: Columns, rows: int) -> Iterator[pa.RecordBatch]:

@@ -34,7 +34,7 @@ def with_text_typed(dataset: Dataset, planning: Planning, is_sample: bool) -> Da
     candidates = _candidates(dataset, names, nulls)
     groups = group_units(dataset.units) if candidates else []
     work = partial(_tally_units, dataset=dataset, names=candidates, nulls=nulls)
-    receipts = planning.prescan(work, groups, "Finding types")
+    receipts = planning.prescan(work, groups, "Typing text")
     by_unit = [tallies for receipt in receipts for tallies in receipt.value]
     tallies = {name: _joined(part[name] for part in by_unit) for name in candidates}
     found = _infer_all(dataset, tallies, options.date_order, is_sample)
