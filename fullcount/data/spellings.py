@@ -112,7 +112,8 @@ def spellings_of(example: str, meaning: str, order: str | None) -> list[str]:
         return [STANDARD[meaning]]
     if (format := _format(example, meaning, order)) is None:
         return []
-    fractions = ("", "%.3f", "%.6f", "%.9f", "%.f")
+    digits = re.search(r":\d\d\.(\d+)", example)
+    fractions = (f"%.{-(-len(digits[1]) // 3) * 3}f" if digits else "", "%.f")
     patterns = (
         re.sub("%([HI])", rf"%{hour}\1", re.sub("%([dm])", rf"%{day}\1", format)).replace("%.f", f)
         for day, hour, f in product(("", "-"), ("", "-"), fractions)

@@ -3,16 +3,18 @@
 A sample rules out plain text, and a pass over the other columns tallies all their cells.
 """
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 
 import pyarrow as pa
 
 from fullcount.data.cell_tally import ORDERS, Tally, meaning_of
 from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat
-from fullcount.data.readers.dataset import Dataset, InputUnit, Planning, UnitGroup, group_units
+from fullcount.data.readers.dataset import Dataset, Planning, UnitGroup, group_units
 from fullcount.data.shapes import with_plain_digits
 from fullcount.data.type_inference import Hints, Inferred, infer
 from fullcount.engine import Ledger, OddCells, Receipt, map_in_order
@@ -35,14 +37,13 @@ def with_text_typed(dataset: Dataset, planning: Planning, is_sample: bool) -> Da
     groups = group_units(dataset.units) if candidates else []
     work = partial(_tally_units, dataset=dataset, names=candidates, nulls=nulls)
     receipts = planning.prescan(work, groups, "Typing text")
-    by_unit = [tallies for receipt in receipts for tallies in receipt.value]
-    tallies = {name: _joined(part[name] for part in by_unit) for name in candidates}
+    tallies = {name: _joined(receipt.value[name] for receipt in receipts) for name in candidates}
     found = _infer_all(dataset, tallies, options.date_order, is_sample)
     formats = {
         name: _with_nulls(inferred, tallies[name], dataset.formats.get(name), nulls)
         for name, inferred in found.items()
     }
-    odd_cells = _count_odd_cells(dataset, found, by_unit)
+    odd_cells = _count_odd_cells(dataset, found, tallies)
     _announce(formats, tallies, found, odd_cells)
     return replace(
         dataset.with_inferred(formats),
@@ -76,12 +77,9 @@ def _tally_units(
     def tallied(batch: pa.RecordBatch) -> _Tallies:
         return {name: Tally.of(text, nulls) for name, text in named_columns(batch).items()}
 
-    by_unit = []
-    for unit in group.units:
-        parts = list(map_in_order(tallied, dataset.read(unit, names)))
-        by_unit.append({name: _joined(part[name] for part in parts) for name in names})
-    rows = sum(tallies[names[0]].rows for tallies in by_unit)
-    return Receipt(group.key, rows, rows, value=by_unit)
+    parts = list(map_in_order(tallied, group.batches(partial(dataset.read, columns=names))))
+    tallies = {name: _joined(part[name] for part in parts) for name in names}
+    return Receipt(group.key, rows := tallies[names[0]].rows, rows, value=tallies)
 
 
 def _joined(parts: Iterable[Tally]) -> Tally:
@@ -135,21 +133,21 @@ def _with_nulls(
 
 
 def _count_odd_cells(
-    dataset: Dataset, found: Mapping[str, Inferred], by_unit: Sequence[_Tallies]
+    dataset: Dataset, found: Mapping[str, Inferred], tallies: _Tallies
 ) -> dict[str, OddCells]:
-    counts, first_rows = dict[str, int](), defaultdict[InputUnit, dict[str, int]](dict)
+    starts = [0, *accumulate(unit.rows or 0 for unit in dataset.units)]
+    counts, first_rows = dict[str, int](), defaultdict[int, dict[str, int]](dict)
     for name, inferred in found.items():
-        for unit, tallies in zip(dataset.units, by_unit, strict=True):
-            kinds = tallies[name].kinds
-            if odd := [kinds[kind] for kind in inferred.odd_kinds if kind in kinds]:
-                if name not in counts:
-                    first_rows[unit][name] = min(cells.first for cells in odd)
-                counts[name] = counts.get(name, 0) + sum(cells.count for cells in odd)
-    return {
-        name: OddCells(counts[name], unit.source, place)
-        for unit, rows in first_rows.items()
-        for name, place in zip(rows, dataset.places(unit, list(rows.values())), strict=True)
-    }
+        if odd := [tallies[name].kinds[kind] for kind in inferred.odd_kinds]:
+            counts[name], first = sum(c.count for c in odd), min(c.first for c in odd)
+            number = bisect_right(starts, first) - 1
+            first_rows[number][name] = first - starts[number]
+    odd_cells = {}
+    for number, rows in first_rows.items():
+        places = dataset.places(unit := dataset.units[number], list(rows.values()))
+        for name, place in zip(rows, places, strict=True):
+            odd_cells[name] = OddCells(counts[name], unit.source, place)
+    return odd_cells
 
 
 def _announce(

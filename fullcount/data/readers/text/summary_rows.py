@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.amounts import Amounts
+from fullcount.data.amounts import Amounts, is_amount
 from fullcount.data.conversion import without_words
 from fullcount.data.readers.bad_rows import NOTES, TOTALS
 from fullcount.data.readers.dataset import Planning
@@ -147,16 +147,20 @@ def _suspects(last_rows: Sequence[tuple[int, list[str]]], ranges: Scanned) -> li
 
 
 def _stands_out(cells: Sequence[str], above: Sequence[tuple[int, list[str]]]) -> bool:
-    """Whether most of its numbers are over twice the largest just above."""
-    rows = [
-        row[:_MOST_COLUMNS] for row in (cells, *(r for _, r in above)) if len(row) == len(cells)
-    ]
-    if len(rows) <= _FEWEST_ROWS:
-        return False
-    text = pa.array([cell for row in rows for cell in row])
-    sizes = np.abs(_numbers(text, ".").reshape(len(rows), -1))
-    is_larger = sizes[0] / 2 > np.nan_to_num(sizes[1:]).max(axis=0)
-    return 2 * is_larger.sum() > (sizes[0] > 0).sum()
+    """Whether most of its numbers are over twice as large as any just above."""
+    rows = [row for _, row in above if len(row) == len(cells)]
+    sizes = {at: size for at, cell in enumerate(cells[:_MOST_COLUMNS]) if (size := _size(cell))}
+    larger = [at for at in sizes if not any(sizes[at] <= 2 * _size(row[at]) for row in rows)]
+    return len(rows) >= _FEWEST_ROWS and 2 * len(larger) > len(sizes)
+
+
+def _size(cell: str) -> float:
+    """Roughly how large an amount is, without the cost of parsing a column."""
+    try:
+        return abs(float(cell))
+    except ValueError:
+        digits = re.sub(r"[.,]\d\d?\D*$|\D", "", cell) if is_amount(cell) else ""
+        return float(digits or 0)
 
 
 def _numbers(text: pa.Array, mark: str) -> np.ndarray:
