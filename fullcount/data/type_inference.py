@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from operator import add, or_
+from operator import add
 from typing import NamedTuple
 
 from fullcount.data import spellings
@@ -19,6 +19,7 @@ from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat
 from fullcount.data.conversion import fits_unit
 from fullcount.data.times import PER_SECOND, PLAIN, WRITTEN, zone_name
 from fullcount.engine.kernels import numbers
+from fullcount.engine.kernels.numbers import DECIMAL_MARK, FRACTION
 from fullcount.errors import InputError, listing, quote
 
 # The share of odd cells that a column may have: of varied values, of few values (where a word that
@@ -28,9 +29,11 @@ _MOST_ODD, _MOST_ODD_OF_FEW, _MOST_CODES = 0.25, 0.01, 0.005
 _FEWEST_CELLS, _MOST_MARKERS = 10, 3
 # With more different words after its numbers, a column holds something like addresses.
 _MOST_UNITS = 5
+# A unit or decimal mark that is this much rarer than another is a slip.
+_RARE = 0.05
 # Debit and credit, which are signs, though no rule says which.
 _SIGNS = ("cr", "dr")
-_NAMED_CATEGORY = re.compile(r"\d+([A-Z]+|st|nd|rd|th)")  # As 4G, 2WD or 1st.
+_NAMED_CATEGORY = re.compile(r"\d+([A-Z]+|st|nd|rd|th|-)")  # As 4G, 2WD, 1st or 65-.
 
 _Kinds = Mapping[Kind, Cells]
 
@@ -99,40 +102,32 @@ def _is_tolerable(tally: Tally, fitting: _Kinds) -> bool:
         return share <= (_MOST_ODD_OF_FEW if meaning == "number" else _MOST_ODD)
     if len(odd.values) <= _MOST_MARKERS:
         return True
-    is_whole = not fit.flags & numbers.FRACTION
+    is_whole = not fit.flags & FRACTION
     codes = [v for v in odd.values if any(map(str.isdigit, v)) and (is_whole or v[0].isalpha())]
     are_codes = meaning == "number" and len(codes) > _MOST_MARKERS
     return share <= (_MOST_CODES if are_codes else _MOST_ODD)
 
 
 def _as_numbers(tally: Tally, amounts: _Kinds, hints: Hints) -> Inferred | None:
-    units, cells = _counts(amounts, lambda kind: kind.unit), reduce(add, amounts.values())
+    cells, unit = reduce(add, amounts.values()), _main_unit(amounts)
     if len(cells.values) <= FEW_VALUES and all(map(_NAMED_CATEGORY.fullmatch, cells.values)):
         return None
-    unit = max(sorted(units.keys() - {""}), key=units.__getitem__, default="")
-    # A bare number is in any unit, except that 85123 is another code than 85123A.
-    is_letter = len(unit) == 1 and unit.isalpha() and not is_currency(unit)
-    if not is_currency(unit) and (units[unit] * 20 < units[""] or (is_letter and units[""] > 1)):
-        unit = ""
-    fitting = {kind: cells for kind, cells in amounts.items() if fits_unit(kind.unit, unit)}
-    in_other_units = sum(count for other, count in units.items() if not fits_unit(other, unit))
-    are_few = in_other_units <= max(1, _MOST_ODD_OF_FEW * units.total())
-    if not (are_few and _is_tolerable(tally, fitting)) or unit in _SIGNS:
-        _refuse_units(amounts, units)
+    fitting = {kind: amounts[kind] for kind in amounts if fits_unit(kind.unit, unit)}
+    in_other_units = sum(amounts[kind].count for kind in amounts if kind not in fitting)
+    if in_other_units > max(1, _MOST_ODD_OF_FEW * cells.count) or unit in _SIGNS:
+        _refuse_units(amounts)
         return None
-    flags = reduce(or_, (cells.flags for cells in fitting.values()))
-    marks = {kind.convention for kind in fitting}
-    is_bare = not unit and len(fitting) == len(tally.kinds) and not tally.has_null_words
-    if _are_codes(flags, marks, unit, hints.decimal) or (
-        is_bare and hints.is_declared_text and marks == {""} and not flags & numbers.FRACTION
-    ):
+    is_bare = len(fitting) == len(tally.kinds) and not tally.has_null_words
+    if not _is_tolerable(tally, fitting) or (not unit and _are_codes(fitting, hints, is_bare)):
+        return None
+    if cells.flags & (numbers.BEYOND_FLOAT if cells.flags & FRACTION else numbers.BEYOND_INT):
         return None
     if unit == "%":
         _refuse_bare_percentages(fitting)
     mark = _decimal_mark(fitting, unit, hints.decimal)
-    clear = (cells for kind, cells in fitting.items() if "?" not in kind.convention)
-    has_fractions = (
-        f"?{mark}" in marks or unit == "%" or any(c.flags & numbers.FRACTION for c in clear)
+    has_fractions = unit == "%" or any(
+        kind.convention == f"?{mark}" if "?" in kind.convention else fitting[kind].flags & FRACTION
+        for kind in fitting
     )
     column_format = ColumnFormat(
         "float" if has_fractions else "int", decimal=mark, amount_unit=unit or None
@@ -140,27 +135,41 @@ def _as_numbers(tally: Tally, amounts: _Kinds, hints: Hints) -> Inferred | None:
     return _with_odd_kinds(column_format, tally, fitting)
 
 
-def _are_codes(flags: int, marks: set[str], unit: str, decimal: str | None) -> bool:
-    """Whether numbers would not keep them, as 02134, or are not meant, as in 1,2 or 10.100.200."""
-    if flags & (numbers.BEYOND_FLOAT if flags & numbers.FRACTION else numbers.BEYOND_INT):
-        return True
-    if unit:
-        return False
-    if "," in marks and "." not in marks and decimal != ",":
-        return decimal == "." or not flags & numbers.DECIMAL_MARK
-    return bool(flags & numbers.LEADING_ZERO) and not flags & numbers.DECIMAL_MARK
+def _main_unit(amounts: _Kinds) -> str:
+    """A bare number is in any unit, except that 85123 is another code than 85123A."""
+    units = _counts(amounts, lambda kind: kind.unit)
+    unit = max(sorted(units.keys() - {""}), key=units.__getitem__, default="")
+    if not unit or is_currency(unit):
+        return unit
+    values = (value for kind in amounts if kind.unit == unit for value in amounts[kind].values)
+    is_code = units[""] > 1 and all(re.fullmatch(r"\d+[A-Za-z]+", value) for value in values)
+    return "" if is_code or units[unit] < _RARE * units[""] else unit
 
 
-def _refuse_units(amounts: _Kinds, units: Counter[str]) -> None:
-    """Varied amounts would be useless as categories. Letters after whole numbers are seats."""
-    cells, names = reduce(add, amounts.values()), sorted(units.keys() - {""})
-    is_measured = cells.flags & numbers.FRACTION or any(
-        len(name) > 1 or not name.isalpha() for name in names
-    )
-    if is_measured and len(cells.values) > FEW_VALUES and len(names) <= _MOST_UNITS:
+def _are_codes(amounts: _Kinds, hints: Hints, is_bare: bool) -> bool:
+    """Whether numbers would not keep them, as 02134, or are not meant, as in 1,2 or 10.100.200.
+
+    `is_bare` says that no other cell could be why a typed file has them as text.
+    """
+    cells, marks = reduce(add, amounts.values()), {kind.convention for kind in amounts}
+    if "," in marks and "." not in marks and hints.decimal != ",":
+        return hints.decimal == "." or not cells.flags & DECIMAL_MARK
+    if cells.flags & numbers.LEADING_ZERO:  # Padded amounts all have as many decimals.
+        decimals = {len(re.sub(r"^[^.,]*|\D*$", "", value)) for value in cells.values}
+        return len(decimals) > 1 or not cells.flags & DECIMAL_MARK
+    is_digits = all(re.fullmatch(r"-?\d+", value) for value in cells.values)
+    return hints.is_declared_text and is_bare and is_digits and not cells.flags & FRACTION
+
+
+def _refuse_units(amounts: _Kinds) -> None:
+    """Varied amounts would be useless as categories. A letter after a whole number is a seat."""
+    cells, units = reduce(add, amounts.values()), sorted({kind.unit for kind in amounts})
+    is_measured = cells.flags & DECIMAL_MARK or any(len(u) > 1 or is_currency(u) for u in units)
+    if is_measured and len(cells.values) > FEW_VALUES and len(units) <= _MOST_UNITS:
+        examples = {kind.unit: min(amounts[kind].values) for kind in amounts}
         raise InputError(
-            f"its numbers are in different units: {listing(units)}. Convert them to one, or make "
-            "the column a string in `types` and compute the amount under `derive`."
+            f"its numbers are in different units, as in {listing(examples.values())}. Convert them "
+            "to one, or make the column a string in `types` and compute the amount under `derive`."
         )
 
 
@@ -176,11 +185,10 @@ def _refuse_bare_percentages(amounts: _Kinds) -> None:
 
 def _decimal_mark(amounts: _Kinds, unit: str, hinted: str | None) -> str | None:
     """None if the cells use both, and each shows which."""
-    conventions = {kind.convention for kind in amounts}
-    shown, unclear = (
-        conventions & {".", ","},
-        [c for k, c in amounts.items() if "?" in k.convention],
-    )
+    conventions = _counts(amounts, lambda kind: kind.convention)
+    commonest = max(conventions["."], conventions[","])
+    shown = {mark for mark in ".," if conventions[mark] > _RARE * commonest}
+    unclear = [cells for kind, cells in amounts.items() if "?" in kind.convention]
     if len(shown) == 1:
         return shown.pop()
     if not unclear:

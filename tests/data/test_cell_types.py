@@ -86,6 +86,7 @@ def test_numbers_as_people_write_them_are_the_plain_numbers(opened, format):
         (["1st", "2nd"], ["1st", "2nd"]),
         (["2WD", "4WD"], ["2WD", "4WD"]),
         (["1.5", "2,5"], [1.5, 2.5]),
+        (["1.5"] * 30 + ["2,5", "1.234"], [1.5] * 30 + [2.5, 1.234]),
         (["A1", "A2"], ["A1", "A2"]),
         (["4G", "5G", "LTE"], ["4G", "5G", "LTE"]),
         (["18-25", "26-35"], ["18-25", "26-35"]),
@@ -141,12 +142,15 @@ def test_a_word_that_marks_many_missing_values_does_so_in_scoring_too(opened):
         ["1", "2", "3", "4"] * 30 + ["5+"] * 10,
         [f"{250 + n}.01" for n in range(200)] + [f"V{n}" for n in range(10)],
         [str(85_000 + n) for n in range(200)] + [f"{85_000 + n}A" for n in range(20)],
-        [f"{row}{seat}" for row in range(1, 30) for seat in "ACDF"],
+        [f"{row}{seat}" for row in range(1, 30) for seat in "ABCDF"],
         [
             f"{n} {street}"
             for n in range(30)
             for street in ("Elm", "Oak", "Ash", "Fir", "Yew", "Bay")
         ],
+        ["1", "2", "3", "4", "1OT"] * 9,
+        [f"{n:03}.{n % 13}" for n in range(50)],
+        ["50-", "55-", "60-"],
         ["yes", "no"] * 50 + ["none"],
     ],
 )

@@ -129,6 +129,7 @@ def test_folders_mix_column_orders_and_markers_are_skipped(read, save, caplog):
         ("x,y\n2,b\n", {"columns": ["n", "s"]}, {"n": [2], "s": ["b"]}),
         ("x,y\nz,b\n", {"columns": ["n", "s"]}, {"n": ["x", "z"], "s": ["y", "b"]}),
         ("1,2\n3,4\n", {"header": True}, {"1": [3], "2": [4]}),
+        ("0,1,2\n5,6,7\n", {}, {"0": [5], "1": [6], "2": [7]}),
         ("land,2019,2020\nDE,1,2\n", {}, {"land": ["DE"], "2019": [1], "2020": [2]}),
         ("a,b\nc,d\n1,2\n", {"skip_rows": 1}, {"c": [1], "d": [2]}),
         ("a;b\n1.234;x\n", {"decimal": ","}, {"a": [1234], "b": ["x"]}),

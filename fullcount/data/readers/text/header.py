@@ -111,7 +111,9 @@ def _shares_digits(cell: str, column: Sequence[str]) -> bool:
 
 
 def _is_series(numbers: list[str]) -> bool:
-    """Years in order, as in a wide table's header."""
+    """Years in order, as in a wide table's header, or the positions that pandas takes for names."""
+    if len(numbers) > 2 and numbers == list(map(str, range(len(numbers)))):
+        return True
     years = all(re.fullmatch(r"(19|20)\d\d", number) for number in numbers)
     return years and len(numbers) > 1 and numbers == sorted(set(numbers))
 

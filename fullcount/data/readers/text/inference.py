@@ -181,9 +181,10 @@ def _type(name: str, column: _Column, options: ReadOptions) -> pa.DataType:
     if not flags or flags & TEXT:
         return pa.string()
     beyond = numbers.BEYOND_FLOAT if flags & FRACTION else numbers.BEYOND_INT
-    is_code = flags & numbers.LEADING_ZERO and not flags & DECIMAL_MARK
-    if is_code or flags & beyond:
-        why = "has leading zeros" if is_code else "has very large numbers"
+    if flags & numbers.LEADING_ZERO and flags & DECIMAL_MARK:
+        return pa.string()  # Padded amounts or codes, which only their cells can tell.
+    if flags & (numbers.LEADING_ZERO | beyond):
+        why = "has leading zeros" if flags & numbers.LEADING_ZERO else "has very large numbers"
         notify(f"Column {quote(name)} {why}, so it is kept as text. Set `types` to override.")
         return pa.string()
     if flags & (GROUPED | SPACED):
