@@ -55,6 +55,7 @@ def stats_command(args: argparse.Namespace) -> None:
         "rows": total.rows_out,
         "columns": statistics.columns,
         "rows_dropped": total.rows_dropped,
+        "odd_cells": statistics.ledger.to_dict()["odd_cells"],
         "files": {source: counts.rows_out for source, counts in statistics.ledger.files.items()},
     }
     print(json.dumps(result, indent=1) if args.json else statistics_table(result))

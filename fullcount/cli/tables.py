@@ -25,6 +25,13 @@ def run_table(summary: Mapping[str, Any]) -> str:
     header = ["component", "rows in", "rows out", "dropped", "seconds", "rows/s", "why dropped"]
     lines = [table(header, rows, left={0, 6}), ""]
     for component in summary["components"].values():
+        if odd_cells := component.get("odd_cells"):
+            rows = [
+                [printable(name), number(odd["count"]), f"{odd['file']}, {odd['place']}"]
+                for name, odd in odd_cells.items()
+            ]
+            lines += [table(["column", "odd cells", "the first"], rows, left={0, 2}), ""]
+    for component in summary["components"].values():
         if by_time := component.get("time_split"):
             header = [f"split by {printable(by_time['column'])}", "rows", "from", "to"]
             rows = [

@@ -13,6 +13,7 @@ from tfx.proto import example_gen_pb2, range_config_pb2
 from tfx.types import standard_component_specs
 
 from fullcount.components import base
+from fullcount.credentials import has_credentials
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, refuse, require_known
@@ -99,6 +100,11 @@ class _BaseExampleGen(base_beam_component.BaseBeamComponent):
         payload: int | None = None,
     ) -> None:
         input_base, input_config, output_config, range_config = configs
+        if isinstance(input_base, str) and has_credentials(input_base):
+            raise InputError(
+                "input_base holds a token or password, which TFX would record. Download the file, "
+                "or run a config."
+            )
         refuse("", [*options.problems(), *settings.problems()])
         input_config = input_config or utils.make_default_input_config()
         parameters = {"read_options": asdict(options), "ingest_settings": asdict(settings)}

@@ -49,6 +49,7 @@ class ColumnFormat:
         fills_gaps: Those nulls become NaN or empty text, so that later values keep their places.
         is_huge: Some integers are beyond int64.
         is_index: It holds a data frame's row labels.
+        keeps_float32: Such values are not widened, since SQL takes them as they were written.
     """
 
     type: str = "string"
@@ -69,6 +70,7 @@ class ColumnFormat:
     has_line_breaks: bool = False
     is_huge: bool = False
     is_index: bool = False
+    keeps_float32: bool = False
 
     @property
     def arrow_type(self) -> pa.DataType:

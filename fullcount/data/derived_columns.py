@@ -76,6 +76,14 @@ class Derivation:
             return cls()
         if (version := stored.get("version", 1)) > _VERSION:
             raise InputError("A later release wrote this model's SQL. Upgrade fullcount.")
+        from fullcount.data.sql import DUCKDB_MAJOR
+
+        if (major := stored.get("duckdb", DUCKDB_MAJOR)) != DUCKDB_MAJOR:
+            python = "3.10" if major == 1 else "3.11 or later"
+            raise InputError(
+                f"The SQL was run by DuckDB {major}, and may mean something else to DuckDB "
+                f"{DUCKDB_MAJOR}. Use Python {python}, or train again here."
+            )
         formats = from_stored(stored["readings"]) or {}
         return cls(cls.of(stored["sql"], formats).expressions, formats, stored["lists"], version)
 
@@ -90,10 +98,13 @@ class Derivation:
             }
         ):
             return None
+        from fullcount.data.sql import DUCKDB_MAJOR
+
         formats = {name: self.formats[name] for name in needed if name not in sql}
         lists = [name for name in formats if name in self.lists]
         return {
             "version": self.version,
+            "duckdb": DUCKDB_MAJOR,
             "sql": sql,
             "readings": stored_form(formats),
             "lists": lists,

@@ -7,7 +7,6 @@ database, which is empty and can reach no file or network.
 import functools
 import json
 import re
-import sys
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -15,13 +14,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from fullcount.errors import InputError, listing, quote, suggestion
-
-if sys.version_info < (3, 11):
-    raise InputError("SQL needs DuckDB 2, and so Python 3.11 or later. Upgrade Python.")
-
 import duckdb
 
+from fullcount.errors import InputError, listing, quote, suggestion
+
+# Each major version gives SQL another meaning. Python 3.10 has only the first.
+DUCKDB_MAJOR = int(duckdb.__version__.split(".")[0])
 _SETTINGS: Any = {
     "threads": 1,  # A query then runs on its caller's thread alone.
     "enable_external_access": False,
@@ -29,7 +27,8 @@ _SETTINGS: Any = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
     "temp_directory": "",
-    "error_on_division_by_zero": False,  # `n % 0` is then null, as `0 / 0` is.
+    # `n % 0` is then null, as `0 / 0` is.
+    **({"error_on_division_by_zero": False} if DUCKDB_MAJOR > 1 else {}),
 }
 _CAUSE_CHARACTERS = 240
 _opening = threading.Lock()
@@ -203,7 +202,7 @@ def _faults(key: str, tree: Any, callers: tuple[str, ...] = ()) -> Iterator[str]
 
 def _call_faults(key: str, call: Node, callers: tuple[str, ...]) -> Iterator[str]:
     name = call["function_name"].lower()
-    known, arguments = _catalogue().get(name), call["arguments"]
+    known, arguments = _catalogue().get(name), call.get("arguments", call.get("children"))
     if known is None:
         return  # DuckDB names the nearest function when it binds the expression.
     if "aggregate" in known.kinds:

@@ -144,11 +144,17 @@ def _places(tree: Node) -> Iterator[_Place]:
     while pending:
         yield (place := pending.pop())
         node, parent, calls = place
-        # With an arrow, it is JSON's operator.
-        if parent and node["class"] == "LAMBDA" and node["syntax_type"] == "LAMBDA_KEYWORD":
+        if parent and node["class"] == "LAMBDA" and _is_lambda(node, parent):
             pending.append(_Place(node["expr"], node, (*calls, parent)))
         else:
             pending += (_Place(child, node, calls) for child in child_nodes(node))
+
+
+def _is_lambda(node: Node, call: Node) -> bool:
+    """The parser gives JSON's arrow the same class, and DuckDB 1 does not mark which it is."""
+    if "syntax_type" in node:
+        return node["syntax_type"] == "LAMBDA_KEYWORD"
+    return _function_of(call).endswith(("apply", "transform", "filter", "reduce"))
 
 
 def _function_of(node: Node | None) -> str:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -42,8 +42,8 @@ from fullcount.model.input_checks import FileColumns, check_coverage, refuse_abs
 from fullcount.model.predictor import Predictor
 from fullcount.read_options import ReadOptions
 from fullcount.storage.files import atomic_path
-from fullcount.storage.listing import list_files
 from fullcount.storage.locations import is_file, is_same_file, written_to
+from fullcount.storage.outputs import Kind, output_file
 from fullcount.storage.paths import Location, Paths, StrPath, output_location
 
 _QUARANTINE_HINT = ", or set `on_bad_row` to quarantine"
@@ -83,8 +83,9 @@ def predict(
     to, parallelism = output_location(to).absolute(), parallelism or Parallelism()
     if Path(to).suffix.lower() not in _SUFFIXES or os.path.isdir(to):
         raise InputError(f"{to}: predictions go to a file whose name ends in .csv or .parquet.")
-    if is_file(to) and any(is_same_file(to, file) for file in list_files(input, quiet=True)):
+    if is_file(to) and any(is_same_file(to, file) for file in find_input(input, quiet=True).files):
         raise InputError(f"{to} is one of the input files. Write the predictions elsewhere.")
+    output_file(to, Kind("a file of predictions", _has_predictions))
     predictor = Predictor(model, threads=1)
     outputs = predictor.output_schema(explain)
     for name in allow_unseen:
@@ -241,6 +242,13 @@ class _Score:
 def _narrow(types: _Types, more: _Types) -> None:
     for name, kinds in more.items():
         types[name] = [kind for kind in types.get(name, kinds) if kind in kinds] or kinds
+
+
+def _has_predictions(file: BinaryIO, _: int) -> bool:
+    with suppress(OSError, pa.ArrowException):
+        return "prediction" in pq.read_schema(file).names
+    file.seek(0)
+    return b"prediction" in file.readline(2**20).strip().replace(b'"', b"").split(b",")
 
 
 def _open_for_scoring(

@@ -141,6 +141,7 @@ def arrow_column(values: Sequence[Any], column_format: ColumnFormat, name: str) 
     for kind in sorted({*kinds, type(None)}, key=str):
         places += (rows := [at for at, value in enumerate(values) if type(value) is kind])
         part = _of_one_type([values[at] for at in rows], column_format, name)
+        part = part.cast(pa.float64()) if part.type == pa.float32() else part
         parts.append(
             part.cast(pa.binary() if bytes in kinds and _is_text(column_format) else part.type)
         )
@@ -225,7 +226,8 @@ def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
         if not (len(rows) and places.keys() - formats.keys()):
             raise lacking([name for name in formats if name not in places])
         return columns_of_rows(rows.to_dict("records"), formats)
-    if len(data) <= _FEW_ROWS:
+    # As a Python float, a float32 would no longer be the number that was written.
+    if len(data) <= _FEW_ROWS and np.float32 not in (dtype.type for dtype in data.dtypes):
         values = data.to_numpy(object).T.tolist()
         return {name: values[places[name]] for name in formats}
     columns = {name: data.iloc[:, places[name]] for name in formats}

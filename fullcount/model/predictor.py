@@ -67,6 +67,9 @@ class Predictor:
         self.formats = {
             n: _for_input(stored[n], kind) for n, kind in self.inputs.items() if n in stored
         }
+        for name in derivation.formats if derivation.version > 1 else ():
+            if name in self.formats and self.formats[name].type == "float":
+                self.formats[name] = replace(self.formats[name], keeps_float32=True)
         self.input_formats = {
             n: self.formats.get(n) or ColumnFormat(k) for n, k in self.inputs.items()
         }

@@ -75,6 +75,7 @@ class Artifact:
             "rows_dropped": json.dumps(total["rows_dropped"]),
             "rows_by_file": json.dumps(total["files"]),
         }
+        self.custom |= {"odd_cells": json.dumps(total["odd_cells"])} if total["odd_cells"] else {}
         counts = {key: details.get(key) for key in ("rows_offered", "rows_read")}
         self.custom |= {key: rows for key, rows in counts.items() if rows is not None}
         self.custom |= {

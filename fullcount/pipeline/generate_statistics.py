@@ -19,8 +19,8 @@ from fullcount.errors import InputError
 from fullcount.imports import require_extra
 from fullcount.read_options import ReadOptions
 from fullcount.statistics.compute import ExtendedOptions, Statistics, compute_statistics
-from fullcount.storage import paths
 from fullcount.storage.locations import written_to
+from fullcount.storage.outputs import QUARANTINE, STATISTICS_RECORD, output_file
 from fullcount.storage.paths import Paths, StrPath
 
 
@@ -81,7 +81,7 @@ def statistics_of(
 ) -> Statistics:
     if (options.on_bad_row == "quarantine") != (quarantine_path is not None):
         raise InputError('Give on_bad_row="quarantine" and quarantine_path together.')
-    quarantine_path = quarantine_path and paths.output_location(quarantine_path)
+    quarantine_path = quarantine_path and output_file(quarantine_path, QUARANTINE)
     extended = extended_options(stats_options)
     schema = stats_options and stats_options.infer_type_from_schema and stats_options.schema
     if schema:
@@ -114,9 +114,9 @@ def _like_tfdv(
     pipeline_options: Any,
 ) -> Any:
     parallelism = Parallelism(beam_args=flags_of(pipeline_options))
-    target = None if output_path is None else paths.output_location(os.fsdecode(output_path))
+    target = output_path and output_file(os.fsdecode(output_path), STATISTICS_RECORD)
     proto = statistics_of(path, options, parallelism, stats_options).proto
-    if target is not None:
+    if target:
         with written_to(target) as temporary:
             temporary.write_bytes(frame(pa.array([proto.SerializeToString()])).tobytes())
     return proto

@@ -81,8 +81,8 @@ def _ledger(step: StepRecord) -> dict[str, Any]:
     if not (counted := [output for output in step.outputs.values() if "rows_in" in output.custom]):
         return {}
     counts = min(counted, key=lambda output: output.type != "Examples").custom
-    shown = (key for key in (*_NO_ROWS, "rows_offered", "rows_read", "time_split") if key in counts)
-    in_json = ("rows_dropped", "time_split")
+    in_json = ("rows_dropped", "odd_cells", "time_split")
+    shown = (key for key in (*_NO_ROWS, "rows_offered", "rows_read", *in_json) if key in counts)
     return {key: json.loads(counts[key]) if key in in_json else counts[key] for key in shown}
 
 

@@ -9,9 +9,10 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from fullcount import InputError, Predictor
+from fullcount import InputError, Predictor, predict
 from fullcount.data.column_formats import ColumnFormat
 from fullcount.data.derived_columns import Derivation
 from fullcount.engine.kernels.columns import is_list
@@ -116,6 +117,25 @@ def test_a_float32_is_the_number_that_was_written():
     assert derived("r", r=narrow) == derived("d::FLOAT", d=written) == written
     assert all(derived("r = d AND NOT r > d", r=narrow, d=written))
     assert derived("0.2 IN l", l=pa.array([[0.2, None]], pa.list_(pa.float32()))) == [True]
+
+
+@pytest.mark.parametrize("trained_on", [pa.float32(), pa.float64()])
+def test_a_float32_is_scored_as_it_was_written(tmp_path, trained_on):
+    table = pa.table({"r": pa.array([0.1, 0.2, 0.3] * 40, trained_on), "y": [1, 1, 0] * 40})
+    sections = {"input": {"derive": {"low": "r <= 0.2"}}, "features": {"r": "ignore"}}
+    model = run(tmp_path, table, **sections)["model"]
+    for kind in (pa.float32(), pa.float64()):
+        pq.write_table(new := pa.table({"r": pa.array([0.2, 0.3], kind)}), tmp_path / "new")
+        predict(model, tmp_path / "new", tmp_path / "scores.parquet")
+        scored = pq.read_table(tmp_path / "scores.parquet"), Predictor(model)(new)
+        assert [rows["prediction"].to_pylist() for rows in scored] == [[1, 0]] * 2
+        assert list(Predictor(model)(new.to_pandas())["prediction"]) == [1, 0]
+
+
+def test_sql_that_another_duckdb_ran_is_refused():
+    stored = derivation_of(pa.record_batch([pa.array([1])], ["n"]), {"v": "n % 2"}).stored_form()
+    with pytest.raises(InputError, match="run by DuckDB 0"):
+        Derivation.from_stored(stored | {"duckdb": 0})
 
 
 def test_a_model_from_before_the_version_keeps_its_meaning():

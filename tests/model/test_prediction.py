@@ -153,13 +153,13 @@ def test_no_rows_give_a_file_with_only_the_columns(run, tmp_path):
 )
 def test_bad_input_leaves_earlier_predictions_intact(run, tmp_path, text, to, message):
     (tmp_path / "new.csv").write_text(text)
-    (tmp_path / "out.csv").write_text("earlier")
+    (tmp_path / "out.csv").write_text("prediction")
     options = ReadOptions(on_bad_row="quarantine")
     with pytest.raises(InputError, match=message):
         predict(run.model, tmp_path / "new.csv", tmp_path / to, options=options)
     assert {p.name: p.read_text() for p in tmp_path.iterdir()} == {
         "new.csv": text,
-        "out.csv": "earlier",
+        "out.csv": "prediction",
     }
 
 

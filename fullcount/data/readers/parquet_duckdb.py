@@ -2,7 +2,6 @@
 
 import base64
 import struct
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -98,8 +97,6 @@ class DuckFile:
 @contextmanager
 def opened(path: str) -> Iterator[DuckFile]:
     """DuckDB's errors become OSErrors, as Arrow's are."""
-    if sys.version_info < (3, 11):
-        raise OSError("it is damaged, or unsupported before Python 3.11")
     import duckdb
     import fsspec
 

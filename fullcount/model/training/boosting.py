@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import xgboost
 
 from fullcount.errors import notify
+from fullcount.model.tree_inference import fold_tree_weights
 from fullcount.storage.files import atomic_path
 from fullcount.storage.mirror import fetched, send
 
@@ -26,6 +27,7 @@ class Forest:
     def __init__(self, booster: xgboost.Booster) -> None:
         self._document = json.loads(booster.save_raw("json"))
         self.model = self._document["learner"]["gradient_booster"]["model"]
+        fold_tree_weights(self.model)
 
     @property
     def document(self) -> bytes:
