@@ -17,7 +17,7 @@ from fullcount.cli.sample import (
     schema_problems,
     take_sample,
 )
-from fullcount.data.column_formats import UNNAMED_INDEX, differing, for_tensors
+from fullcount.data.column_formats import UNNAMED_INDEX, differing, for_tensors, written_times
 from fullcount.data.conversion import converted
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.feature_types import BY_DTYPE
@@ -255,7 +255,8 @@ def _unfitted_plan(
 ) -> Plan:
     """Unfitted, but with the outputs that a run's would have. The sample's values must fit it."""
     as_read = sample.formats(config.input.options)
-    formats = plan_formats(for_tensors(as_read))
+    written = written_times(as_read) if config.has_graph else {}
+    formats = plan_formats(for_tensors({**as_read, **written}))
     rows = converted(sample.rows, differing(formats, as_read))
     columns = columns_of(with_formats(schema, formats), rows.schema, formats)
     weight = config.trees.get("weight")

@@ -4,7 +4,7 @@ A format starts from the column's Arrow type, and is completed from what all its
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
@@ -15,7 +15,6 @@ from fullcount.data.spellings import STANDARD, WITH_OFFSET
 from fullcount.data.times import PLAIN, UTC, WRITTEN, is_utc_name
 from fullcount.engine.kernels.columns import is_whole_decimal, unit_of, value_type
 from fullcount.engine.kernels.numbers import DEFAULT_NULLS
-from fullcount.errors import listing, notify
 from fullcount.read_options import ReadOptions
 
 # The date order of a column in which no day is beyond 12.
@@ -49,6 +48,7 @@ class ColumnFormat:
         fills_gaps: Those nulls become NaN or empty text, so that later values keep their places.
         is_huge: Some integers are beyond int64.
         is_index: It holds a data frame's row labels.
+        is_shuffled: Its whole numbers all differ, and are in no order, unlike row numbers.
         keeps_float32: Such values are not widened, since SQL takes them as they were written.
     """
 
@@ -70,6 +70,7 @@ class ColumnFormat:
     has_line_breaks: bool = False
     is_huge: bool = False
     is_index: bool = False
+    is_shuffled: bool = False
     keeps_float32: bool = False
 
     @property
@@ -244,17 +245,3 @@ def differing(target: ColumnFormats, source: ColumnFormats) -> dict[str, ColumnF
         for name, column_format in source.items()
         if form(target[name], column_format.has_gaps) != form(column_format, column_format.has_gaps)
     }
-
-
-def unused_indexes(formats: ColumnFormats, named: Collection[str | None]) -> list[str]:
-    """The data frame indexes that no setting has `named`. They are not used as features."""
-    if unused := [
-        name
-        for name, column_format in formats.items()
-        if column_format.is_index and name not in named
-    ]:
-        notify(
-            f"{listing(unused)} is a data frame's index, and so not a feature. To use it, give it "
-            "a type in `types`."
-        )
-    return unused

@@ -6,6 +6,7 @@ its column's type is an *odd cell*: an error or, if `is_lenient`, a missing valu
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +15,12 @@ from pyarrow import types
 
 from fullcount.data import spellings
 from fullcount.data.amounts import Amounts, is_currency
-from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnFormats, as_time
+from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnFormats, as_time, typed
 from fullcount.data.shapes import with_plain_digits
 from fullcount.data.times import Times
 from fullcount.engine.kernels import buffers, numbers
 from fullcount.engine.kernels.columns import (
+    MAX_EXACT_FLOAT,
     cast,
     is_bytes,
     is_list,
@@ -101,6 +103,19 @@ def wall_clock(column: pa.Array, column_format: ColumnFormat, name: str) -> pa.A
         raise _naming_column(error, column_format, name) from None
 
 
+def odd_rows(text: pa.Array, column_format: ColumnFormat) -> np.ndarray:
+    """Marks the odd cells. A number or date that could be read in two ways is not one."""
+    if (meaning := typed(column_format).type) in ("string", "bool"):
+        return np.zeros(len(text), bool)
+    cells = _cells(text, column_format)
+    if meaning in _TIMES:
+        values = pc.coalesce(*(spellings.parse_times(cells, o).clock for o in ("dmy", "mdy")))
+    else:
+        kind = "float" if meaning == "int" else meaning
+        values = _parsed(cells, replace(column_format, type=kind, decimal="."), is_lenient=True)
+    return buffers.validity(cells) & ~buffers.validity(values)
+
+
 def single_values(column: pa.Array, name: str) -> pa.Array:
     """A column that holds one value a row, which tf.Example stores as a list."""
     try:
@@ -144,7 +159,7 @@ def _as_string(column: pa.Array, column_format: ColumnFormat, is_lenient: bool) 
     meaning, spelling = column_format.meaning, str(column_format.spelling)
     nulls = column_format.nulls or ()
     if meaning is None:
-        return without_words(column if _is_textual(column) else cast(column, pa.string()), nulls)
+        return without_words(column if _is_textual(column) else _as_code(column), nulls)
     if column_format.date_order == EITHER_ORDER:
         return _of_unknown_order(column, column_format)
     text = without_words(column.cast(pa.string()), nulls) if _is_textual(column) else None
@@ -167,6 +182,17 @@ def _as_string(column: pa.Array, column_format: ColumnFormat, is_lenient: bool) 
         _refuse_any(text, is_number.to_numpy(zero_copy_only=False), ColumnFormat(meaning))
     # Other text stays, as a value that training did not see.
     return pc.coalesce(spelled, text) if column_format.respells else text
+
+
+def _as_code(column: pa.Array) -> pa.Array:
+    """A long code that became a float keeps its digits, where Arrow writes an exponent."""
+    text = cast(column, pa.string())
+    if not types.is_float64(column.type):
+        return text
+    is_whole = pc.and_(
+        pc.equal(pc.floor(column), column), pc.less(pc.abs(column), float(MAX_EXACT_FLOAT))
+    )
+    return pc.coalesce(pc.if_else(is_whole, column, None).cast(pa.int64()).cast(pa.string()), text)
 
 
 def _of_unknown_order(column: pa.Array, column_format: ColumnFormat) -> pa.Array:

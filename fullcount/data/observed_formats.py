@@ -27,6 +27,7 @@ from fullcount.errors import listing, naming, notify, quote
 from fullcount.read_options import ReadOptions
 
 _LF, _CR = b"\n\r"
+_FIRST_ROWS = 256
 
 
 @dataclass
@@ -36,6 +37,7 @@ class Observed:
     Attributes:
         tally: Of text that no reader has typed, as in tf.Examples, lists and derived columns. None
             once it is known to be plain text.
+        is_shuffled: Of the first whole numbers. None before there are any.
     """
 
     tally: Tally | None = field(default_factory=Tally)
@@ -43,6 +45,7 @@ class Observed:
     has_gaps: bool = False
     has_line_breaks: bool = False
     is_huge: bool = False
+    is_shuffled: bool | None = None
 
     def add(self, column: pa.Array) -> None:
         values = column
@@ -53,6 +56,8 @@ class Observed:
             self.has_gaps |= values.null_count > 0
         if values.null_count == len(values):
             return
+        if self.is_shuffled is None and pa.types.is_integer(column.type):
+            self.is_shuffled = _is_shuffled(column.slice(0, _FIRST_ROWS).drop_null().to_numpy())
         if is_text(values.type) or is_bytes(values.type):
             offsets, data = buffers.binary_parts(values)
             self.has_line_breaks |= _has_line_break(data[offsets[0] : offsets[-1]])
@@ -67,6 +72,7 @@ class Observed:
         self.has_gaps |= other.has_gaps
         self.has_line_breaks |= other.has_line_breaks
         self.is_huge |= other.is_huge
+        self.is_shuffled = other.is_shuffled if self.is_shuffled is None else self.is_shuffled
 
     def _extend(self, later: Tally | None) -> None:
         if self.tally and later:
@@ -108,6 +114,7 @@ def complete_formats(
             has_gaps=seen.has_gaps,
             has_line_breaks=seen.has_line_breaks,
             is_huge=seen.is_huge,
+            is_shuffled=bool(seen.is_shuffled),
         )
     if unclear := [name for name in formats if formats[name].date_order == EITHER_ORDER]:
         notify(
@@ -125,6 +132,12 @@ def _with_meaning(known: ColumnFormat, tally: Tally, date_order: str | None) -> 
     if (inferred := infer(tally, Hints(date_order=date_order))) is None or inferred.odd_kinds:
         return known
     return replace(as_written(inferred.column_format), nulls=known.nulls, is_index=known.is_index)
+
+
+def _is_shuffled(numbers: np.ndarray) -> bool:
+    rises = int((numbers[1:] > numbers[:-1]).sum())
+    is_mixed = 4 * min(rises, len(numbers) - 1 - rises) > len(numbers)
+    return is_mixed and len(set(numbers.tolist())) == len(numbers)
 
 
 def _tally_of(values: pa.Array) -> Tally | None:

@@ -202,7 +202,7 @@ def _faults(key: str, tree: Any, callers: tuple[str, ...] = ()) -> Iterator[str]
 
 def _call_faults(key: str, call: Node, callers: tuple[str, ...]) -> Iterator[str]:
     name = call["function_name"].lower()
-    known, arguments = _catalogue().get(name), call.get("arguments", call.get("children"))
+    known, arguments = _catalogue().get(name), call.get("arguments") or call.get("children", ())
     if known is None:
         return  # DuckDB names the nearest function when it binds the expression.
     if "aggregate" in known.kinds:

@@ -85,6 +85,21 @@ class Times:
         return Times._at(instants, zone)
 
 
+def offset_changes(zone: str) -> tuple[np.ndarray, np.ndarray]:
+    """The seconds since 1970 at which a zone's offset changes, and the offset before each and after
+    the last. It covers the years 1900 to 2100."""
+
+    def offsets(seconds: np.ndarray) -> np.ndarray:
+        return _offsets_at(pa.array(seconds, pa.timestamp("s")), zone)
+
+    days = np.arange("1900", "2100", dtype="M8[D]").astype("M8[s]").view(np.int64)
+    changing = days[:-1][np.diff(offsets(days)) != 0]
+    minutes = np.append(days[0], changing[:, None] + np.arange(0, 86_401, 60))
+    by_minute = offsets(minutes)
+    steps = np.flatnonzero(np.diff(by_minute)) + 1
+    return minutes[steps], by_minute[[0, *steps]]
+
+
 def _shifted(times: pa.Array, seconds: np.ndarray) -> pa.Array:
     if not seconds.any() or times.null_count == len(times):
         return times

@@ -24,9 +24,9 @@ from fullcount.errors import InputError, listing, quote
 
 # The share of odd cells that a column may have: of varied values, of few values (where a word that
 # recurs is one more category), and where the odd cells look like codes, as V58 among diagnoses.
-_MOST_ODD, _MOST_ODD_OF_FEW, _MOST_CODES = 0.25, 0.01, 0.005
+MOST_ODD, _MOST_ODD_OF_FEW, _MOST_CODES = 0.25, 0.01, 0.005
 # One odd cell is rare among this many. This many different words can all mean missing.
-_FEWEST_CELLS, _MOST_MARKERS = 10, 3
+FEWEST_CELLS, _MOST_MARKERS = 10, 3
 # With more different words after its numbers, a column holds something like addresses.
 _MOST_UNITS = 5
 # A unit or decimal mark that is this much rarer than another is a slip.
@@ -96,16 +96,16 @@ def _is_tolerable(tally: Tally, fitting: _Kinds) -> bool:
         return bool(fitting)
     odd, fit = reduce(add, others), reduce(add, fitting.values())
     share, meaning = odd.count / (odd.count + fit.count), next(iter(fitting)).meaning
-    if odd.count == 1 and fit.count + 1 >= _FEWEST_CELLS:
+    if odd.count == 1 and fit.count + 1 >= FEWEST_CELLS:
         return True
     if len(fit.values) <= FEW_VALUES:
-        return share <= (_MOST_ODD_OF_FEW if meaning == "number" else _MOST_ODD)
+        return share <= (_MOST_ODD_OF_FEW if meaning == "number" else MOST_ODD)
     if len(odd.values) <= _MOST_MARKERS:
         return True
     is_whole = not fit.flags & FRACTION
     codes = [v for v in odd.values if any(map(str.isdigit, v)) and (is_whole or v[0].isalpha())]
     are_codes = meaning == "number" and len(codes) > _MOST_MARKERS
-    return share <= (_MOST_CODES if are_codes else _MOST_ODD)
+    return share <= (_MOST_CODES if are_codes else MOST_ODD)
 
 
 def _as_numbers(tally: Tally, amounts: _Kinds, hints: Hints) -> Inferred | None:
@@ -244,7 +244,7 @@ def _date_order(times: _Kinds, stated: str | None) -> str | None:
     shown = max(ORDERS, key=counts.__getitem__) if counts.keys() & ORDERS else None
     order = stated or shown
     other = next((cells for k, cells in times.items() if k.convention in {*ORDERS} - {order}), None)
-    if other and (counts[ORDERS[order == "dmy"]] > 1 or counts.total() < _FEWEST_CELLS):
+    if other and (counts[ORDERS[order == "dmy"]] > 1 or counts.total() < FEWEST_CELLS):
         remedy = "Correct `date_order`" if stated else "Write all dates in one order"
         raise InputError(
             f"{quote(min(other.values))} cannot be in the order {order}. {remedy}, or make the "

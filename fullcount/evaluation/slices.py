@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormat, ColumnFormats, as_time, common_formats
-from fullcount.data.conversion import read_as, single_values
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats, common_formats
+from fullcount.data.conversion import single_values, wall_clock
 from fullcount.data.examples import Examples
 from fullcount.data.readers.dataset import Chain, ChainUnit
 from fullcount.engine import Parallelism, Receipt, always, reconcile, run_units
@@ -71,9 +71,7 @@ class _Axis:
         """The distinct keys, and each row's place among them."""
         values = self.values(batch)
         if self.dimension.is_day:
-            times = read_as(values, as_time(self.column_format), self.dimension.column).view(
-                pa.int64()
-            )
+            times = wall_clock(values, self.column_format, self.dimension.column).view(pa.int64())
             days = times.fill_null(0).to_numpy() // MICROSECONDS_A_DAY
             values = pa.array(days, mask=~validity(times))
         elif self.dimension.buckets:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.data.column_formats import ColumnFormat, as_time, typed
-from fullcount.data.conversion import read_as
+from fullcount.data.conversion import read_as, wall_clock
 from fullcount.data.feature_types import INT, feature_parts, feature_type
 from fullcount.engine.kernels.buffers import list_array, offsets_of
 from fullcount.engine.kernels.columns import (
@@ -144,3 +144,7 @@ class Column:
     def times(self, values: pa.Array) -> pa.Array:
         """Microseconds since 1970, in UTC."""
         return read_as(values, as_time(self.column_format), self.name).view(pa.int64())
+
+    def clock(self, values: pa.Array) -> pa.Array:
+        """Microseconds since 1970, by the local clock."""
+        return wall_clock(values, self.column_format, self.name).view(pa.int64())

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data.feature_types import BY_DTYPE, FLOAT, INT
+from fullcount.data.times import PLAIN, UTC
 from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
 from fullcount.engine.kernels.columns import bucket_numbers, cast, is_present, wrapped
 from fullcount.errors import InputError, quote
@@ -262,7 +263,7 @@ class Summary(Encoding):
 
 @dataclass(frozen=True)
 class Time(Encoding):
-    """Calendar parts in UTC, and the days elapsed since `origin`, in microseconds since 1970.
+    """Local calendar parts, and the days elapsed since `origin`, in microseconds since 1970.
 
     With a `ranking` of those microseconds, `elapsed` is the time's rank.
     """
@@ -276,10 +277,12 @@ class Time(Encoding):
         return [Output(f"{self.name}_{part}") for part in self.parts]
 
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
-        times = self.column.times(self.column.values(batch)[0])
+        times = self.column.times(values := self.column.values(batch)[0])
         ticks, valid = times.fill_null(0).to_numpy(), validity(times)
         days = (ticks - self.origin) / MICROSECONDS_A_DAY
-        parts = parts_of(ticks) | {"elapsed": self.ranking(ticks) if self.ranking else days}
+        is_local = self.column.column_format.zone not in (None, PLAIN, UTC)
+        clock = self.column.clock(values).fill_null(0).to_numpy() if is_local else ticks
+        parts = parts_of(clock) | {"elapsed": self.ranking(ticks) if self.ranking else days}
         return [_float32(np.where(valid, parts[part], np.nan)) for part in self.parts]
 
 

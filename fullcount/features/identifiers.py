@@ -68,7 +68,7 @@ def why_identifier(
     drifts = [_drift(target, bins) for target in targets.T]
     if max(drifts) <= _DRIFT_OVER_CHANCE * bins / len(targets):
         return _IDENTIFIER
-    if _is_sorted(targets[:, np.argmax(drifts)]):
+    if not column.column_format.is_shuffled and _is_sorted(targets[:, np.argmax(drifts)]):
         return "like the row number of a file that is sorted by its label"
     return _IDENTIFIER if is_named and max(drifts) >= _MOST_DRIFT_OF_AN_ID else None
 

@@ -20,8 +20,7 @@ from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnForm
 from fullcount.data.conversion import ConversionError, converted
 from fullcount.data.examples import open_dataset
 from fullcount.data.readers.dataset import Dataset, InputUnit, Scoring
-from fullcount.data.readers.planning import plan_files
-from fullcount.data.readers.tables import Listing, find_input
+from fullcount.data.readers.tables import find_input
 from fullcount.data.spellings import STANDARD, spell
 from fullcount.engine import Needs, Parallelism, Receipt, map_in_order, reconcile, run_units
 from fullcount.engine.job import job_area
@@ -39,6 +38,7 @@ from fullcount.errors import InputError, LedgerError, listing, naming, notify, r
 from fullcount.features.columns import values_of
 from fullcount.features.coverage import Coverage, coverage_of, total_coverage
 from fullcount.model.input_checks import FileColumns, check_coverage, refuse_absent
+from fullcount.model.odd_cells import OddRows, check_odd_cells, without_odd_cells
 from fullcount.model.predictor import Predictor
 from fullcount.read_options import ReadOptions
 from fullcount.storage.files import atomic_path
@@ -95,12 +95,10 @@ def predict(
         raise InputError(f"Cannot keep {listing(clashes)}: the predictions use that name.")
     with POOL.kept(), job_area(parallelism, "fullcount-predict", to.parent) as work_dir:
         options = options or ReadOptions()
-        dataset, formats, opened = _open_for_scoring(
-            input, options, predictor, keep, parallelism, work_dir
-        )
+        dataset, formats = _open_for_scoring(input, options, predictor, keep, parallelism, work_dir)
         if dataset.schema is not None:
             _check_header(dataset, dataset.schema.names, predictor, keep)
-        score = _Score(predictor, dataset, formats, opened, keep, options.types, work_dir, explain)
+        score = _Score(predictor, dataset, formats, keep, options.types, work_dir, explain)
         needs = Needs(runs_user_code=predictor.graph is not None)
         receipts = run_units(
             score, dataset.units, parallelism, work_dir, label="Predicting", needs=needs
@@ -109,6 +107,7 @@ def predict(
         types: _Types = {}
         for receipt in receipts:
             _narrow(types, receipt.value.types)
+        check_odd_cells(dataset, [receipt.value.odd for receipt in receipts], rows, formats)
         _check_rows(input, dataset, receipts, predictor, keep, allow_unseen)
         kept = [(name, types.get(name, [pa.string()])[0]) for name in dict.fromkeys(keep)]
         schema = pa.schema([*kept, *outputs])
@@ -165,8 +164,12 @@ class _Found:
     columns: set[str] = field(default_factory=set)
     types: _Types = field(default_factory=dict)
     coverage: dict[str, Coverage] = field(default_factory=dict)
+    odd: dict[str, OddRows] = field(default_factory=dict)
 
-    def add(self, other: "_Found") -> None:
+    def add(self, other: "_Found", rows_before: int) -> None:
+        for name, odd in other.odd.items():
+            later = replace(odd, first=rows_before + odd.first)
+            self.odd[name] = self.odd[name].followed_by(later) if name in self.odd else later
         self.columns |= other.columns
         _narrow(self.types, other.types)
         self.coverage = total_coverage([self.coverage, other.coverage])
@@ -176,14 +179,12 @@ class _Found:
 class _Score:
     """Writes a unit's predictions as Arrow batches.
 
-    The value of its receipt is what it `_Found`. `options` opened the dataset, and `types` is the
-    user's setting.
+    The value of its receipt is what it `_Found`. `types` is the user's setting.
     """
 
     predictor: Predictor
     dataset: Dataset
     formats: ColumnFormats
-    options: ReadOptions
     keep: Sequence[str]
     types: Mapping[str, str]
     folder: Path
@@ -197,8 +198,8 @@ class _Score:
         )
         with atomic_path(self.folder / unit.key) as path, pa.OSFile(str(path), "wb") as file:
             for batch, found in map_in_order(partial(self._score, source=unit.source), batches):
+                receipt.value.add(found, receipt.rows_in)
                 receipt.rows_in = receipt.rows_out = receipt.rows_in + batch.num_rows
-                receipt.value.add(found)
                 # A stream for each batch, since a batch of tf.Examples may lack a kept column.
                 with pa.ipc.new_stream(file, batch.schema) as writer:
                     writer.write_batch(batch)
@@ -206,8 +207,12 @@ class _Score:
 
     def _score(self, batch: pa.RecordBatch, source: str) -> tuple[pa.RecordBatch, _Found]:
         with naming(source):
-            inputs, plan = self._converted(batch, source), self.predictor.plan
-            predictions = self.predictor.score(inputs, self.explain)
+            plan, odd = self.predictor.plan, dict[str, OddRows]()
+            try:
+                inputs, predictions = self._predict(batch)
+            except ConversionError:
+                cleaned, odd = without_odd_cells(batch, self.formats)
+                inputs, predictions = self._predict(cleaned)
             coverage = coverage_of(plan, inputs) if plan and plan.shares else {}
             present = named_columns(batch)
             if (schema := self.dataset.schema) is not None:
@@ -226,17 +231,12 @@ class _Score:
             is_untyped = self.dataset.format == "csv" or name in self.dataset.partitions
             if is_untyped and is_text(column.type) and self.types.get(name) != "string":
                 types[name][:0] = _lossless_types(column)
-        found = _Found(set(batch.schema.names), types, coverage)
+        found = _Found(set(batch.schema.names), types, coverage, odd)
         return make_batch(kept | named_columns(predictions), batch.num_rows), found
 
-    def _converted(self, batch: pa.RecordBatch, source: str) -> pa.RecordBatch:
-        try:
-            return converted(batch, self.formats)
-        except ConversionError as error:
-            if self.dataset.format == "csv":
-                column_format = self.formats[error.column]
-                _raise_with_line(source, error.column, column_format, self.options, self.folder)
-            raise
+    def _predict(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch]:
+        inputs = converted(batch, self.formats)
+        return inputs, self.predictor.score(inputs, self.explain)
 
 
 def _narrow(types: _Types, more: _Types) -> None:
@@ -258,8 +258,8 @@ def _open_for_scoring(
     keep: Sequence[str],
     parallelism: Parallelism,
     work_dir: Path,
-) -> tuple[Dataset, ColumnFormats, ReadOptions]:
-    """Returns the rows with their text unparsed, its formats, and the options that opened them."""
+) -> tuple[Dataset, ColumnFormats]:
+    """Returns the rows with their text unparsed, and its formats."""
     needed = [*predictor.inputs, *keep]
     # Setting a bad row aside would shift every later prediction by one.
     plain = replace(options, types={}, on_bad_row="fail", expected_rows=None, inference="lossless")
@@ -282,38 +282,16 @@ def _open_for_scoring(
                 formats = _inferred_formats(
                     input, inferring, dataset, predictor, parallelism, work_dir
                 )
-            return dataset, _allowing_for_points(formats, dataset), attempt
+            return dataset, _allowing_for_points(formats, dataset)
         except InputError as error:
             faults.append(str(error).replace(_QUARANTINE_HINT, ""))
     raise InputError(faults[0])
 
 
-def _raise_with_line(
-    source: str, name: str, column_format: ColumnFormat, options: ReadOptions, work_dir: Path
-) -> None:
-    """Has the CSV prescan find the cell that is no number, since its error names the line."""
-    if column_format.type in ("int", "float"):
-        strict = replace(
-            options, types={name: "float"}, null_values=column_format.nulls, exclude=()
-        )
-        try:
-            plan_files(
-                Listing([source]), strict, Parallelism(), work_dir, scoring=Scoring([name], {})
-            )
-        except InputError as error:
-            if ", line " in str(error):
-                raise InputError(str(error).replace(_QUARANTINE_HINT, "")) from None
-
-
-def _decimals(formats: ColumnFormats) -> dict[str, str]:
-    numeric = {name: column for name, column in formats.items() if column.type in ("int", "float")}
-    return {name: column.decimal for name, column in numeric.items() if column.decimal}
-
-
 def _allowing_for_points(formats: ColumnFormats, dataset: Dataset) -> ColumnFormats:
     """JSON's numbers become text with a point, where other rows of the column hold text."""
     mixed = (name for name, column in dataset.formats.items() if column.decimal is None)
-    unsure = [name for name in mixed if _decimals(formats).get(name) == ","]
+    unsure = [name for name in mixed if name in formats and formats[name].decimal == ","]
     return {**formats, **{name: replace(formats[name], decimal=None) for name in unsure}}
 
 

@@ -159,8 +159,9 @@ def test_unique_rows_keep_their_splits_and_their_statistics(release, tmp_path):
         held_out = pd.read_parquet(artifact("plain", "ExampleGen", "examples") / "Split-eval")
         path = statistics_path(artifact("plain", "StatisticsGen", "statistics"), "eval")
         features = read_statistics(path).datasets[0].features
-        # A decimal without a fraction was FLOAT.
-        results.append([held_out.id.tolist(), [f for f in features if f.path.step != ["grade"]]])
+        # A decimal without a fraction was FLOAT, and times were counted as they were written.
+        same = [f for f in features if f.path.step[0] not in ("grade", "at_text")]
+        results.append([held_out.id.tolist(), same])
     assert results[0] == results[1]
 
 

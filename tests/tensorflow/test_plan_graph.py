@@ -31,6 +31,11 @@ AWKWARD = {
         [0, -1, None, 10**15 + 123456, 951782400 * 10**6, 5, 4 * 10**15, 9],
         pa.timestamp("us", "UTC"),
     ),
+    "local": pa.array(
+        [0, None, *(1711846800 + 1800 * n for n in range(-2, 3)), 1729992600],
+        pa.timestamp("s", "Europe/Oslo"),
+    ),
+    "offsets": [f"2024-03-0{n + 1}T23:30:00{['-08:00', '+05:45'][n % 2]}" for n in range(8)],
     "day": pa.array([0, -1, None, 19782, 19783, 11016, -25508, 2932896], pa.date32()),
     "written": [
         None if n == 2 else dt.datetime(2024, 2, 28 + n % 2, 3 * n, 59, tzinfo=ZONE).isoformat()

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
 
+from fullcount.data import times
 from fullcount.features import encodings
 from fullcount.features.columns import LINE_BREAKS, Column
 from fullcount.features.encodings import (
@@ -39,7 +40,7 @@ from fullcount.tensorflow.transform.tracing import Tf1Tracer, Tf2Tracer
 # Year, month, day, hour, minute, second, and the zone's sign, hours and minutes.
 _ISO_TIME = (
     r"^ *(\d{4})-(\d\d?)-(\d\d?)(?:[T ](\d\d?):(\d\d)(?::(\d\d(?:\.\d{1,6})?)\d*)?)?"
-    r" ?(?:Z|UTC|([-+])(\d\d):?(\d\d)?)? *$"
+    r" ?(?:Z|UTC|GMT|([-+])(\d\d):?(\d\d)?)? *$"
 )
 # TensorFlow lowers these by their position in the word or to two letters, and Arrow does not.
 _LOWERED_FIRST = {"\N{GREEK CAPITAL LETTER SIGMA}": "\N{GREEK SMALL LETTER SIGMA}", "İ": "i"}
@@ -199,14 +200,36 @@ def _time(encoding: Time, values: Any) -> list[Any]:
         return tf.strings.to_number(tf.strings.regex_replace(text, _ISO_TIME, pattern), dtype)
 
     days = encodings.days_since_1970(group(r"\1"), group(r"\2"), group(r"\3"))
-    zone = group(r"\71") * (60 * group(r"0\8") + group(r"0\9"))
-    minutes = 1440 * days + 60 * group(r"0\4") + group(r"0\5") - zone
-    ticks = 60 * 10**6 * minutes + tf.cast(tf.round(group(r"0\6", tf.float64) * 1e6), tf.int64)
-    parts = encodings.parts_of(ticks)
+    offset = 60 * group(r"\71") * (60 * group(r"0\8") + group(r"0\9"))
+    written = 60 * (1440 * days + 60 * group(r"0\4") + group(r"0\5"))
+    is_plain = ~tf.strings.regex_full_match(text, r".*:\d\d[\d.]* ?[-+A-Z].*")
+    fraction = tf.cast(tf.round(group(r"0\6", tf.float64) * 1e6), tf.int64)
+    zoned = _in_zone(written, offset, is_plain, encoding.column.column_format.zone)
+    ticks, clock = (10**6 * seconds + fraction for seconds in zoned)
+    parts = encodings.parts_of(clock)
     parts["elapsed"] = (ticks - encoding.origin) / encodings.MICROSECONDS_A_DAY
     if encoding.ranking:
         parts["elapsed"] = _ranked(encoding.ranking, tf.cast(ticks, tf.float64))
     return [tf.where(is_time, tf.cast(parts[part], tf.float32), np.nan) for part in encoding.parts]
+
+
+def _in_zone(written: Any, offset: Any, is_plain: Any, zone: str | None) -> tuple[Any, Any]:
+    """The instant and the clock in seconds, as `Times.in_zone` gives them."""
+    instant = written - offset
+    if zone in (None, times.UTC, times.PLAIN, times.WRITTEN):
+        clock = instant if zone in (None, times.UTC) else written
+        return (written if zone == times.PLAIN else instant), clock
+    changes, offsets = times.offset_changes(zone)
+
+    def offset_at(seconds: Any, starts: np.ndarray) -> Any:
+        places = tf.searchsorted(np.append(starts, np.iinfo(np.int64).max), seconds, "right")
+        return tf.gather(offsets, places)
+
+    instant = tf.where(is_plain, written - offset_at(written, changes + offsets[:-1]), instant)
+    clock = instant + offset_at(instant, changes)
+    return instant, clock if times.offset_in(zone) is None else tf.where(
+        offset == 0, clock, written
+    )
 
 
 _ENCODERS: dict[type[Encoding], Callable[..., list[Any]]] = {

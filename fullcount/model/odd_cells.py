@@ -1,0 +1,74 @@
+"""In a file that `predict` scores, a rare cell that is not of its column's type is missing."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fullcount.data.cell_tally import ERROR_CELL
+from fullcount.data.column_formats import ColumnFormats, typed
+from fullcount.data.conversion import odd_rows
+from fullcount.data.readers.dataset import Dataset, InputUnit
+from fullcount.data.type_inference import FEWEST_CELLS, MOST_ODD
+from fullcount.engine import OddCells
+from fullcount.engine.kernels.columns import is_text, make_batch, named_columns
+from fullcount.errors import InputError, notify, quote
+
+
+@dataclass(frozen=True)
+class OddRows:
+    """A column's odd cells in some rows. `errors` are a spreadsheet's, and may be any number."""
+
+    count: int
+    errors: int
+    first: int
+    example: str
+
+    def followed_by(self, later: "OddRows") -> "OddRows":
+        return replace(self, count=self.count + later.count, errors=self.errors + later.errors)
+
+
+def without_odd_cells(
+    batch: pa.RecordBatch, formats: ColumnFormats
+) -> tuple[pa.RecordBatch, dict[str, OddRows]]:
+    columns, found = named_columns(batch), {}
+    for name, text in columns.items():
+        if (
+            name in formats
+            and is_text(text.type)
+            and (is_odd := odd_rows(text, formats[name])).any()
+        ):
+            odd = text.filter(pa.array(is_odd))
+            errors = pc.match_substring_regex(odd, ERROR_CELL).true_count
+            found[name] = OddRows(len(odd), errors, int(np.argmax(is_odd)), odd[0].as_py())
+            columns[name] = pc.if_else(pa.array(is_odd), None, text)
+    return make_batch(columns, batch.num_rows), found
+
+
+def check_odd_cells(
+    dataset: Dataset, by_unit: Sequence[Mapping[str, OddRows]], rows: int, formats: ColumnFormats
+) -> None:
+    """Reports each column's odd cells, or refuses them if they are too many to be slips."""
+    columns = defaultdict[str, list[tuple[InputUnit, OddRows]]](list)
+    for unit, found in zip(dataset.units, by_unit, strict=True):
+        for name, odd in found.items():
+            columns[name].append((unit, odd))
+    for name, parts in columns.items():
+        (unit, first), count = parts[0], sum(odd.count for _, odd in parts)
+        (place,), words = (
+            dataset.places(unit, [first.first]),
+            count - sum(o.errors for _, o in parts),
+        )
+        if words > MOST_ODD * rows or (words and rows < FEWEST_CELLS):
+            kind = formats[name].amount_unit or typed(formats[name]).type
+            raise InputError(
+                f"{unit.source}, {place}: column {quote(name)} was read as {kind} in training, but "
+                f"holds {quote(first.example)}. If that marks a missing value, add it to "
+                "`null_values`."
+            )
+        notify(
+            f"{OddCells(count, unit.source, place).describe(name)} It is {quote(first.example)}."
+        )
