@@ -11,15 +11,9 @@ _QUOTED_CHARACTERS = 60
 _LISTED_NAMES = 8
 
 
-def _redact_notice(record: logging.LogRecord) -> bool:
-    record.msg, record.args = redacted(record.getMessage()), ()
-    return True
-
-
-_logger = logging.getLogger("fullcount")
-_logger.addFilter(_redact_notice)
-# Tells the user of a guess, or of something that was left out. The command prints it as a note.
-notify = _logger.warning
+def notify(message: str) -> None:
+    """Tells the user of a guess, or of something that was left out. Commands print it as a note."""
+    logging.getLogger("fullcount").warning(redacted(message))
 
 
 class InputError(ValueError):

@@ -17,6 +17,7 @@ from fullcount.engine.processes import POOL
 from fullcount.engine.stored_job import StoredJob
 from fullcount.imports import has_extra
 from fullcount.read_options import ReadOptions
+from fullcount.storage.locations import children
 from fullcount.storage.mirror import own_mirror
 
 # Set before any test imports TensorFlow or a cloud library, and inherited by subprocesses.
@@ -160,7 +161,7 @@ def far_workers(monkeypatch):
     def run(job, parallelism):
         assert isinstance(job, StoredJob)
         job.save()
-        folders = [path for path in own_mirror().root.iterdir() if path.is_dir()]
+        folders = children(own_mirror().root)
         for folder in folders:
             folder.rename(f"{folder}-hidden")
         try:

@@ -96,8 +96,9 @@ def wall_clock(column: pa.Array, column_format: ColumnFormat, name: str) -> pa.A
     """What the clock showed at these times, in microseconds and without a zone."""
     if column.null_count == len(column):
         return pa.nulls(len(column), pa.timestamp("us"))
+    column_format = as_time(column_format)
     try:
-        clock = _as_times(column, as_time(column_format), is_lenient=False).clock
+        clock = _as_times(column, column_format, is_lenient=False).clock
         return _as_type(clock, ColumnFormat("time", "us"))
     except (ConversionError, pa.ArrowException) as error:
         raise _naming_column(error, column_format, name) from None

@@ -282,7 +282,7 @@ class Shard:
             if options.global_batch_size:
                 raise InputError(f"{shortage} that train in step. Use policy 'balanced'.")
             if options.index >= files:
-                notify("%s: shard %d is empty.", shortage, options.index)
+                notify(f"{shortage}: shard {options.index} is empty.")
         return policy
 
     def _files(self, index: int) -> Sequence[Sequence[int]]:

@@ -134,7 +134,9 @@ class Column:
         if not (is_text(values.type) or is_bytes(values.type)):
             if pa.types.is_floating(values.type):
                 values = pa.array(values.to_numpy(zero_copy_only=False) + 0.0, from_pandas=True)
-            elif feature_type(values.type) is INT and not pa.types.is_decimal(values.type):
+            elif self.column_format.unit == "s":  # Parquet stores these as milliseconds.
+                values = read_as(values, self.column_format, self.name)
+            if feature_type(values.type) is INT and not pa.types.is_decimal(values.type):
                 values = cast(values, values.type if values.type == pa.uint64() else pa.int64())
             return cast(values, pa.string())
         for line_break, symbol in LINE_BREAKS.items() if self.column_format.has_line_breaks else ():

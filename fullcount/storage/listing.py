@@ -75,11 +75,11 @@ def list_files(
                     "recorded. Download them, or name one."
                 )
             if identity in files and not quiet:
-                notify("%s is named more than once; it is read once.", file)
+                notify(f"{file} is named more than once; it is read once.")
             files.setdefault(identity, file)
     if skipped and not quiet:
         names = dict.fromkeys(map(os.path.basename, skipped))
-        notify("Skipped marker, hidden or empty files, or a run's output: %s.", listing(names))
+        notify(f"Skipped marker, hidden or empty files, or a run's output: {listing(names)}.")
     return list(files.values())
 
 

@@ -76,7 +76,7 @@ def shard_dataset(
         raise InputError(f"{shortage}. Use policy 'data', or write more files.")
     if index < files:
         return _rewrite(dataset, "file", files, index)
-    notify("%s: shard %d is empty.", shortage, index)
+    notify(f"{shortage}: shard {index} is empty.")
     return sharded.take(0)
 
 

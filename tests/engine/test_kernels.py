@@ -80,7 +80,7 @@ def test_columns_and_evidence_are_pythons(rows, repeats):
     kinds = [(pa.int64(), int, 3), (pa.int64(), int, 3), (pa.string(), str, 1)]
     plans = [cells.ColumnPlan(i, kind, ord("."), bits) for i, (kind, _, bits) in enumerate(kinds)]
     built = cells.build_columns(tokens, all_rows, plans, COMMAS, nulls)
-    evidence, _ = cells.gather_evidence(tokens, all_rows, 3, nulls)
+    evidence = cells.gather_evidence(tokens, all_rows, 3, COMMAS.quote, nulls)
     for index, (_, convert, _) in enumerate(kinds):
         missing = ("", "NA", "999") if convert is int else ("", "NA")
         expected = [None if str(row[index]) in missing else convert(row[index]) for row in rows]

@@ -92,7 +92,7 @@ def test_a_unit_that_does_not_balance_is_named(replacement, fault):
 def test_a_manifest_from_a_later_release_is_refused(tmp_path):
     write_manifest(tmp_path, Ledger())
     (path,) = tmp_path.iterdir()
-    path.write_text(path.read_text().replace('"version": 2', '"version": 3'))
+    path.write_text(path.read_text().replace('"version": ', '"version": 9'))
     with pytest.raises(InputError, match="Upgrade"):
         read_manifest(tmp_path)
 

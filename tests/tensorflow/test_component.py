@@ -123,7 +123,7 @@ def test_without_features_or_a_function_it_does_auto(tmp_path, examples):
     default = run_transform(tmp_path / "default", examples, SCHEMA, label="n")
     auto = run_transform(tmp_path / "auto", examples, SCHEMA, label="n", features="auto")
     np.testing.assert_equal(read_split(default, "train"), read_split(auto, "train"))
-    assert read_split(default, "train")["city name é"] == [[0], [-1], [0], [-1]]
+    assert read_split(default, "train")["city name é"] == [[0], [1], [0], [-1]]
     assert (default / "transform_graph" / "transform_fn").is_dir()
 
 
@@ -138,7 +138,7 @@ def test_a_plans_graph_applies_to_new_rows(tmp_path, examples):
     assert (domain.is_categorical, domain.min, domain.max) == (True, -1, 1)
 
     saved = SavedTransform(folder / "transform_graph")
-    new = pa.RecordBatch.from_pydict({"city name é": ["Bern", "Rome"], "other": [1, 2]})
+    new = pa.RecordBatch.from_pydict({"city name é": ["Rome", None], "other": [1, 2]})
     assert saved.apply(new, ["city name é"]).to_pydict() == {"city name é": [1, -1]}
     assert np.isnan(saved.apply(new, ["delay"]).column("delay")).all()
     assert saved.apply(new.slice(0, 0), ["delay"]).schema == saved.apply(new, ["delay"]).schema

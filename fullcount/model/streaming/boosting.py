@@ -82,7 +82,7 @@ class Streamer:
         for grown in self.checkpoint.read(pickle.loads) or ():
             self._keep(grown, progress)
         if progress.rounds:
-            notify("Continuing an interrupted training from round %d.", progress.rounds)
+            notify(f"Continuing an interrupted training from round {progress.rounds}.")
         if progress.rounds < rounds and not progress.has_stalled:
             setup = Setup(self.builder, self._growth.loss, start, self._growth.subsample)
             with self._workers(setup, folder) as workers:

@@ -123,7 +123,7 @@ class Progress:
         booster = xgboost.Booster(model_file=bytearray(encoded))
         progress = cls(booster, patience, **json.loads(booster.attr("progress") or ""))
         booster.set_attr(progress=None)
-        notify("Continuing an interrupted training from round %d.", progress.rounds)
+        notify(f"Continuing an interrupted training from round {progress.rounds}.")
         return progress
 
 
@@ -140,7 +140,7 @@ class Checkpoint:
         try:
             return decode(self._path.read_bytes())
         except (ValueError, EOFError, pickle.UnpicklingError):
-            notify("Checkpoint %s is damaged; training starts over.", self._path)
+            notify(f"Checkpoint {self._path} is damaged; training starts over.")
             return None
 
     def write_if_due(self, encode: Callable[[], bytes | bytearray]) -> None:

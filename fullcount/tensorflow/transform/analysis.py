@@ -124,7 +124,7 @@ def _warn_of_unused_cache(uncached: Sequence[str]) -> None:
             f"{uncached[0]} needs stock analysis, or depends on a table, variable or Python "
             "function whose content the graph does not show"
         )
-    notify("The analyzer cache is not used, because %s.", reason)
+    notify(f"The analyzer cache is not used, because {reason}.")
 
 
 def _ready_analyzers(tracer: Tracer) -> list[Analyzer]:

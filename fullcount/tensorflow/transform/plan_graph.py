@@ -200,7 +200,8 @@ def _time(encoding: Time, values: Any) -> list[Any]:
         return tf.strings.to_number(tf.strings.regex_replace(text, _ISO_TIME, pattern), dtype)
 
     days = encodings.days_since_1970(group(r"\1"), group(r"\2"), group(r"\3"))
-    offset = 60 * group(r"\71") * (60 * group(r"0\8") + group(r"0\9"))
+    sign = tf.cast(group(r"\71", tf.float64), tf.int64)  # Only a float may start with a plus.
+    offset = 60 * sign * (60 * group(r"0\8") + group(r"0\9"))
     written = 60 * (1440 * days + 60 * group(r"0\4") + group(r"0\5"))
     is_plain = ~tf.strings.regex_full_match(text, r".*:\d\d[\d.]* ?[-+A-Z].*")
     fraction = tf.cast(tf.round(group(r"0\6", tf.float64) * 1e6), tf.int64)
