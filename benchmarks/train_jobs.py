@@ -75,10 +75,10 @@ def ours(
 
 def _evict_before_each_pass(folder: Path) -> None:
     """As if the pages were far larger than the memory that could cache them."""
-    from fullcount.model.streaming.passes import PageWorker
+    from fullcount.model.histogram_trees.passes import PageWorker
 
     def evicting(*arguments: Any, run: Any = PageWorker.run) -> Any:
-        for path in (file for file in folder.glob("streamed/*/*") if file.is_file()):
+        for path in (file for file in folder.glob("binned/*/*") if file.is_file()):
             with path.open("rb") as file:
                 os.fdatasync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -82,6 +82,8 @@ def results_of(summary):
         ("Trainer", "model_run", "*.parquet"),
     ]:
         step = summary["components"][component]
+        if has_plan and key == "transformed_examples":
+            continue
         folder = Path(step["artifacts"][key])
         files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob(pattern)}
         assert files, (component, key)

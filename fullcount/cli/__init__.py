@@ -40,6 +40,8 @@ _DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
 _COMMAND_DEFAULTS = {
     # Arrow 10's default faults in new pages for every batch.
     "ARROW_DEFAULT_MEMORY_POOL": "mimalloc",
+    # Otherwise OpenBLAS's threads spin for a tenth of a second once NumPy or SciPy loads.
+    "OPENBLAS_THREAD_TIMEOUT": "4",
     # TFX's own example modules are written for Keras 2.
     "TF_USE_LEGACY_KERAS": "1",
 }

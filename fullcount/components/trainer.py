@@ -84,7 +84,8 @@ class Trainer(base_beam_component.BaseBeamComponent):
         else:
             problems = _tree_problems(trees, custom_config, [train_args, eval_args])
             producer = getattr(transform_graph, "producer_component", None)
-            if examples and producer and producer.inputs.get("examples") is examples:
+            is_raw = examples and producer and producer.inputs.get("examples") is examples
+            if is_raw and not _leaves_encoding_to_us(producer):
                 problems.append("examples: these are raw; give Transform's `transformed_examples`")
         counts = {"statistics": statistics} if statistics else {}
         if counts and ("statistics" not in self.SPEC_CLASS.INPUTS or not (module_file or run_fn)):
@@ -114,6 +115,12 @@ class Trainer(base_beam_component.BaseBeamComponent):
         )
         super().__init__(spec=spec, custom_executor_spec=custom_executor_spec)
         self.trains_trees = not has_code
+
+
+def _leaves_encoding_to_us(transform: Any) -> bool:
+    return (
+        "features" in transform.exec_properties and "transformed_examples" not in transform.outputs
+    )
 
 
 def _tree_problems(options: TreeOptions, custom_config: Any, args: Sequence[Any]) -> list[str]:

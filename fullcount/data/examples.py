@@ -36,10 +36,11 @@ from fullcount.engine import Ledger, OutputFile, Parallelism, Receipt
 from fullcount.errors import InputError, LedgerError, require_known
 from fullcount.read_options import ReadOptions
 from fullcount.storage.client import concurrently
-from fullcount.storage.digests import DigestingFile, digest_of
+from fullcount.storage.digests import DigestingFile, digest_of, folder_digests, remember
 from fullcount.storage.files import atomic_path, temporary_name, work_area
 from fullcount.storage.layout import SUFFIXES, data_files, split_folder, split_folders, split_of
 from fullcount.storage.locations import link_files
+from fullcount.storage.mirror import is_unfetched
 from fullcount.storage.paths import Paths, StrPath
 
 # Row groups are the work units of later stages, and the grain of a training shard.
@@ -73,6 +74,12 @@ class Examples:
         files = self.manifest.files if self.manifest else ()
         digests = [file.digest for file in files if split_of(Path(file.path).parent) == split]
         return digest_of(digests) if digests else None
+
+    def identity(self, split: str) -> str:
+        """A digest of the split's name and files, even if that takes reading them."""
+        return digest_of(
+            [split, self.digest(split) or folder_digests(split_folder(self.uri, split))]
+        )
 
     def dataset(self, split: str) -> Dataset:
         """One split, after checking its files against the manifest."""
@@ -134,21 +141,40 @@ def publish_examples(
     """
     outputs = [output for receipt in receipts for output in receipt.outputs]
     _check_staged(Path(staging), outputs, format)
-    written = sum(output.rows for output in outputs)
+    named = {os.path.relpath(output.path, staging): output for output in outputs}
+    return link_examples(uri, named, splits, format, ledger, details)
+
+
+def link_examples(
+    uri: StrPath,
+    files: Mapping[str, OutputFile],
+    splits: Sequence[str],
+    format: str,
+    ledger: Ledger,
+    details: Mapping[str, Any] | None = None,
+) -> dict[str, int]:
+    """Makes an artifact of `files`, by their names in it. Returns the rows in each split."""
+    written = sum(file.rows for file in files.values())
     if written != ledger.total.rows_out:
         raise LedgerError(
             f"{uri}: the files hold {written:,} rows but the ledger kept "
             f"{ledger.total.rows_out:,}. Nothing was published."
         )
-    files = [replace(output, path=os.path.relpath(output.path, staging)) for output in outputs]
     rows = dict.fromkeys(splits, 0)
     for split in splits:
         split_folder(uri, split).mkdir(parents=True, exist_ok=True)
-    link_files({Path(staging, file.path): Path(uri, file.path) for file in files})
-    for file in files:
-        rows[str(split_of(Path(file.path).parent))] += file.rows
+    for file in (file for file in files.values() if not is_unfetched(file.path)):
+        size = os.path.getsize(file.path) if os.path.exists(file.path) else None
+        check_size(file.path, size, file, "Nothing was published.")
+    link_files((Path(file.path), Path(uri, name)) for name, file in files.items())
+    # A new link changes a file's state, but not its digest.
+    remember("", {file.path: file.digest for file in files.values()})
+    for name, file in files.items():
+        rows[str(split_of(Path(name).parent))] += file.rows
     described = {**(details or {}), "format": format, "splits": list(splits), "split_rows": rows}
-    write_manifest(uri, ledger, described, files)
+    write_manifest(
+        uri, ledger, described, [replace(file, path=name) for name, file in files.items()]
+    )
     return rows
 
 
@@ -204,11 +230,15 @@ class ExamplesWriter:
                 features = to_tfx_batch(batch.slice(start, step))
                 self.write_records(encode_examples(features, missing_as_empty))
             return
+        self.hold(batch)
+        if self._pending_bytes >= _row_group_bytes(batch.num_columns):
+            self._flush()
+
+    def hold(self, batch: pa.RecordBatch) -> None:
+        """Adds rows to a Parquet file, to be written with the next ones in even row groups."""
         self._rows += batch.num_rows
         self._pending.append(batch)
         self._pending_bytes += streams.weight(batch.nbytes, batch.num_rows)
-        if self._pending_bytes >= _row_group_bytes(batch.num_columns):
-            self._flush()
 
     def write_records(self, records: pa.Array) -> None:
         """Adds serialised records to a TFRecord file."""
@@ -233,7 +263,7 @@ class ExamplesWriter:
                 self._sink,
                 self._schema,
                 version="2.6",
-                write_statistics=False,  # They take time, and shuffled rows make them useless.
+                write_statistics=False,  # They take time, and no step skips rows by them.
                 write_batch_size=2**12,
                 dictionary_pagesize_limit=_DICTIONARY_BYTES,
             )

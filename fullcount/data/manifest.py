@@ -19,6 +19,8 @@ from fullcount.storage.paths import StrPath, is_remote
 # The underscore makes readers of the folder, ours and others', pass over it as a marker file.
 MANIFEST_NAME = "_fullcount.json"
 _MANIFEST_VERSION = 3
+# Among the details, says that a later run with more input will have most of the same files.
+SHARED_PARTS = "shared_parts"
 # Starts the digest of a file in a version 1 manifest, which has CRC-32s.
 _CRC_PREFIX = "crc32:"
 

@@ -243,11 +243,13 @@ def publish_profiles(
     groups: Sequence[UnitGroup],
     receipts: Sequence[Receipt],
     file_splits: Mapping[str, int],
-    folder: Path,
+    paths: Sequence[Path],
 ) -> None:
-    """Joins the units' profiles, which each group has left in `folder`, by partition."""
+    """Joins the units' profiles, which each group has left at its path, by partition."""
     places = [
-        (unit.source, group.key, at) for group in groups for at, unit in enumerate(group.units)
+        (unit.source, path, at)
+        for group, path in zip(groups, paths, strict=True)
+        for at, unit in enumerate(group.units)
     ]
     files = list(dict.fromkeys(source for source, _, _ in places))
     names, digests = _partition_names(files, per, file_splits), file_digests(files)
@@ -256,10 +258,10 @@ def publish_profiles(
         members[names[place[0]]].append((*place, receipt.rows_in))
     ordered = [(name, members[name]) for name in sorted(members, key=_natural_order)]
 
-    def parts(units: Sequence[tuple[str, str, int, int]]) -> Profiles:
+    def parts(units: Sequence[tuple[str, Path, int, int]]) -> Profiles:
         pending: list[Profiles] = []
-        for _, group, at, _ in units:
-            with open_profiles(unit_profiles(folder, group)) as profiles:
+        for _, path, at, _ in units:
+            with open_profiles(path) as profiles:
                 pending = [
                     *(pending if len(pending) < POINTS else [_merged(pending)]),
                     profiles[at],
@@ -272,10 +274,6 @@ def publish_profiles(
         for name, units in ordered
     ]
     write_index(uri, index)
-
-
-def unit_profiles(folder: Path, group_key: str) -> Path:
-    return folder / f"{group_key}.profiles"
 
 
 def _partition_names(

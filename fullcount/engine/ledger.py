@@ -29,6 +29,11 @@ class Unit:
     size: int
     rows: int | None = None
 
+    @property
+    def members(self) -> Sequence["Unit"]:
+        """The units that run as this one."""
+        return [self]
+
     def reads(self) -> Iterable[ByteRange]:
         """The parts of earlier jobs' files that it takes, which may have to come from a store."""
         return ()

@@ -1,8 +1,7 @@
 """eval_predictions.parquet: the Trainer scores eval into it, and the Evaluator reads it back.
 
-Its metadata counts the labelled rows of each eval file, and no row group spans two files.
-Transform writes one file for each unit of raw rows, so each of the Evaluator's units finds its
-own scores there.
+Its metadata counts the labelled rows of each unit of raw rows, and no row group spans two. So each
+of the Evaluator's units finds its own scores there.
 """
 
 import json
@@ -54,7 +53,10 @@ def score_eval(
     spec = MetricSpec(1, classes, center=center_of(first_rows.labels if first_rows else ()))
     check_disk(job.work_dir, rows.rows * len(spec.ranked) * record_bytes(0), "the sorted scores")
 
-    by_source = groupby(rows.files, lambda file: file.examples.source)
+    # Transform writes a file for each unit of raw rows.
+    by_source = groupby(
+        rows.files, lambda file: file.path if job.encoders else file.examples.source
+    )
     parts, results = [replace(rows, files=list(files)) for _, files in by_source], []
     schema = model.output_schema.insert(0, pa.field("label", spell_labels(np.empty(0)).type))
     schema = schema.with_metadata({_ROWS_BY_FILE: json.dumps([part.rows for part in parts])})
@@ -103,13 +105,14 @@ class _Scores:
 def _scored_by_workers(
     model: TreeModel, sample: RowCopy, job: TreeJob, parallelism: Parallelism
 ) -> RowCopy:
-    """Streaming copied only a sample of eval, so workers read and score all its rows."""
+    """Only a sample of eval was copied, so workers read and score all its rows."""
     scores = _Scores(replace(model, trees=Trees(model.trees.document)))
     folder = job.work_dir / "scores"
     check_disk(job.work_dir, sample.all_rows * row_bytes(scores.width), "the eval rows' scores")
     units = [replace(file.examples, kept_shares=(1.0, 1.0)) for file in sample.files]
     write = partial(copy_unit, inputs=scores, options=job.options, folder=folder)
-    receipts = run_units(write, units, parallelism, folder, label="Scoring eval rows")
+    label, needs = "Scoring eval rows", units[0].needs
+    receipts = run_units(write, units, parallelism, folder, label=label, needs=needs)
     reconcile(units, receipts)
     return RowCopy([receipt.value[0] for receipt in receipts], scores.width, sample.target)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fullcount.data.sampling import sample_rows
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt
 from fullcount.errors import InputError, listing, refuse
 from fullcount.evaluation.eval_predictions import StoredScores
@@ -25,7 +26,6 @@ from fullcount.evaluation.scoring import (
     measure,
 )
 from fullcount.evaluation.slices import EVAL, SLICES, TEST, Slices, Splits
-from fullcount.features.automatic import training_sample
 from fullcount.model.target import Target
 from fullcount.model.tree_model import features_by_importance
 
@@ -64,17 +64,18 @@ def evaluate(
     options, splits, model, labeller = job.options, job.splits, job.model, job.labeller
     splits.require([*model.columns, *labeller.columns])
     slices = splits.find_slices(options, parallelism, work_dir)
-    stored = _sample(job, model)
+    stored = _sample(job, model, parallelism, work_dir)
     target = target_of(model, labeller.label, stored)
     refuse("", (f"evaluation.{p}" for p in options.task_problems(target.task, len(target.classes))))
     encoder = labeller.encoder(target.classes)
     sample = encoder(stored, Receipt(""))
-    spec = _metric_spec(slices, target, model, sample)
+    first_rows = encoder(_first_rows(job), Receipt(""))
+    spec = _metric_spec(slices, target, model, sample, center_of(first_rows.labels))
     scored_models = {MODEL: ScoredModel(model, model.columns, spec, len(splits.groups))}
     models, fault = [model], job.baseline_fault
     if job.baseline:
         try:
-            baseline = _baseline(job, job.baseline, target)
+            baseline = _baseline(job, job.baseline, target, parallelism, work_dir)
             other = replace(spec, classes=baseline.width)
             scored_models[BASELINE] = ScoredModel(
                 baseline, baseline.model.columns, other, splits.groups.count(EVAL)
@@ -83,7 +84,7 @@ def evaluate(
         except InputError as error:
             fault = str(error)
     rows = min(_MOST_CELLS // (spec.classes or 1), *(scorer.batch_rows for scorer in models))
-    reused = _trainers_scores(job, sample)
+    reused = _trainers_scores(job, first_rows)
     scoring = Scoring(
         splits.scored, rows, labeller, encoder, slices, scored_models, reused, work_dir / "scores"
     )
@@ -96,19 +97,29 @@ def evaluate(
     return measured.ledger, evaluation
 
 
-def _trainers_scores(job: EvaluationJob, sample: Labelled) -> StoredScores | None:
-    """None unless their first rows are the sample's, with the scores that the model gives."""
+def _trainers_scores(job: EvaluationJob, first: Labelled) -> StoredScores | None:
+    """None unless they start with the `first` rows, with the scores that the model gives."""
     if not (job.model_run and isinstance(model := job.model, TreeScorer)):
         return None
     stored = StoredScores.open(job.model_run, model.predictor.model, job.splits.eval_rows.units)
-    is_same = stored and stored.starts_with(sample.labels, sample.kept(model(sample.batch)))
+    is_same = stored and stored.starts_with(first.labels, first.kept(model(first.batch)))
     return stored if is_same else None
 
 
-def _sample(job: EvaluationJob, model: Model) -> Labelled:
-    """The first eval rows. A fault in them is then found before any job starts."""
+def _first_rows(job: EvaluationJob) -> Labelled:
+    """The first batch of eval that has a label, or else the last."""
+    chain, columns = job.splits.eval_rows, columns_to_read(job.labeller, job.model.columns)
+    size = min(_SAMPLE_ROWS, job.model.batch_rows)
+    for batch in (batch for unit in chain.units for batch in chain.read(unit, columns, size)):
+        if (rows := job.labeller(batch, Receipt(""))).keep.any():
+            break
+    return rows
+
+
+def _sample(job: EvaluationJob, model: Model, parallelism: Parallelism, work_dir: Path) -> Labelled:
+    """Rows from all over eval. A fault in them is then found before the scoring starts."""
     columns = columns_to_read(job.labeller, model.columns) or job.splits.columns
-    rows = training_sample(job.splits.eval_rows, None, columns).rows
+    rows, _ = sample_rows(job.splits.eval_rows, columns, parallelism, work_dir)
     if not len(rows):
         raise InputError(
             f"Split {listing(job.splits.eval_names)} has no rows, so the model cannot be "
@@ -117,7 +128,9 @@ def _sample(job: EvaluationJob, model: Model) -> Labelled:
     return job.labeller(rows.slice(0, min(_SAMPLE_ROWS, model.batch_rows)), Receipt(""))
 
 
-def _metric_spec(slices: Slices, target: Target, model: Model, sample: Labelled) -> MetricSpec:
+def _metric_spec(
+    slices: Slices, target: Target, model: Model, sample: Labelled, center: float
+) -> MetricSpec:
     if classes := len(target.classes):
         if len(slices.names) > (most := max(1, _MOST_CELLS // classes**2)):
             raise InputError(
@@ -128,14 +141,17 @@ def _metric_spec(slices: Slices, target: Target, model: Model, sample: Labelled)
     if not len(sample.labels):
         return MetricSpec(len(slices.names), 0)
     deciles = np.quantile(model(sample.batch), np.arange(1, BINS) / BINS)
-    return MetricSpec(len(slices.names), 0, deciles.tolist(), center_of(sample.labels))
+    return MetricSpec(len(slices.names), 0, deciles.tolist(), center)
 
 
-def _baseline(job: EvaluationJob, folder: Path, target: Target) -> AlignedBaseline:
+def _baseline(
+    job: EvaluationJob, folder: Path, target: Target, parallelism: Parallelism, work_dir: Path
+) -> AlignedBaseline:
     model = open_model(folder, job.options.output)
     if absent := job.splits.lacking(model.columns):
         raise InputError(f"it reads {listing(absent)}, which the examples no longer have.")
-    return AlignedBaseline.of(model, target_of(model, target.label, _sample(job, model)), target)
+    sample = _sample(job, model, parallelism, work_dir)
+    return AlignedBaseline.of(model, target_of(model, target.label, sample), target)
 
 
 def _described(

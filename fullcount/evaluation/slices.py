@@ -19,6 +19,7 @@ from fullcount.data.column_formats import ColumnFormat, ColumnFormats, common_fo
 from fullcount.data.conversion import single_values, wall_clock
 from fullcount.data.examples import Examples
 from fullcount.data.readers.dataset import Chain, ChainUnit
+from fullcount.data.sampling import sample_rows
 from fullcount.engine import Parallelism, Receipt, always, reconcile, run_units
 from fullcount.engine.kernels.buffers import scratch, validity, words_of
 from fullcount.engine.kernels.columns import (
@@ -33,7 +34,6 @@ from fullcount.engine.kernels.columns import (
 from fullcount.engine.kernels.compiler import kernel
 from fullcount.errors import InputError, listing, naming, quote, require_known
 from fullcount.evaluation.options import Dimension, EvaluationOptions
-from fullcount.features.automatic import training_sample
 from fullcount.features.columns import is_number
 from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.storage.byte_ranges import read_array
@@ -293,6 +293,6 @@ class Splits:
         counted = {
             d.column for slicing in options.slicings for d in slicing if isinstance(d.buckets, int)
         }
-        sample = training_sample(self.eval_rows, None, sorted(counted)).rows
+        sample, _ = sample_rows(self.eval_rows, sorted(counted), parallelism, work_dir)
         slicer = build_slicer(options, sample, self.formats)
         return _find_slices(slicer, self.scored, parallelism, work_dir / "slices")

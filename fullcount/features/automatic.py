@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.data.readers.dataset import Chain
-from fullcount.data.readers.schemas import concatenate, unify
-from fullcount.engine.kernels.columns import MAX_EXACT_FLOAT, cast, conform, is_present, make_batch
+from fullcount.data.sampling import sample_rows
+from fullcount.engine import Parallelism
+from fullcount.engine.kernels.columns import MAX_EXACT_FLOAT, cast, is_present
 from fullcount.engine.kernels.hash_table import count_values
 from fullcount.features.columns import DURATIONS, Column
 from fullcount.features.identifiers import why_identifier
@@ -31,12 +33,11 @@ _FEWEST_TEXTS, _BAG_WORDS = 30, 24
 _SAMPLED_TEXTS = 5000
 # Text is taken for numbers if this share of it is in digits.
 _MOSTLY_DIGITS = 0.95
-_SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 32 * 2**20
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The first of `total` training rows. `is_constant` answers for all rows, where it can."""
+    """Some of `total` training rows. `is_constant` answers for all rows, where it can."""
 
     rows: pa.RecordBatch
     total: int | None
@@ -156,23 +157,18 @@ def _has_words(values: pa.Array) -> bool:
     return any((count.as_py() or 0) >= _FEWEST_WORDS * len(text) for count in counts)
 
 
-def training_sample(chain: Chain, value_counts: SavedCounts | None, names: Sequence[str]) -> Sample:
-    counts = [unit.rows for unit in chain.units]
-    total = None if None in counts else sum(filter(None, counts))
-    batches, size = [], 0
-    for batch in (batch for unit in chain.units if names for batch in chain.read(unit, names)):
-        batches.append(batch)
-        if sum(map(len, batches)) >= _SAMPLE_ROWS or (size := size + batch.nbytes) >= _SAMPLE_BYTES:
-            break
-    else:
-        total = sum(map(len, batches))
-    if not batches:
-        return Sample(make_batch({}, 0), None)
-    schema = unify(batch.schema for batch in batches)
+def training_sample(
+    chain: Chain,
+    value_counts: SavedCounts | None,
+    parallelism: Parallelism,
+    work_dir: Path,
+    names: Sequence[str],
+) -> Sample:
+    rows, total = sample_rows(chain, names, parallelism, work_dir)
 
     def is_constant(name: str) -> bool:
         if not (value_counts and value_counts.path(name).exists()):
             return False
         return value_counts.tokens(name).column("count")[:2].to_pylist() == [total]
 
-    return Sample(concatenate([conform(batch, schema) for batch in batches]), total, is_constant)
+    return Sample(rows, total or None, is_constant)

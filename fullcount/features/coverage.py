@@ -1,21 +1,26 @@
 """Counts each column's missing and unseen values, so that new rows can be compared with old."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import partial
 from operator import add
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from fullcount.data.readers.dataset import Chain
+from fullcount.data.sampling import sample_rows
+from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.kernels.columns import has_any_value, is_list, is_present, take
-from fullcount.errors import naming
 from fullcount.features.plan import Plan, Shares
+from fullcount.statistics.value_counts import SavedCounts
 
 # Looking values up costs as much as encoding them, so only this many rows of a batch are.
 _LOOKED_UP_ROWS = 2048
-# The usual shares of a split with more rows are measured on this many stretches of it.
-_STRETCHES, _STRETCH_ROWS = 4, 8192
+# A split's usual shares are measured on a sample from a few of its units.
+_SAMPLED_UNITS, _SAMPLED_ROWS = 4, 8192
+_COLUMN_GROUPS = 16
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,9 @@ class Coverage:
         return Shares(self.missing / max(1, self.rows), self.unseen / max(1, self.looked_up))
 
 
-def coverage_of(plan: Plan, batch: pa.RecordBatch, is_derived: bool = False) -> dict[str, Coverage]:
+def coverage_of(
+    plan: Plan, batch: pa.RecordBatch, is_derived: bool = False, most: int = _LOOKED_UP_ROWS
+) -> dict[str, Coverage]:
     """For the plan's input columns, and for its derived ones that have a vocabulary."""
     coverage = {
         name: Coverage(len(batch), len(batch) - int(_has_value(batch, name).sum()))
@@ -43,8 +50,8 @@ def coverage_of(plan: Plan, batch: pa.RecordBatch, is_derived: bool = False) -> 
     }
     if not plan.categories:
         return coverage
-    if len(batch) > _LOOKED_UP_ROWS:  # At random, since rows may have a period.
-        rows = np.random.default_rng(0).choice(len(batch), _LOOKED_UP_ROWS, replace=False)
+    if len(batch) > most:  # At random, since rows may have a period.
+        rows = np.random.default_rng(0).choice(len(batch), most, replace=False)
         batch = take(batch, rows)
     batch = batch if is_derived else plan.with_derived(batch)
     for name, encodings in plan.categories.items():
@@ -61,15 +68,55 @@ def total_coverage(parts: Iterable[dict[str, Coverage]]) -> dict[str, Coverage]:
     return total
 
 
-def usual_shares(plan: Plan, train: Chain, evaluation: Chain) -> dict[str, Shares]:
-    """What is missing in `train`, and what is unseen there or, if that is more, in `evaluation`."""
-    trained, later = _sampled(plan, train), _sampled(plan, evaluation) if plan.categories else {}
-    return {
-        name: found.shares._replace(
-            unseen=max(found.shares.unseen, later.get(name, Coverage()).shares.unseen)
-        )
+def usual_shares(
+    plan: Plan,
+    chains: Sequence[Chain],
+    value_counts: SavedCounts | None,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> dict[str, Shares]:
+    """What is missing in train, and what is unseen there or, if that is more, in eval.
+
+    `chains` are those two.
+    """
+    train, names = chains[0], plan.derivation.behind(plan.columns)
+    sampled = (
+        sample_rows(c, names, parallelism, work_dir, _SAMPLED_ROWS, _SAMPLED_UNITS) for c in chains
+    )
+    samples = [rows.slice(0, _SAMPLED_ROWS) for rows, _ in sampled]
+    groups = [list(plan.columns)[at::_COLUMN_GROUPS] for at in range(_COLUMN_GROUPS)]
+    size = plan.lookup_bytes // _COLUMN_GROUPS
+    units = [_Columns(str(at), "", size, names=group) for at, group in enumerate(groups) if group]
+    work = partial(_cover, plan=plan, samples=samples)
+    local = Parallelism(parallelism.worker_count, parallelism.memory_bytes, "threads")
+    receipts = run_units(work, units, local, work_dir, label="Measuring gaps")
+    reconcile(units, receipts)
+    shares = {name: found for receipt in receipts for name, found in receipt.value.items()}
+    rows = sum(unit.rows or 0 for unit in train.units)
+    changed = {name for dataset in train.datasets for name in dataset.conversions}
+    for name in (name for name in shares if name in plan.columns and name not in changed):
+        is_single = rows and not plan.columns[name].is_list
+        if is_single and value_counts and value_counts.path(name).exists():
+            shares[name] = shares[name]._replace(
+                missing=(rows - value_counts.rows_with_a_value(name)) / rows
+            )
+    return dict(sorted(shares.items()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Columns(Unit):
+    names: Sequence[str]
+
+
+def _cover(unit: _Columns, plan: Plan, samples: Sequence[pa.RecordBatch]) -> Receipt:
+    """The vocabularies that it loads are freed afterwards."""
+    part = replace(plan, encodings=[e for e in plan.encodings if e.column.name in unit.names])
+    trained, later = (coverage_of(part, rows, True, _SAMPLED_ROWS) for rows in samples)
+    shares = {
+        name: found.shares._replace(unseen=max(found.shares.unseen, later[name].shares.unseen))
         for name, found in trained.items()
     }
+    return Receipt(unit.key, value=shares)
 
 
 def _has_value(batch: pa.RecordBatch, name: str) -> np.ndarray:
@@ -77,28 +124,3 @@ def _has_value(batch: pa.RecordBatch, name: str) -> np.ndarray:
     if position < 0 or is_list(batch.column(position).type):
         return has_any_value(batch, name)
     return is_present(batch.column(position))
-
-
-def _sampled(plan: Plan, chain: Chain) -> dict[str, Coverage]:
-    parts = []
-    for source, batch in _stretches(chain, plan.derivation.behind(plan.columns)):
-        with naming(source):
-            parts.append(coverage_of(plan, batch, is_derived=True))
-    return total_coverage(parts)
-
-
-def _stretches(chain: Chain, names: Sequence[str]) -> Iterator[tuple[str, pa.RecordBatch]]:
-    """Evenly spaced rows and their files. A unit that is not counted yet is taken for a stretch."""
-    sizes = [_STRETCH_ROWS if unit.rows is None else unit.rows for unit in chain.units]
-    total, stretches = sum(sizes), [(0, sum(sizes))]
-    if total > _STRETCHES * _STRETCH_ROWS:
-        firsts = np.linspace(0, total - _STRETCH_ROWS, _STRETCHES).astype(int).tolist()
-        stretches = [(first, first + _STRETCH_ROWS) for first in firsts]
-    start = 0
-    for unit, size in zip(chain.units, sizes, strict=True):
-        dataset, inner = chain.datasets[unit.dataset], chain.inner_unit(unit)
-        for low, high in stretches:
-            first, end = max(low - start, 0), min(high - start, size)
-            for batch in dataset.read_rows(inner, first, end - first, names):
-                yield unit.source, batch
-        start += size

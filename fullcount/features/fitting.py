@@ -39,7 +39,7 @@ from fullcount.features.vocabulary import (
 from fullcount.statistics.compute import compute_statistics
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.settings import SummarySettings
-from fullcount.statistics.value_counts import SavedCounts
+from fullcount.statistics.value_counts import LEAST_COUNT, SavedCounts
 from fullcount.storage.files import atomic_path
 
 # Tokens a worker holds before it counts them and writes the counts out.
@@ -213,6 +213,7 @@ class PlanFitter:
         else:
             is_text = column_format.type == "string" and not column_format.has_line_breaks
             serves = isinstance(encoding, Category) and is_text and not encoding.column.is_list
+            serves &= isinstance(encoding, Category) and encoding.indexing.min_count >= LEAST_COUNT
         serves &= not any(name in dataset.conversions for dataset in self.chain.datasets)
         return bool(serves and self.value_counts and self.value_counts.path(name).exists())
 

@@ -72,9 +72,9 @@ class LabelCoding:
         return flags.astype(np.float64), usable
 
 
-def fold_numbers(first: int, rows: int) -> np.ndarray:
+def fold_numbers(row_numbers: np.ndarray) -> np.ndarray:
     """The fold of each row of a unit, by a hash of its number, since rows may have a period."""
-    scrambled = np.arange(first, first + rows, dtype=np.uint64) * _SCRAMBLER
+    scrambled = row_numbers.astype(np.uint64) * _SCRAMBLER
     return (scrambled >> np.uint64(32)).astype(np.intp) * FOLDS >> 32
 
 

@@ -12,7 +12,9 @@ import scipy.sparse
 from scipy.sparse.linalg import lsqr
 
 from fullcount.data.readers.dataset import Chain
+from fullcount.data.sampling import draws_for
 from fullcount.engine import Needs, Parallelism, Receipt, Unit, reconcile, run_units
+from fullcount.engine.kernels.columns import take
 from fullcount.errors import naming
 from fullcount.features.target_encodings import (
     FOLDS,
@@ -32,6 +34,8 @@ _PRIOR_WEIGHTS = (1.0, 200.0)
 # Whole numbers are ids if neighbours differ by this share of what any two of them do.
 _LEAST_ROUGHNESS = 0.3
 _MOST_WORDS, _MOST_ROWS = 3_000_000, 300_000
+# A sample that outgrows those is thinned to this share of them.
+_THINNING = 0.9
 _PENALTIES = (1.0, 4.0, 16.0)
 _ITERATIONS = 40
 _WORD_Z_SCORE = 2.5
@@ -132,37 +136,50 @@ def _variances(counts: np.ndarray, sums: np.ndarray, squares: float) -> tuple[fl
 
 
 class _WordLearner:
-    """Learns a weight for each word, by ridge regression on a bounded number of rows."""
+    """Learns a weight for each word, by ridge regression on a bounded sample of the rows."""
 
     def __init__(self, encoding: WordScore, vocabularies: Vocabularies) -> None:
         self._encoding, self._vocabularies = encoding, vocabularies
-        self._parts: list[tuple[Any, np.ndarray, np.ndarray]] = []
-        self._words = self._rows = 0
+        # The words, targets, folds and draws of the rows whose draws are under the limit.
+        self._parts: list[tuple[Any, np.ndarray, np.ndarray, np.ndarray]] = []
+        self._seen, self._limit = 0, 1.0
 
     @staticmethod
     def bytes_for(encoding: WordScore) -> int:
-        return 12 * _MOST_WORDS + 8 * _MOST_ROWS * (1 + encoding.width)
+        return 12 * _MOST_WORDS + 8 * _MOST_ROWS * (2 + encoding.width)
 
     def add(
         self, batch: pa.RecordBatch, targets: np.ndarray, usable: np.ndarray, folds: np.ndarray
     ) -> None:
-        if self._words < _MOST_WORDS and self._rows < _MOST_ROWS:
-            row_ids, indices, factors = self._encoding.known_words(batch, self._vocabularies)
-            shape = len(batch), self._encoding.indexing.size
-            words = scipy.sparse.csr_matrix((factors, (row_ids, indices)), shape)[usable]
-            self._parts.append((words, targets[usable], folds[usable]))
-            self._words, self._rows = self._words + words.nnz, self._rows + words.shape[0]
+        draws, self._seen = (
+            draws_for(self._seen + np.arange(len(batch)), 0),
+            self._seen + len(batch),
+        )
+        if not len(rows := np.flatnonzero(usable & (draws < self._limit))):
+            return
+        row_ids, indices, factors = self._encoding.known_words(
+            take(batch, rows), self._vocabularies
+        )
+        shape = len(rows), self._encoding.indexing.size
+        words = scipy.sparse.csr_matrix((factors, (row_ids, indices)), shape)
+        self._parts.append((words, targets[rows], folds[rows], draws[rows]))
+        held_words, held_rows = np.sum(
+            [(part[0].nnz, len(part[1])) for part in self._parts], axis=0
+        )
+        if (excess := max(held_words / _MOST_WORDS, held_rows / _MOST_ROWS)) > 1:
+            self._limit *= _THINNING / excess
+            self._parts = [_under(part, self._limit) for part in self._parts]
 
     def learned(self) -> _Learned:
         """The table for new rows is the mean of the folds', so that its scores are like theirs."""
         shape = FOLDS, self._encoding.indexing.size, self._encoding.width
         tables, has_signal = np.zeros(shape, np.float32), False
-        if self._words:
+        if any(part[0].nnz for part in self._parts):
             blocks, *arrays = zip(*self._parts, strict=True)
             words = scipy.sparse.vstack(blocks, "csr")
-            targets, folds = map(np.concatenate, arrays)
+            targets, folds, _ = map(np.concatenate, arrays)
             # A rare word says more, and is penalised less.
-            rarity = 1 + np.log((1 + self._rows) / (1 + words.getnnz(axis=0)))
+            rarity = 1 + np.log((1 + len(folds)) / (1 + words.getnnz(axis=0)))
             rarity /= np.sqrt(np.mean(rarity[words.indices] ** 2))
             words, targets = words @ scipy.sparse.diags(rarity), targets - targets.mean(axis=0)
             penalties: Any = _PENALTIES
@@ -174,6 +191,10 @@ class _WordLearner:
                 products = (predictions - predictions.mean()) * target
                 has_signal |= products.sum() > _WORD_Z_SCORE * np.sqrt(np.square(products).sum())
         return _Learned(tables.mean(axis=0), tables, bool(has_signal))
+
+
+def _under(part: tuple[Any, ...], limit: float) -> Any:
+    return tuple(values[part[-1] < limit] for values in part)
 
 
 def _by_fold(
@@ -252,7 +273,7 @@ def _learn(
         first = 0
         for batch in chain.read(inner, names):
             with naming(inner.source):
-                labels, folds = coding(batch), fold_numbers(first, len(batch))
+                labels, folds = coding(batch), fold_numbers(first + np.arange(len(batch)))
                 for learner in learners:
                     learner.add(batch, *labels, folds)
             first += len(batch)

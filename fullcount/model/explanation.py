@@ -83,7 +83,7 @@ def describe_columns(
     count = min(
         _EFFECT_ROWS, max(_FEWEST_EFFECT_ROWS, _CELLS_AT_ONCE // (width * model.target.outputs))
     )
-    matrix = next(rows.chunks(2**26, -(-rows.rows // count))).features
+    matrix = rows.loaded(count).features
     values, effects = explainer.contributions(matrix, approximate=True), []
     plan = Plan.load(folder) if (folder := plan_in(transform_graph)) else None
     names = model.feature_set.names

@@ -74,6 +74,12 @@ class FeatureSet:
         ]
 
     def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
+        matrix = scratch((batch.num_rows, self.width), np.float32)
+        _transpose(self.by_feature(batch), matrix)
+        return matrix
+
+    def by_feature(self, batch: pa.RecordBatch) -> np.ndarray:
+        """The matrix, transposed."""
         rows, columns = batch.num_rows, named_columns(batch)
         by_column, start = scratch((self.width, rows), np.float32), 0
         for feature in self.features:
@@ -88,9 +94,7 @@ class FeatureSet:
             else:
                 numbers = view(values.buffers()[1], _PLAIN[values.type])[values.offset :][:rows]
             feature.fill(numbers, by_column[start : (start := start + feature.width)])
-        matrix = scratch((rows, self.width), np.float32)
-        _transpose(by_column, matrix)
-        return matrix
+        return by_column
 
 
 @kernel

@@ -19,9 +19,13 @@ _SHARE, _NOT_NEGATIVE = (0.001, 1), (0, math.inf)
 _ALIASES = {"learning_rate": "eta", "reg_lambda": "lambda", "reg_alpha": "alpha"}
 _ALIASES |= {"min_split_loss": "gamma"}
 
-# What streaming supports.
-OBJECTIVES = ("binary:logistic", "multi:softprob", "reg:squarederror", "count:poisson")
-# A bin is one byte, and a node's number two.
+# What our own trees support.
+QUANTILE_OBJECTIVES = ("reg:absoluteerror", "reg:quantileerror")
+OBJECTIVES = (
+    *("binary:logistic", "multi:softprob", "reg:squarederror", "count:poisson", "reg:tweedie"),
+    *QUANTILE_OBJECTIVES,
+)
+# A bin is one byte.
 MOST_BINS, MOST_DEPTH = 256, 15
 
 _STREAMING_BOUNDS = {"max_bin": (2, MOST_BINS), "max_depth": (1, MOST_DEPTH)}
@@ -30,7 +34,8 @@ _STREAMING_PARAMS = {
     *("objective", "eval_metric", "base_score", "tree_method", "booster", "device"),
     *("eta", "lambda", "alpha", "gamma", "min_child_weight"),
     *("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode"),
-    *("max_cat_to_onehot", "max_cat_threshold"),
+    *("max_cat_to_onehot", "max_cat_threshold", "monotone_constraints"),
+    *("quantile_alpha", "tweedie_variance_power"),
 }
 
 TASKS = ("classification", "regression")
@@ -81,7 +86,7 @@ class TreeOptions:
         max_categories: Largest vocabulary that gets categorical splits. Larger ones are split
             on their index, which is a frequency rank. With the category for missing values,
             255 is the most that XGBoost stores in one byte.
-        seed: Seeds the shuffle and XGBoost's sampling.
+        seed: Seeds every sample of rows and columns.
         tune: Search for better parameters: `trials`, `time_limit` and `ranges`.
     """
 

@@ -20,7 +20,14 @@ from fullcount.model.target import Target
 from fullcount.model.tree_inference import Trees
 from fullcount.model.versions import SAVED_MODEL_FILE
 from fullcount.storage.digests import file_digest
-from fullcount.storage.layout import PLAN_FOLDER, SCHEMA_FILE, graph_in, plan_in, serving_folder
+from fullcount.storage.layout import (
+    FOLDS_FOLDER,
+    PLAN_FOLDER,
+    SCHEMA_FILE,
+    graph_in,
+    plan_in,
+    serving_folder,
+)
 from fullcount.storage.paths import StrPath
 
 SIGNATURE_VERSION, METRICS_VERSION = 4, 3
@@ -165,7 +172,7 @@ def _pack_transform(graph: Path, to: Path) -> None:
             if (name := path.relative_to(graph)) == _RAW_SCHEMA:
                 entry = zipfile.ZipInfo.from_file(path, name, strict_timestamps=False)
                 archive.writestr(entry, str(schema))
-            elif not name.is_relative_to(PLAN_FOLDER):
+            elif name.parts[0] not in (PLAN_FOLDER, FOLDS_FOLDER):
                 archive.write(path, name)
 
 

@@ -6,7 +6,7 @@ import json
 import operator
 import os
 import platform
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
@@ -20,7 +20,7 @@ from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.data_files import current_digests
 from fullcount.storage import locations
 from fullcount.storage.digests import digest_of, file_digests, folder_digests, remember
-from fullcount.storage.layout import CACHE_FOLDER
+from fullcount.storage.layout import CACHE_FOLDER, UNITS_FOLDER
 from fullcount.storage.mirror import mirrored
 from fullcount.storage.paths import Location, location_of
 
@@ -31,7 +31,7 @@ _LIBRARIES = (
 _SHOWN_CHARACTERS = 40
 _SHOWN_CHANGES = 4
 _PROVENANCE_VERSION = 1
-_ENTRY_VERSION = 4
+_ENTRY_VERSION = 5
 # Custom properties: of a step's main output, and of every output.
 PROVENANCE_KEY = "provenance"
 DIGEST_KEY = "content_digest"
@@ -159,6 +159,7 @@ class Result:
         data_files: The digests of the files that the user's module read. They belong to the key,
             but only running the module shows which they are.
         folders: They hold its newest copy.
+        units: The step's entries for single work units that it was made from.
     """
 
     cache_key: CacheKey
@@ -166,6 +167,7 @@ class Result:
     properties: Mapping[str, Any]
     data_files: Mapping[str, str] = field(default_factory=dict)
     folders: Folders = field(default_factory=dict)
+    units: Sequence[str] = ()
 
     @classmethod
     def of(cls, cache_key: CacheKey, outputs: Mapping[str, Artifact]) -> "Result":
@@ -278,6 +280,19 @@ def forget_removed(root: Location) -> None:
     locations.discard(
         entry for step in steps for entry in locations.children(step) if is_gone(entry)
     )
+
+
+def unused_units(root: Location, removed: Collection[str]) -> list[Location]:
+    """The entries for single work units that no result has, once these folders are removed."""
+    unused = []
+    for step in locations.children(root / UNITS_FOLDER):
+        used: set[str] = set()
+        for result in filter(None, map(_read, locations.children(root / CACHE_FOLDER / step.name))):
+            folders = [root / folder for folder in result.folders.values()]
+            if all(str(f) not in removed and locations.is_committed(f) for f in folders):
+                used.update(result.units)
+        unused += [entry for entry in locations.children(step) if entry.name not in used]
+    return unused
 
 
 def _read(path: Location) -> Result | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fullcount.model.versions import ABANDONED_SECONDS, remove_abandoned
-from fullcount.pipeline.cache import forget_removed
+from fullcount.pipeline.cache import forget_removed, unused_units
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.execute import local_work_folder
 from fullcount.pipeline.history import History
@@ -43,7 +43,7 @@ def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
         folders, work = [*map(location_of, unused)], []
         # What an unfinished last run left there is what the next one continues from.
         if not keep or not runs or summarize(runs[-1])["status"] == "complete":
-            work = _work_areas(config.output)
+            work = [*_work_areas(config.output), *unused_units(config.output, unused)]
         freed, aborted = _bytes_freed([*folders, *work]), 0
         if not dry_run:
             # First, since on a full disk no record can be written.

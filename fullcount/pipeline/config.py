@@ -26,7 +26,8 @@ class InputConfig:
 @dataclass(frozen=True)
 class TransformConfig:
     module_file: str | None = None
-    statistics: bool = True
+    materialize: bool | None = None
+    statistics: bool | None = None
     custom_config: dict[str, Any] | None = None
     format: str | None = None
     exclude: Sequence[str] = ()
@@ -98,6 +99,7 @@ class Config:
     Attributes:
         splits: Each split's share of the rows, its period or its file pattern.
         trees: The TreeOptions keys that were given.
+        shuffle: As `examples` states it, or implies by a seed. By default, only for a run_fn.
         features: None only beside a preprocessing_fn.
         overrides: A component's own parallelism, by its section.
         lines: The line of each dotted key in the file `path`.
@@ -118,6 +120,7 @@ class Config:
     features: Any = None
     evaluation: EvaluationOptions | None = None
     push_to: str | None = None
+    shuffle: bool | None = None
     path: str = field(default="", repr=False)
     lines: Mapping[str, int] = field(default_factory=dict, repr=False)
 
@@ -126,7 +129,15 @@ class Config:
         """All of ExampleGen's settings but those for reading."""
         selective = replace(self.examples, derive=self.input.derive, where=self.input.where)
         per = None if self.validation.per == "split" else self.validation.per
-        return replace(selective, profile_per=per).divided_as(self.splits)
+        shuffle = bool(self.run_fn.module_file) if self.shuffle is None else self.shuffle
+        return replace(selective, profile_per=per, shuffle=shuffle).divided_as(self.splits)
+
+    @property
+    def materializes(self) -> bool:
+        """Whether Transform writes the transformed examples. Trees can encode the raw ones."""
+        given = self.transform
+        is_needed = bool(given.module_file or self.run_fn.module_file or given.format)
+        return is_needed if given.materialize is None else given.materialize
 
     @property
     def has_graph(self) -> bool:

@@ -117,6 +117,7 @@ def load_config(
         values.get("features", None if "module_file" in sections["transform"] else "auto"),
         EvaluationOptions(**sections["evaluation"]) if "evaluation" in values else None,
         str(location_for("push.to", sections["push"]["to"])) if "to" in sections["push"] else None,
+        sections["examples"].get("shuffle", "seed" in sections["examples"] or None),
         str(path),
         reader.lines,
     )
@@ -207,6 +208,8 @@ def _feature_problems(config: Config) -> Iterator[str]:
     has_code = config.transform.module_file or config.run_fn.module_file
     if config.transform.graph is False and has_code:
         yield "transform.graph cannot be false with a module_file, which needs the graph."
+    if config.transform.materialize is False and (has_code or config.transform.format):
+        yield "transform.materialize cannot be false with a module_file or a format. Remove it."
 
 
 def _location_problems(config: Config) -> Iterator[str]:

@@ -13,6 +13,7 @@ from fullcount.data.manifest import MANIFEST_NAME, read_manifest
 from fullcount.engine import Parallelism
 from fullcount.engine.job import kept_work_area
 from fullcount.engine.processes import POOL
+from fullcount.engine.unit_cache import UnitCache, caching_units
 from fullcount.engine.user_modules import discard_bytecode, isolated_imports
 from fullcount.errors import LedgerError, listing, notify
 from fullcount.pipeline.artifact import Artifact, Artifacts
@@ -32,7 +33,7 @@ from fullcount.pipeline.step import Execution, Settings
 from fullcount.storage import digests, locations, mirror
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import WORK_FOLDER, work_area
-from fullcount.storage.layout import DIGESTS_FILE, is_data_file, root_of
+from fullcount.storage.layout import DIGESTS_FILE, UNITS_FOLDER, is_data_file, root_of
 from fullcount.storage.locations import is_file
 from fullcount.storage.locks import is_locked, locked
 from fullcount.storage.mirror import fetched, mirrored, private_folder
@@ -101,12 +102,22 @@ def execute(
             locations.discard(artifact.uri for artifact in named.values())
             fresh, work_digest = options.cache is False, cache_key.work_digest
             with _work_area(root, name, work_digest, options.parallelism, fresh) as work_dir:
-                is_reusable, data_files = _run_watching_modules(
-                    name, settings, execution_in(work_dir)
-                )
+                execution, units = execution_in(work_dir), None
+                shared = settings.shared_files(execution.inputs, cache_key.files)
+                if shared and options.cache is not None:
+                    check = partial(_check_unchanged, states)
+                    units = UnitCache(
+                        root / UNITS_FOLDER / name, cache_key.versions, shared, options.cache, check
+                    )
+                with caching_units(work_dir, units):
+                    is_reusable, data_files = _run_watching_modules(name, settings, execution)
                 _check_unchanged(states)
                 provenance = replace(provenance, reusable=is_reusable)
-                result = replace(Result.of(cache_key, named), data_files=data_files)
+                result = replace(
+                    Result.of(cache_key, named),
+                    data_files=data_files,
+                    units=sorted(units.used if units else ()),
+                )
                 for key, artifact in named.items():
                     locations.commit(artifact.uri, result.contents[key], last=MANIFEST_NAME)
         elif cache.adopt(result, named, options.is_published):

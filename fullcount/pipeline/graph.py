@@ -49,7 +49,7 @@ def graph_of(config: Config) -> dict[str, Node]:
     gates = {"ValidationGate": gate} if validation.stop_on else {}
     transformed = {
         "schema": _SCHEMA,
-        "examples": ("Transform", "transformed_examples"),
+        "examples": ("Transform", "transformed_examples") if config.materializes else _EXAMPLES,
         "transform_graph": ("Transform", "transform_graph"),
     }
     raw = {"examples": _EXAMPLES, "schema": _SCHEMA}
@@ -119,7 +119,10 @@ def _transform_settings(config: Config) -> steps.TransformSettings:
         exclude=given.exclude,
         keep_filled_labels=given.keep_filled_labels,
         output_format=given.format,
-        disable_statistics=not given.statistics,
+        materialize=config.materializes,
+        disable_statistics=not (
+            config.materializes if given.statistics is None else given.statistics
+        ),
         disable_analyzer_cache=True,  # It spares old spans, and a config's rows are one span.
     )
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.manifest import SHARED_PARTS, read_manifest
 from fullcount.data.shard_policy import worker_shard
 from fullcount.engine.user_modules import UserModule
 from fullcount.errors import InputError, refuse
@@ -91,6 +92,9 @@ class ExampleGenSettings(Settings):
     def files(self) -> Sequence[str]:
         return self._listing.files
 
+    def shared_files(self, inputs: Artifacts, digests: Mapping[str, str]) -> Mapping[str, str]:
+        return digests
+
     def outside_state(self) -> dict[str, Any]:
         return {"_delta_log": self._listing.log_digest}
 
@@ -129,6 +133,11 @@ class StatisticsSettings(Settings):
         options = self.options and self.options.to_json()
         named = {"exclude_splits": self.exclude_splits, "stats_options_json": options}
         return named | {"keep_counts": self.keep_counts or None}
+
+    def shared_files(self, inputs: Artifacts, digests: Mapping[str, str]) -> Mapping[str, str]:
+        manifest = read_manifest(folder := Path(inputs["examples"][0].uri).absolute())
+        files = manifest.files if manifest and manifest.details.get(SHARED_PARTS) else ()
+        return {str(folder / file.path): file.digest for file in files}
 
 
 @dataclass(frozen=True)

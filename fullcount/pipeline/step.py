@@ -71,6 +71,13 @@ class Settings:
         """By output, the custom properties that name inputs. A reused result gets today's."""
         return {}
 
+    def shared_files(self, inputs: Artifacts, digests: Mapping[str, str]) -> Mapping[str, str]:
+        """The digests of the files whose units' results are worth keeping for later runs.
+
+        `digests` are those of `files`.
+        """
+        return {}
+
     def why_stale(self, properties: Mapping[str, Any]) -> str | None:
         """Why an intact result with these main properties no longer holds, outside its folders."""
         return None

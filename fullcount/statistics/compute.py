@@ -11,6 +11,7 @@ from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatistics
 
 from fullcount.data.readers.dataset import UnitGroup, group_units
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt, Unit, always, reconcile, run_units
+from fullcount.engine.unit_cache import run_cached
 from fullcount.errors import listing, notify, quote
 from fullcount.statistics import merge
 from fullcount.statistics.scan import Scanned, Slicer, scan, slice_totals
@@ -42,6 +43,10 @@ class ExtendedOptions(Protocol):
 class _SplitUnit(Unit):
     split: str = ""
     unit_group: UnitGroup = field(kw_only=True)
+
+    @property
+    def members(self) -> Sequence[Unit]:
+        return self.unit_group.units
 
 
 def compute_statistics(
@@ -100,14 +105,15 @@ def _summarize(
     ]
     scan_unit = partial(_scan, datasets=datasets, settings=settings, slicer=slicer, folder=folder)
     needs = Needs(runs_user_code=bool(slicer or settings.histogram_filter))
-    receipts = run_units(
+    is_plain = slicer is None and settings == SummarySettings()
+    receipts = run_cached(
         scan_unit,
         units,
         parallelism,
         folder,
         label="Statistics",
         needs=needs,
-        resume="",
+        decided_by=(lambda unit: datasets[unit.split].reading(unit.members)) if is_plain else None,
         stays=always,
     )
     reconcile(units, receipts)

@@ -144,4 +144,5 @@ def _hashes(values: pa.Array) -> np.ndarray:
 
 
 def _smallest(hashes: np.ndarray) -> np.ndarray:
-    return np.unique(hashes)[:SKETCH_SIZE].copy()
+    hashes = np.sort(hashes)  # NumPy's `unique` takes many times as long.
+    return hashes[np.append(True, hashes[1:] != hashes[:-1])[: len(hashes)]][:SKETCH_SIZE].copy()

@@ -5,14 +5,18 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
+from fullcount.engine.kernels.columns import is_present, wrapped
 from fullcount.statistics.distribution import Distribution, Sums
 from fullcount.statistics.summary import Summary
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import atomic_path
 
-COUNTS_FOLDER, COUNTS_VERSION = "_counts", 1
+COUNTS_FOLDER, COUNTS_VERSION = "_counts", 2
+# Most distinct tokens are in one row only, and no default vocabulary keeps those.
+LEAST_COUNT = 2
 # Holds 65,536 distinct numbers. Of more it keeps 32,768 evenly spaced ranks.
 _NUMBERS_BYTES = 2**20
 _OTHER_WEIGHTS = ("nans", "minus_infinities", "plus_infinities", "rank_error")
@@ -25,15 +29,21 @@ class SavedCounts:
     folder: Path
 
     def save(self, name: str, summary: Summary, rows: int) -> None:
-        """Text is saved only if its counts are exact, since a vocabulary needs them all."""
+        """Text is saved only if its counts are exact, as a vocabulary needs them."""
         if (frequencies := summary.frequencies) and frequencies.dropped is None:
-            batch = pa.record_batch([frequencies.weights, frequencies.values], ["count", "token"])
+            counts, tokens = frequencies.weights, frequencies.values
+            present, kept = counts[is_present(tokens)].sum(), np.flatnonzero(counts >= LEAST_COUNT)
+            columns = [wrapped(counts[kept]), tokens.take(wrapped(kept))]
+            batch = pa.record_batch(columns, ["count", "token"], metadata={"present": str(present)})
         elif summary.numbers:
             numbers = summary.numbers.compact(_NUMBERS_BYTES)
             extra_weights = {key: float(getattr(numbers, key)) for key in _OTHER_WEIGHTS}
             extra_weights["nans"] += rows - summary.valency.weight
             sums = [str(Fraction(part)) for part in numbers.sums]
-            metadata = {"numbers": json.dumps([extra_weights, sums])}
+            metadata = {
+                "numbers": json.dumps([extra_weights, sums]),
+                "present": str(numbers.weight),
+            }
             batch = pa.record_batch(
                 [numbers.weights, numbers.values], ["count", "value"], metadata=metadata
             )
@@ -49,8 +59,12 @@ class SavedCounts:
         return self.folder / f"{digest_of(name)}.arrow"
 
     def tokens(self, name: str) -> pa.RecordBatch:
-        with pa.OSFile(str(self.path(name))) as file:
+        with pa.memory_map(str(self.path(name))) as file:
             return pa.ipc.open_stream(file).read_next_batch()
+
+    def rows_with_a_value(self, name: str) -> float:
+        """For a column of single values. NaN and empty text are none."""
+        return float(self.tokens(name).schema.metadata[b"present"])
 
     def numbers(self, name: str) -> Distribution:
         """Rows without a value are among its `nans`."""

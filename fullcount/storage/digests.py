@@ -18,7 +18,7 @@ from fullcount.storage.paths import StrPath, is_remote
 from fullcount.storage.remote import remote_file
 
 _MEMO_VERSION = 1
-_READ_BYTES = 2**20
+_READ_BYTES = 2**18
 # A file changed twice within one tick of the file system's clock keeps its times.
 _COARSEST_TICK_NS = 2 * 10**9
 
@@ -59,10 +59,10 @@ def file_digest(path: str) -> str:
         return digest_of(state)
     if (known := _known.get(path)) and known[:-1] == state:
         return known[-1]
-    content = _new_digest()
+    content, block = _new_digest(), memoryview(bytearray(min(_READ_BYTES, int(state[1]) + 1)))
     with open(path, "rb", buffering=0) as file:
-        while block := file.read(_READ_BYTES):
-            content.update(block)
+        while size := file.readinto(block):
+            content.update(block[:size])
     if now - int(state[-1]) > _COARSEST_TICK_NS:
         _known[path] = [*state, content.hexdigest()]
     return content.hexdigest()

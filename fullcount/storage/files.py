@@ -41,6 +41,11 @@ def recorded_writes() -> Iterator[list[Path]]:
         _recording.paths = outer
 
 
+def written_so_far() -> list[Path]:
+    """What the innermost `recorded_writes` has collected."""
+    return list(getattr(_recording, "paths", []))
+
+
 def link_or_copy(source: StrPath, target: StrPath) -> None:
     """Gives a finished file a second name. Nothing here changes a file in place."""
     with atomic_path(target) as path:

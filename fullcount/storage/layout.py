@@ -8,9 +8,13 @@ from fullcount.storage.locations import children
 from fullcount.storage.paths import Location, StrPath, location_of
 
 CACHE_FOLDER = ".cache"
+# By step, the results of single work units.
+UNITS_FOLDER = f"{CACHE_FOLDER}/.units"
 DIGESTS_FILE = f"{CACHE_FOLDER}/digests.json"
 SERVING_FOLDER = "Format-Serving"
 PLAN_FOLDER = "plan"
+# Beside a plan, its target encodings without each fold of the training rows.
+FOLDS_FOLDER = "folds"
 SCHEMA_FILE = "schema.pbtxt"
 STATISTICS_FILE = "FeatureStats.pb"
 ANOMALIES_FILE = "SchemaDiff.pb"

@@ -85,14 +85,16 @@ def discard_committed(folders: Iterable[Location]) -> None:
     discard([*folders, *(_digests_file(folder) for folder in folders if isinstance(folder, Url))])
 
 
-def link_files(names: Mapping[Path, Path]) -> None:
-    """Links or copies each file to its new name. One that is only in a store is copied there."""
-    stored = [path for path in names if mirror.is_unfetched(path)]
-    concurrently(
-        lambda path: objects.copy(*map(str, map(mirror.url_of, (path, names[path])))), stored
-    )
-    for path in names.keys() - set(stored):
-        files.link_or_copy(path, names[path])
+def link_files(names: Iterable[tuple[Path, Path]]) -> None:
+    """Links or copies each file to its new name. One that is in a store is copied there."""
+    pairs = list(names)
+    stored = [pair for pair in pairs if mirror.is_unfetched(pair[0]) or mirror.is_stored(pair[0])]
+    concurrently(lambda pair: objects.copy(*map(str, map(mirror.url_of, pair))), stored)
+    for path, name in pairs:
+        if not mirror.is_unfetched(path):
+            files.link_or_copy(path, name)
+            if mirror.is_stored(path):
+                mirror.note_stored(name, None)
 
 
 def copy_folder(source: Location, target: Location, last: str) -> None:

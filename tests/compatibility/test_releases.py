@@ -161,7 +161,7 @@ def test_unique_rows_keep_their_splits_and_their_statistics(release, tmp_path):
         features = read_statistics(path).datasets[0].features
         # A decimal without a fraction was FLOAT, and times were counted as they were written.
         same = [f for f in features if f.path.step[0] not in ("grade", "at_text")]
-        results.append([held_out.id.tolist(), same])
+        results.append([sorted(held_out.id), same])
     assert results[0] == results[1]
 
 

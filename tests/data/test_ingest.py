@@ -242,7 +242,8 @@ def short_receipt(receipts):
 def test_a_dropped_repeated_or_short_unit_is_caught_and_nothing_is_published(
     examples, data, tmp_path, monkeypatch, job, sabotage, named
 ):
-    run_units = run.run_units
+    name = "run_cached" if job == "Splitting" else "run_units"
+    run_units = getattr(run, name)
 
     def sabotaged(*args, label, **kwargs):
         receipts = run_units(*args, label=label, **kwargs)
@@ -250,7 +251,7 @@ def test_a_dropped_repeated_or_short_unit_is_caught_and_nothing_is_published(
             sabotage(receipts)
         return receipts
 
-    monkeypatch.setattr(run, "run_units", sabotaged)
+    monkeypatch.setattr(run, name, sabotaged)
     with pytest.raises(LedgerError, match=named):
         examples(data)
     assert not list(tmp_path.glob("examples-*"))

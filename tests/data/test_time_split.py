@@ -103,7 +103,7 @@ def test_shares_cut_as_near_as_equal_times_allow(tmp_path_factory, runs, shares)
             time_split._Run(path, offset, len(sorted_run), min(sorted_run), max(sorted_run))
         )
         offset += 8 * len(sorted_run)
-    times, keys = time_split.Timeline(stored), np.sort(np.concatenate(runs))
+    times, keys = time_split.Timeline({"all": stored}), np.sort(np.concatenate(runs))
     assert [times.key_at(rank) for rank in (0, len(keys) // 2)] == [keys[0], keys[len(keys) // 2]]
     possible = np.flatnonzero(np.diff(keys)) + 1
     for share, start in zip(np.cumsum(shares), _by_shares(shares, times), strict=False):

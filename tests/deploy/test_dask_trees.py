@@ -11,7 +11,7 @@ from distributed import Client
 from tests.deploy import support
 from tests.deploy.dask_cluster import beam_args, dask_cluster
 from tests.features.support import configure
-from tests.model.test_streaming import OBJECTIVES, SAMPLING, rows_for
+from tests.model.test_histogram_trees import OBJECTIVES, SAMPLING, rows_for
 
 pytestmark = pytest.mark.services
 
@@ -51,7 +51,7 @@ def test_both_workers_keep_pages_and_give_the_local_bytes(cluster, config, local
     with ThreadPoolExecutor() as pool:
         running = pool.submit(support.run, config, "--output", tmp_path / "out", *flags)
         support.wait_for(lambda: all(pages()) or running.done(), 300)
-        assert all(pages()) and not list(tmp_path.glob("out/.work/**/streamed"))
+        assert all(pages()) and not list(tmp_path.glob("out/.work/**/binned"))
         assert model_of(running.result()) == local
     assert not any(pages())
 

@@ -10,6 +10,8 @@ import pyarrow.parquet as pq
 from fullcount.cli import main
 from tests.compatibility.surface import printed
 
+MATERIALIZED = {"transform": {"materialize": True}}
+
 
 def configure(folder, data, **sections):
     """`data` is CSV text, a data frame for CSV, or an Arrow table for Parquet."""

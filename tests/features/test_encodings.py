@@ -18,7 +18,16 @@ from fullcount.features import encodings, fitting
 from fullcount.features.plan import Plan
 from fullcount.pipeline.steps import plan_transform
 from fullcount.statistics import merge
-from tests.features.support import configure, features, frame, line_of, refusal, rows, run
+from tests.features.support import (
+    MATERIALIZED,
+    configure,
+    features,
+    frame,
+    line_of,
+    refusal,
+    rows,
+    run,
+)
 
 ROWS = 900
 RANDOM = np.random.default_rng(0)
@@ -48,7 +57,7 @@ FEATURES = {
 
 @pytest.fixture(scope="module")
 def summary(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("all"), TABLE, features=FEATURES)
+    return run(tmp_path_factory.mktemp("all"), TABLE, features=FEATURES, **MATERIALIZED)
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +161,9 @@ def test_lists_are_counted_summarised_or_kept_in_place(tmp_path):
     tags, sizes = [["a", "b", "a"], [], None, ["b", None]], [[1, 5, None], [], None, [2]]
     pairs = [[1.0, None], None, [3.0, 4.0], [5.0, 6.0]]
     table = pa.table({"tags": tags * 30, "sizes": sizes * 30, "pair": pairs * 30, "y": range(120)})
-    encoded = frame(run(tmp_path, table, splits={"train": 1, "eval": 1}), "transformed_examples")
+    encoded = frame(
+        run(tmp_path, table, splits={"train": 1, "eval": 1}, **MATERIALIZED), "transformed_examples"
+    )
     first = encoded.assign(y=encoded.y % 4).drop_duplicates("y").set_index("y").sort_index()
     assert sorted(first.tags_counts[0]) == [1, 2]
     assert list(first.tags_length) == [3, 0, 0, 1]
@@ -248,7 +259,9 @@ def test_a_name_beats_a_pattern_and_a_longer_pattern_a_shorter(tmp_path):
 
 def test_an_output_never_takes_another_columns_name(tmp_path):
     table = TABLE[["at", "y"]].assign(at_hour=TABLE.x)
-    summary = run(tmp_path, table, features={"at": {"time": ["hour"]}}, trainer={"trees": 1})
+    summary = run(
+        tmp_path, table, features={"at": {"time": ["hour"]}}, trainer={"trees": 1}, **MATERIALIZED
+    )
     assert features(summary) == ["at__hour", "at_hour"]
     assert rows(summary, "transformed_examples")["at_hour"].to_pylist() == pytest.approx(
         rows(summary)["at_hour"].to_pylist()

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from fullcount.features import target_fitting
 from fullcount.features.target_encodings import FOLDS, fold_numbers
-from tests.features.support import configure, features, frame, refusal, run
+from tests.features.support import MATERIALIZED, configure, features, frame, refusal, run
 
 ROWS = 6000
 
@@ -40,7 +40,7 @@ def table():
 
 @pytest.fixture(scope="module")
 def summary(table, tmp_path_factory):
-    return run(tmp_path_factory.mktemp("learning"), table)
+    return run(tmp_path_factory.mktemp("learning"), table, **MATERIALIZED)
 
 
 def test_auto_keeps_what_tells_of_the_label(summary):
@@ -68,7 +68,7 @@ def test_a_label_mean_is_the_shrunk_mean_of_the_other_folds(summary):
     assert np.allclose(
         scored["shop_label_mean"], new["shop"].map(sums / (counts + pull)), atol=1e-4
     )
-    by_fold = centred.groupby([raw["shop"], fold_numbers(0, len(raw))])
+    by_fold = centred.groupby([raw["shop"], fold_numbers(np.arange(len(raw)))])
     others = raw["shop"].map(sums) - by_fold.transform("sum")
     expected = others / (raw["shop"].map(counts) - by_fold.transform("count") + pull)
     assert np.allclose(encoded["shop_label_mean"], expected, atol=1e-4)
@@ -83,8 +83,7 @@ def test_a_word_score_is_as_good_as_scikit_learns_ridge(summary):
 
 
 def test_folds_are_even_whatever_the_period():
-    numbers = fold_numbers(0, 10_000)
-    assert np.array_equal(numbers[777:], fold_numbers(777, 10_000 - 777))
+    numbers = fold_numbers(np.arange(10_000))
     for period in range(1, 13):
         shares = np.bincount(numbers[::period]) / len(numbers[::period])
         assert np.abs(shares - 1 / FOLDS).max() < 0.03
@@ -96,7 +95,7 @@ def test_a_random_label_leaks_into_no_feature(table, tmp_path, encodings):
     data = table[["note"]].assign(
         id=random.integers(0, ROWS // 3, ROWS), y=random.integers(0, 2, ROWS)
     )
-    summary = run(tmp_path, data, features=encodings, trainer={"trees": None})
+    summary = run(tmp_path, data, features=encodings, trainer={"trees": None}, **MATERIALIZED)
     encoded = frame(summary, "transformed_examples")
     for name in encoded.filter(regex="_label_mean|_word_score"):
         assert roc_auc_score(encoded["y"], encoded[name]) == pytest.approx(0.5, abs=0.04)
@@ -106,14 +105,14 @@ def test_a_random_label_leaks_into_no_feature(table, tmp_path, encodings):
 
 def test_classes_get_a_share_each(table, tmp_path):
     data = table[["shop", "age"]].assign(y=pd.qcut(table["y"], 3, list("abc")))
-    summary = run(tmp_path, data)
+    summary = run(tmp_path, data, **MATERIALIZED)
     means = np.stack(frame(summary, "transformed_examples", "eval")["shop_label_mean"])
     assert means.shape[1] == 3 and means.std() > 0.05
 
 
 def test_workers_and_grouping_change_no_table(table, summary, tmp_path, never_inline, monkeypatch):
     monkeypatch.setattr(target_fitting, "_FEWEST_UNITS", 1)
-    other = run(tmp_path, table, "--mode", "processes", "--workers", "2")
+    other = run(tmp_path, table, "--mode", "processes", "--workers", "2", **MATERIALIZED)
     for key, pattern in ("transform_graph", "plan/tables/*"), ("transformed_examples", "Split-*/*"):
         expected, actual = (
             [p.read_bytes() for p in sorted(s[key].glob(pattern))] for s in (summary, other)

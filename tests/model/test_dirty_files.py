@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fullcount import InputError, Predictor, predict
-from tests.features.support import features, frame, run
+from tests.features.support import MATERIALIZED, features, frame, run
 
 RANDOM = np.random.default_rng(0)
 PRICES = RANDOM.uniform(0, 5000, 300).round(2)
@@ -60,7 +60,9 @@ def test_calendar_parts_are_local(tmp_path):
     written = [time.replace(tzinfo=zones[n % 2]).isoformat() for n, time in enumerate(TIMES)]
     named = pa.array([t.replace(tzinfo=zones[0]) for t in TIMES], pa.timestamp("ms", zones[0].key))
     hours = [time.hour for time in TIMES]
-    summary = run(tmp_path, pa.table({"written": written, "named": named, "y": hours}))
+    summary = run(
+        tmp_path, pa.table({"written": written, "named": named, "y": hours}), **MATERIALIZED
+    )
     encoded = frame(summary, "transformed_examples")
     assert list(encoded["written_hour"]) == list(encoded["named_hour"]) == list(encoded["y"])
 

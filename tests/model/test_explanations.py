@@ -8,7 +8,7 @@ import pytest
 import xgboost
 
 from fullcount.cli import main
-from tests.features.support import frame, run
+from tests.features.support import MATERIALIZED, frame, run
 from tests.support import write_project
 
 LABELS = {
@@ -32,7 +32,7 @@ def test_contributions_are_xgboosts_by_column(tmp_path, label):
     table = pd.DataFrame({"bias": random.normal(size=600), "idle": random.normal(size=600)})
     table["day"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(0, 300, 600), "d")
     table["y"] = LABELS[label](table["bias"] + 2.0 * (table["day"].dt.weekday > 4))
-    summary = run(tmp_path, table, trainer={"trees": 20})
+    summary = run(tmp_path, table, trainer={"trees": 20}, **MATERIALIZED)
     frame(summary, split="eval").to_csv(tmp_path / "new.csv", index=False)
     predicted = explained(tmp_path / "t.yaml", tmp_path / "new.csv", tmp_path)
     parts = predicted.filter(like="contribution_").rename(

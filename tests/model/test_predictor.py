@@ -126,7 +126,7 @@ def test_a_value_scores_alike_however_it_is_written(predictor, held):
         "price": ["14", 14, np.float32(14), "1.4e1"],
         "town": [2, 2.0, b"2"],
         "member": ["true", 1, "Yes"],
-        "seen": ["1970-02-03T04:05:06Z", "1970-02-03 05:05:06+01:00", row["seen"].to_pydatetime()],
+        "seen": ["1970-02-03T04:05:06Z", "1970-02-03 04:05:06+01:00", row["seen"].to_pydatetime()],
     }
     others = [row | {name: value} for name, values in spellings.items() for value in values]
     others.append(

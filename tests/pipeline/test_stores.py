@@ -198,14 +198,15 @@ def test_an_interrupted_step_continues(tmp_path, root, far_workers, monkeypatch,
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    config, flags = job(tmp_path, root), [f"--beam-arg={arg}" for arg in far_workers if is_far]
+    config = job(tmp_path, root, examples={"shuffle": True})  # Other units would be in the cache.
+    flags = [f"--beam-arg={arg}" for arg in far_workers if is_far]
     with monkeypatch.context() as patch, pytest.raises(AssertionError):
         patch.setattr(compute, "_assemble", interrupt)
         run(config, *flags)
     assert bool(objects.find(root / ".work")) == is_far
     summary = run(config, *flags)
     assert "Statistics: continuing with 2 of 2" in capfd.readouterr().err
-    assert made(summary) == made(run(job(tmp_path, tmp_path / "out")))
+    assert made(summary) == made(run(job(tmp_path, tmp_path / "out", examples={"shuffle": True})))
 
 
 def test_a_local_output_copied_into_a_store_keeps_its_runs_and_cache(tmp_path, s3):

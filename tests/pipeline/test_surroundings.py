@@ -73,7 +73,7 @@ def test_an_output_folder_works_elsewhere_and_leaves_the_original_alone(tmp_path
 
 def test_interrupted_work_that_was_copied_does_not_lean_on_the_original(tmp_path, monkeypatch):
     config = write_project(tmp_path, ROWS)
-    fail_once(monkeypatch, ingesting, "publish_examples")
+    fail_once(monkeypatch, ingesting, "link_examples")
     assert main(["run", str(config)]) == 2
     shutil.copytree(tmp_path / "out", tmp_path / "copy")
     summary = run(config, "--output", tmp_path / "copy", "--until", "ExampleGen")

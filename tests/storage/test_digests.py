@@ -24,10 +24,10 @@ def test_a_run_reads_no_examples_file_for_a_digest_and_its_input_once(tmp_path, 
     for _ in range(2):
         assert main(["run", str(config)]) == 0
     assert opened[str(tmp_path / "data" / "shop.csv")] == 1
-    assert [path for path in opened if "part-" in path] == []
+    assert [path for path in opened if path.endswith(".parquet") and "Trainer" not in path] == []
     folders = [*tmp_path.glob("out/*/*examples/*")]
     files = [(folder, file) for folder in folders for file in read_manifest(folder).files]
-    assert len(files) == 4
+    assert len(files) == 2
     for folder, file in files:
         assert file.digest == xxhash.xxh3_128((folder / file.path).read_bytes()).hexdigest()
 

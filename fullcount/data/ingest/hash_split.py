@@ -1,8 +1,8 @@
 """Assigns each row to a split, by its hash and by how many copies of it come earlier.
 
-The scatter job puts all copies of a row in one split, and records each row's hash. A second job
-counts, for a range of hashes at a time, the copies in earlier segments of the input. A third moves
-the rows whose split that changes. Input without copies costs two sorts of its hashes.
+The scatter job counts only the copies among the rows that it holds, and records each row's hash. A
+second job counts, for a range of hashes at a time, the copies in earlier segments of the input. A
+third moves the rows whose split that changes. Input without copies costs three sorts of its hashes.
 """
 
 import math
@@ -10,17 +10,18 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.ingest.shuffle import ShuffleBlock, read_block, spill_file, write_buckets
+from fullcount.data.ingest.blocks import Block, BucketBlocks, block_writer, parts_in, read_block
 from fullcount.data.readers.schemas import concatenate
 from fullcount.engine import Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.kernels.buffers import offsets_of
 from fullcount.engine.kernels.hashing import hash_copies, hash_keys, hash_rows
 from fullcount.engine.kernels.selection import reordered
+from fullcount.engine.unit_cache import run_cached
 from fullcount.storage.byte_ranges import ByteRange, read_array
 from fullcount.storage.files import atomic_path
 
@@ -58,6 +59,14 @@ def choose_splits(hashes: np.ndarray, shares: Sequence[int]) -> np.ndarray:
     return np.searchsorted(np.array(bounds, np.uint64), hashes, side="right")
 
 
+def splits_of_rows(hashes: np.ndarray, keyless: np.ndarray, shares: Sequence[int]) -> np.ndarray:
+    """Each row's split number, if no copy of it came before these rows."""
+    if _repeats(np.sort(whole := hashes[keyless])):
+        hashes = hashes.copy()
+        hashes[keyless] = hash_copies(whole, _copies_before(whole, np.ones(len(whole), np.int64)))
+    return choose_splits(hashes, shares)
+
+
 @dataclass(frozen=True)
 class BucketAssigner:
     """Numbers the buckets of all splits in one series. `counts` has each split's buckets."""
@@ -66,6 +75,8 @@ class BucketAssigner:
     counts: Sequence[int]
 
     def assign(self, splits: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        if max(self.counts) == 1:
+            return splits
         return splits * max(self.counts) + random.integers(np.array(self.counts)[splits])
 
     def reassign(
@@ -88,10 +99,6 @@ class BucketAssigner:
         return divmod(bucket, max(self.counts))
 
 
-# The blocks of one batch, each with its bucket.
-BucketBlocks = Sequence[tuple[int, ShuffleBlock]]
-
-
 @dataclass(frozen=True)
 class Segment:
     """Consecutive batches, whose hashes are sorted together to find copies.
@@ -111,7 +118,7 @@ class Segment:
         return int(self.step_offsets[-1])
 
     @property
-    def blocks(self) -> list[ShuffleBlock]:
+    def blocks(self) -> list[Block]:
         return [block for batch in self.batches for _, block in batch]
 
     @property
@@ -189,10 +196,14 @@ class _HashRange(Unit):
 
 @dataclass(frozen=True)
 class _Move(Unit):
-    """One segment to reassign. `counts` locate the counts of earlier copies of its rows."""
+    """One segment to reassign. `counts` locate the counts of earlier copies of its rows.
+
+    Their `checksum` is the same however the hashes were cut into ranges.
+    """
 
     number: int = 0
     counts: Sequence[ByteRange] = ()
+    checksum: int = 0
     segment: Segment = field(kw_only=True)
 
     def reads(self) -> list[ByteRange]:
@@ -207,33 +218,48 @@ def assign_copies(
     segments: Sequence[Segment],
     assigner: BucketAssigner,
     seed: int,
+    part_schema: pa.Schema | None,
     parallelism: Parallelism,
     work_dir: Path,
 ) -> list[BucketBlocks]:
     """All batches in input order, with every copy of a row but the first assigned by itself."""
     folder, ranges = work_dir / "copies", _hash_ranges(segments)
-    run = partial(run_units, parallelism=parallelism, work_dir=work_dir, resume="", stays=always)
-    counted = run(partial(_count_earlier, folder=folder), ranges, label="Finding copies")
+    count, label = partial(_count_earlier, folder=folder), "Finding copies"
+    counted = run_units(count, ranges, parallelism, work_dir, label=label, resume="", stays=always)
     reconcile(ranges, counted)
     moves = []
     for number, segment in enumerate(segments):
-        bounds = {r.unit: r.value[number : number + 2].tolist() for r in counted}
+        bounds = {r.unit: r.value[0][number : number + 2].tolist() for r in counted}
         counts = [
             ByteRange(str(folder / key), at, end - at)
             for key, (at, end) in bounds.items()
             if end > at
         ]
-        if counts or segment.has_copies:
-            blocks = segment.blocks
+        if counts or (segment.has_copies and len(segment.batches) > 1):
+            blocks, checksum = segment.blocks, sum(int(r.value[1][number]) for r in counted) % 2**64
             totals = sum(block.size for block in blocks), sum(block.rows for block in blocks)
-            key = f"moved-{number}"
-            moves.append(_Move(key, blocks[0].source, *totals, number, counts, segment=segment))
-    move = partial(_move, assigner=assigner, seed=seed, folder=folder)
-    moved = run(move, moves, label="Splitting copies")
-    reconcile(moves, moved)
+            named = f"moved-{number}", blocks[0].source
+            moves.append(_Move(*named, *totals, number, counts, checksum, segment=segment))
+
+    def decided_by(unit: _Move) -> Any:
+        # The folder of a kept segment is named after all that decided it.
+        return unit.segment.path.parent.name, unit.segment.offset, unit.checksum
+
+    moved = run_cached(
+        partial(_move, assigner=assigner, seed=seed, part_schema=part_schema, folder=folder),
+        moves,
+        parallelism,
+        work_dir,
+        label="Splitting copies",
+        decided_by=None if part_schema is None else decided_by,
+        stays=always,
+    )
+    reconcile(moves, [replace(receipt, outputs=[]) for receipt in moved])
     changed = {unit.number: receipt.value for unit, receipt in zip(moves, moved, strict=True)}
     return [
-        b for number, segment in enumerate(segments) for b in changed.get(number, segment.batches)
+        changed.get(number, {}).get(place, blocks)
+        for number, segment in enumerate(segments)
+        for place, blocks in enumerate(segment.batches)
     ]
 
 
@@ -249,41 +275,49 @@ def _hash_ranges(segments: Sequence[Segment]) -> list[_HashRange]:
 
 
 def _count_earlier(unit: _HashRange, folder: Path) -> Receipt:
-    """Writes how many copies of each hash precede each segment. The value has their offsets."""
+    """Writes how many copies of each hash precede each segment.
+
+    The value has the offsets of the segments' counts, and their checksums.
+    """
     tables = [segment.count_hashes(unit.low, unit.high) for segment in unit.segments]
-    hashes = np.concatenate([distinct for distinct, _ in tables])
+    hashes, checksums = (
+        np.concatenate([distinct for distinct, _ in tables]),
+        np.zeros(len(tables), np.uint64),
+    )
     if not _repeats(np.sort(hashes)):
-        return Receipt(unit.key, value=np.zeros(len(tables) + 1, np.int32))
+        return Receipt(unit.key, value=(np.zeros(len(tables) + 1, np.int32), checksums))
     owners = np.repeat(
         np.arange(len(tables), dtype=np.int32), [len(distinct) for distinct, _ in tables]
     )
     before = _copies_before(hashes, np.concatenate([counts for _, counts in tables]))
-    earlier = np.rec.fromarrays([hashes[before > 0], before[before > 0]], dtype=_EARLIER)
-    sizes = np.bincount(owners[before > 0], minlength=len(tables))
+    hashes, owners, before = (values[before > 0] for values in (hashes, owners, before))
+    np.add.at(checksums, owners, hash_copies(hashes, before))
     with atomic_path(folder / unit.key) as path:
-        path.write_bytes(earlier.tobytes())
-    return Receipt(unit.key, value=offsets_of(sizes) * _EARLIER.itemsize)
+        path.write_bytes(np.rec.fromarrays([hashes, before], dtype=_EARLIER).tobytes())
+    offsets = offsets_of(np.bincount(owners, minlength=len(tables))) * _EARLIER.itemsize
+    return Receipt(unit.key, value=(offsets, checksums))
 
 
-def _move(unit: _Move, assigner: BucketAssigner, seed: int, folder: Path) -> Receipt:
-    """Rewrites the batches in which a row changes bucket. The value lists every batch."""
-    rows, path = _read(unit.segment.rows_span, _ROW), folder / unit.key
+def _move(
+    unit: _Move, assigner: BucketAssigner, seed: int, part_schema: pa.Schema | None, folder: Path
+) -> Receipt:
+    """Rewrites the batches in which a row changes bucket. The value has those, by their places."""
+    rows = _read(unit.segment.rows_span, _ROW)
     old, keyless = rows["bucket"].astype(np.int64), np.flatnonzero(rows["keyless"])
     hashes, buckets = rows["hash"][keyless], old.copy()
     ranks = _copies_before(hashes, np.ones(len(hashes), np.int64)) + _earlier_copies(unit, hashes)
     random = np.random.default_rng([seed, unit.number, 2])
     buckets[keyless] = assigner.reassign(old[keyless], hashes, ranks, random)
-    batches, end = [], 0
-    with atomic_path(path) as temporary, spill_file(temporary) as file:
-        for assigned in unit.segment.batches:
-            part = slice(end, end := end + sum(block.rows for _, block in assigned))
-            if (buckets[part] != old[part]).any():
-                by_bucket = concatenate([read_block(block) for _, block in assigned])
-                batch = reordered(by_bucket, np.argsort(np.argsort(old[part], kind="stable")))
-                assigned = list(write_buckets(batch, buckets[part], file, unit.source, path))
-            batches.append(assigned)
-    kept = sum(block.rows for assigned in batches for _, block in assigned)
-    return Receipt(unit.key, len(rows), kept, value=batches)
+    changed, end, kept = {}, 0, 0
+    with block_writer(folder / unit.key, unit.source, part_schema) as write:
+        for place, assigned in enumerate(unit.segment.batches):
+            span = slice(end, end := end + sum(block.rows for _, block in assigned))
+            if (buckets[span] != old[span]).any():
+                batch = concatenate([read_block(block, part_schema) for _, block in assigned])
+                batch = reordered(batch, np.argsort(np.argsort(old[span], kind="stable")))
+                changed[place] = assigned = write([batch], buckets[span])
+            kept += sum(block.rows for _, block in assigned)
+    return Receipt(unit.key, len(rows), kept, outputs=parts_in([*changed.values()]), value=changed)
 
 
 def _earlier_copies(unit: _Move, hashes: np.ndarray) -> np.ndarray | int:

@@ -18,8 +18,9 @@ from fullcount.data.readers.dataset import Dataset, UnitGroup, group_units
 from fullcount.data.readers.planning import check_column_settings
 from fullcount.data.readers.schemas import with_types
 from fullcount.data.readers.tfrecord_reader import merge_feature_types
-from fullcount.engine import Parallelism, Receipt, reconcile, run_units
+from fullcount.engine import Parallelism, Receipt, reconcile
 from fullcount.engine.kernels.columns import empty_batch, is_list, list_parts, named_columns
+from fullcount.engine.unit_cache import run_cached
 from fullcount.errors import InputError, naming
 from fullcount.read_options import ReadOptions
 
@@ -110,7 +111,14 @@ def with_schema(
     if dataset.schema is not None:
         return dataset
     groups, work = group_units(dataset.units), partial(_find_features, dataset=dataset)
-    receipts = run_units(work, groups, parallelism, work_dir, label="Finding features", resume="")
+    receipts = run_cached(
+        work,
+        groups,
+        parallelism,
+        work_dir,
+        label="Finding features",
+        decided_by=lambda group: dataset.reading(group.units),
+    )
     reconcile(groups, receipts)
     return replace(dataset, schema=feature_schema(groups, [r.value for r in receipts], options))
 
@@ -130,7 +138,14 @@ def observed_columns(
     if not (unclear := [name for name in unclear if first.get(name, Observed()).tally]):
         return []
     groups, work = group_units(dataset.units), partial(_observe, dataset=dataset, names=unclear)
-    receipts = run_units(work, groups, parallelism, work_dir, label="Finding types", resume="")
+    receipts = run_cached(
+        work,
+        groups,
+        parallelism,
+        work_dir,
+        label="Finding types",
+        decided_by=lambda group: (dataset.reading(group.units), unclear),
+    )
     reconcile(groups, receipts)
     return [receipt.value for receipt in receipts]
 

@@ -1,4 +1,4 @@
-"""ExampleGen's work: plan the input, scatter, gather, reconcile, publish."""
+"""ExampleGen's work: plan the input, scatter it, reconcile, and link or gather the rows."""
 
 import math
 from collections import defaultdict
@@ -16,33 +16,43 @@ from fullcount.data.column_formats import (
     stored_form,
     written_times,
 )
-from fullcount.data.examples import open_dataset, publish_examples
+from fullcount.data.examples import ExamplesWriter, link_examples, open_dataset, publish_examples
+from fullcount.data.ingest.blocks import Block, BucketBlocks
 from fullcount.data.ingest.hash_split import (
     SPLIT_HASH_VERSION,
     BucketAssigner,
-    BucketBlocks,
     assign_copies,
 )
 from fullcount.data.ingest.prescan import FILTERED, feature_schema, with_schema
-from fullcount.data.ingest.scatter import RECORDS, Scatter
+from fullcount.data.ingest.scatter import PROFILES_SUFFIX, RECORDS, Scatter
 from fullcount.data.ingest.selection import Selection, is_selective, plan_selection
 from fullcount.data.ingest.settings import WHERE, IngestSettings
 from fullcount.data.ingest.shuffle import (
     SHUFFLE_BYTES,
     Gather,
     OutputUnit,
-    ShuffleBlock,
     equal_ranges,
 )
+from fullcount.data.manifest import SHARED_PARTS
 from fullcount.data.observed_formats import complete_formats
-from fullcount.data.partition_profiles import publish_profiles, unit_profiles
+from fullcount.data.partition_profiles import publish_profiles
 from fullcount.data.readers.bad_rows import save_quarantine
-from fullcount.data.readers.dataset import Dataset, group_units
+from fullcount.data.readers.dataset import Dataset, UnitGroup, group_units
 from fullcount.data.readers.planning import check_expected_rows, plan_files
 from fullcount.data.readers.tables import find_splits
-from fullcount.engine import Ledger, Needs, Parallelism, always, reconcile, run_units
+from fullcount.engine import (
+    Ledger,
+    Needs,
+    OutputFile,
+    Parallelism,
+    Receipt,
+    always,
+    reconcile,
+    run_units,
+)
 from fullcount.engine.kernels.columns import value_type
 from fullcount.engine.kernels.packing import Packer
+from fullcount.engine.unit_cache import run_cached
 from fullcount.errors import InputError, listing, notify, quote, require_known
 from fullcount.read_options import ReadOptions
 from fullcount.storage.layout import data_path
@@ -68,88 +78,62 @@ def ingest(
     Args:
         inputs: One path to divide by `settings.shares` or, without shares, a path for each split.
     """
-    splits = list(settings.shares or inputs)
-    dataset, file_splits = _open(inputs, options, settings, parallelism, work_dir)
-    selection = Selection()
-    if is_selective(settings):
-        dataset = with_schema(dataset, options, parallelism, work_dir)
-        selection = plan_selection(dataset, settings, options, parallelism, work_dir)
-    key, by_time = settings.split_by, selection.time_split
-    if key is not None and dataset.schema is not None:
-        require_known(key, [*dataset.schema.names, *settings.derive], "Cannot split by {}")
-    shares = by_time.rows if by_time else list(settings.shares.values())
-    files = _file_counts(dataset, settings.num_files, shares, file_splits, len(splits))
-    changes_features = bool(options.types or options.exclude) or is_selective(settings)
-    decodes = changes_features or settings.profile_per
-    copies = dataset.format == settings.format == "tfrecord" and not decodes
-
-    assigner = BucketAssigner(shares, files if settings.shuffle else [1] * len(splits))
-    # What tf.Examples hold is known only once they have all been read.
-    packer = Packer(selection.sql.schema(dataset.schema) if dataset.schema else pa.schema([]))
-    scatter = Scatter(
-        dataset, settings, assigner, file_splits, copies, selection, packer, work_dir / "shuffle"
-    )
-    groups = group_units(dataset.units, apart=lambda unit: file_splits.get(unit.source))
-    scattered = run_units(
-        scatter, groups, parallelism, work_dir, label="Splitting", resume="", stays=_holds_rows
+    splits, paths = list(settings.shares or inputs), [str(path) for path in inputs.values()]
+    scatter = _plan(inputs, options, settings, parallelism, work_dir)
+    dataset, selection = scatter.dataset, scatter.selection
+    groups = group_units(dataset.units, apart=lambda unit: scatter.file_splits.get(unit.source))
+    scattered = run_cached(
+        scatter,
+        groups,
+        parallelism,
+        work_dir,
+        label="Splitting",
+        decided_by=scatter.decided_by if settings.links_parts else None,
+        stays=lambda path: path.suffix != PROFILES_SUFFIX,
     )
     by_unit = [receipt for whole in scattered for receipt in whole.value.receipts]
     ledger = reconcile(dataset.units, by_unit) + dataset.set_aside
     # Rows out are those in the blocks that the next job will be given, whatever the worker claims.
     reconcile(groups, [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered])
-    paths = [str(path) for path in inputs.values()]
-    check_expected_rows(options, ledger, paths)
-    if ledger.total.rows_out == 0 and (filtered := ledger.total.rows_dropped.get(FILTERED)):
-        raise InputError(f"{WHERE}: it is true for none of the {filtered:,} rows. Correct it.")
-    if ledger.total.rows_out == 0:
-        raise InputError(
-            f"{', '.join(paths)} holds no rows. Check the path and the input settings."
-        )
-    segments = [segment for receipt in scattered for segment in receipt.value.segments]
-    _report_keyless(key, sum(segment.keyless for segment in segments), ledger)
-    if len(settings.shares) > 1 and not by_time:
-        batches = assign_copies(segments, assigner, settings.seed, parallelism, work_dir)
-    else:
-        batches = [batch for segment in segments for batch in segment.batches]
+    _check_rows(ledger, options, paths)
+    batches = _final_blocks(scatter, groups, scattered, ledger, parallelism, work_dir)
 
-    features = [receipt.value.features for receipt in scattered]
+    features, copies = [receipt.value.features for receipt in scattered], scatter.copies_records
     schema = RECORDS if copies else dataset.schema or feature_schema(groups, features, options)
     schema = selection.sql.schema(schema)
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
-    staging = work_dir / "staging"
-    outputs = list(_output_units(batches, assigner, splits, files, settings, staging))
-    as_stock_csv = dataset.format == "csv" and options.inference == "stock"
     observed = [*(receipt.value.observed for receipt in scattered), *selection.observed]
     formats = complete_formats(schema, dataset.formats, observed, options)
     filled = _for_records(schema, formats) if settings.format == "tfrecord" else {}
-    gather = Gather(
-        schema,
-        packer if dataset.schema else None,
-        settings,
-        copies,
-        as_stock_csv,
-        filled,
-        work_dir / "shuffle",
-    )
-    needs = Needs(4 * SHUFFLE_BYTES)
-    written = run_units(
-        gather,
-        outputs,
-        parallelism,
-        work_dir,
-        label="Writing",
-        needs=needs,
-        resume="",
-        stays=always,
-    )
-    reconcile(outputs, written)
     details = dict(selection.details)
-    details |= {"split_hash_version": SPLIT_HASH_VERSION} if shares and not by_time else {}
+    if settings.shares and not selection.time_split:
+        details["split_hash_version"] = SPLIT_HASH_VERSION
     details |= {} if copies else {"readings": stored_form(formats | filled)}
-    if settings.profile_per:
-        publish_profiles(uri, settings.profile_per, groups, by_unit, file_splits, scatter.folder)
-    rows = publish_examples(uri, staging, splits, settings.format, ledger, written, details)
+    if per := settings.profile_per:
+        profiles = [receipt.value.profiles for receipt in scattered]
+        publish_profiles(uri, per, groups, by_unit, scatter.file_splits, profiles)
+    if settings.links_parts:
+        parts = _named_parts(batches, splits, schema, work_dir)
+        rows = link_examples(uri, parts, splits, "parquet", ledger, details | {SHARED_PARTS: True})
+    else:
+        as_stock_csv = dataset.format == "csv" and options.inference == "stock"
+        packer, staging = scatter.packer if dataset.schema else None, work_dir / "staging"
+        gather = Gather(schema, packer, settings, copies, as_stock_csv, filled, scatter.folder)
+        outputs = list(_output_units(batches, scatter, splits, staging))
+        needs, label = Needs(4 * SHUFFLE_BYTES), "Writing"
+        written = run_units(
+            gather,
+            outputs,
+            parallelism,
+            work_dir,
+            label=label,
+            needs=needs,
+            resume="",
+            stays=always,
+        )
+        reconcile(outputs, written)
+        rows = publish_examples(uri, staging, splits, settings.format, ledger, written, details)
     if dataset.quarantine:
         save_quarantine(dataset.quarantine, uri / _QUARANTINE_NAME)
         notify(f"The malformed rows are saved in {address(uri / _QUARANTINE_NAME)}.")
@@ -158,8 +142,91 @@ def ingest(
     return ledger
 
 
-def _holds_rows(path: Path) -> bool:
-    return path != unit_profiles(path.parent, path.stem)
+def _plan(
+    inputs: Mapping[str, Paths],
+    options: ReadOptions,
+    settings: IngestSettings,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> Scatter:
+    dataset, file_splits = _open(inputs, options, settings, parallelism, work_dir)
+    selection, count = Selection(), len(settings.shares or inputs)
+    if is_selective(settings) or settings.links_parts:
+        dataset = with_schema(dataset, options, parallelism, work_dir)
+    if is_selective(settings):
+        selection = plan_selection(dataset, settings, options, parallelism, work_dir)
+    if settings.split_by is not None and dataset.schema is not None:
+        require_known(
+            settings.split_by, [*dataset.schema.names, *settings.derive], "Cannot split by {}"
+        )
+    shares = selection.time_split.rows if selection.time_split else list(settings.shares.values())
+    changes_features = bool(options.types or options.exclude) or is_selective(settings)
+    decodes = changes_features or settings.profile_per
+    copies = dataset.format == settings.format == "tfrecord" and not decodes
+    files = _file_counts(dataset, settings.num_files, shares, file_splits, count)
+    assigner = BucketAssigner(shares, files if settings.shuffle else [1] * count)
+    # What tf.Examples hold is known only once they have all been read.
+    schema = pa.schema([]) if dataset.schema is None else selection.sql.schema(dataset.schema)
+    packer, parts = (
+        (Packer(pa.schema([])), schema) if settings.links_parts else (Packer(schema), None)
+    )
+    return Scatter(
+        dataset,
+        settings,
+        assigner,
+        file_splits,
+        copies,
+        selection,
+        packer,
+        parts,
+        work_dir / "shuffle",
+    )
+
+
+def _check_rows(ledger: Ledger, options: ReadOptions, paths: Sequence[str]) -> None:
+    check_expected_rows(options, ledger, paths)
+    if ledger.total.rows_out == 0 and (filtered := ledger.total.rows_dropped.get(FILTERED)):
+        raise InputError(f"{WHERE}: it is true for none of the {filtered:,} rows. Correct it.")
+    if ledger.total.rows_out == 0:
+        raise InputError(
+            f"{', '.join(paths)} holds no rows. Check the path and the input settings."
+        )
+
+
+def _final_blocks(
+    scatter: Scatter,
+    groups: Sequence[UnitGroup],
+    scattered: Sequence[Receipt],
+    ledger: Ledger,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> list[BucketBlocks]:
+    """All rows in input order, in the buckets that they have among the whole input."""
+    settings = scatter.settings
+    segments = [segment for receipt in scattered for segment in receipt.value.segments]
+    _report_keyless(settings.split_by, sum(segment.keyless for segment in segments), ledger)
+    if len(settings.shares) > 1 and not scatter.selection.time_split:
+        how = scatter.assigner, settings.seed, scatter.part_schema
+        return assign_copies(segments, *how, parallelism, work_dir)
+    return [
+        [(bucket + shift, block) for bucket, block in blocks]
+        for group, receipt in zip(groups, scattered, strict=True)
+        for shift in [scatter.first_split(group) - receipt.value.first_split]
+        for segment in receipt.value.segments
+        for blocks in segment.batches
+    ]
+
+
+def _named_parts(
+    batches: Sequence[BucketBlocks], splits: Sequence[str], schema: pa.Schema, work_dir: Path
+) -> dict[str, OutputFile]:
+    """By their names in the artifact. A split without rows gets a part that has the columns."""
+    named: dict[str, OutputFile] = {}
+    for number, split in enumerate(splits):
+        parts = [block.part for blocks in batches for bucket, block in blocks if bucket == number]
+        parts = parts or [ExamplesWriter(work_dir / "empty.parquet", "parquet", schema).close()]
+        named |= {str(data_path("", split, at, "parquet")): part for at, part in enumerate(parts)}
+    return named
 
 
 def _open(
@@ -226,13 +293,15 @@ def _for_records(schema: pa.Schema, formats: ColumnFormats) -> dict[str, ColumnF
 
 def _output_units(
     batches: Sequence[BucketBlocks],
-    assigner: BucketAssigner,
+    scatter: Scatter,
     splits: Sequence[str],
-    files: Sequence[int],
-    settings: IngestSettings,
     staging: Path,
 ) -> Iterator[OutputUnit]:
-    buckets: dict[tuple[int, int], list[ShuffleBlock]] = defaultdict(list)
+    assigner, settings = scatter.assigner, scatter.settings
+    files = _file_counts(
+        scatter.dataset, settings.num_files, assigner.shares, scatter.file_splits, len(splits)
+    )
+    buckets: dict[tuple[int, int], list[Block]] = defaultdict(list)
     for batch in batches:
         for bucket, block in batch:
             buckets[assigner.location_of(bucket)].append(block)

@@ -6,25 +6,27 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from fullcount.data.column_formats import written_times
 from fullcount.data.conversion import converted
+from fullcount.data.ingest.blocks import block_writer, parts_in
 from fullcount.data.ingest.hash_split import (
     BucketAssigner,
     Segment,
     SegmentWriter,
-    choose_splits,
     split_hashes,
+    splits_of_rows,
 )
 from fullcount.data.ingest.prescan import Features
 from fullcount.data.ingest.selection import SPLIT_COLUMN, Selection
 from fullcount.data.ingest.settings import IngestSettings
-from fullcount.data.ingest.shuffle import spill_file, write_buckets
 from fullcount.data.observed_formats import Observed, observe
-from fullcount.data.partition_profiles import Profiler, Profiles, unit_profiles, write_profiles
+from fullcount.data.partition_profiles import Profiler, Profiles, write_profiles
+from fullcount.data.readers import streams
 from fullcount.data.readers.dataset import Dataset, InputUnit, UnitGroup
 from fullcount.data.readers.tfrecord import Records
 from fullcount.data.readers.tfrecord_reader import reader_of
@@ -36,6 +38,9 @@ from fullcount.errors import naming
 from fullcount.storage.files import atomic_path
 
 RECORDS = pa.schema([("record", pa.large_binary())])
+PROFILES_SUFFIX = ".profiles"
+# The rows that are held at once to be written as parts. A row's hash takes memory too.
+PART_BYTES, _HASH_BYTES = 72 * 2**20, 48
 
 # Rows, the hash of each, and which are hashed whole.
 _Hashed = tuple[pa.RecordBatch, np.ndarray, np.ndarray]
@@ -43,8 +48,14 @@ _Hashed = tuple[pa.RecordBatch, np.ndarray, np.ndarray]
 
 @dataclass
 class _Scattered:
-    """Where a group's rows went, what was observed of them, and its units' receipts."""
+    """Where a group's rows went, what was observed of them, and its units' receipts.
 
+    Attributes:
+        first_split: In a split by time, that of the group's oldest kept row when it was scattered.
+    """
+
+    first_split: int = 0
+    profiles: Path | None = None
     segments: list[Segment] = field(default_factory=list)
     receipts: list[Receipt] = field(default_factory=list)
     observed: dict[str, Observed] = field(default_factory=dict)
@@ -62,6 +73,7 @@ class Scatter:
     Attributes:
         file_splits: The split of each input file, if the input comes already split.
         copies_records: TFRecords go to TFRecords as they are, without being encoded again.
+        part_schema: With it, rows are written as finished parts, and not spilled.
     """
 
     dataset: Dataset
@@ -71,37 +83,77 @@ class Scatter:
     copies_records: bool
     selection: Selection
     packer: Packer
+    part_schema: pa.Schema | None
     folder: Path
 
     def __call__(self, group: UnitGroup) -> Receipt:
         random = np.random.default_rng([self.settings.seed, zlib.crc32(group.key.encode())])
-        result = _Scattered()
-        path, hashes_path = self.folder / group.key, self.folder / f"{group.key}.hashes"
+        result, hashes_path = (
+            _Scattered(self.first_split(group)),
+            self.folder / f"{group.key}.hashes",
+        )
         with (
-            atomic_path(path) as temporary,
-            spill_file(temporary) as file,
+            block_writer(self.folder / group.key, group.source, self.part_schema) as write,
             atomic_path(hashes_path) as temporary_hashes,
             temporary_hashes.open("wb") as hashes_file,
         ):
             segments = SegmentWriter(hashes_file, hashes_path)
-            for batch, hashes, keyless in self._hashed(group, result):
+            for held in self._held_at_once(self._hashed(group, result)):
+                batches, *arrays = zip(*held, strict=True)
+                hashes, keyless = map(np.concatenate, arrays)
                 if self.selection.time_split:
-                    columns = named_columns(batch)
-                    splits = columns.pop(SPLIT_COLUMN).to_numpy()
-                    batch = make_batch(columns, batch.num_rows)
+                    splits = np.concatenate([batch[SPLIT_COLUMN].to_numpy() for batch in batches])
+                    batches = tuple(map(_without_splits, batches))
                 elif self.file_splits:
-                    splits = np.full(batch.num_rows, self.file_splits[group.units[0].source])
+                    splits = np.full(len(hashes), self.file_splits[group.units[0].source])
                 else:
-                    splits = choose_splits(hashes, self.assigner.shares)
+                    splits = splits_of_rows(hashes, keyless, self.assigner.shares)
                 buckets = self.assigner.assign(splits, random)
-                assigned = list(
-                    write_buckets(self.packer.pack(batch), buckets, file, group.source, path)
+                segments.add(
+                    write([*map(self.packer.pack, batches)], buckets), buckets, hashes, keyless
                 )
-                segments.add(assigned, buckets, hashes, keyless)
+                del batches
             result.segments = segments.finish()
         total = reconcile(group.units, result.receipts).total
-        dropped = dict(total.rows_dropped)
-        return Receipt(group.key, total.rows_in, result.rows, dropped, value=result)
+        parts = parts_in([blocks for segment in result.segments for blocks in segment.batches])
+        return Receipt(
+            group.key, total.rows_in, result.rows, dict(total.rows_dropped), parts, result
+        )
+
+    def decided_by(self, group: UnitGroup) -> Any:
+        """What a group's parts follow from. In a split by time, they may move to another split."""
+        by_time, settings = self.selection.time_split, self.settings
+        if by_time:
+            division: Any = by_time.column, by_time.cuts_in(group.key)
+        else:
+            division = (
+                self.file_splits.get(group.units[0].source),
+                self.assigner.shares,
+                settings.split_by,
+            )
+        return (
+            self.dataset.reading(group.units),
+            self.selection.sql,
+            division,
+            bool(settings.profile_per),
+        )
+
+    def first_split(self, group: UnitGroup) -> int:
+        return by_time.first_split_in(group.key) if (by_time := self.selection.time_split) else 0
+
+    def _held_at_once(self, hashed: Iterator[_Hashed]) -> Iterator[list[_Hashed]]:
+        held, size = list[_Hashed](), 0
+        for entry in hashed:
+            held.append(entry)
+            size += streams.weight(entry[0].nbytes, len(entry[0])) + _HASH_BYTES * len(entry[0])
+            if self.part_schema is None or size >= PART_BYTES * streams.widening(
+                entry[0].num_columns
+            ):
+                yield held
+                held.clear()
+                size = 0
+        if held:
+            yield held
 
     def _hashed(self, group: UnitGroup, result: _Scattered) -> Iterator[_Hashed]:
         if not self.copies_records:
@@ -110,7 +162,8 @@ class Scatter:
                 observe(result.observed, batch, self.dataset.typed_text)
                 yield batch, *self._hash([batch])
             if self.settings.profile_per:
-                with atomic_path(unit_profiles(self.folder, group.key)) as path:
+                result.profiles = self.folder / f"{group.key}{PROFILES_SUFFIX}"
+                with atomic_path(result.profiles) as path:
                     write_profiles(path, profiles)
             return
         for unit in group.units:
@@ -159,6 +212,12 @@ class Scatter:
             if bad:
                 payloads = payloads.take(np.delete(np.arange(len(payloads)), bad))
         return pa.RecordBatch.from_arrays([payloads], schema=RECORDS), hashes, keyless
+
+
+def _without_splits(batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = named_columns(batch)
+    del columns[SPLIT_COLUMN]
+    return make_batch(columns, batch.num_rows)
 
 
 def _unhashed(rows: int) -> tuple[np.ndarray, np.ndarray]:

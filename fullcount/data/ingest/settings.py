@@ -74,7 +74,7 @@ class IngestSettings:
     Attributes:
         shares: Each split's share of the rows. Empty if the input comes already split.
         split_by: The column whose value decides the split, instead of the whole row.
-        num_files: Files in each split. By default there is one for about every 32 MB of input.
+        num_files: Files in each split. By default they follow the input's size.
         opaque_records: The TFRecords are not tf.Examples, and are copied without being decoded.
         derive, where: SQL for further columns, and for the rows to keep.
         split_by_time: The column that puts the splits in order, oldest first.
@@ -94,6 +94,11 @@ class IngestSettings:
     split_by_time: str | None = None
     periods: Sequence[Sequence[str]] = ()
     profile_per: str | None = None
+
+    @property
+    def links_parts(self) -> bool:
+        """Whether each unit's rows can stay in files of their own, which later runs then share."""
+        return self.format == "parquet" and not self.shuffle and self.num_files is None
 
     def divided_as(self, splits: Mapping[str, int | str]) -> "IngestSettings":
         """A copy with the shares or periods in the config's `splits`. File patterns are neither."""

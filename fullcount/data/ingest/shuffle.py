@@ -6,7 +6,6 @@ Memory stays bounded, since a bucket that is too large is first split into small
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,17 +13,16 @@ import pyarrow as pa
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.conversion import converted
 from fullcount.data.examples import ExamplesWriter
+from fullcount.data.ingest.blocks import Block, read_block, spill_file, write_buckets
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.readers import streams
 from fullcount.data.readers.dataset import joined
 from fullcount.data.readers.schemas import concatenate
 from fullcount.engine import Receipt, Unit
-from fullcount.engine.kernels.columns import conform
 from fullcount.engine.kernels.packing import Packer
 from fullcount.engine.kernels.selection import reordered
 from fullcount.engine.ledger import ranges_by_size
-from fullcount.errors import LedgerError
-from fullcount.storage.byte_ranges import ByteRange, local_range
+from fullcount.storage.byte_ranges import ByteRange
 from fullcount.storage.files import temporary_name
 
 # The most that is permuted at once. It is fixed, so that no setting changes the order of rows.
@@ -36,59 +34,8 @@ _UNPACKED_BYTES = 40 * 2**20
 _JOINED_ROWS = 2**14
 
 
-class ShuffleBlock(NamedTuple):
-    """One batch in a spill file. `source` is the input file that its rows came from."""
-
-    source: str
-    path: str
-    offset: int
-    size: int
-    rows: int
-
-    @property
-    def byte_range(self) -> ByteRange:
-        return ByteRange(self.path, self.offset, self.size)
-
-
-def spill_file(path: Path) -> pa.NativeFile:
-    """Buffered, since Arrow writes every column's buffers one by one."""
-    return pa.output_stream(str(path), compression=None, buffer_size=2**18)
-
-
-def write_buckets(
-    batch: pa.RecordBatch, buckets: np.ndarray, file: pa.NativeFile, source: str, path: Path
-) -> Iterator[tuple[int, ShuffleBlock]]:
-    """Appends each bucket's rows to `file`, which will be renamed to `path`."""
-    counts = np.bincount(buckets)
-    if np.count_nonzero(counts) > 1:
-        small = buckets.astype(np.min_scalar_type(len(counts)))  # Sorted in linear time.
-        batch = reordered(batch, np.argsort(small, kind="stable"))
-    first = 0
-    for bucket in np.flatnonzero(counts).tolist():
-        offset, rows = file.tell(), int(counts[bucket])
-        with pa.ipc.new_stream(file, batch.schema) as stream:
-            stream.write_batch(batch.slice(first, rows))
-        yield bucket, ShuffleBlock(source, str(path), offset, file.tell() - offset, rows)
-        first += rows
-
-
-def read_block(block: ShuffleBlock, schema: pa.Schema | None = None) -> pa.RecordBatch:
-    try:
-        path, offset = local_range(*block.byte_range)
-        with pa.OSFile(path) as file:
-            batch = pa.ipc.open_stream(file.read_at(block.size, offset)).read_next_batch()
-        if batch.num_rows != block.rows:
-            raise OSError(f"found {batch.num_rows:,}")
-    except (OSError, StopIteration, pa.ArrowInvalid) as error:
-        raise LedgerError(
-            f"{block.source}: {block.rows:,} of its rows were lost from the work area ({error}). "
-            "Nothing was published. Run again."
-        ) from None
-    return batch if schema is None else conform(batch, schema)
-
-
 def shuffled(
-    blocks: Sequence[ShuffleBlock], schema: pa.Schema, random: np.random.Generator, scratch: Path
+    blocks: Sequence[Block], schema: pa.Schema, random: np.random.Generator, scratch: Path
 ) -> Iterator[pa.RecordBatch]:
     """The blocks' rows in a uniformly random order. If too many, a bucket at a time."""
     sizes = [streams.weight(block.size, block.rows) for block in blocks]
@@ -100,7 +47,7 @@ def shuffled(
                 yield reordered(batch, rows_of_slice)
         return
     count = min(_MAX_FAN_OUT, 2 * size // SHUFFLE_BYTES + 1)
-    buckets: list[list[ShuffleBlock]] = [[] for _ in range(count)]
+    buckets: list[list[Block]] = [[] for _ in range(count)]
     path = temporary_name(scratch / "buckets")
     try:
         with spill_file(path) as file:
@@ -115,7 +62,7 @@ def shuffled(
         path.unlink(missing_ok=True)
 
 
-def _joined(blocks: Iterable[ShuffleBlock], schema: pa.Schema) -> pa.RecordBatch:
+def _joined(blocks: Iterable[Block], schema: pa.Schema) -> pa.RecordBatch:
     return concatenate([read_block(block, schema) for block in blocks])
 
 
@@ -123,7 +70,7 @@ def _joined(blocks: Iterable[ShuffleBlock], schema: pa.Schema) -> pa.RecordBatch
 class OutputUnit(Unit):
     """One output file, `source`. Unshuffled, it starts `skip` rows into its first block."""
 
-    blocks: Sequence[ShuffleBlock] = ()
+    blocks: Sequence[Block] = ()
     skip: int = 0
     seed: Sequence[int] = ()
 
@@ -170,9 +117,7 @@ class Gather:
             yield batch
 
 
-def equal_ranges(
-    blocks: Sequence[ShuffleBlock], count: int
-) -> Iterator[tuple[Sequence[ShuffleBlock], int, int]]:
+def equal_ranges(blocks: Sequence[Block], count: int) -> Iterator[tuple[Sequence[Block], int, int]]:
     """Cuts rows in order into `count` ranges: the blocks each touches, rows to skip, and rows."""
     starts = np.cumsum([0, *(block.rows for block in blocks)])
     for index in range(count):

@@ -3,9 +3,10 @@
 All the rows' times are kept in sorted runs on disk, so that any quantile takes little memory.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from fullcount.data.readers.dataset import Dataset, InputUnit, UnitGroup, group_
 from fullcount.engine import Parallelism, Receipt, reconcile, run_units
 from fullcount.engine.kernels.buffers import validity, words_of
 from fullcount.engine.kernels.columns import cast, is_list, make_batch
+from fullcount.engine.unit_cache import run_cached
 from fullcount.errors import InputError, naming, quote
 from fullcount.storage.files import atomic_path
 
@@ -98,9 +100,17 @@ class _Run:
 
 @dataclass(frozen=True)
 class Timeline:
-    """Every row's key, in sorted runs on disk."""
+    """Every row's key, in sorted runs on disk, by group of units."""
 
-    runs: Sequence[_Run]
+    by_group: Mapping[str, Sequence[_Run]]
+
+    @cached_property
+    def runs(self) -> list[_Run]:
+        return [run for runs in self.by_group.values() for run in runs]
+
+    @property
+    def group_spans(self) -> dict[str, tuple[int, int]]:
+        return {key: Timeline({key: runs}).span for key, runs in self.by_group.items() if runs}
 
     @property
     def rows(self) -> int:
@@ -137,9 +147,16 @@ def scan_times(
     """The times of the rows that pass the filter."""
     groups, folder = group_units(dataset.units), work_dir / "times"
     work = partial(_sort_times, dataset=dataset, sql=sql, column=column, folder=folder)
-    receipts = run_units(work, groups, parallelism, work_dir, label="Finding times", resume="")
+    receipts = run_cached(
+        work,
+        groups,
+        parallelism,
+        work_dir,
+        label="Finding times",
+        decided_by=lambda group: (dataset.reading(group.units), sql, column),
+    )
     reconcile(groups, receipts)
-    return Timeline([run for receipt in receipts for run in receipt.value])
+    return Timeline({receipt.unit: receipt.value for receipt in receipts})
 
 
 def _sort_times(
@@ -174,11 +191,23 @@ def _sorted_runs(parts: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
 
 @dataclass(frozen=True)
 class TimeSplit:
-    """Each split has its `rows` from its key in `starts`, up to but without the next split's."""
+    """Each split has its `rows` from its key in `starts`, up to but without the next split's.
+
+    `spans` have the first and last key in each group of units that has any.
+    """
 
     column: TimeColumn
     starts: Sequence[int]
     rows: Sequence[int]
+    spans: Mapping[str, tuple[int, int]]
+
+    def cuts_in(self, group: str) -> tuple[bool, list[int]]:
+        """Whether the group starts with rows that are too old, and the boundaries within it."""
+        first, last = self.spans.get(group, (NO_TIME, NO_TIME))
+        return first < self.starts[0], [start for start in self.starts if first < start <= last]
+
+    def first_split_in(self, group: str) -> int:
+        return max(0, bisect_right(self.starts, self.spans.get(group, (NO_TIME,))[0]) - 1)
 
     def splits_of(self, keys: np.ndarray) -> np.ndarray:
         return np.searchsorted(np.array(self.starts), keys, side="right") - 1
@@ -216,7 +245,7 @@ def draw_boundaries(settings: IngestSettings, column: TimeColumn, timeline: Time
                 f"splits: {quote(split)} would have no rows, since {name} runs from {first} to "
                 f"{last} and equal times stay together. Give splits that fit, oldest first."
             )
-    return TimeSplit(column, starts, rows)
+    return TimeSplit(column, starts, rows, timeline.group_spans)
 
 
 def refuse_periods_of_numbers(settings: IngestSettings, column: TimeColumn) -> None:

@@ -6,7 +6,7 @@ A kernel decodes the usual schemas. fastavro reads the header, and other schemas
 import io
 import struct
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from itertools import accumulate, chain, islice
 from typing import Any, BinaryIO
@@ -28,6 +28,7 @@ from fullcount.data.readers.schemas import (
 )
 from fullcount.data.readers.streams import Source, open_file, seekable_path
 from fullcount.engine import map_in_order
+from fullcount.engine.fingerprints import DERIVED
 from fullcount.engine.kernels.columns import empty_batch, single_batch
 from fullcount.engine.ledger import ranges_by_size
 from fullcount.errors import InputError, naming, notify, quote
@@ -134,7 +135,7 @@ class _AvroReader:
     spans: Sequence[tuple[int, int]]
     schema: Any
     stored: pa.Schema
-    decoder: Decoder | None
+    decoder: Decoder | None = field(metadata=DERIVED)
     exclude: Sequence[str]
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:

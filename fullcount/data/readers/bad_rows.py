@@ -70,14 +70,14 @@ def merge_scans(scans: Iterable[tuple[str, UnitScan]], noun: str) -> tuple[Ledge
         noun: What a place is: "line" or "record".
     """
     files: dict[str, Counts] = {}
-    quarantine = []
+    quarantine: list[Path] = []
     places: Counter[str] = Counter()
     for source, scan in scans:
         first = places[source] + 1
         if scan.fault:
             raise row_error(source, noun, first + scan.fault.place, scan.fault)
         if scan.spill:
-            quarantine.append(scan.spill.with_name(f"{scan.spill.name}.jsonl"))
+            quarantine.append(scan.spill.with_name(f"{scan.spill.name}-{len(quarantine)}.jsonl"))
             with quarantine[-1].open("w") as file:
                 file.writelines(_numbered(scan.spill, source, noun, first))
         places[source] += scan.places

@@ -1,5 +1,6 @@
 """A dataset: input files planned as work units, each of which streams Arrow batches."""
 
+import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,10 +13,12 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.conversion import converted
+from fullcount.data.readers import streams
 from fullcount.data.readers.schemas import concatenate
-from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_units
+from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile
 from fullcount.engine.kernels.columns import cast, conform, make_batch, named_columns, with_values
 from fullcount.engine.ledger import ranges_by_size
+from fullcount.engine.unit_cache import run_cached
 from fullcount.errors import naming
 from fullcount.read_options import ReadOptions
 
@@ -24,6 +27,7 @@ Columns = Sequence[str] | None
 # Up to this many units stay apart: they cost little, and spread better over the workers.
 FEW_UNITS = 64
 _GROUP_BYTES = 16 * 2**20
+_UNITS_OF_A_LARGE_FILE, _MAX_UNIT_BYTES = 18, 64 * 2**20
 # Opening a file costs about as much as parsing this much of it.
 _FILE_BYTES, _FILE_ROWS = 2**16, 100
 _JOINED_ROWS, _SHORT_ROWS = 2**15, 2**13
@@ -71,7 +75,7 @@ class Planning:
     options: ReadOptions
     parallelism: Parallelism
     work_dir: Path
-    unit_bytes: int
+    smallest_unit_bytes: int
     scoring: Scoring | None = None
     table_schemas: Mapping[str, pa.Schema] = field(default_factory=dict)  # By a Delta table's file.
 
@@ -79,20 +83,46 @@ class Planning:
     def model_columns(self) -> Collection[str]:
         return self.scoring.columns if self.scoring else ()
 
+    def unit_bytes(self, file_bytes: int, columns: int = 1) -> int:
+        """It follows from the file alone, so that other files do not change its units."""
+        smallest = self.smallest_unit_bytes * streams.widening(columns) ** 2
+        return min(
+            max(file_bytes // _UNITS_OF_A_LARGE_FILE, smallest), max(smallest, _MAX_UNIT_BYTES)
+        )
+
     def prescan(
-        self, function: Callable[..., Receipt], units: Sequence[Unit], label: str = "Scanning"
+        self,
+        function: Callable[..., Receipt],
+        units: Sequence[Unit],
+        label: str = "Scanning",
+        decided_by: Callable[[Any], Any] = lambda unit: unit,
     ) -> list[Receipt]:
         """Calls `function(unit, planning)` for each unit, and checks that its rows add up."""
-        work, folder = partial(function, planning=self), self.work_dir
-        receipts = run_units(work, units, self.parallelism, folder, label=label, resume="")
+        name = getattr(function, "func", function).__qualname__
+        receipts = run_cached(
+            partial(function, planning=self),
+            units,
+            self.parallelism,
+            self.work_dir,
+            label=label,
+            decided_by=lambda unit: (name, self.options, self.scoring, decided_by(unit)),
+        )
         reconcile(units, receipts)
         return receipts
 
     def block_units(
-        self, number: int, path: str, sizes: Sequence[int], rows: Sequence[int], reader: FileReader
+        self,
+        number: int,
+        path: str,
+        sizes: Sequence[int],
+        rows: Sequence[int],
+        reader: FileReader,
+        columns: int = 1,
     ) -> Iterator[InputUnit]:
         """A file of blocks with known sizes and rows, as runs of them."""
-        for position, (start, end) in enumerate(ranges_by_size(sizes, self.unit_bytes)):
+        for position, (start, end) in enumerate(
+            ranges_by_size(sizes, self.unit_bytes(sum(sizes), columns))
+        ):
             key, totals = unit_key(number, position), (sum(sizes[start:end]), sum(rows[start:end]))
             yield InputUnit(key, path, *totals, start, end, reader=reader)
 
@@ -144,6 +174,13 @@ class Dataset:
         inferred = {name: replace(formats[name], respells=False) for name in formats}
         schema, known = self._schema_with(formats), {**self.formats, **formats}
         return replace(self, schema=schema, formats=known, inferred=inferred)
+
+    def reading(self, units: Sequence[InputUnit]) -> Any:
+        """All that decides what `read` gives for these units, with nothing of other files."""
+        numbers = [self.file_numbers[unit.source] for unit in units if self.partitions]
+        keys = {name: [values[at] for at in numbers] for name, values in self.partitions.items()}
+        typing = self.formats, self.aliases, self.typed_text, self.inferred, self.conversions
+        return self.format, self.schema, *typing, keys, units
 
     def _schema_with(self, formats: ColumnFormats) -> pa.Schema | None:
         return self.schema and pa.schema(
@@ -248,6 +285,10 @@ class UnitGroup(Unit):
 
     units: Sequence[Any] = ()
 
+    @property
+    def members(self) -> Sequence[Unit]:
+        return self.units
+
     def batches(self, read: Callable[[Any], Iterable[pa.RecordBatch]]) -> Iterator[pa.RecordBatch]:
         """What `read` gives for each unit, with the short batches of small or wide files joined."""
         batches = (batch for unit in self.units for batch in read(unit))
@@ -260,12 +301,22 @@ def group_units(
     """Groups the units, in order. Units for which `apart` differs are never in one group."""
     if len(units) <= FEW_UNITS:
         return [_group([unit]) for unit in units]
-    groups = []
+    groups: list[UnitGroup] = []
     for (_, is_small), run in groupby(units, lambda u: (apart(u), 2 * u.size < _GROUP_BYTES)):
         alike = list(run)
-        sizes = [unit.size + _FILE_BYTES if is_small else _GROUP_BYTES for unit in alike]
-        groups += [_group(alike[start:end]) for start, end in ranges_by_size(sizes, _GROUP_BYTES)]
+        groups += map(_group, _runs_of(alike) if is_small else ([unit] for unit in alike))
     return groups
+
+
+def _runs_of(units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
+    """A run ends by a hash of its last unit's size, so that most outlast a change of the first."""
+    start = total = 0
+    for end, unit in enumerate(units, 1):
+        total += (size := unit.size + _FILE_BYTES)
+        is_marked = zlib.crc32(f"{unit.size} {unit.rows}".encode()) % (_GROUP_BYTES // 2) < size
+        if end == len(units) or total >= (_GROUP_BYTES // 2 if is_marked else 2 * _GROUP_BYTES):
+            yield units[start:end]
+            start, total = end, 0
 
 
 def _group(units: Sequence[Unit]) -> UnitGroup:
@@ -292,6 +343,15 @@ def joined(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBa
         held.append(batch)
     if held:
         yield concatenate(held)
+
+
+def slices_of(batches: Iterable[pa.RecordBatch], rows: int) -> Iterator[pa.RecordBatch]:
+    """The same rows in batches of 1 to `rows`."""
+    for batch in joined(batches, rows):
+        slices = -(-batch.num_rows // rows)
+        for number in range(slices):
+            first = batch.num_rows * number // slices
+            yield batch.slice(first, batch.num_rows * (number + 1) // slices - first)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -321,8 +381,4 @@ class Chain:
     ) -> Iterator[pa.RecordBatch]:
         """Batches of 1 to `rows` rows. Their bounds depend on the data alone."""
         columns = self._columns if columns is None else columns
-        for batch in joined(self.datasets[unit.dataset].read(self.inner_unit(unit), columns), rows):
-            slices = -(-batch.num_rows // rows)
-            for number in range(slices):
-                first = batch.num_rows * number // slices
-                yield batch.slice(first, batch.num_rows * (number + 1) // slices - first)
+        return slices_of(self.datasets[unit.dataset].read(self.inner_unit(unit), columns), rows)

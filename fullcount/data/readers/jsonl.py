@@ -475,7 +475,9 @@ def _reader_of(unit: InputUnit) -> _JsonReader:
 def _cut(number: int, source: Source, planning: Planning) -> Iterator[InputUnit]:
     if source.encoding and not planning.options.encoding:
         notify(f"{source.path}: the text is {source.encoding} (override with `encoding`).")
-    count = max(1, round(source.size / planning.unit_bytes)) if source.splittable else 1
+    count = (
+        max(1, round(source.size / planning.unit_bytes(source.size))) if source.splittable else 1
+    )
     starts = {_next_line(source, source.size * position // count) for position in range(1, count)}
     bounds = sorted({0, *starts, source.size})
     reader = _JsonReader(source, planning.options.exclude)

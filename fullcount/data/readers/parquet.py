@@ -326,7 +326,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
             schemas[source.path] = flat_table(table)
             stored_as = _spellings(flat_table(table).names, flat.names)
             reader = replace(reader, int96_unit="us", stored_as=stored_as)  # Delta's own unit.
-        units += planning.block_units(number, source.path, sizes, footer.rows, reader)
+        units += planning.block_units(number, source.path, sizes, footer.rows, reader, len(flat))
     report_joined(joined)
     sampled = {source.path for source in sources if source.sampled}
     schema = _without_unnamed_indexes(common_schema(schemas), planning)

@@ -22,6 +22,7 @@ from fullcount.data.readers.streams import Source, open_source
 from fullcount.data.readers.tables import Listing, partition_values, typed
 from fullcount.data.readers.text_columns import with_text_typed
 from fullcount.engine import Ledger, Parallelism
+from fullcount.engine.unit_cache import new_files
 from fullcount.read_options import TEXT_SETTINGS, ReadOptions
 from fullcount.storage.client import concurrently
 from fullcount.storage.mirror import copy_inputs, is_unfetched
@@ -36,7 +37,6 @@ _PLANNERS = {
 }
 # Small enough to spread a modest file over the cores, large enough that receipts cost nothing.
 MIN_UNIT_BYTES = 16 * 2**20
-_MAX_UNIT_BYTES = 64 * 2**20
 
 
 def plan_files(
@@ -66,9 +66,10 @@ def plan_files(
     format = options.format or _common_format(sources)
     _refuse_unused_settings(options, format)
     if may_copy and parallelism.is_local and format in ("csv", "jsonl"):
-        copy_inputs([source.path for source in sources], Path(work_dir, "input"))
-    total = sum(source.size for source in sources)
-    unit_bytes = min(max(total // 64, MIN_UNIT_BYTES), _MAX_UNIT_BYTES)
+        remote = [source.path for source in sources if is_remote(source.path)]
+        copy_inputs(new_files(remote, work_dir), Path(work_dir, "input"))
+    # Our own files are decoded quickly, so that a unit's fixed costs weigh more.
+    unit_bytes = MIN_UNIT_BYTES * (2 if listed_rows else 1)
     planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring, listing.schemas)
     planner = importlib.import_module(f"fullcount.data.readers.{_PLANNERS[format]}")
     dataset = planner.plan(sources, planning)

@@ -36,7 +36,9 @@ def with_text_typed(dataset: Dataset, planning: Planning, is_sample: bool) -> Da
     candidates = _candidates(dataset, names, nulls)
     groups = group_units(dataset.units) if candidates else []
     work = partial(_tally_units, dataset=dataset, names=candidates, nulls=nulls)
-    receipts = planning.prescan(work, groups, "Typing text")
+    receipts = planning.prescan(
+        work, groups, "Typing text", lambda group: (dataset.reading(group.units), candidates)
+    )
     tallies = {name: _joined(receipt.value[name] for receipt in receipts) for name in candidates}
     found = _infer_all(dataset, tallies, options.date_order, is_sample)
     formats = {

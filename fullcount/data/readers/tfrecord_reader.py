@@ -103,10 +103,14 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     large = [
         unit
         for unit, source in zip(units, sources, strict=True)
-        if source.splittable and source.size > 2 * planning.unit_bytes
+        if source.splittable and source.size > 2 * planning.smallest_unit_bytes
     ]
-    ranges = {receipt.unit: receipt.value for receipt in planning.prescan(_find_ranges, large)}
-    units = [cut for unit in units for cut in ranges.get(unit.key, [unit])]
+    found = {receipt.unit: receipt for receipt in planning.prescan(_find_ranges, large)}
+    units = [
+        cut
+        for unit in units
+        for cut in (_cut(unit, found[unit.key]) if unit.key in found else [unit])
+    ]
     if planning.options.on_bad_row == "fail":
         return Dataset("tfrecord", units, None)
 
@@ -134,20 +138,24 @@ def reader_of(unit: InputUnit) -> RecordReader:
 
 
 def _find_ranges(unit: InputUnit, planning: Planning) -> Receipt:
-    """Walks the frames of one large file and cuts it into units of known row counts."""
+    """Walks the frames of one large file for where to cut it, and the rows before each cut."""
     numbers, rows, start = {0: 0}, 0, 0
     for records in reader_of(unit).records(unit):
-        if records.position - start >= planning.unit_bytes:
+        if records.position - start >= planning.unit_bytes(unit.end):
             start = records.position
             numbers[start] = rows
         rows += len(records)
+    return Receipt(unit.key, rows, rows, value=numbers)
+
+
+def _cut(unit: InputUnit, found: Receipt) -> list[InputUnit]:
+    numbers, rows = found.value, found.rows_in
     reader = replace(reader_of(unit), numbers=numbers)
     bounds, counts = [*numbers, unit.end], np.diff([*numbers.values(), rows]).tolist()
-    ranges = [
+    return [
         InputUnit(f"{unit.key}-{n}", unit.source, end - start, counts[n], start, end, reader=reader)
         for n, (start, end) in enumerate(pairwise(bounds))
     ]
-    return Receipt(unit.key, rows, rows, value=ranges)
 
 
 def _scan(unit: InputUnit, planning: Planning) -> Receipt:

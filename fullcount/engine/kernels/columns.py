@@ -185,12 +185,11 @@ def is_present(values: pa.Array) -> np.ndarray:
     if types.is_null(values.type):
         return np.zeros(len(values), bool)
     if is_text(values.type) or is_bytes(values.type):
-        present = pc.greater(pc.binary_length(values), 0)
-    elif types.is_floating(values.type):
-        present = pc.invert(pc.is_nan(values))
-    else:
-        present = values.is_valid()
-    return present.fill_null(False).to_numpy(zero_copy_only=False)
+        offsets, _ = buffers.binary_parts(values)
+        return (offsets[1:] > offsets[:-1]) & validity(values)
+    if types.is_floating(values.type):
+        return ~np.isnan(values.to_numpy(zero_copy_only=False))
+    return validity(values)
 
 
 def has_any_value(batch: pa.RecordBatch, name: str) -> np.ndarray:

@@ -83,7 +83,7 @@ class ModelSelection:
         whole = self.train + self.holdout
         size = f"{whole.rows:,} rows of {whole.width} features"
         notify(f"Training {whole.target.task} trees on {size}, in memory.")
-        matrices = self._grower(whole).matrices
+        matrices = (grower := self._grower(whole)).matrices
         if self._by_time:
             folds = [
                 Fold(matrices.binned(self.train.loaded()), matrices.plain(self.holdout.loaded()))
@@ -104,7 +104,8 @@ class ModelSelection:
         self.report["curve_step"] = STEP
         booster = grow_blend(models, partial(matrices.binned, whole.loaded()), self.shared)
         curve = {leading.metric: leading.curve}
-        return GrownModel(booster, booster.num_boosted_rounds(), whole.rows, curve, "memory")
+        rounds = booster.num_boosted_rounds()
+        return GrownModel(booster, rounds, whole.rows, curve, "memory", grower.has_gaps)
 
     def _blend(
         self, folds: Sequence[Fold], presets: list[Candidate], trials: list[Candidate]
@@ -133,11 +134,10 @@ class ModelSelection:
             )
             return grower.run(self.shared | params, defaults.patience, None, holdout, self.base)
         if self.job.options.tune is not None:
-            fold = Fold(
-                grower.tuning_sample(self.shared | params), grower.matrices.watched(holdout, True)
-            )
+            watched = grower.matrices.plain(grower.watched(holdout, stops_early=True))
+            fold = Fold(grower.tuning_sample(self.shared | params), watched)
             params = best_of(chain(*self._candidates([fold], defaults))).params
-            del fold
+            del fold, watched
         stopping = defaults.most_rounds, defaults.patience
         grown = grower.run(self.shared | params, *stopping, holdout, self.base)
         metric, values = list(grown.curve.items())[-1]

@@ -154,18 +154,6 @@ class Checkpoint:
         self._due = now + max(_CHECKPOINT_SECONDS, 20 * (now - started))
 
 
-def watch_rounds(
-    progress: Progress, earlier: xgboost.Booster, added: xgboost.Booster, watched: xgboost.DMatrix
-) -> None:
-    """Extends the learning curve, a round at a time. `watched` carries the margins so far."""
-    if not watched.get_base_margin().size:
-        watched.set_base_margin(earlier.predict(watched, output_margin=True))
-    for position in range(added.num_boosted_rounds()):
-        one_round = added[position : position + 1]
-        progress.note(one_round.eval(watched))
-        watched.set_base_margin(one_round.predict(watched, output_margin=True))
-
-
 def boost(
     progress: Progress,
     params: dict[str, Any],

@@ -1,9 +1,9 @@
-"""Grows one model with given parameters, by the method that the memory budget allows."""
+"""Grows one model with given parameters, with our own trees or with XGBoost."""
 
+import math
 import shutil
-import sys
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,25 @@ from fullcount.engine import Parallelism
 from fullcount.engine import parallelism as machine
 from fullcount.engine.runner import progress_bar
 from fullcount.errors import notify
+from fullcount.model.histogram_trees.bins import Bins
+from fullcount.model.histogram_trees.boosting import Booster
+from fullcount.model.histogram_trees.pages import PageBuilder, PageFormat
 from fullcount.model.inputs import FeatureSet
-from fullcount.model.streaming.boosting import Streamer
-from fullcount.model.streaming.pages import Bins, PageBuilder
+from fullcount.model.options import MOST_BINS
+from fullcount.model.training import matrices
 from fullcount.model.training.boosting import Checkpoint, Progress, boost
 from fullcount.model.training.job import TreeJob
-from fullcount.model.training.matrices import Matrices, histogram_bytes
-from fullcount.model.training.memory import Method, Shape, choose_method, over_budget, tuning_stride
-from fullcount.model.training.row_copy import RowCopy
+from fullcount.model.training.matrices import Matrices
+from fullcount.model.training.memory import (
+    Method,
+    Shape,
+    fits_xgboost,
+    over_budget,
+    room_beside_libraries,
+    tuning_rows,
+    xgboost_method,
+)
+from fullcount.model.training.row_copy import RowCopy, Rows
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import check_disk
 
@@ -29,22 +40,40 @@ PAGES_FOLDER = "pages"
 
 @dataclass(frozen=True)
 class GrownModel:
-    """`rounds` counts the rounds that this run added to `booster`."""
+    """`rounds` counts the rounds that this run added to `booster`.
+
+    Attributes:
+        has_gaps: Which features had a missing number or category in training.
+    """
 
     booster: xgboost.Booster
     rounds: int
     rows_used: int
     curve: dict[str, list[float]]
     method: str
+    has_gaps: np.ndarray
 
 
+@dataclass(frozen=True)
 class Grower:
-    def __init__(
-        self, job: TreeJob, feature_set: FeatureSet, train: RowCopy, parallelism: Parallelism
-    ) -> None:
-        self._job, self._train, self._budget = job, train, parallelism.memory_bytes
-        self._feature_set, self._parallelism = feature_set, parallelism
-        self.matrices = Matrices(train, feature_set, job.options, parallelism.worker_count)
+    job: TreeJob
+    feature_set: FeatureSet
+    train: RowCopy
+    parallelism: Parallelism
+
+    @cached_property
+    def matrices(self) -> Matrices:
+        threads = self.parallelism.worker_count
+        return Matrices(self.train, self.feature_set, self.job.options, threads)
+
+    @property
+    def has_gaps(self) -> np.ndarray:
+        """As in GrownModel, for the rows that were copied."""
+        categories = [
+            f.categories or np.nan for f in self.feature_set.features for _ in range(f.width)
+        ]
+        highest = np.fmax.reduce([file.highest for file in self.train.files])
+        return self.train.has_missing | (highest >= categories)
 
     def run(
         self,
@@ -55,77 +84,109 @@ class Grower:
         base: xgboost.Booster | None,
     ) -> GrownModel:
         """The learning curve is that of `watched_rows`, and `patience` stops by it."""
-        train, matrices, folder = self._train, self.matrices, self._job.work_dir
-        method = self._method(params)
-        _announce(method, train, self._budget)
+        train, folder = self.train, self.job.work_dir
         shutil.rmtree(folder / PAGES_FOLDER, ignore_errors=True)
-        if method.name == "external":
-            needed = train.rows * self._shape(params).binned_row_bytes
-            check_disk(folder, needed, "XGBoost's pages", ", or set `method: streaming`")
-
-        # "memory" and "external" grow the same trees, and so share their checkpoints.
-        sizes = [train.is_sample, train.all_rows, rounds]
+        # A learner grows the same trees by either of its methods, so those share checkpoints.
+        sizes = [train.is_sample, train.rows, train.all_rows, rounds]
         checkpoint = Checkpoint(folder / "checkpoint" / digest_of([sizes, params | {"nthread": 0}]))
-        watched = matrices.watched(watched_rows, bool(patience)) if watched_rows.rows else None
-        if train.is_sample:
-            builder = self._builder(base)
-            streamer = Streamer(builder, train, params, self._parallelism, watched, checkpoint)
-            progress = streamer.boost(rounds, patience, folder / "streamed" / str(train.all_rows))
-        else:
-            resumed = checkpoint.read(partial(Progress.decode, patience=patience))
-            progress = resumed or Progress(base, patience)
-            with progress_bar("Growing trees", rounds, lambda: progress.rounds):
-                if method.name == "external":
-                    matrix = matrices.external(method.page_bytes, folder / PAGES_FOLDER)
-                else:
-                    matrix = matrices.in_memory()
-                boost(progress, params, rounds, matrix, watched, checkpoint)
-        booster = progress.kept_trees()
-        return GrownModel(
-            booster, progress.kept_rounds, train.all_rows, progress.curve, method.name
-        )
+        watched = self.watched(watched_rows, bool(patience)) if watched_rows.rows else None
+        learn = self._own_trees if train.is_sample else self._xgboost
+        progress, method, has_gaps = learn(params, rounds, patience, watched, base, checkpoint)
+        kept = progress.kept_trees(), progress.kept_rounds
+        return GrownModel(*kept, train.all_rows, progress.curve, method.name, has_gaps)
+
+    def watched(self, rows: RowCopy, stops_early: bool) -> Rows:
+        return rows.loaded(matrices.watched_rows(rows.width, rows.target.outputs, stops_early))
 
     def tuning_sample(self, params: dict[str, Any]) -> xgboost.DMatrix:
         """As many of the rows as fit in memory."""
-        stride = 1 if self._train.is_sample else tuning_stride(self._shape(params), self._budget)
-        return self.matrices.in_memory(stride)
+        most = tuning_rows(self._shape(params), self.parallelism.memory_bytes)
+        return self.matrices.in_memory(math.ceil(self.train.rows / most))
 
-    def _method(self, params: dict[str, Any]) -> Method:
-        if self._train.is_sample:
-            return Method("streaming")
-        shape, options = self._shape(params), self._job.options
-        method = choose_method(shape, self._budget, options, "tensorflow" in sys.modules)
-        if method.name != "streaming":
-            return method
-        if options.streaming_problems():
-            raise over_budget(shape, self._budget, options)
-        # The rows were copied because XGBoost fitted the budget. Deeper trees do not change that.
-        return replace(method, name="external")
+    def _own_trees(
+        self,
+        params: dict[str, Any],
+        rounds: int,
+        patience: int | None,
+        watched: Rows | None,
+        base: xgboost.Booster | None,
+        checkpoint: Checkpoint,
+    ) -> tuple[Progress, Method, np.ndarray]:
+        train, options, parallelism = self.train, self.job.options, self.parallelism
+        samples = train.by_feature(self.feature_set, matrices.sample_rows(train.width))
+        is_whole = len(samples[0]) == train.all_rows and not train.numbers
+        bins = Bins.of(samples, self.feature_set, int(params.get("max_bin", MOST_BINS)), is_whole)
+        del samples
+        format = PageFormat(
+            bins.words, train.target.outputs, bool(options.weight), base is not None
+        )
+        format = format.shared_by(parallelism.worker_count, train.all_rows)
+        labels = train.target, train.label_scale
+        builder = PageBuilder(self.feature_set, options, *labels, bins, base, format)
+        room = room_beside_libraries(parallelism.memory_bytes)
+        booster = Booster(builder, train, params, parallelism, room, options.method)
+        self._announce(method := Method("memory" if booster.is_in_memory else "streaming"))
+        name = digest_of([train.rows, train.all_rows, format.page_rows])
+        progress = booster.boost(
+            rounds, patience, watched, checkpoint, self.job.work_dir / "binned" / name
+        )
+        return progress, method, booster.has_gaps | self.has_gaps
+
+    def _xgboost(
+        self,
+        params: dict[str, Any],
+        rounds: int,
+        patience: int | None,
+        watched: Rows | None,
+        base: xgboost.Booster | None,
+        checkpoint: Checkpoint,
+    ) -> tuple[Progress, Method, np.ndarray]:
+        shape, budget, options = (
+            self._shape(params),
+            self.parallelism.memory_bytes,
+            self.job.options,
+        )
+        if (
+            options.method == "auto"
+            and options.streaming_problems()
+            and not fits_xgboost(shape, budget)
+        ):
+            raise over_budget(shape, budget, options)
+        self._announce(method := xgboost_method(shape, budget, options))
+        progress = checkpoint.read(partial(Progress.decode, patience=patience))
+        progress, folder = progress or Progress(base, patience), self.job.work_dir
+        with progress_bar("Growing trees", rounds, lambda: progress.rounds):
+            if method.name == "external":
+                check_disk(folder, shape.rows * shape.binned_row_bytes, "XGBoost's pages")
+                matrix = self.matrices.external(method.page_bytes, folder / PAGES_FOLDER)
+            else:
+                matrix = self.matrices.in_memory()
+            boost(
+                progress,
+                params,
+                rounds,
+                matrix,
+                watched and self.matrices.plain(watched),
+                checkpoint,
+            )
+        return progress, method, self.has_gaps
 
     def _shape(self, params: dict[str, Any]) -> Shape:
-        train, bins = self._train, self.matrices.bins
+        train, bins = self.train, self.matrices.bins
         return Shape(
             train.rows,
             train.width,
             train.target.outputs,
             has_missing=bool(train.has_missing.any()),
             widest_bins=int(bins.max()),
-            histogram_bytes=histogram_bytes(params, int(bins.sum())),
+            histogram_bytes=matrices.histogram_bytes(params, int(bins.sum())),
         )
 
-    def _builder(self, base: xgboost.Booster | None) -> PageBuilder:
-        train, is_category = self._train, np.array(self._feature_set.xgboost_types) == "c"
-        bins = Bins.of(self.matrices.cuts, is_category, train.has_missing)
-        return PageBuilder(
-            self._feature_set, self._job.options, train.target, train.label_scale, bins, base
-        )
-
-
-def _announce(method: Method, train: RowCopy, budget: int) -> None:
-    size = f"{train.all_rows:,} rows of {train.width} features"
-    notify(f"Training {train.target.task} trees on {size}, {method.description}.")
-    if (resident := machine.resident_memory()) > budget:
-        notify(
-            f"The loaded libraries hold {resident / 1e9:.1f} GB, so training cannot keep to a "
-            f"budget of {budget / 1e9:.1f} GB."
-        )
+    def _announce(self, method: Method) -> None:
+        size = f"{self.train.all_rows:,} rows of {self.train.width} features"
+        notify(f"Training {self.train.target.task} trees on {size}, {method.description}.")
+        if (resident := machine.resident_memory()) > (budget := self.parallelism.memory_bytes):
+            notify(
+                f"The loaded libraries hold {resident / 1e9:.1f} GB, so training cannot keep to a "
+                f"budget of {budget / 1e9:.1f} GB."
+            )

@@ -1,7 +1,7 @@
 """The tree Trainer's inputs, and the defaults that it chooses from the size of the data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.readers.dataset import Dataset
+from fullcount.features.encoder import Encoder
 from fullcount.model.options import TreeOptions, without_aliases
 
 # "Work" estimates the time of a round, in rows. A tree's fixed cost equals that of _TREE_ROWS rows,
@@ -45,6 +46,8 @@ class TreeJob:
         base_model: An earlier model to add trees to.
         latest: A file that marks the latest rows of `train`, if that is one split by time.
         sources: The raw columns behind each of the examples' columns.
+        from_text: The features that a plan makes from text, which is slow to read.
+        encoders: If the examples are raw, one for each dataset of `train` and then of `evaluation`.
         formats, skips_filters, derivation, label_care: Stored with the model; see TreeModel.
         model_dir: Receives the model.
         run_dir: Receives the eval predictions.
@@ -66,6 +69,8 @@ class TreeJob:
     label_care: Mapping[str, Any] | None = None
     latest: Path | None = None
     sources: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    encoders: Sequence[Encoder] = ()
+    from_text: Collection[str] = ()
 
 
 @dataclass(frozen=True)

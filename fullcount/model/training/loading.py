@@ -1,25 +1,32 @@
-"""Loads the examples for the trees: copies all of them to disk or, for streaming, only a sample."""
+"""Chooses the learner, and copies rows for it: a sample for our own trees, or all for XGBoost."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import groupby, repeat
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from fullcount.data.sampling import evenly_spaced, first_places
 from fullcount.engine import Ledger, Parallelism, reconcile, run_units
 from fullcount.errors import InputError, quote
 from fullcount.model.inputs import FeatureSet
-from fullcount.model.options import MOST_BINS
-from fullcount.model.target import infer_target
+from fullcount.model.options import MOST_BINS, QUANTILE_OBJECTIVES
+from fullcount.model.target import Target, infer_target
 from fullcount.model.training import matrices
-from fullcount.model.training.job import TreeJob, holdout_share
-from fullcount.model.training.matrices import sample_rows
-from fullcount.model.training.memory import Shape, choose_method, fits_xgboost, over_budget
-from fullcount.model.training.row_copy import CopyUnit, RowCopy, copy_unit, row_bytes
+from fullcount.model.training.job import TreeJob, choose_defaults, holdout_share
+from fullcount.model.training.labelled_rows import TrainingUnit
+from fullcount.model.training.memory import Shape, fits_xgboost, over_budget, tuning_rows
+from fullcount.model.training.row_copy import RowCopy, copy_unit, row_bytes
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.files import check_disk
 from fullcount.storage.locations import discard
 
+# With fewer rows, XGBoost is the faster.
+_FEWEST_ROWS = 20_000
 _COPY_FOLDER = "rows"
+_UNITS_WITH_TEXT = 6
 # A random sample aims at this share of its limit, so that it stays under the limit.
 _SAMPLE_SHARE = 0.9
 
@@ -32,45 +39,51 @@ class LoadedSplits(NamedTuple):
     evaluation: RowCopy
 
 
+class _NoLabels(InputError):
+    pass
+
+
 class Loader:
     def __init__(self, job: TreeJob, feature_set: FeatureSet, parallelism: Parallelism) -> None:
         self._job, self._feature_set, self._parallelism = job, feature_set, parallelism
-        inner = [
-            (dataset, unit, is_train)
-            for split, is_train in ((job.train, True), (job.evaluation, False))
-            for dataset in split
-            for unit in dataset.units
-        ]
-        units = [
-            CopyUnit(f"{number:06d}", unit.source, unit.size, unit.rows, dataset, unit, is_train)
-            for number, (dataset, unit, is_train) in enumerate(inner)
-        ]
-        self._train = _holding_out([unit for unit in units if unit.shuffled], job)
+        units = list(_units(job))
+        self._train = _holding_out([unit for unit in units if unit.is_train], job)
         self._evaluation = units[len(self._train) :]
 
     def read(self) -> tuple[Ledger, LoadedSplits]:
-        """Decides whether to stream from the files' sizes first, and again from what was read."""
-        if self._job.options.streaming_problems():
+        """Chooses the learner from the files' sizes first, and again from what was read."""
+        options = self._job.options
+        if options.streaming_problems() or options.method == "external":
             self._refuse_if_over_budget()
             return self._copy()
-        is_sample = self._streams(self._likely_rows(self._train), outputs=1)
+        is_sample = self._suits_own_trees(self._likely_rows(self._train), outputs=1)
         ledger, copies = self._sample() if is_sample else self._copy()
         rows = copies.train.all_rows + copies.holdout.all_rows
-        if self._streams(rows, copies.train.target.outputs) == is_sample:
+        if self._suits_own_trees(rows, copies.train.target.outputs) == is_sample:
             return ledger, copies
         if is_sample:
             return self._copy()
         discard([self._job.work_dir / _COPY_FOLDER])
         return self._sample()
 
-    def _likely_rows(self, units: list[CopyUnit]) -> int:
+    def _likely_rows(self, units: Sequence[TrainingUnit]) -> int:
         """Estimates a unit that has no row count at one byte a cell."""
         width = self._feature_set.width
         return sum(unit.size // width if unit.rows is None else unit.rows for unit in units)
 
-    def _streams(self, rows: int, outputs: int) -> bool:
-        shape, budget = self._largest_shape(rows, outputs), self._parallelism.memory_bytes
-        return choose_method(shape, budget, self._job.options).name == "streaming"
+    def _suits_own_trees(self, rows: int, outputs: int) -> bool:
+        options, budget = self._job.options, self._parallelism.memory_bytes
+        params, width = options.params, self._feature_set.width
+        # XGBoost sets such leaves without regard to the constraints.
+        if "monotone_constraints" in params and params.get("objective") in QUANTILE_OBJECTIVES:
+            return True
+        is_small = rows < _FEWEST_ROWS or (
+            options.is_automatic and choose_defaults(rows, width, outputs).folds > 1
+        )
+        fits = options.method == "memory" or fits_xgboost(
+            self._largest_shape(rows, outputs), budget
+        )
+        return options.method == "streaming" or not (is_small and fits)
 
     def _largest_shape(self, rows: int, outputs: int) -> Shape:
         """The bins are not known yet, so every feature is taken to have all that it may."""
@@ -102,39 +115,90 @@ class Loader:
         # What an interrupted run copied is reused.
         copied_bytes = sum(path.stat().st_size for path in folder.iterdir() if path.is_file())
         needed = known_rows * row_bytes(self._feature_set.width) - copied_bytes
-        check_disk(folder, needed, "a float32 copy of the rows", ", or set `method: streaming`")
+        check_disk(folder, needed, "XGBoost's float32 copy of the rows")
         return self._run_copy([*self._train, *self._evaluation], _COPY_FOLDER, self._feature_set)
 
     def _sample(self) -> tuple[Ledger, LoadedSplits]:
+        """Where it would cost much and only give bin edges, text is read from a few units alone."""
+        job, everything = self._job, self._feature_set
+        numbers = FeatureSet([f for f in everything.features if f.name not in job.from_text])
+        train, evaluation = (
+            _few(units, bool(job.encoders)) for units in (self._train, self._evaluation)
+        )
+        is_watched = job.options.is_automatic or job.options.early_stopping
+        if is_watched or numbers.width == everything.width or len(train) == len(self._train):
+            return self._sample_of(self._train, self._evaluation, everything, "sample")
+        ledger, whole = self._sample_of(self._train, self._evaluation, numbers, "numbers")
+        try:
+            _, few = self._sample_of(train, evaluation, everything, "sample", whole.train.target)
+        except _NoLabels:
+            return self._sample_of(self._train, self._evaluation, everything, "all")
+        splits = map(_with_rows_of, whole, few)
+        return ledger, LoadedSplits(replace(next(splits), numbers=(numbers, whole.train)), *splits)
+
+    def _sample_of(
+        self,
+        train: Sequence[TrainingUnit],
+        evaluation: Sequence[TrainingUnit],
+        features: FeatureSet,
+        name: str,
+        target: Target | None = None,
+    ) -> tuple[Ledger, LoadedSplits]:
         """Samples a second time if the first fell short, as when many rows have no label."""
-        rows, most = self._likely_rows(self._train), sample_rows(self._feature_set.width)
+        rows, limits = self._likely_rows(train), self._sample_limits()
         holdout = int(rows * holdout_share(None if self._job.latest else rows))
-        counts = [rows, holdout, self._likely_rows(self._evaluation)]
+        counts = [rows, holdout, self._likely_rows(evaluation)]
         for attempt in range(2):
-            shares = [1.0 if count <= most else _SAMPLE_SHARE * most / count for count in counts]
-            units = [replace(unit, kept_shares=(shares[0], shares[1])) for unit in self._train]
-            units += [replace(unit, kept_shares=(shares[2], 1.0)) for unit in self._evaluation]
-            ledger, copies = self._run_copy(units, f"sample-{attempt}", self._feature_set)
+            shares = [
+                1.0 if count <= most else _SAMPLE_SHARE * most / count
+                for count, most in zip(counts, limits, strict=True)
+            ]
+            units = [replace(unit, kept_shares=(shares[0], shares[1])) for unit in train]
+            units += [replace(unit, kept_shares=(shares[2], 1.0)) for unit in evaluation]
+            ledger, copies = self._run_copy(
+                units, f"{name}-{limits[0]}-{attempt}", features, target
+            )
             if all(
-                min(row_copy.all_rows, most / 2) <= row_copy.rows <= 2 * most for row_copy in copies
+                min(row_copy.all_rows, most / 2) <= row_copy.rows <= 2 * most
+                for row_copy, most in zip(copies, limits, strict=True)
             ):
                 break
             counts = [row_copy.all_rows for row_copy in copies]
         return ledger, LoadedSplits(*(replace(row_copy, is_sample=True) for row_copy in copies))
 
+    def _sample_limits(self) -> list[int]:
+        """For train, holdout and eval. Train's rows give the bin edges, and serve any tuning."""
+        options, width = self._job.options, self._feature_set.width
+        train = min(matrices.sample_rows(width), matrices.ENOUGH_ROWS)
+        if options.tune is not None:
+            train = max(
+                train, tuning_rows(self._largest_shape(0, 1), self._parallelism.memory_bytes)
+            )
+        stops_on_eval = bool(options.early_stopping) and not options.is_automatic
+        return [train, *(matrices.watched_rows(width, 1, stops) for stops in (True, stops_on_eval))]
+
     def _run_copy(
-        self, units: list[CopyUnit], name: str, features: FeatureSet
+        self,
+        units: list[TrainingUnit],
+        name: str,
+        features: FeatureSet,
+        target: Target | None = None,
     ) -> tuple[Ledger, LoadedSplits]:
-        job, count, folder = self._job, len(self._train), self._job.work_dir / name
+        job, count, folder = (
+            self._job,
+            sum(unit.is_train for unit in units),
+            self._job.work_dir / name,
+        )
         write = partial(copy_unit, inputs=features, options=job.options, folder=folder)
+        label, needs = "Reading examples", units[0].needs if units else None
         receipts = run_units(
-            write, units, self._parallelism, folder, label="Reading examples", resume=""
+            write, units, self._parallelism, folder, label=label, needs=needs, resume=""
         )
         ledger = reconcile(units, receipts)
         if not any(receipt.rows_out for receipt in receipts[:count]):
             rows = sum(receipt.rows_in for receipt in receipts[:count])
             label = quote(job.options.label)
-            raise InputError(
+            raise _NoLabels(
                 f"None of the {rows:,} training rows has a value for label {label}"
                 f"{' and a weight' if job.options.weight else ''}. Check the label and the splits."
             )
@@ -142,18 +206,49 @@ class Loader:
         for unit, *pair in zip(units, files, holdout, strict=True):
             pair[0].examples = pair[1].examples = unit
         readers = [file.labels for file in files]
-        target = infer_target(readers[:count], readers[count:], job.options)
+        target = target or infer_target(readers[:count], readers[count:], job.options)
         if job.base_model and not target.classes:  # New trees must share its offset.
             target = replace(target, offset=TreeModel.load(job.base_model).target.offset)
-        splits = files[:count], [file for file in holdout if file.rows], files[count:]
+        splits = files[:count], [file for file in holdout if file.all_rows], files[count:]
         return ledger, LoadedSplits(*(RowCopy(split, features.width, target) for split in splits))
 
 
-def _holding_out(units: list[CopyUnit], job: TreeJob) -> list[CopyUnit]:
-    rows = [unit.rows or 0 for unit in units]
+def _few(units: Sequence[TrainingUnit], is_raw: bool) -> list[TrainingUnit]:
+    """Those of a few units of raw rows, for each of which Transform would have written a file."""
+    groups = [
+        [*group] for _, group in groupby(units, lambda unit: unit.key if is_raw else unit.source)
+    ]
+    return [unit for group in evenly_spaced(groups, _UNITS_WITH_TEXT) for unit in group]
+
+
+def _with_rows_of(whole: RowCopy, few: RowCopy) -> RowCopy:
+    """All the files of `whole`, with only the rows that were copied for `few`."""
+    copied, lowest = {file.examples.key: file for file in few.files}, np.full(few.width, np.nan)
+    empty: dict[str, Any] = {
+        "rows": 0,
+        "lowest": lowest,
+        "highest": lowest,
+        "has_missing": lowest > 0,
+    }
+    return replace(
+        few, files=[copied.get(f.examples.key) or replace(f, **empty) for f in whole.files]
+    )
+
+
+def _units(job: TreeJob) -> Iterator[TrainingUnit]:
+    encoders, number = iter(job.encoders or repeat(None)), 0
+    for split, is_train in (job.train, True), (job.evaluation, False):
+        places = iter(first_places([unit for dataset in split for unit in dataset.units]))
+        for dataset, encoder in zip(split, encoders, strict=False):
+            for inner in dataset.units:
+                named, number = (f"{number:06d}", inner.source, inner.size, inner.rows), number + 1
+                yield TrainingUnit(*named, dataset, inner, is_train, next(places), encoder)
+
+
+def _holding_out(units: list[TrainingUnit], job: TreeJob) -> list[TrainingUnit]:
     if not job.options.is_automatic:
         return units
     if job.latest:
-        firsts = accumulate(rows, initial=0)
-        return [replace(u, latest=(job.latest, at)) for u, at in zip(units, firsts, strict=False)]
-    return [replace(unit, holdout_share=holdout_share(sum(rows))) for unit in units]
+        return [replace(unit, latest=job.latest) for unit in units]
+    share = holdout_share(sum(unit.rows or 0 for unit in units))
+    return [replace(unit, holdout_share=share) for unit in units]

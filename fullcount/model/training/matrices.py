@@ -5,6 +5,7 @@ completed from the target, and checked before any long work.
 """
 
 import functools
+import json
 import math
 import re
 import warnings
@@ -17,7 +18,7 @@ import numpy as np
 import scipy.sparse
 import xgboost
 
-from fullcount.errors import InputError
+from fullcount.errors import InputError, listing
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import TreeOptions
 from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows
@@ -27,7 +28,7 @@ _DEFAULT_BINS = 256
 _SAMPLE_CELLS = 8_000_000
 _SAMPLE_ROWS = (20_000, 250_000)
 # Where the rows are sampled in any case, this many leave over 200 to each bin.
-_ENOUGH_ROWS = 60_000
+ENOUGH_ROWS = 60_000
 # Enough for a learning curve that is only looked at.
 _CURVE_ROWS, _CURVE_CELLS = 20_000, 4_000_000
 
@@ -56,7 +57,7 @@ class Matrices:
             "enable_categorical": True,
         }
         if (stride := _sample_stride(train)) > 1:
-            enough = _ENOUGH_ROWS * max(1, self._settings["max_bin"] // _DEFAULT_BINS)
+            enough = ENOUGH_ROWS * max(1, self._settings["max_bin"] // _DEFAULT_BINS)
             stride = max(stride, train.rows // enough)
         sample = [*train.chunks(CHUNK_BYTES, stride), _extremes(train, feature_set)]
         self._edges = xgboost.QuantileDMatrix(self._feed(lambda: sample), **self._settings)
@@ -81,23 +82,6 @@ class Matrices:
         folder.mkdir(exist_ok=True)
         feed = self._feed(lambda: self._train.chunks(page_bytes), str(folder / "pages"))
         return xgboost.ExtMemQuantileDMatrix(feed, **self._settings)
-
-    def watched(self, evaluation: RowCopy, stops_early: bool) -> xgboost.DMatrix:
-        """Evenly spaced eval rows, few enough to score after every round."""
-        stride = _sample_stride(evaluation)
-        if not stops_early:
-            stride = max(
-                stride,
-                math.ceil(evaluation.rows / min(_CURVE_ROWS, _CURVE_CELLS // evaluation.width)),
-            )
-        spaced = np.s_[::stride]
-        rows = Rows.join(
-            [
-                Rows(*(array[spaced].copy() for array in chunk))
-                for chunk in evaluation.chunks(CHUNK_BYTES)
-            ]
-        )
-        return self.plain(rows)
 
     def binned(self, rows: Rows) -> xgboost.DMatrix:
         return xgboost.QuantileDMatrix(self._feed(lambda: [rows]), **self._settings)
@@ -148,6 +132,12 @@ def _column_numbers(rows: int, width: int) -> np.ndarray:
 def sample_rows(width: int) -> int:
     """How many rows give the bin edges, or are watched for early stopping."""
     return int(np.clip(_SAMPLE_CELLS // width, *_SAMPLE_ROWS))
+
+
+def watched_rows(width: int, outputs: int, stops_early: bool) -> int:
+    """How many rows are few enough to score after every round."""
+    most = sample_rows(max(width, outputs))
+    return most if stops_early else max(1, min(most, _CURVE_ROWS, _CURVE_CELLS // width))
 
 
 def _sample_stride(row_copy: RowCopy) -> int:
@@ -210,7 +200,7 @@ def check_params(options: TreeOptions, feature_set: FeatureSet) -> None:
     with blamed_on_params(options.params), warnings.catch_warnings(record=True) as notices:
         warnings.simplefilter("always")
         try:
-            outputs = xgboost.train(params, rows, 1).predict(rows).size // 2
+            outputs = (booster := xgboost.train(params, rows, 1)).predict(rows).size // 2
         except (TypeError, ValueError) as error:  # Constraints are checked in Python.
             raise xgboost.core.XGBoostError(str(error)) from None
     for notice in notices:
@@ -221,6 +211,27 @@ def check_params(options: TreeOptions, feature_set: FeatureSet) -> None:
             )
     if outputs != params.get("num_class", 1):
         raise InputError(f"Trainer params: these give {outputs} predictions a row; ask for one.")
+    described = zip(
+        feature_set.names, feature_set.xgboost_types, directions_of(booster), strict=True
+    )
+    if unordered := [name for name, kind, direction in described if direction and kind == "c"]:
+        raise InputError(
+            f"Trainer params: monotone_constraints names {listing(unordered)}, whose categories "
+            "have no order. Encode the column as a number, or remove the constraint."
+        )
+
+
+def directions_of(booster: xgboost.Booster) -> np.ndarray:
+    """Each feature's monotone constraint, however the parameter gave them."""
+    directions = np.zeros(booster.num_features(), np.int64)
+    stated = re.findall(r"-?\d+", tree_config(booster)["monotone_constraints"])[: len(directions)]
+    directions[: len(stated)] = stated
+    return directions
+
+
+def tree_config(booster: xgboost.Booster) -> dict[str, Any]:
+    """The parameters of growth, with XGBoost's defaults and without aliases."""
+    return json.loads(booster.save_config())["learner"]["gradient_booster"]["tree_train_param"]
 
 
 @contextmanager

@@ -1,6 +1,6 @@
-"""Chooses the training method from the memory budget alone, so that workers cannot change it."""
+"""What fits the memory budget. It goes by estimates alone, so that workers cannot change it."""
 
-import math
+import sys
 from dataclasses import dataclass
 
 from fullcount.errors import InputError
@@ -71,15 +71,15 @@ def room_in(budget: int, taken: int = 0) -> int:
     return max(budget - _RUNTIME_BYTES - taken, budget // 8)
 
 
-def choose_method(
-    shape: Shape, budget: int, options: TreeOptions, has_tensorflow: bool = True
-) -> Method:
-    """`has_tensorflow` only decides between "memory" and "external", which grow the same trees."""
-    name, room = options.method, room_in(budget, shape.histogram_bytes)
-    if name == "auto" and not fits_xgboost(shape, budget):
-        name = "streaming"
-    elif name == "auto":
-        room += 0 if has_tensorflow else _TENSORFLOW_BYTES
+def room_beside_libraries(budget: int, taken: int = 0) -> int:
+    """`room_in` for choices that cannot change the trees, and so may look at what is loaded."""
+    return room_in(budget, taken - _TENSORFLOW_BYTES * ("tensorflow" not in sys.modules))
+
+
+def xgboost_method(shape: Shape, budget: int, options: TreeOptions) -> Method:
+    """Its two methods grow the same trees."""
+    name, room = options.method, room_beside_libraries(budget, shape.histogram_bytes)
+    if name == "auto":
         name = "memory" if shape.rows * shape.in_memory_row_bytes <= room else "external"
     return Method(name, min(_MAX_PAGE_BYTES, max(_MIN_PAGE_BYTES, _largest_page(shape, budget))))
 
@@ -110,8 +110,7 @@ def over_budget(shape: Shape, budget: int, options: TreeOptions) -> InputError:
     )
 
 
-def tuning_stride(shape: Shape, budget: int) -> int:
-    """Tuning holds its rows in memory, and so takes one in this many."""
+def tuning_rows(shape: Shape, budget: int) -> int:
+    """How many rows a trial may have, since it holds them in memory."""
     row_bytes = shape.in_memory_row_bytes + 8 * shape.outputs
-    most_rows = room_in(budget, shape.histogram_bytes) // row_bytes
-    return math.ceil(shape.rows / max(_MIN_TUNING_ROWS, most_rows))
+    return max(_MIN_TUNING_ROWS, room_in(budget, shape.histogram_bytes) // row_bytes)

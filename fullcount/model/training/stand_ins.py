@@ -5,7 +5,6 @@ unseen category for whichever others its splits leave over. The trees themselves
 scoring does no more work, and model.json gives the same results by itself.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from fullcount.features.encodings import Category
 from fullcount.features.plan import Plan
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.training.boosting import Forest
-from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows
+from fullcount.model.training.row_copy import RowCopy
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 20_000, 2_000_000
 
@@ -32,24 +31,26 @@ def with_stand_ins(
     booster: xgboost.Booster,
     first_round: int,
     train: RowCopy,
+    has_gaps: np.ndarray,
     feature_set: FeatureSet,
     plan: Plan | None,
 ) -> bytes:
-    """The JSON model, changed from `first_round` on. Only a plan says what an index means."""
-    stride = math.ceil(train.rows / min(_SAMPLE_ROWS, _SAMPLE_CELLS / train.width))
-    sample = Rows.join(list(train.chunks(CHUNK_BYTES, stride)))
-    highest = np.fmax.reduce([file.highest for file in train.files])
+    """The JSON model, changed from `first_round` on. Only a plan says what an index means.
+
+    `has_gaps` says which features were missing in some training row.
+    """
+    sample = train.loaded(min(_SAMPLE_ROWS, _SAMPLE_CELLS / train.width))
     features = [feature for feature in feature_set.features for _ in range(feature.width)]
     categories = (e for e in (plan.encodings if plan else ()) if isinstance(e, Category))
     with_unseen = {encoding.name for encoding in categories if encoding.indexing.has_unseen_index}
     medians, stand_ins = {}, {}
-    for place, (feature, has_gaps) in enumerate(zip(features, train.has_missing, strict=True)):
+    for place, feature in enumerate(features):
         values = sample.features[:, place]
-        if feature.categories is None and not has_gaps:
+        if feature.categories is None and not has_gaps[place]:
             medians[place] = float(np.partition(values, len(values) // 2)[len(values) // 2])
         elif plan and (missing := feature.categories):
             known = missing - (feature.name in with_unseen)
-            absent = {missing} if highest[place] < missing else set()
+            absent = set() if has_gaps[place] else {missing}
             absent |= {known} if known < missing and known not in values else set()
             if absent and (is_known := values < known).any():
                 labels = sample.labels[is_known]

@@ -29,7 +29,7 @@ from fullcount.model.options import TreeOptions
 from fullcount.model.target import MAX_CLASSES, Target
 from fullcount.model.training import matrices
 from fullcount.model.training.automatic import ModelSelection
-from fullcount.model.training.growth import PAGES_FOLDER, Grower
+from fullcount.model.training.growth import PAGES_FOLDER, Grower, GrownModel
 from fullcount.model.training.job import TreeJob, label_scale_for
 from fullcount.model.training.loading import LoadedSplits, Loader
 from fullcount.model.training.row_copy import RowCopy
@@ -58,7 +58,8 @@ def train_trees(
     refuse("Trainer", options.problems())
     named = [options.label, options.weight, *options.exclude]
     indexes = [] if job.transform_graph else unnamed_indexes(job.formats or {}, named)
-    feature_set = choose_features(job.schema, job.train[0].schema, options, indexes)
+    stored = None if job.encoders else job.train[0].schema
+    feature_set = choose_features(job.schema, stored, options, indexes)
     matrices.check_params(options, feature_set)
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
     ledger, copies = Loader(job, feature_set, parallelism).read()
@@ -68,10 +69,11 @@ def train_trees(
     with matrices.blamed_on_params(options.params):
         base = _base_booster(job, feature_set, train)
         first_round = 0 if base is None else base.num_boosted_rounds()
-        booster, report = _grow(job, feature_set, copies, base, parallelism)
+        grown, report = _grow(job, feature_set, copies, base, parallelism)
     outputs = [*feature_set.columns, options.label, *filter(None, [options.weight])]
     plan = Plan.load(folder, outputs) if (folder := plan_in(job.transform_graph)) else None
-    document = with_stand_ins(booster, first_round, train + holdout, feature_set, plan)
+    rows = train + holdout, grown.has_gaps
+    document = with_stand_ins(grown.booster, first_round, *rows, feature_set, plan)
     trees, formats = Trees(document, parallelism.worker_count), _used_formats(job.formats, plan)
     target = _with_raw_class_names(train.target, job.transform_graph)
     target = target.typed_as((formats or {}).get(target.label))
@@ -116,7 +118,7 @@ def _grow(
     copies: LoadedSplits,
     base: xgboost.Booster | None,
     parallelism: Parallelism,
-) -> tuple[xgboost.Booster, dict[str, Any]]:
+) -> tuple[GrownModel, dict[str, Any]]:
     options, (train, holdout, evaluation) = job.options, copies
     if options.is_automatic and not (options.params or job.base_model or train.target.classes):
         scale = label_scale_for(*train.label_range)
@@ -135,6 +137,7 @@ def _grow(
         grown = grower.run(params, rounds, options.early_stopping, evaluation, base)
     report = {
         "task": train.target.task,
+        "learner": "fullcount" if train.is_sample else "xgboost",
         "method": grown.method,
         "trees": grown.booster.num_boosted_rounds(),
         "train_rows": train.all_rows + holdout.all_rows,
@@ -142,7 +145,7 @@ def _grow(
         "eval_rows": evaluation.all_rows,
         "learning_curve": grown.curve,
     }
-    return grown.booster, report | chosen
+    return grown, report | chosen
 
 
 def _base_booster(job: TreeJob, feature_set: FeatureSet, train: RowCopy) -> xgboost.Booster | None:

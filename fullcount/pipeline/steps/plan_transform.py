@@ -7,13 +7,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.manifest import read_manifest
 from fullcount.data.readers.dataset import Chain
-from fullcount.engine import Counts, Ledger, Needs
+from fullcount.engine import Needs, Receipt, reconcile
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.features.automatic import training_sample
 from fullcount.features.columns import Column
@@ -24,7 +25,7 @@ from fullcount.features.materialize import Materializer
 from fullcount.features.plan import Plan
 from fullcount.features.raw_schema import allowing_gaps, columns_of, plan_formats, with_formats
 from fullcount.features.resolve import FeatureSettings, Unfitted, UnfittedPlan, resolve_encodings
-from fullcount.features.target_encodings import FoldedRows, LabelMean, fold_numbers
+from fullcount.features.target_encodings import FoldedRows, LabelMean, Score, fold_numbers
 from fullcount.imports import has_extra
 from fullcount.pipeline.settings import TransformSettings
 from fullcount.pipeline.step import Execution
@@ -32,7 +33,8 @@ from fullcount.pipeline.steps.transform_run import StatisticsOptions, TransformR
 from fullcount.statistics.files import read_statistics, statistics_path, write_graph_schema
 from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, SavedCounts
-from fullcount.storage.layout import PLAN_FOLDER
+from fullcount.storage.files import link_or_copy
+from fullcount.storage.layout import FOLDS_FOLDER, PLAN_FOLDER
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class _PlanTransform:
 
     def __call__(self, batch: pa.RecordBatch, first: int | None) -> tuple[pa.RecordBatch, int]:
         is_fitted = first is not None
-        folded = FoldedRows(self.folds_folder, fold_numbers(first or 0, len(batch)))
+        folded = FoldedRows(self.folds_folder, fold_numbers((first or 0) + np.arange(len(batch))))
         columns = self.plan.apply(batch, True, folded if is_fitted else None).columns
         transformed = pa.RecordBatch.from_arrays(columns, schema=self.schema)
         return transformed, 0 if self.label is None else transformed[self.label].null_count
@@ -85,8 +87,10 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     )
     encodings, left_out = fitter.fit(unfitted)
     plan = Plan(encodings, derivation, fitter.plan_folder)
-    later = Chain(run.datasets.get("eval", ()))
-    plan = replace(plan, shares=usual_shares(plan, fitter.chain, later))
+    chains = fitter.chain, Chain(run.datasets.get("eval", ()))
+    plan = replace(
+        plan, shares=usual_shares(plan, chains, value_counts, run.parallelism, run.work_dir)
+    )
     plan.save()
     _announce(plan, left_out, unfitted)
     scalars = [name for name, column in _columns(run, raw_schema).items() if not column.is_list]
@@ -107,8 +111,21 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
         run.describe_outputs(schema, options, key, in_range=options is _core_options)
     details = {"output_sources": plan.output_sources, "counted_again": sorted(fitter.read)}
     details |= {"left_out": left_out} if left_out else {}
-    analysed = (Ledger({u.source: Counts(u.rows or 0, u.rows or 0)}) for u in fitter.chain.units)
-    run.publish(details, Ledger() if run.spans else sum(analysed, Ledger()))
+    if not settings.materialize:
+        details["fitted_to"] = _keep_folds(run, plan, fitter.folds_folder)
+    # A plan drops no row, so all that it has not transformed here go on to the Trainer.
+    units = Chain([dataset for spans in run.datasets.values() for dataset in spans]).units
+    passed_on = [Receipt(unit.key, unit.rows or 0, unit.rows or 0) for unit in units]
+    run.publish(details, reconcile(units, passed_on))
+
+
+def _keep_folds(run: TransformRun, plan: Plan, folds: Path) -> list[str]:
+    """Keeps what a Trainer needs to encode the analysed rows, and returns their digests."""
+    for file in (e.indexing.file for e in plan.encodings if isinstance(e, Score)):
+        link_or_copy(
+            folds / f"{file}.npy", run.staged("transform_graph") / FOLDS_FOLDER / f"{file}.npy"
+        )
+    return [span.identity(split) for split in run.analysed_splits for span in run.examples]
 
 
 def _columns(run: TransformRun, schema: schema_pb2.Schema) -> dict[str, Column]:
@@ -121,7 +138,8 @@ def _resolve(
     derivation: Derivation,
     value_counts: SavedCounts | None,
 ) -> UnfittedPlan:
-    settings, sample = run.settings, partial(training_sample, Chain(run.analysed), value_counts)
+    settings, chain = run.settings, Chain(run.analysed)
+    sample = partial(training_sample, chain, value_counts, run.parallelism, run.work_dir)
     request = FeatureSettings(settings.features, settings.label, settings.weight, settings.exclude)
     return resolve_encodings(request, _columns(run, schema), derivation, sample)
 

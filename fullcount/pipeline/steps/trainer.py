@@ -2,16 +2,17 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from fullcount.data.column_formats import from_stored
-from fullcount.data.examples import LATEST_FILE, open_examples
+from fullcount.data.column_formats import differing, from_stored
+from fullcount.data.examples import LATEST_FILE, Examples, open_examples
+from fullcount.data.ingest.time_split import mark_latest
 from fullcount.data.manifest import read_manifest, write_manifest
-from fullcount.data.readers.dataset import Dataset
 from fullcount.engine import Ledger
 from fullcount.engine.ledger import FILTERED
 from fullcount.engine.processes import POOL, call_in_fresh_process
@@ -20,9 +21,16 @@ from fullcount.imports import require_extra
 from fullcount.pipeline.settings import TrainerSettings
 from fullcount.pipeline.step import Execution
 from fullcount.statistics.files import graph_schema, read_schema
-from fullcount.storage.layout import SERVING_FOLDER, only_file, plan_in, split_folder
+from fullcount.storage.layout import (
+    FOLDS_FOLDER,
+    SERVING_FOLDER,
+    only_file,
+    plan_in,
+    split_folder,
+)
 
 _ROLES = ("train", "eval")
+_Split = tuple[Examples, str]
 
 
 def trainer(settings: TrainerSettings, execution: Execution) -> None:
@@ -32,6 +40,8 @@ def trainer(settings: TrainerSettings, execution: Execution) -> None:
 
 def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
     from fullcount.evaluation.eval_predictions import score_eval
+    from fullcount.features.encoder import Encoder
+    from fullcount.features.plan import Plan
     from fullcount.model.training.job import TreeJob
     from fullcount.model.training.trainer import outputs_named, train_trees
 
@@ -46,9 +56,30 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     if plan_in(graph):
         present = [name for name in options.exclude if name not in details.get("left_out", ())]
         options = replace(options, exclude=outputs_named(present, details["output_sources"]))
+    splits = [_splits(settings, execution, role, optional=role == "eval") for role in _ROLES]
+    train, evaluation = ([examples.dataset(name) for examples, name in side] for side in splits)
+    formats, encoders = from_stored(details.get("readings")), []
+    plan = Plan.load(folder, derives=False) if (folder := plan_in(graph)) else None
+    if (
+        plan
+        and graph
+        and "fitted_to" in details
+        and not splits[0][0][0].details.get("is_transformed")
+    ):
+        plain, folded = Encoder(plan), Encoder(plan, graph / FOLDS_FOLDER)
+        for side, datasets in zip(splits, (train, evaluation), strict=True):
+            for at, (examples, name) in enumerate(side):
+                datasets[at] = datasets[at].read_as(
+                    differing(formats or {}, examples.formats or {})
+                )
+                encoders.append(
+                    folded if examples.identity(name) in details["fitted_to"] else plain
+                )
     job = TreeJob(
-        train=_datasets(settings, execution, "train"),
-        evaluation=_datasets(settings, execution, "eval", optional=True),
+        train=train,
+        evaluation=evaluation,
+        encoders=encoders,
+        from_text=plan.outputs_from_text if plan else (),
         options=options,
         model_dir=Path(execution.outputs["model"][0].uri, SERVING_FOLDER),
         run_dir=Path(execution.outputs["model_run"][0].uri),
@@ -56,11 +87,11 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         schema=graph_schema(graph, raw=False) if graph else schema and read_schema(schema),
         transform_graph=graph,
         base_model=execution.input_folder("base_model"),
-        formats=from_stored(details.get("readings")),
+        formats=formats,
         skips_filters=bool(details.get("skips_filters")),
         derivation=details.get("derivation"),
         label_care=details.get("label_care"),
-        latest=_latest_mask(settings, execution),
+        latest=_latest_mask(splits[0], execution) if options.is_automatic else None,
         sources=details.get("output_sources") or {},
     )
     # A version 1 manifest lacks the key, and is let through.
@@ -76,11 +107,16 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     return train_trees(job, execution.parallelism, score_eval)
 
 
-def _latest_mask(settings: TrainerSettings, execution: Execution) -> Path | None:
+def _latest_mask(splits: Sequence[_Split], execution: Execution) -> Path | None:
     """The file that marks the latest training rows. It applies only to one span's train split."""
-    *earlier, last = execution.inputs["examples"]
-    is_train = list(settings.train_args.get("splits") or ["train"]) == ["train"] and not earlier
-    return path.absolute() if is_train and (path := Path(last.uri, LATEST_FILE)).exists() else None
+    (examples, name), *others = splits
+    if others or name != "train":
+        return None
+    if (described := examples.details.get("time_split") or {}).get("latest"):
+        path, folder = execution.work_dir / LATEST_FILE, execution.work_dir / "latest"
+        mark_latest(examples.dataset(name), described, path, execution.parallelism, folder)
+        return path
+    return path if (path := examples.uri / LATEST_FILE).exists() else None
 
 
 def _call_run_fn(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
@@ -90,7 +126,10 @@ def _call_run_fn(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     POOL.dismiss()
     datasets = None
     if all(examples.is_table for examples in execution.inputs["examples"]):
-        datasets = {role: _datasets(settings, execution, role) for role in _ROLES}
+        splits = {role: _splits(settings, execution, role) for role in _ROLES}
+        datasets = {
+            role: [examples.dataset(name) for examples, name in splits[role]] for role in _ROLES
+        }
     fn_args = settings.stock_fn_args() if settings.stock_fn_args else _fn_args(settings, execution)
     (module,), function = settings.modules(), (settings.run_fn or "run_fn").rpartition(".")[2]
     label = settings.options.label or None
@@ -118,12 +157,12 @@ def _fn_args(settings: TrainerSettings, execution: Execution) -> Any:
     )
 
 
-def _datasets(
+def _splits(
     settings: TrainerSettings, execution: Execution, role: str, optional: bool = False
-) -> list[Dataset]:
+) -> list[_Split]:
     """The splits named in the role's arguments, or else the one named after the role."""
     splits = getattr(settings, f"{role}_args").get("splits")
     artifacts = [open_examples(artifact.uri) for artifact in execution.inputs["examples"]]
     if optional and not splits:
         artifacts = [examples for examples in artifacts if role in examples.splits]
-    return [examples.dataset(split) for split in splits or [role] for examples in artifacts]
+    return [(examples, split) for split in splits or [role] for examples in artifacts]

@@ -156,7 +156,7 @@ def _name_keys(dialect: Dialect) -> frozenset[str]:
 
 def _scan_files(dialects: Sequence[Dialect], planning: Planning) -> list[Scanned]:
     """Prescans every range, and again those about which that corrects a guess."""
-    files = [_cut(number, dialect, planning.unit_bytes) for number, dialect in enumerate(dialects)]
+    files = [_cut(number, dialect, planning) for number, dialect in enumerate(dialects)]
     options, done = planning.options, dict[str, TextScan]()
     while pending := [unit for ranges in files for unit in ranges if unit.key not in done]:
         receipts = planning.prescan(scan_range, pending)
@@ -211,11 +211,11 @@ def _without(unit: TextRange, left_out: LeftOut, position: int) -> TextRange:
     return replace(unit, key=f"{unit.key}-{len(records)}", left_out={**unit.left_out, **records})
 
 
-def _cut(number: int, dialect: Dialect, unit_bytes: int) -> list[TextRange]:
+def _cut(number: int, dialect: Dialect, planning: Planning) -> list[TextRange]:
     source = dialect.source
     bounds = [0]
     if source.splittable:
-        count = round(source.size / unit_bytes)
+        count = round(source.size / planning.unit_bytes(source.size, len(dialect.names)))
         guesses = (_likely_boundary(dialect, source.size * n // count) for n in range(1, count))
         bounds += sorted(
             {guess for guess in guesses if dialect.skipped_bytes < guess < source.size}

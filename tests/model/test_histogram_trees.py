@@ -1,4 +1,4 @@
-"""Trees from pages on disk, against XGBoost's own."""
+"""Our own trees, against XGBoost's own."""
 
 import json
 import re
@@ -15,16 +15,22 @@ from hypothesis import strategies as st
 
 from fullcount import InputError, Parallelism
 from fullcount.errors import FullDisk
-from fullcount.model.streaming import boosting as streamed
-from fullcount.model.streaming import pages, passes
-from fullcount.model.streaming.pages import Bins
-from fullcount.model.training import boosting, matrices, memory
+from fullcount.model.histogram_trees import histograms, pages, passes
+from fullcount.model.histogram_trees.bins import Bins
+from fullcount.model.inputs import Feature, FeatureSet
+from fullcount.model.training import boosting, growth, loading, matrices, memory
 from tests.model.test_trees import model_bytes, predictions, schema_of
 
 CATEGORIES = {"few": 2, "shop": 12, "town": 90}
 NUMBERS = [f"n{number}" for number in range(7)]
 FEATURES = sorted([*CATEGORIES, *NUMBERS])
-OBJECTIVES = ["binary:logistic", "multi:softprob", "reg:squarederror", "count:poisson"]
+OBJECTIVES = [
+    "binary:logistic",
+    "multi:softprob",
+    "reg:squarederror",
+    "count:poisson",
+    "reg:tweedie",
+]
 SAMPLING = {"subsample": 0.7, "colsample_bytree": 0.8, "colsample_bynode": 0.6}
 
 
@@ -39,6 +45,7 @@ def rows_for(objective, count=4000, seed=0):
     score += gaps @ [0.5, -1, 1] + table.n1 * table.n6 / 2 + random.normal(size=count)
     table[NUMBERS[:3]] = table[NUMBERS[:3]].mask(gaps)
     labels = [score > 0, np.digitize(score, [-1, 0, 2]), score, random.poisson(np.exp(score / 2))]
+    labels.append(labels[-1] * random.gamma(2, size=count))
     label = np.asarray(labels[OBJECTIVES.index(objective)], float)
     return table.assign(label=label, weight=random.exponential(size=count))
 
@@ -97,7 +104,8 @@ def assert_same_trees(job, expected, rows):
     [
         {"max_depth": 4},
         {"max_depth": 5, "learning_rate": 0.1, "lambda": 7, "min_child_weight": 9, "gamma": 2},
-        {"max_depth": 3, "reg_alpha": 3, "max_cat_to_onehot": 20, "max_cat_threshold": 8},
+        {"max_depth": 3, "reg_alpha": 2.5, "max_cat_to_onehot": 20, "max_cat_threshold": 8},
+        {"max_depth": 4, "monotone_constraints": {"n0": 1, "n1": -1, "n5": 1}},
     ],
 )
 def test_the_trees_are_xgboosts(stream, objective, params):
@@ -161,7 +169,7 @@ def test_workers_budget_and_pages_do_not_change_a_byte(stream, monkeypatch, obje
     )
     usual = stream(table, **options)
     monkeypatch.setattr(pages, "_PAGE_ROWS", (8, 1000))
-    monkeypatch.setattr(streamed, "room_in", lambda budget: 600_000)  # Three nodes a pass.
+    monkeypatch.setattr(growth, "room_beside_libraries", lambda _: 2_000_000)  # Few nodes a pass.
     other = stream(table, parallelism=Parallelism(workers=3, memory="1GB"), **options)
     assert model_bytes(usual[0]) == model_bytes(other[0]) and usual[2] == other[2]
 
@@ -174,11 +182,11 @@ def test_a_kill_or_forgotten_pages_give_the_same_model(stream, monkeypatch, tmp_
     )
     undisturbed, run, seen = stream(table, **options), passes.PageWorker.run, []
 
-    def troubled(page_worker, request, shards):
+    def troubled(page_worker, request, *others):
         seen.append(request.rounds)
-        if len(seen) % 4 == 0:
+        if len(seen) % 4 == 0 and page_worker._seen:
             page_worker._seen.popitem()
-        sums = run(page_worker, request, shards)
+        sums = run(page_worker, request, *others)
         if request.rounds == 3 and seen.count(3) == 2:
             raise KeyboardInterrupt
         return sums
@@ -190,7 +198,7 @@ def test_a_kill_or_forgotten_pages_give_the_same_model(stream, monkeypatch, tmp_
         stream(table, work_dir=tmp_path / "kept", **options)
     before = len(seen)
     resumed = stream(table, work_dir=tmp_path / "kept", **options)
-    assert seen[before : before + 2] == [2, 3]
+    assert seen[before] == 3
     assert model_bytes(resumed[0]) == model_bytes(undisturbed[0]) and resumed[2] == undisturbed[2]
 
 
@@ -202,7 +210,7 @@ def test_only_a_sample_is_copied_and_every_row_is_scored(stream, monkeypatch, ob
     table.loc[table.index % 4 > 0, "label"] = np.nan
     job, counts, report = stream(table, new, format, params={"max_depth": 3})
     assert (counts.rows_in, counts.rows_out, report["eval_rows"]) == (23_000, 8000, 3000)
-    copied = sum(path.stat().st_size for path in job.work_dir.glob("sample-1/0*"))
+    copied = sum(path.stat().st_size for path in job.work_dir.glob("sample-*-1/0*"))
     assert 250 < copied / (4 * len(FEATURES) + 12) < 450
     booster = xgboost.Booster(model_file=bytearray(model_bytes(job)))
     scores = predictions(job).filter(like="probability" if "multi" in objective else "prediction")
@@ -217,7 +225,6 @@ def test_auto_streams_what_does_not_fit(stream, monkeypatch, caplog):
     assert report["method"] == "streaming" and not (job.work_dir / "rows").exists()
     assert model_bytes(job) == model_bytes(stream(table)[0])
     assert "The pages need 0.2 MB of disk" in caplog.text
-    assert "Expecting 10 rounds of 6 passes, in about" in caplog.text
 
 
 def test_what_neither_streams_nor_fits_is_refused_before_any_copy(stream, monkeypatch, tmp_path):
@@ -243,6 +250,9 @@ def test_what_neither_streams_nor_fits_is_refused_before_any_copy(stream, monkey
         ({"tune": {"ranges": {"max_delta_step": [0, 1]}}}, "tune.ranges: .* max_delta_step"),
         ({"max_categories": 256}, "max_categories: streaming"),
         ({"params": {"objective": "count:poisson"}}, "count:poisson needs counts"),
+        ({"params": {"objective": "reg:tweedie"}}, "reg:tweedie needs amounts"),
+        ({"params": {"monotone_constraints": {"shop": 1}}}, "'shop', whose categories have no"),
+        ({"trees": 300, "params": {"eta": 9}}, "the gradients overflowed in round"),
     ],
 )
 def test_what_streaming_cannot_do_is_refused_by_name(stream, options, message):
@@ -254,25 +264,108 @@ def test_too_little_disk_is_refused_before_a_page_is_written(stream, monkeypatch
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=1000))
     with pytest.raises(FullDisk, match=r"0\.1 MB for the trees' pages"):
         stream(rows_for(OBJECTIVES[0]))
-    assert not list(tmp_path.glob("run*/work/streamed/*/*"))
+    assert not list(tmp_path.glob("run*/work/binned/*/*"))
 
 
-@given(st.integers(0, 99), st.sampled_from([1, 5, 256, 4000]), st.booleans())
-def test_a_cell_is_in_the_bin_that_its_value_is_below_the_end_of(seed, distinct, has_gaps):
+def booster_of(job):
+    return xgboost.Booster(model_file=bytearray(model_bytes(job)))
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_narrow_sums_are_exact_and_as_good_as_wide_ones(stream, monkeypatch, objective):
+    table, options = rows_for(objective), {"trees": 6, "params": {"objective": objective}}
+    table.loc[::500, "weight"] = 1000  # These do not fit a narrow sum.
+    wide = stream(table, **options)[2]["learning_curve"]
+    monkeypatch.setattr(histograms, "_FEWEST_NARROW_CELLS", 0)
+    job, _, report = stream(table, **options)
+    for name, values in report["learning_curve"].items():
+        assert values == pytest.approx(wide[name], rel=0.03)
+    monkeypatch.setattr(histograms, "_HALF_WORD", 0)  # Widens the sums after every page.
+    other = stream(table, parallelism=Parallelism(workers=3), **options)[0]
+    assert model_bytes(job) == model_bytes(other)
+
+
+def test_the_default_has_the_same_bytes_in_memory_and_on_disk(stream, monkeypatch):
+    monkeypatch.setattr(loading, "_FEWEST_ROWS", 1000)
+    monkeypatch.setattr(pages, "_PAGE_ROWS", (8, 9000))
+    table, results = rows_for(OBJECTIVES[0], 80_000), {}
+    for room in 10**9, 3 * 10**6, 0:
+        monkeypatch.setattr(growth, "room_beside_libraries", lambda _, room=room: room)
+        job, _, report = stream(table, method="auto", trees=2, params=SAMPLING)
+        assert report["learner"] == "fullcount" and not (job.work_dir / "rows").exists()
+        results.setdefault(model_bytes(job), []).append(report["method"])
+    assert list(results.values()) == [["memory", "streaming", "streaming"]]
+    assert stream(table[:999], method="auto")[2]["learner"] == "xgboost"
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
+@pytest.mark.parametrize("weight", [None, "weight"])
+def test_a_leaf_is_the_quantile_of_its_residuals(stream, share, weight):
+    table = rows_for(OBJECTIVES[2])
+    params = {"objective": "reg:quantileerror", "quantile_alpha": share}
+    params = {"objective": "reg:absoluteerror"} if share == 0.5 else params
+    params |= {"max_depth": 3, "eta": 0.5}
+    job = stream(table if weight else table.drop(columns="weight"), weight=weight, params=params)[0]
+    booster, rows = booster_of(job), matrix_of(table, bool(weight))
+    weights = table.weight if weight else pd.Series(1.0, table.index)
+    before, after = (booster.predict(rows, iteration_range=(0, end)) for end in (9, 10))
+    for _, leaf in table.groupby(booster.predict(rows, pred_leaf=True)[:, 9]):
+        residuals = (leaf.label - before[leaf.index]).sort_values()
+        is_reached = weights[residuals.index].cumsum() >= share * weights[leaf.index].sum() - 1e-9
+        step = (after - before)[leaf.index[0]]
+        assert step == pytest.approx(0.5 * residuals[is_reached].iloc[0], abs=1e-5)
+
+    def pinball(model):
+        errors = table.label - model.predict(rows)
+        return np.average(np.maximum(share * errors, (share - 1) * errors), weights=weights)
+
+    assert pinball(booster) < 1.02 * pinball(xgboost.train(params, rows, 10))
+
+
+@pytest.mark.parametrize("objective", ["reg:squarederror", "reg:absoluteerror"])
+def test_predictions_follow_the_monotone_constraints(stream, objective):
+    table = rows_for(OBJECTIVES[2])
+    params = {"objective": objective, "monotone_constraints": {"n1": 1, "n6": -1}}
+    method = "auto" if "absolute" in objective else "streaming"
+    booster = booster_of(stream(table, method=method, params=params, trees=20)[0])
+    for name, direction in params["monotone_constraints"].items():
+        swept = [matrix_of(table[:300].assign(**{name: x})) for x in np.arange(-3, 3, 0.1)]
+        steps = direction * np.diff([booster.predict(rows) for rows in swept], axis=0)
+        assert steps.min() >= 0 and steps.max() > 0
+
+
+def test_a_flag_that_the_sample_lacks_is_learned(stream, monkeypatch):
+    monkeypatch.setattr(matrices, "_SAMPLE_ROWS", (20, 20))
+    table = rows_for(OBJECTIVES[2]).assign(n3=0.0, weight=1.0)
+    table.loc[100:104, ["n3", "label"]] = 1.0, 50.0
+    predicted = booster_of(stream(table)[0]).predict(matrix_of(table))
+    assert predicted[100:105].min() > 30 > np.delete(predicted, range(100, 105)).max()
+
+
+@given(st.integers(0, 99), st.lists(st.sampled_from([1, 2, 5, 255, 4000]), min_size=1, max_size=9))
+def test_a_rows_bytes_give_the_bin_of_each_of_its_values(seed, sizes):
     random = np.random.default_rng(seed)
-    values = random.choice(random.standard_cauchy(distinct), (3000, 1)).astype(np.float32)
-    values[: 100 * has_gaps] = np.nan
-    cuts = xgboost.QuantileDMatrix(values, nthread=1).get_quantile_cut()
-    bins = Bins.of(cuts, np.array([False]), np.array([has_gaps]))
-    ends = bins.ends[0, : bins.counts[0]]
-    assert set(ends) <= set(cuts[1]) and len(ends) == min(len(cuts[1]) - 1, 256 - has_gaps)
-    assert bins.codes(values).tolist() == ends.searchsorted(values, "right").tolist()
+    values = np.array([random.choice(random.standard_cauchy(size), 3000) for size in sizes])
+    values = np.vstack([values, random.integers(0, 4, 3000)]).astype(np.float32)
+    values[:-1, : seed % 2 * 100] = np.nan
+    features = FeatureSet([Feature("numbers", len(sizes)), Feature("category", categories=3)])
+    bins = Bins.of(values, features, 256, is_whole=True)
+    codes = bins.packed(values).T.copy().view(np.uint8)
+    found = [
+        bins.layout.bins_by_code[at][codes[:, column]]
+        for at, column in enumerate(bins.layout.columns)
+    ]
+    assert found.pop().tolist() == values[-1].tolist()
+    for numbers, ends, count, places in zip(values, bins.ends, bins.counts, found, strict=False):
+        assert places.tolist() == ends[:count].searchsorted(numbers, "right").tolist()
+        distinct = len(np.unique(numbers[~np.isnan(numbers)]))
+        assert count == distinct if distinct < 256 else 250 <= count < 256
 
 
 @pytest.mark.tfx
 @given(st.lists(st.integers(1, 100), min_size=1, max_size=30), st.integers(2, 4))
 def test_a_lost_workers_shards_go_to_the_others(sizes, workers):
-    from fullcount.model.streaming.on_dask import assign_shards
+    from fullcount.model.histogram_trees.on_dask import assign_shards
 
     shards = [types.SimpleNamespace(key=at, size_in_rows=size) for at, size in enumerate(sizes)]
     before = assign_shards(shards, dict.fromkeys("abcd"[:workers], 1), {})

@@ -15,14 +15,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import distributed
+import numpy as np
 from distributed.client import ClosedClientError
 
 from fullcount.engine import Parallelism
 from fullcount.engine.beam import dask_client
 from fullcount.engine.processes import pickled_failure, unpickled_failure
 from fullcount.errors import WorkerDied, notify
-from fullcount.model.streaming.pages import Shard
-from fullcount.model.streaming.passes import PageWorker, Pass, Round, Setup, Sums, Workers, merged
+from fullcount.model.histogram_trees.pages import Shard
+from fullcount.model.histogram_trees.passes import (
+    HistogramTask,
+    PageWorker,
+    Pass,
+    Routes,
+    Setup,
+    Sums,
+    Workers,
+    pages_in,
+)
+from fullcount.model.options import MOST_BINS
 from fullcount.storage.client import TRAFFIC
 from fullcount.storage.files import check_disk
 from fullcount.storage.mirror import Mirror, PortablePickle, naming_urls, pickle_with_files
@@ -43,7 +54,7 @@ class _Task(NamedTuple):
     Attributes:
         owned: All the worker's shards, if they have changed.
         keys: The shards to pass over, if not all.
-        news: The last rounds of the history, which has `rounds` in all.
+        new_rounds: The last rounds of the history, which has `rounds` in all.
     """
 
     training: str
@@ -52,7 +63,7 @@ class _Task(NamedTuple):
     setup: Setup | None
     owned: PortablePickle | None
     keys: set[str] | None
-    new_rounds: Sequence[Round]
+    new_rounds: Sequence[Routes]
     rounds: int
 
 
@@ -95,7 +106,14 @@ class _Coordinator:
         self._told: dict[str, tuple[list[Shard], int]] = {}
         self._next_look = 0.0
 
-    def __call__(self, request: Pass, history: Sequence[Round]) -> Sums:
+    def __call__(self, request: Pass, history: Sequence[Routes], histograms: np.ndarray) -> Sums:
+        values, rows = zip(*self._parts(request, history), strict=True)
+        total = Sums(functools.reduce(np.add, values), sum(rows))
+        if isinstance(request.task, HistogramTask):
+            histograms[request.task.places] = total.values
+        return total
+
+    def _parts(self, request: Pass, history: Sequence[Routes]) -> list[Sums]:
         parts, left = list[Sums](), None
         for _ in range(_ATTEMPTS):
             with _needing_the_scheduler():
@@ -114,7 +132,7 @@ class _Coordinator:
                 else:
                     raise outcome
             if not left:
-                return merged(parts)
+                return parts
         raise WorkerDied(
             "Several Dask workers died in one pass over the rows. If they ran out of memory, give "
             "them more, or fewer threads. Run again to continue."
@@ -137,7 +155,7 @@ class _Coordinator:
         return [None if call.cancelled() else call.result()[at] for at, call in calls.items()]
 
     def _tasks(
-        self, request: Pass, history: Sequence[Round], left: set[str] | None
+        self, request: Pass, history: Sequence[Routes], left: set[str] | None
     ) -> Iterator[_Task]:
         for address, assigned in self._assignments.items():
             keys = None if left is None else left & {shard.key for shard in assigned}
@@ -195,7 +213,8 @@ class _WorkerState:
     """What a worker keeps between passes."""
 
     def __init__(self, training: str, setup: Setup, worker: distributed.Worker) -> None:
-        self._builder, self._folder = setup.builder, Path(worker.local_directory, training)
+        self._setup, self._builder = setup, setup.builder
+        self._folder = Path(worker.local_directory, training)
         self._folder.mkdir()
         self.page_worker = PageWorker(setup, self._folder, worker.state.nthreads)
         self.busy, self._closed = threading.Lock(), threading.Event()
@@ -213,6 +232,16 @@ class _WorkerState:
         check_disk(self._folder, needed, "the trees' pages", remedy)
         list(self.page_worker.pool.map(partial(self._builder.write, folder=self._folder), new))
         self.shards = {shard.key: shard for shard in shards}
+
+    def run(self, request: Pass, keys: set[str] | None) -> Sums:
+        shards = (shard for key, shard in self.shards.items() if key in (keys or [key]))
+        pages, task = pages_in(shards, self._setup), request.task
+        if not isinstance(task, HistogramTask):
+            return self.page_worker.run(request, pages, np.zeros(0))
+        shape = task.slots.size, self._builder.bins.bytes, 2 * MOST_BINS
+        histograms, in_order = np.empty(shape, np.int64), task._replace(places=np.arange(shape[0]))
+        sums = self.page_worker.run(request._replace(task=in_order), pages, histograms)
+        return Sums(histograms, sums.rows)
 
     def close(self) -> None:
         self._closed.set()
@@ -251,8 +280,7 @@ def _pass_over(task: _Task, worker: distributed.Worker) -> Sums | None:
         if task.owned is not None:
             state.set_shards(task.owned.unpack(state.mirror))
         state.page_worker.history[task.rounds - len(task.new_rounds) :] = task.new_rounds
-        shards = [shard for key, shard in state.shards.items() if key in (task.keys or [key])]
-        return state.page_worker.run(task.request, shards)
+        return state.run(task.request, task.keys)
 
 
 def _close(training: str) -> None:

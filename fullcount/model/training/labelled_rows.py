@@ -1,0 +1,123 @@
+"""Reads the examples' labelled rows. Their features are encoded only when they are asked for."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.data.examples import read_mask
+from fullcount.data.readers.dataset import slices_of
+from fullcount.data.sampling import draws_for
+from fullcount.engine import Needs, Receipt, Unit
+from fullcount.engine.kernels.selection import reordered
+from fullcount.errors import naming
+from fullcount.features.encoder import Encoder
+from fullcount.model.options import TreeOptions
+from fullcount.model.target import LabelReader, usable_rows
+
+_HOLDOUT_SEED, _SAMPLE_SEED = range(2)
+
+
+@dataclass(frozen=True)
+class TrainingUnit(Unit):
+    """The unit `inner` of a dataset, whose first row has the place `first_row` in its split.
+
+    Attributes:
+        encoder: Turns raw examples into features. Transformed ones need none.
+        holdout_share: The share of its rows to hold out, drawn at random.
+        latest: In place of that, a file that marks the split's rows to hold out.
+        kept_shares: The shares to copy: of the rows that are not held out, and of those that are.
+    """
+
+    dataset: Any = None
+    inner: Any = None
+    is_train: bool = False
+    first_row: int = 0
+    encoder: Encoder | None = None
+    holdout_share: float = 0.0
+    latest: Path | None = None
+    kept_shares: tuple[float, float] = (1.0, 1.0)
+
+    @property
+    def needs(self) -> Needs:
+        return self.encoder.needs if self.encoder else Needs()
+
+    def encoded(
+        self, batch: pa.RecordBatch, names: Sequence[str], row_numbers: np.ndarray
+    ) -> pa.RecordBatch:
+        return self.encoder(batch, names, row_numbers) if self.encoder else batch
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """Some `rows` of a batch, whose own first row has the number `first` in its unit."""
+
+    unit: TrainingUnit
+    batch: pa.RecordBatch
+    first: int
+    rows: np.ndarray
+    labels: np.ndarray
+    weights: np.ndarray
+    is_holdout: np.ndarray
+
+    def where(self, is_kept: np.ndarray) -> "LabelledRows":
+        if is_kept.all():
+            return self
+        names = "rows", "labels", "weights", "is_holdout"
+        return replace(self, **{name: getattr(self, name)[is_kept] for name in names})
+
+    def sampled(self, share: float, seed: int) -> "LabelledRows":
+        if share >= 1:
+            return self
+        places = self.unit.first_row + self.first + self.rows
+        return self.where(draws_for(places, seed, _SAMPLE_SEED) < share)
+
+    def features(
+        self, names: Sequence[str], as_array: Callable[[pa.RecordBatch], np.ndarray]
+    ) -> np.ndarray:
+        is_whole = len(self.rows) == len(self.batch)
+        batch = self.batch if is_whole else reordered(self.batch, self.rows)
+        with naming(self.unit.source):
+            return as_array(self.unit.encoded(batch, names, self.first + self.rows))
+
+
+def labelled_rows(
+    unit: TrainingUnit,
+    features: Sequence[str],
+    options: TreeOptions,
+    reader: LabelReader,
+    receipt: Receipt,
+) -> Iterator[LabelledRows]:
+    """The rows that have a label and a weight, in batches. `receipt` counts the others too."""
+    targets = [options.label, *filter(None, [options.weight])]
+    for batch in _batches(unit, [*features, *targets]):
+        first, receipt.rows_in = receipt.rows_in, receipt.rows_in + len(batch)
+        numbers = np.arange(first, receipt.rows_in)
+        with naming(unit.source):
+            encoded = unit.encoded(batch, targets, numbers)
+            keep, labels, weights = usable_rows(encoded, options.label, options.weight, receipt)
+            if keep.any():
+                arrays = reader.read(labels), weights, _held_out(unit, numbers, options.seed)[keep]
+                rows = LabelledRows(unit, batch, first, np.flatnonzero(keep), *arrays)
+        del batch, encoded  # Nothing of one batch may stay in memory while the next is decoded.
+        if keep.any():
+            yield rows
+            del rows
+
+
+def _batches(unit: TrainingUnit, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    if not (encoder := unit.encoder):
+        return unit.dataset.read(unit.inner, names)
+    batches = unit.dataset.read(unit.inner, encoder.columns_for(names))
+    return slices_of(batches, encoder.plan.batch_rows)
+
+
+def _held_out(unit: TrainingUnit, row_numbers: np.ndarray, seed: int) -> np.ndarray:
+    if unit.latest:
+        return read_mask(unit.latest, unit.first_row + int(row_numbers[0]), len(row_numbers))
+    if not unit.holdout_share:
+        return np.zeros(len(row_numbers), bool)
+    return draws_for(unit.first_row + row_numbers, seed, _HOLDOUT_SEED) < unit.holdout_share
