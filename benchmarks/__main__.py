@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import RESULTS, environment, measure
-from benchmarks.suite import against_peers, fixed_costs, growth, stock_outputs, workers
+from benchmarks.suite import against_peers, fixed_costs, growth, new_day, stock_outputs, workers
 from benchmarks.suite.bench import Bench, Sizes
 from benchmarks.suite.inputs import Inputs
 from benchmarks.suite.results import MISSED, Entries
@@ -32,6 +32,7 @@ PARTS: dict[str, Callable[[Bench], Entries]] = {
     "statistics": against_peers.statistics,
     "stock": against_peers.stock,
     "whole-job": against_peers.whole_job,
+    "new-day": new_day.new_day,
     "stock-trainer": against_peers.stock_trainer,
     "whylogs": against_peers.whylogs,
     "workers": workers.workers,
@@ -49,6 +50,7 @@ QUICK_PARTS = [
     "statistics",
     "stock",
     "whole-job",
+    "new-day",
     "stock-trainer",
     "agreement",
 ]
@@ -138,6 +140,7 @@ def _prepare(bench: Bench) -> None:
     inputs.csv(sizes.small, columns=sizes.columns)
     inputs.csv(sizes.rows)
     inputs.csv(sizes.rows, sizes.files)
+    inputs.csv(new_day.DAYS * sizes.day, new_day.DAYS)
     inputs.tfrecord(sizes.rows)
     inputs.parquet(sizes.large)
     inputs.whylogs_python()

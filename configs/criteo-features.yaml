@@ -1,4 +1,5 @@
-# The work of criteo.py, without TensorFlow. For synthetic rows in Criteo's shape, first run
+# Like criteo.py, but without TensorFlow, and missing numbers stay missing. For
+# synthetic rows in Criteo's shape, first run
 #   python -m benchmarks.criteo_data runs/data/criteo --rows 1000000
 name: criteo-features
 input:
@@ -8,9 +9,9 @@ input:
             C1, C2, C3, C4, C5, C6, C7, C8, C9, C10, C11, C12, C13,
             C14, C15, C16, C17, C18, C19, C20, C21, C22, C23, C24, C25, C26]
 splits: {train: 2, eval: 1}
-parallelism: {workers: auto}
+parallelism: {workers: auto, memory: 1GB}
 features:
-  "I*": [{fill: -1}, {fill: -1, buckets: 10}]
+  "I*": [number, {buckets: 10}]
   "C*": {category: {min_count: 5}}
 trainer:
   label: label

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.agreement import differences, load_statistics
+from benchmarks.peers.by_hand import LEARNERS
 from benchmarks.suite.bench import Bench, Run
 from benchmarks.suite.results import OURS, Entries, check, note, rows_text, table, target, timing
 
 STOCK = "stock TFX"
 _FLOORS = ("floor: Polars", "floor: Arrow", "floor: DuckDB")
 _WITH_FEATURES, _WITH_MODULE = f"{OURS}, features", f"{OURS}, module file"
-_SCRIPT = "Polars and XGBoost script"
-_MOST_OVER_SCRIPT = {10**6: 1.1, 10**7: 1}
+_MOST_OVER_SCRIPT = {10**6: 0.8, 10**7: 0.65}
 _STAGES = ("ExampleGen", "StatisticsGen", "Transform")
 
 
@@ -75,37 +75,37 @@ def stock(bench: Bench) -> Entries:
 
 
 def whole_job(bench: Bench) -> Entries:
-    """From CSV to an evaluated model at two sizes, against Polars with XGBoost."""
+    """From CSV to an evaluated model at two sizes, against Polars with XGBoost or LightGBM."""
     sizes, added = sorted({bench.sizes.rows, bench.sizes.large}), dict[str, float]()
     for rows in sizes:
         data, title = bench.inputs.csv(rows), f"CSV to an evaluated model, {rows_text(rows)}"
-        runs = {
-            _WITH_FEATURES: (ours := bench.pipeline(data, "Trainer", features=True)),
-            _SCRIPT: (script := bench.by_hand(data)),
-            f"{_WITH_FEATURES}, Transform's statistics": bench.pipeline(
-                data, "Trainer", features=True, transform_statistics=True
-            ),
-            _WITH_MODULE: bench.pipeline(data, "Trainer"),
-        }
+        ours = bench.pipeline(data, "Trainer", features=True)
+        scripts = {_script(learner): bench.by_hand(learner, data) for learner in LEARNERS}
+        runs = {_WITH_FEATURES: ours, **scripts, _WITH_MODULE: bench.pipeline(data, "Trainer")}
         for name, run in runs.items():
             yield timing(title, name, run)
             added[name] = run.seconds - added.get(name, 0)
+        peer = min(scripts.values(), key=lambda script: script.seconds)
         for name in _WITH_FEATURES, _WITH_MODULE:
-            yield _same_quality(f"Beside {name}, the script", runs[name], script, rows)
+            yield _same_quality(f"Beside {name}, the faster script", runs[name], peer, rows)
         most = _MOST_OVER_SCRIPT.get(rows, 1)
         applies = rows in _MOST_OVER_SCRIPT and bench.workers == 2
-        ratio = ours.seconds / script.seconds
-        yield target(f"{title}: features / script", ratio, most=most, applies=applies)
+        ratio = ours.seconds / peer.seconds
+        yield target(f"{title}: features / the faster script", ratio, most=most, applies=applies)
     peak = ours.figures["peak_mb"] / 1000
-    yield target(f"{title}: peak GB with features", peak, most=2, applies=applies)
+    yield target(f"{title}: peak GB with features", peak, most=1, applies=applies)
     if len(sizes) == 2:
         title = f"A further million rows to a model, up to {rows_text(rows)}"
         millions = (sizes[1] - sizes[0]) / 10**6
         yield table(
             title, {name: {"seconds": seconds / millions} for name, seconds in added.items()}
         )
-        ratio = added[_WITH_MODULE] / added[_SCRIPT]
-        yield target(f"{title}: module file / script", ratio, most=1, applies=applies)
+        ratio = added[_WITH_MODULE] / added[_script("XGBoost")]
+        yield target(f"{title}: module file / XGBoost script", ratio, most=1, applies=applies)
+
+
+def _script(learner: str) -> str:
+    return f"Polars and {learner} script"
 
 
 def stock_trainer(bench: Bench) -> Entries:
@@ -189,10 +189,8 @@ def _rows_in_statistics(run: Run) -> int:
 def _same_quality(who: str, ours: Run, theirs: Run, rows: int) -> dict[str, Any]:
     """Each side splits the rows its own way, so the AUCs differ by sampling."""
     found = json.loads(next(theirs.root.rglob("result.json")).read_text())
-    auc, tolerance = (
-        ours.result["metrics"]["auc"],
-        0.003 if rows >= 10**6 else 0.002 + 5 / math.sqrt(rows),
-    )
+    auc = ours.result["metrics"]["auc"]
+    tolerance = 0.002 if rows >= 10**6 else 0.002 + 5 / math.sqrt(rows)
     detail = f"{found['auc']:.4f} against our {auc:.4f}, from {found['rows']:,} rows"
     claim = f"{who} reaches our AUC within {tolerance:.3f}"
     return check(claim, abs(found["auc"] - auc) <= tolerance, detail)

@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +22,14 @@ FULLCOUNT = [sys.executable, "-m", "fullcount"]
 
 @dataclass(frozen=True)
 class Sizes:
-    """Rows: a pipeline's two sizes, and the size for statistics and growth."""
+    """Rows: a pipeline's two sizes, the size for statistics and growth, and one day's."""
 
     small: int
     rows: int
     large: int
     columns: int = 1000
     files: int = 2000
+    day: int = 100_000
 
 
 @dataclass(frozen=True)
@@ -113,23 +115,17 @@ class Bench:
         features: bool = False,
         beam_args: Sequence[str] = (),
         repeats: int | None = None,
-        transform_statistics: bool = False,
     ) -> Run:
-        """`fullcount run`, with configs/criteo.py or the `features` that do its work."""
+        """`fullcount run`, with configs/criteo.py or the `features` of criteo-features.yaml."""
         workers = workers or self.workers
-        config = pipeline_config(data, workers, features, beam_args, transform_statistics)
-
-        def command(root: Path) -> list[Any]:
-            (root / "pipeline.yaml").write_text(json.dumps(config))
-            return [*FULLCOUNT, "run", root / "pipeline.yaml", "--until", until, "--json"]
-
+        config = pipeline_config(data, workers, features, beam_args)
         name = f"fullcount run {data.name} until {until} {workers} workers"
-        kinds = ["features"] * features + ["described"] * transform_statistics
-        return self.run(" ".join([name, *kinds, *beam_args]), command, repeats=repeats)
+        name = " ".join([name, *["features"] * features, *beam_args])
+        return self.run(name, partial(run_command, config, until), repeats=repeats)
 
-    def by_hand(self, data: Path) -> Run:
-        words = [sys.executable, "-m", "benchmarks.peers.by_hand", cached(data)]
-        return self.run(f"by hand {data.name}", lambda root: [*words, root, self.workers])
+    def by_hand(self, learner: str, data: Path) -> Run:
+        words = [sys.executable, "-m", "benchmarks.peers.by_hand", learner, cached(data)]
+        return self.run(f"{learner} by hand {data.name}", lambda root: [*words, root, self.workers])
 
     def script(self, job: str, source: Path, label: str) -> Run:
         """A job of peers/stock.py on `source`."""
@@ -142,26 +138,28 @@ class Bench:
         )
 
 
+def run_command(config: dict[str, Any], until: str, root: Path) -> list[Any]:
+    """Saves the config in `root`, which is also its output."""
+    (root / "pipeline.yaml").write_text(json.dumps(config))
+    return [*FULLCOUNT, "run", root / "pipeline.yaml", "--until", until, "--json"]
+
+
 def pipeline_config(
-    data: Path,
-    workers: int,
-    features: bool,
-    beam_args: Sequence[str] = (),
-    transform_statistics: bool = False,
+    data: Path, workers: int, features: bool, beam_args: Sequence[str] = ()
 ) -> dict[str, Any]:
     config: dict[str, Any] = {
         "name": stock.PIPELINE,
         "input": {"path": str(cached(data))},
         "parallelism": {"workers": workers, "beam_args": beam_args},
-        "transform": {"statistics": transform_statistics},
         "trainer": {"label": "label", "task": "classification", "trees": TREES},
         "output": ".",
     }
     if features:
         example = yaml.safe_load((ROOT / "configs" / "criteo-features.yaml").read_text())
+        config["parallelism"]["memory"] = example["parallelism"]["memory"]
         return config | {"features": example["features"]}
-    config["transform"]["module_file"] = str(ROOT / "configs" / "criteo.py")
-    return config
+    module_file = str(ROOT / "configs" / "criteo.py")
+    return config | {"transform": {"module_file": module_file, "statistics": False}}
 
 
 def script_summary(root: Path) -> dict[str, Any] | None:

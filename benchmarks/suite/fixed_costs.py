@@ -46,9 +46,7 @@ def start_up(bench: Bench) -> Entries:
     yield target(f"{title} / import tensorflow", run.seconds / loading.seconds, most=0.5)
     title = "To a model with features, 100 rows"
     yield timing(title, "import tensorflow", loading)
-    run = bench.pipeline(
-        bench.inputs.csv(100), "Trainer", features=True, repeats=repeats, transform_statistics=True
-    )
+    run = bench.pipeline(bench.inputs.csv(100), "Trainer", features=True, repeats=repeats)
     yield timing(title, OURS, run)
     yield target(f"{title} / import tensorflow", run.seconds / loading.seconds, most=0.75)
 

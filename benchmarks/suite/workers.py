@@ -83,7 +83,7 @@ def _runs(bench: Bench, workers: int, copies: int) -> list[dict[str, Any]]:
 
 
 def _made(root: Path) -> list[Any]:
-    (manifest,) = root.glob("Transform/transformed_examples/*/_fullcount.json")
+    (manifest,) = root.glob("ExampleGen/examples/*/_fullcount.json")
     statistics = sorted(root.glob("StatisticsGen/statistics/*/Split-*/FeatureStats.pb"))
     return [json.loads(manifest.read_text())["files"], *map(Path.read_bytes, statistics)]
 

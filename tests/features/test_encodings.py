@@ -223,7 +223,7 @@ def plan_files(summary):
 
 
 def test_counting_again_gives_the_plan_that_the_statistics_do(summary, tmp_path, monkeypatch):
-    assert counted_again(summary) == ["at", "note", "zip"]
+    assert counted_again(summary) == ["at", "note", "town", "zip"]  # Single rows are not saved.
     monkeypatch.setattr(fitting.PlanFitter, "_has_table", lambda self, encoding: False)
     again = run(tmp_path, TABLE, features=FEATURES)
     assert counted_again(again) == sorted(FEATURES)

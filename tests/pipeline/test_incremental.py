@@ -13,7 +13,7 @@ import pytest
 from fullcount.data.readers import dataset
 from fullcount.engine import Unit, unit_cache
 from fullcount.pipeline import execute
-from fullcount.storage import locations
+from fullcount.storage import locations, objects
 from tests.compatibility.surface import printed
 from tests.evaluation.support import shoppers
 from tests.pipeline.test_stores import made, run
@@ -201,7 +201,7 @@ def test_units_are_shared_in_a_store(project, far_workers, on_a_cluster):
         assert daily.computed["Splitting"] == daily.computed["Splitting copies"] == 1
         assert daily.computed["Statistics"] == 2
     printed("clean", daily.config, "--keep", 0)
-    assert not locations.children(locations.Url(f"{root}/.cache/.units/ExampleGen"))
+    assert not objects.find(locations.Url(f"{root}/.cache/.units"))
 
 
 def test_most_groups_of_small_files_outlast_a_change_at_either_end():
