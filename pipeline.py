@@ -20,7 +20,7 @@ def create_pipeline(data: Path, root: Path, parallelism: Parallelism) -> Any:
 
     from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
 
-    example_gen = ExampleGen(input_base=str(data))
+    example_gen = ExampleGen(input_base=str(data), shuffle=False)  # Trees need no shuffle.
     statistics_gen = StatisticsGen(examples=example_gen.outputs["examples"])
     schema_gen = tfx.components.SchemaGen(statistics=statistics_gen.outputs["statistics"])
     validator = tfx.components.ExampleValidator(

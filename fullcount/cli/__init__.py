@@ -13,7 +13,7 @@ from fullcount import __version__
 from fullcount.cli.console import default_variables, quiet_console, results_only
 from fullcount.cli.tables import run_table
 from fullcount.credentials import redacted
-from fullcount.engine.parallelism import collect_garbage_seldom
+from fullcount.engine.parallelism import tune_own_process
 from fullcount.errors import FullDisk, InputError, LedgerError, LockLost, WorkerDied
 from fullcount.imports import require_extra
 
@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     args.owns_process = argv is None
     if args.owns_process:
-        collect_garbage_seldom()
+        tune_own_process()
     return _exit_status(lambda: args.work(args), args.verbose)
 
 

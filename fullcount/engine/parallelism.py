@@ -21,6 +21,9 @@ from fullcount.imports import require_extra
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+# glibc's M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD. With its defaults, each batch's arrays
+# go back to the system and are faulted in again.
+_MALLOC_OPTIONS = {-1: 64 * 2**20, -2: 32 * 2**20, -3: 32 * 2**20}
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 # Python, Arrow, Numba and Beam take about half of this before any data is read.
 _MIN_MEMORY = 512 * 10**6
@@ -94,10 +97,13 @@ def _text(path: Path) -> str:
         return ""
 
 
-def collect_garbage_seldom() -> None:
-    """Speeds up our own processes: each collection scans every object that the imports made."""
+def tune_own_process() -> None:
+    """Collects garbage seldom, since each collection scans every object that the imports made."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, value in _MALLOC_OPTIONS.items():
+            mallopt(option, value)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from fullcount.engine.parallelism import collect_garbage_seldom
+from fullcount.engine.parallelism import tune_own_process
 from fullcount.errors import WorkerDied
 
 # Unlike `multiprocessing`, this does not run the caller's script a second time.
@@ -170,7 +170,7 @@ def _standard_output() -> int | None:
 def serve() -> None:
     """The main loop of a worker process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends us.
-    collect_garbage_seldom()
+    tune_own_process()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with Connection(int(sys.argv[1])) as connection, suppress(EOFError, ConnectionError):
         while True:

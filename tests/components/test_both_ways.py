@@ -54,7 +54,7 @@ def plain(folder):
 
 @pytest.fixture(scope="module")
 def adapted(folder):
-    rows = ExampleGen(str(folder / "data"))
+    rows = ExampleGen(str(folder / "data"), shuffle=False)
     statistics = StatisticsGen(rows.outputs["examples"])
     schema = tfx.components.SchemaGen(statistics.outputs["statistics"])
     validator = tfx.components.ExampleValidator(

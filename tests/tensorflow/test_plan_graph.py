@@ -179,10 +179,10 @@ def test_a_tfx_dag_gives_what_the_config_does(tmp_path, run_pipeline, counts):
         {"town": "category", "half": [{"scale": True}, {"buckets": 2}]},
         {"train": "rest", "eval": "20d"},
     )
-    summary = run(
-        tmp_path, data, input=sql, features=asked, splits=splits, examples={"split_by_time": "at"}
-    )
-    examples = ExampleGen(str(tmp_path / "data"), **sql, split_by_time="at", splits=splits)
+    by_time = {"split_by_time": "at", "shuffle": True}
+    sections = {"examples": by_time, "transform": {"materialize": True}}
+    summary = run(tmp_path, data, input=sql, features=asked, splits=splits, **sections)
+    examples = ExampleGen(str(tmp_path / "data"), **sql, **by_time, splits=splits)
     rows = examples.outputs["examples"]
     statistics = StatisticsGen(rows, keep_counts=counts)
     schema = tfx.components.SchemaGen(statistics.outputs["statistics"])
