@@ -38,7 +38,7 @@ def prepare(rows: int) -> dict[str, str]:
         flights[:_TRAIN_ROWS].to_parquet(folder / "train.parquet", index=False)
         drawn = flights.iloc[random.integers(_TRAIN_ROWS, len(flights), rows)]
         drawn.to_parquet(folder / "eval.parquet", index=False, row_group_size=100_000)
-    config = yaml.safe_load((ROOT / "configs/flights.yaml").read_text())
+    config = yaml.safe_load((ROOT / "benchmarks/flights.yaml").read_text())
     config = {key: config[key] for key in ("name", "features", "trainer")} | {
         "input": {"path": ".", "derive": config["input"]["derive"]},
         "splits": {"train": "train.parquet", "eval": "eval.parquet"},

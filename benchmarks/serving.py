@@ -174,7 +174,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=60, help="of load while models change")
     args, missed = parser.parse_args(), False
     flags = ["--output", FOLDER / "runs", "--until=Trainer", "--json"]
-    summary = json.loads(measure([*_OURS, "run", "configs/flights.yaml", *flags]).stdout)
+    summary = json.loads(measure([*_OURS, "run", "benchmarks/flights.yaml", *flags]).stdout)
     model = publish(
         Path(summary["components"]["Trainer"]["artifacts"]["model"]), FOLDER / "model", None
     )

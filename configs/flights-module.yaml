@@ -1,5 +1,5 @@
-# The job of flights.yaml, with a tf.Transform preprocessing_fn in place of `features`.
-# It needs the `tfx` extra.
+# Flights with a tf.Transform preprocessing_fn in place of `features`. It needs the `tfx` extra.
+# It is the job of pipeline.py, whose split is random as in stock TFX. flights.yaml splits by time.
 name: flights-module
 input:
   path: ../data/flights

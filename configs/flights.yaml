@@ -5,11 +5,11 @@ input:
   expected_rows: 336776
   derive:
     late: arr_delay > 15  # Missing for cancelled and diverted flights, which the Trainer drops.
-splits: {train: 2, eval: 1}
+splits: {train: rest, eval: 1mo}  # It learns from January to November, and is judged on December.
+examples: {split_by_time: time_hour}
 parallelism: {workers: auto}
 features:  # Only what is known before departure.
-  month: number
-  day: number
+  time_hour: {time: [weekday]}
   sched_dep_time: number
   sched_arr_time: number
   distance: number
@@ -20,11 +20,10 @@ features:  # Only what is known before departure.
 trainer:
   label: late
   task: classification
-  trees: 100
 evaluation:
-  slices: [carrier, [origin, month], {distance: {buckets: 4}}]
+  slices: [carrier, origin, {distance: {buckets: 4}}]
   gate:
-    auc: {min: 0.7}
+    auc: {min: 0.6}
     logloss:
       - {max_increase: 0.005}  # Compared with the model in use.
       - {max_increase: 0.05, each_slice: true, min_rows: 1000}

@@ -41,6 +41,8 @@ settings.load_profile("seeded")
 
 
 # Every test in these folders needs the `tfx` extra. Elsewhere, one that does is marked `tfx`.
+# The other tests of `data` run again on the old pyarrow.
+NOT_READERS = ("test_copies", "test_repeats", "test_time_split")
 TFX_FOLDERS = ("components", "deploy", "tensorflow")
 collect_ignore = [] if has_extra("tfx") else list(TFX_FOLDERS)
 
@@ -50,7 +52,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in TFX_FOLDERS:
             item.add_marker("tfx")
-        if item.path.parent.name == "data":
+        if item.path.parent.name == "data" and item.path.stem not in NOT_READERS:
             item.add_marker("old_pyarrow")
         if item.get_closest_marker("tfx") and not has_extra("tfx"):
             item.add_marker(pytest.mark.skip(reason="needs the tfx extra"))

@@ -46,6 +46,7 @@ from fullcount.features.raw_schema import columns_of, plan_formats, with_formats
 from fullcount.features.resolve import FeatureSettings, resolve_encodings
 from fullcount.model.options import TreeOptions
 from fullcount.model.training.trainer import choose_features, outputs_named
+from fullcount.model.versions import require_own
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.graph import graph_of
 from fullcount.pipeline.history import History
@@ -113,7 +114,8 @@ def _all_of(checks: Iterable[Callable[[], None]]) -> None:
 def _check_output(config: Config) -> None:
     require_writable("output", config.output)
     if config.push_to:
-        require_writable("push.to", location_of(config.push_to))
+        require_writable("push.to", to := location_of(config.push_to))
+        require_own(to, config.name)
     if config.metadata.host:
         History(config, may_be_empty=True)  # Which connects to the server.
 
@@ -261,7 +263,11 @@ def _unfitted_plan(
     columns = columns_of(with_formats(schema, formats), rows.schema, formats)
     weight = config.trees.get("weight")
     request = FeatureSettings(
-        config.features, config.trees["label"], weight, config.transform.exclude
+        config.features,
+        config.trees["label"],
+        weight,
+        config.transform.exclude,
+        config.examples.split_by,
     )
     training = Sample(rows, len(rows) if sample.is_whole else None)
     features = resolve_encodings(request, columns, derivation, lambda names: training).features

@@ -30,7 +30,7 @@ def runs_command(args: argparse.Namespace) -> None:
         print(run_table(summaries[0]))
     else:
         in_use = history.in_use()
-        marked = in_use.run.run_id if in_use and in_use.reason != "trained" else None
+        marked = in_use.run.run_id if in_use else None
         print(runs_table(summaries, differing_settings([*map(lineage, runs)]), marked))
 
 
@@ -87,21 +87,27 @@ def report_command(args: argparse.Namespace) -> None:
 
 def promote_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser)
-    parser.add_argument("--run", required=True, metavar="ID", help="the run whose model to use")
+    parser.add_argument("--run", metavar="ID", help="the run whose model to use")
+    hold = parser.add_mutually_exclusive_group().add_argument
+    hold("--pin", action="store_true", help="let no run replace it, or else the model in use")
+    hold("--release", "--unpin", action="store_true", help="let runs replace a pinned model again")
 
 
 def promote_command(args: argparse.Namespace) -> None:
+    if not (args.run or args.pin or args.release):
+        raise InputError("Name the run whose model to use with --run, or give --pin or --release.")
     config = flags.config_from(args)
 
     from fullcount.pipeline.history import promote
 
-    run_id, version = promote(config, args.run)
-    print(f"The model of run {run_id} is in use{f', as {version}' if version else ''}.")
+    run_id, version = promote(config, args.run, args.pin)
+    state = "pinned" if args.pin else "in use"
+    print(f"The model of run {run_id} is {state}{f', as {version}' if version else ''}.")
 
 
 def clean_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser)
-    about = "keep the last N runs (default: 1); a blessed or promoted model in use always stays"
+    about = "keep the last N runs (default: 1); the model in use always stays"
     parser.add_argument("--keep", type=int, default=1, metavar="N", help=about)
     parser.add_argument("--dry-run", action="store_true", help="only say what would be removed")
 

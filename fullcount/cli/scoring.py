@@ -7,6 +7,7 @@ from functools import partial
 from fullcount.cli import flags
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError
+from fullcount.model.versions import require_own
 from fullcount.pipeline.config import Config
 from fullcount.read_options import ReadOptions
 from fullcount.storage.listing import would_list
@@ -64,7 +65,8 @@ def _model_of(config: Config, run_id: str | None) -> Location:
     from fullcount.pipeline.history import has_history, model_in_use
 
     if config.push_to and run_id is None and not has_history(config):
-        return location_of(config.push_to)
+        require_own(to := location_of(config.push_to), config.name, config.trees["label"])
+        return to
     return model_in_use(config, run_id)[1]
 
 

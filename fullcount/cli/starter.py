@@ -6,7 +6,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,9 @@ from fullcount.cli.sample import (
     sample_target,
     take_sample,
 )
+from fullcount.cli.split_choice import SplitChoice, choose_split
+from fullcount.data.ingest.prescan import InputSql
+from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine.kernels.columns import cast, list_parts, value_type, with_values
 from fullcount.errors import InputError, quote
 from fullcount.features.automatic import FEWEST_VALUES, Sample, automatic, why_useless
@@ -33,9 +36,15 @@ from fullcount.features.target_encodings import LabelCoding
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import Target
 from fullcount.read_options import ReadOptions
+from fullcount.storage.digests import digest_of
 from fullcount.storage.paths import scheme_of
 
 _DEFAULTS = asdict(ReadOptions())
+# A label with none of these is a column's name, even if it is mistyped.
+_SQL_SIGNS = re.compile(r"(?i)[<>=(*/+%]|::|\|\||\s(-|is|in|like|between|and|or|when|as)\s|^not\s")
+_OPERATORS = {">": "over", ">=": "from", "<": "under", "<=": "up_to", "=": "is", "*": "times"}
+_OPERATORS |= {"<>": "is_not", "!=": "is_not", "/": "per", "+": "plus", "-": "minus"}
+_LONGEST_NAME = 60
 
 
 @dataclass(frozen=True)
@@ -44,14 +53,21 @@ class Starter:
 
     text: str
     sample: InputSample
+    label: str
     target: Target | None
     left_out: Mapping[str, str]
-    time_column: str | None
+    split: SplitChoice | None
 
 
 def draft_config(data: str, label: str, options: ReadOptions, config_path: Path) -> Starter:
+    """`label` is a column, or SQL."""
     sample = take_sample(data, options)
-    require_column("--label", label, sample.names)
+    label, derive = _label_and_sql(label, sample.names)
+    sources: list[str] = []
+    if derive:
+        sql = InputSql.of(IngestSettings(derive=derive), sample.names)
+        sql = sql.with_input(sample.rows.schema, sample.formats(options))
+        sample, sources = replace(sample, rows=sql(sample.rows)), sql.sources()
     target = sample_target(sample, TreeOptions(label))
     described = columns_of(sample_schema(sample), sample.rows.schema, sample.formats(options))
     training = Sample(sample.rows, len(sample.rows) if sample.is_whole else None)
@@ -61,54 +77,74 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
         name: reason
         for name, choice in choices.items()
         if (reason := _reason_to_leave_out(described[name], choice, coding, training))
-    }
-    times = [
-        name
-        for name, encodings in choices.items()
-        if encodings == [EncodingSpec("time")] and name not in left_out
-    ]
-    time = max(times, key=lambda name: -sample.rows.column(name).null_count, default=None)
+    } | dict.fromkeys(sources, "the label is computed from it")
     if len(left_out) == len(sample.names) - 1:
         reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])
         raise InputError(f"{data} has no column to predict {quote(label)} from.{reasons}")
-    name = _pipeline_name(data)
+    candidates = {name: described[name] for name in choices if name not in sources}
+    split = choose_split(candidates, training, coding)
+    if split and split.setting == "split_by" and {*choices} <= {*left_out, split.column}:
+        split = None  # It is the only feature.
+    name = _pipeline_name(data, label)
     changed = {key: value for key, value in asdict(options).items() if value != _DEFAULTS[key]}
-    loss = "rmse" if target and not target.classes else "logloss"
     lines = [
         f"# Drawn from {sample.rows_read}. Paths are relative to this file.",
         f"name: {_spelled(name)}",
         "input:",
         f"  path: {_spelled(_input_path(data, sample, config_path))}",
         *(f"  {key}: {_spelled(value)}" for key, value in changed.items()),
+        *[f"  derive: {_spelled(derive)}"] * bool(derive),
         "splits: {train: 2, eval: 1}  # shares of the rows",
-        *_time_lines(time),
+        *(
+            [f"examples: {{{split.setting}: {_spelled(split.column)}}}  # {split.reason}"]
+            if split
+            else ()
+        ),
         "parallelism: {workers: auto}  # also `memory: 4GB`",
         "features:  # number, category, time, text, list, auto or ignore",
-        *(_feature_line(name, encodings, left_out) for name, encodings in choices.items()),
+        *(_feature_line(name, encodings, left_out, split) for name, encodings in choices.items()),
         "trainer:",
         f"  label: {_spelled(label)}",
         *_task_lines(target, sample),
         "  # tune: {trials: 30}  # a search for better settings than the Trainer's own",
-        "# To use a model only if it is no worse than the last, and publish it for serving, add:",
-        f"# evaluation: {{gate: {{{loss}: {{max_increase: 0.0}}}}}}",
+        "evaluation: {slices: []}  # columns whose values are each measured too",
+        "# To publish each model for serving, unless it is clearly worse, add:",
         "# push: {to: serving}",
         f"output: runs/{name}",
     ]
-    return Starter("\n".join(lines) + "\n", sample, target, left_out, time)
+    return Starter("\n".join(lines) + "\n", sample, label, target, left_out, split)
 
 
-def _time_lines(time: str | None) -> Iterator[str]:
-    if time is not None:
-        yield "# To judge the model on later rows than it learned from, as it will be used, add:"
-        yield f"# examples: {{split_by_time: {_spelled(time)}}}"
+def _label_and_sql(label: str, columns: Sequence[str]) -> tuple[str, dict[str, str]]:
+    """The label's name and, unless it is a column, the `derive` that makes it."""
+    is_near = any(name.strip().casefold() == label.strip().casefold() for name in columns)
+    if is_near or not _SQL_SIGNS.search(label):
+        require_column("--label", label, columns)
+        return label, {}
+    if named := re.fullmatch(r"(?is)(.+)\s+as\s+(\w+)\s*", label):
+        return named[2], {named[2]: named[1]}
+    words = (_OPERATORS.get(word, word) for word in re.findall(r"\w+|[<>!]=|<>|[<>=*/+-]", label))
+    name = "_".join(words).lower()[:_LONGEST_NAME]
+    name = name if name.isidentifier() else "label"
+    while name in columns:
+        name += "_"
+    return name, {name: label}
 
 
-def _feature_line(name: str, choices: Sequence[EncodingSpec], left_out: Mapping[str, str]) -> str:
+def _feature_line(
+    name: str,
+    choices: Sequence[EncodingSpec],
+    left_out: Mapping[str, str],
+    split: SplitChoice | None,
+) -> str:
     # YAML limits the length of a key, unless a question mark announces it.
     key = f"  {spelled}:" if len(spelled := _spelled(name)) < 1000 else f"  ? {spelled}\n  :"
     if name in left_out:
         return f"{key} ignore  # {left_out[name]}"
-    if len(choices) > 1:  # Fitting decides which of them to keep.
+    if split and (split.setting, split.column) == ("split_by", name):
+        return f"{key} auto  # no feature, as long as it splits the rows"
+    # Fitting decides which of several to keep, and what holds on later rows.
+    if len(choices) > 1 or (split and split.setting == "split_by_time"):
         return f"{key} auto  # {', '.join(choice.kind for choice in choices)}"
     return f"{key} {choices[0].kind}"
 
@@ -160,11 +196,18 @@ def _task_lines(target: Target | None, sample: InputSample) -> Iterator[str]:
         yield f"  task: {target.task}{classes}"
 
 
-def _pipeline_name(data: str) -> str:
+def _pipeline_name(data: str, label: str) -> str:
+    """Each label gets a name of its own, and so its own output."""
     plain = re.split(r"[*?\[]", data if scheme_of(data) else os.path.abspath(data))[0].rstrip("/")
     stem = os.path.basename(plain).lstrip(".").partition(".")[0]
-    letters = unicodedata.normalize("NFKD", stem).encode("ascii", "ignore").decode()
-    return "-".join(re.findall(r"[A-Za-z0-9_]+", letters)).strip("_-") or "pipeline"
+    spelled = _plain_name(label)[:_LONGEST_NAME]
+    suffix = digest_of(label)[:4] * (spelled != label or len(label) >= _LONGEST_NAME)
+    return "-".join(filter(None, [_plain_name(stem) or "pipeline", spelled, suffix]))
+
+
+def _plain_name(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return "-".join(re.findall(r"[A-Za-z0-9_]+", letters)).strip("_-")
 
 
 def _input_path(data: str, sample: InputSample, config_path: Path) -> str:

@@ -9,6 +9,7 @@ from fullcount.evaluation.gate import slice_name
 _CELL_CHARACTERS = 24
 _LISTED_SETTINGS, _LISTED_CHANGES, _LISTED_FILES = 6, 10, 20
 _VERDICTS = {True: "blessed", False: "not blessed", None: ""}
+_LOSSES = ("logloss", "rmse")
 _MAIN_METRICS = ("auc", "logloss", "accuracy", "rmse", "mae", "r2")
 
 
@@ -45,6 +46,8 @@ def run_table(summary: Mapping[str, Any]) -> str:
             lines += [table(header, rows, left={0, 2, 3}), ""]
     if summary["metrics"]:
         lines.append(f"eval: {_metrics(summary)}")
+    if constant := summary["constant"] or (summary.get("evaluation") or {}).get("constant"):
+        lines.append(f"constant: {_metrics({'metrics': constant})}")
     lines += _verdict_lines(summary["evaluation"]) if summary.get("evaluation") else ()
     for component in summary["components"].values():
         if model := component["artifacts"].get("model"):
@@ -63,8 +66,15 @@ def _verdict_lines(evaluation: Mapping[str, Any]) -> Iterator[str]:
     if baseline and baseline["metrics"]:
         run = f" (run {baseline['run_id']})" if baseline["run_id"] else ""
         yield f"baseline: {_metrics(baseline)}{run}"
+        if baseline["rows"] < evaluation["rows"]:
+            compared = _metrics({"metrics": evaluation["compared"]})
+            yield f"this model, on the same {baseline['rows']:,} rows: {compared}"
     if test and test["metrics"]:
         yield f"test: {_metrics(test)}"
+    if test and test.get("constant"):
+        yield f"constant, on test: {_metrics({'metrics': test['constant']})}"
+    if evaluation["blessed"] is None:
+        return
     passed = f"{checks - len(evaluation['failures']):,} of {checks:,} checks passed"
     passed = passed if checks else "no threshold applied"
     slices = f", {len(evaluation['slices']):,} slices" * bool(evaluation["slices"])
@@ -90,11 +100,15 @@ def runs_table(
                 f"{sum(c['cached'] for c in components)}/{len(components)}",
                 number(len(summary["findings"])),
                 _metrics(summary),
+                _metrics(
+                    {"metrics": {k: v for k, v in summary["constant"].items() if k in _LOSSES}}
+                ),
                 _settings(differing),
             ]
         )
     header = ["run", "started (UTC)", "status", "seconds", "rows", "cached", "findings", "eval"]
-    return table([*header, "settings that differ" * any(settings)], rows, left={0, 1, 2, 7, 8})
+    header += ["constant", "settings that differ" * any(settings)]
+    return table(header, rows, left={0, 1, 2, 7, 8, 9})
 
 
 def _settings(settings: Mapping[str, Any]) -> str:
@@ -137,6 +151,9 @@ def comparison_lines(comparison: Mapping[str, Any]) -> Iterator[str]:
             for k, pair in comparison["settings"].items()
         ),
         *_section("eval metrics", comparison["metrics"]),
+        *_section(
+            "a constant on eval", {k: v for k, v in comparison["constant"].items() if k in _LOSSES}
+        ),
         *_section("test metrics", comparison["test"]),
         *_slice_rows(
             comparison["slices"], "logloss" if "logloss" in comparison["metrics"] else "rmse"

@@ -15,7 +15,8 @@ from fullcount.storage.paths import output_path
 
 def init_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", metavar="DATA", help="a file, folder, glob or URL")
-    parser.add_argument("--label", required=True, metavar="COLUMN", help="the column to predict")
+    about = "the column to predict, or SQL such as 'arr_delay > 15 AS late'"
+    parser.add_argument("--label", required=True, metavar="COLUMN|SQL", help=about)
     parser.add_argument("--dir", default=".", help="where to write pipeline.yaml (default: here)")
     parser.add_argument("--force", action="store_true", help="replace a config that is there")
     flags.add_read_options(parser)
@@ -34,14 +35,11 @@ def init_command(args: argparse.Namespace) -> None:
         temporary.write_text(starter.text, encoding="utf-8")
     print(f"input: {starter.sample.description}")
     if starter.target:
-        print(f"label: {quote(args.label)}, {describe_target(starter.target)}")
+        print(f"label: {quote(starter.label)}, {describe_target(starter.target)}")
     if starter.left_out:
         print(f"left out, with reasons in the config: {listing(starter.left_out)}")
-    if starter.time_column is not None:
-        print(
-            f"time: {quote(starter.time_column)} could order the splits, which gives a fairer "
-            "figure for a model of the future. See `split_by_time` in the config."
-        )
+    if split := starter.split:
+        print(f"{split.setting}: {quote(split.column)}, since {split.reason}")
     print(f"Wrote {path}. Next: fullcount run {shlex.quote(str(path))}")
 
 

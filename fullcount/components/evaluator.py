@@ -35,7 +35,8 @@ class Evaluator(base_beam_component.BaseBeamComponent):
     It has stock Evaluator's outputs, `evaluation` and `blessing`. `examples` are ExampleGen's. The
     fields of `EvaluationOptions` are given as keywords, in place of TFMA's `eval_config`:
     `Evaluator(examples=..., model=..., slices=["carrier"], gate={"auc": {"min": 0.7}})`. A run_fn's
-    model needs `label` and, if Transform makes that, `transform_graph`.
+    model needs `label` and, if Transform makes that, `transform_graph`. Given the raw
+    `baseline_examples` that the baseline trained on, it leaves those rows out of the comparison.
     """
 
     SPEC_CLASS = base.extended(
@@ -43,6 +44,7 @@ class Evaluator(base_beam_component.BaseBeamComponent):
         {
             "transform_graph": standard_artifacts.TransformGraph,
             "model_run": standard_artifacts.ModelRun,
+            "baseline_examples": standard_artifacts.Examples,
         },
         options=str,
         label=str,
@@ -57,6 +59,7 @@ class Evaluator(base_beam_component.BaseBeamComponent):
         *,
         example_splits: Sequence[str] | None = None,
         transform_graph: types.BaseChannel | None = None,
+        baseline_examples: types.BaseChannel | None = None,
         label: str | None = None,
         parallelism: Parallelism | None = None,
         **options: Any,
@@ -80,6 +83,7 @@ class Evaluator(base_beam_component.BaseBeamComponent):
             examples=examples,
             model=model,
             baseline_model=baseline_model,
+            baseline_examples=baseline_examples,
             transform_graph=transform_graph,
             model_run=trainer.outputs["model_run"] if has_scores else None,
             **base.own_parameters(parallelism, **settings.parameters()),

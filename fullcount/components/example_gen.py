@@ -133,6 +133,7 @@ class ExampleGen(_BaseExampleGen):
         output_format: "parquet", or "tfrecord" for stock components that read nothing else.
         derive, where: SQL for further columns by their names, and for the rows to keep.
         split_by_time: The column that puts the splits in order, oldest first.
+        gap: The time before each later split whose rows are dropped, such as "7d".
         splits: In place of `output_config`: shares, or with `split_by_time` periods, by name.
         **read_options: The config's `input` keys, such as `delimiter` or `on_bad_row`.
 
@@ -154,6 +155,7 @@ class ExampleGen(_BaseExampleGen):
         derive: Mapping[str, str] | None = None,
         where: str | None = None,
         split_by_time: str | None = None,
+        gap: str | None = None,
         splits: Mapping[str, Any] | None = None,
         **read_options: Any,
     ) -> None:
@@ -164,7 +166,7 @@ class ExampleGen(_BaseExampleGen):
             raise InputError(f"output_format is 'parquet' or 'tfrecord', not {output_format!r}.")
         settings = IngestSettings({}, None, shuffle, seed, num_files, output_format)
         settings = replace(
-            settings, derive=dict(derive or {}), where=where, split_by_time=split_by_time
+            settings, derive=dict(derive or {}), where=where, split_by_time=split_by_time, gap=gap
         )
         if splits is not None:
             settings = settings.divided_as(splits)

@@ -156,7 +156,9 @@ def written_times(formats: ColumnFormats) -> dict[str, ColumnFormat]:
 def as_time(column_format: ColumnFormat, date_order: str | None = None) -> ColumnFormat:
     """For a column that a setting calls a time. Text that is no time is then an error."""
     if typed(column_format).type in ("date", "time"):
-        return replace(typed(column_format), type="time", unit="us")
+        # TFRecord and tensors hold typed times as text again.
+        order = column_format.date_order
+        return replace(typed(column_format), type="time", unit="us", date_order=order)
     return ColumnFormat("time", "us", nulls=column_format.nulls, date_order=date_order)
 
 

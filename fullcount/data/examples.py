@@ -5,12 +5,11 @@ It has a `Split-<name>/` folder of data files for each split, and a manifest tha
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from isal import igzip
@@ -37,7 +36,7 @@ from fullcount.errors import InputError, LedgerError, require_known
 from fullcount.read_options import ReadOptions
 from fullcount.storage.client import concurrently
 from fullcount.storage.digests import DigestingFile, digest_of, folder_digests, remember
-from fullcount.storage.files import atomic_path, temporary_name, work_area
+from fullcount.storage.files import temporary_name, work_area
 from fullcount.storage.layout import SUFFIXES, data_files, split_folder, split_folders, split_of
 from fullcount.storage.locations import link_files
 from fullcount.storage.mirror import is_unfetched
@@ -49,8 +48,6 @@ _ROW_GROUP_BYTES = 16 * 2**20
 _DICTIONARY_BYTES = 2**16
 # tf.Example repeats every name in every row, so it is encoded in smaller slices.
 _ENCODED_CELLS = 500_000
-# The mask of the train split's latest rows, in a split by time.
-LATEST_FILE = "_latest.bits"
 
 
 @dataclass(frozen=True)
@@ -290,18 +287,3 @@ class ExamplesWriter:
                 self._close_file()
         finally:
             self._temporary.unlink(missing_ok=True)
-
-
-def write_mask(path: Path, parts: Iterable[np.ndarray]) -> None:
-    """Writes a boolean mask of rows, given in parts, as one bit for each row."""
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
-        left = np.zeros(0, bool)
-        for part in parts:
-            whole, left = np.split(both := np.append(left, part), [len(both) // 8 * 8])
-            file.write(np.packbits(whole).tobytes())
-        file.write(np.packbits(left).tobytes())
-
-
-def read_mask(path: Path, first: int, rows: int) -> np.ndarray:
-    stored = np.fromfile(path, np.uint8, (first % 8 + rows + 7) // 8, offset=first // 8)
-    return np.unpackbits(stored)[first % 8 :][:rows].view(bool)

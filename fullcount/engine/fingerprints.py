@@ -1,6 +1,7 @@
 """Digests of settings and readers, which are the same in every process."""
 
 import dataclasses
+import pickle
 from collections.abc import Mapping, Set
 from pathlib import PurePath
 from typing import Any
@@ -58,4 +59,5 @@ class Fingerprints:
             return [str(value.dtype), value.shape, value.tobytes().hex()]
         if isinstance(value, bytes | pa.DataType | pa.Scalar | PurePath):
             return [repr(value)]
-        raise TypeError(f"{type(value)} has no fingerprint")
+        # Equal values may have different pickles, which costs only a miss.
+        return ["pickle", pickle.dumps(value).hex()]

@@ -249,6 +249,8 @@ class Parallelism:
 
 def _parsed(args: Sequence[str], *flags: str) -> tuple[str | None, list[str]]:
     """The last value that any of the flags has, and the other arguments."""
+    if not args:  # Making a parser takes longer than most of what asks for a setting.
+        return None, []
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument(*(f"--{flag}" for flag in flags), nargs="?", dest="value")
     known, others = parser.parse_known_args(args)

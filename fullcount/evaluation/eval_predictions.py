@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -40,8 +41,11 @@ _LEAST_WORKING_WIDTH = 32
 
 def score_eval(
     model: TreeModel, rows: RowCopy, job: TreeJob, parallelism: Parallelism
-) -> dict[str, float]:
-    """Writes each row's label and prediction in the split's order, and returns the main metrics."""
+) -> dict[str, Any]:
+    """Writes each row's label and prediction in the split's order.
+
+    Returns the main `metrics`, and those of a `constant`.
+    """
     classes, folder = len(model.target.classes), job.work_dir / "metrics"
     score: Callable[[np.ndarray], np.ndarray] = model.score
     if rows.rows < rows.all_rows:
@@ -50,7 +54,10 @@ def score_eval(
     rows = replace(rows, target=replace(rows.target, offset=0.0))  # Gives labels as they were read.
     spell_labels = replace(model.target, offset=0.0).spell
     first_rows = next(rows.chunks(CENTER_ROWS * row_bytes(rows.width)), None)
-    spec = MetricSpec(1, classes, center=center_of(first_rows.labels if first_rows else ()))
+    center = center_of(first_rows.labels if first_rows else ())
+    spec = MetricSpec(
+        1, classes, center=center, positive=model.target.positive, constant=model.target.constant
+    )
     check_disk(job.work_dir, rows.rows * len(spec.ranked) * record_bytes(0), "the sorted scores")
 
     # Transform writes a file for each unit of raw rows.
@@ -80,8 +87,13 @@ def score_eval(
                     writing.result()
             results.append(accumulator.result)
     local = Parallelism(parallelism.worker_count, parallelism.memory_bytes, "threads")
-    metrics = summarize({"eval": (spec, results)}, 0, local, folder)["eval"][0]["metrics"]
-    return {name: metrics[name] for name in _TRAINER_METRICS if name in metrics}
+    figures = summarize({"eval": (spec, results)}, 0, local, folder)["eval"][0]
+    return {
+        side: {
+            name: figures[side][name] for name in _TRAINER_METRICS if name in figures.get(side, ())
+        }
+        for side in ("metrics", "constant")
+    }
 
 
 @dataclass(frozen=True)

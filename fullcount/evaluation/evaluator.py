@@ -2,22 +2,30 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fullcount.data.examples import Examples
+from fullcount.data.readers.dataset import Chain
 from fullcount.data.sampling import sample_rows
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt
 from fullcount.errors import InputError, listing, refuse
+from fullcount.evaluation.baseline import Baseline, earlier_result
+from fullcount.evaluation.comparison import Pairing, TrainedRows, independent_blocks, loss_name
+from fullcount.evaluation.default_gate import EarlierResult, check_defaults
 from fullcount.evaluation.eval_predictions import StoredScores
 from fullcount.evaluation.gate import check_thresholds
 from fullcount.evaluation.labels import UNKNOWN_CLASS, Labelled, Labeller
 from fullcount.evaluation.metrics import BINS, MetricSpec, center_of
-from fullcount.evaluation.models import AlignedBaseline, Model, TreeScorer, open_model, target_of
-from fullcount.evaluation.options import EvaluationOptions
+from fullcount.evaluation.models import Model, TreeScorer, open_model, target_of
+from fullcount.evaluation.options import DEFAULT_GATE, EvaluationOptions
 from fullcount.evaluation.scoring import (
     BASELINE,
+    COMPARED,
+    CONSTANT,
     MODEL,
     Measured,
     ScoredModel,
@@ -27,14 +35,9 @@ from fullcount.evaluation.scoring import (
 )
 from fullcount.evaluation.slices import EVAL, SLICES, TEST, Slices, Splits
 from fullcount.model.target import Target
-from fullcount.model.tree_model import features_by_importance
+from fullcount.model.tree_model import training_report
 
-# The share of the label's variance from which a feature is a likely leak. It is higher for a
-# regression, whose label is often closely tied to an honest feature.
-_LEAK_SHARE_CLASSES, _LEAK_SHARE_REGRESSION = 0.9, 0.98
-_FEWEST_ROWS, _FEWEST_OUTSIDE_THE_MAIN_CLASS = 50, 10
-
-_SAMPLE_ROWS, _SUSPECTS = 10_000, 12
+_SAMPLE_ROWS, _FEWEST_COMPARED = 10_000, 30
 # The limit for the confusion tables of all slices, and for the scores of a batch.
 _MOST_CELLS = 2**21
 _TENSORFLOW_NEEDS = Needs(350 * 10**6, 900 * 10**6, runs_user_code=True)
@@ -47,6 +50,7 @@ class EvaluationJob:
     Attributes:
         baseline_fault: Why there is no baseline, though there should be one.
         model_run: The Trainer's output, whose scores are reused if they are of these rows.
+        baseline_examples: What the baseline trained on, if that may include some eval rows.
     """
 
     options: EvaluationOptions
@@ -56,6 +60,7 @@ class EvaluationJob:
     baseline: Path | None = None
     baseline_fault: str | None = None
     model_run: Path | None = None
+    baseline_examples: Examples | None = None
 
 
 def evaluate(
@@ -65,36 +70,35 @@ def evaluate(
     splits.require([*model.columns, *labeller.columns])
     slices = splits.find_slices(options, parallelism, work_dir)
     stored = _sample(job, model, parallelism, work_dir)
-    target = target_of(model, labeller.label, stored)
+    target = _with_constant(job, target_of(model, labeller.label, stored), parallelism, work_dir)
     refuse("", (f"evaluation.{p}" for p in options.task_problems(target.task, len(target.classes))))
     encoder = labeller.encoder(target.classes)
     sample = encoder(stored, Receipt(""))
     first_rows = encoder(_first_rows(job), Receipt(""))
     spec = _metric_spec(slices, target, model, sample, center_of(first_rows.labels))
+    spec = replace(spec, positive=target.positive, constant=target.constant)
+    baseline, earlier, fault = _model_in_use(job, target, parallelism, work_dir)
     scored_models = {MODEL: ScoredModel(model, model.columns, spec, len(splits.groups))}
-    models, fault = [model], job.baseline_fault
-    if job.baseline:
-        try:
-            baseline = _baseline(job, job.baseline, target, parallelism, work_dir)
-            other = replace(spec, classes=baseline.width)
-            scored_models[BASELINE] = ScoredModel(
-                baseline, baseline.model.columns, other, splits.groups.count(EVAL)
-            )
-            models.append(baseline.model)
-        except InputError as error:
-            fault = str(error)
+    models, eval_datasets = [model], splits.groups.count(EVAL)
+    if baseline:
+        scored = ScoredModel(baseline, baseline.columns, replace(spec, constant=()), eval_datasets)
+        scored_models |= {BASELINE: scored} | ({} if baseline.is_whole else {COMPARED: scored})
+        models.append(baseline.model)
     rows = min(_MOST_CELLS // (spec.classes or 1), *(scorer.batch_rows for scorer in models))
-    reused = _trainers_scores(job, first_rows)
+    reused, folder = _trainers_scores(job, first_rows), work_dir / "scores"
+    pairing = None
+    if options.gate == DEFAULT_GATE:
+        blocks = independent_blocks(splits, parallelism, work_dir)
+        pairing = Pairing(target, blocks, eval_datasets)
     scoring = Scoring(
-        splits.scored, rows, labeller, encoder, slices, scored_models, reused, work_dir / "scores"
+        splits.scored, rows, labeller, encoder, slices, scored_models, reused, folder, pairing
     )
     needs = _TENSORFLOW_NEEDS if any(scorer.needs_tensorflow for scorer in models) else Needs()
     measured = measure(scoring, splits.groups, parallelism, needs)
-    notes = _leaks(model, sample, target) if isinstance(model, TreeScorer) else []
-    if unknown := measured.ledger.total.rows_dropped.get(UNKNOWN_CLASS):
-        notes.append(f"{unknown:,} rows have a class that the model never saw, and are not scored.")
-    evaluation = _described(job, target, slices, measured, fault or measured.fault, notes)
-    return measured.ledger, evaluation
+    fault = fault or measured.fault or (_too_few_compared(measured) if baseline else None)
+    notes = list(_notes(model, None if fault else baseline, target, measured))
+    measured = measured._replace(fault=fault)
+    return measured.ledger, _described(job, target, slices, measured, earlier, notes)
 
 
 def _trainers_scores(job: EvaluationJob, first: Labelled) -> StoredScores | None:
@@ -144,14 +148,90 @@ def _metric_spec(
     return MetricSpec(len(slices.names), 0, deciles.tolist(), center)
 
 
+def _with_constant(
+    job: EvaluationJob, target: Target, parallelism: Parallelism, work_dir: Path
+) -> Target:
+    """For a model that does not say what its training labels were, a sample of them does."""
+    train = Chain([span.dataset("train") for span in job.splits.spans if "train" in span.splits])
+    if target.constant or not train.units:
+        return target
+    batch, _ = sample_rows(train, job.labeller.columns, parallelism, work_dir)
+    if not len(batch):
+        return target
+    rows = job.labeller.encoder(target.classes)(job.labeller(batch, Receipt("")), Receipt(""))
+    if not (weight := rows.weights.sum(dtype=float)):
+        return target
+    if target.classes:
+        sums = np.bincount(rows.labels, rows.weights, len(target.classes))
+    else:
+        sums = np.array([rows.labels @ rows.weights])
+    return replace(target, constant=(sums / weight).tolist())
+
+
+def _model_in_use(
+    job: EvaluationJob, target: Target, parallelism: Parallelism, work_dir: Path
+) -> tuple[Baseline | None, EarlierResult | None, str | None]:
+    """The baseline, its own result if the gate needs that, and why it cannot be scored."""
+    if job.baseline is None:
+        return None, None, job.baseline_fault
+    earlier = None
+    try:
+        model = open_model(job.baseline, job.options.output)
+        if job.options.gate == DEFAULT_GATE:
+            present = [name for name in model.columns if not job.splits.lacking([name])]
+            sample, _ = sample_rows(job.splits.eval_rows, present, parallelism, work_dir)
+            earlier = earlier_result(job.baseline, model, target, sample)
+        return _baseline(job, model, target, parallelism, work_dir), earlier, None
+    except InputError as error:
+        return None, earlier, str(error)
+
+
 def _baseline(
-    job: EvaluationJob, folder: Path, target: Target, parallelism: Parallelism, work_dir: Path
-) -> AlignedBaseline:
-    model = open_model(folder, job.options.output)
+    job: EvaluationJob, model: Model, target: Target, parallelism: Parallelism, work_dir: Path
+) -> Baseline:
     if absent := job.splits.lacking(model.columns):
         raise InputError(f"it reads {listing(absent)}, which the examples no longer have.")
     sample = _sample(job, model, parallelism, work_dir)
-    return AlignedBaseline.of(model, target_of(model, target.label, sample), target)
+    baseline = Baseline.of(model, target_of(model, target.label, sample), target)
+    if not (earlier := job.baseline_examples):
+        return baseline
+    formats = model.predictor.formats if isinstance(model, TreeScorer) else {}
+    others = {job.labeller.label, *(earlier.details.get("derivation") or {}).get("sql", ())}
+    shared = [n for n in earlier.formats or () if n not in others and not job.splits.lacking([n])]
+    if not (choices := [*filter(None, [model.columns, shared])]):
+        return baseline
+    trained = TrainedRows.among(
+        job.splits.eval_rows, earlier, choices, formats, parallelism, work_dir
+    )
+    return replace(baseline, trained=trained)
+
+
+def _rows_compared(measured: Measured) -> list[int]:
+    """All eval rows, and those of the baseline."""
+    return [measured.figures[EVAL, name][0]["rows"] for name in (MODEL, BASELINE)]
+
+
+def _too_few_compared(measured: Measured) -> str | None:
+    rows, compared = _rows_compared(measured)
+    is_too_few = compared < min(rows / 2, _FEWEST_COMPARED)
+    return "it has trained on nearly all of these eval rows." if is_too_few else None
+
+
+def _notes(
+    model: Model, baseline: Baseline | None, target: Target, measured: Measured
+) -> Iterator[str]:
+    if isinstance(model, TreeScorer):
+        yield from training_report(model.predictor.folder).get("leaks", ())
+    if unknown := measured.ledger.total.rows_dropped.get(UNKNOWN_CLASS):
+        yield f"{unknown:,} rows have a class that the model never saw, and are not scored."
+    if baseline and (new := [*compress(map(str, target.classes), ~baseline.is_shared)]):
+        yield f"The baseline has no class {listing(new)}, so both are compared on the others."
+    if baseline and baseline.trained:
+        rows, compared = _rows_compared(measured)
+        yield (
+            f"The baseline is compared on {compared:,} of the {rows:,} eval rows, which it is sure "
+            "not to have trained on."
+        )
 
 
 def _described(
@@ -159,7 +239,7 @@ def _described(
     target: Target,
     slices: Slices,
     measured: Measured,
-    fault: str | None,
+    earlier: EarlierResult | None,
     notes: list[str],
 ) -> dict[str, Any]:
     def slices_of(group: str) -> list[dict[str, Any]]:
@@ -167,69 +247,33 @@ def _described(
         return [{"slice": name, **figures} for name, figures in pairs]
 
     def gathered(by_slice: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        whole = {
-            key: value for key, value in by_slice[0].items() if key not in ("slice", "baseline")
-        }
+        whole = {key: value for key, value in by_slice[0].items() if key not in ("slice", BASELINE)}
         return whole | {"slices": [figures for figures in by_slice[1:] if figures["rows"]]}
 
-    eval_slices, baseline = slices_of(EVAL), measured.figures.get((EVAL, BASELINE), [])
-    for figures, other in zip(eval_slices, baseline, strict=False):
-        figures["baseline"] = other["metrics"]
-    checks, failures, skipped = check_thresholds(job.options.thresholds, eval_slices, fault)
-    if fault and not job.options.needs_baseline:
+    eval_slices, fault, options = slices_of(EVAL), measured.fault, job.options
+    baseline = [] if fault else measured.figures.get((EVAL, BASELINE), [])
+    for name in (BASELINE, COMPARED) if baseline else ():
+        for figures, other in zip(
+            eval_slices, measured.figures.get((EVAL, name), ()), strict=False
+        ):
+            figures[name] = other["metrics"]
+    checks, failures, skipped = check_thresholds(options.thresholds, eval_slices, fault)
+    if options.gate == DEFAULT_GATE:
+        losses = measured.losses.get(CONSTANT), None if fault else measured.losses.get(BASELINE)
+        checks, failures = check_defaults(loss_name(target), *losses, earlier)
+    if fault and not options.needs_baseline:
         skipped.append(f"The model cannot be compared with the baseline: {fault}")
     return {
-        "blessed": not failures,
+        "blessed": not failures if options.has_gate else None,
         "checks": checks,
         "failures": failures,
         "notes": [*notes, *skipped],
         "label": target.label,
         "classes": list(target.classes),
+        "positive": target.classes[target.positive] if len(target.classes) == 2 else None,
+        "constant": {},
         **gathered(eval_slices),
         "baseline": baseline[0] if baseline else None,
         "baseline_fault": fault,
         "test": gathered(slices_of(TEST)) if TEST in job.splits.groups else None,
     }
-
-
-def _leaks(model: TreeScorer, sample: Labelled, target: Target) -> list[str]:
-    """A leak would be among the features that the trees gained most from."""
-    trees, sources = model.predictor.model, model.predictor.sources
-    names = trees.feature_set.names
-    owners = [feature.name for feature in trees.feature_set.features for _ in range(feature.width)]
-    places = [
-        names.index(name) for name in features_by_importance(model.predictor.folder)[:_SUSPECTS]
-    ]
-    features = sample.kept(model.features(sample.batch))[:, places]
-    columns = [sources.get(owners[place]) or [owners[place]] for place in places]
-    return list(_leak_notes(features, columns, sample.labels, bool(target.classes)))
-
-
-def _leak_notes(
-    features: np.ndarray, sources: Sequence[Sequence[str]], labels: np.ndarray, are_classes: bool
-) -> Iterator[str]:
-    """Warns of features that alone predict the label, and so are probably not known before it.
-
-    With the rows in a feature's order, the mean squared step between labels is twice the variance
-    that the feature leaves. That needs no model, and suits categories and missing values too.
-    `sources` are the raw columns behind each column of `features`.
-    """
-    _, codes, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    rows, explained = len(labels), dict[tuple[str, ...], float]()
-    if rows < _FEWEST_ROWS or rows - counts.max() < _FEWEST_OUTSIDE_THE_MAIN_CLASS:
-        return
-    ranks = (counts.cumsum() - counts / 2)[codes]  # An outlier would outweigh all other labels.
-    shuffled = np.random.default_rng(0).permutation(rows)  # The file's order must not break ties.
-    for values, names in zip(features.T, sources, strict=True):
-        order = shuffled[np.argsort(values[shuffled], kind="stable")]
-        if are_classes:
-            left = np.mean(np.diff(codes[order]) != 0) / (1 - np.sum((counts / rows) ** 2))
-        else:
-            left = np.mean(np.diff(ranks[order]) ** 2) / (2 * ranks.var())
-        explained[tuple(names)] = max(explained.get(tuple(names), 0), 1 - left)
-    for names, share in explained.items():
-        if share >= (_LEAK_SHARE_CLASSES if are_classes else _LEAK_SHARE_REGRESSION):
-            yield (
-                f"Likely leak: {listing(names)} alone explains {share:.1%} of the label's "
-                "variance. If it is not known when a prediction is needed, leave it out."
-            )

@@ -27,7 +27,8 @@ def check_thresholds(
 ) -> tuple[int, list[dict[str, Any]], list[str]]:
     """How many checks were made, those that failed, and notes on those that could not be made.
 
-    The first of `slices` is all rows. Each has its `baseline`'s metrics, if there was one.
+    The first of `slices` is all rows. Each has its `baseline`'s metrics, if there was one, and
+    the model's own as `compared`, if only some of the rows were.
     """
     checks, failures, notes = 0, list[dict[str, Any]](), list[str]()
     if baseline_fault and any(threshold.kind in RELATIVE for threshold in thresholds):
@@ -54,6 +55,8 @@ def check_thresholds(
 def _values(threshold: Threshold, figures: _Figures) -> list[Any]:
     """The model's value of the metric and, for a relative threshold, the baseline's."""
     sides = ("metrics", "baseline") if threshold.kind in RELATIVE else ("metrics",)
+    if threshold.kind in RELATIVE and "compared" in figures:
+        sides = "compared", "baseline"
     return [figures[side].get(threshold.metric) for side in sides]
 
 

@@ -92,6 +92,10 @@ class Labeller:
                 batch, places = take(batch, rows), rows
         return Labelled(batch, *usable_rows(outputs, self.label, self.weight, receipt), places)
 
+    def rows_kept(self, batch: pa.RecordBatch) -> np.ndarray:
+        """The positions of the rows that pass the graph's filter."""
+        return self._transform.with_labels(batch, self._outputs, self.care)[1]
+
     def encoder(self, classes: Sequence[Any]) -> Callable[[Labelled, Receipt], Labelled]:
         """Turns stored labels into a regression's values, or into positions among `classes`."""
         if self.graph and classes and isinstance(classes[0], str):

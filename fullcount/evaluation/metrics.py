@@ -17,11 +17,11 @@ from fullcount.evaluation.ranking import Ranking
 
 BINS = 10
 CENTER_ROWS = 15
-_SMALLEST_PROBABILITY = 1e-15
+SMALLEST_PROBABILITY = 1e-15
 # The positions of a row's terms. _ERROR is the prediction less the label.
 _ONE, _ERROR, _SQUARED = range(3)
 _LOSS = 3
-_ABSOLUTE, _LABEL, _LABEL_SQUARED = 3, 4, 5
+_ABSOLUTE, _LABEL, _LABEL_SQUARED, _FROM_CONSTANT = 3, 4, 5, 6
 
 _UPPER_TAIL = 0.975
 _CURVE_POINTS = 101
@@ -54,20 +54,23 @@ class MetricSpec:
     Attributes:
         edges: Between the calibration bins. A bin holds its upper edge.
         center: Near a regression's mean label, so that squares keep their digits.
+        positive, constant: As in Target.
     """
 
     slices: int
     classes: int
     edges: Sequence[float] = tuple(np.linspace(0, 1, BINS + 1)[1:-1].tolist())
     center: float = 0.0
+    positive: int = 1
+    constant: Sequence[float] = ()
 
     @property
     def ranked(self) -> list[int]:
         """The classes that are ranked against the rest."""
-        return [1] if self.classes == 2 else list(range(self.classes))
+        return [self.positive] if self.classes == 2 else list(range(self.classes))
 
     def zeros(self) -> Sums:
-        width, classes = 4 if self.classes else 6, self.classes or 1
+        width, classes = 4 if self.classes else 7, self.classes or 1
         shapes = [(), (width,), (width, width), (BINS, 3), (classes, classes, 2)]
         return Sums(*(np.zeros((self.slices, *shape)) for shape in shapes))
 
@@ -84,9 +87,10 @@ class MetricSpec:
         terms, outcomes = (scratch((rows, width), float) for width in (sums.terms.shape[1], 2))
         pairs = np.zeros((rows, 2), np.int32)
         if self.classes:
-            _class_terms(labels, scores, terms, outcomes, pairs)
+            _class_terms(labels, scores, self.positive, terms, outcomes, pairs)
         else:
-            _regression_terms(labels, scores, self.center, terms, outcomes)
+            constant = self.constant[0] if self.constant else self.center
+            _regression_terms(labels, scores, self.center, constant, terms, outcomes)
         flat = sums._replace(products=sums.products.reshape(self.slices, -1))
         _add_rows(
             slices, weights, terms, outcomes, pairs, edges, np.empty(terms.shape[1] ** 2), *flat
@@ -102,6 +106,7 @@ def center_of(labels: Any) -> float:
 def _class_terms(
     labels: np.ndarray,
     scores: np.ndarray,
+    positive: int,
     terms: np.ndarray,
     outcomes: np.ndarray,
     pairs: np.ndarray,
@@ -111,23 +116,28 @@ def _class_terms(
         label, best = labels[row], 0
         for other in range(1, scores.shape[1]):
             best = other if scores[row, other] > scores[row, best] else best
-        calibrated = 1 if scores.shape[1] == 2 else best
+        calibrated = positive if scores.shape[1] == 2 else best
         probability, outcome = np.float64(scores[row, calibrated]), np.float64(label == calibrated)
         terms[row, _ONE], terms[row, _ERROR] = 1.0, probability - outcome
         terms[row, _SQUARED] = (probability - outcome) ** 2
-        terms[row, _LOSS] = -np.log(max(scores[row, label], _SMALLEST_PROBABILITY))
+        terms[row, _LOSS] = -np.log(max(scores[row, label], SMALLEST_PROBABILITY))
         outcomes[row, 0], outcomes[row, 1] = probability, outcome
         pairs[row, 0], pairs[row, 1] = label, best
 
 
 @kernel
 def _regression_terms(
-    labels: np.ndarray, scores: np.ndarray, center: float, terms: np.ndarray, outcomes: np.ndarray
+    labels: np.ndarray,
+    scores: np.ndarray,
+    center: float,
+    constant: float,
+    terms: np.ndarray,
+    outcomes: np.ndarray,
 ) -> None:
     for row in range(len(labels)):
         error, label = scores[row] - labels[row], labels[row] - center
         terms[row, _ONE], terms[row, _ERROR], terms[row, _SQUARED] = 1.0, error, error * error
-        terms[row, _ABSOLUTE] = abs(error)
+        terms[row, _ABSOLUTE], terms[row, _FROM_CONSTANT] = abs(error), abs(labels[row] - constant)
         terms[row, _LABEL], terms[row, _LABEL_SQUARED] = label, label * label
         outcomes[row, 0], outcomes[row, 1] = scores[row], labels[row]
 
@@ -181,9 +191,15 @@ class _Estimate(NamedTuple):
 
 
 def figures_of(spec: MetricSpec, sums: Sums, rankings: Sequence[Ranking]) -> list[dict[str, Any]]:
-    """Plain data for each slice. The first, of all rows, also has the ROC curve."""
+    """Plain data for each slice. The first, of all rows, also has the ROC curve and the
+    constant's metrics.
+    """
     with np.errstate(invalid="ignore", divide="ignore"):
-        estimates = _class_metrics(sums, rankings) if spec.classes else _regression_metrics(sums)
+        estimates = (
+            _class_metrics(sums, rankings, spec.positive)
+            if spec.classes
+            else _regression_metrics(sums)
+        )
         gaps = np.abs(sums.bins[..., 1] - sums.bins[..., 2]).sum(axis=1)
         estimates["calibration_error"] = _Estimate(gaps / sums.terms[:, _ONE])
     table = np.array([np.broadcast_arrays(*estimate) for estimate in estimates.values()]).transpose(
@@ -194,7 +210,7 @@ def figures_of(spec: MetricSpec, sums: Sums, rankings: Sequence[Ranking]) -> lis
         table, sums.rows, sums.bins, sums.confusion, strict=True
     ):
         known = [pair for pair in zip(estimates, estimated, strict=True) if np.isfinite(pair[1][0])]
-        figures = {
+        figures: dict[str, Any] = {
             "rows": int(rows),
             "metrics": {name: float(value[0]) for name, value in known},
             "intervals": {n: value[1:].tolist() for n, value in known if np.isfinite(value).all()},
@@ -209,7 +225,47 @@ def figures_of(spec: MetricSpec, sums: Sums, rankings: Sequence[Ranking]) -> lis
         by_slice[0]["roc"] = (
             (curves[0] if len(curves) == 1 else _mean_curve(curves)).round(5).tolist()
         )
+    if spec.constant and sums.terms[0, _ONE]:
+        constant = (_constant_for_classes if spec.classes else _constant_for_amounts)(spec, sums)
+        by_slice[0]["constant"] = {
+            n: float(constant[n]) for n in by_slice[0]["metrics"] if n in constant
+        }
     return by_slice
+
+
+def _constant_for_classes(spec: MetricSpec, sums: Sums) -> dict[str, float]:
+    shares = sums.confusion[0, ..., 0].sum(axis=1) / sums.terms[0, _ONE]
+    chances, best = np.array(spec.constant), int(np.argmax(spec.constant))
+    watched = spec.positive if spec.classes == 2 else best
+    share, error = shares[watched], chances[watched] - shares[watched]
+    occurring = np.count_nonzero(shares)
+    # Only the predicted class is ever found, and the others count as 0.
+    part = float(best == watched) if spec.classes == 2 else 1 / (occurring + (share == 0))
+    return {
+        "auc": 0.5,
+        "pr_auc": share if spec.classes == 2 else 1 / occurring,
+        "logloss": -shares @ np.log(np.maximum(chances, SMALLEST_PROBABILITY)),
+        "accuracy": shares[best],
+        **({"precision": part * share} if part else {}),
+        "recall": part * (share > 0),
+        "f1": part * 2 * share / (1 + share),
+        "brier": share * (1 - share) + error**2,
+        "bias": error,
+        "calibration_error": abs(error),
+    }
+
+
+def _constant_for_amounts(spec: MetricSpec, sums: Sums) -> dict[str, float]:
+    means = sums.terms[0] / sums.terms[0, _ONE]
+    bias = spec.constant[0] - spec.center - means[_LABEL]
+    variance = max(0.0, means[_LABEL_SQUARED] - means[_LABEL] ** 2)
+    return {
+        "rmse": np.sqrt(variance + bias**2),
+        "mae": means[_FROM_CONSTANT],
+        "r2": -(bias**2) / (variance or 1),
+        "bias": bias,
+        "calibration_error": abs(bias),
+    }
 
 
 def _mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
@@ -218,7 +274,7 @@ def _mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
     return np.vstack([[0, 0], np.column_stack([rates, heights])])
 
 
-def _class_metrics(sums: Sums, rankings: Sequence[Ranking]) -> dict[str, _Estimate]:
+def _class_metrics(sums: Sums, rankings: Sequence[Ranking], positive: int) -> dict[str, _Estimate]:
     weights, squares = sums.confusion[..., 0], sums.confusion[..., 1]
     is_binary, rows = weights.shape[1] == 2, _effective_rows(sums)
     accuracy = np.trace(weights, axis1=1, axis2=2) / sums.terms[:, _ONE]
@@ -232,7 +288,7 @@ def _class_metrics(sums: Sums, rankings: Sequence[Ranking]) -> dict[str, _Estima
         "logloss": _mean(sums, _LOSS, least=0),
         "accuracy": _proportion(accuracy, np.zeros(len(rows)), rows),
         **{
-            name: _confusion_metric(weights, squares, share)
+            name: _confusion_metric(weights, squares, share, positive)
             for name, share in {"precision": 1, "recall": 0, "f1": 0.5}.items()
         },
         **({"brier": _mean(sums, _SQUARED, least=0)} if is_binary else {}),
@@ -282,16 +338,18 @@ def _delta_method(sums: Sums, value: np.ndarray, slopes: np.ndarray) -> _Estimat
     return _Estimate(value, value - half_width, value + half_width)
 
 
-def _confusion_metric(weights: np.ndarray, squares: np.ndarray, share: float) -> _Estimate:
+def _confusion_metric(
+    weights: np.ndarray, squares: np.ndarray, share: float, positive: int
+) -> _Estimate:
     """Precision (`share` 1), recall (0) or F1 (0.5): right answers over a mix of two weights.
 
     `share` is the part of the predicted weight in that mix, and the rest is the true weight. The
-    metric is that of the second of two classes, or else the mean over those that occur.
+    metric is that of the `positive` of two classes, or else the mean over those that occur.
     """
     predicted, actual = weights.sum(axis=1), weights.sum(axis=2)
     bases = share * predicted + (1 - share) * actual
     if weights.shape[1] == 2:
-        counted = np.where(bases[:, 1:] > 0, [0.0, 1.0], np.nan)
+        counted = np.where(bases[:, [positive]] > 0, np.eye(2)[positive], np.nan)
     else:
         counted = (occurs := predicted + actual > 0) / occurs.sum(axis=1, keepdims=True)
     inverse = np.where(bases > 0, 1 / bases, 0)

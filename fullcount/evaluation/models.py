@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data.conversion import converted
-from fullcount.errors import InputError, listing, quote
+from fullcount.errors import InputError
 from fullcount.evaluation.labels import Labelled
-from fullcount.features.labels import class_positions
 from fullcount.imports import require_extra
 from fullcount.model.predictor import Predictor
 from fullcount.model.target import Target
@@ -78,36 +77,3 @@ def target_of(model: Any, label: str, sample: Labelled) -> Target:
     if isinstance(model, TreeScorer):
         return model.predictor.model.target
     return Target(label, tuple(model.infer_classes(label, sample.batch, sample.labels)))
-
-
-@dataclass(frozen=True)
-class AlignedBaseline:
-    """A baseline whose probabilities go to `places` in a row of `width`. The others are 0."""
-
-    model: Model
-    places: Sequence[int]
-    width: int
-
-    @classmethod
-    def of(cls, model: Model, baseline: Target, new: Target) -> "AlignedBaseline":
-        """The `new` model's classes come first, and then those that only the baseline has."""
-        if (baseline.label, baseline.task) != (new.label, new.task):
-            raise InputError(
-                f"it is a {baseline.task} of {quote(baseline.label)}, and this model a "
-                f"{new.task} of {quote(new.label)}."
-            )
-        places = class_positions(baseline.classes, new.classes)
-        if baseline.classes and len(set(places[places >= 0])) < 2:
-            raise InputError(f"it has other classes: {listing(map(str, baseline.classes))}.")
-        width = len(new.classes) + int((places < 0).sum())
-        places[places < 0] = np.arange(len(new.classes), width)
-        return cls(model, places.tolist(), width)
-
-    def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
-        scores = self.model(batch)
-        if list(self.places) == list(range(self.width)):
-            return scores
-        aligned = np.zeros((len(scores), self.width), np.float32)
-        for place, probabilities in zip(self.places, scores.T, strict=True):
-            aligned[:, place] += probabilities  # An older model may have a class for each spelling.
-        return aligned

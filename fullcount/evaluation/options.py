@@ -15,6 +15,8 @@ METRICS = {
     ),
     "regression": ("rmse", "mae", "r2", "calibration_error", "bias"),
 }
+# The gates that a word names.
+DEFAULT_GATE, NO_GATE = "default", "none"
 ABSOLUTE, RELATIVE = ("min", "max"), ("max_increase", "max_decrease")
 _ONLY_FOR_TWO_CLASSES = ("brier", "bias")
 _RULE_KEYS = (*ABSOLUTE, *RELATIVE, "each_slice", "min_rows")
@@ -51,13 +53,14 @@ class EvaluationOptions:
         slices: Each entry is a column, `{column: "day"}`, `{column: {"buckets": 4}}`, or a list
             of those to cross.
         gate: For each metric, a rule or a list of rules. A rule has any of `min`, `max`,
-            `max_increase` and `max_decrease`, and may have `each_slice` and `min_rows`.
+            `max_increase` and `max_decrease`, and may have `each_slice` and `min_rows`. Or
+            "default", which stops a model that is clearly worse, or "none".
         max_slices: More are refused.
         output: Which output of a run_fn's serving signature holds the predictions.
     """
 
     slices: Sequence[Any] = ()
-    gate: Mapping[str, Any] = field(default_factory=dict)
+    gate: Mapping[str, Any] | str = field(default_factory=dict)
     max_slices: int = 2000
     output: str | None = None
 
@@ -72,10 +75,18 @@ class EvaluationOptions:
         )
 
     @property
+    def rules(self) -> Mapping[str, Any]:
+        return {} if isinstance(self.gate, str) else self.gate
+
+    @property
+    def has_gate(self) -> bool:
+        return bool(self.gate) and self.gate != NO_GATE
+
+    @property
     def thresholds(self) -> list[Threshold]:
         return [
             threshold
-            for metric, rules in self.gate.items()
+            for metric, rules in self.rules.items()
             for threshold in _thresholds(metric, rules)
         ]
 
@@ -85,8 +96,11 @@ class EvaluationOptions:
 
     def problems(self) -> Iterator[str]:
         """Each starts with the key at fault."""
-        if not isinstance(self.slices, list | tuple) or not isinstance(self.gate, Mapping):
-            yield "slices must be a list, and gate a mapping from metrics to rules."
+        if not isinstance(self.slices, list | tuple):
+            yield "slices must be a list."
+            return
+        if not (isinstance(self.gate, Mapping) or self.gate in (DEFAULT_GATE, NO_GATE)):
+            yield "gate must be `default`, `none`, or a mapping from metrics to rules."
             return
         if not (_is_count(self.max_slices) and self.max_slices <= _MOST_SLICES):
             yield f"max_slices must be a whole number from 1 to {_MOST_SLICES:,}."
@@ -95,7 +109,7 @@ class EvaluationOptions:
                 _slicing(entry)
             except InputError as error:
                 yield f"slices: {error}"
-        for metric, rules in self.gate.items():
+        for metric, rules in self.rules.items():
             try:
                 if (
                     any(threshold.min_rows for threshold in _thresholds(metric, rules))
@@ -109,7 +123,7 @@ class EvaluationOptions:
         is_multiple = task == "classification" and classes > 2
         known = [m for m in METRICS[task] if not (is_multiple and m in _ONLY_FOR_TWO_CLASSES)]
         kind = f"a model of {classes} classes" if is_multiple else task
-        for metric in (metric for metric in self.gate if metric not in known):
+        for metric in (metric for metric in self.rules if metric not in known):
             yield f"gate.{metric}: {kind} has no such metric. Choose from {', '.join(known)}."
 
 

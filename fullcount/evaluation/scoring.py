@@ -1,5 +1,6 @@
 """The Evaluator's main job: each unit's rows are labelled, scored and added to their slices."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from fullcount.engine import (
 from fullcount.engine.runner import shares_only_a_store
 from fullcount.errors import InputError, naming
 from fullcount.evaluation.accumulator import Accumulator, UnitResult, accumulating, summarize
+from fullcount.evaluation.comparison import Losses, Pairing
 from fullcount.evaluation.eval_predictions import OtherRows, ScoreReader, StoredScores
 from fullcount.evaluation.labels import Labelled, Labeller
 from fullcount.evaluation.metrics import MetricSpec
@@ -30,7 +32,8 @@ from fullcount.evaluation.ranking import record_bytes
 from fullcount.evaluation.slices import Slices
 from fullcount.storage.files import check_disk
 
-MODEL, BASELINE = "model", "baseline"
+# COMPARED is the model too, but only on the rows and classes that are fair to the baseline.
+MODEL, BASELINE, COMPARED, CONSTANT = "model", "baseline", "compared", "constant"
 
 
 class ScoredModel(NamedTuple):
@@ -43,11 +46,15 @@ class ScoredModel(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """`figures` has an entry for each slice, by group and model. `fault` is the baseline's."""
+    """`figures` has an entry for each slice, by group and model. `fault` is the baseline's.
+
+    `losses` pair the model's on eval with the baseline's and the constant's.
+    """
 
     ledger: Ledger
     figures: Mapping[tuple[str, str], list[dict[str, Any]]]
     fault: str | None
+    losses: Mapping[str, Losses]
 
 
 def columns_to_read(labeller: Labeller, *by_model: Sequence[str]) -> Columns:
@@ -59,7 +66,7 @@ def columns_to_read(labeller: Labeller, *by_model: Sequence[str]) -> Columns:
 
 @dataclass(frozen=True)
 class Scoring:
-    """Called with each unit. The receipt's value has a UnitResult for each model, by name."""
+    """Called with each unit. The receipt's value has UnitResults and paired losses, by name."""
 
     chain: Chain
     batch_rows: int
@@ -69,6 +76,7 @@ class Scoring:
     models: Mapping[str, ScoredModel]
     stored: StoredScores | None
     folder: Path
+    pairing: Pairing | None
 
     def __call__(self, unit: ChainUnit) -> Receipt:
         if self.stored and unit.key in self.stored.row_groups:
@@ -78,7 +86,8 @@ class Scoring:
 
     def _measure(self, unit: ChainUnit, reader: ScoreReader | None) -> Receipt:
         """With a `reader`, the new model is not run."""
-        receipt = Receipt(unit.key)
+        receipt, paired = Receipt(unit.key), defaultdict[str, Any](float)
+        pairing = self.pairing if self.pairing and unit.dataset < self.pairing.datasets else None
         with ExitStack() as stack, naming(unit.source):
             accumulators = {
                 name: stack.enter_context(
@@ -87,26 +96,40 @@ class Scoring:
                 for name, model in self.models.items()
                 if unit.dataset < model.end
             }
-            to_run = {
-                name: accumulators[name] for name in accumulators if name != MODEL or not reader
-            }
-            columns = columns_to_read(
-                self.labeller, *(self.models[name].columns for name in to_run)
-            )
+            names = [BASELINE] if reader else [MODEL, BASELINE]
+            to_run = {name: accumulators[name] for name in names if name in accumulators}
+            needed = [self.models[name].columns for name in to_run]
+            needed += [pairing.blocks.columns] if pairing and pairing.blocks.columns else []
 
             def scored(item: tuple[Labelled, np.ndarray]) -> tuple[Any, ...]:
                 return *item, self._scores(item[0], to_run)
 
-            batches = self._labelled(unit, columns, receipt)
+            batches = self._labelled(unit, columns_to_read(self.labeller, *needed), receipt)
             for rows, slices, scores in map_in_order(scored, batches):
-                receipt.rows_out += len(rows.labels)
-                if reader:
-                    scores[MODEL] = reader.take(rows.labels)
-                for name in scores:
-                    accumulators[name].add(rows.labels, scores[name], rows.weights, slices)
+                labels, weights = rows.labels, rows.weights
+                blocks = pairing.blocks_of(rows, receipt.rows_out) if pairing else labels
+                receipt.rows_out += len(labels)
+                ours = reader.take(labels) if reader else scores[MODEL]
+                accumulators[MODEL].add(labels, ours, weights, slices)
+                if pairing and pairing.target.constant:
+                    constant = pairing.constant_scores(len(labels))
+                    paired[CONSTANT] += pairing.sums(labels, weights, blocks, ours, constant)
+                if (theirs := scores.get(BASELINE)) is None:
+                    continue
+                if COMPARED in accumulators:
+                    baseline: Any = self.models[BASELINE].score
+                    is_fair, ours = baseline.fair_rows(rows), baseline.comparable(ours)
+                    labels, weights, slices, blocks, ours, theirs = (
+                        array[is_fair] for array in (labels, weights, slices, blocks, ours, theirs)
+                    )
+                    accumulators[COMPARED].add(labels, ours, weights, slices)
+                accumulators[BASELINE].add(labels, theirs, weights, slices)
+                if pairing:
+                    paired[BASELINE] += pairing.sums(labels, weights, blocks, ours, theirs)
             if reader:
                 reader.require_end()
-        receipt.value = {name: accumulator.result for name, accumulator in accumulators.items()}
+        results = {name: accumulator.result for name, accumulator in accumulators.items()}
+        receipt.value = results, dict(paired)
         return receipt
 
     def _labelled(
@@ -150,13 +173,18 @@ def measure(
     }
     faults: dict[tuple[str, str], str] = {}
     for unit, receipt in zip(units, receipts, strict=True):
-        for name, result in receipt.value.items():
+        for name, result in receipt.value[0].items():
             results[key := (groups[unit.dataset], name)][1].append(result)
             if result.fault:
                 faults.setdefault(key, result.fault)
     sound = {key: results[key] for key in results if key not in faults}
     figures = summarize(sound, scoring.slices.slicings, parallelism, folder)
-    return Measured(ledger, figures, next(iter(faults.values()), None))
+    names = [CONSTANT] if faults else [CONSTANT, BASELINE]
+    sums: dict[str, Any] = {
+        name: sum(r.value[1].get(name, 0.0) for r in receipts) for name in names
+    }
+    losses = {name: Losses.of(total) for name, total in sums.items() if np.any(total)}
+    return Measured(ledger, figures, next(iter(faults.values()), None), losses)
 
 
 def _check_room(scoring: Scoring) -> None:

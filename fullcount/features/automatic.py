@@ -14,7 +14,7 @@ from fullcount.engine import Parallelism
 from fullcount.engine.kernels.columns import MAX_EXACT_FLOAT, cast, is_present
 from fullcount.engine.kernels.hash_table import count_values
 from fullcount.features.columns import DURATIONS, Column
-from fullcount.features.identifiers import why_identifier
+from fullcount.features.identifiers import may_be_codes, why_identifier
 from fullcount.features.spec import EncodingSpec
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.features.token_keys import spelled_numbers
@@ -137,7 +137,8 @@ def _distinct(column: Column, values: pa.Array) -> int:
 def _may_be_ids(column: Column, values: pa.Array) -> bool:
     """Whether these are recurring whole numbers. Only the label can tell if they are ids."""
     is_whole = column.meaning == column.type == "int"
-    return is_whole and 2 * _FEW_CATEGORIES < _distinct(column, values) < 0.9 * len(values)
+    recurs = is_whole and 2 * _FEW_CATEGORIES < _distinct(column, values) < 0.9 * len(values)
+    return recurs and may_be_codes(column.name, np.unique(column.numbers(values)))
 
 
 def _has_words(values: pa.Array) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from fullcount.data.folds import Folding
 from fullcount.data.readers.dataset import Chain, ChainUnit, UnitGroup, group_units
 from fullcount.engine import Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.kernels.columns import as_floats, make_batch
@@ -143,6 +144,7 @@ class PlanFitter:
     """Fits encodings to the rows of `chain`. `value_counts` are StatisticsGen's, if it kept any."""
 
     chain: Chain
+    folding: Folding
     value_counts: SavedCounts | None
     plan_folder: Path
     parallelism: Parallelism
@@ -177,9 +179,9 @@ class PlanFitter:
 
         scores = {index: score for index, score in enumerate(fitted) if isinstance(score, Score)}
         if unfitted.coding and scores:
-            folders = self.plan_folder, self.folds_folder
+            rows, folders = (self.folding, self.chain), (self.plan_folder, self.folds_folder)
             informative = learn_scores(
-                list(scores.values()), unfitted.coding, self.chain, *folders, self.parallelism
+                list(scores.values()), unfitted.coding, *rows, *folders, self.parallelism
             )
             useless |= {index for index in scores if scores[index].indexing.file not in informative}
         dropped = {index for index in useless if features[index].spec.is_tentative}

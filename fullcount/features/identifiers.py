@@ -13,6 +13,9 @@ _ID_NAME = re.compile(
     r"(^|[\W_])(?i:id|key|index|idx|uuid|row([\W_]?(id|no|nr|num|number))?)$|[a-z]I[dD]$"
     r"|^(Unnamed: 0)?$"
 )
+_CODE_NAME = re.compile(r"(?i)(code|zip|sku|(^|[\W_])(no|nr|num|number))$")
+# Codes are numbered densely, are long, or mostly have one length. Amounts spread over magnitudes.
+_DENSE_CODES, _LONG_CODES, _CODES_OF_ONE_LENGTH = 0.25, 10_000, 0.75
 # What pandas and the readers call a data frame's index that has no name.
 _NO_NAME = re.compile(r"__index_level_\d+__|Unnamed: 0|column_\d+")
 # Row numbers span this many times the training rows at most, since the other splits have some.
@@ -45,6 +48,22 @@ def unnamed_indexes(formats: ColumnFormats, named: Collection[str | None]) -> li
     return unused
 
 
+def is_named_as_id(name: str) -> bool:
+    return bool(_ID_NAME.search(name))
+
+
+def may_be_codes(name: str, distinct: np.ndarray) -> bool:
+    """Whether these sorted whole numbers may name things, and not measure them."""
+    if is_named_as_id(name) or _CODE_NAME.search(name):
+        return True
+    sizes = np.abs(distinct).clip(1)
+    of_one_length = np.bincount(np.log10(sizes).astype(int)).max() / len(distinct)
+    is_dense = len(distinct) >= _DENSE_CODES * np.ptp(distinct)
+    return bool(
+        is_dense or np.median(sizes) >= _LONG_CODES or of_one_length >= _CODES_OF_ONE_LENGTH
+    )
+
+
 def why_identifier(
     column: Column, numbers: np.ndarray, rows: int, labels: tuple[np.ndarray, np.ndarray] | None
 ) -> str | None:
@@ -52,7 +71,7 @@ def why_identifier(
 
     They are a sample of `rows`, and `labels` is what a LabelCoding gives for that sample.
     """
-    is_named = bool(_ID_NAME.search(column.name))
+    is_named = is_named_as_id(column.name)
     low, high = np.nanmin(numbers), np.nanmax(numbers)
     may_count = column.meaning == "int" or column.column_format.is_index
     counts_rows = may_count and low < _EPOCH_SECONDS and high - low < _ROW_NUMBERS_SPAN * rows

@@ -27,6 +27,7 @@ from fullcount.features.tokens import Indexing
 
 # The setting that names the label and the weight, which are no features.
 TRAINER_KEY = "trainer"
+_SPLIT_KEY = "it splits the rows, so eval has none of its values"
 _BAG_WORDS = 200
 # A token of a single row teaches nothing about new rows, and may be somebody's name.
 _MIN_COUNT = 2
@@ -40,12 +41,16 @@ _SUFFIXES |= {"fill": "filled", "number": "number", "category": "id"}
 
 @dataclass(frozen=True)
 class FeatureSettings:
-    """The settings that decide the encodings. `features` of None means "auto"."""
+    """The settings that decide the encodings. `features` of None means "auto".
+
+    `split_by` is the column whose values keep to one split.
+    """
 
     features: Any
     label: str | None
     weight: str | None = None
     exclude: Sequence[str] = ()
+    split_by: str | None = None
 
 
 class Unfitted(NamedTuple):
@@ -87,6 +92,9 @@ def resolve_encodings(
         for name in auto_columns
         if len(specs_by_name[name]) == 1 and (reason := why_useless(columns[name], sample, coding))
     }
+    for spec in specs_by_name.get(key := str(settings.split_by), ())[:1]:
+        if spec.kind == "auto" or (spec.kind != "ignore" and spec.key != f"features.{key}"):
+            left_out[key] = _SPLIT_KEY
     if all(
         name in left_out or specs == [EncodingSpec("ignore")]
         for name, specs in specs_by_name.items()

@@ -1,6 +1,7 @@
 """Target encodings, which are learned from the label.
 
-A training row is encoded out of fold, so that its own label does not leak into its features.
+A training row is encoded out of fold, so that neither its own label nor that of a later row, or of
+a row with its key, leaks into its features.
 """
 
 from collections import Counter
@@ -23,8 +24,6 @@ from fullcount.features.tokens import Vocabularies
 _MOST_FLAGS = 8
 # Whole-number labels with more distinct values than this are taken for amounts.
 MOST_NUMBERED_CLASSES = 20
-FOLDS = 5
-_SCRAMBLER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,15 @@ class LabelCoding:
     def names(self) -> list[str]:
         return [column.name for column in (self.label, self.weight) if column]
 
+    def weights(self, batch: pa.RecordBatch) -> np.ndarray:
+        if self.weight is None:
+            return np.ones(len(batch))
+        return self.weight.numbers(self.weight.values(batch)[0])
+
     def __call__(self, batch: pa.RecordBatch) -> tuple[np.ndarray, np.ndarray]:
         """`width` numbers for each row, and which rows the Trainer will learn from."""
         values = self.label.values(batch)[0]
-        usable = is_labelled(values)
-        if self.weight:
-            usable = usable & (self.weight.numbers(self.weight.values(batch)[0]) > 0)
+        usable = is_labelled(values) & (self.weights(batch) > 0)
         if not self.classes:
             numbers = self.label.numbers(values, in_seconds=False)
             return numbers[:, None], usable & np.isfinite(numbers)
@@ -70,12 +72,6 @@ class LabelCoding:
             self.width
         )
         return flags.astype(np.float64), usable
-
-
-def fold_numbers(row_numbers: np.ndarray) -> np.ndarray:
-    """The fold of each row of a unit, by a hash of its number, since rows may have a period."""
-    scrambled = row_numbers.astype(np.uint64) * _SCRAMBLER
-    return (scrambled >> np.uint64(32)).astype(np.intp) * FOLDS >> 32
 
 
 @dataclass(frozen=True)

@@ -4,25 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
 from scipy.sparse.linalg import lsqr
 
+from fullcount.data.folds import Folding
 from fullcount.data.readers.dataset import Chain
 from fullcount.data.sampling import draws_for
 from fullcount.engine import Needs, Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.kernels.columns import take
 from fullcount.errors import naming
 from fullcount.features.target_encodings import (
-    FOLDS,
     LabelCoding,
     LabelMean,
     Score,
     WordScore,
-    fold_numbers,
 )
 from fullcount.features.tokens import Vocabularies
 from fullcount.storage.files import atomic_path
@@ -47,11 +46,20 @@ _PEAK_PER_BYTE = 4
 
 @dataclass(frozen=True)
 class _Learned:
-    """A table from all rows, one without each fold, and whether they say anything of the label."""
+    """A table from all rows, one for each fold, and whether they say anything of the label."""
 
     table: np.ndarray
     fold_tables: np.ndarray
     has_signal: bool
+
+
+class _Labels(NamedTuple):
+    """Of some rows: what a LabelCoding and a Folding give for them."""
+
+    targets: np.ndarray
+    usable: np.ndarray
+    weights: np.ndarray
+    parts: np.ndarray
 
 
 class _MeanLearner:
@@ -60,47 +68,48 @@ class _MeanLearner:
     It adds up rows in their order, so that sums do not depend on the workers.
     """
 
-    def __init__(self, encoding: LabelMean, vocabularies: Vocabularies) -> None:
-        self._encoding, self._vocabularies = encoding, vocabularies
+    def __init__(self, encoding: LabelMean, vocabularies: Vocabularies, folding: Folding) -> None:
+        self._encoding, self._vocabularies, self._sources = encoding, vocabularies, folding.sources
         self._tokens = encoding.indexing.end + 1
-        self._counts = np.zeros(FOLDS * self._tokens)
-        self._sums = np.zeros((encoding.width, FOLDS * self._tokens))
-        self._squares, self._origin = np.zeros(encoding.width), np.zeros(0)
+        # By part and token: the weights, their squares, and each weighted target.
+        self._sums = np.zeros((2 + encoding.width, len(self._sources), self._tokens))
+        self._squares, self._origin = np.zeros((encoding.width, len(self._sources))), np.zeros(0)
 
-    @staticmethod
-    def bytes_for(encoding: LabelMean) -> int:
-        return 8 * FOLDS * (encoding.indexing.end + 1) * (1 + encoding.width)
-
-    def add(
-        self, batch: pa.RecordBatch, targets: np.ndarray, usable: np.ndarray, folds: np.ndarray
-    ) -> None:
-        indices = self._encoding.indices(batch, self._vocabularies)
-        cells = (folds * self._tokens + np.where(indices < 0, self._tokens - 1, indices))[usable]
-        targets = targets[usable]
+    def add(self, batch: pa.RecordBatch, labels: _Labels) -> None:
+        indices = self._encoding.indices(batch, self._vocabularies)[labels.usable]
+        targets, _, weights, parts = (array[labels.usable] for array in labels)
+        if not len(targets):
+            return
         if not len(self._origin):  # Amounts far from zero would lose their differences.
-            self._origin = np.median(targets, axis=0) if len(targets) else self._origin
-        if len(targets):
-            targets = targets - self._origin
-            np.add.at(self._counts, cells, 1.0)
-            for sums, target in zip(self._sums, targets.T, strict=True):
-                np.add.at(sums, cells, target)
-            self._squares += np.square(targets).sum(axis=0)
+            self._origin = np.median(targets, axis=0)
+        cells = parts * self._tokens + np.where(indices < 0, self._tokens - 1, indices)
+        targets = (targets - self._origin).T
+        for sums, terms in zip(
+            self._sums, [weights, weights**2, *(targets * weights)], strict=True
+        ):
+            np.add.at(sums.reshape(-1), cells, terms)
+        for squares, target in zip(self._squares, targets, strict=True):
+            squares += np.bincount(parts, weights * target**2, len(squares))
 
     def learned(self) -> _Learned:
-        fold_counts = self._counts.reshape(FOLDS, -1)
-        counts, has_signal = fold_counts.sum(axis=0), False
-        table = np.zeros((self._tokens, len(self._sums)), np.float32)
-        fold_tables = np.zeros((FOLDS, *table.shape), np.float32)
-        for index, (cell_sums, squares) in enumerate(zip(self._sums, self._squares, strict=True)):
-            mean = cell_sums.sum() / max(1, counts.sum())
-            fold_sums = cell_sums.reshape(FOLDS, -1) - mean * fold_counts
-            sums = fold_sums.sum(axis=0)
-            within, between, is_real = _variances(counts, sums, squares - mean**2 * counts.sum())
-            prior_weight = np.clip(within / between if between else np.inf, *_PRIOR_WEIGHTS)
-            table[:, index] = sums / (counts + prior_weight)
-            fold_tables[..., index] = (sums - fold_sums) / (counts - fold_counts + prior_weight)
-            has_signal |= is_real and self._is_rough(counts, sums, within, between)
-        return _Learned(table, fold_tables, has_signal)
+        everything, has_signal = np.ones(len(self._sources), bool), False
+        tables = np.zeros((len(self._sources) + 1, self._tokens, len(self._squares)), np.float32)
+        for table, parts in zip(tables, [*self._sources, everything], strict=True):
+            weights, squared_weights, *by_target = self._sums.sum(axis=1, where=parts[:, None])
+            if not (total := weights.sum()):
+                continue
+            # Kish's effective number of rows, which no scale of the weights changes.
+            counts = weights**2 / np.where(weights > 0, squared_weights, 1)
+            for index, weighted in enumerate(by_target):
+                mean = weighted.sum() / total
+                sums = counts * (weighted / np.where(weights > 0, weights, 1) - mean)
+                variance = self._squares[index, parts].sum() / total - mean**2
+                within, between, is_real = _variances(counts, sums, variance * counts.sum())
+                prior_weight = np.clip(within / between if between else np.inf, *_PRIOR_WEIGHTS)
+                table[:, index] = sums / (counts + prior_weight)
+                if parts is everything and is_real:
+                    has_signal |= self._is_rough(counts, sums, within, between)
+        return _Learned(tables[-1], tables[:-1], has_signal)
 
     def _is_rough(
         self, counts: np.ndarray, sums: np.ndarray, within: float, between: float
@@ -135,79 +144,85 @@ def _variances(counts: np.ndarray, sums: np.ndarray, squares: float) -> tuple[fl
     return within, between, bool(excess > _MEAN_Z_SCORE * within * np.sqrt(2 * (groups - 1)))
 
 
+class _Words(NamedTuple):
+    """Some rows' words, with their labels, folds and random draws."""
+
+    words: Any
+    targets: np.ndarray
+    weights: np.ndarray
+    parts: np.ndarray
+    folds: np.ndarray
+    draws: np.ndarray
+
+
 class _WordLearner:
     """Learns a weight for each word, by ridge regression on a bounded sample of the rows."""
 
-    def __init__(self, encoding: WordScore, vocabularies: Vocabularies) -> None:
-        self._encoding, self._vocabularies = encoding, vocabularies
-        # The words, targets, folds and draws of the rows whose draws are under the limit.
-        self._parts: list[tuple[Any, np.ndarray, np.ndarray, np.ndarray]] = []
+    def __init__(self, encoding: WordScore, vocabularies: Vocabularies, folding: Folding) -> None:
+        self._encoding, self._vocabularies, self._folding = encoding, vocabularies, folding
+        # The rows whose draws are under the limit.
+        self._held: list[_Words] = []
         self._seen, self._limit = 0, 1.0
 
-    @staticmethod
-    def bytes_for(encoding: WordScore) -> int:
-        return 12 * _MOST_WORDS + 8 * _MOST_ROWS * (2 + encoding.width)
-
-    def add(
-        self, batch: pa.RecordBatch, targets: np.ndarray, usable: np.ndarray, folds: np.ndarray
-    ) -> None:
-        draws, self._seen = (
-            draws_for(self._seen + np.arange(len(batch)), 0),
-            self._seen + len(batch),
-        )
-        if not len(rows := np.flatnonzero(usable & (draws < self._limit))):
+    def add(self, batch: pa.RecordBatch, labels: _Labels) -> None:
+        draws = draws_for(self._seen + np.arange(len(batch)), 0)
+        self._seen += len(batch)
+        if not len(rows := np.flatnonzero(labels.usable & (draws < self._limit))):
             return
-        row_ids, indices, factors = self._encoding.known_words(
-            take(batch, rows), self._vocabularies
-        )
+        batch, (targets, _, weights, parts) = take(batch, rows), (array[rows] for array in labels)
+        row_ids, indices, factors = self._encoding.known_words(batch, self._vocabularies)
         shape = len(rows), self._encoding.indexing.size
         words = scipy.sparse.csr_matrix((factors, (row_ids, indices)), shape)
-        self._parts.append((words, targets[rows], folds[rows], draws[rows]))
-        held_words, held_rows = np.sum(
-            [(part[0].nnz, len(part[1])) for part in self._parts], axis=0
-        )
+        folds = self._folding.folds(batch, rows) if self._folding.time else parts
+        self._held.append(_Words(words, targets, weights, parts, folds, draws[rows]))
+        held_words, held_rows = np.sum([(h.words.nnz, len(h.draws)) for h in self._held], axis=0)
         if (excess := max(held_words / _MOST_WORDS, held_rows / _MOST_ROWS)) > 1:
             self._limit *= _THINNING / excess
-            self._parts = [_under(part, self._limit) for part in self._parts]
+            self._held = [_Words(*(a[h.draws < self._limit] for a in h)) for h in self._held]
 
     def learned(self) -> _Learned:
-        """The table for new rows is the mean of the folds', so that its scores are like theirs."""
-        shape = FOLDS, self._encoding.indexing.size, self._encoding.width
+        """New rows get the mean of the folds' tables, so that their scores are alike.
+
+        Under a split by time they get one from all rows, since the early folds know little.
+        """
+        sources, is_by_time = self._folding.sources, bool(self._folding.time)
+        sources = np.vstack([sources, np.ones((int(is_by_time), len(sources)), bool)])
+        shape = len(sources), self._encoding.indexing.size, self._encoding.width
         tables, has_signal = np.zeros(shape, np.float32), False
-        if any(part[0].nnz for part in self._parts):
-            blocks, *arrays = zip(*self._parts, strict=True)
-            words = scipy.sparse.vstack(blocks, "csr")
-            targets, folds, _ = map(np.concatenate, arrays)
+        if any(held.words.nnz for held in self._held):
+            blocks, *arrays = zip(*self._held, strict=True)
+            rows = _Words(scipy.sparse.vstack(blocks, "csr"), *map(np.concatenate, arrays))
             # A rare word says more, and is penalised less.
-            rarity = 1 + np.log((1 + len(folds)) / (1 + words.getnnz(axis=0)))
-            rarity /= np.sqrt(np.mean(rarity[words.indices] ** 2))
-            words, targets = words @ scipy.sparse.diags(rarity), targets - targets.mean(axis=0)
+            rarity = 1 + np.log((1 + len(rows.draws)) / (1 + rows.words.getnnz(axis=0)))
+            rarity /= np.sqrt(np.mean(rarity[rows.words.indices] ** 2))
+            weights = rows.weights / rows.weights.mean()
+            rows = rows._replace(words=rows.words @ scipy.sparse.diags(rarity), weights=weights)
             penalties: Any = _PENALTIES
-            for index, target in enumerate(targets.T):
-                fits = {penalty: _by_fold(words, target, folds, penalty) for penalty in penalties}
-                best = min(fits, key=lambda penalty: np.square(fits[penalty][1] - target).sum())
-                (weights, predictions), penalties = fits[best], [best]
-                tables[..., index] = weights * rarity
-                products = (predictions - predictions.mean()) * target
+            for index, target in enumerate((rows.targets - np.average(rows.targets, 0, weights)).T):
+                fits = {penalty: _by_fold(rows, target, sources, penalty) for penalty in penalties}
+                best = min(fits, key=lambda penalty: weights @ (fits[penalty][1] - target) ** 2)
+                (coefficients, predictions), penalties = fits[best], [best]
+                tables[..., index] = coefficients * rarity
+                products = weights * (predictions - predictions.mean()) * target
                 has_signal |= products.sum() > _WORD_Z_SCORE * np.sqrt(np.square(products).sum())
+        if is_by_time:
+            return _Learned(tables[-1], tables[:-1], bool(has_signal))
         return _Learned(tables.mean(axis=0), tables, bool(has_signal))
 
 
-def _under(part: tuple[Any, ...], limit: float) -> Any:
-    return tuple(values[part[-1] < limit] for values in part)
-
-
 def _by_fold(
-    words: Any, target: np.ndarray, folds: np.ndarray, penalty: float
+    rows: _Words, target: np.ndarray, sources: np.ndarray, penalty: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The weights fitted without each fold, and the out-of-fold predictions."""
-    weights, predictions = np.zeros((FOLDS, words.shape[1])), np.zeros(len(target))
-    for fold in range(FOLDS):
-        if (others := folds != fold).any():
-            fit = lsqr(words[others], target[others], penalty**0.5, iter_lim=_ITERATIONS)
-            weights[fold] = fit[0]
-            predictions[~others] = words[~others] @ weights[fold]
-    return weights, predictions
+    """The coefficients fitted to each fold's sources, and the out-of-fold predictions."""
+    coefficients, predictions = np.zeros((len(sources), rows.words.shape[1])), np.zeros(len(target))
+    for fold, parts in enumerate(sources):
+        if (used := parts[rows.parts]).any():
+            roots, own = np.sqrt(rows.weights[used]), rows.folds == fold
+            words = scipy.sparse.diags(roots) @ rows.words[used]
+            centred = roots * (target[used] - np.average(target[used], weights=roots**2))
+            coefficients[fold] = lsqr(words, centred, penalty**0.5, iter_lim=_ITERATIONS)[0]
+            predictions[own] = rows.words[own] @ coefficients[fold]
+    return coefficients, predictions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,6 +233,7 @@ class _Columns(Unit):
 def learn_scores(
     scores: Sequence[Score],
     coding: LabelCoding,
+    folding: Folding,
     chain: Chain,
     plan_folder: Path,
     folds_folder: Path,
@@ -226,7 +242,7 @@ def learn_scores(
     """Writes the encodings' tables, and returns the vocabulary files of the informative ones."""
     vocabularies, groups, group_bytes = Vocabularies(plan_folder), list[list[Score]](), list[int]()
     for score in scores:
-        size = _bytes_for(score) + vocabularies.bytes_of(score.indexing)
+        size = _bytes_for(score, folding) + vocabularies.bytes_of(score.indexing)
         if (
             not groups
             or len(groups[-1]) * _FEWEST_UNITS >= len(scores)
@@ -243,7 +259,7 @@ def learn_scores(
         )
         for number, group in enumerate(groups)
     ]
-    work = partial(_learn, coding=coding, chain=chain, plan_folder=plan_folder, folder=folds_folder)
+    work = partial(_learn, coding, folding, chain, plan_folder, folds_folder)
     needs = Needs(max(Needs.unit, _PEAK_PER_BYTE * max(group_bytes, default=0)))
     receipts = run_units(
         work, units, parallelism, folds_folder, label="Learning from the label", needs=needs
@@ -252,30 +268,37 @@ def learn_scores(
     return {file for receipt in receipts for file in receipt.value}
 
 
-def _bytes_for(score: Score) -> int:
+def _bytes_for(score: Score, folding: Folding) -> int:
     if isinstance(score, LabelMean):
-        return _MeanLearner.bytes_for(score)
-    return _WordLearner.bytes_for(score)
+        return 8 * len(folding.sources) * (score.indexing.end + 1) * (2 + score.width)
+    return 12 * _MOST_WORDS + 8 * _MOST_ROWS * (4 + score.width)
 
 
 def _learn(
-    unit: _Columns, coding: LabelCoding, chain: Chain, plan_folder: Path, folder: Path
+    coding: LabelCoding,
+    folding: Folding,
+    chain: Chain,
+    plan_folder: Path,
+    folder: Path,
+    unit: _Columns,
 ) -> Receipt:
     vocabularies, receipt = Vocabularies(plan_folder), Receipt(unit.key, value=[])
     learners = [
-        _MeanLearner(score, vocabularies)
+        _MeanLearner(score, vocabularies, folding)
         if isinstance(score, LabelMean)
-        else _WordLearner(score, vocabularies)
+        else _WordLearner(score, vocabularies, folding)
         for score in unit.scores
     ]
-    names = list(dict.fromkeys([*coding.names, *(score.column.name for score in unit.scores)]))
+    columns = (score.column.name for score in unit.scores)
+    names = list(dict.fromkeys([*coding.names, *folding.columns, *columns]))
     for inner in chain.units:
         first = 0
         for batch in chain.read(inner, names):
             with naming(inner.source):
-                labels, folds = coding(batch), fold_numbers(first + np.arange(len(batch)))
+                parts = folding.parts(batch, first + np.arange(len(batch)))
+                labels = _Labels(*coding(batch), coding.weights(batch), parts)
                 for learner in learners:
-                    learner.add(batch, *labels, folds)
+                    learner.add(batch, labels)
             first += len(batch)
         receipt.rows_in = receipt.rows_out = receipt.rows_in + first
     for score, learner in zip(unit.scores, learners, strict=True):

@@ -80,7 +80,7 @@ class TreeOptions:
         trees: Boosting rounds. Without it, `early_stopping` and `params`, the Trainer chooses.
         weight: Column of row weights. It is not used as a feature.
         exclude: Columns not to use as features.
-        early_stopping: Stop after this many rounds without a better eval metric.
+        early_stopping: Stop after this many rounds without a better metric on held-out rows.
         params: XGBoost parameters, passed through.
         method: "memory", "external" or "streaming"; "auto" lets the budget choose.
         max_categories: Largest vocabulary that gets categorical splits. Larger ones are split
@@ -88,6 +88,7 @@ class TreeOptions:
             255 is the most that XGBoost stores in one byte.
         seed: Seeds every sample of rows and columns.
         tune: Search for better parameters: `trials`, `time_limit` and `ranges`.
+        positive: The one of two classes that precision and recall are about.
     """
 
     label: str
@@ -101,11 +102,17 @@ class TreeOptions:
     max_categories: int = 255
     seed: int = 0
     tune: dict[str, Any] | None = None
+    positive: str | None = None
 
     @property
     def is_automatic(self) -> bool:
-        """Whether the Trainer holds rows out of train, and stops by itself."""
+        """Whether the Trainer chooses the parameters."""
         return self.tune is not None or not (self.trees or self.early_stopping or self.params)
+
+    @property
+    def holds_out(self) -> bool:
+        """Whether the Trainer holds rows out of train, and stops by them."""
+        return self.is_automatic or bool(self.early_stopping)
 
     def problems(self) -> list[str]:
         """Everything wrong with these settings; each entry starts with the key at fault."""

@@ -14,7 +14,7 @@ from fullcount.data.column_formats import ColumnFormat
 from fullcount.data.conversion import read_as
 from fullcount.engine import Receipt
 from fullcount.engine.kernels.columns import cast, wrapped
-from fullcount.errors import InputError, notify, quote
+from fullcount.errors import InputError, listing, notify, quote
 from fullcount.features.columns import is_number, numbers_of, values_of
 from fullcount.features.labels import class_names, class_positions, is_labelled
 from fullcount.features.target_encodings import MOST_NUMBERED_CLASSES
@@ -23,6 +23,9 @@ from fullcount.model.options import TreeOptions
 # Each class costs a tree a round. A label with more is most likely an id or an amount.
 MAX_CLASSES = 1000
 _EXACT_INTEGERS = 2**53
+_TRUTHS = dict.fromkeys(["true", "t", "yes", "y"], "1") | dict.fromkeys(
+    ["false", "f", "no", "n"], "0"
+)
 # The types of label that reach the Trainer as another.
 _STORED_AS = {"bool": int, "date": str, "time": str, "clock": str}
 # Labels this many times their range from zero keep under four digits of that range in float32.
@@ -89,10 +92,10 @@ class LabelReader:
 
 @dataclass
 class LabelTotals:
-    """Weighted sums of a LabelReader's output. `by_label` stops growing at MAX_CLASSES."""
+    """Weighted sums of a LabelReader's output. `by_label` has weights and rows of classes."""
 
     weight: float = 0.0
-    by_label: dict[float, float] = field(default_factory=dict)
+    by_label: dict[float, Any] = field(default_factory=dict)
     # Sums start from one of the labels, or values far from zero would lose their differences.
     _origin: float = 0.0
     _sum: float = 0.0
@@ -103,9 +106,10 @@ class LabelTotals:
         self._sum += float(np.sum((labels - self._origin) * weights))
         if len(reader.seen) <= MAX_CLASSES:
             encoded = pa.array(labels).dictionary_encode()
-            sums = np.bincount(encoded.indices.to_numpy(), weights).tolist()
-            for label, weight in zip(encoded.dictionary.to_pylist(), sums, strict=True):
-                self.by_label[label] = self.by_label.get(label, 0.0) + weight
+            codes = encoded.indices.to_numpy()
+            sums = np.column_stack([np.bincount(codes, weights), np.bincount(codes)])
+            for label, totals in zip(encoded.dictionary.to_pylist(), sums, strict=True):
+                self.by_label[label] = self.by_label.get(label, 0.0) + totals
 
     def sum_beyond(self, offset: float) -> float:
         return self._sum + (self._origin - offset) * self.weight
@@ -117,12 +121,20 @@ class Target:
 
     XGBoost works in float32, so its trees predict a value less `offset`. Booleans and times are
     stored as numbers and text, and come back in the type of `class_format`.
+
+    Attributes:
+        positive: Of two classes, the position of the one that precision and recall are about.
+        constant: The training rows' mean label, or each class's share. Early models lack it.
+        quantile: The one that the model predicts, instead of the mean.
     """
 
     label: str
     classes: Sequence[Any] = ()
     offset: float = 0.0
     class_format: ColumnFormat | None = field(default=None, compare=False)
+    positive: int = field(default=1, compare=False)
+    constant: Sequence[float] = field(default=(), compare=False)
+    quantile: float | None = field(default=None, compare=False)
 
     @property
     def task(self) -> str:
@@ -156,6 +168,27 @@ class Target:
         class_type = self.class_format.arrow_type if self.class_format else pa.string()
         return pa.array(values, class_type if values.dtype == object else None)
 
+    def with_positive(self, rows: Any, stated: Any) -> "Target":
+        """The class that is `stated`, or else true, 1 or yes, or else the one with fewer `rows`."""
+        if len(self.classes) != 2:
+            if stated is not None:
+                kind = f"has {len(self.classes)} classes" if self.classes else "is an amount"
+                raise InputError(
+                    f"trainer.positive: it is for two classes, and {quote(self.label)} {kind}. "
+                    "Remove it."
+                )
+            return self
+        names, wanted = [*map(str, self.classes)], "1" if stated is None else str(stated)
+        for key in str, _truth_key:
+            if [*map(key, names)].count(key(wanted)) == 1:
+                return replace(self, positive=[*map(key, names)].index(key(wanted)))
+        if stated is not None:
+            raise InputError(
+                f"trainer.positive: {quote(self.label)} has no class {quote(wanted)}. Choose from "
+                f"{listing(names)}."
+            )
+        return replace(self, positive=int(rows[1] <= rows[0]))
+
     def typed_as(self, label_format: ColumnFormat | None) -> "Target":
         """With classes of the label's own type, if they are its values."""
         if not (self.classes and label_format and label_format.type in _STORED_AS):
@@ -174,6 +207,15 @@ class Target:
         if self.class_format:
             classes = read_as(pa.array(classes), self.class_format, self.label).to_pylist()
         return np.array(classes, None if isinstance(classes[0], int | float) else object)
+
+
+def _truth_key(name: str) -> Any:
+    """The same for every way to write true, or false, or one number."""
+    word = name.strip().casefold()
+    try:
+        return float(_TRUTHS.get(word, word))
+    except ValueError:
+        return word
 
 
 def infer_target(

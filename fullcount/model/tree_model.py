@@ -4,7 +4,7 @@ import json
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,8 @@ from fullcount.storage.paths import StrPath
 SIGNATURE_VERSION, METRICS_VERSION = 4, 3
 # For the keys that signatures of earlier versions lack.
 _SIGNATURE_DEFAULTS: dict[str, Any] = {"offset": 0.0, "skips_filters": False}
-_SIGNATURE_DEFAULTS |= {"has_typed_classes": False}
+_SIGNATURE_DEFAULTS |= {"has_typed_classes": False, "positive": 1, "constant": (), "quantile": None}
+_TARGET_KEYS = ("positive", "constant", "quantile")
 _SIGNATURE_DEFAULTS |= dict.fromkeys(["readings", "derivation", "weight", "label_care"])
 _BOOSTER = "model.json"
 _PLAIN_BASE_SCORE = "base_score_without_offset"
@@ -120,6 +121,7 @@ class TreeModel:
             "classes": self.target.classes,
             "has_typed_classes": self.target.class_format is not None,
             "offset": self.target.offset,
+            **{key: getattr(self.target, key) for key in _TARGET_KEYS},
             **asdict(self.feature_set),
             "has_plan": plan is not None,
             "has_transform": graph is not None,
@@ -145,6 +147,7 @@ class TreeModel:
             feature_set = FeatureSet(tuple(Feature(**feature) for feature in signature["features"]))
             signature = _SIGNATURE_DEFAULTS | signature
             target = Target(signature["label"], tuple(signature["classes"]), signature["offset"])
+            target = replace(target, **{key: signature[key] for key in _TARGET_KEYS})
             formats = from_stored(signature["readings"])
             if signature["has_typed_classes"]:
                 target = target.typed_as((formats or {})[target.label])
@@ -233,11 +236,11 @@ def has_same_vocabularies(model_path: StrPath, transform_graph: Path | None) -> 
     return ours == theirs
 
 
-def features_by_importance(path: StrPath) -> list[str]:
-    """The names of the matrix's columns, by falling importance. It needs no XGBoost."""
+def training_report(path: StrPath) -> dict[str, Any]:
+    """The model's metrics.json."""
     try:
-        return list(json.loads((serving_folder(path) / _METRICS).read_text())["importances"])
-    except (OSError, KeyError, TypeError, ValueError):
+        return dict(json.loads((serving_folder(path) / _METRICS).read_text()))
+    except (OSError, TypeError, ValueError):
         raise _damaged(serving_folder(path)) from None
 
 

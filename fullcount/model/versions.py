@@ -11,13 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fullcount.errors import InputError
+from fullcount.errors import InputError, quote
 from fullcount.storage import objects
 from fullcount.storage.client import concurrently
 from fullcount.storage.digests import folder_digests
 from fullcount.storage.files import TEMPORARY_GLOB, temporary_name
 from fullcount.storage.layout import VERSION_NAME, serving_folder, version_numbers
-from fullcount.storage.locations import discard, is_file
+from fullcount.storage.locations import discard, is_file, read_file
 from fullcount.storage.locks import confirm_leases
 from fullcount.storage.mirror import address, fetched, mirrored
 from fullcount.storage.objects import create
@@ -39,6 +39,7 @@ def push(
 
     `added` has the text of further files, by name.
     """
+    require_own(to, name)
     source = serving_folder(model)
     staging = temporary_name(mirrored(to) / "version")
     try:
@@ -74,6 +75,20 @@ def versions(to: Location) -> Iterator[Location]:
 
 def last_version(to: Location) -> Location | None:
     return next(versions(to), None)
+
+
+def require_own(to: Location, name: str | None, label: str | None = None) -> None:
+    """Refuses a folder whose last version is another pipeline's, or predicts another `label`."""
+    last = last_version(to)
+    for file, key, ours in (_LIST_FILE, "name", name), ("signature.json", "label", label):
+        theirs = None
+        with suppress(ValueError, KeyError, TypeError):  # Loading it says what is damaged.
+            theirs = json.loads((last and ours and read_file(last / file)) or b"")[key]
+        if theirs and theirs != ours:
+            raise InputError(
+                f"push.to: {to} holds the models of another pipeline, whose {key} is "
+                f"{quote(theirs)}. Give each pipeline a folder of its own."
+            )
 
 
 def remove_abandoned(to: Url) -> None:

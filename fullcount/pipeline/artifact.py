@@ -23,9 +23,11 @@ DECLARED: dict[str, dict[str, type]] = {
 PAYLOADS = {"parquet": "FORMAT_PARQUET", "tfrecord": "FORMAT_TF_EXAMPLE"}
 _FILE_FORMATS = {"parquet": "parquet", "tfrecord": "tfrecords_gzip"}
 _VALUE_FIELDS = {str: "string_value", int: "int_value", float: "double_value"}
-EVALUATION_VERSION = 1
+EVALUATION_VERSION = 2
 # The custom property that keeps the main figures after the files are cleaned away.
 EVALUATION_KEY = "evaluation"
+# The custom property that is the same for two models which score alike.
+MODEL_DIGEST_KEY = "model_digest"
 _EVALUATION_FILE = "evaluation.json"
 _DETAILS = ("intervals", "calibration", "confusion", "roc")
 
@@ -76,10 +78,12 @@ class Artifact:
             "rows_by_file": json.dumps(total["files"]),
         }
         self.custom |= {"odd_cells": json.dumps(total["odd_cells"])} if total["odd_cells"] else {}
-        counts = {key: details.get(key) for key in ("rows_offered", "rows_read")}
+        counts = {key: details.get(key) for key in ("rows_offered", "rows_read", "copies_together")}
         self.custom |= {key: rows for key, rows in counts.items() if rows is not None}
         self.custom |= {
-            k: json.dumps(details[k]) for k in ("metrics", "time_split") if k in details
+            k: json.dumps(details[k])
+            for k in ("metrics", "constant", "leaks", "time_split")
+            if k in details
         }
         if "splits" in details:
             self.declared["split_names"] = json.dumps(details["splits"])
@@ -112,8 +116,9 @@ def write_evaluation(evaluation: Artifact, blessing: Artifact, figures: Mapping[
     stored = {"version": EVALUATION_VERSION, **figures}
     Path(evaluation.uri, _EVALUATION_FILE).write_text(json.dumps(stored, allow_nan=False) + "\n")
     evaluation.custom[EVALUATION_KEY] = json.dumps(_without_details(stored))
-    Path(blessing.uri, "BLESSED" if figures["blessed"] else "NOT_BLESSED").touch()
-    blessing.custom["blessed"] = int(figures["blessed"])
+    # As in TFX, a model that no gate judged may be pushed.
+    Path(blessing.uri, "NOT_BLESSED" if figures["failures"] else "BLESSED").touch()
+    blessing.custom["blessed"] = int(not figures["failures"])
 
 
 def read_evaluation(uri: StrPath, kept: str | None = None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What earlier runs give a step to compare with."""
 
+import json
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,10 +10,10 @@ from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.cache import DIGEST_KEY
 from fullcount.pipeline.history import History, is_intact
 from fullcount.pipeline.record import BASELINE_RUN, RunRecord
-from fullcount.pipeline.settings import EvaluatorSettings, ValidatorSettings
+from fullcount.pipeline.settings import EvaluatorSettings, PusherSettings, ValidatorSettings
 from fullcount.pipeline.step import Settings
 from fullcount.statistics.files import statistics_path
-from fullcount.storage.locations import is_file, read_file
+from fullcount.storage.locations import is_committed, is_file, read_file
 from fullcount.storage.mirror import address, mirrored
 from fullcount.storage.paths import location_of
 
@@ -28,8 +29,14 @@ class WithBaseline(NamedTuple):
 def with_baseline(settings: Settings, history: History, run: RunRecord) -> WithBaseline:
     if isinstance(settings, EvaluatorSettings):
         return _with_model_in_use(settings, history, run)
+    if isinstance(settings, PusherSettings) and history.why_held_back(run):
+        settings = replace(settings, is_held_back=True)
     if isinstance(settings, ValidatorSettings) and (last := history.latest_with("Trainer", run)):
         settings = _with_earlier_data(settings, run, last)
+    elif isinstance(settings, ValidatorSettings):
+        validated = (other for other in history.runs if "ExampleValidator" in other.completed)
+        first = next(filter(None, map(_partition_index, validated)), None)
+        settings = replace(settings, first_partitions=first)
     return WithBaseline(settings, {}, {})
 
 
@@ -43,9 +50,46 @@ def _with_model_in_use(
     if model.custom.get(DIGEST_KEY) == baseline.custom.get(DIGEST_KEY):
         return WithBaseline(settings, {}, properties)
     if is_intact(baseline):
-        return WithBaseline(settings, {"baseline_model": baseline}, properties)
+        inputs, examples = (
+            {"baseline_model": baseline},
+            _output(in_use.run, "ExampleGen", "examples"),
+        )
+        if examples and not examples.is_removed and _may_have_learned_eval(in_use.run, run):
+            inputs |= (
+                {"baseline_examples": examples} if is_committed(location_of(examples.uri)) else {}
+            )
+        return WithBaseline(settings, inputs, properties)
     fault = f"the files of run {in_use.run.run_id}'s model are missing or altered."
     return WithBaseline(replace(settings, baseline_fault=fault), {}, properties)
+
+
+def _may_have_learned_eval(earlier: RunRecord, run: RunRecord) -> bool:
+    """Not if it ends before eval starts, or if its files are still there and are split alike."""
+    steps = [record.completed["ExampleGen"] for record in (earlier, run)]
+    then, now = (step.outputs["examples"].custom for step in steps)
+    if then.get(DIGEST_KEY) == now.get(DIGEST_KEY):
+        return False
+    if "time_split" in then and "time_split" in now:
+        old, new = (json.loads(custom["time_split"]) for custom in (then, now))
+        periods = [
+            {period["split"]: period for period in by_time["splits"]} for by_time in (old, new)
+        ]
+        last, first = periods[0]["train"]["to"], periods[1]["eval"]["from"]
+        return not (old["column"] == new["column"] and type(last) is type(first) and last < first)
+    before, after = (step.provenance and step.provenance.cache_key for step in steps)
+    return not (
+        before
+        and after
+        and (before.settings, before.versions) == (after.settings, after.versions)
+        and before.files.items() <= after.files.items()
+        and then.get("copies_together") == now.get("copies_together")
+    )
+
+
+def _partition_index(run: RunRecord) -> str | None:
+    examples = _output(run, "ExampleGen", "examples")
+    index = examples and location_of(examples.uri) / INDEX_FILE
+    return str(index) if index and is_file(index) else None
 
 
 def _with_earlier_data(settings: ValidatorSettings, run: RunRecord, earlier: RunRecord) -> Settings:
@@ -53,12 +97,15 @@ def _with_earlier_data(settings: ValidatorSettings, run: RunRecord, earlier: Run
     if run.settings_key == earlier.settings_key and examples == earlier_examples:
         # A run that only repeats the earlier one repeats its findings.
         used = earlier.completed["ExampleValidator"].properties
-        keys = (key for key in ("baseline_file", "known_partitions") if used.get(key))
+        keys = (
+            key
+            for key in ("baseline_file", "known_partitions", "first_partitions")
+            if used.get(key)
+        )
         repeated = replace(settings, **{key: used[key] for key in keys if is_file(used[key])})
         if not used.get("known_partitions") or repeated.known_partitions:
             return repeated
-    index = earlier_examples and location_of(earlier_examples.uri) / INDEX_FILE
-    known = str(index) if index and is_file(index) else None
+    known = _partition_index(earlier)
     return replace(settings, baseline_file=_statistics_file(run, earlier), known_partitions=known)
 
 

@@ -29,7 +29,7 @@ class Cleaned:
 def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
     """Keeps the last `keep` runs and, unless that is 0, the last that trained a model.
 
-    A blessed or promoted model in use always stays, and so does the baseline of each kept run.
+    The model in use always stays, and so does the baseline of each kept run.
     """
     with History.locked(config) as history:
         runs, kept_ids = history.runs, _ids_to_keep(history, keep)
@@ -62,7 +62,7 @@ def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
 
 def _ids_to_keep(history: History, keep: int) -> set[str]:
     kept = [*history.runs[-keep:], history.latest_with("Trainer")] if keep else []
-    if (in_use := history.in_use()) and (keep or in_use.reason != "trained"):
+    if in_use := history.in_use():
         kept.append(in_use.run)
     return {run.run_id for run in kept if run}
 

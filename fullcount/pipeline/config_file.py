@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ import yaml
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, quote, refuse, suggestion
-from fullcount.evaluation.options import METRICS, EvaluationOptions
+from fullcount.evaluation.options import DEFAULT_GATE, METRICS, EvaluationOptions
 from fullcount.features.spec import spec_problems
 from fullcount.model.options import REMOVED_KEYS, TreeOptions
 from fullcount.pipeline.config import (
@@ -115,7 +116,7 @@ def load_config(
         MetadataConfig(**sections["metadata"]),
         overrides,
         values.get("features", None if "module_file" in sections["transform"] else "auto"),
-        EvaluationOptions(**sections["evaluation"]) if "evaluation" in values else None,
+        _evaluation(values, "module_file" in run_fn),
         str(location_for("push.to", sections["push"]["to"])) if "to" in sections["push"] else None,
         sections["examples"].get("shuffle", "seed" in sections["examples"] or None),
         str(path),
@@ -125,6 +126,14 @@ def load_config(
         reader.report(message)
     refuse("", (f"{path}, line {line}: {text}" for line, text in sorted(reader.problems)))
     return config
+
+
+def _evaluation(values: Mapping[str, Any], has_run_fn: bool) -> EvaluationOptions | None:
+    """A config that pushes has a gate. A run_fn's model is scored only if `evaluation` asks."""
+    if "evaluation" not in values and (has_run_fn or "push" not in values):
+        return None
+    options = EvaluationOptions(**values.get("evaluation", {}))
+    return replace(options, gate=options.gate or DEFAULT_GATE) if "push" in values else options
 
 
 def _parse(path: Path) -> Any:

@@ -82,7 +82,7 @@ def _after_training(config: Config) -> dict[str, Node]:
             inputs["model_run"] = "Trainer", "model_run"
         nodes["Evaluator"] = Node(EvaluatorSettings(options, label), inputs, "evaluation")
         pushed["model_blessing"] = "Evaluator", "blessing"
-        if options.gate:
+        if options.has_gate:
             judged = {"evaluation": ("Evaluator", "evaluation")}
             nodes["EvaluationGate"] = Node(EvaluationGateSettings(), judged)
     if config.push_to:

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from fullcount.credentials import without_credentials
 from fullcount.errors import InputError, LedgerError, notify, quote
 from fullcount.imports import has_extra, require_extra
-from fullcount.pipeline.artifact import Artifact
+from fullcount.pipeline.artifact import MODEL_DIGEST_KEY, Artifact
 from fullcount.pipeline.cache import DIGEST_KEY
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.mlmd_import import MetadataSource
 from fullcount.pipeline.record import (
+    PINNED,
     PROMOTED_RUN,
     PROMOTION,
     RecordFiles,
@@ -31,11 +32,12 @@ from fullcount.storage.paths import Location, location_of
 
 
 class InUse(NamedTuple):
-    """`reason` is trained, blessed or promoted, and `since` is when that step started."""
+    """`since` is when the step that put the run's model to use started."""
 
     since: int
     run: RunRecord
-    reason: str
+    is_promoted: bool = False
+    is_pinned: bool = False
 
 
 class History:
@@ -94,22 +96,48 @@ class History:
         return next((run for run in runs if step in run.completed), None)
 
     def in_use(self) -> InUse | None:
-        """The last model that was blessed or promoted or, with no Evaluator, trained."""
-        choices = [
-            InUse(promotion.started, run, "promoted")
+        """The last model that was promoted, or that a run accepted and nothing held back."""
+        return self._replayed()[0]
+
+    def why_held_back(self, run: RunRecord) -> str | None:
+        """Why the run's model is not put to use, whatever its gate says."""
+        in_use, rolled_back = self._replayed()
+        if in_use is None or (digest := _model_digest(run)) == _model_digest(in_use.run):
+            return None
+        if in_use.is_pinned:
+            return f"run {in_use.run.run_id}'s is pinned until `fullcount promote --release`"
+        if digest in rolled_back:
+            return f"it was rolled back from. `fullcount promote --run {run.run_id}` uses it again"
+        return None
+
+    def _replayed(self) -> tuple[InUse | None, set[str]]:
+        """The model in use, and the digests of those that were rolled back from."""
+        promoted = [
+            InUse(step.started, run, True, bool(step.properties.get(PINNED)))
             for run in self.runs
-            for promotion in run.promotions
+            for step in run.promotions
         ]
-        accepted = next(filter(None, map(self._accepted, reversed(self.runs))), None)
-        return max(filter(None, [*choices, accepted]), key=lambda use: use.since, default=None)
+        events = [*promoted, *filter(None, map(self._accepted, self.runs))]
+        used, rolled_back = list[InUse](), set[str]()
+        for event in sorted(events, key=lambda event: event.since):
+            if event.is_promoted:
+                later = (use.run for use in used if use.run.started > event.run.started)
+                rolled_back = {*rolled_back, *map(_model_digest, later)} - {
+                    _model_digest(event.run)
+                }
+            elif _model_digest(event.run) in rolled_back or (used and used[-1].is_pinned):
+                continue
+            used.append(event)
+        return used[-1] if used else None, rolled_back
 
     def _accepted(self, run: RunRecord) -> InUse | None:
+        """A run that TFX launched has no graph to say whether it meant to evaluate."""
         trainer, evaluator = map(run.completed.get, ("Trainer", "Evaluator"))
-        if trainer and self.config.evaluation is None:
-            return InUse(trainer.started, run, "trained")
-        if trainer and evaluator and evaluator.outputs["blessing"].custom.get("blessed"):
-            return InUse(evaluator.started, run, "blessed")
-        return None
+        if trainer and evaluator:
+            is_refused = not evaluator.outputs["blessing"].custom.get("blessed")
+            return None if is_refused else InUse(evaluator.started, run)
+        awaits_verdict = "Evaluator" in run.graph if run.graph else self.config.evaluation
+        return InUse(trainer.started, run) if trainer and not awaits_verdict else None
 
     def published(self, uri: str, digest: str) -> Artifact | None:
         """The recorded artifact in this folder, if it has this content."""
@@ -152,6 +180,11 @@ class History:
             export_runs(self._metadata, recorded)
 
 
+def _model_digest(run: RunRecord) -> str:
+    model = run.completed["Trainer"].outputs["model"]
+    return model.custom.get(MODEL_DIGEST_KEY) or model.custom.get(DIGEST_KEY) or model.uri
+
+
 def has_history(config: Config) -> bool:
     """False where only the pushed versions were deployed, without the output."""
     if config.metadata.host and has_extra("metadata"):
@@ -186,33 +219,49 @@ def model_in_use(config: Config, run_id: str | None = None) -> tuple[str, Locati
     """The ID of its run, and its folder. `run_id` asks for another run's model."""
     history = History(config)
     if run_id is None and (in_use := history.in_use()):
-        run_id = in_use.run.run_id
+        run_id, provenance = in_use.run.run_id, in_use.run.completed["Trainer"].provenance
+        label = provenance and provenance.cache_key.settings.get("label")
+        if label and label != config.trees["label"]:
+            raise InputError(
+                f"The model in use in {config.output} predicts {quote(label)}, and not "
+                f"{quote(config.trees['label'])}. Run this config first. If another one shares its "
+                "`name`, give each its own `name` and `output`."
+            )
     elif run_id is None and (trained := history.latest_with("Trainer")):
         raise InputError(
-            f"No model of {config.name!r} has been blessed. Use `fullcount run` first, or "
+            f"No model of {config.name!r} is in use. Use `fullcount run` first, or "
             f"`fullcount promote` with a run such as {trained.run_id}."
         )
     run = history.chosen(run_id)
     return run.run_id, location_of(intact_model(run).uri)
 
 
-def promote(config: Config, run_id: str) -> tuple[str, Location | None]:
-    """Puts a run's model to use, whatever the gate said of it.
+def promote(config: Config, run_id: str | None, pin: bool = False) -> tuple[str, Location | None]:
+    """Puts a run's model to use, whatever the gate said of it. By default, the one in use stays.
 
-    Returns the run's whole ID and, if the config pushes, the version that now holds the model.
+    Until the next promotion, a model that is pinned is replaced by no run. Returns the run's whole
+    ID and, if the config pushes, the version that now holds the model.
     """
     from fullcount.model.publishing import publish
 
     with History.locked(config) as history:
-        model = intact_model(run := history.chosen(run_id))
-        if (evaluation := summarize(run).get("evaluation")) and not evaluation["blessed"]:
+        in_use = history.in_use()
+        if run_id is None and in_use is None:
+            raise InputError(f"No model of {config.name!r} is in use. Name a run with --run.")
+        run = in_use.run if in_use and run_id is None else history.chosen(run_id)
+        model, evaluation = intact_model(run), summarize(run).get("evaluation")
+        if run_id and evaluation and evaluation["failures"]:
             notify(f"The gate did not bless this model: {evaluation['failures'][0]['description']}")
+        if run_id and in_use and in_use.is_pinned and not pin:
+            notify(f"The model of run {in_use.run.run_id} is no longer pinned.")
         # First, so that a push that fails leaves the earlier model in use everywhere.
         version = None
         if config.push_to:
             version = publish(fetched(model.uri), location_of(config.push_to), config.name)
         properties = {PROMOTED_RUN: run.run_id, "pushed_destination": version and str(version)}
-        promotion = history.new_step(PROMOTION, properties, {"model": model})
+        promotion = history.new_step(
+            PROMOTION, properties | {PINNED: pin or None}, {"model": model}
+        )
         promotion.state = "complete"
         run.promotions.append(promotion)
         history.save(run)

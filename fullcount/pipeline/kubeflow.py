@@ -84,9 +84,7 @@ class _PlainDumper(yaml.SafeDumper):
 def _check(config: Config, pods: Pods) -> None:
     reason = "it needs the previous run, and Kubeflow keeps lineage to itself"
     if config.validation.per != "split":
-        notify(
-            "Kubeflow keeps its history to itself, so every partition is validated in every run."
-        )
+        notify("Kubeflow keeps its history to itself, so a run validates its newest partition.")
     elif "drift" in config.validation.stop_on:
         raise InputError(
             f"Drift cannot be checked on Kubeflow: {reason}. Take it out of validation.stop_on."

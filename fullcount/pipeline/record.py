@@ -21,8 +21,8 @@ from fullcount.storage.paths import Location, Url, is_remote
 
 RECORD_VERSION = 1
 ERROR_CHARACTERS = 2000
-# The step that `fullcount promote` records, and its property that names the run.
-PROMOTION, PROMOTED_RUN = "Promotion", "promoted_run"
+# The step that `fullcount promote` records, and its properties.
+PROMOTION, PROMOTED_RUN, PINNED = "Promotion", "promoted_run", "pinned"
 # The property of an Evaluator that names the run whose model was its baseline.
 BASELINE_RUN = "baseline_run"
 _FILE_NAME = re.compile(r"\d{17}-.*\.json")

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from fullcount.credentials import redacted
 from fullcount.engine.job import job_area
 from fullcount.engine.processes import POOL
 from fullcount.errors import FullDisk, InputError, ValidationStop, notify, quote, require_known
+from fullcount.model.versions import require_own
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.baselines import with_baseline
 from fullcount.pipeline.cache import DIGEST_KEY
@@ -68,6 +69,11 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
         done = run.completed if (run := history.find(run_id)) else {}
         for name in (name for name in graph[requested[0]].upstream if name not in done):
             raise InputError(f"{requested[0]} needs {name}, which run {run_id} has not completed.")
+        if config.push_to and "Pusher" in requested:
+            # A pipeline that has run before may change its own label.
+            label = None if history.latest_with("Trainer") else config.trees["label"]
+            with config.placing_errors():
+                require_own(location_of(config.push_to), config.name, label)
         recorder = Recorder(history, run_id)
 
         def finish(status: str, error: str | None = None) -> dict[str, Any]:
@@ -85,14 +91,21 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
                 summary = finish(_status_after(error), redacted(str(error))[:ERROR_CHARACTERS])
                 notify(f"The report is {summary['report']}.")
                 if isinstance(error, ValidationStop):
+                    _notify_all(summary["leaks"])
                     error.summary = summary
             raise
         summary = finish("complete" if {*done, *requested} >= graph.keys() else "partial")
-    for line in describe(summary["findings"]) if "ExampleValidator" in requested else ():
-        notify(line)
-    for note in summary["evaluation"]["notes"] if "Evaluator" in requested else ():
-        notify(note)
+        if summary["status"] == "complete" and (reason := history.why_held_back(recorder.run)):
+            notify(f"This model is not put to use, since {reason}.")
+    _notify_all(describe(summary["findings"]) if "ExampleValidator" in requested else ())
+    _notify_all(summary["leaks"] if "Trainer" in requested else ())
+    _notify_all(summary["evaluation"]["notes"] if "Evaluator" in requested else ())
     return summary
+
+
+def _notify_all(notes: Iterable[str]) -> None:
+    for note in notes:
+        notify(note)
 
 
 def _check_before_reading(config: Config, run_id: str, pushes: bool) -> None:

@@ -156,6 +156,7 @@ class ValidatorSettings(Settings):
     """An earlier run's train statistics are in `baseline_file`, to measure drift from.
 
     With an `examples` input, its partitions are validated, but for those in `known_partitions`.
+    Until a model is trained, all but the newest of the first run's `first_partitions` are known.
     """
 
     FUNCTION = "statistics:example_validator"
@@ -165,6 +166,7 @@ class ValidatorSettings(Settings):
     drift_threshold: float
     baseline_file: str | None = None
     known_partitions: str | None = None
+    first_partitions: str | None = None
 
 
 @dataclass(frozen=True)
@@ -345,13 +347,17 @@ class EvaluationGateSettings(Settings):
 
 @dataclass(frozen=True)
 class PusherSettings(Settings):
-    """`name` is the one under which the model is served."""
+    """`name` is the one under which the model is served.
+
+    A model `is_held_back` if another is pinned, or if it was rolled back from.
+    """
 
     FUNCTION = "evaluator:pusher"
     OUTPUTS = {"pushed_model": "PushedModel"}
 
     to: str
     name: str | None = None
+    is_held_back: bool | None = None
 
     def why_stale(self, properties: Mapping[str, Any]) -> str | None:
         if not properties.get("pushed"):

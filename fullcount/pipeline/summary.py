@@ -15,10 +15,10 @@ from fullcount.storage.paths import Location
 _NO_ROWS = {"rows_in": 0, "rows_out": 0, "rows_dropped": {}}
 # Parameters that follow from others, and that no user sets.
 _DERIVED = re.compile(
-    "outputs|opaque_records|output_(data|file)_format|replaces_stock|baseline_fault"
+    "outputs|opaque_records|output_(data|file)_format|replaces_stock|baseline_fault|is_held_back"
 )
 # Parameters that follow from earlier runs, so that they always differ between runs.
-_FROM_HISTORY = ("baseline_file", "known_partitions")
+_FROM_HISTORY = ("baseline_file", "known_partitions", "first_partitions")
 
 
 def summarize(run: RunRecord, root: Location | None = None) -> dict[str, Any]:
@@ -39,6 +39,8 @@ def summarize(run: RunRecord, root: Location | None = None) -> dict[str, Any]:
         "started": as_time(run.started).isoformat(timespec="seconds"),
         "seconds": run.seconds or sum(step.seconds for step in steps),
         "metrics": next(map(json.loads, values("metrics")), {}),
+        "constant": next(map(json.loads, values("constant")), {}),
+        "leaks": next(map(json.loads, values("leaks")), []),
         "findings": [finding for text in values(findings.KEY) for finding in json.loads(text)],
         "components": components,
         "cleaned": any(artifact.is_removed for artifact in run.artifacts),
@@ -179,6 +181,7 @@ def compare(runs: Sequence[RunRecord], root: Location) -> dict[str, Any]:
         },
         "settings": _paired(differing_settings(lineages)),
         "metrics": _paired(metrics),
+        "constant": _paired([summary["constant"] for summary in summaries]),
         "test": _paired([(run.get("test") or {}).get("metrics", {}) for run in evaluations]),
         "slices": [
             {

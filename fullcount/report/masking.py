@@ -121,6 +121,8 @@ class Mask:
             masked[key] = [*map(renamed, results[key])]
         if results.get("classes"):
             masked["classes"] = [*map(self._class, results["classes"])]
+        if results.get("positive") is not None:
+            masked["positive"] = self._class(results["positive"])
         if results.get("test"):
             masked["test"] = self._results(results["test"])
         if results.get("baseline_fault"):

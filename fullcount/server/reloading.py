@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from fullcount.engine import parallelism
 from fullcount.errors import InputError, notify
 from fullcount.model.predictor import Predictor
-from fullcount.model.versions import last_version, versions
+from fullcount.model.versions import last_version, require_own, versions
 from fullcount.pipeline.config import Config
 from fullcount.storage import objects
 from fullcount.storage.digests import file_state
@@ -54,6 +54,7 @@ class InConfig:
     def __call__(self) -> Iterable[Candidate]:
         config = self._config
         if config.push_to and last_version(to := location_of(config.push_to)):
+            require_own(to, config.name, config.trees["label"])
             return in_folder(to)
         from fullcount.pipeline.history import model_in_use
 

@@ -140,6 +140,16 @@ def partly_checked(schema: schema_pb2.Schema, statistics: Any) -> Iterator[str]:
     times = (f for f in features if f.time_domain.ListFields() or f.time_of_day_domain.ListFields())
     if names := [feature.name for feature in times]:
         yield f"{listing(names)}: values are not checked against the time format, as in TFDV."
+    numeric = (f for f in features if views[f.name].proto.HasField("num_stats"))
+    if names := [
+        f.name
+        for f in numeric
+        if any(c.HasField("infinity_norm") for c in (f.skew_comparator, f.drift_comparator))
+    ]:
+        yield (
+            f"{listing(names)}: on numbers, `infinity_norm` limits the gap between the cumulative "
+            "distributions."
+        )
     cut = (feature for feature in features if views[feature.name].has_unlisted_values)
     if names := [f.name for f in cut if _limits_values(domain_of(f, domains))]:
         yield f"{listing(names)}: only the most frequent values are checked against the domain."
@@ -214,7 +224,7 @@ def _mismatched_to_type(feature: schema_pb2.Feature, domains: Mapping[str, Any])
         yield "`distribution_constraints` needs a string domain. Add one, or remove it."
     for name in ("skew_comparator", "drift_comparator"):
         for distance, _ in getattr(feature, name).ListFields():
-            if feature.type != schema_pb2.BYTES and distance.name != "jensen_shannon_divergence":
+            if feature.type != schema_pb2.BYTES and distance.name == "normalized_abs_difference":
                 yield (
                     f"`{name}.{distance.name}` compares text, and is always 0 for the type "
                     f"{type_name}. Use `jensen_shannon_divergence`."

@@ -6,7 +6,8 @@ so one outlier shows skew that is not there.
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
@@ -15,10 +16,11 @@ from tensorflow_metadata.proto.v0.anomalies_pb2 import AnomalyInfo, DriftSkewInf
 from tensorflow_metadata.proto.v0.statistics_pb2 import Histogram
 
 from fullcount.statistics.anomalies import validate
+from fullcount.statistics.changes import changed_columns
 from fullcount.statistics.distances import l_infinity
 from fullcount.statistics.feature_view import feature_views
 from fullcount.statistics.files import is_in_use
-from fullcount.statistics.findings import Finding
+from fullcount.statistics.findings import Finding, Topic
 
 # The lowest and highest value that it can hold, and its count.
 Bucket = tuple[float, float, float]
@@ -47,31 +49,51 @@ def shifts_between(
     split: str,
     threshold: float,
     ignored: Collection[str] = (),
+    contents: tuple[Mapping[str, str], Mapping[str, str]] = ({}, {}),
 ) -> list[Finding]:
-    """Columns whose distribution in `other` is further from that in `train` than `threshold`.
+    """Columns that changed between `train` and `other`, or moved further than `threshold`.
 
     `kind` is "skew" or "drift". A feature's comparator of that kind in the schema takes the place
-    of the default distance, and applies even to a column in `ignored`.
+    of the default distance, and applies even to a column in `ignored`. `contents` say what each
+    side's columns hold, where that is known.
     """
     if not (train.datasets[0].num_examples and other.datasets[0].num_examples):
         return []
     findings = list(_by_comparators(train, other, schema, kind, split))
     train_views, other_views = feature_views(train), feature_views(other)
-    names = (train_views.keys() & other_views.keys()) - set(ignored)
+    now, before = (train_views, other_views) if kind == "drift" else (other_views, train_views)
+    unused = {feature.name for feature in schema.feature if not is_in_use(feature)}
+    unused |= {finding.feature for finding in findings if finding.value is None}
+    changed = {
+        name: Finding(kind, split, name, text, topic=topic)
+        for name, topic, text in changed_columns(
+            now, before, contents, _COMPARED_WITH[kind], ignored, threshold
+        )
+        if name not in unused
+    }
     for feature in filter(is_in_use, schema.feature):
-        if feature.name not in names or feature.HasField(f"{kind}_comparator"):
+        first, second = (views.get(feature.name) for views in (train_views, other_views))
+        if first is None or second is None:
             continue
-        first, second = train_views[feature.name], other_views[feature.name]
-        if first.proto.HasField("num_stats") and second.proto.HasField("num_stats"):
+        are_numbers = first.proto.HasField("num_stats") and second.proto.HasField("num_stats")
+        stated, limit = getattr(feature, f"{kind}_comparator").infinity_norm, threshold
+        if are_numbers and stated.HasField("threshold"):
+            limit = stated.threshold
+        elif feature.name in ignored or feature.HasField(f"{kind}_comparator"):
+            continue
+        if are_numbers:
             distance = "gap between the cumulative distributions"
             value = distribution_gap(first.proto.num_stats, second.proto.num_stats)
         elif feature.type == schema_pb2.BYTES:
             distance, (value, _) = _DISTANCES[_MEASUREMENT.L_INFTY], l_infinity(first, second)
         else:
             continue
-        if value > threshold:
-            findings.append(_shift(kind, split, feature.name, distance, value, threshold))
-    return sorted(findings, key=lambda finding: finding.feature or "")
+        change = changed.get(feature.name)
+        if value > limit and change:
+            changed[feature.name] = replace(change, value=value, threshold=limit)
+        elif value > limit:
+            findings.append(_shift(kind, split, feature.name, distance, value, limit))
+    return sorted([*findings, *changed.values()], key=lambda finding: finding.feature or "")
 
 
 def _by_comparators(
@@ -103,7 +125,7 @@ def _shift(kind: str, split: str, name: str, distance: str, value: float, limit:
     description = (
         f"differs from {_COMPARED_WITH[kind]} by {value:.3g} ({distance}); the limit is {limit:g}."
     )
-    return Finding(kind, split, name, description, value, limit)
+    return Finding(kind, split, name, description, value, limit, topic=Topic.VALUES)
 
 
 def distribution_gap(first: Any, second: Any) -> float:

@@ -1,7 +1,9 @@
 """What validation found, in a form that is stored in ML Metadata and shown to users."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from enum import IntEnum
 from typing import Any
 
 from fullcount.errors import quote
@@ -12,6 +14,14 @@ KEY = "findings"
 KINDS = {"anomalies": "anomaly", "skew": "skew", "drift": "drift"}
 _DESCRIBED = 8
 _DESCRIPTION_CHARACTERS = 200
+# One fault in more partitions than this is listed once.
+_LISTED_PARTITIONS = 3
+
+
+class Topic(IntEnum):
+    """What a finding is about, from the most serious."""
+
+    LOST, TYPE, SCHEMA, ROWS, MISSING, RENAMED, VALUES = range(7)
 
 
 @dataclass(frozen=True)
@@ -25,9 +35,26 @@ class Finding:
     value: float | None = None
     threshold: float | None = None
     partition: str | None = None
+    topic: Topic = field(default=Topic.SCHEMA, compare=False)
 
     def stored_form(self) -> dict[str, Any]:
-        return {key: v for key, v in asdict(self).items() if key != "partition" or v is not None}
+        unstored = ["topic", *["partition"] * (self.partition is None)]
+        return {key: value for key, value in asdict(self).items() if key not in unstored}
+
+
+def ranked(findings: Iterable[Finding]) -> list[Finding]:
+    """By topic, and then by how far each is beyond its limit."""
+    alike = defaultdict(list)
+    for finding in findings:
+        alike[finding.kind, finding.split, finding.feature, finding.topic].append(finding)
+    listed = []
+    for first, *others in alike.values():
+        if first.partition is None or len(others) < _LISTED_PARTITIONS:
+            listed += [first, *others]
+            continue
+        more = f"So it is in {len(others)} more, up to {quote(str(others[-1].partition))}."
+        listed.append(replace(first, description=f"{first.description} {more}"))
+    return sorted(listed, key=lambda f: (f.topic, -(f.value or 0) / (f.threshold or 1)))
 
 
 def describe(findings: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -16,14 +16,13 @@ import numpy as np
 from fullcount.data import partition_profiles as stored
 from fullcount.data.partition_profiles import POINTS, Partition, Profile, Profiles
 from fullcount.errors import notify, quote
-from fullcount.statistics.findings import Finding
+from fullcount.statistics.changes import LEAST_MISSING_JUMP
+from fullcount.statistics.findings import Finding, Topic
 
 # Four weeks of days.
 _WINDOW = 28
-# The smallest differences that count, in the logarithm of the rows and in the arcsine square root
-# of the missing share. That transform gives every share the same variance: 0.3 is from 0% to 9%, or
-# from 50% to 78%.
-_MIN_ROWS_GAP, _MIN_MISSING_GAP = math.log(1.4), 0.3
+# The smallest difference that counts, in the logarithm of the rows.
+_MIN_ROWS_GAP = math.log(1.4)
 # A limit is at least this multiple of the upper quartile of earlier nearest-neighbour distances.
 _OUTLIER_FACTOR = 4
 _MIN_SAMPLE_SIZE = 30
@@ -38,7 +37,7 @@ class _Profiled(NamedTuple):
 def partition_findings(
     examples: Path, known: Collection[Partition], columns: Sequence[str], threshold: float
 ) -> Iterator[Finding]:
-    """`known` partitions were in an earlier run. They come first, and are not judged again."""
+    """`known` partitions are history. They come first, and are not judged."""
     index = stored.read_index(examples / stored.INDEX_FILE)
     if len(index) == 1:
         notify(f"The input has one partition, {quote(index[0].name)}, so none is compared.")
@@ -116,7 +115,7 @@ class _Comparer:
             before = _describe_earlier(earlier)
             text = f"has {rows:,} rows, where {before} had about {np.median(counts):,.0f}."
             return _finding(
-                "anomaly", current, None, text, math.exp(exceeded[0]), math.exp(exceeded[1])
+                Topic.ROWS, current, None, text, math.exp(exceeded[0]), math.exp(exceeded[1])
             )
         return None
 
@@ -129,12 +128,16 @@ class _Comparer:
         ]
         angles = np.arcsin(np.sqrt(shares := (1 - present / rows).clip(0, 1)))
         gaps, chance = np.abs(angles[1:] - angles[0]), 1.5 * _noise(rows[0], rows[1:])
-        if exceeded := self._exceeded((column, "missing"), gaps, earlier, chance, _MIN_MISSING_GAP):
+        if exceeded := self._exceeded(
+            (column, "missing"), gaps, earlier, chance, LEAST_MISSING_JUMP
+        ):
             text = (
                 f"is missing in {shares[0]:.1%} of the rows, and in about "
                 f"{np.median(shares[1:]):.1%} in {_describe_earlier(earlier)}."
             )
-            return _finding("anomaly", current, column, text, *exceeded)
+            return _finding(
+                Topic.MISSING if present[0] else Topic.LOST, current, column, text, *exceeded
+            )
         return None
 
     def _check_values(
@@ -166,7 +169,7 @@ class _Comparer:
                 f"differs from {_describe_earlier(earlier)} by {distance:.3g} ({measure}); "
                 f"the limit is {limit:.3g}."
             )
-            return _finding("drift", current, column, text, distance, limit)
+            return _finding(Topic.VALUES, current, column, text, distance, limit)
         return None
 
     def _check_constant(self, column: str, current: _Profiled, field: str) -> Finding | None:
@@ -183,7 +186,7 @@ class _Comparer:
             f"{o.points[0]:g}" if len(o.points) else quote(o.example) for o in (profile, others[0])
         )
         text = f"is always {now}, and was always {then} in {_describe_earlier(others)}."
-        return _finding("drift", current, column, text, 1.0, self._threshold)
+        return _finding(Topic.VALUES, current, column, text, 1.0, self._threshold)
 
 
 def _check_kind(column: str, current: _Profiled, earlier: Sequence[_Profiled]) -> Finding | None:
@@ -207,7 +210,7 @@ def _check_kind(column: str, current: _Profiled, earlier: Sequence[_Profiled]) -
         "fractions" if (profile.kind, usual) == (stored.NUMBERS, stored.WHOLE) else profile.kind
     )
     text = f"holds {contents}{example}, where {_describe_earlier(earlier)} held {usual}."
-    return _finding("anomaly", current, column, text)
+    return _finding(Topic.TYPE, current, column, text)
 
 
 def _cumulative_gaps(points: np.ndarray, others: np.ndarray) -> np.ndarray:
@@ -237,11 +240,12 @@ def _describe_earlier(earlier: Collection[object]) -> str:
 
 
 def _finding(
-    kind: str,
+    topic: Topic,
     current: _Profiled,
     column: str | None,
     text: str,
     value: float | None = None,
     limit: float | None = None,
 ) -> Finding:
-    return Finding(kind, None, column, text, value, limit and float(limit), current.partition.name)
+    kind, limit = "drift" if topic is Topic.VALUES else "anomaly", limit and float(limit)
+    return Finding(kind, None, column, text, value, limit, current.partition.name, topic)

@@ -71,7 +71,7 @@ def init(data, label, folder, *flags):
 def test_every_format_gives_a_config_that_passes_check(tmp_path, suffix):
     data = save(table(), tmp_path / f"Mes données.{suffix}")
     config = init(data, "kind", tmp_path / "job")
-    assert (config.name, config.input.path) == ("Mes-donnees", str(data))
+    assert (config.name, config.input.path) == ("Mes-donnees-kind", str(data))
     assert config.trees["task"] == "classification"
     assert set(ignored(config)) == {"trip", "n", "userId", "is_yes"}
     assert main(["check", str(tmp_path / "job" / "pipeline.yaml")]) == 0
@@ -172,13 +172,13 @@ def test_durations_and_lists_with_gaps_are_kept(tmp_path):
     assert features == {"wait": "number", "pair": "number"}
 
 
-def test_each_column_gets_a_line_and_a_time_is_offered_to_split_by(tmp_path, capsys):
+def test_each_column_gets_a_line_and_a_time_splits_the_rows(tmp_path, capsys):
     rows = range(600)
     frame = pd.DataFrame(
         {
             "at": pd.date_range("2024-01-01", periods=600, freq="7h").astype(str),
             "note": [f"parcel {row} left at door {row % 7}" for row in rows],
-            "shop": [f"s{row % 300}" for row in rows],
+            "shop": [f"s{row % 299}" for row in rows],
             "kind": ["a", "b", "c"] * 200,
             "tags": [["x", "y"][: row % 3] for row in rows],
             "y": [row % 5 == 0 for row in rows],
@@ -187,14 +187,13 @@ def test_each_column_gets_a_line_and_a_time_is_offered_to_split_by(tmp_path, cap
     frame.to_parquet(tmp_path / "a.parquet")
     config = init(tmp_path / "a.parquet", "y", tmp_path / "p")
     assert config.features == {
-        "at": "time",
+        "at": "auto",
         "note": "auto",
         "shop": "auto",
-        "kind": "category",
+        "kind": "auto",
         "tags": "auto",
     }
-    assert "time: 'at' could order the splits" in capsys.readouterr().out
+    assert "split_by_time: 'at', since" in capsys.readouterr().out
     path = tmp_path / "p" / "pipeline.yaml"
-    path.write_text(path.read_text().replace("# examples:", "examples:"))
     assert main(["run", str(path)]) == 0
     assert capsys.readouterr().out.count("split by at") == 1

@@ -75,7 +75,7 @@ def adapted(folder):
         trees=5,
     )
     model = trainer.outputs["model"]
-    evaluator = Evaluator(rows.outputs["examples"], model, slices=["visits"])
+    evaluator = Evaluator(rows.outputs["examples"], model, slices=["visits"], gate="default")
     pusher = Pusher(model, evaluator.outputs["blessing"], to=folder / "tfx-serving", name="shop")
     nodes = [rows, statistics, schema, validator, transform, trainer, evaluator, pusher]
     run_in_tfx(folder / "tfx", nodes)

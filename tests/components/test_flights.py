@@ -80,7 +80,7 @@ def test_every_row_is_accounted_for(command):
 
 
 def test_features_give_the_model_that_the_module_file_does(command, folder):
-    config = (ROOT / "configs" / "flights.yaml").read_text()
+    config = (ROOT / "benchmarks" / "flights.yaml").read_text()
     config = config.replace("../data/flights", "data").replace("336776", str(len(FLIGHTS)))
     (folder / "native.yaml").write_text(config)
     native = python(

@@ -38,7 +38,8 @@ def splits(tmp_path, small_units, monkeypatch):
             frame.to_csv(folder / "data" / f"{number}.csv", index=False)
         settings, parallelism = IngestSettings(SHARES, **others), parallelism or Parallelism()
         uri, options = folder / "examples", options or ReadOptions()
-        ingest({"all": folder / "data"}, options, settings, uri, parallelism, folder / "work")
+        where = uri, parallelism, folder / "work"
+        ingest({"all": folder / "data"}, options, settings, *where, allows_repeated_files=True)
         return {
             name: [
                 tuple(np.ravel(row[key]).item() for key in frames[0])

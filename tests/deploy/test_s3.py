@@ -34,7 +34,7 @@ def test_a_prefix_of_many_objects_is_counted_exactly_and_an_edit_is_seen(tmp_pat
 
         store.requests.clear()
         assert support.run(config, env=environment)["components"]["Trainer"]["cached"]
-        assert len(store.requests) < 20
+        assert len(store.requests) < 30  # A listing, and the looks for table formats.
 
         put(0, rows[OBJECTS::OBJECTS])
         again = support.run(config, "--until=ExampleGen", env=environment)["components"]

@@ -75,7 +75,8 @@ def test_two_workers_that_share_only_the_store_give_the_local_result(
         assert b"/mirror-" not in content or name.endswith((".pb", ".zip", "log")), name
     assert not list(first.folder.glob("fullcount-*/mirror-*"))
     left = [path for path in folder.glob("worker-*/fullcount-*/**/*") if path.is_file()]
-    assert sum(path.stat().st_size for path in left) < 10**6
+    # A worker keeps its last job, and so the Evaluator's model, until the next one.
+    assert sum(path.stat().st_size for path in left if path.parent.name != "vocabularies") < 10**6
 
 
 def test_a_second_machine_sees_the_runs_reuses_their_cache_and_predicts(
@@ -118,7 +119,7 @@ def test_one_request_in_twenty_failing_changes_nothing(jobs, gate, cluster, mach
 @pytest.mark.parametrize("name", BOTH)
 def test_a_killed_command_continues_on_another_machine(jobs, store, cluster, machine, name):
     job = jobs(name)
-    config = job.config(beam_args(cluster[0]))
+    config = job.config(beam_args(cluster[0]), transform={"materialize": True})
     with machine().running(config) as process:
         support.wait_for(lambda: work_in(store, config, "Transform", ".parquet"), 600, 0.05)
         process.kill()

@@ -62,7 +62,7 @@ def test_each_slice_of_eval_and_test_has_scikit_learns_metrics(tmp_path, classes
         else run(tmp_path, data, examples={"format": format}, **sections)
     )
     evaluation = evaluated["evaluation"]
-    assert evaluation["blessed"] and evaluation["baseline"] is None
+    assert evaluation["blessed"] is evaluation["baseline"] is None
     assert (
         len(evaluated["metrics"]) == 3
         and evaluated["metrics"].items() <= evaluation["metrics"].items()
@@ -151,8 +151,8 @@ def test_a_feature_that_alone_tells_the_label_is_a_likely_leak(tmp_path, classes
     data["paid"] = (
         data["y"].map(lambda label: f"k{label * 3 % 5}") if classes > 2 else np.exp(data["y"])
     )
-    (note,) = run(tmp_path, data, **sections)["evaluation"]["notes"]
-    assert note.startswith("Likely leak: 'paid' alone")
+    (note,) = (summary := run(tmp_path, data, **sections))["leaks"]
+    assert note.startswith("Likely leak: 'paid' alone") and note in summary["evaluation"]["notes"]
 
 
 @pytest.mark.parametrize(
@@ -239,7 +239,9 @@ def test_a_column_that_is_empty_in_another_split_is_still_learned_from(tmp_path,
     for folder, emptied in (tmp_path / "whole", None), (tmp_path / "emptied", split):
         (folder / "data").mkdir(parents=True)
         for name in SPLITS:
-            rows = shoppers(300).assign(**{"town": None} if name == emptied else {})
+            rows = shoppers(300, len(name) + (name == "test") * 9).assign(
+                **{"town": None} if name == emptied else {}
+            )
             rows.to_csv(folder / f"data/{name}.csv", index=False)
         config = configure(folder, None, splits=splits, evaluation={})
         status, summary, _ = outcome(capfd, "run", config, "--json")

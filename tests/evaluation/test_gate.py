@@ -125,11 +125,16 @@ def test_a_baseline_with_other_classes_is_compared_by_their_names(job):
     job.eval_rows = job.eval_rows[job.eval_rows["y"] != "a"]
     evaluation = job.run("new", shoppers(2000).replace({"y": names}), gate={})["evaluation"]
     old = job.predictions("--run", "old")
-    loss = log_loss(job.eval_rows["y"], old.filter(like="probability"), labels=["a", "m", "n"])
+    chances = old["probability_n"] / (old["probability_m"] + old["probability_n"])
+    loss = log_loss(job.eval_rows["y"], chances)
     assert evaluation["baseline"]["metrics"]["logloss"] == pytest.approx(loss, abs=1e-6)
     assert evaluation["baseline"]["metrics"]["accuracy"] == np.mean(
-        old["prediction"].values == job.eval_rows["y"]
+        (chances > 0.5).values == (job.eval_rows["y"] == "n")
     )
+    job.eval_rows = shoppers(800, 9, classes=3).replace({"y": names})
+    evaluation = job.run("third", shoppers(2000, 1, 3).replace({"y": names}))["evaluation"]
+    assert evaluation["baseline"]["rows"] == (job.eval_rows["y"] != "a").sum()
+    assert "has no class 'a'" in job.notes
 
 
 def test_thresholds_hold_for_each_slice_of_a_least_size(job):
@@ -149,7 +154,7 @@ def test_the_first_model_is_checked_by_absolute_thresholds_alone(job):
     (failure,) = job.run("first", gate=gate)["evaluation"]["failures"]
     assert failure["by"] == pytest.approx(0.99 - failure["value"]) and job.versions == []
     status, _, notes = job("predict", "x", "--to", job.folder / "p.csv")
-    assert status == 2 and "No model of 't' has been blessed" in notes
+    assert status == 2 and "No model of 't' is in use" in notes
 
 
 def test_a_repeated_run_is_cached_and_pushes_nothing_new(job):
@@ -187,8 +192,8 @@ def test_promote_goes_back_and_forward_and_is_recorded(job):
 
 
 def test_without_a_gate_the_last_trained_or_promoted_model_is_used(job):
-    assert "evaluation" not in job.run("a", evaluation=None)
-    job.run("b", spoiled(), evaluation=None)
+    assert job.run("a", gate="none")["evaluation"]["blessed"] is None
+    job.run("b", spoiled(), gate="none")
     assert job.predictions().equals(job.predictions("--run", "b")) and job.versions == ["1", "2"]
     job("promote", "--run", "a")
     job("clean")
@@ -242,11 +247,11 @@ def test_a_version_stands_alone_and_is_whole_or_absent(job, monkeypatch):
     models = [Path(summary["components"]["Trainer"]["artifacts"]["model"]) for summary in models]
     expected, to = job.predictions(), job.folder / "many"
     with ThreadPoolExecutor(4) as pool:
-        versions = list(pool.map(lambda at: push(models[0], to, f"name{at}"), range(8)))
+        versions = list(pool.map(lambda at: push(models[0], to, "t", {"a": str(at)}), range(8)))
     assert sorted(int(version.name) for version in versions) == list(range(1, 9))
     monkeypatch.setattr("fullcount.model.versions._sync", lambda folder: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        push(models[1], to, "late")
+        push(models[1], to, "t")
     assert len(list(to.iterdir())) == 8
     shutil.rmtree(job.folder / "runs")
     assert job.served().equals(expected)

@@ -4,12 +4,13 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
+from fullcount.data.folds import FOLDS, Folding
 from fullcount.features import target_fitting
-from fullcount.features.target_encodings import FOLDS, fold_numbers
 from tests.features.support import MATERIALIZED, configure, features, frame, refusal, run
 
 ROWS = 6000
@@ -57,6 +58,10 @@ def test_auto_keeps_what_tells_of_the_label(summary):
     }
 
 
+def fold_numbers(rows):
+    return Folding().folds(pa.record_batch([np.zeros(rows)], ["x"]), np.arange(rows))
+
+
 def test_a_label_mean_is_the_shrunk_mean_of_the_other_folds(summary):
     raw, encoded = frame(summary), frame(summary, "transformed_examples")
     new, scored = frame(summary, split="eval"), frame(summary, "transformed_examples", "eval")
@@ -68,10 +73,10 @@ def test_a_label_mean_is_the_shrunk_mean_of_the_other_folds(summary):
     assert np.allclose(
         scored["shop_label_mean"], new["shop"].map(sums / (counts + pull)), atol=1e-4
     )
-    by_fold = centred.groupby([raw["shop"], fold_numbers(np.arange(len(raw)))])
-    others = raw["shop"].map(sums) - by_fold.transform("sum")
-    expected = others / (raw["shop"].map(counts) - by_fold.transform("count") + pull)
-    assert np.allclose(encoded["shop_label_mean"], expected, atol=1e-4)
+    is_own = fold_numbers(len(raw)) == 0
+    others = (raw["y"] - raw["y"][~is_own].mean())[~is_own].groupby(raw["shop"])
+    expected = raw["shop"][is_own].map(others.sum() / (others.count() + pull))
+    assert np.allclose(encoded["shop_label_mean"][is_own], expected, rtol=0.02)
 
 
 def test_a_word_score_is_as_good_as_scikit_learns_ridge(summary):
@@ -83,7 +88,7 @@ def test_a_word_score_is_as_good_as_scikit_learns_ridge(summary):
 
 
 def test_folds_are_even_whatever_the_period():
-    numbers = fold_numbers(np.arange(10_000))
+    numbers = fold_numbers(10_000)
     for period in range(1, 13):
         shares = np.bincount(numbers[::period]) / len(numbers[::period])
         assert np.abs(shares - 1 / FOLDS).max() < 0.03

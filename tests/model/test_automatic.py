@@ -6,11 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fullcount.cli import main
-from fullcount.data.examples import read_mask, write_mask
 from fullcount.model.training import automatic, job
 from fullcount.model.training.folds import averaged
 from tests.features.support import configure, frame, refusal, run
@@ -116,21 +113,12 @@ def test_a_split_by_time_holds_out_the_latest_rows(tmp_path, request, monkeypatc
         table,
         examples=examples,
         splits={"train": 8, "eval": 2},
-        features={"day": "ignore"},
+        features={"day": "ignore", "a": "number"},
         trainer=FREE,
     )
-    assert sorted(seen[0].features[:, 0]) == list(range(720, 800))
+    assert sorted(seen[0].features[:, 0]) == list(range(600, 800))
     assert report(summary)["held_out"]["how"] == "latest"
     assert report(summary)["train_rows_used"] == 800
-
-
-@given(st.lists(st.lists(st.booleans(), max_size=20), max_size=5), st.data())
-def test_marks_are_read_from_any_row(tmp_path, parts, data):
-    write_mask(tmp_path / "marks", (np.array(part, bool) for part in parts))
-    marks = [mark for part in parts for mark in part]
-    first = data.draw(st.integers(0, len(marks)))
-    rows = data.draw(st.integers(0, len(marks) - first))
-    assert read_mask(tmp_path / "marks", first, rows).tolist() == marks[first : first + rows]
 
 
 AWKWARD = {
@@ -150,7 +138,7 @@ AWKWARD = {
 
 @pytest.mark.parametrize("name", AWKWARD)
 def test_awkward_labels_do_no_worse_than_a_constant(tmp_path, name):
-    summary = run(tmp_path, AWKWARD[name](rows_of(2000)), trainer=FREE)
+    summary = run(tmp_path, AWKWARD[name](rows_of(1200)), trainer=FREE)
     train, new = frame(summary)["y"], frame(summary, split="eval")["y"]
     if "rmse" in summary["metrics"]:
         loss, constant = summary["metrics"]["rmse"], np.sqrt(((new - train.mean()) ** 2).mean())

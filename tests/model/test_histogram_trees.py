@@ -129,15 +129,14 @@ def test_a_base_model_is_continued_as_xgboost_would(stream, objective):
 
 
 def test_early_stopping_keeps_xgboosts_round(stream):
-    table, new = (rows_for(OBJECTIVES[0], 1500, seed) for seed in (0, 1))
+    table = rows_for(OBJECTIVES[0], 3000)
     params = {"objective": OBJECTIVES[0], "max_depth": 2, "eta": 0.5, "eval_metric": "auc"}
-    report = stream(table, new, trees=200, early_stopping=4, params=params)[2]
-    curve, watched = {}, {"evals": [(matrix_of(new), "eval")], "verbose_eval": False}
-    expected = xgboost.train(
-        params, matrix_of(table), 200, early_stopping_rounds=4, evals_result=curve, **watched
+    ours, theirs = (
+        stream(table, method=method, trees=200, early_stopping=4, params=params)[2]
+        for method in ("streaming", "external")
     )
-    assert report["trees"] == expected.best_iteration + 1
-    assert report["learning_curve"]["auc"] == pytest.approx(curve["eval"]["auc"], abs=1e-4)
+    assert ours["trees"] == theirs["trees"] < 100 and ours["learner"] != theirs["learner"]
+    assert ours["learning_curve"]["auc"] == pytest.approx(theirs["learning_curve"]["auc"], abs=1e-4)
 
 
 def test_sampling_takes_its_shares_and_follows_the_seed(stream):

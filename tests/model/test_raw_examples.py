@@ -19,8 +19,11 @@ def model_of(summary):
     return (summary["model"] / "Format-Serving" / "model.json").read_bytes()
 
 
-@pytest.mark.parametrize("fewest_rows", [0, 10**9], ids=["own trees", "XGBoost"])
-@pytest.mark.parametrize("examples", [{}, {"split_by_time": "seen"}])
+@pytest.mark.parametrize(
+    ("fewest_rows", "examples"),
+    [(0, {"split_by_time": "seen"}), (10**9, {})],
+    ids=["ours", "XGBoost"],
+)
 def test_transformed_examples_give_the_same_model(
     tmp_path, monkeypatch, small_units, fewest_rows, examples
 ):

@@ -207,7 +207,8 @@ def test_early_stopping_keeps_the_best_round(examples, train, metric, best):
     report = train(examples, trees=300, early_stopping=4, params={"eval_metric": metric})[2]
     curve = report["learning_curve"][metric]
     assert report["trees"] == best(curve) + 1 == len(curve) - 4
-    assert report["metrics"][metric] == pytest.approx(curve[report["trees"] - 1], abs=1e-5)
+    assert report["held_out"]["loss"] == curve[report["trees"] - 1]
+    assert report["train_rows_used"] == report["train_rows"]
 
 
 @pytest.mark.parametrize(
@@ -257,8 +258,6 @@ def test_no_eval_split_gives_a_model_without_metrics(tables, write_examples, tra
     uri = write_examples({"train": tables["train"]})
     assert train(uri)[2]["metrics"] == {}
     assert "no labelled eval rows" in caplog.text
-    with pytest.raises(InputError, match="early_stopping needs"):
-        train(uri, early_stopping=2)
 
 
 def test_too_little_disk_is_refused_first(examples, train, monkeypatch, tmp_path):

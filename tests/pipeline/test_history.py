@@ -93,7 +93,7 @@ def test_every_command_works_without_an_extra_and_ml_metadata_catches_up(config,
 )
 def test_what_needs_an_extra_names_it_before_any_work(tmp_path, sections, place, extra):
     config = write_project(tmp_path, 10, **sections)
-    for command in ("check", "run"):
+    for command in ("check", "run") if extra == "s3" else ["run"]:
         message = in_the_core(command, config, status=2)
         assert place in message and f"pip install '.[{extra}]'" in message
     assert not (tmp_path / "out").exists()

@@ -67,7 +67,7 @@ def test_an_output_folder_works_elsewhere_and_leaves_the_original_alone(tmp_path
     assert again["metrics"] == first["metrics"]
     assert str(tmp_path / "out") not in json.dumps(again)
     printed("clean", *flags, "--keep", 0)
-    assert not list(there.glob("*/*/[0-9]*/*"))
+    assert list(there.glob("Trainer/model/[0-9]*/*"))
     assert files_in(tmp_path / "out") == original
 
 

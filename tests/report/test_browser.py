@@ -200,7 +200,7 @@ def test_the_verdict_the_plots_and_the_worst_slices(visit, tmp_path, capfd):
     expect(page.locator(".slices .badge")).to_have_count(len(judged["failures"]))
     cells = page.locator(".metrics tbody tr").first.locator("td").all_inner_texts()
     shown = [result["metrics"]["auc"] for result in (judged, judged["baseline"], judged["test"])]
-    assert [float(cells[at]) for at in (1, 3, 5)] == pytest.approx(shown, abs=1e-4)
+    assert [float(cells[at]) for at in (1, 4, 6)] == pytest.approx(shown, abs=1e-4)
     for plot in (".roc", ".calibration"):
         expect(page.locator(f"{plot} polyline")).to_have_count(3)
     page.locator(".slices .more").click()

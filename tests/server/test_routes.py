@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import tritonclient.http as triton
-import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
@@ -23,7 +22,8 @@ INFER = "/v2/models/t/infer"
 
 @pytest.fixture(scope="module")
 def summary(tmp_path_factory):
-    config = yaml.safe_load((ROOT / "configs/flights.yaml").read_text())
+    numbers = ["month", "day", "sched_dep_time", "sched_arr_time", "distance"]
+    features = dict.fromkeys(numbers, "number") | {"*": "ignore"}
     return run(
         tmp_path_factory.mktemp("flights"),
         (ROOT / "data/flights_sample.csv").read_text(),
@@ -32,7 +32,8 @@ def summary(tmp_path_factory):
                 "y": "CASE WHEN arr_delay > 15 THEN '<b>late' WHEN arr_delay <= 15 THEN 'ök' END"
             }
         },
-        features=config["features"],
+        features=features | dict.fromkeys(["carrier", "origin", "dest"], "category"),
+        evaluation={"gate": "none"},
         trainer={"trees": 20},
         push={"to": "serving"},
     )

@@ -1,5 +1,6 @@
 """Validation of each partition against those before it."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -53,8 +54,14 @@ def findings(capfd, config, *flags):
 
 
 def only_validated(capfd, folder, **sections):
-    config = configure(folder, None, **{"validation": {"per": "partition"}} | sections)
-    return findings(capfd, config, "--until=ExampleValidator")[1]
+    """As if all the partitions had come after a first run, which read one that is now gone."""
+    (first := folder / "first").mkdir()
+    sales(0, 5).to_csv(first / "0.csv", index=False)
+    sections = {"validation": {"per": "partition"}} | sections
+    for given in {"input": {"path": "first"}}, {}:
+        config = configure(folder, None, **sections | given)
+        found = findings(capfd, config, "--until=ExampleValidator")[1]
+    return sorted(found, key=lambda finding: [*map(int, re.findall(r"\d+", finding[0]))])
 
 
 FAULTS = {
@@ -110,6 +117,18 @@ def test_a_bad_day_stops_every_run_until_it_is_mended_or_accepted(tmp_path, capf
     assert findings(capfd, config)[:2] == ("complete", [])
     write(tmp_path, 3, sales(3).assign(tip=None))
     assert findings(capfd, config)[:2] == ("stopped", [("day=3", "tip", "anomaly")])
+
+
+def test_a_first_run_takes_history_as_it_is(tmp_path, capfd):
+    for day in range(10):
+        write(tmp_path, day, sales(day).assign(**{"tip": None} if day == 5 else {}))
+    write(tmp_path, 10, FAULTS["units"][0](sales(10)))
+    config, stopped = configure(tmp_path, None, validation=STOPPING), [("day=10", "price", "drift")]
+    assert findings(capfd, config)[:2] == ("stopped", stopped)
+    write(tmp_path, 11, sales(11))
+    assert findings(capfd, config)[:2] == ("stopped", stopped)
+    write(tmp_path, 10, sales(10))
+    assert findings(capfd, config)[:2] == ("complete", [])
 
 
 def test_rows_that_a_filter_would_hide_are_validated_too(tmp_path, capfd):

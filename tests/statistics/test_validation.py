@@ -175,7 +175,7 @@ def test_a_sparse_features_columns_must_have_the_same_lengths():
             "",
             "feature 'a': `natural_language_domain.coverage` cannot be checked. Remove it",
         ),
-        ("type: INT drift_comparator { infinity_norm { threshold: 1 } }", "", "is always 0"),
+        ("type: INT drift_comparator { normalized_abs_difference {} }", "", "is always 0"),
         ("type: INT float_domain {}", "", "its `float_domain` cannot describe the type INT"),
         ("type: INT presence { min_fraction: 90 }", "", "`presence.min_fraction` is 90."),
         ('type: BYTES domain: "towns"', "", "names 'towns', which the schema lacks"),

@@ -2,11 +2,13 @@
 
 The scatter job counts only the copies among the rows that it holds, and records each row's hash. A
 second job counts, for a range of hashes at a time, the copies in earlier segments of the input. A
-third moves the rows whose split that changes. Input without copies costs three sorts of its hashes.
+third moves the rows whose split that changes, or that are to join their copies.
+
+Input without copies costs three sorts of its hashes.
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -26,7 +28,7 @@ from fullcount.storage.byte_ranges import ByteRange, read_array
 from fullcount.storage.files import atomic_path
 
 # Stored in the manifest. A change to anything here, or to the hashes, needs a new one.
-SPLIT_HASH_VERSION = 2
+SPLIT_HASH_VERSION = 3
 
 # Rows in a segment and hashes in a range. Each takes about 60 bytes while it is processed.
 SEGMENT_ROWS = 2**20
@@ -104,13 +106,14 @@ class Segment:
     """Consecutive batches, whose hashes are sorted together to find copies.
 
     At `offset` in `path` are the sorted hashes of the keyless rows, then a `_ROW` for every row.
-    `step_offsets` index those hashes: they say where each of `_STEPS` would be inserted.
+    `step_offsets` index those hashes: they say where each of `_STEPS` would be inserted. `copies`
+    counts the rows that repeat an earlier one in the segment.
     """
 
     path: Path
     offset: int
     step_offsets: np.ndarray
-    has_copies: bool
+    copies: int
     batches: Sequence[BucketBlocks]
 
     @property
@@ -137,7 +140,7 @@ class Segment:
         hashes = near[
             near.searchsorted(np.uint64(low)) : near.searchsorted(np.uint64(high), "right")
         ]
-        if not self.has_copies:
+        if not self.copies:
             return hashes, np.broadcast_to(1, len(hashes))
         starts = _group_starts(hashes)
         return hashes[starts], np.diff(starts, append=len(hashes))
@@ -179,8 +182,8 @@ class SegmentWriter:
         hashes = np.sort(rows["hash"][rows["keyless"]])
         self.file.writelines([hashes.tobytes(), rows.tobytes()])
         step_offsets = np.append(hashes.searchsorted(_STEPS), len(hashes)).astype(np.int32)
-        segment = Segment(self.path, offset, step_offsets, _repeats(hashes), self._batches)
-        self._segments.append(segment)
+        copies = int((hashes[1:] == hashes[:-1]).sum())
+        self._segments.append(Segment(self.path, offset, step_offsets, copies, self._batches))
         self._batches, self._rows = [], []
 
 
@@ -198,12 +201,14 @@ class _HashRange(Unit):
 class _Move(Unit):
     """One segment to reassign. `counts` locate the counts of earlier copies of its rows.
 
-    Their `checksum` is the same however the hashes were cut into ranges.
+    Their `checksum` is the same however the hashes were cut into ranges. A row's copies are
+    assigned `together` at a time.
     """
 
     number: int = 0
     counts: Sequence[ByteRange] = ()
     checksum: int = 0
+    together: int = 1
     segment: Segment = field(kw_only=True)
 
     def reads(self) -> list[ByteRange]:
@@ -219,15 +224,20 @@ def assign_copies(
     assigner: BucketAssigner,
     seed: int,
     part_schema: pa.Schema | None,
+    judge: Callable[[int], int],
     parallelism: Parallelism,
     work_dir: Path,
-) -> list[BucketBlocks]:
-    """All batches in input order, with every copy of a row but the first assigned by itself."""
+) -> tuple[list[BucketBlocks], int]:
+    """All batches in input order, and how many copies of a row are assigned together.
+
+    `judge` decides that, given how many rows repeat an earlier one.
+    """
     folder, ranges = work_dir / "copies", _hash_ranges(segments)
     count, label = partial(_count_earlier, folder=folder), "Finding copies"
     counted = run_units(count, ranges, parallelism, work_dir, label=label, resume="", stays=always)
     reconcile(ranges, counted)
-    moves = []
+    across = sum(int(receipt.value[0][-1]) for receipt in counted) // _EARLIER.itemsize
+    moves, together = [], judge(across + sum(segment.copies for segment in segments))
     for number, segment in enumerate(segments):
         bounds = {r.unit: r.value[0][number : number + 2].tolist() for r in counted}
         counts = [
@@ -235,15 +245,17 @@ def assign_copies(
             for key, (at, end) in bounds.items()
             if end > at
         ]
-        if counts or (segment.has_copies and len(segment.batches) > 1):
+        if counts or (segment.copies and max(together, len(segment.batches)) > 1):
             blocks, checksum = segment.blocks, sum(int(r.value[1][number]) for r in counted) % 2**64
             totals = sum(block.size for block in blocks), sum(block.rows for block in blocks)
             named = f"moved-{number}", blocks[0].source
-            moves.append(_Move(*named, *totals, number, counts, checksum, segment=segment))
+            moves.append(
+                _Move(*named, *totals, number, counts, checksum, together, segment=segment)
+            )
 
     def decided_by(unit: _Move) -> Any:
         # The folder of a kept segment is named after all that decided it.
-        return unit.segment.path.parent.name, unit.segment.offset, unit.checksum
+        return unit.segment.path.parent.name, unit.segment.offset, unit.checksum, together
 
     moved = run_cached(
         partial(_move, assigner=assigner, seed=seed, part_schema=part_schema, folder=folder),
@@ -256,11 +268,12 @@ def assign_copies(
     )
     reconcile(moves, [replace(receipt, outputs=[]) for receipt in moved])
     changed = {unit.number: receipt.value for unit, receipt in zip(moves, moved, strict=True)}
-    return [
+    batches = [
         changed.get(number, {}).get(place, blocks)
         for number, segment in enumerate(segments)
         for place, blocks in enumerate(segment.batches)
     ]
+    return batches, together
 
 
 def _hash_ranges(segments: Sequence[Segment]) -> list[_HashRange]:
@@ -307,7 +320,7 @@ def _move(
     hashes, buckets = rows["hash"][keyless], old.copy()
     ranks = _copies_before(hashes, np.ones(len(hashes), np.int64)) + _earlier_copies(unit, hashes)
     random = np.random.default_rng([seed, unit.number, 2])
-    buckets[keyless] = assigner.reassign(old[keyless], hashes, ranks, random)
+    buckets[keyless] = assigner.reassign(old[keyless], hashes, ranks // unit.together, random)
     changed, end, kept = {}, 0, 0
     with block_writer(folder / unit.key, unit.source, part_schema) as write:
         for place, assigned in enumerate(unit.segment.batches):

@@ -18,6 +18,7 @@ from fullcount.data.column_formats import (
 )
 from fullcount.data.examples import ExamplesWriter, link_examples, open_dataset, publish_examples
 from fullcount.data.ingest.blocks import Block, BucketBlocks
+from fullcount.data.ingest.copies import CopyJudge, refuse_repeated_files
 from fullcount.data.ingest.hash_split import (
     SPLIT_HASH_VERSION,
     BucketAssigner,
@@ -72,6 +73,7 @@ def ingest(
     uri: Path,
     parallelism: Parallelism,
     work_dir: Path,
+    allows_repeated_files: bool = False,
 ) -> Ledger:
     """Publishes an Examples artifact at `uri` and returns its ledger.
 
@@ -96,19 +98,24 @@ def ingest(
     # Rows out are those in the blocks that the next job will be given, whatever the worker claims.
     reconcile(groups, [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered])
     _check_rows(ledger, options, paths)
-    batches = _final_blocks(scatter, groups, scattered, ledger, parallelism, work_dir)
-
+    if not allows_repeated_files:
+        refuse_repeated_files(dataset, ledger)
     features, copies = [receipt.value.features for receipt in scattered], scatter.copies_records
     schema = RECORDS if copies else dataset.schema or feature_schema(groups, features, options)
     schema = selection.sql.schema(schema)
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
+    batches, together = _final_blocks(
+        scatter, schema, groups, scattered, ledger, parallelism, work_dir
+    )
     observed = [*(receipt.value.observed for receipt in scattered), *selection.observed]
     formats = complete_formats(schema, dataset.formats, observed, options)
     filled = _for_records(schema, formats) if settings.format == "tfrecord" else {}
     details = dict(selection.details)
     if settings.shares and not selection.time_split:
         details["split_hash_version"] = SPLIT_HASH_VERSION
+    details |= {"split_by": settings.split_by} if settings.split_by else {}
+    details |= {"copies_together": together} if together > 1 else {}
     details |= {} if copies else {"readings": stored_form(formats | filled)}
     if per := settings.profile_per:
         profiles = [receipt.value.profiles for receipt in scattered]
@@ -195,26 +202,34 @@ def _check_rows(ledger: Ledger, options: ReadOptions, paths: Sequence[str]) -> N
 
 def _final_blocks(
     scatter: Scatter,
+    schema: pa.Schema,
     groups: Sequence[UnitGroup],
     scattered: Sequence[Receipt],
     ledger: Ledger,
     parallelism: Parallelism,
     work_dir: Path,
-) -> list[BucketBlocks]:
-    """All rows in input order, in the buckets that they have among the whole input."""
+) -> tuple[list[BucketBlocks], int]:
+    """All rows in input order and in their final buckets, and how many copies stay together."""
     settings = scatter.settings
     segments = [segment for receipt in scattered for segment in receipt.value.segments]
     _report_keyless(settings.split_by, sum(segment.keyless for segment in segments), ledger)
     if len(settings.shares) > 1 and not scatter.selection.time_split:
         how = scatter.assigner, settings.seed, scatter.part_schema
-        return assign_copies(segments, *how, parallelism, work_dir)
-    return [
+        blocks = [block for segment in segments for block in segment.blocks]
+        packer = scatter.packer if scatter.dataset.schema and not settings.links_parts else None
+        judge = CopyJudge(blocks, schema, packer, settings.derive, parallelism, work_dir)
+        is_judged = not (settings.split_by or scatter.copies_records)
+        return assign_copies(
+            segments, *how, judge if is_judged else lambda _: 1, parallelism, work_dir
+        )
+    batches: list[BucketBlocks] = [
         [(bucket + shift, block) for bucket, block in blocks]
         for group, receipt in zip(groups, scattered, strict=True)
         for shift in [scatter.first_split(group) - receipt.value.first_split]
         for segment in receipt.value.segments
         for blocks in segment.batches
     ]
+    return batches, 1
 
 
 def _named_parts(

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat, ColumnFormats
 from fullcount.data.ingest.prescan import FILTERED, InputSql, observed_columns
 from fullcount.data.ingest.settings import TIME, IngestSettings
 from fullcount.data.ingest.time_split import (
+    IN_GAP,
     MISSING_TIME,
     NO_TIME,
     TOO_OLD,
@@ -50,8 +52,10 @@ class Selection:
         keys = self.time_split.column.keys(kept)
         splits, missing = self.time_split.splits_of(keys), int((keys == NO_TIME).sum())
         dropped.update({MISSING_TIME: missing, TOO_OLD: int((splits < 0).sum()) - missing})
+        is_kept = (splits >= 0) & (keys < np.array(self.time_split.ends)[splits])
+        dropped[IN_GAP] += int((splits >= 0).sum() - is_kept.sum())
         marked = make_batch(named_columns(kept) | {SPLIT_COLUMN: pa.array(splits)}, len(splits))
-        return marked.filter(pa.array(splits >= 0)) if (splits < 0).any() else marked
+        return marked if is_kept.all() else marked.filter(pa.array(is_kept))
 
 
 def is_selective(settings: IngestSettings) -> bool:
@@ -90,7 +94,7 @@ def plan_selection(
         "column": time,
         "sources": sql.derivation.behind([time]),
         "splits": split.describe(list(settings.shares), timeline),
-        "latest": describe_latest(split, timeline),
+        "latest": describe_latest(settings, split, timeline),
     }
     return Selection(sql, split, observed, details | {"time_split": described})
 

@@ -20,7 +20,7 @@ _SECONDS = {
 _MONTHS = {"mo|months?": 1, "y|years?": 12}
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
-WHERE, TIME = "input.where", "examples.split_by_time"
+WHERE, TIME, GAP = "input.where", "examples.split_by_time", "examples.gap"
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,13 @@ def parse_period(text: str) -> Duration | int | None:
     return moment and (moment.replace(tzinfo=moment.tzinfo or timezone.utc) - _EPOCH) // timedelta(
         microseconds=1
     )
+
+
+def parse_gap(text: str) -> Duration | float | None:
+    """A number is for a column of numbers."""
+    if re.fullmatch(r"\d{1,18}(\.\d+)?", text):
+        return float(text)
+    return period if isinstance(period := parse_period(text), Duration) else None
 
 
 def _period_problems(periods: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -78,6 +85,7 @@ class IngestSettings:
         opaque_records: The TFRecords are not tf.Examples, and are copied without being decoded.
         derive, where: SQL for further columns, and for the rows to keep.
         split_by_time: The column that puts the splits in order, oldest first.
+        gap: The time before each later split whose rows are dropped, as a duration or a number.
         periods: Each split's name and the time that it covers, in place of its share.
         profile_per: Describe each "partition" or each "file" of the input, for validation.
     """
@@ -94,6 +102,7 @@ class IngestSettings:
     split_by_time: str | None = None
     periods: Sequence[Sequence[str]] = ()
     profile_per: str | None = None
+    gap: str | None = None
 
     @property
     def links_parts(self) -> bool:
@@ -115,6 +124,10 @@ class IngestSettings:
             yield "num_files must be at least 1."
         if self.split_by is not None and self.split_by_time is not None:
             yield "split_by_time and split_by exclude each other. Remove one."
+        if self.gap is not None and self.split_by_time is None:
+            yield "gap needs split_by_time."
+        elif self.gap is not None and parse_gap(self.gap) is None:
+            yield f"gap cannot be {quote(self.gap)}. Give a duration in s, min, h, d, w, mo or y."
 
     def time_problems(self) -> Iterator[str]:
         if self.split_by_time is not None:

@@ -1,4 +1,4 @@
-"""Finds the boundaries of a split by time, and marks the latest training rows for the Trainer.
+"""Finds the boundaries of a split by time, and those of the periods within its train split.
 
 All the rows' times are kept in sorted runs on disk, so that any quantile takes little memory.
 """
@@ -15,16 +15,23 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat, as_time, stored_form, typed
-from fullcount.data.conversion import read_as, single_values
-from fullcount.data.examples import read_mask, write_mask
+from fullcount.data.conversion import read_as
 from fullcount.data.ingest.prescan import InputSql
-from fullcount.data.ingest.settings import REST, TIME, Duration, IngestSettings, parse_period
+from fullcount.data.ingest.settings import (
+    GAP,
+    REST,
+    TIME,
+    Duration,
+    IngestSettings,
+    parse_gap,
+    parse_period,
+)
 from fullcount.data.readers.dataset import Dataset, InputUnit, UnitGroup, group_units
-from fullcount.engine import Parallelism, Receipt, reconcile, run_units
+from fullcount.engine import Parallelism, Receipt, reconcile
 from fullcount.engine.kernels.buffers import validity, words_of
-from fullcount.engine.kernels.columns import cast, is_list, make_batch
+from fullcount.engine.kernels.columns import cast, is_list
 from fullcount.engine.unit_cache import run_cached
-from fullcount.errors import InputError, naming, quote
+from fullcount.errors import InputError, naming, notify, quote
 from fullcount.storage.files import atomic_path
 
 # The key of a row without a time. It is below every other.
@@ -32,9 +39,10 @@ NO_TIME = np.iinfo(np.int64).min
 _RUN_ROWS = 2**20
 _PROBES = 1024
 
-MISSING_TIME, TOO_OLD = "missing_time", "too_old"
-_OLDEST = NO_TIME + 1
-_LATEST_SHARE = 0.1
+MISSING_TIME, TOO_OLD, IN_GAP = "missing_time", "too_old", "in_gap"
+_OLDEST, _NEVER = NO_TIME + 1, np.iinfo(np.int64).max
+# The bounds of the latest rows' share of train, and how many periods come before them.
+_LATEST_SHARES, _PERIODS = (0.1, 0.5), 7
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,17 @@ class TimeColumn:
             return np.where(validity(values), words_of(values), NO_TIME)
         numbers = cast(values, pa.float64()).to_numpy(zero_copy_only=False) + 0.0
         return np.where(np.isfinite(numbers), _sortable_bits(numbers.view(np.int64)), NO_TIME)
+
+    def before(self, key: int, gap: str | None) -> int:
+        """The key of the moment that is `gap` earlier."""
+        if not (length := gap and parse_gap(gap)):
+            return key
+        if isinstance(length, Duration):
+            return _months_on(key, -length.months) - length.microseconds
+        if self.column_format.type == "int":
+            return max(_OLDEST, key - int(length))
+        earlier = np.array([float(self.spell(key)) - length])
+        return int(_sortable_bits(earlier.view(np.int64))[0])
 
     def spell(self, key: int) -> str | int | float:
         if self.column_format.type == "float":
@@ -191,20 +210,22 @@ def _sorted_runs(parts: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
 
 @dataclass(frozen=True)
 class TimeSplit:
-    """Each split has its `rows` from its key in `starts`, up to but without the next split's.
+    """Each split has its `rows` from its key in `starts`, up to but without that in `ends`.
 
     `spans` have the first and last key in each group of units that has any.
     """
 
     column: TimeColumn
     starts: Sequence[int]
+    ends: Sequence[int]
     rows: Sequence[int]
     spans: Mapping[str, tuple[int, int]]
 
-    def cuts_in(self, group: str) -> tuple[bool, list[int]]:
-        """Whether the group starts with rows that are too old, and the boundaries within it."""
+    def cuts_in(self, group: str) -> list[Any]:
+        """Whether the group starts too early or in a gap, and the boundaries within it."""
         first, last = self.spans.get(group, (NO_TIME, NO_TIME))
-        return first < self.starts[0], [start for start in self.starts if first < start <= last]
+        within = ([key for key in keys if first < key <= last] for keys in (self.starts, self.ends))
+        return [first < self.starts[0], first >= self.ends[self.first_split_in(group)], *within]
 
     def first_split_in(self, group: str) -> int:
         return max(0, bisect_right(self.starts, self.spans.get(group, (NO_TIME,))[0]) - 1)
@@ -230,25 +251,34 @@ def draw_boundaries(settings: IngestSettings, column: TimeColumn, timeline: Time
     if not timeline.rows:
         kept = " that `where` keeps" if settings.where else ""
         raise InputError(f"{TIME}: no row{kept} has a time in {name}. Name another column.")
+    refuse_periods_of_numbers(settings, column)
     if settings.periods:
-        refuse_periods_of_numbers(settings, column)
         starts = _by_periods([text for _, text in settings.periods], *timeline.span)
     else:
         starts = [_OLDEST, *_by_shares(list(settings.shares.values()), timeline)]
-    rows = np.diff(timeline.rows_before(starts), append=timeline.rows).tolist()
+    ends = [*(column.before(start, settings.gap) for start in starts[1:]), _NEVER]
+    rows = (timeline.rows_before(ends) - timeline.rows_before(starts)).clip(0).tolist()
     for split, count, (start, end) in zip(
         settings.shares, rows, pairwise([*starts, np.inf]), strict=True
     ):
         if start > end or (count <= 0 and split in ("train", "eval")):
             first, last = map(column.spell, timeline.span)
+            given = "splits and a gap" if settings.gap else "splits"
             raise InputError(
                 f"splits: {quote(split)} would have no rows, since {name} runs from {first} to "
-                f"{last} and equal times stay together. Give splits that fit, oldest first."
+                f"{last} and equal times stay together. Give {given} that fit, oldest first."
             )
-    return TimeSplit(column, starts, rows, timeline.group_spans)
+    return TimeSplit(column, starts, ends, rows, timeline.group_spans)
 
 
 def refuse_periods_of_numbers(settings: IngestSettings, column: TimeColumn) -> None:
+    if (gap := settings.gap and parse_gap(settings.gap)) and (
+        isinstance(gap, Duration) == column.is_number
+    ):
+        held, wanted = (
+            ("numbers", "a number") if column.is_number else ("times", "a unit, as in 7d")
+        )
+        raise InputError(f"{GAP}: {quote(column.name)} holds {held}. Give the gap {wanted}.")
     if settings.periods and column.is_number:
         raise InputError(
             f"{TIME}: {quote(column.name)} holds numbers, so it has no dates or durations. Give "
@@ -263,7 +293,9 @@ def _by_shares(shares: Sequence[int], timeline: Timeline) -> Iterator[int]:
         key = timeline.key_at(int(target))
         before, through = timeline.rows_before([key, key + 1])
         is_nearer = before and (target - before <= through - target or through == timeline.rows)
-        yield key if is_nearer else key + 1
+        yield (
+            key if is_nearer else key + 1 if through == timeline.rows else timeline.key_at(through)
+        )
 
 
 def _by_periods(texts: Sequence[str], first: int, last: int) -> list[int]:
@@ -293,32 +325,28 @@ def _months_on(key: int, months: int) -> int:
     return key + int((moved - day).astype("m8[us]").astype(np.int64))
 
 
-def describe_latest(split: TimeSplit, timeline: Timeline) -> dict[str, Any] | None:
-    """Where the latest training rows start. None if all of the first split has one time."""
+def describe_latest(
+    settings: IngestSettings, split: TimeSplit, timeline: Timeline
+) -> dict[str, Any] | None:
+    """The first split's periods, as a Folding has them. None if all its rows have one time.
+
+    The last period is as long as eval, so that what is learned has to last as long on both.
+    """
     first, rows = int(timeline.rows_before(split.starts[:1])[0]), split.rows[0]
-    key = timeline.key_at(first + int(rows * (1 - _LATEST_SHARE)))
-    key += key == timeline.key_at(first)
-    if key > timeline.key_at(first + rows - 1):
+    if not rows:
         return None
-    return {"key": int(key), "reading": stored_form({"": split.column.column_format})[""]}
-
-
-def mark_latest(
-    train: Dataset, described: Mapping[str, Any], path: Path, parallelism: Parallelism, folder: Path
-) -> None:
-    """`described` is the `time_split` of the examples' manifest."""
-    column = TimeColumn(described["column"], ColumnFormat(**described["latest"]["reading"]))
-    work = partial(_mark, train=train, column=column, key=described["latest"]["key"], folder=folder)
-    receipts = run_units(work, train.units, parallelism, folder, label="Finding the latest rows")
-    reconcile(train.units, receipts)
-    write_mask(path, (read_mask(folder / receipt.unit, 0, receipt.rows_in) for receipt in receipts))
-
-
-def _mark(unit: InputUnit, train: Dataset, column: TimeColumn, key: int, folder: Path) -> Receipt:
-    parts = []
-    with naming(unit.source):
-        for batch in filter(len, train.read(unit, [column.name])):
-            times = single_values(batch.column(column.name), column.name)
-            parts.append(column.keys(make_batch({column.name: times}, len(times))) >= key)
-    write_mask(folder / unit.key, parts)
-    return Receipt(unit.key, rows := sum(map(len, parts)), rows)
+    eval_rows = dict(zip(settings.shares, split.rows, strict=True)).get("eval", 0)
+    early = 1 - float(np.clip(eval_rows / rows, *_LATEST_SHARES))
+    oldest, newest, least = (
+        timeline.key_at(first + rank) for rank in (0, rows - 1, int(rows * _LATEST_SHARES[0]))
+    )
+    ranks = (int(rows * early * period / _PERIODS) for period in range(1, _PERIODS + 1))
+    starts = sorted({max(oldest + 1, timeline.key_at(first + rank)) for rank in ranks})
+    if starts[-1] > newest:
+        return None
+    ends = [split.column.before(start, settings.gap) for start in starts]
+    if ends[-1] < (end := min(starts[-1], least + 1)):
+        notify(f"{GAP}: train is too short to keep all of the gap before its own latest rows.")
+        ends[-1] = end
+    reading = stored_form({"": split.column.column_format})[""]
+    return {"starts": starts, "ends": ends, "reading": reading}

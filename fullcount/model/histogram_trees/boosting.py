@@ -153,7 +153,9 @@ class Booster:
 
     def _check_labels(self) -> None:
         needs = {losses.POISSON: "counts", losses.TWEEDIE: "amounts that are not negative"}
-        if (kind := _loss(self.params).kind) in needs and (lowest := self.train.label_range[0]) < 0:
+        if (kind := losses.loss_of(self.params).kind) in needs and (
+            lowest := self.train.label_range[0]
+        ) < 0:
             raise InputError(
                 f"Label {quote(self.builder.target.label)} holds {lowest:g}, and "
                 f"{OBJECTIVES[kind]} needs {needs[kind]}. Correct it, or remove the objective."
@@ -238,7 +240,7 @@ def _without_trees(builder: PageBuilder, train: RowCopy, params: dict[str, Any])
     weights = np.ones(1)
     if train.target.classes:
         labels, weights = np.arange(len(train.target.classes)), train.class_weights
-    elif (loss := _loss(params)).fits_quantiles:
+    elif (loss := losses.loss_of(params)).fits_quantiles:
         _, labels, weights = train.loaded()
         ranks = np.cumsum(weights[order := np.argsort(labels)], dtype=float)
         labels, weights = (
@@ -259,21 +261,13 @@ def _without_trees(builder: PageBuilder, train: RowCopy, params: dict[str, Any])
     return forest.booster(params)
 
 
-def _loss(params: Mapping[str, Any]) -> losses.Loss:
-    loss = losses.Loss(OBJECTIVES.index(params["objective"]))
-    if loss.kind == losses.TWEEDIE:
-        return loss._replace(parameter=float(params.get("tweedie_variance_power", 1.5)))
-    if loss.kind == losses.QUANTILE:
-        return loss._replace(
-            parameter=float(str(np.ravel(params["quantile_alpha"])[0]).strip("[]()"))
-        )
-    return loss
-
-
 def _growth_params(booster: xgboost.Booster, params: Mapping[str, Any]) -> GrowthParams:
     """XGBoost fills in the defaults, and resolves the aliases and the features' names."""
-    config, loss, directions = tree_config(booster), _loss(params), directions_of(booster)
-    config["max_delta_step"] = losses.POISSON_STEP * (loss.kind == losses.POISSON)
+    config, loss, directions = tree_config(booster), losses.loss_of(params), directions_of(booster)
+    is_poisson = loss.kind == losses.POISSON
+    config["max_delta_step"] = (
+        losses.POISSON_STEP if is_poisson else params.get("max_delta_step", 0)
+    )
     values: list[Any] = [float(np.float32(config[name])) for name in _RULES]
     return GrowthParams(
         loss,

@@ -1,6 +1,7 @@
 """The losses, and their gradients and hessians as XGBoost defines them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,15 @@ class Loss(NamedTuple):
     def fits_quantiles(self) -> bool:
         """Its hessian says nothing, so a leaf's value is a quantile of its rows' residuals."""
         return self.kind in (ABSOLUTE, QUANTILE)
+
+
+def loss_of(params: Mapping[str, Any]) -> Loss:
+    kind = OBJECTIVES.index(params["objective"])
+    if kind == TWEEDIE:
+        return Loss(kind, float(params.get("tweedie_variance_power", 1.5)))
+    if kind == QUANTILE:
+        return Loss(kind, float(str(np.ravel(params["quantile_alpha"])[0]).strip("[]()")))
+    return Loss(kind)
 
 
 @kernel

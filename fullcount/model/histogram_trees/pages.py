@@ -38,9 +38,9 @@ _CUT_SHORT = "A page of the Trainer was cut short. Run again."
 
 @dataclass(frozen=True, kw_only=True)
 class Shard(Unit):
-    """A file of pages. Each of its `parts` is a unit, and whether to take its held-out rows."""
+    """A file of pages. Each of its `parts` is a unit, and the side whose rows to take."""
 
-    parts: Sequence[tuple[TrainingUnit, bool]]
+    parts: Sequence[tuple[TrainingUnit, int]]
     size_in_rows: int
     first_row: int
 
@@ -90,7 +90,7 @@ class PageFormat:
         shards: list[Shard] = []
         for file in (file for file in row_copy.files if file.all_rows):
             unit, last, rows = file.examples, shards[-1] if shards else None, file.all_rows
-            parts, size = [(unit, file.is_holdout)], unit.size
+            parts, size = [(unit, file.side)], unit.size
             if last and last.size_in_rows + rows <= self.page_rows:
                 parts, rows = [*last.parts, *parts], last.size_in_rows + rows
                 shards[-1] = replace(last, parts=parts, size=last.size + size, size_in_rows=rows)
@@ -180,6 +180,7 @@ class PageBuilder:
     options: TreeOptions
     target: Target
     label_scale: float
+    weight_scale: float
     bins: Bins
     base: xgboost.Booster | None
     format: PageFormat
@@ -206,16 +207,16 @@ class PageBuilder:
                 )
         return Receipt(shard.key, rows, rows)
 
-    def _binned(self, unit: TrainingUnit, is_holdout: bool) -> Iterator[Content]:
+    def _binned(self, unit: TrainingUnit, side: int) -> Iterator[Content]:
         reader, names = LabelReader(self.options.label), self.feature_set.columns
         for rows in labelled_rows(unit, names, self.options, reader, Receipt(unit.key)):
-            if len((rows := rows.where(rows.is_holdout == is_holdout)).labels):
+            if len((rows := rows.where(rows.sides == side)).labels):
                 yield self._content(rows, reader)
             del rows
 
     def _content(self, rows: LabelledRows, reader: LabelReader) -> Content:
         labels = self.target.encode(rows.labels, reader) / self.label_scale
-        weights = rows.weights[: len(labels) * self.format.has_weights]
+        weights = rows.weights[: len(labels) * self.format.has_weights] / self.weight_scale
         by_feature = rows.features(self.feature_set.columns, self.feature_set.by_feature)
         margins = base_margins(self.base, by_feature.T)
         return Content(labels.astype(np.float32), weights, margins, self.bins.packed(by_feature))

@@ -1,5 +1,6 @@
-"""Trains without settings: compares models on rows held out of train, and keeps the best."""
+"""Compares models on rows held out of train, and keeps the best."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -27,11 +28,14 @@ from fullcount.model.training.folds import (
     seeds_for,
 )
 from fullcount.model.training.growth import Grower, GrownModel
-from fullcount.model.training.job import Defaults, TreeJob, choose_defaults
+from fullcount.model.training.job import DEFAULT_ROUNDS, Defaults, TreeJob, choose_defaults
 from fullcount.model.training.row_copy import RowCopy
 
-# The final model has more rows than a fold, and so takes more rounds before it overfits.
+# The final model's rounds, over those of a model on four folds.
 _MORE_ROUNDS = 1.1
+# If more than this share of the rows was held out, the model is grown again with them. The default
+# model holds out that much only where its time matters.
+_MOST_UNUSED, _MOST_UNUSED_BY_DEFAULT = 0.02, 0.15
 # A preset is pruned if its loss is this share above the first preset's, after this many rounds.
 _HOPELESS, _ROUNDS_TO_CATCH_UP = 0.1, 200
 # Only the best trials may join the blend, which would otherwise fit the held-out rows' noise.
@@ -43,7 +47,7 @@ class ModelSelection:
     """Chooses the parameters and the number of rounds, and grows the model.
 
     Attributes:
-        holdout: Training rows that are not among `train`.
+        holdout: Training rows that are not among `train`. Those in a gap judge nothing.
         shared: The parameters that every model has, the user's among them.
         report: Receives what was chosen, for metrics.json.
     """
@@ -59,7 +63,13 @@ class ModelSelection:
 
     def grow(self) -> GrownModel:
         options, whole = self.job.options, self.train + self.holdout
-        defaults = choose_defaults(whole.all_rows, whole.width, whole.target.outputs)
+        defaults = Defaults([{}], 1, DEFAULT_ROUNDS, 0)
+        if options.is_automatic:
+            defaults = choose_defaults(whole.all_rows, whole.width, whole.target.outputs)
+        if options.is_automatic and whole.target.classes:
+            shares = [weight / whole.weight for weight in whole.class_weights.tolist() if weight]
+            # Among many classes, each is small without being rare.
+            defaults = defaults.for_rarest_class(min(shares) * len(shares) / 2)
         defaults = defaults.overridden_by(options)
         is_plain = self.base is None and not whole.is_sample
         is_averaged = defaults.folds > 1 and is_plain and options.method in ("auto", "memory")
@@ -74,7 +84,13 @@ class ModelSelection:
 
     @property
     def _by_time(self) -> bool:
-        return bool(self.job.latest and self.train.rows and self.holdout.rows)
+        groups, latest = self.job.groups, self.holdout.outside_the_gap
+        return bool(groups and groups.is_by_time and self.train.rows and latest.rows)
+
+    @property
+    def _more_rounds(self) -> float:
+        """With more rows, the final model takes more rounds before it overfits."""
+        return math.sqrt(1 + self.holdout.all_rows / self.train.all_rows)
 
     def _grower(self, rows: RowCopy) -> Grower:
         return Grower(self.job, self.feature_set, rows, self.parallelism)
@@ -85,16 +101,16 @@ class ModelSelection:
         notify(f"Training {whole.target.task} trees on {size}, in memory.")
         matrices = (grower := self._grower(whole)).matrices
         if self._by_time:
-            folds = [
-                Fold(matrices.binned(self.train.loaded()), matrices.plain(self.holdout.loaded()))
-            ]
+            latest, more = self.holdout.outside_the_gap.loaded(), self._more_rounds
+            folds = [Fold(matrices.binned(self.train.loaded()), matrices.plain(latest))]
         else:
-            folds = make_folds(whole.loaded(), defaults.folds, self.job.options.seed, matrices)
+            seed, more = self.job.options.seed, _MORE_ROUNDS
+            folds = make_folds(whole.loaded(), whole.groups, defaults.folds, seed, matrices)
         presets, trials = self._candidates(folds, defaults)
         candidates, (loss, weights) = presets + trials, self._blend(folds, presets, trials)
         models = []
         for candidate, weight in zip(candidates, weights.tolist(), strict=True):
-            rounds = min(defaults.most_rounds, round(_MORE_ROUNDS * candidate.rounds))
+            rounds = min(defaults.most_rounds, round(more * candidate.rounds))
             seeds = seeds_for(rounds * whole.target.outputs, weight)
             model = {"params": candidate.params, "rounds": rounds, "weight": weight, "seeds": seeds}
             models += [model] if weight else []
@@ -124,15 +140,15 @@ class ModelSelection:
         return min(blends, key=lambda blend: blend[0])
 
     def _grow_one(self, defaults: Defaults) -> GrownModel:
-        train, holdout = self.train, self.holdout
-        if not train.rows:  # The draw held out every row of a tiny table.
-            train, holdout = holdout, train
-        grower, params = self._grower(train), defaults.presets[0]
-        if not holdout.rows:
+        train, holdout, params = self.train, self.holdout.outside_the_gap, defaults.presets[0]
+        whole, no_rows = train + self.holdout, replace(holdout, files=[])
+        if not (train.rows and holdout.rows):
             notify(
                 f"Too few rows to hold any out, so the Trainer grows {defaults.patience} rounds."
             )
-            return grower.run(self.shared | params, defaults.patience, None, holdout, self.base)
+            grower = self._grower(whole)
+            return grower.run(self.shared | params, defaults.patience, None, no_rows, self.base)
+        grower = self._grower(train)
         if self.job.options.tune is not None:
             watched = grower.matrices.plain(grower.watched(holdout, stops_early=True))
             fold = Fold(grower.tuning_sample(self.shared | params), watched)
@@ -141,14 +157,16 @@ class ModelSelection:
         stopping = defaults.most_rounds, defaults.patience
         grown = grower.run(self.shared | params, *stopping, holdout, self.base)
         metric, values = list(grown.curve.items())[-1]
-        models = [{"params": params, "rounds": grown.rounds, "weight": 1.0, "seeds": 1}]
-        self._report_choice(models, 1, holdout.all_rows, metric, values[grown.rounds - 1])
-        if not self._by_time:
+        is_default, rounds = self.job.options.is_automatic, grown.rounds
+        unused = (_MOST_UNUSED_BY_DEFAULT if is_default else _MOST_UNUSED) * whole.all_rows
+        if (grows_again := self._by_time or holdout.all_rows > unused) and is_default:
+            rounds = min(defaults.most_rounds, round(self._more_rounds * rounds))
+        models = [{"params": params, "rounds": rounds, "weight": 1.0, "seeds": 1}]
+        loss = values[grown.rounds - 1]
+        self._report_choice(models, 1, holdout.all_rows, metric, loss, grows_again)
+        if not grows_again:
             return grown
-        no_rows = replace(holdout, files=[])
-        again = self._grower(train + holdout).run(
-            self.shared | params, grown.rounds, None, no_rows, self.base
-        )
+        again = self._grower(whole).run(self.shared | params, rounds, None, no_rows, self.base)
         return replace(again, curve=grown.curve)
 
     def _candidates(
@@ -189,7 +207,13 @@ class ModelSelection:
         return candidates, sorted(finished, key=lambda trial: trial.loss)[:_BLENDED_TRIALS]
 
     def _report_choice(
-        self, models: Sequence[dict[str, Any]], folds: int, rows: int, metric: str, loss: float
+        self,
+        models: Sequence[dict[str, Any]],
+        folds: int,
+        rows: int,
+        metric: str,
+        loss: float,
+        grows_again: bool = True,
     ) -> None:
         loss *= self.train.label_scale
         selection = "latest" if self._by_time else "folds" if folds > 1 else "random"
@@ -202,7 +226,7 @@ class ModelSelection:
         }
         choice = " and ".join(map(partial(_described, shared=self.shared), models))
         tuned = f" after {len(self.report['trials'])} trials" if "trials" in self.report else ""
-        then = "" if selection == "random" else " The model is then grown on all the training rows."
+        then = " The model is then grown on all the training rows." * grows_again
         notify(f"Chose {choice}{tuned}, judged on {basis[selection]}: {metric} {loss:.5g}.{then}")
 
 
@@ -212,7 +236,7 @@ def _is_hopeless(leader: Candidate, step: int, loss: float) -> bool:
 
 
 def _described(model: dict[str, Any], shared: dict[str, Any]) -> str:
-    params = without_aliases(shared) | model["params"]
+    params = {"max_depth": 6, "eta": 0.3} | without_aliases(shared) | model["params"]
     weight = f" ({model['weight']:.0%})" if model["weight"] < 1 else ""
     shape = f"depth {params['max_depth']} at rate {float(params['eta']):.3g}"
     return f"{model['rounds']} rounds of {shape}{weight}"

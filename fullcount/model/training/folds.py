@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xgboost
 
+from fullcount.data.folds import FOLDS
 from fullcount.model.training.boosting import Forest, is_higher_better, parse_eval
-from fullcount.model.training.job import FOLDS
 from fullcount.model.training.matrices import Matrices
 from fullcount.model.training.row_copy import Rows
 
@@ -61,11 +61,22 @@ def best_of(candidates: Iterable[Candidate]) -> Candidate:
     return min(candidates, key=lambda candidate: candidate.loss)
 
 
-def make_folds(rows: Rows, count: int, seed: int, matrices: Matrices) -> list[Fold]:
-    """The first `count` of the FOLDS. Stratifying gives each its share of a rare class."""
-    order = np.lexsort((np.random.default_rng(seed).random(len(rows.labels)), rows.labels))
-    numbers = np.empty(len(order), np.intp)
-    numbers[order] = np.arange(len(order)) % FOLDS
+def make_folds(
+    rows: Rows, groups: np.ndarray, count: int, seed: int, matrices: Matrices
+) -> list[Fold]:
+    """The first `count` of the FOLDS, each of whole `groups` if the rows have several.
+
+    Otherwise they are stratified, which gives each its share of a rare class.
+    """
+    random, (distinct, places) = np.random.default_rng(seed), np.unique(groups, return_inverse=True)
+    if len(distinct) > 1:
+        numbers, count = (
+            random.permutation(len(distinct))[places] % FOLDS,
+            min(count, len(distinct)),
+        )
+    else:
+        order = np.lexsort((random.random(len(rows.labels)), rows.labels))
+        numbers = np.argsort(order) % FOLDS
     return [
         Fold(
             matrices.binned(rows.pick(numbers != fold)), matrices.plain(rows.pick(numbers == fold))

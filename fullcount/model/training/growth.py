@@ -121,7 +121,7 @@ class Grower:
             bins.words, train.target.outputs, bool(options.weight), base is not None
         )
         format = format.shared_by(parallelism.worker_count, train.all_rows)
-        labels = train.target, train.label_scale
+        labels = train.target, train.label_scale, train.weight_scale
         builder = PageBuilder(self.feature_set, options, *labels, bins, base, format)
         room = room_beside_libraries(parallelism.memory_bytes)
         booster = Booster(builder, train, params, parallelism, room, options.method)

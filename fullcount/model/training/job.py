@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.folds import FOLDS
 from fullcount.data.readers.dataset import Dataset
 from fullcount.features.encoder import Encoder
 from fullcount.model.options import TreeOptions, without_aliases
@@ -17,9 +18,9 @@ from fullcount.model.options import TreeOptions, without_aliases
 # "Work" estimates the time of a round, in rows. A tree's fixed cost equals that of _TREE_ROWS rows,
 # and a row's fixed cost that of _ROW_FEATURES features.
 _TREE_ROWS, _ROW_FEATURES = 1000, 60
-# Up to the first, two presets are cross-validated, and up to the second, three.
+# Up to the first, two presets are cross-validated, and up to the second, four.
 _MOST_WORK_FOR_FOLDS, _LITTLE_WORK = 120_000, 20_000
-FOLDS, _MANY_CLASSES = 5, 8
+_MANY_CLASSES = 8
 # Enough held-out rows to tell when to stop: over all folds, and in a single holdout, whose
 # share of the rows is bounded.
 _ENOUGH_IN_FOLDS, _ENOUGH_IN_HOLDOUT, _HOLDOUT_SHARES = 5000, 30_000, (0.0002, 0.1)
@@ -30,11 +31,24 @@ _GREEDY = {"max_depth": 6, "subsample": 0.65, "colsample_bynode": 0.7, "lambda":
 _GREEDY["min_child_weight"] = 0.3
 _RANDOM = {"max_depth": 6, "subsample": 0.7, "colsample_bynode": 0.2, "lambda": 5, **_ONE_HOT}
 _SHALLOW = {"max_depth": 3, "subsample": 0.6, "colsample_bynode": 0.4, "lambda": 10}
+_ADDITIVE = {"eta": 0.15, "max_depth": 1, "subsample": 0.6, "colsample_bynode": 0.6, "lambda": 5}
 _GROUPING = {"max_depth": 6, "subsample": 0.8, "colsample_bynode": 0.6, "lambda": 1}
 _GROUPING["min_child_weight"] = 0.3
 # Each class has few rows, whose hessians add up to little.
 _FOR_MANY_CLASSES = _GREEDY | {"eta": 0.15, "max_depth": 5, "min_child_weight": 0.1}
 _LARGE = {"max_depth": 7, "colsample_bynode": 0.5, "lambda": 20, "min_child_weight": 5}
+# Under this share, a class is rare. A leaf's step then needs a limit, since its hessian is tiny.
+_RARE_CLASS, _LONGEST_STEP = 0.1, 10
+# The default where `early_stopping` or `params` is set, and `trees` is not.
+DEFAULT_ROUNDS = 100
+_MEASURED_IN_WEIGHTS = {"min_child_weight", "lambda", "alpha", "gamma"}
+
+
+class RowGroups(NamedTuple):
+    """A file with a byte for each training row: its group in a Folding."""
+
+    path: Path
+    is_by_time: bool
 
 
 @dataclass(frozen=True)
@@ -44,7 +58,7 @@ class TreeJob:
     Attributes:
         schema: Of the examples. Without it there are no categorical splits.
         base_model: An earlier model to add trees to.
-        latest: A file that marks the latest rows of `train`, if that is one split by time.
+        groups: Of the rows of `train`, if they were split by a key or by time.
         sources: The raw columns behind each of the examples' columns.
         from_text: The features that a plan makes from text, which is slow to read.
         encoders: If the examples are raw, one for each dataset of `train` and then of `evaluation`.
@@ -67,7 +81,7 @@ class TreeJob:
     skips_filters: bool = False
     derivation: Mapping[str, Any] | None = None
     label_care: Mapping[str, Any] | None = None
-    latest: Path | None = None
+    groups: RowGroups | None = None
     sources: Mapping[str, Sequence[str]] = field(default_factory=dict)
     encoders: Sequence[Encoder] = ()
     from_text: Collection[str] = ()
@@ -84,6 +98,19 @@ class Defaults:
     folds: int
     most_rounds: int
     patience: int
+
+    def for_rarest_class(self, share: float) -> "Defaults":
+        """A row's hessian starts near its class's share, so a leaf would need ever more rows."""
+        if share >= _RARE_CLASS:
+            return self
+        presets = [
+            preset
+            | {"min_child_weight": float(f"{preset.get('min_child_weight', 1) * factor:.2g}")}
+            | {"max_delta_step": _LONGEST_STEP}
+            for preset in self.presets
+            for factor in [share / _RARE_CLASS]
+        ]
+        return replace(self, presets=presets)
 
     def overridden_by(self, options: TreeOptions) -> "Defaults":
         """With `tune`, what a config sets is kept."""
@@ -102,7 +129,7 @@ def choose_defaults(rows: int, width: int, outputs: int) -> Defaults:
         return Defaults([_FOR_MANY_CLASSES], folds if rows < _ENOUGH_IN_FOLDS else 1, 300, 20)
     if work <= _LITTLE_WORK:
         presets = [{"eta": 0.05, **preset} for preset in (_GREEDY, _RANDOM, _SHALLOW)]
-        return Defaults(presets, folds, 1000, 50)
+        return Defaults([*presets, _ADDITIVE], folds, 1000, 50)
     if work <= _MOST_WORK_FOR_FOLDS:
         return Defaults([{"eta": 0.05, **_GROUPING}, {"eta": 0.08, **_RANDOM}], folds, 800, 40)
     # More data needs more rounds at one rate, so the rate grows with it and the time stays linear.
@@ -116,6 +143,16 @@ def label_scale_for(lowest: float, highest: float) -> float:
     """What to divide labels by: XGBoost holds gains as float32, and ignores those under 1e-6."""
     span = highest - lowest
     return 2.0 ** round(math.log2(span / 16)) if 0 < span < 1 or span > 1e12 else 1.0
+
+
+def weight_scale_for(mean: float, options: TreeOptions) -> float:
+    """What to divide weights by, since the regularisation is meant for rows that weigh 1.
+
+    Given parameters keep the meaning that they have in XGBoost, unless that would stop all splits.
+    """
+    if without_aliases(options.params).keys() & _MEASURED_IN_WEIGHTS:
+        return 1.0
+    return mean if options.is_automatic or mean < 0.5 else 1.0
 
 
 def holdout_share(rows: int | None) -> float:

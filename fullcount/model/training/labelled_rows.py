@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.examples import read_mask
+from fullcount.data import folds
 from fullcount.data.readers.dataset import slices_of
 from fullcount.data.sampling import draws_for
 from fullcount.engine import Needs, Receipt, Unit
@@ -18,6 +18,8 @@ from fullcount.features.encoder import Encoder
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import LabelReader, usable_rows
 
+# A row's side. Under a split by time, that is its group.
+TRAIN, HOLDOUT, GAP = folds.EARLY, folds.LATEST, folds.GAP
 _HOLDOUT_SEED, _SAMPLE_SEED = range(2)
 
 
@@ -28,7 +30,7 @@ class TrainingUnit(Unit):
     Attributes:
         encoder: Turns raw examples into features. Transformed ones need none.
         holdout_share: The share of its rows to hold out, drawn at random.
-        latest: In place of that, a file that marks the split's rows to hold out.
+        groups, sides: In place of that, a file with each row's group, and each group's side.
         kept_shares: The shares to copy: of the rows that are not held out, and of those that are.
     """
 
@@ -38,7 +40,8 @@ class TrainingUnit(Unit):
     first_row: int = 0
     encoder: Encoder | None = None
     holdout_share: float = 0.0
-    latest: Path | None = None
+    groups: Path | None = None
+    sides: bytes = bytes([TRAIN, HOLDOUT])
     kept_shares: tuple[float, float] = (1.0, 1.0)
 
     @property
@@ -61,12 +64,13 @@ class LabelledRows:
     rows: np.ndarray
     labels: np.ndarray
     weights: np.ndarray
-    is_holdout: np.ndarray
+    sides: np.ndarray
+    groups: np.ndarray
 
     def where(self, is_kept: np.ndarray) -> "LabelledRows":
         if is_kept.all():
             return self
-        names = "rows", "labels", "weights", "is_holdout"
+        names = "rows", "labels", "weights", "sides", "groups"
         return replace(self, **{name: getattr(self, name)[is_kept] for name in names})
 
     def sampled(self, share: float, seed: int) -> "LabelledRows":
@@ -100,7 +104,8 @@ def labelled_rows(
             encoded = unit.encoded(batch, targets, numbers)
             keep, labels, weights = usable_rows(encoded, options.label, options.weight, receipt)
             if keep.any():
-                arrays = reader.read(labels), weights, _held_out(unit, numbers, options.seed)[keep]
+                sides, groups = _sides(unit, numbers, options.seed)
+                arrays = reader.read(labels), weights, sides[keep], groups[keep]
                 rows = LabelledRows(unit, batch, first, np.flatnonzero(keep), *arrays)
         del batch, encoded  # Nothing of one batch may stay in memory while the next is decoded.
         if keep.any():
@@ -115,9 +120,12 @@ def _batches(unit: TrainingUnit, names: Sequence[str]) -> Iterator[pa.RecordBatc
     return slices_of(batches, encoder.plan.batch_rows)
 
 
-def _held_out(unit: TrainingUnit, row_numbers: np.ndarray, seed: int) -> np.ndarray:
-    if unit.latest:
-        return read_mask(unit.latest, unit.first_row + int(row_numbers[0]), len(row_numbers))
+def _sides(unit: TrainingUnit, row_numbers: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's side and its group."""
+    places, groups = unit.first_row + row_numbers, np.zeros(len(row_numbers), np.uint8)
+    if unit.groups:
+        groups = np.fromfile(unit.groups, np.uint8, len(places), offset=int(places[0]))
+        return np.frombuffer(unit.sides, np.uint8)[groups], groups
     if not unit.holdout_share:
-        return np.zeros(len(row_numbers), bool)
-    return draws_for(unit.first_row + row_numbers, seed, _HOLDOUT_SEED) < unit.holdout_share
+        return groups, groups
+    return (draws_for(places, seed, _HOLDOUT_SEED) < unit.holdout_share).view(np.uint8), groups

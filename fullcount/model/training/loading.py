@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fullcount.data.folds import GROUPS
 from fullcount.data.sampling import evenly_spaced, first_places
 from fullcount.engine import Ledger, Parallelism, reconcile, run_units
 from fullcount.errors import InputError, quote
@@ -16,7 +17,7 @@ from fullcount.model.options import MOST_BINS, QUANTILE_OBJECTIVES
 from fullcount.model.target import Target, infer_target
 from fullcount.model.training import matrices
 from fullcount.model.training.job import TreeJob, choose_defaults, holdout_share
-from fullcount.model.training.labelled_rows import TrainingUnit
+from fullcount.model.training.labelled_rows import GAP, HOLDOUT, TRAIN, TrainingUnit
 from fullcount.model.training.memory import Shape, fits_xgboost, over_budget, tuning_rows
 from fullcount.model.training.row_copy import RowCopy, copy_unit, row_bytes
 from fullcount.model.tree_model import TreeModel
@@ -32,7 +33,7 @@ _SAMPLE_SHARE = 0.9
 
 
 class LoadedSplits(NamedTuple):
-    """The rows to train on, those held out of them, and the eval rows."""
+    """The rows to train on, those held out of them together with any gap, and the eval rows."""
 
     train: RowCopy
     holdout: RowCopy
@@ -125,8 +126,11 @@ class Loader:
         train, evaluation = (
             _few(units, bool(job.encoders)) for units in (self._train, self._evaluation)
         )
-        is_watched = job.options.is_automatic or job.options.early_stopping
-        if is_watched or numbers.width == everything.width or len(train) == len(self._train):
+        if (
+            job.options.holds_out
+            or numbers.width == everything.width
+            or len(train) == len(self._train)
+        ):
             return self._sample_of(self._train, self._evaluation, everything, "sample")
         ledger, whole = self._sample_of(self._train, self._evaluation, numbers, "numbers")
         try:
@@ -146,8 +150,10 @@ class Loader:
     ) -> tuple[Ledger, LoadedSplits]:
         """Samples a second time if the first fell short, as when many rows have no label."""
         rows, limits = self._likely_rows(train), self._sample_limits()
-        holdout = int(rows * holdout_share(None if self._job.latest else rows))
-        counts = [rows, holdout, self._likely_rows(evaluation)]
+        holdout, groups = int(rows * holdout_share(rows)), self._job.groups
+        if groups and groups.is_by_time:
+            holdout = int(np.count_nonzero(np.memmap(groups.path, np.uint8, "r")))
+        counts = [rows - holdout * bool(groups), holdout, self._likely_rows(evaluation)]
         for attempt in range(2):
             shares = [
                 1.0 if count <= most else _SAMPLE_SHARE * most / count
@@ -174,8 +180,7 @@ class Loader:
             train = max(
                 train, tuning_rows(self._largest_shape(0, 1), self._parallelism.memory_bytes)
             )
-        stops_on_eval = bool(options.early_stopping) and not options.is_automatic
-        return [train, *(matrices.watched_rows(width, 1, stops) for stops in (True, stops_on_eval))]
+        return [train, *(matrices.watched_rows(width, 1, stops) for stops in (True, False))]
 
     def _run_copy(
         self,
@@ -202,9 +207,11 @@ class Loader:
                 f"None of the {rows:,} training rows has a value for label {label}"
                 f"{' and a weight' if job.options.weight else ''}. Check the label and the splits."
             )
-        files, holdout = zip(*(receipt.value for receipt in receipts), strict=True)
-        for unit, *pair in zip(units, files, holdout, strict=True):
-            pair[0].examples = pair[1].examples = unit
+        files = [receipt.value[0] for receipt in receipts]
+        holdout = [file for receipt in receipts for file in receipt.value[1:]]
+        for unit, receipt in zip(units, receipts, strict=True):
+            for file in receipt.value:
+                file.examples = unit
         readers = [file.labels for file in files]
         target = target or infer_target(readers[:count], readers[count:], job.options)
         if job.base_model and not target.classes:  # New trees must share its offset.
@@ -246,9 +253,23 @@ def _units(job: TreeJob) -> Iterator[TrainingUnit]:
 
 
 def _holding_out(units: list[TrainingUnit], job: TreeJob) -> list[TrainingUnit]:
-    if not job.options.is_automatic:
+    if not job.options.holds_out:
         return units
-    if job.latest:
-        return [replace(unit, latest=job.latest) for unit in units]
     share = holdout_share(sum(unit.rows or 0 for unit in units))
+    if groups := job.groups:
+        sides = bytes([TRAIN, HOLDOUT, GAP]) if groups.is_by_time else _sides(job, share)
+        if HOLDOUT in sides:
+            return [replace(unit, groups=groups.path, sides=sides) for unit in units]
     return [replace(unit, holdout_share=share) for unit in units]
+
+
+def _sides(job: TreeJob, share: float) -> bytes:
+    """Holds out groups at random until they have this share of the rows, but never over half."""
+    assert job.groups
+    groups, sides, held = np.memmap(job.groups.path, np.uint8, "r"), bytearray(GROUPS), 0
+    parts = np.array_split(groups, 1 + len(groups) // 2**22)
+    rows = np.sum([np.bincount(part, minlength=GROUPS) for part in parts], axis=0)
+    for group in np.random.default_rng(job.options.seed).permutation(np.flatnonzero(rows)):
+        if held < share * len(groups) and held + rows[group] <= len(groups) / 2:
+            sides[group], held = HOLDOUT, held + rows[group]
+    return bytes(sides)

@@ -20,11 +20,18 @@ from fullcount.errors import LedgerError
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import LabelReader, LabelTotals, Target
-from fullcount.model.training.labelled_rows import LabelledRows, TrainingUnit, labelled_rows
+from fullcount.model.training.labelled_rows import (
+    GAP,
+    TRAIN,
+    LabelledRows,
+    TrainingUnit,
+    labelled_rows,
+)
 from fullcount.storage.files import atomic_path
 
 CHUNK_BYTES = 16 * 2**20
 _READ_BYTES = 4 * 2**20
+_MOST_GROUPED_ROWS = 2**17
 
 
 class Rows(NamedTuple):
@@ -54,11 +61,14 @@ def row_bytes(width: int) -> int:
 
 @dataclass
 class CopyFile:
-    """One unit's file, with `rows` of its `all_rows`. The features' ranges are those of `rows`."""
+    """One unit's file, with `rows` of its `all_rows`. The features' ranges are those of `rows`.
+
+    `groups` are those of the first rows, which are enough for any table that is cross-validated.
+    """
 
     path: Path
     examples: TrainingUnit
-    is_holdout: bool
+    side: int
     labels: LabelReader
     lowest: np.ndarray
     highest: np.ndarray
@@ -66,6 +76,7 @@ class CopyFile:
     totals: LabelTotals = field(default_factory=LabelTotals)
     rows: int = 0
     all_rows: int = 0
+    groups: bytes = b""
 
 
 class _Inputs(Protocol):
@@ -81,22 +92,22 @@ class _Inputs(Protocol):
 
 
 def copy_unit(unit: TrainingUnit, inputs: _Inputs, options: TreeOptions, folder: Path) -> Receipt:
-    """The receipt has two files: of the rows that are not held out, and of those that are."""
+    """The receipt has a file for each side that the unit's rows can be on."""
     reader, receipt, sides = LabelReader(options.label), Receipt(unit.key), []
     # A dataset lists all its units, and so would make each receipt grow with the input.
     bare = replace(unit, dataset=None, inner=None, encoder=None)
     with ExitStack() as stack:
-        for is_holdout in False, True:
-            path = folder / f"{unit.key}{'-held' * is_holdout}"
+        for side in sorted({TRAIN, *unit.sides}):
+            path = folder / f"{unit.key}-{side}"
             lowest, highest = np.full((2, inputs.width), np.nan, np.float32)
             described = lowest, highest, np.zeros(inputs.width, bool)
             file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
-            sides.append((CopyFile(path, bare, is_holdout, reader, *described), file))
+            sides.append((CopyFile(path, bare, side, reader, *described), file))
         for rows in labelled_rows(unit, inputs.columns, options, reader, receipt):
             for copy_file, file in sides:
-                side = rows.where(rows.is_holdout == copy_file.is_holdout)
-                _append(side, inputs, options.seed, copy_file, file)
-            del rows, side
+                part = rows.where(rows.sides == copy_file.side)
+                _append(part, inputs, options.seed, copy_file, file)
+            del rows, part
     receipt.value = tuple(copy_file for copy_file, _ in sides)
     receipt.rows_out = sum(copy_file.all_rows for copy_file in receipt.value)
     return receipt
@@ -109,7 +120,7 @@ def _append(
     copy_file.all_rows += len(rows.labels)
     if unit.is_train and len(rows.labels):
         copy_file.totals.add(rows.labels, rows.weights, copy_file.labels)
-    if not len((rows := rows.sampled(unit.kept_shares[copy_file.is_holdout], seed)).labels):
+    if not len((rows := rows.sampled(unit.kept_shares[copy_file.side != TRAIN], seed)).labels):
         return
     features = rows.features(inputs.columns, inputs.matrix)
     if unit.is_train:
@@ -120,12 +131,15 @@ def _append(
     records["features"], records["labels"], records["weights"] = features, rows.labels, rows.weights
     file.write(records.view(np.uint8).data)
     copy_file.rows += len(records)
+    if unit.groups:
+        copy_file.groups += rows.groups[: _MOST_GROUPED_ROWS - len(copy_file.groups)].tobytes()
 
 
 @dataclass(frozen=True)
 class RowCopy:
     """All the files of one split. Labels are encoded for `target`, and divided by `label_scale`.
 
+    Weights are divided by `weight_scale`.
     If it `is_sample`, it is for our own trees, and its `rows` may be only some of `all_rows`.
     If those come from a few units, `numbers` has some features of a sample from all units.
     """
@@ -134,6 +148,7 @@ class RowCopy:
     width: int
     target: Target
     label_scale: float = 1.0
+    weight_scale: float = 1.0
     is_sample: bool = False
     numbers: "tuple[FeatureSet, RowCopy] | None" = None
 
@@ -154,12 +169,34 @@ class RowCopy:
         return math.fsum(file.totals.weight for file in self.files)
 
     @property
+    def groups(self) -> np.ndarray:
+        return np.frombuffer(b"".join(file.groups for file in self.files), np.uint8)
+
+    @property
+    def outside_the_gap(self) -> "RowCopy":
+        return replace(self, files=[file for file in self.files if file.side != GAP])
+
+    @property
+    def class_totals(self) -> np.ndarray:
+        """Each class's weight, and then each one's rows."""
+        totals = np.zeros((len(self.target.classes), 2))
+        for file in (file for file in self.files if file.totals.by_label):
+            stored, sums = map(np.array, zip(*file.totals.by_label.items(), strict=True))
+            np.add.at(totals, self.target.encode(stored, file.labels).astype(np.intp), sums)
+        return totals.T
+
+    @property
     def class_weights(self) -> np.ndarray:
-        weights = np.zeros(len(self.target.classes))
-        for file in self.files:
-            stored, totals = np.array(list(file.totals.by_label.items())).reshape(-1, 2).T
-            np.add.at(weights, self.target.encode(stored, file.labels).astype(np.intp), totals)
-        return weights
+        return self.class_totals[0]
+
+    @property
+    def constant(self) -> list[float]:
+        """The best prediction without features: each class's share, or the mean label."""
+        if self.target.classes:
+            shares = self.class_weights / self.weight
+            shares[shares == 0] = 0.5 / self.all_rows  # Or one such row would decide a log loss.
+            return (shares / shares.sum()).tolist()
+        return [self.mean_label * self.label_scale + self.target.offset]
 
     @property
     def mean_label(self) -> float:
@@ -225,5 +262,5 @@ class RowCopy:
                     chosen = runs + offsets.astype(np.int64) - first
                     records = records[chosen[(chosen >= 0) & (chosen < count)]]
                 labels = self.target.encode(records["labels"], file.labels) / self.label_scale
-                yield Rows(records["features"], labels, records["weights"])
+                yield Rows(records["features"], labels, records["weights"] / self.weight_scale)
                 first += count

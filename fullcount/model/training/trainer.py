@@ -24,13 +24,15 @@ from fullcount.features.identifiers import unnamed_indexes
 from fullcount.features.plan import Plan
 from fullcount.imports import require_extra
 from fullcount.model.explanation import describe_columns
+from fullcount.model.histogram_trees.losses import loss_of
 from fullcount.model.inputs import Feature, FeatureSet
-from fullcount.model.options import TreeOptions
+from fullcount.model.leaks import find_leaks
+from fullcount.model.options import QUANTILE_OBJECTIVES, TreeOptions
 from fullcount.model.target import MAX_CLASSES, Target
 from fullcount.model.training import matrices
 from fullcount.model.training.automatic import ModelSelection
 from fullcount.model.training.growth import PAGES_FOLDER, Grower, GrownModel
-from fullcount.model.training.job import TreeJob, label_scale_for
+from fullcount.model.training.job import DEFAULT_ROUNDS, TreeJob, label_scale_for, weight_scale_for
 from fullcount.model.training.loading import LoadedSplits, Loader
 from fullcount.model.training.row_copy import RowCopy
 from fullcount.model.training.stand_ins import with_stand_ins
@@ -41,14 +43,11 @@ from fullcount.storage.layout import graph_in, plan_in
 
 _LONGEST_VOCABULARY_BYTES = MAX_CLASSES * 1000
 
-# The default where `early_stopping` or `params` is set, and `trees` is not.
-_DEFAULT_ROUNDS = 100
-
 
 def train_trees(
     job: TreeJob,
     parallelism: Parallelism,
-    score_eval: Callable[[TreeModel, RowCopy, TreeJob, Parallelism], dict[str, float]],
+    score_eval: Callable[[TreeModel, RowCopy, TreeJob, Parallelism], dict[str, Any]],
 ) -> tuple[Ledger, dict[str, Any]]:
     """Returns the ledger of the train and eval rows, and the report saved as metrics.json.
 
@@ -64,6 +63,8 @@ def train_trees(
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
     ledger, copies = Loader(job, feature_set, parallelism).read()
     train, holdout, evaluation = copies
+    whole, target = train + holdout, _with_raw_class_names(train.target, job.transform_graph)
+    target = target.with_positive(whole.class_totals[1] if target.classes else (), options.positive)
     POOL.dismiss()
     machine.resident_memory()  # Returns the memory that decoding used to the system.
     with matrices.blamed_on_params(options.params):
@@ -72,24 +73,28 @@ def train_trees(
         grown, report = _grow(job, feature_set, copies, base, parallelism)
     outputs = [*feature_set.columns, options.label, *filter(None, [options.weight])]
     plan = Plan.load(folder, outputs) if (folder := plan_in(job.transform_graph)) else None
-    rows = train + holdout, grown.has_gaps
-    document = with_stand_ins(grown.booster, first_round, *rows, feature_set, plan)
+    document = with_stand_ins(grown.booster, first_round, whole, grown.has_gaps, feature_set, plan)
     trees, formats = Trees(document, parallelism.worker_count), _used_formats(job.formats, plan)
-    target = _with_raw_class_names(train.target, job.transform_graph)
+    target = replace(target, constant=whole.constant, quantile=_quantile(options.params))
     target = target.typed_as((formats or {}).get(target.label))
     kept = formats, job.skips_filters, job.derivation, options.weight, job.label_care
     model = TreeModel(trees, feature_set, target, *kept)
-    metrics = score_eval(model, evaluation, job, parallelism)
-    if not metrics:
+    scores = score_eval(model, evaluation, job, parallelism)
+    if not (metrics := scores["metrics"]):
         notify("There are no labelled eval rows, so the model has no metrics.")
     elif model.target.classes and "auc" not in metrics:
         notify("The eval rows are all of one class, so AUC is undefined.")
-    report = {"metrics": metrics, **report, "importances": model.importances()}
+    report = {**scores, **report, "importances": model.importances()}
     explained = max(copies, key=lambda rows: rows.rows)
     report |= describe_columns(model, explained, job.sources, job.transform_graph)
+    report["leaks"] = find_leaks(model, explained, job.sources, report)
     _undo_ranks(report["effects"], plan)
     model.save(job.model_dir, report, plan, graph_in(job.transform_graph))
     return ledger, report
+
+
+def _quantile(params: Mapping[str, Any]) -> float | None:
+    return loss_of(params).parameter if params.get("objective") in QUANTILE_OBJECTIVES else None
 
 
 def _undo_ranks(effects: Sequence[Mapping[str, Any]], plan: Plan | None) -> None:
@@ -124,17 +129,19 @@ def _grow(
         scale = label_scale_for(*train.label_range)
         train, holdout = replace(train, label_scale=scale), replace(holdout, label_scale=scale)
     params = matrices.complete_params(options, train + holdout, parallelism.worker_count)
+    if options.weight:
+        whole = train + holdout
+        scale = weight_scale_for(whole.weight / whole.all_rows, options)
+        train, holdout = replace(train, weight_scale=scale), replace(holdout, weight_scale=scale)
     if base is not None:
         params.pop("base_score", None)
-    if options.is_automatic:
+    if options.holds_out:
         automatic = ModelSelection(job, feature_set, train, holdout, params, base, parallelism)
         grown, chosen = automatic.grow(), automatic.report
-    elif options.early_stopping and not evaluation.rows:
-        raise InputError("early_stopping needs labelled eval rows, and there are none.")
     else:
         grower, chosen = Grower(job, feature_set, train, parallelism), {}
-        rounds = options.trees or _DEFAULT_ROUNDS
-        grown = grower.run(params, rounds, options.early_stopping, evaluation, base)
+        rounds = options.trees or DEFAULT_ROUNDS
+        grown = grower.run(params, rounds, None, evaluation, base)
     report = {
         "task": train.target.task,
         "learner": "fullcount" if train.is_sample else "xgboost",

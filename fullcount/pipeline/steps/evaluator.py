@@ -41,8 +41,9 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
             "the raw examples that ExampleGen wrote."
         )
     baseline, model_run = map(execution.input_folder, ("baseline_model", "model_run"))
+    earlier = open_examples(uri) if (uri := execution.input_folder("baseline_examples")) else None
     job = EvaluationJob(
-        options, splits, model, labeller, baseline, settings.baseline_fault, model_run
+        options, splits, model, labeller, baseline, settings.baseline_fault, model_run, earlier
     )
     ledger, result = evaluate(job, execution.parallelism, execution.work_dir)
     (evaluation,), (blessing,) = execution.outputs["evaluation"], execution.outputs["blessing"]
@@ -87,8 +88,10 @@ def pusher(settings: PusherSettings, execution: Execution) -> None:
     """Publishes a blessed model as the next numbered version."""
     (model,), (pushed,) = execution.inputs["model"], execution.outputs["pushed_model"]
     verdicts = (execution.inputs.get(key, ()) for key in ("model_blessing", "infra_blessing"))
-    if any(verdict.custom.get("blessed") != 1 for artifacts in verdicts for verdict in artifacts):
-        notify("The model is not blessed, so it is not pushed.")
+    is_refused = any(v.custom.get("blessed") != 1 for artifacts in verdicts for v in artifacts)
+    if is_refused or settings.is_held_back:
+        if is_refused:
+            notify("The model is not blessed, so it is not pushed.")
         pushed.custom["pushed"] = 0
         return
     version = publish(Path(model.uri), location_of(settings.to), settings.name)

@@ -25,7 +25,8 @@ def example_gen(settings: ExampleGenSettings, execution: Execution) -> None:
             "trained on stock's splits on these."
         )
     uri = Path(examples.uri)
-    ingest(settings.paths, settings.read, options, uri, execution.parallelism, execution.work_dir)
+    where = uri, execution.parallelism, execution.work_dir
+    ingest(settings.paths, settings.read, options, *where, settings.replaces_stock)
     examples.declared["span"] = settings.span
     properties = {
         "span": settings.span,

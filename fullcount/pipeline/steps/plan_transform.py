@@ -14,18 +14,19 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.manifest import read_manifest
 from fullcount.data.readers.dataset import Chain
-from fullcount.engine import Needs, Receipt, reconcile
+from fullcount.engine import Receipt, reconcile
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.features.automatic import training_sample
 from fullcount.features.columns import Column
 from fullcount.features.coverage import usual_shares
+from fullcount.features.encoder import Encoder
 from fullcount.features.encodings import Kept, graph_problems, inexpressible
 from fullcount.features.fitting import PlanFitter
 from fullcount.features.materialize import Materializer
 from fullcount.features.plan import Plan
 from fullcount.features.raw_schema import allowing_gaps, columns_of, plan_formats, with_formats
 from fullcount.features.resolve import FeatureSettings, Unfitted, UnfittedPlan, resolve_encodings
-from fullcount.features.target_encodings import FoldedRows, LabelMean, Score, fold_numbers
+from fullcount.features.target_encodings import LabelMean, Score
 from fullcount.imports import has_extra
 from fullcount.pipeline.settings import TransformSettings
 from fullcount.pipeline.step import Execution
@@ -36,16 +37,21 @@ from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, Sav
 from fullcount.storage.files import link_or_copy
 from fullcount.storage.layout import FOLDS_FOLDER, PLAN_FOLDER
 
+_FAILS_LATER = "what a model learns from that does not hold on later rows"
+
 
 @dataclass(frozen=True)
 class _PlanTransform:
-    plan: Plan
+    encoder: Encoder
     label: str | None
-    folds_folder: Path
+
+    @property
+    def plan(self) -> Plan:
+        return self.encoder.plan
 
     @property
     def input_columns(self) -> list[str]:
-        return list(self.plan.columns)
+        return self.encoder.columns_for(list(self.plan.output_sources))
 
     @property
     def batch_rows(self) -> int:
@@ -60,10 +66,12 @@ class _PlanTransform:
         )
 
     def __call__(self, batch: pa.RecordBatch, first: int | None) -> tuple[pa.RecordBatch, int]:
-        is_fitted = first is not None
-        folded = FoldedRows(self.folds_folder, fold_numbers((first or 0) + np.arange(len(batch))))
-        columns = self.plan.apply(batch, True, folded if is_fitted else None).columns
-        transformed = pa.RecordBatch.from_arrays(columns, schema=self.schema)
+        if first is None:
+            encoded = self.plan.apply(batch, True)
+        else:
+            names = list(self.plan.output_sources)
+            encoded = self.encoder(batch, names, first + np.arange(len(batch)))
+        transformed = pa.RecordBatch.from_arrays(encoded.columns, schema=self.schema)
         return transformed, 0 if self.label is None else transformed[self.label].null_count
 
 
@@ -80,6 +88,7 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     has_graph = _has_graph(settings, unfitted.features, derivation)
     fitter = PlanFitter(
         Chain(run.analysed),
+        run.folding,
         value_counts,
         folder / PLAN_FOLDER,
         run.parallelism,
@@ -87,6 +96,8 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     )
     encodings, left_out = fitter.fit(unfitted)
     plan = Plan(encodings, derivation, fitter.plan_folder)
+    plan, failed = _holding_on_later_rows(plan, unfitted, fitter)
+    left_out |= failed
     chains = fitter.chain, Chain(run.datasets.get("eval", ()))
     plan = replace(
         plan, shares=usual_shares(plan, chains, value_counts, run.parallelism, run.work_dir)
@@ -95,9 +106,9 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     _announce(plan, left_out, unfitted)
     scalars = [name for name, column in _columns(run, raw_schema).items() if not column.is_list]
     schema = _write_schemas(run, plan, allowing_gaps(raw_schema, scalars), has_graph)
-    transform, key = _PlanTransform(plan, settings.label, fitter.folds_folder), plan.key
-    needs = Needs(process=Needs.process + plan.lookup_bytes)
-    run.transform(Materializer(transform, key, needs, run.analysed), [str(settings.label)])
+    encoder, key = Encoder(plan, fitter.folds_folder, run.folding), plan.key
+    transform = _PlanTransform(encoder, settings.label)
+    run.transform(Materializer(transform, key, encoder.needs, run.analysed), [str(settings.label)])
     if run.format == "tfrecord" and any(output.dtype == "float64" for output in plan.outputs):
         notify(
             f"TFRecord rounds the label {quote(str(settings.label))} to float32. Parquet does not."
@@ -117,6 +128,33 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     units = Chain([dataset for spans in run.datasets.values() for dataset in spans]).units
     passed_on = [Receipt(unit.key, unit.rows or 0, unit.rows or 0) for unit in units]
     run.publish(details, reconcile(units, passed_on))
+
+
+def _holding_on_later_rows(
+    plan: Plan, unfitted: UnfittedPlan, fitter: PlanFitter
+) -> tuple[Plan, dict[str, str]]:
+    """Without what `auto` chose and fails under a split by time, and the columns that then go."""
+    tentative = (encoding for encoding, spec in unfitted.features if spec.is_tentative)
+    chosen = {output.name for encoding in tentative for output in encoding.outputs}
+    if not (
+        fitter.folding.time and unfitted.coding and (chosen := chosen & {*plan.output_sources})
+    ):
+        return plan, {}
+    from fullcount.pipeline.steps.later_rows import failing_outputs, without_outputs
+
+    encoder = Encoder(plan, fitter.folds_folder, fitter.folding)
+    failing = failing_outputs(
+        encoder, chosen, unfitted.coding, fitter.chain, fitter.parallelism, fitter.work_dir
+    )
+    kept = replace(plan, encodings=without_outputs(plan.encodings, failing))
+    for file in {i.file for i in plan.indexings} - {i.file for i in kept.indexings} - {None}:
+        plan.vocabularies.path(str(file)).unlink()
+        plan.vocabularies.table_path(file).unlink(missing_ok=True)
+    gone = [name for name in plan.columns if name not in kept.columns]
+    removed = plan.output_sources.keys() - kept.output_sources.keys()
+    if parts := [name for name in sorted(removed) if plan.output_sources[name][0] not in gone]:
+        notify(f"Left out the features {listing(parts)}: {_FAILS_LATER}.")
+    return kept, dict.fromkeys(gone, _FAILS_LATER)
 
 
 def _keep_folds(run: TransformRun, plan: Plan, folds: Path) -> list[str]:
@@ -140,7 +178,8 @@ def _resolve(
 ) -> UnfittedPlan:
     settings, chain = run.settings, Chain(run.analysed)
     sample = partial(training_sample, chain, value_counts, run.parallelism, run.work_dir)
-    request = FeatureSettings(settings.features, settings.label, settings.weight, settings.exclude)
+    named = settings.label, settings.weight, settings.exclude
+    request = FeatureSettings(settings.features, *named, run.examples[-1].details.get("split_by"))
     return resolve_encodings(request, _columns(run, schema), derivation, sample)
 
 

@@ -5,15 +5,16 @@ The first three write the same artifacts as the stock components.
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fullcount.data.examples import open_examples
-from fullcount.data.manifest import read_manifest, write_manifest
-from fullcount.data.partition_profiles import read_index
+from fullcount.data.column_formats import ColumnFormat, typed
+from fullcount.data.examples import Examples, open_examples
+from fullcount.data.manifest import MANIFEST_NAME, read_manifest, write_manifest
+from fullcount.data.partition_profiles import INDEX_FILE, read_index
 from fullcount.engine import Ledger
-from fullcount.errors import InputError, ValidationStop, notify, require_known
+from fullcount.errors import InputError, ValidationStop, notify, quote, require_known
 from fullcount.pipeline.generate_statistics import extended_options
 from fullcount.pipeline.settings import (
     GateSettings,
@@ -33,6 +34,9 @@ from fullcount.statistics.schema_inference import infer_schema
 from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, SavedCounts
 from fullcount.storage.layout import ANOMALIES_FILE, split_folder
 from fullcount.storage.mirror import fetched
+from fullcount.storage.paths import StrPath, location_of
+
+_CONTENTS = {"int": "numbers", "float": "numbers", "string": "text", "bool": "booleans"}
 
 
 def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
@@ -53,8 +57,7 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
             raise InputError("Give the schema as `schema` or in `stats_options`, not both.")
         options.schema = read_schema(schema)
     datasets = {split: examples.dataset(split) for split in splits}
-    by_time = examples.details.get("time_split")
-    details = {"time_sources": by_time["sources"]} if by_time else {}
+    details = _for_validation(examples)
     saved_counts = {}
     if settings.keep_counts:
         if options is not None or "train" not in splits:
@@ -78,6 +81,22 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
     statistics.custom["sample_rate_by_split"] = {"__value__": json.dumps(rates)}
 
 
+def _for_validation(examples: Examples) -> dict[str, Any]:
+    """What the statistics do not say of the columns."""
+    by_time, key = examples.details.get("time_split"), examples.details.get("split_by")
+    return {
+        "time_sources": by_time["sources"] if by_time else [],
+        "split_by": key,
+        "derived": list((examples.details.get("derivation") or {}).get("sql", ())),
+        "contents": {name: _contents_of(read) for name, read in (examples.formats or {}).items()},
+    }
+
+
+def _contents_of(column_format: ColumnFormat) -> str:
+    contents = _CONTENTS.get(typed(column_format).type, "times")
+    return f"{contents} in {quote(unit)}" if (unit := column_format.amount_unit) else contents
+
+
 def schema_gen(settings: SchemaSettings, execution: Execution) -> None:
     if settings.schema_file:
         schema = files.read_pinned_schema(settings.schema_file)
@@ -90,7 +109,12 @@ def example_validator(settings: ValidatorSettings, execution: Execution) -> None
     """Beside the anomalies, skew between the splits and drift from the baseline are findings."""
     (artifact,), splits = execution.outputs["anomalies"], _statistics(execution)
     schema, train = files.read_schema(execution.inputs["schema"][0].uri), splits["train"]
-    examples, times = execution.input_folder("examples"), _time_columns(execution)
+    examples, details = (
+        execution.input_folder("examples"),
+        _details(execution.inputs["statistics"][0].uri),
+    )
+    # The columns that split the rows differ between splits and runs by design.
+    splitting = [*details.get("time_sources", ()), details.get("split_by") or ""]
     results = list(_partition_findings(settings, examples, schema)) if examples else []
     environment = TRAINING if TRAINING in schema.default_environment else None
     blessed = {}
@@ -105,21 +129,33 @@ def example_validator(settings: ValidatorSettings, execution: Execution) -> None
         notify(notice)
     for split in (split for split in splits if split != "train"):
         limit = settings.skew_threshold
-        results += shifts_between(train, splits[split], schema, "skew", split, limit, times)
+        results += shifts_between(train, splits[split], schema, "skew", split, limit, splitting)
     if settings.baseline_file:
         baseline = files.read_statistics(fetched(settings.baseline_file))
         # Partitions take the place of this distance, which is at most 1, but not of the schema's.
         limit = 1.0 if examples else settings.drift_threshold
-        results += shifts_between(train, baseline, schema, "drift", "train", limit, times)
+        earlier = _details(
+            fetched(location_of(settings.baseline_file).parent.parent / MANIFEST_NAME).parent
+        )
+        contents = details.get("contents", {}), earlier.get("contents", {})
+        drift = shifts_between(
+            train, baseline, schema, "drift", "train", limit, splitting, contents
+        )
+        # A derived column goes because the config has changed.
+        undone = {*earlier.get("derived", ())} - {*details.get("derived", ())}
+        results += [finding for finding in drift if finding.feature not in undone]
     artifact.describe_splits(list(splits), execution.inputs["statistics"][0])
-    stored = json.dumps([finding.stored_form() for finding in results])
+    stored = json.dumps([finding.stored_form() for finding in findings.ranked(results)])
     artifact.custom |= {"blessed": blessed, findings.KEY: stored}
 
 
 def _partition_findings(
     settings: ValidatorSettings, examples: Path, schema: Any
 ) -> Iterator[findings.Finding]:
-    known = read_index(fetched(settings.known_partitions)) if settings.known_partitions else ()
+    if settings.known_partitions:
+        known = read_index(fetched(settings.known_partitions))
+    else:  # A first run takes history as it is.
+        known = read_index(fetched(settings.first_partitions or examples / INDEX_FILE))[:-1]
     columns = [feature.name for feature in schema.feature if files.is_in_use(feature)]
     return partition_findings(examples, set(known), columns, settings.drift_threshold)
 
@@ -136,10 +172,9 @@ def gate(settings: GateSettings, execution: Execution) -> None:
         )
 
 
-def _time_columns(execution: Execution) -> list[str]:
-    """The columns of a split by time, which differ between splits and runs by design."""
-    manifest = read_manifest(execution.inputs["statistics"][0].uri)
-    return manifest.details.get("time_sources", []) if manifest else []
+def _details(statistics: StrPath) -> Mapping[str, Any]:
+    manifest = read_manifest(statistics)
+    return manifest.details if manifest else {}
 
 
 def _statistics(execution: Execution) -> dict[str, Any]:

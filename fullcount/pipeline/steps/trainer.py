@@ -7,20 +7,24 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fullcount.data.column_formats import differing, from_stored
-from fullcount.data.examples import LATEST_FILE, Examples, open_examples
-from fullcount.data.ingest.time_split import mark_latest
+from fullcount.data.examples import Examples, open_examples
+from fullcount.data.folds import GROUPS_FILE, Folding, stored_groups, write_groups
 from fullcount.data.manifest import read_manifest, write_manifest
+from fullcount.data.readers.dataset import Chain
 from fullcount.engine import Ledger
 from fullcount.engine.ledger import FILTERED
 from fullcount.engine.processes import POOL, call_in_fresh_process
 from fullcount.errors import InputError
 from fullcount.imports import require_extra
+from fullcount.pipeline.artifact import MODEL_DIGEST_KEY
 from fullcount.pipeline.settings import TrainerSettings
 from fullcount.pipeline.step import Execution
 from fullcount.statistics.files import graph_schema, read_schema
+from fullcount.storage.digests import digest_of, folder_digests
+from fullcount.storage.files import atomic_path
 from fullcount.storage.layout import (
     FOLDS_FOLDER,
     SERVING_FOLDER,
@@ -29,13 +33,20 @@ from fullcount.storage.layout import (
     split_folder,
 )
 
+if TYPE_CHECKING:
+    from fullcount.model.training.job import RowGroups
+
 _ROLES = ("train", "eval")
 _Split = tuple[Examples, str]
 
 
 def trainer(settings: TrainerSettings, execution: Execution) -> None:
     ledger, details = (_call_run_fn if settings.modules() else _train_trees)(settings, execution)
-    write_manifest(execution.outputs["model"][0].uri, ledger, details)
+    (model,) = execution.outputs["model"]
+    write_manifest(model.uri, ledger, details)
+    if not settings.modules():
+        files = folder_digests(Path(model.uri, SERVING_FOLDER))
+        model.custom[MODEL_DIGEST_KEY] = digest_of(files | {"metrics.json": None})
 
 
 def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
@@ -53,6 +64,8 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     # Without a graph the model reads the examples' own columns.
     manifest = read_manifest(graph or execution.inputs["examples"][-1].uri)
     details = manifest.details if manifest else {}
+    if (key := details.get("split_by")) and key not in (options.label, *options.exclude):
+        options = replace(options, exclude=[*options.exclude, key])
     if plan_in(graph):
         present = [name for name in options.exclude if name not in details.get("left_out", ())]
         options = replace(options, exclude=outputs_named(present, details["output_sources"]))
@@ -66,7 +79,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         and "fitted_to" in details
         and not splits[0][0][0].details.get("is_transformed")
     ):
-        plain, folded = Encoder(plan), Encoder(plan, graph / FOLDS_FOLDER)
+        plain, folded = Encoder(plan), Encoder(plan, graph / FOLDS_FOLDER, _folding(splits[0]))
         for side, datasets in zip(splits, (train, evaluation), strict=True):
             for at, (examples, name) in enumerate(side):
                 datasets[at] = datasets[at].read_as(
@@ -91,7 +104,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         skips_filters=bool(details.get("skips_filters")),
         derivation=details.get("derivation"),
         label_care=details.get("label_care"),
-        latest=_latest_mask(splits[0], execution) if options.is_automatic else None,
+        groups=_groups(splits[0], execution) if options.holds_out else None,
         sources=details.get("output_sources") or {},
     )
     # A version 1 manifest lacks the key, and is let through.
@@ -107,16 +120,28 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     return train_trees(job, execution.parallelism, score_eval)
 
 
-def _latest_mask(splits: Sequence[_Split], execution: Execution) -> Path | None:
-    """The file that marks the latest training rows. It applies only to one span's train split."""
-    (examples, name), *others = splits
-    if others or name != "train":
+def _groups(splits: Sequence[_Split], execution: Execution) -> "RowGroups | None":
+    """Each training row's group, unless the rows were split at random."""
+    from fullcount.model.training.job import RowGroups
+
+    folding, path = _folding(splits), execution.work_dir / GROUPS_FILE
+    if folding.columns:
+        train = Chain([examples.dataset(name) for examples, name in splits])
+        write_groups(folding, train, path, execution.parallelism, execution.work_dir / "folds")
+        return RowGroups(path, bool(folding.time))
+    stored = [stored_groups(e.uri, e.details) for e, name in splits if name == "train"]
+    kinds = {groups and groups[0] for groups in stored}
+    if len(stored) < len(splits) or kinds not in ({"time"}, {"key"}):
         return None
-    if (described := examples.details.get("time_split") or {}).get("latest"):
-        path, folder = execution.work_dir / LATEST_FILE, execution.work_dir / "latest"
-        mark_latest(examples.dataset(name), described, path, execution.parallelism, folder)
-        return path
-    return path if (path := examples.uri / LATEST_FILE).exists() else None
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(b"".join(groups[1] for groups in stored if groups))
+    return RowGroups(path, kinds == {"time"})
+
+
+def _folding(splits: Sequence[_Split]) -> Folding:
+    """Periods are those of the last span's train split, and fit no other split."""
+    folding = Folding.of(splits[-1][0].details)
+    return Folding() if folding.time and any(name != "train" for _, name in splits) else folding
 
 
 def _call_run_fn(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:

@@ -17,8 +17,8 @@ from fullcount.data.column_formats import (
     stored_form,
     written_times,
 )
-from fullcount.data.examples import LATEST_FILE, Examples, open_examples, publish_examples
-from fullcount.data.ingest.time_split import mark_latest
+from fullcount.data.examples import Examples, open_examples, publish_examples
+from fullcount.data.folds import GROUPS_FILE, Folding, write_groups
 from fullcount.data.manifest import write_manifest
 from fullcount.data.readers.dataset import Chain, Dataset
 from fullcount.data.readers.planning import plan_files
@@ -26,12 +26,13 @@ from fullcount.data.readers.tables import Listing
 from fullcount.engine import Ledger, Receipt, reconcile
 from fullcount.engine.user_modules import UserModule, function_in
 from fullcount.errors import InputError, notify, quote
+from fullcount.evaluation.labels import Labeller
 from fullcount.pipeline.settings import TransformSettings
 from fullcount.pipeline.step import Execution
 from fullcount.read_options import ReadOptions
 from fullcount.statistics.anomalies import validate
 from fullcount.statistics.compute import compute_statistics
-from fullcount.statistics.files import read_schema, write_proto, write_schema
+from fullcount.statistics.files import graph_schema, read_schema, write_proto, write_schema
 from fullcount.statistics.settings import SummarySettings
 from fullcount.storage.layout import ANOMALIES_FILE, STATISTICS_FILE, data_path
 
@@ -61,6 +62,7 @@ class TransformRun:
         names = dict.fromkeys([*analysed, *self.splits])
         self.datasets = {name: [span.dataset(name) for span in self.examples] for name in names}
         self.analysed_splits = analysed
+        self.folding = Folding.of(self.examples[-1].details if list(analysed) == ["train"] else {})
         self.raw_analysed = self.analysed
         span_formats = [span.formats for span in self.examples if span.formats is not None]
         formats = common_formats(span_formats)
@@ -162,13 +164,17 @@ class TransformRun:
         options = ReadOptions(format=self.format)
         return plan_files(Listing(list(rows)), options, self.parallelism, self.work_dir, rows)
 
-    def _mark_latest(self, span: int, path: Path) -> None:
-        """Marks the latest training rows as in the input, unless a function has removed rows."""
-        described = self.examples[span].details.get("time_split") or {}
-        is_whole = not self.spans[span].ledger.total.rows_dropped and "train" in self.splits
-        if described.get("latest") and is_whole and "train" in self.examples[span].splits:
-            train, folder = self.examples[span].dataset("train"), self.work_dir / "latest"
-            mark_latest(train, described, path, self.parallelism, folder)
+    def _write_groups(self, span: int, path: Path) -> None:
+        """Tells the Trainer how the training rows were split, as their columns no longer may."""
+        if not (self.folding.columns and "train" in self.splits):
+            return
+        kept, label = None, self.settings.label
+        if self.spans[span].ledger.total.rows_dropped:  # By a preprocessing_fn.
+            graph = self.staged("transform_graph")
+            label = label or graph_schema(graph, raw=False).feature[0].name
+            kept = Labeller(label, None, {}, graph=graph).rows_kept
+        train, folder = Chain([self.datasets["train"][span]]), self.work_dir / f"folds-{span}"
+        write_groups(self.folding, train, path, self.parallelism, folder, kept)
 
     def publish(self, details: Mapping[str, Any], analysed: Ledger) -> None:
         """Moves the outputs into place. The graph's ledger is `analysed` if no rows were
@@ -176,9 +182,11 @@ class TransformRun:
         """
         outputs = self.outputs.get("transformed_examples", ())
         for number, (output, span) in enumerate(zip(outputs, self.spans, strict=False)):
-            self._mark_latest(number, Path(output.uri, LATEST_FILE))
+            self._write_groups(number, Path(output.uri, GROUPS_FILE))
             staged = span.staging, self.splits, self.format, span.ledger, span.receipts
-            publish_examples(output.uri, *staged, {"is_transformed": True})
+            publish_examples(
+                output.uri, *staged, {"is_transformed": True, "folding": self.folding.kind}
+            )
         for folder in (self.work_dir / "outputs").iterdir():
             for path in folder.iterdir():
                 shutil.move(path, Path(self.outputs[folder.name][0].uri, path.name))

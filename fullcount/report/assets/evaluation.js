@@ -18,9 +18,12 @@ function sliceName(columns) {
   return h("span", parts);
 }
 
-function verdict({ evaluation, pushed }) {
-  if (!evaluation) return null;
-  const { blessed, checks, failures, notes, baseline } = evaluation;
+function verdict({ evaluation, pushed, leaks = [] }) {
+  const notes = [...new Set([...leaks, ...(evaluation?.notes ?? [])])];
+  const alerts = notes.map((note) => h("p.alert.stopped", note));
+  const pushedTo = pushed && [" Pushed to ", h("code", pushed), "."];
+  if (evaluation?.blessed == null) return [pushed && h("p.note.sentence", pushedTo), alerts];
+  const { blessed, checks, failures, baseline } = evaluation;
   const against = baseline
     ? `The baseline is the model of ${baseline.run_id ? `run ${baseline.run_id}` : "an earlier run"}.`
     : "There is no baseline yet.";
@@ -33,16 +36,17 @@ function verdict({ evaluation, pushed }) {
       `.alert.verdict.${blessed ? "complete" : "failed"}`,
       h("b", blessed ? "Blessed. " : "Not blessed. "),
       `${passed} ${against}`,
-      pushed && [" Pushed to ", h("code", pushed), "."],
+      pushedTo,
       failures.length > 0 && abridged(failures, 5, "failure", list),
     ),
-    notes.map((note) => h("p.alert.stopped", note)),
+    alerts,
   ];
 }
 
 function evaluationSection(evaluation) {
   if (!evaluation) return null;
   const { classes, label, rows, baseline, test } = evaluation;
+  const positive = evaluation.positive ?? classes[1];
   const sides = [
     ["This model", evaluation],
     ["Baseline", baseline],
@@ -50,11 +54,16 @@ function evaluationSection(evaluation) {
   ];
   const plot = (key, points) => sides.map(([name, side]) => [name, points(side?.[key] ?? [])]);
   const bins = plot("calibration", (points) => points.map((bin) => [bin.predicted, bin.observed]));
-  const watched = classes.length === 2 ? `that ${label} is ${classes[1]}` : "of the predicted class";
+  const watched = classes.length === 2 ? `that ${label} is ${positive}` : "of the predicted class";
   const kind = classes.length ? `Mean probability ${watched}` : "Mean prediction";
   return section(
     "Evaluation",
-    h("p.note.sentence", `On ${plural(rows, "eval row")}, with 95% intervals.`),
+    h(
+      "p.note.sentence",
+      `On ${plural(rows, "eval row")}, with 95% intervals.`,
+      classes.length === 2 && [" The positive class is ", h("b.name", String(positive)), "."],
+      baseline?.rows < rows && ` The baseline and the change are on ${count(baseline.rows)} of them.`,
+    ),
     h(".card.metrics", metricsTable(evaluation)),
     h(
       ".pair",
@@ -78,15 +87,20 @@ function evaluationSection(evaluation) {
   );
 }
 
-function metricsTable({ metrics, intervals = {}, baseline, test }) {
+function metricsTable({ metrics, intervals = {}, constant, compared = metrics, baseline, test }) {
   const rows = Object.entries(metrics).map(([key, value]) => [
     metricName(key),
     h("b", number(value)),
     h("span.note", interval(intervals[key])),
-    ...(baseline ? [number(baseline.metrics[key]), change(value, baseline.metrics[key])] : []),
+    ...(constant ? [number(constant[key])] : []),
+    ...(baseline ? [number(baseline.metrics[key]), change(compared[key], baseline.metrics[key])] : []),
     ...(test ? [number(test.metrics[key])] : []),
   ]);
-  const others = [baseline && ["#Baseline", "#Change"], test && `#Test, ${plural(test.rows, "row")}`];
+  const others = [
+    constant && "#A constant",
+    baseline && ["#Baseline", "#Change"],
+    test && `#Test, ${plural(test.rows, "row")}`,
+  ];
   return table(["Metric", "#This model", "#Interval", ...others.flat().filter(Boolean)], rows);
 }
 
@@ -157,12 +171,13 @@ function slicesCard({ slices, classes, failures }) {
   const least = (result) => (result.intervals ? (result.intervals[loss]?.[0] ?? 0) : result.metrics[loss]) ?? 0;
   const ranked = [...slices].sort((a, b) => hasFailed(b) - hasFailed(a) || least(b) - least(a));
   const isCompared = slices.some((result) => result.baseline);
+  const ours = (result) => (result.compared ?? result.metrics)[loss];
   const row = (result) => [
     [hasFailed(result) && badge("failed"), sliceName(result.slice)],
     count(result.rows),
     h("b", number(result.metrics[loss])),
     h("span.note", interval(result.intervals?.[loss])),
-    ...(isCompared ? [number(result.baseline[loss]), change(result.metrics[loss], result.baseline[loss])] : []),
+    ...(isCompared ? [number(result.baseline[loss]), change(ours(result), result.baseline[loss])] : []),
     number(result.metrics[other]),
   ];
   const headings = [

@@ -23,12 +23,13 @@ function rowTiles(rowsIn, lost, files) {
   ];
 }
 
-function runTiles({ components, metrics, seconds }, lineage) {
+function runTiles({ components, metrics, constant, seconds }, lineage) {
   const steps = Object.values(components);
   const source = steps.find((step) => step.rows_in != null);
   // What statistics leave out still goes on to training, and the Evaluator drops rows again.
   const isAside = ({ artifacts }) => artifacts?.statistics || artifacts?.evaluation;
   const lost = sum(steps.filter((step) => !isAside(step)).map(dropped));
+  const note = (key) => `on eval rows${constant?.[key] == null ? "" : `; a constant has ${number(constant[key], 3)}`}`;
   const reused = steps.filter((step) => step.cached).length;
   return [
     source && rowTiles(source.rows_in, lost, lineage.inputs?.length),
@@ -39,7 +40,7 @@ function runTiles({ components, metrics, seconds }, lineage) {
     ),
     Object.entries(metrics ?? {})
       .slice(0, 3)
-      .map(([key, value]) => tile(METRICS[key] ?? key, number(value), "on eval rows")),
+      .map(([key, value]) => tile(METRICS[key] ?? key, number(value), note(key))),
   ];
 }
 

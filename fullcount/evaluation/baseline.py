@@ -1,0 +1,108 @@
+"""The model in use, made comparable with a new one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.data.conversion import converted
+from fullcount.errors import InputError, listing, quote
+from fullcount.evaluation.comparison import TrainedRows, among_classes
+from fullcount.evaluation.default_gate import EarlierResult
+from fullcount.evaluation.labels import Labelled
+from fullcount.evaluation.models import Model, TreeScorer
+from fullcount.features.coverage import coverage_of
+from fullcount.features.labels import class_positions
+from fullcount.model.target import Target
+from fullcount.model.tree_model import training_report
+
+# An input is lost if this much more of it is missing or unseen than in training.
+_LOST_SHARE = 0.3
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Its probabilities go to their `places` among the new model's `classes`, or -1 for none.
+
+    `trained` is given if it may have learned some of the eval rows.
+    """
+
+    model: Model
+    places: Sequence[int]
+    classes: int
+    trained: TrainedRows | None = None
+
+    @classmethod
+    def of(cls, model: Model, baseline: Target, new: Target) -> "Baseline":
+        if (baseline.label, baseline.task) != (new.label, new.task):
+            raise InputError(
+                f"it is a {baseline.task} of {quote(baseline.label)}, and this model a "
+                f"{new.task} of {quote(new.label)}."
+            )
+        places = class_positions(baseline.classes, new.classes)
+        if baseline.classes and len(set(places[places >= 0])) < 2:
+            raise InputError(f"it has other classes: {listing(map(str, baseline.classes))}.")
+        return cls(model, places.tolist(), len(new.classes))
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """Empty for a model that reads them all."""
+        matched = self.trained.hasher.columns if self.trained and self.model.columns else ()
+        return [*self.model.columns, *matched]
+
+    @property
+    def is_shared(self) -> np.ndarray:
+        """Which of the new model's classes it knows too."""
+        return np.isin(np.arange(self.classes), self.places)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is compared with the new model on all rows and classes."""
+        return self.trained is None and bool(self.is_shared.all())
+
+    def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
+        scores = self.model(batch)
+        if list(self.places) == list(range(self.classes)):
+            return scores
+        aligned = np.zeros((len(scores), self.classes + 1), np.float32)
+        for place, probabilities in zip(self.places, scores.T, strict=True):
+            aligned[:, place] += probabilities  # An older model may have a class for each spelling.
+        return among_classes(aligned[:, :-1], self.is_shared)
+
+    def fair_rows(self, rows: Labelled) -> np.ndarray:
+        """Which of the labelled rows it never learned, and has the class of."""
+        is_fair = self.is_shared[rows.labels] if self.classes else np.ones(len(rows.labels), bool)
+        return is_fair & rows.kept(self.trained.are_new(rows.batch)) if self.trained else is_fair
+
+    def comparable(self, scores: np.ndarray) -> np.ndarray:
+        """The new model's scores."""
+        return scores if self.is_shared.all() else among_classes(scores, self.is_shared)
+
+
+def earlier_result(
+    folder: Path, model: Model, new: Target, sample: pa.RecordBatch
+) -> EarlierResult | None:
+    """None unless it is trees with a result for the same task. `sample` has new eval rows."""
+    if not isinstance(model, TreeScorer):
+        return None
+    old, report = model.predictor.model.target, training_report(folder)
+    is_alike = (old.label, tuple(old.classes)) == (new.label, tuple(new.classes))
+    key, power = ("logloss", 1) if old.classes else ("rmse", 2)
+    loss, constant = (report.get(side, {}).get(key) for side in ("metrics", "constant"))
+    if not (is_alike and loss is not None and constant and old.quantile is new.quantile is None):
+        return None
+    lost = [name for name in model.columns if name not in sample.schema.names]
+    if (plan := model.predictor.plan) and not lost:
+        try:
+            coverage = coverage_of(plan, converted(sample, model.predictor.formats))
+        except InputError:  # The baseline's fault says which column.
+            coverage = {}
+        lost = [
+            name
+            for name, found in coverage.items()
+            if name in plan.shares
+            and max(np.subtract(found.shares, plan.shares[name])) > _LOST_SHARE
+        ]
+    return EarlierResult(1 - (loss / constant) ** power, lost)

@@ -1,0 +1,57 @@
+"""The gate of a config that pushes and states none: it stops a model that is clearly worse."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fullcount.errors import listing
+from fullcount.evaluation.comparison import Losses
+
+# Clearly worse: by more than chance, and by this share of the loss.
+_LEAST_EXCESS = 0.02
+# A model's skill is the share of a constant's loss that it saves. It has collapsed if it falls by
+# this much and to under half. Where inputs were lost, the second fall is enough.
+_COLLAPSE, _FALL_WITH_LOST_INPUTS = 0.1, 0.02
+
+
+class EarlierResult(NamedTuple):
+    """The baseline's skill on its own eval rows, and its inputs that are now gone or empty."""
+
+    skill: float
+    lost_inputs: Sequence[str]
+
+
+def check_defaults(
+    loss: str, constant: Losses | None, baseline: Losses | None, earlier: EarlierResult | None
+) -> tuple[int, list[dict[str, Any]]]:
+    """How many checks were made, and those that failed."""
+    failures = [
+        _failure(loss, losses, f"clearly worse than the {losses.theirs:.6g} of {other}.")
+        for other, losses in (("a constant prediction", constant), ("the model in use", baseline))
+        if losses
+        and losses.ours - losses.theirs > max(losses.margin, _LEAST_EXCESS * losses.theirs)
+    ]
+    if constant and earlier and not failures:
+        failures += _collapses(loss, constant, earlier)
+    return sum(map(bool, [constant, baseline, constant and earlier])), failures
+
+
+def _collapses(loss: str, constant: Losses, earlier: EarlierResult) -> Iterator[dict[str, Any]]:
+    """Broken rows make the model in use look as bad as the new one, so its own result counts."""
+    if not constant.theirs:
+        return
+    skill, margin = 1 - constant.ours / constant.theirs, constant.margin / constant.theirs
+    least = _FALL_WITH_LOST_INPUTS if earlier.lost_inputs else max(_COLLAPSE, earlier.skill / 2)
+    # The earlier result had about the same margin.
+    if earlier.skill - skill > max(least, margin * 2**0.5):
+        lost = f" The data has lost {listing(earlier.lost_inputs)}." * bool(earlier.lost_inputs)
+        cause = (
+            f"which saves {max(0, skill):.0%} of a constant's, where the model in use saved "
+            f"{earlier.skill:.0%} on its own eval rows.{lost}"
+        )
+        yield _failure(loss, constant, cause)
+
+
+def _failure(loss: str, losses: Losses, cause: str) -> dict[str, Any]:
+    figures: Mapping[str, Any] = {"value": losses.ours, "baseline": losses.theirs, "by": None}
+    description = f"{loss} is {losses.ours:.6g}, {cause}"
+    return {"metric": loss, "slice": {}, "threshold": {}, **figures, "description": description}

@@ -1,0 +1,141 @@
+"""Finds the features that do not hold on later rows, by quick models on a sample.
+
+Each model learns from the rows before some moment, and is judged on those after it. A feature's
+gain is by how much the loss there rises without its contribution.
+"""
+
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import xgboost
+
+from fullcount.model.inputs import Feature, FeatureSet
+
+FEWEST_ROWS = 200
+_PARAMS = {"max_depth": 5, "eta": 0.25, "max_bin": 128, "lambda": 10, "nthread": 1}
+_ROUNDS, _MOMENTS, _MOST_TARGETS = 30, 3, 3
+# The shares of the rows before the first and the last moment, unless the latest start beyond them.
+_MOMENT_SHARES = (0.6, 0.8)
+# A harmful feature can hide another's gain, so the first passes drop only the worst.
+_PASSES, _CAREFUL_PASSES, _NEAR_THE_WORST = 5, 2, 0.25
+# A feature follows time if rows next in time differ by under this share of what any two do.
+_FOLLOWS_TIME = 0.5
+# Such a feature must gain this many times what it loses at other moments.
+_GAIN_OVER_LOSS = 2
+# Any other must lose this many standard errors, and this share of the label's variance.
+_Z_SCORE, _LEAST_LOSS = 3, 0.002
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """Rows in order of their `times`, of which the latest start at the row `latest`.
+
+    `gap` is how far before a moment the rows to learn from end.
+    """
+
+    feature_set: FeatureSet
+    features: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+    times: np.ndarray
+    latest: int
+    gap: int
+
+
+class _Gains(NamedTuple):
+    """By feature, as shares of the label's variance."""
+
+    means: np.ndarray
+    variances: np.ndarray
+
+
+def failing_features(rows: Timeline, candidates: Collection[str], threads: int) -> set[str]:
+    """A feature that follows time can memorise it, and so must gain. Any other must not lose."""
+    features, windows = list(rows.feature_set.features), _windows(rows)
+    places = np.repeat(rows.feature_set.columns, [feature.width for feature in features])
+    follows_time = {
+        name for name in candidates if any(map(_follows_time, rows.features[:, places == name].T))
+    }
+    failing: set[str] = set()
+    for number in range(_PASSES if windows else 0):
+        kept = [feature for feature in features if feature.name not in failing]
+        matrix = rows.features[:, np.isin(places, [feature.name for feature in kept])]
+        with ThreadPoolExecutor(threads) as pool:
+            means, variances = np.stack(
+                [*pool.map(partial(_gains, rows, kept, matrix), windows)], 1
+            )
+        gained, lost = means.clip(0).sum(axis=0), -means.clip(None, 0).sum(axis=0)
+        # The windows overlap, so their errors do not shrink by being averaged.
+        noise = np.maximum(_Z_SCORE * np.sqrt(variances.mean(axis=0)), _LEAST_LOSS)
+        losses = {
+            feature.name: lost[at] - gained[at]
+            for at, feature in enumerate(kept)
+            if (feature.name in follows_time and gained[at] <= _GAIN_OVER_LOSS * lost[at])
+            or (feature.name in candidates and means[:, at].mean() < -noise[at])
+        }
+        if number < _CAREFUL_PASSES and (worst := max(losses.values(), default=0)) > 0:
+            losses = {
+                name: loss for name, loss in losses.items() if loss >= _NEAR_THE_WORST * worst
+            }
+        if len(losses) == len(kept):  # The Trainer needs a feature.
+            del losses[min(losses, key=losses.__getitem__)]
+        if not losses:
+            break
+        failing |= losses.keys()
+    return failing
+
+
+def _windows(rows: Timeline) -> list[tuple[slice, slice]]:
+    """For each moment, the rows to learn from and those to judge on. Equal times stay together."""
+    count, times, (low, high) = len(rows.times), rows.times, _MOMENT_SHARES
+    places = np.linspace(min(rows.latest, low * count), max(rows.latest, high * count), _MOMENTS)
+    windows = []
+    for moment in np.unique(times[places.astype(int).clip(0, count - 1)]):
+        end, start = times.searchsorted([moment - rows.gap, moment])
+        if end >= FEWEST_ROWS // 4:
+            windows.append((slice(end), slice(start, start + max(count - rows.latest, count // 8))))
+    return windows
+
+
+def _gains(
+    rows: Timeline, features: Sequence[Feature], matrix: np.ndarray, window: tuple[slice, slice]
+) -> _Gains:
+    (early, later), types = window, FeatureSet(features).xgboost_types
+    train, judged = (
+        xgboost.DMatrix(matrix[at], feature_types=types, enable_categorical=True, nthread=1)
+        for at in window
+    )
+    train.set_weight(rows.weights[early] / rows.weights[early].mean())
+    starts = np.cumsum([0, *(feature.width for feature in features)])[:-1]
+    gains = np.zeros((judged.num_row(), len(features)))
+    for target in (targets := rows.targets.T[:_MOST_TARGETS]):
+        if len(np.unique(target)) > 2:  # Outliers would decide everything.
+            target = target.clip(*np.quantile(target, [0.001, 0.999]))
+        target = (target - np.average(target[early], weights=rows.weights[early])) / (
+            target.std() or 1
+        )
+        train.set_label(target[early])
+        params = _PARAMS | {"base_score": 0, "min_child_weight": max(3, train.num_row() // 1000)}
+        booster = xgboost.train(params, train, _ROUNDS)
+        terms = booster.predict(judged, pred_contribs=True, approx_contribs=True)
+        errors = (target[later] - terms.sum(axis=1))[:, None]
+        contributions = np.add.reduceat(terms[:, :-1], starts, axis=1)
+        gains += contributions * (2 * errors + contributions) / len(targets)
+    gains *= (rows.weights[later] / rows.weights[later].mean())[:, None]
+    return _Gains(gains.mean(axis=0), gains.var(axis=0) / len(gains))
+
+
+def _follows_time(values: np.ndarray) -> bool:
+    """It must do so in the last rows too, unlike a column that only they have filled in."""
+    values = values[~np.isnan(values)]
+    ranks = np.sort(values).searchsorted(values).astype(float)
+    if len(ranks) < FEWEST_ROWS // 4:
+        return False
+    steps = np.square(np.diff(ranks))
+    return bool(
+        max(steps.mean(), steps[-len(steps) // 10 :].mean()) < _FOLLOWS_TIME * 2 * ranks.var()
+    )

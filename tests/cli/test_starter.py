@@ -1,0 +1,63 @@
+"""The split, label and name that `init` writes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import yaml
+
+from tests.evaluation.support import outcome
+
+RANDOM = np.random.default_rng(0)
+WHO, NOISE = RANDOM.permutation(np.arange(1500) % 150), RANDOM.integers(0, 2, 1500)
+LASTING = RANDOM.integers(0, 2, 150)[WHO]
+
+
+def days(first, count):
+    return pd.Timestamp(first) + pd.to_timedelta(RANDOM.integers(0, count, 1500), "D")
+
+
+def drafted(folder, capfd, label, **columns):
+    pd.DataFrame({"x": RANDOM.random(1500), **columns}).to_csv(folder / "t.csv", index=False)
+    arguments = "init", folder / "t.csv", "--label", label, "--dir", folder, "--force"
+    assert outcome(capfd, *arguments)[0] == 0
+    return yaml.safe_load((folder / "pipeline.yaml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("columns", "examples"),
+    [
+        ({"joined": days("2020", 900), "ordered": days("2024", 90)}, {"split_by_time": "ordered"}),
+        ({"timestamp": 1_700_000_000 + 999 * WHO}, {"split_by_time": "timestamp"}),
+        ({"year": 2000 + np.arange(1500) // 150}, {"split_by_time": "year"}),
+        ({"year": 2000 + WHO % 10, "birth_date": days("1990", 900)}, None),
+        ({"since": days("1930", 30_000), "closed": days("2024", 9).where(NOISE > 0)}, None),
+        ({"user_id": WHO}, None),
+        ({"user_id": WHO, "y": LASTING}, {"split_by": "user_id"}),
+        ({"user_id": WHO, "y": LASTING, "seen": days("2024", 90)}, {"split_by": "user_id"}),
+        (
+            {"user_id": WHO, "y": LASTING + NOISE, "seen": days("2024", 90)},
+            {"split_by_time": "seen"},
+        ),
+        ({"tag": WHO * 7, "mass": np.sin(WHO), "y": LASTING + NOISE}, {"split_by": "tag"}),
+        ({"town": [f"t{n % 30}" for n in WHO], "y": WHO % 30 % 2}, None),
+    ],
+)
+def test_the_split_is_random_only_where_that_is_fair(tmp_path, capfd, columns, examples):
+    config = drafted(tmp_path, capfd, "y", **{"y": RANDOM.integers(0, 2, 1500)} | columns)
+    assert config.get("examples") == examples
+
+
+@pytest.mark.parametrize(
+    ("sql", "name"), [("delay > 15", "delay_over_15"), ("delay > 15 AS late", "late")]
+)
+def test_a_label_may_be_sql(tmp_path, capfd, sql, name):
+    config = drafted(tmp_path, capfd, sql, delay=WHO - 60)
+    assert (config["name"], config["features"]["delay"]) == (f"t-{name}", "ignore")
+    assert config["input"]["derive"] == {name: "delay > 15"}
+    assert outcome(capfd, "check", tmp_path / "pipeline.yaml")[0] == 0
+
+
+def test_each_label_gets_a_name_and_an_output_of_its_own(tmp_path, capfd):
+    columns = dict(zip(["价格", "数量", "a b", "a-b"], RANDOM.random((4, 1500)), strict=True))
+    configs = [drafted(tmp_path, capfd, label, **columns) for label in columns]
+    assert len({config["name"] for config in configs}) == len({c["output"] for c in configs}) == 4

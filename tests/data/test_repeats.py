@@ -1,0 +1,88 @@
+"""Rows and files that were copied, and the gap between splits by time."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fullcount import InputError, Parallelism, ReadOptions
+from fullcount.data.ingest.run import ingest
+from fullcount.data.ingest.settings import IngestSettings
+
+SHARES = {"train": 2, "eval": 1}
+
+
+def split(folder, files, **settings):
+    for name, table in files.items():
+        (folder / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        table.to_csv(folder / "data" / name, index=False)
+    chosen = IngestSettings(**{"shares": SHARES, "shuffle": False} | settings)
+    where = folder / "out", Parallelism(1), folder / "work"
+    ledger = ingest({"all": folder / "data"}, ReadOptions(), chosen, *where)
+    return ledger, [pd.read_parquet(folder / "out" / f"Split-{name}") for name in chosen.shares]
+
+
+def measurements(rows, seed=0):
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.normal(size=(rows, 3)).round(2), columns=list("abc"))
+    return table.assign(town=random.choice(list("xyz"), rows), y=random.integers(0, 2, rows))
+
+
+COPIED = {
+    "all, three times": lambda t: {"a.csv": pd.concat([t] * 3)},
+    "overlapping exports": lambda t: {"a.csv": t[:700], "b.csv": t[400:]},
+    "drawn with replacement": lambda t: {"a.csv": t.sample(1000, replace=True, random_state=0)},
+    "a few, oversampled": lambda t: {"a.csv": pd.concat([t, *[t[:10]] * 40])},
+}
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("kind", COPIED)
+def test_copies_that_chance_cannot_explain_stay_in_one_split(tmp_path, kind, shuffle):
+    files = COPIED[kind](measurements(1000))
+    _, (train, held_out) = split(tmp_path, files, shuffle=shuffle)
+    assert len(train) + len(held_out) == sum(map(len, files.values()))
+    assert train.merge(held_out).empty and 0.15 < len(held_out) / len(train) < 1
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_that_are_alike_by_chance_are_split_one_by_one(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    skew, width = [0.5, 0.1][seed % 2], 9 + 2 * seed
+    table = pd.DataFrame(random.random((5000, width)) < skew).astype(int).add_prefix("c")
+    table["twin"], table["sum"] = table["c0"] * 7, table.sum(axis=1)
+    table["y"] = table["c1"] ^ (random.random(5000) < 0.1)
+    _, (train, held_out) = split(tmp_path, {"a.csv": table})
+    rows = pd.concat([train.assign(split=0), held_out.assign(split=1)])
+    pairs = rows.groupby(list(table.columns))["split"].agg(["size", "sum"]).query("size == 2")
+    assert (pairs["sum"] == 1).mean() == pytest.approx(4 / 9, abs=0.15)
+
+
+def test_the_same_file_twice_is_refused_unless_its_folders_add_columns(tmp_path):
+    table = measurements(50)
+    with pytest.raises(InputError, match=r"b\.csv is a copy of .*a\.csv.* Remove one"):
+        split(tmp_path / "twice", {"a.csv": table, "b.csv": table})
+    ledger, _ = split(tmp_path / "days", {"day=1/a.csv": table, "day=2/a.csv": table})
+    assert ledger.total.rows_out == 100
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_rows_in_a_gap_are_dropped_and_counted(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    days, gap = np.append(random.integers(0, 100, 400), range(100)), int(random.integers(1, 15))
+    table = pd.DataFrame(
+        {"day": days, "at": pd.Timestamp("2024-01-01") + pd.to_timedelta(days, "D")}
+    )
+    periods = [["train", "rest"], ["eval", "30d"], ["test", "10d"]]
+    settings = {"shares": dict.fromkeys(["train", "eval", "test"], 1), "periods": periods}
+    files = {f"{n}.csv": table[table["day"] // 25 == n] for n in range(4)}
+    ledger, splits = split(tmp_path, files, split_by_time="at", gap=f"{gap}d", **settings)
+    for rows, (start, end) in zip(splits, [(0, 60 - gap), (60, 90 - gap), (90, 100)], strict=True):
+        assert sorted(rows["day"]) == sorted(days[(start <= days) & (days < end)])
+    assert ledger.total.rows_dropped == {"in_gap": 500 - sum(map(len, splits))}
+
+
+def test_a_gap_must_suit_its_column(tmp_path):
+    with pytest.raises(
+        InputError, match=r"examples\.gap: 'a' holds numbers. Give the gap a number"
+    ):
+        split(tmp_path, {"a.csv": measurements(50)}, split_by_time="a", gap="7d")
