@@ -68,7 +68,8 @@ TFX = "from tfx import v1 as tfx; import absl.logging; absl.logging.warning('')"
 def test_nothing_is_changed_for_the_whole_process(tmp_path, monkeypatch, preamble, use):
     monkeypatch.delenv("TF_USE_LEGACY_KERAS")
     write_project(tmp_path, 100)
-    (tmp_path / "data" / "more.csv").write_bytes((tmp_path / "data" / "shop.csv").read_bytes())
+    header, *rows = (tmp_path / "data" / "shop.csv").read_text().splitlines(keepends=True)
+    (tmp_path / "data" / "more.csv").write_text("".join([header, *reversed(rows)]))
     script = SCRIPT.format(preamble=preamble, use=use)
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True

@@ -23,7 +23,7 @@ STOCK_NODES = ["SchemaGen", "ExampleValidator"]
 OUR_NODES = [*COMPONENTS, "Evaluator", "Pusher"]
 SECTIONS = {
     "transform": {"module_file": "modules/shop.py"},
-    "evaluation": {"slices": ["visits"]},
+    "evaluation": {"slices": ["visits"], "gate": "none"},
     "push": {"to": "serving"},
 }
 
@@ -75,7 +75,7 @@ def adapted(folder):
         trees=5,
     )
     model = trainer.outputs["model"]
-    evaluator = Evaluator(rows.outputs["examples"], model, slices=["visits"], gate="default")
+    evaluator = Evaluator(rows.outputs["examples"], model, slices=["visits"], gate="none")
     pusher = Pusher(model, evaluator.outputs["blessing"], to=folder / "tfx-serving", name="shop")
     nodes = [rows, statistics, schema, validator, transform, trainer, evaluator, pusher]
     run_in_tfx(folder / "tfx", nodes)
