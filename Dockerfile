@@ -24,7 +24,7 @@ WORKDIR /
 RUN python -m fullcount.warm_up && chmod -R a+rwX /var/cache/numba
 CMD ["fullcount", "--help"]
 
-# Serves the push folder that is mounted at /models.
+# Serves the push folder that is mounted at /models. Set FULLCOUNT_TOKEN when you run it.
 #   docker build --target serving --tag REGISTRY/fullcount-serving:0.2.0 .
 FROM core AS serving
 

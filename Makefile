@@ -37,7 +37,7 @@ test-tfx: $(TFX) $(FLIGHTS)
 # Other environments are kept in .deploy.
 test-deploy: install
 	.ci/need mariadbd mariadb-server-core mariadb-client-core
-	UV=$(UV) $(TFX_BIN)/pytest -v -m services tests/deploy $(ARGS)
+	UV=$(UV) $(TFX_BIN)/pytest -v -m services tests/deploy tests/pipeline/test_stores.py $(ARGS)
 	$(if $(ARGS),,$(MAKE) bench-store)
 
 # The suite on TFX 1.21, with Python 3.12 or NEWEST_PYTHON.
@@ -77,6 +77,7 @@ lock: | $(UV)
 	echo 'apache-airflow>=3,<4' | $(LOCK) - -o tests/deploy/airflow3.lock
 	echo 'apache-airflow>=2.10,<3' | $(LOCK) - -o tests/deploy/airflow2.lock
 	echo 'kfp-kubernetes>=2.18' | $(LOCK) - -o tests/deploy/kfp.lock
+	echo 'kserve' | $(LOCK) - -o tests/deploy/kserve.lock
 
 .tools/bin/uv:
 	$(PYTHON) -m pip install --quiet --target .tools uv \

@@ -148,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args, beam_args = _parse(argv)
     start = time.perf_counter()
     try:
-        with work_area(args.output, "criteo") as work_dir:
+        with work_area(args.output) as work_dir:
             total = run(args, Parallelism(beam_args=beam_args), work_dir).total
     except InputError as error:
         print(error, file=sys.stderr)

@@ -23,6 +23,7 @@ class Load:
     statuses: Counter[int] = field(default_factory=Counter)
     versions: set[bytes] = field(default_factory=set)
     first: dict[int, Any] = field(default_factory=dict)
+    longest_wait: float = 0.0
 
     @property
     def rate(self) -> float:
@@ -42,7 +43,7 @@ def started(command: Sequence[Any]) -> Iterator[tuple[int, int]]:
 
 def post(port: int, bodies: Sequence[bytes], clients: int, seconds: float) -> Load:
     """Each client keeps one connection, and sends the next body when it has its reply."""
-    head = b"POST /predict HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    head = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     requests = [b"%bContent-Length: %d\r\n\r\n%b" % (head, len(body), body) for body in bodies]
     load, turns, start = Load(), itertools.cycle(enumerate(requests)), time.perf_counter()
 
@@ -50,11 +51,13 @@ def post(port: int, bodies: Sequence[bytes], clients: int, seconds: float) -> Lo
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         while time.perf_counter() - start < seconds:
             number, request = next(turns)
+            sent = time.perf_counter()
             writer.write(request)
             reply = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(
                 int(re.findall(rb"(?i)content-length: (\d+)", reply)[0])
             )
+            load.longest_wait = max(load.longest_wait, time.perf_counter() - sent)
             load.statuses[int(reply[9:12])] += 1
             load.versions.update(re.findall(rb"(?i)model-version: (\w+)", reply))
             load.first.setdefault(number, body)

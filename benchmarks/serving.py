@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from benchmarks.measure import RESULTS, ROOT, measure, save_results
 from benchmarks.peers.scoring import load
 from fullcount import Predictor
 from fullcount.model.publishing import publish
+from fullcount.model.versions import push
 
 FOLDER = RESULTS / "serving"
 _OURS, _PEER = ([sys.executable, "-m", name] for name in ("fullcount", "benchmarks.peers.scoring"))
@@ -145,7 +148,9 @@ def changing(model: Path, args: argparse.Namespace) -> Figures:
             time.sleep(args.seconds / (_CHANGES + 2))
             memory.append(round(psutil.Process(pid).memory_info().rss / 1e6, 1))
             if number < _CHANGES:
-                publish(model, to, f"flights-{number}")  # The same name would make no new version.
+                push(
+                    model, to, "flights", {"change": str(number)}
+                )  # Or it would be no new version.
 
     with started([*_OURS, "serve", to, "--port=0"]) as (port, pid):
         (changes := threading.Thread(target=change, args=[pid])).start()
@@ -161,17 +166,46 @@ def changing(model: Path, args: argparse.Namespace) -> Figures:
     }
 
 
+def mixed(model: Path, args: argparse.Namespace) -> Figures:
+    """Half of the clients send 50,000 rows or ask to explain 2,000. The others send 1 or 100."""
+    rows = flights(model, 50_000).to_dict("records")
+    large = [
+        json.dumps(b).encode() for b in ({"rows": rows}, {"rows": rows[:2000], "explain": True})
+    ]
+    small, memory = [*_bodies(model, 1)[:200], *_bodies(model, 100)], list[float]()
+    # In processes of their own, so that reading a large reply delays no small client.
+    with (
+        started([*_OURS, "serve", model, "--port=0"]) as (port, pid),
+        ProcessPoolExecutor(2, get_context("spawn")) as pool,
+    ):
+        loads = [pool.submit(post, port, b, _CLIENTS // 2, args.seconds) for b in (small, large)]
+        while not all(load.done() for load in loads):
+            memory.append(psutil.Process(pid).memory_info().rss / 1e6)
+            time.sleep(0.1)
+    results = [load.result() for load in loads]
+    if any(set(result.statuses) != {200} for result in results):
+        raise SystemExit(f"Statuses {[dict(result.statuses) for result in results]}.")
+    return {
+        "requests": [result.statuses[200] for result in results],
+        "peak_mb_by_quarter": [round(part.max()) for part in np.array_split(memory, 4)],
+        "ratio": results[0].longest_wait,
+        "most": 1,
+    }
+
+
 def _require_equal(ours: Any, theirs: Any) -> None:
     if not (len(ours) and np.array_equal(ours, theirs)):
         raise SystemExit("The predictions differ.")
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (one_row, start_up, large_file, throughput, changing)}
+    parts = {
+        part.__name__: part for part in (one_row, start_up, large_file, throughput, changing, mixed)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="default: every part")
     parser.add_argument("--rows", type=int, default=10_000_000, help="of the large file")
-    parser.add_argument("--seconds", type=float, default=60, help="of load while models change")
+    parser.add_argument("--seconds", type=float, default=60, help="of each long load")
     args, missed = parser.parse_args(), False
     flags = ["--output", FOLDER / "runs", "--until=Trainer", "--json"]
     summary = json.loads(measure([*_OURS, "run", "benchmarks/flights.yaml", *flags]).stdout)

@@ -52,7 +52,7 @@ class Workload:
             # Stock cannot split a gzip file, so each of its workers needs some.
             files = 4 if format == "tfrecord" else None
             settings = IngestSettings({"train": 2, "eval": 1}, format=format, num_files=files)
-            with work_area(FOLDER, "ingest") as work_dir:
+            with work_area(FOLDER) as work_dir:
                 path, options = self._text(work_dir / "text")
                 ingest({"all": path}, options, settings, uri, Parallelism(), work_dir)
         return uri

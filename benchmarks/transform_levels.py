@@ -60,14 +60,14 @@ class Case:
     def save_transform(self) -> None:
         """Regenerates the transform that levels 2 and 3 apply on both sides."""
         shutil.rmtree(self.graph_dir, ignore_errors=True)
-        with work_area(FOLDER, "levels") as work_dir:
+        with work_area(FOLDER) as work_dir:
             self._fit(self.graph_dir, work_dir)
 
     def pipeline_seconds(self, side: str) -> float:
         """Level 1: analyse the train split, then transform and write both."""
         shutil.rmtree(self.output(side), ignore_errors=True)
         start = time.perf_counter()
-        with work_area(FOLDER, "levels") as work_dir:
+        with work_area(FOLDER) as work_dir:
             (self._our_pipeline if side == "ours" else self._stock_pipeline)(work_dir)
         return time.perf_counter() - start
 

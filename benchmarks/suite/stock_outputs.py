@@ -26,7 +26,7 @@ def agreement(bench: Bench) -> Entries:
             continue
         steps = summary["components"].values()
         uris = {key: Path(uri) for step in steps for key, uri in step["artifacts"].items()}
-        with work_area(bench.work, "agreement") as scratch:
+        with work_area(bench.work) as scratch:
             yield from _compare(f"At {rows_text(rows)}", data, uris, scratch)
 
 

@@ -24,7 +24,9 @@ _COMMANDS = {
     "check": ("training", "find mistakes in a config, its input and its modules, without a run"),
     "run": ("training", "run the pipeline that a config describes"),
     "predict": ("scoring", "score files with the model that is in use"),
-    "serve": ("scoring", "answer HTTP requests with the model that is in use"),
+    "serve": ("serving", "answer HTTP requests with the model that is in use"),
+    "evaluate": ("monitoring", "judge the model in use on new rows, and measure their drift"),
+    "backtest": ("monitoring", "train and judge a config on each of its last periods"),
     "runs": ("history", "list a pipeline's runs"),
     "compare": ("history", "put two runs side by side"),
     "promote": ("history", "put the model of any run to use"),
@@ -72,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.owns_process = argv is None
     if args.owns_process:
         tune_own_process()
-    return _exit_status(lambda: args.work(args), args.verbose)
+    return exit_status(lambda: args.work(args), args.verbose)
 
 
 def run_script(build: Callable[[], Any], verbose: bool = False) -> int:
@@ -87,10 +89,10 @@ def run_script(build: Callable[[], Any], verbose: bool = False) -> int:
         if summary is not None:
             print(run_table(summary))
 
-    return _exit_status(work, verbose, is_command=False)
+    return exit_status(work, verbose, is_command=False)
 
 
-def _exit_status(work: Callable[[], None], verbose: bool, is_command: bool = True) -> int:
+def exit_status(work: Callable[[], None], verbose: bool, is_command: bool = True) -> int:
     """Does the work on a quiet console, and turns expected failures into a short message."""
     try:
         with (

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from fullcount.cli import _exit_status
+from fullcount.cli import exit_status
 from fullcount.engine import Parallelism
 from fullcount.errors import notify
 
@@ -26,7 +26,7 @@ def main() -> int:
         for finding in run_node(args.node, args.bundle, parallelism, args.executor_input):
             notify(finding)
 
-    return _exit_status(work, args.verbose)
+    return exit_status(work, args.verbose)
 
 
 if __name__ == "__main__":

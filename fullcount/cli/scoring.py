@@ -1,8 +1,7 @@
-"""The commands that use a model: `predict` and `serve`."""
+"""The `predict` command."""
 
 import argparse
 from dataclasses import replace
-from functools import partial
 
 from fullcount.cli import flags
 from fullcount.engine import Parallelism
@@ -17,11 +16,23 @@ from fullcount.storage.paths import Location, Url, location_of, output_location
 _NOT_FOR_SCORING = ("--types", "--exclude", "--on-bad-row", "--expected-rows")
 
 
-def predict_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_and_input(parser: argparse.ArgumentParser, about_input: str) -> None:
     flags.add_config(parser, or_folder=True)
-    parser.add_argument("input", metavar="INPUT", help="a file, folder or glob; needs no label")
-    parser.add_argument("--to", required=True, metavar="FILE", help="a .csv or .parquet file")
+    parser.add_argument("input", metavar="INPUT", help=about_input)
     parser.add_argument("--run", metavar="ID", help="default: the run whose model is in use")
+
+
+def model_and_options(
+    args: argparse.Namespace, config: Config | None
+) -> tuple[Location, ReadOptions]:
+    model = _model_of(config, args.run) if config else location_of(args.config)
+    configured = _options_for(args.input, config.input.options) if config else ReadOptions()
+    return model, flags.read_options_from(args, configured)
+
+
+def predict_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_and_input(parser, "a file, folder or glob; needs no label")
+    parser.add_argument("--to", required=True, metavar="FILE", help="a .csv or .parquet file")
     about = "copy this input column beside the predictions; may be repeated"
     parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help=about)
     about = "in CSV, put no apostrophe before text that a spreadsheet would run"
@@ -40,12 +51,10 @@ def predict_command(args: argparse.Namespace) -> None:
         raise InputError(
             f"{args.to} is inside input.path, so the next run would read it. Write it elsewhere."
         )
-    model = _model_of(config, args.run) if config else location_of(args.config)
+    model, options = model_and_options(args, config)
 
     from fullcount.model.batch_prediction import predict
 
-    configured = _options_for(args.input, config.input.options) if config else ReadOptions()
-    options = flags.read_options_from(args, configured)
     parallelism = _parallelism_of(config) if config else flags.parallelism_from(args, Parallelism())
     rows = predict(
         model,
@@ -92,28 +101,3 @@ def _options_for(path: str, trained_with: ReadOptions) -> ReadOptions:
     if format == "csv":
         return replace(trained_with, format=None)
     return ReadOptions(exclude=trained_with.exclude, date_order=trained_with.date_order)
-
-
-def serve_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_config(parser, or_folder=True)
-    parser.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1")
-    parser.add_argument("--port", type=int, default=8080, help="default: 8080; 0 takes a free one")
-    limit = partial(parser.add_argument, type=int, metavar="N")
-    limit("--max-rows", default=50_000, help="in a request (default: 50,000)")
-    limit("--max-bytes", default=16 * 2**20, help="in a request's body (default: 16 MiB)")
-
-
-def serve_command(args: argparse.Namespace) -> None:
-    if min(args.max_rows, args.max_bytes) < 1 or not args.host:
-        raise InputError("--max-rows and --max-bytes must be at least 1, and --host not empty.")
-    config = None if flags.names_folder(args) else flags.config_from(args)
-
-    from fullcount.server.listener import serve
-    from fullcount.server.reloading import Follower, InConfig, in_folder
-    from fullcount.server.requests import Limits
-
-    if config:
-        follower = Follower(InConfig(config), config.name)
-    else:
-        follower = Follower(partial(in_folder, location_of(args.config).absolute()), None)
-    serve(follower, args.host, args.port, Limits(args.max_bytes, args.max_rows))

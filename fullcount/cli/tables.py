@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fullcount.evaluation.gate import slice_name
+from fullcount.pipeline.step import REFIT
 
 _CELL_CHARACTERS = 24
 _LISTED_SETTINGS, _LISTED_CHANGES, _LISTED_FILES = 6, 10, 20
@@ -25,14 +26,15 @@ def run_table(summary: Mapping[str, Any]) -> str:
         rows.append([name, *map(number, counts), *speed, reasons])
     header = ["component", "rows in", "rows out", "dropped", "seconds", "rows/s", "why dropped"]
     lines = [table(header, rows, left={0, 6}), ""]
-    for component in summary["components"].values():
+    judged = [step for name, step in summary["components"].items() if not name.startswith(REFIT)]
+    for component in judged:
         if odd_cells := component.get("odd_cells"):
             rows = [
                 [printable(name), number(odd["count"]), f"{odd['file']}, {odd['place']}"]
                 for name, odd in odd_cells.items()
             ]
             lines += [table(["column", "odd cells", "the first"], rows, left={0, 2}), ""]
-    for component in summary["components"].values():
+    for component in judged:
         if by_time := component.get("time_split"):
             header = [f"split by {printable(by_time['column'])}", "rows", "from", "to"]
             rows = [
@@ -49,9 +51,9 @@ def run_table(summary: Mapping[str, Any]) -> str:
     if constant := summary["constant"] or (summary.get("evaluation") or {}).get("constant"):
         lines.append(f"constant: {_metrics({'metrics': constant})}")
     lines += _verdict_lines(summary["evaluation"]) if summary.get("evaluation") else ()
-    for component in summary["components"].values():
+    for name, component in summary["components"].items():
         if model := component["artifacts"].get("model"):
-            lines.append(f"model: {model}")
+            lines.append(f"{'refit on all rows' if name.startswith(REFIT) else 'model'}: {model}")
     lines += [f"pushed: {summary['pushed']}"] if "pushed" in summary else []
     if store := summary.get("store"):
         read, written = (f"{store[key] / 1e6:,.1f} MB" for key in ("bytes_read", "bytes_written"))
@@ -62,7 +64,7 @@ def run_table(summary: Mapping[str, Any]) -> str:
 
 
 def _verdict_lines(evaluation: Mapping[str, Any]) -> Iterator[str]:
-    baseline, test, checks = evaluation["baseline"], evaluation["test"], evaluation["checks"]
+    baseline, test = evaluation["baseline"], evaluation["test"]
     if baseline and baseline["metrics"]:
         run = f" (run {baseline['run_id']})" if baseline["run_id"] else ""
         yield f"baseline: {_metrics(baseline)}{run}"
@@ -73,8 +75,13 @@ def _verdict_lines(evaluation: Mapping[str, Any]) -> Iterator[str]:
         yield f"test: {_metrics(test)}"
     if test and test.get("constant"):
         yield f"constant, on test: {_metrics({'metrics': test['constant']})}"
+    yield from verdict_line(evaluation)
+
+
+def verdict_line(evaluation: Mapping[str, Any]) -> Iterator[str]:
     if evaluation["blessed"] is None:
         return
+    checks = evaluation["checks"]
     passed = f"{checks - len(evaluation['failures']):,} of {checks:,} checks passed"
     passed = passed if checks else "no threshold applied"
     slices = f", {len(evaluation['slices']):,} slices" * bool(evaluation["slices"])
@@ -130,8 +137,12 @@ def _status(summary: Mapping[str, Any]) -> str:
     return summary["status"] + ", cleaned" * summary["cleaned"]
 
 
+def main_metrics(metrics: Mapping[str, Any]) -> list[str]:
+    return [key for key in metrics if key in _MAIN_METRICS]
+
+
 def _metrics(summary: Mapping[str, Any]) -> str:
-    shown = [key for key in summary["metrics"] if key in _MAIN_METRICS]
+    shown = main_metrics(summary["metrics"])
     return ", ".join(f"{key} {number(summary['metrics'][key])}" for key in shown)
 
 

@@ -90,6 +90,7 @@ class _Overloads:
     kinds: set[str] = field(default_factory=set)
     stabilities: set[str] = field(default_factory=set)
     macros: set[str] = field(default_factory=set)
+    results: set[str] = field(default_factory=set)
 
 
 def vet(key: str, text: str) -> Node:
@@ -117,8 +118,7 @@ def vet(key: str, text: str) -> Node:
 def compiled(key: str, text: str, known: Collection[str]) -> Expression:
     """As in SQL, a name's case matters only between columns that differ in nothing else."""
     parsed, columns = vet(key, text), dict[str, str]()
-    lambdas = [node["lhs"] for node in nodes(parsed) if node["class"] == "LAMBDA"]
-    parameters = {reference["column_names"][0] for reference in _references(lambdas)}
+    parameters = _lambda_parameters(parsed)
     for reference in _references(parsed):
         name = ".".join(reference["column_names"])  # A nested field is a column of that name.
         matches = [name] if name in known else [n for n in known if n.lower() == name.lower()]
@@ -135,6 +135,19 @@ def compiled(key: str, text: str, known: Collection[str]) -> Expression:
                 + " Text goes in single quotes." * (f'"{name}"' in text)
             )
     return Expression(key, text, sql_of(parsed, key), tuple(columns.values()))
+
+
+def column_names(text: str) -> list[str]:
+    """The columns that an expression names, as it spells them."""
+    parsed = vet("SQL", text)
+    parameters = _lambda_parameters(parsed)
+    paths = (reference["column_names"] for reference in _references(parsed))
+    return [".".join(path) for path in paths if path[0] not in parameters]
+
+
+def _lambda_parameters(parsed: Node) -> set[str]:
+    lambdas = [node["lhs"] for node in nodes(parsed) if node["class"] == "LAMBDA"]
+    return {reference["column_names"][0] for reference in _references(lambdas)}
 
 
 def parsed_expression(sql: str) -> Node:
@@ -202,7 +215,7 @@ def _faults(key: str, tree: Any, callers: tuple[str, ...] = ()) -> Iterator[str]
 
 def _call_faults(key: str, call: Node, callers: tuple[str, ...]) -> Iterator[str]:
     name = call["function_name"].lower()
-    known, arguments = _catalogue().get(name), call.get("arguments") or call.get("children", ())
+    known, arguments = catalogue().get(name), call.get("arguments") or call.get("children", ())
     if known is None:
         return  # DuckDB names the nearest function when it binds the expression.
     if "aggregate" in known.kinds:
@@ -221,14 +234,16 @@ def _call_faults(key: str, call: Node, callers: tuple[str, ...]) -> Iterator[str
 
 
 @functools.cache
-def _catalogue() -> dict[str, _Overloads]:
+def catalogue() -> dict[str, _Overloads]:
     query = (
-        "SELECT function_name, function_type, stability, macro_definition FROM duckdb_functions()"
+        "SELECT function_name, function_type, stability, macro_definition, return_type "
+        "FROM duckdb_functions()"
     )
     functions: dict[str, _Overloads] = defaultdict(_Overloads)
     with session("SQL") as connection:
-        for name, kind, stability, definition in connection.execute(query).fetchall():
+        for name, kind, stability, definition, result in connection.execute(query).fetchall():
             functions[name].kinds.add(kind)
             functions[name].stabilities.add(stability)
+            functions[name].results.add(result)
             functions[name].macros |= {definition} if kind == "macro" else set()
     return dict(functions)

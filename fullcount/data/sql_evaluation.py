@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from fullcount.data import old_pyarrow
 from fullcount.data.sql import Expression, parsed_expression, session
+from fullcount.data.sql_memory import within_memory
 from fullcount.data.sql_rewriting import ZONED, Rewriter, offset_column
 from fullcount.data.times import UTC, WRITTEN
 from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
@@ -77,15 +78,20 @@ def evaluate(
             inputs[offset_column(name)] = pc.subtract(*ticks)
     table = pa.table(inputs or {"row": pa.nulls(rows, pa.int8())})
     query = _query(expression, table.schema, tuple(zones.items()), is_plain)
-    with session(expression.key, _WHEN_A_VALUE_FAILS) as connection:
-        selected = f"{query.sql} AS v" + (f", {query.clock} AS clock" if query.clock else "")
-        stored = query.stored + (", clock" if query.clock else "")
-        relation = _relation(connection, table).project(selected).project(stored)
-        values, *clocks = single_batch(relation.to_arrow_table()).columns
+    run = functools.partial(_run, expression.key, query)
+    result = within_memory(run, expression.key, expression.sql, table)
+    values, *clocks = single_batch(result).columns
     if len(values) != rows:
         raise InputError(f"{expression.key}: it must give one value for each row.")
     values = cast(values if is_plain else shortest_doubles(values), query.kind)
     return Operand(values if is_list(values.type) else _without_nan(values), query.zone, *clocks)
+
+
+def _run(key: str, query: _Query, table: pa.Table) -> pa.Table:
+    with session(key, _WHEN_A_VALUE_FAILS) as connection:
+        selected = f"{query.sql} AS v" + (f", {query.clock} AS clock" if query.clock else "")
+        stored = query.stored + (", clock" if query.clock else "")
+        return _relation(connection, table).project(selected).project(stored).to_arrow_table()
 
 
 def shortest_doubles(column: pa.Array) -> pa.Array:

@@ -210,7 +210,7 @@ def kept_work_area(parent: Path, key: str, fresh: bool = False) -> Iterator[Path
 
 
 @contextmanager
-def job_area(parallelism: Parallelism, name: str, beside: Location | None = None) -> Iterator[Path]:
+def job_area(parallelism: Parallelism, beside: Location | None = None) -> Iterator[Path]:
     """A work area that the workers can reach, removed afterwards.
 
     On a cluster it is at Beam's `--temp_location` if that is a URL, or else below `beside`.
@@ -218,7 +218,7 @@ def job_area(parallelism: Parallelism, name: str, beside: Location | None = None
     root = None if parallelism.is_local else beside and mirrored(beside)
     if not parallelism.is_local and is_remote(temp_location := parallelism.temp_location):
         root = mirrored(output_location(str(temp_location)))
-    with work_area(root, name) as folder, naming_urls():
+    with work_area(root) as folder, naming_urls():
         try:
             yield folder
         finally:

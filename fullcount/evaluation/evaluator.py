@@ -132,11 +132,15 @@ def _sample(job: EvaluationJob, model: Model, parallelism: Parallelism, work_dir
     return job.labeller(rows.slice(0, min(_SAMPLE_ROWS, model.batch_rows)), Receipt(""))
 
 
+def most_slices(classes: int) -> int:
+    return max(1, _MOST_CELLS // max(1, classes) ** 2)
+
+
 def _metric_spec(
     slices: Slices, target: Target, model: Model, sample: Labelled, center: float
 ) -> MetricSpec:
     if classes := len(target.classes):
-        if len(slices.names) > (most := max(1, _MOST_CELLS // classes**2)):
+        if len(slices.names) > (most := most_slices(classes)):
             raise InputError(
                 f"{SLICES}: there are {len(slices.names) - 1:,} slices, and the confusion tables "
                 f"of {classes:,} classes leave room for {most - 1:,}. Use fewer."
@@ -263,17 +267,31 @@ def _described(
         checks, failures = check_defaults(loss_name(target), *losses, earlier)
     if fault and not options.needs_baseline:
         skipped.append(f"The model cannot be compared with the baseline: {fault}")
-    return {
+    return unjudged(target) | {
         "blessed": not failures if options.has_gate else None,
         "checks": checks,
         "failures": failures,
         "notes": [*notes, *skipped],
-        "label": target.label,
-        "classes": list(target.classes),
-        "positive": target.classes[target.positive] if len(target.classes) == 2 else None,
-        "constant": {},
         **gathered(eval_slices),
         "baseline": baseline[0] if baseline else None,
         "baseline_fault": fault,
         "test": gathered(slices_of(TEST)) if TEST in job.splits.groups else None,
+    }
+
+
+def unjudged(target: Target) -> dict[str, Any]:
+    """An evaluation on no rows."""
+    return {
+        "blessed": None,
+        "checks": 0,
+        "failures": [],
+        "notes": [],
+        "label": target.label,
+        "classes": list(target.classes),
+        "positive": target.classes[target.positive] if len(target.classes) == 2 else None,
+        "rows": 0,
+        "metrics": {},
+        "constant": {},
+        "slices": [],
+        **dict.fromkeys(["baseline", "baseline_fault", "test"]),
     }

@@ -20,7 +20,9 @@ from fullcount.features.columns import is_number, values_of
 from fullcount.features.labels import classes_of
 from fullcount.features.plan import Plan
 from fullcount.imports import require_extra
+from fullcount.model.predictor import Predictor
 from fullcount.model.target import count_dropped, usable_rows
+from fullcount.model.tree_model import unpack_transform
 
 UNKNOWN_CLASS = "unknown_class"
 
@@ -109,6 +111,16 @@ class Labeller:
         transform = type(self._transform)(str(self.graph), unfiltered=True)
         words = pa.record_batch([pa.array(classes)], list(transform.input_types([self.label])))
         return values_of(transform.apply(words, [self.label]), self.label).to_pylist()
+
+
+def labeller_of(predictor: Predictor, formats: ColumnFormats, scratch: Path) -> Labeller:
+    """For rows that have their derived columns. A transform graph is unpacked into `scratch`."""
+    trees, plan = (
+        predictor.model,
+        predictor.plan and Plan.load(predictor.plan.folder, derives=False),
+    )
+    graph = None if plan else unpack_transform(predictor.folder, scratch)
+    return Labeller(trees.target.label, trees.weight, formats, plan, graph, trees.label_care)
 
 
 @dataclass(frozen=True)

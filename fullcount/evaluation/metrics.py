@@ -191,9 +191,7 @@ class _Estimate(NamedTuple):
 
 
 def figures_of(spec: MetricSpec, sums: Sums, rankings: Sequence[Ranking]) -> list[dict[str, Any]]:
-    """Plain data for each slice. The first, of all rows, also has the ROC curve and the
-    constant's metrics.
-    """
+    """Plain data for each slice. The first, of all rows, also has the ROC curve."""
     with np.errstate(invalid="ignore", divide="ignore"):
         estimates = (
             _class_metrics(sums, rankings, spec.positive)
@@ -225,11 +223,11 @@ def figures_of(spec: MetricSpec, sums: Sums, rankings: Sequence[Ranking]) -> lis
         by_slice[0]["roc"] = (
             (curves[0] if len(curves) == 1 else _mean_curve(curves)).round(5).tolist()
         )
-    if spec.constant and sums.terms[0, _ONE]:
-        constant = (_constant_for_classes if spec.classes else _constant_for_amounts)(spec, sums)
-        by_slice[0]["constant"] = {
-            n: float(constant[n]) for n in by_slice[0]["metrics"] if n in constant
-        }
+    of_constant = _constant_for_classes if spec.classes else _constant_for_amounts
+    for at in np.flatnonzero(sums.terms[:, _ONE]) if spec.constant else ():
+        constant = of_constant(spec, Sums(*(array[at : at + 1] for array in sums)))
+        shared = (name for name in by_slice[at]["metrics"] if name in constant)
+        by_slice[at]["constant"] = {name: float(constant[name]) for name in shared}
     return by_slice
 
 

@@ -22,7 +22,7 @@ _ONLY_FOR_TWO_CLASSES = ("brier", "bias")
 _RULE_KEYS = (*ABSOLUTE, *RELATIVE, "each_slice", "min_rows")
 _DEFAULT_MIN_ROWS = 100
 # A slice's number is stored in 16 bits.
-_MOST_SLICES = 50_000
+MOST_SLICES = 50_000
 _DIMENSION_FORMS = "a column, {column: day} or {column: {buckets: 4}}"
 
 
@@ -102,8 +102,8 @@ class EvaluationOptions:
         if not (isinstance(self.gate, Mapping) or self.gate in (DEFAULT_GATE, NO_GATE)):
             yield "gate must be `default`, `none`, or a mapping from metrics to rules."
             return
-        if not (_is_count(self.max_slices) and self.max_slices <= _MOST_SLICES):
-            yield f"max_slices must be a whole number from 1 to {_MOST_SLICES:,}."
+        if not (_is_count(self.max_slices) and self.max_slices <= MOST_SLICES):
+            yield f"max_slices must be a whole number from 1 to {MOST_SLICES:,}."
         for entry in self.slices:
             try:
                 _slicing(entry)

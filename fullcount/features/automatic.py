@@ -30,7 +30,7 @@ _FEW_CATEGORIES = 12
 # Text has words if it averages this many. It is free text if this share of it is distinct, too.
 _FEWEST_WORDS, _MOSTLY_DISTINCT = 1.5, 0.3
 _FEWEST_TEXTS, _BAG_WORDS = 30, 24
-_SAMPLED_TEXTS = 5000
+_SAMPLED_TEXTS, _SAMPLED_CHARACTERS = 5000, 500
 # Text is taken for numbers if this share of it is in digits.
 _MOSTLY_DIGITS = 0.95
 
@@ -150,6 +150,7 @@ def _has_words(values: pa.Array) -> bool:
         text = cast(values.slice(0, _SAMPLED_TEXTS), pa.large_string())
     except pa.ArrowInvalid:
         return False
+    text = pc.utf8_slice_codeunits(text, 0, _SAMPLED_CHARACTERS)
     by_pattern = {
         r"^(\D\D+|[^\d[:punct:]])$": tokens_in(text)[0],
         r"^\D+$": pc.ascii_split_whitespace(text).flatten(),

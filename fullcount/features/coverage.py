@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.readers.dataset import Chain
+from fullcount.data.readers.dataset import Chain, group_units
 from fullcount.data.sampling import sample_rows
 from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.kernels.columns import has_any_value, is_list, is_present, take
@@ -18,8 +18,7 @@ from fullcount.statistics.value_counts import SavedCounts
 
 # Looking values up costs as much as encoding them, so only this many rows of a batch are.
 _LOOKED_UP_ROWS = 2048
-# A split's usual shares are measured on a sample from a few of its units.
-_SAMPLED_UNITS, _SAMPLED_ROWS = 4, 8192
+_SAMPLED_UNITS, _SAMPLED_BYTES, _SAMPLED_ROWS = 4, 32 * 2**20, 8192
 _COLUMN_GROUPS = 16
 
 
@@ -68,22 +67,29 @@ def total_coverage(parts: Iterable[dict[str, Coverage]]) -> dict[str, Coverage]:
     return total
 
 
+def usual_rows(
+    chain: Chain, names: Sequence[str], parallelism: Parallelism, work_dir: Path
+) -> pa.RecordBatch:
+    """A sample of a split that costs little: from all of it, or from a few of its units."""
+    groups = group_units(chain.units)
+    affordable = len(groups) * _SAMPLED_BYTES // max(1, sum(group.size for group in groups))
+    units = max(_SAMPLED_UNITS, affordable)
+    rows, _ = sample_rows(chain, names, parallelism, work_dir, _SAMPLED_ROWS, units)
+    return rows.slice(0, _SAMPLED_ROWS)
+
+
 def usual_shares(
     plan: Plan,
-    chains: Sequence[Chain],
+    train: Chain,
+    samples: Sequence[pa.RecordBatch],
     value_counts: SavedCounts | None,
     parallelism: Parallelism,
     work_dir: Path,
 ) -> dict[str, Shares]:
     """What is missing in train, and what is unseen there or, if that is more, in eval.
 
-    `chains` are those two.
+    `samples` are the `usual_rows` of those two.
     """
-    train, names = chains[0], plan.derivation.behind(plan.columns)
-    sampled = (
-        sample_rows(c, names, parallelism, work_dir, _SAMPLED_ROWS, _SAMPLED_UNITS) for c in chains
-    )
-    samples = [rows.slice(0, _SAMPLED_ROWS) for rows, _ in sampled]
     groups = [list(plan.columns)[at::_COLUMN_GROUPS] for at in range(_COLUMN_GROUPS)]
     size = plan.lookup_bytes // _COLUMN_GROUPS
     units = [_Columns(str(at), "", size, names=group) for at, group in enumerate(groups) if group]

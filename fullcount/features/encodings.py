@@ -25,8 +25,8 @@ from fullcount.features.words import tokens_in, words_in
 MICROSECONDS_A_DAY = 86_400 * 10**6
 # Years here start in March, which puts the leap day last. The calendar repeats every 400.
 _DAYS_BEFORE_1970, _DAYS_A_CYCLE = 719_468, 146_097
-
-
+# While they are looked up, a text's words take twenty times its bytes.
+_PIECE_BYTES = 2**20
 _SUMMARY_PARTS = ("length", "min", "mean", "max")
 
 
@@ -159,8 +159,15 @@ class Indexed(Encoding):
         """Every token, and the row that it is in."""
         raise NotImplementedError
 
+    def pieces(self, batch: pa.RecordBatch) -> list[pa.RecordBatch]:
+        """The rows in pieces whose tokens take little memory."""
+        return [batch]
+
     def counted_tokens(self, batch: pa.RecordBatch) -> pa.Array:
         """Each row's distinct tokens, so that one row cannot put its own into a vocabulary."""
+        return _joined(list(map(self._distinct_tokens, self.pieces(batch))))
+
+    def _distinct_tokens(self, batch: pa.RecordBatch) -> pa.Array:
         tokens, row_ids = self.tokens_with_rows(batch)
         if (np.diff(row_ids) > 0).all():
             return tokens
@@ -171,6 +178,9 @@ class Indexed(Encoding):
 
     def unseen(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> np.ndarray:
         """Marks the rows that have tokens, but no known one."""
+        return np.concatenate([self._unseen(piece, vocabularies) for piece in self.pieces(batch)])
+
+    def _unseen(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> np.ndarray:
         tokens, row_ids = self.tokens_with_rows(batch)
         indices = vocabularies.indices(self.indexing, tokens)
         is_unseen = np.zeros(len(batch), bool)
@@ -213,7 +223,16 @@ class Bag(Indexed):
         counts = Output(f"{self.name}_counts", width=self.indexing.size)
         return [counts, Output(f"{self.name}_length")]
 
+    def pieces(self, batch: pa.RecordBatch) -> list[pa.RecordBatch]:
+        size = batch[self.column.name].nbytes if self.column.name in batch.schema.names else 0
+        step = max(1, len(batch) * _PIECE_BYTES // max(1, size))
+        return [batch.slice(first, step) for first in range(0, max(1, len(batch)), step)]
+
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
+        parts = (self._counts(piece, vocabularies) for piece in self.pieces(batch))
+        return [_joined(output) for output in zip(*parts, strict=True)]
+
+    def _counts(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
         (tokens, row_ids), rows, size = self.tokens_with_rows(batch), len(batch), self.indexing.size
         indices = vocabularies.indices(self.indexing, tokens)
         cells = (row_ids * size + indices)[indices >= 0]
@@ -326,6 +345,10 @@ def _values_with_rows(column: Column, batch: pa.RecordBatch) -> tuple[pa.Array, 
     return values, np.repeat(
         np.arange(len(batch)), column.width or 0 if lengths is None else lengths
     )
+
+
+def _joined(arrays: Sequence[pa.Array]) -> pa.Array:
+    return arrays[0] if len(arrays) == 1 else pa.concat_arrays(list(arrays))
 
 
 def _float32(numbers: np.ndarray) -> pa.Array:

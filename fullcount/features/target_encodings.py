@@ -132,16 +132,16 @@ class WordScore(Bag):
     def apply(
         self, batch: pa.RecordBatch, vocabularies: Vocabularies, folded: FoldedRows | None = None
     ) -> list[pa.Array]:
-        (row_ids, indices, factors), file = (
-            self.known_words(batch, vocabularies),
-            self.indexing.file,
-        )
-        if folded:
-            weights = folded.tables(file)[folded.numbers[row_ids], indices]
-        else:
-            weights = vocabularies.table(file)[indices]
-        sums = [np.bincount(row_ids, column * factors, len(batch)) for column in weights.T]
-        return [_column(np.column_stack(sums))]
+        file, first, parts = self.indexing.file, 0, []
+        for piece in self.pieces(batch):
+            row_ids, indices, factors = self.known_words(piece, vocabularies)
+            if folded:
+                weights = folded.tables(file)[folded.numbers[first + row_ids], indices]
+            else:
+                weights = vocabularies.table(file)[indices]
+            sums = [np.bincount(row_ids, column * factors, len(piece)) for column in weights.T]
+            first, parts = first + len(piece), [*parts, np.column_stack(sums)]
+        return [_column(np.concatenate(parts))]
 
 
 Score = LabelMean | WordScore

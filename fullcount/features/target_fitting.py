@@ -170,15 +170,19 @@ class _WordLearner:
         if not len(rows := np.flatnonzero(labels.usable & (draws < self._limit))):
             return
         batch, (targets, _, weights, parts) = take(batch, rows), (array[rows] for array in labels)
-        row_ids, indices, factors = self._encoding.known_words(batch, self._vocabularies)
-        shape = len(rows), self._encoding.indexing.size
-        words = scipy.sparse.csr_matrix((factors, (row_ids, indices)), shape)
+        words = scipy.sparse.vstack(list(map(self._words, self._encoding.pieces(batch))), "csr")
         folds = self._folding.folds(batch, rows) if self._folding.time else parts
         self._held.append(_Words(words, targets, weights, parts, folds, draws[rows]))
         held_words, held_rows = np.sum([(h.words.nnz, len(h.draws)) for h in self._held], axis=0)
         if (excess := max(held_words / _MOST_WORDS, held_rows / _MOST_ROWS)) > 1:
             self._limit *= _THINNING / excess
             self._held = [_Words(*(a[h.draws < self._limit] for a in h)) for h in self._held]
+
+    def _words(self, batch: pa.RecordBatch) -> Any:
+        row_ids, indices, factors = self._encoding.known_words(batch, self._vocabularies)
+        shape = len(batch), self._encoding.indexing.size
+        # The copy leaves behind the room that repeated words took.
+        return scipy.sparse.csr_matrix((factors, (row_ids, indices)), shape).copy()
 
     def learned(self) -> _Learned:
         """New rows get the mean of the folds' tables, so that their scores are alike.

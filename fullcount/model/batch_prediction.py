@@ -1,7 +1,4 @@
-"""Scores raw files into one CSV or Parquet file: a prediction for each row, in input order.
-
-Each column is read in the format that it had in training.
-"""
+"""Scores raw files into one CSV or Parquet file: a prediction for each row, in input order."""
 
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,17 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnFormats
-from fullcount.data.conversion import ConversionError, converted
-from fullcount.data.examples import open_dataset
-from fullcount.data.readers.dataset import Dataset, InputUnit, Scoring
+from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.readers.dataset import Dataset, InputUnit
 from fullcount.data.readers.tables import find_input
 from fullcount.data.spellings import STANDARD, spell
 from fullcount.engine import Needs, Parallelism, Receipt, map_in_order, reconcile, run_units
@@ -34,24 +29,26 @@ from fullcount.engine.kernels.columns import (
     named_columns,
 )
 from fullcount.engine.processes import POOL
-from fullcount.errors import InputError, LedgerError, listing, naming, notify, require_known
+from fullcount.errors import InputError, LedgerError, listing, naming, require_known
 from fullcount.features.columns import values_of
 from fullcount.features.coverage import Coverage, coverage_of, total_coverage
-from fullcount.model.input_checks import FileColumns, check_coverage, refuse_absent
-from fullcount.model.odd_cells import OddRows, check_odd_cells, without_odd_cells
+from fullcount.model.input_checks import check_columns, check_coverage, check_header
+from fullcount.model.odd_cells import OddRows, check_odd_cells, converted_or_missing, with_later
 from fullcount.model.predictor import Predictor
+from fullcount.model.scoring_input import open_for_scoring
 from fullcount.read_options import ReadOptions
 from fullcount.storage.files import atomic_path
 from fullcount.storage.locations import is_file, is_same_file, written_to
 from fullcount.storage.outputs import Kind, output_file
 from fullcount.storage.paths import Location, Paths, StrPath, output_location
 
-_QUARANTINE_HINT = ", or set `on_bad_row` to quarantine"
-
 _SUFFIXES = (".csv", ".parquet")
 # What a spreadsheet would run: a formula, or a sign before a call, a program or another sheet.
 # It skips the spaces and control characters before them.
 _FORMULA = r"(?s)^[\x00- ]*(=|[-+@].*[(|!])"
+
+# A Parquet writer keeps a kilobyte for each column of each row group, so wide ones must be long.
+_COLUMN_CHUNK_BYTES, _ROW_GROUP_BYTES = 2**17, 2**27
 
 _Types = dict[str, list[pa.DataType]]
 
@@ -93,11 +90,11 @@ def predict(
         require_known(name, known, "--allow-unseen: the model uses no column {}")
     if clashes := [name for name in keep if name in outputs.names]:
         raise InputError(f"Cannot keep {listing(clashes)}: the predictions use that name.")
-    with POOL.kept(), job_area(parallelism, "fullcount-predict", to.parent) as work_dir:
+    with POOL.kept(), job_area(parallelism, to.parent) as work_dir:
         options = options or ReadOptions()
-        dataset, formats = _open_for_scoring(input, options, predictor, keep, parallelism, work_dir)
+        dataset, formats = open_for_scoring(input, options, predictor, keep, parallelism, work_dir)
         if dataset.schema is not None:
-            _check_header(dataset, dataset.schema.names, predictor, keep)
+            check_header(dataset, dataset.schema.names, predictor, keep)
         score = _Score(predictor, dataset, formats, keep, options.types, work_dir, explain)
         needs = Needs(runs_user_code=predictor.graph is not None)
         receipts = run_units(
@@ -108,53 +105,16 @@ def predict(
         for receipt in receipts:
             _narrow(types, receipt.value.types)
         check_odd_cells(dataset, [receipt.value.odd for receipt in receipts], rows, formats)
-        _check_rows(input, dataset, receipts, predictor, keep, allow_unseen)
+        found = [(receipt.value.columns, receipt.rows_in) for receipt in receipts]
+        check_columns(input, dataset, found, predictor, keep)
+        if predictor.plan and rows:
+            coverage = total_coverage(receipt.value.coverage for receipt in receipts)
+            check_coverage(coverage, predictor.plan, allow_unseen)
         kept = [(name, types.get(name, [pa.string()])[0]) for name in dict.fromkeys(keep)]
         schema = pa.schema([*kept, *outputs])
         parts = [work_dir / unit.key for unit in dataset.units]
         _write_predictions(parts, schema, rows, to, raw_cells)
     return rows
-
-
-def _check_header(
-    dataset: Dataset, names: Sequence[str], predictor: Predictor, keep: Sequence[str]
-) -> None:
-    """Refuses what needs no rows to be seen."""
-    source = dataset.units[0].source
-    for name in keep:
-        require_known(name, names, f"{source} has no column {{}} to keep")
-    files = {source: FileColumns(names, rows=0)}
-    refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
-
-
-def _check_rows(
-    input: Paths,
-    dataset: Dataset,
-    receipts: Sequence[Receipt],
-    predictor: Predictor,
-    keep: Sequence[str],
-    allow_unseen: Collection[str],
-) -> None:
-    files: dict[str, FileColumns] = {}
-    for unit, receipt in zip(dataset.units, receipts, strict=True):
-        names, rows = files.get(unit.source, ((), 0))
-        files[unit.source] = FileColumns({*names, *receipt.value.columns}, rows + receipt.rows_out)
-    if not any(file.rows for file in files.values()):
-        return
-    if dataset.schema is None:
-        names = sorted({name for file in files.values() for name in file.names})
-        _check_header(dataset, names, predictor, keep)
-    if dataset.format == "parquet" and any(
-        predictor.inputs.keys() - f.names for f in files.values()
-    ):
-        # A Delta table's older files lack the columns that were added since.
-        logged = find_input(input, quiet=True).schemas
-        files = {source: file for source, file in files.items() if source not in logged}
-    if files:
-        refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
-    if predictor.plan:
-        coverage = total_coverage(receipt.value.coverage for receipt in receipts)
-        check_coverage(coverage, predictor.plan, allow_unseen)
 
 
 @dataclass
@@ -167,9 +127,7 @@ class _Found:
     odd: dict[str, OddRows] = field(default_factory=dict)
 
     def add(self, other: "_Found", rows_before: int) -> None:
-        for name, odd in other.odd.items():
-            later = replace(odd, first=rows_before + odd.first)
-            self.odd[name] = self.odd[name].followed_by(later) if name in self.odd else later
+        self.odd = with_later(self.odd, other.odd, rows_before)
         self.columns |= other.columns
         _narrow(self.types, other.types)
         self.coverage = total_coverage([self.coverage, other.coverage])
@@ -193,9 +151,9 @@ class _Score:
     def __call__(self, unit: InputUnit) -> Receipt:
         receipt, names = Receipt(unit.key, value=_Found()), [*self.predictor.inputs, *self.keep]
         # In each file's own types, and not those that would hold the other files' values too.
-        batches = filter(
-            len, replace(self.dataset, schema=None).read(unit, list(dict.fromkeys(names)))
-        )
+        read = replace(self.dataset, schema=None).read(unit, list(dict.fromkeys(names)))
+        step = self.predictor.batch_rows
+        batches = (rows.slice(first, step) for rows in read for first in range(0, len(rows), step))
         with atomic_path(self.folder / unit.key) as path, pa.OSFile(str(path), "wb") as file:
             for batch, found in map_in_order(partial(self._score, source=unit.source), batches):
                 receipt.value.add(found, receipt.rows_in)
@@ -207,12 +165,8 @@ class _Score:
 
     def _score(self, batch: pa.RecordBatch, source: str) -> tuple[pa.RecordBatch, _Found]:
         with naming(source):
-            plan, odd = self.predictor.plan, dict[str, OddRows]()
-            try:
-                inputs, predictions = self._predict(batch)
-            except ConversionError:
-                cleaned, odd = without_odd_cells(batch, self.formats)
-                inputs, predictions = self._predict(cleaned)
+            plan, (inputs, odd) = self.predictor.plan, converted_or_missing(batch, self.formats)
+            predictions = self.predictor.score(inputs, self.explain)
             coverage = coverage_of(plan, inputs) if plan and plan.shares else {}
             present = named_columns(batch)
             if (schema := self.dataset.schema) is not None:
@@ -234,10 +188,6 @@ class _Score:
         found = _Found(set(batch.schema.names), types, coverage, odd)
         return make_batch(kept | named_columns(predictions), batch.num_rows), found
 
-    def _predict(self, batch: pa.RecordBatch) -> tuple[pa.RecordBatch, pa.RecordBatch]:
-        inputs = converted(batch, self.formats)
-        return inputs, self.predictor.score(inputs, self.explain)
-
 
 def _narrow(types: _Types, more: _Types) -> None:
     for name, kinds in more.items():
@@ -249,94 +199,6 @@ def _has_predictions(file: BinaryIO, _: int) -> bool:
         return "prediction" in pq.read_schema(file).names
     file.seek(0)
     return b"prediction" in file.readline(2**20).strip().replace(b'"', b"").split(b",")
-
-
-def _open_for_scoring(
-    input: Paths,
-    options: ReadOptions,
-    predictor: Predictor,
-    keep: Sequence[str],
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> tuple[Dataset, ColumnFormats]:
-    """Returns the rows with their text unparsed, and its formats."""
-    needed = [*predictor.inputs, *keep]
-    # Setting a bad row aside would shift every later prediction by one.
-    plain = replace(options, types={}, on_bad_row="fail", expected_rows=None, inference="lossless")
-    attempts = [plain, replace(plain, exclude=())]
-    if options.columns:
-        names = [name for name in options.columns if name not in predictor.label_inputs]
-        attempts += [replace(attempt, columns=names) for attempt in attempts]
-    if set(needed) & set(options.exclude):
-        attempts = attempts[1::2]
-    faults = []
-    for attempt in (
-        candidate for place, candidate in enumerate(attempts) if candidate not in attempts[:place]
-    ):
-        try:
-            formats = _overridden(predictor.formats, options)
-            scoring = Scoring(needed, formats)
-            dataset = open_dataset(input, attempt, parallelism, work_dir, scoring)
-            if not formats:
-                inferring = replace(attempt, inference=options.inference)
-                formats = _inferred_formats(
-                    input, inferring, dataset, predictor, parallelism, work_dir
-                )
-            return dataset, _allowing_for_points(formats, dataset)
-        except InputError as error:
-            faults.append(str(error).replace(_QUARANTINE_HINT, ""))
-    raise InputError(faults[0])
-
-
-def _allowing_for_points(formats: ColumnFormats, dataset: Dataset) -> ColumnFormats:
-    """JSON's numbers become text with a point, where other rows of the column hold text."""
-    mixed = (name for name, column in dataset.formats.items() if column.decimal is None)
-    unsure = [name for name in mixed if name in formats and formats[name].decimal == ","]
-    return {**formats, **{name: replace(formats[name], decimal=None) for name in unsure}}
-
-
-def _overridden(formats: ColumnFormats, options: ReadOptions) -> ColumnFormats:
-    """Explicit read options describe these files, and so override training's formats."""
-    nulls = None if options.null_values is None else ["", *options.null_values]
-    settings = {"decimal": options.decimal, "nulls": nulls, "date_order": options.date_order}
-    overrides: Any = {key: value for key, value in settings.items() if value}
-    return {
-        name: column if column.date_order == EITHER_ORDER else replace(column, **overrides)
-        for name, column in formats.items()
-    }
-
-
-def _inferred_formats(
-    input: Paths,
-    options: ReadOptions,
-    dataset: Dataset,
-    predictor: Predictor,
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> ColumnFormats:
-    """Infers the formats from delimited text, for a version 1 model, which stores none."""
-    if dataset.format != "csv" or dataset.schema is None:
-        texts = [f for f in dataset.schema or () if predictor.inputs.get(f.name) == "string"]
-        if typed := [
-            f.name for f in texts if ColumnFormat().typed_as(f.type).type in ("bool", "time")
-        ]:
-            notify(
-                f"The model does not say how training spelled {listing(typed)}, so they match only "
-                "if they had these types. Train it again to score any format."
-            )
-        return {}
-    present = {
-        name: kind for name, kind in predictor.inputs.items() if name in dataset.schema.names
-    }
-    options = replace(options, types={n: k for n, k in present.items() if k == "string"})
-    inferred = open_dataset(input, options, parallelism, work_dir).formats
-    formats = {
-        name: replace(inferred.get(name, ColumnFormat()), type=k) for name, k in present.items()
-    }
-    return {
-        name: column if column.type == "string" else replace(column, nulls=options.null_values)
-        for name, column in formats.items()
-    }
 
 
 def _lossless_types(text: pa.Array) -> list[pa.DataType]:
@@ -357,6 +219,7 @@ def _write_predictions(
     if is_csv and (lists := [field.name for field in schema if is_list(field.type)]):
         raise InputError(f"{listing(lists)} hold lists, which CSV cannot. Write a .parquet file.")
     stored, written = schema, 0
+    group_bytes = min(_COLUMN_CHUNK_BYTES * len(schema), _ROW_GROUP_BYTES)
     if is_csv:
         names = schema.names if raw_cells else _without_formulas(pa.array(schema.names)).to_pylist()
         kinds = [_for_csv(pa.nulls(0, kind)).type for kind in schema.types]
@@ -366,6 +229,7 @@ def _write_predictions(
             written_to(to) as path,
             (pyarrow.csv.CSVWriter if is_csv else pq.ParquetWriter)(str(path), stored) as writer,
         ):
+            held, held_bytes = [], 0
             for batch in _batches(parts):
                 columns = conform(batch, schema).columns
                 if is_csv:
@@ -373,8 +237,11 @@ def _write_predictions(
                         _for_csv(column if raw_cells else _without_formulas(column))
                         for column in columns
                     ]
-                writer.write_table(pa.Table.from_arrays(columns, schema=stored))
-                written += batch.num_rows
+                held.append(pa.RecordBatch.from_arrays(columns, schema=stored))
+                written, held_bytes = written + len(batch), held_bytes + batch.nbytes
+                if is_csv or written == rows or held_bytes >= group_bytes:
+                    writer.write_table(pa.Table.from_batches(held))
+                    held, held_bytes = [], 0
             if written != rows:
                 raise LedgerError(f"{to}: {written:,} predictions for {rows:,} rows. Run again.")
     except (OSError, pa.ArrowInvalid) as error:

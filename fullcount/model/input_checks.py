@@ -1,12 +1,16 @@
-"""Compares the files that `predict` scores with the training rows: their columns and their gaps."""
+"""Compares the files that a model scores with the training rows: their columns and their gaps."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fullcount.errors import InputError, listing, notify, quote, refuse
+from fullcount.data.readers.dataset import Dataset
+from fullcount.data.readers.tables import find_input
+from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
 from fullcount.features.coverage import Coverage
 from fullcount.features.plan import Plan, Shares
+from fullcount.model.predictor import Predictor
+from fullcount.storage.paths import Paths
 
 # In these a column exists only where some row has a value for it.
 _SPARSE_FORMATS = ("jsonl", "tfrecord")
@@ -25,7 +29,45 @@ class FileColumns(NamedTuple):
     rows: int
 
 
-def refuse_absent(
+def check_header(
+    dataset: Dataset, names: Sequence[str], predictor: Predictor, keep: Sequence[str] = ()
+) -> None:
+    """Refuses what needs no rows to be seen."""
+    source = dataset.units[0].source
+    for name in keep:
+        require_known(name, names, f"{source} has no column {{}} to keep")
+    files = {source: FileColumns(names, rows=0)}
+    _refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
+
+
+def check_columns(
+    input: Paths,
+    dataset: Dataset,
+    by_unit: Sequence[tuple[Collection[str], int]],
+    predictor: Predictor,
+    keep: Sequence[str] = (),
+) -> None:
+    """`by_unit` has the columns and the number of rows that each unit turned out to have."""
+    files: dict[str, FileColumns] = {}
+    for unit, (columns, count) in zip(dataset.units, by_unit, strict=True):
+        names, rows = files.get(unit.source, ((), 0))
+        files[unit.source] = FileColumns({*names, *columns}, rows + count)
+    if not any(file.rows for file in files.values()):
+        return
+    if dataset.schema is None:
+        names = sorted({name for file in files.values() for name in file.names})
+        check_header(dataset, names, predictor, keep)
+    if dataset.format == "parquet" and any(
+        predictor.inputs.keys() - f.names for f in files.values()
+    ):
+        # A Delta table's older files lack the columns that were added since.
+        logged = find_input(input, quiet=True).schemas
+        files = {source: file for source, file in files.items() if source not in logged}
+    if files:
+        _refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
+
+
+def _refuse_absent(
     files: Mapping[str, FileColumns], format: str, inputs: Sequence[str], plan: Plan | None
 ) -> None:
     """Refuses a column that all the files lack, or any one of them."""

@@ -1,4 +1,4 @@
-"""In a file that `predict` scores, a rare cell that is not of its column's type is missing."""
+"""In a file that a model scores, a rare cell that is not of its column's type is missing."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from fullcount.data.cell_tally import ERROR_CELL
 from fullcount.data.column_formats import ColumnFormats, typed
-from fullcount.data.conversion import odd_rows
+from fullcount.data.conversion import ConversionError, converted, odd_rows
 from fullcount.data.readers.dataset import Dataset, InputUnit
 from fullcount.data.type_inference import FEWEST_CELLS, MOST_ODD
 from fullcount.engine import OddCells
@@ -27,11 +27,31 @@ class OddRows:
     first: int
     example: str
 
-    def followed_by(self, later: "OddRows") -> "OddRows":
-        return replace(self, count=self.count + later.count, errors=self.errors + later.errors)
+
+def with_later(
+    earlier: Mapping[str, OddRows], later: Mapping[str, OddRows], rows_before: int
+) -> dict[str, OddRows]:
+    """By column, the odd cells of some rows and of those that follow them."""
+    total = dict(earlier)
+    for name, odd in later.items():
+        first = earlier.get(name) or OddRows(0, 0, rows_before + odd.first, odd.example)
+        total[name] = replace(
+            first, count=first.count + odd.count, errors=first.errors + odd.errors
+        )
+    return total
 
 
-def without_odd_cells(
+def converted_or_missing(
+    batch: pa.RecordBatch, formats: ColumnFormats
+) -> tuple[pa.RecordBatch, dict[str, OddRows]]:
+    try:
+        return converted(batch, formats), {}
+    except ConversionError:
+        cleaned, odd = _without_odd_cells(batch, formats)
+        return converted(cleaned, formats), odd
+
+
+def _without_odd_cells(
     batch: pa.RecordBatch, formats: ColumnFormats
 ) -> tuple[pa.RecordBatch, dict[str, OddRows]]:
     columns, found = named_columns(batch), {}

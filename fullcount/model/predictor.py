@@ -26,6 +26,9 @@ from fullcount.storage.files import Scratch
 from fullcount.storage.layout import serving_folder
 from fullcount.storage.paths import StrPath
 
+# Inputs, features and scores, each of which is held in a few forms.
+_CELLS_AT_ONCE = 2**22
+
 
 class Predictor:
     """A Model artifact, a pushed version, or the last of those in a folder, ready to score.
@@ -127,16 +130,21 @@ class Predictor:
         return make_batch(self._as_arrow(self._joined([], explain)), 0).schema
 
     @cached_property
-    def output_names(self) -> list[str]:
-        return list(self._joined([], explain=False))
+    def output_types(self) -> dict[str, np.dtype]:
+        return {name: values.dtype for name, values in self._joined([], explain=False).items()}
 
     @cached_property
     def label_inputs(self) -> list[str]:
         """The raw columns that only the label was made from."""
-        read, whole = [self.model.target.label], self.plan and load_plan(self.folder)
+        read = [self.model.target.label]
         read = list(self.graph.input_types(read)) if self.graph else read
-        derivation = whole.derivation if whole else self._derivation
-        return [name for name in derivation.sources(read) if name not in self.inputs]
+        return [name for name in self.whole_derivation.sources(read) if name not in self.inputs]
+
+    @cached_property
+    def whole_derivation(self) -> Derivation:
+        """With the columns that only the label or the weight needs."""
+        whole = self.plan and load_plan(self.folder)
+        return whole.derivation if whole else self._derivation
 
     @cached_property
     def list_inputs(self) -> set[str]:
@@ -152,7 +160,8 @@ class Predictor:
     @cached_property
     def batch_rows(self) -> int:
         """How many rows to score at once."""
-        return min(BATCH_ROWS, self.plan.batch_rows if self.plan else BATCH_ROWS)
+        width = self.model.feature_set.width + len(self.inputs) + len(self.model.target.classes)
+        return max(1, min(BATCH_ROWS, _CELLS_AT_ONCE // width))
 
     @cached_property
     def sources(self) -> Mapping[str, Sequence[str]]:

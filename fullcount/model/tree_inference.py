@@ -5,7 +5,7 @@ Here a block of rows goes down each tree a level at a time, by arithmetic alone.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import chain
@@ -61,6 +61,7 @@ class Trees:
         self._unweighted = json.dumps(parsed).encode() if fold_tree_weights(model) else document
         self.width, self._nodes = int(shape["num_feature"]), None
         self._link = _LINKS.get(learner["objective"]["name"])
+        self._leaves = np.array([len(t["left_children"]) // 2 + 1 for t in model["trees"]], int)
         sizes = {int(tree["tree_param"]["size_leaf_vector"]) for tree in model["trees"]}
         if self._link is not None and max([*sizes, int(shape["num_target"])]) <= 1:
             outputs = max(1, int(shape["num_class"]))
@@ -70,6 +71,22 @@ class Trees:
                 self._starts = self._starts.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
             _to_margins(self._starts, self._link)
             self._nodes = _nodes_of(model["trees"], model["tree_info"], self.width, outputs)
+
+    @cached_property
+    def leaf_depths(self) -> np.ndarray:
+        """Where XGBoost does the scoring, they are those of balanced trees."""
+        if (nodes := self._nodes) is None:
+            return np.ceil(np.log2(self._leaves)).repeat(self._leaves)
+        is_leaf = nodes.links[:, _LEFT] == np.arange(len(nodes.links))
+        levels = _levels(nodes.links[:, _LEFT:].T, is_leaf, nodes.trees[:, 0])
+        counts = [np.count_nonzero(is_leaf[level]) for level, _ in levels]
+        return np.arange(len(counts)).repeat(counts)
+
+    @property
+    def steps(self) -> int:
+        """How many nodes a row visits."""
+        depths = np.log2(self._leaves) if self._nodes is None else self._nodes.trees[:, 1]
+        return int((depths + 1).sum())
 
     @cached_property
     def booster(self) -> Any:
@@ -160,15 +177,23 @@ def _require_within(numbers: np.ndarray, end: Any) -> None:
 
 
 def _depths(children: np.ndarray, is_leaf: np.ndarray, roots: np.ndarray) -> np.ndarray:
-    depths, nodes, owners = np.zeros(len(roots), np.int64), roots, np.arange(len(roots))
-    unseen = children.shape[1]
+    depths = np.zeros(len(roots), np.int64)
+    for depth, (_, owners) in enumerate(_levels(children, is_leaf, roots)):
+        depths[owners] = depth
+    return depths
+
+
+def _levels(
+    children: np.ndarray, is_leaf: np.ndarray, roots: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """The nodes at each depth, and the tree of each."""
+    nodes, owners, unseen = roots, np.arange(len(roots)), children.shape[1]
     while len(nodes):
         if (unseen := unseen - len(nodes)) < 0:
             raise ValueError("a tree has a cycle")
+        yield nodes, owners
         is_split = ~is_leaf[nodes]
         nodes, owners = children[:, nodes[is_split]].ravel(), np.tile(owners[is_split], 2)
-        depths[owners] += 1
-    return depths
 
 
 @kernel

@@ -15,9 +15,9 @@ from fullcount.errors import InputError, quote
 from fullcount.storage import objects
 from fullcount.storage.client import concurrently
 from fullcount.storage.digests import folder_digests
-from fullcount.storage.files import TEMPORARY_GLOB, temporary_name
-from fullcount.storage.layout import VERSION_NAME, serving_folder, version_numbers
-from fullcount.storage.locations import discard, is_file, read_file
+from fullcount.storage.files import TEMPORARY_GLOB, copy_tree, temporary_name
+from fullcount.storage.layout import SERVING_FOLDER, VERSION_NAME, serving_folder, version_numbers
+from fullcount.storage.locations import contents, discard, is_file, read_file
 from fullcount.storage.locks import confirm_leases
 from fullcount.storage.mirror import address, fetched, mirrored
 from fullcount.storage.objects import create
@@ -44,7 +44,7 @@ def push(
     staging = temporary_name(mirrored(to) / "version")
     try:
         # Copies, since through a link an edit of either side would change the other.
-        shutil.copytree(source, staging)
+        copy_tree(source, staging, shutil.copy2)
         (staging / _LIST_FILE).unlink(missing_ok=True)  # The source may be a version itself.
         for file, text in (added or {}).items():
             (staging / file).write_text(text, encoding="utf-8")
@@ -75,6 +75,16 @@ def versions(to: Location) -> Iterator[Location]:
 
 def last_version(to: Location) -> Location | None:
     return next(versions(to), None)
+
+
+def is_last_version(to: Location, model: Location) -> bool:
+    """Whether the last version holds this Model artifact."""
+    prefix, last = f"{SERVING_FOLDER}/", last_version(to)
+    with suppress(ValueError, KeyError, TypeError):
+        listed = json.loads((last and read_file(last / _LIST_FILE)) or b"")["files"]
+        files = {n.removeprefix(prefix): d for n, d in contents(model).items() if prefix in n}
+        return bool(files) and files.items() <= listed.items()
+    return False
 
 
 def require_own(to: Location, name: str | None, label: str | None = None) -> None:

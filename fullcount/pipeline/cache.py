@@ -18,6 +18,7 @@ from fullcount.data.manifest import MANIFEST_NAME, read_manifest
 from fullcount.errors import InputError, listing
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.data_files import current_digests
+from fullcount.pipeline.step import REFIT
 from fullcount.storage import locations
 from fullcount.storage.digests import digest_of, file_digests, folder_digests, remember
 from fullcount.storage.layout import CACHE_FOLDER, UNITS_FOLDER
@@ -287,7 +288,8 @@ def unused_units(root: Location, removed: Collection[str]) -> list[Location]:
     unused = []
     for step in locations.children(root / UNITS_FOLDER):
         used: set[str] = set()
-        for result in filter(None, map(_read, locations.children(root / CACHE_FOLDER / step.name))):
+        caches = (root / CACHE_FOLDER / name for name in (step.name, REFIT + step.name))
+        for result in filter(None, map(_read, chain(*map(locations.children, caches)))):
             folders = [root / folder for folder in result.folders.values()]
             if all(str(f) not in removed and locations.is_committed(f) for f in folders):
                 used.update(result.units)

@@ -102,6 +102,7 @@ class Config:
         shuffle: As `examples` states it, or implies by a seed. By default, only for a run_fn.
         features: None only beside a preprocessing_fn.
         overrides: A component's own parallelism, by its section.
+        refit: Whether the judged model is grown again on all rows.
         lines: The line of each dotted key in the file `path`.
     """
 
@@ -121,6 +122,7 @@ class Config:
     evaluation: EvaluationOptions | None = None
     push_to: str | None = None
     shuffle: bool | None = None
+    refit: bool = False
     path: str = field(default="", repr=False)
     lines: Mapping[str, int] = field(default_factory=dict, repr=False)
 

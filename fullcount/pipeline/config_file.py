@@ -38,7 +38,10 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
 _PARALLELISM = {"parallelism": field_types(Parallelism)}
 _EXAMPLES_FIELDS = field_types(
     IngestSettings,
-    besides=("shares", "opaque_records", "derive", "where", "periods", "profile_per"),
+    besides=(
+        *("shares", "opaque_records", "derive", "where", "periods", "profile_per"),
+        *("is_whole", "backtest"),
+    ),
 )
 _SQL_FIELDS = field_types(InputConfig, besides=("path", "options"))
 _PATHS = (
@@ -55,7 +58,7 @@ _FIELDS: dict[str, Any] = {
     "statistics": _PARALLELISM,
     "features": str | Mapping[str, Any],
     "transform": field_types(TransformConfig) | _PARALLELISM,
-    "trainer": field_types(TreeOptions) | field_types(RunFnConfig) | _PARALLELISM,
+    "trainer": field_types(TreeOptions) | field_types(RunFnConfig) | {"refit": bool} | _PARALLELISM,
     "validation": field_types(ValidationConfig),
     "evaluation": field_types(EvaluationOptions) | _PARALLELISM,
     "push": {"to": str},
@@ -95,6 +98,7 @@ def load_config(
     }
     trainer, name = sections["trainer"], values.get("name", "unnamed")
     run_fn = {key: trainer.pop(key) for key in field_types(RunFnConfig) if key in trainer}
+    refit = trainer.pop("refit", False)
     sql = {key: sections["input"].pop(key) for key in _SQL_FIELDS if key in sections["input"]}
     location_for = partial(_location, reader, folder)
     place = (
@@ -119,6 +123,7 @@ def load_config(
         _evaluation(values, "module_file" in run_fn),
         str(location_for("push.to", sections["push"]["to"])) if "to" in sections["push"] else None,
         sections["examples"].get("shuffle", "seed" in sections["examples"] or None),
+        refit,
         str(path),
         reader.lines,
     )
@@ -193,6 +198,8 @@ def _config_problems(config: Config) -> Iterator[str]:
     if config.run_fn.module_file is None:
         for key in (key for key, value in vars(config.run_fn).items() if value is not None):
             yield f"trainer.{key} is for a run_fn, and needs trainer.module_file."
+    elif config.refit:
+        yield "trainer.refit is for trees. A run_fn chooses its own rows, so remove it."
     yield from _location_problems(config)
     yield from _split_problems(config)
     yield from config.ingest.sql_problems()

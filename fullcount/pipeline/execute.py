@@ -29,7 +29,7 @@ from fullcount.pipeline.cache import (
     library_versions,
 )
 from fullcount.pipeline.data_files import DataFiles, watched
-from fullcount.pipeline.step import Execution, Settings
+from fullcount.pipeline.step import Execution, Settings, plain_step
 from fullcount.storage import digests, locations, mirror
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import WORK_FOLDER, work_area
@@ -56,12 +56,14 @@ class RunOptions:
         is_published: Whether a run has recorded an artifact with this folder and digest. If so, a
             reused result keeps its folders. If not, its files are linked into the new ones.
         before_running: Called unless a result is reused.
+        is_temporary: The result will be removed, so only those of its work units are cached.
     """
 
     parallelism: Parallelism
     cache: bool | None = True
     is_published: IsPublished = lambda uri, digest: False
     before_running: Callable[[], Any] = lambda: None
+    is_temporary: bool = False
 
 
 def execute(
@@ -85,7 +87,7 @@ def execute(
         states = {file: digests.file_state(file) for file in settings.files()}
         cache_key = _cache_key(settings, inputs, list(named), options.parallelism)
         result, reason = None, "the cache is off"
-        if options.cache:
+        if is_cached := options.cache and not options.is_temporary:
             result, reason = cache.look_up(cache_key, settings.GAINS_FROM_MEMORY)
         if result and (stale := settings.why_stale(result.properties[main_key][1])):
             result, reason = None, stale
@@ -95,7 +97,7 @@ def execute(
             result.cache_key if result else cache_key, result is not None, reason, reusable=True
         )
         if result is None:
-            if options.cache and reason != FIRST_RUN:
+            if is_cached and reason != FIRST_RUN:
                 notify(f"{name} runs again because {reason}.")
             options.before_running()
             # A failed attempt may have left files.
@@ -106,9 +108,8 @@ def execute(
                 shared = settings.shared_files(execution.inputs, cache_key.files)
                 if shared and options.cache is not None:
                     check = partial(_check_unchanged, states)
-                    units = UnitCache(
-                        root / UNITS_FOLDER / name, cache_key.versions, shared, options.cache, check
-                    )
+                    folder = root / UNITS_FOLDER / plain_step(name)
+                    units = UnitCache(folder, cache_key.versions, shared, options.cache, check)
                 with caching_units(work_dir, units):
                     is_reusable, data_files = _run_watching_modules(name, settings, execution)
                 _check_unchanged(states)
@@ -127,7 +128,7 @@ def execute(
         for key, artifact in named.items():
             digests.remember(mirror.mirrored(artifact.uri), result.contents[key])
             artifact.custom[DIGEST_KEY] = digests.digest_of(result.contents[key])
-        if provenance.reusable:
+        if provenance.reusable and not options.is_temporary:
             cache.store(result, named)
     for key, links in settings.links(inputs).items():
         named[key].custom |= links

@@ -87,7 +87,7 @@ def statistics_of(
     if schema:
         typed = {f.name: BY_CODE[f.type].name for f in schema.feature if f.type in BY_CODE}
         options = replace(options, types={**typed, **options.types})
-    with POOL.kept(), job_area(parallelism, "fullcount") as work_dir:
+    with POOL.kept(), job_area(parallelism) as work_dir:
         dataset = open_dataset(path, options, parallelism, work_dir)
         statistics = compute_statistics(dataset, parallelism, work_dir, extended)
         check_expected_rows(options, statistics.ledger, path)

@@ -1,7 +1,7 @@
 """The steps that a config describes, and what feeds each."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fullcount.errors import refuse
@@ -9,7 +9,7 @@ from fullcount.model.options import TreeOptions
 from fullcount.pipeline import settings as steps
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.settings import EvaluationGateSettings, EvaluatorSettings, PusherSettings
-from fullcount.pipeline.step import Settings
+from fullcount.pipeline.step import REFIT, Settings
 
 _EXAMPLES = ("ExampleGen", "examples")
 _STATISTICS = ("StatisticsGen", "statistics")
@@ -58,7 +58,7 @@ def graph_of(config: Config) -> dict[str, Node]:
     statistics = steps.StatisticsSettings(keep_counts=has_plan)
     validated = {"statistics": _STATISTICS, "schema": _SCHEMA}
     validated |= {"examples": _EXAMPLES} if config.ingest.profile_per else {}
-    return {
+    training = {
         "ExampleGen": Node(_example_gen_settings(config), {}, "examples"),
         "StatisticsGen": Node(statistics, {"examples": _EXAMPLES}, "statistics"),
         "SchemaGen": Node(steps.SchemaSettings(validation.schema), {"statistics": _STATISTICS}),
@@ -66,11 +66,11 @@ def graph_of(config: Config) -> dict[str, Node]:
         **gates,
         "Transform": Node(_transform_settings(config), raw, "transform", after=list(gates)),
         "Trainer": Node(_trainer_settings(config), transformed, "trainer"),
-        **_after_training(config),
     }
+    return training | _after_training(config, training)
 
 
-def _after_training(config: Config) -> dict[str, Node]:
+def _after_training(config: Config, training: Mapping[str, Node]) -> dict[str, Node]:
     """The Evaluator's baseline is found when it starts."""
     nodes, pushed = dict[str, Node](), {"model": _MODEL}
     if (options := config.evaluation) is not None:
@@ -85,9 +85,32 @@ def _after_training(config: Config) -> dict[str, Node]:
         if options.has_gate:
             judged = {"evaluation": ("Evaluator", "evaluation")}
             nodes["EvaluationGate"] = Node(EvaluationGateSettings(), judged)
+    gates = list(nodes)[1:]
+    if config.refit:
+        nodes |= _refitting(training, gates)
+        pushed["model"] = REFIT + "Trainer", "model"
     if config.push_to:
-        settings = PusherSettings(config.push_to, config.name)
-        nodes["Pusher"] = Node(settings, pushed, after=list(nodes)[1:])
+        nodes["Pusher"] = Node(PusherSettings(config.push_to, config.name), pushed, after=gates)
+    return nodes
+
+
+def _refitting(training: Mapping[str, Node], gates: Sequence[str]) -> dict[str, Node]:
+    """The steps that learn, again on all rows. Each keeps to what its first run chose."""
+    judged = {
+        "ExampleGen": {"judged_examples": _EXAMPLES},
+        **({"StatisticsGen": {}} if "statistics" in training["Transform"].inputs else {}),
+        "Transform": {"judged_graph": ("Transform", "transform_graph")},
+        "Trainer": {"judged_model": _MODEL},
+    }
+    nodes = dict[str, Node]()
+    for name, added in judged.items():
+        settings, inputs = training[name].settings, training[name].inputs.items()
+        if isinstance(settings, steps.ExampleGenSettings):
+            ingest = replace(settings.ingest, is_whole=True, profile_per=None)
+            settings = replace(settings, ingest=ingest)
+        again = {key: (REFIT * (step in judged) + step, output) for key, (step, output) in inputs}
+        after = [] if nodes else ["Trainer", *gates]
+        nodes[REFIT + name] = Node(settings, again | added, training[name].section, after)
     return nodes
 
 

@@ -4,6 +4,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fullcount.credentials import without_credentials
@@ -22,13 +23,16 @@ from fullcount.pipeline.record import (
     StepRecord,
     time_digits,
 )
+from fullcount.pipeline.step import REFIT
 from fullcount.pipeline.summary import summarize
 from fullcount.storage.digests import digest_of
-from fullcount.storage.files import METADATA_FILE, RECORDS_FOLDER
+from fullcount.storage.files import METADATA_FILE, RECORDS_FOLDER, naming_a_full_disk
 from fullcount.storage.locations import children, contents, is_committed, is_file
 from fullcount.storage.locks import locked
 from fullcount.storage.mirror import fetched
 from fullcount.storage.paths import Location, location_of
+
+_REFIT = f"{REFIT}Trainer"
 
 
 class InUse(NamedTuple):
@@ -38,6 +42,7 @@ class InUse(NamedTuple):
     run: RunRecord
     is_promoted: bool = False
     is_pinned: bool = False
+    awaits_push: bool = False
 
 
 class History:
@@ -66,8 +71,28 @@ class History:
             require_extra("metadata", "The config's `metadata`")
         if not may_be_empty:
             cls(config)  # Or a mistyped output would get a lock.
-        with locked(config.output, f"Another run is using {config.output}. Waiting for it to end."):
-            yield cls(config, may_be_empty)
+        waiting = f"Another run is using {config.output}. Waiting for it to end."
+        with naming_a_full_disk(config.output), locked(config.output, waiting):
+            history = cls(config, may_be_empty)
+            history.settle_promotions()
+            yield history
+
+    def settle_promotions(self) -> None:
+        """One that was cut short has taken effect if its model was pushed, or else is void."""
+        for run in self.runs:
+            if not all(step.is_complete for step in run.promotions):
+                effective = self._promotions(run)
+                run.promotions = [replace(step, state="complete") for step in effective]
+                self.save(run)
+
+    def _promotions(self, run: RunRecord) -> list[StepRecord]:
+        return [step for step in run.promotions if step.is_complete or self._is_pushed(run)]
+
+    def _is_pushed(self, run: RunRecord) -> bool:
+        from fullcount.model.versions import is_last_version
+
+        to, model = self.config.push_to, location_of(final_model(run).uri)
+        return bool(to and is_last_version(location_of(to), model))
 
     @property
     def runs(self) -> list[RunRecord]:
@@ -115,7 +140,7 @@ class History:
         promoted = [
             InUse(step.started, run, True, bool(step.properties.get(PINNED)))
             for run in self.runs
-            for step in run.promotions
+            for step in self._promotions(run)
         ]
         events = [*promoted, *filter(None, map(self._accepted, self.runs))]
         used, rolled_back = list[InUse](), set[str]()
@@ -127,17 +152,23 @@ class History:
                 }
             elif _model_digest(event.run) in rolled_back or (used and used[-1].is_pinned):
                 continue
+            elif event.awaits_push and not all(use.awaits_push for use in used):
+                continue  # Servers still have an earlier one.
             used.append(event)
         return used[-1] if used else None, rolled_back
 
     def _accepted(self, run: RunRecord) -> InUse | None:
         """A run that TFX launched has no graph to say whether it meant to evaluate."""
         trainer, evaluator = map(run.completed.get, ("Trainer", "Evaluator"))
-        if trainer and evaluator:
-            is_refused = not evaluator.outputs["blessing"].custom.get("blessed")
-            return None if is_refused else InUse(evaluator.started, run)
-        awaits_verdict = "Evaluator" in run.graph if run.graph else self.config.evaluation
-        return InUse(trainer.started, run) if trainer and not awaits_verdict else None
+        is_judged = "Evaluator" in run.graph if run.graph else self.config.evaluation
+        is_accepted = (
+            evaluator.outputs["blessing"].custom["blessed"] if evaluator else not is_judged
+        )
+        if not (trainer and is_accepted) or (_REFIT in run.graph and _REFIT not in run.completed):
+            return None
+        awaits_push = "Pusher" in run.graph and "Pusher" not in run.completed
+        awaits_push = awaits_push and not ("Pusher" in run.steps and self._is_pushed(run))
+        return InUse((evaluator or trainer).started, run, awaits_push=awaits_push)
 
     def published(self, uri: str, digest: str) -> Artifact | None:
         """The recorded artifact in this folder, if it has this content."""
@@ -180,8 +211,13 @@ class History:
             export_runs(self._metadata, recorded)
 
 
+def final_model(run: RunRecord) -> Artifact:
+    """The refit one, or else the one that was judged."""
+    return (run.completed.get(_REFIT) or run.completed["Trainer"]).outputs["model"]
+
+
 def _model_digest(run: RunRecord) -> str:
-    model = run.completed["Trainer"].outputs["model"]
+    model = final_model(run)
     return model.custom.get(MODEL_DIGEST_KEY) or model.custom.get(DIGEST_KEY) or model.uri
 
 
@@ -202,9 +238,9 @@ def is_intact(artifact: Artifact) -> bool:
 
 def intact_model(run: RunRecord) -> Artifact:
     """The run's Model artifact, after checking its files."""
-    if (trainer := run.completed.get("Trainer")) is None:
+    if "Trainer" not in run.completed:
         raise InputError(f"Run {run.run_id} trained no model. Use `fullcount run` first.")
-    if (model := trainer.outputs["model"]).is_removed:
+    if (model := final_model(run)).is_removed:
         raise InputError(
             f"`fullcount clean` removed the model of run {run.run_id}. Use a later run."
         )
@@ -254,16 +290,13 @@ def promote(config: Config, run_id: str | None, pin: bool = False) -> tuple[str,
             notify(f"The gate did not bless this model: {evaluation['failures'][0]['description']}")
         if run_id and in_use and in_use.is_pinned and not pin:
             notify(f"The model of run {in_use.run.run_id} is no longer pinned.")
-        # First, so that a push that fails leaves the earlier model in use everywhere.
+        properties = {PROMOTED_RUN: run.run_id, PINNED: pin or None}
+        run.promotions.append(step := history.new_step(PROMOTION, properties, {"model": model}))
         version = None
         if config.push_to:
+            history.save(run)  # The push alone then decides, wherever this is cut short.
             version = publish(fetched(model.uri), location_of(config.push_to), config.name)
-        properties = {PROMOTED_RUN: run.run_id, "pushed_destination": version and str(version)}
-        promotion = history.new_step(
-            PROMOTION, properties | {PINNED: pin or None}, {"model": model}
-        )
-        promotion.state = "complete"
-        run.promotions.append(promotion)
+        step.properties["pushed_destination"], step.state = version and str(version), "complete"
         history.save(run)
         history.export()
     return run.run_id, version

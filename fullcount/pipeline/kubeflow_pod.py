@@ -108,7 +108,7 @@ def run_node(
 ) -> list[str]:
     """Returns the node's validation findings, in words."""
     input_spec, output_spec = executor_input.get("inputs", {}), executor_input["outputs"]
-    with work_area(None, "fullcount-task") as folder:
+    with work_area() as folder:
         input_path = input_spec.get("parameterValues", {}).get(INPUT_PARAMETER)
         graph = graph_of(config := unpack(archive, folder, input_path))
         settings = graph[name].settings.resolved()

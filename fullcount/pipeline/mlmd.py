@@ -27,6 +27,7 @@ from fullcount.pipeline.mlmd_import import (
     execution_name,
 )
 from fullcount.pipeline.record import PROMOTION, RunRecord, StepRecord
+from fullcount.pipeline.step import plain_step
 from fullcount.storage.digests import digest_of
 from fullcount.storage.layout import moved_output
 
@@ -199,8 +200,8 @@ class _Exporter:
                 self._end(step, execution, names)
 
     def _start(self, step: StepRecord, contexts: dict[str, str]) -> Any:
-        module, base = _EXECUTION_TYPES[step.step]
-        name = f"fullcount.components.{module}.{step.step}"
+        module, base = _EXECUTION_TYPES[component := plain_step(step.step)]
+        name = f"fullcount.components.{module}.{component}"
         kind = proto.ExecutionType(name=name, base_type=base)
         execution = proto.Execution(
             type_id=self._type_id(self._store.put_execution_type, kind),

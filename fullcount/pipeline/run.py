@@ -2,21 +2,17 @@
 
 import functools
 import re
-import resource
-import shutil
-import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from fullcount.credentials import redacted
 from fullcount.engine.job import job_area
 from fullcount.engine.processes import POOL
-from fullcount.errors import FullDisk, InputError, ValidationStop, notify, quote, require_known
+from fullcount.errors import InputError, ValidationStop, notify, quote, require_known
 from fullcount.model.versions import require_own
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.baselines import with_baseline
@@ -32,16 +28,12 @@ from fullcount.pipeline.summary import lineage, summarize
 from fullcount.statistics.files import read_pinned_schema
 from fullcount.statistics.findings import describe
 from fullcount.storage.client import TRAFFIC
-from fullcount.storage.files import work_area
+from fullcount.storage.files import naming_a_full_disk, work_area
 from fullcount.storage.layout import output_folder
 from fullcount.storage.locations import require_writable
-from fullcount.storage.paths import Location, is_remote, location_of
+from fullcount.storage.paths import is_remote, location_of
 
 _RUN_ID = re.compile(r"\w[\w.:+-]{0,199}", re.ASCII)
-# Libraries report a full disk in their own ways, and some only as a failed write.
-_FULL_DISK = re.compile("No space left on device|disk is full|Disk quota exceeded")
-_TOO_LARGE = re.compile("File too large|disk I/O error|disk is full")
-_ALMOST_NO_BYTES = 2**16
 
 # Writes a run's page, given its summary, its lineage, the path and the config.
 Report = Callable[[Mapping[str, Any], Mapping[str, Any], str, Config], None]
@@ -65,7 +57,7 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
     now = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
     run_id = request.run_id or f"{now}-{uuid.uuid4().hex[:4]}"
     _check_before_reading(config, run_id, "Pusher" in requested)
-    with _naming_a_full_disk(config.output), History.locked(config, may_be_empty=True) as history:
+    with History.locked(config, may_be_empty=True) as history:
         done = run.completed if (run := history.find(run_id)) else {}
         for name in (name for name in graph[requested[0]].upstream if name not in done):
             raise InputError(f"{requested[0]} needs {name}, which run {run_id} has not completed.")
@@ -83,7 +75,7 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
             return summary
 
         try:
-            with _naming_a_full_disk(config.output), config.placing_errors():
+            with naming_a_full_disk(config.output), config.placing_errors():
                 left = {name: graph[name] for name in requested if name not in done}
                 _run_nodes(left, recorder, request.cache)
         except BaseException as error:
@@ -145,7 +137,7 @@ def _count_slices(config: Config, run: RunRecord) -> None:
         stored = run.completed["ExampleGen"].outputs["examples"]
         splits = Splits([open_examples(local_artifact(stored, parallelism.is_local).uri)], ["eval"])
         is_stored = is_remote(root)
-        area = job_area(parallelism, "slices", root) if is_stored else work_area(root, "slices")
+        area = job_area(parallelism, root) if is_stored else work_area(root)
         with area as folder:
             splits.find_slices(config.evaluation, parallelism, folder)
 
@@ -192,27 +184,3 @@ def _status_after(error: BaseException) -> str:
     if isinstance(error, ValidationStop):
         return "stopped"
     return "failed" if isinstance(error, Exception) else "interrupted"
-
-
-@contextmanager
-def _naming_a_full_disk(place: Location) -> Iterator[None]:
-    output = place if isinstance(place, Path) else Path(tempfile.gettempdir())
-    try:
-        yield
-    except Exception as error:
-        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-        if limit != resource.RLIM_INFINITY and _TOO_LARGE.search(str(error)):
-            raise FullDisk(
-                f"{output}: a file would exceed the size limit of {limit:,} bytes. Nothing "
-                "unfinished was published. Raise it (`ulimit -f`), and the same command continues."
-            ) from error
-        if isinstance(error, FullDisk) or not (
-            _FULL_DISK.search(str(error))
-            or (output.exists() and shutil.disk_usage(output).free < _ALMOST_NO_BYTES)
-        ):
-            raise
-        full = getattr(error, "filename", None) or output
-        raise FullDisk(
-            f"{full}: the disk is full. Nothing unfinished was published. Free some space, for "
-            "example with `fullcount clean`, and the same command continues."
-        ) from error

@@ -16,6 +16,13 @@ from fullcount.pipeline.data_files import named_files
 from fullcount.storage.digests import digest_of, file_digests
 from fullcount.storage.paths import scheme_of
 
+# Before a step's name, where it is repeated on other rows.
+REFIT, BACKTEST = "Refit", "Backtest"
+
+
+def plain_step(name: str) -> str:
+    return name.removeprefix(REFIT).removeprefix(BACKTEST)
+
 
 @dataclass(frozen=True)
 class Execution:

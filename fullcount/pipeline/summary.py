@@ -7,6 +7,7 @@ from typing import Any
 
 from fullcount.pipeline.artifact import EVALUATION_KEY, read_evaluation
 from fullcount.pipeline.record import BASELINE_RUN, RunRecord, StepRecord, as_time
+from fullcount.pipeline.step import REFIT
 from fullcount.statistics import findings
 from fullcount.storage.files import REPORTS_FOLDER
 from fullcount.storage.locks import is_locked
@@ -102,6 +103,10 @@ def lineage(run: RunRecord, root: Location | None = None) -> dict[str, Any]:
     """Which files, rows, code and settings made the run's artifacts."""
     steps = run.completed
     keys = {name: made.cache_key for name, step in steps.items() if (made := step.provenance)}
+    keys = {name: key for name, key in keys.items() if not name.startswith(REFIT)}
+    settings = {name: _chosen_settings(key.settings) for name, key in keys.items()}
+    if REFIT + "Trainer" in run.graph and "Trainer" in settings:
+        settings["Trainer"]["refit"] = True
     inputs = []
     for name in (name for name in keys if "examples" in steps[name].outputs):
         rows: Any = next(map(json.loads, steps[name].output_values("rows_by_file")), {})
@@ -119,7 +124,7 @@ def lineage(run: RunRecord, root: Location | None = None) -> dict[str, Any]:
         "code": [
             {"path": p, "digest": digest} for p, digest in files.items() if p not in input_paths
         ],
-        "settings": {name: _chosen_settings(key.settings) for name, key in keys.items()},
+        "settings": settings,
         "versions": {name: value for key in keys.values() for name, value in key.versions.items()},
         "components": summarize(run, root)["components"],
     }

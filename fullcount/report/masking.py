@@ -57,7 +57,7 @@ class Mask:
     def summary(self, summary: Mapping[str, Any]) -> dict[str, Any]:
         masked = {**summary, "findings": [*map(self._finding, summary.get("findings", ()))]}
         if evaluation := summary.get("evaluation"):
-            masked["evaluation"] = self._results(evaluation)
+            masked["evaluation"] = self.results(evaluation)
         if error := summary.get("error"):
             for line, masked_line in zip(_stop_lines(summary), _stop_lines(masked), strict=True):
                 error = error.replace(line, masked_line)
@@ -99,7 +99,7 @@ class Mask:
         is_listed = name in self.rows.get(self.label or "", ())
         return self._value(self.label or "", name) if is_listed else name
 
-    def _results(self, results: Mapping[str, Any]) -> dict[str, Any]:
+    def results(self, results: Mapping[str, Any]) -> dict[str, Any]:
         """For the evaluation, and for its test split."""
         masked, slices = dict(results), results.get("slices", ())
         names = {
@@ -124,7 +124,7 @@ class Mask:
         if results.get("positive") is not None:
             masked["positive"] = self._class(results["positive"])
         if results.get("test"):
-            masked["test"] = self._results(results["test"])
+            masked["test"] = self.results(results["test"])
         if results.get("baseline_fault"):
             masked["baseline_fault"] = self._message(results["baseline_fault"], self.rows)
         if "notes" in results:

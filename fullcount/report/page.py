@@ -19,6 +19,7 @@ from fullcount.data.manifest import MANIFEST_NAME, read_manifest
 from fullcount.engine import Ledger
 from fullcount.errors import InputError, LedgerError
 from fullcount.pipeline.config import Config
+from fullcount.pipeline.step import REFIT
 from fullcount.report.features import describe_splits
 from fullcount.report.masking import Mask
 from fullcount.statistics.files import read_statistics
@@ -31,7 +32,7 @@ _REPORT_VERSION = 1
 # The artifacts that hold statistics, by output key.
 _STAGES = {"statistics": "Input", "post_transform_stats": "After Transform"}
 # Each script may use those before it.
-_SCRIPTS = ("dom", "charts", "flow", "features", "model", "run", "evaluation", "main")
+_SCRIPTS = ("dom", "charts", "flow", "features", "model", "run", "evaluation", "monitoring", "main")
 _PAGE = """<!doctype html>
 <html lang="en">
 <head>
@@ -65,7 +66,7 @@ def write_run_report(
     """
     statistics, model, notes = {}, None, []
     for name, component in summary["components"].items():
-        for key, folder in component.get("artifacts", {}).items():
+        for key, folder in () if name.startswith(REFIT) else component.get("artifacts", {}).items():
             try:
                 if key in _STAGES:
                     local = fetched(folder, besides=lambda path: path.name != STATISTICS_FILE)
@@ -102,6 +103,19 @@ def write_statistics_report(
     more = f" and {len(paths) - 1:,} more" if len(paths) > 1 else ""
     first = redacted(str(paths[0]))
     _write_page(f"{Path(first).name or first}{more}", contents, path)
+
+
+def write_evaluation_report(
+    evaluation: Mapping[str, Any], title: str, input: str, path: StrPath
+) -> None:
+    """Writes the page of a model on the new rows in `input`."""
+    masked = Mask({}, (), None).results({k: v for k, v in evaluation.items() if k != "notes"})
+    contents = {"evaluation": {**evaluation, **masked}, "input": redacted(input)}
+    _write_page(title, contents, path)
+
+
+def write_backtest_report(backtest: Mapping[str, Any], path: StrPath) -> None:
+    _write_page(backtest["pipeline"], {"backtest": backtest}, path)
 
 
 def _with_importance_pairs(model: Mapping[str, Any]) -> dict[str, Any]:

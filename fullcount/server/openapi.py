@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from fullcount.data.column_formats import ColumnFormat, typed
+from fullcount.server.limits import Limits
 from fullcount.server.reloading import Served
-from fullcount.server.requests import MAX_NESTING, Limits
+from fullcount.server.requests import MAX_NESTING
 from fullcount.server.tensors import described_tensors
 
 _INPUT_TYPES = {"int": "integer", "float": "number", "bool": "boolean"}
 _OUTPUT_TYPES = {"BOOL": "boolean", "INT64": "integer", "BYTES": "string"}
 _EXAMPLES = {"int": 1, "float": 1.5, "bool": True, "string": "text"}
+_BEARER = {"type": "http", "scheme": "bearer"}
 _PAGE = """<!doctype html>
 <html lang="en"><meta charset="utf-8"><title>{title}</title>
 <style>
@@ -27,7 +29,7 @@ td {{ padding: 2px 24px 2px 0; }} pre {{ white-space: pre-wrap; overflow-wrap: a
 """
 
 
-def document(served: Served, limits: Limits) -> dict[str, Any]:
+def document(served: Served, limits: Limits, needs_token: bool) -> dict[str, Any]:
     predictor, model = served.predictor, f"/v2/models/{served.name}"
     inputs = {
         name: _input_schema(column, name in predictor.list_inputs)
@@ -39,7 +41,8 @@ def document(served: Served, limits: Limits) -> dict[str, Any]:
     }
     if (target := predictor.model.target).classes:
         outputs["prediction"]["enum"] = target.decode(np.arange(len(target.classes))).tolist()
-    rows = _array(_named("Row")) | {"maxItems": limits.rows}
+    most, most_explained = map(limits.most_rows, (served.costs.plain, served.costs.explained))
+    rows = _array(_named("Row")) | {"maxItems": most}
     request = _object({"rows": rows}, explain={"type": "boolean"})
     request["examples"] = [
         {"rows": [{name: schema["examples"][0] for name, schema in inputs.items()}]}
@@ -59,8 +62,9 @@ def document(served: Served, limits: Limits) -> dict[str, Any]:
         "/metrics": "Prometheus metrics",
     }
     description = (
-        f"Predicts {predictor.model.target.label}. A request may have {limits.rows:,} rows in "
-        f"{limits.body_bytes:,} bytes, nested {MAX_NESTING} deep."
+        f"Predicts {predictor.model.target.label}. A request may have {most:,} rows, or "
+        f"{most_explained:,} with `explain`, in {limits.body_bytes:,} bytes, nested {MAX_NESTING} "
+        f"deep. It may take {limits.seconds:g} s of work, and a reply {limits.reply_bytes:,} bytes."
     )
     paths = {
         "/predict": _post("Scores rows", request, reply),
@@ -74,7 +78,8 @@ def document(served: Served, limits: Limits) -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": served.name, "version": served.version, "description": description},
         "paths": paths,
-        "components": {"schemas": schemas},
+        "components": {"schemas": schemas, "securitySchemes": {"token": _BEARER}},
+        "security": [{"token": []}] if needs_token else [],
     }
 
 

@@ -13,6 +13,7 @@ from fullcount.errors import InputError, notify
 from fullcount.model.predictor import Predictor
 from fullcount.model.versions import last_version, require_own, versions
 from fullcount.pipeline.config import Config
+from fullcount.server.limits import Costs
 from fullcount.storage import objects
 from fullcount.storage.digests import file_state
 from fullcount.storage.files import METADATA_FILE, RECORDS_FOLDER
@@ -35,6 +36,7 @@ class Served:
     name: str
     version: str
     predictor: Predictor
+    costs: Costs
 
 
 def in_folder(folder: Location) -> Iterator[Candidate]:
@@ -103,6 +105,7 @@ class Follower:
             return False
         try:
             predictor = Predictor(candidate.folder, threads=1)
+            costs = Costs(predictor)
             with suppress(InputError):  # A graph may need a value in every column.
                 predictor([dict.fromkeys(predictor.inputs)])
         except Exception as error:
@@ -112,7 +115,7 @@ class Follower:
             return False
         # The name is in the routes, so it stays as long as the server does.
         self._name = self._name or (predictor.listing or {}).get("name") or _UNNAMED
-        self.served = Served(self._name, candidate.version, predictor)
+        self.served = Served(self._name, candidate.version, predictor, costs)
         # A request may still be using the one before, whose tables load on first use.
         self._copies = [
             *(copy for copy in self._copies if copy != candidate.folder),

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -10,9 +11,10 @@ import numpy as np
 
 from fullcount.data.names import renames
 from fullcount.errors import quote, suggestion
-from fullcount.model.frames import Columns, Outputs, lacking
+from fullcount.model.frames import lacking
 from fullcount.model.predictor import Predictor
-from fullcount.server.requests import Limits, Refusal, checked_object, parse_object
+from fullcount.server.limits import Limits, Refusal
+from fullcount.server.requests import checked_object, parse_object
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _BYTES = "BYTES"
@@ -36,13 +38,52 @@ _INPUT_DATATYPES = {"int": "INT64", "float": "FP64", "bool": "BOOL"}
 _UNSUPPORTED = ("classification", "shared_memory_region")
 
 
-class Inference(NamedTuple):
-    """A parsed request. `outputs` maps each requested output to whether to send it in binary."""
+class InferenceRequest(NamedTuple):
+    """A parsed request.
 
-    columns: Columns
+    Attributes:
+        columns: Only those that the model reads.
+        list_items: How many values those hold in lists.
+        outputs: For each that is requested, whether to send it in binary.
+        model: The name and version that the body asks for.
+    """
+
+    columns: Mapping[str, Any]
     rows: int
+    list_items: int
     outputs: Mapping[str, bool]
     id: str | None
+    model: Mapping[str, Any]
+
+
+class _Tensor(NamedTuple):
+    """`data` is JSON's, or else a part of the binary data."""
+
+    field: str
+    shape: Sequence[int]
+    datatype: str
+    data: Any
+
+
+@dataclass(frozen=True)
+class _Column:
+    """Makes Python's values and lists only for the rows that are being scored."""
+
+    values: list[Any] | np.ndarray
+    rows: int
+    width: int
+
+    def __getitem__(self, rows: slice) -> list[Any]:
+        (start, stop, _), width = rows.indices(self.rows), self.width
+        part = self.values[start * width : stop * width]
+        values = part if isinstance(part, list) else part.tolist()
+        if width == 1:
+            return values
+        return [values[row * width : (row + 1) * width] for row in range(stop - start)]
+
+
+def output_datatypes(predictor: Predictor) -> dict[str, str]:
+    return {name: _DATATYPES[dtype] for name, dtype in predictor.output_types.items()}
 
 
 def described_tensors(predictor: Predictor) -> dict[str, list[dict[str, Any]]]:
@@ -54,41 +95,46 @@ def described_tensors(predictor: Predictor) -> dict[str, list[dict[str, Any]]]:
         }
         for name, column in predictor.input_formats.items()
     ]
-    empty = predictor.score_values({}, 0, explain=False)[0].items()
     outputs = [
-        {"name": n, "datatype": _DATATYPES[values.dtype], "shape": [-1]} for n, values in empty
+        {"name": name, "datatype": datatype, "shape": [-1]}
+        for name, datatype in output_datatypes(predictor).items()
     ]
     return {"inputs": inputs, "outputs": outputs}
 
 
 def read_inference(
     body: bytes, header_length: str | None, predictor: Predictor, limits: Limits
-) -> Inference:
+) -> InferenceRequest:
     stated = header_length or str(len(body))
     if not (stated.isdecimal() and len(stated) < 12 and int(stated) <= len(body)):
         raise Refusal(400, HEADER_LENGTH, "it must be a length within the body.")
-    request = parse_object(body[: int(stated)], ["inputs", "outputs", "id", "parameters"], limits)
+    keys = ["inputs", "outputs", "id", "parameters", "model_name", "model_version"]
+    request = parse_object(body[: int(stated)], keys, limits)
     if not isinstance(request.get("id", ""), str):
         raise Refusal(400, "id", "it must be text.")
-    rest, columns = memoryview(body)[int(stated) :], dict[str, Sequence[Any]]()
+    rest, tensors = memoryview(body)[int(stated) :], dict[str, _Tensor]()
     for at, entry in enumerate(_list_in(request, "inputs")):
         keys = ["name", "shape", "datatype", "data", "parameters"]
-        tensor = checked_object(entry, f"inputs[{at}]", keys)
-        if not isinstance(name := tensor.get("name"), str) or name in columns:
+        given = checked_object(entry, f"inputs[{at}]", keys)
+        if not isinstance(name := given.get("name"), str) or name in tensors:
             raise Refusal(400, f"inputs[{at}].name", "each tensor needs a name of its own.")
-        columns[name], rest = _read_tensor(tensor, f"input {quote(name)}", rest, limits)
+        tensors[name], rest = _read_tensor(given, f"input {quote(name)}", rest, limits)
     if len(rest):
         raise Refusal(400, "binary_data_size", f"{len(rest):,} bytes are in no tensor.")
-    if not columns.keys() >= predictor.inputs.keys():
-        spelled = renames(columns, predictor.inputs)
-        columns = {spelled.get(name, name): values for name, values in columns.items()}
-    if absent := [name for name in predictor.inputs if name not in columns]:
+    if not tensors.keys() >= predictor.inputs.keys():
+        spelled = renames(tensors, predictor.inputs)
+        tensors = {spelled.get(name, name): tensor for name, tensor in tensors.items()}
+    if absent := [name for name in predictor.inputs if name not in tensors]:
         raise lacking(absent, "The request")
-    (first, rows), *others = ((name, len(values)) for name, values in columns.items())
-    for name, count in ((name, count) for name, count in others if count != rows):
-        cause = f"it has {count:,} rows, and {quote(first)} has {rows:,}."
-        raise Refusal(400, f"input {quote(name)}", cause)
-    return Inference(columns, rows, _requested_outputs(request, predictor), request.get("id"))
+    columns = {name: _decoded(tensors[name]) for name in predictor.inputs}
+    first, rows = next((name, tensor.shape[0]) for name, tensor in tensors.items())
+    for tensor in (tensor for tensor in tensors.values() if tensor.shape[0] != rows):
+        cause = f"it has {tensor.shape[0]:,} rows, and {quote(first)} has {rows:,}."
+        raise Refusal(400, tensor.field, cause)
+    items = sum(rows * (1 + column.width) for column in columns.values() if column.width != 1)
+    model = {key: request.get(f"model_{key}") for key in ("name", "version")}
+    outputs = _requested_outputs(request, predictor)
+    return InferenceRequest(columns, rows, items, outputs, request.get("id"), model)
 
 
 def _list_in(request: Mapping[str, Any], key: str) -> list[Any]:
@@ -107,13 +153,13 @@ def _parameters(owner: Mapping[str, Any], field: str) -> Mapping[str, Any]:
 
 def _requested_outputs(request: Mapping[str, Any], predictor: Predictor) -> dict[str, bool]:
     is_binary = bool(_parameters(request, "the request").get("binary_data_output"))
-    known = predictor.output_names
+    known = predictor.output_types
     if request.get("outputs") in (None, []):
         return dict.fromkeys(known, is_binary)
     requested = {}
     for at, entry in enumerate(_list_in(request, "outputs")):
         output = checked_object(entry, field := f"outputs[{at}]", ["name", "parameters"])
-        if (name := output.get("name")) not in known:
+        if not isinstance(name := output.get("name"), str) or name not in known:
             raise Refusal(
                 400, field, f"there is no such output. {suggestion(str(name)[:60], known)}"
             )
@@ -123,8 +169,8 @@ def _requested_outputs(request: Mapping[str, Any], predictor: Predictor) -> dict
 
 def _read_tensor(
     tensor: Mapping[str, Any], field: str, rest: memoryview, limits: Limits
-) -> tuple[Sequence[Any], memoryview]:
-    """A value or a list for each row, and the binary data that is left."""
+) -> tuple[_Tensor, memoryview]:
+    """Also gives the binary data that is left."""
     shape, datatype = tensor.get("shape"), tensor.get("datatype")
     is_shape = isinstance(shape, list) and all(type(size) is int and size >= 0 for size in shape)
     if not (isinstance(shape, list) and is_shape and 1 <= len(shape) <= 2):
@@ -134,16 +180,21 @@ def _read_tensor(
         raise Refusal(400, field, f"its datatype must be one of {', '.join(_DTYPES)}.")
     size = _parameters(tensor, field).get("binary_data_size")
     if size is None:
-        values = _json_values(tensor.get("data"), shape, datatype, field)
-    elif type(size) is int and 0 <= size <= len(rest) and "data" not in tensor:
-        values, rest = _binary_values(rest[:size], _DTYPES[datatype], field), rest[size:]
-    else:
+        return _Tensor(field, shape, datatype, tensor.get("data")), rest
+    if not (type(size) is int and 0 <= size <= len(rest) and "data" not in tensor):
         raise Refusal(400, field, "its binary_data_size must be within the body, in place of data.")
+    return _Tensor(field, shape, datatype, rest[:size]), rest[size:]
+
+
+def _decoded(tensor: _Tensor) -> _Column:
+    field, shape, datatype, data = tensor
+    if isinstance(data, memoryview):
+        values = _binary_values(data, _DTYPES[datatype], field)
+    else:
+        values = _json_values(data, shape, datatype, field)
     if len(values) != math.prod(shape):
         raise Refusal(400, field, f"it has {len(values):,} values, which its shape does not hold.")
-    if (width := math.prod(shape[1:])) != 1:
-        values = [values[row * width : (row + 1) * width] for row in range(shape[0])]
-    return values, rest
+    return _Column(values, shape[0], math.prod(shape[1:]))
 
 
 def _json_values(data: Any, shape: Sequence[int], datatype: str, field: str) -> list[Any]:
@@ -157,9 +208,9 @@ def _json_values(data: Any, shape: Sequence[int], datatype: str, field: str) -> 
     return data
 
 
-def _binary_values(data: memoryview, dtype: np.dtype, field: str) -> list[Any]:
+def _binary_values(data: memoryview, dtype: np.dtype, field: str) -> list[Any] | np.ndarray:
     if dtype.kind != "O" and not len(data) % dtype.itemsize:
-        return np.frombuffer(data, dtype).tolist()
+        return np.frombuffer(data, dtype)
     values, at = list[Any](), 0
     while dtype.kind == "O" and at + 4 <= len(data):  # Each has its length before it.
         start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4], "little")
@@ -172,29 +223,14 @@ def _binary_values(data: memoryview, dtype: np.dtype, field: str) -> list[Any]:
     return values
 
 
-def write_outputs(outputs: Outputs, requested: Mapping[str, bool]) -> tuple[list[Any], bytes]:
-    """The tensors, and the binary data that follows them."""
-    tensors, parts = [], []
-    for name, is_binary in requested.items():
-        values = outputs[name]
-        tensor: dict[str, Any] = {
-            "name": name,
-            "datatype": _DATATYPES[values.dtype],
-            "shape": [len(values)],
-        }
-        if is_binary:
-            parts.append(_binary_texts(values) if values.dtype == object else values.tobytes())
-            tensor["parameters"] = {"binary_data_size": len(parts[-1])}
-        tensors.append(tensor if is_binary else tensor | {"data": values.tolist()})
-    return tensors, b"".join(parts)
-
-
 def class_text(label: Any) -> str:
     """A date or a time is sent in ISO 8601."""
     return label if isinstance(label, str) else label.isoformat()
 
 
-def _binary_texts(classes: np.ndarray) -> bytes:
-    encoded = {label: class_text(label).encode() for label in set(classes)}
+def as_binary(values: np.ndarray) -> bytes:
+    if values.dtype != object:
+        return values.tobytes()
+    encoded = {label: class_text(label).encode() for label in set(values)}
     framed = {label: len(text).to_bytes(4, "little") + text for label, text in encoded.items()}
-    return b"".join(map(framed.__getitem__, classes))
+    return b"".join(map(framed.__getitem__, values))

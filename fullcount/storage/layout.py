@@ -15,6 +15,8 @@ SERVING_FOLDER = "Format-Serving"
 PLAN_FOLDER = "plan"
 # Beside a plan, its target encodings without each fold of the training rows.
 FOLDS_FOLDER = "folds"
+# In a refit model, the one that was judged.
+JUDGED_FOLDER = "judged"
 SCHEMA_FILE = "schema.pbtxt"
 STATISTICS_FILE = "FeatureStats.pb"
 ANOMALIES_FILE = "SchemaDiff.pb"

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -55,7 +54,7 @@ def newest_first(folder: Location) -> list[Location]:
 @contextmanager
 def written_to(location: StrPath) -> Iterator[Path]:
     """Gives a local path to write, which goes to `location` only if the block succeeds."""
-    with files.atomic_path(local := mirror.mirrored(location)) as path:
+    with files.result_path(local := mirror.mirrored(location)) as path:
         yield path
     if isinstance(location, str) and mirror.url_of(location):
         try:
@@ -101,7 +100,7 @@ def copy_folder(source: Location, target: Location, last: str) -> None:
     """Replaces `target` with a copy of `source`. In a store, the file named `last` appears last."""
     discard([target])
     if isinstance(source, Path):
-        shutil.copytree(source, target, copy_function=files.link_or_copy)
+        files.copy_tree(source, Path(target), files.link_or_copy)
         return
     stored, digests = objects.find(source), contents(source)
     for names in stored.keys() - {last}, stored.keys() & {last}:

@@ -29,6 +29,25 @@ def shoppers(rows, seed=0, classes=2):
     )
 
 
+def changing_shop(days, seed=0):
+    """200 rows on each of these days since March began. Day by day, `visits` replaces `price`."""
+    random, day = np.random.default_rng(seed), np.repeat(days, 200)
+    price, visits = random.normal(size=(2, len(day))).round(2)
+    spent = 3 * (np.cos(day / 25) * price + np.sin(day / 25) * visits) + random.normal(
+        size=len(day)
+    )
+    return pd.DataFrame(
+        {
+            "day": (np.datetime64("2024-03-01") + day).astype(str),
+            "town": random.choice(["Bern", "Oslo", "Riga"], len(day)),
+            "channel": random.choice(["web", "app", "test"], len(day), p=[0.5, 0.45, 0.05]),
+            "price": price,
+            "visits": visits,
+            "spent": np.where(random.random(len(day)) < 0.03, np.nan, spent.round(2)),
+        }
+    )
+
+
 def expected_metrics(labels, scores, weights):
     """`labels` are places in a row of `scores`, or amounts."""
     if not weights.sum():

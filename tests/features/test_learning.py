@@ -10,8 +10,8 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from fullcount.data.folds import FOLDS, Folding
-from fullcount.features import target_fitting
-from tests.features.support import MATERIALIZED, configure, features, frame, refusal, run
+from fullcount.features import encodings, target_fitting
+from tests.features.support import MATERIALIZED, configure, features, frame, refusal, rows, run
 
 ROWS = 6000
 
@@ -139,3 +139,13 @@ def test_numbers_have_no_words(table, tmp_path, capfd):
 def test_an_id_stays_only_where_the_label_drifts_along_it(table, tmp_path, noise, is_kept):
     labels = table["row"] + np.random.default_rng(0).normal(0, noise, ROWS)
     assert ("row" in features(run(tmp_path, table[["row", "age"]].assign(y=labels)))) is is_kept
+
+
+def test_long_text_gives_the_same_features_a_few_rows_at_a_time(tmp_path, monkeypatch):
+    random = np.random.default_rng(0)
+    texts = [" ".join(random.choice(["good", "bad", "so", "ever", "é"], 9)) for _ in range(200)]
+    table = pa.table({"review": texts, "y": ["good good" in text for text in texts]})
+    sections = {"features": {"review": [{"text": {"top": 4}}, "word_score"]}, **MATERIALIZED}
+    whole = rows(run(tmp_path / "whole", table, **sections), "transformed_examples")
+    monkeypatch.setattr(encodings, "_PIECE_BYTES", 500)
+    assert rows(run(tmp_path / "pieces", table, **sections), "transformed_examples") == whole

@@ -20,7 +20,8 @@ from fullcount.data.column_formats import ColumnFormat
 from fullcount.data.examples import ExamplesWriter
 from fullcount.model.target import Target
 from fullcount.server import tensors
-from fullcount.server.requests import Limits
+from fullcount.server.limits import Limits
+from fullcount.server.scoring import to_json
 from tests.features.support import frame, run
 
 ROWS = 900
@@ -122,7 +123,7 @@ def test_columns_match_by_name_in_any_spelling(predictor):
     assert predictor(pd.DataFrame([row]).set_index("ZIP")).to_dict("records") == expected
     inputs = [{"name": n, "shape": [1], "datatype": "BYTES", "data": ["1"]} for n in row]
     body = json.dumps({"inputs": inputs}).encode()
-    asked = tensors.read_inference(body, None, predictor, Limits(10**6, 10))
+    asked = tensors.read_inference(body, None, predictor, Limits(10**6, 10, 1, 10**6))
     assert set(asked.columns) == set(ROW)
     with pytest.raises(InputError, match="lacks 'x'"):
         predictor([without("x") | {"X": 1, "x ": 2}])
@@ -262,10 +263,9 @@ def test_classes_come_back_in_their_type(tmp_path, classes):
     ]
     assert repr(results) == repr([classes] * 4)
     outputs = predictor.score_values({"x": [0.5, 1.5]}, 2, False)[0]
-    sent = json.dumps(
-        tensors.write_outputs(outputs, {"prediction": False})[0], default=tensors.class_text
+    assert json.loads(to_json(outputs["prediction"].tolist())) == json.loads(
+        json.dumps(classes, default=str)
     )
-    assert json.dumps(classes, default=str) in sent
 
 
 def test_times_come_back_in_their_zone_and_other_outputs_of_a_function_as_they_are():

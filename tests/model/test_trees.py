@@ -83,7 +83,8 @@ def test_saved_model_is_standard_and_its_metrics_are_right(tables, examples, tra
         abs=1e-5,
     )
     assert report["learning_curve"]["logloss"][-1] == pytest.approx(report["metrics"]["logloss"])
-    assert json.loads((job.model_dir / "metrics.json").read_text()) == {"version": 3, **report}
+    stored = json.loads((job.model_dir / "metrics.json").read_text())
+    assert stored == {"version": 3, **report, "data": stored["data"]}
 
 
 @pytest.mark.parametrize("classes", [2, 3])

@@ -108,6 +108,7 @@ def cached(summary):
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=[pytest.mark.tfx] * (case == "module")) for case in CASES]
 )
+@pytest.mark.services
 def test_workers_that_share_only_the_store_give_the_local_result(
     tmp_path, root, far_workers, monkeypatch, small_units, case
 ):

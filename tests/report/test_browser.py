@@ -14,7 +14,7 @@ from fullcount import generate_statistics
 from fullcount.data.manifest import write_manifest
 from fullcount.engine import Ledger
 from fullcount.report import write_run_report, write_statistics_report
-from tests.evaluation.support import outcome, shoppers
+from tests.evaluation.support import changing_shop, outcome, shoppers
 from tests.features.support import configure
 
 MARKUP = "</script><b class=injected>&amp;<!--"
@@ -208,3 +208,16 @@ def test_the_verdict_the_plots_and_the_worst_slices(visit, tmp_path, capfd):
     expect(page.locator(".confusion")).to_contain_text(MARKUP)
     expect(page.locator(".injected")).to_have_count(0)
     assert page.evaluate("document.documentElement.scrollWidth") == 380
+
+
+def test_the_pages_of_evaluate_and_backtest_draw_their_charts(visit, tmp_path, capfd):
+    rows = changing_shop(range(8)).rename(columns={"spent": "y", "price": MARKUP})
+    by_time = {"examples": {"split_by_time": "day"}, "splits": {"train": "rest", "eval": "1d"}}
+    config, to = configure(tmp_path, rows, **by_time), tmp_path / "page.html"
+    assert outcome(capfd, "run", config)[0] == 0
+    rows.assign(**{MARKUP: 9}).to_csv(tmp_path / "new.csv", index=False)
+    assert outcome(capfd, "evaluate", config, tmp_path / "new.csv", "--to", to)[0] == 0
+    expect((page := visit(to)).locator("#days circle")).to_have_count(3 * 8)
+    expect(page.locator("#drift tbody tr").nth(1)).to_contain_text(f"{MARKUP}drifted")
+    assert outcome(capfd, "backtest", config, "--periods=2", "--to", to)[0] == 0
+    expect(visit(to).locator("#ageing circle")).to_have_count(2)

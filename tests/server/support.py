@@ -30,8 +30,8 @@ class Running:
             assert reply.getheader("Model-Version")
             return reply.status, json.loads(text) if is_json else text
 
-    def metrics(self):
-        families = text_string_to_metric_families(self("/metrics")[1])
+    def metrics(self, headers=None):
+        families = text_string_to_metric_families(self("/metrics", None, headers)[1])
         return {
             (s.name, *s.labels.values()): s.value for family in families for s in family.samples
         }

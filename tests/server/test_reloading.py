@@ -110,5 +110,7 @@ def test_a_server_that_cannot_start_says_why(tmp_path, fault):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         target = [tmp_path] if "tree" in fault else [tmp_path / "t.yaml"]
         target += ["--output", tmp_path / "other"] * ("runs" in fault)
-        done = fullcount("serve", *target, "--port", taken.getsockname()[1], status=2)
-    assert fault in done.stderr
+        target += ["--workers=2"] * ("tree" in fault)
+        port = taken.getsockname()[1] * ("listen" in fault)
+        done = fullcount("serve", *target, "--port", port, status=2)
+    assert done.stderr.count(fault) == 1

@@ -211,7 +211,7 @@ def test_a_bad_request_gets_its_field_and_its_cause(server, held):
 )
 def test_a_large_body_is_refused_before_it_has_all_come(server, head):
     with socket.create_connection(server.address.split(":"), timeout=30) as connection:
-        connection.sendall(b"POST /predict HTTP/1.1\r\nHost: a\r\n" + head)
+        connection.sendall(b"POST /predict HTTP/1.1\r\nHost: localhost\r\n" + head)
         assert connection.recv(99).startswith(b"HTTP/1.1 413")
 
 

@@ -80,7 +80,8 @@ def ingest(
     Args:
         inputs: One path to divide by `settings.shares` or, without shares, a path for each split.
     """
-    splits, paths = list(settings.shares or inputs), [str(path) for path in inputs.values()]
+    targets, paths = settings.split_names(inputs), [str(path) for path in inputs.values()]
+    splits = list(dict.fromkeys(targets))
     scatter = _plan(inputs, options, settings, parallelism, work_dir)
     dataset, selection = scatter.dataset, scatter.selection
     groups = group_units(dataset.units, apart=lambda unit: scatter.file_splits.get(unit.source))
@@ -121,13 +122,13 @@ def ingest(
         profiles = [receipt.value.profiles for receipt in scattered]
         publish_profiles(uri, per, groups, by_unit, scatter.file_splits, profiles)
     if settings.links_parts:
-        parts = _named_parts(batches, splits, schema, work_dir)
+        parts = _named_parts(batches, targets, schema, work_dir)
         rows = link_examples(uri, parts, splits, "parquet", ledger, details | {SHARED_PARTS: True})
     else:
         as_stock_csv = dataset.format == "csv" and options.inference == "stock"
         packer, staging = scatter.packer if dataset.schema else None, work_dir / "staging"
         gather = Gather(schema, packer, settings, copies, as_stock_csv, filled, scatter.folder)
-        outputs = list(_output_units(batches, scatter, splits, staging))
+        outputs = list(_output_units(batches, scatter, targets, staging))
         needs, label = Needs(4 * SHUFFLE_BYTES), "Writing"
         written = run_units(
             gather,
@@ -157,7 +158,7 @@ def _plan(
     work_dir: Path,
 ) -> Scatter:
     dataset, file_splits = _open(inputs, options, settings, parallelism, work_dir)
-    selection, count = Selection(), len(settings.shares or inputs)
+    selection, count = Selection(), len(settings.split_names(inputs))
     if is_selective(settings) or settings.links_parts:
         dataset = with_schema(dataset, options, parallelism, work_dir)
     if is_selective(settings):
@@ -237,8 +238,8 @@ def _named_parts(
 ) -> dict[str, OutputFile]:
     """By their names in the artifact. A split without rows gets a part that has the columns."""
     named: dict[str, OutputFile] = {}
-    for number, split in enumerate(splits):
-        parts = [block.part for blocks in batches for bucket, block in blocks if bucket == number]
+    for split in dict.fromkeys(splits):
+        parts = [block.part for blocks in batches for at, block in blocks if splits[at] == split]
         parts = parts or [ExamplesWriter(work_dir / "empty.parquet", "parquet", schema).close()]
         named |= {str(data_path("", split, at, "parquet")): part for at, part in enumerate(parts)}
     return named
@@ -326,7 +327,8 @@ def _output_units(
             ranges = [(blocks, 0, sum(block.rows for block in blocks)) for blocks in by_file]
         else:
             ranges = list(equal_ranges(buckets[number, 0], count))  # type: ignore[arg-type]
+        first = sum(files[at] for at in range(number) if splits[at] == split)
         for index, (blocks, skip, rows) in enumerate(ranges):
-            path = str(data_path(staging, split, index, settings.format))
+            path = str(data_path(staging, split, first + index, settings.format))
             size, seed = sum(block.size for block in blocks), (settings.seed, number, index, 1)
             yield OutputUnit(f"{number}-{index}", path, size, rows, blocks, skip, seed)

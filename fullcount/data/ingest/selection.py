@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormat, ColumnFormats
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats, stored_form
+from fullcount.data.ingest.backtest import moved_back
 from fullcount.data.ingest.prescan import FILTERED, InputSql, observed_columns
 from fullcount.data.ingest.settings import TIME, IngestSettings
 from fullcount.data.ingest.time_split import (
@@ -84,19 +85,39 @@ def plan_selection(
     output_schema = sql.schema(schema)
     # The rows that are kept may show less of a column's meaning than all of them did.
     observed = [{n: seen for n, seen in part.items() if formats[n].meaning} for part in observed]
-    details = {"derivation": sql.derivation.stored_form()} if settings.derive else {}
+    details: dict[str, Any] = (
+        {"derivation": sql.derivation.stored_form()} if settings.derive else {}
+    )
+    needed = sql.derivation.behind(
+        [*(sql.where.columns if sql.where else ()), *filter(None, [time])]
+    )
+    # What a model keeps, to select new rows in the same way.
+    kept: dict[str, Any] = {
+        "where": settings.where,
+        "time": time,
+        "derive": {name: settings.derive[name] for name in needed if name in settings.derive},
+        "readings": stored_form({name: formats[name] for name in needed if name in formats}),
+    }
     if time is None:
-        return Selection(sql, None, observed, details)
+        return Selection(sql, None, observed, details | ({"selection": kept} if needed else {}))
     column = time_column(time, output_schema, formats, options)
     timeline = scan_times(dataset, sql, column, parallelism, work_dir)
-    split = draw_boundaries(settings, column, timeline)
-    described = {
+    split, described = draw_boundaries(settings, column, timeline), dict[str, Any]()
+    if settings.backtest:
+        split, described["period"] = moved_back(settings, split, timeline)
+    shown, names = split, list(dict.fromkeys(settings.split_names(())))
+    if settings.is_whole:
+        shown = TimeSplit.between(column, split.starts[:1], split.ends[-1:], timeline)
+    described |= {
         "column": time,
         "sources": sql.derivation.behind([time]),
-        "splits": split.describe(list(settings.shares), timeline),
+        "splits": shown.describe(names, timeline),
         "latest": describe_latest(settings, split, timeline),
     }
-    return Selection(sql, split, observed, details | {"time_split": described})
+    kept["trained_until"] = timeline.key_at(
+        max(0, int(timeline.rows_before(shown.ends[:1])[0]) - 1)
+    )
+    return Selection(sql, split, observed, details | {"time_split": described, "selection": kept})
 
 
 def time_column(

@@ -1,9 +1,10 @@
 """How ExampleGen selects, splits and writes its rows. Light enough for a config's checks."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, timezone
+from typing import Any, NamedTuple
 
 from dateutil.parser import isoparse
 
@@ -30,6 +31,23 @@ class Duration:
 
     def __add__(self, other: "Duration") -> "Duration":
         return Duration(self.months + other.months, self.microseconds + other.microseconds)
+
+    def __mul__(self, times: int) -> "Duration":
+        return Duration(self.months * times, self.microseconds * times)
+
+
+class Backtest(NamedTuple):
+    """The period with this `number` among the last `periods`, oldest first, is eval."""
+
+    number: int
+    periods: int
+    length: str | None
+
+
+class EmptyPeriod(InputError):
+    """A backtest's period has no rows. `bounds` has its start and end."""
+
+    bounds: Mapping[str, Any]
 
 
 def parse_period(text: str) -> Duration | int | None:
@@ -88,6 +106,8 @@ class IngestSettings:
         gap: The time before each later split whose rows are dropped, as a duration or a number.
         periods: Each split's name and the time that it covers, in place of its share.
         profile_per: Describe each "partition" or each "file" of the input, for validation.
+        is_whole: Put the rows of all splits, and those of their gaps, into train.
+        backtest: Makes train and eval those of an earlier time.
     """
 
     shares: Mapping[str, int] = field(default_factory=dict)
@@ -103,11 +123,18 @@ class IngestSettings:
     periods: Sequence[Sequence[str]] = ()
     profile_per: str | None = None
     gap: str | None = None
+    is_whole: bool | None = None
+    backtest: Backtest | None = None
 
     @property
     def links_parts(self) -> bool:
         """Whether each unit's rows can stay in files of their own, which later runs then share."""
         return self.format == "parquet" and not self.shuffle and self.num_files is None
+
+    def split_names(self, given: Iterable[str]) -> list[str]:
+        """Where each split's rows go. `given` are the splits of input that comes already split."""
+        names = ["train", "eval"] if self.backtest else list(self.shares or given)
+        return ["train"] * len(names) if self.is_whole else names
 
     def divided_as(self, splits: Mapping[str, int | str]) -> "IngestSettings":
         """A copy with the shares or periods in the config's `splits`. File patterns are neither."""

@@ -5,7 +5,7 @@ All the rows' times are kept in sorted runs on disk, so that any quantile takes 
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -82,8 +82,9 @@ class TimeColumn:
 
     def before(self, key: int, gap: str | None) -> int:
         """The key of the moment that is `gap` earlier."""
-        if not (length := gap and parse_gap(gap)):
-            return key
+        return self.earlier(key, length) if (length := gap and parse_gap(gap)) else key
+
+    def earlier(self, key: int, length: Duration | float) -> int:
         if isinstance(length, Duration):
             return _months_on(key, -length.months) - length.microseconds
         if self.column_format.type == "int":
@@ -221,6 +222,13 @@ class TimeSplit:
     rows: Sequence[int]
     spans: Mapping[str, tuple[int, int]]
 
+    @classmethod
+    def between(
+        cls, column: TimeColumn, starts: Sequence[int], ends: Sequence[int], timeline: Timeline
+    ) -> "TimeSplit":
+        rows = (timeline.rows_before(ends) - timeline.rows_before(starts)).clip(0).tolist()
+        return cls(column, starts, ends, rows, timeline.group_spans)
+
     def cuts_in(self, group: str) -> list[Any]:
         """Whether the group starts too early or in a gap, and the boundaries within it."""
         first, last = self.spans.get(group, (NO_TIME, NO_TIME))
@@ -257,7 +265,7 @@ def draw_boundaries(settings: IngestSettings, column: TimeColumn, timeline: Time
     else:
         starts = [_OLDEST, *_by_shares(list(settings.shares.values()), timeline)]
     ends = [*(column.before(start, settings.gap) for start in starts[1:]), _NEVER]
-    rows = (timeline.rows_before(ends) - timeline.rows_before(starts)).clip(0).tolist()
+    rows = TimeSplit.between(column, starts, ends, timeline).rows
     for split, count, (start, end) in zip(
         settings.shares, rows, pairwise([*starts, np.inf]), strict=True
     ):
@@ -268,7 +276,9 @@ def draw_boundaries(settings: IngestSettings, column: TimeColumn, timeline: Time
                 f"splits: {quote(split)} would have no rows, since {name} runs from {first} to "
                 f"{last} and equal times stay together. Give {given} that fit, oldest first."
             )
-    return TimeSplit(column, starts, ends, rows, timeline.group_spans)
+    if settings.is_whole:
+        ends = [*starts[1:], _NEVER]
+    return TimeSplit.between(column, starts, ends, timeline)
 
 
 def refuse_periods_of_numbers(settings: IngestSettings, column: TimeColumn) -> None:
@@ -332,10 +342,12 @@ def describe_latest(
 
     The last period is as long as eval, so that what is learned has to last as long on both.
     """
-    first, rows = int(timeline.rows_before(split.starts[:1])[0]), split.rows[0]
+    first = int(timeline.rows_before(split.starts[:1])[0])
+    rows = sum(split.rows) if settings.is_whole else split.rows[0]
     if not rows:
         return None
-    eval_rows = dict(zip(settings.shares, split.rows, strict=True)).get("eval", 0)
+    names = replace(settings, is_whole=None).split_names(())
+    eval_rows = dict(zip(names, split.rows, strict=True)).get("eval", 0)
     early = 1 - float(np.clip(eval_rows / rows, *_LATEST_SHARES))
     oldest, newest, least = (
         timeline.key_at(first + rank) for rank in (0, rows - 1, int(rows * _LATEST_SHARES[0]))

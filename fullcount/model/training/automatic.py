@@ -15,7 +15,6 @@ from fullcount.engine.runner import progress_bar
 from fullcount.errors import notify
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import Search, without_aliases
-from fullcount.model.training.boosting import Forest
 from fullcount.model.training.folds import (
     STEP,
     Blender,
@@ -74,13 +73,7 @@ class ModelSelection:
         is_plain = self.base is None and not whole.is_sample
         is_averaged = defaults.folds > 1 and is_plain and options.method in ("auto", "memory")
         grown = self._grow_blend(defaults) if is_averaged else self._grow_one(defaults)
-        if (scale := self.train.label_scale) == 1:
-            return grown
-        forest = Forest(grown.booster)
-        forest.scale(scale)
-        forest.scale_start(scale)
-        curve = {name: [scale * value for value in values] for name, values in grown.curve.items()}
-        return replace(grown, booster=forest.booster({}), curve=curve)
+        return grown.in_units_of(self.train.label_scale)
 
     @property
     def _by_time(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from fullcount.model.histogram_trees.pages import PageBuilder, PageFormat
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import MOST_BINS
 from fullcount.model.training import matrices
-from fullcount.model.training.boosting import Checkpoint, Progress, boost
+from fullcount.model.training.boosting import Checkpoint, Forest, Progress, boost
 from fullcount.model.training.job import TreeJob
 from fullcount.model.training.matrices import Matrices
 from fullcount.model.training.memory import (
@@ -52,6 +52,16 @@ class GrownModel:
     curve: dict[str, list[float]]
     method: str
     has_gaps: np.ndarray
+
+    def in_units_of(self, label_scale: float) -> "GrownModel":
+        """For a model that was grown on labels divided by that."""
+        if label_scale == 1:
+            return self
+        forest = Forest(self.booster)
+        forest.scale(label_scale)
+        forest.scale_start(label_scale)
+        curve = {name: [label_scale * v for v in values] for name, values in self.curve.items()}
+        return replace(self, booster=forest.booster({}), curve=curve)
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ class TreeJob:
         from_text: The features that a plan makes from text, which is slow to read.
         encoders: If the examples are raw, one for each dataset of `train` and then of `evaluation`.
         formats, skips_filters, derivation, label_care: Stored with the model; see TreeModel.
+        judged_model: The model to grow again on these rows, which leave none to judge it on.
+        profiles, selection: Of the raw rows. Stored with the model, to compare new rows with.
         model_dir: Receives the model.
         run_dir: Receives the eval predictions.
         work_dir: For this job alone. After an interruption, training continues from it.
@@ -85,6 +87,9 @@ class TreeJob:
     sources: Mapping[str, Sequence[str]] = field(default_factory=dict)
     encoders: Sequence[Encoder] = ()
     from_text: Collection[str] = ()
+    judged_model: Path | None = None
+    profiles: Mapping[str, Any] = field(default_factory=dict)
+    selection: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

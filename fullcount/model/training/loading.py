@@ -19,8 +19,9 @@ from fullcount.model.training import matrices
 from fullcount.model.training.job import TreeJob, choose_defaults, holdout_share
 from fullcount.model.training.labelled_rows import GAP, HOLDOUT, TRAIN, TrainingUnit
 from fullcount.model.training.memory import Shape, fits_xgboost, over_budget, tuning_rows
+from fullcount.model.training.refit import is_blend
 from fullcount.model.training.row_copy import RowCopy, copy_unit, row_bytes
-from fullcount.model.tree_model import TreeModel
+from fullcount.model.tree_model import TreeModel, training_report
 from fullcount.storage.files import check_disk
 from fullcount.storage.locations import discard
 
@@ -81,6 +82,8 @@ class Loader:
         is_small = rows < _FEWEST_ROWS or (
             options.is_automatic and choose_defaults(rows, width, outputs).folds > 1
         )
+        if judged := self._job.judged_model:
+            is_small |= is_blend(training_report(judged))
         fits = options.method == "memory" or fits_xgboost(
             self._largest_shape(rows, outputs), budget
         )

@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from fullcount.features.columns import is_number, values_of
 from fullcount.features.encodings import Number
 from fullcount.features.identifiers import unnamed_indexes
 from fullcount.features.plan import Plan
+from fullcount.features.profiles import Profile, profiled_scores
 from fullcount.imports import require_extra
 from fullcount.model.explanation import describe_columns
 from fullcount.model.histogram_trees.losses import loss_of
@@ -34,14 +35,17 @@ from fullcount.model.training.automatic import ModelSelection
 from fullcount.model.training.growth import PAGES_FOLDER, Grower, GrownModel
 from fullcount.model.training.job import DEFAULT_ROUNDS, TreeJob, label_scale_for, weight_scale_for
 from fullcount.model.training.loading import LoadedSplits, Loader
+from fullcount.model.training.refit import JUDGED_KEYS, grow_again
 from fullcount.model.training.row_copy import RowCopy
 from fullcount.model.training.stand_ins import with_stand_ins
 from fullcount.model.tree_inference import Trees
-from fullcount.model.tree_model import TreeModel, has_same_vocabularies
+from fullcount.model.tree_model import TreeModel, has_same_vocabularies, training_report
 from fullcount.statistics.files import graph_schema, is_in_use
-from fullcount.storage.layout import graph_in, plan_in
+from fullcount.storage.files import copy_tree, link_or_copy
+from fullcount.storage.layout import JUDGED_FOLDER, graph_in, plan_in, serving_folder
 
 _LONGEST_VOCABULARY_BYTES = MAX_CLASSES * 1000
+_PROFILED_ROWS, _PROFILED_CELLS = 8192, 2**22
 
 
 def train_trees(
@@ -64,7 +68,12 @@ def train_trees(
     ledger, copies = Loader(job, feature_set, parallelism).read()
     train, holdout, evaluation = copies
     whole, target = train + holdout, _with_raw_class_names(train.target, job.transform_graph)
+    judged = job.judged_model and TreeModel.load(job.judged_model).target
+    if judged and len(target.classes) > 2:  # The later rows may have brought a third class.
+        options = replace(options, positive=None)
     target = target.with_positive(whole.class_totals[1] if target.classes else (), options.positive)
+    if judged and judged.classes == target.classes:
+        target = replace(target, positive=judged.positive)
     POOL.dismiss()
     machine.resident_memory()  # Returns the memory that decoding used to the system.
     with matrices.blamed_on_params(options.params):
@@ -80,17 +89,37 @@ def train_trees(
     kept = formats, job.skips_filters, job.derivation, options.weight, job.label_care
     model = TreeModel(trees, feature_set, target, *kept)
     scores = score_eval(model, evaluation, job, parallelism)
-    if not (metrics := scores["metrics"]):
+    if job.judged_model:
+        copy_tree(serving_folder(job.judged_model), job.model_dir / JUDGED_FOLDER, link_or_copy)
+    elif not (metrics := scores["metrics"]):
         notify("There are no labelled eval rows, so the model has no metrics.")
     elif model.target.classes and "auc" not in metrics:
         notify("The eval rows are all of one class, so AUC is undefined.")
     report = {**scores, **report, "importances": model.importances()}
     explained = max(copies, key=lambda rows: rows.rows)
     report |= describe_columns(model, explained, job.sources, job.transform_graph)
-    report["leaks"] = find_leaks(model, explained, job.sources, report)
+    if job.judged_model:
+        earlier = training_report(job.judged_model)
+        report |= {key: earlier[key] for key in JUDGED_KEYS if key in earlier} | {"is_refit": True}
+    else:
+        report["leaks"] = find_leaks(model, explained, job.sources, report)
     _undo_ranks(report["effects"], plan)
-    model.save(job.model_dir, report, plan, graph_in(job.transform_graph))
+    latest = next(rows for rows in (evaluation, holdout, train) if rows.rows or rows is train)
+    data = _described_rows(job, model, latest, report)
+    model.save(job.model_dir, report | {"data": data}, plan, graph_in(job.transform_graph))
     return ledger, report
+
+
+def _described_rows(
+    job: TreeJob, model: TreeModel, rows: RowCopy, report: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What `fullcount evaluate` compares new rows with. The predictions are those of `rows`."""
+    target, used = model.target, report["column_importances"]
+    count = min(_PROFILED_ROWS, _PROFILED_CELLS // (rows.width + len(target.classes)))
+    scores = model.for_metrics(model.score(rows.loaded(count).features))
+    predictions = asdict(Profile.of(profiled_scores(scores, target.classes, target.positive)))
+    profiles = {name: profile for name, profile in job.profiles.items() if name in used}
+    return {"selection": job.selection, "profiles": profiles, "predictions": predictions}
 
 
 def _quantile(params: Mapping[str, Any]) -> float | None:
@@ -135,7 +164,13 @@ def _grow(
         train, holdout = replace(train, weight_scale=scale), replace(holdout, weight_scale=scale)
     if base is not None:
         params.pop("base_score", None)
-    if options.holds_out:
+    if job.judged_model:
+        grower = Grower(job, feature_set, train + holdout, parallelism)
+        grown, chosen = (
+            grow_again(grower, training_report(job.judged_model), params),
+            dict[str, Any](),
+        )
+    elif options.holds_out:
         automatic = ModelSelection(job, feature_set, train, holdout, params, base, parallelism)
         grown, chosen = automatic.grow(), automatic.report
     else:

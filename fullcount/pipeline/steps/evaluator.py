@@ -1,6 +1,5 @@
 """The steps after the Trainer: the Evaluator and the Pusher."""
 
-import shutil
 from pathlib import Path
 
 from fullcount.data.column_formats import ColumnFormats, differing, from_stored
@@ -8,19 +7,18 @@ from fullcount.data.examples import open_examples
 from fullcount.data.manifest import read_manifest, write_manifest
 from fullcount.errors import InputError, notify, quote
 from fullcount.evaluation.evaluator import EvaluationJob, evaluate
-from fullcount.evaluation.labels import Labeller
+from fullcount.evaluation.labels import Labeller, labeller_of
 from fullcount.evaluation.models import TreeScorer, open_model
 from fullcount.evaluation.slices import Splits
 from fullcount.features.plan import Plan
 from fullcount.model.publishing import publish
-from fullcount.model.tree_model import unpack_transform
 from fullcount.model.versions import checked_listing
 from fullcount.pipeline.artifact import write_evaluation
 from fullcount.pipeline.settings import EvaluatorSettings, PusherSettings
 from fullcount.pipeline.step import Execution
 from fullcount.storage.digests import digest_of
-from fullcount.storage.files import link_or_copy
-from fullcount.storage.layout import graph_in, plan_in, serving_folder
+from fullcount.storage.files import copy_tree, link_or_copy
+from fullcount.storage.layout import JUDGED_FOLDER, graph_in, plan_in, serving_folder
 from fullcount.storage.paths import location_of
 
 
@@ -32,7 +30,7 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
     splits, options = Splits(spans, settings.example_splits), settings.options
     folder = Path(execution.inputs["model"][0].uri).absolute()
     if isinstance(model := open_model(folder, options.output), TreeScorer):
-        labeller = _for_trees(settings, model, folder, splits, execution.work_dir / "graph")
+        labeller = _for_trees(settings, model, splits, execution.work_dir / "graph")
     else:
         labeller = _for_run_fn(settings, execution.input_folder("transform_graph"), splits)
     if (labeller.plan or labeller.graph) and any(s.details.get("is_transformed") for s in spans):
@@ -41,6 +39,9 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
             "the raw examples that ExampleGen wrote."
         )
     baseline, model_run = map(execution.input_folder, ("baseline_model", "model_run"))
+    # A refit model has learned the eval rows, so the one that it was grown from stands in for it.
+    if baseline and (judged := serving_folder(baseline) / JUDGED_FOLDER).is_dir():
+        baseline = judged
     earlier = open_examples(uri) if (uri := execution.input_folder("baseline_examples")) else None
     job = EvaluationJob(
         options, splits, model, labeller, baseline, settings.baseline_fault, model_run, earlier
@@ -54,17 +55,14 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
 
 
 def _for_trees(
-    settings: EvaluatorSettings, model: TreeScorer, folder: Path, splits: Splits, scratch: Path
+    settings: EvaluatorSettings, model: TreeScorer, splits: Splits, scratch: Path
 ) -> Labeller:
     trees = model.predictor.model
     if settings.label not in (None, label := trees.target.label):
         raise InputError(f"Evaluator label: the model predicts {quote(label)}. Remove it.")
     if settings.options.output is not None:
         raise InputError("evaluation.output: only a run_fn's model has several. Remove it.")
-    plan = model.predictor.plan and Plan.load(model.predictor.plan.folder, derives=False)
-    graph = None if plan else unpack_transform(folder, scratch)
-    formats = _conversions(trees.formats, splits)
-    return Labeller(label, trees.weight, formats, plan, graph, trees.label_care)
+    return labeller_of(model.predictor, _conversions(trees.formats, splits), scratch)
 
 
 def _for_run_fn(settings: EvaluatorSettings, transform: Path | None, splits: Splits) -> Labeller:
@@ -96,7 +94,7 @@ def pusher(settings: PusherSettings, execution: Execution) -> None:
         return
     version = publish(Path(model.uri), location_of(settings.to), settings.name)
     source = serving_folder(model.uri)
-    shutil.copytree(source, pushed.uri, copy_function=link_or_copy, dirs_exist_ok=True)
+    copy_tree(source, Path(pushed.uri), link_or_copy)
     pushed.custom |= {
         "pushed": 1,
         "pushed_destination": str(version),

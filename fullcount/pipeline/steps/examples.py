@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from fullcount.data.ingest.run import ingest
-from fullcount.errors import InputError, notify, quote, refuse
+from fullcount.data.manifest import read_manifest
+from fullcount.errors import InputError, LedgerError, notify, quote, refuse
 from fullcount.pipeline.settings import ExampleGenSettings
 from fullcount.pipeline.step import Execution
 from fullcount.storage.layout import SPLIT_NAME
@@ -26,7 +27,11 @@ def example_gen(settings: ExampleGenSettings, execution: Execution) -> None:
         )
     uri = Path(examples.uri)
     where = uri, execution.parallelism, execution.work_dir
-    ingest(settings.paths, settings.read, options, *where, settings.replaces_stock)
+    ledger = ingest(settings.paths, settings.read, options, *where, settings.replaces_stock)
+    if judged := (folder := execution.input_folder("judged_examples")) and read_manifest(folder):
+        then, now = ({n: c.rows_in for n, c in x.files.items()} for x in (judged.ledger, ledger))
+        if then != now:
+            raise LedgerError("The input has changed since the model was judged. Run again.")
     examples.declared["span"] = settings.span
     properties = {
         "span": settings.span,

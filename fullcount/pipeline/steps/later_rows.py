@@ -1,7 +1,6 @@
 """Under a split by time, removes the encodings that `auto` chose and that fail on later rows."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from fullcount.data.sampling import sample_rows
 from fullcount.engine import Parallelism
 from fullcount.engine.kernels.columns import as_floats, take
 from fullcount.features.encoder import Encoder
-from fullcount.features.encodings import MICROSECONDS_A_DAY, Encoding, Time
+from fullcount.features.encodings import MICROSECONDS_A_DAY, Time
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.options import MOST_BINS
@@ -67,14 +66,3 @@ def _categories(indices: tuple[int, int] | None) -> int | None:
 def _days_spanned(encoding: Time, rows: pa.RecordBatch) -> float:
     times = as_floats(encoding.column.times(encoding.column.values(rows)[0]))
     return float(np.ptp(known)) / MICROSECONDS_A_DAY if len(known := times[times == times]) else 0
-
-
-def without_outputs(encodings: Sequence[Encoding], names: Collection[str]) -> list[Encoding]:
-    """A time loses single parts. Any other encoding goes once all its outputs do."""
-    kept = [
-        replace(e, parts=[part for part in e.parts if f"{e.name}_{part}" not in names])
-        if isinstance(e, Time)
-        else e
-        for e in encodings
-    ]
-    return [e for e in kept if any(output.name not in names for output in e.outputs)]

@@ -1,7 +1,7 @@
 """Transform with a plan. TensorFlow is loaded only to write a graph."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,12 +18,13 @@ from fullcount.engine import Receipt, reconcile
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.features.automatic import training_sample
 from fullcount.features.columns import Column
-from fullcount.features.coverage import usual_shares
+from fullcount.features.coverage import usual_rows, usual_shares
 from fullcount.features.encoder import Encoder
-from fullcount.features.encodings import Kept, graph_problems, inexpressible
+from fullcount.features.encodings import Kept, Time, graph_problems, inexpressible
 from fullcount.features.fitting import PlanFitter
 from fullcount.features.materialize import Materializer
 from fullcount.features.plan import Plan
+from fullcount.features.profiles import stored_profiles
 from fullcount.features.raw_schema import allowing_gaps, columns_of, plan_formats, with_formats
 from fullcount.features.resolve import FeatureSettings, Unfitted, UnfittedPlan, resolve_encodings
 from fullcount.features.target_encodings import LabelMean, Score
@@ -35,7 +36,7 @@ from fullcount.statistics.files import read_statistics, statistics_path, write_g
 from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, SavedCounts
 from fullcount.storage.files import link_or_copy
-from fullcount.storage.layout import FOLDS_FOLDER, PLAN_FOLDER
+from fullcount.storage.layout import FOLDS_FOLDER, PLAN_FOLDER, plan_in
 
 _FAILS_LATER = "what a model learns from that does not hold on later rows"
 
@@ -96,12 +97,22 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     )
     encodings, left_out = fitter.fit(unfitted)
     plan = Plan(encodings, derivation, fitter.plan_folder)
-    plan, failed = _holding_on_later_rows(plan, unfitted, fitter)
-    left_out |= failed
-    chains = fitter.chain, Chain(run.datasets.get("eval", ()))
-    plan = replace(
-        plan, shares=usual_shares(plan, chains, value_counts, run.parallelism, run.work_dir)
+    judged_folder = plan_in(execution.input_folder("judged_graph"))
+    judged = Plan.load(judged_folder, derives=False) if judged_folder else None
+    if judged:
+        plan, left_out = _without(plan, plan.output_sources.keys() - judged.output_sources), {}
+    else:
+        plan, failed = _holding_on_later_rows(plan, unfitted, fitter)
+        left_out |= failed
+    chains, names = (
+        (fitter.chain, Chain(run.datasets.get("eval", ()))),
+        derivation.behind(plan.columns),
     )
+    samples = [usual_rows(chain, names, run.parallelism, run.work_dir) for chain in chains]
+    shares = usual_shares(plan, fitter.chain, samples, value_counts, run.parallelism, run.work_dir)
+    for name, usual in judged.shares.items() if judged else ():  # Only it had later rows.
+        shares |= {name: shares[name]._replace(unseen=usual.unseen)} if name in shares else {}
+    plan = replace(plan, shares=shares)
     plan.save()
     _announce(plan, left_out, unfitted)
     scalars = [name for name, column in _columns(run, raw_schema).items() if not column.is_list]
@@ -122,6 +133,7 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
         run.describe_outputs(schema, options, key, in_range=options is _core_options)
     details = {"output_sources": plan.output_sources, "counted_again": sorted(fitter.read)}
     details |= {"left_out": left_out} if left_out else {}
+    details["profiles"] = stored_profiles(plan.columns.values(), samples[0])
     if not settings.materialize:
         details["fitted_to"] = _keep_folds(run, plan, fitter.folds_folder)
     # A plan drops no row, so all that it has not transformed here go on to the Trainer.
@@ -140,21 +152,35 @@ def _holding_on_later_rows(
         fitter.folding.time and unfitted.coding and (chosen := chosen & {*plan.output_sources})
     ):
         return plan, {}
-    from fullcount.pipeline.steps.later_rows import failing_outputs, without_outputs
+    from fullcount.pipeline.steps.later_rows import failing_outputs
 
     encoder = Encoder(plan, fitter.folds_folder, fitter.folding)
     failing = failing_outputs(
         encoder, chosen, unfitted.coding, fitter.chain, fitter.parallelism, fitter.work_dir
     )
-    kept = replace(plan, encodings=without_outputs(plan.encodings, failing))
-    for file in {i.file for i in plan.indexings} - {i.file for i in kept.indexings} - {None}:
-        plan.vocabularies.path(str(file)).unlink()
-        plan.vocabularies.table_path(file).unlink(missing_ok=True)
+    kept = _without(plan, failing)
     gone = [name for name in plan.columns if name not in kept.columns]
     removed = plan.output_sources.keys() - kept.output_sources.keys()
     if parts := [name for name in sorted(removed) if plan.output_sources[name][0] not in gone]:
         notify(f"Left out the features {listing(parts)}: {_FAILS_LATER}.")
     return kept, dict.fromkeys(gone, _FAILS_LATER)
+
+
+def _without(plan: Plan, outputs: Collection[str]) -> Plan:
+    """A time loses single parts. Another encoding goes, with its files, once all outputs do."""
+    encodings = [
+        replace(e, parts=[part for part in e.parts if f"{e.name}_{part}" not in outputs])
+        if isinstance(e, Time)
+        else e
+        for e in plan.encodings
+    ]
+    kept = replace(
+        plan, encodings=[e for e in encodings if {o.name for o in e.outputs} - {*outputs}]
+    )
+    for file in {i.file for i in plan.indexings} - {i.file for i in kept.indexings} - {None}:
+        plan.vocabularies.path(str(file)).unlink()
+        plan.vocabularies.table_path(file).unlink(missing_ok=True)
+    return kept
 
 
 def _keep_folds(run: TransformRun, plan: Plan, folds: Path) -> list[str]:

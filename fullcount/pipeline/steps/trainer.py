@@ -46,7 +46,9 @@ def trainer(settings: TrainerSettings, execution: Execution) -> None:
     write_manifest(model.uri, ledger, details)
     if not settings.modules():
         files = folder_digests(Path(model.uri, SERVING_FOLDER))
-        model.custom[MODEL_DIGEST_KEY] = digest_of(files | {"metrics.json": None})
+        model.custom[MODEL_DIGEST_KEY] = digest_of(
+            {name: None if Path(name).name == "metrics.json" else files[name] for name in files}
+        )
 
 
 def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
@@ -55,11 +57,14 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     from fullcount.features.plan import Plan
     from fullcount.model.training.job import TreeJob
     from fullcount.model.training.trainer import outputs_named, train_trees
+    from fullcount.model.tree_model import training_report
 
     options, graph = settings.options, execution.input_folder("transform_graph")
     if tuned := execution.input_folder("hyperparameters"):
         values = json.loads(only_file(tuned).read_text())
         options = replace(options, params={**options.params, **values.get("values", values)})
+    if judged := execution.input_folder("judged_model"):
+        options = replace(options, task=training_report(judged)["task"])
     schema = execution.input_folder("schema")
     # Without a graph the model reads the examples' own columns.
     manifest = read_manifest(graph or execution.inputs["examples"][-1].uri)
@@ -68,6 +73,8 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         options = replace(options, exclude=[*options.exclude, key])
     if plan_in(graph):
         present = [name for name in options.exclude if name not in details.get("left_out", ())]
+        known = {name for pair in details["output_sources"].items() for name in (pair[0], *pair[1])}
+        present = [name for name in present if name in known or not judged]
         options = replace(options, exclude=outputs_named(present, details["output_sources"]))
     splits = [_splits(settings, execution, role, optional=role == "eval") for role in _ROLES]
     train, evaluation = ([examples.dataset(name) for examples, name in side] for side in splits)
@@ -106,6 +113,9 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         label_care=details.get("label_care"),
         groups=_groups(splits[0], execution) if options.holds_out else None,
         sources=details.get("output_sources") or {},
+        judged_model=judged,
+        profiles=details.get("profiles") or {},
+        selection=details.get("selection") or {},
     )
     # A version 1 manifest lacks the key, and is let through.
     if (

@@ -194,6 +194,7 @@ class TransformRun:
             "missing_labels": self.unlabeled,
             "readings": self.formats and stored_form(self.formats),
             "derivation": self.examples[-1].details.get("derivation"),
+            "selection": self.examples[-1].details.get("selection"),
         }
         ledger = sum((span.ledger for span in self.spans), Ledger())
         graph = self.outputs["transform_graph"][0]

@@ -60,7 +60,7 @@ function evaluationSection(evaluation) {
     "Evaluation",
     h(
       "p.note.sentence",
-      `On ${plural(rows, "eval row")}, with 95% intervals.`,
+      `On ${plural(rows, evaluation.training ? "row" : "eval row")}, with 95% intervals.`,
       classes.length === 2 && [" The positive class is ", h("b.name", String(positive)), "."],
       baseline?.rows < rows && ` The baseline and the change are on ${count(baseline.rows)} of them.`,
     ),
@@ -87,7 +87,7 @@ function evaluationSection(evaluation) {
   );
 }
 
-function metricsTable({ metrics, intervals = {}, constant, compared = metrics, baseline, test }) {
+function metricsTable({ metrics, intervals = {}, constant, compared = metrics, baseline, test, training }) {
   const rows = Object.entries(metrics).map(([key, value]) => [
     metricName(key),
     h("b", number(value)),
@@ -95,11 +95,13 @@ function metricsTable({ metrics, intervals = {}, constant, compared = metrics, b
     ...(constant ? [number(constant[key])] : []),
     ...(baseline ? [number(baseline.metrics[key]), change(compared[key], baseline.metrics[key])] : []),
     ...(test ? [number(test.metrics[key])] : []),
+    ...(training ? [number(training.metrics[key])] : []),
   ]);
   const others = [
     constant && "#A constant",
     baseline && ["#Baseline", "#Change"],
     test && `#Test, ${plural(test.rows, "row")}`,
+    training && "#On eval, in training",
   ];
   return table(["Metric", "#This model", "#Interval", ...others.flat().filter(Boolean)], rows);
 }

@@ -12,7 +12,7 @@ function placeSteps(components) {
     const step = components[name];
     const parents = (step.upstream ?? []).filter((other) => other in components).map(place);
     const depth = Math.max(0, ...parents.map((parent) => parent.depth + 1));
-    const isMain = !parents.length || writesExamples(step) || /^(Transform|Trainer|Evaluator|Pusher)/.test(name);
+    const isMain = !parents.length || writesExamples(step) || /^(Refit)?(Transform|Trainer|Evaluator|Pusher)/.test(name);
     let lane = isMain ? 0 : 1;
     while (taken.has(`${depth} ${lane}`)) lane += 1;
     taken.add(`${depth} ${lane}`);

@@ -28,7 +28,8 @@ function runTiles({ components, metrics, constant, seconds }, lineage) {
   const source = steps.find((step) => step.rows_in != null);
   // What statistics leave out still goes on to training, and the Evaluator drops rows again.
   const isAside = ({ artifacts }) => artifacts?.statistics || artifacts?.evaluation;
-  const lost = sum(steps.filter((step) => !isAside(step)).map(dropped));
+  const judged = Object.keys(components).filter((name) => !name.startsWith("Refit"));
+  const lost = sum(judged.map((name) => (isAside(components[name]) ? 0 : dropped(components[name]))));
   const note = (key) => `on eval rows${constant?.[key] == null ? "" : `; a constant has ${number(constant[key], 3)}`}`;
   const reused = steps.filter((step) => step.cached).length;
   return [
