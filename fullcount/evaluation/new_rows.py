@@ -89,9 +89,9 @@ class NewRows:
         )
         if self._dataset.schema is not None:
             check_header(self._dataset, self._dataset.schema.names, predictor)
-        self.schema: pa.Schema = with_schema(
-            self._dataset, ReadOptions(), parallelism, work_dir
-        ).schema
+        schema = with_schema(self._dataset, ReadOptions(), parallelism, work_dir).schema
+        assert schema is not None
+        self.schema = schema
         self.names = list(dict.fromkeys([*self.schema.names, *predictor.inputs]))
 
     def has(self, name: str) -> bool:

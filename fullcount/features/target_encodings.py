@@ -132,7 +132,7 @@ class WordScore(Bag):
     def apply(
         self, batch: pa.RecordBatch, vocabularies: Vocabularies, folded: FoldedRows | None = None
     ) -> list[pa.Array]:
-        file, first, parts = self.indexing.file, 0, []
+        file, first, parts = self.indexing.file, 0, list[np.ndarray]()
         for piece in self.pieces(batch):
             row_ids, indices, factors = self.known_words(piece, vocabularies)
             if folded:
