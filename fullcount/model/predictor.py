@@ -129,6 +129,10 @@ class Predictor:
     def output_schema(self, explain: bool = False) -> pa.Schema:
         return make_batch(self._as_arrow(self._joined([], explain)), 0).schema
 
+    @property
+    def output_names(self) -> list[str]:
+        return list(self.output_types)
+
     @cached_property
     def output_types(self) -> dict[str, np.dtype]:
         return {name: values.dtype for name, values in self._joined([], explain=False).items()}

@@ -73,7 +73,7 @@ class Costs:
     """
 
     def __init__(self, predictor: Predictor) -> None:
-        model, outputs = predictor.model, predictor.output_types
+        model, outputs = predictor.model, predictor.output_names
         steps, leaf_depths = model.trees.steps, model.trees.leaf_depths
         width = model.feature_set.width
         self._scoring = len(predictor.inputs) * _INPUT + steps * _TREE_NODE
