@@ -43,7 +43,7 @@ from fullcount.features.automatic import Sample
 from fullcount.features.encodings import graph_problems
 from fullcount.features.plan import Plan
 from fullcount.features.raw_schema import columns_of, plan_formats, with_formats
-from fullcount.features.resolve import FeatureSettings, resolve_encodings
+from fullcount.features.resolve import FeatureSettings, resolve_encodings, unused_columns
 from fullcount.model.options import TreeOptions
 from fullcount.model.training.trainer import choose_features, outputs_named
 from fullcount.model.versions import require_own
@@ -267,7 +267,7 @@ def _unfitted_plan(
         config.trees["label"],
         weight,
         config.transform.exclude,
-        config.examples.split_by,
+        unused_columns({"split_by": config.examples.split_by}),
     )
     training = Sample(rows, len(rows) if sample.is_whole else None)
     features = resolve_encodings(request, columns, derivation, lambda names: training).features

@@ -8,7 +8,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from fullcount.engine import Parallelism
-from fullcount.errors import refuse
+from fullcount.errors import InputError, refuse
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.config_file import credential_problems, load_config
 from fullcount.read_options import COLUMN_TYPES, ReadOptions
@@ -29,6 +29,26 @@ def names_folder(args: argparse.Namespace) -> bool:
         used = [flag for flag in ("output", "run") if getattr(args, flag, None)]
         refuse("", (f"--{flag} needs a config, and {args.config} is a folder." for flag in used))
     return is_folder
+
+
+def add_tables(
+    parser: argparse.ArgumentParser, about: str = "read a related table from here"
+) -> None:
+    parser.add_argument(
+        "--table",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help=f"{about}; may be repeated",
+    )
+
+
+def tables_from(args: argparse.Namespace) -> dict[str, str]:
+    """Each related table's path by its name."""
+    paths = dict(given.partition("=")[::2] for given in args.table)
+    if len(paths) < len(args.table) or not all([*paths, *paths.values()]):
+        raise InputError("--table must look like orders=orders.csv, with each name given once.")
+    return paths
 
 
 def add_parallelism(parser: argparse.ArgumentParser) -> None:

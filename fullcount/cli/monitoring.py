@@ -35,12 +35,12 @@ def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 def evaluate_command(args: argparse.Namespace) -> None:
     config = None if flags.names_folder(args) else flags.config_from(args)
     page = _report_path(args, config, "evaluation")
-    model, options = model_and_options(args, config)
+    model, options, tables = model_and_options(args, config)
 
     from fullcount.evaluation.monitoring import Monitoring, monitor
     from fullcount.report import write_evaluation_report
 
-    asked = Monitoring(by=args.by, where=args.where)
+    asked = Monitoring(by=args.by, where=args.where, tables=tables)
     if config:
         selection = {"derive": config.input.derive, "where": config.input.where}
         selection["time"] = config.examples.split_by_time
@@ -48,7 +48,7 @@ def evaluate_command(args: argparse.Namespace) -> None:
             config.evaluation or EvaluationOptions(),
             config.validation.drift_threshold,
         )
-        asked = Monitoring(gated, args.by, args.where, selection, threshold)
+        asked = Monitoring(gated, args.by, args.where, selection, threshold, tables)
     parallelism = config.parallelism if config else flags.parallelism_from(args, Parallelism())
     with results_only():
         result = monitor(model, args.input, asked, options, parallelism)

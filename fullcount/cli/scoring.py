@@ -4,6 +4,7 @@ import argparse
 from dataclasses import replace
 
 from fullcount.cli import flags
+from fullcount.data.related.settings import paths_of
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError
 from fullcount.model.versions import require_own
@@ -16,24 +17,41 @@ from fullcount.storage.paths import Location, Url, location_of, output_location
 _NOT_FOR_SCORING = ("--types", "--exclude", "--on-bad-row", "--expected-rows")
 
 
-def add_model_and_input(parser: argparse.ArgumentParser, about_input: str) -> None:
+def add_model_and_input(
+    parser: argparse.ArgumentParser, about: str, nargs: str | None = None
+) -> None:
     flags.add_config(parser, or_folder=True)
-    parser.add_argument("input", metavar="INPUT", help=about_input)
+    parser.add_argument("input", nargs=nargs, metavar="INPUT", help=about)
+    flags.add_tables(parser)
     parser.add_argument("--run", metavar="ID", help="default: the run whose model is in use")
 
 
 def model_and_options(
     args: argparse.Namespace, config: Config | None
-) -> tuple[Location, ReadOptions]:
-    model = _model_of(config, args.run) if config else location_of(args.config)
-    configured = _options_for(args.input, config.input.options) if config else ReadOptions()
-    return model, flags.read_options_from(args, configured)
+) -> tuple[Location, ReadOptions, dict[str, str]]:
+    """The model, how to read the input, and where the related tables are."""
+    from fullcount.data.readers.planning import options_for
+    from fullcount.data.readers.tables import find_input
+    from fullcount.model.publishing import tables_in
+
+    model, options = (
+        _model_of(config, args.run) if config else location_of(args.config),
+        ReadOptions(),
+    )
+    if config and args.input is not None:
+        options = options_for(find_input(args.input, quiet=True).files[0], config.input.options)
+    configured = tables_in(model, paths_of(config.related)) if config else {}
+    return model, flags.read_options_from(args, options), configured | flags.tables_from(args)
 
 
 def predict_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_and_input(parser, "a file, folder or glob; needs no label")
+    add_model_and_input(parser, "a file, folder or glob; needs no label", nargs="?")
+    about = "for an `outcome`, score every entity at this moment (default: now)"
+    parser.add_argument("--at", metavar="TIME", help=about)
     parser.add_argument("--to", required=True, metavar="FILE", help="a .csv or .parquet file")
-    about = "copy this input column beside the predictions; may be repeated"
+    about = (
+        "copy this column, of the input or a related table, beside the predictions; may be repeated"
+    )
     parser.add_argument("--keep", action="append", default=[], metavar="COLUMN", help=about)
     about = "in CSV, put no apostrophe before text that a spreadsheet would run"
     parser.add_argument("--raw-cells", action="store_true", help=about)
@@ -47,11 +65,11 @@ def predict_arguments(parser: argparse.ArgumentParser) -> None:
 
 def predict_command(args: argparse.Namespace) -> None:
     config = None if flags.names_folder(args) else flags.config_from(args)
-    if config and would_list(config.input.path, output_location(args.to)):
+    if config and not config.outcome and would_list(config.input.path, output_location(args.to)):
         raise InputError(
             f"{args.to} is inside input.path, so the next run would read it. Write it elsewhere."
         )
-    model, options = model_and_options(args, config)
+    model, options, tables = model_and_options(args, config)
 
     from fullcount.model.batch_prediction import predict
 
@@ -66,6 +84,8 @@ def predict_command(args: argparse.Namespace) -> None:
         raw_cells=args.raw_cells,
         explain=args.explain,
         allow_unseen=args.allow_unseen,
+        tables=tables,
+        at=args.at,
     )
     print(f"Wrote {rows:,} predictions to {args.to}")
 
@@ -87,17 +107,3 @@ def _parallelism_of(config: Config) -> Parallelism:
     return replace(
         parallelism, beam_args=[*parallelism.beam_args, f"--temp_location={config.output}"]
     )
-
-
-def _options_for(path: str, trained_with: ReadOptions) -> ReadOptions:
-    """The config's settings, less those for text when the rows to score are not text."""
-    from fullcount.data.readers.sniff import sniff_format
-    from fullcount.data.readers.streams import open_source
-    from fullcount.data.readers.tables import find_input
-
-    format = sniff_format(open_source(find_input(path, quiet=True).files[0]))
-    if format in (None, trained_with.format):
-        return trained_with
-    if format == "csv":
-        return replace(trained_with, format=None)
-    return ReadOptions(exclude=trained_with.exclude, date_order=trained_with.date_order)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from fullcount.cli import exit_status, flags
+from fullcount.data.related.settings import fixed_length, paths_of
 from fullcount.engine.parallelism import tune_own_process, usable_cores
 from fullcount.errors import InputError, refuse
 from fullcount.storage.paths import location_of
@@ -22,6 +23,9 @@ def serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--behind-proxy", action="store_true", help=about)
     about = "processes, or auto for one on each core (default: 1)"
     parser.add_argument("--workers", dest="processes", default="1", metavar="N", help=about)
+    flags.add_tables(parser)
+    about = "how old a moment may be, before a table's newest event (default: the longest window)"
+    parser.add_argument("--history", metavar="LENGTH", help=about)
     limit = partial(parser.add_argument, type=int, metavar="N")
     limit("--max-rows", default=50_000, help="in a request (default: 50,000)")
     limit("--max-bytes", default=16 * 2**20, help="in a request's body (default: 16 MiB)")
@@ -32,6 +36,8 @@ def serve_arguments(parser: argparse.ArgumentParser) -> None:
 def serve_command(args: argparse.Namespace) -> None:
     limits = {key: value for key, value in vars(args).items() if key.startswith("max_")}
     refuse("", (f"--{k.replace('_', '-')} must be over 0." for k in limits if not limits[k] > 0))
+    if args.history is not None and not fixed_length(args.history):
+        raise InputError("--history must be `all`, or a duration in s, min, h, d or w, as 30d.")
     if not args.host:
         raise InputError("--host cannot be empty.")
     if not (args.processes == "auto" or args.processes.isdecimal()):
@@ -69,11 +75,16 @@ def _serve(
 ) -> None:
     from fullcount.server.limits import Limits
     from fullcount.server.listener import serve
-    from fullcount.server.reloading import Follower, InConfig, in_folder
+    from fullcount.server.reloading import Follower, InConfig, TableSources, in_folder
 
+    tables = TableSources(
+        flags.tables_from(args), history=args.history and fixed_length(args.history)
+    )
     if flags.names_folder(args):
-        follower = Follower(partial(in_folder, location_of(args.config).absolute()), None)
+        follower = Follower(partial(in_folder, location_of(args.config).absolute()), None, tables)
     else:
-        follower = Follower(InConfig(config := flags.config_from(args)), config.name)
+        config = flags.config_from(args)
+        tables = tables._replace(configured=paths_of(config.related))
+        follower = Follower(InConfig(config), config.name, tables)
     limits = Limits(args.max_bytes, args.max_rows, args.max_seconds, args.max_reply_bytes)
     serve(follower, listener, limits, access, on_ready, is_one_of_many)

@@ -46,6 +46,10 @@ def run_table(summary: Mapping[str, Any]) -> str:
                 for split in by_time["splits"]
             ]
             lines += [table(header, rows, left={0, 2, 3}), ""]
+    for component in judged:
+        if tables := component.get("tables"):
+            header = ["table", "rows", "dropped", "by", "without the key", "rows that match"]
+            lines += [table(header, _table_rows(tables), left={0, 2, 3}), ""]
     if summary["metrics"]:
         lines.append(f"eval: {_metrics(summary)}")
     if constant := summary["constant"] or (summary.get("evaluation") or {}).get("constant"):
@@ -61,6 +65,16 @@ def run_table(summary: Mapping[str, Any]) -> str:
     lines.append(f"run: {summary['run_id']} ({_status(summary)})")
     lines += [f"{key}: {summary[key]}" for key in ("error", "report") if key in summary]
     return "\n".join(lines)
+
+
+def _table_rows(tables: Mapping[str, Any]) -> Iterator[list[str]]:
+    for name, related in tables.items():
+        reasons = ", ".join(f"{n:,} {reason}" for reason, n in related["rows_dropped"].items())
+        counts = [printable(name), number(related["rows_in"]), reasons]
+        for key in related["by"]:
+            columns = printable(", ".join(key["columns"]) or "(all)", 48)
+            yield [*counts, columns, number(key["without_key"]), f"{key['matched']:.1%}"]
+            counts = [""] * len(counts)
 
 
 def _verdict_lines(evaluation: Mapping[str, Any]) -> Iterator[str]:

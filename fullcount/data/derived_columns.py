@@ -37,7 +37,9 @@ class Derivation:
     version: int = _VERSION
 
     @classmethod
-    def of(cls, derive: Mapping[str, str], columns: Collection[str]) -> "Derivation":
+    def of(
+        cls, derive: Mapping[str, str], columns: Collection[str], section: str = "input"
+    ) -> "Derivation":
         """Compiles the SQL against the input's `columns`. The formats are added later."""
         if not derive:
             return cls()
@@ -45,7 +47,7 @@ class Derivation:
 
         expressions, problems = {}, []
         for name in sorted(derive):
-            key = f"input.derive.{name}"
+            key = f"{section}.derive.{name}"
             try:
                 if name in columns:
                     raise InputError(f"{key}: the data has a column of this name. Choose another.")
@@ -65,12 +67,12 @@ class Derivation:
         except graphlib.CycleError as error:
             circle = error.args[1][:-1]
             raise InputError(
-                f"input.derive.{circle[0]}: {listing(circle)} are derived from each other. Derive "
-                "one of them from the data's own columns."
+                f"{section}.derive.{circle[0]}: {listing(circle)} are derived from each other. "
+                "Derive one of them from the data's own columns."
             ) from None
 
     @classmethod
-    def from_stored(cls, stored: Mapping[str, Any] | None) -> "Derivation":
+    def from_stored(cls, stored: Mapping[str, Any] | None, section: str = "input") -> "Derivation":
         """The SQL is vetted again, since a model may come from anywhere."""
         if not stored:
             return cls()
@@ -85,7 +87,8 @@ class Derivation:
                 f"{DUCKDB_MAJOR}. Use Python {python}, or train again here."
             )
         formats = from_stored(stored["readings"]) or {}
-        return cls(cls.of(stored["sql"], formats).expressions, formats, stored["lists"], version)
+        expressions = cls.of(stored["sql"], formats, section).expressions
+        return cls(expressions, formats, stored["lists"], version)
 
     def stored_form(self, names: Collection[str] | None = None) -> dict[str, Any] | None:
         """Plain data for deriving `names`, or else every column."""

@@ -93,8 +93,8 @@ class _Overloads:
     results: set[str] = field(default_factory=set)
 
 
-def vet(key: str, text: str) -> Node:
-    """The expression's tree."""
+def vet(key: str, text: str, is_aggregate: bool = False) -> Node:
+    """The expression's tree. Only with `is_aggregate` may it summarise rows."""
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"{key}: the limit is {_MAX_CHARACTERS:,} characters. Derive it in steps.")
     parsed = _parsed(key, text)
@@ -110,14 +110,14 @@ def vet(key: str, text: str) -> Node:
             f"{key}: {quote(text)} is not one expression, such as `price * quantity > 100`. Put "
             "a column's name in double quotes if it holds spaces."
         )
-    if fault := next(_faults(key, expression), None):
+    if fault := next(_faults(key, expression, is_aggregate), None):
         raise InputError(f"{key}: {fault}.")
     return expression
 
 
-def compiled(key: str, text: str, known: Collection[str]) -> Expression:
+def compiled(key: str, text: str, known: Collection[str], is_aggregate: bool = False) -> Expression:
     """As in SQL, a name's case matters only between columns that differ in nothing else."""
-    parsed, columns = vet(key, text), dict[str, str]()
+    parsed, columns = vet(key, text, is_aggregate), dict[str, str]()
     parameters = _lambda_parameters(parsed)
     for reference in _references(parsed):
         name = ".".join(reference["column_names"])  # A nested field is a column of that name.
@@ -203,23 +203,28 @@ def _references(tree: Any) -> Iterator[Node]:
     return (node for node in nodes(tree) if node["class"] == "COLUMN_REF")
 
 
-def _faults(key: str, tree: Any, callers: tuple[str, ...] = ()) -> Iterator[str]:
+def _faults(
+    key: str, tree: Any, is_aggregate: bool, callers: tuple[str, ...] = ()
+) -> Iterator[str]:
     for node in nodes(tree):
         if node["class"] in _REFUSED_CLASSES:
             yield _REFUSED_CLASSES[node["class"]]
         elif node["class"] == "FUNCTION" and node["function_name"].lower() not in callers:
-            yield from _call_faults(key, node, callers)
+            yield from _call_faults(key, node, is_aggregate, callers)
         elif callers and node.get("column_names", [""])[0] in _CLOCK_WORDS:
             yield f"{callers[0]}() {_UNREPEATABLE}"
 
 
-def _call_faults(key: str, call: Node, callers: tuple[str, ...]) -> Iterator[str]:
+def _call_faults(
+    key: str, call: Node, is_aggregate: bool, callers: tuple[str, ...]
+) -> Iterator[str]:
     name = call["function_name"].lower()
     known, arguments = catalogue().get(name), call.get("arguments") or call.get("children", ())
     if known is None:
         return  # DuckDB names the nearest function when it binds the expression.
     if "aggregate" in known.kinds:
-        yield f"{name.removesuffix('_star')}() is an aggregate of many rows. {_ONE_ROW}"
+        if not is_aggregate:
+            yield f"{name.removesuffix('_star')}() is an aggregate of many rows. {_ONE_ROW}"
     elif not known.kinds & {"scalar", "macro"}:
         yield f"{name}() reads or makes a table. {_ONE_ROW}"
     elif (
@@ -230,7 +235,7 @@ def _call_faults(key: str, call: Node, callers: tuple[str, ...]) -> Iterator[str
     ):
         yield f"{(*callers, name)[0]}() {_UNREPEATABLE}"
     for definition in known.macros:
-        yield from _faults(key, _parsed(key, definition), (*callers, name))
+        yield from _faults(key, _parsed(key, definition), is_aggregate, (*callers, name))
 
 
 @functools.cache

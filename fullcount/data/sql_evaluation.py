@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.data import old_pyarrow
-from fullcount.data.sql import Expression, parsed_expression, session
+from fullcount.data.sql import Expression, nodes, parsed_expression, session, sql_of
 from fullcount.data.sql_memory import within_memory
 from fullcount.data.sql_rewriting import ZONED, Rewriter, offset_column
 from fullcount.data.times import UTC, WRITTEN
@@ -27,6 +28,9 @@ from fullcount.errors import InputError
 
 _WHEN_A_VALUE_FAILS = "Inside TRY(...), a value that fails is missing instead."
 _WHEN_TYPES_DIFFER = "Check the types of its columns, and CAST where they differ."
+_NEEDS_AGGREGATE = "Give an aggregate of the events, such as count(*) > 0 or sum(amount)."
+_OF_NO_ROWS = dict.fromkeys(["sum", "fsum", "kahan_sum", "count_if", "countif"], "0")
+_OF_NO_ROWS["bool_or"] = "false"
 # By a pattern for DuckDB's types: the one it is cast to, and the column's type in Examples.
 _RESULTS = {
     "BOOLEAN": ("BOOLEAN", pa.bool_()),
@@ -92,6 +96,39 @@ def _run(key: str, query: _Query, table: pa.Table) -> pa.Table:
         selected = f"{query.sql} AS v" + (f", {query.clock} AS clock" if query.clock else "")
         stored = query.stored + (", clock" if query.clock else "")
         return _relation(connection, table).project(selected).project(stored).to_arrow_table()
+
+
+def aggregate(
+    expression: Expression, columns: Mapping[str, pa.Array], groups: np.ndarray, count: int
+) -> pa.Array:
+    """Its value for each of `count` groups, of which some may have no rows."""
+    group = "_".join(["group", *columns])  # No column has this name.
+    inputs = {name: _without_nan(column) for name, column in columns.items()}
+    table, sql = pa.table(inputs | {group: pa.array(groups)}), _with_zero_totals(expression)
+    with session(expression.key, _NEEDS_AGGREGATE) as connection:
+        # The aggregate of its own makes DuckDB refuse a column that is outside of any.
+        of_none = _relation(connection, table.slice(0, 0)).aggregate(f"{sql} AS v, count(*) AS n")
+        stored, kind = _stored_as(expression.key, str(of_none.types[0]))
+        otherwise = single_batch(of_none.project(stored).to_arrow_table()).column(0)
+    with session(expression.key, _WHEN_A_VALUE_FAILS) as connection:
+        name = '"{}"'.format(group.replace('"', '""'))
+        grouped = _relation(connection, table).aggregate(f"{sql} AS v, {name} AS n", name)
+        values, numbers = single_batch(grouped.project(f"{stored}, n").to_arrow_table()).columns
+    places = np.full(count, len(values))
+    places[numbers.to_numpy()] = np.arange(len(values))
+    return _without_nan(pa.concat_arrays([cast(values, kind), cast(otherwise, kind)]).take(places))
+
+
+@functools.lru_cache
+def _with_zero_totals(expression: Expression) -> str:
+    """In SQL a sum of nothing is missing, which would drop everyone who spends nothing."""
+    tree = parsed_expression(expression.sql)
+    for node in reversed(list(nodes(tree))):
+        if zero := _OF_NO_ROWS.get(node.get("function_name", "").lower()):
+            filled = parsed_expression(f"coalesce({sql_of(node, expression.key)}, {zero})")
+            node.clear()
+            node.update(filled)
+    return sql_of(tree, expression.key)
 
 
 def shortest_doubles(column: pa.Array) -> pa.Array:

@@ -60,7 +60,7 @@ class TreeScorer:
 
 def open_model(folder: Path, output: str | None) -> Model:
     if is_tree_model(folder):
-        return TreeScorer(Predictor(folder, threads=1))
+        return TreeScorer(Predictor(folder, threads=1, is_joined=True))
     if not (serving_folder(folder) / SAVED_MODEL_FILE).is_file():
         raise InputError(
             f"{folder} holds neither trees nor a SavedModel, so it cannot be scored. Have the "

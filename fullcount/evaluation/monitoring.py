@@ -10,7 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormats, from_stored, typed
+from fullcount.data.derived_columns import Derivation
 from fullcount.data.examples import Examples
+from fullcount.data.ingest.prescan import FILTERED
 from fullcount.data.ingest.time_split import NO_TIME, TimeColumn
 from fullcount.data.readers.dataset import Chain
 from fullcount.data.sampling import sample_rows
@@ -32,9 +34,11 @@ from fullcount.evaluation.options import (
     EvaluationOptions,
 )
 from fullcount.evaluation.slices import EVAL, Splits
+from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.model.predictor import Predictor
 from fullcount.model.tree_model import training_report
 from fullcount.read_options import ReadOptions
+from fullcount.statistics.findings import DRIFT_THRESHOLD
 from fullcount.storage.files import work_area
 from fullcount.storage.paths import Paths, StrPath
 
@@ -50,31 +54,54 @@ class Monitoring:
         by: Further columns to slice by.
         where: The rows to judge, in place of those that training kept.
         selection: The config's `derive`, `where` and `time`, for a model that stores none.
+        tables: By name, where to read the related tables.
     """
 
     options: EvaluationOptions = field(default_factory=EvaluationOptions)
     by: Sequence[str] = ()
     where: str | None = None
     selection: Mapping[str, Any] = field(default_factory=dict)
-    drift_threshold: float = 0.1
+    drift_threshold: float = DRIFT_THRESHOLD
+    tables: Mapping[str, str] = field(default_factory=dict)
 
 
 def monitor(
     model: StrPath, input: Paths, asked: Monitoring, options: ReadOptions, parallelism: Parallelism
 ) -> dict[str, Any]:
-    """An evaluation, with the drift of the inputs and the predictions. It runs on this machine."""
-    scorer = TreeScorer(Predictor(model, threads=1))
+    """An evaluation, with the drift of the inputs and the predictions. It runs on this machine.
+
+    For an outcome's model, `input` takes the place of the outcome's table.
+    """
+    predictor = Predictor(model, threads=1, tables=asked.tables)
     mode = None if parallelism.chooses_mode else parallelism.worker_mode
     local = Parallelism(parallelism.worker_count, parallelism.memory_bytes, mode)
     with POOL.kept(), work_area() as work_dir:
-        return _Monitor(scorer, asked, local, work_dir).run(input, options)
+        if (join := predictor.model.join) and join.outcome:
+            predictor = Predictor(
+                model, threads=1, tables={**asked.tables, join.outcome.table: input}
+            )
+            input, options = _later_outcomes(predictor, local, work_dir / "outcome"), ReadOptions()
+        return _Monitor(predictor, asked, local, work_dir).run(input, options)
+
+
+def _later_outcomes(predictor: Predictor, parallelism: Parallelism, work_dir: Path) -> Paths:
+    """Files with the rows of the moments that came after all that training learned of."""
+    from fullcount.data.related.outcome import labelled_rows, outcome_end  # It loads DuckDB.
+
+    assert predictor.joiner and predictor.joiner.whole.outcome
+    outcome = predictor.joiner.whole.outcome
+    last = training_report(predictor.folder)["data"]["selection"].get("trained_until")
+    after = NO_TIME if last is None else outcome_end(outcome, last) - 1
+    table = predictor.joiner.whole.table(outcome.table)
+    return labelled_rows(table, outcome, {}, parallelism, work_dir, after).files
 
 
 class _Monitor:
     def __init__(
-        self, model: TreeScorer, asked: Monitoring, parallelism: Parallelism, work_dir: Path
+        self, predictor: Predictor, asked: Monitoring, parallelism: Parallelism, work_dir: Path
     ) -> None:
-        self._model, self._asked = model, asked
+        self._predictor, self._asked = predictor, asked
+        self._model = model = TreeScorer(predictor.for_joined_rows())
         self._parallelism, self._work_dir, self._notes = parallelism, work_dir, list[str]()
         self._report = training_report(model.predictor.folder)
         self._data = self._report.get("data", {})
@@ -86,9 +113,7 @@ class _Monitor:
         profiled, where = [*self._data.get("profiles", ())], self._selection.get("where")
         optional = [*labels, *asked.by, *asked.options.slice_columns, *filter(None, [time])]
         reading = self._columns(), [*optional, *profiled], asked.where or where
-        rows = NewRows(
-            input, options, self._model.predictor, *reading, self._parallelism, self._work_dir
-        )
+        rows = NewRows(input, options, self._predictor, *reading, self._parallelism, self._work_dir)
         for name in (name for name in asked.by if not rows.has(name)):
             require_known(name, rows.names, "--by: the input has no column {}")
         examples, ledger = self._examples(rows, [*filter(rows.has, optional), *profiled], where)
@@ -118,11 +143,15 @@ class _Monitor:
         }
 
     def _columns(self) -> Columns:
-        predictor, selection = self._model.predictor, self._selection
+        predictor, selection = self._predictor, self._selection
         derivation = predictor.whole_derivation
         formats = {**(from_stored(selection.get("readings")) or {}), **derivation.formats}
         derive = {**self._asked.selection.get("derive", {}), **selection.get("derive", {})}
         derive |= {name: expression.text for name, expression in derivation.expressions.items()}
+        if join := predictor.model.join:
+            keys = Derivation.from_stored(join.derivation)
+            formats |= {**keys.formats, **join.formats}
+            derive |= {name: expression.text for name, expression in keys.expressions.items()}
         formats |= predictor.model.formats or {}
         read = (name for name in formats if name in predictor.inputs)
         derive = {name: derive[name] for name in derive.keys() - {*read}}
@@ -141,7 +170,7 @@ class _Monitor:
             if not ledger.total.rows_out:
                 self._notes.append(f"{subject} keeps none of these rows, so all are taken.")
                 examples, ledger = rows.examples(names, None)
-            elif "filtered" in ledger.total.rows_dropped:
+            elif FILTERED in ledger.total.rows_dropped:
                 self._notes.append(f"{subject} is applied. `--where true` takes all rows.")
         if not ledger.total.rows_out:
             fault = "--where keeps none of the rows" if ledger.total.rows_in else "It has no rows"
@@ -170,15 +199,18 @@ class _Monitor:
                 yield entry
         for name in dict.fromkeys([*self._asked.by, *filter(None, [time])]):
             kind, values = typed(formats[name]).type, sample[name]
-            distinct = 0 if is_list(values.type) else len(values.unique())
             if kind in ("date", "time"):
                 classes = len(self._model.predictor.model.target.classes)
                 keys = TimeColumn.of(name, values.type, formats[name], None).keys(sample)
-                days = len(np.unique(keys // (86_400 * 10**6)))
+                days = len(np.unique(keys // MICROSECONDS_A_DAY))
                 yield from [{name: "day"}] * (
                     name in self._asked.by or 2 * days < most_slices(classes)
                 )
-            elif distinct > _MOST_VALUES.get(kind, distinct):
+            elif (
+                kind in _MOST_VALUES
+                and not is_list(values.type)
+                and len(values.unique()) > _MOST_VALUES[kind]
+            ):
                 yield {name: {"buckets": _BUCKETS}}
             else:
                 yield name

@@ -22,13 +22,14 @@ from fullcount.data.examples import (
 from fullcount.data.ingest.prescan import FILTERED, InputSql, observed_columns, with_schema
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.observed_formats import complete_formats
+from fullcount.data.odd_cells import OddRows, check_odd_cells, converted_or_missing, with_later
 from fullcount.data.readers.dataset import Dataset, InputUnit
+from fullcount.data.related.examples import joined_now
 from fullcount.engine import Ledger, Parallelism, Receipt, reconcile, run_units
 from fullcount.engine.kernels.columns import make_batch, named_columns
 from fullcount.errors import naming
 from fullcount.evaluation.slices import EVAL
 from fullcount.model.input_checks import check_columns, check_header
-from fullcount.model.odd_cells import OddRows, check_odd_cells, converted_or_missing, with_later
 from fullcount.model.predictor import Predictor
 from fullcount.model.scoring_input import open_for_scoring
 from fullcount.model.target import count_dropped
@@ -92,10 +93,12 @@ class NewRows:
         schema = with_schema(self._dataset, ReadOptions(), parallelism, work_dir).schema
         assert schema is not None
         self.schema = schema
-        self.names = list(dict.fromkeys([*self.schema.names, *predictor.inputs]))
+        self._joinable = predictor.joiner.whole.feature_formats if predictor.joiner else {}
+        present = dict.fromkeys([*self.schema.names, *predictor.inputs])
+        self.names = [name for name in present if name not in self._joinable]
 
     def has(self, name: str) -> bool:
-        return name in self.names or self._derives(name)
+        return name in self.names or name in self._joinable or self._derives(name)
 
     def can_evaluate(self, sql: str, within: Collection[str] = ()) -> bool:
         present = {name.lower() for name in self.names}
@@ -111,6 +114,9 @@ class NewRows:
 
     def examples(self, names: Sequence[str], where: str | None) -> tuple[Examples, Ledger]:
         """One split, eval, with the model's inputs and these columns."""
+        joiner = self._predictor.joiner
+        join = joiner.whole.only([*joiner.plan.feature_formats, *names]) if joiner else None
+        names = [*names, *(join.row_columns if join else ())]
         needed = self._columns.behind([*self._predictor.inputs, *names, *_names_in(where)])
         derive = {name: self._columns.derive[name] for name in needed if self._derives(name)}
         present = [name for name in self.names if name not in derive]
@@ -134,7 +140,10 @@ class NewRows:
         named = {str(data_path("", EVAL, at, "parquet")): part for at, part in enumerate(parts)}
         details = {"readings": stored_form(formats)}
         link_examples(uri := folder / "examples", named, [EVAL], "parquet", ledger, details)
-        return open_examples(uri), ledger
+        examples = open_examples(uri)
+        if join and join.tables and ledger.total.rows_out:
+            examples = joined_now(examples, [EVAL], join, self._parallelism, folder / "join")
+        return examples, ledger
 
     def _inferred(self, names: Sequence[str]) -> dict[str, ColumnFormat]:
         """The formats of columns that the model does not know, found as ExampleGen finds them."""

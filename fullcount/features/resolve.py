@@ -1,8 +1,8 @@
 """Resolves the `features` setting against the columns, into encodings that are yet to be fitted."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from fullcount.data.column_formats import UNNAMED_INDEX
@@ -43,14 +43,17 @@ _SUFFIXES |= {"fill": "filled", "number": "number", "category": "id"}
 class FeatureSettings:
     """The settings that decide the encodings. `features` of None means "auto".
 
-    `split_by` is the column whose values keep to one split.
+    Attributes:
+        unused: Why some columns are no features unless `features` names them.
+        amounts: The columns that are known to count or measure.
     """
 
     features: Any
     label: str | None
     weight: str | None = None
     exclude: Sequence[str] = ()
-    split_by: str | None = None
+    unused: Mapping[str, str] = field(default_factory=dict)
+    amounts: Collection[str] = ()
 
 
 class Unfitted(NamedTuple):
@@ -66,6 +69,12 @@ class UnfittedPlan(NamedTuple):
     features: Sequence[Unfitted]
     coding: LabelCoding | None
     left_out: Mapping[str, str]
+
+
+def unused_columns(details: Mapping[str, Any]) -> dict[str, str]:
+    """From the examples' manifest, the columns that are no features, each with the reason."""
+    split_key = {key: _SPLIT_KEY} if (key := details.get("split_by")) else {}
+    return {**split_key, **details.get("no_features", {})}
 
 
 def resolve_encodings(
@@ -92,9 +101,10 @@ def resolve_encodings(
         for name in auto_columns
         if len(specs_by_name[name]) == 1 and (reason := why_useless(columns[name], sample, coding))
     }
-    for spec in specs_by_name.get(key := str(settings.split_by), ())[:1]:
-        if spec.kind == "auto" or (spec.kind != "ignore" and spec.key != f"features.{key}"):
-            left_out[key] = _SPLIT_KEY
+    for name, reason in settings.unused.items():
+        for spec in specs_by_name.get(name, ())[:1]:
+            if spec.kind == "auto" or (spec.kind != "ignore" and spec.key != f"features.{name}"):
+                left_out[name] = reason
     if all(
         name in left_out or specs == [EncodingSpec("ignore")]
         for name, specs in specs_by_name.items()
@@ -104,7 +114,10 @@ def resolve_encodings(
     def resolved(column: Column, spec: EncodingSpec) -> list[EncodingSpec]:
         if spec.kind != "auto":
             return [spec]
-        automatic_specs = automatic(column, sample, bool(label))
+        is_amount = column.name in settings.amounts
+        automatic_specs = (
+            [EncodingSpec("number")] if is_amount else automatic(column, sample, bool(label))
+        )
         return [replace(inferred, key=spec.key, is_tentative=True) for inferred in automatic_specs]
 
     unfitted, problems = list(_label_and_weight(settings, columns)), []

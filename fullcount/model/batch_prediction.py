@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,8 +14,11 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.conversion import converted
+from fullcount.data.odd_cells import OddRows, check_odd_cells, converted_or_missing, with_later
 from fullcount.data.readers.dataset import Dataset, InputUnit
 from fullcount.data.readers.tables import find_input
+from fullcount.data.related.join import Joined
 from fullcount.data.spellings import STANDARD, spell
 from fullcount.engine import Needs, Parallelism, Receipt, map_in_order, reconcile, run_units
 from fullcount.engine.job import job_area
@@ -32,8 +35,8 @@ from fullcount.engine.processes import POOL
 from fullcount.errors import InputError, LedgerError, listing, naming, require_known
 from fullcount.features.columns import values_of
 from fullcount.features.coverage import Coverage, coverage_of, total_coverage
-from fullcount.model.input_checks import check_columns, check_coverage, check_header
-from fullcount.model.odd_cells import OddRows, check_odd_cells, converted_or_missing, with_later
+from fullcount.model.batch_join import BatchJoin
+from fullcount.model.input_checks import check_columns, check_coverage, check_header, check_history
 from fullcount.model.predictor import Predictor
 from fullcount.model.scoring_input import open_for_scoring
 from fullcount.read_options import ReadOptions
@@ -55,7 +58,7 @@ _Types = dict[str, list[pa.DataType]]
 
 def predict(
     model: StrPath,
-    input: Paths,
+    input: Paths | None,
     to: StrPath,
     *,
     keep: Sequence[str] = (),
@@ -64,38 +67,59 @@ def predict(
     raw_cells: bool = False,
     explain: bool = False,
     allow_unseen: Collection[str] = (),
+    tables: Mapping[str, Any] | None = None,
+    at: str | None = None,
 ) -> int:
     """Writes `prediction` and, for classes, `probability_<class>`. Returns the number of rows.
 
     Args:
         model: A Model artifact of the tree Trainer, or a folder that Pusher wrote.
-        input: Raw files, in any format. They need no label column.
+        input: Raw files, in any format. They need no label column. For an outcome's model,
+            None stands for every entity that is known `at` the moment.
         to: A .csv or .parquet file. It is replaced only once every row is scored.
-        keep: Input columns to copy beside the predictions, such as an id.
+        keep: Input columns, or those of related tables, to copy beside the predictions, such as an id.
         options: How the input is laid out. The model knows how to read its values.
         raw_cells: In CSV, put no apostrophe before text that a spreadsheet would run.
         explain: Add `contribution_<column>` and `contribution_bias`, which sum to the margin.
         allow_unseen: Columns to score even if the model knows none of their values.
+        tables: By name, a path or a data frame to read in place of a related table of training.
+        at: For an outcome's model, the moment of rows that have none. By default, the present.
     """
     to, parallelism = output_location(to).absolute(), parallelism or Parallelism()
     if Path(to).suffix.lower() not in _SUFFIXES or os.path.isdir(to):
         raise InputError(f"{to}: predictions go to a file whose name ends in .csv or .parquet.")
-    if is_file(to) and any(is_same_file(to, file) for file in find_input(input, quiet=True).files):
+    if (
+        input is not None
+        and is_file(to)
+        and any(is_same_file(to, file) for file in find_input(input, quiet=True).files)
+    ):
         raise InputError(f"{to} is one of the input files. Write the predictions elsewhere.")
     output_file(to, Kind("a file of predictions", _has_predictions))
-    predictor = Predictor(model, threads=1)
+    predictor = Predictor(model, threads=1, tables=tables)
+    join = BatchJoin(predictor, keep, at, input is not None, to)
     outputs = predictor.output_schema(explain)
     for name in allow_unseen:
-        known = predictor.plan.columns if predictor.plan else predictor.inputs
+        known = [*(predictor.plan.columns if predictor.plan else ()), *predictor.inputs]
         require_known(name, known, "--allow-unseen: the model uses no column {}")
     if clashes := [name for name in keep if name in outputs.names]:
         raise InputError(f"Cannot keep {listing(clashes)}: the predictions use that name.")
     with POOL.kept(), job_area(parallelism, to.parent) as work_dir:
         options = options or ReadOptions()
-        dataset, formats = open_for_scoring(input, options, predictor, keep, parallelism, work_dir)
+        if input is None:
+            input, keys = join.entities(parallelism, work_dir)
+            options, keep = ReadOptions(), [*keys, *keep]
+        copied = [name for name in keep if name not in join.features]
+        read = list(dict.fromkeys([*predictor.inputs, *copied, *join.formats]))
+        dataset, formats = open_for_scoring(
+            input, options, predictor, read, parallelism, work_dir, join.formats
+        )
         if dataset.schema is not None:
-            check_header(dataset, dataset.schema.names, predictor, keep)
-        score = _Score(predictor, dataset, formats, keep, options.types, work_dir, explain)
+            check_header(dataset, dataset.schema.names, predictor, [*copied, *join.further_keys])
+        joined = join.run(dataset, formats, allow_unseen, parallelism, work_dir)
+        scorer = predictor.for_joined_rows()
+        score = _Score(
+            scorer, dataset, read, formats, joined, keep, options.types, work_dir, explain
+        )
         needs = Needs(runs_user_code=predictor.graph is not None)
         receipts = run_units(
             score, dataset.units, parallelism, work_dir, label="Predicting", needs=needs
@@ -106,10 +130,12 @@ def predict(
             _narrow(types, receipt.value.types)
         check_odd_cells(dataset, [receipt.value.odd for receipt in receipts], rows, formats)
         found = [(receipt.value.columns, receipt.rows_in) for receipt in receipts]
-        check_columns(input, dataset, found, predictor, keep)
+        check_columns(input, dataset, found, predictor, copied)
         if predictor.plan and rows:
             coverage = total_coverage(receipt.value.coverage for receipt in receipts)
+            history = {name: coverage.pop(name) for name in [*coverage] if name in join.history}
             check_coverage(coverage, predictor.plan, allow_unseen)
+            check_history(history, predictor.plan)
         kept = [(name, types.get(name, [pa.string()])[0]) for name in dict.fromkeys(keep)]
         schema = pa.schema([*kept, *outputs])
         parts = [work_dir / unit.key for unit in dataset.units]
@@ -142,16 +168,19 @@ class _Score:
 
     predictor: Predictor
     dataset: Dataset
+    names: Sequence[str]
     formats: ColumnFormats
+    joined: Joined | None
     keep: Sequence[str]
     types: Mapping[str, str]
     folder: Path
     explain: bool
 
     def __call__(self, unit: InputUnit) -> Receipt:
-        receipt, names = Receipt(unit.key, value=_Found()), [*self.predictor.inputs, *self.keep]
+        receipt = Receipt(unit.key, value=_Found())
         # In each file's own types, and not those that would hold the other files' values too.
-        read = replace(self.dataset, schema=None).read(unit, list(dict.fromkeys(names)))
+        read = replace(self.dataset, schema=None).read(unit, self.names)
+        read = self.joined.added(unit, read) if self.joined else read
         step = self.predictor.batch_rows
         batches = (rows.slice(first, step) for rows in read for first in range(0, len(rows), step))
         with atomic_path(self.folder / unit.key) as path, pa.OSFile(str(path), "wb") as file:
@@ -166,14 +195,17 @@ class _Score:
     def _score(self, batch: pa.RecordBatch, source: str) -> tuple[pa.RecordBatch, _Found]:
         with naming(source):
             plan, (inputs, odd) = self.predictor.plan, converted_or_missing(batch, self.formats)
+            inputs = converted(inputs, self.predictor.formats) if self.joined else inputs
             predictions = self.predictor.score(inputs, self.explain)
             coverage = coverage_of(plan, inputs) if plan and plan.shares else {}
-            present = named_columns(batch)
+            present, added = named_columns(batch), self.joined.schema.names if self.joined else ()
+            copied = [name for name in self.keep if name not in added]
             if (schema := self.dataset.schema) is not None:
-                present = named_columns(conform(batch, pa.schema(map(schema.field, self.keep))))
+                present = named_columns(conform(batch, pa.schema(map(schema.field, copied))))
             else:  # Columns kept from tf.Examples become single values.
                 present = {name: column for name, column in present.items() if is_list(column.type)}
-                present |= {n: values_of(batch, n) for n in self.keep if n in present}
+                present |= {n: values_of(batch, n) for n in copied if n in present}
+            present |= {name: batch[name] for name in self.keep if name in added}
         if predictions.num_rows != batch.num_rows:
             raise InputError(
                 "The model's preprocessing_fn changes the number of rows, so predictions cannot be "
@@ -182,7 +214,9 @@ class _Score:
         types = {name: [column.type] for name, column in present.items()}
         kept = {name: present[name] for name in self.keep if name in present}
         for name, column in kept.items():
-            is_untyped = self.dataset.format == "csv" or name in self.dataset.partitions
+            is_untyped = (
+                self.dataset.format == "csv" and name in copied
+            ) or name in self.dataset.partitions
             if is_untyped and is_text(column.type) and self.types.get(name) != "string":
                 types[name][:0] = _lossless_types(column)
         found = _Found(set(batch.schema.names), types, coverage, odd)

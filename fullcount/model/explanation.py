@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import xgboost
 
+from fullcount.data.related.plan import JoinPlan
 from fullcount.features.encodings import Category
 from fullcount.features.plan import Plan
 from fullcount.model.training.row_copy import RowCopy
@@ -101,6 +102,16 @@ def describe_columns(
             effect | ({"class": classes[output or int(len(classes) == 2)]} if classes else {})
         )
     return {"column_importances": ranked, "effects": effects}
+
+
+def describe_tables(join: JoinPlan, importances: Mapping[str, float]) -> dict[str, Any]:
+    """Each table's share of the gain, and its features in words."""
+    used = join.only(importances).tables
+    shares = {t.name: sum(importances[feature.name] for feature in t.features) for t in used}
+    return {
+        "table_importances": {table.name: shares.get(table.name, 0.0) for table in join.tables},
+        "descriptions": {name: words for table in used for name, words in table.descriptions()},
+    }
 
 
 def _tokens(plan: Plan | None, feature: str, indices: np.ndarray) -> dict[int, str] | None:

@@ -59,6 +59,18 @@ def frame_of(data: Any, formats: ColumnFormats, as_arrow: _ToArrow) -> Frame:
     )
 
 
+def has_column(data: Any, name: str) -> bool:
+    """In any spelling. `data` is what `frame_of` takes, or columns by their names."""
+    if isinstance(data, list | tuple):
+        names = [*{key for row in data if isinstance(row, Mapping) for key in row}]
+    elif isinstance(data, pa.RecordBatch | pa.Table):
+        names = data.schema.names
+    else:
+        names = [*getattr(data, "columns", data if isinstance(data, Mapping) else ())]
+        names += getattr(getattr(data, "index", None), "names", ())
+    return name in _positions_of(names, [name])
+
+
 def lacking(names: Sequence[str], place: str = "The input") -> InputError:
     error = ConversionError(
         f"{place} lacks {listing(names)}, which the model uses. Check the names; a value that is "

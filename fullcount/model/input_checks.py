@@ -37,7 +37,7 @@ def check_header(
     for name in keep:
         require_known(name, names, f"{source} has no column {{}} to keep")
     files = {source: FileColumns(names, rows=0)}
-    _refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
+    _refuse_absent(files, dataset.format, predictor.required, predictor.plan)
 
 
 def check_columns(
@@ -64,7 +64,7 @@ def check_columns(
         logged = find_input(input, quiet=True).schemas
         files = {source: file for source, file in files.items() if source not in logged}
     if files:
-        _refuse_absent(files, dataset.format, list(predictor.inputs), predictor.plan)
+        _refuse_absent(files, dataset.format, predictor.required, predictor.plan)
 
 
 def _refuse_absent(
@@ -111,6 +111,20 @@ def check_coverage(coverage: Mapping[str, Coverage], plan: Plan, allowed: Collec
     for name, (found, usual) in pairs.items():
         for difference in _differences(found, usual):
             notify(f"In {quote(name)}, {difference}.")
+
+
+def check_history(coverage: Mapping[str, Coverage], plan: Plan) -> None:
+    """For features from events, which a table that is out of date leaves missing."""
+    shares = {
+        name: found.shares.missing for name, found in coverage.items() if found.rows >= _HANDFUL
+    }
+    if empty := [
+        n for n in shares if n in plan.shares and shares[n] > plan.shares[n].missing + _MOSTLY
+    ]:
+        notify(
+            f"{listing(empty)}: far more values are missing than in training. Check that the "
+            "tables reach up to these rows' moments."
+        )
 
 
 def _differences(found: Coverage, usual: Shares) -> Iterator[str]:

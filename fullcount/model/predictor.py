@@ -4,20 +4,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormat
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats
 from fullcount.data.conversion import converted
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.feature_types import BY_CODE, BYTES, feature_type
 from fullcount.data.readers.dataset import BATCH_ROWS
+from fullcount.data.related.settings import MOMENT
 from fullcount.engine import parallelism
 from fullcount.engine.kernels.columns import is_text, make_batch
+from fullcount.errors import InputError
 from fullcount.imports import require_extra
-from fullcount.model.frames import Columns, Outputs, frame_of
+from fullcount.model.frames import Columns, Outputs, frame_of, has_column
 from fullcount.model.publishing import local_model
 from fullcount.model.row_encoder import FLAGS, RowEncoder
 from fullcount.model.tree_model import TreeModel, load_plan, unpack_transform
@@ -25,6 +27,10 @@ from fullcount.model.versions import checked_listing
 from fullcount.storage.files import Scratch
 from fullcount.storage.layout import serving_folder
 from fullcount.storage.paths import StrPath
+
+if TYPE_CHECKING:
+    from fullcount.data.related.plan import JoinPlan
+    from fullcount.model.joining import Joiner
 
 # Inputs, features and scores, each of which is held in a few forms.
 _CELLS_AT_ONCE = 2**22
@@ -35,12 +41,24 @@ class Predictor:
 
     Threads may share one. Its pickle holds the model's files, so it works on any machine.
 
+    Args:
+        tables: By name, a path or a data frame to read in place of a related table of training.
+        is_joined: The rows have the related tables' columns already, as examples do.
+
     Attributes:
         inputs: The raw columns that predictions depend on, each "int", "float" or "string".
         formats: How training read each of `inputs`. Empty if the model does not say.
+        optional: The inputs that rows may lack. An outcome's moment is then the present.
     """
 
-    def __init__(self, model_path: StrPath, threads: int = 0) -> None:
+    def __init__(
+        self,
+        model_path: StrPath,
+        threads: int = 0,
+        tables: Mapping[str, Any] | None = None,
+        *,
+        is_joined: bool = False,
+    ) -> None:
         self.folder, self._threads = serving_folder(local_model(model_path)).absolute(), threads
         self.listing = checked_listing(self.folder)
         self.model = TreeModel.load(self.folder, threads or parallelism.usable_cores())
@@ -76,11 +94,46 @@ class Predictor:
         self.input_formats = {
             n: self.formats.get(n) or ColumnFormat(k) for n, k in self.inputs.items()
         }
+        self._encoded_formats, self._tables, self._is_joined = self.input_formats, tables, is_joined
+        self.joiner: Joiner | None = None
+        self.optional = set[str]()
+        if self.model.join and not is_joined:
+            self._add_tables(self.model.join, tables or {})
+        elif tables:
+            raise InputError(f"The model in {self.folder} has no related tables to replace.")
+
+    def _add_tables(self, plan: "JoinPlan", tables: Mapping[str, Any]) -> None:
+        """The keys and the moment become inputs, in place of the features that they give."""
+        from fullcount.model.joining import Joiner
+
+        self.joiner = joiner = Joiner(plan, self.inputs, tables)
+        kept = {n: f for n, f in self.input_formats.items() if n not in plan.feature_formats}
+        keys = {n: f for n, f in joiner.keys.formats.items() if n not in kept or f.is_huge}
+        self.optional = {MOMENT} & keys.keys() if plan.outcome else set()
+        self.formats = self.input_formats = kept | keys
+        kinds = {name: (feature_type(f.arrow_type) or BYTES).name for name, f in keys.items()}
+        self.inputs = {name: self.inputs[name] for name in kept} | kinds
+
+    def for_joined_rows(self) -> "Predictor":
+        return Predictor(self.folder, self._threads, is_joined=True) if self.joiner else self
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name in self.inputs if name not in self.optional]
+
+    def formats_for(self, data: Any) -> ColumnFormats:
+        """Those of the inputs, less the optional ones that these rows lack."""
+        absent = {name for name in self.optional if not has_column(data, name)}
+        return (
+            {n: f for n, f in self.input_formats.items() if n not in absent}
+            if absent
+            else self.input_formats
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         paths = (path for path in self.folder.rglob("*") if path.is_file())
         files = {str(path.relative_to(self.folder)): path.read_bytes() for path in paths}
-        return _unpacked, (files, self._threads)
+        return _unpacked, (files, self._threads, self._tables, self._is_joined)
 
     def __call__(self, batch: Any, explain: bool = False) -> Any:
         """`prediction` for each row and, for classes, `probability_<class>`.
@@ -89,7 +142,9 @@ class Predictor:
         is the result. `explain` adds `contribution_<column>` and `contribution_bias`, which sum to
         the margin.
         """
-        inputs, rows, like = frame_of(batch, self.input_formats, self.model.target.as_arrow)
+        inputs, rows, like = frame_of(batch, self.formats_for(batch), self.model.target.as_arrow)
+        if self.joiner:
+            self.joiner.loaded.refresh()
         if not isinstance(inputs, pa.Table):
             return like(self.score_values(inputs, rows, explain)[0])
         # A model that stores no formats can still take numbers as text.
@@ -102,13 +157,21 @@ class Predictor:
         self, columns: Columns, rows: int, explain: bool
     ) -> tuple[Outputs, np.ndarray]:
         """Scores columns of Python values. Also counts the rows with each flag in each input."""
-        parts, counts, step = [], np.zeros((len(self.inputs), FLAGS)), self.batch_rows
+        parts, counts, step = [], np.zeros((len(self._encoded_formats) + 1, FLAGS)), self.batch_rows
         for first in range(0, rows, step):
-            part = {name: columns[name][first : first + step] for name in self.inputs}
+            part = {name: values[first : first + step] for name, values in columns.items()}
+            if self.joiner:
+                part |= self.joiner.values(part, min(step, rows - first))
             matrix, flags = self._encoder(part, min(step, rows - first))
             parts.append(self._outputs(matrix, explain))
-            counts += flags.sum(axis=0)
-        return self._joined(parts, explain), counts
+            counts[:-1] += flags.sum(axis=0)
+        return self._joined(parts, explain), counts[self._encoded_places]
+
+    @cached_property
+    def _encoded_places(self) -> np.ndarray:
+        """Each input's place among the encoded columns, or -1 for one that is only a key."""
+        places = {name: at for at, name in enumerate(self._encoded_formats)}
+        return np.array([places.get(name, -1) for name in self.inputs], np.intp)
 
     def score(self, batch: pa.RecordBatch, explain: bool = False) -> pa.RecordBatch:
         """Scores rows that are already in the training formats."""
@@ -117,6 +180,11 @@ class Predictor:
 
     def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
         """The trees' input matrix, for rows that are already in the training formats."""
+        if self.joiner:
+            batch = converted(self.joiner.added(batch), self._encoded_formats)
+        return self._encode(batch)
+
+    def _encode(self, batch: pa.RecordBatch) -> np.ndarray:
         if self.plan is not None:
             batch = self.plan.apply(batch)
         else:
@@ -164,7 +232,11 @@ class Predictor:
     @cached_property
     def batch_rows(self) -> int:
         """How many rows to score at once."""
-        width = self.model.feature_set.width + len(self.inputs) + len(self.model.target.classes)
+        width = (
+            self.model.feature_set.width
+            + len(self._encoded_formats)
+            + len(self.model.target.classes)
+        )
         return max(1, min(BATCH_ROWS, _CELLS_AT_ONCE // width))
 
     @cached_property
@@ -176,7 +248,7 @@ class Predictor:
 
     @cached_property
     def _encoder(self) -> RowEncoder:
-        return RowEncoder(self.model.feature_set, self.input_formats, self.plan, self.matrix)
+        return RowEncoder(self.model.feature_set, self._encoded_formats, self.plan, self._encode)
 
     @cached_property
     def _explainer(self) -> Any:
@@ -206,11 +278,13 @@ def _for_input(column_format: ColumnFormat, kind: str) -> ColumnFormat:
     return replace(column_format, type=kind)
 
 
-def _unpacked(files: Mapping[str, bytes], threads: int) -> Predictor:
+def _unpacked(
+    files: Mapping[str, bytes], threads: int, tables: Any = None, is_joined: bool = False
+) -> Predictor:
     scratch = Scratch()
     for name, content in files.items():
         (path := Path(scratch.path, name)).parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    predictor = Predictor(scratch.path, threads)
+    predictor = Predictor(scratch.path, threads, tables, is_joined=is_joined)
     vars(predictor)["_files"] = scratch
     return predictor

@@ -2,13 +2,14 @@
 
 import platform
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
 from fullcount import __version__
 from fullcount.errors import InputError
-from fullcount.model.tree_model import SIGNATURE_FILE, is_tree_model, needs_tensorflow
+from fullcount.model.tree_model import SIGNATURE_FILE, is_tree_model, join_plan, needs_tensorflow
 from fullcount.model.versions import last_version, push
 from fullcount.storage import objects
 from fullcount.storage.layout import SERVING_FOLDER
@@ -41,6 +42,12 @@ def _pinned(requirement: str) -> str | None:
         with suppress(metadata.PackageNotFoundError):
             return f"{name}{extras}=={metadata.version(name)}{marker}"
     return None
+
+
+def tables_in(model: StrPath, paths: Mapping[str, str]) -> dict[str, str]:
+    """Of a config's tables, those that the model has. The config may have changed since."""
+    join = join_plan(local_model(model)) if paths else None
+    return {name: path for name, path in paths.items() if join and name in join.paths}
 
 
 def local_model(model: StrPath) -> Path:

@@ -31,7 +31,7 @@ def open_for_scoring(
 
     `others` are columns to read beside the model's inputs, and may have `other_formats`.
     """
-    needed = [*predictor.inputs, *others]
+    needed = list(dict.fromkeys([*predictor.inputs, *others]))
     plain = replace(options, types={}, expected_rows=None, inference="lossless")
     if not may_quarantine:  # It would shift every later prediction by one.
         plain = replace(plain, on_bad_row="fail")

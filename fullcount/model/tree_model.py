@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormats, from_stored, stored_form
+from fullcount.data.related.plan import JoinPlan
 from fullcount.errors import InputError
 from fullcount.features.plan import Plan
 from fullcount.imports import has_extra, missing_extra
@@ -35,7 +36,7 @@ SIGNATURE_VERSION, METRICS_VERSION = 4, 3
 _SIGNATURE_DEFAULTS: dict[str, Any] = {"offset": 0.0, "skips_filters": False}
 _SIGNATURE_DEFAULTS |= {"has_typed_classes": False, "positive": 1, "constant": (), "quantile": None}
 _TARGET_KEYS = ("positive", "constant", "quantile")
-_SIGNATURE_DEFAULTS |= dict.fromkeys(["readings", "derivation", "weight", "label_care"])
+_SIGNATURE_DEFAULTS |= dict.fromkeys(["readings", "derivation", "weight", "label_care", "join"])
 _BOOSTER = "model.json"
 _PLAIN_BASE_SCORE = "base_score_without_offset"
 SIGNATURE_FILE = "signature.json"
@@ -55,6 +56,7 @@ class TreeModel:
         derivation: The stored form of the derived columns, unless the model's plan has it.
         weight: The column of row weights.
         label_care: The stored form of how a transform graph's missing labels were kept missing.
+        join: What the related tables add to each row.
     """
 
     trees: Trees
@@ -65,6 +67,7 @@ class TreeModel:
     derivation: Mapping[str, Any] | None = None
     weight: str | None = None
     label_care: Mapping[str, Any] | None = None
+    join: JoinPlan | None = None
 
     @property
     def booster(self) -> Any:
@@ -129,6 +132,7 @@ class TreeModel:
             "skips_filters": self.skips_filters,
             "weight": self.weight,
             "label_care": self.label_care,
+            **({"join": self.join.stored_form()} if self.join else {}),
             "readings": self.formats and stored_form(self.formats),
         }
         for name, version, content in (
@@ -156,7 +160,8 @@ class TreeModel:
             )
             if trees.width != feature_set.width:
                 raise _damaged(folder)
-            return cls(trees, feature_set, target, formats, *kept)
+            join = signature["join"] and JoinPlan.from_stored(signature["join"])
+            return replace(cls(trees, feature_set, target, formats, *kept), join=join)
         except (OSError, AttributeError, LookupError, OverflowError, TypeError, ValueError):
             raise _damaged(folder) from None
 
@@ -246,6 +251,11 @@ def training_report(path: StrPath) -> dict[str, Any]:
 
 def has_plan(path: StrPath) -> bool:
     return is_tree_model(path) and bool(_read_signature(serving_folder(path)).get("has_plan"))
+
+
+def join_plan(path: StrPath) -> JoinPlan | None:
+    stored = is_tree_model(path) and _read_signature(serving_folder(path)).get("join")
+    return JoinPlan.from_stored(stored) if stored else None
 
 
 def needs_tensorflow(path: StrPath) -> bool:

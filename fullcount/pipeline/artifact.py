@@ -82,7 +82,7 @@ class Artifact:
         self.custom |= {key: rows for key, rows in counts.items() if rows is not None}
         self.custom |= {
             k: json.dumps(details[k])
-            for k in ("metrics", "constant", "leaks", "time_split")
+            for k in ("metrics", "constant", "leaks", "time_split", "tables")
             if k in details
         }
         if "splits" in details:

@@ -14,7 +14,7 @@ from fullcount.evaluation.options import NO_GATE, EvaluationOptions
 from fullcount.pipeline.artifact import Artifact, read_evaluation
 from fullcount.pipeline.config import Config, ValidationConfig
 from fullcount.pipeline.execute import RunOptions, execute
-from fullcount.pipeline.graph import Node, graph_of
+from fullcount.pipeline.graph import Node, examples_of, graph_of
 from fullcount.pipeline.history import History
 from fullcount.pipeline.step import BACKTEST
 from fullcount.storage.layout import output_folder
@@ -22,7 +22,7 @@ from fullcount.storage.locations import discard
 
 # The artifacts of one period, by their step and key.
 _Outputs = dict[tuple[str, str], Artifact]
-_EXAMPLES = ("ExampleGen", "examples")
+_FIRST = ("Join", "first")
 _TRAINING = ("StatisticsGen", "SchemaGen", "Transform", "Trainer")
 # The ages, in periods, at which a model is judged again. All of them would take the square's time.
 _AGES = {*range(1, 7), *(factor << power for factor in (2, 3) for power in range(2, 12))}
@@ -59,7 +59,7 @@ class _Steps:
 
     def results(self, periods: Sequence[Backtest]) -> Iterator[dict[str, Any]]:
         """Oldest first. Each has the metrics that the `earlier_models` get on its rows."""
-        models = dict[int, _Outputs]()
+        models, examples = dict[int, _Outputs](), examples_of(self._config)
         for number, period in enumerate(periods):
             try:
                 outputs = self._examples(period)
@@ -68,9 +68,14 @@ class _Steps:
                 figures: Any = {"rows": 0, "train_rows": 0, "metrics": {}, "constant": {}}
                 yield {**empty.bounds, **figures, "earlier_models": []}
                 continue
+            if joining := self._graph.get("Join"):
+                # Earlier models are judged on these rows, so all have the first one's features.
+                first = {_FIRST: models[min(models)][examples]} if models else {}
+                inputs = {**joining.inputs, **({"judged_examples": _FIRST} if first else {})}
+                outputs |= self._run("Join", replace(joining, inputs=inputs), outputs | first)
             for name in _TRAINING:
                 outputs |= self._run(name, self._graph[name], outputs)
-            models[number], rows = outputs, {_EXAMPLES: outputs[_EXAMPLES]}
+            models[number], rows = outputs, {examples: outputs[examples]}
             if transformed := outputs.get(("Transform", "transformed_examples")):
                 discard([transformed.uri])
             judged = {
@@ -78,7 +83,7 @@ class _Steps:
                 for trained, model in reversed(models.items())
                 if number - trained in {0, *_AGES}
             }
-            by_time, fresh = json.loads(rows[_EXAMPLES].custom["time_split"]), judged.pop(0)
+            by_time, fresh = json.loads(rows[examples].custom["time_split"]), judged.pop(0)
             yield {
                 **by_time["period"],
                 "rows": fresh["rows"],

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.related.settings import Outcome, Table, all_tables
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError
 from fullcount.evaluation.options import EvaluationOptions
 from fullcount.imports import require_extra
 from fullcount.read_options import ReadOptions
+from fullcount.statistics.findings import DRIFT_THRESHOLD
 from fullcount.storage.paths import Location
 
 
@@ -21,6 +23,7 @@ class InputConfig:
     options: ReadOptions
     derive: Mapping[str, str] = field(default_factory=dict)
     where: str | None = None
+    time: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,8 @@ class RunFnConfig:
 class ValidationConfig:
     schema: str | None = None
     stop_on: Sequence[str] = ()
-    skew_threshold: float = 0.1
-    drift_threshold: float = 0.1
+    skew_threshold: float = DRIFT_THRESHOLD
+    drift_threshold: float = DRIFT_THRESHOLD
     per: str = "split"
 
 
@@ -103,6 +106,8 @@ class Config:
         features: None only beside a preprocessing_fn.
         overrides: A component's own parallelism, by its section.
         refit: Whether the judged model is grown again on all rows.
+        tables: As they were given. Steps take them from `related`.
+        outcome: With it, `input` has the path of the outcome's table.
         lines: The line of each dotted key in the file `path`.
     """
 
@@ -123,6 +128,8 @@ class Config:
     push_to: str | None = None
     shuffle: bool | None = None
     refit: bool = False
+    tables: Mapping[str, Table] = field(default_factory=dict)
+    outcome: Outcome | None = None
     path: str = field(default="", repr=False)
     lines: Mapping[str, int] = field(default_factory=dict, repr=False)
 
@@ -133,6 +140,25 @@ class Config:
         per = None if self.validation.per == "split" else self.validation.per
         shuffle = bool(self.run_fn.module_file) if self.shuffle is None else self.shuffle
         return replace(selective, profile_per=per, shuffle=shuffle).divided_as(self.splits)
+
+    @property
+    def related(self) -> dict[str, Table]:
+        """The tables. One that is the input is read as that is, unless it has its own settings."""
+
+        def completed(table: Table) -> Table:
+            if table.path:
+                return table
+            options = self.input.options if table.options == ReadOptions() else table.options
+            derive = {**self.input.derive, **table.derive}
+            return replace(table, path=self.input.path, options=options, derive=derive)
+
+        return {name: completed(table) for name, table in sorted(self.tables.items())}
+
+    @property
+    def data_paths(self) -> dict[str, str]:
+        """The paths of the input and the tables, by their keys."""
+        tables = {f"{key}.path": table.path for key, table in all_tables(self.related)}
+        return tables if self.outcome else {"input.path": self.input.path, **tables}
 
     @property
     def materializes(self) -> bool:

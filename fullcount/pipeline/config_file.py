@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,8 @@ from typing import Any
 
 import yaml
 
-from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.ingest.settings import REST, Duration, IngestSettings, parse_period
+from fullcount.data.related.settings import MOMENT, By, Outcome, Table, all_tables, table_problems
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, quote, refuse, suggestion
 from fullcount.evaluation.options import DEFAULT_GATE, METRICS, EvaluationOptions
@@ -25,13 +26,15 @@ from fullcount.pipeline.config import (
     TransformConfig,
     ValidationConfig,
 )
-from fullcount.pipeline.yaml_fields import FieldReader, field_types
+from fullcount.pipeline.yaml_fields import ANY_KEY, FieldReader, field_types
 from fullcount.read_options import ReadOptions
 from fullcount.statistics.findings import KINDS
 from fullcount.storage.layout import SUFFIXES
 from fullcount.storage.listing import would_list
 from fullcount.storage.paths import Location, StrPath, Url, has_password, output_location, scheme_of
 
+# The gap takes moments from train too, and the latest are worth most.
+_OUTCOME_SPLITS = {"train": 4, "eval": 1}
 _PER = ("split", "partition", "file")
 _BEAM_CREDENTIALS = {"--s3_access_key_id", "--s3_secret_access_key", "--s3_session_token"}
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
@@ -44,6 +47,14 @@ _EXAMPLES_FIELDS = field_types(
     ),
 )
 _SQL_FIELDS = field_types(InputConfig, besides=("path", "options"))
+_TABLE_FIELDS: dict[str, Any] = {
+    **field_types(ReadOptions),
+    "column_names": Sequence[str],
+    **field_types(Table, besides=("options", "tables")),
+    "by": By,
+    **dict.fromkeys(["columns", "windows"], str | Sequence[str]),
+}
+_TABLE_FIELDS["tables"] = {ANY_KEY: _TABLE_FIELDS}
 _PATHS = (
     *("input.path", "transform.module_file", "trainer.module_file"),
     *("validation.schema", "metadata.ssl_ca"),
@@ -52,6 +63,8 @@ _UPGRADE_STEPS = {f"trainer.{key}": step for key, step in REMOVED_KEYS.items()}
 _FIELDS: dict[str, Any] = {
     "name": str,
     "input": {"path": str, **field_types(ReadOptions), **_SQL_FIELDS},
+    "tables": _TABLE_FIELDS["tables"],
+    "outcome": field_types(Outcome, besides=["label"]) | {"each": str | Sequence[str]},
     "splits": Mapping[str, int | str],
     **_PARALLELISM,
     "examples": _EXAMPLES_FIELDS | _PARALLELISM,
@@ -79,17 +92,30 @@ def load_config(
     reader, folder = FieldReader(_UPGRADE_STEPS), Path(path).absolute().parent
     values = reader.section(_parse(Path(path)), _FIELDS)
     sections = {key: values.get(key, {}) for key, kind in _FIELDS.items() if isinstance(kind, dict)}
-    for key in ("name", "input.path", "trainer.label", *["push.to"] * ("push" in values)):
+    written_tables, has_outcome = sections.pop("tables"), "outcome" in values
+    required = ["input.path"] * (not has_outcome) + ["push.to"] * ("push" in values)
+    for key in ("name", "trainer.label", *required):
         section, _, name = key.rpartition(".")
         is_reported = any(text.startswith(f"{key} must") for _, text in reader.problems)
         if name not in (sections[section] if section else values) and not is_reported:
             reader.report(f"{key} is required.")
-    for section, name in (key.split(".") for key in _PATHS):
-        if name in sections[section]:
-            written = sections[section][name]
-            sections[section][name] = resolved = _resolve(folder, written)
+    paths = {key: sections[key.partition(".")[0]] for key in _PATHS}
+    for key, section in (paths | dict(_table_paths(written_tables))).items():
+        if (name := key.rpartition(".")[2]) in section:
+            written = section[name]
+            section[name] = resolved = _resolve(folder, written)
             if needs_input and not scheme_of(resolved) and not _exists(folder, written):
-                reader.report(f"{section}.{name}: {resolved} does not exist.")
+                reader.report(f"{key}: {resolved} does not exist.")
+    if has_outcome and "input" in values:
+        reader.report("outcome makes the rows, and so stands in place of `input`. Remove one.")
+    tables = {name: Table.of(table) for name, table in written_tables.items()}
+    outcome = _outcome(sections, tables) if has_outcome else None
+    splits = values.get("splits", _OUTCOME_SPLITS if outcome else {"train": 2, "eval": 1})
+    _imply_time_split(sections, splits, outcome)
+    for name, table in tables.items():  # It then follows the input, wherever a run finds that.
+        tables[name] = (
+            replace(table, path="") if table.path == sections["input"].get("path") else table
+        )
 
     overrides = {
         key: _parallelism(reader, section.pop("parallelism"), f"{key}.parallelism")
@@ -109,7 +135,7 @@ def load_config(
     config = Config(
         name,
         InputConfig(sections["input"].pop("path", ""), ReadOptions(**sections["input"]), **sql),
-        values.get("splits", {"train": 2, "eval": 1}),
+        splits,
         IngestSettings(**sections["examples"]),
         TransformConfig(**sections["transform"]),
         trainer,
@@ -124,6 +150,8 @@ def load_config(
         str(location_for("push.to", sections["push"]["to"])) if "to" in sections["push"] else None,
         sections["examples"].get("shuffle", "seed" in sections["examples"] or None),
         refit,
+        tables,
+        outcome,
         str(path),
         reader.lines,
     )
@@ -131,6 +159,42 @@ def load_config(
         reader.report(message)
     refuse("", (f"{path}, line {line}: {text}" for line, text in sorted(reader.problems)))
     return config
+
+
+def _table_paths(tables: Mapping[str, Any], key: str = "tables") -> Iterator[tuple[str, Any]]:
+    for name, table in tables.items():
+        yield f"{key}.{name}.path", table
+        yield from _table_paths(table.get("tables", {}), f"{key}.{name}.tables")
+
+
+def _outcome(sections: dict[str, Any], tables: dict[str, Table]) -> Outcome:
+    """Its table becomes the input, and is grouped by `each` unless it has a `by`."""
+    given = sections["outcome"] | {"label": sections["trainer"].get("label", "")}
+    each = given.get("each", [])
+    outcome = Outcome(**given | {"each": [each] if isinstance(each, str) else each})
+    if table := tables.get(outcome.table):
+        tables[outcome.table] = replace(table, by=table.by or [outcome.keys(table)])
+        sections["input"] = {"path": table.path, "time": MOMENT}
+    return outcome
+
+
+def _imply_time_split(
+    sections: Mapping[str, Any], splits: Mapping[str, Any], outcome: Outcome | None
+) -> None:
+    """Rows with a moment are split by it, unless the config divides them in another way."""
+    examples, time = sections["examples"], sections["input"].get("time")
+    are_patterns = all(
+        isinstance(text, str) and text != REST and not parse_period(text)
+        for text in splits.values()
+    )
+    if time is not None and not (are_patterns or "split_by" in examples):
+        examples.setdefault("split_by_time", time)
+    if (
+        outcome
+        and "split_by_time" in examples
+        and isinstance(parse_period(outcome.within), Duration)
+    ):
+        examples.setdefault("gap", outcome.within)
 
 
 def _evaluation(values: Mapping[str, Any], has_run_fn: bool) -> EvaluationOptions | None:
@@ -201,6 +265,7 @@ def _config_problems(config: Config) -> Iterator[str]:
     elif config.refit:
         yield "trainer.refit is for trees. A run_fn chooses its own rows, so remove it."
     yield from _location_problems(config)
+    yield from _related_problems(config)
     yield from _split_problems(config)
     yield from config.ingest.sql_problems()
     yield from _feature_problems(config)
@@ -216,6 +281,21 @@ def _evaluation_problems(config: Config) -> Iterator[str]:
         yield "output is for a run_fn, and needs trainer.module_file."
 
 
+def _related_problems(config: Config) -> Iterator[str]:
+    outcome, time = config.outcome, config.input.time or config.examples.split_by_time
+    yield from table_problems(config.tables, MOMENT if outcome else time)
+    for key, table in all_tables(config.tables):
+        is_top = key.removeprefix("tables.") in config.tables
+        if not table.path and not (is_top and config.input.path):
+            yield f"{key}.path is required."
+    if outcome:
+        yield from outcome.problems(config.tables)
+        if config.validation.per != "split":
+            yield "validation.per needs rows from files, and an outcome makes its own. Remove it."
+        if not config.ingest.shares:
+            yield "splits cannot be file patterns, since an outcome makes its own rows."
+
+
 def _feature_problems(config: Config) -> Iterator[str]:
     if config.features is not None:
         yield from spec_problems(config.features)
@@ -229,17 +309,19 @@ def _feature_problems(config: Config) -> Iterator[str]:
 
 
 def _location_problems(config: Config) -> Iterator[str]:
-    source, output = config.input.path, config.output
-    if has_password(source):
-        yield "input.path holds a password. Give it in fsspec's configuration instead."
-    if isinstance(output, Url):
-        is_read = source and would_list(source, output / "ExampleGen/examples/1/Split-a/part")
-    elif is_read := source and output.is_relative_to(source):
-        is_read = not any(part.startswith((".", "_")) for part in output.relative_to(source).parts)
-    if is_read:
-        yield "output is inside input.path, so results would be read as data. Move it."
-    if config.push_to and source and would_list(source, f"{config.push_to}/1/model.json"):
-        yield "push.to is inside input.path, so models would be read as data. Move it."
+    output = config.output
+    for key, source in {key: path for key, path in config.data_paths.items() if path}.items():
+        if has_password(source):
+            yield f"{key} holds a password. Give it in fsspec's configuration instead."
+        if isinstance(output, Url):
+            is_read = would_list(source, output / "ExampleGen/examples/1/Split-a/part")
+        elif is_read := output.is_relative_to(source):
+            below = output.relative_to(source).parts
+            is_read = not any(part.startswith((".", "_")) for part in below)
+        if is_read:
+            yield f"output is inside {key}, so results would be read as data. Move it."
+        if config.push_to and would_list(source, f"{config.push_to}/1/model.json"):
+            yield f"push.to is inside {key}, so models would be read as data. Move it."
     yield from (f"{k} must be a local file." for k, file in config.files.items() if scheme_of(file))
 
 

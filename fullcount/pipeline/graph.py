@@ -12,6 +12,7 @@ from fullcount.pipeline.settings import EvaluationGateSettings, EvaluatorSetting
 from fullcount.pipeline.step import REFIT, Settings
 
 _EXAMPLES = ("ExampleGen", "examples")
+_JOINED = ("Join", "examples")
 _STATISTICS = ("StatisticsGen", "statistics")
 _SCHEMA = ("SchemaGen", "schema")
 _MODEL = ("Trainer", "model")
@@ -47,12 +48,19 @@ def graph_of(config: Config) -> dict[str, Node]:
         steps.GateSettings(validation.stop_on), {"anomalies": ("ExampleValidator", "anomalies")}
     )
     gates = {"ValidationGate": gate} if validation.stop_on else {}
+    examples, joining = examples_of(config), dict[str, Node]()
+    if config.tables:
+        joining["Join"] = Node(_join_settings(config), {"examples": _EXAMPLES}, "examples")
+    # A pinned schema cannot know which features the tables will add.
+    described = {"statistics": _STATISTICS} | (
+        {"examples": examples} if joining and validation.schema else {}
+    )
     transformed = {
         "schema": _SCHEMA,
-        "examples": ("Transform", "transformed_examples") if config.materializes else _EXAMPLES,
+        "examples": ("Transform", "transformed_examples") if config.materializes else examples,
         "transform_graph": ("Transform", "transform_graph"),
     }
-    raw = {"examples": _EXAMPLES, "schema": _SCHEMA}
+    raw = {"examples": examples, "schema": _SCHEMA}
     has_plan = config.transform.module_file is None
     raw |= {"statistics": _STATISTICS} if has_plan else {}
     statistics = steps.StatisticsSettings(keep_counts=has_plan)
@@ -60,8 +68,9 @@ def graph_of(config: Config) -> dict[str, Node]:
     validated |= {"examples": _EXAMPLES} if config.ingest.profile_per else {}
     training = {
         "ExampleGen": Node(_example_gen_settings(config), {}, "examples"),
-        "StatisticsGen": Node(statistics, {"examples": _EXAMPLES}, "statistics"),
-        "SchemaGen": Node(steps.SchemaSettings(validation.schema), {"statistics": _STATISTICS}),
+        **joining,
+        "StatisticsGen": Node(statistics, {"examples": examples}, "statistics"),
+        "SchemaGen": Node(steps.SchemaSettings(validation.schema), described),
         "ExampleValidator": Node(limits, validated),
         **gates,
         "Transform": Node(_transform_settings(config), raw, "transform", after=list(gates)),
@@ -70,11 +79,16 @@ def graph_of(config: Config) -> dict[str, Node]:
     return training | _after_training(config, training)
 
 
+def examples_of(config: Config) -> tuple[str, str]:
+    """The node and the output with the rows that a model learns from."""
+    return _JOINED if config.tables else _EXAMPLES
+
+
 def _after_training(config: Config, training: Mapping[str, Node]) -> dict[str, Node]:
     """The Evaluator's baseline is found when it starts."""
     nodes, pushed = dict[str, Node](), {"model": _MODEL}
     if (options := config.evaluation) is not None:
-        inputs, label = {"examples": _EXAMPLES, "model": _MODEL}, None
+        inputs, label = {"examples": examples_of(config), "model": _MODEL}, None
         if config.run_fn.module_file:
             inputs["transform_graph"] = "Transform", "transform_graph"
             label = config.trees["label"]
@@ -98,6 +112,7 @@ def _refitting(training: Mapping[str, Node], gates: Sequence[str]) -> dict[str, 
     """The steps that learn, again on all rows. Each keeps to what its first run chose."""
     judged = {
         "ExampleGen": {"judged_examples": _EXAMPLES},
+        **({"Join": {"judged_examples": _JOINED}} if "Join" in training else {}),
         **({"StatisticsGen": {}} if "statistics" in training["Transform"].inputs else {}),
         "Transform": {"judged_graph": ("Transform", "transform_graph")},
         "Trainer": {"judged_model": _MODEL},
@@ -127,7 +142,24 @@ def _example_gen_settings(config: Config) -> steps.ExampleGenSettings:
     ingest = config.ingest
     # "single_split" is TFX's name for input that is yet to be divided.
     patterns: Any = {"single_split": "*"} if ingest.shares else config.splits
-    return steps.ExampleGenSettings(config.input.path, patterns, config.input.options, ingest)
+    reading = config.input.path, patterns, config.input.options, ingest
+    if outcome := config.outcome:
+        return steps.OutcomeSettings(*reading, outcome=outcome, table=config.related[outcome.table])
+    return steps.ExampleGenSettings(*reading)
+
+
+def _join_settings(config: Config) -> steps.JoinSettings:
+    """What other settings name must be among the examples' columns."""
+    features = config.features if isinstance(config.features, Mapping) else {}
+    slices = config.evaluation.slice_columns if config.evaluation else ()
+    keep = [*slices, *(name for name, spec in features.items() if spec != "ignore")]
+    ignore = [name for name, spec in features.items() if spec == "ignore"]
+    ignore += [*config.transform.exclude, *config.trees.get("exclude", ())]
+    starts = (*config.tables, "*", "?", "[")
+    named = (
+        sorted({n for n in names if n != "*" and n.startswith(starts)}) for names in (keep, ignore)
+    )
+    return steps.JoinSettings(config.related, config.input.time, config.trees["label"], *named)
 
 
 def _transform_settings(config: Config) -> steps.TransformSettings:

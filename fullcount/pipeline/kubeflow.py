@@ -10,6 +10,7 @@ import yaml
 
 from fullcount import __version__
 from fullcount.credentials import redacted
+from fullcount.data.related.settings import all_tables
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, notify
 from fullcount.pipeline.config import Config
@@ -109,6 +110,9 @@ def _check(config: Config, pods: Pods) -> None:
             f"Pods must be able to read {path}. Mount it with --volume, or give the run another "
             f"`{INPUT_PARAMETER}`, such as an s3:// URL."
         )
+    for key, table in all_tables(config.tables):
+        if table.path and not is_remote(table.path) and not _is_mounted(table.path, pods):
+            notify(f"Pods must be able to read {table.path}, for {key}. Mount it with --volume.")
     if not config.parallelism.is_local:
         notify("The runner's workers must see Kubeflow's pipeline root as a mounted folder.")
 

@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from fullcount.credentials import has_credentials, redacted
+from fullcount.data.related.settings import paths_of, with_paths
 from fullcount.engine import Parallelism
 from fullcount.engine.user_modules import imported_files
 from fullcount.errors import InputError
@@ -37,7 +38,7 @@ _FILES = {"transform": "module_file", "run_fn": "module_file", "validation": "sc
 # Where Kubeflow's launcher puts a pod's copy of an artifact, and uploads it from afterwards.
 _LOCAL_COPIES = {"gs": "/gcs/", "minio": "/minio/", "s3": "/s3/", "file": ""}
 # These grow with the files or slices, and the next pod gets all properties in one 128 KiB argument.
-_GROWING = ("rows_by_file", PROVENANCE_KEY, EVALUATION_KEY)
+_GROWING = ("rows_by_file", "tables", PROVENANCE_KEY, EVALUATION_KEY)
 _MAX_PROPERTY_CHARACTERS = 8000
 
 
@@ -51,6 +52,7 @@ def pack(config_file: Path, config: Config) -> str:
             needed = imported_files(file) if key == "module_file" else {file: Path(file.name)}
             files |= {f"{section}/{place}": source.read_bytes() for source, place in needed.items()}
     index = {"version": _VERSION, "input": redacted(config.input.path), "files": names}
+    index |= {"tables": paths_of(config.tables)} if config.tables else {}
     index |= {"push_to": config.push_to} if config.push_to else {}
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w") as packed:
@@ -99,6 +101,7 @@ def unpack(text: str, folder: Path, input_path: str | None) -> Config:
         for section, name in index["files"].items()
     }
     input = replace(config.input, path=input_path or index["input"])
+    sections["tables"] = with_paths(config.tables, index.get("tables", {}))
     sections["push_to"] = index.get("push_to")
     return replace(config, input=input, metadata=MetadataConfig(), **sections)
 

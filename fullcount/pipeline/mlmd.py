@@ -38,6 +38,7 @@ _DIGEST_PROPERTY = "fullcount_record"
 # TFX names an execution's type after its component's class, and gives some types a base type.
 _EXECUTION_TYPES = {
     "ExampleGen": ("example_gen", None),
+    "Join": ("join", "PROCESS"),
     "StatisticsGen": ("statistics_gen", "PROCESS"),
     "SchemaGen": ("validation", "PROCESS"),
     "ExampleValidator": ("validation", None),

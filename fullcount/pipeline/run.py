@@ -19,7 +19,7 @@ from fullcount.pipeline.baselines import with_baseline
 from fullcount.pipeline.cache import DIGEST_KEY
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.execute import RunOptions, execute, local_artifact
-from fullcount.pipeline.graph import Node, graph_of
+from fullcount.pipeline.graph import Node, examples_of, graph_of
 from fullcount.pipeline.history import History
 from fullcount.pipeline.preloading import Preloader
 from fullcount.pipeline.record import ERROR_CHARACTERS, RunRecord
@@ -134,7 +134,8 @@ def _count_slices(config: Config, run: RunRecord) -> None:
         from fullcount.evaluation.slices import Splits
 
         root, parallelism = config.output, config.parallelism_of("evaluation")
-        stored = run.completed["ExampleGen"].outputs["examples"]
+        step, output = examples_of(config)
+        stored = run.completed[step].outputs[output]
         splits = Splits([open_examples(local_artifact(stored, parallelism.is_local).uri)], ["eval"])
         is_stored = is_remote(root)
         area = job_area(parallelism, root) if is_stored else work_area(root)

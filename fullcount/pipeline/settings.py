@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.manifest import SHARED_PARTS, read_manifest
+from fullcount.data.related.settings import Outcome, Table, all_tables
 from fullcount.data.shard_policy import worker_shard
 from fullcount.engine.user_modules import UserModule
-from fullcount.errors import InputError, refuse
+from fullcount.errors import InputError, naming, refuse
 from fullcount.evaluation.options import EvaluationOptions
 from fullcount.features.spec import spec_problems
 from fullcount.imports import require_extra
@@ -115,6 +116,78 @@ class ExampleGenSettings(Settings):
         from fullcount.data.readers.tables import find_splits
 
         return find_splits(self.paths, quiet=True)[0]
+
+
+def _listings(tables: Mapping[str, Table]) -> list["Listing"]:
+    from fullcount.data.readers.tables import find_input
+
+    listings = []
+    for key, table in all_tables(tables):
+        with naming(key):
+            listings.append(find_input(table.path, quiet=True))
+    return listings
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutcomeSettings(ExampleGenSettings):
+    """The rows are made from the events of `table`, whose path is `input_base` too."""
+
+    FUNCTION = "outcome:outcome_gen"
+
+    outcome: Outcome
+    table: Table
+
+    def parameters(self) -> dict[str, Any]:
+        table = replace(self.table, columns=None, windows=None)  # They do not change the rows.
+        return super().parameters() | {"outcome": asdict(self.outcome), "table": asdict(table)}
+
+    def files(self) -> Sequence[str]:
+        return [file for listing in self._listings for file in listing.files]
+
+    def shared_files(self, inputs: Artifacts, digests: Mapping[str, str]) -> Mapping[str, str]:
+        return {}
+
+    def outside_state(self) -> dict[str, Any]:
+        return {"_delta_log": [listing.log_digest for listing in self._listings]}
+
+    @cached_property
+    def _listings(self) -> list["Listing"]:
+        return _listings({self.outcome.table: self.table})
+
+
+@dataclass(frozen=True)
+class JoinSettings(Settings):
+    """`time` is the rows' column of moments, by default the one that splits them.
+
+    Of the features that are proposed, those are chosen that say most about `label`, and those that
+    a name or pattern in `keep` asks for. Those in `ignore` are of no use to the model.
+    """
+
+    FUNCTION = "join:join"
+    OUTPUTS = {"examples": "Examples"}
+
+    tables: Mapping[str, Table]
+    time: str | None = None
+    label: str | None = None
+    keep: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+
+    def parameters(self) -> dict[str, Any]:
+        tables = {name: asdict(table) for name, table in self.tables.items()}
+        return {f.name: getattr(self, f.name) for f in fields(self)} | {"tables": tables}
+
+    def files(self) -> Sequence[str]:
+        return list(dict.fromkeys(file for listing in self._listings for file in listing.files))
+
+    def shared_files(self, inputs: Artifacts, digests: Mapping[str, str]) -> Mapping[str, str]:
+        return digests
+
+    def outside_state(self) -> dict[str, Any]:
+        return {"_delta_log": [listing.log_digest for listing in self._listings]}
+
+    @cached_property
+    def _listings(self) -> list["Listing"]:
+        return _listings(self.tables)
 
 
 @dataclass(frozen=True)

@@ -84,9 +84,12 @@ def _ledger(step: StepRecord) -> dict[str, Any]:
     if not (counted := [output for output in step.outputs.values() if "rows_in" in output.custom]):
         return {}
     counts = min(counted, key=lambda output: output.type != "Examples").custom
-    in_json = ("rows_dropped", "odd_cells", "time_split")
+    in_json = ("rows_dropped", "odd_cells", "time_split", "tables")
     shown = (key for key in (*_NO_ROWS, "rows_offered", "rows_read", *in_json) if key in counts)
-    return {key: json.loads(counts[key]) if key in in_json else counts[key] for key in shown}
+    ledger = {key: json.loads(counts[key]) if key in in_json else counts[key] for key in shown}
+    for table in ledger.get("tables", {}).values():
+        del table["files"]  # The lineage has them.
+    return ledger
 
 
 def _evaluation(step: StepRecord) -> dict[str, Any]:
@@ -107,23 +110,23 @@ def lineage(run: RunRecord, root: Location | None = None) -> dict[str, Any]:
     settings = {name: _chosen_settings(key.settings) for name, key in keys.items()}
     if REFIT + "Trainer" in run.graph and "Trainer" in settings:
         settings["Trainer"]["refit"] = True
-    inputs = []
+    inputs = dict[str, Any]()
     for name in (name for name in keys if "examples" in steps[name].outputs):
         rows: Any = next(map(json.loads, steps[name].output_values("rows_by_file")), {})
-        inputs += [
-            {"path": path, "digest": digest, **rows.get(path, _NO_ROWS)}
-            for path, digest in keys[name].files.items()
-        ]
-    input_paths = {file["path"] for file in inputs}
+        tables: Any = next(map(json.loads, steps[name].output_values("tables")), {})
+        rows |= {path: n for table in tables.values() for path, n in table["files"].items()}
+        for path, digest in keys[name].files.items():
+            listed = {"path": path, "digest": digest, **rows.get(path, _NO_ROWS)}
+            # An outcome's rows are made, so only the Join counts those of its table.
+            is_made = "outcome" in keys[name].settings
+            inputs |= {} if path in inputs or (is_made and "Join" in keys) else {path: listed}
     files = {p: digest for key in keys.values() for p, digest in {**key.files, **key.code}.items()}
     models = [step.outputs["model"].uri for step in steps.values() if "model" in step.outputs]
     return {
         "run_id": run.run_id,
         "model": models[-1] if models else None,
-        "inputs": inputs,
-        "code": [
-            {"path": p, "digest": digest} for p, digest in files.items() if p not in input_paths
-        ],
+        "inputs": list(inputs.values()),
+        "code": [{"path": p, "digest": digest} for p, digest in files.items() if p not in inputs],
         "settings": settings,
         "versions": {name: value for key in keys.values() for name, value in key.versions.items()},
         "components": summarize(run, root)["components"],

@@ -14,6 +14,7 @@ from fullcount.errors import quote, suggestion
 _NOUNS = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
 _DATE_TAG = "tag:yaml.org,2002:timestamp"
 _INVALID = object()
+ANY_KEY = "*"
 
 
 def field_types(cls: type, besides: Collection[str] = ()) -> dict[str, Any]:
@@ -31,12 +32,17 @@ class FieldReader:
         self.lines: dict[str, int] = {}
 
     def section(self, node: Any, fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-        """The valid entries of a mapping. A nested dict of fields describes a subsection."""
+        """The valid entries of a mapping. A nested dict of fields describes a subsection.
+
+        Under ANY_KEY are the fields of subsections that the user names.
+        """
         values = {}
         for key, child in self._entries(node, prefix).items():
             name = prefix + key
             if name in self._upgrade_steps:
                 self.report(f"{name}: {self._upgrade_steps[name]}")
+            elif ANY_KEY in fields:
+                values[key] = self.section(child, fields[ANY_KEY], f"{name}.")
             elif key not in fields:
                 hint = suggestion(key, fields)
                 self.problems.append((self.lines[name], f"unknown key {quote(name)}. {hint}"))

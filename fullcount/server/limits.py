@@ -77,6 +77,9 @@ class Costs:
         steps, leaf_depths = model.trees.steps, model.trees.leaf_depths
         width = model.feature_set.width
         self._scoring = len(predictor.inputs) * _INPUT + steps * _TREE_NODE
+        self._scoring += (
+            len(predictor.joiner.plan.feature_formats) * _INPUT if predictor.joiner else 0
+        )
         self._scoring += (width + len(outputs)) * _FEATURE
         self._class_bytes = max((len(json.dumps(str(c))) for c in model.target.classes), default=0)
         sources = (predictor.sources.get(name) or [name] for name in model.feature_set.columns)
@@ -88,6 +91,9 @@ class Costs:
         self.explained = self._named([*outputs, *explained], self._scoring + explaining)
         self.setup_seconds = [*predictor.inputs.values()].count("string") * _TEXT_COLUMN
         self.is_known = bool(predictor.plan and not predictor.plan.derivation.expressions)
+        if joiner := predictor.joiner:
+            self.setup_seconds += sum(len(t.groupings) for t in joiner.plan.tables) * _TEXT_COLUMN
+            self.is_known &= not joiner.keys.has_sql
 
     def of_tensors(self, as_json: int, as_binary: int) -> Cost:
         """Of a row with so many outputs of each kind."""

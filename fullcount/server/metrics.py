@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter as Tally
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -54,6 +54,8 @@ class Metrics:
         model = GaugeMetricFamily("fullcount_model", "The one in use.", labels=["name", "version"])
         model.add_metric([served.name, served.version], 1)
         yield model
+        if joiner := served.predictor.joiner:
+            yield from _table_ages(joiner.loaded.tables)
         refused = self._follower.refused
         yield CounterMetricFamily(
             "fullcount_damaged_models", "Versions that did not load.", refused
@@ -73,6 +75,16 @@ class Metrics:
                 counts.add_metric([name], flagged[name, word])
                 shares.add_metric([name], flagged[name, word] / max(1, count))
             yield from (counts, shares)
+
+
+def _table_ages(tables: Sequence[Any]) -> Iterator[Any]:
+    about = "Since a table's newest event or, for a lookup, since its files last changed."
+    ages = GaugeMetricFamily("fullcount_table_age_seconds", about, labels=["table"])
+    rows = GaugeMetricFamily("fullcount_table_rows", "Those kept in memory.", labels=["table"])
+    for table in (inner for outer in tables for inner in outer.with_lookups()):
+        ages.add_metric([table.plan.name], table.age_seconds)
+        rows.add_metric([table.plan.name], max(len(index.events) for index in table.indexes))
+    yield from (ages, rows)
 
 
 def _totals(family: Any) -> Tally[tuple[str, ...]]:

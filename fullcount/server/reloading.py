@@ -3,7 +3,7 @@
 import gc
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fullcount.engine import parallelism
 from fullcount.errors import InputError, notify
 from fullcount.model.predictor import Predictor
+from fullcount.model.publishing import tables_in
 from fullcount.model.versions import last_version, require_own, versions
 from fullcount.pipeline.config import Config
 from fullcount.server.limits import Costs
@@ -23,12 +24,29 @@ from fullcount.storage.objects import VersionedObject
 from fullcount.storage.paths import Location, Url, location_of
 
 _PAUSE_SECONDS, _SERVER_PAUSE_SECONDS = 0.25, 2
+_PAUSES_A_LOOK, _LONGEST_PAUSE_SECONDS = 20, 30
 _UNNAMED = "model"
 
 
 class Candidate(NamedTuple):
     version: str
     folder: Location
+
+
+class TableSources(NamedTuple):
+    """Where related tables are, by flags and by the config, and the `history` to keep of them."""
+
+    given: Mapping[str, str] = {}
+    configured: Mapping[str, str] = {}
+    history: int | None = None
+
+    def predictor(self, folder: Location) -> Predictor:
+        """With its tables loaded."""
+        paths = {**tables_in(folder, self.configured), **self.given}
+        if joiner := (predictor := Predictor(folder, threads=1, tables=paths)).joiner:
+            joiner.loaded.keep_only(self.history)
+            joiner.loaded.refresh()
+        return predictor
 
 
 @dataclass(frozen=True)
@@ -72,7 +90,13 @@ class InConfig:
 class Follower:
     """`served` is the first candidate that loads. A request keeps the one that it started with."""
 
-    def __init__(self, candidates: Callable[[], Iterable[Candidate]], name: str | None) -> None:
+    def __init__(
+        self,
+        candidates: Callable[[], Iterable[Candidate]],
+        name: str | None,
+        tables: TableSources,
+    ) -> None:
+        self._tables, self._tables_due, self._tables_fault = tables, 0.0, ""
         self._candidates, self._name, self.refused = candidates, name, 0
         self._faults: dict[Candidate, tuple[Any, str]] = {}
         self._loaded: tuple[Candidate, Any] | None = None
@@ -90,6 +114,31 @@ class Follower:
                 self.refresh()
             except Exception as error:  # The model that is loaded must outlast any fault.
                 notify(f"Version {self.served.version} stays in use: {error}")
+            self.refresh_tables()
+
+    def refresh_tables(self) -> None:
+        """A table that is slow to list, or to refuse, is looked at less often."""
+        if (
+            not (joiner := self.served.predictor.joiner)
+            or (start := time.monotonic()) < self._tables_due
+        ):
+            return
+        has_changed, fault = False, ""
+        try:
+            has_changed = joiner.loaded.refresh()
+        except Exception as error:  # As when a file is only half written.
+            fault = f"The related tables stay as they were: {error}"
+        if fault not in ("", self._tables_fault):
+            notify(fault)
+        if has_changed:
+            notify("Took in the related tables' new rows.")
+            parallelism.resident_memory()
+        pause = (
+            0
+            if has_changed
+            else min(_PAUSES_A_LOOK * (time.monotonic() - start), _LONGEST_PAUSE_SECONDS)
+        )
+        self._tables_due, self._tables_fault = time.monotonic() + pause, fault
 
     def refresh(self) -> None:
         for candidate in self._candidates():
@@ -104,7 +153,7 @@ class Follower:
         if self._faults.get(candidate, [None])[0] == state:
             return False
         try:
-            predictor = Predictor(candidate.folder, threads=1)
+            predictor = self._tables.predictor(candidate.folder)
             costs = Costs(predictor)
             with suppress(InputError):  # A graph may need a value in every column.
                 predictor([dict.fromkeys(predictor.inputs)])

@@ -69,7 +69,7 @@ class Prediction(Scoring):
         self._rows = rows
 
     def reply(self, checkpoint: Callable[[], None]) -> Reply:
-        columns = columns_of_rows(self._rows, self.served.predictor.inputs)
+        columns = columns_of_rows(self._rows, self.served.predictor.formats_for(self._rows))
         content = bytearray(b'{"predictions":[')
         for number, outputs in enumerate(self._slices(columns, checkpoint)):
             content += b"," * bool(number) + to_json(as_rows(outputs))[1:-1].encode()

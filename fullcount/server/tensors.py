@@ -124,9 +124,9 @@ def read_inference(
     if not tensors.keys() >= predictor.inputs.keys():
         spelled = renames(tensors, predictor.inputs)
         tensors = {spelled.get(name, name): tensor for name, tensor in tensors.items()}
-    if absent := [name for name in predictor.inputs if name not in tensors]:
+    if absent := [name for name in predictor.required if name not in tensors]:
         raise lacking(absent, "The request")
-    columns = {name: _decoded(tensors[name]) for name in predictor.inputs}
+    columns = {name: _decoded(tensors[name]) for name in predictor.inputs if name in tensors}
     first, rows = next((name, tensor.shape[0]) for name, tensor in tensors.items())
     for tensor in (tensor for tensor in tensors.values() if tensor.shape[0] != rows):
         cause = f"it has {tensor.shape[0]:,} rows, and {quote(first)} has {rows:,}."

@@ -11,6 +11,8 @@ from fullcount.errors import quote
 # The custom property of the anomalies artifact.
 KEY = "findings"
 # A finding's kind, by the word that `stop_on` has for it.
+# The largest distance between two distributions that is no finding, by default.
+DRIFT_THRESHOLD = 0.1
 KINDS = {"anomalies": "anomaly", "skew": "skew", "drift": "drift"}
 _DESCRIBED = 8
 _DESCRIPTION_CHARACTERS = 200

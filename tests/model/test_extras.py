@@ -12,7 +12,7 @@ from fullcount import InputError, Parallelism, Predictor, imports, predict
 from fullcount.evaluation import evaluator
 from fullcount.evaluation.models import open_model
 from fullcount.model.publishing import publish
-from fullcount.server.reloading import Follower, in_folder
+from fullcount.server.reloading import Follower, TableSources, in_folder
 from tests.evaluation.support import outcome, shoppers
 from tests.features.support import configure, run
 
@@ -51,7 +51,7 @@ def test_scoring_names_the_extra(tensorflow_model, tmp_path):
     with pytest.raises(InputError, match=NEEDS_TFX):
         predict(tensorflow_model, tmp_path / "data", tmp_path / "out.csv")
     with pytest.raises(InputError, match=NEEDS_TFX):
-        Follower(lambda: in_folder(tensorflow_model), None)
+        Follower(lambda: in_folder(tensorflow_model), None, TableSources())
 
 
 def test_a_gate_names_the_extra_for_its_baseline(tensorflow_model, tmp_path, monkeypatch, capfd):

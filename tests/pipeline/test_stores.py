@@ -18,7 +18,7 @@ from fullcount.features import token_counts, vocabulary
 from fullcount.model import versions
 from fullcount.pipeline.config_file import load_config
 from fullcount.pipeline.history import History
-from fullcount.server.reloading import Follower, InConfig
+from fullcount.server.reloading import Follower, InConfig, TableSources
 from fullcount.statistics import compute
 from fullcount.storage import locations, mirror, objects
 from fullcount.storage.paths import Url
@@ -159,7 +159,7 @@ def test_every_command_works_from_the_config_alone(tmp_path, s3):
     assert f"model: {root}/Trainer/model/" in printed("lineage", config)
     assert b'"importances"' in objects.read(second["report"])
 
-    follower = Follower(InConfig(load_config(config)), "t")
+    follower = Follower(InConfig(load_config(config)), "t", TableSources())
     assert f"as {root}-pushed/3" in printed("promote", config, "--run", first["run_id"])
     follower.refresh()
     assert follower.served.version == "3"

@@ -12,7 +12,7 @@ import pyarrow as pa
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.feature_types import BYTES, feature_type
-from fullcount.data.ingest.settings import WHERE, IngestSettings
+from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.observed_formats import Observed, observe
 from fullcount.data.readers.dataset import Dataset, UnitGroup, group_units
 from fullcount.data.readers.planning import check_column_settings
@@ -38,14 +38,15 @@ class InputSql:
     where: "Expression | None" = None
 
     @classmethod
-    def of(cls, settings: IngestSettings, columns: list[str]) -> "InputSql":
+    def of(cls, settings: IngestSettings, columns: list[str], section: str = "input") -> "InputSql":
         """Compiles the SQL. Call `with_input` before using the result on rows."""
-        derivation = Derivation.of(settings.derive, columns)
+        derivation = Derivation.of(settings.derive, columns, section)
         if settings.where is None:
             return cls(derivation)
         from fullcount.data.sql import compiled
 
-        return cls(derivation, compiled(WHERE, settings.where, [*columns, *settings.derive]))
+        known = [*columns, *settings.derive]
+        return cls(derivation, compiled(f"{section}.where", settings.where, known))
 
     def sources(self, names: Iterable[str] | None = None) -> list[str]:
         """The input columns needed to filter, and to derive `names` or else every column."""
@@ -67,7 +68,8 @@ class InputSql:
             kept = self.derivation.evaluate(self.where, batch)
             if kept.type != pa.bool_():
                 raise InputError(
-                    f"{WHERE}: it gives {kept.type}, not true or false. Compare it with a value."
+                    f"{self.where.key}: it gives {kept.type}, not true or false. Compare it with "
+                    "a value."
                 )
             batch = batch.filter(kept)
         return self.derivation.added(batch, self.derivation.expressions if names is None else names)

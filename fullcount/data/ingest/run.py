@@ -111,7 +111,7 @@ def ingest(
     )
     observed = [*(receipt.value.observed for receipt in scattered), *selection.observed]
     formats = complete_formats(schema, dataset.formats, observed, options)
-    filled = _for_records(schema, formats) if settings.format == "tfrecord" else {}
+    filled = formats_for_records(schema, formats) if settings.format == "tfrecord" else {}
     details = dict(selection.details)
     if settings.shares and not selection.time_split:
         details["split_hash_version"] = SPLIT_HASH_VERSION
@@ -288,7 +288,7 @@ def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:
         notify(f"{keyless:,} rows have no {quote(key)}, and are split by all their values.")
 
 
-def _for_records(schema: pa.Schema, formats: ColumnFormats) -> dict[str, ColumnFormat]:
+def formats_for_records(schema: pa.Schema, formats: ColumnFormats) -> dict[str, ColumnFormat]:
     """The conversions that tf.Example needs. Says what it cannot hold even so."""
     filled = for_tensors({**formats, **written_times(formats)})
     wide = [

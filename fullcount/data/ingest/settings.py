@@ -160,10 +160,11 @@ class IngestSettings:
         if self.split_by_time is not None:
             yield from (*_period_problems(self.periods), *_order_problems(list(self.shares)))
 
-    def sql_problems(self) -> Iterator[str]:
+    def sql_problems(self, section: str = "input") -> Iterator[str]:
         """The problems that show without the data's columns."""
-        texts = {f"input.derive.{name}": text for name, text in self.derive.items()}
-        for key, text in (texts | ({} if self.where is None else {WHERE: self.where})).items():
+        texts = {f"{section}.derive.{name}": text for name, text in self.derive.items()}
+        texts |= {} if self.where is None else {f"{section}.where": self.where}
+        for key, text in texts.items():
             from fullcount.data.sql import vet
 
             try:

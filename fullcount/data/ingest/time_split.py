@@ -86,7 +86,7 @@ class TimeColumn:
 
     def earlier(self, key: int, length: Duration | float) -> int:
         if isinstance(length, Duration):
-            return _months_on(key, -length.months) - length.microseconds
+            return months_on(key, -length.months) - length.microseconds
         if self.column_format.type == "int":
             return max(_OLDEST, key - int(length))
         earlier = np.array([float(self.spell(key)) - length])
@@ -323,10 +323,10 @@ def _edges(texts: Any, anchor: int, direction: int) -> Iterator[int]:
             anchor, total = period, Duration()
         elif period is not None:
             total += period
-        yield _months_on(anchor, direction * total.months) + direction * total.microseconds
+        yield months_on(anchor, direction * total.months) + direction * total.microseconds
 
 
-def _months_on(key: int, months: int) -> int:
+def months_on(key: int, months: int) -> int:
     """A day that the other month lacks becomes its last."""
     day = np.datetime64(key, "us").astype("M8[D]")
     month = day.astype("M8[M]")

@@ -100,6 +100,16 @@ def plan_files(
     return _with_listed_rows(dataset, listed_rows) if listed_rows else dataset
 
 
+def options_for(file: str, trained_with: ReadOptions) -> ReadOptions:
+    """Training's settings, less those for text if the file is of another format."""
+    format = sniff_format(open_source(file))
+    if format in (None, trained_with.format):
+        return trained_with
+    if format == "csv":
+        return replace(trained_with, format=None)
+    return ReadOptions(exclude=trained_with.exclude, date_order=trained_with.date_order)
+
+
 def _with_partitions(dataset: Dataset, listing: Listing, planning: Planning) -> Dataset:
     options, scoring = planning.options, planning.scoring
     if dataset.schema is None or options.inference == "stock":

@@ -12,6 +12,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.folds import FOLDS
 from fullcount.data.readers.dataset import Dataset
+from fullcount.data.related.plan import JoinPlan
 from fullcount.features.encoder import Encoder
 from fullcount.model.options import TreeOptions, without_aliases
 
@@ -62,7 +63,7 @@ class TreeJob:
         sources: The raw columns behind each of the examples' columns.
         from_text: The features that a plan makes from text, which is slow to read.
         encoders: If the examples are raw, one for each dataset of `train` and then of `evaluation`.
-        formats, skips_filters, derivation, label_care: Stored with the model; see TreeModel.
+        formats, skips_filters, derivation, label_care, join: Stored with the model; see TreeModel.
         judged_model: The model to grow again on these rows, which leave none to judge it on.
         profiles, selection: Of the raw rows. Stored with the model, to compare new rows with.
         model_dir: Receives the model.
@@ -90,6 +91,7 @@ class TreeJob:
     judged_model: Path | None = None
     profiles: Mapping[str, Any] = field(default_factory=dict)
     selection: Mapping[str, Any] = field(default_factory=dict)
+    join: JoinPlan | None = None
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from fullcount.features.identifiers import unnamed_indexes
 from fullcount.features.plan import Plan
 from fullcount.features.profiles import Profile, profiled_scores
 from fullcount.imports import require_extra
-from fullcount.model.explanation import describe_columns
+from fullcount.model.explanation import describe_columns, describe_tables
 from fullcount.model.histogram_trees.losses import loss_of
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.leaks import find_leaks
@@ -86,7 +86,7 @@ def train_trees(
     trees, formats = Trees(document, parallelism.worker_count), _used_formats(job.formats, plan)
     target = replace(target, constant=whole.constant, quantile=_quantile(options.params))
     target = target.typed_as((formats or {}).get(target.label))
-    kept = formats, job.skips_filters, job.derivation, options.weight, job.label_care
+    kept = formats, job.skips_filters, job.derivation, options.weight, job.label_care, job.join
     model = TreeModel(trees, feature_set, target, *kept)
     scores = score_eval(model, evaluation, job, parallelism)
     if job.judged_model:
@@ -98,6 +98,7 @@ def train_trees(
     report = {**scores, **report, "importances": model.importances()}
     explained = max(copies, key=lambda rows: rows.rows)
     report |= describe_columns(model, explained, job.sources, job.transform_graph)
+    report |= describe_tables(job.join, report["column_importances"]) if job.join else {}
     if job.judged_model:
         earlier = training_report(job.judged_model)
         report |= {key: earlier[key] for key in JUDGED_KEYS if key in earlier} | {"is_refit": True}

@@ -1,17 +1,21 @@
 """The steps after the Trainer: the Evaluator and the Pusher."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from fullcount.data.column_formats import ColumnFormats, differing, from_stored
 from fullcount.data.examples import open_examples
 from fullcount.data.manifest import read_manifest, write_manifest
+from fullcount.data.related.examples import joined_now
+from fullcount.data.related.plan import JoinPlan
 from fullcount.errors import InputError, notify, quote
 from fullcount.evaluation.evaluator import EvaluationJob, evaluate
 from fullcount.evaluation.labels import Labeller, labeller_of
 from fullcount.evaluation.models import TreeScorer, open_model
-from fullcount.evaluation.slices import Splits
+from fullcount.evaluation.slices import TEST, Splits
 from fullcount.features.plan import Plan
 from fullcount.model.publishing import publish
+from fullcount.model.tree_model import join_plan
 from fullcount.model.versions import checked_listing
 from fullcount.pipeline.artifact import write_evaluation
 from fullcount.pipeline.settings import EvaluatorSettings, PusherSettings
@@ -42,6 +46,9 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
     # A refit model has learned the eval rows, so the one that it was grown from stands in for it.
     if baseline and (judged := serving_folder(baseline) / JUDGED_FOLDER).is_dir():
         baseline = judged
+    if baseline:
+        with suppress(InputError):  # The evaluation then says what the baseline lacks.
+            splits = _with_features_of(baseline, splits, execution)
     earlier = open_examples(uri) if (uri := execution.input_folder("baseline_examples")) else None
     job = EvaluationJob(
         options, splits, model, labeller, baseline, settings.baseline_fault, model_run, earlier
@@ -52,6 +59,22 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
     write_manifest(evaluation.uri, ledger, {"metrics": result["metrics"]})
     for note in result["notes"]:
         notify(note)
+
+
+def _with_features_of(baseline: Path, splits: Splits, execution: Execution) -> Splits:
+    """An earlier run may have chosen other features of the related tables."""
+    if not (whole := join_plan(baseline)):
+        return splits
+    if not (plan := whole.only(splits.lacking(open_model(baseline, None).columns))).tables:
+        return splits
+    spans = []
+    for number, span in enumerate(splits.spans):
+        paths = JoinPlan.from_stored(span.details["join"]).paths if "join" in span.details else {}
+        moved = plan.with_paths({name: paths[name] for name in plan.paths if name in paths})
+        names = [name for name in span.splits if name in (*splits.eval_names, TEST)]
+        folder = execution.work_dir / f"baseline-{number}"
+        spans.append(joined_now(span, names, moved, execution.parallelism, folder))
+    return Splits(spans, splits.eval_names)
 
 
 def _for_trees(

@@ -14,6 +14,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.manifest import read_manifest
 from fullcount.data.readers.dataset import Chain
+from fullcount.data.related.plan import JoinPlan
 from fullcount.engine import Receipt, reconcile
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.features.automatic import training_sample
@@ -26,7 +27,13 @@ from fullcount.features.materialize import Materializer
 from fullcount.features.plan import Plan
 from fullcount.features.profiles import stored_profiles
 from fullcount.features.raw_schema import allowing_gaps, columns_of, plan_formats, with_formats
-from fullcount.features.resolve import FeatureSettings, Unfitted, UnfittedPlan, resolve_encodings
+from fullcount.features.resolve import (
+    FeatureSettings,
+    Unfitted,
+    UnfittedPlan,
+    resolve_encodings,
+    unused_columns,
+)
 from fullcount.features.target_encodings import LabelMean, Score
 from fullcount.imports import has_extra
 from fullcount.pipeline.settings import TransformSettings
@@ -205,7 +212,9 @@ def _resolve(
     settings, chain = run.settings, Chain(run.analysed)
     sample = partial(training_sample, chain, value_counts, run.parallelism, run.work_dir)
     named = settings.label, settings.weight, settings.exclude
-    request = FeatureSettings(settings.features, *named, run.examples[-1].details.get("split_by"))
+    details = run.examples[-1].details
+    amounts = JoinPlan.from_stored(details["join"]).amounts if "join" in details else ()
+    request = FeatureSettings(settings.features, *named, unused_columns(details), amounts)
     return resolve_encodings(request, _columns(run, schema), derivation, sample)
 
 

@@ -13,6 +13,7 @@ from fullcount.data.column_formats import ColumnFormat, typed
 from fullcount.data.examples import Examples, open_examples
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest, write_manifest
 from fullcount.data.partition_profiles import INDEX_FILE, read_index
+from fullcount.data.related.plan import JoinPlan
 from fullcount.engine import Ledger
 from fullcount.errors import InputError, ValidationStop, notify, quote, require_known
 from fullcount.pipeline.generate_statistics import extended_options
@@ -84,10 +85,16 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
 def _for_validation(examples: Examples) -> dict[str, Any]:
     """What the statistics do not say of the columns."""
     by_time, key = examples.details.get("time_split"), examples.details.get("split_by")
+    plan = JoinPlan.from_stored(examples.details["join"]) if "join" in examples.details else None
+    chosen, derived = (
+        plan.chosen if plan else (),
+        (examples.details.get("derivation") or {}).get("sql", ()),
+    )
     return {
         "time_sources": by_time["sources"] if by_time else [],
+        "history": sorted(plan.history & set(chosen)) if plan else [],
         "split_by": key,
-        "derived": list((examples.details.get("derivation") or {}).get("sql", ())),
+        "derived": [*derived, *chosen],
         "contents": {name: _contents_of(read) for name, read in (examples.formats or {}).items()},
     }
 
@@ -100,9 +107,22 @@ def _contents_of(column_format: ColumnFormat) -> str:
 def schema_gen(settings: SchemaSettings, execution: Execution) -> None:
     if settings.schema_file:
         schema = files.read_pinned_schema(settings.schema_file)
+        if examples := execution.input_folder("examples"):
+            inferred = infer_schema(list(_statistics(execution).values()))
+            _take_joined(schema, inferred, JoinPlan.from_stored(_details(examples)["join"]))
     else:
         schema = infer_schema(list(_statistics(execution).values()))
     files.write_schema(execution.outputs["schema"][0].uri, schema)
+
+
+def _take_joined(pinned: Any, inferred: Any, plan: JoinPlan) -> None:
+    """Makes a pinned schema list just the joined features that were chosen this time."""
+    for at in reversed(range(len(pinned.feature))):
+        if (name := pinned.feature[at].name) in plan.feature_formats and name not in plan.chosen:
+            del pinned.feature[at]
+    added = set(plan.chosen) - {feature.name for feature in pinned.feature}
+    pinned.feature.extend(feature for feature in inferred.feature if feature.name in added)
+    pinned.string_domain.extend(domain for domain in inferred.string_domain if domain.name in added)
 
 
 def example_validator(settings: ValidatorSettings, execution: Execution) -> None:
@@ -128,8 +148,9 @@ def example_validator(settings: ValidatorSettings, execution: Execution) -> None
     for notice in dict.fromkeys(notices):
         notify(notice)
     for split in (split for split in splits if split != "train"):
-        limit = settings.skew_threshold
-        results += shifts_between(train, splits[split], schema, "skew", split, limit, splitting)
+        # History changes as time passes, which is what a model learns from.
+        limit, changing = settings.skew_threshold, [*splitting, *details.get("history", ())]
+        results += shifts_between(train, splits[split], schema, "skew", split, limit, changing)
     if settings.baseline_file:
         baseline = files.read_statistics(fetched(settings.baseline_file))
         # Partitions take the place of this distance, which is at most 1, but not of the schema's.

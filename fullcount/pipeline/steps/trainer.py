@@ -52,9 +52,11 @@ def trainer(settings: TrainerSettings, execution: Execution) -> None:
 
 
 def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
+    from fullcount.data.related.plan import JoinPlan
     from fullcount.evaluation.eval_predictions import score_eval
     from fullcount.features.encoder import Encoder
     from fullcount.features.plan import Plan
+    from fullcount.features.resolve import unused_columns
     from fullcount.model.training.job import TreeJob
     from fullcount.model.training.trainer import outputs_named, train_trees
     from fullcount.model.tree_model import training_report
@@ -69,8 +71,8 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     # Without a graph the model reads the examples' own columns.
     manifest = read_manifest(graph or execution.inputs["examples"][-1].uri)
     details = manifest.details if manifest else {}
-    if (key := details.get("split_by")) and key not in (options.label, *options.exclude):
-        options = replace(options, exclude=[*options.exclude, key])
+    unused = unused_columns(details).keys() - {options.label, *options.exclude}
+    options = replace(options, exclude=[*options.exclude, *sorted(unused)]) if unused else options
     if plan_in(graph):
         present = [name for name in options.exclude if name not in details.get("left_out", ())]
         known = {name for pair in details["output_sources"].items() for name in (pair[0], *pair[1])}
@@ -116,6 +118,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         judged_model=judged,
         profiles=details.get("profiles") or {},
         selection=details.get("selection") or {},
+        join=JoinPlan.from_stored(details["join"]) if details.get("join") else None,
     )
     # A version 1 manifest lacks the key, and is let through.
     if (

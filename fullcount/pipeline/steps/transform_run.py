@@ -195,6 +195,7 @@ class TransformRun:
             "readings": self.formats and stored_form(self.formats),
             "derivation": self.examples[-1].details.get("derivation"),
             "selection": self.examples[-1].details.get("selection"),
+            "join": self.examples[-1].details.get("join"),
         }
         ledger = sum((span.ledger for span in self.spans), Ledger())
         graph = self.outputs["transform_graph"][0]

@@ -1,0 +1,231 @@
+"""Events in memory, which give any key's features at any moment.
+
+Training, batch prediction and the server all use this, and so agree.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fullcount.data.ingest.time_split import NO_TIME
+from fullcount.data.readers.schemas import concatenate
+from fullcount.data.related import kernels
+from fullcount.data.related.keys import KEY, TIME, as_key, spelled_key
+from fullcount.data.related.plan import (
+    COUNT,
+    DISTINCT,
+    LAST,
+    OF_NUMBERS,
+    SHARE,
+    SINCE_FIRST,
+    SINCE_LAST,
+    Feature,
+    Grouping,
+    TablePlan,
+)
+from fullcount.engine.kernels.buffers import bitmap, offsets_of, scratch, validity, words_of
+from fullcount.engine.kernels.columns import as_floats, make_batch
+from fullcount.engine.kernels.hash_table import TextIndex, count_values
+from fullcount.errors import InputError, listing, quote
+
+_FEWEST_TO_THIN = 2**18
+
+
+class SortedEvents:
+    """`order` lists the events by key and time. Those of one time keep the order of the files."""
+
+    def __init__(self, events: pa.RecordBatch) -> None:
+        self.keys, counts = count_values([events[KEY]]) if len(events) else (events[KEY], [])
+        self.codes_of, self.starts = TextIndex(self.keys), offsets_of(np.asarray(counts, np.int64))
+        self.order, times = np.empty(len(events), np.int64), words_of(events[TIME])
+        by_time, codes = times.argsort(kind="stable"), self.codes_of(events[KEY])
+        kernels.group_by_key(codes, by_time, self.starts.copy(), self.order)
+        self.times = times[self.order]
+
+
+class Found(NamedTuple):
+    """Some rows' features.
+
+    Attributes:
+        numbers: By feature and row, with NaN where one is missing.
+        last: The features that are values of the last event.
+        matched: How many rows have any earlier event.
+    """
+
+    features: Sequence[Feature]
+    numbers: np.ndarray
+    last: dict[str, pa.Array]
+    matched: int
+
+    def as_arrow(self) -> dict[str, pa.Array]:
+        columns = dict(self.last)
+        for feature, numbers in zip(self.features, self.numbers, strict=True):
+            is_known, kind = numbers == numbers, pa.float64()
+            if feature.aggregate in (COUNT, DISTINCT):
+                numbers, kind = np.where(is_known, numbers, 0).astype(np.int64), pa.int64()
+            buffers = [bitmap(is_known), pa.py_buffer(numbers)]
+            columns[feature.name] = pa.Array.from_buffers(kind, len(numbers), buffers)
+        return columns
+
+    def as_values(self) -> dict[str, list[Any]]:
+        """For a few rows, this is faster than Arrow."""
+        numbers = zip((f.name for f in self.features), self.numbers.tolist(), strict=True)
+        return dict(numbers) | {name: column.to_pylist() for name, column in self.last.items()}
+
+
+class EventIndex:
+    """Of the events that `KeyedBatch.events` gives. Threads may share one."""
+
+    def __init__(self, events: pa.RecordBatch, table: TablePlan, grouping: Grouping) -> None:
+        self.events, self._sorted = events, SortedEvents(events)
+        if table.table.time is None and len(self._sorted.keys) < len(events):
+            raise _repeated_key(self._sorted, table, grouping)
+        self._features = [f for f in grouping.features if f.aggregate != LAST]
+        last = {f.name: events[f.column] for f in grouping.features if f.aggregate == LAST}
+        self._last = make_batch(last, len(events))
+        self._lengths = np.array(sorted({0, *(f.length for f in self._features)}), np.int64)
+        self._windows = {length: at for at, length in enumerate(self._lengths[1:].tolist())}
+        self._plain = self._of_kinds(COUNT, SINCE_LAST, SINCE_FIRST)
+        self._index_numbers()
+        self._index_categories()
+
+    def _of_kinds(self, *aggregates: str) -> list[tuple[int, Feature]]:
+        return [(at, f) for at, f in enumerate(self._features) if f.aggregate in aggregates]
+
+    def _index_numbers(self) -> None:
+        features, count = self._of_kinds(*OF_NUMBERS), len(self.events)
+        columns = {name: at for at, name in enumerate({f.column: 0 for _, f in features})}
+        self._numbers = np.empty((len(columns), count))
+        self._trees = np.empty((len(columns), 2 * (count // kernels.LEAF), kernels.NODE))
+        for name, at in columns.items():
+            column = self.events[name]
+            unit = 10**6 if pa.types.is_duration(column.type) else 1
+            np.divide(as_floats(column)[self._sorted.order], unit, out=self._numbers[at])
+            kernels.build_tree(self._numbers[at], self._trees[at])
+        self._slots = np.full((len(columns), len(self._windows), len(OF_NUMBERS)), -1)
+        for at, feature in features:
+            window, result = self._windows[feature.length], OF_NUMBERS.index(feature.aggregate)
+            self._slots[columns[feature.column], window, result] = at
+
+    def _index_categories(self) -> None:
+        """Makes the running totals that shares and distinct counts are differences of.
+
+        A value's events form runs, in which no gap is longer than the window. The values in a
+        window are the runs that start before its end, less those that end before its start.
+        """
+        features, specs = self._of_kinds(DISTINCT, SHARE), []
+        columns = dict.fromkeys(feature.column for _, feature in features)
+        shares = {(f.column, f.value) for _, f in features if f.aggregate == SHARE}
+        count = len(columns) + len(shares) + 2 * len(self._of_kinds(DISTINCT))
+        self._tallies, places = np.zeros((count, len(self.events) + 1), np.uint32), dict[Any, int]()
+
+        def tally(name: Any, marks: np.ndarray) -> int:
+            if name not in places:
+                np.cumsum(marks, out=self._tallies[places.setdefault(name, len(places)), 1:])
+            return places[name]
+
+        for name in columns:
+            distinct, values = _encoded(self.events[name])
+            values, gaps = values[self._sorted.order], None
+            for at, feature in (entry for entry in features if entry[1].column == name):
+                if feature.aggregate == SHARE:
+                    code = as_key(distinct).index(str(feature.value).encode()).as_py()
+                    part = tally((name, feature.value), (values == code) & (code >= 0))
+                    totals = part, part, tally(name, values >= 0)
+                else:
+                    gaps = self._gaps(values, len(distinct)) if gaps is None else gaps
+                    totals = (
+                        tally((at, 0), gaps[0] > feature.length),
+                        tally((at, 1), gaps[1] > feature.length),
+                        -1,
+                    )
+                specs.append((at, self._windows[feature.length], *totals))
+        self._specs = np.array(specs, np.int64).reshape(-1, 5)
+
+    def _gaps(self, values: np.ndarray, distinct: int) -> np.ndarray:
+        gaps, last_seen = np.zeros((2, len(values)), np.int64), np.full(distinct, -1)
+        kernels.find_gaps(self._sorted.starts, self._sorted.times, values, last_seen, gaps)
+        return gaps
+
+    def __call__(self, keys: pa.Array, moments: np.ndarray) -> Found:
+        """A row without a key or a moment has no features."""
+        events, is_asked = self._sorted, validity(keys) & (moments != NO_TIME)
+        codes = np.where(is_asked, events.codes_of(keys), -1)
+        bounds = np.empty((len(keys), 1 + len(self._lengths)), np.int64)
+        moments = np.where(is_asked, moments, 0)
+        kernels.find_bounds(events.starts, events.times, codes, moments, self._lengths, bounds)
+        first, end = bounds[:, kernels.FIRST], bounds[:, kernels.END]
+        has_event, numbers = end > first, scratch((len(self._features), len(keys)), np.float64)
+        kernels.summarize(self._numbers, self._trees, bounds, self._slots, numbers)
+        kernels.count_between(self._tallies, bounds, self._specs, numbers)
+        for at, feature in self._plain:
+            if feature.aggregate == COUNT:
+                numbers[at] = end - bounds[:, kernels.WINDOWS + self._windows[feature.length]]
+            else:
+                event = (first if feature.aggregate == SINCE_FIRST else end - 1)[has_event]
+                numbers[at] = np.nan
+                numbers[at, has_event] = (moments[has_event] - events.times[event]) / 10**6
+        if not is_asked.all():
+            numbers[:, ~is_asked] = np.nan
+        return Found(self._features, numbers, self._taken(end - 1, has_event), int(has_event.sum()))
+
+    def _taken(self, places: np.ndarray, has_event: np.ndarray) -> dict[str, pa.Array]:
+        if not self._last.num_columns:
+            return {}
+        rows = self._sorted.order[places] if len(self.events) else places
+        buffers = [bitmap(has_event), pa.py_buffer(rows)]
+        taken = self._last.take(pa.Array.from_buffers(pa.int64(), len(rows), buffers))
+        return dict(zip(taken.schema.names, taken.columns, strict=True))
+
+
+def _encoded(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The distinct values, and each event's place among them, or -1."""
+    is_whole = pa.types.is_timestamp(column.type) or pa.types.is_integer(column.type)
+    encoded = (column.cast(pa.int64()) if is_whole else as_key(column)).dictionary_encode()
+    return encoded.dictionary, encoded.indices.fill_null(-1).to_numpy().astype(np.int64)
+
+
+def _repeated_key(events: SortedEvents, table: TablePlan, grouping: Grouping) -> InputError:
+    counts = np.diff(events.starts)
+    key = spelled_key(events.keys[int(counts.argmax())].as_py())
+    return InputError(
+        f"{table.key}: {table.table.path} has {counts.max():,} rows with {quote(key)} in "
+        f"{listing(grouping.key_columns)}, and a lookup may have one for each key. Remove the "
+        "repeats, add a column to `by`, or set `time` if the rows are events."
+    )
+
+
+class RecentEvents:
+    """Collects the events that the windows from `start` on need.
+
+    Of each key's earlier events, those are the first and the last.
+    """
+
+    def __init__(self, start: int = NO_TIME) -> None:
+        self.start, self._held, self._thinned = start, list[pa.RecordBatch](), 0
+        self.has_dropped = False
+
+    def extend(self, batches: Iterable[pa.RecordBatch]) -> None:
+        for batch in batches:
+            self._held.append(batch)
+            if self.start != NO_TIME and (
+                sum(map(len, self._held)) > 2 * self._thinned + _FEWEST_TO_THIN
+            ):
+                self._held = [self.events()]
+                self._thinned = len(self._held[0])
+
+    def events(self) -> pa.RecordBatch:
+        events = concatenate(self._held)
+        self._held, is_kept = [events], words_of(events[TIME]) >= self.start
+        if is_kept.all():
+            return events
+        earlier = np.flatnonzero(~is_kept)
+        keyed = make_batch({name: events[name].take(earlier) for name in (KEY, TIME)}, len(earlier))
+        by_key = SortedEvents(keyed)
+        for places in by_key.starts[:-1], by_key.starts[1:] - 1:
+            is_kept[earlier[by_key.order[places]]] = True
+        self.has_dropped |= not is_kept.all()
+        self._held = [events.filter(pa.array(is_kept))]
+        return self._held[0]

@@ -1,0 +1,103 @@
+"""Accounts for a join: each table's rows, and the share of rows that found something in it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from fullcount.data.ingest.blocks import read_block
+from fullcount.data.related.join import Joined, Match
+from fullcount.data.related.keys import KEY, spelled_key, spelled_time
+from fullcount.data.related.partitioning import PartitionedTable
+from fullcount.data.related.plan import JoinPlan
+from fullcount.errors import InputError, listing, notify, quote
+
+# Fewer rows may all be new by chance, and so may those of a key that seldom matched in training.
+_HANDFUL, _MOSTLY = 20, 0.5
+# A share that is lower than training's by this much is worth a note.
+_FAR = 0.2
+
+
+def _groupings(matches: Sequence[Match]) -> Iterator[tuple[PartitionedTable, int, Joined]]:
+    for tables, joined in matches:
+        for table in tables:
+            numbers = range(len(table.partitions))
+            yield from (
+                (table, n, joined) for n in numbers if (table.plan.name, n) in joined.matched
+            )
+
+
+def _share(table: PartitionedTable, number: int, joined: Joined) -> float:
+    return joined.matched[table.plan.name, number] / max(1, joined.rows)
+
+
+def _name(table: PartitionedTable, number: int) -> str:
+    return f"{table.plan.key} by {listing(table.partitions[number].grouping.row_columns)}"
+
+
+def matched_shares(matches: Sequence[Match]) -> dict[str, float]:
+    return {_name(t, n): _share(t, n, joined) for t, n, joined in _groupings(matches)}
+
+
+def describe_tables(matches: Sequence[Match]) -> dict[str, Any]:
+    """For the ledger, by each table's name."""
+    described: dict[str, Any] = {}
+    for table, number, joined in _groupings(matches):
+        plan, partitions = table.plan, table.partitions[number]
+        times = table.times[[0, -1]] if plan.table.time and len(table.times) else ()
+        span = dict(zip(("from", "to"), map(spelled_time, times), strict=False))
+        entry = described.setdefault(plan.name, {**table.ledger.to_dict(), **span, "by": []})
+        entry["by"].append(
+            {
+                "columns": partitions.grouping.row_columns,
+                "without_key": partitions.without_key,
+                "matched": _share(table, number, joined),
+            }
+        )
+    return described
+
+
+def refuse_unmatched(matches: Sequence[Match]) -> None:
+    """For training, where a key that nothing matches can only be a mistake."""
+    for table, number, joined in _groupings(matches):
+        if joined.rows and not _share(table, number, joined):
+            raise InputError(_no_match(table, number, joined))
+
+
+def compare_with_training(
+    matches: Sequence[Match], plan: JoinPlan, allowed: Collection[str] = ()
+) -> None:
+    """Refuses a key that no longer matches at all, unless one of its columns is `allowed`."""
+    for table, number, joined in _groupings(matches):
+        share, usual = _share(table, number, joined), plan.matched.get(_name(table, number), 0)
+        if joined.rows < _HANDFUL:
+            continue
+        is_allowed = set(allowed) & set(table.partitions[number].grouping.row_columns)
+        if not share and usual >= _MOSTLY and not is_allowed:
+            remedy = "If the keys are all new, name their column with --allow-unseen."
+            raise InputError(f"{_no_match(table, number, joined)} {remedy}")
+        if share < usual - _FAR:
+            notify(
+                f"{_name(table, number)} matches {share:.0%} of the rows, against {usual:.0%} in "
+                "training."
+            )
+
+
+def _no_match(table: PartitionedTable, number: int, joined: Joined) -> str:
+    plan, partitions = table.plan, table.partitions[number]
+    in_rows, in_table = map(
+        listing, (partitions.grouping.row_columns, partitions.grouping.key_columns)
+    )
+    if not (blocks := [block for bucket in partitions.buckets for block in bucket]):
+        needed = f"{in_table} and {quote(plan.table.time)}" if plan.table.time else in_table
+        kept = " that `where` keeps" * bool(plan.table.where)
+        return f"{plan.key}: {plan.table.path} has no row{kept} with a value in {needed}. Check it."
+    if (ours := joined.example_keys.get((plan.name, number))) is None:
+        return f"{plan.key}: none of the {joined.rows:,} rows has a value in {in_rows}. Check `by`."
+    theirs = read_block(blocks[0])[KEY][0].as_py()
+    fault = (
+        f"{plan.key}: none of the {joined.rows:,} rows matches {plan.table.path}. They have "
+        f"{quote(spelled_key(ours))} in {in_rows}, and it has {quote(spelled_key(theirs))} in "
+        f"{in_table}. Check `by`, or `derive` a key that is spelled alike."
+    )
+    if plan.table.time:
+        fault += f" Only earlier events match, and the first is of {spelled_time(table.times[0])}."
+    return fault

@@ -1,0 +1,202 @@
+"""Looks at the tables before training: their columns, their keys' types, and a sample of rows."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormats, typed
+from fullcount.data.ingest.time_split import NO_TIME
+from fullcount.data.readers.dataset import group_units
+from fullcount.data.related.join import Match, with_lookups
+from fullcount.data.related.keys import KeyedBatch, key_kind
+from fullcount.data.related.plan import LAST, Feature, Grouping, TablePlan
+from fullcount.data.related.reading import Batches, TableReader, inspect_table, no_rows
+from fullcount.data.related.settings import Table
+from fullcount.data.sampling import evenly_spaced, sample_rows
+from fullcount.engine import Parallelism, Unit
+from fullcount.engine.kernels.columns import conform, is_list
+from fullcount.errors import InputError, listing, notify, quote, require_known
+
+_SAMPLED_UNITS = 16
+
+
+class Sample(NamedTuple):
+    """Some `rows` of about `total`."""
+
+    rows: pa.RecordBatch
+    formats: ColumnFormats
+    total: float = 0
+
+    @property
+    def keyed(self) -> KeyedBatch:
+        return KeyedBatch(self.rows, self.formats)
+
+
+@dataclass
+class Inspector:
+    """Keeps each table's reader by its key, and the `matches` of the tables' own lookups."""
+
+    parallelism: Parallelism
+    work_dir: Path
+    readers: dict[str, TableReader] = field(default_factory=dict)
+    matches: list[Match] = field(default_factory=list)
+
+    def inspect(self, key: str, table: Table) -> tuple[TablePlan, Sample]:
+        """A plan without features, but for a lookup, which has one for each column."""
+        reader = inspect_table(key, table, self.parallelism, self.work_dir)
+        plan, lookups = reader.plan, []
+        own_rows = self._sample(reader) if table.tables else None
+        for name, inner in table.tables.items():
+            lookup, looked_up = self.inspect(f"{key}.tables.{name}", inner)
+            assert own_rows is not None
+            check_keys(lookup, looked_up, own_rows, quote(plan.name))
+            refuse_clashes([lookup], plan.formats)
+            formats = {f.name: lookup.format_of(f) for f in lookup.features}
+            lists = [f.name for f in lookup.features if f.column in lookup.lists]
+            plan = replace(plan, formats={**plan.formats, **formats}, lists=[*plan.lists, *lists])
+            lookups.append(lookup)
+        plan = replace(plan, lookups=lookups, groupings=[Grouping(keys) for keys in table.by])
+        _check_columns(plan)
+        reader = replace(reader, plan=plan, names=list(plan.formats))
+        self.readers[key], matches = with_lookups(
+            reader, self.readers, self.parallelism, self.work_dir
+        )
+        self.matches += matches
+        return plan if table.time else _as_lookup(plan), self._sample(self.readers[key])
+
+    def _sample(self, reader: TableReader) -> Sample:
+        rows: Any = _Uncounted(reader)
+        sample, count = sample_rows(
+            rows, reader.names, self.parallelism, self.work_dir, 0, _SAMPLED_UNITS
+        )
+        read = sum(group.size for group in evenly_spaced(group_units(rows.units), _SAMPLED_UNITS))
+        total = count * sum(unit.size for unit in rows.units) / max(1, read)
+        return Sample(conform(sample, no_rows(reader).schema), reader.plan.formats, total)
+
+
+class _Uncounted:
+    """A table as a Chain, whose units do not know how many rows a filter leaves."""
+
+    def __init__(self, reader: TableReader) -> None:
+        self._reader, self._inner = reader, {unit.key: unit for unit in reader.dataset.units}
+        self.units = [Unit(unit.key, unit.source, unit.size) for unit in self._inner.values()]
+
+    def read(self, unit: Unit, names: Sequence[str]) -> Batches:
+        return filter(len, self._reader.read(self._inner[unit.key]))
+
+
+def _check_columns(plan: TablePlan) -> None:
+    table, keys = plan.table, [name for g in plan.groupings for name in g.key_columns]
+    named = {"by": keys, "time": [table.time] if table.time else [], "columns": table.columns or ()}
+    for setting, names in named.items():
+        for name in names:
+            require_known(
+                name, plan.formats, f"{plan.key}.{setting}: {table.path} has no column {{}}"
+            )
+            if name in plan.lists and (table.time or setting != "columns"):
+                raise InputError(
+                    f"{plan.key}.{setting}: {quote(name)} holds lists. Derive one value from it."
+                )
+    if table.time:
+        require_times(f"{plan.key}.time", table.time, plan.formats)
+
+
+def require_times(setting: str, name: str, formats: ColumnFormats) -> None:
+    """Text passes, so that the error is about the first cell that is no time."""
+    if (kind := typed(formats[name]).type) not in ("date", "time", "string"):
+        raise InputError(
+            f"{setting}: {quote(name)} holds values of type {kind}, and windows need dates or "
+            "times. Derive one, as with to_timestamp() for seconds, or DATE '2000-01-01' + "
+            "n::INTEGER for days."
+        )
+
+
+def _as_lookup(plan: TablePlan) -> TablePlan:
+    (grouping,), columns = plan.groupings, plan.table.columns
+    if columns is None:
+        columns = [name for name in usable_columns(plan) if name not in grouping.key_columns]
+    if not columns:
+        raise InputError(f"{plan.key}: {plan.table.path} has no column to add beside its key.")
+    features = [Feature(f"{plan.name}_{name}", LAST, name) for name in dict.fromkeys(columns)]
+    return replace(plan, groupings=[grouping._replace(features=features)])
+
+
+def usable_columns(plan: TablePlan) -> Iterator[str]:
+    """All but a data frame's row numbers."""
+    for name, column_format in plan.formats.items():
+        is_unnamed = UNNAMED_INDEX.fullmatch(name) or name.startswith(("Unnamed: 0", "column_"))
+        yield from [] if column_format.is_index and is_unnamed else [name]
+
+
+def check_keys(plan: TablePlan, table: Sample, rows: Sample, owner: str = "the input") -> None:
+    """`owner` is whose `rows` the table is joined to."""
+    for in_rows, in_table in (pair for grouping in plan.groupings for pair in grouping.keys):
+        require_known(in_rows, rows.formats, f"{plan.key}.by: {owner} has no column {{}}")
+        sides = (rows, in_rows), (table, in_table)
+        kinds = [key_kind(side.formats[name]) for side, name in sides]
+        examples = [_example(side.rows, name) for side, name in sides]
+        if kinds[0] != kinds[1] and None not in examples:
+            raise InputError(
+                f"{plan.key}.by: {quote(in_rows)} holds {kinds[0]} in {owner}, such as "
+                f"{examples[0]}, but {quote(in_table)} holds {kinds[1]} in {plan.table.path}, such "
+                f"as {examples[1]}. Give both the same type under `types`."
+            )
+
+
+def _example(rows: pa.RecordBatch, name: str) -> str | None:
+    column = rows[name] if name in rows.schema.names else pa.nulls(0)
+    present = (column.flatten() if is_list(column.type) else column).drop_null()
+    return quote(str(present[0])) if len(present) else None
+
+
+def with_clocks(plan: TablePlan, time: str, row_formats: ColumnFormats) -> TablePlan:
+    """Settles how the table's times compare with the rows' moments."""
+    events, moments = typed(plan.formats[str(plan.table.time)]), typed(row_formats[time])
+    on_clock = "date" in (events.type, moments.type)
+    if events.is_utc != moments.is_utc and events.type == moments.type == "time":
+        zoned, plain = (plan.table.time, time)[:: 1 if events.is_utc else -1]
+        raise InputError(
+            f"{plan.key}.time: the times in {quote(str(zoned))} have a time zone and those in "
+            f"{quote(str(plain))} have none, so their order is unknown. If the second are in UTC, "
+            "give them the type `time` under `types`, and otherwise derive them with timezone()."
+        )
+    by_day = events.type == "date" and plan.table.delay is None
+    return replace(plan, on_clock=on_clock and events.is_utc != moments.is_utc, by_day=by_day)
+
+
+def refuse_own_label(plan: TablePlan, table: Sample, time: str, labels: Collection[str]) -> None:
+    """For a table that is the input itself. `labels` are the label and what it is made from."""
+    if time not in table.formats or not (seen := {f.column for f in plan.features} & {*labels}):
+        return
+    known_at, moments = table.keyed.known_at(plan), table.keyed.moments(time, plan)
+    if early := int(((known_at < moments) & (known_at != NO_TIME)).sum()):
+        raise InputError(
+            f"{plan.key}.time: {early:,} of {len(moments):,} sampled rows would see their own "
+            f"{listing(sorted(map(str, seen)))}, since {quote(str(plan.table.time))} is before "
+            f"their {quote(time)}. Name the time at which the outcome became known, or add a "
+            "`delay`."
+        )
+
+
+def refuse_clashes(tables: Iterable[TablePlan], columns: Collection[str]) -> None:
+    names = Counter(columns)
+    for table in tables:
+        names.update(feature.name for feature in table.features)
+        for feature in (feature for feature in table.features if names[feature.name] > 1):
+            raise InputError(
+                f"{table.key}: its column would be {quote(feature.name)}, and there is one of that "
+                "name already. Rename the table, or leave the column out of its `columns`."
+            )
+
+
+def note_days(plan: TablePlan, rows: Sample, time: str) -> None:
+    moments = rows.keyed.times(time, plan.on_clock)
+    if plan.by_day and (moments != rows.keyed.moments(time, plan)).any():
+        notify(
+            f"{plan.key} has only dates, so a row sees the days before its own. If a day's events "
+            "are known sooner, say when with `delay`."
+        )

@@ -1,0 +1,168 @@
+"""Proposes the features of a table of events, from a sample of it and one of the rows."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fullcount.data.column_formats import typed
+from fullcount.data.ingest.settings import Duration
+from fullcount.data.ingest.time_split import NO_TIME
+from fullcount.data.related.keys import DAY
+from fullcount.data.related.plan import (
+    COUNT,
+    DISTINCT,
+    LAST,
+    OF_NUMBERS,
+    SHARE,
+    SINCE_FIRST,
+    SINCE_LAST,
+    Feature,
+    Grouping,
+    TablePlan,
+)
+from fullcount.data.related.planning import Sample, usable_columns
+from fullcount.data.related.settings import fixed_length
+from fullcount.engine.kernels.hash_table import TextIndex, count_values
+from fullcount.errors import listing, notify
+from fullcount.features.identifiers import is_named_as_id
+
+_LADDER = ("1min", "10min", "1h", "3h", "12h", "1d", "7d", "30d", "90d", "365d")
+# A window is tried if a usual key has this many events in it. Events come in bursts.
+_FEWEST_EVENTS = 0.05
+# With fewer events than this, a key needs all of its history, though that grows as time passes.
+_SPARSE = 10
+# Windows much shorter than an outcome say little about it.
+_SHORTEST_OF_HORIZON = 0.1
+# Beyond this many features for a table, fewer windows are tried.
+_MOST_FEATURES = 3000
+# The values with a share of their own: how many, and how common each must be.
+_COMMON_VALUES, _COMMON_SHARE, _COMMON_EVENTS, _LONGEST_VALUE = 4, 0.02, 5, 40
+# A value that recurs this often on average is a category, and not an event's own name or text.
+_RECURRENCES, _FEWEST_VALUES = 1.2, 30
+_FEW_CODES = 255
+
+
+class _Summaries(NamedTuple):
+    """What is made of a column: its last value, aggregates, and the shares of some values."""
+
+    has_last: bool
+    aggregates: Sequence[str] = ()
+    common: Sequence[str] = ()
+
+
+def with_history(
+    plan: TablePlan, table: Sample, rows: Sample, horizon: Duration | None, named: Sequence[str]
+) -> TablePlan:
+    """The plan with its features. `horizon` is how far ahead an outcome looks.
+
+    The windows of the features that a config has `named` are tried whatever the data says.
+    """
+    ends = (name.rpartition("_")[2] for name in named if name.startswith(plan.name))
+    asked = [end for end in ends if plan.table.windows is None and fixed_length(end)]
+    is_named, time = plan.table.columns is not None, str(plan.table.time)
+    names = plan.table.columns if plan.table.columns is not None else usable_columns(plan)
+    summaries = {name: _summaries(name, plan, table, is_named) for name in names if name != time}
+    if unused := [name for name, made in summaries.items() if made is None]:
+        notify(
+            f"{plan.key} makes nothing of {listing(unused)}: lists, other times, and text that "
+            "differs in every row. To use one, `derive` a number or a category from it."
+        )
+    times = np.unique(known := table.keyed.known_at(plan))
+    times = times[times != NO_TIME]
+    columns = {name: made for name, made in summaries.items() if made is not None}
+    if len(times) < (known != NO_TIME).sum():  # Such as the lines of one order.
+        columns[time] = _Summaries(False, [DISTINCT])
+    windows = [
+        plan.table.windows
+        if plan.table.windows is not None
+        else _windows(times, _events_a_key(grouping, table, rows), horizon)
+        for grouping in plan.groupings
+    ]
+    while True:
+        pairs = zip(plan.groupings, windows, strict=True)
+        groupings = [
+            g._replace(features=[*_features(plan, g, columns, [*w, *asked])]) for g, w in pairs
+        ]
+        proposed = replace(plan, groupings=groupings)
+        is_fixed = plan.table.windows is not None or max(map(len, windows)) <= 2
+        if is_fixed or len(proposed.features) <= _MOST_FEATURES:
+            return proposed
+        windows = [some[(len(some) - 1) % 2 :: 2] if len(some) > 2 else some for some in windows]
+
+
+def _summaries(name: str, plan: TablePlan, table: Sample, is_named: bool) -> _Summaries | None:
+    kind = typed(plan.formats[name]).type
+    if name in plan.lists:
+        return None
+    if kind in ("date", "time", "clock"):
+        return _Summaries(True, [DISTINCT]) if is_named else None
+    if kind != "string" and not (kind == "int" and is_named_as_id(name)):
+        return _Summaries(True, OF_NUMBERS[:2] if kind == "bool" and not is_named else OF_NUMBERS)
+    values, counts = (
+        count_values([table.keyed.keys([name])]) if len(table.rows) else ([], np.zeros(0))
+    )
+    # In a sample of a large table, values that recur in all of it seldom do.
+    recurrences = 1 + (_RECURRENCES - 1) * len(table.rows) / max(1, table.total)
+    if not is_named and counts.sum() >= _FEWEST_VALUES and counts.mean() < recurrences:
+        return None
+    least = max(_COMMON_EVENTS, _COMMON_SHARE * counts.sum())
+    commonest = np.argsort(-counts, kind="stable")[: min(_COMMON_VALUES, max(0, len(counts) - 1))]
+    spelled = (
+        values[at].as_py().decode(errors="replace") for at in commonest if counts[at] >= least
+    )
+    common = [text for text in spelled if len(text) <= _LONGEST_VALUE and text.isprintable()]
+    has_last = is_named or len(counts) <= _FEW_CODES
+    numeric = OF_NUMBERS if is_named and kind == "int" else ()
+    return _Summaries(has_last, [DISTINCT, *numeric], sorted(common))
+
+
+def _events_a_key(grouping: Grouping, table: Sample, rows: Sample) -> float:
+    """How many events a usual row's key has in all. A hot key must not speak for the others."""
+    if not (len(table.rows) and len(rows.rows)):
+        return 0
+    keys, counts = count_values([table.keyed.keys(grouping.key_columns)])
+    found = np.append(counts, 0)[TextIndex(keys)(rows.keyed.keys(grouping.row_columns))]
+    return float(np.minimum(found, max(3, np.median(found))).mean()) * table.total / len(table.rows)
+
+
+def _windows(times: np.ndarray, events: float, horizon: Duration | None) -> list[str]:
+    """Those that the times can tell apart, and that neither stay empty nor outlast the history."""
+    span = max(1, int(np.ptp(np.quantile(times, [0.001, 0.999])))) if len(times) else 1
+    shortest = int(np.diff(times).min()) if len(times) > 1 and not (times % 60_000_000).any() else 0
+    lengths = {window: fixed_length(window) or 0 for window in _LADDER}
+    if horizon is not None:
+        ahead = horizon.microseconds + horizon.months * 30 * DAY
+        shortest = max(shortest, int(_SHORTEST_OF_HORIZON * ahead))
+        lengths |= {f"{ahead // DAY}d": ahead} if ahead % DAY == 0 and ahead <= span else {}
+    if len(times) and not (times % DAY).any():
+        shortest = max(shortest, DAY)
+    windows, shorter = [], 0
+    for window, length in sorted(lengths.items(), key=lambda entry: entry[1]):
+        is_within = length <= span / 2 or (shorter < span and events * shorter / span < _SPARSE)
+        if is_within and length >= shortest and events * length / span >= _FEWEST_EVENTS:
+            windows.append(window)
+        shorter = length
+    return windows or [next((w for w in _LADDER if lengths[w] >= span), _LADDER[-1])]
+
+
+def _features(
+    plan: TablePlan, grouping: Grouping, columns: Mapping[str, _Summaries], windows: Sequence[str]
+) -> Iterator[Feature]:
+    """Those that say most come first."""
+    prefix = "_".join([plan.name, *["by"] * bool(grouping.keys), *grouping.row_columns])
+    columns = {name: made for name, made in columns.items() if name not in grouping.key_columns}
+    windows = list(dict.fromkeys(window.replace(" ", "") for window in windows))
+    yield from (Feature(f"{prefix}_{COUNT}_{window}", COUNT, None, window) for window in windows)
+    yield from (Feature(f"{prefix}_{since}", since) for since in (SINCE_LAST, SINCE_FIRST))
+    for name in (name for name, made in columns.items() if made.has_last):
+        yield Feature(f"{prefix}_{name}_{LAST}", LAST, name)
+    for window in windows:
+        for name, made in columns.items():
+            for aggregate in made.aggregates:
+                yield Feature(f"{prefix}_{name}_{aggregate}_{window}", aggregate, name, window)
+            for value in made.common:
+                yield Feature(
+                    f"{prefix}_{name}_{value}_{SHARE}_{window}", SHARE, name, window, value
+                )

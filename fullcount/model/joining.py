@@ -1,0 +1,86 @@
+"""Gives the rows that a model scores the features of its related tables."""
+
+import os
+import time
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.conversion import read_as, single_values
+from fullcount.data.derived_columns import Derivation
+from fullcount.data.frames import is_path, write_frame
+from fullcount.data.related.in_memory import LoadedTables
+from fullcount.data.related.index import Found
+from fullcount.data.related.plan import JoinPlan
+from fullcount.data.related.settings import MOMENT
+from fullcount.engine.kernels.columns import make_batch, named_columns
+from fullcount.errors import quote
+from fullcount.model.frames import Columns, arrow_column
+from fullcount.storage.files import Scratch
+from fullcount.storage.paths import scheme_of
+
+
+class RowKeys:
+    """Completes rows with their keys and moments. `formats` are of the columns that this reads."""
+
+    def __init__(self, plan: JoinPlan) -> None:
+        self._derivation, self._columns = Derivation.from_stored(plan.derivation), plan.row_columns
+        known = {**self._derivation.formats, **plan.formats}
+        self.formats: ColumnFormats = {n: known[n] for n in self._derivation.sources(self._columns)}
+        self._has_default_moment = bool(plan.outcome) and MOMENT in self.formats
+        self.has_sql = bool(self._derivation.expressions.keys() & set(self._columns))
+
+    def __call__(self, batch: pa.RecordBatch, at: int | None = None) -> pa.RecordBatch:
+        """An outcome's moment is by default `at`, or else the present."""
+        batch = self._derivation.added(batch, self._columns)
+        if not self._has_default_moment:
+            return batch
+        columns = named_columns(batch)
+        given = single_values(columns.get(MOMENT, pa.nulls(len(batch))), MOMENT)
+        if (moments := read_as(given, self.formats[MOMENT], MOMENT)).null_count:
+            default = time.time_ns() // 1000 if at is None else at
+            moments = moments.fill_null(pa.scalar(default, moments.type))
+        return make_batch(columns | {MOMENT: moments}, len(batch))
+
+
+class Joiner:
+    """For the features among `names`. `tables` has paths or frames in place of training's.
+
+    Attributes:
+        whole: The plan with every feature, and `plan` the part that is needed.
+        loaded: The tables in memory. They are read on first use.
+    """
+
+    def __init__(self, plan: JoinPlan, names: Collection[str], tables: Mapping[str, Any]) -> None:
+        paths, self._scratches = dict[str, str](), list[Scratch]()
+        for name, table in tables.items():
+            if not is_path(table):
+                self._scratches.append(scratch := Scratch())
+                write_frame(table, path := scratch.path / "frame.parquet", f"Table {quote(name)}")
+                table = path
+            paths[name] = table if scheme_of(os.fspath(table)) else os.path.abspath(table)
+        self.whole = plan.with_paths(paths)
+        self.plan = self.whole.only(names)
+        self.keys, self.loaded = RowKeys(self.plan), LoadedTables(self.plan)
+
+    def added(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        columns = named_columns(batch)
+        for found in self._found(batch):
+            columns |= found.as_arrow()
+        return make_batch(columns, len(batch))
+
+    def values(self, columns: Columns, rows: int) -> dict[str, Any]:
+        """The features of rows that are Python's values, as such values."""
+        given = {name: f for name, f in self.keys.formats.items() if name in columns}
+        arrays = {name: arrow_column(columns[name], given[name], name) for name in given}
+        features: dict[str, Any] = {}
+        for found in self._found(make_batch(arrays, rows)):
+            features |= found.as_values()
+        return features
+
+    def _found(self, batch: pa.RecordBatch) -> list[Found]:
+        if not self.loaded.tables:
+            self.loaded.refresh()
+        return self.loaded.find(self.keys(batch))

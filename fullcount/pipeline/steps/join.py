@@ -1,0 +1,202 @@
+"""Join: adds to each example what the related tables held at its moment."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from fullcount.data.derived_columns import Derivation
+from fullcount.data.examples import Examples, open_examples
+from fullcount.data.feature_types import BYTES, feature_type
+from fullcount.data.ingest.copies import refuse_repeated_files
+from fullcount.data.readers.bad_rows import save_quarantine
+from fullcount.data.readers.planning import check_expected_rows
+from fullcount.data.related import matching, planning
+from fullcount.data.related.examples import ExampleRows
+from fullcount.data.related.join import Match, Rows, join_rows, partition_tables
+from fullcount.data.related.keys import key_format
+from fullcount.data.related.partitioning import PartitionedTable
+from fullcount.data.related.plan import JoinPlan, TablePlan
+from fullcount.data.related.planning import Inspector, Sample
+from fullcount.data.related.settings import Outcome, duration_of, paths_of
+from fullcount.data.sampling import sample_rows
+from fullcount.engine import Parallelism, Unit
+from fullcount.engine.kernels.columns import take
+from fullcount.errors import InputError, naming, notify, require_known
+from fullcount.features.columns import Column
+from fullcount.features.history import with_history
+from fullcount.features.target_encodings import LabelCoding
+from fullcount.pipeline.settings import JoinSettings
+from fullcount.pipeline.step import Execution
+from fullcount.storage.mirror import address
+
+# The most features that are chosen of all tables together, and the rows that each one takes.
+_MOST_CHOSEN, _FEWEST_CHOSEN, _ROWS_A_FEATURE = 80, 8, 25
+# A table with given windows keeps all of its features, unless it has more than this by default.
+_MOST_UNSCREENED = 200
+_SCREENED_CELLS, _FEWEST_SCREENED_ROWS = 2**23, 2000
+
+
+def join(settings: JoinSettings, execution: Execution) -> None:
+    examples, (output,) = (
+        open_examples(execution.inputs["examples"][0].uri),
+        execution.outputs["examples"],
+    )
+    if examples.formats is None or "join" in examples.details:
+        raise InputError(f"Join: {examples.uri} must come from fullcount's ExampleGen.")
+    rows, where = (
+        ExampleRows(examples, examples.splits),
+        (execution.parallelism, execution.work_dir),
+    )
+    inspector = Inspector(*where)
+    if judged := execution.input_folder("judged_examples"):
+        plan = JoinPlan.from_stored(open_examples(judged).details["join"])
+        plan = plan.with_paths(paths_of(settings.tables))
+        tables, inner = partition_tables(plan.only(plan.chosen).tables, {}, *where)
+    else:
+        plan, sample = propose(settings, examples, inspector)
+        tables, _ = partition_tables(plan.tables, inspector.readers, *where)
+        inner = inspector.matches
+        _check_tables(
+            [*tables, *(table for match in inner for table in match.tables)],
+            inspector,
+            Path(output.uri),
+        )
+        plan = replace(plan, chosen=_choose(settings, plan, tables, sample, *where))
+    joined = join_rows(
+        rows.for_join(plan), tables, plan.chosen, execution.parallelism, execution.work_dir / "rows"
+    )
+    matches = [Match(tables, joined), *inner]
+    matching.refuse_unmatched(matches)
+    plan = replace(plan, matched=matching.matched_shares(matches))
+    details = {"join": plan.stored_form(), "tables": matching.describe_tables(matches)}
+    rows.write(joined, plan, details, Path(output.uri), *where)
+    output.declared["span"] = execution.inputs["examples"][0].declared.get("span", 0)
+
+
+def propose(
+    settings: JoinSettings, examples: Examples, inspector: Inspector
+) -> tuple[JoinPlan, Sample]:
+    """A plan with every feature that may be of use, and a sample of the training rows."""
+    details, formats = examples.details, examples.formats or {}
+    time: Any = settings.time or (details.get("time_split") or {}).get("column")
+    outcome = Outcome(**details["outcome"]) if "outcome" in details else None
+    keys = [name for table in settings.tables.values() for keys in table.by for name, _ in keys]
+    has_events = any(table.time for table in settings.tables.values())
+    if has_events:
+        if time is None:
+            raise InputError("Join: a table with a `time` needs that of the rows. Give `time`.")
+        require_known(time, formats, "input.time: the data has no column {}")
+        planning.require_times("input.time", time, formats)
+    joining = [name for name in dict.fromkeys([*keys, *[time] * has_events]) if name in formats]
+    row_formats = {name: key_format(formats[name]) for name in joining}
+    train = ExampleRows(examples, ["train" if "train" in examples.splits else examples.splits[0]])
+    read = list(dict.fromkeys([*joining, *{settings.label} & formats.keys()]))
+    sampled, total = sample_rows(
+        train.chain, read or [*formats][:1], inspector.parallelism, inspector.work_dir
+    )
+    rows, tables = Sample(sampled, {**formats, **row_formats}, total), []
+    derivation = Derivation.from_stored(details.get("derivation"))
+    horizon = duration_of(outcome.within) if outcome else None
+    for name, table in settings.tables.items():
+        plan, sample = inspector.inspect(f"tables.{name}", table)
+        planning.check_keys(plan, sample, rows)
+        if table.time:
+            plan = planning.with_clocks(plan, time, formats)
+            with naming(f"{plan.key}: {table.path}"):
+                plan = with_history(plan, sample, rows, horizon, [*settings.keep, *settings.ignore])
+            planning.note_days(plan, rows, time)
+            if (
+                not outcome
+                and examples.manifest
+                and _reads(inspector, plan, examples.manifest.ledger.files)
+            ):
+                planning.refuse_own_label(
+                    plan, sample, time, derivation.behind([str(settings.label)])
+                )
+        tables.append(plan)
+    planning.refuse_clashes(tables, formats)
+    stored = derivation.stored_form(joining)
+    return JoinPlan(tables, time if has_events else None, row_formats, stored, outcome), rows
+
+
+def _reads(inspector: Inspector, plan: TablePlan, files: Mapping[str, object]) -> bool:
+    return any(unit.source in files for unit in inspector.readers[plan.key].dataset.units)
+
+
+def _check_tables(tables: Sequence[PartitionedTable], inspector: Inspector, uri: Path) -> None:
+    """As ExampleGen checks the input."""
+    for table in tables:
+        plan, dataset = table.plan, inspector.readers[table.plan.key].dataset
+        with naming(plan.key):
+            check_expected_rows(plan.table.options, table.ledger, plan.table.path)
+            refuse_repeated_files(dataset, table.ledger)
+        if dataset.quarantine:
+            save_quarantine(dataset.quarantine, path := uri / f"_quarantine-{plan.name}.jsonl")
+            notify(f"The malformed rows of {plan.key} are saved in {address(path)}.")
+
+
+def _is_screened(plan: TablePlan) -> bool:
+    table, is_large = plan.table, len(plan.features) > _MOST_UNSCREENED
+    return bool(table.time) and (table.windows is None or (table.columns is None and is_large))
+
+
+def _choose(
+    settings: JoinSettings,
+    plan: JoinPlan,
+    tables: Sequence[PartitionedTable],
+    sample: Sample,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> list[str]:
+    """All that the user asked for, and the best of the others on a sample of the training rows."""
+    screened = [table for table in plan.tables if _is_screened(table)]
+    if not (proposed := [f.name for table in screened for f in table.features]):
+        return list(plan.feature_formats)
+    from fullcount.model.training.screening import most_telling, varied  # It loads XGBoost.
+
+    rows, coding = sample.rows, _label_coding(settings.label, sample)
+    rows = take(rows, coding(rows)[1].nonzero()[0]) if coding else rows
+    rows = rows.slice(0, max(_FEWEST_SCREENED_ROWS, _SCREENED_CELLS // len(proposed)))
+    unit = Unit("sample", "the sample", rows.nbytes, len(rows))
+    asked = Rows([unit], lambda _: [rows], plan.formats, plan.time)
+    joined = join_rows(asked, tables, proposed, parallelism, work_dir / "sample")
+    batches = [chunk.features(joined.schema) for chunk in joined.chunks[unit.key]]
+    features = (
+        varied(pa.Table.from_batches(batches).combine_chunks().to_batches()[0]) if len(rows) else {}
+    )
+    ignored = [_matching(pattern, proposed) for pattern in settings.ignore]
+    features = {name: features[name] for name in features if not any(name in i for i in ignored)}
+    ranked = most_telling(features, coding(rows)[0], parallelism.worker_count) if coding else None
+    most = int(min(_MOST_CHOSEN, max(_FEWEST_CHOSEN, sample.total / _ROWS_A_FEATURE)))
+    best = list(ranked or _in_turn(screened, features))[:most]
+    # Each grouping keeps a feature, so that its keys are checked and counted on all rows.
+    least = (g.features[0].name for t in screened for g in t.groupings if not g.only(best).features)
+    named = [
+        n for pattern in settings.keep for n in _matching(pattern, proposed)[:_MOST_UNSCREENED]
+    ]
+    named += [name for names in ignored for name in names[:1]]  # A setting must match a column.
+    chosen = {*best, *least, *named} | (plan.feature_formats.keys() - set(proposed))
+    return [name for name in plan.feature_formats if name in chosen]
+
+
+def _matching(pattern: str, names: Sequence[str]) -> list[str]:
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
+def _in_turn(tables: Sequence[TablePlan], names: Mapping[str, object]) -> Iterator[str]:
+    """Without labels to go by, each grouping gives its next feature in turn."""
+    groupings = (grouping.only(names).features for table in tables for grouping in table.groupings)
+    return (feature.name for turn in zip_longest(*groupings) for feature in turn if feature)
+
+
+def _label_coding(label: str | None, sample: Sample) -> LabelCoding | None:
+    """None if the rows have no such column, as where a preprocessing_fn makes the label."""
+    if label is None or label not in sample.rows.schema.names:
+        return None
+    kind = (feature_type(sample.rows[label].type) or BYTES).name
+    return LabelCoding.of(Column(label, kind, sample.formats[label]), None, sample.rows)
