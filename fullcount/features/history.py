@@ -33,6 +33,9 @@ _LADDER = ("1min", "10min", "1h", "3h", "12h", "1d", "7d", "30d", "90d", "365d")
 _FEWEST_EVENTS = 0.05
 # With fewer events than this, a key needs all of its history, though that grows as time passes.
 _SPARSE = 10
+# A window's features must take this many independent states, over all keys and times. With fewer,
+# a model would learn them as dates.
+_FEWEST_STATES, _FEWEST_WINDOWS = 100, 3
 # Windows much shorter than an outcome say little about it.
 _SHORTEST_OF_HORIZON = 0.1
 # Beyond this many features for a table, fewer windows are tried.
@@ -41,7 +44,8 @@ _MOST_FEATURES = 3000
 _COMMON_VALUES, _COMMON_SHARE, _COMMON_EVENTS, _LONGEST_VALUE = 4, 0.02, 5, 40
 # A value that recurs this often on average is a category, and not an event's own name or text.
 _RECURRENCES, _FEWEST_VALUES = 1.2, 30
-_FEW_CODES = 255
+# Trees would group more values than this by chance, so only a common one's share is given.
+_FEW_CODES = 32
 
 
 class _Summaries(NamedTuple):
@@ -77,7 +81,7 @@ def with_history(
     windows = [
         plan.table.windows
         if plan.table.windows is not None
-        else _windows(times, _events_a_key(grouping, table, rows), horizon)
+        else _windows(times, _events_a_key(grouping, table, rows), table.total, horizon)
         for grouping in plan.groupings
     ]
     while True:
@@ -127,8 +131,11 @@ def _events_a_key(grouping: Grouping, table: Sample, rows: Sample) -> float:
     return float(np.minimum(found, max(3, np.median(found))).mean()) * table.total / len(table.rows)
 
 
-def _windows(times: np.ndarray, events: float, horizon: Duration | None) -> list[str]:
-    """Those that the times can tell apart, and that neither stay empty nor outlast the history."""
+def _windows(times: np.ndarray, events: float, total: float, horizon: Duration | None) -> list[str]:
+    """Those that the times can tell apart, and that neither stay empty nor outlast the history.
+
+    A usual key has this many `events` of the `total`.
+    """
     span = max(1, int(np.ptp(np.quantile(times, [0.001, 0.999])))) if len(times) else 1
     shortest = int(np.diff(times).min()) if len(times) > 1 and not (times % 60_000_000).any() else 0
     lengths = {window: fixed_length(window) or 0 for window in _LADDER}
@@ -141,6 +148,7 @@ def _windows(times: np.ndarray, events: float, horizon: Duration | None) -> list
     windows, shorter = [], 0
     for window, length in sorted(lengths.items(), key=lambda entry: entry[1]):
         is_within = length <= span / 2 or (shorter < span and events * shorter / span < _SPARSE)
+        is_within &= len(windows) < _FEWEST_WINDOWS or total * span >= _FEWEST_STATES * events * length
         if is_within and length >= shortest and events * length / span >= _FEWEST_EVENTS:
             windows.append(window)
         shorter = length

@@ -80,11 +80,9 @@ class Artifact:
         self.custom |= {"odd_cells": json.dumps(total["odd_cells"])} if total["odd_cells"] else {}
         counts = {key: details.get(key) for key in ("rows_offered", "rows_read", "copies_together")}
         self.custom |= {key: rows for key, rows in counts.items() if rows is not None}
-        self.custom |= {
-            k: json.dumps(details[k])
-            for k in ("metrics", "constant", "leaks", "time_split", "tables")
-            if k in details
-        }
+        # Joined examples only repeat ExampleGen's split.
+        shown = "metrics", "constant", "leaks", "tables" if "tables" in details else "time_split"
+        self.custom |= {key: json.dumps(details[key]) for key in shown if key in details}
         if "splits" in details:
             self.declared["split_names"] = json.dumps(details["splits"])
             self.custom["file_format"] = _FILE_FORMATS[details["format"]]

@@ -83,7 +83,10 @@ class _Steps:
                 for trained, model in reversed(models.items())
                 if number - trained in {0, *_AGES}
             }
-            by_time, fresh = json.loads(rows[examples].custom["time_split"]), judged.pop(0)
+            by_time, fresh = (
+                json.loads(outputs["ExampleGen", "examples"].custom["time_split"]),
+                judged.pop(0),
+            )
             yield {
                 **by_time["period"],
                 "rows": fresh["rows"],

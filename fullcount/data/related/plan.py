@@ -211,7 +211,13 @@ class JoinPlan:
     @property
     def amounts(self) -> set[str]:
         """The features that count or measure, and so are never codes."""
-        return {f.name for table in self.tables for f in table.features if f.aggregate != LAST}
+        return {
+            feature.name
+            for table in self.tables
+            for measured in [{f.column for f in table.features if f.aggregate in OF_NUMBERS}]
+            for feature in table.features
+            if feature.aggregate != LAST or feature.column in measured
+        }
 
     @property
     def row_columns(self) -> list[str]:
@@ -245,6 +251,11 @@ class JoinPlan:
             "outcome": self.outcome and asdict(self.outcome),
             **{key: getattr(self, key) for key in ("time", "derivation", "chosen", "matched")},
         }
+
+    @classmethod
+    def among(cls, details: Mapping[str, Any]) -> "JoinPlan":
+        """That in a manifest's details, or else one without tables."""
+        return cls.from_stored(details["join"]) if details.get("join") else cls((), None, {})
 
     @classmethod
     def from_stored(cls, stored: Mapping[str, Any]) -> "JoinPlan":

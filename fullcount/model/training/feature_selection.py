@@ -24,6 +24,8 @@ _MOMENT_SHARES = (0.6, 0.8)
 _PASSES, _CAREFUL_PASSES, _NEAR_THE_WORST = 5, 2, 0.25
 # A feature follows time if rows next in time differ by under this share of what any two do.
 _FOLLOWS_TIME = 0.5
+# A trend keeps rows alike that are this share of all rows apart.
+_TREND_SHARE = 0.05
 # Such a feature must gain this many times what it loses at other moments.
 _GAIN_OVER_LOSS = 2
 # Any other must lose this many standard errors, and this share of the label's variance.
@@ -53,12 +55,20 @@ class _Gains(NamedTuple):
     variances: np.ndarray
 
 
-def failing_features(rows: Timeline, candidates: Collection[str], threads: int) -> set[str]:
-    """A feature that follows time can memorise it, and so must gain. Any other must not lose."""
+def failing_features(
+    rows: Timeline, candidates: Collection[str], threads: int, history: Collection[str] = ()
+) -> set[str]:
+    """A feature that follows time can memorise it, and so must gain. Any other must not lose.
+
+    Features of recent `history` are alike for neighbouring rows by design, so only a trend counts.
+    """
     features, windows = list(rows.feature_set.features), _windows(rows)
     places = np.repeat(rows.feature_set.columns, [feature.width for feature in features])
     follows_time = {
-        name for name in candidates if any(map(_follows_time, rows.features[:, places == name].T))
+        name
+        for name in candidates
+        for values in rows.features[:, places == name].T
+        if _follows_time(values, _TREND_SHARE if name in history else 0)
     }
     failing: set[str] = set()
     for number in range(_PASSES if windows else 0):
@@ -129,13 +139,17 @@ def _gains(
     return _Gains(gains.mean(axis=0), gains.var(axis=0) / len(gains))
 
 
-def _follows_time(values: np.ndarray) -> bool:
-    """It must do so in the last rows too, unlike a column that only they have filled in."""
+def _follows_time(values: np.ndarray, share: float) -> bool:
+    """Compares each row with the next, or with the one that is this `share` of the rows later.
+
+    It must follow time in the last rows too, unlike a column that only they have filled in.
+    """
     values = values[~np.isnan(values)]
     ranks = np.sort(values).searchsorted(values).astype(float)
     if len(ranks) < FEWEST_ROWS // 4:
         return False
-    steps = np.square(np.diff(ranks))
+    lag = max(1, int(share * len(ranks)))
+    steps = np.square(ranks[lag:] - ranks[:-lag])
     return bool(
         max(steps.mean(), steps[-len(steps) // 10 :].mean()) < _FOLLOWS_TIME * 2 * ranks.var()
     )

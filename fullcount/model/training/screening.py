@@ -1,8 +1,9 @@
-"""Picks, of many proposed features, those that say something about the label."""
+"""Measures what each of many proposed features says about the label."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,13 +13,21 @@ from fullcount.engine.kernels.columns import as_floats, named_columns
 from fullcount.features.columns import is_number
 from fullcount.model.inputs import LARGEST
 
-_PARAMS = {"max_depth": 4, "eta": 0.15, "max_bin": 64, "lambda": 10, "nthread": 1}
+_BINS = 64
+_PARAMS = {"max_depth": 4, "eta": 0.15, "max_bin": _BINS, "lambda": 10, "nthread": 1}
 _PARAMS |= {"subsample": 0.7, "colsample_bytree": 0.5, "colsample_bynode": 0.5, "base_score": 0}
-_ROUNDS, _SEEDS, _MOST_TARGETS = 40, 2, 3
-# Shuffled copies show what chance gains. A feature must beat this share of them.
-_SHUFFLED, _OF_CHANCE = 40, 0.8
+_ROUNDS, _MOST_TARGETS = 40, 3
+# Every other period is held out, so a feature gains nothing by telling days apart.
+_PERIODS = 8
 # With fewer labels than this, chance would decide.
-_FEWEST_LABELS = 100
+_FEWEST_LABELS = 200
+
+
+class Gains(NamedTuple):
+    """By feature: what quick trees gain from it on their own rows, and on other periods."""
+
+    learned: dict[str, float]
+    held_out: dict[str, float]
 
 
 def varied(features: pa.RecordBatch) -> dict[str, np.ndarray]:
@@ -40,33 +49,33 @@ def _as_numbers(column: pa.Array) -> np.ndarray:
     return as_floats(column).clip(-LARGEST, LARGEST).astype(np.float32)
 
 
-def most_telling(
-    features: dict[str, np.ndarray], targets: np.ndarray, threads: int
-) -> Sequence[str] | None:
-    """Those that quick trees gain more from than from chance, the best first.
-
-    None if the labels are too few to tell. `targets` are those of a LabelCoding.
-    """
+def gains_of(
+    features: Mapping[str, np.ndarray], targets: np.ndarray, times: np.ndarray, threads: int
+) -> Gains | None:
+    """None if the labels are too few to tell. `targets` are those of a LabelCoding."""
     if len(targets) < _FEWEST_LABELS or not features or not targets.std(axis=0).any():
         return None
-    random, columns = np.random.default_rng(0), list(features.values())
-    shuffled = (
-        random.permutation(columns[at]) for at in random.integers(len(columns), size=_SHUFFLED)
-    )
-    matrix = np.column_stack([*columns, *shuffled])
-    tasks = [(target, seed) for target in targets.T[:_MOST_TARGETS] for seed in range(_SEEDS)]
+    matrix = np.column_stack(list(features.values()))
+    halves = times.argsort(kind="stable").argsort() * _PERIODS // len(times) % 2
+    tasks = [(target, halves == half) for target in targets.T[:_MOST_TARGETS] for half in (0, 1)]
     with ThreadPoolExecutor(threads) as pool:
-        gains = np.sum([*pool.map(partial(_gains, matrix), *zip(*tasks, strict=True))], axis=0)
-    by_chance, names = np.quantile(gains[len(columns) :], _OF_CHANCE), list(features)
-    ranked = np.argsort(-gains[: len(columns)], kind="stable")
-    return [names[at] for at in ranked if gains[at] > by_chance]
+        totals = np.sum([*pool.map(partial(_gains, matrix), *zip(*tasks, strict=True))], axis=0)
+    return Gains(*(dict(zip(features, gains.tolist(), strict=True)) for gains in totals))
 
 
-def _gains(matrix: np.ndarray, target: np.ndarray, seed: int) -> np.ndarray:
+def _gains(matrix: np.ndarray, target: np.ndarray, is_held: np.ndarray) -> np.ndarray:
+    """The held-out gain is by how much the squared error rises without a feature's contribution."""
     if len(np.unique(target)) > 2:  # Outliers would decide everything.
         target = target.clip(*np.quantile(target, [0.002, 0.998]))
-    target = (target - target.mean()) / (target.std() or 1)
-    rows = xgboost.QuantileDMatrix(matrix, target, max_bin=int(_PARAMS["max_bin"]), nthread=1)
-    params = _PARAMS | {"seed": seed, "min_child_weight": max(5, len(target) // 1000)}
-    scores = xgboost.train(params, rows, _ROUNDS).get_score(importance_type="total_gain")
-    return np.array([scores.get(f"f{at}", 0.0) for at in range(matrix.shape[1])])
+    target = (target - target[~is_held].mean()) / (target.std() or 1)
+    train = xgboost.QuantileDMatrix(matrix[~is_held], target[~is_held], max_bin=_BINS, nthread=1)
+    params = _PARAMS | {"seed": int(is_held[0]), "min_child_weight": max(5, len(target) // 1000)}
+    booster, held = (
+        xgboost.train(params, train, _ROUNDS),
+        xgboost.DMatrix(matrix[is_held], nthread=1),
+    )
+    terms = booster.predict(held, pred_contribs=True, approx_contribs=True)
+    errors, contributions = (target[is_held] - terms.sum(axis=1))[:, None], terms[:, :-1]
+    learned = booster.get_score(importance_type="total_gain")
+    held_out = (contributions * (2 * errors + contributions)).mean(axis=0)
+    return np.array([[learned.get(f"f{at}", 0.0) for at in range(matrix.shape[1])], held_out])

@@ -69,7 +69,7 @@ def _with_features_of(baseline: Path, splits: Splits, execution: Execution) -> S
         return splits
     spans = []
     for number, span in enumerate(splits.spans):
-        paths = JoinPlan.from_stored(span.details["join"]).paths if "join" in span.details else {}
+        paths = JoinPlan.among(span.details).paths
         moved = plan.with_paths({name: paths[name] for name in plan.paths if name in paths})
         names = [name for name in span.splits if name in (*splits.eval_names, TEST)]
         folder = execution.work_dir / f"baseline-{number}"

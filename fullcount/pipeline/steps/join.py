@@ -1,44 +1,30 @@
 """Join: adds to each example what the related tables held at its moment."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.examples import Examples, open_examples
-from fullcount.data.feature_types import BYTES, feature_type
 from fullcount.data.ingest.copies import refuse_repeated_files
 from fullcount.data.readers.bad_rows import save_quarantine
 from fullcount.data.readers.planning import check_expected_rows
 from fullcount.data.related import matching, planning
 from fullcount.data.related.examples import ExampleRows
-from fullcount.data.related.join import Match, Rows, join_rows, partition_tables
+from fullcount.data.related.join import Match, join_rows, partition_tables
 from fullcount.data.related.keys import key_format
 from fullcount.data.related.partitioning import PartitionedTable
 from fullcount.data.related.plan import JoinPlan, TablePlan
 from fullcount.data.related.planning import Inspector, Sample
 from fullcount.data.related.settings import Outcome, duration_of, paths_of
 from fullcount.data.sampling import sample_rows
-from fullcount.engine import Parallelism, Unit
-from fullcount.engine.kernels.columns import take
 from fullcount.errors import InputError, naming, notify, require_known
-from fullcount.features.columns import Column
 from fullcount.features.history import with_history
-from fullcount.features.target_encodings import LabelCoding
 from fullcount.pipeline.settings import JoinSettings
 from fullcount.pipeline.step import Execution
+from fullcount.pipeline.steps.join_choice import FeatureChooser
 from fullcount.storage.mirror import address
-
-# The most features that are chosen of all tables together, and the rows that each one takes.
-_MOST_CHOSEN, _FEWEST_CHOSEN, _ROWS_A_FEATURE = 80, 8, 25
-# A table with given windows keeps all of its features, unless it has more than this by default.
-_MOST_UNSCREENED = 200
-_SCREENED_CELLS, _FEWEST_SCREENED_ROWS = 2**23, 2000
 
 
 def join(settings: JoinSettings, execution: Execution) -> None:
@@ -66,7 +52,7 @@ def join(settings: JoinSettings, execution: Execution) -> None:
             inspector,
             Path(output.uri),
         )
-        plan = replace(plan, chosen=_choose(settings, plan, tables, sample, *where))
+        plan = replace(plan, chosen=FeatureChooser(settings, plan, tables, sample, *where).chosen())
     joined = join_rows(
         rows.for_join(plan), tables, plan.chosen, execution.parallelism, execution.work_dir / "rows"
     )
@@ -138,65 +124,3 @@ def _check_tables(tables: Sequence[PartitionedTable], inspector: Inspector, uri:
         if dataset.quarantine:
             save_quarantine(dataset.quarantine, path := uri / f"_quarantine-{plan.name}.jsonl")
             notify(f"The malformed rows of {plan.key} are saved in {address(path)}.")
-
-
-def _is_screened(plan: TablePlan) -> bool:
-    table, is_large = plan.table, len(plan.features) > _MOST_UNSCREENED
-    return bool(table.time) and (table.windows is None or (table.columns is None and is_large))
-
-
-def _choose(
-    settings: JoinSettings,
-    plan: JoinPlan,
-    tables: Sequence[PartitionedTable],
-    sample: Sample,
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> list[str]:
-    """All that the user asked for, and the best of the others on a sample of the training rows."""
-    screened = [table for table in plan.tables if _is_screened(table)]
-    if not (proposed := [f.name for table in screened for f in table.features]):
-        return list(plan.feature_formats)
-    from fullcount.model.training.screening import most_telling, varied  # It loads XGBoost.
-
-    rows, coding = sample.rows, _label_coding(settings.label, sample)
-    rows = take(rows, coding(rows)[1].nonzero()[0]) if coding else rows
-    rows = rows.slice(0, max(_FEWEST_SCREENED_ROWS, _SCREENED_CELLS // len(proposed)))
-    unit = Unit("sample", "the sample", rows.nbytes, len(rows))
-    asked = Rows([unit], lambda _: [rows], plan.formats, plan.time)
-    joined = join_rows(asked, tables, proposed, parallelism, work_dir / "sample")
-    batches = [chunk.features(joined.schema) for chunk in joined.chunks[unit.key]]
-    features = (
-        varied(pa.Table.from_batches(batches).combine_chunks().to_batches()[0]) if len(rows) else {}
-    )
-    ignored = [_matching(pattern, proposed) for pattern in settings.ignore]
-    features = {name: features[name] for name in features if not any(name in i for i in ignored)}
-    ranked = most_telling(features, coding(rows)[0], parallelism.worker_count) if coding else None
-    most = int(min(_MOST_CHOSEN, max(_FEWEST_CHOSEN, sample.total / _ROWS_A_FEATURE)))
-    best = list(ranked or _in_turn(screened, features))[:most]
-    # Each grouping keeps a feature, so that its keys are checked and counted on all rows.
-    least = (g.features[0].name for t in screened for g in t.groupings if not g.only(best).features)
-    named = [
-        n for pattern in settings.keep for n in _matching(pattern, proposed)[:_MOST_UNSCREENED]
-    ]
-    named += [name for names in ignored for name in names[:1]]  # A setting must match a column.
-    chosen = {*best, *least, *named} | (plan.feature_formats.keys() - set(proposed))
-    return [name for name in plan.feature_formats if name in chosen]
-
-
-def _matching(pattern: str, names: Sequence[str]) -> list[str]:
-    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
-
-
-def _in_turn(tables: Sequence[TablePlan], names: Mapping[str, object]) -> Iterator[str]:
-    """Without labels to go by, each grouping gives its next feature in turn."""
-    groupings = (grouping.only(names).features for table in tables for grouping in table.groupings)
-    return (feature.name for turn in zip_longest(*groupings) for feature in turn if feature)
-
-
-def _label_coding(label: str | None, sample: Sample) -> LabelCoding | None:
-    """None if the rows have no such column, as where a preprocessing_fn makes the label."""
-    if label is None or label not in sample.rows.schema.names:
-        return None
-    kind = (feature_type(sample.rows[label].type) or BYTES).name
-    return LabelCoding.of(Column(label, kind, sample.formats[label]), None, sample.rows)

@@ -29,8 +29,12 @@ def failing_outputs(
     train: Chain,
     parallelism: Parallelism,
     work_dir: Path,
+    history: Collection[str],
 ) -> set[str]:
-    """Those of `candidates` to leave out. `encoder` is the one for the rows of `train`."""
+    """Those of `candidates` to leave out. `encoder` is the one for the rows of `train`.
+
+    `history` are the features that come from a related table's events.
+    """
     plan, folding = encoder.plan, encoder.folding
     rows, _ = sample_rows(train, [*{*plan.columns, *folding.columns}], parallelism, work_dir)
     acyclic = {
@@ -56,7 +60,9 @@ def failing_outputs(
     labels = coding(rows)[0], coding.weights(rows)
     latest = int(times.searchsorted(start))
     timeline = Timeline(feature_set, features, *labels, times, latest, start - end)
-    return acyclic | failing_features(timeline, {*candidates} - acyclic, parallelism.worker_count)
+    return acyclic | failing_features(
+        timeline, {*candidates} - acyclic, parallelism.worker_count, history
+    )
 
 
 def _categories(indices: tuple[int, int] | None) -> int | None:

@@ -109,7 +109,7 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     if judged:
         plan, left_out = _without(plan, plan.output_sources.keys() - judged.output_sources), {}
     else:
-        plan, failed = _holding_on_later_rows(plan, unfitted, fitter)
+        plan, failed = _holding_on_later_rows(plan, unfitted, fitter, _join_of(run).history)
         left_out |= failed
     chains, names = (
         (fitter.chain, Chain(run.datasets.get("eval", ()))),
@@ -150,7 +150,7 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
 
 
 def _holding_on_later_rows(
-    plan: Plan, unfitted: UnfittedPlan, fitter: PlanFitter
+    plan: Plan, unfitted: UnfittedPlan, fitter: PlanFitter, history: Collection[str]
 ) -> tuple[Plan, dict[str, str]]:
     """Without what `auto` chose and fails under a split by time, and the columns that then go."""
     tentative = (encoding for encoding, spec in unfitted.features if spec.is_tentative)
@@ -163,7 +163,7 @@ def _holding_on_later_rows(
 
     encoder = Encoder(plan, fitter.folds_folder, fitter.folding)
     failing = failing_outputs(
-        encoder, chosen, unfitted.coding, fitter.chain, fitter.parallelism, fitter.work_dir
+        encoder, chosen, unfitted.coding, fitter.chain, fitter.parallelism, fitter.work_dir, history
     )
     kept = _without(plan, failing)
     gone = [name for name in plan.columns if name not in kept.columns]
@@ -199,6 +199,10 @@ def _keep_folds(run: TransformRun, plan: Plan, folds: Path) -> list[str]:
     return [span.identity(split) for split in run.analysed_splits for span in run.examples]
 
 
+def _join_of(run: TransformRun) -> JoinPlan:
+    return JoinPlan.among(run.examples[-1].details)
+
+
 def _columns(run: TransformRun, schema: schema_pb2.Schema) -> dict[str, Column]:
     return columns_of(schema, run.analysed[0].schema, run.formats)
 
@@ -212,9 +216,8 @@ def _resolve(
     settings, chain = run.settings, Chain(run.analysed)
     sample = partial(training_sample, chain, value_counts, run.parallelism, run.work_dir)
     named = settings.label, settings.weight, settings.exclude
-    details = run.examples[-1].details
-    amounts = JoinPlan.from_stored(details["join"]).amounts if "join" in details else ()
-    request = FeatureSettings(settings.features, *named, unused_columns(details), amounts)
+    unused = unused_columns(run.examples[-1].details)
+    request = FeatureSettings(settings.features, *named, unused, _join_of(run).amounts)
     return resolve_encodings(request, _columns(run, schema), derivation, sample)
 
 

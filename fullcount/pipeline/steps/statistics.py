@@ -85,16 +85,13 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
 def _for_validation(examples: Examples) -> dict[str, Any]:
     """What the statistics do not say of the columns."""
     by_time, key = examples.details.get("time_split"), examples.details.get("split_by")
-    plan = JoinPlan.from_stored(examples.details["join"]) if "join" in examples.details else None
-    chosen, derived = (
-        plan.chosen if plan else (),
-        (examples.details.get("derivation") or {}).get("sql", ()),
-    )
+    plan = JoinPlan.among(examples.details)
+    derived = (examples.details.get("derivation") or {}).get("sql", ())
     return {
         "time_sources": by_time["sources"] if by_time else [],
-        "history": sorted(plan.history & set(chosen)) if plan else [],
+        "history": sorted(plan.history & set(plan.chosen)),
         "split_by": key,
-        "derived": [*derived, *chosen],
+        "derived": [*derived, *plan.chosen],
         "contents": {name: _contents_of(read) for name, read in (examples.formats or {}).items()},
     }
 
@@ -109,7 +106,7 @@ def schema_gen(settings: SchemaSettings, execution: Execution) -> None:
         schema = files.read_pinned_schema(settings.schema_file)
         if examples := execution.input_folder("examples"):
             inferred = infer_schema(list(_statistics(execution).values()))
-            _take_joined(schema, inferred, JoinPlan.from_stored(_details(examples)["join"]))
+            _take_joined(schema, inferred, JoinPlan.among(_details(examples)))
     else:
         schema = infer_schema(list(_statistics(execution).values()))
     files.write_schema(execution.outputs["schema"][0].uri, schema)
@@ -148,9 +145,10 @@ def example_validator(settings: ValidatorSettings, execution: Execution) -> None
     for notice in dict.fromkeys(notices):
         notify(notice)
     for split in (split for split in splits if split != "train"):
+        limit = settings.skew_threshold
+        skew = shifts_between(train, splits[split], schema, "skew", split, limit, splitting)
         # History changes as time passes, which is what a model learns from.
-        limit, changing = settings.skew_threshold, [*splitting, *details.get("history", ())]
-        results += shifts_between(train, splits[split], schema, "skew", split, limit, changing)
+        results += [f for f in skew if f.feature not in details.get("history", ())]
     if settings.baseline_file:
         baseline = files.read_statistics(fetched(settings.baseline_file))
         # Partitions take the place of this distance, which is at most 1, but not of the schema's.
