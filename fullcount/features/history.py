@@ -16,6 +16,7 @@ from fullcount.data.related.plan import (
     LAST,
     OF_NUMBERS,
     SHARE,
+    SHARE_OVER,
     SINCE_FIRST,
     SINCE_LAST,
     Feature,
@@ -24,6 +25,7 @@ from fullcount.data.related.plan import (
 )
 from fullcount.data.related.planning import Sample, usable_columns
 from fullcount.data.related.settings import fixed_length
+from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import listing, notify
 from fullcount.features.identifiers import is_named_as_id
@@ -42,6 +44,8 @@ _SHORTEST_OF_HORIZON = 0.1
 _MOST_FEATURES = 3000
 # The values with a share of their own: how many, and how common each must be.
 _COMMON_VALUES, _COMMON_SHARE, _COMMON_EVENTS, _LONGEST_VALUE = 4, 0.02, 5, 40
+# A number is skewed if its mean is this many standard deviations from its median.
+_SKEWED, _THRESHOLD_QUANTILES = 0.15, (0.5, 0.75)
 # A value that recurs this often on average is a category, and not an event's own name or text.
 _RECURRENCES, _FEWEST_VALUES = 1.2, 30
 # Trees would group more values than this by chance, so only a common one's share is given.
@@ -49,11 +53,12 @@ _FEW_CODES = 32
 
 
 class _Summaries(NamedTuple):
-    """What is made of a column: its last value, aggregates, and the shares of some values."""
+    """What is made of a column: its last value, aggregates, and some shares."""
 
     has_last: bool
     aggregates: Sequence[str] = ()
     common: Sequence[str] = ()
+    thresholds: Sequence[str] = ()
 
 
 def with_history(
@@ -103,7 +108,9 @@ def _summaries(name: str, plan: TablePlan, table: Sample, is_named: bool) -> _Su
     if kind in ("date", "time", "clock"):
         return _Summaries(True, [DISTINCT]) if is_named else None
     if kind != "string" and not (kind == "int" and is_named_as_id(name)):
-        return _Summaries(True, OF_NUMBERS[:2] if kind == "bool" and not is_named else OF_NUMBERS)
+        aggregates = OF_NUMBERS[:2] if kind == "bool" and not is_named else OF_NUMBERS
+        is_plain = kind in ("int", "float")
+        return _Summaries(True, aggregates, (), _thresholds(table, name) if is_plain else ())
     values, counts = (
         count_values([table.keyed.keys([name])]) if len(table.rows) else ([], np.zeros(0))
     )
@@ -120,6 +127,18 @@ def _summaries(name: str, plan: TablePlan, table: Sample, is_named: bool) -> _Su
     has_last = is_named or len(counts) <= _FEW_CODES
     numeric = OF_NUMBERS if is_named and kind == "int" else ()
     return _Summaries(has_last, [DISTINCT, *numeric], sorted(common))
+
+
+def _thresholds(table: Sample, name: str) -> list[str]:
+    """Round quantiles of a skewed number, whose mean follows its few extreme values."""
+    numbers = as_floats(table.keyed.values(name))
+    if len(numbers := numbers[np.isfinite(numbers)]) < _FEWEST_VALUES:
+        return []
+    with np.errstate(all="ignore"):
+        is_skewed = abs(numbers.mean() - np.median(numbers)) > _SKEWED * numbers.std()
+    quantiles = np.quantile(numbers, _THRESHOLD_QUANTILES, method="lower") if is_skewed else ()
+    rounded = {float(f"{quantile:.2g}") + 0.0 for quantile in quantiles}
+    return [f"{number:g}" for number in sorted(rounded) if number < numbers.max()]
 
 
 def _events_a_key(grouping: Grouping, table: Sample, rows: Sample) -> float:
@@ -148,7 +167,9 @@ def _windows(times: np.ndarray, events: float, total: float, horizon: Duration |
     windows, shorter = [], 0
     for window, length in sorted(lengths.items(), key=lambda entry: entry[1]):
         is_within = length <= span / 2 or (shorter < span and events * shorter / span < _SPARSE)
-        is_within &= len(windows) < _FEWEST_WINDOWS or total * span >= _FEWEST_STATES * events * length
+        is_within &= (
+            len(windows) < _FEWEST_WINDOWS or total * span >= _FEWEST_STATES * events * length
+        )
         if is_within and length >= shortest and events * length / span >= _FEWEST_EVENTS:
             windows.append(window)
         shorter = length
@@ -170,6 +191,9 @@ def _features(
         for name, made in columns.items():
             for aggregate in made.aggregates:
                 yield Feature(f"{prefix}_{name}_{aggregate}_{window}", aggregate, name, window)
+            for limit in made.thresholds:
+                full_name = f"{prefix}_{name}_over_{limit}_{SHARE}_{window}"
+                yield Feature(full_name, SHARE_OVER, name, window, limit)
             for value in made.common:
                 yield Feature(
                     f"{prefix}_{name}_{value}_{SHARE}_{window}", SHARE, name, window, value

@@ -77,7 +77,7 @@ def predict(
         input: Raw files, in any format. They need no label column. For an outcome's model,
             None stands for every entity that is known `at` the moment.
         to: A .csv or .parquet file. It is replaced only once every row is scored.
-        keep: Input columns, or those of related tables, to copy beside the predictions, such as an id.
+        keep: Columns of the input or of related tables to copy beside the predictions.
         options: How the input is laid out. The model knows how to read its values.
         raw_cells: In CSV, put no apostrophe before text that a spreadsheet would run.
         explain: Add `contribution_<column>` and `contribution_bias`, which sum to the margin.

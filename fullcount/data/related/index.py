@@ -4,6 +4,7 @@ Training, batch prediction and the server all use this, and so agree.
 """
 
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from fullcount.data.related.plan import (
     LAST,
     OF_NUMBERS,
     SHARE,
+    SHARE_OVER,
     SINCE_FIRST,
     SINCE_LAST,
     Feature,
@@ -89,7 +91,7 @@ class EventIndex:
         self._windows = {length: at for at, length in enumerate(self._lengths[1:].tolist())}
         self._plain = self._of_kinds(COUNT, SINCE_LAST, SINCE_FIRST)
         self._index_numbers()
-        self._index_categories()
+        self._index_tallies()
 
     def _of_kinds(self, *aggregates: str) -> list[tuple[int, Feature]]:
         return [(at, f) for at, f in enumerate(self._features) if f.aggregate in aggregates]
@@ -100,54 +102,33 @@ class EventIndex:
         self._numbers = np.empty((len(columns), count))
         self._trees = np.empty((len(columns), 2 * (count // kernels.LEAF), kernels.NODE))
         for name, at in columns.items():
-            column = self.events[name]
-            unit = 10**6 if pa.types.is_duration(column.type) else 1
-            np.divide(as_floats(column)[self._sorted.order], unit, out=self._numbers[at])
+            self._numbers[at] = _SortedColumn(self.events[name], self._sorted).numbers
             kernels.build_tree(self._numbers[at], self._trees[at])
         self._slots = np.full((len(columns), len(self._windows), len(OF_NUMBERS)), -1)
         for at, feature in features:
             window, result = self._windows[feature.length], OF_NUMBERS.index(feature.aggregate)
             self._slots[columns[feature.column], window, result] = at
 
-    def _index_categories(self) -> None:
-        """Makes the running totals that shares and distinct counts are differences of.
-
-        A value's events form runs, in which no gap is longer than the window. The values in a
-        window are the runs that start before its end, less those that end before its start.
-        """
-        features, specs = self._of_kinds(DISTINCT, SHARE), []
-        columns = dict.fromkeys(feature.column for _, feature in features)
-        shares = {(f.column, f.value) for _, f in features if f.aggregate == SHARE}
-        count = len(columns) + len(shares) + 2 * len(self._of_kinds(DISTINCT))
-        self._tallies, places = np.zeros((count, len(self.events) + 1), np.uint32), dict[Any, int]()
-
-        def tally(name: Any, marks: np.ndarray) -> int:
-            if name not in places:
-                np.cumsum(marks, out=self._tallies[places.setdefault(name, len(places)), 1:])
-            return places[name]
-
-        for name in columns:
-            distinct, values = _encoded(self.events[name])
-            values, gaps = values[self._sorted.order], None
+    def _index_tallies(self) -> None:
+        """Makes the running totals that shares and distinct counts are differences of."""
+        features, specs = self._of_kinds(DISTINCT, SHARE, SHARE_OVER), []
+        marks, places = list[np.ndarray](), dict[Any, int]()
+        for name in dict.fromkeys(feature.column for _, feature in features):
+            column = _SortedColumn(self.events[name], self._sorted)
             for at, feature in (entry for entry in features if entry[1].column == name):
-                if feature.aggregate == SHARE:
-                    code = as_key(distinct).index(str(feature.value).encode()).as_py()
-                    part = tally((name, feature.value), (values == code) & (code >= 0))
-                    totals = part, part, tally(name, values >= 0)
+                if feature.aggregate == DISTINCT:
+                    totals = len(marks), len(marks) + 1, -1
+                    marks += column.run_ends(feature.length)
                 else:
-                    gaps = self._gaps(values, len(distinct)) if gaps is None else gaps
-                    totals = (
-                        tally((at, 0), gaps[0] > feature.length),
-                        tally((at, 1), gaps[1] > feature.length),
-                        -1,
-                    )
+                    if (share := (name, feature.aggregate, feature.value)) not in places:
+                        places[share] = len(marks)
+                        marks += column.part_and_whole(feature)
+                    totals = places[share], places[share], places[share] + 1
                 specs.append((at, self._windows[feature.length], *totals))
+        self._tallies = np.zeros((len(marks), len(self.events) + 1), np.uint32)
+        for running, marked in zip(self._tallies, marks, strict=True):
+            np.cumsum(marked, out=running[1:])
         self._specs = np.array(specs, np.int64).reshape(-1, 5)
-
-    def _gaps(self, values: np.ndarray, distinct: int) -> np.ndarray:
-        gaps, last_seen = np.zeros((2, len(values)), np.int64), np.full(distinct, -1)
-        kernels.find_gaps(self._sorted.starts, self._sorted.times, values, last_seen, gaps)
-        return gaps
 
     def __call__(self, keys: pa.Array, moments: np.ndarray) -> Found:
         """A row without a key or a moment has no features."""
@@ -180,11 +161,48 @@ class EventIndex:
         return dict(zip(taken.schema.names, taken.columns, strict=True))
 
 
-def _encoded(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
-    """The distinct values, and each event's place among them, or -1."""
-    is_whole = pa.types.is_timestamp(column.type) or pa.types.is_integer(column.type)
-    encoded = (column.cast(pa.int64()) if is_whole else as_key(column)).dictionary_encode()
-    return encoded.dictionary, encoded.indices.fill_null(-1).to_numpy().astype(np.int64)
+class _SortedColumn:
+    """One column's values in the order of the events, and marks on them that can be counted."""
+
+    def __init__(self, column: pa.Array, events: SortedEvents) -> None:
+        self._column, self._events = column, events
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """A duration is in seconds."""
+        numbers = as_floats(self._column)[self._events.order]
+        return numbers / 10**6 if pa.types.is_duration(self._column.type) else numbers
+
+    @cached_property
+    def _encoded(self) -> tuple[pa.Array, np.ndarray]:
+        """The distinct values, and each event's place among them, or -1."""
+        column = self._column
+        is_whole = pa.types.is_timestamp(column.type) or pa.types.is_integer(column.type)
+        encoded = (column.cast(pa.int64()) if is_whole else as_key(column)).dictionary_encode()
+        codes = encoded.indices.fill_null(-1).to_numpy()[self._events.order]
+        return encoded.dictionary, codes
+
+    @cached_property
+    def _gaps(self) -> np.ndarray:
+        (distinct, codes), events = self._encoded, self._events
+        gaps, last_seen = np.zeros((2, len(codes)), np.int64), np.full(len(distinct), -1)
+        kernels.find_gaps(events.starts, events.times, codes, last_seen, gaps)
+        return gaps
+
+    def run_ends(self, window: int) -> list[np.ndarray]:
+        """Marks the first and the last event of each run of a value with no gap over `window`.
+
+        The values in a window are the runs that start before its end, less those that end before
+        its start.
+        """
+        return [gaps > window for gaps in self._gaps]
+
+    def part_and_whole(self, share: Feature) -> list[np.ndarray]:
+        if share.aggregate == SHARE_OVER:
+            return [self.numbers > float(str(share.value)), ~np.isnan(self.numbers)]
+        distinct, codes = self._encoded
+        code = as_key(distinct).index(str(share.value).encode()).as_py()
+        return [(codes == code) & (codes >= 0), codes >= 0]
 
 
 def _repeated_key(events: SortedEvents, table: TablePlan, grouping: Grouping) -> InputError:

@@ -21,6 +21,7 @@ from fullcount.errors import InputError, require_known
 _VERSION = 1
 # A lookup is the last, and only, row of its key.
 LAST, COUNT, DISTINCT, SHARE = "last", "count", "distinct", "share"
+SHARE_OVER = "share_over"
 SINCE_LAST, SINCE_FIRST = "seconds_since_last", "seconds_since_first"
 OF_NUMBERS = ("mean", "sum", "min", "max")
 
@@ -29,6 +30,7 @@ _WORDS = {
     COUNT: "number of {table} {key} {window}",
     DISTINCT: "different values of {column} {key} {window}",
     SHARE: "share with {column} = {value} {key} {window}",
+    SHARE_OVER: "share with {column} over {value} {key} {window}",
     SINCE_LAST: "seconds since the last of {table} {key}",
     SINCE_FIRST: "seconds since the first of {table} {key}",
     "mean": "mean {column} {key} {window}",
@@ -40,7 +42,7 @@ _UNIT_SECONDS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
 
 
 class Feature(NamedTuple):
-    """A column that a table adds. `value` is the category whose share it is."""
+    """A column that a table adds. `value` is the category, or the threshold, of a share."""
 
     name: str
     aggregate: str

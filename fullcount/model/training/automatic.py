@@ -15,6 +15,7 @@ from fullcount.engine.runner import progress_bar
 from fullcount.errors import notify
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import Search, without_aliases
+from fullcount.model.training.boosting import is_higher_better
 from fullcount.model.training.folds import (
     STEP,
     Blender,
@@ -37,6 +38,8 @@ _MORE_ROUNDS = 1.1
 _MOST_UNUSED, _MOST_UNUSED_BY_DEFAULT = 0.02, 0.15
 # A preset is pruned if its loss is this share above the first preset's, after this many rounds.
 _HOPELESS, _ROUNDS_TO_CATCH_UP = 0.1, 200
+# A loss is as good as the lowest within this share of what training has gained.
+_PLATEAU = 0.01
 # Only the best trials may join the blend, which would otherwise fit the held-out rows' noise.
 _BLENDED_TRIALS = 8
 
@@ -152,6 +155,8 @@ class ModelSelection:
         metric, values = list(grown.curve.items())[-1]
         is_default, rounds = self.job.options.is_automatic, grown.rounds
         unused = (_MOST_UNUSED_BY_DEFAULT if is_default else _MOST_UNUSED) * whole.all_rows
+        if self._by_time and is_default and not is_higher_better(metric):
+            rounds = _end_of_plateau(values)
         if (grows_again := self._by_time or holdout.all_rows > unused) and is_default:
             rounds = min(defaults.most_rounds, round(self._more_rounds * rounds))
         models = [{"params": params, "rounds": rounds, "weight": 1.0, "seeds": 1}]
@@ -221,6 +226,12 @@ class ModelSelection:
         tuned = f" after {len(self.report['trials'])} trials" if "trials" in self.report else ""
         then = " The model is then grown on all the training rows." * grows_again
         notify(f"Chose {choice}{tuned}, judged on {basis[selection]}: {metric} {loss:.5g}.{then}")
+
+
+def _end_of_plateau(losses: Sequence[float]) -> int:
+    """Where one period's curve is flat, chance sets its lowest point, and stopping early costs."""
+    limit = min(losses) + _PLATEAU * (losses[0] - min(losses))
+    return max(at for at, loss in enumerate(losses, 1) if at == 1 or loss <= limit)
 
 
 def _is_hopeless(leader: Candidate, step: int, loss: float) -> bool:
