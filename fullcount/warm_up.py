@@ -9,6 +9,10 @@ import pyarrow as pa
 from fullcount.data.examples import open_examples
 from fullcount.data.ingest.run import ingest
 from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.related.index import EventIndex
+from fullcount.data.related.keys import KEY, TIME
+from fullcount.data.related.plan import DISTINCT, Feature, Grouping, TablePlan
+from fullcount.data.related.settings import Table
 from fullcount.engine import Parallelism
 from fullcount.engine.kernels.hash_table import count_integers, count_values
 from fullcount.engine.kernels.packing import Packer
@@ -56,6 +60,13 @@ def warm_up() -> None:
     count_integers(numbers.to_numpy())
     warm_up_scoring()
     _evaluate()
+    _join()
+
+
+def _join() -> None:
+    events = pa.record_batch([pa.array([b"k"], pa.large_binary()), [0], [1.0]], [KEY, TIME, "n"])
+    grouping = Grouping((), [Feature(kind, kind, "n", "1d") for kind in (DISTINCT, "mean")])
+    EventIndex(events, TablePlan("", Table(), {}), grouping)(events[KEY], np.ones(1, np.int64))
 
 
 def _evaluate() -> None:

@@ -17,6 +17,7 @@ from fullcount.cli.sample import (
     schema_problems,
     take_sample,
 )
+from fullcount.cli.table_checks import TableCheck
 from fullcount.data.column_formats import UNNAMED_INDEX, differing, for_tensors, written_times
 from fullcount.data.conversion import converted
 from fullcount.data.derived_columns import Derivation
@@ -26,6 +27,7 @@ from fullcount.data.ingest.selection import time_column
 from fullcount.data.ingest.settings import TIME, WHERE
 from fullcount.data.ingest.time_split import NO_TIME, refuse_periods_of_numbers
 from fullcount.data.readers.tables import find_splits
+from fullcount.data.related.plan import JoinPlan
 from fullcount.engine.user_modules import UserModule, function_in, reported_at
 from fullcount.errors import (
     InputError,
@@ -64,11 +66,22 @@ def check_pipeline(config: Config) -> Iterator[str]:
     files = filter(None, [config.transform.module_file, config.run_fn.module_file])
     _all_of([partial(_check_output, config), *(partial(_check_syntax, f) for f in files)])
 
-    paths = source.resolved().paths
-    sample = take_sample(list(paths.values()), config.input.options, find_splits(paths)[0])
-    yield f"input: {sample.description}"
-    sample, derivation = _derived_sample(config, sample)
-    yield from _check_time_split(config, sample)
+    rows, derivation, details = None, Derivation(), {"split_by": config.examples.split_by}
+    if not config.outcome:
+        paths = source.resolved().paths
+        rows = take_sample(list(paths.values()), config.input.options, find_splits(paths)[0])
+        yield f"input: {rows.description}"
+        rows, derivation = _derived_sample(config, rows)
+        yield from _check_time_split(config, rows)
+    if config.tables:
+        with work_area() as work_dir:
+            rows = (tables := TableCheck(config, work_dir)).joined(rows, derivation)
+        yield from tables.lines
+        details |= tables.details
+    if (sample := rows) is None:
+        return
+    if pinned:
+        JoinPlan.among(details).update_schema(pinned, sample_schema(sample))
     schema = pinned or sample_schema(sample)
     names = [feature.name for feature in schema.feature]
     checks = [partial(require_column, *named, names) for named in _named_columns(config)]
@@ -90,7 +103,7 @@ def check_pipeline(config: Config) -> Iterator[str]:
         if (outputs := _traced_outputs(config, schema, may_differ)) is not None:
             yield f"transform: preprocessing_fn returns {len(outputs.feature):,} features"
     else:
-        plan = _unfitted_plan(config, sample, schema, derivation)
+        plan = _unfitted_plan(config, sample, schema, derivation, details)
         outputs = plan.schema()
         options = replace(options, exclude=outputs_named(options.exclude, plan.output_sources))
     if config.run_fn.module_file:
@@ -253,7 +266,11 @@ def _check_time_split(config: Config, sample: InputSample) -> Iterator[str]:
 
 
 def _unfitted_plan(
-    config: Config, sample: InputSample, schema: schema_pb2.Schema, derivation: Derivation
+    config: Config,
+    sample: InputSample,
+    schema: schema_pb2.Schema,
+    derivation: Derivation,
+    details: Any,
 ) -> Plan:
     """Unfitted, but with the outputs that a run's would have. The sample's values must fit it."""
     as_read = sample.formats(config.input.options)
@@ -267,7 +284,8 @@ def _unfitted_plan(
         config.trees["label"],
         weight,
         config.transform.exclude,
-        unused_columns({"split_by": config.examples.split_by}),
+        unused_columns(details),
+        JoinPlan.among(details).amounts,
     )
     training = Sample(rows, len(rows) if sample.is_whole else None)
     features = resolve_encodings(request, columns, derivation, lambda names: training).features

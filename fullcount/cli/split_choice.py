@@ -43,11 +43,15 @@ class SplitChoice(NamedTuple):
 
 
 def choose_split(
-    columns: Mapping[str, Column], sample: Sample, coding: LabelCoding
+    columns: Mapping[str, Column], sample: Sample, coding: LabelCoding, needs_time: bool = False
 ) -> SplitChoice | None:
-    """A key comes before a time only if it settles the label, which leaves nothing to forecast."""
+    """A key comes before a time only if it settles the label, which leaves nothing to forecast.
+
+    With `needs_time`, only a date or a time will do.
+    """
     single = {name: column for name, column in columns.items() if not column.is_list}
-    times = {n: rank for n, column in single.items() if (rank := _as_event_time(column, sample))}
+    single = {n: c for n, c in single.items() if c.meaning in ("date", "time") or not needs_time}
+    times = {n: rank for n, column in single.items() if (rank := as_event_time(column, sample))}
     keys = _entity_keys({n: c for n, c in single.items() if n not in times}, sample.rows, coding)
     key = max(keys, key=keys.__getitem__, default=None)
     if key is not None and (keys[key][0] or not times):
@@ -58,7 +62,7 @@ def choose_split(
     return None
 
 
-def _as_event_time(column: Column, sample: Sample) -> tuple[bool, bool, float] | None:
+def as_event_time(column: Column, sample: Sample) -> tuple[bool, bool, float] | None:
     """How likely the column says when each row happened, or None. Later times come first."""
     values, is_time = column.values(sample.rows)[0], column.meaning in ("date", "time")
     if _BIRTH.search(column.name) or not (is_time or column.meaning in ("int", "float")):

@@ -23,6 +23,7 @@ from fullcount.cli.sample import (
     take_sample,
 )
 from fullcount.cli.split_choice import SplitChoice, choose_split
+from fullcount.cli.table_choice import TableChoice, choose_tables
 from fullcount.data.ingest.prescan import InputSql
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine.kernels.columns import cast, list_parts, value_type, with_values
@@ -57,9 +58,12 @@ class Starter:
     target: Target | None
     left_out: Mapping[str, str]
     split: SplitChoice | None
+    tables: Mapping[str, TableChoice]
 
 
-def draft_config(data: str, label: str, options: ReadOptions, config_path: Path) -> Starter:
+def draft_config(
+    data: str, label: str, options: ReadOptions, config_path: Path, table_paths: Mapping[str, str]
+) -> Starter:
     """`label` is a column, or SQL."""
     sample = take_sample(data, options)
     label, derive = _label_and_sql(label, sample.names)
@@ -78,11 +82,18 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
         for name, choice in choices.items()
         if (reason := _reason_to_leave_out(described[name], choice, coding, training))
     } | dict.fromkeys(sources, "the label is computed from it")
-    if len(left_out) == len(sample.names) - 1:
+    tables = choose_tables(table_paths, sample, sample.formats(options), [label, *sources])
+    events = [name for name, table in tables.items() if table.time]
+    if len(left_out) == len(sample.names) - 1 and not tables:
         reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])
         raise InputError(f"{data} has no column to predict {quote(label)} from.{reasons}")
     candidates = {name: described[name] for name in choices if name not in sources}
-    split = choose_split(candidates, training, coding)
+    split = choose_split(candidates, training, coding, needs_time=bool(events))
+    if events and split is None:
+        raise InputError(
+            f"--table {events[0]} holds events, and no column of {data} says when a row is "
+            "predicted. Add one, or write a config with `outcome`."
+        )
     if split and split.setting == "split_by" and {*choices} <= {*left_out, split.column}:
         split = None  # It is the only feature.
     name = _pipeline_name(data, label)
@@ -94,10 +105,21 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
         f"  path: {_spelled(_input_path(data, sample, config_path))}",
         *(f"  {key}: {_spelled(value)}" for key, value in changed.items()),
         *[f"  derive: {_spelled(derive)}"] * bool(derive),
+        *(
+            [f"  time: {_spelled(split.column)}  # each row sees what was known before"]
+            if split and events
+            else ()
+        ),
+        *["tables:"] * bool(tables),
+        *(
+            line
+            for name in tables
+            for line in _table_lines(name, table_paths[name], tables[name], config_path)
+        ),
         "splits: {train: 2, eval: 1}  # shares of the rows",
         *(
             [f"examples: {{{split.setting}: {_spelled(split.column)}}}  # {split.reason}"]
-            if split
+            if split and not events
             else ()
         ),
         "parallelism: {workers: auto}  # also `memory: 4GB`",
@@ -112,7 +134,15 @@ def draft_config(data: str, label: str, options: ReadOptions, config_path: Path)
         "# push: {to: serving}",
         f"output: runs/{name}",
     ]
-    return Starter("\n".join(lines) + "\n", sample, label, target, left_out, split)
+    return Starter("\n".join(lines) + "\n", sample, label, target, left_out, split, tables)
+
+
+def _table_lines(name: str, path: str, table: TableChoice, config_path: Path) -> Iterator[str]:
+    yield f"  {_spelled(name)}:"
+    yield f"    path: {_spelled(_input_path(path, table.sample, config_path))}"
+    yield f"    by: {_spelled(table.by)}"
+    if table.time:
+        yield f"    time: {_spelled(table.time)}  # when a row became known; if later, add `delay`"
 
 
 def _label_and_sql(label: str, columns: Sequence[str]) -> tuple[str, dict[str, str]]:

@@ -19,6 +19,7 @@ def init_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--label", required=True, metavar="COLUMN|SQL", help=about)
     parser.add_argument("--dir", default=".", help="where to write pipeline.yaml (default: here)")
     parser.add_argument("--force", action="store_true", help="replace a config that is there")
+    flags.add_tables(parser, "a related table, whose keys and time are proposed")
     flags.add_read_options(parser)
 
 
@@ -30,7 +31,7 @@ def init_command(args: argparse.Namespace) -> None:
     from fullcount.cli.sample import describe_target
     from fullcount.cli.starter import draft_config
 
-    starter = draft_config(args.data, args.label, options, path)
+    starter = draft_config(args.data, args.label, options, path, flags.tables_from(args))
     with atomic_path(path) as temporary:
         temporary.write_text(starter.text, encoding="utf-8")
     print(f"input: {starter.sample.description}")
@@ -40,6 +41,9 @@ def init_command(args: argparse.Namespace) -> None:
         print(f"left out, with reasons in the config: {listing(starter.left_out)}")
     if split := starter.split:
         print(f"{split.setting}: {quote(split.column)}, since {split.reason}")
+    for name, table in starter.tables.items():
+        kind = f"events at {quote(table.time)}" if table.time else "a lookup"
+        print(f"table {name}: {kind}, by {json.dumps(table.by, ensure_ascii=False)}")
     print(f"Wrote {path}. Next: fullcount run {shlex.quote(str(path))}")
 
 

@@ -164,7 +164,7 @@ def _windows(times: np.ndarray, events: float, total: float, horizon: Duration |
         lengths |= {f"{ahead // DAY}d": ahead} if ahead % DAY == 0 and ahead <= span else {}
     if len(times) and not (times % DAY).any():
         shortest = max(shortest, DAY)
-    windows, shorter = [], 0
+    windows, shorter = list[str](), 0
     for window, length in sorted(lengths.items(), key=lambda entry: entry[1]):
         is_within = length <= span / 2 or (shorter < span and events * shorter / span < _SPARSE)
         is_within &= (

@@ -12,7 +12,15 @@ from typing import Any
 import yaml
 
 from fullcount.data.ingest.settings import REST, Duration, IngestSettings, parse_period
-from fullcount.data.related.settings import MOMENT, By, Outcome, Table, all_tables, table_problems
+from fullcount.data.related.settings import (
+    MOMENT,
+    OUTCOME_SPLITS,
+    By,
+    Outcome,
+    Table,
+    all_tables,
+    table_problems,
+)
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, quote, refuse, suggestion
 from fullcount.evaluation.options import DEFAULT_GATE, METRICS, EvaluationOptions
@@ -33,8 +41,6 @@ from fullcount.storage.layout import SUFFIXES
 from fullcount.storage.listing import would_list
 from fullcount.storage.paths import Location, StrPath, Url, has_password, output_location, scheme_of
 
-# The gap takes moments from train too, and the latest are worth most.
-_OUTCOME_SPLITS = {"train": 4, "eval": 1}
 _PER = ("split", "partition", "file")
 _BEAM_CREDENTIALS = {"--s3_access_key_id", "--s3_secret_access_key", "--s3_session_token"}
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]*")
@@ -110,7 +116,7 @@ def load_config(
         reader.report("outcome makes the rows, and so stands in place of `input`. Remove one.")
     tables = {name: Table.of(table) for name, table in written_tables.items()}
     outcome = _outcome(sections, tables) if has_outcome else None
-    splits = values.get("splits", _OUTCOME_SPLITS if outcome else {"train": 2, "eval": 1})
+    splits = values.get("splits", OUTCOME_SPLITS if outcome else {"train": 2, "eval": 1})
     _imply_time_split(sections, splits, outcome)
     for name, table in tables.items():  # It then follows the input, wherever a run finds that.
         tables[name] = (
@@ -169,9 +175,7 @@ def _table_paths(tables: Mapping[str, Any], key: str = "tables") -> Iterator[tup
 
 def _outcome(sections: dict[str, Any], tables: dict[str, Table]) -> Outcome:
     """Its table becomes the input, and is grouped by `each` unless it has a `by`."""
-    given = sections["outcome"] | {"label": sections["trainer"].get("label", "")}
-    each = given.get("each", [])
-    outcome = Outcome(**given | {"each": [each] if isinstance(each, str) else each})
+    outcome = Outcome.of(sections["outcome"], sections["trainer"].get("label", ""))
     if table := tables.get(outcome.table):
         tables[outcome.table] = replace(table, by=table.by or [outcome.keys(table)])
         sections["input"] = {"path": table.path, "time": MOMENT}

@@ -189,6 +189,13 @@ class JoinSettings(Settings):
     def _listings(self) -> list["Listing"]:
         return _listings(self.tables)
 
+    @property
+    def fingerprint(self) -> str:
+        """For TFX's cache."""
+        return digest_of(
+            [[(file, file_state(file)) for file in self.files()], self.outside_state()]
+        )
+
 
 @dataclass(frozen=True)
 class StatisticsSettings(Settings):

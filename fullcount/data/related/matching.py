@@ -16,6 +16,10 @@ _HANDFUL, _MOSTLY = 20, 0.5
 _FAR = 0.2
 
 
+class NoOverlap(InputError):
+    """The rows and a table have no key or time in common, as samples of them may not."""
+
+
 def _groupings(matches: Sequence[Match]) -> Iterator[tuple[PartitionedTable, int, Joined]]:
     for tables, joined in matches:
         for table in tables:
@@ -59,7 +63,7 @@ def refuse_unmatched(matches: Sequence[Match]) -> None:
     """For training, where a key that nothing matches can only be a mistake."""
     for table, number, joined in _groupings(matches):
         if joined.rows and not _share(table, number, joined):
-            raise InputError(_no_match(table, number, joined))
+            raise NoOverlap(_no_match(table, number, joined))
 
 
 def compare_with_training(

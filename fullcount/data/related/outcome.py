@@ -19,6 +19,7 @@ from fullcount.data.readers.schemas import concatenate
 from fullcount.data.related.index import SortedEvents
 from fullcount.data.related.join import with_lookups
 from fullcount.data.related.keys import DAY, KEY, TIME, spelled_time
+from fullcount.data.related.matching import NoOverlap
 from fullcount.data.related.partitioning import (
     EVENT_CELLS,
     PartitionedTable,
@@ -72,7 +73,7 @@ def labelled_rows(
     last = min(last, time.time_ns() // 1000)
     if not moments or ends[0] > last:
         since = spelled_time(max(first, after))
-        raise InputError(
+        raise NoOverlap(
             f"outcome.within: {quote(plan.name)} runs from {since} to {spelled_time(last)}, so no "
             f"moment has {outcome.within} of events after it. Shorten `within` or `every`."
         )

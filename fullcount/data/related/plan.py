@@ -245,6 +245,17 @@ class JoinPlan:
             require_known(name, self.paths, "The model has no table {}")
         return replace(self, tables=[table.with_paths(paths) for table in self.tables])
 
+    def update_schema(self, pinned: Any, inferred: Any) -> None:
+        """Makes a pinned schema list just those of the features that were chosen this time."""
+        for at in reversed(range(len(pinned.feature))):
+            if (
+                name := pinned.feature[at].name
+            ) in self.feature_formats and name not in self.chosen:
+                del pinned.feature[at]
+        added = set(self.chosen) - {feature.name for feature in pinned.feature}
+        pinned.feature.extend(feature for feature in inferred.feature if feature.name in added)
+        pinned.string_domain.extend(d for d in inferred.string_domain if d.name in added)
+
     def stored_form(self) -> dict[str, Any]:
         return {
             "version": _VERSION,

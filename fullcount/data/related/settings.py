@@ -1,5 +1,6 @@
 """The `tables` and `outcome` settings. Light enough for a config's checks."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -11,6 +12,8 @@ from fullcount.read_options import ReadOptions
 
 # The column of an outcome's rows that says when each is predicted.
 MOMENT = "moment"
+# The gap takes moments from train too, and the latest are worth most.
+OUTCOME_SPLITS = {"train": 4, "eval": 1}
 ALL_TIME = "all"
 # Longer than any history, and short enough to subtract from a time.
 _FOREVER = 2**62
@@ -64,7 +67,8 @@ class Table:
         options = ReadOptions(columns=read.pop("column_names", None), **read)
         for key in ("columns", "windows"):
             given[key] = [given[key]] if isinstance(given.get(key), str) else given.get(key)
-        given["by"] = _groupings(given["by"], "time" in given) if "by" in given else ()
+        given["path"] = os.fspath(given.get("path", ""))
+        given["by"] = _groupings(given["by"], bool(given.get("time"))) if "by" in given else ()
         given["tables"] = {name: cls.of(inner) for name, inner in given.get("tables", {}).items()}
         return cls(**given, options=options)
 
@@ -169,6 +173,13 @@ class Outcome:
     value: str = ""
     active: str | None = None
     label: str = ""
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], label: str) -> "Outcome":
+        each = settings.get("each", [])
+        return cls(
+            **{**settings, "each": [each] if isinstance(each, str) else each, "label": label}
+        )
 
     def keys(self, table: Table) -> Keys:
         """`each` may use either of the names that the table's `by` gives a column."""

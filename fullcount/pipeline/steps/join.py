@@ -81,7 +81,7 @@ def propose(
     joining = [name for name in dict.fromkeys([*keys, *[time] * has_events]) if name in formats]
     row_formats = {name: key_format(formats[name]) for name in joining}
     train = ExampleRows(examples, ["train" if "train" in examples.splits else examples.splits[0]])
-    read = list(dict.fromkeys([*joining, *{settings.label} & formats.keys()]))
+    read = list(dict.fromkeys([*joining, *{str(settings.label)} & formats.keys()]))
     sampled, total = sample_rows(
         train.chain, read or [*formats][:1], inspector.parallelism, inspector.work_dir
     )

@@ -106,20 +106,10 @@ def schema_gen(settings: SchemaSettings, execution: Execution) -> None:
         schema = files.read_pinned_schema(settings.schema_file)
         if examples := execution.input_folder("examples"):
             inferred = infer_schema(list(_statistics(execution).values()))
-            _take_joined(schema, inferred, JoinPlan.among(_details(examples)))
+            JoinPlan.among(_details(examples)).update_schema(schema, inferred)
     else:
         schema = infer_schema(list(_statistics(execution).values()))
     files.write_schema(execution.outputs["schema"][0].uri, schema)
-
-
-def _take_joined(pinned: Any, inferred: Any, plan: JoinPlan) -> None:
-    """Makes a pinned schema list just the joined features that were chosen this time."""
-    for at in reversed(range(len(pinned.feature))):
-        if (name := pinned.feature[at].name) in plan.feature_formats and name not in plan.chosen:
-            del pinned.feature[at]
-    added = set(plan.chosen) - {feature.name for feature in pinned.feature}
-    pinned.feature.extend(feature for feature in inferred.feature if feature.name in added)
-    pinned.string_domain.extend(domain for domain in inferred.string_domain if domain.name in added)
 
 
 def example_validator(settings: ValidatorSettings, execution: Execution) -> None:

@@ -22,6 +22,7 @@ function runPage({ run, total, lineage, model, stages, notes }) {
       evaluationSection(run?.evaluation),
       run && pipelineSection(run.components),
       run && timeSplitSection(run.components),
+      run && tablesSection(run.components, model),
       run && findingsSection(run),
       modelSection(model),
       // Before the features, whose list grows as it is scrolled.

@@ -22,7 +22,9 @@ function modelSection(model) {
   );
   const effects = model.effects ?? [];
   const sizes = effects.flatMap(({ groups }) => groups.map(({ effect }) => Math.abs(effect)));
-  const gains = model.importances.map(([name, share]) => [name, [share], percent(share)]);
+  const inWords = (name) =>
+    Object.hasOwn(model.descriptions ?? {}, name) ? model.descriptions[name] : name;
+  const gains = model.importances.map(([name, share]) => [inWords(name), [share], percent(share)]);
   return section(
     "Model",
     h("p.note.sentence", `${facts.filter(Boolean).join(", ")}.`),
@@ -38,7 +40,7 @@ function modelSection(model) {
         ),
     ),
     effects.length > 0 &&
-      h(".effects", effects.map((effect) => effectCard(effect, Math.max(...sizes) || 1))),
+      h(".effects", effects.map((effect) => effectCard(effect, Math.max(...sizes) || 1, inWords))),
     model.models && chosenCard(model),
     model.trials && trialsCard(model),
   );
@@ -83,7 +85,7 @@ function groupName(group, groups) {
 }
 
 /** Bars to the right raise the prediction, and bars to the left lower it. */
-function effectCard({ column, feature, groups, ...effect }, largest) {
+function effectCard({ column, feature, groups, ...effect }, largest, inWords) {
   const rows = groups.map((group) => [
     h("span.name", { title: plural(group.rows, "row") }, groupName(group, groups)),
     h(
@@ -95,8 +97,8 @@ function effectCard({ column, feature, groups, ...effect }, largest) {
   const on = "class" in effect ? `the log-odds of ${effect.class}` : "the prediction";
   return h(
     ".card.effect",
-    h("h3.name", column),
-    h("p.note", `Mean effect on ${on}${feature === column ? "" : `, by ${feature}`}.`),
+    h("h3.name", inWords(column)),
+    h("p.note", `Mean effect on ${on}${feature === inWords(column) ? "" : `, by ${feature}`}.`),
     h(".ranked", rows),
   );
 }

@@ -103,6 +103,36 @@ function timeSplitSection(components) {
   );
 }
 
+function tablesSection(components, model) {
+  const tables = Object.values(components).find((step) => step.tables)?.tables;
+  if (!tables) return null;
+  const rows = Object.entries(tables).flatMap(([name, related]) =>
+    related.by.map((key, at) => [
+      !at && h("b.name", name),
+      !at && count(related.rows_in),
+      !at && (reasons(related).join(", ") || "0"),
+      !at && related.to && h("code", related.to),
+      h("span.name", key.columns.join(", ") || "all rows"),
+      count(key.without_key),
+      percent(key.matched),
+    ]),
+  );
+  const headings = ["Table", "#Rows", "Dropped", "Newest", "By", "#Without key", "#Rows matched"];
+  const shares = Object.entries(model?.table_importances ?? {});
+  const own = ["The rows themselves", Math.max(0, 1 - sum(shares.map(([, share]) => share)))];
+  const gains = [...shares, own].sort((a, b) => b[1] - a[1]);
+  return section(
+    "Tables",
+    h(".card.tables", table(headings, rows)),
+    shares.length > 0 &&
+      h(
+        ".card.gains",
+        h("h3", "Importance by table"),
+        rankedBars(gains.map(([name, share]) => [name, [share], percent(share)])),
+      ),
+  );
+}
+
 function findingsSection({ findings, components }) {
   const isByPartition = findings?.some((finding) => finding.partition);
   const draw = (shown) =>

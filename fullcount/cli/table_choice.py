@@ -1,0 +1,117 @@
+"""Proposes a related table's keys and time for a first config, from samples of it and the input."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fullcount.cli.sample import InputSample, sample_schema, take_sample
+from fullcount.cli.split_choice import as_event_time
+from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.names import name_key
+from fullcount.data.related.keys import KeyedBatch, key_format, key_kind
+from fullcount.engine.kernels.columns import is_list
+from fullcount.engine.kernels.hash_table import TextIndex, count_values
+from fullcount.errors import InputError, naming, quote
+from fullcount.features.automatic import Sample
+from fullcount.features.identifiers import is_named_as_id
+from fullcount.features.raw_schema import columns_of
+from fullcount.read_options import ReadOptions
+
+_MOST_GROUPINGS = 5
+# Columns of other names are one key if this share of the rows match, in at least so many values.
+_MOSTLY, _FEWEST_KEYS = 0.5, 3
+
+
+class TableChoice(NamedTuple):
+    """`by` is as a config has it."""
+
+    sample: InputSample
+    by: Any
+    time: str | None
+
+
+class _Keys:
+    """A sample's columns that could be keys, with the values of each and their counts."""
+
+    def __init__(self, sample: InputSample, formats: ColumnFormats, besides: Sequence[str]) -> None:
+        self.keyed = KeyedBatch(sample.rows, {name: key_format(formats[name]) for name in formats})
+        scalars = (f.name for f in sample.rows.schema if not is_list(f.type))
+        self.kinds = {
+            n: key_kind(formats[n])
+            for n in scalars
+            if n not in besides and formats[n].type != "bool"
+        }
+        self.counts = {name: count_values([self.keyed.keys([name])]) for name in self.kinds}
+
+    def is_unique(self, names: Sequence[str]) -> bool:
+        return count_values([self.keyed.keys(names)])[1].max(initial=0) == 1
+
+
+class _Pair(NamedTuple):
+    """Sorts by how likely it is a key."""
+
+    is_named_alike: bool
+    shared_values: int
+    in_rows: str
+    in_table: str
+
+    @property
+    def spelled(self) -> Any:
+        return self.in_rows if self.in_rows == self.in_table else {self.in_rows: self.in_table}
+
+
+def choose_tables(
+    paths: Mapping[str, str], rows: InputSample, formats: ColumnFormats, besides: Sequence[str]
+) -> dict[str, TableChoice]:
+    """`besides` are the label and what it is made from."""
+    ours, choices = _Keys(rows, formats, besides) if paths else None, {}
+    for name, path in paths.items():
+        assert ours is not None
+        with naming(f"--table {name}"):
+            choices[name] = _choose(name, take_sample(path, ReadOptions()), ours, rows.is_whole)
+    return choices
+
+
+def _choose(name: str, table: InputSample, ours: _Keys, is_whole: bool) -> TableChoice:
+    formats = table.formats(ReadOptions())
+    theirs = _Keys(table, formats, ())
+    pairs = sorted(_pairs(name, ours, theirs, is_whole and table.is_whole), reverse=True)
+    columns = columns_of(sample_schema(table), table.rows.schema, formats)
+    sample = Sample(table.rows, len(table.rows) if table.is_whole else None)
+    timed = (c for c in columns.values() if c.meaning in ("date", "time") and not c.is_list)
+    times = {column.name: rank for column in timed if (rank := as_event_time(column, sample))}
+    entities = [pair for pair in pairs if theirs.kinds[pair.in_table] != "times"]
+    unique = [pair for pair in entities if theirs.is_unique([pair.in_table])]
+    # A table of events may number its rows as the input does.
+    if unique and (not times or unique[0] == entities[0]):
+        return TableChoice(table, unique[0].spelled, None)
+    if times and (recurring := [pair for pair in entities if pair not in unique]):
+        best = list({pair.in_rows: pair for pair in reversed(recurring)}.values())
+        by = [pair.spelled for pair in sorted(best, reverse=True)[:_MOST_GROUPINGS]]
+        return TableChoice(table, by if len(by) > 1 else by[0], max(times, key=times.__getitem__))
+    named = [pair for pair in pairs if pair.is_named_alike]
+    if named and theirs.is_unique([pair.in_table for pair in named]):
+        return TableChoice(table, [pair.spelled for pair in named], None)
+    fault = "no column of it holds the values of one of the input's"
+    if entities:
+        fault = f"its {quote(entities[0].in_table)} repeats, and no column says when a row happened"
+    raise InputError(f"{fault}. Leave the table out here, and describe it under `tables`.")
+
+
+def _pairs(table: str, ours: _Keys, theirs: _Keys, is_whole: bool) -> Any:
+    """Numbers overlap by chance, so they are keys only by their names."""
+    for in_table, (values, _) in theirs.counts.items():
+        index, kind = TextIndex(values), theirs.kinds[in_table]
+        spellings = {name_key(f"{stem}{in_table}") for stem in ("", f"{table}_", f"{table[:-1]}_")}
+        for in_rows in (name for name in ours.kinds if ours.kinds[name] == kind):
+            row_values, counts = ours.counts[in_rows]
+            is_shared, is_alike = index(row_values) >= 0, name_key(in_rows) in spellings
+            if kind == "text":
+                is_mostly = counts[is_shared].sum() >= _MOSTLY * counts.sum()
+                is_key = is_alike or (is_mostly and is_shared.sum() >= _FEWEST_KEYS)
+            else:
+                is_code = is_named_as_id(in_rows) or kind == "times" or theirs.is_unique([in_table])
+                is_key = is_alike and is_code and in_rows.casefold() != "id"
+            if is_key and (is_shared.any() or not is_whole):
+                yield _Pair(is_alike, int(np.sum(is_shared)), in_rows, in_table)
