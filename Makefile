@@ -6,7 +6,7 @@ UV := $(or $(shell command -v uv 2>/dev/null),.tools/bin/uv)
 LOCK := $(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate
 # Without compiled bytecode, imports take two or three times as long.
 IN_VENV := $(UV) pip install --quiet --compile-bytecode --python .venv --constraint requirements.lock
-FLIGHTS := data/flights/flights.csv
+FLIGHTS := data/flights_tables/weather.csv
 # .venv has the newest libraries: first what `make run` needs, then the tools for development.
 LIGHT := .venv/.light
 DEV := .venv/.dev

@@ -106,10 +106,11 @@ def aggregate(
     inputs = {name: _without_nan(column) for name, column in columns.items()}
     table, sql = pa.table(inputs | {group: pa.array(groups)}), _with_zero_totals(expression)
     with session(expression.key, _NEEDS_AGGREGATE) as connection:
-        # The aggregate of its own makes DuckDB refuse a column that is outside of any.
         of_none = _relation(connection, table.slice(0, 0)).aggregate(f"{sql} AS v, count(*) AS n")
         stored, kind = _stored_as(expression.key, str(of_none.types[0]))
         otherwise = single_batch(of_none.project(stored).to_arrow_table()).column(0)
+    if not len(otherwise):  # DuckDB has grouped by a column that is outside any aggregate.
+        raise InputError(f"{expression.key}: it has a value for each event. {_NEEDS_AGGREGATE}")
     with session(expression.key, _WHEN_A_VALUE_FAILS) as connection:
         name = '"{}"'.format(group.replace('"', '""'))
         grouped = _relation(connection, table).aggregate(f"{sql} AS v, {name} AS n", name)

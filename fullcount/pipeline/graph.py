@@ -151,13 +151,14 @@ def _example_gen_settings(config: Config) -> steps.ExampleGenSettings:
 def _join_settings(config: Config) -> steps.JoinSettings:
     """What other settings name must be among the examples' columns."""
     features = config.features if isinstance(config.features, Mapping) else {}
-    slices = config.evaluation.slice_columns if config.evaluation else ()
-    keep = [*slices, *(name for name, spec in features.items() if spec != "ignore")]
     ignore = [name for name, spec in features.items() if spec == "ignore"]
+    keep = [name for name in features if name not in ignore and name != "*"]
+    keep += [config.trees["label"], config.trees.get("weight") or ""]
+    keep += config.evaluation.slice_columns if config.evaluation else ()
     ignore += [*config.transform.exclude, *config.trees.get("exclude", ())]
     starts = (*config.tables, "*", "?", "[")
     named = (
-        sorted({n for n in names if n != "*" and n.startswith(starts)}) for names in (keep, ignore)
+        sorted({name for name in names if name.startswith(starts)}) for names in (keep, ignore)
     )
     return steps.JoinSettings(config.related, config.input.time, config.trees["label"], *named)
 

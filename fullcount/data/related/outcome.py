@@ -41,8 +41,9 @@ NOT_OVER = "outcome_not_over"
 _MOST_MOMENTS = 10_000
 # Weeks start on Mondays, and 1970 started on a Thursday.
 _WEEK, _FIRST_MONDAY = 7 * DAY, 4 * DAY
-# A time is a stray if the silence before it is this many times longer than all else.
-_STRAY = 3
+# So few rows are strays if a silence parts them from the others that is this many times longer
+# than all else.
+_STRAY_SHARE, _STRAY = 0.05, 3
 _CELL_BYTES = 32
 
 
@@ -138,16 +139,17 @@ def _shifted(moment: int, length: Duration, direction: int) -> int:
 
 def _refuse_strays(table: PartitionedTable, within: Duration) -> None:
     """One mistyped year would add many moments at which nothing seems to happen."""
-    times, plan = table.times, table.plan
-    if len(silences := np.diff(times)) < 2:
+    days, plan = np.array(sorted(table.days)), table.plan
+    if len(days) < 2:
         return
-    at = int(silences.argmax())
-    rest = max(int(times[-1] - times[0] - silences[at]), _shifted(0, within, 1))
-    if silences[at] > _STRAY * rest:
+    at = int((silences := np.diff(days)).argmax())
+    rest = max(days[-1] - days[0] - silences[at], _shifted(0, within, 1) / DAY, 1)
+    before = sum(table.days[day] for day in days[: at + 1].tolist()) / table.days.total()
+    if silences[at] > _STRAY * rest and min(before, 1 - before) < _STRAY_SHARE:
+        last, following = (spelled_time(day * DAY)[:10] for day in days[at : at + 2])
         raise InputError(
-            f"{plan.key}: {quote(str(plan.table.time))} jumps from {spelled_time(times[at])} to "
-            f"{spelled_time(times[at + 1])}, so every entity would seem idle between them. Leave "
-            "out the stray rows with `where`."
+            f"{plan.key}: {quote(str(plan.table.time))} jumps from {last} to {following}, so every "
+            "entity would seem idle between them. Leave out the stray rows with `where`."
         )
 
 

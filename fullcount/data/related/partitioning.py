@@ -16,11 +16,12 @@ from fullcount.data.ingest.blocks import Block, read_block, spill_file, write_bu
 from fullcount.data.ingest.time_split import MISSING_TIME, NO_TIME
 from fullcount.data.odd_cells import OddRows, check_odd_cells
 from fullcount.data.readers.dataset import UnitGroup, group_units, joined
-from fullcount.data.related.keys import KEY, TIME, KeyedBatch
+from fullcount.data.related.keys import DAY, KEY, TIME, KeyedBatch
 from fullcount.data.related.plan import Grouping, TablePlan
 from fullcount.data.related.reading import Progress, TableReader, no_rows
 from fullcount.engine import Ledger, Parallelism, Receipt, always, reconcile, run_units
 from fullcount.engine.kernels.columns import make_batch
+from fullcount.engine.kernels.hash_table import count_values
 from fullcount.engine.kernels.hashing import hash_bytes
 from fullcount.errors import naming
 from fullcount.storage.files import atomic_path
@@ -74,12 +75,18 @@ def read_events(blocks: Sequence[Block], columns: Sequence[str]) -> Iterator[pa.
 
 @dataclass(frozen=True)
 class PartitionedTable:
-    """`times` is a sorted sample of the times at which its rows became known, with both ends."""
+    """A table on disk.
+
+    Attributes:
+        times: A sorted sample of the times at which its rows became known, with both ends.
+        days: How many became known on each day since 1970.
+    """
 
     plan: TablePlan
     partitions: Sequence[Partitions]
     ledger: Ledger
     times: np.ndarray
+    days: Counter[int]
 
     def time_ranges(self, most: int, shortest: int) -> list[tuple[int, int]]:
         """Cuts all of time into ranges that hold about as many events each."""
@@ -97,6 +104,7 @@ class _Written:
     blocks: dict[tuple[int, int], list[Block]] = field(default_factory=lambda: defaultdict(list))
     without_key: Counter[int] = field(default_factory=Counter)
     times: list[int] = field(default_factory=list)
+    days: Counter[int] = field(default_factory=Counter)
     receipts: list[Receipt] = field(default_factory=list)
     odd: list[Mapping[str, OddRows]] = field(default_factory=list)
 
@@ -127,7 +135,10 @@ def partition_table(
         for at, (grouping, count) in enumerate(zip(plan.groupings, counts, strict=True))
     ]
     times = np.array(sorted(time for part in written for time in part.times), np.int64)
-    return PartitionedTable(plan, partitions, ledger + reader.dataset.set_aside, times)
+    days = Counter[int]()
+    for part in written:
+        days.update(part.days)
+    return PartitionedTable(plan, partitions, ledger + reader.dataset.set_aside, times, days)
 
 
 def _partition(
@@ -155,8 +166,10 @@ def _partition(
         batches = (batch for unit in group.units for batch in usable_rows(unit))
         for batch in filter(len, joined(batches, _ROWS_AT_ONCE)):
             times = (keyed := KeyedBatch(batch, plan.formats)).known_at(plan)
-            sampled = times[:: max(1, _ROWS_AT_ONCE // _TIMES_A_BATCH)]
+            sampled = times[:: max(1, len(times) // _TIMES_A_BATCH)]
             written.times += [int(times.min()), int(times.max()), *sampled.tolist()]
+            days, rows = count_values([pa.array(times // DAY)])
+            written.days.update(dict(zip(days.to_pylist(), rows.tolist(), strict=True)))
             for at, (grouping, count) in enumerate(zip(plan.groupings, counts, strict=True)):
                 events = keyed.events(plan, grouping)
                 written.without_key[at] += len(batch) - len(events)

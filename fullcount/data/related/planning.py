@@ -183,7 +183,7 @@ def refuse_own_label(plan: TablePlan, table: Sample, time: str, labels: Collecti
 
 
 def refuse_clashes(tables: Iterable[TablePlan], columns: Collection[str]) -> None:
-    names = Counter(columns)
+    names = Counter(list(columns))
     for table in tables:
         names.update(feature.name for feature in table.features)
         for feature in (feature for feature in table.features if names[feature.name] > 1):

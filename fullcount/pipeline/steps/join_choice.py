@@ -42,20 +42,18 @@ class FeatureChooser:
 
     def chosen(self) -> list[str]:
         """All that the user asked for, and the best of the others."""
-        screened = [table for table in self.plan.tables if _is_screened(table)]
+        names, settings = list(self.plan.feature_formats), self.settings
+        named = {n for pattern in settings.keep for n in _matching(pattern, names)[:_SHORTLIST]}
+        ignored = {pattern: _matching(pattern, names) for pattern in settings.ignore}
+        usable = set(names).difference(*ignored.values())
+        screened = [table.only(usable) for table in self.plan.tables if _is_screened(table)]
         proposed = [feature.name for table in screened for feature in table.features]
-        ignored = [_matching(pattern, proposed) for pattern in self.settings.ignore]
-        unused = {name for names in ignored for name in names}
-        best = self._best([name for name in proposed if name not in unused], screened)
-        # Each grouping keeps a feature, so that its keys are checked and counted on all rows.
-        groupings = (grouping for table in screened for grouping in table.groupings)
-        least = (g.features[0].name for g in groupings if not g.only(best).features)
-        named = [
-            n for pattern in self.settings.keep for n in _matching(pattern, proposed)[:_SHORTLIST]
-        ]
-        named += [name for names in ignored for name in names[:1]]  # A setting must match a column.
-        chosen = {*best, *least, *named} | (self.plan.feature_formats.keys() - set(proposed))
-        return [name for name in self.plan.feature_formats if name in chosen]
+        chosen = {*self._best(proposed, screened), *named, *usable.difference(proposed)}
+        # A setting must match a column, and a grouping's keys are checked by joining one.
+        groupings = (g for table in self.plan.tables for g in table.groupings)
+        for group in *ignored.values(), *([f.name for f in g.features] for g in groupings):
+            chosen.update(group[:1] if chosen.isdisjoint(group) else ())
+        return [name for name in names if name in chosen]
 
     def _best(self, names: Sequence[str], tables: Sequence[TablePlan]) -> list[str]:
         if not names:

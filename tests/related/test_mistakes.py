@@ -1,0 +1,111 @@
+"""The ledger of a join, and what is refused."""
+
+import pandas as pd
+import pytest
+
+from fullcount import InputError
+from fullcount.cli import main
+from fullcount.pipeline.config_file import load_config
+from tests.related.support import config_file, examples_of, run, shop, shop_config, write
+
+
+def test_each_table_accounts_for_its_rows_and_a_changed_one_runs_the_step_again(tmp_path):
+    write(tmp_path, frames := shop(0))
+    config = shop_config(by=["customer", ["customer", {"shop": "store"}]], where="store < 2")
+    step = run(tmp_path, config, "Join")["components"]["Join"]
+    orders, visits = frames["orders"].query("store < 2"), frames["visits"]
+    timed, tables = orders.dropna(subset="at"), step["tables"]
+    assert (step["rows_in"], step["rows_out"], tables["orders"]["rows_in"]) == (150, 150, 400)
+    assert tables["orders"]["rows_dropped"] == {
+        "filtered": 400 - len(orders),
+        "missing_time": len(orders) - len(timed),
+        "missing_key": timed["customer"].isna().sum(),
+    }
+    first_orders = visits["customer"].map(timed.groupby("customer")["at"].min())
+    assert tables["orders"]["by"][0]["matched"] == (first_orders < visits["asked"]).mean()
+    assert (
+        tables["people"]["by"][0]["matched"] == visits.customer.isin(frames["people"].name).mean()
+    )
+    assert tables["products"]["by"][0]["matched"] == orders["sku"].isin(list("abcde")).mean()
+    assert run(tmp_path, config, "Join")["components"]["Join"]["cached"]
+    write(tmp_path, {"products": frames["products"].assign(weight=1)})
+    steps = run(tmp_path, config, "Join")["components"]
+    assert steps["ExampleGen"]["cached"] and "products.parquet" in steps["Join"]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("table", "change", "message"),
+    [
+        ("people", lambda t: pd.concat([t, t[2:3]]), r"line 1: tables.people: .* 2 rows with 'c3'"),
+        ("products", lambda t: pd.concat([t, t[:1]]), r"orders.tables.products: .* 'a' in 'sku'"),
+        (
+            "people",
+            lambda t: t.assign(name=t.index),
+            r"text in the input, such as 'c\d+', but 'name",
+        ),
+        ("people", lambda t: t.assign(name=t.name.str.upper()), r"none of the 150 rows .* 'C1'"),
+        ("orders", lambda t: t.assign(at=t["at"] + pd.Timedelta("999D")), "Only earlier events"),
+        ("orders", lambda t: t.assign(at=t["at"].dt.tz_localize("UTC")), "have a time zone"),
+        ("orders", lambda t: t.assign(at=t.index), "windows need dates or times"),
+        ("orders", lambda t: t.drop(columns="amount"), "orders.columns: .* no column 'amount'"),
+        ("visits", lambda t: t.assign(people_age=1), "one of that name already"),
+    ],
+)
+def test_a_table_that_cannot_be_joined_is_refused(tmp_path, table, change, message):
+    frames = shop(0)
+    write(tmp_path, frames | {table: change(frames[table])})
+    with pytest.raises(InputError, match=message):
+        run(tmp_path, shop_config(by="customer", windows="1d"), "Join")
+
+
+def test_the_input_serves_as_a_table_unless_a_row_would_see_its_own_label(tmp_path):
+    visits = shop(0)["visits"]
+    write(tmp_path, {"visits": visits.assign(booked=visits["asked"] - pd.Timedelta("1h"))})
+    source = {"path": "visits.parquet", "time": "asked", "derive": {"good": "y = 1"}}
+    config = {"input": source, "trainer": {"label": "good"}}
+    table = {"by": "customer", "time": "booked", "columns": "good", "windows": "all"}
+    with pytest.raises(InputError, match="would see their own 'good'"):
+        run(tmp_path, config | {"tables": {"past": table}}, "Join")
+    joined = examples_of(
+        run(tmp_path, config | {"tables": {"past": table | {"delay": "1h"}}}, "Join")
+    )
+    last = joined.dropna(subset="customer").sort_values("asked").iloc[-1]
+    earlier = visits[(visits["customer"] == last["customer"]) & (visits["asked"] < last["asked"])]
+    assert last["past_by_customer_good_sum_all"] == earlier["y"].sum()
+
+
+def test_a_configs_mistakes_come_together_with_their_lines(tmp_path):
+    (path := tmp_path / "job.yaml").write_text(
+        "name: t\n"
+        "input: {path: a.csv}\n"
+        "tables:\n"
+        "  a: {path: a.csv, by: k, time: at, windows: [1mo]}\n"
+        "  b: {path: b.csv, delay: 1h, widows: 1}\n"
+        "  c: {path: c.csv, by: k, where: 'sum(n) > 1', tables: {d: {by: k}}}\n"
+        "trainer: {label: y}\n"
+    )
+    with pytest.raises(InputError) as refusal:
+        load_config(path)
+    lines = [line.partition(", line ")[2] for line in str(refusal.value).splitlines()]
+    starts = ["4: tables.a.time needs input.time", "4: tables.a.windows cannot hold '1mo'"]
+    starts += ["5: tables.b.by is required", "5: tables.b.delay needs", "5: unknown key"]
+    starts += ["6: tables.c.tables.d.path is required", "6: tables.c.where: sum() is an aggregate"]
+    assert [line[: len(start)] for line, start in zip(lines, starts, strict=True)] == starts
+
+
+def test_init_proposes_keys_and_times_that_pass_check(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, frames := shop(0), ".csv")
+    write(tmp_path, {"orders": frames["orders"].dropna(subset="at")}, ".csv")
+    tables = [f"--table={name}={name}.csv" for name in ("orders", "people")]
+    assert main(["init", "visits.csv", "--label", "y", *tables]) == 0
+    config = load_config("pipeline.yaml")
+    assert config.input.time == config.examples.split_by_time == "asked"
+    assert {name: (table.by, table.time) for name, table in config.tables.items()} == {
+        "orders": ([[["customer", "customer"]]], "at"),
+        "people": ([[["customer", "name"]]], None),
+    }
+    assert main(["check", "pipeline.yaml"]) == 0
+    write(tmp_path, {"people": pd.concat([frames["people"]] * 2)}, ".csv")
+    assert main(["check", str(config_file(tmp_path, shop_config(".csv")))]) != 0
+    assert "people.csv has 2 rows with" in capsys.readouterr().err

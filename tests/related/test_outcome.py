@@ -1,0 +1,113 @@
+"""Rows and labels that are made from a table's events."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fullcount import InputError, Predictor
+from fullcount.cli import main
+from tests.related.support import config_file, examples_of, hours, run, write
+
+
+def orders(days=120, seed=0):
+    """Customers start on different days, and order at rates of their own."""
+    random = np.random.default_rng(seed)
+    rates = random.gamma(1, 1, 60)
+    who = random.choice(60, 12 * days, p=rates / rates.sum())
+    at = hours(24 * random.integers(who // 2, days))
+    return pd.DataFrame({"who": who, "at": at, "amount": random.integers(1, 50, len(who))})
+
+
+def config(**outcome):
+    settings = {"table": "orders", "each": "who", "every": "7d", "within": "10d"}
+    return {
+        "tables": {"orders": {"path": "orders.parquet", "time": "at"}},
+        "outcome": settings | {"value": "count(*) > 0"} | outcome,
+        "trainer": {"label": "y", "trees": 10},
+    }
+
+
+@pytest.mark.parametrize(
+    ("outcome", "label"),
+    [
+        ({}, lambda later: len(later) > 0),
+        ({"value": "sum(amount)", "active": "5d"}, lambda later: later["amount"].sum()),
+        ({"value": "max(amount) FILTER (amount < 20)"}, lambda t: t.amount[t.amount < 20].max()),
+    ],
+)
+def test_rows_and_labels_are_those_of_brute_force(tmp_path, outcome, label):
+    write(tmp_path, {"orders": (events := orders(70))})
+    summary = run(tmp_path, config(**outcome), "ExampleGen")
+    rows, step = examples_of(summary, "ExampleGen"), summary["components"]["ExampleGen"]
+    within, expected, not_over = pd.Timedelta("10D"), {}, 0
+    for moment in pd.date_range(events["at"].min(), events["at"].max(), freq="W-MON"):
+        since = moment - pd.Timedelta("5D" if "active" in outcome else "999D")
+        known = events["who"][events["at"].between(since, moment, "left")].unique()
+        later = events[events["at"].between(moment, moment + within, "left")]
+        if moment + within > events["at"].max():
+            not_over += len(known)
+        else:
+            expected |= {(who, moment): label(later[later["who"] == who]) for who in known}
+    start = rows.query("split == 'eval'")["moment"].min()
+    kept = {key: y for key, y in expected.items() if not start - within <= key[1] < start}
+    actual = rows.set_index(["who", "moment"])["y"].astype(float).sort_index()
+    assert actual.fillna(-1).to_dict() == pd.Series(kept, dtype=float).fillna(-1).to_dict()
+    assert step["rows_dropped"] == {
+        "in_gap": len(expected) - len(kept),
+        "outcome_not_over": not_over,
+    }
+    assert step["rows_in"] == len(expected) + not_over
+
+
+def test_months_start_on_their_first_day(tmp_path):
+    write(tmp_path, {"orders": orders(200)})
+    rows = examples_of(run(tmp_path, config(every="1mo", within="1mo"), "ExampleGen"), "ExampleGen")
+    assert sorted(set(rows["moment"].dt.strftime("%m-%d"))) == ["02-01", "03-01", "04-01", "06-01"]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "stray", "message"),
+    [
+        ({"within": "1y"}, None, "no moment has 1y of events after it"),
+        ({"value": "amount > 3"}, None, "Give an aggregate"),
+        ({"every": "1s"}, None, "the limit is 10,000"),
+        ({}, "2026-05-01", "jumps from 2024-04-29"),
+    ],
+)
+def test_an_outcome_that_cannot_be_made_is_refused(tmp_path, outcome, stray, message):
+    events = orders()
+    events.loc[0, "at"] = stray or events["at"][0]
+    write(tmp_path, {"orders": events})
+    with pytest.raises(InputError, match=message):
+        run(tmp_path, config(**outcome), "ExampleGen")
+
+
+def test_a_model_scores_every_entity_and_is_judged_on_later_events(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    events = orders(160)
+    write(tmp_path, {"orders": events.query("at < '2024-04-20'"), "all": events})
+    settings = config()
+    settings["trainer"]["refit"] = True
+    summary, path = run(tmp_path, settings), str(config_file(tmp_path, settings))
+    predictor = Predictor(summary["components"]["RefitTrainer"]["artifacts"]["model"])
+    assert summary["metrics"]["auc"] > 0.7 and set(predictor.inputs) == {"who", "moment"}
+    assert all(name.startswith("orders_by_who_") for name in predictor.model.feature_set.columns)
+
+    kept = "orders_by_who_count_30d"
+    assert main(["predict", path, "--at", "2024-01-20", "--to", "s.parquet", "--keep", kept]) == 0
+    scored, counts = pd.read_parquet("s.parquet"), events.query("at < '2024-01-20'")["who"]
+    assert scored.set_index("who")[kept].to_dict() == counts.value_counts().to_dict()
+    again = predictor(scored[["who"]].assign(moment="2024-01-20"))
+    assert again["probability_1"].tolist() == scored["probability_1"].tolist()
+    now = pd.Timestamp.now("UTC").isoformat()
+    assert predictor([{"who": 3}]) == predictor([{"who": 3, "moment": now}])
+
+    capsys.readouterr()
+    assert main(["evaluate", path, "all.parquet", "--json"]) == 0
+    later = json.loads(capsys.readouterr().out)
+    assert later["metrics"]["auc"] > 0.7 and later["slices"][0]["slice"]["moment"] >= "2024-04-15"
+    assert main(["backtest", path, "--periods", "2", "--json"]) == 0
+    periods = json.loads(capsys.readouterr().out)["periods"]
+    assert periods[1]["earlier_models"][0]["metrics"]["auc"] > 0.7
