@@ -92,7 +92,9 @@ def _write_log(folder: Path, events: int) -> None:
             times = np.sort(random.integers(number * span, (number + 1) * span, size))
             columns = {"user": keys, "happened": pa.array(times, pa.timestamp("us"))}
             if name == "events":
-                kinds = pa.array(["view", "cart", "buy", "return"]).take(random.integers(4, size=size))
+                kinds = pa.array(["view", "cart", "buy", "return"]).take(
+                    random.integers(4, size=size)
+                )
                 columns |= {"amount": random.lognormal(3, 1, size).round(2), "kind": kinds}
             else:
                 columns["y"] = random.integers(2, size=size)
@@ -106,7 +108,9 @@ def _matches_pandas(folder: Path, parts: list[Path]) -> bool:
     events = pd.read_parquet(folder / "events", filters=filters)
     for row in rows.itertuples():
         start = row.happened - pd.Timedelta(days=30)
-        seen = events[(events["user"] == row.user) & events["happened"].between(start, row.happened, "left")]
+        seen = events[
+            (events["user"] == row.user) & events["happened"].between(start, row.happened, "left")
+        ]
         ours = row.e_by_user_amount_sum_30d, row.e_by_user_kind_distinct_30d
         if not np.allclose(ours, (seen["amount"].sum(), seen["kind"].nunique()), rtol=1e-12):
             return False

@@ -11,7 +11,7 @@ from fullcount.data.ingest.run import ingest
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.related.index import EventIndex
 from fullcount.data.related.keys import KEY, TIME
-from fullcount.data.related.plan import DISTINCT, Feature, Grouping, TablePlan
+from fullcount.data.related.plan import COUNT, DISTINCT, Feature, Grouping, TablePlan
 from fullcount.data.related.settings import Table
 from fullcount.engine import Parallelism
 from fullcount.engine.kernels.hash_table import count_integers, count_values
@@ -65,7 +65,7 @@ def warm_up() -> None:
 
 def _join() -> None:
     events = pa.record_batch([pa.array([b"k"], pa.large_binary()), [0], [1.0]], [KEY, TIME, "n"])
-    grouping = Grouping((), [Feature(kind, kind, "n", "1d") for kind in (DISTINCT, "mean")])
+    grouping = Grouping((), [Feature(kind, kind, "n", "1d") for kind in (COUNT, DISTINCT, "mean")])
     EventIndex(events, TablePlan("", Table(), {}), grouping)(events[KEY], np.ones(1, np.int64))
 
 

@@ -18,7 +18,7 @@ def flights(bench: Bench) -> Entries:
     if not (ROOT / "data" / "flights" / "flights.csv").exists():
         subprocess.run([sys.executable, ROOT / "data" / "unpack_flights.py"], check=True)
     title, repeats = "The flights job", max(bench.repeats, _SHORT_REPEATS)
-    words = [*FULLCOUNT, "run", "configs/flights.yaml", "--json", "--workers", bench.workers]
+    words = [*FULLCOUNT, "run", "benchmarks/flights.yaml", "--json", "--workers", bench.workers]
     yield timing(title, "import tensorflow", loading := _import_tensorflow(bench))
     first = bench.run("flights", lambda root: [*words, "--output", root], repeats=repeats)
     yield timing(title, OURS, first)

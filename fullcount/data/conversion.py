@@ -75,6 +75,8 @@ def read_as(
     is_number = column_format.type in ("int", "float")
     if is_number and column.type == column_format.arrow_type and not column_format.nulls:
         return column
+    if column_format.type in _TIMES and column.type == column_format.arrow_type:
+        return column
     if column_format.keeps_float32 and column.type == pa.float32():
         return _without_numbers(column, column_format.nulls) if column_format.nulls else column
     try:

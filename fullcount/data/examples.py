@@ -5,7 +5,7 @@ It has a `Split-<name>/` folder of data files for each split, and a manifest tha
 
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -203,10 +203,17 @@ class ExamplesWriter:
     """Writes batches as "parquet" or gzip "tfrecord". The file appears only on `close`.
 
     `schema` may be left out if there is at least one batch. As a context manager, it removes an
-    unfinished file.
+    unfinished file. The columns in `varied` seldom repeat a value, so no dictionary is tried.
     """
 
-    def __init__(self, path: StrPath, format: str, schema: pa.Schema | None = None) -> None:
+    def __init__(
+        self,
+        path: StrPath,
+        format: str,
+        schema: pa.Schema | None = None,
+        varied: Collection[str] = (),
+    ) -> None:
+        self._varied = varied
         self._path = Path(path)
         self._temporary = temporary_name(self._path)
         self._schema = schema
@@ -262,6 +269,8 @@ class ExamplesWriter:
                 version="2.6",
                 write_statistics=False,  # They take time, and no step skips rows by them.
                 write_batch_size=2**12,
+                use_dictionary=not self._varied
+                or [n for n in self._schema.names if n not in self._varied],
                 dictionary_pagesize_limit=_DICTIONARY_BYTES,
             )
         table = pa.Table.from_batches(self._pending, self._schema)

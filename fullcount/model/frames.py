@@ -1,8 +1,10 @@
 """Converts between a Predictor's columns and the caller's: Arrow, pandas, Polars or dicts."""
 
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from functools import cache, partial
 from itertools import chain
 from operator import itemgetter
@@ -26,6 +28,10 @@ Outputs = Mapping[str, np.ndarray]
 _ToArrow = Callable[[np.ndarray], pa.Array]
 # Up to this many rows, Python values are faster than Arrow, which has a fixed cost per column.
 _FEW_ROWS = 32
+_ISO_CLOCK = re.compile(
+    r"(19|20)\d\d-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d{3}|\.\d{6})?", re.ASCII
+)
+_ISO_INSTANT = re.compile(rf"{_ISO_CLOCK.pattern}(Z|[-+](0\d|1[0-4]):[0-5]\d)", re.ASCII)
 # The types that lose nothing when converted to Python values.
 _PLAIN_TYPES = {pa.int64(), pa.int32(), pa.float64(), pa.string(), pa.large_string(), pa.bool_()}
 
@@ -181,7 +187,21 @@ def _is_missing(value: Any) -> bool:
     return value is None or (isinstance(value, float) and value != value)
 
 
+def _iso_times(values: Sequence[Any], column_format: ColumnFormat) -> pa.Array | None:
+    """A request's time is new each time, and Python parses one far sooner than a kernel starts."""
+    if len(values) > _FEW_ROWS or column_format.nulls or column_format.unit not in ("us", "ns"):
+        return None
+    pattern = _ISO_INSTANT if column_format.is_utc else _ISO_CLOCK
+    with suppress(TypeError, ValueError, OverflowError):
+        if all(map(pattern.fullmatch, values)):
+            times = [datetime.fromisoformat(text.replace("Z", "+00:00")) for text in values]
+            return pa.array(times, column_format.arrow_type)
+    return None
+
+
 def _of_one_type(values: Sequence[Any], column_format: ColumnFormat, name: str) -> pa.Array:
+    if column_format.type == "time" and (times := _iso_times(values, column_format)) is not None:
+        return times
     try:
         try:
             column = pa.array(values, from_pandas=True)

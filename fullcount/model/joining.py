@@ -13,6 +13,7 @@ from fullcount.data.derived_columns import Derivation
 from fullcount.data.frames import is_path, write_frame
 from fullcount.data.related.in_memory import LoadedTables
 from fullcount.data.related.index import Found
+from fullcount.data.related.keys import plain_keys
 from fullcount.data.related.plan import JoinPlan
 from fullcount.data.related.settings import MOMENT
 from fullcount.engine.kernels.columns import make_batch, named_columns
@@ -23,14 +24,23 @@ from fullcount.storage.paths import scheme_of
 
 
 class RowKeys:
-    """Completes rows with their keys and moments. `formats` are of the columns that this reads."""
+    """Completes rows with their keys and moments.
+
+    Attributes:
+        formats: Of the columns that this reads.
+        converted: Those of them that are more than a key: the moment, and what SQL reads.
+    """
 
     def __init__(self, plan: JoinPlan) -> None:
         self._derivation, self._columns = Derivation.from_stored(plan.derivation), plan.row_columns
         known = {**self._derivation.formats, **plan.formats}
         self.formats: ColumnFormats = {n: known[n] for n in self._derivation.sources(self._columns)}
         self._has_default_moment = bool(plan.outcome) and MOMENT in self.formats
-        self.has_sql = bool(self._derivation.expressions.keys() & set(self._columns))
+        derived = self._derivation.expressions.keys() & set(self._columns)
+        self.has_sql, self.converted = (
+            bool(derived),
+            {plan.time, *self._derivation.sources(derived)},
+        )
 
     def __call__(self, batch: pa.RecordBatch, at: int | None = None) -> pa.RecordBatch:
         """An outcome's moment is by default `at`, or else the present."""
@@ -74,13 +84,15 @@ class Joiner:
     def values(self, columns: Columns, rows: int) -> dict[str, Any]:
         """The features of rows that are Python's values, as such values."""
         given = {name: f for name, f in self.keys.formats.items() if name in columns}
-        arrays = {name: arrow_column(columns[name], given[name], name) for name in given}
+        direct = given.keys() - self.keys.converted
+        plain = {name: keys for name in direct if (keys := plain_keys(columns[name], given[name]))}
+        arrays = {n: arrow_column(columns[n], given[n], n) for n in given if n not in plain}
         features: dict[str, Any] = {}
-        for found in self._found(make_batch(arrays, rows)):
+        for found in self._found(make_batch(arrays, rows), plain):
             features |= found.as_values()
         return features
 
-    def _found(self, batch: pa.RecordBatch) -> list[Found]:
+    def _found(self, batch: pa.RecordBatch, plain: Any = None) -> list[Found]:
         if not self.loaded.tables:
             self.loaded.refresh()
-        return self.loaded.find(self.keys(batch))
+        return self.loaded.find(self.keys(batch), plain)

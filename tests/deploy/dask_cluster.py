@@ -47,7 +47,10 @@ def beam_args(address):
 def flights_on(store, address, folder):
     """configs/flights.yaml with its input, output and pushed models in the store."""
     config = yaml.safe_load((ROOT / "configs" / "flights.yaml").read_text())
-    config["input"]["path"] = store.upload([ROOT / "data/flights/flights.csv"], "flights")
+    for name, section in {"input": config["input"], **config["tables"]}.items():
+        path = (ROOT / "configs" / section["path"]).resolve()
+        files = sorted(path.iterdir()) if path.is_dir() else [path]
+        section["path"] = store.upload(files, "flights" if path.is_dir() else name)
     config["parallelism"]["beam_args"] = beam_args(address)
     config |= {"output": f"s3://{BUCKET}/runs", "push": {"to": f"s3://{BUCKET}/serving"}}
     (folder / "flights.yaml").write_text(yaml.safe_dump(config, sort_keys=False))

@@ -91,15 +91,16 @@ def _write_part(
 ) -> Receipt:
     dataset, observed, rows = chain.datasets[part.chunks[0].unit.dataset], dict[str, Observed](), 0
     schema = None if dataset.schema is None else pa.schema([*dataset.schema, *added])
-    varied = [f.name for f in added if f.type not in (pa.float64(), pa.int64())]
-    with ExamplesWriter(part.path, format, schema) as writer:
+    amounts = {f.name for f in added if f.type in (pa.float64(), pa.int64())}
+    others = [name for name in added.names if name not in amounts]
+    with ExamplesWriter(part.path, format, schema, amounts) as writer:
         for _, run in groupby(part.chunks, lambda chunk: chunk.unit.key):
             chunks = list(run)
             unit, count = chain.inner_unit(chunks[0].unit), sum(c.rows or 0 for c in chunks)
             for batch in with_features(
                 dataset.read_rows(unit, chunks[0].first, count), chunks, added
             ):
-                observe(observed, make_batch({n: batch[n] for n in varied}, len(batch)), varied)
+                observe(observed, make_batch({n: batch[n] for n in others}, len(batch)), others)
                 writer.write(converted(batch, conversions))
                 rows += len(batch)
         return Receipt(part.key, rows, rows, outputs=[writer.close()], value=observed)

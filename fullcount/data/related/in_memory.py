@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -57,7 +57,11 @@ class LoadedTable:
 
     def find(self, rows: KeyedBatch, column: str | None) -> list[Found]:
         moments = rows.moments(column, self.plan)
-        if (is_too_old := (moments < self.oldest_moment) & (moments != NO_TIME)).any():
+        may_be_too_old = moments.min(initial=self.oldest_moment) < self.oldest_moment
+        if (
+            may_be_too_old
+            and (is_too_old := (moments < self.oldest_moment) & (moments != NO_TIME)).any()
+        ):
             error = ConversionError(
                 f"column {quote(str(column))} holds {spelled_time(moments[is_too_old][0])}, but "
                 f"the server keeps {quote(self.plan.name)} only for moments from "
@@ -93,8 +97,10 @@ class LoadedTables:
             self.tables = _refreshed(self._plan.tables, before, self._history)
             return [*map(id, before)] != [*map(id, self.tables)]
 
-    def find(self, rows: pa.RecordBatch) -> list[Found]:
-        keyed = KeyedBatch(rows, self._plan.formats)
+    def find(
+        self, rows: pa.RecordBatch, plain: Mapping[str, list[bytes]] | None = None
+    ) -> list[Found]:
+        keyed = KeyedBatch(rows, self._plan.formats, plain)
         return [found for table in self.tables for found in table.find(keyed, self._plan.time)]
 
 

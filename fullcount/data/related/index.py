@@ -5,6 +5,7 @@ Training, batch prediction and the server all use this, and so agree.
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ from fullcount.data.related.plan import (
     Grouping,
     TablePlan,
 )
-from fullcount.engine.kernels.buffers import bitmap, offsets_of, scratch, validity, words_of
+from fullcount.engine.kernels.buffers import bitmap, offsets_of, validity, view, words_of
 from fullcount.engine.kernels.columns import as_floats, make_batch
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import InputError, listing, quote
@@ -53,13 +54,18 @@ class Found(NamedTuple):
     Attributes:
         numbers: By feature and row, with NaN where one is missing.
         last: The features that are values of the last event.
-        matched: How many rows have any earlier event.
+        bounds: Of each row's events, as the kernels have them.
     """
 
     features: Sequence[Feature]
     numbers: np.ndarray
     last: dict[str, pa.Array]
-    matched: int
+    bounds: np.ndarray
+
+    @property
+    def matched(self) -> int:
+        """How many rows have any earlier event."""
+        return int((self.bounds[:, kernels.END] > self.bounds[:, kernels.FIRST]).sum())
 
     def as_arrow(self) -> dict[str, pa.Array]:
         columns = dict(self.last)
@@ -73,7 +79,7 @@ class Found(NamedTuple):
 
     def as_values(self) -> dict[str, list[Any]]:
         """For a few rows, this is faster than Arrow."""
-        numbers = zip((f.name for f in self.features), self.numbers.tolist(), strict=True)
+        numbers = zip(map(attrgetter("name"), self.features), self.numbers.tolist(), strict=True)
         return dict(numbers) | {name: column.to_pylist() for name, column in self.last.items()}
 
 
@@ -86,10 +92,15 @@ class EventIndex:
             raise _repeated_key(self._sorted, table, grouping)
         self._features = [f for f in grouping.features if f.aggregate != LAST]
         last = {f.name: events[f.column] for f in grouping.features if f.aggregate == LAST}
-        self._last = make_batch(last, len(events))
+        self._last, self._last_names = make_batch(last, len(events)), list(last)
         self._lengths = np.array(sorted({0, *(f.length for f in self._features)}), np.int64)
         self._windows = {length: at for at, length in enumerate(self._lengths[1:].tolist())}
-        self._plain = self._of_kinds(COUNT, SINCE_LAST, SINCE_FIRST)
+        origins = {SINCE_FIRST: kernels.FIRST, SINCE_LAST: kernels.END}
+        counted = [
+            (at, origins.get(f.aggregate, kernels.WINDOWS + self._windows.get(f.length, 0)))
+            for at, f in self._of_kinds(COUNT, *origins)
+        ]
+        self._counted = np.array(counted, np.int64).reshape(-1, 2)
         self._index_numbers()
         self._index_tallies()
 
@@ -132,33 +143,35 @@ class EventIndex:
 
     def __call__(self, keys: pa.Array, moments: np.ndarray) -> Found:
         """A row without a key or a moment has no features."""
-        events, is_asked = self._sorted, validity(keys) & (moments != NO_TIME)
-        codes = np.where(is_asked, events.codes_of(keys), -1)
-        bounds = np.empty((len(keys), 1 + len(self._lengths)), np.int64)
-        moments = np.where(is_asked, moments, 0)
+        events, moments = self._sorted, view(moments, np.int64)
+        codes, bounds = (
+            events.codes_of(keys),
+            np.empty((len(keys), 1 + len(self._lengths)), np.int64),
+        )
         kernels.find_bounds(events.starts, events.times, codes, moments, self._lengths, bounds)
-        first, end = bounds[:, kernels.FIRST], bounds[:, kernels.END]
-        has_event, numbers = end > first, scratch((len(self._features), len(keys)), np.float64)
-        kernels.summarize(self._numbers, self._trees, bounds, self._slots, numbers)
-        kernels.count_between(self._tallies, bounds, self._specs, numbers)
-        for at, feature in self._plain:
-            if feature.aggregate == COUNT:
-                numbers[at] = end - bounds[:, kernels.WINDOWS + self._windows[feature.length]]
-            else:
-                event = (first if feature.aggregate == SINCE_FIRST else end - 1)[has_event]
-                numbers[at] = np.nan
-                numbers[at, has_event] = (moments[has_event] - events.times[event]) / 10**6
-        if not is_asked.all():
-            numbers[:, ~is_asked] = np.nan
-        return Found(self._features, numbers, self._taken(end - 1, has_event), int(has_event.sum()))
+        numbers = np.empty((len(self._features), len(keys)))
+        if self._slots.size:
+            kernels.summarize(self._numbers, self._trees, bounds, self._slots, numbers)
+        if self._counted.size:
+            kernels.count_events(events.times, moments, bounds, self._counted, numbers)
+        if self._specs.size:
+            kernels.count_between(self._tallies, bounds, self._specs, numbers)
+        if keys.null_count or NO_TIME in moments:
+            numbers[:, ~validity(keys) | (moments == NO_TIME)] = np.nan
+        return Found(
+            self._features, numbers, self._taken(bounds) if self._last_names else {}, bounds
+        )
 
-    def _taken(self, places: np.ndarray, has_event: np.ndarray) -> dict[str, pa.Array]:
-        if not self._last.num_columns:
-            return {}
-        rows = self._sorted.order[places] if len(self.events) else places
-        buffers = [bitmap(has_event), pa.py_buffer(rows)]
-        taken = self._last.take(pa.Array.from_buffers(pa.int64(), len(rows), buffers))
-        return dict(zip(taken.schema.names, taken.columns, strict=True))
+    def _taken(self, bounds: np.ndarray) -> dict[str, pa.Array]:
+        places = bounds[:, kernels.END] - 1
+        has_event = places >= bounds[:, kernels.FIRST]
+        rows = self._sorted.order[places] if len(self._sorted.order) else places
+        if len(rows) == 1 and has_event[0]:  # As for most requests.
+            taken = self._last.slice(rows[0], 1)
+        else:
+            buffers = [bitmap(has_event), pa.py_buffer(rows)]
+            taken = self._last.take(pa.Array.from_buffers(pa.int64(), len(rows), buffers))
+        return dict(zip(self._last_names, taken.columns, strict=True))
 
 
 class _SortedColumn:

@@ -58,7 +58,9 @@ def find_bounds(
 ) -> None:
     """`lengths` starts with 0, for END. An unknown key's code is -1, and it gets no events."""
     for row in range(len(codes)):
-        first, end = (starts[codes[row]], starts[codes[row] + 1]) if codes[row] >= 0 else (0, 0)
+        first = end = 0
+        if codes[row] >= 0:
+            first, end = starts[codes[row]], starts[codes[row] + 1]
         bounds[row, FIRST] = first
         for place in range(len(lengths)):
             limit, low = moments[row] - lengths[place], first
@@ -147,6 +149,25 @@ def summarize(
                 for at, result in enumerate((total / count, total, least, most)):
                     if wanted[at] >= 0:
                         out[wanted[at], row] = result
+
+
+@kernel
+def count_events(
+    times: np.ndarray, moments: np.ndarray, bounds: np.ndarray, specs: np.ndarray, out: np.ndarray
+) -> None:
+    """A spec has the row of `out`, and the place in `bounds` that it counts from.
+
+    From FIRST or END it counts the seconds since that event, and from a window's start its events.
+    """
+    for spec in specs:
+        for row in range(len(bounds)):
+            start, end = bounds[row, spec[1]], bounds[row, END]
+            if spec[1] >= WINDOWS:
+                out[spec[0], row] = end - start
+            elif end > bounds[row, FIRST]:
+                out[spec[0], row] = (moments[row] - times[min(start, end - 1)]) / 10**6
+            else:
+                out[spec[0], row] = np.nan
 
 
 @kernel

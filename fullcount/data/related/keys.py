@@ -1,7 +1,8 @@
 """The keys and times by which rows meet a table, in a form that no file format changes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ from fullcount.data.column_formats import ColumnFormat, ColumnFormats, as_time, 
 from fullcount.data.conversion import read_as, single_values, wall_clock
 from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.related.plan import Grouping, TablePlan
-from fullcount.engine.kernels.buffers import binary_parts, validity, words_of
+from fullcount.engine.kernels.buffers import binary_array, binary_parts, validity, view, words_of
 from fullcount.engine.kernels.columns import (
     is_bytes,
     is_present,
@@ -25,7 +26,8 @@ KEY, TIME = "\0key", "\0time"
 DAY = 86_400 * 10**6
 _KINDS = {"int": "numbers", "float": "numbers", "bool": "numbers", "date": "times", "time": "times"}
 # UTF-8 never has this byte, so two keys of several columns cannot run together.
-_SEPARATOR = b"\xff"
+_SEPARATOR_BYTE = b"\xff"
+_SEPARATOR = binary_array(pa.large_binary(), np.arange(2), view(_SEPARATOR_BYTE))[0]
 _TEXT = ColumnFormat()
 
 
@@ -42,21 +44,44 @@ def key_format(column_format: ColumnFormat) -> ColumnFormat:
 def as_key(values: pa.Array) -> pa.Array:
     """Typed values as bytes, the same for 7 and 7.0. Empty text and NaN are null."""
     kind = values.type
+    if is_text(kind) or is_bytes(kind):
+        (offsets, data), is_valid = binary_parts(values), validity(values)
+        return binary_array(
+            pa.large_binary(), offsets, data, is_valid & (offsets[1:] > offsets[:-1])
+        )
     if pa.types.is_date(kind):
         values = values.cast(pa.timestamp("us"))
     if pa.types.is_temporal(kind) or pa.types.is_boolean(kind):
         values = values.cast(pa.int64())
     elif pa.types.is_floating(kind):
-        values = pc.if_else(pc.is_nan(values), None, values)
-    elif (is_text(kind) or is_bytes(kind)) and not np.diff(binary_parts(values)[0]).all():
-        values = pc.if_else(pc.equal(pc.binary_length(values), 0), None, values)
-    return read_as(values, _TEXT, "key").cast(pa.large_binary())
+        values = pc.if_else(pc.is_nan(values), None, pc.add(values, 0))  # Which makes -0 be 0.
+    return as_key(read_as(values, _TEXT, "key"))
+
+
+def plain_keys(values: Sequence[Any], column_format: ColumnFormat) -> list[bytes] | None:
+    """What `as_key` gives for Python's values, if they need no conversion. That spares Arrow."""
+    kind = {"int": int, "string": str}.get(column_format.type)
+    if column_format.meaning or column_format.is_huge or {*map(type, values)} != {kind}:
+        return None
+    texts = [*map(str, values)]
+    if not all(texts) or not {*texts}.isdisjoint(column_format.nulls or ()):
+        return None
+    return [text.encode(errors="surrogatepass") for text in texts]
 
 
 class KeyedBatch:
-    """A batch's keys and times. Each column is converted once, however many tables use it."""
+    """A batch's keys and times. Each column is converted once, however many tables use it.
 
-    def __init__(self, batch: pa.RecordBatch, formats: ColumnFormats) -> None:
+    `plain` has further columns, as `plain_keys` gives them.
+    """
+
+    def __init__(
+        self,
+        batch: pa.RecordBatch,
+        formats: ColumnFormats,
+        plain: Mapping[str, list[bytes]] | None = None,
+    ) -> None:
+        self._plain = plain or {}
         self._columns, self._formats, self._rows = named_columns(batch), formats, len(batch)
         self._keys, self._times = dict[str, pa.Array](), dict[tuple[str, bool], np.ndarray]()
 
@@ -74,14 +99,18 @@ class KeyedBatch:
 
     def keys(self, names: Sequence[str]) -> pa.Array:
         """Null where any of these columns is missing."""
+        if names and self._plain.keys() >= {*names}:
+            parts = zip(*(self._plain[name] for name in names), strict=True)
+            return pa.array([*map(_SEPARATOR_BYTE.join, parts)], pa.large_binary())
         for name in (name for name in names if name not in self._keys):
-            self._keys[name] = as_key(self.values(name))
+            self._keys[name] = (
+                self.keys([name]) if name in self._plain else as_key(self.values(name))
+            )
         if len(names) == 1:
             return self._keys[names[0]]
-        separator = pa.scalar(_SEPARATOR, pa.large_binary())
         if not names:
-            return pa.repeat(separator, self._rows)
-        return pc.binary_join_element_wise(*map(self._keys.get, names), separator)
+            return pa.repeat(_SEPARATOR, self._rows)
+        return pc.binary_join_element_wise(*map(self._keys.get, names), _SEPARATOR)
 
     def has_key(self, names: Sequence[str]) -> np.ndarray:
         """Quicker than making the keys."""
@@ -94,6 +123,8 @@ class KeyedBatch:
             column, column_format = self._column(name), self._formats[name]
             if on_clock:
                 times = wall_clock(column, column_format, name)
+            elif column.type == pa.timestamp("us", "UTC" if column_format.is_utc else None):
+                times = column
             else:
                 times = read_as(column, as_time(column_format), name)
             self._times[name, on_clock] = np.where(validity(times), words_of(times), NO_TIME)
@@ -130,4 +161,4 @@ def spelled_time(microseconds: int) -> str:
 
 
 def spelled_key(key: bytes) -> str:
-    return ", ".join(part.decode(errors="replace") for part in key.split(_SEPARATOR))
+    return ", ".join(part.decode(errors="replace") for part in key.split(_SEPARATOR_BYTE))

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
 from typing import Any
 
 from fullcount.data.ingest.settings import Duration, IngestSettings, parse_period
@@ -33,6 +34,7 @@ def duration_of(text: str) -> Duration:
     return length
 
 
+@lru_cache
 def fixed_length(text: str) -> int | None:
     """A window or a delay in microseconds. None for months, and for what is no duration."""
     if text == ALL_TIME:

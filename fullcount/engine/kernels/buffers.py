@@ -72,8 +72,9 @@ def bitmap(valid: np.ndarray | None) -> pa.Buffer | None:
 
 def validity(array: pa.Array) -> np.ndarray:
     """Which elements are not null."""
-    if array.null_count in (0, len(array)):
-        return np.full(len(array), array.null_count == 0)
+    if (nulls := array.null_count) in (0, len(array)):
+        (valid := np.empty(len(array), bool)).fill(nulls == 0)  # np.full takes four times as long.
+        return valid
     bits = np.unpackbits(
         view(array.buffers()[0]), count=array.offset + len(array), bitorder="little"
     )
