@@ -72,8 +72,8 @@ bench-%: install
 	$(TFX_BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)
 
 lock: | $(UV)
-	$(LOCK) $(addprefix --extra ,metadata s3 flights bench dev) pyproject.toml -o requirements.lock
-	$(LOCK) --all-extras pyproject.toml -o requirements-tfx.lock
+	$(LOCK) $(addprefix --extra ,metadata s3 mlflow flights bench dev) pyproject.toml -o requirements.lock
+	$(LOCK) $(addprefix --extra ,tfx dask s3 flights bench dev) pyproject.toml -o requirements-tfx.lock
 	echo 'apache-airflow>=3,<4' | $(LOCK) - -o tests/deploy/airflow3.lock
 	echo 'apache-airflow>=2.10,<3' | $(LOCK) - -o tests/deploy/airflow2.lock
 	echo 'kfp-kubernetes>=2.18' | $(LOCK) - -o tests/deploy/kfp.lock
@@ -91,7 +91,7 @@ $(LIGHT): requirements.lock pyproject.toml | $(UV)
 	touch $@
 
 $(DEV): $(LIGHT)
-	$(IN_VENV) --editable '.[s3,bench,dev]'
+	$(IN_VENV) --editable '.[s3,mlflow,bench,dev]'
 	$(BIN)/python -m compileall -q fullcount
 	$(BIN)/python -m fullcount.warm_up
 	touch $@

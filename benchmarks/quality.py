@@ -27,6 +27,7 @@ from benchmarks.suite.inputs import locked_python
 OURS, TUNED = "fullcount", "tuned"
 PEERS = list(learners.LEARNERS)
 _LOCK = ROOT / "benchmarks" / "peers" / "learners.lock"
+DATA = RESULTS / "quality"
 _TRIALS = 30
 _SMALLEST_PROBABILITY = 1e-7
 
@@ -39,15 +40,11 @@ def main() -> None:
     add("--groups", nargs="+", choices=GROUPS, default=["eight", "unseen"])
     add("--tables", nargs="+", choices=TABLES, metavar="TABLE", help="of those groups, only these")
     add("--learners", nargs="*", choices=[OURS, TUNED, *PEERS], default=[OURS, *PEERS])
-    add("--data", type=Path, default=RESULTS / "quality", metavar="DIR")
+    add("--data", type=Path, default=DATA, metavar="DIR")
     args = parser.parse_args()
     folder = args.data.absolute()
-    python, path = locked_python(folder / "environment", _LOCK), folder / "results.json"
     names = [n for group in args.groups for n in GROUPS[group] if n in (args.tables or TABLES)]
-    if absent := [name for name in names if not (folder / name / "test.csv").exists()]:
-        subprocess.run(
-            [python, "-m", "benchmarks.quality_tables", folder, *absent], check=True, cwd=ROOT
-        )
+    python, path = prepare(folder, names), folder / "results.json"
     results = json.loads(path.read_text())["tables"] if path.exists() else {}
     for name in names:
         for learner in args.learners:
@@ -57,6 +54,16 @@ def main() -> None:
             path.write_text(json.dumps(stored, indent=1))
     for group in args.groups:
         print(*_markdown(group, {n: results[n] for n in GROUPS[group] if n in results}), sep="\n")
+
+
+def prepare(folder: Path, names: Sequence[str]) -> Path:
+    """Writes the tables that are missing, and returns the Python that has the peers."""
+    python = locked_python(folder / "environment", _LOCK)
+    if absent := [name for name in names if not (folder / name / "test.csv").exists()]:
+        subprocess.run(
+            [python, "-m", "benchmarks.quality_tables", folder, *absent], check=True, cwd=ROOT
+        )
+    return python
 
 
 def _run(learner: str, name: str, folder: Path, python: Path) -> dict[str, float]:

@@ -15,6 +15,7 @@ _EXTRAS = {
     "beam": ("apache_beam",),
     "dask": ("apache_beam", "distributed"),
     "s3": ("s3fs",),
+    "mlflow": ("mlflow",),
 }
 
 

@@ -23,6 +23,7 @@ from fullcount.evaluation.options import EvaluationOptions
 from fullcount.evaluation.ranking import sorted_records
 from fullcount.evaluation.slices import build_slicer
 from fullcount.model.options import TreeOptions
+from fullcount.model.target import Target
 from fullcount.model.training.job import TreeJob
 from fullcount.model.training.trainer import train_trees
 from fullcount.pipeline.generate_statistics import statistics_of
@@ -71,7 +72,7 @@ def _join() -> None:
 
 def _evaluate() -> None:
     """The kernels that the tiny classifier has not run: for a regression, sorting and slices."""
-    regression, values = MetricSpec(1, 0), np.ones(2)
+    regression, values = MetricSpec(1, Target("n")), np.ones(2)
     weights, slices = np.ones(2, np.float32), np.zeros((2, 1), np.uint32)
     regression.add(regression.zeros(), values, values, weights, slices)
     sorted_records(np.arange(2, dtype=np.float32), values > 0, weights, slices)

@@ -18,7 +18,7 @@ from benchmarks.quality_tables import CLASSES, TABLES
 Scores = tuple[Any, Any]
 
 
-def _with_text_filled(*tables: Any) -> list[Any]:
+def with_text_filled(*tables: Any) -> list[Any]:
     text = [name for name, kind in tables[0].dtypes.items() if kind.kind not in "biuf"]
     return [
         frame.fillna(dict.fromkeys(text, "")).astype(dict.fromkeys(text, object))
@@ -34,7 +34,7 @@ def _fitted_scores(model: Any, train: Any, labels: Any, test: Any, has_classes: 
 def by_catboost(train: Any, labels: Any, test: Any, has_classes: bool) -> Scores:
     import catboost
 
-    train, test = _with_text_filled(train, test)
+    train, test = with_text_filled(train, test)
     text = list(train.select_dtypes(object))
     learner = catboost.CatBoostClassifier if has_classes else catboost.CatBoostRegressor
     model = learner(cat_features=text, silent=True, allow_writing_files=False)
@@ -51,7 +51,7 @@ def by_skrub(train: Any, labels: Any, test: Any, has_classes: bool) -> Scores:
 def by_ydf(train: Any, labels: Any, test: Any, has_classes: bool) -> Scores:
     import ydf
 
-    train, test = _with_text_filled(train, test)
+    train, test = with_text_filled(train, test)
     task = ydf.Task.CLASSIFICATION if has_classes else ydf.Task.REGRESSION
     learner = ydf.GradientBoostedTreesLearner(label=labels.name, task=task)
     model = learner.train(pd.concat([train, labels], axis=1), verbose=0)

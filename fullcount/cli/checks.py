@@ -47,6 +47,7 @@ from fullcount.features.plan import Plan
 from fullcount.features.raw_schema import columns_of, plan_formats, with_formats
 from fullcount.features.resolve import FeatureSettings, resolve_encodings, unused_columns
 from fullcount.model.options import TreeOptions
+from fullcount.model.target import check_task
 from fullcount.model.training.trainer import choose_features, outputs_named
 from fullcount.model.versions import require_own
 from fullcount.pipeline.config import Config
@@ -169,8 +170,12 @@ def _check_trees(
         return line
     require_column("trainer.label", options.label, sample.names)
     target = sample_target(sample, options)
+    if target and (sample.is_whole or options.stated_task):
+        check_task(options, target)
     if target and config.evaluation and (sample.is_whole or options.stated_task):
-        problems = config.evaluation.task_problems(target.task, len(target.classes))
+        problems = config.evaluation.task_problems(
+            target.task, options.own_metrics, len(target.classes)
+        )
         refuse("", (f"evaluation.{problem}" for problem in problems))
     return f"{line}; {describe_target(target)}" if target else line
 

@@ -2,18 +2,23 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from fullcount.cli.sample import sample_schema, take_sample
+from fullcount.data.ingest.prescan import InputSql
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.features.automatic import Sample
 from fullcount.features.columns import Column
 from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.features.identifiers import is_named_as_id
+from fullcount.features.raw_schema import columns_of
 from fullcount.features.target_encodings import LabelCoding
+from fullcount.pipeline.config import Config
 
 _BIRTH = re.compile(r"(?i)birth|born|(^|[\W_])dob($|[\W_])")
 _TIME_NAME = re.compile(r"(?i)time|date|epoch|(^|[\W_])(ts|at|dt)$")
@@ -40,6 +45,22 @@ class SplitChoice(NamedTuple):
     setting: str
     column: str
     reason: str
+
+
+def split_for(config: Config) -> SplitChoice | None:
+    """The choice for a config's own rows. Faults in its label are left for the run to name."""
+    options, label = config.input.options, config.trees["label"]
+    sample = take_sample(config.input.path, options)
+    sql = InputSql.of(config.ingest, sample.names)
+    sql = sql.with_input(sample.rows.schema, sample.formats(options))
+    sample = replace(sample, rows=sql(sample.rows))
+    if label not in sample.names or not len(sample.rows):
+        return None
+    columns = columns_of(sample_schema(sample), sample.rows.schema, sample.formats(options))
+    coding = LabelCoding.of(columns.pop(label), None, sample.rows)
+    rows = Sample(sample.rows, len(sample.rows) if sample.is_whole else None)
+    split = choose_split(columns, rows, coding)
+    return None if split and split.setting == "split_by" and len(columns) == 1 else split
 
 
 def choose_split(

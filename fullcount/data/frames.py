@@ -18,19 +18,35 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def write_frame(data: Any, path: Path, subject: str) -> None:
-    """Writes a pandas or Polars DataFrame, or Arrow's rows, as Parquet. `subject` names it."""
-    if (pandas := sys.modules.get("pandas")) and isinstance(data, pandas.DataFrame):
-        table = _from_pandas(data, subject)
-    elif (polars := sys.modules.get("polars")) and isinstance(data, polars.DataFrame):
-        table = data.to_arrow()
-    elif isinstance(data, pa.Table | pa.RecordBatch):
-        table = data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
-    else:
+def is_frame(data: Any) -> bool:
+    return (
+        isinstance(data, pa.Table | pa.RecordBatch)
+        or _is_of("pandas", data)
+        or _is_of("polars", data)
+    )
+
+
+def _is_of(library: str, data: Any) -> bool:
+    return (module := sys.modules.get(library)) is not None and isinstance(data, module.DataFrame)
+
+
+def table_of(data: Any, subject: str, with_index: bool = True) -> pa.Table:
+    """`data` is a pandas or Polars DataFrame, or Arrow's rows, and `subject` names it."""
+    if not is_frame(data):
         raise InputError(
             f"{subject} is a {type(data).__name__}. Give a pandas or Polars DataFrame, an Arrow "
             "Table, or a path."
         )
+    if _is_of("pandas", data):
+        return _from_pandas(data if with_index else data.reset_index(drop=True), subject)
+    if _is_of("polars", data):
+        return data.to_arrow()
+    return data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
+
+
+def write_frame(data: Any, path: Path, subject: str) -> None:
+    """Writes it as Parquet."""
+    table = table_of(data, subject)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         pq.write_table(table, path, version="2.6", row_group_size=2**17)

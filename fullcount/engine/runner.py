@@ -1,7 +1,6 @@
 """Runs a job's units: in this thread, on local threads or processes, or on a cluster."""
 
 import importlib
-import sys
 import threading
 import uuid
 from collections import deque
@@ -19,6 +18,7 @@ from fullcount.engine.job import Job, is_kept, load_saved
 from fullcount.engine.ledger import Receipt, Unit
 from fullcount.engine.parallelism import Parallelism
 from fullcount.engine.processes import POOL, WorkerProcess
+from fullcount.engine.progress import progress_bar
 from fullcount.engine.stored_job import StoredJob, always, plan_downloads, regroup
 from fullcount.errors import WorkerDied, notify
 from fullcount.storage.digests import digest_of
@@ -295,29 +295,3 @@ def _submitted(
         future = Future()
         future.set_exception(error)
         yield future
-
-
-@contextmanager
-def progress_bar(
-    label: str, total: int, completed: Callable[[], int], detail: Callable[[], str] | None = None
-) -> Iterator[None]:
-    """Shows `completed()` out of `total`, and `detail()`, until the block ends."""
-    if not sys.stderr.isatty():
-        yield
-        return
-    from rich.console import Console
-    from rich.live import Live
-    from rich.markup import escape
-    from rich.progress import Progress, TimeElapsedColumn
-
-    bar = Progress(*Progress.get_default_columns()[:-1], TimeElapsedColumn())
-    task = bar.add_task(escape(label), total=total)
-
-    def current() -> Progress:
-        text = f"{label}: {detail()}" if detail else label
-        bar.update(task, completed=completed(), description=escape(text))
-        return bar
-
-    console = Console(file=sys.stderr)
-    with Live(get_renderable=current, console=console, transient=True, redirect_stdout=False):
-        yield

@@ -1,7 +1,7 @@
 """The model in use, made comparable with a new one."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +26,15 @@ _LOST_SHARE = 0.3
 class Baseline:
     """Its probabilities go to their `places` among the new model's `classes`, or -1 for none.
 
-    `trained` is given if it may have learned some of the eval rows.
+    Attributes:
+        target: The new model's, with this one's own threshold and bounds, and no constant.
+        trained: Given if it may have learned some of the eval rows.
     """
 
     model: Model
     places: Sequence[int]
     classes: int
+    target: Target
     trained: TrainedRows | None = None
 
     @classmethod
@@ -44,7 +47,11 @@ class Baseline:
         places = class_positions(baseline.classes, new.classes)
         if baseline.classes and len(set(places[places >= 0])) < 2:
             raise InputError(f"it has other classes: {listing(map(str, baseline.classes))}.")
-        return cls(model, places.tolist(), len(new.classes))
+        decision = baseline.decision if len(new.classes) == 2 else None
+        if decision and places[baseline.positive] != new.positive:
+            decision = {**decision, "threshold": 1 - decision["threshold"]}
+        target = replace(new, decision=decision, interval=baseline.interval, constant=())
+        return cls(model, places.tolist(), len(new.classes), target)
 
     @property
     def columns(self) -> Sequence[str]:
@@ -90,8 +97,9 @@ def earlier_result(
     old, report = model.predictor.model.target, training_report(folder)
     is_alike = (old.label, tuple(old.classes)) == (new.label, tuple(new.classes))
     key, power = ("logloss", 1) if old.classes else ("rmse", 2)
+    key, power = (key, power) if old.quantile is None else ("quantile_loss", 1)
     loss, constant = (report.get(side, {}).get(key) for side in ("metrics", "constant"))
-    if not (is_alike and loss is not None and constant and old.quantile is new.quantile is None):
+    if not (is_alike and loss is not None and constant and old.quantile == new.quantile):
         return None
     lost = [name for name in model.columns if name not in sample.schema.names]
     if (plan := model.predictor.plan) and not lost:

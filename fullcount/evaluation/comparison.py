@@ -21,7 +21,7 @@ from fullcount.engine.kernels.columns import make_batch, named_columns
 from fullcount.engine.kernels.hashing import hash_rows
 from fullcount.errors import naming
 from fullcount.evaluation.labels import Labelled
-from fullcount.evaluation.metrics import SMALLEST_PROBABILITY
+from fullcount.evaluation.metrics import SMALLEST_PROBABILITY, amounts_of, pinball
 from fullcount.evaluation.slices import Splits
 from fullcount.model.target import Target
 
@@ -145,6 +145,8 @@ class Pairing:
         return rows.kept(find(rows.batch, first + np.arange(len(rows.batch))))
 
     def constant_scores(self, rows: int) -> np.ndarray:
+        if self.target.constant_quantile is not None:
+            return np.full(rows, self.target.constant_quantile)
         scores = np.broadcast_to(self.target.constant, (rows, len(self.target.constant)))
         return scores if self.target.classes else scores[:, 0]
 
@@ -161,8 +163,8 @@ class Pairing:
             chances = scores[np.arange(len(labels)), labels].astype(float)
             return -np.log(np.maximum(chances, SMALLEST_PROBABILITY))
         if (quantile := self.target.quantile) is None:
-            return np.square(labels - scores)
-        return np.maximum(quantile * (labels - scores), (1 - quantile) * (scores - labels))
+            return np.square(labels - amounts_of(scores))
+        return pinball(labels, amounts_of(scores), quantile)
 
 
 class Losses(NamedTuple):

@@ -24,6 +24,7 @@ from fullcount.data.readers.streams import random_access
 from fullcount.engine import Parallelism, reconcile, run_units
 from fullcount.evaluation.accumulator import accumulating, summarize
 from fullcount.evaluation.metrics import CENTER_ROWS, MetricSpec, center_of
+from fullcount.evaluation.options import OWN_METRICS
 from fullcount.evaluation.ranking import record_bytes
 from fullcount.model.target import Target
 from fullcount.model.training.job import TreeJob
@@ -34,7 +35,8 @@ from fullcount.storage.files import atomic_path, check_disk
 
 EVAL_PREDICTIONS = "eval_predictions.parquet"
 _ROWS_BY_FILE = b"fullcount.rows_by_file"
-_TRAINER_METRICS = ("auc", "logloss", "accuracy", "rmse", "mae", "r2")
+_TRAINER_METRICS = ("auc", "logloss", "accuracy", "rmse", "mae", "r2", *OWN_METRICS)
+_WITH_A_DECISION = ("precision", "recall")
 # The metrics and the output take about this many floats for a row.
 _LEAST_WORKING_WIDTH = 32
 
@@ -44,20 +46,18 @@ def score_eval(
 ) -> dict[str, Any]:
     """Writes each row's label and prediction in the split's order.
 
-    Returns the main `metrics`, and those of a `constant`.
+    Returns the main `metrics`, those of a `constant`, and for two classes some `thresholds`.
     """
     classes, folder = len(model.target.classes), job.work_dir / "metrics"
     score: Callable[[np.ndarray], np.ndarray] = model.score
     if rows.rows < rows.all_rows:
         rows = _scored_by_workers(model, rows, job, parallelism)
-        score = np.asarray if classes else np.ravel
+        score = np.asarray if model.score_width > 1 else np.ravel
     rows = replace(rows, target=replace(rows.target, offset=0.0))  # Gives labels as they were read.
     spell_labels = replace(model.target, offset=0.0).spell
     first_rows = next(rows.chunks(CENTER_ROWS * row_bytes(rows.width)), None)
     center = center_of(first_rows.labels if first_rows else ())
-    spec = MetricSpec(
-        1, classes, center=center, positive=model.target.positive, constant=model.target.constant
-    )
+    spec = MetricSpec.of(1, model.target, center)
     check_disk(job.work_dir, rows.rows * len(spec.ranked) * record_bytes(0), "the sorted scores")
 
     # Transform writes a file for each unit of raw rows.
@@ -88,12 +88,11 @@ def score_eval(
             results.append(accumulator.result)
     local = Parallelism(parallelism.worker_count, parallelism.memory_bytes, "threads")
     figures = summarize({"eval": (spec, results)}, 0, local, folder)["eval"][0]
+    names = _TRAINER_METRICS + _WITH_A_DECISION * bool(model.target.decision)
     return {
-        side: {
-            name: figures[side][name] for name in _TRAINER_METRICS if name in figures.get(side, ())
-        }
+        side: {name: figures[side][name] for name in names if name in figures.get(side, ())}
         for side in ("metrics", "constant")
-    }
+    } | {"thresholds": figures.get("thresholds", [])}
 
 
 @dataclass(frozen=True)
@@ -108,7 +107,7 @@ class _Scores:
 
     @property
     def width(self) -> int:
-        return len(self.model.target.classes) or 1
+        return self.model.score_width
 
     def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
         return self.model.score(self.model.feature_set.matrix(batch)).reshape(-1, self.width)
@@ -203,9 +202,10 @@ class StoredScores:
 
     def _decoded(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         """The labels and scores, as the metrics take them."""
-        labels, predictions, *probabilities = table.columns
-        if not probabilities:
-            return labels.to_numpy(), predictions.to_numpy().astype(np.float64)
-        classes = self.target.spell(np.arange(len(probabilities)))
-        scores = np.column_stack([column.to_numpy() for column in probabilities])
+        labels, *outputs = table.columns
+        if not self.target.classes:
+            scores = np.column_stack([column.to_numpy() for column in outputs]).astype(np.float64)
+            return labels.to_numpy(), scores if self.target.interval else scores[:, 0]
+        classes = self.target.spell(np.arange(len(self.target.classes)))
+        scores = np.column_stack([column.to_numpy() for column in outputs[1:]])
         return pc.index_in(labels, classes).to_numpy(), scores

@@ -19,7 +19,7 @@ from fullcount.evaluation.default_gate import EarlierResult, check_defaults
 from fullcount.evaluation.eval_predictions import StoredScores
 from fullcount.evaluation.gate import check_thresholds
 from fullcount.evaluation.labels import UNKNOWN_CLASS, Labelled, Labeller
-from fullcount.evaluation.metrics import BINS, MetricSpec, center_of
+from fullcount.evaluation.metrics import BINS, MetricSpec, amounts_of, center_of
 from fullcount.evaluation.models import Model, TreeScorer, open_model, target_of
 from fullcount.evaluation.options import DEFAULT_GATE, EvaluationOptions
 from fullcount.evaluation.scoring import (
@@ -71,17 +71,19 @@ def evaluate(
     slices = splits.find_slices(options, parallelism, work_dir)
     stored = _sample(job, model, parallelism, work_dir)
     target = _with_constant(job, target_of(model, labeller.label, stored), parallelism, work_dir)
-    refuse("", (f"evaluation.{p}" for p in options.task_problems(target.task, len(target.classes))))
+    problems = options.task_problems(target.task, own_metrics(target), len(target.classes))
+    refuse("", (f"evaluation.{problem}" for problem in problems))
     encoder = labeller.encoder(target.classes)
     sample = encoder(stored, Receipt(""))
     first_rows = encoder(_first_rows(job), Receipt(""))
     spec = _metric_spec(slices, target, model, sample, center_of(first_rows.labels))
-    spec = replace(spec, positive=target.positive, constant=target.constant)
     baseline, earlier, fault = _model_in_use(job, target, parallelism, work_dir)
     scored_models = {MODEL: ScoredModel(model, model.columns, spec, len(splits.groups))}
     models, eval_datasets = [model], splits.groups.count(EVAL)
     if baseline:
-        scored = ScoredModel(baseline, baseline.columns, replace(spec, constant=()), eval_datasets)
+        scored = ScoredModel(
+            baseline, baseline.columns, replace(spec, target=baseline.target), eval_datasets
+        )
         scored_models |= {BASELINE: scored} | ({} if baseline.is_whole else {COMPARED: scored})
         models.append(baseline.model)
     rows = min(_MOST_CELLS // (spec.classes or 1), *(scorer.batch_rows for scorer in models))
@@ -132,6 +134,13 @@ def _sample(job: EvaluationJob, model: Model, parallelism: Parallelism, work_dir
     return job.labeller(rows.slice(0, min(_SAMPLE_ROWS, model.batch_rows)), Receipt(""))
 
 
+def own_metrics(target: Target) -> list[str]:
+    """As TreeOptions gives them before training."""
+    names = ["cost"] * bool(target.decision and "costs" in target.decision["rule"])
+    names += ["coverage", "width"] * bool(target.interval)
+    return names + ["quantile_loss"] * (target.quantile is not None)
+
+
 def most_slices(classes: int) -> int:
     return max(1, _MOST_CELLS // max(1, classes) ** 2)
 
@@ -139,17 +148,16 @@ def most_slices(classes: int) -> int:
 def _metric_spec(
     slices: Slices, target: Target, model: Model, sample: Labelled, center: float
 ) -> MetricSpec:
-    if classes := len(target.classes):
-        if len(slices.names) > (most := most_slices(classes)):
-            raise InputError(
-                f"{SLICES}: there are {len(slices.names) - 1:,} slices, and the confusion tables "
-                f"of {classes:,} classes leave room for {most - 1:,}. Use fewer."
-            )
-        return MetricSpec(len(slices.names), classes)
-    if not len(sample.labels):
-        return MetricSpec(len(slices.names), 0)
-    deciles = np.quantile(model(sample.batch), np.arange(1, BINS) / BINS)
-    return MetricSpec(len(slices.names), 0, deciles.tolist(), center)
+    spec = MetricSpec.of(len(slices.names), target, center)
+    if (classes := spec.classes) and len(slices.names) > (most := most_slices(classes)):
+        raise InputError(
+            f"{SLICES}: there are {len(slices.names) - 1:,} slices, and the confusion tables "
+            f"of {classes:,} classes leave room for {most - 1:,}. Use fewer."
+        )
+    if classes or not len(sample.labels):
+        return spec
+    deciles = np.quantile(amounts_of(model(sample.batch)), np.arange(1, BINS) / BINS)
+    return replace(spec, edges=deciles.tolist())
 
 
 def _with_constant(
@@ -289,6 +297,7 @@ def unjudged(target: Target) -> dict[str, Any]:
         "label": target.label,
         "classes": list(target.classes),
         "positive": target.classes[target.positive] if len(target.classes) == 2 else None,
+        **target.aims,
         "rows": 0,
         "metrics": {},
         "constant": {},

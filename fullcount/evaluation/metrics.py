@@ -4,7 +4,7 @@ The areas under the curves come from a ranking. Every other metric comes from su
 and the sums of two units simply add up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from scipy import special
 from fullcount.engine.kernels.buffers import scratch
 from fullcount.engine.kernels.compiler import kernel
 from fullcount.evaluation.ranking import Ranking
+from fullcount.model.decision import break_even
+from fullcount.model.target import Target
 
 BINS = 10
 CENTER_ROWS = 15
@@ -22,9 +24,12 @@ SMALLEST_PROBABILITY = 1e-15
 _ONE, _ERROR, _SQUARED = range(3)
 _LOSS = 3
 _ABSOLUTE, _LABEL, _LABEL_SQUARED, _FROM_CONSTANT = 3, 4, 5, 6
+# Only for a model of a quantile or with bounds.
+_PINBALL, _CONSTANT_PINBALL, _COVERED, _WIDTH = range(7, 11)
 
 _UPPER_TAIL = 0.975
 _CURVE_POINTS = 101
+_FLAGGED_SHARES = (0.01, 0.02, 0.05, *np.linspace(0.1, 1, 10))
 # A spread this small beside the squares that it was taken from is rounding: the label is constant.
 _ROUNDING = 1e-12
 
@@ -49,28 +54,37 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True)
 class MetricSpec:
-    """How one model's scores are summed. `classes` is 0 for a regression.
+    """How one model's scores are summed.
 
     Attributes:
         edges: Between the calibration bins. A bin holds its upper edge.
         center: Near a regression's mean label, so that squares keep their digits.
-        positive, constant: As in Target.
+        costs: Of a false positive and a false negative. A baseline gets the new model's.
     """
 
     slices: int
-    classes: int
+    target: Target
     edges: Sequence[float] = tuple(np.linspace(0, 1, BINS + 1)[1:-1].tolist())
     center: float = 0.0
-    positive: int = 1
-    constant: Sequence[float] = ()
+    costs: Mapping[str, float] | None = None
+
+    @classmethod
+    def of(cls, slices: int, target: Target, center: float) -> "MetricSpec":
+        costs = target.decision["rule"].get("costs") if target.decision else None
+        return cls(slices, target, center=center, costs=costs)
+
+    @property
+    def classes(self) -> int:
+        return len(self.target.classes)
 
     @property
     def ranked(self) -> list[int]:
         """The classes that are ranked against the rest."""
-        return [self.positive] if self.classes == 2 else list(range(self.classes))
+        return [self.target.positive] if self.classes == 2 else list(range(self.classes))
 
     def zeros(self) -> Sums:
-        width, classes = 4 if self.classes else 7, self.classes or 1
+        is_plain = self.target.quantile is None and not self.target.interval
+        width, classes = 4 if self.classes else 7 if is_plain else 11, self.classes or 1
         shapes = [(), (width,), (width, width), (BINS, 3), (classes, classes, 2)]
         return Sums(*(np.zeros((self.slices, *shape)) for shape in shapes))
 
@@ -86,15 +100,37 @@ class MetricSpec:
         edges, rows = np.array(self.edges, np.float64), len(labels)
         terms, outcomes = (scratch((rows, width), float) for width in (sums.terms.shape[1], 2))
         pairs = np.zeros((rows, 2), np.int32)
-        if self.classes:
-            _class_terms(labels, scores, self.positive, terms, outcomes, pairs)
+        if (target := self.target).classes:
+            threshold = target.decision["threshold"] if target.decision else np.nan
+            _class_terms(labels, scores, target.positive, threshold, terms, outcomes, pairs)
         else:
-            constant = self.constant[0] if self.constant else self.center
-            _regression_terms(labels, scores, self.center, constant, terms, outcomes)
+            constant, amounts = (
+                target.constant[0] if target.constant else self.center,
+                amounts_of(scores),
+            )
+            _regression_terms(labels, amounts, self.center, constant, terms, outcomes)
+            terms[:, _PINBALL:] = 0
+            if (quantile := target.quantile) is not None:
+                terms[:, _PINBALL] = pinball(labels, amounts, quantile)
+                terms[:, _CONSTANT_PINBALL] = pinball(
+                    labels, target.constant_quantile or 0, quantile
+                )
+            if target.interval:
+                terms[:, _COVERED] = (scores[:, 1] <= labels) & (labels <= scores[:, 2])
+                terms[:, _WIDTH] = scores[:, 2] - scores[:, 1]
         flat = sums._replace(products=sums.products.reshape(self.slices, -1))
         _add_rows(
             slices, weights, terms, outcomes, pairs, edges, np.empty(terms.shape[1] ** 2), *flat
         )
+
+
+def amounts_of(scores: np.ndarray) -> np.ndarray:
+    """A regression's predictions, without any bounds."""
+    return np.ascontiguousarray(scores[:, 0]) if scores.ndim > 1 else scores
+
+
+def pinball(labels: np.ndarray, predictions: Any, quantile: float) -> np.ndarray:
+    return np.maximum(quantile * (labels - predictions), (1 - quantile) * (predictions - labels))
 
 
 def center_of(labels: Any) -> float:
@@ -107,17 +143,20 @@ def _class_terms(
     labels: np.ndarray,
     scores: np.ndarray,
     positive: int,
+    threshold: float,
     terms: np.ndarray,
     outcomes: np.ndarray,
     pairs: np.ndarray,
 ) -> None:
-    """With more than two classes, calibration is that of the predicted one."""
+    """Of several classes, calibration is that of the predicted one. `threshold` may be NaN."""
     for row in range(len(labels)):
         label, best = labels[row], 0
         for other in range(1, scores.shape[1]):
             best = other if scores[row, other] > scores[row, best] else best
         calibrated = positive if scores.shape[1] == 2 else best
         probability, outcome = np.float64(scores[row, calibrated]), np.float64(label == calibrated)
+        if not np.isnan(threshold):
+            best = positive if probability >= threshold else 1 - positive
         terms[row, _ONE], terms[row, _ERROR] = 1.0, probability - outcome
         terms[row, _SQUARED] = (probability - outcome) ** 2
         terms[row, _LOSS] = -np.log(max(scores[row, label], SMALLEST_PROBABILITY))
@@ -191,12 +230,12 @@ class _Estimate(NamedTuple):
 
 
 def figures_of(spec: MetricSpec, sums: Sums, rankings: Sequence[Ranking]) -> list[dict[str, Any]]:
-    """Plain data for each slice. The first, of all rows, also has the ROC curve."""
+    """Plain data for each slice. The first, of all rows, also has the curves."""
     with np.errstate(invalid="ignore", divide="ignore"):
         estimates = (
-            _class_metrics(sums, rankings, spec.positive)
+            _class_metrics(sums, rankings, spec)
             if spec.classes
-            else _regression_metrics(sums)
+            else _regression_metrics(sums, spec.target)
         )
         gaps = np.abs(sums.bins[..., 1] - sums.bins[..., 2]).sum(axis=1)
         estimates["calibration_error"] = _Estimate(gaps / sums.terms[:, _ONE])
@@ -223,18 +262,44 @@ def figures_of(spec: MetricSpec, sums: Sums, rankings: Sequence[Ranking]) -> lis
         by_slice[0]["roc"] = (
             (curves[0] if len(curves) == 1 else _mean_curve(curves)).round(5).tolist()
         )
+        if spec.classes == 2:
+            weights = sums.confusion[0, ..., 0].sum(axis=1)
+            by_slice[0]["thresholds"] = _thresholds(
+                rankings[0], weights[spec.target.positive] / weights.sum()
+            )
     of_constant = _constant_for_classes if spec.classes else _constant_for_amounts
-    for at in np.flatnonzero(sums.terms[:, _ONE]) if spec.constant else ():
+    for at in np.flatnonzero(sums.terms[:, _ONE]) if spec.target.constant else ():
         constant = of_constant(spec, Sums(*(array[at : at + 1] for array in sums)))
         shared = (name for name in by_slice[at]["metrics"] if name in constant)
         by_slice[at]["constant"] = {name: float(constant[name]) for name in shared}
     return by_slice
 
 
+def _thresholds(ranking: Ranking, share: float) -> list[dict[str, float]]:
+    """The points of the curve that flag about _FLAGGED_SHARES. `share` is the positive class's."""
+    flagged, recalls = ranking.roc[1:] @ [1 - share, share], ranking.roc[1:, 1]
+    nearest = np.abs(flagged[:, None] - _FLAGGED_SHARES).argmin(axis=0)
+    return [
+        {
+            "threshold": float(ranking.cuts[at]),
+            "flagged": float(flagged[at]),
+            "precision": float(recalls[at] * share / flagged[at]),
+            "recall": float(recalls[at]),
+            "lift": float(recalls[at] / flagged[at]),
+        }
+        for at in np.unique(nearest)
+    ]
+
+
 def _constant_for_classes(spec: MetricSpec, sums: Sums) -> dict[str, float]:
     shares = sums.confusion[0, ..., 0].sum(axis=1) / sums.terms[0, _ONE]
-    chances, best = np.array(spec.constant), int(np.argmax(spec.constant))
-    watched = spec.positive if spec.classes == 2 else best
+    chances, positive = np.array(spec.target.constant), spec.target.positive
+    best, costs = int(chances.argmax()), {}
+    if spec.costs:  # It gives the answer that was the cheaper on the training rows.
+        best = positive if chances[positive] >= break_even(spec.costs) else 1 - positive
+        mistake = "false_positive" if best == positive else "false_negative"
+        costs = {"cost": spec.costs[mistake] * shares[1 - best]}
+    watched = positive if spec.classes == 2 else best
     share, error = shares[watched], chances[watched] - shares[watched]
     occurring = np.count_nonzero(shares)
     # Only the predicted class is ever found, and the others count as 0.
@@ -250,12 +315,13 @@ def _constant_for_classes(spec: MetricSpec, sums: Sums) -> dict[str, float]:
         "brier": share * (1 - share) + error**2,
         "bias": error,
         "calibration_error": abs(error),
+        **costs,
     }
 
 
 def _constant_for_amounts(spec: MetricSpec, sums: Sums) -> dict[str, float]:
     means = sums.terms[0] / sums.terms[0, _ONE]
-    bias = spec.constant[0] - spec.center - means[_LABEL]
+    bias = spec.target.constant[0] - spec.center - means[_LABEL]
     variance = max(0.0, means[_LABEL_SQUARED] - means[_LABEL] ** 2)
     return {
         "rmse": np.sqrt(variance + bias**2),
@@ -263,6 +329,11 @@ def _constant_for_amounts(spec: MetricSpec, sums: Sums) -> dict[str, float]:
         "r2": -(bias**2) / (variance or 1),
         "bias": bias,
         "calibration_error": abs(bias),
+        **(
+            {}
+            if spec.target.constant_quantile is None
+            else {"quantile_loss": means[_CONSTANT_PINBALL]}
+        ),
     }
 
 
@@ -272,12 +343,14 @@ def _mean_curve(curves: Sequence[np.ndarray]) -> np.ndarray:
     return np.vstack([[0, 0], np.column_stack([rates, heights])])
 
 
-def _class_metrics(sums: Sums, rankings: Sequence[Ranking], positive: int) -> dict[str, _Estimate]:
+def _class_metrics(
+    sums: Sums, rankings: Sequence[Ranking], spec: MetricSpec
+) -> dict[str, _Estimate]:
     weights, squares = sums.confusion[..., 0], sums.confusion[..., 1]
     is_binary, rows = weights.shape[1] == 2, _effective_rows(sums)
     accuracy = np.trace(weights, axis1=1, axis2=2) / sums.terms[:, _ONE]
     auc, variance, pr_auc, positives, negatives = map(
-        np.array, list(zip(*rankings, strict=True))[:-1]
+        np.array, list(zip(*rankings, strict=True))[:5]
     )
     pr_variance = pr_auc * (1 - pr_auc) / positives
     return {
@@ -286,15 +359,27 @@ def _class_metrics(sums: Sums, rankings: Sequence[Ranking], positive: int) -> di
         "logloss": _mean(sums, _LOSS, least=0),
         "accuracy": _proportion(accuracy, np.zeros(len(rows)), rows),
         **{
-            name: _confusion_metric(weights, squares, share, positive)
+            name: _confusion_metric(weights, squares, share, spec.target.positive)
             for name, share in {"precision": 1, "recall": 0, "f1": 0.5}.items()
         },
         **({"brier": _mean(sums, _SQUARED, least=0)} if is_binary else {}),
         **({"bias": _mean(sums, _ERROR)} if is_binary else {}),
+        **({"cost": _cost(sums, spec.costs, spec.target.positive)} if spec.costs else {}),
     }
 
 
-def _regression_metrics(sums: Sums) -> dict[str, _Estimate]:
+def _cost(sums: Sums, costs: Mapping[str, float], positive: int) -> _Estimate:
+    """The mean cost of a row."""
+    by_cell, weight = np.zeros((2, 2)), sums.terms[:, _ONE]
+    by_cell[1 - positive, positive] = costs["false_positive"]
+    by_cell[positive, 1 - positive] = costs["false_negative"]
+    mean = (sums.confusion[..., 0] * by_cell).sum(axis=(1, 2)) / weight
+    squares = (sums.confusion[..., 1] * (by_cell - mean[:, None, None]) ** 2).sum(axis=(1, 2))
+    half_width = special.ndtri(_UPPER_TAIL) * np.sqrt(squares) / weight
+    return _Estimate(mean, (mean - half_width).clip(0), mean + half_width)
+
+
+def _regression_metrics(sums: Sums, target: Target) -> dict[str, _Estimate]:
     terms = sums.terms.T
     mean = terms[_LABEL] / terms[_ONE]
     spread = terms[_LABEL_SQUARED] - mean * terms[_LABEL]
@@ -307,12 +392,19 @@ def _regression_metrics(sums: Sums) -> dict[str, _Estimate]:
         mean**2,
     ]
     r2 = _delta_method(sums, 1 - unexplained, (slopes / spread).T)
-    return {
+    metrics = {
         "rmse": _Estimate(*np.sqrt(_mean(sums, _SQUARED, least=0))),
         "mae": _mean(sums, _ABSOLUTE, least=0),
         "r2": r2._replace(high=np.minimum(r2.high, 1)),
         "bias": _mean(sums, _ERROR),
     }
+    if target.quantile is not None:
+        metrics["quantile_loss"] = _mean(sums, _PINBALL, least=0)
+    if target.interval:
+        covered, rows = terms[_COVERED] / terms[_ONE], _effective_rows(sums)
+        metrics["coverage"] = _proportion(covered, np.zeros(len(rows)), rows)
+        metrics["width"] = _mean(sums, _WIDTH, least=0)
+    return metrics
 
 
 def _effective_rows(sums: Sums) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The Evaluator's keyword arguments and the `evaluation:` config keys."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -14,6 +14,12 @@ METRICS = {
         *("calibration_error", "brier", "bias"),
     ),
     "regression": ("rmse", "mae", "r2", "calibration_error", "bias"),
+}
+# Those that need a setting of the Trainer, with that setting.
+OWN_METRICS = {
+    "cost": "trainer.decision with costs",
+    **dict.fromkeys(["coverage", "width"], "trainer.interval"),
+    "quantile_loss": "the objective reg:quantileerror",
 }
 # The gates that a word names.
 DEFAULT_GATE, NO_GATE = "default", "none"
@@ -119,12 +125,16 @@ class EvaluationOptions:
             except InputError as error:
                 yield f"gate.{metric}: {error}"
 
-    def task_problems(self, task: str, classes: int = 2) -> Iterator[str]:
+    def task_problems(self, task: str, own: Collection[str], classes: int = 2) -> Iterator[str]:
+        """`own` are those of the OWN_METRICS that the model has."""
         is_multiple = task == "classification" and classes > 2
         known = [m for m in METRICS[task] if not (is_multiple and m in _ONLY_FOR_TWO_CLASSES)]
         kind = f"a model of {classes} classes" if is_multiple else task
-        for metric in (metric for metric in self.rules if metric not in known):
-            yield f"gate.{metric}: {kind} has no such metric. Choose from {', '.join(known)}."
+        for metric in (metric for metric in self.rules if metric not in (*known, *own)):
+            if metric in OWN_METRICS:
+                yield f"gate.{metric}: this metric needs {OWN_METRICS[metric]}."
+            else:
+                yield f"gate.{metric}: {kind} has no such metric. Choose from {', '.join(known)}."
 
 
 def _slicing(entry: Any) -> tuple[Dimension, ...]:
@@ -161,7 +171,9 @@ def _buckets(column: str, buckets: Any) -> int | tuple[float, ...]:
 
 
 def _thresholds(metric: str, rules: Any) -> list[Threshold]:
-    if metric not in (known := dict.fromkeys(m for names in METRICS.values() for m in names)):
+    if metric not in (
+        known := dict.fromkeys(m for names in (*METRICS.values(), OWN_METRICS) for m in names)
+    ):
         raise InputError(f"there is no such metric. {suggestion(str(metric), known)}")
     thresholds = []
     for rule in rules if isinstance(rules, list | tuple) and rules else [rules]:

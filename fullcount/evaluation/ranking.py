@@ -27,7 +27,9 @@ _DIGIT_BITS = 10
 # their squares. Then the two areas before they are scaled, and the moments of DeLong's variance.
 _TIED_KEY, _TIED_POS, _TIED_NEG, _TIED_POS_2, _TIED_NEG_2 = range(5)
 _POS, _NEG, _POS_2, _NEG_2, _ROC_AREA, _PR_AREA = range(5, 11)
-_POS_MOMENT, _POS_MOMENT_2, _NEG_MOMENT, _NEG_MOMENT_2, _STATE_WIDTH = range(11, 16)
+_POS_MOMENT, _POS_MOMENT_2, _NEG_MOMENT, _NEG_MOMENT_2 = range(11, 15)
+# The key of the last rows that were added to those.
+_CLOSED_KEY, _STATE_WIDTH = range(15, 17)
 
 
 class Run(NamedTuple):
@@ -42,6 +44,7 @@ class Ranking(NamedTuple):
     Attributes:
         positives, negatives: The effective sample sizes of the class's rows and of the others.
         roc: For all rows, pairs of a false and a true positive rate.
+        cuts: For each of those but the first, the lowest score that it flags.
     """
 
     auc: np.ndarray
@@ -50,6 +53,7 @@ class Ranking(NamedTuple):
     positives: np.ndarray
     negatives: np.ndarray
     roc: np.ndarray
+    cuts: np.ndarray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +128,7 @@ def _fill(
 
 
 def rank(unit: RankingUnit) -> Receipt:
-    states, curve, rows = np.zeros((unit.slices, _STATE_WIDTH)), np.zeros((_CURVE_CELLS + 1, 2)), 0
+    states, curve, rows = np.zeros((unit.slices, _STATE_WIDTH)), np.zeros((_CURVE_CELLS + 1, 3)), 0
     scales = np.array([_CURVE_CELLS / 2 / total if total else 0 for total in unit.totals])
     chunks = _merged(unit.runs, _SLICES + unit.slicings)
     for records, order in map_in_order(lambda chunk: (chunk, _order(chunk[:, _KEY])), chunks):
@@ -175,6 +179,7 @@ def _close_tie(states: np.ndarray, number: Any) -> None:
     all_pos, all_neg = states[number, _POS] + positives, states[number, _NEG] + negatives
     states[number, _PR_AREA] += positives * all_pos / max(all_pos + all_neg, 1e-300)
     states[number, _POS], states[number, _NEG] = all_pos, all_neg
+    states[number, _CLOSED_KEY] = states[number, _TIED_KEY]
     states[number, _POS_2] += positives_2
     states[number, _NEG_2] += negatives_2
     states[number, _TIED_POS] = states[number, _TIED_NEG] = 0
@@ -186,7 +191,7 @@ def _trace(states: np.ndarray, scales: np.ndarray, curve: np.ndarray) -> None:
     """Keeps the last point in each short stretch of the curve of all rows."""
     positives, negatives = states[0, _POS], states[0, _NEG]
     cell: Any = min(np.int64(positives * scales[0] + negatives * scales[1]), _CURVE_CELLS)
-    curve[cell, 0], curve[cell, 1] = negatives, positives
+    curve[cell, 0], curve[cell, 1], curve[cell, 2] = negatives, positives, states[0, _CLOSED_KEY]
 
 
 @kernel
@@ -233,5 +238,8 @@ def _ranking(sums: np.ndarray, curve: np.ndarray) -> Ranking:
         spread = variance(1 - auc, negatives, _POS_2, _POS_MOMENT, _POS_MOMENT_2) / positives**2
         spread += variance(auc, positives, _NEG_2, _NEG_MOMENT, _NEG_MOMENT_2) / negatives**2
         effective_rows = positives**2 / sums[_POS_2], negatives**2 / sums[_NEG_2]
-        roc = np.vstack([[0, 0], curve[curve.any(axis=1)]]) / [negatives[0], positives[0]]
-        return Ranking(auc, spread, sums[_PR_AREA] / positives, *effective_rows, roc)
+        points = curve[curve[:, :2].any(axis=1)]
+        roc = np.vstack([[0, 0], points[:, :2]]) / [negatives[0], positives[0]]
+        cuts = (_BITS_OF_ONE - points[:, 2].astype(np.uint32)).view(np.float32)
+        pr_auc = sums[_PR_AREA] / positives
+        return Ranking(auc, spread, pr_auc, effective_rows[0], effective_rows[1], roc, cuts)

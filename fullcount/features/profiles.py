@@ -127,4 +127,4 @@ def profiled_scores(scores: np.ndarray, classes: Sequence[object], positive: int
     """An amount, the positive class's probability, or which of several classes is predicted."""
     if len(classes) > 2:
         return pa.array(map(str, classes), pa.string()).take(scores.argmax(axis=1))
-    return (scores[:, positive] if classes else scores).astype(float)
+    return (scores[:, positive if classes else 0] if scores.ndim > 1 else scores).astype(float)

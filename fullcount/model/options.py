@@ -14,6 +14,7 @@ from fullcount.errors import listing, quote, suggestion
 
 _TUNE_KEYS = ("trials", "time_limit", "ranges")
 _DEFAULT_TRIALS = 30
+_DECISION_KEYS = ("costs", "precision", "recall", "threshold")
 
 _SHARE, _NOT_NEGATIVE = (0.001, 1), (0, math.inf)
 _ALIASES = {"learning_rate": "eta", "reg_lambda": "lambda", "reg_alpha": "alpha"}
@@ -89,6 +90,8 @@ class TreeOptions:
         seed: Seeds every sample of rows and columns.
         tune: Search for better parameters: `trials`, `time_limit` and `ranges`.
         positive: The one of two classes that precision and recall are about.
+        decision: How to choose the probability from which a row gets the positive class.
+        interval: The share of labels that `lower` and `upper` are to enclose.
     """
 
     label: str
@@ -103,6 +106,8 @@ class TreeOptions:
     seed: int = 0
     tune: dict[str, Any] | None = None
     positive: str | None = None
+    decision: dict[str, Any] | None = None
+    interval: float | None = None
 
     @property
     def is_automatic(self) -> bool:
@@ -111,8 +116,20 @@ class TreeOptions:
 
     @property
     def holds_out(self) -> bool:
-        """Whether the Trainer holds rows out of train, and stops by them."""
-        return self.is_automatic or bool(self.early_stopping)
+        """Whether the Trainer holds rows out of train."""
+        return self.is_automatic or bool(self.early_stopping) or self.calibrates
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether a threshold or bounds are fitted to the scores of held-out rows."""
+        return bool(self.interval or (self.decision and "threshold" not in self.decision))
+
+    @property
+    def own_metrics(self) -> list[str]:
+        """The metrics that a model has only with such settings."""
+        names = ["cost"] * ("costs" in (self.decision or ()))
+        names += ["coverage", "width"] * bool(self.interval)
+        return names + ["quantile_loss"] * (self.params.get("objective") in QUANTILE_OBJECTIVES)
 
     def problems(self) -> list[str]:
         """Everything wrong with these settings; each entry starts with the key at fault."""
@@ -142,6 +159,13 @@ class TreeOptions:
         if self.tune is not None:
             problems += (f"tune{problem}" for problem in _tune_problems(self.tune, self.params))
         problems += self._param_problems()
+        if self.decision is not None:
+            problems += (f"decision{problem}" for problem in _decision_problems(self.decision))
+        if self.interval is not None and not (_is_share(self.interval) and self.interval < 1):
+            problems.append(f"interval: expected a share such as 0.8, got {self.interval!r}")
+        for key, task in {"decision": "classification", "interval": "regression"}.items():
+            if getattr(self, key) and self.stated_task in set(TASKS) - {task}:
+                problems.append(f"{key}: it is for {task}, not {self.stated_task}; remove it")
         if self.method == "streaming" and not problems:
             remedy = "Remove it, or use the method `memory` or `external`, which do"
             return [f"{problem}. {remedy}" for problem in self.streaming_problems()]
@@ -271,6 +295,33 @@ def _tune_problems(tune: Any, fixed: Mapping[str, Any]) -> Iterator[str]:
                 f".ranges: {name} needs [lowest, highest], two {kind} from {least:g} to "
                 f"{most:g}, got {bounds!r}"
             )
+
+
+def _decision_problems(rule: Any) -> Iterator[str]:
+    """Each message is to follow the word `decision`."""
+    if not (isinstance(rule, Mapping) and len(rule) == 1):
+        yield f": expected one of {', '.join(_DECISION_KEYS)}, as {{recall: 0.8}}, got {rule!r}"
+        return
+    ((key, value),) = rule.items()
+    if key not in _DECISION_KEYS:
+        yield f".{key}: there is no such setting. {suggestion(str(key), _DECISION_KEYS)}"
+    elif key != "costs":
+        if not _is_share(value):
+            yield f".{key}: expected a number above 0 and at most 1, got {value!r}"
+    elif not (
+        isinstance(value, Mapping)
+        and value.keys() == {"false_positive", "false_negative"}
+        and all(_is_number(cost) and 0 < cost < math.inf for cost in value.values())
+    ):
+        yield f".costs: expected false_positive and false_negative, each above 0, got {value!r}"
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _is_share(value: Any) -> bool:
+    return _is_number(value) and 0 < value <= 1
 
 
 def _fits(bounds: Any, dimension: Dimension) -> bool:

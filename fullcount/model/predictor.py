@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -281,10 +280,7 @@ def _for_input(column_format: ColumnFormat, kind: str) -> ColumnFormat:
 def _unpacked(
     files: Mapping[str, bytes], threads: int, tables: Any = None, is_joined: bool = False
 ) -> Predictor:
-    scratch = Scratch()
-    for name, content in files.items():
-        (path := Path(scratch.path, name)).parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
+    scratch = Scratch.holding(files)
     predictor = Predictor(scratch.path, threads, tables, is_joined=is_joined)
     vars(predictor)["_files"] = scratch
     return predictor

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from fullcount.errors import InputError, listing, notify, quote
 from fullcount.features.columns import is_number, numbers_of, values_of
 from fullcount.features.labels import class_names, class_positions, is_labelled
 from fullcount.features.target_encodings import MOST_NUMBERED_CLASSES
+from fullcount.model.decision import is_flagged
 from fullcount.model.options import TreeOptions
 
 # Each class costs a tree a round. A label with more is most likely an id or an amount.
@@ -126,6 +127,9 @@ class Target:
         positive: Of two classes, the position of the one that precision and recall are about.
         constant: The training rows' mean label, or each class's share. Early models lack it.
         quantile: The one that the model predicts, instead of the mean.
+        constant_quantile: That quantile of the training rows' labels.
+        decision: The `threshold` from which a row gets the positive class, and its `rule`.
+        interval: The share of labels that the model's bounds are to enclose.
     """
 
     label: str
@@ -135,6 +139,9 @@ class Target:
     positive: int = field(default=1, compare=False)
     constant: Sequence[float] = field(default=(), compare=False)
     quantile: float | None = field(default=None, compare=False)
+    constant_quantile: float | None = field(default=None, compare=False)
+    decision: Mapping[str, Any] | None = field(default=None, compare=False)
+    interval: float | None = field(default=None, compare=False)
 
     @property
     def task(self) -> str:
@@ -144,6 +151,18 @@ class Target:
     def outputs(self) -> int:
         """How many trees a round grows."""
         return len(self.classes) if len(self.classes) > 2 else 1
+
+    @property
+    def aims(self) -> dict[str, Any]:
+        """What the model was asked for besides a mean or the likeliest class."""
+        return {key: getattr(self, key) for key in ("decision", "interval", "quantile")}
+
+    def decide(self, probabilities: np.ndarray) -> np.ndarray:
+        """The position of each row's predicted class."""
+        if not self.decision:
+            return probabilities.argmax(axis=1)
+        flagged = is_flagged(probabilities[:, self.positive], self.decision["threshold"])
+        return np.where(flagged, self.positive, 1 - self.positive)
 
     def encode(self, stored: np.ndarray, reader: LabelReader) -> np.ndarray:
         """Turns the output of `reader` into XGBoost's labels: values, or class positions."""
@@ -261,6 +280,20 @@ def infer_target(
             "the eval split and cannot be learned."
         )
     return Target(options.label, tuple(labels))
+
+
+def check_task(options: TreeOptions, target: Target) -> None:
+    """Refuses settings that do not suit this kind of label."""
+    kind = f"has {len(target.classes)} classes" if target.classes else "is an amount"
+    if options.decision and len(target.classes) != 2:
+        raise InputError(
+            f"trainer.decision: it is for two classes, and {quote(target.label)} {kind}. Remove it."
+        )
+    if options.interval and target.classes:
+        raise InputError(
+            f"trainer.interval: it is for an amount, and {quote(target.label)} {kind}. Remove it, "
+            "or set `task: regression`."
+        )
 
 
 def _offset(train: Sequence[LabelReader], options: TreeOptions) -> float:

@@ -118,6 +118,13 @@ class Trees:
         _from_margins(scores, self._link or _IDENTITY)
 
 
+def scores_of(margins: np.ndarray, objective: str) -> np.ndarray:
+    """For each row and output, what a model with these margins predicts."""
+    scores = margins.reshape(len(margins), -1).astype(np.float32, order="C")
+    _from_margins(scores, _LINKS.get(objective, _IDENTITY))
+    return scores
+
+
 def fold_tree_weights(model: dict[str, Any]) -> bool:
     """Multiplies the weights that dropout gave the trees into their leaves. Says if it had any.
 

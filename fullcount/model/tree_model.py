@@ -1,6 +1,7 @@
 """A trained tree model and its folder: the booster, its features and classes, and the transform."""
 
 import json
+import shutil
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -16,13 +17,16 @@ from fullcount.data.related.plan import JoinPlan
 from fullcount.errors import InputError
 from fullcount.features.plan import Plan
 from fullcount.imports import has_extra, missing_extra
+from fullcount.model.bounds import Bounds
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.target import Target
 from fullcount.model.tree_inference import Trees
 from fullcount.model.versions import SAVED_MODEL_FILE
 from fullcount.storage.digests import file_digest
+from fullcount.storage.files import atomic_path
 from fullcount.storage.layout import (
     FOLDS_FOLDER,
+    JUDGED_FOLDER,
     PLAN_FOLDER,
     SCHEMA_FILE,
     graph_in,
@@ -34,15 +38,29 @@ from fullcount.storage.paths import StrPath
 SIGNATURE_VERSION, METRICS_VERSION = 4, 3
 # For the keys that signatures of earlier versions lack.
 _SIGNATURE_DEFAULTS: dict[str, Any] = {"offset": 0.0, "skips_filters": False}
-_SIGNATURE_DEFAULTS |= {"has_typed_classes": False, "positive": 1, "constant": (), "quantile": None}
-_TARGET_KEYS = ("positive", "constant", "quantile")
+_SIGNATURE_DEFAULTS |= {"has_typed_classes": False, "positive": 1, "constant": ()}
+_SIGNATURE_DEFAULTS |= dict.fromkeys(["quantile", "constant_quantile", "decision", "interval"])
 _SIGNATURE_DEFAULTS |= dict.fromkeys(["readings", "derivation", "weight", "label_care", "join"])
-_BOOSTER = "model.json"
+_TARGET_KEYS = ("positive", "constant", "quantile", "constant_quantile", "decision", "interval")
+_BOUNDS_KEYS = ("below", "above", "floor")
+_BOOSTER, _SPREAD = "model.json", "spread.json"
+_WITH_BOUNDS = ("prediction", "lower", "upper")
 _PLAIN_BASE_SCORE = "base_score_without_offset"
 SIGNATURE_FILE = "signature.json"
 _METRICS = "metrics.json"
 # An archive, because stock Pusher leaves out any saved_model.pb below the top of the folder.
 _TRANSFORM = "transform_graph.zip"
+_TABLES = "tables"
+MODEL_FILES = {
+    _BOOSTER,
+    _SPREAD,
+    SIGNATURE_FILE,
+    _METRICS,
+    _TRANSFORM,
+    _TABLES,
+    PLAN_FOLDER,
+    JUDGED_FOLDER,
+}
 _RAW_SCHEMA = Path("metadata", SCHEMA_FILE)
 
 
@@ -57,6 +75,7 @@ class TreeModel:
         weight: The column of row weights.
         label_care: The stored form of how a transform graph's missing labels were kept missing.
         join: What the related tables add to each row.
+        bounds: Those of a target with an interval.
     """
 
     trees: Trees
@@ -68,19 +87,23 @@ class TreeModel:
     weight: str | None = None
     label_care: Mapping[str, Any] | None = None
     join: JoinPlan | None = None
+    bounds: Bounds | None = None
 
     @property
     def booster(self) -> Any:
         return self.trees.booster
 
+    @property
+    def score_width(self) -> int:
+        return len(self.target.classes) or (len(_WITH_BOUNDS) if self.bounds else 1)
+
     def score(self, matrix: np.ndarray) -> np.ndarray:
-        """For each row, its value, or a probability for each class."""
+        """For each row its value, or that and its two bounds, or a probability for each class."""
         if not len(matrix):
-            classes = len(self.target.classes)
-            return np.empty((0, classes) if classes else 0, np.float32)
+            return np.empty((0, self.score_width) if self.score_width > 1 else 0, np.float32)
         scores = self.trees(matrix)
         if not self.target.classes:
-            return scores[:, 0]
+            return self.bounds(matrix, scores[:, 0]) if self.bounds else scores[:, 0]
         return scores if scores.shape[1] > 1 else np.concatenate([1 - scores, scores], axis=1)
 
     def for_metrics(self, scores: np.ndarray) -> np.ndarray:
@@ -89,10 +112,13 @@ class TreeModel:
 
     def outputs(self, scores: np.ndarray) -> dict[str, np.ndarray]:
         """Scores as output columns."""
+        if self.bounds:
+            columns = map(self.target.decode, np.ascontiguousarray(scores.T))
+            return dict(zip(_WITH_BOUNDS, columns, strict=True))
         if not self.target.classes:
             return {"prediction": self.target.decode(scores)}
         probabilities = zip(self.target.classes, np.ascontiguousarray(scores.T), strict=True)
-        predicted = {"prediction": self.target.decode(scores.argmax(axis=1))}
+        predicted = {"prediction": self.target.decode(self.target.decide(scores))}
         return predicted | {f"probability_{label}": column for label, column in probabilities}
 
     def describe(self, scores: np.ndarray) -> dict[str, pa.Array]:
@@ -115,16 +141,20 @@ class TreeModel:
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _BOOSTER).write_bytes(_with_offset(self.trees.document, self.target.offset))
+        if self.bounds:
+            (folder / _SPREAD).write_bytes(self.bounds.spread.document)
         if plan:
             plan.copy_to(folder / PLAN_FOLDER)
         if graph:
             _pack_transform(graph, folder / _TRANSFORM)
+        join = self.join and _embed_tables(self.join, folder)
         signature = {
             "label": self.target.label,
             "classes": self.target.classes,
             "has_typed_classes": self.target.class_format is not None,
             "offset": self.target.offset,
             **{key: getattr(self.target, key) for key in _TARGET_KEYS},
+            "bounds": self.bounds and {key: getattr(self.bounds, key) for key in _BOUNDS_KEYS},
             **asdict(self.feature_set),
             "has_plan": plan is not None,
             "has_transform": graph is not None,
@@ -132,7 +162,7 @@ class TreeModel:
             "skips_filters": self.skips_filters,
             "weight": self.weight,
             "label_care": self.label_care,
-            **({"join": self.join.stored_form()} if self.join else {}),
+            **({"join": join.stored_form()} if join else {}),
             "readings": self.formats and stored_form(self.formats),
         }
         for name, version, content in (
@@ -160,10 +190,30 @@ class TreeModel:
             )
             if trees.width != feature_set.width:
                 raise _damaged(folder)
-            join = signature["join"] and JoinPlan.from_stored(signature["join"])
-            return replace(cls(trees, feature_set, target, formats, *kept), join=join)
+            join = _join_in(folder, signature["join"])
+            if bounds := signature.get("bounds"):
+                bounds = Bounds(Trees((folder / _SPREAD).read_bytes(), threads), **bounds)
+            model = cls(trees, feature_set, target, formats, *kept)
+            return replace(model, join=join, bounds=bounds)
         except (OSError, AttributeError, LookupError, OverflowError, TypeError, ValueError):
             raise _damaged(folder) from None
+
+
+def _embed_tables(join: JoinPlan, folder: Path) -> JoinPlan:
+    """Copies the tables that ask for it, and gives them paths that start from `folder`."""
+    copies = dict[str, str]()
+    for source in dict.fromkeys(join.embedded.values()):
+        copies[source] = f"{_TABLES}/{len(copies)}{''.join(Path(source).suffixes)}"
+        with atomic_path(folder / copies[source]) as temporary:
+            shutil.copyfile(source, temporary)
+    return join.with_paths({name: copies[source] for name, source in join.embedded.items()})
+
+
+def _join_in(folder: Path, stored: Any) -> JoinPlan | None:
+    if not stored:
+        return None
+    join = JoinPlan.from_stored(stored)
+    return join.with_paths({n: str(folder.absolute() / path) for n, path in join.embedded.items()})
 
 
 def _pack_transform(graph: Path, to: Path) -> None:
@@ -255,7 +305,7 @@ def has_plan(path: StrPath) -> bool:
 
 def join_plan(path: StrPath) -> JoinPlan | None:
     stored = is_tree_model(path) and _read_signature(serving_folder(path)).get("join")
-    return JoinPlan.from_stored(stored) if stored else None
+    return _join_in(serving_folder(path), stored)
 
 
 def needs_tensorflow(path: StrPath) -> bool:

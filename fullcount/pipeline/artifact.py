@@ -29,7 +29,7 @@ EVALUATION_KEY = "evaluation"
 # The custom property that is the same for two models which score alike.
 MODEL_DIGEST_KEY = "model_digest"
 _EVALUATION_FILE = "evaluation.json"
-_DETAILS = ("intervals", "calibration", "confusion", "roc")
+_DETAILS = ("intervals", "calibration", "confusion", "roc", "thresholds")
 
 
 @dataclass

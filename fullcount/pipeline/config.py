@@ -16,6 +16,8 @@ from fullcount.read_options import ReadOptions
 from fullcount.statistics.findings import DRIFT_THRESHOLD
 from fullcount.storage.paths import Location
 
+SQLITE = "sqlite:///"
+
 
 @dataclass(frozen=True)
 class InputConfig:
@@ -96,6 +98,14 @@ class MetadataConfig:
 
 
 @dataclass(frozen=True)
+class MlflowConfig:
+    """The experiment is by default named after the pipeline."""
+
+    uri: str | None = None
+    experiment: str | None = None
+
+
+@dataclass(frozen=True)
 class Config:
     """A validated config, with absolute paths.
 
@@ -130,6 +140,7 @@ class Config:
     refit: bool = False
     tables: Mapping[str, Table] = field(default_factory=dict)
     outcome: Outcome | None = None
+    mlflow: MlflowConfig = field(default=MlflowConfig(), repr=False)
     path: str = field(default="", repr=False)
     lines: Mapping[str, int] = field(default_factory=dict, repr=False)
 
@@ -193,6 +204,8 @@ class Config:
                 require_extra("tfx", f"{key}: this")
             if self.metadata.host:
                 require_extra("metadata", "metadata: a server")
+            if self.mlflow.uri:
+                require_extra("mlflow", "mlflow: this")
         for parallelism in self.parallelisms:
             parallelism.require_extras()
 

@@ -1,10 +1,12 @@
 """Reads a config file, and lists all its problems at once."""
 
 import glob
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,9 +29,11 @@ from fullcount.evaluation.options import DEFAULT_GATE, METRICS, EvaluationOption
 from fullcount.features.spec import spec_problems
 from fullcount.model.options import REMOVED_KEYS, TreeOptions
 from fullcount.pipeline.config import (
+    SQLITE,
     Config,
     InputConfig,
     MetadataConfig,
+    MlflowConfig,
     RunFnConfig,
     TransformConfig,
     ValidationConfig,
@@ -61,12 +65,12 @@ _TABLE_FIELDS: dict[str, Any] = {
     **dict.fromkeys(["columns", "windows"], str | Sequence[str]),
 }
 _TABLE_FIELDS["tables"] = {ANY_KEY: _TABLE_FIELDS}
-_PATHS = (
+PATH_KEYS = (
     *("input.path", "transform.module_file", "trainer.module_file"),
     *("validation.schema", "metadata.ssl_ca"),
 )
 _UPGRADE_STEPS = {f"trainer.{key}": step for key, step in REMOVED_KEYS.items()}
-_FIELDS: dict[str, Any] = {
+FIELDS: dict[str, Any] = {
     "name": str,
     "input": {"path": str, **field_types(ReadOptions), **_SQL_FIELDS},
     "tables": _TABLE_FIELDS["tables"],
@@ -82,36 +86,44 @@ _FIELDS: dict[str, Any] = {
     "evaluation": field_types(EvaluationOptions) | _PARALLELISM,
     "push": {"to": str},
     "metadata": field_types(MetadataConfig),
+    "mlflow": field_types(MlflowConfig),
     "output": str,
 }
 
 
 def load_config(
-    path: StrPath, output: StrPath | None = None, *, needs_input: bool = False
+    source: StrPath | Mapping[str, Any], output: StrPath | None = None, *, needs_input: bool = False
 ) -> Config:
     """Reads and validates a config, and lists all of its problems in one InputError.
 
     Args:
+        source: A YAML file, or its values. The paths in those start from the working folder.
         output: Replaces the config's `output`.
         needs_input: Also check that the input and the module files exist.
     """
-    reader, folder = FieldReader(_UPGRADE_STEPS), Path(path).absolute().parent
-    values = reader.section(_parse(Path(path)), _FIELDS)
-    sections = {key: values.get(key, {}) for key, kind in _FIELDS.items() if isinstance(kind, dict)}
+    if isinstance(source, Mapping):
+        text = yaml.safe_dump(plain_values(source), sort_keys=False)
+        path, folder, node = "", Path.cwd(), yaml.compose(text, yaml.SafeLoader)
+    else:
+        path, folder, node = str(source), Path(source).absolute().parent, _parse(Path(source))
+    reader = FieldReader(_UPGRADE_STEPS)
+    values = reader.section(node, FIELDS)
+    sections = {key: values.get(key, {}) for key, kind in FIELDS.items() if isinstance(kind, dict)}
     written_tables, has_outcome = sections.pop("tables"), "outcome" in values
     required = ["input.path"] * (not has_outcome) + ["push.to"] * ("push" in values)
+    required += ["mlflow.uri"] * ("mlflow" in values)
     for key in ("name", "trainer.label", *required):
         section, _, name = key.rpartition(".")
         is_reported = any(text.startswith(f"{key} must") for _, text in reader.problems)
         if name not in (sections[section] if section else values) and not is_reported:
             reader.report(f"{key} is required.")
-    paths = {key: sections[key.partition(".")[0]] for key in _PATHS}
+    paths = {key: sections[key.partition(".")[0]] for key in PATH_KEYS}
     for key, section in (paths | dict(_table_paths(written_tables))).items():
         if (name := key.rpartition(".")[2]) in section:
             written = section[name]
-            section[name] = resolved = _resolve(folder, written)
-            if needs_input and not scheme_of(resolved) and not _exists(folder, written):
-                reader.report(f"{key}: {resolved} does not exist.")
+            section[name] = absolute = resolved(folder, written)
+            if needs_input and not scheme_of(absolute) and not _exists(folder, written):
+                reader.report(f"{key}: {absolute} does not exist.")
     if has_outcome and "input" in values:
         reader.report("outcome makes the rows, and so stands in place of `input`. Remove one.")
     tables = {name: Table.of(table) for name, table in written_tables.items()}
@@ -158,13 +170,43 @@ def load_config(
         refit,
         tables,
         outcome,
-        str(path),
-        reader.lines,
+        MlflowConfig(
+            _tracking_uri(folder, sections["mlflow"].get("uri")),
+            sections["mlflow"].get("experiment"),
+        ),
+        path,
+        reader.lines if path else {},
     )
     for message in _config_problems(config):
         reader.report(message)
-    refuse("", (f"{path}, line {line}: {text}" for line, text in sorted(reader.problems)))
+    refuse(
+        "", (f"{path}, line {line}: " * bool(path) + text for line, text in sorted(reader.problems))
+    )
     return config
+
+
+def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With only the types that YAML has."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, os.PathLike | date):
+            return str(value)
+        if isinstance(value, Mapping):
+            return dict(value)
+        if hasattr(value, "tolist") and getattr(value, "ndim", 0) < 2:
+            return value.tolist()
+        raise InputError(
+            f"A config cannot hold a {type(value).__name__}. Give text, numbers, lists and dicts."
+        )
+
+    return json.loads(json.dumps(settings, default=plain))
+
+
+def _tracking_uri(folder: Path, uri: str | None) -> str | None:
+    """A database's file is a path like any other."""
+    if uri and uri.startswith(SQLITE):
+        return SQLITE + resolved(folder, uri.removeprefix(SQLITE))
+    return uri
 
 
 def _table_paths(tables: Mapping[str, Any], key: str = "tables") -> Iterator[tuple[str, Any]]:
@@ -221,13 +263,13 @@ def _parse(path: Path) -> Any:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _resolve(folder: Path, path: str) -> str:
+def resolved(folder: Path, path: str) -> str:
     return path if scheme_of(path) else os.path.normpath(folder / os.path.expanduser(path))
 
 
 def _location(reader: FieldReader, folder: Path, key: str, path: str) -> Location:
     try:
-        return output_location(_resolve(folder, path))
+        return output_location(resolved(folder, path))
     except InputError as error:
         reader.report(f"{key} cannot be used: {error}")
         return Path(os.devnull)
@@ -235,7 +277,7 @@ def _location(reader: FieldReader, folder: Path, key: str, path: str) -> Locatio
 
 def _exists(folder: Path, path: str) -> bool:
     matches = glob.iglob(os.path.expanduser(path), root_dir=folder, recursive=True)
-    return os.path.exists(_resolve(folder, path)) or any(matches)
+    return os.path.exists(resolved(folder, path)) or any(matches)
 
 
 def _parallelism(reader: FieldReader, values: dict[str, Any], key: str) -> Parallelism:
@@ -279,8 +321,9 @@ def _evaluation_problems(config: Config) -> Iterator[str]:
     if (options := config.evaluation) is None:
         return
     yield from (problems := list(options.problems()))
-    task = TreeOptions(**{"label": "?", **config.trees}).stated_task
-    yield from options.task_problems(task) if task in METRICS and not problems else ()
+    trees = TreeOptions(**{"label": "?", **config.trees})
+    if (task := trees.stated_task) in METRICS and not problems:
+        yield from options.task_problems(task, trees.own_metrics)
     if options.output is not None and config.run_fn.module_file is None:
         yield "output is for a run_fn, and needs trainer.module_file."
 
@@ -292,6 +335,8 @@ def _related_problems(config: Config) -> Iterator[str]:
         is_top = key.removeprefix("tables.") in config.tables
         if not table.path and not (is_top and config.input.path):
             yield f"{key}.path is required."
+        elif table.embed and not os.path.isfile(table.path or config.input.path):
+            yield f"{key}.embed needs a path that is one local file."
     if outcome:
         yield from outcome.problems(config.tables)
         if config.validation.per != "split":
@@ -326,6 +371,12 @@ def _location_problems(config: Config) -> Iterator[str]:
             yield f"output is inside {key}, so results would be read as data. Move it."
         if config.push_to and would_list(source, f"{config.push_to}/1/model.json"):
             yield f"push.to is inside {key}, so models would be read as data. Move it."
+    if (
+        config.mlflow.uri
+        and config.mlflow.uri.startswith("http")
+        and has_password(config.mlflow.uri)
+    ):
+        yield "mlflow.uri holds a password. Give it in MLFLOW_TRACKING_PASSWORD instead."
     yield from (f"{k} must be a local file." for k, file in config.files.items() if scheme_of(file))
 
 

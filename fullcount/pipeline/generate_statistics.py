@@ -1,4 +1,4 @@
-"""Statistics for files, outside a pipeline."""
+"""Statistics for files or a data frame, outside a pipeline."""
 
 import os
 from dataclasses import replace
@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from fullcount.data.examples import open_dataset
 from fullcount.data.feature_types import BY_CODE
+from fullcount.data.frames import is_frame, write_frame
 from fullcount.data.readers.bad_rows import save_quarantine
 from fullcount.data.readers.planning import check_expected_rows
 from fullcount.data.readers.tfrecord import frame
@@ -19,30 +20,34 @@ from fullcount.errors import InputError
 from fullcount.imports import require_extra
 from fullcount.read_options import ReadOptions
 from fullcount.statistics.compute import ExtendedOptions, Statistics, compute_statistics
+from fullcount.storage.files import work_area
 from fullcount.storage.locations import written_to
 from fullcount.storage.outputs import QUARANTINE, STATISTICS_RECORD, output_file
 from fullcount.storage.paths import Paths, StrPath
 
 
 def generate_statistics(
-    path: Paths,
+    path: Any,
     stats_options: Any = None,
     *,
     parallelism: Parallelism | None = None,
     quarantine_path: StrPath | None = None,
     **read_options: Any,
 ) -> Any:
-    """TFDV's DatasetFeatureStatisticsList for files in any supported format.
+    """TFDV's DatasetFeatureStatisticsList for files in any supported format, or for a frame.
 
     Args:
-        path: A file, folder or glob, or several.
+        path: A file, folder or glob, or several. Or a pandas, Polars or Arrow frame.
         stats_options: A `tfdv.StatsOptions`, which needs the `tfx` extra.
         quarantine_path: Where `on_bad_row="quarantine"` saves malformed rows.
         **read_options: The config's `input` keys, such as `delimiter` or `expected_rows`.
     """
     options = ReadOptions(**read_options)
     parallelism = parallelism or Parallelism()
-    return statistics_of(path, options, parallelism, stats_options, quarantine_path).proto
+    with work_area() as folder:
+        if is_frame(rows := path):
+            write_frame(rows, path := folder / "frame.parquet", "The data")
+        return statistics_of(path, options, parallelism, stats_options, quarantine_path).proto
 
 
 def generate_statistics_from_tfrecord(

@@ -73,7 +73,6 @@ class Recorder:
             if untidy is run and (traffic := TRAFFIC.take() + Counter(run.traffic)):
                 run.traffic = {key: traffic[key] for key in COUNTED}
             self.history.save(untidy)
-        self.history.export()
 
 
 def _mark_interrupted(run: RunRecord) -> None:

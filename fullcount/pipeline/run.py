@@ -25,6 +25,7 @@ from fullcount.pipeline.preloading import Preloader
 from fullcount.pipeline.record import ERROR_CHARACTERS, RunRecord
 from fullcount.pipeline.recorder import Recorder
 from fullcount.pipeline.summary import lineage, summarize
+from fullcount.pipeline.tracking import track
 from fullcount.statistics.files import read_pinned_schema
 from fullcount.statistics.findings import describe
 from fullcount.storage.client import TRAFFIC
@@ -41,12 +42,16 @@ Report = Callable[[Mapping[str, Any], Mapping[str, Any], str, Config], None]
 
 @dataclass(frozen=True)
 class Request:
-    """Which steps to run: all, those up to `until`, or `only` one, of the run `run_id`."""
+    """Which steps to run: all, those up to `until`, or `only` one, of the run `run_id`.
+
+    The output of a run that `is_temporary` is about to be removed, so nothing points to it.
+    """
 
     until: str | None = None
     only: str | None = None
     run_id: str | None = None
     cache: bool = True
+    is_temporary: bool = False
 
 
 def run_config(config: Config, request: Request, report: Report) -> dict[str, Any]:
@@ -70,8 +75,12 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
 
         def finish(status: str, error: str | None = None) -> dict[str, Any]:
             recorder.finish(status, error)
+            if not request.is_temporary:
+                history.export()
             summary = summarize(recorder.run, config.output)
             report(summary, lineage(recorder.run, config.output), summary["report"], config)
+            if config.mlflow.uri and status != "partial":
+                track(history, recorder.run, is_deferred=status == "interrupted")
             return summary
 
         try:
@@ -81,7 +90,8 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
         except BaseException as error:
             with suppress(Exception):  # Whatever stopped the run may stop its record too.
                 summary = finish(_status_after(error), redacted(str(error))[:ERROR_CHARACTERS])
-                notify(f"The report is {summary['report']}.")
+                if not request.is_temporary:
+                    notify(f"The report is {summary['report']}.")
                 if isinstance(error, ValidationStop):
                     _notify_all(summary["leaks"])
                     error.summary = summary

@@ -139,7 +139,10 @@ def _chosen_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def differing_settings(lineages: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """For each run, its values of the settings that differ among the runs that had the step."""
-    runs = [{step: _flat(values) for step, values in run["settings"].items()} for run in lineages]
+    runs = [
+        {step: flat_settings(values) for step, values in run["settings"].items()}
+        for run in lineages
+    ]
     for steps, run in zip(runs, lineages, strict=True):
         if "Trainer" in steps:  # A run that stopped early has not read all its code.
             steps["code"] = {file["path"]: file["digest"][:8] for file in run["code"]}
@@ -156,12 +159,12 @@ def differing_settings(lineages: Sequence[Mapping[str, Any]]) -> list[dict[str, 
     ]
 
 
-def _flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flat_settings(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         value = json.loads(value) if (prefix, key) == ("", "features") else value
         is_nested = isinstance(value, Mapping)
-        flat |= _flat(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
+        flat |= flat_settings(value, f"{prefix}{key}.") if is_nested else {f"{prefix}{key}": value}
     return flat
 
 

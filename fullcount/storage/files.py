@@ -9,7 +9,7 @@ import tempfile
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -144,6 +144,14 @@ class Scratch:
             shutil.rmtree(owner.parent, ignore_errors=True)
         self.path = Path(tempfile.mkdtemp(prefix="fullcount-", dir=parent))
         self.remove = weakref.finalize(self, _release, self.path, _claim(self.path / _OWNER_FILE))
+
+    @classmethod
+    def holding(cls, files: Mapping[str, bytes]) -> "Scratch":
+        scratch = cls()
+        for name, content in files.items():
+            (path := scratch.path / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        return scratch
 
 
 def _release(folder: Path, descriptor: int) -> None:

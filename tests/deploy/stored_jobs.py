@@ -46,8 +46,9 @@ class Job:
     @classmethod
     def named(cls, name, store, folder):
         files = [FLIGHTS]
-        source = {"criteo": "criteo-features"}.get(name, "flights")
-        config = yaml.safe_load((support.ROOT / "configs" / f"{source}.yaml").read_text())
+        source = "configs/criteo-features.yaml" if name == "criteo" else "benchmarks/flights.yaml"
+        config = yaml.safe_load((support.ROOT / source).read_text())
+        config |= {} if name == "criteo" else {"evaluation": {"slices": ["carrier", "origin"]}}
         config["parallelism"] = {"memory": "4GB"}
         config["trainer"]["trees"] = 10
         if name == "criteo":

@@ -18,7 +18,7 @@ import pandas as pd
 import pytest
 
 from fullcount import cli
-from fullcount.pipeline.config_file import _FIELDS, load_config
+from fullcount.pipeline.config_file import FIELDS, load_config
 
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
@@ -216,7 +216,7 @@ def test_every_config_key_is_documented_in_its_section():
     sections = dict(zip(rest[::2], rest[1::2], strict=True))
     sections["input"] = top + (DOCS / "inputs.md").read_text()
     missing = []
-    for section, fields in _FIELDS.items():
+    for section, fields in FIELDS.items():
         if section in sections:
             keys, text = fields.keys() - {"parallelism"}, sections[section]
         elif not isinstance(fields, dict):

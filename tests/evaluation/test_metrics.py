@@ -6,6 +6,7 @@ from sklearn import calibration, metrics
 
 from fullcount.evaluation import ranking
 from fullcount.evaluation.metrics import MetricSpec, figures_of
+from fullcount.model.target import Target
 from tests.evaluation.support import expected_metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -24,7 +25,9 @@ def draw(random, rows, classes, digits=None):
 
 def figures(folder, labels, scores, weights, slices, parts=1):
     classes = scores.shape[1] if scores.ndim == 2 else 0
-    measure = MetricSpec(int(slices.max(initial=0)) + 1, classes, center=float(labels[0]))
+    measure = MetricSpec(
+        int(slices.max(initial=0)) + 1, Target("y", range(classes)), center=float(labels[0])
+    )
     sums, runs = measure.zeros(), {ranked: [] for ranked in measure.ranked}
     with (folder / "runs").open("wb") as file:
         for rows in np.array_split(np.arange(len(labels)), parts):

@@ -232,6 +232,12 @@ class JoinPlan:
     def paths(self) -> dict[str, str]:
         return {t.name: t.table.path for table in self.tables for t in table.with_lookups()}
 
+    @property
+    def embedded(self) -> dict[str, str]:
+        """The paths of the tables that a model keeps a copy of."""
+        tables = (inner for table in self.tables for inner in table.with_lookups())
+        return {table.name: table.table.path for table in tables if table.table.embed}
+
     def table(self, name: str) -> TablePlan:
         return next(table for table in self.tables if table.name == name)
 

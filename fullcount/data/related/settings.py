@@ -60,6 +60,7 @@ class Table:
     derive: Mapping[str, str] = field(default_factory=dict)
     where: str | None = None
     tables: Mapping[str, "Table"] = field(default_factory=dict)
+    embed: bool = False
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Table":

@@ -16,7 +16,7 @@ import xgboost
 
 from fullcount.engine import Parallelism
 from fullcount.engine.kernels.buffers import view
-from fullcount.engine.runner import progress_bar
+from fullcount.engine.progress import progress_bar
 from fullcount.errors import InputError, LedgerError, notify, quote
 from fullcount.imports import require_extra
 from fullcount.model.histogram_trees import histograms, losses

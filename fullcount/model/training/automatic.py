@@ -11,11 +11,12 @@ import numpy as np
 import xgboost
 
 from fullcount.engine import Parallelism
-from fullcount.engine.runner import progress_bar
+from fullcount.engine.progress import progress_bar
 from fullcount.errors import notify
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import Search, without_aliases
 from fullcount.model.training.boosting import is_higher_better
+from fullcount.model.training.calibration import HeldOut
 from fullcount.model.training.folds import (
     STEP,
     Blender,
@@ -29,7 +30,8 @@ from fullcount.model.training.folds import (
 )
 from fullcount.model.training.growth import Grower, GrownModel
 from fullcount.model.training.job import DEFAULT_ROUNDS, Defaults, TreeJob, choose_defaults
-from fullcount.model.training.row_copy import RowCopy
+from fullcount.model.training.row_copy import RowCopy, Rows
+from fullcount.model.tree_inference import scores_of
 
 # The final model's rounds, over those of a model on four folds.
 _MORE_ROUNDS = 1.1
@@ -52,6 +54,7 @@ class ModelSelection:
         holdout: Training rows that are not among `train`. Those in a gap judge nothing.
         shared: The parameters that every model has, the user's among them.
         report: Receives what was chosen, for metrics.json.
+        held_out: Receives the chosen model's held-out scores, if the options need them.
     """
 
     job: TreeJob
@@ -62,6 +65,7 @@ class ModelSelection:
     base: xgboost.Booster | None
     parallelism: Parallelism
     report: dict[str, Any] = field(default_factory=dict)
+    held_out: HeldOut | None = None
 
     def grow(self) -> GrownModel:
         options, whole = self.job.options, self.train + self.holdout
@@ -98,7 +102,7 @@ class ModelSelection:
         matrices = (grower := self._grower(whole)).matrices
         if self._by_time:
             latest, more = self.holdout.outside_the_gap.loaded(), self._more_rounds
-            folds = [Fold(matrices.binned(self.train.loaded()), matrices.plain(latest))]
+            folds = [Fold.of(matrices.binned(self.train.loaded()), latest, matrices)]
         else:
             seed, more = self.job.options.seed, _MORE_ROUNDS
             folds = make_folds(whole.loaded(), whole.groups, defaults.folds, seed, matrices)
@@ -110,6 +114,11 @@ class ModelSelection:
             seeds = seeds_for(rounds * whole.target.outputs, weight)
             model = {"params": candidate.params, "rounds": rounds, "weight": weight, "seeds": seeds}
             models += [model] if weight else []
+        if self.job.options.calibrates:
+            margins = np.tensordot(weights, [candidate.margins for candidate in candidates], 1)
+            rows = Rows(*map(np.concatenate, zip(*(f.held_rows for f in folds), strict=True)))
+            scores = scores_of(margins, self.shared["objective"])
+            self.held_out = HeldOut(rows, scores).in_units_of(whole.label_scale)
         leading = candidates[int(weights.argmax())]
         holdout_rows = sum(fold.holdout.num_row() for fold in folds)
         self._report_choice(models, len(folds), holdout_rows, leading.metric, loss)
@@ -139,19 +148,19 @@ class ModelSelection:
         train, holdout, params = self.train, self.holdout.outside_the_gap, defaults.presets[0]
         whole, no_rows = train + self.holdout, replace(holdout, files=[])
         if not (train.rows and holdout.rows):
-            notify(
-                f"Too few rows to hold any out, so the Trainer grows {defaults.patience} rounds."
-            )
-            grower = self._grower(whole)
-            return grower.run(self.shared | params, defaults.patience, None, no_rows, self.base)
+            rounds = defaults.patience or defaults.most_rounds
+            notify(f"Too few rows to hold any out, so the Trainer grows {rounds} rounds.")
+            return self._grower(whole).run(self.shared | params, rounds, None, no_rows, self.base)
         grower = self._grower(train)
         if self.job.options.tune is not None:
-            watched = grower.matrices.plain(grower.watched(holdout, stops_early=True))
-            fold = Fold(grower.tuning_sample(self.shared | params), watched)
+            watched = grower.watched(holdout, stops_early=True)
+            fold = Fold.of(grower.tuning_sample(self.shared | params), watched, grower.matrices)
             params = best_of(chain(*self._candidates([fold], defaults))).params
             del fold, watched
-        stopping = defaults.most_rounds, defaults.patience
+        stopping = defaults.most_rounds, defaults.patience or None
         grown = grower.run(self.shared | params, *stopping, holdout, self.base)
+        if self.job.options.calibrates:
+            self.held_out = grower.held_out(grown, holdout)
         metric, values = list(grown.curve.items())[-1]
         is_default, rounds = self.job.options.is_automatic, grown.rounds
         unused = (_MOST_UNUSED_BY_DEFAULT if is_default else _MOST_UNUSED) * whole.all_rows

@@ -27,6 +27,11 @@ _MOST_SEEDS, _TREES_FOR_SEEDS = 4, 1600
 class Fold(NamedTuple):
     train: xgboost.DMatrix
     holdout: xgboost.DMatrix
+    held_rows: Rows
+
+    @classmethod
+    def of(cls, train: xgboost.DMatrix, held_rows: Rows, matrices: Matrices) -> "Fold":
+        return cls(train, matrices.plain(held_rows), held_rows)
 
 
 @dataclass
@@ -78,9 +83,7 @@ def make_folds(
         order = np.lexsort((random.random(len(rows.labels)), rows.labels))
         numbers = np.argsort(order) % FOLDS
     return [
-        Fold(
-            matrices.binned(rows.pick(numbers != fold)), matrices.plain(rows.pick(numbers == fold))
-        )
+        Fold.of(matrices.binned(rows.pick(numbers != fold)), rows.pick(numbers == fold), matrices)
         for fold in range(count)
     ]
 
@@ -101,7 +104,7 @@ def cross_validate(
     # On a small table, a thread for each fold is faster than all of them on each tree.
     fold_params = {**shared, **params, "nthread": max(1, threads // len(folds))}
     boosters = [
-        xgboost.Booster({**fold_params, "seed": fold_params["seed"] + number}, list(fold))
+        xgboost.Booster({**fold_params, "seed": fold_params["seed"] + number}, list(fold[:2]))
         for number, fold in enumerate(folds)
     ]
     weights = [fold.holdout.get_weight().sum() or fold.holdout.num_row() for fold in folds]

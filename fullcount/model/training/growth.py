@@ -11,7 +11,7 @@ import xgboost
 
 from fullcount.engine import Parallelism
 from fullcount.engine import parallelism as machine
-from fullcount.engine.runner import progress_bar
+from fullcount.engine.progress import progress_bar
 from fullcount.errors import notify
 from fullcount.model.histogram_trees.bins import Bins
 from fullcount.model.histogram_trees.boosting import Booster
@@ -20,6 +20,7 @@ from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import MOST_BINS
 from fullcount.model.training import matrices
 from fullcount.model.training.boosting import Checkpoint, Forest, Progress, boost
+from fullcount.model.training.calibration import HeldOut
 from fullcount.model.training.job import TreeJob
 from fullcount.model.training.matrices import Matrices
 from fullcount.model.training.memory import (
@@ -32,6 +33,7 @@ from fullcount.model.training.memory import (
     xgboost_method,
 )
 from fullcount.model.training.row_copy import RowCopy, Rows
+from fullcount.model.tree_inference import Trees
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import check_disk
 
@@ -107,6 +109,12 @@ class Grower:
 
     def watched(self, rows: RowCopy, stops_early: bool) -> Rows:
         return rows.loaded(matrices.watched_rows(rows.width, rows.target.outputs, stops_early))
+
+    def held_out(self, grown: GrownModel, rows: RowCopy) -> HeldOut:
+        """`grown` has not learned `rows`, and is still in the units of their scaled labels."""
+        watched = self.watched(rows, stops_early=True)
+        trees = Trees(Forest(grown.booster).document, self.parallelism.worker_count)
+        return HeldOut(watched, trees(watched.features)).in_units_of(rows.label_scale)
 
     def tuning_sample(self, params: dict[str, Any]) -> xgboost.DMatrix:
         """As many of the rows as fit in memory."""

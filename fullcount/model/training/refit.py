@@ -9,7 +9,7 @@ from fullcount.model.training.folds import grow_blend
 from fullcount.model.training.growth import Grower, GrownModel
 
 # What a refit model's report repeats, since it has no rows left to be judged on.
-JUDGED_KEYS = ("metrics", "constant", "leaks", "models", "held_out", "learning_curve")
+JUDGED_KEYS = ("metrics", "constant", "thresholds", "leaks", "models", "held_out", "learning_curve")
 
 
 def is_blend(report: Mapping[str, Any]) -> bool:
@@ -22,9 +22,7 @@ def grow_again(grower: Grower, report: Mapping[str, Any], shared: dict[str, Any]
     if is_blend(report) and not rows.is_sample:
         booster = grow_blend(models, partial(grower.matrices.binned, rows.loaded()), shared)
         rounds = booster.num_boosted_rounds()
-        grown = GrownModel(booster, rounds, rows.rows, {}, "memory", grower.has_gaps)
-    else:
-        main = max(models, key=lambda model: model["weight"])
-        rounds, no_rows = main.get("rounds", report["trees"]), replace(rows, files=[])
-        grown = grower.run(shared | main["params"], rounds, None, no_rows, None)
-    return grown.in_units_of(rows.label_scale)
+        return GrownModel(booster, rounds, rows.rows, {}, "memory", grower.has_gaps)
+    main = max(models, key=lambda model: model["weight"])
+    rounds, no_rows = main.get("rounds", report["trees"]), replace(rows, files=[])
+    return grower.run(shared | main["params"], rounds, None, no_rows, None)

@@ -29,9 +29,10 @@ from fullcount.model.histogram_trees.losses import loss_of
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.leaks import find_leaks
 from fullcount.model.options import QUANTILE_OBJECTIVES, TreeOptions
-from fullcount.model.target import MAX_CLASSES, Target
+from fullcount.model.target import MAX_CLASSES, Target, check_task
 from fullcount.model.training import matrices
 from fullcount.model.training.automatic import ModelSelection
+from fullcount.model.training.calibration import HeldOut, fit_bounds, fit_decision, quantile_of
 from fullcount.model.training.growth import PAGES_FOLDER, Grower, GrownModel
 from fullcount.model.training.job import DEFAULT_ROUNDS, TreeJob, label_scale_for, weight_scale_for
 from fullcount.model.training.loading import LoadedSplits, Loader
@@ -68,6 +69,7 @@ def train_trees(
     ledger, copies = Loader(job, feature_set, parallelism).read()
     train, holdout, evaluation = copies
     whole, target = train + holdout, _with_raw_class_names(train.target, job.transform_graph)
+    check_task(options, target)
     judged = job.judged_model and TreeModel.load(job.judged_model).target
     if judged and len(target.classes) > 2:  # The later rows may have brought a third class.
         options = replace(options, positive=None)
@@ -79,15 +81,30 @@ def train_trees(
     with matrices.blamed_on_params(options.params):
         base = _base_booster(job, feature_set, train)
         first_round = 0 if base is None else base.num_boosted_rounds()
-        grown, report = _grow(job, feature_set, copies, base, parallelism)
+        grown, held_out, report = _grow(job, feature_set, copies, base, parallelism)
     outputs = [*feature_set.columns, options.label, *filter(None, [options.weight])]
     plan = Plan.load(folder, outputs) if (folder := plan_in(job.transform_graph)) else None
     document = with_stand_ins(grown.booster, first_round, whole, grown.has_gaps, feature_set, plan)
     trees, formats = Trees(document, parallelism.worker_count), _used_formats(job.formats, plan)
-    target = replace(target, constant=whole.constant, quantile=_quantile(options.params))
-    target = target.typed_as((formats or {}).get(target.label))
+    target = _with_constants(target, whole, options).typed_as((formats or {}).get(target.label))
+    bounds = None
+    if options.decision:
+        decision = judged.decision if judged else None
+        decision = decision or fit_decision(options.decision, held_out, target.positive)
+        target = replace(target, decision=decision)
+    elif options.interval:
+        lowest = min(file.labels.lowest for file in whole.files)
+        bounds = fit_bounds(
+            held_out,
+            options,
+            feature_set,
+            -target.offset if lowest >= 0 else None,
+            parallelism.worker_count,
+            lambda spread: with_stand_ins(spread, 0, whole, grown.has_gaps, feature_set, plan),
+        )
+        target = replace(target, interval=options.interval)
     kept = formats, job.skips_filters, job.derivation, options.weight, job.label_care, job.join
-    model = TreeModel(trees, feature_set, target, *kept)
+    model = TreeModel(trees, feature_set, target, *kept, bounds)
     scores = score_eval(model, evaluation, job, parallelism)
     if job.judged_model:
         copy_tree(serving_folder(job.judged_model), job.model_dir / JUDGED_FOLDER, link_or_copy)
@@ -95,7 +112,7 @@ def train_trees(
         notify("There are no labelled eval rows, so the model has no metrics.")
     elif model.target.classes and "auc" not in metrics:
         notify("The eval rows are all of one class, so AUC is undefined.")
-    report = {**scores, **report, "importances": model.importances()}
+    report = {**scores, **target.aims, **report, "importances": model.importances()}
     explained = max(copies, key=lambda rows: rows.rows)
     report |= describe_columns(model, explained, job.sources, job.transform_graph)
     report |= describe_tables(job.join, report["column_importances"]) if job.join else {}
@@ -123,8 +140,17 @@ def _described_rows(
     return {"selection": job.selection, "profiles": profiles, "predictions": predictions}
 
 
-def _quantile(params: Mapping[str, Any]) -> float | None:
-    return loss_of(params).parameter if params.get("objective") in QUANTILE_OBJECTIVES else None
+def _with_constants(target: Target, train: RowCopy, options: TreeOptions) -> Target:
+    """With the best predictions that need no features."""
+    target = replace(target, constant=train.constant)
+    if options.params.get("objective") not in QUANTILE_OBJECTIVES:
+        return target
+    quantile, rows = (
+        loss_of(options.params).parameter,
+        train.loaded(matrices.sample_rows(train.width)),
+    )
+    label = quantile_of(rows.labels, rows.weights, quantile) + target.offset
+    return replace(target, quantile=quantile, constant_quantile=label)
 
 
 def _undo_ranks(effects: Sequence[Mapping[str, Any]], plan: Plan | None) -> None:
@@ -153,7 +179,7 @@ def _grow(
     copies: LoadedSplits,
     base: xgboost.Booster | None,
     parallelism: Parallelism,
-) -> tuple[GrownModel, dict[str, Any]]:
+) -> tuple[GrownModel, HeldOut | None, dict[str, Any]]:
     options, (train, holdout, evaluation) = job.options, copies
     if options.is_automatic and not (options.params or job.base_model or train.target.classes):
         scale = label_scale_for(*train.label_range)
@@ -165,17 +191,20 @@ def _grow(
         train, holdout = replace(train, weight_scale=scale), replace(holdout, weight_scale=scale)
     if base is not None:
         params.pop("base_score", None)
+    held_out, chosen = None, dict[str, Any]()
     if job.judged_model:
-        grower = Grower(job, feature_set, train + holdout, parallelism)
-        grown, chosen = (
-            grow_again(grower, training_report(job.judged_model), params),
-            dict[str, Any](),
-        )
+        earlier = training_report(job.judged_model)
+        # The judged model's bounds read other vocabularies, so they cannot be kept.
+        if options.interval and train.rows and (latest := holdout.outside_the_gap).rows:
+            grower = Grower(job, feature_set, train, parallelism)
+            held_out = grower.held_out(grow_again(grower, earlier, params), latest)
+        grown = grow_again(Grower(job, feature_set, train + holdout, parallelism), earlier, params)
+        grown = grown.in_units_of(train.label_scale)
     elif options.holds_out:
         automatic = ModelSelection(job, feature_set, train, holdout, params, base, parallelism)
-        grown, chosen = automatic.grow(), automatic.report
+        grown, held_out, chosen = automatic.grow(), automatic.held_out, automatic.report
     else:
-        grower, chosen = Grower(job, feature_set, train, parallelism), {}
+        grower = Grower(job, feature_set, train, parallelism)
         rounds = options.trees or DEFAULT_ROUNDS
         grown = grower.run(params, rounds, None, evaluation, base)
     report = {
@@ -188,7 +217,7 @@ def _grow(
         "eval_rows": evaluation.all_rows,
         "learning_curve": grown.curve,
     }
-    return grown, report | chosen
+    return grown, held_out, report | chosen
 
 
 def _base_booster(job: TreeJob, feature_set: FeatureSet, train: RowCopy) -> xgboost.Booster | None:

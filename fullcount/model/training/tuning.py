@@ -9,7 +9,7 @@ from typing import Any
 
 import optuna
 
-from fullcount.engine.runner import progress_bar
+from fullcount.engine.progress import progress_bar
 from fullcount.errors import notify
 from fullcount.model.options import DIMENSIONS, Search
 from fullcount.model.training.folds import Candidate, best_of

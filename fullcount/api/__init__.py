@@ -1,0 +1,1 @@
+"""Training from Python: `fit` for data frames, and `run` for configs."""

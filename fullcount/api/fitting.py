@@ -1,0 +1,96 @@
+"""`fullcount.fit`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fullcount.api.fitted import MODEL_FOLDER, Model, Training
+from fullcount.api.keywords import paths_in, settings_of
+from fullcount.api.running import run_loaded
+from fullcount.cli.split_choice import split_for
+from fullcount.errors import InputError, notify, quote
+from fullcount.model.publishing import local_model
+from fullcount.pipeline.config import Config
+from fullcount.pipeline.config_file import load_config, resolved
+from fullcount.pipeline.run import Request
+from fullcount.pipeline.step import REFIT
+from fullcount.storage.files import Scratch, copy_tree, link_or_copy, work_area
+from fullcount.storage.layout import serving_folder
+from fullcount.storage.locations import read_file
+from fullcount.storage.paths import location_of
+
+
+def fit(data: Any = None, label: str | None = None, **config: Any) -> Model:
+    """Trains and judges a model, as `fullcount run` does with the same config.
+
+    Unless the config says how to split the rows, they are split as `fullcount init` would propose.
+
+    Args:
+        data: A pandas or Polars DataFrame, an Arrow table, or a path. With an `outcome`, it is
+            that table's events.
+        label: The column to predict.
+        **config: The config's keys, such as `features` or `trainer`. A key of `trainer`, `input`,
+            `examples`, `evaluation` or `parallelism` may also stand alone, as in `trees=50`. A
+            table's `path` may be a data frame. Files are kept only with `output`.
+    """
+    return fit_model(data, config if label is None else {**config, "label": label})
+
+
+def fit_model(data: Any, keywords: Mapping[str, Any], is_judged: bool = True) -> Model:
+    """Unless it `is_judged`, the model learns from all rows, and has no metrics."""
+    scratch = Scratch()
+    try:
+        settings, subjects = settings_of(data, keywords, scratch.path / "frames")
+        is_temporary = "output" not in settings
+        with work_area() as work_dir, _naming_frames(subjects):
+            if "module_file" in settings["trainer"]:
+                raise InputError("fit trains trees. For a trainer.module_file, use fullcount.run.")
+            settings |= {"evaluation": settings.get("evaluation", {})} if is_judged else {}
+            output = work_dir if is_temporary else None
+            config = load_config(settings, output, needs_input=True)
+            if not is_judged:
+                config = replace(config, splits={"train": 1})
+            elif _choose_split(settings, config):
+                config = load_config(settings, output)
+            summary = run_loaded(config, Request(is_temporary=is_temporary))
+            trainer = (
+                summary["components"].get(REFIT + "Trainer") or summary["components"]["Trainer"]
+            )
+            folder = serving_folder(local_model(trainer["artifacts"]["model"]))
+            copy_tree(folder, scratch.path / MODEL_FOLDER, link_or_copy)
+            page = (read_file(location_of(summary["report"])) or b"").decode()
+        if is_temporary:
+            del summary["report"]
+        for section, key in paths_in(settings):  # The working folder may change.
+            section[key] = resolved(Path.cwd(), section[key])
+        return Model(scratch, Training(settings, summary, page, set(subjects)))
+    except BaseException:
+        scratch.remove()  # A notebook keeps the traceback, and so would keep this folder.
+        raise
+
+
+def _choose_split(settings: dict[str, Any], config: Config) -> bool:
+    """Adds a split by time or by a key where a random one would flatter, and says if it did."""
+    is_stated = settings.get("examples", {}).keys() & {"split_by", "split_by_time"}
+    if is_stated or config.examples.split_by_time or not config.ingest.shares:
+        return False
+    if split := split_for(config):
+        settings.setdefault("examples", {})[split.setting] = split.column
+        notify(
+            f"The rows are split by {quote(split.column)}, since {split.reason}. For a random "
+            f"split, pass {split.setting}=None."
+        )
+    return bool(split)
+
+
+@contextmanager
+def _naming_frames(subjects: Mapping[str, str]) -> Iterator[None]:
+    """An error names the frame, and not the file that it was written to."""
+    try:
+        yield
+    except InputError as error:
+        for path, subject in subjects.items():
+            error.args = (str(error).replace(path, subject),)
+        raise

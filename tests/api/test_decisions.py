@@ -1,0 +1,138 @@
+"""Thresholds, bounds and quantiles, against scikit-learn and brute force."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+
+import fullcount
+from fullcount import InputError, Predictor
+from fullcount.model.decision import choose_threshold
+
+COSTS = {"false_positive": 1, "false_negative": 5}
+
+
+def rows_of(count, seed):
+    """The noise of `amount` grows tenfold with `noisy`."""
+    random = np.random.default_rng(seed)
+    x, noisy = random.normal(size=count), random.random(count)
+    kind = np.where(random.random(count) < 1 / (1 + np.exp(2 - 2 * x)), "fraud", "sound")
+    amount = 3 * x + random.normal(size=count) * (0.3 + 2.7 * noisy)
+    return pd.DataFrame({"x": x, "noisy": noisy, "kind": kind, "amount": amount})
+
+
+@pytest.fixture
+def judged(tmp_path):
+    """Trains on one file, and gives the model, the eval rows and their predictions."""
+
+    def judged(label, rows=3000, **config):
+        rows_of(rows, 0).to_parquet(tmp_path / "train.parquet")
+        (unseen := rows_of(4000, 1)).to_parquet(tmp_path / "eval.parquet")
+        splits = {"train": "train.parquet", "eval": "eval.parquet"}
+        features = {"x": "number", "noisy": "number", "*": "ignore"}
+        model = fullcount.fit(tmp_path, label, splits=splits, features=features, **config)
+        return model, unseen, model(unseen)
+
+    return judged
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_threshold_reaches_its_aim_with_the_most_recall_or_precision(seed):
+    random = np.random.default_rng(seed)
+    scores = random.random(300).round(1 + seed % 3).astype(np.float32)
+    truth, weights = random.random(300) < scores, random.integers(1, 4, 300).astype(float)
+
+    def figures(threshold):
+        found = weights[truth & (scores >= threshold)].sum()
+        return found / weights[scores >= threshold].sum(), found / weights[truth].sum()
+
+    every = [figures(threshold) for threshold in np.unique(scores)]
+    precision, recall = figures(choose_threshold({"precision": 0.7}, scores, truth, weights))
+    assert precision >= 0.7 and recall == max(r for p, r in every if p >= 0.7)
+    precision, recall = figures(choose_threshold({"recall": 0.8}, scores, truth, weights))
+    assert recall == min(r for _, r in every if r >= 0.8)
+
+
+@pytest.mark.parametrize(
+    "trainer",
+    [{}, {"trees": 30, "params": {"scale_pos_weight": 0.1, "max_depth": 2}, "rows": 30_000}],
+    ids=["default", "miscalibrated"],
+)
+def test_costs_give_a_cheap_threshold_that_scoring_and_metrics_use(judged, tmp_path, trainer):
+    model, unseen, scored = judged("kind", decision={"costs": COSTS}, **trainer)
+    is_fraud, chances = unseen["kind"] == "fraud", scored["probability_fraud"]
+
+    def cost(is_flagged):
+        return np.mean(is_flagged & ~is_fraud) + 5 * np.mean(~is_flagged & is_fraud)
+
+    flagged, evaluation = scored["prediction"] == "fraud", model.summary["evaluation"]
+    assert (flagged == (chances.astype(float) >= evaluation["decision"]["threshold"])).all()
+    assert cost(flagged) < 1.06 * min(cost(chances >= cut) for cut in np.linspace(0, 1, 101))
+    assert model.metrics["cost"] == pytest.approx(cost(flagged))
+    assert model.constant["cost"] == pytest.approx(min(cost(chances > 2), cost(chances >= 0)))
+    assert model.metrics["recall"] == pytest.approx(metrics.recall_score(is_fraud, flagged))
+    assert len(evaluation["thresholds"]) > 8
+    for row in evaluation["thresholds"]:
+        above = chances >= row["threshold"]
+        assert [row["flagged"], row["precision"], row["recall"]] == pytest.approx(
+            [above.mean(), is_fraud[above].mean(), above[is_fraud].mean()]
+        )
+    model.save(tmp_path / "_saved")
+    assert Predictor(tmp_path / "_saved")(unseen).equals(scored)
+
+
+def test_a_baseline_is_judged_at_its_own_threshold(judged, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("job")
+    config = {"trees": 10, "output": folder / "out", "push": {"to": folder / "serving"}}
+    config["gate"] = {"recall": {"max_decrease": 0.1}}
+    first, *_ = judged("kind", decision={"recall": 0.9}, **config)
+    assert first.metrics["recall"] == pytest.approx(0.9, abs=0.08)
+    with pytest.raises(InputError, match=r"recall is .* below the baseline's"):
+        judged("kind", decision={"threshold": 0.6}, **config)
+
+
+@pytest.mark.parametrize(
+    "trainer",
+    [{}, {"trees": 30, "rows": 30_000, "refit": True}],
+    ids=["cross-validated", "held-out and refit"],
+)
+def test_bounds_hold_their_share_and_widen_with_the_noise(judged, trainer):
+    model, unseen, scored = judged("amount", interval=0.8, **trainer)
+    if "refit" in trainer:  # It has learned the eval rows.
+        scored = model(unseen := rows_of(4000, 2))
+    is_inside = unseen["amount"].between(scored["lower"], scored["upper"])
+    widths, is_noisy = scored["upper"] - scored["lower"], unseen["noisy"] > 0.5
+    assert scored["prediction"].between(scored["lower"], scored["upper"]).all()
+    assert is_inside.mean() == pytest.approx(0.8, abs=0.03)
+    assert is_inside.groupby(is_noisy).mean().tolist() == pytest.approx([0.8, 0.8], abs=0.06)
+    assert widths[is_noisy].mean() > 1.7 * widths[~is_noisy].mean()
+    tolerance = 0.05 if "refit" in trainer else 1e-6  # The judged model's figures stay.
+    figures = [model.metrics["coverage"], model.metrics["width"]]
+    assert figures == pytest.approx([is_inside.mean(), widths.mean()], rel=tolerance)
+    assert model(unseen[:1].to_dict("records"))[0] == pytest.approx(scored.iloc[0].to_dict())
+
+
+def test_a_quantile_is_judged_by_its_loss_beside_the_training_rows_quantile(judged):
+    params = {"objective": "reg:quantileerror", "quantile_alpha": 0.9}
+    model, unseen, scored = judged("amount", trees=20, params=params)
+    constant = np.full(len(unseen), rows_of(3000, 0)["amount"].quantile(0.9))
+    for figures, predictions in (model.metrics, scored["prediction"]), (model.constant, constant):
+        loss = metrics.mean_pinball_loss(unseen["amount"], predictions, alpha=0.9)
+        assert figures["quantile_loss"] == pytest.approx(loss, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("label", "config", "message"),
+    [
+        ("amount", {"decision": {"recall": 0.8}}, "for two classes, and 'amount' is an amount"),
+        ("kind", {"interval": 0.8}, "for an amount, and 'kind' has 2 classes"),
+        ("amount", {"interval": 80}, "expected a share"),
+        ("kind", {"decision": {"recall": 0.8, "precision": 0.8}}, "expected one of"),
+        ("kind", {"decision": {"costs": {"false_positive": 1}}}, "and false_negative"),
+        ("kind", {"decision": {"precision": 1}, "exclude": ["x"]}, "no threshold reaches"),
+        ("kind", {"gate": {"cost": {"max": 1}}}, "needs trainer.decision with costs"),
+    ],
+)
+def test_settings_that_cannot_be_met_are_refused(judged, label, config, message):
+    with pytest.raises(InputError, match=message):
+        judged(label, trees=2, **config)

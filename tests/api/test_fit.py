@@ -1,0 +1,185 @@
+"""`fit` and `run` from Python."""
+
+import gc
+import json
+import os
+import pickle
+import signal
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import yaml
+
+import fullcount
+from fullcount import InputError, Predictor
+from fullcount.engine.progress import WATCHED
+from fullcount.model.training import growth
+from tests.support import shop_rows
+
+SHOP = shop_rows(900)
+NEW = shop_rows(50, seed=1).drop(columns="bought")
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    for name in ("here", "temporary"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+
+
+def model_of(summary):
+    return Predictor(summary["components"]["Trainer"]["artifacts"]["model"])
+
+
+def trees_of(predictor):
+    return (predictor.folder / "model.json").read_bytes()
+
+
+def test_fit_and_run_give_the_same_model():
+    SHOP.to_parquet("shop.parquet")
+    summary = fullcount.run(
+        {"name": "shop", "input": {"path": "shop.parquet"}, "trainer": {"label": "bought"}}
+    )
+    model = fullcount.fit(SHOP, label="bought")
+    assert trees_of(model) == trees_of(model_of(summary))
+    assert summary["metrics"].items() <= model.metrics.items()
+    assert model.metrics["logloss"] < model.constant["logloss"]
+    assert set(list(model.importances)[:2]) == {"price", "town"}
+    pd.testing.assert_frame_equal(model(NEW), model_of(summary)(NEW))
+
+
+def test_every_kind_of_data_gives_one_model_and_no_files_stay():
+    SHOP.to_parquet("../shop.parquet")
+    kinds = SHOP, pl.from_pandas(SHOP), pa.Table.from_pandas(SHOP), Path("../shop.parquet")
+    assert len({trees_of(fullcount.fit(data, "bought", trees=np.int64(3))) for data in kinds}) == 1
+    gc.collect()
+    assert os.listdir() == os.listdir(tempfile.gettempdir()) == []
+
+
+def test_a_model_is_saved_pickled_and_repeated_from_its_config(tmp_path):
+    trainer = {"trees": 4}
+    model = fullcount.fit(SHOP, "bought", trainer=trainer, features={"visits": "ignore"})
+    assert trainer == {"trees": 4} and "visits" not in model.inputs
+    for _ in range(2):
+        model.save("saved")
+    copy = pickle.loads(pickle.dumps(model))
+    for other in Predictor("saved"), copy:
+        pd.testing.assert_frame_equal(other(NEW), model(NEW))
+    assert copy.metrics == model.metrics and os.listdir() == ["saved"]
+    assert "srcdoc" in copy._repr_html_() and "<script" not in copy._repr_html_()
+
+    model.save_config("job/pipeline.yaml")
+    moved = Path("job").rename(tmp_path / "moved")
+    assert trees_of(model_of(fullcount.run(moved / "pipeline.yaml"))) == trees_of(model)
+    copy.save_config("daily.yaml", {"input": "days/*.csv"})
+    assert yaml.safe_load(Path("daily.yaml").read_text())["input"] == {"path": "days/*.csv"}
+    with pytest.raises(InputError, match="keeps no training rows"):
+        copy.save_config("other.yaml")
+    with pytest.raises(InputError, match="something else than a model"):
+        model.save(".")
+
+
+def test_rows_in_time_order_are_judged_on_later_ones_unless_the_caller_says_otherwise():
+    rows = SHOP.assign(day=pd.date_range("2024-01-01", periods=len(SHOP), freq="6h"))
+    ledgers = [
+        fullcount.fit(rows, "bought", trees=2, **split).summary["components"]["ExampleGen"]
+        for split in ({}, {"split_by_time": None})
+    ]
+    assert ["time_split" in ledger for ledger in ledgers] == [True, False]
+
+
+def test_tables_and_an_outcome_may_be_frames():
+    random = np.random.default_rng(0)
+    rates = random.gamma(1, 1, 150)
+    customers = random.choice(150, 3000, p=rates / rates.sum())
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(random.integers(0, 360, 3000), "D")
+    orders = pd.DataFrame({"customer": customers, "day": days})
+    model = fullcount.fit(
+        orders,
+        "buys",
+        tables={"orders": {"by": "customer", "time": "day"}},
+        outcome={
+            "table": "orders",
+            "each": "customer",
+            "every": "30d",
+            "within": "30d",
+            "value": "count(*) > 0",
+        },
+        trees=10,
+    )
+    assert model.metrics["auc"] > 0.75
+    asked = [{"customer": int(c), "moment": "2024-12-01"} for c in (rates.argmax(), rates.argmin())]
+    busy, quiet = scores = model(asked)
+    assert (busy["prediction"], quiet["prediction"]) == (True, False)
+    model.save("saved")
+    model.save_config("job.yaml")
+    pickled = pickle.dumps(model)
+    del model
+    gc.collect()
+    assert (
+        pickle.loads(pickled)(asked)
+        == Predictor("saved", tables={"orders": orders})(asked)
+        == scores
+    )
+    assert model_of(fullcount.run("job.yaml"))(asked) == scores
+    assert (
+        Predictor("saved")(asked)
+        == scores
+        != Predictor("saved", tables={"orders": orders[:9]})(asked)
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "arguments", "message"),
+    [
+        (SHOP, {"label": "bougth"}, "Did you mean 'bought'"),
+        (SHOP, {}, "^trainer.label is required"),
+        (SHOP, {"label": "bought", "tres": 3}, "no argument 'tres'. Did you mean 'trees'"),
+        (SHOP, {"label": "bought", "trainer": {"trees": "many"}}, "^trainer.trees must be a whole"),
+        (SHOP, {"label": "bought", "trees": 3, "trainer": {"trees": 4}}, "given twice"),
+        (SHOP, {"label": "bought", "features": {"price": len}}, "cannot hold a builtin"),
+        (SHOP, {"label": "bought", "trainer": 3}, "must be a dict"),
+        (SHOP[:0], {"label": "bought"}, "^the data holds no rows"),
+        (SHOP.to_numpy(), {"label": "bought"}, "is a ndarray"),
+        ("nowhere.csv", {"label": "bought"}, "does not exist"),
+    ],
+)
+def test_mistakes_are_input_errors(data, arguments, message):
+    with pytest.raises(InputError, match=message):
+        fullcount.fit(data, **arguments)
+    assert os.listdir(tempfile.gettempdir()) == []
+
+
+def test_ctrl_c_leaves_nothing_behind_and_the_next_fit_works(monkeypatch):
+    threads = threading.active_count()
+    with monkeypatch.context() as patch:
+        patch.setattr(growth, "boost", lambda *_: signal.raise_signal(signal.SIGINT))
+        with pytest.raises(KeyboardInterrupt):
+            fullcount.fit(SHOP, "bought", trees=3)
+    assert os.listdir(tempfile.gettempdir()) == [] and WATCHED.get() is None
+    assert threading.active_count() <= threads
+    assert fullcount.fit(SHOP, "bought", trees=3).metrics["auc"] > 0.7
+
+
+def test_statistics_of_a_frame_are_those_of_its_file():
+    SHOP.to_parquet("shop.parquet")
+    assert fullcount.generate_statistics(SHOP) == fullcount.generate_statistics("shop.parquet")
+
+
+@pytest.mark.parametrize("name", ["one_table", "event_log"])
+def test_the_example_notebooks_run_and_show_a_report(name):
+    import nbclient
+    import nbformat
+
+    path = Path(__file__).parents[2] / "examples" / f"{name}.ipynb"
+    notebook = nbformat.read(path, 4)
+    nbclient.NotebookClient(notebook, timeout=300).execute()
+    shown = json.dumps([cell.get("outputs", []) for cell in notebook.cells])
+    assert "srcdoc" in shown and "display_data" in shown
