@@ -7,7 +7,7 @@ Here a block of rows goes down each tree a level at a time, by arithmetic alone.
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -56,21 +56,8 @@ class Trees:
 
     def __init__(self, document: bytes, threads: int = 1) -> None:
         self.document, self.threads = document, threads
-        learner = (parsed := json.loads(document))["learner"]
-        model, shape = learner["gradient_booster"]["model"], learner["learner_model_param"]
-        self._unweighted = json.dumps(parsed).encode() if fold_tree_weights(model) else document
-        self.width, self._nodes = int(shape["num_feature"]), None
-        self._link = _LINKS.get(learner["objective"]["name"])
-        self._leaves = np.array([len(t["left_children"]) // 2 + 1 for t in model["trees"]], int)
-        sizes = {int(tree["tree_param"]["size_leaf_vector"]) for tree in model["trees"]}
-        if self._link is not None and max([*sizes, int(shape["num_target"])]) <= 1:
-            outputs = max(1, int(shape["num_class"]))
-            starts = np.array(shape["base_score"].strip("[]").split(","), float)
-            self._starts = np.broadcast_to(starts, outputs).astype(np.float32)
-            if self._link == _LOGISTIC and parsed["version"] >= [3, 2]:
-                self._starts = self._starts.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
-            _to_margins(self._starts, self._link)
-            self._nodes = _nodes_of(model["trees"], model["tree_info"], self.width, outputs)
+        parsed = _parsed(document)
+        self._unweighted, self.width, self._link, self._leaves, self._starts, self._nodes = parsed
 
     @cached_property
     def leaf_depths(self) -> np.ndarray:
@@ -116,6 +103,30 @@ class Trees:
         assert self._nodes is not None
         _add_leaves(matrix, *self._nodes, self._starts, codes, places, scores)
         _from_margins(scores, self._link or _IDENTITY)
+
+
+# A run opens its model in each step, and parsing takes as long as training a small one.
+@lru_cache(maxsize=2)
+def _parsed(
+    document: bytes,
+) -> tuple[bytes, int, int | None, np.ndarray, np.ndarray, _Nodes | None]:
+    """The attributes of Trees. There are no nodes where XGBoost has to do the scoring."""
+    learner = (parsed := json.loads(document))["learner"]
+    model, shape = learner["gradient_booster"]["model"], learner["learner_model_param"]
+    unweighted = json.dumps(parsed).encode() if fold_tree_weights(model) else document
+    width, link = int(shape["num_feature"]), _LINKS.get(learner["objective"]["name"])
+    leaves = np.array([len(tree["left_children"]) // 2 + 1 for tree in model["trees"]], int)
+    sizes = {int(tree["tree_param"]["size_leaf_vector"]) for tree in model["trees"]}
+    if link is None or max([*sizes, int(shape["num_target"])]) > 1:
+        return unweighted, width, link, leaves, np.zeros(0), None
+    outputs = max(1, int(shape["num_class"]))
+    starts = np.array(shape["base_score"].strip("[]").split(","), float)
+    starts = np.broadcast_to(starts, outputs).astype(np.float32)
+    if link == _LOGISTIC and parsed["version"] >= [3, 2]:
+        starts = starts.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
+    _to_margins(starts, link)
+    nodes = _nodes_of(model["trees"], model["tree_info"], width, outputs)
+    return unweighted, width, link, leaves, starts, nodes
 
 
 def scores_of(margins: np.ndarray, objective: str) -> np.ndarray:

@@ -178,8 +178,9 @@ def test_the_example_notebooks_run_and_show_a_report(name):
     import nbclient
     import nbformat
 
-    path = Path(__file__).parents[2] / "examples" / f"{name}.ipynb"
-    notebook = nbformat.read(path, 4)
+    root = Path(__file__).parents[2]
+    Path("../data").symlink_to(root / "data")
+    notebook = nbformat.read(root / "examples" / f"{name}.ipynb", 4)
     nbclient.NotebookClient(notebook, timeout=300).execute()
     shown = json.dumps([cell.get("outputs", []) for cell in notebook.cells])
-    assert "srcdoc" in shown and "display_data" in shown
+    assert "srcdoc" in shown and "probability_1" in shown

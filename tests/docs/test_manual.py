@@ -39,6 +39,9 @@ OUTCOMES = {
     "LocalDagRunner": lambda names: Path("tfx-models/1/model.json").is_file(),
     "worker_shard()": lambda names: names["rows"] == 3368,
     "generate_statistics(": lambda names: names["statistics"].datasets[0].num_examples == 3368,
+    "fullcount.fit(pandas": lambda names: len(names["predictions"]) == 1200,
+    "save_config(": lambda names: cli.main(["run", "tips.yaml"]) == 0,
+    "cross_val_score(": lambda names: names["accuracies"].min() > 0.95,
     "Predictor(": lambda names: (
         names["scores"][0]["prediction"] == 1 and len(pd.read_csv("scores.csv")) == 3368
     ),
@@ -202,6 +205,7 @@ def test_the_summary_has_the_keys_shown(reader_folder, capfd):
     [
         "fullcount",
         "fullcount.sharding",
+        "fullcount.sklearn",
         pytest.param("fullcount.components", marks=pytest.mark.tfx),
     ],
 )

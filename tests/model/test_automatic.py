@@ -9,7 +9,7 @@ import xgboost
 
 from fullcount.cli import main
 from fullcount.model.training import automatic, job
-from fullcount.model.training.folds import averaged
+from fullcount.model.training.folds import grow_blend
 from tests.features.support import configure, frame, refusal, run
 
 FREE = {"trees": None}
@@ -62,8 +62,12 @@ def test_an_average_is_one_model_with_the_mean_margin(classes):
     expected = np.average(
         [booster.predict(rows, output_margin=True) for booster in boosters], 0, [1, 3]
     )
-    whole = averaged(list(zip(boosters, [0.25, 0.75], strict=True)), params)
-    loaded = xgboost.Booster(model_file=whole.save_raw("json"))
+    models = [
+        {"params": {"max_depth": depth}, "rounds": 2 * depth, "weight": weight, "seeds": 1}
+        for depth, weight in [(2, 0.25), (4, 0.75)]
+    ]
+    whole = grow_blend(models, lambda: rows, params | {"nthread": 1, "seed": 0})
+    loaded = xgboost.Booster(model_file=bytearray(whole.document))
     assert np.allclose(loaded.predict(rows, output_margin=True), expected, atol=1e-5)
 
 

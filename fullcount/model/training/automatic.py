@@ -123,10 +123,9 @@ class ModelSelection:
         holdout_rows = sum(fold.holdout.num_row() for fold in folds)
         self._report_choice(models, len(folds), holdout_rows, leading.metric, loss)
         self.report["curve_step"] = STEP
-        booster = grow_blend(models, partial(matrices.binned, whole.loaded()), self.shared)
+        forest = grow_blend(models, partial(matrices.binned, whole.loaded()), self.shared)
         curve = {leading.metric: leading.curve}
-        rounds = booster.num_boosted_rounds()
-        return GrownModel(booster, rounds, whole.rows, curve, "memory", grower.has_gaps)
+        return GrownModel(forest, forest.rounds, whole.rows, curve, "memory", grower.has_gaps)
 
     def _blend(
         self, folds: Sequence[Fold], presets: list[Candidate], trials: list[Candidate]

@@ -33,6 +33,10 @@ class Forest:
     def document(self) -> bytes:
         return json.dumps(self._document, separators=(",", ":")).encode()
 
+    @property
+    def rounds(self) -> int:
+        return len(self.model["iteration_indptr"]) - 1
+
     def booster(self, params: dict[str, Any]) -> xgboost.Booster:
         return xgboost.Booster(params, model_file=bytearray(self.document))
 
@@ -57,12 +61,15 @@ class Forest:
         self.model["gbtree_model_param"]["num_trees"] = "0"
 
     def scale(self, factor: float) -> None:
+        def scaled(value: float) -> float:
+            return float(f"{value * factor:.8g}")  # Further digits would be lost in float32.
+
         for tree in self.model["trees"]:
             pairs = zip(tree["split_conditions"], tree["left_children"], strict=True)
             tree["split_conditions"] = [
-                value * factor if left < 0 else value for value, left in pairs
+                scaled(value) if left < 0 else value for value, left in pairs
             ]
-            tree["base_weights"] = [weight * factor for weight in tree["base_weights"]]
+            tree["base_weights"] = list(map(scaled, tree["base_weights"]))
 
     def scale_start(self, factor: float) -> None:
         """Scales the `base_score` of a model with one output."""

@@ -12,6 +12,7 @@ from fullcount.model.bounds import Bounds
 from fullcount.model.decision import choose_threshold
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import TreeOptions
+from fullcount.model.training.boosting import Forest
 from fullcount.model.training.folds import Fold, cross_validate
 from fullcount.model.training.row_copy import Rows
 from fullcount.model.tree_inference import Trees
@@ -56,7 +57,7 @@ def fit_bounds(
     feature_set: FeatureSet,
     floor: float | None,
     threads: int,
-    document_of: Callable[[xgboost.Booster], bytes],
+    document_of: Callable[[Forest], bytes],
 ) -> Bounds:
     """Conformal prediction, on errors that are divided by the typical error of such a row.
 
@@ -90,7 +91,7 @@ def fit_bounds(
     # A new row is one more among these, which makes the ranks a little wider.
     share = min(1.0, (1 - tail) * (1 + 1 / len(errors)))
     below, above = (max(0.0, quantile_of(side * multiples, weights, share)) for side in (-1, 1))
-    return Bounds(Trees(document_of(booster), threads), below, above, floor)
+    return Bounds(Trees(document_of(Forest(booster)), threads), below, above, floor)
 
 
 def quantile_of(values: np.ndarray, weights: np.ndarray, share: float) -> float:

@@ -178,34 +178,28 @@ class Blender:
 
 def grow_blend(
     models: Sequence[dict[str, Any]], rows: Callable[[], xgboost.DMatrix], shared: dict[str, Any]
-) -> xgboost.Booster:
-    """Each of `models` has `params`, `rounds`, `weight` and `seeds`. Threads share no matrix."""
+) -> Forest:
+    """One model with the weighted mean margin of `models`, which share their `base_score`.
+
+    Each has `params`, `rounds`, `weight` and `seeds`. Threads share no matrix.
+    """
     plan = [model for model in models for _ in range(model["seeds"])]
     threads = max(1, shared["nthread"] // len(plan))
 
-    def grow(number: int, matrix: xgboost.DMatrix) -> tuple[xgboost.Booster, float]:
+    def grow(number: int, matrix: xgboost.DMatrix) -> Forest:
         model, overrides = plan[number], {"seed": shared["seed"] + number, "nthread": threads}
         booster = xgboost.train(shared | model["params"] | overrides, matrix, model["rounds"])
-        return booster, model["weight"] / model["seeds"]
+        forest = Forest(booster)
+        if len(plan) > 1:
+            forest.scale(model["weight"] / model["seeds"])
+        return forest
 
     with ThreadPoolExecutor(shared["nthread"]) as pool:
-        return averaged(list(pool.map(grow, range(len(plan)), [rows() for _ in plan])), shared)
+        whole, *others = pool.map(grow, range(len(plan)), [rows() for _ in plan])
+    for forest in others:
+        whole.extend(forest)
+    return whole
 
 
 def seeds_for(trees: int, weight: float) -> int:
     return int(np.clip(weight * _TREES_FOR_SEEDS / trees, 1, _MOST_SEEDS))
-
-
-def averaged(
-    boosters: Sequence[tuple[xgboost.Booster, float]], params: dict[str, Any]
-) -> xgboost.Booster:
-    """One model with the weighted mean margin. The weights sum to 1, and `base_score` is shared."""
-    if len(boosters) == 1:
-        return boosters[0][0]
-    whole = Forest(boosters[0][0])
-    whole.clear()
-    for booster, weight in boosters:
-        forest = Forest(booster)
-        forest.scale(weight)
-        whole.extend(forest)
-    return whole.booster(params)

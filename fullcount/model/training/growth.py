@@ -42,13 +42,13 @@ PAGES_FOLDER = "pages"
 
 @dataclass(frozen=True)
 class GrownModel:
-    """`rounds` counts the rounds that this run added to `booster`.
+    """`rounds` counts the rounds that this run added to `forest`.
 
     Attributes:
         has_gaps: Which features had a missing number or category in training.
     """
 
-    booster: xgboost.Booster
+    forest: Forest
     rounds: int
     rows_used: int
     curve: dict[str, list[float]]
@@ -56,14 +56,13 @@ class GrownModel:
     has_gaps: np.ndarray
 
     def in_units_of(self, label_scale: float) -> "GrownModel":
-        """For a model that was grown on labels divided by that."""
+        """For a model that was grown on labels divided by that. It changes `forest`."""
         if label_scale == 1:
             return self
-        forest = Forest(self.booster)
-        forest.scale(label_scale)
-        forest.scale_start(label_scale)
+        self.forest.scale(label_scale)
+        self.forest.scale_start(label_scale)
         curve = {name: [label_scale * v for v in values] for name, values in self.curve.items()}
-        return replace(self, booster=forest.booster({}), curve=curve)
+        return replace(self, curve=curve)
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ class Grower:
         watched = self.watched(watched_rows, bool(patience)) if watched_rows.rows else None
         learn = self._own_trees if train.is_sample else self._xgboost
         progress, method, has_gaps = learn(params, rounds, patience, watched, base, checkpoint)
-        kept = progress.kept_trees(), progress.kept_rounds
+        kept = Forest(progress.kept_trees()), progress.kept_rounds
         return GrownModel(*kept, train.all_rows, progress.curve, method.name, has_gaps)
 
     def watched(self, rows: RowCopy, stops_early: bool) -> Rows:
@@ -113,7 +112,7 @@ class Grower:
     def held_out(self, grown: GrownModel, rows: RowCopy) -> HeldOut:
         """`grown` has not learned `rows`, and is still in the units of their scaled labels."""
         watched = self.watched(rows, stops_early=True)
-        trees = Trees(Forest(grown.booster).document, self.parallelism.worker_count)
+        trees = Trees(grown.forest.document, self.parallelism.worker_count)
         return HeldOut(watched, trees(watched.features)).in_units_of(rows.label_scale)
 
     def tuning_sample(self, params: dict[str, Any]) -> xgboost.DMatrix:

@@ -20,9 +20,8 @@ def grow_again(grower: Grower, report: Mapping[str, Any], shared: dict[str, Any]
     """`report` is the judged model's. Of a blend too large for memory, the main model is grown."""
     rows, models = grower.train, report.get("models") or [{"params": {}, "weight": 1}]
     if is_blend(report) and not rows.is_sample:
-        booster = grow_blend(models, partial(grower.matrices.binned, rows.loaded()), shared)
-        rounds = booster.num_boosted_rounds()
-        return GrownModel(booster, rounds, rows.rows, {}, "memory", grower.has_gaps)
+        forest = grow_blend(models, partial(grower.matrices.binned, rows.loaded()), shared)
+        return GrownModel(forest, forest.rounds, rows.rows, {}, "memory", grower.has_gaps)
     main = max(models, key=lambda model: model["weight"])
     rounds, no_rows = main.get("rounds", report["trees"]), replace(rows, files=[])
     return grower.run(shared | main["params"], rounds, None, no_rows, None)

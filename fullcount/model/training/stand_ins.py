@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import xgboost
 
 from fullcount.features.encodings import Category
 from fullcount.features.plan import Plan
@@ -28,7 +27,7 @@ class _StandIn(NamedTuple):
 
 
 def with_stand_ins(
-    booster: xgboost.Booster,
+    forest: Forest,
     first_round: int,
     train: RowCopy,
     has_gaps: np.ndarray,
@@ -56,7 +55,6 @@ def with_stand_ins(
                 labels = sample.labels[is_known]
                 typical = _typical(values[is_known].astype(np.intp), labels, train.target.outputs)
                 stand_ins[place] = _StandIn(typical, absent)
-    forest = Forest(booster)
     for tree in forest.model["trees"][forest.model["iteration_indptr"][first_round] :]:
         _follow_medians(tree, medians)
         _follow_stand_ins(tree, stand_ins)

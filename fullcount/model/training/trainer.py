@@ -84,7 +84,7 @@ def train_trees(
         grown, held_out, report = _grow(job, feature_set, copies, base, parallelism)
     outputs = [*feature_set.columns, options.label, *filter(None, [options.weight])]
     plan = Plan.load(folder, outputs) if (folder := plan_in(job.transform_graph)) else None
-    document = with_stand_ins(grown.booster, first_round, whole, grown.has_gaps, feature_set, plan)
+    document = with_stand_ins(grown.forest, first_round, whole, grown.has_gaps, feature_set, plan)
     trees, formats = Trees(document, parallelism.worker_count), _used_formats(job.formats, plan)
     target = _with_constants(target, whole, options).typed_as((formats or {}).get(target.label))
     bounds = None
@@ -211,7 +211,7 @@ def _grow(
         "task": train.target.task,
         "learner": "fullcount" if train.is_sample else "xgboost",
         "method": grown.method,
-        "trees": grown.booster.num_boosted_rounds(),
+        "trees": grown.forest.rounds,
         "train_rows": train.all_rows + holdout.all_rows,
         "train_rows_used": grown.rows_used,
         "eval_rows": evaluation.all_rows,
