@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,10 @@ import numpy as np
 import xgboost
 
 from fullcount.data.related.plan import JoinPlan
-from fullcount.features.encodings import Category
+from fullcount.features.encodings import Category, Kept, Number, Time
 from fullcount.features.plan import Plan
-from fullcount.model.training.row_copy import RowCopy
+from fullcount.model.target import Target
+from fullcount.model.training.row_copy import RowCopy, Rows
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.layout import plan_in
 
@@ -21,6 +23,9 @@ _LEADING_COLUMNS, _GROUPS = 6, 10
 _FEWEST_EFFECT_ROWS, _EFFECT_ROWS = 100, 2000
 # XGBoost gives a value for each row, class and feature.
 _CELLS_AT_ONCE = 2**22
+# A tenth of these tells an error that is 15% larger from chance.
+_EVAL_ROWS = 20_000
+_SMALLEST_PROBABILITY, _Z_95 = 1e-15, 1.96
 
 
 class Explainer:
@@ -72,10 +77,85 @@ class Explainer:
         ]
 
 
+class Errors:
+    """How far a model's `scores` are from the labels of rows that it did not learn from."""
+
+    def __init__(self, target: Target, rows: Rows, scores: np.ndarray) -> None:
+        if not target.classes:
+            scores = scores.reshape(len(scores), -1)[:, 0]  # Its bounds may follow an amount.
+        self._target, self._rows, self._scores = target, rows, scores.astype(float)
+        quantile = getattr(target, "constant_quantile", None)
+        constant = np.array(target.constant if quantile is None else quantile) - target.offset
+        self._losses = self._loss(self._scores)
+        self._constant_losses = self._loss(np.broadcast_to(constant, scores.shape))
+
+    def _loss(self, scores: np.ndarray) -> np.ndarray:
+        labels, quantile = self._rows.labels, self._target.quantile
+        if self._target.classes:
+            chances = scores[np.arange(len(labels)), labels.astype(int)]
+            return -np.log(np.maximum(chances, _SMALLEST_PROBABILITY))
+        if quantile is None:
+            return np.square(labels - scores)
+        return np.maximum(quantile * (labels - scores), (1 - quantile) * (scores - labels))
+
+    def figures(self, mask: np.ndarray) -> dict[str, Any]:
+        """Those of a slice in an evaluation: the loss, a constant's, and the bias."""
+        target, rows = self._target, int(mask.sum())
+        if np.count_nonzero(self._rows.weights[mask]) < 2:
+            return {"rows": rows, "metrics": {}, "intervals": {}, "constant": {}}
+        loss = np.maximum(self._mean(self._losses, mask), 0)
+        constant = self._mean(self._constant_losses, mask)[0]
+        name = "logloss" if target.classes else "quantile_loss"
+        if not target.classes and target.quantile is None:
+            name, loss, constant = "rmse", np.sqrt(loss), np.sqrt(constant)
+        estimates, labels = {name: loss}, self._rows.labels
+        if len(target.classes) == 2:
+            errors = self._scores[:, target.positive] - (labels == target.positive)
+            estimates["bias"] = self._mean(errors, mask)
+        elif not target.classes:
+            estimates["bias"] = self._mean(self._scores - labels, mask)
+        return {
+            "rows": rows,
+            "metrics": {key: float(values[0]) for key, values in estimates.items()},
+            "intervals": {key: values[1:].tolist() for key, values in estimates.items()},
+            "constant": {name: float(constant)},
+        }
+
+    def overall(self) -> dict[str, Any]:
+        """Also the interval of the loss that is `saved`, and each class's recall and its rows."""
+        everything = np.ones(len(self._losses), bool)
+        saved = self._mean(self._constant_losses - self._losses, everything)
+        figures = self.figures(everything) | {"saved": saved[1:].tolist()}
+        if (classes := len(self._target.classes)) > 2:
+            labels, weights = self._rows.labels.astype(int), self._rows.weights.astype(float)
+            is_right = self._scores.argmax(axis=1) == labels
+            terms = weights, weights * is_right, weights**2
+            sums = zip(*(np.bincount(labels, t, classes).tolist() for t in terms), strict=True)
+            figures["recalls"] = [
+                {"recall": right / weight, "rows": weight**2 / squares} if weight else None
+                for weight, right, squares in sums
+            ]
+        return figures
+
+    def _mean(self, values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """The weighted mean, and the ends of its 95% interval."""
+        weights = self._rows.weights[mask].astype(float)
+        mean = np.sum((shares := weights / weights.sum()) * values[mask])
+        error = np.sqrt(np.sum(np.square(shares * (values[mask] - mean))))
+        return mean + _Z_95 * error * np.array([0, -1, 1])
+
+
 def describe_columns(
-    model: TreeModel, rows: RowCopy, sources: Sources, transform_graph: Path | None
+    model: TreeModel,
+    rows: RowCopy,
+    sources: Sources,
+    transform_graph: Path | None,
+    evaluation: RowCopy | None = None,
 ) -> dict[str, Any]:
-    """Each column's share of the gain, and the effect of the leading ones on some of `rows`."""
+    """Each column's share of the gain, and the effect of the leading ones on some of `rows`.
+
+    `on_eval` has the errors on some of `evaluation`, in all and in each group of an effect.
+    """
     explainer, by_name = Explainer(model, sources), model.importances()
     gains = np.array([by_name[name] for name in model.feature_set.names])
     shares = dict(zip(explainer.shares, map(float, explainer.by_column(gains)), strict=True))
@@ -87,7 +167,10 @@ def describe_columns(
     matrix = rows.loaded(count).features
     values, effects = explainer.contributions(matrix, approximate=True), []
     plan = Plan.load(folder) if (folder := plan_in(transform_graph)) else None
-    names = model.feature_set.names
+    names, errors = model.feature_set.names, None
+    most = min(_EVAL_ROWS, max(1, _CELLS_AT_ONCE // (rows.width + len(model.target.classes))))
+    if evaluation and np.count_nonzero((unseen := evaluation.loaded(most)).weights) > 1:
+        errors = Errors(model.target, unseen, model.score(unseen.features))
     for column in (name for name in list(ranked)[:_LEADING_COLUMNS] if ranked[name]):
         by_output = values[..., list(shares).index(column)]
         output = int(by_output.var(axis=0).argmax())
@@ -96,12 +179,17 @@ def describe_columns(
         place = max(places, key=lambda at: (names[at] == column, gains[at]))
         tokens = _tokens(plan, names[place], matrix[:, place])
         effect: dict[str, Any] = {"column": column, "feature": names[place]}
-        effect |= {"groups": _groups(matrix[:, place], by_output[:, output], tokens)}
+        effect["groups"] = _groups(matrix[:, place], by_output[:, output], tokens)
+        effect["is_readable"] = tokens is not None or _is_readable(plan, names[place])
+        for group in effect["groups"]:
+            if errors and (mask := _members(group, unseen.features[:, place], tokens)) is not None:
+                group["on_eval"] = errors.figures(mask)
         classes = model.target.classes
         effects.append(
             effect | ({"class": classes[output or int(len(classes) == 2)]} if classes else {})
         )
-    return {"column_importances": ranked, "effects": effects}
+    on_eval = {"on_eval": errors.overall()} if errors else {}
+    return {"column_importances": ranked, "effects": effects, **on_eval}
 
 
 def describe_tables(join: JoinPlan, importances: Mapping[str, float]) -> dict[str, Any]:
@@ -133,6 +221,32 @@ def _tokens(plan: Plan | None, feature: str, indices: np.ndarray) -> dict[int, s
                 for at, text in zip(chosen, spelled, strict=True)
             }
     return None
+
+
+def _is_readable(plan: Plan | None, feature: str) -> bool:
+    """Whether a feature's numbers are ones that the user knows, and not scaled or encoded."""
+    for encoding in plan.encodings if plan else ():
+        if feature not in (output.name for output in encoding.outputs):
+            continue
+        if isinstance(encoding, Time):
+            return feature != f"{encoding.name}_elapsed"
+        # The Trainer turns ranks back into the column's numbers.
+        is_plain = isinstance(encoding, Number) and replace(encoding, ranking=None).is_plain
+        is_number = encoding.column.meaning in ("int", "float", "bool")
+        return is_number and (is_plain or isinstance(encoding, Kept))
+    return plan is None
+
+
+def _members(
+    group: Mapping[str, Any], values: np.ndarray, tokens: Mapping[int, str] | None
+) -> np.ndarray | None:
+    """Which of `values` are in a group. Rare tokens have nothing in common to measure."""
+    if tokens is not None:
+        indices = [index for index, text in tokens.items() if text == group.get("value")]
+        return np.isin(values, indices) if indices else None
+    if "from" in group:
+        return (values >= group["from"]) & (values <= group["to"])
+    return np.isnan(values)
 
 
 def _groups(
