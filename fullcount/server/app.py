@@ -20,8 +20,9 @@ from starlette.types import Receive, Scope, Send
 
 from fullcount import __version__
 from fullcount.errors import InputError, notify
-from fullcount.server import openapi, tensors
+from fullcount.server import docs_page, openapi, tensors
 from fullcount.server.access import Access
+from fullcount.server.examples import NO_ROUTE, Examples, examples_of, refused
 from fullcount.server.lanes import Lane, Ticket, new_lanes
 from fullcount.server.limits import Limits, Refusal
 from fullcount.server.metrics import Metrics
@@ -46,6 +47,7 @@ class _Response(NamedTuple):
     headers: Mapping[str, str]
 
 
+_Pages = dict[str, Callable[[Served], _Response]]
 Handler = Callable[[Request, Served, Ticket], Awaitable[_Response]]
 
 
@@ -82,12 +84,11 @@ class Server:
 
     def app(self) -> Starlette:
         about = {"name": "fullcount", "version": __version__, "extensions": ["binary_tensor_data"]}
-        pages: dict[str, Callable[[Served], _Response]] = {
+        pages: _Pages = {
             "/v2": lambda _: _json(about),
             "/v2/health/live": lambda _: _json({"live": True}),
             "/v2/health/ready": lambda _: _json({"live": True, "ready": True}),
-            "/openapi.json": lambda served: _json(self._document(served)),
-            **dict.fromkeys(["/", "/docs"], self._page),
+            "/openapi.json": lambda served: _json(self._document(served, pages)[0]),
             "/metrics": self._exposition,
         }
         routes = [self._route("POST", "/predict", partial(self._score, Prediction))]
@@ -96,6 +97,7 @@ class Server:
             pages[model] = _metadata
             pages[f"{model}/ready"] = lambda served: _json({"name": served.name, "ready": True})
         routes += [self._route("GET", path, _as_handler(page)) for path, page in pages.items()]
+        routes += [self._route("GET", path, partial(self._page, pages)) for path in ("/", "/docs")]
         handlers: Any = {HTTPException: self._no_route}
         return Starlette(routes=routes, exception_handlers=handlers)
 
@@ -103,7 +105,7 @@ class Server:
         return Route(path, _Endpoint(self, path, handler), methods=[method])
 
     async def _no_route(self, _: Request, error: HTTPException) -> _Endpoint:
-        content = {"error": f"{error.detail}. /docs lists the routes.", "field": None}
+        content = {"error": NO_ROUTE.format(error.detail), "field": None}
         response = _json(content, error.status_code, error.headers)
         return _Endpoint(self, "none", _as_handler(lambda _: response))
 
@@ -128,10 +130,9 @@ class Server:
             self._access.check(request.headers, not route.endswith(("/live", "/ready")))
             check_model(request.path_params, served.name, served.version)
             return await handler(request, served, ticket)
-        except Refusal as refusal:
-            return _error(refusal.status, str(refusal), refusal.field)
-        except InputError as error:
-            return _error(400, str(error), getattr(error, "column", None))
+        except (Refusal, InputError) as error:
+            status, content = refused(error)
+            return _error(status, content["error"], content["field"])
         except ClientDisconnect:
             return _error(_CLIENT_LEFT, "The client has gone.")
         except Exception as error:
@@ -139,11 +140,12 @@ class Server:
             notify(f"{route} failed with a {type(error).__name__}:\n{frames}")
             return _error(500, "The server failed. Its log says where.")
 
-    def _document(self, served: Served) -> dict[str, Any]:
-        return openapi.document(served, self._limits, bool(self._access.token))
+    def _document(self, served: Served, pages: _Pages) -> tuple[dict[str, Any], Examples]:
+        shown = examples_of(served, self._limits, lambda path: b"".join(pages[path](served).parts))
+        return openapi.document(served, self._limits, bool(self._access.token), shown), shown
 
-    def _page(self, served: Served) -> _Response:
-        page = openapi.page(self._document(served)).encode()
+    async def _page(self, pages: _Pages, request: Request, served: Served, _: Ticket) -> _Response:
+        page = docs_page.page(*self._document(served, pages), str(request.base_url)).encode()
         return _Response(200, [page], {"Content-Type": "text/html; charset=utf-8", **_POLICY})
 
     def _exposition(self, served: Served) -> _Response:

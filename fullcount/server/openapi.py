@@ -1,12 +1,11 @@
-"""The OpenAPI document of a served model, and a page that shows it."""
+"""The OpenAPI document of a served model."""
 
-import json
-from html import escape
 from typing import Any
 
 import numpy as np
 
 from fullcount.data.column_formats import ColumnFormat, typed
+from fullcount.server.examples import Examples, Route
 from fullcount.server.limits import Limits
 from fullcount.server.reloading import Served
 from fullcount.server.requests import MAX_NESTING
@@ -14,25 +13,15 @@ from fullcount.server.tensors import described_tensors
 
 _INPUT_TYPES = {"int": "integer", "float": "number", "bool": "boolean"}
 _OUTPUT_TYPES = {"BOOL": "boolean", "INT64": "integer", "BYTES": "string"}
-_EXAMPLES = {"int": 1, "float": 1.5, "bool": True, "string": "text"}
 _BEARER = {"type": "http", "scheme": "bearer"}
-_PAGE = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><title>{title}</title>
-<style>
-:root {{ color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif; }}
-body {{ max-width: 760px; margin: 32px auto; padding: 0 16px; }}
-td {{ padding: 2px 24px 2px 0; }} pre {{ white-space: pre-wrap; overflow-wrap: anywhere; }}
-</style>
-<h1>{title}</h1><p>{description} See also <a href="openapi.json">openapi.json</a>.</p>
-<h2>Routes</h2>{routes}<h2>A row</h2>{row}<pre>{example}</pre><h2>A prediction</h2>{prediction}
-</html>
-"""
 
 
-def document(served: Served, limits: Limits, needs_token: bool) -> dict[str, Any]:
+def document(
+    served: Served, limits: Limits, needs_token: bool, examples: Examples
+) -> dict[str, Any]:
     predictor, model = served.predictor, f"/v2/models/{served.name}"
     inputs = {
-        name: _input_schema(column, name in predictor.list_inputs)
+        name: _input_schema(column, name in predictor.list_inputs, examples.row.get(name))
         for name, column in predictor.input_formats.items()
     }
     outputs: dict[str, Any] = {
@@ -44,34 +33,23 @@ def document(served: Served, limits: Limits, needs_token: bool) -> dict[str, Any
     most, most_explained = map(limits.most_rows, (served.costs.plain, served.costs.explained))
     rows = _array(_named("Row")) | {"maxItems": most}
     request = _object({"rows": rows}, explain={"type": "boolean"})
-    request["examples"] = [
-        {"rows": [{name: schema["examples"][0] for name, schema in inputs.items()}]}
-    ]
+    request["examples"] = [{"rows": [examples.row]}]
     text = {"type": "string"}
     reply = _object({"predictions": _array(_named("Prediction")), "model_version": text})
     shape = _array({"type": "integer"})
     tensors = _array(_object({"name": text, "shape": shape, "datatype": text}, data=_array({})))
     inference = _object({"inputs": tensors}, id=text, outputs=_array(_object({"name": text})))
     inferred = _object({"model_name": text, "model_version": text, "outputs": tensors}, id=text)
-    pages = {
-        "/v2": "The server's name, version and extensions",
-        "/v2/health/live": "Whether the server is up",
-        "/v2/health/ready": "Whether it has a model",
-        model: "The model's tensors",
-        f"{model}/ready": "Whether the model is loaded",
-        "/metrics": "Prometheus metrics",
-    }
     description = (
         f"Predicts {predictor.model.target.label}. A request may have {most:,} rows, or "
         f"{most_explained:,} with `explain`, in {limits.body_bytes:,} bytes, nested {MAX_NESTING} "
         f"deep. It may take {limits.seconds:g} s of work, and a reply {limits.reply_bytes:,} bytes."
     )
+    bodies = {"/predict": (request, reply), f"{model}/infer": (inference, inferred)}
     paths = {
-        "/predict": _post("Scores rows", request, reply),
-        f"{model}/infer": _post("Scores a tensor for each column", inference, inferred),
+        route.example.path: _operation(route, *bodies.get(route.example.path, (None, None)))
+        for route in examples.routes
     }
-    for path, summary in pages.items():
-        paths[path] = {"get": {"summary": summary, "responses": {"200": {"description": summary}}}}
     error = _object({"error": text}, field={"type": ["string", "null"]})
     schemas = {"Row": _object(inputs), "Prediction": _object(outputs), "Error": error}
     return {
@@ -83,18 +61,18 @@ def document(served: Served, limits: Limits, needs_token: bool) -> dict[str, Any
     }
 
 
-def _input_schema(column_format: ColumnFormat, is_list: bool) -> dict[str, Any]:
+def _input_schema(column_format: ColumnFormat, is_list: bool, example: Any) -> dict[str, Any]:
     meaning = typed(column_format).type
-    kind = _INPUT_TYPES.get(meaning, "string")
-    example = {"date": "2024-03-01", "time": "2024-03-01T12:00:00Z"}.get(meaning)
-    example = _EXAMPLES.get(meaning, example)  # type: ignore[assignment]
+    schema = {"type": [_INPUT_TYPES.get(meaning, "string"), "null"], "description": meaning}
     if is_list:
-        schema = {"type": ["array", "null"], "items": {"type": [kind, "null"]}}
-        return schema | {
+        items = {"type": schema["type"]}
+        return {
+            "type": ["array", "null"],
+            "items": items,
             "description": f"list of {meaning}",
-            "examples": [[example] * (column_format.width or 1)],
+            "examples": [example],
         }
-    return {"type": [kind, "null"], "description": meaning, "examples": [example]}
+    return {**schema, "examples": [example]}
 
 
 def _object(required: dict[str, Any], **optional: Any) -> dict[str, Any]:
@@ -109,42 +87,21 @@ def _named(schema: str) -> dict[str, str]:
     return {"$ref": f"#/components/schemas/{schema}"}
 
 
-def _post(summary: str, request: Any, reply: Any) -> dict[str, Any]:
-    def content(schema: Any) -> dict[str, Any]:
-        return {"content": {"application/json": {"schema": schema}}}
+def _operation(route: Route, request: Any, reply: Any) -> dict[str, Any]:
+    """`request` and `reply` are schemas, which only the routes that score have."""
+
+    def content(schema: Any, example: Any) -> dict[str, Any]:
+        kind = "text/plain" if isinstance(example, str) else "application/json"
+        return {"content": {kind: {"schema": schema or {}, "example": example}}}
 
     responses = {
-        "200": {"description": "The predictions", **content(reply)},
-        "4XX": {"description": "The request is refused", **content(_named("Error"))},
+        "200": {"description": route.summary, **content(reply, route.example.reply)},
+        "4XX": {
+            "description": "The request is refused",
+            **content(_named("Error"), route.error.reply),
+        },
     }
-    body = {"required": True, **content(request)}
-    return {"post": {"summary": summary, "requestBody": body, "responses": responses}}
-
-
-def page(described: dict[str, Any]) -> str:
-    """It loads nothing, so it works where the internet is out of reach."""
-
-    def table(rows: Any) -> str:
-        cells = ("".join(f"<td>{escape(str(cell))}</td>" for cell in row) for row in rows)
-        return f"<table>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
-
-    def fields(name: str) -> str:
-        properties = described["components"]["schemas"][name]["properties"].items()
-        return table(
-            (key, schema.get("description") or schema["type"]) for key, schema in properties
-        )
-
-    info, paths = described["info"], described["paths"]
-    request = paths["/predict"]["post"]["requestBody"]["content"]["application/json"]["schema"]
-    return _PAGE.format(
-        title=escape(f"{info['title']}, version {info['version']}"),
-        description=escape(info["description"]),
-        routes=table(
-            (verb.upper(), path, operation["summary"])
-            for path in paths
-            for verb, operation in paths[path].items()
-        ),
-        row=fields("Row"),
-        example=escape(json.dumps(request["examples"][0], ensure_ascii=False)),
-        prediction=fields("Prediction"),
-    )
+    operation = {"summary": route.summary, "responses": responses}
+    if request:
+        operation["requestBody"] = {"required": True, **content(request, route.example.body)}
+    return {route.example.method.lower(): operation}

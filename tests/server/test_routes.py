@@ -1,6 +1,9 @@
 """The server's routes, on the flights model."""
 
+import html
 import json
+import re
+import shlex
 import socket
 from pathlib import Path
 
@@ -149,8 +152,25 @@ def test_the_openapi_document_describes_the_model_and_its_example_works(server, 
     assert all(
         server(path)[0] == 200 for path, methods in described["paths"].items() if "get" in methods
     )
+    row = body["example"]["rows"][0]
+    assert row["carrier"] in held["carrier"].value_counts().index[:3]
+    assert held["distance"].quantile(0.3) < row["distance"] < held["distance"].quantile(0.7)
+
+
+def test_each_command_on_the_docs_page_gets_the_reply_that_it_shows(server):
     page = server("/docs")[1]
     assert "probability_&lt;b&gt;late" in page and "<b>" not in page
+    shown = re.findall(r"<pre>(curl .*?)</pre>.*?status (\d+)</h3><pre>(.*?)</pre>", page, re.S)
+    routes = len(server("/openapi.json")[1]["paths"])
+    assert [status == "200" for _, status, _ in shown] == [True, False] * routes
+    for command, status, reply in (map(html.unescape, example) for example in shown):
+        _, url, *flags = shlex.split(command)
+        body = None if not flags else flags[1].encode() if flags[0] == "-d" else b""
+        found = server(url.removeprefix(f"http://{server.address}"), body)
+        if url.endswith("/metrics") and status == "200":
+            assert "fullcount_model{" in reply and reply in found[1]
+        else:
+            assert found == (int(status), json.loads(reply))
 
 
 def test_a_bad_request_gets_its_field_and_its_cause(server, held):
