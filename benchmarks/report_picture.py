@@ -14,7 +14,7 @@ QUIET_FLAGS = [
     f"--disable-{feature}"
     for feature in ("gpu", "quic", "background-networking", "component-update", "sync")
 ]
-_WIDTH, _FEATURES = 1180, 4
+_WIDTH = 1180
 
 
 def find_chromium() -> str | None:
@@ -26,9 +26,7 @@ def main(report: Path, picture: Path) -> None:
         browser = playwright.chromium.launch(executable_path=find_chromium(), args=QUIET_FLAGS)
         page = browser.new_page(viewport={"width": _WIDTH, "height": 2400})
         page.set_content(report.read_text(encoding="utf-8").replace(f"{Path.cwd()}/", ""))
-        page.locator("#lineage").evaluate("part => part.remove()")  # It names local folders.
-        page.get_by_label("Order").select_option("Most important")
-        cut = page.locator(".feature").nth(_FEATURES).bounding_box()
+        cut = page.locator("#evaluation").bounding_box()
         assert cut is not None
         page.screenshot(path=picture, clip={"x": 0, "y": 0, "width": _WIDTH, "height": cut["y"]})
 

@@ -20,7 +20,7 @@ _TOP_VALUES = 20
 _RANKS = 200
 _VALUE_CHARACTERS = 200
 # The figures that give no value away.
-_COUNTS = ("missing", "values", "lengths", "unique", "nan")
+_COUNTS = ("missing", "values", "lengths", "unique", "nan", "infinite")
 
 
 def describe_splits(splits: Mapping[str, Any], ignored: Collection[str] = ()) -> dict[str, Any]:
@@ -107,6 +107,11 @@ def _figures(feature: Any, rows: int) -> dict[str, Any]:
             "zeros": numbers.num_zeros,
             "deciles": _deciles(numbers),
         }
+        if math.isinf(numbers.min) or math.isinf(numbers.max):
+            # The proto has TFDV's deviation, which is then 0.
+            buckets = stored_buckets(numbers, Histogram.STANDARD)
+            ends = (b for b in buckets if math.isinf(b.low_value) and b.low_value == b.high_value)
+            figures |= {"std": math.nan, "infinite": sum(bucket.sample_count for bucket in ends)}
     return figures
 
 

@@ -70,6 +70,8 @@ class Mask:
         masked = dict(details)
         if details.get("classes"):
             masked["classes"] = [*map(self._class, details["classes"])]
+        if details.get("positive") is not None:
+            masked["positive"] = self._class(details["positive"])
         if "effects" in details:
             masked["effects"] = self._effects(details["effects"])
         return masked

@@ -22,8 +22,9 @@ from fullcount.pipeline.config import Config
 from fullcount.pipeline.step import REFIT
 from fullcount.report.features import describe_splits
 from fullcount.report.masking import Mask
+from fullcount.report.weaknesses import find_weaknesses
 from fullcount.statistics.files import read_statistics
-from fullcount.storage.layout import STATISTICS_FILE, split_folders
+from fullcount.storage.layout import SERVING_FOLDER, STATISTICS_FILE, split_folders
 from fullcount.storage.locations import written_to
 from fullcount.storage.mirror import fetched
 from fullcount.storage.paths import StrPath
@@ -31,8 +32,14 @@ from fullcount.storage.paths import StrPath
 _REPORT_VERSION = 1
 # The artifacts that hold statistics, by output key.
 _STAGES = {"statistics": "Input", "post_transform_stats": "After Transform"}
+# The module that writes it loads Numba.
+_SIGNATURE = "signature.json"
+_MODEL_FILES = (MANIFEST_NAME, _SIGNATURE)
 # Each script may use those before it.
-_SCRIPTS = ("dom", "charts", "flow", "features", "model", "run", "evaluation", "monitoring", "main")
+_SCRIPTS = (
+    *("numbers", "dom", "charts", "flow", "features", "model", "run", "slices", "evaluation"),
+    *("thresholds", "summary", "monitoring", "main"),
+)
 _PAGE = """<!doctype html>
 <html lang="en">
 <head>
@@ -72,15 +79,19 @@ def write_run_report(
                     local = fetched(folder, besides=lambda path: path.name != STATISTICS_FILE)
                     statistics[key] = _splits(local)
                 elif key == "model":
-                    model = _model_details(fetched(folder, lambda path: path.name != MANIFEST_NAME))
+                    model = _model_details(
+                        fetched(folder, lambda path: path.name not in _MODEL_FILES)
+                    )
             except (OSError, DecodeError, InputError, LedgerError):
                 notes.append(f"{name}'s {key} is left out: {folder} is missing or damaged.")
     mask = Mask.of(statistics.get("statistics", {}), lineage.get("settings", {}), config)
+    run, model = mask.summary(summary), model and mask.model(model)
     contents = {
-        "run": mask.summary(summary),
+        "run": run,
+        "weaknesses": find_weaknesses(run.get("evaluation"), model),
         "lineage": {key: value for key, value in lineage.items() if key != "components"},
         # Pairs, since JavaScript reorders keys that look like numbers.
-        "model": model and _with_importance_pairs(mask.model(model)),
+        "model": model and _with_importance_pairs(model),
         "stages": [
             {"name": _STAGES[key], **describe_splits(splits, mask.ignored)}
             for key, splits in statistics.items()
@@ -138,7 +149,24 @@ def _model_details(folder: Path) -> Mapping[str, Any] | None:
     if not folder.is_dir():
         raise FileNotFoundError(folder)
     manifest = read_manifest(folder)
-    return manifest.details if manifest else None
+    return {**_target(folder), **manifest.details} if manifest else None
+
+
+def _target(folder: Path) -> dict[str, Any]:
+    """What a tree model predicts. A run_fn's model does not say."""
+    try:
+        signature = json.loads((folder / SERVING_FOLDER / _SIGNATURE).read_text())
+        label, classes = signature["label"], signature["classes"]
+    except (OSError, ValueError, KeyError):
+        return {}
+    reading = (signature.get("readings") or {}).get(label, {})
+    return {
+        "label": label,
+        "classes": classes,
+        "positive": classes[signature.get("positive", 1)] if len(classes) == 2 else None,
+        "is_boolean": reading.get("type") == "bool" and classes == [0, 1],
+        "quantile": signature.get("quantile"),
+    }
 
 
 def _write_page(title: str, contents: Mapping[str, Any], path: StrPath) -> None:

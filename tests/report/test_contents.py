@@ -72,6 +72,7 @@ def test_stats_writes_a_page_and_never_over_its_input(tmp_path, capsys):
     assert contents["total"] == {"rows_in": 3, "rows_out": 2, "rows_dropped": {"blank": 1}}
     x, y = (feature["figures"][0] for feature in contents["stages"][0]["features"])
     assert (x["mean"], y["max"]) == (2, "∞")
+    assert (x["std"], y["std"], y["infinite"]) == (1, "NaN", 1)
     assert main(["stats", str(data), "--html", str(data)]) == 2
     assert data.read_text().startswith("x,y")
 

@@ -1,4 +1,4 @@
-// Bars, histograms and the learning curve.
+// Bars, histograms and lines.
 
 const bar = (kind, size) => h(`i.${kind}`, { "--size": size || 0 });
 
@@ -18,19 +18,23 @@ function rankedBars(rows) {
   );
 }
 
-const bucketName = ([low, high]) =>
-  low === high ? number(low, 6) : `${number(low, 6)} to ${number(high, 6)}`;
+/** Names buckets, with the digits that tell all their ends apart. */
+function bucketNames(buckets) {
+  const spell = apart(buckets.flatMap(([low, high]) => [low, high]));
+  return (bucket) => range(bucket, spell);
+}
 
 /** The first split as bars and the others as lines. A bucket's area is its share of the values. */
-function histogram({ buckets, range, show }, splits, whole) {
+function histogram({ buckets, range: whole, show }, splits, isInteger) {
   // Halved, so that the widest range of doubles does not overflow. An integer is one wide.
-  const span = show[1] / 2 - show[0] / 2 + whole / 2;
+  const span = show[1] / 2 - show[0] / 2 + isInteger / 2;
   const x = (value) => (100 * (value / 2 - show[0] / 2)) / span;
   const shapes = buckets.map((splitBuckets, split) => {
     const total = sum(splitBuckets.map(([, , size]) => size));
+    const bucketName = bucketNames(splitBuckets);
     let reached = 0;
     const drawn = splitBuckets.map((bucket) => {
-      const [from, to] = show[0] === show[1] ? [40, 60] : [x(bucket[0]), x(bucket[1] + whole)];
+      const [from, to] = show[0] === show[1] ? [40, 60] : [x(bucket[0]), x(bucket[1] + isInteger)];
       const width = to - from || 2; // Copies of one float have no width of their own.
       const share = bucket[2] / total;
       const title = `${splits[split]}, ${bucketName(bucket)}: ${count(bucket[2])} (${percent(share)})`;
@@ -58,7 +62,9 @@ function histogram({ buckets, range, show }, splits, whole) {
     "svg",
     { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": "Histogram" },
     shapes[0].map((shape) => rect("bar", shape, y(shape.density))),
-    shapes.map((shape, at) => at > 0 && svg(`polyline.${seriesClass(at)}`, { points: steps(shape) })),
+    shapes.map(
+      (shape, at) => at > 0 && svg(`polyline.${seriesClass(at)}`, { points: steps(shape) }),
+    ),
     shapes[0].map((shape) =>
       rect(
         "hover",
@@ -70,12 +76,10 @@ function histogram({ buckets, range, show }, splits, whole) {
       ),
     ),
   );
+  const ends = isInteger ? show.map(Math.round) : show;
+  const spell = apart([...ends, ...whole]);
   const end = (at, word) =>
-    h(
-      "span",
-      number(whole ? Math.round(show[at]) : show[at]),
-      show[at] !== range[at] && ` (${word} ${number(range[at])})`,
-    );
+    h("span", spell(ends[at]), show[at] !== whole[at] && ` (${word} ${spell(whole[at])})`);
   const axis = [end(0, "min"), show[0] < show[1] && end(1, "max")];
   return h(".histogram", chart, h(".axis", axis));
 }
@@ -90,6 +94,9 @@ function ticks(low, high, target, least = 0) {
   return Array.from({ length: steps + 1 }, (_, at) => (first + at) * step);
 }
 
+/** The pixels that the longest of an axis's labels needs. */
+const roomFor = (labels) => 14 + 7 * Math.max(...labels.map((label) => label.length));
+
 /** A metric on `rows` after every `step` rounds, drawn at the width that it gets. */
 function learningCurve(metric, values, step, rows) {
   const last = values.length * step;
@@ -97,9 +104,11 @@ function learningCurve(metric, values, step, rows) {
     .map((value, at) => [(at + 1) * step, value])
     .filter(([, v]) => typeof v === "number");
   if (!points.length) return null;
-  const [height, left, right, top, bottom] = [250, 56, 14, 10, 26];
+  const [height, right, top, bottom] = [250, 14, 10, 26];
   const sorted = points.map(([, value]) => value).sort((a, b) => a - b);
   const levels = ticks(sorted[0], sorted.at(-1), 5);
+  const [spell, spellPoint] = [apart(levels), apart([sorted[0], sorted.at(-1)])];
+  const left = roomFor(levels.map(spell));
   const y = (value) =>
     top + ((height - top - bottom) * (levels.at(-1) - value)) / (levels.at(-1) - levels[0]);
   const box = h(".curve");
@@ -110,7 +119,7 @@ function learningCurve(metric, values, step, rows) {
     const dot = svg("circle", { r: 4 });
     const show = ([round, value]) => {
       filled(dot, [], [{ cx: x(round), cy: y(value) }]);
-      reading.textContent = `${metric} ${number(value)} after round ${count(round)}, on ${rows}.`;
+      reading.textContent = `${metric} ${spellPoint(value)} after round ${count(round)}, on ${rows}.`;
     };
     const follow = (event) => {
       const away = ([round]) => Math.abs(x(round) - event.offsetX);
@@ -124,7 +133,7 @@ function learningCurve(metric, values, step, rows) {
       { onpointermove: follow, onpointerleave: () => show(points.at(-1)) },
       levels.map((level) => [
         svg("line", { x1: left, x2: width - right, y1: y(level), y2: y(level) }),
-        svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, number(level, 5)),
+        svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, spell(level)),
       ]),
       rounds.map((at) =>
         svg("text", { x: x(at), y: height - 6, "text-anchor": "middle" }, count(at)),
@@ -136,4 +145,67 @@ function learningCurve(metric, values, step, rows) {
 
   new ResizeObserver(() => box.replaceChildren(draw(box.clientWidth))).observe(box);
   return [reading, box];
+}
+
+/**
+ * `labels` are [place, text], and `series` are [name, a value or null for each label]. The axis has
+ * the `marks` that there is room for. The first `dotted` series show their points.
+ */
+function lineChart(title, labels, series, { spell, marks = labels, dotted = series.length } = {}) {
+  const known = series.flatMap(([, values]) => values).filter((value) => typeof value === "number");
+  if (!known.length) return null;
+  const [right, top, bottom] = [14, 10, 26];
+  const levels = ticks(Math.min(...known), Math.max(...known), 5);
+  const [spellLevel, spellPoint] = [spell ?? apart(levels), spell ?? apart(known)];
+  const left = roomFor(levels.map(spellLevel));
+  const box = h(".curve");
+
+  function draw(width, height) {
+    const y = (value) =>
+      top + ((height - top - bottom) * (levels.at(-1) - value)) / (levels.at(-1) - levels[0]);
+    const [first, last] = [marks[0][0], marks.at(-1)[0]];
+    const inset = 3.5 * marks[0][1].length;
+    const across = (place) =>
+      left + inset + ((width - left - right - 2 * inset) * (place - first)) / (last - first || 1);
+    const x = (at) => across(labels[at][0]);
+    let reached = -Infinity;
+    const hasRoom = ([place, text]) =>
+      across(place) >= reached && (reached = across(place) + 8 * text.length + 12);
+    const line = ([name, values], index) => {
+      const points = values
+        .map((value, at) => [at, value])
+        .filter(([, v]) => typeof v === "number");
+      const dot = ([at, value]) =>
+        svg(
+          "circle",
+          { cx: x(at), cy: y(value), r: 3 },
+          svg("title", `${name}, ${labels[at][1]}: ${spellPoint(value)}`),
+        );
+      return svg(
+        `g.${seriesClass(index)}`,
+        svg("polyline", { points: points.map(([at, value]) => `${x(at)},${y(value)}`).join(" ") }),
+        index < dotted && points.length <= 100 && points.map(dot),
+      );
+    };
+    return svg(
+      "svg",
+      { width, height, role: "img", "aria-label": title },
+      levels.map((level) => [
+        svg("line", { x1: left, x2: width - right, y1: y(level), y2: y(level) }),
+        svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, spellLevel(level)),
+      ]),
+      marks
+        .filter(hasRoom)
+        .map(([place, text]) =>
+          svg("text", { x: across(place), y: height - 6, "text-anchor": "middle" }, text),
+        ),
+      series.map(line).reverse(),
+    );
+  }
+
+  new ResizeObserver(() => box.replaceChildren(draw(box.clientWidth, box.clientHeight))).observe(
+    box,
+  );
+  const key = series.map(([name], at) => h("span.split", h(`i.${seriesClass(at)}`), name));
+  return h(".card.lines", h("h3", title), box, h("p.note.key", key));
 }

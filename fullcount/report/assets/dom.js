@@ -1,5 +1,7 @@
-"use strict";
-// Building elements and spelling numbers. Text only ever becomes a text node.
+// Building elements. Text only ever becomes a text node.
+
+// A table's cell keeps text up to this long on one line, and gives longer text about as much room.
+const SHORT_TEXT = 22;
 
 function filled(node, classes, children) {
   if (classes.length) node.classList.add(...classes);
@@ -27,50 +29,41 @@ function svg(name, ...children) {
   return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, children);
 }
 
-const sum = (values) => values.reduce((total, value) => total + value, 0);
-const count = (value) => (value == null ? "" : Math.round(value).toLocaleString("en-US"));
-const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-const dropped = (counts) => sum(Object.values(counts.rows_dropped ?? {}));
 const seriesClass = (index) => `series${index % 5}`;
 
-function number(value, digits = 4) {
-  if (typeof value !== "number") return value ?? "";
-  const size = Math.abs(value);
-  const isLong = size >= 10 ** (2 * digits + 1) || (size > 0 && size < 1e-4);
-  if (isLong) return value.toExponential(digits - 1).replace("+", "");
-  if (size >= 10 ** (digits - 1)) return count(value);
-  return value.toLocaleString("en-US", { maximumSignificantDigits: digits });
-}
-
-/** Never rounds a share to 0% or 100% unless it is exactly that. */
-function percent(share) {
-  if (share > 0 && share < 0.001) return "<0.1%";
-  if (share < 1 && share > 0.999) return ">99.9%";
-  return `${+(100 * share).toFixed(1)}%`;
-}
-
-function duration(seconds) {
-  if (seconds == null) return "";
-  if (seconds < 100) return `${seconds.toFixed(seconds < 1 ? 2 : 1)} s`;
-  const whole = Math.round(seconds);
-  if (whole < 3600) return `${Math.floor(whole / 60)} min ${whole % 60} s`;
-  return `${Math.floor(whole / 3600)} h ${Math.floor((whole % 3600) / 60)} min`;
-}
-
-const reasons = (counts) =>
-  Object.entries(counts.rows_dropped ?? {}).map(([why, rows]) => `${count(rows)} ${why}`);
-
-/** A heading that starts with # marks a column of numbers. */
+/**
+ * A heading that starts with # marks a column of numbers. Cells that are plain numbers get the
+ * digits that tell them from the others in their column. A table too wide for the page scrolls.
+ */
 function table(headings, rows) {
   const kinds = headings.map((heading) => (heading.startsWith("#") ? ".number" : ""));
-  const head = headings.map((text, at) => h(`th${kinds[at]}`, text.replace(/^#/, "")));
-  const body = rows.map((row) =>
+  const spells = headings.map((_, at) => apart(rows.map((row) => row[at])));
+  function cell(tag, content, at) {
+    const made = h(tag + kinds[at], typeof content === "number" ? spells[at](content) : content);
+    const canWrap = tag === "th" || !kinds[at];
+    if (canWrap && made.textContent.length > SHORT_TEXT) made.classList.add("long");
+    return made;
+  }
+  const line = (tag, cells) =>
     h(
       "tr",
-      row.map((cell, at) => h(`td${kinds[at]}`, cell)),
+      cells.map((content, at) => cell(tag, content, at)),
+    );
+  const head = line(
+    "th",
+    headings.map((text) => text.replace(/^#/, "")),
+  );
+  return h(
+    ".scrolls",
+    h(
+      "table",
+      h("thead", head),
+      h(
+        "tbody",
+        rows.map((row) => line("td", row)),
+      ),
     ),
   );
-  return h(".scrolls", h("table", h("thead", h("tr", head)), h("tbody", body)));
 }
 
 /** Draws the first few items, and the rest on request. */
@@ -93,7 +86,7 @@ function folded(title, draw) {
 }
 
 const section = (title, ...content) =>
-  h("section", { id: title.toLowerCase() }, h("h2", title), content);
+  h("section", { id: title.toLowerCase(), tabindex: -1 }, h("h2", title), content);
 const tile = (label, value, note) =>
   h(".tile", h(".label", label), h(".value", value), note && h(".note", note));
 const badge = (text, kind = text) => h(`span.badge.${kind}`, text);

@@ -1,52 +1,43 @@
-// The gate's verdict, and the section about the evaluation: metrics, plots and slices.
+// The gate's verdict, and the section about the evaluation: metrics and plots.
 
 const SHOWN_CLASSES = 12;
 const metricName = (key) => METRICS[key] ?? key;
-const interval = (pair) => pair && `${number(pair[0], 3)} to ${number(pair[1], 3)}`;
+const interval = (pair) => pair && range(pair, apart(pair, 3));
 
 function change(value, other) {
   if (value == null || other == null || value === other) return "";
   return `${value > other ? "+" : "−"}${number(Math.abs(value - other), 2)}`;
 }
 
-function sliceName(columns) {
-  const parts = Object.entries(columns).map(([column, value], at) => [
-    at > 0 && ", ",
-    h("span.note.name", `${column} `),
-    value === null ? h("em", "missing") : h("span.name", String(value)),
-  ]);
-  return h("span", parts);
-}
-
-function verdict({ evaluation, pushed, leaks = [] }) {
-  const notes = [...new Set([...leaks, ...(evaluation?.notes ?? [])])];
-  const alerts = notes.map((note) => h("p.alert.stopped", note));
-  const pushedTo = pushed && [" Pushed to ", h("code", pushed), "."];
-  if (evaluation?.blessed == null) return [pushed && h("p.note.sentence", pushedTo), alerts];
+function verdict({ evaluation, pushed }) {
+  const pushedTo = pushed && [" It was published to ", h("code", pushed), "."];
+  if (evaluation?.blessed == null) return pushed && h("p.note", pushedTo);
   const { blessed, checks, failures, baseline } = evaluation;
   const against = baseline
     ? `The baseline is the model of ${baseline.run_id ? `run ${baseline.run_id}` : "an earlier run"}.`
-    : "There is no baseline yet.";
+    : "There is no earlier model to compare it with.";
   const passed = checks
     ? `${count(checks - failures.length)} of ${plural(checks, "check")} passed.`
-    : "No threshold applied.";
-  const list = (shown) => h("ul", shown.map((failure) => h("li", failure.description)));
-  return [
+    : "No check applied.";
+  const list = (shown) =>
     h(
-      `.alert.verdict.${blessed ? "complete" : "failed"}`,
-      h("b", blessed ? "Blessed. " : "Not blessed. "),
-      `${passed} ${against}`,
-      pushedTo,
-      failures.length > 0 && abridged(failures, 5, "failure", list),
-    ),
-    alerts,
-  ];
+      "ul",
+      shown.map((failure) => h("li", failure.description)),
+    );
+  return h(
+    `.alert.verdict.${blessed ? "complete" : "failed"}`,
+    h("b", blessed ? "The gate accepted this model. " : "The gate rejected this model. "),
+    `${passed} ${against}`,
+    pushedTo,
+    failures.length > 0 && abridged(failures, 5, "failure", list),
+  );
 }
 
-function evaluationSection(evaluation) {
+function evaluationSection(evaluation, gate, model) {
   if (!evaluation) return null;
-  const { classes, label, rows, baseline, test } = evaluation;
-  const positive = evaluation.positive ?? classes[1];
+  const { label, rows, baseline, test } = evaluation;
+  const classes = evaluation.classes.map((name) => className(model, name));
+  const positive = className(model, evaluation.positive ?? classes[1]);
   const sides = [
     ["This model", evaluation],
     ["Baseline", baseline],
@@ -56,13 +47,17 @@ function evaluationSection(evaluation) {
   const bins = plot("calibration", (points) => points.map((bin) => [bin.predicted, bin.observed]));
   const watched = classes.length === 2 ? `that ${label} is ${positive}` : "of the predicted class";
   const kind = classes.length ? `Mean probability ${watched}` : "Mean prediction";
+  const confusion = evaluation.confusion && confusionCard(classes, evaluation.confusion);
   return section(
     "Evaluation",
     h(
       "p.note.sentence",
       `On ${plural(rows, evaluation.training ? "row" : "eval row")}, with 95% intervals.`,
       classes.length === 2 && [" The positive class is ", h("b.name", String(positive)), "."],
-      baseline?.rows < rows && ` The baseline and the change are on ${count(baseline.rows)} of them.`,
+      evaluation.decision &&
+        ` Classes are decided at a threshold of ${number(evaluation.decision.threshold)}.`,
+      baseline?.rows < rows &&
+        ` The baseline and the change are on ${count(baseline.rows)} of them.`,
     ),
     h(".card.metrics", metricsTable(evaluation)),
     h(
@@ -72,7 +67,11 @@ function evaluationSection(evaluation) {
           ".card.roc",
           h("h3", classes.length > 2 ? "ROC, the mean over the classes" : "ROC"),
           h("p.note", "True against false positive rate."),
-          squarePlot("ROC", plot("roc", (points) => points), false),
+          squarePlot(
+            "ROC",
+            plot("roc", (points) => points),
+            false,
+          ),
         ),
       evaluation.calibration?.length > 0 &&
         h(
@@ -81,22 +80,37 @@ function evaluationSection(evaluation) {
           h("p.note.name", `${kind} (across), and what was observed (up).`),
           squarePlot("Calibration", bins, true),
         ),
-      evaluation.confusion && confusionCard(evaluation),
+      classes.length === 2 && confusion,
     ),
-    evaluation.slices.length > 0 && slicesCard(evaluation),
+    classes.length > 2 && confusion,
+    evaluation.slices.length > 0 && slicesCard(evaluation, gate),
   );
 }
 
-function metricsTable({ metrics, intervals = {}, constant, compared = metrics, baseline, test, training }) {
-  const rows = Object.entries(metrics).map(([key, value]) => [
-    metricName(key),
-    h("b", number(value)),
-    h("span.note", interval(intervals[key])),
-    ...(constant ? [number(constant[key])] : []),
-    ...(baseline ? [number(baseline.metrics[key]), change(compared[key], baseline.metrics[key])] : []),
-    ...(test ? [number(test.metrics[key])] : []),
-    ...(training ? [number(training.metrics[key])] : []),
-  ]);
+function metricsTable({
+  metrics,
+  intervals = {},
+  constant,
+  compared = metrics,
+  baseline,
+  test,
+  training,
+}) {
+  const rows = Object.entries(metrics).map(([key, value]) => {
+    const beside = [constant, baseline?.metrics, test?.metrics, training?.metrics];
+    const spell = apart([value, ...beside.map((side) => side?.[key])]);
+    return [
+      metricName(key),
+      h("b", spell(value)),
+      h("span.note", interval(intervals[key])),
+      ...(constant ? [spell(constant[key])] : []),
+      ...(baseline
+        ? [spell(baseline.metrics[key]), change(compared[key], baseline.metrics[key])]
+        : []),
+      ...(test ? [spell(test.metrics[key])] : []),
+      ...(training ? [spell(training.metrics[key])] : []),
+    ];
+  });
   const others = [
     constant && "#A constant",
     baseline && ["#Baseline", "#Change"],
@@ -110,7 +124,9 @@ function metricsTable({ metrics, intervals = {}, constant, compared = metrics, b
 function squarePlot(title, lines, hasDots) {
   const values = lines.flatMap(([, points]) => points.flat());
   const levels = ticks(Math.min(...values), Math.max(...values), 5);
-  const [size, left, edge, bottom] = [260, 52, 14, 24];
+  const [labels, spell] = [levels.map(apart(levels)), apart(hasDots ? values : [])];
+  const [size, left, edge, bottom] = [260, roomFor(labels), 14, 24];
+  const stride = Math.ceil((roomFor(labels) * (levels.length - 1)) / size); // Long labels need room.
   const place = (value) => (size * (value - levels[0])) / (levels.at(-1) - levels[0]);
   const [x, y] = [(value) => left + place(value), (value) => edge + size - place(value)];
   const [low, high] = [levels[0], levels.at(-1)];
@@ -118,7 +134,7 @@ function squarePlot(title, lines, hasDots) {
     svg(
       `circle.${seriesClass(at)}`,
       { cx: x(across), cy: y(up), r: 3 },
-      svg("title", `${number(across)} predicted, ${number(up)} observed`),
+      svg("title", `${spell(across)} predicted, ${spell(up)} observed`),
     );
   const drawn = lines.map(([, points], at) => [
     points.length > 0 &&
@@ -131,10 +147,11 @@ function squarePlot(title, lines, hasDots) {
     "svg",
     { viewBox: `0 0 ${left + size + 2 * edge} ${edge + size + bottom}` },
     { role: "img", "aria-label": title },
-    levels.map((level) => [
+    levels.map((level, at) => [
       svg("line", { x1: x(low), x2: x(high), y1: y(level), y2: y(level) }),
-      svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, number(level)),
-      svg("text", { x: x(level), y: y(low) + 18, "text-anchor": "middle" }, number(level)),
+      svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, labels[at]),
+      at % stride === 0 &&
+        svg("text", { x: x(level), y: y(low) + 18, "text-anchor": "middle" }, labels[at]),
     ]),
     svg("line.diagonal", { x1: x(low), y1: y(low), x2: x(high), y2: y(high) }),
     drawn.reverse(),
@@ -145,7 +162,7 @@ function squarePlot(title, lines, hasDots) {
   return h(".plot", chart, h("p.note.key", key));
 }
 
-function confusionCard({ classes, confusion }) {
+function confusionCard(classes, confusion) {
   const places = classes
     .map((_, at) => at)
     .sort((a, b) => sum(confusion[b]) - sum(confusion[a]))
@@ -157,40 +174,10 @@ function confusionCard({ classes, confusion }) {
   return h(
     ".card.confusion",
     h("h3", "Confusion"),
-    h("p.note", "The weight of each label (down) by predicted class (across).", some),
+    h("p.note", "Rows, or their weight, by true class (down) and predicted class (across).", some),
     table(
       ["", ...places.map((at) => `#${classes[at]}`)],
       places.map((row) => [name(row), ...places.map((column) => cell(row, column))]),
     ),
-  );
-}
-
-/** Slices that failed the gate come first. The others are ranked by the lower bound of their loss. */
-function slicesCard({ slices, classes, failures }) {
-  const [loss, other] = classes.length ? ["logloss", "auc"] : ["rmse", "r2"];
-  const failed = new Set(failures.map((failure) => JSON.stringify(failure.slice)));
-  const hasFailed = (result) => failed.has(JSON.stringify(result.slice));
-  const least = (result) => (result.intervals ? (result.intervals[loss]?.[0] ?? 0) : result.metrics[loss]) ?? 0;
-  const ranked = [...slices].sort((a, b) => hasFailed(b) - hasFailed(a) || least(b) - least(a));
-  const isCompared = slices.some((result) => result.baseline);
-  const ours = (result) => (result.compared ?? result.metrics)[loss];
-  const row = (result) => [
-    [hasFailed(result) && badge("failed"), sliceName(result.slice)],
-    count(result.rows),
-    h("b", number(result.metrics[loss])),
-    h("span.note", interval(result.intervals?.[loss])),
-    ...(isCompared ? [number(result.baseline[loss]), change(ours(result), result.baseline[loss])] : []),
-    number(result.metrics[other]),
-  ];
-  const headings = [
-    ...["Slice", "#Rows", `#${metricName(loss)}`, "#Interval"],
-    ...(isCompared ? ["#Baseline", "#Change"] : []),
-    `#${metricName(other)}`,
-  ];
-  return h(
-    ".card.slices",
-    h("h3", "Worst slices"),
-    h("p.note", "By the low end of the interval, so that chance in a small slice does not lead."),
-    abridged(ranked, 10, "slice", (shown) => table(headings, shown.map(row))),
   );
 }

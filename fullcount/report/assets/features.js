@@ -1,6 +1,7 @@
-// The list of features. It is drawn a page at a time, as its end comes into view.
+// The list of features. It is drawn a page at a time.
 
 const PAGE = 24;
+const FIRST_OF_A_RUN = 8;
 const TOP_SHOWN = 6;
 
 const missingShare = (feature, stage) =>
@@ -25,6 +26,18 @@ const splitName = (split, at) => h("span.split", h(`i.${seriesClass(at)}`), spli
 function figuresTable(feature, stage) {
   const has = (key) => feature.figures.some((figures) => key in figures);
   const shown = ["mean", "std", "min", "median", "max", "unique", "length"].filter(has);
+  const places = (figures) => [figures.min, figures.median, figures.max];
+  const spell = apart(feature.figures.flatMap(places));
+  // Means always differ a little, so they get the digits of the range and no more.
+  const ends = feature.figures.flatMap(({ min, max }) => [min, max]);
+  const spelled = (key, value) => {
+    if (key === "mean") return apart([value, ...ends])(value);
+    return key === "unique"
+      ? count(value)
+      : key === "std" || key === "length"
+        ? number(value)
+        : spell(value);
+  };
   const rows = feature.figures.map((figures, at) => [
     splitName(stage.splits[at], at),
     h(
@@ -32,7 +45,7 @@ function figuresTable(feature, stage) {
       { title: plural(figures.missing, "row") },
       percent(figures.missing / (stage.rows[at] || 1)),
     ),
-    ...shown.map((key) => number(figures[key])),
+    ...shown.map((key) => spelled(key, figures[key])),
   ]);
   const headings = shown.map((key) => (key === "length" ? "#mean bytes" : `#${key}`));
   return table(["", "#missing", ...headings], rows);
@@ -57,16 +70,19 @@ function featureDetails(feature, stage) {
     has("lengths") && across("values a row", (figures) => figures.lengths?.join(" to ")),
     has("zeros") && across("zeros", (figures) => count(figures.zeros)),
     has("nan") && across("NaN", (figures) => count(figures.nan)),
+    has("infinite") && across("infinite", (figures) => count(figures.infinite ?? 0)),
   ];
   const tables = [table(["count", ...splits], counts.filter(Boolean))];
   const { top } = feature;
   if (feature.histogram) {
     const deciles = feature.figures.find((figures) => figures.deciles)?.deciles ?? [];
+    const spell = apart(feature.figures.flatMap((figures) => figures.deciles ?? []));
     const quantiles = deciles.map((_, at) =>
-      across(percent((at + 1) / (deciles.length + 1)), (figures) => number(figures.deciles?.[at], 6)),
+      across(percent((at + 1) / (deciles.length + 1)), (figures) => spell(figures.deciles?.[at])),
     );
     tables.push(table(["quantile", ...splits], quantiles));
     feature.histogram.buckets.forEach((buckets, at) => {
+      const bucketName = bucketNames(buckets);
       tables.push(
         table(
           ["bucket", splits[at]],
@@ -94,6 +110,7 @@ function featureCard(feature, stage, findings, importance) {
   const chart = feature.histogram
     ? histogram(feature.histogram, stage.splits, feature.type === "INT")
     : feature.top?.length > 0 && topBars(feature);
+  const infinite = sum(feature.figures.map((figures) => figures.infinite ?? 0));
   return h(
     "article.feature",
     h(
@@ -103,6 +120,7 @@ function featureCard(feature, stage, findings, importance) {
         h("span.name", feature.name),
         badge(feature.type.toLowerCase(), "plain"),
         feature.approximate && badge("approximate", "plain"),
+        infinite > 0 && badge(`${count(infinite)} infinite`, "stopped"),
         importance > 0 && badge(`${percent(importance)} of gain`, "cached"),
         [...new Set(findings.map((finding) => finding.kind))].map((kind) => badge(kind, "stopped")),
       ),
@@ -113,7 +131,8 @@ function featureCard(feature, stage, findings, importance) {
   );
 }
 
-function featuresSection(stages, findings, importances) {
+/** If it `isLast` on the page, the list grows as its end comes into view. */
+function featuresSection(stages, findings, importances, isLast) {
   const gains = new Map(importances);
   const byFeature = new Map();
   for (const finding of findings)
@@ -125,19 +144,21 @@ function featuresSection(stages, findings, importances) {
     "Most missing": missingShare,
     ...(stages[0].splits.length > 1 && { "Most different between splits": splitGap }),
     ...(gains.size && { "Most important": (feature) => gains.get(feature.name) ?? -1 }),
-    ...(byFeature.size && { "Most findings": (feature) => byFeature.get(feature.name)?.length ?? 0 }),
+    ...(byFeature.size && {
+      "Most findings": (feature) => byFeature.get(feature.name)?.length ?? 0,
+    }),
   };
   const menu = (label, names) =>
     h(
       "select",
-      { "aria-label": label, onchange: refresh },
+      { "aria-label": label, onchange: restart },
       names.map((name) => h("option", name)),
     );
   const search = h("input", {
     type: "search",
     placeholder: "Search features",
     "aria-label": "Search features",
-    oninput: refresh,
+    oninput: restart,
   });
   const stageMenu = menu(
     "Stage",
@@ -153,7 +174,9 @@ function featuresSection(stages, findings, importances) {
     const page = matches.slice(list.childElementCount, list.childElementCount + size);
     const findingsOf = (feature) => (stage === stages[0] && byFeature.get(feature.name)) || [];
     list.append(
-      ...page.map((feature) => featureCard(feature, stage, findingsOf(feature), gains.get(feature.name))),
+      ...page.map((feature) =>
+        featureCard(feature, stage, findingsOf(feature), gains.get(feature.name)),
+      ),
     );
     more.hidden = list.childElementCount >= matches.length;
   }
@@ -161,10 +184,11 @@ function featuresSection(stages, findings, importances) {
   function refresh() {
     stage = stages[stageMenu.selectedIndex];
     const plain = (text) => text.normalize("NFD").replace(/\p{M}/gu, "").toLowerCase();
+    const words = plain(search.value).split(/\s+/);
     const kind = (feature) => (["INT", "FLOAT"].includes(feature.type) ? "Numbers" : "Text");
     matches = stage.features.filter(
       (feature) =>
-        plain(feature.name).includes(plain(search.value)) &&
+        words.every((word) => plain(feature.name).includes(word)) &&
         ["All types", kind(feature)].includes(typeMenu.value),
     );
     const rank = orders[orderMenu.value];
@@ -179,13 +203,21 @@ function featuresSection(stages, findings, importances) {
       ),
     );
     list.replaceChildren();
-    drawNext(PAGE);
+    drawNext(isLast ? PAGE : FIRST_OF_A_RUN);
+  }
+
+  /** The controls stay in view down the list, and a new list is read from its start. */
+  function restart() {
+    const isPastStart = whole.getBoundingClientRect().top < 0;
+    refresh();
+    if (isPastStart) whole.scrollIntoView();
   }
 
   refresh();
   const nearEnd = (entries) => entries.at(-1).isIntersecting && drawNext(PAGE);
-  new IntersectionObserver(nearEnd, { rootMargin: "600px" }).observe(more);
+  if (isLast) new IntersectionObserver(nearEnd, { rootMargin: "600px" }).observe(more);
   addEventListener("beforeprint", () => drawNext(matches.length));
   const controls = h(".controls", search, stages.length > 1 && stageMenu, typeMenu, orderMenu);
-  return section("Features", controls, status, list, more);
+  const whole = section("Features", controls, status, list, more);
+  return whole;
 }

@@ -1,4 +1,4 @@
-// The section about a model: what the Trainer chose, its trials, and what each column does.
+// The sections about a model: what each column does, and what the Trainer chose and tried.
 
 const HELD_OUT = {
   folds: ({ folds }) => `${folds} folds of the training rows`,
@@ -6,7 +6,35 @@ const HELD_OUT = {
   random: ({ rows }) => `${plural(rows, "row")} held out of train`,
 };
 
-function modelSection(model) {
+const inWords = ({ descriptions = {} }, name) =>
+  Object.hasOwn(descriptions, name) ? descriptions[name] : name;
+
+function driversSection(model) {
+  if (!model?.importances.length) return null;
+  const effects = model.effects ?? [];
+  const sizes = effects.flatMap(({ groups }) => groups.map(({ effect }) => Math.abs(effect)));
+  const gains = model.importances.map(([name, share]) => [
+    inWords(model, name),
+    [share],
+    percent(share),
+  ]);
+  return section(
+    "Drivers",
+    h(
+      ".card.gains",
+      h("h3", "Importance"),
+      h("p.note", "Share of the gain of all splits."),
+      abridged(gains, 10, "column", rankedBars),
+    ),
+    effects.length > 0 &&
+      h(
+        ".effects",
+        effects.map((effect) => effectCard(effect, Math.max(...sizes) || 1, model)),
+      ),
+  );
+}
+
+function trainingSection(model) {
   if (!model) return null;
   const facts = [
     model.task && `${model.task} with ${plural(model.trees, "round")} of trees`,
@@ -20,27 +48,10 @@ function modelSection(model) {
   const curves = Object.entries(model.learning_curve ?? {}).map((curve) =>
     learningCurve(...curve, model.curve_step ?? 1, rows),
   );
-  const effects = model.effects ?? [];
-  const sizes = effects.flatMap(({ groups }) => groups.map(({ effect }) => Math.abs(effect)));
-  const inWords = (name) =>
-    Object.hasOwn(model.descriptions ?? {}, name) ? model.descriptions[name] : name;
-  const gains = model.importances.map(([name, share]) => [inWords(name), [share], percent(share)]);
   return section(
-    "Model",
-    h("p.note.sentence", `${facts.filter(Boolean).join(", ")}.`),
-    h(
-      ".pair",
-      curves.some(Boolean) && h(".card", h("h3", "Learning curve"), curves),
-      gains.length > 0 &&
-        h(
-          ".card.gains",
-          h("h3", "Importance"),
-          h("p.note", "Share of the gain of all splits."),
-          abridged(gains, 10, "column", rankedBars),
-        ),
-    ),
-    effects.length > 0 &&
-      h(".effects", effects.map((effect) => effectCard(effect, Math.max(...sizes) || 1, inWords))),
+    "Training",
+    facts.some(Boolean) && h("p.note.sentence", `${facts.filter(Boolean).join(", ")}.`),
+    curves.some(Boolean) && h(".card", h("h3", "Learning curve"), curves),
     model.models && chosenCard(model),
     model.trials && trialsCard(model),
   );
@@ -49,7 +60,7 @@ function modelSection(model) {
 /** A row for each model, with its parameters. */
 function parameterTable(models, headings, cells) {
   const names = [...new Set(models.flatMap(({ params }) => Object.keys(params)))];
-  const row = (model) => [...cells(model), ...names.map((name) => number(model.params[name], 3))];
+  const row = (model) => [...cells(model), ...names.map((name) => model.params[name])];
   return table([...headings, ...names.map((name) => `#${name}`)], models.map(row));
 }
 
@@ -64,41 +75,49 @@ function chosenCard({ models, held_out: held }) {
 }
 
 function trialsCard({ trials, default_loss: usual, held_out: held }) {
+  const spell = apart([usual, ...trials.map((trial) => trial.loss)], 5);
   const cells = (trial) => [
     count(trials.indexOf(trial) + 1),
-    number(trial.loss, 5),
+    spell(trial.loss),
     trial.pruned ? "pruned" : count(trial.rounds),
   ];
   const draw = (shown) => parameterTable(shown, ["#Trial", `#${held.metric}`, "#Rounds"], cells);
   return h(
     ".card.trials",
     h("h3", "Trials"),
-    h("p.note", `The default settings give ${number(usual, 5)}.`),
+    h("p.note", `The default settings give ${spell(usual)}.`),
     abridged(trials, 10, "trial", draw),
   );
 }
 
-function groupName(group, groups) {
-  if ("value" in group) return group.value;
-  if ("from" in group) return bucketName([group.from, group.to]);
-  return h("em", groups.some((other) => "value" in other) ? "others" : "missing");
+function groupNames(groups) {
+  const bucketName = bucketNames(groups.map(({ from, to }) => [from, to]));
+  return (group) => {
+    if ("value" in group) return group.value;
+    if ("from" in group) return bucketName([group.from, group.to]);
+    return h("em", groups.some((other) => "value" in other) ? "others" : "missing");
+  };
 }
 
 /** Bars to the right raise the prediction, and bars to the left lower it. */
-function effectCard({ column, feature, groups, ...effect }, largest, inWords) {
+function effectCard({ column, feature, groups, ...effect }, largest, model) {
+  const [groupName, title] = [groupNames(groups), inWords(model, column)];
   const rows = groups.map((group) => [
-    h("span.name", { title: plural(group.rows, "row") }, groupName(group, groups)),
+    h("span.name", { title: plural(group.rows, "row") }, groupName(group)),
     h(
       `span.signed.${group.effect < 0 ? "lower" : "higher"}`,
       bar(seriesClass(group.effect < 0 ? 1 : 0), Math.abs(group.effect) / (2 * largest)),
     ),
     h("span.share", number(group.effect, 2)),
   ]);
-  const on = "class" in effect ? `the log-odds of ${effect.class}` : "the prediction";
+  const on =
+    "class" in effect
+      ? `the log-odds that ${model.label ?? "the label"} is ${className(model, effect.class)}`
+      : "the prediction";
   return h(
     ".card.effect",
-    h("h3.name", inWords(column)),
-    h("p.note", `Mean effect on ${on}${feature === inWords(column) ? "" : `, by ${feature}`}.`),
+    h("h3.name", title),
+    h("p.note", `Mean effect on ${on}${feature === column ? "" : `, by ${feature}`}.`),
     h(".ranked", rows),
   );
 }

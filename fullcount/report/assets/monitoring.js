@@ -1,51 +1,5 @@
 // The pages of `evaluate` and `backtest`: a model on new rows, and over time.
 
-/** `series` are [name, a value or null for each label], drawn at the width that they get. */
-function lineChart(title, labels, series, spell = number) {
-  const known = series.flatMap(([, values]) => values).filter((value) => typeof value === "number");
-  if (!known.length) return null;
-  const [height, left, right, top, bottom] = [250, 56, 14, 10, 26];
-  const levels = ticks(Math.min(...known), Math.max(...known), 5);
-  const y = (value) =>
-    top + ((height - top - bottom) * (levels.at(-1) - value)) / (levels.at(-1) - levels[0]);
-  const box = h(".curve");
-
-  function draw(width) {
-    const [first, last] = [labels[0][0], labels.at(-1)[0]];
-    const x = (at) => left + 30 + ((width - left - right - 60) * (labels[at][0] - first)) / (last - first || 1);
-    let reached = -Infinity;
-    const hasRoom = (_, at) => x(at) >= reached && (reached = x(at) + 8 * labels[at][1].length + 12);
-    const line = ([name, values], index) => {
-      const points = values.map((value, at) => [at, value]).filter(([, v]) => typeof v === "number");
-      const dot = ([at, value]) =>
-        svg("circle", { cx: x(at), cy: y(value), r: 3 }, svg("title", `${name}, ${labels[at][1]}: ${spell(value)}`));
-      return svg(
-        `g.${seriesClass(index)}`,
-        svg("polyline", { points: points.map(([at, value]) => `${x(at)},${y(value)}`).join(" ") }),
-        points.length <= 100 && points.map(dot),
-      );
-    };
-    return svg(
-      "svg",
-      { width, height, role: "img", "aria-label": title },
-      levels.map((level) => [
-        svg("line", { x1: left, x2: width - right, y1: y(level), y2: y(level) }),
-        svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, spell(level)),
-      ]),
-      labels.map(
-        (label, at) =>
-          hasRoom(label, at) !== false &&
-          svg("text", { x: x(at), y: height - 6, "text-anchor": "middle" }, label[1]),
-      ),
-      series.map(line).reverse(),
-    );
-  }
-
-  new ResizeObserver(() => box.replaceChildren(draw(box.clientWidth))).observe(box);
-  const key = series.map(([name], at) => h("span.split", h(`i.${seriesClass(at)}`), name));
-  return h(".card.lines", h("h3", title), box, h("p.note.key", key));
-}
-
 /** A chart for each column whose slices are days. */
 function daysSection({ slices, classes, training }) {
   const loss = classes.length ? "logloss" : "rmse";
@@ -96,12 +50,11 @@ function newRowsPage({ evaluation, input }) {
   const { metrics, training, drift, blessed, failures, checks } = evaluation;
   const list = (shown) => h("ul", shown.map((failure) => h("li", failure.description)));
   const drifted = drift.filter((entry) => entry.drifted);
-  const metricTile = (key) =>
-    tile(
-      metricName(key),
-      number(metrics[key]),
-      training.metrics[key] != null && `${number(training.metrics[key], 3)} in training`,
-    );
+  const metricTile = (key) => {
+    const [now, then] = [metrics[key], training.metrics[key]];
+    const spell = apart([now, then]);
+    return tile(metricName(key), spell(now), then != null && `${spell(then)} in training`);
+  };
   return {
     subtitle: ["On ", h("span.name", input)],
     alerts: [
@@ -115,7 +68,7 @@ function newRowsPage({ evaluation, input }) {
       evaluation.notes.map((note) => h("p.alert.stopped", note)),
     ],
     tiles: [
-      rowTiles(evaluation.rows_in, dropped(evaluation), 0),
+      rowTiles(evaluation.rows_in, [evaluation], 0),
       ["auc", "logloss", "rmse", "r2"].filter((key) => key in metrics).map(metricTile),
       drift.length > 0 &&
         tile(
@@ -127,6 +80,7 @@ function newRowsPage({ evaluation, input }) {
     sections: [
       daysSection(evaluation),
       driftSection(evaluation),
+      thresholdsSection({ ...evaluation, positive: evaluation.positive ?? evaluation.classes[1] }),
       Object.keys(metrics).length > 0 && evaluationSection(evaluation),
     ],
   };
@@ -136,16 +90,18 @@ function backtestPage({ backtest: { periods, ageing, loss, time } }) {
   const other = loss === "rmse" ? "r2" : "auc";
   const brief = (moment) => String(moment).replace(/T00:00:00Z?$/, "");
   const signed = (share) => `${share > 0 ? "+" : ""}${+(100 * share).toFixed(2)}%`;
+  const spell = apart(periods.flatMap(({ metrics, constant }) => [metrics[loss], constant[loss]]));
   const periodRow = ({ start, end, train_rows: trained, rows, metrics, constant }) => [
     ...[start, end].map((moment) => h("code", brief(moment))),
     ...[trained, rows].map(count),
-    h("b", number(metrics[loss])),
-    ...[constant[loss], metrics[other]].map((value) => number(value)),
+    h("b", spell(metrics[loss])),
+    spell(constant[loss]),
+    metrics[other],
   ];
   const ageRow = (age) => [
     plural(age.age, "period"),
     plural(age.periods, "period"),
-    ...[age.loss, age.fresh_loss].map((value) => number(value)),
+    ...[age.loss, age.fresh_loss].map(apart([age.loss, age.fresh_loss])),
     h("b", signed(age.increase)),
   ];
   const days = new Set(periods.map(({ start }) => String(start).slice(0, 10)));
@@ -167,7 +123,7 @@ function backtestPage({ backtest: { periods, ageing, loss, time } }) {
             "Loss by the model's age in periods",
             ageing.map(({ age }) => [age, String(age)]),
             [[`${name}, over a fresh model's`, ageing.map(({ increase }) => increase)]],
-            signed,
+            { spell: signed },
           ),
           h(".card", table(["Age", "Judged on", `#${name}`, "#A fresh model", "#Increase"], ageing.map(ageRow))),
         ),

@@ -1,4 +1,4 @@
-// The sections about a run: its headline, steps, findings and lineage.
+// The sections about a run: its rows, steps, findings and lineage.
 
 const METRICS = {
   auc: "AUC",
@@ -14,38 +14,96 @@ const METRICS = {
   brier: "Brier score",
   bias: "Bias",
   calibration_error: "Calibration error",
+  cost: "Cost a row",
+  coverage: "Coverage",
+  width: "Width of the range",
+  quantile_loss: "Quantile loss",
+};
+const DROPPED_ROWS = {
+  malformed: "could not be read",
+  blank: "blank",
+  repeated_header: "repeated the header",
+  filtered: "left out by the filter",
+  filtered_by_preprocessing_fn: "left out by the preprocessing_fn",
+  missing_time: "without a time",
+  too_old: "before the first split",
+  in_gap: "in the gap between splits",
+  missing_label: "without a label",
+  missing_weight: "without a weight",
+  unknown_class: "of a class that training never saw",
+  outcome_not_over: "whose outcome is not known yet",
 };
 
-function rowTiles(rowsIn, lost, files) {
+const dropped = (counts) => sum(Object.values(counts.rows_dropped ?? {}));
+const reasons = (counts) =>
+  Object.entries(counts.rows_dropped ?? {}).map(([why, rows]) => `${count(rows)} ${why}`);
+
+/** `ledgers` are those of the steps that may have dropped rows. */
+function rowTiles(rowsIn, ledgers, files) {
+  const byReason = new Map();
+  for (const [why, rows] of ledgers.flatMap((counts) => Object.entries(counts.rows_dropped ?? {})))
+    byReason.set(why, (byReason.get(why) ?? 0) + rows);
+  const lost = sum([...byReason.values()]);
+  const lines = [...byReason]
+    .sort((a, b) => b[1] - a[1])
+    .map(([why, rows]) =>
+      h("div", `${count(rows)} ${DROPPED_ROWS[why] ?? why.replaceAll("_", " ")}`),
+    );
   return [
     tile("Rows read", count(rowsIn), files > 0 && `from ${plural(files, "file")}`),
-    tile("Rows dropped", count(lost), lost > 0 && `${percent(lost / rowsIn)} of those read`),
+    tile(
+      "Rows dropped",
+      count(lost),
+      lost > 0 && [`${percent(lost / rowsIn)} of those read:`, lines],
+    ),
   ];
 }
 
-function runTiles({ components, metrics, constant, seconds }, lineage) {
+function runTiles({ components, seconds }, lineage) {
   const steps = Object.values(components);
   const source = steps.find((step) => step.rows_in != null);
   // What statistics leave out still goes on to training, and the Evaluator drops rows again.
-  const isAside = ({ artifacts }) => artifacts?.statistics || artifacts?.evaluation;
-  const judged = Object.keys(components).filter((name) => !name.startsWith("Refit"));
-  const lost = sum(judged.map((name) => (isAside(components[name]) ? 0 : dropped(components[name]))));
-  const note = (key) => `on eval rows${constant?.[key] == null ? "" : `; a constant has ${number(constant[key], 3)}`}`;
+  const isAside = ([name, { artifacts }]) =>
+    name.startsWith("Refit") || artifacts?.statistics || artifacts?.evaluation;
+  const ledgers = Object.entries(components).filter((entry) => !isAside(entry));
   const reused = steps.filter((step) => step.cached).length;
   return [
-    source && rowTiles(source.rows_in, lost, lineage.inputs?.length),
+    source &&
+      rowTiles(
+        source.rows_in,
+        ledgers.map(([, step]) => step),
+        lineage.inputs?.length,
+      ),
     tile(
       "Time",
       duration(seconds),
       reused > 0 && `${reused} of ${plural(steps.length, "step")} cached`,
     ),
-    Object.entries(metrics ?? {})
-      .slice(0, 3)
-      .map(([key, value]) => tile(METRICS[key] ?? key, number(value), note(key))),
   ];
 }
 
-function pipelineSection(components) {
+/** What ended a run before its last step. */
+function ending({ status, error, components }, hasModel) {
+  const steps = Object.keys(components);
+  const at = steps.find((name) => components[name].state !== "complete");
+  const how = {
+    failed: "The run failed",
+    stopped: "The run was stopped",
+    interrupted: "The run was interrupted",
+    running: "The run is still going",
+    partial: `The run ended${steps.length ? ` after ${steps.at(-1)}` : ""}, as was asked`,
+  }[status];
+  if (!how) return null;
+  return h(
+    `.alert.ending.${status}`,
+    h("b", `${how}${at ? ` at ${at}` : ""}.`),
+    !hasModel && " It has no model.",
+    error && h("pre", { role: "alert" }, error),
+  );
+}
+
+function pipelineSection(run, lineage) {
+  const { components } = run;
   const steps = Object.entries(components);
   if (!steps.length) return null;
   const total = sum(steps.map(([, step]) => step.seconds ?? 0));
@@ -85,7 +143,12 @@ function pipelineSection(components) {
     "",
     "Why it ran or was reused",
   ];
-  return section("Pipeline", flowDiagram(components), h(".card.steps", table(headings, rows)));
+  return section(
+    "Pipeline",
+    h(".tiles", runTiles(run, lineage)),
+    flowDiagram(components),
+    h(".card.steps", table(headings, rows)),
+  );
 }
 
 function timeSplitSection(components) {
@@ -123,7 +186,7 @@ function tablesSection(components, model) {
   const gains = [...shares, own].sort((a, b) => b[1] - a[1]);
   return section(
     "Tables",
-    h(".card.tables", table(headings, rows)),
+    h(".card.related", table(headings, rows)),
     shares.length > 0 &&
       h(
         ".card.gains",
