@@ -38,7 +38,7 @@ _MODEL_FILES = (MANIFEST_NAME, _SIGNATURE)
 # Each script may use those before it.
 _SCRIPTS = (
     *("numbers", "dom", "charts", "flow", "features", "model", "run", "slices", "evaluation"),
-    *("thresholds", "summary", "monitoring", "main"),
+    *("thresholds", "drivers", "weaknesses", "summary", "monitoring", "main"),
 )
 _PAGE = """<!doctype html>
 <html lang="en">

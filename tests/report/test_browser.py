@@ -145,6 +145,7 @@ def test_a_run_shows_in_full_with_markup_as_text(visit, run, tmp_path, width, sc
     expect(page.locator(".feature .chart").first).to_contain_text(f"value {MARKUP}")
     expect(page.locator(".injected")).to_have_count(0)
     expect(page.locator(".tile .value")).to_have_text(["300", "30", "6.0 s"])
+    expect(page.locator(".metrics tbody")).to_contain_text("AUC0.8125")
     expect(page.locator(".tile").nth(1)).to_contain_text("30 without a label")
     latitude, extreme = (
         page.locator(".feature", has_text=name).locator("tbody tr").first.locator("td")

@@ -87,9 +87,15 @@ function evaluationSection(evaluation, gate, model) {
   );
 }
 
+/** For a run without an Evaluator. */
+function trainerMetricsSection(judged) {
+  if (!Object.keys(judged?.metrics ?? {}).length) return null;
+  return section("Evaluation", h(".card.metrics", metricsTable(judged)));
+}
+
 function metricsTable({
   metrics,
-  intervals = {},
+  intervals,
   constant,
   compared = metrics,
   baseline,
@@ -102,7 +108,7 @@ function metricsTable({
     return [
       metricName(key),
       h("b", spell(value)),
-      h("span.note", interval(intervals[key])),
+      ...(intervals ? [h("span.note", interval(intervals[key]))] : []),
       ...(constant ? [spell(constant[key])] : []),
       ...(baseline
         ? [spell(baseline.metrics[key]), change(compared[key], baseline.metrics[key])]
@@ -112,12 +118,13 @@ function metricsTable({
     ];
   });
   const others = [
+    intervals && "#Interval",
     constant && "#A constant",
     baseline && ["#Baseline", "#Change"],
     test && `#Test, ${plural(test.rows, "row")}`,
     training && "#On eval, in training",
   ];
-  return table(["Metric", "#This model", "#Interval", ...others.flat().filter(Boolean)], rows);
+  return table(["Metric", "#This model", ...others.flat().filter(Boolean)], rows);
 }
 
 /** Lines beside the diagonal, on two axes with one range. `lines` are [name, points]. */

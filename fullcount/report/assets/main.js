@@ -18,7 +18,8 @@ function runPage(data) {
     sections: [
       summarySection(judged, data, !isRejected && verdict(run)),
       thresholdsSection(judged),
-      evaluationSection(run.evaluation, lineage.settings?.Evaluator?.gate, model),
+      evaluationSection(run.evaluation, lineage.settings?.Evaluator?.gate, model) ??
+        trainerMetricsSection(judged),
       driversSection(model),
       findingsSection(run),
       stages.length > 0 &&
