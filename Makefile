@@ -16,8 +16,8 @@ TFX := .venv-tfx/.installed
 export NO_GCE_CHECK := true
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: install run test test-core test-tfx test-deploy test-newest test-faults dask-cluster \
-	lint format bench bench-store lock
+.PHONY: install run test test-core test-tfx test-slow test-deploy test-newest test-faults dask-cluster \
+	lint format bench bench-store bench-fit lock
 
 install: $(DEV) $(TFX) $(FLIGHTS)
 
@@ -27,11 +27,15 @@ run: $(LIGHT) $(FLIGHTS)
 test: test-core test-tfx
 
 test-core: $(DEV) $(FLIGHTS)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not services and not tfx" $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not services and not slow and not tfx" $(ARGS)
 
 # The readers' tests run again here, since TFX brings an old pyarrow.
 test-tfx: $(TFX) $(FLIGHTS)
-	$(TFX_BIN)/pytest -q -n 2 --dist loadfile -m "not services and (tfx or old_pyarrow)" $(ARGS)
+	$(TFX_BIN)/pytest -q -n 2 --dist loadfile -m "not services and not slow and (tfx or old_pyarrow)" $(ARGS)
+
+# What would take `make test` over its time: scikit-learn's estimator checks, and long sweeps.
+test-slow: install
+	$(BIN)/pytest -q -n 2 -m "slow and not tfx" $(ARGS)
 
 # Starts Dask, SeaweedFS, Beam's job service, Airflow and MariaDB on loopback.
 # Other environments are kept in .deploy.
@@ -67,6 +71,10 @@ bench: install
 
 bench-store: install
 	$(TFX_BIN)/python -m tests.deploy.seaweed $(TFX_BIN)/python -m benchmarks.store s3://data $(ARGS)
+
+# It trains in this process, on the newest libraries, as a notebook would.
+bench-fit: $(DEV)
+	$(BIN)/python -m benchmarks.fit $(ARGS)
 
 bench-%: install
 	$(TFX_BIN)/python -m benchmarks.$(subst -,_,$*) $(ARGS)

@@ -65,12 +65,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, (home, description) in _COMMANDS.items():
         module = importlib.import_module(f"{__name__}.{home}")
         command = commands.add_parser(name, help=description, description=description)
-        command.set_defaults(work=getattr(module, f"{name}_command"))
+        command.set_defaults(command=name, work=getattr(module, f"{name}_command"))
         getattr(module, f"{name}_arguments")(command)
         command.add_argument(
             "--verbose", action="store_true", help="show libraries' logs and tracebacks"
         )
-    args = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    if words and words[0] in commands.choices:
+        # Or argparse would refuse an optional INPUT that follows a flag.
+        args = commands.choices[words[0]].parse_intermixed_args(words[1:])
+    else:
+        args = parser.parse_args(words)
     args.owns_process = argv is None
     if args.owns_process:
         tune_own_process()

@@ -84,7 +84,7 @@ class Errors:
         if not target.classes:
             scores = scores.reshape(len(scores), -1)[:, 0]  # Its bounds may follow an amount.
         self._target, self._rows, self._scores = target, rows, scores.astype(float)
-        quantile = getattr(target, "constant_quantile", None)
+        quantile = target.constant_quantile
         constant = np.array(target.constant if quantile is None else quantile) - target.offset
         self._losses = self._loss(self._scores)
         self._constant_losses = self._loss(np.broadcast_to(constant, scores.shape))
@@ -150,7 +150,7 @@ def describe_columns(
     rows: RowCopy,
     sources: Sources,
     transform_graph: Path | None,
-    evaluation: RowCopy | None = None,
+    evaluation: RowCopy,
 ) -> dict[str, Any]:
     """Each column's share of the gain, and the effect of the leading ones on some of `rows`.
 
@@ -169,7 +169,7 @@ def describe_columns(
     plan = Plan.load(folder) if (folder := plan_in(transform_graph)) else None
     names, errors = model.feature_set.names, None
     most = min(_EVAL_ROWS, max(1, _CELLS_AT_ONCE // (rows.width + len(model.target.classes))))
-    if evaluation and np.count_nonzero((unseen := evaluation.loaded(most)).weights) > 1:
+    if np.count_nonzero((unseen := evaluation.loaded(most)).weights) > 1:
         errors = Errors(model.target, unseen, model.score(unseen.features))
     for column in (name for name in list(ranked)[:_LEADING_COLUMNS] if ranked[name]):
         by_output = values[..., list(shares).index(column)]

@@ -7,11 +7,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
-from fullcount.sklearn import EXPECTED_FAILURES, Classifier, Regressor
 from tests.support import shop_rows
 
+pytest.importorskip("sklearn", "1.6")
+from fullcount.sklearn import EXPECTED_FAILURES, Classifier, Regressor
 
-@pytest.mark.services
+
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", [Classifier, Regressor])
 def test_scikit_learns_own_checks_pass(estimator):
     results = check_estimator(estimator(), expected_failed_checks=EXPECTED_FAILURES, on_fail=None)

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fullcount import cli
+from fullcount import ReadOptions, cli
 from fullcount.pipeline.config_file import FIELDS, load_config
 
 ROOT = Path(__file__).parents[2]
@@ -223,6 +223,8 @@ def test_every_config_key_is_documented_in_its_section():
     for section, fields in FIELDS.items():
         if section in sections:
             keys, text = fields.keys() - {"parallelism"}, sections[section]
+            if section == "tables":
+                keys = fields["*"].keys() - vars(ReadOptions()).keys()
         elif not isinstance(fields, dict):
             keys, text = [section], top
         else:

@@ -60,6 +60,7 @@ def test_contributions_are_xgboosts_by_column(tmp_path, label):
     shares = report["column_importances"]
     assert list(shares)[-1] == "idle" and sum(shares.values()) == pytest.approx(1)
     effects = {effect["column"]: effect for effect in report["effects"]}
+    assert report["on_eval"]["rows"] == report["eval_rows"]
     assert effects["day"]["feature"] == "day_weekday"
     assert np.ptp([group["effect"] for group in effects["bias"]["groups"]]) > 1
 

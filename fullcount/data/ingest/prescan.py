@@ -55,7 +55,8 @@ class InputSql:
 
     def with_input(self, schema: pa.Schema, formats: ColumnFormats) -> "InputSql":
         """A copy for input of this schema, whose `sources` were read with `formats`."""
-        lists = [name for name in self.sources() if is_list(schema.field(name).type)]
+        sources = set(self.sources())
+        lists = [field.name for field in schema if field.name in sources and is_list(field.type)]
         return replace(self, derivation=replace(self.derivation, formats=formats, lists=lists))
 
     def schema(self, of_input: pa.Schema) -> pa.Schema:
