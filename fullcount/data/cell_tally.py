@@ -85,6 +85,7 @@ class Tally:
         tally = cls(len(text), has_null_words=encoded.null_count > cells.null_count)
         if not len(values := encoded.dictionary):
             return tally
+        values = values.cast(pa.string())  # Arrays of large strings equal no others.
         rows, codes = np.flatnonzero(validity(encoded)), encoded.indices.drop_null().to_numpy()
         # Values are numbered in the order of their first rows.
         firsts = rows[np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))]

@@ -86,6 +86,16 @@ def test_a_model_is_saved_pickled_and_repeated_from_its_config(tmp_path):
         model.save(".")
 
 
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
+def test_text_keeps_its_spelling_however_the_frame_holds_it(kind):
+    days = pd.date_range("2024-01-01", periods=len(SHOP)).strftime("%d %b %Y")
+    columns = {"bought": np.where(SHOP["bought"], "Yes", "No"), "day": days.tolist()}
+    rows = pa.table({"price": SHOP["price"]} | {n: pa.array(c, kind) for n, c in columns.items()})
+    model = fullcount.fit(rows, "bought", trees=2, features={"*": "auto", "day": "time"})
+    assert model.output_names == ["prediction", "probability_No", "probability_Yes"]
+    assert model.formats["day"].spelling == "%d %b %Y"
+
+
 def test_rows_in_time_order_are_judged_on_later_ones_unless_the_caller_says_otherwise():
     rows = SHOP.assign(day=pd.date_range("2024-01-01", periods=len(SHOP), freq="6h"))
     ledgers = [

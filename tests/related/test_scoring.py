@@ -12,6 +12,8 @@ import pytest
 
 from fullcount import InputError, Predictor, predict
 from fullcount.cli import main
+from fullcount.data.column_formats import ColumnFormat
+from fullcount.model.frames import arrow_column
 from tests.related.support import assert_same, examples_of, run, shop, shop_config, write
 from tests.server.support import serving
 
@@ -58,6 +60,16 @@ def test_every_way_of_scoring_repeats_the_evaluation(trained, tmp_path, capsys):
     assert main(words) == 0
     again = json.loads(capsys.readouterr().out)
     assert again["metrics"] == pytest.approx(summary["evaluation"]["metrics"])
+
+
+@pytest.mark.parametrize("is_utc", [False, True])
+@pytest.mark.parametrize(
+    "text", ["2024-02-29T23:59:01", "2024-03-01 00:00:00.25", "2024-03-01T01:00:00+02:00"]
+)
+def test_a_requests_time_is_read_as_a_files_is(text, is_utc):
+    column_format = ColumnFormat("time", "us", is_utc)
+    one, many = (arrow_column([text] * rows, column_format, "at") for rows in (1, 500))
+    assert one.equals(many[:1])
 
 
 def test_the_model_says_in_words_what_it_uses(trained):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,17 @@ class Fold(NamedTuple):
     @classmethod
     def of(cls, train: xgboost.DMatrix, held_rows: Rows, matrices: Matrices) -> "Fold":
         return cls(train, matrices.plain(held_rows), held_rows)
+
+
+class _Booster(xgboost.Booster):
+    """Checks its features once. XGBoost does so in every round, which outlasts a small tree."""
+
+    _has_features = False
+
+    def _assign_dmatrix_features(self, data: xgboost.DMatrix) -> None:
+        if not self._has_features:
+            super()._assign_dmatrix_features(data)
+            self._has_features = True
 
 
 @dataclass
@@ -104,7 +116,7 @@ def cross_validate(
     # On a small table, a thread for each fold is faster than all of them on each tree.
     fold_params = {**shared, **params, "nthread": max(1, threads // len(folds))}
     boosters = [
-        xgboost.Booster({**fold_params, "seed": fold_params["seed"] + number}, list(fold[:2]))
+        _Booster({**fold_params, "seed": fold_params["seed"] + number}, list(fold[:2]))
         for number, fold in enumerate(folds)
     ]
     weights = [fold.holdout.get_weight().sum() or fold.holdout.num_row() for fold in folds]
@@ -122,12 +134,13 @@ def cross_validate(
             loss, grown = candidate.losses[-1], min(done + STEP, rounds)
             if not candidate.rounds or loss < candidate.loss - _LEAST_GAIN * abs(candidate.loss):
                 candidate.loss, candidate.rounds = loss, grown
-                candidate.margins = np.concatenate(list(map(_margins, boosters, folds)))
             if grown - candidate.rounds >= patience:
                 break
             if should_prune(len(candidate.curve), candidate.loss):
                 candidate.is_pruned = True
-                return candidate
+                break
+        margins = pool.map(partial(_margins, candidate.rounds), boosters, folds)
+        candidate.margins = np.concatenate(list(margins))
     return candidate
 
 
@@ -141,8 +154,8 @@ def _mean(values: Sequence[float], weights: Sequence[float]) -> float:
     )
 
 
-def _margins(booster: xgboost.Booster, fold: Fold) -> np.ndarray:
-    return booster.predict(fold.holdout, output_margin=True, validate_features=False)
+def _margins(rounds: int, booster: xgboost.Booster, fold: Fold) -> np.ndarray:
+    return booster.predict(fold.holdout, output_margin=True, iteration_range=(0, rounds))
 
 
 class Blender:
@@ -188,7 +201,9 @@ def grow_blend(
 
     def grow(number: int, matrix: xgboost.DMatrix) -> Forest:
         model, overrides = plan[number], {"seed": shared["seed"] + number, "nthread": threads}
-        booster = xgboost.train(shared | model["params"] | overrides, matrix, model["rounds"])
+        booster = _Booster(shared | model["params"] | overrides, [matrix])
+        for done in range(model["rounds"]):
+            booster.update(matrix, done)
         forest = Forest(booster)
         if len(plan) > 1:
             forest.scale(model["weight"] / model["seeds"])
