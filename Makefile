@@ -21,8 +21,10 @@ export AWS_EC2_METADATA_DISABLED := true
 
 install: $(DEV) $(TFX) $(FLIGHTS)
 
+# A first run compiles kernels on one core, so the other core compiles the Trainer's meanwhile.
 run: $(LIGHT) $(FLIGHTS)
-	$(BIN)/fullcount run configs/flights.yaml
+	$(BIN)/python -m fullcount.warm_up trees & \
+		$(BIN)/fullcount run configs/flights.yaml; status=$$?; wait; exit $$status
 
 test: test-core test-tfx
 
@@ -33,9 +35,10 @@ test-core: $(DEV) $(FLIGHTS)
 test-tfx: $(TFX) $(FLIGHTS)
 	$(TFX_BIN)/pytest -q -n 2 --dist loadfile -m "not services and not slow and (tfx or old_pyarrow)" $(ARGS)
 
-# What would take `make test` over its time: scikit-learn's estimator checks, and long sweeps.
+# The longest tests, such as scikit-learn's estimator checks and TFX's example modules.
 test-slow: install
 	$(BIN)/pytest -q -n 2 -m "slow and not tfx" $(ARGS)
+	$(TFX_BIN)/pytest -q -n 2 -m "slow and (tfx or old_pyarrow)" $(ARGS)
 
 # Starts Dask, SeaweedFS, Beam's job service, Airflow and MariaDB on loopback.
 # Other environments are kept in .deploy.

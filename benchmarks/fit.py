@@ -1,7 +1,7 @@
 """A second `fit` in a process beside CatBoost's default, on the tables of `bench-quality`.
 
 Each learner gets a table's train rows as a data frame, and is scored on its test rows. "fit" keeps
-a third of them to judge its model on, "refit" then learns from all, and "sklearn" does so at once.
+a third of them to judge its model on, and "sklearn" learns from all.
 """
 
 import argparse

@@ -2,8 +2,9 @@
 
 import difflib
 import logging
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from fullcount.credentials import redacted
 
@@ -14,6 +15,30 @@ _LISTED_NAMES = 8
 def notify(message: str) -> None:
     """Tells the user of a guess, or of something that was left out. Commands print it as a note."""
     logging.getLogger("fullcount").warning(redacted(message))
+
+
+@contextmanager
+def notices_where(is_shown: Callable[[str], bool]) -> Iterator[None]:
+    """Drops the other notices until the block ends."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return is_shown(record.getMessage())
+
+    (logger := logging.getLogger("fullcount")).addFilter(keep)
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
+def each_notice_once() -> AbstractContextManager[None]:
+    seen = Counter[str]()
+
+    def is_new(message: str) -> bool:
+        seen[message] += 1
+        return seen[message] == 1
+
+    return notices_where(is_new)
 
 
 class InputError(ValueError):

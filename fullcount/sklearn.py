@@ -1,8 +1,6 @@
 """scikit-learn estimators that train with fullcount's pipeline. They need scikit-learn 1.6."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fullcount.api.fitting import fit_model
 from fullcount.data.frames import is_frame, table_of
-from fullcount.errors import InputError
+from fullcount.errors import InputError, notices_where
 
 __all__ = ["Classifier", "Regressor"]
 
@@ -79,7 +77,7 @@ class _Estimator(BaseEstimator):
         trainer |= {"trees": self.trees, "params": self.params, "tune": self.tune}
         keywords = {"features": self.features, "seed": self.random_state, **trainer}
         keywords = {key: value for key, value in keywords.items() if value is not None}
-        with _notes_shown(self.verbose):
+        with notices_where(lambda _: self.verbose):
             self.model_ = fit_model(table, keywords | dict(self.config or {}), is_judged=False)
 
     def _outputs(self, X: Any) -> pa.Table:
@@ -135,15 +133,3 @@ def _labels(y: Any, dtype: Any) -> np.ndarray:
     if y is None:
         raise InputError("The estimator requires y to be passed, but the target y is None.")
     return column_or_1d(check_array(y, ensure_2d=False, dtype=dtype, input_name="y"), warn=True)
-
-
-@contextmanager
-def _notes_shown(is_shown: bool) -> Iterator[None]:
-    def keep(record: logging.LogRecord) -> bool:
-        return is_shown
-
-    (logger := logging.getLogger("fullcount")).addFilter(keep)
-    try:
-        yield
-    finally:
-        logger.removeFilter(keep)

@@ -1,12 +1,16 @@
-"""Compiles the kernels ahead of the first run: `python -m fullcount.warm_up`."""
+"""Compiles the kernels ahead of the first run: `python -m fullcount.warm_up`.
+
+With the argument `trees` it compiles only the Trainer's, which a run needs last.
+"""
 
 import logging
-from pathlib import Path
+import sys
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from fullcount.data.examples import open_examples
+from fullcount.data.examples import open_dataset
 from fullcount.data.ingest.run import ingest
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.related.index import EventIndex
@@ -50,7 +54,7 @@ def warm_up() -> None:
         (folder / "b.csv").write_text("n,x\n" + "".join(f"{n / 2},{n}\n" for n in range(9)))
         uri, work = folder / "b", folder / "work"
         ingest({"all": folder / "b.csv"}, ReadOptions(), IngestSettings(shares), uri, one, work)
-        _stream_trees(uri, folder / "model")
+    warm_up_trees()
     # Some kernels run only on thousands of rows, and weights have one of their own.
     numbers = pa.array(range(5000))
     words = numbers.cast(pa.string())
@@ -80,13 +84,14 @@ def _evaluate() -> None:
     build_slicer(EvaluationOptions(["n"]), rows, {}).cells(rows)
 
 
-def _stream_trees(examples: Path, folder: Path) -> None:
-    options = TreeOptions("n", "classification", 2, method="streaming")
-    rows = [open_examples(examples).dataset("all")]
-    job = TreeJob(rows, rows, options, folder, folder, folder)
-    train_trees(job, Parallelism(workers=1), score_eval)
+def warm_up_trees() -> None:
+    options, one = TreeOptions("n", "classification", 2, method="streaming"), Parallelism(workers=1)
+    with work_area() as folder:
+        pq.write_table(pa.table({"n": np.arange(9) / 2, "x": np.arange(9)}), folder / "a.parquet")
+        rows = [open_dataset(folder / "a.parquet", ReadOptions(), one, folder / "work")]
+        train_trees(TreeJob(rows, rows, options, folder, folder, folder), one, score_eval)
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)  # The notes would be about the made-up tables.
-    warm_up()
+    warm_up_trees() if sys.argv[1:] == ["trees"] else warm_up()

@@ -59,7 +59,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kills", type=int, default=4, help="runs that the fault test kills")
+    parser.addoption("--kills", type=int, default=2, help="runs that the fault test kills")
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +39,10 @@ def by_estimator(train: Any, label: str, task: str) -> Predict:
     return lambda test: _outputs(model, test, task)
 
 
-def by_fit(train: Any, label: str, task: str, **config: Any) -> Predict:
+def by_fit(train: Any, label: str, task: str) -> Predict:
     import fullcount
 
-    return fullcount.fit(train, label, task=task, **config)
+    return fullcount.fit(train, label, task=task)
 
 
 def _outputs(model: Any, test: Any, task: str) -> Any:
@@ -56,7 +55,6 @@ def _outputs(model: Any, test: Any, task: str) -> Any:
 LEARNERS: dict[str, Callable[[Any, str, str], Predict]] = {
     "CatBoost": by_catboost,
     "fit": by_fit,
-    "refit": partial(by_fit, refit=True),
     "sklearn": by_estimator,
 }
 

@@ -10,7 +10,7 @@ from fullcount.api.fitted import MODEL_FOLDER, Model, Training
 from fullcount.api.keywords import paths_in, settings_of
 from fullcount.api.running import run_loaded
 from fullcount.cli.split_choice import split_for
-from fullcount.errors import InputError, notify, quote
+from fullcount.errors import InputError, each_notice_once, notify, quote
 from fullcount.model.publishing import local_model
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.config_file import load_config, resolved
@@ -44,7 +44,7 @@ def fit_model(data: Any, keywords: Mapping[str, Any], is_judged: bool = True) ->
     try:
         settings, subjects = settings_of(data, keywords, scratch.path / "frames")
         is_temporary = "output" not in settings
-        with work_area() as work_dir, _naming_frames(subjects):
+        with work_area() as work_dir, _naming_frames(subjects), each_notice_once():
             if "module_file" in settings["trainer"]:
                 raise InputError("fit trains trees. For a trainer.module_file, use fullcount.run.")
             settings |= {"evaluation": settings.get("evaluation", {})} if is_judged else {}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fullcount.api.notebook import notebook_progress
-from fullcount.errors import refuse
+from fullcount.errors import each_notice_once, refuse
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.config_file import credential_problems, load_config
 from fullcount.pipeline.run import Request, run_config
@@ -32,5 +32,5 @@ def run(
 
 def run_loaded(config: Config, request: Request) -> dict[str, Any]:
     refuse("", credential_problems(config))
-    with notebook_progress():
+    with notebook_progress(), each_notice_once():
         return run_config(config, request, write_run_report)

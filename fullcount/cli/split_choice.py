@@ -57,7 +57,9 @@ def split_for(config: Config) -> SplitChoice | None:
     if label not in sample.names or not len(sample.rows):
         return None
     columns = columns_of(sample_schema(sample), sample.rows.schema, sample.formats(options))
-    coding = LabelCoding.of(columns.pop(label), None, sample.rows)
+    coding = LabelCoding.of(columns[label], None, sample.rows)
+    for name in (*sql.derivation.behind([label]), config.trees.get("weight", "")):
+        columns.pop(name, None)
     rows = Sample(sample.rows, len(sample.rows) if sample.is_whole else None)
     split = choose_split(columns, rows, coding)
     return None if split and split.setting == "split_by" and len(columns) == 1 else split

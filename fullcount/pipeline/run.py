@@ -75,7 +75,7 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
 
         def finish(status: str, error: str | None = None) -> dict[str, Any]:
             recorder.finish(status, error)
-            if not request.is_temporary:
+            if config.metadata.host or not request.is_temporary:
                 history.export()
             summary = summarize(recorder.run, config.output)
             report(summary, lineage(recorder.run, config.output), summary["report"], config)

@@ -14,6 +14,7 @@ from benchmarks.suite.inputs import Inputs
 from benchmarks.suite.workers import serial_share
 
 
+@pytest.mark.slow
 def test_every_tool_gives_our_statistics_and_a_failed_part_loses_nothing(
     tmp_path, monkeypatch, capsys
 ):

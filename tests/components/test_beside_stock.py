@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 import tensorflow as tf
 from tfx import v1 as tfx
 
@@ -46,6 +47,7 @@ def tuner_fn(args):
 """
 
 
+@pytest.mark.slow
 def test_stock_tuner_runs_in_a_script_of_ours(tmp_path):
     write_project(tmp_path, 50)
     (tmp_path / "tuning.py").write_text(TUNING)

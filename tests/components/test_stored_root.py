@@ -57,6 +57,7 @@ def pipeline(tmp_path, monkeypatch):
     return build, by_config
 
 
+@pytest.mark.slow
 def test_the_components_give_the_configs_model_and_reuse_each_others_cache(
     s3, pipeline, far_workers
 ):

@@ -52,6 +52,7 @@ def spans(summary, column="day"):
         ({"train": "5d", "eval": "2024-03-01"}, ["2024-02-25 2024-02-29", "2024-03-01 2024-03-31"]),
     ],
 )
+@pytest.mark.slow
 def test_durations_and_dates_draw_the_boundaries(tmp_path, small_units, splits, expected):
     summary = run(tmp_path, TABLE, "--until=ExampleGen", splits=splits, examples=BY_DAY)
     assert spans(summary) == dict(zip(splits, expected, strict=True))

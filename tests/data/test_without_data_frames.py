@@ -8,6 +8,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
+import pytest
 
 from fullcount.data.examples import ExamplesWriter
 from tests.data.test_structured import record, write
@@ -57,6 +58,7 @@ def write_rows(path, format):
         write(path, format, ROWS, schema)
 
 
+@pytest.mark.slow
 def test_every_format_runs_with_sql_on_times_and_durations_in_text(tmp_path):
     configs = [
         configure(tmp_path / f, None, input={"derive": DERIVE}, output="out") for f in FORMATS

@@ -141,6 +141,7 @@ AWKWARD = {
 
 
 @pytest.mark.parametrize("name", AWKWARD)
+@pytest.mark.slow
 def test_awkward_labels_do_no_worse_than_a_constant(tmp_path, name):
     summary = run(tmp_path, AWKWARD[name](rows_of(1200)), trainer=FREE)
     train, new = frame(summary)["y"], frame(summary, split="eval")["y"]
@@ -168,6 +169,7 @@ def test_a_time_limit_ends_the_search(tmp_path):
     assert len(report(summary)["trials"]) == 1
 
 
+@pytest.mark.slow
 def test_a_killed_search_goes_on_to_the_same_model(tmp_path, monkeypatch, capfd):
     trainer, calls, grow = FREE | {"tune": {"trials": 9}}, [], automatic.cross_validate
     whole = run(tmp_path / "whole", rows_of(300), trainer=trainer)

@@ -218,6 +218,7 @@ def test_only_a_sample_is_copied_and_every_row_is_scored(stream, monkeypatch, ob
     assert list(predictions(job).label) == pytest.approx(list(new.label))
 
 
+@pytest.mark.slow
 def test_auto_streams_what_does_not_fit(stream, monkeypatch, caplog):
     table = rows_for(OBJECTIVES[1])
     monkeypatch.setattr(memory, "room_in", lambda *_: 300_000)  # Enough for one class.
@@ -272,6 +273,7 @@ def booster_of(job):
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
+@pytest.mark.slow
 def test_narrow_sums_are_exact_and_as_good_as_wide_ones(stream, monkeypatch, objective):
     table, options = rows_for(objective), {"trees": 6, "params": {"objective": objective}}
     table.loc[::500, "weight"] = 1000  # These do not fit a narrow sum.

@@ -24,6 +24,7 @@ def model_of(summary):
     [(0, {"split_by_time": "seen"}), (10**9, {})],
     ids=["ours", "XGBoost"],
 )
+@pytest.mark.slow
 def test_transformed_examples_give_the_same_model(
     tmp_path, monkeypatch, small_units, fewest_rows, examples
 ):

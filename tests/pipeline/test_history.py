@@ -53,6 +53,7 @@ def steps_in(store, run_id):
     return [execution.type.rpartition(".")[2] for execution in executions]
 
 
+@pytest.mark.slow
 def test_every_command_works_without_an_extra_and_ml_metadata_catches_up(config, tmp_path):
     first = json.loads(in_the_core("run", config, "--json", "--run-id", "a"))
     assert not (tmp_path / "out" / "metadata.sqlite").exists()
@@ -91,6 +92,7 @@ def test_every_command_works_without_an_extra_and_ml_metadata_catches_up(config,
         ({"output": "s3://bucket/out"}, "", "s3"),
     ],
 )
+@pytest.mark.slow
 def test_what_needs_an_extra_names_it_before_any_work(tmp_path, sections, place, extra):
     config = write_project(tmp_path, 10, **sections)
     for command in ("check", "run") if extra == "s3" else ["run"]:

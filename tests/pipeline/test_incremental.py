@@ -200,6 +200,7 @@ def test_clean_removes_only_the_units_of_no_kept_run(project):
 
 
 @pytest.mark.parametrize("on_a_cluster", [False, True])
+@pytest.mark.slow
 def test_units_are_shared_in_a_store(project, far_workers, on_a_cluster):
     root = f"memory://bucket/{uuid.uuid4().hex}"
     daily = project(days=2, output=root, validation={"per": "file"})

@@ -140,6 +140,7 @@ def test_workers_that_share_only_the_store_give_the_local_result(
     assert cached(run(config, *flags)) >= {"ExampleGen", "Transform", "Trainer", "Pusher"}
 
 
+@pytest.mark.slow
 def test_every_command_works_from_the_config_alone(tmp_path, s3):
     root, rows = Url(f"s3://data/{uuid.uuid4().hex}"), shoppers(600)
     gate = {"gate": {"logloss": {"max_increase": 5}}}

@@ -157,6 +157,7 @@ def test_a_mount_without_locks_gives_a_result_and_a_note(tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("limit", [2_000, 100_000, 400_000])
+@pytest.mark.slow
 def test_a_file_size_limit_is_a_short_error(tmp_path, limit):
     config = write_project(tmp_path, 40_000)
     done = subprocess.run(

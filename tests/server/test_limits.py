@@ -99,6 +99,7 @@ def test_any_other_address_needs_a_token_or_a_proxy(monkeypatch):
     assert Access.of("0.0.0.0", "0.0.0.0", is_behind_proxy=False) == Access(None, "secret")
 
 
+@pytest.mark.slow
 def test_workers_share_metrics_outlast_a_death_and_answer_all_on_sigterm(model, tmp_path):
     env, token = os.environ | {"FULLCOUNT_TOKEN": "secret"}, {"Authorization": "Bearer secret"}
     with serving(model, tmp_path / "log", "--workers=2", env=env) as server, ExitStack() as stack:

@@ -89,6 +89,7 @@ def test_each_fault_is_named_and_ordinary_days_pass(tmp_path, capfd, format):
 
 
 @pytest.mark.parametrize("rows", [3, 20, 100, 20_000])
+@pytest.mark.slow
 def test_chance_alone_finds_nothing_in_partitions_of_any_size(tmp_path, capfd, rows):
     (tmp_path / "data").mkdir()
     for day in range(100 if rows < 1000 else 12):
@@ -96,6 +97,7 @@ def test_chance_alone_finds_nothing_in_partitions_of_any_size(tmp_path, capfd, r
     assert only_validated(capfd, tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_bad_day_stops_every_run_until_it_is_mended_or_accepted(tmp_path, capfd):
     for day in range(10):
         write(tmp_path, day, sales(day))
@@ -140,6 +142,7 @@ def test_rows_that_a_filter_would_hide_are_validated_too(tmp_path, capfd):
     assert only_validated(capfd, tmp_path, **sections) == expected
 
 
+@pytest.mark.slow
 def test_at_most_2_in_100_real_days_draw_a_finding(tmp_path, capfd):
     spoiling = {
         (4, 9): (lambda d: d.assign(distance=d["distance"] * 60), "distance", "drift"),

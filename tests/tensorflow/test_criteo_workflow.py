@@ -3,6 +3,7 @@
 import json
 
 import pandas as pd
+import pytest
 import tensorflow as tf
 import tensorflow_transform as tft
 
@@ -19,6 +20,7 @@ def run(capsys, source, output, *flags):
     return json.loads(capsys.readouterr().out), graph, rows
 
 
+@pytest.mark.slow
 def test_criteo_rows_are_shuffled_transformed_and_counted(tmp_path, capsys):
     source = write_criteo(tmp_path / "clicks", 1000, files=2)
     flags = ["--classifier", "criteo", "--benchmark_type", "tft", "--frequency_threshold", "3"]

@@ -74,6 +74,7 @@ def test_a_signature_is_scored(tmp_path, classes, outputs, expected):
         ('{"p": x / 0 * 0}', "tf.string", "does not give finite numbers"),
     ],
 )
+@pytest.mark.slow
 def test_other_signatures_are_refused(tmp_path, capfd, outputs, input, fault):
     config = configure(tmp_path, shoppers(300), **sections(tmp_path, outputs, input))
     assert fault in refusal(capfd, "run", config)

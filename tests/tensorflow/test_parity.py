@@ -107,6 +107,7 @@ def test_tf1_mode_from_tfrecord_to_parquet_matches_stock(folder, stock):
     assert_same_results(tf1, stock, columns.__contains__)
 
 
+@pytest.mark.slow
 def test_an_empty_split_matches_stock(folder):
     splits = {"train": [[]], "eval": STOCK_SPLITS["eval"]}
     examples = write_examples(folder / "empty", splits, "tfrecord")
@@ -116,6 +117,7 @@ def test_an_empty_split_matches_stock(folder):
     assert read_split(empty, "train") == {}
 
 
+@pytest.mark.slow
 def test_workers_and_mode_change_nothing(folder, parquet, only_in_processes):
     module = module_file(folder / "code", "from families import common as preprocessing_fn")
     shutil.copy(families.__file__, module.parent)

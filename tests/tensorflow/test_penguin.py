@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 import tensorflow_model_analysis as tfma
 from tfx import v1 as tfx
 from tfx.examples.penguin import penguin_utils_base, penguin_utils_keras
@@ -32,6 +33,7 @@ def training_components(examples, suffix):
     return [examples, statistics, schema, transform, trainer]
 
 
+@pytest.mark.slow
 def test_it_trains_on_both_formats_and_stock_evaluator_and_pusher_accept_it(tmp_path, run_pipeline):
     rng = np.random.default_rng(0)
     species = rng.integers(0, 3, 330)

@@ -110,6 +110,7 @@ def summary(request, tmp_path_factory):
     return run(folder, TABLE, features=request.param, transform={"graph": True})
 
 
+@pytest.mark.slow
 def test_the_graph_equals_the_plan_on_awkward_rows(summary):
     plan = Plan.load(summary["transform_graph"] / "plan")
     unseen = pa.table(AWKWARD | LATER).cast(TABLE.schema)

@@ -133,6 +133,7 @@ def test_faults_are_reported_plainly(tmp_path, write_examples, rows, source, mes
         run_trainer(tmp_path, write_examples({"train": rows, "eval": rows}), source)
 
 
+@pytest.mark.slow
 def test_two_keras_workers_take_equal_steps_and_see_each_row_once(tmp_path, run_pipeline):
     header = "month,day,sched_dep_time,sched_arr_time,distance,carrier,origin,dest,arr_delay\n"
     for split, rows in {"train": 136, "eval": 40}.items():

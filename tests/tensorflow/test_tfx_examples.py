@@ -35,6 +35,7 @@ def few_files(folder, source):
         ("penguin/penguin_utils_keras", "penguin/data", "penguin/schema"),
     ],
 )
+@pytest.mark.slow
 def test_example_module(tmp_path, module, examples, schema):
     examples = few_files(tmp_path / "examples", DATA / examples)
     schema = tfdv.load_schema_text(str(DATA / schema / "schema.pbtxt"))

@@ -17,11 +17,12 @@ class TimeEstimate:
 
     def count_round(self) -> None:
         self.done, now = self.done + 1, time.monotonic()
-        self._round_seconds = (now - self._started) / (self.done - self._first)
+        if not (timed := self.done - self._first - 1):  # The first round may compile kernels.
+            self._started = now
+            return
+        self._round_seconds = (now - self._started) / timed
         is_long = self._round_seconds * (self._rounds - self.done) >= _SECONDS_WORTH_A_NOTE
-        if (
-            self.done == self._first + 1 and is_long
-        ) or now - self._noted >= _SECONDS_BETWEEN_NOTES:
+        if (timed == 1 and is_long) or now - self._noted >= _SECONDS_BETWEEN_NOTES:
             self._noted = now
             notify(f"Growing trees: {self}.")
 
