@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fullcount.evaluation.gate import slice_name
+from fullcount.evaluation.options import OWN_METRICS
 from fullcount.pipeline.step import REFIT
 
 _CELL_CHARACTERS = 24
 _LISTED_SETTINGS, _LISTED_CHANGES, _LISTED_FILES = 6, 10, 20
 _VERDICTS = {True: "blessed", False: "not blessed", None: ""}
 _LOSSES = ("logloss", "rmse")
-_MAIN_METRICS = ("auc", "logloss", "accuracy", "rmse", "mae", "r2")
+_MAIN_METRICS = ("auc", "logloss", "accuracy", "rmse", "mae", "r2", *OWN_METRICS)
 
 
 def run_table(summary: Mapping[str, Any]) -> str:

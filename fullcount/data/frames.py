@@ -65,9 +65,23 @@ def _from_pandas(frame: Any, subject: str) -> pa.Table:
     return pa.table(columns, names)
 
 
+def holds_ranges(dtype: Any) -> bool:
+    """Whether a pandas column has periods, or intervals as from `cut`. They are read as text."""
+    if dtype.kind != "O":
+        return False
+    of_values = dtype.categories.dtype if dtype.name == "category" else dtype
+    return of_values.name.startswith(("interval", "period"))
+
+
+def ranges_as_text(series: Any) -> Any:
+    return (
+        series.astype(object).map(str, na_action="ignore") if holds_ranges(series.dtype) else series
+    )
+
+
 def _from_series(series: Any, name: str, subject: str) -> Any:
     try:
-        return pa.array(series, from_pandas=True)
+        return pa.array(ranges_as_text(series), from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError) as error:
         if series.dtype == object and series.dropna().map(_is_scalar).all():
             # Numbers and text in one column are read as they would be from CSV.

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat, ColumnFormats
 from fullcount.data.conversion import ConversionError, read_as
+from fullcount.data.frames import holds_ranges, ranges_as_text
 from fullcount.data.names import renames
 from fullcount.data.readers.schemas import flatten
 from fullcount.engine.kernels.buffers import list_array, offsets_of
@@ -259,10 +260,12 @@ def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
             raise lacking([name for name in formats if name not in places])
         return columns_of_rows(rows.to_dict("records"), formats)
     # As a Python float, a float32 would no longer be the number that was written.
-    if len(data) <= _FEW_ROWS and np.float32 not in (dtype.type for dtype in data.dtypes):
+    if len(data) <= _FEW_ROWS and not any(
+        dtype.type is np.float32 or holds_ranges(dtype) for dtype in data.dtypes
+    ):
         values = data.to_numpy(object).T.tolist()
         return {name: values[places[name]] for name in formats}
-    columns = {name: data.iloc[:, places[name]] for name in formats}
+    columns = {name: ranges_as_text(data.iloc[:, places[name]]) for name in formats}
     arrays = {name: _from_series(series, formats, name) for name, series in columns.items()}
     return pa.Table.from_batches([flatten(make_batch(arrays, len(data)))])
 

@@ -96,6 +96,14 @@ def test_text_keeps_its_spelling_however_the_frame_holds_it(kind):
     assert model.formats["day"].spelling == "%d %b %Y"
 
 
+def test_pandas_intervals_are_categories_in_training_and_scoring():
+    rows = pd.DataFrame({"band": pd.qcut(SHOP["price"], 5), "bought": SHOP["bought"]})
+    model = fullcount.fit(rows, "bought", trees=3)
+    expected = model(rows.astype({"band": str}))
+    assert model(rows).equals(expected) and model(rows[:2]).equals(expected[:2])
+    assert expected["probability_1"].nunique() == 5
+
+
 def test_rows_in_time_order_are_judged_on_later_ones_unless_the_caller_says_otherwise():
     rows = SHOP.assign(day=pd.date_range("2024-01-01", periods=len(SHOP), freq="6h"))
     ledgers = [
