@@ -13,7 +13,7 @@ from fullcount.api.keywords import INPUT, paths_in, sources
 from fullcount.api.notebook import framed
 from fullcount.errors import InputError, quote, require_known
 from fullcount.model.predictor import Predictor
-from fullcount.model.tree_model import MODEL_FILES, training_report
+from fullcount.model.tree_model import MODEL_FILES, SIGNATURE_FILE, training_report
 from fullcount.pipeline.config_file import resolved
 from fullcount.storage.files import Scratch, atomic_path, copy_tree, temporary_name
 from fullcount.storage.paths import StrPath, output_path
@@ -57,8 +57,9 @@ class Model(Predictor):
     def save(self, folder: StrPath) -> None:
         """Writes the model for `Predictor`, `predict` and `serve`. It replaces an earlier one."""
         target = output_path(folder).absolute()
-        if target.is_file() or {path.name for path in target.glob("*")} - MODEL_FILES:
-            raise InputError(f"{target} holds something else than a model. Name a new folder.")
+        present = {path.name for path in target.glob("*")}
+        if target.is_file() or (present and not {SIGNATURE_FILE} <= present <= MODEL_FILES):
+            raise InputError(f"{target} holds something other than a model. Name a new folder.")
         new, old = temporary_name(target), temporary_name(target)
         copy_tree(self.folder, new, shutil.copyfile)
         if target.exists():

@@ -82,8 +82,10 @@ def test_a_model_is_saved_pickled_and_repeated_from_its_config(tmp_path):
     assert yaml.safe_load(Path("daily.yaml").read_text())["input"] == {"path": "days/*.csv"}
     with pytest.raises(InputError, match="keeps no training rows"):
         copy.save_config("other.yaml")
-    with pytest.raises(InputError, match="something else than a model"):
-        model.save(".")
+    Path("mine/tables").mkdir(parents=True)
+    for folder in ".", "mine":
+        with pytest.raises(InputError, match="something other than a model"):
+            model.save(folder)
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])
