@@ -11,13 +11,15 @@ FLIGHTS := data/flights_tables/weather.csv
 LIGHT := .venv/.light
 DEV := .venv/.dev
 TFX := .venv-tfx/.installed
+# A command under this reaches no network, and all that it starts ends with it.
+APART := unshare --map-root-user --net --mount --uts --pid --fork --kill-child --mount-proc
 
 # Keeps Google's and Amazon's libraries from looking for a cloud metadata server.
 export NO_GCE_CHECK := true
 export AWS_EC2_METADATA_DISABLED := true
 
-.PHONY: install run test test-core test-tfx test-slow test-deploy test-newest test-faults dask-cluster \
-	lint format bench bench-store bench-fit lock
+.PHONY: install run test test-core test-tfx test-slow test-deploy test-clusters test-newest test-faults \
+	dask-cluster lint format bench bench-store bench-clusters bench-fit lock
 
 install: $(DEV) $(TFX) $(FLIGHTS)
 
@@ -46,6 +48,13 @@ test-deploy: install
 	.ci/need mariadbd mariadb-server-core mariadb-client-core
 	UV=$(UV) $(TFX_BIN)/pytest -v -m services tests/deploy tests/pipeline/test_stores.py $(ARGS)
 	$(if $(ARGS),,$(MAKE) bench-store)
+
+# Starts Flink, Spark, Dask and SeaweedFS on hosts that are network namespaces. It needs Linux.
+test-clusters: .deploy/clusters/.installed
+	$(APART) $(BIN)/pytest -v -m services tests/clusters $(ARGS)
+
+bench-clusters: .deploy/clusters/.installed
+	$(APART) $(BIN)/python -m tests.clusters.benchmark $(ARGS)
 
 # The suite on TFX 1.21, with Python 3.12 or NEWEST_PYTHON.
 test-newest: | $(UV)
@@ -111,6 +120,14 @@ $(TFX): requirements-tfx.lock pyproject.toml | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-tfx
 	$(UV) pip sync --quiet --compile-bytecode --python .venv-tfx requirements-tfx.lock
 	$(UV) pip install --quiet --python .venv-tfx --no-deps --editable .
+	touch $@
+
+.deploy/clusters/.installed: $(DEV) $(TFX) $(FLIGHTS) tests/clusters/install.py
+	.ci/need mvn maven default-jdk-headless
+	.ci/need ip iproute2
+	.ci/need ping iputils-ping
+	.ci/need wirefilter vde-wirefilter
+	UV=$(UV) $(BIN)/python -m tests.clusters.install
 	touch $@
 
 $(FLIGHTS): | $(LIGHT)

@@ -1,10 +1,11 @@
 """The flights job as plain TFX: configs/flights-module.yaml describes the same pipeline.
 
-python pipeline.py [--input PATH] [--output DIR] [--workers N]
+python pipeline.py [--input PATH|URL] [--output DIR|URL] [--workers N] [--beam-arg=--OPTION]...
 tfx pipeline create --engine=local --pipeline_path=pipeline.py
 """
 
 import argparse
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,12 @@ from fullcount.cli import run_script
 HERE = Path(__file__).resolve().parent
 
 
-def create_pipeline(data: Path, root: Path, parallelism: Parallelism) -> Any:
+def create_pipeline(data: str, root: str, metadata: str, parallelism: Parallelism) -> Any:
     from tfx import v1 as tfx
 
     from fullcount.components import ExampleGen, StatisticsGen, Trainer, Transform
 
-    example_gen = ExampleGen(input_base=str(data), shuffle=False)  # Trees need no shuffle.
+    example_gen = ExampleGen(input_base=data, shuffle=False)  # Trees need no shuffle.
     statistics_gen = StatisticsGen(examples=example_gen.outputs["examples"])
     schema_gen = tfx.components.SchemaGen(statistics=statistics_gen.outputs["statistics"])
     validator = tfx.components.ExampleValidator(
@@ -39,30 +40,38 @@ def create_pipeline(data: Path, root: Path, parallelism: Parallelism) -> Any:
         label="late",
         trees=100,
     )
-    metadata = tfx.orchestration.metadata.sqlite_metadata_connection_config
+    in_sqlite = tfx.orchestration.metadata.sqlite_metadata_connection_config
     return tfx.dsl.Pipeline(
         pipeline_name="flights",
-        pipeline_root=str(root),
-        metadata_connection_config=metadata(str(root / "metadata.sqlite")),
+        pipeline_root=root,
+        metadata_connection_config=in_sqlite(metadata),
         components=[example_gen, statistics_gen, schema_gen, validator, transform, trainer],
         beam_pipeline_args=parallelism.to_beam_args(),
     )
 
 
+def absolute(place: str) -> str:
+    return place if "://" in place else os.path.abspath(place)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Runs the flights job.")
-    parser.add_argument("--input", type=Path, default=HERE / "data" / "flights")
-    parser.add_argument("--output", type=Path, default=HERE / "runs" / "flights")
+    parser.add_argument("--input", type=absolute, default=str(HERE / "data" / "flights"))
+    parser.add_argument("--output", type=absolute, default=str(HERE / "runs" / "flights"))
+    parser.add_argument("--metadata", type=absolute, help="default: metadata.sqlite in --output")
     parser.add_argument("--workers", default="auto")
+    parser.add_argument("--beam-arg", action="append", default=[], metavar="=--OPTION")
     parser.add_argument("--verbose", action="store_true")
     # Under the `tfx` command, the arguments are that command's own.
     args = parser.parse_args(
         sys.argv[1:] if Path(sys.argv[0]).resolve() == HERE / "pipeline.py" else []
     )
-    if args.output.parts and args.output.parts[0].endswith(":"):
-        parser.error("--output must be a local folder, not a URL")
-    data, root = args.input.absolute(), args.output.absolute()
-    if status := run_script(
-        lambda: create_pipeline(data, root, Parallelism(args.workers)), args.verbose
-    ):
+    if "://" in (metadata := args.metadata or f"{args.output}/metadata.sqlite"):
+        parser.error("with a URL as --output, --metadata must name a local file")
+
+    def build() -> Any:
+        parallelism = Parallelism(args.workers, beam_args=args.beam_arg)
+        return create_pipeline(args.input, args.output, metadata, parallelism)
+
+    if status := run_script(build, args.verbose):
         sys.exit(status)

@@ -77,7 +77,7 @@ def evaluator(artifacts: dict[str, str], output: Path) -> Job:
 def _load_kernels(artifacts: dict[str, str]) -> None:
     """As the steps before the Evaluator have, in a run."""
     from fullcount import Predictor
-    from fullcount.pipeline.cache import library_versions
+    from fullcount.engine.versions import library_versions
 
     file = next(Path(artifacts["examples"]).glob("Split-eval/*"))
     Predictor(artifacts["model"])(next(pq.ParquetFile(file).iter_batches(100)))

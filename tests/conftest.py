@@ -11,6 +11,7 @@ from fullcount.data.readers import planning
 from fullcount.data.readers.schemas import unify
 from fullcount.data.readers.streams import Source
 from fullcount.engine import Parallelism, runner
+from fullcount.engine.clusters import jobs
 from fullcount.engine.job import Job
 from fullcount.engine.kernels.columns import conform
 from fullcount.engine.processes import POOL
@@ -174,8 +175,9 @@ def far_workers(monkeypatch):
                 os.rename(f"{folder}-hidden", folder)
 
     monkeypatch.setattr(runner, "run_on_cluster", run)
+    monkeypatch.setattr(jobs, "cluster_of", lambda _: None)
     monkeypatch.setattr(Parallelism, "require_extras", lambda _: None)
-    return ["--runner=PortableRunner"]
+    return ["--runner=PortableRunner", "--fullcount_local_below=0"]
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from fullcount.api.keywords import INPUT, paths_in, sources
+from fullcount.api.keywords import INPUT, change_paths, sources
 from fullcount.api.notebook import framed
 from fullcount.errors import InputError, quote, require_known
 from fullcount.model.predictor import Predictor
@@ -91,9 +91,8 @@ class Model(Predictor):
                     moved[source] = str(path.with_name(f"{path.stem}-data") / f"{name}.parquet")
                     self._copy_frame(name, Path(source), moved[source])
             section["path"] = moved.get(source, source)
-        for section, key in paths_in(settings):  # A config's paths start from its own folder.
-            if Path(section[key]).is_relative_to(path.parent):
-                section[key] = str(Path(section[key]).relative_to(path.parent))
+        # A config's paths start from its own folder.
+        change_paths(settings, lambda named: named.removeprefix(f"{path.parent}/"))
         text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
         with atomic_path(path) as temporary:
             temporary.write_text(text, encoding="utf-8")

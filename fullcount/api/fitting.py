@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fullcount.api.fitted import MODEL_FOLDER, Model, Training
-from fullcount.api.keywords import paths_in, settings_of
+from fullcount.api.keywords import change_paths, settings_of
 from fullcount.api.running import run_loaded
 from fullcount.cli.split_choice import split_for
 from fullcount.errors import InputError, each_notice_once, notify, quote
@@ -63,8 +64,7 @@ def fit_model(data: Any, keywords: Mapping[str, Any], is_judged: bool = True) ->
             page = (read_file(location_of(summary["report"])) or b"").decode()
         if is_temporary:
             del summary["report"]
-        for section, key in paths_in(settings):  # The working folder may change.
-            section[key] = resolved(Path.cwd(), section[key])
+        change_paths(settings, partial(resolved, Path.cwd()))  # The working folder may change.
         return Model(scratch, Training(settings, summary, page, set(subjects)))
     except BaseException:
         scratch.remove()  # A notebook keeps the traceback, and so would keep this folder.

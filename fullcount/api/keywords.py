@@ -1,7 +1,7 @@
 """Turns the arguments of `fit` into a config, and its data frames into files."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from fullcount.data.frames import is_path, write_frame
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, quote, require_known
+from fullcount.pipeline.config import SQLITE
 from fullcount.pipeline.config_file import FIELDS, PATH_KEYS, plain_values
 
 # A key of these may be given without its section. The first that has it takes it.
@@ -59,12 +60,16 @@ def sources(settings: Mapping[str, Any]) -> Iterator[tuple[str | None, dict[str,
         yield from sources({"tables": table.get("tables") or {}})
 
 
-def paths_in(settings: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
-    """Each section and key that holds a path."""
+def change_paths(settings: dict[str, Any], change: Callable[[str], str]) -> None:
+    """Replaces every path in a config, also that in the URL of an SQLite database."""
     keys = (key.split(".") for key in (*PATH_KEYS, "push.to") if key != "input.path")
     places = [(section, "path") for _, section in sources(settings)]
     places += [*((settings.get(name, {}), key) for name, key in keys), (settings, "output")]
-    return [(section, key) for section, key in places if section.get(key)]
+    for section, key in places:
+        if section.get(key):
+            section[key] = change(section[key])
+    if (uri := settings.get("mlflow", {}).get("uri") or "").startswith(SQLITE):
+        settings["mlflow"]["uri"] = SQLITE + change(uri.removeprefix(SQLITE))
 
 
 def _in_sections(keywords: Mapping[str, Any]) -> dict[str, Any]:

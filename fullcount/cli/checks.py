@@ -28,6 +28,7 @@ from fullcount.data.ingest.settings import TIME, WHERE
 from fullcount.data.ingest.time_split import NO_TIME, refuse_periods_of_numbers
 from fullcount.data.readers.tables import find_splits
 from fullcount.data.related.plan import JoinPlan
+from fullcount.engine.clusters.probe import check_workers
 from fullcount.engine.user_modules import UserModule, function_in, reported_at
 from fullcount.errors import (
     InputError,
@@ -62,6 +63,15 @@ from fullcount.storage.paths import location_of
 def check_pipeline(config: Config) -> Iterator[str]:
     """Yields a line for each part that is in order. The quickest checks come first."""
     config.require_extras()
+    yield from _check_steps(config)
+    clusters = {tuple(p.beam_args): p for p in config.parallelisms if not p.is_local}
+    for parallelism in clusters.values():
+        yield f"cluster: {check_workers(parallelism, config.output)}"
+    if config.training_place:
+        notify(config.training_place)
+
+
+def _check_steps(config: Config) -> Iterator[str]:
     source: Any = graph_of(config)["ExampleGen"].settings
     pinned = read_pinned_schema(config.validation.schema) if config.validation.schema else None
     files = filter(None, [config.transform.module_file, config.run_fn.module_file])

@@ -1,4 +1,4 @@
-"""Runs a job on Beam: on this process's threads, or on a cluster. All Beam's internals are here."""
+"""Builds Beam pipelines, and runs one on this process's threads. Beam's private names are here."""
 
 import logging
 import pickle
@@ -7,12 +7,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fullcount.engine.job import Job
 from fullcount.engine.parallelism import Parallelism
-from fullcount.errors import InputError, WorkerDied, notify
+from fullcount.errors import InputError
 
-# Beam does not know it by its short name.
-_DASK_RUNNER = "apache_beam.runners.dask.dask_runner.DaskRunner"
 _LOCAL_LOGGER = "apache_beam.runners.portability.fn_api_runner.fn_runner"
 # Beam's threads find their work here, and so share its state instead of copying it.
 _LIVE: dict[int, Sequence[Callable[[], None]]] = {}
@@ -60,85 +57,18 @@ def _run_worker(element: tuple[int, Any], key: int) -> None:
     _LIVE[key][element[0]]()
 
 
-def _run_element(element: tuple[int, Any], run: Callable[[int], None]) -> None:
-    run(element[0])
-
-
 def _is_not_in_memory_warning(record: logging.LogRecord) -> bool:
     """Beam warns that in-memory workers do not run in parallel. Ours do: they release the GIL."""
     return "direct_num_workers is not equal to 1" not in str(record.msg)
 
 
-def run_on_cluster(job: Job, parallelism: Parallelism) -> None:
-    """Runs the job's unfinished units on a Beam runner: one element for each, largest first."""
-    parallelism.require_extras()
-    import apache_beam as beam
-
-    job.save()
-    elements = [(index, b"") for index in job.left()]
-    step = "RunUnits" >> beam.Map(_run_element, job.entry)
-    args = parallelism.to_beam_args()
-    if parallelism.is_dask:
-        _run_on_dask(beam.Create(elements) | step, [*args, f"--runner={_DASK_RUNNER}"])
-    else:
-        with beam_pipeline([*args, f"--runner={parallelism.runner}"]) as pipeline:
-            # Grouping keeps a runner from fusing every unit into the task that creates them.
-            pipeline | beam.Create(elements, reshuffle=False) | beam.GroupByKey() | step
-    # DaskRunner reports success when its scheduler dies.
-    if (undone := len(job.units) - len(job.finished())) and not job.finished("failure"):
-        raise WorkerDied(
-            f"{parallelism.runner} ended with {undone:,} of {len(job.units):,} work units not "
-            "done. Check the cluster, and run again to continue."
-        )
-
-
-def _run_on_dask(steps: Any, args: list[str]) -> None:
-    from distributed import KilledWorker
-
-    if not any(arg.startswith(("--dask_partition_size", "--dask_npartitions")) for arg in args):
-        args.append("--dask_partition_size=1")  # Or the first 128 units would be a single task.
-    with beam_pipeline(args, run=False) as pipeline, ExitStack() as stack:
-        pipeline | steps
-        with _connecting():
-            result = pipeline.run()
-        stack.callback(result.client.close)  # Beam leaves it open, with its tasks running.
-        if not result.client.nthreads():
-            notify("The Dask cluster has no workers. Waiting for one to join.")
-        try:
-            result.wait_until_finish()
-        except KilledWorker:
-            raise WorkerDied(
-                "Several Dask workers died on the same work unit. If they ran out of memory, give "
-                "them more, or fewer threads."
-            ) from None
-
-
-@contextmanager
-def _connecting() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"The Dask scheduler does not answer: {error}. Check --dask_client_address."
-        ) from None
-
-
-@contextmanager
-def dask_client(parallelism: Parallelism) -> Iterator[Any]:
-    """A Dask client, for work that is too short for a Beam job. It connects as DaskRunner does."""
-    parallelism.require_extras()
+def dask_settings(args: Sequence[str]) -> dict[str, Any]:
+    """The arguments with which DaskRunner makes its client."""
     from apache_beam.runners.dask.dask_runner import DaskOptions
-    from distributed import Client
 
-    options = DaskOptions(_for_beam(parallelism.beam_args))
-    settings = options.get_all_options(drop_default=True, current_only=True)
+    settings = DaskOptions(_for_beam(args)).get_all_options(drop_default=True, current_only=True)
     DaskOptions._extract_bag_kwargs(settings)
-    with _connecting():
-        client = Client(**settings, set_as_default=False)
-    try:
-        yield client
-    finally:
-        client.close()
+    return settings
 
 
 def flags_of(pipeline_options: Any) -> list[str]:

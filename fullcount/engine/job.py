@@ -11,7 +11,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -154,12 +154,20 @@ def _saved_job(folder: str) -> Job:
     try:
         saved = Path(folder, "job").stat()
     except OSError:
-        raise InputError(
-            f"A worker cannot see {folder}. Put `output` (for `fullcount stats`, Beam's "
-            "--temp_location) in an object store, or mount it on every worker at the same path."
-        ) from None
+        raise unseen_by_worker(Path(folder)) from None
     with PICKLING:
         return _load(Path(folder), saved.st_mtime_ns)
+
+
+def unseen_by_worker(folder: Location) -> InputError:
+    if is_remote(folder):
+        return InputError(
+            f"It cannot see {folder}. Give it the command's endpoint and credentials."
+        )
+    return InputError(
+        f"It cannot see {folder}. Put `output` (for `fullcount stats`, Beam's --temp_location) in "
+        "an object store, or mount it on every worker at the same path."
+    )
 
 
 @functools.lru_cache(maxsize=1)
@@ -209,15 +217,22 @@ def kept_work_area(parent: Path, key: str, fresh: bool = False) -> Iterator[Path
         _KEPT_AREAS.discard(folder)
 
 
-@contextmanager
-def job_area(parallelism: Parallelism, beside: Location | None = None) -> Iterator[Path]:
+def job_area(
+    parallelism: Parallelism, beside: Location | None = None
+) -> AbstractContextManager[Path]:
     """A work area that the workers can reach, removed afterwards.
 
     On a cluster it is at Beam's `--temp_location` if that is a URL, or else below `beside`.
     """
-    root = None if parallelism.is_local else beside and mirrored(beside)
-    if not parallelism.is_local and is_remote(temp_location := parallelism.temp_location):
+    root = None if parallelism.is_local or beside is None else mirrored(beside)
+    if not parallelism.is_local and is_remote(temp_location := parallelism.flag("temp_location")):
         root = mirrored(output_location(str(temp_location)))
+    return shared_area(root)
+
+
+@contextmanager
+def shared_area(root: Path | None) -> Iterator[Path]:
+    """A `work_area` that is also removed from the store, if `root` is a mirrored path."""
     with work_area(root) as folder, naming_urls():
         try:
             yield folder

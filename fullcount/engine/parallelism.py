@@ -39,6 +39,9 @@ _BEAM_FLAGS = {
     "mode": "direct_running_mode",
 }
 _LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
+LOCAL_BELOW = "fullcount_local_below"
+# Two cores are through with this much sooner than Flink or Spark starts a job. Dask is quicker.
+_LOCAL_BELOW, _DASK_LOCAL_BELOW = 64 * 10**6, 10**6
 
 
 def usable_cores() -> int:
@@ -132,7 +135,7 @@ class Parallelism:
             raise InputError('beam_args must be a list, such as ["--runner=DaskRunner"].')
         object.__setattr__(self, "beam_args", tuple(self.beam_args))
         problems = []
-        for field in ("fixed_workers", "fixed_memory", "worker_mode"):
+        for field in ("fixed_workers", "fixed_memory", "worker_mode", "local_below"):
             try:
                 getattr(self, field)
             except InputError as error:
@@ -163,7 +166,7 @@ class Parallelism:
         memory = self._setting("memory")
         if memory in (None, "auto"):
             return None
-        size = _parse_size(str(memory))
+        size = _parse_size(str(memory), "memory")
         if size < _MIN_MEMORY:
             raise InputError(f"memory must be at least 512MB, not {memory!r}.")
         return size
@@ -186,16 +189,33 @@ class Parallelism:
         return _parsed(self.beam_args, "runner", "fullcount_runner")[0] or "FnApiRunner"
 
     @property
-    def temp_location(self) -> str | None:
-        return _parsed(self.beam_args, "temp_location")[0]
+    def engine(self) -> str:
+        """The runner's short name, such as "spark"."""
+        return _short_name(self.runner)
 
     @property
     def is_local(self) -> bool:
-        return _short_name(self.runner) in _LOCAL_RUNNERS
+        return self.engine in _LOCAL_RUNNERS
 
     @property
     def is_dask(self) -> bool:
-        return _short_name(self.runner) == "dask"
+        return self.engine == "dask"
+
+    @property
+    def local_below(self) -> int:
+        """On a cluster, a job with fewer bytes to read runs where the command does."""
+        if given := self.flag(LOCAL_BELOW):
+            return _parse_size(given, f"--{LOCAL_BELOW}")
+        return _DASK_LOCAL_BELOW if self.is_dask else _LOCAL_BELOW
+
+    @property
+    def on_threads(self) -> "Parallelism":
+        """The same workers and budget, on this machine's threads."""
+        return Parallelism(self.worker_count, self.memory_bytes, "threads")
+
+    def flag(self, name: str) -> str | None:
+        """The value of a flag in `beam_args`."""
+        return _parsed(self.beam_args, name)[0]
 
     @property
     def needs_beam(self) -> bool:
@@ -244,7 +264,7 @@ class Parallelism:
 
     def _setting(self, name: str) -> int | str | None:
         value = getattr(self, name)
-        return _parsed(self.beam_args, _BEAM_FLAGS[name])[0] if value is None else value
+        return self.flag(_BEAM_FLAGS[name]) if value is None else value
 
 
 def _parsed(args: Sequence[str], *flags: str) -> tuple[str | None, list[str]]:
@@ -261,9 +281,9 @@ def _short_name(runner: str) -> str:
     return runner.rsplit(".", 1)[-1].lower().removesuffix("runner")
 
 
-def _parse_size(text: str) -> int:
+def _parse_size(text: str, setting: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i)?)?b?", text.strip().lower())
     if not match:
-        raise InputError(f"memory must be a size such as 4GB or 512MiB, not {text!r}.")
+        raise InputError(f"{setting} must be a size such as 4GB or 512MiB, not {text!r}.")
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

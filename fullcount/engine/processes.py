@@ -7,13 +7,15 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import Any, TypeVar
 
 from fullcount.engine.parallelism import tune_own_process
 from fullcount.errors import WorkerDied
+
+Connected = TypeVar("Connected")
 
 # Unlike `multiprocessing`, this does not run the caller's script a second time.
 _START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
@@ -99,7 +101,7 @@ def call_in_fresh_process(function: Callable[[], Any], environment: Mapping[str,
 
 
 class _Pool:
-    """Processes start when a job first needs them, and wait here between jobs."""
+    """Processes and connections start when a job first needs them, and wait here between jobs."""
 
     def __init__(self) -> None:
         self.idle: list[WorkerProcess] = []
@@ -107,6 +109,8 @@ class _Pool:
         self._holders = 0
         self._run: str | None = None
         self._timer: threading.Timer | None = None
+        self._connections: dict[Hashable, Any] = {}
+        self._stack = ExitStack()
 
     @contextmanager
     def kept(self, run: str | None = None, linger: bool = False) -> Iterator[None]:
@@ -118,7 +122,7 @@ class _Pool:
             if self._timer:
                 self._timer.cancel()
             if not self._holders and run != self._run:  # They may hold the other run's modules.
-                self.dismiss()
+                self._close()
                 self._run = run
             self._holders += 1
         try:
@@ -129,12 +133,25 @@ class _Pool:
         finally:
             with self._lock:
                 self._holders -= 1
-                if not self._holders and linger and self.idle:
-                    self._timer = threading.Timer(_LINGER_SECONDS, self.dismiss)
+                if not self._holders and linger and (self.idle or self._connections):
+                    self._timer = threading.Timer(_LINGER_SECONDS, self._close)
                     self._timer.daemon = True
                     self._timer.start()
                 elif not self._holders:
-                    self.dismiss()
+                    self._close()
+
+    def connection(self, key: Hashable, connect: Callable[[ExitStack], Connected]) -> Connected:
+        """What `connect` gave for this key. Its stack is closed when the processes end."""
+        with self._lock:
+            if key not in self._connections:
+                self._connections[key] = connect(self._stack)
+            return self._connections[key]
+
+    def _close(self) -> None:
+        with self._lock:
+            self.dismiss()
+            self._connections.clear()
+            self._stack.close()
 
     @contextmanager
     def borrowed(self, count: int) -> Iterator[list[WorkerProcess]]:

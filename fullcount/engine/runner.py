@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from fullcount.engine import parallelism as machine
-from fullcount.engine.beam import run_on_cluster, run_on_threads
+from fullcount.engine.beam import run_on_threads
+from fullcount.engine.clusters.jobs import run_on_cluster, suits_cluster
 from fullcount.engine.job import Job, is_kept, load_saved
 from fullcount.engine.ledger import Receipt, Unit
 from fullcount.engine.parallelism import Parallelism
@@ -96,6 +97,7 @@ def run_units(
     if finished == len(units):
         return job.receipts()
     if isinstance(job, StoredJob):
+        job.send_parts()
         job.downloads, first = plan_downloads(units, work_dir / f"regrouped-{name}")
         run_first = partial(run_units, regroup, first, parallelism, work_dir, stays=always)
         run_first(label="_Regrouping", resume=name if resumable else None)
@@ -104,11 +106,13 @@ def run_units(
         return sum(units[index].size or 1 for index in job.done_so_far())
 
     try:
-        with progress_bar(label, sum(unit.size or 1 for unit in units), completed):
+        with POOL.kept(), progress_bar(label, sum(unit.size or 1 for unit in units), completed):
             if parallelism.is_local:
                 _run_locally(job, parallelism, needs or Needs())
-            else:
+            elif suits_cluster(job, parallelism, label):
                 run_on_cluster(job, parallelism)
+            else:
+                _run_locally(job, parallelism.on_threads, needs or Needs())
         return job.receipts()
     except BaseException as error:
         job.stop()

@@ -6,6 +6,7 @@ file. Where that is many, a regrouping job first copies the ranges so that each 
 
 import functools
 import pickle
+import threading
 import time
 import uuid
 from collections import defaultdict
@@ -15,13 +16,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fullcount.engine.job import PICKLING, UNREADABLE_PICKLE, Job, forget_other_runs_code
+from fullcount.engine.job import (
+    PICKLING,
+    UNREADABLE_PICKLE,
+    Job,
+    forget_other_runs_code,
+    unseen_by_worker,
+)
 from fullcount.engine.ledger import Receipt, Unit, ranges_by_size
-from fullcount.engine.processes import unpickled_failure
+from fullcount.engine.processes import pickled_failure, unpickled_failure
 from fullcount.errors import InputError, LedgerError
 from fullcount.storage import mirror, objects
 from fullcount.storage.byte_ranges import ByteRange, Download, joined, local_range, prefetched
-from fullcount.storage.client import TRAFFIC, concurrently
+from fullcount.storage.client import TRAFFIC, StoreUnavailable, concurrently
 from fullcount.storage.files import atomic_path, recorded_writes
 from fullcount.storage.locks import confirm_leases
 from fullcount.storage.mirror import Mirror, PortablePickle, pack, pickle_with_files
@@ -54,7 +61,6 @@ class StoredJob(Job):
     stays: Callable[[Path], bool] = always
     # Workers of an earlier attempt may still be running, and must see neither its job nor its stop.
     attempt: str = field(default_factory=lambda: uuid.uuid4().hex)
-    _mirror: Mirror | None = None
     _outcomes: dict[int, Any] = field(default_factory=dict)
     _progress: tuple[float, Sequence[int]] = (0.0, ())
 
@@ -66,11 +72,17 @@ class StoredJob(Job):
     def entry(self) -> Callable[[int], None]:
         return functools.partial(_run_stored, url=self.url, attempt=self.attempt)
 
+    @property
+    def _parts(self) -> set[str]:
+        return {byte_range.path for unit in self.units for byte_range in unit.reads()}
+
+    def send_parts(self) -> None:
+        """Uploads the files that only this machine has, and of which units download ranges."""
+        mirror.send(path for path in map(Path, self._parts) if path.exists())
+
     def save(self) -> None:
-        parts = {byte_range.path for unit in self.units for byte_range in unit.reads()}
-        mirror.send(path for path in map(Path, parts) if path.exists())
         portable = pickle_with_files(
-            (self.function, self.units, dict(self.downloads)), besides=parts
+            (self.function, self.units, dict(self.downloads)), besides=self._parts
         )
         self._write(f"job-{self.attempt}", pickle.dumps(portable))
 
@@ -78,17 +90,22 @@ class StoredJob(Job):
         objects.write(self.url / name, content)
 
     def _outcome(self, index: int) -> bytes:
-        assert self._mirror
         with recorded_writes() as written, mirror.naming_urls():
             try:
-                with prefetched(self.downloads.get(index, ()), self._mirror.root):
+                with prefetched(self.downloads.get(index, ()), self._scratch()):
                     receipt = self.function(self.units[index])
                 sizes = {path: path.stat().st_size for path in written if path.exists()}
-                mirror.send(sizes)
+                self._send(index, sizes)
             finally:
                 for path in filter(mirror.url_of, written):
                     mirror.forget(path)
         return pickle.dumps(pack((receipt, sizes, TRAFFIC.take())))
+
+    def _scratch(self) -> Path:
+        return mirror.own_mirror().root
+
+    def _send(self, index: int, files: Iterable[Path]) -> None:
+        mirror.send(files)
 
     def _names(self) -> Iterable[str]:
         return objects.children(self.url)
@@ -155,30 +172,64 @@ class StoredJob(Job):
         """Does nothing, since the job's objects are removed with the work area."""
 
 
+class _Needless(Exception):
+    """Another worker has finished the unit, or the command has finished with the whole job."""
+
+
+@dataclass(kw_only=True)
+class _WorkersJob(StoredJob):
+    """A stored job on a worker, which a runner may give a unit that is running or done already."""
+
+    job_mirror: Mirror
+    _running: dict[int, threading.Lock] = field(default_factory=dict)
+
+    def run(self, index: int) -> None:
+        # Two runs of a unit in one process would remove each other's files.
+        with self._running.setdefault(index, threading.Lock()), suppress(_Needless):
+            if self._has(f"stop-{self.attempt}") or self._has(f"{index}.receipt"):
+                return
+            try:
+                self._write(f"{index}.receipt", self._outcome(index))
+            except (_Needless, StoreUnavailable):  # Another worker may be able to reach the store.
+                raise
+            except Exception as error:
+                self._require_needed(index)
+                self.stop()
+                self._write(f"{index}.failure", pickled_failure(error))
+
+    def _scratch(self) -> Path:
+        return self.job_mirror.root
+
+    def _send(self, index: int, files: Iterable[Path]) -> None:
+        self._require_needed(index)
+        mirror.send(files)
+
+    def _require_needed(self, index: int) -> None:
+        """A worker that was cut off must not write into a run that has gone on without it."""
+        if self._has(f"{index}.receipt") or not self._has(f"job-{self.attempt}"):
+            raise _Needless
+
+    def _has(self, name: str) -> bool:
+        return objects.look_up(self.url / name) is not None
+
+
 def _run_stored(index: int, url: Url, attempt: str) -> None:
-    if not any(objects.read(url / name) for name in (f"stop-{attempt}", f"{index}.receipt")):
-        with PICKLING:
-            job = _load(url, attempt)
-        job.run(index)
+    with PICKLING:
+        job = _load(url, attempt)
+    job.run(index)
 
 
 @functools.lru_cache(maxsize=1)
-def _load(url: Url, attempt: str) -> StoredJob:
+def _load(url: Url, attempt: str) -> _WorkersJob:
     """Loads a job into a new mirror, which lasts until the next job and its own last unit."""
     if (content := objects.read(url / f"job-{attempt}")) is None:
-        raise InputError(
-            f"A worker cannot see {url}. Give every worker the command's endpoint and credentials."
-        )
+        raise unseen_by_worker(url)
     forget_other_runs_code(url)
     job_mirror = Mirror()
     function, units, downloads = pickle.loads(content).unpack(lambda: job_mirror)
-    return StoredJob(
-        function,
-        units,
-        job_mirror.path(url),
-        downloads=downloads,
-        attempt=attempt,
-        _mirror=job_mirror,
+    folder = job_mirror.path(url)
+    return _WorkersJob(
+        function, units, folder, downloads=downloads, attempt=attempt, job_mirror=job_mirror
     )
 
 

@@ -21,9 +21,8 @@ from fullcount.engine.kernels.columns import make_batch, named_columns
 from fullcount.engine.kernels.hashing import hash_rows
 from fullcount.errors import naming
 from fullcount.evaluation.labels import Labelled
-from fullcount.evaluation.metrics import SMALLEST_PROBABILITY, amounts_of, pinball
 from fullcount.evaluation.slices import Splits
-from fullcount.model.target import Target
+from fullcount.model.target import SMALLEST_PROBABILITY, Target
 
 # Of more training rows, only those in a range of hashes are kept, and only that range is compared.
 _MOST_HASHES = 2**21
@@ -154,17 +153,8 @@ class Pairing:
         self, labels: np.ndarray, weights: np.ndarray, blocks: np.ndarray, *scores: np.ndarray
     ) -> np.ndarray:
         """Each block's weight and weighted losses. The sums of several batches add up."""
-        terms = [1.0, *(self._losses(labels, predicted) for predicted in scores)]
+        terms = [1.0, *(self.target.losses(labels, predicted) for predicted in scores)]
         return np.array([np.bincount(blocks, weights * term, GROUPS) for term in terms])
-
-    def _losses(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        """By the loss that the model was trained on, as far as that changes what it predicts."""
-        if self.target.classes:
-            chances = scores[np.arange(len(labels)), labels].astype(float)
-            return -np.log(np.maximum(chances, SMALLEST_PROBABILITY))
-        if (quantile := self.target.quantile) is None:
-            return np.square(labels - amounts_of(scores))
-        return pinball(labels, amounts_of(scores), quantile)
 
 
 class Losses(NamedTuple):

@@ -86,8 +86,7 @@ def score_eval(
                     accumulator.add(labels, model.for_metrics(scores), weights, no_slices)
                     writing.result()
             results.append(accumulator.result)
-    local = Parallelism(parallelism.worker_count, parallelism.memory_bytes, "threads")
-    figures = summarize({"eval": (spec, results)}, 0, local, folder)["eval"][0]
+    figures = summarize({"eval": (spec, results)}, 0, parallelism.on_threads, folder)["eval"][0]
     names = _TRAINER_METRICS + _WITH_A_DECISION * bool(model.target.decision)
     return {
         side: {name: figures[side][name] for name in names if name in figures.get(side, ())}

@@ -19,7 +19,7 @@ from fullcount.evaluation.default_gate import EarlierResult, check_defaults
 from fullcount.evaluation.eval_predictions import StoredScores
 from fullcount.evaluation.gate import check_thresholds
 from fullcount.evaluation.labels import UNKNOWN_CLASS, Labelled, Labeller
-from fullcount.evaluation.metrics import BINS, MetricSpec, amounts_of, center_of
+from fullcount.evaluation.metrics import BINS, MetricSpec, center_of
 from fullcount.evaluation.models import Model, TreeScorer, open_model, target_of
 from fullcount.evaluation.options import DEFAULT_GATE, EvaluationOptions
 from fullcount.evaluation.scoring import (
@@ -34,7 +34,7 @@ from fullcount.evaluation.scoring import (
     measure,
 )
 from fullcount.evaluation.slices import EVAL, SLICES, TEST, Slices, Splits
-from fullcount.model.target import Target
+from fullcount.model.target import Target, amounts_of
 from fullcount.model.tree_model import training_report
 
 _SAMPLE_ROWS, _FEWEST_COMPARED = 10_000, 30

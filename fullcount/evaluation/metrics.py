@@ -15,11 +15,10 @@ from fullcount.engine.kernels.buffers import scratch
 from fullcount.engine.kernels.compiler import kernel
 from fullcount.evaluation.ranking import Ranking
 from fullcount.model.decision import break_even
-from fullcount.model.target import Target
+from fullcount.model.target import SMALLEST_PROBABILITY, Target, amounts_of, pinball
 
 BINS = 10
 CENTER_ROWS = 15
-SMALLEST_PROBABILITY = 1e-15
 # The positions of a row's terms. _ERROR is the prediction less the label.
 _ONE, _ERROR, _SQUARED = range(3)
 _LOSS = 3
@@ -122,15 +121,6 @@ class MetricSpec:
         _add_rows(
             slices, weights, terms, outcomes, pairs, edges, np.empty(terms.shape[1] ** 2), *flat
         )
-
-
-def amounts_of(scores: np.ndarray) -> np.ndarray:
-    """A regression's predictions, without any bounds."""
-    return np.ascontiguousarray(scores[:, 0]) if scores.ndim > 1 else scores
-
-
-def pinball(labels: np.ndarray, predictions: Any, quantile: float) -> np.ndarray:
-    return np.maximum(quantile * (labels - predictions), (1 - quantile) * (predictions - labels))
 
 
 def center_of(labels: Any) -> float:

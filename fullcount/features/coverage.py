@@ -94,8 +94,7 @@ def usual_shares(
     size = plan.lookup_bytes // _COLUMN_GROUPS
     units = [_Columns(str(at), "", size, names=group) for at, group in enumerate(groups) if group]
     work = partial(_cover, plan=plan, samples=samples)
-    local = Parallelism(parallelism.worker_count, parallelism.memory_bytes, "threads")
-    receipts = run_units(work, units, local, work_dir, label="Measuring gaps")
+    receipts = run_units(work, units, parallelism.on_threads, work_dir, label="Measuring gaps")
     reconcile(units, receipts)
     shares = {name: found for receipt in receipts for name, found in receipt.value.items()}
     rows = sum(unit.rows or 0 for unit in train.units)

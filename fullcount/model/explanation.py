@@ -25,7 +25,7 @@ _FEWEST_EFFECT_ROWS, _EFFECT_ROWS = 100, 2000
 _CELLS_AT_ONCE = 2**22
 # A tenth of these tells an error that is 15% larger from chance.
 _EVAL_ROWS = 20_000
-_SMALLEST_PROBABILITY, _Z_95 = 1e-15, 1.96
+_Z_95 = 1.96
 
 
 class Explainer:
@@ -86,17 +86,8 @@ class Errors:
         self._target, self._rows, self._scores = target, rows, scores.astype(float)
         quantile = target.constant_quantile
         constant = np.array(target.constant if quantile is None else quantile) - target.offset
-        self._losses = self._loss(self._scores)
-        self._constant_losses = self._loss(np.broadcast_to(constant, scores.shape))
-
-    def _loss(self, scores: np.ndarray) -> np.ndarray:
-        labels, quantile = self._rows.labels, self._target.quantile
-        if self._target.classes:
-            chances = scores[np.arange(len(labels)), labels.astype(int)]
-            return -np.log(np.maximum(chances, _SMALLEST_PROBABILITY))
-        if quantile is None:
-            return np.square(labels - scores)
-        return np.maximum(quantile * (labels - scores), (1 - quantile) * (scores - labels))
+        self._losses = target.losses(rows.labels, self._scores)
+        self._constant_losses = target.losses(rows.labels, np.broadcast_to(constant, scores.shape))
 
     def figures(self, mask: np.ndarray) -> dict[str, Any]:
         """Those of a slice in an evaluation: the loss, a constant's, and the bias."""

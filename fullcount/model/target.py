@@ -23,6 +23,7 @@ from fullcount.model.options import TreeOptions
 
 # Each class costs a tree a round. A label with more is most likely an id or an amount.
 MAX_CLASSES = 1000
+SMALLEST_PROBABILITY = 1e-15
 _EXACT_INTEGERS = 2**53
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y"], "1") | dict.fromkeys(
     ["false", "f", "no", "n"], "0"
@@ -164,6 +165,15 @@ class Target:
         flagged = is_flagged(probabilities[:, self.positive], self.decision["threshold"])
         return np.where(flagged, self.positive, 1 - self.positive)
 
+    def losses(self, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+        """By the loss that the model was trained on, as far as that changes what it predicts."""
+        if self.classes:
+            chances = scores[np.arange(len(labels)), labels.astype(int)].astype(float)
+            return -np.log(np.maximum(chances, SMALLEST_PROBABILITY))
+        if self.quantile is None:
+            return np.square(labels - amounts_of(scores))
+        return pinball(labels, amounts_of(scores), self.quantile)
+
     def encode(self, stored: np.ndarray, reader: LabelReader) -> np.ndarray:
         """Turns the output of `reader` into XGBoost's labels: values, or class positions."""
         if not self.classes:
@@ -226,6 +236,15 @@ class Target:
         if self.class_format:
             classes = read_as(pa.array(classes), self.class_format, self.label).to_pylist()
         return np.array(classes, None if isinstance(classes[0], int | float) else object)
+
+
+def amounts_of(scores: np.ndarray) -> np.ndarray:
+    """A regression's predictions, without any bounds."""
+    return np.ascontiguousarray(scores[:, 0]) if scores.ndim > 1 else scores
+
+
+def pinball(labels: np.ndarray, predictions: Any, quantile: float) -> np.ndarray:
+    return np.maximum(quantile * (labels - predictions), (1 - quantile) * (predictions - labels))
 
 
 def _truth_key(name: str) -> Any:

@@ -1,11 +1,8 @@
 """The cache: what decides a step's result, the earlier results by that key, and why a step ran."""
 
-import functools
-import importlib.metadata
 import json
 import operator
 import os
-import platform
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -13,22 +10,17 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from fullcount import __version__
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest
 from fullcount.errors import InputError, listing
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.data_files import current_digests
 from fullcount.pipeline.step import REFIT
 from fullcount.storage import locations
-from fullcount.storage.digests import digest_of, file_digests, folder_digests, remember
+from fullcount.storage.digests import digest_of, folder_digests, remember
 from fullcount.storage.layout import CACHE_FOLDER, UNITS_FOLDER
 from fullcount.storage.mirror import mirrored
 from fullcount.storage.paths import Location, location_of
 
-_LIBRARIES = (
-    *("tfx", "tensorflow", "tensorflow-data-validation", "tensorflow-transform"),
-    *("xgboost", "xgboost-cpu", "pyarrow", "duckdb", "numpy"),
-)
 _SHOWN_CHARACTERS = 40
 _SHOWN_CHANGES = 4
 _PROVENANCE_VERSION = 1
@@ -89,20 +81,6 @@ class CacheKey:
         if len(changes) > _SHOWN_CHANGES:
             changes[_SHOWN_CHANGES:] = [f"{len(changes) - _SHOWN_CHANGES} more"]
         return "; ".join(changes) or "the order of its input files changed"
-
-
-@functools.cache
-def library_versions() -> dict[str, str]:
-    """Our own version includes our source, which in a checkout changes under one number."""
-    sources = file_digests(sorted(Path(__file__).parents[1].rglob("*.py")))
-    versions = {
-        "fullcount": f"{__version__}+{digest_of(list(sources.values()))[:8]}",
-        "python": platform.python_version(),
-    }
-    for name in _LIBRARIES:
-        with suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
 
 
 def _file_changes(noun: str, now: Mapping[str, str], before: Mapping[str, str]) -> Iterator[str]:

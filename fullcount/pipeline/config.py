@@ -209,6 +209,20 @@ class Config:
         for parallelism in self.parallelisms:
             parallelism.require_extras()
 
+    @property
+    def training_place(self) -> str | None:
+        """Where the model is trained, as a sentence. None without a cluster."""
+        if (parallelism := self.parallelism_of("trainer")).is_local:
+            return None
+        if self.run_fn.module_file:
+            return f"The run_fn is called on this machine, and not on {parallelism.runner}."
+        if parallelism.is_dask:
+            return "Streamed training happens on the Dask workers, and any other on this machine."
+        return (
+            f"Training happens on this machine. {parallelism.runner} reads and encodes the rows, "
+            "but only Dask can share the training itself."
+        )
+
     @contextmanager
     def placing_errors(self) -> Iterator[None]:
         """Puts the file and line before each line of an error that starts with "key: "."""

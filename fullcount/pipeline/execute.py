@@ -15,6 +15,7 @@ from fullcount.engine.job import kept_work_area
 from fullcount.engine.processes import POOL
 from fullcount.engine.unit_cache import UnitCache, caching_units
 from fullcount.engine.user_modules import discard_bytecode, isolated_imports
+from fullcount.engine.versions import library_versions
 from fullcount.errors import LedgerError, listing, notify
 from fullcount.pipeline.artifact import Artifact, Artifacts
 from fullcount.pipeline.cache import (
@@ -26,7 +27,6 @@ from fullcount.pipeline.cache import (
     IsPublished,
     Provenance,
     Result,
-    library_versions,
 )
 from fullcount.pipeline.data_files import DataFiles, watched
 from fullcount.pipeline.step import Execution, Settings, plain_step

@@ -11,9 +11,9 @@ from typing import Any
 from ml_metadata import MetadataStore, errors, proto
 from ml_metadata.proto.metadata_store_pb2 import INT, STRING
 
+from fullcount.engine.versions import library_versions
 from fullcount.errors import InputError, notify
 from fullcount.pipeline.artifact import DECLARED, Artifact, read_values, write_values
-from fullcount.pipeline.cache import library_versions
 from fullcount.pipeline.config import MetadataConfig
 from fullcount.pipeline.mlmd_import import (
     EXECUTION_STATES,

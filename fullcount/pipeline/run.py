@@ -71,6 +71,8 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
             label = None if history.latest_with("Trainer") else config.trees["label"]
             with config.placing_errors():
                 require_own(location_of(config.push_to), config.name, label)
+        if "Trainer" in requested and "Trainer" not in done and config.training_place:
+            notify(config.training_place)
         recorder = Recorder(history, run_id)
 
         def finish(status: str, error: str | None = None) -> dict[str, Any]:

@@ -35,6 +35,10 @@ class AccessDenied(InputError):
     """The store refused the request, so asking again would not help."""
 
 
+class StoreUnavailable(InputError):
+    """Requests kept failing, although they may succeed later or from another machine."""
+
+
 class _Traffic:
     """Counts this process's requests and bytes. A worker reports its counts with each receipt."""
 
@@ -122,7 +126,7 @@ def retried(url: str, request: Callable[[], Result], verb: str = "read") -> Resu
             if _is_denial(error):
                 raise AccessDenied(f"{failure}. Check the credentials.") from None
             if (pause := next(pauses, None)) is None:
-                raise InputError(f"{failure}. Check the store, and run again.") from None
+                raise StoreUnavailable(f"{failure}. Check the store, and run again.") from None
             time.sleep(pause)
 
 

@@ -20,6 +20,7 @@ import fullcount
 from fullcount import InputError, Predictor
 from fullcount.engine.progress import WATCHED
 from fullcount.model.training import growth
+from fullcount.pipeline.config_file import load_config
 from tests.support import shop_rows
 
 SHOP = shop_rows(900)
@@ -86,6 +87,16 @@ def test_a_model_is_saved_pickled_and_repeated_from_its_config(tmp_path):
     for folder in ".", "mine":
         with pytest.raises(InputError, match="something other than a model"):
             model.save(folder)
+
+
+@pytest.mark.parametrize("uri", ["sqlite:///runs.db", "sqlite:////srv/runs.db", "http://mlflow"])
+def test_a_saved_config_logs_to_the_same_database_from_any_folder(tmp_path, monkeypatch, uri):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fullcount.pipeline.run.track", lambda *_, **__: None)
+    model = fullcount.fit(SHOP, "bought", trees=1, mlflow={"uri": uri})
+    for name in "job.yaml", "elsewhere/job.yaml":
+        model.save_config(name)
+        assert load_config(name).mlflow.uri == uri.replace("///runs", f"///{tmp_path}/runs")
 
 
 @pytest.mark.parametrize("kind", [pa.string(), pa.large_string()])

@@ -7,11 +7,11 @@ import tempfile
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import yaml
 from distributed import Client
 
-from tests.deploy.seaweed import BUCKET, seaweed
-from tests.deploy.support import ROOT, apart, free_port, service
+from tests.deploy.seaweed import seaweed
+from tests.deploy.stored_jobs import Job
+from tests.deploy.support import apart, free_port, service
 
 _DASK = [sys.executable, "-m", "dask"]
 _LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
@@ -41,20 +41,8 @@ def dask_cluster(folder, port=None, environment=None, are_apart=False):
 
 
 def beam_args(address):
-    return ["--runner=DaskRunner", f"--dask_client_address={address}"]
-
-
-def flights_on(store, address, folder):
-    """configs/flights.yaml with its input, output and pushed models in the store."""
-    config = yaml.safe_load((ROOT / "configs" / "flights.yaml").read_text())
-    for name, section in {"input": config["input"], **config["tables"]}.items():
-        path = (ROOT / "configs" / section["path"]).resolve()
-        files = sorted(path.iterdir()) if path.is_dir() else [path]
-        section["path"] = store.upload(files, "flights" if path.is_dir() else name)
-    config["parallelism"]["beam_args"] = beam_args(address)
-    config |= {"output": f"s3://{BUCKET}/runs", "push": {"to": f"s3://{BUCKET}/serving"}}
-    (folder / "flights.yaml").write_text(yaml.safe_dump(config, sort_keys=False))
-    return folder / "flights.yaml"
+    """Even the smallest job goes to the cluster."""
+    return ["--runner=DaskRunner", f"--dask_client_address={address}", "--fullcount_local_below=0"]
 
 
 if __name__ == "__main__":
@@ -67,7 +55,9 @@ if __name__ == "__main__":
     ):
         variables = Path(logs, "variables")
         variables.write_text("".join(f"export {k}={v}\n" for k, v in store.variables().items()))
-        config = shlex.quote(str(flights_on(store, address, Path(logs))))
+        config = shlex.quote(
+            str(Job.named("related", store, Path(logs)).config(beam_args(address)))
+        )
         print(f"Dask and SeaweedFS are ready, with logs in {logs}. Ctrl-C stops them. Try:")
         print(
             f"  (. {shlex.quote(str(variables))} && .venv-tfx/bin/fullcount run {config})",

@@ -27,12 +27,13 @@ def weed():
 
 
 class Seaweed:
-    def __init__(self, port):
+    def __init__(self, port, ip="127.0.0.1"):
+        self.ip = ip
         self.port, self.key, self.secret = port, f"KEY{secrets.token_hex(8)}", secrets.token_hex(20)
         self.client = boto3.client(
             "s3",
             "us-east-1",
-            endpoint_url=f"http://127.0.0.1:{port}",
+            endpoint_url=f"http://{ip}:{port}",
             aws_access_key_id=self.key,
             aws_secret_access_key=self.secret,
         )
@@ -40,7 +41,7 @@ class Seaweed:
     def variables(self, port=None):
         """`port` is that of a proxy."""
         return {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port or self.port}",
+            "AWS_ENDPOINT_URL": f"http://{self.ip}:{port or self.port}",
             "AWS_ACCESS_KEY_ID": self.key,
             "AWS_SECRET_ACCESS_KEY": self.secret,
             "AWS_DEFAULT_REGION": "us-east-1",
@@ -79,9 +80,12 @@ class Seaweed:
 
 
 @contextmanager
-def seaweed(folder, port=None):
-    """A running store with the bucket `data`, which only its own credentials open."""
-    store, data = Seaweed(port or support.free_port()), folder / "seaweed"
+def seaweed(folder, port=None, ip="127.0.0.1", prefix=()):
+    """A running store with the bucket `data`, which only its own credentials open.
+
+    `prefix` is a command that starts it at `ip`, in another network namespace.
+    """
+    store, data = Seaweed(port or support.free_port(), ip), folder / "seaweed"
     data.mkdir(parents=True)
     credentials = [{"accessKey": store.key, "secretKey": store.secret}]
     user = {
@@ -94,7 +98,7 @@ def seaweed(folder, port=None):
         f"{part}.port{kind}" for part in ("master", "volume", "filer") for kind in ("", ".grpc")
     ]
     settings = {name: support.free_port() for name in [*ports, "s3.port.grpc"]} | {
-        "ip": "127.0.0.1",
+        "ip": ip,
         "dir": data,
         "master.telemetry": "false",
         "master.volumeSizeLimitMB": 1024,
@@ -104,8 +108,8 @@ def seaweed(folder, port=None):
         "s3.config": folder / "s3.json",
     }
     command = [weed(), "server", "-s3", *(f"-{key}={value}" for key, value in settings.items())]
-    with support.service(command, folder / "seaweed.log", cwd=data):
-        support.wait_for(lambda: support.is_listening(store.port) and store.is_ready())
+    with support.service([*prefix, *command], folder / "seaweed.log", cwd=data):
+        support.wait_for(lambda: support.is_listening(store.port, ip) and store.is_ready())
         yield store
 
 

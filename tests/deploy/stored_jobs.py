@@ -1,5 +1,6 @@
 """Jobs that run from and to a store, each beside the same job on this machine's disk."""
 
+import copy
 import fnmatch
 import json
 import subprocess
@@ -12,10 +13,16 @@ from pathlib import Path
 import yaml
 
 from benchmarks.criteo_data import write_criteo
+from fullcount.data.manifest import MANIFEST_NAME
 from tests.deploy import support
 from tests.deploy.seaweed import BUCKET
 
-FLIGHTS = support.ROOT / "data" / "flights" / "flights.csv"
+_CONFIGS = {
+    "flights": "benchmarks/flights.yaml",
+    "module": "benchmarks/flights.yaml",
+    "related": "configs/flights.yaml",
+    "criteo": "configs/criteo-features.yaml",
+}
 SAME_BYTES = {
     "examples": ["Split-*"],
     "statistics": ["Split-*"],
@@ -39,47 +46,61 @@ def preprocessing_fn(inputs):
 
 
 class Job:
-    def __init__(self, store, folder, files, config):
-        self.store, self.folder, self.settings = store, folder, config
-        self.files, self.input = files, store.upload(files, f"inputs/{folder.name}")
+    """`settings` name local files, which are uploaded. `python` makes the local run."""
+
+    def __init__(self, store, folder, settings, python=sys.executable):
+        self.store, self.folder, self.settings, self._python = store, folder, settings, python
+        sections = [settings["input"], *settings.get("tables", {}).values()]
+        self._urls = {
+            path: store.upload(_files_at(path), f"inputs/{folder.name}/{Path(path).stem}")
+            for path in {section["path"] for section in sections}
+        }
+        self.files, self.input = _files_at(sections[0]["path"]), self._urls[sections[0]["path"]]
+
+    @staticmethod
+    def settings_of(name):
+        config = yaml.safe_load((path := support.ROOT / _CONFIGS[name]).read_text())
+        for section in config["input"], *config.get("tables", {}).values():
+            section["path"] = str((path.parent / section["path"]).resolve())
+        return config | {"parallelism": {"memory": "4GB"}}
 
     @classmethod
-    def named(cls, name, store, folder):
-        files = [FLIGHTS]
-        source = "configs/criteo-features.yaml" if name == "criteo" else "benchmarks/flights.yaml"
-        config = yaml.safe_load((support.ROOT / source).read_text())
-        config |= {} if name == "criteo" else {"evaluation": {"slices": ["carrier", "origin"]}}
-        config["parallelism"] = {"memory": "4GB"}
+    def named(cls, name, store, folder, python=sys.executable):
+        config = cls.settings_of(name)
         config["trainer"]["trees"] = 10
-        if name == "criteo":
-            files = sorted(write_criteo(folder / "data", 1_000_000).iterdir())
+        if name == "flights":
+            config["evaluation"] = {"slices": ["carrier", "origin"]}
+        elif name == "criteo":
+            config["input"]["path"] = str(write_criteo(folder / "data", 1_000_000))
             config["trainer"] |= {"method": "streaming", "trees": 5}
+        elif name == "related":
+            del config["evaluation"]["gate"]  # Ten trees do not pass it.
         elif name == "module":
-            files = [support.SAMPLE]
             config = yaml.safe_load(support.flights_config(folder).read_text())
             config |= {"transform": {"module_file": "two_passes.py"}, "evaluation": {}}
             (folder / "two_passes.py").write_text(TWO_PASSES)
             (folder / "own").mkdir()
             (folder / "own" / "helper.py").write_text("SCALE = 2.0\n")
-        return cls(store, folder, files, config)
+        return cls(store, folder, config, python)
 
     def config(self, beam_args=(), **sections):
-        """With an output of its own in the store."""
-        output = f"s3://{BUCKET}/outputs/{uuid.uuid4().hex}"
-        return self._written(self.input, output, beam_args, sections)
+        """With its input and an output of its own in the store."""
+        config = copy.deepcopy(self.settings)
+        for section in config["input"], *config.get("tables", {}).values():
+            section["path"] = self._urls[section["path"]]
+        config["parallelism"]["beam_args"] = list(beam_args)
+        return self._written(config | sections, f"s3://{BUCKET}/outputs/{uuid.uuid4().hex}")
 
-    def _written(self, input, output, beam_args, sections):
-        config = self.settings | {"output": output, "push": {"to": f"{output}/serving"}}
-        config["input"] = config["input"] | {"path": input}
-        config["parallelism"] = config["parallelism"] | {"beam_args": list(beam_args)}
+    def _written(self, config, output):
+        config = config | {"output": output, "push": {"to": f"{output}/serving"}}
         path = self.folder / f"{uuid.uuid4().hex}.yaml"
-        path.write_text(yaml.safe_dump(config | sections, sort_keys=False))
+        path.write_text(yaml.safe_dump(config, sort_keys=False))
         return path
 
     @cached_property
     def local(self):
-        input = self.files[0].parent if self.files[1:] else self.files[0]
-        return support.run(self._written(str(input), "local", (), {}))
+        command = "-m", "fullcount", "run", self._written(self.settings, "local"), "--json"
+        return json.loads(support.call(self._python, *command).stdout)
 
     def assert_as_local(self, summary):
         assert summary["status"] == "complete" and summary["metrics"] == self.local["metrics"]
@@ -96,11 +117,24 @@ class Job:
                 assert sorted(self.store.names(url)) == sorted(names)
                 same = [n for pattern in SAME_BYTES[key] for n in fnmatch.filter(names, pattern)]
                 assert same, key
+                if MANIFEST_NAME in names:
+                    ledger = _ledger(self.store.read(f"{url}/{MANIFEST_NAME}"))
+                    assert ledger == _ledger((folder / MANIFEST_NAME).read_bytes()), key
                 for file in same:
                     assert self.store.read(f"{url}/{file}") == (folder / file).read_bytes(), (
                         key,
                         file,
                     )
+
+
+def _files_at(path):
+    return sorted(Path(path).iterdir()) if Path(path).is_dir() else [Path(path)]
+
+
+def _ledger(manifest):
+    """The rows in, out and dropped for each file, wherever that is kept."""
+    files = json.loads(manifest)["ledger"]["files"]
+    return sorted((Path(source).name, json.dumps(counts)) for source, counts in files.items())
 
 
 def output_of(config):
@@ -110,19 +144,20 @@ def output_of(config):
 class Machine:
     """Runs commands that share nothing with another's but the config and the store."""
 
-    def __init__(self, store, folder, port=None):
+    def __init__(self, store, folder, port=None, python=sys.executable):
+        self._command = [python, "-m", "fullcount"]
         (folder := folder / uuid.uuid4().hex).mkdir()
         self.folder, self.environment = folder, store.environment(port) | {"TMPDIR": str(folder)}
 
     def __call__(self, *args, **options):
-        return support.fullcount(*args, env=self.environment, **options)
+        return support.call(*self._command, *args, env=self.environment, **options)
 
     def run(self, config, *flags):
         return json.loads(self("run", config, "--json", *flags).stdout)
 
     @contextmanager
     def running(self, config, *flags):
-        command = [sys.executable, "-m", "fullcount", "run", config, "--json", *flags]
+        command = [*self._command, "run", config, "--json", *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         with subprocess.Popen(command, env=self.environment, **pipes) as process:
             try:

@@ -93,9 +93,9 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def is_listening(port):
+def is_listening(port, ip="127.0.0.1"):
     with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+        return probe.connect_ex((ip, port)) == 0
 
 
 def wait_for(condition, seconds=120, pause=0.2):

@@ -1,12 +1,14 @@
 """Streamed trees on a real Dask cluster, against the same job on this machine."""
 
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from distributed import Client
+import yaml
+from distributed import Client, LocalCluster
 
 from tests.deploy import support
 from tests.deploy.dask_cluster import beam_args, dask_cluster
@@ -77,3 +79,41 @@ def test_a_killed_command_leaves_no_pages_and_continues(cluster, config, local, 
             command.kill()
     support.wait_for(lambda: not any(pages()), 120)
     assert model_of(support.run(*arguments)) == local
+
+
+@pytest.mark.parametrize("method", ["streaming", "memory"])
+def test_the_scheduler_does_not_take_training_for_idleness(config, local, tmp_path, method):
+    """With `memory`, the command trains on its own, and the Evaluator needs the cluster again."""
+    settings = yaml.safe_load(config.read_text()) | {"evaluation": {"gate": "none"}}
+    settings["trainer"]["method"] = method
+    (changed := config.with_name(f"{method}.yaml")).write_text(
+        yaml.safe_dump(settings, sort_keys=False)
+    )
+    with small_cluster(tmp_path, n_workers=2) as cluster, ThreadPoolExecutor() as pool:
+        running = pool.submit(
+            support.run, changed, "--output", tmp_path / "out", *flags_for(cluster)
+        )
+        support.wait_for(lambda: cluster.scheduler.tasks or running.done(), 120, 0.02)
+        cluster.scheduler.idle_timeout = 1
+        assert model_of(running.result()) == local
+        support.wait_for(lambda: cluster.scheduler.status.name == "closed", 60)
+
+
+def test_an_adaptive_cluster_keeps_its_busy_workers_and_then_lets_them_go(config, local, tmp_path):
+    with small_cluster(tmp_path, n_workers=0) as cluster:
+        cluster.adapt(minimum=0, maximum=2, interval="200ms", wait_count=2)
+        arguments = config, "--json", "--output", tmp_path / "out", *flags_for(cluster)
+        ran = support.fullcount("run", *arguments, timeout=600)
+        assert (
+            model_of(json.loads(ran.stdout)) == local and "Lost the Dask worker" not in ran.stderr
+        )
+        support.wait_for(lambda: not cluster.scheduler.workers, 60)
+
+
+def small_cluster(folder, **settings):
+    places = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "local_directory": folder}
+    return LocalCluster(threads_per_worker=1, memory_limit=0, **places, **settings)
+
+
+def flags_for(cluster):
+    return [f"--beam-arg={arg}" for arg in beam_args(cluster.scheduler_address)]

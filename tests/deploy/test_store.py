@@ -217,7 +217,7 @@ def test_beams_portable_job_service_with_worker_processes_gives_the_local_result
             "--environment_type=EXTERNAL",
             f"--environment_config=127.0.0.1:{ports['workers']}",
         ]
-        args += ["--sdk_location=container"]
+        args += ["--sdk_location=container", "--fullcount_local_below=0"]
         job.assert_as_local(Machine(store, tmp_path).run(job.config(args)))
     assert list((tmp_path / "workers").glob("fullcount-*"))
     assert not list((tmp_path / "jobs").glob("fullcount-*"))

@@ -4,6 +4,7 @@ import io
 import json
 import threading
 import uuid
+from collections import defaultdict
 from pathlib import Path
 
 import fsspec
@@ -12,7 +13,7 @@ import pytest
 
 from fullcount import Predictor
 from fullcount.data.ingest import hash_split
-from fullcount.engine import stored_job
+from fullcount.engine import runner, stored_job
 from fullcount.errors import LockLost
 from fullcount.features import token_counts, vocabulary
 from fullcount.model import versions
@@ -108,9 +109,10 @@ def cached(summary):
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=[pytest.mark.tfx] * (case == "module")) for case in CASES]
 )
+@pytest.mark.parametrize("local_below", ["0", "12kB", "1GB"])
 @pytest.mark.services
 def test_workers_that_share_only_the_store_give_the_local_result(
-    tmp_path, root, far_workers, monkeypatch, small_units, case
+    tmp_path, root, far_workers, monkeypatch, small_units, case, local_below
 ):
     for module, name, value in [
         (hash_split, "SEGMENT_ROWS", 100),
@@ -125,7 +127,9 @@ def test_workers_that_share_only_the_store_give_the_local_result(
     text = pd.concat([rows, rows[:200]]).to_csv(index=False) + "a,bad,row\n" * ("records" in case)
     (tmp_path / "module.py").write_text(MODULE)
     local = run(job(tmp_path, tmp_path / "out", text, **CASES[case]))
-    flags = [f"--beam-arg={arg}" for arg in far_workers]
+    flags = [
+        f"--beam-arg={arg}" for arg in (*far_workers, f"--fullcount_local_below={local_below}")
+    ]
     stored = run(config := job(tmp_path, root, text, **CASES[case]), *flags)
     assert made(stored) == made(local)
     assert [stored.get(key) for key in ("metrics", "findings", "evaluation")] == [
@@ -138,6 +142,37 @@ def test_workers_that_share_only_the_store_give_the_local_result(
     moved["input"]["path"] = str(tmp_path / "data")
     (config := elsewhere / "t.yaml").write_text(json.dumps(moved))
     assert cached(run(config, *flags)) >= {"ExampleGen", "Transform", "Trainer", "Pusher"}
+
+
+@pytest.mark.services
+@pytest.mark.parametrize("case", ["copies", "by time", "streamed records", "tables"])
+def test_a_unit_that_runs_twice_writes_the_same_bytes(
+    tmp_path, root, far_workers, monkeypatch, case
+):
+    """A runner may let both finish, and leave the files of one with the receipt of the other."""
+    uploads, upload, run_once = defaultdict(list), objects.upload, runner.run_on_cluster
+
+    def noting(file, url):
+        uploads[url].append(file.read_bytes())
+        upload(file, url)
+
+    def run_twice(job, parallelism):
+        run_once(job, parallelism)
+        objects.remove([job.url / f"{index}.receipt" for index in job.finished()])
+        stored_job._load.cache_clear()
+        run_once(job, parallelism)
+
+    monkeypatch.setattr(objects, "upload", noting)
+    monkeypatch.setattr(runner, "run_on_cluster", run_twice)
+    rows = shoppers(500).assign(note=[f"word{n % 170} and word{n % 7}" for n in range(500)])
+    text = pd.concat([rows, rows[:200]]).to_csv(index=False) + "a,bad,row\n" * ("records" in case)
+    (tmp_path / "events.csv").write_text(rows[["town", "seen", "visits"]].to_csv(index=False))
+    events = {"path": "events.csv", "by": "town", "time": "seen"}
+    sections = CASES.get(case) or {"input": {"time": "seen"}, "tables": {"events": events}}
+    run(job(tmp_path, root, text, **sections), *(f"--beam-arg={arg}" for arg in far_workers))
+    repeated = {url: contents for url, contents in uploads.items() if len(contents) > 1}
+    assert len(repeated) > 5
+    assert not [url for url, contents in repeated.items() if len(set(contents)) > 1]
 
 
 @pytest.mark.slow

@@ -108,6 +108,10 @@ class Booster:
         return self.page_bytes <= self._page_room
 
     @property
+    def is_on_dask(self) -> bool:
+        return self.parallelism.is_dask and not self.is_in_memory
+
+    @property
     def has_gaps(self) -> np.ndarray:
         return np.any([grown.has_gaps for grown in self._grown], axis=0)
 
@@ -165,11 +169,10 @@ class Booster:
         growth, shards = self._growth, self.builder.format.shards_of(self.train)
         fixed = growth.loss, self._start_margins, growth.subsample, self._most_slots
         setup = Setup(self.builder, *fixed)
-        is_dask = self.parallelism.is_dask and not self.is_in_memory
         if not self.is_in_memory:
-            where = "the Dask workers' disks" if is_dask else "disk"
+            where = "the Dask workers' disks" if self.is_on_dask else "disk"
             notify(f"The pages need {self.page_bytes / 1e6:,.1f} MB of {where}.")
-        if not is_dask:
+        if not self.is_on_dask:
             return local_workers(setup, shards, folder, self.parallelism, self._page_room)
         require_extra("dask", "Training on Dask")
         from fullcount.model.histogram_trees.on_dask import dask_workers

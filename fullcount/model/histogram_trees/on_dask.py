@@ -5,23 +5,28 @@ import functools
 import shutil
 import threading
 import time
-import uuid
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import distributed
 import numpy as np
-from distributed.client import ClosedClientError
 
 from fullcount.engine import Parallelism
-from fullcount.engine.beam import dask_client
-from fullcount.engine.processes import pickled_failure, unpickled_failure
-from fullcount.errors import WorkerDied, notify
+from fullcount.engine.clusters.dask import (
+    DaskCluster,
+    Reservation,
+    needing_the_scheduler,
+    wait_for_release,
+)
+from fullcount.engine.clusters.jobs import cluster_of
+from fullcount.engine.processes import POOL, pickled_failure, unpickled_failure
+from fullcount.engine.versions import library_versions, require_versions
+from fullcount.errors import WorkerDied, naming, notify
 from fullcount.model.histogram_trees.pages import Shard
 from fullcount.model.histogram_trees.passes import (
     HistogramTask,
@@ -40,7 +45,7 @@ from fullcount.storage.mirror import Mirror, PortablePickle, naming_urls, pickle
 
 # A pass that loses workers this often has a real fault.
 _ATTEMPTS = 6
-# Between checks for workers that have joined, and for a command that has ended.
+# Between checks for workers that have joined.
 _POLL_SECONDS = 5.0
 # Between checks for a lost worker among those that have not answered.
 _PATIENCE_SECONDS = 1.0
@@ -52,6 +57,7 @@ class _Task(NamedTuple):
     """One worker's part of a pass. It carries only what the worker does not know.
 
     Attributes:
+        setup: With the command's versions, if the worker is new.
         owned: All the worker's shards, if they have changed.
         keys: The shards to pass over, if not all.
         new_rounds: The last rounds of the history, which has `rounds` in all.
@@ -60,7 +66,7 @@ class _Task(NamedTuple):
     training: str
     address: str
     request: Pass
-    setup: Setup | None
+    setup: tuple[Setup, Mapping[str, str]] | None
     owned: PortablePickle | None
     keys: set[str] | None
     new_rounds: Sequence[Routes]
@@ -71,36 +77,26 @@ class _Task(NamedTuple):
 def dask_workers(
     setup: Setup, shards: Sequence[Shard], parallelism: Parallelism
 ) -> Iterator[Workers]:
-    training = f"fullcount-{uuid.uuid4().hex}"
-    with dask_client(parallelism) as client, client.as_current():
-        # The lock's lease ends with this process, and the workers then delete their pages.
-        lock = distributed.Lock(training)
-        lock.acquire()
+    with POOL.kept(), cast(DaskCluster, cluster_of(parallelism)).reservation() as reservation:
         try:
-            yield _Coordinator(client, training, setup, shards)
+            yield _Coordinator(reservation, setup, shards)
         finally:
-            if client.status == "running":
+            if (client := reservation.client).status == "running":
                 with suppress(OSError):
-                    for traffic in client.run(_finish, training, on_error="ignore").values():
+                    for traffic in client.run(
+                        _finish, reservation.name, on_error="ignore"
+                    ).values():
                         TRAFFIC.add(traffic)
-                    lock.release()
-
-
-@contextmanager
-def _needing_the_scheduler() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ClosedClientError):
-        raise WorkerDied(
-            "The Dask scheduler went away. Check the cluster, and run again to continue."
-        ) from None
 
 
 class _Coordinator:
-    def __init__(
-        self, client: distributed.Client, training: str, setup: Setup, shards: Sequence[Shard]
-    ) -> None:
-        self._client, self._training, self._setup, self._shards = client, training, setup, shards
+    """The scheduler does not count passes as work, so the workers with pages are reserved."""
+
+    def __init__(self, reservation: Reservation, setup: Setup, shards: Sequence[Shard]) -> None:
+        self._reservation, self._setup, self._shards = reservation, setup, shards
+        self._client, self._training = reservation.client, reservation.name
+        # An adaptive cluster grows by the tasks that wait, so these stand for the passes to come.
+        self._demand = self._client.map(time.sleep, [1] * len(shards), pure=False, priority=-1)
         self._assignments: dict[str, list[Shard]] = {}
         # What each worker was last told: its shards, and how many rounds.
         self._told: dict[str, tuple[list[Shard], int]] = {}
@@ -116,7 +112,7 @@ class _Coordinator:
     def _parts(self, request: Pass, history: Sequence[Routes]) -> list[Sums]:
         parts, left = list[Sums](), None
         for _ in range(_ATTEMPTS):
-            with _needing_the_scheduler():
+            with needing_the_scheduler():
                 if left or time.monotonic() >= self._next_look:
                     self._assign()
                 tasks = list(self._tasks(request, history, left))
@@ -163,7 +159,7 @@ class _Coordinator:
                 continue
             known_shards, known = self._told.get(address, (None, 0))
             self._told[address] = assigned, len(history)
-            setup = self._setup if known_shards is None else None
+            setup = (self._setup, library_versions()) if known_shards is None else None
             owned = None if known_shards is assigned else pickle_with_files(assigned)
             new_rounds = history[known:]
             yield _Task(
@@ -181,6 +177,7 @@ class _Coordinator:
             notify(f"Lost the Dask worker {', '.join(lost)}. Its pages are made again elsewhere.")
         if threads.keys() != self._assignments.keys():
             self._assignments = assign_shards(self._shards, threads, self._assignments)
+            self._reservation.hold([at for at, shards in self._assignments.items() if shards])
 
 
 def assign_shards(
@@ -217,11 +214,10 @@ class _WorkerState:
         self._folder = Path(worker.local_directory, training)
         self._folder.mkdir()
         self.page_worker = PageWorker(setup, self._folder, worker.state.nthreads)
-        self.busy, self._closed = threading.Lock(), threading.Event()
+        self.busy = threading.Lock()
         self.shards: dict[str, Shard] = {}
         self.mirror = functools.cache(Mirror)
-        lock = distributed.Lock(training, scheduler_rpc=worker.scheduler, loop=worker.loop)
-        threading.Thread(target=self._watch, args=(training, lock), daemon=True).start()
+        threading.Thread(target=_close_on_release, args=(training, worker), daemon=True).start()
 
     def set_shards(self, shards: Sequence[Shard]) -> None:
         for key in self.shards.keys() - {shard.key for shard in shards}:
@@ -244,16 +240,9 @@ class _WorkerState:
         return Sums(histograms, sums.rows)
 
     def close(self) -> None:
-        self._closed.set()
         self.mirror.cache_clear()
         self.page_worker.pool.shutdown(wait=False, cancel_futures=True)
         shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _watch(self, training: str, lock: distributed.Lock) -> None:
-        with suppress(OSError):
-            while not self._closed.wait(_POLL_SECONDS) and lock.locked():
-                pass
-        _close(training)
 
 
 _STATES: dict[str, dict[str, _WorkerState]] = {}
@@ -273,7 +262,10 @@ def _pass_over(task: _Task, worker: distributed.Worker) -> Sums | None:
     # Workers that are threads of one process share this module.
     states = _STATES.setdefault(task.training, {})
     if worker.address not in states and task.setup:
-        states[worker.address] = _WorkerState(task.training, task.setup, worker)
+        setup, versions = task.setup
+        with naming(f"Worker {worker.address}"):
+            require_versions(versions)
+        states[worker.address] = _WorkerState(task.training, setup, worker)
     if not (state := states.get(worker.address)):
         return None
     with state.busy:
@@ -281,6 +273,12 @@ def _pass_over(task: _Task, worker: distributed.Worker) -> Sums | None:
             state.set_shards(task.owned.unpack(state.mirror))
         state.page_worker.history[task.rounds - len(task.new_rounds) :] = task.new_rounds
         return state.run(task.request, task.keys)
+
+
+def _close_on_release(training: str, worker: distributed.Worker) -> None:
+    """The pages are deleted even if the command is killed."""
+    wait_for_release(training, worker)
+    _close(training)
 
 
 def _close(training: str) -> None:

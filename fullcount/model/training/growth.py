@@ -142,7 +142,8 @@ class Grower:
         builder = PageBuilder(self.feature_set, options, *labels, bins, base, format)
         room = room_beside_libraries(parallelism.memory_bytes)
         booster = Booster(builder, train, params, parallelism, room, options.method)
-        self._announce(method := Method("memory" if booster.is_in_memory else "streaming"))
+        method = Method("memory" if booster.is_in_memory else "streaming")
+        self._announce(method, booster.is_on_dask)
         name = digest_of([train.rows, train.all_rows, format.page_rows])
         progress = booster.boost(
             rounds, patience, watched, checkpoint, self.job.work_dir / "binned" / name
@@ -199,9 +200,11 @@ class Grower:
             histogram_bytes=matrices.histogram_bytes(params, int(bins.sum())),
         )
 
-    def _announce(self, method: Method) -> None:
+    def _announce(self, method: Method, is_on_dask: bool = False) -> None:
         size = f"{self.train.all_rows:,} rows of {self.train.width} features"
         notify(f"Training {self.train.target.task} trees on {size}, {method.description}.")
+        if not self.parallelism.is_local:
+            notify(f"The trees grow on {'the Dask workers' if is_on_dask else 'this machine'}.")
         if (resident := machine.resident_memory()) > (budget := self.parallelism.memory_bytes):
             notify(
                 f"The loaded libraries hold {resident / 1e9:.1f} GB, so training cannot keep to a "

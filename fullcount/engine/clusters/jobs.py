@@ -1,0 +1,68 @@
+"""Connects to the cluster that `beam_args` name, and sees a job through on it."""
+
+import logging
+from contextlib import ExitStack
+
+from fullcount.engine.clusters.cluster import Cluster, JobFailed
+from fullcount.engine.job import Job
+from fullcount.engine.parallelism import LOCAL_BELOW, Parallelism
+from fullcount.engine.processes import POOL
+from fullcount.errors import WorkerDied, notify
+
+
+def cluster_of(parallelism: Parallelism) -> Cluster:
+    """One connection serves every job in the outermost `POOL.kept` block."""
+    parallelism.require_extras()
+
+    def connect(stack: ExitStack) -> Cluster:
+        if parallelism.is_dask:
+            from fullcount.engine.clusters.dask import DaskCluster
+
+            return DaskCluster(parallelism, stack)
+        from fullcount.engine.clusters.portable import FlinkCluster, PortableCluster, SparkCluster
+
+        kinds = {"flink": FlinkCluster, "spark": SparkCluster, "portable": PortableCluster}
+        return kinds.get(parallelism.engine, Cluster)(parallelism, stack)
+
+    return POOL.connection(tuple(parallelism.beam_args), connect)
+
+
+def suits_cluster(job: Job, parallelism: Parallelism, label: str) -> bool:
+    """Whether the work that is left is worth the time that the cluster takes to start a job."""
+    cluster_of(parallelism)  # A wrong address must not show only once the data has grown.
+    size = sum(job.units[index].size for index in job.left())
+    if is_large := size >= parallelism.local_below:
+        place = f"on {parallelism.runner}"
+    else:
+        place = "on this machine"
+        notify(
+            f"Jobs that read under {parallelism.local_below / 1e6:,g} MB are quicker on this "
+            f"machine than on {parallelism.runner}, and run here. --{LOCAL_BELOW} in `beam_args` "
+            "sets that size."
+        )
+    logging.getLogger("fullcount").info(f"{label.lstrip('_')}: {size / 1e6:,.1f} MB {place}.")
+    return is_large
+
+
+def run_on_cluster(job: Job, parallelism: Parallelism) -> None:
+    """Runs the unfinished units, largest first. After a failed job, another runs what is left."""
+    cluster, left, is_first = cluster_of(parallelism), job.left(), True
+    job.save()
+    while True:
+        if cluster.slots() == {}:
+            notify(f"{parallelism.runner} has no free workers. Waiting for one.")
+        try:
+            cluster.run(job.entry, left)
+            cause = None  # DaskRunner also reports success when its scheduler dies.
+        except JobFailed as failure:
+            cause = str(failure)
+        before, left = left, job.left()
+        if not left or job.finished("failure"):
+            return
+        if not (cause and (is_first or left != before)):
+            raise WorkerDied(
+                f"{parallelism.runner} ended with {len(left):,} of {len(job.units):,} work units "
+                f"not done. {cause or 'Check the cluster.'} Run again to continue."
+            )
+        notify(f"A job on {parallelism.runner} failed, and its work runs again. {cause}")
+        is_first = False
