@@ -48,7 +48,7 @@ WORKDIR /
 RUN python -m fullcount.warm_up && chmod -R a+rwX /var/cache/numba
 CMD ["fullcount", "--help"]
 
-# A worker for Flink, Spark and Dataflow. The tag below must be the version of Beam in the lock.
+# A worker for Dataflow, or for Beam's worker pool. The tag below must be Beam's version in the lock.
 #   docker build --target beam --tag REGISTRY/fullcount-beam:0.2.0 .
 FROM pipeline AS beam
 

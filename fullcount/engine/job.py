@@ -104,7 +104,15 @@ class Job:
 
     def left(self) -> list[int]:
         """The units without a receipt, largest first."""
-        left = sorted(set(range(len(self.units))) - set(self.finished()))
+        return self._besides(self.finished())
+
+    def left_unless_failed(self) -> list[int]:
+        """As `left`, but none once a unit has failed. It lists the folder only once."""
+        names = list(self._names())
+        return [] if _numbered(names, "failure") else self._besides(_numbered(names, "receipt"))
+
+    def _besides(self, finished: Iterable[int]) -> list[int]:
+        left = sorted(set(range(len(self.units))) - set(finished))
         return sorted(left, key=lambda index: -self.units[index].size)
 
     def stop(self) -> None:
@@ -112,8 +120,7 @@ class Job:
             (self.folder / "stop").touch()
 
     def finished(self, kind: str = "receipt") -> list[int]:
-        names = (name.partition(".") for name in self._names())
-        return sorted(int(index) for index, _, suffix in names if suffix == kind)
+        return _numbered(self._names(), kind)
 
     def done_so_far(self) -> Sequence[int]:
         """The finished units, for a progress bar. The answer may lag."""
@@ -135,6 +142,11 @@ class Job:
         # After a stop, workers may still be looking for the folder.
         if not (self.folder / "stop").exists():
             shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _numbered(names: Iterable[str], kind: str) -> list[int]:
+    parts = (name.partition(".") for name in names)
+    return sorted(int(index) for index, _, suffix in parts if suffix == kind)
 
 
 def _run_saved(index: int, folder: str) -> None:

@@ -40,8 +40,8 @@ _BEAM_FLAGS = {
 }
 _LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
 LOCAL_BELOW = "fullcount_local_below"
-# Two cores are through with this much sooner than Flink or Spark starts a job. Dask is quicker.
-_LOCAL_BELOW, _DASK_LOCAL_BELOW = 64 * 10**6, 10**6
+# Two cores are through with this much in the second that it takes to hand a job to a cluster.
+_LOCAL_BELOW = "16MB"
 
 
 def usable_cores() -> int:
@@ -204,9 +204,7 @@ class Parallelism:
     @property
     def local_below(self) -> int:
         """On a cluster, a job with fewer bytes to read runs where the command does."""
-        if given := self.flag(LOCAL_BELOW):
-            return _parse_size(given, f"--{LOCAL_BELOW}")
-        return _DASK_LOCAL_BELOW if self.is_dask else _LOCAL_BELOW
+        return _parse_size(self.flag(LOCAL_BELOW) or _LOCAL_BELOW, f"--{LOCAL_BELOW}")
 
     @property
     def on_threads(self) -> "Parallelism":

@@ -25,6 +25,28 @@ def read_file(location: Location) -> bytes | None:
     return None
 
 
+def write_file(location: Location, content: bytes) -> None:
+    if isinstance(location, Url):
+        return objects.write(location, content)
+    with files.atomic_path(location) as path:
+        path.write_bytes(content)
+
+
+def create_file(location: Location, content: bytes) -> bool:
+    """False if another writer was first. Each must have other `content`."""
+    if isinstance(location, Url):
+        return objects.create(location, content)
+    location.parent.mkdir(exist_ok=True)
+    with suppress(FileExistsError), location.open("xb") as file:
+        file.write(content)
+        return True
+    return False
+
+
+def remove_file(location: Location) -> None:
+    objects.remove([location]) if isinstance(location, Url) else location.unlink(missing_ok=True)
+
+
 def is_file(location: StrPath) -> bool:
     url = mirror.url_of(location)
     return objects.look_up(url) is not None if url else os.path.isfile(location)

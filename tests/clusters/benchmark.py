@@ -14,7 +14,6 @@ from pathlib import Path
 from benchmarks.criteo_data import write_criteo
 from tests.clusters import engines, network
 from tests.clusters.install import python_with
-from tests.clusters.test_engines import sent
 from tests.deploy import support
 from tests.deploy.stored_jobs import Job, Machine
 
@@ -30,13 +29,16 @@ def criteo(store, folder, rows, **trainer):
 
 
 def timed(job, beam_args, python):
-    """The summary, with the command's seconds and the jobs that it sent."""
+    """The summary, with the command's seconds and the jobs that it started on Flink or Spark."""
     machine = Machine(job.store, job.folder, python=python)
-    machine.environment["JAVA_TOOL_OPTIONS"] = engines.QUICK_JAVA
+    machine.environment |= engines.FOR_COMMANDS
     config, start = job.config(beam_args), time.perf_counter()
     ran = machine("run", config, "--json", "--verbose")
     seconds = time.perf_counter() - start
-    return json.loads(ran.stdout) | {"seconds": seconds, "jobs": sent(ran.stderr)}
+    return json.loads(ran.stdout) | {
+        "seconds": seconds,
+        "jobs": ran.stderr.count("Starting a job on"),
+    }
 
 
 def costs(hosts, store, folder, args):
@@ -50,7 +52,7 @@ def costs(hosts, store, folder, args):
         assert [run["metrics"] for run in runs] == expected
         slope = (large["seconds"] - small["seconds"]) / (args.rows[1] - args.rows[0])
         for rows, run in zip(args.rows, runs, strict=True):
-            print(f"{name}, {rows:,} rows: {run['seconds']:.1f} s", len(run["jobs"]), run["jobs"])
+            print(f"{name}, {rows:,} rows: {run['seconds']:.1f} s, {run['jobs']} jobs")
         fixed = small["seconds"] - slope * args.rows[0]
         print(f"{name}: {fixed:.1f} s fixed, {slope * 1e6:.1f} s for a million rows", flush=True)
 
@@ -75,7 +77,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="default: both")
     parser.add_argument("--engines", nargs="*", choices=engines.ENGINES, default=engines.ENGINES)
-    parser.add_argument("--rows", nargs=2, type=int, default=[2_000_000, 4_000_000])
+    parser.add_argument("--rows", nargs=2, type=int, default=[1_000_000, 3_000_000])
     parser.add_argument("--delay", type=float, default=20, help="of a round trip, in ms")
     args = parser.parse_args()
     with (

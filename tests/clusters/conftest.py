@@ -37,7 +37,7 @@ def machine(engine, store, tmp_path):
 
     def make():
         made = Machine(store, tmp_path, python=engine.python)
-        made.environment["JAVA_TOOL_OPTIONS"] = engines.QUICK_JAVA
+        made.environment |= engines.FOR_COMMANDS
         return made
 
     return make

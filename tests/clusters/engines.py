@@ -1,14 +1,16 @@
 """Flink, a standalone Spark and Dask, each with a master and two workers of one slot."""
 
 import json
+import shutil
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 
-from tests.clusters.install import FLINK_HOME, SPARK_HOME, job_server, python_with
+from tests.clusters.install import FLINK_HOME, KERNELS, SPARK_HOME, job_server, python_with
 from tests.deploy.support import wait_for
 
 # With these, a JVM starts in about half the time.
-QUICK_JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
+_QUICK_JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
+FOR_COMMANDS = {"JAVA_TOOL_OPTIONS": _QUICK_JAVA, "SPARK_HOME": str(SPARK_HOME)}
 
 
 class Engine:
@@ -19,11 +21,14 @@ class Engine:
     def __init__(self, network, store, stack):
         self.network, self._stack, home = network, stack, network.hosts["master"].home
         self._environment = store.environment() | {
-            "JAVA_TOOL_OPTIONS": f"{QUICK_JAVA} -Djava.io.tmpdir={home}",
+            "JAVA_TOOL_OPTIONS": f"{_QUICK_JAVA} -Djava.io.tmpdir={home}",
+            "NUMBA_CACHE_DIR": f"{home}/kernels",
             **self._variables(home),
         }
         for host in (network.hosts["master"], *network.workers):
             stack.callback(host.kill_all)
+        for host in network.workers:
+            shutil.copytree(KERNELS, host.folder / "kernels", dirs_exist_ok=True)
         self._start(network.hosts["master"], self._master())
         self.restart_workers()
 

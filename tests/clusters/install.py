@@ -1,5 +1,6 @@
 """Installs the engines, their job servers and two light environments into .deploy."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ BEAM, FLINK, SPARK = "2.77.0", "1.20.5", "3.5.10"
 _JOB_SERVERS_SPARK = "3.5.0"
 KEPT = ROOT / ".deploy" / "clusters"
 FLINK_HOME, SPARK_HOME = KEPT / "engines" / "pyflink", KEPT / "engines" / "pyspark"
+# Each worker gets a copy of these, or it would spend a minute compiling them.
+KERNELS = KEPT / "kernels"
 # TensorFlow's S3 file system, which TFX's stock components need.
 TENSORFLOW_IO = KEPT / "tensorflow-io"
 
@@ -30,7 +33,12 @@ def install():
     for extra in ("beam", "dask"):
         call(UV, "venv", "--allow-existing", "--python", sys.executable, KEPT / extra)
         call(*pip, KEPT / extra, "--editable", f"{ROOT}[{extra},s3]", f"apache-beam=={BEAM}")
-    call(python_with("beam"), "-m", "fullcount.warm_up")
+    call(
+        python_with("beam"),
+        "-m",
+        "fullcount.warm_up",
+        env=os.environ | {"NUMBA_CACHE_DIR": str(KERNELS)},
+    )
     engines = [f"apache-flink=={FLINK}", f"apache-flink-libraries=={FLINK}", f"pyspark=={SPARK}"]
     call(*pip, sys.executable, "--no-deps", "--target", KEPT / "engines", *engines)
     call(*pip, sys.executable, "--no-deps", "--target", TENSORFLOW_IO, "tensorflow-io==0.37.1")

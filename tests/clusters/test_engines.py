@@ -65,11 +65,9 @@ def test_check_names_the_workers(engine, jobs, store, machine):
     assert not store.names(output_of(config))
 
 
-@pytest.mark.parametrize(("name", "local_below"), [("criteo", None), ("related", "8MB")])
-def test_the_result_is_the_local_one(engine, hosts, jobs, store, machine, name, local_below):
-    """The flights are so few that, by default, only Dask would be sent any."""
-    lowered = [f"--fullcount_local_below={local_below}"] if local_below else []
-    config = jobs(name).config([*engine.beam_args, *lowered * (not isinstance(engine, Dask))])
+@pytest.mark.parametrize("name", ["criteo", "related"])
+def test_the_result_is_the_local_one(engine, hosts, jobs, store, machine, name):
+    config = jobs(name).config(engine.beam_args)
     for folder in (path for host in hosts.workers for path in host.folder.glob("fullcount-*")):
         shutil.rmtree(folder)
     before = None if isinstance(engine, Dask) else engine.jobs()
@@ -77,12 +75,12 @@ def test_the_result_is_the_local_one(engine, hosts, jobs, store, machine, name, 
     jobs(name).assert_as_local(json.loads(ran.stdout))
     assert all(map(has_worked, hosts.workers)) and not job_servers()
     assert not [name for name in store.names(output_of(config)) if name.startswith(".work")]
-    assert {"Splitting", *["Joining"] * (name == "related")} <= set(labels := sent(ran.stderr))
+    assert {"Splitting", *["Joining"] * (name == "related")} <= set(sent(ran.stderr))
     assert ran.stderr.index("raining happens on") < ran.stderr.index(" MB on ")
     if before is None:
         assert ("The trees grow on the Dask workers" in ran.stderr) == (name == "criteo")
     else:
-        assert engine.jobs() - before == len(labels) <= (10 if local_below else 4)
+        assert engine.jobs() - before == 1
         assert "The trees grow on this machine" in ran.stderr
 
 
@@ -165,12 +163,13 @@ def test_the_tfx_pipeline_gives_the_local_model(engine, store, machine, tmp_path
     tfx, flights = support.ROOT / ".venv-tfx" / "bin", support.ROOT / "data" / "flights"
     script = [tfx / "python", support.ROOT / "pipeline.py"]
     support.call(*script, "--output", tmp_path / "local")
-    beam_args = [*engine.beam_args, "--fullcount_local_below=8MB"]
     data, root = store.upload(flights.iterdir(), "inputs/tfx"), f"s3://{BUCKET}/outputs/tfx"
     places = "--input", data, "--output", root, "--metadata", tmp_path / "metadata.sqlite"
     environment, before = machine().environment | {"PYTHONPATH": str(TENSORFLOW_IO)}, engine.jobs()
     environment["S3_ENDPOINT"] = environment["AWS_ENDPOINT_URL"]
-    support.call(*script, *places, *(f"--beam-arg={arg}" for arg in beam_args), env=environment)
+    support.call(
+        *script, *places, *(f"--beam-arg={arg}" for arg in engine.beam_args), env=environment
+    )
     assert engine.jobs() > before
     for pattern in "Trainer/model/*/*/model.json", "StatisticsGen/statistics/*/Split-train/*.pb":
         (local,) = (tmp_path / "local").glob(pattern)

@@ -37,9 +37,15 @@ class Scripted(Cluster):
     def slots(self):
         return self.hosts
 
-    def _run(self, call, numbers, timeout_ms):
+    def run_job(self, job):
+        self.run(job.entry, job.left())
+
+    def _submit(self, call, numbers):
         self.jobs.append(list(numbers))
         self.script(call, numbers)
+
+    def _wait(self, beam_job, seconds):
+        pass
 
 
 @pytest.fixture
@@ -74,10 +80,10 @@ def run(place, local_below="0", units=UNITS):
 def test_only_a_large_job_goes_to_the_cluster(cluster, url, tmp_path, caplog, is_stored):
     place = url if is_stored else tmp_path
     run(place, "31")
-    run(place, None, [Unit("0", "rows", 63 * 10**6)])
-    assert not cluster.jobs and "under 64 MB are quicker on this machine" in caplog.text
+    run(place, None, [Unit("0", "rows", 15 * 10**6)])
+    assert not cluster.jobs and "under 16 MB are quicker on this machine" in caplog.text
     run(place, "30")
-    run(place, None, [Unit("0", "rows", 10), Unit("1", "rows", 64 * 10**6)])
+    run(place, None, [Unit("0", "rows", 10), Unit("1", "rows", 16 * 10**6)])
     assert cluster.jobs == [[0, 1, 2], [1, 0]]
 
 

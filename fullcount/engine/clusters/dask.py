@@ -15,6 +15,7 @@ from distributed.comm import get_address_host
 
 from fullcount.engine.beam import beam_pipeline, dask_settings
 from fullcount.engine.clusters.cluster import Cluster
+from fullcount.engine.job import Job
 from fullcount.engine.parallelism import Parallelism
 from fullcount.errors import InputError, WorkerDied
 
@@ -66,13 +67,20 @@ class DaskCluster(Cluster):
                 with suppress(OSError):
                     lock.release()
 
-    def _run(self, call: Callable[[int], None], numbers: Sequence[int], timeout_ms: Any) -> None:
+    def run_job(self, job: Job) -> None:
+        """A job starts at once here, so each unit is a task of its own."""
+        self._free_slots()
+        self.run(job.entry, job.left())
+
+    def _submit(self, call: Callable[[int], None], numbers: Sequence[int]) -> Any:
         with beam_pipeline(self._args, run=False) as pipeline:
-            pipeline | beam.Create(numbers) | beam.Map(call)
-            result = pipeline.run()
+            pipeline | beam.Create(numbers) | "RunUnits" >> beam.Map(call)
+            return pipeline.run()
+
+    def _wait(self, beam_job: Any, seconds: int | None) -> None:
         # Beam leaves its client open, with the tasks running.
-        with closing(result.client), suppress(distributed.TimeoutError):
-            result.wait_until_finish(timeout_ms)
+        with closing(beam_job.client), suppress(distributed.TimeoutError):
+            beam_job.wait_until_finish(seconds and 1000 * seconds)
 
 
 class Reservation:

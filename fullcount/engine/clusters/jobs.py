@@ -28,7 +28,7 @@ def cluster_of(parallelism: Parallelism) -> Cluster:
 
 
 def suits_cluster(job: Job, parallelism: Parallelism, label: str) -> bool:
-    """Whether the work that is left is worth the time that the cluster takes to start a job."""
+    """Whether the work that is left takes longer than handing it to the cluster does."""
     cluster_of(parallelism)  # A wrong address must not show only once the data has grown.
     size = sum(job.units[index].size for index in job.left())
     if is_large := size >= parallelism.local_below:
@@ -49,15 +49,13 @@ def run_on_cluster(job: Job, parallelism: Parallelism) -> None:
     cluster, left, is_first = cluster_of(parallelism), job.left(), True
     job.save()
     while True:
-        if cluster.slots() == {}:
-            notify(f"{parallelism.runner} has no free workers. Waiting for one.")
         try:
-            cluster.run(job.entry, left)
+            cluster.run_job(job)
             cause = None  # DaskRunner also reports success when its scheduler dies.
         except JobFailed as failure:
             cause = str(failure)
-        before, left = left, job.left()
-        if not left or job.finished("failure"):
+        before, left = left, job.left_unless_failed()
+        if not left:
             return
         if not (cause and (is_first or left != before)):
             raise WorkerDied(

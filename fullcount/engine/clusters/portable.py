@@ -1,6 +1,7 @@
 """Flink and Spark, which take Beam's jobs through a job server that runs beside the command."""
 
 import json
+import os
 import re
 import socket
 import subprocess
@@ -26,9 +27,8 @@ from fullcount.engine.parallelism import Parallelism
 from fullcount.errors import InputError, listing
 
 _ANSWER_SECONDS = 10
-# A job is cut into at most this many tasks, or two for each slot. It is Spark SQL's default.
-_USUAL_TASKS = 200
 _SPARK_PAGE_PORT = 8080
+_SPARK_SERVER = "org.apache.beam.runners.spark.SparkJobServerDriver"
 # With any of these, the user has said how workers start.
 _ENVIRONMENT_FLAGS = ("environment_type", "environment_config", "sdk_container_image")
 # Ends the command when standard input closes, which it does however its parent ends.
@@ -38,7 +38,7 @@ _WHILE_PARENT_LIVES = 'exec 3<&0; (read -r _ <&3; kill -- -$$) & exec "$@"'
 class PortableCluster(Cluster):
     """A job server that the user runs, or the base of the engines for which we start one."""
 
-    REMEDIES = (
+    REMEDIES: Sequence[tuple[str, str]] = (
         (
             "No such file or directory",
             "Install fullcount at the same path on every worker, or give "
@@ -59,10 +59,6 @@ class PortableCluster(Cluster):
                 args.append(f"--environment_options=process_command={program}")
         return [*args, *self._args]
 
-    @property
-    def _most_tasks(self) -> int:
-        return max(_USUAL_TASKS, 2 * sum((self.slots() or {}).values()))
-
     def _server_args(self, uber_jar_flag: str) -> list[str]:
         """Beam would start a job server too, but leave it running if the command is killed."""
         if self._parallelism.flag("job_endpoint") or uber_jar_flag in self._args:
@@ -73,14 +69,14 @@ class PortableCluster(Cluster):
     def _endpoint(self) -> str:
         folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="fullcount-beam-"))
         try:
-            server = self._job_server([f"--artifacts_dir={folder}"])
-            command, endpoint = server.subprocess_cmd_and_endpoint()
+            command, endpoint = self._job_server([f"--artifacts_dir={folder}"])
         except (OSError, RuntimeError, ValueError) as error:
             raise InputError(f"Beam's job server cannot be had: {error}") from None
         self._stack.enter_context(_serving(command, endpoint, Path(folder, "log")))
         return endpoint
 
-    def _job_server(self, args: Sequence[str]) -> Any:
+    def _job_server(self, args: Sequence[str]) -> tuple[list[Any], str]:
+        """Its command and its endpoint. Beam downloads the jar, unless a flag names one."""
         raise NotImplementedError
 
 
@@ -117,10 +113,17 @@ class FlinkCluster(PortableCluster):
                 "of its web page."
             ) from None
 
+    def _tasks(self, slots: int) -> int:
+        """No more than can run, since Flink starts Python anew for each task."""
+        listed = self._url.startswith("http") and self._ask("overview")["slots-total"]
+        return int(
+            self._parallelism.flag("parallelism") or listed or self._parallelism.worker_count
+        )
+
     def _args_for(self, tasks: int) -> list[str]:
         return [
             # Flink's defaults are one task, all tasks at once, and no second try.
-            f"--parallelism={min(tasks, self._most_tasks)}",
+            f"--parallelism={tasks}",
             "--execution_mode_for_batch=BATCH_FORCED",
             "--number_of_execution_retries=3",
             "--execution_retry_delay=1000",
@@ -128,12 +131,17 @@ class FlinkCluster(PortableCluster):
             *super()._args_for(tasks),
         ]
 
-    def _job_server(self, args: Sequence[str]) -> Any:
+    def _job_server(self, args: Sequence[str]) -> tuple[list[Any], str]:
         flags = [*args, *self._args, f"--flink_master={self._url}"]
-        return FlinkJarJobServer(PipelineOptions(flags))
+        return FlinkJarJobServer(PipelineOptions(flags)).subprocess_cmd_and_endpoint()
 
 
 class SparkCluster(PortableCluster):
+    REMEDIES = (
+        *PortableCluster.REMEDIES,
+        ("InvalidClassException", "Set SPARK_HOME to a Spark of exactly the cluster's version."),
+    )
+
     def __init__(self, parallelism: Parallelism, stack: ExitStack) -> None:
         super().__init__(parallelism, stack)
         url = parallelism.flag("spark_master_url") or ""
@@ -161,10 +169,18 @@ class SparkCluster(PortableCluster):
     def _args_for(self, tasks: int) -> list[str]:
         return [*self._server_args("--spark_submit_uber_jar"), *super()._args_for(tasks)]
 
-    def _job_server(self, args: Sequence[str]) -> Any:
+    def _job_server(self, args: Sequence[str]) -> tuple[list[Any], str]:
         # Beam counts the cores before any executor has joined, and would make only two tasks.
-        tasks = f"--job_server_jvm_properties=-Dspark.default.parallelism={self._most_tasks}"
-        return SparkJarJobServer(PipelineOptions([*args, tasks, *self._args]))
+        tasks = self._tasks(sum((self.slots() or {}).values()))
+        args = [*args, f"--job_server_jvm_properties=-Dspark.default.parallelism={tasks}"]
+        server = SparkJarJobServer(PipelineOptions([*args, *self._args]))
+        command, endpoint = server.subprocess_cmd_and_endpoint()
+        # The server is Spark's driver, and the Spark in its jar fails on any other patch level.
+        if home := os.environ.get("SPARK_HOME"):
+            at = command.index("-jar")
+            jars = [*sorted(Path(home).glob("jars/spark-*.jar")), command[at + 1]]
+            command[at : at + 2] = ["-cp", os.pathsep.join(map(str, jars)), _SPARK_SERVER]
+        return command, endpoint
 
 
 def _read_json(url: str) -> Any:

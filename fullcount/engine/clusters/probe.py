@@ -32,7 +32,7 @@ def check_workers(parallelism: Parallelism, output: Location) -> str:
     with POOL.kept(), naming(parallelism.runner), shared_area(mirrored(output)) as work_dir:
         cluster, folder, cause = cluster_of(parallelism), address(work_dir), ""
         slots = cluster.slots() or {}
-        _write(folder / "asked", "")
+        locations.write_file(folder / "asked", b"")
         try:
             tasks = range(sum(slots.values()) or _TASKS)
             cluster.run(partial(_answer, folder, len(slots)), tasks, _JOB_SECONDS)
@@ -59,14 +59,9 @@ def _answer(folder: Location, hosts: int, _: int) -> None:
     interfaces = psutil.net_if_addrs().values()
     addresses = (entry.address for entries in interfaces for entry in entries)
     names = [socket.gethostname(), socket.getfqdn(), *sorted(addresses)]
-    _write(folder / "answers" / digest_of(names), json.dumps(names))
+    locations.write_file(folder / "answers" / digest_of(names), json.dumps(names).encode())
     deadline = time.monotonic() + _WAIT_SECONDS
     while len(locations.children(folder / "answers")) < hosts:
         if locations.is_file(folder / "over") or time.monotonic() > deadline:
-            return _write(folder / "over", "")
+            return locations.write_file(folder / "over", b"")
         time.sleep(0.5)
-
-
-def _write(file: Location, text: str) -> None:
-    with locations.written_to(file) as path:
-        path.write_text(text)
