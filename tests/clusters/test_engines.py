@@ -58,7 +58,7 @@ def test_workers_share_no_folder(engine, hosts, tmp_path):
 
 
 def test_check_names_the_workers(engine, jobs, store, machine):
-    config = jobs("criteo").config(engine.beam_args)
+    config = jobs("short").config(engine.beam_args)
     checked = machine()("check", config)
     assert "cluster: 'worker-1', 'worker-2' can work for" in checked.stdout
     assert re.search("[Tt]raining happens on", checked.stderr)
@@ -85,32 +85,32 @@ def test_the_result_is_the_local_one(engine, hosts, jobs, store, machine, name):
 
 
 def test_a_killed_worker_changes_nothing(engine, hosts, jobs, machine):
-    with machine().running(jobs("criteo").config(engine.beam_args)) as process:
+    with machine().running(jobs("short").config(engine.beam_args)) as process:
         (victim := writer(hosts, process)).kill_all()
         try:
-            jobs("criteo").assert_as_local(summary_of(process))
+            jobs("short").assert_as_local(summary_of(process))
         finally:
             engine.restart_workers([victim])
 
 
 def test_a_worker_that_was_cut_off_comes_back_and_does_no_harm(engine, hosts, jobs, store, machine):
     """It is away until the other has done its unit too, and then goes on with that unit."""
-    with machine().running(config := jobs("criteo").config(engine.beam_args)) as process:
+    with machine().running(config := jobs("short").config(engine.beam_args)) as process:
         with hosts.cut_off(victim := writer(hosts, process)):
             support.wait_for(lambda: has_examples(store, config) or process.poll(), 900, 1)
         try:
-            jobs("criteo").assert_as_local(summary_of(process))
+            jobs("short").assert_as_local(summary_of(process))
         finally:
             engine.restart_workers([victim])
     assert not [name for name in store.names(output_of(config)) if name.startswith(".work")]
 
 
 def test_a_killed_command_leaves_no_server_and_continues(engine, jobs, store, machine):
-    config = jobs("criteo").config(engine.beam_args)
+    config = jobs("short").config(engine.beam_args)
 
     def is_splitting():
         names = store.names(f"{output_of(config)}/.work")
-        return sum(name.endswith(".parquet") for name in names) > 4
+        return len({os.path.dirname(name) for name in names if name.endswith(".receipt")}) > 1
 
     with machine().running(config) as process:
         support.wait_for(is_splitting, 600, 0.1)
@@ -118,12 +118,12 @@ def test_a_killed_command_leaves_no_server_and_continues(engine, jobs, store, ma
         process.kill()
     support.wait_for(lambda: not job_servers(), 30)
     with machine().running(config) as process:
-        jobs("criteo").assert_as_local(summary := summary_of(process))
+        jobs("short").assert_as_local(summary := summary_of(process))
     assert "Splitting: continuing with" in summary["notes"]
 
 
 def test_check_names_a_worker_that_is_cut_off(engine, hosts, jobs, machine):
-    config, victim = jobs("criteo").config(engine.beam_args), hosts.workers[1]
+    config, victim = jobs("short").config(engine.beam_args), hosts.workers[1]
     try:
         with hosts.cut_off(victim):
             message = machine()("check", config, status=2).stderr
@@ -133,7 +133,7 @@ def test_check_names_a_worker_that_is_cut_off(engine, hosts, jobs, machine):
 
 
 def test_a_worker_with_other_versions_is_refused(engine, hosts, jobs, store, machine):
-    config, odd = jobs("criteo").config(engine.beam_args), hosts.workers[1]
+    config, odd = jobs("short").config(engine.beam_args), hosts.workers[1]
     (described := odd.folder / "other" / "duckdb-0.1.dist-info").mkdir(parents=True, exist_ok=True)
     (described / "METADATA").write_text("Name: duckdb\nVersion: 0.1\n")
     engine.restart_workers([odd], PYTHONPATH=str(odd.home / "other"))
@@ -145,14 +145,14 @@ def test_a_worker_with_other_versions_is_refused(engine, hosts, jobs, store, mac
 
 
 def test_check_says_that_the_workers_cannot_see_a_local_output(engine, jobs, machine, tmp_path):
-    config = jobs("criteo").config(engine.beam_args)
+    config = jobs("short").config(engine.beam_args)
     message = machine()("check", config, "--output", tmp_path / "out", status=2).stderr
     assert re.search(r"Worker worker-.: It cannot see .* in an object store", message)
 
 
 def test_a_wrong_address_is_named_before_any_work(engine, jobs, machine):
     wrong = [re.sub(r"master:\d+", "master:9", arg) for arg in engine.beam_args]
-    config = jobs("criteo").config([*wrong, "--dask_connection_timeout=1"])
+    config = jobs("short").config([*wrong, "--dask_connection_timeout=1"])
     message = machine()("run", config, status=2).stderr
     assert "does not answer" in message and "master:9" in message and "Traceback" not in message
 

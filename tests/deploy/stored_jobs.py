@@ -22,6 +22,7 @@ _CONFIGS = {
     "module": "benchmarks/flights.yaml",
     "related": "configs/flights.yaml",
     "criteo": "configs/criteo-features.yaml",
+    "short": "configs/criteo-features.yaml",
 }
 SAME_BYTES = {
     "examples": ["Split-*"],
@@ -70,8 +71,8 @@ class Job:
         config["trainer"]["trees"] = 10
         if name == "flights":
             config["evaluation"] = {"slices": ["carrier", "origin"]}
-        elif name == "criteo":
-            config["input"]["path"] = str(write_criteo(folder / "data", 1_000_000))
+        elif rows := {"criteo": 1_000_000, "short": 250_000}.get(name):
+            config["input"]["path"] = str(write_criteo(folder / "data", rows))
             config["trainer"] |= {"method": "streaming", "trees": 5}
         elif name == "related":
             del config["evaluation"]["gate"]  # Ten trees do not pass it.

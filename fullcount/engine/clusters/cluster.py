@@ -19,7 +19,7 @@ from fullcount.errors import InputError, notify
 from fullcount.storage.files import WORK_FOLDER
 from fullcount.storage.mirror import address
 
-# As many as Spark SQL makes by default.
+# For a runner that does not list its slots. It is as many as Spark SQL makes by default.
 _USUAL_TASKS = 200
 _ENDED, _ENDING_SECONDS = ("DONE", "FAILED", "CANCELLED", "DRAINED"), 60
 _CAUSE_CHARACTERS = 400
@@ -98,7 +98,7 @@ class Cluster:
 
     def _tasks(self, slots: int) -> int:
         """More than there are slots, for the workers that join later."""
-        return max(_USUAL_TASKS, 2 * slots)
+        return 4 * slots or _USUAL_TASKS
 
     def _is_running(self) -> bool:
         with self._explaining():

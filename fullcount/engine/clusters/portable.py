@@ -52,6 +52,7 @@ class PortableCluster(Cluster):
         # Beam's defaults are one Python process on each worker, and a new one for each task.
         args = [f"--sdk_worker_parallelism={max(slots.values(), default=1)}"]
         args += ["--environment_cache_millis=60000", "--sdk_location=container"]
+        args.append("--experiments=disable_logging_submission_environment")  # It calls pip.
         if not any(map(flag, _ENVIRONMENT_FLAGS)):
             args.append("--environment_type=PROCESS")
             if not flag("environment_options"):
@@ -122,11 +123,9 @@ class FlinkCluster(PortableCluster):
 
     def _args_for(self, tasks: int) -> list[str]:
         return [
-            # Flink's defaults are one task, all tasks at once, and no second try.
+            # Flink's defaults are one task, and to wait until all tasks can run at once.
             f"--parallelism={tasks}",
             "--execution_mode_for_batch=BATCH_FORCED",
-            "--number_of_execution_retries=3",
-            "--execution_retry_delay=1000",
             *self._server_args("--flink_submit_uber_jar"),
             *super()._args_for(tasks),
         ]
@@ -172,7 +171,9 @@ class SparkCluster(PortableCluster):
     def _job_server(self, args: Sequence[str]) -> tuple[list[Any], str]:
         # Beam counts the cores before any executor has joined, and would make only two tasks.
         tasks = self._tasks(sum((self.slots() or {}).values()))
-        args = [*args, f"--job_server_jvm_properties=-Dspark.default.parallelism={tasks}"]
+        # A task lasts for a whole run, and so may lose more workers than Spark expects.
+        properties = f"spark.default.parallelism={tasks}", "spark.task.maxFailures=8"
+        args = [*args, *(f"--job_server_jvm_properties=-D{p}" for p in properties)]
         server = SparkJarJobServer(PipelineOptions([*args, *self._args]))
         command, endpoint = server.subprocess_cmd_and_endpoint()
         # The server is Spark's driver, and the Spark in its jar fails on any other patch level.
