@@ -12,7 +12,7 @@ from tfx.types import standard_artifacts
 from tfx.types.component_spec import ChannelParameter, ExecutionParameter
 from tfx.utils import io_utils, proto_utils
 
-from fullcount.components.stock_files import register_s3
+from fullcount.components.stock_files import exit_before_tensorflow_io, register_s3
 from fullcount.engine import Parallelism
 from fullcount.engine.processes import POOL
 from fullcount.errors import InputError
@@ -85,6 +85,8 @@ class Executor(base_beam_executor.BaseBeamExecutor):
                     io_utils.copy_dir(artifact.uri, local := str(folder / str(number)))
                     artifact.uri = local
             execute(name, settings, inputs, outputs, RunOptions(parallelism, self._cache()))
+        if stored:
+            exit_before_tensorflow_io()
         if stored and not has_next:
             forget(mirrored(root_of(stored[0])))
         for key, artifacts in outputs.items():

@@ -1,7 +1,9 @@
 """Lets TFX's launcher keep a pipeline root in S3, which TensorFlow cannot without tensorflow-io."""
 
+import ctypes
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +21,12 @@ _PREFIX = "s3://"
 def register_s3() -> None:
     if "s3" not in tf.io.gfile.get_registered_schemes() and importlib.util.find_spec("s3fs"):
         DEFAULT_FILESYSTEM_REGISTRY.register(_S3, priority=-1)
+
+
+def exit_before_tensorflow_io() -> None:
+    """Its S3 client aborts the process in a C++ destructor, after Python has ended in order."""
+    if "tensorflow_io" in sys.modules and hasattr(libc := ctypes.CDLL(None), "on_exit"):
+        libc.on_exit(libc["_exit"], None)
 
 
 def _as_tfx_fails(method: Callable[..., Any]) -> Any:

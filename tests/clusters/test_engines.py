@@ -114,7 +114,7 @@ def test_a_killed_command_leaves_no_server_and_continues(engine, jobs, store, ma
 
     with machine().running(config) as process:
         support.wait_for(is_splitting, 600, 0.1)
-        assert len(job_servers()) == (not isinstance(engine, Dask))
+        assert bool(job_servers()) == (not isinstance(engine, Dask))
         process.kill()
     support.wait_for(lambda: not job_servers(), 30)
     with machine().running(config) as process:

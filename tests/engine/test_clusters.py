@@ -81,7 +81,7 @@ def test_only_a_large_job_goes_to_the_cluster(cluster, url, tmp_path, caplog, is
     place = url if is_stored else tmp_path
     run(place, "31")
     run(place, None, [Unit("0", "rows", 15 * 10**6)])
-    assert not cluster.jobs and "under 16 MB are quicker on this machine" in caplog.text
+    assert not cluster.jobs and "less than 16 MB is quicker on this machine" in caplog.text
     run(place, "30")
     run(place, None, [Unit("0", "rows", 10), Unit("1", "rows", 16 * 10**6)])
     assert cluster.jobs == [[0, 1, 2], [1, 0]]
@@ -191,13 +191,14 @@ def test_a_runners_stack_trace_becomes_its_cause(text, cause):
 
 
 @pytest.mark.parametrize("is_stored", [False, True])
-def test_check_counts_the_hosts_that_answer(cluster, url, tmp_path, monkeypatch, is_stored):
+def test_check_counts_the_hosts_that_answer(cluster, url, tmp_path, monkeypatch, caplog, is_stored):
     monkeypatch.setattr(probe, "_WAIT_SECONDS", 0)
     monkeypatch.setattr("socket.gethostname", lambda: "near")
     monkeypatch.setattr("socket.getfqdn", lambda: "near.example")
     spark, output = Parallelism(beam_args=["--runner=SparkRunner"]), url if is_stored else tmp_path
-    cluster.hosts = {"near": 2}
+    cluster.hosts = {"near": 2, "busy": 0}
     assert probe.check_workers(spark, output) == "'near' can work for SparkRunner"
+    assert "'busy' had no free slots" in caplog.text
     cluster.hosts = {"near": 2, "far": 1}
     with pytest.raises(InputError, match=r"only 1 of its 2 hosts answered, and not 'far'\."):
         probe.check_workers(spark, output)

@@ -92,7 +92,7 @@ class Cluster:
         self._queue, self._root = queue, root
 
     def _free_slots(self) -> int:
-        if (slots := self.slots()) == {}:
+        if (slots := self.slots()) is not None and not any(slots.values()):
             notify(f"{self._parallelism.runner} has no free workers. Waiting for one.")
         return sum((slots or {}).values())
 

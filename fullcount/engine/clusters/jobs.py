@@ -36,9 +36,9 @@ def suits_cluster(job: Job, parallelism: Parallelism, label: str) -> bool:
     else:
         place = "on this machine"
         notify(
-            f"Jobs that read under {parallelism.local_below / 1e6:,g} MB are quicker on this "
-            f"machine than on {parallelism.runner}, and run here. --{LOCAL_BELOW} in `beam_args` "
-            "sets that size."
+            f"Work on less than {parallelism.local_below / 1e6:,g} MB is quicker on this machine "
+            f"than on {parallelism.runner}, and runs here. --{LOCAL_BELOW} in `beam_args` sets "
+            "that size."
         )
     logging.getLogger("fullcount").info(f"{label.lstrip('_')}: {size / 1e6:,.1f} MB {place}.")
     return is_large

@@ -50,7 +50,7 @@ class PortableCluster(Cluster):
     def _args_for(self, tasks: int) -> list[str]:
         flag, slots = self._parallelism.flag, self.slots() or {}
         # Beam's defaults are one Python process on each worker, and a new one for each task.
-        args = [f"--sdk_worker_parallelism={max(slots.values(), default=1)}"]
+        args = [f"--sdk_worker_parallelism={max([1, *slots.values()])}"]
         args += ["--environment_cache_millis=60000", "--sdk_location=container"]
         args.append("--experiments=disable_logging_submission_environment")  # It calls pip.
         if not any(map(flag, _ENVIRONMENT_FLAGS)):
@@ -103,7 +103,7 @@ class FlinkCluster(PortableCluster):
         free = Counter[str]()
         for manager in self._ask("taskmanagers")["taskmanagers"]:
             free[str(urlsplit(manager["path"]).hostname)] += manager["freeSlots"]
-        return +free
+        return free
 
     def _ask(self, page: str) -> Any:
         try:
@@ -161,8 +161,9 @@ class SparkCluster(PortableCluster):
         with suppress(OSError, ValueError, KeyError):
             page = self._host and _read_json(f"http://{self._host}:{_SPARK_PAGE_PORT}/json/")
             for listed in (page or {})["workers"]:
-                free[listed["host"]] += listed["coresfree"] * (listed["state"] == "ALIVE")
-            return +free
+                if listed["state"] == "ALIVE":
+                    free[listed["host"]] += listed["coresfree"]
+            return free
         return None
 
     def _args_for(self, tasks: int) -> list[str]:

@@ -12,7 +12,7 @@ from fullcount.engine.clusters.jobs import cluster_of
 from fullcount.engine.job import shared_area, unseen_by_worker
 from fullcount.engine.parallelism import Parallelism
 from fullcount.engine.processes import POOL
-from fullcount.errors import InputError, listing, naming
+from fullcount.errors import InputError, listing, naming, notify
 from fullcount.storage import locations
 from fullcount.storage.digests import digest_of
 from fullcount.storage.mirror import address, mirrored
@@ -31,7 +31,8 @@ def check_workers(parallelism: Parallelism, output: Location) -> str:
         return f"not checked, since {parallelism.runner} may start machines for a job"
     with POOL.kept(), naming(parallelism.runner), shared_area(mirrored(output)) as work_dir:
         cluster, folder, cause = cluster_of(parallelism), address(work_dir), ""
-        slots = cluster.slots() or {}
+        listed = cluster.slots() or {}
+        slots = {host: count for host, count in listed.items() if count}
         locations.write_file(folder / "asked", b"")
         try:
             tasks = range(sum(slots.values()) or _TASKS)
@@ -49,6 +50,8 @@ def check_workers(parallelism: Parallelism, output: Location) -> str:
             )
         if cause or not hosts:
             raise InputError(cause or "no worker answered. Check the cluster.")
+    if busy := sorted(listed.keys() - slots.keys()):
+        notify(f"{listing(busy)} had no free slots, and may not have been checked.")
     return f"{listing(names[0] for names in hosts)} can work for {parallelism.runner}"
 
 
