@@ -174,6 +174,14 @@ def test_workers_budget_and_pages_do_not_change_a_byte(stream, monkeypatch, obje
     assert model_bytes(usual[0]) == model_bytes(other[0]) and usual[2] == other[2]
 
 
+@pytest.mark.parametrize("method", ["streaming", "memory"])
+def test_the_classes_start_from_the_same_margins_on_any_number_of_threads(stream, method):
+    for rows in range(300, 305):
+        table, options = rows_for("multi:softprob", rows), {"trees": 1, "method": method}
+        one, two = (stream(table, parallelism=Parallelism(n), **options)[0] for n in (1, 2))
+        assert model_bytes(one) == model_bytes(two)
+
+
 @pytest.mark.parametrize("objective", OBJECTIVES[1:])
 def test_a_kill_or_forgotten_pages_give_the_same_model(stream, monkeypatch, tmp_path, objective):
     table, options = (

@@ -42,7 +42,8 @@ class DaskCluster(Cluster):
         if not (parallelism.flag("dask_partition_size") or parallelism.flag("dask_npartitions")):
             self._args.append("--dask_partition_size=1")  # Or 128 units would be a single task.
         # The scheduler's `idle_timeout` must not pass while the command works on its own.
-        stack.enter_context(self.reservation()).hold([None])
+        self._for_the_run = stack.enter_context(self.reservation())
+        self._for_the_run.hold([None])
 
     @property
     def _address(self) -> str:

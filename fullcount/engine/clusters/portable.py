@@ -31,7 +31,7 @@ _SPARK_PAGE_PORT = 8080
 _SPARK_SERVER = "org.apache.beam.runners.spark.SparkJobServerDriver"
 # With any of these, the user has said how workers start.
 _ENVIRONMENT_FLAGS = ("environment_type", "environment_config", "sdk_container_image")
-# Ends the command when standard input closes, which it does however its parent ends.
+# Ends the server when its standard input closes, which it does however its parent ends.
 _WHILE_PARENT_LIVES = 'exec 3<&0; (read -r _ <&3; kill -- -$$) & exec "$@"'
 
 
@@ -196,7 +196,7 @@ def _serving(command: Sequence[Any], endpoint: str, log: Path) -> Iterator[None]
     host, _, port = endpoint.rpartition(":")
     with log.open("w") as output:
         wrapped = ["sh", "-c", _WHILE_PARENT_LIVES, "sh", *map(str, command)]
-        # In a session of its own, it outlives Ctrl-C long enough to cancel its job.
+        # The shell ends its whole process group, which must not be this process's.
         server = subprocess.Popen(
             wrapped, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
         )

@@ -83,9 +83,8 @@ def dask_workers(
         finally:
             if (client := reservation.client).status == "running":
                 with suppress(OSError):
-                    for traffic in client.run(
-                        _finish, reservation.name, on_error="ignore"
-                    ).values():
+                    by_worker = client.run(_finish, reservation.name, on_error="ignore")
+                    for traffic in by_worker.values():
                         TRAFFIC.add(traffic)
 
 

@@ -33,6 +33,7 @@ ENOUGH_ROWS = 60_000
 _CURVE_ROWS, _CURVE_CELLS = 20_000, 4_000_000
 
 _DEFAULT_DEPTH = 6
+_XGBOOSTS_LEAST_SHARE = 1e-6
 _STARTS_AT_MEAN = (
     *("binary:logistic", "count:poisson"),
     *("reg:squarederror", "reg:logistic", "reg:gamma", "reg:tweedie"),
@@ -179,12 +180,13 @@ def complete_params(options: TreeOptions, train: RowCopy, threads: int) -> dict[
             f"Trainer params: objective {params['objective']!r} takes two classes, and the label "
             f"has {classes}. Remove the objective."
         )
+    # XGBoost would sum either start in an order set by its threads.
     if params["objective"] in _STARTS_AT_MEAN and "base_score" not in params:
-        # XGBoost would sum it in an order set by its threads.
         mean = train.mean_label
         params["base_score"] = float(np.clip(mean, 1e-6, 1 - 1e-6)) if classes else mean
-    elif options.is_automatic and classes > 2 and "base_score" not in params:
-        params["base_score"] = _log_shares(train)
+    elif params["objective"] == "multi:softprob" and "base_score" not in params:
+        least = 0.5 / train.all_rows if options.is_automatic else _XGBOOSTS_LEAST_SHARE
+        params["base_score"] = _log_shares(train, least)
     # Seeding each round by its number lets a resumed run sample as an undisturbed one does.
     return {**params, "nthread": threads, "seed": options.seed, "seed_per_iteration": True}
 
@@ -248,7 +250,7 @@ def blamed_on_params(params: Mapping[str, Any]) -> Iterator[None]:
         ) from None
 
 
-def _log_shares(train: RowCopy) -> list[float]:
-    """Each class's starting margin. One that has no rows starts as if it had half of one."""
-    margins = np.log(train.class_weights / train.weight + 0.5 / train.all_rows)
+def _log_shares(train: RowCopy, least: float) -> list[float]:
+    """Each class's starting margin. One that has no rows starts as if its share were `least`."""
+    margins = np.log(train.class_weights / train.weight + least)
     return (margins - margins.mean()).tolist()
