@@ -126,7 +126,7 @@ $(TFX): requirements-tfx.lock pyproject.toml | $(UV)
 	.ci/need mvn maven default-jdk-headless
 	.ci/need ip iproute2
 	.ci/need ping iputils-ping
-	.ci/need wirefilter vde-wirefilter
+	.ci/need wirefilter vde-wirefilter vde-switch
 	UV=$(UV) $(BIN)/python -m tests.clusters.install
 	touch $@
 

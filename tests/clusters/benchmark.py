@@ -77,7 +77,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append", help="default: both")
     parser.add_argument("--engines", nargs="*", choices=engines.ENGINES, default=engines.ENGINES)
-    parser.add_argument("--rows", nargs=2, type=int, default=[1_000_000, 3_000_000])
+    parser.add_argument("--rows", nargs=2, type=int, default=[250_000, 1_250_000])
     parser.add_argument("--delay", type=float, default=20, help="of a round trip, in ms")
     args = parser.parse_args()
     with (

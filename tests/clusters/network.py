@@ -113,11 +113,13 @@ class Network:
                 stack.callback(self._link, "set", "dev", name, "master", "switch")
                 for port, master in ((name, bridge), (near, bridge), (far, "switch")):
                     self._link("set", "dev", port, "up", "master", master)
+                hub = ["sh", "-c", f"sleep infinity | vde_switch --hub --tap {near} --sock {name}"]
+                stack.enter_context(self._switch.service(f"hub-{name}", hub))
+                wait_for((self._switch.folder / name / "ctl").exists, 10, 0.02)
                 # A round trip crosses two links, each of them twice.
-                wire = f"wirefilter -v tap://{near}:tap://{far} -d {round_trip_ms / 4}"
-                stack.enter_context(
-                    self._switch.service(name, ["sh", "-c", f"sleep infinity | {wire}"])
-                )
+                ends, delay = f"{self._switch.home / name}:tap://{far}", round_trip_ms / 4
+                wire = ["sh", "-c", 'sleep infinity | wirefilter -v "$0" -d "$1"', ends, delay]
+                stack.enter_context(self._switch.service(f"wire-{name}", wire))
             yield
 
 

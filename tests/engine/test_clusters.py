@@ -10,7 +10,7 @@ import pytest
 from fullcount import InputError, Parallelism
 from fullcount.engine import Receipt, Unit, run_units, versions
 from fullcount.engine.clusters import jobs, probe
-from fullcount.engine.clusters.cluster import Cluster, JobFailed
+from fullcount.engine.clusters.cluster import Cluster, JobFailed, checked
 from fullcount.errors import WorkerDied
 from fullcount.storage import locations, mirror, objects
 from fullcount.storage.client import StoreUnavailable
@@ -38,7 +38,8 @@ class Scripted(Cluster):
         return self.hosts
 
     def run_job(self, job):
-        self.run(job.entry, job.left())
+        with self._explaining():
+            self._submit(checked(job.entry), job.left())
 
     def _submit(self, call, numbers):
         self.jobs.append(list(numbers))

@@ -64,12 +64,10 @@ class Cluster:
         """How many more tasks each host could run now. None if the runner does not say."""
         return None
 
-    def run(
-        self, function: Callable[[int], None], numbers: Sequence[int], seconds: int | None = None
-    ) -> None:
-        """Calls `function` at least once with each number. After `seconds`, it gives that up."""
+    def probe(self, function: Callable[[int], None], tasks: int, seconds: int) -> None:
+        """Calls `function` in that many tasks, and gives them up after `seconds`."""
         with self._explaining():
-            self._wait(self._submit(_checked(function), numbers), seconds)
+            self._wait(self._submit(checked(function), range(tasks)), seconds)
 
     def run_job(self, job: Job) -> None:
         """Runs a saved job's units. Raises JobFailed if the runner leaves some undone."""
@@ -88,7 +86,7 @@ class Cluster:
         folder, tasks = address(self._stack.enter_context(shared_area(root))), self._tasks(slots)
         queue = WorkQueue(folder, slots or tasks, self._stack)
         with self._explaining():
-            self._beam_job = self._submit(_checked(queue.task), range(tasks))
+            self._beam_job = self._submit(checked(queue.task), range(tasks))
         self._queue, self._root = queue, root
 
     def _free_slots(self) -> int:
@@ -129,8 +127,8 @@ class Cluster:
             created | beam.Reshuffle() | "RunUnits" >> beam.Map(call)
             return pipeline.run()
 
-    def _wait(self, beam_job: Any, seconds: int | None) -> None:
-        if beam_job.wait_until_finish(seconds and 1000 * seconds) not in _ENDED:
+    def _wait(self, beam_job: Any, seconds: int) -> None:
+        if beam_job.wait_until_finish(1000 * seconds) not in _ENDED:
             beam_job.cancel()
 
     def _args_for(self, tasks: int) -> list[str]:
@@ -143,7 +141,8 @@ def _root_of(job_folder: Path) -> Path:
     return (areas[0] if areas else job_folder).parent
 
 
-def _checked(function: Callable[[int], None]) -> Callable[[int], None]:
+def checked(function: Callable[[int], None]) -> Callable[[int], None]:
+    """The function, for workers that have this process's versions."""
     return partial(_call, library_versions(), pickle.dumps(function))
 
 

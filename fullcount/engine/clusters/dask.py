@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import apache_beam as beam
 import distributed
@@ -14,7 +13,7 @@ from distributed.client import ClosedClientError
 from distributed.comm import get_address_host
 
 from fullcount.engine.beam import beam_pipeline, dask_settings
-from fullcount.engine.clusters.cluster import Cluster
+from fullcount.engine.clusters.cluster import Cluster, checked
 from fullcount.engine.job import Job
 from fullcount.engine.parallelism import Parallelism
 from fullcount.errors import InputError, WorkerDied
@@ -68,20 +67,24 @@ class DaskCluster(Cluster):
                 with suppress(OSError):
                     lock.release()
 
+    def probe(self, function: Callable[[int], None], tasks: int, seconds: int) -> None:
+        """A task for each worker, since the scheduler would queue several on the same one."""
+        submit = partial(self.client.submit, checked(function), 0, pure=False)
+        with self._explaining(), self.client.as_current(), suppress(distributed.TimeoutError):
+            workers = self.client.nthreads()
+            calls = [submit(workers=at, allow_other_workers=True) for at in workers] or [submit()]
+            list(distributed.as_completed(calls, with_results=True, timeout=seconds))
+
     def run_job(self, job: Job) -> None:
-        """A job starts at once here, so each unit is a task of its own."""
+        """A Beam job starts at once here, so each unit is a task of its own."""
         self._free_slots()
-        self.run(job.entry, job.left())
-
-    def _submit(self, call: Callable[[int], None], numbers: Sequence[int]) -> Any:
-        with beam_pipeline(self._args, run=False) as pipeline:
-            pipeline | beam.Create(numbers) | "RunUnits" >> beam.Map(call)
-            return pipeline.run()
-
-    def _wait(self, beam_job: Any, seconds: int | None) -> None:
-        # Beam leaves its client open, with the tasks running.
-        with closing(beam_job.client), suppress(distributed.TimeoutError):
-            beam_job.wait_until_finish(seconds and 1000 * seconds)
+        units = beam.Create(job.left()) | "RunUnits" >> beam.Map(checked(job.entry))
+        with self._explaining():
+            with beam_pipeline(self._args, run=False) as pipeline:
+                pipeline | units
+                result = pipeline.run()
+            with closing(result.client):  # Beam leaves it open, with its tasks running.
+                result.wait_until_finish()
 
 
 class Reservation:

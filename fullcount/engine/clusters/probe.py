@@ -35,8 +35,8 @@ def check_workers(parallelism: Parallelism, output: Location) -> str:
         slots = {host: count for host, count in listed.items() if count}
         locations.write_file(folder / "asked", b"")
         try:
-            tasks = range(sum(slots.values()) or _TASKS)
-            cluster.run(partial(_answer, folder, len(slots)), tasks, _JOB_SECONDS)
+            tasks = sum(slots.values()) or _TASKS
+            cluster.probe(partial(_answer, folder, len(slots)), tasks, _JOB_SECONDS)
         except JobFailed as failure:
             cause = str(failure)
         answers = locations.children(folder / "answers")

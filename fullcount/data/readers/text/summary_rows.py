@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -84,7 +85,7 @@ def find_summary_rows(files: Sequence[Scanned], planning: Planning) -> list[Left
     units: list[_SumRange] = []
     for number, ranges in enumerate(files):
         dialect, last = ranges[0][0].dialect, len(ranges) - 1
-        tail = list(_tail(ranges)) if len(dialect.names) > 1 else []
+        tail = list(_tail(ranges)) if len(dialect.names) > 1 and not _ends_plainly(ranges) else []
         notes = _count_notes(tail, ranges, keeps_rows=bool(planning.scoring))
         left_out.append({(last, record): NOTES for record, cells in tail[:notes] if any(cells)})
         if left_out[-1] or planning.scoring or any(s.dropped[TOTALS] for _, s in ranges):
@@ -110,6 +111,17 @@ def _tail(ranges: Scanned) -> Iterator[tuple[int, list[str]]]:
         cells = tokens.texts(record, unit.dialect.syntax) if kind == ROW else []
         if (number := scan.records - count + record) not in unit.left_out:
             yield number, [cell.strip() for cell in cells]
+
+
+def _ends_plainly(ranges: Scanned) -> bool:
+    """Whether the last record is neither a note nor a total, which spares reading those above."""
+    _, cells = next(_tail(ranges), (0, []))
+    return len(cells) == len(ranges[0][0].dialect.names) and len(_first_words(cells)) > 1
+
+
+def _first_words(cells: Sequence[str]) -> list[str]:
+    """Up to two of the cells that are text. A row of totals has at most one, its label."""
+    return list(islice((cell for cell in cells if has_value(cell) and not is_value(cell)), 2))
 
 
 def _count_notes(tail: Sequence[tuple[int, list[str]]], ranges: Scanned, keeps_rows: bool) -> int:
@@ -138,7 +150,7 @@ def _suspects(last_rows: Sequence[tuple[int, list[str]]], ranges: Scanned) -> li
         if _TOTAL.fullmatch(label)
     }
     for index, (record, cells) in enumerate(last_rows):
-        label, *more = [cell for cell in cells if has_value(cell) and not is_value(cell)] or [""]
+        label, *more = _first_words(cells) or [""]
         is_labelled = _TOTAL.fullmatch(label) or _STATISTIC.fullmatch(label)
         if more or not (is_labelled or _stands_out(cells, last_rows[index + 1 :])):
             break
