@@ -1,6 +1,7 @@
 """Flink, a standalone Spark and Dask, each with a master and two workers of one slot."""
 
 import json
+import re
 import shutil
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
@@ -120,7 +121,9 @@ class Dask(Engine):
         return [self.python, "-m", "dask", "worker", "tcp://master:8786", *flags]
 
     def _workers(self):
-        return _read("master:8787/json/identity.json")["workers"]
+        """Its JSON page fails now and then."""
+        with urllib.request.urlopen("http://master:8787/info/main/workers.html") as page:
+            return re.findall(r"tcp://[\d.]+:\d{5}", page.read().decode())
 
 
 ENGINES = {"flink": Flink, "spark": Spark, "dask": Dask}
