@@ -102,11 +102,7 @@ def _model_of(config: Config, run_id: str | None) -> Location:
 def _parallelism_of(config: Config) -> Parallelism:
     """Workers that share a store may share nothing else."""
     parallelism = config.parallelism
-    if (
-        parallelism.is_local
-        or parallelism.flag("temp_location")
-        or not isinstance(config.output, Url)
-    ):
+    if parallelism.is_local or parallelism.temp_location or not isinstance(config.output, Url):
         return parallelism
     return replace(
         parallelism, beam_args=[*parallelism.beam_args, f"--temp_location={config.output}"]

@@ -237,7 +237,7 @@ def job_area(
     On a cluster it is at Beam's `--temp_location` if that is a URL, or else below `beside`.
     """
     root = None if parallelism.is_local or beside is None else mirrored(beside)
-    if not parallelism.is_local and is_remote(temp_location := parallelism.flag("temp_location")):
+    if not parallelism.is_local and is_remote(temp_location := parallelism.temp_location):
         root = mirrored(output_location(str(temp_location)))
     return shared_area(root)
 

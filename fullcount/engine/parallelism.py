@@ -189,6 +189,10 @@ class Parallelism:
         return _parsed(self.beam_args, "runner", "fullcount_runner")[0] or "FnApiRunner"
 
     @property
+    def temp_location(self) -> str | None:
+        return self.flag("temp_location")
+
+    @property
     def engine(self) -> str:
         """The runner's short name, such as "spark"."""
         return _short_name(self.runner)

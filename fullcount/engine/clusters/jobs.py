@@ -3,6 +3,7 @@
 import logging
 from contextlib import ExitStack
 
+from fullcount.engine.beam import beam_pipeline
 from fullcount.engine.clusters.cluster import Cluster, JobFailed
 from fullcount.engine.job import Job
 from fullcount.engine.parallelism import LOCAL_BELOW, Parallelism
@@ -22,7 +23,10 @@ def cluster_of(parallelism: Parallelism) -> Cluster:
         from fullcount.engine.clusters.portable import FlinkCluster, PortableCluster, SparkCluster
 
         kinds = {"flink": FlinkCluster, "spark": SparkCluster, "portable": PortableCluster}
-        return kinds.get(parallelism.engine, Cluster)(parallelism, stack)
+        if kind := kinds.get(parallelism.engine):
+            return kind(parallelism, stack)
+        with beam_pipeline(parallelism.to_beam_args(), run=False):  # It refuses an unknown runner.
+            return Cluster(parallelism, stack)
 
     return POOL.connection(tuple(parallelism.beam_args), connect)
 
