@@ -24,14 +24,15 @@ from fullcount.storage.client import TRAFFIC
 from fullcount.storage.files import (
     TEMPORARY_GLOB,
     WORK_FOLDER,
-    atomic_path,
     recorded_writes,
     work_area,
 )
-from fullcount.storage.locations import children, discard
+from fullcount.storage.locations import children, discard, write_file
 from fullcount.storage.mirror import address, mirrored, naming_urls, url_of
 from fullcount.storage.paths import Location, is_remote, output_location
 
+# If a worker dies this often on one unit, the unit is taken to be the cause.
+ATTEMPTS = 3
 PICKLING = threading.Lock()
 # A receipt may be cut short, or name classes of another version of fullcount.
 UNREADABLE_PICKLE = (pickle.UnpicklingError, EOFError, ValueError, ImportError, AttributeError)
@@ -74,8 +75,7 @@ class Job:
         return pickle.dumps((receipt, _file_states(written), TRAFFIC.take()))
 
     def _write(self, name: str, content: bytes) -> None:
-        with atomic_path(self.folder / name) as path:
-            path.write_bytes(content)
+        write_file(self.folder / name, content)
 
     def reopen(self) -> int:
         """Discards the results whose receipt or files are damaged, and counts the others."""

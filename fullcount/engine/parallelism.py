@@ -38,7 +38,7 @@ _BEAM_FLAGS = {
     "memory": "fullcount_memory",
     "mode": "direct_running_mode",
 }
-_LOCAL_RUNNERS = {"direct", "switchingdirect", "bundlebaseddirect", "fnapi"}
+_LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
 LOCAL_BELOW = "fullcount_local_below"
 # Two cores are through with this much in the second that it takes to hand a job to a cluster.
 _LOCAL_BELOW = "16MB"

@@ -15,7 +15,7 @@ from typing import TypeVar
 from fullcount.engine import parallelism as machine
 from fullcount.engine.beam import run_on_threads
 from fullcount.engine.clusters.jobs import run_on_cluster, suits_cluster
-from fullcount.engine.job import Job, is_kept, load_saved
+from fullcount.engine.job import ATTEMPTS, Job, is_kept, load_saved
 from fullcount.engine.ledger import Receipt, Unit
 from fullcount.engine.parallelism import Parallelism
 from fullcount.engine.processes import POOL, WorkerProcess
@@ -32,8 +32,6 @@ Result = TypeVar("Result")
 
 # Less input than this takes less time than handing it to workers does.
 _INLINE_BYTES = 2**20
-# If a worker dies this often on one unit, the unit is taken to be the cause.
-_ATTEMPTS = 3
 # Time under the GIL grows with batches times columns, so with bytes times bytes per row. Above
 # this (3M rows of 40 columns), a thread waits longer for the GIL than a process takes to start.
 _WORTH_A_PROCESS = 2 * 10**11
@@ -225,13 +223,13 @@ def _next(queue: deque[int]) -> int | None:
 def _call(
     process: WorkerProcess, job: Job, index: int | None, give_up: Callable[[], bool] = bool
 ) -> None:
-    for attempt in range(1, _ATTEMPTS + 1):
+    for attempt in range(1, ATTEMPTS + 1):
         try:
             load = partial(load_saved, str(job.folder))
             process.send(load if index is None else partial(job.entry, index))
             return process.wait(give_up)
         except WorkerDied:
-            if attempt == _ATTEMPTS or job.is_stopped:
+            if attempt == ATTEMPTS or job.is_stopped:
                 raise
             notify("A worker process died. Its unfinished work runs again.")
 

@@ -12,7 +12,7 @@ import xgboost
 from fullcount.data.related.plan import JoinPlan
 from fullcount.features.encodings import Category, Kept, Number, Time
 from fullcount.features.plan import Plan
-from fullcount.model.target import Target
+from fullcount.model.target import Target, amounts_of
 from fullcount.model.training.row_copy import RowCopy, Rows
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.layout import plan_in
@@ -82,7 +82,7 @@ class Errors:
 
     def __init__(self, target: Target, rows: Rows, scores: np.ndarray) -> None:
         if not target.classes:
-            scores = scores.reshape(len(scores), -1)[:, 0]  # Its bounds may follow an amount.
+            scores = amounts_of(scores)
         self._target, self._rows, self._scores = target, rows, scores.astype(float)
         quantile = target.constant_quantile
         constant = np.array(target.constant if quantile is None else quantile) - target.offset

@@ -11,8 +11,8 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -60,10 +60,8 @@ class _Lease:
                 f"for {_LEASE_SECONDS:g} s. Nothing more was committed. Run again."
             )
 
-    def keep(self, released: threading.Event) -> None:
-        while not released.wait(_LEASE_SECONDS / _RENEWALS_IN_A_LEASE):
-            with suppress(InputError):  # The store may be back before anyone else asks.
-                self._write()
+    def renewing(self) -> AbstractContextManager[None]:
+        return renewing(self._write, _LEASE_SECONDS / _RENEWALS_IN_A_LEASE)
 
     def release(self) -> None:
         with suppress(InputError):  # It then expires.
@@ -98,18 +96,33 @@ def _leased(folder: Url, waiting: str) -> Iterator[None]:
         yield
         return
     require_conditional_writes(folder)
-    lease, released = _Lease(folder), threading.Event()
+    lease = _Lease(folder)
     lease.acquire(waiting)
-    keeper = threading.Thread(target=lease.keep, args=(released,), daemon=True)
-    keeper.start()
     token = _held.set((*_held.get(), lease))
+    try:
+        with lease.renewing():
+            yield
+    finally:
+        _held.reset(token)
+        lease.release()
+
+
+@contextmanager
+def renewing(renew: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Has another thread call `renew` every so many `seconds`, until the block ends."""
+    ended = threading.Event()
+
+    def keep() -> None:
+        while not ended.wait(seconds):
+            with suppress(InputError, OSError):  # The next may come in time.
+                renew()
+
+    (thread := threading.Thread(target=keep, daemon=True)).start()
     try:
         yield
     finally:
-        _held.reset(token)
-        released.set()
-        keeper.join()
-        lease.release()
+        ended.set()
+        thread.join()
 
 
 def confirm_leases() -> None:

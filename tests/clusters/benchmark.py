@@ -4,7 +4,6 @@ Every run goes from S3 to S3, and must give the local run's metrics.
 """
 
 import argparse
-import json
 import re
 import tempfile
 import time
@@ -15,7 +14,7 @@ from benchmarks.criteo_data import write_criteo
 from tests.clusters import engines, network
 from tests.clusters.install import python_with
 from tests.deploy import support
-from tests.deploy.stored_jobs import Job, Machine
+from tests.deploy.stored_jobs import Job
 
 _TREES = 50
 
@@ -28,17 +27,13 @@ def criteo(store, folder, rows, **trainer):
     return Job(store, own, settings)
 
 
-def timed(job, beam_args, python):
-    """The summary, with the command's seconds and the jobs that it started on Flink or Spark."""
-    machine = Machine(job.store, job.folder, python=python)
-    machine.environment |= engines.FOR_COMMANDS
-    config, start = job.config(beam_args), time.perf_counter()
-    ran = machine("run", config, "--json", "--verbose")
-    seconds = time.perf_counter() - start
-    return json.loads(ran.stdout) | {
-        "seconds": seconds,
-        "jobs": ran.stderr.count("Starting a job on"),
-    }
+def timed(job, engine):
+    """The summary, with the command's seconds and the jobs that Flink or Spark got from it."""
+    beam_args, python = (engine.beam_args, engine.python) if engine else ((), python_with("beam"))
+    machine, count = engines.machine(job.store, job.folder, python), getattr(engine, "jobs", int)
+    config, before, start = job.config(beam_args), count(), time.perf_counter()
+    summary = machine.run(config)
+    return summary | {"seconds": time.perf_counter() - start, "jobs": count() - before}
 
 
 def costs(hosts, store, folder, args):
@@ -46,8 +41,7 @@ def costs(hosts, store, folder, args):
     jobs, expected = [criteo(store, folder, rows) for rows in args.rows], None
     for name in ("local", *args.engines):
         with nullcontext() if name == "local" else engines.engine(name, hosts, store) as engine:
-            how = (engine.beam_args, engine.python) if engine else ((), python_with("beam"))
-            small, large = runs = [timed(job, *how) for job in jobs]
+            small, large = runs = [timed(job, engine) for job in jobs]
         expected = expected or [run["metrics"] for run in runs]
         assert [run["metrics"] for run in runs] == expected
         slope = (large["seconds"] - small["seconds"]) / (args.rows[1] - args.rows[0])
@@ -61,11 +55,11 @@ def passes(hosts, store, folder, args):
     """So few rows take next to no time, which leaves the cost of the passes themselves."""
     few, many = (criteo(store, folder, 30_000, method="streaming", trees=n) for n in (2, 22))
     with engines.engine("dask", hosts, store) as dask:
-        timed(few, dask.beam_args, dask.python)  # The workers load their kernels.
+        timed(few, dask)  # The workers load their kernels.
         for delay in (0, args.delay):
             with hosts.delayed(delay) if delay else nullcontext():
                 ping = support.call("ping", "-qc", 10, "-i", 0.2, "worker-1").stdout
-                runs = [timed(job, dask.beam_args, dask.python) for job in (few, many)]
+                runs = [timed(job, dask) for job in (few, many)]
             short, long = (run["components"]["Trainer"]["seconds"] for run in runs)
             tree, round_trip = (long - short) / 20, re.search(r"= [\d.]+/([\d.]+)/", ping)[1]
             # A tree of depth 6 takes a pass for each level, and one for its gradients' scale.

@@ -4,7 +4,7 @@ import pytest
 
 from tests.clusters import engines, network
 from tests.clusters.install import python_with
-from tests.deploy.stored_jobs import Job, Machine
+from tests.deploy.stored_jobs import Job
 
 
 @pytest.fixture(scope="session")
@@ -33,11 +33,4 @@ def engine(request, hosts, store):
 
 @pytest.fixture
 def machine(engine, store, tmp_path):
-    """Each call gives a machine for commands, which knows nothing of the others."""
-
-    def make():
-        made = Machine(store, tmp_path, python=engine.python)
-        made.environment |= engines.FOR_COMMANDS
-        return made
-
-    return make
+    return functools.partial(engines.machine, store, tmp_path, engine.python)

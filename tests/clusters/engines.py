@@ -7,11 +7,12 @@ import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 
 from tests.clusters.install import FLINK_HOME, KERNELS, SPARK_HOME, job_server, python_with
+from tests.deploy.stored_jobs import Machine
 from tests.deploy.support import wait_for
 
 # With these, a JVM starts in about half the time.
 _QUICK_JAVA = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC -XX:-UsePerfData"
-FOR_COMMANDS = {"JAVA_TOOL_OPTIONS": _QUICK_JAVA, "SPARK_HOME": str(SPARK_HOME)}
+_FOR_COMMANDS = {"JAVA_TOOL_OPTIONS": _QUICK_JAVA, "SPARK_HOME": str(SPARK_HOME)}
 
 
 class Engine:
@@ -138,3 +139,10 @@ def _read(page):
 def engine(name, network, store):
     with ExitStack() as stack:
         yield ENGINES[name](network, store, stack)
+
+
+def machine(store, folder, python):
+    """A machine for commands, which knows nothing of the others."""
+    made = Machine(store, folder, python=python)
+    made.environment |= _FOR_COMMANDS
+    return made

@@ -4,13 +4,14 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from fullcount import InputError, Parallelism
 from fullcount.engine import Receipt, Unit, run_units, versions
 from fullcount.engine.clusters import jobs, probe
-from fullcount.engine.clusters.cluster import Cluster, JobFailed, checked
+from fullcount.engine.clusters.cluster import Cluster, JobFailed
 from fullcount.errors import WorkerDied
 from fullcount.storage import locations, mirror, objects
 from fullcount.storage.client import StoreUnavailable
@@ -37,16 +38,10 @@ class Scripted(Cluster):
     def slots(self):
         return self.hosts
 
-    def run_job(self, job):
-        with self._explaining():
-            self._submit(checked(job.entry), job.left())
-
     def _submit(self, call, numbers):
         self.jobs.append(list(numbers))
         self.script(call, numbers)
-
-    def _wait(self, beam_job, seconds):
-        pass
+        return SimpleNamespace(wait_until_finish=lambda *_: "DONE")
 
 
 @pytest.fixture

@@ -98,9 +98,10 @@ def test_a_manifest_from_a_later_release_is_refused(tmp_path):
 
 
 @pytest.mark.tfx
-def test_a_runner_that_blocks_until_its_job_ends_is_not_given_a_queue(tmp_path):
+def test_other_runners_get_an_element_for_each_unit(tmp_path):
+    # It ships with Beam, and would never return from a job whose tasks wait for a queue.
     args = ["--runner=BundleBasedDirectRunner", "--fullcount_local_below=0"]
-    blocking = Parallelism(beam_args=args)
-    results = run_units(lambda unit: Receipt(unit.key), UNITS, blocking, tmp_path, label="test")
-    assert blocking.is_local
+    other = Parallelism(beam_args=args)
+    results = run_units(lambda unit: Receipt(unit.key), UNITS, other, tmp_path, label="test")
+    assert not other.is_local
     assert [receipt.unit for receipt in results] == [unit.key for unit in UNITS]

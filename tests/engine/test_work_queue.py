@@ -12,14 +12,14 @@ import pytest
 from fullcount import InputError, Parallelism
 from fullcount.engine import Receipt, Unit, run_units
 from fullcount.engine.clusters import jobs, work_queue
-from fullcount.engine.clusters.cluster import Cluster
+from fullcount.engine.clusters.queued import QueuedCluster
 from fullcount.errors import WorkerDied
 from fullcount.storage import mirror, objects
 from fullcount.storage.paths import Url
 
 ON_SPARK = Parallelism(beam_args=["--runner=SparkRunner", "--fullcount_local_below=0"])
 # The units' function is pickled, and so finds these here.
-RUNS, DEADLY = [], []
+RUNS, DEADLY, THREE_AT_ONCE = [], [], threading.Barrier(3, timeout=60)
 
 
 class Death(BaseException):
@@ -42,10 +42,10 @@ class BeamJob:
         return self.state
 
 
-class Threads(Cluster):
+class Threads(QueuedCluster):
     def __init__(self, stack):
         super().__init__(ON_SPARK, stack)
-        self.beam_jobs, self.tasks = [], 8
+        self.beam_jobs, self.tasks = [], 40
 
     def slots(self):
         return {"here": 3}
@@ -72,13 +72,16 @@ def cluster(monkeypatch, root):
         threads = Threads(stack)
         monkeypatch.setattr(jobs, "cluster_of", lambda _: threads)
         yield threads
+        threads._end_queue()
     assert all(beam_job.wait_until_finish() == "DONE" for beam_job in threads.beam_jobs)
     left = objects.find(root) if isinstance(root, Url) else map(str, root.rglob("*"))
     assert not [name for name in left if ".work/fullcount-" in name]
 
 
 def work(unit, step):
-    RUNS.append((step, unit.key, threading.get_ident()))
+    RUNS.append((step, unit.key))
+    if step == "Meeting":
+        THREE_AT_ONCE.wait()
     if unit.key in DEADLY:
         DEADLY.remove(unit.key)
         raise Death
@@ -101,10 +104,20 @@ def test_one_beam_job_runs_each_unit_of_each_step_once(cluster, root):
     for step, count in steps.items():
         run(root, step, count)
     assert len(cluster.beam_jobs) == 1
-    assert sorted(key[:2] for key in RUNS) == sorted(
+    assert sorted(RUNS) == sorted(
         (step, str(number)) for step, count in steps.items() for number in range(count)
     )
-    assert len({thread for *_, thread in RUNS}) > 1 and RUNS[0][1] in ("37", "38", "39")
+
+
+def test_every_slot_gets_a_unit(cluster, root):
+    run(root, "Meeting", 3)
+    assert len(RUNS) == 3
+
+
+def test_the_largest_unit_is_taken_first(cluster, root):
+    cluster.tasks = 1
+    run(root, "Read", 5)
+    assert RUNS[0] == ("Read", "4")
 
 
 def test_a_failure_ends_its_job_and_not_the_tasks(cluster, root):

@@ -67,7 +67,7 @@ class DaskCluster(Cluster):
                 with suppress(OSError):
                     lock.release()
 
-    def probe(self, function: Callable[[int], None], tasks: int, seconds: int) -> None:
+    def probe(self, function: Callable[[int], None], seconds: int) -> None:
         """A task for each worker, since the scheduler would queue several on the same one."""
         submit = partial(self.client.submit, checked(function), 0, pure=False)
         with self._explaining(), self.client.as_current(), suppress(distributed.TimeoutError):
@@ -75,10 +75,10 @@ class DaskCluster(Cluster):
             calls = [submit(workers=at, allow_other_workers=True) for at in workers] or [submit()]
             list(distributed.as_completed(calls, with_results=True, timeout=seconds))
 
-    def run_job(self, job: Job) -> None:
-        """A Beam job starts at once here, so each unit is a task of its own."""
+    def run_job(self, job: Job, left: Sequence[int]) -> None:
+        """Each unit is a task of its own, without a shuffle."""
         self._free_slots()
-        units = beam.Create(job.left()) | "RunUnits" >> beam.Map(checked(job.entry))
+        units = beam.Create(left) | "RunUnits" >> beam.Map(checked(job.entry))
         with self._explaining():
             with beam_pipeline(self._args, run=False) as pipeline:
                 pipeline | units

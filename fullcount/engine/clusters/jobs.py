@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 from fullcount.engine.beam import beam_pipeline
 from fullcount.engine.clusters.cluster import Cluster, JobFailed
+from fullcount.engine.clusters.queued import QueuedCluster
 from fullcount.engine.job import Job
 from fullcount.engine.parallelism import LOCAL_BELOW, Parallelism
 from fullcount.engine.processes import POOL
@@ -23,10 +24,11 @@ def cluster_of(parallelism: Parallelism) -> Cluster:
         from fullcount.engine.clusters.portable import FlinkCluster, PortableCluster, SparkCluster
 
         kinds = {"flink": FlinkCluster, "spark": SparkCluster, "portable": PortableCluster}
-        if kind := kinds.get(parallelism.engine):
-            return kind(parallelism, stack)
+        if parallelism.engine in kinds:
+            return kinds[parallelism.engine](parallelism, stack)
         with beam_pipeline(parallelism.to_beam_args(), run=False):  # It refuses an unknown runner.
-            return Cluster(parallelism, stack)
+            kind = QueuedCluster if parallelism.engine == "dataflow" else Cluster
+            return kind(parallelism, stack)
 
     return POOL.connection(tuple(parallelism.beam_args), connect)
 
@@ -54,7 +56,7 @@ def run_on_cluster(job: Job, parallelism: Parallelism) -> None:
     job.save()
     while True:
         try:
-            cluster.run_job(job)
+            cluster.run_job(job, left)
             cause = None  # DaskRunner also reports success when its scheduler dies.
         except JobFailed as failure:
             cause = str(failure)

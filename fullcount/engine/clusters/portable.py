@@ -6,7 +6,6 @@ import re
 import socket
 import subprocess
 import sysconfig
-import tempfile
 import time
 import urllib.request
 from collections import Counter
@@ -22,9 +21,10 @@ from apache_beam.runners.portability.flink_runner import FlinkJarJobServer, Flin
 from apache_beam.runners.portability.spark_runner import SparkJarJobServer
 
 from fullcount.engine.clusters import worker
-from fullcount.engine.clusters.cluster import Cluster
+from fullcount.engine.clusters.queued import QueuedCluster
 from fullcount.engine.parallelism import Parallelism
 from fullcount.errors import InputError, listing
+from fullcount.storage.files import work_area
 
 _ANSWER_SECONDS = 10
 _SPARK_PAGE_PORT = 8080
@@ -35,7 +35,7 @@ _ENVIRONMENT_FLAGS = ("environment_type", "environment_config", "sdk_container_i
 _WHILE_PARENT_LIVES = 'exec 3<&0; (read -r _ <&3; kill -- -$$) & exec "$@"'
 
 
-class PortableCluster(Cluster):
+class PortableCluster(QueuedCluster):
     """A job server that the user runs, or the base of the engines for which we start one."""
 
     REMEDIES: Sequence[tuple[str, str]] = (
@@ -68,12 +68,12 @@ class PortableCluster(Cluster):
 
     @cached_property
     def _endpoint(self) -> str:
-        folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="fullcount-beam-"))
+        folder = self._stack.enter_context(work_area())
         try:
             command, endpoint = self._job_server([f"--artifacts_dir={folder}"])
         except (OSError, RuntimeError, ValueError) as error:
             raise InputError(f"Beam's job server cannot be had: {error}") from None
-        self._stack.enter_context(_serving(command, endpoint, Path(folder, "log")))
+        self._stack.enter_context(_serving(command, endpoint, folder / "log"))
         return endpoint
 
     def _job_server(self, args: Sequence[str]) -> tuple[list[Any], str]:
@@ -85,7 +85,9 @@ class FlinkCluster(PortableCluster):
     def __init__(self, parallelism: Parallelism, stack: ExitStack) -> None:
         super().__init__(parallelism, stack)
         self._url = FlinkRunner.add_http_scheme(parallelism.flag("flink_master") or "[auto]")
-        if not self._url.startswith("http"):
+        # "[auto]" and "[local]" run Flink inside the job server.
+        self._has_page = self._url.startswith("http")
+        if not self._has_page:
             return
         # The job server must be of the cluster's version, and Beam assumes the newest.
         version = ".".join(self._ask("config")["flink-version"].split(".")[:2])
@@ -98,7 +100,7 @@ class FlinkCluster(PortableCluster):
             )
 
     def slots(self) -> Mapping[str, int] | None:
-        if not self._url.startswith("http"):
+        if not self._has_page:
             return None
         free = Counter[str]()
         for manager in self._ask("taskmanagers")["taskmanagers"]:
@@ -116,7 +118,7 @@ class FlinkCluster(PortableCluster):
 
     def _tasks(self, slots: int) -> int:
         """No more than can run, since Flink starts Python anew for each task."""
-        listed = self._url.startswith("http") and self._ask("overview")["slots-total"]
+        listed = self._has_page and self._ask("overview")["slots-total"]
         return int(
             self._parallelism.flag("parallelism") or listed or self._parallelism.worker_count
         )

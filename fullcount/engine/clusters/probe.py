@@ -19,8 +19,6 @@ from fullcount.storage.mirror import address, mirrored
 from fullcount.storage.paths import Location
 
 _ENGINES = ("dask", "flink", "spark", "portable")
-# The tasks for a runner that does not list its workers.
-_TASKS = 8
 # How long the first workers wait for the others, and how long the command waits for the job.
 _WAIT_SECONDS, _JOB_SECONDS = 45, 180
 
@@ -35,8 +33,7 @@ def check_workers(parallelism: Parallelism, output: Location) -> str:
         slots = {host: count for host, count in listed.items() if count}
         locations.write_file(folder / "asked", b"")
         try:
-            tasks = sum(slots.values()) or _TASKS
-            cluster.probe(partial(_answer, folder, len(slots)), tasks, _JOB_SECONDS)
+            cluster.probe(partial(_answer, folder, len(slots)), _JOB_SECONDS)
         except JobFailed as failure:
             cause = str(failure)
         answers = locations.children(folder / "answers")

@@ -11,21 +11,20 @@ import threading
 import time
 import uuid
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 
-from fullcount.engine.job import Job
+from fullcount.engine.job import ATTEMPTS, Job
 from fullcount.errors import InputError, WorkerDied, notify
 from fullcount.storage.client import concurrently
 from fullcount.storage.locations import children, create_file, read_file, remove_file, write_file
+from fullcount.storage.locks import renewing
 from fullcount.storage.paths import Location
 
 _RENEWAL_SECONDS, _LEASE_SECONDS = 5.0, 30.0
 # After this long without a job, as during training, the tasks end and leave the cluster to others.
 _IDLE_SECONDS = 120.0
-# If a worker dies this often on one unit, the unit is taken to be the cause.
-_ATTEMPTS = 3
 _OFFER, _NO_JOB = "offer", "-"
 
 
@@ -39,7 +38,7 @@ class WorkQueue:
         self._lock, self._is_open = threading.RLock(), True
         self._renew()
         stack.callback(self.close)
-        stack.enter_context(_renewing(self._renew))
+        stack.enter_context(renewing(self._renew, _RENEWAL_SECONDS))
 
     def hold(self) -> bool:
         """Keeps the tasks for another job, unless they have been told to end."""
@@ -52,10 +51,10 @@ class WorkQueue:
             self._is_open, self._idle_since = False, math.inf
             remove_file(self.folder / _OFFER)
 
-    def run(self, job: Job, require_tasks: Callable[[], None]) -> None:
-        """Offers the unfinished units, until all are done or one has failed."""
+    def run(self, job: Job, left: Sequence[int], require_tasks: Callable[[], None]) -> None:
+        """Offers the units that are `left`, until all are done or one has failed."""
         name, started = uuid.uuid4().hex, time.monotonic()
-        write_file(self.folder / f"{name}.job", pickle.dumps((job.entry, job.left())))
+        write_file(self.folder / f"{name}.job", pickle.dumps((job.entry, left)))
         claims, next_check = _Claims(self.folder / name), started
         try:
             self._job_name = name
@@ -96,16 +95,16 @@ class _Claims:
     def __init__(self, folder: Location) -> None:
         self._folder, self._leases, self._losses = folder, dict[int, _Lease](), Counter[int]()
 
-    def expire(self, job: Job, left: list[int]) -> None:
+    def expire(self, job: Job, left: Sequence[int]) -> None:
         """Frees the units of workers that have died or are cut off."""
         running = sorted(_claimed(self._folder).intersection(left))
         contents = concurrently(read_file, (self._folder / str(index) for index in running))
         for index, content in zip(running, contents, strict=True):
             if self._leases.setdefault(index, _Lease()).has_expired(content):
                 self._losses[index] += 1
-                if self._losses[index] == _ATTEMPTS:
+                if self._losses[index] == ATTEMPTS:
                     raise WorkerDied(
-                        f"{job.units[index].source}: {_ATTEMPTS} workers died on the same work "
+                        f"{job.units[index].source}: {ATTEMPTS} workers died on the same work "
                         "unit. If they ran out of memory, give them more, or fewer slots."
                     )
                 notify("A worker stopped answering. Its unfinished work runs again.")
@@ -131,7 +130,7 @@ def _take_units(folder: Location, width: int, task: int) -> None:
         if not candidates:
             _pause(idle_since)
         elif create_file(claim := folder / name / str(index := candidates.popleft()), _token()):
-            with _renewing(partial(_renew_claim, folder, claim)):
+            with renewing(partial(_renew_claim, folder, claim), _RENEWAL_SECONDS):
                 run_unit(index)
             idle_since = time.monotonic()
         else:
@@ -154,20 +153,3 @@ def _token() -> bytes:
 def _pause(since: float) -> None:
     """Asks less and less often, since a store charges for each request."""
     time.sleep(min(0.1 + (time.monotonic() - since) / 20, 2))
-
-
-@contextmanager
-def _renewing(renew: Callable[[], None]) -> Iterator[None]:
-    ended = threading.Event()
-
-    def keep() -> None:
-        while not ended.wait(_RENEWAL_SECONDS):
-            with suppress(InputError, OSError):  # The next may come in time.
-                renew()
-
-    (thread := threading.Thread(target=keep, daemon=True)).start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
