@@ -6,6 +6,7 @@ import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import fsspec
 import pytest
@@ -123,7 +124,7 @@ def test_a_lease_that_is_renewed_keeps_another_waiting(folder, short_leases, cap
 def test_a_holder_that_fell_silent_is_replaced_and_can_neither_commit_nor_remove(
     folder, short_leases, monkeypatch
 ):
-    monkeypatch.setattr(locks._Lease, "keep", lambda lease, released: None)
+    monkeypatch.setattr(locks._Lease, "renewing", lambda lease: nullcontext())
     objects.write(folder / "kept" / "file", b"x")
     (copy := mirror.mirrored(folder / "artifact")).mkdir(parents=True)
     for name in "rows", "manifest":
