@@ -26,27 +26,27 @@ _LINKS = {
 }
 # Since 3.2, XGBoost keeps a starting probability this far from 0 and 1.
 _LEAST_SHARE = np.float32(1e-6)
-# A value's code is its place in a node's bits, which are set where it goes right. Code 0 is for a
-# number or an unknown category, whose bit is never set.
+# A value's code is its place in a node's flags, which are set where it goes right. Code 0 is for a
+# number or an unknown category, whose flag is never set.
 _MISSING_CODE, _FIRST_CATEGORY_CODE = 1, 2
 _MOST_CATEGORIES = 2**24
-_FEATURE, _BITS, _LEFT, _RIGHT = range(4)
+_FEATURE, _FLAGS, _LEFT, _THRESHOLD, _FIELDS = map(np.uint64, range(5))
 
 
 class _Nodes(NamedTuple):
-    """The nodes of all trees, in flat arrays. A leaf leads to itself.
+    """The nodes of all trees, in flat arrays. A leaf is its own left child.
 
     Attributes:
-        links: For each node: its feature, the byte at which its `bits` start, and its children.
-        thresholds: The lowest number that goes right. NaN unless the node splits a number.
+        fields: Of each node in turn: its feature, where its `flags` start, where its left child's
+            fields start, and the bits of its threshold. The right child follows the left.
+            The threshold is the lowest number that goes right, or NaN if no number is split.
         categories: For each feature, how many of them the splits know.
         trees: For each tree: its root, its depth and its output.
     """
 
-    links: np.ndarray
-    thresholds: np.ndarray
+    fields: np.ndarray
     leaves: np.ndarray
-    bits: np.ndarray
+    flags: np.ndarray
     categories: np.ndarray
     trees: np.ndarray
 
@@ -64,8 +64,9 @@ class Trees:
         """Where XGBoost does the scoring, they are those of balanced trees."""
         if (nodes := self._nodes) is None:
             return np.ceil(np.log2(self._leaves)).repeat(self._leaves)
-        is_leaf = nodes.links[:, _LEFT] == np.arange(len(nodes.links))
-        levels = _levels(nodes.links[:, _LEFT:].T, is_leaf, nodes.trees[:, 0])
+        lefts = (nodes.fields[_LEFT::_FIELDS] // _FIELDS).astype(np.int64)
+        is_leaf = lefts == np.arange(len(lefts))
+        levels = _levels(lefts, is_leaf, nodes.trees[:, 0])
         counts = [np.count_nonzero(is_leaf[level]) for level, _ in levels]
         return np.arange(len(counts)).repeat(counts)
 
@@ -98,10 +99,11 @@ class Trees:
         return scores
 
     def _fill(self, matrix: np.ndarray, scores: np.ndarray) -> None:
-        codes = np.empty((min(_BLOCK_ROWS, len(matrix)), self.width), np.uint32)
-        places = np.empty(len(codes), np.uint32)
+        places = np.empty(min(_BLOCK_ROWS, len(matrix)), np.uint32)
+        codes = np.empty(len(places) * self.width, np.uint32)
         assert self._nodes is not None
-        _add_leaves(matrix, *self._nodes, self._starts, codes, places, scores)
+        thresholds = self._nodes.fields.view(np.float32)
+        _add_leaves(matrix.ravel(), *self._nodes, thresholds, self._starts, codes, places, scores)
         _from_margins(scores, self._link or _IDENTITY)
 
 
@@ -160,13 +162,15 @@ def _nodes_of(
 
     sizes = np.array([len(tree["left_children"]) for tree in trees], np.int64)
     roots, numbers = sizes.cumsum() - sizes, np.arange(sizes.sum())
-    children = np.stack([joined("left_children"), joined("right_children")])
-    is_leaf, values = children[0] < 0, joined("split_conditions", float).astype(np.float32)
+    lefts, rights = joined("left_children"), joined("right_children")
+    is_leaf, values = lefts < 0, joined("split_conditions", float).astype(np.float32)
     features = np.where(is_leaf, 0, joined("split_indices"))
-    _require_within(children[:, ~is_leaf], sizes.repeat(sizes)[~is_leaf])
+    _require_within(rights[~is_leaf], sizes.repeat(sizes)[~is_leaf])
+    if (rights != lefts + 1)[~is_leaf].any():  # XGBoost's own scoring relies on this too.
+        raise ValueError("a tree has a right child that does not follow the left")
     _require_within(features, width)
     _require_within(np.array(outputs, np.int64), count)
-    children = np.where(is_leaf, numbers, children + roots.repeat(sizes))
+    lefts = np.where(is_leaf, numbers, lefts + roots.repeat(sizes))
     splitting = joined("categories_nodes") + roots.repeat(
         [len(t["categories_nodes"]) for t in trees]
     )
@@ -174,18 +178,19 @@ def _nodes_of(
     _require_within(split_categories := joined("categories"), _MOST_CATEGORIES)
     owners, categories = splitting.repeat(joined("categories_sizes")), np.zeros(width, np.int64)
     np.maximum.at(categories, features[owners], split_categories + 1)
-    # The first two rows of bits are shared: by leaves and numbers, as missing goes left or right.
+    # Leaves and numbers share two rows of flags, for missing going left or right.
     goes_right = ~joined("default_left", bool) & ~is_leaf
-    rows = goes_right.astype(np.int64)
-    rows[splitting] = np.where(is_leaf[splitting], 0, 2 + np.arange(len(splitting)))
-    bits = np.zeros((2 + len(splitting), _FIRST_CATEGORY_CODE + categories.max(initial=0)), bool)
-    bits[rows, _MISSING_CODE] = goes_right
-    bits[rows[owners], _FIRST_CATEGORY_CODE + split_categories] = ~is_leaf[owners]
-    packed = np.packbits(bits, axis=1, bitorder="little")
-    links = np.column_stack([features, rows * packed.shape[1], *children]).astype(np.uint32)
-    thresholds = np.where(is_leaf | (rows > 1), np.float32("nan"), values)
-    table = np.column_stack([roots, _depths(children, is_leaf, roots), outputs]).astype(np.int64)
-    return _Nodes(links, thresholds, values, packed.ravel(), categories, table)
+    has_set = np.isin(numbers, splitting) & ~is_leaf
+    counts = has_set * (_FIRST_CATEGORY_CODE + categories[features])
+    shared = _FIRST_CATEGORY_CODE + categories.max(initial=0)
+    firsts = np.where(has_set, 2 * shared + counts.cumsum() - counts, shared * goes_right)
+    flags = np.zeros(2 * shared + counts.sum(), np.uint8)
+    flags[firsts + _MISSING_CODE] = goes_right
+    flags[firsts[owners] + _FIRST_CATEGORY_CODE + split_categories] = has_set[owners]
+    thresholds = np.where(is_leaf | has_set, np.float32("nan"), values).view(np.uint32)
+    fields = np.column_stack([features, firsts, lefts * int(_FIELDS), thresholds])
+    table = np.column_stack([roots, _depths(lefts, is_leaf, roots), outputs]).astype(np.int64)
+    return _Nodes(fields.astype(np.uint32).ravel(), values, flags, categories, table)
 
 
 def _require_within(numbers: np.ndarray, end: Any) -> None:
@@ -194,66 +199,85 @@ def _require_within(numbers: np.ndarray, end: Any) -> None:
         raise ValueError("a tree refers to what is not there")
 
 
-def _depths(children: np.ndarray, is_leaf: np.ndarray, roots: np.ndarray) -> np.ndarray:
+def _depths(lefts: np.ndarray, is_leaf: np.ndarray, roots: np.ndarray) -> np.ndarray:
     depths = np.zeros(len(roots), np.int64)
-    for depth, (_, owners) in enumerate(_levels(children, is_leaf, roots)):
+    for depth, (_, owners) in enumerate(_levels(lefts, is_leaf, roots)):
         depths[owners] = depth
     return depths
 
 
 def _levels(
-    children: np.ndarray, is_leaf: np.ndarray, roots: np.ndarray
+    lefts: np.ndarray, is_leaf: np.ndarray, roots: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The nodes at each depth, and the tree of each."""
-    nodes, owners, unseen = roots, np.arange(len(roots)), children.shape[1]
+    nodes, owners, unseen = roots, np.arange(len(roots)), len(lefts)
     while len(nodes):
         if (unseen := unseen - len(nodes)) < 0:
             raise ValueError("a tree has a cycle")
         yield nodes, owners
         is_split = ~is_leaf[nodes]
-        nodes, owners = children[:, nodes[is_split]].ravel(), np.tile(owners[is_split], 2)
+        nodes, owners = (lefts[nodes[is_split], None] + (0, 1)).ravel(), owners[is_split].repeat(2)
 
 
 @kernel
 def _add_leaves(
-    matrix: np.ndarray,
-    links: np.ndarray,
-    thresholds: np.ndarray,
+    cells: np.ndarray,
+    fields: np.ndarray,
     leaves: np.ndarray,
-    bits: np.ndarray,
+    flags: np.ndarray,
     categories: np.ndarray,
     trees: np.ndarray,
+    thresholds: np.ndarray,
     starts: np.ndarray,
     codes: np.ndarray,
     places: np.ndarray,
     margins: np.ndarray,
 ) -> None:
-    """Adds the leaves in float32 and in the trees' order, as XGBoost does."""
-    for first in range(0, len(matrix), _BLOCK_ROWS):
-        block, sums = matrix[first : first + _BLOCK_ROWS], margins[first : first + _BLOCK_ROWS]
-        for row in range(len(block)):
+    """Adds the leaves in float32 and in the trees' order, as XGBoost does.
+
+    Flat arrays and unsigned indices spare each step its multiplications and its tests of a sign.
+    """
+    width = np.uint64(len(categories))
+    for first in range(0, len(margins), _BLOCK_ROWS):
+        block, sums = cells[first * len(categories) :], margins[first : first + _BLOCK_ROWS]
+        rows = np.uint64(len(sums))
+        for row in range(rows):
             for output in range(len(starts)):
                 sums[row, output] = starts[output]
-            for column in range(len(categories)):
-                value = block[row, column]
-                codes[row, column] = _MISSING_CODE if value != value else 0
-                if 0 <= value < categories[column]:
-                    codes[row, column] = _FIRST_CATEGORY_CODE + np.int64(value)
+            for column in range(width):
+                value = block[row * width + column]
+                is_known = (value >= 0) & (value < np.float32(categories[column]))
+                codes[row * width + column] = (
+                    _FIRST_CATEGORY_CODE + np.int32(value)
+                    if is_known
+                    else _MISSING_CODE * (value != value)
+                )
         for tree in range(len(trees)):
-            for row in range(len(block)):
-                places[row] = trees[tree, 0]
-            for _ in range(trees[tree, 1]):
-                for row in range(len(block)):
-                    node = places[row]
-                    feature = links[node, _FEATURE]
-                    code = codes[row, feature]
-                    byte = bits[links[node, _BITS] + (code >> np.uint32(3))]
-                    by_code = (byte >> (code & np.uint32(7))) & np.uint32(1)
-                    side = by_code | np.uint32(block[row, feature] >= thresholds[node])
-                    places[row] = links[node, np.uint64(_LEFT) + np.uint64(side)]
-            tree_output = np.uint64(trees[tree, 2])
-            for row in range(len(block)):
-                sums[row, tree_output] += leaves[places[row]]
+            root, adds_to = np.uint64(trees[tree, 0]) * _FIELDS, np.uint64(trees[tree, 2])
+            for row in range(rows):
+                places[row] = _child(root, row * width, fields, thresholds, flags, block, codes)
+            for _ in range(trees[tree, 1] - 1):
+                for row in range(rows):
+                    node = np.uint64(places[row])
+                    places[row] = _child(node, row * width, fields, thresholds, flags, block, codes)
+            for row in range(rows):
+                sums[row, adds_to] += leaves[np.uint64(places[row]) // _FIELDS]
+
+
+@kernel
+def _child(
+    node: Any,
+    first_cell: Any,
+    fields: np.ndarray,
+    thresholds: np.ndarray,
+    flags: np.ndarray,
+    cells: np.ndarray,
+    codes: np.ndarray,
+) -> Any:
+    cell = first_cell + np.uint64(fields[node + _FEATURE])
+    by_code = flags[np.uint64(fields[node + _FLAGS]) + np.uint64(codes[cell])]
+    goes_right = np.uint64(by_code) | np.uint64(cells[cell] >= thresholds[node + _THRESHOLD])
+    return np.uint64(fields[node + _LEFT]) + _FIELDS * goes_right
 
 
 @kernel

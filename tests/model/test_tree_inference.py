@@ -133,3 +133,11 @@ def test_a_damaged_tree_is_refused_before_it_is_used(key, value):
     stored["learner"]["gradient_booster"]["model"]["trees"][0][key][0] = value
     with pytest.raises(ValueError, match="a tree "):
         Trees(json.dumps(stored).encode())
+
+
+def test_a_tree_with_a_cycle_is_refused():
+    stored = json.loads(grown("reg:squarederror", 0)[0].save_raw("json"))
+    tree = stored["learner"]["gradient_booster"]["model"]["trees"][0]
+    tree["left_children"][0], tree["right_children"][0] = 0, 1
+    with pytest.raises(ValueError, match="a tree has a cycle"):
+        Trees(json.dumps(stored).encode())
