@@ -42,6 +42,8 @@ _DEFAULTS = {"GOMP_SPINCOUNT": "3000"}
 _COMMAND_DEFAULTS = {
     # Arrow 10's default faults in new pages for every batch.
     "ARROW_DEFAULT_MEMORY_POOL": "mimalloc",
+    # Or its mimalloc keeps an ended thread's free pages, and fewer workers fit the budget.
+    "MIMALLOC_ABANDONED_PAGE_DECOMMIT": "1",
     # Otherwise OpenBLAS's threads spin for a tenth of a second once NumPy or SciPy loads.
     "OPENBLAS_THREAD_TIMEOUT": "4",
     # TFX's own example modules are written for Keras 2.

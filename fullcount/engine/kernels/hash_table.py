@@ -254,7 +254,8 @@ class TextIndex:
         self._bounds, self._letters = buffers.binary_parts(tokens)
         # A small table can afford to be emptier, so that fewer look-ups try a second slot.
         least = max(16, 2 * len(tokens), min(8 * len(tokens), _SMALL_SLOTS // 16))
-        self._slots = _empty_slots(1 << (least - 1).bit_length())
+        # Not from the pool, where a table that outlasts its thread would pin all the pages near it.
+        self._slots = np.zeros((1 << (least - 1).bit_length(), 2), np.uint64)
         _insert(self._letters, self._bounds, buffers.validity(tokens), _new_run(), self._slots)
 
     def __call__(self, values: pa.Array) -> np.ndarray:
