@@ -39,9 +39,10 @@ from fullcount.engine.kernels.hashing import hash_bytes
 from fullcount.engine.kernels.numbers import DEFAULT_NULLS
 from fullcount.errors import InputError
 from fullcount.storage.digests import digest_of, file_digests
+from fullcount.storage.layout import PARTITIONS_FILE
 
 _PARTITIONS_VERSION = 1
-INDEX_FILE, _PROFILES_FILE = "_partitions.json", "_partitions.arrow"
+_PROFILES_FILE = "_partitions.arrow"
 POINTS, BUCKETS = 100, 256
 WHOLE, NUMBERS, TIMES, TEXT = "whole numbers", "numbers", "times", "text"
 _SCHEMA = pa.schema(
@@ -125,7 +126,7 @@ def profiles_path(uri: Path) -> Path:
 
 def write_index(uri: Path, partitions: Sequence[Partition]) -> None:
     stored = {"version": _PARTITIONS_VERSION, "partitions": list(map(asdict, partitions))}
-    (uri / INDEX_FILE).write_text(json.dumps(stored, indent=1) + "\n")
+    (uri / PARTITIONS_FILE).write_text(json.dumps(stored, indent=1) + "\n")
 
 
 def read_index(path: Path) -> list[Partition]:

@@ -4,7 +4,6 @@ import json
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from fullcount.data.partition_profiles import INDEX_FILE
 from fullcount.errors import notify
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.cache import DIGEST_KEY
@@ -13,6 +12,7 @@ from fullcount.pipeline.record import BASELINE_RUN, RunRecord
 from fullcount.pipeline.settings import EvaluatorSettings, PusherSettings, ValidatorSettings
 from fullcount.pipeline.step import Settings
 from fullcount.statistics.files import statistics_path
+from fullcount.storage.layout import PARTITIONS_FILE
 from fullcount.storage.locations import is_committed, is_file, read_file
 from fullcount.storage.mirror import address, mirrored
 from fullcount.storage.paths import location_of
@@ -88,7 +88,7 @@ def _may_have_learned_eval(earlier: RunRecord, run: RunRecord) -> bool:
 
 def _partition_index(run: RunRecord) -> str | None:
     examples = _output(run, "ExampleGen", "examples")
-    index = examples and location_of(examples.uri) / INDEX_FILE
+    index = examples and location_of(examples.uri) / PARTITIONS_FILE
     return str(index) if index and is_file(index) else None
 
 

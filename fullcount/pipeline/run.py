@@ -25,7 +25,6 @@ from fullcount.pipeline.preloading import Preloader
 from fullcount.pipeline.record import ERROR_CHARACTERS, RunRecord
 from fullcount.pipeline.recorder import Recorder
 from fullcount.pipeline.summary import lineage, summarize
-from fullcount.pipeline.tracking import track
 from fullcount.statistics.files import read_pinned_schema
 from fullcount.statistics.findings import describe
 from fullcount.storage.client import TRAFFIC
@@ -82,6 +81,8 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
             summary = summarize(recorder.run, config.output)
             report(summary, lineage(recorder.run, config.output), summary["report"], config)
             if config.mlflow.uri and status != "partial":
+                from fullcount.pipeline.tracking import track  # It loads Numba.
+
                 track(history, recorder.run, is_deferred=status == "interrupted")
             return summary
 

@@ -18,6 +18,7 @@ from fullcount.data.partition_profiles import POINTS, Partition, Profile, Profil
 from fullcount.errors import notify, quote
 from fullcount.statistics.changes import LEAST_MISSING_JUMP
 from fullcount.statistics.findings import Finding, Topic
+from fullcount.storage.layout import PARTITIONS_FILE
 
 # Four weeks of days.
 _WINDOW = 28
@@ -38,7 +39,7 @@ def partition_findings(
     examples: Path, known: Collection[Partition], columns: Sequence[str], threshold: float
 ) -> Iterator[Finding]:
     """`known` partitions are history. They come first, and are not judged."""
-    index = stored.read_index(examples / stored.INDEX_FILE)
+    index = stored.read_index(examples / PARTITIONS_FILE)
     if len(index) == 1:
         notify(f"The input has one partition, {quote(index[0].name)}, so none is compared.")
     old = [at for at, partition in enumerate(index) if partition in known][-2 * _WINDOW :]

@@ -20,6 +20,7 @@ JUDGED_FOLDER = "judged"
 SCHEMA_FILE = "schema.pbtxt"
 STATISTICS_FILE = "FeatureStats.pb"
 ANOMALIES_FILE = "SchemaDiff.pb"
+PARTITIONS_FILE = "_partitions.json"
 SPLIT_NAME = re.compile(r"[A-Za-z0-9_-]+")
 # The formats of an Examples artifact, with their files' endings.
 SUFFIXES = {"parquet": ".parquet", "tfrecord": ".gz"}

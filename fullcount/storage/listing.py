@@ -113,17 +113,21 @@ def base_of(path: StrPath) -> str:
 
 def covers(name: str) -> Callable[[str], bool]:
     """A test of whether a file, folder or glob names an absolute path, or a folder above it."""
-    from fsspec.utils import glob_translate
-
     base = base_of(name).rstrip("/")
     pattern = (name if is_remote(name) else local_path(name)).removeprefix(base).strip("/")
-    fits = re.compile(glob_translate(pattern or "**")).match
+
+    def is_below(path: str) -> bool:
+        return f"{path}/".startswith(f"{base}/")
+
+    if not pattern:
+        return is_below
+    from fsspec.utils import glob_translate
+
+    fits = re.compile(glob_translate(pattern)).match
 
     def is_covered(path: str) -> bool:
         parts = path.removeprefix(base).split("/")[1:]
-        return f"{path}/".startswith(f"{base}/") and (
-            not pattern or any(fits("/".join(parts[: end + 1])) for end in range(len(parts)))
-        )
+        return is_below(path) and any(fits("/".join(parts[: end + 1])) for end in range(len(parts)))
 
     return is_covered
 

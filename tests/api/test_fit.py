@@ -92,7 +92,7 @@ def test_a_model_is_saved_pickled_and_repeated_from_its_config(tmp_path):
 @pytest.mark.parametrize("uri", ["sqlite:///runs.db", "sqlite:////srv/runs.db", "http://mlflow"])
 def test_a_saved_config_logs_to_the_same_database_from_any_folder(tmp_path, monkeypatch, uri):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fullcount.pipeline.run.track", lambda *_, **__: None)
+    monkeypatch.setattr("fullcount.pipeline.tracking.track", lambda *_, **__: None)
     model = fullcount.fit(SHOP, "bought", trees=1, mlflow={"uri": uri})
     for name in "job.yaml", "elsewhere/job.yaml":
         model.save_config(name)

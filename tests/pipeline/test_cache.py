@@ -59,7 +59,7 @@ def test_other_workers_and_a_touched_file_rerun_nothing_and_import_no_tfx(config
     (config.parent / "modules" / "unrelated.py").write_text("x = 1")
     script = (
         "import sys; from fullcount.cli import main; status = main(sys.argv[1:]);"
-        "sys.exit(status or sorted({'tfx', 'tensorflow'} & set(sys.modules)) or 0)"
+        "sys.exit(status or sorted({'tfx', 'tensorflow', 'numba'} & set(sys.modules)) or 0)"
     )
     flags = ["run", config, "--json", "--workers", "1", "--mode", "processes"]
     done = subprocess.run([sys.executable, "-c", script, *flags], capture_output=True, text=True)

@@ -12,7 +12,7 @@ from typing import Any
 from fullcount.data.column_formats import ColumnFormat, typed
 from fullcount.data.examples import Examples, open_examples
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest, write_manifest
-from fullcount.data.partition_profiles import INDEX_FILE, read_index
+from fullcount.data.partition_profiles import read_index
 from fullcount.data.related.plan import JoinPlan
 from fullcount.engine import Ledger
 from fullcount.errors import InputError, ValidationStop, notify, quote, require_known
@@ -33,7 +33,7 @@ from fullcount.statistics.files import read_schema, statistics_path, write_proto
 from fullcount.statistics.partitions import partition_findings
 from fullcount.statistics.schema_inference import infer_schema
 from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, SavedCounts
-from fullcount.storage.layout import ANOMALIES_FILE, split_folder
+from fullcount.storage.layout import ANOMALIES_FILE, PARTITIONS_FILE, split_folder
 from fullcount.storage.mirror import fetched
 from fullcount.storage.paths import StrPath, location_of
 
@@ -164,7 +164,7 @@ def _partition_findings(
     if settings.known_partitions:
         known = read_index(fetched(settings.known_partitions))
     else:  # A first run takes history as it is.
-        known = read_index(fetched(settings.first_partitions or examples / INDEX_FILE))[:-1]
+        known = read_index(fetched(settings.first_partitions or examples / PARTITIONS_FILE))[:-1]
     columns = [feature.name for feature in schema.feature if files.is_in_use(feature)]
     return partition_findings(examples, set(known), columns, settings.drift_threshold)
 
