@@ -16,10 +16,11 @@ from fullcount.data.readers import streams
 from fullcount.data.readers.bad_rows import NO_DATA
 from fullcount.data.readers.dataset import Dataset, Planning, Scoring
 from fullcount.data.readers.matching import with_names_matched, with_zones_matched
+from fullcount.data.readers.partition_types import typed
 from fullcount.data.readers.schemas import with_types
 from fullcount.data.readers.sniff import sniff_format
 from fullcount.data.readers.streams import Source, open_source
-from fullcount.data.readers.tables import Listing, partition_values, typed
+from fullcount.data.readers.tables import Listing, partition_values
 from fullcount.data.readers.text_columns import with_text_typed
 from fullcount.engine import Ledger, Parallelism
 from fullcount.engine.unit_cache import new_files

@@ -6,9 +6,7 @@ that log says which files are a table's, and which of their columns.
 
 import functools
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -16,8 +14,6 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormat
-from fullcount.data.conversion import read_as
 from fullcount.data.readers.delta import LOG_FOLDER, Snapshot, read_snapshot
 from fullcount.errors import InputError, quote
 from fullcount.storage.client import concurrently
@@ -27,15 +23,6 @@ from fullcount.storage.paths import Paths, is_remote
 from fullcount.storage.remote import remote_file
 
 _NULLS = ("__HIVE_DEFAULT_PARTITION__", "")
-# Two digits may be padded, as months and hours are. More leading zeros make a code.
-_TYPES = {
-    r"-?(\d\d|[1-9]\d*|0)": ColumnFormat("int"),
-    r"-?([1-9]\d{0,14}|0)(\.\d+(E-?\d+|e[-+]\d+)?)?": ColumnFormat("float"),
-    r"true|false|True|False": ColumnFormat("bool"),
-    r"\d{4}-\d\d-\d\d": ColumnFormat("date"),
-    r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?": ColumnFormat("time", "us"),
-    r"\d{4}-\d\d-\d\d[ T]\d\d:\d\d:\d\d(\.\d+)?(Z|[-+][\d:]+)": ColumnFormat("time", "us", True),
-}
 
 # What marks a folder whose data files are not all live: a subfolder, and a name in that.
 _OTHER_TABLES = {
@@ -62,18 +49,6 @@ def partition_values(
     by_file = [logged[file] if file in logged else _folder_values(file) for file in files]
     keys = dict.fromkeys(key for values in by_file for key in values)
     return {key: [values.get(key) for values in by_file] for key in keys}
-
-
-def typed(values: Sequence[str | None], key: str) -> pa.Array:
-    """Folders' values in the narrowest type that holds them all."""
-    text = pa.array(values, pa.string())
-    # DuckDB writes a missing value as NULL, which only beside other words can be a word.
-    distinct = {value for value in values if value not in (None, "NULL")}
-    for pattern, column_format in _TYPES.items() if distinct else ():
-        if all(re.fullmatch(pattern, str(value)) for value in distinct):
-            with suppress(InputError):  # Such as a number beyond 64 bits.
-                return read_as(text, column_format, key)
-    return text
 
 
 @dataclass(frozen=True)
