@@ -25,6 +25,8 @@ from fullcount.storage.byte_ranges import ByteRange, local_range
 PEAK_PER_TABLE_BYTE = 8
 # A table's share of the budget: room for three merges at once beside the process itself.
 _TABLES_PER_BUDGET = 40
+# Fewer bytes of summaries make one unit, since many would cost more than the merging.
+_FEW_BYTES = 2**19
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,14 @@ def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[Colu
     rows, weights = slice_totals(scanned for _, scanned in scans)
     places: dict[int, list[tuple[str, ByteRange]]] = defaultdict(list)
     sizes: Counter[int] = Counter()
+    all_spans = (
+        span for _, scanned in scans for spans in scanned.places.values() for span in spans
+    )
+    is_small = sum(size for _, size in all_spans) < _FEW_BYTES
     for source, scanned in scans:
         path = str(scanned.path)
-        for group, spans in scanned.places.items():
+        for number, spans in scanned.places.items():
+            group = 0 if is_small else number
             places[group] += [(source, ByteRange(path, *span)) for span in spans]
             sizes[group] += sum(size for _, size in spans)
     return [
