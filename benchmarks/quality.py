@@ -53,7 +53,8 @@ def main() -> None:
             stored = {"version": 1, "tables": results, "environment": environment()}
             path.write_text(json.dumps(stored, indent=1))
     for group in args.groups:
-        print(*_markdown(group, {n: results[n] for n in GROUPS[group] if n in results}), sep="\n")
+        if measured := {name: results[name] for name in GROUPS[group] if name in results}:
+            print(*_markdown(group, measured), sep="\n")
 
 
 def prepare(folder: Path, names: Sequence[str]) -> Path:
