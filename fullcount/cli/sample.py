@@ -9,6 +9,8 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.conversion import single_values
 from fullcount.data.feature_types import BYTES, feature_type
+from fullcount.data.ingest.prescan import InputSql
+from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.observed_formats import Observed, complete_formats, observe
 from fullcount.data.readers.dataset import Dataset
 from fullcount.data.readers.planning import check_expected_rows, plan_files
@@ -24,7 +26,9 @@ from fullcount.engine.kernels.columns import (
     named_columns,
 )
 from fullcount.errors import InputError, listing, notify, quote, suggestion
-from fullcount.features.columns import values_of
+from fullcount.features.automatic import Sample
+from fullcount.features.columns import Column, values_of
+from fullcount.features.raw_schema import columns_of
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import LabelReader, Target, infer_target
 from fullcount.read_options import ReadOptions
@@ -51,6 +55,17 @@ class InputSample:
         observed: dict[str, Observed] = {}
         observe(observed, self.rows, self.typed_text)
         return complete_formats(self.rows.schema, self.known, [observed], options)
+
+    def columns(self, options: ReadOptions) -> dict[str, Column]:
+        return columns_of(sample_schema(self), self.rows.schema, self.formats(options))
+
+    def compiled(self, settings: IngestSettings, options: ReadOptions) -> InputSql:
+        """The input's SQL, ready for these rows."""
+        return InputSql.of(settings, self.names).with_input(self.rows.schema, self.formats(options))
+
+    @property
+    def for_training(self) -> Sample:
+        return Sample(self.rows, len(self.rows) if self.is_whole else None)
 
     @property
     def names(self) -> list[str]:

@@ -8,15 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fullcount.cli.sample import sample_schema, take_sample
-from fullcount.data.ingest.prescan import InputSql
+from fullcount.cli.sample import take_sample
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.features.automatic import Sample
 from fullcount.features.columns import Column
 from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.features.identifiers import is_named_as_id
-from fullcount.features.raw_schema import columns_of
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.pipeline.config import Config
 
@@ -51,17 +49,15 @@ def split_for(config: Config) -> SplitChoice | None:
     """The choice for a config's own rows. Faults in its label are left for the run to name."""
     options, label = config.input.options, config.trees["label"]
     sample = take_sample(config.input.path, options)
-    sql = InputSql.of(config.ingest, sample.names)
-    sql = sql.with_input(sample.rows.schema, sample.formats(options))
+    sql = sample.compiled(config.ingest, options)
     sample = replace(sample, rows=sql(sample.rows))
     if label not in sample.names or not len(sample.rows):
         return None
-    columns = columns_of(sample_schema(sample), sample.rows.schema, sample.formats(options))
+    columns = sample.columns(options)
     coding = LabelCoding.of(columns[label], None, sample.rows)
     for name in (*sql.derivation.behind([label]), config.trees.get("weight", "")):
         columns.pop(name, None)
-    rows = Sample(sample.rows, len(sample.rows) if sample.is_whole else None)
-    split = choose_split(columns, rows, coding)
+    split = choose_split(columns, sample.for_training, coding)
     return None if split and split.setting == "split_by" and len(columns) == 1 else split
 
 

@@ -18,20 +18,17 @@ import yaml
 from fullcount.cli.sample import (
     InputSample,
     require_column,
-    sample_schema,
     sample_target,
     take_sample,
 )
 from fullcount.cli.split_choice import SplitChoice, choose_split
 from fullcount.cli.table_choice import TableChoice, choose_tables
-from fullcount.data.ingest.prescan import InputSql
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine.kernels.columns import cast, list_parts, value_type, with_values
 from fullcount.errors import InputError, quote
 from fullcount.features.automatic import FEWEST_VALUES, Sample, automatic, why_useless
 from fullcount.features.columns import Column, values_of
 from fullcount.features.identifiers import is_unnamed_index
-from fullcount.features.raw_schema import columns_of
 from fullcount.features.spec import EncodingSpec
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.model.options import TreeOptions
@@ -69,12 +66,10 @@ def draft_config(
     label, derive = _label_and_sql(label, sample.names)
     sources: list[str] = []
     if derive:
-        sql = InputSql.of(IngestSettings(derive=derive), sample.names)
-        sql = sql.with_input(sample.rows.schema, sample.formats(options))
+        sql = sample.compiled(IngestSettings(derive=derive), options)
         sample, sources = replace(sample, rows=sql(sample.rows)), sql.sources()
     target = sample_target(sample, TreeOptions(label))
-    described = columns_of(sample_schema(sample), sample.rows.schema, sample.formats(options))
-    training = Sample(sample.rows, len(sample.rows) if sample.is_whole else None)
+    described, training = sample.columns(options), sample.for_training
     choices = {n: automatic(column, training) for n, column in described.items() if n != label}
     coding = LabelCoding.of(described[label], None, sample.rows)
     left_out = {

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fullcount.cli.sample import InputSample, sample_schema, take_sample
+from fullcount.cli.sample import InputSample, take_sample
 from fullcount.cli.split_choice import as_event_time
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.names import name_key
@@ -13,9 +13,7 @@ from fullcount.data.related.keys import KeyedBatch, key_format, key_kind
 from fullcount.engine.kernels.columns import is_list
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import InputError, naming, quote
-from fullcount.features.automatic import Sample
 from fullcount.features.identifiers import is_named_as_id
-from fullcount.features.raw_schema import columns_of
 from fullcount.read_options import ReadOptions
 
 _MOST_GROUPINGS = 5
@@ -77,8 +75,7 @@ def _choose(name: str, table: InputSample, ours: _Keys, is_whole: bool) -> Table
     formats = table.formats(ReadOptions())
     theirs = _Keys(table, formats, ())
     pairs = sorted(_pairs(name, ours, theirs, is_whole and table.is_whole), reverse=True)
-    columns = columns_of(sample_schema(table), table.rows.schema, formats)
-    sample = Sample(table.rows, len(table.rows) if table.is_whole else None)
+    columns, sample = table.columns(ReadOptions()), table.for_training
     timed = (c for c in columns.values() if c.meaning in ("date", "time") and not c.is_list)
     times = {column.name: rank for column in timed if (rank := as_event_time(column, sample))}
     entities = [pair for pair in pairs if theirs.kinds[pair.in_table] != "times"]
