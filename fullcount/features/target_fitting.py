@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
-from scipy.sparse.linalg import lsqr
+from scipy.sparse.linalg import LinearOperator, lsqr
 
 from fullcount.data.folds import Folding
 from fullcount.data.readers.dataset import Chain
@@ -222,11 +222,22 @@ def _by_fold(
     for fold, parts in enumerate(sources):
         if (used := parts[rows.parts]).any():
             roots, own = np.sqrt(rows.weights[used]), rows.folds == fold
-            words = scipy.sparse.diags(roots) @ rows.words[used]
+            words = _scaled_rows(rows.words[used], roots)
             centred = roots * (target[used] - np.average(target[used], weights=roots**2))
             coefficients[fold] = lsqr(words, centred, penalty**0.5, iter_lim=_ITERATIONS)[0]
-            predictions[own] = rows.words[own] @ coefficients[fold]
+            predictions[own] = (rows.words @ coefficients[fold])[own]
     return coefficients, predictions
+
+
+def _scaled_rows(matrix: Any, factors: np.ndarray) -> LinearOperator:
+    """SciPy 1.12's own wrapper is a reference cycle, in which each fold's matrix would linger."""
+    transposed = matrix.T
+    return LinearOperator(
+        matrix.shape,
+        matvec=lambda vector: factors * (matrix @ vector),
+        rmatvec=lambda vector: transposed @ (factors * vector),
+        dtype=float,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,13 @@
 """What `auto` understands of columns, and the encodings that learn from the label."""
 
+import gc
 import json
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import scipy.sparse
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
@@ -85,6 +87,16 @@ def test_a_word_score_is_as_good_as_scikit_learns_ridge(summary):
     guesses = Ridge().fit(counts[0], raw["y"] - 1e9).predict(counts[1])
     scores = frame(summary, "transformed_examples", "eval")["note_word_score"]
     assert np.corrcoef(scores, guesses)[0, 1] > 0.97
+
+
+@pytest.mark.old_pyarrow  # TFX brings an old SciPy too.
+def test_no_matrix_of_words_waits_for_the_garbage_collector(table, tmp_path, request):
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    before = sum(map(scipy.sparse.issparse, gc.get_objects()))
+    run(tmp_path, table[["note", "y"]], features={"note": "word_score"})
+    assert sum(map(scipy.sparse.issparse, gc.get_objects())) == before
 
 
 def test_folds_are_even_whatever_the_period():
