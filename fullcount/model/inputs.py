@@ -60,7 +60,8 @@ class FeatureSet:
     @property
     def xgboost_names(self) -> list[str]:
         """`names` without the characters XGBoost refuses, and numbered if that makes two alike."""
-        names = [re.sub(r"[\[\]<\x00-\x1f]", "_", name) for name in self.names]
+        # It would also write a backslash before a `u` as it is, which JSON takes for an escape.
+        names = [re.sub(r"[\[\]<\x00-\x1f]|\\(?=u)", "_", name) for name in self.names]
         if len(set(names)) < len(names):
             return [f"{position}:{name}" for position, name in enumerate(names)]
         return names

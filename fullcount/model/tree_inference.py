@@ -4,16 +4,15 @@ XGBoost takes a second to import and a tenth of a millisecond to enter, and bran
 Here a block of rows goes down each tree a level at a time, by arithmetic alone.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, lru_cache
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fullcount.engine.kernels.compiler import kernel
+from fullcount.model.xgboost_format import booster_of, parse_model
 
 _BLOCK_ROWS, _ROWS_WORTH_A_THREAD = 64, 4096
 _IDENTITY, _LOGISTIC, _SOFTMAX, _EXPONENTIAL = range(4)
@@ -56,8 +55,7 @@ class Trees:
 
     def __init__(self, document: bytes, threads: int = 1) -> None:
         self.document, self.threads = document, threads
-        parsed = _parsed(document)
-        self._unweighted, self.width, self._link, self._leaves, self._starts, self._nodes = parsed
+        self.width, self._link, self._leaves, self._starts, self._nodes = _parsed(document)
 
     @cached_property
     def leaf_depths(self) -> np.ndarray:
@@ -78,9 +76,7 @@ class Trees:
 
     @cached_property
     def booster(self) -> Any:
-        import xgboost
-
-        return xgboost.Booster({"nthread": self.threads}, model_file=bytearray(self._unweighted))
+        return booster_of(parse_model(self.document), {"nthread": self.threads})
 
     def __call__(self, matrix: np.ndarray) -> np.ndarray:
         """For each row and output, what XGBoost predicts."""
@@ -109,18 +105,15 @@ class Trees:
 
 # A run opens its model in each step, and parsing takes as long as training a small one.
 @lru_cache(maxsize=2)
-def _parsed(
-    document: bytes,
-) -> tuple[bytes, int, int | None, np.ndarray, np.ndarray, _Nodes | None]:
+def _parsed(document: bytes) -> tuple[int, int | None, np.ndarray, np.ndarray, _Nodes | None]:
     """The attributes of Trees. There are no nodes where XGBoost has to do the scoring."""
-    learner = (parsed := json.loads(document))["learner"]
+    learner = (parsed := parse_model(document))["learner"]
     model, shape = learner["gradient_booster"]["model"], learner["learner_model_param"]
-    unweighted = json.dumps(parsed).encode() if fold_tree_weights(model) else document
     width, link = int(shape["num_feature"]), _LINKS.get(learner["objective"]["name"])
     leaves = np.array([len(tree["left_children"]) // 2 + 1 for tree in model["trees"]], int)
     sizes = {int(tree["tree_param"]["size_leaf_vector"]) for tree in model["trees"]}
     if link is None or max([*sizes, int(shape["num_target"])]) > 1:
-        return unweighted, width, link, leaves, np.zeros(0), None
+        return width, link, leaves, np.zeros(0), None
     outputs = max(1, int(shape["num_class"]))
     starts = np.array(shape["base_score"].strip("[]").split(","), float)
     starts = np.broadcast_to(starts, outputs).astype(np.float32)
@@ -128,7 +121,7 @@ def _parsed(
         starts = starts.clip(_LEAST_SHARE, 1 - _LEAST_SHARE)
     _to_margins(starts, link)
     nodes = _nodes_of(model["trees"], model["tree_info"], width, outputs)
-    return unweighted, width, link, leaves, starts, nodes
+    return width, link, leaves, starts, nodes
 
 
 def scores_of(margins: np.ndarray, objective: str) -> np.ndarray:
@@ -138,32 +131,16 @@ def scores_of(margins: np.ndarray, objective: str) -> np.ndarray:
     return scores
 
 
-def fold_tree_weights(model: dict[str, Any]) -> bool:
-    """Multiplies the weights that dropout gave the trees into their leaves. Says if it had any.
-
-    XGBoost before 3.3 would load such a model, and ignore the weights.
-    """
-    if not (weights := model.pop("weight_drop", None)):
-        return False
-    for tree, weight in zip(model["trees"], np.array(weights, np.float32), strict=True):
-        is_leaf = np.array(tree["left_children"]) < 0
-        factors = {"base_weights": weight, "split_conditions": np.where(is_leaf, weight, 1)}
-        for key, factor in (factors | {"leaf_weights": weight}).items():
-            if key in tree:
-                tree[key] = np.multiply(tree[key], factor, dtype=np.float32).tolist()
-    return True
-
-
 def _nodes_of(
     trees: Sequence[Mapping[str, Any]], outputs: Sequence[int], width: int, count: int
 ) -> _Nodes:
     def joined(key: str, dtype: type = np.int64) -> np.ndarray:
-        return np.fromiter(chain.from_iterable(tree[key] for tree in trees), dtype)
+        return np.concatenate([np.empty(0, dtype), *(tree[key] for tree in trees)])
 
     sizes = np.array([len(tree["left_children"]) for tree in trees], np.int64)
     roots, numbers = sizes.cumsum() - sizes, np.arange(sizes.sum())
     lefts, rights = joined("left_children"), joined("right_children")
-    is_leaf, values = lefts < 0, joined("split_conditions", float).astype(np.float32)
+    is_leaf, values = lefts < 0, joined("split_conditions", np.float32)
     features = np.where(is_leaf, 0, joined("split_indices"))
     _require_within(rights[~is_leaf], sizes.repeat(sizes)[~is_leaf])
     if (rights != lefts + 1)[~is_leaf].any():  # XGBoost's own scoring relies on this too.
@@ -179,7 +156,7 @@ def _nodes_of(
     owners, categories = splitting.repeat(joined("categories_sizes")), np.zeros(width, np.int64)
     np.maximum.at(categories, features[owners], split_categories + 1)
     # Leaves and numbers share two rows of flags, for missing going left or right.
-    goes_right = ~joined("default_left", bool) & ~is_leaf
+    goes_right = (joined("default_left") == 0) & ~is_leaf
     has_set = np.isin(numbers, splitting) & ~is_leaf
     counts = has_set * (_FIRST_CATEGORY_CODE + categories[features])
     shared = _FIRST_CATEGORY_CODE + categories.max(initial=0)

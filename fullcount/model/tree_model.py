@@ -22,6 +22,7 @@ from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.target import Target
 from fullcount.model.tree_inference import Trees
 from fullcount.model.versions import SAVED_MODEL_FILE
+from fullcount.model.xgboost_format import with_offset
 from fullcount.storage.digests import file_digest
 from fullcount.storage.files import atomic_path
 from fullcount.storage.layout import (
@@ -45,7 +46,6 @@ _TARGET_KEYS = ("positive", "constant", "quantile", "constant_quantile", "decisi
 _BOUNDS_KEYS = ("below", "above", "floor")
 _BOOSTER, _SPREAD = "model.json", "spread.json"
 _WITH_BOUNDS = ("prediction", "lower", "upper")
-_PLAIN_BASE_SCORE = "base_score_without_offset"
 SIGNATURE_FILE = "signature.json"
 _METRICS = "metrics.json"
 # An archive, because stock Pusher leaves out any saved_model.pb below the top of the folder.
@@ -140,7 +140,7 @@ class TreeModel:
         self, folder: Path, report: Mapping[str, Any], plan: Plan | None, graph: Path | None
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / _BOOSTER).write_bytes(_with_offset(self.trees.document, self.target.offset))
+        (folder / _BOOSTER).write_bytes(with_offset(self.trees.document, self.target.offset))
         if self.bounds:
             (folder / _SPREAD).write_bytes(self.bounds.spread.document)
         if plan:
@@ -177,7 +177,7 @@ class TreeModel:
         folder = serving_folder(path)
         signature = _read_signature(folder)
         try:
-            trees = Trees(_without_offset((folder / _BOOSTER).read_bytes()), threads)
+            trees = Trees((folder / _BOOSTER).read_bytes(), threads)
             feature_set = FeatureSet(tuple(Feature(**feature) for feature in signature["features"]))
             signature = _SIGNATURE_DEFAULTS | signature
             target = Target(signature["label"], tuple(signature["classes"]), signature["offset"])
@@ -232,26 +232,6 @@ def _pack_transform(graph: Path, to: Path) -> None:
                 archive.writestr(entry, str(schema))
             elif name.parts[0] not in (PLAN_FOLDER, FOLDS_FOLDER):
                 archive.write(path, name)
-
-
-def _with_offset(document: bytes, offset: float) -> bytes:
-    """Adds the offset to `base_score`, in float32, for users who load model.json by itself."""
-    if not offset:
-        return document
-    stored = json.loads(document)
-    params = stored["learner"]["learner_model_param"]
-    stored["learner"]["attributes"][_PLAIN_BASE_SCORE] = start = params["base_score"]
-    params["base_score"] = f"[{float(start.strip('[]')) + offset:.9E}]"
-    return json.dumps(stored).encode()
-
-
-def _without_offset(document: bytes) -> bytes:
-    if _PLAIN_BASE_SCORE.encode() not in document:
-        return document
-    learner = (stored := json.loads(document))["learner"]
-    if start := learner["attributes"].pop(_PLAIN_BASE_SCORE, None):
-        learner["learner_model_param"]["base_score"] = start
-    return json.dumps(stored).encode()
 
 
 def load_plan(model_path: StrPath, outputs: Sequence[str] | None = None) -> Plan | None:

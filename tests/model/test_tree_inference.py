@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from fullcount.model.options import TreeOptions
 from fullcount.model.tree_inference import Trees
+from fullcount.model.xgboost_format import document_of, parse_model
 
 SHAPES = [
     {},
@@ -101,6 +102,15 @@ def test_any_accepted_parameters_predict_and_explain_as_in_xgboost(objective, se
     matrix = xgboost.DMatrix(rows[:9], feature_types=list("qqcc"), enable_categorical=True)
     ours, theirs = (b.predict(matrix, pred_contribs=True) for b in (trees.booster, booster))
     np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5 * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("params", [{}, {"gamma": 2.0}, {"multi_strategy": "multi_output_tree"}])
+def test_a_parsed_model_is_written_back_byte_for_byte(params):
+    rows = np.random.default_rng(0).random((500, 2), np.float32)
+    params = params | {"objective": "multi:softprob", "num_class": 3}
+    matrix = xgboost.DMatrix(rows, rows.sum(axis=1) * 1.5 // 1, feature_names=["é", "b"])
+    document = xgboost.train(params, matrix, 3).save_raw("json")
+    assert document_of(parse_model(document)) == document
 
 
 def test_dropouts_weights_count_with_any_version_of_xgboost():

@@ -68,6 +68,19 @@ def test_each_method_matches_plain_xgboost(tables, examples, train, method):
     assert not list(job.work_dir.glob("pages/*"))
 
 
+@pytest.mark.parametrize("name", ["größe 漢😀", "domain\\user", "a\\u00e9", '"x"\t\x7f'])
+def test_a_column_of_any_name_has_its_importance(write_examples, train, name):
+    x, noise = np.random.default_rng(0).normal(size=(2, 500))
+    table = pa.table({name: x, "noise": noise, "label": 1e9 + x})
+    job, _, report = train(write_examples({"train": table, "eval": table}))
+    booster = xgboost.Booster(model_file=str(job.model_dir / "model.json"))
+    gains = dict(
+        zip(sorted([name, "noise"]), booster.get_score("", "total_gain").values(), strict=True)
+    )
+    assert report["importances"][name] == pytest.approx(gains[name] / sum(gains.values()))
+    assert report["importances"][name] > 0.99
+
+
 def test_saved_model_is_standard_and_its_metrics_are_right(tables, examples, train):
     job, _, report = train(examples)
     held = tables["eval"].to_pandas()

@@ -1,6 +1,6 @@
 """Grows one round's trees, one for each output, and stores them as XGBoost does."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from fullcount.model.histogram_trees.passes import (
 )
 from fullcount.model.histogram_trees.splits import NODE, Rules, SplitFinder
 from fullcount.model.options import MOST_BINS
+from fullcount.model.xgboost_format import packed_tree
 
 _NO_PARENT = 2**31 - 1
 # A node that waits for a pass. Its sibling's histogram is the one at `parent`, less its own.
@@ -242,7 +243,7 @@ class Round:
         sets = self._right_bins[numbers[has_set]]
         sizes = sets.sum(axis=1, dtype=np.int64)
         counts = {"num_deleted": 0, "num_feature": len(bins.counts), "num_nodes": len(nodes)}
-        arrays: dict[str, Sequence[Any] | np.ndarray] = {
+        arrays = {
             "parents": np.where(paths > 1, paths.searchsorted(paths // 2), _NO_PARENT),
             "left_children": np.where(is_split, lefts, -1),
             "right_children": np.where(is_split, lefts + 1, -1),
@@ -252,11 +253,11 @@ class Round:
             "split_indices": features,
             "split_conditions": np.where(is_split, thresholds, weights),
             "default_left": nodes["is_missing_left"],
-            "split_type": has_set.astype(int),
+            "split_type": has_set,
             "categories": sets.nonzero()[1],
             "categories_nodes": np.flatnonzero(has_set),
             "categories_segments": sizes.cumsum() - sizes,
             "categories_sizes": sizes,
         }
         shape = {key: str(n) for key, n in (counts | {"size_leaf_vector": 1}).items()}
-        return {"tree_param": shape} | {key: np.asarray(arrays[key]).tolist() for key in arrays}
+        return packed_tree({"tree_param": shape, **arrays})

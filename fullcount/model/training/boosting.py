@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import xgboost
 
 from fullcount.errors import notify
-from fullcount.model.tree_inference import fold_tree_weights
+from fullcount.model.xgboost_format import booster_of, document_of, parse_model, scale_leaves
 from fullcount.storage.files import atomic_path
 from fullcount.storage.mirror import fetched, send
 
@@ -25,20 +25,19 @@ class Forest:
     """XGBoost's JSON model, for what its API lacks: joining, scaling and adding trees."""
 
     def __init__(self, booster: xgboost.Booster) -> None:
-        self._document = json.loads(booster.save_raw("json"))
+        self._document = parse_model(booster.save_raw("json"))
         self.model = self._document["learner"]["gradient_booster"]["model"]
-        fold_tree_weights(self.model)
 
     @property
     def document(self) -> bytes:
-        return json.dumps(self._document, separators=(",", ":")).encode()
+        return document_of(self._document)
 
     @property
     def rounds(self) -> int:
         return len(self.model["iteration_indptr"]) - 1
 
     def booster(self, params: dict[str, Any]) -> xgboost.Booster:
-        return xgboost.Booster(params, model_file=bytearray(self.document))
+        return booster_of(self._document, params)
 
     def extend(self, other: "Forest") -> None:
         before = len(self.model["trees"])
@@ -61,15 +60,8 @@ class Forest:
         self.model["gbtree_model_param"]["num_trees"] = "0"
 
     def scale(self, factor: float) -> None:
-        def scaled(value: float) -> float:
-            return float(f"{value * factor:.8g}")  # Further digits would be lost in float32.
-
         for tree in self.model["trees"]:
-            pairs = zip(tree["split_conditions"], tree["left_children"], strict=True)
-            tree["split_conditions"] = [
-                scaled(value) if left < 0 else value for value, left in pairs
-            ]
-            tree["base_weights"] = list(map(scaled, tree["base_weights"]))
+            scale_leaves(tree, factor)
 
     def scale_start(self, factor: float) -> None:
         """Scales the `base_score` of a model with one output."""

@@ -42,11 +42,11 @@ def with_stand_ins(
     features = [feature for feature in feature_set.features for _ in range(feature.width)]
     categories = (e for e in (plan.encodings if plan else ()) if isinstance(e, Category))
     with_unseen = {encoding.name for encoding in categories if encoding.indexing.has_unseen_index}
-    medians, stand_ins = {}, {}
+    medians, stand_ins = np.full(len(features), np.nan, np.float32), {}
     for place, feature in enumerate(features):
         values = sample.features[:, place]
         if feature.categories is None and not has_gaps[place]:
-            medians[place] = float(np.partition(values, len(values) // 2)[len(values) // 2])
+            medians[place] = np.partition(values, len(values) // 2)[len(values) // 2]
         elif plan and (missing := feature.categories):
             known = missing - (feature.name in with_unseen)
             absent = set() if has_gaps[place] else {missing}
@@ -75,21 +75,22 @@ def _typical(indices: np.ndarray, labels: np.ndarray, outputs: int) -> int:
     return int(present[np.argmin(np.square(offsets).sum(axis=1) + variance / counts[present])])
 
 
-def _follow_medians(tree: dict[str, Any], medians: Mapping[int, float]) -> None:
-    places, conditions = tree["split_indices"], np.array(tree["split_conditions"], np.float32)
-    for node, threshold in enumerate(conditions.tolist()):
-        if tree["left_children"][node] >= 0 and places[node] in medians:
-            tree["default_left"][node] = int(medians[places[node]] < threshold)
+def _follow_medians(tree: dict[str, Any], medians: np.ndarray) -> None:
+    """A feature whose median is NaN keeps the ways that it learned."""
+    splits = np.flatnonzero(tree["left_children"] >= 0)
+    splits = splits[~np.isnan(medians[tree["split_indices"][splits]])]
+    thresholds = tree["split_conditions"][splits]
+    tree["default_left"][splits] = medians[tree["split_indices"][splits]] < thresholds
 
 
 def _follow_stand_ins(tree: dict[str, Any], stand_ins: Mapping[int, _StandIn]) -> None:
     """A split lists the categories that go right."""
     starts, sizes, listed = tree["categories_segments"], tree["categories_sizes"], list[int]()
-    for number, node in enumerate(tree["categories_nodes"]):
-        right = tree["categories"][starts[number] : starts[number] + sizes[number]]
+    for number, node in enumerate(tree["categories_nodes"].tolist()):
+        right = tree["categories"][starts[number] : starts[number] + sizes[number]].tolist()
         if stand_in := stand_ins.get(tree["split_indices"][node]):
             follows = stand_in.absent if stand_in.typical in right else set()
             right = sorted(set(right) - stand_in.absent | follows) or right
         starts[number], sizes[number] = len(listed), len(right)
         listed += right
-    tree["categories"] = listed
+    tree["categories"] = np.array(listed, np.int32)
