@@ -98,14 +98,17 @@ def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[EncodingSpec]:
     if is_number:
         return [EncodingSpec("number"), *[EncodingSpec("label_mean")] * _may_be_ids(column, values)]
     distinct, specs = _distinct(column, values), []
-    has_words = column.meaning == "string" and distinct >= _FEWEST_TEXTS and _has_words(values)
+    texts = (
+        _sampled_texts(values) if column.meaning == "string" and distinct >= _FEWEST_TEXTS else None
+    )
+    has_words = bool(texts and _has_words(texts))
     if not (has_words and distinct == len(values)):
         specs += _as_categories(distinct)
     if distinct > 2 and _are_digits(column, values):
         specs.append(EncodingSpec("number"))
     if has_words and distinct >= _MOSTLY_DISTINCT * len(values):
         specs.append(EncodingSpec("text", {"top": _BAG_WORDS}))
-    return specs + [EncodingSpec("word_score")] * has_words
+    return specs + [EncodingSpec("word_score")] * (has_words or bool(texts and _has_items(texts)))
 
 
 def _as_categories(distinct: int) -> list[EncodingSpec]:
@@ -141,22 +144,31 @@ def _may_be_ids(column: Column, values: pa.Array) -> bool:
     return recurs and may_be_codes(column.name, np.unique(column.numbers(values)))
 
 
-def _has_words(values: pa.Array) -> bool:
+def _sampled_texts(values: pa.Array) -> pa.Array | None:
+    """The beginnings of the first values. None if they are not UTF-8."""
+    try:
+        texts = cast(values.slice(0, _SAMPLED_TEXTS), pa.large_string())
+    except pa.ArrowInvalid:
+        return None
+    return pc.utf8_slice_codeunits(texts, 0, _SAMPLED_CHARACTERS)
+
+
+def _has_items(texts: pa.Array) -> bool:
+    """Whether the texts list several things, such as the codes in `E11 I10` or `A7|B12`."""
+    return bool(pc.mean(pc.count_substring_regex(texts, r"[^\s,;|]+")).as_py() >= _FEWEST_WORDS)
+
+
+def _has_words(texts: pa.Array) -> bool:
     """Whether the texts have several words. Those with digits, as in a UUID, do not count.
 
     Nor does punctuation, unless it stands between spaces as `:)` does.
     """
-    try:
-        text = cast(values.slice(0, _SAMPLED_TEXTS), pa.large_string())
-    except pa.ArrowInvalid:
-        return False
-    text = pc.utf8_slice_codeunits(text, 0, _SAMPLED_CHARACTERS)
     by_pattern = {
-        r"^(\D\D+|[^\d[:punct:]])$": tokens_in(text)[0],
-        r"^\D+$": pc.ascii_split_whitespace(text).flatten(),
+        r"^(\D\D+|[^\d[:punct:]])$": tokens_in(texts)[0],
+        r"^\D+$": pc.ascii_split_whitespace(texts).flatten(),
     }
     counts = (pc.sum(pc.match_substring_regex(w, pattern)) for pattern, w in by_pattern.items())
-    return any((count.as_py() or 0) >= _FEWEST_WORDS * len(text) for count in counts)
+    return any((count.as_py() or 0) >= _FEWEST_WORDS * len(texts) for count in counts)
 
 
 def training_sample(

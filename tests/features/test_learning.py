@@ -89,6 +89,20 @@ def test_a_word_score_is_as_good_as_scikit_learns_ridge(summary):
     assert np.corrcoef(scores, guesses)[0, 1] > 0.97
 
 
+@pytest.mark.parametrize("separator", [" ", ",", "; ", "|"])
+def test_auto_learns_from_codes_in_one_cell_but_not_from_phone_numbers(tmp_path, separator):
+    random = np.random.default_rng(0)
+    codes, phones = random.integers(0, 100, (ROWS, 4)), random.integers(100, 999, (ROWS, 3))
+    columns = {
+        "codes": [separator.join(f"E{code}" for code in row) for row in codes],
+        "phone": ["0" + " ".join(map(str, row)) for row in phones],
+        "y": random.normal(size=100)[codes].sum(axis=1),
+    }
+    summary = run(tmp_path, pd.DataFrame(columns), trainer={"trees": 30})
+    assert "codes_word_score" in features(summary) and "phone_word_score" not in features(summary)
+    assert summary["metrics"]["r2"] > 0.9
+
+
 @pytest.mark.old_pyarrow  # TFX brings an old SciPy too.
 def test_no_matrix_of_words_waits_for_the_garbage_collector(table, tmp_path, request):
     gc.collect()
