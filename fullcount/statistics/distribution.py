@@ -13,6 +13,8 @@ from fullcount.engine.kernels.hash_table import count_integers
 
 # Values that are tried first, so that a column of fractions is not converted whole.
 _PROBE_SIZE = 64
+# Extended precision takes several copies of 16 bytes a value.
+_SUMMED_AT_ONCE = 2**16
 
 
 class Sums(NamedTuple):
@@ -127,7 +129,8 @@ class Distribution:
         points = max(2, nbytes // 32)  # Half the room, so that the next merge has some to fill.
         ranks = np.cumsum(self.weights)
         marks = np.searchsorted(ranks, np.linspace(0, ranks[-1], points))
-        kept = np.unique(np.r_[0, np.minimum(marks, len(ranks) - 1), len(ranks) - 1])
+        kept = np.r_[0, np.minimum(marks, len(ranks) - 1), len(ranks) - 1]
+        kept = kept[np.diff(kept, prepend=-1) > 0]
         error = self.rank_error + ranks[-1].item() / (points - 1)
         weights = np.diff(ranks[kept], prepend=0)
         return replace(
@@ -179,10 +182,13 @@ def _sums(values: np.ndarray, weights: np.ndarray) -> Sums:
     if not len(values):
         return Sums(Fraction(0), Fraction(0), 0)
     middle = values[len(values) // 2]
-    distances = values.astype(np.longdouble) - np.longdouble(middle)
-    weighted = distances * weights
-    first = Fraction(*weighted.sum().as_integer_ratio())
-    second = Fraction(*(weighted * distances).sum().as_integer_ratio())
+    first = second = Fraction(0)
+    for start in range(0, len(values), _SUMMED_AT_ONCE):
+        block = slice(start, start + _SUMMED_AT_ONCE)
+        distances = values[block].astype(np.longdouble) - np.longdouble(middle)
+        weighted = distances * weights[block]
+        first += Fraction(*weighted.sum().as_integer_ratio())
+        second += Fraction(*(weighted * distances).sum().as_integer_ratio())
     pivot, weight = Fraction(middle.item()), Fraction(weights.sum().item())
     squares = second + 2 * pivot * first + weight * pivot**2
     return Sums(first + weight * pivot, squares, weights[values == 0].sum().item())

@@ -19,7 +19,14 @@ from fullcount.data.readers import streams
 from fullcount.data.readers.dataset import UnitGroup
 from fullcount.data.readers.schemas import one_type
 from fullcount.engine import Receipt, Unit, map_in_order
-from fullcount.engine.kernels.columns import empty_batch, make_batch, named_columns, take
+from fullcount.engine.kernels.columns import (
+    empty_batch,
+    is_list,
+    list_parts,
+    make_batch,
+    named_columns,
+    take,
+)
 from fullcount.errors import InputError, naming, quote
 from fullcount.statistics.settings import SummarySettings
 from fullcount.statistics.summary import Summary, kind_of, summarize
@@ -27,6 +34,8 @@ from fullcount.storage.files import atomic_path
 
 # Rows summarised together. More leaves fewer tables to merge; this keeps a worker near 170 MB.
 SUMMARY_BYTES = 56 * 2**20
+# And of one column, since each of its values takes some 50 bytes while they are counted.
+_SUMMARY_VALUES = 2**21
 # Columns are merged in this many groups, so that a wide table does not make a unit of each.
 _GROUPS = 64
 # A summary of fewer rows of a wide table is mostly fixed cost. The merge gets the values instead.
@@ -148,14 +157,16 @@ class _BatchCheck:
 
 def _enough_to_summarize(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
     together: list[pa.RecordBatch] = []
-    size = 0
+    size = values = 0
     for batch in batches:
         together.append(batch)
         size += streams.weight(batch.nbytes, batch.num_rows)
-        if size >= SUMMARY_BYTES:
+        lists = (batch.column(at) for at, kind in enumerate(batch.schema.types) if is_list(kind))
+        values += max([batch.num_rows, *(len(list_parts(column)[1]) for column in lists)])
+        if size >= SUMMARY_BYTES or values >= _SUMMARY_VALUES:
             yield together
             together.clear()
-            size = 0
+            size = values = 0
     if together:
         yield together
 

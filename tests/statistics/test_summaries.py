@@ -14,7 +14,7 @@ from tensorflow_metadata.proto.v0.statistics_pb2 import RankHistogram
 from fullcount import InputError, Parallelism, generate_statistics_from_csv
 from fullcount.pipeline.generate_statistics import statistics_of
 from fullcount.read_options import ReadOptions
-from fullcount.statistics import frequencies, merge, scan
+from fullcount.statistics import distribution, frequencies, merge, scan
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.feature_protos import (
     quantile_histogram,
@@ -78,6 +78,24 @@ def test_beyond_the_budget_figures_are_marked_and_within_their_bounds(
     assert "approximate" not in few
     marks = [len(feature.custom_stats) for feature in computed.proto.datasets[0].features]
     assert marks == [1, 2, 0]
+
+
+def test_summaries_beyond_the_limit_are_thinned_before_they_are_merged(tmp_path, monkeypatch):
+    numbers, sizes = 1e6 + np.random.default_rng(0).normal(size=(400, 50)), []
+    pq.write_table(pa.table({"vector": list(numbers)}), tmp_path / "a.parquet", row_group_size=20)
+    monkeypatch.setattr(merge, "table_limit", lambda memory: 8000)
+    monkeypatch.setattr(distribution, "_SUMMED_AT_ONCE", 64)
+
+    def merging(name, parts, merge_summaries=merge.merge_summaries):
+        sizes.append(sum(part.numbers.nbytes for part in parts))
+        return merge_summaries(name, parts)
+
+    monkeypatch.setattr(merge, "merge_summaries", merging)
+    found = statistics_of(tmp_path, ReadOptions(), Parallelism(1)).columns["vector"]
+    assert max(sizes) <= 2 * 8000
+    assert (found["mean"], found["std"]) == pytest.approx((numbers.mean(), numbers.std()), rel=1e-9)
+    rank = (numbers <= found["median"]).mean()
+    assert abs(rank - 0.5) <= found["approximate"]["quantiles_max_rank_error"] < 0.1
 
 
 def test_a_table_with_no_rows_keeps_its_columns(tmp_path):
