@@ -81,6 +81,19 @@ def test_a_column_of_any_name_has_its_importance(write_examples, train, name):
     assert report["importances"][name] > 0.99
 
 
+@pytest.mark.parametrize(("memory", "learner"), [("512MB", "fullcount"), ("1GB", "xgboost")])
+def test_own_trees_grow_where_xgboosts_histograms_would_not_fit(
+    write_examples, train, memory, learner
+):
+    columns = np.random.default_rng(0).normal(size=(20, 300))
+    table = pa.table(
+        {f"x{at}": values for at, values in enumerate(columns)} | {"label": columns[0]}
+    )
+    examples, parallelism = write_examples({"train": table, "eval": table}), Parallelism(1, memory)
+    _, _, report = train(examples, parallelism=parallelism, params={"max_depth": 12})
+    assert report["learner"] == learner and report["metrics"]["r2"] > 0.99
+
+
 def test_saved_model_is_standard_and_its_metrics_are_right(tables, examples, train):
     job, _, report = train(examples)
     held = tables["eval"].to_pandas()

@@ -84,19 +84,20 @@ class Loader:
         )
         if judged := self._job.judged_model:
             is_small |= is_blend(training_report(judged))
-        fits = options.method == "memory" or fits_xgboost(
-            self._largest_shape(rows, outputs), budget
+        shape = self._largest_shape(rows, outputs)
+        # However few the rows, XGBoost holds a histogram of every feature for every node.
+        fits = fits_xgboost(shape, budget) and shape.histogram_bytes <= budget
+        return options.method == "streaming" or not (
+            is_small and (fits or options.method == "memory")
         )
-        return options.method == "streaming" or not (is_small and fits)
 
     def _largest_shape(self, rows: int, outputs: int) -> Shape:
         """The bins are not known yet, so every feature is taken to have all that it may."""
         params, width = self._job.options.params, self._feature_set.width
         categories = max(feature.categories or 0 for feature in self._feature_set.features)
         bins = max(MOST_BINS, int(params.get("max_bin", 0)), categories + 1)
-        return Shape(
-            rows, width, outputs, True, bins, matrices.histogram_bytes(params, bins * width)
-        )
+        histograms = matrices.histogram_bytes(params, min(bins, rows or bins) * width)
+        return Shape(rows, width, outputs, True, bins, histograms)
 
     def _refuse_if_over_budget(self) -> None:
         """Refuses rows that XGBoost cannot fit whatever their bins, before any is copied."""
