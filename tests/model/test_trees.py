@@ -94,6 +94,17 @@ def test_own_trees_grow_where_xgboosts_histograms_would_not_fit(
     assert report["learner"] == learner and report["metrics"]["r2"] > 0.99
 
 
+@pytest.mark.parametrize("factor", [1e-9, 1e20])
+@pytest.mark.parametrize("options", [{}, {"method": "streaming"}, {"params": {"max_depth": 3}}])
+def test_the_unit_of_an_amount_does_not_matter(write_examples, train, factor, options):
+    x, noise = np.random.default_rng(0).normal(size=(2, 500))
+    tables = (pa.table({"x": x, "label": unit * (x + noise / 2)}) for unit in (1, factor))
+    usual, scaled = (train(write_examples({"train": t, "eval": t}), **options)[2] for t in tables)
+    assert scaled["metrics"]["r2"] == pytest.approx(usual["metrics"]["r2"], abs=0.005)
+    curves = (report["learning_curve"]["rmse"] for report in (scaled, usual))
+    assert np.divide(*curves) == pytest.approx(factor, rel=0.02)
+
+
 def test_saved_model_is_standard_and_its_metrics_are_right(tables, examples, train):
     job, _, report = train(examples)
     held = tables["eval"].to_pandas()
@@ -311,7 +322,7 @@ def test_too_little_disk_is_refused_first(examples, train, monkeypatch, tmp_path
         ({"w": [0, 0]}, {"weight": "w"}, "weight of 0"),
         ({}, {"params": {"max_dept": 3}}, 'does not use "max_dept"'),
         ({}, {"params": {"eta": "fast"}}, "XGBoost refused"),
-        ({}, {"params": {"monotone_constraints": {"y": 1}}}, "XGBoost refused"),
+        ({}, {"params": {"monotone_constraints": {"y": 1}}}, "there is no feature 'y'"),
         ({"label": [-1, 3]}, {"params": {"objective": "count:poisson"}}, "XGBoost refused"),
         ({}, {"params": {"objective": "rank:ndcg"}}, "not supported"),
         ({}, {"params": {"n_estimators": 5}}, "set `trees`"),

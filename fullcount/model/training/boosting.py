@@ -33,6 +33,10 @@ class Forest:
         return document_of(self._document)
 
     @property
+    def width(self) -> int:
+        return int(self._document["learner"]["learner_model_param"]["num_feature"])
+
+    @property
     def rounds(self) -> int:
         return len(self.model["iteration_indptr"]) - 1
 

@@ -42,6 +42,8 @@ _LARGE = {"max_depth": 7, "colsample_bynode": 0.5, "lambda": 20, "min_child_weig
 _RARE_CLASS, _LONGEST_STEP = 0.1, 10
 # The default where `early_stopping` or `params` is set, and `trees` is not.
 DEFAULT_ROUNDS = 100
+_SQUARED = "reg:squarederror"
+_MEASURED_IN_LABELS = {"alpha", "gamma", "max_delta_step", "base_score", "eval_metric"}
 _MEASURED_IN_WEIGHTS = {"min_child_weight", "lambda", "alpha", "gamma"}
 
 
@@ -146,9 +148,11 @@ def choose_defaults(rows: int, width: int, outputs: int) -> Defaults:
     return Defaults([{"eta": rate, **_LARGE}], 1, rounds, round(3 / rate))
 
 
-def label_scale_for(lowest: float, highest: float) -> float:
+def label_scale_for(lowest: float, highest: float, options: TreeOptions) -> float:
     """What to divide labels by: XGBoost holds gains as float32, and ignores those under 1e-6."""
-    span = highest - lowest
+    params, span = without_aliases(options.params), highest - lowest
+    if params.keys() & _MEASURED_IN_LABELS or params.get("objective", _SQUARED) != _SQUARED:
+        return 1.0
     return 2.0 ** round(math.log2(span / 16)) if 0 < span < 1 or span > 1e12 else 1.0
 
 

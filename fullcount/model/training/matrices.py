@@ -18,9 +18,10 @@ import numpy as np
 import scipy.sparse
 import xgboost
 
-from fullcount.errors import InputError, listing
+from fullcount.errors import InputError, listing, require_known
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import TreeOptions
+from fullcount.model.training.constraints import MONOTONE
 from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows
 
 _DEFAULT_BINS = 256
@@ -191,9 +192,19 @@ def complete_params(options: TreeOptions, train: RowCopy, threads: int) -> dict[
     return {**params, "nthread": threads, "seed": options.seed, "seed_per_iteration": True}
 
 
-def check_params(options: TreeOptions, feature_set: FeatureSet) -> None:
-    """Grows a tree on two made-up rows, so that XGBoost refuses bad parameters at once."""
+def check_params(options: TreeOptions, feature_set: FeatureSet) -> np.ndarray:
+    """Grows a tree on two made-up rows, so that XGBoost refuses bad parameters at once.
+
+    Returns each feature's monotone constraint.
+    """
     params = {**options.params, "nthread": 1, "verbosity": 1, "validate_parameters": True}
+    if isinstance(named := params.get(MONOTONE), Mapping):
+        renamed = dict(zip(feature_set.names, feature_set.xgboost_names, strict=True))
+        for name in named:
+            require_known(
+                str(name), renamed, f"Trainer params: {MONOTONE}: there is no feature {{}}"
+            )
+        params[MONOTONE] = {renamed[str(name)]: named[name] for name in named}
     if params.get("objective") == "multi:softprob":
         params["num_class"] = 2
     rows = xgboost.DMatrix(
@@ -213,14 +224,14 @@ def check_params(options: TreeOptions, feature_set: FeatureSet) -> None:
             )
     if outputs != params.get("num_class", 1):
         raise InputError(f"Trainer params: these give {outputs} predictions a row; ask for one.")
-    described = zip(
-        feature_set.names, feature_set.xgboost_types, directions_of(booster), strict=True
-    )
+    directions = directions_of(booster)
+    described = zip(feature_set.names, feature_set.xgboost_types, directions, strict=True)
     if unordered := [name for name, kind, direction in described if direction and kind == "c"]:
         raise InputError(
             f"Trainer params: monotone_constraints names {listing(unordered)}, whose categories "
             "have no order. Encode the column as a number, or remove the constraint."
         )
+    return directions
 
 
 def directions_of(booster: xgboost.Booster) -> np.ndarray:

@@ -42,7 +42,7 @@ def with_stand_ins(
     features = [feature for feature in feature_set.features for _ in range(feature.width)]
     categories = (e for e in (plan.encodings if plan else ()) if isinstance(e, Category))
     with_unseen = {encoding.name for encoding in categories if encoding.indexing.has_unseen_index}
-    medians, stand_ins = np.full(len(features), np.nan, np.float32), {}
+    medians, stand_ins = np.full(forest.width, np.nan, np.float32), {}
     for place, feature in enumerate(features):
         values = sample.features[:, place]
         if feature.categories is None and not has_gaps[place]:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import xgboost
 from tensorflow_metadata.proto.v0 import schema_pb2
@@ -33,6 +34,11 @@ from fullcount.model.target import MAX_CLASSES, Target, check_task
 from fullcount.model.training import matrices
 from fullcount.model.training.automatic import ModelSelection
 from fullcount.model.training.calibration import HeldOut, fit_bounds, fit_decision, quantile_of
+from fullcount.model.training.constraints import (
+    about_the_prediction,
+    require_clear_positive,
+    unconstrained_copies,
+)
 from fullcount.model.training.growth import PAGES_FOLDER, Grower, GrownModel
 from fullcount.model.training.job import DEFAULT_ROUNDS, TreeJob, label_scale_for, weight_scale_for
 from fullcount.model.training.loading import LoadedSplits, Loader
@@ -63,8 +69,9 @@ def train_trees(
     named = [options.label, options.weight, *options.exclude]
     indexes = [] if job.transform_graph else unnamed_indexes(job.formats or {}, named)
     stored = None if job.encoders else job.train[0].schema
-    feature_set = choose_features(job.schema, stored, options, indexes)
-    matrices.check_params(options, feature_set)
+    unused = [*indexes, *unconstrained_copies(options, job.sources)]
+    feature_set = choose_features(job.schema, stored, options, unused)
+    directions = matrices.check_params(options, feature_set)
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
     ledger, copies = Loader(job, feature_set, parallelism).read()
     train, holdout, evaluation = copies
@@ -73,9 +80,13 @@ def train_trees(
     judged = job.judged_model and TreeModel.load(job.judged_model).target
     if judged and len(target.classes) > 2:  # The later rows may have brought a third class.
         options = replace(options, positive=None)
-    target = target.with_positive(whole.class_totals[1] if target.classes else (), options.positive)
+    class_rows = whole.class_totals[1] if target.classes else np.empty(0)
+    target = target.with_positive(class_rows, options.positive)
     if judged and judged.classes == target.classes:
         target = replace(target, positive=judged.positive)
+    else:
+        require_clear_positive(options, target, class_rows)
+    job = replace(job, options=about_the_prediction(job.options, directions, target))
     POOL.dismiss()
     machine.resident_memory()  # Returns the memory that decoding used to the system.
     with matrices.blamed_on_params(options.params):
@@ -181,8 +192,8 @@ def _grow(
     parallelism: Parallelism,
 ) -> tuple[GrownModel, HeldOut | None, dict[str, Any]]:
     options, (train, holdout, evaluation) = job.options, copies
-    if options.is_automatic and not (options.params or job.base_model or train.target.classes):
-        scale = label_scale_for(*train.label_range)
+    if not (job.base_model or train.target.classes):
+        scale = label_scale_for(*train.label_range, options)
         train, holdout = replace(train, label_scale=scale), replace(holdout, label_scale=scale)
     params = matrices.complete_params(options, train + holdout, parallelism.worker_count)
     if options.weight:
@@ -206,7 +217,8 @@ def _grow(
     else:
         grower = Grower(job, feature_set, train, parallelism)
         rounds = options.trees or DEFAULT_ROUNDS
-        grown = grower.run(params, rounds, None, evaluation, base)
+        watched = replace(evaluation, label_scale=train.label_scale)
+        grown = grower.run(params, rounds, None, watched, base).in_units_of(train.label_scale)
     report = {
         "task": train.target.task,
         "learner": "fullcount" if train.is_sample else "xgboost",

@@ -1,0 +1,54 @@
+"""Makes a monotone constraint hold for the user's column and class, which XGBoost does not know."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fullcount.errors import InputError, listing, notify, quote
+from fullcount.model.options import TreeOptions
+from fullcount.model.target import Target
+
+MONOTONE = "monotone_constraints"
+# A class is clearly the rarer if the other has this many times its rows.
+_CLEARLY_MORE = 1.5
+
+
+def unconstrained_copies(options: TreeOptions, sources: Mapping[str, Sequence[str]]) -> list[str]:
+    """The other features of a constrained column. Splits on them could undo its constraint."""
+    named = options.params.get(MONOTONE)
+    directions = {str(name): named[name] for name in named} if isinstance(named, Mapping) else {}
+    copies = [
+        feature
+        for feature, columns in sources.items()
+        if len(columns) == 1 and directions.get(columns[0])
+        if feature not in (*directions, options.label, options.weight, *options.exclude)
+    ]
+    if copies:
+        notify(f"Left out the features {listing(copies)}, which could undo {MONOTONE}.")
+    return copies
+
+
+def require_clear_positive(options: TreeOptions, target: Target, class_rows: np.ndarray) -> None:
+    """Or a few rows could make the other class the rarer, and so turn the constraints around."""
+    if MONOTONE not in options.params or len(target.classes) != 2:
+        return
+    tilted = class_rows * (_CLEARLY_MORE, 1), class_rows * (1, _CLEARLY_MORE)
+    if len({target.with_positive(rows, options.positive).positive for rows in tilted}) > 1:
+        raise InputError(
+            f"Trainer params: {MONOTONE} holds for the positive class, and "
+            f"{listing(map(str, target.classes))} are about equally common. Set `trainer.positive`."
+        )
+
+
+def about_the_prediction(
+    options: TreeOptions, directions: np.ndarray, target: Target
+) -> TreeOptions:
+    """XGBoost's margin is that of the second class, which need not be the positive one."""
+    if MONOTONE not in options.params:
+        return options
+    if len(target.classes) == 2:
+        positive = quote(str(target.classes[target.positive]))
+        notify(f"{MONOTONE} holds for the probability of {positive}. `positive` names that class.")
+        directions = directions if target.positive else -directions
+    return replace(options, params=options.params | {MONOTONE: str(tuple(directions.tolist()))})

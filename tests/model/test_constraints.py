@@ -1,0 +1,46 @@
+"""Monotone constraints hold for the user's columns and classes."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import fullcount
+
+NAME = "amount [€]"
+
+
+def rows_of(count, share=0.2):
+    random = np.random.default_rng(0)
+    amounts = random.uniform(0, 10, count)
+    risks = amounts + 2 * np.sin(2 * amounts) + random.normal(size=count)
+    is_fraud = risks > np.quantile(risks, 1 - share)
+    return pd.DataFrame({NAME: amounts, "risk": risks, "y": np.where(is_fraud, "fraud", "ok")})
+
+
+def steps_of(model, output):
+    return np.diff(model(pd.DataFrame({NAME: np.arange(0, 10, 0.05)}))[output])
+
+
+def fit(rows, label, **settings):
+    params = {"monotone_constraints": {NAME: 1}}
+    return fullcount.fit(rows[[NAME, label]], label, params=params, trees=10, **settings)
+
+
+@pytest.mark.parametrize("method", ["memory", "streaming"])
+@pytest.mark.parametrize(("share", "settings"), [(0.2, {}), (0.5, {"positive": "fraud"})])
+def test_it_is_the_positive_class_that_never_falls(method, share, settings):
+    model = fit(rows_of(1500, share), "y", method=method, refit=True, **settings)
+    steps = steps_of(model, "probability_fraud")
+    assert steps.min() >= 0 and steps.sum() > 0.5
+
+
+def test_classes_that_are_equally_common_need_a_positive_one():
+    with pytest.raises(fullcount.InputError, match=r"equally common\. Set `trainer\.positive`"):
+        fit(rows_of(1500, 0.48), "y")
+
+
+def test_a_columns_buckets_do_not_undo_its_constraint(caplog):
+    model = fit(rows_of(1500), "risk", features={"amount*": ["number", {"buckets": 20}]})
+    steps = steps_of(model, "prediction")
+    assert steps.min() >= 0 and steps.sum() > 5
+    assert "could undo monotone_constraints" in caplog.text
