@@ -94,6 +94,18 @@ def test_files_with_different_columns_and_types_unify(read, tmp_path, caplog):
     assert "'code' is int64" in caplog.text
 
 
+@pytest.mark.parametrize("text", ['{"a": 1, "b": 2}\n', "a,b\n1,2\n"])
+@pytest.mark.parametrize(
+    "blank", [b"\n", b"\r\n\r\n", b"\xef\xbb\xbf", gzip.compress(b"")], ids=len
+)
+def test_a_day_without_rows_may_be_a_blank_file(read, tmp_path, caplog, text, blank):
+    (tmp_path / "1").write_bytes(blank)
+    (tmp_path / "2").write_text(text)
+    (tmp_path / "3").write_bytes(blank)
+    assert read(tmp_path).to_pylist() == [{"a": 1, "b": 2}]
+    assert "lack" not in caplog.text
+
+
 def test_mixed_formats_and_settings_without_a_use_are_refused(read, tmp_path):
     with pytest.raises(InputError, match="no use for 'delimiter'"):
         read(write(tmp_path / "a", "parquet"), delimiter=";")

@@ -171,7 +171,9 @@ def _common_format(sources: Sequence[Source]) -> str:
     paths = [source.path for source in sources]
     formats = dict(zip(paths, _for_each(sniff_format, sources, paths), strict=True))
     votes = Counter(format for format in formats.values() if format)
-    common = votes.most_common(1)[0][0] if votes else "tfrecord"
+    if not votes:  # Only text has blank lines.
+        return "csv" if any(source.head(1) for source in sources) else "tfrecord"
+    common = votes.most_common(1)[0][0]
     for path, format in formats.items():
         if format not in (None, common):
             raise errors.InputError(

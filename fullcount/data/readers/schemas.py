@@ -50,7 +50,7 @@ def common_schema(by_file: Mapping[str, pa.Schema]) -> pa.Schema:
     lacking: Counter[str] = Counter()
     for path, schema in differing.items():
         keys = set(map(name_key, schema.names))
-        lacking.update(name for name in common.names if name_key(name) not in keys)
+        lacking.update(name for name in common.names if keys and name_key(name) not in keys)
         for field in schema:
             kind = value_type(field.type)
             if field.name in texts and not _is_textual(kind) and not types.is_null(kind):

@@ -55,9 +55,9 @@ _UNSUPPORTED = {
 
 
 def sniff_format(source: Source) -> str | None:
-    """The format's name, or None for a compressed file with nothing in it."""
+    """The format's name, or None for a file with nothing in it but blank lines."""
     head = source.head(_HEAD_BYTES)
-    if not head:
+    if len(head) < _HEAD_BYTES and not head.removeprefix(codecs.BOM_UTF8).strip(b"\r\n"):
         return None
     if starts_with_record(head):
         return "tfrecord"

@@ -170,7 +170,7 @@ def _scan_files(dialects: Sequence[Dialect], planning: Planning) -> list[Scanned
                 files[number] = [_range(number, dialect, unit.start, unit.end) for unit in ranges]
             elif (joined := _join_cut_quotes(number, ranges, done)) != ranges:
                 files[number] = joined
-            elif not (options.keep_all_rows or options.inference == "stock"):
+            elif dialect.names and not (options.keep_all_rows or options.inference == "stock"):
                 settled[number] = scanned
         found = find_summary_rows(list(settled.values()), planning)
         for number, left_out in zip(settled, found, strict=True):
