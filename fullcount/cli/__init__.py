@@ -3,6 +3,7 @@
 import argparse
 import errno
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -81,6 +82,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.owns_process = argv is None
     if args.owns_process:
         tune_own_process()
+        if isinstance(
+            sys.stdout, io.TextIOWrapper
+        ):  # Its encoding may lack some of the data's letters.
+            sys.stdout.reconfigure(errors="backslashreplace")
     return exit_status(lambda: args.work(args), args.verbose)
 
 

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,13 @@ from fullcount.cli import main
 
 ROOT = Path(__file__).parents[2]
 SAMPLE = ROOT / "data" / "flights_sample.csv"
+
+
+def test_a_terminal_without_some_letters_shows_their_codes(tmp_path):
+    (tmp_path / "a.csv").write_text("shop,n\nCafé,1\nCafé,2\n", encoding="utf-8")
+    command = [sys.executable, "-m", "fullcount", "stats", tmp_path / "a.csv"]
+    printed = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert rb"Caf\xe9 (2)" in printed
 
 
 def test_stats_agree_with_pandas(capsys, tmp_path):
