@@ -38,8 +38,9 @@ SUMMARY_BYTES = 56 * 2**20
 _SUMMARY_VALUES = 2**21
 # Columns are merged in this many groups, so that a wide table does not make a unit of each.
 _GROUPS = 64
-# A summary of fewer rows of a wide table is mostly fixed cost. The merge gets the values instead.
-_FEWEST_ROWS = 2**14
+# A summary of fewer rows is mostly fixed cost, if they are wide or take few bytes. The merge gets
+# the values instead.
+_FEWEST_ROWS, _FEW_BYTES = 2**14, 2**16
 
 Slicer = Callable[[pa.RecordBatch], Iterable[tuple[str, pa.RecordBatch]]]
 
@@ -200,7 +201,8 @@ def _save(
         pickle.dump((key, name, content), file, protocol=5)
         scanned.places.setdefault(group, []).append((start, file.tell() - start))
 
-    if len(names) > _GROUPS and sum(map(len, batches)) < _FEWEST_ROWS and not weights:
+    is_short = sum(map(len, batches)) < _FEWEST_ROWS and not weights
+    if is_short and (len(names) > _GROUPS or sum(b.nbytes for b in batches) < _FEW_BYTES):
         for table in tables:
             for group, values in _by_group(table):
                 append(group, None, values)

@@ -70,8 +70,13 @@ def file_digest(path: str) -> str:
 
 def file_digests(paths: Iterable[StrPath]) -> dict[str, str]:
     names = [os.fspath(path) for path in paths]
+    # On small files, threads would only take turns at the GIL.
+    slow = [name for name in names if is_remote(name) or os.path.getsize(name) > _READ_BYTES]
     with ThreadPoolExecutor() as pool:
-        return dict(zip(names, pool.map(file_digest, names), strict=True))
+        started = {name: pool.submit(file_digest, name) for name in slow}
+        return {
+            name: started[name].result() if name in started else file_digest(name) for name in names
+        }
 
 
 def folder_digests(folder: StrPath) -> dict[str, str]:
