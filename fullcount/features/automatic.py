@@ -98,9 +98,8 @@ def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[EncodingSpec]:
     if is_number:
         return [EncodingSpec("number"), *[EncodingSpec("label_mean")] * _may_be_ids(column, values)]
     distinct, specs = _distinct(column, values), []
-    texts = (
-        _sampled_texts(values) if column.meaning == "string" and distinct >= _FEWEST_TEXTS else None
-    )
+    is_varied_text = column.meaning == "string" and distinct >= _FEWEST_TEXTS
+    texts = _sampled_texts(values) if is_varied_text else None
     has_words = bool(texts and _has_words(texts))
     if not (has_words and distinct == len(values)):
         specs += _as_categories(distinct)

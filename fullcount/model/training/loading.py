@@ -16,6 +16,7 @@ from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import MOST_BINS, QUANTILE_OBJECTIVES
 from fullcount.model.target import Target, infer_target
 from fullcount.model.training import matrices
+from fullcount.model.training.constraints import MONOTONE
 from fullcount.model.training.job import TreeJob, choose_defaults, holdout_share
 from fullcount.model.training.labelled_rows import GAP, HOLDOUT, TRAIN, TrainingUnit
 from fullcount.model.training.memory import Shape, fits_xgboost, over_budget, tuning_rows
@@ -77,7 +78,7 @@ class Loader:
         options, budget = self._job.options, self._parallelism.memory_bytes
         params, width = options.params, self._feature_set.width
         # XGBoost sets such leaves without regard to the constraints.
-        if "monotone_constraints" in params and params.get("objective") in QUANTILE_OBJECTIVES:
+        if MONOTONE in params and params.get("objective") in QUANTILE_OBJECTIVES:
             return True
         is_small = rows < _FEWEST_ROWS or (
             options.is_automatic and choose_defaults(rows, width, outputs).folds > 1
@@ -87,9 +88,8 @@ class Loader:
         shape = self._largest_shape(rows, outputs)
         # However few the rows, XGBoost holds a histogram of every feature for every node.
         fits = fits_xgboost(shape, budget) and shape.histogram_bytes <= budget
-        return options.method == "streaming" or not (
-            is_small and (fits or options.method == "memory")
-        )
+        fits |= options.method == "memory"
+        return options.method == "streaming" or not (is_small and fits)
 
     def _largest_shape(self, rows: int, outputs: int) -> Shape:
         """The bins are not known yet, so every feature is taken to have all that it may."""

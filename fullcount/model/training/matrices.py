@@ -201,9 +201,7 @@ def check_params(options: TreeOptions, feature_set: FeatureSet) -> np.ndarray:
     if isinstance(named := params.get(MONOTONE), Mapping):
         renamed = dict(zip(feature_set.names, feature_set.xgboost_names, strict=True))
         for name in named:
-            require_known(
-                str(name), renamed, f"Trainer params: {MONOTONE}: there is no feature {{}}"
-            )
+            require_known(str(name), renamed, f"Trainer {MONOTONE}: there is no feature {{}}")
         params[MONOTONE] = {renamed[str(name)]: named[name] for name in named}
     if params.get("objective") == "multi:softprob":
         params["num_class"] = 2
