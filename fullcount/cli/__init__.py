@@ -82,9 +82,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.owns_process = argv is None
     if args.owns_process:
         tune_own_process()
-        if isinstance(
-            sys.stdout, io.TextIOWrapper
-        ):  # Its encoding may lack some of the data's letters.
+        # The terminal's encoding may lack some of the data's letters.
+        if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="backslashreplace")
     return exit_status(lambda: args.work(args), args.verbose)
 

@@ -56,8 +56,8 @@ class InputSample:
         observe(observed, self.rows, self.typed_text)
         return complete_formats(self.rows.schema, self.known, [observed], options)
 
-    def columns(self, options: ReadOptions) -> dict[str, Column]:
-        return columns_of(sample_schema(self), self.rows.schema, self.formats(options))
+    def columns(self, formats: ColumnFormats) -> dict[str, Column]:
+        return columns_of(sample_schema(self), self.rows.schema, formats)
 
     def compiled(self, settings: IngestSettings, options: ReadOptions) -> InputSql:
         """The input's SQL, ready for these rows."""

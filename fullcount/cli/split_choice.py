@@ -53,7 +53,7 @@ def split_for(config: Config) -> SplitChoice | None:
     sample = replace(sample, rows=sql(sample.rows))
     if label not in sample.names or not len(sample.rows):
         return None
-    columns = sample.columns(options)
+    columns = sample.columns(sample.formats(options))
     coding = LabelCoding.of(columns[label], None, sample.rows)
     for name in (*sql.derivation.behind([label]), config.trees.get("weight", "")):
         columns.pop(name, None)

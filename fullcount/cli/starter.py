@@ -15,12 +15,7 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
-from fullcount.cli.sample import (
-    InputSample,
-    require_column,
-    sample_target,
-    take_sample,
-)
+from fullcount.cli.sample import InputSample, require_column, sample_target, take_sample
 from fullcount.cli.split_choice import SplitChoice, choose_split
 from fullcount.cli.table_choice import TableChoice, choose_tables
 from fullcount.data.ingest.settings import IngestSettings
@@ -69,7 +64,8 @@ def draft_config(
         sql = sample.compiled(IngestSettings(derive=derive), options)
         sample, sources = replace(sample, rows=sql(sample.rows)), sql.sources()
     target = sample_target(sample, TreeOptions(label))
-    described, training = sample.columns(options), sample.for_training
+    formats = sample.formats(options)
+    described, training = sample.columns(formats), sample.for_training
     choices = {n: automatic(column, training) for n, column in described.items() if n != label}
     coding = LabelCoding.of(described[label], None, sample.rows)
     left_out = {
@@ -77,7 +73,7 @@ def draft_config(
         for name, choice in choices.items()
         if (reason := _reason_to_leave_out(described[name], choice, coding, training))
     } | dict.fromkeys(sources, "the label is computed from it")
-    tables = choose_tables(table_paths, sample, sample.formats(options), [label, *sources])
+    tables = choose_tables(table_paths, sample, formats, [label, *sources])
     events = [name for name, table in tables.items() if table.time]
     if len(left_out) == len(sample.names) - 1 and not tables:
         reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])

@@ -75,7 +75,7 @@ def _choose(name: str, table: InputSample, ours: _Keys, is_whole: bool) -> Table
     formats = table.formats(ReadOptions())
     theirs = _Keys(table, formats, ())
     pairs = sorted(_pairs(name, ours, theirs, is_whole and table.is_whole), reverse=True)
-    columns, sample = table.columns(ReadOptions()), table.for_training
+    columns, sample = table.columns(formats), table.for_training
     timed = (c for c in columns.values() if c.meaning in ("date", "time") and not c.is_list)
     times = {column.name: rank for column in timed if (rank := as_event_time(column, sample))}
     entities = [pair for pair in pairs if theirs.kinds[pair.in_table] != "times"]
