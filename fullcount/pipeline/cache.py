@@ -6,20 +6,23 @@ import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest
+from fullcount.engine.unit_entries import FolderEntries, StoredEntries
 from fullcount.errors import InputError, listing
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.data_files import current_digests
-from fullcount.pipeline.step import REFIT
-from fullcount.storage import locations
+from fullcount.pipeline.step import REFIT, plain_step
+from fullcount.storage import locations, objects
 from fullcount.storage.digests import digest_of, folder_digests, remember
 from fullcount.storage.layout import CACHE_FOLDER, UNITS_FOLDER
 from fullcount.storage.mirror import mirrored
-from fullcount.storage.paths import Location, location_of
+from fullcount.storage.objects import StoredFile
+from fullcount.storage.paths import Location, Url, location_of
 
 _SHOWN_CHARACTERS = 40
 _SHOWN_CHANGES = 4
@@ -156,6 +159,10 @@ class Result:
             cache_key, contents, {name: [a.declared, a.custom] for name, a in outputs.items()}
         )
 
+    @property
+    def digests(self) -> set[str]:
+        return {digest for files in self.contents.values() for digest in files.values()}
+
     def data_changes(self, module_folder: Path) -> str:
         """How its data files differ now, as a clause to follow "because". Empty if they do not."""
         now = current_digests(self.data_files, module_folder)
@@ -261,13 +268,37 @@ def forget_removed(root: Location) -> None:
     )
 
 
+def unit_entries(root: Location, step: str) -> FolderEntries | StoredEntries:
+    """Where a step keeps the results of single work units."""
+    if isinstance(root, Path):
+        return FolderEntries(root / UNITS_FOLDER / plain_step(step))
+    find = partial(_find_published, root, plain_step(step))
+    return StoredEntries(root / UNITS_FOLDER / plain_step(step), find)
+
+
+def _find_published(root: Url, step: str, digests: set[str]) -> dict[str, StoredFile]:
+    """Objects that have these digests, from as few of the step's results as it takes."""
+    found: dict[str, StoredFile] = {}
+    results = _results_sharing_units(root, step)
+    while (missing := digests - found.keys()) and (result := next(results, None)):
+        for folder in result.folders.values() if missing & result.digests else ():
+            stored, contents = objects.find(root / folder), locations.contents(root / folder)
+            found |= {contents[name]: file for name, file in stored.items() if name in contents}
+    return found
+
+
+def _results_sharing_units(root: Location, step: str) -> Iterator[Result]:
+    """Those of the step and then of its refit, each from the newest to the oldest."""
+    for name in step, REFIT + step:
+        yield from filter(None, map(_read, locations.newest_first(root / CACHE_FOLDER / name)))
+
+
 def unused_units(root: Location, removed: Collection[str]) -> list[Location]:
     """The entries for single work units that no result has, once these folders are removed."""
     unused = []
     for step in locations.children(root / UNITS_FOLDER):
         used: set[str] = set()
-        caches = (root / CACHE_FOLDER / name for name in (step.name, REFIT + step.name))
-        for result in filter(None, map(_read, chain(*map(locations.children, caches)))):
+        for result in _results_sharing_units(root, step.name):
             folders = [root / folder for folder in result.folders.values()]
             if all(str(f) not in removed and locations.is_committed(f) for f in folders):
                 used.update(result.units)

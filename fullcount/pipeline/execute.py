@@ -27,13 +27,14 @@ from fullcount.pipeline.cache import (
     IsPublished,
     Provenance,
     Result,
+    unit_entries,
 )
 from fullcount.pipeline.data_files import DataFiles, watched
-from fullcount.pipeline.step import Execution, Settings, plain_step
+from fullcount.pipeline.step import Execution, Settings
 from fullcount.storage import digests, locations, mirror
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import WORK_FOLDER, work_area
-from fullcount.storage.layout import DIGESTS_FILE, UNITS_FOLDER, is_data_file, root_of
+from fullcount.storage.layout import DIGESTS_FILE, is_data_file, root_of
 from fullcount.storage.locations import is_file
 from fullcount.storage.locks import is_locked, locked
 from fullcount.storage.mirror import fetched, mirrored, private_folder
@@ -108,8 +109,8 @@ def execute(
                 shared = settings.shared_files(execution.inputs, cache_key.files)
                 if shared and options.cache is not None:
                     check = partial(_check_unchanged, states)
-                    folder = root / UNITS_FOLDER / plain_step(name)
-                    units = UnitCache(folder, cache_key.versions, shared, options.cache, check)
+                    entries = unit_entries(root, name)
+                    units = UnitCache(entries, cache_key.versions, shared, options.cache, check)
                 with caching_units(work_dir, units):
                     is_reusable, data_files = _run_watching_modules(name, settings, execution)
                 _check_unchanged(states)
@@ -121,6 +122,9 @@ def execute(
                 )
                 for key, artifact in named.items():
                     locations.commit(artifact.uri, result.contents[key], last=MANIFEST_NAME)
+                if units:
+                    is_kept = is_reusable and not options.is_temporary
+                    units.entries.finish(result.digests if is_kept else ())
         elif cache.adopt(result, named, options.is_published):
             return provenance
         else:

@@ -19,6 +19,7 @@ from fullcount.pipeline.record import RunRecord, StepRecord
 from fullcount.storage.client import COUNTED, TRAFFIC
 from fullcount.storage.digests import digest_of
 from fullcount.storage.locations import children, discard_committed
+from fullcount.storage.locks import wait_for_background
 
 
 class Recorder:
@@ -59,6 +60,8 @@ class Recorder:
 
     def finish(self, status: str, error: str | None = None) -> None:
         run = self.run
+        if status != "interrupted":
+            wait_for_background()  # Its requests count too.
         run.status, run.error = status, error
         run.seconds = round(run.seconds + time.monotonic() - self._started, 3)
         _mark_interrupted(run)

@@ -13,7 +13,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from pathlib import Path
 
 from fullcount.errors import InputError, LockLost, notify
@@ -39,6 +39,8 @@ class _Lease:
             threading.Lock(),
         )
         self._holder, self._writes, self._is_lost = uuid.uuid4().hex, 0, False
+        self._is_released = False
+        self.background_writers: dict[Url, threading.Thread] = {}
 
     def acquire(self, waiting: str) -> None:
         watched, since = None, 0.0
@@ -69,8 +71,9 @@ class _Lease:
 
     def _write(self, is_held: bool = True) -> bool:
         with self._writing:
-            if self._is_lost:
+            if self._is_lost or self._is_released:
                 return False
+            self._is_released = not is_held
             self._writes += 1
             state = {"version": _LEASE_VERSION, "holder": self._holder, "writes": self._writes}
             until = time.time() + _LEASE_SECONDS if is_held else None
@@ -101,7 +104,12 @@ def _leased(folder: Url, waiting: str) -> Iterator[None]:
     token = _held.set((*_held.get(), lease))
     try:
         with lease.renewing():
-            yield
+            try:
+                yield
+            except Exception:  # An interrupt does not wait.
+                wait_for_background()
+                raise
+            wait_for_background()
     finally:
         _held.reset(token)
         lease.release()
@@ -129,6 +137,34 @@ def confirm_leases() -> None:
     """Call this before a commit or a removal. Raises LockLost if another run has taken over."""
     for lease in _held.get():
         lease.renew()
+
+
+def in_background(folder: Url, write: Callable[[], None]) -> None:
+    """Writes to `folder` while the run goes on. The outermost lease is held until that is done.
+
+    It is for what only saves later runs time, so a failure does not fail this run.
+    """
+
+    def attempt() -> None:
+        try:
+            write()
+        except LockLost:  # The run has been interrupted, or finds that out itself.
+            return
+        except (InputError, OSError) as error:
+            notify(f"{folder} is incomplete, so the next run may take longer. {error}")
+
+    wait_for_background(folder)
+    writer = threading.Thread(target=copy_context().run, args=[attempt], daemon=True)
+    _held.get()[0].background_writers[folder] = writer
+    writer.start()
+
+
+def wait_for_background(folder: Url | None = None) -> None:
+    """Waits for what `in_background` writes to this folder, or to any."""
+    for lease in _held.get():
+        for written, writer in lease.background_writers.items():
+            if folder in (None, written):
+                writer.join()
 
 
 @contextmanager
