@@ -6,7 +6,8 @@ its values lie, and would show skew that is not there.
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from tensorflow_metadata.proto.v0.statistics_pb2 import FeatureNameStatistics, Histogram
@@ -47,14 +48,36 @@ def features_by_name(splits: Mapping[str, Any]) -> dict[str, list[Any]]:
     return {name: [features.get(name, absent) for features in by_split] for name in names}
 
 
-def fewest_rows(features: Sequence[Any]) -> Counter[str]:
-    """For each ranked text, how many rows have it at least. A list may hold it several times."""
-    rows = Counter[str]()
-    for feature in features:
-        longest = max(1, _common(feature).max_num_values)
-        for bucket in feature.string_stats.rank_histogram.buckets:
-            rows[bucket.label] += math.ceil(bucket.sample_count / longest)
-    return rows
+class TextRows:
+    """How many rows have each ranked text at least, over a feature's statistics in every split."""
+
+    def __init__(self, features: Sequence[Any]) -> None:
+        self._features = features
+
+    def is_listed(self, text: str) -> bool:
+        return text in self._ranked
+
+    def recurs(self, text: str) -> bool:
+        """The few top values mostly answer this, and a wide table has a million ranked ones."""
+        return self._top[text] > 1 or self._ranked[text] > 1
+
+    @cached_property
+    def _top(self) -> Counter[str]:
+        return self._rows(lambda strings: ((v.value, v.frequency) for v in strings.top_values))
+
+    @cached_property
+    def _ranked(self) -> Counter[str]:
+        return self._rows(
+            lambda strings: ((b.label, b.sample_count) for b in strings.rank_histogram.buckets)
+        )
+
+    def _rows(self, counts_in: Callable[[Any], Iterable[tuple[str, float]]]) -> Counter[str]:
+        rows = Counter[str]()
+        for feature in self._features:
+            longest = max(1, _common(feature).max_num_values)  # A list may repeat a text.
+            for text, count in counts_in(feature.string_stats):
+                rows[text] += math.ceil(count / longest)
+        return rows
 
 
 def _describe(
@@ -138,7 +161,7 @@ def _histograms(splits: Sequence[Any], is_integer: bool) -> dict[str, Any] | Non
 
 def _top_values(features: Sequence[Any]) -> list[tuple[str, list[float | None]]]:
     """The commonest values with each split's count, or None where its ranking stops short."""
-    splits, rows = [feature.string_stats for feature in features], fewest_rows(features)
+    splits, rows = [feature.string_stats for feature in features], TextRows(features)
     counts = [
         {bucket.label: bucket.sample_count for bucket in strings.rank_histogram.buckets[:_RANKS]}
         for strings in splits
@@ -148,7 +171,7 @@ def _top_values(features: Sequence[Any]) -> list[tuple[str, list[float | None]]]
         for strings, known in zip(splits, counts, strict=True)
     ]
     values = dict.fromkeys(
-        top.value for strings in splits for top in strings.top_values if rows[top.value] > 1
+        top.value for strings in splits for top in strings.top_values if rows.recurs(top.value)
     )
     ranked = sorted(values, key=lambda value: -sum(known.get(value, 0) for known in counts))
     return [

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,7 @@ from fullcount.evaluation.gate import slice_name
 from fullcount.features.spec import specs_by_column
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.record import ERROR_CHARACTERS
-from fullcount.report.features import features_by_name, fewest_rows
+from fullcount.report.features import TextRows, features_by_name
 from fullcount.statistics.findings import describe
 
 _HIDDEN = "(hidden)"
@@ -30,7 +29,7 @@ _QUOTED = re.compile(
 class Mask:
     """`rows` says, by column, how many rows have each text at least."""
 
-    rows: Mapping[str, Counter[str]]
+    rows: Mapping[str, TextRows]
     ignored: Collection[str]
     label: str | None
     _aliases: dict[tuple[str, Any], str] = field(default_factory=dict)
@@ -40,7 +39,7 @@ class Mask:
         cls, splits: Mapping[str, Any], settings: Mapping[str, Any], config: Config | None
     ) -> "Mask":
         """From the input's statistics, and the settings of each step that the run completed."""
-        rows = {name: fewest_rows(by_split) for name, by_split in features_by_name(splits).items()}
+        rows = {name: TextRows(by_split) for name, by_split in features_by_name(splits).items()}
         transform, trainer = settings.get("Transform", {}), settings.get("Trainer", {})
         features = [json.loads(transform.get("features") or "null")]
         excluded = [*transform.get("exclude", ()), *trainer.get("exclude", ())]
@@ -91,15 +90,18 @@ class Mask:
 
     def _value(self, column: str, value: Any, rows: int = 0) -> Any:
         """The value, or a stand-in that tells it from others. `rows` are known to have it."""
-        is_rare = isinstance(value, str) and max(rows, self.rows.get(column, Counter())[value]) < 2
+        is_rare = isinstance(value, str) and rows < 2 and not self._rows_of(column).recurs(value)
         if value is None or not (is_rare or column in self.ignored):
             return value
         return self._aliases.setdefault((column, value), f"(hidden {len(self._aliases) + 1})")
 
     def _class(self, name: Any) -> Any:
         """A class that the statistics do not list was made by the user's code, or is a number."""
-        is_listed = name in self.rows.get(self.label or "", ())
+        is_listed = self._rows_of(self.label or "").is_listed(name)
         return self._value(self.label or "", name) if is_listed else name
+
+    def _rows_of(self, column: str) -> TextRows:
+        return self.rows.get(column, TextRows(()))
 
     def results(self, results: Mapping[str, Any]) -> dict[str, Any]:
         """For the evaluation, and for its test split."""
@@ -144,7 +146,7 @@ class Mask:
         counts = [self.rows[c] for c in columns if c in self.rows and c not in self.ignored]
 
         def shown(text: str) -> str:
-            is_known = text in self.rows or any(rows[text] > 1 for rows in counts)
+            is_known = text in self.rows or any(rows.recurs(text) for rows in counts)
             return text if is_known else _HIDDEN
 
         def quoted(found: re.Match[str]) -> str:

@@ -64,12 +64,12 @@ def _missing_jumps(new: FeatureView, old: FeatureView) -> bool:
 
 def _unmatched(view: FeatureView, other: FeatureView) -> tuple[float, str]:
     """The share of values that are common here and absent from `other`, and the commonest one."""
-    known, values, others = other.counts(), view.common.tot_num_values, other.common.tot_num_values
+    known, values, others = other.counts, view.common.tot_num_values, other.common.tot_num_values
     # Chance, or the end of the other's list, can hide a value with fewer rows than this.
     hidden = max(5, 3 * min(known.values()) if other.has_unlisted_values and known else 0)
     absent = {
         value: count
-        for value, count in view.counts().items()
+        for value, count in view.counts.items()
         if value not in known and count >= 5 and count * others / values > hidden
     }
     return sum(absent.values()) / max(1, values), next(iter(absent), "")

@@ -14,13 +14,13 @@ from fullcount.statistics.feature_view import FeatureView
 
 def l_infinity(first: FeatureView, second: FeatureView) -> tuple[float, str]:
     """The largest difference in a value's share, and that value."""
-    values, counts = _aligned(first.counts(), second.counts())
+    values, counts = _aligned(first.counts, second.counts)
     return _largest_difference(values, counts / counts.sum(axis=1, keepdims=True).clip(1))
 
 
 def normalized_difference(first: FeatureView, second: FeatureView) -> tuple[float, str]:
     """The largest difference in a value's count, as a share of both totals, and that value."""
-    values, counts = _aligned(first.counts(), second.counts())
+    values, counts = _aligned(first.counts, second.counts)
     return _largest_difference(values, counts / max(counts.sum(), 1))
 
 
@@ -30,7 +30,7 @@ def jensen_shannon(first: FeatureView, second: FeatureView, source: int) -> floa
         return None
     left, right = _histogram(first, source), _histogram(second, source)
     if left is None or right is None:
-        _, counts = _aligned(first.counts(), second.counts())
+        _, counts = _aligned(first.counts, second.counts)
         if not counts.sum(axis=1).all():
             return None
     else:

@@ -48,7 +48,7 @@ def _check_strings(domain: Any, view: FeatureView, min_mass: float) -> Iterator[
         description = "Found strings that were not valid UTF8 strings."
         yield Reason(AnomalyInfo.ENUM_TYPE_INVALID_UTF8, "Invalid UTF8 strings", description)
         return
-    counts, total = view.counts(), view.common.tot_num_values
+    counts, total = view.counts, view.common.tot_num_values
     unexpected = sorted(counts.keys() - domain.value)
     if unexpected and sum(map(counts.__getitem__, unexpected)) / total > 1 - min_mass:
         percents = (int(100 * counts[value] / total) for value in unexpected)

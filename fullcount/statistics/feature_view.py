@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from tensorflow_metadata.proto.v0 import schema_pb2
@@ -30,6 +31,7 @@ class FeatureView:
         """The most frequent values of text, or of numbers that were counted as categories."""
         return [bucket.label for bucket in self.proto.string_stats.rank_histogram.buckets]
 
+    @cached_property
     def counts(self) -> dict[str, float]:
         """The count of each of `values`."""
         buckets = self.proto.string_stats.rank_histogram.buckets
