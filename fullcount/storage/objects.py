@@ -93,12 +93,16 @@ def upload(file: Path, url: str) -> None:
 
 
 def download(file: RemoteFile, path: Path, at_once: int = 1) -> None:
-    with atomic_path(path) as temporary, temporary.open("wb") as target:
+    with (
+        atomic_path(path) as temporary,
+        temporary.open("wb") as target,
+        file.checked_at_the_end() as source,
+    ):
         starts = range(0, file.size, RANGE_BYTES)
         ends = [min(start + RANGE_BYTES, file.size) for start in starts]
         ranges = zip(starts, ends, strict=True)
         concurrently(
-            lambda bounds: copy_range(file, *bounds, target.fileno(), bounds[0]), ranges, at_once
+            lambda bounds: copy_range(source, *bounds, target.fileno(), bounds[0]), ranges, at_once
         )
 
 

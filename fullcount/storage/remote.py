@@ -3,6 +3,7 @@
 Every read checks that the object is still the version that was listed.
 """
 
+import copy
 import fnmatch
 import glob
 import io
@@ -11,7 +12,7 @@ import re
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any
 
@@ -60,9 +61,7 @@ class RemoteFile(str):
             try:
                 content = filesystem.cat_file(path, start=start, end=end)
             finally:  # Afterwards, so that no change can slip in between the check and the read.
-                now = described(self.address, filesystem.info(path)) if self.may_change else self
-                if (now.size, now.mark) != (self.size, self.mark):
-                    raise changed(self)
+                self._require_unchanged()
             if len(content) > end - start:
                 raise InputError(f"{self}: the server does not send byte ranges. Copy the file.")
             if len(content) < end - start:
@@ -70,12 +69,30 @@ class RemoteFile(str):
             TRAFFIC.add({"bytes_read": len(content)})
             return content
 
+        return retried(self, attempt)
+
+    @contextmanager
+    def checked_at_the_end(self) -> Iterator["RemoteFile"]:
+        """Gives the same file, for many reads that count only if the whole block succeeds."""
+        unchecked = copy.copy(self)
+        unchecked.may_change = False
         try:
-            return retried(self, attempt)
+            yield unchecked
+        except (InputError, FileNotFoundError):
+            retried(self, self._require_unchanged)
+            raise
+        retried(self, self._require_unchanged)
+
+    def _require_unchanged(self) -> None:
+        if not self.may_change:
+            return
+        filesystem, path = locate(self.address)
+        try:
+            now = described(self.address, filesystem.info(path))
         except FileNotFoundError:
-            if not self.may_change:
-                raise
             raise changed(self) from None
+        if (now.size, now.mark) != (self.size, self.mark):
+            raise changed(self)
 
 
 def changed(path: str) -> InputError:

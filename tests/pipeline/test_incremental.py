@@ -13,7 +13,7 @@ import pytest
 from fullcount.data.readers import dataset
 from fullcount.engine import Unit, unit_cache
 from fullcount.pipeline import execute
-from fullcount.storage import locations, objects
+from fullcount.storage import client, locations, objects
 from tests.compatibility.surface import printed
 from tests.evaluation.support import shoppers
 from tests.pipeline.test_stores import made, run
@@ -215,6 +215,45 @@ def test_units_are_shared_in_a_store(project, far_workers, on_a_cluster):
     daily.run(*flags)
     printed("clean", daily.config, "--keep", 0)
     assert before.keys() - objects.find(units).keys() and before.keys() & objects.find(units).keys()
+
+
+def test_a_store_holds_each_part_once_and_an_altered_part_is_read_again(project):
+    root = locations.Url(f"memory://bucket/{uuid.uuid4().hex}")
+    daily = project(days=2, output=root)
+
+    def parts(folder):
+        return [file for file in objects.find(root / folder).values() if ".parquet" in file]
+
+    assert len(parts("ExampleGen")) == 4 and not parts(".cache")
+    daily.add(2)
+    daily.run()
+    printed("clean", daily.config, "--keep", 1)
+    daily.add(3)
+    daily.run()
+    assert daily.computed["Splitting"] == 1 and not parts(".cache")
+    for part in parts("ExampleGen"):
+        if part.endswith("Split-train/part-00000.parquet"):
+            objects.write(part, b"altered")
+    daily.add(4)
+    daily.run()
+    assert daily.computed["Splitting"] == 2
+
+
+def test_a_run_succeeds_and_says_so_if_the_store_refuses_the_units(project, monkeypatch, capfd):
+    write = objects.write
+
+    def refusing(url, content):
+        if url.endswith("/receipt"):
+            raise client.AccessDenied("Check the credentials.")
+        write(url, content)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(objects, "write", refusing)
+        daily = project(days=1, output=f"memory://bucket/{uuid.uuid4().hex}")
+    assert "is incomplete, so the next run may take longer" in capfd.readouterr().err
+    daily.add(1)
+    daily.run()
+    assert daily.computed["Splitting"] == 2
 
 
 def test_most_groups_of_small_files_outlast_a_change_at_either_end():

@@ -23,7 +23,7 @@ from fullcount.data.ingest.run import ingest
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.readers.streams import open_file
 from fullcount.read_options import ReadOptions
-from fullcount.storage import client, mirror, remote
+from fullcount.storage import client, mirror, objects, remote
 from fullcount.storage.digests import file_state
 from fullcount.storage.listing import list_files
 
@@ -257,3 +257,19 @@ def test_example_gen_has_remote_text_sent_once(store, tmp_path, monkeypatch):
     ledger = ingest({"": url}, ReadOptions(), settings, tmp_path / "out", Parallelism(), tmp_path)
     assert ledger.files.keys() == {url} and ledger.total.rows_out == 200 * ROWS
     assert 1 <= client.TRAFFIC.take()["bytes_read"] / len(content) < 1.5
+
+
+@pytest.mark.parametrize("replacement", [CSV.replace(b"city", b"town"), CSV[:100], None])
+def test_a_download_checks_the_version_once_and_keeps_nothing_of_another(
+    store, tmp_path, monkeypatch, replacement
+):
+    monkeypatch.setattr(objects, "RANGE_BYTES", 2048)
+    file = remote.remote_file(url := store.put("download/rows.csv", CSV))
+    store.requests.clear()
+    objects.download(file, tmp_path / "first")
+    assert (tmp_path / "first").read_bytes() == CSV
+    assert len(store.requests) == -(-len(CSV) // 2048) + 1
+    objects.write(url, replacement) if replacement else objects.remove([url])
+    with pytest.raises(InputError, match="changed while it was read"):
+        objects.download(file, tmp_path / "second")
+    assert not (tmp_path / "second").exists()
