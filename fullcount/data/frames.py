@@ -2,16 +2,22 @@
 
 import os
 import sys
+from contextlib import suppress
 from datetime import date
 from numbers import Number
 from pathlib import Path
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fullcount.data.uuids import holds_uuids
 from fullcount.errors import InputError, listing, quote
+
+# pyarrow raises a ValueError for half a surrogate pair, and a TypeError for a dtype that it lacks.
+UNREADABLE = (pa.ArrowException, OverflowError, TypeError, ValueError)
 
 
 def is_path(data: Any) -> bool:
@@ -40,7 +46,7 @@ def table_of(data: Any, subject: str, with_index: bool = True) -> pa.Table:
     if _is_of("pandas", data):
         return _from_pandas(data if with_index else data.reset_index(drop=True), subject)
     if _is_of("polars", data):
-        return data.to_arrow()
+        return from_polars(data, subject)
     return data if isinstance(data, pa.Table) else pa.Table.from_batches([data])
 
 
@@ -65,7 +71,19 @@ def _from_pandas(frame: Any, subject: str) -> pa.Table:
     return pa.table(columns, names)
 
 
-def holds_ranges(dtype: Any) -> bool:
+def from_polars(frame: Any, subject: str) -> pa.Table:
+    """Polars would export the addresses of Python's objects, and not the objects."""
+    columns = []
+    for series in frame.iter_columns():
+        try:
+            is_objects = series.dtype == sys.modules["polars"].Object
+            columns.append(from_objects(series.to_list()) if is_objects else series.to_arrow())
+        except UNREADABLE as error:
+            raise _unreadable(subject, series.name, error) from None
+    return pa.table(columns, frame.columns)
+
+
+def _holds_ranges(dtype: Any) -> bool:
     """Whether a pandas column has periods, or intervals as from `cut`. They are read as text."""
     if dtype.kind != "O":
         return False
@@ -75,22 +93,48 @@ def holds_ranges(dtype: Any) -> bool:
 
 def ranges_as_text(series: Any) -> Any:
     return (
-        series.astype(object).map(str, na_action="ignore") if holds_ranges(series.dtype) else series
+        series.astype(object).map(str, na_action="ignore")
+        if _holds_ranges(series.dtype)
+        else series
     )
 
 
 def _from_series(series: Any, name: str, subject: str) -> Any:
+    series = ranges_as_text(series)
     try:
-        return pa.array(ranges_as_text(series), from_pandas=True)
-    except (pa.ArrowException, TypeError, OverflowError) as error:
-        if series.dtype == object and series.dropna().map(_is_scalar).all():
-            # Numbers and text in one column are read as they would be from CSV.
-            return pa.array(series.map(str, na_action="ignore"), pa.string(), from_pandas=True)
-        raise InputError(
-            f"{subject}: column {quote(name)} cannot be read ({str(error)[:120]}). Convert it to "
-            "numbers, text or times."
-        ) from None
+        if series.dtype.name == "category":
+            with suppress(*UNREADABLE):
+                return pa.array(series, from_pandas=True)
+        if series.dtype.name in ("object", "category"):
+            return from_objects(series.to_numpy(object, na_value=None))
+        return pa.array(
+            series.sparse.to_dense() if hasattr(series, "sparse") else series, from_pandas=True
+        )
+    except UNREADABLE as error:
+        raise _unreadable(subject, name, error) from None
 
 
-def _is_scalar(value: Any) -> bool:
-    return isinstance(value, str | Number | date | np.bool_)
+def from_objects(values: Any) -> pa.Array:
+    """Values of several types, and those that Arrow lacks, are read as they would be from CSV."""
+    try:
+        if not holds_uuids((column := pa.array(values, from_pandas=True)).type):
+            return column
+    except UNREADABLE:
+        if not all(value is None or _has_spelling(value) for value in values):
+            raise
+    return pa.array([value if value is None else str(value) for value in values], pa.string())
+
+
+def _has_spelling(value: Any) -> bool:
+    """Whether `str` gives the value as a file would have it."""
+    pandas = sys.modules.get("pandas")
+    ranges = (pandas.Interval, pandas.Period) if pandas else ()
+    return isinstance(value, (str, Number, date, np.bool_, UUID, *ranges))
+
+
+def _unreadable(subject: str, name: str, error: Exception) -> InputError:
+    cause = str(error)[:120].encode(errors="backslashreplace").decode()
+    return InputError(
+        f"{subject}: column {quote(name)} cannot be read ({cause}). Convert it to numbers, text "
+        "or times."
+    )

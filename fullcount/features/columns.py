@@ -43,8 +43,8 @@ def values_of(batch: pa.RecordBatch, name: str, width: int = 1) -> pa.Array:
     column = batch.column(position)
     if is_list(column.type):
         return _spread(column, name, width)
-    if pa.types.is_null(column.type):
-        return pa.nulls(batch.num_rows * width)
+    if column.null_count == len(column):  # Rows without a value do not show that they are lists.
+        return pa.nulls(batch.num_rows * width, column.type)
     if width != 1:
         raise InputError(f"column {quote(name)} holds one value a row, where {width} are expected.")
     return column

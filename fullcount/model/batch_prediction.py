@@ -32,7 +32,7 @@ from fullcount.engine.kernels.columns import (
     named_columns,
 )
 from fullcount.engine.processes import POOL
-from fullcount.errors import InputError, LedgerError, listing, naming, require_known
+from fullcount.errors import InputError, LedgerError, listing, naming, quote, require_known
 from fullcount.features.columns import values_of
 from fullcount.features.coverage import Coverage, coverage_of, total_coverage
 from fullcount.model.batch_join import BatchJoin
@@ -267,6 +267,7 @@ def _write_predictions(
             for batch in _batches(parts):
                 columns = conform(batch, schema).columns
                 if is_csv:
+                    _require_text(schema.names, columns)
                     columns = [
                         _for_csv(column if raw_cells else _without_formulas(column))
                         for column in columns
@@ -287,6 +288,17 @@ def _batches(parts: Sequence[Path]) -> Iterator[pa.RecordBatch]:
         with pa.OSFile(str(part)) as file:
             while file.tell() < file.size():
                 yield from pa.ipc.open_stream(file)
+
+
+def _require_text(names: Sequence[str], columns: Sequence[pa.Array]) -> None:
+    for name, column in zip(names, columns, strict=True):
+        try:
+            column.cast(pa.large_string() if is_bytes(column.type) else column.type)
+        except pa.ArrowInvalid:
+            raise InputError(
+                f"{quote(name)} holds bytes that are not text, which CSV cannot. Write a .parquet "
+                "file."
+            ) from None
 
 
 def _for_csv(column: pa.Array) -> pa.Array:

@@ -15,15 +15,16 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat, ColumnFormats
 from fullcount.data.conversion import ConversionError, read_as
-from fullcount.data.frames import holds_ranges, ranges_as_text
+from fullcount.data.frames import UNREADABLE, from_objects, from_polars, ranges_as_text
 from fullcount.data.names import renames
 from fullcount.data.readers.schemas import flatten
+from fullcount.data.uuids import holds_uuids, uuids_as_text
 from fullcount.engine.kernels.buffers import list_array, offsets_of
 from fullcount.engine.kernels.columns import is_list, make_batch, single_batch
 from fullcount.errors import InputError, listing, quote
 
 Columns = Mapping[str, Sequence[Any]]
-_LISTS = (list, tuple, np.ndarray)
+_LISTS = (list, tuple, set, np.ndarray)
 
 Outputs = Mapping[str, np.ndarray]
 _ToArrow = Callable[[np.ndarray], pa.Array]
@@ -57,7 +58,9 @@ def frame_of(data: Any, formats: ColumnFormats, as_arrow: _ToArrow) -> Frame:
         like = partial(pandas.DataFrame, index=data.index)
         return Frame(_from_pandas(data, formats), len(data), like)
     if (polars := sys.modules.get("polars")) and isinstance(data, polars.DataFrame):
-        table = data[:, list(_positions_of(data.columns, formats).values())].to_arrow()
+        table = from_polars(
+            data[:, list(_positions_of(data.columns, formats).values())], "The input"
+        )
         like = partial(_as_polars, polars=polars, as_arrow=as_arrow)
         return Frame(_from_arrow(table, formats), len(data), like)
     raise InputError(
@@ -204,11 +207,8 @@ def _of_one_type(values: Sequence[Any], column_format: ColumnFormat, name: str) 
     if column_format.type == "time" and (times := _iso_times(values, column_format)) is not None:
         return times
     try:
-        try:
-            column = pa.array(values, from_pandas=True)
-        except OverflowError:  # Integers beyond 64 bits are read as they would be from text.
-            column = pa.array([value if value is None else str(value) for value in values])
-    except (pa.ArrowException, ValueError, TypeError):
+        column = from_objects(values)
+    except UNREADABLE:
         column = None
     if column is None or pa.types.is_nested(column.type):
         kind = next(type(value).__name__ for value in values if value is not None)
@@ -234,12 +234,16 @@ def _positions_of(present: Sequence[Any], names: Collection[str]) -> dict[str, i
     return {column: at for at, column in enumerate(present) if column in wanted}
 
 
+def _flat(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return uuids_as_text(flatten(batch), [f.name for f in batch.schema if holds_uuids(f.type)])
+
+
 def _from_arrow(data: Any, names: Collection[str]) -> Columns | pa.Table:
     present = data.schema.names
     columns = {name: data.column(at) for name, at in _positions_of(present, names).items()}
     if not _PLAIN_TYPES.issuperset(column.type for column in columns.values()):
         table = pa.table(columns)
-        table = pa.Table.from_batches(map(flatten, table.to_batches() or [single_batch(table)]))
+        table = pa.Table.from_batches(map(_flat, table.to_batches() or [single_batch(table)]))
         places = _positions_of(table.column_names, names)
         columns = {name: table.column(at) for name, at in places.items()}
     if absent := [name for name in names if name not in columns]:
@@ -260,14 +264,16 @@ def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
             raise lacking([name for name in formats if name not in places])
         return columns_of_rows(rows.to_dict("records"), formats)
     # As a Python float, a float32 would no longer be the number that was written.
-    if len(data) <= _FEW_ROWS and not any(
-        dtype.type is np.float32 or holds_ranges(dtype) for dtype in data.dtypes
-    ):
+    if len(data) <= _FEW_ROWS and not any(map(_is_narrow_float, data.dtypes)):
         values = data.to_numpy(object).T.tolist()
         return {name: values[places[name]] for name in formats}
     columns = {name: ranges_as_text(data.iloc[:, places[name]]) for name in formats}
     arrays = {name: _from_series(series, formats, name) for name, series in columns.items()}
-    return pa.Table.from_batches([flatten(make_batch(arrays, len(data)))])
+    return pa.Table.from_batches([_flat(make_batch(arrays, len(data)))])
+
+
+def _is_narrow_float(dtype: Any) -> bool:
+    return dtype.kind == "f" and getattr(dtype, "itemsize", 8) < 8
 
 
 def _from_series(series: Any, formats: ColumnFormats, name: str) -> pa.Array:

@@ -84,7 +84,8 @@ def shifts_between(
         if are_numbers:
             distance = "gap between the cumulative distributions"
             value = distribution_gap(first.proto.num_stats, second.proto.num_stats)
-        elif feature.type == schema_pb2.BYTES:
+        # Statistics give all the bytes that are not text one name, so their shares say nothing.
+        elif feature.type == schema_pb2.BYTES and not (first.has_bytes or second.has_bytes):
             distance, (value, _) = _DISTANCES[_MEASUREMENT.L_INFTY], l_infinity(first, second)
         else:
             continue

@@ -38,6 +38,11 @@ class FeatureView:
         return {bucket.label: bucket.sample_count for bucket in buckets}
 
     @property
+    def has_bytes(self) -> bool:
+        """Whether some values are not UTF-8."""
+        return self.proto.string_stats.invalid_utf8_count > 0
+
+    @property
     def has_unlisted_values(self) -> bool:
         strings = self.proto.string_stats
         return strings.unique > len(strings.rank_histogram.buckets)

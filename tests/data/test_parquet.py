@@ -18,6 +18,7 @@ import pytest
 from fullcount import InputError, read_examples
 from fullcount.data import old_pyarrow
 from fullcount.data.readers import parquet, streams
+from fullcount.data.uuids import uuids_as_bytes
 from fullcount.engine.kernels.hashing import hash_rows
 
 QUERY = """
@@ -83,14 +84,15 @@ def test_newer_types_are_read_alike_by_every_pyarrow(read, name):
         "float16": (pa.float32(), 0.5),
         "decimal32": (pa.decimal128(5, 2), Decimal("1.50")),
         "decimal64": (pa.decimal128(15, 9), Decimal("1e-7")),
-        "uuid": (pa.binary(), bytes(range(16))),
+        "uuid": (pa.string(), "00010203-0405-0607-0809-0a0b0c0d0e0f"),
     }
     if "milliseconds" in name:
         expected["time32"] = pa.time64("us"), dt.time(12, 30)
         expected["duration"] = pa.duration("s"), dt.timedelta(hours=1)
     assert table.schema == pa.schema((key, kind) for key, (kind, _) in expected.items())
     assert table.to_pydict() == {key: [value, None] for key, (_, value) in expected.items()}
-    assert hash_rows(table.to_batches()[0].slice(0, 1), ["duration"]).tolist() == [HASHES[name]]
+    hashed = uuids_as_bytes(table.to_batches()[0].slice(0, 1), ["uuid"])
+    assert hash_rows(hashed, ["duration"]).tolist() == [HASHES[name]]
 
 
 def test_a_page_of_two_gzip_members_is_read_whole_and_a_damaged_one_is_not(read, tmp_path):

@@ -30,6 +30,7 @@ from fullcount.data.readers import streams
 from fullcount.data.readers.dataset import Dataset, InputUnit, UnitGroup
 from fullcount.data.readers.tfrecord import Records
 from fullcount.data.readers.tfrecord_reader import reader_of
+from fullcount.data.uuids import uuids_as_bytes
 from fullcount.engine import Receipt, map_in_order, reconcile
 from fullcount.engine.kernels.columns import make_batch, named_columns
 from fullcount.engine.kernels.hashing import hash_bytes
@@ -193,9 +194,11 @@ class Scatter:
         if self.file_splits or self.selection.time_split or not batches:
             return _unhashed(sum(batch.num_rows for batch in batches))
         key, derived = self.settings.split_by, self.settings.derive
-        # Times count as they were written, or rows would move between splits with an upgrade.
+        # Times and UUIDs count as written, or rows would move between splits with an upgrade.
         spelled = written_times(self.dataset.formats)
-        hashed = [split_hashes(converted(batch, spelled), key, derived) for batch in batches]
+        uuids = [name for name in self.dataset.uuids if name not in derived]
+        written = (uuids_as_bytes(converted(batch, spelled), uuids) for batch in batches)
+        hashed = [split_hashes(batch, key, derived) for batch in written]
         hashes, keyless = map(np.concatenate, zip(*hashed, strict=True))
         return hashes, keyless
 

@@ -62,10 +62,12 @@ class Scoring:
     Attributes:
         columns: The columns that will be read. They show where a header is, and what folders add.
         formats: How training read them.
+        keeps_uuid_bytes: The model is from before version 0.2, which did not spell UUIDs.
     """
 
     columns: Collection[str]
     formats: ColumnFormats
+    keeps_uuid_bytes: bool = False
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,7 @@ class Dataset:
         typed_text: The columns of text whose type was inferred, or that stay plain text.
         inferred: The conversions of such text, in which an odd cell becomes missing.
         conversions: Applied to each batch after those.
+        uuids: The columns of text that every file stores as UUIDs.
     """
 
     format: str
@@ -163,6 +166,7 @@ class Dataset:
     typed_text: Collection[str] = ()
     inferred: ColumnFormats = field(default_factory=dict)
     conversions: ColumnFormats = field(default_factory=dict)
+    uuids: Sequence[str] = ()
 
     def read_as(self, formats: ColumnFormats) -> "Dataset":
         """The same rows, with these columns converted."""
@@ -180,7 +184,7 @@ class Dataset:
         numbers = [self.file_numbers[unit.source] for unit in units if self.partitions]
         keys = {name: [values[at] for at in numbers] for name, values in self.partitions.items()}
         typing = self.formats, self.aliases, self.typed_text, self.inferred, self.conversions
-        return self.format, self.schema, *typing, keys, units
+        return self.format, self.schema, *typing, self.uuids, keys, units
 
     def _schema_with(self, formats: ColumnFormats) -> pa.Schema | None:
         return self.schema and pa.schema(

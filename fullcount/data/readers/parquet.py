@@ -5,7 +5,7 @@ pyarrow reads every column that it can, and DuckDB the others.
 
 import json
 import re
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -29,6 +29,7 @@ from fullcount.data.readers.schemas import (
     report_joined,
 )
 from fullcount.data.readers.streams import Source, random_access, seekable_path
+from fullcount.data.uuids import uuids_as_text
 from fullcount.engine import Receipt
 from fullcount.engine.kernels.columns import (
     empty_batch,
@@ -60,7 +61,7 @@ class _Footer:
 
     Attributes:
         opens_in_arrow: Otherwise DuckDB reads all of it.
-        int96, intervals: The flattened columns of these Parquet types.
+        int96, intervals, uuids: The flattened columns of these Parquet types.
         indexes: The columns that pandas stored its index in.
     """
 
@@ -72,11 +73,17 @@ class _Footer:
     int96: Sequence[str] = ()
     intervals: Sequence[str] = ()
     indexes: Sequence[str] = ()
+    uuids: Sequence[str] = ()
+
+    @property
+    def types(self) -> tuple[object, ...]:
+        return self.schema, self.intervals, self.uuids
 
     def flattened(
         self, batch: pa.RecordBatch, exclude: Sequence[str], joined: set[str] | None = None
     ) -> pa.RecordBatch:
-        return packed_intervals(flatten(batch, exclude, joined), self.intervals)
+        flat = packed_intervals(flatten(batch, exclude, joined), self.intervals)
+        return uuids_as_text(flat, self.uuids)
 
 
 @contextmanager
@@ -112,7 +119,8 @@ def _read_footer(path: str, exclude: Sequence[str]) -> _Footer:
                     duckdb_file.schema(exclude),
                     _pandas_indexes(duckdb_file.metadata(b"pandas")),
                 )
-                return _Footer(path, schema, *duckdb_file.row_groups(), indexes=indexes)
+                rows, sizes = duckdb_file.row_groups()
+                return _Footer(path, schema, rows, sizes, indexes=indexes, uuids=duckdb_file.uuids)
         groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
         return _Footer(
             path,
@@ -125,6 +133,7 @@ def _read_footer(path: str, exclude: Sequence[str]) -> _Footer:
                 _LIST_LEVELS.sub("", c.path) for c in leaves if c.converted_type == "INTERVAL"
             ],
             indexes=_pandas_indexes((schema.metadata or {}).get(b"pandas")),
+            uuids=[_LIST_LEVELS.sub("", c.path) for c in leaves if c.logical_type.type == "UUID"],
         )
 
 
@@ -298,16 +307,19 @@ class _ParquetReader:
 
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     units: list[InputUnit] = []
-    schemas, joined, indexes = {}, set[str](), set[str]()
+    schemas, joined, indexes, uuids = {}, set[str](), set[str](), Counter[str]()
     exclude, last = planning.options.exclude, None
     flat_table = cache(lambda table: flatten(empty_batch(table), exclude, joined).schema)
     for number, source in enumerate(sources):
         with _as_input_error(source.path, "footer"):
             footer = _read_footer(seekable_path(source, planning.work_dir), exclude)
-            if not (last and (last.schema, last.intervals) == (footer.schema, footer.intervals)):
+            if planning.scoring and planning.scoring.keeps_uuid_bytes:
+                footer = replace(footer, uuids=())
+            if not (last and last.types == footer.types):
                 flat = footer.flattened(empty_batch(footer.schema), exclude, joined).schema
             schemas[source.path], last = flat, footer
         indexes.update(footer.indexes)
+        uuids.update(footer.uuids)
         # Encoded sizes understate decoded ones, so a cell counts as 8 bytes at least.
         sizes = [
             max(size, 8 * rows * len(footer.schema))
@@ -337,7 +349,10 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
             for f in schema
         )
     formats = {name: ColumnFormat(is_index=True) for name in indexes}
-    return Dataset("parquet", units, schema, formats=formats, file_schemas=schemas)
+    in_all = [
+        name for name in uuids if uuids[name] == sum(name in s.names for s in schemas.values())
+    ]
+    return Dataset("parquet", units, schema, formats=formats, file_schemas=schemas, uuids=in_all)
 
 
 def _spellings(names: Sequence[str], stored_names: Sequence[str]) -> dict[str, str]:

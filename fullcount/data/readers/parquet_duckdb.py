@@ -32,6 +32,10 @@ class DuckFile:
         self._table = connection.read_parquet(_URL)
         self._types = dict(zip(self._table.columns, map(str, self._table.types), strict=True))
 
+    @property
+    def uuids(self) -> list[str]:
+        return [name for name, kind in self._types.items() if kind == "UUID"]
+
     def row_groups(self) -> tuple[list[int], list[int]]:
         """The rows and the bytes of each."""
         groups = self._connection.execute(
