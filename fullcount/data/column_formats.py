@@ -49,7 +49,8 @@ class ColumnFormat:
         is_huge: Some integers are beyond int64.
         is_index: It holds a data frame's row labels.
         is_shuffled: Its whole numbers all differ, and are in no order, unlike row numbers.
-        keeps_float32: Such values are not widened, since SQL takes them as they were written.
+        keeps_float32: Such values are not widened, since SQL and categories take them as they
+            were written.
     """
 
     type: str = "string"

@@ -132,8 +132,8 @@ class Column:
     def tokens(self, values: pa.Array) -> pa.Array:
         """The values as text, spelled as TensorFlow sees them."""
         if not (is_text(values.type) or is_bytes(values.type)):
-            if pa.types.is_floating(values.type):
-                values = pa.array(values.to_numpy(zero_copy_only=False) + 0.0, from_pandas=True)
+            if ColumnFormat().typed_as(values.type).type == "float":
+                values = self._as_in_training(values)
             elif self.column_format.unit == "s":  # Parquet stores these as milliseconds.
                 values = read_as(values, self.column_format, self.name)
             if feature_type(values.type) is INT and not pa.types.is_decimal(values.type):
@@ -142,6 +142,13 @@ class Column:
         for line_break, symbol in LINE_BREAKS.items() if self.column_format.has_line_breaks else ():
             values = pc.replace_substring(values, line_break, symbol)
         return values
+
+    def _as_in_training(self, fractions: pa.Array) -> pa.Array:
+        """One spelling for a number, whether it comes as a decimal or as a float of any width."""
+        numbers = as_floats(fractions) + 0.0  # Which makes -0 be 0.
+        with np.errstate(over="ignore"):
+            numbers = numbers.astype(np.float32) if self.column_format.keeps_float32 else numbers
+        return pa.array(numbers, from_pandas=True)
 
     def times(self, values: pa.Array) -> pa.Array:
         """Microseconds since 1970, in UTC."""

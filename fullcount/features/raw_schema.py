@@ -83,5 +83,7 @@ def columns_of(
             )
         values = value_type(fields.get(name, pa.null()))
         is_wide = values in (pa.float64(), pa.int64(), pa.uint64()) or pa.types.is_decimal(values)
+        if kind == "float" and (values == pa.float32() or stored is None):
+            column_format = replace(column_format, keeps_float32=True)
         columns[name] = Column(name, kind, column_format, is_list, is_wide)
     return columns

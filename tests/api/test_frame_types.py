@@ -1,11 +1,13 @@
 """Whatever kind of column `fit` takes, its model scores: in a frame, alone and as a dict."""
 
 import uuid
+from decimal import Decimal
 from fractions import Fraction
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import fullcount
@@ -70,3 +72,17 @@ def test_a_file_in_which_no_row_has_its_list_is_scored(tmp_path):
 def test_a_column_that_cannot_be_read_is_named(frame):
     with pytest.raises(fullcount.InputError, match="column 'x' cannot be read"):
         fullcount.fit(frame, label="x")
+
+
+@pytest.mark.parametrize("encoding", ["category", {"category": {"hash": 999}}, "label_mean"])
+@pytest.mark.parametrize("kind", [pa.float32(), pa.decimal128(9, 2)], ids=str)
+def test_fractions_are_the_same_categories_in_any_type(kind, encoding):
+    texts = pa.array([f"{number / 10}" for number in KINDS])
+    numbers = (
+        pa.array(map(Decimal, texts.to_pylist()), kind) if "dec" in str(kind) else texts.cast(kind)
+    )
+    rows = pa.table({"x": numbers, "y": KINDS % 2})
+    model = fullcount.fit(rows, label="y", trees=5, features={"x": encoding}, split_by=None)
+    assert model.metrics["accuracy"] == 1
+    for form in numbers, texts, texts.cast(pa.float64()):
+        assert model(pa.table({"x": form}))["prediction"].equals(rows["y"])
