@@ -12,17 +12,19 @@ import pyarrow.compute as pc
 from fullcount.data.feature_types import BYTES, FLOAT, feature_parts, feature_type
 from fullcount.data.readers.schemas import one_type
 from fullcount.engine.kernels.buffers import validity
-from fullcount.engine.kernels.columns import cast, is_bytes, is_list, is_text, is_whole_decimal
+from fullcount.engine.kernels.columns import (
+    cast,
+    is_bytes,
+    is_list,
+    is_text,
+    is_utf8,
+    is_whole_decimal,
+)
 from fullcount.engine.kernels.selection import without_nulls
 from fullcount.statistics.distribution import Distribution
 from fullcount.statistics.frequencies import Frequencies
 
 _TABLES = ("valency", "numbers", "frequencies", "sizes")
-# Well-formed UTF-8, as RFC 3629 defines it. Arrow matches a binary column byte by byte.
-_UTF8 = (
-    r"\A([\x00-\x7F]|([\xC2-\xDF]|\xE0[\xA0-\xBF]|\xED[\x80-\x9F]|([\xE1-\xEC\xEE\xEF]"
-    r"|\xF0[\x90-\xBF]|[\xF1-\xF3][\x80-\xBF]|\xF4[\x80-\x8F])[\x80-\xBF])[\x80-\xBF])*\z"
-)
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ def _count_invalid_utf8(values: Sequence[pa.Array], distinct: pa.Array) -> int:
     try:
         distinct.cast(pa.large_string())
     except pa.ArrowInvalid:
-        matches = (pc.match_substring_regex(c, _UTF8) for c in values if is_bytes(c.type))
+        matches = (is_utf8(chunk) for chunk in values if is_bytes(chunk.type))
         return sum(valid.false_count for valid in matches)
     return 0
 

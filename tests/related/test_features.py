@@ -126,6 +126,22 @@ def test_keys_match_by_value_whatever_their_width(tmp_path):
     assert_same(joined, {"a_v": [None, 1, 2] * 4, "b_v": [None, 3, None] * 4})
 
 
+def test_float32_and_binary_keys_match_their_written_forms(tmp_path):
+    codes = [b"\xff\x00", b"text", None]
+    rows = pd.DataFrame({"x": [0.1, 0.3, 0.2] * 4, "code": codes * 4, "y": 1, "id": range(12)})
+    frames = {
+        "a": pd.DataFrame({"x": np.float32([0.1, 0.2]), "v": codes[:2]}),
+        "b": pd.DataFrame({"code": codes[:2], "v": [1, 2]}),
+        "c": pd.DataFrame({"code": ["ff00"], "v": 3}),
+    }
+    write(tmp_path, {"rows": rows, **frames})
+    tables = {name: {"path": f"{name}.parquet", "by": frames[name].columns[0]} for name in frames}
+    config = {"input": {"path": "rows.parquet"}, "tables": tables, "trainer": {"label": "y"}}
+    joined = examples_of(run(tmp_path, config, "Join")).sort_values("id")
+    assert joined["a_v"].fillna("").tolist() == ["ff00", "", "text"] * 4
+    assert_same(joined, {"b_v": [1, 2, None] * 4, "c_v": [3, None, None] * 4})
+
+
 def test_of_many_columns_the_telling_one_is_chosen_and_the_number_is_bounded(tmp_path):
     random = np.random.default_rng(0)
     events = pd.DataFrame(random.normal(size=(3000, 30))).add_prefix("x")

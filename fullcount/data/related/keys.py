@@ -19,6 +19,7 @@ from fullcount.engine.kernels.columns import (
     is_text,
     make_batch,
     named_columns,
+    text_or_hex,
 )
 
 # In a batch of events or of rows. No file's column has such a name.
@@ -45,6 +46,7 @@ def as_key(values: pa.Array) -> pa.Array:
     """Typed values as bytes, the same for 7 and 7.0. Empty text and NaN are null."""
     kind = values.type
     if is_text(kind) or is_bytes(kind):
+        values = text_or_hex(values) if is_bytes(kind) else values
         (offsets, data), is_valid = binary_parts(values), validity(values)
         return binary_array(
             pa.large_binary(), offsets, data, is_valid & (offsets[1:] > offsets[:-1])
@@ -55,7 +57,17 @@ def as_key(values: pa.Array) -> pa.Array:
         values = values.cast(pa.int64())
     elif pa.types.is_floating(kind):
         values = pc.if_else(pc.is_nan(values), None, pc.add(values, 0))  # Which makes -0 be 0.
+        values = _as_written(values.cast(pa.float64()))
     return as_key(read_as(values, _TEXT, "key"))
+
+
+def _as_written(numbers: pa.Array) -> pa.Array:
+    """A fraction that was once a float32, such as 0.10000000149, is the 0.1 that it stood for."""
+    narrowed = numbers.cast(pa.float32())
+    was_narrow = pc.and_(pc.equal(narrowed, numbers), pc.not_equal(pc.floor(numbers), numbers))
+    if not was_narrow.true_count:
+        return numbers
+    return pc.if_else(was_narrow, narrowed.cast(pa.string()).cast(pa.float64()), numbers)
 
 
 def plain_keys(values: Sequence[Any], column_format: ColumnFormat) -> list[bytes] | None:

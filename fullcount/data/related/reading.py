@@ -25,7 +25,11 @@ from fullcount.engine import Parallelism, Receipt, Unit
 from fullcount.engine.kernels.columns import (
     conform,
     empty_batch,
+    is_bytes,
     is_list,
+    make_batch,
+    named_columns,
+    text_or_hex,
 )
 from fullcount.errors import InputError, listing, naming
 from fullcount.read_options import ReadOptions
@@ -84,12 +88,19 @@ class TableReader:
         schema = pa.schema((name, self.plan.type_of(name)) for name in names)
         with naming(unit.source):
             for batch in self.dataset.read(unit, sources):
-                batch, odd = converted_or_missing(batch, read)
+                batch, odd = converted_or_missing(_without_bytes(batch), read)
                 progress.odd = with_later(progress.odd, odd, progress.rows)
                 kept = converted(self.sql(batch, names), derived)
                 progress.rows += len(batch)
                 progress.dropped[FILTERED] += len(batch) - len(kept)
                 yield conform(kept, schema)
+
+
+def _without_bytes(batch: pa.RecordBatch) -> pa.RecordBatch:
+    columns = named_columns(batch).items()
+    return make_batch(
+        {n: text_or_hex(c) if is_bytes(c.type) else c for n, c in columns}, len(batch)
+    )
 
 
 def inspect_table(key: str, table: Table, parallelism: Parallelism, work_dir: Path) -> TableReader:

@@ -5,6 +5,7 @@ Every format is read into one table shape: flat columns of scalars, or of lists 
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -25,6 +26,11 @@ _TYPES = {np.dtype(np.int64): pa.int64(), np.dtype(np.float32): pa.float32()}
 # Up to here, comparing with every boundary is faster than a search with its branches.
 _FEW_BOUNDARIES = 64
 _MINUS, _POINT, _ZERO = b"-.0"
+# Well-formed UTF-8, as RFC 3629 defines it. Arrow matches a binary column byte by byte.
+_UTF8 = (
+    r"\A([\x00-\x7F]|([\xC2-\xDF]|\xE0[\xA0-\xBF]|\xED[\x80-\x9F]|([\xE1-\xEC\xEE\xEF]"
+    r"|\xF0[\x90-\xBF]|[\xF1-\xF3][\x80-\xBF]|\xF4[\x80-\x8F])[\x80-\xBF])[\x80-\xBF])*\z"
+)
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -150,6 +156,21 @@ def cast(column: pa.Array, kind: pa.DataType, exact: bool = True) -> pa.Array:
     if types.is_decimal(kind) and types.is_integer(column.type):
         column = column.cast(pa.decimal128(20, 0))
     return column.cast(kind, safe=exact)
+
+
+def is_utf8(values: pa.Array) -> pa.Array:
+    """For each value of a binary column, whether it is text."""
+    return pc.match_substring_regex(values, _UTF8)
+
+
+def text_or_hex(values: pa.Array) -> pa.Array:
+    """A binary column as text, with hexadecimal digits for each value that is not UTF-8."""
+    with suppress(pa.ArrowInvalid):
+        return values.cast(pa.large_string())
+    offsets, data = buffers.binary_parts(values)
+    digits = buffers.view(data[offsets[0] : offsets[-1]].tobytes().hex().encode())
+    in_hex = buffers.binary_array(pa.large_binary(), 2 * (offsets - offsets[0]), digits)
+    return pc.if_else(is_utf8(values), values.cast(in_hex.type), in_hex).cast(pa.large_string())
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:
