@@ -7,9 +7,9 @@ import numpy as np
 
 from fullcount.cli.sample import InputSample, take_sample
 from fullcount.cli.split_choice import as_event_time
-from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.column_formats import ColumnFormats, with_all_digits
 from fullcount.data.names import name_key
-from fullcount.data.related.keys import KeyedBatch, key_format, key_kind
+from fullcount.data.related.keys import KeyedBatch, key_kind
 from fullcount.engine.kernels.columns import is_list
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import InputError, naming, quote
@@ -33,7 +33,9 @@ class _Keys:
     """A sample's columns that could be keys, with the values of each and their counts."""
 
     def __init__(self, sample: InputSample, formats: ColumnFormats, besides: Sequence[str]) -> None:
-        self.keyed = KeyedBatch(sample.rows, {name: key_format(formats[name]) for name in formats})
+        self.keyed = KeyedBatch(
+            sample.rows, {name: with_all_digits(formats[name]) for name in formats}
+        )
         scalars = (f.name for f in sample.rows.schema if not is_list(f.type))
         self.kinds = {
             n: key_kind(formats[n])

@@ -149,6 +149,11 @@ def as_written(column_format: ColumnFormat) -> ColumnFormat:
     )
 
 
+def with_all_digits(column_format: ColumnFormat) -> ColumnFormat:
+    """Whole numbers beyond int64 are read as text, since a float would merge some."""
+    return replace(column_format, type="string") if column_format.is_huge else column_format
+
+
 def written_times(formats: ColumnFormats) -> dict[str, ColumnFormat]:
     """The conversions that give times as they were written, for TensorFlow and split hashes."""
     return {name: text for name in formats if (text := as_written(formats[name])) != formats[name]}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormat, ColumnFormats, stored_form
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats, stored_form, with_all_digits
 from fullcount.data.conversion import converted
 from fullcount.data.examples import (
     Examples,
@@ -84,7 +84,11 @@ class NewRows:
         self._input, self._options, self._predictor = input, options, predictor
         self._columns, self._parallelism, self._work_dir = columns, parallelism, work_dir
         others = columns.behind([*optional, *_names_in(where)])
-        known = {name: columns.formats[name] for name in others if name in columns.formats}
+        known = {
+            name: with_all_digits(columns.formats[name])
+            for name in others
+            if name in columns.formats
+        }
         self._dataset, self._formats = open_for_scoring(
             input, options, predictor, others, parallelism, work_dir, known, may_quarantine=True
         )
@@ -158,7 +162,9 @@ class NewRows:
         schema = pa.schema(field for field in dataset.schema if field.name in names)
         observed = observed_columns(dataset, schema.names, *where)
         formats = complete_formats(schema, dataset.formats, observed, options)
-        return dict.fromkeys(names, ColumnFormat()) | formats
+        return dict.fromkeys(names, ColumnFormat()) | {
+            n: with_all_digits(formats[n]) for n in formats
+        }
 
 
 @dataclass

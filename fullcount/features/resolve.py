@@ -95,6 +95,11 @@ def resolve_encodings(
         label = None
     sample = training_sample([*auto_columns, *([label.name] if label else [])])
     weight = None if settings.weight is None else columns.get(settings.weight)
+    if weight and (weight.is_list or weight.meaning in ("date", "time")):
+        held = "lists" if weight.is_list else f"{weight.meaning}s"
+        raise InputError(
+            f"trainer.weight: {quote(weight.name)} holds {held}. Derive a number from it."
+        )
     coding = LabelCoding.of(label, weight, sample.rows) if label else None
     left_out = {
         name: reason

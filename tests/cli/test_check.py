@@ -12,6 +12,7 @@ FUNCTION = "import tensorflow as tf\ndef preprocessing_fn(inputs):\n    return {
 GOOD = FUNCTION % "'tip': inputs['tip'], 'fare': inputs['fare']"
 SCHEMA = "feature {name: 'tip' type: INT} feature {name: '%s' type: FLOAT shape {dim {size: 1}}}"
 PATTERNS = {"train": "*.csv", "eval": "e*"}
+BY_A_DATE = {"input": {"derive": {"day": "DATE '2024-01-01'"}}, "trainer": {"weight": "day"}}
 MODULE, PINNED = {"module_file": "given"}, {"schema": "given"}
 
 
@@ -39,6 +40,7 @@ def write_config(folder, given="", rows=ROWS, **sections):
         ({"trainer": {"label": "tips"}}, "", "trainer.label: the data has no column 'tips'. Did"),
         ({"trainer": {"label": "city", "task": "regression"}}, "", "regression needs numbers"),
         ({"trainer": {"weight": "fair"}}, "", "trainer.weight: the data has no column 'fair'"),
+        (BY_A_DATE, "", "trainer.weight: 'day' holds dates"),
         ({"trainer": {"params": {"max_dept": 3}}}, "", "max_dept"),
         ({"transform": {"exclude": ["town"]}}, "", "transform.exclude: the data has no column"),
         ({"transform": {"exclude": ["fare", "city"]}}, "", "No column is left"),

@@ -75,6 +75,13 @@ def test_evaluate_gives_scikit_learns_figures_by_slice_and_day(capfd, shop, name
         assert figures["constant"]["logloss"] == pytest.approx(constant, abs=1e-5)
 
 
+def test_evaluate_tells_apart_whole_numbers_beyond_int64(capfd, shop):
+    users = np.uint64(2**63) + np.arange(len(LATE), dtype=np.uint64) % np.uint64(2)
+    _, found, _ = evaluate(capfd, shop, LATE.assign(user=users), "--by", "user", name="u.parquet")
+    slices = [figures["slice"] for figures in found["slices"] if "user" in figures["slice"]]
+    assert slices == [{"user": str(2**63)}, {"user": str(2**63 + 1)}]
+
+
 def test_evaluate_exits_2_only_beyond_the_gates_limits(capfd, shop):
     status, found, _ = evaluate(capfd, shop, changing_shop(range(10), seed=2))
     assert (status, found["blessed"]) == (0, True) and "flatter" in " ".join(found["notes"])

@@ -1,7 +1,6 @@
 """The keys and times by which rows meet a table, in a form that no file format changes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,11 +34,6 @@ _TEXT = ColumnFormat()
 def key_kind(column_format: ColumnFormat) -> str:
     """Only keys of one kind can match."""
     return "numbers" if column_format.is_huge else _KINDS.get(typed(column_format).type, "text")
-
-
-def key_format(column_format: ColumnFormat) -> ColumnFormat:
-    """Whole numbers beyond int64 are read as their digits, since a float would merge some."""
-    return replace(column_format, type="string") if column_format.is_huge else column_format
 
 
 def as_key(values: pa.Array) -> pa.Array:

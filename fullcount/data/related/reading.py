@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormat
+from fullcount.data.column_formats import ColumnFormat, with_all_digits
 from fullcount.data.conversion import converted
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.examples import open_dataset
@@ -18,7 +18,6 @@ from fullcount.data.odd_cells import OddRows, converted_or_missing, with_later
 from fullcount.data.readers.dataset import Dataset, InputUnit, Scoring
 from fullcount.data.readers.planning import options_for, plan_files
 from fullcount.data.readers.tables import Listing, find_input
-from fullcount.data.related.keys import key_format
 from fullcount.data.related.plan import TablePlan
 from fullcount.data.related.settings import Table
 from fullcount.engine import Parallelism, Receipt, Unit
@@ -125,7 +124,7 @@ def inspect_table(key: str, table: Table, parallelism: Parallelism, work_dir: Pa
 
 def _for_join(column_format: ColumnFormat, is_key: bool) -> ColumnFormat:
     if is_key or not column_format.is_huge:
-        return key_format(column_format)
+        return with_all_digits(column_format)
     return replace(column_format, type="float")
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fullcount.data.column_formats import with_all_digits
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.examples import Examples, open_examples
 from fullcount.data.ingest.copies import refuse_repeated_files
@@ -13,7 +14,6 @@ from fullcount.data.readers.planning import check_expected_rows
 from fullcount.data.related import matching, planning
 from fullcount.data.related.examples import ExampleRows
 from fullcount.data.related.join import Match, join_rows, partition_tables
-from fullcount.data.related.keys import key_format
 from fullcount.data.related.partitioning import PartitionedTable
 from fullcount.data.related.plan import JoinPlan, TablePlan
 from fullcount.data.related.planning import Inspector, Sample
@@ -79,7 +79,7 @@ def propose(
         require_known(time, formats, "input.time: the data has no column {}")
         planning.require_times("input.time", time, formats)
     joining = [name for name in dict.fromkeys([*keys, *[time] * has_events]) if name in formats]
-    row_formats = {name: key_format(formats[name]) for name in joining}
+    row_formats = {name: with_all_digits(formats[name]) for name in joining}
     train = ExampleRows(examples, ["train" if "train" in examples.splits else examples.splits[0]])
     read = list(dict.fromkeys([*joining, *{str(settings.label)} & formats.keys()]))
     sampled, total = sample_rows(
