@@ -117,6 +117,8 @@ class Column:
         self, values: pa.Array, in_seconds: bool = True, fill: float | None = None
     ) -> np.ndarray:
         """Doubles, with `fill` or NaN where missing. A duration may count its own unit."""
+        if in_seconds and self.column_format.type == "duration":  # A tf.Example counts its unit.
+            values = read_as(values, self.column_format, self.name)
         if values.type.id in WORD_TYPES:
             pass
         elif in_seconds and self.meaning in DURATIONS:

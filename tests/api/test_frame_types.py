@@ -74,6 +74,16 @@ def test_a_column_that_cannot_be_read_is_named(frame):
         fullcount.fit(frame, label="x")
 
 
+@pytest.mark.parametrize("unit", ["s", "ms", "ns"])
+def test_durations_that_were_learned_from_tfrecord_are_scored_in_the_same_unit(unit):
+    waits = pa.array(KINDS * 3600).cast(pa.duration("s")).cast(pa.duration(unit))
+    rows = pa.table({"x": waits, "y": KINDS % 2})
+    model = fullcount.fit(
+        rows, label="y", trees=5, examples={"format": "tfrecord", "split_by": None}
+    )
+    assert model(rows)["prediction"].equals(rows["y"])
+
+
 @pytest.mark.parametrize("encoding", ["category", {"category": {"hash": 999}}, "label_mean"])
 @pytest.mark.parametrize("kind", [pa.float32(), pa.decimal128(9, 2)], ids=str)
 def test_fractions_are_the_same_categories_in_any_type(kind, encoding):
