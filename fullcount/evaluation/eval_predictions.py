@@ -29,7 +29,7 @@ from fullcount.evaluation.ranking import record_bytes
 from fullcount.model.target import Target
 from fullcount.model.training.job import TreeJob
 from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, copy_unit, row_bytes
-from fullcount.model.tree_inference import Trees
+from fullcount.model.tree_inference import Trees, refuse_overflow
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.files import atomic_path, check_disk
 
@@ -79,6 +79,7 @@ def score_eval(
             with accumulating(spec, folder / str(number)) as accumulator:
                 for features, labels, weights in part.chunks(chunk_bytes):
                     scores, no_slices = score(features), np.empty((len(labels), 0), np.uint32)
+                    refuse_overflow(scores)
                     columns = [spell_labels(labels), *model.describe(scores).values()]
                     table = pa.Table.from_arrays(columns, schema=schema)
                     writing = background.submit(writer.write_table, table)

@@ -199,6 +199,11 @@ class TreeOptions:
             if key in self.params
         ]
         problems += [
+            f"params.{key}: it has no value; give it one, or remove it"
+            for key, value in self.params.items()
+            if value is None or value != value
+        ]
+        problems += [
             f"params.{key}: only {value!r} is supported, got {self.params[key]!r}"
             for key, value in _FIXED_PARAMS.items()
             if self.params.get(key, value) != value

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fullcount.engine.kernels.compiler import kernel
+from fullcount.errors import InputError
 from fullcount.model.xgboost_format import booster_of, parse_model
 
 _BLOCK_ROWS, _ROWS_WORTH_A_THREAD = 64, 4096
@@ -101,6 +102,14 @@ class Trees:
         thresholds = self._nodes.fields.view(np.float32)
         _add_leaves(matrix.ravel(), *self._nodes, thresholds, self._starts, codes, places, scores)
         _from_margins(scores, self._link or _IDENTITY)
+
+
+def refuse_overflow(scores: np.ndarray) -> None:
+    if not np.isfinite(scores).all():
+        raise InputError(
+            "Trainer params: the predictions overflowed. Lower `eta`, or scale the label and the "
+            "weights down."
+        )
 
 
 # A run opens its model in each step, and parsing takes as long as training a small one.

@@ -215,3 +215,31 @@ def test_the_example_notebooks_run_and_show_a_report(name):
     nbclient.NotebookClient(notebook, timeout=300).execute()
     shown = json.dumps([cell.get("outputs", []) for cell in notebook.cells])
     assert "srcdoc" in shown and "probability_1" in shown
+
+
+@pytest.mark.parametrize("rows", [400, 40_000])
+@pytest.mark.parametrize("more", [{}, {"interval": 0.8}])
+def test_a_model_that_overflows_is_refused(rows, more):
+    frame = pd.DataFrame(np.random.default_rng(0).random((rows, 2)), columns=["x", "y"])
+    params = {"eta": 50} if rows < 1000 else {"objective": "reg:gamma", "eta": 200}
+    with pytest.raises(InputError, match="overflowed"):
+        fullcount.fit(frame, label="y", trees=30, params=params, **more)
+
+
+def test_amounts_that_are_all_zero_are_predicted_so_under_tweedie():
+    frame = pd.DataFrame({"x": np.random.default_rng(0).random(400), "y": 0.0})
+    model = fullcount.fit(frame, label="y", task="regression", params={"objective": "reg:tweedie"})
+    assert model(frame)["prediction"].between(0, 1e-5).all()
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"params": {"max_depth": None}}, "params.max_depth: it has no value"),
+        ({"params": {"eta": float("nan")}}, "params.eta: it has no value"),
+        ({"tables": {"a": {"path": SHOP, "by": "city", "time": ""}}}, "tables.a.time is empty"),
+    ],
+)
+def test_a_setting_without_a_value_is_named(settings, message):
+    with pytest.raises(InputError, match=message):
+        fullcount.fit(SHOP, label="bought", **settings)

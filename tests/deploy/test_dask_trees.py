@@ -20,9 +20,10 @@ pytestmark = pytest.mark.services
 
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
+    """Its trees grow for well over the five seconds until the first checkpoint."""
     trainer = {"label": "label", "weight": "weight", "method": "streaming", "params": SAMPLING}
     rows, folder = rows_for(OBJECTIVES[1], 900_000), tmp_path_factory.mktemp("trees")
-    return configure(folder, rows, examples={"num_files": 5}, trainer=trainer | {"trees": 30})
+    return configure(folder, rows, examples={"num_files": 5}, trainer=trainer | {"trees": 60})
 
 
 def model_of(summary):

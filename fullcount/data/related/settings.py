@@ -94,6 +94,8 @@ class Table:
             yield f"{key} starts its columns' names, so it may hold only letters, digits, - and _."
         if not self.by:
             yield f"{key}.by is required. Name the column that it shares with the rows."
+        if self.time == "":
+            yield f"{key}.time is empty. Name a column, or remove it."
         if self.time is None:
             timed = (name for name in ("delay", "windows") if getattr(self, name) is not None)
             yield from (f"{key}.{name} needs {key}.time." for name in timed)

@@ -184,6 +184,8 @@ def complete_params(options: TreeOptions, train: RowCopy, threads: int) -> dict[
     # XGBoost would sum either start in an order set by its threads.
     if params["objective"] in _STARTS_AT_MEAN and "base_score" not in params:
         mean = train.mean_label
+        if params["objective"] == "reg:tweedie":  # From 0, XGBoost's gradients are not numbers.
+            mean = mean or _XGBOOSTS_LEAST_SHARE
         params["base_score"] = float(np.clip(mean, 1e-6, 1 - 1e-6)) if classes else mean
     elif params["objective"] == "multi:softprob" and "base_score" not in params:
         least = 0.5 / train.all_rows if options.is_automatic else _XGBOOSTS_LEAST_SHARE

@@ -45,7 +45,7 @@ from fullcount.model.training.loading import LoadedSplits, Loader
 from fullcount.model.training.refit import JUDGED_KEYS, grow_again
 from fullcount.model.training.row_copy import RowCopy
 from fullcount.model.training.stand_ins import with_stand_ins
-from fullcount.model.tree_inference import Trees
+from fullcount.model.tree_inference import Trees, refuse_overflow
 from fullcount.model.tree_model import TreeModel, has_same_vocabularies, training_report
 from fullcount.statistics.files import graph_schema, is_in_use
 from fullcount.storage.files import copy_tree, link_or_copy
@@ -93,6 +93,8 @@ def train_trees(
         base = _base_booster(job, feature_set, train)
         first_round = 0 if base is None else base.num_boosted_rounds()
         grown, held_out, report = _grow(job, feature_set, copies, base, parallelism)
+    if held_out:
+        refuse_overflow(held_out.scores)
     outputs = [*feature_set.columns, options.label, *filter(None, [options.weight])]
     plan = Plan.load(folder, outputs) if (folder := plan_in(job.transform_graph)) else None
     document = with_stand_ins(grown.forest, first_round, whole, grown.has_gaps, feature_set, plan)
