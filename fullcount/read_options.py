@@ -1,6 +1,5 @@
 """Settings that override what the readers would guess. Light enough to load for `--help`."""
 
-import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -76,7 +75,7 @@ class ReadOptions:
         if len(self.null_values or ()) > _MAX_NULL_VALUES:
             problems.append(f"null_values can hold at most {_MAX_NULL_VALUES} spellings.")
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "".encode("utf-8" if self.encoding is None else self.encoding)
         except LookupError:
             problems.append(f"encoding {self.encoding!r} is unknown. Try utf-8, utf-16 or cp1252.")
         return problems

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import suppress
 from datetime import date
 from numbers import Number
 from pathlib import Path
@@ -100,16 +99,14 @@ def ranges_as_text(series: Any) -> Any:
 
 
 def _from_series(series: Any, name: str, subject: str) -> Any:
-    series = ranges_as_text(series)
+    series = series.sparse.to_dense() if hasattr(series, "sparse") else ranges_as_text(series)
+    has_objects = series.dtype == object
+    if series.dtype.name == "category":
+        has_objects = series.dtype.categories.inferred_type.startswith("mixed")
     try:
-        if series.dtype.name == "category":
-            with suppress(*UNREADABLE):
-                return pa.array(series, from_pandas=True)
-        if series.dtype.name in ("object", "category"):
+        if has_objects:
             return from_objects(series.to_numpy(object, na_value=None))
-        return pa.array(
-            series.sparse.to_dense() if hasattr(series, "sparse") else series, from_pandas=True
-        )
+        return pa.array(series, from_pandas=True)
     except UNREADABLE as error:
         raise _unreadable(subject, name, error) from None
 

@@ -132,7 +132,7 @@ class StoredEntries:
             confirm_leases()
             mirror.send(paths[first : first + _FILES_AT_A_TIME])
         stored = objects.find(self.folder).values()
-        now = left_out | {str(mirror.mirrored(file)): file.version for file in stored}
+        now = {str(mirror.mirrored(file)): file.version for file in stored} | left_out
         confirm_leases()
         concurrently(lambda key: _save(self.folder / key, self._unsent[key], now), self._unsent)
 

@@ -184,6 +184,12 @@ def test_faults_name_the_file_and_place(read, save, text, options, message):
         read(save(text), **options)
 
 
+@pytest.mark.parametrize("encoding", ["", "hex", "utf-9"])
+def test_an_encoding_must_be_one_of_text(read, save, encoding):
+    with pytest.raises(InputError, match="is unknown"):
+        read(save(CLEAN), encoding=encoding)
+
+
 def test_a_file_that_shares_no_column_is_refused(read, save):
     save(CLEAN)
     with pytest.raises(InputError, match=r"notes\.csv has columns 'other'"):

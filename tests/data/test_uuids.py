@@ -91,6 +91,13 @@ def test_rows_stay_in_the_splits_that_their_bytes_gave(tmp_path, examples):
     assert eval_ids("UUID") == [str(uuid.UUID(bytes=value)) for value in eval_ids("BLOB")]
 
 
+def test_a_column_may_be_other_text_in_another_file(tmp_path):
+    (folder := tmp_path / "days.d").mkdir()
+    write(folder / "a.parquet", "UUID")
+    ROWS.assign(id="none", store="web").rename(columns=str.upper).to_parquet(folder / "b.parquet")
+    assert train(folder)["components"]["Trainer"]["rows_out"] == 2 * len(ROWS)
+
+
 def test_a_model_that_learned_the_bytes_still_gets_them(tmp_path):
     summary = train(write(tmp_path / "bytes.parquet", "BLOB"))
     folder = artifact(summary, "Trainer", "model") / "Format-Serving"

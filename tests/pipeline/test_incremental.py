@@ -239,6 +239,18 @@ def test_a_store_holds_each_part_once_and_an_altered_part_is_read_again(project)
     assert daily.computed["Splitting"] == 2
 
 
+def test_an_altered_copy_in_an_entry_is_not_trusted_after_its_unit_ran_again(project):
+    root = locations.Url(f"memory://bucket/{uuid.uuid4().hex}")
+    daily = project(days=1, output=root)
+    for hashes in objects.find(root / ".cache" / ".units" / "ExampleGen").values():
+        if hashes.endswith(".hashes"):
+            objects.write(hashes.replace("0.hashes", "1.parquet"), b"altered")
+    daily.run("--no-cache")
+    daily.add(1)
+    daily.run()
+    assert daily.computed["Splitting"] == 1
+
+
 def test_a_run_succeeds_and_says_so_if_the_store_refuses_the_units(project, monkeypatch, capfd):
     write = objects.write
 

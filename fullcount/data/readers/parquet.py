@@ -6,7 +6,7 @@ pyarrow reads every column that it can, and DuckDB the others.
 import json
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from fullcount.data import old_pyarrow
 from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormat
+from fullcount.data.names import name_key
 from fullcount.data.readers import parquet_duckdb, streams
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning
 from fullcount.data.readers.parquet_checksums import ColumnChunk, verify_pages
@@ -349,10 +350,16 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
             for f in schema
         )
     formats = {name: ColumnFormat(is_index=True) for name in indexes}
-    in_all = [
-        name for name in uuids if uuids[name] == sum(name in s.names for s in schemas.values())
-    ]
+    in_all = _in_every_file(uuids, schemas.values())
     return Dataset("parquet", units, schema, formats=formats, file_schemas=schemas, uuids=in_all)
+
+
+def _in_every_file(counts: Counter[str], schemas: Iterable[pa.Schema]) -> list[str]:
+    """The columns that were counted for every file that has them, in any spelling."""
+    files = Counter(
+        name_key(name) for schema in (schemas if counts else ()) for name in schema.names
+    )
+    return [name for name in counts if counts[name] == files[name_key(name)]]
 
 
 def _spellings(names: Sequence[str], stored_names: Sequence[str]) -> dict[str, str]:

@@ -69,7 +69,7 @@ def sniff_dialect(source: Source, options: ReadOptions, known: Collection[str] =
     """`known` are column names from other files, which help to tell a header from data."""
     sample, whole = _sample(source, options.skip_rows or 0)
     begin = len(codecs.BOM_UTF8) if sample.startswith(codecs.BOM_UTF8) else 0
-    for _ in range(options.skip_rows or 0):
+    for _ in range(min(options.skip_rows or 0, len(sample))):
         line_end = re.compile(rb"\r\n?|\n|\Z").search(sample, begin)
         begin = line_end.end() if line_end else begin
     delimiter = options.delimiter
