@@ -4,6 +4,7 @@ It also makes the S3 calls that fsspec lacks: conditional writes, checked delete
 uploads.
 """
 
+import errno
 import threading
 import time
 from collections import Counter
@@ -29,6 +30,8 @@ _PAUSES = (0.2, 1.0, 4.0)
 # s3fs makes the parts larger where a file would have over 10,000 of them.
 UPLOAD_SETTINGS = {"chunksize": 8 * 2**20, "max_concurrency": 2}
 _KEYS_IN_A_DELETE = 1000
+# A download that fails so is the fault of this machine's disk, and not of the store.
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class AccessDenied(InputError):
@@ -117,7 +120,8 @@ def retried(url: str, request: Callable[[], Result], verb: str = "read") -> Resu
         except InputError:
             raise
         except Exception as error:  # Every store's client has exceptions of its own.
-            if isinstance(error, FileNotFoundError) and verb == "read":
+            is_local = getattr(error, "errno", None) in _NO_ROOM
+            if verb == "read" and (is_local or isinstance(error, FileNotFoundError)):
                 raise
             cause = (
                 redacted(str(error)).partition("\n")[0][:200].rstrip(". ") or type(error).__name__

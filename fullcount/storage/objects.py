@@ -93,17 +93,27 @@ def upload(file: Path, url: str) -> None:
 
 
 def download(file: RemoteFile, path: Path, at_once: int = 1) -> None:
-    with (
-        atomic_path(path) as temporary,
-        temporary.open("wb") as target,
-        file.checked_at_the_end() as source,
-    ):
-        starts = range(0, file.size, RANGE_BYTES)
-        ends = [min(start + RANGE_BYTES, file.size) for start in starts]
-        ranges = zip(starts, ends, strict=True)
-        concurrently(
-            lambda bounds: copy_range(source, *bounds, target.fileno(), bounds[0]), ranges, at_once
-        )
+    """Fetches up to `at_once` ranges of the object at a time."""
+    with atomic_path(path) as temporary, file.checked_at_the_end() as source:
+        if at_once == 1 and file.size > RANGE_BYTES and is_s3(file):
+            retried(file, partial(_stream, source, temporary))
+            return
+        with temporary.open("wb") as target:
+
+            def fetch(start: int) -> None:
+                end = min(start + RANGE_BYTES, file.size)
+                copy_range(source, start, end, target.fileno(), start)
+
+            concurrently(fetch, range(0, file.size, RANGE_BYTES), at_once)
+
+
+def _stream(file: RemoteFile, path: Path) -> None:
+    """One request, whose answer goes to the file without being gathered in memory."""
+    filesystem, name = locate(file.address)
+    filesystem.get_file(name, str(path), max_concurrency=1)
+    if (size := path.stat().st_size) != file.size:
+        raise OSError(f"got {size:,} of {file.size:,} bytes")
+    TRAFFIC.add({"bytes_read": size})
 
 
 def copy_range(file: RemoteFile, start: int, end: int, descriptor: int, offset: int) -> None:

@@ -3,6 +3,8 @@ import io
 import itertools
 import pickle
 import re
+from contextlib import nullcontext
+from pathlib import Path
 
 import fastavro
 import fsspec
@@ -260,16 +262,25 @@ def test_example_gen_has_remote_text_sent_once(store, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("replacement", [CSV.replace(b"city", b"town"), CSV[:100], None])
+@pytest.mark.parametrize(("at_once", "reads"), [(1, 1), (2, -(-len(CSV) // 2048))])
 def test_a_download_checks_the_version_once_and_keeps_nothing_of_another(
-    store, tmp_path, monkeypatch, replacement
+    store, tmp_path, monkeypatch, replacement, at_once, reads
 ):
     monkeypatch.setattr(objects, "RANGE_BYTES", 2048)
     file = remote.remote_file(url := store.put("download/rows.csv", CSV))
     store.requests.clear()
-    objects.download(file, tmp_path / "first")
+    objects.download(file, tmp_path / "first", at_once)
     assert (tmp_path / "first").read_bytes() == CSV
-    assert len(store.requests) == -(-len(CSV) // 2048) + 1
+    assert len(store.requests) == reads + 1
     objects.write(url, replacement) if replacement else objects.remove([url])
     with pytest.raises(InputError, match="changed while it was read"):
-        objects.download(file, tmp_path / "second")
+        objects.download(file, tmp_path / "second", at_once)
     assert not (tmp_path / "second").exists()
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="It needs a device that is always full.")
+def test_a_full_disk_is_not_blamed_on_the_store(store, monkeypatch):
+    monkeypatch.setattr(objects, "RANGE_BYTES", 2048)
+    monkeypatch.setattr(objects, "atomic_path", nullcontext)
+    with pytest.raises(OSError, match="No space left"):
+        objects.download(remote.remote_file(store.put("full/rows.csv", CSV)), Path("/dev/full"))
