@@ -44,7 +44,7 @@ def check_domain(domain: Any, view: FeatureView, min_mass: float) -> Iterator[Re
 
 
 def _check_strings(domain: Any, view: FeatureView, min_mass: float) -> Iterator[Reason]:
-    if view.has_bytes:
+    if view.proto.string_stats.invalid_utf8_count:
         description = "Found strings that were not valid UTF8 strings."
         yield Reason(AnomalyInfo.ENUM_TYPE_INVALID_UTF8, "Invalid UTF8 strings", description)
         return

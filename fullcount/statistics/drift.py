@@ -84,8 +84,9 @@ def shifts_between(
         if are_numbers:
             distance = "gap between the cumulative distributions"
             value = distribution_gap(first.proto.num_stats, second.proto.num_stats)
-        # Statistics give all the bytes that are not text one name, so their shares say nothing.
-        elif feature.type == schema_pb2.BYTES and not (first.has_bytes or second.has_bytes):
+        elif first.has_merged_values or second.has_merged_values:
+            continue
+        elif feature.type == schema_pb2.BYTES:
             distance, (value, _) = _DISTANCES[_MEASUREMENT.L_INFTY], l_infinity(first, second)
         else:
             continue

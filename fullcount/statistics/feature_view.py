@@ -38,9 +38,10 @@ class FeatureView:
         return {bucket.label: bucket.sample_count for bucket in buckets}
 
     @property
-    def has_bytes(self) -> bool:
-        """Whether some values are not UTF-8."""
-        return self.proto.string_stats.invalid_utf8_count > 0
+    def has_merged_values(self) -> bool:
+        """Statistics give one name to all the values that are not UTF-8."""
+        strings = self.proto.string_stats
+        return strings.invalid_utf8_count > 0 and len(self.counts) < len(self.values())
 
     @property
     def has_unlisted_values(self) -> bool:
