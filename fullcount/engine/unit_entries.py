@@ -116,6 +116,7 @@ class StoredEntries:
     def add(self, results: Mapping[str, UnitResult]) -> dict[str, Receipt]:
         """As in a folder, but the entries are complete only after `finish`."""
         wait_for_background(self.folder)
+        confirm_leases()  # Files that workers left in the store are copied there at once.
         self._unsent |= (entries := _linked(results, mirror.mirrored(self.folder)))
         return _receipts(entries)
 
