@@ -1,18 +1,12 @@
 """UUIDs, which Parquet and Arrow store as 16 bytes, and which everything else has as text."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 import pyarrow as pa
 
-from fullcount.engine.kernels.buffers import (
-    binary_array,
-    binary_parts,
-    list_array,
-    offsets_of,
-    validity,
-)
-from fullcount.engine.kernels.columns import is_list, list_parts, make_batch, named_columns
+from fullcount.engine.kernels.buffers import binary_array, binary_parts, validity
+from fullcount.engine.kernels.columns import map_values
 
 _BYTES, _LETTERS = 16, 36
 _DIGIT_PLACES = np.delete(np.arange(_LETTERS), [8, 13, 18, 23])
@@ -24,27 +18,12 @@ def holds_uuids(kind: pa.DataType) -> bool:
 
 def uuids_as_text(batch: pa.RecordBatch, names: Collection[str]) -> pa.RecordBatch:
     """Spells the bytes in these columns as `str(uuid)` does."""
-    return _with_values(batch, names, _as_text)
+    return map_values(batch, names, _as_text)
 
 
 def uuids_as_bytes(batch: pa.RecordBatch, names: Collection[str]) -> pa.RecordBatch:
     """Undoes `uuids_as_text`."""
-    return _with_values(batch, names, _as_bytes)
-
-
-def _with_values(
-    batch: pa.RecordBatch, names: Collection[str], convert: Callable[[pa.Array], pa.Array]
-) -> pa.RecordBatch:
-    if not names:
-        return batch
-    columns = named_columns(batch)
-    for name in (name for name in names if name in columns):
-        if is_list((column := columns[name]).type):
-            lengths, values = list_parts(column)
-            columns[name] = list_array(offsets_of(lengths), convert(values), validity(column))
-        elif not pa.types.is_null(column.type):
-            columns[name] = convert(column)
-    return make_batch(columns, batch.num_rows)
+    return map_values(batch, names, _as_bytes)
 
 
 def _as_text(values: pa.Array) -> pa.Array:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from fullcount.data.column_formats import ColumnFormat, as_time, typed
 from fullcount.data.conversion import read_as, wall_clock
-from fullcount.data.feature_types import INT, feature_parts, feature_type
+from fullcount.data.feature_types import FLOAT, INT, feature_parts, feature_type
 from fullcount.engine.kernels.buffers import list_array, offsets_of
 from fullcount.engine.kernels.columns import (
     WORD_TYPES,
@@ -134,7 +134,7 @@ class Column:
     def tokens(self, values: pa.Array) -> pa.Array:
         """The values as text, spelled as TensorFlow sees them."""
         if not (is_text(values.type) or is_bytes(values.type)):
-            if ColumnFormat().typed_as(values.type).type == "float":
+            if feature_type(values.type) is FLOAT:
                 values = self._as_in_training(values)
             elif self.column_format.unit == "s":  # Parquet stores these as milliseconds.
                 values = read_as(values, self.column_format, self.name)

@@ -28,6 +28,7 @@ from fullcount.engine.kernels.columns import (
     is_bytes,
     is_list,
     is_text,
+    is_utf8,
     make_batch,
     named_columns,
 )
@@ -292,13 +293,11 @@ def _batches(parts: Sequence[Path]) -> Iterator[pa.RecordBatch]:
 
 def _require_text(names: Sequence[str], columns: Sequence[pa.Array]) -> None:
     for name, column in zip(names, columns, strict=True):
-        try:
-            column.cast(pa.large_string() if is_bytes(column.type) else column.type)
-        except pa.ArrowInvalid:
+        if is_bytes(column.type) and is_utf8(column).false_count:
             raise InputError(
                 f"{quote(name)} holds bytes that are not text, which CSV cannot. Write a .parquet "
                 "file."
-            ) from None
+            )
 
 
 def _for_csv(column: pa.Array) -> pa.Array:

@@ -21,7 +21,7 @@ from fullcount.engine.kernels.columns import (
     is_text,
     list_parts,
     make_batch,
-    named_columns,
+    map_values,
     single_batch,
     unit_of,
     value_type,
@@ -178,19 +178,12 @@ def report_joined(names: Iterable[str]) -> None:
 
 def packed_intervals(batch: pa.RecordBatch, names: Collection[str]) -> pa.RecordBatch:
     """Makes durations of these columns, which hold months, days and milliseconds in 12 bytes."""
-    if not names:
-        return batch
-    columns = named_columns(batch)
-    for name in names:
-        if name in columns and is_bytes(value_type(columns[name].type)):
-            columns[name] = _unpacked(columns[name])
-    return make_batch(columns, batch.num_rows)
+    return map_values(batch, names, _unpacked)
 
 
 def _unpacked(column: pa.Array) -> pa.Array:
-    if is_list(column.type):
-        lengths, values = list_parts(column)
-        return list_array(offsets_of(lengths), _unpacked(values), validity(column))
+    if not is_bytes(column.type):
+        return column
     offsets, data = binary_parts(column.fill_null(bytes(12)))
     parts = data[offsets[0] : offsets[-1]].copy().view("<u4").reshape(-1, 3).T
     return _durations(parts, validity(column))

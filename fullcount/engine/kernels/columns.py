@@ -4,7 +4,7 @@ Every format is read into one table shape: flat columns of scalars, or of lists 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -95,6 +95,22 @@ def empty_batch(schema: pa.Schema) -> pa.RecordBatch:
 
 def named_columns(batch: pa.RecordBatch) -> dict[str, pa.Array]:
     return dict(zip(batch.schema.names, batch.columns, strict=True))
+
+
+def map_values(
+    batch: pa.RecordBatch, names: Collection[str], convert: Callable[[pa.Array], pa.Array]
+) -> pa.RecordBatch:
+    """Converts the values, or the lists' items, in those of these columns that have a type."""
+    if not names:
+        return batch
+    columns = named_columns(batch)
+    for name in (name for name in names if name in columns):
+        if is_list((column := columns[name]).type):
+            lengths, values = list_parts(column)
+            columns[name] = list_array(offsets_of(lengths), convert(values), validity(column))
+        elif not types.is_null(column.type):
+            columns[name] = convert(column)
+    return make_batch(columns, batch.num_rows)
 
 
 def single_batch(table: pa.Table) -> pa.RecordBatch:
