@@ -1,12 +1,14 @@
 """The locks that keep two runs apart: `flock` on a local folder, and a lease on one in a store.
 
-A lease's holder keeps renewing it. Only the order of conditional writes decides who holds it.
-Clocks only decide how long another run waits.
+A lease's holder keeps renewing it, by conditional writes. Another run takes over once it has seen
+no renewal for the length of a lease.
 """
 
 import errno
 import fcntl
 import json
+import math
+import operator
 import os
 import threading
 import time
@@ -23,6 +25,8 @@ from fullcount.storage.paths import Location, Url
 
 _LEASE_VERSION = 1
 _LEASE_SECONDS, _RENEWALS_IN_A_LEASE, _POLL_SECONDS = 30.0, 6, 1.0
+# For this share of a lease after a renewal, the holder need not ask whether it still holds it.
+_FRESH_SHARE = 0.1
 # S3 refuses a client whose clock is further off.
 _CLOCK_ERROR_SECONDS = 15 * 60
 
@@ -40,6 +44,7 @@ class _Lease:
         )
         self._holder, self._writes, self._is_lost = uuid.uuid4().hex, 0, False
         self._is_released = False
+        self._renewed_at = -math.inf, -math.inf
         self.background_writers: dict[Url, threading.Thread] = {}
 
     def acquire(self, waiting: str) -> None:
@@ -55,12 +60,17 @@ class _Lease:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def renew(self) -> None:
-        if not self._write():
+    def confirm(self) -> None:
+        if not (self._is_fresh() or self._write()):
             raise LockLost(
                 f"{self.folder}: another run took over the lock, since this one had not renewed it "
                 f"for {_LEASE_SECONDS:g} s. Nothing more was committed. Run again."
             )
+
+    def _is_fresh(self) -> bool:
+        """Whether it was renewed so recently that no other run can have taken over."""
+        age = max(map(operator.sub, _clocks(), self._renewed_at))
+        return age < _FRESH_SHARE * _LEASE_SECONDS and not (self._is_lost or self._is_released)
 
     def renewing(self) -> AbstractContextManager[None]:
         return renewing(self._write, _LEASE_SECONDS / _RENEWALS_IN_A_LEASE)
@@ -76,13 +86,18 @@ class _Lease:
             self._is_released = not is_held
             self._writes += 1
             state = {"version": _LEASE_VERSION, "holder": self._holder, "writes": self._writes}
-            until = time.time() + _LEASE_SECONDS if is_held else None
-            if self._file.replace(content := json.dumps(state | {"until": until}).encode()):
-                return True
-            # An earlier write of ours may have arrived although it seemed to fail.
-            is_ours = self._holder.encode() in (self._file.read() or b"")
-            self._is_lost = not (is_ours and self._file.replace(content))
+            started, until = _clocks(), time.time() + _LEASE_SECONDS if is_held else None
+            if not self._file.replace(content := json.dumps(state | {"until": until}).encode()):
+                # An earlier write of ours may have arrived although it seemed to fail.
+                is_ours = self._holder.encode() in (self._file.read() or b"")
+                self._is_lost = not (is_ours and self._file.replace(content))
+            self._renewed_at = started
             return not self._is_lost
+
+
+def _clocks() -> tuple[float, float]:
+    """The first stands still while the machine sleeps, and the second can be set back."""
+    return time.monotonic(), time.time()
 
 
 def _seconds_left(content: bytes | None) -> float | None:
@@ -136,7 +151,7 @@ def renewing(renew: Callable[[], object], seconds: float) -> Iterator[None]:
 def confirm_leases() -> None:
     """Call this before a commit or a removal. Raises LockLost if another run has taken over."""
     for lease in _held.get():
-        lease.renew()
+        lease.confirm()
 
 
 def in_background(folder: Url, write: Callable[[], None]) -> None:

@@ -146,6 +146,26 @@ def test_a_holder_that_fell_silent_is_replaced_and_can_neither_commit_nor_remove
     assert list(objects.find(folder / "artifact")) == ["rows"] and objects.find(folder / "kept")
 
 
+@pytest.mark.parametrize("clock", [0, 1])
+def test_a_lease_is_confirmed_by_a_write_only_once_either_clock_has_moved_on(
+    folder, monkeypatch, clock
+):
+    now = [0.0, 0.0]
+    monkeypatch.setattr(locks, "_clocks", lambda: tuple(now))
+    monkeypatch.setattr(locks._Lease, "renewing", lambda lease: nullcontext())
+    with locked(folder, ""):
+        lock = objects.VersionedObject(folder / ".lock")
+        first = lock.read()
+        now[clock] = 1
+        locks.confirm_leases()
+        assert lock.read() == first
+        assert lock.replace(b"another run's")
+        now[clock] = 30
+        for _ in range(2):
+            with pytest.raises(LockLost):
+                locks.confirm_leases()
+
+
 def test_a_large_file_goes_in_parts_and_is_known_by_its_recorded_digest(s3, bucket):
     (copy := mirror.mirrored(bucket)).mkdir(parents=True)
     (copy / "large").write_bytes(content := os.urandom(2 * UPLOAD_SETTINGS["chunksize"] + 1))
