@@ -2,7 +2,8 @@
 
 An entry is a folder with a unit's files and, written last, its receipt. With the receipt is each
 file's version, which tells it from an altered file: its digest or, in a store, its ETag. A store
-has no links, so there an entry has only the digests of the files that an artifact holds.
+has no links, so there an entry has only the digests of the files that an artifact holds. Each
+request takes time too, so there one object has the receipts of all of a step's entries.
 """
 
 import io
@@ -10,18 +11,18 @@ import pickle
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fullcount.engine.job import UNREADABLE_PICKLE
 from fullcount.engine.ledger import Receipt
 from fullcount.storage import digests, locations, mirror, objects
-from fullcount.storage.client import concurrently
 from fullcount.storage.locks import confirm_leases, in_background, wait_for_background
 from fullcount.storage.objects import StoredFile
-from fullcount.storage.paths import Location, StrPath, Url
+from fullcount.storage.paths import StrPath, Url
 
-_RECEIPT = "receipt"
+_RECEIPT, _ALL_RECEIPTS = "receipt", ".receipts"
 # An interrupted run stops sending after this many.
 _FILES_AT_A_TIME = 32
 
@@ -38,7 +39,7 @@ class _Entry(NamedTuple):
 
 
 class _Saved(NamedTuple):
-    """What a receipt's file holds."""
+    """A receipt as it is stored."""
 
     versions: Mapping[str, str]
     pickled_receipt: bytes
@@ -66,7 +67,7 @@ class FolderEntries:
         digests.remember("", _output_digests(receipts))
         now = digests.file_digests(_paths(entries))
         for key, entry in entries.items():
-            _save(self.folder / key, entry, now)
+            locations.write_file(self.folder / key / _RECEIPT, _to_save(entry, now))
         return receipts
 
     def finish(self, published: Collection[str]) -> None:
@@ -83,12 +84,8 @@ class StoredEntries:
 
     def load(self, keys: Collection[str], is_needed: IsNeeded) -> dict[str, Receipt]:
         """The receipts of the intact entries among `keys`. Their needed files are fetched."""
-        wait_for_background(self.folder)
-        stored = objects.find(self.folder)
-        listed = [key for key in keys if f"{key}/{_RECEIPT}" in stored and key not in self._unsent]
-        contents = concurrently(objects.read, (self.folder / key / _RECEIPT for key in listed))
-        saved = _parsed(dict(zip(listed, contents, strict=True)))
-        found = self._find_files(saved, stored)
+        saved = _parsed({key: self._earlier.get(key) for key in keys if key not in self._unsent})
+        found = self._find_files(saved)
         entries = {key: self._unsent[key] for key in keys if key in self._unsent}
         copies: dict[Path, StoredFile] = {}
         for key, (versions, pickled) in saved.items():
@@ -99,10 +96,18 @@ class StoredEntries:
         mirror.fetch({path: copies[path] for path in filter(is_needed, copies)}, only_changed=True)
         return _receipts(entries)
 
-    def _find_files(
-        self, saved: Mapping[str, _Saved], stored: Mapping[str, StoredFile]
-    ) -> dict[tuple[str, str], StoredFile]:
+    @cached_property
+    def _earlier(self) -> dict[str, bytes]:
+        """The receipts that the store had when the step began."""
+        wait_for_background(self.folder)
+        with suppress(*UNREADABLE_PICKLE, TypeError):
+            return dict(pickle.loads(objects.read(self.folder / _ALL_RECEIPTS) or b""))
+        return {}
+
+    def _find_files(self, saved: Mapping[str, _Saved]) -> dict[tuple[str, str], StoredFile]:
         """The unaltered objects, by their entry's key and their name in it."""
+        has_files = any(versions for versions, _ in saved.values())
+        stored = objects.find(self.folder) if has_files else {}
         found, elsewhere = {}, {}
         for key, (versions, _) in saved.items():
             for name, version in versions.items():
@@ -123,9 +128,16 @@ class StoredEntries:
     def finish(self, published: Collection[str]) -> None:
         """Sends the new entries while the run goes on, less the files that have these digests."""
         if self._unsent:
-            in_background(self.folder, lambda: self._send(published))
+            in_background(self.folder, partial(self._send, published, self._earlier))
 
-    def _send(self, published: Collection[str]) -> None:
+    def keep_receipts(self, keys: Collection[str]) -> None:
+        """Removes all other receipts."""
+        if kept := {key: content for key, content in self._earlier.items() if key in keys}:
+            self._write_receipts(kept)
+        else:
+            locations.discard([self.folder / _ALL_RECEIPTS])
+
+    def _send(self, published: Collection[str], earlier: dict[str, bytes]) -> None:
         outputs = _output_digests(_receipts(self._unsent))
         left_out = {path: digest for path, digest in outputs.items() if digest in published}
         paths = [p for p in _paths(self._unsent) if str(p) not in left_out and p.exists()]
@@ -134,8 +146,11 @@ class StoredEntries:
             mirror.send(paths[first : first + _FILES_AT_A_TIME])
         stored = objects.find(self.folder).values()
         now = {str(mirror.mirrored(file)): file.version for file in stored} | left_out
+        self._write_receipts(earlier | {key: _to_save(e, now) for key, e in self._unsent.items()})
+
+    def _write_receipts(self, receipts: dict[str, bytes]) -> None:
         confirm_leases()
-        concurrently(lambda key: _save(self.folder / key, self._unsent[key], now), self._unsent)
+        objects.write(self.folder / _ALL_RECEIPTS, pickle.dumps(receipts))
 
 
 def _linked(results: Mapping[str, UnitResult], folder: Path) -> dict[str, _Entry]:
@@ -163,9 +178,8 @@ def _output_digests(receipts: Mapping[str, Receipt]) -> dict[str, str]:
     return {file.path: file.digest for receipt in receipts.values() for file in receipt.outputs}
 
 
-def _save(folder: Location, entry: _Entry, versions_by_path: Mapping[str, str]) -> None:
-    saved = _versions(entry, versions_by_path), entry.pickled_receipt
-    locations.write_file(folder / _RECEIPT, pickle.dumps(saved))
+def _to_save(entry: _Entry, versions_by_path: Mapping[str, str]) -> bytes:
+    return pickle.dumps((_versions(entry, versions_by_path), entry.pickled_receipt))
 
 
 def _parsed(contents: Mapping[str, bytes | None]) -> dict[str, _Saved]:

@@ -272,8 +272,11 @@ def unit_entries(root: Location, step: str) -> FolderEntries | StoredEntries:
     """Where a step keeps the results of single work units."""
     if isinstance(root, Path):
         return FolderEntries(root / UNITS_FOLDER / plain_step(step))
-    find = partial(_find_published, root, plain_step(step))
-    return StoredEntries(root / UNITS_FOLDER / plain_step(step), find)
+    return _stored_entries(root, plain_step(step))
+
+
+def _stored_entries(root: Url, step: str) -> StoredEntries:
+    return StoredEntries(root / UNITS_FOLDER / step, partial(_find_published, root, step))
 
 
 def _find_published(root: Url, step: str, digests: set[str]) -> dict[str, StoredFile]:
@@ -297,13 +300,24 @@ def unused_units(root: Location, removed: Collection[str]) -> list[Location]:
     """The entries for single work units that no result has, once these folders are removed."""
     unused = []
     for step in locations.children(root / UNITS_FOLDER):
-        used: set[str] = set()
-        for result in _results_sharing_units(root, step.name):
-            folders = [root / folder for folder in result.folders.values()]
-            if all(str(f) not in removed and locations.is_committed(f) for f in folders):
-                used.update(result.units)
+        used = _used_units(root, step.name, removed)
         unused += [entry for entry in locations.children(step) if entry.name not in used]
     return unused
+
+
+def forget_unused_receipts(root: Url) -> None:
+    """In a store, they outlast their entries' folders."""
+    for step in locations.children(root / UNITS_FOLDER):
+        _stored_entries(root, step.name).keep_receipts(_used_units(root, step.name, ()))
+
+
+def _used_units(root: Location, step: str, removed: Collection[str]) -> set[str]:
+    used: set[str] = set()
+    for result in _results_sharing_units(root, step):
+        folders = [root / folder for folder in result.folders.values()]
+        if all(str(f) not in removed and locations.is_committed(f) for f in folders):
+            used.update(result.units)
+    return used
 
 
 def _read(path: Location) -> Result | None:

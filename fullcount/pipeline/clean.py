@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fullcount.model.versions import ABANDONED_SECONDS, remove_abandoned
-from fullcount.pipeline.cache import forget_removed, unused_units
+from fullcount.pipeline.cache import forget_removed, forget_unused_receipts, unused_units
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.execute import local_work_folder
 from fullcount.pipeline.history import History
@@ -55,6 +55,8 @@ def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
                 history.save(run)
             history.export()
             forget_removed(config.output)
+            if isinstance(config.output, Url):
+                forget_unused_receipts(config.output)
             aborted = _remove_unfinished_uploads(config)
     kept = [run.run_id for run in runs if run.run_id in kept_ids]
     return Cleaned(kept, [run.run_id for run in emptied], freed, aborted)
