@@ -84,7 +84,7 @@ def check_size(path: str, size: int | None, recorded: OutputFile, remedy: str = 
 
 def data_sizes(uri: Path) -> dict[Path, int]:
     """The size of each data file in the splits, here or in the store that `uri` mirrors."""
-    stored = objects.find(url) if (url := url_of(uri)) else {}
+    stored = objects.find_committed(url) if (url := url_of(uri)) else {}
     sizes = {uri / name: file.size for name, file in stored.items() if is_data_file(uri / name)}
     return sizes | {path: path.stat().st_size for path in data_files(uri) if path.exists()}
 

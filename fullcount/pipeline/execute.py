@@ -35,6 +35,7 @@ from fullcount.storage import digests, locations, mirror
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import WORK_FOLDER, work_area
 from fullcount.storage.layout import DIGESTS_FILE, is_data_file, root_of
+from fullcount.storage.listing_cache import caching_listings
 from fullcount.storage.locations import is_file
 from fullcount.storage.locks import is_locked, locked
 from fullcount.storage.mirror import fetched, mirrored, private_folder
@@ -67,6 +68,7 @@ class RunOptions:
     is_temporary: bool = False
 
 
+@caching_listings()
 def execute(
     name: str, settings: Settings, inputs: Artifacts, outputs: Artifacts, options: RunOptions
 ) -> Provenance | None:
@@ -209,7 +211,7 @@ def _named(artifacts: Artifacts) -> Iterator[tuple[str, Artifact]]:
 def _check_unchanged(states: Mapping[str, Any]) -> None:
     """An object in a store is checked by every read of it."""
     for file, state in states.items():
-        if not is_remote(file) and digests.file_state(file) != state:
+        if not (is_remote(file) or (is_file(file) and digests.file_state(file) == state)):
             raise LedgerError(f"{file} changed while it was read. Run again once it is complete.")
 
 

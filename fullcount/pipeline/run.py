@@ -30,6 +30,7 @@ from fullcount.statistics.findings import describe
 from fullcount.storage.client import TRAFFIC
 from fullcount.storage.files import naming_a_full_disk, work_area
 from fullcount.storage.layout import output_folder
+from fullcount.storage.listing_cache import caching_listings
 from fullcount.storage.locations import require_writable
 from fullcount.storage.paths import is_remote, location_of
 
@@ -128,7 +129,7 @@ def _run_nodes(nodes: Mapping[str, Node], recorder: Recorder, cache: bool) -> No
     needs_beam = any(parallelism.needs_beam for parallelism in config.parallelisms)
     preloader = Preloader("Transform" in nodes and config.has_graph, needs_beam)
     count_slices = functools.cache(lambda: _count_slices(config, recorder.run))
-    with POOL.kept(), closing(preloader):
+    with POOL.kept(), closing(preloader), caching_listings():
         for name, node in nodes.items():
             started = time.monotonic()
             if name == "Transform":  # Its module may run as soon as the cache is asked.

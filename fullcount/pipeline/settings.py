@@ -115,7 +115,7 @@ class ExampleGenSettings(Settings):
     def _listing(self) -> "Listing":
         from fullcount.data.readers.tables import find_splits
 
-        return find_splits(self.paths, quiet=True)[0]
+        return find_splits(self.paths, quiet=True, pin=True)[0]
 
 
 def _listings(tables: Mapping[str, Table]) -> list["Listing"]:
@@ -124,7 +124,7 @@ def _listings(tables: Mapping[str, Table]) -> list["Listing"]:
     listings = []
     for key, table in all_tables(tables):
         with naming(key):
-            listings.append(find_input(table.path, quiet=True))
+            listings.append(find_input(table.path, quiet=True, pin=True))
     return listings
 
 

@@ -10,6 +10,7 @@ from fullcount.errors import InputError, LedgerError
 from fullcount.storage import files, mirror, objects
 from fullcount.storage.client import concurrently
 from fullcount.storage.digests import file_digests, folder_digests
+from fullcount.storage.listing_cache import cached_listings
 from fullcount.storage.locks import confirm_leases
 from fullcount.storage.objects import StoredFile, require_conditional_writes
 from fullcount.storage.paths import Location, StrPath, Url, is_remote
@@ -148,13 +149,14 @@ def commit(location: StrPath, digests: Mapping[str, str], last: str) -> None:
     for path in here:
         mirror.note_stored(path, stored[str(path.relative_to(folder))].mark)
     _record_digests(url, stored, digests)
+    cached_listings()[url] = stored
 
 
 def contents(folder: StrPath) -> dict[str, str]:
     """The digest of each file. An object is read only if it has changed since it was committed."""
     if not (url := mirror.url_of(folder)):
         return folder_digests(folder)
-    stored, recorded = objects.find(url), {}
+    stored, recorded = objects.find_committed(url), {}
     with suppress(ValueError, KeyError, TypeError):  # Losing it costs only time.
         if (record := json.loads(objects.read(_digests_file(url)) or b""))[
             "version"
@@ -172,7 +174,7 @@ def is_committed(folder: Location) -> bool:
     """Whether the folder exists. In a store, an empty folder has only its digests file."""
     if isinstance(folder, Path):
         return folder.exists()
-    return is_file(_digests_file(folder)) or bool(objects.children(folder))
+    return is_file(_digests_file(folder)) or bool(objects.find(folder))
 
 
 def _digests_file(folder: Url) -> Url:

@@ -123,7 +123,7 @@ def fetched(location: StrPath, besides: Callable[[Path], bool] = lambda path: Fa
     """Brings the local copy of `location` up to date, except for the files that `besides` picks."""
     local = mirrored(location)
     if url := url_of(local):
-        remote_files = {local / name: file for name, file in objects.find(url).items()}
+        remote_files = {local / name: file for name, file in objects.find_committed(url).items()}
         for path in [local, *local.rglob("*")]:
             if path not in remote_files and is_stored(path):
                 path.unlink()

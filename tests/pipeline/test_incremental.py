@@ -1,6 +1,7 @@
 """A run that reuses earlier runs' work units, against a run from nothing on the same files."""
 
 import json
+import pickle
 import shutil
 import uuid
 from collections import Counter
@@ -13,6 +14,7 @@ import pytest
 from fullcount.data.readers import dataset
 from fullcount.engine import Unit, unit_cache
 from fullcount.pipeline import execute
+from fullcount.pipeline.cache import Cache
 from fullcount.storage import client, locations, objects
 from tests.compatibility.surface import printed
 from tests.evaluation.support import shoppers
@@ -170,18 +172,53 @@ def test_damaged_entries_another_version_and_no_cache_mean_reading_again(project
     assert daily.computed["Scanning"] == daily.computed["Splitting"] == 5
 
 
-def test_a_file_that_changes_while_it_is_read_leaves_no_entry(project, monkeypatch, capfd):
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_a_file_that_changes_while_it_is_read_leaves_no_entry(
+    project, monkeypatch, capfd, is_removed
+):
     daily, store = project(days=1), unit_cache.UnitCache.store
     daily.add(1)
+    change = (daily.data / "01.csv").unlink if is_removed else lambda: daily.add(1, day(7))
     with monkeypatch.context() as patch, pytest.raises(AssertionError):
-        patch.setattr(
-            unit_cache.UnitCache, "store", lambda *a: (daily.add(1, day(7)), store(*a))[1]
-        )
+        patch.setattr(unit_cache.UnitCache, "store", lambda *a: change() or store(*a))
         run(daily.config)
     assert "changed while it was read" in capfd.readouterr().err
     daily.add(1)
     daily.run()
     assert daily.computed["Scanning"] == 1
+
+
+def test_a_file_that_arrives_after_the_cache_key_was_taken_waits_for_the_next_run(
+    project, monkeypatch
+):
+    daily, look_up = project(days=1), Cache.look_up
+    daily.add(1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Cache, "look_up", lambda *a: daily.add(2) or look_up(*a))
+        assert run(daily.config)["components"]["ExampleGen"]["rows_in"] == 240
+    assert daily.run()["components"]["ExampleGen"]["rows_in"] == 360
+    (daily.data / "02.csv").unlink()
+    assert daily.run()["components"]["ExampleGen"]["rows_in"] == 240
+
+
+def test_a_refit_learns_from_the_files_that_its_run_began_with(project, monkeypatch, capfd):
+    trainer = {"label": "y", "trees": 3, "refit": True}
+    daily, look_up = project(days=1, trainer=trainer), Cache.look_up
+
+    def run_with(change):
+        def changing(cache, key, *rest):
+            if "schema" in key.artifacts:
+                change()
+            return look_up(cache, key, *rest)
+
+        monkeypatch.setattr(Cache, "look_up", changing)
+        return run(daily.config)
+
+    daily.add(1)
+    assert run_with(lambda: daily.add(2))["components"]["RefitExampleGen"]["rows_in"] == 240
+    with pytest.raises(AssertionError):
+        run_with(lambda: (daily.data / "00.csv").unlink(missing_ok=True))
+    assert "00.csv was removed during the run. Run again." in capfd.readouterr().err
 
 
 def test_clean_removes_only_the_units_of_no_kept_run(project):
@@ -251,11 +288,28 @@ def test_an_altered_copy_in_an_entry_is_not_trusted_after_its_unit_ran_again(pro
     assert daily.computed["Splitting"] == 1
 
 
+def test_one_object_has_the_receipts_and_clean_prunes_it(project):
+    root = locations.Url(f"memory://bucket/{uuid.uuid4().hex}")
+    daily, receipts = project(days=3, output=root), root / ".cache/.units/ExampleGen/.receipts"
+    (daily.data / "00.csv").unlink()
+    daily.run()
+    before = len(pickle.loads(objects.read(receipts)))
+    printed("clean", daily.config, "--keep", 1)
+    assert len(pickle.loads(objects.read(receipts))) == before * 2 // 3
+    daily.add(3)
+    daily.run()
+    assert daily.computed["Scanning"] == daily.computed["Splitting"] == 1
+    objects.write(receipts, objects.read(receipts)[:50])
+    daily.add(4)
+    daily.run()
+    assert daily.computed["Scanning"] == daily.computed["Splitting"] == 4
+
+
 def test_a_run_succeeds_and_says_so_if_the_store_refuses_the_units(project, monkeypatch, capfd):
     write = objects.write
 
     def refusing(url, content):
-        if url.endswith("/receipt"):
+        if url.endswith("/.receipts"):
             raise client.AccessDenied("Check the credentials.")
         write(url, content)
 

@@ -17,6 +17,7 @@ from fullcount.engine import runner, stored_job
 from fullcount.errors import LockLost
 from fullcount.features import token_counts, vocabulary
 from fullcount.model import versions
+from fullcount.pipeline.cache import Cache
 from fullcount.pipeline.config_file import load_config
 from fullcount.pipeline.history import History
 from fullcount.server.reloading import Follower, InConfig, TableSources
@@ -228,6 +229,20 @@ def test_a_damaged_object_is_not_reused(tmp_path, root, harm):
     second = run(config)
     assert file in second["components"]["ExampleGen"]["reason"] and made(second) != made(first)
     assert "ExampleGen" not in cached(second) and "Trainer" in cached(second)
+
+
+def test_an_input_that_is_replaced_after_its_cache_key_was_taken_is_not_read(
+    tmp_path, root, monkeypatch, capfd
+):
+    file, look_up = root.parent / "in" / "rows.csv", Cache.look_up
+    rows, other_rows = (shoppers(count).to_csv(index=False).encode() for count in (600, 500))
+    objects.write(file, rows)
+    config = job(tmp_path, root, input={"path": str(file.parent)})
+    with monkeypatch.context() as patch, pytest.raises(AssertionError):
+        patch.setattr(Cache, "look_up", lambda *a: objects.write(file, other_rows) or look_up(*a))
+        run(config)
+    assert "rows.csv changed while it was read" in capfd.readouterr().err
+    assert run(config)["components"]["ExampleGen"]["rows_in"] == 500
 
 
 @pytest.mark.parametrize("is_far", [False, True])

@@ -4,6 +4,7 @@ Partition columns come from folders such as `day=2024-03-01/`, or from a Delta t
 that log says which files are a table's, and which of their columns.
 """
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -19,6 +20,7 @@ from fullcount.errors import InputError, quote
 from fullcount.storage.client import concurrently
 from fullcount.storage.digests import digest_of
 from fullcount.storage.listing import Matches, base_of, covers, holds, list_files, search
+from fullcount.storage.listing_cache import cached_listings
 from fullcount.storage.paths import Paths, is_remote
 from fullcount.storage.remote import remote_file
 
@@ -75,12 +77,25 @@ class Listing:
         return digest_of([schemas, str(list(self.logged.values()))]) if schemas else None
 
 
-def find_input(paths: Paths, quiet: bool = False, may_be_empty: bool = False) -> Listing:
+def find_input(
+    paths: Paths, quiet: bool = False, may_be_empty: bool = False, pin: bool = False
+) -> Listing:
+    """Lists the files that `paths` name.
+
+    Args:
+        pin: The rest of the run finds the same files, and the same versions of objects. A step
+            then reads what its cache key names, whatever arrives meanwhile.
+    """
     names = [os.fspath(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     bases = [base_of(name) for name in names]
-    table_of = functools.cache(lambda folder: _table_of(folder, table_of, folder in bases))
-    snapshots: dict[str, Snapshot] = {}
-    files = list_files(names, quiet, may_be_empty, lambda n: _search(n, table_of, snapshots))
+    pinned = cached_listings().get(tuple(names))
+    matches, snapshots = pinned or _search_all(names, bases)
+    if pin:
+        cached_listings()[tuple(names)] = matches, snapshots
+    # Copies, since a step notes on a remote file where it has downloaded it to.
+    files = [*map(copy.copy, list_files(names, quiet, may_be_empty, matches.__getitem__))]
+    if pinned and (gone := [f for f in files if not (is_remote(f) or os.path.exists(f))]):
+        raise InputError(f"{gone[0]} was removed during the run. Run again.")
     tables = {file: snapshot for snapshot in snapshots.values() for file in snapshot.files}
     if tables and (loose := [file for file in files if file not in tables]):
         raise InputError(f"{loose[0]} is beside a Delta table, but in none. Name only the table.")
@@ -94,10 +109,12 @@ def find_input(paths: Paths, quiet: bool = False, may_be_empty: bool = False) ->
     return Listing(files, list(keys), logged, {file: tables[file].schema for file in logged})
 
 
-def find_splits(inputs: Mapping[str, Paths], quiet: bool = False) -> tuple[Listing, dict[str, int]]:
+def find_splits(
+    inputs: Mapping[str, Paths], quiet: bool = False, pin: bool = False
+) -> tuple[Listing, dict[str, int]]:
     """Input that comes already split, as one table, and the number of each file's split."""
     needed = inputs.keys() & {"train", "eval"} or inputs.keys()
-    listings = [find_input(path, quiet, split not in needed) for split, path in inputs.items()]
+    listings = [find_input(path, quiet, split not in needed, pin) for split, path in inputs.items()]
     splits, claims = {}, dict[str, str]()
     for number, (split, part) in enumerate(zip(inputs, listings, strict=True)):
         for file in part.files:
@@ -112,6 +129,15 @@ def find_splits(inputs: Mapping[str, Paths], quiet: bool = False) -> tuple[Listi
     logged = {file: values for part in listings for file, values in part.logged.items()}
     schemas = {file: schema for part in listings for file, schema in part.schemas.items()}
     return Listing(list(splits), list(keys), logged, schemas), splits
+
+
+def _search_all(
+    names: Sequence[str], bases: Sequence[str]
+) -> tuple[dict[str, Matches], dict[str, Snapshot]]:
+    """What each name covers, and the Delta tables among that by their folders."""
+    table_of = functools.cache(lambda folder: _table_of(folder, table_of, folder in bases))
+    snapshots: dict[str, Snapshot] = {}
+    return {name: _search(name, table_of, snapshots) for name in names}, snapshots
 
 
 def _search(
