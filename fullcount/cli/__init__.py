@@ -14,7 +14,7 @@ from fullcount import __version__
 from fullcount.cli.console import default_variables, quiet_console, results_only
 from fullcount.cli.tables import run_table
 from fullcount.credentials import redacted
-from fullcount.engine.parallelism import tune_own_process
+from fullcount.engine.parallelism import tune_own_process, with_room_for_frames
 from fullcount.errors import FullDisk, InputError, LedgerError, LockLost, WorkerDied
 from fullcount.imports import require_extra
 
@@ -110,7 +110,7 @@ def exit_status(work: Callable[[], None], verbose: bool, is_command: bool = True
             default_variables(_DEFAULTS | (_COMMAND_DEFAULTS if is_command else {})),
             quiet_console(verbose),
         ):
-            work()
+            with_room_for_frames(work)
     except KeyboardInterrupt:
         hint = "An interrupted run continues when it is started again."
         print(f"fullcount: interrupted. {hint}", file=sys.stderr)

@@ -11,7 +11,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -107,6 +107,18 @@ def tune_own_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for option, value in _MALLOC_OPTIONS.items():
             mallopt(option, value)
+
+
+def with_room_for_frames(work: Callable[[], None]) -> None:
+    """Calls `work` from a frame so large that Python gives it a new block of 256 kB.
+
+    Frames otherwise go in blocks of 16 kB, and a loop at the end of one maps and unmaps the next at
+    every call. That can double the time to import Numba.
+    """
+    work()
+
+
+with_room_for_frames.__code__ = with_room_for_frames.__code__.replace(co_stacksize=2**14)
 
 
 @dataclass(frozen=True)
