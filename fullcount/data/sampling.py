@@ -93,9 +93,9 @@ class _Sampler:
             kept = [_lowest([*kept, drawn], quota) if kept else drawn]
             if (size := kept[0][0].nbytes) > share * _SAMPLE_BYTES:
                 quota = max(1, int(len(kept[0][1]) * share * _SAMPLE_BYTES / size))
-        return Receipt(
-            group.key, rows, rows, value=kept and (kept[0][0].slice(0, quota), kept[0][1][:quota])
-        )
+        if kept and len(kept[0][1]) > quota:  # A slice would be pickled with all of its batch.
+            kept = [_lowest(kept, quota)]
+        return Receipt(group.key, rows, rows, value=kept and kept[0])
 
 
 def _lowest(parts: Sequence[_Drawn], count: int) -> _Drawn:

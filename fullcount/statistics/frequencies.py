@@ -41,13 +41,16 @@ class Frequencies:
 
     @classmethod
     def of(
-        cls, chunks: Sequence[pa.Array], weights: Sequence[np.ndarray] | None = None
+        cls,
+        chunks: Sequence[pa.Array],
+        weights: Sequence[np.ndarray] | None = None,
+        expected: int = 0,
     ) -> "Frequencies":
         if chunks[0].type == pa.int64():
             numbers = np.concatenate(list(map(words_of, chunks)))
             if counted := count_integers(numbers, np.concatenate(weights) if weights else None):
                 return cls(wrapped(counted[0]), counted[1])
-        return cls(*count_values(chunks, weights))
+        return cls(*count_values(chunks, weights, expected))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As narrow NumPy arrays, which are written to a file and read back without a copy."""
@@ -68,7 +71,8 @@ class Frequencies:
 
     @classmethod
     def merge(cls, parts: Sequence["Frequencies"]) -> "Frequencies":
-        merged = cls.of([part.values for part in parts], [part.weights for part in parts])
+        values, weights = [part.values for part in parts], [part.weights for part in parts]
+        merged = cls.of(values, weights, expected=sum(map(len, values)) // 2)
         hashes = [part.dropped for part in parts if part.dropped is not None]
         dropped = _smallest(np.concatenate(hashes)) if hashes else None
         return cls(merged.values, merged.weights, sum(part.error for part in parts), dropped)

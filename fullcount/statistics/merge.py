@@ -92,8 +92,8 @@ def merge_group(
         if kinds.setdefault(name, summary.kind) != summary.kind:
             with naming(f"{source} and earlier files"):
                 kinds[name] = one_type(name, [kinds[name], summary.kind])
-        unmerged += summary.nbytes
-        pending[key, name].append(summary.compact(limit))
+        unmerged += (size := summary.nbytes)
+        pending[key, name].append(summary.compact(limit) if size > limit else summary)
         if unmerged > limit:
             for column, parts in pending.items():
                 parts[:] = [merge_summaries(column[1], parts).compact(limit)]

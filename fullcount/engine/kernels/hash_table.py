@@ -88,18 +88,19 @@ def _is_stored(
 
 
 def count_values(
-    chunks: Sequence[pa.Array], weights: Sequence[np.ndarray] | None = None
+    chunks: Sequence[pa.Array], weights: Sequence[np.ndarray] | None = None, expected: int = 0
 ) -> tuple[pa.Array, np.ndarray]:
     """The distinct values in order of appearance, and each one's count or sum of weights.
 
     Text comes back as large binary, and its nulls are skipped. Other types must have no nulls.
-    Totals are float64 for floating weights, and int64 otherwise.
+    Totals are float64 for floating weights, and int64 otherwise. A guess at the number of distinct
+    values, `expected`, saves growing the table.
     """
     floating = weights is not None and any(part.dtype.kind == "f" for part in weights)
     kind = np.float64 if floating else np.int64
     parts = weights and [np.ascontiguousarray(part, kind) for part in weights]
     if is_text(chunks[0].type) or is_bytes(chunks[0].type):
-        return _count_text(chunks, parts, kind)
+        return _count_text(chunks, parts, kind, expected)
     encoded = pc.dictionary_encode(pa.concat_arrays(chunks))
     totals = np.zeros(len(encoded.dictionary), kind)
     np.add.at(totals, encoded.indices.to_numpy(), np.concatenate(parts) if parts else 1)
@@ -107,13 +108,13 @@ def count_values(
 
 
 def _count_text(
-    chunks: Sequence[pa.Array], weights: Sequence[np.ndarray] | None, kind: type
+    chunks: Sequence[pa.Array], weights: Sequence[np.ndarray] | None, kind: type, expected: int
 ) -> tuple[pa.Array, np.ndarray]:
     parts = [buffers.binary_parts(chunk) for chunk in chunks]
     most = sum(map(len, chunks))
     bounds, totals = buffers.scratch(most + 1, np.int64), buffers.scratch(most, kind)
     letters = buffers.scratch(sum(int(offsets[-1] - offsets[0]) for offsets, _ in parts), np.uint8)
-    slots, run = _empty_slots(_FIRST_SLOTS), np.zeros((_RUN + _AHEAD, 2), np.uint64)
+    slots, run = _empty_slots(max(_FIRST_SLOTS, 2 << expected.bit_length())), _new_run()
     bounds[0] = distinct = 0
     for index, (offsets, data) in enumerate(parts):
         chunk, row = chunks[index], 0
