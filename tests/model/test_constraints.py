@@ -39,6 +39,13 @@ def test_classes_that_are_equally_common_need_a_positive_one():
         fit(rows_of(1500, 0.48), "y")
 
 
+def test_a_note_names_the_class_that_scale_pos_weight_weights(caplog):
+    rows = rows_of(1500)[[NAME, "y"]]
+    model = fullcount.fit(rows, "y", params={"scale_pos_weight": 0.1}, trees=10)
+    assert "the second class, 'ok'. To favour the positive class, 'fraud'," in caplog.text
+    assert model(rows)["probability_fraud"].mean() > 0.3
+
+
 def test_a_columns_buckets_do_not_undo_its_constraint(caplog):
     model = fit(rows_of(1500), "risk", features={"amount*": ["number", {"buckets": 20}]})
     steps = steps_of(model, "prediction")

@@ -1,4 +1,4 @@
-"""Makes a monotone constraint hold for the user's column and class, which XGBoost does not know."""
+"""Relates XGBoost's parameters to the user's columns and classes, which XGBoost does not know."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -38,6 +38,16 @@ def require_clear_positive(options: TreeOptions, target: Target, class_rows: np.
         raise InputError(
             f"Trainer params: {MONOTONE} holds for the positive class, and "
             f"{listing(map(str, target.classes))} are about equally common. Set `trainer.positive`."
+        )
+
+
+def note_weighted_class(options: TreeOptions, target: Target) -> None:
+    """`scale_pos_weight` keeps XGBoost's meaning, on which a config that sets it may rely."""
+    if "scale_pos_weight" in options.params and len(target.classes) == 2 and not target.positive:
+        positive, second = (quote(str(name)) for name in target.classes)
+        notify(
+            f"scale_pos_weight multiplies the weight of the second class, {second}. To favour the "
+            f"positive class, {positive}, give a value below 1."
         )
 
 

@@ -36,6 +36,7 @@ from fullcount.model.training.automatic import ModelSelection
 from fullcount.model.training.calibration import HeldOut, fit_bounds, fit_decision, quantile_of
 from fullcount.model.training.constraints import (
     about_the_prediction,
+    note_weighted_class,
     require_clear_positive,
     unconstrained_copies,
 )
@@ -86,6 +87,7 @@ def train_trees(
         target = replace(target, positive=judged.positive)
     else:
         require_clear_positive(options, target, class_rows)
+    note_weighted_class(options, target)
     job = replace(job, options=about_the_prediction(job.options, directions, target))
     POOL.dismiss()
     machine.resident_memory()  # Returns the memory that decoding used to the system.
