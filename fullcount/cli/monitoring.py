@@ -21,6 +21,7 @@ from fullcount.storage.outputs import PAGE, output_file
 from fullcount.storage.paths import Location
 
 _LISTED_SLICES, _LISTED_COLUMNS, _BAR_CHARACTERS = 31, 10, 30
+_MOST_PERIODS = 10_000
 
 
 def evaluate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,8 +75,8 @@ def backtest_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def backtest_command(args: argparse.Namespace) -> None:
-    if args.periods < 1:
-        raise InputError("--periods must be at least 1.")
+    if not 1 <= args.periods <= _MOST_PERIODS:
+        raise InputError(f"--periods must be from 1 to {_MOST_PERIODS:,}.")
     config = flags.config_from(args, needs_input=True)
     page = _report_path(args, config, "backtest")
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from fullcount.errors import InputError, quote, suggestion
+from fullcount.model.options import is_number
 
 METRICS = {
     "classification": (
@@ -162,7 +163,7 @@ def _dimension(entry: Any) -> Dimension:
 def _buckets(column: str, buckets: Any) -> int | tuple[float, ...]:
     if _is_count(buckets) and buckets > 1:
         return buckets
-    is_list = isinstance(buckets, list | tuple) and buckets and all(map(_is_number, buckets))
+    is_list = isinstance(buckets, list | tuple) and buckets and all(map(is_number, buckets))
     if is_list and all(low < high for low, high in pairwise(buckets)):
         return tuple(buckets)
     raise InputError(
@@ -181,7 +182,7 @@ def _thresholds(metric: str, rules: Any) -> list[Threshold]:
             raise InputError(f"unknown key {quote(str(key))}. {suggestion(str(key), _RULE_KEYS)}")
         if not (_is_rule(rule) and (kinds := [k for k in (*ABSOLUTE, *RELATIVE) if k in rule])):
             raise InputError("a rule needs min, max, max_increase or max_decrease, as {min: 0.7}.")
-        for kind in (kind for kind in kinds if not _is_number(rule[kind])):
+        for kind in (kind for kind in kinds if not is_number(rule[kind])):
             raise InputError(
                 f"{kind} must be a number such as 0.005, not {quote(str(rule[kind]))}."
             )
@@ -204,10 +205,6 @@ def _min_rows(rule: Mapping[str, Any]) -> int | None:
 
 def _is_rule(value: Any) -> bool:
     return isinstance(value, Mapping)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _is_count(value: Any) -> bool:

@@ -316,23 +316,28 @@ def _decision_problems(rule: Any) -> Iterator[str]:
     elif not (
         isinstance(value, Mapping)
         and value.keys() == {"false_positive", "false_negative"}
-        and all(_is_number(cost) and 0 < cost < math.inf for cost in value.values())
+        and all(is_number(cost) and 0 < cost < 1e18 for cost in value.values())
     ):
-        yield f".costs: expected false_positive and false_negative, each above 0, got {value!r}"
+        yield (
+            ".costs: expected false_positive and false_negative, each above 0 and under 1e18, "
+            f"got {value!r}"
+        )
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def is_number(value: Any) -> bool:
+    """Whether a setting is a finite number that NumPy can hold."""
+    is_numeric = isinstance(value, int | float) and not isinstance(value, bool)
+    return is_numeric and abs(value) < (2**63 if isinstance(value, int) else math.inf)
 
 
 def _is_share(value: Any) -> bool:
-    return _is_number(value) and 0 < value <= 1
+    return is_number(value) and 0 < value <= 1
 
 
 def _fits(bounds: Any, dimension: Dimension) -> bool:
     kinds, (least, most) = (int,) if dimension.is_whole else (int, float), dimension.allowed
     is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
-    is_typed = is_pair and all(type(bound) in kinds and math.isfinite(bound) for bound in bounds)
+    is_typed = is_pair and all(type(bound) in kinds and is_number(bound) for bound in bounds)
     return is_typed and least <= bounds[0] <= bounds[1] <= most
 
 

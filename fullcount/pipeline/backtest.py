@@ -1,7 +1,7 @@
 """Trains and judges a config on each of its last periods, as if it had been run then."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from fullcount.pipeline.graph import Node, examples_of, graph_of
 from fullcount.pipeline.history import History
 from fullcount.pipeline.step import BACKTEST
 from fullcount.storage.layout import output_folder
+from fullcount.storage.listing_cache import caching_listings
 from fullcount.storage.locations import discard
 
 # The artifacts of one period, by their step and key.
@@ -28,6 +29,7 @@ _TRAINING = ("StatisticsGen", "SchemaGen", "Transform", "Trainer")
 _AGES = {*range(1, 7), *(factor << power for factor in (2, 3) for power in range(2, 12))}
 
 
+@caching_listings()
 def backtest(config: Config, periods: int, length: str | None = None) -> dict[str, Any]:
     """Leaves no run and no artifact. `length` is that of a period, by default that of eval."""
     if config.examples.split_by_time is None:
@@ -45,7 +47,7 @@ def backtest(config: Config, periods: int, length: str | None = None) -> dict[st
         discard([folder := config.output / BACKTEST])  # What a killed one left.
         try:
             steps = _Steps(config)
-            results = list(steps.results([Backtest(n, periods, length) for n in range(periods)]))
+            results = list(steps.results(Backtest(n, periods, length) for n in range(periods)))
         finally:
             discard([folder])
     loss = "logloss" if any("logloss" in result["metrics"] for result in results) else "rmse"
@@ -57,7 +59,7 @@ class _Steps:
     def __init__(self, config: Config) -> None:
         self._config, self._graph, self._executions = config, graph_of(config), 0
 
-    def results(self, periods: Sequence[Backtest]) -> Iterator[dict[str, Any]]:
+    def results(self, periods: Iterable[Backtest]) -> Iterator[dict[str, Any]]:
         """Oldest first. Each has the metrics that the `earlier_models` get on its rows."""
         models, examples = dict[int, _Outputs](), examples_of(self._config)
         for number, period in enumerate(periods):

@@ -129,6 +129,8 @@ def test_a_quantile_is_judged_by_its_loss_beside_the_training_rows_quantile(judg
         ("amount", {"interval": 80}, "expected a share"),
         ("kind", {"decision": {"recall": 0.8, "precision": 0.8}}, "expected one of"),
         ("kind", {"decision": {"costs": {"false_positive": 1}}}, "and false_negative"),
+        ("kind", {"decision": {"costs": COSTS | {"false_positive": 10**30}}}, "each above 0"),
+        ("kind", {"gate": {"auc": {"min": 10**400}}}, "min"),
         ("kind", {"decision": {"precision": 1}, "exclude": ["x"]}, "no threshold reaches"),
         ("kind", {"gate": {"cost": {"max": 1}}}, "needs trainer.decision with costs"),
     ],

@@ -152,7 +152,9 @@ def test_each_period_of_a_backtest_is_the_run_of_that_time(tmp_path, capfd):
     assert 0 == increases[0] < increases[1] < increases[2]
     assert not (tmp_path / "serving").exists() and not (tmp_path / "runs/t/Backtest").exists()
     assert outcome(capfd, "runs", config)[0] == 2
-    assert "fewer --periods" in outcome(capfd, "backtest", config, "--periods", 9)[2]
+    for flags in [9], [10_000, "--period=100y"], [10_000, "--period=50000d"]:
+        assert "fewer --periods" in outcome(capfd, "backtest", config, "--periods", *flags)[2]
+    assert "from 1 to 10,000" in outcome(capfd, "backtest", config, "--periods", 10**12)[2]
     configure(tmp_path, None, input=SECTIONS["input"])
     assert "examples.split_by_time" in outcome(capfd, "backtest", config, "--periods", 2)[2]
 

@@ -41,6 +41,8 @@ _PROBES = 1024
 
 MISSING_TIME, TOO_OLD, IN_GAP = "missing_time", "too_old", "in_gap"
 _OLDEST, _NEVER = NO_TIME + 1, np.iinfo(np.int64).max
+# Microseconds in 64 bits reach only about twice as far back.
+_MOST_MONTHS = 12 * 140_000
 # The bounds of the latest rows' share of train, and how many periods come before them.
 _LATEST_SHARES, _PERIODS = (0.1, 0.5), 7
 
@@ -86,7 +88,8 @@ class TimeColumn:
 
     def earlier(self, key: int, length: Duration | float) -> int:
         if isinstance(length, Duration):
-            return months_on(key, -length.months) - length.microseconds
+            months = min(length.months, _MOST_MONTHS)
+            return max(_OLDEST, months_on(key, -months) - length.microseconds)
         if self.column_format.type == "int":
             return max(_OLDEST, key - int(length))
         earlier = np.array([float(self.spell(key)) - length])
