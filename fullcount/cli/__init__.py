@@ -17,6 +17,7 @@ from fullcount.credentials import redacted
 from fullcount.engine.parallelism import tune_own_process, with_room_for_frames
 from fullcount.errors import FullDisk, InputError, LedgerError, LockLost, WorkerDied
 from fullcount.imports import require_extra
+from fullcount.storage.client import NO_ROOM
 
 # Each has `<name>_arguments(parser)` and `<name>_command(args)` in a module of this package.
 _COMMANDS = {
@@ -52,7 +53,7 @@ _COMMAND_DEFAULTS = {
 }
 # Failures of the machine or of a path, which a traceback would not explain any better.
 _USER_ERRNOS = (errno.EACCES, errno.EROFS, errno.ENOTDIR, errno.EISDIR, errno.EEXIST)
-_LIMIT_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENAMETOOLONG)
+_LIMIT_ERRNOS = (*NO_ROOM, errno.EMFILE, errno.ENAMETOOLONG)
 _TOO_LARGE = (
     "a result or a scratch file is larger than `ulimit -f` or the file system allows. Raise the "
     "limit, or write elsewhere."

@@ -81,6 +81,7 @@ class StoredEntries:
     folder: Url
     find_published: Callable[[set[str]], Mapping[str, StoredFile]]
     _unsent: dict[str, _Entry] = field(default_factory=dict)
+    _output_digests: dict[str, str] = field(default_factory=dict)
 
     def load(self, keys: Collection[str], is_needed: IsNeeded) -> dict[str, Receipt]:
         """The receipts of the intact entries among `keys`. Their needed files are fetched."""
@@ -123,7 +124,8 @@ class StoredEntries:
         wait_for_background(self.folder)
         confirm_leases()  # Files that workers left in the store are copied there at once.
         self._unsent |= (entries := _linked(results, mirror.mirrored(self.folder)))
-        return _receipts(entries)
+        self._output_digests |= _output_digests(receipts := _receipts(entries))
+        return receipts
 
     def finish(self, published: Collection[str]) -> None:
         """Sends the new entries while the run goes on, less the files that have these digests."""
@@ -138,8 +140,7 @@ class StoredEntries:
             locations.discard([self.folder / _ALL_RECEIPTS])
 
     def _send(self, published: Collection[str], earlier: dict[str, bytes]) -> None:
-        outputs = _output_digests(_receipts(self._unsent))
-        left_out = {path: digest for path, digest in outputs.items() if digest in published}
+        left_out = {p: digest for p, digest in self._output_digests.items() if digest in published}
         paths = [p for p in _paths(self._unsent) if str(p) not in left_out and p.exists()]
         for first in range(0, len(paths), _FILES_AT_A_TIME):
             confirm_leases()

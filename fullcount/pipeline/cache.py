@@ -285,8 +285,9 @@ def _find_published(root: Url, step: str, digests: set[str]) -> dict[str, Stored
     results = _results_sharing_units(root, step)
     while (missing := digests - found.keys()) and (result := next(results, None)):
         for folder in result.folders.values() if missing & result.digests else ():
-            stored, contents = objects.find(root / folder), locations.contents(root / folder)
-            found |= {contents[name]: file for name, file in stored.items() if name in contents}
+            stored = objects.find(root / folder)
+            contents = locations.stored_digests(root / folder, stored)
+            found |= {contents[name]: file for name, file in stored.items()}
     return found
 
 

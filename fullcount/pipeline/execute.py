@@ -165,13 +165,17 @@ def _run_watching_modules(
         data_files.note(file)
     with isolated_imports() as imported, watched(data_files):
         _run(settings, execution)
-    if unforeseen := sorted(str(file) for file in imported - code):
+    if unforeseen := sorted(file.name for file in imported - code):
         notify(
             f"{name} is not cached, since its module found {listing(unforeseen)} only while it "
             "ran. Import that at the top of the module."
         )
+    now = digests.file_digests(filter(is_file, settings.code))
+    if edited := [Path(f).name for f, digest in settings.code.items() if now.get(f) != digest]:
+        notify(f"{name} is not cached, since {listing(edited)} changed while it ran.")
     artifacts = [a.uri for side in (execution.inputs, execution.outputs) for _, a in _named(side)]
-    return not unforeseen, data_files.digests([*artifacts, str(execution.work_dir), *settings.code])
+    read = data_files.digests([*artifacts, str(execution.work_dir), *settings.code])
+    return not (unforeseen or edited), read
 
 
 def _cache_key(

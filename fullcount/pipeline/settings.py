@@ -25,6 +25,7 @@ from fullcount.pipeline.step import Settings
 from fullcount.read_options import ReadOptions
 from fullcount.storage.digests import digest_of, file_state
 from fullcount.storage.layout import SUFFIXES
+from fullcount.storage.listing_cache import Scope
 from fullcount.storage.paths import location_of
 
 if TYPE_CHECKING:
@@ -115,16 +116,16 @@ class ExampleGenSettings(Settings):
     def _listing(self) -> "Listing":
         from fullcount.data.readers.tables import find_splits
 
-        return find_splits(self.paths, quiet=True, pin=True)[0]
+        return find_splits(self.paths, quiet=True, pin="run")[0]
 
 
-def _listings(tables: Mapping[str, Table]) -> list["Listing"]:
+def _listings(tables: Mapping[str, Table], pin: Scope) -> list["Listing"]:
     from fullcount.data.readers.tables import find_input
 
     listings = []
     for key, table in all_tables(tables):
         with naming(key):
-            listings.append(find_input(table.path, quiet=True, pin=True))
+            listings.append(find_input(table.path, quiet=True, pin=pin))
     return listings
 
 
@@ -152,7 +153,7 @@ class OutcomeSettings(ExampleGenSettings):
 
     @cached_property
     def _listings(self) -> list["Listing"]:
-        return _listings({self.outcome.table: self.table})
+        return _listings({self.outcome.table: self.table}, "run")
 
 
 @dataclass(frozen=True)
@@ -176,6 +177,10 @@ class JoinSettings(Settings):
         tables = {name: asdict(table) for name, table in self.tables.items()}
         return {f.name: getattr(self, f.name) for f in fields(self)} | {"tables": tables}
 
+    def resolved(self) -> "JoinSettings":
+        """A copy, which lists the tables anew."""
+        return replace(self)
+
     def files(self) -> Sequence[str]:
         return list(dict.fromkeys(file for listing in self._listings for file in listing.files))
 
@@ -187,7 +192,7 @@ class JoinSettings(Settings):
 
     @cached_property
     def _listings(self) -> list["Listing"]:
-        return _listings(self.tables)
+        return _listings(self.tables, "step")  # A table may be replaced before a refit.
 
     @property
     def fingerprint(self) -> str:

@@ -31,7 +31,7 @@ _PAUSES = (0.2, 1.0, 4.0)
 UPLOAD_SETTINGS = {"chunksize": 8 * 2**20, "max_concurrency": 2}
 _KEYS_IN_A_DELETE = 1000
 # A download that fails so is the fault of this machine's disk, and not of the store.
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class AccessDenied(InputError):
@@ -120,7 +120,7 @@ def retried(url: str, request: Callable[[], Result], verb: str = "read") -> Resu
         except InputError:
             raise
         except Exception as error:  # Every store's client has exceptions of its own.
-            is_local = getattr(error, "errno", None) in _NO_ROOM
+            is_local = getattr(error, "errno", None) in NO_ROOM
             if verb == "read" and (is_local or isinstance(error, FileNotFoundError)):
                 raise
             cause = (

@@ -3,21 +3,27 @@
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Literal
 
-_listings: ContextVar[dict[Hashable, Any]] = ContextVar("listings")
+Scope = Literal["run", "step"]
+
+_scopes: ContextVar[tuple[dict[Hashable, Any], ...]] = ContextVar("listings", default=())
 
 
 @contextmanager
 def caching_listings() -> Iterator[None]:
-    """The listings last until the outermost block ends."""
-    token = _listings.set(cached_listings())
+    """The outermost block is the run, and the innermost the step. Outside them nothing is kept."""
+    token = _scopes.set((*_scopes.get(), {}))
     try:
         yield
     finally:
-        _listings.reset(token)
+        _scopes.reset(token)
 
 
-def cached_listings() -> dict[Hashable, Any]:
-    """Outside `caching_listings`, it is empty at every call."""
-    return _listings.get({})
+def cache_listing(key: Hashable, listing: Any, scope: Scope) -> None:
+    if scopes := _scopes.get():
+        scopes[0 if scope == "run" else -1][key] = listing
+
+
+def cached_listing(key: Hashable) -> Any:
+    return next((listings[key] for listings in _scopes.get() if key in listings), None)

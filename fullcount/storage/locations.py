@@ -10,7 +10,7 @@ from fullcount.errors import InputError, LedgerError
 from fullcount.storage import files, mirror, objects
 from fullcount.storage.client import concurrently
 from fullcount.storage.digests import file_digests, folder_digests
-from fullcount.storage.listing_cache import cached_listings
+from fullcount.storage.listing_cache import cache_listing
 from fullcount.storage.locks import confirm_leases
 from fullcount.storage.objects import StoredFile, require_conditional_writes
 from fullcount.storage.paths import Location, StrPath, Url, is_remote
@@ -125,7 +125,7 @@ def copy_folder(source: Location, target: Location, last: str) -> None:
     if isinstance(source, Path):
         files.copy_tree(source, Path(target), files.link_or_copy)
         return
-    stored, digests = objects.find(source), contents(source)
+    digests = stored_digests(source, stored := objects.find(source))
     for names in stored.keys() - {last}, stored.keys() & {last}:
         concurrently(lambda name: objects.copy(source / name, f"{target}/{name}"), names)
     _record_digests(Url(target), objects.find(Url(target)), digests)
@@ -149,14 +149,19 @@ def commit(location: StrPath, digests: Mapping[str, str], last: str) -> None:
     for path in here:
         mirror.note_stored(path, stored[str(path.relative_to(folder))].mark)
     _record_digests(url, stored, digests)
-    cached_listings()[url] = stored
+    cache_listing(url, stored, "run")
 
 
 def contents(folder: StrPath) -> dict[str, str]:
     """The digest of each file. An object is read only if it has changed since it was committed."""
     if not (url := mirror.url_of(folder)):
         return folder_digests(folder)
-    stored, recorded = objects.find_committed(url), {}
+    return stored_digests(url, objects.find_committed(url))
+
+
+def stored_digests(url: Url, stored: Mapping[str, StoredFile]) -> dict[str, str]:
+    """As `contents`, for a folder that has been listed."""
+    recorded = {}
     with suppress(ValueError, KeyError, TypeError):  # Losing it costs only time.
         if (record := json.loads(objects.read(_digests_file(url)) or b""))[
             "version"
@@ -164,7 +169,7 @@ def contents(folder: StrPath) -> dict[str, str]:
             recorded = record["files"]
     known = {name: digest for name, (_, digest) in recorded.items() if name in stored}
     if changed := [n for n in stored if n not in known or recorded[n][0] != stored[n].version]:
-        local = mirror.mirrored(folder)
+        local = mirror.mirrored(url)
         mirror.fetch({local / name: stored[name] for name in changed}, only_changed=True)
         known |= zip(changed, file_digests(local / n for n in changed).values(), strict=True)
     return known

@@ -15,7 +15,7 @@ from typing import Any
 from fullcount.storage import client
 from fullcount.storage.client import TRAFFIC, concurrently, is_s3, locate, retried
 from fullcount.storage.files import atomic_path
-from fullcount.storage.listing_cache import cached_listings
+from fullcount.storage.listing_cache import cached_listing
 from fullcount.storage.paths import Url
 from fullcount.storage.remote import RemoteFile, described, name_below, or_nothing
 
@@ -49,7 +49,7 @@ def find(url: Url) -> dict[str, StoredFile]:
 
 def find_committed(url: Url) -> Mapping[str, StoredFile]:
     """As `find`, but without a request for a folder that this run has committed."""
-    return cached_listings().get(url) or find(url)
+    return cached_listing(url) or find(url)
 
 
 def children(url: Url) -> list[str]:

@@ -15,6 +15,7 @@ from deltalake import DeltaTable, write_deltalake
 from fullcount import InputError
 from fullcount.data.readers.tables import find_input, find_splits
 from fullcount.storage.listing import list_files, would_list
+from fullcount.storage.listing_cache import caching_listings
 
 LAKE = pl.DataFrame(
     {
@@ -226,3 +227,15 @@ def test_pandas_row_numbers_are_no_column_unless_named(read, tmp_path, caplog):
     assert "pandas' index" in caplog.text
     named = {"types": {"__index_level_0__": "int"}, "exclude": ["__index_level_1__"]}
     assert read(tmp_path / "a", **named).column_names == ["n", "__index_level_0__"]
+
+
+@pytest.mark.parametrize(("pin", "counts"), [(None, [2, 2]), ("step", [1, 2]), ("run", [1, 1])])
+def test_a_pinned_listing_lasts_as_long_as_its_scope(tmp_path, pin, counts):
+    (tmp_path / "a.csv").write_text("x\n1\n")
+    with caching_listings():
+        with caching_listings():
+            find_input(tmp_path, pin=pin)
+            (tmp_path / "b.csv").write_text("x\n2\n")
+            in_step = find_input(tmp_path)
+        assert [len(listing.files) for listing in (in_step, find_input(tmp_path))] == counts
+    assert len(find_input(tmp_path).files) == 2

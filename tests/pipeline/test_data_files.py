@@ -12,6 +12,7 @@ import pytest
 from fullcount import Parallelism
 from fullcount.engine.user_modules import UserModule
 from fullcount.pipeline.artifact import Artifact
+from fullcount.pipeline.cache import Cache
 from fullcount.pipeline.execute import RunOptions, execute
 from fullcount.pipeline.step import Settings
 
@@ -104,3 +105,19 @@ def limit(_):
 """
     (project / "m.py").write_text(PRELUDE + module)
     assert [run(project)[1].cached for _ in range(2)] == [False, True]
+
+
+def test_a_module_that_is_edited_after_its_cache_key_was_taken_leaves_no_result(
+    tmp_path, monkeypatch, caplog
+):
+    (project := tmp_path / "project").mkdir()
+    module, look_up = project / "m.py", Cache.look_up
+    module.write_text("limit = lambda _: 20")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Cache, "look_up", lambda *a: module.write_text("limit = lambda _: 80") and look_up(*a)
+        )
+        assert run(project)[0] == 80
+    module.write_text("limit = lambda _: 20")
+    assert run(project)[0] == 20
+    assert "m.py' changed while it ran" in caplog.text

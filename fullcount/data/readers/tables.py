@@ -20,7 +20,7 @@ from fullcount.errors import InputError, quote
 from fullcount.storage.client import concurrently
 from fullcount.storage.digests import digest_of
 from fullcount.storage.listing import Matches, base_of, covers, holds, list_files, search
-from fullcount.storage.listing_cache import cached_listings
+from fullcount.storage.listing_cache import Scope, cache_listing, cached_listing
 from fullcount.storage.paths import Paths, is_remote
 from fullcount.storage.remote import remote_file
 
@@ -78,20 +78,20 @@ class Listing:
 
 
 def find_input(
-    paths: Paths, quiet: bool = False, may_be_empty: bool = False, pin: bool = False
+    paths: Paths, quiet: bool = False, may_be_empty: bool = False, pin: Scope | None = None
 ) -> Listing:
     """Lists the files that `paths` name.
 
     Args:
-        pin: The rest of the run finds the same files, and the same versions of objects. A step
-            then reads what its cache key names, whatever arrives meanwhile.
+        pin: The rest of the run or step finds the same files, and the same versions of objects.
+            A step then reads what its cache key names, whatever arrives meanwhile.
     """
     names = [os.fspath(p) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     bases = [base_of(name) for name in names]
-    pinned = cached_listings().get(tuple(names))
+    pinned = cached_listing(tuple(names))
     matches, snapshots = pinned or _search_all(names, bases)
     if pin:
-        cached_listings()[tuple(names)] = matches, snapshots
+        cache_listing(tuple(names), (matches, snapshots), pin)
     # Copies, since a step notes on a remote file where it has downloaded it to.
     files = [*map(copy.copy, list_files(names, quiet, may_be_empty, matches.__getitem__))]
     if pinned and (gone := [f for f in files if not (is_remote(f) or os.path.exists(f))]):
@@ -110,7 +110,7 @@ def find_input(
 
 
 def find_splits(
-    inputs: Mapping[str, Paths], quiet: bool = False, pin: bool = False
+    inputs: Mapping[str, Paths], quiet: bool = False, pin: Scope | None = None
 ) -> tuple[Listing, dict[str, int]]:
     """Input that comes already split, as one table, and the number of each file's split."""
     needed = inputs.keys() & {"train", "eval"} or inputs.keys()
