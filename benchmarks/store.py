@@ -47,7 +47,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", type=Url, metavar="URL", help="a prefix to work below")
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7)
     args = parser.parse_args()
     data, prefix = write_criteo(_FOLDER / str(args.rows), args.rows), args.store / uuid.uuid4().hex
     shutil.rmtree(_FOLDER / "out", ignore_errors=True)

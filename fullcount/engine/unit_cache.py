@@ -16,6 +16,7 @@ from fullcount.errors import LedgerError
 from fullcount.storage import locations
 from fullcount.storage.files import written_so_far
 from fullcount.storage.paths import StrPath
+from fullcount.storage.remote import RemoteFile
 
 AnyUnit = TypeVar("AnyUnit", bound=Unit)
 
@@ -125,7 +126,7 @@ def _for_unit(receipt: Receipt, unit: Unit) -> Receipt:
     return receipt
 
 
-def new_files(paths: Sequence[str], work_dir: StrPath) -> list[str]:
+def new_files(paths: Sequence[RemoteFile], work_dir: StrPath) -> list[RemoteFile]:
     """The input files that the cache has not seen before. It has seen them afterwards."""
     if not (paths and (cache := cache_for(work_dir))):
         return list(paths)

@@ -10,6 +10,7 @@ from typing import Any
 
 from fullcount.credentials import without_credentials
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest
+from fullcount.data.readers.downloads import downloading, named_as_text
 from fullcount.engine import Parallelism
 from fullcount.engine.job import kept_work_area
 from fullcount.engine.processes import POOL
@@ -59,6 +60,7 @@ class RunOptions:
             reused result keeps its folders. If not, its files are linked into the new ones.
         before_running: Called unless a result is reused.
         is_temporary: The result will be removed, so only those of its work units are cached.
+        has_new_folders: No earlier attempt had the outputs' folders.
     """
 
     parallelism: Parallelism
@@ -66,6 +68,7 @@ class RunOptions:
     is_published: IsPublished = lambda uri, digest: False
     before_running: Callable[[], Any] = lambda: None
     is_temporary: bool = False
+    has_new_folders: bool = False
 
 
 @caching_listings()
@@ -103,8 +106,8 @@ def execute(
             if is_cached and reason != FIRST_RUN:
                 notify(f"{name} runs again because {reason}.")
             options.before_running()
-            # A failed attempt may have left files.
-            locations.discard(artifact.uri for artifact in named.values())
+            if not options.has_new_folders:  # A failed attempt may have left files.
+                locations.discard(artifact.uri for artifact in named.values())
             fresh, work_digest = options.cache is False, cache_key.work_digest
             with _work_area(root, name, work_digest, options.parallelism, fresh) as work_dir:
                 execution, units = execution_in(work_dir), None
@@ -145,8 +148,10 @@ def execute(
 def _run(settings: Settings, execution: Execution) -> None:
     for _, artifact in _named(execution.outputs):
         Path(artifact.uri).mkdir(parents=True, exist_ok=True)
+    with downloading(named_as_text(settings.files()), execution.parallelism, execution.work_dir):
+        function = settings.function()  # It loads the step's libraries.
     with POOL.kept():
-        settings.function()(settings, execution)
+        function(settings, execution)
     for _, artifact in _named(execution.outputs):
         if manifest := read_manifest(artifact.uri):
             artifact.describe_manifest(manifest)

@@ -137,7 +137,9 @@ def _run_nodes(nodes: Mapping[str, Node], recorder: Recorder, cache: bool) -> No
             # An earlier step that has to run makes it likely that Transform does.
             before_running = count_slices if name in ("Transform", "Trainer") else preloader.start
             parallelism = config.parallelism_of(node.section)
-            options = RunOptions(parallelism, cache, before_running=before_running)
+            options = RunOptions(
+                parallelism, cache, before_running=before_running, has_new_folders=True
+            )
             _run_node(name, node, recorder, options, started)
 
 

@@ -14,7 +14,7 @@ import tempfile
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -22,12 +22,10 @@ from typing import Any, NamedTuple
 from fullcount.errors import InputError
 from fullcount.storage import objects
 from fullcount.storage.client import concurrently
-from fullcount.storage.digests import digest_of
 from fullcount.storage.files import LOCK_FILE, TEMPORARY_GLOB, check_disk
 from fullcount.storage.locks import is_known_to_be_free, locked
 from fullcount.storage.objects import StoredFile
 from fullcount.storage.paths import Location, StrPath, Url, is_remote
-from fullcount.storage.remote import RemoteFile
 
 _BEFORE_THE_NAME = r"/mirror-[0-9a-f]{32}/([\w+.-]+)/"
 _COPY = re.compile(f"/.*?{_BEFORE_THE_NAME}(.+)", re.DOTALL)
@@ -37,10 +35,6 @@ _COPY_IN_TEXT = re.compile(rf"/[^\s'\"]*?{_BEFORE_THE_NAME}")
 _stored: dict[Path, tuple[tuple[int, int, int], str | None]] = {}
 _process_mirrors: dict[int, "Mirror"] = {}
 _creating = threading.Lock()
-# A smaller input is not worth a copy: the first request has already brought most of it.
-_SMALLEST_BYTES = 2**20
-# The work area has to hold the rows twice more.
-_SHARE_OF_FREE_DISK = 1 / 5
 
 
 class Mirror:
@@ -248,22 +242,3 @@ class _Loader(pickle.Unpickler):
             path = self._get_mirror().path(name[1])
             self._paths[name] = path if name[0] else str(path)
         return self._paths[name]
-
-
-def copy_inputs(files: Sequence[str], folder: Path) -> None:
-    """Downloads large remote inputs that will be read more than once, if the disk has room."""
-    large = [
-        file for file in files if isinstance(file, RemoteFile) and file.size >= _SMALLEST_BYTES
-    ]
-    if not large:
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    if sum(file.size for file in large) > _SHARE_OF_FREE_DISK * shutil.disk_usage(folder).free:
-        return
-
-    def copy(file: RemoteFile) -> None:
-        if not (path := folder / digest_of([file, file.version])).exists():
-            objects.download(file, path, max(1, objects.TRANSFERS_AT_ONCE // len(large)))
-        file.copy = str(path)
-
-    concurrently(copy, large, objects.TRANSFERS_AT_ONCE)

@@ -45,8 +45,12 @@ class RemoteFile(str):
     mark: str | None
     # Our own objects are written once, and need no check after each read.
     may_change = True
-    # A local file with this version's content.
-    copy: str | None = None
+    # A local file with this version's content, until the step that downloaded it ends.
+    copy = ""
+
+    @property
+    def has_copy(self) -> bool:
+        return os.path.exists(self.copy)
 
     @property
     def version(self) -> str:

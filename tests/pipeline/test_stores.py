@@ -13,6 +13,7 @@ import pytest
 
 from fullcount import Predictor
 from fullcount.data.ingest import hash_split
+from fullcount.data.readers import downloads
 from fullcount.engine import runner, stored_job
 from fullcount.errors import LockLost
 from fullcount.features import token_counts, vocabulary
@@ -229,6 +230,29 @@ def test_a_damaged_object_is_not_reused(tmp_path, root, harm):
     second = run(config)
     assert file in second["components"]["ExampleGen"]["reason"] and made(second) != made(first)
     assert "ExampleGen" not in cached(second) and "Trainer" in cached(second)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ""])
+@pytest.mark.parametrize("flags", [[], ["--no-cache"]])
+def test_each_step_downloads_its_text_once_whatever_its_name(
+    tmp_path, root, monkeypatch, suffix, flags
+):
+    rows, download, downloaded = shoppers(600), objects.download, []
+    towns = rows.groupby("town", as_index=False)["price"].mean()
+    for name, table in {"rows": rows, "towns": towns}.items():
+        objects.write(root.parent / f"{name}{suffix}", table.to_csv(index=False).encode())
+    monkeypatch.setattr(downloads, "_SMALLEST_BYTES", 0)
+    monkeypatch.setattr(objects, "download", lambda *a: downloaded.append(a[0]) or download(*a))
+
+    def config(folder, output):
+        tables = {"towns": {"path": f"{folder}/towns{suffix}", "by": "town"}}
+        return job(tmp_path, output, input={"path": f"{folder}/rows{suffix}"}, tables=tables)
+
+    summary = run(config(root.parent, tmp_path / "out"), *flags)
+    assert [Url(file).name for file in downloaded] == [f"rows{suffix}", f"towns{suffix}"]
+    for name, table in {"rows": rows, "towns": towns}.items():
+        table.to_csv(tmp_path / f"{name}{suffix}", index=False)
+    assert summary["metrics"] == run(config(tmp_path, tmp_path / "local"))["metrics"]
 
 
 def test_an_input_that_is_replaced_after_its_cache_key_was_taken_is_not_read(

@@ -23,9 +23,10 @@ from fullcount import InputError, Parallelism
 from fullcount.data.examples import ExamplesWriter, open_dataset
 from fullcount.data.ingest.run import ingest
 from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.readers import downloads
 from fullcount.data.readers.streams import open_file
 from fullcount.read_options import ReadOptions
-from fullcount.storage import client, mirror, objects, remote
+from fullcount.storage import client, objects, remote
 from fullcount.storage.digests import file_state
 from fullcount.storage.listing import list_files
 
@@ -252,7 +253,7 @@ def test_only_a_denial_means_that_a_folder_is_no_table(store, read, marker):
 
 
 def test_example_gen_has_remote_text_sent_once(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(mirror, "_SMALLEST_BYTES", 0)
+    monkeypatch.setattr(downloads, "_SMALLEST_BYTES", 0)
     url = store.put("once/rows.csv", content := CSV + CSV.partition(b"\n")[2] * 199)
     settings = IngestSettings(shares={"train": 1})
     client.TRAFFIC.take()

@@ -15,6 +15,7 @@ from fullcount.data.column_formats import declared_formats
 from fullcount.data.readers import streams
 from fullcount.data.readers.bad_rows import NO_DATA
 from fullcount.data.readers.dataset import Dataset, Planning, Scoring
+from fullcount.data.readers.downloads import downloading
 from fullcount.data.readers.matching import with_names_matched, with_zones_matched
 from fullcount.data.readers.partition_types import typed
 from fullcount.data.readers.schemas import with_types
@@ -23,10 +24,9 @@ from fullcount.data.readers.streams import Source, open_source
 from fullcount.data.readers.tables import Listing, partition_values
 from fullcount.data.readers.text_columns import with_text_typed
 from fullcount.engine import Ledger, Parallelism
-from fullcount.engine.unit_cache import new_files
 from fullcount.read_options import TEXT_SETTINGS, ReadOptions
 from fullcount.storage.client import concurrently
-from fullcount.storage.mirror import copy_inputs, is_unfetched
+from fullcount.storage.mirror import is_unfetched
 from fullcount.storage.paths import Paths, StrPath, is_remote
 
 _PLANNERS = {
@@ -66,13 +66,12 @@ def plan_files(
     ]
     format = options.format or _common_format(sources)
     _refuse_unused_settings(options, format)
-    if may_copy and parallelism.is_local and format in ("csv", "jsonl"):
-        remote = [source.path for source in sources if is_remote(source.path)]
-        copy_inputs(new_files(remote, work_dir), Path(work_dir, "input"))
+    text = [source.path for source in sources] if may_copy and format in ("csv", "jsonl") else []
+    with downloading(text, parallelism, work_dir):
+        planner = importlib.import_module(f"fullcount.data.readers.{_PLANNERS[format]}")
     # Our own files are decoded quickly, so that a unit's fixed costs weigh more.
     unit_bytes = MIN_UNIT_BYTES * (2 if listed_rows else 1)
     planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring, listing.schemas)
-    planner = importlib.import_module(f"fullcount.data.readers.{_PLANNERS[format]}")
     dataset = planner.plan(sources, planning)
     if is_raw := listed_rows is None and options.inference != "stock":
         wanted = planning.model_columns or [*options.types, *options.exclude]

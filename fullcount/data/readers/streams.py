@@ -249,7 +249,7 @@ def _is_zlib(start: bytes) -> bool:
 def open_file(path: str) -> Any:
     if is_remote(path):
         file = remote_file(path)
-        return open(file.copy, "rb") if file.copy else io.BufferedReader(RemoteReader(file))
+        return open(file.copy, "rb") if file.has_copy else io.BufferedReader(RemoteReader(file))
     if is_unfetched(path) and (stored := look_up(str(url_of(path)))):
         return io.BufferedReader(RemoteReader(stored))
     try:

@@ -4,7 +4,6 @@ Partition columns come from folders such as `day=2024-03-01/`, or from a Delta t
 that log says which files are a table's, and which of their columns.
 """
 
-import copy
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -92,8 +91,7 @@ def find_input(
     matches, snapshots = pinned or _search_all(names, bases)
     if pin:
         cache_listing(tuple(names), (matches, snapshots), pin)
-    # Copies, since a step notes on a remote file where it has downloaded it to.
-    files = [*map(copy.copy, list_files(names, quiet, may_be_empty, matches.__getitem__))]
+    files = list_files(names, quiet, may_be_empty, matches.__getitem__)
     if pinned and (gone := [f for f in files if not (is_remote(f) or os.path.exists(f))]):
         raise InputError(f"{gone[0]} was removed during the run. Run again.")
     tables = {file: snapshot for snapshot in snapshots.values() for file in snapshot.files}
