@@ -35,20 +35,20 @@ def downloading(
     It leaves out what earlier runs have read, and everything if the disk has too little room.
     """
     remote = [file for file in files if isinstance(file, RemoteFile) and not file.has_copy]
-    new = new_files(remote, work_dir) if parallelism.is_local else []
-    large = [file for file in new if file.size >= _SMALLEST_BYTES]
+    large = [file for file in remote if file.size >= _SMALLEST_BYTES]
+    wanted = new_files(large, work_dir) if parallelism.is_local else []
     folder = Path(work_dir, "input")
-    if large and not _has_room(folder, sum(file.size for file in large)):
-        large = []
+    if wanted and not _has_room(folder, sum(file.size for file in wanted)):
+        wanted = []
 
     def download(file: RemoteFile) -> None:
         if not (path := folder / digest_of([file, file.version])).exists():
-            objects.download(file, path, max(1, objects.TRANSFERS_AT_ONCE // len(large)))
+            objects.download(file, path, max(1, objects.TRANSFERS_AT_ONCE // len(wanted)))
         file.copy = str(path)
 
     pool = ThreadPoolExecutor(objects.TRANSFERS_AT_ONCE)
     try:
-        downloads = pool.map(download, large)
+        downloads = pool.map(download, wanted)
         yield
         list(downloads)
     finally:
