@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fullcount.engine.kernels.compiler import add_pair, kernel
+from fullcount.engine.kernels.compiler import add_pair, kernel, prefetch
 from fullcount.engine.kernels.hashing import mix
 from fullcount.engine.kernels.selection import gather
 from fullcount.model.histogram_trees.bins import WORD_BYTES
@@ -160,7 +160,10 @@ def add_narrow(
         starts[place] = slots[nodes[rows[place]]] * _SLOT_COUNTERS
     for group in range(len(words)):
         packed, counters = words[group], sums[group]
+        following = words[min(group + 1, len(words) - 1)]
         for place in range(len(rows)):
+            # The processor does not foresee reads that skip rows.
+            prefetch(following, WORD_BYTES * np.int64(rows[place]))
             word, start = np.uint64(packed[rows[place]]), np.uint64(starts[place])
             pair = pairs[place]
             for byte in range(WORD_BYTES):

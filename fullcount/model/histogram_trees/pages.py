@@ -32,6 +32,10 @@ from fullcount.storage.files import atomic_path
 _PAGE_BYTES = 24 * 2**20
 # Each thread should have a few pages, but a page has a fixed cost in every pass.
 _PAGES_A_THREAD, _PAGE_ROWS = 4, (2**13, MOST_PAGE_ROWS)
+# With more words, the counters outgrow the processor's cache, and each page fetches them again.
+_FEW_WORDS = 64
+# A unit that is a little larger than the others should not be halved.
+_UNEVEN_UNITS = 1.1
 _STATE_BYTES = 8
 _CUT_SHORT = "A page of the Trainer was cut short. Run again."
 
@@ -73,7 +77,8 @@ class PageFormat:
 
     def shared_by(self, threads: int, rows: int) -> "PageFormat":
         """With pages of a size that suits so many threads and rows. The trees do not change."""
-        page_rows = int(np.clip(rows // (_PAGES_A_THREAD * threads), *_PAGE_ROWS))
+        pages = threads * (_PAGES_A_THREAD if self.words <= _FEW_WORDS else 1)
+        page_rows = int(np.clip(_UNEVEN_UNITS * rows / pages, *_PAGE_ROWS))
         return replace(self, page_rows=max(1, min(page_rows, _PAGE_BYTES // self.row_bytes)))
 
     @property

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xgboost
 
-from fullcount.engine.kernels.compiler import kernel
+from fullcount.engine.kernels.compiler import add_pair, kernel
 from fullcount.engine.kernels.hashing import mix
 from fullcount.model.histogram_trees.bins import Bins
 from fullcount.model.options import MOST_BINS
@@ -131,7 +131,7 @@ def _clipped_score(gradient: float, hessian: float, weight: Any, rules: Any) -> 
 
 
 @kernel
-def _best_candidate(
+def _highest_gain(
     lefts: np.ndarray,
     count: int,
     node: Any,
@@ -139,8 +139,8 @@ def _best_candidate(
     direction: int,
     rules: Any,
     gains: np.ndarray,
-) -> int:
-    """Fills in the candidates' gains, and returns the first of the best."""
+) -> Any:
+    """Fills in the candidates' gains, and returns the highest."""
     gradient_unit, hessian_unit = units[0], units[1]
     gradient, hessian = node.gradient * gradient_unit, node.hessian * hessian_unit
     least, l1, l2 = max(rules.min_child_weight, hessian_unit), rules.l1, rules.l2
@@ -164,10 +164,10 @@ def _best_candidate(
             is_allowed = (min(mass, hessian - mass) >= least) & (gain < np.inf) & (gain > 0)
             gains[at] = gain if is_allowed and direction * (second - first) >= 0 else 0
     # The bits of numbers that are not negative sort as they do, and can be vectorised.
-    best: Any = 0
+    highest = np.int32(0)
     for at in range(count):
-        best = max(best, np.int64(np.float32(gains[at]).view(np.int32)) << 32 | count - at)
-    return count - (best & 2**32 - 1)
+        highest = max(highest, np.float32(gains[at]).view(np.int32))
+    return np.int32(highest).view(np.float32)
 
 
 @kernel
@@ -200,9 +200,12 @@ def _order_by_weight(
         gradient, hessian = sums[2 * place] * units[0], sums[2 * place + 1] * units[1]
         keys[place] = _step(gradient, hessian, rules)
     for place in range(bins):
-        key, rank = keys[place], 0
+        key, rank = keys[place], np.int32(0)
         for other in range(bins):
-            rank += (keys[other] < key) | ((keys[other] == key) & (other < place))
+            is_before = (keys[other] < key) | (
+                (keys[other] == key) & (np.int32(other) < np.int32(place))
+            )
+            rank = np.int32(rank + is_before)
         order[rank] = place
 
 
@@ -247,8 +250,7 @@ def _sum_by_bin(column: np.ndarray, bins_by_code: np.ndarray, bins: int, sums: n
     for at in range(2 * (bins + 1)):
         sums[at] = 0
     for code in range(MOST_BINS):
-        sums[2 * np.int64(bins_by_code[code])] += column[2 * code]
-        sums[2 * np.int64(bins_by_code[code]) + 1] += column[2 * code + 1]
+        add_pair(sums, np.int64(bins_by_code[code]), column[2 * code], column[2 * code + 1])
 
 
 @kernel
@@ -299,10 +301,12 @@ def _split(
                 count = 2 * tried
                 _order_by_weight(sums, bins, units, rules, gains, order)
                 _list_partitions(sums, bins, order, tried, node, lefts)
-            best = _best_candidate(lefts, count, node, units, about[_DIRECTION], rules, gains)
-            if not count or gains[best] <= node.gain or gains[best] < max(_LEAST_GAIN, rules.gamma):
+            gain = _highest_gain(lefts, count, node, units, about[_DIRECTION], rules, gains)
+            if gain <= node.gain or gain < max(_LEAST_GAIN, rules.gamma):
                 continue
-            node.gain, node.feature = gains[best], feature
+            node.gain, node.feature, best = gain, feature, 0
+            while gains[best] != gain:
+                best += 1
             for place in range(MOST_BINS):
                 flags[place] = 0
             if not is_category:
