@@ -257,7 +257,7 @@ class Plan:
             encodings = [_loaded_encoding(entry, columns) for entry in stored["encodings"]]
             shares = {name: Shares(**entry) for name, entry in stored.get("shares", {}).items()}
             plan = cls(encodings, Derivation(), folder, shares)
-            if plan.fitted_values[1] != stored["digests"]:
+            if plan._digests() != stored["digests"]:
                 raise ValueError("a vocabulary or a table was altered")
             plan, derivation = plan if outputs is None else plan.only(outputs), stored["derivation"]
             if derives and derivation and derivation["sql"].keys() & plan.columns:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,6 @@ from fullcount.features.plan import Plan
 from fullcount.model.target import Target, amounts_of
 from fullcount.model.training.row_copy import RowCopy, Rows
 from fullcount.model.tree_model import TreeModel
-from fullcount.storage.layout import plan_in
 
 Sources = Mapping[str, Sequence[str]]
 
@@ -140,7 +138,7 @@ def describe_columns(
     model: TreeModel,
     rows: RowCopy,
     sources: Sources,
-    transform_graph: Path | None,
+    plan: Plan | None,
     evaluation: RowCopy,
 ) -> dict[str, Any]:
     """Each column's share of the gain, and the effect of the leading ones on some of `rows`.
@@ -157,7 +155,6 @@ def describe_columns(
     )
     matrix = rows.loaded(count).features
     values, effects = explainer.contributions(matrix, approximate=True), []
-    plan = Plan.load(folder) if (folder := plan_in(transform_graph)) else None
     names, errors = model.feature_set.names, None
     most = min(_EVAL_ROWS, max(1, _CELLS_AT_ONCE // (rows.width + len(model.target.classes))))
     if np.count_nonzero((unseen := evaluation.loaded(most)).weights) > 1:

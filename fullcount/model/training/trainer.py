@@ -129,7 +129,7 @@ def train_trees(
         notify("The eval rows are all of one class, so AUC is undefined.")
     report = {**scores, **target.aims, **report, "importances": model.importances()}
     explained = max(copies, key=lambda rows: rows.rows)
-    report |= describe_columns(model, explained, job.sources, job.transform_graph, evaluation)
+    report |= describe_columns(model, explained, job.sources, plan, evaluation)
     report |= describe_tables(job.join, report["column_importances"]) if job.join else {}
     if job.judged_model:
         earlier = training_report(job.judged_model)
