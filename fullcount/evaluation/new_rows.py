@@ -34,6 +34,7 @@ from fullcount.model.predictor import Predictor
 from fullcount.model.scoring_input import open_for_scoring
 from fullcount.model.target import count_dropped
 from fullcount.read_options import ReadOptions
+from fullcount.storage.digests import check_unchanged
 from fullcount.storage.layout import data_path
 from fullcount.storage.paths import Paths
 
@@ -134,6 +135,7 @@ class NewRows:
         stage = _Stage(self._dataset, read, self._formats, inferred, sql, folder)
         units = self._dataset.units
         receipts = run_units(stage, units, self._parallelism, folder, label="Reading")
+        check_unchanged(self._dataset.file_states)
         ledger = reconcile(units, receipts) + self._dataset.set_aside
         odd = [receipt.value.odd for receipt in receipts]
         check_odd_cells(self._dataset, odd, ledger.total.rows_in, self._formats)

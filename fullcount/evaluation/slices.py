@@ -185,7 +185,7 @@ def build_slicer(
     def axis(dimension: Dimension) -> _Axis:
         plain = _Axis(dimension, formats.get(dimension.column, ColumnFormat()))
         if not isinstance(count := dimension.buckets, int):
-            return replace(plain, edges=count or ())
+            return replace(plain, edges=tuple(map(float, count or ())))
         numbers = as_floats(plain.values(sample))
         numbers = np.sort(numbers[np.isfinite(numbers)])
         count = min(count, len(numbers))

@@ -41,6 +41,7 @@ from fullcount.model.input_checks import check_columns, check_coverage, check_he
 from fullcount.model.predictor import Predictor
 from fullcount.model.scoring_input import open_for_scoring
 from fullcount.read_options import ReadOptions
+from fullcount.storage.digests import check_unchanged
 from fullcount.storage.files import atomic_path
 from fullcount.storage.locations import is_file, is_same_file, written_to
 from fullcount.storage.outputs import Kind, output_file
@@ -125,6 +126,7 @@ def predict(
         receipts = run_units(
             score, dataset.units, parallelism, work_dir, label="Predicting", needs=needs
         )
+        check_unchanged(dataset.file_states)
         rows = reconcile(dataset.units, receipts).total.rows_out
         types: _Types = {}
         for receipt in receipts:

@@ -5,6 +5,7 @@ It imports nothing heavy, so that a config is checked at once.
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -325,9 +326,9 @@ def _decision_problems(rule: Any) -> Iterator[str]:
 
 
 def is_number(value: Any) -> bool:
-    """Whether a setting is a finite number that NumPy can hold."""
+    """Whether a setting is a number that a float can hold, and finite."""
     is_numeric = isinstance(value, int | float) and not isinstance(value, bool)
-    return is_numeric and abs(value) < (2**63 if isinstance(value, int) else math.inf)
+    return is_numeric and abs(value) <= sys.float_info.max
 
 
 def _is_share(value: Any) -> bool:
@@ -337,7 +338,7 @@ def _is_share(value: Any) -> bool:
 def _fits(bounds: Any, dimension: Dimension) -> bool:
     kinds, (least, most) = (int,) if dimension.is_whole else (int, float), dimension.allowed
     is_pair = isinstance(bounds, list | tuple) and len(bounds) == 2
-    is_typed = is_pair and all(type(bound) in kinds and is_number(bound) for bound in bounds)
+    is_typed = is_pair and all(type(bound) in kinds and abs(bound) < 2**63 for bound in bounds)
     return is_typed and least <= bounds[0] <= bounds[1] <= most
 
 

@@ -297,19 +297,20 @@ def _results_sharing_units(root: Location, step: str) -> Iterator[Result]:
         yield from filter(None, map(_read, locations.newest_first(root / CACHE_FOLDER / name)))
 
 
-def unused_units(root: Location, removed: Collection[str]) -> list[Location]:
-    """The entries for single work units that no result has, once these folders are removed."""
-    unused = []
-    for step in locations.children(root / UNITS_FOLDER):
-        used = _used_units(root, step.name, removed)
-        unused += [entry for entry in locations.children(step) if entry.name not in used]
-    return unused
+def used_units(root: Location, removed: Collection[str]) -> dict[Location, set[str]]:
+    """For each step's folder of unit entries, those that a result has once these folders go."""
+    steps = locations.children(root / UNITS_FOLDER)
+    return {step: _used_units(root, step.name, removed) for step in steps}
 
 
-def forget_unused_receipts(root: Url) -> None:
+def unused_entries(used: Mapping[Location, Collection[str]]) -> list[Location]:
+    return [e for step in used for e in locations.children(step) if e.name not in used[step]]
+
+
+def forget_unused_receipts(root: Url, used: Mapping[Location, Collection[str]]) -> None:
     """In a store, they outlast their entries' folders."""
-    for step in locations.children(root / UNITS_FOLDER):
-        _stored_entries(root, step.name).keep_receipts(_used_units(root, step.name, ()))
+    for step, keys in used.items():
+        _stored_entries(root, step.name).keep_receipts(keys)
 
 
 def _used_units(root: Location, step: str, removed: Collection[str]) -> set[str]:

@@ -6,7 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fullcount.model.versions import ABANDONED_SECONDS, remove_abandoned
-from fullcount.pipeline.cache import forget_removed, forget_unused_receipts, unused_units
+from fullcount.pipeline.cache import (
+    forget_removed,
+    forget_unused_receipts,
+    unused_entries,
+    used_units,
+)
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.execute import local_work_folder
 from fullcount.pipeline.history import History
@@ -40,10 +45,11 @@ def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
         }
         unused = {uri for uri in live - _folders_used_by(others) if _is_within(uri, config.output)}
         emptied = [run for run in old if any(artifact.uri in unused for artifact in run.artifacts)]
-        folders, work = [*map(location_of, unused)], []
+        folders, work, used = [*map(location_of, unused)], [], {}
         # What an unfinished last run left there is what the next one continues from.
         if not keep or not runs or summarize(runs[-1])["status"] == "complete":
-            work = [*_work_areas(config.output), *unused_units(config.output, unused)]
+            used = used_units(config.output, unused)
+            work = [*_work_areas(config.output), *unused_entries(used)]
         freed, aborted = _bytes_freed([*folders, *work]), 0
         if not dry_run:
             # First, since on a full disk no record can be written.
@@ -56,7 +62,7 @@ def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
             history.export()
             forget_removed(config.output)
             if isinstance(config.output, Url):
-                forget_unused_receipts(config.output)
+                forget_unused_receipts(config.output, used)
             aborted = _remove_unfinished_uploads(config)
     kept = [run.run_id for run in runs if run.run_id in kept_ids]
     return Cleaned(kept, [run.run_id for run in emptied], freed, aborted)

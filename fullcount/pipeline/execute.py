@@ -1,7 +1,7 @@
 """Runs any step, on local folders: reuses an earlier result, or continues an interrupted one."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +17,7 @@ from fullcount.engine.processes import POOL
 from fullcount.engine.unit_cache import UnitCache, caching_units
 from fullcount.engine.user_modules import discard_bytecode, isolated_imports
 from fullcount.engine.versions import library_versions
-from fullcount.errors import LedgerError, listing, notify
+from fullcount.errors import listing, notify
 from fullcount.pipeline.artifact import Artifact, Artifacts
 from fullcount.pipeline.cache import (
     DIGEST_KEY,
@@ -90,7 +90,7 @@ def execute(
     waiting = f"Another run is executing {name} in {root}. Waiting for it to end."
     memo = digests.remembered_in(root / DIGESTS_FILE) if isinstance(root, Path) else nullcontext()
     with locked(root / WORK_FOLDER / name, waiting), memo, mirror.naming_urls():
-        states = {file: digests.file_state(file) for file in settings.files()}
+        states = digests.local_states(settings.files())
         cache_key = _cache_key(settings, inputs, list(named), options.parallelism)
         result, reason = None, "the cache is off"
         if is_cached := options.cache and not options.is_temporary:
@@ -113,12 +113,12 @@ def execute(
                 execution, units = execution_in(work_dir), None
                 shared = settings.shared_files(execution.inputs, cache_key.files)
                 if shared and options.cache is not None:
-                    check = partial(_check_unchanged, states)
+                    check = partial(digests.check_unchanged, states)
                     entries = unit_entries(root, name)
                     units = UnitCache(entries, cache_key.versions, shared, options.cache, check)
                 with caching_units(work_dir, units):
                     is_reusable, data_files = _run_watching_modules(name, settings, execution)
-                _check_unchanged(states)
+                digests.check_unchanged(states)
                 provenance = replace(provenance, reusable=is_reusable)
                 result = replace(
                     Result.of(cache_key, named),
@@ -215,13 +215,6 @@ def _named(artifacts: Artifacts) -> Iterator[tuple[str, Artifact]]:
     for key, members in artifacts.items():
         for index, artifact in enumerate(members):
             yield f"{key}[{index}]" if index else key, artifact
-
-
-def _check_unchanged(states: Mapping[str, Any]) -> None:
-    """An object in a store is checked by every read of it."""
-    for file, state in states.items():
-        if not (is_remote(file) or (is_file(file) and digests.file_state(file) == state)):
-            raise LedgerError(f"{file} changed while it was read. Run again once it is complete.")
 
 
 def _local_execution(

@@ -20,6 +20,7 @@ from fullcount.errors import InputError
 from fullcount.imports import require_extra
 from fullcount.read_options import ReadOptions
 from fullcount.statistics.compute import ExtendedOptions, Statistics, compute_statistics
+from fullcount.storage.digests import check_unchanged
 from fullcount.storage.files import work_area
 from fullcount.storage.locations import written_to
 from fullcount.storage.outputs import QUARANTINE, STATISTICS_RECORD, output_file
@@ -95,6 +96,7 @@ def statistics_of(
     with POOL.kept(), job_area(parallelism) as work_dir:
         dataset = open_dataset(path, options, parallelism, work_dir)
         statistics = compute_statistics(dataset, parallelism, work_dir, extended)
+        check_unchanged(dataset.file_states)
         check_expected_rows(options, statistics.ledger, path)
         if quarantine_path is not None and dataset.quarantine:
             save_quarantine(dataset.quarantine, quarantine_path)

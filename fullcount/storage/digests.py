@@ -13,6 +13,7 @@ from typing import Any
 
 import xxhash
 
+from fullcount.errors import LedgerError
 from fullcount.storage.files import atomic_path
 from fullcount.storage.paths import StrPath, is_remote
 from fullcount.storage.remote import remote_file
@@ -51,6 +52,17 @@ def file_state(path: str) -> list[int | str]:
         return [remote_file(path).version]
     status = os.stat(path)
     return [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def local_states(paths: Iterable[str]) -> dict[str, list[int | str]]:
+    """An object in a store needs none, since every read of it checks its version."""
+    return {path: file_state(path) for path in paths if not is_remote(path)}
+
+
+def check_unchanged(states: Mapping[str, list[int | str]]) -> None:
+    for path, state in states.items():
+        if not os.path.isfile(path) or file_state(path) != state:
+            raise LedgerError(f"{path} changed while it was read. Run again once it is complete.")
 
 
 def file_digest(path: str) -> str:

@@ -98,6 +98,12 @@ def test_the_result_is_the_same_for_any_workers(tmp_path, never_inline):
     assert len(counts) == 4 and max(counts) < 1.2 * min(counts)
 
 
+def test_boundaries_and_bounds_may_be_whole_numbers_beyond_64_bits(tmp_path):
+    evaluation = {"slices": [{"price": {"buckets": [10**19]}}], "gate": {"auc": {"max": 10**19}}}
+    figures = run(tmp_path, shoppers(300), evaluation=evaluation)["evaluation"]
+    assert figures["blessed"] and "[-inf, 1e+19)" in str(figures["slices"])
+
+
 def test_the_test_split_steers_nothing(tmp_path):
     results = []
     for name, test in {"a": shoppers(300, 2), "b": shoppers(300, 3, classes=4)}.items():

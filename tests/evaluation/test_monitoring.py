@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from fullcount import Predictor
+from fullcount.data.readers.dataset import Dataset
 from fullcount.features.profiles import Profile
 from fullcount.model.tree_model import training_report
 from tests.compatibility.surface import printed
@@ -54,6 +55,26 @@ def evaluate(capfd, shop, rows, *flags, name="new.csv", target="t.yaml"):
         rows.to_json(folder / name, orient="records", lines=True)
     flags = "--json", "--to", folder / "page.html", *flags
     return outcome(capfd, "evaluate", folder / target, folder / name, *flags)
+
+
+@pytest.mark.parametrize("command", ["predict", "evaluate", "stats"])
+def test_a_file_that_is_replaced_while_it_is_read_is_refused(
+    capfd, shop, tmp_path, monkeypatch, command
+):
+    path, read = tmp_path / "new.parquet", Dataset.read
+    LATE.to_parquet(path)
+
+    def read_replaced(*arguments, **keywords):
+        LATE[::-1].to_parquet(tmp_path / "next")
+        (tmp_path / "next").replace(path)
+        return read(*arguments, **keywords)
+
+    monkeypatch.setattr(Dataset, "read", read_replaced)
+    result = tmp_path / ("scores.csv" if command == "predict" else "page.html")
+    flags = [path, "--html"] if command == "stats" else [shop[0] / "t.yaml", path, "--to"]
+    status, _, errors = outcome(capfd, command, *flags, result)
+    assert status == 1 and "new.parquet changed while it was read" in errors
+    assert not result.exists()
 
 
 @pytest.mark.parametrize("name", ["new.csv", "new.parquet", "new.jsonl"])

@@ -151,6 +151,7 @@ class Dataset:
         inferred: The conversions of such text, in which an odd cell becomes missing.
         conversions: Applied to each batch after those.
         uuids: The columns of text that every file stores as UUIDs.
+        file_states: Of the user's local files before they were planned, for `check_unchanged`.
     """
 
     format: str
@@ -167,6 +168,7 @@ class Dataset:
     inferred: ColumnFormats = field(default_factory=dict)
     conversions: ColumnFormats = field(default_factory=dict)
     uuids: Sequence[str] = ()
+    file_states: Mapping[str, list[int | str]] = field(default_factory=dict)
 
     def read_as(self, formats: ColumnFormats) -> "Dataset":
         """The same rows, with these columns converted."""

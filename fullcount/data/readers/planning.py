@@ -26,6 +26,7 @@ from fullcount.data.readers.text_columns import with_text_typed
 from fullcount.engine import Ledger, Parallelism
 from fullcount.read_options import TEXT_SETTINGS, ReadOptions
 from fullcount.storage.client import concurrently
+from fullcount.storage.digests import local_states
 from fullcount.storage.mirror import is_unfetched
 from fullcount.storage.paths import Paths, StrPath, is_remote
 
@@ -60,6 +61,7 @@ def plan_files(
     """
     errors.refuse("", options.problems())
     files, limit = listing.files, streams.record_limit(parallelism.memory_bytes)
+    states = local_states(filter(os.path.isfile, () if listed_rows else files))
     sources = [
         replace(source, sampled=(sampled or {}).get(source.path), record_limit=limit)
         for source in _for_each(open_source, files, files)
@@ -72,7 +74,7 @@ def plan_files(
     # Our own files are decoded quickly, so that a unit's fixed costs weigh more.
     unit_bytes = MIN_UNIT_BYTES * (2 if listed_rows else 1)
     planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring, listing.schemas)
-    dataset = planner.plan(sources, planning)
+    dataset = replace(planner.plan(sources, planning), file_states=states)
     if is_raw := listed_rows is None and options.inference != "stock":
         wanted = planning.model_columns or [*options.types, *options.exclude]
         dataset = with_names_matched(dataset, wanted)

@@ -24,6 +24,7 @@ from fullcount.engine.kernels.columns import make_batch
 from fullcount.engine.kernels.hash_table import count_values
 from fullcount.engine.kernels.hashing import hash_bytes
 from fullcount.errors import naming
+from fullcount.storage.digests import check_unchanged
 from fullcount.storage.files import atomic_path
 
 MISSING_KEY = "missing_key"
@@ -120,6 +121,7 @@ def partition_table(
     work, groups = partial(_partition, reader, plan, counts, folder), group_units(units)
     label = f"Reading {plan.name}"
     receipts = run_units(work, groups, parallelism, folder, label=label, resume="", stays=always)
+    check_unchanged(reader.dataset.file_states)
     reconcile(groups, receipts)
     written: list[_Written] = [receipt.value for receipt in receipts]
     ledger = reconcile(units, [receipt for part in written for receipt in part.receipts])
