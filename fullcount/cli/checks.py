@@ -290,13 +290,14 @@ def _unfitted_plan(
     """Unfitted, but with the outputs that a run's would have. The sample's values must fit it."""
     as_read = sample.formats(config.input.options)
     written = written_times(as_read) if config.has_graph else {}
-    formats = plan_formats(for_tensors({**as_read, **written}))
+    label, weight = config.trees["label"], config.trees.get("weight")
+    filled = for_tensors({**as_read, **written})
+    formats = plan_formats(filled, sample.rows.schema, (label, weight), config.has_graph)
     rows = converted(sample.rows, differing(formats, as_read))
     columns = columns_of(with_formats(schema, formats), rows.schema, formats)
-    weight = config.trees.get("weight")
     request = FeatureSettings(
         config.features,
-        config.trees["label"],
+        label,
         weight,
         config.transform.exclude,
         unused_columns(details),

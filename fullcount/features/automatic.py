@@ -138,7 +138,7 @@ def _distinct(column: Column, values: pa.Array) -> int:
 
 def _may_be_ids(column: Column, values: pa.Array) -> bool:
     """Whether these are recurring whole numbers. Only the label can tell if they are ids."""
-    is_whole = column.meaning == column.type == "int"
+    is_whole = column.meaning == "int"
     recurs = is_whole and 2 * _FEW_CATEGORIES < _distinct(column, values) < 0.9 * len(values)
     return recurs and may_be_codes(column.name, np.unique(column.numbers(values)))
 

@@ -94,6 +94,8 @@ class Column:
     @property
     def meaning(self) -> str:
         """The logical type of the values, even if the file stores them as text."""
+        if self.column_format.is_huge and self.type == "string":
+            return "int"
         logical = typed(self.column_format).type
         return self.type if logical in ("int", "float", "string") else logical
 

@@ -20,12 +20,9 @@ def with_formats(schema: schema_pb2.Schema, formats: ColumnFormats) -> schema_pb
     for feature in fitted.feature:
         column_format = formats.get(feature.name, ColumnFormat())
         is_filled = column_format.has_gaps and column_format.fills_gaps
-        if (
-            feature.type == schema_pb2.INT
-            and column_format.type == "float"
-            and (is_filled or column_format.is_huge)
-        ):
-            feature.type = schema_pb2.FLOAT
+        is_converted = column_format.is_huge or (is_filled and column_format.type == "float")
+        if feature.type == schema_pb2.INT and is_converted and column_format.type != "int":
+            feature.type = schema_pb2.FLOAT if column_format.type == "float" else schema_pb2.BYTES
             feature.ClearField("int_domain")
         if is_filled and len(feature.shape.dim) == 1:
             feature.shape.dim[0].size = column_format.width
@@ -40,15 +37,27 @@ def _holds_one_value(feature: schema_pb2.Feature) -> bool:
     return feature.value_count.max == 1
 
 
-def plan_formats(formats: ColumnFormats) -> dict[str, ColumnFormat]:
-    """The formats that a plan reads with: one spelling a value, and floats beyond int64."""
+def plan_formats(
+    formats: ColumnFormats,
+    stored: pa.Schema | None,
+    targets: Collection[str | None],
+    has_graph: bool,
+) -> dict[str, ColumnFormat]:
+    """The formats that a plan reads with, which give a value one spelling.
 
-    def converted(column_format: ColumnFormat) -> ColumnFormat:
-        kind = "float" if column_format.is_huge else column_format.type
+    Whole numbers beyond int64 may be codes, and keep their digits as text. In lists, in `targets`
+    and in a graph they are floats. `stored` is the examples' own schema.
+    """
+    flat = {field.name for field in stored or () if not pa.types.is_nested(field.type)}
+
+    def converted(name: str, column_format: ColumnFormat) -> ColumnFormat:
+        kind = column_format.type
+        if column_format.is_huge:
+            kind = "string" if name in flat and name not in targets and not has_graph else "float"
         fills = bool(column_format.width) and kind in ("float", "string")
         return replace(column_format, type=kind, respells=True, fills_gaps=fills)
 
-    return {name: converted(column_format) for name, column_format in formats.items()}
+    return {name: converted(name, column_format) for name, column_format in formats.items()}
 
 
 def allowing_gaps(schema: schema_pb2.Schema, scalars: Collection[str]) -> schema_pb2.Schema:

@@ -62,6 +62,27 @@ def features(summary):
     return [feature["name"] for feature in json.loads(signature.read_text())["features"]]
 
 
+@pytest.mark.parametrize("kind", [pa.uint64(), pa.decimal128(38)])
+def test_codes_beyond_64_bits_stay_apart_and_amounts_stay_numbers(tmp_path, kind):
+    random = np.random.default_rng(0)
+    places, sizes = random.integers(8, size=ROWS), random.random(ROWS)
+    codes, amounts = [2**63 + int(at) for at in places], [int(size * 2**64) for size in sizes]
+    labels = (places % 2 == 1) & (abs(sizes - 0.5) > 0.25)
+    columns = {"code": pa.array(codes, kind), "amount": pa.array(amounts, kind)}
+    summary = train(tmp_path, columns | {"y": labels})
+    predictor = Predictor(summary["model"])
+    rows = [{"code": 2**63 + at, "amount": amount} for at in (2, 3) for amount in (2**63, 10**5)]
+    expected, table = (
+        [False, False, False, True],
+        pa.Table.from_pylist(rows, pa.table(columns).schema),
+    )
+    assert [predictor([row])[0]["prediction"] for row in rows] == expected
+    assert predictor(table)["prediction"].to_pylist() == expected
+    text = "code,amount\n" + "".join("{code},{amount}\n".format(**row) for row in rows)
+    scores = scored(summary["model"], text, tmp_path)
+    assert [row["prediction"] == "true" for row in scores] == expected
+
+
 def test_each_awkward_type_can_decide_the_label(tmp_path):
     """The label is the one column that is not in its usual state."""
     states = {

@@ -87,7 +87,9 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     run, statistics = TransformRun(settings, execution), execution.input_folder("statistics")
     if execution.inputs.get("analyzer_cache"):
         notify("The analyzer cache is not used, because it serves only a preprocessing_fn.")
-    run.formats = run.formats and plan_formats(run.formats)
+    targets, may_have_graph = (settings.label, settings.weight), settings.graph is not False
+    stored = run.analysed[0].schema
+    run.formats = run.formats and plan_formats(run.formats, stored, targets, may_have_graph)
     run.convert_columns()
     derivation = Derivation.from_stored(run.examples[-1].details.get("derivation"))
     raw_schema, folder = with_formats(run.schema, run.formats or {}), run.staged("transform_graph")
