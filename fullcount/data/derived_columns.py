@@ -3,14 +3,22 @@
 import graphlib
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormats, from_stored, stored_form, typed
+from fullcount.data.column_formats import (
+    ColumnFormat,
+    ColumnFormats,
+    from_stored,
+    stored_form,
+    typed,
+)
 from fullcount.data.conversion import read_as, single_values, wall_clock
 from fullcount.data.times import UTC
 from fullcount.engine.kernels.columns import make_batch, named_columns, with_values
+from fullcount.engine.kernels.numbers import DEFAULT_NULLS
 from fullcount.errors import InputError, listing, quote, refuse
 
 if TYPE_CHECKING:  # DuckDB is loaded only where there is SQL.
@@ -27,8 +35,8 @@ class Derivation:
     Attributes:
         formats: The formats of the input columns that the expressions read.
         lists: Which of those columns hold lists.
-        version: Of the SQL's meaning. In 1, NaN is a number inside an expression, and a float32 is
-            merely widened.
+        version: Of the SQL's meaning. In 1, NaN is a number inside an expression, a float32 is
+            merely widened, and a whole number beyond int64 is a float.
     """
 
     expressions: Mapping[str, "Expression"] = field(default_factory=dict)
@@ -125,6 +133,12 @@ class Derivation:
         """The input columns that are needed to produce `names`."""
         return [name for name in self.behind(names) if name not in self.expressions]
 
+    @cached_property
+    def huge_inputs(self) -> set[str]:
+        """The columns of whole numbers beyond int64, which SQL needs with all their digits."""
+        huge = {name for name, column_format in self.formats.items() if column_format.is_huge}
+        return huge.difference(self.lists) if self.version > 1 else set()
+
     def added(self, batch: pa.RecordBatch, names: Iterable[str]) -> pa.RecordBatch:
         """Adds the derived columns among `names`. An input column that is absent counts as null."""
         if not (derived := [name for name in names if name in self.expressions]):
@@ -152,8 +166,13 @@ class Derivation:
         return operands
 
     def _operand(self, name: str, column: pa.Array) -> "Operand":
-        from fullcount.data.sql_evaluation import Operand, shortest_doubles
+        from fullcount.data.sql_evaluation import Operand, shortest_doubles, whole_decimals
 
+        if name in self.huge_inputs:
+            as_text = ColumnFormat(nulls=["", *(self.formats[name].nulls or DEFAULT_NULLS)])
+            return Operand(
+                whole_decimals(read_as(single_values(column, name), as_text, name), name)
+            )
         column_format = typed(self.formats[name])
         if self.version > 1 and column_format.type == "float":
             column = shortest_doubles(column)

@@ -24,7 +24,7 @@ from fullcount.engine.kernels.columns import (
     value_type,
     with_values,
 )
-from fullcount.errors import InputError
+from fullcount.errors import InputError, quote
 
 _WHEN_A_VALUE_FAILS = "Inside TRY(...), a value that fails is missing instead."
 _WHEN_TYPES_DIFFER = "Check the types of its columns, and CAST where they differ."
@@ -138,6 +138,13 @@ def shortest_doubles(column: pa.Array) -> pa.Array:
         return column
     text = cast(column, with_values(column.type, pa.string()))
     return cast(text, with_values(column.type, pa.float64()))
+
+
+def whole_decimals(digits: pa.Array, name: str) -> pa.Array:
+    """Exact up to 38 digits. pyarrow 10 cannot parse decimals."""
+    with session(f"column {quote(name)}", "Correct the value.") as connection:
+        parsed = _relation(connection, pa.table({"v": digits})).project("v::DECIMAL(38, 0)")
+        return single_batch(parsed.to_arrow_table()).column(0)
 
 
 @functools.lru_cache(maxsize=4096)

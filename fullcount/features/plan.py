@@ -183,8 +183,8 @@ class Plan:
         )
 
     def with_derived(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        """Adds the derived columns that the encodings read."""
-        names = self.derivation.expressions.keys() & self.columns.keys()
+        """Adds the derived columns that the encodings read, and gives those their formats."""
+        names = {*self.derivation.expressions, *self.derivation.huge_inputs} & self.columns.keys()
         formats = {name: self.columns[name].column_format for name in names}
         return converted(self.derivation.added(batch, names), formats)
 

@@ -204,3 +204,29 @@ def test_calendar_parts_are_the_clocks_and_comparisons_the_instants(tmp_path, st
         assert list(result[f"c{number}"]) == expected, sql
     predicted = Predictor(summary["model"])(table)["prediction"].to_pylist()
     assert predicted == [time.hour >= 12 for time in times["a"]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "transform"),
+    [
+        (pa.uint64(), {}),
+        (pa.decimal128(38), {}),
+        pytest.param(pa.uint64(), {"graph": True}, marks=pytest.mark.tfx),
+    ],
+)
+def test_whole_numbers_beyond_int64_keep_their_digits(tmp_path, kind, transform):
+    users = [2**63 + 4096 * (number % 7) + number for number in range(600)]
+    table = pa.table({"user": pa.array(users, kind), "y": [user % 10 < 3 for user in users]})
+    sql = {"derive": {"arm": "user % 10", "half": "user / 2"}, "where": f"user <> {users[5]}"}
+    features = {"arm": "number", "user": "number", "half": "ignore"}
+    summary = run(tmp_path, table, input=sql, features=features, transform=transform)
+    kept = [user for user in users if user != users[5]]
+    found = [frame(summary, split=split) for split in ("train", "eval")]
+    rows = sorted(row for part in found for row in zip(part.user, part.arm, part.half, strict=True))
+    assert rows == sorted((user, user % 10, user / 2) for user in kept)
+    predictor, labels = Predictor(summary["model"]), table["y"].to_pylist()
+    assert predictor(table)["prediction"].to_pylist() == labels
+    assert [row["prediction"] for row in predictor([{"user": user} for user in users])] == labels
+    (tmp_path / "new.csv").write_text("user\n" + "\n".join(map(str, users)))
+    predict(summary["model"], tmp_path / "new.csv", tmp_path / "scores.parquet")
+    assert pq.read_table(tmp_path / "scores.parquet").equals(predictor(table))

@@ -126,6 +126,17 @@ def test_keys_match_by_value_whatever_their_width(tmp_path):
     assert_same(joined, {"a_v": [None, 1, 2] * 4, "b_v": [None, 3, None] * 4})
 
 
+def test_a_tables_sql_sees_every_digit(tmp_path):
+    codes = np.uint64(2**63) + np.arange(4, dtype=np.uint64)
+    rows = pd.DataFrame({"k": [0, 1, 2, 3] * 3, "y": 1, "id": range(12)})
+    write(tmp_path, {"rows": rows, "a": pd.DataFrame({"k": range(4), "code": codes})})
+    table = {"path": "a.parquet", "by": "k", "derive": {"last": "code % 10"}}
+    table["where"] = f"code <> {codes[1]}"
+    config = {"input": {"path": "rows.parquet"}, "tables": {"a": table}, "trainer": {"label": "y"}}
+    joined = examples_of(run(tmp_path, config, "Join")).sort_values("id")
+    assert_same(joined, {"a_last": [8, None, 0, 1] * 3})
+
+
 def test_float32_and_binary_keys_match_their_written_forms(tmp_path):
     codes = [b"\xff\x00", b"text", None]
     rows = pd.DataFrame({"x": [0.1, 0.3, 0.2] * 4, "code": codes * 4, "y": 1, "id": range(12)})

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.column_formats import ColumnFormats, typed
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.feature_types import BYTES, feature_type
 from fullcount.data.ingest.settings import IngestSettings
@@ -57,7 +57,11 @@ class InputSql:
         """A copy for input of this schema, whose `sources` were read with `formats`."""
         sources = set(self.sources())
         lists = [field.name for field in schema if field.name in sources and is_list(field.type)]
-        return replace(self, derivation=replace(self.derivation, formats=formats, lists=lists))
+        # DuckDB's decimals have 38 digits.
+        widest = (f.name for f in schema if f.name in sources and pa.types.is_decimal256(f.type))
+        floats = {name: typed(formats[name]) for name in widest}
+        derivation = replace(self.derivation, formats={**formats, **floats}, lists=lists)
+        return replace(self, derivation=derivation)
 
     def schema(self, of_input: pa.Schema) -> pa.Schema:
         """The output's schema. This raises if an expression does not fit its columns' types."""

@@ -83,13 +83,15 @@ class TableReader:
         names, formats = self.own_names, self.plan.formats
         sources = self.sql.sources(names)
         read = {name: formats[name] for name in sources}
-        derived = {name: formats[name] for name in names if name not in read}
+        exact = self.sql.derivation.huge_inputs.intersection(self.sql.sources(), sources)
+        read |= {name: with_all_digits(read[name]) for name in exact}
+        after_sql = {name: formats[name] for name in names if name in exact or name not in read}
         schema = pa.schema((name, self.plan.type_of(name)) for name in names)
         with naming(unit.source):
             for batch in self.dataset.read(unit, sources):
                 batch, odd = converted_or_missing(_without_bytes(batch), read)
                 progress.odd = with_later(progress.odd, odd, progress.rows)
-                kept = converted(self.sql(batch, names), derived)
+                kept = converted(self.sql(batch, names), after_sql)
                 progress.rows += len(batch)
                 progress.dropped[FILTERED] += len(batch) - len(kept)
                 yield conform(kept, schema)
