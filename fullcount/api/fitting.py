@@ -11,7 +11,7 @@ from fullcount.api.fitted import MODEL_FOLDER, Model, Training
 from fullcount.api.keywords import change_paths, settings_of
 from fullcount.api.running import run_loaded
 from fullcount.cli.split_choice import split_for
-from fullcount.errors import InputError, each_notice_once, notify, quote
+from fullcount.errors import InputError, each_notice_once, notify
 from fullcount.model.publishing import local_model
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.config_file import load_config, resolved
@@ -78,8 +78,10 @@ def _choose_split(settings: dict[str, Any], config: Config) -> bool:
         return False
     if split := split_for(config):
         settings.setdefault("examples", {})[split.setting] = split.column
+        if split.sql:
+            settings["input"]["derive"] = {**config.ingest.derive, split.column: split.sql}
         notify(
-            f"The rows are split by {quote(split.column)}, since {split.reason}. For a random "
+            f"The rows are split by {split.description}, since {split.reason}. For a random "
             f"split, pass {split.setting}=None."
         )
     return bool(split)

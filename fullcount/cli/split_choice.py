@@ -8,29 +8,21 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fullcount.cli.sample import take_sample
-from fullcount.engine.kernels.columns import as_floats
+from fullcount.cli.sample import InputSample, take_sample
+from fullcount.cli.time_choice import EventTime, derivable_times, event_times, moment_among
+from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine.kernels.hashing import hash_cells
-from fullcount.features.automatic import Sample
+from fullcount.errors import quote
 from fullcount.features.columns import Column
-from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.features.identifiers import is_named_as_id
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.pipeline.config import Config
+from fullcount.read_options import ReadOptions
 
-_BIRTH = re.compile(r"(?i)birth|born|(^|[\W_])dob($|[\W_])")
-_TIME_NAME = re.compile(r"(?i)time|date|epoch|(^|[\W_])(ts|at|dt)$")
-_PERIOD_NAME = re.compile(r"(?i)(^|[\W_])(year|quarter|month|week|day|period|step|wave)s?$")
 _ENTITY_NAME = re.compile(
     r"(?i)(patient|person|subject|participant|student|employee|customer|client|user|member|account|"
     r"household|device|session)s?([\W_]?(no|nr|num|number|name|code))?$"
 )
-# Whole numbers that spell a date, or count from 1970 in seconds or less.
-_DATES, _FIRST_EPOCH = (19_000_101, 21_001_231), 10**8
-# A row without a time is dropped, and fewer times than this leave none for eval.
-_MOST_MISSING, _FEWEST_TIMES = 0.02, 5
-# Times that span more years than this describe people or things, unless the file follows them.
-_MOST_YEARS, _IN_ORDER = 40, 0.9
 _FEWEST_KEYS, _MANY_KEYS, _FEWEST_ROWS_A_KEY, _FEW_ROWS_A_KEY = 20, 100, 1.2, 100
 # The shares of the label's variance between keys from which a key matters, may be an entity
 # without being named as one, and settles the label.
@@ -38,11 +30,16 @@ _MATTERS, _CLUSTERS, _SETTLES, _Z_SCORE = 0.05, 0.3, 0.9, 4
 
 
 class SplitChoice(NamedTuple):
-    """`setting` is the key under `examples`."""
+    """`setting` is the key under `examples`. With `sql`, the column has to be derived."""
 
     setting: str
     column: str
     reason: str
+    sql: str | None = None
+
+    @property
+    def description(self) -> str:
+        return quote(self.column) + f", derived as {self.sql}" * bool(self.sql)
 
 
 def split_for(config: Config) -> SplitChoice | None:
@@ -57,62 +54,90 @@ def split_for(config: Config) -> SplitChoice | None:
     coding = LabelCoding.of(columns[label], None, sample.rows)
     for name in (*sql.derivation.behind([label]), config.trees.get("weight", "")):
         columns.pop(name, None)
-    split = choose_split(columns, sample.for_training, coding)
+    split = choose_split(columns, sample, options, coding)
     return None if split and split.setting == "split_by" and len(columns) == 1 else split
 
 
 def choose_split(
-    columns: Mapping[str, Column], sample: Sample, coding: LabelCoding, needs_time: bool = False
+    columns: Mapping[str, Column], sample: InputSample, options: ReadOptions, coding: LabelCoding
 ) -> SplitChoice | None:
-    """A key comes before a time only if it settles the label, which leaves nothing to forecast.
-
-    With `needs_time`, only a date or a time will do.
-    """
-    single = {name: column for name, column in columns.items() if not column.is_list}
-    single = {n: c for n, c in single.items() if c.meaning in ("date", "time") or not needs_time}
-    times = {n: rank for n, column in single.items() if (rank := as_event_time(column, sample))}
-    keys = _entity_keys({n: c for n, c in single.items() if n not in times}, sample.rows, coding)
+    """A key comes before a time only if it settles the label, which leaves nothing to forecast."""
+    times = usable_times(columns, sample, coding)
+    others = {n: c for n, c in columns.items() if not (c.is_list or n in (t.name for t in times))}
+    keys = _entity_keys(others, sample.rows, coding)
     key = max(keys, key=keys.__getitem__, default=None)
-    if key is not None and (keys[key][0] or not times):
+    split = split_by_time(moment_among(times).name) if times else None
+    if not any(time.is_time for time in times):
+        split = _by_derived_time(columns, sample, options, coding) or split
+    if key is not None and (keys[key][0] or not split):
         return SplitChoice("split_by", key, "rows with one value of it have much the same label")
-    if times:
-        time = max(times, key=times.__getitem__)
-        return SplitChoice("split_by_time", time, "a model is used on later rows than it learned")
+    return split
+
+
+def split_by_time(column: str, sql: str | None = None) -> SplitChoice:
+    return SplitChoice(
+        "split_by_time", column, "a model is used on later rows than it learned", sql
+    )
+
+
+def usable_times(
+    columns: Mapping[str, Column], sample: InputSample, coding: LabelCoding
+) -> list[EventTime]:
+    """Those that the rows can be split by, without dropping rows of one kind of label."""
+    ranks, usable = _label_ranks(sample.rows, coding)
+    return [
+        time
+        for time in event_times(columns, sample.for_training)
+        if not (time.has_gaps and any(_differ_by(np.isnan(time.numbers)[usable], r) for r in ranks))
+    ]
+
+
+def _by_derived_time(
+    columns: Mapping[str, Column], sample: InputSample, options: ReadOptions, coding: LabelCoding
+) -> SplitChoice | None:
+    name = "period"
+    while name in map(str.lower, sample.names):
+        name = f"_{name}"
+    for sql in derivable_times(columns, sample.for_training):
+        rows = sample.compiled(IngestSettings(derive={name: sql}), options)(sample.rows)
+        derived = replace(sample, rows=rows)
+        if usable_times({name: derived.columns(derived.formats(options))[name]}, derived, coding):
+            return split_by_time(name, sql)
     return None
 
 
-def as_event_time(column: Column, sample: Sample) -> tuple[bool, bool, float] | None:
-    """How likely the column says when each row happened, or None. Later times come first."""
-    values, is_time = column.values(sample.rows)[0], column.meaning in ("date", "time")
-    if _BIRTH.search(column.name) or not (is_time or column.meaning in ("int", "float")):
-        return None
-    numbers = as_floats(column.times(values)) if is_time else column.numbers(values)
-    known = numbers[np.isfinite(numbers)]
-    fewest = _FEWEST_TIMES if sample.is_whole else 2
-    if len(known) < (1 - _MOST_MISSING) * len(numbers) or len(np.unique(known)) < fewest:
-        return None
-    ranks = np.sort(known).searchsorted(known)
-    is_in_order = bool(abs(np.corrcoef(ranks, np.arange(len(ranks)))[0, 1]) > _IN_ORDER)
-    if is_time:
-        is_event = is_in_order or np.ptp(known) < _MOST_YEARS * 365 * MICROSECONDS_A_DAY
-    else:
-        is_moment = (
-            known.min() >= _FIRST_EPOCH or _DATES[0] <= known.min() <= known.max() <= _DATES[1]
-        )
-        is_event = bool(_TIME_NAME.search(column.name) and is_moment)
-        is_event |= bool(_PERIOD_NAME.search(column.name)) and is_in_order
-    return (is_time, is_in_order, float(np.median(known))) if is_event else None
+def _label_ranks(rows: pa.RecordBatch, coding: LabelCoding) -> tuple[list[np.ndarray], np.ndarray]:
+    """The ranks of each of the label's targets, and the rows that have a label."""
+    targets, usable = coding(rows)
+    ranks = [np.sort(target).searchsorted(target).astype(float) for target in targets[usable].T]
+    return ranks, usable
+
+
+def _differ_by(is_marked: np.ndarray, labels: np.ndarray) -> bool:
+    """Whether the marked rows have other labels than the rest, beyond chance."""
+    marked, others = labels[is_marked], labels[~is_marked]
+    if not (len(marked) and len(others)):
+        return False
+    error = labels.std() * np.sqrt(1 / len(marked) + 1 / len(others))
+    return bool(abs(marked.mean() - others.mean()) > _Z_SCORE * error)
+
+
+def _may_be_key(column: Column, rows: pa.RecordBatch) -> bool:
+    """pandas holds whole numbers as floats once one of them is missing."""
+    if column.meaning != "float":
+        return column.meaning in ("int", "string")
+    numbers = column.numbers(column.values(rows)[0])
+    return not (np.floor(numbers) < numbers).any()
 
 
 def _entity_keys(
     columns: Mapping[str, Column], rows: pa.RecordBatch, coding: LabelCoding
 ) -> dict[str, tuple[bool, bool, float]]:
     """For each: whether it settles the label, whether it is named as a key, and its share."""
-    targets, usable = coding(rows)
+    labels, usable = _label_ranks(rows, coding)
     cells = {name: hash_cells(rows.column(name))[usable] for name in columns}
-    labels = [np.sort(target).searchsorted(target).astype(float) for target in targets[usable].T]
     keys: dict[str, tuple[bool, bool, float]] = {}
-    for name in (name for name, column in columns.items() if column.meaning in ("int", "string")):
+    for name in (name for name, column in columns.items() if _may_be_key(column, rows)):
         _, first, groups = np.unique(cells[name], return_index=True, return_inverse=True)
         rows_a_key = len(groups) / max(1, len(first))
         if len(first) < _FEWEST_KEYS or rows_a_key < _FEWEST_ROWS_A_KEY:

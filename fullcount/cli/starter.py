@@ -16,8 +16,9 @@ import pyarrow as pa
 import yaml
 
 from fullcount.cli.sample import InputSample, require_column, sample_target, take_sample
-from fullcount.cli.split_choice import SplitChoice, choose_split
+from fullcount.cli.split_choice import SplitChoice, choose_split, split_by_time, usable_times
 from fullcount.cli.table_choice import TableChoice, choose_tables
+from fullcount.cli.time_choice import moment_among
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine.kernels.columns import cast, list_parts, value_type, with_values
 from fullcount.errors import InputError, quote
@@ -73,18 +74,23 @@ def draft_config(
         for name, choice in choices.items()
         if (reason := _reason_to_leave_out(described[name], choice, coding, training))
     } | dict.fromkeys(sources, "the label is computed from it")
-    tables = choose_tables(table_paths, sample, formats, [label, *sources])
+    candidates = {name: described[name] for name in choices if name not in sources}
+    dated = {n: column for n, column in candidates.items() if column.meaning in ("date", "time")}
+    times = usable_times(dated, sample, coding)
+    moment = moment_among(times) if times else None
+    tables = choose_tables(table_paths, sample, formats, [label, *sources], moment)
     events = [name for name, table in tables.items() if table.time]
     if len(left_out) == len(sample.names) - 1 and not tables:
         reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])
         raise InputError(f"{data} has no column to predict {quote(label)} from.{reasons}")
-    candidates = {name: described[name] for name in choices if name not in sources}
-    split = choose_split(candidates, training, coding, needs_time=bool(events))
-    if events and split is None:
+    if events and moment is None:
         raise InputError(
             f"--table {events[0]} holds events, and no column of {data} says when a row is "
             "predicted. Add one, or write a config with `outcome`."
         )
+    split = split_by_time(moment.name) if events and moment else None
+    split = split or choose_split(candidates, sample, options, coding)
+    derive |= {split.column: split.sql} if split and split.sql else {}
     if split and split.setting == "split_by" and {*choices} <= {*left_out, split.column}:
         split = None  # It is the only feature.
     name = _pipeline_name(data, label)

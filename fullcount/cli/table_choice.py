@@ -6,19 +6,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fullcount.cli.sample import InputSample, take_sample
-from fullcount.cli.split_choice import as_event_time
+from fullcount.cli.time_choice import EventTime, event_times, latest
 from fullcount.data.column_formats import ColumnFormats, with_all_digits
 from fullcount.data.names import name_key
 from fullcount.data.related.keys import KeyedBatch, key_kind
 from fullcount.engine.kernels.columns import is_list
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import InputError, naming, quote
+from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.features.identifiers import is_named_as_id
 from fullcount.read_options import ReadOptions
 
 _MOST_GROUPINGS = 5
 # Columns of other names are one key if this share of the rows match, in at least so many values.
 _MOSTLY, _FEWEST_KEYS = 0.5, 3
+# Up to this share of a lookup's rows may seem to come too late by mistake.
+_SELDOM = 0.05
 
 
 class TableChoice(NamedTuple):
@@ -62,33 +65,41 @@ class _Pair(NamedTuple):
 
 
 def choose_tables(
-    paths: Mapping[str, str], rows: InputSample, formats: ColumnFormats, besides: Sequence[str]
+    paths: Mapping[str, str],
+    rows: InputSample,
+    formats: ColumnFormats,
+    besides: Sequence[str],
+    moment: EventTime | None,
 ) -> dict[str, TableChoice]:
-    """`besides` are the label and what it is made from."""
+    """`besides` are the label and what it is made from, and `moment` is the rows' time."""
     ours, choices = _Keys(rows, formats, besides) if paths else None, {}
     for name, path in paths.items():
         assert ours is not None
         with naming(f"--table {name}"):
-            choices[name] = _choose(name, take_sample(path, ReadOptions()), ours, rows.is_whole)
+            choices[name] = _choose(
+                name, take_sample(path, ReadOptions()), ours, rows.is_whole, moment
+            )
     return choices
 
 
-def _choose(name: str, table: InputSample, ours: _Keys, is_whole: bool) -> TableChoice:
+def _choose(
+    name: str, table: InputSample, ours: _Keys, is_whole: bool, moment: EventTime | None
+) -> TableChoice:
     formats = table.formats(ReadOptions())
     theirs = _Keys(table, formats, ())
     pairs = sorted(_pairs(name, ours, theirs, is_whole and table.is_whole), reverse=True)
-    columns, sample = table.columns(formats), table.for_training
-    timed = (c for c in columns.values() if c.meaning in ("date", "time") and not c.is_list)
-    times = {column.name: rank for column in timed if (rank := as_event_time(column, sample))}
+    dated = {n: c for n, c in table.columns(formats).items() if c.meaning in ("date", "time")}
+    times = event_times(dated, table.for_training)
     entities = [pair for pair in pairs if theirs.kinds[pair.in_table] != "times"]
     unique = [pair for pair in entities if theirs.is_unique([pair.in_table])]
     # A table of events may number its rows as the input does.
     if unique and (not times or unique[0] == entities[0]):
-        return TableChoice(table, unique[0].spelled, None)
+        time = moment and _time_of_later_rows(unique[0], ours, theirs, times, moment)
+        return TableChoice(table, unique[0].spelled, time)
     if times and (recurring := [pair for pair in entities if pair not in unique]):
         best = list({pair.in_rows: pair for pair in reversed(recurring)}.values())
         by = [pair.spelled for pair in sorted(best, reverse=True)[:_MOST_GROUPINGS]]
-        return TableChoice(table, by if len(by) > 1 else by[0], max(times, key=times.__getitem__))
+        return TableChoice(table, by if len(by) > 1 else by[0], latest(times).name)
     named = [pair for pair in pairs if pair.is_named_alike]
     if named and theirs.is_unique([pair.in_table for pair in named]):
         return TableChoice(table, [pair.spelled for pair in named], None)
@@ -96,6 +107,30 @@ def _choose(name: str, table: InputSample, ours: _Keys, is_whole: bool) -> Table
     if entities:
         fault = f"its {quote(entities[0].in_table)} repeats, and no column says when a row happened"
     raise InputError(f"{fault}. Leave the table out here, and describe it under `tables`.")
+
+
+def _time_of_later_rows(
+    pair: _Pair, ours: _Keys, theirs: _Keys, times: Sequence[EventTime], moment: EventTime
+) -> str | None:
+    """The time of a table with one row for each key, if its rows often come after the input's.
+
+    As a lookup, such a table would show what happened later.
+    """
+    if not (times := [time for time in times if not time.is_deadline]):
+        return None
+    first = min(times, key=lambda time: time.median)
+    places = TextIndex(theirs.keyed.keys([pair.in_table]))(ours.keyed.keys([pair.in_rows]))
+    delays = (first.numbers[places] - moment.numbers)[places >= 0]
+    # A day allows for dates beside times, and for time zones.
+    later = np.count_nonzero(delays > MICROSECONDS_A_DAY)
+    if later <= _SELDOM * len(delays):
+        return None
+    if not (delays < 0).any():
+        raise InputError(
+            f"its {quote(first.name)} is never before the input's {quote(moment.name)}, so its "
+            "rows are not known yet when a prediction is needed. Leave the table out."
+        )
+    return first.name
 
 
 def _pairs(table: str, ours: _Keys, theirs: _Keys, is_whole: bool) -> Any:

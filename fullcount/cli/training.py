@@ -40,7 +40,7 @@ def init_command(args: argparse.Namespace) -> None:
     if starter.left_out:
         print(f"left out, with reasons in the config: {listing(starter.left_out)}")
     if split := starter.split:
-        print(f"{split.setting}: {quote(split.column)}, since {split.reason}")
+        print(f"{split.setting}: {split.description}, since {split.reason}")
     for name, table in starter.tables.items():
         kind = f"events at {quote(table.time)}" if table.time else "a lookup"
         print(f"table {name}: {kind}, by {json.dumps(table.by, ensure_ascii=False)}")

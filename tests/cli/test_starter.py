@@ -16,6 +16,9 @@ def days(first, count):
     return pd.Timestamp(first) + pd.to_timedelta(RANDOM.integers(0, count, 1500), "D")
 
 
+DAY, ONE_DAY = days("2023", 700), pd.Timedelta("1D")
+
+
 def drafted(folder, capfd, label, **columns):
     pd.DataFrame({"x": RANDOM.random(1500), **columns}).to_csv(folder / "t.csv", index=False)
     arguments = "init", folder / "t.csv", "--label", label, "--dir", folder, "--force"
@@ -31,7 +34,17 @@ def drafted(folder, capfd, label, **columns):
         ({"year": 2000 + np.arange(1500) // 150}, {"split_by_time": "year"}),
         ({"year": 2000 + WHO % 10, "birth_date": days("1990", 900)}, None),
         ({"since": days("1930", 30_000), "closed": days("2024", 9).where(NOISE > 0)}, None),
+        ({"updated": DAY + 99 * ONE_DAY, "placed": DAY}, {"split_by_time": "placed"}),
+        ({"shipped": DAY + NOISE * ONE_DAY * 9, "placed": DAY}, {"split_by_time": "placed"}),
+        ({"day": DAY, "at": DAY + ONE_DAY * WHO / 200}, {"split_by_time": "at"}),
+        ({"seen": DAY.where(WHO > 9)}, {"split_by_time": "seen"}),
+        ({"repaid": DAY.where(WHO > 9), "y": WHO > 9}, None),
+        ({"week": np.arange(1500) % 100}, {"split_by_time": "week"}),
+        ({"month": np.arange(1500) % 12 + 1}, None),
+        ({"day": DAY.strftime("%Y%m%d").astype(int)}, {"split_by_time": "day"}),
+        ({"Order date": 45_000 + WHO}, {"split_by_time": "Order date"}),
         ({"user_id": WHO}, None),
+        ({"user_id": np.where(WHO, WHO, np.nan), "y": LASTING}, {"split_by": "user_id"}),
         ({"user_id": WHO, "y": LASTING}, {"split_by": "user_id"}),
         ({"user_id": WHO, "y": LASTING, "seen": days("2024", 90)}, {"split_by": "user_id"}),
         (
@@ -45,6 +58,29 @@ def drafted(folder, capfd, label, **columns):
 def test_the_split_is_random_only_where_that_is_fair(tmp_path, capfd, columns, examples):
     config = drafted(tmp_path, capfd, "y", **{"y": RANDOM.integers(0, 2, 1500)} | columns)
     assert config.get("examples") == examples
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"Year": DAY.year, "Month": DAY.month, "Day": DAY.day},
+        {"sale year": DAY.year, "sale quarter": DAY.quarter, "period": 1},
+        {"week": DAY.strftime("%G-W%V")},
+        {'the "quarter"': DAY.to_period("Q")},
+        {"week": DAY.to_period("W")},
+    ],
+)
+def test_a_time_in_parts_or_as_a_period_splits_the_rows_too(tmp_path, capfd, columns):
+    assert (
+        "split_by_time"
+        in drafted(tmp_path, capfd, "y", y=NOISE, row=range(1500), **columns)["examples"]
+    )
+    assert outcome(capfd, "run", tmp_path / "pipeline.yaml", "--until", "ExampleGen")[0] == 0
+    train, later = (
+        DAY[pd.read_parquet(next(tmp_path.rglob(f"Split-{split}")))["row"]]
+        for split in ("train", "eval")
+    )
+    assert train.max() < later.min() and len(train) + len(later) == 1500
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The ledger of a join, and what is refused."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -109,3 +110,20 @@ def test_init_proposes_keys_and_times_that_pass_check(tmp_path, monkeypatch, cap
     write(tmp_path, {"people": pd.concat([frames["people"]] * 2)}, ".csv")
     assert main(["check", str(config_file(tmp_path, shop_config(".csv")))]) != 0
     assert "people.csv has 2 rows with" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("column", "days", "time"),
+    [("sent", (-30, -1), None), ("sent", (-30, 30), "sent"), ("expires", (9, 30), None)],
+)
+def test_init_joins_no_later_rows_as_a_lookup(tmp_path, monkeypatch, capsys, column, days, time):
+    monkeypatch.chdir(tmp_path)
+    visits = shop(0)["visits"].rename(columns={"id": "visit_id"})
+    offsets = pd.to_timedelta(np.random.default_rng(0).integers(*days, len(visits)), "D")
+    letters = pd.DataFrame({"visit_id": visits.visit_id, column: visits.asked + offsets})
+    write(tmp_path, {"visits": visits, "letters": letters}, ".csv")
+    words = ["init", "visits.csv", "--label", "y", "--table=letters=letters.csv", "--force"]
+    assert main(words) == 0 and load_config("pipeline.yaml").tables["letters"].time == time
+    later = pd.DataFrame({"visit_id": visits.visit_id, "sent": visits.asked + pd.Timedelta("9D")})
+    write(tmp_path, {"letters": later}, ".csv")
+    assert main(words) == 2 and "'sent' is never before" in capsys.readouterr().err
