@@ -12,6 +12,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from fullcount.api.fitting import fit_model
 from fullcount.data.frames import is_frame, table_of
+from fullcount.data.odd_cells import converted_or_missing
+from fullcount.engine.kernels.columns import single_batch
 from fullcount.errors import InputError, notices_where
 
 __all__ = ["Classifier", "Regressor"]
@@ -82,7 +84,11 @@ class _Estimator(BaseEstimator):
 
     def _outputs(self, X: Any) -> pa.Table:
         check_is_fitted(self)
-        return self.model_(self._table(X, reset=False))
+        rows = single_batch(self._table(X, reset=False))
+        # As in `fit`, and in a file, a rare cell that is not of its column's type is missing.
+        typed, odd = converted_or_missing(rows, self.model_.formats)
+        are_slips = all(cells.are_slips(len(rows)) for cells in odd.values())
+        return self.model_(pa.Table.from_batches([typed if odd and are_slips else rows]))
 
     def _table(self, X: Any, reset: bool) -> pa.Table:
         """After `fit`, the columns get the names that they had there."""
@@ -110,7 +116,12 @@ class Classifier(ClassifierMixin, _Estimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         outputs = self._outputs(X)
-        columns = [outputs[f"probability_{at}"].to_numpy() for at in range(len(self.classes_))]
+        names, never = (
+            (f"probability_{at}" for at in range(len(self.classes_))),
+            np.zeros(len(outputs)),
+        )
+        # A filter in `config` may have left no row of a class.
+        columns = [outputs[n].to_numpy() if n in outputs.schema.names else never for n in names]
         return np.column_stack(columns).astype(np.float64)
 
     def predict(self, X: Any) -> np.ndarray:

@@ -51,6 +51,7 @@ class ColumnFormat:
         is_shuffled: Its whole numbers all differ, and are in no order, unlike row numbers.
         keeps_float32: Such values are not widened, since SQL and categories take them as they
             were written.
+        allows_fractions: Whole numbers are read as floats wherever a fraction is among them.
     """
 
     type: str = "string"
@@ -73,6 +74,7 @@ class ColumnFormat:
     is_index: bool = False
     is_shuffled: bool = False
     keeps_float32: bool = False
+    allows_fractions: bool = False
 
     @property
     def arrow_type(self) -> pa.DataType:
@@ -152,6 +154,11 @@ def as_written(column_format: ColumnFormat) -> ColumnFormat:
 def with_all_digits(column_format: ColumnFormat) -> ColumnFormat:
     """Whole numbers beyond int64 are read as text, since a float would merge some."""
     return replace(column_format, type="string") if column_format.is_huge else column_format
+
+
+def with_fractions(column_format: ColumnFormat) -> ColumnFormat:
+    """For scoring: an amount that happened to be whole in training need not stay so."""
+    return replace(column_format, allows_fractions=column_format.type == "int")
 
 
 def written_times(formats: ColumnFormats) -> dict[str, ColumnFormat]:

@@ -49,6 +49,10 @@ class ConversionError(InputError):
     column = ""
 
 
+class _FractionError(ConversionError):
+    pass
+
+
 def converted(
     batch: pa.RecordBatch, formats: ColumnFormats, is_lenient: bool = False
 ) -> pa.RecordBatch:
@@ -90,6 +94,12 @@ def read_as(
         elif column_format.nulls and ColumnFormat().typed_as(column.type).type in ("int", "float"):
             column = _without_numbers(column, column_format.nulls)
         return _as_type(column, column_format)
+    except _FractionError as error:
+        if column_format.allows_fractions:
+            floats = read_as(column, replace(column_format, type="float"), name, is_lenient)
+            if pc.max(pc.abs(floats)).as_py() < MAX_EXACT_FLOAT:  # Or long codes would merge.
+                return floats
+        raise _naming_column(error, column_format, name) from None
     except (ConversionError, pa.ArrowException) as error:
         raise _naming_column(error, column_format, name) from None
 
@@ -106,11 +116,19 @@ def wall_clock(column: pa.Array, column_format: ColumnFormat, name: str) -> pa.A
         raise _naming_column(error, column_format, name) from None
 
 
-def odd_rows(text: pa.Array, column_format: ColumnFormat) -> np.ndarray:
+def odd_rows(column: pa.Array, column_format: ColumnFormat, name: str) -> np.ndarray:
     """Marks the odd cells. A number or date that could be read in two ways is not one."""
-    if (meaning := typed(column_format).type) in ("string", "bool"):
-        return np.zeros(len(text), bool)
-    cells = _cells(text, column_format)
+    is_odd = np.zeros(len(column), bool)
+    if is_text(column.type) and typed(column_format).type not in ("string", "bool"):
+        is_odd = _is_unparsed(column, column_format)
+    if column_format.type == "int" and not (column_format.allows_fractions or is_list(column.type)):
+        floats = read_as(column, replace(column_format, type="float"), name, is_lenient=True)
+        is_odd |= _is_fraction(floats).to_numpy(zero_copy_only=False)
+    return is_odd
+
+
+def _is_unparsed(text: pa.Array, column_format: ColumnFormat) -> np.ndarray:
+    cells, meaning = _cells(text, column_format), typed(column_format).type
     if meaning in _TIMES:
         values = pc.coalesce(*(spellings.parse_times(cells, o).clock for o in ("dmy", "mdy")))
     else:
@@ -315,11 +333,20 @@ def _require_source(column: pa.Array, column_format: ColumnFormat) -> str:
     return source
 
 
+def _is_fraction(numbers: pa.Array) -> pa.Array:
+    return pc.less(pc.floor(numbers), numbers).fill_null(False)
+
+
 def _as_type(column: pa.Array, column_format: ColumnFormat) -> pa.Array:
     kind, source = column_format.arrow_type, _require_source(column, column_format)
     if source == "float" and column_format.type != "float":
         column = cast(column, pa.float64())
         column = pc.if_else(pc.is_nan(column), None, column)
+        if column_format.type == "int" and len(odd := column.filter(_is_fraction(column))):
+            raise _FractionError(
+                f"{odd[0]} is not a whole number. Round it, or train with the column as a float "
+                "in `types`."
+            )
     if source in ("int", "float") and column_format.type in ("bool", "duration"):
         column = cast(column, pa.int64())
         others = column.filter(pc.not_equal(column, pc.bit_wise_and(column, 1)))

@@ -14,7 +14,7 @@ from fullcount.data.conversion import ConversionError, converted, odd_rows
 from fullcount.data.readers.dataset import Dataset, InputUnit
 from fullcount.data.type_inference import FEWEST_CELLS, MOST_ODD
 from fullcount.engine import OddCells
-from fullcount.engine.kernels.columns import is_text, make_batch, named_columns
+from fullcount.engine.kernels.columns import cast, make_batch, named_columns
 from fullcount.errors import InputError, notify, quote
 
 
@@ -26,6 +26,11 @@ class OddRows:
     errors: int
     first: int
     example: str
+
+    def are_slips(self, rows: int) -> bool:
+        """Whether they are few enough, among so many rows, to be scored as missing."""
+        words = self.count - self.errors
+        return not words or (words <= MOST_ODD * rows and rows >= FEWEST_CELLS)
 
 
 def with_later(
@@ -55,16 +60,12 @@ def _without_odd_cells(
     batch: pa.RecordBatch, formats: ColumnFormats
 ) -> tuple[pa.RecordBatch, dict[str, OddRows]]:
     columns, found = named_columns(batch), {}
-    for name, text in columns.items():
-        if (
-            name in formats
-            and is_text(text.type)
-            and (is_odd := odd_rows(text, formats[name])).any()
-        ):
-            odd = text.filter(pa.array(is_odd))
+    for name, column in columns.items():
+        if name in formats and (is_odd := odd_rows(column, formats[name], name)).any():
+            odd = cast(column.filter(pa.array(is_odd)), pa.string())
             errors = pc.match_substring_regex(odd, ERROR_CELL).true_count
             found[name] = OddRows(len(odd), errors, int(np.argmax(is_odd)), odd[0].as_py())
-            columns[name] = pc.if_else(pa.array(is_odd), None, text)
+            columns[name] = column.take(pa.array(np.arange(len(column)), mask=is_odd))
     return make_batch(columns, batch.num_rows), found
 
 
@@ -78,11 +79,8 @@ def check_odd_cells(
             columns[name].append((unit, odd))
     for name, parts in columns.items():
         (unit, first), count = parts[0], sum(odd.count for _, odd in parts)
-        (place,), words = (
-            dataset.places(unit, [first.first]),
-            count - sum(o.errors for _, o in parts),
-        )
-        if words > MOST_ODD * rows or (words and rows < FEWEST_CELLS):
+        (place,), errors = dataset.places(unit, [first.first]), sum(odd.errors for _, odd in parts)
+        if not replace(first, count=count, errors=errors).are_slips(rows):
             kind = formats[name].amount_unit or typed(formats[name]).type
             raise InputError(
                 f"{unit.source}, {place}: column {quote(name)} was read as {kind} in training, but "

@@ -1,7 +1,7 @@
 """Gives raw rows the labels and weights that the Trainer saw for them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from fullcount.engine.kernels.columns import cast, take
 from fullcount.engine.ledger import FILTERED
 from fullcount.errors import InputError, quote
 from fullcount.features.columns import is_number, values_of
+from fullcount.features.encodings import Kept
 from fullcount.features.labels import classes_of
 from fullcount.features.plan import Plan
 from fullcount.imports import require_extra
@@ -119,6 +120,9 @@ def labeller_of(predictor: Predictor, formats: ColumnFormats, scratch: Path) -> 
         predictor.model,
         predictor.plan and Plan.load(predictor.plan.folder, derives=False),
     )
+    if plan and not trees.target.classes:  # An amount need not stay whole.
+        amounts = [replace(e, dtype="float64") if type(e) is Kept else e for e in plan.encodings]
+        plan = replace(plan, encodings=amounts)
     graph = None if plan else unpack_transform(predictor.folder, scratch)
     return Labeller(trees.target.label, trees.weight, formats, plan, graph, trees.label_care)
 

@@ -34,7 +34,9 @@ from fullcount.evaluation.options import (
     EvaluationOptions,
 )
 from fullcount.evaluation.slices import EVAL, Splits
+from fullcount.features.coverage import coverage_of
 from fullcount.features.encodings import MICROSECONDS_A_DAY
+from fullcount.model.input_checks import history_notes
 from fullcount.model.predictor import Predictor
 from fullcount.model.tree_model import training_report
 from fullcount.read_options import ReadOptions
@@ -131,6 +133,9 @@ class _Monitor:
             result["rows"] = ledger.total.rows_out
         if not self._data.get("profiles"):
             self._notes.append("The model has no profile of its training rows to tell drift by.")
+        if (join := self._predictor.model.join) and (plan := self._predictor.plan):
+            coverage = coverage_of(plan, sample, is_derived=True)
+            self._notes += history_notes({n: coverage[n] for n in join.history & {*coverage}}, plan)
         drift = self._model, self._report, sample, asked.drift_threshold
         return result | {
             "notes": [*self._notes, *result["notes"]],

@@ -10,7 +10,13 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormat, ColumnFormats, stored_form, with_all_digits
+from fullcount.data.column_formats import (
+    ColumnFormat,
+    ColumnFormats,
+    stored_form,
+    with_all_digits,
+    with_fractions,
+)
 from fullcount.data.conversion import converted
 from fullcount.data.examples import (
     Examples,
@@ -90,6 +96,9 @@ class NewRows:
             for name in others
             if name in columns.formats
         }
+        label = predictor.model.target.label
+        if predictor.plan and label in known and not predictor.model.target.classes:
+            known[label] = with_fractions(known[label])
         self._dataset, self._formats = open_for_scoring(
             input, options, predictor, others, parallelism, work_dir, known, may_quarantine=True
         )

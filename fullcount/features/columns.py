@@ -136,6 +136,8 @@ class Column:
     def tokens(self, values: pa.Array) -> pa.Array:
         """The values as text, spelled as TensorFlow sees them."""
         if not (is_text(values.type) or is_bytes(values.type)):
+            if feature_type(values.type) is FLOAT and self.type == "int":
+                return read_as(values, ColumnFormat(), self.name)
             if feature_type(values.type) is FLOAT:
                 values = self._as_in_training(values)
             elif self.column_format.unit == "s":  # Parquet stores these as milliseconds.

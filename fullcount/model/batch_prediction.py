@@ -33,11 +33,11 @@ from fullcount.engine.kernels.columns import (
     named_columns,
 )
 from fullcount.engine.processes import POOL
-from fullcount.errors import InputError, LedgerError, listing, naming, quote, require_known
+from fullcount.errors import InputError, LedgerError, listing, naming, notify, quote, require_known
 from fullcount.features.columns import values_of
 from fullcount.features.coverage import Coverage, coverage_of, total_coverage
 from fullcount.model.batch_join import BatchJoin
-from fullcount.model.input_checks import check_columns, check_coverage, check_header, check_history
+from fullcount.model.input_checks import check_columns, check_coverage, check_header, history_notes
 from fullcount.model.predictor import Predictor
 from fullcount.model.scoring_input import open_for_scoring
 from fullcount.read_options import ReadOptions
@@ -138,7 +138,8 @@ def predict(
             coverage = total_coverage(receipt.value.coverage for receipt in receipts)
             history = {name: coverage.pop(name) for name in [*coverage] if name in join.history}
             check_coverage(coverage, predictor.plan, allow_unseen)
-            check_history(history, predictor.plan)
+            for note in history_notes(history, predictor.plan):
+                notify(note)
         kept = [(name, types.get(name, [pa.string()])[0]) for name in dict.fromkeys(keep)]
         schema = pa.schema([*kept, *outputs])
         parts = [work_dir / unit.key for unit in dataset.units]

@@ -139,7 +139,7 @@ def _respelling(wanted: Collection[str], parent: str, keys: Sequence[Any]) -> di
 
 def _nested(value: Any, name: str) -> Any:
     """Looks up a dotted name. Returns the class KeyError if a key is absent."""
-    if value is None:
+    if _is_missing(value):
         return None
     if isinstance(value, list):
         items = [_nested(item, name) for item in value]
@@ -167,6 +167,8 @@ def arrow_column(values: Sequence[Any], column_format: ColumnFormat, name: str) 
         parts.append(
             part.cast(pa.binary() if bytes in kinds and _is_text(column_format) else part.type)
         )
+    if any(part.type == pa.float64() for part in parts):  # As with a fraction among whole numbers.
+        parts = [part.cast(pa.float64(), safe=False) for part in parts]
     return pa.concat_arrays(parts).take(np.argsort(places))
 
 

@@ -113,7 +113,7 @@ def check_coverage(coverage: Mapping[str, Coverage], plan: Plan, allowed: Collec
             notify(f"In {quote(name)}, {difference}.")
 
 
-def check_history(coverage: Mapping[str, Coverage], plan: Plan) -> None:
+def history_notes(coverage: Mapping[str, Coverage], plan: Plan) -> Iterator[str]:
     """For features from events, which a table that is out of date leaves missing."""
     shares = {
         name: found.shares.missing for name, found in coverage.items() if found.rows >= _HANDFUL
@@ -121,9 +121,9 @@ def check_history(coverage: Mapping[str, Coverage], plan: Plan) -> None:
     if empty := [
         n for n in shares if n in plan.shares and shares[n] > plan.shares[n].missing + _MOSTLY
     ]:
-        notify(
+        yield (
             f"{listing(empty)}: far more values are missing than in training. Check that the "
-            "tables reach up to these rows' moments."
+            "tables reach up to these rows' moments, or name newer ones with --table."
         )
 
 

@@ -14,6 +14,7 @@ from fullcount.data.frames import is_path, write_frame
 from fullcount.data.related.in_memory import LoadedTables
 from fullcount.data.related.index import Found
 from fullcount.data.related.keys import plain_keys
+from fullcount.data.related.matching import note_few_matches
 from fullcount.data.related.plan import JoinPlan
 from fullcount.data.related.settings import MOMENT
 from fullcount.engine.kernels.columns import make_batch, named_columns
@@ -95,4 +96,6 @@ class Joiner:
     def _found(self, batch: pa.RecordBatch, plain: Any = None) -> list[Found]:
         if not self.loaded.tables:
             self.loaded.refresh()
-        return self.loaded.find(self.keys(batch), plain)
+        found = self.loaded.find(self.keys(batch), plain)
+        note_few_matches(self.plan, found, len(batch))
+        return found

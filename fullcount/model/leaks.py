@@ -24,6 +24,9 @@ def find_leaks(
     model: TreeModel, rows: RowCopy, sources: Mapping[str, Sequence[str]], report: Mapping[str, Any]
 ) -> list[str]:
     """A sentence for each. A leak would be among the features that the trees gained most from."""
+    # A label that wanders follows its time closely, but not on later rows.
+    if report["metrics"].get("r2", 1) <= 0:
+        return []
     features, labels, _ = rows.loaded(min(_SAMPLE_ROWS, _SAMPLE_CELLS / rows.width))
     counts = np.unique(labels, return_counts=True)[1]
     if len(labels) < _FEWEST_ROWS or len(labels) - counts.max() < _FEWEST_OUTSIDE_THE_MAIN_CLASS:

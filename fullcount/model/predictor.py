@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormat, ColumnFormats, with_all_digits
+from fullcount.data.column_formats import (
+    ColumnFormat,
+    ColumnFormats,
+    with_all_digits,
+    with_fractions,
+)
 from fullcount.data.conversion import converted
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.feature_types import BY_CODE, BYTES, feature_type
@@ -90,6 +95,9 @@ class Predictor:
         for name in derivation.formats if derivation.version > 1 else ():
             if name in self.formats and self.formats[name].type == "float":
                 self.formats[name] = replace(self.formats[name], keeps_float32=True)
+        # SQL and a graph were written for the types that training had.
+        for name in () if self.graph else self.formats.keys() - derivation.formats.keys():
+            self.formats[name] = with_fractions(self.formats[name])
         for name in derivation.huge_inputs & self.formats.keys():
             self._derived |= {name: self.formats[name]} if name in read else {}  # After the SQL.
             self.formats[name], self.inputs[name] = with_all_digits(self.formats[name]), "string"

@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -39,3 +40,22 @@ def test_a_regressor_in_a_pipeline_follows_its_weights():
     pipeline = make_pipeline(StandardScaler(), Regressor(trees=20))
     pipeline.fit(x, y, regressor__sample_weight=np.tile([1, 0], 200))
     assert np.abs(pipeline.predict(x) - x[:, 0]).mean() < 0.1
+
+
+def test_an_estimator_scores_the_odd_cells_and_classes_that_it_trained_without():
+    rows = pd.DataFrame({"size": [f"{n / 7:.2f}" for n in range(299)] + ["pending"]})
+    rows["details"] = [{"floor": n % 3} for n in range(299)] + [np.nan]
+    labels = np.arange(300) // 100
+    model = Classifier(trees=10, config={"where": "label > 0"}).fit(rows, labels)
+    assert (model.predict(rows)[110:290] == labels[110:290]).mean() > 0.95
+    assert not model.predict_proba(rows)[:, 0].any()
+    gaps = rows.replace("pending", None)
+    assert (model.predict_proba(rows) == model.predict_proba(gaps)).all()
+    with pytest.raises(ValueError, match="pending"):
+        model.predict(rows.assign(size="pending"))
+
+
+def test_a_missing_dict_may_be_nan():
+    rows = pd.DataFrame({"details": [{"floor": n % 3} for n in range(299)] + [np.nan]})
+    model = Regressor(trees=10).fit(rows, np.arange(300) % 3)
+    assert (model.model_(rows)["prediction"] == model.predict(rows)).all()

@@ -8,6 +8,7 @@ from dataclasses import replace
 from zoneinfo import ZoneInfo
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -230,3 +231,16 @@ def test_whole_numbers_beyond_int64_keep_their_digits(tmp_path, kind, transform)
     (tmp_path / "new.csv").write_text("user\n" + "\n".join(map(str, users)))
     predict(summary["model"], tmp_path / "new.csv", tmp_path / "scores.parquet")
     assert pq.read_table(tmp_path / "scores.parquet").equals(predictor(table))
+
+
+@pytest.mark.parametrize("name", ["new.csv", "new.parquet"])
+def test_a_fraction_is_an_odd_cell_to_sql_that_had_whole_numbers(tmp_path, caplog, name):
+    table = pa.table({"n": range(300), "y": np.arange(300) // 2 * 1.5})
+    summary = run(tmp_path, table, input={"derive": {"half": "n // 2"}}, features={"n": "ignore"})
+    predictor, numbers = Predictor(summary["model"]), pd.DataFrame({"n": [*range(20), 2.5]})
+    with pytest.raises(InputError, match=r"2\.5 is not a whole number"):
+        predictor(numbers)
+    (numbers.to_csv if name == "new.csv" else numbers.to_parquet)(tmp_path / name)
+    predict(summary["model"], tmp_path / name, tmp_path / "scores.parquet")
+    expected = predictor(numbers.mask(numbers == 2.5))
+    assert pd.read_parquet(tmp_path / "scores.parquet").equals(expected) and "2.5" in caplog.text

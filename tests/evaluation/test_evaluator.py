@@ -98,6 +98,13 @@ def test_the_result_is_the_same_for_any_workers(tmp_path, never_inline):
     assert len(counts) == 4 and max(counts) < 1.2 * min(counts)
 
 
+def test_a_time_that_a_wandering_label_follows_is_no_leak(tmp_path):
+    rows = pd.DataFrame({"day": pd.date_range("2020", periods=900), "y": np.arange(900) / 7})
+    settings = {"features": {"day": {"time": {"parts": ["elapsed"]}}}, "trainer": {"trees": 30}}
+    summary = run(tmp_path, rows, examples={"split_by_time": "day"}, **settings)
+    assert summary["metrics"]["r2"] < 0 and not summary["leaks"]
+
+
 def test_boundaries_and_bounds_may_be_whole_numbers_beyond_64_bits(tmp_path):
     evaluation = {"slices": [{"price": {"buckets": [10**19]}}], "gate": {"auc": {"max": 10**19}}}
     figures = run(tmp_path, shoppers(300), evaluation=evaluation)["evaluation"]

@@ -83,6 +83,31 @@ def test_codes_beyond_64_bits_stay_apart_and_amounts_stay_numbers(tmp_path, kind
     assert [row["prediction"] == "true" for row in scores] == expected
 
 
+def test_a_column_that_was_whole_in_training_may_have_a_fraction(tmp_path):
+    prices = np.arange(ROWS) % 50
+    features = {"price": ["number", "label_mean"]}
+    model = train(tmp_path, {"price": prices, "y": 2 * prices}, features=features)["model"]
+    predictor = Predictor(model)
+
+    def predicted(prices):
+        return [row["prediction"] for row in predictor([{"price": price} for price in prices])]
+
+    expected = predicted([7]) + predicted([30.5]) + predicted([None])
+    assert predicted([7, 30.5, None]) == predicted(["7", "30.5", ""]) == expected
+    assert expected[0] == pytest.approx(14, abs=1) and 35 < expected[1] < 65
+    table = pa.table({"price": [7, 30.5, None], "y": [14, 61.25, 3]})
+    assert predictor(table)["prediction"].to_pylist() == expected
+    rows = scored(model, "price,x\n7,\n30.5,\n,1\n", tmp_path)
+    assert [float(row["prediction"]) for row in rows] == pytest.approx(expected)
+    pq.write_table(table, tmp_path / "new.parquet")
+    judged = json.loads(
+        printed("evaluate", tmp_path / "t.yaml", tmp_path / "new.parquet", "--json")
+    )
+    assert judged["metrics"]["mae"] == pytest.approx(
+        np.abs(expected - table["y"].to_numpy()).mean()
+    )
+
+
 def test_each_awkward_type_can_decide_the_label(tmp_path):
     """The label is the one column that is not in its usual state."""
     states = {

@@ -99,8 +99,12 @@ def test_an_outlier_spoils_no_later_sum(tmp_path):
     assert joined.sort_values("at")["e_by_k_amount_sum_20h"].tolist() == [np.inf, 2.0, 2.0]
 
 
-def test_an_event_with_only_a_date_counts_once_its_day_is_over(tmp_path):
-    events = pd.DataFrame({"k": 1, "day": pd.date_range(START, periods=9).date, "n": range(9)})
+DAYS = pd.date_range(START, periods=12)
+
+
+@pytest.mark.parametrize("days", [DAYS.date, DAYS, DAYS.tz_localize("Asia/Tokyo")])
+def test_an_event_with_only_a_date_counts_once_its_day_is_over(tmp_path, days):
+    events = pd.DataFrame({"k": 1, "day": days, "n": range(12)})
     moments = hours([24, 30, 47, 48, 100]).tz_localize("Asia/Tokyo")
     write(tmp_path, {"rows": pd.DataFrame({"k": 1, "at": moments, "y": 1}), "events": events})
     table = {"path": "events.parquet", "by": "k", "time": "day", "windows": "2d"}

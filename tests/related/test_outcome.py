@@ -84,6 +84,18 @@ def test_an_outcome_that_cannot_be_made_is_refused(tmp_path, outcome, stray, mes
         run(tmp_path, config(**outcome), "ExampleGen")
 
 
+@pytest.mark.parametrize("strays", [["2024-08-01"], ["2024-05-20", "2025-04-01"]])
+def test_stray_events_after_the_end_make_no_idle_moments(tmp_path, caplog, strays):
+    events = pd.concat([orders().assign(who=lambda d, n=n: d.who + 1000 * n) for n in range(2)])
+    write(tmp_path, {"orders": events})
+    clean = examples_of(run(tmp_path, config(), "ExampleGen"), "ExampleGen")
+    assert "breaks off" not in caplog.text
+    late = events[: len(strays)].assign(at=pd.to_datetime(strays))
+    write(tmp_path, {"orders": pd.concat([events, late])})
+    rows = examples_of(run(tmp_path, config(), "ExampleGen"), "ExampleGen")
+    assert rows.equals(clean) and "breaks off on 2024-04-29" in caplog.text
+
+
 def test_a_model_scores_every_entity_and_is_judged_on_later_events(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     events = orders(160)

@@ -125,3 +125,30 @@ def test_a_baseline_is_given_the_features_that_it_was_trained_on(trained, tmp_pa
     config = shop_config(by="customer", windows=["3h"]) | {"evaluation": {}}
     evaluation = run(folder, config)["evaluation"]
     assert evaluation["baseline"]["metrics"] == trained[2]["evaluation"]["metrics"]
+
+
+def test_keys_that_no_longer_match_and_stale_events_are_noted(trained, tmp_path, caplog, capsys):
+    folder, frames, _, model = trained
+    Predictor(model)(visits := frames["visits"])
+    assert "matches" not in caplog.text
+    Predictor(model)(visits.assign(customer="nobody"))
+    assert "tables.orders by 'customer' matches 0% of the rows" in caplog.text
+    visits.assign(asked=visits.asked + pd.Timedelta("99D")).to_parquet(path := tmp_path / "later")
+    assert main(["evaluate", str(folder / "job.yaml"), str(path), "--json"]) == 0
+    assert "tables reach up to" in " ".join(json.loads(capsys.readouterr().out)["notes"])
+
+
+def test_events_may_gain_fractions(tmp_path):
+    frames = with_label(shop(0, 800, 500, days=60))
+    frames["orders"]["amount"] = frames["orders"]["amount"].round().astype("Int64")
+    write(tmp_path, frames)
+    summary = run(tmp_path, shop_config(by="customer", columns=["amount"], windows=["1d"]))
+    orders = pd.DataFrame({"customer": "c1", "at": ["2024-06-01 11:00"] * 2, "amount": [1, 2.5]})
+    (tmp_path / "rows.csv").write_text("id,customer,shop,asked\n1,c1,1,2024-06-01 12:00\n")
+    model, total = (
+        summary["components"]["Trainer"]["artifacts"]["model"],
+        "orders_by_customer_amount_sum_1d",
+    )
+    files = tmp_path / "rows.csv", tmp_path / "scores.parquet"
+    predict(model, *files, keep=[total], tables={"orders": orders})
+    assert pd.read_parquet(files[1])[total].tolist() == [3.5]

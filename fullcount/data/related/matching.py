@@ -1,19 +1,21 @@
 """Accounts for a join: each table's rows, and the share of rows that found something in it."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from fullcount.data.ingest.blocks import read_block
+from fullcount.data.related.index import Found
 from fullcount.data.related.join import Joined, Match
 from fullcount.data.related.keys import KEY, spelled_key, spelled_time
 from fullcount.data.related.partitioning import PartitionedTable
-from fullcount.data.related.plan import JoinPlan
+from fullcount.data.related.plan import Grouping, JoinPlan, TablePlan
 from fullcount.errors import InputError, listing, notify, quote
 
 # Fewer rows may all be new by chance, and so may those of a key that seldom matched in training.
 _HANDFUL, _MOSTLY = 20, 0.5
-# A share that is lower than training's by this much is worth a note.
-_FAR = 0.2
+# A share that is lower than training's by this much, beyond chance, is worth a note.
+_FAR, _STANDARD_ERRORS = 0.2, 2
 
 
 class NoOverlap(InputError):
@@ -34,7 +36,11 @@ def _share(table: PartitionedTable, number: int, joined: Joined) -> float:
 
 
 def _name(table: PartitionedTable, number: int) -> str:
-    return f"{table.plan.key} by {listing(table.partitions[number].grouping.row_columns)}"
+    return _name_of(table.plan, table.partitions[number].grouping)
+
+
+def _name_of(table: TablePlan, grouping: Grouping) -> str:
+    return f"{table.key} by {listing(grouping.row_columns)}"
 
 
 def matched_shares(matches: Sequence[Match]) -> dict[str, float]:
@@ -78,11 +84,19 @@ def compare_with_training(
         if not share and usual >= _MOSTLY and not is_allowed:
             remedy = "If the keys are all new, name their column with --allow-unseen."
             raise InputError(f"{_no_match(table, number, joined)} {remedy}")
-        if share < usual - _FAR:
-            notify(
-                f"{_name(table, number)} matches {share:.0%} of the rows, against {usual:.0%} in "
-                "training."
-            )
+        _note_share(_name(table, number), share, usual, joined.rows)
+
+
+def note_few_matches(plan: JoinPlan, found: Sequence[Found], rows: int) -> None:
+    """For rows in memory. `found` has an entry for each of the plan's groupings."""
+    names = (_name_of(table, grouping) for table in plan.tables for grouping in table.groupings)
+    for name, features in zip(names, found, strict=True) if rows >= _HANDFUL else ():
+        _note_share(name, features.matched / rows, plan.matched.get(name, 0), rows)
+
+
+def _note_share(name: str, share: float, usual: float, rows: int) -> None:
+    if share < usual - _FAR - _STANDARD_ERRORS * math.sqrt(usual * (1 - usual) / rows):
+        notify(f"{name} matches {share:.0%} of the rows, against {usual:.0%} in training.")
 
 
 def _no_match(table: PartitionedTable, number: int, joined: Joined) -> str:

@@ -22,6 +22,7 @@ from fullcount.data.related.keys import DAY, KEY, TIME, spelled_time
 from fullcount.data.related.matching import NoOverlap
 from fullcount.data.related.partitioning import (
     EVENT_CELLS,
+    NEVER,
     PartitionedTable,
     partition_table,
     read_events,
@@ -44,6 +45,8 @@ _WEEK, _FIRST_MONDAY = 7 * DAY, 4 * DAY
 # So few rows are strays if a silence parts them from the others that is this many times longer
 # than all else.
 _STRAY_SHARE, _STRAY = 0.05, 3
+# Events are a trickle if they come at under this share of the earlier rate.
+_TRICKLE = 0.01
 _CELL_BYTES = 32
 
 
@@ -71,7 +74,7 @@ def labelled_rows(
     moments = [moment for moment in _moments(outcome, first, last, plan) if moment > after]
     ends = [outcome_end(outcome, moment) for moment in moments]
     # Events may be planned ahead, but none that is to come can be known to be the last.
-    last = min(last, time.time_ns() // 1000)
+    last = min(last, time.time_ns() // 1000, _end_before_strays(table))
     if not moments or ends[0] > last:
         since = spelled_time(max(first, after))
         raise NoOverlap(
@@ -151,6 +154,27 @@ def _refuse_strays(table: PartitionedTable, within: Duration) -> None:
             f"{plan.key}: {quote(str(plan.table.time))} jumps from {last} to {following}, so every "
             "entity would seem idle between them. Leave out the stray rows with `where`."
         )
+
+
+def _end_before_strays(table: PartitionedTable) -> int:
+    """Where the events end, if only a trickle follows for longer than they ever paused."""
+    days = np.array(sorted(table.days))
+    totals = np.cumsum([0, *(table.days[day] for day in days.tolist())])
+    later, remaining = totals[-1] - totals[1:], days[-1] - days
+    # The events in as many days up to each day as there are after it.
+    earlier = totals[1:] - totals[days.searchsorted(days - remaining, "right")]
+    pauses = np.diff(days, prepend=days[0] - 1, append=days[-1])
+    longest = np.maximum.accumulate(pauses[:-1])
+    breaks_off = (pauses[1:] > longest) & (remaining > _STRAY * longest)
+    if not (is_end := breaks_off & (later < _TRICKLE * earlier)).any():
+        return NEVER
+    at = int(is_end.argmax())
+    end, last = (spelled_time(day * DAY)[:10] for day in days[[at, -1]])
+    notify(
+        f"{table.plan.key} breaks off on {end}, and has only {later[at]:,} of its events from then "
+        f"to {last}. They may be mistyped, so no outcome is taken to be known beyond {end}."
+    )
+    return int(days[at]) * DAY - table.plan.table.delay_length
 
 
 def _moments(outcome: Outcome, first: int, last: int, plan: TablePlan) -> list[int]:

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormats, typed
 from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.readers.dataset import group_units
 from fullcount.data.related.join import Match, with_lookups
-from fullcount.data.related.keys import KeyedBatch, key_kind
-from fullcount.data.related.plan import LAST, Feature, Grouping, TablePlan
+from fullcount.data.related.keys import DAY, KeyedBatch, key_kind
+from fullcount.data.related.plan import DISTINCT, LAST, OF_NUMBERS, Feature, Grouping, TablePlan
 from fullcount.data.related.reading import Batches, TableReader, inspect_table, no_rows
 from fullcount.data.related.settings import Table
 from fullcount.data.sampling import evenly_spaced, sample_rows
@@ -22,6 +23,8 @@ from fullcount.engine.kernels.columns import conform, is_list
 from fullcount.errors import InputError, listing, notify, quote, require_known
 
 _SAMPLED_UNITS = 16
+# Fewer times may all be midnights by chance.
+_FEWEST_DAYS = 10
 
 
 class Sample(NamedTuple):
@@ -153,19 +156,39 @@ def _example(rows: pa.RecordBatch, name: str) -> str | None:
     return quote(str(present[0])) if len(present) else None
 
 
-def with_clocks(plan: TablePlan, time: str, row_formats: ColumnFormats) -> TablePlan:
+def with_float_amounts(plan: TablePlan, read_by_sql: Collection[str]) -> TablePlan:
+    """Whole numbers that are summed or averaged become floats, so later ones may have fractions."""
+    amounts = {str(f.column) for f in plan.features if f.aggregate in OF_NUMBERS}
+    amounts -= {f.column for f in plan.features if f.aggregate == DISTINCT}
+    amounts -= {*read_by_sql, *(name for g in plan.groupings for name in g.key_columns)}
+    whole = (name for name in amounts if plan.formats[name].type == "int")
+    floats = {name: replace(plan.formats[name], type="float") for name in whole}
+    return replace(plan, formats={**plan.formats, **floats})
+
+
+def with_clocks(plan: TablePlan, table: Sample, time: str, row_formats: ColumnFormats) -> TablePlan:
     """Settles how the table's times compare with the rows' moments."""
     events, moments = typed(plan.formats[str(plan.table.time)]), typed(row_formats[time])
-    on_clock = "date" in (events.type, moments.type)
-    if events.is_utc != moments.is_utc and events.type == moments.type == "time":
+    has_dates = events.type == "date" or _are_midnights(table, str(plan.table.time))
+    on_clock = has_dates or moments.type == "date"
+    if events.is_utc != moments.is_utc and events.type == moments.type == "time" and not has_dates:
         zoned, plain = (plan.table.time, time)[:: 1 if events.is_utc else -1]
         raise InputError(
             f"{plan.key}.time: the times in {quote(str(zoned))} have a time zone and those in "
             f"{quote(str(plain))} have none, so their order is unknown. If the second are in UTC, "
             "give them the type `time` under `types`, and otherwise derive them with timezone()."
         )
-    by_day = events.type == "date" and plan.table.delay is None
-    return replace(plan, on_clock=on_clock and events.is_utc != moments.is_utc, by_day=by_day)
+    by_day = has_dates and plan.table.delay is None
+    on_clock &= events.is_utc != moments.is_utc or (events.is_utc and by_day)
+    return replace(plan, on_clock=on_clock, by_day=by_day)
+
+
+def _are_midnights(table: Sample, name: str) -> bool:
+    """pandas and spreadsheets hold a date as its midnight."""
+    if typed(table.formats[name]).type != "time":
+        return False
+    times = np.setdiff1d(table.keyed.times(name, on_clock=True), [NO_TIME])
+    return len(times) >= _FEWEST_DAYS and not (times % DAY).any()
 
 
 def refuse_own_label(plan: TablePlan, table: Sample, time: str, labels: Collection[str]) -> None:

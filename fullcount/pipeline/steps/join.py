@@ -92,9 +92,10 @@ def propose(
         plan, sample = inspector.inspect(f"tables.{name}", table)
         planning.check_keys(plan, sample, rows)
         if table.time:
-            plan = planning.with_clocks(plan, time, formats)
+            plan = planning.with_clocks(plan, sample, time, formats)
             with naming(f"{plan.key}: {table.path}"):
                 plan = with_history(plan, sample, rows, horizon, [*settings.keep, *settings.ignore])
+            plan = planning.with_float_amounts(plan, _read_by_sql(inspector, plan, outcome))
             planning.note_days(plan, rows, time)
             if (
                 not outcome
@@ -108,6 +109,15 @@ def propose(
     planning.refuse_clashes(tables, formats)
     stored = derivation.stored_form(joining)
     return JoinPlan(tables, time if has_events else None, row_formats, stored, outcome), rows
+
+
+def _read_by_sql(inspector: Inspector, plan: TablePlan, outcome: Outcome | None) -> list[str]:
+    names = inspector.readers[plan.key].sql.sources()
+    if outcome and outcome.table == plan.name:
+        from fullcount.data.sql import compiled
+
+        names += compiled("outcome.value", outcome.value, plan.formats, is_aggregate=True).columns
+    return names
 
 
 def _reads(inspector: Inspector, plan: TablePlan, files: Mapping[str, object]) -> bool:

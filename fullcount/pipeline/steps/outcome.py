@@ -23,8 +23,8 @@ def outcome_gen(settings: OutcomeSettings, execution: Execution) -> None:
     refuse("", [*settings.ingest.problems(), *settings.ingest.time_problems()])
     where, uri = (execution.parallelism, execution.work_dir / "outcome"), Path(examples.uri)
     inspector = Inspector(*where)
-    plan, _ = inspector.inspect(f"tables.{outcome.table}", table)
-    plan = with_clocks(plan, str(table.time), plan.formats)
+    plan, sample = inspector.inspect(f"tables.{outcome.table}", table)
+    plan = with_clocks(plan, sample, str(table.time), plan.formats)
     rows = labelled_rows(plan, outcome, inspector.readers, *where)
     options = ReadOptions(types=dict.fromkeys(rows.text_columns, "string"))
     split = ingest(
