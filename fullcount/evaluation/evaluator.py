@@ -84,7 +84,8 @@ def evaluate(
         scored = ScoredModel(
             baseline, baseline.columns, replace(spec, target=baseline.target), eval_datasets
         )
-        scored_models |= {BASELINE: scored} | ({} if baseline.is_whole else {COMPARED: scored})
+        scored_models[BASELINE] = scored
+        scored_models |= {} if baseline.is_whole else {COMPARED: scored._replace(spec=spec)}
         models.append(baseline.model)
     rows = min(_MOST_CELLS // (spec.classes or 1), *(scorer.batch_rows for scorer in models))
     reused, folder = _trainers_scores(job, first_rows), work_dir / "scores"

@@ -34,6 +34,8 @@ _STORED_AS = {"bool": int, "date": str, "time": str, "clock": str}
 _FAR_FROM_ZERO = 1000
 # Shifting the labels shifts these objectives' predictions, and changes nothing else.
 _SHIFTABLE = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror")
+# Nor does it change these metrics.
+_OF_DIFFERENCES = {"rmse", "mae", "mphe", "quantile"}
 
 
 @dataclass
@@ -320,6 +322,7 @@ def _offset(train: Sequence[LabelReader], options: TreeOptions) -> float:
     highest = max(reader.highest for reader in train)
     params, middle = options.params, float(lowest + highest) / 2
     can_shift = params.get("objective", _SHIFTABLE[0]) in _SHIFTABLE and "base_score" not in params
+    can_shift &= {*np.ravel(params.get("eval_metric", ()))} <= _OF_DIFFERENCES
     return middle if can_shift and abs(middle) > _FAR_FROM_ZERO * (highest - lowest) else 0.0
 
 

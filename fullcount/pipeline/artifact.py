@@ -10,6 +10,7 @@ from google.protobuf import json_format
 
 from fullcount.data.manifest import Manifest
 from fullcount.errors import InputError
+from fullcount.storage.digests import digest_of
 from fullcount.storage.locations import read_file
 from fullcount.storage.paths import StrPath, location_of
 
@@ -83,6 +84,8 @@ class Artifact:
         # Joined examples only repeat ExampleGen's split.
         shown = "metrics", "constant", "leaks", "tables" if "tables" in details else "time_split"
         self.custom |= {key: json.dumps(details[key]) for key in shown if key in details}
+        if "split_hash_version" in details and "readings" in details:
+            self.custom["readings_digest"] = digest_of(details["readings"])
         if "splits" in details:
             self.declared["split_names"] = json.dumps(details["splits"])
             self.custom["file_format"] = _FILE_FORMATS[details["format"]]

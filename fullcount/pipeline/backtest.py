@@ -50,7 +50,8 @@ def backtest(config: Config, periods: int, length: str | None = None) -> dict[st
             results = list(steps.results(Backtest(n, periods, length) for n in range(periods)))
         finally:
             discard([folder])
-    loss = "logloss" if any("logloss" in result["metrics"] for result in results) else "rmse"
+    measured = {name for result in results for name in result["metrics"]}
+    loss = next((name for name in ("logloss", "quantile_loss") if name in measured), "rmse")
     named = {"pipeline": config.name, "time": config.examples.split_by_time, "loss": loss}
     return named | {"periods": results, "ageing": list(_ageing(results, loss))}
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fullcount.errors import notify
+from fullcount.model.versions import is_last_version, last_version
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.cache import DIGEST_KEY
 from fullcount.pipeline.history import History, is_intact
@@ -44,7 +45,7 @@ def _with_model_in_use(
     settings: EvaluatorSettings, history: History, run: RunRecord
 ) -> WithBaseline:
     if (in_use := history.in_use()) is None:
-        return WithBaseline(settings, {}, {})
+        return WithBaseline(settings, _last_pushed(history, run), {})
     model, baseline = (r.completed["Trainer"].outputs["model"] for r in (run, in_use.run))
     properties = {BASELINE_RUN: in_use.run.run_id}
     if model.custom.get(DIGEST_KEY) == baseline.custom.get(DIGEST_KEY):
@@ -61,6 +62,16 @@ def _with_model_in_use(
         return WithBaseline(settings, inputs, properties)
     fault = f"the files of run {in_use.run.run_id}'s model are missing or altered."
     return WithBaseline(replace(settings, baseline_fault=fault), {}, properties)
+
+
+def _last_pushed(history: History, run: RunRecord) -> dict[str, Artifact]:
+    """An output folder that is new knows no model, while servers may have one."""
+    if not history.config.push_to or not (
+        last := last_version(to := location_of(history.config.push_to))
+    ):
+        return {}
+    is_same = is_last_version(to, location_of(run.completed["Trainer"].outputs["model"].uri))
+    return {} if is_same else {"baseline_model": Artifact("Model", str(last))}
 
 
 def _may_have_learned_eval(earlier: RunRecord, run: RunRecord) -> bool:
@@ -82,7 +93,8 @@ def _may_have_learned_eval(earlier: RunRecord, run: RunRecord) -> bool:
         and after
         and (before.settings, before.versions) == (after.settings, after.versions)
         and before.files.items() <= after.files.items()
-        and then.get("copies_together") == now.get("copies_together")
+        # A row's hash follows its columns' names and spellings, which a new file may change.
+        and all(then.get(key) == now.get(key) for key in ("copies_together", "readings_digest"))
     )
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fullcount.model.tree_model import training_report
 from tests.evaluation.support import expected_metrics, outcome, shoppers
 from tests.features.support import configure, frame, refusal, run
 
@@ -175,3 +176,67 @@ def test_a_config_does_not_predict_with_a_model_of_another_label(job):
     configure(job.folder, None, trainer={"label": "a"})
     status, _, notes = job("predict", job.folder / "data", "--to", job.folder / "p.csv")
     assert status == 2 and "predicts 'y', and not 'a'" in notes
+
+
+@pytest.mark.parametrize(
+    ("label", "before", "after"),
+    [
+        ("y", {"decision": {"threshold": 0.2}}, {"decision": {"threshold": 0.8}}),
+        ("a", {"interval": 0.8}, {}),
+        ("a", {}, {"interval": 0.8}),
+    ],
+)
+def test_on_the_compared_rows_each_model_has_its_own_settings(job, label, before, after):
+    job.run(table := signals(3000), trainer={"label": label, **before}, evaluation={})
+    second = job.run(table.assign(e=table["c"]), trainer={"label": label, **after}, evaluation={})
+    evaluation = second["evaluation"]
+    assert evaluation["baseline"]["rows"] < evaluation["rows"]
+    assert evaluation["compared"] == pytest.approx(evaluation["metrics"], abs=0.15)
+
+
+def test_the_baseline_is_not_flattered_when_a_new_spelling_moves_the_rows(job):
+    (folder := job.folder / "data").mkdir()
+    days, trained = pd.date_range("2020-01-13", periods=1500), set()
+    for number, spelling in enumerate(["%m/%d/%Y", "%Y-%m-%d"]):
+        table = signals(1500, number).assign(since=days.strftime(spelling))
+        table.to_csv(folder / f"{number}.csv", index=False)
+        summary = job.run(None, features={"since": "ignore"}, evaluation={})
+        examples = summary["components"]["ExampleGen"]["artifacts"]["examples"]
+        train, rows = (pd.read_parquet(f"{examples}/Split-{name}") for name in ("train", "eval"))
+        trained = trained or {*zip(train["a"], train["b"], strict=True)}
+    new = {*zip(rows["a"], rows["b"], strict=True)} - trained
+    assert summary["evaluation"]["baseline"]["rows"] == len(new) < len(rows)
+
+
+def test_a_new_output_folder_compares_with_the_last_pushed_model(job):
+    job.run(table := signals(3000), **PUSH)
+    job.run(table, output="again", **PUSH)
+    assert (job.status, job.versions) == (0, 1)
+    job.run(table, features={"a": "ignore"}, output="worse", **PUSH)
+    assert (job.status, job.versions) == (2, 1) and "of the model in use" in job.notes
+    assert job.run(table, trainer={"trees": 9}, output="better", **PUSH)["evaluation"]["baseline"]
+    assert job.versions == 2 and job("lineage")[0] == job("clean", "--keep=0")[0] == 0
+
+
+def test_a_decision_needs_a_positive_class_that_a_few_rows_cannot_change(job):
+    table = signals().assign(y=lambda rows: np.where(rows["y"], "churn", "stay"))
+    job.run(table, trainer={"decision": {"recall": 0.9}})
+    assert job.status == 2 and "Set `trainer.positive`" in job.notes
+    job.run(table, trainer={"decision": {"recall": 0.9}, "positive": "churn"})
+    assert job.status == 0
+
+
+@pytest.mark.parametrize("refit", [False, True])
+def test_a_constraint_on_a_column_that_is_left_out_is_met(job, refit):
+    params = {"monotone_constraints": {"price": -1, "a": 1}}
+    job.run(signals().assign(price=5), trainer={"params": params, "refit": refit}, evaluation={})
+    assert job.status == 0 and "Left out 'price'" in job.notes
+
+
+def test_a_relative_metric_is_measured_on_the_labels_themselves(job):
+    table = signals().assign(y=lambda rows: 10**6 + 100 * rows["a"])
+    trainer = {"params": {"eval_metric": "mape"}, "early_stopping": 5, "trees": 40}
+    model = job.run(table, trainer=trainer)["components"]["Trainer"]["artifacts"]["model"]
+    assert max(training_report(model)["learning_curve"]["mape"]) < 1e-3
+    job.run(table.assign(y=table["a"]), trainer=trainer | {"params": {"eval_metric": "rmsle"}})
+    assert job.status == 2 and "rmsle is undefined" in job.notes

@@ -152,6 +152,19 @@ def test_chance_alone_stays_within_a_profiles_noise(seed):
         assert same.distance < 1.5 * same.noise < moved.distance
 
 
+def test_a_quantile_ages_by_its_own_loss(tmp_path, capfd):
+    noise = np.random.default_rng(0).normal(size=(2, 3000))
+    rows = pd.DataFrame(
+        {"t": np.arange(3000), "x": noise[0], "y": noise[1] + np.arange(3000) / 2000}
+    )
+    params = {"objective": "reg:quantileerror", "quantile_alpha": 0.9, "max_depth": 1}
+    sections = {"examples": {"split_by_time": "t"}, "features": {"t": "ignore"}}
+    config = configure(tmp_path, rows, **sections, trainer={"params": params})
+    found = outcome(capfd, "backtest", config, "--periods", 3, "--json")[1]
+    assert found["loss"] == "quantile_loss" and found["ageing"][-1]["increase"] > 0
+    assert "a constant's quantile_loss" in outcome(capfd, "backtest", config, "--periods", 2)[1]
+
+
 def test_each_period_of_a_backtest_is_the_run_of_that_time(tmp_path, capfd):
     sections = SECTIONS | {"examples": {"split_by_time": "day", "gap": "2d"}}
     rows = changing_shop(range(30))

@@ -1,6 +1,7 @@
 """Boosting with XGBoost: its rounds, learning curve and checkpoints, and edits to its model."""
 
 import json
+import math
 import pickle
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import xgboost
 
-from fullcount.errors import notify
+from fullcount.errors import InputError, notify
 from fullcount.model.xgboost_format import booster_of, document_of, parse_model, scale_leaves
 from fullcount.storage.files import atomic_path
 from fullcount.storage.mirror import fetched, send
@@ -109,6 +110,11 @@ class Progress:
         """Adds the text of `Booster.eval` to the curve."""
         for name, value in parse_eval(report).items():
             self.curve.setdefault(name, []).append(value)
+        if self.patience and math.isnan(self.curve[name][0]):
+            raise InputError(
+                f"Trainer params: {name} is undefined on the held-out rows, so it cannot tell when "
+                "to stop. Choose another `eval_metric`."
+            )
 
     def kept_trees(self) -> xgboost.Booster:
         assert self.booster is not None

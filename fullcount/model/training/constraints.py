@@ -1,6 +1,6 @@
 """Relates XGBoost's parameters to the user's columns and classes, which XGBoost does not know."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from fullcount.model.target import Target
 
 MONOTONE = "monotone_constraints"
 # A class is clearly the rarer if the other has this many times its rows.
-_CLEARLY_MORE = 1.5
+_CLEARLY_MORE = 1.25
 
 
 def unconstrained_copies(options: TreeOptions, sources: Mapping[str, Sequence[str]]) -> list[str]:
@@ -29,14 +29,25 @@ def unconstrained_copies(options: TreeOptions, sources: Mapping[str, Sequence[st
     return copies
 
 
+def without_idle_constraints(
+    options: TreeOptions, is_left_out: Callable[[str], bool]
+) -> TreeOptions:
+    """A model keeps to any constraint on a column that `auto` has left out."""
+    if not isinstance(named := options.params.get(MONOTONE), Mapping):
+        return options
+    kept = {name: named[name] for name in named if not is_left_out(str(name))}
+    return replace(options, params=options.params | {MONOTONE: kept})
+
+
 def require_clear_positive(options: TreeOptions, target: Target, class_rows: np.ndarray) -> None:
-    """Or a few rows could make the other class the rarer, and so turn the constraints around."""
-    if MONOTONE not in options.params or len(target.classes) != 2:
+    """Or a few rows could make the other class the rarer, and so turn these settings around."""
+    settings = ["decision"] * bool(options.decision) + [MONOTONE] * (MONOTONE in options.params)
+    if not settings or len(target.classes) != 2:
         return
     tilted = class_rows * (_CLEARLY_MORE, 1), class_rows * (1, _CLEARLY_MORE)
     if len({target.with_positive(rows, options.positive).positive for rows in tilted}) > 1:
         raise InputError(
-            f"Trainer params: {MONOTONE} holds for the positive class, and "
+            f"Trainer: {settings[0]} holds for the positive class, and "
             f"{listing(map(str, target.classes))} are about equally common. Set `trainer.positive`."
         )
 

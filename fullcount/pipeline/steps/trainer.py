@@ -57,6 +57,7 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
     from fullcount.features.encoder import Encoder
     from fullcount.features.plan import Plan
     from fullcount.features.resolve import unused_columns
+    from fullcount.model.training.constraints import without_idle_constraints
     from fullcount.model.training.job import TreeJob
     from fullcount.model.training.trainer import outputs_named, train_trees
     from fullcount.model.tree_model import training_report
@@ -78,6 +79,10 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         known = {name for pair in details["output_sources"].items() for name in (pair[0], *pair[1])}
         present = [name for name in present if name in known or not judged]
         options = replace(options, exclude=outputs_named(present, details["output_sources"]))
+        options = without_idle_constraints(
+            options,
+            lambda name: name not in known if judged else name in details.get("left_out", ()),
+        )
     splits = [_splits(settings, execution, role, optional=role == "eval") for role in _ROLES]
     train, evaluation = ([examples.dataset(name) for examples, name in side] for side in splits)
     formats, encoders = from_stored(details.get("readings")), []

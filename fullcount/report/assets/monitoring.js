@@ -87,7 +87,7 @@ function newRowsPage({ evaluation, input }) {
 }
 
 function backtestPage({ backtest: { periods, ageing, loss, time } }) {
-  const other = loss === "rmse" ? "r2" : "auc";
+  const other = loss === "logloss" ? "auc" : "r2";
   const brief = (moment) => String(moment).replace(/T00:00:00Z?$/, "");
   const signed = (share) => `${share > 0 ? "+" : ""}${+(100 * share).toFixed(2)}%`;
   const spell = apart(periods.flatMap(({ metrics, constant }) => [metrics[loss], constant[loss]]));
