@@ -1,7 +1,7 @@
 """Chooses a first config's split from a sample: by time or by a key, where chance would flatter."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.cli.sample import InputSample, take_sample
-from fullcount.cli.time_choice import EventTime, derivable_times, event_times, moment_among
+from fullcount.cli.time_choice import EventTime, derivable_dates, event_times, moment_among
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.errors import quote
@@ -54,56 +54,60 @@ def split_for(config: Config) -> SplitChoice | None:
     coding = LabelCoding.of(columns[label], None, sample.rows)
     for name in (*sql.derivation.behind([label]), config.trees.get("weight", "")):
         columns.pop(name, None)
-    split = choose_split(columns, sample, options, coding)
+    split = choose_split(columns, sample, coding, candidate_times(columns, sample, options, coding))
     return None if split and split.setting == "split_by" and len(columns) == 1 else split
 
 
 def choose_split(
-    columns: Mapping[str, Column], sample: InputSample, options: ReadOptions, coding: LabelCoding
+    columns: Mapping[str, Column],
+    sample: InputSample,
+    coding: LabelCoding,
+    times: Sequence[EventTime],
 ) -> SplitChoice | None:
     """A key comes before a time only if it settles the label, which leaves nothing to forecast."""
-    times = usable_times(columns, sample, coding)
-    others = {n: c for n, c in columns.items() if not (c.is_list or n in (t.name for t in times))}
+    timed = {time.name for time in times}
+    others = {n: column for n, column in columns.items() if not (column.is_list or n in timed)}
     keys = _entity_keys(others, sample.rows, coding)
     key = max(keys, key=keys.__getitem__, default=None)
-    split = split_by_time(moment_among(times).name) if times else None
-    if not any(time.is_time for time in times):
-        split = _by_derived_time(columns, sample, options, coding) or split
-    if key is not None and (keys[key][0] or not split):
+    if key is not None and (keys[key][0] or not times):
         return SplitChoice("split_by", key, "rows with one value of it have much the same label")
-    return split
+    return split_by_time(moment_among(times)) if times else None
 
 
-def split_by_time(column: str, sql: str | None = None) -> SplitChoice:
-    return SplitChoice(
-        "split_by_time", column, "a model is used on later rows than it learned", sql
-    )
+def split_by_time(time: EventTime) -> SplitChoice:
+    reason = "a model is used on later rows than it learned"
+    return SplitChoice("split_by_time", time.name, reason, time.sql)
 
 
-def usable_times(
-    columns: Mapping[str, Column], sample: InputSample, coding: LabelCoding
+def candidate_times(
+    columns: Mapping[str, Column], sample: InputSample, options: ReadOptions, coding: LabelCoding
 ) -> list[EventTime]:
     """Those that the rows can be split by, without dropping rows of one kind of label."""
     ranks, usable = _label_ranks(sample.rows, coding)
-    return [
-        time
-        for time in event_times(columns, sample.for_training)
-        if not (time.has_gaps and any(_differ_by(np.isnan(time.numbers)[usable], r) for r in ranks))
-    ]
+
+    def is_fair(time: EventTime) -> bool:
+        is_missing = np.isnan(time.numbers)[usable]
+        return not (time.has_gaps and any(_differ_by(is_missing, labels) for labels in ranks))
+
+    times = [*filter(is_fair, event_times(columns, sample.for_training))]
+    derived = next(filter(is_fair, _derived_times(columns, sample, options)), None)
+    if derived and not any(time.is_time and time.follows(derived) for time in times):
+        times.append(derived)
+    return times
 
 
-def _by_derived_time(
-    columns: Mapping[str, Column], sample: InputSample, options: ReadOptions, coding: LabelCoding
-) -> SplitChoice | None:
+def _derived_times(
+    columns: Mapping[str, Column], sample: InputSample, options: ReadOptions
+) -> Iterator[EventTime]:
     name = "period"
     while name in map(str.lower, sample.names):
         name = f"_{name}"
-    for sql in derivable_times(columns, sample.for_training):
+    for sql in derivable_dates(columns, sample.for_training):
         rows = sample.compiled(IngestSettings(derive={name: sql}), options)(sample.rows)
         derived = replace(sample, rows=rows)
-        if usable_times({name: derived.columns(derived.formats(options))[name]}, derived, coding):
-            return split_by_time(name, sql)
-    return None
+        column = derived.columns(derived.formats(options))[name]
+        for time in event_times({name: column}, derived.for_training):
+            yield time._replace(sql=sql)
 
 
 def _label_ranks(rows: pa.RecordBatch, coding: LabelCoding) -> tuple[list[np.ndarray], np.ndarray]:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import yaml
 
 from fullcount.cli.sample import InputSample, require_column, sample_target, take_sample
-from fullcount.cli.split_choice import SplitChoice, choose_split, split_by_time, usable_times
+from fullcount.cli.split_choice import SplitChoice, candidate_times, choose_split, split_by_time
 from fullcount.cli.table_choice import TableChoice, choose_tables
 from fullcount.cli.time_choice import moment_among
 from fullcount.data.ingest.settings import IngestSettings
@@ -75,21 +75,20 @@ def draft_config(
         if (reason := _reason_to_leave_out(described[name], choice, coding, training))
     } | dict.fromkeys(sources, "the label is computed from it")
     candidates = {name: described[name] for name in choices if name not in sources}
-    dated = {n: column for n, column in candidates.items() if column.meaning in ("date", "time")}
-    times = usable_times(dated, sample, coding)
+    times = candidate_times(candidates, sample, options, coding)
     moment = moment_among(times) if times else None
     tables = choose_tables(table_paths, sample, formats, [label, *sources], moment)
     events = [name for name, table in tables.items() if table.time]
     if len(left_out) == len(sample.names) - 1 and not tables:
         reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])
         raise InputError(f"{data} has no column to predict {quote(label)} from.{reasons}")
-    if events and moment is None:
+    if events and not (moment and moment.is_time):
         raise InputError(
-            f"--table {events[0]} holds events, and no column of {data} says when a row is "
-            "predicted. Add one, or write a config with `outcome`."
+            f"--table {events[0]} holds events, and no column of {data} has the date or time at "
+            "which a row is predicted. Add one, or write a config with `outcome`."
         )
-    split = split_by_time(moment.name) if events and moment else None
-    split = split or choose_split(candidates, sample, options, coding)
+    split = split_by_time(moment) if events and moment else None
+    split = split or choose_split(candidates, sample, coding, times)
     derive |= {split.column: split.sql} if split and split.sql else {}
     if split and split.setting == "split_by" and {*choices} <= {*left_out, split.column}:
         split = None  # It is the only feature.

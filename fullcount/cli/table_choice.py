@@ -88,13 +88,13 @@ def _choose(
     formats = table.formats(ReadOptions())
     theirs = _Keys(table, formats, ())
     pairs = sorted(_pairs(name, ours, theirs, is_whole and table.is_whole), reverse=True)
-    dated = {n: c for n, c in table.columns(formats).items() if c.meaning in ("date", "time")}
-    times = event_times(dated, table.for_training)
+    all_times = event_times(table.columns(formats), table.for_training)
+    times = [time for time in all_times if time.is_time]
     entities = [pair for pair in pairs if theirs.kinds[pair.in_table] != "times"]
     unique = [pair for pair in entities if theirs.is_unique([pair.in_table])]
     # A table of events may number its rows as the input does.
     if unique and (not times or unique[0] == entities[0]):
-        time = moment and _time_of_later_rows(unique[0], ours, theirs, times, moment)
+        time = moment and _time_of_later_rows(unique[0], ours, theirs, all_times, moment)
         return TableChoice(table, unique[0].spelled, time)
     if times and (recurring := [pair for pair in entities if pair not in unique]):
         best = list({pair.in_rows: pair for pair in reversed(recurring)}.values())
@@ -116,21 +116,30 @@ def _time_of_later_rows(
 
     As a lookup, such a table would show what happened later.
     """
-    if not (times := [time for time in times if not time.is_deadline]):
+    if (moments := moment.microseconds) is None:
         return None
-    first = min(times, key=lambda time: time.median)
     places = TextIndex(theirs.keyed.keys([pair.in_table]))(ours.keyed.keys([pair.in_rows]))
-    delays = (first.numbers[places] - moment.numbers)[places >= 0]
-    # A day allows for dates beside times, and for time zones.
-    later = np.count_nonzero(delays > MICROSECONDS_A_DAY)
-    if later <= _SELDOM * len(delays):
+    delays = {
+        time.name: (time.microseconds[places] - moments)[places >= 0]
+        for time in times
+        if time.microseconds is not None and not time.may_be_any_time
+    }
+    # A day allows for dates beside times and for time zones, also in a copy of the rows' own time.
+    later = {
+        name: np.mean(delay > MICROSECONDS_A_DAY)
+        for name, delay in delays.items()
+        if (np.abs(delay) > MICROSECONDS_A_DAY).any()
+    }
+    if not later or later[first := min(later, key=later.__getitem__)] <= _SELDOM:
         return None
-    if not (delays < 0).any():
+    is_never_known = not (delays[first] < 0).any()
+    if is_never_known or first not in (time.name for time in times if time.is_time):
+        remedy = "out" if is_never_known else "out here, and derive its `time` under `tables`"
         raise InputError(
-            f"its {quote(first.name)} is never before the input's {quote(moment.name)}, so its "
-            "rows are not known yet when a prediction is needed. Leave the table out."
+            f"its {quote(first)} is {'never' if is_never_known else 'not always'} before the "
+            f"input's {quote(moment.name)}, so it would show the future. Leave the table {remedy}."
         )
-    return first.name
+    return first
 
 
 def _pairs(table: str, ours: _Keys, theirs: _Keys, is_whole: bool) -> Any:

@@ -1,7 +1,7 @@
 """Finds, in a sample, the columns that say when each row happened."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,24 +12,25 @@ from fullcount.features.automatic import Sample
 from fullcount.features.columns import Column
 from fullcount.features.encodings import MICROSECONDS_A_DAY
 
-_BIRTH = re.compile(r"(?i)birth|born|(^|[\W_])dob($|[\W_])")
-_TIME_NAME = re.compile(r"(?i)time|date|epoch|(^|[\W_])(ts|at|dt)$")
-_PERIOD_NAME = re.compile(r"(?i)(^|[\W_])(year|quarter|month|week|day|period|step|wave)s?$")
-_AFTERWARDS = re.compile(r"(?i)updat|modif|edited|chang|closed|resolved|cancel|loaded|synced")
-_DEADLINE = re.compile(r"(?i)expir|until|renew|matur|deadline|(^|[\W_])(due|ends?|to)($|[\W_])")
-# Whole numbers that spell a day or a month, or count from 1970 in seconds or less.
-_DAYS, _MONTHS, _FIRST_EPOCH = (19_000_101, 21_001_231), (190_001, 210_053), 10**8
-# A spreadsheet counts the days from 1900. These are those of 1954 to 2064.
-_SERIALS = (20_000, 60_000)
-# The greatest value of each part of a year.
-_PARTS = {"quarter": 4, "month": 12, "week": 53, "day": 366}
-# Text such as 2024-W05 or 2024Q1, and the weeks that pandas writes as 2024-01-01/2024-01-07.
-_SQL_BY_SPELLING = {
-    r"^\d{4}[- ]?[WQM]\d\d?$": (
-        "TRY_CAST(left({0}, 4) AS INTEGER) * 100"
-        " + TRY_CAST(regexp_extract({0}, '[WQM](\\d+)', 1) AS INTEGER)"
-    ),
-    r"^\d{4}-\d\d-\d\d/\d{4}-\d\d-\d\d$": "TRY_CAST(left({0}, 10) AS DATE)",
+# These match a name's words, in lower case and with spaces between them.
+_BIRTH = re.compile(r"birth|born|\bdob\b")
+_TIME = re.compile(r"(?<!life)(?<!over)time|(?<!candi)(?<!vali)date|epoch|\b(ts|at|dt)$")
+_PERIOD = re.compile(
+    r"(?<!per )(?<!last )(?<!of )\b(year|quarter|month|week|day|period|step|wave)$"
+)
+_BOOKKEEPING = re.compile(r"\b(updat|modif|edit|chang|load|sync)")
+_CLOSING = re.compile(r"\b(closed|resolved|cancel)")
+_DEADLINE = re.compile(r"\b(expir|until|renew|matur|deadline)|\b(due|ends?|to)\b")
+
+# Whole numbers that spell a day or a month, a spreadsheet's days, and seconds since 1970.
+_DAYS, _MONTHS = (19_000_101, 21_001_231), (190_001, 210_053)
+_SERIALS, _SERIAL_OF_1970, _SECONDS = (20_000, 60_000), 25_569, (10**8, 42 * 10**8)
+# The greatest value of each part of a year, and SQL for the day on which the part `n` starts.
+_GREATEST = {"quarter": 4, "month": 12, "week": 53, "day": 366}
+_STARTS = {
+    "month": "TRY(make_date({year}, {n}, {day}))",
+    "week": "TRY(make_date({year}, 1, 1) + 7 * ({n} - 1))",
+    "quarter": "TRY(make_date({year}, 3 * {n} - 2, 1))",
 }
 # Fewer times than this leave none for eval.
 _FEWEST_TIMES = 5
@@ -42,12 +43,16 @@ _FEW_MISSING, _MOST_MISSING = 0.02, 0.2
 
 
 class EventTime(NamedTuple):
-    """A column's `numbers` are NaN where missing, and microseconds if it `is_time`."""
+    """A column's `numbers` are NaN where missing, and microseconds if it `is_time`.
+
+    With `sql`, the column has to be derived.
+    """
 
     name: str
     numbers: np.ndarray
     is_time: bool
     is_in_order: bool
+    sql: str | None = None
 
     @property
     def has_gaps(self) -> bool:
@@ -58,9 +63,19 @@ class EventTime(NamedTuple):
         return float(np.nanmedian(self.numbers))
 
     @property
-    def is_deadline(self) -> bool:
-        """Such a time is known before it comes."""
-        return bool(_DEADLINE.search(self.name))
+    def microseconds(self) -> np.ndarray | None:
+        """None for periods that are only numbered."""
+        return self.numbers if self.is_time else _as_microseconds(self.numbers)
+
+    @property
+    def may_be_any_time(self) -> bool:
+        """A deadline, or a record's last change, does not say when the row came about."""
+        return any(pattern.search(_words(self.name)) for pattern in (_DEADLINE, _BOOKKEEPING))
+
+    def follows(self, other: "EventTime") -> bool:
+        """Whether the two put the rows in much the same order."""
+        both = np.isfinite(self.numbers + other.numbers)
+        return _correlation(self.numbers[both], other.numbers[both]) > _IN_ORDER
 
 
 def event_times(columns: Mapping[str, Column], sample: Sample) -> list[EventTime]:
@@ -70,54 +85,76 @@ def event_times(columns: Mapping[str, Column], sample: Sample) -> list[EventTime
     return [time for time in times if not time.has_gaps] or times
 
 
-def latest(times: list[EventTime]) -> EventTime:
+def latest(times: Sequence[EventTime]) -> EventTime:
     """The time by which all of a row is known. Earlier ones may be those of its customer."""
     return max(times, key=lambda time: (time.is_time, time.is_in_order, time.median))
 
 
-def moment_among(times: list[EventTime]) -> EventTime:
+def moment_among(times: Sequence[EventTime]) -> EventTime:
     """When a row is predicted: the first of its own times, as an order comes before shipping."""
-    own = [time for time in times if not (_AFTERWARDS.search(time.name) or time.is_deadline)]
+    own = [
+        time for time in times if not (time.may_be_any_time or _CLOSING.search(_words(time.name)))
+    ]
     last = latest(own or times)
-    return min(
-        [last, *(time for time in own if _precedes(time, last))], key=lambda time: time.median
-    )
+    return min([last, *(time for time in own if _precedes(time, last))], key=lambda t: t.median)
 
 
 def _precedes(time: EventTime, other: EventTime) -> bool:
     """Whether it comes shortly before the other in nearly all rows, and is more than its day."""
-    if not (time.is_time and other.is_time):
+    if not (time.is_time and other.is_time and time.follows(other)):
         return False
-    both = np.isfinite(time.numbers + other.numbers)
-    first, second = time.numbers[both], other.numbers[both]
-    if np.median(second - first) < MICROSECONDS_A_DAY and not (first % MICROSECONDS_A_DAY).any():
-        return False
-    return bool(np.mean(first <= second) > _IN_ORDER and _correlation(first, second) > _IN_ORDER)
+    delays = other.numbers - time.numbers
+    is_day = np.nanmedian(delays) < MICROSECONDS_A_DAY and not np.nansum(
+        time.numbers % MICROSECONDS_A_DAY
+    )
+    return not is_day and bool(np.mean(delays < 0) < 1 - _IN_ORDER)
 
 
 def _as_event_time(column: Column, sample: Sample) -> EventTime | None:
     values, is_time = column.values(sample.rows)[0], column.meaning in ("date", "time")
-    if _BIRTH.search(column.name) or not (is_time or column.meaning in ("int", "float")):
+    if _BIRTH.search(name := _words(column.name)) or not (
+        is_time or column.meaning in ("int", "float")
+    ):
         return None
     numbers = as_floats(column.times(values)) if is_time else column.numbers(values)
-    known = numbers[np.isfinite(numbers)]
-    fewest = _FEWEST_TIMES if sample.is_whole else 2
+    known, fewest = numbers[np.isfinite(numbers)], _FEWEST_TIMES if sample.is_whole else 2
     if len(known) < (1 - _MOST_MISSING) * len(numbers) or len(np.unique(known)) < fewest:
         return None
     is_in_order = abs(_correlation(known, np.arange(len(known)))) > _IN_ORDER
-    if is_time:
-        is_event = is_in_order or np.ptp(known) < _MOST_YEARS * 365 * MICROSECONDS_A_DAY
+    if is_time:  # A few may stand for an unknown time, as 1970-01-01 does.
+        span = np.ptp(np.quantile(known, [0.01, 0.99]))
+        is_event = is_in_order or span < _MOST_YEARS * 365 * MICROSECONDS_A_DAY
     else:
-        low, high, period = known.min(), known.max(), _PERIOD_NAME.search(column.name)
-        is_moment = low >= _FIRST_EPOCH or any(a <= low <= high <= b for a, b in (_DAYS, _MONTHS))
-        is_event = is_moment and bool(period or _TIME_NAME.search(column.name))
-        is_event |= "date" in column.name.lower() and _SERIALS[0] <= low <= high <= _SERIALS[1]
-        if period:  # Each store's weeks may be in order, but months that recur are seasons.
-            steps, recurs = np.diff(known), high <= _PARTS.get(period[2].lower(), -np.inf)
-            is_event |= is_in_order or (
-                np.mean(steps[steps != 0] > 0) > _MOSTLY_RISING and not recurs
-            )
+        is_event = _is_numbered_time(name, known, is_in_order)
     return EventTime(column.name, numbers, is_time, is_in_order) if is_event else None
+
+
+def _is_numbered_time(name: str, numbers: np.ndarray, is_in_order: bool) -> bool:
+    is_spelled = _within(numbers, _DAYS) or _within(numbers, _MONTHS)
+    if period := _PERIOD.search(name):
+        # Each store's weeks may be in order, but months that recur are seasons.
+        steps, recurs = np.diff(numbers), numbers.max() <= _GREATEST.get(period[1], -np.inf)
+        is_panel = np.mean(steps[steps != 0] > 0) > _MOSTLY_RISING and not recurs
+        return bool(is_spelled or is_in_order or is_panel)
+    if _within(numbers, _SERIALS):
+        return "date" in name.split()
+    return bool(_TIME.search(name)) and (is_spelled or _as_microseconds(numbers) is not None)
+
+
+def _as_microseconds(numbers: np.ndarray) -> np.ndarray | None:
+    known = numbers[np.isfinite(numbers)]
+    if _within(known, _DAYS):
+        digits = np.nan_to_num(numbers, nan=_DAYS[0]).astype(np.int64)
+        months = ((digits // 10_000 - 1970) * 12 + digits // 100 % 100 - 1).astype("M8[M]")
+        return (months.astype("M8[D]").astype(np.int64) + numbers % 100 - 1) * MICROSECONDS_A_DAY
+    if _within(known, _SERIALS):
+        return (numbers - _SERIAL_OF_1970) * MICROSECONDS_A_DAY
+    units = (unit for unit in (1, 10**3, 10**6, 10**9) if _within(known / unit, _SECONDS))
+    return numbers / unit * 10**6 if (unit := next(units, None)) else None
+
+
+def _within(numbers: np.ndarray, bounds: tuple[int, int]) -> bool:
+    return bool(bounds[0] <= numbers.min() and numbers.max() <= bounds[1])
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -126,22 +163,46 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.corrcoef(ranks, others)[0, 1]) if ranks.any() and others.any() else 0.0
 
 
-def derivable_times(columns: Mapping[str, Column], sample: Sample) -> Iterator[str]:
-    """SQL for the times that are spread over columns, or written as a week or a quarter."""
-    single = {n: c for n, c in columns.items() if not (c.is_list or _BIRTH.search(n))}
-    whole = {name.lower(): name for name, column in single.items() if column.meaning == "int"}
-    for year in (name for name in whole if name.endswith("year")):
-        names = {part: whole.get(year.removesuffix("year") + part) for part in ("year", *_PARTS)}
-        parts = {part: _quoted(name) for part, name in names.items() if name}
-        if "month" in parts:
-            yield f"TRY(make_date({parts['year']}, {parts['month']}, {parts.get('day', 1)}))"
-        elif part := parts.get("week") or parts.get("quarter"):
-            yield f"{parts['year']} * 100 + {part}"
-    for name in (name for name, column in single.items() if column.meaning == "string"):
-        texts = single[name].tokens(single[name].values(sample.rows)[0])
-        for spelling, sql in _SQL_BY_SPELLING.items():
-            if pc.all(pc.match_substring_regex(texts, spelling)).as_py():
-                yield sql.format(_quoted(name))
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+
+
+def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[str]:
+    """SQL for what may be dates: spread over columns, or in text of an unusual form."""
+    single = {n: c for n, c in columns.items() if not (c.is_list or _BIRTH.search(_words(n)))}
+    parts = {n.lower(): c for n, c in single.items() if c.meaning in ("int", "float", "string")}
+    for prefix in (name.removesuffix("year") for name in parts if name.endswith("year")):
+        found = {
+            p: _as_integer(parts[prefix + p], sample)
+            for p in ("year", *_GREATEST)
+            if prefix + p in parts
+        }
+        for part in (part for part in _STARTS if part in found):
+            yield _STARTS[part].format(year=found["year"], n=found[part], day=found.get("day", 1))
+    for column in (column for column in single.values() if column.meaning == "string"):
+        text = _quoted(column.name)
+        year, number = (
+            f"TRY_CAST(regexp_extract({text}, '{p}') AS INTEGER)" for p in (r"^\d{4}", r"\d\d?$")
+        )
+        for part in _STARTS:  # Such as 2024-W05 or 2024Q1.
+            if _is_spelled(column, sample, rf"\d{{4}}[- ]?{part[0].upper()}\d\d?"):
+                yield _STARTS[part].format(year=year, n=number, day=1)
+        if _is_spelled(column, sample, r"\d{4}-\d\d-\d\d/\d{4}-\d\d-\d\d"):  # A week of pandas.
+            yield f"TRY_CAST(left({text}, 10) AS DATE)"
+        if _TIME.search(_words(column.name)) and _is_spelled(column, sample, r"\d{8}"):
+            yield f"try_strptime({text}, '%Y%m%d')::DATE"
+
+
+def _as_integer(column: Column, sample: Sample) -> str:
+    """SQL for a part of a date, which may be a month's name."""
+    if column.meaning == "string" and _is_spelled(column, sample, r"[A-Za-z]{3,9}"):
+        return f"month(try_strptime(left({_quoted(column.name)}, 3), '%b'))"
+    return f"TRY_CAST({_quoted(column.name)} AS INTEGER)"
+
+
+def _is_spelled(column: Column, sample: Sample, pattern: str) -> bool:
+    texts = column.tokens(column.values(sample.rows)[0])
+    return bool(pc.all(pc.match_substring_regex(texts, f"^{pattern}$")).as_py())
 
 
 def _quoted(name: str) -> str:

@@ -92,6 +92,8 @@ _MAX_SECONDS = 2**63 // 10**9 - 1
 _UNPADDED, _TWO_DIGITS = (np.array([form % n for n in range(100)]) for form in (b"%d", b"%02d"))
 _THREE_DIGITS = np.array([b"%03d" % n for n in range(1000)])
 _MONTH_NAMES, _WEEKDAY_NAMES = np.array(_MONTHS, "S"), np.array(_WEEKDAYS, "S")
+# pandas writes the second once a value is missing.
+_DIGIT_PAIRS = ("1", "0"), ("1.0", "0.0")
 
 
 def meaning_of(example: str) -> str | None:
@@ -132,7 +134,7 @@ def parse_times(text: pa.Array, order: str | None, unit: str = "us") -> Times:
 def parse(text: pa.Array, meaning: str, unit: str = "us") -> pa.Array:
     """Null where the text is no "bool", "clock" or "duration", whichever is the `meaning`."""
     if meaning == "bool":
-        words = pa.array([word for pair in (*_WORD_PAIRS, ("1", "0")) for word in pair])
+        words = pa.array([word for pair in (*_WORD_PAIRS, *_DIGIT_PAIRS) for word in pair])
         places = pc.index_in(pc.ascii_lower(text), value_set=words)
         return pc.equal(pc.bit_wise_and(places, 1), 0)
     kind = pa.time64("ns") if meaning == "clock" else pa.duration(unit)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
-from fullcount.data.column_formats import ColumnFormat, ColumnFormats
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats, typed
 from fullcount.data.feature_types import BY_CODE, BYTES
 from fullcount.engine.kernels.columns import value_type
 from fullcount.features.columns import Column
@@ -24,6 +24,9 @@ def with_formats(schema: schema_pb2.Schema, formats: ColumnFormats) -> schema_pb
         if feature.type == schema_pb2.INT and is_converted and column_format.type != "int":
             feature.type = schema_pb2.FLOAT if column_format.type == "float" else schema_pb2.BYTES
             feature.ClearField("int_domain")
+        if feature.type == schema_pb2.BYTES and column_format.type == "duration":
+            feature.type = schema_pb2.INT
+            feature.ClearField("domain_info")
         if is_filled and len(feature.shape.dim) == 1:
             feature.shape.dim[0].size = column_format.width
         elif is_filled and feature.HasField("value_count"):
@@ -46,12 +49,15 @@ def plan_formats(
     """The formats that a plan reads with, which give a value one spelling.
 
     Whole numbers beyond int64 may be codes, and keep their digits as text. In lists, in `targets`
-    and in a graph they are floats. `stored` is the examples' own schema.
+    and in a graph they are floats. A duration in `targets` is an amount, even if it was text.
+    `stored` is the examples' own schema.
     """
     flat = {field.name for field in stored or () if not pa.types.is_nested(field.type)}
 
     def converted(name: str, column_format: ColumnFormat) -> ColumnFormat:
         kind = column_format.type
+        if name in flat and name in targets and column_format.meaning == "duration":
+            return column_format if has_graph else typed(column_format)
         if column_format.is_huge:
             kind = "string" if name in flat and name not in targets and not has_graph else "float"
         fills = bool(column_format.width) and kind in ("float", "string")

@@ -43,6 +43,10 @@ def drafted(folder, capfd, label, **columns):
         ({"month": np.arange(1500) % 12 + 1}, None),
         ({"day": DAY.strftime("%Y%m%d").astype(int)}, {"split_by_time": "day"}),
         ({"Order date": 45_000 + WHO}, {"split_by_time": "Order date"}),
+        ({"candidate_id": 45_000 + WHO, "revenue_last_year": 10**9 + WHO}, None),
+        ({"experience_years": np.sort(WHO), "hoursPerWeek": np.sort(WHO)}, None),
+        ({"seen": DAY.where(np.arange(1500) > 0, pd.Timestamp(0))}, {"split_by_time": "seen"}),
+        ({"year": DAY.year, "month": DAY.month, "seen": DAY}, {"split_by_time": "seen"}),
         ({"user_id": WHO}, None),
         ({"user_id": np.where(WHO, WHO, np.nan), "y": LASTING}, {"split_by": "user_id"}),
         ({"user_id": WHO, "y": LASTING}, {"split_by": "user_id"}),
@@ -68,6 +72,8 @@ def test_the_split_is_random_only_where_that_is_fair(tmp_path, capfd, columns, e
         {"week": DAY.strftime("%G-W%V")},
         {'the "quarter"': DAY.to_period("Q")},
         {"week": DAY.to_period("W")},
+        {"year": DAY.year * 1.0, "month": DAY.strftime("%m"), "opened": days("2010", 3000)},
+        {"year": DAY.year, "month": DAY.strftime("%B")},
     ],
 )
 def test_a_time_in_parts_or_as_a_period_splits_the_rows_too(tmp_path, capfd, columns):

@@ -108,6 +108,24 @@ def test_a_column_that_was_whole_in_training_may_have_a_fraction(tmp_path):
     )
 
 
+def test_a_duration_in_text_is_an_amount_to_predict(tmp_path):
+    rows = pd.DataFrame({"x": NOISE, "y": pd.to_timedelta((NOISE * 50).round(), "min")})
+    summary = train(tmp_path, rows.to_csv(index=False))
+    predicted = Predictor(summary["model"])(rows)["prediction"]
+    assert np.abs(pd.to_timedelta(predicted, "us") - rows["y"]).max() < pd.Timedelta("3min")
+    judged = json.loads(printed("evaluate", tmp_path / "t.yaml", tmp_path / "data", "--json"))
+    assert judged["rows"] == ROWS and judged["metrics"]["r2"] > 0.99
+
+
+def test_booleans_may_come_back_as_pandas_writes_them_with_gaps(tmp_path):
+    rows = pd.DataFrame({"flag": NOISE > 0.5, "y": 5.5 * (NOISE > 0.5)})
+    model = train(tmp_path, rows.to_csv(index=False))["model"]
+    words, numbers = (
+        scored(model, f"flag\n{pair}\n", tmp_path) for pair in ("True\nFalse", "1.0\n0.0")
+    )
+    assert words == numbers
+
+
 def test_each_awkward_type_can_decide_the_label(tmp_path):
     """The label is the one column that is not in its usual state."""
     states = {

@@ -125,5 +125,7 @@ def test_init_joins_no_later_rows_as_a_lookup(tmp_path, monkeypatch, capsys, col
     words = ["init", "visits.csv", "--label", "y", "--table=letters=letters.csv", "--force"]
     assert main(words) == 0 and load_config("pipeline.yaml").tables["letters"].time == time
     later = pd.DataFrame({"visit_id": visits.visit_id, "sent": visits.asked + pd.Timedelta("9D")})
-    write(tmp_path, {"letters": later}, ".csv")
-    assert main(words) == 2 and "'sent' is never before" in capsys.readouterr().err
+    numbered = visits.assign(asked=None, day=visits.asked.dt.strftime("%Y%m%d"))
+    for rows, table in (visits, later.assign(asked=visits.asked)), (numbered, later):
+        write(tmp_path, {"visits": rows, "letters": table}, ".csv")
+        assert main(words) == 2 and "'sent' is never before" in capsys.readouterr().err

@@ -87,6 +87,7 @@ def test_an_outcome_that_cannot_be_made_is_refused(tmp_path, outcome, stray, mes
 @pytest.mark.parametrize("strays", [["2024-08-01"], ["2024-05-20", "2025-04-01"]])
 def test_stray_events_after_the_end_make_no_idle_moments(tmp_path, caplog, strays):
     events = pd.concat([orders().assign(who=lambda d, n=n: d.who + 1000 * n) for n in range(2)])
+    events = pd.concat([events[:1].assign(at=pd.Timestamp("2023-09-01")), events])
     write(tmp_path, {"orders": events})
     clean = examples_of(run(tmp_path, config(), "ExampleGen"), "ExampleGen")
     assert "breaks off" not in caplog.text

@@ -45,8 +45,8 @@ _WEEK, _FIRST_MONDAY = 7 * DAY, 4 * DAY
 # So few rows are strays if a silence parts them from the others that is this many times longer
 # than all else.
 _STRAY_SHARE, _STRAY = 0.05, 3
-# Events are a trickle if they come at under this share of the earlier rate.
-_TRICKLE = 0.01
+# Events are a trickle if they come at under this share of the earlier rate, for over so many days.
+_TRICKLE, _TRICKLE_DAYS = 0.01, 3
 _CELL_BYTES = 32
 
 
@@ -164,8 +164,9 @@ def _end_before_strays(table: PartitionedTable) -> int:
     # The events in as many days up to each day as there are after it.
     earlier = totals[1:] - totals[days.searchsorted(days - remaining, "right")]
     pauses = np.diff(days, prepend=days[0] - 1, append=days[-1])
-    longest = np.maximum.accumulate(pauses[:-1])
-    breaks_off = (pauses[1:] > longest) & (remaining > _STRAY * longest)
+    is_under_way = totals[:-1] > _TRICKLE * totals[-1]  # There may be strays at the start too.
+    longest = np.maximum.accumulate(np.where(is_under_way, pauses[:-1], 1))
+    breaks_off = (pauses[1:] > longest) & (remaining > _TRICKLE_DAYS)
     if not (is_end := breaks_off & (later < _TRICKLE * earlier)).any():
         return NEVER
     at = int(is_end.argmax())

@@ -24,7 +24,7 @@ from fullcount.errors import InputError, listing, notify, quote, require_known
 
 _SAMPLED_UNITS = 16
 # Fewer times may all be midnights by chance.
-_FEWEST_DAYS = 10
+_FEWEST_DAYS, _NEARLY_ALL = 10, 0.95
 
 
 class Sample(NamedTuple):
@@ -187,8 +187,9 @@ def _are_midnights(table: Sample, name: str) -> bool:
     """pandas and spreadsheets hold a date as its midnight."""
     if typed(table.formats[name]).type != "time":
         return False
-    times = np.setdiff1d(table.keyed.times(name, on_clock=True), [NO_TIME])
-    return len(times) >= _FEWEST_DAYS and not (times % DAY).any()
+    times = table.keyed.times(name, on_clock=True)
+    midnights = (times := times[times != NO_TIME])[times % DAY == 0]
+    return len(np.unique(midnights)) >= _FEWEST_DAYS and len(midnights) >= _NEARLY_ALL * len(times)
 
 
 def refuse_own_label(plan: TablePlan, table: Sample, time: str, labels: Collection[str]) -> None:
