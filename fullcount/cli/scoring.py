@@ -91,9 +91,9 @@ def predict_command(args: argparse.Namespace) -> None:
 
 
 def _model_of(config: Config, run_id: str | None) -> Location:
-    from fullcount.pipeline.history import has_history, model_in_use
+    from fullcount.pipeline.history import is_only_pushed, model_in_use
 
-    if config.push_to and run_id is None and not has_history(config):
+    if config.push_to and run_id is None and is_only_pushed(config):
         require_own(to := location_of(config.push_to), config.name, config.trees["label"])
         return to
     return model_in_use(config, run_id)[1]

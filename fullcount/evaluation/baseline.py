@@ -91,15 +91,14 @@ class Baseline:
 def earlier_result(
     folder: Path, model: Model, new: Target, sample: pa.RecordBatch
 ) -> EarlierResult | None:
-    """None unless it is trees with a result for the same task. `sample` has new eval rows."""
+    """None unless it is trees with a result for the same label. `sample` has new eval rows."""
     if not isinstance(model, TreeScorer):
         return None
     old, report = model.predictor.model.target, training_report(folder)
-    is_alike = (old.label, tuple(old.classes)) == (new.label, tuple(new.classes))
     key, power = ("logloss", 1) if old.classes else ("rmse", 2)
     key, power = (key, power) if old.quantile is None else ("quantile_loss", 1)
     loss, constant = (report.get(side, {}).get(key) for side in ("metrics", "constant"))
-    if not (is_alike and loss is not None and constant and old.quantile == new.quantile):
+    if loss is None or not constant or (old.label, old.quantile) != (new.label, new.quantile):
         return None
     lost = [name for name in model.columns if name not in sample.schema.names]
     if (plan := model.predictor.plan) and not lost:

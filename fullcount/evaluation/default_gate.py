@@ -9,15 +9,20 @@ from fullcount.evaluation.comparison import Losses
 # Clearly worse: by more than chance, and by this share of the loss.
 _LEAST_EXCESS = 0.02
 # A model's skill is the share of a constant's loss that it saves. It has collapsed if it falls by
-# this much and to under half. Where inputs were lost, the second fall is enough.
-_COLLAPSE, _FALL_WITH_LOST_INPUTS = 0.1, 0.02
+# this much and to under half. The second fall is enough if inputs were lost, or if nothing else
+# compares the models.
+_COLLAPSE, _SLIGHT_FALL = 0.1, 0.02
 
 
 class EarlierResult(NamedTuple):
-    """The baseline's skill on its own eval rows, and its inputs that are now gone or empty."""
+    """The baseline's skill on its own eval rows, and its inputs that are now gone or empty.
+
+    It `stands_in` for a comparison if the same rows were only dealt to the splits anew.
+    """
 
     skill: float
     lost_inputs: Sequence[str]
+    stands_in: bool = False
 
 
 def check_defaults(
@@ -40,7 +45,8 @@ def _collapses(loss: str, constant: Losses, earlier: EarlierResult) -> Iterator[
     if not constant.theirs:
         return
     skill, margin = 1 - constant.ours / constant.theirs, constant.margin / constant.theirs
-    least = _FALL_WITH_LOST_INPUTS if earlier.lost_inputs else max(_COLLAPSE, earlier.skill / 2)
+    is_strict = earlier.lost_inputs or earlier.stands_in
+    least = _SLIGHT_FALL if is_strict else max(_COLLAPSE, earlier.skill / 2)
     # The earlier result had about the same margin.
     if earlier.skill - skill > max(least, margin * 2**0.5):
         lost = f" The data has lost {listing(earlier.lost_inputs)}." * bool(earlier.lost_inputs)

@@ -12,7 +12,7 @@ from fullcount.data.examples import Examples
 from fullcount.data.readers.dataset import Chain
 from fullcount.data.sampling import sample_rows
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt
-from fullcount.errors import InputError, listing, refuse
+from fullcount.errors import InputError, listing, quote, refuse
 from fullcount.evaluation.baseline import Baseline, earlier_result
 from fullcount.evaluation.comparison import Pairing, TrainedRows, independent_blocks, loss_name
 from fullcount.evaluation.default_gate import EarlierResult, check_defaults
@@ -98,8 +98,11 @@ def evaluate(
     )
     needs = _TENSORFLOW_NEEDS if any(scorer.needs_tensorflow for scorer in models) else Needs()
     measured = measure(scoring, splits.groups, parallelism, needs)
-    fault = fault or measured.fault or (_too_few_compared(measured) if baseline else None)
-    notes = list(_notes(model, None if fault else baseline, target, measured))
+    if baseline and not (fault := measured.fault) and _too_few_compared(measured):
+        fault = "it has trained on nearly all of these eval rows."
+        is_alike = not (_stricter_split(job) or "time_split" in splits.spans[-1].details)
+        earlier = earlier and earlier._replace(stands_in=bool(baseline.trained) and is_alike)
+    notes = list(_notes(job, None if fault else baseline, target, measured))
     measured = measured._replace(fault=fault)
     return measured.ledger, _described(job, target, slices, measured, earlier, notes)
 
@@ -211,7 +214,9 @@ def _baseline(
     formats = model.predictor.formats if isinstance(model, TreeScorer) else {}
     others = {job.labeller.label, *(earlier.details.get("derivation") or {}).get("sql", ())}
     shared = [n for n in earlier.formats or () if n not in others and not job.splits.lacking([n])]
-    if not (choices := [*filter(None, [model.columns, shared])]):
+    # The baseline's examples are as they were before any table was joined.
+    inputs = [name for name in model.columns if name in (earlier.formats or model.columns)]
+    if not (choices := [*filter(None, [inputs, shared])]):
         return baseline
     trained = TrainedRows.among(
         job.splits.eval_rows, earlier, choices, formats, parallelism, work_dir
@@ -224,16 +229,24 @@ def _rows_compared(measured: Measured) -> list[int]:
     return [measured.figures[EVAL, name][0]["rows"] for name in (MODEL, BASELINE)]
 
 
-def _too_few_compared(measured: Measured) -> str | None:
+def _too_few_compared(measured: Measured) -> bool:
     rows, compared = _rows_compared(measured)
-    is_too_few = compared < min(rows / 2, _FEWEST_COMPARED)
-    return "it has trained on nearly all of these eval rows." if is_too_few else None
+    return compared < min(rows / 2, _FEWEST_COMPARED)
+
+
+def _stricter_split(job: EvaluationJob) -> str | None:
+    """The column whose keys or times eval holds out, if the baseline's training did not."""
+    then, now = (
+        (examples.details.get("time_split") or {}).get("column") or examples.details.get("split_by")
+        for examples in (job.baseline_examples or job.splits.spans[-1], job.splits.spans[-1])
+    )
+    return None if now == then else now
 
 
 def _notes(
-    model: Model, baseline: Baseline | None, target: Target, measured: Measured
+    job: EvaluationJob, baseline: Baseline | None, target: Target, measured: Measured
 ) -> Iterator[str]:
-    if isinstance(model, TreeScorer):
+    if isinstance(model := job.model, TreeScorer):
         yield from training_report(model.predictor.folder).get("leaks", ())
     if unknown := measured.ledger.total.rows_dropped.get(UNKNOWN_CLASS):
         yield f"{unknown:,} rows have a class that the model never saw, and are not scored."
@@ -245,6 +258,11 @@ def _notes(
             f"The baseline is compared on {compared:,} of the {rows:,} eval rows, which it is sure "
             "not to have trained on."
         )
+        if column := _stricter_split(job):
+            yield (
+                f"The baseline trained on rows with such values of {quote(column)} as eval has, "
+                "which may flatter it. `fullcount promote` puts the new model to use regardless."
+            )
 
 
 def _described(

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -183,15 +183,25 @@ class _Monitor:
         return examples, ledger
 
     def _has_labels(self, rows: NewRows, chain: Chain) -> bool:
-        labeller, unmeasured = self._labeller, "so only drift is measured."
+        """Rows that have labels and no weights are judged without those."""
+        unweighted = replace(self._labeller, weight=None)
+        if lack := self._lack(unweighted, rows, chain):
+            self._notes.append(f"{lack}, so only drift is measured.")
+            return False
+        if self._labeller.weight and (lack := self._lack(self._labeller, rows, chain)):
+            self._notes.append(f"{lack}, so all rows weigh the same.")
+            self._labeller = unweighted
+        return True
+
+    def _lack(self, labeller: Labeller, rows: NewRows, chain: Chain) -> str | None:
+        """Why the labeller keeps no row."""
         if absent := [name for name in labeller.columns if not rows.has(name)]:
             sources = [n for n in self._columns().behind(absent) if not rows.has(n)]
-            self._notes.append(f"The input lacks {listing(sources)}, {unmeasured}")
-            return False
+            return f"The input lacks {listing(sources)}"
         batches = (batch for unit in chain.units for batch in chain.read(unit, labeller.columns))
-        if not (has_labels := any(labeller(batch, Receipt("")).keep.any() for batch in batches)):
-            self._notes.append(f"No row has a value for {quote(labeller.label)}, {unmeasured}")
-        return has_labels
+        if any(labeller(batch, Receipt("")).keep.any() for batch in batches):
+            return None
+        return f"No row has a value for {quote(labeller.weight or labeller.label)}"
 
     def _slices(
         self, rows: NewRows, sample: pa.RecordBatch, formats: ColumnFormats, time: str | None
@@ -202,7 +212,11 @@ class _Monitor:
         for entry in self._asked.options.slices:
             if not {*absent} & {*EvaluationOptions([entry]).slice_columns}:
                 yield entry
+        # The gate would take a second slicing by the same column for the config's.
+        sliced = {s[0].column for s in self._asked.options.slicings if len(s) == 1}
         for name in dict.fromkeys([*self._asked.by, *filter(None, [time])]):
+            if name in sliced:
+                continue
             kind, values = typed(formats[name]).type, sample[name]
             if kind in ("date", "time"):
                 classes = len(self._model.predictor.model.target.classes)

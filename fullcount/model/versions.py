@@ -87,6 +87,12 @@ def is_last_version(to: Location, model: Location) -> bool:
     return False
 
 
+def is_superseded(to: Location, model: Location) -> bool:
+    """Whether the last version is sure to hold another model. One with no list may not."""
+    last = last_version(to)
+    return bool(last and is_file(last / _LIST_FILE)) and not is_last_version(to, model)
+
+
 def require_own(to: Location, name: str | None, label: str | None = None) -> None:
     """Refuses a folder whose last version is another pipeline's, or predicts another `label`."""
     last = last_version(to)

@@ -27,6 +27,8 @@ _FIRST = ("Join", "first")
 _TRAINING = ("StatisticsGen", "SchemaGen", "Transform", "Trainer")
 # The ages, in periods, at which a model is judged again. All of them would take the square's time.
 _AGES = {*range(1, 7), *(factor << power for factor in (2, 3) for power in range(2, 12))}
+# A model is not scored on classes that it never saw. Beyond this share, losses are not comparable.
+_MOST_UNSCORED = 0.01
 
 
 @caching_listings()
@@ -95,7 +97,10 @@ class _Steps:
                 "rows": fresh["rows"],
                 "train_rows": by_time["splits"][0]["rows"],
                 **{key: fresh[key] for key in ("metrics", "constant")},
-                "earlier_models": [{"age": a, "metrics": e["metrics"]} for a, e in judged.items()],
+                "earlier_models": [
+                    {"age": age, "rows": result["rows"], "metrics": result["metrics"]}
+                    for age, result in judged.items()
+                ],
             }
 
     def _examples(self, period: Backtest) -> _Outputs:
@@ -126,8 +131,14 @@ def _ageing(periods: Sequence[Mapping[str, Any]], loss: str) -> Iterator[dict[st
     """For each age, the loss of the models that had it, and of fresh ones on the same rows."""
     by_age = dict[int, list[tuple[float, ...]]]()
     for period in (period for period in periods if loss in period["metrics"]):
-        for model in {"age": 0, "metrics": period["metrics"]}, *period["earlier_models"]:
-            if loss in model["metrics"]:
+        for model in {**period, "age": 0}, *period["earlier_models"]:
+            if abs(unscored := period["rows"] - model["rows"]) > _MOST_UNSCORED * period["rows"]:
+                notify(
+                    f"The ageing leaves out the model of age {model['age']} on the period from "
+                    f"{period['start']}: {abs(unscored):,} rows have a class that only it, or only "
+                    "the fresh model, knows."
+                )
+            elif loss in model["metrics"]:
                 losses = model["metrics"][loss], period["metrics"][loss]
                 by_age.setdefault(model["age"], []).append((*losses, period["rows"]))
     for age, entries in sorted(by_age.items()):

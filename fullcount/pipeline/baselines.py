@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fullcount.errors import notify
-from fullcount.model.versions import is_last_version, last_version
+from fullcount.model.versions import is_last_version, is_superseded, last_version
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.cache import DIGEST_KEY
-from fullcount.pipeline.history import History, is_intact
+from fullcount.pipeline.history import History, final_model, is_intact
 from fullcount.pipeline.record import BASELINE_RUN, RunRecord
 from fullcount.pipeline.settings import EvaluatorSettings, PusherSettings, ValidatorSettings
 from fullcount.pipeline.step import Settings
@@ -16,7 +16,7 @@ from fullcount.statistics.files import statistics_path
 from fullcount.storage.layout import PARTITIONS_FILE
 from fullcount.storage.locations import is_committed, is_file, read_file
 from fullcount.storage.mirror import address, mirrored
-from fullcount.storage.paths import location_of
+from fullcount.storage.paths import Location, location_of
 
 
 class WithBaseline(NamedTuple):
@@ -44,8 +44,12 @@ def with_baseline(settings: Settings, history: History, run: RunRecord) -> WithB
 def _with_model_in_use(
     settings: EvaluatorSettings, history: History, run: RunRecord
 ) -> WithBaseline:
-    if (in_use := history.in_use()) is None:
-        return WithBaseline(settings, _last_pushed(history, run), {})
+    in_use, to = history.in_use(), history.config.push_to and location_of(history.config.push_to)
+    # What servers have may come from another output folder, or from one that is gone.
+    if to and (in_use is None or _is_superseded(in_use.run, to)):
+        return WithBaseline(settings, _last_pushed(to, run), {})
+    if in_use is None:
+        return WithBaseline(settings, {}, {})
     model, baseline = (r.completed["Trainer"].outputs["model"] for r in (run, in_use.run))
     properties = {BASELINE_RUN: in_use.run.run_id}
     if model.custom.get(DIGEST_KEY) == baseline.custom.get(DIGEST_KEY):
@@ -64,14 +68,16 @@ def _with_model_in_use(
     return WithBaseline(replace(settings, baseline_fault=fault), {}, properties)
 
 
-def _last_pushed(history: History, run: RunRecord) -> dict[str, Artifact]:
-    """An output folder that is new knows no model, while servers may have one."""
-    if not history.config.push_to or not (
-        last := last_version(to := location_of(history.config.push_to))
-    ):
+def _is_superseded(run: RunRecord, to: Location) -> bool:
+    model = final_model(run)
+    return is_superseded(to, location_of(model.uri)) and is_intact(model)
+
+
+def _last_pushed(to: Location, run: RunRecord) -> dict[str, Artifact]:
+    last, model = last_version(to), run.completed["Trainer"].outputs["model"]
+    if last is None or is_last_version(to, location_of(model.uri)):
         return {}
-    is_same = is_last_version(to, location_of(run.completed["Trainer"].outputs["model"].uri))
-    return {} if is_same else {"baseline_model": Artifact("Model", str(last))}
+    return {"baseline_model": Artifact("Model", str(last))}
 
 
 def _may_have_learned_eval(earlier: RunRecord, run: RunRecord) -> bool:

@@ -133,6 +133,11 @@ class History:
             return f"run {in_use.run.run_id}'s is pinned until `fullcount promote --release`"
         if digest in rolled_back:
             return f"it was rolled back from. `fullcount promote --run {run.run_id}` uses it again"
+        if (accepted := self._accepted(run)) and accepted.since < in_use.since:
+            return (
+                f"run {in_use.run.run_id}'s came into use after it was judged. "
+                f"`fullcount promote --run {run.run_id}` uses it"
+            )
         return None
 
     def _replayed(self) -> tuple[InUse | None, set[str]]:
@@ -221,11 +226,17 @@ def _model_digest(run: RunRecord) -> str:
     return model.custom.get(MODEL_DIGEST_KEY) or model.custom.get(DIGEST_KEY) or model.uri
 
 
-def has_history(config: Config) -> bool:
-    """False where only the pushed versions were deployed, without the output."""
-    if config.metadata.host and has_extra("metadata"):
+def is_only_pushed(config: Config) -> bool:
+    """True where the pushed versions were deployed without the output, or come from another one."""
+    from fullcount.model.versions import last_version
+
+    has_runs = (config.metadata.host and has_extra("metadata")) or (
+        children(config.output / RECORDS_FOLDER) or is_file(config.output / METADATA_FILE)
+    )
+    if not has_runs:
         return True
-    return bool(children(config.output / RECORDS_FOLDER)) or is_file(config.output / METADATA_FILE)
+    is_pushed = bool(config.push_to and last_version(location_of(config.push_to)))
+    return is_pushed and History(config, may_be_empty=True).in_use() is None
 
 
 def is_intact(artifact: Artifact) -> bool:

@@ -1,5 +1,7 @@
 """The constant, the positive class, leaks, the default gate, and which model stays in use."""
 
+from collections import Counter
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +17,13 @@ def signals(rows=1200, seed=0):
     random = np.random.default_rng(seed)
     table = pd.DataFrame(random.normal(size=(rows, 4)).round(4), columns=list("abcd"))
     return table.assign(y=(table["a"] + table["b"] + random.normal(size=rows) > 0).astype(int))
+
+
+def pairs(summary, split):
+    """The values that tell a split's rows apart."""
+    examples = summary["components"]["ExampleGen"]["artifacts"]["examples"]
+    rows = pd.read_parquet(f"{examples}/Split-{split}")
+    return {*zip(rows["a"], rows["b"], strict=True)}
 
 
 class Job:
@@ -201,11 +210,9 @@ def test_the_baseline_is_not_flattered_when_a_new_spelling_moves_the_rows(job):
         table = signals(1500, number).assign(since=days.strftime(spelling))
         table.to_csv(folder / f"{number}.csv", index=False)
         summary = job.run(None, features={"since": "ignore"}, evaluation={})
-        examples = summary["components"]["ExampleGen"]["artifacts"]["examples"]
-        train, rows = (pd.read_parquet(f"{examples}/Split-{name}") for name in ("train", "eval"))
-        trained = trained or {*zip(train["a"], train["b"], strict=True)}
-    new = {*zip(rows["a"], rows["b"], strict=True)} - trained
-    assert summary["evaluation"]["baseline"]["rows"] == len(new) < len(rows)
+        trained = trained or pairs(summary, "train")
+    new = pairs(summary, "eval") - trained
+    assert summary["evaluation"]["baseline"]["rows"] == len(new) < summary["evaluation"]["rows"]
 
 
 def test_a_new_output_folder_compares_with_the_last_pushed_model(job):
@@ -240,3 +247,93 @@ def test_a_relative_metric_is_measured_on_the_labels_themselves(job):
     assert max(training_report(model)["learning_curve"]["mape"]) < 1e-3
     job.run(table.assign(y=table["a"]), trainer=trainer | {"params": {"eval_metric": "rmsle"}})
     assert job.status == 2 and "rmsle is undefined" in job.notes
+
+
+def trees(count):
+    return {"trainer": {"trees": count, "params": {"max_depth": 2}}, **PUSH}
+
+
+def test_a_worse_model_is_stopped_when_the_baseline_has_trained_on_all_eval_rows(job):
+    job.run(table := signals(3000), **trees(30))
+    faults = []
+    for source in ("web", "v2", "EU", "1"):  # A constant column moves all rows together.
+        faults.append(job.run(table.assign(source=source), **trees(1))["evaluation"])
+        assert (job.status, job.versions) == (2, 1)
+    assert any(evaluation["baseline_fault"] for evaluation in faults)
+
+
+def test_a_stray_class_does_not_let_broken_data_pass(job):
+    job.run(table := signals(3000).replace({"y": {0: "no", 1: "yes"}}), **trees(20))
+    table.loc[:5, "y"] = "maybe"
+    job.run(table.assign(a=np.nan, b=np.nan), **trees(20))
+    assert (job.status, job.versions) == (2, 1) and "The data has lost" in job.notes
+
+
+def test_a_baseline_with_a_joined_table_is_not_compared_on_rows_that_it_learned(job):
+    table = signals(3000).assign(k=np.arange(3000) % 50)
+    pd.DataFrame({"k": range(50), "v": np.sin(range(50))}).to_csv(job.folder / "k.csv", index=False)
+    sections = {"tables": {"ks": {"path": "k.csv", "by": "k"}}, "evaluation": {}}
+    first = job.run(table, **sections)
+    second = job.run(table.assign(e=np.arange(3000) % 3), **sections)
+    new = pairs(second, "eval") - pairs(first, "train")
+    assert second["evaluation"]["baseline"]["rows"] == len(new) < second["evaluation"]["rows"]
+
+
+def test_a_baseline_that_knows_the_keys_of_eval_is_said_to(job):
+    job.run(table := signals(3000).assign(user=np.arange(3000) % 200), evaluation={})
+    job.run(table, examples={"split_by": "user"}, evaluation={})
+    assert "such values of 'user' as eval has" in job.notes
+
+
+def test_a_resumed_run_does_not_replace_a_later_model(job):
+    job.run(table := signals(), "--run-id=monday", "--until=EvaluationGate", **trees(2))
+    job.run(table, "--run-id=tuesday", **trees(20))
+    job.run(table, "--run-id=monday", **trees(2))
+    assert (job.status, job.versions, job.in_use) == (0, 1, "tuesday")
+    assert "came into use after it was judged" in job.notes
+
+
+def test_the_baseline_is_what_another_output_folder_pushed_since(job):
+    job.run(table := signals(3000), output="laptop", **trees(2))
+    job.run(table, output="server", **trees(20))
+    job.run(table, output="laptop", **trees(2))
+    assert (job.status, job.versions) == (2, 2)
+
+
+def test_the_pushed_model_predicts_where_no_run_was_accepted(job):
+    job.run(table := signals(3000), **trees(20))
+    job.run(table.assign(a=np.nan, b=np.nan), output="fresh", **trees(20))
+    table.to_csv(rows := job.folder / "new.csv", index=False)
+    assert job.status == 2 and job("evaluate", rows, "--json")[1]["metrics"]["auc"] > 0.8
+
+
+@pytest.mark.parametrize("weights", [{}, {"w": np.nan}])
+def test_new_rows_without_weights_are_judged_all_the_same(job, weights):
+    gate = {"gate": {"auc": {"min": 0.7}}}
+    job.run(signals().assign(w=np.arange(1200) % 3 + 1), trainer={"weight": "w"}, evaluation=gate)
+    new = signals(seed=1).assign(y=np.arange(1200) % 2, **weights)
+    new.to_csv(rows := job.folder / "new.csv", index=False)
+    status, result, notes = job("evaluate", rows, "--json")
+    assert (status, result["rows"]) == (2, 1200) and "all rows weigh the same" in notes
+
+
+def test_slicing_by_a_column_of_the_gate_leaves_the_verdict_alone(job):
+    gate = {"auc": {"min": 0.6, "each_slice": True}}
+    job.run(signals(), evaluation={"slices": [{"a": {"buckets": [0]}}], "gate": gate})
+    signals(3000, seed=1).to_csv(rows := job.folder / "new.csv", index=False)
+    assert job("evaluate", rows, "--json", "--by=a")[1]["checks"] == 2
+
+
+def test_a_model_ages_only_on_periods_whose_classes_it_knows(job):
+    table = signals(3000).assign(t=pd.date_range("2024-01-01", periods=3000, freq="30min"))
+    table.loc[(table.index >= 2200) & (table.index % 3 == 0), "y"] = 2
+    job.run(table, examples={"split_by_time": "t"}, splits={"train": "rest", "eval": "7d"})
+    _, result, notes = job("backtest", "--periods=4", "--json")
+    alike = [
+        model["age"]
+        for period in result["periods"]
+        for model in period["earlier_models"]
+        if model["rows"] == period["rows"]
+    ]
+    assert {a["age"]: a["periods"] for a in result["ageing"][1:]} == Counter(alike)
+    assert "The ageing leaves out" in notes

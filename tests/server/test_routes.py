@@ -217,7 +217,7 @@ def test_a_bad_request_gets_its_field_and_its_cause(server, held):
     for path, body, expected_status, fault in cases:
         status, reply = server(path, body)
         assert status == expected_status and fault in reply["error"], reply
-    assert server("/predict", {"rows": [row | {"day": 1.5}]})[1]["field"] == "day"
+    assert server("/predict", {"rows": [row | {"day": "x"}]})[1]["field"] == "day"
     assert server("/predict", {"rows": [row | {"dest": '[{\\"' * 99}]})[0] == 200
 
 
