@@ -22,6 +22,7 @@ from fullcount.engine.kernels import buffers, numbers
 from fullcount.engine.kernels.columns import (
     MAX_EXACT_FLOAT,
     cast,
+    count_true,
     is_bytes,
     is_list,
     is_text,
@@ -153,7 +154,7 @@ def without_words(text: pa.Array, words: Sequence[str]) -> pa.Array:
     if not words:
         return text
     is_null = pc.is_in(text, value_set=pa.array(words, text.type))
-    return pc.if_else(is_null, pa.scalar(None, text.type), text) if is_null.true_count else text
+    return pc.if_else(is_null, pa.scalar(None, text.type), text) if count_true(is_null) else text
 
 
 def _naming_column(error: Exception, column_format: ColumnFormat, name: str) -> ConversionError:

@@ -14,7 +14,7 @@ from fullcount.data.conversion import ConversionError, converted, odd_rows
 from fullcount.data.readers.dataset import Dataset, InputUnit
 from fullcount.data.type_inference import FEWEST_CELLS, MOST_ODD
 from fullcount.engine import OddCells
-from fullcount.engine.kernels.columns import cast, make_batch, named_columns
+from fullcount.engine.kernels.columns import cast, count_true, make_batch, named_columns
 from fullcount.errors import InputError, notify, quote
 
 
@@ -63,7 +63,7 @@ def _without_odd_cells(
     for name, column in columns.items():
         if name in formats and (is_odd := odd_rows(column, formats[name], name)).any():
             odd = cast(column.filter(pa.array(is_odd)), pa.string())
-            errors = pc.match_substring_regex(odd, ERROR_CELL).true_count
+            errors = count_true(pc.match_substring_regex(odd, ERROR_CELL))
             found[name] = OddRows(len(odd), errors, int(np.argmax(is_odd)), odd[0].as_py())
             columns[name] = column.take(pa.array(np.arange(len(column)), mask=is_odd))
     return make_batch(columns, batch.num_rows), found

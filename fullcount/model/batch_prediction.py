@@ -25,6 +25,7 @@ from fullcount.engine.job import job_area
 from fullcount.engine.kernels.columns import (
     cast,
     conform,
+    count_true,
     is_bytes,
     is_list,
     is_text,
@@ -296,7 +297,7 @@ def _batches(parts: Sequence[Path]) -> Iterator[pa.RecordBatch]:
 
 def _require_text(names: Sequence[str], columns: Sequence[pa.Array]) -> None:
     for name, column in zip(names, columns, strict=True):
-        if is_bytes(column.type) and is_utf8(column).false_count:
+        if is_bytes(column.type) and count_true(pc.invert(is_utf8(column))):
             raise InputError(
                 f"{quote(name)} holds bytes that are not text, which CSV cannot. Write a .parquet "
                 "file."

@@ -63,7 +63,8 @@ def document(
 
 def _input_schema(column_format: ColumnFormat, is_list: bool, example: Any) -> dict[str, Any]:
     meaning = typed(column_format).type
-    schema = {"type": [_INPUT_TYPES.get(meaning, "string"), "null"], "description": meaning}
+    accepted = "number" if column_format.allows_fractions else _INPUT_TYPES.get(meaning, "string")
+    schema = {"type": [accepted, "null"], "description": meaning}
     if is_list:
         items = {"type": schema["type"]}
         return {

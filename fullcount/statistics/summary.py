@@ -14,6 +14,7 @@ from fullcount.data.readers.schemas import one_type
 from fullcount.engine.kernels.buffers import validity
 from fullcount.engine.kernels.columns import (
     cast,
+    count_true,
     is_bytes,
     is_list,
     is_text,
@@ -165,7 +166,7 @@ def _count_invalid_utf8(values: Sequence[pa.Array], distinct: pa.Array) -> int:
         distinct.cast(pa.large_string())
     except pa.ArrowInvalid:
         matches = (is_utf8(chunk) for chunk in values if is_bytes(chunk.type))
-        return sum(valid.false_count for valid in matches)
+        return sum(count_true(pc.invert(valid)) for valid in matches)
     return 0
 
 

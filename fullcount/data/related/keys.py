@@ -13,6 +13,7 @@ from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.related.plan import Grouping, TablePlan
 from fullcount.engine.kernels.buffers import binary_array, binary_parts, validity, view, words_of
 from fullcount.engine.kernels.columns import (
+    count_true,
     is_bytes,
     is_present,
     is_text,
@@ -59,7 +60,7 @@ def _as_written(numbers: pa.Array) -> pa.Array:
     """A fraction that was once a float32, such as 0.10000000149, is the 0.1 that it stood for."""
     narrowed = numbers.cast(pa.float32())
     was_narrow = pc.and_(pc.equal(narrowed, numbers), pc.not_equal(pc.floor(numbers), numbers))
-    if not was_narrow.true_count:
+    if not count_true(was_narrow):
         return numbers
     return pc.if_else(was_narrow, narrowed.cast(pa.string()).cast(pa.float64()), numbers)
 

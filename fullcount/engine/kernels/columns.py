@@ -174,6 +174,11 @@ def cast(column: pa.Array, kind: pa.DataType, exact: bool = True) -> pa.Array:
     return column.cast(kind, safe=exact)
 
 
+def count_true(mask: pa.Array) -> int:
+    """Before pyarrow 16, `true_count` and `false_count` can crash the process (GH-41016)."""
+    return pc.sum(mask, min_count=0).as_py()
+
+
 def is_utf8(values: pa.Array) -> pa.Array:
     """For each value of a binary column, whether it is text."""
     return pc.match_substring_regex(values, _UTF8)
