@@ -116,13 +116,12 @@ class Classifier(ClassifierMixin, _Estimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         outputs = self._outputs(X)
-        names, never = (
-            (f"probability_{at}" for at in range(len(self.classes_))),
-            np.zeros(len(outputs)),
-        )
-        # A filter in `config` may have left no row of a class.
-        columns = [outputs[n].to_numpy() if n in outputs.schema.names else never for n in names]
-        return np.column_stack(columns).astype(np.float64)
+        probabilities = np.zeros((len(outputs), len(self.classes_)))
+        for at in range(len(self.classes_)):
+            # A filter in `config` may have left no row of a class.
+            if (name := f"probability_{at}") in outputs.schema.names:
+                probabilities[:, at] = outputs[name].to_numpy()
+        return probabilities
 
     def predict(self, X: Any) -> np.ndarray:
         positions = self._outputs(X)["prediction"].to_numpy()

@@ -104,17 +104,15 @@ def _precedes(time: EventTime, other: EventTime) -> bool:
     if not (time.is_time and other.is_time and time.follows(other)):
         return False
     delays = other.numbers - time.numbers
-    is_day = np.nanmedian(delays) < MICROSECONDS_A_DAY and not np.nansum(
-        time.numbers % MICROSECONDS_A_DAY
-    )
+    has_clock = np.nansum(time.numbers % MICROSECONDS_A_DAY)
+    is_day = np.nanmedian(delays) < MICROSECONDS_A_DAY and not has_clock
     return not is_day and bool(np.mean(delays < 0) < 1 - _IN_ORDER)
 
 
 def _as_event_time(column: Column, sample: Sample) -> EventTime | None:
     values, is_time = column.values(sample.rows)[0], column.meaning in ("date", "time")
-    if _BIRTH.search(name := _words(column.name)) or not (
-        is_time or column.meaning in ("int", "float")
-    ):
+    name = _words(column.name)
+    if _BIRTH.search(name) or not (is_time or column.meaning in ("int", "float")):
         return None
     numbers = as_floats(column.times(values)) if is_time else column.numbers(values)
     known, fewest = numbers[np.isfinite(numbers)], _FEWEST_TIMES if sample.is_whole else 2
