@@ -1,6 +1,6 @@
 """Counts each column's missing and unseen values, so that new rows can be compared with old."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from operator import add
@@ -12,14 +12,25 @@ import pyarrow as pa
 from fullcount.data.readers.dataset import Chain, group_units
 from fullcount.data.sampling import sample_rows
 from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
-from fullcount.engine.kernels.columns import has_any_value, is_list, is_present, take
+from fullcount.engine.kernels.columns import (
+    has_any_value,
+    is_list,
+    is_present,
+    make_batch,
+    named_columns,
+    take,
+    wrapped,
+)
+from fullcount.features.columns import Column
 from fullcount.features.plan import Plan, Shares
-from fullcount.statistics.value_counts import SavedCounts
+from fullcount.statistics.value_counts import SAMPLE_ROWS, SavedCounts
 
 # Looking values up costs as much as encoding them, so only this many rows of a batch are.
 _LOOKED_UP_ROWS = 2048
-_SAMPLED_UNITS, _SAMPLED_BYTES, _SAMPLED_ROWS = 4, 32 * 2**20, 8192
+_SAMPLED_UNITS, _SAMPLED_BYTES = 4, 32 * 2**20
 _COLUMN_GROUPS = 16
+# StatisticsGen counts values of these types as they are.
+_COUNTED_TYPES = ("int", "float", "string", "bool")
 
 
 @dataclass(frozen=True)
@@ -67,29 +78,67 @@ def total_coverage(parts: Iterable[dict[str, Coverage]]) -> dict[str, Coverage]:
     return total
 
 
-def usual_rows(
+def saved_samples(
+    columns: Iterable[Column], chain: Chain, value_counts: SavedCounts
+) -> dict[str, pa.Array]:
+    """StatisticsGen's samples of those columns whose values it saw as a plan does."""
+    changed = {name for dataset in chain.datasets for name in dataset.conversions}
+    return {
+        column.name: sample
+        for column in columns
+        if column.column_format.type in _COUNTED_TYPES
+        and not (column.is_list or column.column_format.is_huge or column.name in changed)
+        and (sample := value_counts.sample(column.name)) is not None
+    }
+
+
+def usual_values(
+    chain: Chain,
+    names: Sequence[str],
+    saved: Mapping[str, pa.Array],
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> pa.RecordBatch:
+    """A sample of each column from all of a split. Only those that are not `saved` are read.
+
+    The values in one row need not belong together.
+    """
+    unread = [name for name in names if name not in saved]
+    read = sample_rows(chain, unread, parallelism, work_dir, SAMPLE_ROWS)[0].slice(0, SAMPLE_ROWS)
+    if not (saved and unread):
+        return make_batch(saved, 0) if saved else read
+    # Long values may have left room for fewer rows.
+    size = len(next(iter(saved.values())))
+    kept = wrapped((2 * np.arange(len(read)) + 1) * size // (2 * max(1, len(read))))
+    thinned = {name: sample.take(kept) for name, sample in saved.items()}
+    return make_batch(named_columns(read) | thinned, len(read))
+
+
+def _some_rows(
     chain: Chain, names: Sequence[str], parallelism: Parallelism, work_dir: Path
 ) -> pa.RecordBatch:
     """A sample of a split that costs little: from all of it, or from a few of its units."""
     groups = group_units(chain.units)
     affordable = len(groups) * _SAMPLED_BYTES // max(1, sum(group.size for group in groups))
     units = max(_SAMPLED_UNITS, affordable)
-    rows, _ = sample_rows(chain, names, parallelism, work_dir, _SAMPLED_ROWS, units)
-    return rows.slice(0, _SAMPLED_ROWS)
+    rows, _ = sample_rows(chain, names, parallelism, work_dir, SAMPLE_ROWS, units)
+    return rows.slice(0, SAMPLE_ROWS)
 
 
 def usual_shares(
     plan: Plan,
     train: Chain,
-    samples: Sequence[pa.RecordBatch],
+    usual: pa.RecordBatch,
+    evaluation: Chain,
     value_counts: SavedCounts | None,
     parallelism: Parallelism,
     work_dir: Path,
 ) -> dict[str, Shares]:
     """What is missing in train, and what is unseen there or, if that is more, in eval.
 
-    `samples` are the `usual_rows` of those two.
+    `usual` are train's `usual_values`.
     """
+    samples = usual, _some_rows(evaluation, list(plan.categories), parallelism, work_dir)
     groups = [list(plan.columns)[at::_COLUMN_GROUPS] for at in range(_COLUMN_GROUPS)]
     size = plan.lookup_bytes // _COLUMN_GROUPS
     units = [_Columns(str(at), "", size, names=group) for at, group in enumerate(groups) if group]
@@ -116,7 +165,7 @@ class _Columns(Unit):
 def _cover(unit: _Columns, plan: Plan, samples: Sequence[pa.RecordBatch]) -> Receipt:
     """The vocabularies that it loads are freed afterwards."""
     part = replace(plan, encodings=[e for e in plan.encodings if e.column.name in unit.names])
-    trained, later = (coverage_of(part, rows, True, _SAMPLED_ROWS) for rows in samples)
+    trained, later = (coverage_of(part, rows, True, SAMPLE_ROWS) for rows in samples)
     shares = {
         name: found.shares._replace(unseen=max(found.shares.unseen, later[name].shares.unseen))
         for name, found in trained.items()

@@ -1,4 +1,4 @@
-"""A split's value counts, saved with its statistics so that Transform need not count again."""
+"""A split's value counts, saved with its statistics so that Transform need not read it again."""
 
 import json
 from dataclasses import dataclass
@@ -10,13 +10,15 @@ import pyarrow as pa
 
 from fullcount.engine.kernels.columns import is_present, wrapped
 from fullcount.statistics.distribution import Distribution, Sums
+from fullcount.statistics.frequencies import Frequencies
 from fullcount.statistics.summary import Summary
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import atomic_path
 
-COUNTS_FOLDER, COUNTS_VERSION = "_counts", 2
+COUNTS_FOLDER, COUNTS_VERSION = "_counts", 3
 # Most distinct tokens are in one row only, and no default vocabulary keeps those.
 LEAST_COUNT = 2
+SAMPLE_ROWS = 8192
 # Holds 65,536 distinct numbers. Of more it keeps 32,768 evenly spaced ranks.
 _NUMBERS_BYTES = 2**20
 _OTHER_WEIGHTS = ("nans", "minus_infinities", "plus_infinities", "rank_error")
@@ -24,43 +26,48 @@ _OTHER_WEIGHTS = ("nans", "minus_infinities", "plus_infinities", "rank_error")
 
 @dataclass(frozen=True)
 class SavedCounts:
-    """A folder with an Arrow stream for each column."""
+    """A folder with an Arrow stream for each column.
+
+    Beside a value's count is how often it is `sampled`, in a systematic sample of the rows.
+    """
 
     folder: Path
 
     def save(self, name: str, summary: Summary, rows: int) -> None:
-        """Text is saved only if its counts are exact, as a vocabulary needs them."""
-        if (frequencies := summary.frequencies) and frequencies.dropped is None:
-            counts, tokens = frequencies.weights, frequencies.values
-            present, kept = counts[is_present(tokens)].sum(), np.flatnonzero(counts >= LEAST_COUNT)
-            columns = [wrapped(counts[kept]), tokens.take(wrapped(kept))]
-            batch = pa.record_batch(columns, ["count", "token"], metadata={"present": str(present)})
+        """Of approximate text only the sample is saved, since a vocabulary needs exact counts."""
+        target = self.path(name)
+        if (frequencies := summary.frequencies) and summary.sizes:
+            is_exact = frequencies.dropped is None
+            target = target if is_exact else self._sample_path(name)
+            batch = _token_table(frequencies, summary.sizes.weight, rows)
         elif summary.numbers:
             numbers = summary.numbers.compact(_NUMBERS_BYTES)
-            extra_weights = {key: float(getattr(numbers, key)) for key in _OTHER_WEIGHTS}
-            extra_weights["nans"] += rows - summary.valency.weight
-            sums = [str(Fraction(part)) for part in numbers.sums]
-            metadata = {
-                "numbers": json.dumps([extra_weights, sums]),
-                "present": str(numbers.weight),
-            }
-            batch = pa.record_batch(
-                [numbers.weights, numbers.values], ["count", "value"], metadata=metadata
-            )
+            batch = _number_table(numbers, summary.valency.weight, rows)
         else:
             return
-        with (
-            atomic_path(self.path(name)) as path,
-            pa.ipc.new_stream(str(path), batch.schema) as file,
-        ):
+        with atomic_path(target) as path, pa.ipc.new_stream(str(path), batch.schema) as file:
             file.write_batch(batch)
 
     def path(self, name: str) -> Path:
         return self.folder / f"{digest_of(name)}.arrow"
 
+    def _sample_path(self, name: str) -> Path:
+        return self.path(name).with_suffix(".sample")
+
     def tokens(self, name: str) -> pa.RecordBatch:
-        with pa.memory_map(str(self.path(name))) as file:
-            return pa.ipc.open_stream(file).read_next_batch()
+        return _read(self.path(name))
+
+    def sample(self, name: str) -> pa.Array | None:
+        """For a column of single values. There is none if some are infinite."""
+        paths = filter(Path.exists, (self.path(name), self._sample_path(name)))
+        table = next(map(_read, paths), None)
+        if table is None or "sampled" not in table.schema.names:
+            return None
+        _, values, sampled = table.columns
+        positions = np.repeat(np.arange(len(values)), sampled.to_numpy())
+        size = min(int(table.schema.metadata[b"rows"]), SAMPLE_ROWS)
+        gaps = pa.nulls(size - len(positions), values.type)
+        return pa.concat_arrays([values.take(wrapped(positions)), gaps])
 
     def rows_with_a_value(self, name: str) -> float:
         """For a column of single values. NaN and empty text are none."""
@@ -70,6 +77,44 @@ class SavedCounts:
         """Rows without a value are among its `nans`."""
         batch = self.tokens(name)
         extra_weights, (total, squares, zeros) = json.loads(batch.schema.metadata[b"numbers"])
-        weights, values = (column.to_numpy() for column in batch.columns)
+        weights, values = (batch[column].to_numpy() for column in ("count", "value"))
         sums = Sums(Fraction(total), Fraction(squares), float(Fraction(zeros)))
         return Distribution(values.astype(float), weights, **extra_weights, thinned=sums)
+
+
+def _token_table(frequencies: Frequencies, total: float, rows: int) -> pa.RecordBatch:
+    counts, tokens = frequencies.weights, frequencies.values
+    if frequencies.dropped is None:
+        sampled = _times_sampled(counts, rows)
+        (kept,) = ((counts >= LEAST_COUNT) | (sampled > 0)).nonzero()
+    else:  # The rarer half stands in for the tokens that were dropped.
+        is_rare, dropped = counts <= np.median(counts), total - counts.sum()
+        sampled = _times_sampled(counts + is_rare * (dropped / is_rare.sum()), rows)
+        (kept,) = sampled.nonzero()
+    columns = [wrapped(counts[kept]), tokens.take(wrapped(kept)), sampled[kept]]
+    metadata = {"present": str(counts[is_present(tokens)].sum()), "rows": str(rows)}
+    return pa.record_batch(columns, ["count", "token", "sampled"], metadata=metadata)
+
+
+def _number_table(numbers: Distribution, rows_with_a_value: float, rows: int) -> pa.RecordBatch:
+    extra_weights = {key: float(getattr(numbers, key)) for key in _OTHER_WEIGHTS}
+    extra_weights["nans"] += rows - rows_with_a_value
+    sums = [str(Fraction(part)) for part in numbers.sums]
+    metadata = {"numbers": json.dumps([extra_weights, sums]), "present": str(numbers.weight)}
+    columns = {"count": numbers.weights, "value": numbers.values}
+    if numbers.weight == numbers.finite_weight:
+        columns["sampled"] = _times_sampled(numbers.weights, rows)
+    return pa.record_batch([*columns.values()], [*columns], metadata=metadata | {"rows": str(rows)})
+
+
+def _times_sampled(counts: np.ndarray, rows: int) -> np.ndarray:
+    """Lays the values' rows end to end, and takes evenly spaced ones."""
+    size = min(rows, SAMPLE_ROWS)
+    ranks = (np.arange(size) + 0.5) * rows / size
+    positions = counts.cumsum(dtype=float).searchsorted(ranks, "right")
+    return np.bincount(positions, minlength=len(counts) + 1)[:-1].astype(np.uint16)
+
+
+def _read(path: Path) -> pa.RecordBatch:
+    with pa.memory_map(str(path)) as file:
+        return pa.ipc.open_stream(file).read_next_batch()

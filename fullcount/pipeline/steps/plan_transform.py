@@ -19,7 +19,7 @@ from fullcount.engine import Receipt, reconcile
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.features.automatic import training_sample
 from fullcount.features.columns import Column
-from fullcount.features.coverage import usual_rows, usual_shares
+from fullcount.features.coverage import saved_samples, usual_shares, usual_values
 from fullcount.features.encoder import Encoder
 from fullcount.features.encodings import Kept, Time, graph_problems, inexpressible
 from fullcount.features.fitting import PlanFitter
@@ -113,12 +113,11 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     else:
         plan, failed = _holding_on_later_rows(plan, unfitted, fitter, _join_of(run).history)
         left_out |= failed
-    chains, names = (
-        (fitter.chain, Chain(run.datasets.get("eval", ()))),
-        derivation.behind(plan.columns),
-    )
-    samples = [usual_rows(chain, names, run.parallelism, run.work_dir) for chain in chains]
-    shares = usual_shares(plan, fitter.chain, samples, value_counts, run.parallelism, run.work_dir)
+    names, where = derivation.behind(plan.columns), (run.parallelism, run.work_dir)
+    saved = saved_samples(plan.columns.values(), fitter.chain, value_counts) if value_counts else {}
+    sample = usual_values(fitter.chain, names, saved, *where)
+    evaluation = Chain(run.datasets.get("eval", ()))
+    shares = usual_shares(plan, fitter.chain, sample, evaluation, value_counts, *where)
     for name, usual in judged.shares.items() if judged else ():  # Only it had later rows.
         shares |= {name: shares[name]._replace(unseen=usual.unseen)} if name in shares else {}
     plan = replace(plan, shares=shares)
@@ -142,7 +141,7 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
         run.describe_outputs(schema, options, key, in_range=options is _core_options)
     details = {"output_sources": plan.output_sources, "counted_again": sorted(fitter.read)}
     details |= {"left_out": left_out} if left_out else {}
-    details["profiles"] = stored_profiles(plan.columns.values(), samples[0])
+    details["profiles"] = stored_profiles(plan.columns.values(), sample)
     if not settings.materialize:
         details["fitted_to"] = _keep_folds(run, plan, fitter.folds_folder)
     # A plan drops no row, so all that it has not transformed here go on to the Trainer.
