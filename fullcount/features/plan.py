@@ -103,13 +103,6 @@ class Plan:
         return {output.name: [e.column.name] for e in self.encodings for output in e.outputs}
 
     @property
-    def outputs_from_text(self) -> set[str]:
-        textual = (
-            e for e in self.encodings if isinstance(e, Indexed) and e.column.type == "string"
-        )
-        return {output.name for encoding in textual for output in encoding.outputs}
-
-    @property
     def indexings(self) -> list[Indexing]:
         return [e.indexing for e in self.encodings if isinstance(e, Indexed)]
 

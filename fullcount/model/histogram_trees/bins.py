@@ -4,7 +4,6 @@ Features with few bins share a byte, as the digits of one code. A histogram of t
 all of theirs, at the cost of one.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -44,9 +43,7 @@ class Bins:
     is_category: np.ndarray
 
     @classmethod
-    def of(
-        cls, samples: Sequence[np.ndarray], feature_set: FeatureSet, most: int, is_whole: bool
-    ) -> "Bins":
+    def of(cls, samples: np.ndarray, feature_set: FeatureSet, most: int, is_whole: bool) -> "Bins":
         """Gives each number up to `most` bins, of about equally many of its sampled values."""
         categories = [f.categories for f in feature_set.features for _ in range(f.width)]
         ends = np.full((len(categories), MOST_BINS), np.inf, np.float32)

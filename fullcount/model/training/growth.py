@@ -130,8 +130,8 @@ class Grower:
         checkpoint: Checkpoint,
     ) -> tuple[Progress, Method, np.ndarray]:
         train, options, parallelism = self.train, self.job.options, self.parallelism
-        samples = train.by_feature(self.feature_set, matrices.sample_rows(train.width))
-        is_whole = len(samples[0]) == train.all_rows and not train.numbers
+        samples = train.loaded(matrices.sample_rows(train.width)).features.T
+        is_whole = len(samples[0]) == train.all_rows
         bins = Bins.of(samples, self.feature_set, int(params.get("max_bin", MOST_BINS)), is_whole)
         del samples
         format = PageFormat(

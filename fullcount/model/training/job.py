@@ -1,7 +1,7 @@
 """The tree Trainer's inputs, and the defaults that it chooses from the size of the data."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,7 +63,6 @@ class TreeJob:
         base_model: An earlier model to add trees to.
         groups: Of the rows of `train`, if they were split by a key or by time.
         sources: The raw columns behind each of the examples' columns.
-        from_text: The features that a plan makes from text, which is slow to read.
         encoders: If the examples are raw, one for each dataset of `train` and then of `evaluation`.
         formats, skips_filters, derivation, label_care, join: Stored with the model; see TreeModel.
         judged_model: The model to grow again on these rows, which leave none to judge it on.
@@ -89,7 +88,6 @@ class TreeJob:
     groups: RowGroups | None = None
     sources: Mapping[str, Sequence[str]] = field(default_factory=dict)
     encoders: Sequence[Encoder] = ()
-    from_text: Collection[str] = ()
     judged_model: Path | None = None
     profiles: Mapping[str, Any] = field(default_factory=dict)
     selection: Mapping[str, Any] = field(default_factory=dict)

@@ -3,18 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import groupby, repeat
-from typing import Any, NamedTuple
+from itertools import repeat
+from typing import NamedTuple
 
 import numpy as np
 
 from fullcount.data.folds import GROUPS
-from fullcount.data.sampling import evenly_spaced, first_places
+from fullcount.data.sampling import first_places
 from fullcount.engine import Ledger, Parallelism, reconcile, run_units
 from fullcount.errors import InputError, quote
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import MOST_BINS, QUANTILE_OBJECTIVES
-from fullcount.model.target import Target, infer_target
+from fullcount.model.target import infer_target
 from fullcount.model.training import matrices
 from fullcount.model.training.constraints import MONOTONE
 from fullcount.model.training.job import TreeJob, choose_defaults, holdout_share
@@ -29,7 +29,6 @@ from fullcount.storage.locations import discard
 # With fewer rows, XGBoost is the faster.
 _FEWEST_ROWS = 20_000
 _COPY_FOLDER = "rows"
-_UNITS_WITH_TEXT = 6
 # A random sample aims at this share of its limit, so that it stays under the limit.
 _SAMPLE_SHARE = 0.9
 
@@ -40,10 +39,6 @@ class LoadedSplits(NamedTuple):
     train: RowCopy
     holdout: RowCopy
     evaluation: RowCopy
-
-
-class _NoLabels(InputError):
-    pass
 
 
 class Loader:
@@ -124,35 +119,8 @@ class Loader:
         return self._run_copy([*self._train, *self._evaluation], _COPY_FOLDER, self._feature_set)
 
     def _sample(self) -> tuple[Ledger, LoadedSplits]:
-        """Where it would cost much and only give bin edges, text is read from a few units alone."""
-        job, everything = self._job, self._feature_set
-        numbers = FeatureSet([f for f in everything.features if f.name not in job.from_text])
-        train, evaluation = (
-            _few(units, bool(job.encoders)) for units in (self._train, self._evaluation)
-        )
-        if (
-            job.options.holds_out
-            or numbers.width == everything.width
-            or len(train) == len(self._train)
-        ):
-            return self._sample_of(self._train, self._evaluation, everything, "sample")
-        ledger, whole = self._sample_of(self._train, self._evaluation, numbers, "numbers")
-        try:
-            _, few = self._sample_of(train, evaluation, everything, "sample", whole.train.target)
-        except _NoLabels:
-            return self._sample_of(self._train, self._evaluation, everything, "all")
-        splits = map(_with_rows_of, whole, few)
-        return ledger, LoadedSplits(replace(next(splits), numbers=(numbers, whole.train)), *splits)
-
-    def _sample_of(
-        self,
-        train: Sequence[TrainingUnit],
-        evaluation: Sequence[TrainingUnit],
-        features: FeatureSet,
-        name: str,
-        target: Target | None = None,
-    ) -> tuple[Ledger, LoadedSplits]:
         """Samples a second time if the first fell short, as when many rows have no label."""
+        train, evaluation = self._train, self._evaluation
         rows, limits = self._likely_rows(train), self._sample_limits()
         holdout, groups = int(rows * holdout_share(rows)), self._job.groups
         if groups and groups.is_by_time:
@@ -166,7 +134,7 @@ class Loader:
             units = [replace(unit, kept_shares=(shares[0], shares[1])) for unit in train]
             units += [replace(unit, kept_shares=(shares[2], 1.0)) for unit in evaluation]
             ledger, copies = self._run_copy(
-                units, f"{name}-{limits[0]}-{attempt}", features, target
+                units, f"sample-{limits[0]}-{attempt}", self._feature_set
             )
             if all(
                 min(row_copy.all_rows, most / 2) <= row_copy.rows <= 2 * most
@@ -187,11 +155,7 @@ class Loader:
         return [train, *(matrices.watched_rows(width, 1, stops) for stops in (True, False))]
 
     def _run_copy(
-        self,
-        units: list[TrainingUnit],
-        name: str,
-        features: FeatureSet,
-        target: Target | None = None,
+        self, units: list[TrainingUnit], name: str, features: FeatureSet
     ) -> tuple[Ledger, LoadedSplits]:
         job, count, folder = (
             self._job,
@@ -207,7 +171,7 @@ class Loader:
         if not any(receipt.rows_out for receipt in receipts[:count]):
             rows = sum(receipt.rows_in for receipt in receipts[:count])
             label = quote(job.options.label)
-            raise _NoLabels(
+            raise InputError(
                 f"None of the {rows:,} training rows has a value for label {label}"
                 f"{' and a weight' if job.options.weight else ''}. Check the label and the splits."
             )
@@ -217,33 +181,11 @@ class Loader:
             for file in receipt.value:
                 file.examples = unit
         readers = [file.labels for file in files]
-        target = target or infer_target(readers[:count], readers[count:], job.options)
+        target = infer_target(readers[:count], readers[count:], job.options)
         if job.base_model and not target.classes:  # New trees must share its offset.
             target = replace(target, offset=TreeModel.load(job.base_model).target.offset)
         splits = files[:count], [file for file in holdout if file.all_rows], files[count:]
         return ledger, LoadedSplits(*(RowCopy(split, features.width, target) for split in splits))
-
-
-def _few(units: Sequence[TrainingUnit], is_raw: bool) -> list[TrainingUnit]:
-    """Those of a few units of raw rows, for each of which Transform would have written a file."""
-    groups = [
-        [*group] for _, group in groupby(units, lambda unit: unit.key if is_raw else unit.source)
-    ]
-    return [unit for group in evenly_spaced(groups, _UNITS_WITH_TEXT) for unit in group]
-
-
-def _with_rows_of(whole: RowCopy, few: RowCopy) -> RowCopy:
-    """All the files of `whole`, with only the rows that were copied for `few`."""
-    copied, lowest = {file.examples.key: file for file in few.files}, np.full(few.width, np.nan)
-    empty: dict[str, Any] = {
-        "rows": 0,
-        "lowest": lowest,
-        "highest": lowest,
-        "has_missing": lowest > 0,
-    }
-    return replace(
-        few, files=[copied.get(f.examples.key) or replace(f, **empty) for f in whole.files]
-    )
 
 
 def _units(job: TreeJob) -> Iterator[TrainingUnit]:

@@ -17,7 +17,6 @@ from fullcount.data.sampling import draws_for
 from fullcount.engine import Receipt
 from fullcount.engine.kernels.buffers import scratch
 from fullcount.errors import LedgerError
-from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import LabelReader, LabelTotals, Target
 from fullcount.model.training.labelled_rows import (
@@ -141,7 +140,6 @@ class RowCopy:
 
     Weights are divided by `weight_scale`.
     If it `is_sample`, it is for our own trees, and its `rows` may be only some of `all_rows`.
-    If those come from a few units, `numbers` has some features of a sample from all units.
     """
 
     files: Sequence[CopyFile]
@@ -150,7 +148,6 @@ class RowCopy:
     label_scale: float = 1.0
     weight_scale: float = 1.0
     is_sample: bool = False
-    numbers: "tuple[FeatureSet, RowCopy] | None" = None
 
     @property
     def rows(self) -> int:
@@ -219,19 +216,6 @@ class RowCopy:
         """At most this many rows, from all over the split."""
         stride = max(1, math.ceil(self.rows / most))
         return next(self.chunks(2**62, stride), None) or Rows.empty(0, self.width)
-
-    def by_feature(self, feature_set: FeatureSet, most: int) -> list[np.ndarray]:
-        """For each of the matrix's columns, at most this many of its values."""
-        columns = list(self.loaded(most).features.T)
-        if self.numbers:
-            (numbers, rows), features = self.numbers, feature_set.features
-            names = set(numbers.columns)
-            is_number = np.repeat([f.name in names for f in features], [f.width for f in features])
-            for at, values in zip(
-                np.flatnonzero(is_number), rows.loaded(most).features.T, strict=True
-            ):
-                columns[at] = values
-        return columns
 
     def chunks(self, chunk_bytes: int, stride: int = 1) -> Iterator[Rows]:
         """One row at random from every `stride`, about `chunk_bytes` at a time."""

@@ -106,7 +106,6 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         train=train,
         evaluation=evaluation,
         encoders=encoders,
-        from_text=plan.outputs_from_text if plan else (),
         options=options,
         model_dir=Path(execution.outputs["model"][0].uri, SERVING_FOLDER),
         run_dir=Path(execution.outputs["model_run"][0].uri),

@@ -1,4 +1,4 @@
-"""What a model keeps of its training rows, when the files differ from each other."""
+"""Samples stand for all the training rows, even if each file holds other kinds of them."""
 
 from decimal import Decimal
 
@@ -112,3 +112,14 @@ def test_saved_samples_describe_columns_of_every_type_as_the_rows_do(tmp_path, m
     from_counts = described("counts")
     monkeypatch.setattr(SavedCounts, "sample", lambda *_: None)
     assert from_counts == described("rows")
+
+
+def test_trees_tell_apart_the_categories_of_every_file(tmp_path):
+    random = np.random.default_rng(0)
+    (tmp_path / "data").mkdir()
+    # More stores than a feature has bins. Those of one file have as many rows, and so sort together.
+    for file, effect in enumerate(random.normal(size=30)):
+        stores = np.repeat([f"{file}-{store}" for store in range(10)], 100 + 20 * file)
+        pd.DataFrame({"store": stores, "y": effect}).to_csv(tmp_path / "data" / f"{file}.csv")
+    summary = run(tmp_path, None, features={"store": "category"}, trainer={"trees": 60})
+    assert summary["metrics"]["r2"] > 0.9
