@@ -117,7 +117,7 @@ def test_saved_samples_describe_columns_of_every_type_as_the_rows_do(tmp_path, m
 def test_trees_tell_apart_the_categories_of_every_file(tmp_path):
     random = np.random.default_rng(0)
     (tmp_path / "data").mkdir()
-    # More stores than a feature has bins. Those of one file have as many rows, and so sort together.
+    # More stores than bins. Those of one file are equally common, and so get neighbouring indices.
     for file, effect in enumerate(random.normal(size=30)):
         stores = np.repeat([f"{file}-{store}" for store in range(10)], 100 + 20 * file)
         pd.DataFrame({"store": stores, "y": effect}).to_csv(tmp_path / "data" / f"{file}.csv")

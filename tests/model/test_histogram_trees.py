@@ -352,6 +352,21 @@ def test_a_flag_that_the_sample_lacks_is_learned(stream, monkeypatch):
     assert predicted[100:105].min() > 30 > np.delete(predicted, range(100, 105)).max()
 
 
+@pytest.mark.parametrize("method", ["streaming", "external"])
+@pytest.mark.parametrize("scale", [1e-9, 1.0])
+def test_rare_amounts_are_told_from_zero_if_the_sample_lacks_the_lowest(
+    stream, monkeypatch, method, scale
+):
+    monkeypatch.setattr(matrices, "_SAMPLE_ROWS", (300, 300))
+    monkeypatch.setattr(matrices, "ENOUGH_ROWS", 300)
+    table = rows_for(OBJECTIVES[2]).assign(n3=0.0, weight=1.0, label=0.0)
+    rare = table.index[7::40]
+    table.loc[rare, "n3"] = scale * np.arange(1, len(rare) + 1)
+    table.loc[rare, "label"] = 1.0
+    predicted = booster_of(stream(table, method=method)[0]).predict(matrix_of(table))
+    assert predicted[rare].min() > 0.5 > np.delete(predicted, rare).max()
+
+
 @given(st.integers(0, 99), st.lists(st.sampled_from([1, 2, 5, 255, 4000]), min_size=1, max_size=9))
 def test_a_rows_bytes_give_the_bin_of_each_of_its_values(seed, sizes):
     random = np.random.default_rng(seed)

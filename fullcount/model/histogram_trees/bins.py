@@ -20,6 +20,7 @@ WORD_BYTES = 4
 # Beyond every value that a FeatureSet gives.
 _LAST_END = np.float32(3e38)
 _CAPPING_ROUNDS = 4
+_FAR_COMMONER = 100
 
 
 class Layout(NamedTuple):
@@ -103,18 +104,30 @@ def _cuts(values: np.ndarray, most: int, is_whole: bool) -> np.ndarray:
     if not len(values := values[: values.searchsorted(np.float32("nan"))]):
         return values
     starts = np.flatnonzero(np.append(True, values[1:] != values[:-1]))
-    has_outer_bins = not is_whole and (most >= len(starts) + 2)
-    if len(starts) > most:
+    distinct, counts = values[starts], np.diff(starts, append=len(values))
+    firsts = np.arange(1, len(distinct))
+    if len(distinct) > most:
         # A very common value takes one bin, and leaves the rest of its share to the others.
-        counts = np.diff(starts, append=len(values))
+        capped = counts
         for _ in range(_CAPPING_ROUNDS):
-            counts = np.minimum(counts, -(-counts.sum() // most))
-        shares = (np.cumsum(counts) - counts / 2) * most // counts.sum()
-        starts = starts[np.diff(shares, prepend=-1) > 0]
-    if not has_outer_bins:
-        return values[starts[1:]]
-    beyond = values[-1] + (abs(values[-1]) or np.float32(1)) * np.float32(2**-20)
-    return np.append(values[starts], max(beyond, np.nextafter(values[-1], _LAST_END)))
+            capped = np.minimum(capped, -(-capped.sum() // most))
+        shares = (np.cumsum(capped) - capped / 2) * most // capped.sum()
+        firsts = np.flatnonzero(np.diff(shares)) + 1
+    cuts = distinct[firsts]
+    if is_whole:
+        return cuts
+    # What the sample lacks is rare, and so must not share a bin with a common value such as zero.
+    after = counts[firsts - 1] >= _FAR_COMMONER * counts[firsts]
+    cuts[after] = np.minimum(cuts[after], just_above(distinct[firsts - 1][after], cuts[after]))
+    if most < len(distinct) + 2:
+        return cuts
+    return np.concatenate([distinct[:1], cuts, just_above(distinct[-1:], np.float32(1))])
+
+
+def just_above(values: np.ndarray, scale_of_zero: np.ndarray | np.float32) -> np.ndarray:
+    """Not the very next numbers, which after zero some processors read as zero."""
+    steps = np.abs(np.where(values == 0, scale_of_zero, values)) * np.float32(2**-20)
+    return np.maximum(values + steps, np.nextafter(values, _LAST_END))
 
 
 @kernel

@@ -19,6 +19,7 @@ import scipy.sparse
 import xgboost
 
 from fullcount.errors import InputError, listing, require_known
+from fullcount.model.histogram_trees.bins import just_above
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import TreeOptions
 from fullcount.model.training.constraints import MONOTONE
@@ -62,6 +63,7 @@ class Matrices:
             enough = ENOUGH_ROWS * max(1, self._settings["max_bin"] // _DEFAULT_BINS)
             stride = max(stride, train.rows // enough)
         sample = [*train.chunks(CHUNK_BYTES, stride), _extremes(train, feature_set)]
+        sample += [_beside_the_commonest(sample[0], feature_set)] if stride > 1 else []
         self._edges = xgboost.QuantileDMatrix(self._feed(lambda: sample), **self._settings)
         self._settings["ref"] = self._edges
 
@@ -159,6 +161,18 @@ def _extremes(train: RowCopy, feature_set: FeatureSet) -> Rows:
     indices = np.minimum(np.arange(count)[:, None], categories)
     features[:, categories > 0] = indices[:, categories > 0]
     return Rows(features, np.zeros(count), np.ones(count, np.float32))
+
+
+def _beside_the_commonest(rows: Rows, feature_set: FeatureSet) -> Rows:
+    """A row that ends the bin of a value that most rows have, so that no rare one shares it."""
+    ordered = np.sort(rows.features[:: 1 + len(rows.labels) // 1000], axis=0)
+    present = np.count_nonzero(~np.isnan(ordered), axis=0)
+    medians = np.take_along_axis(ordered, present[None] // 2, axis=0)
+    is_number = np.array(feature_set.xgboost_types) == "q"
+    is_common = is_number & (2 * (ordered == medians).sum(axis=0) > present)
+    highest = np.fmax.reduce(rows.features)
+    ends = just_above(medians, np.where(highest > 0, highest, 1))
+    return Rows(np.where(is_common, ends, np.float32("nan")), np.zeros(1), np.ones(1, np.float32))
 
 
 def histogram_bytes(params: Mapping[str, Any], bins: int) -> int:
