@@ -123,7 +123,11 @@ class TreeOptions:
     @property
     def calibrates(self) -> bool:
         """Whether a threshold or bounds are fitted to the scores of held-out rows."""
-        return bool(self.interval or (self.decision and "threshold" not in self.decision))
+        return bool(self.interval) or self.chooses_threshold
+
+    @property
+    def chooses_threshold(self) -> bool:
+        return bool(self.decision and "threshold" not in self.decision)
 
     @property
     def own_metrics(self) -> list[str]:

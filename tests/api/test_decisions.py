@@ -8,6 +8,8 @@ from sklearn import metrics
 import fullcount
 from fullcount import InputError, Predictor
 from fullcount.model.decision import choose_threshold
+from fullcount.model.training import job
+from fullcount.model.tree_model import training_report
 
 COSTS = {"false_positive": 1, "false_negative": 5}
 
@@ -138,3 +140,11 @@ def test_a_quantile_is_judged_by_its_loss_beside_the_training_rows_quantile(judg
 def test_settings_that_cannot_be_met_are_refused(judged, label, config, message):
     with pytest.raises(InputError, match=message):
         judged(label, trees=2, **config)
+
+
+def test_a_threshold_is_chosen_on_more_rows_than_early_stopping_needs(judged, monkeypatch):
+    monkeypatch.setattr(job, "_ENOUGH_IN_HOLDOUT", 300)
+    model, unseen, found = judged("kind", rows=30_000, trees=10, decision={"recall": 0.8})
+    assert training_report(model.folder)["held_out"]["rows"] == pytest.approx(3000, rel=0.1)
+    recall = metrics.recall_score(unseen.kind, found.prediction, pos_label="fraud")
+    assert recall == pytest.approx(0.8, abs=0.05)

@@ -25,6 +25,8 @@ _MANY_CLASSES = 8
 # Enough held-out rows to tell when to stop: over all folds, and in a single holdout, whose
 # share of the rows is bounded.
 _ENOUGH_IN_FOLDS, _ENOUGH_IN_HOLDOUT, _HOLDOUT_SHARES = 5000, 30_000, (0.0002, 0.1)
+# A threshold rests on the positive rows alone, which may be one in a thousand.
+_ENOUGH_FOR_A_THRESHOLD = 250_000
 
 # On few rows, a split that groups categories fits noise. One that takes a single category does not.
 _ONE_HOT = {"max_cat_to_onehot": 256}
@@ -164,5 +166,6 @@ def weight_scale_for(mean: float, options: TreeOptions) -> float:
     return mean if options.is_automatic or mean < 0.5 else 1.0
 
 
-def holdout_share(rows: int | None) -> float:
-    return float(np.clip(_ENOUGH_IN_HOLDOUT / rows if rows else 1, *_HOLDOUT_SHARES))
+def holdout_share(rows: int | None, options: TreeOptions) -> float:
+    enough = _ENOUGH_FOR_A_THRESHOLD if options.chooses_threshold else _ENOUGH_IN_HOLDOUT
+    return float(np.clip(enough / rows if rows else 1, *_HOLDOUT_SHARES))

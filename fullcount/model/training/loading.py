@@ -122,7 +122,7 @@ class Loader:
         """Samples a second time if the first fell short, as when many rows have no label."""
         train, evaluation = self._train, self._evaluation
         rows, limits = self._likely_rows(train), self._sample_limits()
-        holdout, groups = int(rows * holdout_share(rows)), self._job.groups
+        holdout, groups = int(rows * holdout_share(rows, self._job.options)), self._job.groups
         if groups and groups.is_by_time:
             holdout = int(np.count_nonzero(np.memmap(groups.path, np.uint8, "r")))
         counts = [rows - holdout * bool(groups), holdout, self._likely_rows(evaluation)]
@@ -201,7 +201,7 @@ def _units(job: TreeJob) -> Iterator[TrainingUnit]:
 def _holding_out(units: list[TrainingUnit], job: TreeJob) -> list[TrainingUnit]:
     if not job.options.holds_out:
         return units
-    share = holdout_share(sum(unit.rows or 0 for unit in units))
+    share = holdout_share(sum(unit.rows or 0 for unit in units), job.options)
     if groups := job.groups:
         sides = bytes([TRAIN, HOLDOUT, GAP]) if groups.is_by_time else _sides(job, share)
         if HOLDOUT in sides:
