@@ -18,9 +18,9 @@ from tensorflow_metadata.proto.v0.statistics_pb2 import Histogram
 from fullcount.statistics.anomalies import validate
 from fullcount.statistics.changes import changed_columns
 from fullcount.statistics.distances import l_infinity
-from fullcount.statistics.feature_view import feature_views
+from fullcount.statistics.feature_view import FeatureView, feature_views
 from fullcount.statistics.files import is_in_use
-from fullcount.statistics.findings import Finding, Topic
+from fullcount.statistics.findings import DRIFT_THRESHOLD, Finding, Topic
 
 # The lowest and highest value that it can hold, and its count.
 Bucket = tuple[float, float, float]
@@ -32,6 +32,7 @@ _DISTANCES = {
     _MEASUREMENT.NORMALIZED_ABSOLUTE_DIFFERENCE: "largest difference in a value's count",
 }
 _COMPARED_WITH = {"skew": "the train split", "drift": "the previous run"}
+_KOLMOGOROV_1_PERCENT = 1.63
 
 
 def anomalies_in(anomalies: Any, split: str) -> Iterator[Finding]:
@@ -81,6 +82,8 @@ def shifts_between(
             limit = stated.threshold
         elif feature.name in ignored or feature.HasField(f"{kind}_comparator"):
             continue
+        elif threshold >= DRIFT_THRESHOLD:
+            limit = max(threshold, _chance(first, second))
         if are_numbers:
             distance = "gap between the cumulative distributions"
             value = distribution_gap(first.proto.num_stats, second.proto.num_stats)
@@ -96,6 +99,12 @@ def shifts_between(
         elif value > limit:
             findings.append(_shift(kind, split, feature.name, distance, value, limit))
     return sorted([*findings, *changed.values()], key=lambda finding: finding.feature or "")
+
+
+def _chance(first: FeatureView, second: FeatureView) -> float:
+    """The distance that two samples of one distribution seldom exceed."""
+    variance = sum(1 / max(1, view.common.tot_num_values) for view in (first, second))
+    return min(1.0, round(_KOLMOGOROV_1_PERCENT * math.sqrt(variance), 2))
 
 
 def _by_comparators(

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from tensorflow_metadata.proto.v0 import schema_pb2
@@ -145,6 +146,20 @@ def test_a_comparator_applies_even_to_a_column_that_is_otherwise_ignored(distanc
     assert (shift.value, shift.threshold) == (pytest.approx(value), 0.3)
     (absent,) = shifts_between(train, statistics_for({"b": [1]}), schema, "skew", "eval", 1)
     assert absent.description == "has a skew_comparator, but this split lacks the column."
+
+
+@pytest.mark.parametrize("kind", ["FLOAT", "BYTES"])
+def test_few_values_are_skewed_only_beyond_chance(kind):
+    random, schema = np.random.default_rng(0), one_feature(f"type: {kind}")
+
+    def skewed(shift, threshold=0.1):
+        sides = random.normal(size=60), random.normal(shift, size=30)
+        sides = sides if kind == "FLOAT" else [(side > 0).astype(str) for side in sides]
+        train, other = (statistics_for({"a": side.tolist() + [None] * 500}) for side in sides)
+        return bool(shifts_between(train, other, schema, "skew", "eval", threshold))
+
+    assert sum(skewed(0) for _ in range(40)) <= 1 and sum(skewed(3) for _ in range(40)) >= 35
+    assert sum(skewed(0, threshold=0.09) for _ in range(40)) >= 10
 
 
 def test_a_column_that_turned_into_nan_has_drifted_fully():
