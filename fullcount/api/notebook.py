@@ -2,13 +2,11 @@
 
 import html
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fullcount.engine.progress import WATCHED, Task
+from fullcount.engine.progress import WATCHED, Task, refreshing
 
-_REFRESH_SECONDS = 0.3
 _FRAME_STYLE = "width: 100%; height: 44rem; border: 0"
 
 
@@ -25,22 +23,19 @@ def notebook_progress() -> Iterator[None]:
     if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
         yield
         return
-    tasks, is_over = list[Task](), threading.Event()
+    tasks = list[Task]()
     shown = ipython.display.display(_bar("Starting"), raw=True, display_id=True)
 
-    def refresh() -> None:
-        while not is_over.wait(_REFRESH_SECONDS):
-            for task in tasks[-1:]:
-                shown.update(_bar(task.text, task.completed() / (task.total or 1)), raw=True)
+    def draw() -> None:
+        for task in tasks[-1:]:
+            shown.update(_bar(task.text, task.completed() / (task.total or 1)), raw=True)
 
-    token, thread = WATCHED.set(tasks), threading.Thread(target=refresh, daemon=True)
-    thread.start()
+    token = WATCHED.set(tasks)
     try:
-        yield
+        with refreshing(draw):
+            yield
     finally:
         WATCHED.reset(token)
-        is_over.set()
-        thread.join()
         shown.update({"text/plain": ""}, raw=True)
 
 

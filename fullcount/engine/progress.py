@@ -1,10 +1,14 @@
 """Shows how far a long piece of work has come."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from contextvars import ContextVar
 from typing import NamedTuple
+
+_REFRESH_SECONDS = 0.25
+_BAR = "{desc} |{bar}| {percentage:3.0f}% {elapsed}"
 
 
 class Task(NamedTuple):
@@ -42,19 +46,36 @@ def progress_bar(
 
 
 @contextmanager
+def refreshing(draw: Callable[[], None]) -> Iterator[None]:
+    """Calls `draw` again and again on another thread, until the block ends."""
+    is_over = threading.Event()
+
+    def refresh() -> None:
+        while not is_over.wait(_REFRESH_SECONDS):
+            draw()
+
+    thread = threading.Thread(target=refresh, name="fullcount-progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+@contextmanager
 def _on_terminal(task: Task) -> Iterator[None]:
-    from rich.console import Console
-    from rich.live import Live
-    from rich.markup import escape
-    from rich.progress import Progress, TimeElapsedColumn
+    from tqdm import tqdm
+    from tqdm.contrib import DummyTqdmFile
 
-    bar = Progress(*Progress.get_default_columns()[:-1], TimeElapsedColumn())
-    row = bar.add_task(escape(task.label), total=task.total)
+    class AboveBar(DummyTqdmFile):
+        def isatty(self) -> bool:
+            return False  # Work inside this task draws no second bar.
 
-    def current() -> Progress:
-        bar.update(row, completed=task.completed(), description=escape(task.text))
-        return bar
+    def draw() -> None:
+        bar.n = min(task.completed(), task.total)
+        bar.set_description_str(task.text)
 
-    console = Console(file=sys.stderr)
-    with Live(get_renderable=current, console=console, transient=True, redirect_stdout=False):
+    bar = tqdm(desc=task.text, total=task.total, leave=False, dynamic_ncols=True, bar_format=_BAR)
+    with bar, redirect_stderr(AboveBar(sys.stderr)), refreshing(draw):
         yield

@@ -12,7 +12,6 @@ _SHARED = (
     "fullcount.pipeline.steps.examples",
     "fullcount.pipeline.steps.statistics",
     "pandas",
-    "rich.progress",
     "scipy.linalg",
 )
 # A worker waits this long for the GIL after each kernel, while an import holds it.
