@@ -27,6 +27,7 @@ PEAK_PER_TABLE_BYTE = 8
 _TABLES_PER_BUDGET = 40
 # Fewer bytes of summaries make one unit, since many would cost more than the merging.
 _FEW_BYTES = 2**19
+_ON_THIS_THREAD = pa.ipc.IpcReadOptions(use_threads=False)
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,13 @@ def column_groups(split: str, scans: Sequence[tuple[str, Scanned]]) -> list[Colu
     rows, weights = slice_totals(scanned for _, scanned in scans)
     places: dict[int, list[tuple[str, ByteRange]]] = defaultdict(list)
     sizes: Counter[int] = Counter()
-    all_spans = (
-        span for _, scanned in scans for spans in scanned.places.values() for span in spans
-    )
-    is_small = sum(size for _, size in all_spans) < _FEW_BYTES
+    is_small = sum(scanned.sizes.total() for _, scanned in scans) < _FEW_BYTES
     for source, scanned in scans:
         path = str(scanned.path)
         for number, spans in scanned.places.items():
             group = 0 if is_small else number
             places[group] += [(source, ByteRange(path, *span)) for span in spans]
-            sizes[group] += sum(size for _, size in spans)
+            sizes[group] += scanned.sizes[number]
     return [
         ColumnGroup(
             f"{split}-{group}", split, sizes[group], None, split, places[group], rows, weights
@@ -133,9 +131,10 @@ def _summaries(
         if name is not None:
             yield source, key, name, content
             continue
-        for name, column in named_columns(pa.ipc.open_stream(content).read_next_batch()).items():
+        values = pa.ipc.open_stream(content, options=_ON_THIS_THREAD).read_next_batch()
+        for name, column in named_columns(values).items():
             pending_values.setdefault((key, name, column.type), (source, []))[1].append(column)
-        if (pending_bytes := pending_bytes + content.size) >= SUMMARY_BYTES:
+        if (pending_bytes := pending_bytes + values.nbytes) >= SUMMARY_BYTES:
             yield from summarize_pending()
             pending_bytes = 0
     yield from summarize_pending()

@@ -41,6 +41,8 @@ _GROUPS = 64
 # A summary of fewer rows is mostly fixed cost, if they are wide or take few bytes. The merge gets
 # the values instead.
 _FEWEST_ROWS, _FEW_BYTES = 2**14, 2**16
+# Those values are kept for later runs. LZ4 costs less time than writing the bytes that it saves.
+_COMPRESSED = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 
 Slicer = Callable[[pa.RecordBatch], Iterable[tuple[str, pa.RecordBatch]]]
 
@@ -49,7 +51,8 @@ Slicer = Callable[[pa.RecordBatch], Iterable[tuple[str, pa.RecordBatch]]]
 class Scanned:
     """Where a unit group's summaries are, and the receipts of its units.
 
-    `places` has, by group of columns, the summaries' offsets and sizes in `path`.
+    `places` has, by group of columns, the summaries' offsets and sizes in `path`, and `sizes` their
+    bytes once they are loaded.
     """
 
     path: Path
@@ -58,6 +61,7 @@ class Scanned:
     row_weights: Counter[tuple[str, str]] = field(default_factory=Counter)
     names: dict[str, None] = field(default_factory=dict)
     places: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    sizes: Counter[int] = field(default_factory=Counter)
 
 
 def slice_totals(scans: Iterable[Scanned]) -> tuple[Counter[str], Counter[tuple[str, str]]]:
@@ -196,16 +200,17 @@ def _save(
     ]
     scanned.names.update(dict.fromkeys(names))
 
-    def append(group: int, name: str | None, content: Summary | pa.Buffer) -> None:
+    def append(group: int, name: str | None, content: Summary | pa.Buffer, size: int = 0) -> None:
         start = file.tell()
         pickle.dump((key, name, content), file, protocol=5)
         scanned.places.setdefault(group, []).append((start, file.tell() - start))
+        scanned.sizes[group] += size or file.tell() - start
 
     is_short = sum(map(len, batches)) < _FEWEST_ROWS and not weights
     if is_short and (len(names) > _GROUPS or sum(b.nbytes for b in batches) < _FEW_BYTES):
         for table in tables:
             for group, values in _by_group(table):
-                append(group, None, values)
+                append(group, None, _compressed(values), values.nbytes)
         return
 
     def summarized(name: str) -> Summary:
@@ -227,16 +232,18 @@ def _group_of(name: str) -> int:
     return zlib.crc32(name.encode()) % _GROUPS
 
 
-def _by_group(columns: Mapping[str, pa.Array]) -> Iterator[tuple[int, pa.Buffer]]:
-    """Each group's columns as an Arrow stream."""
+def _by_group(columns: Mapping[str, pa.Array]) -> Iterator[tuple[int, pa.RecordBatch]]:
     groups: dict[int, dict[str, pa.Array]] = defaultdict(dict)
     for name, column in columns.items():
         groups[_group_of(name)][name] = column
-    for group, members in groups.items():
-        batch, stream = make_batch(members, 0), pa.BufferOutputStream()
-        with pa.ipc.new_stream(stream, batch.schema) as writer:
-            writer.write_batch(batch)
-        yield group, stream.getvalue()
+    return ((group, make_batch(members, 0)) for group, members in groups.items())
+
+
+def _compressed(batch: pa.RecordBatch) -> pa.Buffer:
+    stream = pa.BufferOutputStream()
+    with pa.ipc.new_stream(stream, batch.schema, options=_COMPRESSED) as writer:
+        writer.write_batch(batch)
+    return stream.getvalue()
 
 
 def _weights(name: str, column: pa.Array | None, rows: int) -> np.ndarray:
