@@ -73,10 +73,13 @@ class WorkerProcess:
         return result
 
     def resident_memory(self) -> int:
+        """Without the libraries' code, which it shares with this process."""
         import psutil
 
-        is_alive = self._process.poll() is None
-        return psutil.Process(self._process.pid).memory_info().rss if is_alive else 0
+        if self._process.poll() is not None:
+            return 0
+        memory = psutil.Process(self._process.pid).memory_info()
+        return memory.rss - getattr(memory, "shared", 0)  # Only Linux tells.
 
     def kill(self) -> None:
         with self._process, self._connection:

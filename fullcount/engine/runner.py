@@ -36,6 +36,8 @@ _INLINE_BYTES = 2**20
 # this (3M rows of 40 columns), a thread waits longer for the GIL than a process takes to start.
 _WORTH_A_PROCESS = 2 * 10**11
 _USUAL_ROW_BYTES = 250
+# A whole run gains from processes once it has this much input for each worker.
+_WORTH_AN_EARLY_START = 64 * 2**20
 
 _current = threading.local()
 
@@ -131,13 +133,36 @@ def start_workers(
 ) -> None:
     """Has the processes that a job on these units would use import `module` in the meantime."""
     if parallelism.is_local and parallelism.worker_mode == "processes":
-        with POOL.borrowed(_worker_count(units, _cores(parallelism, needs, True)) - 1) as processes:
-            for process in processes:
-                process.send(partial(_import, module))
+        _start(_worker_count(units, _cores(parallelism, needs, True)) - 1, [module])
 
 
-def _import(module: str) -> None:
-    importlib.import_module(module)
+def start_early(size: int, parallelism: Parallelism, modules: Sequence[str]) -> None:
+    """Starts the processes for a run on `size` bytes, while this one loads its own libraries.
+
+    The other cores are idle then. Later jobs use these processes, even those too short to be worth
+    starting one.
+    """
+    count = parallelism.worker_count
+    may_use_processes = parallelism.chooses_mode or parallelism.worker_mode == "processes"
+    if (
+        parallelism.is_local
+        and may_use_processes
+        and size >= count * _WORTH_AN_EARLY_START
+        and _workers_that_fit(parallelism, Needs(), True) == count
+    ):
+        _start(count - 1, modules)
+
+
+def _start(count: int, modules: Sequence[str]) -> None:
+    with POOL.borrowed(count) as processes:
+        for process in processes:
+            process.send(partial(_import, modules))
+
+
+def _import(modules: Sequence[str]) -> None:
+    for module in modules:
+        with suppress(ImportError):  # A unit that needs it reports that.
+            importlib.import_module(module)
 
 
 def _uses_processes(units: Sequence[Unit], parallelism: Parallelism, needs: Needs) -> bool:

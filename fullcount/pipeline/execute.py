@@ -1,6 +1,7 @@
 """Runs any step, on local folders: reuses an earlier result, or continues an interrupted one."""
 
 import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from fullcount.data.readers.downloads import downloading, named_as_text
 from fullcount.engine import Parallelism
 from fullcount.engine.job import kept_work_area
 from fullcount.engine.processes import POOL
+from fullcount.engine.runner import start_early
 from fullcount.engine.unit_cache import UnitCache, caching_units
 from fullcount.engine.user_modules import discard_bytecode, isolated_imports
 from fullcount.engine.versions import library_versions
@@ -148,9 +150,12 @@ def execute(
 def _run(settings: Settings, execution: Execution) -> None:
     for _, artifact in _named(execution.outputs):
         Path(artifact.uri).mkdir(parents=True, exist_ok=True)
-    with downloading(named_as_text(settings.files()), execution.parallelism, execution.work_dir):
-        function = settings.function()  # It loads the step's libraries.
+    files, parallelism = settings.files(), execution.parallelism
     with POOL.kept():
+        if settings.WORKER_IMPORTS and not any(map(is_remote, files)):
+            start_early(sum(map(os.path.getsize, files)), parallelism, settings.WORKER_IMPORTS)
+        with downloading(named_as_text(files), parallelism, execution.work_dir):
+            function = settings.function()  # It loads the step's libraries.
         function(settings, execution)
     for _, artifact in _named(execution.outputs):
         if manifest := read_manifest(artifact.uri):

@@ -53,6 +53,7 @@ class ExampleGenSettings(Settings):
 
     FUNCTION = "examples:example_gen"
     OUTPUTS = {"examples": "Examples"}
+    WORKER_IMPORTS = ("fullcount.data.ingest.run", "pandas")  # pyarrow loads pandas if it can.
 
     input_base: str
     patterns: Mapping[str, str]

@@ -48,6 +48,8 @@ class Settings:
     FOLLOWS_MEMORY: ClassVar[bool] = False
     # Whether more memory only makes it more exact, so that such a result serves a smaller budget.
     GAINS_FROM_MEMORY: ClassVar[bool] = False
+    # If its `files` are large, worker processes start with the step and import these meanwhile.
+    WORKER_IMPORTS: ClassVar[Sequence[str]] = ()
 
     def function(self) -> Callable[[Any, Execution], None]:
         return pkgutil.resolve_name(f"{__package__}.steps.{self.FUNCTION}")

@@ -11,8 +11,9 @@ from functools import partial
 import psutil
 import pytest
 
-from fullcount.engine import Needs, Parallelism, Receipt, Unit, run_units
+from fullcount.engine import Needs, Parallelism, Receipt, Unit, run_units, runner
 from fullcount.engine.processes import POOL, call_in_fresh_process
+from fullcount.engine.runner import start_early
 from fullcount.errors import InputError, WorkerDied
 
 UNITS = [Unit(str(n), "file.csv", size=10 - n) for n in range(6)]
@@ -149,3 +150,31 @@ def test_processes_are_chosen_where_they_win(tmp_path, units, settings, needs, e
             lambda u: Receipt(u.key), units, parallelism, tmp_path, label="", needs=Needs(**needs)
         )
         assert bool(POOL.idle) is expected
+
+
+@pytest.mark.parametrize(
+    ("size", "settings", "started"),
+    [
+        (2**28, {}, 1),
+        (2**28, {"workers": 3}, 2),
+        (2**28, {"workers": 16}, 0),
+        (2**28, {"workers": 1}, 0),
+        (2**20, {}, 0),
+        (2**28, {"mode": "threads"}, 0),
+        (2**28, {"memory": "512MB"}, 0),
+    ],
+)
+def test_processes_start_early_for_a_large_input_if_they_fit(size, settings, started):
+    with POOL.kept():
+        start_early(size, Parallelism(**{"workers": 2, "memory": "100GB"} | settings), ["json"])
+        assert len(POOL.idle) == started
+
+
+def test_an_early_process_loads_what_is_installed_and_then_serves_short_jobs():
+    with POOL.kept():
+        start_early(2**28, Parallelism(2, "100GB"), ["not_installed", "colorsys"])
+        (process,) = POOL.idle
+        process.wait()
+        process.send(lambda: "colorsys" in sys.modules)
+        assert process.wait()
+        assert runner._uses_processes(units_of(8, 2**20, 2**12), Parallelism(2, "100GB"), Needs())

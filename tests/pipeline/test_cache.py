@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 from fullcount.cli import main
+from fullcount.engine import runner
 from tests.support import WITH_MODULE, results_of, write_config, write_project
 
 ROWS = 3000
@@ -216,3 +217,13 @@ def test_a_config_run_writes_no_analyzer_cache(config, command):
     (summary,) = command("runs", "--json")
     assert "updated_analyzer_cache" not in summary["components"]["Transform"]["artifacts"]
     assert list(config.parent.glob("out/**/*.spill")) == []
+
+
+def test_a_run_whose_processes_start_early_gives_the_same_results(config, command, monkeypatch):
+    (first,) = command("runs", "--json")
+    started, start = [], runner._start
+    monkeypatch.setattr(runner, "_WORTH_AN_EARLY_START", 1)
+    monkeypatch.setattr(runner, "_start", lambda *how: (started.append(how[0]), start(*how)))
+    flags = "--json", "--workers", 2, "--memory", "100GB"
+    assert results_of(command("run", "--no-cache", *flags)) == results_of(first)
+    assert ran(command("run", *flags)) == [] and started == [1]
