@@ -75,6 +75,47 @@ def test_the_input_serves_as_a_table_unless_a_row_would_see_its_own_label(tmp_pa
     assert last["past_by_customer_good_sum_all"] == earlier["y"].sum()
 
 
+def with_a_copy(folder, change, suffix=".parquet", **table):
+    visits = shop(0, visits=600)["visits"]
+    visits = visits.assign(booked=visits["asked"] - pd.Timedelta("1h"))
+    write(folder, {"visits": visits})
+    write(folder, {"copy": change(visits)}, suffix)
+    source = {"path": "visits.parquet", "time": "asked", "derive": {"good": "y = 1"}}
+    past = {"path": f"copy{suffix}", "by": "customer", "time": "booked", "columns": "y"}
+    tables = {"past": past | {"windows": "all"} | table}
+    return run(folder, {"input": source, "tables": tables, "trainer": {"label": "good"}}, "Join")
+
+
+@pytest.mark.parametrize(
+    ("change", "suffix", "table", "seen"),
+    [
+        (lambda t: t, ".csv", {}, "y"),
+        (lambda t: t[::-3], ".parquet", {}, "y"),
+        (lambda t: t[["customer", "booked", "y"]], ".jsonl", {}, "y"),
+        (lambda t: t, ".parquet", {"derive": {"won": "y + 1"}, "columns": "won"}, "won"),
+        (lambda t: t, ".csv", {"derive": {"t": "asked - INTERVAL 1 DAY"}, "time": "t"}, "y"),
+    ],
+)
+def test_a_copy_of_the_input_does_not_show_a_row_its_own_label(
+    tmp_path, change, suffix, table, seen
+):
+    with pytest.raises(InputError, match=f"would see their own '{seen}'"):
+        with_a_copy(tmp_path, change, suffix, **table)
+
+
+@pytest.mark.parametrize(
+    ("change", "table"),
+    [
+        (lambda t: t, {"delay": "1h"}),
+        (lambda t: t, {"columns": "shop"}),
+        (lambda t: t.assign(y=t["y"].sample(frac=1, random_state=0).to_numpy()), {}),
+        (lambda t: t.rename(columns={"booked": "forecast_at"}), {"time": "forecast_at"}),
+    ],
+)
+def test_a_table_that_only_resembles_the_input_is_joined(tmp_path, change, table):
+    assert with_a_copy(tmp_path, change, **table)["components"]["Join"]["rows_out"] == 600
+
+
 def test_a_configs_mistakes_come_together_with_their_lines(tmp_path):
     (path := tmp_path / "job.yaml").write_text(
         "name: t\n"

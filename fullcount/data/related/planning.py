@@ -20,7 +20,7 @@ from fullcount.data.related.settings import Table
 from fullcount.data.sampling import evenly_spaced, sample_rows
 from fullcount.engine import Parallelism, Unit
 from fullcount.engine.kernels.columns import conform, is_list
-from fullcount.errors import InputError, listing, notify, quote, require_known
+from fullcount.errors import InputError, notify, quote, require_known
 
 _SAMPLED_UNITS = 16
 # Fewer times may all be midnights by chance.
@@ -190,20 +190,6 @@ def _are_midnights(table: Sample, name: str) -> bool:
     times = table.keyed.times(name, on_clock=True)
     midnights = (times := times[times != NO_TIME])[times % DAY == 0]
     return len(np.unique(midnights)) >= _FEWEST_DAYS and len(midnights) >= _NEARLY_ALL * len(times)
-
-
-def refuse_own_label(plan: TablePlan, table: Sample, time: str, labels: Collection[str]) -> None:
-    """For a table that is the input itself. `labels` are the label and what it is made from."""
-    if time not in table.formats or not (seen := {f.column for f in plan.features} & {*labels}):
-        return
-    known_at, moments = table.keyed.known_at(plan), table.keyed.moments(time, plan)
-    if early := int(((known_at < moments) & (known_at != NO_TIME)).sum()):
-        raise InputError(
-            f"{plan.key}.time: {early:,} of {len(moments):,} sampled rows would see their own "
-            f"{listing(sorted(map(str, seen)))}, since {quote(str(plan.table.time))} is before "
-            f"their {quote(time)}. Name the time at which the outcome became known, or add a "
-            "`delay`."
-        )
 
 
 def refuse_clashes(tables: Iterable[TablePlan], columns: Collection[str]) -> None:

@@ -1,6 +1,6 @@
 """Join: adds to each example what the related tables held at its moment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from fullcount.data.readers.planning import check_expected_rows
 from fullcount.data.related import matching, planning
 from fullcount.data.related.examples import ExampleRows
 from fullcount.data.related.join import Match, join_rows, partition_tables
+from fullcount.data.related.own_label import OwnLabelCheck
 from fullcount.data.related.partitioning import PartitionedTable
 from fullcount.data.related.plan import JoinPlan, TablePlan
 from fullcount.data.related.planning import Inspector, Sample
@@ -81,12 +82,15 @@ def propose(
     joining = [name for name in dict.fromkeys([*keys, *[time] * has_events]) if name in formats]
     row_formats = {name: with_all_digits(formats[name]) for name in joining}
     train = ExampleRows(examples, ["train" if "train" in examples.splits else examples.splits[0]])
+
+    def sample_of(names: Sequence[str]) -> Sample:
+        rows, total = sample_rows(train.chain, names, inspector.parallelism, inspector.work_dir)
+        return Sample(rows, {**formats, **row_formats}, total)
+
     read = list(dict.fromkeys([*joining, *{str(settings.label)} & formats.keys()]))
-    sampled, total = sample_rows(
-        train.chain, read or [*formats][:1], inspector.parallelism, inspector.work_dir
-    )
-    rows, tables = Sample(sampled, {**formats, **row_formats}, total), []
+    rows, tables = sample_of(read or [*formats][:1]), []
     derivation = Derivation.from_stored(details.get("derivation"))
+    check_own_label = OwnLabelCheck(str(settings.label), time, formats, derivation, sample_of)
     horizon = duration_of(outcome.within) if outcome else None
     for name, table in settings.tables.items():
         plan, sample = inspector.inspect(f"tables.{name}", table)
@@ -97,14 +101,8 @@ def propose(
                 plan = with_history(plan, sample, rows, horizon, [*settings.keep, *settings.ignore])
             plan = planning.with_float_amounts(plan, _read_by_sql(inspector, plan, outcome))
             planning.note_days(plan, rows, time)
-            if (
-                not outcome
-                and examples.manifest
-                and _reads(inspector, plan, examples.manifest.ledger.files)
-            ):
-                planning.refuse_own_label(
-                    plan, sample, time, derivation.behind([str(settings.label)])
-                )
+            if not outcome and settings.label in formats:
+                check_own_label(plan, sample, _is_the_input(inspector, plan, examples))
         tables.append(plan)
     planning.refuse_clashes(tables, formats)
     stored = derivation.stored_form(joining)
@@ -120,7 +118,8 @@ def _read_by_sql(inspector: Inspector, plan: TablePlan, outcome: Outcome | None)
     return names
 
 
-def _reads(inspector: Inspector, plan: TablePlan, files: Mapping[str, object]) -> bool:
+def _is_the_input(inspector: Inspector, plan: TablePlan, examples: Examples) -> bool:
+    files = examples.manifest.ledger.files if examples.manifest else {}
     return any(unit.source in files for unit in inspector.readers[plan.key].dataset.units)
 
 

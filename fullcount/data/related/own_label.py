@@ -1,0 +1,105 @@
+"""Refuses a table that holds the rows themselves, if a row would see its own label in it."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.derived_columns import Derivation
+from fullcount.data.ingest.time_split import NO_TIME
+from fullcount.data.related.keys import key_kind
+from fullcount.data.related.plan import TablePlan
+from fullcount.data.related.planning import Sample, usable_columns
+from fullcount.errors import InputError, listing, quote
+
+# Enough to tell one row from another.
+_COMPARED_COLUMNS = 32
+# Another table with the same columns agrees on an uncommon label only now and then.
+_FEWEST_COPIED_ROWS, _LEAST_AGREEMENT = 5, 0.9
+
+
+@dataclass(frozen=True)
+class OwnLabelCheck:
+    """The input's `label`, the `time` of its moments, and a way to `sample` its columns."""
+
+    label: str
+    time: str
+    formats: ColumnFormats
+    derivation: Derivation
+    sample: Callable[[Sequence[str]], Sample]
+
+    def __call__(self, plan: TablePlan, table: Sample, is_the_input: bool) -> None:
+        """A table in other files than the input's may still be a copy, or hold part of it."""
+        derivation = Derivation.from_stored(plan.derivation, plan.key)
+        if not (seen := self._seen_labels(plan, derivation)):
+            return
+        known_at = table.keyed.known_at(plan)
+        if is_the_input and self.time in table.formats:
+            moments = table.keyed.moments(self.time, plan)
+        else:
+            events, moments = self._copied_rows(plan, table, derivation)
+            known_at = known_at[events]
+        if early := int(((known_at < moments) & (known_at != NO_TIME)).sum()):
+            raise InputError(
+                f"{plan.key}.time: {early:,} of {len(moments):,} sampled rows would see their own "
+                f"{listing(seen)}, since {quote(str(plan.table.time))} is before their "
+                f"{quote(self.time)}. Name the time at which the outcome became known, or add a "
+                "`delay`."
+            )
+
+    def _seen_labels(self, plan: TablePlan, derivation: Derivation) -> list[str]:
+        """The features' columns that are the label, part of it, or made from all its parts."""
+        parts, sources = self.derivation.behind([self.label]), self.derivation.sources([self.label])
+        columns = {feature.column for feature in plan.features if feature.column}
+        return sorted(
+            name
+            for name in columns
+            if name in parts
+            or (name != plan.table.time and sources and {*sources} <= {*derivation.behind([name])})
+        )
+
+    def _copied_rows(
+        self, plan: TablePlan, table: Sample, derivation: Derivation
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The places in `table` of events that are also rows of the input, and their moments."""
+        shared = [
+            name
+            for name in usable_columns(plan)
+            if name in self.formats
+            and name not in plan.lists
+            and key_kind(self.formats[name]) == key_kind(plan.formats[name])
+        ]
+        labels = [name for name in self.derivation.behind([self.label]) if name in shared]
+        times, none = derivation.sources([str(plan.table.time)]), np.zeros(0, np.int64)
+        if not (labels and times and {*times} <= {*shared}):
+            return none, none
+        others = [*dict.fromkeys([*times, *(name for name in shared if name not in labels)])]
+        others = others[: max(len(times), _COMPARED_COLUMNS)]
+        rows = self.sample([*dict.fromkeys([*others, *labels, self.label, self.time])])
+        events = _places(rows, table, [*others, *labels])
+        is_alike = (_places(rows, table, others) >= 0) & _is_uncommon(rows, self.label)
+        agreeing = int((events[is_alike] >= 0).sum())
+        if agreeing < max(_FEWEST_COPIED_ROWS, _LEAST_AGREEMENT * is_alike.sum()):
+            return none, none
+        return events[events >= 0], rows.keyed.moments(self.time, plan)[events >= 0]
+
+
+def _places(rows: Sample, table: Sample, names: Collection[str]) -> np.ndarray:
+    """For each row, an event with the same values in these columns, or -1."""
+    wanted, offered = (_joined_values(sample, names) for sample in (rows, table))
+    return pc.index_in(wanted, offered).fill_null(-1).to_numpy()
+
+
+def _joined_values(sample: Sample, names: Collection[str]) -> pa.Array:
+    keyed, separator = sample.keyed, pa.scalar(b"\0", pa.large_binary())
+    columns = (keyed.keys([name]).fill_null(b"") for name in names)
+    return pc.binary_join_element_wise(*columns, separator)
+
+
+def _is_uncommon(rows: Sample, name: str) -> np.ndarray:
+    """Whether a row's value is another than the column's commonest."""
+    codes = _joined_values(rows, [name]).dictionary_encode().indices.to_numpy()
+    return codes != np.bincount(codes, minlength=1).argmax()
