@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -36,6 +36,8 @@ _INLINE_BYTES = 2**20
 # this (3M rows of 40 columns), a thread waits longer for the GIL than a process takes to start.
 _WORTH_A_PROCESS = 2 * 10**11
 _USUAL_ROW_BYTES = 250
+# Wide rows are read in larger batches. With 1,000 columns, a running unit takes up to 330 MB.
+_WIDE_ROW_BYTES, _WIDE_NEEDS = 2048, 1.65
 # A whole run gains from processes once it has this much input for each worker.
 _WORTH_AN_EARLY_START = 64 * 2**20
 
@@ -55,6 +57,11 @@ class Needs:
     unit: int = 200 * 10**6
     process: int = 300 * 10**6
     runs_user_code: bool = False
+
+    def to_read(self, units: Iterable[Unit]) -> "Needs":
+        """More if their rows are wide. A unit without a row count is taken to be narrow."""
+        is_wide = any(unit.rows and unit.size > _WIDE_ROW_BYTES * unit.rows for unit in units)
+        return replace(self, unit=int(self.unit * _WIDE_NEEDS)) if is_wide else self
 
 
 def run_units(
@@ -206,6 +213,7 @@ def _worker_count(units: Sequence[Unit], cores: int) -> int:
 def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
     """Workers take units from one queue, since Beam's local runner never rebalances."""
     parallelism.require_extras()
+    needs = needs.to_read(job.units)
     with_processes = _uses_processes(job.units, parallelism, needs)
     cores, queue = _cores(parallelism, needs, with_processes), deque(job.left())
     count = _worker_count(job.units, cores)

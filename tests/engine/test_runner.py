@@ -13,6 +13,7 @@ from fullcount.engine import (
     map_in_order,
     reconcile,
     run_units,
+    runner,
 )
 
 UNITS = [Unit(f"u{n}", f"file{n % 2}.csv", size=n + 1, rows=10) for n in range(6)]
@@ -44,6 +45,19 @@ def test_the_budget_limits_how_many_units_run_at_once(tmp_path, never_inline):
     tight = Parallelism(4, memory="1GB")
     results = run_units(work, UNITS, tight, tmp_path, label="test", needs=Needs(10**9))
     assert len({receipt.value for receipt in results}) == 1
+
+
+def test_fewer_units_of_wide_rows_fit_the_budget(tmp_path, never_inline, monkeypatch):
+    def work(unit):
+        return Receipt(unit.key, value=runner._current.idle_cores.total)
+
+    def cores(rows):
+        units = [Unit(str(number), "a.csv", 2**25, rows) for number in range(8)]
+        parallelism = Parallelism(8, "1GB", "threads")
+        return run_units(work, units, parallelism, tmp_path, label="test")[0].value
+
+    monkeypatch.setattr(runner.machine, "resident_memory", lambda enough: 200 * 10**6)
+    assert (cores(2**17), cores(2**12)) == (4, 2)
 
 
 def test_one_unit_borrows_the_idle_cores(tmp_path):

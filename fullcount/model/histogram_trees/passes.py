@@ -310,7 +310,8 @@ def local_workers(
     written = sum(path.stat().st_size for path in folder.iterdir())
     check_disk(folder, needed - written, "the trees' pages")
     machine.resident_memory()  # Returns the memory that finding the bins used to the system.
-    write, needs = partial(setup.builder.write, folder=folder), shards[0].parts[0][0].needs
+    units = [unit for shard in shards for unit, _ in shard.parts]
+    write, needs = partial(setup.builder.write, folder=folder), units[0].needs.to_read(units)
     run_units(write, shards, parallelism, folder, label="Writing pages", needs=needs, resume="")
     POOL.dismiss()
     machine.resident_memory()
