@@ -35,9 +35,7 @@ _INLINE_BYTES = 2**20
 # Time under the GIL grows with batches times columns, so with bytes times bytes per row. Above
 # this (3M rows of 40 columns), a thread waits longer for the GIL than a process takes to start.
 _WORTH_A_PROCESS = 2 * 10**11
-_USUAL_ROW_BYTES = 250
-# Wide rows are read in larger batches. With 1,000 columns, a running unit takes up to 330 MB.
-_WIDE_ROW_BYTES, _WIDE_NEEDS = 2048, 1.65
+_USUAL_ROW_BYTES, _WIDE_ROW_BYTES = 250, 2048
 # A whole run gains from processes once it has this much input for each worker.
 _WORTH_AN_EARLY_START = 64 * 2**20
 
@@ -52,16 +50,20 @@ class Needs:
         unit: For each running unit. The default is a few 16 MB batches and their decoded forms.
         process: For each worker process. The default is Python, Arrow and Numba.
         runs_user_code: Which may not pickle, or may need TensorFlow. "auto" then means threads.
+        wide_unit: For a unit of wide rows, whose batches are larger. Measured on 1,000 columns.
+        holds_gil: For so long that "auto" means processes, however little the job reads.
     """
 
     unit: int = 200 * 10**6
     process: int = 300 * 10**6
     runs_user_code: bool = False
+    wide_unit: int = 300 * 10**6
+    holds_gil: bool = False
 
     def to_read(self, units: Iterable[Unit]) -> "Needs":
         """More if their rows are wide. A unit without a row count is taken to be narrow."""
         is_wide = any(unit.rows and unit.size > _WIDE_ROW_BYTES * unit.rows for unit in units)
-        return replace(self, unit=int(self.unit * _WIDE_NEEDS)) if is_wide else self
+        return replace(self, unit=max(self.unit, self.wide_unit)) if is_wide else self
 
 
 def run_units(
@@ -183,7 +185,8 @@ def _uses_processes(units: Sequence[Unit], parallelism: Parallelism, needs: Need
     if _worker_count(units, count) == 1 or max(sizes) * count > sum(sizes):
         return False
     gil_cost = sum(u.size * (u.size / u.rows if u.rows else _USUAL_ROW_BYTES) for u in units)
-    is_worth_it = len(POOL.idle) >= count - 1 or gil_cost * (count - 1) >= _WORTH_A_PROCESS
+    is_worth_it = needs.holds_gil or gil_cost * (count - 1) >= _WORTH_A_PROCESS
+    is_worth_it |= len(POOL.idle) >= count - 1
     return is_worth_it and _workers_that_fit(parallelism, needs, True) == count
 
 

@@ -129,7 +129,8 @@ def _summarize(
     limit = merge.table_limit(parallelism.memory_bytes)
     largest = min(limit, max((group.size for group in groups), default=0))
     work = partial(merge.merge_group, settings=settings, limit=limit, saved_counts=saved_counts)
-    needs = replace(needs, unit=merge.PEAK_PER_TABLE_BYTE * largest)
+    is_wide = any(len(r.value.names) >= merge.MANY_COLUMNS for r in receipts)
+    needs = replace(needs, unit=merge.PEAK_PER_TABLE_BYTE * largest, holds_gil=is_wide)
     merged = run_units(work, groups, parallelism, folder, label="Merging statistics", needs=needs)
     reconcile(groups, merged)
     results = {}

@@ -136,6 +136,7 @@ def units_of(count, size, rows, source="a.csv"):
         (units_of(8, 2**25, 2**17), {}, {}, False),
         (units_of(8, 2**25, 2**12), {}, {}, True),  # As many bytes, in wide rows.
         (units_of(8, 2**25, 2**17), {"workers": 8}, {"process": 1, "unit": 1}, True),
+        (units_of(8, 2**25, 2**17), {}, {"holds_gil": True}, True),
         (units_of(64, 2**25, 2**17), {"mode": "threads"}, {}, False),
         (units_of(64, 2**25, 2**17), {}, {"runs_user_code": True}, False),
         (units_of(64, 2**25, 2**17), {}, {"process": 10**12}, False),

@@ -91,6 +91,7 @@ def ingest(
         parallelism,
         work_dir,
         label="Splitting",
+        needs=Needs(wide_unit=360 * 10**6),  # It holds the text, the rows and their parts.
         decided_by=scatter.decided_by if settings.links_parts else None,
         stays=lambda path: path.suffix != PROFILES_SUFFIX,
     )
