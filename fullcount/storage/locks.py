@@ -48,16 +48,17 @@ class _Lease:
         self.background_writers: dict[Url, threading.Thread] = {}
 
     def acquire(self, waiting: str) -> None:
-        watched, since = None, 0.0
+        watched, since, is_announced = None, 0.0, False
         while True:
             left = _seconds_left(content := self._file.read())
             is_free, self._is_lost = left is None or left < -_CLOCK_ERROR_SECONDS, False
             if not is_free and content != watched:
-                if watched is None:
-                    notify(f"{waiting} A dead run's lock frees itself in {_LEASE_SECONDS:g} s.")
                 watched, since = content, time.monotonic()
             if (is_free or time.monotonic() - since > _LEASE_SECONDS) and self._write():
                 return
+            if not is_announced:  # Also after a lost race, whose winner may end before we look.
+                notify(f"{waiting} A dead run's lock frees itself in {_LEASE_SECONDS:g} s.")
+                is_announced = True
             time.sleep(_POLL_SECONDS)
 
     def confirm(self) -> None:

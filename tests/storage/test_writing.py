@@ -243,3 +243,20 @@ def test_a_dead_processes_mirror_goes_and_a_live_ones_stays(tmp_path, monkeypatc
     mirror.private_folder().chmod(0o777)
     with pytest.raises(InputError, match="not this user's own"):
         mirror.Mirror()
+
+
+def test_a_run_that_loses_the_race_for_a_lease_says_that_it_waits(
+    folder, short_leases, monkeypatch
+):
+    notes, write = [], locks._Lease._write
+
+    def after_a_whole_other_run(lease, **how):
+        monkeypatch.setattr(locks._Lease, "_write", write)
+        with locked(folder, "First."):
+            pass
+        return write(lease, **how)
+
+    monkeypatch.setattr(locks._Lease, "_write", after_a_whole_other_run)
+    monkeypatch.setattr(locks, "notify", notes.append)
+    with locked(folder, "Second."):
+        assert is_locked(folder) and [note.split()[0] for note in notes] == ["Second."]
