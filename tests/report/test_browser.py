@@ -37,6 +37,15 @@ SQUEEZED = """() => {
   const { scrollWidth, clientWidth } = document.documentElement;
   return scrollWidth > clientWidth ? [...found, `${scrollWidth} px wide`] : found;
 }"""
+# By how much each chart sticks out of a page that has just narrowed, before any is drawn again.
+OVERHANGS = """() => {
+  const main = document.querySelector("main"), width = (box) => box.getBoundingClientRect().width;
+  main.style.width = "300px";
+  const charts = [...document.querySelectorAll(".curve svg")];
+  const overhangs = charts.map((chart) => width(chart) - width(chart.parentElement));
+  main.style.width = "";
+  return overhangs;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -162,6 +171,8 @@ def test_a_run_shows_in_full_with_markup_as_text(visit, run, tmp_path, width, sc
     expect(page.locator(".chosen")).to_contain_text("the latest 20 training rows: logloss 0.5")
     expect(page.locator(".trials tbody tr")).to_contain_text(["pruned", "0.5"])
     assert page.evaluate(SQUEEZED) == []
+    expect(page.locator(".curve svg")).to_have_count(1)
+    assert page.evaluate(OVERHANGS) == [0]
     page.get_by_label("Order").select_option("Most different between splits")
     expect(page.locator(".feature h3 .name").first).to_have_text("shifted")
 
@@ -340,6 +351,7 @@ def test_the_pages_of_evaluate_and_backtest_draw_their_charts(visit, tmp_path, c
     rows.assign(**{MARKUP: 9}).to_csv(tmp_path / "new.csv", index=False)
     assert outcome(capfd, "evaluate", config, tmp_path / "new.csv", "--to", to)[0] == 0
     expect((page := visit(to)).locator("#days circle")).to_have_count(3 * 8)
+    assert set(page.evaluate(OVERHANGS)) == {0}
     expect(page.locator("#drift tbody tr").nth(1)).to_contain_text(f"{MARKUP}drifted")
     assert outcome(capfd, "backtest", config, "--periods=2", "--to", to)[0] == 0
     expect(visit(to).locator("#ageing circle")).to_have_count(2)

@@ -129,7 +129,7 @@ function learningCurve(metric, values, step, rows) {
     show(points.at(-1));
     return svg(
       "svg",
-      { width, height, role: "img", "aria-label": `${metric} by round` },
+      { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": `${metric} by round` },
       { onpointermove: follow, onpointerleave: () => show(points.at(-1)) },
       levels.map((level) => [
         svg("line", { x1: left, x2: width - right, y1: y(level), y2: y(level) }),
@@ -189,7 +189,7 @@ function lineChart(title, labels, series, { spell, marks = labels, dotted = seri
     };
     return svg(
       "svg",
-      { width, height, role: "img", "aria-label": title },
+      { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title },
       levels.map((level) => [
         svg("line", { x1: left, x2: width - right, y1: y(level), y2: y(level) }),
         svg("text", { x: left - 8, y: y(level) + 4, "text-anchor": "end" }, spellLevel(level)),
