@@ -5,7 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fullcount.engine.progress import WATCHED, Task, refreshing
+from fullcount.engine.progress import REFRESH_SECONDS, WATCHED, Task
+from fullcount.timers import repeating
 
 _FRAME_STYLE = "width: 100%; height: 44rem; border: 0"
 
@@ -32,7 +33,7 @@ def notebook_progress() -> Iterator[None]:
 
     token = WATCHED.set(tasks)
     try:
-        with refreshing(draw):
+        with repeating(draw, REFRESH_SECONDS):
             yield
     finally:
         WATCHED.reset(token)

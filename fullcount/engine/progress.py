@@ -1,13 +1,14 @@
 """Shows how far a long piece of work has come."""
 
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 from contextvars import ContextVar
 from typing import NamedTuple
 
-_REFRESH_SECONDS = 0.25
+from fullcount.timers import repeating
+
+REFRESH_SECONDS = 0.25
 _BAR = "{desc} |{bar}| {percentage:3.0f}% {elapsed}"
 
 
@@ -46,24 +47,6 @@ def progress_bar(
 
 
 @contextmanager
-def refreshing(draw: Callable[[], None]) -> Iterator[None]:
-    """Calls `draw` again and again on another thread, until the block ends."""
-    is_over = threading.Event()
-
-    def refresh() -> None:
-        while not is_over.wait(_REFRESH_SECONDS):
-            draw()
-
-    thread = threading.Thread(target=refresh, name="fullcount-progress", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        is_over.set()
-        thread.join()
-
-
-@contextmanager
 def _on_terminal(task: Task) -> Iterator[None]:
     from tqdm import tqdm
     from tqdm.contrib import DummyTqdmFile
@@ -77,5 +60,5 @@ def _on_terminal(task: Task) -> Iterator[None]:
         bar.set_description_str(task.text)
 
     bar = tqdm(desc=task.text, total=task.total, leave=False, dynamic_ncols=True, bar_format=_BAR)
-    with bar, redirect_stderr(AboveBar(sys.stderr)), refreshing(draw):
+    with bar, redirect_stderr(AboveBar(sys.stderr)), repeating(draw, REFRESH_SECONDS):
         yield

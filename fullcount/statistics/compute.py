@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from tensorflow_metadata.proto.v0.statistics_pb2 import DatasetFeatureStatisticsList
 
+from fullcount.data.readers import streams
 from fullcount.data.readers.dataset import UnitGroup, group_units
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.unit_cache import run_cached
@@ -129,7 +130,7 @@ def _summarize(
     limit = merge.table_limit(parallelism.memory_bytes)
     largest = min(limit, max((group.size for group in groups), default=0))
     work = partial(merge.merge_group, settings=settings, limit=limit, saved_counts=saved_counts)
-    is_wide = any(len(r.value.names) >= merge.MANY_COLUMNS for r in receipts)
+    is_wide = any(streams.is_wide(len(r.value.names)) for r in receipts)
     needs = replace(needs, unit=merge.PEAK_PER_TABLE_BYTE * largest, holds_gil=is_wide)
     merged = run_units(work, groups, parallelism, folder, label="Merging statistics", needs=needs)
     reconcile(groups, merged)

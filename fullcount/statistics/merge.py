@@ -23,8 +23,6 @@ from fullcount.storage.byte_ranges import ByteRange, local_range
 
 # Merging holds two tables' worth of parts, a hash table over them, and the result.
 PEAK_PER_TABLE_BYTE = 8
-# Each column takes a millisecond of short calls. So many outlast the start of a worker process.
-MANY_COLUMNS = 500
 # A table's share of the budget: room for three merges at once beside the process itself.
 _TABLES_PER_BUDGET = 40
 # Fewer bytes of summaries make one unit, since many would cost more than the merging.

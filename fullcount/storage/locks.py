@@ -22,6 +22,7 @@ from fullcount.errors import InputError, LockLost, notify
 from fullcount.storage.files import LOCK_FILE
 from fullcount.storage.objects import VersionedObject, require_conditional_writes
 from fullcount.storage.paths import Location, Url
+from fullcount.timers import repeating
 
 _LEASE_VERSION = 1
 _LEASE_SECONDS, _RENEWALS_IN_A_LEASE, _POLL_SECONDS = 30.0, 6, 1.0
@@ -74,7 +75,7 @@ class _Lease:
         return age < _FRESH_SHARE * _LEASE_SECONDS and not (self._is_lost or self._is_released)
 
     def renewing(self) -> AbstractContextManager[None]:
-        return renewing(self._write, _LEASE_SECONDS / _RENEWALS_IN_A_LEASE)
+        return repeating(self._write, _LEASE_SECONDS / _RENEWALS_IN_A_LEASE)
 
     def release(self) -> None:
         with suppress(InputError):  # It then expires.
@@ -129,24 +130,6 @@ def _leased(folder: Url, waiting: str) -> Iterator[None]:
     finally:
         _held.reset(token)
         lease.release()
-
-
-@contextmanager
-def renewing(renew: Callable[[], object], seconds: float) -> Iterator[None]:
-    """Has another thread call `renew` every so many `seconds`, until the block ends."""
-    ended = threading.Event()
-
-    def keep() -> None:
-        while not ended.wait(seconds):
-            with suppress(InputError, OSError):  # The next may come in time.
-                renew()
-
-    (thread := threading.Thread(target=keep, daemon=True)).start()
-    try:
-        yield
-    finally:
-        ended.set()
-        thread.join()
 
 
 def confirm_leases() -> None:

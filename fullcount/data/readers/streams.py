@@ -67,9 +67,14 @@ def weight(size: int, rows: int) -> int:
     return size * (4 if size > _LONG_ROW_BYTES * rows else 1)
 
 
+def is_wide(columns: int) -> bool:
+    """Whether the fixed cost of each column, which is spent under the GIL, weighs on a job."""
+    return columns > 256
+
+
 def widening(columns: int) -> int:
-    """A wide table's batches are this many times as large, since each column has a fixed cost."""
-    return 2 if columns > 256 else 1
+    """A wide table's batches are this many times as large."""
+    return 2 if is_wide(columns) else 1
 
 
 def record_too_large(limit: int) -> str:

@@ -119,6 +119,11 @@ class KeyedBatch:
             return pa.repeat(_SEPARATOR, self._rows)
         return pc.binary_join_element_wise(*map(self._keys.get, names), _SEPARATOR)
 
+    def joined_values(self, names: Sequence[str]) -> pa.Array:
+        """Like `keys`, but one missing value equals another."""
+        columns = (self.keys([name]).fill_null(b"") for name in names)
+        return pc.binary_join_element_wise(*columns, _SEPARATOR)
+
     def has_key(self, names: Sequence[str]) -> np.ndarray:
         """Quicker than making the keys."""
         present = (is_present(self.values(name)) for name in names)

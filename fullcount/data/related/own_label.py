@@ -1,10 +1,9 @@
 """Refuses a table that holds the rows themselves, if a row would see its own label in it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.data.column_formats import ColumnFormats
@@ -87,19 +86,13 @@ class OwnLabelCheck:
         return events[events >= 0], rows.keyed.moments(self.time, plan)[events >= 0]
 
 
-def _places(rows: Sample, table: Sample, names: Collection[str]) -> np.ndarray:
+def _places(rows: Sample, table: Sample, names: Sequence[str]) -> np.ndarray:
     """For each row, an event with the same values in these columns, or -1."""
-    wanted, offered = (_joined_values(sample, names) for sample in (rows, table))
+    wanted, offered = (sample.keyed.joined_values(names) for sample in (rows, table))
     return pc.index_in(wanted, offered).fill_null(-1).to_numpy()
-
-
-def _joined_values(sample: Sample, names: Collection[str]) -> pa.Array:
-    keyed, separator = sample.keyed, pa.scalar(b"\0", pa.large_binary())
-    columns = (keyed.keys([name]).fill_null(b"") for name in names)
-    return pc.binary_join_element_wise(*columns, separator)
 
 
 def _is_uncommon(rows: Sample, name: str) -> np.ndarray:
     """Whether a row's value is another than the column's commonest."""
-    codes = _joined_values(rows, [name]).dictionary_encode().indices.to_numpy()
+    codes = rows.keyed.joined_values([name]).dictionary_encode().indices.to_numpy()
     return codes != np.bincount(codes, minlength=1).argmax()

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,14 +28,15 @@ _SAMPLED_UNITS = 16
 _FEWEST_DAYS, _NEARLY_ALL = 10, 0.95
 
 
-class Sample(NamedTuple):
+@dataclass(frozen=True)
+class Sample:
     """Some `rows` of about `total`."""
 
     rows: pa.RecordBatch
     formats: ColumnFormats
     total: float = 0
 
-    @property
+    @cached_property
     def keyed(self) -> KeyedBatch:
         return KeyedBatch(self.rows, self.formats)
 

@@ -19,8 +19,8 @@ from fullcount.engine.job import ATTEMPTS, Job
 from fullcount.errors import InputError, WorkerDied, notify
 from fullcount.storage.client import concurrently
 from fullcount.storage.locations import children, create_file, read_file, remove_file, write_file
-from fullcount.storage.locks import renewing
 from fullcount.storage.paths import Location
+from fullcount.timers import repeating
 
 _RENEWAL_SECONDS, _LEASE_SECONDS = 5.0, 30.0
 # After this long without a job, as during training, the tasks end and leave the cluster to others.
@@ -38,7 +38,7 @@ class WorkQueue:
         self._lock, self._is_open = threading.RLock(), True
         self._renew()
         stack.callback(self.close)
-        stack.enter_context(renewing(self._renew, _RENEWAL_SECONDS))
+        stack.enter_context(repeating(self._renew, _RENEWAL_SECONDS))
 
     def hold(self) -> bool:
         """Keeps the tasks for another job, unless they have been told to end."""
@@ -130,7 +130,7 @@ def _take_units(folder: Location, width: int, task: int) -> None:
         if not candidates:
             _pause(idle_since)
         elif create_file(claim := folder / name / str(index := candidates.popleft()), _token()):
-            with renewing(partial(_renew_claim, folder, claim), _RENEWAL_SECONDS):
+            with repeating(partial(_renew_claim, folder, claim), _RENEWAL_SECONDS):
                 run_unit(index)
             idle_since = time.monotonic()
         else:
