@@ -43,9 +43,13 @@ _ENCODINGS = (
     ),
 )
 _TELLING_WORDS = 1000
+# A long word is cut, but not inside a letter of UTF-8.
+_ACCENTED_WORD = re.compile(rb"[\x80-\xff][@-\xff]{0,40}[\x80-\xbf]{0,3}")
 # Below this confidence chardet has seen no language, and the commonest code page is the likeliest.
 _FAINT = 0.015
 _BEYOND_ASCII = bytes(range(128, 256))
+# Hive separates its columns with \x01.
+_CONTROL = re.compile(r"[\x00\x02-\x08\x0e-\x19]")
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a workbook. Unzip it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -73,7 +77,7 @@ def sniff_format(source: Source) -> str | None:
     text = head.decode(guess_encoding(head[:256]) if _is_wide(head) else "utf-8", "replace").lstrip(
         "\ufeff"
     )
-    if re.search(r"[\x00-\x08\x0e-\x19]", text[:200].replace("\x01", "")):
+    if _is_binary(text):
         for _ in source.chunks() if source.compression else ():  # A damaged stream says so itself.
             pass
         raise InputError(
@@ -88,22 +92,33 @@ def sniff_format(source: Source) -> str | None:
     return "jsonl" if re.match(r'\s*(\{\s*["}]|[^\n"]*\n\{"[^\n]*\}\r?\n)', text) else "csv"
 
 
+def _is_binary(text: str) -> bool:
+    """A control character in one early row is that row's own affair, as it is in any later one."""
+    if not _CONTROL.search(text[:200]):
+        return False
+    has_control = [bool(_CONTROL.search(line)) for line in text.split("\n")]
+    return has_control[0] or 2 * sum(has_control) > len(has_control)
+
+
 def with_encoding(source: Source, encoding: str | None) -> Source:
     """The source set to deliver UTF-8, from the given encoding or the one its start suggests."""
-    if encoding is None:
-        head = source.head(_HEAD_BYTES)
-        is_legacy = not _is_wide(head) and len(find_invalid_utf8(head.rstrip(_BEYOND_ASCII)))
-        with naming(source.path):
-            encoding = guess_encoding(
-                accented_words(source.head(CHUNK_BYTES)) if is_legacy else head[:256]
-            )
-    name = codecs.lookup(encoding).name
+    with naming(source.path):
+        name = codecs.lookup(encoding or _encoding_of(source)).name
     return replace(source, encoding=None if name in ("utf-8", "utf-8-sig") else name)
 
 
+def _encoding_of(source: Source) -> str:
+    if _is_wide(head := source.head(_HEAD_BYTES)):
+        return guess_encoding(head[:256])
+    if len(find_invalid_utf8(head.rstrip(_BEYOND_ASCII))):  # The last letter may be cut.
+        return guess_encoding(accented_words(source.head(CHUNK_BYTES)))
+    return "utf-8"
+
+
 def _is_wide(head: bytes) -> bool:
-    """Whether it may be UTF-16 or UTF-32, in which even a comma has a NUL."""
-    return head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in head[:256]
+    """Whether it may be UTF-16 or UTF-32, in which every comma and line break has a NUL."""
+    has_nuls = b"\0" in head[:256] and 2 * head.count(b"\0") > head.count(b"\n")
+    return has_nuls or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
 
 
 def guess_encoding(sample: bytes) -> str:
@@ -128,7 +143,7 @@ def guess_encoding(sample: bytes) -> str:
 
 def accented_words(text: Any) -> bytes:
     """The first different words that are not ASCII. Numbers around them would blur a guess."""
-    matches = islice(re.finditer(rb"[\x80-\xff][@-\xff]{0,40}", text), _TELLING_WORDS)
+    matches = islice(_ACCENTED_WORD.finditer(text), _TELLING_WORDS)
     words = (
         re.split(rb"[^A-Za-z]", bytes(text[max(0, match.start() - 20) : match.start()]))[-1]
         + match[0]
