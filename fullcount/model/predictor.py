@@ -17,6 +17,7 @@ from fullcount.data.column_formats import (
 from fullcount.data.conversion import converted
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.feature_types import BY_CODE, BYTES, feature_type
+from fullcount.data.periods import period_frequencies, periods_as_text
 from fullcount.data.readers.dataset import BATCH_ROWS
 from fullcount.data.related.settings import MOMENT
 from fullcount.engine import parallelism
@@ -152,6 +153,8 @@ class Predictor:
         is the result. `explain` adds `contribution_<column>` and `contribution_bias`, which sum to
         the margin.
         """
+        if isinstance(batch, pa.RecordBatch | pa.Table) and not self.model.learned_stored_values:
+            batch = periods_as_text(batch, period_frequencies(batch.schema))
         inputs, rows, like = frame_of(batch, self.formats_for(batch), self.model.target.as_arrow)
         if self.joiner:
             self.joiner.loaded.refresh()

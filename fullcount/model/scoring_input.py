@@ -47,7 +47,7 @@ def open_for_scoring(
     ):
         try:
             formats = _overridden({**(other_formats or {}), **predictor.formats}, options)
-            scoring = Scoring(needed, formats, predictor.model.has_uuid_bytes)
+            scoring = Scoring(needed, formats, predictor.model.learned_stored_values)
             dataset = open_dataset(input, attempt, parallelism, work_dir, scoring)
             if not predictor.formats:
                 inferring = replace(attempt, inference=options.inference)

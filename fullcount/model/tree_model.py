@@ -73,7 +73,7 @@ class TreeModel:
         skips_filters: Whether scoring can skip the filters of the transform graph.
         derivation: The stored form of the derived columns, unless the model's plan has it.
         weight: The column of row weights.
-        has_uuid_bytes: It learned Parquet's UUIDs as bytes, as models did before version 0.2.
+        learned_stored_values: It learned UUIDs as bytes and periods as numbers, as before 0.2.
         label_care: The stored form of how a transform graph's missing labels were kept missing.
         join: What the related tables add to each row.
         bounds: Those of a target with an interval.
@@ -89,7 +89,7 @@ class TreeModel:
     label_care: Mapping[str, Any] | None = None
     join: JoinPlan | None = None
     bounds: Bounds | None = None
-    has_uuid_bytes: bool = False
+    learned_stored_values: bool = False
 
     @property
     def booster(self) -> Any:
@@ -196,7 +196,9 @@ class TreeModel:
             if bounds := signature.get("bounds"):
                 bounds = Bounds(Trees((folder / _SPREAD).read_bytes(), threads), **bounds)
             model = cls(trees, feature_set, target, formats, *kept)
-            return replace(model, join=join, bounds=bounds, has_uuid_bytes=signature["version"] < 4)
+            return replace(
+                model, join=join, bounds=bounds, learned_stored_values=signature["version"] < 4
+            )
         except (OSError, AttributeError, LookupError, OverflowError, TypeError, ValueError):
             raise _damaged(folder) from None
 

@@ -62,12 +62,12 @@ class Scoring:
     Attributes:
         columns: The columns that will be read. They show where a header is, and what folders add.
         formats: How training read them.
-        keeps_uuid_bytes: The model is from before version 0.2, which did not spell UUIDs.
+        keeps_stored_values: The model is from before 0.2, which did not spell UUIDs or periods.
     """
 
     columns: Collection[str]
     formats: ColumnFormats
-    keeps_uuid_bytes: bool = False
+    keeps_stored_values: bool = False
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 from fullcount.data import old_pyarrow
 from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormat
 from fullcount.data.names import name_key
+from fullcount.data.periods import period_frequencies, periods_as_text
 from fullcount.data.readers import parquet_duckdb, streams
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning
 from fullcount.data.readers.parquet_checksums import ColumnChunk, verify_pages
@@ -64,6 +65,7 @@ class _Footer:
         opens_in_arrow: Otherwise DuckDB reads all of it.
         int96, intervals, uuids: The flattened columns of these Parquet types.
         indexes: The columns that pandas stored its index in.
+        periods: The frequency of each column of pandas' periods.
     """
 
     path: str
@@ -75,16 +77,17 @@ class _Footer:
     intervals: Sequence[str] = ()
     indexes: Sequence[str] = ()
     uuids: Sequence[str] = ()
+    periods: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def types(self) -> tuple[object, ...]:
-        return self.schema, self.intervals, self.uuids
+        return self.schema, self.intervals, self.uuids, self.periods
 
     def flattened(
         self, batch: pa.RecordBatch, exclude: Sequence[str], joined: set[str] | None = None
     ) -> pa.RecordBatch:
         flat = packed_intervals(flatten(batch, exclude, joined), self.intervals)
-        return uuids_as_text(flat, self.uuids)
+        return periods_as_text(uuids_as_text(flat, self.uuids), self.periods)
 
 
 @contextmanager
@@ -135,6 +138,7 @@ def _read_footer(path: str, exclude: Sequence[str]) -> _Footer:
             ],
             indexes=_pandas_indexes((schema.metadata or {}).get(b"pandas")),
             uuids=[_LIST_LEVELS.sub("", c.path) for c in leaves if c.logical_type.type == "UUID"],
+            periods=period_frequencies(schema),
         )
 
 
@@ -314,8 +318,8 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     for number, source in enumerate(sources):
         with _as_input_error(source.path, "footer"):
             footer = _read_footer(seekable_path(source, planning.work_dir), exclude)
-            if planning.scoring and planning.scoring.keeps_uuid_bytes:
-                footer = replace(footer, uuids=())
+            if planning.scoring and planning.scoring.keeps_stored_values:
+                footer = replace(footer, uuids=(), periods={})
             if not (last and last.types == footer.types):
                 flat = footer.flattened(empty_batch(footer.schema), exclude, joined).schema
             schemas[source.path], last = flat, footer
