@@ -157,8 +157,16 @@ def _are_codes(amounts: _Kinds, hints: Hints, is_bare: bool) -> bool:
     if cells.flags & numbers.LEADING_ZERO:  # Padded amounts all have as many decimals.
         decimals = {len(re.sub(r"^[^.,]*|\D*$", "", value)) for value in cells.values}
         return len(decimals) > 1 or not cells.flags & DECIMAL_MARK
+    if hints.is_declared_text and _are_versions(cells):
+        return True
     is_digits = all(re.fullmatch(r"-?\d+", value) for value in cells.values)
     return hints.is_declared_text and is_bare and is_digits and not cells.flags & FRACTION
+
+
+def _are_versions(cells: Cells) -> bool:
+    """Whether few values include two that numbers would merge, as 3.1 and 3.10."""
+    dotted = [value for value in cells.values if re.fullmatch(r"\d+\.\d*[1-9]0*", value)]
+    return len(cells.values) <= FEW_VALUES and len({v.rstrip("0") for v in dotted}) < len(dotted)
 
 
 def _refuse_units(amounts: _Kinds) -> None:

@@ -158,6 +158,13 @@ def test_categories_and_codes_lose_no_value(opened, cells):
     assert opened(cells)[1].to_pylist() == cells
 
 
+def test_versions_that_a_file_declares_as_text_stay_apart(opened):
+    versions = ["3.1", "3.9", "3.10", "4"] * 20
+    assert opened(versions, "parquet")[1].to_pylist() == versions
+    for amounts in ["3.10", "3.9", "4", "4.0"], [*versions, *map(str, AMOUNTS)]:
+        assert opened(amounts, "parquet")[1].to_pylist() == list(map(float, amounts))
+
+
 @pytest.mark.parametrize(
     ("cells", "message"),
     [
