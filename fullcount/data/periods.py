@@ -64,7 +64,7 @@ def _as_text(periods: pa.Array, name: str, frequency: str) -> pa.Array:
         ends = (7 * numbers + _WEEK_ENDS[anchor or "SUN"]).astype("M8[D]")
         return pc.binary_join_element_wise(spelled(ends - 6), spelled(ends), "/")
     if base == "B":
-        return spelled(np.busday_offset("1970-01-01", numbers))
+        return spelled(np.busday_offset(np.datetime64(0, "D"), numbers))
     if base not in _UNITS:
         raise InputError(
             f"column {quote(name)} has periods of the unknown frequency {quote(frequency)}. Save "

@@ -28,7 +28,7 @@ from fullcount.evaluation.options import OWN_METRICS
 from fullcount.evaluation.ranking import record_bytes
 from fullcount.model.target import Target
 from fullcount.model.training.job import TreeJob
-from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, copy_unit, row_bytes
+from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows, copy_unit, row_bytes
 from fullcount.model.tree_inference import Trees, refuse_overflow
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.files import atomic_path, check_disk
@@ -55,9 +55,8 @@ def score_eval(
         score = np.asarray if model.score_width > 1 else np.ravel
     rows = replace(rows, target=replace(rows.target, offset=0.0))  # Gives labels as they were read.
     spell_labels = replace(model.target, offset=0.0).spell
-    first_rows = next(rows.chunks(CENTER_ROWS * row_bytes(rows.width)), None)
-    center = center_of(first_rows.labels if first_rows else ())
-    spec = MetricSpec.of(1, model.target, center)
+    first = next(rows.chunks(CENTER_ROWS * row_bytes(rows.width)), Rows.empty(0, 0))
+    spec = MetricSpec.of(1, model.target, center_of(first.labels, first.weights, model.target))
     check_disk(job.work_dir, rows.rows * len(spec.ranked) * record_bytes(0), "the sorted scores")
 
     # Transform writes a file for each unit of raw rows.

@@ -76,7 +76,8 @@ def evaluate(
     encoder = labeller.encoder(target.classes)
     sample = encoder(stored, Receipt(""))
     first_rows = encoder(_first_rows(job), Receipt(""))
-    spec = _metric_spec(slices, target, model, sample, center_of(first_rows.labels))
+    center = center_of(first_rows.labels, first_rows.weights, target)
+    spec = _metric_spec(slices, target, model, sample, center)
     baseline, earlier, fault = _model_in_use(job, target, parallelism, work_dir)
     scored_models = {MODEL: ScoredModel(model, model.columns, spec, len(splits.groups))}
     models, eval_datasets = [model], splits.groups.count(EVAL)

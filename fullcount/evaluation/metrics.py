@@ -123,9 +123,11 @@ class MetricSpec:
         )
 
 
-def center_of(labels: Any) -> float:
+def center_of(labels: np.ndarray, weights: np.ndarray, target: Target) -> float:
     """A `center` from the first labels of eval, which the Trainer and the Evaluator both have."""
-    return float(np.median(labels[:CENTER_ROWS])) if len(labels) else 0.0
+    if len(counted := labels[:CENTER_ROWS][weights[:CENTER_ROWS] > 0]):
+        return float(np.median(counted))
+    return target.constant[0] if target.constant else 0.0
 
 
 @kernel

@@ -21,6 +21,8 @@ _SHARE, _NOT_NEGATIVE = (0.001, 1), (0, math.inf)
 _ALIASES = {"learning_rate": "eta", "reg_lambda": "lambda", "reg_alpha": "alpha"}
 _ALIASES |= {"min_split_loss": "gamma"}
 
+MONOTONE = "monotone_constraints"
+
 # What our own trees support.
 QUANTILE_OBJECTIVES = ("reg:absoluteerror", "reg:quantileerror")
 OBJECTIVES = (
@@ -36,7 +38,7 @@ _STREAMING_PARAMS = {
     *("objective", "eval_metric", "base_score", "tree_method", "booster", "device"),
     *("eta", "lambda", "alpha", "gamma", "min_child_weight"),
     *("subsample", "colsample_bytree", "colsample_bylevel", "colsample_bynode"),
-    *("max_cat_to_onehot", "max_cat_threshold", "monotone_constraints"),
+    *("max_cat_to_onehot", "max_cat_threshold", MONOTONE),
     *("quantile_alpha", "tweedie_variance_power"),
 }
 
@@ -130,6 +132,13 @@ class TreeOptions:
         return bool(self.decision and "threshold" not in self.decision)
 
     @property
+    def needs_own_trees(self) -> bool:
+        """XGBoost sets the leaves of these objectives without regard to the constraints."""
+        return (
+            bool(self.params.get(MONOTONE)) and self.params.get("objective") in QUANTILE_OBJECTIVES
+        )
+
+    @property
     def own_metrics(self) -> list[str]:
         """The metrics that a model has only with such settings."""
         names = ["cost"] * ("costs" in (self.decision or ()))
@@ -174,6 +183,13 @@ class TreeOptions:
         if self.method == "streaming" and not problems:
             remedy = "Remove it, or use the method `memory` or `external`, which do"
             return [f"{problem}. {remedy}" for problem in self.streaming_problems()]
+        if self.needs_own_trees and not problems:
+            faults = [*self.streaming_problems(), *["method"] * (self.method == "external")]
+            return [
+                f"{fault.partition(':')[0]}: it needs XGBoost's trees, which break {MONOTONE} "
+                f"under {self.params['objective']}; remove it, or the constraints"
+                for fault in faults
+            ]
         return problems
 
     def streaming_problems(self) -> list[str]:
@@ -213,6 +229,11 @@ class TreeOptions:
             for key, value in _FIXED_PARAMS.items()
             if self.params.get(key, value) != value
         ]
+        if not _are_directions(directions := self.params.get(MONOTONE) or {}):
+            problems.append(
+                f"params.{MONOTONE}: expected 1, -1 or 0 by feature, as {{distance: 1}}, got "
+                f"{directions!r}"
+            )
         if "objective" in self.params:
             objective = self.params["objective"]
             task = _task_of(objective)
@@ -337,6 +358,13 @@ def is_number(value: Any) -> bool:
 
 def _is_share(value: Any) -> bool:
     return is_number(value) and 0 < value <= 1
+
+
+def _are_directions(value: Any) -> bool:
+    """XGBoost's forms by position, such as "(1,0)", are left for XGBoost to check."""
+    if isinstance(value, Mapping):
+        return all(type(direction) is int for direction in value.values())
+    return isinstance(value, str | tuple)
 
 
 def _fits(bounds: Any, dimension: Dimension) -> bool:

@@ -30,12 +30,6 @@ _TRUTHS = dict.fromkeys(["true", "t", "yes", "y"], "1") | dict.fromkeys(
 )
 # The types of label that reach the Trainer as another.
 _STORED_AS = {"bool": int, "date": str, "time": str, "clock": str}
-# Labels this many times their range from zero keep under four digits of that range in float32.
-_FAR_FROM_ZERO = 1000
-# Shifting the labels shifts these objectives' predictions, and changes nothing else.
-_SHIFTABLE = ("reg:squarederror", "reg:absoluteerror", "reg:pseudohubererror", "reg:quantileerror")
-# Nor does it change these metrics.
-_OF_DIFFERENCES = {"rmse", "mae", "mphe", "quantile"}
 
 
 @dataclass
@@ -47,6 +41,7 @@ class LabelReader:
     Attributes:
         seen: The distinct labels so far. Numbers are no longer added beyond `MAX_CLASSES`.
         counts: The rows of each label that is text.
+        lowest, highest: Of the numbers whose rows have a weight above 0.
     """
 
     name: str
@@ -56,15 +51,15 @@ class LabelReader:
     lowest: float = math.inf
     highest: float = -math.inf
 
-    def read(self, labels: pa.Array) -> np.ndarray:
+    def read(self, labels: pa.Array, weights: Any = 1) -> np.ndarray:
         """`labels` must all be present."""
         if pa.types.is_duration(labels.type):
             labels = labels.cast(pa.int64())
         if not is_number(labels.type):
             return self._read_text(labels)
         numbers = cast(labels, pa.float64(), exact=False).to_numpy()
-        self.lowest = numbers.min(initial=self.lowest)
-        self.highest = numbers.max(initial=self.highest)
+        self.lowest = numbers.min(initial=self.lowest, where=weights > 0)
+        self.highest = numbers.max(initial=self.highest, where=weights > 0)
         if (beyond := numbers[np.abs(numbers) > np.finfo(np.float32).max]).size:
             raise InputError(
                 f"label {quote(self.name)} holds {beyond[0]}, which is beyond float32. Correct it, "
@@ -105,7 +100,7 @@ class LabelTotals:
     _sum: float = 0.0
 
     def add(self, labels: np.ndarray, weights: np.ndarray, reader: LabelReader) -> None:
-        self._origin = self._origin if self.weight else float(labels[0])
+        self._origin = self._origin if self.weight else float(labels[weights.argmax()])
         self.weight += float(weights.sum(dtype=np.float64))
         self._sum += float(np.sum((labels - self._origin) * weights))
         if len(reader.seen) <= MAX_CLASSES:
@@ -278,9 +273,9 @@ def infer_target(
         if is_text:
             raise InputError(
                 f"Label {name} holds text such as {quote(labels[0])}, and regression needs "
-                "numbers. Set `task: classification`, or correct the column."
+                "numbers. Set `task: classification`, or derive a number from the column."
             )
-        return Target(options.label, offset=_offset(train, options))
+        return Target(options.label)
     if len(labels) > MAX_CLASSES:
         raise _too_many_classes(options.label)
     if is_whole and max(map(abs, labels)) > _EXACT_INTEGERS:
@@ -315,15 +310,6 @@ def check_task(options: TreeOptions, target: Target) -> None:
             f"trainer.interval: it is for an amount, and {quote(target.label)} {kind}. Remove it, "
             "or set `task: regression`."
         )
-
-
-def _offset(train: Sequence[LabelReader], options: TreeOptions) -> float:
-    lowest = min(reader.lowest for reader in train)
-    highest = max(reader.highest for reader in train)
-    params, middle = options.params, float(lowest + highest) / 2
-    can_shift = params.get("objective", _SHIFTABLE[0]) in _SHIFTABLE and "base_score" not in params
-    can_shift &= {*np.ravel(params.get("eval_metric", ()))} <= _OF_DIFFERENCES
-    return middle if can_shift and abs(middle) > _FAR_FROM_ZERO * (highest - lowest) else 0.0
 
 
 def _too_many_classes(label: str) -> InputError:

@@ -51,3 +51,35 @@ def test_a_columns_buckets_do_not_undo_its_constraint(caplog):
     steps = steps_of(model, "prediction")
     assert steps.min() >= 0 and steps.sum() > 5
     assert "could undo monotone_constraints" in caplog.text
+
+
+def test_a_time_is_constrained_by_its_own_name():
+    rows = rows_of(1500)
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta((rows[NAME] * 30).round(), "D")
+    rows = pd.DataFrame({"day": days, "y": rows["risk"] + days.dt.day_of_week})
+    params = {"monotone_constraints": {"day": 1}}
+    model = fullcount.fit(rows, "y", params=params, trees=10, split_by_time=None)
+    steps = np.diff(model(pd.DataFrame({"day": pd.date_range("2024", periods=300)}))["prediction"])
+    assert steps.min() >= 0 and steps.sum() > 5
+
+
+def test_a_note_says_what_holds_for_three_classes(caplog):
+    fit(rows_of(600).assign(grade=lambda rows: np.digitize(rows["risk"], [3, 7])), "grade")
+    assert "holds for each class's margin, and not for its probability" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("params", "settings", "message"),
+    [
+        ({"max_bin": 512}, {}, "params.max_bin: it needs XGBoost's trees, which break"),
+        ({"max_leaves": 8}, {}, "params.max_leaves: it needs XGBoost's trees"),
+        ({}, {"method": "external"}, "method: it needs XGBoost's trees"),
+        ({}, {"tune": {"ranges": {"max_leaves": [4, 8]}}}, "tune.ranges: it needs XGBoost's"),
+        ({"monotone_constraints": [0, 1]}, {}, "expected 1, -1 or 0 by feature"),
+        ({"monotone_constraints": {NAME: "up"}}, {}, "expected 1, -1 or 0 by feature"),
+    ],
+)
+def test_a_constraint_that_would_not_hold_is_refused(params, settings, message):
+    params = {"objective": "reg:absoluteerror", "monotone_constraints": {NAME: 1}} | params
+    with pytest.raises(fullcount.InputError, match=message):
+        fullcount.fit(rows_of(100)[[NAME, "risk"]], "risk", params=params, **settings)

@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from fullcount.errors import InputError, listing, notify, quote
-from fullcount.model.options import TreeOptions
+from fullcount.model.options import MONOTONE, TreeOptions
 from fullcount.model.target import Target
 
-MONOTONE = "monotone_constraints"
 # A class is clearly the rarer if the other has this many times its rows.
 _CLEARLY_MORE = 1.25
 
@@ -21,12 +20,27 @@ def unconstrained_copies(options: TreeOptions, sources: Mapping[str, Sequence[st
     copies = [
         feature
         for feature, columns in sources.items()
-        if len(columns) == 1 and directions.get(columns[0])
+        if len(columns) == 1 and directions.get(columns[0]) and feature != _elapsed(columns[0])
         if feature not in (*directions, options.label, options.weight, *options.exclude)
     ]
     if copies:
         notify(f"Left out the features {listing(copies)}, which could undo {MONOTONE}.")
     return copies
+
+
+def with_times_constrained(
+    options: TreeOptions, sources: Mapping[str, Sequence[str]]
+) -> TreeOptions:
+    """A time has no feature of its own name. The one that rises with it takes its constraint."""
+    if not isinstance(named := options.params.get(MONOTONE), Mapping):
+        return options
+    times = {name for name in named if [*sources.get(_elapsed(name), ())] == [name]} - {*sources}
+    renamed = {_elapsed(name) if name in times else name: named[name] for name in named}
+    return replace(options, params=options.params | {MONOTONE: renamed})
+
+
+def _elapsed(column: str) -> str:
+    return f"{column}_elapsed"
 
 
 def without_idle_constraints(
@@ -68,7 +82,12 @@ def about_the_prediction(
     """XGBoost's margin is that of the second class, which need not be the positive one."""
     if MONOTONE not in options.params:
         return options
-    if len(target.classes) == 2:
+    if len(target.classes) > 2 and directions.any():
+        notify(
+            f"{MONOTONE} holds for each class's margin, and not for its probability, since those "
+            "add up to 1. If the classes are ordered, set `task: regression`."
+        )
+    elif len(target.classes) == 2:
         positive = quote(str(target.classes[target.positive]))
         notify(f"{MONOTONE} holds for the probability of {positive}. `positive` names that class.")
         directions = directions if target.positive else -directions

@@ -44,9 +44,6 @@ _LARGE = {"max_depth": 7, "colsample_bynode": 0.5, "lambda": 20, "min_child_weig
 _RARE_CLASS, _LONGEST_STEP = 0.1, 10
 # The default where `early_stopping` or `params` is set, and `trees` is not.
 DEFAULT_ROUNDS = 100
-_SQUARED = "reg:squarederror"
-_MEASURED_IN_LABELS = {"alpha", "gamma", "max_delta_step", "base_score", "eval_metric"}
-_MEASURED_IN_WEIGHTS = {"min_child_weight", "lambda", "alpha", "gamma"}
 
 
 class RowGroups(NamedTuple):
@@ -146,24 +143,6 @@ def choose_defaults(rows: int, width: int, outputs: int) -> Defaults:
     rate = round(float(np.interp(size, sizes, [0.06, 0.2])), 2)
     rounds = int(np.interp(size, sizes, [1500, 350]))
     return Defaults([{"eta": rate, **_LARGE}], 1, rounds, round(3 / rate))
-
-
-def label_scale_for(lowest: float, highest: float, options: TreeOptions) -> float:
-    """What to divide labels by: XGBoost holds gains as float32, and ignores those under 1e-6."""
-    params, span = without_aliases(options.params), highest - lowest
-    if params.keys() & _MEASURED_IN_LABELS or params.get("objective", _SQUARED) != _SQUARED:
-        return 1.0
-    return 2.0 ** round(math.log2(span / 16)) if 0 < span < 1 or span > 1e12 else 1.0
-
-
-def weight_scale_for(mean: float, options: TreeOptions) -> float:
-    """What to divide weights by, since the regularisation is meant for rows that weigh 1.
-
-    Given parameters keep the meaning that they have in XGBoost, unless that would stop all splits.
-    """
-    if without_aliases(options.params).keys() & _MEASURED_IN_WEIGHTS:
-        return 1.0
-    return mean if options.is_automatic or mean < 0.5 else 1.0
 
 
 def holdout_share(rows: int | None, options: TreeOptions) -> float:

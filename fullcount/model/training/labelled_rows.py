@@ -105,7 +105,7 @@ def labelled_rows(
             keep, labels, weights = usable_rows(encoded, options.label, options.weight, receipt)
             if keep.any():
                 sides, groups = _sides(unit, numbers, options.seed)
-                arrays = reader.read(labels), weights, sides[keep], groups[keep]
+                arrays = reader.read(labels, weights), weights, sides[keep], groups[keep]
                 rows = LabelledRows(unit, batch, first, np.flatnonzero(keep), *arrays)
         del batch, encoded  # Nothing of one batch may stay in memory while the next is decoded.
         if keep.any():

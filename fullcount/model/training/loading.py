@@ -13,15 +13,15 @@ from fullcount.data.sampling import first_places
 from fullcount.engine import Ledger, Parallelism, reconcile, run_units
 from fullcount.errors import InputError, quote
 from fullcount.model.inputs import FeatureSet
-from fullcount.model.options import MOST_BINS, QUANTILE_OBJECTIVES
+from fullcount.model.options import MOST_BINS
 from fullcount.model.target import infer_target
 from fullcount.model.training import matrices
-from fullcount.model.training.constraints import MONOTONE
 from fullcount.model.training.job import TreeJob, choose_defaults, holdout_share
 from fullcount.model.training.labelled_rows import GAP, HOLDOUT, TRAIN, TrainingUnit
 from fullcount.model.training.memory import Shape, fits_xgboost, over_budget, tuning_rows
 from fullcount.model.training.refit import is_blend
 from fullcount.model.training.row_copy import RowCopy, copy_unit, row_bytes
+from fullcount.model.training.scaling import offset_for
 from fullcount.model.tree_model import TreeModel, training_report
 from fullcount.storage.files import check_disk
 from fullcount.storage.locations import discard
@@ -71,9 +71,8 @@ class Loader:
 
     def _suits_own_trees(self, rows: int, outputs: int) -> bool:
         options, budget = self._job.options, self._parallelism.memory_bytes
-        params, width = options.params, self._feature_set.width
-        # XGBoost sets such leaves without regard to the constraints.
-        if MONOTONE in params and params.get("objective") in QUANTILE_OBJECTIVES:
+        width = self._feature_set.width
+        if options.needs_own_trees:
             return True
         is_small = rows < _FEWEST_ROWS or (
             options.is_automatic and choose_defaults(rows, width, outputs).folds > 1
@@ -184,6 +183,9 @@ class Loader:
         target = infer_target(readers[:count], readers[count:], job.options)
         if job.base_model and not target.classes:  # New trees must share its offset.
             target = replace(target, offset=TreeModel.load(job.base_model).target.offset)
+        elif not target.classes:
+            train = RowCopy(files[:count], features.width, target)
+            target = replace(target, offset=offset_for(train, job.options))
         splits = files[:count], [file for file in holdout if file.all_rows], files[count:]
         return ledger, LoadedSplits(*(RowCopy(split, features.width, target) for split in splits))
 

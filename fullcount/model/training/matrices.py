@@ -21,8 +21,7 @@ import xgboost
 from fullcount.errors import InputError, listing, require_known
 from fullcount.model.histogram_trees.bins import just_above
 from fullcount.model.inputs import FeatureSet
-from fullcount.model.options import TreeOptions
-from fullcount.model.training.constraints import MONOTONE
+from fullcount.model.options import MONOTONE, TreeOptions
 from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows
 
 _DEFAULT_BINS = 256

@@ -39,12 +39,14 @@ from fullcount.model.training.constraints import (
     note_weighted_class,
     require_clear_positive,
     unconstrained_copies,
+    with_times_constrained,
 )
 from fullcount.model.training.growth import PAGES_FOLDER, Grower, GrownModel
-from fullcount.model.training.job import DEFAULT_ROUNDS, TreeJob, label_scale_for, weight_scale_for
+from fullcount.model.training.job import DEFAULT_ROUNDS, TreeJob
 from fullcount.model.training.loading import LoadedSplits, Loader
 from fullcount.model.training.refit import JUDGED_KEYS, grow_again
 from fullcount.model.training.row_copy import RowCopy
+from fullcount.model.training.scaling import label_scale_for, weight_scale_for
 from fullcount.model.training.stand_ins import with_stand_ins
 from fullcount.model.tree_inference import Trees, refuse_overflow
 from fullcount.model.tree_model import TreeModel, has_same_vocabularies, training_report
@@ -71,6 +73,7 @@ def train_trees(
     indexes = [] if job.transform_graph else unnamed_indexes(job.formats or {}, named)
     stored = None if job.encoders else job.train[0].schema
     unused = [*indexes, *unconstrained_copies(options, job.sources)]
+    job = replace(job, options=(options := with_times_constrained(options, job.sources)))
     feature_set = choose_features(job.schema, stored, options, unused)
     directions = matrices.check_params(options, feature_set)
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
@@ -196,14 +199,12 @@ def _grow(
     parallelism: Parallelism,
 ) -> tuple[GrownModel, HeldOut | None, dict[str, Any]]:
     options, (train, holdout, evaluation) = job.options, copies
+    scale = weight_scale_for(train + holdout, options)
+    train, holdout = replace(train, weight_scale=scale), replace(holdout, weight_scale=scale)
     if not (job.base_model or train.target.classes):
-        scale = label_scale_for(*train.label_range, options)
+        scale = label_scale_for(train + holdout, options)
         train, holdout = replace(train, label_scale=scale), replace(holdout, label_scale=scale)
     params = matrices.complete_params(options, train + holdout, parallelism.worker_count)
-    if options.weight:
-        whole = train + holdout
-        scale = weight_scale_for(whole.weight / whole.all_rows, options)
-        train, holdout = replace(train, weight_scale=scale), replace(holdout, weight_scale=scale)
     if base is not None:
         params.pop("base_score", None)
     held_out, chosen = None, dict[str, Any]()
