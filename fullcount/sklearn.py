@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from fullcount.api.fitting import fit_model
 from fullcount.data.frames import is_frame, table_of
 from fullcount.data.odd_cells import converted_or_missing
+from fullcount.data.readers.schemas import flatten
 from fullcount.engine.kernels.columns import single_batch
 from fullcount.errors import InputError, notices_where
 
@@ -86,7 +87,7 @@ class _Estimator(BaseEstimator):
         check_is_fitted(self)
         rows = single_batch(self._table(X, reset=False))
         # As in `fit`, and in a file, a rare cell that is not of its column's type is missing.
-        typed, odd = converted_or_missing(rows, self.model_.formats)
+        typed, odd = converted_or_missing(flatten(rows), self.model_.formats)
         are_slips = all(cells.are_slips(len(rows)) for cells in odd.values())
         return self.model_(pa.Table.from_batches([typed if odd and are_slips else rows]))
 

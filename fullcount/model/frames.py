@@ -124,7 +124,7 @@ def _with_parents(names: Collection[str]) -> set[str]:
 
 def _renamed(value: Any, respelling: Callable[..., Mapping[str, str]], parent: str = "") -> Any:
     """A row, or its part under `parent`, with only the wanted keys, as the model spells them."""
-    if isinstance(value, list):
+    if isinstance(value, _LISTS):
         return [_renamed(item, respelling, parent) for item in value]
     if not isinstance(value, Mapping):
         return value
@@ -141,7 +141,7 @@ def _nested(value: Any, name: str) -> Any:
     """Looks up a dotted name. Returns the class KeyError if a key is absent."""
     if _is_missing(value):
         return None
-    if isinstance(value, list):
+    if isinstance(value, _LISTS):
         items = [_nested(item, name) for item in value]
         return KeyError if any(value is KeyError for value in items) else items
     if not isinstance(value, Mapping):

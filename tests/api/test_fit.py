@@ -243,3 +243,10 @@ def test_amounts_that_are_all_zero_are_predicted_so_under_tweedie():
 def test_a_setting_without_a_value_is_named(settings, message):
     with pytest.raises(InputError, match=message):
         fullcount.fit(SHOP, label="bought", **settings)
+
+
+def test_a_frame_with_lists_of_structs_scores_as_its_table():
+    items = [[{"qty": row % 5}] * (1 + row % 3) for row in range(300)]
+    table = pa.table({"items": items, "y": [row % 5 > 2 for row in range(300)]})
+    model = fullcount.fit(frame := table.to_pandas(), "y", trees=5)
+    assert model(frame)["prediction"].tolist() == model(table)["prediction"].to_pylist()

@@ -59,3 +59,10 @@ def test_a_missing_dict_may_be_nan():
     rows = pd.DataFrame({"details": [{"floor": n % 3} for n in range(299)] + [np.nan]})
     model = Regressor(trees=10).fit(rows, np.arange(300) % 3)
     assert (model.model_(rows)["prediction"] == model.predict(rows)).all()
+
+
+@pytest.mark.parametrize("values", [[1, 2, 3], [0.5, 1.5, 2.5], [True, False, True]])
+def test_categoricals_of_any_values_are_scored(values):
+    places = np.arange(300) % 3
+    frame = pd.DataFrame({"kind": pd.Categorical(np.array(values)[places])})
+    assert Classifier(trees=5).fit(frame, places == 1).score(frame, places == 1) == 1
