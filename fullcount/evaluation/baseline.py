@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.conversion import converted
 from fullcount.errors import InputError, listing, quote
 from fullcount.evaluation.comparison import TrainedRows, among_classes
@@ -15,6 +16,7 @@ from fullcount.evaluation.labels import Labelled
 from fullcount.evaluation.models import Model, TreeScorer
 from fullcount.features.coverage import coverage_of
 from fullcount.features.labels import class_positions
+from fullcount.features.plan import Plan
 from fullcount.model.target import Target
 from fullcount.model.tree_model import training_report
 
@@ -102,14 +104,18 @@ def earlier_result(
         return None
     lost = [name for name in model.columns if name not in sample.schema.names]
     if (plan := model.predictor.plan) and not lost:
-        try:
-            coverage = coverage_of(plan, converted(sample, model.predictor.formats))
-        except InputError:  # The baseline's fault says which column.
-            coverage = {}
-        lost = [
-            name
-            for name, found in coverage.items()
-            if name in plan.shares
-            and max(np.subtract(found.shares, plan.shares[name])) > _LOST_SHARE
-        ]
-    return EarlierResult(1 - (loss / constant) ** power, lost)
+        lost = _lost_inputs(plan, model.predictor.formats, sample)
+    other_task = None if old.task == new.task else old.task
+    return EarlierResult(1 - (loss / constant) ** power, lost, other_task=other_task)
+
+
+def _lost_inputs(plan: Plan, formats: ColumnFormats, sample: pa.RecordBatch) -> list[str]:
+    try:
+        coverage = coverage_of(plan, converted(sample, formats))
+    except InputError as error:  # A column holds something else now.
+        return [getattr(error, "column", None) or "an input"]
+    return [
+        name
+        for name, found in coverage.items()
+        if name in plan.shares and max(np.subtract(found.shares, plan.shares[name])) > _LOST_SHARE
+    ]

@@ -158,16 +158,33 @@ class Pairing:
 
 
 class Losses(NamedTuple):
-    """Two predictors' mean losses on the same rows. Chance rarely parts them by over `margin`."""
+    """Two predictors' mean losses on the same rows.
+
+    Attributes:
+        margin, ratio_margin: What chance rarely adds to their difference, and to their ratio.
+        outlying_share: Of the rows, if they are one block that has most of the second's loss.
+    """
 
     ours: float
     theirs: float
     margin: float
+    ratio_margin: float
+    outlying_share: float
 
     @classmethod
     def of(cls, sums: np.ndarray) -> "Losses":
         weights, ours, theirs = sums[:, sums[0] > 0] / sums[0].sum()
-        residuals, count = ours - theirs - (ours - theirs).sum() * weights, len(weights)
-        error = np.sqrt(residuals @ residuals * count / max(1, count - 1))
-        margin = special.stdtrit(count - 1, _CONFIDENCE) * error if count > 1 else np.inf
-        return cls(float(ours.sum()), float(theirs.sum()), float(margin))
+        margin = _margin(ours - theirs - (ours - theirs).sum() * weights)
+        total = float(theirs.sum()) or np.inf
+        ratio_margin = _margin(ours - ours.sum() / total * theirs) / total
+        is_outlying = (theirs > total / 2) & (weights < 1 / _FEWEST_PERIODS)
+        means = float(ours.sum()), float(theirs.sum())
+        return cls(*means, margin, ratio_margin, float(weights[is_outlying].sum()))
+
+
+def _margin(residuals: np.ndarray) -> float:
+    """Of a sum over independent blocks, by Student's t."""
+    if (count := len(residuals)) < 2:
+        return np.inf
+    error = np.sqrt(residuals @ residuals * count / (count - 1))
+    return float(special.stdtrit(count - 1, _CONFIDENCE) * error)

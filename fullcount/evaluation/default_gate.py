@@ -8,6 +8,9 @@ from fullcount.evaluation.comparison import Losses
 
 # Clearly worse: by more than chance, and by this share of the loss.
 _LEAST_EXCESS = 0.02
+# Errors in a few rows or periods widen their own margin, however large they are. So this many times
+# the loss is clearly worse too, unless both losses are next to nothing.
+_FAR_WORSE = 2
 # A model's skill is the share of a constant's loss that it saves. It has collapsed if it falls by
 # this much and to under half. The second fall is enough if inputs were lost, or if nothing else
 # compares the models.
@@ -17,12 +20,14 @@ _COLLAPSE, _SLIGHT_FALL = 0.1, 0.02
 class EarlierResult(NamedTuple):
     """The baseline's skill on its own eval rows, and its inputs that are now gone or empty.
 
-    It `stands_in` for a comparison if the same rows were only dealt to the splits anew.
+    It `stands_in` for a comparison if the same rows were only dealt to the splits anew. Its
+    `other_task` is given if the new model has another.
     """
 
     skill: float
     lost_inputs: Sequence[str]
     stands_in: bool = False
+    other_task: str | None = None
 
 
 def check_defaults(
@@ -32,28 +37,40 @@ def check_defaults(
     failures = [
         _failure(loss, losses, f"clearly worse than the {losses.theirs:.6g} of {other}.")
         for other, losses in (("a constant prediction", constant), ("the model in use", baseline))
-        if losses
-        and losses.ours - losses.theirs > max(losses.margin, _LEAST_EXCESS * losses.theirs)
+        if losses and _is_clearly_worse(losses, constant)
     ]
     if constant and earlier and not failures:
         failures += _collapses(loss, constant, earlier)
     return sum(map(bool, [constant, baseline, constant and earlier])), failures
 
 
+def _is_clearly_worse(losses: Losses, constant: Losses | None) -> bool:
+    far = max((_FAR_WORSE - 1) * losses.theirs, _SLIGHT_FALL * (constant or losses).theirs)
+    return losses.ours - losses.theirs > max(min(losses.margin, far), _LEAST_EXCESS * losses.theirs)
+
+
 def _collapses(loss: str, constant: Losses, earlier: EarlierResult) -> Iterator[dict[str, Any]]:
     """Broken rows make the model in use look as bad as the new one, so its own result counts."""
-    if not constant.theirs:
+    if earlier.other_task:
+        cause = (
+            f"but the model in use is a {earlier.other_task}, and gives other outputs. Look for a "
+            "stray label, and set `trainer.task`. If the change is meant, `promote` this model."
+        )
+        yield _failure(loss, constant, cause)
+    if earlier.other_task or not constant.theirs:
         return
-    skill, margin = 1 - constant.ours / constant.theirs, constant.margin / constant.theirs
+    skill = 1 - constant.ours / constant.theirs
     is_strict = earlier.lost_inputs or earlier.stands_in
     least = _SLIGHT_FALL if is_strict else max(_COLLAPSE, earlier.skill / 2)
     # The earlier result had about the same margin.
-    if earlier.skill - skill > max(least, margin * 2**0.5):
+    if earlier.skill - skill > max(least, constant.ratio_margin * 2**0.5):
         lost = f" The data has lost {listing(earlier.lost_inputs)}." * bool(earlier.lost_inputs)
         cause = (
             f"which saves {max(0, skill):.0%} of a constant's, where the model in use saved "
             f"{earlier.skill:.0%} on its own eval rows.{lost}"
         )
+        if share := constant.outlying_share:
+            cause += f" Most of the loss is in {100 * share:.2g}% of the rows, so check the labels."
         yield _failure(loss, constant, cause)
 
 

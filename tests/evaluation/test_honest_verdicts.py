@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from fullcount.evaluation.comparison import Losses
+from fullcount.evaluation.default_gate import EarlierResult, check_defaults
 from fullcount.model.tree_model import training_report
 from tests.evaluation.support import expected_metrics, outcome, shoppers
 from tests.features.support import configure, frame, refusal, run
@@ -337,3 +339,51 @@ def test_a_model_ages_only_on_periods_whose_classes_it_knows(job):
     ]
     assert {a["age"]: a["periods"] for a in result["ageing"][1:]} == Counter(alike)
     assert "The ageing leaves out" in notes
+
+
+def amounts(rows=3000, seed=0, share_of_b=3.5):
+    random = np.random.default_rng(seed)
+    table = pd.DataFrame(random.normal(size=(rows, 2)).round(4), columns=["a", "b"])
+    return table.assign(y=10 * table["a"] + share_of_b * table["b"] + random.normal(size=rows))
+
+
+def test_a_model_that_is_ruined_in_a_few_periods_is_stopped(job):
+    times = pd.date_range("2024-01-01", periods=70 * 48, freq="30min")
+    table = amounts(len(times)).assign(at=times, weekend=times.day_of_week > 4)
+    sections = {"examples": {"split_by_time": "at"}, "splits": {"train": "rest", "eval": "7d"}}
+    job.run(table, features={"at": "ignore"}, **sections, **PUSH)
+    table.loc[table["weekend"] & (times < "2024-03-03"), "y"] += 1000
+    job.run(table, features={"at": "ignore"}, **sections, **PUSH)
+    assert (job.status, job.versions) == (2, 1) and "clearly worse" in job.notes
+
+
+@pytest.mark.parametrize("b", [None, "[object Object]"])
+def test_a_strong_model_is_not_replaced_after_it_loses_a_lesser_input(job, b):
+    job.run(amounts(), **PUSH)
+    job.run(amounts(seed=1).assign(b=b), **PUSH)
+    assert (job.status, job.versions) == (2, 1) and "The data has lost 'b'" in job.notes
+
+
+def test_a_stray_label_does_not_change_the_task_of_the_model_in_use(job):
+    job.run(table := signals(), **PUSH)
+    job.run(table.assign(y=table["y"].mask(table.index == 3, 0.5)), **PUSH)
+    assert (job.status, job.versions) == (2, 1) and "in use is a classification" in job.notes
+
+
+def test_a_stop_that_one_label_causes_says_so(job):
+    table, by_time = amounts().assign(at=range(3000)), {"examples": {"split_by_time": "at"}}
+    job.run(table, **by_time, **PUSH)
+    job.run(table.assign(y=table["y"].mask(table.index == 2999, 999_999)), **by_time, **PUSH)
+    assert job.status == 2 and "% of the rows, so check the labels." in job.notes
+
+
+def test_chance_seldom_parts_two_equal_models():
+    random, stopped = np.random.default_rng(0), 0
+    for _ in range(300):
+        noise = random.standard_t(5, 100)
+        ours, theirs, constant = (
+            np.square(noise + random.normal(0, s, 100)) for s in (0.4, 0.4, 3)
+        )
+        pairs = (Losses.of(np.array([np.ones(100), ours, other])) for other in (constant, theirs))
+        stopped += bool(check_defaults("loss", *pairs, EarlierResult(0.83, ()))[1])
+    assert stopped <= 6
