@@ -102,13 +102,26 @@ def test_auto_keeps_only_what_holds_on_later_rows(tmp_path):
     table["new"] = new * (day >= 150)
     steady = x + 2 * (day % 7 == 5) + table["new"] + turning * np.where(day < 100, 1, -1) + noise
     sections = {"examples": {"split_by_time": "at"}, "splits": {"train": "rest", "eval": "30d"}}
-    chance = run(tmp_path / "a", table.assign(y=steady + random.normal(size=210)[day]), **sections)
+    by_chance = table.assign(y=steady + random.normal(size=210)[day])
+    chance = run(tmp_path / "a", by_chance.drop(columns="turning"), **sections)
     assert features(chance) == ["at_weekday", "new", "x"]
+    timeless = run(tmp_path / "d", by_chance, features={"at": "ignore"}, **sections)
+    assert features(timeless) == ["new", "x"]
     trend = run(tmp_path / "b", table.assign(y=steady + day / 20), **sections)
     assert {"at_elapsed", "at_weekday", "x"} <= {*features(trend)}
     assert not {"at_month", "at_day_of_year"} & {*features(trend)}
     named = run(tmp_path / "c", table.assign(y=steady), features={"turning": "number"}, **sections)
     assert "turning" in features(named)
+
+
+@pytest.mark.parametrize("last_low_day", [120, 250, 330])
+def test_a_lasting_change_of_level_is_carried_on(tmp_path, last_low_day):
+    random, day = np.random.default_rng(0), np.repeat(np.arange(500), 8)
+    x, noise = random.normal(size=(2, len(day)))
+    table = pd.DataFrame({"at": START + pd.to_timedelta(day, "D"), "x": x})
+    table["y"] = 3 * x + 10 * (day > last_low_day) + noise
+    sections = {"examples": {"split_by_time": "at"}, "splits": {"train": "rest", "eval": "100d"}}
+    assert run(tmp_path, table, trainer=FREE, **sections)["metrics"]["rmse"] < 1.5
 
 
 def test_amounts_are_no_codes():

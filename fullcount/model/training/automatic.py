@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -30,6 +30,7 @@ from fullcount.model.training.folds import (
 )
 from fullcount.model.training.growth import Grower, GrownModel
 from fullcount.model.training.job import DEFAULT_ROUNDS, Defaults, TreeJob, choose_defaults
+from fullcount.model.training.matrices import complete_params
 from fullcount.model.training.row_copy import RowCopy, Rows
 from fullcount.model.tree_inference import scores_of
 
@@ -86,6 +87,13 @@ class ModelSelection:
     def _by_time(self) -> bool:
         groups, latest = self.job.groups, self.holdout.outside_the_gap
         return bool(groups and groups.is_by_time and self.train.rows and latest.rows)
+
+    @cached_property
+    def _shared_while_judging(self) -> dict[str, Any]:
+        """A start at all rows' mean would know the latest level, which learning could only lose."""
+        if self._by_time and self.train.weight and self.base is None:
+            return complete_params(self.job.options, self.train, self.parallelism.worker_count)
+        return self.shared
 
     @property
     def _more_rounds(self) -> float:
@@ -157,7 +165,7 @@ class ModelSelection:
             params = best_of(chain(*self._candidates([fold], defaults))).params
             del fold, watched
         stopping = defaults.most_rounds, defaults.patience or None
-        grown = grower.run(self.shared | params, *stopping, holdout, self.base)
+        grown = grower.run(self._shared_while_judging | params, *stopping, holdout, self.base)
         if self.job.options.calibrates:
             self.held_out = grower.held_out(grown, holdout)
         metric, values = list(grown.curve.items())[-1]
@@ -183,7 +191,9 @@ class ModelSelection:
 
         def grow(params: dict[str, Any], *should_prune: Any) -> Candidate:
             stopping = defaults.most_rounds, defaults.patience
-            return cross_validate(folds, params, self.shared, *stopping, *should_prune)
+            return cross_validate(
+                folds, params, self._shared_while_judging, *stopping, *should_prune
+            )
 
         with progress_bar("Growing trees", len(defaults.presets), candidates.__len__):
             candidates.append(grow(defaults.presets[0]))

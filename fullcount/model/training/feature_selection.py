@@ -17,9 +17,9 @@ from fullcount.model.inputs import Feature, FeatureSet
 
 FEWEST_ROWS = 200
 _PARAMS = {"max_depth": 5, "eta": 0.25, "max_bin": 128, "lambda": 10, "nthread": 1}
-_ROUNDS, _MOMENTS, _MOST_TARGETS = 30, 3, 3
+_ROUNDS, _MOMENTS, _MOST_TARGETS = 30, 4, 3
 # The shares of the rows before the first and the last moment, unless the latest start beyond them.
-_MOMENT_SHARES = (0.6, 0.8)
+_MOMENT_SHARES = (0.6, 0.9)
 # A harmful feature can hide another's gain, so the first passes drop only the worst.
 _PASSES, _CAREFUL_PASSES, _NEAR_THE_WORST = 5, 2, 0.25
 # A feature follows time if rows next in time differ by under this share of what any two do.
@@ -47,37 +47,74 @@ class Timeline:
     latest: int
     gap: int
 
+    def matrix(self, names: Sequence[str]) -> np.ndarray:
+        """These features' columns, in this order."""
+        widths = [feature.width for feature in self.feature_set.features]
+        owners = np.repeat(self.feature_set.columns, widths)
+        return self.features[:, np.concatenate([np.flatnonzero(owners == name) for name in names])]
+
 
 class _Gains(NamedTuple):
-    """By feature, as shares of the label's variance."""
+    """By feature, as shares of the label's variance. `loss` is the whole model's."""
 
     means: np.ndarray
     variances: np.ndarray
+    loss: float
+
+
+class _Selection(NamedTuple):
+    """The `loss` on later rows is that without the `failing` features."""
+
+    failing: set[str]
+    loss: float
 
 
 def failing_features(
-    rows: Timeline, candidates: Collection[str], threads: int, history: Collection[str] = ()
+    rows: Timeline,
+    candidates: Collection[str],
+    threads: int,
+    history: Collection[str] = (),
+    elapsed: Collection[str] = (),
 ) -> set[str]:
     """A feature that follows time can memorise it, and so must gain. Any other must not lose.
 
     Features of recent `history` are alike for neighbouring rows by design, so only a trend counts.
+    Those in `elapsed` are the time itself.
     """
-    features, windows = list(rows.feature_set.features), _windows(rows)
-    places = np.repeat(rows.feature_set.columns, [feature.width for feature in features])
+    features = list(rows.feature_set.features)
     follows_time = {
         name
         for name in candidates
-        for values in rows.features[:, places == name].T
+        for values in rows.matrix([name]).T
         if _follows_time(values, _TREND_SHARE if name in history else 0)
     }
+    if not _windows(rows):
+        return set()
+    usual = _selected(rows, features, candidates, follows_time, threads)
+    if usual.failing.isdisjoint(elapsed):
+        return usual.failing
+    # Until it comes round, a calendar part orders the rows as time does, and takes the credit for a
+    # lasting change. So try keeping the time too. Of equal splits, XGBoost takes the first.
+    features.sort(key=lambda feature: feature.name not in elapsed)
+    others = {*candidates} - {*elapsed}
+    with_time = _selected(rows, features, others, follows_time & others, threads)
+    return min(usual, with_time, key=lambda selection: selection.loss).failing
+
+
+def _selected(
+    rows: Timeline,
+    features: Sequence[Feature],
+    candidates: Collection[str],
+    follows_time: Collection[str],
+    threads: int,
+) -> _Selection:
     failing: set[str] = set()
-    for number in range(_PASSES if windows else 0):
+    for number in range(_PASSES + 1):
         kept = [feature for feature in features if feature.name not in failing]
-        matrix = rows.features[:, np.isin(places, [feature.name for feature in kept])]
+        matrix = rows.matrix([feature.name for feature in kept])
         with ThreadPoolExecutor(threads) as pool:
-            means, variances = np.stack(
-                [*pool.map(partial(_gains, rows, kept, matrix), windows)], 1
-            )
+            by_window = pool.map(partial(_gains, rows, kept, matrix), _windows(rows))
+            means, variances, model_losses = map(np.array, zip(*by_window, strict=True))
         gained, lost = means.clip(0).sum(axis=0), -means.clip(None, 0).sum(axis=0)
         # The windows overlap, so their errors do not shrink by being averaged.
         noise = np.maximum(_Z_SCORE * np.sqrt(variances.mean(axis=0)), _LEAST_LOSS)
@@ -93,10 +130,10 @@ def failing_features(
             }
         if len(losses) == len(kept):  # The Trainer needs a feature.
             del losses[min(losses, key=losses.__getitem__)]
-        if not losses:
+        if not losses or number == _PASSES:
             break
         failing |= losses.keys()
-    return failing
+    return _Selection(failing, float(model_losses.mean()))
 
 
 def _windows(rows: Timeline) -> list[tuple[slice, slice]]:
@@ -121,7 +158,7 @@ def _gains(
     )
     train.set_weight(rows.weights[early] / rows.weights[early].mean())
     starts = np.cumsum([0, *(feature.width for feature in features)])[:-1]
-    gains = np.zeros((judged.num_row(), len(features)))
+    gains, squares = np.zeros((judged.num_row(), len(features))), np.zeros(judged.num_row())
     for target in (targets := rows.targets.T[:_MOST_TARGETS]):
         if len(np.unique(target)) > 2:  # Outliers would decide everything.
             target = target.clip(*np.quantile(target, [0.001, 0.999]))
@@ -135,8 +172,10 @@ def _gains(
         errors = (target[later] - terms.sum(axis=1))[:, None]
         contributions = np.add.reduceat(terms[:, :-1], starts, axis=1)
         gains += contributions * (2 * errors + contributions) / len(targets)
-    gains *= (rows.weights[later] / rows.weights[later].mean())[:, None]
-    return _Gains(gains.mean(axis=0), gains.var(axis=0) / len(gains))
+        squares += np.square(errors[:, 0]) / len(targets)
+    weights = rows.weights[later] / rows.weights[later].mean()
+    gains *= weights[:, None]
+    return _Gains(gains.mean(axis=0), gains.var(axis=0) / len(gains), np.mean(squares * weights))
 
 
 def _follows_time(values: np.ndarray, share: float) -> bool:

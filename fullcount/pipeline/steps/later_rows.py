@@ -60,8 +60,9 @@ def failing_outputs(
     labels = coding(rows)[0], coding.weights(rows)
     latest = int(times.searchsorted(start))
     timeline = Timeline(feature_set, features, *labels, times, latest, start - end)
+    elapsed = [f"{e.name}_elapsed" for e in plan.encodings if isinstance(e, Time)]
     return acyclic | failing_features(
-        timeline, {*candidates} - acyclic, parallelism.worker_count, history
+        timeline, {*candidates} - acyclic, parallelism.worker_count, history, elapsed
     )
 
 
