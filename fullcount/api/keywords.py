@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fullcount.data.frames import is_path, write_frame
+from fullcount.data.frames import has_unnamed_times, is_path, write_frame
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, quote, require_known
 from fullcount.pipeline.config import SQLITE
@@ -16,6 +16,7 @@ from fullcount.pipeline.config_file import FIELDS, PATH_KEYS, plain_values
 _OPEN_SECTIONS = ("trainer", "input", "examples", "evaluation", "parallelism")
 _SECTION_OF = {key: section for section in _OPEN_SECTIONS[::-1] for key in FIELDS[section]}
 INPUT = "input"
+_INDEX = "index"
 
 
 def settings_of(
@@ -36,6 +37,10 @@ def settings_of(
     elif data is None:
         raise InputError("fit needs a data frame or a path, or else an `outcome`.")
     else:
+        if has_unnamed_times(data) and _INDEX not in data.columns:
+            # They may split the rows. As a feature, every later frame would need such an index.
+            data, transform = data.rename_axis(_INDEX), settings.setdefault("transform", {})
+            transform["exclude"] = [*transform.get("exclude", ()), _INDEX]
         settings.setdefault(INPUT, {})["path"] = data
     files, subjects = dict[int, Path](), dict[str, str]()
     for name, section in sources(settings):

@@ -21,8 +21,10 @@ from fullcount.read_options import ReadOptions
 
 _ENTITY_NAME = re.compile(
     r"(?i)(patient|person|subject|participant|student|employee|customer|client|user|member|account|"
-    r"household|device|session)s?([\W_]?(no|nr|num|number|name|code))?$"
+    r"household|device|session)s?([\W_]?(id|no|nr|nbr|num|number|name|code))?$|(^|_)(mrn|e-?mail)$"
 )
+# A study's model is for other people than its own, however few those are.
+_STUDIED = re.compile(r"(?i)patient|subject|participant")
 _FEWEST_KEYS, _MANY_KEYS, _FEWEST_ROWS_A_KEY, _FEW_ROWS_A_KEY = 20, 100, 1.2, 100
 # The shares of the label's variance between keys from which a key matters, may be an entity
 # without being named as one, and settles the label.
@@ -149,9 +151,8 @@ def _entity_keys(
         share = max(_share_between(groups, ranks) for ranks in labels)
         is_named = is_named_as_id(name) or bool(_ENTITY_NAME.search(name))
         if is_named:
-            is_key = share >= _MATTERS and (
-                len(first) >= _MANY_KEYS or rows_a_key <= _FEW_ROWS_A_KEY
-            )
+            may_be_new = len(first) >= _MANY_KEYS or rows_a_key <= _FEW_ROWS_A_KEY
+            is_key = share >= _MATTERS and (may_be_new or bool(_STUDIED.search(name)))
         else:  # An entity has attributes: other columns that never vary within it.
             attributes = (
                 len(np.unique(other[first])) > 1 and np.array_equal(other[first][groups], other)

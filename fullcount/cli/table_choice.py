@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fullcount.cli.sample import InputSample, take_sample
-from fullcount.cli.time_choice import EventTime, event_times, latest
+from fullcount.cli.time_choice import EventTime, event_times, known_at
 from fullcount.data.column_formats import ColumnFormats, with_all_digits
 from fullcount.data.names import name_key
 from fullcount.data.related.keys import KeyedBatch, key_kind
@@ -22,6 +22,8 @@ _MOST_GROUPINGS = 5
 _MOSTLY, _FEWEST_KEYS = 0.5, 3
 # Up to this share of a lookup's rows may seem to come too late by mistake.
 _SELDOM = 0.05
+# A time zone gives no more different delays than this.
+_MOST_OFFSETS = 2
 
 
 class TableChoice(NamedTuple):
@@ -88,7 +90,7 @@ def _choose(
     formats = table.formats(ReadOptions())
     theirs = _Keys(table, formats, ())
     pairs = sorted(_pairs(name, ours, theirs, is_whole and table.is_whole), reverse=True)
-    all_times = event_times(table.columns(formats), table.for_training)
+    all_times = event_times(columns := table.columns(formats), table.for_training)
     times = [time for time in all_times if time.is_time]
     entities = [pair for pair in pairs if theirs.kinds[pair.in_table] != "times"]
     unique = [pair for pair in entities if theirs.is_unique([pair.in_table])]
@@ -99,7 +101,8 @@ def _choose(
     if times and (recurring := [pair for pair in entities if pair not in unique]):
         best = list({pair.in_rows: pair for pair in reversed(recurring)}.values())
         by = [pair.spelled for pair in sorted(best, reverse=True)[:_MOST_GROUPINGS]]
-        return TableChoice(table, by if len(by) > 1 else by[0], latest(times).name)
+        time = known_at(times, columns, table.for_training).name
+        return TableChoice(table, by if len(by) > 1 else by[0], time)
     named = [pair for pair in pairs if pair.is_named_alike]
     if named and theirs.is_unique([pair.in_table for pair in named]):
         return TableChoice(table, [pair.spelled for pair in named], None)
@@ -119,19 +122,23 @@ def _time_of_later_rows(
     if (moments := moment.microseconds) is None:
         return None
     places = TextIndex(theirs.keyed.keys([pair.in_table]))(ours.keyed.keys([pair.in_rows]))
-    delays = {
-        time.name: (time.microseconds[places] - moments)[places >= 0]
-        for time in times
-        if time.microseconds is not None and not time.may_be_any_time
-    }
-    # A day allows for dates beside times and for time zones, also in a copy of the rows' own time.
-    later = {
-        name: np.mean(delay > MICROSECONDS_A_DAY)
-        for name, delay in delays.items()
-        if (np.abs(delay) > MICROSECONDS_A_DAY).any()
-    }
-    if not later or later[first := min(later, key=later.__getitem__)] <= _SELDOM:
+    delays, later = {}, dict[str, float]()
+    for time in times:
+        if time.is_deadline or (microseconds := time.microseconds) is None:
+            continue
+        delay = delays[time.name] = (microseconds[places] - moments)[places >= 0]
+        share = _later_share(delay[np.isfinite(delay)], moments)
+        # A record's last change often comes later, but not always unless the row causes it.
+        if share is not None and (share >= 1 - _SELDOM or not time.may_be_any_time):
+            later[time.name] = share
+    if not later or later[last := max(later, key=later.__getitem__)] <= _SELDOM:
         return None
+    if later[first := min(later, key=later.__getitem__)] <= _SELDOM:
+        raise InputError(
+            f"its {quote(last)} is often after the input's {quote(moment.name)}, so its other "
+            "columns may show the future too. Leave the table out here, and describe it under "
+            "`tables` with only the `columns` that never change."
+        )
     is_never_known = not (delays[first] < 0).any()
     if is_never_known or first not in (time.name for time in times if time.is_time):
         remedy = "out" if is_never_known else "out here, and derive its `time` under `tables`"
@@ -140,6 +147,15 @@ def _time_of_later_rows(
             f"input's {quote(moment.name)}, so it would show the future. Leave the table {remedy}."
         )
     return first
+
+
+def _later_share(delays: np.ndarray, moments: np.ndarray) -> float | None:
+    """None for a copy of the rows' own time, which may be its date or in another time zone."""
+    has_clock = np.nansum(moments % MICROSECONDS_A_DAY) > 0
+    if has_clock and len(np.unique(delays)) > _MOST_OFFSETS and np.mean(delays > 0) >= 1 - _SELDOM:
+        return float(np.mean(delays > 0))
+    is_copy = not (np.abs(delays) > MICROSECONDS_A_DAY).any()
+    return None if is_copy else float(np.mean(delays > MICROSECONDS_A_DAY))
 
 
 def _pairs(table: str, ours: _Keys, theirs: _Keys, is_whole: bool) -> Any:

@@ -14,7 +14,10 @@ from fullcount.features.encodings import MICROSECONDS_A_DAY
 
 # These match a name's words, in lower case and with spaces between them.
 _BIRTH = re.compile(r"birth|born|\bdob\b")
-_TIME = re.compile(r"(?<!life)(?<!over)time|(?<!candi)(?<!vali)date|epoch|\b(ts|at|dt)$")
+_TIME = re.compile(
+    r"(?<!life)(?<!over)time|(?<!candi)(?<!vali)date|epoch|yyyymm|yearmonth|"
+    r"\b(ts|at|dt|ds|utc|created( on)?)( [mun]?s)?$"
+)
 _PERIOD = re.compile(
     r"(?<!per )(?<!last )(?<!of )\b(year|quarter|month|week|day|period|step|wave)$"
 )
@@ -32,6 +35,14 @@ _STARTS = {
     "week": "TRY(make_date({year}, 1, 1) + 7 * ({n} - 1))",
     "quarter": "TRY(make_date({year}, 3 * {n} - 2, 1))",
 }
+# Text that features do not read as a time, and its format for strptime.
+_RARE_FORMS = {
+    r"\d\d?/\d{4}": "%m/%Y",
+    r"\d\d/[A-Z][a-z]{2}/\d{4}:[\d:]{8} [-+]\d{4}": "%d/%b/%Y:%H:%M:%S %z",
+    r"([A-Z][a-z]{2} ){2}\d\d [\d:]{8} [-+]\d{4} \d{4}": "%a %b %d %H:%M:%S %z %Y",
+}
+# A few may stand for an unknown time, as 0 and 1970-01-01 do.
+_USUAL_QUANTILES = 0.01, 0.99
 # Fewer times than this leave none for eval.
 _FEWEST_TIMES = 5
 # Times that span more years than this describe people or things, unless the file follows them.
@@ -40,6 +51,8 @@ _MOST_YEARS, _IN_ORDER = 40, 0.9
 _MOSTLY_RISING = 0.75
 # A row without a time is dropped. These shares of the rows may lack it: always, and at most.
 _FEW_MISSING, _MOST_MISSING = 0.02, 0.2
+# A related table's rows wait for a later time, such as a ticket's closing, if this share have one.
+_MOSTLY_CLOSED = 0.5
 
 
 class EventTime(NamedTuple):
@@ -68,9 +81,13 @@ class EventTime(NamedTuple):
         return self.numbers if self.is_time else _as_microseconds(self.numbers)
 
     @property
+    def is_deadline(self) -> bool:
+        return bool(_DEADLINE.search(_words(self.name)))
+
+    @property
     def may_be_any_time(self) -> bool:
         """A deadline, or a record's last change, does not say when the row came about."""
-        return any(pattern.search(_words(self.name)) for pattern in (_DEADLINE, _BOOKKEEPING))
+        return self.is_deadline or bool(_BOOKKEEPING.search(_words(self.name)))
 
     def follows(self, other: "EventTime") -> bool:
         """Whether the two put the rows in much the same order."""
@@ -80,7 +97,7 @@ class EventTime(NamedTuple):
 
 def event_times(columns: Mapping[str, Column], sample: Sample) -> list[EventTime]:
     """Those with gaps count only if there are no others."""
-    found = (_as_event_time(column, sample) for column in columns.values() if not column.is_list)
+    found = (_as_event_time(column, sample) for column in columns.values())
     times = [time for time in found if time]
     return [time for time in times if not time.has_gaps] or times
 
@@ -88,6 +105,22 @@ def event_times(columns: Mapping[str, Column], sample: Sample) -> list[EventTime
 def latest(times: Sequence[EventTime]) -> EventTime:
     """The time by which all of a row is known. Earlier ones may be those of its customer."""
     return max(times, key=lambda time: (time.is_time, time.is_in_order, time.median))
+
+
+def known_at(
+    times: Sequence[EventTime], columns: Mapping[str, Column], sample: Sample
+) -> EventTime:
+    """The `latest` of a related table's `times`, or a later one that the open rows still lack."""
+    last = latest(times)
+    found = (_as_event_time(column, sample, 1 - _MOSTLY_CLOSED) for column in columns.values())
+    later = [
+        time
+        for time in found
+        if time and time.is_time and time.has_gaps and not time.is_deadline
+        if np.sum(time.numbers < last.numbers)
+        < (1 - _IN_ORDER) * np.sum(time.numbers > last.numbers)
+    ]
+    return latest(later or [last])
 
 
 def moment_among(times: Sequence[EventTime]) -> EventTime:
@@ -109,18 +142,20 @@ def _precedes(time: EventTime, other: EventTime) -> bool:
     return not is_day and bool(np.mean(delays < 0) < 1 - _IN_ORDER)
 
 
-def _as_event_time(column: Column, sample: Sample) -> EventTime | None:
-    values, is_time = column.values(sample.rows)[0], column.meaning in ("date", "time")
-    name = _words(column.name)
-    if _BIRTH.search(name) or not (is_time or column.meaning in ("int", "float")):
+def _as_event_time(
+    column: Column, sample: Sample, most_missing: float = _MOST_MISSING
+) -> EventTime | None:
+    name, is_time = _words(column.name), column.meaning in ("date", "time")
+    if column.is_list or _BIRTH.search(name) or not (is_time or column.meaning in ("int", "float")):
         return None
+    values = column.values(sample.rows)[0]
     numbers = as_floats(column.times(values)) if is_time else column.numbers(values)
     known, fewest = numbers[np.isfinite(numbers)], _FEWEST_TIMES if sample.is_whole else 2
-    if len(known) < (1 - _MOST_MISSING) * len(numbers) or len(np.unique(known)) < fewest:
+    if len(known) < (1 - most_missing) * len(numbers) or len(np.unique(known)) < fewest:
         return None
     is_in_order = abs(_correlation(known, np.arange(len(known)))) > _IN_ORDER
-    if is_time:  # A few may stand for an unknown time, as 1970-01-01 does.
-        span = np.ptp(np.quantile(known, [0.01, 0.99]))
+    if is_time:
+        span = np.ptp(np.quantile(known, _USUAL_QUANTILES))
         is_event = is_in_order or span < _MOST_YEARS * 365 * MICROSECONDS_A_DAY
     else:
         is_event = _is_numbered_time(name, known, is_in_order)
@@ -128,7 +163,13 @@ def _as_event_time(column: Column, sample: Sample) -> EventTime | None:
 
 
 def _is_numbered_time(name: str, numbers: np.ndarray, is_in_order: bool) -> bool:
-    is_spelled = _within(numbers, _DAYS) or _within(numbers, _MONTHS)
+    days = _spelled_days(numbers)
+    is_spelled = days is not None or _within(numbers, _MONTHS)
+    # Numbers that are valid days in several months are dates, whatever their name.
+    if days is not None and len(np.unique(days)) > 31:
+        years = np.ptp(np.quantile(days, _USUAL_QUANTILES)) / 10_000
+        if is_in_order or years < _MOST_YEARS:
+            return True
     if period := _PERIOD.search(name):
         # Each store's weeks may be in order, but months that recur are seasons.
         steps, recurs = np.diff(numbers), numbers.max() <= _GREATEST.get(period[1], -np.inf)
@@ -139,12 +180,21 @@ def _is_numbered_time(name: str, numbers: np.ndarray, is_in_order: bool) -> bool
     return bool(_TIME.search(name)) and (is_spelled or _as_microseconds(numbers) is not None)
 
 
+def _spelled_days(numbers: np.ndarray) -> np.ndarray | None:
+    """As 20240131, if the numbers spell days. Hours, minutes and seconds may follow."""
+    for days in (np.floor(numbers / 100**parts) for parts in range(4)):
+        if _within(known := days[np.isfinite(days)], _DAYS):
+            is_valid = _within(known // 100 % 100, (1, 12)) and _within(known % 100, (1, 31))
+            return days if is_valid else None
+    return None
+
+
 def _as_microseconds(numbers: np.ndarray) -> np.ndarray | None:
     known = numbers[np.isfinite(numbers)]
-    if _within(known, _DAYS):
-        digits = np.nan_to_num(numbers, nan=_DAYS[0]).astype(np.int64)
+    if (days := _spelled_days(numbers)) is not None:
+        digits = np.nan_to_num(days, nan=_DAYS[0]).astype(np.int64)
         months = ((digits // 10_000 - 1970) * 12 + digits // 100 % 100 - 1).astype("M8[M]")
-        return (months.astype("M8[D]").astype(np.int64) + numbers % 100 - 1) * MICROSECONDS_A_DAY
+        return (months.astype("M8[D]").astype(np.int64) + days % 100 - 1) * MICROSECONDS_A_DAY
     if _within(known, _SERIALS):
         return (numbers - _SERIAL_OF_1970) * MICROSECONDS_A_DAY
     units = (unit for unit in (1, 10**3, 10**6, 10**9) if _within(known / unit, _SECONDS))
@@ -152,7 +202,8 @@ def _as_microseconds(numbers: np.ndarray) -> np.ndarray | None:
 
 
 def _within(numbers: np.ndarray, bounds: tuple[int, int]) -> bool:
-    return bool(bounds[0] <= numbers.min() and numbers.max() <= bounds[1])
+    lowest, highest = np.quantile(numbers, _USUAL_QUANTILES, method="nearest")
+    return bool(bounds[0] <= lowest and highest <= bounds[1])
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -169,12 +220,10 @@ def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[s
     """SQL for what may be dates: spread over columns, or in text of an unusual form."""
     single = {n: c for n, c in columns.items() if not (c.is_list or _BIRTH.search(_words(n)))}
     parts = {n.lower(): c for n, c in single.items() if c.meaning in ("int", "float", "string")}
-    for prefix in (name.removesuffix("year") for name in parts if name.endswith("year")):
-        found = {
-            p: _as_integer(parts[prefix + p], sample)
-            for p in ("year", *_GREATEST)
-            if prefix + p in parts
-        }
+    for name in (name for name in parts if re.search("year|yr", name)):
+        names = {part: name.replace("year", part) for part in _GREATEST} if "year" in name else {}
+        names = {"year": name} | (names or {"month": name.replace("yr", "mo")})
+        found = {p: _as_integer(parts[n], sample) for p, n in names.items() if n in parts}
         for part in (part for part in _STARTS if part in found):
             yield _STARTS[part].format(year=found["year"], n=found[part], day=found.get("day", 1))
     for column in (column for column in single.values() if column.meaning == "string"):
@@ -187,8 +236,15 @@ def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[s
                 yield _STARTS[part].format(year=year, n=number, day=1)
         if _is_spelled(column, sample, r"\d{4}-\d\d-\d\d/\d{4}-\d\d-\d\d"):  # A week of pandas.
             yield f"TRY_CAST(left({text}, 10) AS DATE)"
-        if _TIME.search(_words(column.name)) and _is_spelled(column, sample, r"\d{8}"):
+        for pattern, form in _RARE_FORMS.items():
+            if _is_spelled(column, sample, pattern):
+                yield f"try_strptime({text}, '{form}')"
+        if "month" in (name := _words(column.name)) and _is_spelled(column, sample, r"\w{3}-\d\d"):
+            yield f"try_strptime({text}, '%b-%y')"
+        if _TIME.search(name) and _is_spelled(column, sample, r"\d{8}"):
             yield f"try_strptime({text}, '%Y%m%d')::DATE"
+        if _TIME.search(name) and _is_spelled(column, sample, r"1\d{9}(\d{3})?"):
+            yield f"to_timestamp(TRY_CAST(left({text}, 10) AS BIGINT))"
 
 
 def _as_integer(column: Column, sample: Sample) -> str:

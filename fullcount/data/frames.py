@@ -35,6 +35,13 @@ def _is_of(library: str, data: Any) -> bool:
     return (module := sys.modules.get(library)) is not None and isinstance(data, module.DataFrame)
 
 
+def has_unnamed_times(data: Any) -> bool:
+    """Whether it is a pandas frame whose index holds times or periods, and has no name."""
+    if not _is_of("pandas", data) or data.index.name is not None:
+        return False
+    return data.index.dtype.name.startswith(("datetime64", "period"))
+
+
 def table_of(data: Any, subject: str, with_index: bool = True) -> pa.Table:
     """`data` is a pandas or Polars DataFrame, or Arrow's rows, and `subject` names it."""
     if not is_frame(data):

@@ -250,3 +250,17 @@ def test_a_frame_with_lists_of_structs_scores_as_its_table():
     table = pa.table({"items": items, "y": [row % 5 > 2 for row in range(300)]})
     model = fullcount.fit(frame := table.to_pandas(), "y", trees=5)
     assert model(frame)["prediction"].tolist() == model(table)["prediction"].to_pylist()
+
+
+def test_an_unnamed_index_of_times_splits_the_rows_and_is_no_feature(caplog):
+    frame = pd.DataFrame({"x": np.arange(300) % 7}, pd.date_range("2024-01-01", periods=300))
+    model = fullcount.fit(frame.assign(y=frame["x"] > 3), "y", trees=5)
+    assert "split by 'index'" in caplog.text and frame.index.name is None
+    assert model(frame.reset_index(drop=True))["prediction"].tolist() == (frame["x"] > 3).tolist()
+
+
+@pytest.mark.parametrize(("name", "is_key"), [("patient_id", True), ("store_id", False)])
+def test_a_few_patients_are_kept_apart_and_a_few_stores_are_not(name, is_key, caplog):
+    who = np.arange(4500) % 30
+    fullcount.fit(pd.DataFrame({name: who, "x": np.arange(4500) % 7, "y": who % 2}), "y", trees=2)
+    assert (f"split by '{name}'" in caplog.text) == is_key

@@ -170,3 +170,26 @@ def test_init_joins_no_later_rows_as_a_lookup(tmp_path, monkeypatch, capsys, col
     for rows, table in (visits, later.assign(asked=visits.asked)), (numbered, later):
         write(tmp_path, {"visits": rows, "letters": table}, ".csv")
         assert main(words) == 2 and "'sent' is never before" in capsys.readouterr().err
+
+
+def test_init_sees_the_later_times_of_a_table(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    random, count = np.random.default_rng(0), 600
+    placed = pd.Series(pd.date_range("2024-01-01", periods=count, freq="5h"))
+    hours = pd.to_timedelta(random.integers(1, 20, count), "h")
+    orders = pd.DataFrame({"order_id": range(count), "user_id": np.arange(count) % 90})
+    orders = orders.assign(placed=placed, x=random.random(count), y=random.integers(0, 2, count))
+
+    def init(table):
+        write(tmp_path, {"orders": orders, "other": table}, ".csv")
+        return main(["init", "orders.csv", "--label", "y", "--table=other=other.csv", "--force"])
+
+    closed = (placed + 9 * hours).where(random.random(count) < 0.7)
+    assert init(orders[["user_id"]].assign(fee=1, opened=placed, closed=closed)) == 0
+    assert load_config("pipeline.yaml").tables["other"].time == "closed"
+    for name in "cancelled_at", "updated_at":
+        assert init(orders[["order_id"]].assign(fee=1, **{name: placed + hours})) == 2
+        assert f"'{name}' is never before" in capsys.readouterr().err
+    users = orders.groupby("user_id")["placed"].agg(joined="min", last_order="max").reset_index()
+    assert init(users) == 2 and "'last_order' is often after" in capsys.readouterr().err
+    assert init(users.rename(columns={"last_order": "updated_at"})) == 0
