@@ -93,6 +93,7 @@ def with_a_copy(folder, change, suffix=".parquet", **table):
         (lambda t: t[::-3], ".parquet", {}, "y"),
         (lambda t: t[["customer", "booked", "y"]], ".jsonl", {}, "y"),
         (lambda t: t, ".parquet", {"derive": {"won": "y + 1"}, "columns": "won"}, "won"),
+        (lambda t: t, ".parquet", {"where": "y = 1", "columns": []}, "y"),
         (lambda t: t, ".csv", {"derive": {"t": "asked - INTERVAL 1 DAY"}, "time": "t"}, "y"),
     ],
 )

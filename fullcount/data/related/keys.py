@@ -139,14 +139,20 @@ class KeyedBatch:
                 times = column
             else:
                 times = read_as(column, as_time(column_format), name)
-            self._times[name, on_clock] = np.where(validity(times), words_of(times), NO_TIME)
+            self._times[name, on_clock] = _microseconds(times)
         return self._times[name, on_clock]
 
     def moments(self, name: str | None, table: TablePlan) -> np.ndarray:
         """The time before which each row sees the table. All of a lookup lies before it."""
         if table.table.time is None:
             return np.ones(self._rows, np.int64)
-        moments = self.times(str(name), table.on_clock)
+        if (dates := table.local_dates) and typed(self._formats[str(name)]).is_utc:
+            # Its days end on its own clock, in whatever zone the rows give their times.
+            instants = self.times(str(name), on_clock=False)
+            in_utc = pa.array(instants, pa.timestamp("us", "UTC"), mask=instants == NO_TIME)
+            moments = _microseconds(wall_clock(in_utc, dates, str(name)))
+        else:
+            moments = self.times(str(name), table.on_clock)
         return (
             np.where(moments == NO_TIME, NO_TIME, moments // DAY * DAY) if table.by_day else moments
         )
@@ -166,6 +172,10 @@ class KeyedBatch:
         events = make_batch({KEY: keys, TIME: pa.array(times), **columns}, self._rows)
         is_usable = validity(keys) & (times != NO_TIME)
         return events if is_usable.all() else events.filter(pa.array(is_usable))
+
+
+def _microseconds(times: pa.Array) -> np.ndarray:
+    return np.where(validity(times), words_of(times), NO_TIME)
 
 
 def spelled_time(microseconds: int) -> str:

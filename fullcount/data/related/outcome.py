@@ -117,7 +117,7 @@ def _partitioned(
     for name in grouping.key_columns:
         require_known(name, plan.formats, f"outcome.each: {quote(plan.name)} has no column {{}}")
     carried = [Feature(name, LAST, name) for name in (*grouping.key_columns, *columns)]
-    plan = replace(plan, groupings=[grouping._replace(features=carried)], on_clock=False)
+    plan = replace(plan, groupings=[grouping._replace(features=carried)])
     if plan.key in readers:
         reader = replace(readers[plan.key], plan=plan, names=plan.columns)
     else:
@@ -254,7 +254,7 @@ def _write_bucket(
     entities = make_batch(
         {new: events[old].take(firsts) for new, old in grouping.keys}, len(firsts)
     )
-    zone = "UTC" if typed(plan.formats[str(plan.table.time)]).is_utc else None
+    zone = "UTC" if typed(plan.formats[str(plan.table.time)]).is_utc and not plan.on_clock else None
     last_seen, seen, delay = np.full(len(firsts), NO_TIME), 0, plan.table.delay_length
     with ExamplesWriter(folder / f"{bucket.key}.parquet", "parquet") as writer:
         for moment, end in periods:

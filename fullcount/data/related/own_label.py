@@ -50,9 +50,13 @@ class OwnLabelCheck:
             )
 
     def _seen_labels(self, plan: TablePlan, derivation: Derivation) -> list[str]:
-        """The features' columns that are the label, part of it, or made from all its parts."""
+        """The columns in use that are the label, part of it, or made from all its parts."""
         parts, sources = self.derivation.behind([self.label]), self.derivation.sources([self.label])
         columns = {feature.column for feature in plan.features if feature.column}
+        if where := plan.table.where:  # Then even a count of events tells.
+            from fullcount.data.sql import compiled  # It loads DuckDB.
+
+            columns.update(compiled(f"{plan.key}.where", where, plan.formats).columns)
         return sorted(
             name
             for name in columns

@@ -16,6 +16,7 @@ from fullcount.data.column_formats import (
     typed,
 )
 from fullcount.data.related.settings import ALL_TIME, Keys, Outcome, Table, fixed_length
+from fullcount.data.times import UTC, WRITTEN
 from fullcount.errors import InputError, require_known
 
 _VERSION = 1
@@ -111,6 +112,12 @@ class TablePlan:
     @property
     def features(self) -> list[Feature]:
         return [feature for grouping in self.groupings for feature in grouping.features]
+
+    @property
+    def local_dates(self) -> ColumnFormat | None:
+        """The format of its time, if that holds dates as the midnights of one local zone."""
+        times = typed(self.formats[str(self.table.time)]) if self.by_day else None
+        return times if times and times.is_utc and times.zone not in (UTC, WRITTEN) else None
 
     @property
     def columns(self) -> list[str]:

@@ -19,13 +19,17 @@ from fullcount.data.related.plan import DISTINCT, LAST, OF_NUMBERS, Feature, Gro
 from fullcount.data.related.reading import Batches, TableReader, inspect_table, no_rows
 from fullcount.data.related.settings import Table
 from fullcount.data.sampling import evenly_spaced, sample_rows
+from fullcount.data.times import UTC
 from fullcount.engine import Parallelism, Unit
 from fullcount.engine.kernels.columns import conform, is_list
 from fullcount.errors import InputError, notify, quote, require_known
 
 _SAMPLED_UNITS = 16
-# Fewer times may all be midnights by chance.
-_FEWEST_DAYS, _NEARLY_ALL = 10, 0.95
+# Fewer times may be midnights by chance, and so is half of those that come every 12 hours.
+_FEWEST_DAYS, _MOSTLY = 10, 0.6
+_HOUR = DAY // 24
+# In UTC, of the Americas and Europe. In winter each is an hour later.
+_SUMMER_MIDNIGHTS = (*range(3, 9), 21, 22, 23)
 
 
 @dataclass(frozen=True)
@@ -191,7 +195,26 @@ def _are_midnights(table: Sample, name: str) -> bool:
         return False
     times = table.keyed.times(name, on_clock=True)
     midnights = (times := times[times != NO_TIME])[times % DAY == 0]
-    return len(np.unique(midnights)) >= _FEWEST_DAYS and len(midnights) >= _NEARLY_ALL * len(times)
+    return len(np.unique(midnights)) >= _FEWEST_DAYS and len(midnights) >= _MOSTLY * len(times)
+
+
+def check_hidden_dates(plan: TablePlan, table: Sample) -> None:
+    """One time of day in UTC may be a local midnight, or else the hour of a daily export."""
+    name = str(plan.table.time)
+    if plan.by_day or plan.table.delay or typed(table.formats[name]).zone != UTC:
+        return
+    times = np.unique(table.keyed.times(name, on_clock=False))
+    if len(times := times[times != NO_TIME]) < _FEWEST_DAYS:
+        return
+    hours = {*(np.unique(times % DAY)[:3] / _HOUR).tolist()}
+    doubt = (
+        f"{plan.key}.time: {quote(name)} has one local time of day, written in UTC. If it is a "
+        "midnight that stands for the whole day, add `delay: 1d`, and otherwise `delay: 1s`."
+    )
+    if any(hours == {hour, (hour + 1) % 24} for hour in _SUMMER_MIDNIGHTS):
+        raise InputError(doubt)
+    if len(hours) == 1:
+        notify(doubt)
 
 
 def refuse_clashes(tables: Iterable[TablePlan], columns: Collection[str]) -> None:

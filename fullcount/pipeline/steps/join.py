@@ -101,6 +101,7 @@ def propose(
                 plan = with_history(plan, sample, rows, horizon, [*settings.keep, *settings.ignore])
             plan = planning.with_float_amounts(plan, _read_by_sql(inspector, plan, outcome))
             planning.note_days(plan, rows, time)
+            planning.check_hidden_dates(plan, sample)
             if not outcome and settings.label in formats:
                 check_own_label(plan, sample, _is_the_input(inspector, plan, examples))
         tables.append(plan)
