@@ -13,7 +13,7 @@ import fullcount
 from fullcount.data.periods import period_frequencies, periods_as_text
 
 DAYS = ("MON", "TUE", "WED", "THU", "FRI", "SAT", "SUN")
-FREQUENCIES = ["Y", "Y-JUN", "Q", "Q-MAR", "M", "2M", "D", "B", "h", "15min", "s", "ms", "us", "ns"]
+FREQUENCIES = ["Y", "Q", "Q-MAR", "M", "2M", "D", "B", "h", "15min", "s", "ms", "us", "ns"]
 
 
 def months(count=900):
@@ -24,7 +24,9 @@ def months(count=900):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("frequency", [*FREQUENCIES, *(f"W-{day}" for day in DAYS)])
+@pytest.mark.parametrize(
+    "frequency", [*FREQUENCIES, pd.offsets.YearEnd(month=6), *(f"W-{day}" for day in DAYS)]
+)
 def test_the_spelling_is_that_of_pandas(frequency):
     times = pd.to_datetime(np.random.default_rng(0).integers(-(10**18), 3 * 10**18, 200))
     periods = pd.Series(times).dt.to_period(frequency).mask(np.arange(200) % 9 == 0)
