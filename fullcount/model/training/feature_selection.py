@@ -17,9 +17,11 @@ from fullcount.model.inputs import Feature, FeatureSet
 
 FEWEST_ROWS = 200
 _PARAMS = {"max_depth": 5, "eta": 0.25, "max_bin": 128, "lambda": 10, "nthread": 1}
-_ROUNDS, _MOMENTS, _MOST_TARGETS = 30, 4, 3
+_ROUNDS, _MOMENTS, _MOST_TARGETS = 30, 3, 3
 # The shares of the rows before the first and the last moment, unless the latest start beyond them.
-_MOMENT_SHARES = (0.6, 0.9)
+_MOMENT_SHARES = (0.6, 0.8)
+# Whole selections are also compared after this share, so that a late change of level shows.
+_LATE_SHARE = 0.9
 # A harmful feature can hide another's gain, so the first passes drop only the worst.
 _PASSES, _CAREFUL_PASSES, _NEAR_THE_WORST = 5, 2, 0.25
 # A feature follows time if rows next in time differ by under this share of what any two do.
@@ -63,10 +65,10 @@ class _Gains(NamedTuple):
 
 
 class _Selection(NamedTuple):
-    """The `loss` on later rows is that without the `failing` features."""
+    """The features that are `kept`, and a model's losses with them in each window."""
 
-    failing: set[str]
-    loss: float
+    kept: Sequence[Feature]
+    losses: Sequence[float]
 
 
 def failing_features(
@@ -90,15 +92,20 @@ def failing_features(
     }
     if not _windows(rows):
         return set()
-    usual = _selected(rows, features, candidates, follows_time, threads)
-    if usual.failing.isdisjoint(elapsed):
-        return usual.failing
-    # Until it comes round, a calendar part orders the rows as time does, and takes the credit for a
-    # lasting change. So try keeping the time too. Of equal splits, XGBoost takes the first.
-    features.sort(key=lambda feature: feature.name not in elapsed)
-    others = {*candidates} - {*elapsed}
-    with_time = _selected(rows, features, others, follows_time & others, threads)
-    return min(usual, with_time, key=lambda selection: selection.loss).failing
+    best = _selected(rows, features, candidates, follows_time, threads)
+    if (others := {*candidates} - {*elapsed}) != {*candidates}:
+        # Until it comes round, a calendar part orders the rows as time does, and takes the credit
+        # for a lasting change. So try the time in front, since XGBoost takes the first of equals.
+        features.sort(key=lambda feature: feature.name not in elapsed)
+        with_time = _selected(rows, features, others, follows_time & others, threads)
+        best = min(best, with_time, key=partial(_total_loss, rows))
+    return {feature.name for feature in features} - {feature.name for feature in best.kept}
+
+
+def _total_loss(rows: Timeline, selection: _Selection) -> float:
+    matrix = rows.matrix([feature.name for feature in selection.kept])
+    late = _windows_at(rows, np.array([_LATE_SHARE * len(rows.times)]))
+    return sum([*selection.losses, *(_gains(rows, selection.kept, matrix, w).loss for w in late)])
 
 
 def _selected(
@@ -133,14 +140,17 @@ def _selected(
         if not losses or number == _PASSES:
             break
         failing |= losses.keys()
-    return _Selection(failing, float(model_losses.mean()))
+    return _Selection(kept, model_losses.tolist())
 
 
 def _windows(rows: Timeline) -> list[tuple[slice, slice]]:
-    """For each moment, the rows to learn from and those to judge on. Equal times stay together."""
-    count, times, (low, high) = len(rows.times), rows.times, _MOMENT_SHARES
-    places = np.linspace(min(rows.latest, low * count), max(rows.latest, high * count), _MOMENTS)
-    windows = []
+    low, high = np.multiply(_MOMENT_SHARES, len(rows.times))
+    return _windows_at(rows, np.linspace(min(rows.latest, low), max(rows.latest, high), _MOMENTS))
+
+
+def _windows_at(rows: Timeline, places: np.ndarray) -> list[tuple[slice, slice]]:
+    """For each place, the rows to learn from and those to judge on. Equal times stay together."""
+    count, times, windows = len(rows.times), rows.times, []
     for moment in np.unique(times[places.astype(int).clip(0, count - 1)]):
         end, start = times.searchsorted([moment - rows.gap, moment])
         if end >= FEWEST_ROWS // 4:
