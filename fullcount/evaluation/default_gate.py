@@ -9,8 +9,8 @@ from fullcount.evaluation.comparison import Losses
 # Clearly worse: by more than chance, and by this share of the loss.
 _LEAST_EXCESS = 0.02
 # Errors in a few rows or periods widen their own margin, however large they are. So this many times
-# the loss is clearly worse too, unless both losses are next to nothing.
-_FAR_WORSE = 2
+# the loss is clearly worse too, unless both are next to nothing. Heavy tails often double a loss.
+_FAR_WORSE = 10
 # A model's skill is the share of a constant's loss that it saves. It has collapsed if it falls by
 # this much and to under half. The second fall is enough if inputs were lost, or if nothing else
 # compares the models.
@@ -60,10 +60,12 @@ def _collapses(loss: str, constant: Losses, earlier: EarlierResult) -> Iterator[
     if earlier.other_task or not constant.theirs:
         return
     skill = 1 - constant.ours / constant.theirs
-    is_strict = earlier.lost_inputs or earlier.stands_in
-    least = _SLIGHT_FALL if is_strict else max(_COLLAPSE, earlier.skill / 2)
+    # The wider margin spares sound models of heavy-tailed labels, where nothing else is amiss.
+    least, margin = max(_COLLAPSE, earlier.skill / 2), constant.margin / constant.theirs
+    if earlier.lost_inputs or earlier.stands_in:
+        least, margin = _SLIGHT_FALL, min(margin, constant.ratio_margin)
     # The earlier result had about the same margin.
-    if earlier.skill - skill > max(least, constant.ratio_margin * 2**0.5):
+    if earlier.skill - skill > max(least, margin * 2**0.5):
         lost = f" The data has lost {listing(earlier.lost_inputs)}." * bool(earlier.lost_inputs)
         cause = (
             f"which saves {max(0, skill):.0%} of a constant's, where the model in use saved "
