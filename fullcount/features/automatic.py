@@ -25,6 +25,8 @@ from fullcount.statistics.value_counts import SavedCounts
 _MAX_TOKENS = 100_000
 # With fewer values, all being different says nothing about a column.
 FEWEST_VALUES = 30
+# An identifier may be blank or repeated in a few rows.
+_NEARLY_ALL = 0.99
 # Trees can learn up to this many categories one by one.
 _FEW_CATEGORIES = 12
 # Text has words if it averages this many. It is free text if this share of it is distinct, too.
@@ -67,7 +69,7 @@ def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> s
     is_single = len(present) == len(values) and _distinct(column, present) == 1
     if is_single and (sample.is_whole or sample.is_constant(column.name)):
         return "constant"
-    if len(values) < FEWEST_VALUES or len(present) < len(values):
+    if len(values) < FEWEST_VALUES or len(present) < _NEARLY_ALL * len(values):
         return None
     if column.meaning in ("int", "float"):
         numbers = column.numbers(values)
@@ -75,9 +77,12 @@ def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> s
         numbers = spelled_numbers(column.tokens(values))
     else:
         return None
-    if (np.floor(numbers) < numbers).any() or _distinct(column, values) < len(values):
+    if (np.floor(numbers) < numbers).any() or _distinct(column, present) < _NEARLY_ALL * len(
+        values
+    ):
         return None
     labels = coding(sample.rows) if coding else None
+    labels = labels and (labels[0], labels[1] & ~np.isnan(numbers))
     return why_identifier(column, numbers, sample.total or len(values), labels)
 
 

@@ -124,3 +124,9 @@ def test_a_unique_number_is_used_unless_it_numbers_the_rows(name, values, labels
 )
 def test_auto_finds_the_order_and_the_words_in_a_column(values, kinds):
     assert judged("x", values, RANDOM.random(600)) == kinds
+
+
+@pytest.mark.parametrize("flaw", [None, 7])
+def test_a_few_blank_or_repeated_row_numbers_still_give_a_sorted_file_away(flaw):
+    numbers = [flaw if row % 250 == 0 else row for row in range(600)]
+    assert "sorted by its label" in judged("row", numbers, np.arange(600) // 300)
