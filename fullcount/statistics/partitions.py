@@ -27,6 +27,8 @@ _MIN_ROWS_GAP = math.log(1.4)
 # A limit is at least this multiple of the upper quartile of earlier nearest-neighbour distances.
 _OUTLIER_FACTOR = 4
 _MIN_SAMPLE_SIZE = 30
+# Quantiles show a column as constant if under 0.5% differ, which this share does not fall to.
+_LEAST_MINORITY = 0.03
 
 
 class _Profiled(NamedTuple):
@@ -152,6 +154,13 @@ class _Comparer:
         others = [o.profiles[column] for o in earlier]
         if _is_constant(profile) and 2 * sum(map(_is_constant, others)) > len(others):
             return self._check_constant(column, current, field)
+        # A rare label or amount that is gone moves the distribution too little to show below.
+        if _is_constant(profile) and len(others) >= 3:
+            rarest = min(map(_minority_share, others))
+            if rarest * profile.sampled >= _MIN_SAMPLE_SIZE and rarest >= _LEAST_MINORITY:
+                value = f"{profile.points[0]:g}" if field == "points" else quote(profile.example)
+                text = f"is nearly always {value}, and varied in {_describe_earlier(earlier)}."
+                return _finding(Topic.VALUES, current, column, text, 1.0, self._threshold)
         noise = _noise(profile.sampled, np.array([o.sampled for o in others]))
         stacked = np.array([getattr(o, field) for o in others])
         if field == "points":
@@ -230,6 +239,13 @@ def _is_constant(profile: Profile) -> bool:
     if len(profile.points):
         return bool(profile.points[0] == profile.points[-1])
     return bool(profile.shares.max() == 1)
+
+
+def _minority_share(profile: Profile) -> float:
+    """Of the values other than the commonest."""
+    if len(profile.points):
+        return 1 - np.unique(profile.points, return_counts=True)[1].max() / POINTS
+    return 1 - float(profile.shares.max())
 
 
 def _median(points: np.ndarray) -> float:

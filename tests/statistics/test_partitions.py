@@ -88,6 +88,13 @@ def test_each_fault_is_named_and_ordinary_days_pass(tmp_path, capfd, format):
     assert only_validated(capfd, tmp_path) == expected
 
 
+def test_a_rare_label_that_is_gone_is_drift(tmp_path, capfd):
+    for day in range(12):
+        data = sales(day, 800)
+        write(tmp_path, day, data.assign(y=(data["items"] > 5) * (day != 9)).astype({"y": int}))
+    assert only_validated(capfd, tmp_path) == [("day=9", "y", "drift")]
+
+
 @pytest.mark.parametrize("rows", [3, 20, 100, 20_000])
 @pytest.mark.slow
 def test_chance_alone_finds_nothing_in_partitions_of_any_size(tmp_path, capfd, rows):
