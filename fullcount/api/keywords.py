@@ -37,10 +37,11 @@ def settings_of(
     elif data is None:
         raise InputError("fit needs a data frame or a path, or else an `outcome`.")
     else:
-        if has_unnamed_times(data) and _INDEX not in data.columns:
+        is_stated = settings.get("examples", {}).keys() & {"split_by", "split_by_time"}
+        if has_unnamed_times(data) and not (is_stated or "tables" in settings or _INDEX in data):
             # They may split the rows. As a feature, every later frame would need such an index.
             data, transform = data.rename_axis(_INDEX), settings.setdefault("transform", {})
-            transform["exclude"] = [*transform.get("exclude", ()), _INDEX]
+            transform["exclude"] = [*(transform.get("exclude") or ()), _INDEX]
         settings.setdefault(INPUT, {})["path"] = data
     files, subjects = dict[int, Path](), dict[str, str]()
     for name, section in sources(settings):

@@ -24,11 +24,15 @@ _ENTITY_NAME = re.compile(
     r"household|device|session)s?([\W_]?(id|no|nr|nbr|num|number|name|code))?$|(^|_)(mrn|e-?mail)$"
 )
 # A study's model is for other people than its own, however few those are.
-_STUDIED = re.compile(r"(?i)patient|subject|participant")
+_STUDIED = re.compile(r"(?i)patient|participant|subject[\W_]?(id|no|nr|num)")
+# A business's model is for the same stores and products as its own.
+_CATALOGUED = re.compile(r"(?i)(store|shop|branch|product|item|sku)s?([\W_]?(id|no|nr|code))?$")
 _FEWEST_KEYS, _MANY_KEYS, _FEWEST_ROWS_A_KEY, _FEW_ROWS_A_KEY = 20, 100, 1.2, 100
 # The shares of the label's variance between keys from which a key matters, may be an entity
 # without being named as one, and settles the label.
 _MATTERS, _CLUSTERS, _SETTLES, _Z_SCORE = 0.05, 0.3, 0.9, 4
+# From this share the label describes the key itself, as a product's category does.
+_IS_ATTRIBUTE = 0.999
 
 
 class SplitChoice(NamedTuple):
@@ -160,9 +164,11 @@ def _entity_keys(
                 if other_name != name
             )
             is_entity = columns[name].meaning == "string" and share >= _SETTLES
+            is_entity &= rows_a_key <= _FEW_ROWS_A_KEY
             is_key = (
                 share >= _CLUSTERS and len(first) >= _MANY_KEYS and (is_entity or any(attributes))
             )
+        is_key &= share >= _IS_ATTRIBUTE or not _CATALOGUED.search(name)
         keys |= {name: (share >= _SETTLES, is_named, share)} if is_key else {}
     return keys
 

@@ -128,8 +128,11 @@ def _time_of_later_rows(
             continue
         delay = delays[time.name] = (microseconds[places] - moments)[places >= 0]
         share = _later_share(delay[np.isfinite(delay)], moments)
-        # A record's last change often comes later, but not always unless the row causes it.
-        if share is not None and (share >= 1 - _SELDOM or not time.may_be_any_time):
+        if share is None:
+            continue
+        # A record's last change or export may come later, but keeps step only if the row causes it.
+        is_caused = share >= 1 - _SELDOM and np.nanstd(delay) < np.nanstd(moments) / 2
+        if is_caused or not time.may_be_any_time:
             later[time.name] = share
     if not later or later[last := max(later, key=later.__getitem__)] <= _SELDOM:
         return None

@@ -23,7 +23,11 @@ _PERIOD = re.compile(
 )
 _BOOKKEEPING = re.compile(r"\b(updat|modif|edit|chang|load|sync)")
 _CLOSING = re.compile(r"\b(closed|resolved|cancel)")
-_DEADLINE = re.compile(r"\b(expir|until|renew|matur|deadline)|\b(due|ends?|to)\b")
+_CLOSED = re.compile(r"(?i)closed|resolved")
+_DEADLINE = re.compile(r"\b(expir|until|renew|matur|deadline)|\b(due|ends?|to|next)\b")
+_JOINING = re.compile(r"\b(sign ?up|signed up|regist|join|enrol|hire)")
+# A year in the middle of a name is more often a thing's, as in year_built, than the row's.
+_OF_THE_ROW = re.compile(r"year$|sold|sale|order|purchas")
 
 # Whole numbers that spell a day or a month, a spreadsheet's days, and seconds since 1970.
 _DAYS, _MONTHS = (19_000_101, 21_001_231), (190_001, 210_053)
@@ -37,10 +41,11 @@ _STARTS = {
 }
 # Text that features do not read as a time, and its format for strptime.
 _RARE_FORMS = {
-    r"\d\d?/\d{4}": "%m/%Y",
     r"\d\d/[A-Z][a-z]{2}/\d{4}:[\d:]{8} [-+]\d{4}": "%d/%b/%Y:%H:%M:%S %z",
     r"([A-Z][a-z]{2} ){2}\d\d [\d:]{8} [-+]\d{4} \d{4}": "%a %b %d %H:%M:%S %z %Y",
 }
+# The same for a column that is named as a month. Any other may be a card's expiry.
+_MONTH_FORMS = {r"\d\d?/\d{4}": "%m/%Y", r"[A-Za-z]{3}-\d\d": "%b-%y"}
 # A few may stand for an unknown time, as 0 and 1970-01-01 do.
 _USUAL_QUANTILES = 0.01, 0.99
 # Fewer times than this leave none for eval.
@@ -51,8 +56,8 @@ _MOST_YEARS, _IN_ORDER = 40, 0.9
 _MOSTLY_RISING = 0.75
 # A row without a time is dropped. These shares of the rows may lack it: always, and at most.
 _FEW_MISSING, _MOST_MISSING = 0.02, 0.2
-# A related table's rows wait for a later time, such as a ticket's closing, if this share have one.
-_MOSTLY_CLOSED = 0.5
+# This share of a related table's rows may lack their closing time, as open tickets do.
+_MOST_OPEN = 0.5
 
 
 class EventTime(NamedTuple):
@@ -112,7 +117,10 @@ def known_at(
 ) -> EventTime:
     """The `latest` of a related table's `times`, or a later one that the open rows still lack."""
     last = latest(times)
-    found = (_as_event_time(column, sample, 1 - _MOSTLY_CLOSED) for column in columns.values())
+    found = (
+        _as_event_time(column, sample, _MOST_OPEN if _CLOSED.search(name) else _MOST_MISSING)
+        for name, column in columns.items()
+    )
     later = [
         time
         for time in found
@@ -128,6 +136,7 @@ def moment_among(times: Sequence[EventTime]) -> EventTime:
     own = [
         time for time in times if not (time.may_be_any_time or _CLOSING.search(_words(time.name)))
     ]
+    own = [time for time in own if not _JOINING.search(_words(time.name))] or own
     last = latest(own or times)
     return min([last, *(time for time in own if _precedes(time, last))], key=lambda t: t.median)
 
@@ -165,11 +174,8 @@ def _as_event_time(
 def _is_numbered_time(name: str, numbers: np.ndarray, is_in_order: bool) -> bool:
     days = _spelled_days(numbers)
     is_spelled = days is not None or _within(numbers, _MONTHS)
-    # Numbers that are valid days in several months are dates, whatever their name.
-    if days is not None and len(np.unique(days)) > 31:
-        years = np.ptp(np.quantile(days, _USUAL_QUANTILES)) / 10_000
-        if is_in_order or years < _MOST_YEARS:
-            return True
+    if days is not None and is_in_order and len(np.unique(days)) > 31:
+        return True  # Days of several months, which the file follows, need no telling name.
     if period := _PERIOD.search(name):
         # Each store's weeks may be in order, but months that recur are seasons.
         steps, recurs = np.diff(numbers), numbers.max() <= _GREATEST.get(period[1], -np.inf)
@@ -220,7 +226,7 @@ def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[s
     """SQL for what may be dates: spread over columns, or in text of an unusual form."""
     single = {n: c for n, c in columns.items() if not (c.is_list or _BIRTH.search(_words(n)))}
     parts = {n.lower(): c for n, c in single.items() if c.meaning in ("int", "float", "string")}
-    for name in (name for name in parts if re.search("year|yr", name)):
+    for name in (name for name in parts if re.search("year|yr", name) and _OF_THE_ROW.search(name)):
         names = {part: name.replace("year", part) for part in _GREATEST} if "year" in name else {}
         names = {"year": name} | (names or {"month": name.replace("yr", "mo")})
         found = {p: _as_integer(parts[n], sample) for p, n in names.items() if n in parts}
@@ -236,11 +242,10 @@ def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[s
                 yield _STARTS[part].format(year=year, n=number, day=1)
         if _is_spelled(column, sample, r"\d{4}-\d\d-\d\d/\d{4}-\d\d-\d\d"):  # A week of pandas.
             yield f"TRY_CAST(left({text}, 10) AS DATE)"
-        for pattern, form in _RARE_FORMS.items():
+        name = _words(column.name)
+        for pattern, form in (_RARE_FORMS | (_MONTH_FORMS if name == "month" else {})).items():
             if _is_spelled(column, sample, pattern):
                 yield f"try_strptime({text}, '{form}')"
-        if "month" in (name := _words(column.name)) and _is_spelled(column, sample, r"\w{3}-\d\d"):
-            yield f"try_strptime({text}, '%b-%y')"
         if _TIME.search(name) and _is_spelled(column, sample, r"\d{8}"):
             yield f"try_strptime({text}, '%Y%m%d')::DATE"
         if _TIME.search(name) and _is_spelled(column, sample, r"1\d{9}(\d{3})?"):

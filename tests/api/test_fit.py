@@ -259,8 +259,8 @@ def test_an_unnamed_index_of_times_splits_the_rows_and_is_no_feature(caplog):
     assert model(frame.reset_index(drop=True))["prediction"].tolist() == (frame["x"] > 3).tolist()
 
 
-@pytest.mark.parametrize(("name", "is_key"), [("patient_id", True), ("store_id", False)])
-def test_a_few_patients_are_kept_apart_and_a_few_stores_are_not(name, is_key, caplog):
+@pytest.mark.parametrize(("name", "is_key"), [("patient_id", True), ("subject", False)])
+def test_a_few_patients_are_kept_apart_and_a_few_topics_are_not(name, is_key, caplog):
     who = np.arange(4500) % 30
     fullcount.fit(pd.DataFrame({name: who, "x": np.arange(4500) % 7, "y": who % 2}), "y", trees=2)
     assert (f"split by '{name}'" in caplog.text) == is_key

@@ -188,6 +188,10 @@ def test_init_sees_the_later_times_of_a_table(tmp_path, monkeypatch, capsys):
     closed = (placed + 9 * hours).where(random.random(count) < 0.7)
     assert init(orders[["user_id"]].assign(fee=1, opened=placed, closed=closed)) == 0
     assert load_config("pipeline.yaml").tables["other"].time == "closed"
+    assert init(orders[["user_id"]].assign(fee=1, opened=placed, reviewed=closed)) == 0
+    assert load_config("pipeline.yaml").tables["other"].time == "opened"
+    exported = pd.Timestamp("2025-01-01") + hours
+    assert init(orders[["order_id"]].assign(fee=1, updated_at=exported)) == 0
     for name in "cancelled_at", "updated_at":
         assert init(orders[["order_id"]].assign(fee=1, **{name: placed + hours})) == 2
         assert f"'{name}' is never before" in capsys.readouterr().err
