@@ -69,7 +69,8 @@ def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> s
     is_single = len(present) == len(values) and _distinct(column, present) == 1
     if is_single and (sample.is_whole or sample.is_constant(column.name)):
         return "constant"
-    if len(values) < FEWEST_VALUES or len(present) < _NEARLY_ALL * len(values):
+    nearly_all = _NEARLY_ALL * len(values)
+    if len(values) < FEWEST_VALUES or len(present) < nearly_all:
         return None
     if column.meaning in ("int", "float"):
         numbers = column.numbers(values)
@@ -77,9 +78,7 @@ def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> s
         numbers = spelled_numbers(column.tokens(values))
     else:
         return None
-    if (np.floor(numbers) < numbers).any() or _distinct(column, present) < _NEARLY_ALL * len(
-        values
-    ):
+    if (np.floor(numbers) < numbers).any() or _distinct(column, present) < nearly_all:
         return None
     labels = coding(sample.rows) if coding else None
     labels = labels and (labels[0], labels[1] & ~np.isnan(numbers))
