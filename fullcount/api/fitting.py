@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fullcount.api.fitted import MODEL_FOLDER, Model, Training
-from fullcount.api.keywords import change_paths, settings_of
+from fullcount.api.keywords import change_paths, settings_of, states_a_split
 from fullcount.api.running import run_loaded
 from fullcount.cli.split_choice import split_for
 from fullcount.errors import InputError, each_notice_once, notify
@@ -73,8 +73,7 @@ def fit_model(data: Any, keywords: Mapping[str, Any], is_judged: bool = True) ->
 
 def _choose_split(settings: dict[str, Any], config: Config) -> bool:
     """Adds a split by time or by a key where a random one would flatter, and says if it did."""
-    is_stated = settings.get("examples", {}).keys() & {"split_by", "split_by_time"}
-    if is_stated or config.examples.split_by_time or not config.ingest.shares:
+    if states_a_split(settings) or config.examples.split_by_time or not config.ingest.shares:
         return False
     if split := split_for(config):
         settings.setdefault("examples", {})[split.setting] = split.column

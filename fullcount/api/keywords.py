@@ -37,8 +37,8 @@ def settings_of(
     elif data is None:
         raise InputError("fit needs a data frame or a path, or else an `outcome`.")
     else:
-        is_stated = settings.get("examples", {}).keys() & {"split_by", "split_by_time"}
-        if has_unnamed_times(data) and not (is_stated or "tables" in settings or _INDEX in data):
+        is_open = not (states_a_split(settings) or "tables" in settings)
+        if is_open and has_unnamed_times(data) and _INDEX not in data:
             # They may split the rows. As a feature, every later frame would need such an index.
             data, transform = data.rename_axis(_INDEX), settings.setdefault("transform", {})
             transform["exclude"] = [*(transform.get("exclude") or ()), _INDEX]
@@ -55,6 +55,11 @@ def settings_of(
             write_frame(frame, path, subjects[str(path)].capitalize())
         section["path"] = files[id(frame)]
     return plain_values(settings), subjects
+
+
+def states_a_split(settings: Mapping[str, Any]) -> bool:
+    """Even None does, since it asks for a random one."""
+    return bool(settings.get("examples", {}).keys() & {"split_by", "split_by_time"})
 
 
 def sources(settings: Mapping[str, Any]) -> Iterator[tuple[str | None, dict[str, Any]]]:

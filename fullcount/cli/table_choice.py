@@ -127,7 +127,7 @@ def _time_of_later_rows(
         if time.is_deadline or (microseconds := time.microseconds) is None:
             continue
         delay = delays[time.name] = (microseconds[places] - moments)[places >= 0]
-        share = _later_share(delay[np.isfinite(delay)], moments)
+        share = _later_share(delay[np.isfinite(delay)], moment.has_clock)
         if share is None:
             continue
         # A record's last change or export may come later, but keeps step only if the row causes it.
@@ -152,9 +152,8 @@ def _time_of_later_rows(
     return first
 
 
-def _later_share(delays: np.ndarray, moments: np.ndarray) -> float | None:
+def _later_share(delays: np.ndarray, has_clock: bool) -> float | None:
     """None for a copy of the rows' own time, which may be its date or in another time zone."""
-    has_clock = np.nansum(moments % MICROSECONDS_A_DAY) > 0
     if has_clock and len(np.unique(delays)) > _MOST_OFFSETS and np.mean(delays > 0) >= 1 - _SELDOM:
         return float(np.mean(delays > 0))
     is_copy = not (np.abs(delays) > MICROSECONDS_A_DAY).any()

@@ -86,6 +86,12 @@ class EventTime(NamedTuple):
         return self.numbers if self.is_time else _as_microseconds(self.numbers)
 
     @property
+    def has_clock(self) -> bool:
+        """Whether any is not a midnight."""
+        times = self.microseconds
+        return times is not None and bool(np.nansum(times % MICROSECONDS_A_DAY))
+
+    @property
     def is_deadline(self) -> bool:
         return bool(_DEADLINE.search(_words(self.name)))
 
@@ -146,8 +152,7 @@ def _precedes(time: EventTime, other: EventTime) -> bool:
     if not (time.is_time and other.is_time and time.follows(other)):
         return False
     delays = other.numbers - time.numbers
-    has_clock = np.nansum(time.numbers % MICROSECONDS_A_DAY)
-    is_day = np.nanmedian(delays) < MICROSECONDS_A_DAY and not has_clock
+    is_day = np.nanmedian(delays) < MICROSECONDS_A_DAY and not time.has_clock
     return not is_day and bool(np.mean(delays < 0) < 1 - _IN_ORDER)
 
 

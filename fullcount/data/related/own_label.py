@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.derived_columns import Derivation
+from fullcount.data.ingest.prescan import InputSql
 from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.related.keys import key_kind
 from fullcount.data.related.plan import TablePlan
@@ -30,10 +31,10 @@ class OwnLabelCheck:
     derivation: Derivation
     sample: Callable[[Sequence[str]], Sample]
 
-    def __call__(self, plan: TablePlan, table: Sample, is_the_input: bool) -> None:
+    def __call__(self, plan: TablePlan, table: Sample, sql: InputSql, is_the_input: bool) -> None:
         """A table in other files than the input's may still be a copy, or hold part of it."""
         derivation = Derivation.from_stored(plan.derivation, plan.key)
-        if not (seen := self._seen_labels(plan, derivation)):
+        if not (seen := self._seen_labels(plan, derivation, sql)):
             return
         known_at = table.keyed.known_at(plan)
         if is_the_input and self.time in table.formats:
@@ -49,14 +50,11 @@ class OwnLabelCheck:
                 "`delay`."
             )
 
-    def _seen_labels(self, plan: TablePlan, derivation: Derivation) -> list[str]:
+    def _seen_labels(self, plan: TablePlan, derivation: Derivation, sql: InputSql) -> list[str]:
         """The columns in use that are the label, part of it, or made from all its parts."""
         parts, sources = self.derivation.behind([self.label]), self.derivation.sources([self.label])
         columns = {feature.column for feature in plan.features if feature.column}
-        if where := plan.table.where:  # Then even a count of events tells.
-            from fullcount.data.sql import compiled  # It loads DuckDB.
-
-            columns.update(compiled(f"{plan.key}.where", where, plan.formats).columns)
+        columns.update(sql.where.columns if sql.where else ())  # Then even a count of events tells.
         return sorted(
             name
             for name in columns

@@ -7,7 +7,7 @@ gain is by how much the loss there rises without its contribution.
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -51,9 +51,13 @@ class Timeline:
 
     def matrix(self, names: Sequence[str]) -> np.ndarray:
         """These features' columns, in this order."""
-        widths = [feature.width for feature in self.feature_set.features]
-        owners = np.repeat(self.feature_set.columns, widths)
-        return self.features[:, np.concatenate([np.flatnonzero(owners == name) for name in names])]
+        return self.features[:, np.concatenate([self._columns[name] for name in names])]
+
+    @cached_property
+    def _columns(self) -> dict[str, np.ndarray]:
+        ends = np.cumsum([feature.width for feature in self.feature_set.features])
+        parts = np.split(np.arange(ends[-1]), ends[:-1])
+        return dict(zip(self.feature_set.columns, parts, strict=True))
 
 
 class _Gains(NamedTuple):

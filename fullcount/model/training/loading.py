@@ -49,6 +49,16 @@ class Loader:
         self._evaluation = units[len(self._train) :]
 
     def read(self) -> tuple[Ledger, LoadedSplits]:
+        ledger, copies = self._for_the_learner()
+        if (target := copies.train.target).classes:
+            return ledger, copies
+        if base := self._job.base_model:  # New trees must share its offset.
+            target = replace(target, offset=TreeModel.load(base).target.offset)
+        else:
+            target = replace(target, offset=offset_for(copies.train, self._job.options))
+        return ledger, LoadedSplits(*(replace(row_copy, target=target) for row_copy in copies))
+
+    def _for_the_learner(self) -> tuple[Ledger, LoadedSplits]:
         """Chooses the learner from the files' sizes first, and again from what was read."""
         options = self._job.options
         if options.streaming_problems() or options.method == "external":
@@ -181,11 +191,6 @@ class Loader:
                 file.examples = unit
         readers = [file.labels for file in files]
         target = infer_target(readers[:count], readers[count:], job.options)
-        if job.base_model and not target.classes:  # New trees must share its offset.
-            target = replace(target, offset=TreeModel.load(job.base_model).target.offset)
-        elif not target.classes:
-            train = RowCopy(files[:count], features.width, target)
-            target = replace(target, offset=offset_for(train, job.options))
         splits = files[:count], [file for file in holdout if file.all_rows], files[count:]
         return ledger, LoadedSplits(*(RowCopy(split, features.width, target) for split in splits))
 

@@ -103,7 +103,8 @@ def propose(
             planning.note_days(plan, rows, time)
             planning.check_hidden_dates(plan, sample)
             if not outcome and settings.label in formats:
-                check_own_label(plan, sample, _is_the_input(inspector, plan, examples))
+                sql = inspector.readers[plan.key].sql
+                check_own_label(plan, sample, sql, _is_the_input(inspector, plan, examples))
         tables.append(plan)
     planning.refuse_clashes(tables, formats)
     stored = derivation.stored_form(joining)
