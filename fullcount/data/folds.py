@@ -57,7 +57,7 @@ class Folding:
             starts = latest.get("starts") or [latest["key"]]
             return cls((), time, starts, latest.get("ends", starts))
         if details.get("copies_together"):
-            return cls(sorted(details["readings"]))
+            return cls(sorted(details["readings"].keys() - details.get("row_ids", ())))
         return cls([details["split_by"]] if "split_by" in details else ())
 
     @property

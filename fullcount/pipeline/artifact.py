@@ -85,7 +85,8 @@ class Artifact:
         shown = "metrics", "constant", "leaks", "tables" if "tables" in details else "time_split"
         self.custom |= {key: json.dumps(details[key]) for key in shown if key in details}
         if "split_hash_version" in details and "readings" in details:
-            self.custom["readings_digest"] = digest_of(details["readings"])
+            hashed = details["readings"].keys() - details.get("row_ids", ())
+            self.custom["readings_digest"] = digest_of({n: details["readings"][n] for n in hashed})
         if "splits" in details:
             self.declared["split_names"] = json.dumps(details["splits"])
             self.custom["file_format"] = _FILE_FORMATS[details["format"]]

@@ -2,11 +2,16 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from fullcount import InputError, Parallelism, ReadOptions
+from fullcount.data.examples import open_examples
+from fullcount.data.folds import Folding
+from fullcount.data.ingest.row_ids import CopySketch, share_of_copies
 from fullcount.data.ingest.run import ingest
 from fullcount.data.ingest.settings import IngestSettings
+from fullcount.engine.kernels.hashing import hash_rows
 
 SHARES = {"train": 2, "eval": 1}
 
@@ -44,14 +49,60 @@ def test_copies_that_chance_cannot_explain_stay_in_one_split(tmp_path, kind, shu
     assert train.merge(held_out).empty and 0.15 < len(held_out) / len(train) < 1
 
 
+IDS = {
+    "a row number": lambda n: {"row": np.arange(n)},
+    "a code": lambda n: {"ticket": [f"T-{at * 7919 % 10007:x}" for at in range(n)]},
+    "an id and a time": lambda n: {
+        "id": np.arange(n) + 10**12,
+        "sent": pd.Timestamp("2024-01-01") + pd.to_timedelta(np.arange(n), "min"),
+    },
+}
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("ids", IDS)
+@pytest.mark.parametrize("kind", COPIED)
+def test_copies_are_split_alike_with_and_without_ids_of_their_own(tmp_path, kind, ids, shuffle):
+    table = pd.concat(COPIED[kind](measurements(1000)).values())
+    numbered = table.assign(**IDS[ids](len(table)))
+    _, plain = split(tmp_path / "plain", {"a.csv": table}, shuffle=shuffle)
+    ledger, splits = split(tmp_path / "ids", {"a.csv": numbered}, shuffle=shuffle)
+    assert ledger.total.rows_out == len(table) == sum(map(len, splits))
+    assert [sorted(rows["a"]) for rows in splits] == [sorted(rows["a"]) for rows in plain]
+    folding = Folding.of(open_examples(tmp_path / "ids" / "out").details)
+    assert folding.columns == sorted(table.columns)
+
+
+def test_copies_with_ids_of_their_own_are_found_across_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("fullcount.data.ingest.row_ids._SKETCH_ROWS", 300)
+    table = measurements(6000)
+    files = {"a.csv": table[:4000], "b.csv": table[3000:]}
+    files = {n: rows.assign(id=[f"{n}{at}" for at in rows.index]) for n, rows in files.items()}
+    _, (train, held_out) = split(tmp_path, files)
+    assert train.merge(held_out, on=list(table.columns)).empty
+
+
+def test_a_sketch_of_parts_estimates_the_share_of_copies():
+    table = measurements(40_000).sample(50_000, replace=True, random_state=0)
+    sketches = [CopySketch() for _ in range(5)]
+    numbered = pa.Table.from_pandas(table.assign(id=range(50_000)), preserve_index=False)
+    for at, batch in enumerate(numbered.to_batches(5000)):
+        sketches[at // 2].add(batch, hash_rows(batch), ())
+    assert share_of_copies(sketches) == (
+        ("id",),
+        pytest.approx(table.duplicated().mean(), abs=0.02),
+    )
+
+
+@pytest.mark.parametrize("has_id", [False, True])
 @pytest.mark.parametrize("seed", range(4))
-def test_rows_that_are_alike_by_chance_are_split_one_by_one(tmp_path, seed):
+def test_rows_that_are_alike_by_chance_are_split_one_by_one(tmp_path, seed, has_id):
     random = np.random.default_rng(seed)
     skew, width = [0.5, 0.1][seed % 2], 9 + 2 * seed
     table = pd.DataFrame(random.random((5000, width)) < skew).astype(int).add_prefix("c")
     table["twin"], table["sum"] = table["c0"] * 7, table.sum(axis=1)
     table["y"] = table["c1"] ^ (random.random(5000) < 0.1)
-    _, (train, held_out) = split(tmp_path, {"a.csv": table})
+    _, (train, held_out) = split(tmp_path, {"a.csv": table.reset_index(drop=not has_id)})
     rows = pd.concat([train.assign(split=0), held_out.assign(split=1)])
     pairs = rows.groupby(list(table.columns))["split"].agg(["size", "sum"]).query("size == 2")
     assert (pairs["sum"] == 1).mean() == pytest.approx(4 / 9, abs=0.15)

@@ -17,7 +17,7 @@ from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile, run_
 from fullcount.engine.kernels.columns import named_columns
 from fullcount.engine.kernels.hashing import hash_cells, mix
 from fullcount.engine.kernels.packing import Packer
-from fullcount.errors import InputError, notify
+from fullcount.errors import InputError
 from fullcount.storage.byte_ranges import ByteRange
 from fullcount.storage.digests import file_digest
 from fullcount.storage.paths import is_remote
@@ -26,6 +26,8 @@ from fullcount.storage.paths import is_remote
 _FEWEST_FILE_ROWS = 20
 # Copies count if they are this many times what chance gives, and this share of the rows beyond.
 _OVER_CHANCE, _LEAST_SHARE = 2, 0.005
+# Rows with their own ids may be different things. A shop's products were alike 3.5 times as often.
+OVER_CHANCE_WITH_IDS = 5
 # A table with fewer distinct rows just has few possible ones.
 _FEWEST_DISTINCT = 100
 _SAMPLE_CELLS, _SAMPLE_ROWS, _SAMPLED_BLOCKS = 4_000_000, 500_000, 4
@@ -68,13 +70,17 @@ class CopyJudge:
     blocks: Sequence[Block]
     schema: pa.Schema
     packer: Packer | None
-    derived: Collection[str]
+    unhashed: Collection[str]
     parallelism: Parallelism
     work_dir: Path
 
-    def __call__(self, copies: int) -> int:
+    @property
+    def rows(self) -> int:
+        return sum(block.rows for block in self.blocks)
+
+    def __call__(self, copies: int, over_chance: float = _OVER_CHANCE) -> int:
         """How many copies of a row stay together, given that so many rows repeat earlier ones."""
-        rows = sum(block.rows for block in self.blocks)
+        rows = self.rows
         if copies <= _LEAST_SHARE * rows or rows - copies < _FEWEST_DISTINCT:
             return 1
         most = min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(self.schema))
@@ -82,22 +88,18 @@ class CopyJudge:
         block_rows = most if rows <= most else most // len(blocks)
         size = sum(block.size for block in blocks)
         units = [_Sample("copies", blocks[0].source, size, blocks=blocks, block_rows=block_rows)]
-        work = partial(_judge, schema=self.schema, packer=self.packer, derived=self.derived)
+        work = partial(_judge, schema=self.schema, packer=self.packer, unhashed=self.unhashed)
         receipts = run_units(work, units, self.parallelism, self.work_dir, label="Judging copies")
         reconcile(units, receipts)
         sampled, by_chance, most_unlikely = receipts[0].value
         # The share of copies by chance grows with the rows, but no faster than they do.
-        if copies / rows <= _OVER_CHANCE * by_chance * rows / sampled + _LEAST_SHARE:
+        if copies / rows <= over_chance * by_chance * rows / sampled + _LEAST_SHARE:
             return 1
-        notify(
-            f"{copies:,} rows are copies of earlier ones, more than chance explains. The copies of "
-            "a row stay in one split, so that the model is not judged on rows that it learned."
-        )
         return max(_FEWEST_TOGETHER, 1 << (most_unlikely * rows // sampled).bit_length())
 
 
 def _judge(
-    unit: _Sample, schema: pa.Schema, packer: Packer | None, derived: Collection[str]
+    unit: _Sample, schema: pa.Schema, packer: Packer | None, unhashed: Collection[str]
 ) -> Receipt:
     """The value: the rows, their share of copies by chance, and the most that are not by chance."""
     parts = defaultdict[str, list[np.ndarray]](list)
@@ -105,7 +107,7 @@ def _judge(
         stored = read_block(block, packer.schema if packer else schema).slice(0, unit.block_rows)
         for batch in packer.unpack(stored, 2**25) if packer else [stored]:
             for name, column in named_columns(batch).items():
-                parts[name] += [] if name in derived else [hash_cells(column)]
+                parts[name] += [] if name in unhashed else [hash_cells(column)]
     expected, equal = chance_copies([np.concatenate(part) for part in parts.values() if part])
     expected = expected.clip(1e-9)
     share = float(np.mean(1 + np.expm1(-expected) / expected))

@@ -40,18 +40,18 @@ _EARLIER = np.dtype([("hash", np.uint64), ("copies", np.int64)])
 
 
 def split_hashes(
-    batch: pa.RecordBatch, key: str | None, derived: Collection[str] = ()
+    batch: pa.RecordBatch, key: str | None, besides: Collection[str] = ()
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's hash, and which rows have no key and so are hashed whole.
 
-    That leaves out the `derived` columns, so that adding one moves no row.
+    A whole row's hash leaves out the columns `besides`.
     """
     if key is None or key not in batch.schema.names:
-        return hash_rows(batch, derived), np.ones(batch.num_rows, bool)
+        return hash_rows(batch, besides), np.ones(batch.num_rows, bool)
     hashes = hash_keys(batch.column(key))
     keyless = hashes == 0
     if keyless.any():
-        hashes[keyless] = hash_rows(batch.filter(pa.array(keyless)), derived)
+        hashes[keyless] = hash_rows(batch.filter(pa.array(keyless)), besides)
     return hashes, keyless
 
 

@@ -18,13 +18,14 @@ from fullcount.data.column_formats import (
 )
 from fullcount.data.examples import ExamplesWriter, link_examples, open_dataset, publish_examples
 from fullcount.data.ingest.blocks import Block, BucketBlocks
-from fullcount.data.ingest.copies import CopyJudge, refuse_repeated_files
+from fullcount.data.ingest.copies import OVER_CHANCE_WITH_IDS, CopyJudge, refuse_repeated_files
 from fullcount.data.ingest.hash_split import (
     SPLIT_HASH_VERSION,
     BucketAssigner,
     assign_copies,
 )
 from fullcount.data.ingest.prescan import FILTERED, feature_schema, with_schema
+from fullcount.data.ingest.row_ids import share_of_copies
 from fullcount.data.ingest.scatter import PROFILES_SUFFIX, RECORDS, Scatter
 from fullcount.data.ingest.selection import Selection, is_selective, plan_selection
 from fullcount.data.ingest.settings import WHERE, IngestSettings
@@ -85,20 +86,9 @@ def ingest(
     scatter = _plan(inputs, options, settings, parallelism, work_dir)
     dataset, selection = scatter.dataset, scatter.selection
     groups = group_units(dataset.units, apart=lambda unit: scatter.file_splits.get(unit.source))
-    scattered = run_cached(
-        scatter,
-        groups,
-        parallelism,
-        work_dir,
-        label="Splitting",
-        needs=Needs(wide_unit=360 * 10**6),  # It holds the text, the rows and their parts.
-        decided_by=scatter.decided_by if settings.links_parts else None,
-        stays=lambda path: path.suffix != PROFILES_SUFFIX,
-    )
+    scattered = _scatter(scatter, groups, parallelism, work_dir)
     by_unit = [receipt for whole in scattered for receipt in whole.value.receipts]
     ledger = reconcile(dataset.units, by_unit) + dataset.set_aside
-    # Rows out are those in the blocks that the next job will be given, whatever the worker claims.
-    reconcile(groups, [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered])
     _check_rows(ledger, options, paths)
     if not allows_repeated_files:
         refuse_repeated_files(dataset, ledger)
@@ -107,6 +97,9 @@ def ingest(
     schema = selection.sql.schema(schema)
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
+    if row_ids := _ids_of_copies(scatter, schema, scattered, parallelism, work_dir / "ids"):
+        scatter = replace(scatter, row_ids=row_ids, folder=work_dir / "ids" / "shuffle")
+        scattered = _scatter(scatter, groups, parallelism, work_dir / "ids")
     batches, together = _final_blocks(
         scatter, schema, groups, scattered, ledger, parallelism, work_dir
     )
@@ -118,6 +111,7 @@ def ingest(
         details["split_hash_version"] = SPLIT_HASH_VERSION
     details |= {"split_by": settings.split_by} if settings.split_by else {}
     details |= {"copies_together": together} if together > 1 else {}
+    details |= {"row_ids": list(row_ids)} if row_ids else {}
     details |= {} if copies else {"readings": stored_form(formats | filled)}
     if per := settings.profile_per:
         profiles = [receipt.value.profiles for receipt in scattered]
@@ -192,6 +186,51 @@ def _plan(
     )
 
 
+def _scatter(
+    scatter: Scatter, groups: Sequence[UnitGroup], parallelism: Parallelism, work_dir: Path
+) -> list[Receipt]:
+    scattered = run_cached(
+        scatter,
+        groups,
+        parallelism,
+        work_dir,
+        label="Splitting",
+        needs=Needs(wide_unit=360 * 10**6),  # It holds the text, the rows and their parts.
+        decided_by=scatter.decided_by if scatter.settings.links_parts else None,
+        stays=lambda path: path.suffix != PROFILES_SUFFIX,
+    )
+    # Rows out are those in the blocks that the next job will be given, whatever the worker claims.
+    reconcile(groups, [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered])
+    return scattered
+
+
+def _copy_judge(
+    scatter: Scatter,
+    schema: pa.Schema,
+    scattered: Sequence[Receipt],
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> CopyJudge:
+    segments = (segment for receipt in scattered for segment in receipt.value.segments)
+    blocks = [block for segment in segments for block in segment.blocks]
+    is_packed = scatter.dataset.schema and not scatter.settings.links_parts
+    packer = scatter.packer if is_packed else None
+    return CopyJudge(blocks, schema, packer, scatter.unhashed, parallelism, work_dir)
+
+
+def _ids_of_copies(
+    scatter: Scatter,
+    schema: pa.Schema,
+    scattered: Sequence[Receipt],
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> Sequence[str]:
+    """The columns but for which more rows are copies than chance explains, if there are any."""
+    ids, share = share_of_copies([receipt.value.sketch for receipt in scattered])
+    judge = _copy_judge(replace(scatter, row_ids=ids), schema, scattered, parallelism, work_dir)
+    return ids if judge(round(share * judge.rows), OVER_CHANCE_WITH_IDS) > 1 else ()
+
+
 def _check_rows(ledger: Ledger, options: ReadOptions, paths: Sequence[str]) -> None:
     check_expected_rows(options, ledger, paths)
     if ledger.total.rows_out == 0 and (filtered := ledger.total.rows_dropped.get(FILTERED)):
@@ -217,13 +256,14 @@ def _final_blocks(
     _report_keyless(settings.split_by, sum(segment.keyless for segment in segments), ledger)
     if len(settings.shares) > 1 and not scatter.selection.time_split:
         how = scatter.assigner, settings.seed, scatter.part_schema
-        blocks = [block for segment in segments for block in segment.blocks]
-        packer = scatter.packer if scatter.dataset.schema and not settings.links_parts else None
-        judge = CopyJudge(blocks, schema, packer, settings.derive, parallelism, work_dir)
-        is_judged = not (settings.split_by or scatter.copies_records)
-        return assign_copies(
-            segments, *how, judge if is_judged else lambda _: 1, parallelism, work_dir
-        )
+        judge = _copy_judge(scatter, schema, scattered, parallelism, work_dir)
+
+        def kept_together(copies: int) -> int:
+            if (together := judge(copies) if scatter.hashes_whole_rows else 1) > 1:
+                _report_copies(copies, scatter.row_ids)
+            return together
+
+        return assign_copies(segments, *how, kept_together, parallelism, work_dir)
     batches: list[BucketBlocks] = [
         [(bucket + shift, block) for bucket, block in blocks]
         for group, receipt in zip(groups, scattered, strict=True)
@@ -278,6 +318,14 @@ def _file_counts(
         total = sum(unit.size for unit in dataset.units)
         sizes = [total * share // sum(shares) for share in shares]
     return [min(max(1, math.ceil(size / _FILE_BYTES)), _MAX_DEFAULT_FILES) for size in sizes]
+
+
+def _report_copies(copies: int, row_ids: Sequence[str]) -> None:
+    but_for = f" but for {listing(row_ids)}" if row_ids else ""
+    notify(
+        f"{copies:,} rows are copies of earlier ones{but_for}, more than chance explains. The "
+        "copies of a row stay in one split, so that no model is judged on rows that it learned."
+    )
 
 
 def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:

@@ -22,6 +22,7 @@ from fullcount.data.ingest.hash_split import (
     splits_of_rows,
 )
 from fullcount.data.ingest.prescan import Features
+from fullcount.data.ingest.row_ids import CopySketch
 from fullcount.data.ingest.selection import SPLIT_COLUMN, Selection
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.observed_formats import Observed, observe
@@ -61,6 +62,7 @@ class _Scattered:
     receipts: list[Receipt] = field(default_factory=list)
     observed: dict[str, Observed] = field(default_factory=dict)
     features: Features = field(default_factory=Features)
+    sketch: CopySketch = field(default_factory=CopySketch)
 
     @property
     def rows(self) -> int:
@@ -75,6 +77,7 @@ class Scatter:
         file_splits: The split of each input file, if the input comes already split.
         copies_records: TFRecords go to TFRecords as they are, without being encoded again.
         part_schema: With it, rows are written as finished parts, and not spilled.
+        row_ids: Columns that a row's hash leaves out, since its copies differ in them.
     """
 
     dataset: Dataset
@@ -86,6 +89,7 @@ class Scatter:
     packer: Packer
     part_schema: pa.Schema | None
     folder: Path
+    row_ids: Sequence[str] = ()
 
     def __call__(self, group: UnitGroup) -> Receipt:
         random = np.random.default_rng([self.settings.seed, zlib.crc32(group.key.encode())])
@@ -131,6 +135,7 @@ class Scatter:
                 self.file_splits.get(group.units[0].source),
                 self.assigner.shares,
                 settings.split_by,
+                self.row_ids,
             )
         return (
             self.dataset.reading(group.units),
@@ -138,6 +143,17 @@ class Scatter:
             division,
             bool(settings.profile_per),
         )
+
+    @property
+    def hashes_whole_rows(self) -> bool:
+        """Whether rows are split at random, so that their copies need to be judged."""
+        by_value = self.selection.time_split or self.settings.split_by
+        return len(self.settings.shares) > 1 and not (by_value or self.copies_records)
+
+    @property
+    def unhashed(self) -> list[str]:
+        """The derived columns are among them, so that adding one moves no row."""
+        return [*self.settings.derive, *self.row_ids]
 
     def first_split(self, group: UnitGroup) -> int:
         return by_time.first_split_in(group.key) if (by_time := self.selection.time_split) else 0
@@ -161,7 +177,7 @@ class Scatter:
             profiles: list[Profiles] = []
             for batch in group.batches(partial(self._read, result=result, profiles=profiles)):
                 observe(result.observed, batch, self.dataset.typed_text)
-                yield batch, *self._hash([batch])
+                yield batch, *self._hash([batch], result.sketch)
             if self.settings.profile_per:
                 result.profiles = self.folder / f"{group.key}{PROFILES_SUFFIX}"
                 with atomic_path(result.profiles) as path:
@@ -190,15 +206,21 @@ class Scatter:
         profiles.append(profiler.profiles())
         result.receipts.append(Receipt(unit.key, rows, rows - dropped.total(), dict(+dropped)))
 
-    def _hash(self, batches: Sequence[pa.RecordBatch]) -> tuple[np.ndarray, np.ndarray]:
+    def _hash(
+        self, batches: Sequence[pa.RecordBatch], sketch: CopySketch | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         if self.file_splits or self.selection.time_split or not batches:
             return _unhashed(sum(batch.num_rows for batch in batches))
-        key, derived = self.settings.split_by, self.settings.derive
+        derived = self.settings.derive
         # Times and UUIDs count as written, or rows would move between splits with an upgrade.
         spelled = written_times(self.dataset.formats)
         uuids = [name for name in self.dataset.uuids if name not in derived]
-        written = (uuids_as_bytes(converted(batch, spelled), uuids) for batch in batches)
-        hashed = [split_hashes(batch, key, derived) for batch in written]
+        hashed = []
+        for batch in batches:
+            written = uuids_as_bytes(converted(batch, spelled), uuids)
+            hashed.append(split_hashes(written, self.settings.split_by, self.unhashed))
+            if sketch and self.hashes_whole_rows and not self.row_ids:
+                sketch.add(written, hashed[-1][0], derived)
         hashes, keyless = map(np.concatenate, zip(*hashed, strict=True))
         return hashes, keyless
 
