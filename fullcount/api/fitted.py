@@ -15,7 +15,8 @@ from fullcount.errors import InputError, quote, require_known
 from fullcount.model.predictor import Predictor
 from fullcount.model.tree_model import MODEL_FILES, SIGNATURE_FILE, training_report
 from fullcount.pipeline.config_file import resolved
-from fullcount.storage.files import Scratch, atomic_path, copy_tree, temporary_name
+from fullcount.storage.files import Scratch, copy_tree, result_path, temporary_name
+from fullcount.storage.outputs import PAGE, SAVED_CONFIG, SAVED_CONFIG_HEADER, output_file
 from fullcount.storage.paths import StrPath, output_path
 
 MODEL_FOLDER = "model"
@@ -56,10 +57,12 @@ class Model(Predictor):
 
     def save(self, folder: StrPath) -> None:
         """Writes the model for `Predictor`, `predict` and `serve`. It replaces an earlier one."""
-        target = output_path(folder).absolute()
+        target = output_path(folder).resolve()
         present = {path.name for path in target.glob("*")}
         if target.is_file() or (present and not {SIGNATURE_FILE} <= present <= MODEL_FILES):
             raise InputError(f"{target} holds something other than a model. Name a new folder.")
+        if target == Path.cwd():
+            raise InputError(f"{target} is the working directory. Name a folder inside it.")
         new, old = temporary_name(target), temporary_name(target)
         copy_tree(self.folder, new, shutil.copyfile)
         if target.exists():
@@ -68,7 +71,8 @@ class Model(Predictor):
         shutil.rmtree(old, ignore_errors=True)
 
     def save_report(self, path: StrPath) -> None:
-        with atomic_path(output_path(path)) as temporary:
+        output_file(path := output_path(path), PAGE)
+        with result_path(path) as temporary:
             temporary.write_text(self._training.page, encoding="utf-8")
 
     def save_config(self, path: StrPath, paths: Mapping[str, StrPath] | None = None) -> None:
@@ -79,6 +83,7 @@ class Model(Predictor):
                 is written as Parquet into a folder beside the config.
         """
         path, settings = output_path(path).absolute(), copy.deepcopy(self._training.settings)
+        output_file(path, SAVED_CONFIG)
         sections = [(name or INPUT, table) for name, table in sources(settings) if "path" in table]
         by_name, moved = dict(sections), dict[str, str]()
         for name, given in (paths or {}).items():
@@ -89,18 +94,23 @@ class Model(Predictor):
                 section.pop("embed", None)  # The job's models read the files as they are then.
                 if source not in moved:
                     moved[source] = str(path.with_name(f"{path.stem}-data") / f"{name}.parquet")
-                    self._copy_frame(name, Path(source), moved[source])
+                    self._copy_frame(name, Path(source), Path(moved[source]), path.exists())
             section["path"] = moved.get(source, source)
         # A config's paths start from its own folder.
         change_paths(settings, lambda named: named.removeprefix(f"{path.parent}/"))
         text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-        with atomic_path(path) as temporary:
-            temporary.write_text(text, encoding="utf-8")
+        with result_path(path) as temporary:
+            temporary.write_text(f"{SAVED_CONFIG_HEADER}\n{text}", encoding="utf-8")
 
-    def _copy_frame(self, name: str, source: Path, target: str) -> None:
+    def _copy_frame(self, name: str, source: Path, target: Path, may_replace: bool) -> None:
         if not source.is_relative_to(self._home.path):
             raise InputError(f"A pickle keeps no training rows. Give `paths` for {quote(name)}.")
-        with atomic_path(target) as temporary:
+        if target.exists() and not may_replace:
+            raise InputError(
+                f"{target} exists and belongs to no saved config, so it is not replaced. Give the "
+                "config another name, or remove this file."
+            )
+        with result_path(target) as temporary:
             shutil.copyfile(source, temporary)
 
     def _repr_html_(self) -> str:

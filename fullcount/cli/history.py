@@ -5,7 +5,7 @@ import json
 
 from fullcount.cli import flags
 from fullcount.cli.tables import comparison_lines, lineage_lines, run_table, runs_table
-from fullcount.errors import InputError
+from fullcount.errors import InputError, notify
 from fullcount.storage.outputs import PAGE, output_file
 
 
@@ -30,6 +30,9 @@ def runs_command(args: argparse.Namespace) -> None:
         print(run_table(summaries[0]))
     else:
         in_use = history.in_use()
+        if history.is_used_from_elsewhere():
+            notify(f"The model in use was pushed to {config.push_to} from another output folder.")
+            in_use = None
         marked = in_use.run.run_id if in_use else None
         print(runs_table(summaries, differing_settings([*map(lineage, runs)]), marked))
 

@@ -26,6 +26,8 @@ from fullcount.model.target import count_dropped, usable_rows
 from fullcount.model.tree_model import unpack_transform
 
 UNKNOWN_CLASS = "unknown_class"
+# Beyond this share of such rows, the metrics of the others no longer speak for all.
+MOST_UNKNOWN = 0.01
 
 
 class Labelled(NamedTuple):

@@ -23,7 +23,7 @@ from fullcount.errors import InputError, listing, quote, require_known
 from fullcount.evaluation.drift import input_drift, prediction_drift
 from fullcount.evaluation.evaluator import EvaluationJob, evaluate, most_slices, unjudged
 from fullcount.evaluation.gate import check_thresholds
-from fullcount.evaluation.labels import Labeller, labeller_of
+from fullcount.evaluation.labels import MOST_UNKNOWN, UNKNOWN_CLASS, Labeller, labeller_of
 from fullcount.evaluation.models import TreeScorer
 from fullcount.evaluation.new_rows import Columns, NewRows
 from fullcount.evaluation.options import (
@@ -250,6 +250,15 @@ class _Monitor:
             checks, failures, notes = check_thresholds(limits, [whole, *gated_slices], None)
             result |= {"blessed": not failures, "checks": checks, "failures": failures}
             self._notes += notes
+        unknown = ledger.total.rows_dropped.get(UNKNOWN_CLASS, 0)
+        if result["checks"] and unknown > MOST_UNKNOWN * (result["rows"] + unknown):
+            description = (
+                f"{unknown:,} rows have a class that the model does not know, and the metrics "
+                "leave them out. Check how the label is written, or train on the new classes."
+            )
+            failure = {"metric": None, "slice": {}, "description": description}
+            result |= {"blessed": False, "failures": [failure, *result["failures"]]}
+            result["checks"] += 1
         if gated.needs_baseline:
             self._notes.append("The gate's max_increase and max_decrease apply only in a run.")
         return result, Counter(ledger.total.rows_dropped)

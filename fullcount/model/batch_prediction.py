@@ -1,10 +1,12 @@
 """Scores raw files into one CSV or Parquet file: a prediction for each row, in input order."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -49,6 +51,7 @@ from fullcount.storage.outputs import Kind, output_file
 from fullcount.storage.paths import Location, Paths, StrPath, output_location
 
 _SUFFIXES = (".csv", ".parquet")
+_OUTPUT_NAME = re.compile(r"(prediction|lower|upper)$|probability_|contribution_")
 # What a spreadsheet would run: a formula, or a sign before a call, a program or another sheet.
 # It skips the spaces and control characters before them.
 _FORMULA = r"(?s)^[\x00- ]*(=|[-+@].*[(|!])"
@@ -118,6 +121,7 @@ def predict(
         )
         if dataset.schema is not None:
             check_header(dataset, dataset.schema.names, predictor, [*copied, *join.further_keys])
+        _refuse_earlier_predictions(dataset)
         joined = join.run(dataset, formats, allow_unseen, parallelism, work_dir)
         scorer = predictor.for_joined_rows()
         score = _Score(
@@ -235,9 +239,25 @@ def _narrow(types: _Types, more: _Types) -> None:
 
 def _has_predictions(file: BinaryIO, _: int) -> bool:
     with suppress(OSError, pa.ArrowException):
-        return "prediction" in pq.read_schema(file).names
+        return _end_in_predictions(pq.read_schema(file).names)
     file.seek(0)
-    return b"prediction" in file.readline(2**20).strip().replace(b'"', b"").split(b",")
+    header = file.readline(2**20).strip().decode(errors="replace")
+    return _end_in_predictions(re.findall(r'(?:"[^"]*")+|[^,]+', header))
+
+
+def _end_in_predictions(names: Sequence[str]) -> bool:
+    """Not if somebody has added a column, whose work would be lost with the file."""
+    last = [*dropwhile(lambda name: name != "prediction", (name.strip('"') for name in names))]
+    return bool(last) and all(map(_OUTPUT_NAME.match, last))
+
+
+def _refuse_earlier_predictions(dataset: Dataset) -> None:
+    """With kept columns, predictions that were written beside their rows look like more rows."""
+    scored = [f for f, schema in dataset.file_schemas.items() if _end_in_predictions(schema.names)]
+    if 0 < len(scored) < len(dataset.file_schemas):
+        raise InputError(
+            f"{scored[0]} holds predictions, which would be scored as rows. Move it elsewhere."
+        )
 
 
 def _lossless_types(text: pa.Array) -> list[pa.DataType]:

@@ -1,5 +1,6 @@
 """Pushes a model together with the list of the packages that serve it, and finds it again."""
 
+import json
 import platform
 import re
 from collections.abc import Mapping
@@ -9,7 +10,13 @@ from pathlib import Path
 
 from fullcount import __version__
 from fullcount.errors import InputError
-from fullcount.model.tree_model import SIGNATURE_FILE, is_tree_model, join_plan, needs_tensorflow
+from fullcount.model.tree_model import (
+    MOVED_TABLES,
+    SIGNATURE_FILE,
+    is_tree_model,
+    join_plan,
+    needs_tensorflow,
+)
 from fullcount.model.versions import last_version, push
 from fullcount.storage import objects
 from fullcount.storage.layout import SERVING_FOLDER
@@ -17,9 +24,18 @@ from fullcount.storage.mirror import fetched
 from fullcount.storage.paths import Location, StrPath, Url, location_of
 
 
-def publish(model: Path, to: Location, name: str | None) -> Location:
-    """Returns the version that holds it. A run_fn's model is pushed as it is."""
+def publish(
+    model: Path, to: Location, name: str | None, tables: Mapping[str, str] | None = None
+) -> Location:
+    """Returns the version that holds it. A run_fn's model is pushed as it is.
+
+    `tables` says where the related tables are now, for a model that was trained before they moved.
+    """
     added = {"requirements.txt": _requirements(model)} if is_tree_model(model) else {}
+    if added and tables and (join := join_plan(model)):
+        read = (join.paths.keys() & tables) - join.embedded.keys()
+        if moved := {n: tables[n] for n in sorted(read) if tables[n] != join.paths[n]}:
+            added[MOVED_TABLES] = json.dumps(moved, indent=1) + "\n"
     return push(model, to, name, added)
 
 

@@ -51,6 +51,8 @@ _METRICS = "metrics.json"
 # An archive, because stock Pusher leaves out any saved_model.pb below the top of the folder.
 _TRANSFORM = "transform_graph.zip"
 _TABLES = "tables"
+# In a pushed version, the paths of the related tables that have moved since training.
+MOVED_TABLES = "tables.json"
 MODEL_FILES = {
     _BOOSTER,
     _SPREAD,
@@ -217,6 +219,8 @@ def _join_in(folder: Path, stored: Any) -> JoinPlan | None:
     if not stored:
         return None
     join = JoinPlan.from_stored(stored)
+    if (moved := folder / MOVED_TABLES).exists():
+        join = join.with_paths(json.loads(moved.read_bytes()))
     return join.with_paths({n: str(folder.absolute() / path) for n, path in join.embedded.items()})
 
 

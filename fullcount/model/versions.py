@@ -17,7 +17,14 @@ from fullcount.storage.client import concurrently
 from fullcount.storage.digests import folder_digests
 from fullcount.storage.files import TEMPORARY_GLOB, copy_tree, temporary_name
 from fullcount.storage.layout import SERVING_FOLDER, VERSION_NAME, serving_folder, version_numbers
-from fullcount.storage.locations import contents, discard, is_file, read_file
+from fullcount.storage.locations import (
+    contents,
+    discard,
+    is_file,
+    read_file,
+    remove_file,
+    write_file,
+)
 from fullcount.storage.locks import confirm_leases
 from fullcount.storage.mirror import address, fetched, mirrored
 from fullcount.storage.objects import create
@@ -27,6 +34,8 @@ PUSHED_VERSION = 1
 _LIST_FILE = "version.json"
 # In a store, an object here takes a version's number for good.
 _CLAIMS_FOLDER = ".claims"
+# It names a pinned version, so that runs in other output folders leave that in use too.
+_PIN_FILE = ".pinned"
 # Other servers take a folder for a model once it has this.
 SAVED_MODEL_FILE = "saved_model.pb"
 ABANDONED_SECONDS = 86_400
@@ -91,6 +100,16 @@ def is_superseded(to: Location, model: Location) -> bool:
     """Whether the last version is sure to hold another model. One with no list may not."""
     last = last_version(to)
     return bool(last and is_file(last / _LIST_FILE)) and not is_last_version(to, model)
+
+
+def set_pin(to: Location, version: Location | None) -> None:
+    write_file(to / _PIN_FILE, version.name.encode()) if version else remove_file(to / _PIN_FILE)
+
+
+def pinned_version(to: Location) -> Location | None:
+    """The last version, if it was pinned."""
+    name = read_file(to / _PIN_FILE)
+    return last if name and (last := last_version(to)) and last.name.encode() == name else None
 
 
 def require_own(to: Location, name: str | None, label: str | None = None) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from fullcount.data.ingest.settings import TIME, Backtest, EmptyPeriod
 from fullcount.engine.processes import POOL
 from fullcount.errors import InputError, notify
+from fullcount.evaluation.labels import MOST_UNKNOWN
 from fullcount.evaluation.options import NO_GATE, EvaluationOptions
 from fullcount.pipeline.artifact import Artifact, read_evaluation
 from fullcount.pipeline.config import Config, ValidationConfig
@@ -23,12 +24,12 @@ from fullcount.storage.locations import discard
 
 # The artifacts of one period, by their step and key.
 _Outputs = dict[tuple[str, str], Artifact]
+# Hidden, since it is removed whole, and a user may keep results in a folder named "backtest".
+_FOLDER = ".backtest"
 _FIRST = ("Join", "first")
 _TRAINING = ("StatisticsGen", "SchemaGen", "Transform", "Trainer")
 # The ages, in periods, at which a model is judged again. All of them would take the square's time.
 _AGES = {*range(1, 7), *(factor << power for factor in (2, 3) for power in range(2, 12))}
-# A model is not scored on classes that it never saw. Beyond this share, losses are not comparable.
-_MOST_UNSCORED = 0.01
 
 
 @caching_listings()
@@ -46,7 +47,7 @@ def backtest(config: Config, periods: int, length: str | None = None) -> dict[st
     validation = ValidationConfig(config.validation.schema)
     config = replace(config, evaluation=judging, validation=validation, push_to=None, refit=False)
     with History.locked(config, may_be_empty=True), POOL.kept(), config.placing_errors():
-        discard([folder := config.output / BACKTEST])  # What a killed one left.
+        discard([folder := config.output / _FOLDER])  # What a killed one left.
         try:
             steps = _Steps(config)
             results = list(steps.results(Backtest(n, periods, length) for n in range(periods)))
@@ -116,9 +117,7 @@ class _Steps:
         config, settings = self._config, node.settings.resolved()
         self._executions += 1
         outputs = {
-            key: [
-                Artifact(kind, str(output_folder(config.output, BACKTEST, key, self._executions)))
-            ]
+            key: [Artifact(kind, str(output_folder(config.output, _FOLDER, key, self._executions)))]
             for key, kind in settings.outputs().items()
         }
         inputs = {key: [earlier[source]] for key, source in node.inputs.items()}
@@ -132,7 +131,7 @@ def _ageing(periods: Sequence[Mapping[str, Any]], loss: str) -> Iterator[dict[st
     by_age = dict[int, list[tuple[float, ...]]]()
     for period in (period for period in periods if loss in period["metrics"]):
         for model in {**period, "age": 0}, *period["earlier_models"]:
-            if abs(unscored := period["rows"] - model["rows"]) > _MOST_UNSCORED * period["rows"]:
+            if abs(unscored := period["rows"] - model["rows"]) > MOST_UNKNOWN * period["rows"]:
                 notify(
                     f"The ageing leaves out the model of age {model['age']} on the period from "
                     f"{period['start']}: {abs(unscored):,} rows have a class that only it, or only "

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fullcount.errors import notify
-from fullcount.model.versions import is_last_version, is_superseded, last_version
+from fullcount.model.versions import is_last_version, last_version
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.cache import DIGEST_KEY
-from fullcount.pipeline.history import History, final_model, is_intact
+from fullcount.pipeline.history import History, is_intact
 from fullcount.pipeline.record import BASELINE_RUN, RunRecord
 from fullcount.pipeline.settings import EvaluatorSettings, PusherSettings, ValidatorSettings
 from fullcount.pipeline.step import Settings
@@ -46,7 +46,7 @@ def _with_model_in_use(
 ) -> WithBaseline:
     in_use, to = history.in_use(), history.config.push_to and location_of(history.config.push_to)
     # What servers have may come from another output folder, or from one that is gone.
-    if to and (in_use is None or _is_superseded(in_use.run, to)):
+    if to and (in_use is None or history.is_superseded(in_use.run)):
         return WithBaseline(settings, _last_pushed(to, run), {})
     if in_use is None:
         return WithBaseline(settings, {}, {})
@@ -66,11 +66,6 @@ def _with_model_in_use(
         return WithBaseline(settings, inputs, properties)
     fault = f"the files of run {in_use.run.run_id}'s model are missing or altered."
     return WithBaseline(replace(settings, baseline_fault=fault), {}, properties)
-
-
-def _is_superseded(run: RunRecord, to: Location) -> bool:
-    model = final_model(run)
-    return is_superseded(to, location_of(model.uri)) and is_intact(model)
 
 
 def _last_pushed(to: Location, run: RunRecord) -> dict[str, Artifact]:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fullcount.credentials import without_credentials
+from fullcount.data.related.settings import paths_of
 from fullcount.errors import InputError, LedgerError, notify, quote
 from fullcount.imports import has_extra, require_extra
 from fullcount.pipeline.artifact import MODEL_DIGEST_KEY, Artifact
@@ -94,6 +95,21 @@ class History:
         to, model = self.config.push_to, location_of(final_model(run).uri)
         return bool(to and is_last_version(location_of(to), model))
 
+    def is_superseded(self, run: RunRecord) -> bool:
+        """Whether servers are sure to have another model than the run's."""
+        from fullcount.model.versions import is_superseded
+
+        to, model = self.config.push_to, final_model(run)
+        return bool(
+            to and is_superseded(location_of(to), location_of(model.uri)) and is_intact(model)
+        )
+
+    def is_used_from_elsewhere(self) -> bool:
+        """Whether a run in another output folder has pushed since the last one here."""
+        in_use = self.in_use()
+        was_pushed = in_use and (in_use.is_promoted or "Pusher" in in_use.run.completed)
+        return bool(in_use and was_pushed and self.is_superseded(in_use.run))
+
     @property
     def runs(self) -> list[RunRecord]:
         return [run for run in self.all_runs if run.pipeline == self.config.name]
@@ -126,7 +142,12 @@ class History:
 
     def why_held_back(self, run: RunRecord) -> str | None:
         """Why the run's model is not put to use, whatever its gate says."""
+        from fullcount.model.versions import pinned_version
+
         in_use, rolled_back = self._replayed()
+        pinned = self.config.push_to and pinned_version(location_of(self.config.push_to))
+        if pinned and not ((in_use and in_use.is_pinned) or self._is_pushed(run)):
+            return f"{pinned} is pinned until `fullcount promote --release`"
         if in_use is None or (digest := _model_digest(run)) == _model_digest(in_use.run):
             return None
         if in_use.is_pinned:
@@ -235,8 +256,10 @@ def is_only_pushed(config: Config) -> bool:
     )
     if not has_runs:
         return True
-    is_pushed = bool(config.push_to and last_version(location_of(config.push_to)))
-    return is_pushed and History(config, may_be_empty=True).in_use() is None
+    if not (config.push_to and last_version(location_of(config.push_to))):
+        return False
+    history = History(config, may_be_empty=True)
+    return history.in_use() is None or history.is_used_from_elsewhere()
 
 
 def is_intact(artifact: Artifact) -> bool:
@@ -290,6 +313,7 @@ def promote(config: Config, run_id: str | None, pin: bool = False) -> tuple[str,
     ID and, if the config pushes, the version that now holds the model.
     """
     from fullcount.model.publishing import publish
+    from fullcount.model.versions import set_pin
 
     with History.locked(config) as history:
         in_use = history.in_use()
@@ -306,7 +330,9 @@ def promote(config: Config, run_id: str | None, pin: bool = False) -> tuple[str,
         version = None
         if config.push_to:
             history.save(run)  # The push alone then decides, wherever this is cut short.
-            version = publish(fetched(model.uri), location_of(config.push_to), config.name)
+            to = location_of(config.push_to)
+            version = publish(fetched(model.uri), to, config.name, paths_of(config.related))
+            set_pin(to, version if pin else None)
         step.properties["pushed_destination"], step.state = version and str(version), "complete"
         history.save(run)
         history.export()

@@ -4,7 +4,7 @@ import functools
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -66,6 +66,8 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
         done = run.completed if (run := history.find(run_id)) else {}
         for name in (name for name in graph[requested[0]].upstream if name not in done):
             raise InputError(f"{requested[0]} needs {name}, which run {run_id} has not completed.")
+        if run:
+            _check_continuation(run, requested)
         if config.push_to and "Pusher" in requested:
             # A pipeline that has run before may change its own label.
             label = None if history.latest_with("Trainer") else config.trees["label"]
@@ -122,6 +124,14 @@ def _check_before_reading(config: Config, run_id: str, pushes: bool) -> None:
         require_writable("push.to", location_of(config.push_to))
     if not _RUN_ID.fullmatch(run_id):
         raise InputError(f"Run ID {quote(run_id)} may hold only letters, digits and . : + - _")
+
+
+def _check_continuation(run: RunRecord, requested: Sequence[str]) -> None:
+    remedy = "For a new run, leave out --run-id or give another."
+    if {*requested} <= run.completed.keys():
+        notify(f"Run {run.run_id} has done this already, so nothing is run again. {remedy}")
+    elif any(out.is_removed for step in run.completed.values() for out in step.outputs.values()):
+        raise InputError(f"`fullcount clean` removed the files of run {run.run_id}. {remedy}")
 
 
 def _run_nodes(nodes: Mapping[str, Node], recorder: Recorder, cache: bool) -> None:

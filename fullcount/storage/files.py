@@ -5,6 +5,7 @@ import os
 import re
 import resource
 import shutil
+import stat
 import tempfile
 import threading
 import uuid
@@ -119,12 +120,18 @@ def _is_abandoned(claimed: Path) -> bool:
 
 @contextmanager
 def result_path(path: Path) -> Iterator[Path]:
-    """An `atomic_path` in a user's folder, from which it removes what killed commands left."""
+    """An `atomic_path` in a user's folder, from which it removes what killed commands left.
+
+    As if it were written in place, a link stays a link, and a private file stays private.
+    """
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     for left in filter(_is_abandoned, path.parent.glob(f"{_HEX_NAME}.partial.*")):
         left.unlink(missing_ok=True)
     descriptor = _claim(partial := path.with_name(f".{uuid.uuid4().hex}.partial.{path.name}"))
     try:
+        with suppress(OSError):
+            os.fchmod(descriptor, path.stat().st_mode | stat.S_IWUSR)
         yield partial
         partial.replace(path)
     finally:

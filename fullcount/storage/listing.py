@@ -133,9 +133,15 @@ def covers(name: str) -> Callable[[str], bool]:
 
 
 def would_list(path: StrPath, file: StrPath) -> bool:
-    """Whether `path` will cover a file once that is written."""
+    """Whether `path` will cover a file once that is written, be it through a link."""
     path, file = os.fspath(path), os.fspath(file)
-    file = file if is_remote(file) else os.path.abspath(file)
+    if is_remote(path) or is_remote(file):
+        return _would_list(path, file)
+    real = os.path.realpath(base := base_of(path)) + local_path(path).removeprefix(base)
+    return _would_list(path, os.path.abspath(file)) or _would_list(real, os.path.realpath(file))
+
+
+def _would_list(path: str, file: str) -> bool:
     if not covers(path)(file):
         return False
     below = Path(os.path.relpath(file, base := base_of(path)))

@@ -15,6 +15,7 @@ from fullcount.storage.objects import look_up
 from fullcount.storage.paths import Location, StrPath, Url, output_location
 from fullcount.storage.remote import RemoteReader
 
+SAVED_CONFIG_HEADER = "# Written by save_config. Remove this line to keep it from being replaced."
 _HEAD_BYTES = 2**16
 # Before and after a TFRecord's content.
 _RECORD_HEADER, _RECORD_FOOTER = 12, 4
@@ -56,6 +57,7 @@ STATISTICS = Kind("a statistics proto", _is_statistics, (".pb",))
 STATISTICS_RECORD = Kind("a TFRecord of statistics", _is_statistics_record)
 QUARANTINE = Kind("a quarantine file", _starting_with(rb'\{"version": \d+, "file": .*"cause": '))
 AIRFLOW_DAG = Kind("a compiled DAG", _starting_with(rb'"""An Airflow DAG written by `fullcount'))
+SAVED_CONFIG = Kind("a config from `save_config`", _starting_with(SAVED_CONFIG_HEADER.encode()))
 KUBEFLOW_SPEC = Kind("a compiled pipeline", _starting_with(rb"(?s)pipelineInfo:.*: fullcount-"))
 
 

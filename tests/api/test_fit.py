@@ -89,6 +89,28 @@ def test_a_model_is_saved_pickled_and_repeated_from_its_config(tmp_path):
             model.save(folder)
 
 
+def test_a_model_saves_over_nothing_but_its_own_kind(tmp_path, monkeypatch):
+    model = fullcount.fit(SHOP, "bought", trees=2)
+    Path("job-data").mkdir()
+    mine = [Path(name) for name in ("rows.csv", "mine.yaml", "job-data/input.parquet")]
+    for path in mine:
+        path.write_text("name: mine\n")
+    saves = (model.save_report, "rows.csv"), (model.save_config, "mine.yaml")
+    for save, path in *saves, (model.save_config, "job.yaml"):
+        with pytest.raises(InputError, match="not replaced"):
+            save(path)
+    assert {path.read_text() for path in mine} == {"name: mine\n"}
+    for _ in range(2):
+        model.save_config("new.yaml"), model.save_report("page")
+
+    Path("real").mkdir(), Path("link").symlink_to("real")
+    model.save("link")
+    assert Path("link").is_symlink() and trees_of(Predictor("real")) == trees_of(model)
+    monkeypatch.chdir("real")
+    with pytest.raises(InputError, match="working directory"):
+        model.save(".")
+
+
 @pytest.mark.parametrize("uri", ["sqlite:///runs.db", "sqlite:////srv/runs.db", "http://mlflow"])
 def test_a_saved_config_logs_to_the_same_database_from_any_folder(tmp_path, monkeypatch, uri):
     monkeypatch.chdir(tmp_path)

@@ -13,7 +13,7 @@ from fullcount.data.readers.dataset import Dataset
 from fullcount.features.profiles import Profile
 from fullcount.model.tree_model import training_report
 from tests.compatibility.surface import printed
-from tests.evaluation.support import changing_shop, expected_metrics, outcome
+from tests.evaluation.support import changing_shop, expected_metrics, outcome, shoppers
 from tests.features.support import configure, features, run
 
 SECTIONS = {
@@ -113,6 +113,13 @@ def test_evaluate_exits_2_only_beyond_the_gates_limits(capfd, shop):
     assert "day='2024-04-30'" in text and Path(text.split("report: ")[1].strip()).is_file()
 
 
+def test_evaluate_fails_if_a_class_is_written_otherwise(tmp_path, capfd):
+    run(tmp_path, rows := shoppers(600), trainer={"trees": 5}, push={"to": "serving"})
+    status, found, error = evaluate(capfd, [tmp_path], rows.assign(y=2 * rows.y))
+    assert (status, found["blessed"]) == (2, False) and "does not know" in error
+    assert evaluate(capfd, [tmp_path], rows.assign(y=rows.y.mask(rows.index == 0, 2)))[0] == 0
+
+
 def test_without_labels_it_ranks_the_inputs_that_drifted(capfd, shop):
     rows = LATE.drop(columns=["spent", "channel"]).assign(price=LATE.price + 1.5, town="Oslo")
     status, found, _ = evaluate(capfd, shop, rows)
@@ -169,7 +176,10 @@ def test_each_period_of_a_backtest_is_the_run_of_that_time(tmp_path, capfd):
     sections = SECTIONS | {"examples": {"split_by_time": "day", "gap": "2d"}}
     rows = changing_shop(range(30))
     config = configure(tmp_path, rows, **sections, push={"to": "serving"})
+    (notes := tmp_path / "runs/t/Backtest/notes.txt").parent.mkdir(parents=True)
+    notes.write_text("mine")
     status, found, _ = outcome(capfd, "backtest", config, "--periods", 3, "--json")
+    assert notes.read_text() == "mine"
     assert status == 0 and [p["start"][:10] for p in found["periods"]] == [
         f"2024-03-{day}" for day in (16, 21, 26)
     ]
@@ -184,7 +194,7 @@ def test_each_period_of_a_backtest_is_the_run_of_that_time(tmp_path, capfd):
             assert_metrics(period | earlier, models[number - earlier["age"]], judged)
     increases = [age["increase"] for age in found["ageing"]]
     assert 0 == increases[0] < increases[1] < increases[2]
-    assert not (tmp_path / "serving").exists() and not (tmp_path / "runs/t/Backtest").exists()
+    assert not (tmp_path / "serving").exists() and not (tmp_path / "runs/t/.backtest").exists()
     assert outcome(capfd, "runs", config)[0] == 2
     for flags in [9], [10_000, "--period=100y"], [10_000, "--period=50000d"]:
         assert "fewer --periods" in outcome(capfd, "backtest", config, "--periods", *flags)[2]

@@ -56,3 +56,45 @@ def test_a_full_disk_is_named_and_changes_nothing(config, capfd, monkeypatch):
     status, _, error = outcome(capfd, "promote", config, "--run=a")
     assert status == 1 and "serving" in error and "the disk is full" in error
     assert in_use(config) == "b"
+
+
+def test_a_pin_holds_for_other_outputs_and_without_one_their_model_is_used(config, capfd):
+    folder = config.parent
+
+    def scores(model):
+        outcome(capfd, "predict", model, folder / "data", "--to", folder / "scores.csv")
+        return (folder / "scores.csv").read_text()
+
+    assert outcome(capfd, "promote", config, "--pin")[0] == 0
+    pinned = scores(config)
+    configure(folder, None, trainer={"trees": 3}, **PUSHING)
+    status, _, notes = outcome(capfd, "run", config, "--output", folder / "scratch")
+    assert status == 0 and "is pinned" in notes and scores(folder / "serving") == pinned
+    assert outcome(capfd, "promote", config, "--release")[0] == 0
+    assert outcome(capfd, "run", config, "--output", folder / "scratch")[0] == 0
+    assert scores(config) == scores(folder / "serving") != pinned
+    _, table, notes = outcome(capfd, "runs", config)
+    assert "in use" not in table and "another output folder" in notes
+
+
+def test_a_rollback_in_a_moved_project_reads_the_tables_where_they_are_now(tmp_path, capfd):
+    rows = shoppers(300).assign(shop=[*range(30)] * 10)
+    (old := tmp_path / "old").mkdir()
+    rows.groupby("shop")["y"].mean().rename("rate").to_csv(old / "shops.csv")
+    sections = PUSHING | {"tables": {"shops": {"path": "shops.csv", "by": "shop"}}}
+    for name, trees in ("a", 5), ("b", 6):
+        run(old, rows, f"--run-id={name}", trainer={"trees": trees}, **sections)
+    expected = Predictor(old / "serving" / "1")(rows)
+    new = old.rename(tmp_path / "new")
+    assert outcome(capfd, "promote", new / "t.yaml", "--run=a")[0] == 0
+    assert (model := Predictor(new / "serving")).joiner.plan.paths and model(rows).equals(expected)
+
+
+def test_a_run_id_that_is_used_again_says_that_nothing_ran(config, capfd):
+    status, _, notes = outcome(capfd, "run", config, "--run-id=a")
+    assert status == 0 and "nothing is run again" in notes and in_use(config) == "b"
+    configure(config.parent, shoppers(200), **PUSHING)
+    assert outcome(capfd, "run", config, "--run-id=c", "--until=ExampleGen")[0] == 0
+    assert outcome(capfd, "clean", config, "--keep=0")[0] == 0
+    status, _, error = outcome(capfd, "run", config, "--run-id=c")
+    assert status == 2 and "removed the files of run c" in error

@@ -7,7 +7,8 @@ import pytest
 from fullcount import InputError, generate_statistics_from_csv
 from fullcount.cli import main
 from fullcount.storage import outputs
-from tests.features.support import configure
+from tests.evaluation.support import shoppers
+from tests.features.support import configure, run
 
 COMMANDS = {
     "a.page": ["stats", "data", "--html"],
@@ -61,3 +62,25 @@ def test_an_object_in_a_store_is_guarded_too(s3):
     assert outputs.output_file(page, outputs.PAGE) == page
     with pytest.raises(InputError, match="is not a web page"):
         outputs.output_file(rows, outputs.PAGE)
+
+
+def test_predictions_replace_only_predictions_and_are_never_read_as_rows(tmp_path, capsys):
+    run(tmp_path, rows := shoppers(300), trainer={"trees": 2})
+    (inbox := tmp_path / "inbox").mkdir()
+    rows.to_csv(inbox / "a.csv", index=False)
+
+    def predict(to, *flags):
+        status = main(["predict", str(tmp_path / "t.yaml"), str(inbox), f"--to={to}", *flags])
+        return status, capsys.readouterr().err
+
+    (reviewed := tmp_path / "reviewed.csv").write_text("id,prediction,note\n1,0,wrong\n")
+    assert "is not a file of predictions" in predict(reviewed)[1]
+    reviewed.write_text("id,prediction\n"), reviewed.chmod(0o600)
+    (link := tmp_path / "link.csv").symlink_to(reviewed)
+    assert [predict(link, "--explain")[0] for _ in range(2)] == [0, 0] and link.is_symlink()
+    assert reviewed.read_text().count("\n") == 301 and reviewed.stat().st_mode & 0o777 == 0o600
+
+    (tmp_path / "alias").symlink_to("data")
+    assert "inside input.path" in predict(tmp_path / "alias" / "scores.csv")[1]
+    assert predict(inbox / "monday.csv", *(f"--keep={name}" for name in rows))[0] == 0
+    assert "monday.csv holds predictions" in predict(inbox / "tuesday.csv")[1]
