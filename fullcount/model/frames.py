@@ -25,6 +25,7 @@ from fullcount.errors import InputError, listing, quote
 
 Columns = Mapping[str, Sequence[Any]]
 _LISTS = (list, tuple, set, np.ndarray)
+_MAP_FIELDS = ("key", "value")
 
 Outputs = Mapping[str, np.ndarray]
 _ToArrow = Callable[[np.ndarray], pa.Array]
@@ -124,7 +125,7 @@ def _with_parents(names: Collection[str]) -> set[str]:
 
 def _renamed(value: Any, respelling: Callable[..., Mapping[str, str]], parent: str = "") -> Any:
     """A row, or its part under `parent`, with only the wanted keys, as the model spells them."""
-    if isinstance(value, _LISTS):
+    if isinstance(value, _LISTS) and not _is_map_entry(value):
         return [_renamed(item, respelling, parent) for item in value]
     if not isinstance(value, Mapping):
         return value
@@ -137,19 +138,26 @@ def _respelling(wanted: Collection[str], parent: str, keys: Sequence[Any]) -> di
     return {keys[at]: name for name, at in _positions_of(keys, names).items()}
 
 
-def _nested(value: Any, name: str) -> Any:
-    """Looks up a dotted name. Returns the class KeyError if a key is absent."""
+def _nested(value: Any, name: str, absent: Any = KeyError) -> Any:
+    """Looks up a dotted name. Returns `absent` for a key that is not there."""
     if _is_missing(value):
         return None
+    if name in _MAP_FIELDS and _is_map_entry(value):
+        return value[_MAP_FIELDS.index(name)]
     if isinstance(value, _LISTS):
-        items = [_nested(item, name) for item in value]
+        items = [_nested(item, name, absent) for item in value]
         return KeyError if any(value is KeyError for value in items) else items
     if not isinstance(value, Mapping):
-        return KeyError
+        return absent
     for at in (at for at, letter in enumerate(name) if letter == "." and name not in value):
         if name[:at] in value:
-            return _nested(value[name[:at]], name[at + 1 :])
-    return value.get(name, KeyError)
+            return _nested(value[name[:at]], name[at + 1 :], absent)
+    return value.get(name, absent)
+
+
+def _is_map_entry(value: Any) -> bool:
+    """Arrow gives a map to Python as a list of pairs."""
+    return isinstance(value, tuple) and len(value) == 2 and not isinstance(value[0], Mapping)
 
 
 def arrow_column(values: Sequence[Any], column_format: ColumnFormat, name: str) -> pa.Array:
@@ -264,7 +272,7 @@ def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
         rows = data.iloc[:, list(places.values())].set_axis(list(places), axis=1)
         if not (len(rows) and places.keys() - formats.keys()):
             raise lacking([name for name in formats if name not in places])
-        return columns_of_rows(rows.to_dict("records"), formats)
+        return _fields_of(rows.to_dict("records"), formats)
     # As a Python float, a float32 would no longer be the number that was written.
     if len(data) <= _FEW_ROWS and not any(map(_is_narrow_float, data.dtypes)):
         values = data.to_numpy(object).T.tolist()
@@ -272,6 +280,21 @@ def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
     columns = {name: ranges_as_text(data.iloc[:, places[name]]) for name in formats}
     arrays = {name: _from_series(series, formats, name) for name, series in columns.items()}
     return pa.Table.from_batches([_flat(make_batch(arrays, len(data)))])
+
+
+def _fields_of(rows: Sequence[Mapping[str, Any]], names: Collection[str]) -> Columns:
+    """As in training on a frame, a key that only some dicts have is missing in the others."""
+    respelling = cache(partial(_respelling, frozenset(_with_parents(names))))
+    rows = [_renamed(row, respelling) for row in rows]
+    columns = {name: [_nested(row, name, absent=None) for row in rows] for name in names}
+    empty = (name for name in names if all(map(_is_blank, columns[name])))
+    if absent := [name for name in empty if any(_nested(row, name) is KeyError for row in rows)]:
+        raise lacking(absent)
+    return columns
+
+
+def _is_blank(value: Any) -> bool:
+    return all(map(_is_blank, value)) if isinstance(value, list) else value is None
 
 
 def _is_narrow_float(dtype: Any) -> bool:

@@ -286,3 +286,18 @@ def test_a_few_patients_are_kept_apart_and_a_few_topics_are_not(name, is_key, ca
     who = np.arange(4500) % 30
     fullcount.fit(pd.DataFrame({name: who, "x": np.arange(4500) % 7, "y": who % 2}), "y", trees=2)
     assert (f"split by '{name}'" in caplog.text) == is_key
+
+
+def test_a_frame_with_optional_keys_or_a_map_scores_as_its_table():
+    rows = [{"u": {"age": n % 9} | ({"plan": "ab"[n % 2]} if n % 3 else {})} for n in range(300)]
+    frame = pd.DataFrame(rows).assign(y=[n % 9 + 20.5 * (n % 6 == 1) for n in range(300)])
+    pairs = pa.array(
+        [[("a", n % 7), ("b", 1)] for n in range(300)], pa.map_(pa.string(), pa.int64())
+    )
+    table = pa.table(frame).append_column("m", pairs)
+    model = fullcount.fit(table, "y", trees=5)
+    assert {"u.plan", "m.value"} <= {*model.inputs}
+    frame["m"] = pairs.to_pylist()
+    assert list(model(frame)["prediction"]) == model(table)["prediction"].to_pylist()
+    with pytest.raises(InputError, match=r"lacks 'u\.plan'"):
+        model(frame.assign(u=[{"age": 1}] * 300))

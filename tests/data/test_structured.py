@@ -210,7 +210,7 @@ def test_a_bad_json_line_fails_or_is_quarantined(read, tmp_path, line, cause):
 def test_pythons_nan_and_infinity_stay_on_the_fast_path(read, tmp_path, monkeypatch):
     nan, inf = float("nan"), float("inf")
     rows = [{"x": nan, "l": [inf, None, 1], "s": 'a \\" NaN'}, {"x": -inf, "s": "Inf"}, {"x": 2}]
-    expected = {"x": [nan, -inf, 2.0], "l": [[inf, None, 1.0], None, None]}
+    expected = {"x": [None, -inf, 2.0], "l": [[inf, None, 1.0], None, None]}
     expected["s"] = [row.get("s") for row in rows]
     with monkeypatch.context() as patch:
         patch.delattr(jsonl, "_parse_each")
@@ -222,6 +222,23 @@ def test_pythons_nan_and_infinity_stay_on_the_fast_path(read, tmp_path, monkeypa
         path.write_text(f'{{"x": 1}}\n{{"x": {word}}}\n')
         with pytest.raises(InputError, match="line 2: not valid JSON"):
             read(path)
+
+
+@pytest.mark.parametrize("other", [7, "mixed, and so parsed by Python"])
+def test_a_json_row_is_read_alike_whatever_its_neighbours(read, tmp_path, small_units, other):
+    nan = float("nan")
+    kinds = [
+        {"items": [{"p": 1, "q": 2}], "plan": "a", "ok": True, "tags": ["t"], "amount": 1},
+        {"items": [], "plan": nan, "ok": nan, "tags": nan, "Amount": 2},
+        {"items": [{"q": 3}, {}], "plan": nan, "ok": False, "amount": 3},
+    ]
+    order = [0, 1, 2] * 20 + [1] * 60 + [2] * 60
+    rows = [kinds[at] | {"ref": other if n % 2 else 7} for n, at in enumerate(order)]
+    expected = {"items.p": [[1], [], [None, None]], "items.q": [[2], [], [3, None]]}
+    expected |= {"plan": ["a", None, None], "ok": [True, None, False], "amount": [1, 2, 3]}
+    expected |= {"tags": [["t"], None, None]}
+    found = read(write(tmp_path / "a", "jsonl", rows)).drop(["ref"]).to_pydict()
+    assert found == {name: [values[at] for at in order] for name, values in expected.items()}
 
 
 def test_keys_used_as_data_are_refused(read, tmp_path):
@@ -244,12 +261,14 @@ def test_lists_of_lists_are_one_list_and_get_statistics(read, tmp_path, caplog, 
     assert generate_statistics(path).datasets[0].features[0].num_stats.mean == 3
 
 
+ITEM = {"p": st.integers(0, 9), "tags": st.lists(st.integers(0, 9), max_size=2)}
 VALUES = {
     "n": st.none() | st.integers(-(2**63), 2**63 - 1),
     "x": st.floats(allow_nan=False, allow_infinity=False),
     "s": st.text(),
     "l": st.none() | st.lists(st.none() | st.integers(0, 9), max_size=3),
     "o": st.fixed_dictionaries({"b": st.booleans()}),
+    "items": st.none() | st.lists(st.fixed_dictionaries({}, optional=ITEM), max_size=3),
 }
 
 

@@ -62,6 +62,11 @@ def test_folder_values_are_typed_together_and_types_overrides(read, tmp_path):
     assert table.to_pydict() == {"n": [1, 1], "month": ["03", "12"]}
 
 
+def test_folders_that_would_be_one_number_stay_text(read, tmp_path):
+    put(tmp_path / "t", "version=3.1/a.csv", "version=3.10/a.csv")
+    assert sorted(read(tmp_path / "t")["version"].to_pylist()) == ["3.1", "3.10"]
+
+
 def test_a_folder_is_a_column_unless_every_path_spells_it_out(read, tmp_path):
     put(tmp_path / "t", *(f"year={year}/a.csv" for year in (2022, 2023, 2024)))
     years = sorted((tmp_path / "t").iterdir())

@@ -14,7 +14,7 @@ import pyarrow as pa
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.conversion import converted
 from fullcount.data.readers import streams
-from fullcount.data.readers.schemas import concatenate
+from fullcount.data.readers.schemas import coalesced, concatenate
 from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile
 from fullcount.engine.kernels.columns import cast, conform, make_batch, named_columns, with_values
 from fullcount.engine.ledger import ranges_by_size
@@ -146,6 +146,7 @@ class Dataset:
         formats: What the reader found out about its columns, beyond their types.
         partitions: For each column that is in the files' paths, a value for each file.
         file_schemas: Each file's own columns and types, where its format has them.
+        clashing_keys: Of JSON, the `name_key`s of which one row has several spellings.
         aliases: The other names that files have for a column.
         typed_text: The columns of text whose type was inferred, or that stay plain text.
         inferred: The conversions of such text, in which an odd cell becomes missing.
@@ -163,6 +164,7 @@ class Dataset:
     partitions: Mapping[str, pa.Array] = field(default_factory=dict)
     file_numbers: Mapping[str, int] = field(default_factory=dict)
     file_schemas: Mapping[str, pa.Schema] = field(default_factory=dict)
+    clashing_keys: Collection[str] | None = None
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     typed_text: Collection[str] = ()
     inferred: ColumnFormats = field(default_factory=dict)
@@ -274,7 +276,10 @@ class Dataset:
 def _renamed(batch: pa.RecordBatch, names: Mapping[str, str]) -> pa.RecordBatch:
     if not names:
         return batch
-    columns = {names.get(name, name): column for name, column in named_columns(batch).items()}
+    columns = dict[str, pa.Array]()
+    for written, column in named_columns(batch).items():
+        name = names.get(written, written)
+        columns[name] = coalesced(columns[name], column) if name in columns else column
     return make_batch(columns, batch.num_rows)
 
 

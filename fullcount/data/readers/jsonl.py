@@ -22,6 +22,12 @@ from fullcount.data.column_formats import ColumnFormat
 from fullcount.data.readers import streams
 from fullcount.data.readers.bad_rows import BadRow, UnitScan, merge_scans
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning, unit_key
+from fullcount.data.readers.json_columns import (
+    clashing_keys,
+    empty_parents,
+    with_absent_fields,
+    without_nan,
+)
 from fullcount.data.readers.schemas import common_schema, flatten, report_joined, unify, with_types
 from fullcount.data.readers.sniff import with_encoding
 from fullcount.data.readers.streams import (
@@ -186,6 +192,7 @@ def _parse_lines(lines: _Lines, exclude: Collection[str]) -> _Parsed:
     if rows and lines.kinds.max() <= _LONG_NUMBER:
         batch = _parse_with_arrow(lines, exclude, joined := set[str]())
         if batch is not None and batch.num_rows == rows:
+            batch = without_nan(batch) if lines.non_finite else batch
             large = {name: _large_kind(column) for name, column in named_columns(batch).items()}
             if lines.kinds.max() < _LONG_NUMBER or "float" not in large.values():
                 integers = {name for name, kind in large.items() if kind == "int"}
@@ -238,7 +245,7 @@ def _read_json(
         if as_written != table.schema:
             table = read(as_written)
         table.validate(full=True)
-        return flatten(single_batch(table), exclude, joined)
+        return flatten(single_batch(table), exclude, joined, keeps_lists=True)
     except (pa.ArrowException, UnicodeDecodeError, InputError):
         return None
 
@@ -326,10 +333,12 @@ def _parse_each(lines: _Lines, exclude: Collection[str]) -> _Parsed:
         name: _array([cells.get(row) for row in range(rows)]) for name, cells in columns.items()
     }
     large = {name for name, array in arrays.items() if _large_kind(array) == "int"}
-    numeric = {
-        name for name, cells in columns.items() if {int, float} & set(map(type, cells.values()))
-    }
-    return _Parsed(make_batch(arrays, rows), bad_rows, large, numeric, joined)
+    numeric = {name for name, cells in columns.items() if any(map(_is_number, cells.values()))}
+    return _Parsed(without_nan(make_batch(arrays, rows)), bad_rows, large, numeric, joined)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and value == value
 
 
 def _cells(raw: bytes, exclude: Collection[str], joined: set[str]) -> dict[str, Any]:
@@ -366,7 +375,8 @@ def _leaves(
             yield from _leaves(f"{name}.{key}", child, exclude, joined)
     elif isinstance(value, list):
         items = [dict(_leaves(name, item, exclude, joined)) for item in value]
-        for leaf in dict.fromkeys(key for item in items for key in item) or [name]:
+        whole = [name] * (not value or any(isinstance(item, dict) for item in value))
+        for leaf in dict.fromkeys([*whole, *(key for item in items for key in item)]):
             cells = [item.get(leaf) for item in items]
             if any(isinstance(inner, list) for inner in cells):
                 joined.add(leaf)
@@ -379,6 +389,8 @@ def _leaves(
 
 def _array(cells: list[Any]) -> pa.Array:
     """Numbers if every value is one and none would change; otherwise text."""
+    if not {*map(type, cells)} <= {int, float, type(None)}:
+        cells = [cell if cell == cell else None for cell in cells]  # NaN stands for a gap.
     lists = [cell if isinstance(cell, list) or cell is None else [cell] for cell in cells]
     values = [value for cell in lists for value in cell or () if value is not None]
     kinds = set(map(type, values))
@@ -402,9 +414,11 @@ class _JsonReader:
     source: Source
     exclude: Sequence[str]
     first_line: int = 1
+    joined: Sequence[str] = ()
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
-        return (parsed.batch for _, parsed in self.parse(unit))
+        for _, parsed in self.parse(unit):
+            yield with_absent_fields(parsed.batch, columns or (), self.joined)
 
     def sampling(self) -> "_JsonReader":
         return replace(self, source=self.source.sampling())
@@ -429,6 +443,7 @@ class _JsonScan(UnitScan):
     large_integers: set[str] = field(default_factory=set)
     numeric: set[str] = field(default_factory=set)
     joined: set[str] = field(default_factory=set)
+    clashing_keys: set[str] = field(default_factory=set)
     values: int = 0
 
 
@@ -444,27 +459,32 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     by_file = defaultdict(list)
     for source, scan in scans:
         by_file[source].append(scan.schema)
-    file_schemas = {source: unify(schemas) for source, schemas in by_file.items()}
+    parents = empty_parents(unify(scan.schema for _, scan in scans))
+    file_schemas = {
+        source: pa.schema(f for f in unify(schemas) if f.name not in parents)
+        for source, schemas in by_file.items()
+    }
     schema = common_schema(file_schemas)
     rows, values = (sum(getattr(s, count) for _, s in scans) for count in ("rows", "values"))
     if cause := _beyond_limits(schema, rows, values):
         raise InputError(f"{sources[0].path} and others: {cause}.")
     large = {name for _, scan in scans for name in scan.large_integers}
     lossy = [f.name for f in schema if f.name in large and value_type(f.type) == pa.float64()]
-    schema = with_types(_without_empty_parents(schema), dict.fromkeys(lossy, "string"), ())
+    schema = with_types(schema, dict.fromkeys(lossy, "string"), ())
     numeric = {name for _, scan in scans for name in scan.numeric} - set(planning.options.types)
-    report_joined({name for _, scan in scans for name in scan.joined})
+    joined = sorted({name for _, scan in scans for name in scan.joined})
+    report_joined({*joined} - parents)
     counted, lines = [], Counter[str]()
     for unit, (source, scan) in zip(units, scans, strict=True):
-        reader = replace(_reader_of(unit), first_line=lines[source] + 1)
+        reader = replace(_reader_of(unit), first_line=lines[source] + 1, joined=joined)
         counted.append(replace(unit, rows=scan.rows, reader=reader))
         lines[source] += scan.places
     # Numbers that became text have a point, whatever mark the text beside them has.
     mixed = (f.name for f in schema if f.name in numeric and value_type(f.type) == pa.string())
     formats = dict.fromkeys(mixed, ColumnFormat(decimal=None))
-    return Dataset(
-        "jsonl", counted, schema, set_aside, quarantine, formats, file_schemas=file_schemas
-    )
+    clashing = {key for _, scan in scans for key in scan.clashing_keys}
+    dataset = Dataset("jsonl", counted, schema, set_aside, quarantine, formats)
+    return replace(dataset, file_schemas=file_schemas, clashing_keys=clashing)
 
 
 def _reader_of(unit: InputUnit) -> _JsonReader:
@@ -508,6 +528,7 @@ def _scan(unit: InputUnit, planning: Planning) -> Receipt:
             scan.large_integers |= parsed.large_integers
             scan.numeric |= parsed.numeric
             scan.joined |= parsed.joined
+            scan.clashing_keys |= clashing_keys(parsed.batch)
             scan.values += sum(len(column) - column.null_count for column in parsed.batch.columns)
             if not scan.fault and (cause := _beyond_limits(scan.schema, scan.rows, scan.values)):
                 scan.reject([BadRow(0, cause, fatal=True)], None)
@@ -531,9 +552,3 @@ def _beyond_limits(schema: pa.Schema, rows: int, values: int) -> str | None:
             "need. Write such keys as values, or name their parent in `exclude`"
         )
     return None
-
-
-def _without_empty_parents(schema: pa.Schema) -> pa.Schema:
-    """`"a": null` or `"a": []` is no column of its own when other rows show that `a` has fields."""
-    parents = {name[:at] for name in schema.names for at, char in enumerate(name) if char == "."}
-    return pa.schema(f for f in schema if f.name not in parents or value_type(f.type) != pa.null())

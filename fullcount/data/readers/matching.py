@@ -18,13 +18,13 @@ from fullcount.errors import InputError, listing, notify, quote
 
 
 def with_names_matched(dataset: Dataset, wanted: Collection[str]) -> Dataset:
-    """Names that are alike are one column, unless a file has both.
+    """Names that are alike are one column, unless a file has both or, in JSON, a row has.
 
     The column takes the `wanted` spelling, which a setting or a model has, or else the first.
     """
     if (schema := dataset.schema) is None:
         return dataset
-    columns = _names_by_column(schema.names, dataset.file_schemas.values(), wanted)
+    columns = _names_by_column(schema.names, dataset, wanted)
     if not (aliases := {name: olds for name, olds in columns.items() if olds != [name]}):
         return dataset
     kinds = {
@@ -42,20 +42,26 @@ def with_names_matched(dataset: Dataset, wanted: Collection[str]) -> Dataset:
 
 
 def _names_by_column(
-    names: Sequence[str], files: Collection[pa.Schema], wanted: Collection[str]
+    names: Sequence[str], dataset: Dataset, wanted: Collection[str]
 ) -> dict[str, list[str]]:
     alike, columns = defaultdict(list), dict[str, list[str]]()
     for name in names:
         alike[name_key(name)].append(name)
     for name in names:
         spellings = alike[name_key(name)]
-        if len(spellings) == 1 or any(len({*spellings} & {*file.names}) > 1 for file in files):
+        if len(spellings) == 1 or _are_apart(spellings, dataset):
             columns[name] = [name]
         elif name == spellings[0]:
             columns[next((other for other in spellings if other in wanted), name)] = spellings
             notify(f"Reading {listing(spellings)} as one column.")
     asked = renames(columns, wanted)
     return {asked.get(name, name): spellings for name, spellings in columns.items()}
+
+
+def _are_apart(spellings: Sequence[str], dataset: Dataset) -> bool:
+    if dataset.clashing_keys is not None:
+        return name_key(spellings[0]) in dataset.clashing_keys
+    return any(len({*spellings} & {*file.names}) > 1 for file in dataset.file_schemas.values())
 
 
 def with_zones_matched(dataset: Dataset, declared: Collection[str]) -> Dataset:

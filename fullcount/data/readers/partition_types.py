@@ -21,13 +21,20 @@ _TYPES = {
 }
 
 
+def are_versions(values: pa.Array) -> bool:
+    """Whether some folders, such as 3.1 and 3.10, would be the same number."""
+    texts = map(str, values.unique().to_pylist())
+    fractions = [text for text in texts if re.fullmatch(r"\d+\.\d+", text)]
+    return len(set(map(float, fractions))) < len(fractions)
+
+
 def typed(values: Sequence[str | None], key: str) -> pa.Array:
     """Folders' values in the narrowest type that holds them all."""
     text = pa.array(values, pa.string())
     # DuckDB writes a missing value as NULL, which only beside other words can be a word.
-    distinct = {value for value in values if value not in (None, "NULL")}
-    for pattern, column_format in _TYPES.items() if distinct else ():
-        if all(re.fullmatch(pattern, str(value)) for value in distinct):
+    distinct = {str(value) for value in values if value not in (None, "NULL")}
+    for pattern, column_format in _TYPES.items() if distinct and not are_versions(text) else ():
+        if all(re.fullmatch(pattern, value) for value in distinct):
             with suppress(InputError):  # Such as a number beyond 64 bits.
                 return read_as(text, column_format, key)
     return text

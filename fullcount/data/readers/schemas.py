@@ -146,18 +146,28 @@ def concatenate(batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
     return single_batch(pa.Table.from_batches(batches).combine_chunks())
 
 
+def coalesced(first: pa.Array, second: pa.Array) -> pa.Array:
+    """The values of `first` or, where it has none, of `second`."""
+    kind, rows = widen(first.type, second.type), np.arange(len(first))
+    both = pa.concat_arrays([cast(column, kind) for column in (first, second)])
+    return both.take(np.where(validity(first), rows, len(first) + rows))
+
+
 def flatten(
-    batch: pa.RecordBatch, exclude: Collection[str] = (), joined: set[str] | None = None
+    batch: pa.RecordBatch,
+    exclude: Collection[str] = (),
+    joined: set[str] | None = None,
+    keeps_lists: bool = False,
 ) -> pa.RecordBatch:
     """Turns nested fields into columns named `parent.child`, and decodes dictionaries.
 
-    A row's lists of lists become one list. `joined` receives the names of such columns.
+    A row's lists of lists become one list. `joined` receives the names of such columns. With
+    `keeps_lists`, a list of structs also gives a column of its own name, with a null for each.
     """
+    joined = set() if joined is None else joined
     columns: dict[str, pa.Array] = {}
     for parent, column in zip(batch.schema.names, batch.columns, strict=True):
-        for name, leaf in _leaves(
-            parent, column, exclude, set() if joined is None else joined, depth=1
-        ):
+        for name, leaf in _leaves(parent, column, exclude, joined, keeps_lists, depth=1):
             if name in columns:
                 raise InputError(f"two columns are named {quote(name)}. Rename one.")
             columns[name] = leaf
@@ -199,7 +209,12 @@ def _durations(parts: Iterable[np.ndarray], valid: np.ndarray) -> pa.Array:
 
 
 def _leaves(
-    name: str, column: pa.Array, exclude: Collection[str], joined: set[str], depth: int
+    name: str,
+    column: pa.Array,
+    exclude: Collection[str],
+    joined: set[str],
+    keeps_lists: bool,
+    depth: int,
 ) -> Iterator[tuple[str, pa.Array]]:
     kind = column.type
     if depth > streams.MAX_NESTING:
@@ -211,19 +226,23 @@ def _leaves(
     elif isinstance(kind, pa.BaseExtensionType):
         is_json = kind.extension_name == "arrow.json"  # Bytes, as pyarrow 10 reads it.
         storage = column.storage.cast(pa.binary()) if is_json else column.storage
-        yield from _leaves(name, storage, exclude, joined, depth)
+        yield from _leaves(name, storage, exclude, joined, keeps_lists, depth)
     elif types.is_dictionary(kind):
-        yield from _leaves(name, column.dictionary_decode(), exclude, joined, depth)
+        yield from _leaves(name, column.dictionary_decode(), exclude, joined, keeps_lists, depth)
     elif types.is_struct(kind):
         for field, child in zip(kind, column.flatten(), strict=True):
-            yield from _leaves(f"{name}.{field.name}", child, exclude, joined, depth + 1)
+            yield from _leaves(
+                f"{name}.{field.name}", child, exclude, joined, keeps_lists, depth + 1
+            )
     elif types.is_map(kind):
         offsets = column.offsets.to_numpy() if len(column) else np.zeros(1, np.int64)
         entries = list_array(offsets, column.values, validity(column))
-        yield from _leaves(name, entries, exclude, joined, depth)
+        yield from _leaves(name, entries, exclude, joined, keeps_lists, depth)
     elif is_list(kind) or _family(kind).endswith("list_view"):
         lengths, values = list_parts(column) if is_list(kind) else _list_view_parts(column)
-        for leaf_name, leaf in _leaves(name, values, exclude, joined, depth + 1):
+        if keeps_lists and types.is_struct(values.type):
+            yield name, list_array(offsets_of(lengths), pa.nulls(len(values)), validity(column))
+        for leaf_name, leaf in _leaves(name, values, exclude, joined, keeps_lists, depth + 1):
             offsets = offsets_of(lengths)
             if is_list(leaf.type):
                 joined.add(leaf_name)

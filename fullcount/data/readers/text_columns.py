@@ -15,6 +15,7 @@ import pyarrow as pa
 from fullcount.data.cell_tally import ORDERS, Tally, meaning_of
 from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat
 from fullcount.data.readers.dataset import Dataset, Planning, UnitGroup, group_units
+from fullcount.data.readers.partition_types import are_versions
 from fullcount.data.shapes import with_plain_digits
 from fullcount.data.type_inference import Hints, Inferred, infer
 from fullcount.engine import Ledger, OddCells, Receipt, map_in_order
@@ -30,7 +31,8 @@ _Tallies = Mapping[str, Tally]
 def with_text_typed(dataset: Dataset, planning: Planning, is_sample: bool) -> Dataset:
     """With `is_sample`, rows that were not read may yet show the order of dates."""
     options, schema = planning.options, dataset.schema or ()
-    settled = {*options.types, *dataset.conversions}
+    versions = (name for name, values in dataset.partitions.items() if are_versions(values))
+    settled = {*options.types, *dataset.conversions, *versions}
     names = [field.name for field in schema if is_text(field.type) and field.name not in settled]
     nulls = DEFAULT_NULLS if options.null_values is None else tuple(options.null_values)
     candidates = _candidates(dataset, names, nulls)
