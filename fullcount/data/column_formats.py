@@ -36,6 +36,7 @@ class ColumnFormat:
         is_utc: The times are instants, and not only what a clock showed.
         zone: Whose clock gives the calendar parts: a zone's name, an offset, PLAIN or WRITTEN.
             None, as in a model from before version 0.2, reads every time in UTC.
+        scale: The digits after the point, of numbers that were stored as decimals.
         amount_unit: What the numbers were written with, such as "$", "%" or "kg".
         decimal: The mark of numbers written as text. None if training's files differed.
         nulls: The words that mean missing. None is the default ones, or for a string no word.
@@ -58,6 +59,7 @@ class ColumnFormat:
     unit: str | None = None
     is_utc: bool = False
     zone: str | None = None
+    scale: int | None = None
     amount_unit: str | None = None
     decimal: str | None = "."
     nulls: Sequence[str] | None = None
@@ -100,7 +102,8 @@ class ColumnFormat:
         }
         name = next((name for name, fits in names.items() if fits), "string")
         zone = getattr(kind, "tz", None)
-        column_format = replace(self, type=name, unit=unit_of(kind), is_utc=bool(zone))
+        scale = kind.scale if name == "float" and types.is_decimal(kind) else None
+        column_format = replace(self, type=name, unit=unit_of(kind), is_utc=bool(zone), scale=scale)
         if name not in ("date", "time"):
             return column_format
         return replace(column_format, zone=UTC if zone and is_utc_name(zone) else zone or PLAIN)
@@ -205,6 +208,8 @@ def common_formats(spans: Sequence[ColumnFormats]) -> dict[str, ColumnFormat]:
         changes: Any = {flag: any(getattr(other, flag) for other in same_column) for flag in flags}
         if any(other.width != latest.width for other in same_column):
             changes["width"] = None
+        if latest.type == "int" and any(other.type == "float" for other in same_column):
+            changes["type"] = "float"
         common[name] = replace(_with_common_meaning(latest, same_column), **changes)
     return common
 

@@ -178,7 +178,7 @@ class Derivation:
             column = shortest_doubles(column)
         values, zone = self._typed(name, column), column_format.zone
         if not column_format.is_utc or zone in (None, UTC) or name in self.lists:
-            return Operand(values)
+            return Operand(values, scale=None if name in self.lists else self.formats[name].scale)
         return Operand(values, zone, wall_clock(single_values(column, name), column_format, name))
 
     def _typed(self, name: str, column: pa.Array) -> pa.Array:

@@ -24,7 +24,7 @@ from fullcount.engine.kernels.columns import (
     value_type,
     with_values,
 )
-from fullcount.errors import InputError, quote
+from fullcount.errors import InputError, listing, quote
 
 _WHEN_A_VALUE_FAILS = "Inside TRY(...), a value that fails is missing instead."
 _WHEN_TYPES_DIFFER = "Check the types of its columns, and CAST where they differ."
@@ -47,11 +47,15 @@ _RESULTS = {
 
 
 class Operand(NamedTuple):
-    """A column. For times in a `zone` other than UTC, `clock` has what the clock there showed."""
+    """A column. For times in a `zone` other than UTC, `clock` has what the clock there showed.
+
+    With a `scale`, its doubles stand for decimals.
+    """
 
     values: pa.Array
     zone: str | None = None
     clock: pa.Array | None = None
+    scale: int | None = None
 
 
 class _Query(NamedTuple):
@@ -72,16 +76,16 @@ def evaluate(
     Args:
         is_plain: Leaves both to DuckDB inside the expression, as an older model expects.
     """
-    inputs, zones = {}, {}
+    inputs, zones, scales = {}, {}, {}
     for name in expression.columns:
-        values, zone, clock = operands[name]
+        values, zone, clock, scales[name] = operands[name]
         inputs[name] = values if is_plain and is_list(values.type) else _without_nan(values)
         if zone and clock is not None:
             zones[name] = zone
             ticks = (times.view(pa.int64()) for times in (clock, values))
             inputs[offset_column(name)] = pc.subtract(*ticks)
     table = pa.table(inputs or {"row": pa.nulls(rows, pa.int8())})
-    query = _query(expression, table.schema, tuple(zones.items()), is_plain)
+    query = _query(expression, table.schema, tuple(zones.items()), tuple(scales.items()), is_plain)
     run = functools.partial(_run, expression.key, query)
     result = within_memory(run, expression.key, expression.sql, table)
     values, *clocks = single_batch(result).columns
@@ -92,10 +96,21 @@ def evaluate(
 
 
 def _run(key: str, query: _Query, table: pa.Table) -> pa.Table:
-    with session(key, _WHEN_A_VALUE_FAILS) as connection:
+    with session(key, _remedy(_WHEN_A_VALUE_FAILS, table.schema)) as connection:
         selected = f"{query.sql} AS v" + (f", {query.clock} AS clock" if query.clock else "")
         stored = query.stored + (", clock" if query.clock else "")
         return _relation(connection, table).project(selected).project(stored).to_arrow_table()
+
+
+def _remedy(usual: str, schema: pa.Schema) -> str:
+    """A cast would not bring back text such as Yes or 2024-01, and TRY would only hide that."""
+    typed = [f.name for f in schema if f.type in (pa.bool_(), pa.date32())]
+    if not typed:
+        return usual
+    return (
+        f"Text such as Yes or 2024-01 is read as a boolean or a date. To take {listing(typed)} as "
+        f"written, make it a `string` in `types`. {usual}"
+    )
 
 
 def aggregate(
@@ -149,16 +164,20 @@ def whole_decimals(digits: pa.Array, name: str) -> pa.Array:
 
 @functools.lru_cache(maxsize=4096)
 def _query(
-    expression: Expression, schema: pa.Schema, zones: tuple[tuple[str, str], ...], is_plain: bool
+    expression: Expression,
+    schema: pa.Schema,
+    zones: tuple[tuple[str, str], ...],
+    scales: tuple[tuple[str, int | None], ...],
+    is_plain: bool,
 ) -> _Query:
     """What an expression means depends on its columns' types."""
     no_rows = pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
-    with session(expression.key, _WHEN_TYPES_DIFFER) as connection:
+    with session(expression.key, _remedy(_WHEN_TYPES_DIFFER, schema)) as connection:
         inputs, sql = _relation(connection, no_rows), expression.sql
         sql_type = str(inputs.project(f"{sql} AS v").types[0])  # So that an error is in its words.
         if is_plain:
             return _Query(sql, *_stored_as(expression.key, sql_type))
-        rewriter = Rewriter(expression.key, inputs, dict(zones))
+        rewriter = Rewriter(expression.key, inputs, dict(zones), dict(scales))
         sql = rewriter.rewritten(sql)
         sql_type = str(inputs.project(f"{sql} AS v").types[0])
     query = _Query(sql, *_stored_as(expression.key, sql_type))

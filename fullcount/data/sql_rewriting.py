@@ -1,7 +1,8 @@
 """Rewrites an expression where DuckDB's meaning is not ours.
 
 DuckDB ranks NaN above every number, where we take it for null. And it has one time zone for all
-values, where each of our times has the clock of its own column or row.
+values, where each of our times has the clock of its own column or row. Decimals reach it as
+doubles, in which 0.1 + 0.2 is not 0.3.
 """
 
 import re
@@ -29,6 +30,11 @@ _CALENDAR_FUNCTIONS = {
 }
 # A part or a format that is about the instant, or that says which zone it is in.
 _OF_THE_INSTANT = re.compile(r"'(?i:epoch|timezone\w*)'|%[zZ]")
+_WITHIN_A_DAY = re.compile(r"(?i)'(h|hrs?|hours?|m|min\w*|s|\w*sec\w*|[mu]s|epoch)'")
+_DAY_INTERVALS = ("to_days", "to_weeks", "to_months", "to_quarters", "to_years", "to_decades")
+_DAYS_AS_TEXT = re.compile(r"(?i)CAST\('( *-?\d+ *(day|week|month|year)s?)+' AS \W?INTERVAL\W?\)")
+# DuckDB's decimals have 38 digits, so these leave 20 before the point.
+_MOST_DECIMALS = 18
 _PLAIN_TIME = re.compile(r"DATE|TIME(STAMP)?(_\w+)?")
 
 
@@ -47,23 +53,39 @@ class _Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Rewriter:
-    """For the setting `key`. `inputs` is a relation. `zones` has its times that are not UTC's."""
+    """For the setting `key`. `inputs` is a relation. `zones` has its times that are not UTC's.
+
+    `scales` has those of its columns that stand for decimals.
+    """
 
     key: str
     inputs: Any
     zones: Mapping[str, str]
+    scales: Mapping[str, int | None]
 
     def rewritten(self, sql: str) -> str:
         tree = parsed_expression(sql)
         if self.zones:
             for place in reversed(list(_places(tree))):
+                self._add_days_by_the_clock(place)
                 self._read_clocks(place)
+        if any(self.scales.values()):
+            for place in reversed(list(_places(tree))):
+                self._use_decimals(place)
         self._make_nan_null(tree)
         return sql_of(tree, self.key)
 
     def zoned_columns(self, tree: Node) -> list[str]:
-        names = (node["column_names"][0] for node in nodes(tree) if node["class"] == "COLUMN_REF")
-        return [name for name in dict.fromkeys(names) if name in self.zones]
+        """Those that the value comes from, and not those of a condition or an interval."""
+        if tree["class"] == "COLUMN_REF":
+            return [name for name in tree["column_names"][:1] if name in self.zones]
+        names: list[str] = []
+        for child in child_nodes(tree):
+            if (found := self.zoned_columns(child)) and ZONED in (
+                self._type_of(child, ()) or ZONED
+            ):
+                names += found
+        return list(dict.fromkeys(names))
 
     def clock(self, time: Node) -> str:
         """What the clock showed at a zoned time: that of the column which it is, or comes from."""
@@ -71,10 +93,10 @@ class Rewriter:
         clocks = {}
         for name in columns:
             zone, offset = self.zones[name], _quoted(offset_column(name))
-            if time["class"] == "COLUMN_REF" or zone == WRITTEN or offset_in(zone) is not None:
+            if time["class"] == "COLUMN_REF" or _is_offset(zone):
                 clocks[name] = f"make_timestamp(epoch_us({sql}) + {offset})"
             else:  # It may lie beyond a change of the clocks.
-                clocks[name] = "timezone('{}', {})".format(zone.replace("'", "''"), sql)
+                clocks[name] = f"timezone({_literal(zone)}, {sql})"
         if len(columns) == 1:
             return clocks[columns[0]]
         cases = " ".join(f"WHEN {_quoted(name)} THEN {clocks[name]}" for name in columns)
@@ -91,7 +113,9 @@ class Rewriter:
         ]
         if not zoned:
             return
-        if _function_of(node) in _CALENDAR_FUNCTIONS:
+        if _function_of(node) in ("date_diff", "datediff"):  # It counts the midnights between.
+            wants_clock = not _WITHIN_A_DAY.search(sql_of(operands[0], self.key))
+        elif _function_of(node) in _CALENDAR_FUNCTIONS:
             constants = (operand for operand in operands if not _reads_columns(operand))
             wants_clock = not any(_OF_THE_INSTANT.search(sql_of(c, self.key)) for c in constants)
         else:
@@ -99,6 +123,36 @@ class Rewriter:
             wants_clock = any(_PLAIN_TIME.fullmatch(self._type_of(n, place.calls)) for n in beside)
         for operand in zoned if wants_clock else ():
             _replace(operand, self.clock(operand))
+
+    def _add_days_by_the_clock(self, place: _Place) -> None:
+        """A month after the evening of 29 February is the evening of 29 March, in any zone."""
+        sign = {"+": "+", "-": "-", "date_add": "+"}.get(_function_of(place.node))
+        if not sign or len(operands := child_nodes(place.node)) != 2:
+            return
+        time, interval = operands[::-1] if _is_whole_days(operands[0], self.key) else operands
+        if not (_is_whole_days(interval, self.key) and (columns := self.zoned_columns(time))):
+            return
+        if self._type_of(place.node, place.calls) != ZONED:
+            return
+        sql, clock = sql_of(time, self.key), self.clock(time)
+        moved, start = f"({clock} {sign} ({sql_of(interval, self.key)}))", clock
+        zone, *others = {self.zones[name] for name in columns}
+        if not (others or _is_offset(zone)):
+            moved, start = f"timezone({_literal(zone)}, {moved})", sql
+        _replace(place.node, f"({sql}) + to_microseconds(epoch_us({moved}) - epoch_us({start}))")
+
+    def _use_decimals(self, place: _Place) -> None:
+        """A product has the decimals of both factors. With too many it is left to doubles."""
+        node = place.node
+        if node["class"] == "COLUMN_REF":
+            if 0 < (scale := self.scales.get(node["column_names"][0]) or 0) <= _MOST_DECIMALS:
+                _replace(node, f"{sql_of(node, self.key)}::VARCHAR::DECIMAL(38, {scale})")
+        elif _function_of(node) == "*":
+            types = (self._type_of(factor, place.calls) for factor in child_nodes(node))
+            scales = (re.findall(r"DECIMAL\(\d+, ?(\d+)", sql_type) for sql_type in types)
+            if sum(int(scale) for found in scales for scale in found) > _MOST_DECIMALS:
+                for factor in child_nodes(node):
+                    _replace(factor, f"({sql_of(factor, self.key)})::DOUBLE")
 
     def _make_nan_null(self, tree: Node) -> None:
         caught, floats = list[tuple[Node, bool]](), set[int]()
@@ -159,6 +213,21 @@ def _is_lambda(node: Node, call: Node) -> bool:
 
 def _function_of(node: Node | None) -> str:
     return node.get("function_name", "").lower() if node else ""
+
+
+def _is_offset(zone: str) -> bool:
+    return zone == WRITTEN or offset_in(zone) is not None
+
+
+def _is_whole_days(node: Node, key: str) -> bool:
+    """Whether it is an interval that is written in days or longer units."""
+    if node["class"] == "CAST" and not _reads_columns(node):
+        return bool(_DAYS_AS_TEXT.fullmatch(sql_of(node, key)))
+    return _function_of(node) in _DAY_INTERVALS
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
 
 
 def _reads_columns(tree: Node) -> bool:

@@ -5,6 +5,7 @@ import math
 import operator
 import random
 from dataclasses import replace
+from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -133,6 +134,28 @@ def test_a_float32_is_scored_as_it_was_written(tmp_path, trained_on):
         assert list(Predictor(model)(new.to_pandas())["prediction"]) == [1, 0]
 
 
+@pytest.mark.parametrize("scale", [2, 9, 18])
+def test_decimals_add_up_exactly_in_training_and_scoring(tmp_path, scale):
+    cents = np.random.default_rng(scale).integers(0, 10**6, (2, 400))
+    amounts = {"paid": cents[0], "credit": cents[1], "total": cents.sum(0) + np.arange(400) % 2}
+    amounts = {name: [Decimal(int(n)) / 100 for n in values] for name, values in amounts.items()}
+    table = pa.table({n: pa.array(v, pa.decimal128(38, scale)) for n, v in amounts.items()})
+    derive = {"sum": "paid + credit", "even": "sum >= total", "y": "total - paid - credit = 0"}
+    derive |= {"power": "paid * paid * paid * paid * paid"}
+    features = {"even": "number", "*": "ignore"}
+    summary = run(tmp_path, table, input={"derive": derive}, features=features)
+    result = frame(summary)
+    assert list(result.y) == list(result.even) == list(result.paid + result.credit == result.total)
+    assert list(result.power) == pytest.approx(list(result.paid.astype(float) ** 5))
+    rows = pd.DataFrame(amounts).astype(float)
+    assert list(Predictor(summary["model"])(rows)["prediction"]) == [True, False] * 200
+
+
+def test_an_error_says_how_to_keep_text_that_was_read_as_another_type():
+    with pytest.raises(InputError, match="To take 'churn' as written, make it a `string`"):
+        derived("lower(churn) = 'yes'", churn=[True])
+
+
 def test_sql_that_another_duckdb_ran_is_refused():
     stored = derivation_of(pa.record_batch([pa.array([1])], ["n"]), {"v": "n % 2"}).stored_form()
     with pytest.raises(InputError, match="run by DuckDB 0"):
@@ -161,6 +184,10 @@ def later(time, hours):
     return (time.astimezone(dt.timezone.utc) + dt.timedelta(hours=hours)).astimezone(time.tzinfo)
 
 
+def next_month(time):
+    return (pd.Timestamp(time.date()) + pd.DateOffset(months=1)).date()
+
+
 # Of two zoned times. Python takes the difference of two in one zone by their clocks.
 CALENDAR = {
     "hour(a)": lambda a, b: a.hour,
@@ -173,6 +200,13 @@ CALENDAR = {
     "hour(moved)": lambda a, b: later(b, 5).hour,
     "hour(greatest(a, b))": lambda a, b: max(a, b).hour,
     "hour(a AT TIME ZONE 'UTC')": lambda a, b: a.utctimetuple().tm_hour,
+    "hour(CASE WHEN a IS NOT NULL THEN b END)": lambda a, b: b.hour,
+    "hour(a + (b - b))": lambda a, b: a.hour,
+    "date_diff('day', a, b)": lambda a, b: (b.date() - a.date()).days,
+    "date_diff('second', a, b)": lambda a, b: b.timestamp() - a.timestamp(),
+    "(a + INTERVAL 1 MONTH)::DATE::VARCHAR": lambda a, b: str(next_month(a)),
+    "(INTERVAL '1 month' + a)::DATE::VARCHAR": lambda a, b: str(next_month(a)),
+    "hour(a - INTERVAL 90 DAY)": lambda a, b: a.hour,
     "a < b": operator.lt,
     "a < '2024-06-01 00:00:00+00'": lambda a, b: a.timestamp() < 1717200000,
     "epoch(b - a)": lambda a, b: b.timestamp() - a.timestamp(),
