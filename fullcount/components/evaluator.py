@@ -14,7 +14,7 @@ from fullcount.components.trainer import Trainer
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, refuse, require_known
 from fullcount.evaluation.options import EvaluationOptions
-from fullcount.pipeline.settings import EvaluatorSettings
+from fullcount.pipeline.settings import ALREADY_TRANSFORMED, EvaluatorSettings
 
 _FOR_TFMA = (
     *("eval_config", "feature_slicing_spec", "fairness_indicator_thresholds"),
@@ -79,6 +79,9 @@ class Evaluator(base_beam_component.BaseBeamComponent):
         # Our Trainer has scored eval already. The step checks that those are the same rows.
         trainer: Any = getattr(model, "producer_component", None)
         has_scores = isinstance(trainer, Trainer) and trainer.trains_trees
+        is_transformed = getattr(examples, "output_key", None) == "transformed_examples"
+        if is_transformed and has_scores and "transform_graph" in trainer.inputs:
+            raise InputError(ALREADY_TRANSFORMED)
         spec = self.SPEC_CLASS(
             examples=examples,
             model=model,

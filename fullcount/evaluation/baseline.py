@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.conversion import converted
+from fullcount.engine import Receipt
+from fullcount.engine.kernels.columns import as_floats, take
 from fullcount.errors import InputError, listing, quote
 from fullcount.evaluation.comparison import TrainedRows, among_classes
 from fullcount.evaluation.default_gate import EarlierResult
-from fullcount.evaluation.labels import Labelled
+from fullcount.evaluation.labels import Labelled, Labeller
 from fullcount.evaluation.models import Model, TreeScorer
 from fullcount.features.coverage import coverage_of
 from fullcount.features.labels import class_positions
@@ -22,6 +24,8 @@ from fullcount.model.tree_model import training_report
 
 # An input is lost if this much more of it is missing or unseen than in training.
 _LOST_SHARE = 0.3
+# Of the label's deviation. A graph computes in float32.
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Baseline:
     Attributes:
         target: The new model's, with this one's own threshold and bounds, and no constant.
         trained: Given if it may have learned some of the eval rows.
+        scale, shift: They turn its amounts into the new model's.
     """
 
     model: Model
@@ -38,6 +43,8 @@ class Baseline:
     classes: int
     target: Target
     trained: TrainedRows | None = None
+    scale: float = 1.0
+    shift: float = 0.0
 
     @classmethod
     def of(cls, model: Model, baseline: Target, new: Target) -> "Baseline":
@@ -54,6 +61,20 @@ class Baseline:
             decision = {**decision, "threshold": 1 - decision["threshold"]}
         target = replace(new, decision=decision, interval=baseline.interval, constant=())
         return cls(model, places.tolist(), len(new.classes), target)
+
+    def in_units_of(self, new: Labeller, own: Labeller, sample: Labelled) -> "Baseline":
+        """A preprocessing_fn may scale the label by statistics that differ from run to run."""
+        if self.classes or not (new.graph or own.graph) or own.columns != new.columns:
+            return self
+        theirs = own(take(sample.batch, np.flatnonzero(sample.keep)), Receipt(""))
+        ours = new(take(theirs.batch, np.flatnonzero(theirs.keep)), Receipt(""))
+        then, now = (as_floats(rows.labels) for rows in (theirs, ours))
+        if len(then) != len(now) or len(set(then)) < 2 or np.array_equal(then, now):
+            return self
+        scale, shift = np.polyfit(then, now, 1)
+        if not np.allclose(scale * then + shift, now, atol=_ROUNDING * now.std()):
+            raise InputError(f"it computes the label {quote(new.label)} in another way.")
+        return replace(self, scale=float(scale), shift=float(shift))
 
     @property
     def columns(self) -> Sequence[str]:
@@ -73,6 +94,8 @@ class Baseline:
 
     def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
         scores = self.model(batch)
+        if (self.scale, self.shift) != (1, 0):
+            return scores * self.scale + self.shift
         if list(self.places) == list(range(self.classes)):
             return scores
         aligned = np.zeros((len(scores), self.classes + 1), np.float32)

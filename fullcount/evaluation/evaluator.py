@@ -18,7 +18,7 @@ from fullcount.evaluation.comparison import Pairing, TrainedRows, independent_bl
 from fullcount.evaluation.default_gate import EarlierResult, check_defaults
 from fullcount.evaluation.eval_predictions import StoredScores
 from fullcount.evaluation.gate import check_thresholds
-from fullcount.evaluation.labels import UNKNOWN_CLASS, Labelled, Labeller
+from fullcount.evaluation.labels import UNKNOWN_CLASS, Labelled, Labeller, labeller_of
 from fullcount.evaluation.metrics import BINS, MetricSpec, center_of
 from fullcount.evaluation.models import Model, TreeScorer, open_model, target_of
 from fullcount.evaluation.options import DEFAULT_GATE, EvaluationOptions
@@ -210,6 +210,9 @@ def _baseline(
         raise InputError(f"it reads {listing(absent)}, which the examples no longer have.")
     sample = _sample(job, model, parallelism, work_dir)
     baseline = Baseline.of(model, target_of(model, target.label, sample), target)
+    if isinstance(model, TreeScorer):
+        own = labeller_of(model.predictor, job.labeller.formats, work_dir / "baseline-graph")
+        baseline = baseline.in_units_of(job.labeller, replace(own, weight=None), sample)
     if not (earlier := job.baseline_examples):
         return baseline
     formats = model.predictor.formats if isinstance(model, TreeScorer) else {}

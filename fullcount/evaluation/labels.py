@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from fullcount.data.column_formats import ColumnFormats
 from fullcount.data.conversion import converted
+from fullcount.data.feature_types import BY_CODE
 from fullcount.engine import Receipt
 from fullcount.engine.kernels.columns import cast, take
 from fullcount.engine.ledger import FILTERED
@@ -112,7 +113,8 @@ class Labeller:
         if not self._transform.is_number(self.label):
             return classes
         transform = type(self._transform)(str(self.graph), unfiltered=True)
-        words = pa.record_batch([pa.array(classes)], list(transform.input_types([self.label])))
+        ((source, code),) = transform.input_types([self.label]).items()
+        words = pa.record_batch([pa.array(classes).cast(BY_CODE[code].arrow)], [source])
         return values_of(transform.apply(words, [self.label]), self.label).to_pylist()
 
 

@@ -256,7 +256,7 @@ class _Monitor:
                 f"{unknown:,} rows have a class that the model does not know, and the metrics "
                 "leave them out. Check how the label is written, or train on the new classes."
             )
-            failure = {"metric": None, "slice": {}, "description": description}
+            failure: dict[str, Any] = {"metric": None, "slice": {}, "description": description}
             result |= {"blessed": False, "failures": [failure, *result["failures"]]}
             result["checks"] += 1
         if gated.needs_baseline:

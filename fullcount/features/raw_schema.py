@@ -40,6 +40,12 @@ def _holds_one_value(feature: schema_pb2.Feature) -> bool:
     return feature.value_count.max == 1
 
 
+def of_unknown_length(schema: schema_pb2.Schema) -> list[str]:
+    """TFDV infers no length for a feature that some rows lack, even if no row has two values."""
+    features = filter(is_in_use, schema.feature)
+    return [f.name for f in features if not (f.HasField("shape") or f.HasField("value_count"))]
+
+
 def plan_formats(
     formats: ColumnFormats,
     stored: pa.Schema | None,

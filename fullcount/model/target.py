@@ -29,7 +29,7 @@ _TRUTHS = dict.fromkeys(["true", "t", "yes", "y"], "1") | dict.fromkeys(
     ["false", "f", "no", "n"], "0"
 )
 # The types of label that reach the Trainer as another.
-_STORED_AS = {"bool": int, "date": str, "time": str, "clock": str}
+_STORED_AS = {"bool": int, "int": str, "date": str, "time": str, "clock": str}
 
 
 @dataclass

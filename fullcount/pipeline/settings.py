@@ -41,6 +41,11 @@ _STATISTICS_OUTPUTS = {
     "post_transform_anomalies": "ExampleAnomalies",
 }
 
+ALREADY_TRANSFORMED = (
+    "Evaluator: these examples are transformed, and the model does that itself. Give it the raw "
+    "examples that ExampleGen wrote."
+)
+
 
 @dataclass(frozen=True)
 class ExampleGenSettings(Settings):

@@ -25,6 +25,8 @@ from fullcount.tensorflow.tf_internals import flat_structure, graph_def_of, reba
 _POLICIES = ("file", "data", "auto", "off", "hint")
 # These hand on their input's elements, so a list of files is as long after them as before.
 _ONE_FOR_ONE = ("Shuffle", "Map", "ParallelMap", "Prefetch", "Options", "Cache", "Repeat", "Assert")
+# After these, the order within an element decides which worker gets its rows.
+_SPLITTING = ("Unbatch", "Rebatch")
 # Python converts this many rows at a time and TensorFlow cuts them into batches, so that a small
 # batch size does not mean a Python call for every column of every batch.
 _CHUNK_ROWS = 4096
@@ -68,7 +70,14 @@ def shard_dataset(
         raise InputError(
             "Policy 'file' found no files behind this dataset. Use policy 'data'."
         ) from None
-    files = _Graph(sharded).fewest_files()
+    if (graph := _Graph(sharded)).counts_within_shards() and num_shards > 1:
+        if policy == "auto":
+            return _by_position(batches, num_shards, index, global_batch_size)
+        raise InputError(
+            "Under policy 'file', each worker would take or skip that many elements of its own "
+            "files. Use policy 'data', or move that step after shard_dataset."
+        )
+    files = graph.fewest_files()
     if files is None or files >= num_shards:
         return sharded
     shortage = f"{files} files cannot be shared by {num_shards} workers"
@@ -143,14 +152,29 @@ class _Graph:
                 lengths += [dimension.size for dimension in names.tensor_shape.dim[:1]]
         return min(lengths, default=None)
 
+    def counts_within_shards(self) -> bool:
+        """Whether `take` or `skip` follows a shard point. After `repeat`, they only count steps."""
+        for node in (n for n in self._nodes.values() if n.op in ("TakeDataset", "SkipDataset")):
+            before = [step for step, _ in self._upstream(node, self._nodes, set())]
+            shard_points = (step for step in before if step.op == "ShardDataset")
+            is_sharded = any(point.attr["require_non_empty"].b for point in shard_points)
+            if is_sharded and not any("Repeat" in step.op for step in before):
+                return True
+        return False
+
     def unrepeatable_step(self, in_order: bool) -> str | None:
         """A step ahead of a shard point whose order differs from worker to worker."""
         for point in self._shard_points:
-            for node, scope in self._upstream(point, self._nodes, set()):
-                if node.op.startswith("Shuffle") and "Dataset" in node.op:
-                    seeds = [scope.get(name.partition(":")[0]) for name in node.input[2:4]]
-                    if all(map(_is_zero, seeds)):
-                        return "a shuffle without a seed"
+            steps = list(self._upstream(point, self._nodes, set()))
+            splits_elements = any(node.op.startswith(_SPLITTING) for node, _ in steps)
+            for node, scope in steps:
+                if node.op.startswith(("Shuffle", "Random")) and "Dataset" in node.op:
+                    names = node.input[2:4] if node.op.startswith("Shuffle") else node.input[:2]
+                    if all(_is_zero(scope.get(name.partition(":")[0])) for name in names):
+                        return "a shuffle or a random choice without a seed"
+                is_reordering = splits_elements and node.op == "RandomShuffle"
+                if is_reordering and not (node.attr["seed"].i or node.attr["seed2"].i):
+                    return "tf.random.shuffle without a seed"
                 if "deterministic" in node.attr:
                     setting = node.attr["deterministic"].s
                     if setting == b"false" or (setting == b"default" and not in_order):

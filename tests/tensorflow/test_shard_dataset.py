@@ -130,6 +130,8 @@ def test_shuffled_files_stay_disjoint_and_complete(files, policy, seed):
         (lambda files: flat(files, shuffle=True), "data"),
         (lambda files: flat(files).shuffle(10), "data"),
         (lambda _: Dataset.range(9).shuffle(9), "auto"),
+        (lambda _: Dataset.sample_from_datasets([Dataset.range(9), Dataset.range(9, 19)]), "auto"),
+        (lambda _: Dataset.range(9).batch(4).map(tf.random.shuffle).unbatch(), "data"),
         (lambda _: Dataset.range(9).flat_map(lambda n: Dataset.range(n).shuffle(9)), "data"),
         (lambda _: Dataset.range(9).shuffle(9).shard(MARK, MARK), "hint"),
         (lambda _: Dataset.range(9).map(abs, num_parallel_calls=2, deterministic=False), "data"),
@@ -139,6 +141,16 @@ def test_an_order_that_differs_by_worker_is_refused(files, build, policy):
     tf.random.set_seed(None)
     with pytest.raises(InputError, match="repeat some rows and miss others"):
         shard_dataset(build(files), 5, 0, policy)
+
+
+def test_rows_that_take_and_skip_hold_out_stay_held_out(files):
+    for part in flat(files).take(70), flat(files).skip(70):
+        shares = [numbers(shard_dataset(part, 3, index)) for index in range(3)]
+        assert sorted(row for share in shares for row in share) == sorted(numbers(part))
+        with pytest.raises(InputError, match="take or skip"):
+            shard_dataset(part, 3, 0, "file")
+    steps = flat(files).repeat().take(2 * len(FILES_3_AND_8))
+    assert numbers(shard_dataset(steps, 5, 3)) == 2 * FILES_3_AND_8
 
 
 def test_a_global_batch_is_divided_unevenly(files):

@@ -82,17 +82,23 @@ class InputSql:
 
 @dataclass
 class Features:
-    """The type of each feature in some tf.Examples. `lists` do not always hold one value."""
+    """The type of each feature in some tf.Examples.
+
+    `lists` do not always hold one value. Of those, `long_lists` hold several in some row.
+    """
 
     kinds: dict[str, pa.DataType] = field(default_factory=dict)
     lists: set[str] = field(default_factory=set)
+    long_lists: set[str] = field(default_factory=set)
 
     def add(self, batch: pa.RecordBatch, source: str) -> None:
         with naming(source):
             merge_feature_types(self.kinds, batch.schema)
         for name, column in named_columns(batch).items():
             lengths, values = list_parts(column)
-            if lengths.max(initial=0) > 1 or len(values) != len(column) - column.null_count:
+            if lengths.max(initial=0) > 1:
+                self.long_lists.add(name)
+            if name in self.long_lists or len(values) != len(column) - column.null_count:
                 self.lists.add(name)
 
 
@@ -117,6 +123,12 @@ def with_schema(
     """Gives TFRecord input a schema, which takes a pass over all of it."""
     if dataset.schema is not None:
         return dataset
+    features = find_features(dataset, parallelism, work_dir)
+    return replace(dataset, schema=feature_schema(group_units(dataset.units), features, options))
+
+
+def find_features(dataset: Dataset, parallelism: Parallelism, work_dir: Path) -> list[Features]:
+    """Those of each group of units."""
     groups, work = group_units(dataset.units), partial(_find_features, dataset=dataset)
     receipts = run_cached(
         work,
@@ -127,7 +139,7 @@ def with_schema(
         decided_by=lambda group: dataset.reading(group.units),
     )
     reconcile(groups, receipts)
-    return replace(dataset, schema=feature_schema(groups, [r.value for r in receipts], options))
+    return [receipt.value for receipt in receipts]
 
 
 def observed_columns(

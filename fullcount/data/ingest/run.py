@@ -52,7 +52,7 @@ from fullcount.engine import (
     reconcile,
     run_units,
 )
-from fullcount.engine.kernels.columns import value_type
+from fullcount.engine.kernels.columns import is_list, value_type
 from fullcount.engine.kernels.packing import Packer
 from fullcount.engine.unit_cache import run_cached
 from fullcount.errors import InputError, listing, notify, quote, require_known
@@ -113,6 +113,8 @@ def ingest(
     details |= {"copies_together": together} if together > 1 else {}
     details |= {"row_ids": list(row_ids)} if row_ids else {}
     details |= {} if copies else {"readings": stored_form(formats | filled)}
+    if settings.format == "tfrecord" and not copies:  # Its records hold only lists.
+        details["lists"] = [field.name for field in schema if is_list(field.type)]
     if per := settings.profile_per:
         profiles = [receipt.value.profiles for receipt in scattered]
         publish_profiles(uri, per, groups, by_unit, scatter.file_splits, profiles)

@@ -4,7 +4,6 @@ import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,27 +12,26 @@ import xgboost
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormats
-from fullcount.data.manifest import read_manifest
 from fullcount.engine import Ledger, Parallelism
 from fullcount.engine import parallelism as machine
 from fullcount.engine.kernels.columns import value_type
 from fullcount.engine.processes import POOL
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
-from fullcount.features.columns import is_number, values_of
+from fullcount.features.columns import is_number
 from fullcount.features.encodings import Number
 from fullcount.features.identifiers import unnamed_indexes
 from fullcount.features.plan import Plan
 from fullcount.features.profiles import Profile, profiled_scores
-from fullcount.imports import require_extra
 from fullcount.model.explanation import describe_columns, describe_tables
 from fullcount.model.histogram_trees.losses import loss_of
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.leaks import find_leaks
 from fullcount.model.options import QUANTILE_OBJECTIVES, TreeOptions
-from fullcount.model.target import MAX_CLASSES, Target, check_task
+from fullcount.model.target import Target, check_task
 from fullcount.model.training import matrices
 from fullcount.model.training.automatic import ModelSelection
 from fullcount.model.training.calibration import HeldOut, fit_bounds, fit_decision, quantile_of
+from fullcount.model.training.class_names import with_raw_class_names
 from fullcount.model.training.constraints import (
     about_the_prediction,
     note_weighted_class,
@@ -50,11 +48,10 @@ from fullcount.model.training.scaling import label_scale_for, weight_scale_for
 from fullcount.model.training.stand_ins import with_stand_ins
 from fullcount.model.tree_inference import Trees, refuse_overflow
 from fullcount.model.tree_model import TreeModel, has_same_vocabularies, training_report
-from fullcount.statistics.files import graph_schema, is_in_use
+from fullcount.statistics.files import is_in_use
 from fullcount.storage.files import copy_tree, link_or_copy
 from fullcount.storage.layout import JUDGED_FOLDER, graph_in, plan_in, serving_folder
 
-_LONGEST_VOCABULARY_BYTES = MAX_CLASSES * 1000
 _PROFILED_ROWS, _PROFILED_CELLS = 8192, 2**22
 
 
@@ -79,7 +76,7 @@ def train_trees(
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
     ledger, copies = Loader(job, feature_set, parallelism).read()
     train, holdout, evaluation = copies
-    whole, target = train + holdout, _with_raw_class_names(train.target, job.transform_graph)
+    whole, target = train + holdout, with_raw_class_names(train.target, job.transform_graph)
     check_task(options, target)
     judged = job.judged_model and TreeModel.load(job.judged_model).target
     if judged and len(target.classes) > 2:  # The later rows may have brought a third class.
@@ -245,7 +242,7 @@ def _base_booster(job: TreeJob, feature_set: FeatureSet, train: RowCopy) -> xgbo
         ("features", base.feature_set == feature_set),
         (
             "label or classes",
-            base.target == _with_raw_class_names(train.target, job.transform_graph),
+            base.target == with_raw_class_names(train.target, job.transform_graph),
         ),
         ("vocabularies", has_same_vocabularies(job.base_model, job.transform_graph)),
     ):
@@ -326,39 +323,3 @@ def _from_field(field: pa.Field) -> Feature | None:
     if not is_number(value_type(field.type)):
         return None
     return Feature(field.name, getattr(field.type, "list_size", 1))
-
-
-def _with_raw_class_names(target: Target, transform_graph: Path | None) -> Target:
-    """`target` with each class named after the one vocabulary entry that becomes it, if any does.
-
-    The graph does not record which vocabulary made an output, so each small one is put through it.
-    """
-    if transform_graph is None or not target.classes or not isinstance(target.classes[0], int):
-        return target
-    if plan_in(transform_graph):  # It leaves the label as it is.
-        return target
-    manifest = read_manifest(transform_graph)
-    sources = manifest.details.get("output_sources", {}).get(target.label) if manifest else None
-    if not sources or len(sources) > 1 or not _is_text(transform_graph, sources[0]):
-        return target
-    require_extra("tfx", "Training behind a transform graph")
-    from fullcount.tensorflow.transform.apply import SavedTransform
-
-    transform = SavedTransform(transform_graph, unfiltered=True)
-    for path in sorted(transform_graph.glob("transform_fn/assets/*")):
-        if path.stat().st_size > _LONGEST_VOCABULARY_BYTES:
-            continue
-        words = path.read_bytes().decode(errors="replace").removesuffix("\n").split("\n")
-        try:
-            labels = transform.apply(pa.record_batch([pa.array(words)], sources), [target.label])
-        except Exception:  # The user's function may refuse another column's words in any way.
-            continue
-        indices = values_of(labels, target.label).to_pylist()
-        if indices == list(range(len(words))) and set(target.classes) <= set(indices):
-            return replace(target, classes=tuple(words[index] for index in target.classes))
-    return target
-
-
-def _is_text(transform_graph: Path, column: str) -> bool:
-    features = graph_schema(transform_graph, raw=True).feature
-    return any(f.name == column and f.type == schema_pb2.BYTES for f in features)

@@ -18,7 +18,7 @@ from fullcount.model.publishing import publish
 from fullcount.model.tree_model import join_plan
 from fullcount.model.versions import checked_listing
 from fullcount.pipeline.artifact import write_evaluation
-from fullcount.pipeline.settings import EvaluatorSettings, PusherSettings
+from fullcount.pipeline.settings import ALREADY_TRANSFORMED, EvaluatorSettings, PusherSettings
 from fullcount.pipeline.step import Execution
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import copy_tree, link_or_copy
@@ -38,10 +38,7 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
     else:
         labeller = _for_run_fn(settings, execution.input_folder("transform_graph"), splits)
     if (labeller.plan or labeller.graph) and any(s.details.get("is_transformed") for s in spans):
-        raise InputError(
-            "Evaluator: these examples are transformed, and the model does that itself. Give it "
-            "the raw examples that ExampleGen wrote."
-        )
+        raise InputError(ALREADY_TRANSFORMED)
     baseline, model_run = map(execution.input_folder, ("baseline_model", "model_run"))
     # A refit model has learned the eval rows, so the one that it was grown from stands in for it.
     if baseline and (judged := serving_folder(baseline) / JUDGED_FOLDER).is_dir():

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.data.derived_columns import Derivation
+from fullcount.data.ingest.prescan import find_features
 from fullcount.data.manifest import read_manifest
 from fullcount.data.readers.dataset import Chain
 from fullcount.data.related.plan import JoinPlan
@@ -26,7 +27,13 @@ from fullcount.features.fitting import PlanFitter
 from fullcount.features.materialize import Materializer
 from fullcount.features.plan import Plan
 from fullcount.features.profiles import stored_profiles
-from fullcount.features.raw_schema import allowing_gaps, columns_of, plan_formats, with_formats
+from fullcount.features.raw_schema import (
+    allowing_gaps,
+    columns_of,
+    of_unknown_length,
+    plan_formats,
+    with_formats,
+)
 from fullcount.features.resolve import (
     FeatureSettings,
     Unfitted,
@@ -93,6 +100,8 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     run.convert_columns()
     derivation = Derivation.from_stored(run.examples[-1].details.get("derivation"))
     raw_schema, folder = with_formats(run.schema, run.formats or {}), run.staged("transform_graph")
+    if stored is None and (with_gaps := _scalars_among(of_unknown_length(raw_schema), run)):
+        raw_schema = allowing_gaps(raw_schema, with_gaps)
     value_counts = _counts_in(statistics, run) if statistics else None
     unfitted = _resolve(run, raw_schema, derivation, value_counts)
     has_graph = _has_graph(settings, unfitted.features, derivation)
@@ -198,6 +207,18 @@ def _keep_folds(run: TransformRun, plan: Plan, folds: Path) -> list[str]:
             folds / f"{file}.npy", run.staged("transform_graph") / FOLDS_FOLDER / f"{file}.npy"
         )
     return [span.identity(split) for split in run.analysed_splits for span in run.examples]
+
+
+def _scalars_among(names: Sequence[str], run: TransformRun) -> set[str]:
+    """Of features in TFRecords. Unless ExampleGen has listed the others, that takes a pass."""
+    if all("lists" in span.details for span in run.examples):
+        return {*names}.difference(*(span.details["lists"] for span in run.examples))
+    scalars = {*names}
+    for number, dataset in enumerate(d for split in run.datasets.values() for d in split):
+        where = run.parallelism, run.work_dir / f"features-{number}"
+        for features in find_features(dataset, *where) if scalars else ():
+            scalars -= features.long_lists
+    return scalars
 
 
 def _join_of(run: TransformRun) -> JoinPlan:

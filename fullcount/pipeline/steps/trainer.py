@@ -17,7 +17,7 @@ from fullcount.data.readers.dataset import Chain
 from fullcount.engine import Ledger
 from fullcount.engine.ledger import FILTERED
 from fullcount.engine.processes import POOL, call_in_fresh_process
-from fullcount.errors import InputError
+from fullcount.errors import InputError, notify
 from fullcount.imports import require_extra
 from fullcount.pipeline.artifact import MODEL_DIGEST_KEY
 from fullcount.pipeline.settings import TrainerSettings
@@ -102,6 +102,8 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
                 encoders.append(
                     folded if examples.identity(name) in details["fitted_to"] else plain
                 )
+    if not encoders:
+        _check_against_graph(splits[0][0][0], graph)
     job = TreeJob(
         train=train,
         evaluation=evaluation,
@@ -135,6 +137,21 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
             "could not be used. Filter each output with tf.boolean_mask, or filter the input."
         )
     return train_trees(job, execution.parallelism, score_eval)
+
+
+def _check_against_graph(examples: Examples, graph: Path | None) -> None:
+    """The model applies the graph to new rows, so the examples must have been through it too."""
+    if examples.details.get("is_transformed") and not graph:
+        notify(
+            "These examples are transformed, and the Trainer has no `transform_graph`. Its model "
+            "takes only rows that are transformed already."
+        )
+    if graph and examples.formats:
+        raw = {feature.name for feature in graph_schema(graph, raw=True).feature}
+        if raw <= examples.formats.keys():
+            raise InputError(
+                "Trainer examples: these are raw. Give Transform's `transformed_examples`."
+            )
 
 
 def _groups(splits: Sequence[_Split], execution: Execution) -> "RowGroups | None":

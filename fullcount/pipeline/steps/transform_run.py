@@ -63,15 +63,16 @@ class TransformRun:
         self.datasets = {name: [span.dataset(name) for span in self.examples] for name in names}
         self.analysed_splits = analysed
         self.folding = Folding.of(self.examples[-1].details if list(analysed) == ["train"] else {})
-        self.raw_analysed = self.analysed
         span_formats = [span.formats for span in self.examples if span.formats is not None]
         formats = common_formats(span_formats)
+        self.schema = read_schema(execution.inputs["schema"][0].uri)
+        self._widen_whole_numbers(formats)
+        self.raw_analysed = self.analysed
         formats |= {} if settings.graph is False else written_times(formats)
         has_formats = len(span_formats) == len(self.examples)
         self.formats: ColumnFormats | None = for_tensors(formats) if has_formats else None
         format = settings.output_format or self.examples[-1].format
         self.format = format if settings.materialize else "parquet"  # Only statistics read it.
-        self.schema = read_schema(execution.inputs["schema"][0].uri)
         self.spans: list[_Span] = []
 
     @property
@@ -81,6 +82,17 @@ class TransformRun:
     @property
     def unlabeled(self) -> int:
         return sum(receipt.value for span in self.spans for receipt in span.receipts)
+
+    def _widen_whole_numbers(self, formats: ColumnFormats) -> None:
+        """A column may have fractions in some spans only. The schema is usually the last one's."""
+        for number, span in enumerate(self.examples):
+            whole = [name for name, column in (span.formats or {}).items() if column.type == "int"]
+            widened = {name: formats[name] for name in whole if formats[name].type == "float"}
+            for datasets in self.datasets.values() if widened else ():
+                datasets[number] = datasets[number].read_as(widened)
+            for feature in (feature for feature in self.schema.feature if feature.name in widened):
+                feature.type = schema_pb2.FLOAT
+                feature.ClearField("domain_info")
 
     def staged(self, output_key: str) -> Path:
         folder = self.work_dir / "outputs" / output_key
