@@ -5,7 +5,7 @@ A format starts from the column's Arrow type, and is completed from what all its
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import pyarrow as pa
@@ -183,9 +183,7 @@ def stored_form(formats: ColumnFormats) -> dict[str, Any]:
     usual = {field.name: field.default for field in fields(ColumnFormat) if field.name != "type"}
     return {
         name: {
-            key: v
-            for key, v in asdict(column_format).items()
-            if key not in usual or v != usual[key]
+            key: v for key, v in vars(column_format).items() if key not in usual or v != usual[key]
         }
         for name, column_format in formats.items()
     }

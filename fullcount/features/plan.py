@@ -268,8 +268,9 @@ def _damaged(folder: Path, error: Exception) -> InputError:
 
 def _stored_encoding(encoding: Encoding) -> dict[str, Any]:
     """An encoding as JSON values, without the options that have their defaults."""
-    values = asdict(encoding) | {"column": encoding.column.name}
+    values = vars(encoding) | {"column": encoding.column.name}
     options = {f.name: values[f.name] for f in fields(encoding) if values[f.name] != f.default}
+    options |= {key: asdict(options[key]) for key in ("indexing", "ranking") if key in options}
     return {"kind": type(encoding).__name__.lower(), **options}
 
 

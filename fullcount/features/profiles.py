@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -35,7 +35,7 @@ def profiled_values(column: Column, batch: pa.RecordBatch) -> Values:
 
 def stored_profiles(columns: Iterable[Column], rows: pa.RecordBatch) -> dict[str, Any]:
     return {
-        column.name: {"type": column.type, "is_list": column.is_list, "profile": asdict(profile)}
+        column.name: {"type": column.type, "is_list": column.is_list, "profile": vars(profile)}
         for column in columns
         for profile in [Profile.of(profiled_values(column, rows))]
     }

@@ -8,12 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.engine.kernels.columns import is_list, is_text, make_batch, named_columns
+from fullcount.engine.kernels.columns import is_list, is_text, make_batch
 from fullcount.engine.kernels.hashing import hash_cells, hash_rows
 
 _SKETCH_ROWS = 2048
 # Nearly every column that is no id repeats a value within this many rows.
 _FIRST_ROWS = 512
+# A wide table has its ids near an end. Looking at 1,000 columns took 5% of ExampleGen's time.
+_END_COLUMNS = 32
 _NEARLY_ALL = 0.995
 # In fewer rows, any column may happen to differ.
 _FEWEST_ROWS = 100
@@ -63,11 +65,9 @@ def share_of_copies(sketches: Sequence[CopySketch]) -> tuple[tuple[str, ...], fl
 
 
 def _ids_in(batch: pa.RecordBatch, hashes: np.ndarray, derived: Collection[str]) -> tuple[str, ...]:
-    columns = {
-        name: column
-        for name, column in named_columns(batch).items()
-        if name not in derived and not (pa.types.is_floating(column.type) or is_list(column.type))
-    }
+    fields = (f for f in batch.schema if not (pa.types.is_floating(f.type) or is_list(f.type)))
+    names = [field.name for field in fields if field.name not in derived]
+    columns = {name: batch.column(name) for name in names[:_END_COLUMNS] + names[-_END_COLUMNS:]}
     for rows in _FIRST_ROWS, len(batch):
         fewest = max(_FEWEST_ROWS, _NEARLY_ALL * _distinct(hashes[:rows]))
         columns = {

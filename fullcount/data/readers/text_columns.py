@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 
 import pyarrow as pa
 
@@ -65,8 +65,9 @@ def _candidates(dataset: Dataset, names: Sequence[str], nulls: Collection[str]) 
             samples[name].update(with_plain_digits(distinct).to_pylist())
 
     def may_be_typed(sample: set[str]) -> bool:
-        meanings = list(map(meaning_of, sample.difference(nulls, [""])))
-        return meanings.count(None) <= max(1, len(meanings) // 2)
+        values = sample.difference(nulls, [""])
+        words, most = (v for v in values if meaning_of(v) is None), max(1, len(values) // 2)
+        return len([*islice(words, most + 1)]) <= most
 
     return [name for name in names if may_be_typed(samples[name])]
 
