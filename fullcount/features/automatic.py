@@ -14,6 +14,7 @@ from fullcount.engine import Parallelism
 from fullcount.engine.kernels.columns import MAX_EXACT_FLOAT, cast, is_present
 from fullcount.engine.kernels.hash_table import count_values
 from fullcount.features.columns import DURATIONS, Column
+from fullcount.features.encodings import Age
 from fullcount.features.identifiers import may_be_codes, why_identifier
 from fullcount.features.spec import EncodingSpec
 from fullcount.features.target_encodings import LabelCoding
@@ -83,6 +84,14 @@ def why_useless(column: Column, sample: Sample, coding: LabelCoding | None) -> s
     labels = coding(sample.rows) if coding else None
     labels = labels and (labels[0], labels[1] & ~np.isnan(numbers))
     return why_identifier(column, numbers, sample.total or len(values), labels)
+
+
+def has_an_age(age: Age, rows: pa.RecordBatch) -> bool:
+    """Whether its column holds times before the rows' own. A later one may be an outcome."""
+    if any(column.is_list or column.meaning not in ("date", "time") for column in age.columns):
+        return False
+    known = (days := age.days(rows))[~np.isnan(days)]
+    return len(np.unique(known)) > 1 and np.mean(known > -1) >= _NEARLY_ALL and np.median(known) > 0
 
 
 def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[EncodingSpec]:

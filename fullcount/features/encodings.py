@@ -14,7 +14,7 @@ import pyarrow as pa
 from fullcount.data.feature_types import BY_DTYPE, FLOAT, INT
 from fullcount.data.times import PLAIN, UTC
 from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
-from fullcount.engine.kernels.columns import bucket_numbers, cast, is_present, wrapped
+from fullcount.engine.kernels.columns import as_floats, bucket_numbers, cast, is_present, wrapped
 from fullcount.errors import InputError, quote
 from fullcount.features.columns import DURATIONS, Column
 from fullcount.features.ranks import Ranking
@@ -56,6 +56,11 @@ class Encoding:
 
     column: Column
     name: str
+
+    @property
+    def columns(self) -> list[Column]:
+        """All that it reads."""
+        return [self.column]
 
     @property
     def outputs(self) -> list[Output]:
@@ -305,6 +310,28 @@ class Time(Encoding):
         return [_float32(np.where(valid, parts[part], np.nan)) for part in self.parts]
 
 
+@dataclass(frozen=True)
+class Age(Encoding):
+    """The days from an earlier time, such as a birth or a sign-up, to the row's own `moment`."""
+
+    moment: Column
+
+    @property
+    def columns(self) -> list[Column]:
+        return [self.column, self.moment]
+
+    @property
+    def outputs(self) -> list[Output]:
+        return [Output(f"{self.name}_age")]
+
+    def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
+        return [_float32(self.days(batch))]
+
+    def days(self, batch: pa.RecordBatch) -> np.ndarray:
+        then, now = (as_floats(column.times(column.values(batch)[0])) for column in self.columns)
+        return (now - then) / MICROSECONDS_A_DAY
+
+
 def parts_of(microseconds: Any) -> dict[str, Any]:
     """The calendar parts of times, by integer arithmetic that NumPy and TensorFlow do alike.
 
@@ -359,8 +386,9 @@ def _float32(numbers: np.ndarray) -> pa.Array:
 def inexpressible(encodings: Sequence[Encoding]) -> Iterator[str]:
     """A clause of a message for each encoding that a transform graph cannot express."""
     for encoding in encodings:
-        if fault := _fault(encoding, encoding.column):
-            yield f"a transform graph cannot {fault} in {quote(encoding.column.name)}"
+        for column in encoding.columns:
+            if fault := _fault(encoding, column):
+                yield f"a transform graph cannot {fault} in {quote(column.name)}"
 
 
 def graph_problems(encodings: Sequence[Encoding]) -> Iterator[str]:
@@ -372,7 +400,7 @@ def graph_problems(encodings: Sequence[Encoding]) -> Iterator[str]:
 
 
 def _fault(encoding: Encoding, column: Column) -> str | None:
-    if isinstance(encoding, Time) and not _is_iso(column):
+    if isinstance(encoding, Time | Age) and not _is_iso(column):
         return "read times that are not written as 2024-06-30 13:45:00"
     if isinstance(encoding, Number) and encoding.of_digits:
         return None

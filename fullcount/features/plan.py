@@ -17,6 +17,7 @@ from fullcount.engine.kernels.columns import make_batch
 from fullcount.errors import InputError
 from fullcount.features.columns import Column
 from fullcount.features.encodings import (
+    Age,
     Bag,
     Category,
     Encoding,
@@ -37,8 +38,9 @@ PLAN_VERSION = 2
 _PLAN_FILE = "plan.json"
 _KINDS = {
     kind.__name__.lower(): kind
-    for kind in (Kept, Number, Category, Bag, Summary, Time, LabelMean, WordScore)
+    for kind in (Kept, Number, Category, Bag, Summary, Time, Age, LabelMean, WordScore)
 }
+_COLUMN_KEYS = {"column", "moment"}
 # Caps the rows of a batch, for a plan whose outputs are far wider than its inputs.
 _CELLS_AT_ONCE = 2**23
 
@@ -71,13 +73,13 @@ class Plan:
     @cached_property
     def columns(self) -> dict[str, Column]:
         """The columns that the encodings read, derived ones included."""
-        return {encoding.column.name: encoding.column for encoding in self.encodings}
+        return {column.name: column for encoding in self.encodings for column in encoding.columns}
 
     @cached_property
     def numeric(self) -> set[str]:
         """The columns that are read as numbers or times, where a new value still has its place."""
-        ordered = (e for e in self.encodings if isinstance(e, Number | Summary | Time))
-        return {encoding.column.name for encoding in ordered}
+        ordered = (e for e in self.encodings if isinstance(e, Number | Summary | Time | Age))
+        return {column.name for encoding in ordered for column in encoding.columns}
 
     @property
     def ranked(self) -> list[Column]:
@@ -100,7 +102,11 @@ class Plan:
 
     @cached_property
     def output_sources(self) -> dict[str, list[str]]:
-        return {output.name: [e.column.name] for e in self.encodings for output in e.outputs}
+        return {
+            output.name: [column.name for column in encoding.columns]
+            for encoding in self.encodings
+            for output in encoding.outputs
+        }
 
     @property
     def indexings(self) -> list[Indexing]:
@@ -268,14 +274,15 @@ def _damaged(folder: Path, error: Exception) -> InputError:
 
 def _stored_encoding(encoding: Encoding) -> dict[str, Any]:
     """An encoding as JSON values, without the options that have their defaults."""
-    values = vars(encoding) | {"column": encoding.column.name}
+    values = {key: v.name if key in _COLUMN_KEYS else v for key, v in vars(encoding).items()}
     options = {f.name: values[f.name] for f in fields(encoding) if values[f.name] != f.default}
     options |= {key: asdict(options[key]) for key in ("indexing", "ranking") if key in options}
     return {"kind": type(encoding).__name__.lower(), **options}
 
 
 def _loaded_encoding(stored: Mapping[str, Any], columns: Mapping[str, Column]) -> Encoding:
-    values = {**stored, "column": columns[stored["column"]]}
+    values = dict(stored)
+    values.update({key: columns[stored[key]] for key in stored.keys() & _COLUMN_KEYS})
     if "indexing" in values:
         values["indexing"] = Indexing(**values["indexing"])
     if "ranking" in values:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from fullcount.data.column_formats import UNNAMED_INDEX
 from fullcount.data.derived_columns import Derivation
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
-from fullcount.features.automatic import Sample, automatic, why_useless
+from fullcount.features.automatic import Sample, automatic, has_an_age, why_useless
 from fullcount.features.columns import Column
 from fullcount.features.encodings import (
+    Age,
     Bag,
     Category,
     Encoding,
@@ -46,6 +47,7 @@ class FeatureSettings:
     Attributes:
         unused: Why some columns are no features unless `features` names them.
         amounts: The columns that are known to count or measure.
+        time: The column that splits the rows by time.
     """
 
     features: Any
@@ -54,6 +56,7 @@ class FeatureSettings:
     exclude: Sequence[str] = ()
     unused: Mapping[str, str] = field(default_factory=dict)
     amounts: Collection[str] = ()
+    time: str | None = None
 
 
 class Unfitted(NamedTuple):
@@ -139,6 +142,11 @@ def resolve_encodings(
             if encoding is not None:
                 unfitted.append(Unfitted(_named(encoding, spec, position, taken), spec))
     refuse("", problems)
+    if settings.time in auto_columns:
+        moment, spec = columns[settings.time], EncodingSpec("age", is_tentative=True)
+        for name in (name for name in auto_columns if name not in left_out):
+            if has_an_age(age := Age(columns[name], name, moment), sample.rows):
+                unfitted.append(Unfitted(_named(age, spec, 0, taken), spec))
     if all(feature.encoding.name in (settings.label, settings.weight) for feature in unfitted):
         raise InputError(f"No column is left to predict {quote(str(settings.label))} from.")
     positions = {name: position for position, name in enumerate(sorted(columns))}

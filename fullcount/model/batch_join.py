@@ -18,7 +18,7 @@ from fullcount.data.related.plan import JoinPlan
 from fullcount.data.related.settings import MOMENT
 from fullcount.engine import Parallelism
 from fullcount.errors import InputError, quote
-from fullcount.model.joining import RowKeys
+from fullcount.model.joining import RowKeys, with_moments
 from fullcount.model.predictor import Predictor
 from fullcount.storage.listing import would_list
 from fullcount.storage.paths import Location
@@ -31,6 +31,7 @@ class BatchJoin:
         features, history: The names of all the tables' features, and of those from events.
         formats: Of the input's columns that the join reads.
         further_keys: Those of them that the model itself does not need.
+        add_moments: Gives rows their outcome's moment, if features are made from it too.
     """
 
     def __init__(
@@ -56,6 +57,9 @@ class BatchJoin:
         self._keys = RowKeys(self._plan)
         self.formats = self._keys.formats
         self.further_keys = [n for n in self.formats if n not in predictor.inputs and n != MOMENT]
+        self.add_moments = None
+        if joiner and (moment_format := joiner.moment_format):
+            self.add_moments = partial(with_moments, moment_format=moment_format, at=self._at)
 
     def entities(self, parallelism: Parallelism, work_dir: Path) -> tuple[Sequence[str], list[str]]:
         """Files with a row for each entity of the outcome, and the columns that name it."""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -125,7 +125,16 @@ def predict(
         joined = join.run(dataset, formats, allow_unseen, parallelism, work_dir)
         scorer = predictor.for_joined_rows()
         score = _Score(
-            scorer, dataset, read, formats, joined, keep, options.types, work_dir, explain
+            scorer,
+            dataset,
+            read,
+            formats,
+            joined,
+            join.add_moments,
+            keep,
+            options.types,
+            work_dir,
+            explain,
         )
         needs = Needs(runs_user_code=predictor.graph is not None)
         receipts = run_units(
@@ -180,6 +189,7 @@ class _Score:
     names: Sequence[str]
     formats: ColumnFormats
     joined: Joined | None
+    add_moments: Callable[[pa.RecordBatch], pa.RecordBatch] | None
     keep: Sequence[str]
     types: Mapping[str, str]
     folder: Path
@@ -205,6 +215,7 @@ class _Score:
         with naming(source):
             plan, (inputs, odd) = self.predictor.plan, converted_or_missing(batch, self.formats)
             inputs = converted(inputs, self.predictor.formats) if self.joined else inputs
+            inputs = self.add_moments(inputs) if self.add_moments else inputs
             predictions = self.predictor.score(inputs, self.explain)
             coverage = coverage_of(plan, inputs) if plan and plan.shares else {}
             present, added = named_columns(batch), self.joined.schema.names if self.joined else ()

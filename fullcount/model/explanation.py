@@ -9,7 +9,7 @@ import numpy as np
 import xgboost
 
 from fullcount.data.related.plan import JoinPlan
-from fullcount.features.encodings import Category, Kept, Number, Time
+from fullcount.features.encodings import Age, Category, Kept, Number, Time
 from fullcount.features.plan import Plan
 from fullcount.model.target import Target, amounts_of
 from fullcount.model.training.row_copy import RowCopy, Rows
@@ -216,7 +216,7 @@ def _is_readable(plan: Plan | None, feature: str) -> bool:
     for encoding in plan.encodings if plan else ():
         if feature not in (output.name for output in encoding.outputs):
             continue
-        if isinstance(encoding, Time):
+        if isinstance(encoding, Time | Age):
             return feature != f"{encoding.name}_elapsed"
         # The Trainer turns ranks back into the column's numbers.
         is_plain = isinstance(encoding, Number) and replace(encoding, ranking=None).is_plain

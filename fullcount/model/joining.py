@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
+from datetime import datetime, timezone
 from typing import Any
 
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormats
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats
 from fullcount.data.conversion import read_as, single_values
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.frames import is_path, write_frame
@@ -44,27 +45,32 @@ class RowKeys:
         )
 
     def __call__(self, batch: pa.RecordBatch, at: int | None = None) -> pa.RecordBatch:
-        """An outcome's moment is by default `at`, or else the present."""
         batch = self._derivation.added(batch, self._columns)
-        if not self._has_default_moment:
-            return batch
-        columns = named_columns(batch)
-        given = single_values(columns.get(MOMENT, pa.nulls(len(batch))), MOMENT)
-        if (moments := read_as(given, self.formats[MOMENT], MOMENT)).null_count:
-            default = time.time_ns() // 1000 if at is None else at
-            moments = moments.fill_null(pa.scalar(default, moments.type))
-        return make_batch(columns | {MOMENT: moments}, len(batch))
+        return with_moments(batch, self.formats[MOMENT], at) if self._has_default_moment else batch
+
+
+def with_moments(
+    batch: pa.RecordBatch, moment_format: ColumnFormat, at: int | None = None
+) -> pa.RecordBatch:
+    """An outcome's moment is by default `at`, or else the present."""
+    columns = named_columns(batch)
+    given = single_values(columns.get(MOMENT, pa.nulls(len(batch))), MOMENT)
+    if (moments := read_as(given, moment_format, MOMENT)).null_count:
+        default = time.time_ns() // 1000 if at is None else at
+        moments = moments.fill_null(pa.scalar(default, moments.type))
+    return make_batch(columns | {MOMENT: moments}, len(batch))
 
 
 class Joiner:
-    """For the features among `names`. `tables` has paths or frames in place of training's.
+    """For the features among `inputs`. `tables` has paths or frames in place of training's.
 
     Attributes:
         whole: The plan with every feature, and `plan` the part that is needed.
         loaded: The tables in memory. They are read on first use.
+        moment_format: That of an outcome's moment, if features are made from it too.
     """
 
-    def __init__(self, plan: JoinPlan, names: Collection[str], tables: Mapping[str, Any]) -> None:
+    def __init__(self, plan: JoinPlan, inputs: ColumnFormats, tables: Mapping[str, Any]) -> None:
         paths, self._scratches = dict[str, str](), list[Scratch]()
         for name, table in tables.items():
             if not is_path(table):
@@ -73,10 +79,12 @@ class Joiner:
                 table = path
             paths[name] = table if scheme_of(os.fspath(table)) else os.path.abspath(table)
         self.whole = plan.with_paths(paths)
-        self.plan = self.whole.only(names)
+        self.plan = self.whole.only(inputs)
         self.keys, self.loaded = RowKeys(self.plan), LoadedTables(self.plan)
+        self.moment_format = inputs.get(MOMENT) if plan.outcome else None
 
     def added(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        batch = with_moments(batch, self.moment_format) if self.moment_format else batch
         columns = named_columns(batch)
         for found in self._found(batch):
             columns |= found.as_arrow()
@@ -84,11 +92,15 @@ class Joiner:
 
     def values(self, columns: Columns, rows: int) -> dict[str, Any]:
         """The features of rows that are Python's values, as such values."""
+        features: dict[str, Any] = {}
+        if self.moment_format:
+            now, moments = datetime.now(timezone.utc), columns.get(MOMENT, [None] * rows)
+            features[MOMENT] = [now if moment is None else moment for moment in moments]
+            columns = {**columns, **features}
         given = {name: f for name, f in self.keys.formats.items() if name in columns}
         direct = given.keys() - self.keys.converted
         plain = {name: keys for name in direct if (keys := plain_keys(columns[name], given[name]))}
         arrays = {n: arrow_column(columns[n], given[n], n) for n in given if n not in plain}
-        features: dict[str, Any] = {}
         for found in self._found(make_batch(arrays, rows), plain):
             features |= found.as_values()
         return features

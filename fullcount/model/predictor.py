@@ -117,10 +117,10 @@ class Predictor:
         """The keys and the moment become inputs, in place of the features that they give."""
         from fullcount.model.joining import Joiner
 
-        self.joiner = joiner = Joiner(plan, self.inputs, tables)
+        self.joiner = joiner = Joiner(plan, self.input_formats, tables)
         kept = {n: f for n, f in self.input_formats.items() if n not in plan.feature_formats}
         keys = {n: f for n, f in joiner.keys.formats.items() if n not in kept or f.is_huge}
-        self.optional = {MOMENT} & keys.keys() if plan.outcome else set()
+        self.optional = {MOMENT} & {*kept, *keys} if plan.outcome else set()
         self.formats = self.input_formats = kept | keys
         kinds = {name: (feature_type(f.arrow_type) or BYTES).name for name, f in keys.items()}
         self.inputs = {name: self.inputs[name] for name in kept} | kinds

@@ -20,7 +20,8 @@ def unconstrained_copies(options: TreeOptions, sources: Mapping[str, Sequence[st
     copies = [
         feature
         for feature, columns in sources.items()
-        if len(columns) == 1 and directions.get(columns[0]) and feature != _elapsed(columns[0])
+        if len(columns) == 1 or feature in (f"{column}_age" for column in columns)
+        if any(map(directions.get, columns)) and feature != _elapsed(columns[0])
         if feature not in (*directions, options.label, options.weight, *options.exclude)
     ]
     if copies:

@@ -239,7 +239,8 @@ def _resolve(
     sample = partial(training_sample, chain, value_counts, run.parallelism, run.work_dir)
     named = settings.label, settings.weight, settings.exclude
     unused = unused_columns(run.examples[-1].details)
-    request = FeatureSettings(settings.features, *named, unused, _join_of(run).amounts)
+    time = run.folding.time.name if run.folding.time else None
+    request = FeatureSettings(settings.features, *named, unused, _join_of(run).amounts, time)
     return resolve_encodings(request, _columns(run, schema), derivation, sample)
 
 
@@ -265,7 +266,12 @@ def _has_graph(
         notify(f"Transform writes only the plan, since {clause}.")
         return False
     refuse("", graph_problems(encodings))
-    read = (encoding.column.name for encoding in encodings if encoding.name != settings.label)
+    read = (
+        c.name
+        for encoding in encodings
+        if encoding.name != settings.label
+        for c in encoding.columns
+    )
     if derived := [name for name in dict.fromkeys(read) if name in derivation.expressions]:
         notify(
             f"A transform graph cannot run SQL, so it takes {listing(derived)} as inputs. Whatever "

@@ -17,6 +17,7 @@ from fullcount.data import times
 from fullcount.features import encodings
 from fullcount.features.columns import LINE_BREAKS, Column
 from fullcount.features.encodings import (
+    Age,
     Bag,
     Category,
     Encoding,
@@ -66,7 +67,8 @@ def _plan_outputs(inputs: Mapping[str, Any], plan: Plan) -> dict[str, Any]:
     outputs: dict[str, Any] = {}
     for encoding in plan.encodings:
         fitted = [plan.vocabularies] * isinstance(encoding, Indexed)
-        tensors = _ENCODERS[type(encoding)](encoding, inputs[encoding.column.name], *fitted)
+        values = (inputs[column.name] for column in encoding.columns)
+        tensors = _ENCODERS[type(encoding)](encoding, *values, *fitted)
         outputs.update(zip((output.name for output in encoding.outputs), tensors, strict=True))
     return outputs
 
@@ -191,8 +193,9 @@ def _summary(encoding: Summary, values: Any) -> list[Any]:
     return [tf.cast(part, tf.float32) for part in (length, *parts)]
 
 
-def _time(encoding: Time, values: Any) -> list[Any]:
-    text = _mapped(encoding.column, values, "", tf.identity)
+def _parsed_times(column: Column, values: Any) -> tuple[Any, Any, Any]:
+    """Which values are times, and their instants and clocks in microseconds."""
+    text = _mapped(column, values, "", tf.identity)
     is_time = tf.strings.regex_full_match(text, _ISO_TIME)
     text = tf.where(is_time, text, "1970-01-01")
 
@@ -205,8 +208,19 @@ def _time(encoding: Time, values: Any) -> list[Any]:
     written = 60 * (1440 * days + 60 * group(r"0\4") + group(r"0\5"))
     is_plain = ~tf.strings.regex_full_match(text, r".*:\d\d[\d.]* ?[-+A-Z].*")
     fraction = tf.cast(tf.round(group(r"0\6", tf.float64) * 1e6), tf.int64)
-    zoned = _in_zone(written, offset, is_plain, encoding.column.column_format.zone)
+    zoned = _in_zone(written, offset, is_plain, column.column_format.zone)
     ticks, clock = (10**6 * seconds + fraction for seconds in zoned)
+    return is_time, ticks, clock
+
+
+def _age(encoding: Age, *values: Any) -> list[Any]:
+    (has_then, then, _), (has_now, now, _) = map(_parsed_times, encoding.columns, values)
+    days = tf.cast((now - then) / encodings.MICROSECONDS_A_DAY, tf.float32)
+    return [tf.where(has_then & has_now, days, np.nan)]
+
+
+def _time(encoding: Time, values: Any) -> list[Any]:
+    is_time, ticks, clock = _parsed_times(encoding.column, values)
     parts = encodings.parts_of(clock)
     parts["elapsed"] = (ticks - encoding.origin) / encodings.MICROSECONDS_A_DAY
     if encoding.ranking:
@@ -240,6 +254,7 @@ _ENCODERS: dict[type[Encoding], Callable[..., list[Any]]] = {
     Bag: _bag,
     Summary: _summary,
     Time: _time,
+    Age: _age,
     LabelMean: _label_mean,
     WordScore: _word_score,
 }
