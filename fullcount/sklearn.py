@@ -15,7 +15,7 @@ from fullcount.data.frames import is_frame, table_of
 from fullcount.data.odd_cells import converted_or_missing
 from fullcount.data.readers.schemas import flatten
 from fullcount.engine.kernels.columns import single_batch
-from fullcount.errors import InputError, notices_where
+from fullcount.errors import InputError, notices_where, require_known
 
 __all__ = ["Classifier", "Regressor"]
 
@@ -52,7 +52,7 @@ class _Estimator(BaseEstimator):
         params: Mapping[str, Any] | None = None,
         tune: Mapping[str, Any] | None = None,
         config: Mapping[str, Any] | None = None,
-        random_state: int | None = 0,
+        random_state: int | np.random.RandomState | None = 0,
         verbose: bool = False,
     ) -> None:
         self.features, self.trees, self.params, self.tune = features, trees, params, tune
@@ -63,7 +63,9 @@ class _Estimator(BaseEstimator):
         tags.input_tags.allow_nan = True
         return tags
 
-    def _fit(self, X: Any, labels: np.ndarray, sample_weight: Any, **trainer: Any) -> None:
+    def _fit(
+        self, X: Any, labels: np.ndarray, sample_weight: Any, config: Any, **trainer: Any
+    ) -> None:
         table = self._table(X, reset=True)
         check_consistent_length(np.empty(len(table)), labels)
         columns = {"label": labels}
@@ -78,10 +80,12 @@ class _Estimator(BaseEstimator):
                 trainer[key] += "_"
             table = table.append_column(trainer[key], pa.array(values))
         trainer |= {"trees": self.trees, "params": self.params, "tune": self.tune}
-        keywords = {"features": self.features, "seed": self.random_state, **trainer}
+        seed = self.random_state
+        seed = int(seed.randint(2**31)) if isinstance(seed, np.random.RandomState) else seed
+        keywords = {"features": self.features, "seed": seed, **trainer}
         keywords = {key: value for key, value in keywords.items() if value is not None}
         with notices_where(lambda _: self.verbose):
-            self.model_ = fit_model(table, keywords | dict(self.config or {}), is_judged=False)
+            self.model_ = fit_model(table, keywords | dict(config or {}), is_judged=False)
 
     def _outputs(self, X: Any) -> pa.Table:
         check_is_fitted(self)
@@ -112,8 +116,21 @@ class Classifier(ClassifierMixin, _Estimator):
         self.classes_, positions = np.unique(y, return_inverse=True)
         if len(self.classes_) < 2:
             raise InputError("y has only one class, so there is nothing to learn.")
-        self._fit(X, positions, sample_weight, task="classification")
+        config = self._with_position(self.config or {})
+        self._fit(X, positions, sample_weight, config, task="classification")
         return self
+
+    def _with_position(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """The model knows the class that `positive` names only by its position."""
+        config, names = dict(config), [str(name).casefold() for name in self.classes_]
+        if isinstance(trainer := config.get("trainer"), Mapping):
+            config["trainer"] = self._with_position(trainer)
+        if (positive := config.get("positive")) is not None:
+            equal = [at for at, name in enumerate(self.classes_.tolist()) if name == positive]
+            if not equal:
+                require_known(str(positive).casefold(), names, "positive: y has no class {}")
+            config["positive"] = equal[0] if equal else names.index(str(positive).casefold())
+        return config
 
     def predict_proba(self, X: Any) -> np.ndarray:
         outputs = self._outputs(X)
@@ -130,14 +147,20 @@ class Classifier(ClassifierMixin, _Estimator):
 
 
 class Regressor(RegressorMixin, _Estimator):
-    """Predicts an amount. For bounds, pass `config={"interval": 0.8}` and call `model_`."""
+    """Predicts an amount."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "Regressor":
-        self._fit(X, _labels(y, np.float64), sample_weight, task="regression")
+        self._fit(X, _labels(y, np.float64), sample_weight, self.config, task="regression")
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         return self._outputs(X)["prediction"].to_numpy().astype(np.float64)
+
+    def predict_interval(self, X: Any) -> np.ndarray:
+        """Each row's lower and upper bound."""
+        if "lower" not in (outputs := self._outputs(X)).schema.names:
+            raise InputError('The model has no bounds. Fit it with config={"interval": 0.8}.')
+        return np.column_stack([outputs[name].to_numpy() for name in ("lower", "upper")])
 
 
 def _labels(y: Any, dtype: Any) -> np.ndarray:

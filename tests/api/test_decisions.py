@@ -148,3 +148,55 @@ def test_a_threshold_is_chosen_on_more_rows_than_early_stopping_needs(judged, mo
     assert training_report(model.folder)["held_out"]["rows"] == pytest.approx(3000, rel=0.1)
     recall = metrics.recall_score(unseen.kind, found.prediction, pos_label="fraud")
     assert recall == pytest.approx(0.8, abs=0.05)
+
+
+def after_a_change(count, first_day, last_day, seed):
+    """The level rises on day 215, late in train, and then stays."""
+    random = np.random.default_rng(seed)
+    day, x = np.sort(random.uniform(first_day, last_day, count)), random.normal(size=count)
+    rows = pd.DataFrame({"t": pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D").round("s")})
+    is_bought = random.random(count) < 1 / (1 + np.exp(1 - 1.5 * x - 2 * (day > 215)))
+    amount = 10 * x + 3 * random.normal(size=count) + 10 * (day > 215)
+    return rows.assign(x=x, amount=amount, bought=is_bought)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_bounds_and_costs_hold_after_the_final_model_has_learned_a_new_level(seed):
+    rows, later = after_a_change(6000, 0, 360, seed), after_a_change(9000, 288, 360, 9)
+    by_time = {"split_by_time": "t", "splits": {"train": 8, "eval": 2}}
+    bounds = fullcount.fit(rows.drop(columns="bought"), "amount", interval=0.8, **by_time)(later)
+    assert later.amount.between(bounds.lower, bounds.upper).mean() > 0.76
+    even = {"costs": {"false_positive": 1, "false_negative": 1}}
+    model = fullcount.fit(rows.drop(columns="amount"), "bought", decision=even, **by_time)
+    assert model.model.target.decision["threshold"] == pytest.approx(0.5, abs=0.1)
+
+
+@pytest.mark.parametrize("trainer", [{}, {"method": "streaming"}])
+def test_bounds_hold_for_new_keys(trainer):
+    def sales(shops, each, seed):
+        random = np.random.default_rng(seed)
+        table = pd.DataFrame(
+            random.normal(size=(shops, 4)), columns=["size", "rent", "age", "luck"]
+        )
+        rows = table.assign(shop=range(shops)).loc[np.repeat(range(shops), each)]
+        rows["y"] = 2 * rows["size"] + 2 * rows.pop("luck") + random.normal(size=len(rows))
+        return rows.reset_index(drop=True)
+
+    later, shares = sales(5000, 1, 9), []
+    for seed in range(3):
+        bounds = fullcount.fit(sales(600, 15, seed), "y", interval=0.8, split_by="shop", **trainer)(
+            later
+        )
+        shares.append(later.y.between(bounds.lower, bounds.upper).mean())
+    assert np.mean(shares) == pytest.approx(0.8, abs=0.04)
+
+
+@pytest.mark.parametrize("method", ["auto", "streaming"])
+def test_a_quantile_is_learned_below_a_cap(method):
+    x = np.random.default_rng(0).normal(size=3000)
+    rows = pd.DataFrame({"x": x, "y": np.minimum(100, 110 + 20 * x)})
+    params = {"objective": "reg:quantileerror", "quantile_alpha": 0.5}
+    model = fullcount.fit(rows, "y", params=params, method=method)
+    assert list(model(pd.DataFrame({"x": [-2.0, 1.0]})).prediction) == pytest.approx(
+        [70, 100], abs=3
+    )

@@ -66,3 +66,22 @@ def test_categoricals_of_any_values_are_scored(values):
     places = np.arange(300) % 3
     frame = pd.DataFrame({"kind": pd.Categorical(np.array(values)[places])})
     assert Classifier(trees=5).fit(frame, places == 1).score(frame, places == 1) == 1
+
+
+def test_repeated_rows_do_not_narrow_the_bounds():
+    random = np.random.default_rng(0)
+    X = random.normal(size=(4000, 4))
+    y = X[:, 0] + random.normal(size=4000)
+    model = Regressor(config={"interval": 0.8}, random_state=np.random.RandomState(0))
+    lower, upper = model.fit(np.tile(X[:1000], (3, 1)), np.tile(y[:1000], 3)).predict_interval(X).T
+    assert ((lower <= y) & (y <= upper))[1000:].mean() == pytest.approx(0.8, abs=0.05)
+
+
+@pytest.mark.parametrize("classes", [(1, 2), ("churn", "stay")])
+def test_positive_names_a_class_and_not_its_position(classes):
+    random = np.random.default_rng(0)
+    X = random.normal(size=(1500, 1))
+    y = np.where(X[:, 0] + random.normal(size=1500) > 0, *classes)
+    config = {"positive": classes[0], "decision": {"recall": 0.95}}
+    predicted = Classifier(trees=10, config=config).fit(X, y).predict(X)
+    assert (predicted[y == classes[0]] == classes[0]).mean() > 0.93

@@ -256,7 +256,8 @@ def _final_blocks(
     settings = scatter.settings
     segments = [segment for receipt in scattered for segment in receipt.value.segments]
     _report_keyless(settings.split_by, sum(segment.keyless for segment in segments), ledger)
-    if len(settings.shares) > 1 and not scatter.selection.time_split:
+    is_divided = len(settings.shares) > 1 and not scatter.selection.time_split
+    if is_divided or scatter.hashes_whole_rows:
         how = scatter.assigner, settings.seed, scatter.part_schema
         judge = _copy_judge(scatter, schema, scattered, parallelism, work_dir)
 

@@ -146,9 +146,12 @@ class Scatter:
 
     @property
     def hashes_whole_rows(self) -> bool:
-        """Whether rows are split at random, so that their copies need to be judged."""
+        """Whether rows are split at random, so that their copies need to be judged.
+
+        A single split counts too, since training holds out rows of its own.
+        """
         by_value = self.selection.time_split or self.settings.split_by
-        return len(self.settings.shares) > 1 and not (by_value or self.copies_records)
+        return bool(self.settings.shares) and not (by_value or self.copies_records)
 
     @property
     def unhashed(self) -> list[str]:

@@ -126,7 +126,9 @@ class ModelSelection:
             margins = np.tensordot(weights, [candidate.margins for candidate in candidates], 1)
             rows = Rows(*map(np.concatenate, zip(*(f.held_rows for f in folds), strict=True)))
             scores = scores_of(margins, self.shared["objective"])
-            self.held_out = HeldOut(rows, scores).in_units_of(whole.label_scale)
+            by_fold = np.repeat(range(len(folds)), [len(f.held_rows.labels) for f in folds])
+            held_out = HeldOut(rows, scores, by_fold if self.job.groups else None, self._by_time)
+            self.held_out = held_out.in_units_of(whole.label_scale)
         leading = candidates[int(weights.argmax())]
         holdout_rows = sum(fold.holdout.num_row() for fold in folds)
         self._report_choice(models, len(folds), holdout_rows, leading.metric, loss)

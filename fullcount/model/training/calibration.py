@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,27 +34,56 @@ _LEAST_ROOT = 0.01
 
 
 class HeldOut(NamedTuple):
-    """Rows, and their scores by a model that did not learn them, both in the label's units."""
+    """Rows, and their scores by a model that did not learn them, both in the label's units.
+
+    Attributes:
+        groups: Each row's, if rows with one key were held out together.
+        is_latest: They are the latest period, whose level the final model may have learned since.
+    """
 
     rows: Rows
     scores: np.ndarray
+    groups: np.ndarray | None = None
+    is_latest: bool = False
 
     def in_units_of(self, label_scale: float) -> "HeldOut":
         rows = self.rows._replace(labels=self.rows.labels * label_scale)
-        return HeldOut(rows, self.scores * label_scale)
+        return self._replace(rows=rows, scores=self.scores * label_scale)
 
 
-def fit_decision(rule: Any, held_out: HeldOut | None, positive: int) -> dict[str, Any]:
+def fit_decision(
+    rule: Any, held_out: HeldOut | None, positive: int, final: Trees
+) -> dict[str, Any]:
+    """The threshold is for the `final` trees, and so must also suit how their scores differ."""
     if "threshold" in rule:
         return {"threshold": float(rule["threshold"]), "rule": rule}
-    rows, scores = _enough(held_out, "decision", 1)
-    probabilities = scores[:, -1] if positive else 1 - scores[:, -1]
-    threshold = choose_threshold(rule, probabilities, rows.labels == positive, rows.weights)
-    return {"threshold": threshold, "rule": rule}
+    rows, scores, _, is_latest = _enough(held_out, "decision", 1)
+    honest, learned = (
+        s[:, -1] if positive else 1 - s[:, -1] for s in (scores, final(rows.features))
+    )
+    choose = partial(
+        choose_threshold, rule, is_positive=rows.labels == positive, weights=rows.weights
+    )
+    moved = honest
+    if is_latest:
+        then, now = _logit(honest), _logit(learned)
+        moved = 1 / (1 + np.exp(-then - np.average(now - then, weights=rows.weights)))
+    thresholds = [choose(moved)]
+    if "costs" not in rule:
+        # A drift may go on. And with few kinds of row, a cut between folds may drop a whole kind.
+        with suppress(InputError):
+            thresholds += [choose(honest), choose(learned)]
+    return {"threshold": (min if "recall" in rule else max)(thresholds), "rule": rule}
+
+
+def _logit(probabilities: np.ndarray) -> np.ndarray:
+    bounded = probabilities.astype(float).clip(1e-7, 1 - 1e-7)
+    return np.log(bounded / (1 - bounded))
 
 
 def fit_bounds(
     held_out: HeldOut | None,
+    final: Trees,
     options: TreeOptions,
     feature_set: FeatureSet,
     floor: float | None,
@@ -65,7 +96,8 @@ def fit_bounds(
     """
     assert options.interval
     tail = (1 - options.interval) / 2
-    rows, scores = _enough(held_out, "interval", max(2 * _FOLDS, math.ceil(1 / tail - 1 - 1e-9)))
+    least = max(2 * _FOLDS, math.ceil(1 / tail - 1 - 1e-9))
+    rows, scores, groups, is_latest = _enough(held_out, "interval", least)
     random = np.random.default_rng(options.seed)
     most = min(_MOST_ROWS, _MOST_CELLS // feature_set.width)
     chosen = random.permutation(np.flatnonzero(rows.weights))[:most]
@@ -82,15 +114,27 @@ def fit_bounds(
         return xgboost.DMatrix(part.features, part.labels, weight=part.weights, **settings)
 
     numbers = np.arange(len(errors)) * _FOLDS // len(errors)
-    parts = [(spreads.pick(numbers != at), spreads.pick(numbers == at)) for at in range(_FOLDS)]
+    if groups is not None and len(distinct := np.unique(groups[chosen])) > 1:
+        numbers = distinct.searchsorted(groups[chosen]) % _FOLDS  # Or it would memorise each key.
+    parts = [
+        (spreads.pick(numbers != at), spreads.pick(numbers == at)) for at in np.unique(numbers)
+    ]
     folds = [Fold(matrix(train), matrix(holdout), holdout) for train, holdout in parts]
     shared = _SPREAD_PARAMS | {"seed": options.seed, "nthread": min(threads, _FOLDS)}
     candidate = cross_validate(folds, {}, shared, _MOST_ROUNDS, _PATIENCE)
     booster = xgboost.train(shared | {"nthread": 1}, matrix(spreads), candidate.rounds)
-    multiples = errors / np.exp(2 * candidate.margins.astype(float))
+    typical = np.exp(2 * candidate.margins.astype(float))[
+        np.argsort(np.argsort(numbers, kind="stable"))
+    ]
+    # The errors' bias is gone if the level has settled, and comes again if it keeps drifting.
+    shift = np.average(final(rows.features)[:, 0] - predictions, weights=weights) * is_latest
+    multiples = [errors / typical, (errors - shift) / typical]
     # A new row is one more among these, which makes the ranks a little wider.
     share = min(1.0, (1 - tail) * (1 + 1 / len(errors)))
-    below, above = (max(0.0, quantile_of(side * multiples, weights, share)) for side in (-1, 1))
+    below, above = (
+        max(0.0, *(quantile_of(side * each, weights, share) for each in multiples))
+        for side in (-1, 1)
+    )
     return Bounds(Trees(document_of(Forest(booster)), threads), below, above, floor)
 
 

@@ -113,7 +113,11 @@ class Grower:
         """`grown` has not learned `rows`, and is still in the units of their scaled labels."""
         watched = self.watched(rows, stops_early=True)
         trees = Trees(grown.forest.document, self.parallelism.worker_count)
-        return HeldOut(watched, trees(watched.features)).in_units_of(rows.label_scale)
+        groups, is_latest = rows.groups, bool(self.job.groups and self.job.groups.is_by_time)
+        places = rows.places(matrices.watched_rows(rows.width, rows.target.outputs, True))
+        groups_of_watched = groups[places] if len(groups) == rows.rows else None
+        held_out = HeldOut(watched, trees(watched.features), groups_of_watched, is_latest)
+        return held_out.in_units_of(rows.label_scale)
 
     def tuning_sample(self, params: dict[str, Any]) -> xgboost.DMatrix:
         """As many of the rows as fit in memory."""

@@ -34,6 +34,7 @@ ENOUGH_ROWS = 60_000
 _CURVE_ROWS, _CURVE_CELLS = 20_000, 4_000_000
 
 _DEFAULT_DEPTH = 6
+_BELOW_A_CAP = 1e-3
 _XGBOOSTS_LEAST_SHARE = 1e-6
 _STARTS_AT_MEAN = (
     *("binary:logistic", "count:poisson"),
@@ -203,8 +204,19 @@ def complete_params(options: TreeOptions, train: RowCopy, threads: int) -> dict[
     elif params["objective"] == "multi:softprob" and "base_score" not in params:
         least = 0.5 / train.all_rows if options.is_automatic else _XGBOOSTS_LEAST_SHARE
         params["base_score"] = _log_shares(train, least)
+    elif params["objective"] == "reg:quantileerror" and "base_score" not in params:
+        params |= _start_below_a_cap(train, params.get("quantile_alpha"))
     # Seeding each round by its number lets a resumed run sample as an undisturbed one does.
     return {**params, "nthread": threads, "seed": options.seed, "seed_per_iteration": True}
+
+
+def _start_below_a_cap(train: RowCopy, alpha: Any) -> dict[str, float]:
+    """From the highest label, every row has the same gradient, and so no tree would split."""
+    rows, (lowest, highest) = train.loaded(sample_rows(train.width)), train.label_range
+    is_at_cap = rows.labels >= highest
+    if not rows.weights.any() or np.average(is_at_cap, weights=rows.weights) < 1 - np.min(alpha):
+        return {}
+    return {"base_score": highest - _BELOW_A_CAP * (highest - lowest)}
 
 
 def check_params(options: TreeOptions, feature_set: FeatureSet) -> np.ndarray:

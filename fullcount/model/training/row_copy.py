@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Protocol
 
@@ -149,7 +150,7 @@ class RowCopy:
     weight_scale: float = 1.0
     is_sample: bool = False
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return sum(file.rows for file in self.files)
 
@@ -214,8 +215,21 @@ class RowCopy:
 
     def loaded(self, most: float = math.inf) -> Rows:
         """At most this many rows, from all over the split."""
-        stride = max(1, math.ceil(self.rows / most))
-        return next(self.chunks(2**62, stride), None) or Rows.empty(0, self.width)
+        return next(self.chunks(2**62, self._stride(most)), None) or Rows.empty(0, self.width)
+
+    def places(self, most: float) -> np.ndarray:
+        """Of the rows that are `loaded`."""
+        return self._drawn(0, self.rows, self._stride(most))
+
+    def _stride(self, most: float) -> int:
+        return max(1, math.ceil(self.rows / most))
+
+    def _drawn(self, first: int, count: int, stride: int) -> np.ndarray:
+        """Among `count` rows from the `first`, the one that is drawn from each `stride`."""
+        runs = np.arange(first - first % stride, first + count, stride)
+        offsets = draws_for(runs, 0) * np.minimum(stride, self.rows - runs)
+        chosen = runs + offsets.astype(np.int64) - first
+        return chosen[(chosen >= 0) & (chosen < count)]
 
     def chunks(self, chunk_bytes: int, stride: int = 1) -> Iterator[Rows]:
         """One row at random from every `stride`, about `chunk_bytes` at a time."""
@@ -232,7 +246,7 @@ class RowCopy:
                     chunk, filled = Rows.empty(min(limit, left), self.width), 0
 
     def _parts(self, stride: int) -> Iterator[Rows]:
-        record, first, total = _record(self.width), 0, self.rows
+        record, first = _record(self.width), 0
         step = max(1, _READ_BYTES // record.itemsize)
         for file in self.files:
             for start in range(0, file.rows, step):
@@ -241,10 +255,7 @@ class RowCopy:
                 if len(records) != count:
                     raise LedgerError("A scratch file of the Trainer was cut short. Run again.")
                 if stride > 1:
-                    runs = np.arange(first - first % stride, first + count, stride)
-                    offsets = draws_for(runs, 0) * np.minimum(stride, total - runs)
-                    chosen = runs + offsets.astype(np.int64) - first
-                    records = records[chosen[(chosen >= 0) & (chosen < count)]]
+                    records = records[self._drawn(first, count, stride)]
                 labels = self.target.encode(records["labels"], file.labels) / self.label_scale
                 yield Rows(records["features"], labels, records["weights"] / self.weight_scale)
                 first += count

@@ -105,12 +105,13 @@ def train_trees(
     bounds = None
     if options.decision:
         decision = judged.decision if judged else None
-        decision = decision or fit_decision(options.decision, held_out, target.positive)
+        decision = decision or fit_decision(options.decision, held_out, target.positive, trees)
         target = replace(target, decision=decision)
     elif options.interval:
         lowest = min(file.labels.lowest for file in whole.files)
         bounds = fit_bounds(
             held_out,
+            trees,
             options,
             feature_set,
             -target.offset if lowest >= 0 else None,
