@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyarrow as pa
 from tensorflow_metadata.proto.v0 import schema_pb2
 
@@ -19,6 +20,7 @@ from fullcount.data.readers.streams import open_source
 from fullcount.data.readers.tables import Listing, find_input
 from fullcount.engine import Counts, Ledger, Parallelism
 from fullcount.engine.kernels.columns import (
+    as_floats,
     empty_batch,
     is_present,
     list_parts,
@@ -37,6 +39,8 @@ from fullcount.storage.paths import Paths
 
 SAMPLE_BYTES = 32 * 2**20
 SAMPLE_FILES = 16
+# Counts have this many values, whose rows thin out with this correlation to no more than these.
+_FEWEST_COUNTS, _THINNING, _RARE_ROWS = 7, 0.8, 9
 
 
 @dataclass(frozen=True)
@@ -148,6 +152,18 @@ def sample_target(sample: InputSample, options: TreeOptions) -> Target | None:
     if not reader.seen:
         raise InputError(f"label {name} is missing in every row. Name another column.")
     return infer_target([reader], [], options)
+
+
+def holds_counts(sample: InputSample, label: str) -> bool:
+    """Whether the label's whole numbers thin out from 0 or 1, to values too rare to be classes."""
+    labels = values_of(sample.rows, label)
+    if not (pa.types.is_integer(labels.type) or pa.types.is_floating(labels.type)):
+        return False
+    numbers = as_floats(labels)
+    values, rows = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
+    if len(values) < _FEWEST_COUNTS or values[0] not in (0, 1) or rows[-2:].max() > _RARE_ROWS:
+        return False
+    return bool(np.corrcoef(np.arange(len(rows)), np.log(rows))[0, 1] < -_THINNING)
 
 
 def describe_target(target: Target) -> str:

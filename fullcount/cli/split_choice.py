@@ -11,10 +11,10 @@ import pyarrow as pa
 from fullcount.cli.sample import InputSample, take_sample
 from fullcount.cli.time_choice import EventTime, derivable_dates, event_times, moment_among
 from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.names import is_named_as_id
 from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.errors import quote
 from fullcount.features.columns import Column
-from fullcount.features.identifiers import is_named_as_id
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.pipeline.config import Config
 from fullcount.read_options import ReadOptions

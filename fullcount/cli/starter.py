@@ -15,7 +15,13 @@ import numpy as np
 import pyarrow as pa
 import yaml
 
-from fullcount.cli.sample import InputSample, require_column, sample_target, take_sample
+from fullcount.cli.sample import (
+    InputSample,
+    holds_counts,
+    require_column,
+    sample_target,
+    take_sample,
+)
 from fullcount.cli.split_choice import SplitChoice, candidate_times, choose_split, split_by_time
 from fullcount.cli.table_choice import TableChoice, choose_tables
 from fullcount.cli.time_choice import moment_among
@@ -65,6 +71,8 @@ def draft_config(
         sql = sample.compiled(IngestSettings(derive=derive), options)
         sample, sources = replace(sample, rows=sql(sample.rows)), sql.sources()
     target = sample_target(sample, TreeOptions(label))
+    if target and target.classes and holds_counts(sample, label):
+        target = Target(label)
     formats = sample.formats(options)
     described, training = sample.columns(formats), sample.for_training
     choices = {n: automatic(column, training) for n, column in described.items() if n != label}

@@ -8,13 +8,12 @@ import numpy as np
 from fullcount.cli.sample import InputSample, take_sample
 from fullcount.cli.time_choice import EventTime, event_times, known_at
 from fullcount.data.column_formats import ColumnFormats, with_all_digits
-from fullcount.data.names import name_key
+from fullcount.data.names import is_named_as_id, name_key
 from fullcount.data.related.keys import KeyedBatch, key_kind
 from fullcount.engine.kernels.columns import is_list
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import InputError, naming, quote
 from fullcount.features.encodings import MICROSECONDS_A_DAY
-from fullcount.features.identifiers import is_named_as_id
 from fullcount.read_options import ReadOptions
 
 _MOST_GROUPINGS = 5

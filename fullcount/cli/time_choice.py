@@ -1,13 +1,15 @@
 """Finds, in a sample, the columns that say when each row happened."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 
 from fullcount.engine.kernels.columns import as_floats
+from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.features.automatic import Sample
 from fullcount.features.columns import Column
 from fullcount.features.encodings import MICROSECONDS_A_DAY
@@ -31,6 +33,7 @@ _OF_THE_ROW = re.compile(r"year$|sold|sale|order|purchas")
 
 # Whole numbers that spell a day or a month, a spreadsheet's days, and seconds since 1970.
 _DAYS, _MONTHS = (19_000_101, 21_001_231), (190_001, 210_053)
+_YEARS = 1800, 2100
 _SERIALS, _SERIAL_OF_1970, _SECONDS = (20_000, 60_000), 25_569, (10**8, 42 * 10**8)
 # The greatest value of each part of a year, and SQL for the day on which the part `n` starts.
 _GREATEST = {"quarter": 4, "month": 12, "week": 53, "day": 366}
@@ -54,6 +57,8 @@ _FEWEST_TIMES = 5
 _MOST_YEARS, _IN_ORDER = 40, 0.9
 # The share of steps that rise, in a file with five periods or more of each entity in turn.
 _MOSTLY_RISING = 0.75
+# In any order, a panel has this share of its entities' periods, and nearly none twice.
+_LEAST_FILLED, _NEARLY_ALL = 0.5, 0.99
 # A row without a time is dropped. These shares of the rows may lack it: always, and at most.
 _FEW_MISSING, _MOST_MISSING = 0.02, 0.2
 # This share of a related table's rows may lack their closing time, as open tickets do.
@@ -172,11 +177,13 @@ def _as_event_time(
         span = np.ptp(np.quantile(known, _USUAL_QUANTILES))
         is_event = is_in_order or span < _MOST_YEARS * 365 * MICROSECONDS_A_DAY
     else:
-        is_event = _is_numbered_time(name, known, is_in_order)
+        is_event = _is_numbered_time(name, known, is_in_order, partial(_is_panel, column, sample))
     return EventTime(column.name, numbers, is_time, is_in_order) if is_event else None
 
 
-def _is_numbered_time(name: str, numbers: np.ndarray, is_in_order: bool) -> bool:
+def _is_numbered_time(
+    name: str, numbers: np.ndarray, is_in_order: bool, is_panel: Callable[[], bool]
+) -> bool:
     days = _spelled_days(numbers)
     is_spelled = days is not None or _within(numbers, _MONTHS)
     if days is not None and is_in_order and len(np.unique(days)) > 31:
@@ -184,11 +191,24 @@ def _is_numbered_time(name: str, numbers: np.ndarray, is_in_order: bool) -> bool
     if period := _PERIOD.search(name):
         # Each store's weeks may be in order, but months that recur are seasons.
         steps, recurs = np.diff(numbers), numbers.max() <= _GREATEST.get(period[1], -np.inf)
-        is_panel = np.mean(steps[steps != 0] > 0) > _MOSTLY_RISING and not recurs
-        return bool(is_spelled or is_in_order or is_panel)
+        rises = np.mean(steps[steps != 0] > 0) > _MOSTLY_RISING
+        return bool(is_spelled or is_in_order or (not recurs and (rises or is_panel())))
+    if _within(numbers, _YEARS):  # With fractions, as R's time series have them.
+        return is_in_order and name in ("time", "date")
     if _within(numbers, _SERIALS):
         return "date" in name.split()
     return bool(_TIME.search(name)) and (is_spelled or _as_microseconds(numbers) is not None)
+
+
+def _is_panel(period: Column, sample: Sample) -> bool:
+    """Whether some other column's values each have one row in most of the periods."""
+    periods = hash_cells(sample.rows.column(period.name))
+    count = len(np.unique(periods))
+    for keys in map(hash_cells, sample.rows.columns):
+        is_filled = len(keys) >= _LEAST_FILLED * count * len(np.unique(keys))
+        if is_filled and len(np.unique(3 * keys + periods)) >= _NEARLY_ALL * len(keys):
+            return True
+    return False
 
 
 def _spelled_days(numbers: np.ndarray) -> np.ndarray | None:

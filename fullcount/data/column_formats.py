@@ -22,8 +22,8 @@ EITHER_ORDER = "either"
 _ZONE = re.compile(r"(Z|UTC|GMT|%[:#]?z|[-+]\d\d:?(\d\d)?)$")
 _PLAIN_TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "date": pa.date32()}
 
-# What pandas calls an index without a name, when it stores one.
-UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+# What pandas calls an index without a name, when it stores one and when it reads one from CSV.
+UNNAMED_INDEX, READ_BACK_INDEX = re.compile(r"__index_level_\d+__"), "Unnamed: 0"
 
 
 @dataclass(frozen=True)

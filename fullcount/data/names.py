@@ -6,6 +6,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 
+_ID_NAME = re.compile(
+    r"(^|[\W_])(?i:id|key|index|idx|uuid|row([\W_]?(id|no|nr|num|number|names?))?)$|[a-z]I[dD]$"
+    r"|^(Unnamed: 0)?$"
+)
+
 
 @lru_cache(maxsize=2**15)
 def name_key(name: str) -> str:
@@ -23,3 +28,7 @@ def renames(present: Collection[str], wanted: Iterable[str]) -> dict[str, str]:
     for name in set(present) - wanted if alike else ():
         alike[name_key(name)][0].append(name)
     return {old[0]: new[0] for old, new in alike.values() if len(old) == len(new) == 1}
+
+
+def is_named_as_id(name: str) -> bool:
+    return bool(_ID_NAME.search(name))

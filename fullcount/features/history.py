@@ -9,6 +9,7 @@ import numpy as np
 from fullcount.data.column_formats import typed
 from fullcount.data.ingest.settings import Duration
 from fullcount.data.ingest.time_split import NO_TIME
+from fullcount.data.names import is_named_as_id
 from fullcount.data.related.keys import DAY
 from fullcount.data.related.plan import (
     COUNT,
@@ -28,7 +29,6 @@ from fullcount.data.related.settings import fixed_length
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import listing, notify
-from fullcount.features.identifiers import is_named_as_id
 
 _LADDER = ("1min", "10min", "1h", "3h", "12h", "1d", "7d", "30d", "90d", "365d")
 # A window is tried if a usual key has this many events in it. Events come in bursts.

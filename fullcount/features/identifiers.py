@@ -6,13 +6,10 @@ from collections.abc import Collection
 import numpy as np
 
 from fullcount.data.column_formats import ColumnFormat, ColumnFormats
+from fullcount.data.names import is_named_as_id
 from fullcount.errors import listing, notify
 from fullcount.features.columns import Column
 
-_ID_NAME = re.compile(
-    r"(^|[\W_])(?i:id|key|index|idx|uuid|row([\W_]?(id|no|nr|num|number))?)$|[a-z]I[dD]$"
-    r"|^(Unnamed: 0)?$"
-)
 _CODE_NAME = re.compile(r"(?i)(code|zip|sku|(^|[\W_])(no|nr|num|number))$")
 # Codes are numbered densely, are long, or mostly have one length. Amounts spread over magnitudes.
 _DENSE_CODES, _LONG_CODES, _CODES_OF_ONE_LENGTH = 0.25, 10_000, 0.75
@@ -26,6 +23,8 @@ _EPOCH_SECONDS = 10**9
 _MOST_BINS, _BIN_ROWS, _DRIFT_OVER_CHANCE = 20, 30, 4
 # An id that stands for a time explains less of the label than this.
 _MOST_DRIFT_OF_AN_ID = 0.8
+# Neighbours that are more alike than the drift explains give each other's labels away.
+_LEAST_LIKENESS, _Z_SCORE = 0.05, 3
 # A sorted label steps back at most this share as often as a shuffled one.
 _SORTED_STEPS = 0.05
 
@@ -46,10 +45,6 @@ def unnamed_indexes(formats: ColumnFormats, named: Collection[str | None]) -> li
             "a type in `types`."
         )
     return unused
-
-
-def is_named_as_id(name: str) -> bool:
-    return bool(_ID_NAME.search(name))
 
 
 def may_be_codes(name: str, distinct: np.ndarray) -> bool:
@@ -89,13 +84,23 @@ def why_identifier(
         return _IDENTIFIER
     if not column.column_format.is_shuffled and _is_sorted(targets[:, np.argmax(drifts)]):
         return "like the row number of a file that is sorted by its label"
-    return _IDENTIFIER if is_named and max(drifts) >= _MOST_DRIFT_OF_AN_ID else None
+    is_patchy = any(
+        _likeness(target) > drift + max(_LEAST_LIKENESS, _Z_SCORE / len(target) ** 0.5)
+        for target, drift in zip(targets.T, drifts, strict=True)
+    )
+    return _IDENTIFIER if is_named and (is_patchy or max(drifts) >= _MOST_DRIFT_OF_AN_ID) else None
 
 
 def _drift(target: np.ndarray, bins: int) -> float:
     ranks = np.sort(target).searchsorted(target)
     means = [part.mean() for part in np.array_split(ranks, bins)]
     return float(np.var(means) / (ranks.var() or np.inf))
+
+
+def _likeness(target: np.ndarray) -> float:
+    """The correlation of neighbours' ranks."""
+    ranks = np.sort(target).searchsorted(target)
+    return float(1 - np.square(np.diff(ranks)).mean() / (2 * ranks.var())) if ranks.any() else 0.0
 
 
 def _is_sorted(target: np.ndarray) -> bool:

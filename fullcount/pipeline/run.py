@@ -1,10 +1,11 @@
 """Runs a config's steps in turn, and leaves a record and a report however that ends."""
 
 import functools
+import math
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -35,6 +36,7 @@ from fullcount.storage.locations import require_writable
 from fullcount.storage.paths import is_remote, location_of
 
 _RUN_ID = re.compile(r"\w[\w.:+-]{0,199}", re.ASCII)
+_CLEARLY_WORSE = 1.02
 
 # Writes a run's page, given its summary, its lineage, the path and the config.
 Report = Callable[[Mapping[str, Any], Mapping[str, Any], str, Config], None]
@@ -107,8 +109,20 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
             notify(f"This model is not put to use, since {reason}.")
     _notify_all(describe(summary["findings"]) if "ExampleValidator" in requested else ())
     _notify_all(summary["leaks"] if "Trainer" in requested else ())
+    _notify_all(_against_a_constant(summary) if "Trainer" in requested else ())
     _notify_all(summary["evaluation"]["notes"] if "Evaluator" in requested else ())
     return summary
+
+
+def _against_a_constant(summary: Mapping[str, Any]) -> Iterator[str]:
+    metrics, constant = summary["metrics"], summary["constant"]
+    losses = [name for name in ("quantile_loss", "logloss", "rmse") if name in metrics]
+    for name in losses[:1]:
+        if metrics[name] > _CLEARLY_WORSE * constant.get(name, math.inf):
+            yield (
+                f"The model is worse than a constant prediction on eval: its {name} is "
+                f"{metrics[name]:.4g}, against {constant[name]:.4g}."
+            )
 
 
 def _notify_all(notes: Iterable[str]) -> None:

@@ -301,3 +301,16 @@ def test_a_frame_with_optional_keys_or_a_map_scores_as_its_table():
     assert list(model(frame)["prediction"]) == model(table)["prediction"].to_pylist()
     with pytest.raises(InputError, match=r"lacks 'u\.plan'"):
         model(frame.assign(u=[{"age": 1}] * 300))
+
+
+def test_an_index_that_pandas_read_back_is_no_feature():
+    SHOP.sort_values("bought").reset_index(drop=True).to_csv("saved.csv")
+    model = fullcount.fit(pd.read_csv("saved.csv"), "bought", trees=2, features={"*": "auto"})
+    assert model.inputs.keys() == fullcount.fit("saved.csv", "bought", trees=2).inputs.keys()
+    assert "Unnamed: 0" not in model.inputs
+
+
+def test_a_model_that_is_worse_than_a_constant_is_called_so(caplog):
+    noise = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 3)), columns=[*"aby"])
+    fullcount.fit(noise, "y", trees=50)
+    assert "worse than a constant prediction on eval: its rmse" in caplog.text

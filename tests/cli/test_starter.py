@@ -19,6 +19,9 @@ def days(first, count):
 DAY, ONE_DAY = days("2023", 700), pd.Timedelta("1D")
 
 
+SHUFFLED = np.random.default_rng(1).permutation(1500)
+
+
 def drafted(folder, capfd, label, **columns):
     pd.DataFrame({"x": RANDOM.random(1500), **columns}).to_csv(folder / "t.csv", index=False)
     arguments = "init", folder / "t.csv", "--label", label, "--dir", folder, "--force"
@@ -40,6 +43,10 @@ def drafted(folder, capfd, label, **columns):
         ({"seen": DAY.where(WHO > 9)}, {"split_by_time": "seen"}),
         ({"repaid": DAY.where(WHO > 9), "y": WHO > 9}, None),
         ({"week": np.arange(1500) % 100}, {"split_by_time": "week"}),
+        ({"year": 1980 + SHUFFLED % 30, "state": SHUFFLED // 30}, {"split_by_time": "year"}),
+        ({"year": 1980 + SHUFFLED % 30, "make": WHO % 50}, None),
+        ({"time": 1900 + np.arange(1500) / 12}, {"split_by_time": "time"}),
+        ({"time": np.arange(1500) / 12}, None),
         ({"month": np.arange(1500) % 12 + 1}, None),
         ({"day": DAY.strftime("%Y%m%d").astype(int)}, {"split_by_time": "day"}),
         ({"Order date": 45_000 + WHO}, {"split_by_time": "Order date"}),
@@ -127,3 +134,10 @@ def test_each_label_gets_a_name_and_an_output_of_its_own(tmp_path, capfd):
     columns = dict(zip(["价格", "数量", "a b", "a-b"], RANDOM.random((4, 1500)), strict=True))
     configs = [drafted(tmp_path, capfd, label, **columns) for label in columns]
     assert len({config["name"] for config in configs}) == len({c["output"] for c in configs}) == 4
+
+
+def test_a_count_is_an_amount_and_a_rating_has_classes(tmp_path, capfd):
+    random = np.random.default_rng(0)
+    labels = random.poisson(1.5, 1500), random.integers(0, 10, 1500), random.geometric(0.4, 1500)
+    tasks = [drafted(tmp_path, capfd, "y", y=y)["trainer"]["task"] for y in labels]
+    assert tasks == ["regression", "classification", "regression"]

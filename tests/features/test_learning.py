@@ -167,6 +167,12 @@ def test_an_id_stays_only_where_the_label_drifts_along_it(table, tmp_path, noise
     assert ("row" in features(run(tmp_path, table[["row", "age"]].assign(y=labels)))) is is_kept
 
 
+def test_a_row_number_goes_if_neighbours_give_each_others_labels_away(table, tmp_path):
+    random = np.random.default_rng(0)
+    labels = table["row"] / ROWS + random.normal(size=ROWS)[table["row"] // 7]
+    assert "row" not in features(run(tmp_path, table[["row", "age"]].assign(y=labels)))
+
+
 def test_long_text_gives_the_same_features_a_few_rows_at_a_time(tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     texts = [" ".join(random.choice(["good", "bad", "so", "ever", "é"], 9)) for _ in range(200)]

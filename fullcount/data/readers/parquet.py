@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fullcount.data import old_pyarrow
-from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormat
+from fullcount.data.column_formats import READ_BACK_INDEX, UNNAMED_INDEX, ColumnFormat
 from fullcount.data.names import name_key
 from fullcount.data.periods import period_frequencies, periods_as_text
 from fullcount.data.readers import parquet_duckdb, streams
@@ -353,6 +353,7 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
             (f.name, with_values(f.type, pa.timestamp("us"))) if f.name in far else f
             for f in schema
         )
+    indexes.update(name for name in schema.names[:1] if name == READ_BACK_INDEX)
     formats = {name: ColumnFormat(is_index=True) for name in indexes}
     in_all = _in_every_file(uuids, schemas.values())
     return Dataset("parquet", units, schema, formats=formats, file_schemas=schemas, uuids=in_all)

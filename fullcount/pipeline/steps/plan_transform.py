@@ -253,7 +253,7 @@ def _announce(plan: Plan, left_out: Mapping[str, str], unfitted: UnfittedPlan) -
     if ids := [
         column.name for column in means if column.type != "string" and column.name in tentative
     ]:
-        notify(f"The whole numbers in {listing(ids)} act like ids, and get a `label_mean` too.")
+        notify(f"Single values of {listing(ids)} tell of the label, and get a `label_mean` too.")
 
 
 def _has_graph(

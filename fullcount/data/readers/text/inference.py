@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.column_formats import DECLARED, ColumnFormat, ColumnFormats
+from fullcount.data.column_formats import DECLARED, READ_BACK_INDEX, ColumnFormat, ColumnFormats
 from fullcount.data.names import renames
 from fullcount.data.readers.text import cells
 from fullcount.data.readers.text.cells import WITH_COMMA, WITH_DOT, ColumnPlan
@@ -126,7 +126,7 @@ def formats_of(
             formats[name] = ColumnFormat(decimal=None if others else chr(mark), nulls=null_values)
     # As pandas and R write their row labels, and as pandas names them when it reads them back.
     for name in dialect.names[:1] if dialect.header else ():
-        if name in formats and (name in dialect.unnamed or name == "Unnamed: 0"):
+        if name in formats and (name in dialect.unnamed or name == READ_BACK_INDEX):
             formats[name] = replace(formats[name], is_index=True)
     return formats
 
