@@ -105,7 +105,8 @@ def promote_command(args: argparse.Namespace) -> None:
 
     run_id, version = promote(config, args.run, args.pin)
     state = "pinned" if args.pin else "in use"
-    print(f"The model of run {run_id} is {state}{f', as {version}' if version else ''}.")
+    model = f"The model of run {run_id}" if run_id else "The last model that was pushed"
+    print(f"{model} is {state}{f', as {version}' if version else ''}.")
 
 
 def clean_arguments(parser: argparse.ArgumentParser) -> None:

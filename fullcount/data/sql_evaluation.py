@@ -66,6 +66,7 @@ class _Query(NamedTuple):
     kind: pa.DataType
     zone: str | None = None
     clock: str | None = None
+    scale: int | None = None
 
 
 def evaluate(
@@ -92,7 +93,8 @@ def evaluate(
     if len(values) != rows:
         raise InputError(f"{expression.key}: it must give one value for each row.")
     values = cast(values if is_plain else shortest_doubles(values), query.kind)
-    return Operand(values if is_list(values.type) else _without_nan(values), query.zone, *clocks)
+    values = values if is_list(values.type) else _without_nan(values)
+    return Operand(values, query.zone, next(iter(clocks), None), query.scale)
 
 
 def _run(key: str, query: _Query, table: pa.Table) -> pa.Table:
@@ -178,9 +180,9 @@ def _query(
         if is_plain:
             return _Query(sql, *_stored_as(expression.key, sql_type))
         rewriter = Rewriter(expression.key, inputs, dict(zones), dict(scales))
-        sql = rewriter.rewritten(sql)
+        sql, scale = rewriter.rewritten(sql), rewriter.scale_of(parsed_expression(sql))
         sql_type = str(inputs.project(f"{sql} AS v").types[0])
-    query = _Query(sql, *_stored_as(expression.key, sql_type))
+    query = _Query(sql, *_stored_as(expression.key, sql_type), scale=scale)
     if sql_type != ZONED or not (columns := rewriter.zoned_columns(tree := parsed_expression(sql))):
         return query
     distinct = {rewriter.zones[name] for name in columns}

@@ -2,7 +2,7 @@
 
 DuckDB ranks NaN above every number, where we take it for null. And it has one time zone for all
 values, where each of our times has the clock of its own column or row. Decimals reach it as
-doubles, in which 0.1 + 0.2 is not 0.3.
+doubles, in which 0.1 + 0.2 is not 0.3 until it is rounded.
 """
 
 import re
@@ -31,10 +31,18 @@ _CALENDAR_FUNCTIONS = {
 # A part or a format that is about the instant, or that says which zone it is in.
 _OF_THE_INSTANT = re.compile(r"'(?i:epoch|timezone\w*)'|%[zZ]")
 _WITHIN_A_DAY = re.compile(r"(?i)'(h|hrs?|hours?|m|min\w*|s|\w*sec\w*|[mu]s|epoch)'")
-_DAY_INTERVALS = ("to_days", "to_weeks", "to_months", "to_quarters", "to_years", "to_decades")
-_DAYS_AS_TEXT = re.compile(r"(?i)CAST\('( *-?\d+ *(day|week|month|year)s?)+' AS \W?INTERVAL\W?\)")
-# DuckDB's decimals have 38 digits, so these leave 20 before the point.
-_MOST_DECIMALS = 18
+# DuckDB parses `INTERVAL 1 MONTH` as a call, and `INTERVAL '1 month'` as a cast.
+_CALENDAR_INTERVAL = re.compile(
+    r"(?i)\bto_(days|weeks|months|quarters|years|decades)\(|\d *(d|w|mon|y)[^']*' AS \W?INTERVAL"
+)
+_EXACT_TYPE = re.compile(
+    r"U?(?:TINY|SMALL|BIG|HUGE)INT|U?INTEGER|\W?NULL\W?|DECIMAL\(\d+, ?(\d+)\)"
+)
+_KEEPING_SCALE = ("+", "-", "abs", "greatest", "least", "ifnull", "nullif", "if")
+# A double has 15 digits, so rounding to more than these would mend few sums.
+_MOST_DECIMALS = 12
+# A lambda's parameter. Repeating the time itself would multiply the SQL with each interval.
+_BOUND_TIME = '"the time to move"'
 _PLAIN_TIME = re.compile(r"DATE|TIME(STAMP)?(_\w+)?")
 
 
@@ -69,9 +77,10 @@ class Rewriter:
             for place in reversed(list(_places(tree))):
                 self._add_days_by_the_clock(place)
                 self._read_clocks(place)
-        if any(self.scales.values()):
-            for place in reversed(list(_places(tree))):
-                self._use_decimals(place)
+        sums = [n for n in nodes(tree) if _function_of(n) in ("+", "-", "*")]
+        for node, scale in reversed([(node, self.scale_of(node)) for node in sums]):
+            if scale:
+                _replace(node, f"round({sql_of(node, self.key)}, {scale})")
         self._make_nan_null(tree)
         return sql_of(tree, self.key)
 
@@ -79,17 +88,40 @@ class Rewriter:
         """Those that the value comes from, and not those of a condition or an interval."""
         if tree["class"] == "COLUMN_REF":
             return [name for name in tree["column_names"][:1] if name in self.zones]
-        names: list[str] = []
-        for child in child_nodes(tree):
-            if (found := self.zoned_columns(child)) and ZONED in (
-                self._type_of(child, ()) or ZONED
-            ):
-                names += found
-        return list(dict.fromkeys(names))
+        found = ((child, self.zoned_columns(child)) for child in child_nodes(tree))
+        sources = (
+            names
+            for child, names in found
+            if names and self._type_of(child, ()) not in ("BOOLEAN", "INTERVAL")
+        )
+        return list(dict.fromkeys(name for names in sources for name in names))
 
-    def clock(self, time: Node) -> str:
-        """What the clock showed at a zoned time: that of the column which it is, or comes from."""
-        sql, columns = f"({sql_of(time, self.key)})", self.zoned_columns(time)
+    def scale_of(self, tree: Node) -> int | None:
+        """The digits after the point of a double that stands for a decimal. None for any other."""
+        has_decimals = any(self.scales.get(name) for name in _column_names(tree))
+        scale = self._exact_scale(tree) if has_decimals else None
+        return scale if scale and scale <= _MOST_DECIMALS else None
+
+    def _exact_scale(self, node: Node) -> int | None:
+        if not any(self.scales.get(name) for name in _column_names(node)):
+            exact = _EXACT_TYPE.fullmatch(self._type_of(node, ()))
+            return int(exact[1] or 0) if exact else None
+        if node["class"] == "COLUMN_REF":
+            return self.scales[node["column_names"][0]]
+        is_choice = node["class"] == "CASE" or node["type"] == "OPERATOR_COALESCE"
+        if not (is_choice or _function_of(node) in ("*", *_KEEPING_SCALE)):
+            return None
+        operands = (child for child in child_nodes(node) if self._type_of(child, ()) != "BOOLEAN")
+        scales: list[Any] = [*map(self._exact_scale, operands)]
+        combined = sum if _function_of(node) == "*" else max
+        return combined(scales) if scales and None not in scales else None
+
+    def clock(self, time: Node, sql: str = "") -> str:
+        """What the clock showed at a zoned time: that of the column which it is, or comes from.
+
+        `sql` may name its value.
+        """
+        sql, columns = sql or f"({sql_of(time, self.key)})", self.zoned_columns(time)
         clocks = {}
         for name in columns:
             zone, offset = self.zones[name], _quoted(offset_column(name))
@@ -97,7 +129,7 @@ class Rewriter:
                 clocks[name] = f"make_timestamp(epoch_us({sql}) + {offset})"
             else:  # It may lie beyond a change of the clocks.
                 clocks[name] = f"timezone({_literal(zone)}, {sql})"
-        if len(columns) == 1:
+        if len({*clocks.values()}) == 1:
             return clocks[columns[0]]
         cases = " ".join(f"WHEN {_quoted(name)} THEN {clocks[name]}" for name in columns)
         return f"CASE {sql} {cases} ELSE coalesce({', '.join(clocks.values())}) END"
@@ -113,14 +145,14 @@ class Rewriter:
         ]
         if not zoned:
             return
-        if _function_of(node) in ("date_diff", "datediff"):  # It counts the midnights between.
-            wants_clock = not _WITHIN_A_DAY.search(sql_of(operands[0], self.key))
-        elif _function_of(node) in _CALENDAR_FUNCTIONS:
+        if _function_of(node) in _CALENDAR_FUNCTIONS:
             constants = (operand for operand in operands if not _reads_columns(operand))
             wants_clock = not any(_OF_THE_INSTANT.search(sql_of(c, self.key)) for c in constants)
         else:
             beside = [node] if node["class"] == "CAST" else filter(_reads_columns, operands)
             wants_clock = any(_PLAIN_TIME.fullmatch(self._type_of(n, place.calls)) for n in beside)
+        if _function_of(node) in ("date_diff", "datediff"):  # It counts the midnights between.
+            wants_clock |= not _WITHIN_A_DAY.search(sql_of(operands[0], self.key))
         for operand in zoned if wants_clock else ():
             _replace(operand, self.clock(operand))
 
@@ -129,30 +161,21 @@ class Rewriter:
         sign = {"+": "+", "-": "-", "date_add": "+"}.get(_function_of(place.node))
         if not sign or len(operands := child_nodes(place.node)) != 2:
             return
-        time, interval = operands[::-1] if _is_whole_days(operands[0], self.key) else operands
-        if not (_is_whole_days(interval, self.key) and (columns := self.zoned_columns(time))):
+        time, interval = operands if self.zoned_columns(operands[0]) else operands[::-1]
+        added, columns = sql_of(interval, self.key), self.zoned_columns(time)
+        if not (columns and _CALENDAR_INTERVAL.search(added)):
             return
         if self._type_of(place.node, place.calls) != ZONED:
             return
-        sql, clock = sql_of(time, self.key), self.clock(time)
-        moved, start = f"({clock} {sign} ({sql_of(interval, self.key)}))", clock
+        rest = f"to_microseconds(epoch_us(({added}) - date_trunc('day', {added})))"
+        start = self.clock(time, _BOUND_TIME)
+        moved = f"({start} {sign} date_trunc('day', {added}))"
         zone, *others = {self.zones[name] for name in columns}
         if not (others or _is_offset(zone)):
-            moved, start = f"timezone({_literal(zone)}, {moved})", sql
-        _replace(place.node, f"({sql}) + to_microseconds(epoch_us({moved}) - epoch_us({start}))")
-
-    def _use_decimals(self, place: _Place) -> None:
-        """A product has the decimals of both factors. With too many it is left to doubles."""
-        node = place.node
-        if node["class"] == "COLUMN_REF":
-            if 0 < (scale := self.scales.get(node["column_names"][0]) or 0) <= _MOST_DECIMALS:
-                _replace(node, f"{sql_of(node, self.key)}::VARCHAR::DECIMAL(38, {scale})")
-        elif _function_of(node) == "*":
-            types = (self._type_of(factor, place.calls) for factor in child_nodes(node))
-            scales = (re.findall(r"DECIMAL\(\d+, ?(\d+)", sql_type) for sql_type in types)
-            if sum(int(scale) for found in scales for scale in found) > _MOST_DECIMALS:
-                for factor in child_nodes(node):
-                    _replace(factor, f"({sql_of(factor, self.key)})::DOUBLE")
+            moved, start = f"timezone({_literal(zone)}, {moved})", _BOUND_TIME
+        shifted = f"{_BOUND_TIME} + to_microseconds(epoch_us({moved}) - epoch_us({start}))"
+        each = f"lambda {_BOUND_TIME}: {shifted} {sign} {rest}"
+        _replace(place.node, f"list_transform([{sql_of(time, self.key)}], {each})[1]")
 
     def _make_nan_null(self, tree: Node) -> None:
         caught, floats = list[tuple[Node, bool]](), set[int]()
@@ -183,8 +206,7 @@ class Rewriter:
         for call in reversed(calls):
             items, *others = child_nodes(call)
             head = next(other["lhs"] for other in others if other["class"] == "LAMBDA")
-            names = (n["column_names"][0] for n in nodes(head) if n["class"] == "COLUMN_REF")
-            parameters = ", ".join(map(_quoted, names))
+            parameters = ", ".join(map(_quoted, _column_names(head)))
             sql = f"list_transform({sql_of(items, self.key)}, lambda {parameters}: {sql})[1]"
         try:
             return str(self.inputs.project(f"{sql} AS v").types[0])
@@ -219,11 +241,8 @@ def _is_offset(zone: str) -> bool:
     return zone == WRITTEN or offset_in(zone) is not None
 
 
-def _is_whole_days(node: Node, key: str) -> bool:
-    """Whether it is an interval that is written in days or longer units."""
-    if node["class"] == "CAST" and not _reads_columns(node):
-        return bool(_DAYS_AS_TEXT.fullmatch(sql_of(node, key)))
-    return _function_of(node) in _DAY_INTERVALS
+def _column_names(tree: Node) -> Iterator[str]:
+    return (node["column_names"][0] for node in nodes(tree) if node["class"] == "COLUMN_REF")
 
 
 def _literal(text: str) -> str:

@@ -121,7 +121,8 @@ def predict(
         )
         if dataset.schema is not None:
             check_header(dataset, dataset.schema.names, predictor, [*copied, *join.further_keys])
-        _refuse_earlier_predictions(dataset)
+        if "prediction" not in predictor.inputs:
+            _refuse_earlier_predictions(dataset)
         joined = join.run(dataset, formats, allow_unseen, parallelism, work_dir)
         scorer = predictor.for_joined_rows()
         score = _Score(

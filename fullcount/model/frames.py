@@ -148,7 +148,7 @@ def _nested(value: Any, name: str, absent: Any = KeyError) -> Any:
         items = [_nested(item, name, absent) for item in value]
         return KeyError if any(value is KeyError for value in items) else items
     if not isinstance(value, Mapping):
-        return absent
+        return KeyError
     for at in (at for at, letter in enumerate(name) if letter == "." and name not in value):
         if name[:at] in value:
             return _nested(value[name[:at]], name[at + 1 :], absent)
@@ -287,8 +287,10 @@ def _fields_of(rows: Sequence[Mapping[str, Any]], names: Collection[str]) -> Col
     respelling = cache(partial(_respelling, frozenset(_with_parents(names))))
     rows = [_renamed(row, respelling) for row in rows]
     columns = {name: [_nested(row, name, absent=None) for row in rows] for name in names}
-    empty = (name for name in names if all(map(_is_blank, columns[name])))
-    if absent := [name for name in empty if any(_nested(row, name) is KeyError for row in rows)]:
+    # A few rows may all lack a key by chance.
+    empty = {n for n in names if len(rows) > _FEW_ROWS and all(map(_is_blank, columns[n]))}
+    checked = {n: [_nested(row, n) for row in rows] if n in empty else columns[n] for n in names}
+    if absent := [name for name in names if any(value is KeyError for value in checked[name])]:
         raise lacking(absent)
     return columns
 

@@ -32,11 +32,23 @@ def publish(
     `tables` says where the related tables are now, for a model that was trained before they moved.
     """
     added = {"requirements.txt": _requirements(model)} if is_tree_model(model) else {}
-    if added and tables and (join := join_plan(model)):
-        read = (join.paths.keys() & tables) - join.embedded.keys()
-        if moved := {n: tables[n] for n in sorted(read) if tables[n] != join.paths[n]}:
-            added[MOVED_TABLES] = json.dumps(moved, indent=1) + "\n"
+    added |= {MOVED_TABLES: json.dumps(tables, indent=1) + "\n"} if tables else {}
     return push(model, to, name, added)
+
+
+def moved_tables(model: StrPath, paths: Mapping[str, str], project: Path) -> dict[str, str]:
+    """Those of a config's `paths` that the model read at the same place in another project folder.
+
+    Any other path may name other data, which a rollback is to leave.
+    """
+    folder, join = f"{project.absolute()}/", join_plan(fetched(model)) if paths else None
+    trained = {n: p for n, p in join.paths.items() if n not in join.embedded} if join else {}
+    return {
+        name: paths[name]
+        for name, path in sorted(trained.items())
+        if paths.get(name, "").startswith(folder) and not path.startswith(folder)
+        if path.endswith(f"/{paths[name].removeprefix(folder)}")
+    }
 
 
 def _requirements(model: Path) -> str:

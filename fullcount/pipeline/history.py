@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fullcount.credentials import without_credentials
@@ -306,14 +307,16 @@ def model_in_use(config: Config, run_id: str | None = None) -> tuple[str, Locati
     return run.run_id, location_of(intact_model(run).uri)
 
 
-def promote(config: Config, run_id: str | None, pin: bool = False) -> tuple[str, Location | None]:
+def promote(
+    config: Config, run_id: str | None, pin: bool = False
+) -> tuple[str | None, Location | None]:
     """Puts a run's model to use, whatever the gate said of it. By default, the one in use stays.
 
     Until the next promotion, a model that is pinned is replaced by no run. Returns the run's whole
-    ID and, if the config pushes, the version that now holds the model.
+    ID, or None for a model from another output, and any pushed version that holds the model.
     """
-    from fullcount.model.publishing import publish
-    from fullcount.model.versions import set_pin
+    from fullcount.model.publishing import moved_tables, publish
+    from fullcount.model.versions import last_version, set_pin
 
     with History.locked(config) as history:
         in_use = history.in_use()
@@ -325,15 +328,20 @@ def promote(config: Config, run_id: str | None, pin: bool = False) -> tuple[str,
             notify(f"The gate did not bless this model: {evaluation['failures'][0]['description']}")
         if run_id and in_use and in_use.is_pinned and not pin:
             notify(f"The model of run {in_use.run.run_id} is no longer pinned.")
-        properties = {PROMOTED_RUN: run.run_id, PINNED: pin or None}
+        is_elsewhere = run_id is None and history.is_used_from_elsewhere()
+        properties = {PROMOTED_RUN: run.run_id, PINNED: (pin and not is_elsewhere) or None}
         run.promotions.append(step := history.new_step(PROMOTION, properties, {"model": model}))
         version = None
         if config.push_to:
             history.save(run)  # The push alone then decides, wherever this is cut short.
             to = location_of(config.push_to)
-            version = publish(fetched(model.uri), to, config.name, paths_of(config.related))
+            if is_elsewhere:
+                version = last_version(to)
+            else:
+                moved = moved_tables(model.uri, paths_of(config.related), Path(config.path).parent)
+                version = publish(fetched(model.uri), to, config.name, moved)
             set_pin(to, version if pin else None)
         step.properties["pushed_destination"], step.state = version and str(version), "complete"
         history.save(run)
         history.export()
-    return run.run_id, version
+    return None if is_elsewhere else run.run_id, version

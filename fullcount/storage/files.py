@@ -124,7 +124,7 @@ def result_path(path: Path) -> Iterator[Path]:
 
     As if it were written in place, a link stays a link, and a private file stays private.
     """
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     path.parent.mkdir(parents=True, exist_ok=True)
     for left in filter(_is_abandoned, path.parent.glob(f"{_HEX_NAME}.partial.*")):
         left.unlink(missing_ok=True)

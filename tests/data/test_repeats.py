@@ -51,6 +51,7 @@ def test_copies_that_chance_cannot_explain_stay_in_one_split(tmp_path, kind, shu
 
 IDS = {
     "a row number": lambda n: {"row": np.arange(n)},
+    "an id with a point": lambda n: {"id": 17.0 * np.arange(n)},
     "a code": lambda n: {"ticket": [f"T-{at * 7919 % 10007:x}" for at in range(n)]},
     "an id and a time": lambda n: {
         "id": np.arange(n) + 10**12,
@@ -80,6 +81,13 @@ def test_copies_with_ids_of_their_own_are_found_across_files(tmp_path, monkeypat
     files = {n: rows.assign(id=[f"{n}{at}" for at in rows.index]) for n, rows in files.items()}
     _, (train, held_out) = split(tmp_path, files)
     assert train.merge(held_out, on=list(table.columns)).empty
+
+
+def test_an_amount_that_differs_in_every_row_is_no_id(tmp_path):
+    shops = measurements(200).sample(4000, replace=True, random_state=0)
+    cents = np.random.default_rng(0).permutation(4000) * 1001
+    split(tmp_path, {"a.csv": shops.assign(y=cents)})
+    assert "copies_together" not in open_examples(tmp_path / "out").details
 
 
 def test_a_sketch_of_parts_estimates_the_share_of_copies():

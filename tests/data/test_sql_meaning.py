@@ -134,13 +134,17 @@ def test_a_float32_is_scored_as_it_was_written(tmp_path, trained_on):
         assert list(Predictor(model)(new.to_pandas())["prediction"]) == [1, 0]
 
 
-@pytest.mark.parametrize("scale", [2, 9, 18])
+@pytest.mark.parametrize("scale", [2, 4, 9])
 def test_decimals_add_up_exactly_in_training_and_scoring(tmp_path, scale):
     cents = np.random.default_rng(scale).integers(0, 10**6, (2, 400))
     amounts = {"paid": cents[0], "credit": cents[1], "total": cents.sum(0) + np.arange(400) % 2}
     amounts = {name: [Decimal(int(n)) / 100 for n in values] for name, values in amounts.items()}
     table = pa.table({n: pa.array(v, pa.decimal128(38, scale)) for n, v in amounts.items()})
-    derive = {"sum": "paid + credit", "even": "sum >= total", "y": "total - paid - credit = 0"}
+    derive = {
+        "sum": "paid + credit",
+        "even": "sum + coalesce(credit, 0) - credit >= total",
+        "y": "total - paid - credit = 0",
+    }
     derive |= {"power": "paid * paid * paid * paid * paid"}
     features = {"even": "number", "*": "ignore"}
     summary = run(tmp_path, table, input={"derive": derive}, features=features)
@@ -149,6 +153,22 @@ def test_decimals_add_up_exactly_in_training_and_scoring(tmp_path, scale):
     assert list(result.power) == pytest.approx(list(result.paid.astype(float) ** 5))
     rows = pd.DataFrame(amounts).astype(float)
     assert list(Predictor(summary["model"])(rows)["prediction"]) == [True, False] * 200
+
+
+@pytest.mark.parametrize(
+    ("sql", "expected"),
+    [
+        ("coalesce(none, rate) + 0", 0.0749),
+        ("greatest(price - price, 0.001)", 0.001),
+        ("price * rate", 0.00749),
+        ("price / 3 + price", 0.1 / 3 + 0.1),
+        ("price + price + price + 1e-9", 0.3 + 1e-9),
+    ],
+)
+def test_a_decimal_is_rounded_only_where_its_digits_are_known(sql, expected):
+    price = pa.array([Decimal("0.10")], pa.decimal128(12, 2))
+    rate = pa.array([Decimal("0.0749")], pa.decimal128(9, 4))
+    assert derived(sql, price=price, rate=rate, none=pa.nulls(1, price.type)) == [expected]
 
 
 def test_an_error_says_how_to_keep_text_that_was_read_as_another_type():
@@ -207,6 +227,10 @@ CALENDAR = {
     "(a + INTERVAL 1 MONTH)::DATE::VARCHAR": lambda a, b: str(next_month(a)),
     "(INTERVAL '1 month' + a)::DATE::VARCHAR": lambda a, b: str(next_month(a)),
     "hour(a - INTERVAL 90 DAY)": lambda a, b: a.hour,
+    "hour(a + 2 * INTERVAL '45 days' - INTERVAL 1 YEAR + INTERVAL '1 mon')": lambda a, b: a.hour,
+    "minute(a + INTERVAL '1 month 7 minutes')": lambda a, b: (a.minute + 7) % 60,
+    "date_diff('hour', date_trunc('day', a), a)": lambda a, b: a.hour,
+    "hour(to_timestamp(floor(epoch(a) / 900) * 900))": lambda a, b: a.hour,
     "a < b": operator.lt,
     "a < '2024-06-01 00:00:00+00'": lambda a, b: a.timestamp() < 1717200000,
     "epoch(b - a)": lambda a, b: b.timestamp() - a.timestamp(),

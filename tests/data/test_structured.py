@@ -241,6 +241,24 @@ def test_a_json_row_is_read_alike_whatever_its_neighbours(read, tmp_path, small_
     assert found == {name: [values[at] for at in order] for name, values in expected.items()}
 
 
+def test_a_key_may_hold_an_object_a_list_of_them_or_a_word(read, tmp_path):
+    rows = [
+        {"by": {"name": "a", "id": "x"}},
+        {"by": [{"name": "b"}, {"name": "c"}]},
+        {"by": "anon"},
+    ]
+    expected = {"by.name": [["a"], ["b", "c"], None], "by.id": ["x", None, None]}
+    assert read(write(tmp_path / "a", "jsonl", rows)).to_pydict() == expected | {
+        "by": [None, None, "anon"]
+    }
+
+
+def test_a_field_in_a_list_may_be_spelled_otherwise_in_another_file(read, tmp_path):
+    write(tmp_path / "a", "jsonl", [{"items": [{"unit_price": 1}]}])
+    write(tmp_path / "b", "jsonl", [{"items": [{"Unit Price": 2}]}])
+    assert read([tmp_path / "a", tmp_path / "b"]).to_pydict() == {"items.unit_price": [[1], [2]]}
+
+
 def test_keys_used_as_data_are_refused(read, tmp_path):
     path = write(tmp_path / "a", "jsonl", [{f"k{i}": 1 for i in range(streams.MAX_COLUMNS + 1)}])
     with pytest.raises(InputError, match="more columns than the limit"):

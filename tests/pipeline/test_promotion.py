@@ -70,7 +70,8 @@ def test_a_pin_holds_for_other_outputs_and_without_one_their_model_is_used(confi
     configure(folder, None, trainer={"trees": 3}, **PUSHING)
     status, _, notes = outcome(capfd, "run", config, "--output", folder / "scratch")
     assert status == 0 and "is pinned" in notes and scores(folder / "serving") == pinned
-    assert outcome(capfd, "promote", config, "--release")[0] == 0
+    assert outcome(capfd, "promote", config, "--release", "--output", folder / "scratch")[0] == 0
+    assert scores(folder / "serving") == pinned
     assert outcome(capfd, "run", config, "--output", folder / "scratch")[0] == 0
     assert scores(config) == scores(folder / "serving") != pinned
     _, table, notes = outcome(capfd, "runs", config)
@@ -88,6 +89,14 @@ def test_a_rollback_in_a_moved_project_reads_the_tables_where_they_are_now(tmp_p
     new = old.rename(tmp_path / "new")
     assert outcome(capfd, "promote", new / "t.yaml", "--run=a")[0] == 0
     assert (model := Predictor(new / "serving")).joiner.plan.paths and model(rows).equals(expected)
+    (new / "other.csv").write_text((new / "shops.csv").read_text().replace(",0.", ",9."))
+    sections["tables"]["shops"]["path"] = "other.csv"
+    run(new, None, "--run-id=c", **sections)
+    expected = Predictor(new / "serving")(rows)
+    sections["tables"]["shops"]["path"] = "shops.csv"
+    run(new, None, "--run-id=d", **sections)
+    assert outcome(capfd, "promote", new / "t.yaml", "--run=c")[0] == 0
+    assert Predictor(new / "serving")(rows).equals(expected)
 
 
 def test_a_run_id_that_is_used_again_says_that_nothing_ran(config, capfd):

@@ -8,7 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.engine.kernels.columns import is_list, is_text, make_batch
+from fullcount.data.column_formats import ColumnFormat
+from fullcount.data.names import is_named_as_id
+from fullcount.engine.kernels.columns import as_floats, is_list, is_text, make_batch
 from fullcount.engine.kernels.hashing import hash_cells, hash_rows
 
 _SKETCH_ROWS = 2048
@@ -16,9 +18,10 @@ _SKETCH_ROWS = 2048
 _FIRST_ROWS = 512
 # A wide table has its ids near an end. Looking at 1,000 columns took 5% of ExampleGen's time.
 _END_COLUMNS = 32
+_ROW_NUMBERS_SPAN = 2
 _NEARLY_ALL = 0.995
 # In fewer rows, any column may happen to differ.
-_FEWEST_ROWS = 100
+_FEWEST_ROWS = 30
 
 
 @dataclass
@@ -65,8 +68,7 @@ def share_of_copies(sketches: Sequence[CopySketch]) -> tuple[tuple[str, ...], fl
 
 
 def _ids_in(batch: pa.RecordBatch, hashes: np.ndarray, derived: Collection[str]) -> tuple[str, ...]:
-    fields = (f for f in batch.schema if not (pa.types.is_floating(f.type) or is_list(f.type)))
-    names = [field.name for field in fields if field.name not in derived]
+    names = [f.name for f in batch.schema if not (f.name in derived or is_list(f.type))]
     columns = {name: batch.column(name) for name in names[:_END_COLUMNS] + names[-_END_COLUMNS:]}
     for rows in _FIRST_ROWS, len(batch):
         fewest = max(_FEWEST_ROWS, _NEARLY_ALL * _distinct(hashes[:rows]))
@@ -75,15 +77,20 @@ def _ids_in(batch: pa.RecordBatch, hashes: np.ndarray, derived: Collection[str])
             for name, column in columns.items()
             if _distinct(hash_cells(column.slice(0, rows))) >= fewest
         }
-    return tuple(name for name, column in columns.items() if not _is_prose(column))
+    return tuple(name for name, column in columns.items() if _may_be_id(name, column))
 
 
 def _distinct(hashes: np.ndarray) -> int:
     return int(np.count_nonzero(np.diff(np.sort(hashes)))) + 1
 
 
-def _is_prose(column: pa.Array) -> bool:
-    if not is_text(column.type):
-        return False
-    has_words = pc.match_substring_regex(column.slice(0, _FIRST_ROWS), r"\pL\PL*\s\PL*\pL")
-    return bool((pc.mean(has_words.cast(pa.int8())).as_py() or 0) > 0.5)
+def _may_be_id(name: str, column: pa.Array) -> bool:
+    """Amounts and prose may differ in every row too, but are data, or even the label."""
+    if is_text(column.type):
+        has_words = pc.match_substring_regex(column.slice(0, _FIRST_ROWS), r"\pL\PL*\s\PL*\pL")
+        return bool(pc.mean(has_words.cast(pa.int8())).as_py() <= 0.5)
+    if ColumnFormat().typed_as(column.type).type not in ("int", "float"):
+        return True
+    numbers = as_floats(column.drop_null())
+    is_dense = np.ptp(numbers) < _ROW_NUMBERS_SPAN * len(numbers)
+    return bool((np.floor(numbers) == numbers).all() and (is_dense or is_named_as_id(name)))

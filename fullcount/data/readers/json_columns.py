@@ -1,6 +1,6 @@
 """Gives a row of JSON the same columns, whichever rows were parsed together with it.
 
-A list of objects has a column of its own name, with a null for each item. From it, a field that no
+A list of objects has a column of its own, with a null for each item. From it, a field that no
 item has gets its nulls.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data.names import name_key
-from fullcount.data.readers.schemas import coalesced
+from fullcount.data.readers.schemas import ITEMS, coalesced
 from fullcount.engine.kernels.buffers import list_array, validity
 from fullcount.engine.kernels.columns import (
     is_list,
@@ -26,22 +26,24 @@ def with_absent_fields(
 ) -> pa.RecordBatch:
     """Fills the columns `names` where their list is there. `joined` are lists of lists."""
     columns = named_columns(batch)
-    if not (lists := {f.name for f in batch.schema if _holds_only_nulls(f.type)}):
+    if not (lists := {name.removesuffix(ITEMS) for name in columns if name.endswith(ITEMS)}):
         return batch
-    for name in names:
+    spellings = set(map(name_key, columns))
+    for name in (n for n in names if n in columns or name_key(n) not in spellings):
         if parent := max(lists.intersection(_parents(name)), key=len, default=None):
-            absent = columns[parent]
-            if name in joined and parent not in joined:  # Each item lacks a whole list.
+            absent = columns[parent + ITEMS]
+            if name in joined and parent + ITEMS not in joined:  # Each item lacks a whole list.
                 offsets = np.zeros(len(batch) + 1, np.int64)
                 absent = list_array(offsets, pa.nulls(0), validity(absent))
             columns[name] = coalesced(columns[name], absent) if name in columns else absent
-    return make_batch(columns, len(batch))
+    return make_batch({n: c for n, c in columns.items() if not n.endswith(ITEMS)}, len(batch))
 
 
-def empty_parents(schema: pa.Schema) -> set[str]:
-    """`"a": null` or `"a": []` is no column of its own when other rows show that `a` has fields."""
+def placeholders(schema: pa.Schema) -> set[str]:
+    """Those columns, and `"a": null` or `"a": []` where other rows show that `a` has fields."""
     parents = {parent for name in schema.names for parent in _parents(name)}
-    return {f.name for f in schema if f.name in parents and value_type(f.type) == pa.null()}
+    empty = (field.name for field in schema if value_type(field.type) == pa.null())
+    return {name for name in empty if name in parents or name.endswith(ITEMS)}
 
 
 def without_nan(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -59,12 +61,14 @@ def clashing_keys(batch: pa.RecordBatch) -> set[str]:
     for name, column in named_columns(batch).items():
         alike[name_key(name)].append(column)
     several = {key: columns for key, columns in alike.items() if len(columns) > 1}
-    return {key for key in several if np.sum([*map(validity, several[key])], axis=0).max() > 1}
+    return {
+        key
+        for key, columns in several.items()
+        # The parsers differ in whether they pad a list for a field that none of its items has.
+        if any(is_list(column.type) for column in columns)
+        or np.sum([*map(validity, columns)], axis=0).max() > 1
+    }
 
 
 def _parents(name: str) -> list[str]:
     return [name[:at] for at, character in enumerate(name) if character == "."]
-
-
-def _holds_only_nulls(kind: pa.DataType) -> bool:
-    return is_list(kind) and value_type(kind) == pa.null()

@@ -24,11 +24,18 @@ from fullcount.data.readers.bad_rows import BadRow, UnitScan, merge_scans
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning, unit_key
 from fullcount.data.readers.json_columns import (
     clashing_keys,
-    empty_parents,
+    placeholders,
     with_absent_fields,
     without_nan,
 )
-from fullcount.data.readers.schemas import common_schema, flatten, report_joined, unify, with_types
+from fullcount.data.readers.schemas import (
+    ITEMS,
+    common_schema,
+    flatten,
+    report_joined,
+    unify,
+    with_types,
+)
 from fullcount.data.readers.sniff import with_encoding
 from fullcount.data.readers.streams import (
     BATCH_CELLS,
@@ -375,8 +382,9 @@ def _leaves(
             yield from _leaves(f"{name}.{key}", child, exclude, joined)
     elif isinstance(value, list):
         items = [dict(_leaves(name, item, exclude, joined)) for item in value]
-        whole = [name] * (not value or any(isinstance(item, dict) for item in value))
-        for leaf in dict.fromkeys([*whole, *(key for item in items for key in item)]):
+        if all(item is None or isinstance(item, dict) for item in value):
+            yield name + ITEMS, [None] * len(value)
+        for leaf in dict.fromkeys(key for item in items for key in item) or [name]:
             cells = [item.get(leaf) for item in items]
             if any(isinstance(inner, list) for inner in cells):
                 joined.add(leaf)
@@ -415,10 +423,12 @@ class _JsonReader:
     exclude: Sequence[str]
     first_line: int = 1
     joined: Sequence[str] = ()
+    scalars: Sequence[str] = ()
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
+        fields = [name for name in columns or () if "." in name and name not in self.scalars]
         for _, parsed in self.parse(unit):
-            yield with_absent_fields(parsed.batch, columns or (), self.joined)
+            yield with_absent_fields(parsed.batch, fields, self.joined)
 
     def sampling(self) -> "_JsonReader":
         return replace(self, source=self.source.sampling())
@@ -459,9 +469,9 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     by_file = defaultdict(list)
     for source, scan in scans:
         by_file[source].append(scan.schema)
-    parents = empty_parents(unify(scan.schema for _, scan in scans))
+    unread = placeholders(unify(scan.schema for _, scan in scans))
     file_schemas = {
-        source: pa.schema(f for f in unify(schemas) if f.name not in parents)
+        source: pa.schema(f for f in unify(schemas) if f.name not in unread)
         for source, schemas in by_file.items()
     }
     schema = common_schema(file_schemas)
@@ -473,10 +483,13 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     schema = with_types(schema, dict.fromkeys(lossy, "string"), ())
     numeric = {name for _, scan in scans for name in scan.numeric} - set(planning.options.types)
     joined = sorted({name for _, scan in scans for name in scan.joined})
-    report_joined({*joined} - parents)
+    report_joined({*joined} - unread)
+    scalars = [f.name for f in schema if "." in f.name and not is_list(f.type)]
     counted, lines = [], Counter[str]()
     for unit, (source, scan) in zip(units, scans, strict=True):
-        reader = replace(_reader_of(unit), first_line=lines[source] + 1, joined=joined)
+        reader = replace(
+            _reader_of(unit), first_line=lines[source] + 1, joined=joined, scalars=scalars
+        )
         counted.append(replace(unit, rows=scan.rows, reader=reader))
         lines[source] += scan.places
     # Numbers that became text have a point, whatever mark the text beside them has.

@@ -31,6 +31,7 @@ from fullcount.errors import InputError, listing, notify, quote
 
 _Kind = TypeVar("_Kind")
 
+ITEMS = "\0items"
 _DAY_MILLISECONDS = 86_400_000
 _PLAIN_TYPES = {kind.id for kind in (pa.int64(), pa.float32(), pa.float64(), pa.string())}
 # Later stages, and many of Arrow's own kernels, take only the usual form of these types.
@@ -162,7 +163,7 @@ def flatten(
     """Turns nested fields into columns named `parent.child`, and decodes dictionaries.
 
     A row's lists of lists become one list. `joined` receives the names of such columns. With
-    `keeps_lists`, a list of structs also gives a column of its own name, with a null for each.
+    `keeps_lists`, a list of structs also gives the column `name + ITEMS`, with a null for each.
     """
     joined = set() if joined is None else joined
     columns: dict[str, pa.Array] = {}
@@ -240,8 +241,10 @@ def _leaves(
         yield from _leaves(name, entries, exclude, joined, keeps_lists, depth)
     elif is_list(kind) or _family(kind).endswith("list_view"):
         lengths, values = list_parts(column) if is_list(kind) else _list_view_parts(column)
-        if keeps_lists and types.is_struct(values.type):
-            yield name, list_array(offsets_of(lengths), pa.nulls(len(values)), validity(column))
+        if keeps_lists and (types.is_struct(values.type) or types.is_null(values.type)):
+            items = list_array(offsets_of(lengths), pa.nulls(len(values)), validity(column))
+            yield name + ITEMS, items
+            yield from [(name, items)] * (values.type == pa.struct([]))
         for leaf_name, leaf in _leaves(name, values, exclude, joined, keeps_lists, depth + 1):
             offsets = offsets_of(lengths)
             if is_list(leaf.type):
