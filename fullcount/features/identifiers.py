@@ -21,8 +21,8 @@ _ROW_NUMBERS_SPAN = 4
 _EPOCH_SECONDS = 10**9
 # The label's drift is the share of its variance that lies between bins of the numbers.
 _MOST_BINS, _BIN_ROWS, _DRIFT_OVER_CHANCE = 20, 30, 4
-# An id that stands for a time explains less of the label than this.
-_MOST_DRIFT_OF_AN_ID = 0.8
+# An id that stands for a time explains less of the label than this, and mostly by a steady trend.
+_MOST_DRIFT_OF_AN_ID, _STEADY_SHARE = 0.8, 0.5
 # Neighbours that are more alike than the drift explains give each other's labels away.
 _LEAST_LIKENESS, _Z_SCORE = 0.05, 3
 # A sorted label steps back at most this share as often as a shuffled one.
@@ -84,11 +84,8 @@ def why_identifier(
         return _IDENTIFIER
     if not column.column_format.is_shuffled and _is_sorted(targets[:, np.argmax(drifts)]):
         return "like the row number of a file that is sorted by its label"
-    is_patchy = any(
-        _likeness(target) > drift + max(_LEAST_LIKENESS, _Z_SCORE / len(target) ** 0.5)
-        for target, drift in zip(targets.T, drifts, strict=True)
-    )
-    return _IDENTIFIER if is_named and (is_patchy or max(drifts) >= _MOST_DRIFT_OF_AN_ID) else None
+    is_time = _is_a_trend(targets[:, np.argmax(drifts)], max(drifts))
+    return _IDENTIFIER if is_named and not is_time else None
 
 
 def _drift(target: np.ndarray, bins: int) -> float:
@@ -97,10 +94,13 @@ def _drift(target: np.ndarray, bins: int) -> float:
     return float(np.var(means) / (ranks.var() or np.inf))
 
 
-def _likeness(target: np.ndarray) -> float:
-    """The correlation of neighbours' ranks."""
+def _is_a_trend(target: np.ndarray, drift: float) -> bool:
+    """Whether the label drifts as it might with time, and not in a file's blocks or runs."""
     ranks = np.sort(target).searchsorted(target)
-    return float(1 - np.square(np.diff(ranks)).mean() / (2 * ranks.var())) if ranks.any() else 0.0
+    steady = np.corrcoef(ranks, np.arange(len(ranks)))[0, 1] ** 2
+    likeness = 1 - np.square(np.diff(ranks)).mean() / (2 * ranks.var())
+    is_smooth = likeness <= drift + max(_LEAST_LIKENESS, _Z_SCORE / len(ranks) ** 0.5)
+    return bool(is_smooth and drift < _MOST_DRIFT_OF_AN_ID and steady >= _STEADY_SHARE * drift)
 
 
 def _is_sorted(target: np.ndarray) -> bool:

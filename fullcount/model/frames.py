@@ -152,7 +152,7 @@ def _nested(value: Any, name: str, absent: Any = KeyError) -> Any:
     for at in (at for at, letter in enumerate(name) if letter == "." and name not in value):
         if name[:at] in value:
             return _nested(value[name[:at]], name[at + 1 :], absent)
-    return value.get(name, absent)
+    return value.get(name, KeyError if name in _MAP_FIELDS else absent)  # It may be a map.
 
 
 def _is_map_entry(value: Any) -> bool:

@@ -167,9 +167,10 @@ def test_an_id_stays_only_where_the_label_drifts_along_it(table, tmp_path, noise
     assert ("row" in features(run(tmp_path, table[["row", "age"]].assign(y=labels)))) is is_kept
 
 
-def test_a_row_number_goes_if_neighbours_give_each_others_labels_away(table, tmp_path):
-    random = np.random.default_rng(0)
-    labels = table["row"] / ROWS + random.normal(size=ROWS)[table["row"] // 7]
+@pytest.mark.parametrize("order", ["by person", "in sorted blocks"])
+def test_a_row_number_goes_if_neighbours_give_each_others_labels_away(table, tmp_path, order):
+    noise, place = np.random.default_rng(0).normal(size=ROWS), table["row"] / ROWS
+    labels = place + noise[table["row"] // 7] if order == "by person" else 3 * place % 1 + noise / 3
     assert "row" not in features(run(tmp_path, table[["row", "age"]].assign(y=labels)))
 
 

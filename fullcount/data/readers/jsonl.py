@@ -408,13 +408,16 @@ def _array(cells: list[Any]) -> pa.Array:
         kind = pa.float64() if float in kinds else pa.infer_type(values[:1])
     else:
         kind = pa.string()
-        lists = [
-            cell and [v if v is None or isinstance(v, str) else json.dumps(v) for v in cell]
-            for cell in lists
-        ]
+        lists = [cell and [*map(_as_text, cell)] for cell in lists]
     if any(isinstance(cell, list) for cell in cells):
         return pa.array(lists, pa.large_list(kind))
     return pa.array([cell[0] if cell else None for cell in lists], kind)
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or value != value:
+        return None
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 @dataclass(frozen=True)
