@@ -101,7 +101,7 @@ def promote_command(args: argparse.Namespace) -> None:
         raise InputError("Name the run whose model to use with --run, or give --pin or --release.")
     config = flags.config_from(args)
 
-    from fullcount.pipeline.history import promote
+    from fullcount.pipeline.promotion import promote
 
     run_id, version = promote(config, args.run, args.pin)
     state = "pinned" if args.pin else "in use"

@@ -1,5 +1,6 @@
 """The first rows of a few input files, read as a run would, and what they say of the columns."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from fullcount.data.conversion import single_values
 from fullcount.data.feature_types import BYTES, feature_type
 from fullcount.data.ingest.prescan import InputSql
 from fullcount.data.ingest.settings import IngestSettings
+from fullcount.data.names import is_named_as_id
 from fullcount.data.observed_formats import Observed, complete_formats, observe
 from fullcount.data.readers.dataset import Dataset
 from fullcount.data.readers.planning import check_expected_rows, plan_files
@@ -41,6 +43,8 @@ SAMPLE_BYTES = 32 * 2**20
 SAMPLE_FILES = 16
 # Counts have this many values, whose rows thin out with this correlation to no more than these.
 _FEWEST_COUNTS, _THINNING, _RARE_ROWS = 7, 0.8, 9
+# Classes may be numbered from the commonest.
+_CLASS_NAME = re.compile(r"(?i)class|categor|label|type|kind|code|group")
 
 
 @dataclass(frozen=True)
@@ -157,7 +161,8 @@ def sample_target(sample: InputSample, options: TreeOptions) -> Target | None:
 def holds_counts(sample: InputSample, label: str) -> bool:
     """Whether the label's whole numbers thin out from 0 or 1, to values too rare to be classes."""
     labels = values_of(sample.rows, label)
-    if not (pa.types.is_integer(labels.type) or pa.types.is_floating(labels.type)):
+    is_number = pa.types.is_integer(labels.type) or pa.types.is_floating(labels.type)
+    if not is_number or is_named_as_id(label) or _CLASS_NAME.search(label):
         return False
     numbers = as_floats(labels)
     values, rows = np.unique(numbers[~np.isnan(numbers)], return_counts=True)

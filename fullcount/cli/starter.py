@@ -223,6 +223,8 @@ def _task_lines(target: Target | None, sample: InputSample) -> Iterator[str]:
     if target is None:
         return
     classes = f"  # {len(target.classes):,} classes" if target.classes else ""
+    if not classes and holds_counts(sample, target.label):
+        classes = "  # its values thin out as counts do; for codes, write classification"
     # Whole numbers that look like classes here may turn out to be amounts.
     if target.classes and not sample.is_whole and not isinstance(target.classes[0], str):
         yield f"  # task: {target.task}{classes} so far; left out, all the rows decide"

@@ -28,6 +28,8 @@ _MAX_TOKENS = 100_000
 FEWEST_VALUES = 30
 # An identifier may be blank or repeated in a few rows.
 _NEARLY_ALL = 0.99
+# More dates after their row's own time are no slips, and may be those of a rare outcome.
+_MOST_MISDATED = 0.001
 # Trees can learn up to this many categories one by one.
 _FEW_CATEGORIES = 12
 # Text has words if it averages this many. It is free text if this share of it is distinct, too.
@@ -91,7 +93,7 @@ def has_an_age(age: Age, rows: pa.RecordBatch) -> bool:
     if any(column.is_list or column.meaning not in ("date", "time") for column in age.columns):
         return False
     known = (days := age.days(rows))[~np.isnan(days)]
-    return len(np.unique(known)) > 1 and np.mean(known > -1) >= _NEARLY_ALL and np.median(known) > 0
+    return len(np.unique(known)) > 1 and np.mean(known < 0) <= _MOST_MISDATED
 
 
 def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[EncodingSpec]:

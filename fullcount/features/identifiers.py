@@ -10,6 +10,7 @@ from fullcount.data.names import is_named_as_id
 from fullcount.errors import listing, notify
 from fullcount.features.columns import Column
 
+_TIME_NAME = re.compile(r"(?i)time|date|day|week|month|period|step")
 _CODE_NAME = re.compile(r"(?i)(code|zip|sku|(^|[\W_])(no|nr|num|number))$")
 # Codes are numbered densely, are long, or mostly have one length. Amounts spread over magnitudes.
 _DENSE_CODES, _LONG_CODES, _CODES_OF_ONE_LENGTH = 0.25, 10_000, 0.75
@@ -84,7 +85,9 @@ def why_identifier(
         return _IDENTIFIER
     if not column.column_format.is_shuffled and _is_sorted(targets[:, np.argmax(drifts)]):
         return "like the row number of a file that is sorted by its label"
-    is_time = _is_a_trend(targets[:, np.argmax(drifts)], max(drifts))
+    is_time = _TIME_NAME.search(column.name) or _is_a_trend(
+        targets[:, np.argmax(drifts)], max(drifts)
+    )
     return _IDENTIFIER if is_named and not is_time else None
 
 

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Mapping
-from datetime import datetime, timezone
 from typing import Any
 
 import pyarrow as pa
@@ -94,8 +93,9 @@ class Joiner:
         """The features of rows that are Python's values, as such values."""
         features: dict[str, Any] = {}
         if self.moment_format:
-            now, moments = datetime.now(timezone.utc), columns.get(MOMENT, [None] * rows)
-            features[MOMENT] = [now if moment is None else moment for moment in moments]
+            moments = arrow_column(columns.get(MOMENT, [None] * rows), self.moment_format, MOMENT)
+            completed = with_moments(make_batch({MOMENT: moments}, rows), self.moment_format)
+            features[MOMENT] = completed[MOMENT].to_pylist()
             columns = {**columns, **features}
         given = {name: f for name, f in self.keys.formats.items() if name in columns}
         direct = given.keys() - self.keys.converted

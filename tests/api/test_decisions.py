@@ -191,11 +191,22 @@ def test_bounds_hold_for_new_keys(trainer):
     assert np.mean(shares) == pytest.approx(0.8, abs=0.04)
 
 
+def test_a_precision_keeps_its_recall_although_the_trees_have_memorised_their_rows():
+    later = rows_of(20_000, 9)
+    rows = rows_of(3000, 0).drop(columns="amount")
+    model = fullcount.fit(rows, "kind", trees=200, decision={"precision": 0.35})
+    is_flagged = model(later).prediction == "fraud"
+    assert (later.kind[is_flagged] == "fraud").mean() == pytest.approx(0.35, abs=0.08)
+
+
 @pytest.mark.parametrize("method", ["auto", "streaming"])
 def test_a_quantile_is_learned_below_a_cap(method):
     x = np.random.default_rng(0).normal(size=3000)
     rows = pd.DataFrame({"x": x, "y": np.minimum(100, 110 + 20 * x)})
-    params = {"objective": "reg:quantileerror", "quantile_alpha": 0.5}
+    params = {
+        "objective": "reg:quantileerror",
+        "quantile_alpha": "0.5" if method == "auto" else 0.5,
+    }
     model = fullcount.fit(rows, "y", params=params, method=method)
     assert list(model(pd.DataFrame({"x": [-2.0, 1.0]})).prediction) == pytest.approx(
         [70, 100], abs=3

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from fullcount import InputError, LedgerError, Parallelism
 from fullcount.data.examples import open_examples
-from fullcount.data.ingest import run, shuffle
+from fullcount.data.ingest import run, shuffle, splitting
 from fullcount.data.ingest.run import ingest
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.manifest import read_manifest
@@ -242,8 +242,8 @@ def short_receipt(receipts):
 def test_a_dropped_repeated_or_short_unit_is_caught_and_nothing_is_published(
     examples, data, tmp_path, monkeypatch, job, sabotage, named
 ):
-    name = "run_cached" if job == "Splitting" else "run_units"
-    run_units = getattr(run, name)
+    module, name = (splitting, "run_cached") if job == "Splitting" else (run, "run_units")
+    run_units = getattr(module, name)
 
     def sabotaged(*args, label, **kwargs):
         receipts = run_units(*args, label=label, **kwargs)
@@ -251,7 +251,7 @@ def test_a_dropped_repeated_or_short_unit_is_caught_and_nothing_is_published(
             sabotage(receipts)
         return receipts
 
-    monkeypatch.setattr(run, name, sabotaged)
+    monkeypatch.setattr(module, name, sabotaged)
     with pytest.raises(LedgerError, match=named):
         examples(data)
     assert not list(tmp_path.glob("examples-*"))

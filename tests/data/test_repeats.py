@@ -83,6 +83,26 @@ def test_copies_with_ids_of_their_own_are_found_across_files(tmp_path, monkeypat
     assert train.merge(held_out, on=list(table.columns)).empty
 
 
+def test_copies_in_a_ready_made_split_stay_in_one_fold(tmp_path):
+    table = measurements(900)
+    paths = {name: tmp_path / f"{name}.csv" for name in ("train", "eval")}
+    pd.concat([table[:600]] * 2).to_csv(paths["train"], index=False)
+    table[600:].to_csv(paths["eval"], index=False)
+    where = tmp_path / "out", Parallelism(1), tmp_path / "work"
+    ingest(paths, ReadOptions(), IngestSettings(shares={}, shuffle=False), *where)
+    details = open_examples(tmp_path / "out").details
+    assert details["split_rows"] == {"train": 1200, "eval": 300}
+    assert Folding.of(details).columns == sorted(table.columns)
+
+
+def test_rows_that_recur_as_best_sellers_do_are_split_one_by_one(tmp_path):
+    sales = measurements(300).sample(
+        4000, replace=True, weights=1 / np.arange(1, 301), random_state=0
+    )
+    _, (train, held_out) = split(tmp_path, {"a.csv": sales})
+    assert len(held_out.merge(train.drop_duplicates())) > 0.9 * len(held_out)
+
+
 def test_an_amount_that_differs_in_every_row_is_no_id(tmp_path):
     shops = measurements(200).sample(4000, replace=True, random_state=0)
     cents = np.random.default_rng(0).permutation(4000) * 1001

@@ -46,6 +46,21 @@ def test_a_past_date_has_an_age_and_a_future_one_has_none(tmp_path, graph):
         assert np.array_equal(np.ravel(found[0].to_pylist()), expected, equal_nan=True)
 
 
+def test_a_date_that_an_outcome_overwrites_within_hours_has_no_age(tmp_path):
+    table = accounts()
+    table["opened"] = table.opened.mask(table.y, table.day + pd.Timedelta(hours=5))
+    assert "opened_age" not in features(run(tmp_path, table, **BY_TIME))
+
+
+@pytest.mark.parametrize("columns", [{}, {"opened_age": 1.0 * (np.arange(3000) % 3)}])
+def test_a_constraint_on_a_date_holds_through_its_age(tmp_path, columns):
+    trainer = {"trees": 20, "params": {"monotone_constraints": {"opened": 1}}}
+    summary = run(tmp_path, table := accounts().assign(**columns), **BY_TIME | {"trainer": trainer})
+    rows = table.iloc[[2000] * 600].assign(opened=table.day[2000] - days(np.arange(600)[::-1]))
+    chances = Predictor(summary["model"])(rows).iloc[:, -1]
+    assert chances.is_monotonic_increasing and chances.iloc[-1] > chances.iloc[0] + 0.3
+
+
 def test_an_ignored_time_is_not_read_for_an_age(tmp_path):
     summary = run(tmp_path, accounts(), **BY_TIME, features={"day": "ignore"})
     assert "day" not in Predictor(summary["model"]).inputs
@@ -79,7 +94,8 @@ def test_a_lookups_date_has_its_age_at_an_outcomes_moment(tmp_path):
     assert scores.prediction.sum() > 10
     rows = [{"id": int(n), "moment": str(at)} for n in scores.id]
     assert [row["prediction"] for row in Predictor(model)(rows)] == list(scores.prediction)
-    assert len(Predictor(model)([{"id": 1}])) == 1
+    blanks = [Predictor(model)([{"id": 1, "moment": blank}]) for blank in (None, "", np.nan)]
+    assert blanks == [Predictor(model)([{"id": 1}])] * 3
     pd.DataFrame({"id": scores.id}).to_csv(tmp_path / "ids.csv", index=False)
     predict(model, tmp_path / "ids.csv", tmp_path / "again.csv", at=str(at))
     assert pd.read_csv(tmp_path / "again.csv").prediction.equals(scores.prediction)

@@ -34,6 +34,8 @@ _SAMPLE_CELLS, _SAMPLE_ROWS, _SAMPLED_BLOCKS = 4_000_000, 500_000, 4
 # A row has no copies by chance if it is expected to have fewer than this.
 _UNLIKELY = 0.1
 _FEWEST_TOGETHER = 16
+# Rows that recur by popularity do so in many counts, the highest this many times the usual one.
+_FEWEST_POPULARITIES, _POPULAR = 15, 10
 
 
 def refuse_repeated_files(dataset: Dataset, ledger: Ledger) -> None:
@@ -91,9 +93,9 @@ class CopyJudge:
         work = partial(_judge, schema=self.schema, packer=self.packer, unhashed=self.unhashed)
         receipts = run_units(work, units, self.parallelism, self.work_dir, label="Judging copies")
         reconcile(units, receipts)
-        sampled, by_chance, most_unlikely = receipts[0].value
+        sampled, by_chance, most_unlikely, is_popular = receipts[0].value
         # The share of copies by chance grows with the rows, but no faster than they do.
-        if copies / rows <= over_chance * by_chance * rows / sampled + _LEAST_SHARE:
+        if is_popular or copies / rows <= over_chance * by_chance * rows / sampled + _LEAST_SHARE:
             return 1
         return max(_FEWEST_TOGETHER, 1 << (most_unlikely * rows // sampled).bit_length())
 
@@ -101,7 +103,8 @@ class CopyJudge:
 def _judge(
     unit: _Sample, schema: pa.Schema, packer: Packer | None, unhashed: Collection[str]
 ) -> Receipt:
-    """The value: the rows, their share of copies by chance, and the most that are not by chance."""
+    """The value: the rows, their share of copies by chance, the most that are not by chance, and
+    whether they recur as popular things do."""
     parts = defaultdict[str, list[np.ndarray]](list)
     for block in unit.blocks:
         stored = read_block(block, packer.schema if packer else schema).slice(0, unit.block_rows)
@@ -112,7 +115,19 @@ def _judge(
     expected = expected.clip(1e-9)
     share = float(np.mean(1 + np.expm1(-expected) / expected))
     most = int(equal[expected < _UNLIKELY].max(initial=0))
-    return Receipt(unit.key, value=(len(equal), share, most))
+    return Receipt(unit.key, value=(len(equal), share, most, _recur_by_popularity(equal)))
+
+
+def _recur_by_popularity(equal: np.ndarray) -> bool:
+    """Exports and oversampling repeat rows about equally often. New rows do repeat best sellers.
+
+    `equal` has, for each row, how many rows equal it.
+    """
+    sizes, rows = np.unique(equal[equal > 1], return_counts=True)
+    if len(sizes) < _FEWEST_POPULARITIES:
+        return False
+    by_kind = np.repeat(sizes, rows // sizes)
+    return bool(by_kind[-3] > _POPULAR * np.median(by_kind))  # One or two may be blank records.
 
 
 def chance_copies(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -238,7 +238,7 @@ def assign_copies(
     reconcile(ranges, counted)
     across = sum(int(receipt.value[0][-1]) for receipt in counted) // _EARLIER.itemsize
     moves, together = [], judge(across + sum(segment.copies for segment in segments))
-    for number, segment in enumerate(segments):
+    for number, segment in enumerate(segments if len(assigner.shares) > 1 else ()):
         bounds = {r.unit: r.value[0][number : number + 2].tolist() for r in counted}
         counts = [
             ByteRange(str(folder / key), at, end - at)

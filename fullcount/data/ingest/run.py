@@ -18,15 +18,13 @@ from fullcount.data.column_formats import (
 )
 from fullcount.data.examples import ExamplesWriter, link_examples, open_dataset, publish_examples
 from fullcount.data.ingest.blocks import Block, BucketBlocks
-from fullcount.data.ingest.copies import OVER_CHANCE_WITH_IDS, CopyJudge, refuse_repeated_files
+from fullcount.data.ingest.copies import refuse_repeated_files
 from fullcount.data.ingest.hash_split import (
     SPLIT_HASH_VERSION,
     BucketAssigner,
-    assign_copies,
 )
 from fullcount.data.ingest.prescan import FILTERED, feature_schema, with_schema
-from fullcount.data.ingest.row_ids import share_of_copies
-from fullcount.data.ingest.scatter import PROFILES_SUFFIX, RECORDS, Scatter
+from fullcount.data.ingest.scatter import RECORDS, Scatter
 from fullcount.data.ingest.selection import Selection, is_selective, plan_selection
 from fullcount.data.ingest.settings import WHERE, IngestSettings
 from fullcount.data.ingest.shuffle import (
@@ -35,11 +33,12 @@ from fullcount.data.ingest.shuffle import (
     OutputUnit,
     equal_ranges,
 )
+from fullcount.data.ingest.splitting import final_blocks, ids_of_copies, scatter_groups
 from fullcount.data.manifest import SHARED_PARTS
 from fullcount.data.observed_formats import complete_formats
 from fullcount.data.partition_profiles import publish_profiles
 from fullcount.data.readers.bad_rows import save_quarantine
-from fullcount.data.readers.dataset import Dataset, UnitGroup, group_units
+from fullcount.data.readers.dataset import Dataset, group_units
 from fullcount.data.readers.planning import check_expected_rows, plan_files
 from fullcount.data.readers.tables import find_splits
 from fullcount.engine import (
@@ -47,14 +46,12 @@ from fullcount.engine import (
     Needs,
     OutputFile,
     Parallelism,
-    Receipt,
     always,
     reconcile,
     run_units,
 )
 from fullcount.engine.kernels.columns import is_list, value_type
 from fullcount.engine.kernels.packing import Packer
-from fullcount.engine.unit_cache import run_cached
 from fullcount.errors import InputError, listing, notify, quote, require_known
 from fullcount.read_options import ReadOptions
 from fullcount.storage.layout import data_path
@@ -86,7 +83,7 @@ def ingest(
     scatter = _plan(inputs, options, settings, parallelism, work_dir)
     dataset, selection = scatter.dataset, scatter.selection
     groups = group_units(dataset.units, apart=lambda unit: scatter.file_splits.get(unit.source))
-    scattered = _scatter(scatter, groups, parallelism, work_dir)
+    scattered = scatter_groups(scatter, groups, parallelism, work_dir)
     by_unit = [receipt for whole in scattered for receipt in whole.value.receipts]
     ledger = reconcile(dataset.units, by_unit) + dataset.set_aside
     _check_rows(ledger, options, paths)
@@ -97,10 +94,10 @@ def ingest(
     schema = selection.sql.schema(schema)
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
-    if row_ids := _ids_of_copies(scatter, schema, scattered, parallelism, work_dir / "ids"):
+    if row_ids := ids_of_copies(scatter, schema, scattered, parallelism, work_dir / "ids"):
         scatter = replace(scatter, row_ids=row_ids, folder=work_dir / "ids" / "shuffle")
-        scattered = _scatter(scatter, groups, parallelism, work_dir / "ids")
-    batches, together = _final_blocks(
+        scattered = scatter_groups(scatter, groups, parallelism, work_dir / "ids")
+    batches, together = final_blocks(
         scatter, schema, groups, scattered, ledger, parallelism, work_dir
     )
     observed = [*(receipt.value.observed for receipt in scattered), *selection.observed]
@@ -188,51 +185,6 @@ def _plan(
     )
 
 
-def _scatter(
-    scatter: Scatter, groups: Sequence[UnitGroup], parallelism: Parallelism, work_dir: Path
-) -> list[Receipt]:
-    scattered = run_cached(
-        scatter,
-        groups,
-        parallelism,
-        work_dir,
-        label="Splitting",
-        needs=Needs(wide_unit=360 * 10**6),  # It holds the text, the rows and their parts.
-        decided_by=scatter.decided_by if scatter.settings.links_parts else None,
-        stays=lambda path: path.suffix != PROFILES_SUFFIX,
-    )
-    # Rows out are those in the blocks that the next job will be given, whatever the worker claims.
-    reconcile(groups, [replace(receipt, rows_out=receipt.value.rows) for receipt in scattered])
-    return scattered
-
-
-def _copy_judge(
-    scatter: Scatter,
-    schema: pa.Schema,
-    scattered: Sequence[Receipt],
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> CopyJudge:
-    segments = (segment for receipt in scattered for segment in receipt.value.segments)
-    blocks = [block for segment in segments for block in segment.blocks]
-    is_packed = scatter.dataset.schema and not scatter.settings.links_parts
-    packer = scatter.packer if is_packed else None
-    return CopyJudge(blocks, schema, packer, scatter.unhashed, parallelism, work_dir)
-
-
-def _ids_of_copies(
-    scatter: Scatter,
-    schema: pa.Schema,
-    scattered: Sequence[Receipt],
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> Sequence[str]:
-    """The columns but for which more rows are copies than chance explains, if there are any."""
-    ids, share = share_of_copies([receipt.value.sketch for receipt in scattered])
-    judge = _copy_judge(replace(scatter, row_ids=ids), schema, scattered, parallelism, work_dir)
-    return ids if judge(round(share * judge.rows), OVER_CHANCE_WITH_IDS) > 1 else ()
-
-
 def _check_rows(ledger: Ledger, options: ReadOptions, paths: Sequence[str]) -> None:
     check_expected_rows(options, ledger, paths)
     if ledger.total.rows_out == 0 and (filtered := ledger.total.rows_dropped.get(FILTERED)):
@@ -241,40 +193,6 @@ def _check_rows(ledger: Ledger, options: ReadOptions, paths: Sequence[str]) -> N
         raise InputError(
             f"{', '.join(paths)} holds no rows. Check the path and the input settings."
         )
-
-
-def _final_blocks(
-    scatter: Scatter,
-    schema: pa.Schema,
-    groups: Sequence[UnitGroup],
-    scattered: Sequence[Receipt],
-    ledger: Ledger,
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> tuple[list[BucketBlocks], int]:
-    """All rows in input order and in their final buckets, and how many copies stay together."""
-    settings = scatter.settings
-    segments = [segment for receipt in scattered for segment in receipt.value.segments]
-    _report_keyless(settings.split_by, sum(segment.keyless for segment in segments), ledger)
-    is_divided = len(settings.shares) > 1 and not scatter.selection.time_split
-    if is_divided or scatter.hashes_whole_rows:
-        how = scatter.assigner, settings.seed, scatter.part_schema
-        judge = _copy_judge(scatter, schema, scattered, parallelism, work_dir)
-
-        def kept_together(copies: int) -> int:
-            if (together := judge(copies) if scatter.hashes_whole_rows else 1) > 1:
-                _report_copies(copies, scatter.row_ids)
-            return together
-
-        return assign_copies(segments, *how, kept_together, parallelism, work_dir)
-    batches: list[BucketBlocks] = [
-        [(bucket + shift, block) for bucket, block in blocks]
-        for group, receipt in zip(groups, scattered, strict=True)
-        for shift in [scatter.first_split(group) - receipt.value.first_split]
-        for segment in receipt.value.segments
-        for blocks in segment.batches
-    ]
-    return batches, 1
 
 
 def _named_parts(
@@ -321,23 +239,6 @@ def _file_counts(
         total = sum(unit.size for unit in dataset.units)
         sizes = [total * share // sum(shares) for share in shares]
     return [min(max(1, math.ceil(size / _FILE_BYTES)), _MAX_DEFAULT_FILES) for size in sizes]
-
-
-def _report_copies(copies: int, row_ids: Sequence[str]) -> None:
-    but_for = f" but for {listing(row_ids)}" if row_ids else ""
-    notify(
-        f"{copies:,} rows are copies of earlier ones{but_for}, more than chance explains. The "
-        "copies of a row stay in one split, so that no model is judged on rows that it learned."
-    )
-
-
-def _report_keyless(key: str | None, keyless: int, ledger: Ledger) -> None:
-    if key is not None and keyless == ledger.total.rows_out:
-        raise InputError(
-            f"Cannot split by {quote(key)}: no row has a value for it. Check the name."
-        )
-    if key is not None and keyless:
-        notify(f"{keyless:,} rows have no {quote(key)}, and are split by all their values.")
 
 
 def formats_for_records(schema: pa.Schema, formats: ColumnFormats) -> dict[str, ColumnFormat]:

@@ -146,12 +146,10 @@ class Scatter:
 
     @property
     def hashes_whole_rows(self) -> bool:
-        """Whether rows are split at random, so that their copies need to be judged.
-
-        A single split counts too, since training holds out rows of its own.
-        """
+        """Whether rows are divided at random, here or by training, so that copies matter."""
         by_value = self.selection.time_split or self.settings.split_by
-        return bool(self.settings.shares) and not (by_value or self.copies_records)
+        is_needed = bool(self.settings.shares) or self.settings.links_parts
+        return is_needed and not (by_value or self.copies_records)
 
     @property
     def unhashed(self) -> list[str]:
@@ -212,7 +210,8 @@ class Scatter:
     def _hash(
         self, batches: Sequence[pa.RecordBatch], sketch: CopySketch | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        if self.file_splits or self.selection.time_split or not batches:
+        is_ready_made = self.file_splits and not self.hashes_whole_rows
+        if is_ready_made or self.selection.time_split or not batches:
             return _unhashed(sum(batch.num_rows for batch in batches))
         derived = self.settings.derive
         # Times and UUIDs count as written, or rows would move between splits with an upgrade.

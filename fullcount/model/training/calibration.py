@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -69,10 +68,10 @@ def fit_decision(
         then, now = _logit(honest), _logit(learned)
         moved = 1 / (1 + np.exp(-then - np.average(now - then, weights=rows.weights)))
     thresholds = [choose(moved)]
-    if "costs" not in rule:
-        # A drift may go on. And with few kinds of row, a cut between folds may drop a whole kind.
-        with suppress(InputError):
-            thresholds += [choose(honest), choose(learned)]
+    if is_latest and "costs" not in rule:  # The level may go on drifting.
+        thresholds.append(choose(honest))
+    if "recall" in rule:  # With few kinds of row, a cut among one kind's scores may drop it whole.
+        thresholds.append(choose(learned))
     return {"threshold": (min if "recall" in rule else max)(thresholds), "rule": rule}
 
 

@@ -13,35 +13,38 @@ from fullcount.model.target import Target
 _CLEARLY_MORE = 1.25
 
 
-def unconstrained_copies(options: TreeOptions, sources: Mapping[str, Sequence[str]]) -> list[str]:
-    """The other features of a constrained column. Splits on them could undo its constraint."""
-    named = options.params.get(MONOTONE)
-    directions = {str(name): named[name] for name in named} if isinstance(named, Mapping) else {}
-    copies = [
-        feature
-        for feature, columns in sources.items()
-        if len(columns) == 1 or feature in (f"{column}_age" for column in columns)
-        if any(map(directions.get, columns)) and feature != _elapsed(columns[0])
-        if feature not in (*directions, options.label, options.weight, *options.exclude)
-    ]
+def by_feature(
+    options: TreeOptions, sources: Mapping[str, Sequence[str]], is_plan: bool
+) -> tuple[TreeOptions, list[str]]:
+    """Gives a time's constraint to the features that follow it, since none has its own name.
+
+    Also returns the other features of constrained columns, whose splits could undo the constraints.
+    """
+    if not isinstance(named := options.params.get(MONOTONE), Mapping):
+        return options, []
+    directions = {str(name): named[name] for name in named}
+    given, copies = dict(directions), []
+    for feature, columns in sources.items():
+        if feature in (*directions, options.label, options.weight, *options.exclude):
+            continue
+        if len(columns) > 1 and not is_plan:
+            continue
+        # A plan's only feature of two columns is an age, which falls with the first.
+        signs = (-1, 1) if len(columns) > 1 else [feature == f"{name}_elapsed" for name in columns]
+        asked = {
+            sign * directions[n]
+            for n, sign in zip(columns, signs, strict=True)
+            if directions.get(n)
+        }
+        if len(asked) == 1 and asked != {0}:
+            given[feature] = asked.pop()
+        elif asked:
+            copies.append(feature)
     if copies:
         notify(f"Left out the features {listing(copies)}, which could undo {MONOTONE}.")
-    return copies
-
-
-def with_times_constrained(
-    options: TreeOptions, sources: Mapping[str, Sequence[str]]
-) -> TreeOptions:
-    """A time has no feature of its own name. The one that rises with it takes its constraint."""
-    if not isinstance(named := options.params.get(MONOTONE), Mapping):
-        return options
-    times = {name for name in named if [*sources.get(_elapsed(name), ())] == [name]} - {*sources}
-    renamed = {_elapsed(name) if name in times else name: named[name] for name in named}
-    return replace(options, params=options.params | {MONOTONE: renamed})
-
-
-def _elapsed(column: str) -> str:
-    return f"{column}_elapsed"
+    times = {name for columns in sources.values() for name in columns if is_plan} - {*sources}
+    kept = {name: direction for name, direction in given.items() if name not in times}
+    return replace(options, params=options.params | {MONOTONE: kept}), copies
 
 
 def without_idle_constraints(

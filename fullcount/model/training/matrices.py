@@ -20,6 +20,7 @@ import xgboost
 
 from fullcount.errors import InputError, listing, require_known
 from fullcount.model.histogram_trees.bins import just_above
+from fullcount.model.histogram_trees.losses import loss_of
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import MONOTONE, TreeOptions
 from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows
@@ -205,16 +206,16 @@ def complete_params(options: TreeOptions, train: RowCopy, threads: int) -> dict[
         least = 0.5 / train.all_rows if options.is_automatic else _XGBOOSTS_LEAST_SHARE
         params["base_score"] = _log_shares(train, least)
     elif params["objective"] == "reg:quantileerror" and "base_score" not in params:
-        params |= _start_below_a_cap(train, params.get("quantile_alpha"))
+        params |= _start_below_a_cap(train, loss_of(params).parameter)
     # Seeding each round by its number lets a resumed run sample as an undisturbed one does.
     return {**params, "nthread": threads, "seed": options.seed, "seed_per_iteration": True}
 
 
-def _start_below_a_cap(train: RowCopy, alpha: Any) -> dict[str, float]:
+def _start_below_a_cap(train: RowCopy, alpha: float) -> dict[str, float]:
     """From the highest label, every row has the same gradient, and so no tree would split."""
     rows, (lowest, highest) = train.loaded(sample_rows(train.width)), train.label_range
     is_at_cap = rows.labels >= highest
-    if not rows.weights.any() or np.average(is_at_cap, weights=rows.weights) < 1 - np.min(alpha):
+    if not rows.weights.any() or np.average(is_at_cap, weights=rows.weights) < 1 - alpha:
         return {}
     return {"base_score": highest - _BELOW_A_CAP * (highest - lowest)}
 

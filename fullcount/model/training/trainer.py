@@ -34,10 +34,9 @@ from fullcount.model.training.calibration import HeldOut, fit_bounds, fit_decisi
 from fullcount.model.training.class_names import with_raw_class_names
 from fullcount.model.training.constraints import (
     about_the_prediction,
+    by_feature,
     note_weighted_class,
     require_clear_positive,
-    unconstrained_copies,
-    with_times_constrained,
 )
 from fullcount.model.training.growth import PAGES_FOLDER, Grower, GrownModel
 from fullcount.model.training.job import DEFAULT_ROUNDS, TreeJob
@@ -69,8 +68,10 @@ def train_trees(
     named = [options.label, options.weight, *options.exclude]
     indexes = [] if job.transform_graph else unnamed_indexes(job.formats or {}, named)
     stored = None if job.encoders else job.train[0].schema
-    unused = [*indexes, *unconstrained_copies(options, job.sources)]
-    job = replace(job, options=(options := with_times_constrained(options, job.sources)))
+    options, copies_of_constrained = by_feature(
+        options, job.sources, bool(plan_in(job.transform_graph))
+    )
+    job, unused = replace(job, options=options), [*indexes, *copies_of_constrained]
     feature_set = choose_features(job.schema, stored, options, unused)
     directions = matrices.check_params(options, feature_set)
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
