@@ -7,9 +7,11 @@ import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from isal import igzip
@@ -219,7 +221,7 @@ class ExamplesWriter:
         self._schema = schema
         self._rows = 0
         self._pending: list[pa.RecordBatch] = []
-        self._pending_bytes = 0
+        self._sizes = [0]  # The bytes before each pending batch, and in all.
         self._parquet: Any = None
         self._gzip: Any = None
         self._file = DigestingFile(self._temporary)
@@ -235,14 +237,14 @@ class ExamplesWriter:
                 self.write_records(encode_examples(features, missing_as_empty))
             return
         self.hold(batch)
-        if self._pending_bytes >= _row_group_bytes(batch.num_columns):
+        if self._sizes[-1] >= _row_group_bytes(batch.num_columns):
             self._flush()
 
     def hold(self, batch: pa.RecordBatch) -> None:
         """Adds rows to a Parquet file, to be written with the next ones in even row groups."""
         self._rows += batch.num_rows
         self._pending.append(batch)
-        self._pending_bytes += streams.weight(batch.nbytes, batch.num_rows)
+        self._sizes.append(self._sizes[-1] + streams.weight(batch.nbytes, batch.num_rows))
 
     def write_records(self, records: pa.Array) -> None:
         """Adds serialised records to a TFRecord file."""
@@ -275,9 +277,16 @@ class ExamplesWriter:
             )
         table = pa.Table.from_batches(self._pending, self._schema)
         if table.num_rows:
-            groups = max(1, self._pending_bytes // _row_group_bytes(table.num_columns))
-            self._parquet.write_table(table, row_group_size=-(-table.num_rows // groups))
-        self._pending, self._pending_bytes = [], 0
+            for first, end in pairwise(self._row_group_bounds(table.num_columns)):
+                self._parquet.write_table(table.slice(first, end - first), end - first)
+        self._pending, self._sizes = [], [0]
+
+    def _row_group_bounds(self, columns: int) -> list[int]:
+        """Groups of equal bytes. Long values may all lie in a few of the rows."""
+        groups = max(1, self._sizes[-1] // _row_group_bytes(columns))
+        rows = np.cumsum([0, *map(len, self._pending)])
+        cuts = np.interp(np.arange(1, groups) * self._sizes[-1] / groups, self._sizes, rows)
+        return sorted({0, *cuts.astype(int).tolist(), int(rows[-1])})
 
     def _close_file(self) -> None:
         with self._file:

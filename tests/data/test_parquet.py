@@ -16,10 +16,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from fullcount import InputError, read_examples
-from fullcount.data import old_pyarrow
+from fullcount.data import examples, old_pyarrow
 from fullcount.data.readers import parquet, streams
 from fullcount.data.uuids import uuids_as_bytes
+from fullcount.engine import Parallelism
 from fullcount.engine.kernels.hashing import hash_rows
+from fullcount.read_options import ReadOptions
 
 QUERY = """
 select i, 'word ' || i as s, i % 3 = 0 as b, (i / 8)::decimal(9, 3) as d, i::ubigint as u,
@@ -225,3 +227,29 @@ def test_damage_that_arrow_detects_is_never_read_past(read, tmp_path):
             with pytest.raises(InputError):
                 read(tmp_path / "a")
     assert detected > 10
+
+
+@pytest.mark.parametrize("long_from", [0, 3600])
+def test_long_values_that_a_dictionary_hides_come_in_small_batches(
+    tmp_path, monkeypatch, long_from
+):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 2**14)
+    monkeypatch.setattr(parquet, "_STEP_ROWS", 16)
+    texts = [f"{i % 7}" * (1000 if i >= long_from else 1) for i in range(4000)]
+    pq.write_table(table := pa.table({"i": range(4000), "text": texts}), tmp_path / "a.parquet")
+    dataset = examples.open_dataset(tmp_path / "a.parquet", ReadOptions(), Parallelism(), tmp_path)
+    batches = [batch for unit in dataset.units for batch in dataset.read(unit)]
+    assert pa.Table.from_batches(batches).to_pydict() == table.to_pydict()
+    assert max(batch.nbytes for batch in batches) < 6 * 2**14
+
+
+def test_row_groups_hold_equal_bytes_when_a_few_rows_are_long(tmp_path, monkeypatch):
+    monkeypatch.setattr(examples, "_ROW_GROUP_BYTES", 2**16)
+    table = pa.table({"text": ["x" * (1000 if i >= 3600 else 1) for i in range(4000)]})
+    with examples.ExamplesWriter(tmp_path / "a.parquet", "parquet") as writer:
+        for batch in table.to_batches(20):
+            writer.hold(batch)
+        writer.close()
+    file = pq.ParquetFile(tmp_path / "a.parquet")
+    assert file.read() == table
+    assert max(file.read_row_group(i).nbytes for i in range(file.num_row_groups)) < 2**17

@@ -80,6 +80,7 @@ class Planning:
     smallest_unit_bytes: int
     scoring: Scoring | None = None
     table_schemas: Mapping[str, pa.Schema] = field(default_factory=dict)  # By a Delta table's file.
+    has_own_files: bool = False  # A step wrote them, in row groups that fit in memory.
 
     @property
     def model_columns(self) -> Collection[str]:

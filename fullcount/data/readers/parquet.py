@@ -25,6 +25,7 @@ from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning
 from fullcount.data.readers.parquet_checksums import ColumnChunk, verify_pages
 from fullcount.data.readers.schemas import (
     common_schema,
+    concatenate,
     flatten,
     is_plain,
     packed_intervals,
@@ -51,6 +52,8 @@ _LACKING = re.compile(
 _VARIANT = re.compile(r"^ *\w+ group .* \(Variant(\(\d+\))?\) \{$", re.MULTILINE)
 _NEWER_TYPES = re.compile(r"_view\b|halffloat|decimal(32|64)")
 _CHANGED_BY_DUCKDB = re.compile(r"time32|timestamp\[ms|decimal256")
+# A dictionary hides how long its values are, so such rows are decoded this many at a time.
+_STEP_ROWS = 2**13
 _LAST_NANOSECOND_MS = 2**63 // 10**6 - 1
 _LIST_LEVELS = re.compile(
     r"\.(list|bag)\.(element|item|array|array_element)\b|\.(array|key_value)\b"
@@ -274,6 +277,7 @@ class _ParquetReader:
     Attributes:
         int96_unit: For the timestamps that Spark, Hive and Impala write.
         stored_as: The columns whose names the file spells otherwise than its table does.
+        has_uneven_rows: Its text or lists may be far longer in some rows than its sizes show.
     """
 
     footer: _Footer
@@ -281,14 +285,29 @@ class _ParquetReader:
     exclude: Sequence[str]
     int96_unit: str = "ns"
     stored_as: Mapping[str, str] = field(default_factory=dict)
+    has_uneven_rows: bool = False
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
         footer, groups = self.footer, range(unit.start, unit.end)
         columns = columns and [self.stored_as.get(name, name) for name in columns]
         names = _stored_names(footer.schema, columns, self.exclude)
         with _as_input_error(unit.source, f"row groups {unit.start}-{unit.end - 1}"):
-            batches = _decode_groups(footer, groups, names, self.batch_rows, self.int96_unit)
-            yield from map(self._as_in_table, batches)
+            step = min(self.batch_rows, _STEP_ROWS) if self.has_uneven_rows else self.batch_rows
+            decoded = _decode_groups(footer, groups, names, step, self.int96_unit)
+            batches = map(self._as_in_table, decoded)
+            yield from self._gathered(batches) if step < self.batch_rows else batches
+
+    def _gathered(self, steps: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        held, rows, size = list[pa.RecordBatch](), 0, 0
+        for step in steps:
+            held.append(step)
+            rows, size = rows + len(step), size + step.get_total_buffer_size()
+            if rows + _STEP_ROWS > self.batch_rows or size >= _batch_bytes(self.footer):
+                batch, held, rows, size = concatenate(held), [], 0, 0
+                yield batch
+                del batch
+        if held:
+            yield concatenate(held)
 
     def _as_in_table(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         batch = self.footer.flattened(batch, self.exclude)
@@ -308,6 +327,10 @@ class _ParquetReader:
             first -= self.footer.rows[start]
             start += 1
         return replace(unit, start=start), first
+
+
+def _batch_bytes(footer: _Footer) -> int:
+    return 4 * streams.CHUNK_BYTES * streams.widening(len(footer.schema))
 
 
 def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
@@ -336,9 +359,9 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
                 raise InputError(
                     f"{source.path}, row group {group}: {cause}. Export less in a row."
                 )
-        batch_bytes = 4 * streams.CHUNK_BYTES * streams.widening(len(footer.schema))
-        batch_rows = max(1, batch_bytes * sum(footer.rows) // max(1, sum(sizes)))
-        reader = _ParquetReader(footer, batch_rows, exclude)
+        batch_rows = max(1, _batch_bytes(footer) * sum(footer.rows) // max(1, sum(sizes)))
+        is_uneven = not (planning.has_own_files or all(map(pa.types.is_primitive, flat.types)))
+        reader = _ParquetReader(footer, batch_rows, exclude, has_uneven_rows=is_uneven)
         if (table := planning.table_schemas.get(source.path)) is not None:
             schemas[source.path] = flat_table(table)
             stored_as = _spellings(flat_table(table).names, flat.names)

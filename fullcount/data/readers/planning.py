@@ -74,6 +74,7 @@ def plan_files(
     # Our own files are decoded quickly, so that a unit's fixed costs weigh more.
     unit_bytes = MIN_UNIT_BYTES * (2 if listed_rows else 1)
     planning = Planning(options, parallelism, Path(work_dir), unit_bytes, scoring, listing.schemas)
+    planning = replace(planning, has_own_files=listed_rows is not None)
     dataset = replace(planner.plan(sources, planning), file_states=states)
     if is_raw := listed_rows is None and options.inference != "stock":
         wanted = planning.model_columns or [*options.types, *options.exclude]
