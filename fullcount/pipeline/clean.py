@@ -22,6 +22,8 @@ from fullcount.storage.client import abort_uploads, concurrently, is_s3
 from fullcount.storage.files import WORK_FOLDER
 from fullcount.storage.paths import Location, Url, is_remote, location_of
 
+_FINISHED = ("complete", "partial", "stopped")
+
 
 @dataclass(frozen=True)
 class Cleaned:
@@ -47,7 +49,7 @@ def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
         emptied = [run for run in old if any(artifact.uri in unused for artifact in run.artifacts)]
         folders, work, used = [*map(location_of, unused)], [], {}
         # What an unfinished last run left there is what the next one continues from.
-        if not keep or not runs or summarize(runs[-1])["status"] == "complete":
+        if not keep or not runs or summarize(runs[-1])["status"] in _FINISHED:
             used = used_units(config.output, unused)
             work = [*_work_areas(config.output), *unused_entries(used)]
         freed, aborted = _bytes_freed([*folders, *work]), 0

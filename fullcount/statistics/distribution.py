@@ -15,6 +15,7 @@ from fullcount.engine.kernels.hash_table import count_integers
 _PROBE_SIZE = 64
 # Extended precision takes several copies of 16 bytes a value.
 _SUMMED_AT_ONCE = 2**16
+_WORTH_NARROWING = 2**12
 
 
 class Sums(NamedTuple):
@@ -69,6 +70,14 @@ class Distribution:
         if any(part.thinned for part in parts):
             sums["thinned"] = Sums._make(map(sum, zip(*(part.sums for part in parts), strict=True)))
         return cls(*_tabulate(values, weights), **sums)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Every file's tables stay on disk, where 16 bytes a value would outweigh the file."""
+        return vars(self) | {key: _narrowed(getattr(self, key)) for key in ("values", "weights")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        widened = {key: np.asarray(*state[key]) for key in ("values", "weights")}
+        vars(self).update(state | widened)
 
     @cached_property
     def sums(self) -> Sums:
@@ -192,3 +201,15 @@ def _sums(values: np.ndarray, weights: np.ndarray) -> Sums:
     pivot, weight = Fraction(middle.item()), Fraction(weights.sum().item())
     squares = second + 2 * pivot * first + weight * pivot**2
     return Sums(first + weight * pivot, squares, weights[values == 0].sum().item())
+
+
+def _narrowed(numbers: np.ndarray) -> tuple[np.ndarray, np.dtype]:
+    """The same numbers in a smaller type where there is one, and their own type."""
+    if len(numbers) < _WORTH_NARROWING:
+        return numbers, numbers.dtype
+    if numbers.dtype.kind != "f":
+        kind = np.min_scalar_type(numbers.max()) if numbers.min() >= 0 else numbers.dtype
+        return numbers.astype(kind, copy=False), numbers.dtype
+    with np.errstate(over="ignore"):
+        singles = numbers.astype(np.float32)
+    return singles if np.array_equal(singles, numbers) else numbers, numbers.dtype

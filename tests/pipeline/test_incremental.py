@@ -236,6 +236,17 @@ def test_clean_removes_only_the_units_of_no_kept_run(project):
     assert daily.computed["Splitting"] == 1
 
 
+def test_clean_removes_units_after_a_run_of_some_components(project):
+    daily = project()
+    before = {*daily.folder.glob("out/**/*.parquet")}
+    daily.add(9)
+    run(daily.config, "--until=StatisticsGen")
+    (daily.data / "09.csv").unlink()
+    run(daily.config, "--until=StatisticsGen")
+    printed("clean", daily.config, "--keep", 1)
+    assert {*daily.folder.glob("out/**/*.parquet")} == before
+
+
 @pytest.mark.parametrize("on_a_cluster", [False, True])
 @pytest.mark.slow
 def test_units_are_shared_in_a_store(project, far_workers, on_a_cluster):

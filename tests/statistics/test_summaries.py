@@ -1,4 +1,5 @@
 import math
+import pickle
 import statistics
 from collections import Counter
 from itertools import product
@@ -154,3 +155,15 @@ def test_stats_options_without_the_extra_say_what_to_install(tmp_path, monkeypat
     assert generate_statistics_from_csv(str(tmp_path)).datasets[0].num_examples == 1
     with pytest.raises(InputError, match="`stats_options` needs fullcount's `tfx` extra"):
         generate_statistics_from_csv(str(tmp_path), stats_options=object())
+
+
+@pytest.mark.parametrize("weight", [None, 0.5, 0.1, 1e300])
+@pytest.mark.parametrize("scale", [1, -1, 2**40, 0.25, 0.1, 1e100])
+def test_a_distribution_is_stored_exactly(scale, weight):
+    numbers = np.arange(5000) * scale
+    kept = Distribution.of(numbers, weight and np.full(5000, weight))
+    loaded = pickle.loads(stored := pickle.dumps(kept))
+    for before, after in (kept.values, loaded.values), (kept.weights, loaded.weights):
+        assert after.dtype == before.dtype and after.tolist() == before.tolist()
+    if weight is None and scale in (1, 0.25):
+        assert len(stored) < 6 * 5000
