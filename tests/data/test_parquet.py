@@ -253,3 +253,14 @@ def test_row_groups_hold_equal_bytes_when_a_few_rows_are_long(tmp_path, monkeypa
     file = pq.ParquetFile(tmp_path / "a.parquet")
     assert file.read() == table
     assert max(file.read_row_group(i).nbytes for i in range(file.num_row_groups)) < 2**17
+
+
+def test_steps_are_joined_around_empty_row_groups(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(parquet, "_STEP_ROWS", 16)
+    rows = [{"kind": f"k{i // 30}", "codes": [i] * (i % 3), "o": {"a": str(i)}} for i in range(99)]
+    table = pa.Table.from_pylist(rows)
+    table = table.set_column(0, "kind", table["kind"].dictionary_encode())
+    with pq.ParquetWriter(tmp_path / "a.parquet", table.schema) as writer:
+        for first, count in (0, 0), (0, 50), (50, 0), (50, 49):
+            writer.write_table(table.slice(first, count))
+    assert read(tmp_path / "a.parquet").to_pydict() == table.flatten().to_pydict()

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import islice, zip_longest
+from itertools import accumulate, islice, zip_longest
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -295,19 +295,21 @@ class _ParquetReader:
             step = min(self.batch_rows, _STEP_ROWS) if self.has_uneven_rows else self.batch_rows
             decoded = _decode_groups(footer, groups, names, step, self.int96_unit)
             batches = map(self._as_in_table, decoded)
-            yield from self._gathered(batches) if step < self.batch_rows else batches
+            yield from self._gathered(batches, groups) if step < self.batch_rows else batches
 
-    def _gathered(self, steps: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        held, rows, size = list[pa.RecordBatch](), 0, 0
+    def _gathered(self, steps: Iterator[pa.RecordBatch], groups: range) -> Iterator[pa.RecordBatch]:
+        """Joins steps into batches of the usual size, within each row group."""
+        group_ends = set(accumulate(self.footer.rows[group] for group in groups))
+        held, rows, size, done = list[pa.RecordBatch](), 0, 0, 0
         for step in steps:
             held.append(step)
-            rows, size = rows + len(step), size + step.get_total_buffer_size()
-            if rows + _STEP_ROWS > self.batch_rows or size >= _batch_bytes(self.footer):
+            rows, done = rows + len(step), done + len(step)
+            size += step.get_total_buffer_size()
+            is_full = rows + _STEP_ROWS > self.batch_rows or size >= _batch_bytes(self.footer)
+            if is_full or done in group_ends:
                 batch, held, rows, size = concatenate(held), [], 0, 0
                 yield batch
                 del batch
-        if held:
-            yield concatenate(held)
 
     def _as_in_table(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         batch = self.footer.flattened(batch, self.exclude)
