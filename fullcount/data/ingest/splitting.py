@@ -8,19 +8,11 @@ import pyarrow as pa
 
 from fullcount.data.ingest.blocks import BucketBlocks
 from fullcount.data.ingest.copies import OVER_CHANCE_WITH_IDS, CopyJudge
-from fullcount.data.ingest.hash_split import (
-    assign_copies,
-)
+from fullcount.data.ingest.hash_split import assign_copies
 from fullcount.data.ingest.row_ids import share_of_copies
 from fullcount.data.ingest.scatter import PROFILES_SUFFIX, Scatter
 from fullcount.data.readers.dataset import UnitGroup
-from fullcount.engine import (
-    Ledger,
-    Needs,
-    Parallelism,
-    Receipt,
-    reconcile,
-)
+from fullcount.engine import Ledger, Needs, Parallelism, Receipt, reconcile
 from fullcount.engine.unit_cache import run_cached
 from fullcount.errors import InputError, listing, notify, quote
 
@@ -50,7 +42,7 @@ def ids_of_copies(
     parallelism: Parallelism,
     work_dir: Path,
 ) -> Sequence[str]:
-    """The columns but for which more rows are copies than chance explains, if there are any."""
+    """The id columns, if more rows differ in those alone than chance explains."""
     ids, share = share_of_copies([receipt.value.sketch for receipt in scattered])
     judge = _copy_judge(replace(scatter, row_ids=ids), schema, scattered, parallelism, work_dir)
     return ids if judge(round(share * judge.rows), OVER_CHANCE_WITH_IDS) > 1 else ()
