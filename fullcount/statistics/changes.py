@@ -10,6 +10,9 @@ from fullcount.statistics.findings import Topic
 # The smallest jump that counts, in the arcsine square root of the missing share. That transform
 # gives every share the same variance: 0.3 is from 0% to 9%, or from 50% to 78%.
 LEAST_MISSING_JUMP = 0.3
+# In a column that is mostly zero, a new unit moves too few values for a distance to show it.
+MOSTLY, LEAST_RESCALING = 0.5, 5
+_FEWEST_AMOUNTS, _Z_SCORE = 30, 4
 
 
 def changed_columns(
@@ -41,7 +44,12 @@ def changed_columns(
             shares = (f"{1 - view.fraction_present:.1%}" for view in (new, old))
             text = "is missing in {} of the rows, and in {} in {}.".format(*shares, other)
             yield name, Topic.MISSING if new.common.num_non_missing else Topic.LOST, text
-        elif is_now == "text" and name not in ignored:
+        elif name in ignored:
+            continue
+        elif means := _rescaled_means(new, old):
+            text = "has values other than 0 that average {:.3g}, against {:.3g} in {}."
+            yield name, Topic.VALUES, text.format(*means, other)
+        elif is_now == "text":
             (came, example), (went, _) = _unmatched(new, old), _unmatched(old, new)
             if min(came, went) > threshold:
                 yield (
@@ -60,6 +68,23 @@ def _missing_jumps(new: FeatureView, old: FeatureView) -> bool:
     angles = [math.asin(math.sqrt(view.fraction_present)) for view in (new, old)]
     chance = 1.5 * math.sqrt(1 / new.rows + 1 / old.rows)
     return abs(angles[0] - angles[1]) > LEAST_MISSING_JUMP + chance
+
+
+def _rescaled_means(*views: FeatureView) -> list[float]:
+    """Each one's mean without its zeros, if those are far apart. An outlier widens the margins."""
+    means, lows, highs = [], [], []
+    for view in views:
+        numbers, values = view.proto.num_stats, view.common.tot_num_values
+        if numbers.num_zeros < MOSTLY * values or values - numbers.num_zeros < _FEWEST_AMOUNTS:
+            return []
+        share = 1 - numbers.num_zeros / values
+        mean, root_mean_square = numbers.mean / share, math.hypot(numbers.mean, numbers.std_dev)
+        variance = max(0, root_mean_square * root_mean_square / share - mean * mean)
+        margin = _Z_SCORE * math.sqrt(variance / (share * values))
+        means.append(mean)
+        lows.append(abs(mean) - margin)
+        highs.append(abs(mean) + margin)
+    return means if max(lows) > LEAST_RESCALING * min(highs) else []
 
 
 def _unmatched(view: FeatureView, other: FeatureView) -> tuple[float, str]:

@@ -16,7 +16,7 @@ import numpy as np
 from fullcount.data import partition_profiles as stored
 from fullcount.data.partition_profiles import POINTS, Partition, Profile, Profiles
 from fullcount.errors import notify, quote
-from fullcount.statistics.changes import LEAST_MISSING_JUMP
+from fullcount.statistics.changes import LEAST_MISSING_JUMP, LEAST_RESCALING, MOSTLY
 from fullcount.statistics.findings import Finding, Topic
 from fullcount.storage.layout import PARTITIONS_FILE
 
@@ -29,12 +29,18 @@ _OUTLIER_FACTOR = 4
 _MIN_SAMPLE_SIZE = 30
 # Quantiles show a column as constant if under 0.5% differ, which this share does not fall to.
 _LEAST_MINORITY = 0.03
+# The median of a sparse column's other values needs this many quantiles, and this many values.
+_FEWEST_POINTS, _FEWEST_AMOUNTS = 3, 10
+# Columns with this many distinct values do not repeat by chance. Snapshots that stand still at
+# weekends repeat by design, and leave under this share of the partitions distinct.
+_MANY_VALUES, _USUALLY_DISTINCT = 20, 0.8
 
 
 class _Profiled(NamedTuple):
     partition: Partition
     profiles: Profiles
     is_known: bool
+    fingerprint: int
 
 
 def partition_findings(
@@ -50,7 +56,9 @@ def partition_findings(
     comparer = _Comparer(columns, threshold)
     with stored.open_profiles(stored.profiles_path(examples)) as profiles:
         for at in (*old, *new):
-            current = _Profiled(index[at], profiles[at], index[at] in known)
+            profiled = profiles[at]
+            fingerprint = _fingerprint(profiled, _MANY_VALUES)
+            current = _Profiled(index[at], profiled, index[at] in known, fingerprint)
             findings = list(comparer.findings(current))
             comparer.history.append(current)
             yield from () if current.is_known else findings
@@ -67,7 +75,9 @@ class _Comparer:
 
     def findings(self, current: _Profiled) -> Iterator[Finding]:
         earlier = list(self.history)[-_WINDOW:]
-        if earlier and (finding := self._check_rows(current, earlier)):
+        if earlier and (
+            finding := self._check_rows(current, earlier) or _check_repeat(current, earlier)
+        ):
             yield finding
         if current.partition.rows and (
             filled := [other for other in earlier if other.partition.rows]
@@ -81,8 +91,10 @@ class _Comparer:
         yield self._check_missing(column, current, earlier)
         earlier = [other for other in earlier if column in other.profiles]
         if column in current.profiles and earlier:
-            yield _check_kind(column, current, earlier) or self._check_values(
-                column, current, earlier
+            yield (
+                _check_kind(column, current, earlier)
+                or self._check_values(column, current, earlier)
+                or self._check_scale(column, current, earlier)
             )
 
     def _exceeded(
@@ -182,6 +194,24 @@ class _Comparer:
             return _finding(Topic.VALUES, current, column, text, distance, limit)
         return None
 
+    def _check_scale(
+        self, column: str, current: _Profiled, earlier: Sequence[_Profiled]
+    ) -> Finding | None:
+        if not (amounts := _sparse_amounts(current.profiles[column])):
+            return None
+        found = [(o, theirs) for o in earlier if (theirs := _sparse_amounts(o.profiles[column]))]
+        if not found:
+            return None
+        earlier, (medians, counts) = [o for o, _ in found], np.transpose([a for _, a in found])
+        gaps, chance = np.abs(np.log(medians / amounts.median)), 2 * _noise(amounts.sampled, counts)
+        if self._exceeded((column, "scale"), gaps, earlier, chance, math.log(LEAST_RESCALING)):
+            text = (
+                f"has values other than 0 of about {amounts.median:.3g}, against "
+                f"{np.median(medians):.3g} in {_describe_earlier(earlier)}."
+            )
+            return _finding(Topic.VALUES, current, column, text)
+        return None
+
     def _check_constant(self, column: str, current: _Profiled, field: str) -> Finding | None:
         """For a column that is constant in each partition, only its first change is reported."""
         profile = current.profiles[column]
@@ -197,6 +227,45 @@ class _Comparer:
         )
         text = f"is always {now}, and was always {then} in {_describe_earlier(others)}."
         return _finding(Topic.VALUES, current, column, text, 1.0, self._threshold)
+
+
+class _Amounts(NamedTuple):
+    """The median size of a column's values other than zero, and how many were sampled."""
+
+    median: float
+    sampled: int
+
+
+def _sparse_amounts(profile: Profile) -> _Amounts | None:
+    """None unless the column is mostly zero, and has enough other values."""
+    sizes = np.abs(profile.points[np.isfinite(profile.points) & (profile.points != 0)])
+    count = profile.sampled * len(sizes) // POINTS
+    if _FEWEST_POINTS <= len(sizes) <= (1 - MOSTLY) * POINTS and count >= _FEWEST_AMOUNTS:
+        return _Amounts(_median(sizes), count)
+    return None
+
+
+def _fingerprint(profiles: Profiles, fewest_values: int) -> int:
+    """A hash of the columns that have so many distinct values, times aside. 0 if none has."""
+    described = frozenset(
+        (name, profile.present, profile.points.tobytes(), profile.shares.tobytes())
+        for name, profile in profiles.items()
+        if profile.kind != stored.TIMES
+        and len(np.unique(profile.points)) + np.count_nonzero(profile.shares) >= fewest_values
+    )
+    return hash(described) if described else 0
+
+
+def _check_repeat(current: _Profiled, earlier: Sequence[_Profiled]) -> Finding | None:
+    """An export that failed may deliver old rows again, even under a new date."""
+    distinct = len({other.fingerprint for other in earlier})
+    if not current.fingerprint or distinct <= max(1, _USUALLY_DISTINCT * len(earlier)):
+        return None
+    for other in (other for other in earlier if other.fingerprint == current.fingerprint):
+        if _fingerprint(other.profiles, 2) == _fingerprint(current.profiles, 2):
+            text = f"seems to repeat {quote(other.partition.name)}, since it has the same values."
+            return _finding(Topic.ROWS, current, None, text)
+    return None
 
 
 def _check_kind(column: str, current: _Profiled, earlier: Sequence[_Profiled]) -> Finding | None:

@@ -29,6 +29,19 @@ def test_each_change_is_one_finding_and_the_worst_comes_first(tmp_path):
     assert all(word in f["description"] for word, f in zip(words, findings, strict=True))
 
 
+def test_a_new_unit_shows_in_a_column_that_is_mostly_zero_but_an_outlier_does_not(tmp_path):
+    def with_refunds(seed, unit):
+        random = np.random.default_rng(seed)
+        refunds = random.lognormal(2, 1, (2, 3000)) * (random.random((2, 3000)) < 0.05)
+        return customers(seed).assign(refund=refunds[0] * unit, fee=refunds[1])
+
+    run(tmp_path, with_refunds(0, 1))
+    table = with_refunds(1, 100)
+    table.loc[:5, "fee"] = 1e9
+    (finding,) = run(tmp_path, table)["findings"]
+    assert (finding["kind"], finding["feature"]) == ("drift", "refund")
+
+
 def test_one_fault_in_many_partitions_is_listed_once():
     found = [
         Finding("anomaly", None, "a", "is odd.", None, None, f"d{n}", Topic.TYPE) for n in range(9)

@@ -30,6 +30,7 @@ def sales(day, rows=400):
             "price": random.lognormal(3 + day / 200, 1, rows).round(2),
             "items": random.poisson(3, rows),
             "tip": np.where(random.random(rows) < 0.03, np.nan, random.random(rows).round(2)),
+            "refund": random.lognormal(2, 1, rows).round(2) * (random.random(rows) < 0.07),
             "town": [f"Town{number}" for number in random.zipf(1.3, rows) % 500],
             "y": random.integers(0, 2, rows),
         }
@@ -66,6 +67,8 @@ def only_validated(capfd, folder, **sections):
 
 FAULTS = {
     "units": (lambda d: d.assign(price=d["price"] * 60), "price", "drift"),
+    "sparse units": (lambda d: d.assign(refund=d["refund"] * 100), "refund", "drift"),
+    "stale": (lambda d: sales(7).assign(at=d["at"][0]), None, "anomaly"),
     "emptied": (lambda d: d.assign(tip=None), "tip", "anomaly"),
     "absent": (lambda d: d.drop(columns="town"), "town", "anomaly"),
     "cut": (lambda d: d.head(len(d) // 3), None, "anomaly"),
@@ -82,10 +85,16 @@ FAULTS = {
 @pytest.mark.parametrize("format", ["csv", "parquet"])
 def test_each_fault_is_named_and_ordinary_days_pass(tmp_path, capfd, format):
     faulty = dict(zip(range(8, 999, 5), FAULTS.values(), strict=False))
-    for day in range(70):
+    for day in range(72):
         write(tmp_path, day, faulty[day][0](sales(day)) if day in faulty else sales(day), format)
     expected = [(f"day={day}", *fault[1:]) for day, fault in faulty.items()]
     assert only_validated(capfd, tmp_path) == expected
+
+
+def test_snapshots_that_often_stand_still_pass(tmp_path, capfd):
+    for day in range(20):
+        write(tmp_path, day, sales(day // 2 * 7).head(300).drop(columns=["number", "month"]))
+    assert only_validated(capfd, tmp_path) == []
 
 
 def test_a_rare_label_that_is_gone_is_drift(tmp_path, capfd):
