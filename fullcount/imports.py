@@ -1,4 +1,4 @@
-"""Imports that are put off: those that are slow, and those that need an extra."""
+"""Imports that are put off or left out: those that are slow, and those that need an extra."""
 
 import importlib
 import sys
@@ -36,6 +36,15 @@ def missing_extra(extra: str, subject: str) -> str:
 def require_extra(extra: str, subject: str) -> None:
     if not has_extra(extra):
         raise MissingExtra(missing_extra(extra, subject))
+
+
+def hide(package: str) -> None:
+    """From now on it seems not to be installed, to this process and to its workers."""
+    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+
+
+def hidden_packages() -> list[str]:
+    return [name for name, module in sys.modules.copy().items() if module is None]
 
 
 def on_first_use(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:

@@ -3,12 +3,12 @@
 import argparse
 import json
 import shlex
-import sys
 
 from fullcount.cli import flags
 from fullcount.cli.console import results_only
 from fullcount.cli.tables import run_table
 from fullcount.errors import InputError, ValidationStop, listing, quote
+from fullcount.imports import hide
 from fullcount.storage.files import atomic_path
 from fullcount.storage.paths import output_path
 
@@ -78,7 +78,7 @@ def run_command(args: argparse.Namespace) -> None:
     config = flags.config_from(args, needs_input=True)
     if args.owns_process and not (config.has_graph or config.run_fn.module_file):
         # XGBoost imports scikit-learn if it can, which takes a second and serves only users' code.
-        sys.modules.setdefault("sklearn", None)  # type: ignore[arg-type]
+        hide("sklearn")
     try:
         with results_only():
             from fullcount.pipeline.run import Request, run_config

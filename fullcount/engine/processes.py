@@ -14,11 +14,12 @@ from typing import Any, TypeVar
 
 from fullcount.engine.parallelism import tune_own_process
 from fullcount.errors import WorkerDied
+from fullcount.imports import hidden_packages, hide
 
 Connected = TypeVar("Connected")
 
 # Unlike `multiprocessing`, this does not run the caller's script a second time.
-_START = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import serve; serve()"
+_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; serve()"
 # How long the pool waits for a TFX pipeline's next component.
 _LINGER_SECONDS = 30
 
@@ -34,8 +35,9 @@ class WorkerProcess:
         self._connection, child_end = Pipe()
         self._unanswered = 0
         with child_end:
+            arguments = str(child_end.fileno()), " ".join(hidden_packages()), *sys.path
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _START, str(child_end.fileno()), *sys.path],
+                [sys.executable, "-c", _START, *arguments],
                 env=self._environment,
                 stdin=subprocess.PIPE,
                 stdout=_standard_output(),
@@ -191,6 +193,8 @@ def serve() -> None:
     """The main loop of a worker process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent gets Ctrl-C too, and ends us.
     tune_own_process()
+    for package in sys.argv[2].split():
+        hide(package)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     with Connection(int(sys.argv[1])) as connection, suppress(EOFError, ConnectionError):
         while True:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -34,6 +35,12 @@ def in_workers_only(work, folder):
         return Receipt(unit.key)
 
     return run_units(run, UNITS, PROCESSES, folder, label="test")
+
+
+def test_a_hidden_package_is_hidden_from_workers_too(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wave", None)
+    assert call_in_fresh_process(partial(find_spec, "wave"), os.environ) is None
+    assert call_in_fresh_process(partial(find_spec, "csv"), os.environ).name == "csv"
 
 
 def test_a_dead_worker_is_replaced(tmp_path, never_inline):
