@@ -1,6 +1,7 @@
 """What the model predicts: reads labels and weights, and infers the task and its classes."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,8 @@ _TRUTHS = dict.fromkeys(["true", "t", "yes", "y"], "1") | dict.fromkeys(
 )
 # The types of label that reach the Trainer as another.
 _STORED_AS = {"bool": int, "int": str, "date": str, "time": str, "clock": str}
+# Python's times end at microseconds.
+_NANOSECONDS = re.compile(r"\.\d{6}0*[1-9]")
 
 
 @dataclass
@@ -220,6 +223,8 @@ class Target:
         if not (self.classes and label_format and label_format.type in _STORED_AS):
             return self
         if not isinstance(self.classes[0], _STORED_AS[label_format.type]):
+            return self
+        if _NANOSECONDS.search(str(self.classes)):
             return self
         try:
             read_as(pa.array(self.classes), label_format, self.label)

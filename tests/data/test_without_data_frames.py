@@ -58,6 +58,19 @@ def write_rows(path, format):
         write(path, format, ROWS, schema)
 
 
+def test_nanoseconds_may_be_a_label_and_a_key(tmp_path):
+    times = pa.array([10**18 + 7, 2 * 10**18 + 7] * 50, pa.timestamp("ns"))
+    lookup = tmp_path / "lookup.parquet"
+    pq.write_table(pa.table({"at": times[:2], "x": [1, 2]}), lookup, version="2.6")
+    config = configure(tmp_path, None, tables={"lookup": {"path": str(lookup), "by": "at"}})
+    pq.write_table(pa.table({"at": times, "y": times}), tmp_path / "data", version="2.6")
+    done = subprocess.run([sys.executable, "-c", SCRIPT, config], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (scored,) = tmp_path.rglob("eval_predictions.parquet")
+    predicted = set(pq.read_table(scored)["prediction"].to_pylist())
+    assert predicted == {"2001-09-09 01:46:40.000000007", "2033-05-18 03:33:20.000000007"}
+
+
 @pytest.mark.slow
 def test_every_format_runs_with_sql_on_times_and_durations_in_text(tmp_path):
     configs = [

@@ -21,7 +21,7 @@ from fullcount.data.related.settings import Table
 from fullcount.data.sampling import evenly_spaced, sample_rows
 from fullcount.data.times import UTC
 from fullcount.engine import Parallelism, Unit
-from fullcount.engine.kernels.columns import conform, is_list
+from fullcount.engine.kernels.columns import cast, conform, is_list
 from fullcount.errors import InputError, notify, quote, require_known
 
 _SAMPLED_UNITS = 16
@@ -159,6 +159,8 @@ def check_keys(plan: TablePlan, table: Sample, rows: Sample, owner: str = "the i
 def _example(rows: pa.RecordBatch, name: str) -> str | None:
     column = rows[name] if name in rows.schema.names else pa.nulls(0)
     present = (column.flatten() if is_list(column.type) else column).drop_null()
+    if pa.types.is_temporal(present.type):  # Without pandas, Python cannot hold nanoseconds.
+        present = cast(present[:1], pa.string())
     return quote(str(present[0])) if len(present) else None
 
 
