@@ -78,7 +78,9 @@ format: $(DEV)
 	$(BIN)/ruff format .
 
 # The peers include stock TFX, so the benchmarks run beside it.
+# As after `pip install`, no module is compiled while it is timed.
 bench: install
+	$(TFX_BIN)/python -m compileall -q fullcount
 	$(TFX_BIN)/python -m benchmarks $(ARGS)
 
 bench-store: install
