@@ -71,7 +71,7 @@ def draft_config(
         sql = sample.compiled(IngestSettings(derive=derive), options)
         sample, sources = replace(sample, rows=sql(sample.rows)), sql.sources()
     target = sample_target(sample, TreeOptions(label))
-    if target and target.classes and holds_counts(sample, label):
+    if is_count := bool(target and target.classes and holds_counts(sample, label)):
         target = Target(label)
     formats = sample.formats(options)
     described, training = sample.columns(formats), sample.for_training
@@ -131,7 +131,7 @@ def draft_config(
         *(_feature_line(name, encodings, left_out, split) for name, encodings in choices.items()),
         "trainer:",
         f"  label: {_spelled(label)}",
-        *_task_lines(target, sample),
+        *([_task_line(target, is_count, sample.is_whole)] if target else ()),
         "  # tune: {trials: 30}  # a search for better settings than the Trainer's own",
         "evaluation: {slices: []}  # columns whose values are each measured too",
         "# To publish each model for serving, unless it is clearly worse, add:",
@@ -219,17 +219,17 @@ def _spells_label(values: pa.Array, labels: pa.Array) -> bool:
     return bool(is_same and first.max() > 1 and np.array_equal(first, second))
 
 
-def _task_lines(target: Target | None, sample: InputSample) -> Iterator[str]:
-    if target is None:
-        return
-    classes = f"  # {len(target.classes):,} classes" if target.classes else ""
-    if not classes and holds_counts(sample, target.label):
-        classes = "  # its values thin out as counts do; for codes, write classification"
+def _task_line(target: Target, is_count: bool, has_all_rows: bool) -> str:
+    task = f"task: {target.task}"
+    if is_count:
+        return f"  {task}  # its values thin out as counts do; for codes, write classification"
+    if not target.classes:
+        return f"  {task}"
+    task += f"  # {len(target.classes):,} classes"
     # Whole numbers that look like classes here may turn out to be amounts.
-    if target.classes and not sample.is_whole and not isinstance(target.classes[0], str):
-        yield f"  # task: {target.task}{classes} so far; left out, all the rows decide"
-    else:
-        yield f"  task: {target.task}{classes}"
+    if not has_all_rows and not isinstance(target.classes[0], str):
+        return f"  # {task} so far; left out, all the rows decide"
+    return f"  {task}"
 
 
 def _pipeline_name(data: str, label: str) -> str:

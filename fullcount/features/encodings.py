@@ -37,12 +37,15 @@ class Output:
     Attributes:
         dtype: TensorFlow's name for its values, or "float64" for a label that needs them.
         indices: The least and the greatest value, if it holds categories.
+        trends: For a feature of times, 1 or -1 for each of its encoding's columns, as it rises or
+            falls with that one.
     """
 
     name: str
     dtype: str = FLOAT.dtype
     width: int | None = 1
     indices: tuple[int, int] | None = None
+    trends: tuple[int, ...] = ()
 
     @property
     def field(self) -> pa.Field:
@@ -298,7 +301,10 @@ class Time(Encoding):
 
     @property
     def outputs(self) -> list[Output]:
-        return [Output(f"{self.name}_{part}") for part in self.parts]
+        return [
+            Output(f"{self.name}_{part}", trends=(1,) if part == "elapsed" else ())
+            for part in self.parts
+        ]
 
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
         times = self.column.times(values := self.column.values(batch)[0])
@@ -322,7 +328,7 @@ class Age(Encoding):
 
     @property
     def outputs(self) -> list[Output]:
-        return [Output(f"{self.name}_age")]
+        return [Output(f"{self.name}_age", trends=(-1, 1))]
 
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
         return [_float32(self.days(batch))]

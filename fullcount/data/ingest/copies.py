@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -93,18 +94,26 @@ class CopyJudge:
         work = partial(_judge, schema=self.schema, packer=self.packer, unhashed=self.unhashed)
         receipts = run_units(work, units, self.parallelism, self.work_dir, label="Judging copies")
         reconcile(units, receipts)
-        sampled, by_chance, most_unlikely, is_popular = receipts[0].value
+        sample: _SampledCopies = receipts[0].value
         # The share of copies by chance grows with the rows, but no faster than they do.
-        if is_popular or copies / rows <= over_chance * by_chance * rows / sampled + _LEAST_SHARE:
+        explained = over_chance * sample.share_by_chance * rows / sample.rows
+        if sample.are_popular or copies / rows <= explained + _LEAST_SHARE:
             return 1
-        return max(_FEWEST_TOGETHER, 1 << (most_unlikely * rows // sampled).bit_length())
+        return max(_FEWEST_TOGETHER, 1 << (sample.most * rows // sample.rows).bit_length())
+
+
+class _SampledCopies(NamedTuple):
+    """`most` is the largest number of equal rows that chance does not explain."""
+
+    rows: int
+    share_by_chance: float
+    most: int
+    are_popular: bool
 
 
 def _judge(
     unit: _Sample, schema: pa.Schema, packer: Packer | None, unhashed: Collection[str]
 ) -> Receipt:
-    """The value: the rows, their share of copies by chance, the most that are not by chance, and
-    whether they recur as popular things do."""
     parts = defaultdict[str, list[np.ndarray]](list)
     for block in unit.blocks:
         stored = read_block(block, packer.schema if packer else schema).slice(0, unit.block_rows)
@@ -115,7 +124,9 @@ def _judge(
     expected = expected.clip(1e-9)
     share = float(np.mean(1 + np.expm1(-expected) / expected))
     most = int(equal[expected < _UNLIKELY].max(initial=0))
-    return Receipt(unit.key, value=(len(equal), share, most, _recur_by_popularity(equal)))
+    return Receipt(
+        unit.key, value=_SampledCopies(len(equal), share, most, _recur_by_popularity(equal))
+    )
 
 
 def _recur_by_popularity(equal: np.ndarray) -> bool:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from fullcount.errors import InputError, listing, notify, quote
+from fullcount.features.plan import Plan
 from fullcount.model.options import MONOTONE, TreeOptions
 from fullcount.model.target import Target
 
@@ -14,7 +16,7 @@ _CLEARLY_MORE = 1.25
 
 
 def by_feature(
-    options: TreeOptions, sources: Mapping[str, Sequence[str]], is_plan: bool
+    options: TreeOptions, sources: Mapping[str, Sequence[str]], plan_folder: Path | None
 ) -> tuple[TreeOptions, list[str]]:
     """Gives a time's constraint to the features that follow it, since none has its own name.
 
@@ -23,14 +25,15 @@ def by_feature(
     if not isinstance(named := options.params.get(MONOTONE), Mapping):
         return options, []
     directions = {str(name): named[name] for name in named}
+    outputs = Plan.load(plan_folder, derives=False).outputs if plan_folder else ()
+    trends = {output.name: output.trends for output in outputs if output.trends}
     given, copies = dict(directions), []
     for feature, columns in sources.items():
         if feature in (*directions, options.label, options.weight, *options.exclude):
             continue
-        if len(columns) > 1 and not is_plan:
+        if len(columns) > 1 and not plan_folder:
             continue
-        # A plan's only feature of two columns is an age, which falls with the first.
-        signs = (-1, 1) if len(columns) > 1 else [feature == f"{name}_elapsed" for name in columns]
+        signs = trends.get(feature, [0] * len(columns))
         asked = {
             sign * directions[n]
             for n, sign in zip(columns, signs, strict=True)
@@ -42,7 +45,7 @@ def by_feature(
             copies.append(feature)
     if copies:
         notify(f"Left out the features {listing(copies)}, which could undo {MONOTONE}.")
-    times = {name for columns in sources.values() for name in columns if is_plan} - {*sources}
+    times = {name for columns in sources.values() for name in columns if plan_folder} - {*sources}
     kept = {name: direction for name, direction in given.items() if name not in times}
     return replace(options, params=options.params | {MONOTONE: kept}), copies
 

@@ -68,9 +68,7 @@ def train_trees(
     named = [options.label, options.weight, *options.exclude]
     indexes = [] if job.transform_graph else unnamed_indexes(job.formats or {}, named)
     stored = None if job.encoders else job.train[0].schema
-    options, copies_of_constrained = by_feature(
-        options, job.sources, bool(plan_in(job.transform_graph))
-    )
+    options, copies_of_constrained = by_feature(options, job.sources, plan_in(job.transform_graph))
     job, unused = replace(job, options=options), [*indexes, *copies_of_constrained]
     feature_set = choose_features(job.schema, stored, options, unused)
     directions = matrices.check_params(options, feature_set)
