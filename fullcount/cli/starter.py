@@ -1,19 +1,11 @@
-"""Writes a first config for some data, from a sample of it."""
+"""Proposes the settings of a first config, from a sample of the data."""
 
-import fnmatch
-import math
-import os
 import re
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import yaml
 
 from fullcount.cli.sample import (
     InputSample,
@@ -36,33 +28,42 @@ from fullcount.features.target_encodings import LabelCoding
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import Target
 from fullcount.read_options import ReadOptions
-from fullcount.storage.digests import digest_of
-from fullcount.storage.paths import scheme_of
 
-_DEFAULTS = asdict(ReadOptions())
 # A label with none of these is a column's name, even if it is mistyped.
 _SQL_SIGNS = re.compile(r"(?i)[<>=(*/+%]|::|\|\||\s(-|is|in|like|between|and|or|when|as)\s|^not\s")
 _OPERATORS = {">": "over", ">=": "from", "<": "under", "<=": "up_to", "=": "is", "*": "times"}
 _OPERATORS |= {"<>": "is_not", "!=": "is_not", "/": "per", "+": "plus", "-": "minus"}
-_LONGEST_NAME = 60
+LONGEST_NAME = 60
 
 
 @dataclass(frozen=True)
-class Starter:
-    """A config's text, and what it was drawn from. `left_out` gives a reason for each column."""
+class Proposal:
+    """The settings for a first config, and the sample that they were drawn from.
 
-    text: str
+    Attributes:
+        is_count: The label has few enough values for classes, but they thin out as counts do.
+        encodings: Those that `auto` would choose for each column.
+        left_out: The reason for each column that is no feature.
+    """
+
     sample: InputSample
     label: str
     target: Target | None
+    is_count: bool
+    derive: Mapping[str, str]
+    encodings: Mapping[str, Sequence[EncodingSpec]]
     left_out: Mapping[str, str]
     split: SplitChoice | None
     tables: Mapping[str, TableChoice]
 
+    @property
+    def has_events(self) -> bool:
+        return any(table.time for table in self.tables.values())
 
-def draft_config(
-    data: str, label: str, options: ReadOptions, config_path: Path, table_paths: Mapping[str, str]
-) -> Starter:
+
+def propose(
+    data: str, label: str, options: ReadOptions, table_paths: Mapping[str, str]
+) -> Proposal:
     """`label` is a column, or SQL."""
     sample = take_sample(data, options)
     label, derive = _label_and_sql(label, sample.names)
@@ -100,53 +101,7 @@ def draft_config(
     derive |= {split.column: split.sql} if split and split.sql else {}
     if split and split.setting == "split_by" and {*choices} <= {*left_out, split.column}:
         split = None  # It is the only feature.
-    name = _pipeline_name(data, label)
-    changed = {key: value for key, value in asdict(options).items() if value != _DEFAULTS[key]}
-    lines = [
-        f"# Drawn from {sample.rows_read}. Paths are relative to this file.",
-        f"name: {_spelled(name)}",
-        "input:",
-        f"  path: {_spelled(_input_path(data, sample, config_path))}",
-        *(f"  {key}: {_spelled(value)}" for key, value in changed.items()),
-        *[f"  derive: {_spelled(derive)}"] * bool(derive),
-        *(
-            [f"  time: {_spelled(split.column)}  # each row sees what was known before"]
-            if split and events
-            else ()
-        ),
-        *["tables:"] * bool(tables),
-        *(
-            line
-            for name in tables
-            for line in _table_lines(name, table_paths[name], tables[name], config_path)
-        ),
-        "splits: {train: 2, eval: 1}  # shares of the rows",
-        *(
-            [f"examples: {{{split.setting}: {_spelled(split.column)}}}  # {split.reason}"]
-            if split and not events
-            else ()
-        ),
-        "parallelism: {workers: auto}  # also `memory: 4GB`",
-        "features:  # number, category, time, text, list, auto or ignore",
-        *(_feature_line(name, encodings, left_out, split) for name, encodings in choices.items()),
-        "trainer:",
-        f"  label: {_spelled(label)}",
-        *([_task_line(target, is_count, sample.is_whole)] if target else ()),
-        "  # tune: {trials: 30}  # a search for better settings than the Trainer's own",
-        "evaluation: {slices: []}  # columns whose values are each measured too",
-        "# To publish each model for serving, unless it is clearly worse, add:",
-        "# push: {to: serving}",
-        f"output: runs/{name}",
-    ]
-    return Starter("\n".join(lines) + "\n", sample, label, target, left_out, split, tables)
-
-
-def _table_lines(name: str, path: str, table: TableChoice, config_path: Path) -> Iterator[str]:
-    yield f"  {_spelled(name)}:"
-    yield f"    path: {_spelled(_input_path(path, table.sample, config_path))}"
-    yield f"    by: {_spelled(table.by)}"
-    if table.time:
-        yield f"    time: {_spelled(table.time)}  # when a row became known; if later, add `delay`"
+    return Proposal(sample, label, target, is_count, derive, choices, left_out, split, tables)
 
 
 def _label_and_sql(label: str, columns: Sequence[str]) -> tuple[str, dict[str, str]]:
@@ -158,29 +113,11 @@ def _label_and_sql(label: str, columns: Sequence[str]) -> tuple[str, dict[str, s
     if named := re.fullmatch(r"(?is)(.+)\s+as\s+(\w+)\s*", label):
         return named[2], {named[2]: named[1]}
     words = (_OPERATORS.get(word, word) for word in re.findall(r"\w+|[<>!]=|<>|[<>=*/+-]", label))
-    name = "_".join(words).lower()[:_LONGEST_NAME]
+    name = "_".join(words).lower()[:LONGEST_NAME]
     name = name if name.isidentifier() else "label"
     while name in columns:
         name += "_"
     return name, {name: label}
-
-
-def _feature_line(
-    name: str,
-    choices: Sequence[EncodingSpec],
-    left_out: Mapping[str, str],
-    split: SplitChoice | None,
-) -> str:
-    # YAML limits the length of a key, unless a question mark announces it.
-    key = f"  {spelled}:" if len(spelled := _spelled(name)) < 1000 else f"  ? {spelled}\n  :"
-    if name in left_out:
-        return f"{key} ignore  # {left_out[name]}"
-    if split and (split.setting, split.column) == ("split_by", name):
-        return f"{key} auto  # no feature, as long as it splits the rows"
-    # Fitting decides which of several to keep, and what holds on later rows.
-    if len(choices) > 1 or (split and split.setting == "split_by_time"):
-        return f"{key} auto  # {', '.join(choice.kind for choice in choices)}"
-    return f"{key} {choices[0].kind}"
 
 
 def _reason_to_leave_out(
@@ -217,58 +154,3 @@ def _spells_label(values: pa.Array, labels: pa.Array) -> bool:
     # Both are numbered in order of first appearance.
     is_same = values.equals(labels) or first.max() < len(first) / 10
     return bool(is_same and first.max() > 1 and np.array_equal(first, second))
-
-
-def _task_line(target: Target, is_count: bool, has_all_rows: bool) -> str:
-    task = f"task: {target.task}"
-    if is_count:
-        return f"  {task}  # its values thin out as counts do; for codes, write classification"
-    if not target.classes:
-        return f"  {task}"
-    task += f"  # {len(target.classes):,} classes"
-    # Whole numbers that look like classes here may turn out to be amounts.
-    if not has_all_rows and not isinstance(target.classes[0], str):
-        return f"  # {task} so far; left out, all the rows decide"
-    return f"  {task}"
-
-
-def _pipeline_name(data: str, label: str) -> str:
-    """Each label gets a name of its own, and so its own output."""
-    plain = re.split(r"[*?\[]", data if scheme_of(data) else os.path.abspath(data))[0].rstrip("/")
-    stem = os.path.basename(plain).lstrip(".").partition(".")[0]
-    spelled = _plain_name(label)[:_LONGEST_NAME]
-    suffix = digest_of(label)[:4] * (spelled != label or len(label) >= _LONGEST_NAME)
-    return "-".join(filter(None, [_plain_name(stem) or "pipeline", spelled, suffix]))
-
-
-def _plain_name(text: str) -> str:
-    letters = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
-    return "-".join(re.findall(r"[A-Za-z0-9_]+", letters)).strip("_-")
-
-
-def _input_path(data: str, sample: InputSample, config_path: Path) -> str:
-    """`data` as the config spells it. It must not come to include the config or the runs."""
-    if scheme_of(data):
-        return data
-    path, folder = os.path.abspath(os.path.expanduser(data)), config_path.absolute().parent
-    real = Path(os.path.realpath(folder))
-    if real.is_relative_to(os.path.realpath(path)) or fnmatch.fnmatch(f"{real}/x.yaml", path):
-        kinds = {(os.path.dirname(file), Path(file).suffix) for file in sample.files}
-        parent, suffix = kinds.pop()
-        if kinds or suffix in ("", config_path.suffix):
-            raise InputError(
-                f"{config_path} and its runs would be read as part of {data}. Give --dir a folder "
-                "outside the data."
-            )
-        path = os.path.join(parent, f"*{suffix}")
-    # From a folder behind a link, ".." depends on how the folder was reached.
-    if str(real) != os.path.abspath(folder) or os.path.commonpath([path, real]) == os.sep:
-        return path
-    return re.sub(r"^~", "./~", os.path.relpath(path, real))
-
-
-def _spelled(value: Any) -> str:
-    """One line of YAML that reads back as `value`, whatever characters it holds."""
-    dump: Any = partial(yaml.safe_dump, [value], default_flow_style=True, width=math.inf)
-    line = dump(allow_unicode=True).removesuffix("\n")
-    return (line if line.isprintable() else dump(default_style='"').strip())[1:-1]

@@ -29,19 +29,22 @@ def init_command(args: argparse.Namespace) -> None:
         raise InputError(f"{path} exists already. Name another --dir, or replace it with --force.")
 
     from fullcount.cli.sample import describe_target
-    from fullcount.cli.starter import draft_config
+    from fullcount.cli.starter import propose
+    from fullcount.cli.starter_text import config_text
 
-    starter = draft_config(args.data, args.label, options, path, flags.tables_from(args))
+    table_paths = flags.tables_from(args)
+    proposal = propose(args.data, args.label, options, table_paths)
+    text = config_text(proposal, args.data, options, path, table_paths)
     with atomic_path(path) as temporary:
-        temporary.write_text(starter.text, encoding="utf-8")
-    print(f"input: {starter.sample.description}")
-    if starter.target:
-        print(f"label: {quote(starter.label)}, {describe_target(starter.target)}")
-    if starter.left_out:
-        print(f"left out, with reasons in the config: {listing(starter.left_out)}")
-    if split := starter.split:
+        temporary.write_text(text, encoding="utf-8")
+    print(f"input: {proposal.sample.description}")
+    if proposal.target:
+        print(f"label: {quote(proposal.label)}, {describe_target(proposal.target)}")
+    if proposal.left_out:
+        print(f"left out, with reasons in the config: {listing(proposal.left_out)}")
+    if split := proposal.split:
         print(f"{split.setting}: {split.description}, since {split.reason}")
-    for name, table in starter.tables.items():
+    for name, table in proposal.tables.items():
         kind = f"events at {quote(table.time)}" if table.time else "a lookup"
         print(f"table {name}: {kind}, by {json.dumps(table.by, ensure_ascii=False)}")
     print(f"Wrote {path}. Next: fullcount run {shlex.quote(str(path))}")
