@@ -49,7 +49,7 @@ from fullcount.features.raw_schema import columns_of, plan_formats, with_formats
 from fullcount.features.resolve import FeatureSettings, resolve_encodings, unused_columns
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import check_task
-from fullcount.model.training.trainer import choose_features, outputs_named
+from fullcount.model.training.feature_columns import choose_features, outputs_named
 from fullcount.model.versions import require_own
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.graph import graph_of

@@ -173,24 +173,33 @@ class TreeOptions:
         if self.tune is not None:
             problems += (f"tune{problem}" for problem in _tune_problems(self.tune, self.params))
         problems += self._param_problems()
+        problems += self._aim_problems()
+        return problems or self._learner_problems()
+
+    def _aim_problems(self) -> Iterator[str]:
         if self.decision is not None:
-            problems += (f"decision{problem}" for problem in _decision_problems(self.decision))
+            yield from (f"decision{problem}" for problem in _decision_problems(self.decision))
         if self.interval is not None and not (_is_share(self.interval) and self.interval < 1):
-            problems.append(f"interval: expected a share such as 0.8, got {self.interval!r}")
+            yield f"interval: expected a share such as 0.8, got {self.interval!r}"
         for key, task in {"decision": "classification", "interval": "regression"}.items():
             if getattr(self, key) and self.stated_task in set(TASKS) - {task}:
-                problems.append(f"{key}: it is for {task}, not {self.stated_task}; remove it")
-        if self.method == "streaming" and not problems:
+                yield f"{key}: it is for {task}, not {self.stated_task}; remove it"
+
+    def _learner_problems(self) -> list[str]:
+        """The settings that our own trees lack, where those are the only choice."""
+        if self.method == "streaming":
             remedy = "Remove it, or use the method `memory` or `external`, which do"
             return [f"{problem}. {remedy}" for problem in self.streaming_problems()]
-        if self.needs_own_trees and not problems:
-            faults = [*self.streaming_problems(), *["method"] * (self.method == "external")]
-            return [
-                f"{fault.partition(':')[0]}: it needs XGBoost's trees, which break {MONOTONE} "
-                f"under {self.params['objective']}; remove it, or the constraints"
-                for fault in faults
-            ]
-        return problems
+        if not self.needs_own_trees:
+            return []
+        keys = [problem.partition(":")[0] for problem in self.streaming_problems()]
+        if self.method == "external":
+            keys.append("method")
+        return [
+            f"{key}: it needs XGBoost's trees, which break {MONOTONE} under "
+            f"{self.params['objective']}; remove it, or the constraints"
+            for key in keys
+        ]
 
     def streaming_problems(self) -> list[str]:
         problems = list(_streaming_problems(self.params, self.tune))

@@ -266,10 +266,7 @@ def infer_target(
     is_text = any(reader.is_text for reader in readers)
     if is_text and not all(reader.is_text for reader in readers):
         raise InputError(f"Label {name} is text in some files and numbers in others.")
-    spellings = Counter({label: 0 for reader in evaluation for label in reader.counts})
-    for reader in train:
-        spellings.update(reader.counts)
-    names: dict[Any, Any] = class_names(spellings)
+    names = _class_names(train, evaluation)
     labels = sorted({names.get(label, label) for reader in readers for label in reader.seen})
     is_whole = not is_text and all(label == int(label) for label in labels)
     few = is_whole and len(labels) <= MOST_NUMBERED_CLASSES
@@ -290,17 +287,29 @@ def infer_target(
     elif not is_whole and not is_text:
         labels = [float(label) for label in labels]
     trained = {names.get(label, label) for reader in train for label in reader.seen}
+    _check_trained_classes(options.label, trained, len(labels))
+    return Target(options.label, tuple(labels))
+
+
+def _class_names(train: Sequence[LabelReader], evaluation: Sequence[LabelReader]) -> dict[Any, Any]:
+    """The class of each spelling. Only the training rows decide which is the commonest."""
+    spellings = Counter({label: 0 for reader in evaluation for label in reader.counts})
+    for reader in train:
+        spellings.update(reader.counts)
+    return class_names(spellings)
+
+
+def _check_trained_classes(label: str, trained: set[Any], classes: int) -> None:
     if len(trained) < 2:
         raise InputError(
-            f"Label {name} is {trained.pop()!r} in every training row, so there is nothing to "
-            "learn. Check the label and the splits."
+            f"Label {quote(label)} is {trained.pop()!r} in every training row, so there is nothing "
+            "to learn. Check the label and the splits."
         )
-    if len(trained) < len(labels):
+    if len(trained) < classes:
         notify(
-            f"{len(labels) - len(trained)} of the {len(labels)} classes of {name} occur only in "
+            f"{classes - len(trained)} of the {classes} classes of {quote(label)} occur only in "
             "the eval split and cannot be learned."
         )
-    return Target(options.label, tuple(labels))
 
 
 def check_task(options: TreeOptions, target: Target) -> None:

@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
@@ -13,12 +14,13 @@ from fullcount.data.column_formats import differing, from_stored
 from fullcount.data.examples import Examples, open_examples
 from fullcount.data.folds import GROUPS_FILE, Folding, stored_groups, write_groups
 from fullcount.data.manifest import read_manifest, write_manifest
-from fullcount.data.readers.dataset import Chain
+from fullcount.data.readers.dataset import Chain, Dataset
 from fullcount.engine import Ledger
 from fullcount.engine.ledger import FILTERED
 from fullcount.engine.processes import POOL, call_in_fresh_process
 from fullcount.errors import InputError, notify
 from fullcount.imports import require_extra
+from fullcount.model.options import TreeOptions
 from fullcount.pipeline.artifact import MODEL_DIGEST_KEY
 from fullcount.pipeline.settings import TrainerSettings
 from fullcount.pipeline.step import Execution
@@ -34,6 +36,7 @@ from fullcount.storage.layout import (
 )
 
 if TYPE_CHECKING:
+    from fullcount.features.encoder import Encoder
     from fullcount.model.training.job import RowGroups
 
 _ROLES = ("train", "eval")
@@ -54,59 +57,35 @@ def trainer(settings: TrainerSettings, execution: Execution) -> None:
 def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledger, dict[str, Any]]:
     from fullcount.data.related.plan import JoinPlan
     from fullcount.evaluation.eval_predictions import score_eval
-    from fullcount.features.encoder import Encoder
-    from fullcount.features.plan import Plan
-    from fullcount.features.resolve import unused_columns
-    from fullcount.model.training.constraints import without_idle_constraints
     from fullcount.model.training.job import TreeJob
-    from fullcount.model.training.trainer import outputs_named, train_trees
-    from fullcount.model.tree_model import training_report
+    from fullcount.model.training.trainer import train_trees
 
-    options, graph = settings.options, execution.input_folder("transform_graph")
-    if tuned := execution.input_folder("hyperparameters"):
-        values = json.loads(only_file(tuned).read_text())
-        options = replace(options, params={**options.params, **values.get("values", values)})
-    if judged := execution.input_folder("judged_model"):
-        options = replace(options, task=training_report(judged)["task"])
-    schema = execution.input_folder("schema")
+    graph, schema = map(execution.input_folder, ("transform_graph", "schema"))
     # Without a graph the model reads the examples' own columns.
     manifest = read_manifest(graph or execution.inputs["examples"][-1].uri)
     details = manifest.details if manifest else {}
-    unused = unused_columns(details).keys() - {options.label, *options.exclude}
-    options = replace(options, exclude=[*options.exclude, *sorted(unused)]) if unused else options
-    if plan_in(graph):
-        present = [name for name in options.exclude if name not in details.get("left_out", ())]
-        known = {name for pair in details["output_sources"].items() for name in (pair[0], *pair[1])}
-        present = [name for name in present if name in known or not judged]
-        options = replace(options, exclude=outputs_named(present, details["output_sources"]))
-        options = without_idle_constraints(
-            options,
-            lambda name: name not in known if judged else name in details.get("left_out", ()),
+    # A version 1 manifest lacks the key, and is let through.
+    cannot_skip = details.get("skips_filters") is False
+    if manifest and cannot_skip and FILTERED in manifest.ledger.total.rows_dropped:
+        raise InputError(
+            "The preprocessing_fn removes rows in a way that scoring cannot skip, so the model "
+            "could not be used. Filter each output with tf.boolean_mask, or filter the input."
         )
-    splits = [_splits(settings, execution, role, optional=role == "eval") for role in _ROLES]
-    train, evaluation = ([examples.dataset(name) for examples, name in side] for side in splits)
-    formats, encoders = from_stored(details.get("readings")), []
-    plan = Plan.load(folder, derives=False) if (folder := plan_in(graph)) else None
-    if (
-        plan
-        and graph
-        and "fitted_to" in details
-        and not splits[0][0][0].details.get("is_transformed")
-    ):
-        plain, folded = Encoder(plan), Encoder(plan, graph / FOLDS_FOLDER, _folding(splits[0]))
-        for side, datasets in zip(splits, (train, evaluation), strict=True):
-            for at, (examples, name) in enumerate(side):
-                datasets[at] = datasets[at].read_as(
-                    differing(formats or {}, examples.formats or {})
-                )
-                encoders.append(
-                    folded if examples.identity(name) in details["fitted_to"] else plain
-                )
-    if not encoders:
-        _check_against_graph(splits[0][0][0], graph)
+    options, formats = _options(settings, execution, details), from_stored(details.get("readings"))
+    train = _splits(settings, execution, "train")
+    evaluation = _splits(settings, execution, "eval", optional=True)
+    if not (encoders := _encoders(train, evaluation, graph, details)):
+        _check_against_graph(train[0][0], graph)
+
+    def dataset_of(split: _Split) -> Dataset:
+        examples, name = split
+        if not encoders:
+            return examples.dataset(name)
+        return examples.dataset(name).read_as(differing(formats or {}, examples.formats or {}))
+
     job = TreeJob(
-        train=train,
-        evaluation=evaluation,
+        train=list(map(dataset_of, train)),
+        evaluation=list(map(dataset_of, evaluation)),
         encoders=encoders,
         options=options,
         model_dir=Path(execution.outputs["model"][0].uri, SERVING_FOLDER),
@@ -119,24 +98,65 @@ def _train_trees(settings: TrainerSettings, execution: Execution) -> tuple[Ledge
         skips_filters=bool(details.get("skips_filters")),
         derivation=details.get("derivation"),
         label_care=details.get("label_care"),
-        groups=_groups(splits[0], execution) if options.holds_out else None,
+        groups=_groups(train, execution) if options.holds_out else None,
         sources=details.get("output_sources") or {},
-        judged_model=judged,
+        judged_model=execution.input_folder("judged_model"),
         profiles=details.get("profiles") or {},
         selection=details.get("selection") or {},
         join=JoinPlan.from_stored(details["join"]) if details.get("join") else None,
     )
-    # A version 1 manifest lacks the key, and is let through.
-    if (
-        manifest
-        and details.get("skips_filters") is False
-        and FILTERED in manifest.ledger.total.rows_dropped
-    ):
-        raise InputError(
-            "The preprocessing_fn removes rows in a way that scoring cannot skip, so the model "
-            "could not be used. Filter each output with tf.boolean_mask, or filter the input."
-        )
     return train_trees(job, execution.parallelism, score_eval)
+
+
+def _options(
+    settings: TrainerSettings, execution: Execution, details: Mapping[str, Any]
+) -> TreeOptions:
+    """The settings, completed from the inputs. They name a plan's outputs in place of columns."""
+    from fullcount.features.resolve import unused_columns
+    from fullcount.model.training.constraints import without_idle_constraints
+    from fullcount.model.training.feature_columns import outputs_named
+    from fullcount.model.tree_model import training_report
+
+    options = settings.options
+    if tuned := execution.input_folder("hyperparameters"):
+        values = json.loads(only_file(tuned).read_text())
+        options = replace(options, params={**options.params, **values.get("values", values)})
+    if judged := execution.input_folder("judged_model"):
+        options = replace(options, task=training_report(judged)["task"])
+    if unused := unused_columns(details).keys() - {options.label, *options.exclude}:
+        options = replace(options, exclude=[*options.exclude, *sorted(unused)])
+    if not plan_in(execution.input_folder("transform_graph")):
+        return options
+    sources = details["output_sources"]
+    known = {*sources, *chain.from_iterable(sources.values())}
+
+    def is_left_out(name: str) -> bool:
+        """A refit's plan does not list what the judged one left out."""
+        return name not in known if judged else name in details.get("left_out", ())
+
+    excluded = outputs_named([name for name in options.exclude if not is_left_out(name)], sources)
+    return without_idle_constraints(replace(options, exclude=excluded), is_left_out)
+
+
+def _encoders(
+    train: Sequence[_Split],
+    evaluation: Sequence[_Split],
+    graph: Path | None,
+    details: Mapping[str, Any],
+) -> "list[Encoder]":
+    """One for each split, if the examples are raw and the graph's plan is to encode them."""
+    from fullcount.features.encoder import Encoder
+    from fullcount.features.plan import Plan
+
+    is_raw = "fitted_to" in details and not train[0][0].details.get("is_transformed")
+    if not (graph and is_raw and (folder := plan_in(graph))):
+        return []
+    plan = Plan.load(folder, derives=False)
+    plain, folded = Encoder(plan), Encoder(plan, graph / FOLDS_FOLDER, _folding(train))
+    return [
+        folded if examples.identity(name) in details["fitted_to"] else plain
+        for examples, name in (*train, *evaluation)
+    ]
 
 
 def _check_against_graph(examples: Examples, graph: Path | None) -> None:
