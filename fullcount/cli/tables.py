@@ -16,66 +16,77 @@ _MAIN_METRICS = ("auc", "logloss", "accuracy", "rmse", "mae", "r2", *OWN_METRICS
 
 
 def run_table(summary: Mapping[str, Any]) -> str:
+    components = summary["components"]
+    judged = [step for name, step in components.items() if not name.startswith(REFIT)]
+    details = {"odd_cells": _odd_cells_table, "time_split": _splits_table, "tables": _related_table}
+    tables = [make(step[key]) for key, make in details.items() for step in judged if step.get(key)]
+    return "\n\n".join([_steps_table(components), *tables, "\n".join(_result_lines(summary))])
+
+
+def _steps_table(components: Mapping[str, Any]) -> str:
     rows = []
-    for name, component in summary["components"].items():
+    for name, component in components.items():
         seconds, rows_in = component["seconds"], component.get("rows_in")
         dropped = component.get("rows_dropped", {})
         counts = [rows_in, component.get("rows_out"), rows_in and sum(dropped.values())]
         rate = number(round(rows_in / seconds)) if rows_in and seconds else ""
         speed = ["cached", ""] if component["cached"] else [f"{seconds:.1f}", rate]
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
-        rows.append([name, *map(number, counts), *speed, reasons])
+        rows.append([name, *map(number, counts), *speed, _reasons(dropped)])
     header = ["component", "rows in", "rows out", "dropped", "seconds", "rows/s", "why dropped"]
-    lines = [table(header, rows, left={0, 6}), ""]
-    judged = [step for name, step in summary["components"].items() if not name.startswith(REFIT)]
-    for component in judged:
-        if odd_cells := component.get("odd_cells"):
-            rows = [
-                [printable(name), number(odd["count"]), f"{odd['file']}, {odd['place']}"]
-                for name, odd in odd_cells.items()
-            ]
-            lines += [table(["column", "odd cells", "the first"], rows, left={0, 2}), ""]
-    for component in judged:
-        if by_time := component.get("time_split"):
-            header = [f"split by {printable(by_time['column'])}", "rows", "from", "to"]
-            rows = [
-                [
-                    split["split"],
-                    number(split["rows"]),
-                    *(str(split[end]) * bool(split["rows"]) for end in header[2:]),
-                ]
-                for split in by_time["splits"]
-            ]
-            lines += [table(header, rows, left={0, 2, 3}), ""]
-    for component in judged:
-        if tables := component.get("tables"):
-            header = ["table", "rows", "dropped", "by", "without the key", "rows that match"]
-            lines += [table(header, _table_rows(tables), left={0, 2, 3}), ""]
+    return table(header, rows, left={0, 6})
+
+
+def _reasons(dropped: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in dropped.items())
+
+
+def _odd_cells_table(odd_cells: Mapping[str, Any]) -> str:
+    rows = [
+        [printable(name), number(odd["count"]), f"{odd['file']}, {odd['place']}"]
+        for name, odd in odd_cells.items()
+    ]
+    return table(["column", "odd cells", "the first"], rows, left={0, 2})
+
+
+def _splits_table(by_time: Mapping[str, Any]) -> str:
+    rows = []
+    for split in by_time["splits"]:
+        span = [str(split["from"]), str(split["to"])] if split["rows"] else ["", ""]
+        rows.append([split["split"], number(split["rows"]), *span])
+    header = [f"split by {printable(by_time['column'])}", "rows", "from", "to"]
+    return table(header, rows, left={0, 2, 3})
+
+
+def _result_lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    evaluation = summary.get("evaluation") or {}
     if summary["metrics"]:
-        lines.append(f"eval: {_metrics(summary)}")
-    if constant := summary["constant"] or (summary.get("evaluation") or {}).get("constant"):
-        lines.append(f"constant: {_metrics({'metrics': constant})}")
-    lines += _verdict_lines(summary["evaluation"]) if summary.get("evaluation") else ()
+        yield f"eval: {_metrics(summary)}"
+    if constant := summary["constant"] or evaluation.get("constant"):
+        yield f"constant: {_metrics({'metrics': constant})}"
+    if evaluation:
+        yield from _verdict_lines(evaluation)
     for name, component in summary["components"].items():
         if model := component["artifacts"].get("model"):
-            lines.append(f"{'refit on all rows' if name.startswith(REFIT) else 'model'}: {model}")
-    lines += [f"pushed: {summary['pushed']}"] if "pushed" in summary else []
+            yield f"{'refit on all rows' if name.startswith(REFIT) else 'model'}: {model}"
+    if "pushed" in summary:
+        yield f"pushed: {summary['pushed']}"
     if store := summary.get("store"):
         read, written = (f"{store[key] / 1e6:,.1f} MB" for key in ("bytes_read", "bytes_written"))
-        lines.append(f"store: {store['requests']:,} requests, {read} read, {written} written")
-    lines.append(f"run: {summary['run_id']} ({_status(summary)})")
-    lines += [f"{key}: {summary[key]}" for key in ("error", "report") if key in summary]
-    return "\n".join(lines)
+        yield f"store: {store['requests']:,} requests, {read} read, {written} written"
+    yield f"run: {summary['run_id']} ({_status(summary)})"
+    yield from (f"{key}: {summary[key]}" for key in ("error", "report") if key in summary)
 
 
-def _table_rows(tables: Mapping[str, Any]) -> Iterator[list[str]]:
+def _related_table(tables: Mapping[str, Any]) -> str:
+    rows = []
     for name, related in tables.items():
-        reasons = ", ".join(f"{n:,} {reason}" for reason, n in related["rows_dropped"].items())
-        counts = [printable(name), number(related["rows_in"]), reasons]
+        counts = [printable(name), number(related["rows_in"]), _reasons(related["rows_dropped"])]
         for key in related["by"]:
             columns = printable(", ".join(key["columns"]) or "(all)", 48)
-            yield [*counts, columns, number(key["without_key"]), f"{key['matched']:.1%}"]
+            rows.append([*counts, columns, number(key["without_key"]), f"{key['matched']:.1%}"])
             counts = [""] * len(counts)
+    header = ["table", "rows", "dropped", "by", "without the key", "rows that match"]
+    return table(header, rows, left={0, 2, 3})
 
 
 def _verdict_lines(evaluation: Mapping[str, Any]) -> Iterator[str]:

@@ -38,6 +38,10 @@ _DTYPES = {"int": "int64", "float": "float32", "string": "string"}
 # What a column's later encodings add to its name, by their option or else their kind.
 _SUFFIXES = {"buckets": "bucketized", "log": "log", "scale": "scaled", "hash": "hashed"}
 _SUFFIXES |= {"fill": "filled", "number": "number", "category": "id"}
+_AUTO, _IGNORE, _NUMBER = map(EncodingSpec, ("auto", "ignore", "number"))
+
+# By column.
+_Specs = Mapping[str, list[EncodingSpec]]
 
 
 @dataclass(frozen=True)
@@ -88,70 +92,105 @@ def resolve_encodings(
 ) -> UnfittedPlan:
     """`training_sample` gives some training rows, with the columns that it is asked for."""
     _check_names(settings, columns)
-    specs_by_name = _specs_by_name(settings, columns, derivation)
-    label = columns.get(str(settings.label))
-    auto_columns = [name for name, specs in specs_by_name.items() if EncodingSpec("auto") in specs]
-    may_learn = auto_columns or any(
-        spec.kind in _SCORES for specs in specs_by_name.values() for spec in specs
-    )
-    if settings.label is None or not may_learn or (label and label.is_list):
-        label = None
+    asked = _specs_by_name(settings, columns, derivation)
+    auto_columns = [name for name, specs in asked.items() if _AUTO in specs]
+    label = _label_to_learn_from(settings, columns, asked)
     sample = training_sample([*auto_columns, *([label.name] if label else [])])
+    weight = _weight_column(settings, columns)
+    coding = LabelCoding.of(label, weight, sample.rows) if label else None
+    left_out = _left_out(settings, columns, asked, sample, coding)
+
+    def without_auto(name: str) -> Iterator[EncodingSpec]:
+        for spec in asked[name]:
+            if spec.kind != "auto":
+                yield spec
+                continue
+            is_amount = name in settings.amounts
+            for chosen in [_NUMBER] if is_amount else automatic(columns[name], sample, bool(label)):
+                yield replace(chosen, key=spec.key, is_tentative=True)
+
+    unfitted = list(_label_and_weight(settings, columns))
+    # Names that their columns' first encodings will take are not free for others.
+    taken = {*asked, *(feature.encoding.name for feature in unfitted)}
+    used = {name: list(without_auto(name)) for name in asked if name not in left_out}
+    unfitted += _features(used, columns, coding, taken)
+    if settings.time in auto_columns:
+        others = [columns[name] for name in auto_columns if name in used]
+        unfitted += _ages(others, columns[settings.time], sample, taken)
+    if all(feature.encoding.name in (settings.label, settings.weight) for feature in unfitted):
+        raise InputError(f"No column is left to predict {quote(str(settings.label))} from.")
+    positions = {name: position for position, name in enumerate(sorted(columns))}
+    unfitted = [Unfitted(_with_file(encoding, positions), spec) for encoding, spec in unfitted]
+    return UnfittedPlan(unfitted, coding, left_out)
+
+
+def _label_to_learn_from(
+    settings: FeatureSettings, columns: Mapping[str, Column], asked: _Specs
+) -> Column | None:
+    """None if no encoding could learn from it."""
+    kinds = {spec.kind for specs in asked.values() for spec in specs}
+    label = None if settings.label is None else columns.get(settings.label)
+    return label if label and not label.is_list and kinds & {"auto", *_SCORES} else None
+
+
+def _weight_column(settings: FeatureSettings, columns: Mapping[str, Column]) -> Column | None:
     weight = None if settings.weight is None else columns.get(settings.weight)
     if weight and (weight.is_list or weight.meaning in ("date", "time")):
         held = "lists" if weight.is_list else f"{weight.meaning}s"
         raise InputError(
             f"trainer.weight: {quote(weight.name)} holds {held}. Derive a number from it."
         )
-    coding = LabelCoding.of(label, weight, sample.rows) if label else None
+    return weight
+
+
+def _left_out(
+    settings: FeatureSettings,
+    columns: Mapping[str, Column],
+    asked: _Specs,
+    sample: Sample,
+    coding: LabelCoding | None,
+) -> dict[str, str]:
+    """Why each column that `features` does not insist on is no feature."""
     left_out = {
         name: reason
-        for name in auto_columns
-        if len(specs_by_name[name]) == 1 and (reason := why_useless(columns[name], sample, coding))
+        for name, specs in asked.items()
+        if specs == [_AUTO] and (reason := why_useless(columns[name], sample, coding))
     }
     for name, reason in settings.unused.items():
-        for spec in specs_by_name.get(name, ())[:1]:
+        for spec in asked.get(name, ())[:1]:
             if spec.kind == "auto" or (spec.kind != "ignore" and spec.key != f"features.{name}"):
                 left_out[name] = reason
-    if all(
-        name in left_out or specs == [EncodingSpec("ignore")]
-        for name, specs in specs_by_name.items()
-    ):
-        left_out = {name: why for name, why in left_out.items() if columns[name].is_list}
+    if all(name in left_out or specs == [_IGNORE] for name, specs in asked.items()):
+        # The Trainer needs a feature, even a useless one.
+        return {name: reason for name, reason in left_out.items() if columns[name].is_list}
+    return left_out
 
-    def resolved(column: Column, spec: EncodingSpec) -> list[EncodingSpec]:
-        if spec.kind != "auto":
-            return [spec]
-        is_amount = column.name in settings.amounts
-        automatic_specs = (
-            [EncodingSpec("number")] if is_amount else automatic(column, sample, bool(label))
-        )
-        return [replace(inferred, key=spec.key, is_tentative=True) for inferred in automatic_specs]
 
-    unfitted, problems = list(_label_and_weight(settings, columns)), []
-    # Names that their columns' first encodings will take are not free for others.
-    taken = {*specs_by_name, *(feature.encoding.name for feature in unfitted)}
-    for name in (name for name in specs_by_name if name not in left_out):
-        specs = [spec for asked in specs_by_name[name] for spec in resolved(columns[name], asked)]
-        for position, spec in enumerate(specs):
+def _features(
+    specs: _Specs, columns: Mapping[str, Column], coding: LabelCoding | None, taken: set[str]
+) -> list[Unfitted]:
+    """Refuses all the specs that do not suit their columns at once."""
+    features, problems = [], []
+    for name in specs:
+        for position, spec in enumerate(specs[name]):
             try:
                 encoding = _encoding(columns[name], spec, coding)
             except InputError as error:
                 problems.append(f"{spec.key}: {quote(name)} {error}")
                 continue
             if encoding is not None:
-                unfitted.append(Unfitted(_named(encoding, spec, position, taken), spec))
+                features.append(Unfitted(_named(encoding, spec, position, taken), spec))
     refuse("", problems)
-    if settings.time in auto_columns:
-        moment, spec = columns[settings.time], EncodingSpec("age", is_tentative=True)
-        for name in (name for name in auto_columns if name not in left_out):
-            if has_an_age(age := Age(columns[name], name, moment), sample.rows):
-                unfitted.append(Unfitted(_named(age, spec, 0, taken), spec))
-    if all(feature.encoding.name in (settings.label, settings.weight) for feature in unfitted):
-        raise InputError(f"No column is left to predict {quote(str(settings.label))} from.")
-    positions = {name: position for position, name in enumerate(sorted(columns))}
-    unfitted = [Unfitted(_with_file(encoding, positions), spec) for encoding, spec in unfitted]
-    return UnfittedPlan(unfitted, coding, left_out)
+    return features
+
+
+def _ages(
+    columns: Sequence[Column], moment: Column, sample: Sample, taken: set[str]
+) -> Iterator[Unfitted]:
+    spec = EncodingSpec("age", is_tentative=True)
+    for column in columns:
+        if has_an_age(age := Age(column, column.name, moment), sample.rows):
+            yield Unfitted(_named(age, spec, 0, taken), spec)
 
 
 def _check_names(settings: FeatureSettings, columns: Mapping[str, Column]) -> None:
@@ -167,7 +206,7 @@ def _check_names(settings: FeatureSettings, columns: Mapping[str, Column]) -> No
 
 def _specs_by_name(
     settings: FeatureSettings, columns: Mapping[str, Column], derivation: Derivation
-) -> dict[str, list[EncodingSpec]]:
+) -> _Specs:
     """The specs of each column that may be a feature."""
     label, features = settings.label, settings.features or "auto"
     named = set(() if features == "auto" else features)
@@ -187,9 +226,7 @@ def _specs_by_name(
     indexes = unnamed_indexes(formats, [label, settings.weight, *settings.exclude, *named])
     reserved = {label, settings.weight, *settings.exclude, *leaking, *indexes}
     asked = specs_by_column(features, columns, [name for name in reserved if name])
-    return {
-        name: asked.get(name, [EncodingSpec("auto")]) for name in columns if name not in reserved
-    }
+    return {name: asked.get(name, [_AUTO]) for name in columns if name not in reserved}
 
 
 def _leaking(label: str | None, derivation: Derivation, named: set[str]) -> list[str]:

@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -109,80 +108,103 @@ def load_config(
     reader = FieldReader(_UPGRADE_STEPS)
     values = reader.section(node, FIELDS)
     sections = {key: values.get(key, {}) for key, kind in FIELDS.items() if isinstance(kind, dict)}
-    written_tables, has_outcome = sections.pop("tables"), "outcome" in values
-    required = ["input.path"] * (not has_outcome) + ["push.to"] * ("push" in values)
-    required += ["mlflow.uri"] * ("mlflow" in values)
-    for key in ("name", "trainer.label", *required):
+    _report_missing_keys(reader, values, sections)
+    _resolve_paths(reader, sections, folder, needs_input)
+    config = _config_of(reader, values, sections, folder, output)
+    config = replace(config, path=path, lines=reader.lines if path else {})
+    for message in _config_problems(config):
+        reader.report(message)
+    problems = sorted(reader.problems)
+    refuse("", (f"{path}, line {line}: {text}" if path else text for line, text in problems))
+    return config
+
+
+def _report_missing_keys(
+    reader: FieldReader, values: Mapping[str, Any], sections: Mapping[str, Any]
+) -> None:
+    is_required = {
+        "name": True,
+        "trainer.label": True,
+        "input.path": "outcome" not in values,
+        "push.to": "push" in values,
+        "mlflow.uri": "mlflow" in values,
+    }
+    for key in filter(is_required.get, is_required):
         section, _, name = key.rpartition(".")
         is_reported = any(text.startswith(f"{key} must") for _, text in reader.problems)
         if name not in (sections[section] if section else values) and not is_reported:
             reader.report(f"{key} is required.")
-    paths = {key: sections[key.partition(".")[0]] for key in PATH_KEYS}
-    for key, section in (paths | dict(_table_paths(written_tables))).items():
+
+
+def _resolve_paths(
+    reader: FieldReader, sections: Mapping[str, Any], folder: Path, must_exist: bool
+) -> None:
+    """Makes the paths in `sections` absolute."""
+    holders = {key: sections[key.partition(".")[0]] for key in PATH_KEYS}
+    for key, section in (holders | dict(_table_paths(sections["tables"]))).items():
         if (name := key.rpartition(".")[2]) in section:
             written = section[name]
             section[name] = absolute = resolved(folder, written)
-            if needs_input and not scheme_of(absolute) and not _exists(folder, written):
+            if must_exist and not scheme_of(absolute) and not _exists(folder, written):
                 reader.report(f"{key}: {absolute} does not exist.")
-    if has_outcome and "input" in values:
+
+
+def _config_of(
+    reader: FieldReader,
+    values: Mapping[str, Any],
+    sections: dict[str, Any],
+    folder: Path,
+    output: StrPath | None,
+) -> Config:
+    """Takes `sections` apart."""
+    if "outcome" in values and "input" in values:
         reader.report("outcome makes the rows, and so stands in place of `input`. Remove one.")
-    tables = {name: Table.of(table) for name, table in written_tables.items()}
-    outcome = _outcome(sections, tables) if has_outcome else None
+    tables = {name: Table.of(table) for name, table in sections.pop("tables").items()}
+    outcome = _outcome(sections, tables) if "outcome" in values else None
     splits = values.get("splits", OUTCOME_SPLITS if outcome else {"train": 2, "eval": 1})
     _imply_time_split(sections, splits, outcome)
-    for name, table in tables.items():  # It then follows the input, wherever a run finds that.
-        tables[name] = (
-            replace(table, path="") if table.path == sections["input"].get("path") else table
-        )
-
+    for key, table in tables.items():
+        if table.path == sections["input"].get("path"):
+            tables[key] = replace(table, path="")  # It then follows the input, wherever that is.
     overrides = {
         key: _parallelism(reader, section.pop("parallelism"), f"{key}.parallelism")
         for key, section in sections.items()
         if "parallelism" in section
     }
-    trainer, name = sections["trainer"], values.get("name", "unnamed")
-    run_fn = {key: trainer.pop(key) for key in field_types(RunFnConfig) if key in trainer}
+    source, examples, trainer, push = map(sections.pop, ("input", "examples", "trainer", "push"))
+    run_fn, sql = _taken_from(trainer, field_types(RunFnConfig)), _taken_from(source, _SQL_FIELDS)
+    name, mlflow = values.get("name", "unnamed"), sections["mlflow"]
     refit = trainer.pop("refit", False)
-    sql = {key: sections["input"].pop(key) for key in _SQL_FIELDS if key in sections["input"]}
-    location_for = partial(_location, reader, folder)
-    place = (
-        output_location(output)
-        if output
-        else location_for("output", values.get("output", f"runs/{name}"))
+    if output:
+        location = output_location(output)
+    else:
+        location = _location(reader, folder, "output", values.get("output", f"runs/{name}"))
+    return Config(
+        name=name,
+        input=InputConfig(source.pop("path", ""), ReadOptions(**source), **sql),
+        splits=splits,
+        examples=IngestSettings(**examples),
+        transform=TransformConfig(**sections["transform"]),
+        trees=trainer,
+        run_fn=RunFnConfig(**run_fn),
+        parallelism=_parallelism(reader, sections["parallelism"], "parallelism"),
+        output=location.absolute(),
+        validation=ValidationConfig(**sections["validation"]),
+        metadata=MetadataConfig(**sections["metadata"]),
+        overrides=overrides,
+        features=values.get("features", None if "module_file" in sections["transform"] else "auto"),
+        evaluation=_evaluation(values, "module_file" in run_fn),
+        push_to=str(_location(reader, folder, "push.to", push["to"])) if "to" in push else None,
+        shuffle=examples.get("shuffle", "seed" in examples or None),
+        refit=refit,
+        tables=tables,
+        outcome=outcome,
+        mlflow=MlflowConfig(_tracking_uri(folder, mlflow.get("uri")), mlflow.get("experiment")),
     )
-    config = Config(
-        name,
-        InputConfig(sections["input"].pop("path", ""), ReadOptions(**sections["input"]), **sql),
-        splits,
-        IngestSettings(**sections["examples"]),
-        TransformConfig(**sections["transform"]),
-        trainer,
-        RunFnConfig(**run_fn),
-        _parallelism(reader, sections["parallelism"], "parallelism"),
-        place.absolute(),
-        ValidationConfig(**sections["validation"]),
-        MetadataConfig(**sections["metadata"]),
-        overrides,
-        values.get("features", None if "module_file" in sections["transform"] else "auto"),
-        _evaluation(values, "module_file" in run_fn),
-        str(location_for("push.to", sections["push"]["to"])) if "to" in sections["push"] else None,
-        sections["examples"].get("shuffle", "seed" in sections["examples"] or None),
-        refit,
-        tables,
-        outcome,
-        MlflowConfig(
-            _tracking_uri(folder, sections["mlflow"].get("uri")),
-            sections["mlflow"].get("experiment"),
-        ),
-        path,
-        reader.lines if path else {},
-    )
-    for message in _config_problems(config):
-        reader.report(message)
-    refuse(
-        "", (f"{path}, line {line}: " * bool(path) + text for line, text in sorted(reader.problems))
-    )
-    return config
+
+
+def _taken_from(section: dict[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return {key: section.pop(key) for key in keys if key in section}
 
 
 def plain_values(settings: Mapping[str, Any]) -> dict[str, Any]:

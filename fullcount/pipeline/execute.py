@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -78,73 +78,121 @@ def execute(
     name: str, settings: Settings, inputs: Artifacts, outputs: Artifacts, options: RunOptions
 ) -> Provenance | None:
     """Fills the outputs' folders and sets their properties. Returns None if nothing is cached."""
-    named = dict(_named(outputs))
-    execution_in = partial(_local_execution, settings, inputs, outputs, options.parallelism)
+    step = _Step(name, settings, inputs, outputs, options)
     if not outputs or settings.is_distributed():
-        with work_area() as work_dir, mirror.naming_urls():
-            _run(settings, execution_in(work_dir))
-            for artifact in named.values():  # The others are writing there too.
-                mirror.send(filter(Path.is_file, mirror.mirrored(artifact.uri).rglob("*")))
+        step.run_uncached()
         return None
-    main = outputs[main_key := next(iter(settings.outputs()))][0]
-    root = root_of(output_location(main.uri))
-    cache = Cache(root, name)
+    root = step.root
     waiting = f"Another run is executing {name} in {root}. Waiting for it to end."
     memo = digests.remembered_in(root / DIGESTS_FILE) if isinstance(root, Path) else nullcontext()
     with locked(root / WORK_FOLDER / name, waiting), memo, mirror.naming_urls():
-        states = digests.local_states(settings.files())
-        cache_key = _cache_key(settings, inputs, list(named), options.parallelism)
-        result, reason = None, "the cache is off"
-        if is_cached := options.cache and not options.is_temporary:
-            result, reason = cache.look_up(cache_key, settings.GAINS_FROM_MEMORY)
-        if result and (stale := settings.why_stale(result.properties[main_key][1])):
-            result, reason = None, stale
-        if result and (changes := result.data_changes(settings.module_folder)):
-            result, reason = None, changes
-        provenance = Provenance(
-            result.cache_key if result else cache_key, result is not None, reason, reusable=True
-        )
-        if result is None:
-            if is_cached and reason != FIRST_RUN:
-                notify(f"{name} runs again because {reason}.")
-            options.before_running()
-            if not options.has_new_folders:  # A failed attempt may have left files.
-                locations.discard(artifact.uri for artifact in named.values())
-            fresh, work_digest = options.cache is False, cache_key.work_digest
-            with _work_area(root, name, work_digest, options.parallelism, fresh) as work_dir:
-                execution, units = execution_in(work_dir), None
-                shared = settings.shared_files(execution.inputs, cache_key.files)
-                if shared and options.cache is not None:
-                    check = partial(digests.check_unchanged, states)
-                    entries = unit_entries(root, name)
-                    units = UnitCache(entries, cache_key.versions, shared, options.cache, check)
-                with caching_units(work_dir, units):
-                    is_reusable, data_files = _run_watching_modules(name, settings, execution)
-                digests.check_unchanged(states)
-                provenance = replace(provenance, reusable=is_reusable)
-                result = replace(
-                    Result.of(cache_key, named),
-                    data_files=data_files,
-                    units=sorted(units.used if units else ()),
-                )
-                for key, artifact in named.items():
-                    locations.commit(artifact.uri, result.contents[key], last=MANIFEST_NAME)
-                if units:
-                    is_kept = is_reusable and not options.is_temporary
-                    units.entries.finish(result.digests if is_kept else ())
-        elif cache.adopt(result, named, options.is_published):
-            return provenance
+        return step.reuse_or_run()
+
+
+@dataclass(frozen=True)
+class _Step:
+    name: str
+    settings: Settings
+    inputs: Artifacts
+    outputs: Artifacts
+    options: RunOptions
+
+    @cached_property
+    def _named_outputs(self) -> dict[str, Artifact]:
+        return dict(_named(self.outputs))
+
+    @property
+    def _main_key(self) -> str:
+        return next(iter(self.settings.outputs()))
+
+    @cached_property
+    def root(self) -> Location:
+        return root_of(output_location(self._named_outputs[self._main_key].uri))
+
+    def run_uncached(self) -> None:
+        with work_area() as work_dir, mirror.naming_urls():
+            _run(self.settings, self._execution_in(work_dir))
+            for artifact in self._named_outputs.values():  # The others are writing there too.
+                mirror.send(filter(Path.is_file, mirrored(artifact.uri).rglob("*")))
+
+    def reuse_or_run(self) -> Provenance:
+        cache, outputs, options = Cache(self.root, self.name), self._named_outputs, self.options
+        states = digests.local_states(self.settings.files())
+        cache_key = _cache_key(self.settings, self.inputs, list(outputs), options.parallelism)
+        result, reason = self._look_up(cache, cache_key)
+        if result:
+            provenance = Provenance(result.cache_key, True, reason, reusable=True)
+            if cache.adopt(result, outputs, options.is_published):
+                return provenance
+            cache.restore(result, outputs)
         else:
-            cache.restore(result, named)
-        for key, artifact in named.items():
-            digests.remember(mirror.mirrored(artifact.uri), result.contents[key])
-            artifact.custom[DIGEST_KEY] = digests.digest_of(result.contents[key])
+            result, is_reusable = self._produce(cache_key, partial(digests.check_unchanged, states))
+            provenance = Provenance(cache_key, False, reason, reusable=is_reusable)
+        for key, artifact in outputs.items():
+            digests.remember(mirrored(artifact.uri), result.contents[key])
+            artifact.custom[DIGEST_KEY] = digest_of(result.contents[key])
         if provenance.reusable and not options.is_temporary:
-            cache.store(result, named)
-    for key, links in settings.links(inputs).items():
-        named[key].custom |= links
-    main.custom[PROVENANCE_KEY] = provenance.to_json()
-    return provenance
+            cache.store(result, outputs)
+        for key, links in self.settings.links(self.inputs).items():
+            outputs[key].custom |= links
+        outputs[self._main_key].custom[PROVENANCE_KEY] = provenance.to_json()
+        return provenance
+
+    def _look_up(self, cache: Cache, cache_key: CacheKey) -> tuple[Result | None, str]:
+        """A result that still holds, or else why there is none."""
+        settings = self.settings
+        if not self.options.cache or self.options.is_temporary:
+            return None, "the cache is off"
+        result, reason = cache.look_up(cache_key, settings.GAINS_FROM_MEMORY)
+        if result and (
+            change := settings.why_stale(result.properties[self._main_key][1])
+            or result.data_changes(settings.module_folder)
+        ):
+            result, reason = None, change
+        if result is None and reason != FIRST_RUN:
+            notify(f"{self.name} runs again because {reason}.")
+        return result, reason
+
+    def _produce(
+        self, cache_key: CacheKey, check_inputs: Callable[[], None]
+    ) -> tuple[Result, bool]:
+        """Runs the step and commits its outputs. Also says whether they may be reused."""
+        settings, outputs, options = self.settings, self._named_outputs, self.options
+        options.before_running()
+        if not options.has_new_folders:  # A failed attempt may have left files.
+            locations.discard(artifact.uri for artifact in outputs.values())
+        area = self.root, self.name, cache_key.work_digest, options.parallelism
+        with _work_area(*area, fresh=options.cache is False) as work_dir:
+            execution, units = self._execution_in(work_dir), None
+            shared = settings.shared_files(execution.inputs, cache_key.files)
+            if shared and options.cache is not None:
+                entries = unit_entries(self.root, self.name)
+                units = UnitCache(entries, cache_key.versions, shared, options.cache, check_inputs)
+            with caching_units(work_dir, units):
+                is_reusable, data_files = _run_watching_modules(self.name, settings, execution)
+            check_inputs()
+            used = sorted(units.used if units else ())
+            result = replace(Result.of(cache_key, outputs), data_files=data_files, units=used)
+            for key, artifact in outputs.items():
+                locations.commit(artifact.uri, result.contents[key], last=MANIFEST_NAME)
+            if units:
+                is_kept = is_reusable and not options.is_temporary
+                units.entries.finish(result.digests if is_kept else ())
+        return result, is_reusable
+
+    def _execution_in(self, work_dir: Path) -> Execution:
+        """With local copies of the artifacts, which share their properties with the originals."""
+        parallelism = self.options.parallelism
+        with_rows = parallelism.is_local or self.settings.reads_examples_itself()
+        read = {
+            key: [local_artifact(artifact, with_rows) for artifact in members]
+            for key, members in self.inputs.items()
+        }
+        written = {
+            key: [replace(artifact, uri=str(mirrored(artifact.uri))) for artifact in members]
+            for key, members in self.outputs.items()
+        }
+        return Execution(read, written, parallelism, work_dir)
 
 
 def _run(settings: Settings, execution: Execution) -> None:
@@ -220,26 +268,6 @@ def _named(artifacts: Artifacts) -> Iterator[tuple[str, Artifact]]:
     for key, members in artifacts.items():
         for index, artifact in enumerate(members):
             yield f"{key}[{index}]" if index else key, artifact
-
-
-def _local_execution(
-    settings: Settings,
-    inputs: Artifacts,
-    outputs: Artifacts,
-    parallelism: Parallelism,
-    work_dir: Path,
-) -> Execution:
-    """With local copies of the artifacts, which share their properties with the originals."""
-    with_rows = parallelism.is_local or settings.reads_examples_itself()
-    read = {
-        key: [local_artifact(artifact, with_rows) for artifact in members]
-        for key, members in inputs.items()
-    }
-    written = {
-        key: [replace(artifact, uri=str(mirrored(artifact.uri))) for artifact in members]
-        for key, members in outputs.items()
-    }
-    return Execution(read, written, parallelism, work_dir)
 
 
 def local_artifact(artifact: Artifact, with_rows: bool) -> Artifact:

@@ -5,7 +5,7 @@ import math
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -65,32 +65,11 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
     run_id = request.run_id or f"{now}-{uuid.uuid4().hex[:4]}"
     _check_before_reading(config, run_id, "Pusher" in requested)
     with History.locked(config, may_be_empty=True) as history:
-        done = run.completed if (run := history.find(run_id)) else {}
-        for name in (name for name in graph[requested[0]].upstream if name not in done):
-            raise InputError(f"{requested[0]} needs {name}, which run {run_id} has not completed.")
-        if run:
-            _check_continuation(run, requested)
-        if config.push_to and "Pusher" in requested:
-            # A pipeline that has run before may change its own label.
-            label = None if history.latest_with("Trainer") else config.trees["label"]
-            with config.placing_errors():
-                require_own(location_of(config.push_to), config.name, label)
+        done = _check_against_history(history, run_id, requested, graph[requested[0]])
         if "Trainer" in requested and "Trainer" not in done and config.training_place:
             notify(config.training_place)
         recorder = Recorder(history, run_id)
-
-        def finish(status: str, error: str | None = None) -> dict[str, Any]:
-            recorder.finish(status, error)
-            if config.metadata.host or not request.is_temporary:
-                history.export()
-            summary = summarize(recorder.run, config.output)
-            report(summary, lineage(recorder.run, config.output), summary["report"], config)
-            if config.mlflow.uri and status != "partial":
-                from fullcount.pipeline.tracking import track  # It loads Numba.
-
-                track(history, recorder.run, is_deferred=status == "interrupted")
-            return summary
-
+        finish = functools.partial(_finish, recorder, report, request.is_temporary)
         try:
             with naming_a_full_disk(config.output), config.placing_errors():
                 left = {name: graph[name] for name in requested if name not in done}
@@ -107,11 +86,55 @@ def run_config(config: Config, request: Request, report: Report) -> dict[str, An
         summary = finish("complete" if {*done, *requested} >= graph.keys() else "partial")
         if summary["status"] == "complete" and (reason := history.why_held_back(recorder.run)):
             notify(f"This model is not put to use, since {reason}.")
-    _notify_all(describe(summary["findings"]) if "ExampleValidator" in requested else ())
-    _notify_all(summary["leaks"] if "Trainer" in requested else ())
-    _notify_all(_against_a_constant(summary) if "Trainer" in requested else ())
-    _notify_all(summary["evaluation"]["notes"] if "Evaluator" in requested else ())
+    _notify_all(_closing_notes(summary, requested))
     return summary
+
+
+def _check_against_history(
+    history: History, run_id: str, requested: Sequence[str], first: Node
+) -> Collection[str]:
+    """Refuses a request that the earlier runs rule out. Returns the run's finished steps."""
+    config, run = history.config, history.find(run_id)
+    done = run.completed if run else {}
+    if lacking := [name for name in first.upstream if name not in done]:
+        raise InputError(
+            f"{requested[0]} needs {lacking[0]}, which run {run_id} has not completed."
+        )
+    if run:
+        _check_continuation(run, requested)
+    if config.push_to and "Pusher" in requested:
+        # A pipeline that has run before may change its own label.
+        label = None if history.latest_with("Trainer") else config.trees["label"]
+        with config.placing_errors():
+            require_own(location_of(config.push_to), config.name, label)
+    return done
+
+
+def _finish(
+    recorder: Recorder, report: Report, is_temporary: bool, status: str, error: str | None = None
+) -> dict[str, Any]:
+    """Records how the run ended, writes its report, and returns its summary."""
+    history, config = recorder.history, recorder.history.config
+    recorder.finish(status, error)
+    if config.metadata.host or not is_temporary:
+        history.export()
+    summary = summarize(recorder.run, config.output)
+    report(summary, lineage(recorder.run, config.output), summary["report"], config)
+    if config.mlflow.uri and status != "partial":
+        from fullcount.pipeline.tracking import track  # It loads Numba.
+
+        track(history, recorder.run, is_deferred=status == "interrupted")
+    return summary
+
+
+def _closing_notes(summary: Mapping[str, Any], requested: Sequence[str]) -> Iterator[str]:
+    if "ExampleValidator" in requested:
+        yield from describe(summary["findings"])
+    if "Trainer" in requested:
+        yield from summary["leaks"]
+        yield from _against_a_constant(summary)
+    if "Evaluator" in requested:
+        yield from summary["evaluation"]["notes"]
 
 
 def _against_a_constant(summary: Mapping[str, Any]) -> Iterator[str]:

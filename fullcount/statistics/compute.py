@@ -21,6 +21,9 @@ from fullcount.statistics.value_counts import SavedCounts
 from fullcount.storage.locations import discard
 from fullcount.storage.paths import StrPath
 
+# By split, each unit's source and its result, in input order.
+_Scans = dict[str, list[tuple[str, Scanned]]]
+
 
 @dataclass(frozen=True)
 class Statistics:
@@ -92,23 +95,36 @@ def _summarize(
     parallelism: Parallelism,
     folder: Path,
 ) -> dict[str, Statistics]:
+    needs = Needs(runs_user_code=bool(slicer or settings.histogram_filter))
+    scans = _scan_splits(datasets, settings, slicer, needs, parallelism, folder)
+    columns = _merge_splits(scans, settings, saved_counts, needs, parallelism, folder)
+    results = {}
+    for split, dataset in datasets.items():
+        parts = [scanned for _, scanned in scans[split]]
+        ledger = reconcile(dataset.units, [r for scanned in parts for r in scanned.receipts])
+        ledger += getattr(dataset, "set_aside", Ledger())
+        results[split] = _assemble(parts, columns[split], ledger, settings)
+    return results
+
+
+def _scan_splits(
+    datasets: Mapping[str, Any],
+    settings: SummarySettings,
+    slicer: Slicer | None,
+    needs: Needs,
+    parallelism: Parallelism,
+    folder: Path,
+) -> _Scans:
     units = [
         _SplitUnit(
-            f"{number}-{unit_group.key}",
-            unit_group.source,
-            unit_group.size,
-            unit_group.rows,
-            split,
-            unit_group=unit_group,
+            f"{number}-{group.key}", group.source, group.size, group.rows, split, unit_group=group
         )
         for number, (split, dataset) in enumerate(datasets.items())
-        for unit_group in group_units(dataset.units)
+        for group in group_units(dataset.units)
     ]
-    scan_unit = partial(_scan, datasets=datasets, settings=settings, slicer=slicer, folder=folder)
-    needs = Needs(runs_user_code=bool(slicer or settings.histogram_filter))
     is_plain = slicer is None and settings == SummarySettings()
     receipts = run_cached(
-        scan_unit,
+        partial(_scan, datasets=datasets, settings=settings, slicer=slicer, folder=folder),
         units,
         parallelism,
         folder,
@@ -118,31 +134,33 @@ def _summarize(
         stays=always,
     )
     reconcile(units, receipts)
-    scans = {
-        split: [(unit, r) for unit, r in zip(units, receipts, strict=True) if unit.split == split]
-        for split in datasets
-    }
-    groups = [
-        group
-        for split, pairs in scans.items()
-        for group in merge.column_groups(split, [(unit.source, r.value) for unit, r in pairs])
-    ]
+    scans: _Scans = {split: [] for split in datasets}
+    for unit, receipt in zip(units, receipts, strict=True):
+        scans[unit.split].append((unit.source, receipt.value))
+    return scans
+
+
+def _merge_splits(
+    scans: _Scans,
+    settings: SummarySettings,
+    saved_counts: Mapping[str, SavedCounts],
+    needs: Needs,
+    parallelism: Parallelism,
+    folder: Path,
+) -> dict[str, list[merge.MergedColumn]]:
+    groups = [group for split in scans for group in merge.column_groups(split, scans[split])]
     limit = merge.table_limit(parallelism.memory_bytes)
     largest = min(limit, max((group.size for group in groups), default=0))
-    work = partial(merge.merge_group, settings=settings, limit=limit, saved_counts=saved_counts)
-    is_wide = any(streams.is_wide(len(r.value.names)) for r in receipts)
+    widths = (len(scanned.names) for split in scans.values() for _, scanned in split)
+    is_wide = any(map(streams.is_wide, widths))
     needs = replace(needs, unit=merge.PEAK_PER_TABLE_BYTE * largest, holds_gil=is_wide)
-    merged = run_units(work, groups, parallelism, folder, label="Merging statistics", needs=needs)
-    reconcile(groups, merged)
-    results = {}
-    for split, pairs in scans.items():
-        by_group = zip(groups, merged, strict=True)
-        columns = [column for group, r in by_group if group.split == split for column in r.value]
-        by_unit = [receipt for _, r in pairs for receipt in r.value.receipts]
-        ledger = reconcile(datasets[split].units, by_unit)
-        ledger += getattr(datasets[split], "set_aside", Ledger())
-        results[split] = _assemble([r.value for _, r in pairs], columns, ledger, settings)
-    return results
+    work = partial(merge.merge_group, settings=settings, limit=limit, saved_counts=saved_counts)
+    receipts = run_units(work, groups, parallelism, folder, label="Merging statistics", needs=needs)
+    reconcile(groups, receipts)
+    columns: dict[str, list[merge.MergedColumn]] = {split: [] for split in scans}
+    for group, receipt in zip(groups, receipts, strict=True):
+        columns[group.split] += receipt.value
+    return columns
 
 
 def _scan(

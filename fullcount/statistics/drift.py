@@ -76,29 +76,47 @@ def shifts_between(
         first, second = (views.get(feature.name) for views in (train_views, other_views))
         if first is None or second is None:
             continue
-        are_numbers = first.proto.HasField("num_stats") and second.proto.HasField("num_stats")
-        stated, limit = getattr(feature, f"{kind}_comparator").infinity_norm, threshold
-        if are_numbers and stated.HasField("threshold"):
-            limit = stated.threshold
-        elif feature.name in ignored or feature.HasField(f"{kind}_comparator"):
+        if (limit := _limit(feature, first, second, kind, threshold, ignored)) is None:
             continue
-        elif threshold >= DRIFT_THRESHOLD:
-            limit = max(threshold, _chance(first, second))
-        if are_numbers:
-            distance = "gap between the cumulative distributions"
-            value = distribution_gap(first.proto.num_stats, second.proto.num_stats)
-        elif first.has_merged_values or second.has_merged_values:
+        distance, value = _distance(feature, first, second)
+        if value <= limit:
             continue
-        elif feature.type == schema_pb2.BYTES:
-            distance, (value, _) = _DISTANCES[_MEASUREMENT.L_INFTY], l_infinity(first, second)
-        else:
-            continue
-        change = changed.get(feature.name)
-        if value > limit and change:
+        if change := changed.get(feature.name):
             changed[feature.name] = replace(change, value=value, threshold=limit)
-        elif value > limit:
+        else:
             findings.append(_shift(kind, split, feature.name, distance, value, limit))
     return sorted([*findings, *changed.values()], key=lambda finding: finding.feature or "")
+
+
+def _are_numbers(*views: FeatureView) -> bool:
+    return all(view.proto.HasField("num_stats") for view in views)
+
+
+def _limit(
+    feature: Any,
+    first: FeatureView,
+    second: FeatureView,
+    kind: str,
+    threshold: float,
+    ignored: Collection[str],
+) -> float | None:
+    """Of the default distance. None if that does not apply."""
+    stated = getattr(feature, f"{kind}_comparator").infinity_norm
+    if _are_numbers(first, second) and stated.HasField("threshold"):
+        return stated.threshold
+    if feature.name in ignored or feature.HasField(f"{kind}_comparator"):
+        return None
+    return max(threshold, _chance(first, second)) if threshold >= DRIFT_THRESHOLD else threshold
+
+
+def _distance(feature: Any, first: FeatureView, second: FeatureView) -> tuple[str, float]:
+    """The default distance's name and value, which is 0 where statistics cannot tell."""
+    if _are_numbers(first, second):
+        gap = distribution_gap(first.proto.num_stats, second.proto.num_stats)
+        return "gap between the cumulative distributions", gap
+    if feature.type != schema_pb2.BYTES or first.has_merged_values or second.has_merged_values:
+        return "", 0
+    return _DISTANCES[_MEASUREMENT.L_INFTY], l_infinity(first, second)[0]
 
 
 def _chance(first: FeatureView, second: FeatureView) -> float:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
@@ -46,6 +47,7 @@ from fullcount.engine import (
     Needs,
     OutputFile,
     Parallelism,
+    Receipt,
     always,
     reconcile,
     run_units,
@@ -78,8 +80,7 @@ def ingest(
     Args:
         inputs: One path to divide by `settings.shares` or, without shares, a path for each split.
     """
-    targets, paths = settings.split_names(inputs), [str(path) for path in inputs.values()]
-    splits = list(dict.fromkeys(targets))
+    paths = [str(path) for path in inputs.values()]
     scatter = _plan(inputs, options, settings, parallelism, work_dir)
     dataset, selection = scatter.dataset, scatter.selection
     groups = group_units(dataset.units, apart=lambda unit: scatter.file_splits.get(unit.source))
@@ -89,59 +90,91 @@ def ingest(
     _check_rows(ledger, options, paths)
     if not allows_repeated_files:
         refuse_repeated_files(dataset, ledger)
-    features, copies = [receipt.value.features for receipt in scattered], scatter.copies_records
-    schema = RECORDS if copies else dataset.schema or feature_schema(groups, features, options)
-    schema = selection.sql.schema(schema)
+    features = [receipt.value.features for receipt in scattered]
+    schema = RECORDS if scatter.copies_records else dataset.schema
+    schema = selection.sql.schema(schema or feature_schema(groups, features, options))
     if len(schema) == 0:
         raise InputError(f"{', '.join(paths)} has no columns to write. Check `exclude`.")
+
     if row_ids := ids_of_copies(scatter, schema, scattered, parallelism, work_dir / "ids"):
         scatter = replace(scatter, row_ids=row_ids, folder=work_dir / "ids" / "shuffle")
         scattered = scatter_groups(scatter, groups, parallelism, work_dir / "ids")
     batches, together = final_blocks(
         scatter, schema, groups, scattered, ledger, parallelism, work_dir
     )
+
     observed = [*(receipt.value.observed for receipt in scattered), *selection.observed]
     formats = complete_formats(schema, dataset.formats, observed, options)
     filled = formats_for_records(schema, formats) if settings.format == "tfrecord" else {}
-    details = dict(selection.details)
-    if settings.shares and not selection.time_split:
-        details["split_hash_version"] = SPLIT_HASH_VERSION
-    details |= {"split_by": settings.split_by} if settings.split_by else {}
-    details |= {"copies_together": together} if together > 1 else {}
-    details |= {"row_ids": list(row_ids)} if row_ids else {}
-    details |= {} if copies else {"readings": stored_form(formats | filled)}
-    if settings.format == "tfrecord" and not copies:  # Its records hold only lists.
-        details["lists"] = [field.name for field in schema if is_list(field.type)]
+    details = _details(scatter, schema, formats | filled, together)
     if per := settings.profile_per:
         profiles = [receipt.value.profiles for receipt in scattered]
         publish_profiles(uri, per, groups, by_unit, scatter.file_splits, profiles)
+    targets, staging = settings.split_names(inputs), work_dir / "staging"
+    splits = list(dict.fromkeys(targets))
     if settings.links_parts:
         parts = _named_parts(batches, targets, schema, work_dir)
         rows = link_examples(uri, parts, splits, "parquet", ledger, details | {SHARED_PARTS: True})
     else:
-        as_stock_csv = dataset.format == "csv" and options.inference == "stock"
-        packer, staging = scatter.packer if dataset.schema else None, work_dir / "staging"
-        gather = Gather(schema, packer, settings, copies, as_stock_csv, filled, scatter.folder)
         outputs = list(_output_units(batches, scatter, targets, staging))
-        needs, label = Needs(4 * SHUFFLE_BYTES), "Writing"
-        written = run_units(
-            gather,
-            outputs,
-            parallelism,
-            work_dir,
-            label=label,
-            needs=needs,
-            resume="",
-            stays=always,
-        )
-        reconcile(outputs, written)
+        written = _gather(outputs, scatter, schema, filled, options, parallelism, work_dir)
         rows = publish_examples(uri, staging, splits, settings.format, ledger, written, details)
+
     if dataset.quarantine:
         save_quarantine(dataset.quarantine, uri / _QUARANTINE_NAME)
         notify(f"The malformed rows are saved in {address(uri / _QUARANTINE_NAME)}.")
-    for split in (split for split in splits if rows[split] == 0):
-        notify(f"Split {quote(split)} has no rows.")
+    for split in splits:
+        if rows[split] == 0:
+            notify(f"Split {quote(split)} has no rows.")
     return ledger
+
+
+def _details(
+    scatter: Scatter, schema: pa.Schema, formats: ColumnFormats, copies_together: int
+) -> dict[str, Any]:
+    """What the manifest says of the splits and the columns."""
+    settings, details = scatter.settings, dict(scatter.selection.details)
+    if settings.shares and not scatter.selection.time_split:
+        details["split_hash_version"] = SPLIT_HASH_VERSION
+    if settings.split_by:
+        details["split_by"] = settings.split_by
+    if copies_together > 1:
+        details["copies_together"] = copies_together
+    if scatter.row_ids:
+        details["row_ids"] = list(scatter.row_ids)
+    if not scatter.copies_records:
+        details["readings"] = stored_form(formats)
+        if settings.format == "tfrecord":  # Its records hold only lists.
+            details["lists"] = [field.name for field in schema if is_list(field.type)]
+    return details
+
+
+def _gather(
+    outputs: Sequence[OutputUnit],
+    scatter: Scatter,
+    schema: pa.Schema,
+    filled: ColumnFormats,
+    options: ReadOptions,
+    parallelism: Parallelism,
+    work_dir: Path,
+) -> list[Receipt]:
+    """Writes the spilled rows to their files."""
+    as_stock_csv = scatter.dataset.format == "csv" and options.inference == "stock"
+    packer, copies = scatter.packer if scatter.dataset.schema else None, scatter.copies_records
+    gather = Gather(schema, packer, scatter.settings, copies, as_stock_csv, filled, scatter.folder)
+    needs = Needs(4 * SHUFFLE_BYTES)
+    receipts = run_units(
+        gather,
+        outputs,
+        parallelism,
+        work_dir,
+        label="Writing",
+        needs=needs,
+        resume="",
+        stays=always,
+    )
+    reconcile(outputs, receipts)
+    return receipts
 
 
 def _plan(

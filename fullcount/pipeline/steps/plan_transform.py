@@ -94,14 +94,8 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
     run, statistics = TransformRun(settings, execution), execution.input_folder("statistics")
     if execution.inputs.get("analyzer_cache"):
         notify("The analyzer cache is not used, because it serves only a preprocessing_fn.")
-    targets, may_have_graph = (settings.label, settings.weight), settings.graph is not False
-    stored = run.analysed[0].schema
-    run.formats = run.formats and plan_formats(run.formats, stored, targets, may_have_graph)
-    run.convert_columns()
+    raw_schema = _convert_columns(run)
     derivation = Derivation.from_stored(run.examples[-1].details.get("derivation"))
-    raw_schema, folder = with_formats(run.schema, run.formats or {}), run.staged("transform_graph")
-    if stored is None and (with_gaps := _scalars_among(of_unknown_length(raw_schema), run)):
-        raw_schema = allowing_gaps(raw_schema, with_gaps)
     value_counts = _counts_in(statistics, run) if statistics else None
     unfitted = _resolve(run, raw_schema, derivation, value_counts)
     has_graph = _has_graph(settings, unfitted.features, derivation)
@@ -109,38 +103,20 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
         Chain(run.analysed),
         run.folding,
         value_counts,
-        folder / PLAN_FOLDER,
+        run.staged("transform_graph") / PLAN_FOLDER,
         run.parallelism,
         run.work_dir / "fitting",
     )
-    encodings, left_out = fitter.fit(unfitted)
-    plan = Plan(encodings, derivation, fitter.plan_folder)
     judged_folder = plan_in(execution.input_folder("judged_graph"))
     judged = Plan.load(judged_folder, derives=False) if judged_folder else None
-    if judged:
-        plan, left_out = _without(plan, plan.output_sources.keys() - judged.output_sources), {}
-    else:
-        plan, failed = _holding_on_later_rows(plan, unfitted, fitter, _join_of(run).history)
-        left_out |= failed
-    names, where = derivation.behind(plan.columns), (run.parallelism, run.work_dir)
-    saved = saved_samples(plan.columns.values(), fitter.chain, value_counts) if value_counts else {}
-    sample = usual_values(fitter.chain, names, saved, *where)
-    evaluation = Chain(run.datasets.get("eval", ()))
-    shares = usual_shares(plan, fitter.chain, sample, evaluation, value_counts, *where)
-    for name, usual in judged.shares.items() if judged else ():  # Only it had later rows.
-        shares |= {name: shares[name]._replace(unseen=usual.unseen)} if name in shares else {}
-    plan = replace(plan, shares=shares)
+    plan, left_out = _fit(run, fitter, unfitted, derivation, judged)
+    plan, profiles = _measure_columns(run, plan, value_counts, judged)
     plan.save()
     _announce(plan, left_out, unfitted)
-    scalars = [name for name, column in _columns(run, raw_schema).items() if not column.is_list]
-    schema = _write_schemas(run, plan, allowing_gaps(raw_schema, scalars), has_graph)
-    encoder, key = Encoder(plan, fitter.folds_folder, run.folding), plan.key
-    transform = _PlanTransform(encoder, settings.label)
-    run.transform(Materializer(transform, key, encoder.needs, run.analysed), [str(settings.label)])
-    if run.format == "tfrecord" and any(output.dtype == "float64" for output in plan.outputs):
-        notify(
-            f"TFRecord rounds the label {quote(str(settings.label))} to float32. Parquet does not."
-        )
+
+    schema = _write_schemas(run, plan, raw_schema, has_graph)
+    key = plan.key
+    _transform(run, Encoder(plan, fitter.folds_folder, run.folding), key)
     if not settings.disable_statistics:
         options = _statistics_options(settings, has_graph)
         if statistics and value_counts and options is _core_options:
@@ -148,15 +124,67 @@ def transform_by_plan(settings: TransformSettings, execution: Execution) -> None
         else:
             run.describe_inputs(list(plan.columns), options, key)
         run.describe_outputs(schema, options, key, in_range=options is _core_options)
+
     details = {"output_sources": plan.output_sources, "counted_again": sorted(fitter.read)}
     details |= {"left_out": left_out} if left_out else {}
-    details["profiles"] = stored_profiles(plan.columns.values(), sample)
+    details["profiles"] = profiles
     if not settings.materialize:
         details["fitted_to"] = _keep_folds(run, plan, fitter.folds_folder)
     # A plan drops no row, so all that it has not transformed here go on to the Trainer.
     units = Chain([dataset for spans in run.datasets.values() for dataset in spans]).units
     passed_on = [Receipt(unit.key, unit.rows or 0, unit.rows or 0) for unit in units]
     run.publish(details, reconcile(units, passed_on))
+
+
+def _convert_columns(run: TransformRun) -> schema_pb2.Schema:
+    """Has `run` read the columns as a plan sees them, and returns their schema."""
+    settings, stored = run.settings, run.analysed[0].schema
+    targets, may_have_graph = (settings.label, settings.weight), settings.graph is not False
+    run.formats = run.formats and plan_formats(run.formats, stored, targets, may_have_graph)
+    run.convert_columns()
+    schema = with_formats(run.schema, run.formats or {})
+    if stored is None and (with_gaps := _scalars_among(of_unknown_length(schema), run)):
+        return allowing_gaps(schema, with_gaps)
+    return schema
+
+
+def _fit(
+    run: TransformRun,
+    fitter: PlanFitter,
+    unfitted: UnfittedPlan,
+    derivation: Derivation,
+    judged: Plan | None,
+) -> tuple[Plan, dict[str, str]]:
+    """The plan, and why it leaves out columns. A refit has the outputs of the `judged` plan."""
+    encodings, left_out = fitter.fit(unfitted)
+    plan = Plan(encodings, derivation, fitter.plan_folder)
+    if judged:
+        return _without(plan, plan.output_sources.keys() - judged.output_sources), {}
+    plan, failed = _holding_on_later_rows(plan, unfitted, fitter, _join_of(run).history)
+    return plan, left_out | failed
+
+
+def _measure_columns(
+    run: TransformRun, plan: Plan, value_counts: SavedCounts | None, judged: Plan | None
+) -> tuple[Plan, dict[str, Any]]:
+    """The plan with its `shares`, and its columns' profiles. New rows are compared with both."""
+    train, evaluation = Chain(run.analysed), Chain(run.datasets.get("eval", ()))
+    names, where = plan.derivation.behind(plan.columns), (run.parallelism, run.work_dir)
+    saved = saved_samples(plan.columns.values(), train, value_counts) if value_counts else {}
+    sample = usual_values(train, names, saved, *where)
+    shares = usual_shares(plan, train, sample, evaluation, value_counts, *where)
+    if judged:  # Only it had later rows.
+        for name in shares.keys() & judged.shares.keys():
+            shares[name] = shares[name]._replace(unseen=judged.shares[name].unseen)
+    return replace(plan, shares=shares), stored_profiles(plan.columns.values(), sample)
+
+
+def _transform(run: TransformRun, encoder: Encoder, key: str) -> None:
+    label = run.settings.label
+    transform = _PlanTransform(encoder, label)
+    run.transform(Materializer(transform, key, encoder.needs, run.analysed), [str(label)])
+    if run.format == "tfrecord" and any(out.dtype == "float64" for out in encoder.plan.outputs):
+        notify(f"TFRecord rounds the label {quote(str(label))} to float32. Parquet does not.")
 
 
 def _holding_on_later_rows(
@@ -299,6 +327,8 @@ def _write_schemas(
 ) -> schema_pb2.Schema:
     """Writes both schemas and, with `has_graph`, the graph. Returns the schema of the outputs."""
     folder, schema = run.staged("transform_graph"), plan.schema()
+    scalars = [name for name, column in _columns(run, raw).items() if not column.is_list]
+    raw = allowing_gaps(raw, scalars)
     if has_graph:
         from fullcount.tensorflow.transform.plan_graph import write_graph
 
