@@ -94,17 +94,9 @@ def _check_steps(config: Config) -> Iterator[str]:
     if pinned:
         JoinPlan.among(details).update_schema(pinned, sample_schema(sample))
     schema = pinned or sample_schema(sample)
-    names = [feature.name for feature in schema.feature]
-    checks = [partial(require_column, *named, names) for named in _named_columns(config)]
-    if split_by := config.examples.split_by:
-        checks.append(partial(require_column, "examples.split_by", split_by, sample.names))
+    _check_columns(config, sample, schema, is_pinned=bool(pinned))
     if pinned:
-        problems = schema_problems(pinned, sample)
-        checks.append(partial(refuse, f"{config.validation.schema}:", problems))
-    _all_of(checks)
-    if pinned:
-        yield f"schema: {len(names):,} features"
-
+        yield f"schema: {len(schema.feature):,} features"
     if config.evaluation and config.evaluation.slices:
         yield f"slices: {_count_slices(config, config.evaluation, sample):,} in the rows read"
 
@@ -122,6 +114,17 @@ def _check_steps(config: Config) -> Iterator[str]:
         yield "trainer: run_fn is defined"
     elif outputs is not None:
         yield f"trainer: {_check_trees(options, outputs, config, sample)}"
+
+
+def _check_columns(config: Config, sample: InputSample, schema: Any, is_pinned: bool) -> None:
+    names = [feature.name for feature in schema.feature]
+    checks = [partial(require_column, *named, names) for named in _named_columns(config)]
+    if split_by := config.examples.split_by:
+        checks.append(partial(require_column, "examples.split_by", split_by, sample.names))
+    if is_pinned:
+        problems = schema_problems(schema, sample)
+        checks.append(partial(refuse, f"{config.validation.schema}:", problems))
+    _all_of(checks)
 
 
 def _all_of(checks: Iterable[Callable[[], None]]) -> None:

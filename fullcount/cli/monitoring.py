@@ -130,8 +130,9 @@ def _slices_table(
         [printable(slice_name(figures["slice"]), 48), *_figures(figures, keys, loss)]
         for figures in map(slices.__getitem__, shown)
     ]
-    more = f"\n{len(slices) - len(shown):,} more are in the report." * (len(slices) > len(shown))
-    return table(["slice", "rows", *keys, f"a constant's {loss}"], rows, left={0}) + more
+    text = table(["slice", "rows", *keys, f"a constant's {loss}"], rows, left={0})
+    more = len(slices) - len(shown)
+    return f"{text}\n{more:,} more are in the report." if more else text
 
 
 def _figures(figures: Mapping[str, Any], keys: Sequence[str], loss: str) -> list[str]:

@@ -45,7 +45,7 @@ class SplitChoice(NamedTuple):
 
     @property
     def description(self) -> str:
-        return quote(self.column) + f", derived as {self.sql}" * bool(self.sql)
+        return quote(self.column) + (f", derived as {self.sql}" if self.sql else "")
 
 
 def split_for(config: Config) -> SplitChoice | None:

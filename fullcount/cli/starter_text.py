@@ -112,7 +112,7 @@ def _pipeline_name(data: str, label: str) -> str:
     plain = re.split(r"[*?\[]", data if scheme_of(data) else os.path.abspath(data))[0].rstrip("/")
     stem = os.path.basename(plain).lstrip(".").partition(".")[0]
     spelled = _plain_name(label)[:LONGEST_NAME]
-    suffix = digest_of(label)[:4] * (spelled != label or len(label) >= LONGEST_NAME)
+    suffix = digest_of(label)[:4] if spelled != label or len(label) >= LONGEST_NAME else ""
     return "-".join(filter(None, [_plain_name(stem) or "pipeline", spelled, suffix]))
 
 

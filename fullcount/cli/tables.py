@@ -110,7 +110,7 @@ def verdict_line(evaluation: Mapping[str, Any]) -> Iterator[str]:
     checks = evaluation["checks"]
     passed = f"{checks - len(evaluation['failures']):,} of {checks:,} checks passed"
     passed = passed if checks else "no threshold applied"
-    slices = f", {len(evaluation['slices']):,} slices" * bool(evaluation["slices"])
+    slices = f", {len(evaluation['slices']):,} slices" if evaluation["slices"] else ""
     yield f"gate: {'' if evaluation['blessed'] else 'not '}blessed ({passed}{slices})"
 
 
@@ -127,7 +127,7 @@ def runs_table(
             [
                 summary["run_id"],
                 summary["started"][:19].replace("T", " "),
-                _status(summary) + ", in use" * (summary["run_id"] == in_use),
+                _status(summary) + (", in use" if summary["run_id"] == in_use else ""),
                 f"{summary['seconds']:.1f}",
                 number(next((c["rows_in"] for c in components if "rows_in" in c), None)),
                 f"{sum(c['cached'] for c in components)}/{len(components)}",
@@ -215,9 +215,9 @@ def _slice_rows(slices: Sequence[Mapping[str, Any]], metric: str) -> list[list[s
     pairs = {
         slice_name(entry["slice"]): entry["metrics"].get(metric, [None] * 2) for entry in shown
     }
-    title = f"{metric} by slice" + f", {len(shown)} of {len(slices):,}" * (
-        len(slices) > _LISTED_CHANGES
-    )
+    title = f"{metric} by slice"
+    if len(slices) > _LISTED_CHANGES:
+        title += f", {len(shown)} of {len(slices):,}"
     return _section(title, pairs)
 
 
@@ -267,7 +267,7 @@ def statistics_table(result: Mapping[str, Any]) -> str:
     numbers = ("missing", "min", "max", "mean", "std", "unique")
     rows = [
         [
-            printable(name, 2 * _CELL_CHARACTERS) + "*" * ("approximate" in column),
+            printable(name, 2 * _CELL_CHARACTERS) + ("*" if "approximate" in column else ""),
             column["type"],
             *(number(column.get(key)) for key in numbers),
             ", ".join(

@@ -66,7 +66,7 @@ def _collapses(loss: str, constant: Losses, earlier: EarlierResult) -> Iterator[
         least, margin = _SLIGHT_FALL, min(margin, constant.ratio_margin)
     # The earlier result had about the same margin.
     if earlier.skill - skill > max(least, margin * 2**0.5):
-        lost = f" The data has lost {listing(earlier.lost_inputs)}." * bool(earlier.lost_inputs)
+        lost = f" The data has lost {listing(earlier.lost_inputs)}." if earlier.lost_inputs else ""
         cause = (
             f"which saves {max(0, skill):.0%} of a constant's, where the model in use saved "
             f"{earlier.skill:.0%} on its own eval rows.{lost}"

@@ -71,7 +71,7 @@ def evaluate(
     slices = splits.find_slices(options, parallelism, work_dir)
     stored = _sample(job, model, parallelism, work_dir)
     target = _with_constant(job, target_of(model, labeller.label, stored), parallelism, work_dir)
-    problems = options.task_problems(target.task, own_metrics(target), len(target.classes))
+    problems = options.task_problems(target.task, target.own_metrics, len(target.classes))
     refuse("", (f"evaluation.{problem}" for problem in problems))
     encoder = labeller.encoder(target.classes)
     sample = encoder(stored, Receipt(""))
@@ -137,13 +137,6 @@ def _sample(job: EvaluationJob, model: Model, parallelism: Parallelism, work_dir
             "judged. Check the splits."
         )
     return job.labeller(rows.slice(0, min(_SAMPLE_ROWS, model.batch_rows)), Receipt(""))
-
-
-def own_metrics(target: Target) -> list[str]:
-    """As TreeOptions gives them before training."""
-    names = ["cost"] * bool(target.decision and "costs" in target.decision["rule"])
-    names += ["coverage", "width"] * bool(target.interval)
-    return names + ["quantile_loss"] * (target.quantile is not None)
 
 
 def most_slices(classes: int) -> int:

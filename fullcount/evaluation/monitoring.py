@@ -222,9 +222,8 @@ class _Monitor:
                 classes = len(self._model.predictor.model.target.classes)
                 keys = TimeColumn.of(name, values.type, formats[name], None).keys(sample)
                 days = len(np.unique(keys // MICROSECONDS_A_DAY))
-                yield from [{name: "day"}] * (
-                    name in self._asked.by or 2 * days < most_slices(classes)
-                )
+                if name in self._asked.by or 2 * days < most_slices(classes):
+                    yield {name: "day"}
             elif (
                 kind in _MOST_VALUES
                 and not is_list(values.type)

@@ -178,14 +178,17 @@ def _thresholds(metric: str, rules: Any) -> list[Threshold]:
         raise InputError(f"there is no such metric. {suggestion(str(metric), known)}")
     thresholds = []
     for rule in rules if isinstance(rules, list | tuple) and rules else [rules]:
-        for key in (key for key in rule if key not in _RULE_KEYS) if _is_rule(rule) else ():
-            raise InputError(f"unknown key {quote(str(key))}. {suggestion(str(key), _RULE_KEYS)}")
-        if not (_is_rule(rule) and (kinds := [k for k in (*ABSOLUTE, *RELATIVE) if k in rule])):
+        keys = list(map(str, rule)) if _is_rule(rule) else []
+        if unknown := [key for key in keys if key not in _RULE_KEYS]:
+            remedy = suggestion(unknown[0], _RULE_KEYS)
+            raise InputError(f"unknown key {quote(unknown[0])}. {remedy}")
+        if not (kinds := [kind for kind in (*ABSOLUTE, *RELATIVE) if kind in keys]):
             raise InputError("a rule needs min, max, max_increase or max_decrease, as {min: 0.7}.")
-        for kind in (kind for kind in kinds if not is_number(rule[kind])):
-            raise InputError(
-                f"{kind} must be a number such as 0.005, not {quote(str(rule[kind]))}."
-            )
+        for kind in kinds:
+            if not is_number(rule[kind]):
+                raise InputError(
+                    f"{kind} must be a number such as 0.005, not {quote(str(rule[kind]))}."
+                )
         if rule.get("min", -math.inf) > rule.get("max", math.inf):
             raise InputError("min is above max, so no model could pass.")
         thresholds += [

@@ -122,12 +122,14 @@ def _specs_by_type(column: Column, rows: pa.RecordBatch) -> list[EncodingSpec]:
         specs.append(EncodingSpec("number"))
     if has_words and distinct >= _MOSTLY_DISTINCT * len(values):
         specs.append(EncodingSpec("text", {"top": _BAG_WORDS}))
-    return specs + [EncodingSpec("word_score")] * (has_words or bool(texts and _has_items(texts)))
+    if has_words or (texts and _has_items(texts)):
+        specs.append(EncodingSpec("word_score"))
+    return specs
 
 
 def _as_categories(distinct: int) -> list[EncodingSpec]:
     category = EncodingSpec("category", {"top": _MAX_TOKENS})
-    return [category, *[EncodingSpec("label_mean")] * (distinct > _FEW_CATEGORIES)]
+    return [category, EncodingSpec("label_mean")] if distinct > _FEW_CATEGORIES else [category]
 
 
 def _outgrow_doubles(column: Column, values: pa.Array) -> bool:

@@ -213,8 +213,9 @@ def _specs_by_name(
     for role, name in ("label", label), ("weight", settings.weight):
         if name in named:
             raise InputError(f"features.{name}: {quote(str(name))} is the {role}. Remove its line.")
-    for name in named & set(settings.exclude):
-        raise InputError(f"features.{name}: {quote(name)} is under `exclude` too. Remove one.")
+    for name in settings.exclude:
+        if name in named:
+            raise InputError(f"features.{name}: {quote(name)} is under `exclude` too. Remove one.")
     leaking = _leaking(label, derivation, named)
     if left_out := [name for name in leaking if name in columns and name not in settings.exclude]:
         notify(
@@ -271,7 +272,7 @@ def _encoding(column: Column, spec: EncodingSpec, coding: LabelCoding | None) ->
                 f"holds {'lists' if column.is_list else f'values of type {column.meaning}'}, not "
                 "times. Derive a time under `input.derive`, as with to_timestamp() for seconds."
             )
-        usual = _DATE_PARTS + ["hour"] * (column.meaning != "date")
+        usual = _DATE_PARTS if column.meaning == "date" else [*_DATE_PARTS, "hour"]
         return Time(column, name, list(dict.fromkeys(options.get("parts", usual))))
     if spec.kind == "text" and column.type != "string":
         raise InputError("holds numbers, which have no words. Make it `number` or `category`.")

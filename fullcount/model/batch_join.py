@@ -48,10 +48,11 @@ class BatchJoin:
             fault = "--at is for" if at is not None else "Give INPUT. It can be left out only for"
             raise InputError(f"{fault} a model that was trained with `outcome`, and this was not.")
         self._at, self._is_at_given = _moment(at), at is not None
-        for name in (name for name, path in whole.paths.items() if would_list(path, to)):
-            raise InputError(
-                f"{to} would be read as part of table {quote(name)}. Write it elsewhere."
-            )
+        for name, path in whole.paths.items():
+            if would_list(path, to):
+                raise InputError(
+                    f"{to} would be read as part of table {quote(name)}. Write it elsewhere."
+                )
         self.features, self.history = whole.feature_formats.keys(), whole.history
         self._plan = whole.only([*(joiner.plan.feature_formats if joiner else ()), *keep])
         self._keys = RowKeys(self._plan)

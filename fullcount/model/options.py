@@ -141,9 +141,8 @@ class TreeOptions:
     @property
     def own_metrics(self) -> list[str]:
         """The metrics that a model has only with such settings."""
-        names = ["cost"] * ("costs" in (self.decision or ()))
-        names += ["coverage", "width"] * bool(self.interval)
-        return names + ["quantile_loss"] * (self.params.get("objective") in QUANTILE_OBJECTIVES)
+        is_quantile = self.params.get("objective") in QUANTILE_OBJECTIVES
+        return metrics_for(self.decision, self.interval, is_quantile)
 
     def problems(self) -> list[str]:
         """Everything wrong with these settings; each entry starts with the key at fault."""
@@ -417,6 +416,19 @@ def _task_of(objective: object) -> str | None:
     if isinstance(objective, str) and objective.startswith(_REGRESSOR_PREFIXES):
         return "regression"
     return None
+
+
+def metrics_for(
+    rule: Mapping[str, Any] | None, interval: float | None, is_quantile: bool
+) -> list[str]:
+    """The further metrics of a model with such a decision rule, interval or objective."""
+    applies = {
+        "cost": "costs" in (rule or ()),
+        "coverage": interval,
+        "width": interval,
+        "quantile_loss": is_quantile,
+    }
+    return [name for name in applies if applies[name]]
 
 
 def _not_a_choice(key: str, value: object, choices: tuple[str, ...]) -> str:

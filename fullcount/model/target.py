@@ -20,7 +20,7 @@ from fullcount.features.columns import is_number, numbers_of, values_of
 from fullcount.features.labels import class_names, class_positions, is_labelled
 from fullcount.features.target_encodings import MOST_NUMBERED_CLASSES
 from fullcount.model.decision import is_flagged
-from fullcount.model.options import TreeOptions
+from fullcount.model.options import TreeOptions, metrics_for
 
 # Each class costs a tree a round. A label with more is most likely an id or an amount.
 MAX_CLASSES = 1000
@@ -157,6 +157,12 @@ class Target:
     def aims(self) -> dict[str, Any]:
         """What the model was asked for besides a mean or the likeliest class."""
         return {key: getattr(self, key) for key in ("decision", "interval", "quantile")}
+
+    @property
+    def own_metrics(self) -> list[str]:
+        """Those that a model has only with such aims."""
+        rule = self.decision["rule"] if self.decision else None
+        return metrics_for(rule, self.interval, self.quantile is not None)
 
     def decide(self, probabilities: np.ndarray) -> np.ndarray:
         """The position of each row's predicted class."""

@@ -68,8 +68,10 @@ def checked_object(value: Any, field: str | None, keys: Collection[str]) -> dict
     if not isinstance(value, dict):
         cause = f"must be a JSON object with {quote(next(iter(keys)))}."
         raise Refusal(400, field, f"it {cause}" if field else f"The body {cause}")
-    for key in (key for key in value if key not in keys):
-        raise Refusal(400, field, f"There is no field {quote(key)}. {suggestion(key[:60], keys)}")
+    for key in value:
+        if key not in keys:
+            remedy = suggestion(key[:60], keys)
+            raise Refusal(400, field, f"There is no field {quote(key)}. {remedy}")
     return value
 
 

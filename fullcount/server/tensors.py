@@ -146,7 +146,7 @@ def _list_in(request: Mapping[str, Any], key: str) -> list[Any]:
 def _parameters(owner: Mapping[str, Any], field: str) -> Mapping[str, Any]:
     if not isinstance(parameters := owner.get("parameters") or {}, dict):
         raise Refusal(400, field, "its parameters must be an object.")
-    for name in (name for name in _UNSUPPORTED if parameters.get(name)):
+    if name := next(filter(parameters.get, _UNSUPPORTED), None):
         raise Refusal(400, field, f"the parameter {name} is not supported. Remove it.")
     return parameters
 

@@ -10,9 +10,9 @@ from fullcount.errors import quote
 
 # The custom property of the anomalies artifact.
 KEY = "findings"
-# A finding's kind, by the word that `stop_on` has for it.
 # The largest distance between two distributions that is no finding, by default.
 DRIFT_THRESHOLD = 0.1
+# A finding's kind, by the word that `stop_on` has for it.
 KINDS = {"anomalies": "anomaly", "skew": "skew", "drift": "drift"}
 _DESCRIBED = 8
 _DESCRIPTION_CHARACTERS = 200
@@ -40,7 +40,7 @@ class Finding:
     topic: Topic = field(default=Topic.SCHEMA, compare=False)
 
     def stored_form(self) -> dict[str, Any]:
-        unstored = ["topic", *["partition"] * (self.partition is None)]
+        unstored = ["topic", "partition"] if self.partition is None else ["topic"]
         return {key: value for key, value in asdict(self).items() if key not in unstored}
 
 

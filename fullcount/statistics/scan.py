@@ -8,6 +8,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -62,6 +63,13 @@ class Scanned:
     names: dict[str, None] = field(default_factory=dict)
     places: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     sizes: Counter[int] = field(default_factory=Counter)
+
+    def append(self, file: BinaryIO, group: int, record: Any, loaded_size: int = 0) -> None:
+        """Writes a record to `file`, and notes its place."""
+        start = file.tell()
+        pickle.dump(record, file, protocol=5)
+        self.places.setdefault(group, []).append((start, size := file.tell() - start))
+        self.sizes[group] += loaded_size or size
 
 
 def slice_totals(scans: Iterable[Scanned]) -> tuple[Counter[str], Counter[tuple[str, str]]]:
@@ -183,49 +191,46 @@ def _save(
     scanned: Scanned,
     file: BinaryIO,
 ) -> None:
-    tables = [named_columns(batch) for batch in batches]
-    scanned.rows[key] += sum(batch.num_rows for batch in batches)
+    tables, rows = [named_columns(batch) for batch in batches], sum(map(len, batches))
     weights = {
-        name: [
-            _weights(name, t.get(name), b.num_rows) for t, b in zip(tables, batches, strict=True)
-        ]
+        name: [_weights(name, t.get(name), len(b)) for t, b in zip(tables, batches, strict=True)]
         for name in weight_features(settings)
     }
+    scanned.rows[key] += rows
     scanned.row_weights.update({(key, n): sum(w.sum() for w in weights[n]) for n in weights})
     if not settings.add_default_generators:
         return
-    allowed = settings.allowlist
-    names = [
-        n for n in dict.fromkeys(n for t in tables for n in t) if allowed is None or n in allowed
-    ]
+    names = list(dict.fromkeys(name for table in tables for name in table))
+    if settings.allowlist is not None:
+        names = [name for name in names if name in settings.allowlist]
     scanned.names.update(dict.fromkeys(names))
 
-    def append(group: int, name: str | None, content: Summary | pa.Buffer, size: int = 0) -> None:
-        start = file.tell()
-        pickle.dump((key, name, content), file, protocol=5)
-        scanned.places.setdefault(group, []).append((start, file.tell() - start))
-        scanned.sizes[group] += size or file.tell() - start
-
-    is_short = sum(map(len, batches)) < _FEWEST_ROWS and not weights
+    is_short = rows < _FEWEST_ROWS and not weights
     if is_short and (len(names) > _GROUPS or sum(b.nbytes for b in batches) < _FEW_BYTES):
         for table in tables:
             for group, values in _by_group(table):
-                append(group, None, _compressed(values), values.nbytes)
+                scanned.append(file, group, (key, None, _compressed(values)), values.nbytes)
         return
+    summaries = map_in_order(partial(_summarize_column, tables, weights, settings), names)
+    for name, summary in zip(names, summaries, strict=True):
+        scanned.append(file, _group_of(name), (key, name, summary))
 
-    def summarized(name: str) -> Summary:
-        holders = [index for index, table in enumerate(tables) if name in table]
-        weight = settings.weight_of(name)
-        return summarize(
-            name,
-            [tables[index][name] for index in holders],
-            categorical=name in settings.categorical,
-            image=name in settings.images,
-            weights=None if weight is None else [weights[weight][index] for index in holders],
-        )
 
-    for name, summary in zip(names, map_in_order(summarized, names), strict=True):
-        append(_group_of(name), name, summary)
+def _summarize_column(
+    tables: Sequence[Mapping[str, pa.Array]],
+    weights: Mapping[str, Sequence[np.ndarray]],
+    settings: SummarySettings,
+    name: str,
+) -> Summary:
+    holders = [index for index, table in enumerate(tables) if name in table]
+    weight = settings.weight_of(name)
+    return summarize(
+        name,
+        [tables[index][name] for index in holders],
+        categorical=name in settings.categorical,
+        image=name in settings.images,
+        weights=None if weight is None else [weights[weight][index] for index in holders],
+    )
 
 
 def _group_of(name: str) -> int:

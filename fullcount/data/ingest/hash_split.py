@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -236,22 +236,10 @@ def assign_copies(
     count, label = partial(_count_earlier, folder=folder), "Finding copies"
     counted = run_units(count, ranges, parallelism, work_dir, label=label, resume="", stays=always)
     reconcile(ranges, counted)
-    across = sum(int(receipt.value[0][-1]) for receipt in counted) // _EARLIER.itemsize
-    moves, together = [], judge(across + sum(segment.copies for segment in segments))
-    for number, segment in enumerate(segments if len(assigner.shares) > 1 else ()):
-        bounds = {r.unit: r.value[0][number : number + 2].tolist() for r in counted}
-        counts = [
-            ByteRange(str(folder / key), at, end - at)
-            for key, (at, end) in bounds.items()
-            if end > at
-        ]
-        if counts or (segment.copies and max(together, len(segment.batches)) > 1):
-            blocks, checksum = segment.blocks, sum(int(r.value[1][number]) for r in counted) % 2**64
-            totals = sum(block.size for block in blocks), sum(block.rows for block in blocks)
-            named = f"moved-{number}", blocks[0].source
-            moves.append(
-                _Move(*named, *totals, number, counts, checksum, together, segment=segment)
-            )
+    earlier = [_EarlierCopies(str(folder / r.unit), *r.value) for r in counted]
+    across = sum(int(counts.offsets[-1]) for counts in earlier) // _EARLIER.itemsize
+    together = judge(across + sum(segment.copies for segment in segments))
+    moves = list(_moves(segments, earlier, together)) if len(assigner.shares) > 1 else []
 
     def decided_by(unit: _Move) -> Any:
         # The folder of a kept segment is named after all that decided it.
@@ -287,28 +275,56 @@ def _hash_ranges(segments: Sequence[Segment]) -> list[_HashRange]:
     ]
 
 
+class _EarlierCopies(NamedTuple):
+    """A file of counts for one range of hashes, with each segment's offset and checksum."""
+
+    path: str
+    offsets: np.ndarray
+    checksums: np.ndarray
+
+    def of(self, segment: int) -> ByteRange:
+        start, end = self.offsets[segment : segment + 2].tolist()
+        return ByteRange(self.path, start, end - start)
+
+
 def _count_earlier(unit: _HashRange, folder: Path) -> Receipt:
     """Writes how many copies of each hash precede each segment.
 
     The value has the offsets of the segments' counts, and their checksums.
     """
-    tables = [segment.count_hashes(unit.low, unit.high) for segment in unit.segments]
-    hashes, checksums = (
-        np.concatenate([distinct for distinct, _ in tables]),
-        np.zeros(len(tables), np.uint64),
-    )
+    tables = (segment.count_hashes(unit.low, unit.high) for segment in unit.segments)
+    distinct, counts = zip(*tables, strict=True)
+    hashes, checksums = np.concatenate(distinct), np.zeros(len(distinct), np.uint64)
     if not _repeats(np.sort(hashes)):
-        return Receipt(unit.key, value=(np.zeros(len(tables) + 1, np.int32), checksums))
-    owners = np.repeat(
-        np.arange(len(tables), dtype=np.int32), [len(distinct) for distinct, _ in tables]
-    )
-    before = _copies_before(hashes, np.concatenate([counts for _, counts in tables]))
+        return Receipt(unit.key, value=(np.zeros(len(distinct) + 1, np.int32), checksums))
+    owners = np.repeat(np.arange(len(distinct), dtype=np.int32), list(map(len, distinct)))
+    before = _copies_before(hashes, np.concatenate(counts))
     hashes, owners, before = (values[before > 0] for values in (hashes, owners, before))
     np.add.at(checksums, owners, hash_copies(hashes, before))
     with atomic_path(folder / unit.key) as path:
         path.write_bytes(np.rec.fromarrays([hashes, before], dtype=_EARLIER).tobytes())
-    offsets = offsets_of(np.bincount(owners, minlength=len(tables))) * _EARLIER.itemsize
+    offsets = offsets_of(np.bincount(owners, minlength=len(distinct))) * _EARLIER.itemsize
     return Receipt(unit.key, value=(offsets, checksums))
+
+
+def _moves(
+    segments: Sequence[Segment], earlier: Sequence[_EarlierCopies], together: int
+) -> Iterator[_Move]:
+    """For the segments in which a row may change its split."""
+    for number, segment in enumerate(segments):
+        counts = [span for copies in earlier if (span := copies.of(number)).size]
+        if counts or (segment.copies and max(together, len(segment.batches)) > 1):
+            yield _Move(
+                f"moved-{number}",
+                segment.blocks[0].source,
+                size=sum(block.size for block in segment.blocks),
+                rows=sum(block.rows for block in segment.blocks),
+                number=number,
+                counts=counts,
+                checksum=sum(int(copies.checksums[number]) for copies in earlier) % 2**64,
+                together=together,
+                segment=segment,
+            )
 
 
 def _move(

@@ -159,21 +159,13 @@ def join_rows(
     swept = run(partial(_sweep, chunk_rows=chunk_rows), sweeps, label="Joining", needs=needs)
     reconcile(sweeps, swept)
     answers = defaultdict[int, Any](lambda: defaultdict(list))
-    matched, answered = Counter[tuple[int, int]](), Counter[str]()
+    matched = Counter[tuple[int, int]]()
     for sweep, receipt in zip(sweeps, swept, strict=True):
         blocks, matched_rows = receipt.value
         matched[sweep.side, sweep.part] += matched_rows
         for chunk, block in blocks:
             answers[chunk][tuple(f.name for f in sweep.grouping.features)].append(block)
-    for by_features in answers.values():
-        for features, blocks in by_features.items():
-            answered.update(dict.fromkeys(features, sum(block.rows for block in blocks)))
-    for at, side in enumerate(sides):
-        asked = sum(
-            block.rows for r in keyed for blocks in r.value.blocks[at].values() for block in blocks
-        )
-        if any(answered[feature.name] != asked for feature in side.grouping.features):
-            raise LedgerError(f"{side.table.plan.key}: not each row was joined once. Run again.")
+    _check_each_row_is_answered(sides, [receipt.value for receipt in keyed], answers.values())
     chunks = {
         unit.key: list(_chunks(unit, numbers[unit.key], receipt.value.sizes, answers))
         for unit, receipt in zip(rows.units, keyed, strict=True)
@@ -182,6 +174,23 @@ def join_rows(
     examples = {places[at]: key for r in reversed(keyed) for at, key in r.value.examples.items()}
     counts = {place: matched[at, 0] for at, place in enumerate(places)}
     return Joined(_schema_of(sides, names), chunks, total, counts, examples)
+
+
+def _check_each_row_is_answered(
+    sides: Sequence[_Side],
+    keyed: Sequence["_Keyed"],
+    answers: Iterable[Mapping[tuple[str, ...], Sequence[Block]]],
+) -> None:
+    """`answers` has each chunk's blocks, by the names of their features."""
+    answered = Counter[str]()
+    for chunk in answers:
+        for features, blocks in chunk.items():
+            answered.update(dict.fromkeys(features, sum(block.rows for block in blocks)))
+    for at, side in enumerate(sides):
+        buckets = (blocks for unit in keyed for blocks in unit.blocks[at].values())
+        asked = sum(block.rows for blocks in buckets for block in blocks)
+        if any(answered[feature.name] != asked for feature in side.grouping.features):
+            raise LedgerError(f"{side.table.plan.key}: not each row was joined once. Run again.")
 
 
 def _schema_of(sides: Sequence[_Side], names: Sequence[str]) -> pa.Schema:

@@ -106,7 +106,7 @@ def _no_match(table: PartitionedTable, number: int, joined: Joined) -> str:
     )
     if not (blocks := [block for bucket in partitions.buckets for block in bucket]):
         needed = f"{in_table} and {quote(plan.table.time)}" if plan.table.time else in_table
-        kept = " that `where` keeps" * bool(plan.table.where)
+        kept = " that `where` keeps" if plan.table.where else ""
         return f"{plan.key}: {plan.table.path} has no row{kept} with a value in {needed}. Check it."
     if (ours := joined.example_keys.get((plan.name, number))) is None:
         return f"{plan.key}: none of the {joined.rows:,} rows has a value in {in_rows}. Check `by`."

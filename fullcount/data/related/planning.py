@@ -223,9 +223,9 @@ def refuse_clashes(tables: Iterable[TablePlan], columns: Collection[str]) -> Non
     names = Counter(list(columns))
     for table in tables:
         names.update(feature.name for feature in table.features)
-        for feature in (feature for feature in table.features if names[feature.name] > 1):
+        if taken := [feature.name for feature in table.features if names[feature.name] > 1]:
             raise InputError(
-                f"{table.key}: its column would be {quote(feature.name)}, and there is one of that "
+                f"{table.key}: its column would be {quote(taken[0])}, and there is one of that "
                 "name already. Rename the table, or leave the column out of its `columns`."
             )
 

@@ -62,13 +62,13 @@ def without_idle_constraints(
 
 def require_clear_positive(options: TreeOptions, target: Target, class_rows: np.ndarray) -> None:
     """Or a few rows could make the other class the rarer, and so turn these settings around."""
-    settings = ["decision"] * bool(options.decision) + [MONOTONE] * (MONOTONE in options.params)
-    if not settings or len(target.classes) != 2:
+    if not (options.decision or MONOTONE in options.params) or len(target.classes) != 2:
         return
+    setting = "decision" if options.decision else MONOTONE
     tilted = class_rows * (_CLEARLY_MORE, 1), class_rows * (1, _CLEARLY_MORE)
     if len({target.with_positive(rows, options.positive).positive for rows in tilted}) > 1:
         raise InputError(
-            f"Trainer: {settings[0]} holds for the positive class, and "
+            f"Trainer: {setting} holds for the positive class, and "
             f"{listing(map(str, target.classes))} are about equally common. Set `trainer.positive`."
         )
 

@@ -28,8 +28,9 @@ from fullcount.storage.paths import location_of
 
 def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
     """Measures a model by slice, beside its baseline, and blesses it if it passes the gate."""
-    for source in (artifact for artifact in execution.inputs["examples"] if not artifact.is_table):
-        raise InputError(f"{source.uri} holds {source.payload}. Use stock Evaluator for these.")
+    for source in execution.inputs["examples"]:
+        if not source.is_table:
+            raise InputError(f"{source.uri} holds {source.payload}. Use stock Evaluator for these.")
     spans = [open_examples(artifact.uri) for artifact in execution.inputs["examples"]]
     splits, options = Splits(spans, settings.example_splits), settings.options
     folder = Path(execution.inputs["model"][0].uri).absolute()

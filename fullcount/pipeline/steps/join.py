@@ -79,7 +79,8 @@ def propose(
             raise InputError("Join: a table with a `time` needs that of the rows. Give `time`.")
         require_known(time, formats, "input.time: the data has no column {}")
         planning.require_times("input.time", time, formats)
-    joining = [name for name in dict.fromkeys([*keys, *[time] * has_events]) if name in formats]
+        keys.append(time)
+    joining = [name for name in dict.fromkeys(keys) if name in formats]
     row_formats = {name: with_all_digits(formats[name]) for name in joining}
     train = ExampleRows(examples, ["train" if "train" in examples.splits else examples.splits[0]])
 

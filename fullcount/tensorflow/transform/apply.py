@@ -268,9 +268,9 @@ class SavedTransform:
             required = self._features.columns(
                 filter(self._features.is_required, self._inputs[name])
             )
-            for column in (column for column in required if column not in batch.schema.names):
+            if absent := [column for column in required if column not in batch.schema.names]:
                 raise InputError(
-                    f"The input has no column {quote(column)}, which {quote(name)} is computed "
+                    f"The input has no column {quote(absent[0])}, which {quote(name)} is computed "
                     "from. Add the column."
                 )
         if not batch.num_rows:
