@@ -19,6 +19,8 @@ from fullcount.read_options import ReadOptions
 
 # The date order of a column in which no day is beyond 12.
 EITHER_ORDER = "either"
+# What 1,234 has in a column with a decimal point, and 1.234 in one with a decimal comma.
+THOUSANDS, DECIMALS, UNCLEAR = "thousands", "decimals", "unclear"
 _ZONE = re.compile(r"(Z|UTC|GMT|%[:#]?z|[-+]\d\d:?(\d\d)?)$")
 _PLAIN_TYPES = {"int": pa.int64(), "float": pa.float64(), "bool": pa.bool_(), "date": pa.date32()}
 
@@ -39,6 +41,7 @@ class ColumnFormat:
         scale: The digits after the point, of numbers that were stored as decimals.
         amount_unit: What the numbers were written with, such as "$", "%" or "kg".
         decimal: The mark of numbers written as text. None if training's files differed.
+        other_mark: THOUSANDS, DECIMALS or UNCLEAR, as far as training's numbers tell.
         nulls: The words that mean missing. None is the default ones, or for a string no word.
         has_bare_nulls: The file quoted its text, so a word such as NA is missing if it is bare.
         meaning: For a string whose values all parse as a "bool", "time", "clock" or "duration".
@@ -62,6 +65,7 @@ class ColumnFormat:
     scale: int | None = None
     amount_unit: str | None = None
     decimal: str | None = "."
+    other_mark: str = THOUSANDS
     nulls: Sequence[str] | None = None
     has_bare_nulls: bool = False
     date_order: str | None = None
@@ -125,6 +129,11 @@ def declared_formats(options: ReadOptions) -> dict[str, ColumnFormat]:
         for name, kind in options.types.items()
         if kind not in ("int", "float", "string") and name not in options.exclude
     }
+
+
+def meaning_of_other_mark(has_thousands: bool, has_three_decimals: bool) -> str:
+    """In a column of fractions, from how training wrote them."""
+    return THOUSANDS if has_thousands else DECIMALS if has_three_decimals else UNCLEAR
 
 
 def typed(column_format: ColumnFormat) -> ColumnFormat:

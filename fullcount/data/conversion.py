@@ -1,7 +1,8 @@
 """Converts a column to what a ColumnFormat describes, whatever kind of file it came from.
 
-Each value is converted by itself, so that its neighbours cannot change it. A value that is not of
-its column's type is an *odd cell*: an error or, if `is_lenient`, a missing value.
+Each value is converted by itself, so that its neighbours cannot change it, unless it is a number
+such as 1.234 that has two readings. A value that is not of its column's type is an *odd cell*: an
+error or, if `is_lenient`, a missing value.
 """
 
 from collections.abc import Sequence
@@ -14,8 +15,17 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from fullcount.data import spellings
-from fullcount.data.amounts import Amounts, is_currency
-from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnFormats, as_time, typed
+from fullcount.data.amounts import POINT_CURRENCIES, Amounts, is_currency
+from fullcount.data.column_formats import (
+    DECIMALS,
+    EITHER_ORDER,
+    THOUSANDS,
+    UNCLEAR,
+    ColumnFormat,
+    ColumnFormats,
+    as_time,
+    typed,
+)
 from fullcount.data.shapes import with_plain_digits
 from fullcount.data.times import Times
 from fullcount.engine.kernels import buffers, numbers
@@ -299,7 +309,10 @@ def fits_unit(unit: str, column_unit: str | None) -> bool:
 
 def _parse_numbers(text: pa.Array, column_format: ColumnFormat, is_lenient: bool) -> pa.Array:
     amounts = Amounts.of(text)
-    flags, has_comma = amounts.flags(column_format.decimal)
+    mark = column_format.decimal
+    if mark and not is_lenient:
+        mark = _decimal_mark(text, amounts, column_format)
+    flags, has_comma = amounts.flags(mark)
     is_in_unit = np.array([fits_unit(unit, column_format.amount_unit) for unit in amounts.units])
     is_odd = (flags & numbers.TEXT != 0) | ~is_in_unit[amounts.unit_numbers]
     if not is_lenient:
@@ -313,6 +326,35 @@ def _parse_numbers(text: pa.Array, column_format: ColumnFormat, is_lenient: bool
         return whole
     others = amounts.digits(valid & ~is_whole, has_comma).cast(pa.float64())
     return pc.coalesce(whole, _as_type(others, ColumnFormat("int")))
+
+
+def _decimal_mark(text: pa.Array, amounts: Amounts, column_format: ColumnFormat) -> str:
+    """For numbers such as 1.234. Training or the other values must tell, and must not disagree."""
+    mark, other_mark, own, other = ".", ",", amounts.with_dot, amounts.with_comma
+    if column_format.decimal == ",":
+        mark, other_mark, own, other = other_mark, mark, other, own
+    fits_own, fits_other = own & numbers.TEXT == 0, other & numbers.TEXT == 0
+    if not (is_unclear := fits_own & fits_other & (own != other)).any():
+        return mark
+    is_grouped, meaning = own & numbers.GROUPED != 0, column_format.other_mark
+    if mark == "." and any(unit.endswith(POINT_CURRENCIES) for unit in amounts.units):
+        meaning = THOUSANDS
+    shows_own, shows_other = (fits_own & ~fits_other).any(), (fits_other & ~fits_own).any()
+    may_switch = meaning != THOUSANDS and is_grouped[is_unclear].all()
+    if shows_other and not shows_own:
+        if may_switch:
+            return other_mark
+    elif meaning == THOUSANDS or not is_grouped[is_unclear].any():
+        return mark
+    elif shows_own and not shows_other:
+        if meaning == UNCLEAR or is_grouped[fits_own & ~fits_other].any():
+            return mark
+    elif meaning == DECIMALS and may_switch:
+        return other_mark
+    example = text[int(is_unclear.argmax())].as_py()
+    raise ConversionError(
+        f"{quote(example)} could have decimals or thousands. Give it as a number, or set `decimal`."
+    )
 
 
 def _refuse_any(text: pa.Array, is_odd: np.ndarray, column_format: ColumnFormat) -> None:

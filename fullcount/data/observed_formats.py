@@ -9,7 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.data.cell_tally import Tally, meaning_of
-from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnFormats, as_written
+from fullcount.data.column_formats import (
+    EITHER_ORDER,
+    UNCLEAR,
+    ColumnFormat,
+    ColumnFormats,
+    as_written,
+)
 from fullcount.data.type_inference import Hints, infer
 from fullcount.engine.kernels import buffers
 from fullcount.engine.kernels.columns import (
@@ -105,6 +111,8 @@ def complete_formats(
     formats = {}
     for name, kind in zip(schema.names, schema.types, strict=True):
         seen, column_format = observed[name], known.get(name, ColumnFormat()).typed_as(kind)
+        if column_format.type == "float" and name not in known:  # They were never text.
+            column_format = replace(column_format, other_mark=UNCLEAR)
         if seen.tally and column_format.type == "string" and name not in options.types:
             with naming(f"Column {quote(name)}"):
                 column_format = _with_meaning(column_format, seen.tally, options.date_order)

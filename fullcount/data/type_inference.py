@@ -15,11 +15,11 @@ from typing import NamedTuple
 from fullcount.data import spellings
 from fullcount.data.amounts import POINT_CURRENCIES, is_currency
 from fullcount.data.cell_tally import ERROR, FEW_VALUES, ORDERS, WORD, Cells, Kind, Tally
-from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat
+from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, meaning_of_other_mark
 from fullcount.data.conversion import fits_unit
 from fullcount.data.times import PER_SECOND, PLAIN, WRITTEN, zone_name
 from fullcount.engine.kernels import numbers
-from fullcount.engine.kernels.numbers import DECIMAL_MARK, FRACTION
+from fullcount.engine.kernels.numbers import DECIMAL_MARK, FRACTION, GROUPED
 from fullcount.errors import InputError, listing, quote
 
 # The share of odd cells that a column may have: of varied values, of few values (where a word that
@@ -132,6 +132,12 @@ def _as_numbers(tally: Tally, amounts: _Kinds, hints: Hints) -> Inferred | None:
     column_format = ColumnFormat(
         "float" if has_fractions else "int", decimal=mark, amount_unit=unit or None
     )
+    if has_fractions and mark:
+        marks = {kind.convention for kind in fitting}
+        is_grouped = any(c.flags & GROUPED for k, c in fitting.items() if k.convention == mark)
+        has_thousands = is_grouped or bool(marks & {"?.", "?,"} - {f"?{mark}"})
+        meaning = meaning_of_other_mark(has_thousands, f"?{mark}" in marks)
+        column_format = replace(column_format, other_mark=meaning)
     return _with_odd_kinds(column_format, tally, fitting)
 
 

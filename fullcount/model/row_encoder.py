@@ -73,8 +73,12 @@ class _Group:
     def _add_to_cache(self, new_rows: Mapping[Any, bytes]) -> None:
         if len(self.cache) + len(new_rows) > self.capacity:
             self.cache = {}
+        # What the text 1.234 means can depend on the other rows.
+        floats = [at for at, name in enumerate(self.columns) if self.formats[name].type == "float"]
         for key, row in new_rows.items() if len(new_rows) <= self.capacity else ():
             values = key[: len(self.columns)]
+            if any(isinstance(values[at], str) for at in floats):
+                continue
             # NaN is not equal to itself, and so would never be found.
             if all(value == value and len(str(value)) <= _LONGEST_KEY for value in values):
                 self.cache[key] = row

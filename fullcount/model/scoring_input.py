@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat, ColumnFormats
+from fullcount.data.column_formats import EITHER_ORDER, THOUSANDS, ColumnFormat, ColumnFormats
 from fullcount.data.examples import open_dataset
 from fullcount.data.readers.dataset import Dataset, Scoring
 from fullcount.engine import Parallelism
@@ -54,14 +54,20 @@ def open_for_scoring(
                 formats = _inferred_formats(
                     input, inferring, dataset, predictor, parallelism, work_dir
                 )
-            return dataset, _allowing_for_points(formats, dataset)
+            return dataset, _with_marks_shown(formats, dataset)
         except InputError as error:
             faults.append(str(error).replace(_QUARANTINE_HINT, _QUARANTINE_HINT * may_quarantine))
     raise InputError(faults[0])
 
 
-def _allowing_for_points(formats: ColumnFormats, dataset: Dataset) -> ColumnFormats:
-    """JSON's numbers become text with a point, where other rows of the column hold text."""
+def _with_marks_shown(formats: ColumnFormats, dataset: Dataset) -> ColumnFormats:
+    """With the decimal marks that the reader found in these files."""
+    if dataset.format == "csv":
+        return dict(formats) | {
+            name: replace(formats[name], decimal=shown.decimal, other_mark=THOUSANDS)
+            for name, shown in dataset.formats.items()
+        }
+    # JSON's numbers become text with a point, where other rows of the column hold text.
     mixed = (name for name, column in dataset.formats.items() if column.decimal is None)
     unsure = [name for name in mixed if name in formats and formats[name].decimal == ","]
     return {**formats, **{name: replace(formats[name], decimal=None) for name in unsure}}
@@ -72,6 +78,7 @@ def _overridden(formats: ColumnFormats, options: ReadOptions) -> ColumnFormats:
     nulls = None if options.null_values is None else ["", *options.null_values]
     settings = {"decimal": options.decimal, "nulls": nulls, "date_order": options.date_order}
     overrides: Any = {key: value for key, value in settings.items() if value}
+    overrides |= {"other_mark": THOUSANDS} if options.decimal else {}
     return {
         name: column if column.date_order == EITHER_ORDER else replace(column, **overrides)
         for name, column in formats.items()

@@ -10,7 +10,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.column_formats import DECLARED, READ_BACK_INDEX, ColumnFormat, ColumnFormats
+from fullcount.data.column_formats import (
+    DECLARED,
+    READ_BACK_INDEX,
+    THOUSANDS,
+    ColumnFormat,
+    ColumnFormats,
+    meaning_of_other_mark,
+)
 from fullcount.data.names import renames
 from fullcount.data.readers.text import cells
 from fullcount.data.readers.text.cells import WITH_COMMA, WITH_DOT, ColumnPlan
@@ -100,11 +107,13 @@ def formats_of(
     marks: dict[str, set[int]] = defaultdict(set)
     last, words = dict[str, ColumnPlan](), null_words(options)
     proven, styles = set[int](), defaultdict[str, int](int)
+    own, other = defaultdict[str, int](int), defaultdict[str, int](int)  # Flags under each mark.
     for file, file_plans in zip(files, plans, strict=True):
         last |= file_plans
         proven.update(filter(None, _marks_shown(file)))
         for name, plan in file_plans.items():
-            flags = file.evidence[plan.position, WITH_DOT if plan.mark == DOT else WITH_COMMA]
+            flags, other_flags = _flags_by_mark(file, plan.position, plan.mark)
+            own[name], other[name] = own[name] | flags, other[name] | other_flags
             styles[name] |= file.evidence[plan.position, cells.STYLES]
             if options.decimal or flags & (DECIMAL_MARK | GROUPED):
                 marks[name].add(plan.mark)
@@ -124,11 +133,20 @@ def formats_of(
             mark, *others = marks[name] or overall or {DOT}
             null_values = None if words == numbers.DEFAULT_NULLS else words
             formats[name] = ColumnFormat(decimal=None if others else chr(mark), nulls=null_values)
+        if plan.type == pa.float64():
+            meaning = meaning_of_other_mark(own[name] & GROUPED != 0, other[name] & GROUPED != 0)
+            formats[name] = replace(formats[name], other_mark=meaning)
     # As pandas and R write their row labels, and as pandas names them when it reads them back.
     for name in dialect.names[:1] if dialect.header else ():
         if name in formats and (name in dialect.unnamed or name == READ_BACK_INDEX):
             formats[name] = replace(formats[name], is_index=True)
     return formats
+
+
+def _flags_by_mark(file: FileEvidence, position: int, mark: int) -> list[int]:
+    """A column's number flags under this decimal mark, and under the other."""
+    flags = [int(file.evidence[position, under]) for under in (WITH_DOT, WITH_COMMA)]
+    return flags if mark == DOT else flags[::-1]
 
 
 def as_text(
@@ -137,9 +155,7 @@ def as_text(
     """Every cell as text, for a model that knows how to read its columns."""
     plans, bare_nulls = list[dict[str, ColumnPlan]](), _bits(PROGRAM_NULLS, options)
     for file in files:
-        names, new_names = file.dialect.names, renames(file.dialect.names, trained)
-        formats = [trained.get(new_names.get(name, name), ColumnFormat()) for name in names]
-        _refuse_other_marks(file, formats)
+        names, formats = file.dialect.names, _formats_by_position(file, trained)
         plans.append({})
         for position, (name, column_format) in enumerate(zip(names, formats, strict=True)):
             is_quoted = not file.evidence[position, cells.STYLES] & cells.BARE
@@ -148,17 +164,42 @@ def as_text(
     return plans
 
 
-def _refuse_other_marks(file: FileEvidence, formats: Sequence[ColumnFormat]) -> None:
-    marks = {
-        i: f.decimal for i, f in enumerate(formats) if f.type in ("int", "float") and f.decimal
-    }
+def _formats_by_position(file: FileEvidence, trained: ColumnFormats) -> list[ColumnFormat]:
+    new_names = renames(file.dialect.names, trained)
+    return [trained.get(new_names.get(name, name), ColumnFormat()) for name in file.dialect.names]
+
+
+def marks_for_scoring(files: Sequence[FileEvidence], trained: ColumnFormats) -> ColumnFormats:
+    """The decimal mark that every file shows, for the columns that had no thousands marks."""
+    numeric = {n: f for n, f in trained.items() if f.type in ("int", "float") and f.decimal}
+    by_file = [
+        {at: f for at, f in enumerate(_formats_by_position(file, numeric)) if f.type != "string"}
+        for file in files
+    ]
+    shown = [
+        {chr(mark) for at, mark in enumerate(_marks_shown(file)) if mark and at in formats}
+        for file, formats in zip(files, by_file, strict=True)
+    ]
+    had_one_mark = len({f.decimal for f in numeric.values()}) == 1
+    is_shared = had_one_mark and len(shown[0]) == 1 and all(marks == shown[0] for marks in shown)
+    for file, formats in zip(files, by_file, strict=True):
+        fixed = [at for at, f in formats.items() if f.other_mark == THOUSANDS or not is_shared]
+        _refuse_other_marks(file, formats, fixed)
+    names = [name for name, f in numeric.items() if is_shared and f.other_mark != THOUSANDS]
+    return {name: ColumnFormat(decimal=min(shown[0])) for name in names}
+
+
+def _refuse_other_marks(
+    file: FileEvidence, formats: Mapping[int, ColumnFormat], fixed: list[int]
+) -> None:
+    """`fixed` are the positions of the columns that keep training's mark."""
     shown, flags = _marks_shown(file), file.flags(WITH_DOT) | file.flags(WITH_COMMA)
-    others = [position for position, mark in marks.items() if shown[position] not in (0, ord(mark))]
-    if others and (flags[list(marks)] & GROUPED).any():
+    others = [at for at, f in formats.items() if shown[at] and chr(shown[at]) != f.decimal]
+    if others and (flags[fixed] & GROUPED).any():
         raise InputError(
             f"{file.dialect.source.path}, column {quote(file.dialect.names[others[0]])}: its "
-            f"decimal mark is not {marks[others[0]]!r}, as it was in training, so numbers like "
-            "1.234 could be misread. Set `decimal`."
+            f"decimal mark is not {formats[others[0]].decimal!r}, as it was in training, so "
+            "numbers like 1.234 could be misread. Set `decimal`."
         )
 
 

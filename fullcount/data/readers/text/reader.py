@@ -17,7 +17,13 @@ from fullcount.data.readers.sniff import guess_encoding, with_encoding
 from fullcount.data.readers.streams import Source
 from fullcount.data.readers.text.cells import ColumnPlan, build_columns, merge_evidence
 from fullcount.data.readers.text.dialect import Dialect, same_dialect, sniff_dialect
-from fullcount.data.readers.text.inference import FileEvidence, as_text, decide_types, formats_of
+from fullcount.data.readers.text.inference import (
+    FileEvidence,
+    as_text,
+    decide_types,
+    formats_of,
+    marks_for_scoring,
+)
 from fullcount.data.readers.text.prescan import (
     UNCLOSED_QUOTE,
     RowRules,
@@ -102,7 +108,8 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         for ranges in scanned
     ]
     if planning.scoring:
-        plans, formats = as_text(files, planning.scoring.formats, options), {}
+        plans = as_text(files, planning.scoring.formats, options)
+        formats = marks_for_scoring(files, planning.scoring.formats)
     else:
         plans = decide_types(files, options)
         formats = formats_of(files, plans, options)

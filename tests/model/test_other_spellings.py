@@ -1,0 +1,102 @@
+"""New rows with another decimal mark, time zone, key or container than training's."""
+
+import datetime as dt
+import json
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from fullcount import InputError, Predictor, predict
+from fullcount.read_options import ReadOptions
+from tests.features.support import run
+
+AMOUNTS = [0.5, 2.125, 7.25, 1500.5, 2125.0, 3000.25] * 30
+OTHER_MARKS = str.maketrans(".,", ",.")
+UTC = dt.timezone.utc
+
+
+def predictions(model, rows):
+    return [row["prediction"] for row in Predictor(model)(rows)]
+
+
+def of_file(model, path, text, **options):
+    path.write_text(text)
+    predict(model, path, path.with_name("scores.parquet"), options=ReadOptions(**options))
+    return pq.read_table(path.with_name("scores.parquet"))["prediction"].to_pylist()
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def with_mark(mark, text):
+    """`text` has a decimal point."""
+    return text.translate(OTHER_MARKS) if mark == "," else text
+
+
+def trained_on_amounts(folder, mark, pattern, **sections):
+    lines = [f"{with_mark(mark, pattern.format(x))};{'big' if x > 99 else 'low'}" for x in AMOUNTS]
+    return run(folder, "\n".join(["x;y", *lines]), **sections)["model"]
+
+
+def scorers(model, folder, mark):
+    """Each way to score numbers as text. They take them with a point, and write `mark`."""
+
+    def rows(texts):
+        return [{"x": with_mark(mark, text)} for text in texts]
+
+    def csv(texts):
+        return "x;z\n" + "".join(f"{row['x']};a\n" for row in rows(texts))
+
+    return [
+        lambda *texts: predictions(model, rows(texts)),
+        lambda *texts: list(Predictor(model)(pd.DataFrame(rows(texts * 40))).prediction)[:2],
+        lambda *texts: of_file(model, folder / "new.csv", csv(texts)),
+        lambda *texts: of_file(model, folder / "new.jsonl", json_lines(rows(texts))),
+    ]
+
+
+@pytest.mark.parametrize("marks", [",.", ".,"])
+@pytest.mark.parametrize("pattern", ["{}", "{} EUR"])
+def test_three_decimals_in_training_tell_what_the_other_mark_means(tmp_path, marks, pattern):
+    model = trained_on_amounts(tmp_path, marks[0], pattern)
+    for score in scorers(model, tmp_path, marks[1]):
+        assert score("2.125", "7") == score("2.125", "0.5") == ["low", "low"]
+    for score in scorers(model, tmp_path, marks[0]):
+        assert score("2.125", "7") == ["low", "low"]
+        assert score("2,125", "1,500.5") == ["big", "big"]
+
+
+@pytest.mark.parametrize("marks", [",.", ".,"])
+def test_thousands_marks_in_training_hold_unless_other_values_contradict_them(tmp_path, marks):
+    model = trained_on_amounts(tmp_path, marks[0], "{:,.2f}")
+    for score in scorers(model, tmp_path, marks[0]):
+        assert score("2,125", "7") == ["big", "low"]
+    for score in scorers(model, tmp_path, marks[1]):
+        for texts in ("2.125", "0.5"), ("2,125", "1,500.5"):
+            with pytest.raises(InputError, match=r"column 'x'.*`decimal`"):
+                score(*texts)
+
+
+@pytest.mark.parametrize("trained_on", [",", ".", "parquet", "sql"])
+def test_where_training_does_not_tell_other_values_must(tmp_path, trained_on):
+    mark, other = ",." if trained_on == "," else ".,"
+    sql = {"input": {"derive": {"twice": "2 * x"}}} if trained_on == "sql" else {}
+    if trained_on == "parquet":
+        table = pa.table({"x": AMOUNTS, "y": ["big" if x > 99 else "low" for x in AMOUNTS]})
+        model = run(tmp_path, table)["model"]
+    else:
+        model = trained_on_amounts(tmp_path, mark, "{:.2f}", **sql)
+    for score in scorers(model, tmp_path, mark):
+        assert score("2,125", "7.25") == ["big", "low"]
+    for score in scorers(model, tmp_path, other):
+        assert score("2.125", "7.25") == ["low", "low"]
+    predictor, unclear = Predictor(model), {"x": f"2{other}125"}
+    assert predictor([unclear, {"x": f"7{other}25"}])[0]["prediction"] == "low"
+    with pytest.raises(InputError, match=r"column 'x'.*'2.125' could have decimals or thousands"):
+        predictor([unclear])
+    text = f"x;z\n2{other}125;a\n"
+    assert of_file(model, tmp_path / "new.csv", text, decimal=other) == ["low"]
+    assert of_file(model, tmp_path / "new.csv", text, decimal=mark) == ["big"]
