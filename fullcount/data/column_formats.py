@@ -50,6 +50,7 @@ class ColumnFormat:
         width: How many values every list holds, if all hold the same number.
         has_gaps: Some lists hold nulls.
         fills_gaps: Those nulls become NaN or empty text, so that later values keep their places.
+        has_namesake: Another column's name was alike, so no other spelling stands for this one.
         is_huge: Some integers are beyond int64.
         is_index: It holds a data frame's row labels.
         is_shuffled: Its whole numbers all differ, and are in no order, unlike row numbers.
@@ -76,6 +77,7 @@ class ColumnFormat:
     has_gaps: bool = False
     fills_gaps: bool = False
     has_line_breaks: bool = False
+    has_namesake: bool = False
     is_huge: bool = False
     is_index: bool = False
     is_shuffled: bool = False

@@ -1,5 +1,6 @@
 """Completes the columns' formats with what their values show as they pass by."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from fullcount.data.column_formats import (
     ColumnFormats,
     as_written,
 )
+from fullcount.data.names import name_key
 from fullcount.data.type_inference import Hints, infer
 from fullcount.engine.kernels import buffers
 from fullcount.engine.kernels.columns import (
@@ -108,7 +110,7 @@ def complete_formats(
     for part in parts:
         for name in part.keys() & observed.keys():
             observed[name].merge(part[name])
-    formats = {}
+    formats, alike = {}, Counter(map(name_key, {*schema.names, *options.exclude}))
     for name, kind in zip(schema.names, schema.types, strict=True):
         seen, column_format = observed[name], known.get(name, ColumnFormat()).typed_as(kind)
         if column_format.type == "float" and name not in known:  # They were never text.
@@ -121,6 +123,7 @@ def complete_formats(
             width=min(seen.lengths) if is_list(kind) and len(seen.lengths) == 1 else None,
             has_gaps=seen.has_gaps,
             has_line_breaks=seen.has_line_breaks,
+            has_namesake=alike[name_key(name)] > 1,
             is_huge=seen.is_huge,
             is_shuffled=bool(seen.is_shuffled),
         )

@@ -229,7 +229,7 @@ def test_a_json_row_is_read_alike_whatever_its_neighbours(read, tmp_path, small_
     nan = float("nan")
     kinds = [
         {"items": [{"p": 1, "q": 2}], "plan": "a", "ok": True, "tags": ["t"], "amount": 1},
-        {"items": [], "plan": nan, "ok": nan, "tags": nan, "Amount": 2},
+        {"items": [], "plan": nan, "ok": nan, "tags": nan, "amount": 2},
         {"items": [{"q": 3}, {}], "plan": nan, "ok": False, "amount": 3},
     ]
     order = [0, 1, 2] * 20 + [1] * 60 + [2] * 60
@@ -239,6 +239,14 @@ def test_a_json_row_is_read_alike_whatever_its_neighbours(read, tmp_path, small_
     expected |= {"tags": [["t"], None, None]}
     found = read(write(tmp_path / "a", "jsonl", rows)).drop(["ref"]).to_pydict()
     assert found == {name: [values[at] for at in order] for name, values in expected.items()}
+
+
+@pytest.mark.parametrize("last", [{"t": 3}, {"t": 3, "T": 4}])
+def test_keys_that_differ_in_case_are_apart_in_whichever_rows(read, tmp_path, caplog, last):
+    rows = [{"t": 1}, {"T": 2}, last]
+    found = read(write(tmp_path / "a", "jsonl", rows)).to_pandas()
+    pd.testing.assert_frame_equal(found, pd.DataFrame(rows))
+    assert "'t'" in caplog.text and "as different columns" in caplog.text
 
 
 def test_a_key_may_hold_an_object_a_list_of_them_or_a_word(read, tmp_path):

@@ -100,3 +100,19 @@ def test_where_training_does_not_tell_other_values_must(tmp_path, trained_on):
     text = f"x;z\n2{other}125;a\n"
     assert of_file(model, tmp_path / "new.csv", text, decimal=other) == ["low"]
     assert of_file(model, tmp_path / "new.csv", text, decimal=mark) == ["big"]
+
+
+@pytest.mark.parametrize("ignored", [{}, {"T": "ignore"}])
+def test_json_keys_that_were_apart_in_training_stay_apart(tmp_path, ignored):
+    rows = [{"t": 5}, {"T": 5}] * 60
+    labels = ["lower", "upper"] * 60
+    text = json_lines(row | {"y": y} for row, y in zip(rows, labels, strict=True))
+    model = run(tmp_path, text, features={"t": "number", "T": "number"} | ignored)["model"]
+    assert of_file(model, tmp_path / "new.jsonl", json_lines(rows)) == labels
+    assert of_file(model, tmp_path / "new.jsonl", json_lines(rows[1:2])) == ["upper"]
+
+
+@pytest.mark.parametrize("neighbour", [{"x": 1}, {"X": 2000, "x": 1}])
+def test_each_json_row_may_spell_a_models_column_in_its_own_way(tmp_path, neighbour):
+    model, rows = trained_on_amounts(tmp_path, ".", "{}"), [{"X": 2000}, neighbour, {"X": 1}]
+    assert of_file(model, tmp_path / "new.jsonl", json_lines(rows)) == ["big", "low", "low"]

@@ -147,7 +147,6 @@ class Dataset:
         formats: What the reader found out about its columns, beyond their types.
         partitions: For each column that is in the files' paths, a value for each file.
         file_schemas: Each file's own columns and types, where its format has them.
-        clashing_keys: Of JSON, the `name_key`s of which one row has several spellings.
         aliases: The other names that files have for a column.
         typed_text: The columns of text whose type was inferred, or that stay plain text.
         inferred: The conversions of such text, in which an odd cell becomes missing.
@@ -165,7 +164,6 @@ class Dataset:
     partitions: Mapping[str, pa.Array] = field(default_factory=dict)
     file_numbers: Mapping[str, int] = field(default_factory=dict)
     file_schemas: Mapping[str, pa.Schema] = field(default_factory=dict)
-    clashing_keys: Collection[str] | None = None
     aliases: Mapping[str, Sequence[str]] = field(default_factory=dict)
     typed_text: Collection[str] = ()
     inferred: ColumnFormats = field(default_factory=dict)
@@ -278,8 +276,9 @@ def _renamed(batch: pa.RecordBatch, names: Mapping[str, str]) -> pa.RecordBatch:
     if not names:
         return batch
     columns = dict[str, pa.Array]()
-    for written, column in named_columns(batch).items():
-        name = names.get(written, written)
+    # A row that has several spellings of a key is read by the column's own.
+    for written in sorted(batch.schema.names, key=names.__contains__):
+        name, column = names.get(written, written), batch.column(written)
         columns[name] = coalesced(columns[name], column) if name in columns else column
     return make_batch(columns, batch.num_rows)
 

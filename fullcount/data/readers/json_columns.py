@@ -4,7 +4,6 @@ A list of objects has a column of its own, with a null for each item. From it, a
 item has gets its nulls.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -14,7 +13,6 @@ from fullcount.data.names import name_key
 from fullcount.data.readers.schemas import ITEMS, coalesced
 from fullcount.engine.kernels.buffers import list_array, validity
 from fullcount.engine.kernels.columns import (
-    is_list,
     make_batch,
     named_columns,
     value_type,
@@ -53,21 +51,6 @@ def without_nan(batch: pa.RecordBatch) -> pa.RecordBatch:
         numbers = pa.array(columns[name].to_numpy(zero_copy_only=False), from_pandas=True)
         columns[name] = numbers if numbers.null_count < len(batch) else pa.nulls(len(batch))
     return make_batch(columns, len(batch))
-
-
-def clashing_keys(batch: pa.RecordBatch) -> set[str]:
-    """The `name_key`s of which some row has several spellings."""
-    alike = defaultdict(list)
-    for name, column in named_columns(batch).items():
-        alike[name_key(name)].append(column)
-    several = {key: columns for key, columns in alike.items() if len(columns) > 1}
-    return {
-        key
-        for key, columns in several.items()
-        # The parsers differ in whether they pad a list for a field that none of its items has.
-        if any(is_list(column.type) for column in columns)
-        or np.sum([*map(validity, columns)], axis=0).max() > 1
-    }
 
 
 def _parents(name: str) -> list[str]:

@@ -23,7 +23,6 @@ from fullcount.data.readers import streams
 from fullcount.data.readers.bad_rows import BadRow, UnitScan, merge_scans
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning, unit_key
 from fullcount.data.readers.json_columns import (
-    clashing_keys,
     placeholders,
     with_absent_fields,
     without_nan,
@@ -456,7 +455,6 @@ class _JsonScan(UnitScan):
     large_integers: set[str] = field(default_factory=set)
     numeric: set[str] = field(default_factory=set)
     joined: set[str] = field(default_factory=set)
-    clashing_keys: set[str] = field(default_factory=set)
     values: int = 0
 
 
@@ -498,9 +496,9 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
     # Numbers that became text have a point, whatever mark the text beside them has.
     mixed = (f.name for f in schema if f.name in numeric and value_type(f.type) == pa.string())
     formats = dict.fromkeys(mixed, ColumnFormat(decimal=None))
-    clashing = {key for _, scan in scans for key in scan.clashing_keys}
-    dataset = Dataset("jsonl", counted, schema, set_aside, quarantine, formats)
-    return replace(dataset, file_schemas=file_schemas, clashing_keys=clashing)
+    return Dataset(
+        "jsonl", counted, schema, set_aside, quarantine, formats, file_schemas=file_schemas
+    )
 
 
 def _reader_of(unit: InputUnit) -> _JsonReader:
@@ -544,7 +542,6 @@ def _scan(unit: InputUnit, planning: Planning) -> Receipt:
             scan.large_integers |= parsed.large_integers
             scan.numeric |= parsed.numeric
             scan.joined |= parsed.joined
-            scan.clashing_keys |= clashing_keys(parsed.batch)
             scan.values += sum(len(column) - column.null_count for column in parsed.batch.columns)
             if not scan.fault and (cause := _beyond_limits(scan.schema, scan.rows, scan.values)):
                 scan.reject([BadRow(0, cause, fatal=True)], None)

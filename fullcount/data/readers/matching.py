@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat
 from fullcount.data.names import name_key, renames
-from fullcount.data.readers.dataset import Dataset
+from fullcount.data.readers.dataset import Dataset, Scoring
 from fullcount.data.readers.schemas import widen
 from fullcount.data.spellings import WITH_OFFSET
 from fullcount.data.times import PLAIN, UTC, WRITTEN
@@ -17,14 +17,16 @@ from fullcount.engine.kernels.columns import value_type
 from fullcount.errors import InputError, listing, notify, quote
 
 
-def with_names_matched(dataset: Dataset, wanted: Collection[str]) -> Dataset:
-    """Names that are alike are one column, unless a file has both or, in JSON, a row has.
+def with_names_matched(
+    dataset: Dataset, wanted: Collection[str], scoring: Scoring | None
+) -> Dataset:
+    """Names that are alike are one column, unless a file, the settings or training had both.
 
     The column takes the `wanted` spelling, which a setting or a model has, or else the first.
     """
     if (schema := dataset.schema) is None:
         return dataset
-    columns = _names_by_column(schema.names, dataset, wanted)
+    columns = _names_by_column(schema.names, dataset, wanted, scoring)
     if not (aliases := {name: olds for name, olds in columns.items() if olds != [name]}):
         return dataset
     kinds = {
@@ -42,26 +44,31 @@ def with_names_matched(dataset: Dataset, wanted: Collection[str]) -> Dataset:
 
 
 def _names_by_column(
-    names: Sequence[str], dataset: Dataset, wanted: Collection[str]
+    names: Sequence[str], dataset: Dataset, wanted: Collection[str], scoring: Scoring | None
 ) -> dict[str, list[str]]:
+    trained = scoring.formats if scoring else {}
+    exact = {name for name in trained if trained[name].has_namesake}
+    # A model knows its columns, so each row of JSON is matched to them as it would be alone.
+    files = () if scoring and dataset.format == "jsonl" else dataset.file_schemas.values()
+
+    def are_apart(spellings: set[str]) -> bool:
+        sources = (wanted, *(file.names for file in files))
+        return bool(spellings & exact) or any(len(spellings & {*names}) > 1 for names in sources)
+
     alike, columns = defaultdict(list), dict[str, list[str]]()
     for name in names:
         alike[name_key(name)].append(name)
     for name in names:
         spellings = alike[name_key(name)]
-        if len(spellings) == 1 or _are_apart(spellings, dataset):
+        if len(spellings) == 1 or are_apart({*spellings}):
             columns[name] = [name]
+            if name in spellings[1:2] and dataset.format == "jsonl" and not scoring:
+                notify(f"Reading the keys {listing(spellings)} as different columns.")
         elif name == spellings[0]:
             columns[next((other for other in spellings if other in wanted), name)] = spellings
             notify(f"Reading {listing(spellings)} as one column.")
-    asked = renames(columns, wanted)
+    asked = renames(columns.keys() - exact, {*wanted} - exact)
     return {asked.get(name, name): spellings for name, spellings in columns.items()}
-
-
-def _are_apart(spellings: Sequence[str], dataset: Dataset) -> bool:
-    if dataset.clashing_keys is not None:
-        return name_key(spellings[0]) in dataset.clashing_keys
-    return any(len({*spellings} & {*file.names}) > 1 for file in dataset.file_schemas.values())
 
 
 def with_zones_matched(dataset: Dataset, declared: Collection[str]) -> Dataset:

@@ -78,7 +78,7 @@ def plan_files(
     dataset = replace(planner.plan(sources, planning), file_states=states)
     if is_raw := listed_rows is None and options.inference != "stock":
         wanted = planning.model_columns or [*options.types, *options.exclude]
-        dataset = with_names_matched(dataset, wanted)
+        dataset = with_names_matched(dataset, wanted, scoring)
     dataset = _with_partitions(dataset, listing, planning)
     if dataset.schema is not None:
         if len(dataset.schema) > streams.MAX_COLUMNS:
