@@ -15,9 +15,10 @@ from fullcount.data import spellings
 from fullcount.data.amounts import Amounts, is_amount
 from fullcount.data.column_formats import EITHER_ORDER
 from fullcount.data.conversion import without_words
+from fullcount.data.home_zones import Sightings
 from fullcount.data.shapes import rows_by_shape, with_plain_digits
 from fullcount.data.times import NO_OFFSET, Times
-from fullcount.engine.kernels.buffers import validity
+from fullcount.engine.kernels.buffers import validity, words_of
 from fullcount.engine.kernels.numbers import DECIMAL_MARK, GROUPED, TEXT
 
 # A column with more distinct values than this is varied. A tally keeps one more, to tell.
@@ -71,12 +72,14 @@ class Tally:
     Attributes:
         patterns: By meaning and date order, those that write every such cell back as it was.
         has_null_words: Some cells say that they are missing, other than by being empty.
+        sightings: When the times had which offsets.
     """
 
     rows: int = 0
     kinds: dict[Kind, Cells] = field(default_factory=dict)
     patterns: dict[tuple[str, str | None], list[str]] = field(default_factory=dict)
     has_null_words: bool = False
+    sightings: Sightings = field(default_factory=Sightings)
 
     @classmethod
     def of(cls, text: pa.Array, nulls: Collection[str]) -> "Tally":
@@ -105,6 +108,7 @@ class Tally:
             self._keep_patterns(key, patterns)
         self.rows += later.rows
         self.has_null_words |= later.has_null_words
+        self.sightings += later.sightings
 
     def _add(self, kind: Kind, cells: Cells) -> None:
         self.kinds[kind] = self.kinds[kind] + cells if kind in self.kinds else cells
@@ -144,6 +148,10 @@ class Tally:
         masks |= {"dotted": is_unclear & is_dotted, EITHER_ORDER: is_unclear & ~is_dotted}
         offsets = np.maximum(*(times.offsets for times in parsed.values()))
         for offset in pa.array(offsets).unique().to_pylist():
+            if offset != NO_OFFSET:
+                clocks = words_of(pc.coalesce(*(times.clock for times in parsed.values())))
+                seconds = clocks[(offsets == offset) & ~is_unclear] // 10**6 - offset
+                self.sightings += Sightings.of(offset, seconds)
             for convention, mask in masks.items():
                 kind = Kind("time", unit, convention, None if offset == NO_OFFSET else offset)
                 yield kind, mask & (offsets == offset), 0

@@ -38,6 +38,7 @@ class ColumnFormat:
         is_utc: The times are instants, and not only what a clock showed.
         zone: Whose clock gives the calendar parts: a zone's name, an offset, PLAIN or WRITTEN.
             None, as in a model from before version 0.2, reads every time in UTC.
+        home_zone: Of WRITTEN offsets that follow one zone's clock. Times in UTC are moved there.
         scale: The digits after the point, of numbers that were stored as decimals.
         amount_unit: What the numbers were written with, such as "$", "%" or "kg".
         decimal: The mark of numbers written as text. None if training's files differed.
@@ -63,6 +64,7 @@ class ColumnFormat:
     unit: str | None = None
     is_utc: bool = False
     zone: str | None = None
+    home_zone: str | None = None
     scale: int | None = None
     amount_unit: str | None = None
     decimal: str | None = "."
@@ -148,11 +150,13 @@ def typed(column_format: ColumnFormat) -> ColumnFormat:
             "us",
             is_utc=column_format.meaning == "time" and bool(_ZONE.search(spelling)),
             zone=column_format.zone,
+            home_zone=column_format.home_zone,
             nulls=[*DEFAULT_NULLS, *(column_format.nulls or ())],
             date_order=column_format.date_order,
         )
     kind = "float" if column_format.is_huge else column_format.type
-    return ColumnFormat(kind, column_format.unit and "us", column_format.is_utc, column_format.zone)
+    zones = column_format.zone, column_format.home_zone
+    return ColumnFormat(kind, column_format.unit and "us", column_format.is_utc, *zones)
 
 
 def as_written(column_format: ColumnFormat) -> ColumnFormat:
@@ -233,11 +237,19 @@ def _with_common_meaning(latest: ColumnFormat, spans: Sequence[ColumnFormat]) ->
         return replace(as_written(latest), meaning=None, date_order=None, spelling=None)
     zones = {span.zone for span in spans} - {None, PLAIN, UTC}
     if zones and latest.spelling and zones != {latest.zone}:  # As between winter and summer.
-        return replace(as_written(latest), zone=WRITTEN, spelling=WITH_OFFSET, respells=False)
+        written = replace(as_written(latest), zone=WRITTEN, spelling=WITH_OFFSET, respells=False)
+        return replace(written, home_zone=_home_zone(spans))
     if latest.meaning and any(t.spelling != latest.spelling or not t.respells for t in texts):
         spelling = WITH_OFFSET if zones else STANDARD[latest.meaning]
         return replace(latest, respells=False, spelling=spelling)
     return latest
+
+
+def _home_zone(spans: Sequence[ColumnFormat]) -> str | None:
+    """One that a span showed or else, as for a single span, the latest offset."""
+    if found := [span.home_zone for span in spans if span.home_zone]:
+        return found[-1]
+    return None if {span.zone for span in spans} & {None, PLAIN, UTC, WRITTEN} else spans[-1].zone
 
 
 def for_tensors(formats: ColumnFormats) -> dict[str, ColumnFormat]:

@@ -200,7 +200,9 @@ def _as_string(column: pa.Array, column_format: ColumnFormat, is_lenient: bool) 
     source = column if text is None else with_plain_digits(text)
     if meaning == "time":
         times = _typed_times(column) if text is None else _parse_times(source, column_format, "us")
-        spelled = spellings.spell_times(times.in_zone(column_format.zone), spelling)
+        spelled = spellings.spell_times(
+            times.in_zone(column_format.zone, column_format.home_zone), spelling
+        )
     elif text is None:
         spelled = spellings.spell(_as_type(column, ColumnFormat(meaning, "us")), meaning, spelling)
     else:
@@ -264,7 +266,7 @@ def _are_counts(text: pa.Array) -> bool:
 
 def _as_times(column: pa.Array, column_format: ColumnFormat, is_lenient: bool) -> Times:
     if not _is_textual(column):
-        return _typed_times(column).in_zone(column_format.zone)
+        return _typed_times(column).in_zone(column_format.zone, column_format.home_zone)
     text, unit = _cells(column, column_format), "ns" if column_format.unit == "ns" else "us"
     if is_lenient and column_format.date_order:
         times = spellings.parse_times(text, column_format.date_order, unit)
@@ -272,7 +274,7 @@ def _as_times(column: pa.Array, column_format: ColumnFormat, is_lenient: bool) -
         times = _parse_times(text, column_format, unit)
     if not is_lenient:
         _refuse_any(text, buffers.validity(text) & ~buffers.validity(times.clock), column_format)
-    return times.in_zone(column_format.zone)
+    return times.in_zone(column_format.zone, column_format.home_zone)
 
 
 def _typed_times(column: pa.Array) -> Times:

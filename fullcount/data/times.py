@@ -50,10 +50,10 @@ class Times:
             column = column.cast(pa.timestamp("s"), safe=False)
         if not column.type.tz:
             return cls(column, np.full(len(column), NO_OFFSET))
-        return cls._at(column.view(pa.timestamp(column.type.unit)), column.type.tz)
+        return cls.at(column.view(pa.timestamp(column.type.unit)), column.type.tz)
 
     @classmethod
-    def _at(cls, instants: pa.Array, zone: str) -> "Times":
+    def at(cls, instants: pa.Array, zone: str) -> "Times":
         offsets = _offsets_at(instants, zone)
         return cls(_shifted(instants, offsets), offsets)
 
@@ -62,17 +62,23 @@ class Times:
         """In UTC, as a timestamp without a zone. A time without an offset is taken as it is."""
         return _shifted(self.clock, -np.where(self.offsets == NO_OFFSET, 0, self.offsets))
 
-    def in_zone(self, zone: str | None) -> "Times":
+    def in_zone(self, zone: str | None, home_zone: str | None = None) -> "Times":
         """These times as a column of that `zone` has them. Without a `zone`, all are in UTC.
 
         A column with a fixed offset other than UTC's keeps the clock of a time with another, since
-        the offset of one place changes with the season.
+        the offset of one place changes with the season. So does one with WRITTEN offsets. Times in
+        UTC or without a zone are put in that fixed offset, or in the `home_zone`.
         """
         is_plain = self.offsets == NO_OFFSET
         if zone == PLAIN:
             return Times(self.clock, np.zeros(len(is_plain), np.int64))
         if zone == WRITTEN:
-            return Times(self.clock, np.where(is_plain, 0, self.offsets))
+            is_moved = is_plain | (self.offsets == 0)
+            if not (home_zone and is_moved.any()):
+                return Times(self.clock, np.where(is_plain, 0, self.offsets))
+            at_home = self.in_zone(home_zone)
+            clock = pc.if_else(pa.array(is_moved), at_home.clock, self.clock)
+            return Times(clock, np.where(is_moved, at_home.offsets, self.offsets))
         if zone is None or is_utc_name(zone):
             return Times(self.instants, np.zeros(len(is_plain), np.int64))
         if (fixed := offset_in(zone)) is not None:
@@ -82,7 +88,7 @@ class Times:
         if is_plain.any():
             local = pc.assume_timezone(self.clock, zone, ambiguous="earliest", nonexistent="latest")
             instants = pc.if_else(pa.array(is_plain), local.view(instants.type), instants)
-        return Times._at(instants, zone)
+        return Times.at(instants, zone)
 
 
 def offset_changes(zone: str) -> tuple[np.ndarray, np.ndarray]:

@@ -234,6 +234,8 @@ def _as_times(tally: Tally, times: _Kinds, stated_order: str | None) -> Inferred
     zones = [zone_name(offset) for offset in offsets if offset is not None]
     zone = WRITTEN if len(zones) > 1 else zones[0] if zones else PLAIN
     column_format = replace(_as_text("time", patterns), date_order=order, zone=zone)
+    if zone == WRITTEN:
+        column_format = replace(column_format, home_zone=tally.sightings.home_zone())
     if order == EITHER_ORDER:
         return Inferred(replace(column_format, respells=True))
     has_offsets = offsets - {None, 0}

@@ -2,6 +2,7 @@
 
 import datetime as dt
 from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 import pandas as pd
 import pyarrow as pa
@@ -13,10 +14,11 @@ from fullcount import InputError
 from fullcount.data import spellings
 from fullcount.data.column_formats import (
     ColumnFormat,
+    common_formats,
     from_stored,
     stored_form,
 )
-from fullcount.data.conversion import read_as
+from fullcount.data.conversion import read_as, wall_clock
 from fullcount.data.observed_formats import complete_formats, observe
 from fullcount.data.times import Times
 from fullcount.engine.kernels.columns import cast
@@ -215,3 +217,37 @@ def test_decimals_become_plain_digits(data, digits):
     kind = (pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale)
     text = cast(pa.array([0, None, *decimals], kind).slice(1), pa.string())
     assert text.to_pylist() == [None, *(f"{decimal:f}" for decimal in decimals)]
+
+
+@pytest.mark.parametrize(
+    "zones", [["Europe/Berlin"], ["America/Santiago"], ["Europe/Berlin", "Europe/London"]]
+)
+def test_offsets_of_one_zone_give_its_clock_to_times_in_utc_and_to_no_others(zones):
+    days = pd.date_range("2023-01-01", "2023-12-31", freq="13h", tz="UTC").to_pydatetime()
+    written = [str(t.astimezone(ZoneInfo(zones[n % len(zones)]))) for n, t in enumerate(days)]
+    column_format = learned(written[:200], written[200:])
+    new = [
+        "2024-01-15T12:00:00Z",
+        "2024-07-15T12:00:00Z",
+        "2024-07-15T12:00+09:00",
+        "2024-07-15 12:00",
+    ]
+    home = zones[0] if len(zones) == 1 else "UTC"
+    expected = [pd.Timestamp(text).tz_convert(home).hour for text in new[:2]] + [12, 12]
+    for text in new, as_read(new, column_format):
+        assert [
+            t.hour for t in wall_clock(pa.array(text), column_format, "c").to_pylist()
+        ] == expected
+
+
+def test_spans_of_winter_and_summer_give_the_latest_offset_to_times_in_utc():
+    spans = [
+        {"c": learned([text])} for text in ("2024-01-15 08:00-05:00", "2024-07-15 08:00-04:00")
+    ]
+    clock = wall_clock(pa.array(["2024-07-16T12:00:00Z"]), common_formats(spans)["c"], "c")
+    assert clock.to_pylist() == [dt.datetime(2024, 7, 16, 8)]
+
+
+def test_dates_of_either_order_show_no_zone():
+    written = ["01/02/2024 08:00-05:00", "07/06/2024 08:00-04:00"]
+    assert learned(written, date_order="mdy").home_zone is None

@@ -2,7 +2,9 @@
 
 import datetime as dt
 import json
+from zoneinfo import ZoneInfo
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -116,3 +118,30 @@ def test_json_keys_that_were_apart_in_training_stay_apart(tmp_path, ignored):
 def test_each_json_row_may_spell_a_models_column_in_its_own_way(tmp_path, neighbour):
     model, rows = trained_on_amounts(tmp_path, ".", "{}"), [{"X": 2000}, neighbour, {"X": 1}]
     assert of_file(model, tmp_path / "new.jsonl", json_lines(rows)) == ["big", "low", "low"]
+
+
+def instants(seed, year):
+    seconds = np.random.default_rng(seed).integers(365 * 86_400, size=600)
+    return [dt.datetime(year, 1, 1, tzinfo=UTC) + dt.timedelta(seconds=int(s)) for s in seconds]
+
+
+@pytest.mark.parametrize(
+    ("zone", "sections"),
+    [
+        ("America/New_York", {}),
+        ("Europe/London", {}),
+        ("Australia/Sydney", {"input": {"derive": {"h": "hour(t)"}}, "features": {"t": "ignore"}}),
+        pytest.param("Europe/Berlin", {"transform": {"graph": True}}, marks=pytest.mark.tfx),
+    ],
+)
+def test_a_time_in_utc_scores_as_on_the_clock_that_training_had(tmp_path, zone, sections):
+    times = [time.astimezone(ZoneInfo(zone)) for time in instants(0, 2023)]
+    data = pd.DataFrame({"t": [t.isoformat() for t in times], "y": [t.hour for t in times]})
+    model, new = run(tmp_path, data, trainer={"trees": 30}, **sections)["model"], instants(1, 2024)
+    expected = predictions(model, [{"t": t.astimezone(ZoneInfo(zone)).isoformat()} for t in new])
+    assert len({round(hour) for hour in expected}) > 12
+    in_utc = [f"{time:%Y-%m-%dT%H:%M:%S}Z" for time in new]
+    assert predictions(model, [{"t": text} for text in in_utc]) == expected
+    assert predictions(model, [{"t": time} for time in new]) == expected
+    assert Predictor(model)(pa.table({"t": new}))["prediction"].to_pylist() == expected
+    assert of_file(model, tmp_path / "new.csv", "\n".join(["t", *in_utc])) == expected

@@ -36,6 +36,7 @@ AWKWARD = {
         pa.timestamp("s", "Europe/Oslo"),
     ),
     "offsets": [f"2024-03-0{n + 1}T23:30:00{['-08:00', '+05:45'][n % 2]}" for n in range(8)],
+    "seasons": [f"2024-0{n + 1}-15T23:30:00{'Z' if n < 3 else '+01:00'}" for n in range(8)],
     "day": pa.array([0, -1, None, 19782, 19783, 11016, -25508, 2932896], pa.date32()),
     "written": [
         None if n == 2 else dt.datetime(2024, 2, 28 + n % 2, 3 * n, 59, tzinfo=ZONE).isoformat()
@@ -88,6 +89,7 @@ FEATURES = {
 LATER = {
     "town": ["z", "A", "a ", " ", "E\u0301", "A\r\nB", "X" * 100, "s"],
     "n": range(8),
+    "seasons": [f"2024-0{n + 1}-15T23:30:00{['Z', '', '+09:00'][n % 3]}" for n in range(8)],
     "code": [-1, 5, 4 * 10**9, 4 * 10**9 + 3, 5 * 10**9, None, 0, 1],
     "zip": ["1", " 2.0", "x", "+10", "\uff17", "1.5", "-0", ""],
     "place": [

@@ -209,6 +209,9 @@ def _parsed_times(column: Column, values: Any) -> tuple[Any, Any, Any]:
     is_plain = ~tf.strings.regex_full_match(text, r".*:\d\d[\d.]* ?[-+A-Z].*")
     fraction = tf.cast(tf.round(group(r"0\6", tf.float64) * 1e6), tf.int64)
     zoned = _in_zone(written, offset, is_plain, column.column_format.zone)
+    if home_zone := column.column_format.home_zone:
+        at_home = _in_zone(written, offset, is_plain, home_zone)
+        zoned = tf.unstack(tf.where(offset == 0, tf.stack(at_home), tf.stack(zoned)))
     ticks, clock = (10**6 * seconds + fraction for seconds in zoned)
     return is_time, ticks, clock
 
