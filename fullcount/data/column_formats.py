@@ -49,6 +49,7 @@ class ColumnFormat:
         spelling: The pattern in which such a value, or a time, was written, such as "%Y-%m-%d".
         respells: False if training mixed several patterns, and the model saw each as written.
         width: How many values every list holds, if all hold the same number.
+        maps: The maps whose keys or values it holds, as `m` for the column `m.key`.
         has_gaps: Some lists hold nulls.
         fills_gaps: Those nulls become NaN or empty text, so that later values keep their places.
         has_namesake: Another column's name was alike, so no other spelling stands for this one.
@@ -76,6 +77,7 @@ class ColumnFormat:
     spelling: str | None = None
     respells: bool = True
     width: int | None = None
+    maps: Sequence[str] | None = None
     has_gaps: bool = False
     fills_gaps: bool = False
     has_line_breaks: bool = False

@@ -1,5 +1,6 @@
 """Completes the columns' formats with what their values show as they pass by."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
@@ -110,7 +111,8 @@ def complete_formats(
     for part in parts:
         for name in part.keys() & observed.keys():
             observed[name].merge(part[name])
-    formats, alike = {}, Counter(map(name_key, {*schema.names, *options.exclude}))
+    names = {*schema.names, *options.exclude}
+    formats, alike = {}, Counter(map(name_key, names))
     for name, kind in zip(schema.names, schema.types, strict=True):
         seen, column_format = observed[name], known.get(name, ColumnFormat()).typed_as(kind)
         if column_format.type == "float" and name not in known:  # They were never text.
@@ -121,6 +123,7 @@ def complete_formats(
         formats[name] = replace(
             column_format,
             width=min(seen.lengths) if is_list(kind) and len(seen.lengths) == 1 else None,
+            maps=_enclosing_maps(name, names) if is_list(kind) else None,
             has_gaps=seen.has_gaps,
             has_line_breaks=seen.has_line_breaks,
             has_namesake=alike[name_key(name)] > 1,
@@ -133,6 +136,17 @@ def complete_formats(
             "only as they are written. Set `date_order` to dmy or mdy."
         )
     return formats
+
+
+def _enclosing_maps(name: str, names: Collection[str]) -> list[str] | None:
+    """A map is read as the lists `m.key` and `m.value`, which may have fields of their own."""
+    parents = (name[: field.start()] for field in re.finditer(r"\.(key|value)(?=\.|$)", name))
+    return [parent for parent in parents if _fields(parent, names) == {"key", "value"}] or None
+
+
+def _fields(parent: str, names: Collection[str]) -> set[str]:
+    inside = (name.removeprefix(f"{parent}.") for name in names if name.startswith(f"{parent}."))
+    return {name.partition(".")[0] for name in inside}
 
 
 def _with_meaning(known: ColumnFormat, tally: Tally, date_order: str | None) -> ColumnFormat:

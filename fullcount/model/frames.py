@@ -79,7 +79,7 @@ def has_column(data: Any, name: str) -> bool:
     else:
         names = [*getattr(data, "columns", data if isinstance(data, Mapping) else ())]
         names += getattr(getattr(data, "index", None), "names", ())
-    return name in _positions_of(names, [name])
+    return name in _positions_of(names, {name: ColumnFormat()})
 
 
 def lacking(names: Sequence[str], place: str = "The input") -> InputError:
@@ -91,29 +91,43 @@ def lacking(names: Sequence[str], place: str = "The input") -> InputError:
     return error
 
 
-def columns_of_rows(rows: Sequence[Any], names: Collection[str]) -> Columns:
-    """A column `a.b` may also be the key `b` of a dict under `a`."""
+def columns_of_rows(
+    rows: Sequence[Any], formats: ColumnFormats, has_optional_keys: bool = False
+) -> Columns:
+    """A column `a.b` may also be the key `b` of a dict under `a`.
+
+    Args:
+        has_optional_keys: As in training on a frame, a key that only some dicts have is missing
+            in the others.
+    """
     with suppress(LookupError, TypeError):
-        return {name: list(map(itemgetter(name), rows)) for name in names}
-    with suppress(InputError):
-        return _nested_columns(rows, names)
-    wanted = frozenset(_with_parents(names))
+        return {name: list(map(itemgetter(name), rows)) for name in formats}
+    maps = {name for column_format in formats.values() for name in column_format.maps or ()}
+    if not maps:
+        with suppress(InputError):
+            return _nested_columns(rows, formats)
+    wanted = dict.fromkeys(_with_parents(formats), ColumnFormat()) | dict(formats)
     respelling = cache(partial(_respelling, wanted))  # The rows mostly share their keys.
-    return _nested_columns([_renamed(row, respelling) for row in rows], names)
+    rows = [_renamed(row, respelling, maps) for row in rows]
+    columns = _nested_columns(rows, formats, None if has_optional_keys else KeyError)
+    if has_optional_keys and len(rows) > _FEW_ROWS:  # A few rows may all lack a key by chance.
+        _nested_columns(rows, [name for name in formats if all(map(_is_blank, columns[name]))])
+    return columns
 
 
-def _nested_columns(rows: Sequence[Any], names: Collection[str]) -> Columns:
+def _nested_columns(rows: Sequence[Any], names: Collection[str], absent: Any = KeyError) -> Columns:
+    """`absent` is the value of a key that is not there. KeyError refuses the row."""
     values = []
     for number, row in enumerate(rows):
         if not isinstance(row, Mapping):
             raise InputError(
                 f"Row {number} is {type(row).__name__}, not columns with their values."
             )
-        values.append([_nested(row, name) for name in names])
-        if absent := [
+        values.append([_nested(row, name, absent) for name in names])
+        if lacked := [
             name for name, value in zip(names, values[-1], strict=True) if value is KeyError
         ]:
-            raise lacking(absent, f"Row {number}")
+            raise lacking(lacked, f"Row {number}")
     return dict(zip(names, zip(*values, strict=True), strict=True))
 
 
@@ -123,19 +137,41 @@ def _with_parents(names: Collection[str]) -> set[str]:
     return {*names, *(name[:at] for name in dotted for at, sign in enumerate(name) if sign == ".")}
 
 
-def _renamed(value: Any, respelling: Callable[..., Mapping[str, str]], parent: str = "") -> Any:
+def _renamed(
+    value: Any,
+    respelling: Callable[..., Mapping[str, str]],
+    maps: Collection[str],
+    parent: str = "",
+) -> Any:
     """A row, or its part under `parent`, with only the wanted keys, as the model spells them."""
     if isinstance(value, _LISTS) and not _is_map_entry(value):
-        return [_renamed(item, respelling, parent) for item in value]
+        return [_renamed(item, respelling, maps, parent) for item in value]
     if not isinstance(value, Mapping):
         return value
-    names = respelling(parent, tuple(value))
-    return {new: _renamed(value[old], respelling, f"{parent}{new}.") for old, new in names.items()}
+    fields = {}
+    for old, new in respelling(parent, tuple(value)).items():
+        field = _entries(value[old]) if parent + new in maps else value[old]
+        fields[new] = _renamed(field, respelling, maps, f"{parent}{new}.")
+    return fields
 
 
-def _respelling(wanted: Collection[str], parent: str, keys: Sequence[Any]) -> dict[Any, str]:
-    names = [name.removeprefix(parent) for name in wanted if name.startswith(parent)]
-    return {keys[at]: name for name, at in _positions_of(keys, names).items()}
+def _entries(value: Any) -> Any:
+    """A map, given as a dict or as pairs, as a list of dicts with a key and a value."""
+    if isinstance(value, Mapping) and not isinstance(value.get("key"), _LISTS):
+        value = list(value.items())
+    return list(map(_entry, value)) if isinstance(value, _LISTS) else value
+
+
+def _entry(item: Any) -> Any:
+    if _is_map_entry(item):
+        return dict(zip(_MAP_FIELDS, item, strict=True))
+    is_entry = isinstance(item, Mapping) and not item.keys().isdisjoint(_MAP_FIELDS)
+    return item if is_entry else _entries(item)  # Or it is one of a list of maps.
+
+
+def _respelling(wanted: ColumnFormats, parent: str, keys: Sequence[Any]) -> dict[Any, str]:
+    formats = {n.removeprefix(parent): wanted[n] for n in wanted if n.startswith(parent)}
+    return {keys[at]: name for name, at in _positions_of(keys, formats).items()}
 
 
 def _nested(value: Any, name: str, absent: Any = KeyError) -> Any:
@@ -231,11 +267,12 @@ def _of_one_type(values: Sequence[Any], column_format: ColumnFormat, name: str) 
     return read_as(column, column_format, name)
 
 
-def _positions_of(present: Sequence[Any], names: Collection[str]) -> dict[str, int]:
+def _positions_of(present: Sequence[Any], formats: ColumnFormats) -> dict[str, int]:
     """By the model's spelling, the columns that have these names, or whose fields may."""
-    present, wanted = list(map(str, present)), _with_parents(names)
-    if not set(present).issuperset(names):
-        spelled = renames(present, wanted)
+    present, wanted = list(map(str, present)), _with_parents(formats)
+    if not set(present).issuperset(formats):
+        exact = {name for name in formats if formats[name].has_namesake}
+        spelled = renames({*present} - exact, wanted - exact)
         present = [spelled.get(column, column) for column in present]
     selected = [column for column in present if column in wanted]
     if len(set(selected)) < len(selected):
@@ -248,7 +285,7 @@ def _flat(batch: pa.RecordBatch) -> pa.RecordBatch:
     return uuids_as_text(flatten(batch), [f.name for f in batch.schema if holds_uuids(f.type)])
 
 
-def _from_arrow(data: Any, names: Collection[str]) -> Columns | pa.Table:
+def _from_arrow(data: Any, names: ColumnFormats) -> Columns | pa.Table:
     present = data.schema.names
     columns = {name: data.column(at) for name, at in _positions_of(present, names).items()}
     if not _PLAIN_TYPES.issuperset(column.type for column in columns.values()):
@@ -272,7 +309,7 @@ def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
         rows = data.iloc[:, list(places.values())].set_axis(list(places), axis=1)
         if not (len(rows) and places.keys() - formats.keys()):
             raise lacking([name for name in formats if name not in places])
-        return _fields_of(rows.to_dict("records"), formats)
+        return columns_of_rows(rows.to_dict("records"), formats, has_optional_keys=True)
     # As a Python float, a float32 would no longer be the number that was written.
     if len(data) <= _FEW_ROWS and not any(map(_is_narrow_float, data.dtypes)):
         values = data.to_numpy(object).T.tolist()
@@ -280,19 +317,6 @@ def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
     columns = {name: ranges_as_text(data.iloc[:, places[name]]) for name in formats}
     arrays = {name: _from_series(series, formats, name) for name, series in columns.items()}
     return pa.Table.from_batches([_flat(make_batch(arrays, len(data)))])
-
-
-def _fields_of(rows: Sequence[Mapping[str, Any]], names: Collection[str]) -> Columns:
-    """As in training on a frame, a key that only some dicts have is missing in the others."""
-    respelling = cache(partial(_respelling, frozenset(_with_parents(names))))
-    rows = [_renamed(row, respelling) for row in rows]
-    columns = {name: [_nested(row, name, absent=None) for row in rows] for name in names}
-    # A few rows may all lack a key by chance.
-    empty = {n for n in names if len(rows) > _FEW_ROWS and all(map(_is_blank, columns[n]))}
-    checked = {n: [_nested(row, n) for row in rows] if n in empty else columns[n] for n in names}
-    if absent := [name for name in names if any(value is KeyError for value in checked[name])]:
-        raise lacking(absent)
-    return columns
 
 
 def _is_blank(value: Any) -> bool:

@@ -112,6 +112,8 @@ def test_json_keys_that_were_apart_in_training_stay_apart(tmp_path, ignored):
     model = run(tmp_path, text, features={"t": "number", "T": "number"} | ignored)["model"]
     assert of_file(model, tmp_path / "new.jsonl", json_lines(rows)) == labels
     assert of_file(model, tmp_path / "new.jsonl", json_lines(rows[1:2])) == ["upper"]
+    with pytest.raises(InputError, match="lacks 't'"):
+        predictions(model, rows[1:2])
 
 
 @pytest.mark.parametrize("neighbour", [{"x": 1}, {"X": 2000, "x": 1}])
@@ -145,3 +147,29 @@ def test_a_time_in_utc_scores_as_on_the_clock_that_training_had(tmp_path, zone, 
     assert predictions(model, [{"t": time} for time in new]) == expected
     assert Predictor(model)(pa.table({"t": new}))["prediction"].to_pylist() == expected
     assert of_file(model, tmp_path / "new.csv", "\n".join(["t", *in_utc])) == expected
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_map_may_be_a_dict(tmp_path, is_nested):
+    maps = [{"a": 1}, {"b": 1}, {"a": 9, "value": 1}, {"key": 9, "value": 9}, {}, None] * 30
+    values = pa.struct([("n", pa.int64())]) if is_nested else pa.int64()
+    if is_nested:
+        maps = [each and {key: {"n": n} for key, n in each.items()} for each in maps]
+    pairs = [each if each is None else list(each.items()) for each in maps]
+    table = pa.table({"m": pa.array(pairs, pa.map_(pa.string(), values)), "y": [*range(6)] * 30})
+    model = run(tmp_path, table, trainer={"task": "regression"})["model"]
+    assert len(Predictor(model).inputs) == 2
+    expected = Predictor(model)(table)["prediction"].to_pylist()
+    assert len(set(expected)) >= 5
+    for column in maps, pairs:
+        for name in "m", "M":
+            assert predictions(model, [{name: each} for each in column]) == expected
+        assert list(Predictor(model)(pd.DataFrame({"m": column})).prediction) == expected
+
+
+def test_a_field_named_value_is_no_map(tmp_path):
+    table = pa.table({"price": [{"value": x} for x in AMOUNTS], "y": [x > 99 for x in AMOUNTS]})
+    model = run(tmp_path, table)["model"]
+    assert predictions(model, [{"price": {"value": 2000, "tax": 1}}]) == [True]
+    with pytest.raises(InputError, match=r"lacks 'price\.value'"):
+        predictions(model, [{"price": {"tax": 1}}])
