@@ -56,8 +56,8 @@ class ColumnFormat:
         is_huge: Some integers are beyond int64.
         is_index: It holds a data frame's row labels.
         is_shuffled: Its whole numbers all differ, and are in no order, unlike row numbers.
-        keeps_float32: Such values are not widened, since SQL and categories take them as they
-            were written.
+        keeps_float32: Such values, and decimals if it has a `scale`, do not become doubles. SQL and
+            categories take them as they were written, and other features need no more digits.
         allows_fractions: Whole numbers are read as floats wherever a fraction is among them.
     """
 

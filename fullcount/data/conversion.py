@@ -39,6 +39,7 @@ from fullcount.engine.kernels.columns import (
     list_parts,
     make_batch,
     named_columns,
+    shortest_doubles,
     value_type,
 )
 from fullcount.errors import InputError, quote
@@ -92,7 +93,8 @@ def read_as(
         return column
     if column_format.type in _TIMES and column.type == column_format.arrow_type:
         return column
-    if column_format.keeps_float32 and column.type == pa.float32():
+    is_decimal = column_format.scale and types.is_decimal(column.type)
+    if column_format.keeps_float32 and (column.type == pa.float32() or is_decimal):
         return _without_numbers(column, column_format.nulls) if column_format.nulls else column
     try:
         if column_format.type == "string":
@@ -399,4 +401,4 @@ def _as_type(column: pa.Array, column_format: ColumnFormat) -> pa.Array:
             raise ConversionError(f"{others[0]} is neither 0 nor 1. Correct it.")
     if types.is_temporal(column.type):
         return column.cast(options=pc.CastOptions(kind, allow_time_truncate=True))
-    return cast(column, kind, exact=column_format.type != "float")
+    return cast(shortest_doubles(column), kind, exact=column_format.type != "float")

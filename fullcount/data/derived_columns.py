@@ -17,7 +17,13 @@ from fullcount.data.column_formats import (
 )
 from fullcount.data.conversion import read_as, single_values, wall_clock
 from fullcount.data.times import UTC
-from fullcount.engine.kernels.columns import make_batch, named_columns, with_values
+from fullcount.engine.kernels.columns import (
+    cast,
+    make_batch,
+    named_columns,
+    value_type,
+    with_values,
+)
 from fullcount.engine.kernels.numbers import DEFAULT_NULLS
 from fullcount.errors import InputError, listing, quote, refuse
 
@@ -166,7 +172,7 @@ class Derivation:
         return operands
 
     def _operand(self, name: str, column: pa.Array) -> "Operand":
-        from fullcount.data.sql_evaluation import Operand, shortest_doubles, whole_decimals
+        from fullcount.data.sql_evaluation import Operand, whole_decimals
 
         if name in self.huge_inputs:
             as_text = ColumnFormat(nulls=["", *(self.formats[name].nulls or DEFAULT_NULLS)])
@@ -174,11 +180,14 @@ class Derivation:
                 whole_decimals(read_as(single_values(column, name), as_text, name), name)
             )
         column_format = typed(self.formats[name])
-        if self.version > 1 and column_format.type == "float":
-            column = shortest_doubles(column)
+        if self.version == 1 and value_type(column.type) == pa.float32():
+            column = cast(column, with_values(column.type, pa.float64()))
         values, zone = self._typed(name, column), column_format.zone
+        if (scale := self.formats[name].scale) and name not in self.lists:
+            digits = cast(column, pa.string()) if pa.types.is_decimal(column.type) else None
+            return Operand(values, scale=scale, digits=digits)
         if not column_format.is_utc or zone in (None, UTC) or name in self.lists:
-            return Operand(values, scale=None if name in self.lists else self.formats[name].scale)
+            return Operand(values)
         return Operand(values, zone, wall_clock(single_values(column, name), column_format, name))
 
     def _typed(self, name: str, column: pa.Array) -> pa.Array:

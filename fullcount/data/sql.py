@@ -118,7 +118,7 @@ def vet(key: str, text: str, is_aggregate: bool = False) -> Node:
 def compiled(key: str, text: str, known: Collection[str], is_aggregate: bool = False) -> Expression:
     """As in SQL, a name's case matters only between columns that differ in nothing else."""
     parsed, columns = vet(key, text, is_aggregate), dict[str, str]()
-    parameters = _lambda_parameters(parsed)
+    parameters = lambda_parameters(parsed)
     for reference in _references(parsed):
         name = ".".join(reference["column_names"])  # A nested field is a column of that name.
         matches = [name] if name in known else [n for n in known if n.lower() == name.lower()]
@@ -140,12 +140,12 @@ def compiled(key: str, text: str, known: Collection[str], is_aggregate: bool = F
 def column_names(text: str) -> list[str]:
     """The columns that an expression names, as it spells them."""
     parsed = vet("SQL", text)
-    parameters = _lambda_parameters(parsed)
+    parameters = lambda_parameters(parsed)
     paths = (reference["column_names"] for reference in _references(parsed))
     return [".".join(path) for path in paths if path[0] not in parameters]
 
 
-def _lambda_parameters(parsed: Node) -> set[str]:
+def lambda_parameters(parsed: Node) -> set[str]:
     lambdas = [node["lhs"] for node in nodes(parsed) if node["class"] == "LAMBDA"]
     return {reference["column_names"][0] for reference in _references(lambdas)}
 
@@ -197,6 +197,32 @@ def child_nodes(parent: Node | list[Any]) -> list[Node]:
         elif isinstance(item, dict | list):
             children += child_nodes(item)
     return children
+
+
+def function_of(node: Node | None) -> str:
+    return node.get("function_name", "").lower() if node else ""
+
+
+def names_in(tree: Node) -> Iterator[str]:
+    return (node["column_names"][0] for node in nodes(tree) if node["class"] == "COLUMN_REF")
+
+
+def replace_node(node: Node, sql: str) -> None:
+    replacement = parsed_expression(sql) | {"alias": node.get("alias", "")}
+    node.clear()
+    node.update(replacement)
+
+
+def quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def type_of(inputs: Any, sql: str) -> str:
+    """Empty if it cannot be told. If that is the user's fault, the evaluation says so."""
+    try:
+        return str(inputs.project(f"{sql} AS v").types[0])
+    except duckdb.Error:
+        return ""
 
 
 def _references(tree: Any) -> Iterator[Node]:

@@ -11,7 +11,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.data import old_pyarrow
-from fullcount.data.sql import Expression, nodes, parsed_expression, session, sql_of
+from fullcount.data.sql import (
+    Expression,
+    function_of,
+    nodes,
+    parsed_expression,
+    replace_node,
+    session,
+    sql_of,
+)
+from fullcount.data.sql_decimals import digits_column, with_exact_decimals
 from fullcount.data.sql_memory import within_memory
 from fullcount.data.sql_rewriting import ZONED, Rewriter, offset_column
 from fullcount.data.times import UTC, WRITTEN
@@ -20,9 +29,9 @@ from fullcount.engine.kernels.columns import (
     cast,
     is_list,
     list_parts,
+    shortest_doubles,
     single_batch,
     value_type,
-    with_values,
 )
 from fullcount.errors import InputError, listing, quote
 
@@ -49,17 +58,29 @@ _RESULTS = {
 class Operand(NamedTuple):
     """A column. For times in a `zone` other than UTC, `clock` has what the clock there showed.
 
-    With a `scale`, its doubles stand for decimals.
+    With a `scale`, its doubles stand for decimals, whose text may be in `digits`.
     """
 
     values: pa.Array
     zone: str | None = None
     clock: pa.Array | None = None
     scale: int | None = None
+    digits: pa.Array | None = None
+
+
+class _Input(NamedTuple):
+    """What a query depends on in a column, besides its type."""
+
+    name: str
+    zone: str | None
+    scale: int | None
 
 
 class _Query(NamedTuple):
-    """What DuckDB runs: `sql`, and then `stored` on its value `v`. `clock` is for a zoned time."""
+    """What DuckDB runs: `sql`, and then `stored` on its value `v`. `clock` is for a zoned time.
+
+    With a `scale`, `v` is a decimal's text.
+    """
 
     sql: str
     stored: str
@@ -77,30 +98,36 @@ def evaluate(
     Args:
         is_plain: Leaves both to DuckDB inside the expression, as an older model expects.
     """
-    inputs, zones, scales = {}, {}, {}
+    inputs, columns = {}, []
     for name in expression.columns:
-        values, zone, clock, scales[name] = operands[name]
+        values, zone, clock, scale, digits = operands[name]
+        columns.append(_Input(name, None if clock is None else zone, scale))
         inputs[name] = values if is_plain and is_list(values.type) else _without_nan(values)
         if zone and clock is not None:
-            zones[name] = zone
             ticks = (times.view(pa.int64()) for times in (clock, values))
             inputs[offset_column(name)] = pc.subtract(*ticks)
+        if scale:
+            inputs[digits_column(name)] = cast(
+                inputs[name] if digits is None else digits, pa.string()
+            )
     table = pa.table(inputs or {"row": pa.nulls(rows, pa.int8())})
-    query = _query(expression, table.schema, tuple(zones.items()), tuple(scales.items()), is_plain)
+    query = _query(expression, table.schema, tuple(columns), is_plain)
     run = functools.partial(_run, expression.key, query)
     result = within_memory(run, expression.key, expression.sql, table)
-    values, *clocks = single_batch(result).columns
+    values, *further = single_batch(result).columns
     if len(values) != rows:
         raise InputError(f"{expression.key}: it must give one value for each row.")
     values = cast(values if is_plain else shortest_doubles(values), query.kind)
     values = values if is_list(values.type) else _without_nan(values)
-    return Operand(values, query.zone, next(iter(clocks), None), query.scale)
+    if query.scale:
+        return Operand(values, scale=query.scale, digits=further[0])
+    return Operand(values, query.zone, *further)
 
 
 def _run(key: str, query: _Query, table: pa.Table) -> pa.Table:
     with session(key, _remedy(_WHEN_A_VALUE_FAILS, table.schema)) as connection:
         selected = f"{query.sql} AS v" + (f", {query.clock} AS clock" if query.clock else "")
-        stored = query.stored + (", clock" if query.clock else "")
+        stored = query.stored + (", clock" if query.clock else ", v" if query.scale else "")
         return _relation(connection, table).project(selected).project(stored).to_arrow_table()
 
 
@@ -116,12 +143,21 @@ def _remedy(usual: str, schema: pa.Schema) -> str:
 
 
 def aggregate(
-    expression: Expression, columns: Mapping[str, pa.Array], groups: np.ndarray, count: int
+    expression: Expression,
+    columns: Mapping[str, pa.Array],
+    scales: Mapping[str, int],
+    groups: np.ndarray,
+    count: int,
 ) -> pa.Array:
-    """Its value for each of `count` groups, of which some may have no rows."""
+    """Its value for each of `count` groups, of which some may have no rows.
+
+    `scales` has those of the columns that stand for decimals.
+    """
     group = "_".join(["group", *columns])  # No column has this name.
     inputs = {name: _without_nan(column) for name, column in columns.items()}
-    table, sql = pa.table(inputs | {group: pa.array(groups)}), _with_zero_totals(expression)
+    inputs |= {digits_column(name): cast(inputs[name], pa.string()) for name in scales}
+    table = pa.table(inputs | {group: pa.array(groups)})
+    sql = _aggregate_sql(expression, table.schema, tuple(scales.items()))
     with session(expression.key, _NEEDS_AGGREGATE) as connection:
         of_none = _relation(connection, table.slice(0, 0)).aggregate(f"{sql} AS v, count(*) AS n")
         stored, kind = _stored_as(expression.key, str(of_none.types[0]))
@@ -138,23 +174,28 @@ def aggregate(
 
 
 @functools.lru_cache
+def _aggregate_sql(
+    expression: Expression, schema: pa.Schema, scales: tuple[tuple[str, int], ...]
+) -> str:
+    with session(expression.key, _NEEDS_AGGREGATE) as connection:
+        inputs, sql = _relation(connection, _no_rows(schema)), _with_zero_totals(expression)
+        sql, scale = with_exact_decimals(
+            expression.key, sql, inputs, dict(scales), is_aggregate=True
+        )
+    return f"({sql})::DOUBLE" if scale else sql
+
+
+def _no_rows(schema: pa.Schema) -> pa.Table:
+    return pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+
+
 def _with_zero_totals(expression: Expression) -> str:
     """In SQL a sum of nothing is missing, which would drop everyone who spends nothing."""
     tree = parsed_expression(expression.sql)
     for node in reversed(list(nodes(tree))):
-        if zero := _OF_NO_ROWS.get(node.get("function_name", "").lower()):
-            filled = parsed_expression(f"coalesce({sql_of(node, expression.key)}, {zero})")
-            node.clear()
-            node.update(filled)
+        if zero := _OF_NO_ROWS.get(function_of(node)):
+            replace_node(node, f"coalesce({sql_of(node, expression.key)}, {zero})")
     return sql_of(tree, expression.key)
-
-
-def shortest_doubles(column: pa.Array) -> pa.Array:
-    """Each float32 as its shortest decimal. Merely widened, 0.2 would be above 0.2."""
-    if value_type(column.type) != pa.float32():
-        return column
-    text = cast(column, with_values(column.type, pa.string()))
-    return cast(text, with_values(column.type, pa.float64()))
 
 
 def whole_decimals(digits: pa.Array, name: str) -> pa.Array:
@@ -168,24 +209,26 @@ def whole_decimals(digits: pa.Array, name: str) -> pa.Array:
 def _query(
     expression: Expression,
     schema: pa.Schema,
-    zones: tuple[tuple[str, str], ...],
-    scales: tuple[tuple[str, int | None], ...],
+    columns: tuple[_Input, ...],
     is_plain: bool,
 ) -> _Query:
     """What an expression means depends on its columns' types."""
-    no_rows = pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
     with session(expression.key, _remedy(_WHEN_TYPES_DIFFER, schema)) as connection:
-        inputs, sql = _relation(connection, no_rows), expression.sql
+        inputs, sql = _relation(connection, _no_rows(schema)), expression.sql
         sql_type = str(inputs.project(f"{sql} AS v").types[0])  # So that an error is in its words.
         if is_plain:
             return _Query(sql, *_stored_as(expression.key, sql_type))
-        rewriter = Rewriter(expression.key, inputs, dict(zones), dict(scales))
-        sql, scale = rewriter.rewritten(sql), rewriter.scale_of(parsed_expression(sql))
-        sql_type = str(inputs.project(f"{sql} AS v").types[0])
+        scales = {name: scale for name, _, scale in columns if scale}
+        sql, scale = with_exact_decimals(expression.key, sql, inputs, scales)
+        rewriter = Rewriter(
+            expression.key, inputs, {name: zone for name, zone, _ in columns if zone}
+        )
+        sql = rewriter.rewritten(sql)
+        sql_type = "DOUBLE" if scale else str(inputs.project(f"{sql} AS v").types[0])
     query = _Query(sql, *_stored_as(expression.key, sql_type), scale=scale)
-    if sql_type != ZONED or not (columns := rewriter.zoned_columns(tree := parsed_expression(sql))):
+    if sql_type != ZONED or not (zoned := rewriter.zoned_columns(tree := parsed_expression(sql))):
         return query
-    distinct = {rewriter.zones[name] for name in columns}
+    distinct = {rewriter.zones[name] for name in zoned}
     zone = distinct.pop() if len(distinct) == 1 else WRITTEN
     kind = pa.timestamp("us", UTC if zone == WRITTEN else zone)
     return query._replace(kind=kind, zone=zone, clock=rewriter.clock(tree))

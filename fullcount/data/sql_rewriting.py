@@ -1,8 +1,7 @@
 """Rewrites an expression where DuckDB's meaning is not ours.
 
 DuckDB ranks NaN above every number, where we take it for null. And it has one time zone for all
-values, where each of our times has the clock of its own column or row. Decimals reach it as
-doubles, in which 0.1 + 0.2 is not 0.3 until it is rounded.
+values, where each of our times has the clock of its own column or row.
 """
 
 import re
@@ -10,9 +9,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import duckdb
-
-from fullcount.data.sql import Node, child_nodes, nodes, parsed_expression, sql_of
+from fullcount.data.sql import (
+    Node,
+    child_nodes,
+    function_of,
+    names_in,
+    nodes,
+    parsed_expression,
+    quoted,
+    replace_node,
+    sql_of,
+    type_of,
+)
 from fullcount.data.times import WRITTEN, offset_in
 
 ZONED = "TIMESTAMP WITH TIME ZONE"
@@ -35,12 +43,6 @@ _WITHIN_A_DAY = re.compile(r"(?i)'(h|hrs?|hours?|m|min\w*|s|\w*sec\w*|[mu]s|epoc
 _CALENDAR_INTERVAL = re.compile(
     r"(?i)\bto_(days|weeks|months|quarters|years|decades)\(|\d *(d|w|mon|y)[^']*' AS \W?INTERVAL"
 )
-_EXACT_TYPE = re.compile(
-    r"U?(?:TINY|SMALL|BIG|HUGE)INT|U?INTEGER|\W?NULL\W?|DECIMAL\(\d+, ?(\d+)\)"
-)
-_KEEPING_SCALE = ("+", "-", "abs", "greatest", "least", "ifnull", "nullif", "if")
-# A double has 15 digits, so rounding to more than these would mend few sums.
-_MOST_DECIMALS = 12
 # A lambda's parameter. Repeating the time itself would multiply the SQL with each interval.
 _BOUND_TIME = '"the time to move"'
 _PLAIN_TIME = re.compile(r"DATE|TIME(STAMP)?(_\w+)?")
@@ -61,15 +63,11 @@ class _Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Rewriter:
-    """For the setting `key`. `inputs` is a relation. `zones` has its times that are not UTC's.
-
-    `scales` has those of its columns that stand for decimals.
-    """
+    """For the setting `key`. `inputs` is a relation. `zones` has its times that are not UTC's."""
 
     key: str
     inputs: Any
     zones: Mapping[str, str]
-    scales: Mapping[str, int | None]
 
     def rewritten(self, sql: str) -> str:
         tree = parsed_expression(sql)
@@ -77,10 +75,6 @@ class Rewriter:
             for place in reversed(list(_places(tree))):
                 self._add_days_by_the_clock(place)
                 self._read_clocks(place)
-        sums = [n for n in nodes(tree) if _function_of(n) in ("+", "-", "*")]
-        for node, scale in reversed([(node, self.scale_of(node)) for node in sums]):
-            if scale:
-                _replace(node, f"round({sql_of(node, self.key)}, {scale})")
         self._make_nan_null(tree)
         return sql_of(tree, self.key)
 
@@ -96,26 +90,6 @@ class Rewriter:
         )
         return list(dict.fromkeys(name for names in sources for name in names))
 
-    def scale_of(self, tree: Node) -> int | None:
-        """The digits after the point of a double that stands for a decimal. None for any other."""
-        has_decimals = any(self.scales.get(name) for name in _column_names(tree))
-        scale = self._exact_scale(tree) if has_decimals else None
-        return scale if scale and scale <= _MOST_DECIMALS else None
-
-    def _exact_scale(self, node: Node) -> int | None:
-        if not any(self.scales.get(name) for name in _column_names(node)):
-            exact = _EXACT_TYPE.fullmatch(self._type_of(node, ()))
-            return int(exact[1] or 0) if exact else None
-        if node["class"] == "COLUMN_REF":
-            return self.scales[node["column_names"][0]]
-        is_choice = node["class"] == "CASE" or node["type"] == "OPERATOR_COALESCE"
-        if not (is_choice or _function_of(node) in ("*", *_KEEPING_SCALE)):
-            return None
-        operands = (child for child in child_nodes(node) if self._type_of(child, ()) != "BOOLEAN")
-        scales: list[Any] = [*map(self._exact_scale, operands)]
-        combined = sum if _function_of(node) == "*" else max
-        return combined(scales) if scales and None not in scales else None
-
     def clock(self, time: Node, sql: str = "") -> str:
         """What the clock showed at a zoned time: that of the column which it is, or comes from.
 
@@ -124,14 +98,14 @@ class Rewriter:
         sql, columns = sql or f"({sql_of(time, self.key)})", self.zoned_columns(time)
         clocks = {}
         for name in columns:
-            zone, offset = self.zones[name], _quoted(offset_column(name))
+            zone, offset = self.zones[name], quoted(offset_column(name))
             if time["class"] == "COLUMN_REF" or _is_offset(zone):
                 clocks[name] = f"make_timestamp(epoch_us({sql}) + {offset})"
             else:  # It may lie beyond a change of the clocks.
                 clocks[name] = f"timezone({_literal(zone)}, {sql})"
         if len({*clocks.values()}) == 1:
             return clocks[columns[0]]
-        cases = " ".join(f"WHEN {_quoted(name)} THEN {clocks[name]}" for name in columns)
+        cases = " ".join(f"WHEN {quoted(name)} THEN {clocks[name]}" for name in columns)
         return f"CASE {sql} {cases} ELSE coalesce({', '.join(clocks.values())}) END"
 
     def _read_clocks(self, place: _Place) -> None:
@@ -145,20 +119,20 @@ class Rewriter:
         ]
         if not zoned:
             return
-        if _function_of(node) in _CALENDAR_FUNCTIONS:
+        if function_of(node) in _CALENDAR_FUNCTIONS:
             constants = (operand for operand in operands if not _reads_columns(operand))
             wants_clock = not any(_OF_THE_INSTANT.search(sql_of(c, self.key)) for c in constants)
         else:
             beside = [node] if node["class"] == "CAST" else filter(_reads_columns, operands)
             wants_clock = any(_PLAIN_TIME.fullmatch(self._type_of(n, place.calls)) for n in beside)
-        if _function_of(node) in ("date_diff", "datediff"):  # It counts the midnights between.
+        if function_of(node) in ("date_diff", "datediff"):  # It counts the midnights between.
             wants_clock |= not _WITHIN_A_DAY.search(sql_of(operands[0], self.key))
         for operand in zoned if wants_clock else ():
-            _replace(operand, self.clock(operand))
+            replace_node(operand, self.clock(operand))
 
     def _add_days_by_the_clock(self, place: _Place) -> None:
         """A month after the evening of 29 February is the evening of 29 March, in any zone."""
-        sign = {"+": "+", "-": "-", "date_add": "+"}.get(_function_of(place.node))
+        sign = {"+": "+", "-": "-", "date_add": "+"}.get(function_of(place.node))
         if not sign or len(operands := child_nodes(place.node)) != 2:
             return
         time, interval = operands if self.zoned_columns(operands[0]) else operands[::-1]
@@ -175,15 +149,15 @@ class Rewriter:
             moved, start = f"timezone({_literal(zone)}, {moved})", _BOUND_TIME
         shifted = f"{_BOUND_TIME} + to_microseconds(epoch_us({moved}) - epoch_us({start}))"
         each = f"lambda {_BOUND_TIME}: {shifted} {sign} {rest}"
-        _replace(place.node, f"list_transform([{sql_of(time, self.key)}], {each})[1]")
+        replace_node(place.node, f"list_transform([{sql_of(time, self.key)}], {each})[1]")
 
     def _make_nan_null(self, tree: Node) -> None:
         caught, floats = list[tuple[Node, bool]](), set[int]()
         for node, parent, calls in _places(tree):
             if node["class"] not in ("FUNCTION", "CAST"):
                 continue
-            if _function_of(parent) in _NAN_TESTS or (
-                id(parent) in floats and _function_of(parent) in _ARITHMETIC
+            if function_of(parent) in _NAN_TESTS or (
+                id(parent) in floats and function_of(parent) in _ARITHMETIC
             ):
                 floats.add(id(node))
             elif (sql_type := self._type_of(node, calls)) in _FLOATS:
@@ -194,24 +168,20 @@ class Rewriter:
         for node, is_list in reversed(caught):
             sql, each = sql_of(node, self.key), "lambda v: nullif(v, 'NaN')"
             if is_list:
-                _replace(node, f"list_transform({sql}, {each})")
+                replace_node(node, f"list_transform({sql}, {each})")
             elif sql.count("'NaN'") < _MOST_NULLIFS:
-                _replace(node, f"nullif({sql}, 'NaN')")
+                replace_node(node, f"nullif({sql}, 'NaN')")
             else:
-                _replace(node, f"list_transform([{sql}], {each})[1]")
+                replace_node(node, f"list_transform([{sql}], {each})[1]")
 
     def _type_of(self, node: Node, calls: tuple[Node, ...]) -> str:
-        """Empty if it cannot be told. If that is the user's fault, the evaluation says so."""
         sql = sql_of(node, self.key)
         for call in reversed(calls):
             items, *others = child_nodes(call)
             head = next(other["lhs"] for other in others if other["class"] == "LAMBDA")
-            parameters = ", ".join(map(_quoted, _column_names(head)))
+            parameters = ", ".join(map(quoted, names_in(head)))
             sql = f"list_transform({sql_of(items, self.key)}, lambda {parameters}: {sql})[1]"
-        try:
-            return str(self.inputs.project(f"{sql} AS v").types[0])
-        except duckdb.Error:
-            return ""
+        return type_of(self.inputs, sql)
 
 
 def _places(tree: Node) -> Iterator[_Place]:
@@ -230,19 +200,11 @@ def _is_lambda(node: Node, call: Node) -> bool:
     """The parser gives JSON's arrow the same class, and DuckDB 1 does not mark which it is."""
     if "syntax_type" in node:
         return node["syntax_type"] == "LAMBDA_KEYWORD"
-    return _function_of(call).endswith(("apply", "transform", "filter", "reduce"))
-
-
-def _function_of(node: Node | None) -> str:
-    return node.get("function_name", "").lower() if node else ""
+    return function_of(call).endswith(("apply", "transform", "filter", "reduce"))
 
 
 def _is_offset(zone: str) -> bool:
     return zone == WRITTEN or offset_in(zone) is not None
-
-
-def _column_names(tree: Node) -> Iterator[str]:
-    return (node["column_names"][0] for node in nodes(tree) if node["class"] == "COLUMN_REF")
 
 
 def _literal(text: str) -> str:
@@ -251,13 +213,3 @@ def _literal(text: str) -> str:
 
 def _reads_columns(tree: Node) -> bool:
     return any(node["class"] == "COLUMN_REF" for node in nodes(tree))
-
-
-def _replace(node: Node, sql: str) -> None:
-    replacement = parsed_expression(sql) | {"alias": node.get("alias", "")}
-    node.clear()
-    node.update(replacement)
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'

@@ -22,6 +22,7 @@ from fullcount.engine.kernels.columns import (
     is_list,
     is_text,
     list_parts,
+    shortest_doubles,
 )
 from fullcount.errors import InputError, quote
 
@@ -151,6 +152,7 @@ class Column:
 
     def _as_in_training(self, fractions: pa.Array) -> pa.Array:
         """One spelling for a number, whether it comes as a decimal or as a float of any width."""
+        fractions = fractions if self.column_format.keeps_float32 else shortest_doubles(fractions)
         numbers = as_floats(fractions) + 0.0  # Which makes -0 be 0.
         with np.errstate(over="ignore"):
             numbers = numbers.astype(np.float32) if self.column_format.keeps_float32 else numbers

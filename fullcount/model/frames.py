@@ -20,7 +20,13 @@ from fullcount.data.names import renames
 from fullcount.data.readers.schemas import flatten
 from fullcount.data.uuids import holds_uuids, uuids_as_text
 from fullcount.engine.kernels.buffers import list_array, offsets_of
-from fullcount.engine.kernels.columns import is_list, make_batch, single_batch
+from fullcount.engine.kernels.columns import (
+    cast,
+    is_list,
+    make_batch,
+    shortest_doubles,
+    single_batch,
+)
 from fullcount.errors import InputError, listing, quote
 
 Columns = Mapping[str, Sequence[Any]]
@@ -207,12 +213,11 @@ def arrow_column(values: Sequence[Any], column_format: ColumnFormat, name: str) 
     for kind in sorted({*kinds, type(None)}, key=str):
         places += (rows := [at for at, value in enumerate(values) if type(value) is kind])
         part = _of_one_type([values[at] for at in rows], column_format, name)
-        part = part.cast(pa.float64()) if part.type == pa.float32() else part
         parts.append(
             part.cast(pa.binary() if bytes in kinds and _is_text(column_format) else part.type)
         )
     if any(part.type == pa.float64() for part in parts):  # As with a fraction among whole numbers.
-        parts = [part.cast(pa.float64(), safe=False) for part in parts]
+        parts = [cast(shortest_doubles(part), pa.float64(), exact=False) for part in parts]
     return pa.concat_arrays(parts).take(np.argsort(places))
 
 

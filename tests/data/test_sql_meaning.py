@@ -5,7 +5,7 @@ import math
 import operator
 import random
 from dataclasses import replace
-from decimal import Decimal
+from decimal import ROUND_DOWN, ROUND_HALF_UP, Decimal
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -302,3 +302,93 @@ def test_a_fraction_is_an_odd_cell_to_sql_that_had_whole_numbers(tmp_path, caplo
     predict(summary["model"], tmp_path / name, tmp_path / "scores.parquet")
     expected = predictor(numbers.mask(numbers == 2.5))
     assert pd.read_parquet(tmp_path / "scores.parquet").equals(expected) and "2.5" in caplog.text
+
+
+def rounded(number, places, how=ROUND_HALF_UP):
+    return number.quantize(Decimal(1).scaleb(-places), how)
+
+
+EXACT = {
+    "round(a, 2)": lambda a, b: rounded(a, 2),
+    "round(a * b, 5) - round(b)": lambda a, b: rounded(a * b, 5) - rounded(b, 0),
+    "round(a, -1)": lambda a, b: rounded(a, -1),
+    "trunc(a, 2) + trunc(100 * b)": lambda a, b: rounded(a, 2, ROUND_DOWN) + int(100 * b),
+    "floor(a * 100) - ceil(b * 1000)": lambda a, b: math.floor(a * 100) - math.ceil(b * 1000),
+    "a % 0.1": lambda a, b: a % Decimal("0.1"),
+    "a % 0.005 = 0": lambda a, b: a % Decimal("0.005") == 0,
+    "mod(a, abs(b) + 0.001)": lambda a, b: a % (abs(b) + Decimal("0.001")),
+    "a::DECIMAL(9, 2)": lambda a, b: rounded(a, 2),
+    "(a * 100)::INT": lambda a, b: rounded(a * 100, 0),
+    "a * b": operator.mul,
+    " + ".join("ab" * 20): lambda a, b: 20 * (a + b),
+    "(a + b) / 4": lambda a, b: (a + b) / 4,
+    "a + b - b IN (a, 7)": lambda a, b: True,
+    "round(CASE WHEN a + 0.1 - 0.1 = a THEN b END, 2)": lambda a, b: rounded(b, 2),
+    "coalesce(nullif(a + b - b, a), 0.0001)": lambda a, b: 0.0001,
+    "list_max([round(a, 2) FOR x IN [1]])": lambda a, b: rounded(a, 2),
+}
+
+
+@pytest.mark.parametrize("scale", [3, 13, 18, 30])
+def test_arithmetic_on_decimals_is_that_of_pythons_decimals(scale):
+    draw = random.Random(scale)
+    a, b = ([Decimal(draw.randint(-20_000, 20_000) * 5) / 1000 for _ in range(300)] for _ in "ab")
+    columns = {"a": pa.array(a, pa.decimal128(38, scale)), "b": pa.array(b, pa.decimal128(9, 3))}
+    batch, as_doubles = map(
+        pa.RecordBatch.from_pydict, (columns, {"a": [*map(float, a)], "b": [*map(float, b)]})
+    )
+    for sql, answer in EXACT.items():
+        derivation = derivation_of(batch, {"out": sql})
+        expected = [float(answer(*pair)) for pair in zip(a, b, strict=True)]
+        for rows in batch, as_doubles:
+            assert derivation.added(rows, ["out"])["out"].to_pylist() == expected, sql
+
+
+def test_decimals_keep_more_digits_than_a_double_has(tmp_path):
+    draw, kind = random.Random(0), pa.decimal128(38, 18)
+    a, b = ([Decimal(draw.randrange(10**22)).scaleb(-18) for _ in range(200)] for _ in "ab")
+    total = [x + y + Decimal(n % 2).scaleb(-18) for n, (x, y) in enumerate(zip(a, b, strict=True))]
+    table = pa.table([pa.array(column, kind) for column in (a, b, total)], ["a", "b", "total"])
+    table = table.append_column("y", pa.array([True, False] * 100))
+    sql = {"derive": {"sum": "a + b", "even": "sum = total"}, "where": "total >= a + b"}
+    summary = run(tmp_path, table, input=sql, features={"even": "number", "*": "ignore"})
+    result = pd.concat(frame(summary, split=split) for split in ("train", "eval"))
+    assert len(result) == 200 and list(result.even) == list(result.y)
+    predictor = Predictor(summary["model"])
+    assert predictor(table)["prediction"].to_pylist() == table["y"].to_pylist()
+    assert [row["prediction"] for row in predictor(table.to_pylist())] == table["y"].to_pylist()
+
+
+def test_a_number_that_no_decimal_of_its_column_holds_stays_a_double():
+    batch = pa.RecordBatch.from_pydict({"a": [Decimal("0.10")]})
+    new = [0.1, 0.104, 1e-9, 1e300, math.inf, math.nan, None]
+    rows = pa.RecordBatch.from_pydict({"a": new})
+    found = derivation_of(batch, {"out": "coalesce(a + 0.2, 7)"}).added(rows, ["out"])["out"]
+    assert found.to_pylist() == [0.3, *(x + 0.2 for x in new[1:5]), 7, 7]
+
+
+@pytest.mark.parametrize("other", [pa.float64(), pa.int64()])
+def test_a_float32_is_as_written_beside_files_of_another_type(tmp_path, other):
+    (tmp_path / "data").mkdir()
+    narrow = pa.table({"r": pa.array([0.1, 0.7] * 40, pa.float32()), "y": [1, 0] * 40})
+    pq.write_table(narrow, tmp_path / "data" / "a")
+    pq.write_table(pa.table({"r": pa.array([2] * 9, other), "y": [0] * 9}), tmp_path / "data" / "b")
+    summary = run(
+        tmp_path,
+        None,
+        input={"derive": {"low": "r = 0.1"}},
+        features={"r": "category", "low": "ignore"},
+    )
+    result = frame(summary)
+    assert set(result.r) == {0.1, 0.7, 2} and list(result.low) == list(result.y)
+    assert Predictor(summary["model"])(narrow)["prediction"].equals(narrow["y"])
+
+
+@pytest.mark.parametrize("feature", [{"low": "number"}, {"r": "category"}])
+@pytest.mark.parametrize("others", [[], [None], [0.3], [1, "0.3"]])
+def test_a_float32_in_a_dict_is_as_written(tmp_path, others, feature):
+    table = pa.table({"r": [0.1, 0.2, 0.3] * 40, "y": [0, 1, 0] * 40})
+    sections = {"input": {"derive": {"low": "r = 0.2"}}, "features": {**feature, "*": "ignore"}}
+    rows = [{"r": value} for value in (np.float32(0.2), np.float32(0.1), *others)]
+    scored = Predictor(run(tmp_path, table, **sections)["model"])(rows)
+    assert [row["prediction"] for row in scored[:2]] == [1, 0]

@@ -1,6 +1,7 @@
 """Rows and labels that are made from a table's events."""
 
 import json
+from decimal import ROUND_HALF_UP, Decimal
 
 import numpy as np
 import pandas as pd
@@ -59,6 +60,29 @@ def test_rows_and_labels_are_those_of_brute_force(tmp_path, outcome, label):
         "outcome_not_over": not_over,
     }
     assert step["rows_in"] == len(expected) + not_over
+
+
+@pytest.mark.parametrize(
+    ("value", "label"),
+    [
+        ("sum(amount)", sum),
+        (
+            "round(sum(amount), 2)",
+            lambda a: Decimal(sum(a)).quantize(Decimal("0.01"), ROUND_HALF_UP),
+        ),
+        ("sum(amount) % 0.01 = 0", lambda a: sum(a) % Decimal("0.01") == 0),
+        ("count(*) FILTER (amount % 0.03 = 0)", lambda a: sum(x % Decimal("0.03") == 0 for x in a)),
+        ("sum(amount) FILTER (rate = 0.1)", sum),
+    ],
+)
+def test_values_of_decimals_and_float32_are_exact(tmp_path, value, label):
+    events = orders(70).assign(rate=np.float32(0.1))
+    events["amount"] = [Decimal(int(n)) * Decimal("0.535") for n in events["amount"]]
+    write(tmp_path, {"orders": events})
+    rows = examples_of(run(tmp_path, config(value=value), "ExampleGen"), "ExampleGen")
+    for who, moment, y in zip(rows["who"], rows["moment"], rows["y"], strict=True):
+        is_later = events["at"].between(moment, moment + pd.Timedelta("10D"), "left")
+        assert y == float(label(list(events["amount"][is_later & (events["who"] == who)])))
 
 
 def test_months_start_on_their_first_day(tmp_path):

@@ -274,7 +274,10 @@ def _write_bucket(
             if value is not None:
                 start, stop = known_at.searchsorted([moment + delay, end + delay])
                 later = {name: events[name][start:stop] for name in value.columns}
-                labels = aggregate(value, later, codes[start:stop], len(firsts))
+                scales = {
+                    n: s for n in later if n not in plan.lists and (s := plan.formats[n].scale)
+                }
+                labels = aggregate(value, later, scales, codes[start:stop], len(firsts))
                 columns[outcome.label] = labels.take(present)
             writer.write(make_batch(columns, len(present)))
             receipt.rows_out += len(present)

@@ -130,6 +130,8 @@ def conform(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     for name, kind in zip(schema.names, schema.types, strict=True):
         try:
             column = present.get(name)
+            if column is not None and value_type(kind) == pa.float64():
+                column = shortest_doubles(column)
             columns[name] = pa.nulls(batch.num_rows, kind) if column is None else cast(column, kind)
         except pa.ArrowException as error:
             raise InputError(
@@ -172,6 +174,14 @@ def cast(column: pa.Array, kind: pa.DataType, exact: bool = True) -> pa.Array:
     if types.is_decimal(kind) and types.is_integer(column.type):
         column = column.cast(pa.decimal128(20, 0))
     return column.cast(kind, safe=exact)
+
+
+def shortest_doubles(column: pa.Array) -> pa.Array:
+    """Each float32 as its shortest decimal. Merely widened, 0.2 would be above 0.2."""
+    if value_type(column.type) != pa.float32():
+        return column
+    text = cast(column, with_values(column.type, pa.string()))
+    return cast(text, with_values(column.type, pa.float64()))
 
 
 def count_true(mask: pa.Array) -> int:
