@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -30,6 +31,7 @@ from fullcount.engine.kernels.columns import (
 from fullcount.errors import InputError, listing, notify, quote
 
 _Kind = TypeVar("_Kind")
+_Leaves = Iterator[tuple[str, pa.Array]]
 
 ITEMS = "\0items"
 _DAY_MILLISECONDS = 86_400_000
@@ -165,10 +167,10 @@ def flatten(
     A row's lists of lists become one list. `joined` receives the names of such columns. With
     `keeps_lists`, a list of structs also gives the column `name + ITEMS`, with a null for each.
     """
-    joined = set() if joined is None else joined
+    flattener = _Flattener(exclude, set() if joined is None else joined, keeps_lists)
     columns: dict[str, pa.Array] = {}
     for parent, column in zip(batch.schema.names, batch.columns, strict=True):
-        for name, leaf in _leaves(parent, column, exclude, joined, keeps_lists, depth=1):
+        for name, leaf in flattener.leaves(parent, column, depth=1):
             if name in columns:
                 raise InputError(f"two columns are named {quote(name)}. Rename one.")
             columns[name] = leaf
@@ -209,57 +211,59 @@ def _durations(parts: Iterable[np.ndarray], valid: np.ndarray) -> pa.Array:
     return pa.array(np.atleast_1d(milliseconds_of(*parts)), mask=~valid).view(pa.duration("ms"))
 
 
-def _leaves(
-    name: str,
-    column: pa.Array,
-    exclude: Collection[str],
-    joined: set[str],
-    keeps_lists: bool,
-    depth: int,
-) -> Iterator[tuple[str, pa.Array]]:
-    kind = column.type
-    if depth > streams.MAX_NESTING:
-        raise InputError(f"in column {quote(name)}, {streams.TOO_DEEP}. Flatten it.")
-    if name in exclude:
-        yield name, pa.nulls(len(column))  # Still named, so that a mistyped exclusion is noticed.
-    elif kind.id in _PLAIN_TYPES:
-        yield name, column
-    elif isinstance(kind, pa.BaseExtensionType):
-        is_json = kind.extension_name == "arrow.json"  # Bytes, as pyarrow 10 reads it.
-        storage = column.storage.cast(pa.binary()) if is_json else column.storage
-        yield from _leaves(name, storage, exclude, joined, keeps_lists, depth)
-    elif types.is_dictionary(kind):
-        yield from _leaves(name, column.dictionary_decode(), exclude, joined, keeps_lists, depth)
-    elif types.is_struct(kind):
-        for field, child in zip(kind, column.flatten(), strict=True):
-            yield from _leaves(
-                f"{name}.{field.name}", child, exclude, joined, keeps_lists, depth + 1
-            )
-    elif types.is_map(kind):
-        offsets = column.offsets.to_numpy() if len(column) else np.zeros(1, np.int64)
-        entries = list_array(offsets, column.values, validity(column))
-        yield from _leaves(name, entries, exclude, joined, keeps_lists, depth)
-    elif is_list(kind) or _family(kind).endswith("list_view"):
-        lengths, values = list_parts(column) if is_list(kind) else _list_view_parts(column)
-        if keeps_lists and (types.is_struct(values.type) or types.is_null(values.type)):
+@dataclass(frozen=True)
+class _Flattener:
+    """Holds the arguments of `flatten`."""
+
+    exclude: Collection[str]
+    joined: set[str]
+    keeps_lists: bool
+
+    def leaves(self, name: str, column: pa.Array, depth: int) -> _Leaves:
+        kind = column.type
+        if depth > streams.MAX_NESTING:
+            raise InputError(f"in column {quote(name)}, {streams.TOO_DEEP}. Flatten it.")
+        if name in self.exclude:  # Still named, so that a mistyped exclusion is noticed.
+            yield name, pa.nulls(len(column))
+        elif kind.id in _PLAIN_TYPES:
+            yield name, column
+        elif isinstance(kind, pa.BaseExtensionType):
+            is_json = kind.extension_name == "arrow.json"  # Bytes, as pyarrow 10 reads it.
+            storage = column.storage.cast(pa.binary()) if is_json else column.storage
+            yield from self.leaves(name, storage, depth)
+        elif types.is_dictionary(kind):
+            yield from self.leaves(name, column.dictionary_decode(), depth)
+        elif types.is_struct(kind):
+            for field, child in zip(kind, column.flatten(), strict=True):
+                yield from self.leaves(f"{name}.{field.name}", child, depth + 1)
+        elif types.is_map(kind):
+            offsets = column.offsets.to_numpy() if len(column) else np.zeros(1, np.int64)
+            entries = list_array(offsets, column.values, validity(column))
+            yield from self.leaves(name, entries, depth)
+        elif is_list(kind) or _family(kind).endswith("list_view"):
+            yield from self._list_leaves(name, column, depth)
+        elif types.is_interval(kind):
+            parts = view(column.buffers()[1], np.int64)[2 * column.offset :][: 2 * len(column)]
+            months, days = parts[::2].copy().view(np.int32).reshape(-1, 2).T
+            yield name, _durations([months, days, parts[1::2] // 10**6], validity(column))
+        elif types.is_decimal(kind) and kind.bit_width < 128:
+            yield name, column.cast(pa.decimal128(kind.precision, kind.scale))
+        else:
+            yield name, cast(column, _USUAL_TYPES.get(_family(kind), kind))
+
+    def _list_leaves(self, name: str, column: pa.Array, depth: int) -> _Leaves:
+        lengths, values = list_parts(column) if is_list(column.type) else _list_view_parts(column)
+        if self.keeps_lists and (types.is_struct(values.type) or types.is_null(values.type)):
             items = list_array(offsets_of(lengths), pa.nulls(len(values)), validity(column))
             yield name + ITEMS, items
             yield from [(name, items)] * (values.type == pa.struct([]))
-        for leaf_name, leaf in _leaves(name, values, exclude, joined, keeps_lists, depth + 1):
+        for leaf_name, leaf in self.leaves(name, values, depth + 1):
             offsets = offsets_of(lengths)
             if is_list(leaf.type):
-                joined.add(leaf_name)
+                self.joined.add(leaf_name)
                 inner_lengths, leaf = list_parts(leaf)
                 offsets = offsets_of(inner_lengths)[offsets]
             yield leaf_name, list_array(offsets, leaf, validity(column))
-    elif types.is_interval(kind):
-        parts = view(column.buffers()[1], np.int64)[2 * column.offset :][: 2 * len(column)]
-        months, days = parts[::2].copy().view(np.int32).reshape(-1, 2).T
-        yield name, _durations([months, days, parts[1::2] // 10**6], validity(column))
-    elif types.is_decimal(kind) and kind.bit_width < 128:
-        yield name, column.cast(pa.decimal128(kind.precision, kind.scale))
-    else:
-        yield name, cast(column, _USUAL_TYPES.get(_family(kind), kind))
 
 
 def _family(kind: pa.DataType) -> str:
