@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from fullcount import InputError, Parallelism, generate_statistics
 from fullcount.data.feature_types import to_tfx_batch
-from fullcount.data.readers import jsonl, streams
+from fullcount.data.readers import json_lines, json_parsing, streams
 
 ROWS = [
     {
@@ -213,9 +213,9 @@ def test_pythons_nan_and_infinity_stay_on_the_fast_path(read, tmp_path, monkeypa
     expected = {"x": [None, -inf, 2.0], "l": [[inf, None, 1.0], None, None]}
     expected["s"] = [row.get("s") for row in rows]
     with monkeypatch.context() as patch:
-        patch.delattr(jsonl, "_parse_each")
+        patch.delattr(json_parsing, "_parse_each")
         assert repr(read(write(tmp_path / "a", "jsonl", rows)).to_pydict()) == repr(expected)
-    stand_in = float(jsonl._STAND_INS[1])
+    stand_in = float(json_lines._STAND_INS[1])
     path = write(tmp_path / "a", "jsonl", [{"x": stand_in}, {"x": inf}])
     assert read(path)["x"].to_pylist() == [stand_in, inf]
     for word in "1NaN", "NaN1", "Infinite":
@@ -303,7 +303,7 @@ def test_arrows_json_parser_agrees_with_pythons(read, tmp_path, rows):
     path = write(tmp_path / "a", "jsonl", rows)
     fast = read(path).to_pydict()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsonl, "_parse_with_arrow", lambda *_: None)
+        patch.setattr(json_parsing, "_parse_with_arrow", lambda *_: None)
         assert fast == read(path).to_pydict()
 
 

@@ -12,11 +12,7 @@ import pyarrow as pa
 from fullcount.data.names import name_key
 from fullcount.data.readers.schemas import ITEMS, coalesced
 from fullcount.engine.kernels.buffers import list_array, validity
-from fullcount.engine.kernels.columns import (
-    make_batch,
-    named_columns,
-    value_type,
-)
+from fullcount.engine.kernels.columns import make_batch, named_columns, value_type
 
 
 def with_absent_fields(
