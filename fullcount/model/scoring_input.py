@@ -5,7 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fullcount.data.column_formats import EITHER_ORDER, THOUSANDS, ColumnFormat, ColumnFormats
+from fullcount.data.column_formats import (
+    DECIMALS,
+    EITHER_ORDER,
+    THOUSANDS,
+    ColumnFormat,
+    ColumnFormats,
+)
 from fullcount.data.examples import open_dataset
 from fullcount.data.readers.dataset import Dataset, Scoring
 from fullcount.engine import Parallelism
@@ -70,7 +76,8 @@ def _with_marks_shown(formats: ColumnFormats, dataset: Dataset) -> ColumnFormats
     # JSON's numbers become text with a point, where other rows of the column hold text.
     mixed = (name for name, column in dataset.formats.items() if column.decimal is None)
     unsure = [name for name in mixed if name in formats and formats[name].decimal == ","]
-    return {**formats, **{name: replace(formats[name], decimal=None) for name in unsure}}
+    marks = {name: "." if formats[name].other_mark == DECIMALS else None for name in unsure}
+    return {**formats, **{name: replace(formats[name], decimal=marks[name]) for name in unsure}}
 
 
 def _overridden(formats: ColumnFormats, options: ReadOptions) -> ColumnFormats:

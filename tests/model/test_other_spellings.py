@@ -69,6 +69,8 @@ def test_three_decimals_in_training_tell_what_the_other_mark_means(tmp_path, mar
     for score in scorers(model, tmp_path, marks[0]):
         assert score("2.125", "7") == ["low", "low"]
         assert score("2,125", "1,500.5") == ["big", "big"]
+    mixed = json_lines([{"x": 2.125}, {"x": "3000"}, {"x": "n/a"}])
+    assert of_file(model, tmp_path / "new.jsonl", mixed)[:2] == ["low", "big"]
 
 
 @pytest.mark.parametrize("marks", [",.", ".,"])
