@@ -334,13 +334,12 @@ def _parse_numbers(text: pa.Array, column_format: ColumnFormat, is_lenient: bool
 
 def _decimal_mark(text: pa.Array, amounts: Amounts, column_format: ColumnFormat) -> str:
     """For numbers such as 1.234. Training or the other values must tell, and must not disagree."""
-    mark, other_mark, own, other = ".", ",", amounts.with_dot, amounts.with_comma
-    if column_format.decimal == ",":
-        mark, other_mark, own, other = other_mark, mark, other, own
-    fits_own, fits_other = own & numbers.TEXT == 0, other & numbers.TEXT == 0
-    if not (is_unclear := fits_own & fits_other & (own != other)).any():
+    mark, other_mark = (",", ".") if column_format.decimal == "," else (".", ",")
+    flags = {".": amounts.with_dot, ",": amounts.with_comma}
+    fits_own, fits_other = (flags[under] & numbers.TEXT == 0 for under in (mark, other_mark))
+    if not (is_unclear := fits_own & fits_other & (flags["."] != flags[","])).any():
         return mark
-    is_grouped, meaning = own & numbers.GROUPED != 0, column_format.other_mark
+    is_grouped, meaning = flags[mark] & numbers.GROUPED != 0, column_format.other_mark
     if mark == "." and any(unit.endswith(POINT_CURRENCIES) for unit in amounts.units):
         meaning = THOUSANDS
     shows_own, shows_other = (fits_own & ~fits_other).any(), (fits_other & ~fits_own).any()
@@ -351,10 +350,10 @@ def _decimal_mark(text: pa.Array, amounts: Amounts, column_format: ColumnFormat)
     elif meaning == THOUSANDS or not is_grouped[is_unclear].any():
         return mark
     elif shows_own and not shows_other:
-        if meaning == UNCLEAR or is_grouped[fits_own & ~fits_other].any():
+        if meaning == UNCLEAR or mark == "." or is_grouped[fits_own & ~fits_other].any():
             return mark
-    elif meaning == DECIMALS and may_switch:
-        return other_mark
+    elif meaning == DECIMALS and may_switch and other_mark == ".":
+        return other_mark  # Programs write points in every country, but not commas.
     example = text[int(is_unclear.argmax())].as_py()
     raise ConversionError(
         f"{quote(example)} could have decimals or thousands. Give it as a number, or set `decimal`."

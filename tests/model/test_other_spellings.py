@@ -65,7 +65,12 @@ def scorers(model, folder, mark):
 def test_three_decimals_in_training_tell_what_the_other_mark_means(tmp_path, marks, pattern):
     model = trained_on_amounts(tmp_path, marks[0], pattern)
     for score in scorers(model, tmp_path, marks[1]):
-        assert score("2.125", "7") == score("2.125", "0.5") == ["low", "low"]
+        assert score("2.125", "0.5") == ["low", "low"]
+        if marks[1] == ".":
+            assert score("2.125", "7") == ["low", "low"]
+        else:
+            with pytest.raises(InputError, match="decimals or thousands"):
+                score("2.125", "7")
     for score in scorers(model, tmp_path, marks[0]):
         assert score("2.125", "7") == ["low", "low"]
         assert score("2,125", "1,500.5") == ["big", "big"]
