@@ -17,7 +17,8 @@ import pytest
 
 from fullcount import InputError, read_examples
 from fullcount.data import examples, old_pyarrow
-from fullcount.data.readers import parquet, streams
+from fullcount.data.cell_tally import Tally
+from fullcount.data.readers import parquet, streams, text_columns
 from fullcount.data.uuids import uuids_as_bytes
 from fullcount.engine import Parallelism
 from fullcount.engine.kernels.hashing import hash_rows
@@ -241,6 +242,23 @@ def test_long_values_that_a_dictionary_hides_come_in_small_batches(
     batches = [batch for unit in dataset.units for batch in dataset.read(unit)]
     assert pa.Table.from_batches(batches).to_pydict() == table.to_pydict()
     assert max(batch.nbytes for batch in batches) < 6 * 2**14
+
+
+def test_long_text_in_the_last_rows_is_decoded_and_typed_in_small_parts(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "CHUNK_BYTES", 2**16)
+    monkeypatch.setattr(parquet, "_STEP_BYTES", 2**13)
+    monkeypatch.setattr(parquet, "_COLUMN_STEP_BYTES", 2**10)
+    monkeypatch.setattr(text_columns, "_TALLIED_BYTES", 2**15)
+    tallied, tally = [], Tally.of
+    monkeypatch.setattr(Tally, "of", lambda text, nulls: tallied.append(text) or tally(text, nulls))
+    texts = [None] * 19_000 + [f"word {i:04} " * 200 for i in range(1000)]
+    pq.write_table(table := pa.table({"text": texts}), tmp_path / "a.parquet")
+    dataset = examples.open_dataset(tmp_path / "a.parquet", ReadOptions(), Parallelism(), tmp_path)
+    batches = [batch for unit in dataset.units for batch in dataset.read(unit)]
+    assert pa.Table.from_batches(batches).to_pydict() == table.to_pydict()
+    assert max(batch.nbytes for batch in batches) < 2**19
+    assert sum(map(len, tallied)) == len(texts)
+    assert max(len("".join(text.drop_null().to_pylist())) for text in tallied) <= 2**15 + 2000
 
 
 def test_row_groups_hold_equal_bytes_when_a_few_rows_are_long(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from itertools import accumulate, islice, zip_longest
+from itertools import islice, zip_longest
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -54,6 +54,9 @@ _NEWER_TYPES = re.compile(r"_view\b|halffloat|decimal(32|64)")
 _CHANGED_BY_DUCKDB = re.compile(r"time32|timestamp\[ms|decimal256")
 # A dictionary hides how long its values are, so such rows are decoded this many at a time.
 _STEP_ROWS = 2**13
+# Long values may all lie in a few rows, so an average step is small: a thirty-second of a batch,
+# or as much for each column as hides the column's fixed cost.
+_STEP_BYTES, _COLUMN_STEP_BYTES = 2**20, 2**17
 _LAST_NANOSECOND_MS = 2**63 // 10**6 - 1
 _LIST_LEVELS = re.compile(
     r"\.(list|bag)\.(element|item|array|array_element)\b|\.(array|key_value)\b"
@@ -164,24 +167,6 @@ def _pandas_indexes(stored: bytes | None) -> list[str]:
     return []
 
 
-def _decode_groups(
-    footer: _Footer, groups: range, names: Sequence[str], batch_rows: int, int96_unit: str
-) -> Iterator[pa.RecordBatch]:
-    with ExitStack() as stack:
-        decoder = _Decoder(footer, int96_unit, stack)
-        for group in groups:
-            left = rows = footer.rows[group]
-            if not (names and rows):
-                yield make_batch({}, rows)
-                continue
-            for batch in decoder.batches(group, names, -(-rows // -(-rows // batch_rows))):
-                left -= batch.num_rows
-                yield batch
-                del batch  # Or it would stay in memory while the next is decoded.
-            if left:
-                raise OSError(f"row group {group} is {left:,} rows short")
-
-
 class _Decoder:
     """Decodes the row groups of one open file."""
 
@@ -202,7 +187,20 @@ class _Decoder:
     def _duckdb(self) -> parquet_duckdb.DuckFile:
         return self._stack.enter_context(parquet_duckdb.opened(self._footer.path))
 
-    def batches(self, group: int, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
+    def batches(self, group: int, names: Sequence[str], most: int) -> Iterator[pa.RecordBatch]:
+        """The group's rows in even batches of at most `most`."""
+        left = rows = self._footer.rows[group]
+        if not (names and rows):
+            yield make_batch({}, rows)
+            return
+        for batch in self._decoded(group, names, -(-rows // -(-rows // most))):
+            left -= batch.num_rows
+            yield batch
+            del batch  # Or it would stay in memory while the next is decoded.
+        if left:
+            raise OSError(f"row group {group} is {left:,} rows short")
+
+    def _decoded(self, group: int, names: Sequence[str], size: int) -> Iterator[pa.RecordBatch]:
         footer, done = self._footer, 0
         start = sum(footer.rows[:group])
         rows = range(start, start + footer.rows[group])
@@ -288,28 +286,37 @@ class _ParquetReader:
     has_uneven_rows: bool = False
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
-        footer, groups = self.footer, range(unit.start, unit.end)
         columns = columns and [self.stored_as.get(name, name) for name in columns]
-        names = _stored_names(footer.schema, columns, self.exclude)
-        with _as_input_error(unit.source, f"row groups {unit.start}-{unit.end - 1}"):
-            step = min(self.batch_rows, _STEP_ROWS) if self.has_uneven_rows else self.batch_rows
-            decoded = _decode_groups(footer, groups, names, step, self.int96_unit)
-            batches = map(self._as_in_table, decoded)
-            yield from self._gathered(batches, groups) if step < self.batch_rows else batches
+        names = _stored_names(self.footer.schema, columns, self.exclude)
+        place = f"row groups {unit.start}-{unit.end - 1}"
+        with _as_input_error(unit.source, place), ExitStack() as stack:
+            decoder = _Decoder(self.footer, self.int96_unit, stack)
+            for group in range(unit.start, unit.end):
+                step = self._step_rows(group)
+                batches = map(self._as_in_table, decoder.batches(group, names, step))
+                yield from self._gathered(batches, step) if step < self.batch_rows else batches
 
-    def _gathered(self, steps: Iterator[pa.RecordBatch], groups: range) -> Iterator[pa.RecordBatch]:
-        """Joins steps into batches of the usual size, within each row group."""
-        group_ends = set(accumulate(self.footer.rows[group] for group in groups))
-        held, rows, size, done = list[pa.RecordBatch](), 0, 0, 0
+    def _step_rows(self, group: int) -> int:
+        """How many of a row group's rows to decode at once."""
+        if not self.has_uneven_rows:
+            return self.batch_rows
+        size = max(_STEP_BYTES, _COLUMN_STEP_BYTES * len(self.footer.schema))
+        rows = size * self.footer.rows[group] // max(1, self.footer.sizes[group])
+        return max(1, min(rows, _STEP_ROWS, self.batch_rows))
+
+    def _gathered(self, steps: Iterator[pa.RecordBatch], most: int) -> Iterator[pa.RecordBatch]:
+        """Joins steps of at most `most` rows into batches of the usual size."""
+        held, rows, size = list[pa.RecordBatch](), 0, 0
         for step in steps:
             held.append(step)
-            rows, done = rows + len(step), done + len(step)
-            size += step.get_total_buffer_size()
-            is_full = rows + _STEP_ROWS > self.batch_rows or size >= _batch_bytes(self.footer)
-            if is_full or done in group_ends:
+            rows, size = rows + len(step), size + step.get_total_buffer_size()
+            if rows + most > self.batch_rows or size >= _batch_bytes(self.footer):
                 batch, held, rows, size = concatenate(held), [], 0, 0
                 yield batch
                 del batch
+        if held:
+            batch, held = concatenate(held), []
+            yield batch
 
     def _as_in_table(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         batch = self.footer.flattened(batch, self.exclude)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, islice, pairwise
 
 import pyarrow as pa
 
@@ -19,11 +19,14 @@ from fullcount.data.readers.partition_types import are_versions
 from fullcount.data.shapes import with_plain_digits
 from fullcount.data.type_inference import Hints, Inferred, infer
 from fullcount.engine import Ledger, OddCells, Receipt, map_in_order
+from fullcount.engine.kernels.buffers import binary_parts
 from fullcount.engine.kernels.columns import is_text, named_columns
 from fullcount.engine.kernels.numbers import DEFAULT_NULLS, PROGRAM_NULLS
 from fullcount.errors import InputError, listing, naming, notify, quote
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 1000, 32
+# A tally takes about eight times the memory of its text.
+_TALLIED_BYTES = 4 * 2**20
 
 _Tallies = Mapping[str, Tally]
 
@@ -80,11 +83,21 @@ def _tally_units(
     nulls: Collection[str],
 ) -> Receipt:
     def tallied(batch: pa.RecordBatch) -> _Tallies:
-        return {name: Tally.of(text, nulls) for name, text in named_columns(batch).items()}
+        return {
+            name: _joined(Tally.of(part, nulls) for part in _slices(text))
+            for name, text in named_columns(batch).items()
+        }
 
     parts = list(map_in_order(tallied, group.batches(partial(dataset.read, columns=names))))
     tallies = {name: _joined(part[name] for part in parts) for name in names}
     return Receipt(group.key, rows := tallies[names[0]].rows, rows, value=tallies)
+
+
+def _slices(text: pa.Array) -> list[pa.Array]:
+    """Of about _TALLIED_BYTES each. Long values may all lie in a few of the rows."""
+    offsets, _ = binary_parts(text)
+    cuts = offsets.searchsorted(range(offsets[0] + _TALLIED_BYTES, offsets[-1], _TALLIED_BYTES))
+    return [text[first:end] for first, end in pairwise(sorted({0, *cuts.tolist(), len(text)}))]
 
 
 def _joined(parts: Iterable[Tally]) -> Tally:
