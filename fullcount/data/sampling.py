@@ -89,7 +89,9 @@ class _Sampler:
         for batch in group.batches(lambda unit: self.chain.read(unit, self.names)):
             draws = draws_for(self.places[group.key] + rows + np.arange(len(batch)), 0)
             rows += len(batch)
-            drawn = _lowest([(batch, draws)], quota)
+            # Taking rows of lists costs several times their size, so take few more than can stay.
+            fitting = share * _SAMPLE_BYTES * len(batch) / max(1, batch.nbytes)
+            drawn = _lowest([(batch, draws)], min(quota, 1 + int(2 * fitting)))
             kept = [_lowest([*kept, drawn], quota) if kept else drawn]
             if (size := kept[0][0].nbytes) > share * _SAMPLE_BYTES:
                 quota = max(1, int(len(kept[0][1]) * share * _SAMPLE_BYTES / size))

@@ -4,11 +4,13 @@ import json
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.metrics import roc_auc_score
 
 from fullcount.features.identifiers import may_be_codes
-from fullcount.model.training import automatic, job
+from fullcount.model.training import automatic, feature_selection, job
+from fullcount.pipeline.steps import later_rows
 from tests.features.support import MATERIALIZED, features, frame, run
 
 FREE = {"trees": None}
@@ -202,3 +204,21 @@ def test_a_function_that_filters_rows_keeps_their_times(tmp_path, monkeypatch):
     transform, trainer = {"module_file": "m.py"}, {"early_stopping": 2}
     run(tmp_path, table, features=None, transform=transform, trainer=trainer, **sections)
     assert sorted(seen[0]) == [n for n in range(600, 800) if n % 3]
+
+
+def test_a_long_list_is_tested_on_later_rows_with_fewer_bins_and_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(feature_selection, "_BINS_OF_ALL_FEATURES", 2**10)
+    monkeypatch.setattr(later_rows, "room_beside_libraries", lambda _: 2 * 10**6)
+    calls, failing = [], later_rows.failing_features
+
+    def noting(rows, candidates, threads, *others):
+        calls.append((rows.bins * rows.feature_set.width, threads))
+        return failing(rows, candidates, threads, *others)
+
+    monkeypatch.setattr(later_rows, "failing_features", noting)
+    vectors = np.random.default_rng(0).normal(size=(2400, 40))
+    table = pa.table({"at": orders()["at"], "e": vectors.tolist(), "y": vectors[:, -1] > 0})
+    sections = {"examples": {"split_by_time": "at"}, "parallelism": {"workers": 2}}
+    assert run(tmp_path, table, **sections)["metrics"]["auc"] > 0.95
+    ((bins, threads),) = calls
+    assert bins <= 2**10 and threads == 1

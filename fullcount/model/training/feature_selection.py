@@ -13,10 +13,17 @@ from typing import NamedTuple
 import numpy as np
 import xgboost
 
+from fullcount.engine import parallelism as machine
 from fullcount.model.inputs import Feature, FeatureSet
 
 FEWEST_ROWS = 200
-_PARAMS = {"max_depth": 5, "eta": 0.25, "max_bin": 128, "lambda": 10, "nthread": 1}
+_PARAMS = {"max_depth": 5, "eta": 0.25, "lambda": 10, "nthread": 1}
+# Each node has a histogram of all features, so beyond 1,024 of them each gets fewer bins.
+_BINS, _BINS_OF_ALL_FEATURES = (16, 128), 2**17
+# What a model takes for each cell of the sample and for each bin. Measured on 3,072 features.
+_CELL_BYTES, _BIN_BYTES = 24, 750
+# The allocator keeps what earlier models freed, which matters from this size.
+_LARGE_MODEL_BYTES = 2**27
 _ROUNDS, _MOMENTS, _MOST_TARGETS = 30, 3, 3
 # The shares of the rows before the first and the last moment, unless the latest start beyond them.
 _MOMENT_SHARES = (0.6, 0.8)
@@ -48,6 +55,16 @@ class Timeline:
     times: np.ndarray
     latest: int
     gap: int
+
+    @property
+    def bins(self) -> int:
+        """Of each feature."""
+        return int(np.clip(_BINS_OF_ALL_FEATURES // self.feature_set.width, *_BINS))
+
+    @property
+    def model_bytes(self) -> int:
+        """The memory that each thread of `failing_features` takes."""
+        return _CELL_BYTES * self.features.size + _BIN_BYTES * self.bins * self.feature_set.width
 
     def matrix(self, names: Sequence[str]) -> np.ndarray:
         """These features' columns, in this order."""
@@ -165,6 +182,8 @@ def _windows_at(rows: Timeline, places: np.ndarray) -> list[tuple[slice, slice]]
 def _gains(
     rows: Timeline, features: Sequence[Feature], matrix: np.ndarray, window: tuple[slice, slice]
 ) -> _Gains:
+    if rows.model_bytes > _LARGE_MODEL_BYTES:
+        machine.resident_memory()
     (early, later), types = window, FeatureSet(features).xgboost_types
     train, judged = (
         xgboost.DMatrix(matrix[at], feature_types=types, enable_categorical=True, nthread=1)
@@ -180,7 +199,8 @@ def _gains(
             target.std() or 1
         )
         train.set_label(target[early])
-        params = _PARAMS | {"base_score": 0, "min_child_weight": max(3, train.num_row() // 1000)}
+        params = _PARAMS | {"base_score": 0, "max_bin": rows.bins}
+        params["min_child_weight"] = max(3, train.num_row() // 1000)
         booster = xgboost.train(params, train, _ROUNDS)
         terms = booster.predict(judged, pred_contribs=True, approx_contribs=True)
         errors = (target[later] - terms.sum(axis=1))[:, None]

@@ -9,6 +9,7 @@ import pyarrow as pa
 from fullcount.data.readers.dataset import Chain
 from fullcount.data.sampling import sample_rows
 from fullcount.engine import Parallelism
+from fullcount.engine import parallelism as machine
 from fullcount.engine.kernels.columns import as_floats, take
 from fullcount.features.encoder import Encoder
 from fullcount.features.encodings import MICROSECONDS_A_DAY, Time
@@ -16,6 +17,7 @@ from fullcount.features.target_encodings import LabelCoding
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.options import MOST_BINS
 from fullcount.model.training.feature_selection import FEWEST_ROWS, Timeline, failing_features
+from fullcount.model.training.memory import room_beside_libraries
 
 _MOST_CELLS, _ENOUGH_ROWS = 2_000_000, 5000
 # A calendar part that has not come round again says only what `elapsed` does, until it wraps.
@@ -61,9 +63,11 @@ def failing_outputs(
     latest = int(times.searchsorted(start))
     timeline = Timeline(feature_set, features, *labels, times, latest, start - end)
     elapsed = [f"{e.name}_elapsed" for e in plan.encodings if isinstance(e, Time)]
-    return acyclic | failing_features(
-        timeline, {*candidates} - acyclic, parallelism.worker_count, history, elapsed
-    )
+    del rows
+    room = room_beside_libraries(parallelism.memory_bytes)
+    threads = max(1, min(parallelism.worker_count, room // timeline.model_bytes))
+    machine.resident_memory(room)  # Arrow returns what sampling freed only from this thread.
+    return acyclic | failing_features(timeline, {*candidates} - acyclic, threads, history, elapsed)
 
 
 def _categories(indices: tuple[int, int] | None) -> int | None:
