@@ -23,6 +23,8 @@ Key = TypeVar("Key", bound=Hashable)
 
 # Scores in a run: few runs merge faster, and short ones sort faster.
 _RUN_CELLS = 2**19
+# With many classes, each run's fixed cost and place in memory would outweigh its rows.
+_LEAST_RUN_ROWS = 2**12
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Accumulator:
     def __init__(self, spec: MetricSpec, path: Path, file: BinaryIO) -> None:
         self._spec, self._path, self._file = spec, path, file
         self._sums, self._pending = spec.zeros(), list[Sequence[np.ndarray]]()
-        self._run_rows = _RUN_CELLS // max(1, len(spec.ranked))
+        self._run_rows = max(_LEAST_RUN_ROWS, _RUN_CELLS // max(1, len(spec.ranked)))
         self.result = UnitResult(path.with_name(f"{path.name}.sums"))
 
     def add(

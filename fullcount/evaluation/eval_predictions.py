@@ -119,7 +119,8 @@ def _scored_by_workers(
     scores = _Scores(replace(model, trees=Trees(model.trees.document)))
     folder = job.work_dir / "scores"
     check_disk(job.work_dir, sample.all_rows * row_bytes(scores.width), "the eval rows' scores")
-    units = [replace(file.examples, kept_shares=(1.0, 1.0)) for file in sample.files]
+    most = CHUNK_BYTES // row_bytes(scores.width)
+    units = [replace(f.examples, kept_shares=(1.0, 1.0), most_rows=most) for f in sample.files]
     write = partial(copy_unit, inputs=scores, options=job.options, folder=folder)
     label, needs = "Scoring eval rows", units[0].needs
     receipts = run_units(write, units, parallelism, folder, label=label, needs=needs)

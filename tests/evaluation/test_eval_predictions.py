@@ -44,6 +44,7 @@ def test_eval_is_scored_once_and_has_one_value_for_each_metric(
     tmp_path, monkeypatch, scored_rows, classes, method, format
 ):
     monkeypatch.setattr(accumulator, "_RUN_CELLS", 300)
+    monkeypatch.setattr(accumulator, "_LEAST_RUN_ROWS", 1)
     monkeypatch.setattr(examples, "_ROW_GROUP_BYTES", 5000)
     monkeypatch.setattr(planning, "MIN_UNIT_BYTES", 5000)
     monkeypatch.setattr("fullcount.evaluation.eval_predictions.CHUNK_BYTES", 10_000)

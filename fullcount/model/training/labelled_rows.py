@@ -32,6 +32,7 @@ class TrainingUnit(Unit):
         holdout_share: The share of its rows to hold out, drawn at random.
         groups, sides: In place of that, a file with each row's group, and each group's side.
         kept_shares: The shares to copy: of the rows that are not held out, and of those that are.
+        most_rows: In a batch, if each row becomes more than its features.
     """
 
     dataset: Any = None
@@ -43,6 +44,7 @@ class TrainingUnit(Unit):
     groups: Path | None = None
     sides: bytes = bytes([TRAIN, HOLDOUT])
     kept_shares: tuple[float, float] = (1.0, 1.0)
+    most_rows: int | None = None
 
     @property
     def needs(self) -> Needs:
@@ -114,10 +116,12 @@ def labelled_rows(
 
 
 def _batches(unit: TrainingUnit, names: Sequence[str]) -> Iterator[pa.RecordBatch]:
-    if not (encoder := unit.encoder):
-        return unit.dataset.read(unit.inner, names)
-    batches = unit.dataset.read(unit.inner, encoder.columns_for(names))
-    return slices_of(batches, encoder.plan.batch_rows)
+    if encoder := unit.encoder:
+        batches = unit.dataset.read(unit.inner, encoder.columns_for(names))
+        batches = slices_of(batches, encoder.plan.batch_rows)
+    else:
+        batches = unit.dataset.read(unit.inner, names)
+    return slices_of(batches, unit.most_rows) if unit.most_rows else batches
 
 
 def _sides(unit: TrainingUnit, row_numbers: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:

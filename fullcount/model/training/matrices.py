@@ -33,6 +33,8 @@ _SAMPLE_ROWS = (20_000, 250_000)
 ENOUGH_ROWS = 60_000
 # Enough for a learning curve that is only looked at.
 _CURVE_ROWS, _CURVE_CELLS = 20_000, 4_000_000
+# Rows times outputs. It leaves 5,000 rows to tell when to stop with 1,000 classes.
+_WATCHED_MARGINS = 5_000_000
 
 _DEFAULT_DEPTH = 6
 _BELOW_A_CAP = 1e-3
@@ -141,7 +143,7 @@ def sample_rows(width: int) -> int:
 
 def watched_rows(width: int, outputs: int, stops_early: bool) -> int:
     """How many rows are few enough to score after every round."""
-    most = sample_rows(max(width, outputs))
+    most = min(sample_rows(width), _WATCHED_MARGINS // outputs)
     return most if stops_early else max(1, min(most, _CURVE_ROWS, _CURVE_CELLS // width))
 
 
