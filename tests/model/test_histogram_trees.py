@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 
 from fullcount import InputError, Parallelism
 from fullcount.errors import FullDisk
+from fullcount.evaluation.eval_predictions import _Scores
 from fullcount.model.histogram_trees import histograms, pages, passes
 from fullcount.model.histogram_trees.bins import Bins
+from fullcount.model.histogram_trees.growth import TreeGrower
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.training import boosting, growth, loading, matrices, memory
 from tests.model.test_trees import model_bytes, predictions, schema_of
@@ -306,6 +308,51 @@ def test_the_default_has_the_same_bytes_in_memory_and_on_disk(stream, monkeypatc
         results.setdefault(model_bytes(job), []).append(report["method"])
     assert list(results.values()) == [["memory", "streaming", "streaming"]]
     assert stream(table[:999], method="auto")[2]["learner"] == "xgboost"
+
+
+def test_pages_make_way_for_the_growing_model(stream, monkeypatch):
+    monkeypatch.setattr(loading, "_FEWEST_ROWS", 1000)
+    monkeypatch.setattr(pages, "_PAGE_ROWS", (8, 500))
+    monkeypatch.setattr(growth, "room_beside_libraries", lambda _: 10**9)
+    table, options = rows_for("multi:softprob"), {"trees": 6, "params": {"max_depth": 2}}
+    on_disk, run, kept = stream(table, **options)[0], passes.PageWorker.run, []
+    room = 4000 * (12 + 4 * 8 + len(FEATURES))
+
+    def counting(page_worker, *arguments):
+        page_worker._room = room
+        sums = run(page_worker, *arguments)
+        kept.append(len(page_worker._kept))
+        return sums
+
+    monkeypatch.setattr(passes.PageWorker, "run", counting)
+    monkeypatch.setattr(passes, "_NODE_BYTES", room // 100)
+    assert model_bytes(stream(table, method="auto", **options)[0]) == model_bytes(on_disk)
+    assert kept == sorted(kept, reverse=True) and len(set(kept)) > 3 and not kept[-1]
+
+
+def test_a_model_that_cannot_fit_is_refused_after_its_first_round(stream, monkeypatch):
+    table, budget = rows_for("multi:softprob"), Parallelism(memory="1GB")
+    monkeypatch.setattr(memory, "_TREE_BYTES", 10**7)
+    assert stream(table, parallelism=budget, trees=12)[2]["trees"] == 12
+    rounds, grow = [], TreeGrower.grow
+    monkeypatch.setattr(TreeGrower, "grow", lambda *given: rounds.append(1) or grow(*given))
+    with pytest.raises(InputError, match=r"4 classes.* 14 of up to 100 rounds.*memory` to 5GB"):
+        stream(table, parallelism=budget, trees=100)
+    assert len(rounds) == 1
+    stopping = {"trees": 100, "early_stopping": 1, "params": {"eta": 1}}
+    assert stream(table, parallelism=budget, **stopping)[2]["trees"] < 12
+
+
+def test_fewer_rows_of_many_classes_are_watched_and_scored_at_once(stream, monkeypatch):
+    monkeypatch.setattr(matrices, "_WATCHED_MARGINS", 4000)
+    monkeypatch.setattr(matrices, "_SAMPLE_ROWS", (1000, 1000))
+    monkeypatch.setattr("fullcount.evaluation.eval_predictions.CHUNK_BYTES", 4 * 8000)
+    assert matrices.watched_rows(len(FEATURES), 40, stops_early=True) == 100
+    sizes, matrix = [], _Scores.matrix
+    monkeypatch.setattr(_Scores, "matrix", lambda s, b: sizes.append(len(b)) or matrix(s, b))
+    table = rows_for("multi:softprob").assign(label=[f"c{row % 40}" for row in range(4000)])
+    stream(table, table, trees=1, params={"max_depth": 1})
+    assert sum(sizes) == 4000 and max(sizes) * 40 <= 8000
 
 
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.9])

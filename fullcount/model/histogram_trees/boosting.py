@@ -15,6 +15,7 @@ import numpy as np
 import xgboost
 
 from fullcount.engine import Parallelism
+from fullcount.engine import parallelism as machine
 from fullcount.engine.kernels.buffers import view
 from fullcount.engine.progress import progress_bar
 from fullcount.errors import InputError, LedgerError, notify, quote
@@ -37,6 +38,7 @@ from fullcount.model.histogram_trees.splits import Rules
 from fullcount.model.options import MOST_BINS, OBJECTIVES
 from fullcount.model.training.boosting import Checkpoint, Forest, Progress
 from fullcount.model.training.matrices import directions_of, tree_config
+from fullcount.model.training.memory import require_room_for_trees
 from fullcount.model.training.row_copy import RowCopy, Rows
 
 _RULES = (
@@ -48,13 +50,18 @@ _RULES = (
 _FOR_METRICS = ("objective", "eval_metric", "num_class", "quantile_alpha", "tweedie_variance_power")
 # For each code of a slot: two wide sums, or a thread's narrow and wide ones.
 _HISTOGRAM_BYTES, _THREAD_BYTES = 16, 24
+# For each output of a watched row: its margin and node, and XGBoost's copies of the margin.
+_WATCHED_BYTES = 28
 
 
 class _GrownRound(NamedTuple):
-    """`has_gaps` says which features had a missing value, as far as this round saw."""
+    """`has_gaps` says which features had a missing value, as far as this round saw.
+
+    The `stored` trees are pickled, since a tree's many small arrays would take twice the memory.
+    """
 
     routes: Routes
-    stored: Sequence[dict[str, Any]]
+    stored: bytes
     has_gaps: np.ndarray
 
 
@@ -65,6 +72,7 @@ class Booster:
     Attributes:
         room: The bytes that histograms and pages may take in memory.
         method: As in TreeOptions. With "auto", pages stay in memory as far as they fit.
+        watched: The rows of the learning curve.
     """
 
     builder: PageBuilder
@@ -73,6 +81,7 @@ class Booster:
     parallelism: Parallelism
     room: int
     method: str
+    watched: Rows | None
 
     def __post_init__(self) -> None:
         self._check_labels()
@@ -94,9 +103,11 @@ class Booster:
         slot_bytes = codes * (threads * _THREAD_BYTES + depth * _HISTOGRAM_BYTES)
         level = outputs << max(0, depth - 2)
         level_bytes = level * codes * (threads * _THREAD_BYTES + 2 * _HISTOGRAM_BYTES)
-        fits = level_bytes <= self.room // 2
-        self._most_slots = level if fits else max(1, self.room // 2 // slot_bytes)
-        left = self.room - (level_bytes if fits else self.room // 2)
+        watched_bytes = _WATCHED_BYTES * outputs * len(self.watched.labels) if self.watched else 0
+        room = max(self.room - watched_bytes, self.room // 2)
+        fits = level_bytes <= room // 2
+        self._most_slots = level if fits else max(1, room // 2 // slot_bytes)
+        left = room - (level_bytes if fits else room // 2)
         self._page_room = {"auto": left, "memory": math.inf}.get(self.method, 0)
 
     @property
@@ -116,14 +127,20 @@ class Booster:
         return np.any([grown.has_gaps for grown in self._grown], axis=0)
 
     def boost(
-        self,
-        rounds: int,
-        patience: int | None,
-        watched: Rows | None,
-        checkpoint: Checkpoint,
-        folder: Path,
+        self, rounds: int, patience: int | None, checkpoint: Checkpoint, folder: Path
     ) -> Progress:
-        progress = Progress(None, patience)
+        progress = self._grow(rounds, patience, checkpoint, folder)
+        machine.resident_memory(self.room)  # Returns the pages and histograms to the system.
+        forest = Forest(self._start)
+        for grown in self._grown:
+            forest.add_round(pickle.loads(grown.stored))
+        progress.booster = forest.booster(self.params)
+        return progress
+
+    def _grow(
+        self, rounds: int, patience: int | None, checkpoint: Checkpoint, folder: Path
+    ) -> Progress:
+        progress, watched = Progress(None, patience), self.watched
         watch = watched and _Watch(watched, self.builder, self._start_margins, self.params)
 
         def keep(grown: _GrownRound) -> None:
@@ -148,12 +165,16 @@ class Booster:
                     while progress.rounds < rounds and not progress.has_stalled:
                         keep(grow(first, [grown.routes for grown in self._grown]))
                         checkpoint.write_if_due(lambda: pickle.dumps(self._grown))
+                        self._require_room(progress, rounds)
                         estimate.count_round()
-        forest = Forest(self._start)
-        for grown in self._grown:
-            forest.add_round(grown.stored)
-        progress.booster = forest.booster(self.params)
         return progress
+
+    def _require_room(self, progress: Progress, rounds: int) -> None:
+        """A model that stops early is taken to improve for at least as long as its patience."""
+        patience, nodes = progress.patience, [len(grown.routes.lefts) for grown in self._grown]
+        least = min(rounds, max(progress.kept_rounds, patience) + patience) if patience else rounds
+        outputs, budget = self.train.target.outputs, self.parallelism.memory_bytes
+        require_room_for_trees(nodes, outputs, least, rounds, budget)
 
     def _check_labels(self) -> None:
         needs = {losses.POISSON: "counts", losses.TWEEDIE: "amounts that are not negative"}
@@ -196,7 +217,8 @@ class _RoundGrower:
             )
         scales = histograms.scales_for(exponents, self._rows * len(grower.bins.counts))
         trees = grower.grow(base_rounds + len(history), scales, run_pass)
-        return _GrownRound(trees.routes(), [*trees.stored()], grower.bins.has_gaps(grower.has_code))
+        stored = pickle.dumps([*trees.stored()])
+        return _GrownRound(trees.routes(), stored, grower.bins.has_gaps(grower.has_code))
 
     def _run_pass(
         self, history: Sequence[Routes], routes: Routes | None, has_grown: bool, task: Task

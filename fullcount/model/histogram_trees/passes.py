@@ -29,6 +29,8 @@ from fullcount.storage.files import check_disk
 
 # Keeps the rows of a scratch array from sharing the same sets of the processor's cache.
 _PADDING = 80
+# A finished node takes about 100 bytes, and as much again while a checkpoint is written.
+_NODE_BYTES = 200
 
 
 class Routes(NamedTuple):
@@ -197,9 +199,9 @@ class _Adder:
 
 
 class PageWorker:
-    """Passes over the pages in one folder, and keeps up to `room` bytes of them in memory.
+    """Passes over the pages in one folder, and keeps some of them in memory.
 
-    `history` has the finished rounds.
+    `history` has the finished rounds. As it grows, it takes the pages' place in `room`.
     """
 
     def __init__(self, setup: Setup, folder: Path, threads: int, room: float = 0) -> None:
@@ -207,7 +209,7 @@ class PageWorker:
         self.pool = ThreadPoolExecutor(threads, "fullcount")
         self._setup, self._folder, self._format = setup, folder, setup.builder.format
         self._adders = [_Adder(setup) for _ in range(threads)]
-        self._kept_rows = room / self._format.row_bytes
+        self._room, self._kept_rows = room, 0.0
         self._kept: dict[Page, tuple[Content, State]] = {}
         # The pass that each page last saw, and the rounds before that one.
         self._seen: dict[Page, tuple[int, int]] = {}
@@ -223,7 +225,10 @@ class PageWorker:
         queue, task = deque(enumerate(pages)), request.task
         adders = self._adders[: max(1, len(pages))]
         shape: tuple[int, ...] = self._format.outputs, 2, histograms.EXPONENTS
-        if task is not None:
+        if task is None:  # A round starts.
+            nodes = sum(len(routes.lefts) for routes in self.history)
+            self._kept_rows = (self._room - _NODE_BYTES * nodes) / self._format.row_bytes
+        else:
             shape = task.slots.size * isinstance(task, ResidualTask), MOST_BINS
         sums, rows = np.zeros((len(adders), *shape), np.int64), [0] * len(adders)
         last = Descent(self.history[request.rounds - 1]) if request.rounds and not task else None
@@ -258,14 +263,15 @@ class PageWorker:
         self, page: Page, request: Pass, last: Descent | None, growing: Descent | None
     ) -> tuple[Content, State]:
         is_kept = page.first_row + page.rows <= self._kept_rows
-        content, state = self._kept.get(page) or (
+        was_kept = (held := self._kept.pop(page, None)) is not None
+        content, state = held or (
             self._format.read(self._folder, page, is_kept),
             State(self._format, self._folder, page),
         )
         number, rounds = self._seen.pop(page, (None, 0))
         if number is None:
             state.margins[:] = content.base_margins if self._format.has_base else self._setup.start
-        elif not is_kept:
+        elif not was_kept:
             state.read()
         if not (is_next := number == request.number - 1):
             at_roots(state.nodes)
@@ -279,8 +285,8 @@ class PageWorker:
             growing(content.words, state.nodes, is_next)
         if is_kept:
             self._kept[page] = content, state
-        elif has_moved:
-            state.write(with_margins=number is None or rounds < request.rounds)
+        elif has_moved or was_kept:
+            state.write(with_margins=was_kept or number is None or rounds < request.rounds)
         self._seen[page] = request.number, request.rounds
         return content, state
 

@@ -145,13 +145,11 @@ class Grower:
         labels = train.target, train.label_scale, train.weight_scale
         builder = PageBuilder(self.feature_set, options, *labels, bins, base, format)
         room = room_beside_libraries(parallelism.memory_bytes)
-        booster = Booster(builder, train, params, parallelism, room, options.method)
+        booster = Booster(builder, train, params, parallelism, room, options.method, watched)
         method = Method("memory" if booster.is_in_memory else "streaming")
         self._announce(method, booster.is_on_dask)
         name = digest_of([train.rows, train.all_rows, format.page_rows])
-        progress = booster.boost(
-            rounds, patience, watched, checkpoint, self.job.work_dir / "binned" / name
-        )
+        progress = booster.boost(rounds, patience, checkpoint, self.job.work_dir / "binned" / name)
         return progress, method, booster.has_gaps | self.has_gaps
 
     def _xgboost(

@@ -1,6 +1,8 @@
 """What fits the memory budget. It goes by estimates alone, so that workers cannot change it."""
 
+import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fullcount.errors import InputError
@@ -18,6 +20,9 @@ _MAX_PAGE_BYTES = 128 * 2**20
 _MIN_PAGE_BYTES = 4 * 2**20
 # XGBoost maps the page in use and reads three more ahead.
 _PAGES_IN_MEMORY = 4
+# A model is held as JSON, as arrays and by XGBoost. Measured on 14,000 trees of a million nodes,
+# beside which the process held the last figure.
+_NODE_BYTES, _TREE_BYTES, _BESIDE_A_MODEL = 400, 6400, 400 * 10**6
 _DESCRIPTIONS = {
     "memory": "in memory",
     "external": "with XGBoost's external memory",
@@ -107,6 +112,26 @@ def over_budget(shape: Shape, budget: int, options: TreeOptions) -> InputError:
         f"Trainer {options.streaming_problems()[0]}, and XGBoost cannot train on {shape.rows:,} "
         f"rows within the memory budget of {budget / 1e9:.3g} GB. Remove that setting, raise "
         f"`parallelism.memory` to {gigabytes}GB, or set `method: external` to exceed the budget."
+    )
+
+
+def require_room_for_trees(
+    nodes: Sequence[int], outputs: int, least_rounds: int, most_rounds: int, budget: int
+) -> None:
+    """Refuses a model as soon as the `nodes` of each round so far show that it cannot fit."""
+    held = _NODE_BYTES * sum(nodes) + _TREE_BYTES * outputs * len(nodes)
+    latest = _NODE_BYTES * nodes[-1] + _TREE_BYTES * outputs
+    room = max(budget - _BESIDE_A_MODEL, budget // 2)
+    # Later trees may have only half as many nodes.
+    if held + (least_rounds - len(nodes)) * latest // 2 <= room:
+        return
+    needed = held + (most_rounds - len(nodes)) * latest + _BESIDE_A_MODEL
+    each = f", with a tree for each of {outputs:,} classes," * (outputs > 1)
+    raise InputError(
+        f"Trainer: each round{each} adds {latest / 1e6:.2g} MB to the model, so the memory budget "
+        f"of {budget / 1e9:.3g} GB holds about {room * len(nodes) // held:,} of up to "
+        f"{most_rounds:,} rounds. Raise `parallelism.memory` to {math.ceil(needed / 1e9)}GB, or "
+        "set fewer `trees` or a lower `max_depth`."
     )
 
 
