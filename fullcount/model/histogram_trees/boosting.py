@@ -170,11 +170,11 @@ class Booster:
         return progress
 
     def _require_room(self, progress: Progress, rounds: int) -> None:
-        """A model that stops early is taken to improve for at least as long as its patience."""
+        """A model that stops early is taken to improve for at least twice its patience."""
         patience, nodes = progress.patience, [len(grown.routes.lefts) for grown in self._grown]
-        least = min(rounds, max(progress.kept_rounds, patience) + patience) if patience else rounds
+        least = max(progress.kept_rounds, 2 * patience) + patience if patience else rounds
         outputs, budget = self.train.target.outputs, self.parallelism.memory_bytes
-        require_room_for_trees(nodes, outputs, least, rounds, budget)
+        require_room_for_trees(nodes, outputs, min(least, rounds), rounds, budget)
 
     def _check_labels(self) -> None:
         needs = {losses.POISSON: "counts", losses.TWEEDIE: "amounts that are not negative"}

@@ -123,7 +123,7 @@ def require_room_for_trees(
     latest = _NODE_BYTES * nodes[-1] + _TREE_BYTES * outputs
     room = max(budget - _BESIDE_A_MODEL, budget // 2)
     # Later trees may have only half as many nodes.
-    if held + (least_rounds - len(nodes)) * latest // 2 <= room:
+    if held + (least_rounds - len(nodes)) * (latest - _NODE_BYTES * nodes[-1] // 2) <= room:
         return
     needed = held + (most_rounds - len(nodes)) * latest + _BESIDE_A_MODEL
     each = f", with a tree for each of {outputs:,} classes," * (outputs > 1)
