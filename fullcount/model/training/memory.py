@@ -20,9 +20,10 @@ _MAX_PAGE_BYTES = 128 * 2**20
 _MIN_PAGE_BYTES = 4 * 2**20
 # XGBoost maps the page in use and reads three more ahead.
 _PAGES_IN_MEMORY = 4
-# A model is held as JSON, as arrays and by XGBoost. Measured on 14,000 trees of a million nodes,
-# beside which the process held the last figure.
-_NODE_BYTES, _TREE_BYTES, _BESIDE_A_MODEL = 400, 6400, 400 * 10**6
+# A model is held as JSON, as arrays and by XGBoost. Measured on 14,000 trees with a million nodes.
+_NODE_BYTES, _TREE_BYTES = 400, 6400
+# What the process holds beside a finished model.
+_BESIDE_A_MODEL = 400 * 10**6
 _DESCRIPTIONS = {
     "memory": "in memory",
     "external": "with XGBoost's external memory",
@@ -121,12 +122,12 @@ def require_room_for_trees(
     """Refuses a model as soon as the `nodes` of each round so far show that it cannot fit."""
     held = _NODE_BYTES * sum(nodes) + _TREE_BYTES * outputs * len(nodes)
     latest = _NODE_BYTES * nodes[-1] + _TREE_BYTES * outputs
+    smallest = latest - _NODE_BYTES * nodes[-1] // 2  # Later trees may have half as many nodes.
     room = max(budget - _BESIDE_A_MODEL, budget // 2)
-    # Later trees may have only half as many nodes.
-    if held + (least_rounds - len(nodes)) * (latest - _NODE_BYTES * nodes[-1] // 2) <= room:
+    if held + (least_rounds - len(nodes)) * smallest <= room:
         return
     needed = held + (most_rounds - len(nodes)) * latest + _BESIDE_A_MODEL
-    each = f", with a tree for each of {outputs:,} classes," * (outputs > 1)
+    each = f", with a tree for each of {outputs:,} classes," if outputs > 1 else ""
     raise InputError(
         f"Trainer: each round{each} adds {latest / 1e6:.2g} MB to the model, so the memory budget "
         f"of {budget / 1e9:.3g} GB holds about {room * len(nodes) // held:,} of up to "
