@@ -217,10 +217,11 @@ def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
-def type_of(inputs: Any, sql: str) -> str:
+def type_of(inputs: Any, sql: str, is_aggregate: bool = False) -> str:
     """Empty if it cannot be told. If that is the user's fault, the evaluation says so."""
+    select = inputs.aggregate if is_aggregate else inputs.project
     try:
-        return str(inputs.project(f"{sql} AS v").types[0])
+        return str(select(f"{sql} AS v").types[0])
     except duckdb.Error:
         return ""
 

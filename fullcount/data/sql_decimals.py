@@ -78,12 +78,8 @@ class _Rewriter:
     def __init__(
         self, key: str, inputs: Any, scales: Mapping[str, int], is_aggregate: bool
     ) -> None:
-        self._key, self._inputs, self._scales, self._is_aggregate = (
-            key,
-            inputs,
-            scales,
-            is_aggregate,
-        )
+        self._key, self._inputs, self._scales = key, inputs, scales
+        self._is_aggregate = is_aggregate
         self._found: dict[str, _Exact | None] = {}
 
     def rewritten(self, node: Node) -> str:
@@ -99,15 +95,18 @@ class _Rewriter:
     def text(self, node: Node) -> str | None:
         """Its exact value. Doubles serve a row that overflows, or has places beyond its scale."""
         exact = self._computed(node)
-        if not (exact and self._type(node) and type_of(self._inputs, exact.sql)):
+        if not (
+            exact and self._type(node) and type_of(self._inputs, exact.sql, self._is_aggregate)
+        ):
             return None
         if self._is_aggregate:  # TRY cannot hold one.
             return f"({exact.sql})::VARCHAR"
         pairs = ((self._digits(name).sql, quoted(name)) for name in self._columns(node))
-        fits = " AND ".join(f"(abs({a} - {b}) <= 1e-15 * abs({b})) IS NOT FALSE" for a, b in pairs)
-        tried = (
-            f"TRY(CASE WHEN {fits} THEN [({exact.sql})::VARCHAR] END)"  # A list may hold a null.
+        fits = " AND ".join(
+            f"({b} IS NULL OR abs({a} - {b}) <= 1e-15 * abs({b}))" for a, b in pairs
         )
+        # In a list, so that a null value is not taken for a failure.
+        tried = f"TRY(CASE WHEN {fits} THEN [({exact.sql})::VARCHAR] END)"
         return f"coalesce({tried}, [({self._sql(node)})::VARCHAR])[1]"
 
     def exact(self, node: Node) -> _Exact | None:
@@ -151,7 +150,9 @@ class _Rewriter:
         return _Exact(self._with(node, parts), 0 if is_comparison else scale)
 
     def _digits(self, name: str) -> _Exact:
-        return _decimal(quoted(digits_column(name)), self._scales[name])
+        # DuckDB 1 computes a repeated part outside the TRY around it.
+        cast, scale = "CAST" if self._is_aggregate else "TRY_CAST", self._scales[name]
+        return _Exact(f"{cast}({quoted(digits_column(name))} AS DECIMAL(38, {scale}))", scale)
 
     def _with(self, node: Node, operands: list[Any]) -> str:
         """Its SQL with other first operands, where these are not None."""
@@ -168,7 +169,7 @@ class _Rewriter:
         return sql_of(node, self._key)
 
     def _type(self, node: Node) -> str:
-        return type_of(self._inputs, self._sql(node))
+        return type_of(self._inputs, self._sql(node), self._is_aggregate)
 
 
 def _operands(node: Node) -> list[Node]:

@@ -16,6 +16,7 @@ from fullcount.data.sql import (
     function_of,
     nodes,
     parsed_expression,
+    quoted,
     replace_node,
     session,
     sql_of,
@@ -165,7 +166,7 @@ def aggregate(
     if not len(otherwise):  # DuckDB has grouped by a column that is outside any aggregate.
         raise InputError(f"{expression.key}: it has a value for each event. {_NEEDS_AGGREGATE}")
     with session(expression.key, _WHEN_A_VALUE_FAILS) as connection:
-        name = '"{}"'.format(group.replace('"', '""'))
+        name = quoted(group)
         grouped = _relation(connection, table).aggregate(f"{sql} AS v, {name} AS n", name)
         values, numbers = single_batch(grouped.project(f"{stored}, n").to_arrow_table()).columns
     places = np.full(count, len(values))

@@ -93,8 +93,9 @@ class Predictor:
         self.formats = {
             n: _for_input(stored[n], kind) for n, kind in self.inputs.items() if n in stored
         }
-        for name in (name for name in self.formats if self.formats[name].type == "float"):
-            self.formats[name] = replace(self.formats[name], keeps_float32=True)
+        for name, column_format in self.formats.items():
+            if column_format.type == "float":
+                self.formats[name] = replace(column_format, keeps_float32=True)
         # SQL and a graph were written for the types that training had.
         for name in () if self.graph else self.formats.keys() - derivation.formats.keys():
             self.formats[name] = with_fractions(self.formats[name])

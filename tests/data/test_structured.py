@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from fullcount import InputError, Parallelism, generate_statistics
 from fullcount.data.feature_types import to_tfx_batch
-from fullcount.data.readers import json_lines, json_parsing, streams
+from fullcount.data.readers import json_parsing, json_scanning, streams
 
 ROWS = [
     {
@@ -215,7 +215,7 @@ def test_pythons_nan_and_infinity_stay_on_the_fast_path(read, tmp_path, monkeypa
     with monkeypatch.context() as patch:
         patch.delattr(json_parsing, "_parse_each")
         assert repr(read(write(tmp_path / "a", "jsonl", rows)).to_pydict()) == repr(expected)
-    stand_in = float(json_lines._STAND_INS[1])
+    stand_in = float(json_scanning._STAND_INS[1])
     path = write(tmp_path / "a", "jsonl", [{"x": stand_in}, {"x": inf}])
     assert read(path)["x"].to_pylist() == [stand_in, inf]
     for word in "1NaN", "NaN1", "Infinite":

@@ -18,7 +18,7 @@ import pyarrow.json
 from fullcount.data.readers import streams
 from fullcount.data.readers.bad_rows import BadRow
 from fullcount.data.readers.json_columns import without_nan
-from fullcount.data.readers.json_lines import (
+from fullcount.data.readers.json_scanning import (
     BLANK,
     LONG_NUMBER,
     TOO_DEEP,

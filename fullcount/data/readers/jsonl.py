@@ -13,8 +13,8 @@ from fullcount.data.readers import streams
 from fullcount.data.readers.bad_rows import BadRow, UnitScan, merge_scans
 from fullcount.data.readers.dataset import Columns, Dataset, InputUnit, Planning, unit_key
 from fullcount.data.readers.json_columns import placeholders, with_absent_fields
-from fullcount.data.readers.json_lines import BLANK, Lines, read_lines
 from fullcount.data.readers.json_parsing import Parsed, parse_lines
+from fullcount.data.readers.json_scanning import BLANK, Lines, read_lines
 from fullcount.data.readers.schemas import common_schema, report_joined, unify, with_types
 from fullcount.data.readers.sniff import with_encoding
 from fullcount.data.readers.streams import RecordTooLarge, Source

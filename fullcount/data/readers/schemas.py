@@ -256,7 +256,8 @@ class _Flattener:
         if self.keeps_lists and (types.is_struct(values.type) or types.is_null(values.type)):
             items = list_array(offsets_of(lengths), pa.nulls(len(values)), validity(column))
             yield name + ITEMS, items
-            yield from [(name, items)] * (values.type == pa.struct([]))
+            if values.type == pa.struct([]):
+                yield name, items
         for leaf_name, leaf in self.leaves(name, values, depth + 1):
             offsets = offsets_of(lengths)
             if is_list(leaf.type):
