@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,8 +80,11 @@ def whole_job(bench: Bench) -> Entries:
     sizes, added = sorted({bench.sizes.rows, bench.sizes.large}), dict[str, float]()
     for rows in sizes:
         data, title = bench.inputs.csv(rows), f"CSV to an evaluated model, {rows_text(rows)}"
-        ours = bench.pipeline(data, "Trainer", features=True)
-        scripts = {_script(learner): bench.by_hand(learner, data) for learner in LEARNERS}
+        ours, *by_hand = bench.in_turns(
+            partial(bench.pipeline, data, "Trainer", features=True),
+            *(partial(bench.by_hand, learner, data) for learner in LEARNERS),
+        )
+        scripts = dict(zip(map(_script, LEARNERS), by_hand, strict=True))
         runs = {_WITH_FEATURES: ours, **scripts, _WITH_MODULE: bench.pipeline(data, "Trainer")}
         for name, run in runs.items():
             yield timing(title, name, run)

@@ -59,7 +59,9 @@ class Bench:
     workers: int
     repeats: int = 1
     stock_repeats: int = 1
-    _done: dict[str, Run] = field(default_factory=dict)
+    # By command, each repeat's figures and result.
+    _repeats: dict[str, list[tuple[dict[str, Any], Any]]] = field(default_factory=dict)
+    _turn: int = sys.maxsize
 
     def run(
         self,
@@ -69,24 +71,36 @@ class Bench:
         repeats: int | None = None,
     ) -> Run:
         """`command` and `read` get a folder that is empty at the start of each repeat."""
-        if name not in self._done:
-            runs = []
-            for _ in range(repeats or self.repeats):
-                root = self.emptied(name)
-                print(f"  {name}: ", end="", file=sys.stderr, flush=True)
-                done = measure(command(root), {"POLARS_MAX_THREADS": str(self.workers)})
-                print(f"{done.seconds:.1f} s", file=sys.stderr)
-                runs.append((done.figures(), read(done.stdout, root)))
-            seconds = [figures["seconds"] for figures, _ in runs]
-            figures, result = runs[seconds.index(statistics.median_low(seconds))]
-            figures = {**figures, "repeats": seconds}
-            if isinstance(result, dict) and "components" in result:
-                figures["stages"] = {n: c["seconds"] for n, c in result["components"].items()}
-            self._done[name] = Run(figures, runs[-1][1], root)
-        return self._done[name]
+        runs = self._repeats.setdefault(name, [])
+        while len(runs) < min(repeats or self.repeats, self._turn):
+            root = self.emptied(name)
+            print(f"  {name}: ", end="", file=sys.stderr, flush=True)
+            done = measure(command(root), {"POLARS_MAX_THREADS": str(self.workers)})
+            print(f"{done.seconds:.1f} s", file=sys.stderr)
+            runs.append((done.figures(), read(done.stdout, root)))
+        return self._median(name)
+
+    def in_turns(self, *commands: Callable[[], Run]) -> list[Run]:
+        """Alternates the commands' repeats, so that a machine's slow minutes fall on all alike."""
+        try:
+            for turn in range(1, self.repeats + 1):
+                self._turn = turn
+                runs = [command() for command in commands]
+            return runs
+        finally:
+            self._turn = sys.maxsize
 
     def measured(self, name: str) -> Run | None:
-        return self._done.get(name)
+        return self._median(name) if name in self._repeats else None
+
+    def _median(self, name: str) -> Run:
+        runs = self._repeats[name]
+        seconds = [figures["seconds"] for figures, _ in runs]
+        figures, result = runs[seconds.index(statistics.median_low(seconds))]
+        figures = {**figures, "repeats": seconds}
+        if isinstance(result, dict) and "components" in result:
+            figures["stages"] = {n: c["seconds"] for n, c in result["components"].items()}
+        return Run(figures, runs[-1][1], self.root(name))
 
     def root(self, name: str) -> Path:
         return self.work / "-".join(name.replace(":", "").split())

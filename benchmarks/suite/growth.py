@@ -1,6 +1,7 @@
 """The parts that show how time and memory follow the rows, columns, files and budget."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 from benchmarks.criteo_data import COLUMNS
@@ -24,8 +25,9 @@ def columns(bench: Bench) -> Entries:
     """Each step's cost for a cell, with `features` on a usual table and on a wide one."""
     shapes = (bench.sizes.rows, len(COLUMNS)), (bench.sizes.small, bench.sizes.columns)
     title, costs = "Growth with columns", dict[str, dict[str, float]]()
-    for size, width in shapes:
-        run = bench.pipeline(bench.inputs.csv(size, columns=width), "Trainer", features=True)
+    tables = (bench.inputs.csv(size, columns=width) for size, width in shapes)
+    runs = bench.in_turns(*(partial(bench.pipeline, t, "Trainer", features=True) for t in tables))
+    for (size, width), run in zip(shapes, runs, strict=True):
         yield timing(title, f"{OURS}, {rows_text(size)} of {width:,} columns", run)
         kept = run.result["components"]["Trainer"]["rows_out"]
         yield check(f"{title}: every row of {width:,} columns is kept", kept == size)

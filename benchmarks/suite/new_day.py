@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,10 @@ def new_day(bench: Bench) -> Entries:
         return command
 
     title = f"Day {DAYS}, of {rows_text(bench.sizes.day)} a day"
-    added = bench.run(f"fullcount run day {DAYS}", last_day)
-    whole = bench.run("fullcount run every day", lambda root: run_command(config, "Trainer", root))
+    added, whole = bench.in_turns(
+        lambda: bench.run(f"fullcount run day {DAYS}", last_day),
+        lambda: bench.run("fullcount run every day", partial(run_command, config, "Trainer")),
+    )
     runs = {f"{OURS}, after day {DAYS - 1}": added, f"{OURS}, from nothing": whole}
     yield from (timing(title, name, run) for name, run in runs.items())
     yield check(f"{title}: both give the same statistics and model", _made(added) == _made(whole))

@@ -10,6 +10,7 @@ from benchmarks import __main__ as suite
 from benchmarks.measure import measure
 from benchmarks.suite import results
 from benchmarks.suite.against_peers import summary_differences
+from benchmarks.suite.bench import Bench
 from benchmarks.suite.inputs import Inputs
 from benchmarks.suite.workers import serial_share
 
@@ -82,3 +83,14 @@ def test_a_missed_target_changes_the_exit_status(tmp_path, monkeypatch, ratio, s
 def test_pages_that_processes_share_count_once():
     script = "import os, time; held = b'x' * 200_000_000; os.fork(); os.fork(); time.sleep(1)"
     assert 200_000_000 < measure([sys.executable, "-c", script]).peak_bytes < 400_000_000
+
+
+def test_commands_that_are_compared_take_turns(tmp_path):
+    bench, order = Bench(None, None, tmp_path, workers=1, repeats=3), []
+
+    def timed(name):
+        return bench.run(name, lambda _: order.append(name) or [sys.executable, "-c", ""])
+
+    runs = bench.in_turns(lambda: timed("a"), lambda: timed("b"))
+    assert [timed("a"), timed("b")] == runs and len(timed("c").figures["repeats"]) == 3
+    assert "".join(order) == "abababccc"
