@@ -6,14 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fullcount.engine.kernels.buffers import binary_parts, validity
+from fullcount.engine.kernels.buffers import binary_parts, byte_at, validity
 from fullcount.engine.kernels.columns import wrapped
-from fullcount.engine.kernels.hash_table import TextIndex, count_values
-from fullcount.features.token_keys import token_keys
+from fullcount.engine.kernels.compiler import kernel
+from fullcount.engine.kernels.hash_table import Table, TextIndex, count_values, position_in
+from fullcount.features.token_keys import token_keys, write_ascii_key
 
 UNKNOWN, AMBIGUOUS = -1, -2
 # Only this many of the commonest tokens get aliases, which bounds their time and memory.
 _MOST_ALIASES = 2**18
+_KEY_BYTES = 256
 _UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
 
 
@@ -30,16 +32,16 @@ class Aliases:
         (positions,) = is_alias.to_numpy(zero_copy_only=False).nonzero()
         keys = keys.take(wrapped(positions))
         self.keys, counts = count_values([keys])
-        self._index, self._exact = TextIndex(self.keys), exact
+        self.index, self._exact = TextIndex(self.keys), exact
         self.owners = np.empty(len(self.keys), np.int64)
-        self.owners[self._index(keys)] = positions
+        self.owners[self.index(keys)] = positions
         self.owners[(counts > 1) | (exact(self.keys) >= 0)] = AMBIGUOUS
 
     def __call__(self, keys: pa.Array) -> np.ndarray:
         """The position of the one token with each key, or else UNKNOWN or AMBIGUOUS."""
         if not len(self.owners):
             return self._exact(keys)
-        entries = self._index(keys)
+        entries = self.index(keys)
         return np.where(entries >= 0, self.owners[entries], self._exact(keys))
 
 
@@ -59,9 +61,17 @@ class Matcher:
 
     def __call__(self, values: pa.Array, loosely: bool, unseen: int) -> np.ndarray:
         """Each value's position: -1 if it is missing or blank, and `unseen` if it has none."""
-        positions = self._exact(values)
-        if len(misses := np.flatnonzero((positions < 0) & validity(values))):
-            positions[misses] = self._near(_taken(values, misses), unseen) if loosely else unseen
+        (offsets, data), valid = binary_parts(values), validity(values)
+        positions = self._exact.find(offsets, data, valid)
+        if not len(misses := np.flatnonzero((positions < 0) & valid)):
+            return positions
+        if not loosely:
+            positions[misses] = unseen
+            return positions
+        tables = self._exact.table, self.loose.index.table, self.loose.owners
+        key = np.empty(_KEY_BYTES, np.uint8)
+        if left := _match_ascii(data, offsets, misses, *tables, unseen, key, positions):
+            positions[misses[:left]] = self._near(_taken(values, misses[:left]), unseen)
         return positions
 
     def _near(self, values: pa.Array, unseen: int) -> np.ndarray:
@@ -71,6 +81,50 @@ class Matcher:
         positions[positions < 0] = unseen
         positions[np.diff(binary_parts(keys)[0]) == 0] = -1
         return positions
+
+
+@kernel
+def _match_ascii(
+    data: np.ndarray,
+    offsets: np.ndarray,
+    rows: np.ndarray,
+    tokens: Table,
+    aliases: Table,
+    owners: np.ndarray,
+    unseen: int,
+    key: np.ndarray,
+    positions: np.ndarray,
+) -> int:
+    """As `_near` does, in half the time, for ASCII values that fit `key` and are not ambiguous.
+
+    The other `rows` move to the start of that array. Returns how many they are.
+    """
+    left = 0
+    for row in rows:
+        start, size = offsets[row], offsets[row + 1] - offsets[row]
+        found = AMBIGUOUS
+        if size <= len(key) and _is_ascii(data, start, size):
+            length = write_ascii_key(data, start, start + size, True, key, 0)
+            if not length:
+                continue
+            changes = size - length
+            for at in range(length):
+                changes |= byte_at(data, start + at) ^ byte_at(key, at)
+            entry = position_in(aliases, key, 0, length)
+            found = owners[entry] if entry >= 0 else UNKNOWN
+            if entry < 0 and changes:  # The value itself is known to be no token.
+                found = position_in(tokens, key, 0, length)
+        positions[row], rows[left] = unseen if found == UNKNOWN else found, row
+        left += found == AMBIGUOUS
+    return left
+
+
+@kernel
+def _is_ascii(data: np.ndarray, start: int, size: int) -> bool:
+    bits = 0
+    for at in range(start, start + size):
+        bits |= byte_at(data, at)
+    return bits < 0x80
 
 
 def _taken(values: pa.Array, rows: np.ndarray) -> pa.Array:

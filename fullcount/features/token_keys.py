@@ -104,17 +104,26 @@ def _write_keys(
 ) -> None:
     bounds[0] = at = 0
     for row in range(len(valid)):
-        start, follows_space = at, False
-        for place in range(offsets[row], offsets[row + 1] if valid[row] else 0):
-            byte = np.int64(data[np.uint64(place)])
-            if byte == _SPACE or _TAB <= byte <= _RETURN:
-                follows_space = at > start
-                continue
-            if follows_space:
-                letters[np.uint64(at)], at, follows_space = _SPACE, at + 1, False
-            is_capital = is_loose & (byte >= _UPPER_A) & (byte <= _UPPER_Z)
-            letters[np.uint64(at)], at = byte + is_capital * (_LOWER_A - _UPPER_A), at + 1
-        bounds[row + 1] = at = _shorten_number(letters, start, at) if is_loose else at
+        end = offsets[row + 1] if valid[row] else 0
+        bounds[row + 1] = at = write_ascii_key(data, offsets[row], end, is_loose, letters, at)
+
+
+@kernel
+def write_ascii_key(
+    data: np.ndarray, first: int, end: int, is_loose: bool, letters: np.ndarray, at: int
+) -> int:
+    """Writes one token's key from `at` on, and returns where it ends."""
+    start, follows_space = at, False
+    for place in range(first, end):
+        byte = np.int64(data[np.uint64(place)])
+        if byte == _SPACE or _TAB <= byte <= _RETURN:
+            follows_space = at > start
+            continue
+        if follows_space:
+            letters[np.uint64(at)], at, follows_space = _SPACE, at + 1, False
+        is_capital = is_loose & (byte >= _UPPER_A) & (byte <= _UPPER_Z)
+        letters[np.uint64(at)], at = byte + is_capital * (_LOWER_A - _UPPER_A), at + 1
+    return _shorten_number(letters, start, at) if is_loose else at
 
 
 @kernel

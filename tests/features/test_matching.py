@@ -35,6 +35,7 @@ def positions(vocabulary, values):
         ("1", ["1.0", "01", "1."]),
         ("-0.50", ["-0.5", "-00.500"]),
         ("TRUE", ["true"]),
+        ("a b" * 85, ["A b" * 85, "A B" * 85 + " ", "a B" * 85 + "  "]),
     ],
 )
 def test_another_spelling_finds_its_token(known, spellings):

@@ -33,6 +33,9 @@ _SPAN_PER_VALUE = 6
 # The most that the table and the bounds take for each token, beside its letters.
 BYTES_PER_TOKEN = 4 * _SLOT_BYTES + 8
 
+# The slots, and the tokens' bounds and letters.
+Table = tuple[np.ndarray, np.ndarray, np.ndarray]
+
 
 def _empty_slots(count: int) -> np.ndarray:
     # NumPy asks for huge pages for a large array, which random access needs.
@@ -51,6 +54,14 @@ def _long_key(data: np.ndarray, start: int, end: int) -> Any:
 
 
 @kernel
+def _key_of(data: np.ndarray, start: int, length: int) -> tuple[Any, Any]:
+    """A value's key and size."""
+    if length <= 8:
+        return buffers.word_at(data, start, length), np.uint64(length + 1)
+    return _long_key(data, start, start + length), _LONG
+
+
+@kernel
 def _home(key: Any, slots: np.ndarray) -> Any:
     spread = (key ^ key >> np.uint64(29)) * np.uint64(0x9E3779B97F4A7C15)
     return spread >> np.uint64(64 - lowest_bit(np.uint64(len(slots))))
@@ -63,11 +74,7 @@ def _queue_keys(
     """Puts the keys of the valid rows in `run`, and returns their number."""
     queued = np.uint64(0)
     for row in range(np.uint64(first), np.uint64(stop)):
-        start, length = offsets[row], offsets[row + _ONE] - offsets[row]
-        if length <= 8:
-            key, size = buffers.word_at(data, start, length), np.uint64(length + 1)
-        else:
-            key, size = _long_key(data, start, start + length), _LONG
+        key, size = _key_of(data, offsets[row], offsets[row + _ONE] - offsets[row])
         run[queued, _KEY], run[queued, _TAG] = key, row << _SIZE_BITS | size
         queued += np.uint64(valid[row])
     return np.int64(queued)
@@ -249,22 +256,27 @@ def _tally(numbers: np.ndarray, lowest: int, weights: np.ndarray, totals: np.nda
 
 
 class TextIndex:
-    """Finds each value's position in a list of distinct tokens. Threads may share one."""
+    """Finds each value's position in a list of distinct tokens. Threads may share one.
+
+    `table` has its arrays, for `position_in`.
+    """
 
     def __init__(self, tokens: pa.Array) -> None:
-        self._bounds, self._letters = buffers.binary_parts(tokens)
+        bounds, letters = buffers.binary_parts(tokens)
         # A small table can afford to be emptier, so that fewer look-ups try a second slot.
         least = max(16, 2 * len(tokens), min(8 * len(tokens), _SMALL_SLOTS // 16))
         # Not from the pool, where a table that outlasts its thread would pin all the pages near it.
-        self._slots = np.zeros((1 << (least - 1).bit_length(), 2), np.uint64)
-        _insert(self._letters, self._bounds, buffers.validity(tokens), _new_run(), self._slots)
+        slots = np.zeros((1 << (least - 1).bit_length(), 2), np.uint64)
+        _insert(letters, bounds, buffers.validity(tokens), _new_run(), slots)
+        self.table: Table = slots, bounds, letters
 
     def __call__(self, values: pa.Array) -> np.ndarray:
         """Each value's position, or -1 for a null or an unknown value."""
-        offsets, data = buffers.binary_parts(values)
-        positions = buffers.scratch(len(values), np.int64)
-        table = self._slots, self._bounds, self._letters
-        _find(data, offsets, buffers.validity(values), _new_run(), *table, positions)
+        return self.find(*buffers.binary_parts(values), buffers.validity(values))
+
+    def find(self, offsets: np.ndarray, data: np.ndarray, valid: np.ndarray) -> np.ndarray:
+        positions = buffers.scratch(len(valid), np.int64)
+        _find(data, offsets, valid, _new_run(), self.table, positions)
         return positions
 
 
@@ -292,35 +304,38 @@ def _find(
     offsets: np.ndarray,
     valid: np.ndarray,
     run: np.ndarray,
-    slots: np.ndarray,
-    bounds: np.ndarray,
-    letters: np.ndarray,
+    table: Table,
     positions: np.ndarray,
 ) -> None:
+    slots = table[0]
     for row in range(len(positions)):
         positions[row] = -1
     for first in range(0, len(valid), _RUN):
-        for index in range(
-            _queue_keys(data, offsets, valid, first, min(first + _RUN, len(valid)), run)
-        ):
-            prefetch(
-                slots, np.int64(_home(run[np.uint64(index + _AHEAD), _KEY], slots)) * _SLOT_BYTES
-            )
+        queued = _queue_keys(data, offsets, valid, first, min(first + _RUN, len(valid)), run)
+        for index in range(queued):
+            ahead = _home(run[np.uint64(index + _AHEAD), _KEY], slots)
+            prefetch(slots, np.int64(ahead) * _SLOT_BYTES)
             key, waiting = run[np.uint64(index), _KEY], run[np.uint64(index), _TAG]
-            value_row, size, slot = waiting >> _SIZE_BITS, waiting & _SIZE_MASK, _home(key, slots)
-            while slots[slot, _TAG]:
-                tag = slots[slot, _TAG]
-                if not (slots[slot, _KEY] ^ key) | ((tag ^ waiting) & _SIZE_MASK) and (
-                    size != _LONG
-                    or _is_stored(
-                        data,
-                        offsets[value_row],
-                        offsets[value_row + _ONE] - offsets[value_row],
-                        tag,
-                        bounds,
-                        letters,
-                    )
-                ):
-                    positions[value_row] = np.int64(tag >> _SIZE_BITS)
-                    break
-                slot = (slot + _ONE) & np.uint64(len(slots) - 1)
+            value_row, size = waiting >> _SIZE_BITS, waiting & _SIZE_MASK
+            start, end = offsets[value_row], offsets[value_row + _ONE]
+            positions[value_row] = _probe(table, key, size, data, start, end - start)
+
+
+@kernel
+def position_in(table: Table, data: np.ndarray, start: int, length: int) -> int:
+    """Of one value, or -1."""
+    key, size = _key_of(data, start, length)
+    return _probe(table, key, size, data, start, length)
+
+
+@kernel
+def _probe(table: Table, key: Any, size: Any, data: np.ndarray, start: int, length: int) -> Any:
+    slots, bounds, letters = table
+    slot = _home(key, slots)
+    while slots[slot, _TAG]:
+        tag = slots[slot, _TAG]
+        is_alike = not (slots[slot, _KEY] ^ key) | ((tag ^ size) & _SIZE_MASK)
+        if is_alike and (size != _LONG or _is_stored(data, start, length, tag, bounds, letters)):
+            return np.int64(tag >> _SIZE_BITS)
+        slot = (slot + _ONE) & np.uint64(len(slots) - 1)
+    return -1
