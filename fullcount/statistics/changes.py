@@ -11,7 +11,7 @@ from fullcount.statistics.findings import Topic
 # gives every share the same variance: 0.3 is from 0% to 9%, or from 50% to 78%.
 LEAST_MISSING_JUMP = 0.3
 # In a column that is mostly zero, a new unit moves too few values for a distance to show it.
-MOSTLY, LEAST_RESCALING = 0.5, 5
+MOSTLY, LEAST_RESCALING = 0.7, 5
 _FEWEST_AMOUNTS, _Z_SCORE = 30, 4
 
 
