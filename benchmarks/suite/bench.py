@@ -91,7 +91,7 @@ class Bench:
             self._turn = sys.maxsize
 
     def measured(self, name: str) -> Run | None:
-        return self._median(name) if name in self._repeats else None
+        return self._median(name) if self._repeats.get(name) else None
 
     def _median(self, name: str) -> Run:
         runs = self._repeats[name]

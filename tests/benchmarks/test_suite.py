@@ -94,3 +94,10 @@ def test_commands_that_are_compared_take_turns(tmp_path):
     runs = bench.in_turns(lambda: timed("a"), lambda: timed("b"))
     assert [timed("a"), timed("b")] == runs and len(timed("c").figures["repeats"]) == 3
     assert "".join(order) == "abababccc"
+
+
+def test_a_command_that_failed_has_no_measurement(tmp_path):
+    bench = Bench(None, None, tmp_path, workers=1)
+    with pytest.raises(RuntimeError, match="exited 3"):
+        bench.run("a", lambda _: [sys.executable, "-c", "raise SystemExit(3)"])
+    assert bench.measured("a") is None
