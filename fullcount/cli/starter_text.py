@@ -13,9 +13,7 @@ from typing import Any
 
 import yaml
 
-from fullcount.cli.sample import (
-    InputSample,
-)
+from fullcount.cli.sample import InputSample
 from fullcount.cli.starter import LONGEST_NAME, Proposal
 from fullcount.cli.table_choice import TableChoice
 from fullcount.errors import InputError

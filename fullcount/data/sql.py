@@ -147,7 +147,7 @@ def column_names(text: str) -> list[str]:
 
 def lambda_parameters(parsed: Node) -> set[str]:
     lambdas = [node["lhs"] for node in nodes(parsed) if node["class"] == "LAMBDA"]
-    return {reference["column_names"][0] for reference in _references(lambdas)}
+    return set(names_in(lambdas))
 
 
 def parsed_expression(sql: str) -> Node:
@@ -203,8 +203,8 @@ def function_of(node: Node | None) -> str:
     return node.get("function_name", "").lower() if node else ""
 
 
-def names_in(tree: Node) -> Iterator[str]:
-    return (node["column_names"][0] for node in nodes(tree) if node["class"] == "COLUMN_REF")
+def names_in(tree: Any) -> Iterator[str]:
+    return (reference["column_names"][0] for reference in _references(tree))
 
 
 def replace_node(node: Node, sql: str) -> None:

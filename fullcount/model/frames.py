@@ -290,19 +290,19 @@ def _flat(batch: pa.RecordBatch) -> pa.RecordBatch:
     return uuids_as_text(flatten(batch), [f.name for f in batch.schema if holds_uuids(f.type)])
 
 
-def _from_arrow(data: Any, names: ColumnFormats) -> Columns | pa.Table:
+def _from_arrow(data: Any, formats: ColumnFormats) -> Columns | pa.Table:
     present = data.schema.names
-    columns = {name: data.column(at) for name, at in _positions_of(present, names).items()}
+    columns = {name: data.column(at) for name, at in _positions_of(present, formats).items()}
     if not _PLAIN_TYPES.issuperset(column.type for column in columns.values()):
         table = pa.table(columns)
         table = pa.Table.from_batches(map(_flat, table.to_batches() or [single_batch(table)]))
-        places = _positions_of(table.column_names, names)
+        places = _positions_of(table.column_names, formats)
         columns = {name: table.column(at) for name, at in places.items()}
-    if absent := [name for name in names if name not in columns]:
+    if absent := [name for name in formats if name not in columns]:
         raise lacking(absent)
-    if data.num_rows <= _FEW_ROWS and _PLAIN_TYPES.issuperset(columns[n].type for n in names):
-        return {name: columns[name].to_pylist() for name in names}
-    return pa.table({name: columns[name] for name in names})
+    if data.num_rows <= _FEW_ROWS and _PLAIN_TYPES.issuperset(columns[n].type for n in formats):
+        return {name: columns[name].to_pylist() for name in formats}
+    return pa.table({name: columns[name] for name in formats})
 
 
 def _from_pandas(data: Any, formats: ColumnFormats) -> Columns | pa.Table:

@@ -256,6 +256,8 @@ def _write_bucket(
     )
     zone = "UTC" if typed(plan.formats[str(plan.table.time)]).is_utc and not plan.on_clock else None
     last_seen, seen, delay = np.full(len(firsts), NO_TIME), 0, plan.table.delay_length
+    scalars = [name for name in value.columns if name not in plan.lists] if value else []
+    scales = {name: scale for name in scalars if (scale := plan.formats[name].scale)}
     with ExamplesWriter(folder / f"{bucket.key}.parquet", "parquet") as writer:
         for moment, end in periods:
             # An event of which only the date is known may have come at any time of that day.
@@ -274,9 +276,6 @@ def _write_bucket(
             if value is not None:
                 start, stop = known_at.searchsorted([moment + delay, end + delay])
                 later = {name: events[name][start:stop] for name in value.columns}
-                scales = {
-                    n: s for n in later if n not in plan.lists and (s := plan.formats[n].scale)
-                }
                 labels = aggregate(value, later, scales, codes[start:stop], len(firsts))
                 columns[outcome.label] = labels.take(present)
             writer.write(make_batch(columns, len(present)))

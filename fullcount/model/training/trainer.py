@@ -59,14 +59,15 @@ def train_trees(
     directions = matrices.check_params(job.options, feature_set)
     shutil.rmtree(job.work_dir / PAGES_FOLDER, ignore_errors=True)  # XGBoost cannot use old ones.
     ledger, splits = Loader(job, feature_set, parallelism).read()
-    target = _target(job, splits.train + splits.holdout)
+    judged = TreeModel.load(job.judged_model).target if job.judged_model else None
+    target = _target(job, splits.train + splits.holdout, judged)
     job = replace(job, options=about_the_prediction(job.options, directions, target))
     POOL.dismiss()
     machine.resident_memory()  # Returns the memory that decoding used to the system.
 
     outputs = [*feature_set.columns, job.options.label, *filter(None, [job.options.weight])]
     plan = Plan.load(folder, outputs) if (folder := plan_in(job.transform_graph)) else None
-    model, training = _fit(job, feature_set, target, plan, splits, parallelism)
+    model, training = _fit(job, feature_set, target, judged, plan, splits, parallelism)
     scores = score_eval(model, splits.evaluation, job, parallelism)
     if job.judged_model:
         copy_tree(serving_folder(job.judged_model), job.model_dir / JUDGED_FOLDER, link_or_copy)
@@ -90,11 +91,10 @@ def _with_features(job: TreeJob) -> tuple[TreeJob, FeatureSet]:
     return replace(job, options=options), feature_set
 
 
-def _target(job: TreeJob, rows: RowCopy) -> Target:
+def _target(job: TreeJob, rows: RowCopy, judged: Target | None) -> Target:
     """That of the rows, with the raw label's classes and the positive one."""
     options, target = job.options, with_raw_class_names(rows.target, job.transform_graph)
     check_task(options, target)
-    judged = job.judged_model and TreeModel.load(job.judged_model).target
     if judged and len(target.classes) > 2:  # The later rows may have brought a third class.
         options = replace(options, positive=None)
     class_rows = rows.class_totals[1] if target.classes else np.empty(0)
@@ -111,6 +111,7 @@ def _fit(
     job: TreeJob,
     feature_set: FeatureSet,
     target: Target,
+    judged: Target | None,
     plan: Plan | None,
     splits: LoadedSplits,
     parallelism: Parallelism,
@@ -131,7 +132,7 @@ def _fit(
     formats = _used_formats(job.formats, plan)
     target = _with_constants(target, whole, options).typed_as((formats or {}).get(target.label))
     if options.decision:
-        decision = job.judged_model and TreeModel.load(job.judged_model).target.decision
+        decision = judged.decision if judged else None
         decision = decision or fit_decision(options.decision, held_out, target.positive, trees)
         target = replace(target, decision=decision)
     elif options.interval:
