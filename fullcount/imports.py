@@ -38,13 +38,25 @@ def require_extra(extra: str, subject: str) -> None:
         raise MissingExtra(missing_extra(extra, subject))
 
 
+class _Hidden:
+    """Refuses to find a package. pyarrow would take a None in `sys.modules` for the package."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+
+    def find_spec(self, name: str, *_: Any) -> None:
+        if name == self.package:
+            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+
+
 def hide(package: str) -> None:
-    """From now on it seems not to be installed, to this process and to its workers."""
-    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    """Unless it is loaded, it now seems not to be installed, to this process and its workers."""
+    if package not in sys.modules:
+        sys.meta_path.insert(0, _Hidden(package))
 
 
 def hidden_packages() -> list[str]:
-    return [name for name, module in sys.modules.copy().items() if module is None]
+    return [finder.package for finder in sys.meta_path if isinstance(finder, _Hidden)]
 
 
 def on_first_use(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:

@@ -80,8 +80,10 @@ def run_arguments(parser: argparse.ArgumentParser) -> None:
 def run_command(args: argparse.Namespace) -> None:
     config = flags.config_from(args, needs_input=True)
     if args.owns_process and not (config.has_graph or config.run_fn.module_file):
-        # XGBoost imports scikit-learn if it can, which takes a second and serves only users' code.
+        # XGBoost and pyarrow import these if they can, which takes over a second.
         hide("sklearn")
+        if not (config.needs_beam or config.mlflow.uri):
+            hide("pandas")
     try:
         with results_only():
             from fullcount.pipeline.run import Request, run_config

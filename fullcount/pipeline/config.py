@@ -188,6 +188,10 @@ class Config:
     def parallelisms(self) -> list[Parallelism]:
         return [self.parallelism, *map(self.parallelism_of, self.overrides)]
 
+    @property
+    def needs_beam(self) -> bool:
+        return any(parallelism.needs_beam for parallelism in self.parallelisms)
+
     def parallelism_of(self, section: str | None) -> Parallelism:
         """A section's own settings, completed by the pipeline's."""
         return self.overrides.get(section or "", Parallelism()).completed_by(self.parallelism)

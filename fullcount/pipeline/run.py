@@ -173,8 +173,7 @@ def _check_continuation(run: RunRecord, requested: Sequence[str]) -> None:
 
 def _run_nodes(nodes: Mapping[str, Node], recorder: Recorder, cache: bool) -> None:
     config = recorder.history.config
-    needs_beam = any(parallelism.needs_beam for parallelism in config.parallelisms)
-    preloader = Preloader("Transform" in nodes and config.has_graph, needs_beam)
+    preloader = Preloader("Transform" in nodes and config.has_graph, config.needs_beam)
     count_slices = functools.cache(lambda: _count_slices(config, recorder.run))
     with POOL.kept(), closing(preloader), caching_listings():
         for name, node in nodes.items():
