@@ -25,7 +25,7 @@ NODE = np.dtype(
 )
 # The rows of a candidate split's sums on its left, and the columns of a feature's description.
 _GRADIENT, _HESSIAN = range(2)
-_COLUMN, _COUNT, _IS_CATEGORY, _IS_ALONE, _DIRECTION = range(5)
+_FEATURE, _COLUMN, _COUNT, _IS_CATEGORY, _IS_ALONE, _DIRECTION = range(6)
 
 
 class Rules(NamedTuple):
@@ -55,8 +55,10 @@ class SplitFinder:
     def __init__(self, bins: Bins, rules: Rules, directions: np.ndarray) -> None:
         columns, _, self._bins_by_code = bins.layout
         is_alone = np.bincount(columns)[columns] == 1
-        described = columns, bins.counts, bins.is_category, is_alone, directions
-        self._features = np.ascontiguousarray(np.column_stack(described), np.int64)
+        numbers = np.arange(len(columns))
+        described = numbers, columns, bins.counts, bins.is_category, is_alone, directions
+        # In the order of their bytes, since a wide table's histogram is far larger than the cache.
+        self._features = np.column_stack(described).astype(np.int64)[np.argsort(columns)]
         self._rules = np.array([tuple(rules)], [(name, float) for name in Rules._fields])
         self._scratch = (
             np.empty(2 * (MOST_BINS + 1), np.int64),
@@ -275,16 +277,17 @@ def _split(
     for index in range(len(nodes)):
         node, histogram, flags = nodes[index], histograms[places[index, 0]], goes_right[index]
         units = all_units[node.output]
-        for column in range(len(histogram) if places[index, 1] >= 0 else 0):
-            parent, sibling = histogram[column], histograms[places[index, 1], column]
-            for at in range(len(parent)):
-                parent[at] -= sibling[at]
         _sample_features(node, seeds[node.output], rules, samples)
-        for feature in range(len(features)):
+        for entry in range(len(features)):
+            about = features[entry]
+            feature, column = about[_FEATURE], about[_COLUMN]
+            sums, bins, is_category = histogram[column], about[_COUNT], about[_IS_CATEGORY]
+            if places[index, 1] >= 0 and (entry == 0 or column != features[entry - 1, _COLUMN]):
+                sibling = histograms[places[index, 1], column]
+                for at in range(len(sums)):
+                    sums[at] -= sibling[at]
             if not samples[1, feature]:
                 continue
-            about = features[feature]
-            sums, bins, is_category = histogram[about[_COLUMN]], about[_COUNT], about[_IS_CATEGORY]
             if not about[_IS_ALONE]:
                 _sum_by_bin(sums, bins_by_code[feature], bins, shared_sums)
                 sums = shared_sums
@@ -302,7 +305,8 @@ def _split(
                 _order_by_weight(sums, bins, units, rules, gains, order)
                 _list_partitions(sums, bins, order, tried, node, lefts)
             gain = _highest_gain(lefts, count, node, units, about[_DIRECTION], rules, gains)
-            if gain <= node.gain or gain < max(_LEAST_GAIN, rules.gamma):
+            is_better = gain > node.gain or (gain == node.gain and feature < node.feature)
+            if not is_better or gain < max(_LEAST_GAIN, rules.gamma):
                 continue
             node.gain, node.feature, best = gain, feature, 0
             while gains[best] != gain:
