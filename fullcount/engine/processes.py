@@ -110,6 +110,8 @@ class _Pool:
 
     def __init__(self) -> None:
         self.idle: list[WorkerProcess] = []
+        # What the run will need. Each process imports it while the others can work.
+        self.later_imports: list[str] = []
         self._lock = threading.RLock()
         self._holders = 0
         self._run: str | None = None
@@ -155,6 +157,7 @@ class _Pool:
     def _close(self) -> None:
         with self._lock:
             self.dismiss()
+            self.later_imports.clear()
             self._connections.clear()
             self._stack.close()
 

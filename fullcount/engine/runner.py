@@ -159,7 +159,7 @@ def start_early(size: int, parallelism: Parallelism, modules: Sequence[str]) -> 
         and size >= count * _WORTH_AN_EARLY_START
         and _workers_that_fit(parallelism, Needs(), True) == count
     ):
-        _start(count - 1, modules)
+        _start(count - 1, [*modules, *POOL.later_imports])
 
 
 def _start(count: int, modules: Sequence[str]) -> None:
@@ -220,6 +220,8 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
     with_processes = _uses_processes(job.units, parallelism, needs)
     cores, queue = _cores(parallelism, needs, with_processes), deque(job.left())
     count = _worker_count(job.units, cores)
+    others = count - 1 if with_processes else 0
+    is_large = sum(unit.size for unit in job.units) >= count * _WORTH_AN_EARLY_START
     idle_cores = _IdleCores(cores - count, cores)
 
     def is_over() -> bool:
@@ -233,10 +235,11 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
                 if not is_over():  # Saving a graph takes seconds.
                     job.save()
                     _call(process, job, None, is_over)
+            elif others and is_large:
+                _import(POOL.later_imports)
             while not job.is_stopped and (index := _next(queue)) is not None:
                 _call(process, job, index) if process else job.run(index)
 
-    others = count - 1 if with_processes else 0
     with idle_cores.pool, POOL.borrowed(others) as processes, _stopping_on_failure(job):
         workers = [partial(work, process) for process in [None] * (count - others) + processes]
         if count == 1:

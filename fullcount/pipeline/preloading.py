@@ -1,11 +1,20 @@
-"""Loads TensorFlow on another thread, while the steps before Transform do their work."""
+"""Loads the libraries of later steps while the first ones do their work."""
 
 import gc
 import importlib
 import sys
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 
+from fullcount.engine.processes import POOL
+from fullcount.pipeline.config import Config
+
+_STEP_MODULES = {
+    "StatisticsGen": ["fullcount.pipeline.steps.statistics"],
+    "Transform": ["fullcount.pipeline.steps.transform"],
+    "Trainer": ["fullcount.model.training.trainer", "fullcount.evaluation.eval_predictions"],
+}
 _TARGET = "fullcount.tensorflow.transform.fitting"
 # Two threads that import one package can deadlock. These are all that both sides import.
 _SHARED = (
@@ -19,11 +28,14 @@ _SWITCH_SECONDS = 0.0002
 
 
 class Preloader:
-    """Only for the `fullcount` command, since it tunes the interpreter while it loads."""
+    """Loads TensorFlow on a thread. In a run without it, the workers load the steps' modules."""
 
-    def __init__(self, is_wanted: bool, with_beam: bool) -> None:
-        self._is_wanted, self._shared = is_wanted, [*_SHARED, *["apache_beam"] * with_beam]
+    def __init__(self, config: Config, steps: Collection[str]) -> None:
+        self._is_wanted = config.has_graph and "Transform" in steps
+        self._shared = [*_SHARED, *["apache_beam"] * config.needs_beam]
         self._thread = threading.Thread(target=_load, name="fullcount-preload")
+        if not config.has_graph:
+            POOL.later_imports = [name for step in steps for name in _STEP_MODULES.get(step, ())]
 
     def start(self) -> None:
         if self._is_wanted and _TARGET not in sys.modules:

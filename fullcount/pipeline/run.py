@@ -173,9 +173,8 @@ def _check_continuation(run: RunRecord, requested: Sequence[str]) -> None:
 
 def _run_nodes(nodes: Mapping[str, Node], recorder: Recorder, cache: bool) -> None:
     config = recorder.history.config
-    preloader = Preloader("Transform" in nodes and config.has_graph, config.needs_beam)
     count_slices = functools.cache(lambda: _count_slices(config, recorder.run))
-    with POOL.kept(), closing(preloader), caching_listings():
+    with POOL.kept(), closing(Preloader(config, nodes)) as preloader, caching_listings():
         for name, node in nodes.items():
             started = time.monotonic()
             if name == "Transform":  # Its module may run as soon as the cache is asked.
