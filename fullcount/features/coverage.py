@@ -1,6 +1,6 @@
 """Counts each column's missing and unseen values, so that new rows can be compared with old."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from operator import add
@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.readers.dataset import Chain, group_units
+from fullcount.data.readers.dataset import Chain
 from fullcount.data.sampling import sample_rows
 from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.kernels.columns import (
@@ -27,7 +27,6 @@ from fullcount.statistics.value_counts import SAMPLE_ROWS, SavedCounts
 
 # Looking values up costs as much as encoding them, so only this many rows of a batch are.
 _LOOKED_UP_ROWS = 2048
-_SAMPLED_UNITS, _SAMPLED_BYTES = 4, 32 * 2**20
 _COLUMN_GROUPS = 16
 # StatisticsGen counts values of these types as they are.
 _COUNTED_TYPES = ("int", "float", "string", "bool")
@@ -78,7 +77,7 @@ def total_coverage(parts: Iterable[dict[str, Coverage]]) -> dict[str, Coverage]:
     return total
 
 
-def saved_samples(
+def _saved_samples(
     columns: Iterable[Column], chain: Chain, value_counts: SavedCounts
 ) -> dict[str, pa.Array]:
     """StatisticsGen's samples of those columns whose values it saw as a plan does."""
@@ -95,14 +94,16 @@ def saved_samples(
 def usual_values(
     chain: Chain,
     names: Sequence[str],
-    saved: Mapping[str, pa.Array],
     parallelism: Parallelism,
     work_dir: Path,
+    columns: Iterable[Column] = (),
+    value_counts: SavedCounts | None = None,
 ) -> pa.RecordBatch:
-    """A sample of each column from all of a split. Only those that are not `saved` are read.
+    """A sample of each named column from all of a split, whose rows need not belong together.
 
-    The values in one row need not belong together.
+    Those `columns` that `value_counts` has sampled are not read.
     """
+    saved = _saved_samples(columns, chain, value_counts) if value_counts else {}
     unread = [name for name in names if name not in saved]
     read = sample_rows(chain, unread, parallelism, work_dir, SAMPLE_ROWS)[0].slice(0, SAMPLE_ROWS)
     if not (saved and unread):
@@ -114,31 +115,18 @@ def usual_values(
     return make_batch(named_columns(read) | thinned, len(read))
 
 
-def _some_rows(
-    chain: Chain, names: Sequence[str], parallelism: Parallelism, work_dir: Path
-) -> pa.RecordBatch:
-    """A sample of a split that costs little: from all of it, or from a few of its units."""
-    groups = group_units(chain.units)
-    affordable = len(groups) * _SAMPLED_BYTES // max(1, sum(group.size for group in groups))
-    units = max(_SAMPLED_UNITS, affordable)
-    rows, _ = sample_rows(chain, names, parallelism, work_dir, SAMPLE_ROWS, units)
-    return rows.slice(0, SAMPLE_ROWS)
-
-
 def usual_shares(
     plan: Plan,
     train: Chain,
-    usual: pa.RecordBatch,
-    evaluation: Chain,
+    samples: tuple[pa.RecordBatch, pa.RecordBatch],
     value_counts: SavedCounts | None,
     parallelism: Parallelism,
     work_dir: Path,
 ) -> dict[str, Shares]:
     """What is missing in train, and what is unseen there or, if that is more, in eval.
 
-    `usual` are train's `usual_values`.
+    `samples` are the `usual_values` of train and of eval.
     """
-    samples = usual, _some_rows(evaluation, list(plan.categories), parallelism, work_dir)
     groups = [list(plan.columns)[at::_COLUMN_GROUPS] for at in range(_COLUMN_GROUPS)]
     size = plan.lookup_bytes // _COLUMN_GROUPS
     units = [_Columns(str(at), "", size, names=group) for at, group in enumerate(groups) if group]

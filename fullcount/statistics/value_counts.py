@@ -1,13 +1,16 @@
 """A split's value counts, saved with its statistics so that Transform need not read it again."""
 
 import json
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from fullcount.data.examples import Examples
 from fullcount.engine.kernels.columns import is_present, wrapped
 from fullcount.statistics.distribution import Distribution, Sums
 from fullcount.statistics.frequencies import Frequencies
@@ -15,13 +18,18 @@ from fullcount.statistics.summary import Summary
 from fullcount.storage.digests import digest_of
 from fullcount.storage.files import atomic_path
 
-COUNTS_FOLDER, COUNTS_VERSION = "_counts", 3
+COUNTS_FOLDER, _VERSION = "_counts", 4
 # Most distinct tokens are in one row only, and no default vocabulary keeps those.
 LEAST_COUNT = 2
 SAMPLE_ROWS = 8192
 # Holds 65,536 distinct numbers. Of more it keeps 32,768 evenly spaced ranks.
 _NUMBERS_BYTES = 2**20
 _OTHER_WEIGHTS = ("nans", "minus_infinities", "plus_infinities", "rank_error")
+
+
+def counts_origin(examples: Examples) -> dict[str, Any]:
+    """What a manifest says of the counts of these examples."""
+    return {"version": _VERSION, "of": [examples.digest("train"), examples.digest("eval")]}
 
 
 @dataclass(frozen=True)
@@ -32,14 +40,23 @@ class SavedCounts:
     """
 
     folder: Path
+    is_of_eval: bool = False
+
+    @property
+    def of_eval(self) -> "SavedCounts":
+        """Eval's are only samples of text, which tell how much of it a vocabulary lacks."""
+        return SavedCounts(self.folder / "eval", is_of_eval=True)
 
     def save(self, name: str, summary: Summary, rows: int) -> None:
         """Of approximate text only the sample is saved, since a vocabulary needs exact counts."""
-        target = self.path(name)
-        if (frequencies := summary.frequencies) and summary.sizes:
-            is_exact = frequencies.dropped is None
+        target, frequencies = self.path(name), summary.frequencies
+        is_exact = frequencies is not None and frequencies.dropped is None
+        if self.is_of_eval and not is_exact:  # The dropped tokens are those most often unseen.
+            return
+        if frequencies and summary.sizes:
             target = target if is_exact else self._sample_path(name)
-            batch = _token_table(frequencies, summary.sizes.weight, rows)
+            least = math.inf if self.is_of_eval else LEAST_COUNT
+            batch = _token_table(frequencies, summary.sizes.weight, rows, least)
         elif summary.numbers:
             numbers = summary.numbers.compact(_NUMBERS_BYTES)
             batch = _number_table(numbers, summary.valency.weight, rows)
@@ -82,11 +99,13 @@ class SavedCounts:
         return Distribution(values.astype(float), weights, **extra_weights, thinned=sums)
 
 
-def _token_table(frequencies: Frequencies, total: float, rows: int) -> pa.RecordBatch:
+def _token_table(
+    frequencies: Frequencies, total: float, rows: int, least_count: float
+) -> pa.RecordBatch:
     counts, tokens = frequencies.weights, frequencies.values
     if frequencies.dropped is None:
         sampled = _times_sampled(counts, rows)
-        (kept,) = ((counts >= LEAST_COUNT) | (sampled > 0)).nonzero()
+        (kept,) = ((counts >= least_count) | (sampled > 0)).nonzero()
     else:  # The rarer half stands in for the tokens that were dropped.
         is_rare, dropped = counts <= np.median(counts), total - counts.sum()
         sampled = _times_sampled(counts + is_rare * (dropped / is_rare.sum()), rows)

@@ -8,7 +8,6 @@ import pyarrow as pa
 import pytest
 
 from fullcount.data.manifest import read_manifest
-from fullcount.features import coverage
 from fullcount.features.plan import Plan
 from fullcount.model.tree_model import training_report
 from fullcount.statistics.summary import merge_summaries, summarize
@@ -39,8 +38,7 @@ def write_stores(folder):
 
 
 @pytest.mark.parametrize("way", ["plan", pytest.param("module", marks=pytest.mark.tfx)])
-def test_the_training_files_have_not_drifted_from_themselves(tmp_path, capfd, monkeypatch, way):
-    monkeypatch.setattr(coverage, "_SAMPLED_BYTES", 1)  # As if the files were large.
+def test_the_training_files_have_not_drifted_from_themselves(tmp_path, capfd, way):
     write_stores(tmp_path)
     (tmp_path / "module.py").write_text(MODULE)
     sections = {
@@ -112,6 +110,22 @@ def test_saved_samples_describe_columns_of_every_type_as_the_rows_do(tmp_path, m
     from_counts = described("counts")
     monkeypatch.setattr(SavedCounts, "sample", lambda *_: None)
     assert from_counts == described("rows")
+
+
+@pytest.mark.parametrize("as_text", [True, False])
+def test_the_usual_share_of_unseen_values_is_that_of_all_eval_files(tmp_path, as_text):
+    random = np.random.default_rng(0)
+    for split, stores in ("train", range(9)), ("eval", range(STORES)):
+        (tmp_path / "data" / split).mkdir(parents=True)
+        for store in stores:
+            rows = pd.DataFrame({"y": random.integers(2, size=ROWS), "x": random.random(ROWS)})
+            rows["store"] = f"store {store}" if as_text else store
+            rows.to_parquet(tmp_path / "data" / split / f"{store:02}.parquet")
+    patterns = {"train": "train/*", "eval": "eval/*"}
+    features = {"store": "category", "x": "number"}
+    summary = run(tmp_path, None, splits=patterns, features=features)
+    shares = Plan.load(plan_in(summary["transform_graph"])).shares
+    assert shares["store"].unseen == pytest.approx(3 / STORES, abs=0.01)
 
 
 def test_trees_tell_apart_the_categories_of_every_file(tmp_path):

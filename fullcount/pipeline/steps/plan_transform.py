@@ -20,7 +20,7 @@ from fullcount.engine import Receipt, reconcile
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.features.automatic import training_sample
 from fullcount.features.columns import Column
-from fullcount.features.coverage import saved_samples, usual_shares, usual_values
+from fullcount.features.coverage import usual_shares, usual_values
 from fullcount.features.encoder import Encoder
 from fullcount.features.encodings import Kept, Time, graph_problems, inexpressible
 from fullcount.features.fitting import PlanFitter
@@ -48,7 +48,7 @@ from fullcount.pipeline.step import Execution
 from fullcount.pipeline.steps.transform_run import StatisticsOptions, TransformRun, function_by_name
 from fullcount.statistics.files import read_statistics, statistics_path, write_graph_schema
 from fullcount.statistics.settings import SummarySettings
-from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, SavedCounts
+from fullcount.statistics.value_counts import COUNTS_FOLDER, SavedCounts, counts_origin
 from fullcount.storage.files import link_or_copy
 from fullcount.storage.layout import FOLDS_FOLDER, PLAN_FOLDER, plan_in
 
@@ -170,9 +170,11 @@ def _measure_columns(
     """The plan with its `shares`, and its columns' profiles. New rows are compared with both."""
     train, evaluation = Chain(run.analysed), Chain(run.datasets.get("eval", ()))
     names, where = plan.derivation.behind(plan.columns), (run.parallelism, run.work_dir)
-    saved = saved_samples(plan.columns.values(), train, value_counts) if value_counts else {}
-    sample = usual_values(train, names, saved, *where)
-    shares = usual_shares(plan, train, sample, evaluation, value_counts, *where)
+    sample = usual_values(train, names, *where, plan.columns.values(), value_counts)
+    categories = [plan.columns[name] for name in plan.categories]
+    eval_counts = value_counts.of_eval if value_counts else None
+    later = usual_values(evaluation, list(plan.categories), *where, categories, eval_counts)
+    shares = usual_shares(plan, train, (sample, later), value_counts, *where)
     if judged:  # Only it had later rows.
         for name in shares.keys() & judged.shares.keys():
             shares[name] = shares[name]._replace(unseen=judged.shares[name].unseen)
@@ -310,10 +312,10 @@ def _has_graph(
 
 def _counts_in(statistics: Path, run: TransformRun) -> SavedCounts | None:
     """StatisticsGen's value counts, if they are of exactly the rows that are analysed."""
-    manifest, digest = read_manifest(statistics), run.examples[0].digest("train")
+    manifest, examples = read_manifest(statistics), run.examples[0]
     recorded = manifest.details.get("counts") if manifest else None
     is_same = len(run.examples) == 1 and list(run.analysed_splits) == ["train"]
-    if is_same and digest and recorded == {"version": COUNTS_VERSION, "of": digest}:
+    if is_same and examples.digest("train") and recorded == counts_origin(examples):
         return SavedCounts(statistics / COUNTS_FOLDER)
     notify(
         "Transform counts the rows itself: `statistics` needs to come from a StatisticsGen with "

@@ -32,7 +32,7 @@ from fullcount.statistics.drift import anomalies_in, shifts_between
 from fullcount.statistics.files import read_schema, statistics_path, write_proto
 from fullcount.statistics.partitions import partition_findings
 from fullcount.statistics.schema_inference import infer_schema
-from fullcount.statistics.value_counts import COUNTS_FOLDER, COUNTS_VERSION, SavedCounts
+from fullcount.statistics.value_counts import COUNTS_FOLDER, SavedCounts, counts_origin
 from fullcount.storage.layout import ANOMALIES_FILE, PARTITIONS_FILE, split_folder
 from fullcount.storage.mirror import fetched
 from fullcount.storage.paths import StrPath, location_of
@@ -63,8 +63,9 @@ def statistics_gen(settings: StatisticsSettings, execution: Execution) -> None:
     if settings.keep_counts:
         if options is not None or "train" not in splits:
             raise InputError("`keep_counts` needs the train split, and no schema or stats_options.")
-        saved_counts["train"] = SavedCounts(Path(statistics.uri, COUNTS_FOLDER).absolute())
-        details["counts"] = {"version": COUNTS_VERSION, "of": examples.digest("train")}
+        counts = SavedCounts(Path(statistics.uri, COUNTS_FOLDER).absolute())
+        saved_counts = {"train": counts, "eval": counts.of_eval}
+        details["counts"] = counts_origin(examples)
     results = compute_split_statistics(
         datasets, execution.parallelism, execution.work_dir, extended_options(options), saved_counts
     )

@@ -63,7 +63,7 @@ def _transform_by_function(run: TransformRun, old_cache: Path | None) -> None:
         with_formats(run.schema, run.formats or {}), run.analysed[0].schema, run.formats
     )
     inputs = [name for name in fitted.transform.input_columns if name in columns]
-    sample = usual_values(Chain(run.analysed), inputs, {}, run.parallelism, run.work_dir)
+    sample = usual_values(Chain(run.analysed), inputs, run.parallelism, run.work_dir)
     details = {
         "profiles": stored_profiles(map(columns.__getitem__, inputs), sample),
         "output_sources": fitted.output_sources,
