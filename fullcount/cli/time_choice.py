@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
+from fullcount.data.names import quoted
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.features.automatic import Sample
@@ -258,7 +259,7 @@ def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[s
         for part in (part for part in _STARTS if part in found):
             yield _STARTS[part].format(year=found["year"], n=found[part], day=found.get("day", 1))
     for column in (column for column in single.values() if column.meaning == "string"):
-        text = _quoted(column.name)
+        text = quoted(column.name)
         year, number = (
             f"TRY_CAST(regexp_extract({text}, '{p}') AS INTEGER)" for p in (r"^\d{4}", r"\d\d?$")
         )
@@ -280,14 +281,10 @@ def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[s
 def _as_integer(column: Column, sample: Sample) -> str:
     """SQL for a part of a date, which may be a month's name."""
     if column.meaning == "string" and _is_spelled(column, sample, r"[A-Za-z]{3,9}"):
-        return f"month(try_strptime(left({_quoted(column.name)}, 3), '%b'))"
-    return f"TRY_CAST({_quoted(column.name)} AS INTEGER)"
+        return f"month(try_strptime(left({quoted(column.name)}, 3), '%b'))"
+    return f"TRY_CAST({quoted(column.name)} AS INTEGER)"
 
 
 def _is_spelled(column: Column, sample: Sample, pattern: str) -> bool:
     texts = column.tokens(column.values(sample.rows)[0])
     return bool(pc.all(pc.match_substring_regex(texts, f"^{pattern}$")).as_py())
-
-
-def _quoted(name: str) -> str:
-    return '"{}"'.format(name.replace('"', '""'))

@@ -213,10 +213,6 @@ def replace_node(node: Node, sql: str) -> None:
     node.update(replacement)
 
 
-def quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
 def type_of(inputs: Any, sql: str, is_aggregate: bool = False) -> str:
     """Empty if it cannot be told. If that is the user's fault, the evaluation says so."""
     select = inputs.aggregate if is_aggregate else inputs.project

@@ -11,6 +11,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from fullcount.data.names import quoted
 from fullcount.data.sql import (
     Node,
     child_nodes,
@@ -18,7 +19,6 @@ from fullcount.data.sql import (
     lambda_parameters,
     names_in,
     parsed_expression,
-    quoted,
     replace_node,
     sql_of,
     type_of,

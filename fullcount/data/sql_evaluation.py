@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.data import old_pyarrow
+from fullcount.data.names import quoted
 from fullcount.data.sql import (
     Expression,
     function_of,
     nodes,
     parsed_expression,
-    quoted,
     replace_node,
     session,
     sql_of,

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from fullcount.data.names import quoted
 from fullcount.data.sql import (
     Node,
     child_nodes,
@@ -16,7 +17,6 @@ from fullcount.data.sql import (
     names_in,
     nodes,
     parsed_expression,
-    quoted,
     replace_node,
     sql_of,
     type_of,

@@ -276,8 +276,7 @@ def _positions_of(present: Sequence[Any], formats: ColumnFormats) -> dict[str, i
     """By the model's spelling, the columns that have these names, or whose fields may."""
     present, wanted = list(map(str, present)), _with_parents(formats)
     if not set(present).issuperset(formats):
-        exact = {name for name in formats if formats[name].has_namesake}
-        spelled = renames({*present} - exact, wanted - exact)
+        spelled = renames(present, wanted, formats)
         present = [spelled.get(column, column) for column in present]
     selected = [column for column in present if column in wanted]
     if len(set(selected)) < len(selected):

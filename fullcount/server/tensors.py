@@ -122,7 +122,7 @@ def read_inference(
     if len(rest):
         raise Refusal(400, "binary_data_size", f"{len(rest):,} bytes are in no tensor.")
     if not tensors.keys() >= predictor.inputs.keys():
-        spelled = renames(tensors, predictor.inputs)
+        spelled = renames(tensors, predictor.inputs, predictor.formats)
         tensors = {spelled.get(name, name): tensor for name, tensor in tensors.items()}
     if absent := [name for name in predictor.required if name not in tensors]:
         raise lacking(absent, "The request")

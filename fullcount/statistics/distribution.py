@@ -73,7 +73,7 @@ class Distribution:
 
     def __getstate__(self) -> dict[str, Any]:
         """Every file's tables stay on disk, where 16 bytes a value would outweigh the file."""
-        return vars(self) | {key: _narrowed(getattr(self, key)) for key in ("values", "weights")}
+        return vars(self) | {key: narrowed(getattr(self, key)) for key in ("values", "weights")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         widened = {key: np.asarray(*state[key]) for key in ("values", "weights")}
@@ -203,7 +203,7 @@ def _sums(values: np.ndarray, weights: np.ndarray) -> Sums:
     return Sums(first + weight * pivot, squares, weights[values == 0].sum().item())
 
 
-def _narrowed(numbers: np.ndarray) -> tuple[np.ndarray, np.dtype]:
+def narrowed(numbers: np.ndarray) -> tuple[np.ndarray, np.dtype]:
     """The same numbers in a smaller type where there is one, and their own type."""
     if len(numbers) < _WORTH_NARROWING:
         return numbers, numbers.dtype

@@ -18,6 +18,7 @@ from fullcount.engine.kernels.buffers import (
 from fullcount.engine.kernels.columns import cast, wrapped
 from fullcount.engine.kernels.hash_table import count_integers, count_values
 from fullcount.engine.kernels.hashing import hash_bytes
+from fullcount.statistics.distribution import narrowed
 
 # A distinct count from this many smallest hashes has a standard error of 1 / 256.
 SKETCH_SIZE = 2**16
@@ -57,8 +58,8 @@ class Frequencies:
         if self.values.type != pa.large_binary():
             return Frequencies, (self.values, self.weights, self.error, self.dropped)
         offsets, data = binary_parts(self.values)
-        text = _narrowed(offsets[1:] - offsets[:-1]), data[offsets[0] : offsets[-1]]
-        return _from_text_arrays, (*text, _narrowed(self.weights), self.error, self.dropped)
+        text = narrowed(offsets[1:] - offsets[:-1])[0], data[offsets[0] : offsets[-1]]
+        return _from_text_arrays, (*text, narrowed(self.weights), self.error, self.dropped)
 
     def lengths(self) -> np.ndarray:
         """The length in bytes of each value as text."""
@@ -130,17 +131,11 @@ def _sort_keys(values: pa.Array) -> np.ndarray:
     return values.to_numpy(zero_copy_only=False)
 
 
-def _narrowed(counts: np.ndarray) -> np.ndarray:
-    if counts.dtype != np.int64 or not len(counts):
-        return counts
-    return counts.astype(np.min_scalar_type(counts.max()))
-
-
 def _from_text_arrays(
-    lengths: np.ndarray, data: np.ndarray, weights: np.ndarray, *rest: Any
+    lengths: np.ndarray, data: np.ndarray, weights: tuple[np.ndarray, np.dtype], *rest: Any
 ) -> Frequencies:
-    weights = weights if weights.dtype.kind == "f" else weights.astype(np.int64)
-    return Frequencies(binary_array(pa.large_binary(), offsets_of(lengths), data), weights, *rest)
+    values = binary_array(pa.large_binary(), offsets_of(lengths), data)
+    return Frequencies(values, np.asarray(*weights), *rest)
 
 
 def _hashes(values: pa.Array) -> np.ndarray:

@@ -12,6 +12,8 @@ import pytest
 
 from fullcount import InputError, Predictor, predict
 from fullcount.read_options import ReadOptions
+from fullcount.server.limits import Limits
+from fullcount.server.tensors import read_inference
 from tests.features.support import run
 
 AMOUNTS = [0.5, 2.125, 7.25, 1500.5, 2125.0, 3000.25] * 30
@@ -121,6 +123,10 @@ def test_json_keys_that_were_apart_in_training_stay_apart(tmp_path, ignored):
     assert of_file(model, tmp_path / "new.jsonl", json_lines(rows[1:2])) == ["upper"]
     with pytest.raises(InputError, match="lacks 't'"):
         predictions(model, rows[1:2])
+    request = {"inputs": [{"name": "T", "shape": [1], "datatype": "FP64", "data": [5]}]}
+    limits = Limits(body_bytes=1000, rows=1, seconds=1, reply_bytes=1000)
+    with pytest.raises(InputError, match="lacks 't'"):
+        read_inference(json.dumps(request).encode(), None, Predictor(model), limits)
 
 
 @pytest.mark.parametrize("neighbour", [{"x": 1}, {"X": 2000, "x": 1}])

@@ -47,13 +47,13 @@ def _names_by_column(
     names: Sequence[str], dataset: Dataset, wanted: Collection[str], scoring: Scoring | None
 ) -> dict[str, list[str]]:
     trained = scoring.formats if scoring else {}
-    exact = {name for name in trained if trained[name].has_namesake}
     # A model knows its columns, so each row of JSON is matched to them as it would be alone.
     files = () if scoring and dataset.format == "jsonl" else dataset.file_schemas.values()
 
     def are_apart(spellings: set[str]) -> bool:
         sources = (wanted, *(file.names for file in files))
-        return bool(spellings & exact) or any(len(spellings & {*names}) > 1 for names in sources)
+        were_apart = any(trained[name].has_namesake for name in spellings & trained.keys())
+        return were_apart or any(len(spellings & {*names}) > 1 for names in sources)
 
     alike, columns = defaultdict(list), dict[str, list[str]]()
     for name in names:
@@ -67,7 +67,7 @@ def _names_by_column(
         elif name == spellings[0]:
             columns[next((other for other in spellings if other in wanted), name)] = spellings
             notify(f"Reading {listing(spellings)} as one column.")
-    asked = renames(columns.keys() - exact, {*wanted} - exact)
+    asked = renames(columns, wanted, trained)
     return {asked.get(name, name): spellings for name, spellings in columns.items()}
 
 

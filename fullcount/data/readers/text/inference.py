@@ -165,7 +165,7 @@ def as_text(
 
 
 def _formats_by_position(file: FileEvidence, trained: ColumnFormats) -> list[ColumnFormat]:
-    new_names = renames(file.dialect.names, trained)
+    new_names = renames(file.dialect.names, trained, trained)
     return [trained.get(new_names.get(name, name), ColumnFormat()) for name in file.dialect.names]
 
 
