@@ -3,8 +3,9 @@
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, ClassVar
 
 from fullcount.errors import MissingExtra
 
@@ -38,25 +39,25 @@ def require_extra(extra: str, subject: str) -> None:
         raise MissingExtra(missing_extra(extra, subject))
 
 
-class _Hidden:
-    """Refuses to find a package. pyarrow would take a None in `sys.modules` for the package."""
+class _HidingFinder(PathFinder):
+    """pyarrow would take the usual mark, a None in `sys.modules`, for the package itself."""
 
-    def __init__(self, package: str) -> None:
-        self.package = package
+    hidden: ClassVar[list[str]] = []
 
-    def find_spec(self, name: str, *_: Any) -> None:
-        if name == self.package:
-            raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return None if name in cls.hidden else super().find_spec(name, path, target)
 
 
 def hide(package: str) -> None:
     """Unless it is loaded, it now seems not to be installed, to this process and its workers."""
     if package not in sys.modules:
-        sys.meta_path.insert(0, _Hidden(package))
+        _HidingFinder.hidden.append(package)
+        sys.meta_path[:] = [_HidingFinder if f is PathFinder else f for f in sys.meta_path]
 
 
 def hidden_packages() -> list[str]:
-    return [finder.package for finder in sys.meta_path if isinstance(finder, _Hidden)]
+    return _HidingFinder.hidden.copy()
 
 
 def on_first_use(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:

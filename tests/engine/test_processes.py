@@ -16,6 +16,7 @@ from fullcount.engine import Needs, Parallelism, Receipt, Unit, run_units, runne
 from fullcount.engine.processes import POOL, call_in_fresh_process
 from fullcount.engine.runner import start_early
 from fullcount.errors import InputError, WorkerDied
+from fullcount.imports import hide
 
 UNITS = [Unit(str(n), "file.csv", size=10 - n) for n in range(6)]
 PROCESSES = Parallelism(2, mode="processes")
@@ -37,10 +38,13 @@ def in_workers_only(work, folder):
     return run_units(run, UNITS, PROCESSES, folder, label="test")
 
 
-def test_a_hidden_package_is_hidden_from_workers_too(monkeypatch):
-    monkeypatch.setitem(sys.modules, "wave", None)
-    assert call_in_fresh_process(partial(find_spec, "wave"), os.environ) is None
-    assert call_in_fresh_process(partial(find_spec, "csv"), os.environ).name == "csv"
+def test_a_hidden_package_is_hidden_from_workers_too():
+    def found_by_a_worker():
+        hide("wave")
+        return [call_in_fresh_process(partial(find_spec, n), os.environ) for n in ("wave", "csv")]
+
+    hidden, other = call_in_fresh_process(found_by_a_worker, os.environ)
+    assert (hidden, other.name) == (None, "csv")
 
 
 def test_a_dead_worker_is_replaced(tmp_path, never_inline):
@@ -176,6 +180,19 @@ def test_processes_start_early_for_a_large_input_if_they_fit(size, settings, sta
     with POOL.kept():
         start_early(size, Parallelism(**{"workers": 2, "memory": "100GB"} | settings), ["json"])
         assert len(POOL.idle) == started
+
+
+def test_a_large_job_has_every_process_load_what_later_steps_need(tmp_path):
+    def loaded(unit):
+        time.sleep(0.02)
+        return Receipt(unit.key, value="sched" in sys.modules)
+
+    sys.modules.pop("sched", None)
+    with POOL.kept():
+        POOL.later_imports = ["sched"]
+        start_early(2**28, two := Parallelism(2, "100GB"), [])
+        receipts = run_units(loaded, units_of(8, 2**25, 2**12), two, tmp_path, label="test")
+    assert all(receipt.value for receipt in receipts) and not POOL.later_imports
 
 
 def test_an_early_process_loads_what_is_installed_and_then_serves_short_jobs():

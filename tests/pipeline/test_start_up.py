@@ -32,7 +32,7 @@ def note(event, arguments):
         asked.setdefault(side, []).append(arguments[0])
 
 sys.addaudithook(note)
-assert main(sys.argv[1:]) == 0
+assert main() == 0
 print(json.dumps({"loaded": list(sys.modules), **asked}))
 """
 
@@ -62,6 +62,11 @@ def test_features_load_neither_tensorflow_nor_tfx_to_check_run_or_predict(tmp_pa
     for arguments in ["check", config], ["run", config], scoring:
         loaded = packages(imports_of(*arguments)["loaded"])
         assert loaded & {"tensorflow", "tfx", "apache_beam", "tensorflow_transform"} == set()
+
+
+def test_a_run_without_a_users_code_loads_neither_pandas_nor_scikit_learn(tmp_path):
+    loaded = packages(imports_of("run", write_project(tmp_path, 100))["loaded"])
+    assert "xgboost" in loaded and loaded & {"pandas", "sklearn"} == set()
 
 
 def test_tensorflow_loads_beside_the_early_steps_and_tfx_never_does(tmp_path):
