@@ -79,7 +79,8 @@ def project(tmp_path, monkeypatch):
         made = Project(tmp_path, monkeypatch, **sections)
         for number in range(days):
             made.add(number)
-        run(made.config)
+        if days:
+            run(made.config)
         return made
 
     return make
@@ -119,6 +120,30 @@ def test_every_change_of_the_files_gives_the_result_from_nothing(project, case):
     (daily.data / "02.csv").rename(daily.data / "02-again.csv")
     daily.run()
     assert not +daily.computed
+
+
+def test_a_stray_early_time_in_every_file_has_none_read_again(project):
+    daily = project(days=0, **BY_TIME | {"splits": {"train": "rest", "eval": "4d"}})
+    for number in range(7):
+        rows = day(number)
+        rows.loc[5, "seen"] = pd.Timestamp("1970-01-01")
+        daily.add(number, rows)
+        if number >= 5:
+            daily.run()
+    assert daily.computed["Splitting"] <= 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_late_rows_gaps_and_a_window_give_the_result_from_nothing(project, seed):
+    random = np.random.default_rng(seed)
+    splits = {"train": "3d", "eval": "1d", "test": "12h"}
+    daily = project(days=0, examples={"split_by_time": "seen", "gap": "6h"}, splits=splits)
+    for number in range(8):
+        rows = day(number)
+        rows.loc[:2, "seen"] -= pd.to_timedelta(random.integers(100, size=3), "h")
+        daily.add(number, rows)
+        if number >= 4:
+            daily.run()
 
 
 def test_copies_of_earlier_rows_are_moved_once(project):

@@ -3,13 +3,12 @@
 All the rows' times are kept in sorted runs on disk, so that any quantile takes little memory.
 """
 
-from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -132,10 +131,6 @@ class Timeline:
         return [run for runs in self.by_group.values() for run in runs]
 
     @property
-    def group_spans(self) -> dict[str, tuple[int, int]]:
-        return {key: Timeline({key: runs}).span for key, runs in self.by_group.items() if runs}
-
-    @property
     def rows(self) -> int:
         return sum(run.rows for run in self.runs)
 
@@ -212,34 +207,46 @@ def _sorted_runs(parts: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         yield np.sort(np.concatenate(held))
 
 
+class _Cuts(NamedTuple):
+    """How many of a group's rows come before each start, and each end, that some row follows."""
+
+    starts: Sequence[int]
+    ends: Sequence[int]
+
+    @classmethod
+    def of(cls, group: Timeline, starts: Sequence[int], ends: Sequence[int]) -> "_Cuts":
+        ranks = (group.rows_before(keys) for keys in (starts, ends))
+        return cls(*(before[before < group.rows].tolist() for before in ranks))
+
+
 @dataclass(frozen=True)
 class TimeSplit:
     """Each split has its `rows` from its key in `starts`, up to but without that in `ends`.
 
-    `spans` have the first and last key in each group of units that has any.
+    `cuts` are by group of units.
     """
 
     column: TimeColumn
     starts: Sequence[int]
     ends: Sequence[int]
     rows: Sequence[int]
-    spans: Mapping[str, tuple[int, int]]
+    cuts: Mapping[str, _Cuts]
 
     @classmethod
     def between(
         cls, column: TimeColumn, starts: Sequence[int], ends: Sequence[int], timeline: Timeline
     ) -> "TimeSplit":
         rows = (timeline.rows_before(ends) - timeline.rows_before(starts)).clip(0).tolist()
-        return cls(column, starts, ends, rows, timeline.group_spans)
+        groups = timeline.by_group.items()
+        cuts = {key: _Cuts.of(Timeline({key: runs}), starts, ends) for key, runs in groups}
+        return cls(column, starts, ends, rows, cuts)
 
-    def cuts_in(self, group: str) -> list[Any]:
-        """Whether the group starts too early or in a gap, and the boundaries within it."""
-        first, last = self.spans.get(group, (NO_TIME, NO_TIME))
-        within = ([key for key in keys if first < key <= last] for keys in (self.starts, self.ends))
-        return [first < self.starts[0], first >= self.ends[self.first_split_in(group)], *within]
+    def cuts_in(self, group: str) -> list[Sequence[int]]:
+        """From its first split on. They stay the same while no boundary passes one of its rows."""
+        return [ranks[self.first_split_in(group) :] for ranks in self.cuts[group]]
 
     def first_split_in(self, group: str) -> int:
-        return max(0, bisect_right(self.starts, self.spans.get(group, (NO_TIME,))[0]) - 1)
+        return max(0, self.cuts[group].starts.count(0) - 1)
 
     def splits_of(self, keys: np.ndarray) -> np.ndarray:
         return np.searchsorted(np.array(self.starts), keys, side="right") - 1
