@@ -147,9 +147,9 @@ class Tally:
         masks = {"": is_same, "dmy": dmy & ~mdy, "mdy": mdy & ~dmy}
         masks |= {"dotted": is_unclear & is_dotted, EITHER_ORDER: is_unclear & ~is_dotted}
         offsets = np.maximum(*(times.offsets for times in parsed.values()))
+        clocks = words_of(pc.coalesce(*(times.clock for times in parsed.values())))
         for offset in pa.array(offsets).unique().to_pylist():
             if offset != NO_OFFSET:
-                clocks = words_of(pc.coalesce(*(times.clock for times in parsed.values())))
                 seconds = clocks[(offsets == offset) & ~is_unclear] // 10**6 - offset
                 self.sightings += Sightings.of(offset, seconds)
             for convention, mask in masks.items():

@@ -30,7 +30,7 @@ from fullcount.storage.files import check_disk
 # Keeps the rows of a scratch array from sharing the same sets of the processor's cache.
 _PADDING = 80
 # A finished node takes about 100 bytes, and as much again while a checkpoint is written.
-_NODE_BYTES = 200
+_HELD_NODE_BYTES = 200
 
 
 class Routes(NamedTuple):
@@ -227,7 +227,7 @@ class PageWorker:
         shape: tuple[int, ...] = self._format.outputs, 2, histograms.EXPONENTS
         if task is None:  # A round starts.
             nodes = sum(len(routes.lefts) for routes in self.history)
-            self._kept_rows = (self._room - _NODE_BYTES * nodes) / self._format.row_bytes
+            self._kept_rows = (self._room - _HELD_NODE_BYTES * nodes) / self._format.row_bytes
         else:
             shape = task.slots.size * isinstance(task, ResidualTask), MOST_BINS
         sums, rows = np.zeros((len(adders), *shape), np.int64), [0] * len(adders)
