@@ -1,7 +1,7 @@
 """Chooses a first config's split from a sample: by time or by a key, where chance would flatter."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,6 +33,12 @@ _FEWEST_KEYS, _MANY_KEYS, _FEWEST_ROWS_A_KEY, _FEW_ROWS_A_KEY = 20, 100, 1.2, 10
 _MATTERS, _CLUSTERS, _SETTLES, _Z_SCORE = 0.05, 0.3, 0.9, 4
 # From this share the label describes the key itself, as a product's category does.
 _IS_ATTRIBUTE = 0.999
+# Chance must make this many rows agree in a key and a step, for it to mean something that none do.
+_FEWEST_CHANCE_PAIRS = 50
+# The quartiles of the keys' last steps are this share of the steps apart, unless all end together.
+_UNEVEN_ENDS = 0.05
+# A label lasts if it has this correlation with that of its key's next step.
+_LASTS = 0.3
 
 
 class SplitChoice(NamedTuple):
@@ -140,37 +146,89 @@ def _may_be_key(column: Column, rows: pa.RecordBatch) -> bool:
     return not (np.floor(numbers) < numbers).any()
 
 
+class _Groups(NamedTuple):
+    """The rows by a column's value: each row's group, and each group's first row and size."""
+
+    first: np.ndarray
+    numbers: np.ndarray
+    sizes: np.ndarray
+    largest: int
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "_Groups":
+        _, first, numbers, sizes = np.unique(
+            values, return_index=True, return_inverse=True, return_counts=True
+        )
+        return cls(first, numbers, sizes, int(sizes.max(initial=0)))
+
+
 def _entity_keys(
     columns: Mapping[str, Column], rows: pa.RecordBatch, coding: LabelCoding
 ) -> dict[str, tuple[bool, bool, float]]:
     """For each: whether it settles the label, whether it is named as a key, and its share."""
     labels, usable = _label_ranks(rows, coding)
     cells = {name: hash_cells(rows.column(name))[usable] for name in columns}
+    counters = [
+        _Groups.of(column.numbers(column.values(rows)[0])[usable])
+        for column in columns.values()
+        if column.meaning == "int"
+    ]
     keys: dict[str, tuple[bool, bool, float]] = {}
     for name in (name for name, column in columns.items() if _may_be_key(column, rows)):
-        _, first, groups = np.unique(cells[name], return_index=True, return_inverse=True)
-        rows_a_key = len(groups) / max(1, len(first))
-        if len(first) < _FEWEST_KEYS or rows_a_key < _FEWEST_ROWS_A_KEY:
+        groups = _Groups.of(cells[name])
+        if not _FEWEST_KEYS <= len(groups.sizes) <= len(groups.numbers) / _FEWEST_ROWS_A_KEY:
             continue
-        share = max(_share_between(groups, ranks) for ranks in labels)
-        is_named = is_named_as_id(name) or bool(_ENTITY_NAME.search(name))
-        if is_named:
-            may_be_new = len(first) >= _MANY_KEYS or rows_a_key <= _FEW_ROWS_A_KEY
-            is_key = share >= _MATTERS and (may_be_new or bool(_STUDIED.search(name)))
-        else:  # An entity has attributes: other columns that never vary within it.
-            attributes = (
-                len(np.unique(other[first])) > 1 and np.array_equal(other[first][groups], other)
-                for other_name, other in cells.items()
-                if other_name != name
-            )
-            is_entity = columns[name].meaning == "string" and share >= _SETTLES
-            is_entity &= rows_a_key <= _FEW_ROWS_A_KEY
-            is_key = (
-                share >= _CLUSTERS and len(first) >= _MANY_KEYS and (is_entity or any(attributes))
-            )
-        is_key &= share >= _IS_ATTRIBUTE or not _CATALOGUED.search(name)
-        keys |= {name: (share >= _SETTLES, is_named, share)} if is_key else {}
+        share = max(_share_between(groups.numbers, ranks) for ranks in labels)
+        if share < _IS_ATTRIBUTE and _CATALOGUED.search(name):
+            continue
+        others = (cells[other] for other in cells if other != name)
+        if _is_entity(columns[name], groups, share, others):
+            keys[name] = share >= _SETTLES, _is_named_as_entity(name), share
+        elif any(_lasts_through_steps(groups, steps, labels) for steps in counters):
+            keys[name] = False, _is_named_as_entity(name), share
     return keys
+
+
+def _is_named_as_entity(name: str) -> bool:
+    return is_named_as_id(name) or bool(_ENTITY_NAME.search(name))
+
+
+def _is_entity(column: Column, groups: _Groups, share: float, others: Iterable[np.ndarray]) -> bool:
+    """Whether new rows are likely to have new values of it, and their labels to follow those."""
+    first, count = groups.first, len(groups.sizes)
+    has_few_rows = len(groups.numbers) <= _FEW_ROWS_A_KEY * count
+    if _is_named_as_entity(column.name):
+        may_be_new = count >= _MANY_KEYS or has_few_rows or _STUDIED.search(column.name)
+        return share >= _MATTERS and bool(may_be_new)
+    # An entity has attributes: other columns that never vary within it.
+    attributes = (
+        len(np.unique(other[first])) > 1 and np.array_equal(other[first][groups.numbers], other)
+        for other in others
+    )
+    settles = column.meaning == "string" and share >= _SETTLES and has_few_rows
+    return share >= _CLUSTERS and count >= _MANY_KEYS and (settles or any(attributes))
+
+
+def _lasts_through_steps(keys: _Groups, steps: _Groups, labels: Sequence[np.ndarray]) -> bool:
+    """Whether each key counts steps of its own, as an engine its cycles, and its label lasts.
+
+    A random split would then judge each row by the steps just before and after it.
+    """
+    if keys.largest > len(steps.sizes) or steps.largest > len(keys.sizes):
+        return False
+    key_pairs, step_pairs = (side.sizes @ (side.sizes - 1.0) for side in (keys, steps))
+    if key_pairs * step_pairs < 2 * _FEWEST_CHANCE_PAIRS * len(keys.numbers) ** 2:
+        return False
+    order = np.lexsort((steps.numbers, keys.numbers))
+    ordered_steps, goes_on = steps.numbers[order], np.diff(keys.numbers[order]) == 0
+    lower, upper = np.quantile(ordered_steps[np.append(~goes_on, True)], [0.25, 0.75])
+    if not np.diff(ordered_steps)[goes_on].all() or upper - lower < _UNEVEN_ENDS * len(steps.sizes):
+        return False
+    within = (r - (np.bincount(keys.numbers, r) / keys.sizes)[keys.numbers] for r in labels)
+    return any(
+        np.square(np.diff(deviations[order])[goes_on]).mean() < 2 * (1 - _LASTS) * deviations.var()
+        for deviations in within
+    )
 
 
 def _share_between(groups: np.ndarray, labels: np.ndarray) -> float:

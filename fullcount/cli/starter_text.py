@@ -22,6 +22,7 @@ from fullcount.storage.digests import digest_of
 from fullcount.storage.paths import scheme_of
 
 _DEFAULTS = asdict(ReadOptions())
+_REFIT = "  # refit: true  # once the model is judged, let it learn the newest rows too"
 
 
 def config_text(
@@ -48,6 +49,7 @@ def config_text(
         "trainer:",
         f"  label: {_spelled(proposal.label)}",
         *_task_lines(proposal),
+        *[_REFIT] * bool(split and split.setting == "split_by_time"),
         "  # tune: {trials: 30}  # a search for better settings than the Trainer's own",
         "evaluation: {slices: []}  # columns whose values are each measured too",
         "# To publish each model for serving, unless it is clearly worse, add:",
@@ -75,6 +77,9 @@ def _table_lines(name: str, path: str, table: TableChoice, config_path: Path) ->
     yield f"    by: {_spelled(table.by)}"
     if table.time:
         yield f"    time: {_spelled(table.time)}  # when a row became known; if later, add `delay`"
+    if table.same_time_by:
+        yield "    # If it is known in advance, as a plan is, remove `time` and change `by` to:"
+        yield f"    # by: {_spelled(table.same_time_by)}"
 
 
 def _feature_line(name: str, proposal: Proposal) -> str:

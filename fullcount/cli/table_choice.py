@@ -1,16 +1,18 @@
 """Proposes a related table's keys and time for a first config, from samples of it and the input."""
 
 from collections.abc import Mapping, Sequence
+from os.path import abspath
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from fullcount.cli.sample import InputSample, take_sample
 from fullcount.cli.time_choice import EventTime, event_times, known_at
 from fullcount.data.column_formats import ColumnFormats, with_all_digits
 from fullcount.data.names import is_named_as_id, name_key
 from fullcount.data.related.keys import KeyedBatch, key_kind
-from fullcount.engine.kernels.columns import is_list
+from fullcount.engine.kernels.columns import as_floats, is_list
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import InputError, naming, quote
 from fullcount.features.encodings import MICROSECONDS_A_DAY
@@ -26,11 +28,12 @@ _MOST_OFFSETS = 2
 
 
 class TableChoice(NamedTuple):
-    """`by` is as a config has it."""
+    """`by` is as a config has it. Events may also be a lookup by `same_time_by`."""
 
     sample: InputSample
     by: Any
     time: str | None
+    same_time_by: Any = None
 
 
 class _Keys:
@@ -44,9 +47,26 @@ class _Keys:
         self.kinds = {
             n: key_kind(formats[n])
             for n in scalars
-            if n not in besides and formats[n].type != "bool"
+            if n not in besides and formats[n].type != "bool" and not self._has_fractions(n)
         }
         self.counts = {name: count_values([self.keyed.keys([name])]) for name in self.kinds}
+
+    def _has_fractions(self, name: str) -> bool:
+        values = self.keyed.values(name)
+        return pa.types.is_floating(values.type) and bool(np.nansum(as_floats(values) % 1))
+
+    def is_code(self, name: str) -> bool:
+        """Whether its values are times, or tell apart all rows, or the rows of each time."""
+        values, counts = self.counts[name]
+        times = [time for time, kind in self.kinds.items() if kind == "times"]
+        if name in times or self.is_unique([name]):
+            return True
+        return len(values) > 1 and any(
+            counts.sum() >= _MOSTLY * len(values) * len(self.counts[time][0])
+            and not self.is_unique([time])
+            and self.is_unique([name, time])
+            for time in times
+        )
 
     def is_unique(self, names: Sequence[str]) -> bool:
         return count_values([self.keyed.keys(names)])[1].max(initial=0) == 1
@@ -77,18 +97,19 @@ def choose_tables(
     for name, path in paths.items():
         assert ours is not None
         with naming(f"--table {name}"):
-            choices[name] = _choose(
-                name, take_sample(path, ReadOptions()), ours, rows.is_whole, moment
-            )
+            choices[name] = _choose(name, take_sample(path, ReadOptions()), rows, ours, moment)
     return choices
 
 
 def _choose(
-    name: str, table: InputSample, ours: _Keys, is_whole: bool, moment: EventTime | None
+    name: str, table: InputSample, rows: InputSample, ours: _Keys, moment: EventTime | None
 ) -> TableChoice:
     formats = table.formats(ReadOptions())
     theirs = _Keys(table, formats, ())
-    pairs = sorted(_pairs(name, ours, theirs, is_whole and table.is_whole), reverse=True)
+    pairs = sorted(_pairs(name, ours, theirs, rows.is_whole and table.is_whole), reverse=True)
+    if is_the_input := {*map(abspath, table.files)} == {*map(abspath, rows.files)}:
+        # By its own number, a row would find only itself.
+        pairs = [p for p in pairs if p.in_rows != p.in_table or not theirs.is_unique([p.in_table])]
     all_times = event_times(columns := table.columns(formats), table.for_training)
     times = [time for time in all_times if time.is_time]
     entities = [pair for pair in pairs if theirs.kinds[pair.in_table] != "times"]
@@ -97,16 +118,21 @@ def _choose(
     if unique and (not times or unique[0] == entities[0]):
         time = moment and _time_of_later_rows(unique[0], ours, theirs, all_times, moment)
         return TableChoice(table, unique[0].spelled, time)
+    named = [pair for pair in pairs if pair.is_named_alike and not is_the_input]
+    is_lookup = named and theirs.is_unique([pair.in_table for pair in named])
+    lookup_by = [pair.spelled for pair in named] if is_lookup else None
     if times and (recurring := [pair for pair in entities if pair not in unique]):
         best = list({pair.in_rows: pair for pair in reversed(recurring)}.values())
         by = [pair.spelled for pair in sorted(best, reverse=True)[:_MOST_GROUPINGS]]
         time = known_at(times, columns, table.for_training).name
-        return TableChoice(table, by if len(by) > 1 else by[0], time)
-    named = [pair for pair in pairs if pair.is_named_alike]
-    if named and theirs.is_unique([pair.in_table for pair in named]):
-        return TableChoice(table, [pair.spelled for pair in named], None)
-    fault = "no column of it holds the values of one of the input's"
-    if entities:
+        same_time_by = lookup_by if any(pair.in_table == time for pair in named) else None
+        return TableChoice(table, by if len(by) > 1 else by[0], time, same_time_by)
+    if lookup_by:
+        return TableChoice(table, lookup_by, None)
+    fault = "no column of it holds the values of one of the input's keys"
+    if is_the_input:
+        fault = "it is the input, which serves as its own history only by a time and a key"
+    elif entities:
         fault = f"its {quote(entities[0].in_table)} repeats, and no column says when a row happened"
     raise InputError(f"{fault}. Leave the table out here, and describe it under `tables`.")
 
@@ -171,7 +197,7 @@ def _pairs(table: str, ours: _Keys, theirs: _Keys, is_whole: bool) -> Any:
                 is_mostly = counts[is_shared].sum() >= _MOSTLY * counts.sum()
                 is_key = is_alike or (is_mostly and is_shared.sum() >= _FEWEST_KEYS)
             else:
-                is_code = is_named_as_id(in_rows) or kind == "times" or theirs.is_unique([in_table])
-                is_key = is_alike and is_code and in_rows.casefold() != "id"
+                is_key = is_alike and in_rows.casefold() != "id"
+                is_key = is_key and (is_named_as_id(in_rows) or theirs.is_code(in_table))
             if is_key and (is_shared.any() or not is_whole):
                 yield _Pair(is_alike, int(np.sum(is_shared)), in_rows, in_table)

@@ -47,6 +47,8 @@ def init_command(args: argparse.Namespace) -> None:
     for name, table in proposal.tables.items():
         kind = f"events at {quote(table.time)}" if table.time else "a lookup"
         print(f"table {name}: {kind}, by {json.dumps(table.by, ensure_ascii=False)}")
+        if table.same_time_by:
+            print("  A row sees only earlier ones. If they are known in advance, see the config.")
     print(f"Wrote {path}. Next: fullcount run {shlex.quote(str(path))}")
 
 

@@ -130,6 +130,26 @@ def test_a_label_may_be_sql(tmp_path, capfd, sql, name):
     assert outcome(capfd, "check", tmp_path / "pipeline.yaml")[0] == 0
 
 
+LIVES = np.array([20, 30, 40, 50, 60, 100] * 5)
+ENGINE, CYCLE = np.repeat(np.arange(30), LIVES), np.concatenate([*map(np.arange, LIVES)])
+LEFT = LIVES[ENGINE] - CYCLE
+
+
+@pytest.mark.parametrize(
+    ("columns", "examples"),
+    [
+        ({"unit": ENGINE, "cycle": CYCLE, "y": LEFT}, {"split_by": "unit"}),
+        ({"n": CYCLE, "pump": [f"p{n}" for n in ENGINE], "y": LEFT < 9}, {"split_by": "pump"}),
+        ({"unit": ENGINE, "cycle": CYCLE, "y": NOISE}, None),
+        ({"unit": ENGINE, "cycle": CYCLE, "day": DAY, "y": LEFT}, {"split_by_time": "day"}),
+        ({"country": np.arange(1500) // 50, "age": np.arange(1500) % 50}, None),
+    ],
+)
+def test_things_that_count_their_own_steps_are_kept_whole(tmp_path, capfd, columns, examples):
+    rows = pd.DataFrame({"y": columns.get("age")} | columns).iloc[SHUFFLED]
+    assert drafted(tmp_path, capfd, "y", **rows.to_dict("list")).get("examples") == examples
+
+
 def test_each_label_gets_a_name_and_an_output_of_its_own(tmp_path, capfd):
     columns = dict(zip(["价格", "数量", "a b", "a-b"], RANDOM.random((4, 1500)), strict=True))
     configs = [drafted(tmp_path, capfd, label, **columns) for label in columns]

@@ -45,7 +45,7 @@ def test_each_table_accounts_for_its_rows_and_a_changed_one_runs_the_step_again(
             r"text in the input, such as 'c\d+', but 'name",
         ),
         ("people", lambda t: t.assign(name=t.name.str.upper()), r"none of the 150 rows .* 'C1'"),
-        ("orders", lambda t: t.assign(at=t["at"] + pd.Timedelta("999D")), "Only earlier events"),
+        ("orders", lambda t: t.assign(at=t["at"] + pd.Timedelta("999D")), "before its moment"),
         ("orders", lambda t: t.assign(at=t["at"].dt.tz_localize("UTC")), "have a time zone"),
         ("orders", lambda t: t.assign(at=t.index), "windows need dates or times"),
         ("orders", lambda t: t.drop(columns="amount"), "orders.columns: .* no column 'amount'"),
@@ -73,6 +73,30 @@ def test_the_input_serves_as_a_table_unless_a_row_would_see_its_own_label(tmp_pa
     last = joined.dropna(subset="customer").sort_values("asked").iloc[-1]
     earlier = visits[(visits["customer"] == last["customer"]) & (visits["asked"] < last["asked"])]
     assert last["past_by_customer_good_sum_all"] == earlier["y"].sum()
+
+
+@pytest.mark.parametrize(
+    ("change", "table", "is_refused"),
+    [
+        (None, {"by": "id"}, True),
+        (lambda t: t[["id", "y"]].rename(columns={"id": "n"}), {"by": {"id": "n"}}, True),
+        (None, {"by": "id", "columns": ["shop"]}, False),
+        (None, {"by": {"boss": "id"}}, False),
+        (lambda t: t.assign(y=t["y"].to_numpy()[::-1]), {"by": "id"}, False),
+    ],
+)
+def test_a_lookup_does_not_show_a_row_its_own_label(tmp_path, change, table, is_refused):
+    visits = shop(0, visits=600)["visits"]
+    visits = visits.assign(boss=visits["id"] // 9)
+    write(tmp_path, {"visits": visits} | ({"copy": change(visits)} if change else {}))
+    tables = {"other": {"path": "copy.parquet" if change else "visits.parquet", **table}}
+    source = {"path": "visits.parquet", "derive": {"good": "y = 1"}}
+    config = {"input": source, "tables": tables, "trainer": {"label": "good"}}
+    if is_refused:
+        with pytest.raises(InputError, match="each row would see its own .*'y'"):
+            run(tmp_path, config, "Join")
+    else:
+        assert len(examples_of(run(tmp_path, config, "Join"))) == len(visits)
 
 
 def with_a_copy(folder, change, suffix=".parquet", **table):
@@ -171,6 +195,32 @@ def test_init_joins_no_later_rows_as_a_lookup(tmp_path, monkeypatch, capsys, col
     for rows, table in (visits, later.assign(asked=visits.asked)), (numbered, later):
         write(tmp_path, {"visits": rows, "letters": table}, ".csv")
         assert main(words) == 2 and "'sent' is never before" in capsys.readouterr().err
+
+
+def test_init_takes_the_input_as_its_own_history(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    visits = shop(0)["visits"].rename(columns={"id": "visit_id"})
+    visits["volt"] = np.random.default_rng(0).random(len(visits))
+    words = ["init", "visits.csv", "--label", "y", "--table=past=./visits.csv", "--force"]
+    write(tmp_path, {"visits": visits}, ".csv")
+    assert main(words) == 0
+    table = load_config("pipeline.yaml").tables["past"]
+    assert (table.by, table.time) == ([[["customer", "customer"]]], "asked")
+    write(tmp_path, {"visits": visits.drop(columns="customer")}, ".csv")
+    assert main(words) == 2 and "it is the input" in capsys.readouterr().err
+
+
+def test_init_offers_a_plan_for_each_store_and_day_as_a_lookup(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    days = {"date": pd.date_range("2024", periods=40).repeat(5), "Store": [*range(5)] * 40}
+    offers = pd.DataFrame(days).assign(discount=np.random.default_rng(0).integers(9, size=200))
+    write(tmp_path, {"sales": pd.DataFrame(days).assign(y=offers.discount), "o": offers}, ".csv")
+    assert main(["init", "sales.csv", "--label", "y", "--table=o=o.csv"]) == 0
+    assert load_config(path := tmp_path / "pipeline.yaml").tables["o"].time == "date"
+    lines = path.read_text().splitlines()
+    kept = (line for line in lines if not line.startswith(("    by:", "    time:")))
+    path.write_text("\n".join(kept).replace("# by:", "by:"))
+    assert load_config(path).tables["o"].by == [[["date", "date"], ["Store", "Store"]]]
 
 
 def test_init_sees_the_later_times_of_a_table(tmp_path, monkeypatch, capsys):

@@ -111,11 +111,18 @@ def _no_match(table: PartitionedTable, number: int, joined: Joined) -> str:
     if (ours := joined.example_keys.get((plan.name, number))) is None:
         return f"{plan.key}: none of the {joined.rows:,} rows has a value in {in_rows}. Check `by`."
     theirs = read_block(blocks[0])[KEY][0].as_py()
-    fault = (
-        f"{plan.key}: none of the {joined.rows:,} rows matches {plan.table.path}. They have "
-        f"{quote(spelled_key(ours))} in {in_rows}, and it has {quote(spelled_key(theirs))} in "
-        f"{in_table}. Check `by`, or `derive` a key that is spelled alike."
+    keys = (
+        f"They have {quote(spelled_key(ours))} in {in_rows}, and it has "
+        f"{quote(spelled_key(theirs))} in {in_table}."
     )
+    rows = f"{plan.key}: none of the {joined.rows:,} rows"
     if plan.table.time:
-        fault += f" Only earlier events match, and the first is of {spelled_time(table.times[0])}."
-    return fault
+        return (
+            f"{rows} has an event in {plan.table.path} before its moment. {keys} Its first event "
+            f"is of {spelled_time(table.times[0])}. Check that `input.time` is when a row is "
+            "predicted, and that the keys in `by` are spelled alike."
+        )
+    return (
+        f"{rows} matches {plan.table.path}. {keys} Check `by`, or `derive` a key that is spelled "
+        "alike."
+    )

@@ -13,12 +13,15 @@ from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.related.keys import key_kind
 from fullcount.data.related.plan import TablePlan
 from fullcount.data.related.planning import Sample, usable_columns
+from fullcount.engine.kernels.columns import count_true
 from fullcount.errors import InputError, listing, quote
 
 # Enough to tell one row from another.
 _COMPARED_COLUMNS = 32
 # Another table with the same columns agrees on an uncommon label only now and then.
 _FEWEST_COPIED_ROWS, _LEAST_AGREEMENT = 5, 0.9
+# In a lookup, a list price may often be the price paid, but not this often.
+_NEARLY_ALL = 0.99
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,23 @@ class OwnLabelCheck:
         derivation = Derivation.from_stored(plan.derivation, plan.key)
         if not (seen := self._seen_labels(plan, derivation, sql)):
             return
+        if plan.table.time:
+            self._check_events(plan, table, derivation, seen, is_the_input)
+        elif self._repeats_the_label(plan, table, derivation.behind(seen)):
+            raise InputError(
+                f"{plan.key}: each row would see its own {listing(seen)} in {plan.table.path}. "
+                "Name the other columns in `columns`, or give the table a `time` and a key that "
+                "recurs, so that rows see only earlier ones."
+            )
+
+    def _check_events(
+        self,
+        plan: TablePlan,
+        table: Sample,
+        derivation: Derivation,
+        seen: Sequence[str],
+        is_the_input: bool,
+    ) -> None:
         known_at = table.keyed.known_at(plan)
         if is_the_input and self.time in table.formats:
             moments = table.keyed.moments(self.time, plan)
@@ -49,6 +69,32 @@ class OwnLabelCheck:
                 f"{quote(self.time)}. Name the time at which the outcome became known, or add a "
                 "`delay`."
             )
+
+    def _repeats_the_label(self, plan: TablePlan, table: Sample, used: Sequence[str]) -> bool:
+        """Whether a lookup has a row for each of the input's, with all that makes its label."""
+        labels = [self.label] if self.label in used else self.derivation.sources([self.label])
+        if not {*labels} <= {*used} & {*self._shared_columns(plan)}:
+            return False
+        (grouping,) = plan.groupings
+        rows = self.sample([*dict.fromkeys([*grouping.row_columns, *labels, self.label])])
+        keys = rows.keyed.keys(grouping.row_columns), table.keyed.keys(grouping.key_columns)
+        places = pc.index_in(*keys, skip_nulls=True).fill_null(-1).to_numpy()
+        if len(np.unique(found := places[places >= 0])) < _NEARLY_ALL * len(found):
+            return False
+        (compared,) = ((places >= 0) & _is_uncommon(rows, self.label)).nonzero()
+        ours = rows.keyed.joined_values(labels).take(compared)
+        theirs = table.keyed.joined_values(labels).take(places[compared])
+        agreeing = count_true(pc.equal(ours, theirs))
+        return agreeing >= max(_FEWEST_COPIED_ROWS, _NEARLY_ALL * len(compared))
+
+    def _shared_columns(self, plan: TablePlan) -> list[str]:
+        return [
+            name
+            for name in usable_columns(plan)
+            if name in self.formats
+            and name not in plan.lists
+            and key_kind(self.formats[name]) == key_kind(plan.formats[name])
+        ]
 
     def _seen_labels(self, plan: TablePlan, derivation: Derivation, sql: InputSql) -> list[str]:
         """The columns in use that are the label, part of it, or made from all its parts."""
@@ -66,13 +112,7 @@ class OwnLabelCheck:
         self, plan: TablePlan, table: Sample, derivation: Derivation
     ) -> tuple[np.ndarray, np.ndarray]:
         """The places in `table` of events that are also rows of the input, and their moments."""
-        shared = [
-            name
-            for name in usable_columns(plan)
-            if name in self.formats
-            and name not in plan.lists
-            and key_kind(self.formats[name]) == key_kind(plan.formats[name])
-        ]
+        shared = self._shared_columns(plan)
         labels = [name for name in self.derivation.behind([self.label]) if name in shared]
         times, none = derivation.sources([str(plan.table.time)]), np.zeros(0, np.int64)
         if not (labels and times and {*times} <= {*shared}):

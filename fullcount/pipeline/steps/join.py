@@ -103,9 +103,9 @@ def propose(
             plan = planning.with_float_amounts(plan, _read_by_sql(inspector, plan, outcome))
             planning.note_days(plan, rows, time)
             planning.check_hidden_dates(plan, sample)
-            if not outcome and settings.label in formats:
-                sql = inspector.readers[plan.key].sql
-                check_own_label(plan, sample, sql, _is_the_input(inspector, plan, examples))
+        if not outcome and settings.label in formats:
+            sql = inspector.readers[plan.key].sql
+            check_own_label(plan, sample, sql, _is_the_input(inspector, plan, examples))
         tables.append(plan)
     planning.refuse_clashes(tables, formats)
     stored = derivation.stored_form(joining)
