@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from fullcount.data.names import quoted
+from fullcount.data.names import is_named_as_birth, quoted
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.features.automatic import Sample
@@ -16,7 +16,6 @@ from fullcount.features.columns import Column
 from fullcount.features.encodings import MICROSECONDS_A_DAY
 
 # These match a name's words, in lower case and with spaces between them.
-_BIRTH = re.compile(r"birth|born|\bdob\b")
 _TIME = re.compile(
     r"(?<!life)(?<!over)time|(?<!candi)(?<!vali)date|epoch|yyyymm|yearmonth|"
     r"\b(ts|at|dt|ds|utc|created( on)?)( [mun]?s)?$"
@@ -166,7 +165,11 @@ def _as_event_time(
     column: Column, sample: Sample, most_missing: float = _MOST_MISSING
 ) -> EventTime | None:
     name, is_time = _words(column.name), column.meaning in ("date", "time")
-    if column.is_list or _BIRTH.search(name) or not (is_time or column.meaning in ("int", "float")):
+    if (
+        column.is_list
+        or is_named_as_birth(column.name)
+        or not (is_time or column.meaning in ("int", "float"))
+    ):
         return None
     values = column.values(sample.rows)[0]
     numbers = as_floats(column.times(values)) if is_time else column.numbers(values)
@@ -250,7 +253,7 @@ def _words(name: str) -> str:
 
 def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[str]:
     """SQL for what may be dates: spread over columns, or in text of an unusual form."""
-    single = {n: c for n, c in columns.items() if not (c.is_list or _BIRTH.search(_words(n)))}
+    single = {n: c for n, c in columns.items() if not (c.is_list or is_named_as_birth(n))}
     parts = {n.lower(): c for n, c in single.items() if c.meaning in ("int", "float", "string")}
     for name in (name for name in parts if re.search("year|yr", name) and _OF_THE_ROW.search(name)):
         names = {part: name.replace("year", part) for part in _GREATEST} if "year" in name else {}

@@ -31,6 +31,7 @@ ERROR_CELL = r"^(#[A-Z/0]+[!?]|#{2,}|Err:\d+|0000-00-00.*)$"
 _MOST_SHAPES = 2000
 _LONGEST_TIME = 64
 _DOTTED = r"^\D*\d\d?\."
+_SHORT_YEAR = r"^\D*\d\d?[-/]\w+[-/](?P<year>\d\d)(?:\D|$)"
 
 
 class Kind(NamedTuple):
@@ -73,6 +74,7 @@ class Tally:
         patterns: By meaning and date order, those that write every such cell back as it was.
         has_null_words: Some cells say that they are missing, other than by being empty.
         sightings: When the times had which offsets.
+        short_years: The years that were written with two digits.
     """
 
     rows: int = 0
@@ -80,6 +82,7 @@ class Tally:
     patterns: dict[tuple[str, str | None], list[str]] = field(default_factory=dict)
     has_null_words: bool = False
     sightings: Sightings = field(default_factory=Sightings)
+    short_years: set[int] = field(default_factory=set)
 
     @classmethod
     def of(cls, text: pa.Array, nulls: Collection[str]) -> "Tally":
@@ -109,6 +112,7 @@ class Tally:
         self.rows += later.rows
         self.has_null_words |= later.has_null_words
         self.sightings += later.sightings
+        self.short_years |= later.short_years
 
     def _add(self, kind: Kind, cells: Cells) -> None:
         self.kinds[kind] = self.kinds[kind] + cells if kind in self.kinds else cells
@@ -142,6 +146,10 @@ class Tally:
         dmy, mdy = (validity(times.clock) for times in parsed.values())
         is_same = pc.equal(*(t.clock for t in parsed.values())).fill_null(False).to_numpy(False)
         is_unclear = dmy & mdy & ~is_same
+        (years,) = (
+            pc.extract_regex(text.filter(pa.array(dmy | mdy)), _SHORT_YEAR).drop_null().flatten()
+        )
+        self.short_years.update(map(int, years.unique().to_pylist()))
         # Where dots divide a date, the day comes first unless other dates show otherwise.
         is_dotted = validity(usual.clock)
         masks = {"": is_same, "dmy": dmy & ~mdy, "mdy": mdy & ~dmy}

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import types
 
-from fullcount.data.spellings import STANDARD, WITH_OFFSET
+from fullcount.data.spellings import FIRST_YEAR, STANDARD, WITH_OFFSET
 from fullcount.data.times import PLAIN, UTC, WRITTEN, is_utc_name
 from fullcount.engine.kernels.columns import is_whole_decimal, unit_of, value_type
 from fullcount.engine.kernels.numbers import DEFAULT_NULLS
@@ -45,6 +45,7 @@ class ColumnFormat:
         other_mark: THOUSANDS, DECIMALS or UNCLEAR, as far as training's numbers tell.
         nulls: The words that mean missing. None is the default ones, or for a string no word.
         has_bare_nulls: The file quoted its text, so a word such as NA is missing if it is bare.
+        first_year: The earliest that a year of two digits stands for.
         meaning: For a string whose values all parse as a "bool", "time", "clock" or "duration".
         spelling: The pattern in which such a value, or a time, was written, such as "%Y-%m-%d".
         respells: False if training mixed several patterns, and the model saw each as written.
@@ -73,6 +74,7 @@ class ColumnFormat:
     nulls: Sequence[str] | None = None
     has_bare_nulls: bool = False
     date_order: str | None = None
+    first_year: int = FIRST_YEAR
     meaning: str | None = None
     spelling: str | None = None
     respells: bool = True
@@ -155,6 +157,7 @@ def typed(column_format: ColumnFormat) -> ColumnFormat:
             home_zone=column_format.home_zone,
             nulls=[*DEFAULT_NULLS, *(column_format.nulls or ())],
             date_order=column_format.date_order,
+            first_year=column_format.first_year,
         )
     kind = "float" if column_format.is_huge else column_format.type
     zones = column_format.zone, column_format.home_zone
@@ -190,8 +193,8 @@ def as_time(column_format: ColumnFormat, date_order: str | None = None) -> Colum
     """For a column that a setting calls a time. Text that is no time is then an error."""
     if typed(column_format).type in ("date", "time"):
         # TFRecord and tensors hold typed times as text again.
-        order = column_format.date_order
-        return replace(typed(column_format), type="time", unit="us", date_order=order)
+        written = {key: getattr(column_format, key) for key in ("date_order", "first_year")}
+        return replace(typed(column_format), type="time", unit="us", **written)
     return ColumnFormat("time", "us", nulls=column_format.nulls, date_order=date_order)
 
 

@@ -8,6 +8,7 @@ error or, if `is_lenient`, a missing value.
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -271,7 +272,9 @@ def _as_times(column: pa.Array, column_format: ColumnFormat, is_lenient: bool) -
         return _typed_times(column).in_zone(column_format.zone, column_format.home_zone)
     text, unit = _cells(column, column_format), "ns" if column_format.unit == "ns" else "us"
     if is_lenient and column_format.date_order:
-        times = spellings.parse_times(text, column_format.date_order, unit)
+        times = spellings.parse_times(
+            text, column_format.date_order, unit, column_format.first_year
+        )
     else:
         times = _parse_times(text, column_format, unit)
     if not is_lenient:
@@ -286,11 +289,12 @@ def _typed_times(column: pa.Array) -> Times:
 
 def _parse_times(text: pa.Array, column_format: ColumnFormat, unit: str) -> Times:
     """Without a date order, a date is read in the only order that it can have."""
-    times = spellings.parse_times(text, order := column_format.date_order, unit)
+    parse = partial(spellings.parse_times, unit=unit, first_year=column_format.first_year)
+    times = parse(text, order := column_format.date_order)
     if times.clock.null_count == text.null_count:
         return times
     rest = pc.if_else(times.clock.is_null(), text, None)
-    days_first, months_first = (spellings.parse_times(rest, o, unit) for o in ("dmy", "mdy"))
+    days_first, months_first = parse(rest, "dmy"), parse(rest, "mdy")
     either = pc.coalesce(days_first.clock, months_first.clock)
     if order and either.null_count < len(either):
         example = quote(text.filter(either.is_valid())[0].as_py())

@@ -12,6 +12,7 @@ _ID_NAME = re.compile(
     r"(^|[\W_])(?i:id|key|index|idx|uuid|row([\W_]?(id|no|nr|num|number|names?))?)$|[a-z]I[dD]$"
     r"|^(Unnamed: 0)?$"
 )
+_BIRTH_NAME = re.compile(r"(?i:birth|born)|(?<![A-Za-z])(?i:dob)(?![a-z])|[a-z]D(ob|OB)(?![a-z])")
 
 
 @lru_cache(maxsize=2**15)
@@ -41,6 +42,10 @@ def renames(
 def quoted(name: str) -> str:
     """As an SQL identifier."""
     return '"' + name.replace('"', '""') + '"'
+
+
+def is_named_as_birth(name: str) -> bool:
+    return bool(_BIRTH_NAME.search(name))
 
 
 def is_named_as_id(name: str) -> bool:

@@ -18,7 +18,7 @@ from fullcount.data.column_formats import (
     ColumnFormats,
     as_written,
 )
-from fullcount.data.names import name_key
+from fullcount.data.names import is_named_as_birth, name_key
 from fullcount.data.type_inference import Hints, infer
 from fullcount.engine.kernels import buffers
 from fullcount.engine.kernels.columns import (
@@ -119,7 +119,8 @@ def complete_formats(
             column_format = replace(column_format, other_mark=UNCLEAR)
         if seen.tally and column_format.type == "string" and name not in options.types:
             with naming(f"Column {quote(name)}"):
-                column_format = _with_meaning(column_format, seen.tally, options.date_order)
+                hints = Hints(date_order=options.date_order, is_birth=is_named_as_birth(name))
+                column_format = _with_meaning(column_format, seen.tally, hints)
         formats[name] = replace(
             column_format,
             width=min(seen.lengths) if is_list(kind) and len(seen.lengths) == 1 else None,
@@ -149,12 +150,12 @@ def _fields(parent: str, names: Collection[str]) -> set[str]:
     return {name.partition(".")[0] for name in inside}
 
 
-def _with_meaning(known: ColumnFormat, tally: Tally, date_order: str | None) -> ColumnFormat:
+def _with_meaning(known: ColumnFormat, tally: Tally, hints: Hints) -> ColumnFormat:
     """The text is stored as it is, so it has a meaning only if all of it does."""
     meanings = {kind.meaning for kind in tally.kinds}
     if len(meanings) != 1 or "number" in meanings:
         return known
-    if (inferred := infer(tally, Hints(date_order=date_order))) is None or inferred.odd_kinds:
+    if (inferred := infer(tally, hints)) is None or inferred.odd_kinds:
         return known
     return replace(as_written(inferred.column_format), nulls=known.nulls, is_index=known.is_index)
 

@@ -10,7 +10,9 @@ database. So the digits are read and written here, a field of all the rows at a 
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import product
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -86,6 +88,8 @@ _FIELDS = {
     **dict.fromkeys(("%b", "%B"), "(?P<b>[A-Za-z]+)"),
 }
 _DAY_SECONDS = 86_400
+# The earliest that two digits stand for, unless a column shows otherwise.
+FIRST_YEAR = 1970
 # Nanoseconds in an int64 reach this far from 1970, or from zero.
 _MAX_SECONDS = 2**63 // 10**9 - 1
 # Tables from a number to its text. NumPy pads the short entries with NULs.
@@ -123,12 +127,14 @@ def spellings_of(example: str, meaning: str, order: str | None) -> list[str]:
     return list(dict.fromkeys(patterns))
 
 
-def parse_times(text: pa.Array, order: str | None, unit: str = "us") -> Times:
-    """Null where the text is no time.
+def parse_times(
+    text: pa.Array, order: str | None, unit: str = "us", first_year: int = FIRST_YEAR
+) -> Times:
+    """Null where the text is no time. A year of two digits is `first_year` or a later one.
 
     Without an `order` of "dmy" or "mdy", that includes dates such as 1/2/2024 and 25/2/2024.
     """
-    return Times(*_parse(text, "time", order, pa.timestamp(unit)))
+    return Times(*_parse(text, "time", order, pa.timestamp(unit), first_year))
 
 
 def parse(text: pa.Array, meaning: str, unit: str = "us") -> pa.Array:
@@ -142,11 +148,12 @@ def parse(text: pa.Array, meaning: str, unit: str = "us") -> pa.Array:
 
 
 def _parse(
-    text: pa.Array, meaning: str, order: str | None, kind: pa.DataType
+    text: pa.Array, meaning: str, order: str | None, kind: pa.DataType, first_year: int = FIRST_YEAR
 ) -> tuple[pa.Array, np.ndarray]:
     ticks, valid = np.zeros(len(text), np.int64), np.zeros(len(text), bool)
     zone_offsets = np.full(len(text), NO_OFFSET)
-    parse_fields = _parse_durations if meaning == "duration" else _parse_times
+    parse_fields: Any = partial(_parse_times, first_year=first_year)
+    parse_fields = _parse_durations if meaning == "duration" else parse_fields
     for rows in rows_by_shape(text):
         if match := _match_fields(text[rows[0]].as_py(), meaning, order):
             offsets, data = binary_parts(text if len(rows) == len(text) else text.take(rows))
@@ -256,7 +263,7 @@ class _Fields:
         return 0 if self._match.string.endswith(("Z", "UTC", "GMT")) else NO_OFFSET
 
 
-def _parse_times(fields: _Fields, unit: str) -> tuple[np.ndarray, np.ndarray]:
+def _parse_times(fields: _Fields, unit: str, first_year: int) -> tuple[np.ndarray, np.ndarray]:
     """The ticks of times or times of day, and which are valid. A leap second rolls over."""
     hour, minute, second = map(fields.number, "HMS")
     valid = (hour < 24) & (minute < 60) & (second <= 60)
@@ -267,7 +274,7 @@ def _parse_times(fields: _Fields, unit: str) -> tuple[np.ndarray, np.ndarray]:
     seconds = hour * 3600 + minute * 60 + second
     valid &= (fields.number("zH") < 24) & (fields.number("zM") < 60)
     if fields.words.keys() & {"Y", "y"}:
-        days, is_date = _parse_dates(fields)
+        days, is_date = _parse_dates(fields, first_year)
         seconds += days * _DAY_SECONDS
         valid &= is_date if unit != "ns" else is_date & (np.abs(seconds) <= _MAX_SECONDS)
     else:
@@ -276,13 +283,13 @@ def _parse_times(fields: _Fields, unit: str) -> tuple[np.ndarray, np.ndarray]:
     return seconds * per_second + fields.nanoseconds() // (10**9 // per_second), valid
 
 
-def _parse_dates(fields: _Fields) -> tuple[np.ndarray, np.ndarray]:
+def _parse_dates(fields: _Fields, first_year: int) -> tuple[np.ndarray, np.ndarray]:
     """The days since 1970, and which dates exist."""
     year, month, day = map(fields.number, "Ymd")
     if "d" not in fields.words:  # Only in these years is 1234-05 likelier a month than a code.
         day += (year >= 1800) & (year < 2200)
     if "y" in fields.words:
-        year = 1970 + (fields.number("y") + 30) % 100
+        year = first_year + (fields.number("y") - first_year) % 100
     if name := fields.words.get("b"):
         month += _MONTH_NUMBERS.get(name.lower(), 0)
     months = (year - 1970) * 12 + month - 1

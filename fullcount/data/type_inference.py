@@ -33,6 +33,9 @@ _MOST_UNITS = 5
 _RARE = 0.05
 # Debit and credit, which are signs, though no rule says which.
 _SIGNS = ("cr", "dr")
+_STREET = re.compile(r".+ (st|street|ave|avenue|rd|road|ln|lane|dr|drive|blvd|way|ct|court|pl)")
+# Spreadsheets put a year from 30 on in the 1900s. New rows may be a little older than any so far.
+_SPREADSHEETS_FIRST, _OLDEST_BIRTH, _SPARE_YEARS = 30, 15, 5
 _NAMED_CATEGORY = re.compile(r"\d+([A-Z]+|st|nd|rd|th|-)")  # As 4G, 2WD, 1st or 65-.
 
 _Kinds = Mapping[Kind, Cells]
@@ -51,11 +54,13 @@ class Hints(NamedTuple):
 
     Attributes:
         is_declared_text: The file gives columns their types, so whole numbers in text are codes.
+        is_birth: The column is named as a date of birth.
     """
 
     decimal: str | None = None
     date_order: str | None = None
     is_declared_text: bool = False
+    is_birth: bool = False
 
 
 def infer(tally: Tally, hints: Hints) -> Inferred | None:
@@ -68,7 +73,7 @@ def infer(tally: Tally, hints: Hints) -> Inferred | None:
     if meaning == "number":
         return _as_numbers(tally, fitting, hints)
     if meaning == "time":
-        return _as_times(tally, fitting, hints.date_order)
+        return _as_times(tally, fitting, hints)
     # A boolean has one pair of words, since "y" beside "t" is likelier a code.
     if meaning == "bool" and len(tally.kinds) > 1:
         return None
@@ -111,6 +116,8 @@ def _is_tolerable(tally: Tally, fitting: _Kinds) -> bool:
 def _as_numbers(tally: Tally, amounts: _Kinds, hints: Hints) -> Inferred | None:
     cells, unit = reduce(add, amounts.values()), _main_unit(amounts)
     if len(cells.values) <= FEW_VALUES and all(map(_NAMED_CATEGORY.fullmatch, cells.values)):
+        return None
+    if any(_STREET.fullmatch(kind.unit) for kind in amounts):
         return None
     fitting = {kind: amounts[kind] for kind in amounts if fits_unit(kind.unit, unit)}
     in_other_units = sum(amounts[kind].count for kind in amounts if kind not in fitting)
@@ -179,7 +186,8 @@ def _refuse_units(amounts: _Kinds) -> None:
     """Varied amounts would be useless as categories. A letter after a whole number is a seat."""
     cells, units = reduce(add, amounts.values()), sorted({kind.unit for kind in amounts})
     is_measured = cells.flags & DECIMAL_MARK or any(len(u) > 1 or is_currency(u) for u in units)
-    if is_measured and len(cells.values) > FEW_VALUES and len(units) <= _MOST_UNITS:
+    is_varied = any(len(of_kind.values) > FEW_VALUES for of_kind in amounts.values())
+    if is_measured and is_varied and len(units) <= _MOST_UNITS:
         examples = {kind.unit: min(amounts[kind].values) for kind in amounts}
         raise InputError(
             f"its numbers are in different units, as in {listing(examples.values())}. Convert them "
@@ -217,8 +225,8 @@ def _decimal_mark(amounts: _Kinds, unit: str, hinted: str | None) -> str | None:
     )
 
 
-def _as_times(tally: Tally, times: _Kinds, stated_order: str | None) -> Inferred:
-    order = _date_order(times, stated_order)
+def _as_times(tally: Tally, times: _Kinds, hints: Hints) -> Inferred:
+    order = _date_order(times, hints.date_order)
     fitting = {k: cells for k, cells in times.items() if k.convention not in {*ORDERS} - {order}}
     patterns = tally.patterns.get(("time", order if order in ORDERS else ORDERS[0]), [])
     units = {kind.unit for kind in fitting} - {"date"}
@@ -234,6 +242,8 @@ def _as_times(tally: Tally, times: _Kinds, stated_order: str | None) -> Inferred
     zones = [zone_name(offset) for offset in offsets if offset is not None]
     zone = WRITTEN if len(zones) > 1 else zones[0] if zones else PLAIN
     column_format = replace(_as_text("time", patterns), date_order=order, zone=zone)
+    if years := sorted(tally.short_years):
+        column_format = replace(column_format, first_year=_first_year(years, hints.is_birth))
     if zone == WRITTEN:
         column_format = replace(column_format, home_zone=tally.sightings.home_zone())
     if order == EITHER_ORDER:
@@ -253,6 +263,20 @@ def _as_times(tally: Tally, times: _Kinds, stated_order: str | None) -> Inferred
             column_format, type=kind, unit=unit, is_utc=bool(zones), meaning=None, respells=True
         )
     return _with_odd_kinds(column_format, tally, fitting)
+
+
+def _first_year(years: Sequence[int], is_birth: bool) -> int:
+    """Years of two digits start after the longest stretch that has none, as 29 to 99 to 05 do."""
+    usual = spellings.FIRST_YEAR % 100
+    gaps = {year: (year - years[at - 1] - 1) % 100 for at, year in enumerate(years)}
+    if is_birth and any(_SPREADSHEETS_FIRST <= year < usual for year in years):
+        first = max((year for year in years if year >= _OLDEST_BIRTH), key=gaps.__getitem__)
+        return 1900 + first - min(_SPARE_YEARS, gaps[first] // 2)
+    first = max(years, key=gaps.__getitem__)
+    if (first - usual) % 100 <= gaps[first]:  # The usual century starts within that stretch.
+        return spellings.FIRST_YEAR
+    century = 2000 if first == years[0] and first < _SPREADSHEETS_FIRST else 1900
+    return century + first - min(_SPARE_YEARS, gaps[first] // 2)
 
 
 def _date_order(times: _Kinds, stated: str | None) -> str | None:

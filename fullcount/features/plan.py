@@ -1,6 +1,7 @@
 """A plan: plain data that says how raw columns become features, and the function that does it."""
 
 import json
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -43,6 +44,8 @@ _KINDS = {
 _COLUMN_KEYS = {"column", "moment"}
 # Caps the rows of a batch, for a plan whose outputs are far wider than its inputs.
 _CELLS_AT_ONCE = 2**23
+# A share is far from the usual one by this much, and this many standard errors beyond.
+_FAR, _STANDARD_ERRORS = 0.1, 3
 
 
 class Shares(NamedTuple):
@@ -50,6 +53,18 @@ class Shares(NamedTuple):
 
     missing: float
     unseen: float
+
+    def describe_gaps(self, missing: int, rows: int) -> str:
+        return (
+            f"{missing:,} of {rows:,} values are missing ({missing / rows:.0%}), against "
+            f"{self.missing:.0%} in training"
+        )
+
+
+def is_far(share: float, usual: float, count: int) -> bool:
+    """For a `share` of `count` values."""
+    error = math.sqrt(usual * (1 - usual) / count) if count else math.inf
+    return abs(share - usual) > _FAR + _STANDARD_ERRORS * error
 
 
 @dataclass(frozen=True)

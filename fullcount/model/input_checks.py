@@ -1,6 +1,5 @@
 """Compares the files that a model scores with the training rows: their columns and their gaps."""
 
-import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from fullcount.data.readers.dataset import Dataset
 from fullcount.data.readers.tables import find_input
 from fullcount.errors import InputError, listing, notify, quote, refuse, require_known
 from fullcount.features.coverage import Coverage
-from fullcount.features.plan import Plan, Shares
+from fullcount.features.plan import Plan, Shares, is_far
 from fullcount.model.predictor import Predictor
 from fullcount.storage.paths import Paths
 
@@ -16,8 +15,6 @@ from fullcount.storage.paths import Paths
 _SPARSE_FORMATS = ("jsonl", "tfrecord")
 # A sparse column counts as absent if it had less than this chance to be empty in so many rows.
 _LEAST_CHANCE = 0.01
-# A share is far from the usual one by this much, and this many standard errors beyond.
-_FAR, _STANDARD_ERRORS = 0.1, 3
 # Fewer values may all be new by chance, and so may those of a column where this share usually is.
 _HANDFUL, _MOSTLY = 20, 0.5
 
@@ -129,18 +126,10 @@ def history_notes(coverage: Mapping[str, Coverage], plan: Plan) -> Iterator[str]
 
 def _differences(found: Coverage, usual: Shares) -> Iterator[str]:
     is_new_gap = found.missing and not usual.missing
-    if is_new_gap or _is_far(found.shares.missing, usual.missing, found.rows):
-        yield (
-            f"{found.missing:,} of {found.rows:,} values are missing ({found.shares.missing:.0%}), "
-            f"against {usual.missing:.0%} in training"
-        )
-    if _is_far(found.shares.unseen, usual.unseen, found.looked_up):
+    if is_new_gap or is_far(found.shares.missing, usual.missing, found.rows):
+        yield usual.describe_gaps(found.missing, found.rows)
+    if is_far(found.shares.unseen, usual.unseen, found.looked_up):
         yield (
             f"{found.shares.unseen:.0%} of the values are unseen, against {usual.unseen:.0%} when "
             "the model was trained"
         )
-
-
-def _is_far(share: float, usual: float, count: int) -> bool:
-    error = math.sqrt(usual * (1 - usual) / count) if count else math.inf
-    return abs(share - usual) > _FAR + _STANDARD_ERRORS * error

@@ -22,7 +22,8 @@ from fullcount.data.readers.dataset import BATCH_ROWS
 from fullcount.data.related.settings import MOMENT
 from fullcount.engine import parallelism
 from fullcount.engine.kernels.columns import is_text, make_batch
-from fullcount.errors import InputError
+from fullcount.errors import InputError, notify, quote
+from fullcount.features.plan import is_far
 from fullcount.imports import require_extra
 from fullcount.model.frames import Columns, Outputs, frame_of, has_column
 from fullcount.model.publishing import local_model
@@ -160,11 +161,20 @@ class Predictor:
             self.joiner.loaded.refresh()
         if not isinstance(inputs, pa.Table):
             return like(self.score_values(inputs, rows, explain)[0])
+        self._note_gaps(inputs)
         # A model that stores no formats can still take numbers as text.
         texts = {f.name: self.input_formats[f.name] for f in inputs.schema if is_text(f.type)}
         batches = filter(len, inputs.to_batches(self.batch_rows * self.model.trees.threads))
         matrices = (self.matrix(converted(part, texts | self.formats)) for part in batches)
         return like(self._joined([self._outputs(matrix, explain) for matrix in matrices], explain))
+
+    def _note_gaps(self, inputs: pa.Table) -> None:
+        """As `predict` does. pandas reads a category such as `None` as missing, and we do not."""
+        shares, rows = self.plan.shares if self.plan else {}, len(inputs)
+        for name in (name for name in inputs.column_names if name in shares):
+            missing, usual = inputs[name].null_count, shares[name]
+            if missing > usual.missing * rows and is_far(missing / rows, usual.missing, rows):
+                notify(f"In {quote(name)}, {usual.describe_gaps(missing, rows)}.")
 
     def score_values(
         self, columns: Columns, rows: int, explain: bool

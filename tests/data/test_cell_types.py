@@ -148,6 +148,10 @@ def test_a_word_that_marks_many_missing_values_does_so_in_scoring_too(opened):
             for n in range(30)
             for street in ("Elm", "Oak", "Ash", "Fir", "Yew", "Bay")
         ],
+        [f"{n} {street} St" for n in range(1, 30) for street in ("Elm", "Main")],
+        [f"{n} Main Street" for n in range(1, 30)],
+        [f"{n} {side}" for n in range(2, 9) for side in ("North", "South", "East", "West")],
+        [f"{n} {unit}" for n in (1, 2, 5, 10, 20, 50, 100, 250) for unit in ("g", "ml", "kg")],
         ["1", "2", "3", "4", "1OT"] * 9,
         [f"{n:03}.{n % 13}" for n in range(50)],
         ["50-", "55-", "60-"],
@@ -156,6 +160,32 @@ def test_a_word_that_marks_many_missing_values_does_so_in_scoring_too(opened):
 )
 def test_categories_and_codes_lose_no_value(opened, cells):
     assert opened(cells)[1].to_pylist() == cells
+
+
+@pytest.mark.parametrize("form", ["%m/%d/%y", "%d-%b-%y %H:%M"])
+@pytest.mark.parametrize(
+    ("name", "years"),
+    [
+        ("built", range(1929, 2006)),
+        ("built", range(1955, 1985, 3)),
+        ("placed", [1970, 1999, *range(2018, 2025)]),
+        ("matures", range(2025, 2056)),
+        ("matures", range(2025, 2076)),
+        ("dob", range(1925, 1961)),
+        ("BirthDate", [1945, *range(2005, 2021)]),
+        ("dob", range(2001, 2026)),
+    ],
+)
+def test_years_of_two_digits_are_in_the_century_that_keeps_them_together(
+    tmp_path, name, years, form
+):
+    times = [dt.datetime(year, 3, 25) for year in years]
+    (path := tmp_path / "a.csv").write_text("\n".join([name, *(t.strftime(form) for t in times)]))
+    dataset = open_dataset(path, ReadOptions(), Parallelism(), tmp_path)
+    (read,) = (batch[name] for unit in dataset.units for batch in dataset.read(unit))
+    assert [time.year for time in read.to_pylist()] == list(years)
+    scored = read_as(pa.array([times[0].strftime(form)]), dataset.formats[name], name)
+    assert scored[0] == read[0]
 
 
 def test_versions_that_a_file_declares_as_text_stay_apart(opened):

@@ -113,6 +113,18 @@ def test_where_training_does_not_tell_other_values_must(tmp_path, trained_on):
     assert of_file(model, tmp_path / "new.csv", text, decimal=mark) == ["big"]
 
 
+def test_a_category_that_pandas_reads_as_missing_is_noted(tmp_path, caplog):
+    text = "garage,y\n" + "None,low\nAttached,high\n" * 50
+    (tmp_path / "new.csv").write_text(text)
+    predictor = Predictor(
+        run(tmp_path, pd.read_csv(tmp_path / "new.csv", na_filter=False))["model"]
+    )
+    predictor(pd.read_csv(tmp_path / "new.csv", na_filter=False))
+    assert "are missing" not in caplog.text
+    predictor(pd.read_csv(tmp_path / "new.csv", na_values="None"))
+    assert "In 'garage', 50 of 100 values are missing (50%), against 0% in" in caplog.text
+
+
 @pytest.mark.parametrize("ignored", [{}, {"T": "ignore"}])
 def test_json_keys_that_were_apart_in_training_stay_apart(tmp_path, ignored):
     rows = [{"t": 5}, {"T": 5}] * 60

@@ -93,7 +93,7 @@ def test_a_lookup_does_not_show_a_row_its_own_label(tmp_path, change, table, is_
     source = {"path": "visits.parquet", "derive": {"good": "y = 1"}}
     config = {"input": source, "tables": tables, "trainer": {"label": "good"}}
     if is_refused:
-        with pytest.raises(InputError, match="each row would see its own .*'y'"):
+        with pytest.raises(InputError, match=r"each row would see its own .*'y'"):
             run(tmp_path, config, "Join")
     else:
         assert len(examples_of(run(tmp_path, config, "Join"))) == len(visits)
@@ -216,7 +216,8 @@ def test_init_offers_a_plan_for_each_store_and_day_as_a_lookup(tmp_path, monkeyp
     offers = pd.DataFrame(days).assign(discount=np.random.default_rng(0).integers(9, size=200))
     write(tmp_path, {"sales": pd.DataFrame(days).assign(y=offers.discount), "o": offers}, ".csv")
     assert main(["init", "sales.csv", "--label", "y", "--table=o=o.csv"]) == 0
-    assert load_config(path := tmp_path / "pipeline.yaml").tables["o"].time == "date"
+    path = tmp_path / "pipeline.yaml"
+    assert load_config(path).tables["o"].time == "date"
     lines = path.read_text().splitlines()
     kept = (line for line in lines if not line.startswith(("    by:", "    time:")))
     path.write_text("\n".join(kept).replace("# by:", "by:"))

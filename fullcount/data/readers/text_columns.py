@@ -14,9 +14,11 @@ import pyarrow as pa
 
 from fullcount.data.cell_tally import ORDERS, Tally, meaning_of
 from fullcount.data.column_formats import EITHER_ORDER, ColumnFormat
+from fullcount.data.names import is_named_as_birth
 from fullcount.data.readers.dataset import Dataset, Planning, UnitGroup, group_units
 from fullcount.data.readers.partition_types import are_versions
 from fullcount.data.shapes import with_plain_digits
+from fullcount.data.spellings import FIRST_YEAR
 from fullcount.data.type_inference import Hints, Inferred, infer
 from fullcount.engine import Ledger, OddCells, Receipt, map_in_order
 from fullcount.engine.kernels.buffers import binary_parts
@@ -115,7 +117,8 @@ def _infer_all(
     usual_order, found = orders.pop() if len(orders) == 1 else ORDERS[0] * is_sample, {}
     for name, tally in tallies.items():
         decimal = dataset.formats[name].decimal if name in dataset.formats else None
-        hints = Hints(decimal, date_order, is_declared_text=dataset.format not in ("csv", "jsonl"))
+        is_declared_text = dataset.format not in ("csv", "jsonl")
+        hints = Hints(decimal, date_order, is_declared_text, is_named_as_birth(name))
         with naming(f"{dataset.units[0].source}, column {quote(name)}"):
             inferred = infer(tally, hints)
             if inferred and inferred.column_format.date_order == EITHER_ORDER:
@@ -180,6 +183,9 @@ def _announce(
             f"{odd.describe(name)} One is {quote(min(first.values))}. Make the column a string in "
             "`types` to keep them."
         )
+    for name in formats:
+        if (year := formats[name].first_year) != FIRST_YEAR:
+            notify(f"Reading the two-digit years in {quote(name)} as {year} to {year + 99}.")
     if shares := [name for name in formats if formats[name].amount_unit == "%"]:
         notify(f"Reading the percentages in {listing(shares)} as fractions of 1.")
     for name in (name for name in tallies if name not in found):
