@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fullcount.engine.kernels.buffers import bitmap, validity, words_of
-from fullcount.engine.kernels.columns import unit_of
+from fullcount.engine.kernels.columns import count_true, unit_of
 
 # A format's `zone`, for times that have none, and for times that each have their own offset.
 PLAIN, WRITTEN = "plain", "written"
@@ -17,7 +17,26 @@ UTC = "UTC"
 NO_OFFSET = np.iinfo(np.int64).min
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _OFFSET = re.compile(r"([-+])(\d\d):?(\d\d)?$")
-_WEEK_SECONDS = 7 * 86_400
+_DAY_SECONDS, _WEEK_SECONDS = 86_400, 7 * 86_400
+# 0001-01-01 and 9999-12-31, which databases without an infinity use for it.
+_FIRST_DAY, _LAST_DAY = -719_162, 2_932_896
+
+
+def may_be_infinite(kind: pa.DataType) -> bool:
+    """In nanoseconds, the extreme integers are real times, which pandas uses as its bounds."""
+    return kind == pa.date32() or (pa.types.is_timestamp(kind) and kind.unit != "ns")
+
+
+def made_finite(times: pa.Array) -> pa.Array:
+    """DuckDB stores infinity as the extreme integer. It becomes the last or first day there is."""
+    is_date = times.type == pa.date32()
+    ticks = times.view(pa.int32() if is_date else pa.int64())
+    greatest = 2 ** (ticks.type.bit_width - 1) - 1
+    per_day = 1 if is_date else _DAY_SECONDS * PER_SECOND[times.type.unit]
+    for infinity, day in (greatest, _LAST_DAY), (-greatest, _FIRST_DAY):
+        if count_true(is_infinite := pc.equal(ticks, pa.scalar(infinity, ticks.type))):
+            ticks = pc.if_else(is_infinite, pa.scalar(day * per_day, ticks.type), ticks)
+    return ticks.view(times.type)
 
 
 def offset_in(text: str) -> int | None:

@@ -57,7 +57,7 @@ class Fingerprints:
             return ["schema", value.names, list(map(str, value.types))]
         if isinstance(value, np.ndarray | np.generic):
             return [str(value.dtype), value.shape, value.tobytes().hex()]
-        if isinstance(value, bytes | pa.DataType | pa.Scalar | PurePath):
+        if isinstance(value, bytes | pa.DataType | PurePath):
             return [repr(value)]
         # Equal values may have different pickles, which costs only a miss.
         return ["pickle", pickle.dumps(value).hex()]

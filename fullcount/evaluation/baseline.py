@@ -7,8 +7,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from fullcount.data.column_formats import ColumnFormats
-from fullcount.data.conversion import converted
 from fullcount.engine import Receipt
 from fullcount.engine.kernels.columns import as_floats, take
 from fullcount.errors import InputError, listing, quote
@@ -127,14 +125,14 @@ def earlier_result(
         return None
     lost = [name for name in model.columns if name not in sample.schema.names]
     if (plan := model.predictor.plan) and not lost:
-        lost = _lost_inputs(plan, model.predictor.formats, sample)
+        lost = _lost_inputs(plan, model, sample)
     other_task = None if old.task == new.task else old.task
     return EarlierResult(1 - (loss / constant) ** power, lost, other_task=other_task)
 
 
-def _lost_inputs(plan: Plan, formats: ColumnFormats, sample: pa.RecordBatch) -> list[str]:
+def _lost_inputs(plan: Plan, model: TreeScorer, sample: pa.RecordBatch) -> list[str]:
     try:
-        coverage = coverage_of(plan, converted(sample, formats))
+        coverage = coverage_of(plan, model.as_trained(sample))
     except InputError as error:  # A column holds something else now.
         return [getattr(error, "column", None) or "an input"]
     return [

@@ -187,6 +187,7 @@ def _model_in_use(
     earlier = None
     try:
         model = open_model(job.baseline, job.options.output)
+        model = model.reading(job.splits.columns) if isinstance(model, TreeScorer) else model
         if job.options.gate == DEFAULT_GATE:
             present = [name for name in model.columns if not job.splits.lacking([name])]
             sample, _ = sample_rows(job.splits.eval_rows, present, parallelism, work_dir)

@@ -1,7 +1,7 @@
 """The models that can be evaluated, each as a function from raw rows to scores."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data.conversion import converted
+from fullcount.data.names import renames
+from fullcount.engine.kernels.columns import make_batch, named_columns
 from fullcount.errors import InputError
 from fullcount.evaluation.labels import Labelled
 from fullcount.imports import require_extra
@@ -36,11 +38,19 @@ class Model(Protocol):
 
 @dataclass(frozen=True)
 class TreeScorer:
+    """`spellings` has the rows' name for each input that training spelled otherwise."""
+
     predictor: Predictor
+    spellings: Mapping[str, str] = field(default_factory=dict)
+
+    def reading(self, names: Collection[str]) -> "TreeScorer":
+        """For rows with these columns."""
+        found = renames(names, self.predictor.inputs, self.predictor.formats)
+        return replace(self, spellings={trained: name for name, trained in found.items()})
 
     @property
     def columns(self) -> list[str]:
-        return list(self.predictor.inputs)
+        return [self.spellings.get(name, name) for name in self.predictor.inputs]
 
     @property
     def batch_rows(self) -> int:
@@ -50,8 +60,15 @@ class TreeScorer:
     def needs_tensorflow(self) -> bool:
         return self.predictor.graph is not None
 
+    def as_trained(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """With the names and formats of training."""
+        if self.spellings:
+            respelled = {trained: batch[name] for trained, name in self.spellings.items()}
+            batch = make_batch(named_columns(batch) | respelled, len(batch))
+        return converted(batch, self.predictor.formats)
+
     def features(self, batch: pa.RecordBatch) -> np.ndarray:
-        return self.predictor.matrix(converted(batch, self.predictor.formats))
+        return self.predictor.matrix(self.as_trained(batch))
 
     def __call__(self, batch: pa.RecordBatch) -> np.ndarray:
         model = self.predictor.model

@@ -126,6 +126,18 @@ def test_int96_keeps_nanoseconds_unless_a_date_is_beyond_them(read, tmp_path):
     assert both["seen"].type == pa.timestamp("ns")
 
 
+def test_an_infinite_time_is_the_last_or_the_first_day(read, tmp_path):
+    values = "unnest(['infinity', '-infinity', '2024-03-01', null]) v"
+    columns = "v::date d, v::timestamp t, [v::date] l"
+    duckdb.sql(f"copy (select {columns} from (select {values})) to '{tmp_path}/a.parquet'")
+    days = [dt.date(9999, 12, 31), dt.date(1, 1, 1), dt.date(2024, 3, 1), None]
+    assert read(tmp_path / "a.parquet").to_pydict() == {
+        "d": days,
+        "t": [day and dt.datetime.combine(day, dt.time()) for day in days],
+        "l": [[day] for day in days],
+    }
+
+
 def test_files_that_differ_in_unit_zone_or_scale_keep_their_values(read, tmp_path):
     noon, hour = dt.datetime(2024, 3, 1, 12, tzinfo=dt.timezone.utc), dt.timedelta(hours=1)
     (tmp_path / "t").mkdir()

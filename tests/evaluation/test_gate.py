@@ -118,6 +118,20 @@ def test_the_baseline_scores_todays_rows_through_its_own_plan(job):
     assert job.versions == ["1", "2"] and job.served().equals(job.predictions("--run", "new"))
 
 
+@pytest.mark.parametrize("gate", [GATE, None])
+def test_the_baseline_reads_a_column_that_is_now_spelled_otherwise(job, gate):
+    evaluation = {"gate": gate} if gate else {}
+    job.run("old", evaluation=evaluation)
+    spelled = {"price": "Price "}
+    job.eval_rows = shoppers(700, seed=10).rename(columns=spelled)
+    summary = job.run("new", shoppers(2000).rename(columns=spelled), evaluation=evaluation)
+    chances = job.predictions("--run", "old")["probability_1"]
+    assert summary["evaluation"]["baseline"]["metrics"]["logloss"] == pytest.approx(
+        log_loss(job.eval_rows["y"], chances)
+    )
+    assert job.versions == ["1", "2"]
+
+
 def test_a_baseline_with_other_classes_is_compared_by_their_names(job):
     names = {0: "m", 1: "n", 2: "a"}
     job.eval_rows = shoppers(800, 9, classes=3).replace({"y": names})

@@ -146,6 +146,15 @@ def test_late_rows_gaps_and_a_window_give_the_result_from_nothing(project, seed)
             daily.run()
 
 
+def test_a_partition_may_have_a_time_that_python_cannot_hold(project):
+    daily = project(days=0)
+    for number, value in enumerate(["0000-01-01T00:00:00Z", "9999-12-31T23:59:59-05:00"]):
+        (folder := daily.data / f"until={value}").mkdir()
+        day(number).to_csv(folder / "rows.csv", index=False)
+        daily.run()
+    assert daily.computed["Splitting"] == 1
+
+
 def test_copies_of_earlier_rows_are_moved_once(project):
     daily = project(days=2)
     for number in 2, 3:

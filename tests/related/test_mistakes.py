@@ -59,6 +59,26 @@ def test_a_table_that_cannot_be_joined_is_refused(tmp_path, table, change, messa
         run(tmp_path, shop_config(by="customer", windows="1d"), "Join")
 
 
+def test_times_as_keys_match_to_the_nanosecond_and_are_quoted_as_times(tmp_path):
+    ticks = pd.Series(pd.Timestamp("2024-01-01") + pd.to_timedelta([0, 100, 200, 1000], "ns"))
+    rows = pd.DataFrame({"at": ticks.repeat(10), "y": [0, 1] * 20})
+    config = {"input": {"path": "rows.parquet"}, "trainer": {"label": "y"}}
+    config["tables"] = {"quotes": {"path": "quotes.parquet", "by": "at"}}
+
+    def matched(times):
+        for name, frame in {
+            "rows": rows,
+            "quotes": pd.DataFrame({"at": times, "bid": 1.5}),
+        }.items():
+            frame.to_parquet(tmp_path / f"{name}.parquet", index=False, version="2.6")
+        return {*examples_of(run(tmp_path, config, "Join")).dropna()["at"]}
+
+    assert matched(ticks[1:3]) == {*ticks[1:3]}
+    assert matched(ticks[[0, 3]].astype(str)) == {*ticks[[0, 3]]}
+    with pytest.raises(InputError, match="2 rows with '2024-01-01' in 'at'"):
+        matched(ticks[[0, 0]])
+
+
 def test_the_input_serves_as_a_table_unless_a_row_would_see_its_own_label(tmp_path):
     visits = shop(0)["visits"]
     write(tmp_path, {"visits": visits.assign(booked=visits["asked"] - pd.Timedelta("1h"))})

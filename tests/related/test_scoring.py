@@ -92,7 +92,7 @@ def test_a_predictor_follows_its_tables_and_a_wrong_one_is_refused(trained, tmp_
     with pytest.raises(InputError, match="Did you mean 'orders'"):
         Predictor(model, tables={"order": path})
     others = {"orders": frames["orders"].assign(customer="nobody")}
-    with pytest.raises(InputError, match="none of the 500 rows matches"):
+    with pytest.raises(InputError, match="none of the 500 rows has an event"):
         predict(model, trained[0] / "visits.parquet", tmp_path / "scores.csv", tables=others)
 
 

@@ -45,7 +45,7 @@ def refuse_repeated_files(dataset: Dataset, ledger: Ledger) -> None:
     for file in dict.fromkeys(unit.source for unit in dataset.units):
         rows = ledger.files[file].rows_in if file in ledger.files else 0
         if rows >= _FEWEST_FILE_ROWS and not is_remote(file):
-            values = [str(v[dataset.file_numbers[file]]) for v in dataset.partitions.values()]
+            values = dataset.partition_of(file).values()
             by_size[(os.path.getsize(file), rows, *values)].append(file)
     for files in (files for files in by_size.values() if len(files) > 1):
         first_with: dict[str, str] = {}

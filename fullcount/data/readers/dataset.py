@@ -184,10 +184,17 @@ class Dataset:
 
     def reading(self, units: Sequence[InputUnit]) -> Any:
         """All that decides what `read` gives for these units, with nothing of other files."""
-        numbers = [self.file_numbers[unit.source] for unit in units if self.partitions]
-        keys = {name: [values[at] for at in numbers] for name, values in self.partitions.items()}
+        keys = [self.partition_of(unit.source) for unit in units if self.partitions]
         typing = self.formats, self.aliases, self.typed_text, self.inferred, self.conversions
         return self.format, self.schema, *typing, self.uuids, keys, units
+
+    def partition_of(self, file: str) -> dict[str, str | None]:
+        """As text, since Python cannot hold every date."""
+        at = self.file_numbers[file] if self.partitions else 0
+        partitions = self.partitions.items()
+        return {
+            key: cast(values[at : at + 1], pa.string())[0].as_py() for key, values in partitions
+        }
 
     def _schema_with(self, formats: ColumnFormats) -> pa.Schema | None:
         return self.schema and pa.schema(

@@ -32,14 +32,17 @@ from fullcount.data.readers.schemas import (
     report_joined,
 )
 from fullcount.data.readers.streams import Source, random_access, seekable_path
+from fullcount.data.times import made_finite, may_be_infinite
 from fullcount.data.uuids import uuids_as_text
 from fullcount.engine import Receipt
 from fullcount.engine.kernels.columns import (
     empty_batch,
     list_parts,
     make_batch,
+    map_values,
     named_columns,
     single_batch,
+    value_type,
     with_values,
 )
 from fullcount.errors import InputError, listing, naming, notify
@@ -276,6 +279,7 @@ class _ParquetReader:
         int96_unit: For the timestamps that Spark, Hive and Impala write.
         stored_as: The columns whose names the file spells otherwise than its table does.
         has_uneven_rows: Its text or lists may be far longer in some rows than its sizes show.
+        endless: The columns of dates and times that may hold infinity.
     """
 
     footer: _Footer
@@ -284,6 +288,7 @@ class _ParquetReader:
     int96_unit: str = "ns"
     stored_as: Mapping[str, str] = field(default_factory=dict)
     has_uneven_rows: bool = False
+    endless: Sequence[str] = ()
 
     def read(self, unit: InputUnit, columns: Columns) -> Iterator[pa.RecordBatch]:
         columns = columns and [self.stored_as.get(name, name) for name in columns]
@@ -319,7 +324,7 @@ class _ParquetReader:
             yield batch
 
     def _as_in_table(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        batch = self.footer.flattened(batch, self.exclude)
+        batch = map_values(self.footer.flattened(batch, self.exclude), self.endless, made_finite)
         if not self.stored_as:
             return batch
         names = {stored: name for name, stored in self.stored_as.items()}
@@ -371,6 +376,9 @@ def plan(sources: Sequence[Source], planning: Planning) -> Dataset:
         batch_rows = max(1, _batch_bytes(footer) * sum(footer.rows) // max(1, sum(sizes)))
         is_uneven = not (planning.has_own_files or all(map(pa.types.is_primitive, flat.types)))
         reader = _ParquetReader(footer, batch_rows, exclude, has_uneven_rows=is_uneven)
+        if not planning.has_own_files:
+            endless = [f.name for f in flat if may_be_infinite(value_type(f.type))]
+            reader = replace(reader, endless=endless)
         if (table := planning.table_schemas.get(source.path)) is not None:
             schemas[source.path] = flat_table(table)
             stored_as = _spellings(flat_table(table).names, flat.names)

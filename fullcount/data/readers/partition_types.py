@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from fullcount.data.column_formats import ColumnFormat
 from fullcount.data.conversion import read_as
+from fullcount.engine.kernels.columns import is_text
 from fullcount.errors import InputError
 
 # Two digits may be padded, as months and hours are. More leading zeros make a code.
@@ -23,7 +24,7 @@ _TYPES = {
 
 def are_versions(values: pa.Array) -> bool:
     """Whether some folders, such as 3.1 and 3.10, would be the same number."""
-    texts = map(str, values.unique().to_pylist())
+    texts = values.drop_null().unique().to_pylist() if is_text(values.type) else ()
     fractions = [text for text in texts if re.fullmatch(r"\d+\.\d+", text)]
     return len(set(map(float, fractions))) < len(fractions)
 

@@ -220,7 +220,7 @@ class _SortedColumn:
 
 def _repeated_key(events: SortedEvents, table: TablePlan, grouping: Grouping) -> InputError:
     counts = np.diff(events.starts)
-    key = spelled_key(events.keys[int(counts.argmax())].as_py())
+    key = spelled_key(events.keys[int(counts.argmax())].as_py(), table, grouping)
     return InputError(
         f"{table.key}: {table.table.path} has {counts.max():,} rows with {quote(key)} in "
         f"{listing(grouping.key_columns)}, and a lookup may have one for each key. Remove the "

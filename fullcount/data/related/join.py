@@ -281,7 +281,10 @@ class _Sweep(Unit):
 
 def _sweeps(sides: Sequence[_Side], keyed: Sequence[_Keyed], folder: Path) -> Iterator[_Sweep]:
     for at, (table, _, partitions, grouping) in enumerate(sides):
-        plan = replace(table.plan, formats={}, groupings=(), lookups=())  # It names an error.
+        key_formats = {
+            n: table.plan.formats[n] for g in table.plan.groupings for n in g.key_columns
+        }
+        plan = replace(table.plan, formats=key_formats, groupings=(), lookups=())  # For an error.
         cuts = [
             _divided(table, grouping, sum(b.rows for b in blocks)) for blocks in partitions.buckets
         ]

@@ -1,6 +1,7 @@
 """The keys and times by which rows meet a table, in a form that no file format changes."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,7 @@ _KINDS = {"int": "numbers", "float": "numbers", "bool": "numbers", "date": "time
 # UTF-8 never has this byte, so two keys of several columns cannot run together.
 _SEPARATOR_BYTE = b"\xff"
 _SEPARATOR = binary_array(pa.large_binary(), np.arange(2), view(_SEPARATOR_BYTE))[0]
+_POINT = binary_array(pa.large_binary(), np.arange(2), view(b"."))[0]
 _TEXT = ColumnFormat()
 
 
@@ -110,14 +112,21 @@ class KeyedBatch:
             parts = zip(*(self._plain[name] for name in names), strict=True)
             return pa.array([*map(_SEPARATOR_BYTE.join, parts)], pa.large_binary())
         for name in (name for name in names if name not in self._keys):
-            self._keys[name] = (
-                self.keys([name]) if name in self._plain else as_key(self.values(name))
-            )
+            self._keys[name] = self.keys([name]) if name in self._plain else self._key(name)
         if len(names) == 1:
             return self._keys[names[0]]
         if not names:
             return pa.repeat(_SEPARATOR, self._rows)
         return pc.binary_join_element_wise(*map(self._keys.get, names), _SEPARATOR)
+
+    def _key(self, name: str) -> pa.Array:
+        """Any nanoseconds follow the microseconds, so that times of every unit match."""
+        key, column_format = as_key(self.values(name)), self._formats[name]
+        if column_format.unit != "ns" or key.null_count == len(key):
+            return key
+        nanoseconds = np.fmod(words_of(read_as(self._column(name), column_format, name)), 1000)
+        fractions = as_key(pa.array(nanoseconds, mask=nanoseconds == 0))
+        return pc.coalesce(pc.binary_join_element_wise(key, fractions, _POINT), key)
 
     def joined_values(self, names: Sequence[str]) -> pa.Array:
         """Like `keys`, but one missing value equals another."""
@@ -182,5 +191,11 @@ def spelled_time(microseconds: int) -> str:
     return str(np.datetime64(int(microseconds), "us").astype("M8[s]")).replace("T", " ")
 
 
-def spelled_key(key: bytes) -> str:
-    return ", ".join(part.decode(errors="replace") for part in key.split(_SEPARATOR_BYTE))
+def spelled_key(key: bytes, table: TablePlan, grouping: Grouping) -> str:
+    """As a user would find it in the files."""
+    parts = [part.decode(errors="replace") for part in key.split(_SEPARATOR_BYTE)]
+    for at, name in enumerate(grouping.key_columns):
+        if key_kind(table.formats[name]) == "times":
+            with suppress(ValueError):  # The rows' key may be of another kind.
+                parts[at] = spelled_time(int(parts[at].partition(".")[0])).removesuffix(" 00:00:00")
+    return ", ".join(parts)

@@ -111,10 +111,8 @@ def _no_match(table: PartitionedTable, number: int, joined: Joined) -> str:
     if (ours := joined.example_keys.get((plan.name, number))) is None:
         return f"{plan.key}: none of the {joined.rows:,} rows has a value in {in_rows}. Check `by`."
     theirs = read_block(blocks[0])[KEY][0].as_py()
-    keys = (
-        f"They have {quote(spelled_key(ours))} in {in_rows}, and it has "
-        f"{quote(spelled_key(theirs))} in {in_table}."
-    )
+    ours, theirs = (quote(spelled_key(key, plan, partitions.grouping)) for key in (ours, theirs))
+    keys = f"They have {ours} in {in_rows}, and it has {theirs} in {in_table}."
     rows = f"{plan.key}: none of the {joined.rows:,} rows"
     if plan.table.time:
         return (
