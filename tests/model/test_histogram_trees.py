@@ -325,7 +325,7 @@ def test_pages_make_way_for_the_growing_model(stream, monkeypatch):
         return sums
 
     monkeypatch.setattr(passes.PageWorker, "run", counting)
-    monkeypatch.setattr(passes, "_NODE_BYTES", room // 100)
+    monkeypatch.setattr(passes, "_HELD_NODE_BYTES", room // 100)
     assert model_bytes(stream(table, method="auto", **options)[0]) == model_bytes(on_disk)
     assert kept == sorted(kept, reverse=True) and len(set(kept)) > 3 and not kept[-1]
 
