@@ -12,7 +12,11 @@ _ID_NAME = re.compile(
     r"(^|[\W_])(?i:id|key|index|idx|uuid|row([\W_]?(id|no|nr|num|number|names?))?)$|[a-z]I[dD]$"
     r"|^(Unnamed: 0)?$"
 )
-_BIRTH_NAME = re.compile(r"(?i:birth|born)|(?<![A-Za-z])(?i:dob)(?![a-z])|[a-z]D(ob|OB)(?![a-z])")
+# These match a name's `words`.
+_BIRTH = re.compile(r"birth|born|\bdob\b")
+_DEADLINE = re.compile(r"\b(expir|until|renew|matur|deadline)|\b(due|ends?|to|next)\b")
+_PAST = re.compile(r"\b(last|latest|left|paid|sent|cancel\w*|churn\w*|\w\w+ed)\b")
+_PLANNED = re.compile(r"\b(sched|plan|expect|estimat|promis|request)")
 
 
 @lru_cache(maxsize=2**15)
@@ -44,8 +48,22 @@ def quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
 
 
+def words(name: str) -> str:
+    """In lower case, with spaces between them."""
+    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
+
+
 def is_named_as_birth(name: str) -> bool:
-    return bool(_BIRTH_NAME.search(name))
+    return bool(_BIRTH.search(words(name)))
+
+
+def is_named_as_deadline(name: str) -> bool:
+    return bool(_DEADLINE.search(words(name)))
+
+
+def is_named_as_past(name: str) -> bool:
+    """As a time at which something did happen."""
+    return bool(_PAST.search(words(name))) and not _PLANNED.search(words(name))
 
 
 def is_named_as_id(name: str) -> bool:

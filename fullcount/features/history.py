@@ -10,9 +10,9 @@ from fullcount.data.column_formats import typed
 from fullcount.data.ingest.settings import Duration
 from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.names import is_named_as_id
-from fullcount.data.related.keys import DAY
 from fullcount.data.related.plan import (
     COUNT,
+    DAY,
     DISTINCT,
     LAST,
     OF_NUMBERS,
@@ -124,9 +124,15 @@ def _summaries(name: str, plan: TablePlan, table: Sample, is_named: bool) -> _Su
         values[at].as_py().decode(errors="replace") for at in commonest if counts[at] >= least
     )
     common = [text for text in spelled if len(text) <= _LONGEST_VALUE and text.isprintable()]
-    has_last = is_named or len(counts) <= _FEW_CODES
+    has_last = is_named or len(counts) <= _FEW_CODES or _is_nearly_a_lookup(plan, table)
     numeric = OF_NUMBERS if is_named and kind == "int" else ()
     return _Summaries(has_last, [DISTINCT, *numeric], sorted(common))
+
+
+def _is_nearly_a_lookup(plan: TablePlan, table: Sample) -> bool:
+    """With one row for nearly every key, the last values are all that the table says."""
+    counts = (count_values([table.keyed.keys(g.key_columns)])[1] for g in plan.groupings)
+    return all(len(each) * _RECURRENCES > table.total for each in counts)
 
 
 def _thresholds(table: Sample, name: str) -> list[str]:

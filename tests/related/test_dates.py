@@ -75,3 +75,64 @@ def test_an_outcome_is_the_same_in_every_zone(tmp_path):
         columns = ["key", "moment", "y", "e_by_key_count_7d"]
         found.append(sorted(joined(model)[columns].itertuples(index=False)))
     assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize(("column", "form"), [("month", "%Y-%m-%d"), ("stamp", "%Y-%m")])
+def test_a_months_totals_count_once_it_is_over(tmp_path, column, form):
+    months = pd.date_range("2023-01-01", periods=24, freq="MS")
+    pd.DataFrame({"key": 1, column: months.strftime(form), "n": range(24)}).to_csv(
+        tmp_path / "totals.csv", index=False
+    )
+    moments = pd.Series(pd.date_range("2023-02-01", periods=130, freq="5D"))
+    rows = pd.DataFrame({"key": 1, "at": moments, "y": np.arange(130) + 0.5})
+    table = {"path": str(tmp_path / "totals.csv"), "by": "key", "time": column, "windows": ["all"]}
+    settings = {"features": {"t_by_key_n_last": "number", "*": "ignore"}, "trees": 3}
+    model = fullcount.fit(
+        rows, "y", time="at", tables={"t": table}, output=str(tmp_path / "out"), **settings
+    )
+    found = joined(model).sort_values("at")["t_by_key_n_last"]
+    assert found.tolist() == (12 * (moments.dt.year - 2023) + moments.dt.month - 2).tolist()
+    assert model(rows)["prediction"].groupby(found.to_numpy()).nunique().max() == 1
+
+
+@pytest.mark.parametrize(
+    ("column", "table", "is_kept"),
+    [
+        ("cancelled_at", {}, False),
+        ("last_login", {}, False),
+        ("cancelled_at", {"columns": ["plan", "cancelled_at"]}, True),
+        ("expires", {}, True),
+        ("scheduled_for", {}, True),
+    ],
+)
+def test_a_lookup_does_not_show_what_happened_later(tmp_path, column, table, is_kept):
+    rows = pd.DataFrame({"key": range(40), "at": DAYS, "y": np.arange(40) + 0.5})
+    later = {column: DAYS + pd.Timedelta("9D"), "created": DAYS - pd.Timedelta("9D")}
+    accounts = {"path": pd.DataFrame({"key": range(40), "plan": range(40)} | later), "by": "key"}
+    tables = {"a": accounts | table}
+    model = fullcount.fit(rows, "y", time="at", tables=tables, trees=3, output=str(tmp_path))
+    assert (f"a_{column}" in joined(model)) == is_kept
+    assert ("a_created" in joined(model)) == ("columns" not in table)
+
+
+def test_a_table_that_ends_long_before_the_rows_is_noted(tmp_path, caplog):
+    model, rows = fit(tmp_path, DAYS, DAYS), pd.DataFrame({"key": 1, "at": DAYS})
+    model(rows.assign(at=DAYS + pd.Timedelta("2D")))
+    assert "idle" not in caplog.text
+    model(late := rows.assign(at=DAYS + pd.Timedelta("30D")))
+    late.to_csv(tmp_path / "late.csv", index=False)
+    events = pd.DataFrame({"key": 1, "day": DAYS, "total": range(40)})
+    events.to_parquet(tmp_path / "days.parquet")
+    model.save(tmp_path / "saved")
+    tables = {"days": tmp_path / "days.parquet"}
+    fullcount.predict(tmp_path / "saved", tmp_path / "late.csv", tmp_path / "p.csv", tables=tables)
+    assert caplog.text.count("ends at 2024-03-30 00:00:00, long before 28 of the 40 rows") == 2
+
+
+def test_a_category_keeps_its_last_value_where_keys_have_one_row(tmp_path):
+    people = pd.DataFrame({"key": range(400), "town": [f"t{n % 50}" for n in range(400)]})
+    people = pd.concat([people, people[:1]]).assign(since=pd.Timestamp("2020"))
+    rows = pd.DataFrame({"key": range(400), "at": DAYS.repeat(10).to_numpy(), "y": [0, 1] * 200})
+    tables = {"p": {"path": people, "by": "key", "time": "since", "windows": ["all"]}}
+    model = fullcount.fit(rows, "y", time="at", tables=tables, trees=3, output=str(tmp_path))
+    assert joined(model)["p_by_key_town_last"].nunique() == 50

@@ -16,8 +16,9 @@ from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.odd_cells import check_odd_cells
 from fullcount.data.readers.tables import find_input
 from fullcount.data.related.index import EventIndex, Found, RecentEvents
-from fullcount.data.related.keys import DAY, KeyedBatch, spelled_time
-from fullcount.data.related.plan import JoinPlan, TablePlan
+from fullcount.data.related.keys import KeyedBatch, spelled_time
+from fullcount.data.related.matching import note_stale
+from fullcount.data.related.plan import DAY, JoinPlan, TablePlan
 from fullcount.data.related.reading import Batches, Progress, TableReader, no_rows, open_table
 from fullcount.engine import Parallelism, Unit
 from fullcount.engine.kernels.columns import make_batch, named_columns
@@ -70,6 +71,9 @@ class LoadedTable:
             )
             error.column = str(column)
             raise error
+        if len(moments) > 1 and self.newest != NO_TIME:
+            late = int((moments > self.plan.stale_after(self.newest)).sum())
+            note_stale(self.plan, self.newest, late, len(moments))
         pairs = zip(self.indexes, self.plan.groupings, strict=True)
         return [index(rows.keys(grouping.row_columns), moments) for index, grouping in pairs]
 

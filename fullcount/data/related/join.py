@@ -26,14 +26,13 @@ from fullcount.data.related.keys import KEY, TIME, KeyedBatch
 from fullcount.data.related.partitioning import (
     BUCKET_CELLS,
     EVENT_CELLS,
-    NEVER,
     PartitionedTable,
     Partitions,
     buckets_of,
     partition_table,
     read_events,
 )
-from fullcount.data.related.plan import Grouping, JoinPlan, TablePlan
+from fullcount.data.related.plan import NEVER, Grouping, JoinPlan, TablePlan
 from fullcount.data.related.reading import Batches, TableReader, open_table
 from fullcount.engine import Needs, Parallelism, Receipt, Unit, always, reconcile, run_units
 from fullcount.engine.kernels.buffers import validity, words_of
@@ -95,6 +94,7 @@ class Joined:
         chunks: By the key of the rows' unit.
         matched: For each table and grouping, how many of the `rows` have an earlier event.
         example_keys: For each of those, a key that the rows have.
+        late: By table, how many of the rows come long after its last event.
     """
 
     schema: pa.Schema
@@ -102,6 +102,7 @@ class Joined:
     rows: int
     matched: Mapping[tuple[str, int], int]
     example_keys: Mapping[tuple[str, int], bytes]
+    late: Mapping[str, int]
 
     def added(self, unit: Unit, batches: Batches) -> Iterator[pa.RecordBatch]:
         return with_features(batches, self.chunks[unit.key], self.schema)
@@ -149,7 +150,12 @@ def join_rows(
     ]
     chunk_rows = int(np.clip(_CHUNK_CELLS // max(1, len(names)), _FEWEST_ROWS, _MOST_ROWS))
     run = partial(run_units, parallelism=parallelism, work_dir=work_dir, resume="", stays=always)
-    keyings = [(s.table.plan, s.grouping.row_columns, len(s.partitions.buckets)) for s in sides]
+    keyings = [
+        _Keying(
+            s.table.plan, s.grouping.row_columns, len(s.partitions.buckets), s.table.stale_after
+        )
+        for s in sides
+    ]
     numbers = {unit.key: number for number, unit in enumerate(rows.units)}
     work = partial(_partition_rows, rows, keyings, chunk_rows, numbers, work_dir / "keys")
     keyed = run(work, rows.units, label="Finding keys")
@@ -173,7 +179,8 @@ def join_rows(
     places = [(side.table.plan.name, side.number) for side in sides]
     examples = {places[at]: key for r in reversed(keyed) for at, key in r.value.examples.items()}
     counts = {place: matched[at, 0] for at, place in enumerate(places)}
-    return Joined(_schema_of(sides, names), chunks, total, counts, examples)
+    late = {name: sum(r.value.late[at] for r in keyed) for at, (name, _) in enumerate(places)}
+    return Joined(_schema_of(sides, names), chunks, total, counts, examples, late)
 
 
 def _check_each_row_is_answered(
@@ -218,23 +225,33 @@ def _chunks(unit: Any, number: int, sizes: Sequence[int], answers: Any) -> Itera
         first += rows
 
 
+class _Keying(NamedTuple):
+    """What the rows' side of a join needs to know of the table's."""
+
+    table: TablePlan
+    columns: Sequence[str]
+    buckets: int
+    stale_after: int
+
+
 class _Keyed(NamedTuple):
-    """A unit's chunks' `sizes` and, for each side, its blocks by bucket and one of its keys."""
+    """A unit's chunks' `sizes`. For each side: its blocks by bucket, a key, and its late rows."""
 
     sizes: list[int]
     blocks: list[dict[int, list[Block]]]
     examples: dict[int, bytes]
+    late: Counter[int]
 
 
 def _partition_rows(
     rows: Rows,
-    keyings: Sequence[tuple[TablePlan, Sequence[str], int]],
+    keyings: Sequence[_Keying],
     chunk_rows: int,
     numbers: Mapping[str, int],
     folder: Path,
     unit: Any,
 ) -> Receipt:
-    result, path = _Keyed([], [{} for _ in keyings], {}), folder / unit.key
+    result, path = _Keyed([], [{} for _ in keyings], {}, Counter()), folder / unit.key
     with atomic_path(path) as temporary, spill_file(temporary) as file, naming(unit.source):
         for batch in slices_of(rows.read(unit), chunk_rows):
             keyed, chunk = (
@@ -243,8 +260,9 @@ def _partition_rows(
             )
             places = {_CHUNK: np.full(len(batch), chunk), _ROW: np.arange(len(batch))}
             result.sizes.append(len(batch))
-            for at, (table, columns, count) in enumerate(keyings):
+            for at, (table, columns, count, stale_after) in enumerate(keyings):
                 keys, moments = keyed.keys(columns), keyed.moments(rows.time, table)
+                result.late[at] += int((moments > stale_after).sum())
                 asked = pa.record_batch([keys, moments, *places.values()], [KEY, TIME, *places])
                 asked = asked.filter(pa.array(validity(keys) & (moments != NO_TIME)))
                 if len(asked):

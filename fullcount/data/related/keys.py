@@ -25,7 +25,6 @@ from fullcount.engine.kernels.columns import (
 
 # In a batch of events or of rows. No file's column has such a name.
 KEY, TIME = "\0key", "\0time"
-DAY = 86_400 * 10**6
 _KINDS = {"int": "numbers", "float": "numbers", "bool": "numbers", "date": "times", "time": "times"}
 # UTF-8 never has this byte, so two keys of several columns cannot run together.
 _SEPARATOR_BYTE = b"\xff"
@@ -162,9 +161,9 @@ class KeyedBatch:
             moments = _microseconds(wall_clock(in_utc, dates, str(name)))
         else:
             moments = self.times(str(name), table.on_clock)
-        return (
-            np.where(moments == NO_TIME, NO_TIME, moments // DAY * DAY) if table.by_day else moments
-        )
+        if not table.by_day:
+            return moments
+        return np.where(moments == NO_TIME, NO_TIME, table.seen_until(moments))
 
     def known_at(self, table: TablePlan) -> np.ndarray:
         """When each of the table's own rows became known."""

@@ -16,6 +16,8 @@ from fullcount.errors import InputError, listing, notify, quote
 _HANDFUL, _MOSTLY = 20, 0.5
 # A share that is lower than training's by this much, beyond chance, is worth a note.
 _FAR, _STANDARD_ERRORS = 0.2, 2
+# So is this share of rows that come long after a table's end.
+_MANY_LATE = 0.02
 
 
 class NoOverlap(InputError):
@@ -76,6 +78,7 @@ def compare_with_training(
     matches: Sequence[Match], plan: JoinPlan, allowed: Collection[str] = ()
 ) -> None:
     """Refuses a key that no longer matches at all, unless one of its columns is `allowed`."""
+    note_stale_tables(matches[0])
     for table, number, joined in _groupings(matches):
         share, usual = _share(table, number, joined), plan.matched.get(_name(table, number), 0)
         if joined.rows < _HANDFUL:
@@ -85,6 +88,21 @@ def compare_with_training(
             remedy = "If the keys are all new, name their column with --allow-unseen."
             raise InputError(f"{_no_match(table, number, joined)} {remedy}")
         _note_share(_name(table, number), share, usual, joined.rows)
+
+
+def note_stale_tables(match: Match) -> None:
+    for table in (table for table in match.tables if match.joined.late.get(table.plan.name)):
+        late = match.joined.late[table.plan.name]
+        note_stale(table.plan, int(table.times[-1]), late, match.joined.rows)
+
+
+def note_stale(table: TablePlan, newest: int, late: int, rows: int) -> None:
+    """`late` of the `rows` come long after the `newest` event, as after a failed export."""
+    if late >= max(_HANDFUL, _MANY_LATE * rows):
+        notify(
+            f"{table.key} ends at {spelled_time(newest)}, long before {late:,} of the {rows:,} "
+            "rows, to which all keys seem idle since. Check that it is up to date."
+        )
 
 
 def note_few_matches(plan: JoinPlan, found: Sequence[Found], rows: int) -> None:
@@ -108,17 +126,19 @@ def _no_match(table: PartitionedTable, number: int, joined: Joined) -> str:
         needed = f"{in_table} and {quote(plan.table.time)}" if plan.table.time else in_table
         kept = " that `where` keeps" if plan.table.where else ""
         return f"{plan.key}: {plan.table.path} has no row{kept} with a value in {needed}. Check it."
-    if (ours := joined.example_keys.get((plan.name, number))) is None:
+    if (example := joined.example_keys.get((plan.name, number))) is None:
         return f"{plan.key}: none of the {joined.rows:,} rows has a value in {in_rows}. Check `by`."
-    theirs = read_block(blocks[0])[KEY][0].as_py()
-    ours, theirs = (quote(spelled_key(key, plan, partitions.grouping)) for key in (ours, theirs))
-    keys = f"They have {ours} in {in_rows}, and it has {theirs} in {in_table}."
+    ours, theirs = (
+        quote(spelled_key(key, plan, partitions.grouping))
+        for key in (example, read_block(blocks[0])[KEY][0].as_py())
+    )
     rows = f"{plan.key}: none of the {joined.rows:,} rows"
+    keys = f"They have {ours} in {in_rows}, and it has {theirs} in {in_table}."
     if plan.table.time:
         return (
             f"{rows} has an event in {plan.table.path} before its moment. {keys} Its first event "
-            f"is of {spelled_time(table.times[0])}. Check that `input.time` is when a row is "
-            "predicted, and that the keys in `by` are spelled alike."
+            f"is of {spelled_time(table.times[0])}, and one at the very moment does not count. "
+            "Check that `input.time` is when a row is predicted, and how the keys are spelled."
         )
     return (
         f"{rows} matches {plan.table.path}. {keys} Check `by`, or `derive` a key that is spelled "

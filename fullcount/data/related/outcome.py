@@ -18,16 +18,15 @@ from fullcount.data.ingest.time_split import NO_TIME, months_on
 from fullcount.data.readers.schemas import concatenate
 from fullcount.data.related.index import SortedEvents
 from fullcount.data.related.join import with_lookups
-from fullcount.data.related.keys import DAY, KEY, TIME, spelled_time
+from fullcount.data.related.keys import KEY, TIME, spelled_time
 from fullcount.data.related.matching import NoOverlap
 from fullcount.data.related.partitioning import (
     EVENT_CELLS,
-    NEVER,
     PartitionedTable,
     partition_table,
     read_events,
 )
-from fullcount.data.related.plan import LAST, Feature, Grouping, TablePlan
+from fullcount.data.related.plan import DAY, LAST, NEVER, Feature, Grouping, TablePlan
 from fullcount.data.related.reading import TableReader, open_table
 from fullcount.data.related.settings import MOMENT, Outcome, duration_of
 from fullcount.data.sql import Expression, compiled
@@ -100,8 +99,6 @@ def rows_at(
             f"--at: {plan.table.path} has no event {lately}before {spelled_time(moment)}. It runs "
             f"from {spelled_time(span[0])} to {spelled_time(span[-1])}."
         )
-    if outcome_end(outcome, int(span[-1])) < moment:
-        notify(f"{quote(plan.name)} ends at {spelled_time(span[-1])}, so all seem idle since.")
     return rows
 
 
@@ -261,7 +258,7 @@ def _write_bucket(
     with ExamplesWriter(folder / f"{bucket.key}.parquet", "parquet") as writer:
         for moment, end in periods:
             # An event of which only the date is known may have come at any time of that day.
-            known = int(known_at.searchsorted(moment // DAY * DAY if plan.by_day else moment))
+            known = int(known_at.searchsorted(plan.seen_until(np.array([moment], np.int64))[0]))
             np.maximum.at(last_seen, codes[seen:known], known_at[seen:known])
             since = (
                 _shifted(moment, duration_of(outcome.active), -1) if outcome.active else NO_TIME + 1

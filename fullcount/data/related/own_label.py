@@ -12,7 +12,7 @@ from fullcount.data.ingest.prescan import InputSql
 from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.related.keys import key_kind
 from fullcount.data.related.plan import TablePlan
-from fullcount.data.related.planning import Sample, usable_columns
+from fullcount.data.related.planning import Sample, places_in, usable_columns
 from fullcount.engine.kernels.columns import count_true
 from fullcount.errors import InputError, listing, quote
 
@@ -77,8 +77,7 @@ class OwnLabelCheck:
             return False
         (grouping,) = plan.groupings
         rows = self.sample([*dict.fromkeys([*grouping.row_columns, *labels, self.label])])
-        keys = rows.keyed.keys(grouping.row_columns), table.keyed.keys(grouping.key_columns)
-        places = pc.index_in(*keys, skip_nulls=True).fill_null(-1).to_numpy()
+        places = places_in(table, grouping, rows.keyed)
         if len(np.unique(found := places[places >= 0])) < _NEARLY_ALL * len(found):
             return False
         (compared,) = ((places >= 0) & _is_uncommon(rows, self.label)).nonzero()

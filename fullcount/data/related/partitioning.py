@@ -16,8 +16,8 @@ from fullcount.data.ingest.blocks import Block, read_block, spill_file, write_bu
 from fullcount.data.ingest.time_split import MISSING_TIME, NO_TIME
 from fullcount.data.odd_cells import OddRows, check_odd_cells
 from fullcount.data.readers.dataset import UnitGroup, group_units, joined
-from fullcount.data.related.keys import DAY, KEY, TIME, KeyedBatch
-from fullcount.data.related.plan import Grouping, TablePlan
+from fullcount.data.related.keys import KEY, TIME, KeyedBatch
+from fullcount.data.related.plan import DAY, NEVER, Grouping, TablePlan
 from fullcount.data.related.reading import Progress, TableReader, no_rows
 from fullcount.engine import Ledger, Parallelism, Receipt, always, reconcile, run_units
 from fullcount.engine.kernels.columns import make_batch
@@ -28,7 +28,6 @@ from fullcount.storage.digests import check_unchanged
 from fullcount.storage.files import atomic_path
 
 MISSING_KEY = "missing_key"
-NEVER = np.iinfo(np.int64).max
 # A bucket's cells. With its index, each takes about 30 bytes. No setting changes the buckets.
 BUCKET_CELLS = 2**22
 # What an event's key, time and place in the index weigh, in cells.
@@ -88,6 +87,10 @@ class PartitionedTable:
     ledger: Ledger
     times: np.ndarray
     days: Counter[int]
+
+    @property
+    def stale_after(self) -> int:
+        return self.plan.stale_after(int(self.times[-1])) if len(self.times) else NEVER
 
     def time_ranges(self, most: int, shortest: int) -> list[tuple[int, int]]:
         """Cuts all of time into ranges that hold about as many events each."""

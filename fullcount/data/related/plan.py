@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from fullcount.credentials import redacted
@@ -40,6 +41,10 @@ _WORDS = {
     "max": "highest {column} {key} {window}",
 }
 _UNIT_SECONDS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
+DAY = 86_400 * 10**6
+NEVER = np.iinfo(np.int64).max
+# A nightly export is up to a day old.
+_STALE_PAUSES = 2
 
 
 class Feature(NamedTuple):
@@ -93,6 +98,8 @@ class TablePlan:
         derivation: The stored form of its derived columns.
         on_clock: One side has only dates, so times are compared as the clock showed them.
         by_day: It has only dates, so an event counts from the end of its day.
+        by_months: If those dates stand for periods of this many months, from the end of one.
+        longest_pause: Between its events in training, in microseconds.
     """
 
     key: str
@@ -104,6 +111,8 @@ class TablePlan:
     lookups: Sequence["TablePlan"] = ()
     on_clock: bool = False
     by_day: bool = False
+    by_months: int = 0
+    longest_pause: int = 0
 
     @property
     def name(self) -> str:
@@ -124,6 +133,19 @@ class TablePlan:
         """Those that its features need."""
         named = (name for g in self.groupings for name in (*g.key_columns, *g.value_columns))
         return list(dict.fromkeys([*filter(None, [self.table.time]), *named]))
+
+    def seen_until(self, moments: np.ndarray) -> np.ndarray:
+        """The start of each moment's day or period, if events are known only by that."""
+        if not self.by_months:
+            return moments // DAY * DAY if self.by_day else moments
+        months = moments.view("M8[us]").astype("M8[M]").view(np.int64)
+        return (months - months % self.by_months).view("M8[M]").astype("M8[us]").view(np.int64)
+
+    def stale_after(self, newest: int) -> int:
+        """The moment from which its silence since the `newest` event is unlike any in training."""
+        if not self.longest_pause:
+            return NEVER
+        return newest + _STALE_PAUSES * max(self.longest_pause, DAY)
 
     def only(self, names: Collection[str]) -> "TablePlan":
         groupings = (grouping.only(names) for grouping in self.groupings)

@@ -1,7 +1,8 @@
 """Looks at the tables before training: their columns, their keys' types, and a sample of rows."""
 
+import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,22 +10,35 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fullcount.data.column_formats import UNNAMED_INDEX, ColumnFormats, typed
 from fullcount.data.ingest.time_split import NO_TIME
+from fullcount.data.names import is_named_as_deadline, is_named_as_past
 from fullcount.data.readers.dataset import group_units
 from fullcount.data.related.join import Match, with_lookups
-from fullcount.data.related.keys import DAY, KeyedBatch, key_kind
-from fullcount.data.related.plan import DISTINCT, LAST, OF_NUMBERS, Feature, Grouping, TablePlan
+from fullcount.data.related.keys import KeyedBatch, key_kind
+from fullcount.data.related.plan import (
+    DAY,
+    DISTINCT,
+    LAST,
+    OF_NUMBERS,
+    Feature,
+    Grouping,
+    TablePlan,
+)
 from fullcount.data.related.reading import Batches, TableReader, inspect_table, no_rows
 from fullcount.data.related.settings import Table
 from fullcount.data.sampling import evenly_spaced, sample_rows
 from fullcount.data.times import UTC
 from fullcount.engine import Parallelism, Unit
 from fullcount.engine.kernels.columns import cast, conform, is_list
-from fullcount.errors import InputError, notify, quote, require_known
+from fullcount.errors import InputError, listing, notify, quote, require_known
 
 _SAMPLED_UNITS = 16
+_PERIOD_NAME = re.compile(r"(?i)month|quarter|year|period")
+# With this share of its dates after the rows' moments, a lookup's column is no slip.
+_OFTEN_LATER = 0.05
 # Fewer times may be midnights by chance, and so is half of those that come every 12 hours.
 _FEWEST_DAYS, _MOSTLY = 10, 0.6
 _HOUR = DAY // 24
@@ -188,7 +202,25 @@ def with_clocks(plan: TablePlan, table: Sample, time: str, row_formats: ColumnFo
         )
     by_day = has_dates and plan.table.delay is None
     on_clock &= events.is_utc != moments.is_utc or (events.is_utc and by_day)
-    return replace(plan, on_clock=on_clock, by_day=by_day)
+    times = np.unique(table.keyed.times(str(plan.table.time), on_clock))
+    times = times[times != NO_TIME]
+    return replace(
+        plan,
+        on_clock=on_clock,
+        by_day=by_day,
+        by_months=_months_a_period(plan, times) if by_day else 0,
+        longest_pause=int(np.diff(times).max(initial=0)),
+    )
+
+
+def _months_a_period(plan: TablePlan, times: np.ndarray) -> int:
+    """1, 3 or 12 if the dates are the starts of such periods, and are named or written as that."""
+    name, months = str(plan.table.time), times.view("M8[us]").astype("M8[M]")
+    spelling = plan.formats[name].spelling or "d"
+    is_period = _PERIOD_NAME.search(name) or "d" not in spelling
+    if not (is_period and len(times) > 1 and (months == times.view("M8[us]")).all()):
+        return 0
+    return next(count for count in (12, 3, 1) if not (months.view(np.int64) % count).any())
 
 
 def _are_midnights(table: Sample, name: str) -> bool:
@@ -233,7 +265,52 @@ def refuse_clashes(tables: Iterable[TablePlan], columns: Collection[str]) -> Non
 def note_days(plan: TablePlan, rows: Sample, time: str) -> None:
     moments = rows.keyed.times(time, plan.on_clock)
     if plan.by_day and (moments != rows.keyed.moments(time, plan)).any():
+        unit = {0: "day", 1: "month", 3: "quarter", 12: "year"}[plan.by_months]
         notify(
-            f"{plan.key} has only dates, so a row sees the days before its own. If a day's events "
-            "are known sooner, say when with `delay`."
+            f"{plan.key} has only {unit}s, so a row sees the {unit}s before its own. If its rows "
+            f"are known at another time than the {unit}'s end, say when with `delay`."
         )
+
+
+def without_later_dates(
+    plan: TablePlan, table: Sample, time: str, sample_of: Callable[[Sequence[str]], Sample]
+) -> TablePlan:
+    """A lookup without the dates of what happened after the rows' moments, such as a cancellation.
+
+    A date that is planned, or that every row has and no name puts in the past, may be known ahead.
+    """
+    (grouping,) = plan.groupings
+    dated = [
+        name
+        for name in grouping.value_columns
+        if key_kind(plan.formats[name]) == "times" and name not in plan.lists
+        if not is_named_as_deadline(name)
+        if is_named_as_past(name) or table.rows[name].null_count > _OFTEN_LATER * len(table.rows)
+    ]
+    if plan.table.columns is not None or not dated:
+        return plan
+    rows = sample_of([*dict.fromkeys([*grouping.row_columns, time])]).keyed
+    places, moments = places_in(table, grouping, rows), rows.times(time, on_clock=True)
+    is_matched = (places >= 0) & (moments != NO_TIME)
+
+    def is_often_later(name: str) -> bool:
+        dates = table.keyed.times(name, on_clock=True)[places[is_matched]]
+        later = dates > moments[is_matched] + DAY  # Whatever the zones are.
+        return bool(later.sum() > _OFTEN_LATER * (dates != NO_TIME).sum())
+
+    if not (future := list(filter(is_often_later, dated))):
+        return plan
+    fault = f"{plan.key} has dates after the rows' moments in {listing(future)}"
+    if not (kept := [feature for feature in grouping.features if feature.column not in future]):
+        raise InputError(f"{fault}. Give it a `time`, or name them in `columns` if they are plans.")
+    notify(
+        f"{fault}, which are left out. Its other columns may show the future too, so name those "
+        "that never change in `columns`, or give it a `time`."
+    )
+    return replace(plan, groupings=[grouping._replace(features=kept)])
+
+
+def places_in(lookup: Sample, grouping: Grouping, rows: KeyedBatch) -> np.ndarray:
+    """Each row's place among the lookup's, or -1."""
+    keys = rows.keys(grouping.row_columns), lookup.keyed.keys(grouping.key_columns)
+    return pc.index_in(*keys, skip_nulls=True).fill_null(-1).to_numpy()

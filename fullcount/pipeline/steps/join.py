@@ -14,6 +14,7 @@ from fullcount.data.readers.planning import check_expected_rows
 from fullcount.data.related import matching, planning
 from fullcount.data.related.examples import ExampleRows
 from fullcount.data.related.join import Match, join_rows, partition_tables
+from fullcount.data.related.keys import key_kind
 from fullcount.data.related.own_label import OwnLabelCheck
 from fullcount.data.related.partitioning import PartitionedTable
 from fullcount.data.related.plan import JoinPlan, TablePlan
@@ -59,6 +60,7 @@ def join(settings: JoinSettings, execution: Execution) -> None:
     )
     matches = [Match(tables, joined), *inner]
     matching.refuse_unmatched(matches)
+    matching.note_stale_tables(matches[0])
     plan = replace(plan, matched=matching.matched_shares(matches))
     details = {"join": plan.stored_form(), "tables": matching.describe_tables(matches)}
     rows.write(joined, plan, details, Path(output.uri), *where)
@@ -103,6 +105,8 @@ def propose(
             plan = planning.with_float_amounts(plan, _read_by_sql(inspector, plan, outcome))
             planning.note_days(plan, rows, time)
             planning.check_hidden_dates(plan, sample)
+        elif time in formats and key_kind(formats[time]) == "times":
+            plan = planning.without_later_dates(plan, sample, time, sample_of)
         if not outcome and settings.label in formats:
             sql = inspector.readers[plan.key].sql
             check_own_label(plan, sample, sql, _is_the_input(inspector, plan, examples))
