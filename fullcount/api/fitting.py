@@ -11,7 +11,8 @@ from fullcount.api.fitted import MODEL_FOLDER, Model, Training
 from fullcount.api.keywords import change_paths, settings_of, states_a_split
 from fullcount.api.running import run_loaded
 from fullcount.cli.split_choice import split_for
-from fullcount.errors import InputError, each_notice_once, notify
+from fullcount.data.ingest.time_split import MISSING_TIME
+from fullcount.errors import InputError, each_notice_once, notify, quote
 from fullcount.model.publishing import local_model
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.config_file import load_config, resolved
@@ -56,6 +57,7 @@ def fit_model(data: Any, keywords: Mapping[str, Any], is_judged: bool = True) ->
             elif _choose_split(settings, config):
                 config = load_config(settings, output)
             summary = run_loaded(config, Request(is_temporary=is_temporary))
+            _note_undated(summary, config)
             trainer = (
                 summary["components"].get(REFIT + "Trainer") or summary["components"]["Trainer"]
             )
@@ -84,6 +86,12 @@ def _choose_split(settings: dict[str, Any], config: Config) -> bool:
             f"split, pass {split.setting}=None."
         )
     return bool(split)
+
+
+def _note_undated(summary: Mapping[str, Any], config: Config) -> None:
+    """A command prints its ledger, but `fit` may have chosen this time itself."""
+    if rows := summary["components"]["ExampleGen"]["rows_dropped"].get(MISSING_TIME):
+        notify(f"Left out {rows:,} rows that have no {quote(str(config.examples.split_by_time))}.")
 
 
 @contextmanager

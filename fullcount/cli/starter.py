@@ -86,7 +86,8 @@ def propose(
     candidates = {name: described[name] for name in choices if name not in sources}
     times = candidate_times(candidates, sample, options, coding)
     moment = moment_among(times) if times else None
-    tables = choose_tables(table_paths, sample, formats, [label, *sources], moment)
+    is_amount = bool(target and not target.classes)
+    tables = choose_tables(table_paths, sample, formats, [label, *sources], is_amount, moment)
     events = [name for name, table in tables.items() if table.time]
     if len(left_out) == len(sample.names) - 1 and not tables:
         reasons = "".join(f" {quote(name)}: {why}." for name, why in list(left_out.items())[:5])

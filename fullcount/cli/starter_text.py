@@ -5,7 +5,7 @@ import math
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -25,9 +25,7 @@ _DEFAULTS = asdict(ReadOptions())
 _REFIT = "  # refit: true  # once the model is judged, let it learn the newest rows too"
 
 
-def config_text(
-    proposal: Proposal, data: str, options: ReadOptions, path: Path, table_paths: Mapping[str, str]
-) -> str:
+def config_text(proposal: Proposal, data: str, options: ReadOptions, path: Path) -> str:
     """For a config at `path`."""
     name = _pipeline_name(data, proposal.label)
     lines = [
@@ -38,7 +36,7 @@ def config_text(
     if proposal.tables:
         lines.append("tables:")
     for key, table in proposal.tables.items():
-        lines += _table_lines(key, table_paths[key], table, path)
+        lines += _table_lines(key, table, path)
     lines.append("splits: {train: 2, eval: 1}  # shares of the rows")
     if (split := proposal.split) and not proposal.has_events:
         lines.append(f"examples: {{{split.setting}: {_spelled(split.column)}}}  # {split.reason}")
@@ -71,12 +69,15 @@ def _input_lines(proposal: Proposal, data: str, options: ReadOptions, path: Path
         yield f"  time: {_spelled(proposal.split.column)}  # each row sees what was known before"
 
 
-def _table_lines(name: str, path: str, table: TableChoice, config_path: Path) -> Iterator[str]:
+def _table_lines(name: str, table: TableChoice, config_path: Path) -> Iterator[str]:
     yield f"  {_spelled(name)}:"
-    yield f"    path: {_spelled(_input_path(path, table.sample, config_path))}"
+    yield f"    path: {_spelled(_input_path(table.path, table.sample, config_path))}"
     yield f"    by: {_spelled(table.by)}"
     if table.time:
         yield f"    time: {_spelled(table.time)}  # when a row became known; if later, add `delay`"
+    if table.columns is not None:
+        yield "    # To use earlier labels too, add them, and a `delay` until they become known."
+        yield f"    columns: {_spelled(table.columns)}"
     if table.same_time_by:
         yield "    # If it is known in advance, as a plan is, remove `time` and change `by` to:"
         yield f"    # by: {_spelled(table.same_time_by)}"

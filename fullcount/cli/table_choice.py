@@ -1,7 +1,9 @@
 """Proposes a related table's keys and time for a first config, from samples of it and the input."""
 
+import re
 from collections.abc import Mapping, Sequence
 from os.path import abspath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ import pyarrow as pa
 from fullcount.cli.sample import InputSample, take_sample
 from fullcount.cli.time_choice import EventTime, event_times, known_at
 from fullcount.data.column_formats import ColumnFormats, with_all_digits
-from fullcount.data.names import is_named_as_id, name_key
+from fullcount.data.names import is_named_as_id, name_key, words
 from fullcount.data.related.keys import KeyedBatch, key_kind
 from fullcount.engine.kernels.columns import as_floats, is_list
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
@@ -25,15 +27,27 @@ _MOSTLY, _FEWEST_KEYS = 0.5, 3
 _SELDOM = 0.05
 # A time zone gives no more different delays than this.
 _MOST_OFFSETS = 2
+# A label whose name has such a word is about more than its own day.
+_AHEAD = re.compile(
+    r"\b(next|future|ahead|within|following|tomorrow|until|left|remaining|target)\b"
+)
+_TIMES = ("date", "time", "clock")
 
 
 class TableChoice(NamedTuple):
-    """`by` is as a config has it. Events may also be a lookup by `same_time_by`."""
+    """`by` is as a config has it.
 
+    Attributes:
+        same_time_by: With this in its place, the events could be a lookup.
+        columns: Those to use, unless that is all.
+    """
+
+    path: str
     sample: InputSample
     by: Any
     time: str | None
     same_time_by: Any = None
+    columns: Sequence[str] | None = None
 
 
 class _Keys:
@@ -89,52 +103,131 @@ def choose_tables(
     paths: Mapping[str, str],
     rows: InputSample,
     formats: ColumnFormats,
-    besides: Sequence[str],
+    labels: Sequence[str],
+    is_amount: bool,
     moment: EventTime | None,
 ) -> dict[str, TableChoice]:
-    """`besides` are the label and what it is made from, and `moment` is the rows' time."""
-    ours, choices = _Keys(rows, formats, besides) if paths else None, {}
+    """`labels` are the label and what it is made from, and `moment` is the rows' time.
+
+    A lookup for several columns, such as origin and destination, gets an entry for each.
+    """
+    ours, choices = _Keys(rows, formats, labels) if paths else None, {}
     for name, path in paths.items():
         assert ours is not None
         with naming(f"--table {name}"):
-            choices[name] = _choose(name, take_sample(path, ReadOptions()), rows, ours, moment)
+            table = _Table(name, path, rows, ours)
+            if lookups := table.lookups(moment):
+                choices[name] = lookups.pop(next(iter(lookups)))
+                choices |= {f"{name}_{_plain(key)}": lookup for key, lookup in lookups.items()}
+            else:
+                choices[name] = table.by_recurring_keys(labels, is_amount)
     return choices
 
 
-def _choose(
-    name: str, table: InputSample, rows: InputSample, ours: _Keys, moment: EventTime | None
-) -> TableChoice:
-    formats = table.formats(ReadOptions())
-    theirs = _Keys(table, formats, ())
-    pairs = sorted(_pairs(name, ours, theirs, rows.is_whole and table.is_whole), reverse=True)
-    if is_the_input := {*map(abspath, table.files)} == {*map(abspath, rows.files)}:
-        # By its own number, a row would find only itself.
-        pairs = [p for p in pairs if p.in_rows != p.in_table or not theirs.is_unique([p.in_table])]
-    all_times = event_times(columns := table.columns(formats), table.for_training)
-    times = [time for time in all_times if time.is_time]
-    entities = [pair for pair in pairs if theirs.kinds[pair.in_table] != "times"]
-    unique = [pair for pair in entities if theirs.is_unique([pair.in_table])]
-    # A table of events may number its rows as the input does.
-    if unique and (not times or unique[0] == entities[0]):
-        time = moment and _time_of_later_rows(unique[0], ours, theirs, all_times, moment)
-        return TableChoice(table, unique[0].spelled, time)
-    named = [pair for pair in pairs if pair.is_named_alike and not is_the_input]
-    is_lookup = named and theirs.is_unique([pair.in_table for pair in named])
-    lookup_by = [pair.spelled for pair in named] if is_lookup else None
-    if times and (recurring := [pair for pair in entities if pair not in unique]):
-        best = list({pair.in_rows: pair for pair in reversed(recurring)}.values())
-        by = [pair.spelled for pair in sorted(best, reverse=True)[:_MOST_GROUPINGS]]
-        time = known_at(times, columns, table.for_training).name
-        same_time_by = lookup_by if any(pair.in_table == time for pair in named) else None
-        return TableChoice(table, by if len(by) > 1 else by[0], time, same_time_by)
-    if lookup_by:
-        return TableChoice(table, lookup_by, None)
-    fault = "no column of it holds the values of one of the input's keys"
-    if is_the_input:
-        fault = "it is the input, which serves as its own history only by a time and a key"
-    elif entities:
-        fault = f"its {quote(entities[0].in_table)} repeats, and no column says when a row happened"
-    raise InputError(f"{fault}. Leave the table out here, and describe it under `tables`.")
+def _plain(name: str) -> str:
+    return re.sub(r"\W+", "_", name)
+
+
+class _Table:
+    """A related table's sample, and the `pairs` of columns that may join it to the input's."""
+
+    def __init__(self, name: str, path: str, rows: InputSample, ours: _Keys) -> None:
+        self._path, self._sample = path, (table := take_sample(path, ReadOptions()))
+        formats = table.formats(ReadOptions())
+        self._ours, self._theirs = ours, (theirs := _Keys(table, formats, ()))
+        self._columns = table.columns(formats)
+        self._times = event_times(self._columns, table.for_training)
+        self._is_the_input = {*map(abspath, table.files)} == {*map(abspath, rows.files)}
+        names = name, Path(rows.files[0]).name.partition(".")[0]
+        pairs = sorted(_pairs(*names, ours, theirs, rows.is_whole and table.is_whole), reverse=True)
+        self._pairs = [pair for pair in pairs if not self._finds_itself(pair)]
+        self._entities = [pair for pair in self._pairs if theirs.kinds[pair.in_table] != "times"]
+        self._unique = [pair for pair in self._entities if theirs.is_unique([pair.in_table])]
+
+    def _finds_itself(self, pair: _Pair) -> bool:
+        is_same = self._is_the_input and pair.in_rows == pair.in_table
+        return is_same and self._theirs.is_unique([pair.in_table])
+
+    def _choice(self, by: Any, time: str | None, *others: Any) -> TableChoice:
+        return TableChoice(self._path, self._sample, by, time, *others)
+
+    def lookups(self, moment: EventTime | None) -> dict[str, TableChoice]:
+        """By each of the input's columns that holds the table's own key."""
+        unique, has_times = self._unique, any(time.is_time for time in self._times)
+        # A table of events may number its rows as the input does.
+        if not unique or (has_times and unique[0] != self._entities[0]):
+            return {}
+        sides = self._ours, self._theirs, self._times
+        return {
+            pair.in_rows: self._choice(
+                pair.spelled, moment and _time_of_later_rows(pair, *sides, moment)
+            )
+            for pair in unique[:_MOST_GROUPINGS]
+            if pair.in_table == unique[0].in_table
+        }
+
+    def by_recurring_keys(self, labels: Sequence[str], is_amount: bool) -> TableChoice:
+        """As events, or else as a lookup by several columns."""
+        named = [pair for pair in self._pairs if pair.is_named_alike and not self._is_the_input]
+        is_lookup = named and self._theirs.is_unique([pair.in_table for pair in named])
+        lookup_by = [pair.spelled for pair in named] if is_lookup else None
+        times, keys = [time for time in self._times if time.is_time], self._recurring_keys()
+        if not (times and keys):
+            if lookup_by:
+                return self._choice(lookup_by, None)
+            raise InputError(self._why_unjoined())
+        time = known_at(times, self._columns, self._sample.for_training)
+        by = [pair.spelled for pair in keys]
+        ids = [pair for pair in keys if is_named_as_id(pair.in_rows)][:2]
+        if len(ids) == 2 and self._are_independent(*ids):
+            by.append([pair.spelled for pair in ids])
+        is_at_same_time = any(pair.in_table == time.name for pair in named)
+        columns = None
+        if self._is_the_input and not (is_amount and self._is_daily(keys, time, labels[0])):
+            columns = self._summarized(besides=[*labels, time.name])
+        by_one = by if len(by) > 1 else by[0]
+        return self._choice(by_one, time.name, lookup_by if is_at_same_time else None, columns)
+
+    def _recurring_keys(self) -> list[_Pair]:
+        """The best pair for each of the input's columns."""
+        recurring = [pair for pair in self._entities if pair not in self._unique]
+        best = {pair.in_rows: pair for pair in reversed(recurring)}.values()
+        return sorted(best, reverse=True)[:_MOST_GROUPINGS]
+
+    def _are_independent(self, first: _Pair, second: _Pair) -> bool:
+        """Whether the two keys together recur, and say more than either."""
+        names = [first.in_table, second.in_table]
+        both = count_values([self._theirs.keyed.keys(names)])[1]
+        each = max(len(self._theirs.counts[name][1]) for name in names)
+        return bool(each < len(both) < both.sum())
+
+    def _is_daily(self, keys: Sequence[_Pair], time: EventTime, label: str) -> bool:
+        """Whether each row sums up one date, so that its label is known once that is over."""
+        is_panel = self._theirs.is_unique([*(pair.in_table for pair in keys), time.name])
+        is_full = len(self._sample.rows) >= _MOSTLY * len(np.unique(time.numbers)) * max(
+            len(self._theirs.counts[pair.in_table][1]) for pair in keys
+        )
+        return is_panel and is_full and not (time.has_clock or _AHEAD.search(words(label)))
+
+    def _summarized(self, besides: Sequence[str]) -> list[str]:
+        """The columns whose earlier values could say something."""
+        return [
+            name
+            for name, column in self._columns.items()
+            if name not in besides and not column.is_list and column.meaning not in _TIMES
+            if name not in self._theirs.counts or not self._theirs.is_unique([name])
+        ]
+
+    def _why_unjoined(self) -> str:
+        remedy = "Leave the table out here, and describe it under `tables`."
+        if self._is_the_input:
+            return f"it is the input, which is its own history only by a time and a key. {remedy}"
+        if self._entities:
+            return (
+                f"its {quote(self._entities[0].in_table)} repeats, and no column says when a row "
+                "happened. Give it a time, or sum it up to one row for each key."
+            )
+        return f"no column of it has the name or the text of one of the input's keys. {remedy}"
 
 
 def _time_of_later_rows(
@@ -185,19 +278,29 @@ def _later_share(delays: np.ndarray, has_clock: bool) -> float | None:
     return None if is_copy else float(np.mean(delays > MICROSECONDS_A_DAY))
 
 
-def _pairs(table: str, ours: _Keys, theirs: _Keys, is_whole: bool) -> Any:
+def _pairs(table: str, input: str, ours: _Keys, theirs: _Keys, is_whole: bool) -> Any:
     """Numbers overlap by chance, so they are keys only by their names."""
     for in_table, (values, _) in theirs.counts.items():
         index, kind = TextIndex(values), theirs.kinds[in_table]
-        spellings = {name_key(f"{stem}{in_table}") for stem in ("", f"{table}_", f"{table[:-1]}_")}
         for in_rows in (name for name in ours.kinds if ours.kinds[name] == kind):
             row_values, counts = ours.counts[in_rows]
-            is_shared, is_alike = index(row_values) >= 0, name_key(in_rows) in spellings
+            is_shared = index(row_values) >= 0
+            is_alike = name_key(in_rows) in _spellings(in_table, table)
+            is_referred_to = in_rows != in_table and name_key(in_table) in _spellings(
+                in_rows, input
+            )
             if kind == "text":
                 is_mostly = counts[is_shared].sum() >= _MOSTLY * counts.sum()
-                is_key = is_alike or (is_mostly and is_shared.sum() >= _FEWEST_KEYS)
+                is_key = (
+                    is_alike or is_referred_to or (is_mostly and is_shared.sum() >= _FEWEST_KEYS)
+                )
             else:
-                is_key = is_alike and in_rows.casefold() != "id"
+                is_key = is_referred_to or (is_alike and in_rows.casefold() != "id")
                 is_key = is_key and (is_named_as_id(in_rows) or theirs.is_code(in_table))
             if is_key and (is_shared.any() or not is_whole):
-                yield _Pair(is_alike, int(np.sum(is_shared)), in_rows, in_table)
+                yield _Pair(is_alike or is_referred_to, int(np.sum(is_shared)), in_rows, in_table)
+
+
+def _spellings(column: str, table: str) -> set[str]:
+    """What another table may call this column, such as `order_id` for the `id` of `orders`."""
+    return {name_key(f"{stem}{column}") for stem in ("", f"{table}_", f"{table[:-1]}_")}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute as pc
 
-from fullcount.data.names import is_named_as_birth, quoted
+from fullcount.data.names import is_named_as_birth, is_named_as_deadline, quoted, words
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.features.automatic import Sample
@@ -24,9 +24,9 @@ _PERIOD = re.compile(
     r"(?<!per )(?<!last )(?<!of )\b(year|quarter|month|week|day|period|step|wave)$"
 )
 _BOOKKEEPING = re.compile(r"\b(updat|modif|edit|chang|load|sync)")
-_CLOSING = re.compile(r"\b(closed|resolved|cancel)")
+_CLOSING = re.compile(r"\b(closed|resolved|cancel|status)")
 _CLOSED = re.compile(r"(?i)closed|resolved")
-_DEADLINE = re.compile(r"\b(expir|until|renew|matur|deadline)|\b(due|ends?|to|next)\b")
+_END = re.compile(r"\bends?\b")
 _JOINING = re.compile(r"\b(sign ?up|signed up|regist|join|enrol|hire)")
 # A year in the middle of a name is more often a thing's, as in year_built, than the row's.
 _OF_THE_ROW = re.compile(r"year$|sold|sale|order|purchas")
@@ -46,8 +46,10 @@ _STARTS = {
 _RARE_FORMS = {
     r"\d\d/[A-Z][a-z]{2}/\d{4}:[\d:]{8} [-+]\d{4}": "%d/%b/%Y:%H:%M:%S %z",
     r"([A-Z][a-z]{2} ){2}\d\d [\d:]{8} [-+]\d{4} \d{4}": "%a %b %d %H:%M:%S %z %Y",
+    r"\d{8}T\d{6}": "%Y%m%dT%H%M%S",
 }
-# The same for a column that is named as a month. Any other may be a card's expiry.
+# The same for a column that is named as a month or a date. Any other may be a card's expiry.
+_MONTH_NAME = re.compile(r"\b(month|date|d|period)$")
 _MONTH_FORMS = {r"\d\d?/\d{4}": "%m/%Y", r"[A-Za-z]{3}-\d\d": "%b-%y"}
 # A few may stand for an unknown time, as 0 and 1970-01-01 do.
 _USUAL_QUANTILES = 0.01, 0.99
@@ -98,12 +100,17 @@ class EventTime(NamedTuple):
 
     @property
     def is_deadline(self) -> bool:
-        return bool(_DEADLINE.search(_words(self.name)))
+        return is_named_as_deadline(self.name)
 
     @property
     def may_be_any_time(self) -> bool:
         """A deadline, or a record's last change, does not say when the row came about."""
-        return self.is_deadline or bool(_BOOKKEEPING.search(_words(self.name)))
+        return self.is_deadline or bool(_BOOKKEEPING.search(words(self.name)))
+
+    @property
+    def may_be_moment(self) -> bool:
+        """Nor does the time at which a row reached its final state."""
+        return not (self.may_be_any_time or _CLOSING.search(words(self.name)))
 
     def follows(self, other: "EventTime") -> bool:
         """Whether the two put the rows in much the same order."""
@@ -126,8 +133,11 @@ def latest(times: Sequence[EventTime]) -> EventTime:
 def known_at(
     times: Sequence[EventTime], columns: Mapping[str, Column], sample: Sample
 ) -> EventTime:
-    """The `latest` of a related table's `times`, or a later one that the open rows still lack."""
-    last = latest(times)
+    """The `latest` of a related table's `times`, or a later one that the open rows still lack.
+
+    A deadline says nothing of that, but an end may be that of a trip, whose fare is known then.
+    """
+    last = latest([t for t in times if not t.is_deadline or _END.search(words(t.name))] or times)
     found = (
         _as_event_time(column, sample, _MOST_OPEN if _CLOSED.search(name) else _MOST_MISSING)
         for name, column in columns.items()
@@ -144,10 +154,8 @@ def known_at(
 
 def moment_among(times: Sequence[EventTime]) -> EventTime:
     """When a row is predicted: the first of its own times, as an order comes before shipping."""
-    own = [
-        time for time in times if not (time.may_be_any_time or _CLOSING.search(_words(time.name)))
-    ]
-    own = [time for time in own if not _JOINING.search(_words(time.name))] or own
+    own = [time for time in times if time.may_be_moment]
+    own = [time for time in own if not _JOINING.search(words(time.name))] or own
     last = latest(own or times)
     return min([last, *(time for time in own if _precedes(time, last))], key=lambda t: t.median)
 
@@ -164,7 +172,7 @@ def _precedes(time: EventTime, other: EventTime) -> bool:
 def _as_event_time(
     column: Column, sample: Sample, most_missing: float = _MOST_MISSING
 ) -> EventTime | None:
-    name, is_time = _words(column.name), column.meaning in ("date", "time")
+    name, is_time = words(column.name), column.meaning in ("date", "time")
     if (
         column.is_list
         or is_named_as_birth(column.name)
@@ -247,10 +255,6 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
     return float(np.corrcoef(ranks, others)[0, 1]) if ranks.any() and others.any() else 0.0
 
 
-def _words(name: str) -> str:
-    return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
-
-
 def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[str]:
     """SQL for what may be dates: spread over columns, or in text of an unusual form."""
     single = {n: c for n, c in columns.items() if not (c.is_list or is_named_as_birth(n))}
@@ -269,10 +273,12 @@ def derivable_dates(columns: Mapping[str, Column], sample: Sample) -> Iterator[s
         for part in _STARTS:  # Such as 2024-W05 or 2024Q1.
             if _is_spelled(column, sample, rf"\d{{4}}[- ]?{part[0].upper()}\d\d?"):
                 yield _STARTS[part].format(year=year, n=number, day=1)
-        if _is_spelled(column, sample, r"\d{4}-\d\d-\d\d/\d{4}-\d\d-\d\d"):  # A week of pandas.
+        # A week of pandas, or a time in a zone that has no standard spelling.
+        if _is_spelled(column, sample, r"\d{4}[-/]\d\d[-/]\d\d[/ T]\d.*"):
             yield f"TRY_CAST(left({text}, 10) AS DATE)"
-        name = _words(column.name)
-        for pattern, form in (_RARE_FORMS | (_MONTH_FORMS if name == "month" else {})).items():
+        name = words(column.name)
+        may_be_month = _MONTH_NAME.search(name) and not is_named_as_deadline(column.name)
+        for pattern, form in (_RARE_FORMS | (_MONTH_FORMS if may_be_month else {})).items():
             if _is_spelled(column, sample, pattern):
                 yield f"try_strptime({text}, '{form}')"
         if _TIME.search(name) and _is_spelled(column, sample, r"\d{8}"):

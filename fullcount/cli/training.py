@@ -32,9 +32,8 @@ def init_command(args: argparse.Namespace) -> None:
     from fullcount.cli.starter import propose
     from fullcount.cli.starter_text import config_text
 
-    table_paths = flags.tables_from(args)
-    proposal = propose(args.data, args.label, options, table_paths)
-    text = config_text(proposal, args.data, options, path, table_paths)
+    proposal = propose(args.data, args.label, options, flags.tables_from(args))
+    text = config_text(proposal, args.data, options, path)
     with atomic_path(path) as temporary:
         temporary.write_text(text, encoding="utf-8")
     print(f"input: {proposal.sample.description}")

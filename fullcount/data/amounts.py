@@ -72,7 +72,8 @@ def _layout(example: str) -> _Layout | None:
     scale, _, rest = after.partition(" ")
     # In "12 K" the letter is a unit, unless the amount is money.
     is_scale = scale == "%" or match["after"].startswith(scale) or before or _currency(rest)
-    exponent = _EXPONENTS.get(scale, 0) if is_scale else 0
+    is_code = re.fullmatch(r"\d{5,}[BM]", example)  # As an article's number.
+    exponent = _EXPONENTS.get(scale, 0) if is_scale and not is_code else 0
     after = rest if exponent > 0 else "" if after in _ORDINALS else after
     if (unit := _currency(after) or _unit(after)) is None:
         return None

@@ -281,11 +281,22 @@ def test_an_unnamed_index_of_times_splits_the_rows_and_is_no_feature(caplog):
     assert model(frame.reset_index(drop=True))["prediction"].tolist() == (frame["x"] > 3).tolist()
 
 
-@pytest.mark.parametrize(("name", "is_key"), [("patient_id", True), ("subject", False)])
-def test_a_few_patients_are_kept_apart_and_a_few_topics_are_not(name, is_key, caplog):
+@pytest.mark.parametrize(
+    ("name", "spell", "is_key"),
+    [("patient_id", int, True), ("subject", int, True), ("subject", "topic {}".format, False)],
+)
+def test_a_few_patients_are_kept_apart_and_a_few_topics_are_not(name, spell, is_key, caplog):
     who = np.arange(4500) % 30
-    fullcount.fit(pd.DataFrame({name: who, "x": np.arange(4500) % 7, "y": who % 2}), "y", trees=2)
+    rows = pd.DataFrame({name: map(spell, who), "x": np.arange(4500) % 7, "y": who % 2})
+    fullcount.fit(rows, "y", trees=2)
     assert (f"split by '{name}'" in caplog.text) == is_key
+
+
+def test_rows_without_the_time_that_fit_chose_are_noted(caplog):
+    rows = pd.DataFrame({"day": pd.date_range("2023", periods=600), "x": np.arange(600) % 7})
+    rows.loc[::20, "day"] = pd.NaT
+    fullcount.fit(rows.assign(y=rows.x > 3), "y", trees=2)
+    assert "Left out 30 rows that have no 'day'" in caplog.text
 
 
 def test_a_frame_with_optional_keys_or_a_map_scores_as_its_table():

@@ -82,6 +82,17 @@ def drafted(folder, capfd, label, **columns):
         ),
         ({"tag": WHO * 7, "mass": np.sin(WHO), "y": LASTING + NOISE}, {"split_by": "tag"}),
         ({"town": [f"t{n % 30}" for n in WHO], "y": WHO % 30 % 2}, None),
+        ({"car": WHO * 7, "make": [f"m{n % 9}" for n in WHO], "y": LASTING + NOISE}, None),
+        ({"zipcode": 98_000 + WHO, "latitude": np.sin(WHO), "y": LASTING + NOISE}, None),
+        ({"subject#": WHO % 25}, {"split_by": "subject#"}),
+        ({"subject": [f"s{n % 25}" for n in WHO], "number_inpatient": WHO % 22}, None),
+        ({"last_review": DAY}, None),
+        ({"last_updated": DAY}, {"split_by_time": "last_updated"}),
+        ({"status_date": DAY - NOISE * ONE_DAY, "arrival": DAY}, {"split_by_time": "arrival"}),
+        ({"issue_d": DAY.strftime("%b-%y")}, {"split_by_time": "period"}),
+        ({"expiry_date": DAY.strftime("%b-%y")}, None),
+        ({"sold": DAY.strftime("%Y%m%dT000000")}, {"split_by_time": "period"}),
+        ({"sent": DAY.strftime("%Y/%m/%d 1:02:03 PM GMT+5:30")}, {"split_by_time": "period"}),
     ],
 )
 def test_the_split_is_random_only_where_that_is_fair(tmp_path, capfd, columns, examples):
@@ -148,6 +159,22 @@ LEFT = LIVES[ENGINE] - CYCLE
 def test_things_that_count_their_own_steps_are_kept_whole(tmp_path, capfd, columns, examples):
     rows = pd.DataFrame({"y": columns.get("age")} | columns).iloc[SHUFFLED]
     assert drafted(tmp_path, capfd, "y", **rows.to_dict("list")).get("examples") == examples
+
+
+def test_recordings_are_split_by_their_person_or_else_get_a_note(tmp_path, capfd):
+    random, steps = np.random.default_rng(0), np.arange(1500)
+    signals = dict(zip("abcd", random.normal(size=(4, 1500)).cumsum(axis=1), strict=True))
+    rows = signals | {"y": steps // 20 % 3}
+    assert drafted(tmp_path, capfd, "y", user=steps // 60, **rows)["examples"] == {
+        "split_by": "user"
+    }
+    pd.DataFrame(rows).to_csv(tmp_path / "t.csv", index=False)
+    arguments = "init", tmp_path / "t.csv", "--label", "y", "--dir", tmp_path, "--force"
+    assert "A random split flatters" in outcome(capfd, *arguments)[2]
+    size = np.sort(random.normal(size=1500))
+    by_label = {name: size + random.normal(0, 0.1, 1500) for name in "abcd"} | {"y": size}
+    pd.DataFrame(by_label).to_csv(tmp_path / "t.csv", index=False)
+    assert "flatters" not in outcome(capfd, *arguments)[2]
 
 
 def test_each_label_gets_a_name_and_an_output_of_its_own(tmp_path, capfd):

@@ -142,6 +142,7 @@ def test_a_word_that_marks_many_missing_values_does_so_in_scoring_too(opened):
         ["1", "2", "3", "4"] * 30 + ["5+"] * 10,
         [f"{250 + n}.01" for n in range(200)] + [f"V{n}" for n in range(10)],
         [str(85_000 + n) for n in range(200)] + [f"{85_000 + n}A" for n in range(20)],
+        [str(85_000 + n) for n in range(200)] + [f"{85_000 + n}B" for n in range(20)],
         [f"{row}{seat}" for row in range(1, 30) for seat in "ABCDF"],
         [
             f"{n} {street}"
