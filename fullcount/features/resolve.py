@@ -107,6 +107,11 @@ def resolve_encodings(
                 continue
             is_amount = name in settings.amounts
             for chosen in [_NUMBER] if is_amount else automatic(columns[name], sample, bool(label)):
+                if chosen.kind == "time" and name == settings.time:
+                    # Unlike the elapsed time, the year cannot mistake a season for growth.
+                    chosen = replace(
+                        chosen, options={"parts": [*_usual_parts(columns[name]), "year"]}
+                    )
                 yield replace(chosen, key=spec.key, is_tentative=True)
 
     unfitted = list(_label_and_weight(settings, columns))
@@ -182,6 +187,10 @@ def _features(
                 features.append(Unfitted(_named(encoding, spec, position, taken), spec))
     refuse("", problems)
     return features
+
+
+def _usual_parts(time: Column) -> list[str]:
+    return _DATE_PARTS if time.meaning == "date" else [*_DATE_PARTS, "hour"]
 
 
 def _ages(
@@ -272,8 +281,7 @@ def _encoding(column: Column, spec: EncodingSpec, coding: LabelCoding | None) ->
                 f"holds {'lists' if column.is_list else f'values of type {column.meaning}'}, not "
                 "times. Derive a time under `input.derive`, as with to_timestamp() for seconds."
             )
-        usual = _DATE_PARTS if column.meaning == "date" else [*_DATE_PARTS, "hour"]
-        return Time(column, name, list(dict.fromkeys(options.get("parts", usual))))
+        return Time(column, name, list(dict.fromkeys(options.get("parts", _usual_parts(column)))))
     if spec.kind == "text" and column.type != "string":
         raise InputError("holds numbers, which have no words. Make it `number` or `category`.")
     if spec.kind == "list" and not column.is_list:

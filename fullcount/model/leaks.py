@@ -1,6 +1,6 @@
 """Names columns that give the label away, and so are probably not known before it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -21,22 +21,31 @@ _REMEDY = "not known when a prediction is needed, leave it out."
 
 
 def find_leaks(
-    model: TreeModel, rows: RowCopy, sources: Mapping[str, Sequence[str]], report: Mapping[str, Any]
+    model: TreeModel,
+    rows: RowCopy,
+    sources: Mapping[str, Sequence[str]],
+    report: Mapping[str, Any],
+    known: Collection[str],
 ) -> list[str]:
-    """A sentence for each. A leak would be among the features that the trees gained most from."""
+    """A sentence for each. A leak would be among the features that the trees gained most from.
+
+    The columns in `known`, such as the row's own time, cannot be one.
+    """
     # A label that wanders follows its time closely, but not on later rows.
     if report["metrics"].get("r2", 1) <= 0:
         return []
     features, labels, _ = rows.loaded(min(_SAMPLE_ROWS, _SAMPLE_CELLS / rows.width))
     counts = np.unique(labels, return_counts=True)[1]
     if len(labels) < _FEWEST_ROWS or len(labels) - counts.max() < _FEWEST_OUTSIDE_THE_MAIN_CLASS:
-        return list(_together(report, set())) if report["eval_rows"] >= _FEWEST_ROWS else []
+        return list(_together(report, set(), known)) if report["eval_rows"] >= _FEWEST_ROWS else []
     names = model.feature_set.names
     owners = [feature.name for feature in model.feature_set.features for _ in range(feature.width)]
     limit = _ALONE_CLASSES if model.target.classes else _ALONE_REGRESSION
     alone: dict[tuple[str, ...], float] = {}
     for place in map(names.index, list(report["importances"])[:_SUSPECTS]):
         columns = tuple(sources.get(owners[place]) or [owners[place]])
+        if {*columns} <= {*known}:
+            continue
         share = _explained(features[:, place], labels, bool(model.target.classes))
         alone |= {columns: share} if share >= max(limit, alone.get(columns, 0)) else {}
     notes = [
@@ -44,7 +53,7 @@ def find_leaks(
         f"If it is {_REMEDY}"
         for columns, share in alone.items()
     ]
-    return [*notes, *_together(report, {name for columns in alone for name in columns})]
+    return [*notes, *_together(report, {name for columns in alone for name in columns}, known)]
 
 
 def _explained(values: np.ndarray, labels: np.ndarray, are_classes: bool) -> float:
@@ -62,12 +71,13 @@ def _explained(values: np.ndarray, labels: np.ndarray, are_classes: bool) -> flo
     return 1 - np.mean(np.diff(ranks[order]) ** 2) / (2 * ranks.var())
 
 
-def _together(report: Mapping[str, Any], named: set[str]) -> Iterator[str]:
+def _together(report: Mapping[str, Any], named: set[str], known: Collection[str]) -> Iterator[str]:
     metrics, gains = report["metrics"], report["column_importances"]
     name, limit = ("r2", _TOGETHER_R2) if "r2" in metrics else ("auc", _TOGETHER_AUC)
     count = 1 + sum(share < _MOST_OF_THE_GAIN for share in accumulate(gains.values()))
     columns = list(gains)[:count]
-    if metrics.get(name, 0) >= limit and count <= _MOST_COLUMNS and not named & set(columns):
+    is_suspect = metrics.get(name, 0) >= limit and count <= _MOST_COLUMNS
+    if is_suspect and {*columns} - {*known} and not named & set(columns):
         yield (
             f"Likely leak: the model's {name} is {metrics[name]:.4f}, nearly all from "
             f"{listing(columns)}. If {'one of them' if count > 1 else 'it'} is {_REMEDY}"

@@ -126,6 +126,24 @@ def test_a_lasting_change_of_level_is_carried_on(tmp_path, last_low_day):
     assert run(tmp_path, table, trainer=FREE, **sections)["metrics"]["rmse"] < 1.5
 
 
+@pytest.mark.parametrize("growth", [0, 0.06, -0.06])
+def test_growth_beside_a_season_is_carried_on(tmp_path, growth):
+    random, day = np.random.default_rng(0), np.repeat(np.arange(1095), 8)
+    store, season = np.arange(len(day)) % 8, 1 + 0.25 * np.sin(2 * np.pi * day / 365)
+    table = pd.DataFrame({"at": START + pd.to_timedelta(day, "D"), "store": store})
+    table["y"] = (60 + 10 * store) * season * (1 + growth * day / 365) + random.normal(0, 4, 8760)
+    summary = run(tmp_path, table, examples={"split_by_time": "at"}, trainer=FREE)
+    last_years_error = np.sqrt(np.mean(table.y.diff(8 * 365)[-8 * 365 :] ** 2))
+    assert summary["metrics"]["rmse"] < 1.05 * last_years_error
+
+
+def test_the_rows_own_time_is_no_leak(tmp_path, capfd):
+    day = np.arange(1200)
+    table = pd.DataFrame({"at": START + pd.to_timedelta(day, "D"), "y": np.sin(day / 58.13)})
+    summary = run(tmp_path, table, examples={"split_by_time": "at"}, trainer=FREE)
+    assert summary["metrics"]["r2"] > 0.99 and "leak" not in capfd.readouterr().err
+
+
 def test_amounts_are_no_codes():
     random = np.random.default_rng(0)
     amounts = np.unique(random.lognormal(6.5, 0.9, 200).round())

@@ -30,7 +30,8 @@ def describe_model(
         earlier = training_report(job.judged_model)
         report |= {key: earlier[key] for key in JUDGED_KEYS if key in earlier} | {"is_refit": True}
     else:
-        report["leaks"] = find_leaks(model, explained, job.sources, report)
+        times = [e.folding.time.name for e in job.encoders if e.folding.time]
+        report["leaks"] = find_leaks(model, explained, job.sources, report, known=times)
     _undo_ranks(report["effects"], plan)
     return report
 

@@ -98,13 +98,14 @@ def failing_features(
     threads: int,
     history: Collection[str] = (),
     elapsed: Collection[str] = (),
+    years: Collection[str] = (),
 ) -> set[str]:
     """A feature that follows time can memorise it, and so must gain. Any other must not lose.
 
     Features of recent `history` are alike for neighbouring rows by design, so only a trend counts.
-    Those in `elapsed` are the time itself.
+    Those in `elapsed` are the time itself, and the candidates in `years` its calendar year.
     """
-    features = list(rows.feature_set.features)
+    features = [feature for feature in rows.feature_set.features if feature.name not in years]
     follows_time = {
         name
         for name in candidates
@@ -113,14 +114,18 @@ def failing_features(
     }
     if not _windows(rows):
         return set()
-    best = _selected(rows, features, candidates, follows_time, threads)
+    selections = [_selected(rows, features, candidates, follows_time, threads)]
+    if yearly := [feature for feature in rows.feature_set.features if feature.name in years]:
+        # The year gains nothing beside the elapsed time, so try it in that one's place.
+        timeless = [feature for feature in selections[0].kept if feature.name not in elapsed]
+        selections.append(_selected(rows, [*timeless, *yearly], years, years, threads))
     if (others := {*candidates} - {*elapsed}) != {*candidates}:
         # Until it comes round, a calendar part orders the rows as time does, and takes the credit
         # for a lasting change. So try the time in front, since XGBoost takes the first of equals.
         features.sort(key=lambda feature: feature.name not in elapsed)
-        with_time = _selected(rows, features, others, follows_time & others, threads)
-        best = min(best, with_time, key=partial(_total_loss, rows))
-    return {feature.name for feature in features} - {feature.name for feature in best.kept}
+        selections.append(_selected(rows, features, others, follows_time & others, threads))
+    best = min(selections, key=partial(_total_loss, rows)) if selections[1:] else selections[0]
+    return {*rows.feature_set.columns} - {feature.name for feature in best.kept}
 
 
 def _total_loss(rows: Timeline, selection: _Selection) -> float:

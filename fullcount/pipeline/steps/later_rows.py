@@ -21,7 +21,7 @@ from fullcount.model.training.memory import room_beside_libraries
 
 _MOST_CELLS, _ENOUGH_ROWS = 2_000_000, 5000
 # A calendar part that has not come round again says only what `elapsed` does, until it wraps.
-_CYCLE_DAYS = {"month": 366, "day_of_year": 366, "day": 31, "weekday": 7, "hour": 1}
+_CYCLE_DAYS = {"year": 366, "month": 366, "day_of_year": 366, "day": 31, "weekday": 7, "hour": 1}
 
 
 def failing_outputs(
@@ -62,12 +62,14 @@ def failing_outputs(
     labels = coding(rows)[0], coding.weights(rows)
     latest = int(times.searchsorted(start))
     timeline = Timeline(feature_set, features, *labels, times, latest, start - end)
-    elapsed = [f"{e.name}_elapsed" for e in plan.encodings if isinstance(e, Time)]
+    tested = {*candidates} - acyclic
+    dates = [encoding.name for encoding in plan.encodings if isinstance(encoding, Time)]
+    elapsed, years = ({f"{name}_{part}" for name in dates} & tested for part in ("elapsed", "year"))
     del rows
     room = room_beside_libraries(parallelism.memory_bytes)
     threads = max(1, min(parallelism.worker_count, room // timeline.model_bytes))
     machine.resident_memory(room)  # Arrow returns what sampling freed only from this thread.
-    return acyclic | failing_features(timeline, {*candidates} - acyclic, threads, history, elapsed)
+    return acyclic | failing_features(timeline, tested, threads, history, elapsed, years)
 
 
 def _categories(indices: tuple[int, int] | None) -> int | None:
