@@ -3,7 +3,7 @@
 import difflib
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 
 from fullcount.credentials import redacted
@@ -29,6 +29,29 @@ def notices_where(is_shown: Callable[[str], bool]) -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(keep)
+
+
+@contextmanager
+def files_named(subjects: Mapping[str, str]) -> Iterator[None]:
+    """Errors and notices name what each of these files stands for, such as a data frame."""
+
+    def reworded(message: str) -> str:
+        for path, subject in subjects.items():
+            message = message.replace(path, subject)
+        return message
+
+    def reword(record: logging.LogRecord) -> bool:
+        record.msg = reworded(record.msg)
+        return True
+
+    (logger := logging.getLogger("fullcount")).addFilter(reword)
+    try:
+        yield
+    except InputError as error:
+        error.args = (reworded(str(error)),)
+        raise
+    finally:
+        logger.removeFilter(reword)
 
 
 def each_notice_once() -> AbstractContextManager[None]:

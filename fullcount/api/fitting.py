@@ -1,7 +1,6 @@
 """`fullcount.fit`."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from fullcount.api.keywords import change_paths, settings_of, states_a_split
 from fullcount.api.running import run_loaded
 from fullcount.cli.split_choice import split_for
 from fullcount.data.ingest.time_split import MISSING_TIME
-from fullcount.errors import InputError, each_notice_once, notify, quote
+from fullcount.errors import InputError, each_notice_once, files_named, notify, quote
 from fullcount.model.publishing import local_model
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.config_file import load_config, resolved
@@ -46,7 +45,7 @@ def fit_model(data: Any, keywords: Mapping[str, Any], is_judged: bool = True) ->
     try:
         settings, subjects = settings_of(data, keywords, scratch.path / "frames")
         is_temporary = "output" not in settings
-        with work_area() as work_dir, _naming_frames(subjects), each_notice_once():
+        with work_area() as work_dir, files_named(subjects), each_notice_once():
             if "module_file" in settings["trainer"]:
                 raise InputError("fit trains trees. For a trainer.module_file, use fullcount.run.")
             settings |= {"evaluation": settings.get("evaluation", {})} if is_judged else {}
@@ -92,14 +91,3 @@ def _note_undated(summary: Mapping[str, Any], config: Config) -> None:
     """A command prints its ledger, but `fit` may have chosen this time itself."""
     if rows := summary["components"]["ExampleGen"]["rows_dropped"].get(MISSING_TIME):
         notify(f"Left out {rows:,} rows that have no {quote(str(config.examples.split_by_time))}.")
-
-
-@contextmanager
-def _naming_frames(subjects: Mapping[str, str]) -> Iterator[None]:
-    """An error names the frame, and not the file that it was written to."""
-    try:
-        yield
-    except InputError as error:
-        for path, subject in subjects.items():
-            error.args = (str(error).replace(path, subject),)
-        raise

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fullcount.data.names import is_named_as_id, words
+from fullcount.engine.kernels.columns import count_true
 from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.features.columns import Column
 from fullcount.features.target_encodings import LabelCoding
@@ -23,6 +25,8 @@ _CATALOGUED = re.compile(
     r"(?i)(store|shop|branch|product|item|sku|model|brand|zip|postal|postcode|city|town|county|"
     r"neighbou?rhood)s?([\W_]?(no|nr|code))?$|(store|shop|branch|product|item|sku)s?[\W_]?id$"
 )
+# In two units, as in "2h 50m" or "5 ft 11 in".
+_QUANTITY = r"^\d+ ?[a-z]+\.? \d+ ?[a-z]+\.?$"
 _FEWEST_KEYS, _MANY_KEYS, _FEWEST_ROWS_A_KEY, _FEW_ROWS_A_KEY = 20, 100, 1.2, 100
 # The shares of the label's variance between keys from which a key matters, may be an entity
 # without being named as one, and settles the label.
@@ -37,6 +41,8 @@ _FEWEST_CHANCE_PAIRS = 50
 _UNEVEN_ENDS = 0.05
 # A label lasts if it has this correlation with that of its key's next step.
 _LASTS = 0.3
+# From this correlation between neighbouring values' means, a column changes gradually.
+_GRADUAL = 0.7
 # Rows are nearly alike if most numbers have this correlation with those of the next row.
 _NEARLY_ALIKE, _FEWEST_NUMBERS, _FEWEST_NEIGHBOURS, _SHORTEST_RUN = 0.7, 3, 100, 2
 
@@ -75,12 +81,13 @@ def entity_keys(
     columns: Mapping[str, Column], rows: pa.RecordBatch, coding: LabelCoding
 ) -> dict[str, KeyEvidence]:
     labels, usable = label_ranks(rows, coding)
+    numbers = {
+        name: column.numbers(column.values(rows)[0])[usable]
+        for name, column in columns.items()
+        if column.meaning in ("int", "float", "bool") and column.type != "string"
+    }
     cells = {name: hash_cells(rows.column(name))[usable] for name in columns}
-    counters = [
-        _Groups.of(column.numbers(column.values(rows)[0])[usable])
-        for column in columns.values()
-        if column.meaning == "int"
-    ]
+    counters = [_Groups.of(numbers[name]) for name in numbers if columns[name].meaning == "int"]
     keys: dict[str, KeyEvidence] = {}
     for name in (name for name, column in columns.items() if _may_be_key(column, rows)):
         groups = _Groups.of(cells[name])
@@ -89,8 +96,13 @@ def entity_keys(
         share = max(_share_between(groups.numbers, ranks) for ranks in labels)
         if share < _IS_ATTRIBUTE and _CATALOGUED.search(name):
             continue
-        others = (cells[n] for n in cells if n != name and columns[n].meaning != "string")
-        if _is_entity(columns[name], groups, share, others):
+        # An entity has measures that never vary within it. Text may only be a wider category.
+        others = (n for n in cells if n != name and columns[n].meaning != "string")
+        attributes = [n for n in others if _is_attribute(cells[n], groups)]
+        is_measure = {name, *attributes} <= numbers.keys() and _change_gradually(
+            [labels[0], *(_ranks(numbers[n]) for n in attributes)], groups, numbers[name]
+        )
+        if _is_entity(columns[name], groups, share, bool(attributes) and not is_measure):
             keys[name] = KeyEvidence(share >= _SETTLES, _is_named_as_entity(name), share)
         elif any(_lasts_through_steps(groups, steps, labels) for steps in counters):
             keys[name] = KeyEvidence(False, _is_named_as_entity(name), share)
@@ -98,32 +110,42 @@ def entity_keys(
 
 
 def _may_be_key(column: Column, rows: pa.RecordBatch) -> bool:
-    """pandas holds whole numbers as floats once one of them is missing."""
-    if column.meaning != "float":
-        return column.meaning in ("int", "string")
-    numbers = column.numbers(column.values(rows)[0])
-    return not (np.floor(numbers) < numbers).any()
+    values = column.values(rows)[0]
+    if column.meaning == "string":
+        are_quantities = pc.match_substring_regex(column.tokens(values), _QUANTITY)
+        return count_true(are_quantities) <= len(values) / 2
+    if column.meaning == "float":  # pandas holds whole numbers as floats once one is missing.
+        numbers = column.numbers(values)
+        return not (np.floor(numbers) < numbers).any()
+    return column.meaning == "int"
 
 
 def _is_named_as_entity(name: str) -> bool:
     return is_named_as_id(name) or bool(_ENTITY_NAME.search(name))
 
 
-def _is_entity(column: Column, groups: _Groups, share: float, others: Iterable[np.ndarray]) -> bool:
+def _is_attribute(cells: np.ndarray, groups: _Groups) -> bool:
+    """Whether a column varies between the groups, and never within one."""
+    firsts = cells[groups.first]
+    return np.array_equal(firsts[groups.numbers], cells) and len(np.unique(firsts)) > 1
+
+
+def _change_gradually(columns: Iterable[np.ndarray], groups: _Groups, along: np.ndarray) -> bool:
+    """As a price and a size class do along an area, and not along an id."""
+    order = np.argsort(along[groups.first])
+    return all(_lasts(_means(each, groups)[order], slice(None), _GRADUAL) for each in columns)
+
+
+def _is_entity(column: Column, groups: _Groups, share: float, has_attributes: bool) -> bool:
     """Whether new rows are likely to have new values of it, and their labels to follow those."""
-    first, count = groups.first, len(groups.sizes)
+    count = len(groups.sizes)
     has_few_rows = len(groups.numbers) <= _FEW_ROWS_A_KEY * count
     if _is_named_as_entity(column.name):
         is_topic = column.meaning == "string" and column.name.lower() == "subject"
         is_studied = _STUDIED.fullmatch(words(column.name)) and not is_topic
         return bool(is_studied) or (share >= _MATTERS and (count >= _MANY_KEYS or has_few_rows))
-    # An entity has measures that never vary within it. Text may only be a wider category.
-    attributes = (
-        len(np.unique(other[first])) > 1 and np.array_equal(other[first][groups.numbers], other)
-        for other in others
-    )
     settles = column.meaning == "string" and share >= _SETTLES and has_few_rows
-    return share >= _CLUSTERS and count >= _MANY_KEYS and (settles or any(attributes))
+    return share >= _CLUSTERS and count >= _MANY_KEYS and (settles or has_attributes)
 
 
 def _lasts_through_steps(keys: _Groups, steps: _Groups, labels: Sequence[np.ndarray]) -> bool:
@@ -197,9 +219,12 @@ def _ranks(numbers: np.ndarray) -> np.ndarray:
     return np.sort(numbers).searchsorted(numbers).astype(float)
 
 
+def _means(values: np.ndarray, groups: _Groups) -> np.ndarray:
+    return np.bincount(groups.numbers, values) / groups.sizes
+
+
 def _deviations(values: np.ndarray, groups: _Groups) -> np.ndarray:
-    """From the mean of each row's group."""
-    return values - (np.bincount(groups.numbers, values) / groups.sizes)[groups.numbers]
+    return values - _means(values, groups)[groups.numbers]
 
 
 def _lasts(values: np.ndarray, steps: np.ndarray | slice, correlation: float) -> bool:

@@ -1,7 +1,6 @@
 """`fullcount check` for related tables: runs the steps that read them, on samples."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from fullcount.data.related.matching import NoOverlap
 from fullcount.data.related.settings import Table
 from fullcount.data.sampling import sample_rows
 from fullcount.engine import Counts, Ledger, Parallelism
-from fullcount.errors import InputError, naming, notify
+from fullcount.errors import files_named, naming, notify
 from fullcount.pipeline.artifact import Artifact
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.graph import graph_of
@@ -43,7 +42,7 @@ class TableCheck:
         making: Any = graph["ExampleGen"].settings
         joining: Any = graph["Join"].settings
         try:
-            with self._naming_the_files():
+            with files_named(self._paths):
                 if rows is None:
                     # A sample may be too short for the splits.
                     ingest = replace(
@@ -84,15 +83,6 @@ class TableCheck:
             lookups = self._sampled(table.tables, f"{key}.{name}.tables")
             sampled[name] = replace(table, path=str(path), options=options, tables=lookups)
         return sampled
-
-    @contextmanager
-    def _naming_the_files(self) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            for sampled, path in self._paths.items():
-                error.args = (str(error).replace(sampled, path),)
-            raise
 
     def _as_examples(self, sample: InputSample, derivation: Any) -> Examples:
         rows = sample.rows.take(

@@ -16,7 +16,7 @@ from fullcount.engine import Parallelism
 from fullcount.engine.beam import flags_of
 from fullcount.engine.job import job_area
 from fullcount.engine.processes import POOL
-from fullcount.errors import InputError
+from fullcount.errors import InputError, files_named
 from fullcount.imports import require_extra
 from fullcount.read_options import ReadOptions
 from fullcount.statistics.compute import ExtendedOptions, Statistics, compute_statistics
@@ -45,9 +45,9 @@ def generate_statistics(
     """
     options = ReadOptions(**read_options)
     parallelism = parallelism or Parallelism()
-    with work_area() as folder:
+    with work_area() as folder, files_named({str(saved := folder / "frame.parquet"): "the data"}):
         if is_frame(rows := path):
-            write_frame(rows, path := folder / "frame.parquet", "The data")
+            write_frame(rows, path := saved, "The data")
         return statistics_of(path, options, parallelism, stats_options, quarantine_path).proto
 
 

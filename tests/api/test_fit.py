@@ -292,6 +292,12 @@ def test_a_few_patients_are_kept_apart_and_a_few_topics_are_not(name, spell, is_
     assert (f"split by '{name}'" in caplog.text) == is_key
 
 
+def test_a_note_names_the_frame_and_not_its_file(caplog):
+    texts = ["oops", *(str(n % 97) for n in range(2999))]
+    fullcount.fit(pd.DataFrame({"a": texts, "y": np.arange(3000) % 2}), "y", trees=2)
+    assert "is missing, from the data, row 1" in caplog.text
+
+
 def test_rows_without_the_time_that_fit_chose_are_noted(caplog):
     rows = pd.DataFrame({"day": pd.date_range("2023", periods=600), "x": np.arange(600) % 7})
     rows.loc[::20, "day"] = pd.NaT

@@ -197,3 +197,11 @@ def test_each_column_gets_a_line_and_a_time_splits_the_rows(tmp_path, capsys):
     path = tmp_path / "p" / "pipeline.yaml"
     assert main(["run", str(path)]) == 0
     assert capsys.readouterr().out.count("split by at") == 1
+
+
+@pytest.mark.parametrize("separator", ["::", "   "])
+def test_a_separator_of_several_characters_is_named(tmp_path, capsys, separator):
+    rows = [("one", "b", "c"), *((f"{n:3}", "2", "3") for n in range(50))]
+    (data := tmp_path / "t.txt").write_text("".join(separator.join(r) + "\n" for r in rows))
+    main(["stats", str(data)])
+    assert f"{separator!r} is no delimiter" in capsys.readouterr().err

@@ -286,6 +286,8 @@ def _guesses(dialect: Dialect, empty_lines: int, options: ReadOptions) -> Iterat
     delimiter = chr(dialect.syntax.delimiter)
     if options.delimiter is None and delimiter != ",":
         yield f"cells are separated by {delimiter!r} (override with `delimiter`)"
+    if len(dialect.names) == 1 and len(runs := re.findall("::|  +", dialect.names[0].strip())) > 1:
+        yield f"{runs[0]!r} is no delimiter, so all is one column (save it with commas)"
     if options.encoding is None and dialect.source.encoding:
         yield f"the text is {dialect.source.encoding} (override with `encoding`)"
     if options.quote is None and dialect.syntax.quote == NO_BYTE:
