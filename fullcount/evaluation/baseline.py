@@ -1,12 +1,13 @@
 """The model in use, made comparable with a new one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
+from fullcount.data.column_formats import ColumnFormat, ColumnFormats
 from fullcount.engine import Receipt
 from fullcount.engine.kernels.columns import as_floats, take
 from fullcount.errors import InputError, listing, quote
@@ -22,6 +23,8 @@ from fullcount.model.tree_model import training_report
 
 # An input is lost if this much more of it is missing or unseen than in training.
 _LOST_SHARE = 0.3
+# This much is too much if it comes from how the examples were read.
+_MISREAD_SHARE = 0.02
 # Of the label's deviation. A graph computes in float32.
 _ROUNDING = 1e-3
 
@@ -51,9 +54,9 @@ class Baseline:
                 f"it is a {baseline.task} of {quote(baseline.label)}, and this model a "
                 f"{new.task} of {quote(new.label)}."
             )
-        places = class_positions(baseline.classes, new.classes)
-        if baseline.classes and len(set(places[places >= 0])) < 2:
+        if baseline.classes and not _share_classes(baseline, new):
             raise InputError(f"it has other classes: {listing(map(str, baseline.classes))}.")
+        places = class_positions(baseline.classes, new.classes)
         decision = baseline.decision if len(new.classes) == 2 else None
         if decision and places[baseline.positive] != new.positive:
             decision = {**decision, "threshold": 1 - decision["threshold"]}
@@ -126,17 +129,56 @@ def earlier_result(
     lost = [name for name in model.columns if name not in sample.schema.names]
     if (plan := model.predictor.plan) and not lost:
         lost = _lost_inputs(plan, model, sample)
-    other_task = None if old.task == new.task else old.task
-    return EarlierResult(1 - (loss / constant) ** power, lost, other_task=other_task)
+    return EarlierResult(1 - (loss / constant) ** power, lost, other_outputs=_other(old, new))
+
+
+def _other(old: Target, new: Target) -> str | None:
+    if old.task != new.task:
+        remedy = "Look for a stray label, and set `trainer.task`"
+        return f"is a {old.task}, and gives other outputs. {remedy}"
+    if old.classes and not _share_classes(old, new):
+        return f"has other classes: {listing(map(str, old.classes))}. Check the labels"
+    return None
+
+
+def _share_classes(old: Target, new: Target) -> bool:
+    return len({*class_positions(old.classes, new.classes)} - {-1}) > 1
 
 
 def _lost_inputs(plan: Plan, model: TreeScorer, sample: pa.RecordBatch) -> list[str]:
     try:
-        coverage = coverage_of(plan, model.as_trained(sample))
+        rises = _rises(plan, model, sample)
     except InputError as error:  # A column holds something else now.
         return [getattr(error, "column", None) or "an input"]
-    return [
+    return [name for name, rise in rises.items() if name in plan.shares and rise > _LOST_SHARE]
+
+
+def _rises(plan: Plan, model: TreeScorer, sample: pa.RecordBatch) -> dict[str, float]:
+    """By input, how much more of it is missing or unseen than in training."""
+    return {
+        name: max(np.subtract(found.shares, plan.shares.get(name, 0)))
+        for name, found in coverage_of(plan, model.as_trained(sample)).items()
+    }
+
+
+def refuse_other_readings(
+    model: TreeScorer, formats: ColumnFormats, sample: Callable[[], pa.RecordBatch]
+) -> None:
+    """Examples with these `formats` may have lost cells that the model would have read."""
+    plan, trained = model.predictor.plan, model.predictor.formats
+    changed = [
         name
-        for name, found in coverage.items()
-        if name in plan.shares and max(np.subtract(found.shares, plan.shares[name])) > _LOST_SHARE
+        for name, column in zip(model.predictor.inputs, model.columns, strict=True)
+        if name in trained and column in formats and _may_lose(formats[column], trained[name])
     ]
+    rises = _rises(plan, model, sample()) if plan and changed else {}
+    if misread := [name for name in changed if rises.get(name, 0) > _MISREAD_SHARE]:
+        raise InputError(f"it reads {listing(misread)} in another way than this run does.")
+
+
+def _may_lose(now: ColumnFormat, trained: ColumnFormat) -> bool:
+    """Text does not come back from the numbers that it became, nor a value from a null."""
+    new_nulls = {*(now.nulls or ())} - {"", *(trained.nulls or ())}
+    if trained.type == "string":
+        return now.type != "string" or bool(new_nulls)
+    return any(word[-1].isdigit() for word in new_nulls)

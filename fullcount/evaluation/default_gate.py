@@ -21,13 +21,13 @@ class EarlierResult(NamedTuple):
     """The baseline's skill on its own eval rows, and its inputs that are now gone or empty.
 
     It `stands_in` for a comparison if the same rows were only dealt to the splits anew. Its
-    `other_task` is given if the new model has another.
+    `other_outputs` are described if callers would get others from the new model.
     """
 
     skill: float
     lost_inputs: Sequence[str]
     stands_in: bool = False
-    other_task: str | None = None
+    other_outputs: str | None = None
 
 
 def check_defaults(
@@ -51,13 +51,13 @@ def _is_clearly_worse(losses: Losses, constant: Losses | None) -> bool:
 
 def _collapses(loss: str, constant: Losses, earlier: EarlierResult) -> Iterator[dict[str, Any]]:
     """Broken rows make the model in use look as bad as the new one, so its own result counts."""
-    if earlier.other_task:
+    if earlier.other_outputs:
         cause = (
-            f"but the model in use is a {earlier.other_task}, and gives other outputs. Look for a "
-            "stray label, and set `trainer.task`. If the change is meant, `promote` this model."
+            f"but the model in use {earlier.other_outputs}. If the change is meant, `promote` "
+            "this model."
         )
         yield _failure(loss, constant, cause)
-    if earlier.other_task or not constant.theirs:
+    if earlier.other_outputs or not constant.theirs:
         return
     skill = 1 - constant.ours / constant.theirs
     # The wider margin spares sound models of heavy-tailed labels, where nothing else is amiss.

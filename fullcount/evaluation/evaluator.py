@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from fullcount.data.readers.dataset import Chain
 from fullcount.data.sampling import sample_rows
 from fullcount.engine import Ledger, Needs, Parallelism, Receipt
 from fullcount.errors import InputError, listing, quote, refuse
-from fullcount.evaluation.baseline import Baseline, earlier_result
+from fullcount.evaluation.baseline import Baseline, earlier_result, refuse_other_readings
 from fullcount.evaluation.comparison import Pairing, TrainedRows, independent_blocks, loss_name
 from fullcount.evaluation.default_gate import EarlierResult, check_defaults
 from fullcount.evaluation.eval_predictions import StoredScores
@@ -205,6 +206,10 @@ def _baseline(
     sample = _sample(job, model, parallelism, work_dir)
     baseline = Baseline.of(model, target_of(model, target.label, sample), target)
     if isinstance(model, TreeScorer):
+        eval_sample = partial(
+            sample_rows, job.splits.eval_rows, model.columns, parallelism, work_dir
+        )
+        refuse_other_readings(model, job.splits.formats, lambda: eval_sample()[0])
         own = labeller_of(model.predictor, job.labeller.formats, work_dir / "baseline-graph")
         baseline = baseline.in_units_of(job.labeller, replace(own, weight=None), sample)
     if not (earlier := job.baseline_examples):

@@ -20,6 +20,9 @@ from fullcount.model.tree_model import is_tree_model
 from fullcount.model.versions import SAVED_MODEL_FILE
 from fullcount.storage.layout import serving_folder
 
+# Starts the names of the baseline's features from related tables, if it needs its own.
+JOINED_AGAIN = "baseline's "
+
 
 class Model(Protocol):
     """Gives each row a float64 value or float32 probabilities. Call `target_of` on it first."""
@@ -46,6 +49,7 @@ class TreeScorer:
     def reading(self, names: Collection[str]) -> "TreeScorer":
         """For rows with these columns."""
         found = renames(names, self.predictor.inputs, self.predictor.formats)
+        found |= {n: name for name in self.predictor.inputs if (n := JOINED_AGAIN + name) in names}
         return replace(self, spellings={trained: name for name, trained in found.items()})
 
     @property

@@ -17,7 +17,7 @@ from fullcount.engine.kernels.columns import wrapped
 from fullcount.engine.kernels.hash_table import count_values
 from fullcount.features.columns import Column
 from fullcount.features.encodings import Bag, Category, Output
-from fullcount.features.labels import class_key, classes_of, is_labelled
+from fullcount.features.labels import class_names, classes_of, is_labelled
 from fullcount.features.tokens import Vocabularies
 
 # The most classes that get a flag. Each adds a feature to every target encoding.
@@ -43,8 +43,9 @@ class LabelCoding:
             if not (2 < len(numbers) <= MOST_NUMBERED_CLASSES and (numbers % 1 == 0).all()):
                 return cls(label, weight)
         (tokens, counts), by_class = count_values([label.tokens(values)]), Counter[str]()
-        for token, count in zip(tokens.to_pylist(), counts.tolist(), strict=True):
-            by_class[class_key(token)] += count
+        by_token = dict(zip(tokens.to_pylist(), counts.tolist(), strict=True))
+        for token, name in class_names(by_token).items():
+            by_class[name] += by_token[token]
         ranked = [name for name, _ in by_class.most_common(_MOST_FLAGS)]
         return cls(label, weight, ranked[:1] if len(ranked) == 2 else ranked or [""])
 

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,8 @@ _LIST_FILE = "version.json"
 _CLAIMS_FOLDER = ".claims"
 # It names a pinned version, so that runs in other output folders leave that in use too.
 _PIN_FILE = ".pinned"
+# For the same reason, this has the digests of the models that were rolled back from.
+_ROLLED_BACK_FILE = ".rolled_back"
 # Other servers take a folder for a model once it has this.
 SAVED_MODEL_FILE = "saved_model.pb"
 ABANDONED_SECONDS = 86_400
@@ -110,6 +112,15 @@ def pinned_version(to: Location) -> Location | None:
     """The last version, if it was pinned."""
     name = read_file(to / _PIN_FILE)
     return last if name and (last := last_version(to)) and last.name.encode() == name else None
+
+
+def set_rolled_back(to: Location, digests: Collection[str]) -> None:
+    file = to / _ROLLED_BACK_FILE
+    write_file(file, "\n".join(sorted(digests)).encode()) if digests else remove_file(file)
+
+
+def rolled_back(to: Location) -> set[str]:
+    return {*(read_file(to / _ROLLED_BACK_FILE) or b"").decode().splitlines()}
 
 
 def require_own(to: Location, name: str | None, label: str | None = None) -> None:

@@ -32,13 +32,25 @@ def with_baseline(settings: Settings, history: History, run: RunRecord) -> WithB
         return _with_model_in_use(settings, history, run)
     if isinstance(settings, PusherSettings) and history.why_held_back(run):
         settings = replace(settings, is_held_back=True)
-    if isinstance(settings, ValidatorSettings) and (last := history.latest_with("Trainer", run)):
-        settings = _with_earlier_data(settings, run, last)
-    elif isinstance(settings, ValidatorSettings):
-        validated = (other for other in history.runs if "ExampleValidator" in other.completed)
-        first = next(filter(None, map(_partition_index, validated)), None)
-        settings = replace(settings, first_partitions=first)
+    if isinstance(settings, ValidatorSettings):
+        trained, first = validation_baselines(history, run)
+        settings = replace(settings, first_partitions=_partition_index(first) if first else None)
+        settings = _with_earlier_data(settings, run, trained) if trained else settings
     return WithBaseline(settings, {}, {})
+
+
+def validation_baselines(
+    history: History, besides: RunRecord | None = None
+) -> tuple[RunRecord | None, RunRecord | None]:
+    """The last run that trained a model and, if it has no partitions, the next one that has."""
+    runs = [run for run in history.runs if run is not besides]
+    trained = [run for run in runs if "Trainer" in run.completed]
+    last = next(reversed([*filter(_has_statistics, trained)] or trained), None)
+    if last and _partition_index(last):
+        return last, None
+    later = (run for run in runs if not last or run.started > last.started)
+    validated = (run for run in later if "ExampleValidator" in run.completed)
+    return last, next(filter(_partition_index, validated), None)
 
 
 def _with_model_in_use(
@@ -99,6 +111,11 @@ def _may_have_learned_eval(earlier: RunRecord, run: RunRecord) -> bool:
     )
 
 
+def _has_statistics(run: RunRecord) -> bool:
+    statistics = _output(run, "StatisticsGen", "statistics")
+    return bool(statistics and not statistics.is_removed)
+
+
 def _partition_index(run: RunRecord) -> str | None:
     examples = _output(run, "ExampleGen", "examples")
     index = examples and location_of(examples.uri) / PARTITIONS_FILE
@@ -106,7 +123,9 @@ def _partition_index(run: RunRecord) -> str | None:
 
 
 def _with_earlier_data(settings: ValidatorSettings, run: RunRecord, earlier: RunRecord) -> Settings:
-    examples, earlier_examples = (_output(r, "ExampleGen", "examples") for r in (run, earlier))
+    examples, earlier_examples = (
+        [_output(r, step, "examples") for step in ("ExampleGen", "Join")] for r in (run, earlier)
+    )
     if run.settings_key == earlier.settings_key and examples == earlier_examples:
         # A run that only repeats the earlier one repeats its findings.
         used = earlier.completed["ExampleValidator"].properties

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fullcount.model.versions import ABANDONED_SECONDS, remove_abandoned
+from fullcount.pipeline.baselines import validation_baselines
 from fullcount.pipeline.cache import (
     forget_removed,
     forget_unused_receipts,
@@ -34,7 +35,7 @@ class Cleaned:
 
 
 def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
-    """Keeps the last `keep` runs and, unless that is 0, the last that trained a model.
+    """Keeps the last `keep` runs and, unless that is 0, those that validation compares with.
 
     The model in use always stays, and so does the baseline of each kept run.
     """
@@ -71,7 +72,7 @@ def clean(config: Config, keep: int, dry_run: bool = False) -> Cleaned:
 
 
 def _ids_to_keep(history: History, keep: int) -> set[str]:
-    kept = [*history.runs[-keep:], history.latest_with("Trainer")] if keep else []
+    kept = [*history.runs[-keep:], *validation_baselines(history)] if keep else []
     if in_use := history.in_use():
         kept.append(in_use.run)
     return {run.run_id for run in kept if run}

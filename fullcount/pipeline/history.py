@@ -139,22 +139,30 @@ class History:
         """Why the run's model is not put to use, whatever its gate says."""
         from fullcount.model.versions import pinned_version
 
-        in_use, rolled_back = self._replayed()
+        in_use = self.in_use()
         pinned = self.config.push_to and pinned_version(location_of(self.config.push_to))
         if pinned and not ((in_use and in_use.is_pinned) or self._is_pushed(run)):
             return f"{pinned} is pinned until `fullcount promote --release`"
-        if in_use is None or (digest := _model_digest(run)) == _model_digest(in_use.run):
-            return None
-        if in_use.is_pinned:
+        is_in_use = in_use is None or model_digest(run) == model_digest(in_use.run)
+        if in_use and in_use.is_pinned and not is_in_use:
             return f"run {in_use.run.run_id}'s is pinned until `fullcount promote --release`"
-        if digest in rolled_back:
+        if model_digest(run) in self.rolled_back() and not self._is_pushed(run):
             return f"it was rolled back from. `fullcount promote --run {run.run_id}` uses it again"
+        if in_use is None or is_in_use:
+            return None
         if (accepted := self._accepted(run)) and accepted.since < in_use.since:
             return (
                 f"run {in_use.run.run_id}'s came into use after it was judged. "
                 f"`fullcount promote --run {run.run_id}` uses it"
             )
         return None
+
+    def rolled_back(self) -> set[str]:
+        """The digests of the models that were rolled back from, in any output folder."""
+        from fullcount.model.versions import rolled_back
+
+        to = self.config.push_to
+        return self._replayed()[1] | (rolled_back(location_of(to)) if to else set())
 
     def _replayed(self) -> tuple[InUse | None, set[str]]:
         """The model in use, and the digests of those that were rolled back from."""
@@ -168,10 +176,8 @@ class History:
         for event in sorted(events, key=lambda event: event.since):
             if event.is_promoted:
                 later = (use.run for use in used if use.run.started > event.run.started)
-                rolled_back = {*rolled_back, *map(_model_digest, later)} - {
-                    _model_digest(event.run)
-                }
-            elif _model_digest(event.run) in rolled_back or (used and used[-1].is_pinned):
+                rolled_back = {*rolled_back, *map(model_digest, later)} - {model_digest(event.run)}
+            elif model_digest(event.run) in rolled_back or (used and used[-1].is_pinned):
                 continue
             elif event.awaits_push and not all(use.awaits_push for use in used):
                 continue  # Servers still have an earlier one.
@@ -237,7 +243,7 @@ def final_model(run: RunRecord) -> Artifact:
     return (run.completed.get(_REFIT) or run.completed["Trainer"]).outputs["model"]
 
 
-def _model_digest(run: RunRecord) -> str:
+def model_digest(run: RunRecord) -> str:
     model = final_model(run)
     return model.custom.get(MODEL_DIGEST_KEY) or model.custom.get(DIGEST_KEY) or model.uri
 

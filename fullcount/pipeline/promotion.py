@@ -5,9 +5,9 @@ from pathlib import Path
 from fullcount.data.related.settings import paths_of
 from fullcount.errors import InputError, notify
 from fullcount.model.publishing import moved_tables, publish
-from fullcount.model.versions import last_version, set_pin
+from fullcount.model.versions import last_version, set_pin, set_rolled_back
 from fullcount.pipeline.config import Config
-from fullcount.pipeline.history import History, intact_model
+from fullcount.pipeline.history import History, intact_model, model_digest
 from fullcount.pipeline.record import PINNED, PROMOTED_RUN, PROMOTION
 from fullcount.pipeline.summary import summarize
 from fullcount.storage.mirror import fetched
@@ -44,6 +44,7 @@ def promote(
             else:
                 moved = moved_tables(model.uri, paths_of(config.related), Path(config.path).parent)
                 version = publish(fetched(model.uri), to, config.name, moved)
+                set_rolled_back(to, history.rolled_back() - {model_digest(run)})
             set_pin(to, version if pin else None)
         step.properties["pushed_destination"], step.state = version and str(version), "complete"
         history.save(run)

@@ -247,7 +247,7 @@ class ValidatorSettings(Settings):
     """An earlier run's train statistics are in `baseline_file`, to measure drift from.
 
     With an `examples` input, its partitions are validated, but for those in `known_partitions`.
-    Until a model is trained, all but the newest of the first run's `first_partitions` are known.
+    Without those, all but the newest of the `first_partitions` that were validated are known.
     """
 
     FUNCTION = "statistics:example_validator"

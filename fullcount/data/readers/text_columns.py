@@ -115,11 +115,13 @@ def _infer_all(
     """A column whose dates fit either order follows the other columns, if those agree."""
     orders = {kind.convention for tally in tallies.values() for kind in tally.kinds} & {*ORDERS}
     usual_order, found = orders.pop() if len(orders) == 1 else ORDERS[0] * is_sample, {}
+    others = len({unit.source for unit in dataset.units}) - 1
     for name, tally in tallies.items():
         decimal = dataset.formats[name].decimal if name in dataset.formats else None
         is_declared_text = dataset.format not in ("csv", "jsonl")
         hints = Hints(decimal, date_order, is_declared_text, is_named_as_birth(name))
-        with naming(f"{dataset.units[0].source}, column {quote(name)}"):
+        files = dataset.units[0].source + (f" and {others:,} more" if others else "")
+        with naming(f"{files}, column {quote(name)}"):
             inferred = infer(tally, hints)
             if inferred and inferred.column_format.date_order == EITHER_ORDER:
                 if not usual_order:

@@ -19,6 +19,7 @@ from fullcount.data.column_formats import (
 from fullcount.data.related.settings import ALL_TIME, Keys, Outcome, Table, fixed_length
 from fullcount.data.times import UTC, WRITTEN
 from fullcount.errors import InputError, require_known
+from fullcount.storage.digests import digest_of
 
 _VERSION = 1
 # A lookup is the last, and only, row of its key.
@@ -170,6 +171,22 @@ class TablePlan:
                 parts = feature._asdict() | {"window": _window_in_words(feature)}
                 text = words.format(**parts, table=self.name, key=key and f"for this {key}")
                 yield feature.name, " ".join(text.split())
+
+    @property
+    def definition(self) -> tuple[Any, ...]:
+        """What decides a feature's values, beside its name and the files."""
+        table = replace(self.table, path="", columns=None, windows=None, tables={}, embed=False)
+        lookups = [lookup.definition for lookup in self.lookups]
+        return digest_of(asdict(table)), self.on_clock, self.by_day, self.by_months, lookups
+
+    def with_prefix(self, prefix: str) -> "TablePlan":
+        groupings = [
+            grouping._replace(
+                features=[f._replace(name=prefix + f.name) for f in grouping.features]
+            )
+            for grouping in self.groupings
+        ]
+        return replace(self, groupings=groupings)
 
     def with_paths(self, paths: Mapping[str, str]) -> "TablePlan":
         table = replace(self.table, path=paths.get(self.name, self.table.path))

@@ -1,6 +1,6 @@
 """The steps after the Trainer: the Evaluator and the Pusher."""
 
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from fullcount.data.column_formats import ColumnFormats, differing, from_stored
@@ -11,7 +11,7 @@ from fullcount.data.related.plan import JoinPlan
 from fullcount.errors import InputError, notify, quote
 from fullcount.evaluation.evaluator import EvaluationJob, evaluate
 from fullcount.evaluation.labels import Labeller, labeller_of
-from fullcount.evaluation.models import TreeScorer, open_model
+from fullcount.evaluation.models import JOINED_AGAIN, TreeScorer, open_model
 from fullcount.evaluation.slices import TEST, Splits
 from fullcount.features.plan import Plan
 from fullcount.model.publishing import publish
@@ -44,13 +44,13 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
     # A refit model has learned the eval rows, so the one that it was grown from stands in for it.
     if baseline and (judged := serving_folder(baseline) / JUDGED_FOLDER).is_dir():
         baseline = judged
-    if baseline:
-        with suppress(InputError):  # The evaluation then says what the baseline lacks.
-            splits = _with_features_of(baseline, splits, execution)
+    fault = settings.baseline_fault
+    try:
+        splits = _with_features_of(baseline, splits, execution) if baseline else splits
+    except InputError as error:
+        baseline, fault = None, str(error)
     earlier = open_examples(uri) if (uri := execution.input_folder("baseline_examples")) else None
-    job = EvaluationJob(
-        options, splits, model, labeller, baseline, settings.baseline_fault, model_run, earlier
-    )
+    job = EvaluationJob(options, splits, model, labeller, baseline, fault, model_run, earlier)
     ledger, result = evaluate(job, execution.parallelism, execution.work_dir)
     (evaluation,), (blessing,) = execution.outputs["evaluation"], execution.outputs["blessing"]
     write_evaluation(evaluation, blessing, result)
@@ -60,11 +60,28 @@ def evaluator(settings: EvaluatorSettings, execution: Execution) -> None:
 
 
 def _with_features_of(baseline: Path, splits: Splits, execution: Execution) -> Splits:
-    """An earlier run may have chosen other features of the related tables."""
+    """An earlier run may have chosen other features of the related tables, or defined them anew."""
     if not (whole := join_plan(baseline)):
         return splits
-    if not (plan := whole.only(splits.lacking(open_model(baseline, None).columns))).tables:
+    used = whole.only(open_model(baseline, None).columns)
+    now = {
+        table.name: table.definition for table in JoinPlan.among(splits.spans[-1].details).tables
+    }
+    redefined = [t for t in used.tables if t.name in now and t.definition != now[t.name]]
+    if redefined:
+        renamed = [t.with_prefix(JOINED_AGAIN) if t in redefined else t for t in used.tables]
+        used = replace(used, tables=renamed)
+    if not (plan := used.only(splits.lacking(list(used.feature_formats)))).tables:
         return splits
+    try:
+        return _joined(plan, splits, execution)
+    except InputError:
+        if redefined:
+            raise
+        return splits  # The evaluation then says what the baseline lacks.
+
+
+def _joined(plan: JoinPlan, splits: Splits, execution: Execution) -> Splits:
     spans = []
     for number, span in enumerate(splits.spans):
         paths = JoinPlan.among(span.details).paths
