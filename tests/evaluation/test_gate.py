@@ -151,6 +151,52 @@ def test_a_baseline_with_other_classes_is_compared_by_their_names(job):
     assert "has no class 'a'" in job.notes
 
 
+@pytest.mark.parametrize("words", [("False", "True"), ("no", "yes")])
+def test_one_export_that_spells_the_label_otherwise_makes_no_classes(job, words):
+    job.run("old")
+    train, truth = shoppers(2000), job.eval_rows["y"]
+    respelled = train["y"].astype(object).mask(train.index >= 1500, np.take(words, train["y"]))
+    evaluation = job.run("new", train.assign(y=respelled))["evaluation"]
+    expected = pytest.approx(log_loss(truth, job.predictions("--run", "old")["probability_1"]))
+    assert evaluation["classes"] == ["0", "1"]
+    assert evaluation["baseline"]["metrics"]["logloss"] == expected
+
+
+def test_the_default_gate_stops_a_model_of_quite_other_classes(job):
+    job.run("old", evaluation={})
+    job.eval_rows = job.eval_rows.replace({"y": (names := {0: "kept", 1: "left"})})
+    summary = job.run("new", shoppers(2000).replace({"y": names}), evaluation={})
+    assert "has other classes" in summary["evaluation"]["failures"][0]["description"]
+
+
+def test_the_baseline_keeps_its_own_definition_of_a_table(job):
+    towns = pd.DataFrame({"town": job.eval_rows["town"].unique()})
+    towns.assign(size=range(len(towns))).to_csv(job.folder / "towns.csv", index=False)
+    for name, sql in ("old", "size"), ("new", "size % 2"):
+        tables = {"t": {"path": "towns.csv", "by": "town", "derive": {"rank": sql}}}
+        features = {"price": "number", "t_rank": "number", "*": "ignore"}
+        evaluation = job.run(name, tables=tables, features=features)["evaluation"]
+    loss = log_loss(job.eval_rows["y"], job.predictions("--run", "old")["probability_1"])
+    assert evaluation["baseline"]["metrics"]["logloss"] == pytest.approx(loss)
+
+
+@pytest.mark.parametrize(
+    ("cells", "then", "now"),
+    [
+        (["$5", "$1,200.50"], {"types": {"fee": "string"}}, {}),
+        (["-999", "4"], {}, {"null_values": ["-999"]}),
+    ],
+)
+def test_a_baseline_is_not_scored_on_cells_that_the_examples_lost(job, cells, then, now):
+    train, job.eval_rows = (
+        rows.assign(fee=np.take(cells, rows.index % 2)) for rows in (shoppers(2000), job.eval_rows)
+    )
+    job.run("old", train, input=then)
+    summary = job.run("new", train, input=now, trainer={"trees": 1})
+    assert "reads 'fee' in another way" in summary["evaluation"]["baseline_fault"]
+    assert job.versions == ["1"]
+
+
 def test_thresholds_hold_for_each_slice_of_a_least_size(job):
     def gate(rows):
         return {"auc": [{"min": 0.6}, {"max_decrease": 0.2, "each_slice": True, "min_rows": rows}]}

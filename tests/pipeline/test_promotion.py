@@ -78,6 +78,14 @@ def test_a_pin_holds_for_other_outputs_and_without_one_their_model_is_used(confi
     assert "in use" not in table and "another output folder" in notes
 
 
+def test_a_rollback_holds_for_other_outputs(config, capfd):
+    assert outcome(capfd, "promote", config, "--run=a")[0] == 0
+    status, _, notes = outcome(capfd, "run", config, "--output", config.parent / "scratch")
+    assert status == 0 and "rolled back from" in notes and in_use(config) == "a"
+    assert outcome(capfd, "promote", config, "--run=b")[0] == 0
+    assert not (config.parent / "serving" / ".rolled_back").exists()
+
+
 def test_a_rollback_in_a_moved_project_reads_the_tables_where_they_are_now(tmp_path, capfd):
     rows = shoppers(300).assign(shop=[*range(30)] * 10)
     (old := tmp_path / "old").mkdir()

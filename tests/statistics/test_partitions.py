@@ -149,6 +149,29 @@ def test_a_first_run_takes_history_as_it_is(tmp_path, capfd):
     assert findings(capfd, config)[:2] == ("complete", [])
 
 
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_partition_that_stopped_a_run_never_becomes_history(tmp_path, capfd, has_trained):
+    for day in range(10):
+        write(tmp_path, day, sales(day))
+    if has_trained:
+        assert outcome(capfd, "run", configure(tmp_path, None))[0] == 0
+    config = configure(tmp_path, None, validation=STOPPING)
+    for day in 10, 11, 12:
+        write(tmp_path, day, FAULTS["units"][0](sales(day)) if day == 10 else sales(day))
+        assert findings(capfd, config)[:2] == ("stopped", [("day=10", "price", "drift")])
+        assert outcome(capfd, "clean", config)[0] == 0
+
+
+def test_a_table_that_changes_alone_is_checked_for_drift(tmp_path, capfd):
+    write(tmp_path, 0, sales(0).assign(shop=lambda rows: rows.index % 40))
+    tables = {"shops": {"path": "shops.csv", "by": "shop"}}
+    config = configure(tmp_path, None, tables=tables, validation={"stop_on": ["drift"]})
+    for unit, status in (1, 0), (100, 2):
+        shops = pd.DataFrame({"shop": range(40), "area": unit * np.linspace(1, 9, 40)})
+        shops.to_csv(tmp_path / "shops.csv", index=False)
+        assert outcome(capfd, "run", config)[0] == status
+
+
 def test_rows_that_a_filter_would_hide_are_validated_too(tmp_path, capfd):
     for day in range(8):
         rows = sales(day).drop(columns="number")
