@@ -9,9 +9,11 @@ from typing import Any
 from fullcount.api.fitted import MODEL_FOLDER, Model, Training
 from fullcount.api.keywords import change_paths, settings_of, states_a_split
 from fullcount.api.running import run_loaded
-from fullcount.cli.split_choice import split_for
+from fullcount.cli.sample import holds_few_counts, take_sample
+from fullcount.cli.split_choice import SplitChoice, split_for
 from fullcount.data.ingest.time_split import MISSING_TIME
 from fullcount.errors import InputError, each_notice_once, files_named, notify, quote
+from fullcount.model.options import TreeOptions
 from fullcount.model.publishing import local_model
 from fullcount.pipeline.config import Config
 from fullcount.pipeline.config_file import load_config, resolved
@@ -27,6 +29,7 @@ def fit(data: Any = None, label: str | None = None, **config: Any) -> Model:
     """Trains and judges a model, as `fullcount run` does with the same config.
 
     Unless the config says how to split the rows, they are split as `fullcount init` would propose.
+    A label of small counts is a regression, as it is there.
 
     Args:
         data: A pandas or Polars DataFrame, an Arrow table, or a path. With an `outcome`, it is
@@ -53,7 +56,7 @@ def fit_model(data: Any, keywords: Mapping[str, Any], is_judged: bool = True) ->
             config = load_config(settings, output, needs_input=True)
             if not is_judged:
                 config = replace(config, splits={"train": 1})
-            elif _choose_split(settings, config):
+            elif _with_guesses(settings, config):
                 config = load_config(settings, output)
             summary = run_loaded(config, Request(is_temporary=is_temporary))
             _note_undated(summary, config)
@@ -72,19 +75,34 @@ def fit_model(data: Any, keywords: Mapping[str, Any], is_judged: bool = True) ->
         raise
 
 
-def _choose_split(settings: dict[str, Any], config: Config) -> bool:
-    """Adds a split by time or by a key where a random one would flatter, and says if it did."""
-    if states_a_split(settings) or config.examples.split_by_time or not config.ingest.shares:
+def _with_guesses(settings: dict[str, Any], config: Config) -> bool:
+    """Adds the split and the task that `init` would, and says whether there were any."""
+    chooses_split = not (states_a_split(settings) or config.examples.split_by_time)
+    trees = TreeOptions(**config.trees)
+    chooses_task = not (trees.stated_task or trees.decision) and trees.positive is None
+    if not config.ingest.shares or config.outcome or not (chooses_split or chooses_task):
         return False
-    if split := split_for(config):
-        settings.setdefault("examples", {})[split.setting] = split.column
-        if split.sql:
-            settings["input"]["derive"] = {**config.ingest.derive, split.column: split.sql}
-        notify(
-            f"The rows are split by {split.description}, since {split.reason}. For a random "
-            f"split, pass {split.setting}=None."
-        )
-    return bool(split)
+    sample = take_sample(config.input.path, config.input.options)
+    sql = sample.compiled(config.ingest, config.input.options)
+    sample = replace(sample, rows=sql(sample.rows))
+    if trees.label not in sample.names or not len(sample.rows):
+        return False  # The run names the fault.
+    if split := chooses_split and split_for(config, sample, sql.derivation):
+        _add_split(settings, config, split)
+    if is_count := chooses_task and holds_few_counts(sample, trees.label):
+        settings["trainer"]["task"] = "regression"
+        notify(f"{quote(trees.label)} holds counts. For classes, pass task='classification'.")
+    return bool(split or is_count)
+
+
+def _add_split(settings: dict[str, Any], config: Config, split: SplitChoice) -> None:
+    settings.setdefault("examples", {})[split.setting] = split.column
+    if split.sql:
+        settings["input"]["derive"] = {**config.ingest.derive, split.column: split.sql}
+    notify(
+        f"The rows are split by {split.description}, since {split.reason}. For a random "
+        f"split, pass {split.setting}=None."
+    )
 
 
 def _note_undated(summary: Mapping[str, Any], config: Config) -> None:

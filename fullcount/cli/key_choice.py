@@ -22,8 +22,9 @@ _ENTITY_NAME = re.compile(
 _STUDIED = re.compile(r"(study )?(patient|participant|subject) ?(id|no|nr|nbr|num|number|code)?")
 # A business's model is for the same stores, products and places as its own.
 _CATALOGUED = re.compile(
-    r"(?i)(store|shop|branch|product|item|sku|model|brand|zip|postal|postcode|city|town|county|"
-    r"neighbou?rhood)s?([\W_]?(no|nr|code))?$|(store|shop|branch|product|item|sku)s?[\W_]?id$"
+    r"(?i)(store|shop|branch|warehouse|product|item|sku|supplier|vendor|route)s?"
+    r"([\W_]?(id|no|nr|code))?$|(article|model|brand|zip|postal|postcode|city|town|county|"
+    r"neighbou?rhood)s?([\W_]?(no|nr|code))?$"
 )
 # In two units, as in "2h 50m" or "5 ft 11 in".
 _QUANTITY = r"^\d+ ?[a-z]+\.? \d+ ?[a-z]+\.?$"
@@ -88,6 +89,8 @@ def entity_keys(
     }
     cells = {name: hash_cells(rows.column(name))[usable] for name in columns}
     counters = [_Groups.of(numbers[name]) for name in numbers if columns[name].meaning == "int"]
+    # Amounts differ that much between any shops or meters of different sizes.
+    is_amount = not coding.classes and len(np.unique(labels[0])) > 2
     keys: dict[str, KeyEvidence] = {}
     for name in (name for name, column in columns.items() if _may_be_key(column, rows)):
         groups = _Groups.of(cells[name])
@@ -102,10 +105,12 @@ def entity_keys(
         is_measure = {name, *attributes} <= numbers.keys() and _change_gradually(
             [labels[0], *(_ranks(numbers[n]) for n in attributes)], groups, numbers[name]
         )
-        if _is_entity(columns[name], groups, share, bool(attributes) and not is_measure):
-            keys[name] = KeyEvidence(share >= _SETTLES, _is_named_as_entity(name), share)
+        least = _IS_ATTRIBUTE if is_amount and not _is_studied(columns[name]) else _SETTLES
+        evidence = KeyEvidence(share >= least, _is_named_as_entity(name), share)
+        if _is_entity(columns[name], groups, evidence, bool(attributes) and not is_measure):
+            keys[name] = evidence
         elif any(_lasts_through_steps(groups, steps, labels) for steps in counters):
-            keys[name] = KeyEvidence(False, _is_named_as_entity(name), share)
+            keys[name] = evidence._replace(settles_label=False)
     return keys
 
 
@@ -136,15 +141,20 @@ def _change_gradually(columns: Iterable[np.ndarray], groups: _Groups, along: np.
     return all(_lasts(_means(each, groups)[order], slice(None), _GRADUAL) for each in columns)
 
 
-def _is_entity(column: Column, groups: _Groups, share: float, has_attributes: bool) -> bool:
+def _is_studied(column: Column) -> bool:
+    is_topic = column.meaning == "string" and column.name.lower() == "subject"
+    return bool(_STUDIED.fullmatch(words(column.name))) and not is_topic
+
+
+def _is_entity(
+    column: Column, groups: _Groups, evidence: KeyEvidence, has_attributes: bool
+) -> bool:
     """Whether new rows are likely to have new values of it, and their labels to follow those."""
-    count = len(groups.sizes)
+    count, share = len(groups.sizes), evidence.share
     has_few_rows = len(groups.numbers) <= _FEW_ROWS_A_KEY * count
-    if _is_named_as_entity(column.name):
-        is_topic = column.meaning == "string" and column.name.lower() == "subject"
-        is_studied = _STUDIED.fullmatch(words(column.name)) and not is_topic
-        return bool(is_studied) or (share >= _MATTERS and (count >= _MANY_KEYS or has_few_rows))
-    settles = column.meaning == "string" and share >= _SETTLES and has_few_rows
+    if evidence.is_named_as_key:
+        return _is_studied(column) or (share >= _MATTERS and (count >= _MANY_KEYS or has_few_rows))
+    settles = column.meaning == "string" and evidence.settles_label and has_few_rows
     return share >= _CLUSTERS and count >= _MANY_KEYS and (settles or has_attributes)
 
 

@@ -33,6 +33,7 @@ from fullcount.errors import InputError, listing, notify, quote, suggestion
 from fullcount.features.automatic import Sample
 from fullcount.features.columns import Column, values_of
 from fullcount.features.raw_schema import columns_of
+from fullcount.features.target_encodings import MOST_NUMBERED_CLASSES
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import LabelReader, Target, infer_target
 from fullcount.read_options import ReadOptions
@@ -42,7 +43,7 @@ from fullcount.storage.paths import Paths
 SAMPLE_BYTES = 32 * 2**20
 SAMPLE_FILES = 16
 # Counts have this many values, whose rows thin out with this correlation to no more than these.
-_FEWEST_COUNTS, _THINNING, _RARE_ROWS = 7, 0.8, 9
+_FEWEST_COUNTS, _THINNING, _RARE_ROWS, _RARE_SHARE = 7, 0.8, 9, 0.005
 # Classes may be numbered from the commonest.
 _CLASS_NAME = re.compile(r"(?i)class|categor|label|type|kind|code|group")
 
@@ -158,7 +159,7 @@ def sample_target(sample: InputSample, options: TreeOptions) -> Target | None:
     return infer_target([reader], [], options)
 
 
-def holds_counts(sample: InputSample, label: str) -> bool:
+def holds_few_counts(sample: InputSample, label: str) -> bool:
     """Whether the label's whole numbers thin out from 0 or 1, to values too rare to be classes."""
     labels = values_of(sample.rows, label)
     is_number = pa.types.is_integer(labels.type) or pa.types.is_floating(labels.type)
@@ -166,7 +167,9 @@ def holds_counts(sample: InputSample, label: str) -> bool:
         return False
     numbers = as_floats(labels)
     values, rows = np.unique(numbers[~np.isnan(numbers)], return_counts=True)
-    if len(values) < _FEWEST_COUNTS or values[0] not in (0, 1) or rows[-2:].max() > _RARE_ROWS:
+    if not _FEWEST_COUNTS <= len(values) <= MOST_NUMBERED_CLASSES or (values % 1).any():
+        return False
+    if values[0] not in (0, 1) or rows[-2:].max() > max(_RARE_ROWS, _RARE_SHARE * rows.sum()):
         return False
     return bool(np.corrcoef(np.arange(len(rows)), np.log(rows))[0, 1] < -_THINNING)
 

@@ -14,8 +14,9 @@ from fullcount.cli.key_choice import (
     key_in_runs,
     label_ranks,
 )
-from fullcount.cli.sample import InputSample, take_sample
+from fullcount.cli.sample import InputSample
 from fullcount.cli.time_choice import EventTime, derivable_dates, event_times, moment_among
+from fullcount.data.derived_columns import Derivation
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.names import words
 from fullcount.errors import notify, quote
@@ -41,17 +42,12 @@ class SplitChoice(NamedTuple):
         return quote(self.column) + (f", derived as {self.sql}" if self.sql else "")
 
 
-def split_for(config: Config) -> SplitChoice | None:
-    """The choice for a config's own rows. Faults in its label are left for the run to name."""
+def split_for(config: Config, sample: InputSample, derivation: Derivation) -> SplitChoice | None:
+    """The choice for a sample of a config's own rows, which has their derived columns."""
     options, label = config.input.options, config.trees["label"]
-    sample = take_sample(config.input.path, options)
-    sql = sample.compiled(config.ingest, options)
-    sample = replace(sample, rows=sql(sample.rows))
-    if label not in sample.names or not len(sample.rows):
-        return None
     columns = sample.columns(sample.formats(options))
     coding = LabelCoding.of(columns[label], None, sample.rows)
-    for name in (*sql.derivation.behind([label]), config.trees.get("weight", "")):
+    for name in (*derivation.behind([label]), config.trees.get("weight", "")):
         columns.pop(name, None)
     split = choose_split(columns, sample, coding, candidate_times(columns, sample, options, coding))
     return None if split and split.setting == "split_by" and len(columns) == 1 else split

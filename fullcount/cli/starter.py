@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from fullcount.cli.sample import (
     InputSample,
-    holds_counts,
+    holds_few_counts,
     require_column,
     sample_target,
     take_sample,
@@ -72,7 +72,7 @@ def propose(
         sql = sample.compiled(IngestSettings(derive=derive), options)
         sample, sources = replace(sample, rows=sql(sample.rows)), sql.sources()
     target = sample_target(sample, TreeOptions(label))
-    if is_count := bool(target and target.classes and holds_counts(sample, label)):
+    if is_count := holds_few_counts(sample, label):
         target = Target(label)
     formats = sample.formats(options)
     described, training = sample.columns(formats), sample.for_training

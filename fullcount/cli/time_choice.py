@@ -21,7 +21,8 @@ _TIME = re.compile(
     r"\b(ts|at|dt|ds|utc|created( on)?)( [mun]?s)?$"
 )
 _PERIOD = re.compile(
-    r"(?<!per )(?<!last )(?<!of )\b(year|quarter|month|week|day|period|step|wave)$"
+    r"(?<!per )(?<!last )(?<!of )\b(year|quarter|month|week|wk|day|period|step|wave|date block|"
+    r"time(?= id| index))( (num|number|no|nr|id|idx|index))?$"
 )
 _BOOKKEEPING = re.compile(r"\b(updat|modif|edit|chang|load|sync)")
 _CLOSING = re.compile(r"\b(closed|resolved|cancel|status)")
@@ -36,7 +37,7 @@ _DAYS, _MONTHS = (19_000_101, 21_001_231), (190_001, 210_053)
 _YEARS = 1800, 2100
 _SERIALS, _SERIAL_OF_1970, _SECONDS = (20_000, 60_000), 25_569, (10**8, 42 * 10**8)
 # The greatest value of each part of a year, and SQL for the day on which the part `n` starts.
-_GREATEST = {"quarter": 4, "month": 12, "week": 53, "day": 366}
+_GREATEST = {"quarter": 4, "month": 12, "week": 53, "wk": 53, "day": 366}
 _STARTS = {
     "month": "TRY(make_date({year}, {n}, {day}))",
     "week": "TRY(make_date({year}, 1, 1) + 7 * ({n} - 1))",

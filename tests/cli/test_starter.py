@@ -10,6 +10,7 @@ from tests.evaluation.support import outcome
 RANDOM = np.random.default_rng(0)
 WHO, NOISE = RANDOM.permutation(np.arange(1500) % 150), RANDOM.integers(0, 2, 1500)
 LASTING = RANDOM.integers(0, 2, 150)[WHO]
+SIZES = np.sin(WHO) + 0.1 * NOISE
 
 
 def days(first, count):
@@ -84,6 +85,15 @@ def drafted(folder, capfd, label, **columns):
         ({"tag": WHO, "diet": WHO // 50, "y": LASTING + NOISE}, {"split_by": "tag"}),
         ({"area": WHO * 7, "size": WHO // 50, "y": WHO / 50 + NOISE}, None),
         ({"flight": [f"{n // 12}h {n % 12 * 5}m" for n in WHO], "y": WHO + NOISE}, None),
+        ({"meter_id": WHO, "seen": DAY, "y": SIZES}, {"split_by_time": "seen"}),
+        ({"patient_id": WHO, "seen": DAY, "y": SIZES}, {"split_by": "patient_id"}),
+        ({"line": [f"l{n}" for n in WHO], "y": SIZES}, None),
+        ({"supplier_id": WHO, "y": SIZES}, None),
+        *(
+            ({name: np.arange(1500) // 15}, {"split_by_time": name})
+            for name in ("week_num", "wk", "date_block_num", "time_idx", "WeekID")
+        ),
+        ({"week_no": np.arange(1500) % 52 + 1, "time_spent": np.arange(1500) // 15}, None),
         ({"town": [f"t{n % 30}" for n in WHO], "y": WHO % 30 % 2}, None),
         ({"car": WHO * 7, "make": [f"m{n % 9}" for n in WHO], "y": LASTING + NOISE}, None),
         ({"zipcode": 98_000 + WHO, "latitude": np.sin(WHO), "y": LASTING + NOISE}, None),
