@@ -292,6 +292,33 @@ def test_a_few_patients_are_kept_apart_and_a_few_topics_are_not(name, spell, is_
     assert (f"split by '{name}'" in caplog.text) == is_key
 
 
+def test_small_counts_are_amounts_unless_the_task_says_otherwise():
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({"x": (x := random.random(3000)), "sold": random.poisson(2 * x)})
+    total = fullcount.fit(rows, "sold", trees=10)(rows)["prediction"].sum()
+    assert total == pytest.approx(rows["sold"].sum(), rel=0.05)
+    assert "logloss" in fullcount.fit(rows, "sold", trees=2, task="classification").metrics
+
+
+def test_a_refit_uses_a_column_that_varies_only_in_the_newest_rows(caplog):
+    day, noise = np.repeat(np.arange(300), 10), np.random.default_rng(0).normal(size=3000)
+    rows = pd.DataFrame({"day": pd.Timestamp("2023") + pd.to_timedelta(day, "D"), "x": noise})
+    rows["discount"] = (day >= 210) * (np.arange(3000) % 2)
+    rows["y"] = rows.x + 5 * rows.discount
+    predicted = fullcount.fit(rows, "y", trees=30, refit=True)(rows[-100:])["prediction"]
+    assert np.abs(predicted - rows.y[-100:]).mean() < 0.2
+    assert "refit model also uses" in caplog.text
+
+
+def test_an_unlike_last_period_does_not_cut_learning_short():
+    random, day = np.random.default_rng(2), np.repeat(np.arange(310), 10)
+    warmth = (12 - 12 * np.cos(day / 58) + random.normal(0, 2.5, 310)[day]).round(1)
+    rows = pd.DataFrame({"day": pd.Timestamp("2023") + pd.to_timedelta(day, "D"), "warmth": warmth})
+    rows["y"] = 5 * (warmth - 18).clip(0) + 3 * (8 - warmth).clip(0) + random.normal(size=3100)
+    predicted = fullcount.fit(rows, "y", refit=True)(rows)["prediction"]
+    assert np.sqrt(np.mean((predicted - rows.y) ** 2)) < 1.5
+
+
 def test_a_note_names_the_frame_and_not_its_file(caplog):
     texts = ["oops", *(str(n % 97) for n in range(2999))]
     fullcount.fit(pd.DataFrame({"a": texts, "y": np.arange(3000) % 2}), "y", trees=2)

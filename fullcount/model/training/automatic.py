@@ -30,7 +30,7 @@ from fullcount.model.training.folds import (
 )
 from fullcount.model.training.growth import Grower, GrownModel
 from fullcount.model.training.job import DEFAULT_ROUNDS, Defaults, TreeJob, choose_defaults
-from fullcount.model.training.matrices import complete_params
+from fullcount.model.training.matrices import Matrices, complete_params
 from fullcount.model.training.row_copy import RowCopy, Rows
 from fullcount.model.tree_inference import scores_of
 
@@ -43,6 +43,8 @@ _MOST_UNUSED, _MOST_UNUSED_BY_DEFAULT = 0.02, 0.15
 _HOPELESS, _ROUNDS_TO_CATCH_UP = 0.1, 200
 # A loss is as good as the lowest within this share of what training has gained.
 _PLATEAU = 0.01
+# The rounds times the rate by which boosting has learned nearly all of a plain signal.
+_LEAST_LEARNING = 6
 # Only the best trials may join the blend, which would otherwise fit the held-out rows' noise.
 _BLENDED_TRIALS = 8
 
@@ -100,6 +102,17 @@ class ModelSelection:
         """With more rows, the final model takes more rounds before it overfits."""
         return math.sqrt(1 + self.holdout.all_rows / self.train.all_rows)
 
+    def _least_rounds(self, params: dict[str, Any]) -> int:
+        """The latest rows may be of an unseen season, in which any learning seems to harm."""
+        options = self.job.options
+        if (
+            not (self._by_time and options.is_automatic)
+            or options.tune is not None
+            or self.base is not None
+        ):
+            return 0
+        return round(_LEAST_LEARNING / params["eta"] / self._more_rounds)
+
     def _grower(self, rows: RowCopy) -> Grower:
         return Grower(self.job, self.feature_set, rows, self.parallelism)
 
@@ -116,6 +129,12 @@ class ModelSelection:
             folds = make_folds(whole.loaded(), whole.groups, defaults.folds, seed, matrices)
         presets, trials = self._candidates(folds, defaults)
         candidates, (loss, weights) = presets + trials, self._blend(folds, presets, trials)
+        if self._is_cut_short(
+            candidates[int(weights.argmax())], first := presets[0].params, matrices
+        ):
+            least = self._least_rounds(first)
+            longer = cross_validate(folds, first, self._shared_while_judging, least, None)
+            candidates, loss, weights = [longer], longer.curve_at_best, np.ones(1)
         models = []
         for candidate, weight in zip(candidates, weights.tolist(), strict=True):
             rounds = min(defaults.most_rounds, round(more * candidate.rounds))
@@ -136,6 +155,14 @@ class ModelSelection:
         forest = grow_blend(models, partial(matrices.binned, whole.loaded()), self.shared)
         curve = {leading.metric: leading.curve}
         return GrownModel(forest, forest.rounds, whole.rows, curve, "memory", grower.has_gaps)
+
+    def _is_cut_short(self, leading: Candidate, params: dict[str, Any], matrices: Matrices) -> bool:
+        """Whether the latest rows stopped it early, though rows held out at random do not."""
+        if leading.rounds >= self._least_rounds(leading.params):
+            return False
+        rows, least = (self.train + self.holdout).loaded(), self._least_rounds(params)
+        folds = make_folds(rows, np.empty(0), 1, self.job.options.seed, matrices)
+        return cross_validate(folds, params, self.shared, least, least).rounds > least / 2
 
     def _blend(
         self, folds: Sequence[Fold], presets: list[Candidate], trials: list[Candidate]
@@ -168,13 +195,15 @@ class ModelSelection:
             del fold, watched
         stopping = defaults.most_rounds, defaults.patience or None
         grown = grower.run(self._shared_while_judging | params, *stopping, holdout, self.base)
+        if grown.rounds < (least := self._least_rounds(params)):
+            grown = grower.run(self._shared_while_judging | params, least, None, holdout, None)
         if self.job.options.calibrates:
             self.held_out = grower.held_out(grown, holdout)
         metric, values = list(grown.curve.items())[-1]
         is_default, rounds = self.job.options.is_automatic, grown.rounds
         unused = (_MOST_UNUSED_BY_DEFAULT if is_default else _MOST_UNUSED) * whole.all_rows
         if self._by_time and is_default and not is_higher_better(metric):
-            rounds = _end_of_plateau(values)
+            rounds = max(least, _end_of_plateau(values))
         if (grows_again := self._by_time or holdout.all_rows > unused) and is_default:
             rounds = min(defaults.most_rounds, round(self._more_rounds * rounds))
         models = [{"params": params, "rounds": rounds, "weight": 1.0, "seeds": 1}]

@@ -105,12 +105,12 @@ def cross_validate(
     params: dict[str, Any],
     shared: dict[str, Any],
     rounds: int,
-    patience: int,
+    patience: int | None,
     should_prune: Callable[[int, float], bool] = lambda step, loss: False,
 ) -> Candidate:
     """Boosts on all folds in step, until their mean held-out loss stops falling.
 
-    `shared` are the parameters that all candidates have.
+    `shared` are the parameters that all candidates have. Without `patience`, all rounds count.
     """
     threads, candidate = shared["nthread"], Candidate(params)
     # On a small table, a thread for each fold is faster than all of them on each tree.
@@ -132,9 +132,10 @@ def cross_validate(
             candidate.metric = names[0]
             candidate.curve.append(_mean(values, weights))
             loss, grown = candidate.losses[-1], min(done + STEP, rounds)
-            if not candidate.rounds or loss < candidate.loss - _LEAST_GAIN * abs(candidate.loss):
+            is_better = loss < candidate.loss - _LEAST_GAIN * abs(candidate.loss)
+            if is_better or not candidate.rounds or patience is None:
                 candidate.loss, candidate.rounds = loss, grown
-            if grown - candidate.rounds >= patience:
+            if patience is not None and grown - candidate.rounds >= patience:
                 break
             if should_prune(len(candidate.curve), candidate.loss):
                 candidate.is_pruned = True

@@ -155,13 +155,26 @@ def _fit(
     derivation: Derivation,
     judged: Plan | None,
 ) -> tuple[Plan, dict[str, str]]:
-    """The plan, and why it leaves out columns. A refit has the outputs of the `judged` plan."""
+    """The plan, and why it leaves out columns."""
     encodings, left_out = fitter.fit(unfitted)
     plan = Plan(encodings, derivation, fitter.plan_folder)
+    failing = _failing_on_later_rows(plan, unfitted, fitter, _join_of(run).history)
     if judged:
-        return _without(plan, plan.output_sources.keys() - judged.output_sources), {}
-    plan, failed = _holding_on_later_rows(plan, unfitted, fitter, _join_of(run).history)
-    return plan, left_out | failed
+        return _for_refit(plan, judged, failing if fitter.folding.time else plan.output_sources), {}
+    kept = _without(plan, failing)
+    gone = [name for name in plan.columns if name not in kept.columns]
+    removed = plan.output_sources.keys() - kept.output_sources.keys()
+    if parts := [name for name in sorted(removed) if plan.output_sources[name][0] not in gone]:
+        notify(f"Left out the features {listing(parts)}: {_FAILS_LATER}.")
+    return kept, left_out | dict.fromkeys(gone, _FAILS_LATER)
+
+
+def _for_refit(plan: Plan, judged: Plan, unproven: Collection[str]) -> Plan:
+    """The judged features, and those that only the newer rows show to hold, as a new price does."""
+    kept = _without(plan, {*unproven} - judged.output_sources.keys())
+    if added := sorted(kept.output_sources.keys() - judged.output_sources.keys()):
+        notify(f"The refit model also uses {listing(added)}, as the newest rows call for.")
+    return kept
 
 
 def _measure_columns(
@@ -189,28 +202,20 @@ def _transform(run: TransformRun, encoder: Encoder, key: str) -> None:
         notify(f"TFRecord rounds the label {quote(str(label))} to float32. Parquet does not.")
 
 
-def _holding_on_later_rows(
+def _failing_on_later_rows(
     plan: Plan, unfitted: UnfittedPlan, fitter: PlanFitter, history: Collection[str]
-) -> tuple[Plan, dict[str, str]]:
-    """Without what `auto` chose and fails under a split by time, and the columns that then go."""
+) -> set[str]:
+    """Under a split by time, the outputs that `auto` chose and that fail."""
     tentative = (encoding for encoding, spec in unfitted.features if spec.is_tentative)
-    chosen = {output.name for encoding in tentative for output in encoding.outputs}
-    if not (
-        fitter.folding.time and unfitted.coding and (chosen := chosen & {*plan.output_sources})
-    ):
-        return plan, {}
+    chosen = {output.name for e in tentative for output in e.outputs} & {*plan.output_sources}
+    if not (fitter.folding.time and unfitted.coding and chosen):
+        return set()
     from fullcount.pipeline.steps.later_rows import failing_outputs
 
     encoder = Encoder(plan, fitter.folds_folder, fitter.folding)
-    failing = failing_outputs(
+    return failing_outputs(
         encoder, chosen, unfitted.coding, fitter.chain, fitter.parallelism, fitter.work_dir, history
     )
-    kept = _without(plan, failing)
-    gone = [name for name in plan.columns if name not in kept.columns]
-    removed = plan.output_sources.keys() - kept.output_sources.keys()
-    if parts := [name for name in sorted(removed) if plan.output_sources[name][0] not in gone]:
-        notify(f"Left out the features {listing(parts)}: {_FAILS_LATER}.")
-    return kept, dict.fromkeys(gone, _FAILS_LATER)
 
 
 def _without(plan: Plan, outputs: Collection[str]) -> Plan:
