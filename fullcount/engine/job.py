@@ -33,7 +33,7 @@ from fullcount.storage.paths import Location, is_remote, output_location
 
 # If a worker dies this often on one unit, the unit is taken to be the cause.
 ATTEMPTS = 3
-PICKLING = threading.Lock()
+UNPICKLING = threading.Lock()
 # A receipt may be cut short, or name classes of another version of fullcount.
 UNREADABLE_PICKLE = (pickle.UnpicklingError, EOFError, ValueError, ImportError, AttributeError)
 _KEPT_AREAS: set[Path] = set()
@@ -49,12 +49,10 @@ class Job:
     _earlier: set[int] = field(default_factory=set)
 
     def save(self) -> None:
-        """Stores the job for workers in other processes, once."""
+        """Stores the job for workers in other processes. No unit may be running here."""
         import cloudpickle
 
-        with PICKLING:
-            if not (self.folder / "job").exists():
-                self._write("job", cloudpickle.dumps(self))
+        self._write("job", cloudpickle.dumps(self))
 
     @property
     def entry(self) -> Callable[[int], None]:
@@ -167,7 +165,7 @@ def _saved_job(folder: str) -> Job:
         saved = Path(folder, "job").stat()
     except OSError:
         raise unseen_by_worker(Path(folder)) from None
-    with PICKLING:
+    with UNPICKLING:
         return _load(Path(folder), saved.st_mtime_ns)
 
 

@@ -223,6 +223,8 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
     others = count - 1 if with_processes else 0
     is_large = sum(unit.size for unit in job.units) >= count * _WORTH_AN_EARLY_START
     idle_cores = _IdleCores(cores - count, cores)
+    if others:  # Now, since running units fill the caches of what is pickled.
+        job.save()
 
     def is_over() -> bool:
         return not queue or job.is_stopped
@@ -232,8 +234,7 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
             if process:  # The others may finish while it starts, or loads a graph.
                 with suppress(WorkerDied):  # It starts again below.
                     process.wait(is_over)
-                if not is_over():  # Saving a graph takes seconds.
-                    job.save()
+                if not is_over():
                     _call(process, job, None, is_over)
             elif others and is_large:
                 _import(POOL.later_imports)

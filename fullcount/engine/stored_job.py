@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from fullcount.engine.job import (
-    PICKLING,
+    UNPICKLING,
     UNREADABLE_PICKLE,
     Job,
     forget_other_runs_code,
@@ -214,7 +214,7 @@ class _WorkersJob(StoredJob):
 
 
 def _run_stored(index: int, url: Url, attempt: str) -> None:
-    with PICKLING:
+    with UNPICKLING:
         job = _load(url, attempt)
     job.run(index)
 

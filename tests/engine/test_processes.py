@@ -121,6 +121,21 @@ def test_a_job_does_not_wait_for_a_process_that_is_not_ready(tmp_path, never_inl
     assert [receipt.value for receipt in here] == [os.getpid()] * len(UNITS)
 
 
+def test_a_job_is_pickled_before_any_unit_changes_it(tmp_path, never_inline):
+    parent, cache = os.getpid(), []
+
+    def run(unit):
+        if os.getpid() != parent:
+            return Receipt(unit.key, value=cache)
+        cache.append(unit.key)
+        while len(list(tmp_path.glob("job-*/*.receipt"))) < len(UNITS) - 1:
+            time.sleep(0.01)
+        return Receipt(unit.key, value=[])
+
+    receipts = run_units(run, UNITS, PROCESSES, tmp_path, label="test")
+    assert [receipt.value for receipt in receipts] == [[]] * len(UNITS)
+
+
 def test_a_small_job_starts_no_process(tmp_path):
     with POOL.kept():
         run_units(lambda unit: Receipt(unit.key), UNITS, PROCESSES, tmp_path, label="test")
