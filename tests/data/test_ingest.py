@@ -148,6 +148,17 @@ def test_a_number_hashes_alike_as_text_and_in_a_list(number):
     assert len(hashes) == 1
 
 
+@pytest.mark.parametrize("rows", [0, 1, 500, 30_000])
+def test_a_rows_hash_is_the_sum_of_its_columns_hashes(rows):
+    random = np.random.default_rng(rows)
+    kinds = [pa.int64(), pa.string(), pa.float64(), pa.int32()] * 3
+    numbers = random.integers(-50, 50, (len(kinds), rows + 3))
+    columns = [pa.array(n, mask=n < -40).cast(k) for n, k in zip(numbers, kinds, strict=True)]
+    batch = pa.record_batch(columns, list("abcdefghijkl")).slice(3)
+    alone = [hash_rows(pa.record_batch([batch[name]], [name])) for name in "abcdeghijkl"]
+    assert hash_rows(batch, besides=["f"]).tolist() == np.sum(alone, axis=0).tolist()
+
+
 def test_a_key_column_keeps_its_rows_together(examples, data):
     uri = examples(data, split_by="user")
     train, held_out = set(split(uri)["user"]), set(split(uri, "eval")["user"])

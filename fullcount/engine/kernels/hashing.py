@@ -3,7 +3,8 @@
 They decide which split a row is in, so they are part of the stored format: tests pin them.
 """
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,8 @@ _MISSING = np.uint64(0)
 _SPACE = ord(" ")
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_CELLS_AT_ONCE = 2**16
+_JOINABLE = {kind.id for kind in (pa.int64(), pa.float64(), pa.string())}
 
 
 def hash_bytes(array: pa.Array) -> np.ndarray:
@@ -40,12 +43,22 @@ def hash_bytes(array: pa.Array) -> np.ndarray:
 
 def hash_rows(batch: pa.RecordBatch, besides: Collection[str] = ()) -> np.ndarray:
     """A hash of each row's names and values. Column order and missing cells play no part."""
-    total = np.zeros(batch.num_rows, np.uint64)
+    total, columns = np.zeros(batch.num_rows, np.uint64), batch.columns
     names = hash_bytes(pa.array(batch.schema.names, pa.string()))
-    for name, hashed, column in zip(batch.schema.names, names, batch.columns, strict=True):
-        if name not in besides:
-            _add_cells(hash_cells(column), hashed, total)
+    for group in _hashed_together(batch, besides):
+        cells = pa.concat_arrays([columns[at] for at in group]) if group[1:] else columns[group[0]]
+        _add_cells(hash_cells(cells).reshape(len(group), len(total)), names[group], total)
     return total
+
+
+def _hashed_together(batch: pa.RecordBatch, besides: Collection[str]) -> Iterator[list[int]]:
+    """Short columns of one type, since each call takes turns at the GIL with the other threads."""
+    by_type, size = defaultdict(list), max(1, _CELLS_AT_ONCE // max(1, batch.num_rows))
+    for at, (name, kind) in enumerate(zip(batch.schema.names, batch.schema.types, strict=True)):
+        if name not in besides:
+            by_type[kind.id if kind.id in _JOINABLE else -1 - at].append(at)
+    for places in by_type.values():
+        yield from (places[first : first + size] for first in range(0, len(places), size))
 
 
 def hash_keys(column: pa.Array) -> np.ndarray:
@@ -232,7 +245,9 @@ def _fold_lists(values: np.ndarray, offsets: np.ndarray, hashes: np.ndarray) -> 
 
 
 @kernel
-def _add_cells(cells: np.ndarray, name: Any, total: np.ndarray) -> None:
-    for row in range(len(total)):
-        if cells[row] != _MISSING:
-            total[row] += mix(cells[row] ^ name)
+def _add_cells(columns: np.ndarray, names: np.ndarray, total: np.ndarray) -> None:
+    for column in range(len(names)):
+        cells, name = columns[column], names[column]
+        for row in range(len(total)):
+            if cells[row] != _MISSING:
+                total[row] += mix(cells[row] ^ name)
