@@ -171,7 +171,7 @@ def holds_few_counts(sample: InputSample, label: str) -> bool:
         return False
     if values[0] not in (0, 1) or rows[-2:].max() > max(_RARE_ROWS, _RARE_SHARE * rows.sum()):
         return False
-    return bool(np.corrcoef(np.arange(len(rows)), np.log(rows))[0, 1] < -_THINNING)
+    return bool(np.ptp(rows) and np.corrcoef(range(len(rows)), np.log(rows))[0, 1] < -_THINNING)
 
 
 def describe_target(target: Target) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fullcount.cli.derived_times import derivable_times
 from fullcount.cli.key_choice import (
     Z_SCORE,
     are_neighbours_alike,
@@ -15,7 +16,7 @@ from fullcount.cli.key_choice import (
     label_ranks,
 )
 from fullcount.cli.sample import InputSample
-from fullcount.cli.time_choice import EventTime, derivable_dates, event_times, moment_among
+from fullcount.cli.time_choice import EventTime, event_times, moment_among, numbered_steps
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.ingest.settings import IngestSettings
 from fullcount.data.names import words
@@ -68,15 +69,17 @@ def choose_split(
         return SplitChoice("split_by", key, keys[key].reason)
     if times:
         return split_by_time(moment_among(times))
-    if not are_neighbours_alike(others, sample.rows, coding):
-        return None
+    are_alike = are_neighbours_alike(others, sample.rows, coding)
     reason = "neighbouring rows are nearly alike"
-    if key := key_in_runs(others, sample.rows):
+    if are_alike and (key := key_in_runs(others, sample.rows)):
         return SplitChoice("split_by", key, reason)
-    notify(
-        f"A random split flatters the model, since {reason}. Split by a column that says when "
-        "or of whom they were recorded."
-    )
+    if steps := numbered_steps(others, sample.for_training):
+        return split_by_time(moment_among(steps))
+    if are_alike:
+        notify(
+            f"A random split flatters the model, since {reason}. Split by a column that says when "
+            "or of whom they were recorded."
+        )
     return None
 
 
@@ -98,8 +101,8 @@ def candidate_times(
     own = {name: column for name, column in columns.items() if not _LAST.search(words(name))}
     times = [*filter(is_fair, event_times(own, sample.for_training))]
     derived = next(filter(is_fair, _derived_times(columns, sample, options)), None)
-    stated = (time for time in times if time.is_time and time.may_be_moment)
-    if derived and not any(time.follows(derived) for time in stated):
+    stated = [time for time in times if time.may_be_moment]
+    if derived and not any(t.is_time >= derived.is_time and t.follows(derived) for t in stated):
         times.append(derived)
     return times
 
@@ -107,10 +110,9 @@ def candidate_times(
 def _derived_times(
     columns: Mapping[str, Column], sample: InputSample, options: ReadOptions
 ) -> Iterator[EventTime]:
-    name = "period"
-    while name in map(str.lower, sample.names):
-        name = f"_{name}"
-    for sql in derivable_dates(columns, sample.for_training):
+    for sql, name in derivable_times(columns, sample.for_training):
+        while name in map(str.lower, sample.names):
+            name = f"_{name}"
         rows = sample.compiled(IngestSettings(derive={name: sql}), options)(sample.rows)
         derived = replace(sample, rows=rows)
         column = derived.columns(derived.formats(options))[name]

@@ -13,7 +13,7 @@ _ID_NAME = re.compile(
     r"|^(Unnamed: 0)?$"
 )
 # These match a name's `words`.
-_BIRTH = re.compile(r"birth|born|\bdob\b")
+_BIRTH = re.compile(r"birth|born|\b(dob|bday)\b")
 _DEADLINE = re.compile(r"\b(expir|until|renew|matur|deadline)|\b(due|ends?|to|next)\b")
 _PAST = re.compile(r"\b(last|latest|left|paid|sent|cancel\w*|churn\w*|\w\w+ed)\b")
 _PLANNED = re.compile(r"\b(sched|plan|expect|estimat|promis|request)")

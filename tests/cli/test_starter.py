@@ -21,6 +21,8 @@ DAY, ONE_DAY = days("2023", 700), pd.Timedelta("1D")
 
 
 SHUFFLED = np.random.default_rng(1).permutation(1500)
+DECADES = pd.date_range("1970", periods=500, freq="MS")
+YEARLY = {"split_by_time": "year_number"}
 
 
 def drafted(folder, capfd, label, **columns):
@@ -105,6 +107,24 @@ def drafted(folder, capfd, label, **columns):
         ({"issue_d": DAY.strftime("%b-%y")}, {"split_by_time": "period"}),
         ({"expiry_date": DAY.strftime("%b-%y")}, None),
         ({"sold": DAY.strftime("%Y%m%dT000000")}, {"split_by_time": "period"}),
+        ({"Datum": DAY.strftime("%Y%m%d").astype(int)}, {"split_by_time": "Datum"}),
+        ({"Jahr": 1980 + SHUFFLED % 30, "Land": SHUFFLED // 30}, {"split_by_time": "Jahr"}),
+        ({"t": SHUFFLED % 30, "state": SHUFFLED // 30}, {"split_by_time": "t"}),
+        ({"t": WHO % 30}, None),
+        ({"week": SHUFFLED % 30, "patient": SHUFFLED // 30}, {"split_by": "patient"}),
+        ({"week": SHUFFLED % 30, "store": SHUFFLED // 30}, {"split_by_time": "week"}),
+        ({"day": SHUFFLED % 30 + 1, "period": SHUFFLED // 30}, {"split_by_time": "period"}),
+        ({"on": DECADES[SHUFFLED % 500], "series": SHUFFLED // 500}, {"split_by_time": "on"}),
+        ({"on": DECADES[np.arange(1500) % 500]}, {"split_by_time": "on"}),
+        ({"date": DAY.sort_values().strftime("%y%m%d").astype(int)}, {"split_by_time": "date"}),
+        ({"month": DECADES[WHO].strftime("%m/%y")}, {"split_by_time": "period"}),
+        ({"hour": SHUFFLED % 24, "state": SHUFFLED // 24}, None),
+        ({"d": [f"d_{n}" for n in range(1500)]}, {"split_by_time": "day_number"}),
+        ({"when": [f"Week {n % 52 + 1}" for n in range(1500)]}, None),
+        ({"product": [f"P{n // 15}" for n in range(1500)]}, None),
+        ({"period": [f"{n // 15} day" for n in range(1500)]}, None),
+        ({"size": [f"W{20 + n % 30} L{n % 40}" for n in WHO]}, None),
+        ({"season": [f"{1950 + n // 30}-{(51 + n // 30) % 100:02}" for n in range(1500)]}, YEARLY),
         ({"sent": DAY.strftime("%Y/%m/%d 1:02:03 PM GMT+5:30")}, {"split_by_time": "period"}),
     ],
 )
@@ -125,8 +145,13 @@ def test_the_split_is_random_only_where_that_is_fair(tmp_path, capfd, columns, e
         {"year": DAY.year, "month": DAY.strftime("%B")},
         {"YrSold": DAY.year, "MoSold": DAY.month},
         {"year_sold": DAY.year, "month_sold": DAY.month},
-        {"month": DAY.strftime("%m/%Y")},
-        {"month": DAY.strftime("%b-%y")},
+        {"year": DAY.year, "quarter": "Q" + DAY.quarter.astype(str)},
+        *({"month": DAY.strftime(form)} for form in ("%m/%Y", "%b-%y", "%Y %B", "%m.%Y", "%m%Y")),
+        *({"week": DAY.strftime(form)} for form in ("%G-%V", "%G_%V", "%V/%G", "W%V%G")),
+        *({"when": DAY.strftime(form)} for form in ("FY%g-W%V", "Week %V, %G", "FY%yP%m")),
+        *({"qtr": DAY.to_period("Q").strftime(form)} for form in ("%qQ%y", "%yQ%q", "Q%q %Y")),
+        {"when": DAY.strftime("Week of %d/%m/%Y")},
+        {"when": DAY.strftime("%m/%d/%Y - ") + (DAY + 6 * ONE_DAY).strftime("%m/%d/%Y")},
         {"seen": DAY.strftime("%d/%b/%Y:%H:%M:%S +0000")},
         {"seen": DAY.strftime("%a %b %d %H:%M:%S +0000 %Y")},
     ],
