@@ -20,7 +20,7 @@ from fullcount.data.readers.dataset import Chain, ChainUnit
 from fullcount.data.sampling import draws_for
 from fullcount.engine import Parallelism, Receipt, reconcile, run_units
 from fullcount.engine.kernels.columns import make_batch, named_columns
-from fullcount.engine.kernels.hashing import hash_keys, hash_rows
+from fullcount.engine.kernels.hashing import GOLDEN_GAMMA, hash_keys, hash_rows
 from fullcount.errors import naming
 from fullcount.storage.files import atomic_path
 
@@ -31,7 +31,6 @@ GROUPS = 256
 EARLY, LATEST, GAP = range(3)
 # In transformed examples, the group of each training row. The second has a bit for LATEST instead.
 GROUPS_FILE, LATEST_FILE = "_groups.bin", "_latest.bits"
-_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Folding:
             is_latest, is_late = (self.times(batch) >= at[-1] for at in (self.starts, self.ends))
             return np.select([is_latest, is_late], [LATEST, GAP], EARLY).astype(np.uint8)
         # By a hash of the number, since rows may have a period.
-        groups = (row_numbers.astype(np.uint64) * _GOLDEN_RATIO >> np.uint64(56)).astype(np.uint8)
+        groups = (row_numbers.astype(np.uint64) * GOLDEN_GAMMA >> np.uint64(56)).astype(np.uint8)
         if not (keys := {n: c for n, c in named_columns(batch).items() if n in self.keys}):
             return groups
         rows = make_batch(keys, len(batch))

@@ -14,12 +14,11 @@ from fullcount.data.readers.dataset import Chain, UnitGroup, group_units
 from fullcount.data.readers.schemas import concatenate
 from fullcount.engine import Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.kernels.columns import make_batch
-from fullcount.engine.kernels.hashing import mix
+from fullcount.engine.kernels.hashing import GOLDEN_GAMMA, mix
 from fullcount.engine.kernels.selection import reordered
 
 Item = TypeVar("Item")
 
-_STEP = np.uint64(0x9E3779B97F4A7C15)
 # No unit has this many rows, so the rows of uncounted ones still get different places.
 _UNCOUNTED_ROWS = 2**40
 _SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 32 * 2**20
@@ -28,7 +27,7 @@ _SAMPLE_ROWS, _SAMPLE_BYTES = 50_000, 32 * 2**20
 def draws_for(places: np.ndarray, *seeds: int) -> np.ndarray:
     """For each place a random number from 0 up to 1, which only the seeds change."""
     start = np.random.SeedSequence(seeds).generate_state(1, np.uint64)
-    mixed = mix.py_func(places.astype(np.uint64) * _STEP + start)  # type: ignore[attr-defined]
+    mixed = mix.py_func(places.astype(np.uint64) * GOLDEN_GAMMA + start)  # type: ignore[attr-defined]
     return (mixed >> np.uint64(11)).astype(np.int64) * 2.0**-53
 
 

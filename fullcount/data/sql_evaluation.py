@@ -28,6 +28,7 @@ from fullcount.data.times import UTC, WRITTEN
 from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
 from fullcount.engine.kernels.columns import (
     cast,
+    empty_batch,
     is_list,
     list_parts,
     shortest_doubles,
@@ -187,7 +188,7 @@ def _aggregate_sql(
 
 
 def _no_rows(schema: pa.Schema) -> pa.Table:
-    return pa.table([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+    return pa.Table.from_batches([empty_batch(schema)])
 
 
 def _with_zero_totals(expression: Expression) -> str:

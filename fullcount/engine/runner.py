@@ -238,7 +238,7 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
                     _call(process, job, None, is_over)
             elif others and is_large:
                 _import(POOL.later_imports)
-            while not job.is_stopped and (index := _next(queue)) is not None:
+            while not job.is_stopped and (index := next_in(queue)) is not None:
                 _call(process, job, index) if process else job.run(index)
 
     with idle_cores.pool, POOL.borrowed(others) as processes, _stopping_on_failure(job):
@@ -253,11 +253,11 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
                     running.result()
 
 
-def _next(queue: deque[int]) -> int | None:
-    try:
+def next_in(queue: deque[Item]) -> Item | None:
+    """For threads that share a queue, where another may empty it after a check."""
+    with suppress(IndexError):
         return queue.popleft()
-    except IndexError:
-        return None
+    return None
 
 
 def _call(

@@ -14,7 +14,7 @@ from fullcount.engine.kernels import buffers
 from fullcount.engine.kernels.buffers import scratch
 from fullcount.engine.kernels.columns import is_bytes, is_text
 from fullcount.engine.kernels.compiler import kernel, load_word, lowest_bit, prefetch
-from fullcount.engine.kernels.hashing import mix
+from fullcount.engine.kernels.hashing import GOLDEN_GAMMA, mix
 
 # A value's key is its bytes, if it has up to eight, or else their hash. Its size is one more than
 # its length, or _LONG. A slot has the key and a tag: 0 if the slot is free, or else the value's
@@ -63,7 +63,7 @@ def _key_of(data: np.ndarray, start: int, length: int) -> tuple[Any, Any]:
 
 @kernel
 def _home(key: Any, slots: np.ndarray) -> Any:
-    spread = (key ^ key >> np.uint64(29)) * np.uint64(0x9E3779B97F4A7C15)
+    spread = (key ^ key >> np.uint64(29)) * GOLDEN_GAMMA
     return spread >> np.uint64(64 - lowest_bit(np.uint64(len(slots))))
 
 

@@ -28,7 +28,8 @@ from fullcount.engine.kernels.compiler import kernel
 _MISSING = np.uint64(0)
 _SPACE = ord(" ")
 _FNV_START, _FNV_PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+# 2**64 over the golden ratio: SplitMix64's increment, and a multiplier that spreads numbers.
+GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _CELLS_AT_ONCE = 2**16
 _JOINABLE = {kind.id for kind in (pa.int64(), pa.float64(), pa.string())}
 
@@ -76,7 +77,7 @@ def hash_keys(column: pa.Array) -> np.ndarray:
 
 def hash_copies(hashes: np.ndarray, ranks: np.ndarray) -> np.ndarray:
     """A hash for each row that has `ranks` copies before it. The first keeps its own."""
-    later = mix.py_func(hashes + ranks.astype(np.uint64) * _GOLDEN)  # type: ignore[attr-defined]
+    later = mix.py_func(hashes + ranks.astype(np.uint64) * GOLDEN_GAMMA)  # type: ignore[attr-defined]
     return np.where(ranks == 0, hashes, later)
 
 
@@ -142,7 +143,7 @@ def _hash_text(values: pa.Array) -> np.ndarray:
 @kernel
 def mix(value: Any) -> Any:
     """SplitMix64's output function."""
-    value += _GOLDEN
+    value += GOLDEN_GAMMA
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return value ^ (value >> np.uint64(31))

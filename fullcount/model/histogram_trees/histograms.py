@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fullcount.engine.kernels.compiler import add_pair, kernel, prefetch
-from fullcount.engine.kernels.hashing import mix
+from fullcount.engine.kernels.hashing import GOLDEN_GAMMA, mix
 from fullcount.engine.kernels.selection import gather
 from fullcount.model.histogram_trees.bins import WORD_BYTES
 from fullcount.model.histogram_trees.losses import derivatives
@@ -29,8 +29,6 @@ EXPONENTS = 256
 _EXPONENT_BIAS, _FRACTION_BITS = 127, 23
 # The rows' draws are compared with a share of this.
 DRAWS = 2**32
-# SplitMix64's increment. `mix` adds it once more.
-_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
 def scales_for(exponents: np.ndarray, cells: int) -> np.ndarray:
@@ -94,7 +92,7 @@ def choose_rows(
     if limit < DRAWS:
         candidates, count = count, np.uint64(0)
         for place in range(candidates):
-            mixed = mix(np.uint64(first_draw + chosen[place]) * _STEP)
+            mixed = mix(np.uint64(first_draw + chosen[place]) * GOLDEN_GAMMA)
             chosen[count] = chosen[place]
             count += np.uint64(np.int64(mixed >> np.uint64(32)) < limit)
     return np.int64(count)

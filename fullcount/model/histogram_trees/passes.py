@@ -20,6 +20,7 @@ from fullcount.engine import Parallelism, run_units
 from fullcount.engine import parallelism as machine
 from fullcount.engine.kernels.buffers import view
 from fullcount.engine.processes import POOL
+from fullcount.engine.runner import next_in
 from fullcount.model.histogram_trees import histograms, losses
 from fullcount.model.histogram_trees.bins import WORD_BYTES
 from fullcount.model.histogram_trees.histograms import MOST_PAGE_ROWS, Counters
@@ -235,7 +236,7 @@ class PageWorker:
         growing = Descent(request.routes) if request.routes else None
 
         def work(thread: int, _: range) -> None:
-            while (entry := _next(queue)) is not None:
+            while (entry := next_in(queue)) is not None:
                 place, page = entry
                 with suppress(IndexError):
                     if (ahead := pages[place + len(adders)]) not in self._kept:
@@ -289,12 +290,6 @@ class PageWorker:
             state.write(with_margins=was_kept or number is None or rounds < request.rounds)
         self._seen[page] = request.number, request.rounds
         return content, state
-
-
-def _next(queue: deque[tuple[int, Page]]) -> tuple[int, Page] | None:
-    with suppress(IndexError):
-        return queue.popleft()
-    return None
 
 
 def pages_in(shards: Iterable[Shard], setup: Setup) -> list[Page]:

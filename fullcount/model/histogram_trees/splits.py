@@ -6,13 +6,12 @@ import numpy as np
 import xgboost
 
 from fullcount.engine.kernels.compiler import add_pair, kernel
-from fullcount.engine.kernels.hashing import mix
+from fullcount.engine.kernels.hashing import GOLDEN_GAMMA, mix
 from fullcount.model.histogram_trees.bins import Bins
 from fullcount.model.options import MOST_BINS
 
 # XGBoost treats a smaller gain as none.
 _LEAST_GAIN = np.nextafter(np.float32(1e-6), np.float32(1))
-_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 # `path` is the node's number in a complete tree, which does not depend on the order of growth.
 # Monotone constraints keep its `weight` between `lowest` and `highest`. A leaf has no `gain`.
@@ -239,7 +238,7 @@ def _sample_features(node: Any, seed: int, rules: Any, samples: np.ndarray) -> N
         kept = max(1, int(np.float32(shares[by]) * np.float32(count)))
         state = mix(mix(np.uint64(seed + by)) + np.uint64(places[by]))
         for at in range(kept if kept < count else 0):
-            state += _STEP
+            state += GOLDEN_GAMMA
             other = at + (np.int64(mix(state) >> np.uint64(33)) * (count - at) >> 31)
             order[at], order[other] = order[other], order[at]
         count = kept
