@@ -42,7 +42,7 @@ _Kinds = Mapping[Kind, Cells]
 
 
 class Inferred(NamedTuple):
-    """A column's format, its odd kinds of cell, and the words among those that recur."""
+    """A column's format, its odd kinds of cell, and the values among those that mean missing."""
 
     column_format: ColumnFormat
     odd_kinds: Sequence[Kind] = ()
@@ -88,8 +88,10 @@ def _counts(kinds: _Kinds, key: Callable[[Kind], str]) -> Counter[str]:
 
 
 def _with_odd_kinds(column_format: ColumnFormat, tally: Tally, fitting: _Kinds) -> Inferred:
+    """A marker may look like another type, as T among numbers or 0 among dates."""
     odd_kinds = [kind for kind in tally.kinds if kind not in fitting]
-    words = (tally.kinds[kind].values for kind in odd_kinds if kind.meaning in (WORD, ERROR))
+    meanings = {kind.meaning for kind in fitting}
+    words = (tally.kinds[kind].values for kind in odd_kinds if kind.meaning not in meanings)
     markers = [w for counts in words if len(counts) <= FEW_VALUES for w in counts if counts[w] > 1]
     return Inferred(column_format, odd_kinds, sorted(markers))
 

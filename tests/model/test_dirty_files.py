@@ -55,6 +55,18 @@ def test_every_row_gets_a_prediction_and_another_currency_is_refused(priced, tmp
         Predictor(summary["model"])([{"price": "€5"}])
 
 
+@pytest.mark.parametrize(
+    ("cells", "marker"),
+    [(PRICES.astype(str), "T"), ([f"{time:%Y-%m-%d}" for time in TIMES], "0")],
+)
+def test_a_marker_that_looks_like_another_type_is_missing_in_scoring_too(tmp_path, cells, marker):
+    is_marked = np.arange(len(cells)) % 10 == 3
+    data = pd.DataFrame({"x": np.where(is_marked, marker, cells), "y": PRICES * ~is_marked})
+    predictor = Predictor(run(tmp_path, data)["model"])
+    assert predictor([{"x": marker}]) == predictor([{"x": None}])
+    assert len(predictor(data)) == len(data)
+
+
 def test_calendar_parts_are_local(tmp_path):
     zones = [ZoneInfo(name) for name in ("America/Los_Angeles", "Asia/Kathmandu")]
     written = [time.replace(tzinfo=zones[n % 2]).isoformat() for n, time in enumerate(TIMES)]
