@@ -168,6 +168,7 @@ def test_what_was_guessed_is_said(read, save, caplog, text, said):
         ('a,b\n"x\ny",1\n2\n3,4\n', {}, "line 4: found 1 cells"),
         ("a,b\n1,2,3\n4,5,6\n", {}, "line 2: found 3 cells"),
         ("a\n1,5\n2,5\n", {}, "line 2: found 2 cells"),
+        ("Census\nAnn,Oslo\nBo,Rome\n", {}, "line 2: found 2 cells.*a title, set `skip_rows`"),
         ('a,b\n1,"x\n2,y\n', {"on_bad_row": "quarantine"}, "line 2: a quote opens"),
         ('a,b\n1,"x"y\n', {}, "line 2: text follows a closing quote"),
         ("a,a\n1,2\n", {}, "2 columns are named 'a'"),

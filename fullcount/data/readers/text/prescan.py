@@ -129,9 +129,10 @@ class _ClassifiedRecords:
                 "(if that marks a missing value, add it to `null_values`)"
             )
         width = self.tokens.first_cells[record + 1] - self.tokens.first_cells[record]
+        hint = " (if the first line is a title, set `skip_rows`)" if len(names) == 1 else ""
         return (
             f"found {width} cells separated by {chr(self.dialect.syntax.delimiter)!r} where the "
-            f"file has {len(names)} columns: {quote(self.tokens.raw(record))}"
+            f"file has {len(names)} columns: {quote(self.tokens.raw(record))}{hint}"
         )
 
 
