@@ -42,7 +42,9 @@ def search(name: str) -> Matches:
     # Each once, since "**" matches a folder and also its files.
     for file, size in dict(walk(path, found.skipped)).items():
         (found.files if size else found.empty).append(file)
-    if names := dict.fromkeys(map(os.path.basename, found.skipped + found.empty)):
+    if found.empty:
+        found.note = f" The file {os.path.basename(found.empty[0])!r} is empty."
+    elif names := dict.fromkeys(map(os.path.basename, found.skipped)):
         found.note = f" It holds only {listing(names)}."
     return found
 

@@ -277,6 +277,8 @@ def test_an_extra_file_splits_split_may_be_empty_but_not_absent(examples, tmp_pa
         "eval": 1,
         "test": 0,
     }
+    with pytest.raises(InputError, match=r"'test\.jsonl' is empty"):
+        examples(paths["test"])
     paths["test"].unlink()
     with pytest.raises(InputError, match=r"test\.jsonl: no data files"):
         examples(paths)
