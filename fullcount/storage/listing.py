@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fullcount.errors import InputError, listing, notify
+from fullcount.errors import InputError, listing, notify, quote
 from fullcount.storage.files import (
     LOCK_FILE,
     METADATA_FILE,
@@ -43,7 +43,7 @@ def search(name: str) -> Matches:
     for file, size in dict(walk(path, found.skipped)).items():
         (found.files if size else found.empty).append(file)
     if found.empty:
-        found.note = f" The file {os.path.basename(found.empty[0])!r} is empty."
+        found.note = f" The file {quote(os.path.basename(found.empty[0]))} is empty."
     elif names := dict.fromkeys(map(os.path.basename, found.skipped)):
         found.note = f" It holds only {listing(names)}."
     return found
