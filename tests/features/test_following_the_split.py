@@ -9,7 +9,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from fullcount.features.identifiers import may_be_codes
-from fullcount.model.training import automatic, feature_selection, job
+from fullcount.model.training import automatic, job, timeline
+from fullcount.model.training.seasons import has_season
 from fullcount.pipeline.steps import later_rows
 from tests.features.support import MATERIALIZED, features, frame, run
 
@@ -137,6 +138,39 @@ def test_growth_beside_a_season_is_carried_on(tmp_path, growth):
     assert summary["metrics"]["rmse"] < 1.05 * last_years_error
 
 
+def seasonal_sales(days):
+    """The best error is 1, and that without the season 2.3."""
+    day = np.repeat(np.arange(days), 4)
+    x, noise = np.random.default_rng(0).normal(size=(2, len(day)))
+    y = x + 3 * np.sin(2 * np.pi * day / 365) + noise
+    return pd.DataFrame({"at": START + pd.to_timedelta(day, "D"), "x": x, "y": y}), day
+
+
+def test_a_season_is_kept_though_a_slump_spoils_the_test_on_later_rows(tmp_path):
+    table, day = seasonal_sales(1825)
+    table["y"] -= 10 * ((day > 760) & (day < 900))
+    sections = {"examples": {"split_by_time": "at"}, "splits": {"train": "rest", "eval": "365d"}}
+    assert run(tmp_path, table, trainer=FREE, **sections)["metrics"]["rmse"] < 1.3
+
+
+def test_a_season_is_learned_from_under_a_year(tmp_path):
+    sections = {"examples": {"split_by_time": "at"}, "splits": {"train": "rest", "eval": "150d"}}
+    summary = run(tmp_path, seasonal_sales(490)[0], trainer=FREE, **sections)
+    assert summary["metrics"]["rmse"] < 1.3 and "at_elapsed" not in features(summary)
+
+
+@pytest.mark.parametrize("span", [300, 360, 1100, 2500])
+def test_only_a_season_is_taken_for_one(span):
+    random, days = np.random.default_rng(span), np.linspace(0, span, 4000)
+    noise, season = random.normal(size=len(days)), np.sin(2 * np.pi * days / 365 + 1.5)
+    assert has_season(days, 2 * season + noise)
+    assert has_season(days, (2 * season + noise > 0).astype(float))
+    for level in (0, 9 * days / span, 9 * (days > span / 2), 9 * (abs(days - 200) < 20)):
+        assert not has_season(days, level + noise)
+    assert not has_season(days, np.zeros(len(days)))
+    assert not has_season(days, 1.0 * (np.arange(len(days)) == 9))
+
+
 def test_the_rows_own_time_is_no_leak(tmp_path, capfd):
     day = np.arange(1200)
     table = pd.DataFrame({"at": START + pd.to_timedelta(day, "D"), "y": np.sin(day / 58.13)})
@@ -225,15 +259,15 @@ def test_a_function_that_filters_rows_keeps_their_times(tmp_path, monkeypatch):
 
 
 def test_a_long_list_is_tested_on_later_rows_with_fewer_bins_and_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr(feature_selection, "_BINS_OF_ALL_FEATURES", 2**10)
+    monkeypatch.setattr(timeline, "_BINS_OF_ALL_FEATURES", 2**10)
     monkeypatch.setattr(later_rows, "room_beside_libraries", lambda _: 2 * 10**6)
-    calls, failing = [], later_rows.failing_features
+    calls, failing = [], later_rows.FeatureSelector.failing
 
-    def noting(rows, candidates, threads, *others):
-        calls.append((rows.bins * rows.feature_set.width, threads))
-        return failing(rows, candidates, threads, *others)
+    def noting(selector):
+        calls.append((selector.rows.bins * selector.rows.feature_set.width, selector.threads))
+        return failing(selector)
 
-    monkeypatch.setattr(later_rows, "failing_features", noting)
+    monkeypatch.setattr(later_rows.FeatureSelector, "failing", noting)
     vectors = np.random.default_rng(0).normal(size=(2400, 40))
     table = pa.table({"at": orders()["at"], "e": vectors.tolist(), "y": vectors[:, -1] > 0})
     sections = {"examples": {"split_by_time": "at"}, "parallelism": {"workers": 2}}

@@ -1,6 +1,6 @@
 """Under a split by time, removes the encodings that `auto` chose and that fail on later rows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +16,19 @@ from fullcount.features.encodings import MICROSECONDS_A_DAY, Time
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.options import MOST_BINS
-from fullcount.model.training.feature_selection import FEWEST_ROWS, Timeline, failing_features
+from fullcount.model.training.feature_selection import FeatureSelector
 from fullcount.model.training.memory import room_beside_libraries
+from fullcount.model.training.seasons import YEAR_DAYS, has_season
+from fullcount.model.training.timeline import FEWEST_ROWS, Timeline, clipped_targets
 
 _MOST_CELLS, _ENOUGH_ROWS = 2_000_000, 5000
+_SEASON_PARTS = ("month", "day_of_year")
 # A calendar part that has not come round again says only what `elapsed` does, until it wraps.
-_CYCLE_DAYS = {"year": 366, "month": 366, "day_of_year": 366, "day": 31, "weekday": 7, "hour": 1}
+_CYCLE_DAYS = dict.fromkeys(["year", *_SEASON_PARTS], YEAR_DAYS) | {
+    "day": 31,
+    "weekday": 7,
+    "hour": 1,
+}
 
 
 def failing_outputs(
@@ -39,43 +46,77 @@ def failing_outputs(
     """
     plan, folding = encoder.plan, encoder.folding
     rows, _ = sample_rows(train, [*{*plan.columns, *folding.columns}], parallelism, work_dir)
-    acyclic = {
-        f"{encoding.name}_{part}"
-        for encoding in plan.encodings
-        if isinstance(encoding, Time) and "elapsed" in encoding.parts
-        for part in encoding.parts
-        if _days_spanned(encoding, rows) < _CYCLE_DAYS.get(part, 0)
-    } & set(candidates)
+    dates = [encoding for encoding in plan.encodings if isinstance(encoding, Time)]
+    season, unproven = set[str](), set[str]()
+    for date in (date for date in dates if "elapsed" in date.parts):
+        is_own_time = folding.time is not None and date.column.name == folding.time.name
+        is_seasonal = is_own_time and _has_season(date, rows, coding)
+        season |= _outputs([date], _SEASON_PARTS if is_seasonal else ()) & {*candidates}
+        unproven |= _outputs([date], _unproven_parts(date, rows, is_seasonal)) & {*candidates}
+    timeline = _timeline(encoder, rows, coding, unproven)
+    del rows
+    if timeline is None:
+        return unproven
+    tested = {*candidates} - unproven - season
+    elapsed, years = (_outputs(dates, [part]) & tested for part in ("elapsed", "year"))
+    room = room_beside_libraries(parallelism.memory_bytes)
+    threads = max(1, min(parallelism.worker_count, room // timeline.model_bytes))
+    machine.resident_memory(room)  # Arrow returns what sampling freed only from this thread.
+    selector = FeatureSelector(timeline, tested, history, elapsed, years, bool(season), threads)
+    return unproven | selector.failing()
+
+
+def _outputs(dates: Iterable[Time], parts: Collection[str]) -> set[str]:
+    return {f"{date.name}_{part}" for date in dates for part in parts}
+
+
+def _days(date: Time, rows: pa.RecordBatch) -> np.ndarray:
+    return as_floats(date.column.times(date.column.values(rows)[0])) / MICROSECONDS_A_DAY
+
+
+def _has_season(date: Time, rows: pa.RecordBatch, coding: LabelCoding) -> bool:
+    days, (targets, is_usable) = _days(date, rows), coding(rows)
+    usable = np.flatnonzero(is_usable & np.isfinite(days))
+    if len(usable) < FEWEST_ROWS:
+        return False
+    order = usable[np.argsort(days[usable], kind="stable")]
+    days = days[order] - days[order[0]]
+    return any(has_season(days, target) for target in clipped_targets(targets[order]))
+
+
+def _unproven_parts(date: Time, rows: pa.RecordBatch, is_seasonal: bool) -> set[str]:
+    """Those that the rows span too few days to test."""
+    known = (days := _days(date, rows))[~np.isnan(days)]
+    span = np.ptp(known) if len(known) else 0
+    acyclic = {part for part, cycle in _CYCLE_DAYS.items() if span < cycle}
+    if is_seasonal and span < YEAR_DAYS:  # The elapsed time would carry the last month's level on.
+        return acyclic - {*_SEASON_PARTS} | {"elapsed"}
+    return acyclic
+
+
+def _timeline(
+    encoder: Encoder, rows: pa.RecordBatch, coding: LabelCoding, left_out: Collection[str]
+) -> Timeline | None:
+    """None if there are too few labels."""
     feature_set = FeatureSet(
         [
             Feature(output.name, output.width, _categories(output.indices))
-            for output in plan.outputs
-            if output.width and output.name not in (*coding.names, *acyclic)
+            for output in encoder.plan.outputs
+            if output.width and output.name not in (*coding.names, *left_out)
         ]
     )
     usable = np.flatnonzero(coding(rows)[1])[: max(_ENOUGH_ROWS, _MOST_CELLS // feature_set.width)]
     if len(usable) < FEWEST_ROWS:
-        return acyclic
+        return None
+    folding = encoder.folding
     rows = take(rows, usable[np.argsort(folding.times(rows)[usable], kind="stable")])
     times, (start, end) = folding.times(rows), (folding.starts[-1], folding.ends[-1])
     features = feature_set.matrix(encoder(rows, feature_set.columns, np.arange(len(rows))))
-    labels = coding(rows)[0], coding.weights(rows)
-    latest = int(times.searchsorted(start))
-    timeline = Timeline(feature_set, features, *labels, times, latest, start - end)
-    tested = {*candidates} - acyclic
-    dates = [encoding.name for encoding in plan.encodings if isinstance(encoding, Time)]
-    elapsed, years = ({f"{name}_{part}" for name in dates} & tested for part in ("elapsed", "year"))
-    del rows
-    room = room_beside_libraries(parallelism.memory_bytes)
-    threads = max(1, min(parallelism.worker_count, room // timeline.model_bytes))
-    machine.resident_memory(room)  # Arrow returns what sampling freed only from this thread.
-    return acyclic | failing_features(timeline, tested, threads, history, elapsed, years)
+    labels = clipped_targets(coding(rows)[0]), coding.weights(rows)
+    return Timeline(
+        feature_set, features, *labels, times, int(times.searchsorted(start)), start - end
+    )
 
 
 def _categories(indices: tuple[int, int] | None) -> int | None:
     return indices[1] + 1 if indices and indices[1] + 1 < MOST_BINS else None
-
-
-def _days_spanned(encoding: Time, rows: pa.RecordBatch) -> float:
-    times = as_floats(encoding.column.times(encoding.column.values(rows)[0]))
-    return float(np.ptp(known)) / MICROSECONDS_A_DAY if len(known := times[times == times]) else 0
