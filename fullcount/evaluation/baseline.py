@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from fullcount.evaluation.default_gate import EarlierResult
 from fullcount.evaluation.labels import Labelled, Labeller
 from fullcount.evaluation.models import Model, TreeScorer
 from fullcount.features.coverage import coverage_of
-from fullcount.features.labels import class_positions
+from fullcount.features.labels import are_truths, class_positions
 from fullcount.features.plan import Plan
 from fullcount.model.target import Target
 from fullcount.model.tree_model import training_report
@@ -138,6 +139,9 @@ def _other(old: Target, new: Target) -> str | None:
         return f"is a {old.task}, and gives other outputs. {remedy}"
     if old.classes and not _share_classes(old, new):
         return f"has other classes: {listing(map(str, old.classes))}. Check the labels"
+    if old.classes and are_truths(old.classes) and len(new.classes) > 2:
+        added = compress(new.classes, class_positions(new.classes, old.classes) < 0)
+        return f"answers yes or no, and has no class {listing(map(str, added))}. Check the labels"
     return None
 
 

@@ -22,9 +22,14 @@ def _class_key(label: Any) -> str:
     return folded if is_word else text_key(label, is_loose=False)
 
 
+def are_truths(labels: Iterable[Any]) -> bool:
+    """Whether they all say true or false."""
+    return all(_class_key(label) in _TRUTHS for label in labels)
+
+
 def _key_among(labels: Iterable[Any]) -> Callable[[Any], Any]:
-    """If they all say true or false, then 1 and yes are one class, as after a change of export."""
-    if all(_class_key(label) in _TRUTHS for label in labels):
+    """Among truths, 1 and yes are one class, as after a change of export."""
+    if are_truths(labels):
         return lambda label: _TRUTHS.get(_class_key(label))
     return _class_key
 

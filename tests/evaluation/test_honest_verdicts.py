@@ -265,10 +265,19 @@ def test_a_worse_model_is_stopped_when_the_baseline_has_trained_on_all_eval_rows
 
 
 def test_a_stray_class_does_not_let_broken_data_pass(job):
-    job.run(table := signals(3000).replace({"y": {0: "no", 1: "yes"}}), **trees(20))
-    table.loc[:5, "y"] = "maybe"
+    job.run(table := signals(3000).replace({"y": {0: "kept", 1: "left"}}), **trees(20))
+    table.loc[:5, "y"] = "paused"
     job.run(table.assign(a=np.nan, b=np.nan), **trees(20))
     assert (job.status, job.versions) == (2, 1) and "The data has lost" in job.notes
+
+
+@pytest.mark.parametrize(("no", "yes", "stray"), [(0, 1, 2), (0, 1, -1), ("No", "Yes", "n/k")])
+def test_a_model_of_yes_or_no_is_not_replaced_by_one_with_a_stray_class(job, no, yes, stray):
+    job.run(table := signals(3000).replace({"y": {0: no, 1: yes}}), **trees(20))
+    table.loc[:5, "y"] = stray
+    job.run(table, **trees(20))
+    assert (job.status, job.versions) == (2, 1)
+    assert f"answers yes or no, and has no class '{stray}'" in job.notes
 
 
 def test_a_baseline_with_a_joined_table_is_not_compared_on_rows_that_it_learned(job):
