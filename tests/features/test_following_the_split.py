@@ -117,6 +117,16 @@ def test_auto_keeps_only_what_holds_on_later_rows(tmp_path):
     assert "turning" in features(named)
 
 
+def test_a_strong_feature_stays_though_it_failed_for_a_while(tmp_path):
+    day = np.repeat(np.arange(400), 5)
+    (x, noise), heat = np.random.default_rng(0).normal(size=(2, len(day))), np.sin(day / 4)
+    table = pd.DataFrame({"at": START + pd.to_timedelta(day, "D"), "x": x, "heat": heat})
+    table["y"] = x + heat * np.where((day < 216) | (day > 261), 5, -1) + noise
+    sections = {"examples": {"split_by_time": "at"}, "splits": {"train": "rest", "eval": "40d"}}
+    summary = run(tmp_path, table, features={"at": "ignore"}, **sections)
+    assert "heat" in features(summary) and summary["metrics"]["rmse"] < 2
+
+
 @pytest.mark.parametrize("last_low_day", [120, 250, 330])
 def test_a_lasting_change_of_level_is_carried_on(tmp_path, last_low_day):
     random, day = np.random.default_rng(0), np.repeat(np.arange(500), 8)
@@ -164,6 +174,7 @@ def test_only_a_season_is_taken_for_one(span):
     random, days = np.random.default_rng(span), np.linspace(0, span, 4000)
     noise, season = random.normal(size=len(days)), np.sin(2 * np.pi * days / 365 + 1.5)
     assert has_season(days, 2 * season + noise)
+    assert has_season(days, 2 * season + noise + 20 * (days % 7 < 2))
     assert has_season(days, (2 * season + noise > 0).astype(float))
     for level in (0, 9 * days / span, 9 * (days > span / 2), 9 * (abs(days - 200) < 20)):
         assert not has_season(days, level + noise)

@@ -17,6 +17,8 @@ _MOMENTS, _MOMENT_SHARES = 3, (0.6, 0.8)
 _LATE_SHARE = 0.9
 # A harmful feature can hide another's gain, so the first passes drop only the worst.
 _PASSES, _CAREFUL_PASSES, _NEAR_THE_WORST = 5, 2, 0.25
+# A pass is undone if it raises the loss by more than this share.
+_TOLERATED_LOSS = 0.05
 # A trend keeps rows alike that are this share of all rows apart.
 _TREND_SHARE = 0.05
 # A feature that follows time must gain this many times what it loses at other moments.
@@ -82,19 +84,23 @@ class FeatureSelector:
         return selection.loss + sum(self.rows.gains(selection.kept, w).loss for w in late)
 
     def _selected(self, features: Sequence[Feature], tested: set[str]) -> _Selection:
+        passes = []
         for number in range(_PASSES + 1):
             with ThreadPoolExecutor(self.threads) as pool:
                 by_window = pool.map(partial(self.rows.gains, features), self._windows)
                 means, variances, losses = map(np.array, zip(*by_window, strict=True))
+            passes.append(_Selection(features, losses.sum()))
             harms = self._harms(features, tested, means, variances)
             if number < _CAREFUL_PASSES and (worst := max(harms.values(), default=0)) > 0:
                 harms = {name: by for name, by in harms.items() if by >= _NEAR_THE_WORST * worst}
             if len(harms) == len(features):  # The Trainer needs a feature.
                 del harms[min(harms, key=harms.__getitem__)]
-            if not harms or number == _PASSES:
+            if not harms:
                 break
             features = _without(features, harms)
-        return _Selection(features, losses.sum())
+        # Features that stand in for each other can all fail at once, and be missed.
+        limit = (1 + _TOLERATED_LOSS) * min(selection.loss for selection in passes)
+        return next(selection for selection in reversed(passes) if selection.loss <= limit)
 
     def _harms(
         self,

@@ -22,14 +22,21 @@ def has_season(days: np.ndarray, target: np.ndarray) -> bool:
     """`days` count from the first row, and ascend."""
     if days[-1] < _FEWEST_DAYS:
         return False
-    months = (days // _MONTH_DAYS).astype(np.intp)
-    rows = np.bincount(months)
-    means = np.bincount(months, target) / np.where(rows, rows, np.nan)
-    by_month = (means[month::_MONTHS][rows[month::_MONTHS] > 0] for month in range(_MONTHS))
-    usual = [np.median(years) for years in by_month if len(years)]
+    months, weekdays = (days // _MONTH_DAYS).astype(np.intp), days.astype(np.intp) % 7
+    # A weekly rhythm often outweighs the season, and some months have more weekends.
+    target = target - _means(weekdays, target - _means(months, target)[months])[weekdays]
+    means = _means(months, target)
+    by_month = (means[month::_MONTHS] for month in range(_MONTHS))
+    usual = [np.nanmedian(years) for years in by_month if not np.isnan(years).all()]
     if np.var(usual) <= _LEAST_SHARE * np.var(target - means[months]):
         return False
     return _swings_back(target) if days[-1] < YEAR_DAYS else _recurs(means)
+
+
+def _means(groups: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """NaN for a group without rows."""
+    rows = np.bincount(groups)
+    return np.bincount(groups, values) / np.where(rows, rows, np.nan)
 
 
 def _swings_back(target: np.ndarray) -> bool:
