@@ -8,9 +8,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
 from fullcount.cli import main
+from fullcount.imports import has_extra
 
+needs_ml_metadata = pytest.mark.skipif(not has_extra("metadata"), reason="has no build here")
 COMPONENTS = ["ExampleGen", "StatisticsGen", "Transform", "Trainer"]
 WITH_MODULE = {"transform": {"module_file": "modules/shop.py", "statistics": False}}
 MODULE = """

@@ -14,10 +14,10 @@ from fullcount.cli.time_choice import EventTime, event_times, known_at
 from fullcount.data.column_formats import ColumnFormats, with_all_digits
 from fullcount.data.names import is_named_as_id, name_key, words
 from fullcount.data.related.keys import KeyedBatch, key_kind
+from fullcount.data.times import DAY
 from fullcount.engine.kernels.columns import as_floats, is_list
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import InputError, naming, quote
-from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.read_options import ReadOptions
 
 _MOST_GROUPINGS = 5
@@ -274,8 +274,8 @@ def _later_share(delays: np.ndarray, has_clock: bool) -> float | None:
     """None for a copy of the rows' own time, which may be its date or in another time zone."""
     if has_clock and len(np.unique(delays)) > _MOST_OFFSETS and np.mean(delays > 0) >= 1 - _SELDOM:
         return float(np.mean(delays > 0))
-    is_copy = not (np.abs(delays) > MICROSECONDS_A_DAY).any()
-    return None if is_copy else float(np.mean(delays > MICROSECONDS_A_DAY))
+    is_copy = not (np.abs(delays) > DAY).any()
+    return None if is_copy else float(np.mean(delays > DAY))
 
 
 def _pairs(table: str, input: str, ours: _Keys, theirs: _Keys, is_whole: bool) -> Any:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from fullcount.data.names import is_named_as_birth, is_named_as_deadline, words
+from fullcount.data.times import DAY
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hashing import hash_cells
 from fullcount.features.automatic import Sample
 from fullcount.features.columns import Column
-from fullcount.features.encodings import MICROSECONDS_A_DAY
 
 # These match a name's words, in lower case and with spaces between them.
 NAMED_AS_TIME = re.compile(
@@ -46,7 +46,7 @@ _USUAL_QUANTILES = 0.01, 0.99
 _FEWEST_TIMES = 5
 # Times that span more years than this describe people or things, unless the file follows them.
 _MOST_YEARS, _IN_ORDER = 40, 0.9
-_YEAR = 365 * MICROSECONDS_A_DAY
+_YEAR = 365 * DAY
 # The share of steps that rise, in a file with five periods or more of each entity in turn.
 _MOSTLY_RISING = 0.75
 # In any order, a panel has this share of its entities' periods, and nearly none twice.
@@ -86,7 +86,7 @@ class EventTime(NamedTuple):
     def has_clock(self) -> bool:
         """Whether any is not a midnight."""
         times = self.microseconds
-        return times is not None and bool(np.nansum(times % MICROSECONDS_A_DAY))
+        return times is not None and bool(np.nansum(times % DAY))
 
     @property
     def is_deadline(self) -> bool:
@@ -174,7 +174,7 @@ def _precedes(time: EventTime, other: EventTime) -> bool:
     if not (time.is_time and other.is_time and time.follows(other)):
         return False
     delays = other.numbers - time.numbers
-    is_day = np.nanmedian(delays) < MICROSECONDS_A_DAY and not time.has_clock
+    is_day = np.nanmedian(delays) < DAY and not time.has_clock
     return not is_day and bool(np.mean(delays < 0) < 1 - _IN_ORDER)
 
 
@@ -263,9 +263,9 @@ def _as_microseconds(numbers: np.ndarray) -> np.ndarray | None:
     if (days := _spelled_days(numbers)) is not None:
         digits = np.nan_to_num(days, nan=_DAYS[0]).astype(np.int64)
         months = ((digits // 10_000 - 1970) * 12 + digits // 100 % 100 - 1).astype("M8[M]")
-        return (months.astype("M8[D]").astype(np.int64) + days % 100 - 1) * MICROSECONDS_A_DAY
+        return (months.astype("M8[D]").astype(np.int64) + days % 100 - 1) * DAY
     if within(known, _SERIALS):
-        return (numbers - _SERIAL_OF_1970) * MICROSECONDS_A_DAY
+        return (numbers - _SERIAL_OF_1970) * DAY
     units = (unit for unit in (1, 10**3, 10**6, 10**9) if within(known / unit, _SECONDS))
     return numbers / unit * 10**6 if (unit := next(units, None)) else None
 

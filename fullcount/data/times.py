@@ -16,6 +16,7 @@ UTC = "UTC"
 # The offset of a time that does not say.
 NO_OFFSET = np.iinfo(np.int64).min
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+DAY = 86_400 * 10**6  # In microseconds, as times are.
 _OFFSET = re.compile(r"([-+])(\d\d):?(\d\d)?$")
 _DAY_SECONDS, _WEEK_SECONDS = 86_400, 7 * 86_400
 # 0001-01-01 and 9999-12-31, which databases without an infinity use for it.

@@ -16,6 +16,7 @@ from fullcount.data.ingest.prescan import FILTERED
 from fullcount.data.ingest.time_split import NO_TIME, TimeColumn
 from fullcount.data.readers.dataset import Chain
 from fullcount.data.sampling import sample_rows
+from fullcount.data.times import DAY
 from fullcount.engine import Ledger, Parallelism, Receipt
 from fullcount.engine.kernels.columns import is_list
 from fullcount.engine.processes import POOL
@@ -35,7 +36,6 @@ from fullcount.evaluation.options import (
 )
 from fullcount.evaluation.slices import EVAL, Splits
 from fullcount.features.coverage import coverage_of
-from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.model.input_checks import history_notes
 from fullcount.model.predictor import Predictor
 from fullcount.model.tree_model import training_report
@@ -221,7 +221,7 @@ class _Monitor:
             if kind in ("date", "time"):
                 classes = len(self._model.predictor.model.target.classes)
                 keys = TimeColumn.of(name, values.type, formats[name], None).keys(sample)
-                days = len(np.unique(keys // MICROSECONDS_A_DAY))
+                days = len(np.unique(keys // DAY))
                 if name in self._asked.by or 2 * days < most_slices(classes):
                     yield {name: "day"}
             elif (

@@ -20,6 +20,7 @@ from fullcount.data.conversion import single_values, wall_clock
 from fullcount.data.examples import Examples
 from fullcount.data.readers.dataset import Chain, ChainUnit
 from fullcount.data.sampling import sample_rows
+from fullcount.data.times import DAY
 from fullcount.engine import Parallelism, Receipt, always, reconcile, run_units
 from fullcount.engine.kernels.buffers import scratch, validity, words_of
 from fullcount.engine.kernels.columns import (
@@ -35,7 +36,6 @@ from fullcount.engine.kernels.compiler import kernel
 from fullcount.errors import InputError, listing, naming, quote, require_known
 from fullcount.evaluation.options import Dimension, EvaluationOptions
 from fullcount.features.columns import is_number
-from fullcount.features.encodings import MICROSECONDS_A_DAY
 from fullcount.storage.byte_ranges import read_array
 from fullcount.storage.files import atomic_path
 
@@ -72,7 +72,7 @@ class _Axis:
         values = self.values(batch)
         if self.dimension.is_day:
             times = wall_clock(values, self.column_format, self.dimension.column).view(pa.int64())
-            days = times.fill_null(0).to_numpy() // MICROSECONDS_A_DAY
+            days = times.fill_null(0).to_numpy() // DAY
             values = pa.array(days, mask=~validity(times))
         elif self.dimension.buckets:
             numbers = as_floats(values)

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from fullcount.data.feature_types import BY_DTYPE, FLOAT, INT
-from fullcount.data.times import PLAIN, UTC
+from fullcount.data.times import DAY, PLAIN, UTC
 from fullcount.engine.kernels.buffers import list_array, offsets_of, validity
 from fullcount.engine.kernels.columns import as_floats, bucket_numbers, cast, is_present, wrapped
 from fullcount.errors import InputError, quote
@@ -22,7 +22,6 @@ from fullcount.features.token_keys import spelled_numbers
 from fullcount.features.tokens import Indexing, Vocabularies
 from fullcount.features.words import tokens_in, words_in
 
-MICROSECONDS_A_DAY = 86_400 * 10**6
 # Years here start in March, which puts the leap day last. The calendar repeats every 400.
 _DAYS_BEFORE_1970, _DAYS_A_CYCLE = 719_468, 146_097
 # While they are looked up, a text's words take twenty times its bytes.
@@ -309,7 +308,7 @@ class Time(Encoding):
     def apply(self, batch: pa.RecordBatch, vocabularies: Vocabularies) -> list[pa.Array]:
         times = self.column.times(values := self.column.values(batch)[0])
         ticks, valid = times.fill_null(0).to_numpy(), validity(times)
-        days = (ticks - self.origin) / MICROSECONDS_A_DAY
+        days = (ticks - self.origin) / DAY
         is_local = self.column.column_format.zone not in (None, PLAIN, UTC)
         clock = self.column.clock(values).fill_null(0).to_numpy() if is_local else ticks
         parts = parts_of(clock) | {"elapsed": self.ranking(ticks) if self.ranking else days}
@@ -335,7 +334,7 @@ class Age(Encoding):
 
     def days(self, batch: pa.RecordBatch) -> np.ndarray:
         then, now = (as_floats(column.times(column.values(batch)[0])) for column in self.columns)
-        return (now - then) / MICROSECONDS_A_DAY
+        return (now - then) / DAY
 
 
 def parts_of(microseconds: Any) -> dict[str, Any]:
@@ -343,7 +342,7 @@ def parts_of(microseconds: Any) -> dict[str, Any]:
 
     Monday is weekday 1, as in ISO 8601.
     """
-    days, minutes = microseconds // MICROSECONDS_A_DAY, microseconds // (60 * 10**6) % 1440
+    days, minutes = microseconds // DAY, microseconds // (60 * 10**6) % 1440
     since_year_0 = days + _DAYS_BEFORE_1970
     cycle, day = since_year_0 // _DAYS_A_CYCLE, since_year_0 % _DAYS_A_CYCLE
     year = (day - day // 1460 + day // 36_524 - day // (_DAYS_A_CYCLE - 1)) // 365

@@ -12,7 +12,6 @@ from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.names import is_named_as_id
 from fullcount.data.related.plan import (
     COUNT,
-    DAY,
     DISTINCT,
     LAST,
     OF_NUMBERS,
@@ -26,6 +25,7 @@ from fullcount.data.related.plan import (
 )
 from fullcount.data.related.planning import Sample, usable_columns
 from fullcount.data.related.settings import fixed_length
+from fullcount.data.times import DAY
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import listing, notify

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fullcount.features.encodings import MICROSECONDS_A_DAY, Number, Summary, Time, signed_log
+from fullcount.data.times import DAY
+from fullcount.features.encodings import Number, Summary, Time, signed_log
 from fullcount.features.ranks import ranking_for
 from fullcount.features.resolve import TRAINER_KEY, Unfitted
 from fullcount.statistics.distribution import Distribution
@@ -28,7 +29,7 @@ def fitted_to_numbers(feature: Unfitted, table: Distribution | None) -> Numeric:
     encoding, table = feature.encoding, table or Distribution.of(np.zeros(0))
     if isinstance(encoding, Time):
         origin = int(table.values[0]) if len(table.values) else 0
-        days = (table.values - origin) / MICROSECONDS_A_DAY
+        days = (table.values - origin) / DAY
         return replace(
             encoding, origin=origin, ranking=ranking_for(table.values, table.weights, days)
         )

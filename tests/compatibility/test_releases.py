@@ -16,6 +16,7 @@ from fullcount.imports import has_extra
 from fullcount.statistics.files import read_statistics, statistics_path
 from tests.compatibility import surface
 from tests.compatibility.surface import printed
+from tests.support import needs_ml_metadata
 
 FIRST, MIDDLE, LAST = RELEASES = "bbce139", "bb7fa45", "d851edc"
 ROWS = 600
@@ -74,8 +75,8 @@ def assert_holds(today, then):
     elif isinstance(then, list):
         for ours, theirs in zip(today, then, strict=True):
             assert_holds(ours, theirs)
-    else:
-        assert today == then
+    else:  # Python 3.12 adds floats with less rounding.
+        assert today == (pytest.approx(then, rel=1e-15, abs=0) if isinstance(then, float) else then)
 
 
 @every_job
@@ -229,6 +230,7 @@ def test_its_models_take_data_frames(release):
         assert predictor(frame)["probability_1"].equals(expected[: len(frame)])
 
 
+@needs_ml_metadata
 @every_job
 def test_ml_metadatas_own_client_reads_what_sqlite3_does(release, name):
     from fullcount.pipeline.config import MetadataConfig

@@ -8,7 +8,7 @@ import xgboost
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fullcount.model.options import TreeOptions
+from fullcount.model.options import QUANTILE_OBJECTIVES, TreeOptions
 from fullcount.model.tree_inference import Trees
 from fullcount.model.xgboost_format import document_of, parse_model
 
@@ -94,7 +94,9 @@ def test_any_accepted_parameters_predict_and_explain_as_in_xgboost(objective, se
     params = {k: v[random.integers(len(v))] for k, v in CHOICES.items() if random.random() < 0.3}
     params |= LOSS_PARAMS[objective]
     if TreeOptions("y", params=params | {"objective": objective}).problems():
-        assert params.get("booster", "gbtree") != "gbtree" or "multi_strategy" in params
+        needs_own_trees = "monotone_constraints" in params and objective in QUANTILE_OBJECTIVES
+        is_unusual = params.get("booster", "gbtree") != "gbtree" or "multi_strategy" in params
+        assert needs_own_trees or is_unusual
         return
     booster, rows = grown(objective, seed, rounds=4, **params)
     trees, rows = Trees(bytes(booster.save_raw("json"))), rows[:100]

@@ -16,8 +16,8 @@ from fullcount.pipeline.airflow import airflow_dag
 from fullcount.pipeline.config import MetadataConfig
 from fullcount.pipeline.config_file import load_config
 from fullcount.pipeline.kubeflow_pod import pack, unpack
-from fullcount.pipeline.mlmd import open_store
 from tests.deploy.support import NODES, flights_config, free_port
+from tests.support import needs_ml_metadata
 
 SERVER = {"host": "127.0.0.1", "database": "lineage", "user": "tfx", "password_env": "SECRET"}
 
@@ -128,7 +128,10 @@ def test_metadata_keys_are_checked_without_quoting_them(keys, start):
     assert problem.startswith(start) and "hunter2" not in problem
 
 
+@needs_ml_metadata
 def test_the_password_is_required_and_is_not_logged(tmp_path, monkeypatch, caplog):
+    from fullcount.pipeline.mlmd import open_store
+
     metadata = MetadataConfig(**SERVER, port=free_port())
     monkeypatch.delenv("SECRET", raising=False)
     with pytest.raises(InputError, match="is not set"):

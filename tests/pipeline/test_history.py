@@ -7,12 +7,13 @@ import sys
 import pytest
 
 from fullcount.cli import main
-from fullcount.pipeline import history, mlmd
+from fullcount.pipeline import history
 from fullcount.pipeline.artifact import read_values
 from fullcount.pipeline.config import MetadataConfig
 from tests.compatibility.surface import printed
 from tests.support import WITH_MODULE, write_config, write_project
 
+mlmd = pytest.importorskip("fullcount.pipeline.mlmd")
 EXTRAS = ["tfx", "tensorflow", "apache_beam", "ml_metadata", "distributed", "s3fs"]
 # As in a plain `pip install .`, which brings neither of the last two.
 CORE_ONLY = f"""

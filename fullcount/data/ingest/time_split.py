@@ -26,6 +26,7 @@ from fullcount.data.ingest.settings import (
     parse_period,
 )
 from fullcount.data.readers.dataset import Dataset, InputUnit, UnitGroup, group_units
+from fullcount.data.times import DAY
 from fullcount.engine import Parallelism, Receipt, reconcile
 from fullcount.engine.kernels.buffers import validity, words_of
 from fullcount.engine.kernels.columns import cast, is_list
@@ -338,11 +339,12 @@ def _edges(texts: Any, anchor: int, direction: int) -> Iterator[int]:
 
 def months_on(key: int, months: int) -> int:
     """A day that the other month lacks becomes its last."""
-    day = np.datetime64(key, "us").astype("M8[D]")
+    # NumPy 2.5 would refuse to convert the oldest keys from microseconds.
+    day = np.datetime64(key // DAY, "D")
     month = day.astype("M8[M]")
     start, end = ((month + months + step).astype("M8[D]") for step in (0, 1))
     moved = min(start + (day - month.astype("M8[D]")), end - 1)
-    return key + int((moved - day).astype("m8[us]").astype(np.int64))
+    return key + int((moved - day).astype(np.int64)) * DAY
 
 
 def describe_latest(

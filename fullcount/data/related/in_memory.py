@@ -18,8 +18,9 @@ from fullcount.data.readers.tables import find_input
 from fullcount.data.related.index import EventIndex, Found, RecentEvents
 from fullcount.data.related.keys import KeyedBatch, spelled_time
 from fullcount.data.related.matching import note_stale
-from fullcount.data.related.plan import DAY, JoinPlan, TablePlan
+from fullcount.data.related.plan import JoinPlan, TablePlan
 from fullcount.data.related.reading import Batches, Progress, TableReader, no_rows, open_table
+from fullcount.data.times import DAY
 from fullcount.engine import Parallelism, Unit
 from fullcount.engine.kernels.columns import make_batch, named_columns
 from fullcount.errors import naming, quote

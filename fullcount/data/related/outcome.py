@@ -26,11 +26,12 @@ from fullcount.data.related.partitioning import (
     partition_table,
     read_events,
 )
-from fullcount.data.related.plan import DAY, LAST, NEVER, Feature, Grouping, TablePlan
+from fullcount.data.related.plan import LAST, NEVER, Feature, Grouping, TablePlan
 from fullcount.data.related.reading import TableReader, open_table
 from fullcount.data.related.settings import MOMENT, Outcome, duration_of
 from fullcount.data.sql import Expression, compiled
 from fullcount.data.sql_evaluation import aggregate
+from fullcount.data.times import DAY
 from fullcount.engine import Counts, Needs, Parallelism, Receipt, Unit, reconcile, run_units
 from fullcount.engine.kernels.buffers import words_of
 from fullcount.engine.kernels.columns import is_text, make_batch, take

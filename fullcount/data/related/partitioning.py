@@ -17,8 +17,9 @@ from fullcount.data.ingest.time_split import MISSING_TIME, NO_TIME
 from fullcount.data.odd_cells import OddRows, check_odd_cells
 from fullcount.data.readers.dataset import UnitGroup, group_units, joined
 from fullcount.data.related.keys import KEY, TIME, KeyedBatch
-from fullcount.data.related.plan import DAY, NEVER, Grouping, TablePlan
+from fullcount.data.related.plan import NEVER, Grouping, TablePlan
 from fullcount.data.related.reading import Progress, TableReader, no_rows
+from fullcount.data.times import DAY
 from fullcount.engine import Ledger, Parallelism, Receipt, always, reconcile, run_units
 from fullcount.engine.kernels.columns import make_batch
 from fullcount.engine.kernels.hash_table import count_values

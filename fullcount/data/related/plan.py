@@ -17,7 +17,7 @@ from fullcount.data.column_formats import (
     typed,
 )
 from fullcount.data.related.settings import ALL_TIME, Keys, Outcome, Table, fixed_length
-from fullcount.data.times import UTC, WRITTEN
+from fullcount.data.times import DAY, UTC, WRITTEN
 from fullcount.errors import InputError, require_known
 from fullcount.storage.digests import digest_of
 
@@ -42,7 +42,6 @@ _WORDS = {
     "max": "highest {column} {key} {window}",
 }
 _UNIT_SECONDS = {"day": 86_400, "hour": 3600, "minute": 60, "second": 1}
-DAY = 86_400 * 10**6
 NEVER = np.iinfo(np.int64).max
 # A nightly export is up to a day old.
 _STALE_PAUSES = 2

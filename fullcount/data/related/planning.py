@@ -19,7 +19,6 @@ from fullcount.data.readers.dataset import group_units
 from fullcount.data.related.join import Match, with_lookups
 from fullcount.data.related.keys import KeyedBatch, key_kind
 from fullcount.data.related.plan import (
-    DAY,
     DISTINCT,
     LAST,
     OF_NUMBERS,
@@ -30,7 +29,7 @@ from fullcount.data.related.plan import (
 from fullcount.data.related.reading import Batches, TableReader, inspect_table, no_rows
 from fullcount.data.related.settings import Table
 from fullcount.data.sampling import evenly_spaced, sample_rows
-from fullcount.data.times import UTC
+from fullcount.data.times import DAY, UTC
 from fullcount.engine import Parallelism, Unit
 from fullcount.engine.kernels.columns import cast, conform, is_list
 from fullcount.errors import InputError, listing, notify, quote, require_known

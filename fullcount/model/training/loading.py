@@ -89,6 +89,8 @@ class Loader:
         )
         if judged := self._job.judged_model:
             is_small |= is_blend(training_report(judged))
+        # From version 3.4 XGBoost smooths this loss, and then a few outliers spoil the medians.
+        is_small &= options.params.get("objective") != "reg:absoluteerror"
         shape = self._largest_shape(rows, outputs)
         # However few the rows, XGBoost holds a histogram of every feature for every node.
         fits = fits_xgboost(shape, budget) and shape.histogram_bytes <= budget

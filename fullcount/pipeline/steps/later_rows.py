@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from fullcount.data.readers.dataset import Chain
 from fullcount.data.sampling import sample_rows
+from fullcount.data.times import DAY
 from fullcount.engine import Parallelism
 from fullcount.engine import parallelism as machine
 from fullcount.engine.kernels.columns import as_floats, take
 from fullcount.features.encoder import Encoder
-from fullcount.features.encodings import MICROSECONDS_A_DAY, Time
+from fullcount.features.encodings import Time
 from fullcount.features.target_encodings import LabelCoding
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.options import MOST_BINS
@@ -24,11 +25,8 @@ from fullcount.model.training.timeline import FEWEST_ROWS, Timeline, clipped_tar
 _MOST_CELLS, _ENOUGH_ROWS = 2_000_000, 5000
 _SEASON_PARTS = ("month", "day_of_year")
 # A calendar part that has not come round again says only what `elapsed` does, until it wraps.
-_CYCLE_DAYS = dict.fromkeys(["year", *_SEASON_PARTS], YEAR_DAYS) | {
-    "day": 31,
-    "weekday": 7,
-    "hour": 1,
-}
+_CYCLE_DAYS = {"day": 31, "weekday": 7, "hour": 1}
+_CYCLE_DAYS |= dict.fromkeys(["year", *_SEASON_PARTS], YEAR_DAYS)
 
 
 def failing_outputs(
@@ -71,7 +69,7 @@ def _outputs(dates: Iterable[Time], parts: Collection[str]) -> set[str]:
 
 
 def _days(date: Time, rows: pa.RecordBatch) -> np.ndarray:
-    return as_floats(date.column.times(date.column.values(rows)[0])) / MICROSECONDS_A_DAY
+    return as_floats(date.column.times(date.column.values(rows)[0])) / DAY
 
 
 def _has_season(date: Time, rows: pa.RecordBatch, coding: LabelCoding) -> bool:
