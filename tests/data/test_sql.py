@@ -151,7 +151,7 @@ def test_scoring_derives_only_what_the_model_uses_and_filters_nothing(tmp_path, 
         ("town + 1", "No function matches"),
         ("{'a': 1}", "which a column cannot hold"),
         ("bad + 1", "no column 'bad'"),
-        ("(" * 5000 + "1" + ")" * 5000, "input.derive.bad"),
+        ("abs(" * 5000 + "1" + ")" * 5000, "input.derive.bad"),
     ],
     ids=lambda value: value[:30],
 )

@@ -2,6 +2,7 @@ import math
 import pickle
 import statistics
 from collections import Counter
+from decimal import Decimal
 from itertools import product
 
 import numpy as np
@@ -33,7 +34,7 @@ FLOATS = st.lists(st.floats(-1e300, 1e300, allow_subnormal=False), min_size=1)
 def test_merged_figures_are_those_of_exact_arithmetic(values, shards):
     parts = np.array_split(np.array(values), shards)
     merged = Distribution.merge([Distribution.of(part) for part in parts])
-    spread = statistics.pstdev(values)
+    spread = float(statistics.pstdev(map(Decimal, values)))  # In Python 3.10, floats overflow.
     assert merged.bounds == (min(values), max(values))
     assert merged.zeros == values.count(0)
     assert math.isclose(merged.mean, statistics.mean(values), rel_tol=1e-15, abs_tol=1e-15 * spread)
