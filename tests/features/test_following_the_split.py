@@ -137,6 +137,18 @@ def test_a_lasting_change_of_level_is_carried_on(tmp_path, last_low_day):
     assert run(tmp_path, table, trainer=FREE, **sections)["metrics"]["rmse"] < 1.5
 
 
+def test_a_late_streak_of_luck_is_no_change_of_level():
+    def changes(level):
+        target = np.repeat(level, 20) + random.normal(size=20 * len(level))
+        times = np.arange(len(target))
+        return timeline.Timeline(None, None, [target], None, times, 0, 0).has_change_of_level
+
+    random, day = np.random.default_rng(0), np.arange(100)
+    luck = random.normal(size=(40, len(day)))
+    assert sum(changes(np.where(day >= 94, 1.7, level)) for level in luck) <= 2
+    assert all(changes(level + 3 * (day >= 85)) and changes(level + day / 25) for level in luck)
+
+
 @pytest.mark.parametrize("growth", [0, 0.06, -0.06])
 def test_growth_beside_a_season_is_carried_on(tmp_path, growth):
     random, day = np.random.default_rng(0), np.repeat(np.arange(1095), 8)

@@ -72,7 +72,7 @@ class FeatureSelector:
             # The year gains nothing beside the elapsed time, so try it in that one's place.
             yearly = [feature for feature in features if feature.name in years]
             selections.append(self._selected(_without(selections[0].kept, elapsed) + yearly, years))
-        if elapsed:
+        if elapsed and (self.has_season or self.rows.has_change_of_level):
             # Until it comes round, a calendar part orders the rows as time does, and takes the
             # credit for a lasting change. XGBoost takes the first of equals, so put the time first.
             ordered = sorted(_without(features, years), key=lambda f: f.name not in elapsed)

@@ -22,6 +22,10 @@ _CELL_BYTES, _BIN_BYTES = 24, 750
 _LARGE_MODEL_BYTES = 2**27
 # A feature follows time if rows next in time differ by under this share of what any two do.
 _FOLLOWS_TIME = 0.5
+# A change of level is sought at many moments, and so must be this many standard errors.
+_CHANGE_Z_SCORE = 5
+# Each level must last for this many of the periods, or it may be a streak of luck.
+_PERIODS, _LASTING_PERIODS = 50, 8
 
 
 class Window(NamedTuple):
@@ -79,6 +83,11 @@ class Timeline:
         """Compares each row with the next, or with the one this `share` of the rows later."""
         return any(_follows_time(self.features[:, at], share) for at in self._columns[name])
 
+    @property
+    def has_change_of_level(self) -> bool:
+        """Whether the label's means before and after some moment differ by more than chance."""
+        return any(map(_changes_level, self.targets))
+
     def gains(self, features: Sequence[Feature], window: Window) -> Gains:
         starts = np.cumsum([0, *(feature.width for feature in features)])[:-1]
         weights = self.weights[window.later]
@@ -127,6 +136,15 @@ def clipped_targets(targets: np.ndarray) -> list[np.ndarray]:
         target.clip(*np.quantile(target, [0.001, 0.999])) if len(np.unique(target)) > 2 else target
         for target in targets.T[:_MOST_TARGETS]
     ]
+
+
+def _changes_level(target: np.ndarray) -> bool:
+    """The steps between periods measure chance, since the rows of one day share their luck."""
+    means = np.array([period.mean() for period in np.array_split(target, _PERIODS)])
+    before = np.arange(_LASTING_PERIODS, _PERIODS - _LASTING_PERIODS + 1)
+    excesses = np.cumsum(means - means.mean())[before - 1]
+    variances = np.square(np.diff(means)).mean() / 2 * before * (1 - before / _PERIODS)
+    return bool((np.square(excesses) > _CHANGE_Z_SCORE**2 * variances).any())
 
 
 def _follows_time(values: np.ndarray, share: float) -> bool:
