@@ -175,6 +175,15 @@ def test_a_season_is_kept_though_a_slump_spoils_the_test_on_later_rows(tmp_path)
     assert run(tmp_path, table, trainer=FREE, **sections)["metrics"]["rmse"] < 1.3
 
 
+def test_another_date_keeps_its_elapsed_time_beside_a_season(tmp_path):
+    table, day = seasonal_sales(1095)
+    built = np.random.default_rng(1).integers(2000, size=len(day))
+    table["built"] = START - pd.to_timedelta(built + 1, "D")
+    table["y"] += 0.5 * (built > 1000)
+    kept = features(run(tmp_path, table, examples={"split_by_time": "at"}))
+    assert {"at_day_of_year", "built_elapsed"} <= {*kept}
+
+
 def test_a_season_is_learned_from_under_a_year(tmp_path):
     sections = {"examples": {"split_by_time": "at"}, "splits": {"train": "rest", "eval": "150d"}}
     summary = run(tmp_path, seasonal_sales(490)[0], trainer=FREE, **sections)

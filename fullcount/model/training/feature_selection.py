@@ -63,8 +63,9 @@ class FeatureSelector:
 
     def _selections(self) -> list[_Selection]:
         """One for each way of following the label's level."""
-        features, elapsed, years = self.rows.feature_set.features, self.elapsed, self.years
-        if self.has_season:  # Without either, the season would take the credit for a slump.
+        features, years = self.rows.feature_set.features, self.years
+        elapsed = self.elapsed & self._following_time  # A date of birth is a feature like any.
+        if self.has_season:  # The year stays, or the season would take the blame for a slump.
             selections = [self._selected(_without(features, elapsed), self.candidates - years)]
         else:
             selections = [self._selected(_without(features, years), self.candidates)]
@@ -98,7 +99,7 @@ class FeatureSelector:
             if not harms:
                 break
             features = _without(features, harms)
-        # Features that stand in for each other can all fail at once, and be missed.
+        # A strong feature can fail through one window, and so can all its stand-ins at once.
         limit = (1 + _TOLERATED_LOSS) * min(selection.loss for selection in passes)
         return next(selection for selection in reversed(passes) if selection.loss <= limit)
 
