@@ -22,6 +22,8 @@ from fullcount.features.tokens import Vocabularies
 
 # The most classes that get a flag. Each adds a feature to every target encoding.
 _MOST_FLAGS = 8
+# Each target takes quick models of its own.
+_MOST_TARGETS = 3
 # Whole-number labels with more distinct values than this are taken for amounts.
 MOST_NUMBERED_CLASSES = 20
 
@@ -73,6 +75,16 @@ class LabelCoding:
             self.width
         )
         return flags.astype(np.float64), usable
+
+
+def clipped_targets(targets: np.ndarray, tail: float = 0.001) -> list[np.ndarray]:
+    """A LabelCoding's first few targets, for quick models. Outliers would decide everything."""
+    return [
+        target.clip(*np.quantile(target, [tail, 1 - tail]))
+        if len(np.unique(target)) > 2
+        else target
+        for target in targets.T[:_MOST_TARGETS]
+    ]
 
 
 @dataclass(frozen=True)

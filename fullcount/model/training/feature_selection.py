@@ -69,10 +69,10 @@ class FeatureSelector:
             selections = [self._selected(_without(features, elapsed), self.candidates - years)]
         else:
             selections = [self._selected(_without(features, years), self.candidates)]
-        if years and not self.has_season:
-            # The year gains nothing beside the elapsed time, so try it in that one's place.
-            yearly = [feature for feature in features if feature.name in years]
-            selections.append(self._selected(_without(selections[0].kept, elapsed) + yearly, years))
+            if yearly := [feature for feature in features if feature.name in years]:
+                # The year gains nothing beside the elapsed time, so try it in that one's place.
+                timeless = _without(selections[0].kept, elapsed)
+                selections.append(self._selected(timeless + yearly, years))
         if elapsed and (self.has_season or self.rows.has_change_of_level):
             # Until it comes round, a calendar part orders the rows as time does, and takes the
             # credit for a lasting change. XGBoost takes the first of equals, so put the time first.

@@ -11,12 +11,13 @@ import xgboost
 
 from fullcount.engine.kernels.columns import as_floats, named_columns
 from fullcount.features.columns import is_number
+from fullcount.features.target_encodings import clipped_targets
 from fullcount.model.inputs import LARGEST
 
 _BINS = 64
 _PARAMS = {"max_depth": 4, "eta": 0.15, "max_bin": _BINS, "lambda": 10, "nthread": 1}
 _PARAMS |= {"subsample": 0.7, "colsample_bytree": 0.5, "colsample_bynode": 0.5, "base_score": 0}
-_ROUNDS, _MOST_TARGETS = 40, 3
+_ROUNDS, _CLIPPED_TAIL = 40, 0.002
 # Every other period is held out, so a feature gains nothing by telling days apart.
 _PERIODS = 8
 # With fewer labels than this, chance would decide.
@@ -57,7 +58,8 @@ def gains_of(
         return None
     matrix = np.column_stack(list(features.values()))
     halves = times.argsort(kind="stable").argsort() * _PERIODS // len(times) % 2
-    tasks = [(target, halves == half) for target in targets.T[:_MOST_TARGETS] for half in (0, 1)]
+    clipped = clipped_targets(targets, _CLIPPED_TAIL)
+    tasks = [(target, halves == half) for target in clipped for half in (0, 1)]
     with ThreadPoolExecutor(threads) as pool:
         totals = np.sum([*pool.map(partial(_gains, matrix), *zip(*tasks, strict=True))], axis=0)
     return Gains(*(dict(zip(features, gains.tolist(), strict=True)) for gains in totals))
@@ -65,8 +67,6 @@ def gains_of(
 
 def _gains(matrix: np.ndarray, target: np.ndarray, is_held: np.ndarray) -> np.ndarray:
     """The held-out gain is by how much the squared error rises without a feature's contribution."""
-    if len(np.unique(target)) > 2:  # Outliers would decide everything.
-        target = target.clip(*np.quantile(target, [0.002, 0.998]))
     target = (target - target[~is_held].mean()) / (target.std() or 1)
     train = xgboost.QuantileDMatrix(matrix[~is_held], target[~is_held], max_bin=_BINS, nthread=1)
     params = _PARAMS | {"seed": int(is_held[0]), "min_child_weight": max(5, len(target) // 1000)}

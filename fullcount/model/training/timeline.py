@@ -13,7 +13,7 @@ from fullcount.model.inputs import Feature, FeatureSet
 
 FEWEST_ROWS = 200
 _PARAMS = {"max_depth": 5, "eta": 0.25, "lambda": 10, "base_score": 0, "nthread": 1}
-_ROUNDS, _MOST_TARGETS = 30, 3
+_ROUNDS = 30
 # Each node has a histogram of all features, so beyond 1,024 of them each gets fewer bins.
 _BINS, _BINS_OF_ALL_FEATURES = (16, 128), 2**17
 # What a model takes for each cell of the sample and for each bin. Measured on 3,072 features.
@@ -128,14 +128,6 @@ class Timeline:
         ends = np.cumsum([feature.width for feature in self.feature_set.features])
         parts = np.split(np.arange(ends[-1]), ends[:-1])
         return dict(zip(self.feature_set.columns, parts, strict=True))
-
-
-def clipped_targets(targets: np.ndarray) -> list[np.ndarray]:
-    """The first few of a LabelCoding's targets, without outliers, which would decide everything."""
-    return [
-        target.clip(*np.quantile(target, [0.001, 0.999])) if len(np.unique(target)) > 2 else target
-        for target in targets.T[:_MOST_TARGETS]
-    ]
 
 
 def _changes_level(target: np.ndarray) -> bool:

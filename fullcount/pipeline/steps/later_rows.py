@@ -14,13 +14,13 @@ from fullcount.engine import parallelism as machine
 from fullcount.engine.kernels.columns import as_floats, take
 from fullcount.features.encoder import Encoder
 from fullcount.features.encodings import Time
-from fullcount.features.target_encodings import LabelCoding
+from fullcount.features.target_encodings import LabelCoding, clipped_targets
 from fullcount.model.inputs import Feature, FeatureSet
 from fullcount.model.options import MOST_BINS
 from fullcount.model.training.feature_selection import FeatureSelector
 from fullcount.model.training.memory import room_beside_libraries
 from fullcount.model.training.seasons import YEAR_DAYS, has_season
-from fullcount.model.training.timeline import FEWEST_ROWS, Timeline, clipped_targets
+from fullcount.model.training.timeline import FEWEST_ROWS, Timeline
 
 _MOST_CELLS, _ENOUGH_ROWS = 2_000_000, 5000
 _SEASON_PARTS = ("month", "day_of_year")
@@ -47,10 +47,11 @@ def failing_outputs(
     dates = [encoding for encoding in plan.encodings if isinstance(encoding, Time)]
     season, unproven = set[str](), set[str]()
     for date in (date for date in dates if "elapsed" in date.parts):
+        days = as_floats(date.column.times(date.column.values(rows)[0])) / DAY
         is_own_time = folding.time is not None and date.column.name == folding.time.name
-        is_seasonal = is_own_time and _has_season(date, rows, coding)
+        is_seasonal = is_own_time and _has_season(days, *coding(rows))
         season |= _outputs([date], _SEASON_PARTS if is_seasonal else ()) & {*candidates}
-        unproven |= _outputs([date], _unproven_parts(date, rows, is_seasonal)) & {*candidates}
+        unproven |= _outputs([date], _unproven_parts(days, is_seasonal)) & {*candidates}
     timeline = _timeline(encoder, rows, coding, unproven)
     del rows
     if timeline is None:
@@ -68,12 +69,7 @@ def _outputs(dates: Iterable[Time], parts: Collection[str]) -> set[str]:
     return {f"{date.name}_{part}" for date in dates for part in parts}
 
 
-def _days(date: Time, rows: pa.RecordBatch) -> np.ndarray:
-    return as_floats(date.column.times(date.column.values(rows)[0])) / DAY
-
-
-def _has_season(date: Time, rows: pa.RecordBatch, coding: LabelCoding) -> bool:
-    days, (targets, is_usable) = _days(date, rows), coding(rows)
+def _has_season(days: np.ndarray, targets: np.ndarray, is_usable: np.ndarray) -> bool:
     usable = np.flatnonzero(is_usable & np.isfinite(days))
     if len(usable) < FEWEST_ROWS:
         return False
@@ -82,9 +78,9 @@ def _has_season(date: Time, rows: pa.RecordBatch, coding: LabelCoding) -> bool:
     return any(has_season(days, target) for target in clipped_targets(targets[order]))
 
 
-def _unproven_parts(date: Time, rows: pa.RecordBatch, is_seasonal: bool) -> set[str]:
+def _unproven_parts(days: np.ndarray, is_seasonal: bool) -> set[str]:
     """Those that the rows span too few days to test."""
-    known = (days := _days(date, rows))[~np.isnan(days)]
+    known = days[~np.isnan(days)]
     span = np.ptp(known) if len(known) else 0
     acyclic = {part for part, cycle in _CYCLE_DAYS.items() if span < cycle}
     if is_seasonal and span < YEAR_DAYS:  # The elapsed time would carry the last month's level on.

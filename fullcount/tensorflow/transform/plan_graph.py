@@ -14,7 +14,6 @@ import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from fullcount.data import times
-from fullcount.data.times import DAY
 from fullcount.features import encodings
 from fullcount.features.columns import LINE_BREAKS, Column
 from fullcount.features.encodings import (
@@ -219,14 +218,14 @@ def _parsed_times(column: Column, values: Any) -> tuple[Any, Any, Any]:
 
 def _age(encoding: Age, *values: Any) -> list[Any]:
     (has_then, then, _), (has_now, now, _) = map(_parsed_times, encoding.columns, values)
-    days = tf.cast((now - then) / DAY, tf.float32)
+    days = tf.cast((now - then) / times.DAY, tf.float32)
     return [tf.where(has_then & has_now, days, np.nan)]
 
 
 def _time(encoding: Time, values: Any) -> list[Any]:
     is_time, ticks, clock = _parsed_times(encoding.column, values)
     parts = encodings.parts_of(clock)
-    parts["elapsed"] = (ticks - encoding.origin) / DAY
+    parts["elapsed"] = (ticks - encoding.origin) / times.DAY
     if encoding.ranking:
         parts["elapsed"] = _ranked(encoding.ranking, tf.cast(ticks, tf.float64))
     return [tf.where(is_time, tf.cast(parts[part], tf.float32), np.nan) for part in encoding.parts]
