@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -74,12 +75,16 @@ class SavedCounts:
     def tokens(self, name: str) -> pa.RecordBatch:
         return _read(self.path(name))
 
-    def sample(self, name: str) -> pa.Array | None:
-        """For a column of single values. There is none if some are infinite."""
-        paths = filter(Path.exists, (self.path(name), self._sample_path(name)))
-        table = next(map(_read, paths), None)
-        if table is None or "sampled" not in table.schema.names:
-            return None
+    def _tables(self, name: str) -> Iterator[pa.RecordBatch]:
+        return map(_read, filter(Path.exists, (self.path(name), self._sample_path(name))))
+
+    def has_sample(self, name: str) -> bool:
+        """There is none if some of the column's values are infinite."""
+        return any("sampled" in table.schema.names for table in self._tables(name))
+
+    def sample(self, name: str) -> pa.Array:
+        """For a column of single values."""
+        table = next(self._tables(name))
         _, values, sampled = table.columns
         positions = np.repeat(np.arange(len(values)), sampled.to_numpy())
         size = min(int(table.schema.metadata[b"rows"]), SAMPLE_ROWS)
@@ -129,9 +134,8 @@ def _number_table(numbers: Distribution, rows_with_a_value: float, rows: int) ->
 def _times_sampled(counts: np.ndarray, rows: int) -> np.ndarray:
     """Lays the values' rows end to end, and takes evenly spaced ones."""
     size = min(rows, SAMPLE_ROWS)
-    ranks = (np.arange(size) + 0.5) * rows / size
-    positions = counts.cumsum(dtype=float).searchsorted(ranks, "right")
-    return np.bincount(positions, minlength=len(counts) + 1)[:-1].astype(np.uint16)
+    taken = np.ceil(counts.cumsum(dtype=float) * size / rows - 0.5).astype(np.uint16)
+    return np.diff(taken, prepend=np.uint16(0))
 
 
 def _read(path: Path) -> pa.RecordBatch:

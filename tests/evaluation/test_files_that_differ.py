@@ -108,7 +108,7 @@ def test_saved_samples_describe_columns_of_every_type_as_the_rows_do(tmp_path, m
         return Plan.load(plan_in(graph)).shares, read_manifest(graph).details["profiles"]
 
     from_counts = described("counts")
-    monkeypatch.setattr(SavedCounts, "sample", lambda *_: None)
+    monkeypatch.setattr(SavedCounts, "has_sample", lambda *_: False)
     assert from_counts == described("rows")
 
 

@@ -20,13 +20,11 @@ from fullcount.engine import Receipt, reconcile
 from fullcount.errors import listing, notify, quote, refuse
 from fullcount.features.automatic import training_sample
 from fullcount.features.columns import Column
-from fullcount.features.coverage import usual_shares, usual_values
 from fullcount.features.encoder import Encoder
 from fullcount.features.encodings import Kept, Time, graph_problems, inexpressible
 from fullcount.features.fitting import PlanFitter
 from fullcount.features.materialize import Materializer
 from fullcount.features.plan import Plan
-from fullcount.features.profiles import stored_profiles
 from fullcount.features.raw_schema import (
     allowing_gaps,
     columns_of,
@@ -34,6 +32,7 @@ from fullcount.features.raw_schema import (
     plan_formats,
     with_formats,
 )
+from fullcount.features.reference import measure_columns
 from fullcount.features.resolve import (
     FeatureSettings,
     Unfitted,
@@ -182,16 +181,12 @@ def _measure_columns(
 ) -> tuple[Plan, dict[str, Any]]:
     """The plan with its `shares`, and its columns' profiles. New rows are compared with both."""
     train, evaluation = Chain(run.analysed), Chain(run.datasets.get("eval", ()))
-    names, where = plan.derivation.behind(plan.columns), (run.parallelism, run.work_dir)
-    sample = usual_values(train, names, *where, plan.columns.values(), value_counts)
-    categories = [plan.columns[name] for name in plan.categories]
-    eval_counts = value_counts.of_eval if value_counts else None
-    later = usual_values(evaluation, list(plan.categories), *where, categories, eval_counts)
-    shares = usual_shares(plan, train, (sample, later), value_counts, *where)
+    where = run.parallelism, run.work_dir
+    shares, profiles = measure_columns(plan, train, evaluation, value_counts, *where)
     if judged:  # Only it had later rows.
         for name in shares.keys() & judged.shares.keys():
             shares[name] = shares[name]._replace(unseen=judged.shares[name].unseen)
-    return replace(plan, shares=shares), stored_profiles(plan.columns.values(), sample)
+    return replace(plan, shares=shares), profiles
 
 
 def _transform(run: TransformRun, encoder: Encoder, key: str) -> None:

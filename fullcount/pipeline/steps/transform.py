@@ -15,9 +15,9 @@ from fullcount.data.readers.dataset import Chain
 from fullcount.engine.runner import start_workers
 from fullcount.engine.user_modules import function_in
 from fullcount.errors import listing, notify, quote
-from fullcount.features.coverage import usual_values
 from fullcount.features.profiles import stored_profiles
 from fullcount.features.raw_schema import columns_of, with_formats
+from fullcount.features.reference import sampled_columns
 from fullcount.pipeline.settings import TransformSettings
 from fullcount.pipeline.step import Execution
 from fullcount.pipeline.steps.plan_transform import transform_by_plan
@@ -63,7 +63,7 @@ def _transform_by_function(run: TransformRun, old_cache: Path | None) -> None:
         with_formats(run.schema, run.formats or {}), run.analysed[0].schema, run.formats
     )
     inputs = [name for name in fitted.transform.input_columns if name in columns]
-    sample = usual_values(Chain(run.analysed), inputs, run.parallelism, run.work_dir)
+    sample = sampled_columns(Chain(run.analysed), inputs, run.parallelism, run.work_dir)
     details = {
         "profiles": stored_profiles(map(columns.__getitem__, inputs), sample),
         "output_sources": fitted.output_sources,
