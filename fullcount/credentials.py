@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 # It ends before a sentence's punctuation. In JSON text, it goes on through an escaped character.
-_URL = re.compile(r"""(?<=\w)://(?:[^\s"'<>`\\]|\\u)*[^\s"'<>`\\.,:;)\]}]""")
+_URL = re.compile(r"""://(?<=\w://)(?:[^\s"'<>`\\]|\\u)*[^\s"'<>`\\.,:;)\]}]""")
 _HTTP = re.compile(r"https?$", re.IGNORECASE)
 # A password may hold an unescaped / or @. A colon that is followed by a port is no password's.
 _PASSWORD = re.compile(r"^://[^/:?#\[]*:(?!\d*(?:[/?#;]|$)).*@")

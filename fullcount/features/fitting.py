@@ -21,7 +21,6 @@ from fullcount.features.encodings import Category, Encoding, Indexed, Number, Su
 from fullcount.features.number_fitting import Numeric, fitted_to_numbers, needs_numbers
 from fullcount.features.resolve import TRAINER_KEY, UnfittedPlan
 from fullcount.features.target_encodings import LabelMean, Score
-from fullcount.features.target_fitting import learn_scores
 from fullcount.features.token_counts import (
     COUNT,
     SpillBlock,
@@ -179,6 +178,8 @@ class PlanFitter:
 
         scores = {index: score for index, score in enumerate(fitted) if isinstance(score, Score)}
         if unfitted.coding and scores:
+            from fullcount.features.target_fitting import learn_scores  # It loads SciPy.
+
             rows, folders = (self.folding, self.chain), (self.plan_folder, self.folds_folder)
             informative = learn_scores(
                 list(scores.values()), unfitted.coding, *rows, *folders, self.parallelism

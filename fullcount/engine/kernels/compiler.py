@@ -13,7 +13,6 @@ from llvmlite import ir
 from numba import types
 from numba.core import caching, cgutils, event
 from numba.extending import intrinsic
-from numba.np.arrayobj import populate_array
 
 from fullcount.errors import notify
 
@@ -170,7 +169,9 @@ def array_at(_: Any, address: Any, length: Any, dtype: Any) -> Any:
             builder.inttoptr(args[0], item.as_pointer()),
             _WORD(context.get_abi_sizeof(item)),
         )
-        populate_array(array, data, [args[1]], [size], size, None)
+        context.populate_array(
+            array, data=data, shape=[args[1]], strides=[size], itemsize=size, meminfo=None
+        )
         return array._getvalue()
 
     return kind(types.int64, types.int64, dtype), generate
