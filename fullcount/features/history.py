@@ -24,13 +24,15 @@ from fullcount.data.related.plan import (
     TablePlan,
 )
 from fullcount.data.related.planning import Sample, usable_columns
-from fullcount.data.related.settings import fixed_length
+from fullcount.data.related.settings import ALL_TIME, fixed_length
 from fullcount.data.times import DAY
 from fullcount.engine.kernels.columns import as_floats
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import listing, notify
 
 _LADDER = ("1min", "10min", "1h", "3h", "12h", "1d", "7d", "30d", "90d", "365d")
+# Tried only in place of windows that training never fills.
+_LONGEST_WINDOW = "1095d"
 # A window is tried if a usual key has this many events in it. Events come in bursts.
 _FEWEST_EVENTS = 0.05
 # With fewer events than this, a key needs all of its history, though that grows as time passes.
@@ -61,12 +63,30 @@ class _Summaries(NamedTuple):
     thresholds: Sequence[str] = ()
 
 
+class _Windows(NamedTuple):
+    """With `counts_all`, all of history gets a count too, which needs no old events in memory."""
+
+    names: Sequence[str]
+    counts_all: bool = False
+
+    def thinned(self) -> "_Windows":
+        """Every other one, with the longest."""
+        count = len(self.names)
+        return self._replace(names=self.names[(count - 1) % 2 :: 2]) if count > 2 else self
+
+
 def with_history(
-    plan: TablePlan, table: Sample, rows: Sample, horizon: Duration | None, named: Sequence[str]
+    plan: TablePlan,
+    table: Sample,
+    rows: Sample,
+    last_moment: int,
+    horizon: Duration | None,
+    named: Sequence[str],
 ) -> TablePlan:
     """The plan with its features. `horizon` is how far ahead an outcome looks.
 
-    The windows of the features that a config has `named` are tried whatever the data says.
+    `last_moment` is that of the training `rows`. The windows of the features that a config has
+    `named` are tried whatever the data says.
     """
     ends = (name.rpartition("_")[2] for name in named if name.startswith(plan.name))
     asked = [end for end in ends if plan.table.windows is None and fixed_length(end)]
@@ -83,22 +103,21 @@ def with_history(
     columns = {name: made for name, made in summaries.items() if made is not None}
     if len(times) < (known != NO_TIME).sum():  # Such as the lines of one order.
         columns[time] = _Summaries(False, [DISTINCT])
-    windows = [
-        plan.table.windows
-        if plan.table.windows is not None
-        else _windows(times, _events_a_key(grouping, table, rows), table.total, horizon)
-        for grouping in plan.groupings
-    ]
+    if plan.table.windows is None:
+        counts = (_events_a_key(grouping, table, rows) for grouping in plan.groupings)
+        windows = [_windows(times, last_moment, count, table.total, horizon) for count in counts]
+    else:
+        windows = [_Windows(plan.table.windows)] * len(plan.groupings)
     while True:
-        pairs = zip(plan.groupings, windows, strict=True)
         groupings = [
-            g._replace(features=[*_features(plan, g, columns, [*w, *asked])]) for g, w in pairs
+            grouping._replace(features=[*_features(plan, grouping, columns, tried, asked)])
+            for grouping, tried in zip(plan.groupings, windows, strict=True)
         ]
-        proposed = replace(plan, groupings=groupings)
-        is_fixed = plan.table.windows is not None or max(map(len, windows)) <= 2
+        proposed, fewer = replace(plan, groupings=groupings), [w.thinned() for w in windows]
+        is_fixed = plan.table.windows is not None or fewer == windows
         if is_fixed or len(proposed.features) <= _MOST_FEATURES:
             return proposed
-        windows = [some[(len(some) - 1) % 2 :: 2] if len(some) > 2 else some for some in windows]
+        windows = fewer
 
 
 def _summaries(name: str, plan: TablePlan, table: Sample, is_named: bool) -> _Summaries | None:
@@ -156,22 +175,37 @@ def _events_a_key(grouping: Grouping, table: Sample, rows: Sample) -> float:
     return float(np.minimum(found, max(3, np.median(found))).mean()) * table.total / len(table.rows)
 
 
-def _windows(times: np.ndarray, events: float, total: float, horizon: Duration | None) -> list[str]:
-    """Those that the times can tell apart, and that neither stay empty nor outlast the history.
+def _windows(
+    times: np.ndarray, last_moment: int, events: float, total: float, horizon: Duration | None
+) -> _Windows:
+    """A usual key has this many `events` of the `total`."""
+    start, end = np.quantile(times, [0.001, 0.999]) if len(times) else (0, 0)
+    span, history = max(1, int(end - start)), last_moment - int(start)
+    windows = _fitting_windows(times, span, events, total, horizon)
+    filled = [window for window in windows if _length(window) < history]
+    if events * history / span < _SPARSE and filled != windows:
+        # Training cannot tell the unfilled ones apart. Later they would forget a key's few events,
+        # and a model would take a lapsed regular for a newcomer.
+        lasting = next((w for w in _LADDER if _length(w) >= 2 * span), _LONGEST_WINDOW)
+        windows = [*filled, max(windows[-1], lasting, key=_length)]
+    return _Windows(windows, events * min(1, _length(windows[-1]) / span) < _SPARSE)
 
-    A usual key has this many `events` of the `total`.
-    """
-    span = max(1, int(np.ptp(np.quantile(times, [0.001, 0.999])))) if len(times) else 1
+
+def _fitting_windows(
+    times: np.ndarray, span: int, events: float, total: float, horizon: Duration | None
+) -> list[str]:
+    """Those that the times can tell apart, and that neither stay empty nor outlast the history."""
     shortest = int(np.diff(times).min()) if len(times) > 1 and not (times % 60_000_000).any() else 0
-    lengths = {window: fixed_length(window) or 0 for window in _LADDER}
+    candidates = {*_LADDER}
     if horizon is not None:
         ahead = horizon.microseconds + horizon.months * 30 * DAY
         shortest = max(shortest, int(_SHORTEST_OF_HORIZON * ahead))
-        lengths |= {f"{ahead // DAY}d": ahead} if ahead % DAY == 0 and ahead <= span else {}
+        candidates |= {f"{ahead // DAY}d"} if ahead % DAY == 0 and ahead <= span else set()
     if len(times) and not (times % DAY).any():
         shortest = max(shortest, DAY)
     windows, shorter = list[str](), 0
-    for window, length in sorted(lengths.items(), key=lambda entry: entry[1]):
+    for window in sorted(candidates, key=_length):
+        length = _length(window)
         is_within = length <= span / 2 or (shorter < span and events * shorter / span < _SPARSE)
         is_within &= (
             len(windows) < _FEWEST_WINDOWS or total * span >= _FEWEST_STATES * events * length
@@ -179,17 +213,26 @@ def _windows(times: np.ndarray, events: float, total: float, horizon: Duration |
         if is_within and length >= shortest and events * length / span >= _FEWEST_EVENTS:
             windows.append(window)
         shorter = length
-    return windows or [next((w for w in _LADDER if lengths[w] >= span), _LADDER[-1])]
+    return windows or [next((w for w in _LADDER if _length(w) >= span), _LADDER[-1])]
+
+
+def _length(window: str) -> int:
+    return fixed_length(window) or 0
 
 
 def _features(
-    plan: TablePlan, grouping: Grouping, columns: Mapping[str, _Summaries], windows: Sequence[str]
+    plan: TablePlan,
+    grouping: Grouping,
+    columns: Mapping[str, _Summaries],
+    tried: _Windows,
+    asked: Sequence[str],
 ) -> Iterator[Feature]:
     """Those that say most come first."""
     prefix = "_".join([plan.name, *["by"] * bool(grouping.keys), *grouping.row_columns])
     columns = {name: made for name, made in columns.items() if name not in grouping.key_columns}
-    windows = list(dict.fromkeys(window.replace(" ", "") for window in windows))
-    yield from (Feature(f"{prefix}_{COUNT}_{window}", COUNT, None, window) for window in windows)
+    windows = list(dict.fromkeys(window.replace(" ", "") for window in (*tried.names, *asked)))
+    for window in dict.fromkeys([*windows, *[ALL_TIME] * tried.counts_all]):
+        yield Feature(f"{prefix}_{COUNT}_{window}", COUNT, None, window)
     yield from (Feature(f"{prefix}_{since}", since) for since in (SINCE_LAST, SINCE_FIRST))
     for name in (name for name, made in columns.items() if made.has_last):
         yield Feature(f"{prefix}_{name}_{LAST}", LAST, name)

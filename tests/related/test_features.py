@@ -170,3 +170,30 @@ def test_of_many_columns_the_telling_one_is_chosen_and_the_number_is_bounded(tmp
     assert {"e_by_k_x23_last", "e_by_k_x2_max_5h"} <= set(plan.chosen)
     assert len(plan.chosen) <= 28 < 400 < len(plan.feature_formats)
     assert not [name for name in plan.chosen if "flat_mean" in name]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_count_of_all_events_is_right_without_the_old_ones(tmp_path, small_buckets, seed):
+    write(tmp_path, frames := shop(seed, orders=600, days=40))
+    summary = run(tmp_path, shop_config(by="customer", windows=["1d", "all"]), "Join")
+    names = ["orders_by_customer_count_all", "orders_by_customer_amount_sum_1d"]
+    plan, visits, orders = plan_of(summary).only(names), frames["visits"], frames["orders"]
+    expected = brute_force(visits, "asked", orders, plan.table("orders"))
+
+    # The busiest customer's events are divided by time.
+    config = shop_config(by="customer", windows=["1d", "all"], columns=[])
+    joined = examples_of(run(tmp_path, config | {"output": "counts"}, "Join")).sort_values("id")
+    assert_same(joined, expected[names[:1]])
+
+    (folder := tmp_path / "daily").mkdir()
+    (tables := LoadedTables(plan.with_paths({"orders": str(folder)}))).keep_only(None)
+    is_late = np.random.default_rng(seed).random(len(orders)) < 0.1
+    files = np.where(is_late, 3, (orders["at"] - START).dt.days.fillna(0) // 14)
+    for number, part in orders.groupby(files):
+        write(folder, {str(int(number)): part})
+        tables.refresh()
+    assert len(tables.tables[0].indexes[0].events) < len(orders) / 5
+    rows = pd.DataFrame({"customer": [f"c{n}" for n in range(14)], "asked": hours(24 * 40 - 3)})
+    (found,) = tables.find(pa.RecordBatch.from_pandas(rows))
+    expected = brute_force(rows, "asked", orders, plan.table("orders"))
+    assert_same(pa.table(found.as_arrow()).to_pandas(), expected)

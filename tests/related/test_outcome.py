@@ -6,6 +6,7 @@ from decimal import ROUND_HALF_UP, Decimal
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from fullcount import InputError, Predictor
 from fullcount.cli import main
@@ -148,3 +149,31 @@ def test_a_model_scores_every_entity_and_is_judged_on_later_events(tmp_path, mon
     assert main(["backtest", path, "--periods", "2", "--json"]) == 0
     periods = json.loads(capsys.readouterr().out)["periods"]
     assert periods[1]["earlier_models"][0]["metrics"]["auc"] > 0.6  # On 60 rows.
+
+
+def rare_buyers(seed, days, joining_days, count=2500):
+    """Each buys on joining, and then at a steady rate of their own, twice a year on average."""
+    random = np.random.default_rng(seed)
+    starts = random.uniform(0, joining_days, count)
+    later = random.poisson(random.gamma(0.5, 4 / 365, count) * (days - starts))
+    who = np.append(np.arange(count), np.repeat(np.arange(count), later))
+    at = random.uniform(starts[who], days)
+    at[:count] = starts
+    amounts = random.lognormal(3, 1, len(who)).round(2)
+    return pd.DataFrame({"who": who, "at": hours(24 * at.astype(int)), "amount": amounts})
+
+
+@pytest.mark.parametrize(("days", "joining_days"), [(240, 60), (1500, 300)], ids=["young", "old"])
+def test_a_model_remembers_the_few_events_of_rare_buyers(tmp_path, days, joining_days):
+    """No training row fills the young table's longer windows, and the old one outlasts them all."""
+    events, moment = rare_buyers(0, days + 180, joining_days), hours(24 * days)
+    write(tmp_path, {"orders": (past := events[events["at"] < moment])})
+    settings = config(every="30d", within="60d") | {"trainer": {"label": "y"}}
+    predictor = Predictor(run(tmp_path, settings)["components"]["Trainer"]["artifacts"]["model"])
+    used = {name.removeprefix("orders_by_who_") for name in predictor.model.feature_set.columns}
+    assert {"count_30d", "count_all", "seconds_since_last"} <= used
+
+    counts = past["who"].value_counts()
+    scores = predictor(pd.DataFrame({"who": counts.index, "moment": moment}))["probability_1"]
+    returned = counts.index.isin(events.loc[events["at"] >= moment, "who"])
+    assert roc_auc_score(returned, scores) > roc_auc_score(returned, counts) - 0.02

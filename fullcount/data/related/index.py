@@ -29,11 +29,13 @@ from fullcount.data.related.plan import (
     TablePlan,
 )
 from fullcount.engine.kernels.buffers import bitmap, offsets_of, validity, view, words_of
-from fullcount.engine.kernels.columns import as_floats, make_batch
+from fullcount.engine.kernels.columns import as_floats, make_batch, named_columns
 from fullcount.engine.kernels.hash_table import TextIndex, count_values
 from fullcount.errors import InputError, listing, quote
 
 _FEWEST_TO_THIN = 2**18
+# A column of thinned events: how many of its key's were dropped in this one's place.
+_DROPPED = "\0dropped"
 
 
 class SortedEvents:
@@ -46,6 +48,10 @@ class SortedEvents:
         by_time, codes = times.argsort(kind="stable"), self.codes_of(events[KEY])
         kernels.group_by_key(codes, by_time, self.starts.copy(), self.order)
         self.times = times[self.order]
+
+    def totals(self, numbers: np.ndarray) -> np.ndarray:
+        """Each key's sum of its events' numbers."""
+        return np.diff(offsets_of(numbers[self.order])[self.starts])
 
 
 class Found(NamedTuple):
@@ -103,6 +109,9 @@ class EventIndex:
         self._counted = np.array(counted, np.int64).reshape(-1, 2)
         self._index_numbers()
         self._index_tallies()
+        # An unknown key's code is -1, which finds the zero at the end.
+        self._dropped = np.append(self._sorted.totals(_dropped_for(events)), 0)
+        self._counts_of_all = [at for at, f in enumerate(self._features) if f.counts_all]
 
     def _of_kinds(self, *aggregates: str) -> list[tuple[int, Feature]]:
         return [(at, f) for at, f in enumerate(self._features) if f.aggregate in aggregates]
@@ -154,6 +163,8 @@ class EventIndex:
             kernels.summarize(self._numbers, self._trees, bounds, self._slots, numbers)
         if self._counted.size:
             kernels.count_events(events.times, moments, bounds, self._counted, numbers)
+        for at in self._counts_of_all:
+            numbers[at] += self._dropped[codes]
         if self._specs.size:
             kernels.count_between(self._tallies, bounds, self._specs, numbers)
         if keys.null_count or NO_TIME in moments:
@@ -231,7 +242,7 @@ def _repeated_key(events: SortedEvents, table: TablePlan, grouping: Grouping) ->
 class RecentEvents:
     """Collects the events that the windows from `start` on need.
 
-    Of each key's earlier events, those are the first and the last.
+    Of each key's earlier events, those are the first and the last. The others are only counted.
     """
 
     def __init__(self, start: int = NO_TIME) -> None:
@@ -255,8 +266,17 @@ class RecentEvents:
         earlier = np.flatnonzero(~is_kept)
         keyed = make_batch({name: events[name].take(earlier) for name in (KEY, TIME)}, len(earlier))
         by_key = SortedEvents(keyed)
-        for places in by_key.starts[:-1], by_key.starts[1:] - 1:
-            is_kept[earlier[by_key.order[places]]] = True
+        firsts, lasts = earlier[by_key.order[[by_key.starts[:-1], by_key.starts[1:] - 1]]]
+        is_kept[firsts] = is_kept[lasts] = True
         self.has_dropped |= not is_kept.all()
+        dropped = _dropped_for(events)
+        dropped[firsts] += by_key.totals(((1 + dropped) * ~is_kept)[earlier])
+        events = make_batch(named_columns(events) | {_DROPPED: pa.array(dropped)}, len(events))
         self._held = [events.filter(pa.array(is_kept))]
         return self._held[0]
+
+
+def _dropped_for(events: pa.RecordBatch) -> np.ndarray:
+    if _DROPPED not in events.schema.names:
+        return np.zeros(len(events), np.int64)
+    return events[_DROPPED].fill_null(0).to_numpy().copy()

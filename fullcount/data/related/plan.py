@@ -60,6 +60,10 @@ class Feature(NamedTuple):
     def length(self) -> int:
         return (self.window and fixed_length(self.window)) or 0
 
+    @property
+    def counts_all(self) -> bool:
+        return (self.aggregate, self.window) == (COUNT, ALL_TIME)
+
 
 class Grouping(NamedTuple):
     """One key of a table, with the features of the table's rows that share it."""
@@ -81,7 +85,8 @@ class Grouping(NamedTuple):
 
     @property
     def longest_window(self) -> int:
-        return max((feature.length for feature in self.features), default=0)
+        """Of those whose events are needed one by one."""
+        return max((f.length for f in self.features if not f.counts_all), default=0)
 
     def only(self, names: Collection[str]) -> "Grouping":
         return self._replace(features=[f for f in self.features if f.name in names])
@@ -254,6 +259,24 @@ class JoinPlan:
     def history(self) -> set[str]:
         """The features that come from events."""
         return {f.name for table in self.tables if table.table.time for f in table.features}
+
+    @property
+    def recency_and_frequency(self) -> set[str]:
+        """How lately and how often an outcome's entity had the events that make its label.
+
+        They are always of use, but a test on few moments often fails them by chance.
+        """
+        if not (outcome := self.outcome):
+            return set()
+        return {
+            feature.name
+            for table in self.tables
+            if table.name == outcome.table
+            for grouping in table.groupings
+            if {*map(tuple, grouping.keys)} == {*map(tuple, outcome.keys(table.table))}
+            for feature in grouping.features
+            if feature.aggregate in (COUNT, SINCE_LAST)
+        }
 
     @property
     def amounts(self) -> set[str]:

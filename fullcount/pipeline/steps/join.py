@@ -9,6 +9,7 @@ from fullcount.data.column_formats import with_all_digits
 from fullcount.data.derived_columns import Derivation
 from fullcount.data.examples import Examples, open_examples
 from fullcount.data.ingest.copies import refuse_repeated_files
+from fullcount.data.ingest.time_split import NO_TIME
 from fullcount.data.readers.bad_rows import save_quarantine
 from fullcount.data.readers.planning import check_expected_rows
 from fullcount.data.related import matching, planning
@@ -95,13 +96,15 @@ def propose(
     derivation = Derivation.from_stored(details.get("derivation"))
     check_own_label = OwnLabelCheck(str(settings.label), time, formats, derivation, sample_of)
     horizon = duration_of(outcome.within) if outcome else None
+    named = [*settings.keep, *settings.ignore]
     for name, table in settings.tables.items():
         plan, sample = inspector.inspect(f"tables.{name}", table)
         planning.check_keys(plan, sample, rows)
         if table.time:
             plan = planning.with_clocks(plan, sample, time, formats)
+            last_moment = int(rows.keyed.moments(time, plan).max(initial=NO_TIME))
             with naming(f"{plan.key}: {table.path}"):
-                plan = with_history(plan, sample, rows, horizon, [*settings.keep, *settings.ignore])
+                plan = with_history(plan, sample, rows, last_moment, horizon, named)
             plan = planning.with_float_amounts(plan, _read_by_sql(inspector, plan, outcome))
             planning.note_days(plan, rows, time)
             planning.check_hidden_dates(plan, sample)

@@ -49,6 +49,7 @@ class FeatureChooser:
         screened = [table.only(usable) for table in self.plan.tables if _is_screened(table)]
         proposed = [feature.name for table in screened for feature in table.features]
         chosen = {*self._best(proposed, screened), *named, *usable.difference(proposed)}
+        chosen |= usable & self.plan.recency_and_frequency
         # A setting must match a column, and a grouping's keys are checked by joining one.
         groupings = (g for table in self.plan.tables for g in table.groupings)
         for group in *ignored.values(), *([f.name for f in g.features] for g in groupings):

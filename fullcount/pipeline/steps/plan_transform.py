@@ -157,7 +157,7 @@ def _fit(
     """The plan, and why it leaves out columns."""
     encodings, left_out = fitter.fit(unfitted)
     plan = Plan(encodings, derivation, fitter.plan_folder)
-    failing = _failing_on_later_rows(plan, unfitted, fitter, _join_of(run).history)
+    failing = _failing_on_later_rows(plan, unfitted, fitter, _join_of(run))
     if judged:
         return _for_refit(plan, judged, failing if fitter.folding.time else plan.output_sources), {}
     kept = _without(plan, failing)
@@ -198,19 +198,19 @@ def _transform(run: TransformRun, encoder: Encoder, key: str) -> None:
 
 
 def _failing_on_later_rows(
-    plan: Plan, unfitted: UnfittedPlan, fitter: PlanFitter, history: Collection[str]
+    plan: Plan, unfitted: UnfittedPlan, fitter: PlanFitter, join: JoinPlan
 ) -> set[str]:
     """Under a split by time, the outputs that `auto` chose and that fail."""
     tentative = (encoding for encoding, spec in unfitted.features if spec.is_tentative)
     chosen = {output.name for e in tentative for output in e.outputs} & {*plan.output_sources}
+    chosen -= join.recency_and_frequency
     if not (fitter.folding.time and unfitted.coding and chosen):
         return set()
     from fullcount.pipeline.steps.later_rows import failing_outputs
 
     encoder = Encoder(plan, fitter.folds_folder, fitter.folding)
-    return failing_outputs(
-        encoder, chosen, unfitted.coding, fitter.chain, fitter.parallelism, fitter.work_dir, history
-    )
+    where = fitter.parallelism, fitter.work_dir
+    return failing_outputs(encoder, chosen, unfitted.coding, fitter.chain, *where, join.history)
 
 
 def _without(plan: Plan, outputs: Collection[str]) -> Plan:
