@@ -46,6 +46,8 @@ _UNREPEATABLE = "can give another value in another run, or when scoring. Use a c
 _READS_SURROUNDINGS = ("current_setting", "current_schemas", "getvariable", "getenv", "version")
 # Parsed as columns, and called as functions if no column has the name.
 _CLOCK_WORDS = ("current_date", "current_time", "current_timestamp", "localtime", "localtimestamp")
+_TOTALS = {"count", "count_star", "count_if", "countif", "sum", "avg", "mean"}
+_ARITHMETIC = {"+", "-", "*", "/", "round"}
 _ONLY_THE_EXPRESSION = {"type", "select_list", "from_table", "aggregate_handling", "cte_map"}
 
 
@@ -143,6 +145,13 @@ def column_names(text: str) -> list[str]:
     parameters = lambda_parameters(parsed)
     paths = (reference["column_names"] for reference in _references(parsed))
     return [".".join(path) for path in paths if path[0] not in parameters]
+
+
+def is_amount(node: Node) -> bool:
+    """Whether it is a count, a sum or a mean, or arithmetic on one."""
+    if function_of(node) in _ARITHMETIC or node["type"] == "OPERATOR_COALESCE":
+        return any(map(is_amount, child_nodes(node)))
+    return function_of(node) in _TOTALS
 
 
 def lambda_parameters(parsed: Node) -> set[str]:

@@ -55,6 +55,7 @@ _EXAMPLES_FIELDS = field_types(
         *("is_whole", "backtest"),
     ),
 )
+_SETTLING_THE_TASK = {"task", "objective", "decision", "positive", "module_file"}
 _SQL_FIELDS = field_types(InputConfig, besides=("path", "options"))
 _TABLE_FIELDS: dict[str, Any] = {
     **field_types(ReadOptions),
@@ -239,7 +240,11 @@ def _table_paths(tables: Mapping[str, Any], key: str = "tables") -> Iterator[tup
 
 def _outcome(sections: dict[str, Any], tables: dict[str, Table]) -> Outcome:
     """Its table becomes the input, and is grouped by `each` unless it has a `by`."""
-    outcome = Outcome.of(sections["outcome"], sections["trainer"].get("label", ""))
+    trainer = sections["trainer"]
+    outcome = Outcome.of(sections["outcome"], trainer.get("label", ""))
+    settles_task = {*trainer, *trainer.get("params", ())} & _SETTLING_THE_TASK
+    if outcome.is_amount and not settles_task:
+        trainer["task"] = "regression"
     if table := tables.get(outcome.table):
         tables[outcome.table] = replace(table, by=table.by or [outcome.keys(table)])
         sections["input"] = {"path": table.path, "time": MOMENT}

@@ -191,6 +191,16 @@ class Outcome:
         pairs = [pair for keys in table.by for pair in keys]
         return [next((pair for pair in pairs if name in pair), [name, name]) for name in self.each]
 
+    @property
+    def is_amount(self) -> bool:
+        """If so, even a label of a few whole numbers has no classes."""
+        from fullcount.data.sql import is_amount, vet
+
+        try:
+            return is_amount(vet("outcome.value", self.value, is_aggregate=True))
+        except InputError:  # `problems` names it.
+            return False
+
     def problems(self, tables: Mapping[str, Table]) -> Iterator[str]:
         required = ("table", "each", "every", "within", "value")
         yield from (f"outcome.{key} is required." for key in required if not getattr(self, key))
