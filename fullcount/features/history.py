@@ -37,6 +37,8 @@ _LONGEST_WINDOW = "1095d"
 _FEWEST_EVENTS = 0.05
 # With fewer events than this, a key needs all of its history, though that grows as time passes.
 _SPARSE = 10
+# With fewer than this, forgetting one costs more than sums that grow beyond those of training.
+_VERY_SPARSE = 4
 # A window's features must take this many independent states, over all keys and times. With fewer,
 # a model would learn them as dates.
 _FEWEST_STATES, _FEWEST_WINDOWS = 100, 3
@@ -183,7 +185,7 @@ def _windows(
     span, history = max(1, int(end - start)), last_moment - int(start)
     windows = _fitting_windows(times, span, events, total, horizon)
     filled = [window for window in windows if _length(window) < history]
-    if events * history / span < _SPARSE and filled != windows:
+    if events * history / span < _VERY_SPARSE and filled != windows:
         # Training cannot tell the unfilled ones apart. Later they would forget a key's few events,
         # and a model would take a lapsed regular for a newcomer.
         lasting = next((w for w in _LADDER if _length(w) >= 2 * span), _LONGEST_WINDOW)

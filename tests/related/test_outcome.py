@@ -177,3 +177,34 @@ def test_a_model_remembers_the_few_events_of_rare_buyers(tmp_path, days, joining
     scores = predictor(pd.DataFrame({"who": counts.index, "moment": moment}))["probability_1"]
     returned = counts.index.isin(events.loc[events["at"] >= moment, "who"])
     assert roc_auc_score(returned, scores) > roc_auc_score(returned, counts) - 0.02
+
+
+@pytest.mark.parametrize(
+    ("value", "trainer", "task"),
+    [
+        ("count(*)", {}, "regression"),
+        ("COUNT(DISTINCT amount) FILTER (amount > 9)", {}, "regression"),
+        ("coalesce(round(avg(amount) / 20), 0)", {}, "regression"),
+        ("count(*)", {"task": "classification"}, "classification"),
+        ("count(*)", {"params": {"objective": "multi:softprob"}}, "classification"),
+        ("(count(*) > 0)::INT", {}, "classification"),
+        ("least(count(*), 2)", {}, "classification"),
+    ],
+)
+def test_a_count_or_a_sum_is_an_amount_however_few_its_values(tmp_path, value, trainer, task):
+    write(tmp_path, {"orders": orders()})
+    settings = config(value=value, within="3d")
+    settings["trainer"] |= trainer
+    summary = run(tmp_path, settings)
+    assert examples_of(summary)["y"].nunique() <= 20
+    model = Predictor(summary["components"]["Trainer"]["artifacts"]["model"]).model
+    assert model.target.task == task
+
+
+def test_a_big_spender_who_stops_does_not_spoil_the_amounts(tmp_path):
+    events, days = rare_buyers(2, 500, 60), np.arange(20, 330, 4)
+    spree = pd.DataFrame({"who": -1, "at": hours(24 * days), "amount": 500.0})
+    write(tmp_path, {"orders": pd.concat([events, spree])})
+    settings = config(every="30d", within="30d", value="sum(amount)") | {"trainer": {"label": "y"}}
+    summary = run(tmp_path, settings)
+    assert summary["metrics"]["rmse"] < 1.05 * summary["constant"]["rmse"]

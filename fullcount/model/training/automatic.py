@@ -30,7 +30,7 @@ from fullcount.model.training.folds import (
 )
 from fullcount.model.training.growth import Grower, GrownModel
 from fullcount.model.training.job import DEFAULT_ROUNDS, Defaults, TreeJob, choose_defaults
-from fullcount.model.training.matrices import Matrices, complete_params
+from fullcount.model.training.matrices import ENOUGH_ROWS, Matrices, complete_params
 from fullcount.model.training.row_copy import RowCopy, Rows
 from fullcount.model.tree_inference import scores_of
 
@@ -72,18 +72,24 @@ class ModelSelection:
 
     def grow(self) -> GrownModel:
         options, whole = self.job.options, self.train + self.holdout
-        defaults = Defaults([{}], 1, DEFAULT_ROUNDS, 0)
-        if options.is_automatic:
-            defaults = choose_defaults(whole.all_rows, whole.width, whole.target.outputs)
-        if options.is_automatic and whole.target.classes:
-            shares = [weight / whole.weight for weight in whole.class_weights.tolist() if weight]
-            # Among many classes, each is small without being rare.
-            defaults = defaults.for_rarest_class(min(shares) * len(shares) / 2)
-        defaults = defaults.overridden_by(options)
+        defaults = self._defaults(whole).overridden_by(options)
         is_plain = self.base is None and not whole.is_sample
         is_averaged = defaults.folds > 1 and is_plain and options.method in ("auto", "memory")
         grown = self._grow_blend(defaults) if is_averaged else self._grow_one(defaults)
         return grown.in_units_of(self.train.label_scale)
+
+    def _defaults(self, whole: RowCopy) -> Defaults:
+        options, join = self.job.options, self.job.join
+        if not options.is_automatic:
+            return Defaults([{}], 1, DEFAULT_ROUNDS, 0)
+        defaults = choose_defaults(whole.all_rows, whole.width, whole.target.outputs)
+        if whole.target.classes:
+            shares = [weight / whole.weight for weight in whole.class_weights.tolist() if weight]
+            # Among many classes, each is small without being rare.
+            return defaults.for_rarest_class(min(shares) * len(shares) / 2)
+        if join and join.outcome and "objective" not in options.params:
+            return defaults.for_tails_of(whole.loaded(ENOUGH_ROWS).labels)
+        return defaults
 
     @property
     def _by_time(self) -> bool:

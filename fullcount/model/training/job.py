@@ -42,6 +42,8 @@ _FOR_MANY_CLASSES = _GREEDY | {"eta": 0.15, "max_depth": 5, "min_child_weight": 
 _LARGE = {"max_depth": 7, "colsample_bynode": 0.5, "lambda": 20, "min_child_weight": 5}
 # Under this share, a class is rare. A leaf's step then needs a limit, since its hessian is tiny.
 _RARE_CLASS, _LONGEST_STEP = 0.1, 10
+# With a stronger penalty, the rounds would not suffice for a few large values that do recur.
+_STRONGEST_PENALTY = 1000
 # The default where `early_stopping` or `params` is set, and `trees` is not.
 DEFAULT_ROUNDS = 100
 
@@ -115,6 +117,20 @@ class Defaults:
             | {"max_delta_step": _LONGEST_STEP}
             for preset in self.presets
             for factor in [share / _RARE_CLASS]
+        ]
+        return replace(self, presets=presets)
+
+    def for_tails_of(self, amounts: np.ndarray) -> "Defaults":
+        """Shrinks a leaf's mean unless it has about as many rows as the amounts' kurtosis.
+
+        Where an entity has a row at each moment, held-out rows reward memorising the largest ones.
+        """
+        if not (deviation := amounts.std()):
+            return self
+        kurtosis = np.mean(((amounts - amounts.mean()) / deviation) ** 4)
+        least = round(min(kurtosis, _STRONGEST_PENALTY))
+        presets = [
+            preset | {"lambda": max(preset.get("lambda", 1), least)} for preset in self.presets
         ]
         return replace(self, presets=presets)
 
