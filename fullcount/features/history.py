@@ -71,6 +71,9 @@ class _Windows(NamedTuple):
     names: Sequence[str]
     counts_all: bool = False
 
+    def joined(self, other: "_Windows") -> "_Windows":
+        return _Windows([*self.names, *other.names], self.counts_all or other.counts_all)
+
     def thinned(self) -> "_Windows":
         """Every other one, with the longest."""
         count = len(self.names)
@@ -90,8 +93,7 @@ def with_history(
     `last_moment` is that of the training `rows`. The windows of the features that a config has
     `named` are tried whatever the data says.
     """
-    ends = (name.rpartition("_")[2] for name in named if name.startswith(plan.name))
-    asked = [end for end in ends if plan.table.windows is None and fixed_length(end)]
+    asked = _named_windows(plan, named)
     is_named, time = plan.table.columns is not None, str(plan.table.time)
     names = plan.table.columns if plan.table.columns is not None else usable_columns(plan)
     summaries = {name: _summaries(name, plan, table, is_named) for name in names if name != time}
@@ -112,7 +114,7 @@ def with_history(
         windows = [_Windows(plan.table.windows)] * len(plan.groupings)
     while True:
         groupings = [
-            grouping._replace(features=[*_features(plan, grouping, columns, tried, asked)])
+            grouping._replace(features=[*_features(plan, grouping, columns, tried.joined(asked))])
             for grouping, tried in zip(plan.groupings, windows, strict=True)
         ]
         proposed, fewer = replace(plan, groupings=groupings), [w.thinned() for w in windows]
@@ -120,6 +122,15 @@ def with_history(
         if is_fixed or len(proposed.features) <= _MOST_FEATURES:
             return proposed
         windows = fewer
+
+
+def _named_windows(plan: TablePlan, named: Sequence[str]) -> _Windows:
+    if plan.table.windows is not None:
+        return _Windows([])
+    names = [name for name in named if name.startswith(plan.name)]
+    totals = [name for name in names if name.endswith(f"_{COUNT}_{ALL_TIME}")]
+    ends = (name.rpartition("_")[2] for name in names if name not in totals)
+    return _Windows([end for end in ends if fixed_length(end)], bool(totals))
 
 
 def _summaries(name: str, plan: TablePlan, table: Sample, is_named: bool) -> _Summaries | None:
@@ -223,16 +234,12 @@ def _length(window: str) -> int:
 
 
 def _features(
-    plan: TablePlan,
-    grouping: Grouping,
-    columns: Mapping[str, _Summaries],
-    tried: _Windows,
-    asked: Sequence[str],
+    plan: TablePlan, grouping: Grouping, columns: Mapping[str, _Summaries], tried: _Windows
 ) -> Iterator[Feature]:
     """Those that say most come first."""
     prefix = "_".join([plan.name, *["by"] * bool(grouping.keys), *grouping.row_columns])
     columns = {name: made for name, made in columns.items() if name not in grouping.key_columns}
-    windows = list(dict.fromkeys(window.replace(" ", "") for window in (*tried.names, *asked)))
+    windows = list(dict.fromkeys(window.replace(" ", "") for window in tried.names))
     for window in dict.fromkeys([*windows, *[ALL_TIME] * tried.counts_all]):
         yield Feature(f"{prefix}_{COUNT}_{window}", COUNT, None, window)
     yield from (Feature(f"{prefix}_{since}", since) for since in (SINCE_LAST, SINCE_FIRST))

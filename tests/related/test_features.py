@@ -165,9 +165,10 @@ def test_of_many_columns_the_telling_one_is_chosen_and_the_number_is_bounded(tmp
     write(tmp_path, {"rows": rows, "events": events})
     config = {"input": {"path": "rows.parquet", "time": "at"}, "trainer": {"label": "y"}}
     config["tables"] = {"e": {"path": "events.parquet", "by": "k", "time": "at"}}
-    config["features"] = {"e_by_k_x2_max_5h": "number"}
+    config["features"] = {"e_by_k_x2_max_5h": "number", "e_by_k_count_all": "number"}
     plan = plan_of(run(tmp_path, config, "Join"))
-    assert {"e_by_k_x23_last", "e_by_k_x2_max_5h"} <= set(plan.chosen)
+    assert {"e_by_k_x23_last", *config["features"]} <= set(plan.chosen)
+    assert [name for name in plan.feature_formats if name.endswith("_all")] == ["e_by_k_count_all"]
     assert len(plan.chosen) <= 28 < 400 < len(plan.feature_formats)
     assert not [name for name in plan.chosen if "flat_mean" in name]
 
