@@ -134,8 +134,8 @@ def _number_table(numbers: Distribution, rows_with_a_value: float, rows: int) ->
 def _times_sampled(counts: np.ndarray, rows: int) -> np.ndarray:
     """Lays the values' rows end to end, and takes evenly spaced ones."""
     size = min(rows, SAMPLE_ROWS)
-    taken = np.ceil(counts.cumsum(dtype=float) * size / rows - 0.5).astype(np.uint16)
-    return np.diff(taken, prepend=np.uint16(0))
+    taken = np.ceil(counts.cumsum(dtype=float) * size / rows - 0.5).clip(None, size)
+    return np.diff(taken, prepend=0).astype(np.uint16)
 
 
 def _read(path: Path) -> pa.RecordBatch:
