@@ -179,6 +179,16 @@ def test_a_model_remembers_the_few_events_of_rare_buyers(tmp_path, days, joining
     assert roc_auc_score(returned, scores) > roc_auc_score(returned, counts) - 0.02
 
 
+def test_an_entity_without_events_scores_as_the_longest_idle_would(tmp_path):
+    write(tmp_path, {"orders": orders()})
+    model = Predictor(run(tmp_path, config())["components"]["Trainer"]["artifacts"]["model"]).model
+    rows = np.zeros((3, model.feature_set.width), np.float32)
+    recency = model.feature_set.columns.index("orders_by_who_seconds_since_last")
+    rows[:, recency] = np.nan, 1e12, 2 * 86_400
+    never, idle, recent = model.score(rows).tolist()
+    assert never == idle != recent
+
+
 @pytest.mark.parametrize(
     ("value", "trainer", "task"),
     [

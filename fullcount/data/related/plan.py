@@ -261,6 +261,12 @@ class JoinPlan:
         return {f.name for table in self.tables if table.table.time for f in table.features}
 
     @property
+    def recencies(self) -> set[str]:
+        return {
+            f.name for table in self.tables for f in table.features if f.aggregate == SINCE_LAST
+        }
+
+    @property
     def recency_and_frequency(self) -> set[str]:
         """How lately and how often an outcome's entity had the events that make its label.
 

@@ -5,7 +5,7 @@ unseen category for whichever others its splits leave over. The trees themselves
 scoring does no more work, and model.json gives the same results by itself.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,10 +33,12 @@ def with_stand_ins(
     has_gaps: np.ndarray,
     feature_set: FeatureSet,
     plan: Plan | None,
+    recencies: Collection[str],
 ) -> bytes:
     """The JSON model, changed from `first_round` on. Only a plan says what an index means.
 
-    `has_gaps` says which features were missing in some training row.
+    `has_gaps` says which features were missing in some training row. `recencies` are times since
+    a last event, for which having none is like the longest wait, and not a typical one.
     """
     sample = train.loaded(min(_SAMPLE_ROWS, _SAMPLE_CELLS / train.width))
     features = [feature for feature in feature_set.features for _ in range(feature.width)]
@@ -46,7 +48,8 @@ def with_stand_ins(
     for place, feature in enumerate(features):
         values = sample.features[:, place]
         if feature.categories is None and not has_gaps[place]:
-            medians[place] = np.partition(values, len(values) // 2)[len(values) // 2]
+            median = np.partition(values, len(values) // 2)[len(values) // 2]
+            medians[place] = np.inf if feature.name in recencies else median
         elif plan and (missing := feature.categories):
             known = missing - (feature.name in with_unseen)
             absent = set() if has_gaps[place] else {missing}

@@ -126,7 +126,8 @@ def _fit(
         refuse_overflow(held_out.scores)
 
     def document_of(forest: Forest, first_round: int = 0) -> bytes:
-        return with_stand_ins(forest, first_round, whole, grown.has_gaps, feature_set, plan)
+        described = feature_set, plan, job.join.recencies if job.join else ()
+        return with_stand_ins(forest, first_round, whole, grown.has_gaps, *described)
 
     trees, bounds = Trees(document_of(grown.forest, first_round), threads), None
     formats = _used_formats(job.formats, plan)
