@@ -110,11 +110,8 @@ class EventIndex:
         self._index_numbers()
         self._index_tallies()
         self._counts_of_all = [at for at, f in enumerate(self._features) if f.counts_all]
-
-    @cached_property
-    def _dropped(self) -> np.ndarray:
-        """By key, and then a zero for the code -1."""
-        return np.append(self._sorted.totals(_dropped_for(self.events)), 0)
+        if self._counts_of_all:  # The zero at the end is for an unknown key, whose code is -1.
+            self._dropped = np.append(self._sorted.totals(_dropped_for(events)), 0)
 
     def _of_kinds(self, *aggregates: str) -> list[tuple[int, Feature]]:
         return [(at, f) for at, f in enumerate(self._features) if f.aggregate in aggregates]
