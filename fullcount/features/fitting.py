@@ -217,7 +217,7 @@ class PlanFitter:
             is_text = column_format.type == "string" and not column_format.has_line_breaks
             serves = isinstance(encoding, Category) and is_text and not encoding.column.is_list
             serves &= isinstance(encoding, Category) and encoding.indexing.min_count >= LEAST_COUNT
-        serves &= not any(name in dataset.conversions for dataset in self.chain.datasets)
+        serves &= not self.chain.is_converted(name)
         return bool(serves and self.value_counts and self.value_counts.path(name).exists())
 
     def _distributions(self, encodings: Sequence[Any]) -> Iterator[Distribution | None]:

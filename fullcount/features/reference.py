@@ -90,12 +90,12 @@ class _Sample:
         work_dir: Path,
     ) -> "_Sample":
         """Of `columns`, a saved sample serves if StatisticsGen saw the values as a plan does."""
-        changed = _converted_columns(chain)
         saved = {
             column.name
             for column in columns
             if column.column_format.type in _COUNTED_TYPES
-            and not (column.is_list or column.column_format.is_huge or column.name in changed)
+            and not (column.is_list or column.column_format.is_huge)
+            and not chain.is_converted(column.name)
             and value_counts
             and value_counts.has_sample(column.name)
         }
@@ -114,7 +114,7 @@ class _Sample:
 
     def _as_long_as_read(self, values: pa.Array) -> pa.Array:
         """Long values may have left room for fewer rows."""
-        if not (rows := len(self.read)):
+        if (rows := len(self.read)) in (0, len(values)):
             return values
         return values.take(wrapped((2 * np.arange(rows) + 1) * len(values) // (2 * rows)))
 
@@ -140,13 +140,10 @@ def _measure(unit: _Columns, plan: Plan, samples: tuple[_Sample, _Sample]) -> Re
 
 def _exact_gaps(plan: Plan, train: Chain, value_counts: SavedCounts) -> dict[str, float]:
     """The share that is missing, for the columns of single values that were counted as they are."""
-    rows, changed = sum(unit.rows or 0 for unit in train.units), _converted_columns(train)
+    rows = sum(unit.rows or 0 for unit in train.units)
     return {
         name: (rows - value_counts.rows_with_a_value(name)) / rows
         for name, column in plan.columns.items()
-        if rows and not (column.is_list or name in changed) and value_counts.path(name).exists()
+        if rows and not (column.is_list or train.is_converted(name))
+        if value_counts.path(name).exists()
     }
-
-
-def _converted_columns(chain: Chain) -> set[str]:
-    return {name for dataset in chain.datasets for name in dataset.conversions}

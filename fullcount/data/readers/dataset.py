@@ -391,6 +391,10 @@ class Chain:
             for p, unit in enumerate(dataset.units)
         ]
 
+    def is_converted(self, name: str) -> bool:
+        """Whether the column is read otherwise than some dataset stores it."""
+        return any(name in dataset.conversions for dataset in self.datasets)
+
     def inner_unit(self, unit: ChainUnit) -> InputUnit:
         return self.datasets[unit.dataset].units[unit.position]
 

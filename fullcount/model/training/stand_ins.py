@@ -44,12 +44,12 @@ def with_stand_ins(
     features = [feature for feature in feature_set.features for _ in range(feature.width)]
     categories = (e for e in (plan.encodings if plan else ()) if isinstance(e, Category))
     with_unseen = {encoding.name for encoding in categories if encoding.indexing.has_unseen_index}
-    medians, stand_ins = np.full(forest.width, np.nan, np.float32), {}
+    fills, stand_ins = np.full(forest.width, np.nan, np.float32), {}
     for place, feature in enumerate(features):
         values = sample.features[:, place]
         if feature.categories is None and not has_gaps[place]:
             median = np.partition(values, len(values) // 2)[len(values) // 2]
-            medians[place] = np.inf if feature.name in recencies else median
+            fills[place] = np.inf if feature.name in recencies else median
         elif plan and (missing := feature.categories):
             known = missing - (feature.name in with_unseen)
             absent = set() if has_gaps[place] else {missing}
@@ -59,7 +59,7 @@ def with_stand_ins(
                 typical = _typical(values[is_known].astype(np.intp), labels, train.target.outputs)
                 stand_ins[place] = _StandIn(typical, absent)
     for tree in forest.model["trees"][forest.model["iteration_indptr"][first_round] :]:
-        _follow_medians(tree, medians)
+        _follow_fills(tree, fills)
         _follow_stand_ins(tree, stand_ins)
     return forest.document
 
@@ -78,12 +78,12 @@ def _typical(indices: np.ndarray, labels: np.ndarray, outputs: int) -> int:
     return int(present[np.argmin(np.square(offsets).sum(axis=1) + variance / counts[present])])
 
 
-def _follow_medians(tree: dict[str, Any], medians: np.ndarray) -> None:
-    """A feature whose median is NaN keeps the ways that it learned."""
+def _follow_fills(tree: dict[str, Any], fills: np.ndarray) -> None:
+    """A feature whose fill is NaN keeps the ways that it learned."""
     splits = np.flatnonzero(tree["left_children"] >= 0)
-    splits = splits[~np.isnan(medians[tree["split_indices"][splits]])]
+    splits = splits[~np.isnan(fills[tree["split_indices"][splits]])]
     thresholds = tree["split_conditions"][splits]
-    tree["default_left"][splits] = medians[tree["split_indices"][splits]] < thresholds
+    tree["default_left"][splits] = fills[tree["split_indices"][splits]] < thresholds
 
 
 def _follow_stand_ins(tree: dict[str, Any], stand_ins: Mapping[int, _StandIn]) -> None:
