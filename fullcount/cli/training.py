@@ -3,6 +3,7 @@
 import argparse
 import json
 import shlex
+from typing import Any
 
 from fullcount.cli import flags
 from fullcount.cli.console import results_only
@@ -88,13 +89,19 @@ def run_command(args: argparse.Namespace) -> None:
     try:
         with results_only():
             from fullcount.pipeline.run import Request, run_config
-            from fullcount.report import write_run_report
 
             request = Request(args.until, args.only, args.run_id, not args.no_cache)
-            summary = run_config(config, request, write_run_report)
+            summary = run_config(config, request, _write_report)
     except ValidationStop as stop:
         if stop.summary:
             shown = {key: value for key, value in stop.summary.items() if key != "error"}
             print(json.dumps(stop.summary, indent=1) if args.json else run_table(shown), flush=True)
         raise
     print(json.dumps(summary, indent=1) if args.json else run_table(summary))
+
+
+def _write_report(*page: Any) -> None:
+    """Loads NumPy only now, so that a run's workers start sooner."""
+    from fullcount.report import write_run_report
+
+    write_run_report(*page)

@@ -110,7 +110,7 @@ class _Pool:
 
     def __init__(self) -> None:
         self.idle: list[WorkerProcess] = []
-        # What the run will need. Each process imports it while the others can work.
+        # What the run will need. This process imports it while the others can work.
         self.later_imports: list[str] = []
         self._lock = threading.RLock()
         self._holders = 0

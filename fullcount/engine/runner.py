@@ -159,7 +159,7 @@ def start_early(size: int, parallelism: Parallelism, modules: Sequence[str]) -> 
         and size >= count * _WORTH_AN_EARLY_START
         and _workers_that_fit(parallelism, Needs(), True) == count
     ):
-        _start(count - 1, [*modules, *POOL.later_imports])
+        _start(count - 1, modules)
 
 
 def _start(count: int, modules: Sequence[str]) -> None:

@@ -15,6 +15,7 @@ _STEP_MODULES = {
     "Transform": ["fullcount.pipeline.steps.transform"],
     "Trainer": ["fullcount.model.training.trainer", "fullcount.evaluation.eval_predictions"],
 }
+_CLOSING_MODULES = ("fullcount.report.page", "fullcount.pipeline.mlmd")
 _TARGET = "fullcount.tensorflow.transform.fitting"
 # Two threads that import one package can deadlock. These are all that both sides import.
 _SHARED = (
@@ -28,7 +29,7 @@ _SWITCH_SECONDS = 0.0002
 
 
 class Preloader:
-    """Loads TensorFlow on a thread. In a run without it, the workers load the steps' modules."""
+    """Loads TensorFlow on a thread. A run without it loads the rest during a large job."""
 
     def __init__(self, config: Config, steps: Collection[str]) -> None:
         self._is_wanted = config.has_graph and "Transform" in steps
@@ -36,6 +37,7 @@ class Preloader:
         self._thread = threading.Thread(target=_load, name="fullcount-preload")
         if not config.has_graph:
             POOL.later_imports = [name for step in steps for name in _STEP_MODULES.get(step, ())]
+            POOL.later_imports += _CLOSING_MODULES
 
     def start(self) -> None:
         if self._is_wanted and _TARGET not in sys.modules:

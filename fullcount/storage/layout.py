@@ -24,6 +24,7 @@ PARTITIONS_FILE = "_partitions.json"
 SPLIT_NAME = re.compile(r"[A-Za-z0-9_-]+")
 # The formats of an Examples artifact, with their files' endings.
 SUFFIXES = {"parquet": ".parquet", "tfrecord": ".gz"}
+DELTA_LOG = "_delta_log"
 _SPLIT_PREFIX = "Split-"
 VERSION_NAME = re.compile("0|[1-9][0-9]*")
 

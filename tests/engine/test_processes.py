@@ -197,17 +197,18 @@ def test_processes_start_early_for_a_large_input_if_they_fit(size, settings, sta
         assert len(POOL.idle) == started
 
 
-def test_a_large_job_has_every_process_load_what_later_steps_need(tmp_path):
+def test_the_command_loads_what_later_steps_need_during_a_large_job(tmp_path):
     def loaded(unit):
         time.sleep(0.02)
-        return Receipt(unit.key, value="sched" in sys.modules)
+        return Receipt(unit.key, value=(os.getpid(), "sched" in sys.modules))
 
     sys.modules.pop("sched", None)
     with POOL.kept():
         POOL.later_imports = ["sched"]
         start_early(2**28, two := Parallelism(2, "100GB"), [])
         receipts = run_units(loaded, units_of(8, 2**25, 2**12), two, tmp_path, label="test")
-    assert all(receipt.value for receipt in receipts) and not POOL.later_imports
+    assert all(is_loaded == (pid == os.getpid()) for pid, is_loaded in (r.value for r in receipts))
+    assert "sched" in sys.modules and not POOL.later_imports
 
 
 def test_an_early_process_loads_what_is_installed_and_then_serves_short_jobs():

@@ -11,9 +11,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from fullcount.errors import InputError, listing, quote
+from fullcount.storage.layout import DELTA_LOG
 from fullcount.storage.paths import is_remote
-
-LOG_FOLDER = "_delta_log"
 
 # Features that leave a data file's own rows and names as they are, or that are checked below.
 _HONOURED = {
@@ -67,7 +66,7 @@ def read_snapshot(root: str) -> Snapshot:
         cause = " ".join(str(error).split())[:240]
         raise InputError(
             f"{root}: the Delta log cannot be read, is damaged, or needs a feature that is not "
-            f"supported ({cause}). Check {LOG_FOLDER}, or export the rows as Parquet."
+            f"supported ({cause}). Check {DELTA_LOG}, or export the rows as Parquet."
         ) from None
     files = {
         _resolved(root, path): {key: values[key][row] for key in keys}

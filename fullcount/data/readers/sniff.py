@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import chardet
 import numpy as np
 import pyarrow as pa
 
@@ -127,6 +126,8 @@ def guess_encoding(sample: bytes) -> str:
     stray = len(sample) - len(sample.decode(errors="ignore").encode())
     if 2 * stray <= accented and not _is_wide(sample):
         return "utf-8"
+    import chardet
+
     guesses = chardet.detect_all(sample, ignore_threshold=True, include_encodings=_ENCODINGS)
     scores = {codecs.lookup(g["encoding"] or "utf-8").name: g["confidence"] for g in guesses}
     best = max(scores, key=scores.__getitem__)

@@ -9,19 +9,22 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-import pyarrow as pa
-
-from fullcount.data.readers.delta import LOG_FOLDER, Snapshot, read_snapshot
 from fullcount.errors import InputError, quote
 from fullcount.storage.client import concurrently
 from fullcount.storage.digests import digest_of
+from fullcount.storage.layout import DELTA_LOG
 from fullcount.storage.listing import Matches, base_of, covers, holds, list_files, search
 from fullcount.storage.listing_cache import Scope, cache_listing, cached_listing
 from fullcount.storage.paths import Paths, is_remote
 from fullcount.storage.remote import remote_file
+
+if TYPE_CHECKING:  # A run lists its input before it starts workers, so that must load little.
+    import pyarrow as pa
+
+    from fullcount.data.readers.delta import Snapshot
 
 _NULLS = ("__HIVE_DEFAULT_PARTITION__", "")
 
@@ -65,7 +68,7 @@ class Listing:
     files: Sequence[str]
     keys: Sequence[str] = ()
     logged: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
-    schemas: Mapping[str, pa.Schema] = field(default_factory=dict)
+    schemas: Mapping[str, "pa.Schema"] = field(default_factory=dict)
 
     @property
     def log_digest(self) -> str | None:
@@ -131,7 +134,7 @@ def find_splits(
 
 def _search_all(
     names: Sequence[str], bases: Sequence[str]
-) -> tuple[dict[str, Matches], dict[str, Snapshot]]:
+) -> tuple[dict[str, Matches], dict[str, "Snapshot"]]:
     """What each name covers, and the Delta tables among that by their folders."""
     table_of = functools.cache(lambda folder: _table_of(folder, table_of, folder in bases))
     snapshots: dict[str, Snapshot] = {}
@@ -139,19 +142,21 @@ def _search_all(
 
 
 def _search(
-    name: str, table_of: Callable[[str], str | None], snapshots: dict[str, Snapshot]
+    name: str, table_of: Callable[[str], str | None], snapshots: dict[str, "Snapshot"]
 ) -> Matches:
     """What `name` covers, where a Delta table's log stands in for its folder. Adds `snapshots`."""
     found, base, is_covered = search(name), base_of(name), covers(name)
     listed = {file: file for file in (*found.files, *found.empty)}
     folders = {*map(os.path.dirname, listed), *({base} - listed.keys())}
-    logs = {os.path.dirname(path) for path in found.skipped if path.endswith(f"/{LOG_FOLDER}")}
+    logs = {os.path.dirname(path) for path in found.skipped if path.endswith(f"/{DELTA_LOG}")}
     roots = sorted({*logs, *filter(None, map(table_of, folders))})
     inside = tuple(f"{root}/" for root in roots)
     found.files = [file for file in found.files if not file.startswith(inside)]
     found.empty = [file for file in found.empty if not file.startswith(inside)]
     for root in roots:
         if root not in snapshots:
+            from fullcount.data.readers.delta import read_snapshot
+
             snapshots[root] = read_snapshot(root)
         live = [file for file in snapshots[root].files if is_covered(_as_inside(root, file))]
         unlisted = [file for file in live if file not in listed]
@@ -186,7 +191,7 @@ def _table_of(folder: str, table_of: Callable[[str], str | None], is_named: bool
     # A store may have thousands of partitions, and each look is a request.
     if is_remote(folder) and "=" in os.path.basename(folder) and not is_named:
         return table_of(parent)
-    if holds(folder, LOG_FOLDER):
+    if holds(folder, DELTA_LOG):
         return folder
     for kind, marker in _OTHER_TABLES.items():
         if holds(folder, *marker):

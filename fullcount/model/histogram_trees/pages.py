@@ -12,10 +12,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, starmap
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import xgboost
 
 from fullcount.engine import Receipt, Unit
 from fullcount.engine.kernels.buffers import scratch, view
@@ -28,6 +27,9 @@ from fullcount.model.target import LabelReader, Target
 from fullcount.model.training.labelled_rows import LabelledRows, TrainingUnit, labelled_rows
 from fullcount.model.training.row_copy import RowCopy
 from fullcount.storage.files import atomic_path
+
+if TYPE_CHECKING:  # Workers that only write pages need not load it.
+    import xgboost
 
 _PAGE_BYTES = 24 * 2**20
 # Each thread should have a few pages, but a page has a fixed cost in every pass.
@@ -187,7 +189,7 @@ class PageBuilder:
     label_scale: float
     weight_scale: float
     bins: Bins
-    base: xgboost.Booster | None
+    base: "xgboost.Booster | None"
     format: PageFormat
 
     def write(self, shard: Shard, folder: Path) -> Receipt:
@@ -227,7 +229,7 @@ class PageBuilder:
         return Content(labels.astype(np.float32), weights, margins, self.bins.packed(by_feature))
 
 
-def base_margins(base: xgboost.Booster | None, matrix: np.ndarray) -> np.ndarray:
+def base_margins(base: "xgboost.Booster | None", matrix: np.ndarray) -> np.ndarray:
     """By output and row. Without a base model there are no outputs."""
     if base is None:
         return np.zeros((0, len(matrix)), np.float32)
