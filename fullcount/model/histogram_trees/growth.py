@@ -18,7 +18,7 @@ from fullcount.model.histogram_trees.passes import (
     Task,
     in_parts,
 )
-from fullcount.model.histogram_trees.splits import NODE, Rules, SplitFinder
+from fullcount.model.histogram_trees.splits import Nodes, Rules, SplitFinder, describe_children
 from fullcount.model.options import MOST_BINS
 from fullcount.model.xgboost_format import packed_tree
 
@@ -80,9 +80,9 @@ class TreeGrower:
             run_pass(trees.routes(), has_grown, task)
             is_child = taken["parent"] >= 0
             self._sum_roots(trees, taken["node"][~is_child], places[~is_child])
-            numbers = np.append(taken["node"], taken["sibling"][is_child])
-            held = np.append(places, taken["parent"][is_child])
-            siblings = np.append(np.full(len(places), -1), places[is_child])
+            numbers = np.concatenate([taken["node"], taken["sibling"][is_child]])
+            held = np.concatenate([places, taken["parent"][is_child]])
+            siblings = np.concatenate([np.full(len(places), -1), places[is_child]])
             is_split = self._split(trees, numbers, np.column_stack([held, siblings]), seeds)
             goes_on = is_split & (trees.nodes["depth"][numbers] + 1 < self.params.depth)
             free += held[~goes_on].tolist()
@@ -103,27 +103,18 @@ class TreeGrower:
         self, trees: "Round", numbers: np.ndarray, places: np.ndarray, seeds: np.ndarray
     ) -> np.ndarray:
         """Splits those of the nodes that gain from it, and says which did."""
-        nodes, children = trees.nodes[numbers], np.zeros((len(numbers), 2), NODE)
-        goes_right = np.zeros((len(numbers), MOST_BINS), np.uint8)
 
         def search(thread: int, part: range) -> None:
             at = slice(part.start, part.stop)
-            given = self.histograms, places[at], nodes[at], trees.units, seeds
-            self._finders[thread].split(*given, goes_right[at], children[at])
+            given = self.histograms, places[at], numbers[at], trees.table, trees.units, seeds
+            self._finders[thread].split(*given)
 
         in_parts(search, len(numbers), len(self._finders), self._pool)
-        is_split = nodes["gain"] > 0
-        nodes, children = nodes[is_split], children[is_split]
-        for name in "gradient", "hessian":
-            children[name][:, 0] = nodes[name] - children[name][:, 1]
-        for name in "output", "lowest", "highest":
-            children[name] = nodes[name][:, None]
-        children["depth"] = nodes["depth"][:, None] + 1
-        children["path"] = 2 * nodes["path"][:, None] + (0, 1)
-        self._finders[0].weigh(children.ravel(), trees.units)
+        parents = numbers[is_split := trees.nodes["gain"][numbers] > 0]
+        self._finders[0].weigh(children := trees.add_children(parents), trees.units)
         if self.params.rules.is_constrained:
-            _narrow_bounds(children, self.params.directions[nodes["feature"]])
-        trees.add(numbers[is_split], nodes, goes_right[is_split], children)
+            directions = self.params.directions[trees.nodes["feature"][parents]]
+            _narrow_bounds(children.reshape(-1, 2), directions)
         return is_split
 
     def _fit_quantiles(
@@ -181,29 +172,22 @@ class Round:
 
     def __init__(self, params: GrowthParams, bins: Bins, units: np.ndarray) -> None:
         self._params, self._bins, self.units = params, bins, units
-        self.nodes = np.zeros(len(units), NODE)
+        self.table = Nodes.empty(len(units))
         self.nodes["output"] = self.nodes["left"] = range(len(units))
         self.nodes[["path", "lowest", "highest"]] = 1, -np.inf, np.inf
-        # By node: a flag for each bin of its feature, and a bit for each code of that one's byte.
-        self._right_bins = np.zeros((len(units), MOST_BINS), np.uint8)
-        self._right_codes = np.zeros((len(units), MOST_BINS // 8), np.uint8)
 
-    def add(
-        self, numbers: np.ndarray, nodes: np.ndarray, goes_right: np.ndarray, children: np.ndarray
-    ) -> None:
-        """Records the nodes' splits, and appends their children."""
-        children["left"] = len(self.nodes) + np.arange(children.size).reshape(-1, 2)
-        nodes["left"] = children["left"][:, 0]
-        by_code = np.take_along_axis(
-            goes_right, self._bins.layout.bins_by_code[nodes["feature"]], 1
-        )
-        self.nodes[numbers], self._right_bins[numbers] = nodes, goes_right
-        self._right_codes[numbers] = np.packbits(by_code, axis=1)
-        self.nodes = np.concatenate([self.nodes, children.ravel()])
-        self._right_bins, self._right_codes = (
-            np.concatenate([flags, np.zeros((children.size, flags.shape[1]), np.uint8)])
-            for flags in (self._right_bins, self._right_codes)
-        )
+    @property
+    def nodes(self) -> np.ndarray:
+        return self.table.fields
+
+    def add_children(self, parents: np.ndarray) -> np.ndarray:
+        """Appends a pair of nodes for each parent, and returns them."""
+        earlier, count = self.table, len(self.nodes)
+        self.table = Nodes.empty(count + 2 * len(parents))
+        for array, values in zip(self.table, earlier, strict=True):
+            array[:count] = values
+        describe_children(self.nodes, parents)
+        return self.nodes[count:]
 
     def pending(self, parents: np.ndarray, places: np.ndarray) -> np.ndarray:
         """The lighter child of each parent, whose histogram is at its place."""
@@ -223,7 +207,7 @@ class Round:
         return Routes(
             self.nodes["left"].astype(np.uint32),
             self._bins.layout.columns[self.nodes["feature"]].astype(np.uint32),
-            self._right_codes.copy(),
+            self.table.right_codes.copy(),
             self.nodes["weight"] * self._params.rate,
             int(self.nodes["depth"].max()),
         )
@@ -240,7 +224,7 @@ class Round:
         weights = np.where(is_split, nodes["weight"], nodes["weight"] * self._params.rate)
         lefts, has_set = paths.searchsorted(2 * paths), is_split & bins.is_category[features]
         thresholds = np.where(has_set, 0, bins.ends[features, nodes["bin"]])
-        sets = self._right_bins[numbers[has_set]]
+        sets = self.table.right_bins[numbers[has_set]]
         sizes = sets.sum(axis=1, dtype=np.int64)
         counts = {"num_deleted": 0, "num_feature": len(bins.counts), "num_nodes": len(nodes)}
         arrays = {

@@ -5,6 +5,7 @@ killed run left half written, is simply taken through all the trees again.
 """
 
 import shutil
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -115,12 +116,16 @@ def in_parts(
     function: Callable[[int, range], None], size: int, threads: int, pool: Executor
 ) -> None:
     """Calls `function` with the number and the range of each thread's part. This one takes part."""
-    count = max(1, min(threads, size))
-    parts = [range(size * at // count, size * (at + 1) // count) for at in range(count)]
-    others = [pool.submit(function, at, parts[at]) for at in range(1, count)]
+    parts = _even_ranges(size, threads)
+    others = [pool.submit(function, at, parts[at]) for at in range(1, len(parts))]
     function(0, parts[0])
     for other in others:
         other.result()
+
+
+def _even_ranges(size: int, most: int) -> list[range]:
+    count = max(1, min(most, size))
+    return [range(size * at // count, size * (at + 1) // count) for at in range(count)]
 
 
 class Descent:
@@ -199,6 +204,21 @@ class _Adder:
                 )
 
 
+class _Total:
+    """A pass's histograms. Threads add to them as they finish, each starting at other words."""
+
+    def __init__(self, sums: np.ndarray, words: int, threads: int) -> None:
+        self._sums, self._filled = sums, set[range]()
+        self._parts = [(part, threading.Lock()) for part in _even_ranges(words, threads)]
+
+    def add(self, counters: Counters, places: np.ndarray, thread: int) -> None:
+        for words, lock in self._parts[thread:] + self._parts[:thread]:
+            with lock:
+                counters.move_to(self._sums, places, words, is_added=words in self._filled)
+                self._filled.add(words)
+        counters.reset()
+
+
 class PageWorker:
     """Passes over the pages in one folder, and keeps some of them in memory.
 
@@ -234,6 +254,7 @@ class PageWorker:
         sums, rows = np.zeros((len(adders), *shape), np.int64), [0] * len(adders)
         last = Descent(self.history[request.rounds - 1]) if request.rounds and not task else None
         growing = Descent(request.routes) if request.routes else None
+        total = _Total(into, self._format.words, len(adders))
 
         def work(thread: int, _: range) -> None:
             while (entry := next_in(queue)) is not None:
@@ -244,20 +265,13 @@ class PageWorker:
                 content, state = self._brought_up_to_date(page, request, last, growing)
                 adders[thread].add(content, state, page.first_row, task, sums[thread])
                 rows[thread] += page.rows
-
-        def hand_over(_: int, words: range) -> None:
-            assert isinstance(task, HistogramTask)
-            for number, adder in enumerate(adders):
-                adder.counters.move_to(into, task.places, words, is_added=number > 0)
+            if isinstance(task, HistogramTask):
+                total.add(adders[thread].counters, task.places, thread)
 
         try:
             in_parts(work, len(adders), len(adders), self.pool)
         finally:
             queue.clear()
-        if isinstance(task, HistogramTask):
-            in_parts(hand_over, self._format.words, len(adders), self.pool)
-            for adder in adders:
-                adder.counters.reset()
         return Sums(sums.sum(axis=0), sum(rows))
 
     def _brought_up_to_date(

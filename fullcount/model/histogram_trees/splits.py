@@ -19,6 +19,7 @@ NODE = np.dtype(
     [
         *[(name, np.int64) for name in ("gradient", "hessian", "output", "path", "depth")],
         *[(name, np.int64) for name in ("left", "feature", "bin", "is_missing_left")],
+        *[(name, np.int64) for name in ("right_gradient", "right_hessian")],
         *[(name, np.float32) for name in ("weight", "lowest", "highest", "gain")],
     ]
 )
@@ -48,6 +49,19 @@ class Rules(NamedTuple):
     is_revised: bool = tuple(map(int, xgboost.__version__.split(".")[:2])) >= (3, 4)
 
 
+class Nodes(NamedTuple):
+    """Each NODE, with a flag for each bin that goes right, and a bit for each code that does."""
+
+    fields: np.ndarray
+    right_bins: np.ndarray
+    right_codes: np.ndarray
+
+    @classmethod
+    def empty(cls, count: int) -> "Nodes":
+        flags = (np.zeros((count, width), np.uint8) for width in (MOST_BINS, MOST_BINS // 8))
+        return cls(np.zeros(count, NODE), *flags)
+
+
 class SplitFinder:
     """One thread's search. `directions` has each feature's monotone constraint."""
 
@@ -74,22 +88,19 @@ class SplitFinder:
         self,
         histograms: np.ndarray,
         places: np.ndarray,
-        nodes: np.ndarray,
+        numbers: np.ndarray,
+        nodes: Nodes,
         units: np.ndarray,
         seeds: np.ndarray,
-        goes_right: np.ndarray,
-        children: np.ndarray,
     ) -> None:
-        """Sets each node's split, the bins that go right, and its children's sums.
+        """Sets the best split of each node with one of these numbers.
 
         Args:
             places: For each node, its histogram and, if that is still its parent's, its sibling's.
             units, seeds: By output, the value of 1 in the two sums, and the seed of its samples.
         """
         layout = self._features, self._bins_by_code, self._rules
-        _split(
-            histograms, places, nodes, units, seeds, *layout, *self._scratch, goes_right, children
-        )
+        _split(histograms, places, numbers, *nodes, units, seeds, *layout, *self._scratch)
 
 
 @kernel
@@ -258,7 +269,10 @@ def _sum_by_bin(column: np.ndarray, bins_by_code: np.ndarray, bins: int, sums: n
 def _split(
     histograms: np.ndarray,
     places: np.ndarray,
+    numbers: np.ndarray,
     nodes: np.ndarray,
+    right_bins: np.ndarray,
+    right_codes: np.ndarray,
     all_units: np.ndarray,
     seeds: np.ndarray,
     features: np.ndarray,
@@ -269,12 +283,10 @@ def _split(
     gains: np.ndarray,
     order: np.ndarray,
     samples: np.ndarray,
-    goes_right: np.ndarray,
-    children: np.ndarray,
 ) -> None:
     rules = all_rules[0]
-    for index in range(len(nodes)):
-        node, histogram, flags = nodes[index], histograms[places[index, 0]], goes_right[index]
+    for index, number in enumerate(numbers):
+        node, histogram, flags = nodes[number], histograms[places[index, 0]], right_bins[number]
         units = all_units[node.output]
         _sample_features(node, seeds[node.output], rules, samples)
         for entry in range(len(features)):
@@ -323,8 +335,30 @@ def _split(
                 node.is_missing_left = best < tried
                 for rank in range(best + 1 if best < tried else bins - 1 - (best - tried)):
                     flags[order[rank]] = 1
-            right = children[index, 1]
-            right.gradient = right.hessian = 0
+            node.right_gradient = node.right_hessian = 0
             for place in range(bins + 1 - is_category):
-                right.gradient += flags[place] * sums[2 * place]
-                right.hessian += flags[place] * sums[2 * place + 1]
+                node.right_gradient += flags[place] * sums[2 * place]
+                node.right_hessian += flags[place] * sums[2 * place + 1]
+        for code in range(MOST_BINS):
+            right_codes[number, code // 8] |= (
+                flags[bins_by_code[node.feature, code]] << 7 - code % 8
+            )
+
+
+@kernel
+def describe_children(nodes: np.ndarray, parents: np.ndarray) -> None:
+    """Fills in the last nodes, as a pair for each parent. They are not yet weighed."""
+    for index, number in enumerate(parents):
+        parent = nodes[number]
+        parent.left = len(nodes) - 2 * (len(parents) - index)
+        for side in range(2):
+            child = nodes[parent.left + side]
+            child.left, child.path = parent.left + side, 2 * parent.path + side
+            child.output, child.depth = parent.output, parent.depth + 1
+            child.lowest, child.highest = parent.lowest, parent.highest
+        left, right = nodes[parent.left], nodes[parent.left + 1]
+        right.gradient, right.hessian = parent.right_gradient, parent.right_hessian
+        left.gradient, left.hessian = (
+            parent.gradient - right.gradient,
+            parent.hessian - right.hessian,
+        )
