@@ -1,5 +1,6 @@
 """Finds a token in a vocabulary as a person would: as it is written, or else by its keys."""
 
+import string
 from functools import cached_property
 
 import numpy as np
@@ -17,6 +18,11 @@ UNKNOWN, AMBIGUOUS = -1, -2
 _MOST_ALIASES = 2**18
 _KEY_BYTES = 256
 _UNDECODABLE = "\N{REPLACEMENT CHARACTER}"
+_SMALL_LETTER, _CHANGED_IN_KEYS, _BEYOND_ASCII = 1, 2, 4
+_BYTE_CLASSES = np.zeros(256, np.uint8)
+_BYTE_CLASSES[list(string.ascii_lowercase.encode())] = _SMALL_LETTER
+_BYTE_CLASSES[list(f"{string.ascii_uppercase}{string.whitespace}".encode())] = _CHANGED_IN_KEYS
+_BYTE_CLASSES[0x80:] = _BEYOND_ASCII
 
 
 class Aliases:
@@ -102,29 +108,21 @@ def _match_ascii(
     left = 0
     for row in rows:
         start, size = offsets[row], offsets[row + 1] - offsets[row]
-        found = AMBIGUOUS
-        if size <= len(key) and _is_ascii(data, start, size):
+        classes, found = 0, AMBIGUOUS
+        for at in range(start, start + size):
+            classes |= _BYTE_CLASSES[byte_at(data, at)]
+        if classes == _SMALL_LETTER:  # It is its own key, and is known to be no token.
+            entry = position_in(aliases, data, start, size)
+            found = owners[entry] if entry >= 0 else UNKNOWN
+        elif size <= len(key) and not classes & _BEYOND_ASCII:
             length = write_ascii_key(data, start, start + size, True, key, 0)
             if not length:
                 continue
-            changes = size - length
-            for at in range(length):
-                changes |= byte_at(data, start + at) ^ byte_at(key, at)
             entry = position_in(aliases, key, 0, length)
-            found = owners[entry] if entry >= 0 else UNKNOWN
-            if entry < 0 and changes:  # The value itself is known to be no token.
-                found = position_in(tokens, key, 0, length)
+            found = owners[entry] if entry >= 0 else position_in(tokens, key, 0, length)
         positions[row], rows[left] = unseen if found == UNKNOWN else found, row
         left += found == AMBIGUOUS
     return left
-
-
-@kernel
-def _is_ascii(data: np.ndarray, start: int, size: int) -> bool:
-    bits = 0
-    for at in range(start, start + size):
-        bits |= byte_at(data, at)
-    return bits < 0x80
 
 
 def _taken(values: pa.Array, rows: np.ndarray) -> pa.Array:

@@ -129,6 +129,7 @@ def test_long_values_with_one_key_are_told_apart():
     values, totals = count_values([pa.array([first, second, second])])
     assert (values.to_pylist(), totals.tolist()) == ([first, second], [1, 2])
     assert TextIndex(pa.array([first]))(pa.array([second, first])).tolist() == [-1, 0]
+    assert TextIndex(pa.array([first, second]))(pa.array([second, first])).tolist() == [1, 0]
 
 
 @given(st.lists(st.binary(max_size=20), unique=True), st.lists(st.none() | st.binary(max_size=20)))

@@ -81,17 +81,45 @@ def _queue_keys(
 
 
 @kernel
+def _look_ahead(run: np.ndarray, index: Any, slots: np.ndarray) -> tuple[Any, Any, Any]:
+    """A waiting value's key, tag and first slot. Starts to fetch a later one's slot."""
+    prefetch(slots, np.int64(_home(run[index + np.uint64(_AHEAD), _KEY], slots)) * _SLOT_BYTES)
+    return run[index, _KEY], run[index, _TAG], _home(run[index, _KEY], slots)
+
+
+@kernel
+def _is_alike(slots: np.ndarray, slot: Any, key: Any, tag: Any) -> Any:
+    """Whether the slot has this key and size, which for a short value means that it is the same."""
+    return not (slots[slot, _KEY] ^ key) | ((slots[slot, _TAG] ^ tag) & _SIZE_MASK)
+
+
+@kernel
 def _is_stored(
-    data: np.ndarray, start: int, length: int, tag: Any, bounds: np.ndarray, letters: np.ndarray
+    data: np.ndarray, start: int, length: int, number: Any, bounds: np.ndarray, letters: np.ndarray
 ) -> bool:
-    """Whether a long value is the one with this tag."""
-    at = bounds[tag >> _SIZE_BITS]
-    if bounds[(tag >> _SIZE_BITS) + _ONE] - at != length:
+    """Whether a long value is the one with this number."""
+    at = bounds[number]
+    if bounds[number + _ONE] - at != length:
         return False
     for offset in range(0, length - 8, 8):
         if load_word(data, start + offset) != load_word(letters, at + offset):
             return False
     return load_word(data, start + length - 8) == load_word(letters, at + length - 8)
+
+
+@kernel
+def _slot_for(table: Table, key: Any, size: Any, data: np.ndarray, start: int, length: int) -> Any:
+    """The slot that has a value, or else the free one that it would take."""
+    slots, bounds, letters = table
+    slot = _home(key, slots)
+    while slots[slot, _TAG]:
+        number = slots[slot, _TAG] >> _SIZE_BITS
+        if _is_alike(slots, slot, key, size) and (
+            size != _LONG or _is_stored(data, start, length, number, bounds, letters)
+        ):
+            break
+        slot = (slot + _ONE) & np.uint64(len(slots) - 1)
+    return slot
 
 
 def count_values(
@@ -146,24 +174,22 @@ def _count_text(
 
 @kernel
 def _add_known(
-    run: np.ndarray,
-    index: int,
-    queued: int,
-    weights: np.ndarray,
-    slots: np.ndarray,
-    totals: np.ndarray,
-) -> int:
-    """The tight loop: goes on while values are short, and found in the first slot tried."""
-    while index < queued:
-        prefetch(slots, np.int64(_home(run[np.uint64(index + _AHEAD), _KEY], slots)) * _SLOT_BYTES)
-        key, waiting = run[np.uint64(index), _KEY], run[np.uint64(index), _TAG]
-        slot = _home(key, slots)
+    run: np.ndarray, queued: int, weights: np.ndarray, slots: np.ndarray, totals: np.ndarray
+) -> Any:
+    """Counts the short values that are in the first slot tried, without a branch.
+
+    The others stay in `run`, in their order. Returns how many they are.
+    """
+    left = np.uint64(0)
+    for index in range(np.uint64(queued)):
+        key, waiting, slot = _look_ahead(run, index, slots)
         tag = slots[slot, _TAG]
-        if (slots[slot, _KEY] ^ key) | ((tag ^ waiting) & _SIZE_MASK) or tag & _SIZE_MASK == _LONG:
-            break
-        totals[tag >> _SIZE_BITS] += weights[waiting >> _SIZE_BITS] if len(weights) else 1
-        index += 1
-    return index
+        is_known = _is_alike(slots, slot, key, waiting) & (tag & _SIZE_MASK != _LONG)
+        weight = weights[waiting >> _SIZE_BITS] if len(weights) else 1
+        totals[tag >> _SIZE_BITS] += weight if is_known else 0
+        run[left, _KEY], run[left, _TAG] = key, waiting
+        left += np.uint64(not is_known)
+    return left
 
 
 @kernel
@@ -187,23 +213,12 @@ def _count(
     rows = len(offsets) - 1
     while first < rows and 2 * distinct < len(slots):
         stop = min(first + _RUN, rows)
-        queued, index = _queue_keys(data, offsets, valid, first, stop, run), 0
-        while True:
-            index = _add_known(run, index, queued, weights, slots, totals)
-            if index == queued:
-                break
-            key, waiting = run[np.uint64(index), _KEY], run[np.uint64(index), _TAG]
-            row, size, slot = waiting >> _SIZE_BITS, waiting & _SIZE_MASK, _home(key, slots)
+        queued = _queue_keys(data, offsets, valid, first, stop, run)
+        for index in range(_add_known(run, queued, weights, slots, totals)):
+            key, waiting = run[index, _KEY], run[index, _TAG]
+            row, size = waiting >> _SIZE_BITS, waiting & _SIZE_MASK
             start, length = offsets[row], offsets[row + _ONE] - offsets[row]
-            while slots[slot, _TAG] and not (
-                slots[slot, _KEY] == key
-                and slots[slot, _TAG] & _SIZE_MASK == size
-                and (
-                    size != _LONG
-                    or _is_stored(data, start, length, slots[slot, _TAG], bounds, letters)
-                )
-            ):
-                slot = (slot + _ONE) & np.uint64(len(slots) - 1)
+            slot = _slot_for((slots, bounds, letters), key, size, data, start, length)
             number = slots[slot, _TAG] >> _SIZE_BITS
             if not slots[slot, _TAG]:
                 number = np.uint64(distinct)
@@ -214,7 +229,6 @@ def _count(
                 totals[number] = 0
                 distinct += 1
             totals[number] += weights[row] if len(weights) else 1
-            index += 1
         first = stop
     return first, distinct
 
@@ -307,35 +321,36 @@ def _find(
     table: Table,
     positions: np.ndarray,
 ) -> None:
-    slots = table[0]
+    """All of a run's values try one slot before any tries the next, which needs no branch."""
+    slots, bounds, letters = table
     for row in range(len(positions)):
         positions[row] = -1
     for first in range(0, len(valid), _RUN):
-        queued = _queue_keys(data, offsets, valid, first, min(first + _RUN, len(valid)), run)
-        for index in range(queued):
-            ahead = _home(run[np.uint64(index + _AHEAD), _KEY], slots)
-            prefetch(slots, np.int64(ahead) * _SLOT_BYTES)
-            key, waiting = run[np.uint64(index), _KEY], run[np.uint64(index), _TAG]
-            value_row, size = waiting >> _SIZE_BITS, waiting & _SIZE_MASK
-            start, end = offsets[value_row], offsets[value_row + _ONE]
-            positions[value_row] = _probe(table, key, size, data, start, end - start)
+        stop, tried = min(first + _RUN, len(valid)), np.uint64(0)
+        left = np.uint64(_queue_keys(data, offsets, valid, first, stop, run))
+        while left:
+            queued, left = left, np.uint64(0)
+            for index in range(queued):
+                key, waiting, home = _look_ahead(run, index, slots)
+                slot = (home + tried) & np.uint64(len(slots) - 1)
+                tag, is_found = slots[slot, _TAG], _is_alike(slots, slot, key, waiting)
+                positions[waiting >> _SIZE_BITS] = (
+                    np.int64(tag >> _SIZE_BITS) | np.int64(is_found) - 1
+                )
+                run[left, _KEY], run[left, _TAG] = key, waiting
+                left += np.uint64((tag != 0) & (not is_found))
+            tried += _ONE
+        for at in range(np.uint64(first), np.uint64(stop)):  # Long values may share a key.
+            start, length = offsets[at], offsets[at + _ONE] - offsets[at]
+            if length <= 8 or positions[at] < 0:
+                continue
+            if not _is_stored(data, start, length, np.uint64(positions[at]), bounds, letters):
+                positions[at] = position_in(table, data, start, length)
 
 
 @kernel
 def position_in(table: Table, data: np.ndarray, start: int, length: int) -> int:
     """Of one value, or -1."""
     key, size = _key_of(data, start, length)
-    return _probe(table, key, size, data, start, length)
-
-
-@kernel
-def _probe(table: Table, key: Any, size: Any, data: np.ndarray, start: int, length: int) -> Any:
-    slots, bounds, letters = table
-    slot = _home(key, slots)
-    while slots[slot, _TAG]:
-        tag = slots[slot, _TAG]
-        is_alike = not (slots[slot, _KEY] ^ key) | ((tag ^ size) & _SIZE_MASK)
-        if is_alike and (size != _LONG or _is_stored(data, start, length, tag, bounds, letters)):
-            return np.int64(tag >> _SIZE_BITS)
-        slot = (slot + _ONE) & np.uint64(len(slots) - 1)
-    return -1
+    tag = table[0][_slot_for(table, key, size, data, start, length), _TAG]
+    return np.int64(tag >> _SIZE_BITS) if tag else -1

@@ -21,6 +21,7 @@ WORD_BYTES = 4
 _LAST_END = np.float32(3e38)
 _CAPPING_ROUNDS = 4
 _FAR_COMMONER = 100
+_BLOCK_ROWS, _COMPARED_ENDS = 1024, 16
 
 
 class Layout(NamedTuple):
@@ -91,7 +92,8 @@ class Bins:
         """The rows' words, by word and row, from their values by feature and row."""
         words = scratch((self.words, by_feature.shape[1]), np.uint32)
         words.fill(0)
-        _pack(by_feature, self.ends, self.counts, self.is_category, *self.layout[:2], words)
+        described = self.ends, self.counts, self.is_category, *self.layout[:2]
+        _pack(by_feature, *described, np.empty(_BLOCK_ROWS, np.uint32), words)
         return words
 
 
@@ -138,19 +140,37 @@ def _pack(
     is_category: np.ndarray,
     columns: np.ndarray,
     factors: np.ndarray,
+    bins: np.ndarray,
     words: np.ndarray,
 ) -> None:
     for feature in range(len(counts)):
-        values, edges, missing = by_feature[feature], ends[feature], np.uint32(counts[feature])
+        values, missing = by_feature[feature], np.uint32(counts[feature])
         word, place = divmod(columns[feature], WORD_BYTES)
         packed, factor = words[word], np.uint32(factors[feature] << 8 * place)
         if is_category[feature]:
             for row in range(len(packed)):
                 packed[row] += np.uint32(np.int32(values[row])) * factor
             continue
-        for row in range(len(packed)):
-            value, passed = values[row], np.uint32(0)
-            for power in range(7, -1, -1):
-                step = np.uint32(1 << power)
-                passed += step * np.uint32(value >= edges[np.uint32(passed + step - np.uint32(1))])
-            packed[row] += (missing if value != value else passed) * factor
+        for first in range(0, len(packed), len(bins)):
+            block, sums = values[first : first + len(bins)], packed[first:]
+            _search(block, ends[feature], counts[feature], bins)
+            for row in range(len(block)):
+                sums[row] += (missing if block[row] != block[row] else bins[row]) * factor
+
+
+@kernel
+def _search(values: np.ndarray, ends: np.ndarray, count: int, bins: np.ndarray) -> None:
+    """Compares all values with a few of the ends, since that vectorises best, and then bisects."""
+    step = 1
+    while step * _COMPARED_ENDS < count:
+        step *= 2
+    for row in range(len(values)):
+        bins[row] = 0
+    for end in ends[step - 1 : count - 1 : step]:
+        for row in range(len(values)):
+            bins[row] += np.uint32(step) if values[row] >= end else np.uint32(0)
+    while step > 1:
+        step //= 2
+        later = ends[step - 1 :]
+        for row in range(len(values)):
+            bins[row] += np.uint32(step) if values[row] >= later[bins[row]] else np.uint32(0)
