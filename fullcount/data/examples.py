@@ -40,6 +40,7 @@ from fullcount.storage.client import concurrently
 from fullcount.storage.digests import DigestingFile, digest_of, folder_digests, remember
 from fullcount.storage.files import temporary_name, work_area
 from fullcount.storage.layout import SUFFIXES, data_files, split_folder, split_folders, split_of
+from fullcount.storage.listing_cache import cache_listing, cached_listing
 from fullcount.storage.locations import link_files
 from fullcount.storage.mirror import is_unfetched
 from fullcount.storage.paths import Paths, StrPath
@@ -81,12 +82,18 @@ class Examples:
         )
 
     def dataset(self, split: str) -> Dataset:
-        """One split, after checking its files against the manifest."""
+        """One split, after checking its files against the manifest. A run plans it once."""
         require_known(split, self.splits, f"{self.uri} has no split {{}}")
         folder, options = split_folder(self.uri, split), ReadOptions(format=self.format)
+        if dataset := cached_listing(key := (folder, self.digest(split))):
+            listed_files(folder)
+            return dataset
         # Neither format needs a prescan here, so nothing that the plan refers to is left in it.
         with work_area() as work_dir:
-            return open_dataset(folder, options, Parallelism(), work_dir)
+            dataset = open_dataset(folder, options, Parallelism(), work_dir)
+        if self.digest(split):
+            cache_listing(key, dataset, "run")
+        return dataset
 
 
 def open_examples(uri: StrPath) -> Examples:

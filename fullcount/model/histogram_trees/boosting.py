@@ -85,7 +85,8 @@ class Booster:
 
     def __post_init__(self) -> None:
         self._check_labels()
-        self._start = self.builder.base or _without_trees(self.builder, self.train, self.params)
+        base = self.builder.base and Forest(self.builder.base).booster(self.params)
+        self._start = base or _without_trees(self.builder, self.train, self.params)
         empty = Forest(self._start)
         empty.clear()
         booster = empty.booster(self.params)
@@ -128,14 +129,14 @@ class Booster:
 
     def boost(
         self, rounds: int, patience: int | None, checkpoint: Checkpoint, folder: Path
-    ) -> Progress:
+    ) -> tuple[Forest, Progress]:
+        """The model up to the round that is kept."""
         progress = self._grow(rounds, patience, checkpoint, folder)
         machine.resident_memory(self.room)  # Returns the pages and histograms to the system.
         forest = Forest(self._start)
-        for grown in self._grown:
+        for grown in self._grown[: progress.kept_rounds]:
             forest.add_round(pickle.loads(grown.stored))
-        progress.booster = forest.booster(self.params)
-        return progress
+        return forest, progress
 
     def _grow(
         self, rounds: int, patience: int | None, checkpoint: Checkpoint, folder: Path

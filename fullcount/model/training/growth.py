@@ -102,9 +102,7 @@ class Grower:
         checkpoint = Checkpoint(folder / "checkpoint" / digest_of([sizes, params | {"nthread": 0}]))
         watched = self.watched(watched_rows, bool(patience)) if watched_rows.rows else None
         learn = self._own_trees if train.is_sample else self._xgboost
-        progress, method, has_gaps = learn(params, rounds, patience, watched, base, checkpoint)
-        kept = Forest(progress.kept_trees()), progress.kept_rounds
-        return GrownModel(*kept, train.all_rows, progress.curve, method.name, has_gaps)
+        return learn(params, rounds, patience, watched, base, checkpoint)
 
     def watched(self, rows: RowCopy, stops_early: bool) -> Rows:
         return rows.loaded(matrices.watched_rows(rows.width, rows.target.outputs, stops_early))
@@ -132,7 +130,7 @@ class Grower:
         watched: Rows | None,
         base: xgboost.Booster | None,
         checkpoint: Checkpoint,
-    ) -> tuple[Progress, Method, np.ndarray]:
+    ) -> GrownModel:
         train, options, parallelism = self.train, self.job.options, self.parallelism
         samples = train.loaded(matrices.sample_rows(train.width)).features.T
         is_whole = len(samples[0]) == train.all_rows
@@ -149,8 +147,9 @@ class Grower:
         method = Method("memory" if booster.is_in_memory else "streaming")
         self._announce(method, booster.is_on_dask)
         name = digest_of([train.rows, train.all_rows, format.page_rows])
-        progress = booster.boost(rounds, patience, checkpoint, self.job.work_dir / "binned" / name)
-        return progress, method, booster.has_gaps | self.has_gaps
+        folder = self.job.work_dir / "binned" / name
+        forest, progress = booster.boost(rounds, patience, checkpoint, folder)
+        return self._grown(forest, progress, method, booster.has_gaps | self.has_gaps)
 
     def _xgboost(
         self,
@@ -160,7 +159,7 @@ class Grower:
         watched: Rows | None,
         base: xgboost.Booster | None,
         checkpoint: Checkpoint,
-    ) -> tuple[Progress, Method, np.ndarray]:
+    ) -> GrownModel:
         shape, budget, options = (
             self._shape(params),
             self.parallelism.memory_bytes,
@@ -189,7 +188,13 @@ class Grower:
                 watched and self.matrices.plain(watched),
                 checkpoint,
             )
-        return progress, method, self.has_gaps
+        return self._grown(Forest(progress.kept_trees()), progress, method, self.has_gaps)
+
+    def _grown(
+        self, forest: Forest, progress: Progress, method: Method, has_gaps: np.ndarray
+    ) -> GrownModel:
+        kept, rows = progress.kept_rounds, self.train.all_rows
+        return GrownModel(forest, kept, rows, progress.curve, method.name, has_gaps)
 
     def _shape(self, params: dict[str, Any]) -> Shape:
         train, bins = self.train, self.matrices.bins
