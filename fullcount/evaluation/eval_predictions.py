@@ -21,14 +21,24 @@ import pyarrow.parquet as pq
 
 from fullcount.data.readers.dataset import ChainUnit
 from fullcount.data.readers.streams import random_access
-from fullcount.engine import Parallelism, reconcile, run_units
+from fullcount.engine import Parallelism, Receipt, reconcile, run_units
 from fullcount.evaluation.accumulator import accumulating, summarize
 from fullcount.evaluation.metrics import CENTER_ROWS, MetricSpec, center_of
 from fullcount.evaluation.options import OWN_METRICS
 from fullcount.evaluation.ranking import record_bytes
-from fullcount.model.target import Target
+from fullcount.model.options import TreeOptions
+from fullcount.model.target import LabelReader, Target
 from fullcount.model.training.job import TreeJob
-from fullcount.model.training.row_copy import CHUNK_BYTES, RowCopy, Rows, copy_unit, row_bytes
+from fullcount.model.training.labelled_rows import TRAIN, TrainingUnit, labelled_rows
+from fullcount.model.training.matrices import watched_rows
+from fullcount.model.training.row_copy import (
+    CHUNK_BYTES,
+    RowCopy,
+    Rows,
+    copying,
+    row_bytes,
+    sample_share,
+)
 from fullcount.model.tree_inference import Trees, refuse_overflow
 from fullcount.model.tree_model import TreeModel
 from fullcount.storage.files import atomic_path, check_disk
@@ -43,16 +53,27 @@ _LEAST_WORKING_WIDTH = 32
 
 def score_eval(
     model: TreeModel, rows: RowCopy, job: TreeJob, parallelism: Parallelism
-) -> dict[str, Any]:
+) -> tuple[dict[str, Any], RowCopy]:
     """Writes each row's label and prediction in the split's order.
 
     Returns the main `metrics`, those of a `constant`, and for two classes some `thresholds`.
+    Beside them are the `rows` or, if those were only counted, a sample.
     """
+    if rows.rows == rows.all_rows:
+        return _write_predictions(model, rows, model.score, job, parallelism), rows
+    scores, sample = _scored_by_workers(model, rows, job, parallelism)
+    as_scores = np.asarray if model.score_width > 1 else np.ravel
+    return _write_predictions(model, scores, as_scores, job, parallelism), sample
+
+
+def _write_predictions(
+    model: TreeModel,
+    rows: RowCopy,
+    score: Callable[[np.ndarray], np.ndarray],
+    job: TreeJob,
+    parallelism: Parallelism,
+) -> dict[str, Any]:
     classes, folder = len(model.target.classes), job.work_dir / "metrics"
-    score: Callable[[np.ndarray], np.ndarray] = model.score
-    if rows.rows < rows.all_rows:
-        rows = _scored_by_workers(model, rows, job, parallelism)
-        score = np.asarray if model.score_width > 1 else np.ravel
     rows = replace(rows, target=replace(rows.target, offset=0.0))  # Gives labels as they were read.
     spell_labels = replace(model.target, offset=0.0).spell
     first = next(rows.chunks(CENTER_ROWS * row_bytes(rows.width)), Rows.empty(0, 0))
@@ -94,38 +115,42 @@ def score_eval(
     } | {"thresholds": figures.get("thresholds", [])}
 
 
-@dataclass(frozen=True)
-class _Scores:
-    """Stands in for a FeatureSet, so that workers copy each row's scores and not its features."""
-
-    model: TreeModel
-
-    @property
-    def columns(self) -> list[str]:
-        return self.model.feature_set.columns
-
-    @property
-    def width(self) -> int:
-        return self.model.score_width
-
-    def matrix(self, batch: pa.RecordBatch) -> np.ndarray:
-        return self.model.score(self.model.feature_set.matrix(batch)).reshape(-1, self.width)
-
-
 def _scored_by_workers(
-    model: TreeModel, sample: RowCopy, job: TreeJob, parallelism: Parallelism
-) -> RowCopy:
-    """Only a sample of eval was copied, so workers read and score all its rows."""
-    scores = _Scores(replace(model, trees=Trees(model.trees.document)))
-    folder = job.work_dir / "scores"
-    check_disk(job.work_dir, sample.all_rows * row_bytes(scores.width), "the eval rows' scores")
-    most = CHUNK_BYTES // row_bytes(scores.width)
-    units = [replace(f.examples, kept_shares=(1.0, 1.0), most_rows=most) for f in sample.files]
-    write = partial(copy_unit, inputs=scores, options=job.options, folder=folder)
+    model: TreeModel, counted: RowCopy, job: TreeJob, parallelism: Parallelism
+) -> tuple[RowCopy, RowCopy]:
+    """For rows that were only counted: all their scores, and a sample of their features."""
+    width, folder = model.score_width, job.work_dir / "scores"
+    check_disk(job.work_dir, counted.all_rows * row_bytes(width), "the eval rows' scores")
+    share = sample_share(counted.all_rows, watched_rows(counted.width, 1, stops_early=False))
+    most = CHUNK_BYTES // row_bytes(width)
+    units = [replace(f.examples, kept_shares=(share, 0.0), most_rows=most) for f in counted.files]
+    on_one_thread = replace(model, trees=Trees(model.trees.document))
+    score = partial(_score_unit, model=on_one_thread, options=job.options, folder=folder)
     label, needs = "Scoring eval rows", units[0].needs
-    receipts = run_units(write, units, parallelism, folder, label=label, needs=needs)
+    receipts = run_units(score, units, parallelism, folder, label=label, needs=needs)
     reconcile(units, receipts)
-    return RowCopy([receipt.value[0] for receipt in receipts], scores.width, sample.target)
+    scores, samples = zip(*(receipt.value for receipt in receipts), strict=True)
+    return RowCopy(scores, width, counted.target), replace(counted, files=samples)
+
+
+def _score_unit(
+    unit: TrainingUnit, model: TreeModel, options: TreeOptions, folder: Path
+) -> Receipt:
+    reader, receipt, features = LabelReader(options.label), Receipt(unit.key), model.feature_set
+    with (
+        copying(unit, TRAIN, reader, model.score_width, folder) as scores,
+        copying(unit, TRAIN, reader, features.width, folder / "sample") as sample,
+    ):
+        for rows in labelled_rows(unit, features.columns, options, reader, receipt):
+            matrix = rows.features(features.columns, features.matrix)
+            scores.count(rows)
+            scores.write(rows, model.score(matrix).reshape(len(matrix), -1))
+            sample.count(rows)
+            is_sampled = rows.is_sampled(unit.kept_shares[0], options.seed)
+            sample.write(rows.where(is_sampled), matrix[is_sampled])
+            del rows, matrix
+    receipt.rows_out, receipt.value = scores.described.rows, (scores.described, sample.described)
+    return receipt
 
 
 class OtherRows(Exception):

@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 
 from fullcount import InputError, Parallelism
 from fullcount.errors import FullDisk
-from fullcount.evaluation.eval_predictions import _Scores
 from fullcount.model.histogram_trees import histograms, pages, passes
 from fullcount.model.histogram_trees.bins import Bins
 from fullcount.model.histogram_trees.growth import TreeGrower
 from fullcount.model.inputs import Feature, FeatureSet
-from fullcount.model.training import boosting, growth, loading, matrices, memory
+from fullcount.model.training import boosting, growth, loading, matrices, memory, row_copy
+from fullcount.model.training.labelled_rows import LabelledRows
+from fullcount.model.training.row_copy import CopyWriter
 from tests.model.test_trees import model_bytes, predictions, schema_of
 
 CATEGORIES = {"few": 2, "shop": 12, "town": 90}
@@ -221,7 +222,7 @@ def test_only_a_sample_is_copied_and_every_row_is_scored(stream, monkeypatch, ob
     job, counts, report = stream(table, new, format, params={"max_depth": 3})
     assert (counts.rows_in, counts.rows_out, report["eval_rows"]) == (23_000, 8000, 3000)
     copied = sum(path.stat().st_size for path in job.work_dir.glob("sample-*-1/0*"))
-    assert 250 < copied / (4 * len(FEATURES) + 12) < 450
+    assert 125 < copied / (4 * len(FEATURES) + 12) < 225
     booster = xgboost.Booster(model_file=bytearray(model_bytes(job)))
     scores = predictions(job).filter(like="probability" if "multi" in objective else "prediction")
     np.testing.assert_array_equal(scores.squeeze(), booster.predict(matrix_of(new)))
@@ -343,13 +344,36 @@ def test_a_model_that_cannot_fit_is_refused_after_its_first_round(stream, monkey
     assert stream(table, parallelism=budget, **stopping)[2]["trees"] < 12
 
 
+@pytest.mark.parametrize("objective", OBJECTIVES[:3])
+def test_a_large_eval_is_decoded_once_and_still_gives_the_curve(stream, monkeypatch, objective):
+    table, options = rows_for(objective), {"trees": 4, "params": {"objective": objective}}
+    table["label"] *= 1e12 if objective == "reg:squarederror" else 1  # It trains on scaled labels.
+    watched = stream(table, table, **options)[2]
+    monkeypatch.setattr(matrices, "_CURVE_ROWS", 3999)
+    monkeypatch.setattr(row_copy, "_SAMPLE_SHARE", 4000 / 3999)
+    monkeypatch.setattr("fullcount.model.histogram_trees.curve.watched_rows", lambda *_: 4000)
+    encoded, features = [], LabelledRows.features
+
+    def note_eval(rows, *how):
+        encoded.extend([len(rows.labels)] * (not rows.unit.is_train))
+        return features(rows, *how)
+
+    monkeypatch.setattr(LabelledRows, "features", note_eval)
+    assert stream(table, table, **options)[2] == watched and sum(encoded) == 4000
+
+
 def test_fewer_rows_of_many_classes_are_watched_and_scored_at_once(stream, monkeypatch):
     monkeypatch.setattr(matrices, "_WATCHED_MARGINS", 4000)
     monkeypatch.setattr(matrices, "_SAMPLE_ROWS", (1000, 1000))
     monkeypatch.setattr("fullcount.evaluation.eval_predictions.CHUNK_BYTES", 4 * 8000)
     assert matrices.watched_rows(len(FEATURES), 40, stops_early=True) == 100
-    sizes, matrix = [], _Scores.matrix
-    monkeypatch.setattr(_Scores, "matrix", lambda s, b: sizes.append(len(b)) or matrix(s, b))
+    sizes, write = [], CopyWriter.write
+
+    def note_scores(writer, rows, numbers):
+        sizes.extend([len(numbers)] * (numbers.shape[1] == 40))
+        write(writer, rows, numbers)
+
+    monkeypatch.setattr(CopyWriter, "write", note_scores)
     table = rows_for("multi:softprob").assign(label=[f"c{row % 40}" for row in range(4000)])
     stream(table, table, trees=1, params={"max_depth": 1})
     assert sum(sizes) == 4000 and max(sizes) * 40 <= 8000

@@ -349,7 +349,7 @@ def _find(
 
 
 @kernel
-def position_in(table: Table, data: np.ndarray, start: int, length: int) -> int:
+def position_in(table: Table, data: np.ndarray, start: int, length: int) -> Any:
     """Of one value, or -1."""
     key, size = _key_of(data, start, length)
     tag = table[0][_slot_for(table, key, size, data, start, length), _TAG]

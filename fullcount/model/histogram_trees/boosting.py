@@ -16,22 +16,20 @@ import xgboost
 
 from fullcount.engine import Parallelism
 from fullcount.engine import parallelism as machine
-from fullcount.engine.kernels.buffers import view
 from fullcount.engine.progress import progress_bar
 from fullcount.errors import InputError, LedgerError, notify, quote
 from fullcount.imports import require_extra
 from fullcount.model.histogram_trees import histograms, losses
+from fullcount.model.histogram_trees.curve import Replay, Watch
 from fullcount.model.histogram_trees.estimate import TimeEstimate
 from fullcount.model.histogram_trees.growth import GrowthParams, TreeGrower
-from fullcount.model.histogram_trees.pages import PageBuilder, base_margins
+from fullcount.model.histogram_trees.pages import PageBuilder
 from fullcount.model.histogram_trees.passes import (
-    Descent,
     Pass,
     Routes,
     Setup,
     Task,
     Workers,
-    at_roots,
     local_workers,
 )
 from fullcount.model.histogram_trees.splits import Rules
@@ -46,8 +44,6 @@ _RULES = (
     *("max_cat_to_onehot", "max_cat_threshold"),
     *("colsample_bytree", "colsample_bylevel", "colsample_bynode"),
 )
-# The parameters that decide how margins are scored.
-_FOR_METRICS = ("objective", "eval_metric", "num_class", "quantile_alpha", "tweedie_variance_power")
 # For each code of a slot: two wide sums, or a thread's narrow and wide ones.
 _HISTOGRAM_BYTES, _THREAD_BYTES = 16, 24
 # For each output of a watched row: its margin and node, and XGBoost's copies of the margin.
@@ -127,6 +123,11 @@ class Booster:
     def has_gaps(self) -> np.ndarray:
         return np.any([grown.has_gaps for grown in self._grown], axis=0)
 
+    @property
+    def replay(self) -> Replay:
+        rounds = [grown.routes for grown in self._grown]
+        return Replay(self.builder, self._start_margins, self.params, rounds)
+
     def boost(
         self, rounds: int, patience: int | None, checkpoint: Checkpoint, folder: Path
     ) -> tuple[Forest, Progress]:
@@ -142,7 +143,7 @@ class Booster:
         self, rounds: int, patience: int | None, checkpoint: Checkpoint, folder: Path
     ) -> Progress:
         progress, watched = Progress(None, patience), self.watched
-        watch = watched and _Watch(watched, self.builder, self._start_margins, self.params)
+        watch = watched and Watch(watched, self.builder, self._start_margins, self.params)
 
         def keep(grown: _GrownRound) -> None:
             self._grown.append(grown)
@@ -231,33 +232,6 @@ class _RoundGrower:
                 f"A pass read {sums.rows:,} of {self._rows:,} training rows. Run again."
             )
         return sums.values
-
-
-class _Watch:
-    """Follows some rows' margins. XGBoost computes their metrics, through a model without trees."""
-
-    def __init__(
-        self, rows: Rows, builder: PageBuilder, start: np.ndarray, params: Mapping[str, Any]
-    ) -> None:
-        words = builder.bins.packed(np.ascontiguousarray(rows.features.T))
-        self._words = view(words, np.uint32).reshape(words.shape)
-        margins = base_margins(builder.base, rows.features)
-        self._margins = margins if len(margins) else start.repeat(len(rows.labels), axis=1)
-        self._nodes = at_roots(np.empty(self._margins.shape, np.uint32))
-        weights = rows.weights if builder.format.has_weights else None
-        self._matrix = xgboost.DMatrix(
-            np.zeros((len(rows.labels), 1)), rows.labels, weight=weights, nthread=1
-        )
-        # XGBoost's threads would go on spinning through the next pass.
-        chosen = {key: params[key] for key in _FOR_METRICS if key in params} | {"nthread": 1}
-        self._scorer = xgboost.Booster(chosen | {"base_score": 0.5}, [self._matrix])
-
-    def __call__(self, routes: Routes) -> str:
-        descent = Descent(routes)
-        descent(self._words, self._nodes, is_next=False)
-        descent.finish(self._nodes, self._margins)
-        self._matrix.set_base_margin(self._margins.T)
-        return self._scorer.eval(self._matrix)
 
 
 def _without_trees(builder: PageBuilder, train: RowCopy, params: dict[str, Any]) -> xgboost.Booster:

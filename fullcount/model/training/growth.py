@@ -15,6 +15,7 @@ from fullcount.engine.progress import progress_bar
 from fullcount.errors import notify
 from fullcount.model.histogram_trees.bins import Bins
 from fullcount.model.histogram_trees.boosting import Booster
+from fullcount.model.histogram_trees.curve import Replay
 from fullcount.model.histogram_trees.pages import PageBuilder, PageFormat
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import MOST_BINS
@@ -46,6 +47,7 @@ class GrownModel:
 
     Attributes:
         has_gaps: Which features had a missing number or category in training.
+        replay: For our own trees, if no rows were watched for the `curve`.
     """
 
     forest: Forest
@@ -54,6 +56,7 @@ class GrownModel:
     curve: dict[str, list[float]]
     method: str
     has_gaps: np.ndarray
+    replay: Replay | None = None
 
     def in_units_of(self, label_scale: float) -> "GrownModel":
         """For a model that was grown on labels divided by that. It changes `forest`."""
@@ -149,7 +152,8 @@ class Grower:
         name = digest_of([train.rows, train.all_rows, format.page_rows])
         folder = self.job.work_dir / "binned" / name
         forest, progress = booster.boost(rounds, patience, checkpoint, folder)
-        return self._grown(forest, progress, method, booster.has_gaps | self.has_gaps)
+        grown = self._grown(forest, progress, method, booster.has_gaps | self.has_gaps)
+        return grown if watched else replace(grown, replay=booster.replay)
 
     def _xgboost(
         self,

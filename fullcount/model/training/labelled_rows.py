@@ -75,11 +75,10 @@ class LabelledRows:
         names = "rows", "labels", "weights", "sides", "groups"
         return replace(self, **{name: getattr(self, name)[is_kept] for name in names})
 
-    def sampled(self, share: float, seed: int) -> "LabelledRows":
-        if share >= 1:
-            return self
-        places = self.unit.first_row + self.first + self.rows
-        return self.where(draws_for(places, seed, _SAMPLE_SEED) < share)
+    def is_sampled(self, share: float, seed: int) -> np.ndarray:
+        if share in (0, 1):
+            return np.full(len(self.rows), bool(share))
+        return draws_for(self.unit.first_row + self.first + self.rows, seed, _SAMPLE_SEED) < share
 
     def features(
         self, names: Sequence[str], as_array: Callable[[pa.RecordBatch], np.ndarray]

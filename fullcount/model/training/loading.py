@@ -20,7 +20,7 @@ from fullcount.model.training.job import TreeJob, choose_defaults, holdout_share
 from fullcount.model.training.labelled_rows import GAP, HOLDOUT, TRAIN, TrainingUnit
 from fullcount.model.training.memory import Shape, fits_xgboost, over_budget, tuning_rows
 from fullcount.model.training.refit import is_blend
-from fullcount.model.training.row_copy import RowCopy, copy_unit, row_bytes
+from fullcount.model.training.row_copy import RowCopy, copy_unit, row_bytes, sample_share
 from fullcount.model.training.scaling import offset_for
 from fullcount.model.tree_model import TreeModel, training_report
 from fullcount.storage.files import check_disk
@@ -29,8 +29,6 @@ from fullcount.storage.locations import discard
 # With fewer rows, XGBoost is the faster.
 _FEWEST_ROWS = 20_000
 _COPY_FOLDER = "rows"
-# A random sample aims at this share of its limit, so that it stays under the limit.
-_SAMPLE_SHARE = 0.9
 
 
 class LoadedSplits(NamedTuple):
@@ -130,7 +128,10 @@ class Loader:
         return self._run_copy([*self._train, *self._evaluation], _COPY_FOLDER, self._feature_set)
 
     def _sample(self) -> tuple[Ledger, LoadedSplits]:
-        """Samples a second time if the first fell short, as when many rows have no label."""
+        """Samples a second time if the first fell short, as when many rows have no label.
+
+        Of a large eval split only the labels are read, since scoring it will take the sample.
+        """
         train, evaluation = self._train, self._evaluation
         rows, limits = self._likely_rows(train), self._sample_limits()
         holdout, groups = int(rows * holdout_share(rows, self._job.options)), self._job.groups
@@ -138,18 +139,16 @@ class Loader:
             holdout = int(np.count_nonzero(np.memmap(groups.path, np.uint8, "r")))
         counts = [rows - holdout * bool(groups), holdout, self._likely_rows(evaluation)]
         for attempt in range(2):
-            shares = [
-                1.0 if count <= most else _SAMPLE_SHARE * most / count
-                for count, most in zip(counts, limits, strict=True)
-            ]
-            units = [replace(unit, kept_shares=(shares[0], shares[1])) for unit in train]
-            units += [replace(unit, kept_shares=(shares[2], 1.0)) for unit in evaluation]
+            of_train = sample_share(counts[0], limits[0]), sample_share(counts[1], limits[1])
+            of_eval = float(counts[2] <= limits[2]), 0.0
+            units = [replace(unit, kept_shares=of_train) for unit in train]
+            units += [replace(unit, kept_shares=of_eval) for unit in evaluation]
             ledger, copies = self._run_copy(
                 units, f"sample-{limits[0]}-{attempt}", self._feature_set
             )
-            if all(
+            if copies.evaluation.rows <= 2 * limits[2] and all(
                 min(row_copy.all_rows, most / 2) <= row_copy.rows <= 2 * most
-                for row_copy, most in zip(copies, limits, strict=True)
+                for row_copy, most in zip(copies[:2], limits, strict=False)
             ):
                 break
             counts = [row_copy.all_rows for row_copy in copies]
@@ -173,7 +172,7 @@ class Loader:
             sum(unit.is_train for unit in units),
             self._job.work_dir / name,
         )
-        write = partial(copy_unit, inputs=features, options=job.options, folder=folder)
+        write = partial(copy_unit, feature_set=features, options=job.options, folder=folder)
         label, needs = "Reading examples", units[0].needs if units else None
         receipts = run_units(
             write, units, self._parallelism, folder, label=label, needs=needs, resume=""

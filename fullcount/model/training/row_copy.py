@@ -5,19 +5,19 @@ A unit's file has a record for each row, with its features, label and weight.
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Protocol
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from fullcount.data.sampling import draws_for
 from fullcount.engine import Receipt
 from fullcount.engine.kernels.buffers import scratch
 from fullcount.errors import LedgerError
+from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import TreeOptions
 from fullcount.model.target import LabelReader, LabelTotals, Target
 from fullcount.model.training.labelled_rows import (
@@ -32,6 +32,8 @@ from fullcount.storage.files import atomic_path
 CHUNK_BYTES = 16 * 2**20
 _READ_BYTES = 4 * 2**20
 _MOST_GROUPED_ROWS = 2**17
+# A random sample aims at this share of its limit, so that it stays under the limit.
+_SAMPLE_SHARE = 0.9
 
 
 class Rows(NamedTuple):
@@ -79,60 +81,70 @@ class CopyFile:
     groups: bytes = b""
 
 
-class _Inputs(Protocol):
-    """Makes a batch's `columns` into `width` numbers a row, as a FeatureSet does."""
-
-    @property
-    def columns(self) -> list[str]: ...
-
-    @property
-    def width(self) -> int: ...
-
-    def matrix(self, batch: pa.RecordBatch) -> np.ndarray: ...
+def sample_share(rows: int, most: int) -> float:
+    return 1.0 if rows <= most else _SAMPLE_SHARE * most / rows
 
 
-def copy_unit(unit: TrainingUnit, inputs: _Inputs, options: TreeOptions, folder: Path) -> Receipt:
-    """The receipt has a file for each side that the unit's rows can be on."""
-    reader, receipt, sides = LabelReader(options.label), Receipt(unit.key), []
+@dataclass(frozen=True)
+class CopyWriter:
+    described: CopyFile
+    file: BinaryIO
+
+    def count(self, rows: LabelledRows) -> None:
+        """Takes note of rows, whether or not they are written."""
+        self.described.all_rows += len(rows.labels)
+        if rows.unit.is_train and len(rows.labels):
+            self.described.totals.add(rows.labels, rows.weights, self.described.labels)
+
+    def write(self, rows: LabelledRows, features: np.ndarray) -> None:
+        described = self.described
+        if rows.unit.is_train:
+            described.lowest = np.fmin(described.lowest, np.fmin.reduce(features))
+            described.highest = np.fmax(described.highest, np.fmax.reduce(features))
+            described.has_missing |= np.isnan(features).any(axis=0)
+        records = scratch(len(features), _record(features.shape[1]))
+        for name, values in zip(Rows._fields, (features, rows.labels, rows.weights), strict=True):
+            records[name] = values
+        self.file.write(records.view(np.uint8).data)
+        described.rows += len(records)
+        if rows.unit.groups:
+            described.groups += rows.groups[: _MOST_GROUPED_ROWS - len(described.groups)].tobytes()
+
+
+@contextmanager
+def copying(
+    unit: TrainingUnit, side: int, reader: LabelReader, width: int, folder: Path
+) -> Iterator[CopyWriter]:
+    """The file appears only if the block succeeds."""
     # A dataset lists all its units, and so would make each receipt grow with the input.
     bare = replace(unit, dataset=None, inner=None, encoder=None)
+    path, ranges = folder / f"{unit.key}-{side}", np.full((2, width), np.nan, np.float32)
+    described = CopyFile(path, bare, side, reader, ranges[0], ranges[1], np.zeros(width, bool))
+    with atomic_path(path) as temporary, temporary.open("wb") as file:
+        yield CopyWriter(described, file)
+
+
+def copy_unit(
+    unit: TrainingUnit, feature_set: FeatureSet, options: TreeOptions, folder: Path
+) -> Receipt:
+    """The receipt has a file for each side that the unit's rows can be on."""
+    reader, receipt = LabelReader(options.label), Receipt(unit.key)
+    names = feature_set.columns if any(unit.kept_shares) else []
     with ExitStack() as stack:
-        for side in sorted({TRAIN, *unit.sides}):
-            path = folder / f"{unit.key}-{side}"
-            lowest, highest = np.full((2, inputs.width), np.nan, np.float32)
-            described = lowest, highest, np.zeros(inputs.width, bool)
-            file = stack.enter_context(stack.enter_context(atomic_path(path)).open("wb"))
-            sides.append((CopyFile(path, bare, side, reader, *described), file))
-        for rows in labelled_rows(unit, inputs.columns, options, reader, receipt):
-            for copy_file, file in sides:
-                part = rows.where(rows.sides == copy_file.side)
-                _append(part, inputs, options.seed, copy_file, file)
+        writers = {
+            side: stack.enter_context(copying(unit, side, reader, feature_set.width, folder))
+            for side in sorted({TRAIN, *unit.sides})
+        }
+        for rows in labelled_rows(unit, names, options, reader, receipt):
+            for side, writer in writers.items():
+                writer.count(part := rows.where(rows.sides == side))
+                part = part.where(part.is_sampled(unit.kept_shares[side != TRAIN], options.seed))
+                if len(part.labels):
+                    writer.write(part, part.features(names, feature_set.matrix))
             del rows, part
-    receipt.value = tuple(copy_file for copy_file, _ in sides)
+    receipt.value = tuple(writer.described for writer in writers.values())
     receipt.rows_out = sum(copy_file.all_rows for copy_file in receipt.value)
     return receipt
-
-
-def _append(
-    rows: LabelledRows, inputs: _Inputs, seed: int, copy_file: CopyFile, file: BinaryIO
-) -> None:
-    unit = rows.unit
-    copy_file.all_rows += len(rows.labels)
-    if unit.is_train and len(rows.labels):
-        copy_file.totals.add(rows.labels, rows.weights, copy_file.labels)
-    if not len((rows := rows.sampled(unit.kept_shares[copy_file.side != TRAIN], seed)).labels):
-        return
-    features = rows.features(inputs.columns, inputs.matrix)
-    if unit.is_train:
-        copy_file.lowest = np.fmin(copy_file.lowest, np.fmin.reduce(features))
-        copy_file.highest = np.fmax(copy_file.highest, np.fmax.reduce(features))
-        copy_file.has_missing |= np.isnan(features).any(axis=0)
-    records = scratch(len(features), _record(inputs.width))
-    records["features"], records["labels"], records["weights"] = features, rows.labels, rows.weights
-    file.write(records.view(np.uint8).data)
-    copy_file.rows += len(records)
-    if unit.groups:
-        copy_file.groups += rows.groups[: _MOST_GROUPED_ROWS - len(copy_file.groups)].tobytes()
 
 
 @dataclass(frozen=True)

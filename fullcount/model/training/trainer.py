@@ -15,6 +15,7 @@ from fullcount.engine.processes import POOL
 from fullcount.errors import InputError, notify, refuse
 from fullcount.features.identifiers import unnamed_indexes
 from fullcount.features.plan import Plan
+from fullcount.model.histogram_trees.curve import Replay
 from fullcount.model.histogram_trees.losses import loss_of
 from fullcount.model.inputs import FeatureSet
 from fullcount.model.options import QUANTILE_OBJECTIVES, TreeOptions
@@ -44,11 +45,11 @@ from fullcount.model.tree_model import TreeModel, has_same_vocabularies, trainin
 from fullcount.storage.files import copy_tree, link_or_copy
 from fullcount.storage.layout import JUDGED_FOLDER, graph_in, plan_in, serving_folder
 
+ScoreEval = Callable[[TreeModel, RowCopy, TreeJob, Parallelism], tuple[dict[str, Any], RowCopy]]
+
 
 def train_trees(
-    job: TreeJob,
-    parallelism: Parallelism,
-    score_eval: Callable[[TreeModel, RowCopy, TreeJob, Parallelism], dict[str, Any]],
+    job: TreeJob, parallelism: Parallelism, score_eval: ScoreEval
 ) -> tuple[Ledger, dict[str, Any]]:
     """Returns the ledger of the train and eval rows, and the report saved as metrics.json.
 
@@ -67,8 +68,11 @@ def train_trees(
 
     outputs = [*feature_set.columns, job.options.label, *filter(None, [job.options.weight])]
     plan = Plan.load(folder, outputs) if (folder := plan_in(job.transform_graph)) else None
-    model, training = _fit(job, feature_set, target, judged, plan, splits, parallelism)
-    scores = score_eval(model, splits.evaluation, job, parallelism)
+    model, training, replay = _fit(job, feature_set, target, judged, plan, splits, parallelism)
+    scores, sample = score_eval(model, splits.evaluation, job, parallelism)
+    splits = splits._replace(evaluation=sample)
+    if replay and sample.rows and not training["learning_curve"]:
+        training["learning_curve"] = replay(sample)
     if job.judged_model:
         copy_tree(serving_folder(job.judged_model), job.model_dir / JUDGED_FOLDER, link_or_copy)
     elif not scores["metrics"]:
@@ -115,8 +119,8 @@ def _fit(
     plan: Plan | None,
     splits: LoadedSplits,
     parallelism: Parallelism,
-) -> tuple[TreeModel, dict[str, Any]]:
-    """The model with any threshold or bounds, and a report of how it was grown."""
+) -> tuple[TreeModel, dict[str, Any], Replay | None]:
+    """The model with any threshold or bounds, a report of how it was grown, and any replay."""
     options, whole, threads = job.options, splits.train + splits.holdout, parallelism.worker_count
     with matrices.blamed_on_params(options.params):
         base = _base_booster(job, feature_set, splits.train)
@@ -141,7 +145,7 @@ def _fit(
         bounds = fit_bounds(held_out, trees, options, feature_set, floor, threads, document_of)
         target = replace(target, interval=options.interval)
     kept = formats, job.skips_filters, job.derivation, options.weight, job.label_care, job.join
-    return TreeModel(trees, feature_set, target, *kept, bounds), report
+    return TreeModel(trees, feature_set, target, *kept, bounds), report, grown.replay
 
 
 def _with_constants(target: Target, train: RowCopy, options: TreeOptions) -> Target:
