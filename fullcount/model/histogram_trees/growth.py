@@ -103,9 +103,10 @@ class TreeGrower:
         self, trees: "Round", numbers: np.ndarray, places: np.ndarray, seeds: np.ndarray
     ) -> np.ndarray:
         """Splits those of the nodes that gain from it, and says which did."""
+        order = numbers.argsort()  # Siblings take different times, so a thread gets whole pairs.
 
         def search(thread: int, part: range) -> None:
-            at = slice(part.start, part.stop)
+            at = order[part.start : part.stop]
             given = self.histograms, places[at], numbers[at], trees.table, trees.units, seeds
             self._finders[thread].split(*given)
 
