@@ -243,13 +243,13 @@ def _run_locally(job: Job, parallelism: Parallelism, needs: Needs) -> None:
 
     with idle_cores.pool, POOL.borrowed(others) as processes, _stopping_on_failure(job):
         workers = [partial(work, process) for process in [None] * (count - others) + processes]
-        if count == 1:
-            workers[0]()
-        elif parallelism.needs_beam:
+        if count > 1 and parallelism.needs_beam:
             run_on_threads(workers, parallelism.beam_args)
         else:  # Beam would add only the seconds that it takes to import.
             with ThreadPoolExecutor(count, "fullcount") as threads, _stopping_on_failure(job):
-                for running in [threads.submit(worker) for worker in workers]:
+                started = [threads.submit(worker) for worker in workers[1:]]
+                workers[0]()  # A new thread would have to fault in its memory for every job.
+                for running in started:
                     running.result()
 
 
