@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from fullcount import InputError, Parallelism
 from fullcount.errors import FullDisk
-from fullcount.model.histogram_trees import histograms, pages, passes
+from fullcount.model.histogram_trees import counters, histograms, pages, passes
 from fullcount.model.histogram_trees.bins import Bins
 from fullcount.model.histogram_trees.growth import TreeGrower
 from fullcount.model.inputs import Feature, FeatureSet
@@ -293,9 +293,25 @@ def test_narrow_sums_are_exact_and_as_good_as_wide_ones(stream, monkeypatch, obj
     job, _, report = stream(table, **options)
     for name, values in report["learning_curve"].items():
         assert values == pytest.approx(wide[name], rel=0.03)
-    monkeypatch.setattr(histograms, "_HALF_WORD", 0)  # Widens the sums after every page.
+    monkeypatch.setattr(counters, "_HALF_WORD", 0)  # Widens the sums after every page.
     other = stream(table, parallelism=Parallelism(workers=3), **options)[0]
     assert model_bytes(job) == model_bytes(other)
+
+
+@pytest.mark.parametrize("half_word", [2**31, 0])
+def test_threads_that_share_counters_give_the_same_trees(stream, monkeypatch, half_word):
+    table = rows_for(OBJECTIVES[0])
+    table.loc[::500, "weight"] = 1000  # These do not fit a narrow sum.
+    monkeypatch.setattr(histograms, "_FEWEST_NARROW_CELLS", 0)
+    monkeypatch.setattr(pages, "_PAGE_ROWS", (8, 200))
+    alone = stream(table, parallelism=Parallelism(workers=1))[0]
+    monkeypatch.setattr(counters, "_HALF_WORD", half_word)
+    monkeypatch.setattr(counters, "_WORDS_A_THREAD", 1)
+    threads, create = [], counters.Counters
+    monkeypatch.setattr(passes, "Counters", lambda *a: threads.append(a[-1]) or create(*a))
+    together = stream(table, parallelism=Parallelism(workers=5))[0]
+    assert max(threads) > 1 and len(threads) > 1
+    assert model_bytes(together) == model_bytes(alone)
 
 
 def test_the_default_has_the_same_bytes_in_memory_and_on_disk(stream, monkeypatch):

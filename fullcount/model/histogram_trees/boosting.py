@@ -20,6 +20,7 @@ from fullcount.engine.progress import progress_bar
 from fullcount.errors import InputError, LedgerError, notify, quote
 from fullcount.imports import require_extra
 from fullcount.model.histogram_trees import histograms, losses
+from fullcount.model.histogram_trees.counters import copies_for
 from fullcount.model.histogram_trees.curve import Replay, Watch
 from fullcount.model.histogram_trees.estimate import TimeEstimate
 from fullcount.model.histogram_trees.growth import GrowthParams, TreeGrower
@@ -44,8 +45,8 @@ _RULES = (
     *("max_cat_to_onehot", "max_cat_threshold"),
     *("colsample_bytree", "colsample_bylevel", "colsample_bynode"),
 )
-# For each code of a slot: two wide sums, or a thread's narrow and wide ones.
-_HISTOGRAM_BYTES, _THREAD_BYTES = 16, 24
+# For each code of a slot: two wide sums, or the narrow and wide ones of `Counters`.
+_HISTOGRAM_BYTES, _COUNTER_BYTES = 16, 24
 # For each output of a watched row: its margin and node, and XGBoost's copies of the margin.
 _WATCHED_BYTES = 28
 
@@ -96,10 +97,11 @@ class Booster:
     def _plan_memory(self) -> None:
         """Histograms may take half of the room. With less, a level takes several passes."""
         depth, outputs = self._growth.depth, self.train.target.outputs
-        threads, codes = self.parallelism.worker_count, self.builder.bins.bytes * MOST_BINS
-        slot_bytes = codes * (threads * _THREAD_BYTES + depth * _HISTOGRAM_BYTES)
+        copies = copies_for(self.builder.bins.words, self.parallelism.worker_count)
+        codes = self.builder.bins.bytes * MOST_BINS
+        slot_bytes = codes * (copies * _COUNTER_BYTES + depth * _HISTOGRAM_BYTES)
         level = outputs << max(0, depth - 2)
-        level_bytes = level * codes * (threads * _THREAD_BYTES + 2 * _HISTOGRAM_BYTES)
+        level_bytes = level * codes * (copies * _COUNTER_BYTES + 2 * _HISTOGRAM_BYTES)
         watched_bytes = _WATCHED_BYTES * outputs * len(self.watched.labels) if self.watched else 0
         room = max(self.room - watched_bytes, self.room // 2)
         fits = level_bytes <= room // 2

@@ -5,7 +5,6 @@ killed run left half written, is simply taken through all the trees again.
 """
 
 import shutil
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -24,7 +23,8 @@ from fullcount.engine.processes import POOL
 from fullcount.engine.runner import next_in
 from fullcount.model.histogram_trees import histograms, losses
 from fullcount.model.histogram_trees.bins import WORD_BYTES
-from fullcount.model.histogram_trees.histograms import MOST_PAGE_ROWS, Counters
+from fullcount.model.histogram_trees.counters import ChosenRows, Counters, copies_for, even_ranges
+from fullcount.model.histogram_trees.histograms import MOST_PAGE_ROWS
 from fullcount.model.histogram_trees.pages import Content, Page, PageBuilder, Shard, State
 from fullcount.model.options import MOST_BINS
 from fullcount.storage.files import check_disk
@@ -116,16 +116,11 @@ def in_parts(
     function: Callable[[int, range], None], size: int, threads: int, pool: Executor
 ) -> None:
     """Calls `function` with the number and the range of each thread's part. This one takes part."""
-    parts = _even_ranges(size, threads)
+    parts = even_ranges(size, threads)
     others = [pool.submit(function, at, parts[at]) for at in range(1, len(parts))]
     function(0, parts[0])
     for other in others:
         other.result()
-
-
-def _even_ranges(size: int, most: int) -> list[range]:
-    count = max(1, min(most, size))
-    return [range(size * at // count, size * (at + 1) // count) for at in range(count)]
 
 
 class Descent:
@@ -159,12 +154,13 @@ def at_roots(nodes: np.ndarray) -> np.ndarray:
 class _Adder:
     """One thread's part in the passes."""
 
-    def __init__(self, setup: Setup) -> None:
-        self.counters = Counters(setup.builder.format.words, setup.most_slots)
+    def __init__(self, setup: Setup, counters: Counters) -> None:
+        self._counters = counters
         self._setup, self._limit = setup, round(setup.subsample * histograms.DRAWS)
         self._all_rows = np.arange(MOST_PAGE_ROWS, dtype=np.uint32)
         self._chosen = np.empty_like(self._all_rows)
         self._floats = np.empty((7, MOST_PAGE_ROWS + _PADDING), np.float32)
+        self._scratch = np.empty(MOST_PAGE_ROWS, np.int64), np.empty_like(self._all_rows)
         is_softmax = setup.loss.kind == losses.SOFTMAX
         self._terms = np.empty((2, MOST_PAGE_ROWS * is_softmax), np.float32)
 
@@ -196,27 +192,12 @@ class _Adder:
                 rows, *self._setup.loss, output, margins, labels, weights, self._terms, floats
             )
             if task:
-                placed = content.words, rows, nodes, slots
-                self.counters.add(placed, task.slots.size, floats, task.scales[output])
+                derived = ChosenRows(content.words, rows, floats, *self._scratch)
+                self._counters.add(derived, nodes, slots, task.slots.size, task.scales[output])
             else:
                 histograms.count_exponents(
                     floats[0, : len(rows)], floats[1, : len(rows)], sums[output]
                 )
-
-
-class _Total:
-    """A pass's histograms. Threads add to them as they finish, each starting at other words."""
-
-    def __init__(self, sums: np.ndarray, words: int, threads: int) -> None:
-        self._sums, self._filled = sums, set[range]()
-        self._parts = [(part, threading.Lock()) for part in _even_ranges(words, threads)]
-
-    def add(self, counters: Counters, places: np.ndarray, thread: int) -> None:
-        for words, lock in self._parts[thread:] + self._parts[:thread]:
-            with lock:
-                counters.move_to(self._sums, places, words, is_added=words in self._filled)
-                self._filled.add(words)
-        counters.reset()
 
 
 class PageWorker:
@@ -229,7 +210,9 @@ class PageWorker:
         self.history: list[Routes] = []
         self.pool = ThreadPoolExecutor(threads, "fullcount")
         self._setup, self._folder, self._format = setup, folder, setup.builder.format
-        self._adders = [_Adder(setup) for _ in range(threads)]
+        teams = even_ranges(threads, copies_for(words := self._format.words, threads))
+        self._counters = {team: Counters(words, setup.most_slots, len(team)) for team in teams}
+        self._adders = [_Adder(setup, self._counters[team]) for team in teams for _ in team]
         self._room, self._kept_rows = room, 0.0
         self._kept: dict[Page, tuple[Content, State]] = {}
         # The pass that each page last saw, and the rounds before that one.
@@ -254,7 +237,6 @@ class PageWorker:
         sums, rows = np.zeros((len(adders), *shape), np.int64), [0] * len(adders)
         last = Descent(self.history[request.rounds - 1]) if request.rounds and not task else None
         growing = Descent(request.routes) if request.routes else None
-        total = _Total(into, self._format.words, len(adders))
 
         def work(thread: int, _: range) -> None:
             while (entry := next_in(queue)) is not None:
@@ -265,14 +247,26 @@ class PageWorker:
                 content, state = self._brought_up_to_date(page, request, last, growing)
                 adders[thread].add(content, state, page.first_row, task, sums[thread])
                 rows[thread] += page.rows
-            if isinstance(task, HistogramTask):
-                total.add(adders[thread].counters, task.places, thread)
 
         try:
             in_parts(work, len(adders), len(adders), self.pool)
         finally:
             queue.clear()
+        if isinstance(task, HistogramTask):
+            self._hand_over(into, task.places, len(adders))
         return Sums(sums.sum(axis=0), sum(rows))
+
+    def _hand_over(self, into: np.ndarray, places: np.ndarray, threads: int) -> None:
+        """Moves the sums that the first `threads` have made."""
+        used = [counters for team, counters in self._counters.items() if team.start < threads]
+
+        def move(_: int, words: range) -> None:
+            for number, counters in enumerate(used):
+                counters.move_to(into, places, words, is_added=number > 0)
+
+        in_parts(move, self._format.words, threads, self.pool)
+        for counters in used:
+            counters.reset()
 
     def _brought_up_to_date(
         self, page: Page, request: Pass, last: Descent | None, growing: Descent | None
