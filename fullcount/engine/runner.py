@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -327,7 +328,8 @@ def _submitted(
     try:
         for item in items:
             if cores.free.acquire(blocking=False):
-                future = cores.pool.submit(function, item)
+                # The context makes the files that it writes count as the unit's.
+                future = cores.pool.submit(copy_context().run, function, item)
                 future.add_done_callback(lambda _: cores.free.release())
             else:
                 future = Future()

@@ -7,12 +7,12 @@ import resource
 import shutil
 import stat
 import tempfile
-import threading
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -31,30 +31,30 @@ _TOO_LARGE = re.compile("File too large|disk I/O error|disk is full")
 _ALMOST_NO_BYTES = 2**16
 _LARGE_BYTES = 2**20
 
-_recording = threading.local()
+_written: ContextVar[list[Path]] = ContextVar("written")
 
 
 def temporary_name(path: Path) -> Path:
     """A hidden, unique neighbour of `path`. Unique, since a runner may run a unit twice at once."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{uuid.uuid4().hex}.{path.name}")
-    getattr(_recording, "paths", []).extend([path, temporary])
+    _written.get([]).extend([path, temporary])
     return temporary
 
 
 @contextmanager
 def recorded_writes() -> Iterator[list[Path]]:
-    """Collects the paths that this thread may write by way of `temporary_name`."""
-    outer, _recording.paths = getattr(_recording, "paths", []), []
+    """Collects the paths that this context may write by way of `temporary_name`."""
+    token = _written.set([])
     try:
-        yield _recording.paths
+        yield _written.get()
     finally:
-        _recording.paths = outer
+        _written.reset(token)
 
 
 def written_so_far() -> list[Path]:
     """What the innermost `recorded_writes` has collected."""
-    return list(getattr(_recording, "paths", []))
+    return list(_written.get([]))
 
 
 def link_or_copy(source: StrPath, target: StrPath) -> None:

@@ -1,4 +1,5 @@
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -15,6 +16,7 @@ from fullcount.engine import (
     run_units,
     runner,
 )
+from fullcount.storage.files import atomic_path, written_so_far
 
 UNITS = [Unit(f"u{n}", f"file{n % 2}.csv", size=n + 1, rows=10) for n in range(6)]
 
@@ -73,6 +75,22 @@ def test_one_unit_borrows_the_idle_cores(tmp_path):
 
     (receipt,) = run_units(work, UNITS[:1], Parallelism(2), tmp_path, label="test")
     assert receipt.value == [number**2 for number in range(20)]
+
+
+def test_files_that_borrowed_cores_write_are_the_units_own(tmp_path):
+    together, paths = threading.Barrier(2, timeout=60), {tmp_path / "a", tmp_path / "b"}
+
+    def write(path):
+        together.wait()
+        with atomic_path(path) as temporary:
+            temporary.touch()
+
+    def work(unit):
+        list(map_in_order(write, paths))
+        return Receipt(unit.key, value=set(filter(Path.exists, written_so_far())))
+
+    (receipt,) = run_units(work, UNITS[:1], Parallelism(2), tmp_path, label="test")
+    assert receipt.value == paths
 
 
 def test_the_ledger_counts_by_file_and_survives_storage(tmp_path):

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fullcount.data.examples import ExamplesWriter
-from fullcount.engine import OutputFile
+from fullcount.engine import OutputFile, map_in_order
 from fullcount.engine.kernels.columns import conform, single_batch
 from fullcount.engine.kernels.selection import reordered
 from fullcount.errors import LedgerError
@@ -53,18 +53,21 @@ def block_writer(path: Path, source: str, part_schema: pa.Schema | None) -> Iter
     source, numbers = str(source), count()  # A URL's subclass of str would carry its token.
 
     def write_parts(batches: Sequence[pa.RecordBatch], buckets: np.ndarray) -> BucketBlocks:
-        parts = []
         by_batch = np.split(buckets, np.cumsum([len(batch) for batch in batches])[:-1])
-        for bucket in np.flatnonzero(np.bincount(buckets)).tolist():
-            with ExamplesWriter(
-                f"{path}-{next(numbers)}.parquet", "parquet", part_schema
-            ) as writer:
+        names = {
+            bucket: f"{path}-{next(numbers)}.parquet"
+            for bucket in np.flatnonzero(np.bincount(buckets)).tolist()
+        }
+
+        def write_part(bucket: int) -> tuple[int, Block]:
+            with ExamplesWriter(names[bucket], "parquet", part_schema) as writer:
                 for batch, theirs in zip(batches, by_batch, strict=True):
                     rows = np.flatnonzero(theirs == bucket)
                     writer.hold(batch if len(rows) == len(batch) else reordered(batch, rows))
                 part = writer.close()
-            parts.append((bucket, Block(source, part.path, 0, part.size, part.rows, part.digest)))
-        return parts
+            return bucket, Block(source, part.path, 0, part.size, part.rows, part.digest)
+
+        return list(map_in_order(write_part, names))
 
     if part_schema is not None:
         yield write_parts
