@@ -11,6 +11,7 @@ from typing import Any
 
 from fullcount.credentials import without_credentials
 from fullcount.data.manifest import MANIFEST_NAME, read_manifest
+from fullcount.data.origins import naming_origins
 from fullcount.data.readers.downloads import downloading, named_as_text
 from fullcount.engine import Parallelism
 from fullcount.engine.job import kept_work_area
@@ -199,7 +200,8 @@ def _run(settings: Settings, execution: Execution) -> None:
     for _, artifact in _named(execution.outputs):
         Path(artifact.uri).mkdir(parents=True, exist_ok=True)
     files, parallelism = settings.files(), execution.parallelism
-    with POOL.kept():
+    examples = [a.uri for _, a in _named(execution.inputs) if a.type == "Examples"]
+    with POOL.kept(), naming_origins(examples):
         if settings.WORKER_IMPORTS and not any(map(is_remote, files)):
             start_early(sum(map(os.path.getsize, files)), parallelism, settings.WORKER_IMPORTS)
         with downloading(named_as_text(files), parallelism, execution.work_dir):
