@@ -121,6 +121,11 @@ def listing(names: Iterable[str]) -> str:
     return ", ".join(map(quote, names[:_LISTED_NAMES])) + more
 
 
+def file_range(first: str, last: str) -> str:
+    """The place of rows that come from these two files, and any between them."""
+    return first if first == last else f"{first} to {last}"
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     known = list(known)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fullcount.data.manifest import read_manifest
-from fullcount.errors import InputError
+from fullcount.errors import InputError, file_range
 from fullcount.storage.layout import split_of
 
 
@@ -20,8 +20,7 @@ def naming_origins(artifacts: Iterable[str]) -> Iterator[None]:
             data_file = rf"{re.escape(uri)}/[^/]+/[\w.-]+"
             place = re.search(rf"{data_file}( to {data_file})?(?=: )", message := str(error))
             if place and (files := _input_files(Path(uri))):
-                origin = files[0] if len(files) == 1 else f"{files[0]} to {files[-1]}"
-                error.args = (message.replace(place[0], origin),)
+                error.args = (message.replace(place[0], file_range(files[0], files[-1])),)
         raise
 
 

@@ -19,7 +19,7 @@ from fullcount.engine import Ledger, Parallelism, Receipt, Unit, reconcile
 from fullcount.engine.kernels.columns import cast, conform, make_batch, named_columns, with_values
 from fullcount.engine.ledger import ranges_by_size
 from fullcount.engine.unit_cache import run_cached
-from fullcount.errors import naming
+from fullcount.errors import file_range, naming
 from fullcount.read_options import ReadOptions
 
 Columns = Sequence[str] | None
@@ -339,7 +339,7 @@ def _runs_of(units: Sequence[Unit]) -> Iterator[Sequence[Unit]]:
 
 def _group(units: Sequence[Unit]) -> UnitGroup:
     first, last, counts = units[0], units[-1], [unit.rows for unit in units]
-    source = first.source if first.source == last.source else f"{first.source} to {last.source}"
+    source = file_range(first.source, last.source)
     rows = None if None in counts else sum(filter(None, counts))
     return UnitGroup(first.key, source, sum(unit.size for unit in units), rows, units)
 
